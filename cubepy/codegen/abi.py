@@ -1,0 +1,146 @@
+"""How a host calls compiled code: what to bind, what to pass and how many cubes to start."""
+
+from __future__ import annotations
+
+import re
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from cubepy.ir.facts import Grid, Slot, Triple
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import Function, Region
+from cubepy.ir.reports import Fault
+from cubepy.ir.target import Target
+
+PUSH_CONSTANT_BYTES = 128
+_UNKNOWN_TRIPS = 256
+_KIND_ORDER = (
+    "scalar",
+    "length",
+    "shape",
+    "stride",
+    "offset",
+    "count",
+    "extent",
+    "cubes",
+    "program",
+)
+_FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
+
+
+class Binding(NamedTuple):
+    """A buffer: the tensor at `position` among the flattened arguments, or cubepy's own by name."""
+
+    name: str
+    position: int | None
+    writes: bool  # the kernel writes it
+    writable: bool  # it is bound for writing, as all that overlap a written buffer must be
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    kernel: str
+    grid: Grid
+    bindings: tuple[Binding, ...]
+    slots: tuple[Slot, ...]
+    faults: tuple[Fault, ...]
+    max_count: Triple
+    shared_bytes: int
+    cost: int  # a guess at the operations that one cube executes
+    pushes_slots: bool  # they are push constants, and not a buffer
+
+    @property
+    def entry(self) -> str:
+        return ascii_name(self.kernel)
+
+    @cached_property
+    def parameters(self) -> tuple[Binding | Slot, ...]:
+        """Tensors, then numbers, then cubepy's own buffers."""
+        tensors = [binding for binding in self.bindings if binding.position is not None]
+        return (*tensors, *self.slots, *self.bindings[len(tensors) :])
+
+    def cubes(self, count: Triple, extent: Triple) -> Triple:
+        """The cubes that must run, for the user's count and the units that it amounts to."""
+        if (covers := self.grid.covers) is None:
+            return count
+        return -(-extent[0] // covers[0]), -(-extent[1] // covers[1]), -(-extent[2] // covers[2])
+
+    def dispatch(self, cubes: Triple) -> Triple:
+        """The count to give the device."""
+        if not self.grid.folded:
+            return cubes
+        total = cubes[0] * cubes[1] * cubes[2]
+        z = -(-total // (self.max_count[0] * self.max_count[1]))
+        y = -(-total // (self.max_count[0] * z))
+        return -(-total // (y * z)), y, z
+
+
+@dataclass(frozen=True)
+class Program:
+    """Compiled code: SPIR-V words, PTX, or an object file for the CPU."""
+
+    plan: LaunchPlan
+    binary: bytes
+    describe: Callable[[], str]  # the same as text
+
+
+def plan_launch(
+    function: Function, target: Target, faults: Sequence[Fault], declared: Sequence[Slot] = ()
+) -> LaunchPlan:
+    """`declared` are slots that have a place whether or not the kernel reads them."""
+    used = [op.attrs["slot"] for op in function.walk() if op.name == "param"]
+    slots = sorted(
+        {*used, *declared},
+        key=lambda s: (
+            s.kind != "scalar",
+            s.position < 0,
+            s.position,
+            _KIND_ORDER.index(s.kind),
+            s.axis,
+        ),
+    )
+    overlapped = not target.has("export") and any(b.aliased and b.written for b in function.buffers)
+    bindings = [
+        Binding(b.name, b.argument, b.written, b.written or (b.aliased and overlapped))
+        for b in function.buffers
+    ]
+    return LaunchPlan(
+        function.name,
+        function.grid,
+        tuple(bindings),
+        tuple(slots),
+        tuple(faults),
+        target.max_count,
+        sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared")),
+        _cost(function.body) * function.grid.units,
+        target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
+    )
+
+
+def layout(parameters: Sequence[Binding | Slot]) -> tuple[str, list[int]]:
+    """A `struct` format for these in a row, each aligned to its size, and their offsets."""
+    text, offsets = "<", []
+    for parameter in parameters:
+        code = _FORMATS[parameter.type.name] if isinstance(parameter, Slot) else "Q"
+        text += "x" * (-struct.calcsize(text) % struct.calcsize("<" + code))
+        offsets.append(struct.calcsize(text))
+        text += code
+    return text, offsets
+
+
+def _cost(region: Region) -> int:
+    total = 0
+    for op in region.ops:
+        inner = sum(map(_cost, op.regions))
+        trips = integer(op.args[0]) if op.name == "loop" else 1
+        total += 1 + inner * (_UNKNOWN_TRIPS if trips is None or trips >= 1 << 62 else trips)
+    return min(total, 1 << 40)
+
+
+def ascii_name(name: str) -> str:
+    """A name that PTX accepts: other characters become `_u` and their code in hexadecimal."""
+    escaped = re.sub(r"[^A-Za-z0-9_]|^[0-9]", lambda m: f"_u{ord(m[0]):04x}", name)
+    return escaped + "_kernel" * (escaped in ("_", "", "WARP_SZ", "function_name", "inlined_at"))

@@ -1,0 +1,1 @@
+"""LLVM IR as text, for NVIDIA GPUs and for the CPU."""

@@ -1,0 +1,170 @@
+"""A plane of units as the lanes of one CPU thread.
+
+A uniform or strided value is one scalar, lane 0's; any other is a vector. A branch on a uniform
+value stays a branch, and any other becomes a mask. Code runs only while some lane is on, so a
+uniform load needs no mask.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cubepy.codegen.abi import LaunchPlan
+from cubepy.codegen.llvm.emitter import Emitter, Variable
+from cubepy.codegen.llvm.spelling import constant_text, type_text
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
+from cubepy.ir.types import BOOL, DType, wrap
+from cubepy.passes.lanes import Lanes
+
+Mask = str | None  # None while every lane is on
+
+_DUPLICATED_OPS = 2000  # in all, for versions of branches that every lane takes
+
+
+class Simd(Emitter):
+    def __init__(self, function: Function, plan: LaunchPlan, width: int) -> None:
+        super().__init__(function, plan, "ptr")
+        self.width = width
+        self.lanes = Lanes(function, width)
+        self.mask: Mask = None
+        self.mask_kind = type_text(BOOL, width)
+        self._spare = _DUPLICATED_OPS
+
+    def varies(self, value: Value) -> bool:
+        return self.lanes.stride(value) is None
+
+    def kind(self, value: Value) -> str:
+        return type_text(value.type, self.width * self.varies(value))
+
+    def splat(self, dtype: DType, scalar: str) -> str:
+        first = self.let(
+            f"insertelement {type_text(dtype, self.width)} poison, {type_text(dtype)} {scalar}, i32 0"
+        )
+        return self.shuffle(dtype, self.width, first, "poison", [0] * self.width)
+
+    def ramp(self, dtype: DType, scalar: str, stride: int) -> str:
+        if not stride:
+            return self.splat(dtype, scalar)
+        steps = ", ".join(f"i{dtype.bits} {wrap(n * stride, dtype)}" for n in range(self.width))
+        return self.arithmetic(
+            "add", dtype, dtype, [self.splat(dtype, scalar), f"<{steps}>"], self.width
+        )
+
+    def vector(self, value: Value) -> str:
+        if not value.id:
+            return constant_text(value, self.width)
+        stride = self.lanes.stride(value)
+        return self.get(value) if stride is None else self.ramp(value.type, self.get(value), stride)
+
+    def as_held_by(self, holder: Value, value: Value) -> str:
+        return self.vector(value) if self.varies(holder) else self.get(value)
+
+    def compute(self, op: Op) -> None:
+        if not self.varies(op.result):
+            return super().compute(op)
+        args = [self.vector(arg) for arg in op.args]
+        self.values[op.result] = self.arithmetic(
+            op.name, op.args[-1].type, op.result.type, args, self.width
+        )
+        return None
+
+    def both(self, mask: Mask, other: str) -> str:
+        return self.let(f"and {self.mask_kind} {mask}, {other}") if mask else other
+
+    def mask_with(self, condition: Value) -> Mask:
+        return self.mask if condition is TRUE else self.both(self.mask, self.vector(condition))
+
+    def bits(self, mask: Mask) -> str:
+        return self.let(f"bitcast {self.mask_kind} {mask} to i{self.width}") if mask else "-1"
+
+    def any(self, mask: Mask) -> str:
+        return self.let(f"icmp ne i{self.width} {self.bits(mask)}, 0") if mask else "true"
+
+    def blend(self, dtype: DType, mask: Mask, on: str, off: str) -> str:
+        return self.arithmetic("select", dtype, dtype, [mask, on, off], self.width) if mask else on
+
+    @contextmanager
+    def masked(self, mask: Mask) -> Iterator[None]:
+        outer, self.mask = self.mask, mask
+        yield
+        self.mask = outer
+
+    def assign_active(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
+        """Assigns for the lanes that are on; the others keep what they had."""
+        for (holder, address), value in zip(variables, values, strict=True):
+            if not isinstance(value, Undefined):
+                kind, text = self.kind(holder), self.as_held_by(holder, value)
+                if self.varies(holder):
+                    text = self.blend(
+                        holder.type, self.mask, text, self.let(f"load {kind}, ptr {address}")
+                    )
+                self.do(f"store {kind} {text}, ptr {address}")
+
+    def _if(self, op: Op) -> None:
+        if self.lanes.uniform(op.args[0]):
+            return super()._if(op)
+        results, rare = self.variables(op.results), op.attrs.get("rare", False)
+        condition = self.vector(op.args[0])
+        inverse = self.arithmetic("not", BOOL, BOOL, [condition], self.width)
+        arms = list(zip(op.regions, (condition, inverse), strict=True))
+        for holder, address in results:
+            self.do(f"store {self.kind(holder)} zeroinitializer, ptr {address}")
+        for region, _ in arms[::-1]:
+            if not region.ops:  # its values are there already; the other arm goes over them
+                self.assign_active(results, region.yields)
+                arms = [arm for arm in arms if arm[0] is not region]
+                break
+        for region, lanes in arms:
+            self._masked_arm(region, self.both(self.mask, lanes), results, rare)
+        return self.fetch(results)
+
+    def _masked_arm(self, region: Region, mask: str, results: list[Variable], rare: bool) -> None:
+        def run(mask: Mask) -> None:
+            with self.masked(mask):
+                self.ops(region.ops)
+                self.assign_active(results, region.yields)
+
+        inside = list(region.walk())
+        some = self.any(mask)
+        moves = any(op.name in ("load", "store") for op in inside)
+        if self.mask is None and moves and not rare and len(inside) <= self._spare:
+            self._spare -= len(inside)
+            every = self.let(f"icmp eq i{self.width} {self.bits(mask)}, -1")
+            self.leave_unless(every, partly := self.name("b"))
+            run(None)
+            self.jump(end := self.name("b"))
+            self.place(partly)
+            with self.when(some):
+                run(mask)
+            self.jump(end)
+            self.place(end)
+        else:
+            with self.when(some, rare):
+                run(mask)
+
+    def _loop(self, op: Op) -> None:
+        (body,), count = op.regions, op.args[0]
+        go_on = body.yields[0]
+        if self.lanes.uniform(count, go_on):
+            return super()._loop(op)
+        carried, results = self.variables(body.params[1:]), self.variables(op.results)
+        self.assign(carried, op.args[1:])
+        self.assign(results, op.args[1:])
+        remaining = self.variable(self.mask_kind)
+        self.do(f"store {self.mask_kind} {self.mask or self.vector(TRUE)}, ptr {remaining}")
+        stop = self.get(count) if count is not UNBOUNDED and self.lanes.uniform(count) else None
+        with self.counting(type_text(count.type), "0", stop) as (trip, end):
+            self.values[body.params[0]] = trip
+            mask = self.let(f"load {self.mask_kind}, ptr {remaining}")
+            if not self.lanes.uniform(count):
+                sides = [self.splat(count.type, trip), self.vector(count)]
+                mask = self.both(mask, self.arithmetic("lt", count.type, BOOL, sides, self.width))
+            self.leave_unless(self.any(mask), end)
+            with self.masked(mask):
+                self.fetch(carried)
+                self.ops(body.ops)
+                self.assign_active(results, body.yields[1:])
+                self.assign(carried, body.yields[1:])
+                self.do(f"store {self.mask_kind} {self.mask_with(go_on)}, ptr {remaining}")
+        return self.fetch(results)

@@ -1,0 +1,1 @@
+"""SPIR-V for Vulkan, within what naga, the reader in wgpu, gets right."""

@@ -1,0 +1,165 @@
+"""A kernel as a SPIR-V module with the entry point `main`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP, Memory
+from cubepy.codegen.spirv.module import Id, Module, Text
+from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, f32, i32, u32
+from cubepy.passes.legalize import refusal
+from cubepy.passes.storage import element_type
+from cubepy.passes.uses import operands_within
+
+_BUILT_INS = {
+    "unit": "LocalInvocationId",
+    "cube": "WorkgroupId",
+    "count": "NumWorkgroups",
+    "lane": "SubgroupLocalInvocationId",
+    "plane": "SubgroupId",
+    "plane_dim": "SubgroupSize",
+}
+_ORDERS_MEMORY = 0x8 | 0x40 | 0x100  # acquire and release, of buffers and of shared memory
+
+
+def spells(target: Target, op: Op) -> bool:
+    if op.name in ("param", "register", "load", "store", "barrier"):
+        return True
+    if op.name != "atomic":
+        return is_pure(op) and spells_arithmetic(op)
+    dtype, kind, space = op.result.type, op.attrs["kind"], op.buffer.space
+    if dtype is not element_type(op.buffer) or space == "local":
+        return False
+    if dtype.is_float:
+        return dtype is f32 and kind == "add" and space == "global" and target.has("atomic_f32")
+    return (kind != "cas" or target.has("atomic_cas")) and (
+        dtype.bits == 32 or target.has("atomic_i64")
+    )
+
+
+def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
+    for op in function.walk():
+        for value in op.results:
+            feature = "f64" if value.type.is_float else "i64"
+            if value.type.bits == 64 and not target.has(feature):
+                raise refusal(value.type.name, op, feature)
+    module = _Emitter(function, plan).module_for(function)
+    return Program(plan, module.binary(), module.text)
+
+
+class _Emitter(Memory):
+    """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
+
+    def module_for(self, function: Function) -> Module:
+        module = self.module
+        module.require("Shader")
+        void = module.declare("TypeVoid", None)
+        main = module.define(
+            "code", "Function", void, "None", module.declare("TypeFunction", None, void)
+        )
+        self.place(module.new_id())
+        self.ops(function.body.ops)
+        self.do("Return")
+        self.do("FunctionEnd")
+        module.sections["code"][2:2] = self.locals
+        module.state("header", "MemoryModel", "Logical", "GLSL450")
+        module.state("header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values())
+        module.state("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
+        module.state("names", "Name", main, Text(function.name))
+        return module
+
+    def ops(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            if spell := getattr(self, "_" + op.name, None):
+                spell(op)
+            else:
+                args = [self.get(arg) for arg in op.args]
+                self.values[op.result] = self.arithmetic(
+                    op.name, op.args[-1].type, op.result.type, args
+                )
+
+    def _register(self, op: Op) -> None:
+        if (axis := op.attrs.get("axis")) is None:
+            self.module.require("GroupNonUniform")
+        self.values[op.result] = self.let(
+            "Bitcast", i32, self.built_in(_BUILT_INS[op.attrs["kind"]], axis)
+        )
+
+    def _barrier(self, op: Op) -> None:
+        scope = op.attrs["scope"]
+        waiting = SUBGROUP if scope == "plane" else WORKGROUP
+        reach = DEVICE if scope == "storage" else waiting
+        self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, _ORDERS_MEMORY)))
+
+    def _variables(self, values: Sequence[Value]) -> list[Id]:
+        return [self.variable(self.module.scalar(held_as(value.type))) for value in values]
+
+    def _assign(self, variables: Sequence[Id], values: Sequence[Value]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.do("Store", variable, self.get(value))
+
+    def _fetch(self, variables: Sequence[Id], values: Sequence[Value]) -> None:
+        for variable, value in zip(variables, values, strict=True):
+            self.values[value] = self.let("Load", value.type, variable)
+
+    def _if(self, op: Op) -> None:
+        results, otherwise, end = (
+            self._variables(op.results),
+            self.module.new_id(),
+            self.module.new_id(),
+        )
+        self.fork(self.get(op.args[0]), otherwise, end)
+        for arm, following in zip(op.regions, (otherwise, end), strict=True):
+            self.ops(arm.ops)
+            self._assign(results, arm.yields)
+            self.do("Branch", end)
+            self.place(following)
+        self._fetch(results, op.results)
+
+    def _break_unless(self, condition: Id, end: Id) -> None:
+        self.do("BranchConditional", condition, onward := self.module.new_id(), end)
+        self.place(onward)
+
+    def _loop(self, op: Op) -> None:
+        (body,), count = op.regions, op.args[0]
+        trip, go_on = body.params[0], body.yields[0]
+        counted = (
+            count is not UNBOUNDED
+            or any(trip in operands_within(inner) for inner in body.ops)
+            or trip in body.yields
+        )
+        carried, counter = self._variables(op.results), self._variables([trip] * counted)
+        self._assign(carried, op.args[1:])
+        self._assign(counter, [const(trip.type, 0)] * counted)
+        head, start, again, end = (self.module.new_id() for _ in range(4))
+        self.do("Branch", head)
+        self.place(head)
+        self.do("LoopMerge", end, again, "None")
+        self.do("Branch", start)
+        self.place(start)
+        self._fetch(counter, [trip] * counted)
+        if count is not UNBOUNDED:
+            self._break_unless(
+                self.arithmetic("lt", count.type, BOOL, [self.get(trip), self.get(count)]), end
+            )
+        self._fetch(carried, body.params[1:])
+        self.ops(body.ops)
+        self._assign(carried, body.yields[1:])
+        if counted:
+            self.do(
+                "Store",
+                counter[0],
+                self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
+            )
+        if go_on is not TRUE:
+            self._break_unless(self.get(go_on), end)
+        self.do("Branch", again)
+        self.place(again)
+        self.do("Branch", head)
+        self.place(end)
+        self._fetch(carried, op.results)

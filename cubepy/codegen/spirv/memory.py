@@ -1,0 +1,207 @@
+"""Buffers, scalars from the host, and accesses to them, after `passes.storage`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cubepy.codegen.abi import Binding, LaunchPlan, layout
+from cubepy.codegen.spirv.module import Id, Text
+from cubepy.codegen.spirv.spelling import Writer
+from cubepy.ir.nodes import TRUE, Buffer, Function, Op
+from cubepy.ir.types import DType, u32, unsigned
+from cubepy.passes.storage import element_type
+
+DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
+
+_ATOMICS = {
+    "add": "IAdd",
+    "and": "And",
+    "or": "Or",
+    "xor": "Xor",
+    "swap": "Exchange",
+    "load": "Load",
+}
+
+
+class _Array(NamedTuple):
+    variable: Id
+    storage: str
+    element: DType
+    width: int  # it is an array of vectors this long, so that wide accesses are whole items
+
+
+class Memory(Writer):
+    def __init__(self, function: Function, plan: LaunchPlan) -> None:
+        super().__init__()
+        self.plan = plan
+        self._arrays: dict[Buffer, _Array] = {}
+        self._widths: dict[Buffer, int] = {}
+        accesses = [op for op in function.walk() if "buffer" in op.attrs]
+        for op in accesses:
+            width = len(op.moved) if op.attrs.get("aligned") else 1
+            self._widths[op.buffer] = max(self._widths.get(op.buffer, 1), width)
+        self._widths.update((op.buffer, 1) for op in accesses if op.name == "atomic")
+        tensors = sum(binding.position is not None for binding in plan.bindings)
+        in_buffer = bool(plan.slots) and not plan.pushes_slots
+        for n, (buffer, binding) in enumerate(zip(function.buffers, plan.bindings, strict=True)):
+            self._bind(buffer, binding, n + (in_buffer and n >= tensors))
+        if plan.slots:
+            self._declare_slots(tensors)
+
+    def _block(self, members: list[Id], offsets: list[int], storage: str, name: str) -> Id:
+        module = self.module
+        block = module.define("globals", "TypeStruct", None, *members)
+        module.decorate(block, "Block")
+        for n, offset in enumerate(offsets):
+            module.state("decorations", "MemberDecorate", block, n, "Offset", offset)
+        variable = module.define("globals", "Variable", module.pointer(storage, block), storage)
+        module.state("names", "Name", variable, Text(name))
+        return variable
+
+    def _number(self, variable: Id, binding: int, writable: bool) -> None:
+        self.module.decorate(variable, "DescriptorSet", 0)
+        self.module.decorate(variable, "Binding", binding)
+        if not writable:
+            self.module.decorate(variable, "NonWritable")
+
+    def _bind(self, buffer: Buffer, binding: Binding, number: int) -> None:
+        element, width = element_type(buffer), self._widths.get(buffer, 1)
+        array = self.module.define(
+            "globals", "TypeRuntimeArray", None, self.module.vector(element, width)
+        )
+        self.module.decorate(array, "ArrayStride", element.itemsize * width)
+        variable = self._block([array], [0], "StorageBuffer", buffer.name)
+        self._number(variable, number, binding.writable)
+        if buffer.aliased and not buffer.invariant:
+            self.module.decorate(variable, "Aliased")
+        self._arrays[buffer] = _Array(variable, "StorageBuffer", element, width)
+
+    def _declare_slots(self, binding: int) -> None:
+        slots = self.plan.slots
+        self._slot_storage = "PushConstant" if self.plan.pushes_slots else "StorageBuffer"
+        members = [self.module.scalar(slot.type) for slot in slots]
+        self._slots = self._block(members, layout(slots)[1], self._slot_storage, "scalars")
+        if not self.plan.pushes_slots:
+            self._number(self._slots, binding, writable=False)
+
+    def _param(self, op: Op) -> None:
+        dtype, member = op.result.type, self.number(u32, self.plan.slots.index(op.attrs["slot"]))
+        kind = self.module.pointer(self._slot_storage, self.module.scalar(dtype))
+        self.values[op.result] = self.let(
+            "Load", dtype, self.let("AccessChain", kind, self._slots, member)
+        )
+
+    def _array(self, buffer: Buffer) -> _Array:
+        if buffer in self._arrays:
+            return self._arrays[buffer]
+        module, element, width = self.module, element_type(buffer), self._widths[buffer]
+        length = max(-(-(buffer.size or 0) * buffer.item.itemsize // (element.itemsize * width)), 1)
+        initial = []
+        if buffer.contents is not None:  # as bits, since naga refuses NaN and infinite constants
+            element = unsigned(element.bits)
+            data = buffer.contents.tobytes().ljust(length * element.itemsize, b"\0")
+            initial = [
+                module.constant(element, x) for x in memoryview(data).cast(element.dtype.char)
+            ]  # type: ignore[call-overload]
+        kind = module.declare(
+            "TypeArray", None, module.vector(element, width), module.constant(u32, length)
+        )
+        storage = {"shared": "Workgroup", "local": "Function", "constant": "Private"}[buffer.space]
+        if storage == "Function":
+            variable = self.variable(kind)
+        else:
+            contents = [module.declare("ConstantComposite", kind, *initial)] if initial else []
+            variable = module.define(
+                "globals", "Variable", module.pointer(storage, kind), storage, *contents
+            )
+        return self._arrays.setdefault(buffer, _Array(variable, storage, element, width))
+
+    def _pointer(self, op: Op, item: int = 0, whole: bool = False) -> Id:
+        """Made at each use: naga refuses a pointer that outlives the loop that made it."""
+        array, index = (
+            self._array(op.buffer),
+            self.convert(op.args[0].type, u32, self.get(op.args[0])),
+        )
+        if item:
+            index = self.let("IAdd", u32, index, self.number(u32, item))
+        path = [index]
+        if array.width > 1:
+            path = [
+                self.let(
+                    "ShiftRightLogical", u32, index, self.number(u32, array.width.bit_length() - 1)
+                )
+            ]
+            if not whole:
+                path.append(self.let("BitwiseAnd", u32, index, self.number(u32, array.width - 1)))
+        if array.storage == "StorageBuffer":
+            path.insert(0, self.number(u32, 0))
+        kind = self.module.vector(array.element, array.width if whole else 1)
+        return self.let(
+            "AccessChain", self.module.pointer(array.storage, kind), array.variable, *path
+        )
+
+    def _is_whole(self, op: Op) -> bool:
+        return "aligned" in op.attrs and len(op.moved) == self._array(op.buffer).width
+
+    def _masked(self, op: Op, access: Callable[[], list[Id]]) -> None:
+        if op.args[1] is TRUE:
+            self.values.update(zip(op.results, access(), strict=True))
+            return
+        variables = [self.variable(self.module.scalar(result.type)) for result in op.results]
+        for variable, result in zip(variables, op.results, strict=True):
+            self.do("Store", variable, self.number(result.type, 0))
+        with self.when(op.args[1]):
+            for variable, value in zip(variables, access(), strict=True):
+                self.do("Store", variable, value)
+        for variable, result in zip(variables, op.results, strict=True):
+            self.values[result] = self.let("Load", result.type, variable)
+
+    def _load(self, op: Op) -> None:
+        dtype, element, count = op.result.type, self._array(op.buffer).element, len(op.results)
+
+        def read() -> list[Id]:
+            if self._is_whole(op):
+                items = self.let(
+                    "Load", self.module.vector(dtype, count), self._pointer(op, whole=True)
+                )
+                return [self.let("CompositeExtract", dtype, items, n) for n in range(count)]
+            loaded = [self.let("Load", element, self._pointer(op, n)) for n in range(count)]
+            return [x if element is dtype else self.let("Bitcast", dtype, x) for x in loaded]
+
+        self._masked(op, read)
+
+    def _store(self, op: Op) -> None:
+        items = [self.get(value) for value in op.moved]
+        with self.when(op.args[1]):
+            if self._is_whole(op):
+                kind = self.module.vector(op.moved[0].type, len(items))
+                self.do(
+                    "Store",
+                    self._pointer(op, whole=True),
+                    self.let("CompositeConstruct", kind, *items),
+                )
+            else:
+                for n, item in enumerate(items):
+                    self.do("Store", self._pointer(op, n), item)
+
+    def _atomic(self, op: Op) -> None:
+        dtype, kind = op.result.type, op.attrs["kind"]
+        name = _ATOMICS.get(kind) or ("S" if dtype.is_signed else "U") + kind.title()
+        operands = [self.get(arg) for arg in op.args[2:]]
+        relaxed = self.number(u32, 0)
+        if kind == "cas":
+            name, operands = "CompareExchange", [relaxed, *operands[::-1]]
+        elif kind == "add" and dtype.is_float:
+            name = "FAddEXT"
+            self.module.require("AtomicFloat32AddEXT")
+            self.module.state("extensions", "Extension", Text("SPV_EXT_shader_atomic_float_add"))
+        if dtype.bits == 64:
+            self.module.require("Int64Atomics")
+        scope = self.number(u32, WORKGROUP if op.buffer.space == "shared" else DEVICE)
+        self._masked(
+            op,
+            lambda: [
+                self.let("Atomic" + name, dtype, self._pointer(op), scope, relaxed, *operands)
+            ],
+        )

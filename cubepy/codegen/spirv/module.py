@@ -1,0 +1,153 @@
+"""A SPIR-V module under construction, and its two forms: words and assembly text."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from cubepy.codegen.spirv.grammar import ENUMS, OPCODES
+from cubepy.ir.types import BOOL, DType
+
+_VERSION = 0x00010300  # Vulkan 1.1's
+_SECTIONS = (
+    "capabilities",
+    "extensions",
+    "imports",
+    "header",
+    "names",
+    "decorations",
+    "globals",
+    "code",
+)
+
+
+class Id(int):
+    pass
+
+
+class Text(str):
+    """A string literal. A plain `str` operand is the name of an enumerant."""
+
+
+class Number(NamedTuple):
+    """A constant's value, which takes as many words as its type."""
+
+    type: DType
+    value: float
+
+
+Operand = Id | int | str | Number
+
+
+class Instruction(NamedTuple):
+    name: str
+    type: Id | None
+    result: Id | None
+    operands: tuple[Operand, ...]
+
+
+class Module:
+    def __init__(self) -> None:
+        self.sections: dict[str, list[Instruction]] = {name: [] for name in _SECTIONS}
+        self._bound = 1
+        self._declared: dict[Hashable, Id] = {}
+
+    def new_id(self) -> Id:
+        self._bound += 1
+        return Id(self._bound - 1)
+
+    def state(self, section: str, name: str, *operands: Operand) -> None:
+        """An instruction with no result."""
+        instruction = Instruction(name, None, None, operands)
+        if (
+            section not in ("capabilities", "extensions")
+            or instruction not in self.sections[section]
+        ):
+            self.sections[section].append(instruction)
+
+    def define(self, section: str, name: str, kind: Id | None, *operands: Operand) -> Id:
+        result = self.new_id()
+        self.sections[section].append(Instruction(name, kind, result, operands))
+        return result
+
+    def declare(self, name: str, kind: Id | None, *operands: Operand) -> Id:
+        """A type or a constant, once."""
+        if (key := (name, kind, *operands)) not in self._declared:
+            self._declared[key] = self.define("globals", name, kind, *operands)
+        return self._declared[key]
+
+    def require(self, capability: str) -> None:
+        self.state("capabilities", "Capability", capability)
+
+    def decorate(self, target: Id, *decoration: Operand) -> None:
+        self.state("decorations", "Decorate", target, *decoration)
+
+    def scalar(self, dtype: DType) -> Id:
+        if dtype is BOOL:
+            return self.declare("TypeBool", None)
+        if dtype.bits == 64:
+            self.require("Float64" if dtype.is_float else "Int64")
+        if dtype.is_float:
+            return self.declare("TypeFloat", None, dtype.bits)
+        return self.declare("TypeInt", None, dtype.bits, int(dtype.is_signed))
+
+    def vector(self, dtype: DType, length: int) -> Id:
+        return (
+            self.declare("TypeVector", None, self.scalar(dtype), length)
+            if length > 1
+            else self.scalar(dtype)
+        )
+
+    def pointer(self, storage: str, kind: Id) -> Id:
+        return self.declare("TypePointer", None, storage, kind)
+
+    def constant(self, dtype: DType, value: float) -> Id:
+        kind = self.scalar(dtype)
+        if dtype is BOOL:
+            return self.declare("ConstantTrue" if value else "ConstantFalse", kind)
+        if (key := (kind, dtype(value).tobytes())) not in self._declared:
+            self._declared[key] = self.define("globals", "Constant", kind, Number(dtype, value))
+        return self._declared[key]
+
+    def _instructions(self) -> list[Instruction]:
+        return [instruction for section in self.sections.values() for instruction in section]
+
+    def binary(self) -> bytes:
+        words = [0x07230203, _VERSION, 0, self._bound, 0]
+        for name, kind, result, operands in self._instructions():
+            encoded = [
+                word
+                for part in (kind, result, *operands)
+                if part is not None
+                for word in _words(part)
+            ]
+            words += [len(encoded) + 1 << 16 | OPCODES[name], *encoded]
+        return struct.pack(f"<{len(words)}I", *words)
+
+    def text(self) -> str:
+        lines = ["; SPIR-V", "; Version: 1.3"]
+        for name, kind, result, operands in self._instructions():
+            shown = [_shown(part) for part in (kind, *operands) if part is not None]
+            lines.append(" ".join([f"{f'%{result} =' if result else '':>8} Op{name}", *shown]))
+        return "\n".join(lines) + "\n"
+
+
+def _words(operand: Operand) -> tuple[int, ...]:
+    if isinstance(operand, int):
+        return (operand,)
+    if isinstance(operand, Number):
+        data = operand.type(operand.value).tobytes()
+    elif isinstance(operand, Text):
+        data = operand.encode() + bytes(4 - len(operand.encode()) % 4)
+    else:
+        return (ENUMS[operand],)
+    return struct.unpack(f"<{len(data) // 4}I", data)
+
+
+def _shown(operand: Operand) -> str:
+    if isinstance(operand, Number):
+        return float(operand.value).hex() if operand.type.is_float else str(operand.value)
+    if isinstance(operand, Text):
+        return '"' + operand.replace("\\", "\\\\").replace('"', '\\"') + '"'
+    return f"%{operand}" if isinstance(operand, Id) else str(operand)

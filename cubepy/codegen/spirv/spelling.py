@@ -1,0 +1,231 @@
+"""Values, control flow and arithmetic in SPIR-V.
+
+naga takes an operation's sign from its operands' types, so types carry their true sign. It has no
+8- or 16-bit types: those are held in 32 bits, integers extended and floats as their bit patterns.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from cubepy.codegen.spirv.module import Id, Instruction, Module, Operand, Text
+from cubepy.ir.nodes import Const, Op, Value
+from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, u32, unsigned
+
+# By the kind of the operands: bool, signed, unsigned, float.
+_INSTRUCTIONS = {
+    "add": ("", "IAdd", "IAdd", "FAdd"),
+    "sub": ("", "ISub", "ISub", "FSub"),
+    "mul": ("", "IMul", "IMul", "FMul"),
+    "div": ("", "", "", "FDiv"),
+    "and": ("LogicalAnd", "BitwiseAnd", "BitwiseAnd", ""),
+    "or": ("LogicalOr", "BitwiseOr", "BitwiseOr", ""),
+    "xor": ("LogicalNotEqual", "BitwiseXor", "BitwiseXor", ""),
+    "not": ("LogicalNot", "Not", "Not", ""),
+    "eq": ("", "IEqual", "IEqual", "FOrdEqual"),
+    "ne": ("", "INotEqual", "INotEqual", ""),
+    "lt": ("", "SLessThan", "ULessThan", "FOrdLessThan"),
+    "le": ("", "SLessThanEqual", "ULessThanEqual", "FOrdLessThanEqual"),
+    "neg": ("", "", "", "FNegate"),
+    "count_ones": ("", "", "BitCount", ""),
+    "reverse_bits": ("", "", "BitReverse", ""),
+}
+_EXTENDED = {
+    "abs": "FAbs",
+    "sqrt": "Sqrt",
+    "floor": "Floor",
+    "ceil": "Ceil",
+    "trunc": "Trunc",
+    "rint": "RoundEven",
+    "fma": "Fma",
+}
+_ONLY_U32 = ("count_ones", "reverse_bits", "leading_zeros")
+
+
+def spells_arithmetic(op: Op) -> bool:
+    name, source, result = op.name, op.args[-1].type, op.result.type
+    if name in ("select", "bitcast"):
+        return True
+    if name == "cast":
+        if any(t.is_float and t.bits == 16 for t in (source, result)):
+            return source is f16 and result is f32
+        return result.is_float or not source.is_float
+    if 1 < source.bits < 32 or (name in _ONLY_U32 and source is not u32):
+        return False
+    if name in _INSTRUCTIONS or name == "opaque":
+        return True
+    if source.is_float:
+        return name in _EXTENDED or name == "truncate"
+    divides = name in ("floordiv", "mod") and not source.is_signed
+    return divides or name in ("abs", "min", "max", "shl", "shr", "leading_zeros")
+
+
+def held_as(dtype: DType) -> DType:
+    if dtype.bits >= 32 or dtype is BOOL:
+        return dtype
+    return u32 if dtype.is_float else TYPES[f"{dtype.kind}32"]
+
+
+class Writer:
+    """The body of the entry point."""
+
+    def __init__(self) -> None:
+        self.module = Module()
+        self.values: dict[Value, Id] = {}
+        self.locals: list[Instruction] = []
+        self.inputs: dict[str, Id] = {}
+        self.glsl = self.module.define("imports", "ExtInstImport", None, Text("GLSL.std.450"))
+
+    def do(self, name: str, *operands: Operand) -> None:
+        self.module.state("code", name, *operands)
+
+    def let(self, name: str, dtype: DType | Id, *operands: Operand) -> Id:
+        kind = dtype if isinstance(dtype, Id) else self.module.scalar(held_as(dtype))
+        return self.module.define("code", name, kind, *operands)
+
+    def number(self, dtype: DType, value: float) -> Id:
+        if not dtype.is_float or (dtype.bits >= 32 and math.isfinite(value)):
+            return self.module.constant(held_as(dtype), value)
+        bits = int(dtype(value).view(f"u{dtype.itemsize}"))
+        if dtype.bits == 16:
+            return self.module.constant(u32, bits)
+        if dtype is not f32:  # naga refuses NaN and infinite constants
+            return self.let("FConvert", dtype, self.number(f32, value))
+        return self.let("Bitcast", dtype, self.module.constant(u32, bits))
+
+    def get(self, value: Value) -> Id:
+        if value.id:
+            return self.values[value]
+        return self.number(value.type, value.value if isinstance(value, Const) else 0)
+
+    def variable(self, kind: Id) -> Id:
+        """naga turns phis into variables anyway, and is safer with ones that it is given."""
+        pointer, result = self.module.pointer("Function", kind), self.module.new_id()
+        self.locals.append(Instruction("Variable", pointer, result, ("Function",)))
+        return result
+
+    def built_in(self, name: str, axis: int | None = None) -> Id:
+        kind = self.module.vector(u32, 1 if axis is None else 3)
+        if name not in self.inputs:
+            self.inputs[name] = self.module.define(
+                "globals", "Variable", self.module.pointer("Input", kind), "Input"
+            )
+            self.module.decorate(self.inputs[name], "BuiltIn", name)
+        value = self.let("Load", kind, self.inputs[name])
+        return value if axis is None else self.let("CompositeExtract", u32, value, axis)
+
+    def place(self, label: Id) -> None:
+        self.module.sections["code"].append(Instruction("Label", None, label, ()))
+
+    def fork(self, condition: Id, otherwise: Id, end: Id) -> None:
+        """Opens the first arm of a selection."""
+        then = self.module.new_id()
+        self.do("SelectionMerge", end, "None")
+        self.do("BranchConditional", condition, then, otherwise)
+        self.place(then)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        if isinstance(condition, Const) and condition.value:
+            yield
+            return
+        end = self.module.new_id()
+        self.fork(self.get(condition), end, end)
+        yield
+        self.do("Branch", end)
+        self.place(end)
+
+    def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
+        """A pure operation. `source` is the type of its last operand."""
+        a, b = args[0], args[-1]
+
+        def op(name: str, *operands: Id) -> Id:
+            return self.arithmetic(name, source, BOOL if name in ("eq", "lt") else source, operands)
+
+        if instruction := _INSTRUCTIONS.get(name, [""] * 4)["biuf".index(source.kind)]:
+            value = self.let(instruction, result, *args)
+            if result.is_float and name != "neg":
+                self.module.decorate(value, "NoContraction")
+            return value
+        if source.is_float and name in _EXTENDED:
+            return self.let("ExtInst", result, self.glsl, _EXTENDED[name], *args)
+        match name:
+            case "select":
+                return self.let("Select", result, *args)
+            case "ne":  # naga would make the unordered comparison an ordered one
+                return self.let("LogicalNot", BOOL, op("eq", a, b))
+            case "neg":
+                return op("sub", self.number(source, 0), a)
+            case "abs":
+                return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
+            case "min" | "max":
+                return op("select", op("lt", a, b), *(args if name == "min" else args[::-1]))
+            case "shl" | "shr":
+                count = self.convert(
+                    source, u32, op("and", b, self.number(source, source.bits - 1))
+                )
+                right = "ShiftRightArithmetic" if source.is_signed else "ShiftRightLogical"
+                return self.let("ShiftLeftLogical" if name == "shl" else right, source, a, count)
+            case "floordiv" | "mod":
+                zero = self.number(source, 0)
+                divisor = op("max", b, self.number(source, 1))
+                value = self.let("UMod" if name == "mod" else "UDiv", source, a, divisor)
+                return op("select", op("eq", b, zero), zero, value)
+            case "leading_zeros":
+                return op(
+                    "sub", self.number(u32, 31), self.let("ExtInst", u32, self.glsl, "FindUMsb", a)
+                )
+            case "truncate":
+                return self.let("ConvertFToS" if result.is_signed else "ConvertFToU", result, a)
+            case "opaque":
+                return self._hidden(source, a)
+            case "bitcast" if source.bits >= 32:
+                return self.let("Bitcast", result, a)
+            case "bitcast":
+                return self.convert(
+                    *(unsigned(16) if t.is_float else t for t in (source, result)), a
+                )
+        return self.convert(source, result, a)
+
+    def _hidden(self, dtype: DType, value: Id) -> Id:
+        bits = unsigned(dtype.bits)
+        zero = self.arithmetic(
+            "shr", u32, u32, [self.built_in("NumWorkgroups", 2), self.number(u32, 31)]
+        )
+        before = value if dtype is bits else self.let("Bitcast", bits, value)
+        after = self.let("BitwiseXor", bits, before, self.convert(u32, bits, zero))
+        return after if dtype is bits else self.let("Bitcast", dtype, after)
+
+    def convert(self, source: DType, result: DType, value: Id) -> Id:
+        if source is result:
+            return value
+        if source is f16:
+            pair = self.let(
+                "ExtInst", self.module.vector(f32, 2), self.glsl, "UnpackHalf2x16", value
+            )
+            return self.let("CompositeExtract", f32, pair, 0)
+        if result.is_float:
+            how = (
+                "FConvert"
+                if source.is_float
+                else "ConvertSToF"
+                if source.is_signed
+                else "ConvertUToF"
+            )
+            return self.let(how, result, value)
+        before, after = held_as(source), held_as(result)
+        if before.bits != after.bits:
+            before = TYPES[f"{before.kind}{after.bits}"]
+            value = self.let("SConvert" if before.is_signed else "UConvert", before, value)
+        if before is not after:
+            value = self.let("Bitcast", after, value)
+        if result.bits >= 32 or (result.min <= source.min and source.max <= result.max):
+            return value
+        if not result.is_signed:
+            return self.let("BitwiseAnd", u32, value, self.number(u32, result.max))
+        spare = self.number(u32, 32 - result.bits)
+        return self.let(
+            "ShiftRightArithmetic", i32, self.let("ShiftLeftLogical", i32, value, spare), spare
+        )

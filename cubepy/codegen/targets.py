@@ -1,0 +1,72 @@
+"""The `Target` of each back end, and the back end of each `Target`."""
+
+from __future__ import annotations
+
+import importlib
+import re
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.errors import FeatureNotSupported
+from cubepy.ir.nodes import Function, Op
+from cubepy.ir.target import Target
+
+_MODULES = {"spirv": "spirv.emitter", "ptx": "llvm.ptx", "cpu": "llvm.cpu"}
+_NATIVE = (
+    "f64",
+    "i64",
+    "planes",
+    "atomic_cas",
+    "atomic_f32",
+    "atomic_i64",
+    "strict_floats",
+    "pointers",
+)
+_GENERATIONS = (70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+
+DEFAULT_ARCH = "sm_75"
+VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64")
+
+
+class Backend(Protocol):
+    def spells(self, target: Target, op: Op) -> bool: ...
+    def emit(self, function: Function, plan: LaunchPlan, target: Target) -> Program: ...
+
+
+def backend_for(target: Target) -> Backend:
+    """Loaded on first use, so that importing cubepy loads no LLVM."""
+    module: Any = importlib.import_module(f"cubepy.codegen.{_MODULES[target.backend]}")
+    return module  # type: ignore[no-any-return]
+
+
+def ptx_target(arch: str, features: Iterable[str] = ()) -> Target:
+    match = re.fullmatch(r"sm_(\d+)(a?)", arch)
+    if not match or int(match[1]) not in _GENERATIONS or (match[2] and int(match[1]) < 90):
+        known = ", ".join(f"sm_{number}" for number in _GENERATIONS)
+        raise FeatureNotSupported(f"unknown architecture {arch!r}: choose from {known}", "arch")
+    everything = frozenset([*_NATIVE, "fma", *features])
+    return Target("ptx", arch, everything, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535))
+
+
+def nearest_arch(major: int, minor: int) -> str:
+    """The newest architecture that we know and a device can run."""
+    usable = [number for number in _GENERATIONS if number <= 10 * major + minor]
+    if not usable:
+        raise FeatureNotSupported(
+            f"a GPU of compute capability {major}.{minor} is too old", "cuda", "sm_70"
+        )
+    return f"sm_{usable[-1]}"
+
+
+def spirv_target(features: Iterable[str] = VULKAN_FEATURES, **limits: Any) -> Target:
+    limits = {"max_dim": (1024, 1024, 64), "max_count": (65535,) * 3} | limits
+    return Target("spirv", features=frozenset(features), **limits)
+
+
+def cpu_target() -> Target:
+    from cubepy.codegen.llvm import toolchain
+
+    host = toolchain.host_features()
+    features = [*_NATIVE, "simd"] + ["fma"] * ("fma" in host or "neon" in host)
+    return Target("cpu", " ".join(sorted(host)), frozenset(features), 16, shared_bytes=256 * 1024)

@@ -1,0 +1,57 @@
+"""The kernels with which GPU clients fill and copy tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cubepy.kernel import cube
+from cubepy.lang.intrinsics import unroll
+from cubepy.lang.positions import ABSOLUTE_POS
+from cubepy.lang.types import Array, I, N
+from cubepy.runtime.tensor import Tensor
+
+
+@cube(launch_unchecked=True)
+def _copy(destination: Tensor[I], source: Tensor[I]) -> None:
+    rest, index = ABSOLUTE_POS, tuple[int, ...]()
+    for axis in unroll(range(destination.ndim - 1, 0, -1)):
+        rest, along = divmod(rest, destination.shape[axis])
+        index = (along, *index)
+    destination[rest, *index] = source[rest, *index]
+
+
+@cube(launch_unchecked=True)
+def _count_up(destination: Array[N]) -> None:
+    destination[ABSOLUTE_POS] = ABSOLUTE_POS
+
+
+def count_up(destination: Tensor[Any]) -> None:
+    _count_up.forall(destination.size, checked=False)(destination)
+
+
+def copy(destination: Tensor[Any], source: Tensor[Any]) -> None:
+    """Between tensors of one shape and dtype that do not overlap. It moves bits, as words."""
+    pair = (destination, source)
+    word = math.gcd(4, destination.dtype.itemsize, *(tensor._address for tensor in pair))
+    words = destination.dtype.itemsize // word
+    axes = [(words, 1, 1)]  # innermost first: length, and stride in each tensor
+    for length, *strides in zip(
+        *(part[::-1] for part in (source.shape, destination.strides, source.strides)), strict=True
+    ):
+        inner, *steps = axes[-1]
+        strides = [stride * words for stride in strides]
+        if inner == 1:
+            axes[-1] = (length, strides[0], strides[1])
+        elif length == 1 or strides == [inner * step for step in steps]:
+            axes[-1] = (inner * length, steps[0], steps[1])
+        else:
+            axes.append((length, strides[0], strides[1]))
+    shape, *strides_of = zip(*axes[::-1], strict=True)
+    as_words = [
+        Tensor[Any](t.client, t._memory, t._address, np.dtype(f"u{word}"), shape, strides)
+        for t, strides in zip(pair, strides_of, strict=True)
+    ]
+    _copy.forall(math.prod(shape), checked=False)(*as_words)

@@ -1,0 +1,1 @@
+"""From a Python function and the facts about its arguments to typed SSA."""

@@ -1,0 +1,215 @@
+"""The state of one lowering, which every other part of the frontend takes."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+from cubepy.errors import CompileError, CubeError, Location
+from cubepy.frontend import limits
+from cubepy.frontend.guards import Guards
+from cubepy.frontend.values import Kind, Record, Scalar, describe, is_comptime, literal
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import Grid
+from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
+from cubepy.ir.nodes import const as make_const
+from cubepy.ir.reports import Fault
+from cubepy.ir.types import DType, i32
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+_HANDLERS: dict[type, Callable[[Context, Any], Any]] = {}
+
+_UNSUPPORTED = {
+    "Try": "`try`",
+    "TryStar": "`try`",
+    "With": "`with`",
+    "Raise": "`raise`",
+    "Global": "`global`",
+    "Import": "`import`",
+    "ImportFrom": "`import`",
+    "ClassDef": "a class definition",
+    "Yield": "`yield`",
+    "YieldFrom": "`yield`",
+    "Await": "`await`",
+    "Starred": "`*` in this place",
+}
+_HINTS = {
+    "Raise": "use `assert condition, message`",
+    "Global": "a kernel reads globals at compile time, and cannot change them",
+    "Import": "import it outside the kernel",
+    "ImportFrom": "import it outside the kernel",
+}
+
+
+def lowers(*nodes: type) -> Callable[[Handler], Handler]:
+    """Registers the function that lowers these kinds of syntax."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(nodes, handler))
+        return handler
+
+    return register
+
+
+@dataclass(eq=False)
+class Frame:
+    """One inlined call, or the scope of a comprehension."""
+
+    name: str
+    function: FunctionType  # whose file, globals and closure the code has
+    lines: list[str]
+    locals: frozenset[str]
+    caller: Location | None = None
+    enclosing: Frame | None = None
+    bound: dict[Any, Any] = field(default_factory=dict)  # type variables
+    returns: Any = None  # the declared type
+    is_kernel: bool = False
+    type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
+
+
+class Binding(NamedTuple):
+    value: Any
+    location: Location | None
+    made: int
+
+
+# Keys are `(frame, name)` for variables and `(record, index)` for fields that were assigned.
+Environment = dict[Hashable, Binding]
+
+
+@dataclass
+class Path:
+    """One way to be at this point: whether a unit is on it, and its variables if so."""
+
+    flag: Value
+    env: Environment
+
+
+# "next" runs the following statement; "break", "continue", "done" and "return" are on their way out.
+Paths = dict[str, Path]
+
+
+class Context:
+    def __init__(
+        self, builder: Builder, grid: Grid, float_type: DType, checked: bool, debug: bool
+    ) -> None:
+        self.b = builder
+        self.grid = grid
+        self.float = Kind(float_type, True)
+        self.checked = checked
+        self.debug = debug
+        self.guards = Guards()
+        self.paths: Paths = {"next": Path(TRUE, {})}
+        self.frame: Frame = None  # type: ignore[assignment]
+        self.nesting = self.call_depth = self.calls = 0
+        self.copies = 1
+        self.allocations: dict[Buffer, Location | None] = {}
+        self.tables: dict[Hashable, Buffer] = {}
+        self.loop_shapes: dict[Hashable, Any] = {}
+        self._numbers: dict[Buffer, int] = {}
+
+    @property
+    def env(self) -> Environment:
+        return self.paths["next"].env
+
+    def bind(self, key: Hashable, value: Any) -> None:
+        self.env[key] = Binding(value, self.b.location, clock())
+
+    def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
+        env = self.env if env is None else env
+        return [
+            binding.value if (binding := env.get((record, n))) else value
+            for n, value in enumerate(record.initial)
+        ]
+
+    def number(self, buffer: Buffer) -> int:
+        return self._numbers.setdefault(buffer, len(self._numbers))
+
+    def locate(self, node: ast.AST) -> Location:
+        frame, line = self.frame, node.lineno  # type: ignore[attr-defined]
+        text = frame.lines[line - 1]
+        end = node.end_col_offset if node.end_lineno == line else 4 * len(text)  # type: ignore[attr-defined]
+        file = frame.function.__code__.co_filename
+        return Location(file, line, frame.name, text, node.col_offset, end, frame.caller)  # type: ignore[attr-defined]
+
+    @contextmanager
+    def at(self, node: ast.AST) -> Iterator[None]:
+        outer, self.b.location = self.b.location, self.locate(node)
+        yield
+        self.b.location = outer
+
+    def lower(self, node: ast.AST) -> Any:
+        """Lowers a statement, or an expression and gives its value."""
+        outer, self.b.location = self.b.location, self.locate(node)
+        if (handler := _HANDLERS.get(type(node))) is None:
+            name = type(node).__name__
+            what = _UNSUPPORTED.get(name, f"this syntax ({name})")
+            raise self.error(f"{what} is not supported in a kernel", _HINTS.get(name, ""))
+        if self.b.made > limits.OPERATIONS:
+            raise self.too_large()
+        value = handler(self, node)
+        self.b.location = outer
+        return value
+
+    def error(self, message: str, hint: str = "") -> CompileError:
+        return CompileError(message, self.b.location, hint)
+
+    def too_large(self) -> CompileError:
+        return self.error(
+            f"the kernel grows past the limit of {limits.OPERATIONS} operations",
+            "unroll less, or turn repeated calls into a loop",
+        )
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.nesting += 1
+        if self.nesting > limits.NESTING:
+            raise self.error(f"branches and loops are nested past the limit of {limits.NESTING}")
+        yield
+        self.nesting -= 1
+
+    def python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs Python at compile time. What it raises becomes an error at the user's line."""
+        try:
+            return function(*args, **kwargs)
+        except CompileError as error:
+            raise (error if error.location else self.error(error.message, error.hint)) from None
+        except CubeError as error:
+            raise self.error(str(error)) from None
+        except Exception as error:
+            raise self.error(f"{type(error).__name__} at compile time: {error}") from error
+
+    def as_python(self, value: Any) -> Any:
+        """The value with typed constants and lists as Python's own, wherever they are."""
+        if isinstance(value, Scalar) and isinstance(constant := value.value, Const):
+            return constant.value if value.weak else constant.type(constant.value)
+        if isinstance(value, Record) and value.cls is list:
+            items = [self.as_python(item) for item in self.fields(value)]
+            return items if is_comptime(tuple(items)) else value
+        return tuple(map(self.as_python, value)) if type(value) is tuple else value
+
+    def comptime(self, value: Any, what: str) -> Any:
+        if is_comptime(known := self.as_python(value)):
+            return known
+        raise self.error(
+            f"{what} must be known at compile time, but this is a run-time {describe(value)}",
+            "declare the parameter that it comes from as Comptime[...]",
+        )
+
+    def comptime_int(self, value: Any, what: str) -> int:
+        known = self.comptime(value, what)
+        if not hasattr(known, "__index__") or isinstance(literal(known), bool):
+            raise self.error(f"{what} must be an integer, not {describe(known)}")
+        return int(known)
+
+    def check(self, condition: Value, kind: str, message: str, *numbers: Value) -> Value:
+        """In a checked kernel, faults unless the condition holds. Gives the mask for what follows."""
+        if not self.checked or condition is TRUE:
+            return TRUE
+        args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
+        self.b.emit("check", args, fault=Fault(kind, message, self.b.location))
+        return condition

@@ -1,0 +1,95 @@
+"""Holds a value to an annotation: of a parameter, a result, a local or a struct's field."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy.frontend import memory, numbers, records
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import INT, Record, Scalar, View, describe
+from cubepy.ir.types import DType, i32
+from cubepy.lang import annotations
+from cubepy.lang.annotations import Declared
+from cubepy.lang.types import Vector, VectorOf
+
+
+def conform_all(
+    ctx: Context, values: dict[str, Any], declared: dict[str, Declared], bound: dict[Any, Any]
+) -> dict[str, Any]:
+    """Arrays bind the type variables first, then typed numbers; literals take what is bound."""
+
+    def urgency(name: str) -> int:
+        value = values[name]
+        return (
+            0
+            if isinstance(value, View)
+            else 1
+            if isinstance(value, Scalar) and not value.weak
+            else 2
+        )
+
+    conformed = dict(values)
+    for name in sorted(values.keys() & declared.keys(), key=lambda name: (urgency(name), name)):
+        conformed[name] = conform(ctx, values[name], declared[name], bound, f"`{name}`")
+    return conformed
+
+
+def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any], what: str) -> Any:
+    role, spelling = declared
+    if role == "comptime":
+        return ctx.comptime(value, what)
+    if role == "any":
+        return value
+    expected = annotations.describe(spelling, bound)
+    if role != "value":
+        view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
+        if isinstance(view, View) and annotations.admits(spelling, view.item, bound):
+            return view
+        expected = f"an array of {expected}" if spelling else "an array"
+    elif isinstance(spelling, VectorOf):
+        if records.is_vector(value) and len(value.initial) == spelling.length:
+            element, given = Declared("value", spelling.element), records.fields(ctx, value)
+            parts = [conform(ctx, part, element, bound, what) for part in given]
+            same = all(
+                isinstance(a, Scalar) and a.kind == b.kind
+                for a, b in zip(given, parts, strict=True)
+            )
+            return value if same else Record(Vector, tuple(parts))
+    elif hasattr(spelling, "__cubepy_struct__"):
+        if issubclass(value.cls if isinstance(value, Record) else type(value), spelling):
+            return value
+    elif (number := numbers.as_number(value)) is not None:
+        if (conformed := _number(ctx, number, spelling, bound, what)) is not None:
+            return conformed
+    elif (
+        isinstance(spelling, TypeVar) and not (spelling.__bound__ or spelling.__constraints__)
+    ) or (isinstance(spelling, TypeVar) and records.is_vector(value)):
+        return value
+    raise ctx.error(f"{what} is declared as {expected}, but this is {describe(value)}")
+
+
+def _number(
+    ctx: Context, value: numbers.Number, spelling: Any, bound: dict[Any, Any], what: str
+) -> numbers.Number | None:
+    kind = numbers.kind_of(ctx, value)
+    if spelling is int:
+        if kind.type.is_float:
+            return None
+        return numbers.as_kind(ctx, value, INT) if isinstance(value, Scalar) else value
+    if spelling is float:
+        if not isinstance(value, Scalar):
+            return float(ctx.python(float, value))
+        return value if kind.type.is_float else numbers.as_kind(ctx, value, ctx.float)
+    if isinstance(spelling, TypeVar):
+        if spelling not in bound:
+            options = [kind.type, ctx.float.type, i32] if kind.weak else [kind.type]
+            if not any(annotations.admits(spelling, option, bound) for option in options):
+                return None
+        elif not kind.weak and kind.type is not bound[spelling]:
+            return None
+    dtype = annotations.item_type(spelling, bound)
+    if not isinstance(dtype, DType):
+        return None
+    return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))

@@ -1,0 +1,244 @@
+"""Expressions. Each operand is evaluated once, in Python's order."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from cubepy.frontend import calls, flow, iteration, limits, loops, members, names, operators, output
+from cubepy.frontend.context import Context, lowers
+from cubepy.frontend.syntax import assigned_names
+from cubepy.frontend.values import Closure, Record, Scalar, Text, is_comptime
+from cubepy.ir.nodes import Const, Value
+
+
+@lowers(ast.Constant)
+def _constant(ctx: Context, node: ast.Constant) -> Any:
+    return node.value
+
+
+@lowers(ast.Attribute)
+def _attribute(ctx: Context, node: ast.Attribute) -> Any:
+    return members.attribute(ctx, ctx.lower(node.value), node.attr)
+
+
+@lowers(ast.Subscript)
+def _subscript(ctx: Context, node: ast.Subscript) -> Any:
+    return members.item(ctx, ctx.lower(node.value), ctx.lower(node.slice))
+
+
+@lowers(ast.Slice)
+def _slice(ctx: Context, node: ast.Slice) -> slice:
+    return slice(*(part and ctx.lower(part) for part in (node.lower, node.upper, node.step)))
+
+
+def _spread(ctx: Context, nodes: list[ast.expr]) -> list[Any]:
+    values = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            values += iteration.items_of(ctx, ctx.lower(node.value), "what `*` unpacks")
+        else:
+            values.append(ctx.lower(node))
+    return values
+
+
+@lowers(ast.Tuple)
+def _tuple(ctx: Context, node: ast.Tuple) -> tuple[Any, ...]:
+    return tuple(_spread(ctx, node.elts))
+
+
+@lowers(ast.List)
+def _list(ctx: Context, node: ast.List) -> Record:
+    return Record(list, tuple(_spread(ctx, node.elts)))
+
+
+@lowers(ast.Set)
+def _set(ctx: Context, node: ast.Set) -> Any:
+    return ctx.python(frozenset, ctx.comptime(tuple(_spread(ctx, node.elts)), "a set's items"))
+
+
+@lowers(ast.Dict)
+def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any]:
+    result: dict[Any, Any] = {}
+    for key, value in zip(node.keys, node.values, strict=True):
+        pair = ctx.comptime((key and ctx.lower(key), ctx.lower(value)), "a dict's items")
+        ctx.python(result.update, [pair] if key else pair[1])
+    return result
+
+
+@lowers(ast.BinOp)
+def _binary(ctx: Context, node: ast.BinOp) -> Any:
+    return operators.binary(ctx, node.op, ctx.lower(node.left), ctx.lower(node.right))
+
+
+@lowers(ast.UnaryOp)
+def _unary(ctx: Context, node: ast.UnaryOp) -> Any:
+    if isinstance(node.op, ast.Not):
+        return _as_value(ctx.b.op("not", condition(ctx, node.operand)))
+    return operators.unary(ctx, node.op, ctx.lower(node.operand))
+
+
+def _as_value(truth: Value) -> Any:
+    return truth.value if isinstance(truth, Const) else Scalar(truth)
+
+
+def condition(ctx: Context, node: ast.expr) -> Value:
+    """An expression of which only the truth matters, so that its operands need no common type."""
+    with ctx.at(node):
+        if not isinstance(node, ast.BoolOp):
+            return operators.truth(ctx, ctx.lower(node))
+        steps = [lambda part=part: _as_value(condition(ctx, part)) for part in node.values]
+        return operators.truth(ctx, _short_circuit(ctx, isinstance(node.op, ast.And), steps))
+
+
+def _short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:
+    value = steps[0]()
+    for step in steps[1:]:
+        truth = operators.truth(ctx, value)
+        if isinstance(value, Scalar) and value.value is truth:
+            value = not is_and  # all that it can be where it is kept
+        arms = (step, lambda value=value: value)
+        value = flow.choose(ctx, truth, *(arms if is_and else arms[::-1]))
+    return value
+
+
+@lowers(ast.BoolOp)
+def _boolean(ctx: Context, node: ast.BoolOp) -> Any:
+    steps = [lambda part=part: ctx.lower(part) for part in node.values]
+    return _short_circuit(ctx, isinstance(node.op, ast.And), steps)
+
+
+@lowers(ast.Compare)
+def _compare(ctx: Context, node: ast.Compare) -> Any:
+    def chain(left: Any, link: int) -> Any:
+        right = ctx.lower(node.comparators[link])
+        result = operators.compare(ctx, node.ops[link], left, right)
+        if link + 1 == len(node.ops):
+            return result
+        return _short_circuit(ctx, True, [lambda: result, lambda: chain(right, link + 1)])
+
+    return chain(ctx.lower(node.left), 0)
+
+
+@lowers(ast.IfExp)
+def _conditional(ctx: Context, node: ast.IfExp) -> Any:
+    test = condition(ctx, node.test)
+    return flow.choose(ctx, test, lambda: ctx.lower(node.body), lambda: ctx.lower(node.orelse))
+
+
+@lowers(ast.NamedExpr)
+def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
+    names.assign(ctx, node.target, value := ctx.lower(node.value))
+    return value
+
+
+@lowers(ast.Call)
+def _call(ctx: Context, node: ast.Call) -> Any:
+    function = ctx.lower(node.func)
+    if len(node.args) == 1 and not node.keywords and isinstance(node.args[0], ast.GeneratorExp):
+        for reduction in (sum, any, all):
+            if function is reduction:
+                return _reduce(ctx, reduction, node.args[0])
+    args, kwargs = _spread(ctx, node.args), {}
+    for keyword in node.keywords:
+        value = ctx.lower(keyword.value)
+        more = {keyword.arg: value} if keyword.arg else ctx.comptime(value, "what `**` unpacks")
+        kwargs = ctx.python(lambda known=kwargs, more=more: dict(**known, **more))
+    return members.from_outside(ctx, calls.call(ctx, function, args, kwargs))
+
+
+@lowers(ast.Lambda)
+def closure(ctx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    args = node.args
+    positional = [*args.posonlyargs, *args.args]
+    pairs = [*zip(positional[len(positional) - len(args.defaults) :], args.defaults, strict=True)]
+    pairs += [(a, d) for a, d in zip(args.kwonlyargs, args.kw_defaults, strict=True) if d]
+    return Closure(node, ctx.frame, {arg.arg: ctx.lower(default) for arg, default in pairs})
+
+
+def _comprehend(
+    ctx: Context, node: ast.ListComp | ast.GeneratorExp, each: Callable[[], None], unrolled: bool
+) -> None:
+    """Runs `each` inside the comprehension's loops and conditions, in its own scope."""
+    outer = ctx.frame
+    own = frozenset(assigned_names([clause.target for clause in node.generators]))
+    first = ctx.lower(node.generators[0].iter)
+    frame = ctx.frame = replace(outer, locals=own, enclosing=outer)
+
+    def clause(depth: int) -> None:
+        if depth == len(node.generators):
+            return each()
+        generator = node.generators[depth]
+        if generator.is_async:
+            raise ctx.error("`async for` is not supported in a kernel")
+        items = iteration.iterate(ctx, ctx.lower(generator.iter) if depth else first)
+        short = isinstance(items.count, int) and items.count <= limits.VECTOR_LENGTH
+
+        def filtered(tests: list[ast.expr]) -> None:
+            if not tests:
+                return clause(depth + 1)
+            test = condition(ctx, tests[0])
+            if unrolled:
+                ctx.comptime(Scalar(test), "the condition of a comprehension")
+            return flow.branch(ctx, test, lambda: filtered(tests[1:]), list)
+
+        def body(item: Any) -> None:
+            names.assign(ctx, generator.target, item)
+            filtered(generator.ifs)
+
+        items = replace(items, unrolled=items.unrolled or unrolled or short)
+        return loops.for_each(ctx, node, items, [], body)
+
+    clause(0)
+    ctx.frame = outer
+    for path in ctx.paths.values():
+        for name in own:
+            path.env.pop((frame, name), None)
+
+
+@lowers(ast.ListComp, ast.GeneratorExp)
+def _comprehension(ctx: Context, node: ast.ListComp | ast.GeneratorExp) -> Any:
+    items: list[Any] = []
+    _comprehend(ctx, node, lambda: items.append(ctx.lower(node.elt)), unrolled=True)
+    return Record(list, tuple(items)) if isinstance(node, ast.ListComp) else tuple(items)
+
+
+def _reduce(ctx: Context, reduction: Any, node: ast.GeneratorExp) -> Any:
+    """`sum`, `any` or `all` of a generator, whose length may be known only at run time."""
+    key = (object(), "the sum")
+    ctx.bind(key, {sum: 0, any: False, all: True}[reduction])
+
+    def add() -> None:
+        term = ctx.lower(node.elt)
+        so_far = flow.readable(ctx, ctx.env[key].value, key[1])
+        ctx.bind(key, operators.binary(ctx, ast.Add(), so_far, term))
+
+    def decide() -> None:
+        ctx.bind(key, reduction is any)
+        flow.leave(ctx, "break")
+
+    def test() -> None:
+        arms = (decide, list)
+        flow.branch(ctx, condition(ctx, node.elt), *(arms if reduction is any else arms[::-1]))
+
+    _comprehend(ctx, node, add if reduction is sum else test, unrolled=False)
+    flow.rejoin(ctx, "break")
+    return flow.readable(ctx, ctx.env.pop(key).value, key[1])
+
+
+@lowers(ast.JoinedStr)
+def _f_string(ctx: Context, node: ast.JoinedStr) -> Any:
+    parts: list[Any] = []
+    for piece in node.values:
+        if isinstance(piece, ast.FormattedValue):
+            value = ctx.lower(piece.value)
+            spec = (
+                ctx.comptime(ctx.lower(piece.format_spec), "a format") if piece.format_spec else ""
+            )
+            conversion = chr(piece.conversion) if piece.conversion > 0 else ""
+            parts += output.formatted(ctx, value, spec, conversion)
+        else:
+            parts.append(ctx.lower(piece))
+    return "".join(parts) if is_comptime(tuple(parts)) else Text(parts)

@@ -1,0 +1,201 @@
+"""Branches, and the removal of early exits.
+
+`break`, `continue` and `return` only move the current path under another name. Where paths part,
+each gets a flag and its own variables, and the statements that follow run under the flag of
+"next". So `if i >= n: return` ends as the same IR as `if i < n:` around the rest.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+from cubepy.errors import Location
+from cubepy.frontend import shapes
+from cubepy.frontend.context import Binding, Context, Environment, Path, Paths
+from cubepy.frontend.shapes import Shape, Side
+from cubepy.frontend.values import Record, Unset, describe
+from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
+
+Step = Callable[[], Any]
+
+# Guards nest this deep, which keeps their facts; later ones follow one another.
+_NESTED_GUARDS = 8
+
+
+def sequence(ctx: Context, steps: Iterable[Step]) -> None:
+    """Runs steps in order, each only for the units that have not left."""
+    _sequence(ctx, deque(steps), 0)
+
+
+def _sequence(ctx: Context, steps: deque[Step], depth: int) -> None:
+    while steps and "next" in ctx.paths:
+        if len(ctx.paths) == 1:
+            steps.popleft()()
+        elif depth < _NESTED_GUARDS:
+            _guard(ctx, lambda: _sequence(ctx, steps, depth + 1))
+        else:
+            return
+
+
+def _guard(ctx: Context, step: Step) -> None:
+    left = {kind: path for kind, path in ctx.paths.items() if kind != "next"}
+
+    def have_left() -> None:
+        ctx.paths = left
+
+    branch(ctx, ctx.paths["next"].flag, step, have_left)
+
+
+def branch(ctx: Context, condition: Value, then: Step, otherwise: Step) -> None:
+    """Runs `then` or `otherwise` on the path "next", and merges what comes out of them."""
+    before, condition = ctx.env, ctx.b.known(condition)
+    if isinstance(condition, Const):
+        ctx.paths = {"next": Path(TRUE, before)}
+        (then if condition.value else otherwise)()
+        return
+    arms = []
+    for step, truth in ((then, True), (otherwise, False)):
+        with ctx.nested(), ctx.b.inside(Region()) as region:
+            ctx.b.assume(condition, truth)
+            ctx.paths = {"next": Path(TRUE, dict(before))}
+            step()
+        arms.append((region, ctx.paths))
+    ctx.paths = _merge(ctx, condition, arms)
+
+
+def choose(ctx: Context, condition: Value, then: Step, otherwise: Step) -> Any:
+    """The value of one of two expressions, of which only one is evaluated."""
+    key = (object(), "")
+    branch(ctx, condition, lambda: ctx.bind(key, then()), lambda: ctx.bind(key, otherwise()))
+    return readable(ctx, ctx.env.pop(key).value, "this expression")
+
+
+def readable(ctx: Context, value: Any, name: str) -> Any:
+    if isinstance(value, Unset):
+        quoted = name if " " in name else f"`{name}`"
+        raise ctx.error(value.message.replace("`{name}`", quoted), value.hint)
+    return value
+
+
+def leave(ctx: Context, kind: str) -> None:
+    ctx.paths = {kind: ctx.paths["next"]}
+
+
+def rejoin(ctx: Context, kind: str) -> None:
+    """The units that left by `kind` go on with the next statement, beside those that stayed."""
+    if (left := ctx.paths.pop(kind, None)) is None:
+        return
+    if stayed := ctx.paths.get("next"):
+        flag = ctx.b.op("or", stayed.flag, left.flag)
+        arms = [(Region(), {"next": Path(TRUE, path.env)}) for path in (stayed, left)]
+        left = Path(flag, _merge(ctx, stayed.flag, arms)["next"].env)
+    ctx.paths["next"] = left
+    settle(ctx.paths)
+
+
+def settle(paths: Paths) -> Paths:
+    """A unit is on exactly one path, so a lone path's flag is true."""
+    for kind in [kind for kind, path in paths.items() if path.flag is FALSE]:
+        if len(paths) > 1:
+            del paths[kind]
+    if len(paths) == 1:
+        next(iter(paths.values())).flag = TRUE
+    return paths
+
+
+def lookup(env: Environment, key: Hashable) -> Binding | None:
+    """A variable's binding, or a field's, which has its first value until it is assigned."""
+    if (binding := env.get(key)) is None and isinstance(record := key[0], Record):  # type: ignore[index]
+        return Binding(record.initial[key[1]], None, 0)  # type: ignore[index]
+    return binding
+
+
+def outlives(key: Hashable, opened: int) -> bool:
+    """False for the fields of a record made in the region, which leave with their record."""
+    return not (isinstance(record := key[0], Record) and record.born > opened)  # type: ignore[index]
+
+
+class Crossing:
+    """The variables of one path that leave a region as its results."""
+
+    def __init__(self, env: Environment, opened: int) -> None:
+        self.env = {key: binding for key, binding in env.items() if binding.made < opened}
+        self.shapes: dict[Hashable, tuple[Shape, Location | None]] = {}
+
+    @classmethod
+    def of(cls, side: Side) -> Crossing:
+        """Whatever was assigned in the region."""
+        crossing = cls(side.env, side.opened)
+        for key, binding in side.env.items():
+            if binding.made > side.opened and outlives(key, side.opened):
+                crossing.shapes[key] = (side.shape(binding.value), binding.location)
+        return crossing
+
+    def leaves(self, side: Side | None) -> list[Value]:
+        """What one path hands over; with no path, values that nobody will read."""
+        found: list[Value] = []
+        for key, (shape, _) in self.shapes.items():
+            if side and not isinstance(shape, shapes.Fixed) and (binding := lookup(side.env, key)):
+                side.ctx.b.location = binding.location or side.ctx.b.location
+                found += side.leaves(binding.value, shape)
+            else:
+                found += map(undefined, shapes.leaf_types(shape))
+        return found
+
+    def arrive(self, results: Iterator[Value]) -> Environment:
+        env, made = dict(self.env), dict[Hashable, Record]()
+        for key, (shape, location) in self.shapes.items():
+            env[key] = Binding(shapes.rebuild(shape, results, made), location, clock())
+        return env
+
+
+def _merge(ctx: Context, condition: Value, arms: list[tuple[Region, Paths]]) -> Paths:
+    opened = arms[0][0].opened
+    crossings: dict[str, Crossing] = {}
+    for kind in dict.fromkeys(kind for _, paths in arms for kind in paths):
+        sides = [Side(ctx, paths[kind].env, opened) if kind in paths else None for _, paths in arms]
+        present = [side for side in sides if side]
+        crossing = crossings[kind] = _both(*present) if all(sides) else Crossing.of(*present)
+        for (region, paths), side in zip(arms, sides, strict=True):
+            with ctx.b.inside(region):
+                flag = FALSE if side is None else TRUE if len(paths) == 1 else paths[kind].flag
+                region.yields += [flag, *crossing.leaves(side)]
+    results = iter(ctx.b.finish_if(condition, arms[0][0], arms[1][0]))
+    return settle({kind: Path(next(results), c.arrive(results)) for kind, c in crossings.items()})
+
+
+def _both(left: Side, right: Side) -> Crossing:
+    crossing = Crossing(left.env, left.opened)
+    differing = [key for key, binding in left.env.items() if right.env.get(key) is not binding]
+    for key in differing + [key for key in right.env if key not in left.env]:
+        if not outlives(key, left.opened):
+            continue
+        a, b = lookup(left.env, key), lookup(right.env, key)
+        shape = None
+        if a and b:
+            shape = shapes.join(left.shape(a.value), right.shape(b.value), left, right)
+        location = next((x.location for x in (a, b) if x and x.made > left.opened), None)
+        crossing.shapes[key] = (shape or shapes.fixed(conflict(left.ctx, a, b)), location)
+    return crossing
+
+
+def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:
+    """Why a variable cannot be read where two paths meet."""
+    for binding in (a, b):
+        if binding and isinstance(binding.value, Unset):
+            return binding.value
+    if a is None or b is None:
+        binding = a or b
+        assert binding is not None
+        return Unset(
+            f"`{{name}}` is not set on every path: it is assigned at {binding.location}, "
+            f"which the branch or loop at {ctx.b.location} can skip",
+            "give it a value before that",
+        )
+    first, second = (f"{describe(x.value)} at {x.location or ctx.b.location}" for x in (a, b))
+    return Unset(
+        f"`{{name}}` has no single type or comptime value: it is {first}, and {second}",
+        "cast both to one type, or use two names",
+    )

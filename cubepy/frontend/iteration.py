@@ -1,0 +1,78 @@
+"""What can be looped over, unpacked or indexed as a sequence."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend import limits, memory, numbers, records
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import Integer, Iteration, Record, RunTime, Scalar, View, describe
+from cubepy.lang.structs import struct_info
+
+
+def iterate(ctx: Context, value: Any) -> Iteration:
+    if isinstance(value, Iteration):
+        return value
+    if isinstance(value, range):
+        return over_range(ctx, value.start, value.stop, value.step)
+    if isinstance(value, np.ndarray) and value.ndim:
+        data = value
+        return Iteration(
+            len(data),
+            lambda n: data[n] if isinstance(n, int) else _row(ctx, memory.table(ctx, data), n),
+        )
+    if isinstance(value, View) and value.shape:
+        return Iteration(value.shape[0], lambda n: _row(ctx, value, n))
+    if isinstance(value, Record) and not struct_info(value.cls):
+        return Iteration(len(value.initial), lambda n: records.fields(ctx, value)[n], True)  # type: ignore[index]
+    if isinstance(value, RunTime) or not isinstance(value, Iterable):
+        raise ctx.error(f"cannot loop over {describe(value)}")
+    items = ctx.python(list, itertools.islice(value, limits.UNROLLED_COPIES + 1))
+    return Iteration(len(items), items.__getitem__, True)
+
+
+def _row(ctx: Context, view: View, index: Integer) -> Any:
+    checked, ctx.checked = ctx.checked, False  # the loop keeps it in bounds
+    found = memory.subscript(ctx, view, index)
+    ctx.checked = checked
+    return found if isinstance(found, View) else memory.load(ctx, found)
+
+
+def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> Iteration:
+    def compute(name: str, a: Integer, b: Integer) -> Integer:
+        return numbers.compute(ctx, name, a, b)
+
+    if isinstance(step, Scalar):
+        ctx.check(ctx.b.op("ne", step.value, 0), "value", "the step of range() must not be zero")
+        count = compute("sub", 0, compute("floordiv", compute("sub", start, stop), step))
+    elif step == 0:
+        raise ctx.error("the step of range() must not be zero")
+    else:
+        span = compute("sub", stop, start) if step > 0 else compute("sub", start, stop)
+        count = compute("floordiv", compute("add", span, abs(step) - 1), abs(step))
+
+    def item(trip: Integer) -> Integer:
+        value = compute("add", start, compute("mul", trip, step))
+        if isinstance(value, Scalar) and isinstance(step, int):  # so that `x[i]` needs no check
+            limit = numbers.index_value(ctx, stop)
+            ctx.b.assume(
+                ctx.b.op("lt", *((value.value, limit) if step > 0 else (limit, value.value)))
+            )
+        return value
+
+    return Iteration(max(count, 0) if isinstance(count, int) else count, item, idle=lambda: start)
+
+
+def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
+    """All the items of something whose length is known at compile time."""
+    if isinstance(value, tuple):
+        return list(value)
+    items = iterate(ctx, value)
+    count = ctx.comptime_int(items.count, f"the length of {what}")
+    if count > limits.UNROLLED_COPIES:
+        raise ctx.error(f"{what} has more items than the limit of {limits.UNROLLED_COPIES}")
+    return [items.item(n) for n in range(count)]

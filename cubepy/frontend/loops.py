@@ -1,0 +1,197 @@
+"""Run-time loops, and the search for the types that their variables settle on."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+from cubepy.frontend import flow, limits, numbers, shapes
+from cubepy.frontend.context import Binding, Context, Environment, Path, Paths
+from cubepy.frontend.flow import Crossing, Step
+from cubepy.frontend.shapes import Fixed, Group, Shape, Side
+from cubepy.frontend.values import Closure, Iteration, Kind, Record, Scalar, Unset
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
+
+_MOST_ATTEMPTS = 24
+
+
+def for_each(
+    ctx: Context,
+    node: ast.AST | None,
+    items: Iteration,
+    keys: list[Hashable],
+    body: Callable[[Any], None],
+) -> None:
+    """Runs `body` on each item. It assigns `keys`, and may leave by "break" or "continue"."""
+    if not items.unrolled:
+        count = numbers.index_value(ctx, items.count)
+        if (trips := integer(count)) is None or trips > 0:
+            loop(ctx, node, count, keys, lambda trip: body(items.item(Scalar(trip, True))))
+        return
+    total = ctx.comptime_int(items.count, "the length of an unrolled loop")
+    if ctx.copies * total > limits.UNROLLED_COPIES:
+        raise ctx.error(
+            f"unrolling makes {ctx.copies * total} copies of this loop's body, "
+            f"past the limit of {limits.UNROLLED_COPIES}",
+            "loop over a range at run time",
+        )
+    start, location = ctx.b.made, ctx.b.location
+
+    def copy(trip: int) -> None:
+        ctx.b.location = location
+        if trip >= 2 and (ctx.b.made - start) // trip * total > 2 * limits.OPERATIONS:
+            raise ctx.too_large()
+        body(items.item(trip))
+        flow.rejoin(ctx, "continue")
+
+    outer, ctx.copies = ctx.copies, ctx.copies * max(total, 1)
+    flow.sequence(ctx, (functools.partial(copy, trip) for trip in range(total)))
+    ctx.copies = outer
+
+
+def finish(ctx: Context, otherwise: list[Step]) -> None:
+    """Runs a loop's `else`, then takes back the units that broke out."""
+    flow.rejoin(ctx, "done")
+    if "break" in ctx.paths:  # a `break` in the `else` belongs to the loop around this one
+        ctx.paths[own := f"break {clock()}"] = ctx.paths.pop("break")
+        flow.sequence(ctx, otherwise)
+        flow.rejoin(ctx, own)
+    else:
+        flow.sequence(ctx, otherwise)
+
+
+def loop(
+    ctx: Context,
+    node: ast.AST | None,
+    count: Value,
+    keys: list[Hashable],
+    body: Callable[[Value], None],
+) -> None:
+    entry = Side(ctx, ctx.env, clock())
+    memo = (node, ctx.frame.caller, _signature(entry, node))
+    carried = Crossing(entry.env, entry.opened)
+    for key in keys:
+        if (binding := entry.env.get(key)) and not isinstance(binding.value, Unset):
+            shape = shapes.carried(ctx, entry.chosen(entry.shape(binding.value)))
+            shape = _recalled(shape, ctx.loop_shapes.get(memo, {}).get(key[1]))  # type: ignore[index]
+            carried.shapes[key] = (shape, binding.location)
+    for _ in range(_MOST_ATTEMPTS):
+        made, calls = ctx.b.made, ctx.calls
+        types = [t for shape, _ in carried.shapes.values() for t in shapes.leaf_types(shape)]
+        with ctx.nested(), ctx.b.loop_body(count, types) as region:
+            start = carried.arrive(iter(region.params[1:]))
+            ctx.paths = {"next": Path(TRUE, dict(start))}
+            body(region.params[0])
+            flow.rejoin(ctx, "continue")
+        if "next" not in ctx.paths or not _widen(carried, entry, start, ctx.env):
+            break
+        ctx.b.made, ctx.calls = made, calls
+    else:
+        raise ctx.error("the types of this loop's variables never settle")
+    ctx.loop_shapes[memo] = {key[1]: shape for key, (shape, _) in carried.shapes.items()}  # type: ignore[index]
+    ctx.paths = _close(ctx, count, region, carried, entry)
+
+
+def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environment) -> bool:
+    """Makes room for what a trip hands to the next. Tells whether anything had to change."""
+    end, changed = Side(entry.ctx, end_env, entry.opened), False
+    for key in dict.fromkeys([*carried.shapes, *end_env]):
+        first, last = flow.lookup(entry.env, key), flow.lookup(end_env, key)
+        if start.get(key) is last or not flow.outlives(key, entry.opened):
+            continue
+        if first is None or isinstance(first.value, Unset):
+            continue
+        known = key in carried.shapes
+        assumed = carried.shapes[key][0] if known else entry.shape(first.value)
+        if isinstance(assumed, Fixed) and isinstance(assumed.value, Unset):
+            continue
+        joined = last and shapes.join(assumed, end.shape(last.value), entry, end)
+        if joined != assumed:
+            shape = (
+                _anonymous(joined)
+                if joined
+                else shapes.fixed(flow.conflict(entry.ctx, first, last))
+            )
+            carried.shapes[key], changed = (shape, first.location), True
+    return changed
+
+
+def _anonymous(shape: Shape) -> Shape:
+    if not isinstance(shape, Group):
+        return shape
+    return replace(shape, parts=tuple(map(_anonymous, shape.parts)), origins=())
+
+
+def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry: Side) -> Paths:
+    exits = dict(ctx.paths)
+    onward = exits.pop("next", None)
+    if count is UNBOUNDED and not exits:
+        raise ctx.error("this loop never ends", "leave it with `break` or `return`")
+    end = Side(ctx, onward.env, entry.opened) if onward else None
+    fresh = Crossing.of(end) if end else Crossing({}, 0)
+    for key in list(fresh.shapes):
+        if key in carried.shapes or isinstance(key[0], Record):  # type: ignore[index]
+            del fresh.shapes[key]
+        elif integer(count) is None and end:  # there may be no trips
+            unset = flow.conflict(ctx, end.env[key], None)
+            fresh.shapes[key] = (shapes.fixed(unset), fresh.shapes[key][1])
+    sides = {kind: Side(ctx, path.env, entry.opened) for kind, path in exits.items()}
+    leaving = {kind: Crossing.of(side) for kind, side in sides.items()}
+
+    location = ctx.b.location
+    initial = carried.leaves(entry) + fresh.leaves(None)
+    with ctx.b.inside(region):
+        region.yields = [onward.flag if onward else FALSE, *carried.leaves(end), *fresh.leaves(end)]
+        for kind, crossing in leaving.items():
+            initial += [FALSE, *crossing.leaves(None)]
+            region.yields += [exits[kind].flag, *crossing.leaves(sides[kind])]
+    ctx.b.location = location
+    region.params += [Value(value.type) for value in initial[len(region.params) - 1 :]]
+    results = iter(ctx.b.finish_loop(count, initial, region))
+
+    fresh.env = carried.arrive(results)
+    ended = fresh.arrive(results)
+    paths = {kind: Path(next(results), c.arrive(results)) for kind, c in leaving.items()}
+    if count is not UNBOUNDED and (onward or integer(count) is None):
+        paths["next"] = Path(ctx.b.all([ctx.b.op("not", p.flag) for p in paths.values()]), ended)
+    return flow.settle(paths)
+
+
+# An outer loop that is lowered again meets its inner loops again. Starting those from the types
+# that they reached before, with the same types around them, keeps nesting from being exponential.
+
+
+def _signature(entry: Side, node: ast.AST | None) -> Hashable:
+    found = []
+    for name in _names_in(node) if node else ():
+        frame: Any = entry.ctx.frame
+        while frame and name not in frame.locals:
+            frame = frame.enclosing
+        binding: Binding | None = entry.env.get((frame, name))
+        found.append(binding and _types_only(entry, entry.shape(binding.value)))
+    return (*found, *entry.ctx.frame.bound.items())
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(node: ast.AST) -> tuple[str, ...]:
+    return tuple({inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)})
+
+
+def _types_only(side: Side, shape: Shape) -> Hashable:
+    if isinstance(shape, Fixed) and isinstance(shape.value, Record):
+        shape = side.opened_up(shape.value)
+    if isinstance(shape, Group):
+        return shape.family, *(_types_only(side, part) for part in shape.parts)
+    if isinstance(shape, Fixed) and isinstance(shape.value, Unset | Closure):
+        return type(shape.value)
+    return shape
+
+
+def _recalled(shape: Shape, earlier: Shape | None) -> Shape:
+    if isinstance(shape, Group) and isinstance(earlier, Group) and shape.family == earlier.family:
+        return replace(shape, parts=tuple(map(_recalled, shape.parts, earlier.parts)), origins=())
+    return earlier if isinstance(earlier, Kind) and not isinstance(shape, Group) else shape

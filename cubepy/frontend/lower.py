@@ -1,0 +1,140 @@
+"""The frontend's entry points: a kernel, or a routine that stands in for an operation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from cubepy.errors import CompileError
+from cubepy.frontend import (  # noqa: F401  (importing them registers what they lower)
+    calls,
+    cube_builtins,
+    limits,
+    maths_builtins,
+    memory,
+    numbers,
+    python_builtins,
+    statements,
+)
+from cubepy.frontend.context import Context
+from cubepy.frontend.guards import Guards
+from cubepy.frontend.values import Integer, Record, Scalar, View
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import (
+    WIDE_ACCESS,
+    Argument,
+    ComptimeArgument,
+    Grid,
+    ScalarArgument,
+    Slot,
+    StructArgument,
+    TensorArgument,
+    float_type,
+    leaves,
+)
+from cubepy.ir.nodes import Buffer, Function, Region
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, DType, f32, i32, i64, u32
+from cubepy.lang.function import CubeFunction
+
+
+def lower_kernel(
+    kernel: CubeFunction,
+    arguments: tuple[Argument, ...],
+    bound: dict[Any, Any],
+    grid: Grid,
+    target: Target,
+    checked: bool,
+) -> tuple[Function, Guards]:
+    """`bound` gives the type variables that the arguments bind."""
+    ctx = Context(
+        Builder(), grid, float_type(leaves(arguments)), checked, debug=target.backend == "debug"
+    )
+    frame, node = calls.frame_for(ctx, kernel)
+    frame.bound, frame.is_kernel = bound, True
+    ctx.frame = frame
+    buffers: list[Buffer] = []
+    with ctx.at(node):
+        values = {argument.name: _argument(ctx, argument, buffers) for argument in arguments}
+    slots = [op.attrs["slot"] for op in ctx.b.region.ops if op.name == "param"]
+    try:
+        calls.inline(ctx, frame, node, values)
+    except RecursionError:
+        raise ctx.error("this code is nested too deeply to compile") from None
+    function = Function(
+        kernel.__name__, ctx.b.region, grid, buffers, [s for s in slots if s.kind == "scalar"]
+    )
+    overwritten = any(buffer.aliased and buffer.written for buffer in buffers)
+    for buffer in buffers:
+        buffer.invariant = not buffer.written and not (buffer.aliased and overwritten)
+    _check_memory(ctx, function, "shared", target.shared_bytes)
+    _check_memory(ctx, function, "local", limits.LOCAL_BYTES)
+    return function, ctx.guards
+
+
+def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:
+    """A function of numbers, as a body with parameters that yields its result."""
+    ctx = Context(Builder(Region(types)), Grid(), f32, checked=False, debug=False)
+    frame, node = calls.frame_for(ctx, routine)
+    ctx.frame = frame
+    names = [arg.arg for arg in node.args.args]
+    values: dict[str, Any] = dict(zip(names, map(Scalar, ctx.b.region.params), strict=False))
+    values |= {name: value for name, value in comptime.items() if name in frame.locals}
+    result = calls.inline(ctx, frame, node, values)
+    ctx.b.region.yields = [numbers.as_scalar(ctx, result).value]
+    return Function(routine.__name__, ctx.b.region)
+
+
+def _argument(ctx: Context, argument: Argument, buffers: list[Buffer]) -> Any:
+    if isinstance(argument, ComptimeArgument):
+        return argument.value
+    if isinstance(argument, StructArgument):
+        return Record(argument.cls, tuple(_argument(ctx, f, buffers) for f in argument.fields))
+    if isinstance(argument, ScalarArgument):
+        return _scalar(ctx, argument)
+    facts = argument.facts
+    element = facts.item if isinstance(facts.item, DType) else None
+    buffer = Buffer(argument.name, "global", facts.item, argument=argument.position)
+    buffer.alignment = WIDE_ACCESS if facts.aligned else element.itemsize if element else 1
+    buffer.small, buffer.aliased = facts.small, argument.aliased
+    buffers.append(buffer)
+    return _tensor(ctx, argument, buffer)
+
+
+def _scalar(ctx: Context, argument: ScalarArgument) -> Scalar:
+    """Every scalar travels in 32 or 64 bits."""
+    dtype = argument.type
+    carrier = (
+        dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype is BOOL else i32
+    )
+    value = ctx.b.param(Slot("scalar", carrier, argument.position))
+    return Scalar(ctx.b.cast(value, dtype), argument.weak)
+
+
+def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:
+    facts = argument.facts
+
+    def size(kind: str, axis: int = 0, multiple: int = 1) -> Integer:
+        slot = Slot(kind, i32 if facts.small else i64, argument.position, axis, multiple)
+        return Scalar(ctx.b.cast(ctx.b.param(slot), i64), True)
+
+    if argument.flat:
+        return memory.whole(ctx, buffer, [size("length")])
+    view = memory.whole(ctx, buffer, [size("shape", axis) for axis in range(facts.ndim)])
+    pitch = WIDE_ACCESS // math.gcd(WIDE_ACCESS, facts.item.itemsize) if facts.rows_aligned else 1
+    strides = [size("stride", axis, pitch) for axis in range(facts.ndim - 1)]
+    last = 1 if facts.unit_stride else size("stride", facts.ndim - 1)
+    view.strides = (*strides, last)[: facts.ndim]
+    return view
+
+
+def _check_memory(ctx: Context, function: Function, space: str, limit: int) -> None:
+    total = 0
+    for buffer in function.buffers_in(space):
+        total += -(-(buffer.size or 0) * buffer.item.itemsize // WIDE_ACCESS) * WIDE_ACCESS
+        if total > limit:
+            raise CompileError(
+                f"the kernel needs {total} bytes of {space} memory, past the limit of {limit}",
+                ctx.allocations[buffer],
+            )

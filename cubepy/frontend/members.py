@@ -1,0 +1,194 @@
+"""Attributes and subscripts, read and assigned."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import replace
+from types import MethodType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy.frontend import calls, declared, flow, iteration, loops, memory, numbers, records
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import Method, Record, RunTime, Scalar, View, describe, is_comptime
+from cubepy.ir.types import DType, StructType, VectorType
+from cubepy.lang.function import CubeFunction
+from cubepy.lang.positions import Position
+from cubepy.lang.structs import struct_info
+from cubepy.lang.types import VectorOf
+
+
+def from_outside(ctx: Context, value: Any) -> Any:
+    """A Python object as a kernel sees it: positions and type variables have values here."""
+    if isinstance(value, TypeVar):
+        return ctx.frame.bound.get(value, value)
+    if not isinstance(value, Position):
+        return value
+    if value.kind == "dim":
+        return ctx.grid.units if value.axis is None else ctx.grid.dim[value.axis]
+    if value.kind in ("plane_dim", "plane", "lane"):
+        return numbers.integer(ctx, Scalar(ctx.b.op("register", kind=value.kind)), value.name)
+    return Scalar(ctx.b.position(ctx.grid, value.kind, value.axis), True)
+
+
+def attribute(ctx: Context, holder: Any, name: str) -> Any:
+    if isinstance(holder, View):
+        found = _of_view(ctx, holder, name)
+    elif isinstance(holder, Record):
+        found = _of_record(ctx, holder, name)
+    elif isinstance(holder, Scalar):
+        found = holder.value.type if name == "dtype" else NotImplemented
+    elif isinstance(holder, RunTime):
+        found = NotImplemented
+    else:
+        found = from_outside(ctx, ctx.python(ctx.guards.read_attribute, holder, name))
+        if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
+            return Method(found.__func__, found.__self__)
+        if isinstance(found, MethodType) and (
+            method := calls.method_of(type(holder), found.__func__)
+        ):
+            return Method(method, found.__self__)
+        found = calls.method_of(holder, found) or found
+    if found is NotImplemented:
+        raise ctx.error(f"{describe(holder)} has no attribute `{name}` in a kernel")
+    return found
+
+
+def _of_view(ctx: Context, view: View, name: str) -> Any:
+    match name:
+        case "shape" | "strides":
+            return getattr(view, name)
+        case "ndim":
+            return len(view.shape)
+        case "size":
+            return memory.size_of(ctx, view)
+        case "T":
+            return replace(view, shape=view.shape[::-1], strides=view.strides[::-1])
+        case "vectorized":
+            return Method(memory.vectorized, view)
+        case "dtype" if isinstance(view.item, VectorType):
+            return VectorOf(view.item.element, view.item.length)
+        case "dtype":
+            return view.item.cls if isinstance(view.item, StructType) else view.item
+    return NotImplemented
+
+
+def _of_record(ctx: Context, record: Record, name: str) -> Any:
+    if (index := records.field_index(record, name)) is not None:
+        return flow.readable(ctx, ctx.fields(record)[index], name)
+    if not struct_info(record.cls):
+        is_dtype = name == "dtype" and records.is_vector(record)
+        return (
+            numbers.as_scalar(ctx, ctx.fields(record)[0]).value.type if is_dtype else NotImplemented
+        )
+    if not hasattr(record.cls, name):
+        return NotImplemented
+    member = inspect.getattr_static(record.cls, name)
+    function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+    method = (
+        function if isinstance(function, CubeFunction) else calls.method_of(record.cls, function)
+    )
+    if method is None:
+        return from_outside(ctx, ctx.guards.read_attribute(record.cls, name))
+    if isinstance(member, property):
+        return calls.call(ctx, method, [record], {})
+    if isinstance(member, staticmethod):
+        return method
+    return Method(method, record.cls if isinstance(member, classmethod) else record)
+
+
+def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
+    index = records.field_index(holder, name) if isinstance(holder, Record) else None
+    if index is None:
+        hint = "a kernel cannot change comptime objects" if is_comptime(holder) else ""
+        raise ctx.error(f"cannot assign to the attribute `{name}` of {describe(holder)}", hint)
+    if info := struct_info(holder.cls):
+        if holder.cls.__dataclass_params__.frozen:
+            raise ctx.error(f"cannot assign to `{name}`: {describe(holder)} is frozen")
+        value = declared.conform(ctx, value, info.fields[name], dict(ctx.frame.bound), f"`{name}`")
+    _set_member(ctx, holder, index, value)
+
+
+def _set_member(ctx: Context, record: Record, index: int, value: Any) -> None:
+    if records.is_vector(record):
+        value = records.as_element(ctx, record, index, value)
+    records.set_field(ctx, record, index, value)
+    if record.home:
+        place, item, byte = record.home
+        member, offset = memory.members(item)[index]
+        memory.store(ctx, place, value, member, byte + offset)
+
+
+def item(ctx: Context, holder: Any, key: Any) -> Any:
+    if isinstance(holder, np.ndarray) and not is_comptime(key):
+        holder = memory.table(ctx, holder)
+    if isinstance(holder, View):
+        found = memory.subscript(ctx, holder, key)
+        return found if isinstance(found, View) else memory.load(ctx, found)
+    if isinstance(holder, Record) and struct_info(holder.cls):
+        return calls.call(ctx, attribute(ctx, holder, "__getitem__"), [key], {})
+    if not isinstance(holder, RunTime) and is_comptime(known := ctx.as_python(key)):
+        return from_outside(ctx, ctx.python(lambda: holder[known]))
+    if not isinstance(holder, Record | tuple | list | range):
+        raise ctx.error(f"{describe(holder)} cannot be indexed at run time")
+    items = iteration.items_of(ctx, holder, describe(holder))
+    if isinstance(key, slice):
+        chosen = ctx.python(items.__getitem__, ctx.comptime(key, "this slice"))
+        return (
+            records.make_vector(ctx, chosen)
+            if records.is_vector(holder)
+            else Record(list, (*chosen,))
+        )
+    if not isinstance(key, Scalar):
+        return ctx.python(items.__getitem__, key)
+    index, _ = memory.checked_index(ctx, key, len(items), describe(holder))
+    if not items:
+        raise ctx.error("an empty sequence cannot be indexed")
+    return _pick(ctx, numbers.index_value(ctx, index), items, 0)
+
+
+def _pick(ctx: Context, index: Any, items: list[Any], first: int) -> Any:
+    if len(items) == 1:
+        return items[0]
+    half = len(items) // 2
+    return flow.choose(
+        ctx,
+        ctx.b.op("lt", index, first + half),
+        lambda: _pick(ctx, index, items[:half], first),
+        lambda: _pick(ctx, index, items[half:], first + half),
+    )
+
+
+def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, View):
+        found = memory.subscript(ctx, holder, key)
+        return (
+            _fill(ctx, found, value) if isinstance(found, View) else memory.store(ctx, found, value)
+        )
+    if isinstance(holder, Record) and struct_info(holder.cls):
+        calls.call(ctx, attribute(ctx, holder, "__setitem__"), [key, value], {})
+        return None
+    if not isinstance(holder, Record):
+        hint = "pass it as an argument" if isinstance(holder, np.ndarray | list) else ""
+        raise ctx.error(f"cannot assign to an item of {describe(holder)}", hint)
+    count = len(holder.initial)
+    if not isinstance(key, Scalar):
+        index = numbers.integer(ctx, key, "an index")
+        return _set_member(ctx, holder, ctx.python(range(count).__getitem__, index), value)
+    at = numbers.index_value(ctx, memory.checked_index(ctx, key, count, describe(holder))[0])
+    for n in range(count):
+        flow.branch(
+            ctx, ctx.b.op("eq", at, n), lambda n=n: _set_member(ctx, holder, n, value), list
+        )  # type: ignore[misc]
+    return None
+
+
+def _fill(ctx: Context, view: View, value: Any) -> None:
+    """`x[a:b] = number`."""
+    if isinstance(value, View | np.ndarray | tuple) or (
+        isinstance(value, Record) and isinstance(view.item, DType)
+    ):
+        raise ctx.error("only one value can be assigned to a slice", "copy the items in a loop")
+    count = numbers.index_value(ctx, view.shape[0])
+    loops.loop(ctx, None, count, [], lambda n: set_item(ctx, view, Scalar(n, True), value))

@@ -1,0 +1,77 @@
+"""Python's scopes: reading and binding names, and assigning to any target."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import difflib
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from cubepy.frontend import flow, iteration, members
+from cubepy.frontend.context import Context, Frame, lowers
+from cubepy.frontend.guards import MISSING
+from cubepy.frontend.values import Record, View, describe
+
+
+def _scope_of(ctx: Context, name: str) -> Frame | None:
+    frame: Frame | None = ctx.frame
+    while frame and name not in frame.locals:
+        frame = frame.enclosing
+    return frame
+
+
+def key_of(ctx: Context, name: str) -> Hashable:
+    if (frame := _scope_of(ctx, name)) is None:
+        raise ctx.error(f"cannot assign to `{name}`, which belongs to code outside the kernel")
+    return frame, name
+
+
+@lowers(ast.Name)
+def _name(ctx: Context, node: ast.Name) -> Any:
+    name = node.id
+    if frame := _scope_of(ctx, name):
+        if (binding := ctx.env.get((frame, name))) is None:
+            raise ctx.error(f"`{name}` is read before it is assigned", "give it a value first")
+        return flow.readable(ctx, binding.value, name)
+    function = ctx.frame.function
+    if name in (free := function.__code__.co_freevars) and function.__closure__:
+        value = ctx.python(ctx.guards.read_cell, function.__closure__[free.index(name)], name)
+    elif (value := ctx.guards.read_global(function.__globals__, name)) is MISSING:
+        value = ctx.frame.type_names.get(name, getattr(builtins, name, MISSING))
+    if value is MISSING:
+        known = [*ctx.frame.locals, *map(str, function.__globals__)]
+        close = difflib.get_close_matches(name, known, 1)
+        raise ctx.error(f"`{name}` is not defined", f"did you mean `{close[0]}`?" if close else "")
+    return members.from_outside(ctx, value)
+
+
+def assign(ctx: Context, target: ast.expr, value: Any) -> None:
+    if isinstance(target, ast.Name):
+        if isinstance(value, View) and value.name in ("shared", "local", "table"):
+            if len(value.buffers) == 1 and value.buffers[0].name == value.name:
+                value.buffers[0].name = target.id
+            value = replace(value, name=target.id)
+        ctx.bind(key_of(ctx, target.id), value)
+    elif isinstance(target, ast.Subscript):
+        holder, key = ctx.lower(target.value), ctx.lower(target.slice)
+        with ctx.at(target):
+            members.set_item(ctx, holder, key, value)
+    elif isinstance(target, ast.Attribute):
+        members.set_attribute(ctx, ctx.lower(target.value), target.attr, value)
+    else:
+        assert isinstance(target, ast.Tuple | ast.List)
+        _unpack(ctx, target.elts, value)
+
+
+def _unpack(ctx: Context, targets: list[ast.expr], value: Any) -> None:
+    items = iteration.items_of(ctx, value, describe(value))
+    star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if star is not None and len(items) >= len(targets) - 1:
+        end = len(items) - (len(targets) - 1 - star)
+        items[star:end] = [Record(list, tuple(items[star:end]))]
+    elif len(items) != len(targets):
+        raise ctx.error(f"cannot unpack {len(items)} values into {len(targets)} names")
+    for target, item in zip(targets, items, strict=True):
+        assign(ctx, target.value if isinstance(target, ast.Starred) else target, item)

@@ -1,0 +1,203 @@
+"""Operators on any values: comptime ones go to Python, structs to their methods."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend import arithmetic, calls, flow, iteration, members, numbers, records
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import Record, RunTime, Scalar, Text, View, describe, is_comptime
+from cubepy.ir.nodes import FALSE, TRUE, Value
+from cubepy.ir.types import BOOL, scalar_type
+from cubepy.lang.structs import struct_info
+
+# The IR's name, Python's name and the symbol.
+_BINARY: dict[type, tuple[str, str, str]] = {
+    ast.Add: ("add", "add", "+"),
+    ast.Sub: ("sub", "sub", "-"),
+    ast.Mult: ("mul", "mul", "*"),
+    ast.Div: ("div", "truediv", "/"),
+    ast.FloorDiv: ("floordiv", "floordiv", "//"),
+    ast.Mod: ("mod", "mod", "%"),
+    ast.Pow: ("pow", "pow", "**"),
+    ast.LShift: ("shl", "lshift", "<<"),
+    ast.RShift: ("shr", "rshift", ">>"),
+    ast.BitAnd: ("and", "and", "&"),
+    ast.BitOr: ("or", "or", "|"),
+    ast.BitXor: ("xor", "xor", "^"),
+    ast.MatMult: ("", "matmul", "@"),
+}
+_UNARY = {ast.USub: ("neg", "neg"), ast.UAdd: ("pos", "pos"), ast.Invert: ("not", "invert")}
+_COMPARE = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_LARGEST_COMPTIME_BITS = 1 << 16
+
+
+def _python_can(*values: Any) -> bool:
+    """Sized NumPy scalars follow the kernel's rules, not NumPy's, so they do not count."""
+    sized = any(isinstance(numbers.as_number(value), Scalar) for value in values)
+    return is_comptime(values) and (not sized or any(isinstance(v, np.ndarray) for v in values))
+
+
+def _numeric(*values: Any) -> bool:
+    return all(records.is_vector(v) or numbers.as_number(v) is not None for v in values)
+
+
+def _method(ctx: Context, value: Any, name: str) -> Any:
+    cls = value.cls if isinstance(value, Record) else type(value)
+    if calls.method_of(cls, getattr(cls, f"__{name}__", None)):
+        return members.attribute(ctx, value, f"__{name}__")
+    return None
+
+
+def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = False) -> Any:
+    name, python_name, symbol = _BINARY[type(op)]
+    if _python_can(a, b):
+        _refuse_huge(ctx, name, a, b)
+        return ctx.python(getattr(operator, f"__{python_name}__"), a, b)
+    if _numeric(a, b) and name:
+        return records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
+    if method := (in_place and _method(ctx, a, "i" + python_name)) or _method(ctx, a, python_name):
+        return calls.call(ctx, method, [b], {})
+    if method := _method(ctx, b, "r" + python_name):
+        return calls.call(ctx, method, [a], {})
+    if not name and records.is_vector(a) and records.is_vector(b):
+        return total(ctx, records.fields(ctx, binary(ctx, ast.Mult(), a, b)))
+    if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text):
+        return Text([part for x in (a, b) for part in (x.parts if isinstance(x, Text) else [x])])
+    x, y = (
+        records.fields(ctx, v) if isinstance(v, Record) and v.cls is list else v for v in (a, b)
+    )
+    sequences = isinstance(x, list | tuple) or isinstance(y, list | tuple)
+    if sequences and name in ("add", "mul") and not (in_place and isinstance(x, list)):
+        x, y = (ctx.comptime(v, "a repeat count") if isinstance(v, Scalar) else v for v in (x, y))
+        _refuse_huge(ctx, name, x, y)
+        joined = ctx.python(getattr(operator, python_name), x, y)
+        return Record(list, tuple(joined)) if isinstance(joined, list) else joined
+    hint = "index it first" if isinstance(a, View) or isinstance(b, View) else ""
+    raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
+
+
+def on_numbers(ctx: Context, op: ast.operator, a: Any, b: Any) -> Any:
+    if _python_can(a, b):
+        return binary(ctx, op, a, b)
+    return arithmetic.binary(ctx, _BINARY[type(op)][0], a, b)
+
+
+def _refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
+    size = 0
+    if isinstance(a, int) and isinstance(b, int) and name in ("pow", "shl"):
+        size = b * (a.bit_length() - 1 if name == "pow" else a != 0)
+    elif name == "mul" and isinstance(a, int) != isinstance(b, int):
+        count, items = (a, b) if isinstance(a, int) else (b, a)
+        size = count * len(items) if isinstance(items, list | tuple | str) else 0
+    if size > _LARGEST_COMPTIME_BITS:
+        raise ctx.error("this comptime value is too large")
+
+
+def total(ctx: Context, items: list[Any]) -> Any:
+    result = items[0]
+    for item in items[1:]:
+        result = binary(ctx, ast.Add(), result, item)
+    return result
+
+
+def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
+    name, python_name = _UNARY[type(op)]
+    if _python_can(value):
+        return ctx.python(getattr(operator, python_name), value)
+    if method := _method(ctx, value, python_name):
+        return calls.call(ctx, method, [], {})
+
+    def on_number(x: Any) -> Any:
+        return arithmetic.unary(ctx, name, x) if isinstance(x, Scalar) else unary(ctx, op, x)
+
+    return records.elementwise(ctx, on_number, [value])
+
+
+def truth(ctx: Context, value: Any) -> Value:
+    if isinstance(value, Scalar):
+        return ctx.b.known(ctx.b.cast(value.value, BOOL))
+    if method := _method(ctx, value, "bool"):
+        return truth(ctx, calls.call(ctx, method, [], {}))
+    if isinstance(value, Record) and not records.is_vector(value):
+        return TRUE if value.initial or struct_info(value.cls) else FALSE
+    if isinstance(value, RunTime):
+        hint = "use any(...) or all(...)" if isinstance(value, View | Record) else ""
+        raise ctx.error(f"{describe(value)} is neither true nor false", hint)
+    return TRUE if ctx.python(bool, value) else FALSE
+
+
+def negate(ctx: Context, value: Any) -> Any:
+    result = ctx.b.op("not", truth(ctx, value))
+    return Scalar(result) if isinstance(value, RunTime) else result is TRUE
+
+
+def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
+    if isinstance(op, ast.IsNot | ast.NotIn):
+        return negate(ctx, compare(ctx, ast.Is() if isinstance(op, ast.IsNot) else ast.In(), a, b))
+    if isinstance(op, ast.In):
+        return _contains(ctx, b, a)
+    if (x := scalar_type(a)) and (y := scalar_type(b)):  # `f32` and `np.float32` are one type
+        a, b = x, y
+    if isinstance(op, ast.Is):
+        if a is not None and b is not None and not is_comptime((a, b)):
+            raise ctx.error("`is` can compare a run-time value only with None", "use ==")
+        return a is b
+    name = _COMPARE[type(op)]
+    if _python_can(a, b):
+        return ctx.python(getattr(operator, name), a, b)
+    if _numeric(a, b):
+        if name in ("gt", "ge"):
+            name, a, b = _MIRRORED[name], b, a
+        return records.elementwise(ctx, lambda x, y: _compare_numbers(ctx, name, x, y), (a, b))
+    for receiver, other, method_name in ((a, b, name), (b, a, _MIRRORED[name])):
+        if method := _method(ctx, receiver, method_name):
+            return calls.call(ctx, method, [other], {})
+    if name == "ne":
+        return negate(ctx, compare(ctx, ast.Eq(), a, b))
+    if name == "eq" and (a is None or b is None):
+        return False
+    if isinstance(a, Record) and isinstance(b, Record) and a.cls is b.cls:
+        a, b = tuple(records.fields(ctx, a)), tuple(records.fields(ctx, b))
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return _compare_tuples(ctx, op, a, b)
+    raise ctx.error(f"cannot compare {describe(a)} with {describe(b)}")
+
+
+def _compare_numbers(ctx: Context, name: str, a: Any, b: Any) -> Any:
+    return (
+        getattr(operator, name)(a, b) if _python_can(a, b) else arithmetic.compare(ctx, name, a, b)
+    )
+
+
+def _compare_tuples(ctx: Context, op: ast.cmpop, a: tuple[Any, ...], b: tuple[Any, ...]) -> Any:
+    if not a or not b:
+        return compare(ctx, op, len(a), len(b))
+    return flow.choose(
+        ctx,
+        truth(ctx, compare(ctx, ast.Eq(), a[0], b[0])),
+        lambda: _compare_tuples(ctx, op, a[1:], b[1:]),
+        lambda: False if isinstance(op, ast.Eq) else compare(ctx, op, a[0], b[0]),
+    )
+
+
+def _contains(ctx: Context, container: Any, value: Any) -> Any:
+    if is_comptime((container := ctx.as_python(container), value)):
+        return ctx.python(operator.contains, container, value)
+    if isinstance(container, range) and not numbers.as_scalar(ctx, value).value.type.is_float:
+        if not container:
+            return False
+        low, high = sorted((container[0], container[-1]))
+        at = numbers.integer(ctx, value, "the value")
+        rest = binary(ctx, ast.Mod(), binary(ctx, ast.Sub(), at, low), abs(container.step))
+        tests = [(ast.LtE(), low, value), (ast.LtE(), value, high), (ast.Eq(), rest, 0)]
+        return Scalar(ctx.b.all([truth(ctx, compare(ctx, *test)) for test in tests]))
+    result: Value = FALSE
+    for item in iteration.items_of(ctx, container, "the right side of `in`"):
+        result = ctx.b.op("or", result, truth(ctx, compare(ctx, ast.Eq(), value, item)))
+    return Scalar(result)

@@ -1,0 +1,79 @@
+"""`print` and `breakpoint`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy.frontend import records
+from cubepy.frontend.calls import builtin
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import Record, Scalar, Text, Unset, View, describe, is_comptime
+from cubepy.ir.nodes import TRUE, Value
+from cubepy.ir.reports import Field
+from cubepy.lang.structs import struct_info
+
+
+def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") -> list[Any]:
+    """A value as the parts of a `Text`."""
+    field = Field(spec, conversion)
+    if is_comptime(value):
+        return [ctx.python(field.show, value)]
+    if isinstance(value, Scalar):
+        field = Field(spec, conversion, value.weak)
+        ctx.python(field.show, value.value.type(0))
+        return [(field, value)]
+    if isinstance(value, Text) and not spec:
+        return value.parts
+    if not isinstance(value, tuple | Record) or spec:
+        hint = "print its items one by one" if isinstance(value, View | Record) else ""
+        raise ctx.error(f"cannot print {describe(value)}" + " with a format" * bool(spec), hint)
+    items = list(value) if isinstance(value, tuple) else records.fields(ctx, value)
+    labels, opening, closing = [""] * len(items), "[", "]"
+    if isinstance(value, tuple):
+        opening, closing = "(", ",)" if len(items) == 1 else ")"
+    elif info := struct_info(value.cls):
+        labels, opening, closing = [f"{n}=" for n in info.fields], f"{value.cls.__name__}(", ")"
+    parts: list[Any] = [opening]
+    for n, (label, item) in enumerate(zip(labels, items, strict=True)):
+        parts += [", " * (n > 0) + label, *formatted(ctx, item, "", "r" * isinstance(item, str))]
+    return [*parts, closing]
+
+
+@builtin(print, always=True)
+def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: Any = False) -> None:
+    if not all(isinstance(text, str | None) for text in (sep, end)):
+        raise ctx.error("`sep` and `end` must be comptime strings")
+    parts: list[Any] = []
+    for n, value in enumerate(values):
+        parts += [(" " if sep is None else sep) * (n > 0), *formatted(ctx, value)]
+    parts.append("\n" if end is None else end)
+    operands = [part[1].value for part in parts if isinstance(part, tuple)]
+    layout = tuple(part[0] if isinstance(part, tuple) else part for part in parts if part)
+    ctx.b.emit("print", [TRUE, *operands], parts=layout)
+
+
+@builtin(breakpoint, always=True)
+def _breakpoint(ctx: Context) -> None:
+    """Its `variables` give, for each name, a tagged tree that says how to make it from operands."""
+    if not ctx.debug:
+        return
+    operands: list[Value] = []
+
+    def plan(value: Any) -> Any:
+        if isinstance(value, Scalar):
+            operands.append(value.value)
+            return "number", len(operands) - 1, value.weak
+        if isinstance(value, View):
+            buffers = {ctx.number(buffer): buffer for buffer in value.buffers}
+            parts = (value.which, value.offset, value.shape, value.strides)
+            return "view", buffers, value.item, *map(plan, parts)
+        if isinstance(value, Record):
+            return "record", value.cls, *map(plan, ctx.fields(value))
+        return ("tuple", *map(plan, value)) if type(value) is tuple else ("comptime", value)
+
+    variables = {
+        name: plan(binding.value)
+        for name in sorted(ctx.frame.locals)
+        if (binding := ctx.env.get((ctx.frame, name))) and not isinstance(binding.value, Unset)
+    }
+    ctx.b.emit("breakpoint", operands, variables=variables)

@@ -1,0 +1,231 @@
+"""Python's own built-in functions, and cubepy's two that steer compilation."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from dataclasses import replace
+from typing import Any
+
+from cubepy.frontend import (
+    arithmetic,
+    calls,
+    flow,
+    iteration,
+    loops,
+    members,
+    numbers,
+    operators,
+    records,
+)
+from cubepy.frontend.calls import builtin
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import (
+    INT,
+    Integer,
+    Iteration,
+    Record,
+    Scalar,
+    View,
+    describe,
+    is_comptime,
+)
+from cubepy.ir.nodes import Region
+from cubepy.lang import intrinsics
+from cubepy.lang.structs import struct_info
+
+
+@builtin(intrinsics.comptime, always=True)
+def _comptime(ctx: Context, value: Any) -> Any:
+    return ctx.comptime(value, "the argument of comptime()")
+
+
+@builtin(intrinsics.unroll, always=True)
+def _unroll(ctx: Context, items: Any) -> Iteration:
+    return replace(iteration.iterate(ctx, items), unrolled=True)
+
+
+@builtin(range)
+def _range(ctx: Context, first: Any, stop: Any = None, step: Any = 1, /) -> Iteration:
+    bounds = (0, first, step) if stop is None else (first, stop, step)
+    return iteration.over_range(
+        ctx, *(numbers.integer(ctx, ctx.as_python(x), "an argument of range()") for x in bounds)
+    )
+
+
+@builtin(len)
+def _len(ctx: Context, value: Any, /) -> Any:
+    if isinstance(value, Record) and struct_info(value.cls):
+        return calls.call(ctx, members.attribute(ctx, value, "__len__"), [], {})
+    if isinstance(value, View) and value.shape:
+        return value.shape[0]
+    if not isinstance(value, tuple | Record | Iteration):
+        raise ctx.error(f"{describe(value)} has no len()")
+    return numbers.compute(ctx, "max", iteration.iterate(ctx, value).count, 0)
+
+
+@builtin(enumerate, always=True)
+def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
+    items, first = iteration.iterate(ctx, iterable), numbers.integer(ctx, start, "`start`")
+    return Iteration(
+        items.count,
+        lambda n: (numbers.compute(ctx, "add", first, n), items.item(n)),
+        items.unrolled,
+    )
+
+
+@builtin(zip, always=True)
+def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
+    each = [iteration.iterate(ctx, iterable) for iterable in iterables]
+    counts = [items.count for items in each]
+    for count in counts[1:] if ctx.comptime(strict, "`strict`") else ():
+        same = arithmetic.compare(
+            ctx, "eq", *(numbers.compute(ctx, "max", c, 0) for c in (count, counts[0]))
+        )
+        ctx.check(same.value, "value", "the arguments of zip() differ in length")
+    count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
+    unrolled = any(items.unrolled for items in each)
+    return Iteration(count, lambda n: tuple(items.item(n) for items in each), unrolled)
+
+
+@builtin(reversed, always=True)
+def _reversed(ctx: Context, sequence: Any, /) -> Iteration:
+    items = iteration.iterate(ctx, sequence)
+    last = numbers.compute(ctx, "sub", items.count, 1)
+    return replace(items, item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)))
+
+
+@builtin(tuple)
+def _tuple(ctx: Context, iterable: Any, /) -> tuple[Any, ...]:
+    return tuple(iteration.items_of(ctx, iterable, "a tuple"))
+
+
+@builtin(list, always=True)
+def _list(ctx: Context, iterable: Any = (), /) -> Record:
+    return Record(list, tuple(iteration.items_of(ctx, iterable, "a list")))
+
+
+def _fold(ctx: Context, items: Iteration, start: Any, combine: Any) -> Any:
+    key = (object(), "the result")
+    ctx.bind(key, start)
+
+    def step(item: Any) -> None:
+        ctx.bind(key, combine(flow.readable(ctx, ctx.env[key].value, key[1]), item))
+
+    loops.for_each(ctx, None, items, [], step)
+    return flow.readable(ctx, ctx.env.pop(key).value, key[1])
+
+
+@builtin(sum)
+def _sum(ctx: Context, iterable: Any, /, start: Any = 0) -> Any:
+    add = functools.partial(operators.binary, ctx, ast.Add())
+    return _fold(ctx, iteration.iterate(ctx, iterable), start, add)
+
+
+def _quantifier(name: str, ctx: Context, iterable: Any, /) -> Any:
+    def combine(so_far: Any, item: Any) -> Scalar:
+        return Scalar(ctx.b.op(name, operators.truth(ctx, so_far), operators.truth(ctx, item)))
+
+    return _fold(ctx, iteration.iterate(ctx, iterable), name == "and", combine)
+
+
+builtin(all)(functools.partial(_quantifier, "and"))
+builtin(any)(functools.partial(_quantifier, "or"))
+
+
+def _extreme(name: str, ctx: Context, first: Any, /, *others: Any) -> Any:
+    def on_numbers(a: Any, b: Any) -> Any:
+        if is_comptime((a, b)):
+            return b if b != b else {"min": min, "max": max}[name](a, b)
+        return arithmetic.binary(ctx, name, a, b)
+
+    def combine(a: Any, b: Any) -> Any:
+        return records.elementwise(ctx, on_numbers, (a, b))
+
+    items = iteration.iterate(ctx, (first, *others) if others else first)
+    if isinstance(items.count, int):
+        if items.count == 0:
+            raise ctx.error(f"{name}() of an empty sequence")
+        start = items.item(0)
+    else:
+        some = ctx.b.op("lt", 0, items.count.value)
+        ctx.check(some, "value", f"{name}() of an empty sequence")
+        start = flow.choose(ctx, some, lambda: items.item(0), lambda: _zero_like(ctx, items))
+
+    def later(n: Integer) -> Any:
+        return items.item(numbers.compute(ctx, "add", n, 1))
+
+    rest = Iteration(numbers.compute(ctx, "sub", items.count, 1), later, items.unrolled)
+    return _fold(ctx, rest, start, combine)
+
+
+def _zero_like(ctx: Context, items: Iteration) -> Any:
+    with ctx.b.inside(Region()):  # only its type is wanted
+        sample = items.item(0)
+    return records.elementwise(
+        ctx, lambda x: numbers.as_kind(ctx, 0, numbers.kind_of(ctx, x)), [sample]
+    )
+
+
+def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
+    on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
+    if kwargs or (is_comptime(args) and not on_numbers):
+        return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
+    return _extreme(name, ctx, *args)
+
+
+builtin(min, always=True)(functools.partial(_min_or_max, "min"))
+builtin(max, always=True)(functools.partial(_min_or_max, "max"))
+
+
+@builtin(abs)
+def _abs(ctx: Context, value: Any, /) -> Any:
+    return records.elementwise(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
+
+
+@builtin(pow)
+def _pow(ctx: Context, base: Any, exp: Any) -> Any:
+    return operators.binary(ctx, ast.Pow(), base, exp)
+
+
+@builtin(divmod)
+def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
+    return operators.binary(ctx, ast.FloorDiv(), a, b), operators.binary(ctx, ast.Mod(), a, b)
+
+
+@builtin(round)
+def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
+    value = numbers.as_scalar(ctx, number)
+    kind = value.kind
+    if ndigits is None:
+        whole = arithmetic.apply(ctx, "rint", kind, [value]) if kind.type.is_float else value
+        return numbers.as_kind(ctx, whole, INT)
+    digits = ctx.comptime_int(ndigits, "`ndigits`")
+    if not kind.type.is_float:
+        if digits < 0:
+            raise ctx.error("an integer cannot be rounded to tens at run time", "use // and *")
+        return value
+    there, back = ("mul", "div") if digits >= 0 else ("div", "mul")
+    scale = ctx.python(pow, 10.0, abs(digits))
+    scaled = arithmetic.apply(ctx, there, kind, [value, scale])
+    return arithmetic.apply(ctx, back, kind, [arithmetic.apply(ctx, "rint", kind, [scaled]), scale])
+
+
+@builtin(int)
+def _int(ctx: Context, value: Any, /) -> Any:
+    return records.elementwise(ctx, lambda x: numbers.as_kind(ctx, x, INT), [value])
+
+
+@builtin(float)
+def _float(ctx: Context, value: Any, /) -> Any:
+    def as_float(x: Any) -> Scalar:
+        kind = numbers.kind_of(ctx, x)
+        wider = kind.type.is_float and kind.type.bits > ctx.float.type.bits
+        return numbers.as_kind(ctx, x, kind if wider else ctx.float)
+
+    return records.elementwise(ctx, as_float, [value])
+
+
+@builtin(bool)
+def _bool(ctx: Context, value: Any, /) -> Scalar:
+    return Scalar(operators.truth(ctx, value))

@@ -1,0 +1,168 @@
+"""How values cross the edge of a region: taken apart into IR values, joined, and put together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cubepy.errors import Location
+from cubepy.frontend import numbers
+from cubepy.frontend.context import Context, Environment
+from cubepy.frontend.guards import fingerprint
+from cubepy.frontend.values import Iteration, Kind, Record, Scalar, Text, Unset, View
+from cubepy.ir.nodes import Buffer, Value
+from cubepy.ir.types import DType
+
+
+@dataclass(frozen=True)
+class Fixed:
+    """A value that is the same on every path, and needs no IR value."""
+
+    key: Hashable
+    value: Any = field(compare=False)
+
+
+@dataclass(frozen=True)
+class Group:
+    """A tuple, record or view, made again from its parts."""
+
+    family: tuple[Any, ...]
+    parts: tuple[Shape, ...]
+    buffers: tuple[Buffer, ...] = ()
+    frozen: Location | None = None
+    name: str = field(default="", compare=False)
+    origins: tuple[Record, ...] = field(default=(), compare=False)
+
+
+Shape = Kind | Fixed | Group
+
+_GONE = Unset(
+    "`{name}` holds an iterator or a string that was made inside a branch or loop",
+    "make it where it is used",
+)
+
+
+def fixed(value: Any) -> Fixed:
+    return Fixed(fingerprint(value), value)
+
+
+class Side:
+    """The variables of one path, as seen from outside a region that was opened at `opened`."""
+
+    def __init__(self, ctx: Context, env: Environment, opened: int) -> None:
+        self.ctx, self.env, self.opened = ctx, env, opened
+        self._references: Counter[Record] | None = None
+
+    def parts(self, value: Any) -> list[Any]:
+        if isinstance(value, View):
+            return [value.which, value.offset, *value.shape, *value.strides]
+        return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
+
+    def shape(self, value: Any) -> Shape:
+        if isinstance(value, Scalar):
+            return value.kind
+        if isinstance(value, Record):
+            return fixed(value) if value.born < self.opened else self.opened_up(value)
+        if isinstance(value, View):
+            parts = tuple(map(self.shape, self.parts(value)))
+            return Group(
+                (View, value.item, len(value.shape)), parts, value.buffers, name=value.name
+            )
+        if type(value) is tuple:
+            return Group((tuple, len(value)), tuple(map(self.shape, value)))
+        return fixed(_GONE if isinstance(value, Iteration | Text) else value)
+
+    def opened_up(self, record: Record) -> Group:
+        """A record as its fields, for a new record to take its place."""
+        parts = tuple(map(self.shape, self.parts(record)))
+        lost_home = self.ctx.b.location if record.home else None
+        family = (Record, record.cls, len(parts))
+        return Group(family, parts, frozen=record.frozen or lost_home, origins=(record,))
+
+    def chosen(self, shape: Shape) -> Shape:
+        """The shape of a value that control flow may put another in place of."""
+        if isinstance(shape, Fixed) and isinstance(shape.value, Record):
+            shape = self.opened_up(shape.value)
+        if isinstance(shape, Group) and any(map(self._has_other_names, shape.origins)):
+            for record in shape.origins:
+                record.frozen = record.frozen or self.ctx.b.location
+            return replace(shape, frozen=shape.frozen or self.ctx.b.location)
+        return shape
+
+    def _has_other_names(self, record: Record) -> bool:
+        if self._references is None:
+            self._references = Counter()
+            pending = [b.value for key, b in self.env.items() if not isinstance(key[0], Record)]  # type: ignore[index]
+            for value in pending:
+                if isinstance(value, Record):
+                    self._references[value] += 1
+                if type(value) is tuple or (
+                    isinstance(value, Record) and self._references[value] == 1
+                ):
+                    pending += self.parts(value)
+        return self._references[record] > 1
+
+    def leaves(self, value: Any, shape: Shape) -> list[Value]:
+        """The IR values that carry a value in this shape, converted at the builder."""
+        if isinstance(shape, Kind):
+            return [numbers.convert(self.ctx, numbers.number(self.ctx, value), shape.type)]
+        if isinstance(shape, Fixed):
+            return []
+        pairs = zip(self.parts(value), shape.parts, strict=True)
+        return [leaf for part, part_shape in pairs for leaf in self.leaves(part, part_shape)]
+
+
+def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
+    """A shape that can hold both, if there is one."""
+    if isinstance(a, Fixed) and a == b:
+        return a
+    a, b = carried(left.ctx, left.chosen(a)), carried(left.ctx, right.chosen(b))
+    if isinstance(a, Kind) and isinstance(b, Kind):
+        return numbers.join(a, b)
+    if not (isinstance(a, Group) and isinstance(b, Group) and a.family == b.family):
+        return None
+    parts = [join(x, y, left, right) for x, y in zip(a.parts, b.parts, strict=True)]
+    if None in parts:
+        return None
+    return Group(
+        a.family,
+        tuple(part for part in parts if part is not None),
+        tuple(dict.fromkeys(a.buffers + b.buffers)),
+        a.frozen or b.frozen,
+        a.name,
+        a.origins + b.origins,
+    )
+
+
+def carried(ctx: Context, shape: Shape) -> Shape:
+    """A comptime number's shape once control flow merges or carries it."""
+    if isinstance(shape, Fixed) and (number := numbers.as_number(shape.value)) is not None:
+        return numbers.kind_of(ctx, number)
+    return shape
+
+
+def leaf_types(shape: Shape) -> list[DType]:
+    if isinstance(shape, Group):
+        return [dtype for part in shape.parts for dtype in leaf_types(part)]
+    return [shape.type] if isinstance(shape, Kind) else []
+
+
+def rebuild(shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record]) -> Any:
+    """A value from its leaves. `made` keeps names that shared a record sharing one."""
+    if isinstance(shape, Kind):
+        return Scalar(next(leaves), shape.weak)
+    if isinstance(shape, Fixed):
+        return shape.value
+    parts = tuple(rebuild(part, leaves, made) for part in shape.parts)
+    if shape.family[0] is View:
+        _, item, ndim = shape.family
+        which, offset, *sizes = parts
+        return View(
+            shape.name, shape.buffers, which, item, offset, (*sizes[:ndim],), (*sizes[ndim:],)
+        )
+    if shape.family[0] is Record:
+        record = Record(shape.family[1], parts, frozen=shape.frozen)
+        return made.setdefault(shape.origins, record) if len(shape.origins) == 1 else record
+    return parts

@@ -1,0 +1,202 @@
+"""Statements."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any
+
+from cubepy.frontend import calls, declared, flow, iteration, loops, members, names, operators
+from cubepy.frontend.context import Context, lowers
+from cubepy.frontend.expressions import closure, condition
+from cubepy.frontend.syntax import assigned_names
+from cubepy.frontend.values import TRUTH, Record, RunTime, Scalar, Unset
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
+from cubepy.lang import annotations
+
+
+def _steps(ctx: Context, statements: list[ast.stmt]) -> list[flow.Step]:
+    return [functools.partial(ctx.lower, statement) for statement in statements]
+
+
+def _block(ctx: Context, statements: list[ast.stmt]) -> flow.Step:
+    return lambda: flow.sequence(ctx, _steps(ctx, statements))
+
+
+@lowers(ast.Pass, ast.Nonlocal)
+def _nothing(ctx: Context, node: ast.stmt) -> None:
+    pass
+
+
+@lowers(ast.Expr)
+def _expression(ctx: Context, node: ast.Expr) -> None:
+    ctx.lower(node.value)
+
+
+@lowers(ast.Assign)
+def _assign(ctx: Context, node: ast.Assign) -> None:
+    value = ctx.lower(node.value)
+    for target in node.targets:
+        names.assign(ctx, target, value)
+
+
+@lowers(ast.AnnAssign)
+def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
+    if node.value is None:
+        return
+    value, frame = ctx.lower(node.value), ctx.frame
+    annotation = ctx.comptime(ctx.lower(node.annotation), "an annotation")
+    wanted = ctx.python(
+        annotations.declared, annotation, frame.function.__globals__, frame.type_names
+    )
+    what = f"`{ast.unparse(node.target)}`"
+    names.assign(ctx, node.target, declared.conform(ctx, value, wanted, dict(frame.bound), what))
+
+
+@lowers(ast.AugAssign)
+def _augmented(ctx: Context, node: ast.AugAssign) -> None:
+    def updated(old: Any) -> Any:
+        return operators.binary(ctx, node.op, old, ctx.lower(node.value), in_place=True)
+
+    target = node.target
+    if isinstance(target, ast.Subscript):
+        holder, key = ctx.lower(target.value), ctx.lower(target.slice)
+        with ctx.at(target):
+            old = members.item(ctx, holder, key)
+        members.set_item(ctx, holder, key, updated(old))
+    elif isinstance(target, ast.Attribute):
+        holder = ctx.lower(target.value)
+        new = updated(members.attribute(ctx, holder, target.attr))
+        members.set_attribute(ctx, holder, target.attr, new)
+    else:
+        names.assign(ctx, target, updated(ctx.lower(target)))
+
+
+@lowers(ast.Delete)
+def _delete(ctx: Context, node: ast.Delete) -> None:
+    for target in node.targets:
+        if not isinstance(target, ast.Name):
+            raise ctx.error("only a name can be deleted in a kernel")
+        ctx.lower(target)
+        del ctx.env[names.key_of(ctx, target.id)]
+
+
+@lowers(ast.FunctionDef)
+def _define(ctx: Context, node: ast.FunctionDef) -> None:
+    if node.decorator_list:
+        raise ctx.error("a function inside a kernel cannot have decorators", "it needs no @cube")
+    ctx.bind(names.key_of(ctx, node.name), closure(ctx, node))
+
+
+@lowers(ast.Return)
+def _return(ctx: Context, node: ast.Return) -> None:
+    calls.leave_with(ctx, ctx.lower(node.value) if node.value else None)
+
+
+@lowers(ast.Break, ast.Continue)
+def _jump(ctx: Context, node: ast.Break | ast.Continue) -> None:
+    flow.leave(ctx, type(node).__name__.lower())
+
+
+@lowers(ast.If)
+def _if(ctx: Context, node: ast.If) -> None:
+    flow.branch(ctx, condition(ctx, node.test), _block(ctx, node.body), _block(ctx, node.orelse))
+
+
+@lowers(ast.While)
+def _while(ctx: Context, node: ast.While) -> None:
+    def trip(_: Value) -> None:
+        test = condition(ctx, node.test)
+        flow.branch(ctx, test, _block(ctx, node.body), lambda: flow.leave(ctx, "done"))
+
+    keys = [names.key_of(ctx, name) for name in assigned_names([node.test, *node.body])]
+    loops.loop(ctx, node, UNBOUNDED, keys, trip)
+    loops.finish(ctx, _steps(ctx, node.orelse))
+
+
+@lowers(ast.For)
+def _for(ctx: Context, node: ast.For) -> None:
+    with ctx.at(node.iter):
+        items = iteration.iterate(ctx, ctx.lower(node.iter))
+    if isinstance(node.target, ast.Name) and items.idle:
+        earlier = ctx.env.get(names.key_of(ctx, node.target.id))
+        if earlier is None or isinstance(earlier.value, Unset):
+            names.assign(ctx, node.target, items.idle())
+
+    def body(item: Any) -> None:
+        names.assign(ctx, node.target, item)
+        _block(ctx, node.body)()
+
+    keys = [names.key_of(ctx, name) for name in assigned_names([node.target, *node.body])]
+    loops.for_each(ctx, node, items, keys, body)
+    loops.finish(ctx, _steps(ctx, node.orelse))
+
+
+@lowers(ast.Assert)
+def _assert(ctx: Context, node: ast.Assert) -> None:
+    if (holds := condition(ctx, node.test)) is TRUE:
+        return
+    message = f"assert {ast.unparse(node.test)} failed"
+
+    def add_reason() -> None:
+        nonlocal message
+        if node.msg:
+            reason = ctx.as_python(ctx.lower(node.msg))
+            message += f": {ast.unparse(node.msg) if isinstance(reason, RunTime) else reason}"
+
+    flow.branch(ctx, holds, list, add_reason)
+    if holds is FALSE and ctx.nesting == 0:
+        raise ctx.error(message)
+    ctx.check(holds, "assert", message)
+
+
+@lowers(ast.Match)
+def _match(ctx: Context, node: ast.Match) -> None:
+    subject = ctx.lower(node.subject)
+
+    # Cases follow one another, and a unit that has matched leaves them, so they do not nest.
+    matched = f"matched {node.lineno}"
+
+    def attempt(case: ast.match_case) -> None:
+        def run() -> None:
+            flow.sequence(ctx, [*_steps(ctx, case.body), lambda: flow.leave(ctx, matched)])
+
+        def guarded() -> None:
+            flow.branch(ctx, condition(ctx, case.guard) if case.guard else TRUE, run, list)
+
+        with ctx.at(case.pattern):
+            flow.branch(ctx, _matches(ctx, case.pattern, subject), guarded, list)
+
+    flow.sequence(ctx, [functools.partial(attempt, case) for case in node.cases])
+    flow.rejoin(ctx, matched)
+
+
+def _matches(ctx: Context, pattern: ast.pattern, subject: Any) -> Value:
+    if isinstance(pattern, ast.MatchValue):
+        return operators.truth(
+            ctx, operators.compare(ctx, ast.Eq(), subject, ctx.lower(pattern.value))
+        )
+    if isinstance(pattern, ast.MatchSingleton):
+        if isinstance(subject, Scalar) and subject.kind == TRUTH and pattern.value is not None:
+            return subject.value if pattern.value else ctx.b.op("not", subject.value)
+        return TRUE if subject is pattern.value else FALSE
+    if isinstance(pattern, ast.MatchOr) and not assigned_names([pattern]):
+        tests = [_matches(ctx, option, subject) for option in pattern.patterns]
+        return functools.reduce(lambda a, b: ctx.b.op("or", a, b), tests)
+    if isinstance(pattern, ast.MatchAs):
+        found = _matches(ctx, pattern.pattern, subject) if pattern.pattern else TRUE
+        if pattern.name:
+            key = names.key_of(ctx, pattern.name)
+            chooses = found is not TRUE and key in ctx.env
+            flow.branch(ctx, found if chooses else TRUE, lambda: ctx.bind(key, subject), list)
+        return found
+    if isinstance(pattern, ast.MatchSequence) and not assigned_names([pattern]):
+        items = (
+            ctx.fields(subject) if isinstance(subject, Record) and subject.cls is list else subject
+        )
+        if not any(isinstance(part, ast.MatchStar) for part in pattern.patterns):
+            if not isinstance(items, tuple | list) or len(items) != len(pattern.patterns):
+                return FALSE
+            pairs = zip(pattern.patterns, items, strict=True)
+            return ctx.b.all([_matches(ctx, part, item) for part, item in pairs])
+    raise ctx.error("this pattern is not supported in a kernel", "match on numbers, `|` and `_`")

@@ -1,0 +1,150 @@
+"""What a name can hold while a kernel is lowered.
+
+A comptime value is the Python object itself, and a tuple is a tuple, whatever it holds. The
+classes here are the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cubepy.errors import Location
+from cubepy.ir.nodes import Buffer, Value, clock
+from cubepy.ir.types import BOOL, DType, ItemType, i64
+
+if TYPE_CHECKING:
+    from cubepy.frontend.context import Frame
+    from cubepy.frontend.syntax import FunctionNode
+
+
+class Kind(NamedTuple):
+    """A number's type in the language. `int` and `float` are weak: they yield to what they meet."""
+
+    type: DType
+    weak: bool = False
+
+    def __repr__(self) -> str:
+        return ("float" if self.type.is_float else "int") if self.weak else self.type.name
+
+
+INT, TRUTH = Kind(i64, True), Kind(BOOL)
+
+
+class RunTime:
+    """Something that Python cannot compute with at compile time."""
+
+
+@dataclass(eq=False)
+class Scalar(RunTime):
+    value: Value
+    weak: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.value.type, self.weak)
+
+
+Integer = int | Scalar
+
+
+@dataclass(eq=False)
+class View(RunTime):
+    """An `Array` or `Tensor`. Offset and strides count the buffer's own items."""
+
+    name: str
+    buffers: tuple[Buffer, ...]  # several once control flow has chosen between arrays
+    which: Integer  # the `Context.number` of the buffer
+    item: ItemType
+    offset: Integer
+    shape: tuple[Integer, ...]
+    strides: tuple[Integer, ...]
+
+
+@dataclass(eq=False)
+class Record(RunTime):
+    """A struct, vector or list. It has an identity, and a changed field lives in the environment."""
+
+    cls: Any  # a `@struct` class, `Vector` or `list`
+    initial: tuple[Any, ...]
+    # The place, type and byte offset that it was read from. A changed field is written there too.
+    home: tuple[Any, Any, int] | None = None
+    # Control flow chose between it and another, so a change could not reach all its names.
+    frozen: Location | None = None
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Iteration(RunTime):
+    """What a `for` loop walks: `item(trip)` for each trip below `count`."""
+
+    count: Integer
+    item: Callable[[Integer], Any]
+    unrolled: bool = False
+    idle: Callable[[], Any] | None = None  # the loop variable after no trips
+
+
+@dataclass(eq=False)
+class Closure(RunTime):
+    """A lambda or function defined inside a kernel."""
+
+    node: FunctionNode
+    frame: Frame
+    defaults: dict[str, Any]
+
+
+@dataclass(eq=False)
+class Method(RunTime):
+    function: Any
+    receiver: Any
+
+
+@dataclass(eq=False)
+class Text(RunTime):
+    """An f-string with run-time numbers in it: text, and `(Field, Scalar)` pairs."""
+
+    parts: list[Any]
+
+
+@dataclass(eq=False)
+class Unset(RunTime):
+    """A variable that cannot be read, and why. `{name}` in the message stands for its name."""
+
+    message: str
+    hint: str = ""
+
+
+def literal(value: Any) -> bool | int | float | None:
+    """A comptime number as Python's own. NumPy's default types count as plain numbers."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | np.int64):
+        return int(value)
+    return float(value) if isinstance(value, float) else None
+
+
+def is_comptime(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_comptime, value))
+    if isinstance(value, slice):
+        return is_comptime((value.start, value.stop, value.step))
+    return not isinstance(value, RunTime)
+
+
+def describe(value: Any) -> str:
+    """What a value is, for a message."""
+    if isinstance(value, Scalar):
+        return str(value.kind)
+    if isinstance(value, View):
+        rank = "an array" if len(value.shape) == 1 else f"a {len(value.shape)}-D tensor"
+        return f"{rank} of {value.item}"
+    if isinstance(value, Record):
+        name = value.cls.__name__
+        return f"a {name.lower()} of {len(value.initial)}" if name in ("Vector", "list") else name
+    if isinstance(value, tuple):
+        return f"a tuple of {len(value)}"
+    names = {Iteration: "an iterator", Closure: "a function", Method: "a method", Text: "a string"}
+    return names.get(type(value)) or ("None" if value is None else type(value).__name__)

@@ -1,0 +1,1 @@
+"""The structured SSA form in which every kernel is held between the frontend and a back end."""

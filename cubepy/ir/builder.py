@@ -1,0 +1,233 @@
+"""Makes operations, folding constants and sharing common subexpressions as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from cubepy.errors import Location
+from cubepy.ir.facts import Grid, Slot
+from cubepy.ir.folding import fold, integer
+from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, Value
+from cubepy.ir.nodes import const as make_const
+from cubepy.ir.nodes import undefined as make_undefined
+from cubepy.ir.ops import OPS, is_pure
+from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
+
+Operand = Value | int | float
+Arm = Callable[[], Sequence[Value] | None]
+Body = Callable[[Value, list[Value]], Sequence[Value]]
+
+# An `if` of this many cheap operations costs more as a branch than as selects.
+_SPECULATED_OPS = 12
+_CHEAP = frozenset(
+    ["add", "sub", "mul", "neg", "abs", "fma", "min", "max", "and", "or", "xor", "not", "shl"]
+    + ["shr", "eq", "ne", "lt", "le", "select", "cast", "bitcast", "param", "position"]
+)
+
+
+class Builder:
+    def __init__(self, region: Region | None = None) -> None:
+        self.region = region or Region()
+        self.location: Location | None = None
+        self.made = 0
+        # Expressions already computed, and conditions (by value) whose truth is known here.
+        self._available: dict[Hashable, Value] = {}
+        self._scope: list[Hashable] = []
+
+    def emit(
+        self,
+        name: str,
+        args: Sequence[Value] = (),
+        types: Sequence[DType] = (),
+        regions: Sequence[Region] = (),
+        /,
+        **attrs: Any,
+    ) -> list[Value]:
+        """Appends an operation as it is."""
+        op = Op(name, args, types, attrs, regions, self.location)
+        self.region.ops.append(op)
+        self.made += 1
+        return op.results
+
+    def op(self, name: str, *operands: Operand, type: DType | None = None, **attrs: Any) -> Value:
+        """A pure operation. Python numbers take the type of the other operands."""
+        info = OPS[name]
+        args = self._values(operands, skip=name == "select")
+        if type is None:
+            type = TYPES.get(info.results[0]) or args[-1].type
+        if info.commutative and (args[0].id or 1 << 62) > (args[1].id or 1 << 62):
+            args.reverse()  # older first and constants last, so that equal sums look alike
+        if args and (simpler := fold(self, name, args, type)):
+            return self.known(simpler)
+        key = (name, type, *args, *attrs.values())
+        value = self._available.get(key)
+        if value is None:
+            (value,) = self.emit(name, args, [type], **attrs)
+            self._remember(key, value)
+        return self.known(value)
+
+    def _values(self, operands: Sequence[Operand], skip: bool) -> list[Value]:
+        dtype = next((x.type for x in operands[skip:] if isinstance(x, Value)), i64)
+        return [self.known(x) if isinstance(x, Value) else make_const(dtype, x) for x in operands]
+
+    def known(self, value: Value) -> Value:
+        """The value, or the constant that an enclosing condition makes it."""
+        return self._available.get(value, value) if value.type is BOOL else value
+
+    def _remember(self, key: Hashable, value: Value) -> None:
+        if key not in self._available:
+            self._available[key] = value
+            self._scope.append(key)
+
+    def assume(self, condition: Value, truth: bool = True) -> None:
+        """Takes a condition as decided for the rest of the current region."""
+        pending = [(condition, truth)]
+        while pending:
+            condition, truth = pending.pop()
+            if not condition.id or condition in self._available:
+                continue
+            self._remember(condition, TRUE if truth else FALSE)
+            if (op := condition.op) is None:
+                continue
+            if op.name == "not":
+                pending.append((op.args[0], not truth))
+            elif op.name == ("and" if truth else "or"):
+                pending += [(arg, truth) for arg in op.args]
+            elif op.name in ("lt", "le") and not op.args[0].type.is_float:
+                inverse = ("le" if op.name == "lt" else "lt", BOOL, *op.args[::-1])
+                self._remember(inverse, FALSE if truth else TRUE)
+                if (other := self._available[inverse]).id:
+                    self._remember(other, FALSE if truth else TRUE)
+
+    def cast(self, value: Value, dtype: DType) -> Value:
+        if isinstance(value, Undefined):
+            return make_undefined(dtype)
+        return value if value.type is dtype else self.op("cast", value, type=dtype)
+
+    def all(self, conditions: Sequence[Value]) -> Value:
+        result: Value = TRUE
+        for condition in conditions:
+            result = self.op("and", result, condition)
+        return result
+
+    def param(self, slot: Slot) -> Value:
+        return self.op("param", type=slot.type, slot=slot)
+
+    def launch_param(self, grid: Grid, kind: str, axis: int = 0) -> Value:
+        """A count or extent from the host, as an i64."""
+        return self.cast(self.param(Slot(kind, i32 if grid.small else i64, axis=axis)), i64)
+
+    def position(self, grid: Grid, kind: str, axis: int | None) -> Value:
+        """A position in its simplest form, or a constant along an axis that is not used."""
+        one_unit = [size == 1 for size in grid.dim]
+        one_cube = [axis >= grid.rank for axis in range(3)]
+        both = [a and b for a, b in zip(one_unit, one_cube, strict=True)]
+        unused = {"unit": one_unit, "absolute": both}.get(kind, one_cube)
+        if axis is None and unused[1] and unused[2]:
+            axis = 0
+        if axis is not None and unused[axis]:
+            return make_const(i64, kind == "count")
+        return self.op("position", kind=kind, axis=axis)
+
+    def load(self, buffer: Buffer, dtype: DType, index: Value, mask: Value = TRUE) -> Value:
+        key = ("load", buffer, dtype, index, mask := self.known(mask))
+        if (value := self._available.get(key)) is None:
+            (value,) = self.emit("load", [index, mask], [dtype], buffer=buffer)
+            if buffer.invariant:
+                self._remember(key, value)
+        return value
+
+    def store(self, buffer: Buffer, index: Value, value: Value, mask: Value = TRUE) -> None:
+        self.emit("store", [index, self.known(mask), value], buffer=buffer)
+
+    def atomic(
+        self, kind: str, buffer: Buffer, index: Value, *values: Value, mask: Value = TRUE
+    ) -> Value:
+        args = [index, self.known(mask), *values]
+        return self.emit("atomic", args, [values[0].type], buffer=buffer, kind=kind)[0]
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[Region]:
+        """Appends to another region for a while."""
+        outer = self.region, self._scope, self.location
+        self.region, self._scope = region, []
+        try:
+            yield region
+        finally:
+            for key in self._scope:
+                del self._available[key]
+            self.region, self._scope, self.location = outer
+
+    def if_(self, condition: Value, then: Arm, otherwise: Arm = list, **attrs: Any) -> list[Value]:
+        if isinstance(condition := self.known(condition), Const):
+            return list((then if condition.value else otherwise)() or ())
+        arms = []
+        for arm, truth in ((then, True), (otherwise, False)):
+            with self.inside(Region()) as region:
+                self.assume(condition, truth)
+                region.yields = list(arm() or ())
+            arms.append(region)
+        return self.finish_if(condition, *arms, **attrs)
+
+    def finish_if(
+        self, condition: Value, then: Region, otherwise: Region, /, **attrs: Any
+    ) -> list[Value]:
+        """Joins two finished arms. With {rare: True} the first seldom runs, and stays a branch."""
+        ops = then.ops + otherwise.ops
+        cheap = len(ops) <= _SPECULATED_OPS and all(op.name in _CHEAP for op in ops)
+        if cheap and not attrs:
+            self.region.ops += ops
+            return [
+                self.op("select", condition, x, y)
+                for x, y in zip(then.yields, otherwise.yields, strict=True)
+            ]
+        pairs = list(zip(then.yields, otherwise.yields, strict=True))
+        opened = min(then.opened, otherwise.opened)
+        outcome: dict[tuple[Value, Value], Value] = {}
+        if not attrs:
+            for x, y in pairs:
+                if max(x.id, y.id) < opened:
+                    outcome[x, y] = self.op("select", condition, x, y)
+        merged = [pair for pair in dict.fromkeys(pairs) if pair not in outcome]
+        then.yields, otherwise.yields = [x for x, _ in merged], [y for _, y in merged]
+        if not then.ops and not attrs:
+            condition, then, otherwise = self.op("not", condition), otherwise, then
+        types = [x.type for x, _ in merged]
+        results = self.emit("if", [condition], types, [then, otherwise], **attrs)
+        outcome.update(zip(merged, results, strict=True))
+        return [outcome[pair] for pair in pairs]
+
+    def loop(self, count: Value, initial: Sequence[Value], body: Body, **attrs: Any) -> list[Value]:
+        """`body(trip, carried)` gives whether to go on, then the next carried values."""
+        trips = integer(count)
+        if trips is not None and trips <= 1:
+            first = make_const(count.type, 0)
+            return list(body(first, list(initial))[1:] if trips == 1 else initial)
+        with self.loop_body(count, [value.type for value in initial]) as region:
+            region.yields = list(body(region.params[0], region.params[1:]))
+        return self.finish_loop(count, initial, region, **attrs)
+
+    @contextmanager
+    def loop_body(self, count: Value, types: Sequence[DType]) -> Iterator[Region]:
+        with self.inside(Region([count.type, *types])) as region:
+            self._remember(("lt", BOOL, region.params[0], count), TRUE)
+            yield region
+
+    def finish_loop(
+        self, count: Value, initial: Sequence[Value], body: Region, /, **attrs: Any
+    ) -> list[Value]:
+        return self.emit("loop", [count, *initial], [x.type for x in initial], [body], **attrs)
+
+    def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
+        """An operation with no regions, again, on other operands."""
+        if is_pure(op):
+            dtype = op.result.type if OPS[op.name].results == ["R"] else None
+            return [self.op(op.name, *args, type=dtype, **op.attrs)]
+        args = [self.known(arg) for arg in args]
+        if op.name == "load" and len(op.results) == 1:
+            return [self.load(op.buffer, op.result.type, *args)]
+        if (op.name == "check" and args[0] is TRUE) or (op.name == "store" and args[1] is FALSE):
+            return []
+        return self.emit(op.name, args, [value.type for value in op.results], **op.attrs)

@@ -1,0 +1,135 @@
+"""What a compilation knows about its launch. Facts are coarse, so that few launches differ."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cubepy.ir.types import DType, ItemType, StructType, VectorType, f32, f64
+
+Triple = tuple[int, int, int]
+
+# Both leave room under 2^31, so that a neighbour's position or index still fits in 32 bits.
+SMALL_GRID = 1 << 30
+SMALL_TENSOR = (1 << 31) - (1 << 20)
+LARGE = 1 << 60
+WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The shape of the launch that a function's positions refer to."""
+
+    dim: Triple = (1, 1, 1)
+    rank: int = 3  # the count is 1 along the axes from here on
+    small: bool = True  # it has at most SMALL_GRID units
+    exact: bool = False  # `forall`: units beyond the extent must not run
+    folded: bool = False  # it may have more cubes along an axis than the device allows
+    # Once a pass has chosen its own cubes: how many of the user's units each covers, by axis.
+    covers: Triple | None = None
+
+    @property
+    def units(self) -> int:
+        return math.prod(self.dim)
+
+    @property
+    def linear(self) -> bool:
+        return self.rank == 1 and self.units == self.dim[0]
+
+    @property
+    def most_units(self) -> int:
+        # Cubes that a pass chose may reach a little beyond the user's extent.
+        return (SMALL_GRID if self.small else LARGE) + (1 << 16 if self.covers else 0)
+
+
+class TensorFacts(NamedTuple):
+    item: ItemType
+    ndim: int = 1
+    contiguous: bool = False
+    unit_stride: bool = False  # along the last axis
+    aligned: bool = False  # the first item, to WIDE_ACCESS bytes
+    rows_aligned: bool = False  # and every stride but the last
+    small: bool = True  # it spans at most SMALL_TENSOR scalars
+    offset: bool = False  # the first item is not at the start of its binding
+
+
+@dataclass(frozen=True)
+class TensorArgument:
+    name: str
+    position: int  # among the kernel's flattened run-time arguments
+    facts: TensorFacts
+    flat: bool  # an `Array`
+    aliased: bool
+
+
+@dataclass(frozen=True)
+class ScalarArgument:
+    name: str
+    position: int
+    type: DType
+    weak: bool  # declared `int` or `float`
+
+
+@dataclass(frozen=True)
+class ComptimeArgument:
+    name: str
+    value: Any
+
+
+@dataclass(frozen=True)
+class StructArgument:
+    name: str
+    cls: type
+    fields: tuple[Argument, ...]
+
+
+Argument = TensorArgument | ScalarArgument | ComptimeArgument | StructArgument
+
+
+def leaves(arguments: tuple[Argument, ...]) -> list[TensorArgument | ScalarArgument]:
+    """The run-time arguments, with structs taken apart, by position."""
+    found: list[TensorArgument | ScalarArgument] = []
+    for argument in arguments:
+        if isinstance(argument, StructArgument):
+            found += leaves(argument.fields)
+        elif not isinstance(argument, ComptimeArgument):
+            found.append(argument)
+    return found
+
+
+def float_type(arguments: Iterable[Argument]) -> DType:
+    """How a kernel carries `float`: as f64 if one of its run-time arguments holds that."""
+    items = [a.type for a in arguments if isinstance(a, ScalarArgument)]
+    pending: list[ItemType] = [
+        *items,
+        *(a.facts.item for a in arguments if isinstance(a, TensorArgument)),
+    ]
+    for item in pending:
+        if isinstance(item, StructType):
+            pending += [field for _, field in item.fields]
+        elif isinstance(item, VectorType):
+            pending.append(item.element)
+    return f64 if f64 in pending else f32
+
+
+class Slot(NamedTuple):
+    """A number that the host passes to a kernel.
+
+    Of the argument at `position`: `scalar`, `length`, `shape`, `stride`, `offset`. Of the launch:
+    `count` and `extent` (the user's cubes and units), `cubes` (those that run, before folding),
+    `program` (who to blame for a fault).
+    """
+
+    kind: str
+    type: DType
+    position: int = -1
+    axis: int = 0
+    multiple: int = 1  # the value is known to be a multiple of this
+
+    def __repr__(self) -> str:
+        of = f" of #{self.position}" if self.position >= 0 else ""
+        by_axis = self.kind in ("shape", "stride", "count", "extent", "cubes")
+        multiple = f" by {self.multiple}" if self.multiple > 1 else ""
+        return f"{self.kind}{f'[{self.axis}]' if by_axis else ''}{of}{multiple}"

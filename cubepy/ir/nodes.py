@@ -1,0 +1,205 @@
+"""Values, operations, regions and functions.
+
+The IR describes one unit, in scalars. Control flow is a tree of two operations:
+
+    results = if(condition) {... yield a} else {... yield b}
+    results = loop(count, *initial) {trip, *carried: ... yield go_on, *next}
+
+A loop runs its body for `trip` in `range(count)`, and stops early once `go_on` is false. Its
+results are the last `next`, or `initial` after no trips. A `while` has the count `UNBOUNDED`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import Location
+from cubepy.ir.facts import Grid, Slot
+from cubepy.ir.types import BOOL, DType, ItemType, i64, wrap
+
+# Ids only grow, so a value made after a region was opened has a larger id than any made before.
+clock = itertools.count(1).__next__
+
+
+class Value:
+    """The result of an operation, or a parameter of a region (then `op` is None)."""
+
+    __slots__ = ("id", "op", "type")
+
+    def __init__(self, type: DType, op: Op | None = None) -> None:
+        self.type = type
+        self.op = op
+        self.id = clock()
+
+    def made_by(self, name: str) -> Op | None:
+        return self.op if self.op is not None and self.op.name == name else None
+
+
+class Const(Value):
+    """A number. Equal constants are one object; make them with `const`."""
+
+    __slots__ = ("__weakref__", "value")
+
+    def __init__(self, type: DType, value: Any) -> None:
+        self.type, self.op, self.id = type, None, 0
+        self.value = value
+
+
+class Undefined(Value):
+    """Stands where no path reads the value. Back ends spell it as zero."""
+
+    __slots__ = ()
+
+    def __init__(self, type: DType) -> None:
+        self.type, self.op, self.id = type, None, 0
+
+
+_constants: weakref.WeakValueDictionary[tuple[DType, Any], Const] = weakref.WeakValueDictionary()
+_undefined: dict[DType, Undefined] = {}
+
+
+def const(dtype: DType, value: Any) -> Const:
+    """The constant nearest to `value`: integers wrap and floats round."""
+    key: Any
+    if dtype.is_float:
+        with np.errstate(all="ignore"):
+            value = float(dtype(value))
+        key = struct.pack("d", value)
+    else:
+        key = value = bool(value) if dtype is BOOL else wrap(int(value), dtype)
+    return _constants.get((dtype, key)) or _constants.setdefault((dtype, key), Const(dtype, value))
+
+
+def undefined(dtype: DType) -> Undefined:
+    return _undefined.get(dtype) or _undefined.setdefault(dtype, Undefined(dtype))
+
+
+TRUE, FALSE = const(BOOL, True), const(BOOL, False)
+UNBOUNDED = Const(i64, i64.max)
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that loads and stores name. An index counts items of the type that is accessed."""
+
+    name: str
+    space: str  # global, shared, local or constant
+    item: ItemType
+    size: int | None = None  # in items; None where only the launch knows
+    argument: int | None = None  # which of the kernel's flattened arguments; None if cubepy's own
+    alignment: int = 1  # of the first item, in bytes
+    small: bool = True  # every index fits in 31 bits
+    aliased: bool = False  # it may overlap the other aliased buffers
+    written: bool = False
+    invariant: bool = False  # nothing changes it while the kernel runs
+    contents: np.ndarray[Any, Any] | None = None  # of a constant table
+
+    def may_overlap(self, other: Buffer) -> bool:
+        return self is other or (self.aliased and other.aliased)
+
+
+class Op:
+    """One operation. `ops.OPS` says what each name means."""
+
+    __slots__ = ("args", "attrs", "location", "name", "regions", "results")
+
+    def __init__(
+        self,
+        name: str,
+        args: Sequence[Value],
+        types: Sequence[DType],
+        attrs: dict[str, Any],
+        regions: Sequence[Region] = (),
+        location: Location | None = None,
+    ) -> None:
+        self.name = name
+        self.args = list(args)
+        self.results = [Value(dtype, self) for dtype in types]
+        self.attrs = attrs
+        self.regions = regions
+        self.location = location
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def buffer(self) -> Buffer:
+        buffer: Buffer = self.attrs["buffer"]
+        return buffer
+
+    @property
+    def moved(self) -> list[Value]:
+        """The items that a load, store or atomic moves."""
+        return self.args[2:] if self.name == "store" else self.results
+
+    def walk(self) -> Iterator[Op]:
+        """This operation and all those inside it."""
+        return _walk([self])
+
+
+class Region:
+    """A list of operations with one entry and one exit."""
+
+    __slots__ = ("opened", "ops", "params", "yields")
+
+    def __init__(self, types: Sequence[DType] = ()) -> None:
+        self.opened = clock()
+        self.params = [Value(dtype) for dtype in types]
+        self.ops: list[Op] = []
+        self.yields: list[Value] = []
+
+    def walk(self) -> Iterator[Op]:
+        """Every operation inside, in the order written."""
+        return _walk(self.ops)
+
+
+def _walk(ops: list[Op]) -> Iterator[Op]:
+    pending = ops[::-1]
+    while pending:
+        op = pending.pop()
+        yield op
+        for region in reversed(op.regions):
+            pending += reversed(region.ops)
+
+
+def merged_values(op: Op) -> Iterator[tuple[Value, tuple[Value, Value]]]:
+    """Each value that an `if` or `loop` merges, with the two that it may come from."""
+    if op.name == "if":
+        then, otherwise = op.regions
+        yield from zip(op.results, zip(then.yields, otherwise.yields, strict=True), strict=True)
+    elif op.name == "loop":
+        (body,) = op.regions
+        sources = list(zip(op.args[1:], body.yields[1:], strict=True))
+        yield from zip(body.params[1:], sources, strict=True)
+        yield from zip(op.results, sources, strict=True)
+
+
+@dataclass
+class Function:
+    """A kernel, or a routine that stands in for an operation (then its body has parameters)."""
+
+    name: str
+    body: Region
+    grid: Grid = field(default_factory=Grid)
+    buffers: list[Buffer] = field(default_factory=list)  # the global ones, in binding order
+    scalars: list[Slot] = field(
+        default_factory=list
+    )  # those declared, whether or not they are read
+    reassociate: bool = False
+    fast_math: bool = False
+
+    def walk(self) -> Iterator[Op]:
+        return self.body.walk()
+
+    def buffers_in(self, space: str) -> list[Buffer]:
+        """The buffers of one memory space that the body touches."""
+        touched = (op.buffer for op in self.walk() if "buffer" in op.attrs)
+        return list(dict.fromkeys(buffer for buffer in touched if buffer.space == space))

@@ -1,0 +1,192 @@
+"""The table of operations: the one place that says what each means.
+
+A signature lists operand types, then results. `T` is one type throughout, among `kinds`; `R` is
+a result type that the operation is told; `index` is i32 or i64; `*` repeats.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cubepy.ir import evaluators as ev
+from cubepy.ir.nodes import Op
+
+
+class Effect(enum.IntFlag):
+    NONE = 0
+    READS = 1  # it may be dropped if unused, but not moved
+    WRITES = 2
+    CONVERGENT = 4  # it matters which units execute it together
+    REPORTS = 8  # a fault, output or a stop in the debugger
+
+
+@dataclass(frozen=True)
+class OpInfo:
+    signature: str
+    kinds: str = "biuf"
+    # On NumPy arrays or scalars, with the result's `DType` first if the signature has an `R`.
+    evaluate: Callable[..., Any] | None = None
+    effects: Effect = Effect.NONE
+    commutative: bool = False
+    exact: bool = True  # every target gives the evaluator's bits, so it can be folded
+
+    @functools.cached_property
+    def operands(self) -> list[str]:
+        return self.signature.partition("->")[0].split()
+
+    @functools.cached_property
+    def results(self) -> list[str]:
+        return self.signature.partition("->")[2].split()
+
+    @functools.cached_property
+    def pure(self) -> bool:
+        return not self.effects
+
+
+_UNARY, _BINARY, _COMPARE = "T -> T", "T T -> T", "T T -> bool"
+_MEMORY = Effect.READS | Effect.WRITES
+
+_MATHS: dict[str, Callable[..., Any]] = {
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "cbrt": np.cbrt,
+    "exp": np.exp,
+    "exp2": np.exp2,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log2": np.log2,
+    "log10": np.log10,
+    "log1p": np.log1p,
+    "sin": np.sin,
+    "cos": np.cos,
+    "tan": np.tan,
+    "asin": np.arcsin,
+    "acos": np.arccos,
+    "atan": np.arctan,
+    "sinh": np.sinh,
+    "cosh": np.cosh,
+    "tanh": np.tanh,
+    "asinh": np.arcsinh,
+    "acosh": np.arccosh,
+    "atanh": np.arctanh,
+    "erf": ev.erf,
+    "erfc": ev.erfc,
+    "gamma": ev.gamma,
+    "lgamma": ev.lgamma,
+}
+_BINARY_MATHS: dict[str, Callable[..., Any]] = {
+    "pow": np.power,
+    "atan2": np.arctan2,
+    "hypot": np.hypot,
+}
+
+OPS: dict[str, OpInfo] = {
+    # Integers wrap, and floats follow IEEE 754.
+    "add": OpInfo(_BINARY, "iuf", np.add, commutative=True),
+    "sub": OpInfo(_BINARY, "iuf", np.subtract),
+    "mul": OpInfo(_BINARY, "iuf", np.multiply, commutative=True),
+    "div": OpInfo(_BINARY, "f", np.divide),
+    "neg": OpInfo(_UNARY, "iuf", np.negative),
+    "abs": OpInfo(_UNARY, "if", np.abs),
+    "fma": OpInfo("T T T -> T", "f", ev.fma, exact=False),
+    # These floor, and an integer divided by zero gives 0.
+    "floordiv": OpInfo(_BINARY, "iuf", np.floor_divide),
+    "mod": OpInfo(_BINARY, "iuf", np.remainder),
+    "fmod": OpInfo(_BINARY, "f", np.fmod),
+    "ipow": OpInfo(_BINARY, "iu", ev.ipow),
+    # `min` and `max` propagate NaN, `fmin` and `fmax` drop it. Of two zeros they give either.
+    "min": OpInfo(_BINARY, "iuf", np.minimum, commutative=True),
+    "max": OpInfo(_BINARY, "iuf", np.maximum, commutative=True),
+    "fmin": OpInfo(_BINARY, "f", np.fmin, commutative=True),
+    "fmax": OpInfo(_BINARY, "f", np.fmax, commutative=True),
+    "copysign": OpInfo(_BINARY, "f", np.copysign),
+    "sqrt": OpInfo(_UNARY, "f", np.sqrt),
+    "floor": OpInfo(_UNARY, "f", np.floor),
+    "ceil": OpInfo(_UNARY, "f", np.ceil),
+    "trunc": OpInfo(_UNARY, "f", np.trunc),
+    "rint": OpInfo(_UNARY, "f", np.rint),
+    **{name: OpInfo(_UNARY, "f", ev.in_f64(f), exact=False) for name, f in _MATHS.items()},
+    **{name: OpInfo(_BINARY, "f", ev.in_f64(f), exact=False) for name, f in _BINARY_MATHS.items()},
+    # Bits. A shift takes its count modulo the width; the frontend adds Python's rule.
+    "and": OpInfo(_BINARY, "biu", np.bitwise_and, commutative=True),
+    "or": OpInfo(_BINARY, "biu", np.bitwise_or, commutative=True),
+    "xor": OpInfo(_BINARY, "biu", np.bitwise_xor, commutative=True),
+    "not": OpInfo(_UNARY, "biu", np.invert),
+    "shl": OpInfo(_BINARY, "iu", ev.shl),
+    "shr": OpInfo(_BINARY, "iu", ev.shr),
+    "count_ones": OpInfo(_UNARY, "iu", ev.count_ones),
+    "leading_zeros": OpInfo(_UNARY, "iu", ev.leading_zeros),
+    "trailing_zeros": OpInfo(_UNARY, "iu", ev.trailing_zeros),
+    "reverse_bits": OpInfo(_UNARY, "iu", ev.reverse_bits),
+    "mul_hi": OpInfo(_BINARY, "iu", ev.mul_hi, commutative=True),
+    "saturating_add": OpInfo(_BINARY, "iu", ev.saturating_add, commutative=True),
+    "saturating_sub": OpInfo(_BINARY, "iu", ev.saturating_sub),
+    "eq": OpInfo(_COMPARE, "iuf", np.equal, commutative=True),
+    "ne": OpInfo(_COMPARE, "iuf", np.not_equal, commutative=True),
+    "lt": OpInfo(_COMPARE, "iuf", np.less),
+    "le": OpInfo(_COMPARE, "iuf", np.less_equal),
+    "select": OpInfo("bool T T -> T", "biuf", np.where),
+    # From float to integer, `cast` saturates; `truncate` gives anything when out of range.
+    "cast": OpInfo("T -> R", "biuf", ev.cast),
+    "truncate": OpInfo("T -> R", "f", ev.cast),
+    "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),
+    # Its operand, in a way that no driver can see through.
+    "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),
+    # {slot}: a number from the host.
+    "param": OpInfo("-> R"),
+    # {kind: absolute, unit, cube or count; axis: 0, 1, 2, or None for the linear form}
+    "position": OpInfo("-> i64"),
+    # {kind: unit, cube or count, with an axis; or lane, plane or plane_dim}: the hardware's own.
+    "register": OpInfo("-> i32"),
+    # {buffer}: consecutive items from the index on, where the mask is true; else a load gives
+    # anything. With {aligned: True} the address is a multiple of the size of all the items.
+    "load": OpInfo("index bool -> R*", effects=Effect.READS),
+    "store": OpInfo("index bool T* ->", effects=Effect.WRITES),
+    # {buffer; kind: add, min, max, and, or, xor, swap, load or cas}: gives the old value. `load`
+    # has no operand after the mask, and `cas` has the expected value, then the new one.
+    "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
+    # {scope: cube, plane or storage}
+    "barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    # Over the units of the plane that execute it. {kind: add, mul, min, max, and or or}
+    "plane_reduce": OpInfo(_UNARY, effects=Effect.CONVERGENT),
+    # {kind: add or mul; inclusive}
+    "plane_scan": OpInfo(_UNARY, "iuf", effects=Effect.CONVERGENT),
+    # The value in the given lane, which is within the plane.
+    "plane_shuffle": OpInfo("T i32 -> T", effects=Effect.CONVERGENT),
+    # A bit for each lane that executes it with a true operand. R is u64, or u32 for the low lanes.
+    "plane_ballot": OpInfo("bool -> R", effects=Effect.CONVERGENT),
+    # {fault}: if the condition is false the unit has no further effect, and the host gets the
+    # fault with the two numbers.
+    "check": OpInfo("bool index index ->", effects=Effect.REPORTS),
+    # {parts}: where the mask is true; each part is text, or a `Field` for the next operand.
+    "print": OpInfo("bool any* ->", effects=Effect.REPORTS),
+    # For the debugger alone: a `return` from the kernel, and {variables} a `breakpoint()`.
+    "exit": OpInfo("->", effects=Effect.REPORTS),
+    "breakpoint": OpInfo("any* ->", effects=Effect.REPORTS),
+    # See `nodes`. They have the effects of what they hold.
+    "if": OpInfo("bool -> R*"),
+    "loop": OpInfo("index any* -> R*"),
+}
+
+
+def is_pure(op: Op) -> bool:
+    """Whether it only computes, so that it can run anywhere that its operands are known."""
+    return not op.regions and OPS[op.name].pure
+
+
+def effects(op: Op) -> Effect:
+    found = Effect.NONE
+    for inner in op.walk():
+        if not (info := OPS[inner.name]).pure:
+            found |= info.effects
+    return found
+
+
+def synchronises_cube(op: Op) -> bool:
+    """Whether it is, or holds, a barrier for the whole cube."""
+    return any(inner.name == "barrier" and inner.attrs["scope"] != "plane" for inner in op.walk())

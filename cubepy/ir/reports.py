@@ -1,0 +1,65 @@
+"""What a kernel can tell the host: faults, and the fields of a `print`."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy import errors
+from cubepy.errors import CubeError, Location
+
+_ERRORS: dict[str, type[CubeError]] = {
+    "index": errors.KernelIndexError,
+    "division": errors.KernelZeroDivisionError,
+    "assert": errors.KernelAssertionError,
+    "value": errors.KernelValueError,
+    "device": errors.DeviceError,
+}
+
+
+class Fault(NamedTuple):
+    """One place where a checked kernel can fail."""
+
+    kind: str
+    message: str  # for an index, what was indexed
+    location: Location | None
+
+    def error(self, kernel: str, first: int, second: int) -> CubeError:
+        message = self.message
+        if self.kind == "index":
+            message = f"index {first} is out of bounds for {message} with length {second}"
+        where = f"\n{self.location.traceback()}" if self.location else ""
+        return _ERRORS[self.kind](f"{message}, in kernel {kernel}{where}")
+
+    def __repr__(self) -> str:
+        return f"{self.kind} {self.message!r}"
+
+
+class Field(NamedTuple):
+    """How `print` shows one run-time number: as in `f"{value!conversion:spec}"`."""
+
+    spec: str = ""
+    conversion: str = ""
+    weak: bool = False  # an `int` or a `float`, which shows as Python's own
+
+    def show(self, value: Any) -> str:
+        if self.weak and isinstance(value, np.generic):
+            value = int(value) if value.dtype.kind == "i" else float(str(value))
+        if self.conversion:
+            value = {"r": repr, "s": str, "a": ascii}[self.conversion](value)
+        return format(value, self.spec) if self.spec else str(value)
+
+
+class StatusWord(enum.IntEnum):
+    """The u32s of a status buffer. It starts as zeros, and the first unit to fault fills it."""
+
+    CLAIM = 0
+    FAULT = 1  # which of the kernel's faults, from 1
+    PROGRAM = 2
+    FIRST = 4  # two i64s, low word first
+    SECOND = 6
+
+
+STATUS_WORDS = 8

@@ -1,0 +1,73 @@
+"""The base of most passes: it builds a function anew, so that every pass also folds and shares."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.nodes import Function, Op, Region, Value
+
+
+class Rewriter:
+    """Copies a function. A pass overrides `visit` for the operations that it changes."""
+
+    def __init__(self, function: Function, builder: Builder | None = None) -> None:
+        self.function = function
+        self.b = builder or Builder(Region([value.type for value in function.body.params]))
+        self.values: dict[Value, Value] = {}
+
+    def run(self) -> Function:
+        self.b.region.yields = self.body()
+        return dataclasses.replace(self.function, body=self.b.region)
+
+    def body(self) -> list[Value]:
+        return self.region(self.function.body, self.b.region.params)
+
+    def get(self, value: Value) -> Value:
+        """The new value for an old one."""
+        return self.b.known(self.values.get(value, value))
+
+    def args(self, op: Op) -> list[Value]:
+        return [self.get(arg) for arg in op.args]
+
+    def region(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
+        """Appends a region's operations at the builder, and gives what it yields."""
+        self.values.update(zip(region.params, params, strict=True))
+        self.ops(region.ops)
+        return [self.get(value) for value in region.yields]
+
+    def ops(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            self.b.location = op.location or self.b.location
+            self.values.update(zip(op.results, self.visit(op), strict=True))
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        return self.copy(op)
+
+    def copy(self, op: Op) -> Sequence[Value]:
+        args = self.args(op)
+        if op.name == "if":
+            then, otherwise = op.regions
+            return self.b.if_(
+                args[0], lambda: self.region(then), lambda: self.region(otherwise), **op.attrs
+            )
+        if op.name == "loop":
+            return self._loop(op, args[0], args[1:])
+        return self.b.copy(op, args)
+
+    def _loop(self, op: Op, count: Value, initial: list[Value]) -> list[Value]:
+        """Copies a loop, less the carried values that never change."""
+        (body,) = op.regions
+        triples = zip(op.args[1:], body.params[1:], body.yields[1:], strict=True)
+        changing = [n for n, (first, now, later) in enumerate(triples) if later not in (first, now)]
+
+        def with_changed(values: Sequence[Value]) -> list[Value]:
+            changed = dict(zip(changing, values, strict=True))
+            return [changed.get(n, value) for n, value in enumerate(initial)]
+
+        def trip(number: Value, carried: list[Value]) -> list[Value]:
+            go_on, *later = self.region(body, [number, *with_changed(carried)])
+            return [go_on, *(later[n] for n in changing)]
+
+        return with_changed(self.b.loop(count, [initial[n] for n in changing], trip, **op.attrs))

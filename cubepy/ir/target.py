@@ -1,0 +1,41 @@
+"""What a device can do. Passes ask these questions, and never what the device is called."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cubepy.ir.facts import Triple
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str  # which emitter: spirv, ptx, cpu or debug
+    arch: str = ""
+    features: frozenset[str] = frozenset()  # `FEATURES` below
+    plane: int | None = None  # units in a plane; None where only the running kernel knows
+    max_units: int = 1024
+    max_dim: Triple = (1024, 1024, 1024)
+    max_count: Triple = (2**31 - 1,) * 3
+    shared_bytes: int = 48 * 1024
+    loop_limit: int | None = None  # trips after which the driver silently ends every loop
+
+    def has(self, feature: str) -> bool:
+        assert feature in FEATURES, feature
+        return feature in self.features
+
+
+FEATURES = {
+    "f64": "64-bit floats",
+    "i64": "64-bit integers",
+    "planes": "plane operations",
+    "atomic_cas": "the result of a compare-and-swap",
+    "atomic_f32": "float addition as one atomic instruction",
+    "atomic_i64": "64-bit atomics",
+    "fma": "a multiply-add that is sure to round once",
+    "strict_floats": "float arithmetic that the driver leaves as written",
+    "pointers": "memory that can be read at any address, as any type",
+    "simd": "planes that run as the lanes of one thread",
+    "push_constants": "scalars that need no buffer",
+    "host_memory": "stores that the host sees while the device runs",
+    "export": "a host other than cubepy, which launches as the manifest says",
+}

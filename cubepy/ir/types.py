@@ -1,0 +1,128 @@
+"""Scalar types, and the layouts of the compound items that a tensor can hold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+
+class DType:
+    """A scalar type. Calling one casts."""
+
+    def __init__(self, name: str, kind: str, bits: int) -> None:
+        self.name = name
+        self.kind = kind  # as NumPy's: b, i, u or f
+        self.bits = bits
+        self.itemsize = max(bits // 8, 1)
+        self.is_float = kind == "f"
+        self.is_integer = kind in "iu"
+        self.is_signed = kind == "i"
+        self.min = -(1 << bits - 1) if self.is_signed else 0
+        self.max = self.min + (1 << bits) - 1
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's equivalent. Under this name, NumPy accepts a `DType` wherever it takes one."""
+        if self.name == "bf16":
+            import ml_dtypes
+
+            return np.dtype(ml_dtypes.bfloat16)
+        return np.dtype(f"{self.kind}{self.itemsize}")
+
+    def __call__(self, value: Any = 0) -> Any:
+        return self.dtype.type(value)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type_named, (self.name,)
+
+
+BOOL = DType("bool", "b", 1)
+i8, i16, i32, i64 = (DType(f"i{bits}", "i", bits) for bits in (8, 16, 32, 64))
+u8, u16, u32, u64 = (DType(f"u{bits}", "u", bits) for bits in (8, 16, 32, 64))
+f16, f32, f64 = (DType(f"f{bits}", "f", bits) for bits in (16, 32, 64))
+bf16 = DType("bf16", "f", 16)
+
+TYPES = {t.name: t for t in (BOOL, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
+_BY_NUMPY_NAME = {t.dtype.name: t for t in TYPES.values() if t is not bf16} | {"bfloat16": bf16}
+
+
+def type_named(name: str) -> DType:
+    return TYPES[name]
+
+
+def signed(bits: int) -> DType:
+    return TYPES[f"i{bits}"]
+
+
+def unsigned(bits: int) -> DType:
+    return TYPES[f"u{bits}"]
+
+
+def wrap(value: int, dtype: DType) -> int:
+    """`value` modulo the width of an integer type."""
+    return (value - dtype.min) % (1 << dtype.bits) + dtype.min
+
+
+def scalar_type(spelling: object) -> DType | None:
+    """The type that `f32`, `np.float32`, `np.dtype("f4")` or `bool` spells, else None."""
+    if isinstance(spelling, DType):
+        return spelling
+    if spelling is bool:
+        return BOOL
+    if isinstance(spelling, type) and issubclass(spelling, np.generic):
+        try:
+            spelling = np.dtype(spelling)
+        except TypeError:  # abstract, as np.floating is
+            return None
+    return _BY_NUMPY_NAME.get(spelling.name) if isinstance(spelling, np.dtype) else None
+
+
+@dataclass(frozen=True)
+class VectorType:
+    """`length` numbers of one type, with no padding."""
+
+    element: DType
+    length: int
+
+    @property
+    def itemsize(self) -> int:
+        return self.element.itemsize * self.length
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype((self.element.dtype, (self.length,)))
+
+    def __repr__(self) -> str:
+        return f"Vector[{self.element}, {self.length}]"
+
+
+@dataclass(frozen=True)
+class StructType:
+    """A `@struct` class of numbers, laid out as C and NumPy's `align=True` would."""
+
+    cls: type
+    fields: tuple[tuple[str, ItemType], ...]
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype([(name, item.dtype) for name, item in self.fields], align=True)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    def offset(self, name: str) -> int:
+        assert self.dtype.fields is not None
+        return self.dtype.fields[name][1]
+
+    def __repr__(self) -> str:
+        return self.cls.__name__
+
+
+ItemType = DType | VectorType | StructType

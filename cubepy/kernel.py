@@ -1,0 +1,202 @@
+"""The `@cube` decorator, and the kernels that it makes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, TypeVar, overload
+
+from cubepy.compiler import Options
+from cubepy.errors import ArgumentTypeError, LaunchError
+from cubepy.lang.function import CubeFunction
+from cubepy.launch.dispatch import Dispatcher
+from cubepy.launch.export import CompiledKernel, export, export_request, export_target
+from cubepy.launch.geometry import Geometry
+from cubepy.launch.launcher import Launcher
+from cubepy.runtime.client import Client
+from cubepy.runtime.devices import as_client
+
+Signature = TypeVar("Signature", bound=Callable[..., Any])
+Size = int | tuple[int, ...]
+
+_KEPT_LAUNCHERS = 256
+
+
+class Helper(CubeFunction):
+    """A `@cube` function that only kernels call."""
+
+    def __getitem__(self, geometry: Any) -> Any:
+        raise self._not_a_kernel()
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and hasattr(Kernel, name):
+            raise self._not_a_kernel()
+        raise AttributeError(name)
+
+    def _not_a_kernel(self) -> LaunchError:
+        return _NotAKernel(
+            f"{self.__name__} cannot be launched: decorate it with @cube(launch=True)"
+        )
+
+
+class _NotAKernel(LaunchError, AttributeError):
+    pass
+
+
+class Kernel(CubeFunction):
+    """A `@cube` function that the host can launch. Other kernels can still call it."""
+
+    def __init__(self, function: Any, options: Options, unchecked: bool) -> None:
+        super().__init__(function)
+        self._options, self._allows_unchecked = options, unchecked
+        self._launchers: dict[Hashable, Launcher] = {}
+
+    @functools.cached_property
+    def _dispatcher(self) -> Dispatcher:
+        return Dispatcher(self, self._options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        name = self.__name__
+        raise ArgumentTypeError(
+            f"a kernel needs its size: write {name}[count, dim](...) or {name}.forall(n)(...)"
+        )
+
+    def __getitem__(self, geometry: tuple[Size, Size]) -> Launcher:
+        """Short for `configure(count, dim)`."""
+        try:
+            return self._launchers[geometry]
+        except (KeyError, TypeError):
+            if not (isinstance(geometry, tuple) and len(geometry) == 2):
+                raise ArgumentTypeError(
+                    f"write {self.__name__}[count, dim], not [{geometry!r}]"
+                ) from None
+        return self._kept(geometry, lambda: self.configure(*geometry))
+
+    def _kept(self, key: Any, make: Callable[[], Launcher]) -> Launcher:
+        try:
+            return self._launchers[key]
+        except TypeError:
+            return make()
+        except KeyError:
+            if len(self._launchers) >= _KEPT_LAUNCHERS:
+                self._launchers.clear()
+        return self._launchers.setdefault(key, make())
+
+    def _launcher(self, geometry: Geometry, client: Client | str | None, checked: bool) -> Launcher:
+        if not checked and not self._allows_unchecked:
+            raise LaunchError(
+                f"{self.__name__} is always checked: only @cube(launch_unchecked=True) allows otherwise"
+            )
+        return Launcher(
+            self._dispatcher, geometry, None if client is None else as_client(client), checked
+        )
+
+    def configure(
+        self, count: Size, dim: Size, *, client: Client | str | None = None, checked: bool = True
+    ) -> Launcher:
+        """A reusable launcher of `count` cubes of `dim` units, on `client` or else its tensors'."""
+        return self._launcher(Geometry.of_cubes(count, dim), client, checked)
+
+    def forall(
+        self, extent: Size, *, client: Client | str | None = None, checked: bool = True
+    ) -> Launcher:
+        """A launcher of exactly `extent` units, along up to three axes. The kernel needs no guard."""
+        return self._kept(
+            (None, extent, None, client, checked),
+            lambda: self._launcher(Geometry.of_units(extent), client, checked),
+        )
+
+    def launch(self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> None:
+        """Launches, checked."""
+        self._kept((count, dim, client, True), lambda: self.configure(count, dim, client=client))(
+            *args, **kwargs
+        )
+
+    def launch_unchecked(
+        self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Launches with no checks: an access out of bounds may then corrupt memory or crash."""
+        self._kept(
+            (count, dim, client, False),
+            lambda: self.configure(count, dim, client=client, checked=False),
+        )(*args, **kwargs)
+
+    def compile(
+        self,
+        target: Literal["spirv", "ptx", "cpu"],
+        values: Mapping[str, Any] | None = None,
+        *,
+        cube_dim: Size = 64,
+        arch: str | None = None,
+        checked: bool | None = None,
+        rewrite: bool = False,
+    ) -> CompiledKernel:
+        """Compiles for another host, with no device.
+
+        `values` gives comptime parameters, type variables and ranks by name, as in
+        `{"n": 256, "F": f16, "t.ndim": 2}`.
+        """
+        checked = not self._allows_unchecked if checked is None else checked
+        return export(
+            export_request(
+                self,
+                self._options,
+                export_target(target, arch),
+                values or {},
+                cube_dim,
+                checked,
+                rewrite,
+            )
+        )
+
+
+@overload
+def cube(function: Signature, /) -> Signature: ...
+@overload
+def cube(
+    *,
+    launch: Literal[True],
+    launch_unchecked: bool = ...,
+    print_ir: bool = ...,
+    optimize: bool = ...,
+    reassociate: bool = ...,
+    fast_math: bool = ...,
+) -> Callable[[Callable[..., None]], Kernel]: ...
+@overload
+def cube(
+    *,
+    launch_unchecked: Literal[True],
+    print_ir: bool = ...,
+    optimize: bool = ...,
+    reassociate: bool = ...,
+    fast_math: bool = ...,
+) -> Callable[[Callable[..., None]], Kernel]: ...
+@overload
+def cube(*args: Any, **options: bool) -> Any: ...
+def cube(
+    function: Any = None,
+    /,
+    *,
+    launch: bool = False,
+    launch_unchecked: bool = False,
+    print_ir: bool = False,
+    optimize: bool = True,
+    reassociate: bool = False,
+    fast_math: bool = False,
+) -> Any:
+    """Marks a function for cubepy to compile. With `launch` or `launch_unchecked` it is a kernel.
+
+    The other options apply to a kernel and all that it calls. `print_ir` prints each compilation's
+    IR; `optimize=False` runs it in the shape written; `reassociate` lets float reductions change
+    order; `fast_math` allows that and approximate functions.
+    """
+    options = Options(print_ir, optimize, reassociate, fast_math)
+
+    def decorate(function: Any) -> CubeFunction:
+        return (
+            Kernel(function, options, launch_unchecked)
+            if launch or launch_unchecked
+            else Helper(function)
+        )
+
+    return decorate if function is None else decorate(function)

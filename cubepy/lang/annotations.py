@@ -1,0 +1,124 @@
+"""What a parameter's annotation declares. The launcher and the frontend both read it."""
+
+from __future__ import annotations
+
+import inspect
+import typing
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from cubepy.errors import CompileError
+from cubepy.ir.types import DType, ItemType, VectorType, f32, i64, scalar_type
+from cubepy.lang.function import CubeFunction
+from cubepy.lang.types import COMPTIME, Array, Strided, VectorOf
+
+
+class Declared(NamedTuple):
+    """`role` is array, tensor, value, comptime, or any (what cubepy does not check).
+
+    `type` is that of the value or of its items: a `DType`, `int`, `float`, a `TypeVar`, a
+    `VectorOf`, a `@struct` class, or None for any.
+    """
+
+    role: str
+    type: Any = None
+
+
+def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Declared:
+    while isinstance(annotation, str | typing.ForwardRef):
+        text = getattr(annotation, "__forward_arg__", annotation)
+        try:
+            annotation = eval(text, names, dict(scope))
+        except Exception as error:
+            raise CompileError(f"cannot evaluate the annotation `{text}`: {error}") from None
+    origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if COMPTIME in getattr(annotation, "__metadata__", ()):
+        return Declared("comptime", args[0])
+    if origin is typing.Annotated:
+        return declared(args[0], names, scope)
+    if isinstance(origin, type) and issubclass(origin, Array | Strided):
+        item = declared(args[0], names, scope) if args else Declared("any")
+        if args and args[0] is not Any and item.role != "value":
+            raise CompileError(f"{args[0]!r} is not a type that a tensor can hold")
+        return Declared("array" if issubclass(origin, Array) else "tensor", item.type)
+    if dtype := scalar_type(origin):
+        return Declared("value", dtype)
+    if origin is int or origin is float or isinstance(origin, TypeVar | VectorOf):
+        return Declared("value", origin)
+    return Declared("value", origin) if hasattr(origin, "__cubepy_struct__") else Declared("any")
+
+
+def declared_parameters(function: CubeFunction) -> dict[str, Declared]:
+    """By name, and `return`. Those with no annotation are left out."""
+    found: dict[str, Declared] | None = function.__dict__.get("_declared")
+    if found is None:
+        plain = function._function
+        try:
+            found = function.__dict__["_declared"] = {
+                name: _or_any(name, annotation, function)
+                for name, annotation in inspect.get_annotations(plain).items()
+            }
+        except CompileError as error:
+            raise CompileError(error.message, function._location) from None
+    return found
+
+
+def _or_any(name: str, annotation: Any, function: CubeFunction) -> Declared:
+    try:
+        return declared(annotation, function._function.__globals__, function._annotation_scope)
+    except CompileError:
+        # A method may name its own class, which a function's locals did not hold yet.
+        if isinstance(annotation, str) and annotation.strip("'\"") in function.__qualname__.split(
+            "."
+        ):
+            return Declared("any")
+        raise
+
+
+def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType | None:
+    """The type in memory that a declared type stands for, if it is definite."""
+    if isinstance(spelling, TypeVar):
+        return (bound or {}).get(spelling)
+    if isinstance(spelling, ItemType):
+        return spelling
+    if spelling is int or spelling is float:
+        return i64 if spelling is int else f32
+    if isinstance(spelling, VectorOf):
+        element, length = item_type(spelling.element, bound), spelling.length
+        fits = isinstance(element, DType) and isinstance(length, int) and length > 0
+        return VectorType(element, length) if fits else None  # type: ignore[arg-type]
+    if isinstance(spelling, type) and hasattr(spelling, "__cubepy_struct__"):
+        return typing.cast(ItemType, spelling.__cubepy_struct__.item_type)
+    return scalar_type(spelling)
+
+
+_FAMILIES = {float: ("f", "a float"), int: ("iu", "an integer"), complex: ("iuf", "a number")}
+
+
+def describe(spelling: Any, bound: Mapping[Any, Any]) -> str:
+    """A declared type, for a message."""
+    if isinstance(spelling, TypeVar):
+        if spelling in bound:
+            return f"{spelling.__name__}, which is {bound[spelling]} here"
+        if spelling.__constraints__:
+            return " or ".join(str(item_type(option)) for option in spelling.__constraints__)
+        spelling = spelling.__bound__
+    if isinstance(spelling, type):
+        return _FAMILIES[spelling][1] + " type" if spelling in _FAMILIES else spelling.__name__
+    return str(spelling)
+
+
+def admits(spelling: Any, item: ItemType, bound: dict[Any, Any]) -> bool:
+    """Whether items of this type meet a declared type. It binds a type variable that is free."""
+    if spelling is None:
+        return True
+    if isinstance(spelling, TypeVar):
+        options = spelling.__constraints__ or [spelling.__bound__]
+        fits = any(admits(option, item, bound) for option in options)
+        return fits and bound.setdefault(spelling, item) == item
+    if isinstance(spelling, type) and spelling in _FAMILIES:
+        return isinstance(item, DType) and item.kind in _FAMILIES[spelling][0]
+    if isinstance(spelling, VectorOf):
+        same_length = isinstance(item, VectorType) and item.length == spelling.length
+        return same_length and admits(spelling.element, item.element, bound)  # type: ignore[union-attr]
+    return item_type(spelling) == item

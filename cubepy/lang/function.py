@@ -1,0 +1,60 @@
+"""A Python function that cubepy compiles."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import sys
+from types import FunctionType, MethodType
+from typing import Any
+
+from cubepy.errors import CompileError, CubeError, Location
+from cubepy.lang.source import source_candidates
+
+
+class CubeFunction:
+    """What `@cube` makes. Kernels call it, and it is inlined there."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(self, function: Any) -> None:
+        plain = inspect.unwrap(function)
+        if not isinstance(plain, FunctionType):
+            raise CompileError(f"@cube needs a Python function, not {function!r}")
+        functools.update_wrapper(self, function)
+        self._function = plain
+        self._sources = source_candidates(plain)
+        self._annotation_scope = annotation_scope(plain)
+
+    @property
+    def _location(self) -> Location:
+        code = self._function.__code__
+        return Location(code.co_filename, code.co_firstlineno, code.co_name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise CubeError(f"{self.__name__} is a @cube function: only a kernel can call it")
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<@cube {self.__qualname__}>"
+
+
+def annotation_scope(owner: Any) -> dict[str, Any]:
+    """The callers' locals that postponed annotations name, which no closure would keep alive."""
+    try:
+        texts = [text for text in inspect.get_annotations(owner).values() if isinstance(text, str)]
+    except NameError:
+        return {}
+    wanted = set(re.findall(r"\w+", " ".join(texts)))
+    enclosing = owner.__qualname__.split(".")[:-1]
+    scope = {param.__name__: param for param in getattr(owner, "__type_params__", ())}
+    frame = sys._getframe(1) if wanted and enclosing else None
+    while frame is not None:
+        if frame.f_code.co_name in enclosing:
+            scope = {k: v for k, v in frame.f_locals.items() if k in wanted} | scope
+        frame = frame.f_back
+    return scope

@@ -1,0 +1,177 @@
+"""Compiles a kernel for a host other than cubepy, with no device and no arguments at hand."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from cubepy.codegen.manifest import manifest
+from cubepy.codegen.targets import (
+    DEFAULT_ARCH,
+    VULKAN_FEATURES,
+    cpu_target,
+    ptx_target,
+    spirv_target,
+)
+from cubepy.compiler import Options, Request, compile_kernel
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
+from cubepy.ir.facts import Argument, ComptimeArgument, Grid, TensorArgument, TensorFacts
+from cubepy.ir.target import Target
+from cubepy.ir.types import TYPES, f32, i32, scalar_type
+from cubepy.lang import annotations
+from cubepy.lang.function import CubeFunction
+from cubepy.lang.types import VectorOf
+from cubepy.launch.geometry import as_triple, check_dim
+from cubepy.launch.parameters import (
+    Parameter,
+    assemble,
+    checked_comptime,
+    parameters_of,
+    scalar_argument,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """What `kernel.compile` gives."""
+
+    text: str
+    """SPIR-V assembly, PTX or LLVM IR."""
+    binary: bytes
+    """SPIR-V words, PTX or an object file."""
+    manifest: dict[str, Any]
+    """How to launch it, ready for `json.dump`."""
+
+
+class MissingValues(CompileError):
+    """An export that lacks comptime values."""
+
+    names: Sequence[str] = ()
+
+
+def export_target(name: str, arch: str | None) -> Target:
+    if name == "ptx":
+        return ptx_target(arch or DEFAULT_ARCH, ["export"])
+    if name not in ("spirv", "cpu"):
+        raise ArgumentValueError(f"unknown target {name!r}: choose from spirv, ptx, cpu")
+    if arch is not None:
+        raise ArgumentValueError("`arch` applies only to the target ptx")
+    if name == "spirv":  # NoContraction is enough for Vulkan, but hosts on wgpu lose it
+        return spirv_target([*VULKAN_FEATURES, "export"])
+    target = cpu_target()
+    return dataclasses.replace(target, features=target.features | {"export"})
+
+
+def type_variables(leaves: Sequence[Parameter]) -> dict[str, TypeVar]:
+    spellings = [leaf.declared.type for leaf in leaves if not leaf.is_comptime]
+    spellings += [spelling.element for spelling in spellings if isinstance(spelling, VectorOf)]
+    return {spelling.__name__: spelling for spelling in spellings if isinstance(spelling, TypeVar)}
+
+
+def value_names(kernel: CubeFunction) -> list[str]:
+    """The names that `values` may have."""
+    leaves = [leaf for parameter in parameters_of(kernel) for leaf in parameter.leaves()]
+    names = [leaf.name for leaf in leaves if leaf.is_comptime] + list(type_variables(leaves))
+    names += [f"{leaf.name}.ndim" for leaf in leaves if leaf.declared.role == "tensor"]
+    return names + [
+        f"{leaf.name}.dtype"
+        for leaf in leaves
+        if leaf.is_tensor and leaf.declared.type in (None, int, float)
+    ]
+
+
+def export_request(
+    kernel: CubeFunction,
+    options: Options,
+    target: Target,
+    values: Mapping[str, Any],
+    cube_dim: Any,
+    checked: bool,
+    rewrite: bool,
+) -> Request:
+    name, parameters, known = kernel.__name__, parameters_of(kernel), value_names(kernel)
+    values = {getattr(key, "__name__", key): value for key, value in values.items()}
+    if unknown := [key for key in values if key not in known]:
+        raise ArgumentValueError(
+            f"{name} has no comptime value `{unknown[0]}`; it has: {', '.join(known) or 'none'}"
+        )
+    signature = inspect.signature(kernel._function).parameters
+    values = {
+        k: p.default for k, p in signature.items() if k in known and p.default is not p.empty
+    } | values
+    leaves = [leaf for parameter in parameters for leaf in parameter.leaves()]
+    needed = [
+        leaf.name if leaf.is_comptime else f"{leaf.name}.ndim"
+        for leaf in leaves
+        if leaf.declared.role in ("comptime", "tensor")
+    ]
+    if missing := [key for key in needed if key not in values]:
+        error = MissingValues(
+            f"{name} needs a value for {', '.join(f'`{key}`' for key in missing)}",
+            kernel._location,
+            f"pass values={{{', '.join(f'{key!r}: ...' for key in missing)}}}",
+        )
+        error.names = missing
+        raise error
+    bound: dict[Any, Any] = {}
+    for key, variable in type_variables(leaves).items():
+        _choose_type(variable, key, values, bound)
+    found: dict[str, Argument] = {}
+    run_time = [leaf.name for leaf in leaves if not leaf.is_comptime]
+    for leaf in leaves:
+        where = f"`{leaf.name}` of {name}"
+        if leaf.is_comptime:
+            found[leaf.name] = ComptimeArgument(
+                leaf.name, checked_comptime(where, leaf.declared.type, values[leaf.name])
+            )
+        elif leaf.is_tensor:
+            found[leaf.name] = _tensor(leaf, run_time.index(leaf.name), values, bound, rewrite)
+        else:
+            found[leaf.name] = scalar_argument(leaf, run_time.index(leaf.name), None, bound, where)
+    dim = as_triple(cube_dim, "cube_dim", 1)
+    check_dim(dim, target, target.backend)
+    rank = max(axis + 1 for axis in range(3) if axis == 0 or dim[axis] > 1) if rewrite else 3
+    options = dataclasses.replace(options, optimize=options.optimize and rewrite)
+    return Request(
+        kernel, options, assemble(parameters, found), bound, Grid(dim, rank), target, checked
+    )
+
+
+def _choose_type(spelling: Any, key: str, values: Mapping[str, Any], bound: dict[Any, Any]) -> Any:
+    given = values.get(key)
+    options = (
+        [f32, i32, *TYPES.values()]
+        if given is None
+        else [TYPES.get(given) if isinstance(given, str) else scalar_type(given)]
+    )
+    for option in options:
+        if option and annotations.admits(spelling, option, bound):
+            return option
+    raise ArgumentTypeError(
+        f"`{key}` must be {annotations.describe(spelling, {}) if spelling else 'a type'}, not {given}"
+    )
+
+
+def _tensor(
+    leaf: Parameter, position: int, values: Mapping[str, Any], bound: dict[Any, Any], rewrite: bool
+) -> TensorArgument:
+    spelling, flat = leaf.declared.type, leaf.declared.role == "array"
+    open_ended = spelling in (None, int, float)
+    item = (
+        _choose_type(spelling, f"{leaf.name}.dtype", values, bound)
+        if open_ended
+        else annotations.item_type(spelling, bound)
+    )
+    ndim = 1 if flat else values[f"{leaf.name}.ndim"]
+    if type(ndim) is not int or not 0 <= ndim <= 64:
+        raise ArgumentValueError(f"`{leaf.name}.ndim` must be an int from 0 to 64, not {ndim!r}")
+    facts = TensorFacts(item, ndim, flat or rewrite, flat or rewrite, rewrite, rewrite)
+    return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
+
+
+def export(request: Request) -> CompiledKernel:
+    program = compile_kernel(request).program
+    description = manifest(program.plan, request.target, request.arguments, request.grid.dim)
+    return CompiledKernel(program.describe(), program.binary, description)

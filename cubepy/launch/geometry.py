@@ -1,0 +1,84 @@
+"""The count and dim of a launch, checked, and the coarse facts about them."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.ir.facts import SMALL_GRID, Grid, Triple
+from cubepy.ir.target import Target
+
+_MOST_CUBES = 2**31 - 1  # along an axis
+_MOST_UNITS = 1 << 47
+_FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
+_COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
+_FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
+
+
+def as_triple(value: Any, what: str, least: int) -> Triple:
+    parts = value if isinstance(value, tuple | list) else (value,)
+    try:
+        sizes = [operator.index(part) for part in parts]
+    except TypeError:
+        raise ArgumentTypeError(
+            f"{what} must be an int or a tuple of up to three, not {value!r}"
+        ) from None
+    if not 1 <= len(sizes) <= 3 or min(sizes) < least:
+        raise ArgumentValueError(
+            f"{what} must be one to three ints of {least} or more, not {value!r}"
+        )
+    x, y, z = (*sizes, 1, 1)[:3]
+    return x, y, z
+
+
+class Geometry(NamedTuple):
+    count: Triple
+    dim: Triple
+    extent: Triple  # the units along each axis
+    exact: bool = False
+
+    @classmethod
+    def of_cubes(cls, count: Any, dim: Any) -> Geometry:
+        (x, y, z), sizes = as_triple(count, "count", 0), as_triple(dim, "dim", 1)
+        return cls((x, y, z), sizes, (x * sizes[0], y * sizes[1], z * sizes[2]))._within_limits()
+
+    @classmethod
+    def of_units(cls, extent: Any) -> Geometry:
+        x, y, z = as_triple(extent, "the extent", 0)
+        dim = _FORALL_DIMS[3 if z > 1 else 2 if y > 1 else 1]
+        return cls(
+            (-(-x // dim[0]), -(-y // dim[1]), -(-z // dim[2])), dim, (x, y, z), True
+        )._within_limits()
+
+    def _within_limits(self) -> Geometry:
+        if max(self.count) > _MOST_CUBES or math.prod(self.extent) > _MOST_UNITS:
+            raise ArgumentValueError(
+                f"count {self.count} is over the limit of {_MOST_CUBES} cubes along an axis, or {_MOST_UNITS} units in all"
+            )
+        return self
+
+    def facts(self) -> tuple[Any, ...]:
+        """Launches that agree on these can run the same code."""
+        rank = 3 if self.count[2] > 1 else 2 if self.count[1] > 1 else 1
+        small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
+        most = (max(self.count[0], -(-self.extent[0] // _FEWEST_COVERED)), *self.extent[1:])
+        beyond = tuple(sum(cubes > limit for limit in _COUNT_LIMITS) for cubes in most)
+        return self.dim, rank, small, self.exact, beyond
+
+    def grid(self, target: Target, device: str) -> Grid:
+        check_dim(self.dim, target, device)
+        dim, rank, small, exact, beyond = self.facts()
+        folded = any(
+            n > (limit >= _MOST_CUBES) for n, limit in zip(beyond, target.max_count, strict=True)
+        )
+        return Grid(dim, rank, small, exact, folded)
+
+
+def check_dim(dim: Triple, target: Target, device: str) -> None:
+    if math.prod(dim) > target.max_units or any(map(operator.gt, dim, target.max_dim)):
+        raise ArgumentValueError(
+            f"dim {dim} is over the limit of {device}: at most {target.max_units} units in a cube, "
+            f"and {target.max_dim} along the axes"
+        )

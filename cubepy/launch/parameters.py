@@ -1,0 +1,210 @@
+"""A kernel's parameters, with structs taken apart, and the arguments that they accept."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
+from cubepy.frontend.numbers import as_number
+from cubepy.frontend.values import Scalar
+from cubepy.ir.facts import (
+    Argument,
+    ComptimeArgument,
+    ScalarArgument,
+    StructArgument,
+    TensorArgument,
+    TensorFacts,
+    float_type,
+)
+from cubepy.ir.types import BOOL, DType, ItemType, f32, f64, i32, i64, scalar_type
+from cubepy.lang import annotations
+from cubepy.lang.annotations import Declared
+from cubepy.lang.function import CubeFunction
+from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Vector, VectorOf
+from cubepy.runtime.tensor import Layout
+
+
+class Parameter(NamedTuple):
+    name: str  # with its path, as in `body.mass` or `up[1]`
+    declared: Declared
+    fields: tuple[Parameter, ...] = ()
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.declared.role in ("array", "tensor")
+
+    @property
+    def is_comptime(self) -> bool:
+        return self.declared.role == "comptime"
+
+    def leaves(self) -> Iterator[Parameter]:
+        if not self.fields:
+            yield self
+        for field in self.fields:
+            yield from field.leaves()
+
+
+def parameters_of(kernel: CubeFunction) -> tuple[Parameter, ...]:
+    declared = annotations.declared_parameters(kernel)
+    found = []
+    for name, parameter in inspect.signature(kernel._function).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            raise CompileError(f"a kernel cannot take `{parameter}`", kernel._location)
+        found.append(_parameter(kernel, name, declared.get(name, Declared("any"))))
+    return tuple(found)
+
+
+def _parameter(kernel: CubeFunction, name: str, declared: Declared) -> Parameter:
+    if declared.role == "any":
+        raise CompileError(
+            f"the parameter `{name}` needs an annotation that cubepy knows",
+            kernel._location,
+            "use Array[T], Tensor[T], Comptime[...], a number type such as f32 or int, or a @struct",
+        )
+    fields: list[tuple[str, Declared]] = []
+    if declared.role == "value" and (info := struct_info(declared.type)):
+        fields = [(f"{name}.{field}", inner) for field, inner in info.fields.items()]
+    elif declared.role == "value" and isinstance(vector := declared.type, VectorOf):
+        fields = [(f"{name}[{n}]", Declared("value", vector.element)) for n in range(vector.length)]
+    return Parameter(name, declared, tuple(_parameter(kernel, *field) for field in fields))
+
+
+def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tuple[Argument, ...]:
+    """The arguments by parameter, from those by leaf."""
+    carrier = float_type(leaves.values())
+
+    def argument(parameter: Parameter) -> Argument:
+        if parameter.fields:
+            cls = (
+                Vector if isinstance(parameter.declared.type, VectorOf) else parameter.declared.type
+            )
+            return StructArgument(parameter.name, cls, tuple(map(argument, parameter.fields)))
+        leaf = leaves[parameter.name]
+        if isinstance(leaf, ScalarArgument) and leaf.weak and leaf.type.is_float:
+            return dataclasses.replace(leaf, type=carrier)
+        return leaf
+
+    return tuple(map(argument, parameters))
+
+
+def describe_arguments(
+    kernel: str, parameters: Sequence[Parameter], values: Sequence[Any], aliased: int
+) -> tuple[tuple[Argument, ...], dict[Any, Any]]:
+    """What a compilation may know about the leaves' values, and the type variables they bind.
+
+    Bit `n` of `aliased` says that leaf `n` overlaps another.
+    """
+    pairs = list(zip((leaf for p in parameters for leaf in p.leaves()), values, strict=True))
+    run_time = [leaf.name for leaf, _ in pairs if not leaf.is_comptime]
+    bound: dict[Any, Any] = {}
+    found: dict[str, Argument] = {}
+    order = sorted(
+        enumerate(pairs),
+        key=lambda item: (not item[1][0].is_tensor, not isinstance(item[1][1], np.generic)),
+    )
+    for n, (leaf, value) in order:
+        where = f"`{leaf.name}` of {kernel}"
+        if leaf.is_comptime:
+            found[leaf.name] = ComptimeArgument(
+                leaf.name, checked_comptime(where, leaf.declared.type, value)
+            )
+        elif leaf.is_tensor:
+            facts = _facts(where, leaf.declared, value._layout, bound)
+            flat = leaf.declared.role == "array"
+            found[leaf.name] = TensorArgument(
+                leaf.name, run_time.index(leaf.name), facts, flat, bool(aliased >> n & 1)
+            )
+        else:
+            found[leaf.name] = scalar_argument(leaf, run_time.index(leaf.name), value, bound, where)
+    return assemble(parameters, found), bound
+
+
+def checked_comptime(where: str, declared: Any, value: Any) -> Any:
+    accepted = {
+        int: (int, np.integer),
+        float: (int, float, np.integer, np.floating),
+        bool: (int, np.bool_),
+        str: (str,),
+    }
+    if isinstance(declared, type) and not isinstance(value, accepted.get(declared, object)):
+        raise ArgumentTypeError(
+            f"{where} is declared as Comptime[{declared.__name__}], but is given {type(value).__name__}"
+        )
+    return int(value) if declared is int and isinstance(value, np.integer) else value
+
+
+def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]) -> TensorFacts:
+    item: ItemType | None = scalar_type(layout.dtype)
+    if (info := struct_info(declared.type)) and layout.dtype == info.item_type.dtype:
+        item = info.item_type
+    if item is None or not annotations.admits(declared.type, item, bound):
+        expected = annotations.describe(declared.type, bound) if declared.type else "numbers"
+        if info:
+            expected += f", whose dtype is {info.item_type.dtype}"
+        raise ArgumentTypeError(
+            f"{where} needs items of {expected}, but is given {item or layout.dtype}"
+        )
+    if declared.role == "array" and not layout.contiguous:
+        raise ArgumentValueError(
+            f"{where} is an Array, which must be contiguous: pass a contiguous copy, or declare it as Tensor[...]"
+        )
+    shape = (
+        (layout.ndim, layout.contiguous, layout.unit_stride)
+        if declared.role == "tensor"
+        else (1, True, True)
+    )
+    rows_aligned = layout.rows_aligned or declared.role == "array"
+    return TensorFacts(item, *shape, layout.aligned, rows_aligned, layout.small, layout.offset)
+
+
+def scalar_argument(
+    leaf: Parameter, position: int, value: Any, bound: dict[Any, Any], where: str
+) -> ScalarArgument:
+    spelling = leaf.declared.type
+    if isinstance(spelling, TypeVar) and spelling not in bound:
+        own = scalar_type(value.dtype) if isinstance(value, np.generic) else None
+        options = (
+            [own] * bool(own)
+            + [BOOL] * isinstance(value, bool)
+            + [i32, i64] * isinstance(value, int)
+            + [f32, f64]
+        )
+        if not any(annotations.admits(spelling, option, bound) for option in options if option):
+            expected = annotations.describe(spelling, bound)
+            raise ArgumentTypeError(
+                f"{where} needs {expected}, but is given {type(value).__name__}"
+            )
+    dtype = annotations.item_type(spelling, bound)
+    if not isinstance(dtype, DType):
+        raise ArgumentTypeError(f"{where} must be a number, but {spelling} is {dtype} here")
+    return ScalarArgument(leaf.name, position, dtype, spelling in (int, float))
+
+
+def as_scalar(value: Any, dtype: DType, where: str) -> int | float:
+    """A scalar argument as the Python number to pass, converted as a store would convert it."""
+    if isinstance(value, np.ndarray) and value.shape == ():
+        value = value[()]
+    number = value.item() if isinstance(as_number(value), Scalar) else as_number(value)
+    if number is None and hasattr(value, "__index__") and not hasattr(value, "shape"):
+        number = operator.index(value)
+    if number is None or (isinstance(number, float) and not dtype.is_float):
+        expected = "a bool" if dtype is BOOL else "a number" if dtype.is_float else "an integer"
+        raise ArgumentTypeError(f"{where} must be {expected}, not {type(value).__name__}")
+    if not dtype.is_float:
+        if dtype.min <= number <= dtype.max:
+            return int(number)
+    elif isinstance(number, float) and not math.isfinite(number):
+        return number
+    elif abs(number) < 2**1024:
+        with np.errstate(over="ignore"):
+            if math.isfinite(rounded := float(dtype(float(number)))):
+                return rounded
+    raise ArgumentValueError(f"{where} is {number}, which does not fit in {dtype}")

@@ -1,0 +1,72 @@
+"""The user's positions, worked out from where a unit lies in the user's grid."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import Grid
+from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import i64
+
+
+def used_axes(grid: Grid) -> list[int]:
+    return [axis for axis in range(3) if axis < grid.rank or grid.dim[axis] > 1]
+
+
+def linear(
+    b: Builder, grid: Grid, along: Callable[[int], Value], size: Callable[[int], Value]
+) -> Value:
+    """A position on three axes as one number, with X fastest."""
+    axes = used_axes(grid)
+    result = along(axes.pop())
+    for axis in reversed(axes):
+        result = b.op("add", b.op("mul", result, size(axis)), along(axis))
+    return result
+
+
+def logical_position(b: Builder, grid: Grid, op: Op, absolute: Sequence[Value]) -> Value:
+    """What a `position` is for the unit at `absolute` in `grid`."""
+    kind = op.attrs["kind"]
+
+    def along(axis: int) -> Value:
+        if kind == "count":
+            return b.launch_param(grid, "count", axis)
+        if kind == "absolute":
+            return absolute[axis]
+        return b.op("mod" if kind == "unit" else "floordiv", absolute[axis], grid.dim[axis])
+
+    def size(axis: int) -> Value:
+        if kind == "unit":
+            return const(i64, grid.dim[axis])
+        return b.launch_param(grid, "extent" if kind == "absolute" else "count", axis)
+
+    if (axis := op.attrs["axis"]) is not None:
+        return along(axis)
+    if kind == "count":
+        return b.op("mul", b.op("mul", along(0), along(1)), along(2))
+    return linear(b, grid, along, size)
+
+
+def within_extent(b: Builder, grid: Grid, absolute: Sequence[Value]) -> Value:
+    return b.all(
+        [b.op("lt", absolute[a], b.launch_param(grid, "extent", a)) for a in used_axes(grid)]
+    )
+
+
+def guard_extent(function: Function) -> Function:
+    """For `forall`: only the units within the extent run, and `ABSOLUTE_POS` counts only those."""
+    return _ExtentGuard(function).run()
+
+
+class _ExtentGuard(Rewriter):
+    def body(self) -> list[Value]:
+        grid = self.function.grid
+        self.absolute = [self.b.position(grid, "absolute", axis) for axis in range(3)]
+        return self.b.if_(within_extent(self.b, grid, self.absolute), super().body)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "position" and op.attrs["kind"] == "absolute":
+            return [logical_position(self.b, self.function.grid, op, self.absolute)]
+        return self.copy(op)

@@ -1,0 +1,74 @@
+"""Uses the ranges: decides comparisons, and drops corrections for signs that cannot occur.
+
+i = position absolute                  i = position absolute
+ok = le 0, i                  ->       q = floordiv u64(i), 3
+q = floordiv i, 3
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.ops import is_pure
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import unsigned
+from cubepy.passes.affine import Affine
+from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.intervals import fits
+from cubepy.passes.ranges import Ranges
+
+
+def refine(function: Function) -> Function:
+    return remove_dead_code(_Refiner(function).run())
+
+
+class _Refiner(Rewriter):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.ranges = Ranges(function)
+        self.affine = Affine()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not is_pure(op) or op.result.type.is_float:
+            return self.copy(op)
+        low, high = self.ranges.of(op.result)
+        if low == high:
+            return [const(op.result.type, low)]
+        simpler = self._simpler(op)
+        return [simpler] if simpler else self.copy(op)
+
+    def _simpler(self, op: Op) -> Value | None:
+        args, bounds, dtype = self.args(op), self.ranges.operands[op], op.result.type
+        match op.name:
+            case "min" | "max" if bounds[0][1] <= bounds[1][0] or bounds[1][1] <= bounds[0][0]:
+                return args[(bounds[0][1] <= bounds[1][0]) == (op.name == "max")]
+            case "abs" if bounds[0][0] >= 0:
+                return args[0]
+            case "mod" if bounds[0][0] >= 0 and bounds[0][1] < bounds[1][0]:
+                return args[0]
+            case "floordiv" | "mod" if dtype.is_signed and min(bounds[0][0], bounds[1][0]) >= 0:
+                narrow = all(fits(bound, unsigned(32)) for bound in bounds) and dtype.bits > 32
+                plain = unsigned(32 if narrow else dtype.bits)
+                return self.b.cast(
+                    self.b.op(op.name, *(self.b.cast(x, plain) for x in args)), dtype
+                )
+            case "add":
+                return self._absolute_position(op.result)
+        return None
+
+    def _absolute_position(self, value: Value) -> Value | None:
+        """`CUBE_POS * CUBE_DIM + UNIT_POS` as the one position that it is."""
+        form, grid = self.affine.of(value), self.function.grid
+        found = {
+            (op.attrs["kind"], op.attrs["axis"]): factor
+            for term, factor in form.terms
+            if (op := term.made_by("position"))
+        }
+        for axis in range(3) if len(form.terms) == 2 else ():
+            if (factor := found.get(("unit", axis))) and found.get(
+                ("cube", axis)
+            ) == factor * grid.dim[axis]:
+                scaled = self.b.op("mul", self.b.position(grid, "absolute", axis), factor)
+                return self.b.cast(self.b.op("add", scaled, form.constant), value.type)
+        return None

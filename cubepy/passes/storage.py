@@ -1,0 +1,105 @@
+"""For targets without pointers: each buffer becomes an array of one 32- or 64-bit type.
+
+    v: u8 = load @x, i      ->      w: u32 = load @x, i >> 2
+                                    v: u8 = cast (w >> 8 * (i & 3))
+
+A store to part of a word is an atomic `and` and an atomic `or`, as other units own the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.ir.facts import Slot
+from cubepy.ir.nodes import Buffer, Function, Op, Value, const
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import BOOL, DType, VectorType, i32, u32, u64, unsigned
+
+
+def element_type(buffer: Buffer) -> DType:
+    """What the buffer is an array of, after this pass."""
+    item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
+    return item if isinstance(item, DType) and item.bits >= 32 else u32
+
+
+def pack_storage(function: Function, offsets: Sequence[int]) -> Function:
+    """The arguments in `offsets` start a number of bytes into their bindings."""
+    return _Packer(function, offsets).run()
+
+
+class _Packer(Rewriter):
+    def __init__(self, function: Function, offsets: Sequence[int]) -> None:
+        super().__init__(function)
+        self.offsets = offsets
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if "buffer" not in op.attrs:
+            return self.copy(op)
+        b, buffer, dtype = self.b, op.buffer, op.moved[0].type
+        index, mask, *values = self.args(op)
+        index = b.cast(index, u32)
+        if buffer.argument in self.offsets:
+            offset = b.param(Slot("offset", u32, buffer.argument))
+            index = b.op("add", index, b.op("floordiv", offset, dtype.itemsize))
+        if dtype is element_type(buffer) or op.name == "atomic":
+            return b.copy(op, [b.cast(index, i32), mask, *values])
+        size = dtype.itemsize * len(op.moved)
+        if size >= 4:
+            first = (
+                b.op("mul", index, dtype.itemsize // 4)
+                if dtype.bits >= 32
+                else b.op("floordiv", index, 4 // dtype.itemsize)
+            )
+            args = [b.cast(first, i32), mask]
+            attrs = (
+                {"buffer": buffer, "aligned": True}
+                if size > 4 and "aligned" in op.attrs
+                else {"buffer": buffer}
+            )
+            if op.name == "store":
+                return b.emit("store", args + self._words(values), **attrs)
+            return self._items(
+                b.emit("load", args, [u32] * (size // 4), **attrs), dtype, len(op.moved)
+            )
+        word = b.cast(b.op("floordiv", index, 4 // dtype.itemsize), i32)
+        shift = b.op("mul", b.op("mod", index, 4 // dtype.itemsize), 8 * dtype.itemsize)
+        if op.name == "load":
+            return self._items(
+                [b.op("shr", b.load(buffer, u32, word, mask), shift)], dtype, len(op.moved)
+            )
+        kept = b.op("not", b.op("shl", const(u32, (1 << 8 * size) - 1), shift))
+        bits = b.op("shl", self._words(values)[0], shift)
+        if buffer.space == "local":
+            b.store(
+                buffer,
+                word,
+                b.op("or", b.op("and", b.load(buffer, u32, word, mask), kept), bits),
+                mask,
+            )
+        else:
+            b.atomic("and", buffer, word, kept, mask=mask)
+            b.atomic("or", buffer, word, bits, mask=mask)
+        return []
+
+    def _words(self, items: Sequence[Value]) -> list[Value]:
+        b, size = self.b, items[0].type.itemsize
+        bits = [x if x.type is BOOL else b.op("bitcast", x, type=unsigned(8 * size)) for x in items]
+        if size == 8:
+            return [b.cast(b.op("shr", value, shift), u32) for value in bits for shift in (0, 32)]
+        words: list[Value] = []
+        for n, value in enumerate(bits):
+            placed = b.op("shl", b.cast(value, u32), n * size % 4 * 8)
+            words.append(b.op("or", words.pop(), placed) if n * size % 4 else placed)
+        return words
+
+    def _items(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
+        b, size, items = self.b, dtype.itemsize, []
+        for n in range(count):
+            bits = b.op("shr", words[n * size // 4], n * size % 4 * 8)
+            if size == 8:
+                bits = b.op("or", b.cast(bits, u64), b.op("shl", b.cast(words[2 * n + 1], u64), 32))
+            if dtype is BOOL:
+                items.append(b.op("ne", b.op("and", bits, 0xFF), 0))
+            else:
+                items.append(b.op("bitcast", b.cast(bits, unsigned(8 * size)), type=dtype))
+        return items

@@ -1,0 +1,1 @@
+"""Tensors, and the clients that hold them and run compiled code."""

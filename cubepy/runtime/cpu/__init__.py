@@ -1,0 +1,1 @@
+"""The client that runs native code on all cores."""

@@ -1,0 +1,1 @@
+"""The client for NVIDIA GPUs, through the driver alone."""

@@ -1,0 +1,102 @@
+"""NumPy arrays as the arguments of one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.lib.stride_tricks import as_strided
+
+from cubepy.errors import ArgumentTypeError
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.runtime.client import Client, storage_dtype
+from cubepy.runtime.tensor import Memory, NDArray, Tensor
+
+
+class HostArrays:
+    """Lends arrays to a client, with their strides and their overlaps, and takes the results back."""
+
+    def __init__(self, client: Client, arrays: dict[int, NDArray], names: dict[int, str]) -> None:
+        self.client, self.arrays = client, arrays
+        self.usable = {n: _usable(array, names[n]) for n, array in arrays.items()}
+        self.tensors: dict[int, Tensor[Any]] = {}
+        self.copied: set[int] = set()
+        for n, array in self.usable.items():
+            if memory := client._borrow(array):
+                self._adopt(n, memory, memory.address)
+        for group in _overlapping({n: a for n, a in self.usable.items() if n not in self.tensors}):
+            self._upload(group)
+
+    def _adopt(self, n: int, memory: Memory, address: int) -> None:
+        original, array = self.arrays[n], self.usable[n]
+        why = (
+            "byte-swapped"
+            if not original.dtype.isnative
+            else ""
+            if original.flags.writeable
+            else "read-only"
+        )
+        memory = Memory(memory.handle, memory.address, memory.size, why) if why else memory
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        self.tensors[n] = Tensor(self.client, memory, address, array.dtype, array.shape, strides)
+
+    def _upload(self, group: list[int]) -> None:
+        bounds = [_bounds(self.usable[n]) for n in group]
+        low, high = bounds[0][0], max(end for _, end in bounds)
+        lead = low % WIDE_ACCESS if len(group) > 1 else 0  # keeps each array aligned as it was
+        memory = self.client._new_memory(lead + high - low)
+        if high > low:
+            self.client._upload(memory, lead, _bytes_from_lowest(self.usable[group[0]], high - low))
+        for n in group:
+            start = self.usable[n].ctypes.data - low if self.usable[n].size else 0
+            self._adopt(n, memory, memory.address + lead + start)
+        self.copied.update(group)
+
+    def finish(self, written: Collection[int]) -> None:
+        """Waits for the launch, puts its results in the arrays, and raises its fault."""
+        back = [n for n in self.copied if n in written]
+        for n, span in zip(
+            back, self.client._download([self.tensors[n] for n in back]), strict=True
+        ):
+            array = self.usable[n]
+            if array.size:
+                offset = self.tensors[n]._address - self.tensors[n]._first
+                array[...] = np.ndarray(array.shape, array.dtype, span, offset, array.strides)
+        for n in self.arrays:
+            if n in written and self.usable[n] is not self.arrays[n]:
+                self.arrays[n][...] = self.usable[n]
+        self.client.sync()
+
+
+def _usable(array: NDArray, name: str) -> NDArray:
+    """The array, or a copy if its items are swapped or lie off their natural places."""
+    try:
+        dtype, _ = storage_dtype(array.dtype)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"`{name}`: {error}") from None
+    regular = array.flags.aligned and not any(stride % array.itemsize for stride in array.strides)
+    return array if regular and dtype == array.dtype else np.array(array, dtype, order="C")
+
+
+def _bounds(array: NDArray) -> tuple[int, int]:
+    return byte_bounds(array) if array.size else (0, 0)
+
+
+def _bytes_from_lowest(array: NDArray, size: int) -> NDArray:
+    lowest = np.asarray(array)[
+        (*(slice(-1, None) if s < 0 else slice(1) for s in array.strides), None)
+    ]
+    return as_strided(np.ravel(lowest).view(np.uint8), (size,), (1,))
+
+
+def _overlapping(arrays: dict[int, NDArray]) -> list[list[int]]:
+    groups: list[list[int]] = []
+    reach = -1
+    for (low, high), n in sorted((_bounds(array), n) for n, array in arrays.items()):
+        if low >= reach:
+            groups.append([])
+        groups[-1].append(n)
+        reach = max(reach, high)
+    return groups

@@ -1,0 +1,1 @@
+"""The client for any GPU that wgpu can drive."""

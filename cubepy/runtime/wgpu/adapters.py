@@ -1,0 +1,62 @@
+"""Finds wgpu's adapters, and says what each can do."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from cubepy.codegen.targets import spirv_target
+from cubepy.errors import DeviceError
+from cubepy.ir.target import Target
+
+_TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
+_NVIDIA = 0x10DE
+FEATURES = {
+    "shader-f64": "f64",
+    "shader-int64": "i64",
+    "subgroup": "planes",
+    "subgroup-barrier": "planes",
+    "shader-float32-atomic": "atomic_f32",
+    "shader-int64-atomic-all-ops": "atomic_i64",
+    "immediates": "push_constants",
+}
+
+
+@functools.cache
+def adapters() -> list[Any]:
+    """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
+    try:
+        import wgpu
+        from wgpu.backends.wgpu_native import _helpers, extras
+    except (ImportError, OSError, RuntimeError) as error:
+        raise DeviceError(f"cannot load wgpu ({error}): pip install wgpu") from None
+    if _helpers._the_instance is None:
+        extras.set_instance_extras(backends=["Primary"])
+    found = [a for a in wgpu.gpu.enumerate_adapters_sync() if "GL" not in a.info["backend_type"]]
+    if not found:
+        raise DeviceError(
+            "wgpu found no adapter: install your GPU's Vulkan driver, or Mesa's software one "
+            "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+        )
+    return sorted(
+        found, key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3
+    )
+
+
+def is_hardware(adapter: Any) -> bool:
+    return bool(adapter.info["adapter_type"] != "CPU")
+
+
+def target_of(adapter: Any) -> Target:
+    limits = adapter.limits
+    features = {ours for theirs, ours in FEATURES.items() if theirs in adapter.features}
+    if adapter.info["vendor_id"] == _NVIDIA:
+        features.add("fma")
+    return spirv_target(
+        features,
+        max_units=limits["max-compute-invocations-per-workgroup"],
+        max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
+        max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
+        shared_bytes=limits["max-compute-workgroup-storage-size"],
+        loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
+    )

@@ -1,0 +1,95 @@
+"""Exact float operations and conversions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy.ir.types import DType, bf16, f16, f32, f64, signed, u16, u32, unsigned
+from cubepy.lang.intrinsics import bitcast, primitive
+from cubepy.lang.maths import select
+from cubepy.stdlib import helper, routine
+
+
+@routine("min", "f")
+def _min(a: Any, b: Any) -> Any:
+    return select((a < b) | (a != a), a, b)
+
+
+@routine("max", "f")
+def _max(a: Any, b: Any) -> Any:
+    return select((a > b) | (a != a), a, b)
+
+
+@routine("fmin", "f")
+def _fmin(a: Any, b: Any) -> Any:
+    return select((a < b) | (b != b), a, b)
+
+
+@routine("fmax", "f")
+def _fmax(a: Any, b: Any) -> Any:
+    return select((a > b) | (b != b), a, b)
+
+
+@routine("copysign", "f")
+def _copysign(a: Any, b: Any, T: DType) -> Any:
+    U, sign = unsigned(T.bits), 1 << T.bits - 1
+    return bitcast(T, bitcast(U, a) & (sign - 1) | bitcast(U, b) & sign)
+
+
+@routine("fma", "f")
+def _fma(a: Any, b: Any, c: Any) -> Any:
+    return a * b + c
+
+
+@routine("cast", "f")
+def _cast(x: Any, T: DType, R: DType) -> Any:
+    if R.is_integer:
+        return _saturate(x, R)
+    if T is f64:
+        return R(_round_to_odd(x))
+    if T is bf16:
+        return bitcast(f32, u32(bitcast(u16, x)) << 16)
+    if T is f16:
+        return _from_half(u32(bitcast(u16, x)))
+    return bitcast(R, u16(_to_half(x) if R is f16 else _to_bfloat(x)))
+
+
+@helper
+def _saturate(x: Any, R: DType) -> Any:
+    inside = R(primitive("truncate", R if R.bits >= 32 else signed(32), x))
+    low_or_nan = select(x != x, 0, R(R.min))
+    return select(x >= float(R.max + 1), R.max, select(x > float(R.min), inside, low_or_nan))
+
+
+@helper
+def _round_to_odd(x: Any) -> Any:
+    """An f32 that rounds to 16 bits as the f64 itself would."""
+    nearest = f32(x)
+    bits = bitcast(u32, nearest)
+    bits = select(abs(f64(nearest)) > abs(x), bits - 1, bits)
+    return bitcast(f32, select(f64(nearest) != x, bits | 1, bits))
+
+
+@helper
+def _to_bfloat(x: Any) -> Any:
+    bits = bitcast(u32, x)
+    return select(x != x, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+
+
+@helper
+def _to_half(x: Any) -> Any:
+    bits = bitcast(u32, x)
+    size = bits & 0x7FFFFFFF
+    normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+    # Adding a half lines the subnormal's bits up with the low end of an f32, rounding as it does.
+    subnormal = bitcast(u32, bitcast(f32, size) + 0.5) - (126 << 23)
+    finite = select(size < 113 << 23, subnormal, min(normal, 0x7C00))
+    return select(size > 0x7F800000, 0x7E00, finite) | bits >> 16 & 0x8000
+
+
+@helper
+def _from_half(bits: Any) -> Any:
+    size = bits & 0x7FFF
+    normal = (size << 13) + select(size >= 0x7C00, u32(224 << 23), 112 << 23)
+    subnormal = bitcast(u32, f32(size) * 2.0**-24)
+    return bitcast(f32, select(size < 0x400, subnormal, normal) | (bits & 0x8000) << 16)
