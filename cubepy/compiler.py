@@ -14,29 +14,23 @@ from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.guards import Guards
 from cubepy.frontend.lower import lower_kernel, lower_routine
-from cubepy.ir.facts import Argument, Grid, TensorArgument, leaves
+from cubepy.ir.facts import Argument, Grid
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.ops import is_pure
 from cubepy.ir.printer import print_function
-from cubepy.ir.reports import Fault
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType
 from cubepy.ir.verifier import verify
 from cubepy.lang.function import CubeFunction
-from cubepy.passes.barriers import converge_barriers
 from cubepy.passes.dead_code import simplify
-from cubepy.passes.faults import lower_checks
-from cubepy.passes.fences import fence_floats
 from cubepy.passes.fuse import fuse_multiply_add
 from cubepy.passes.legalize import legalize
 from cubepy.passes.logical import guard_extent
-from cubepy.passes.loop_limit import check_loop_limit
-from cubepy.passes.merge_accesses import merge_accesses
+from cubepy.passes.lowering import lower_for_target
 from cubepy.passes.narrow import narrow_integers
-from cubepy.passes.positions import lower_positions
-from cubepy.passes.reblock import reblock
+from cubepy.passes.notes import Note
+from cubepy.passes.optimize import optimize
 from cubepy.passes.refine import refine
-from cubepy.passes.storage import pack_storage
 from cubepy.stdlib import find_routine
 
 _STACK_FRAMES = 12_000  # enough for the frontend's limits on nesting and calls together
@@ -70,6 +64,7 @@ class Compiled(NamedTuple):
     program: Program
     guards: Guards
     function: Function  # as the back end got it
+    notes: list[Note]  # which rewrites fired, and why the others did not
 
 
 @contextmanager
@@ -111,40 +106,27 @@ def compile_kernel(request: Request) -> Compiled:
     # Another host passes every scalar that the kernel declares, whether or not it is read.
     declared = function.scalars if target.has("export") else []
     with _compiling():
-        function, faults = _for_target(_optimized(function, request), request)
+        notes: list[Note] = []
+        function, reports = lower_for_target(
+            _optimized(function, request, notes),
+            target,
+            request.arguments,
+            request.checked,
+            functools.partial(_legal, target=target),
+        )
         verify(function)
         if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
             declared = []
-        plan = plan_launch(function, target, faults, declared)
-        return Compiled(backend_for(target).emit(function, plan, target), guards, function)
+        plan = plan_launch(function, target, reports, declared)
+        return Compiled(backend_for(target).emit(function, plan, target), guards, function, notes)
 
 
-def _optimized(function: Function, request: Request) -> Function:
+def _optimized(function: Function, request: Request, notes: list[Note]) -> Function:
     target = request.target
     if target.has("fma") or target.has("export"):
         function = fuse_multiply_add(function)
     function = refine(function)
-    if not request.options.optimize:
-        return function
-    if (reblocked := reblock(function, target)) is not function:
-        function = refine(reblocked)
-    return function if target.has("simd") else merge_accesses(function)
-
-
-def _for_target(function: Function, request: Request) -> tuple[Function, list[Fault]]:
-    target = request.target
-    if target.loop_limit:
-        function = check_loop_limit(function, target.loop_limit)
-    function, faults = lower_checks(function, target, request.checked and target.has("export"))
-    function = narrow_integers(converge_barriers(function))
-    function = _legal(lower_positions(function, target), target)
-    if not target.has("pointers"):
-        tensors = [a for a in leaves(request.arguments) if isinstance(a, TensorArgument)]
-        function = pack_storage(function, [a.position for a in tensors if a.facts.offset])
-    function = simplify(function)
-    if not target.has("strict_floats"):
-        function = fence_floats(function, fused=target.has("fma"))
-    return function, faults
+    return optimize(function, target, notes) if request.options.optimize else function
 
 
 def _legal(function: Function, target: Target) -> Function:

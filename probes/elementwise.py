@@ -10,7 +10,7 @@ from cubepy import ABSOLUTE_POS, Array, Comptime, F, cube
 
 @cube(launch_unchecked=True)
 def dsl_mul(x: Array[F], w: Array[F], out: Array[F], n: Comptime[int]):
-    if n > ABSOLUTE_POS:
+    if ABSOLUTE_POS < n:
         out[ABSOLUTE_POS] = x[ABSOLUTE_POS] * w[ABSOLUTE_POS]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from cubepy.ir.facts import Grid, Slot, Triple
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Region
-from cubepy.ir.reports import Fault
+from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
 
 PUSH_CONSTANT_BYTES = 128
@@ -32,7 +32,11 @@ _FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "
 
 
 class Binding(NamedTuple):
-    """A buffer: the tensor at `position` among the flattened arguments, or cubepy's own by name."""
+    """A buffer: the tensor at `position` among the flattened arguments, or cubepy's own by name.
+
+    Its own are u32s that start as zeros: `status` and `report` (see `StatusWord`), `log` (see
+    `decode_log`), and `arrivals`, two words for `sync_grid` that one launch at a time may use.
+    """
 
     name: str
     position: int | None
@@ -47,10 +51,12 @@ class LaunchPlan:
     bindings: tuple[Binding, ...]
     slots: tuple[Slot, ...]
     faults: tuple[Fault, ...]
+    prints: tuple[Print, ...]
     max_count: Triple
     shared_bytes: int
     cost: int  # a guess at the operations that one cube executes
     pushes_slots: bool  # they are push constants, and not a buffer
+    needs: frozenset[str] = frozenset()  # of the launch: cooperative, cluster, dynamic_shared
 
     @property
     def entry(self) -> str:
@@ -88,7 +94,7 @@ class Program:
 
 
 def plan_launch(
-    function: Function, target: Target, faults: Sequence[Fault], declared: Sequence[Slot] = ()
+    function: Function, target: Target, reports: Reports, declared: Sequence[Slot] = ()
 ) -> LaunchPlan:
     """`declared` are slots that have a place whether or not the kernel reads them."""
     used = [op.attrs["slot"] for op in function.walk() if op.name == "param"]
@@ -112,7 +118,8 @@ def plan_launch(
         function.grid,
         tuple(bindings),
         tuple(slots),
-        tuple(faults),
+        reports.faults,
+        reports.prints,
         target.max_count,
         sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared")),
         _cost(function.body) * function.grid.units,

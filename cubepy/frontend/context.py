@@ -18,6 +18,7 @@ from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.reports import Fault
+from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -95,13 +96,14 @@ Paths = dict[str, Path]
 
 class Context:
     def __init__(
-        self, builder: Builder, grid: Grid, float_type: DType, checked: bool, debug: bool
+        self, builder: Builder, grid: Grid, target: Target, float_type: DType, checked: bool
     ) -> None:
         self.b = builder
         self.grid = grid
         self.float = Kind(float_type, True)
         self.checked = checked
-        self.debug = debug
+        self.target = target
+        self.debug = target.backend == "debug"
         self.guards = Guards()
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.frame: Frame = None  # type: ignore[assignment]

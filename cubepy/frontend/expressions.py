@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,7 @@ from cubepy.frontend import calls, flow, iteration, limits, loops, members, name
 from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import Closure, Record, Scalar, Text, is_comptime
-from cubepy.ir.nodes import Const, Value
+from cubepy.ir.nodes import Const, Value, clock
 
 
 @lowers(ast.Constant)
@@ -91,6 +92,19 @@ def condition(ctx: Context, node: ast.expr) -> Value:
             return operators.truth(ctx, ctx.lower(node))
         steps = [lambda part=part: _as_value(condition(ctx, part)) for part in node.values]
         return operators.truth(ctx, _short_circuit(ctx, isinstance(node.op, ast.And), steps))
+
+
+def branch_on(ctx: Context, test: ast.expr, then: flow.Step, otherwise: flow.Step) -> None:
+    """Branches on a test. An arm sees the names that `:=` must have bound on the way to it."""
+    if not (isinstance(test, ast.BoolOp) and assigned_names([test])):
+        return flow.branch(ctx, condition(ctx, test), then, otherwise)
+    is_and, cut_short, finished = isinstance(test.op, ast.And), f"cut {clock()}", f"ran {clock()}"
+    arms = (list, lambda: flow.leave(ctx, cut_short))[:: 1 if is_and else -1]
+    steps = [functools.partial(branch_on, ctx, part, *arms) for part in test.values]
+    flow.sequence(ctx, [*steps, then if is_and else otherwise, lambda: flow.leave(ctx, finished)])
+    flow.rejoin(ctx, cut_short)
+    flow.sequence(ctx, [otherwise if is_and else then])
+    return flow.rejoin(ctx, finished)
 
 
 def _short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:

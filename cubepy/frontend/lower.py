@@ -10,6 +10,7 @@ from cubepy.errors import CompileError
 from cubepy.frontend import (  # noqa: F401  (importing them registers what they lower)
     calls,
     cube_builtins,
+    cuda_builtins,
     limits,
     maths_builtins,
     memory,
@@ -48,9 +49,7 @@ def lower_kernel(
     checked: bool,
 ) -> tuple[Function, Guards]:
     """`bound` gives the type variables that the arguments bind."""
-    ctx = Context(
-        Builder(), grid, float_type(leaves(arguments)), checked, debug=target.backend == "debug"
-    )
+    ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
     frame, node = calls.frame_for(ctx, kernel)
     frame.bound, frame.is_kernel = bound, True
     ctx.frame = frame
@@ -75,7 +74,7 @@ def lower_kernel(
 
 def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:
     """A function of numbers, as a body with parameters that yields its result."""
-    ctx = Context(Builder(Region(types)), Grid(), f32, checked=False, debug=False)
+    ctx = Context(Builder(Region(types)), Grid(), comptime["target"], f32, checked=False)
     frame, node = calls.frame_for(ctx, routine)
     ctx.frame = frame
     names = [arg.arg for arg in node.args.args]

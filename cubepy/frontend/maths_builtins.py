@@ -49,7 +49,8 @@ _NUMPY_NAMES = {"pow": "float_power"} | {
 _ROUNDINGS = ("floor", "ceil", "trunc")
 
 for _name, _info in OPS.items():
-    if _info.kinds == "f" and _name not in ("div", "truncate", "fmod", "fmin", "fmax"):
+    _own_rule = _name in ("div", "truncate", "fmod", "fmin", "fmax") or "approx_" in _name
+    if _info.kinds == "f" and not _own_rule:
         _spellings = [getattr(maths, _name, None)]
         if _name not in _ROUNDINGS:
             _spellings += [getattr(np, _NUMPY_NAMES.get(_name, _name), None)]

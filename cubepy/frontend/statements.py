@@ -8,7 +8,7 @@ from typing import Any
 
 from cubepy.frontend import calls, declared, flow, iteration, loops, members, names, operators
 from cubepy.frontend.context import Context, lowers
-from cubepy.frontend.expressions import closure, condition
+from cubepy.frontend.expressions import branch_on, closure, condition
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import TRUTH, Record, RunTime, Scalar, Unset
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
@@ -100,14 +100,13 @@ def _jump(ctx: Context, node: ast.Break | ast.Continue) -> None:
 
 @lowers(ast.If)
 def _if(ctx: Context, node: ast.If) -> None:
-    flow.branch(ctx, condition(ctx, node.test), _block(ctx, node.body), _block(ctx, node.orelse))
+    branch_on(ctx, node.test, _block(ctx, node.body), _block(ctx, node.orelse))
 
 
 @lowers(ast.While)
 def _while(ctx: Context, node: ast.While) -> None:
     def trip(_: Value) -> None:
-        test = condition(ctx, node.test)
-        flow.branch(ctx, test, _block(ctx, node.body), lambda: flow.leave(ctx, "done"))
+        branch_on(ctx, node.test, _block(ctx, node.body), lambda: flow.leave(ctx, "done"))
 
     keys = [names.key_of(ctx, name) for name in assigned_names([node.test, *node.body])]
     loops.loop(ctx, node, UNBOUNDED, keys, trip)

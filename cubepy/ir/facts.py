@@ -29,6 +29,8 @@ class Grid:
     folded: bool = False  # it may have more cubes along an axis than the device allows
     # Once a pass has chosen its own cubes: how many of the user's units each covers, by axis.
     covers: Triple | None = None
+    cluster: Triple = (1, 1, 1)  # cubes in a cluster
+    dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
 
     @property
     def units(self) -> int:

@@ -112,6 +112,12 @@ OPS: dict[str, OpInfo] = {
     "rint": OpInfo(_UNARY, "f", np.rint),
     **{name: OpInfo(_UNARY, "f", ev.in_f64(f), exact=False) for name, f in _MATHS.items()},
     **{name: OpInfo(_BINARY, "f", ev.in_f64(f), exact=False) for name, f in _BINARY_MATHS.items()},
+    # What the hardware has for f32, good to a few ulp or, for the angles, to about 2^-21.
+    **{
+        f"approx_{name}": OpInfo(_UNARY, "f", (_MATHS | {"sqrt": np.sqrt})[name], exact=False)
+        for name in ("exp2", "log2", "sin", "cos", "sqrt", "rsqrt")
+    },
+    "approx_div": OpInfo(_BINARY, "f", np.divide, exact=False),
     # Bits. A shift takes its count modulo the width; the frontend adds Python's rule.
     "and": OpInfo(_BINARY, "biu", np.bitwise_and, commutative=True),
     "or": OpInfo(_BINARY, "biu", np.bitwise_or, commutative=True),
@@ -150,6 +156,12 @@ OPS: dict[str, OpInfo] = {
     # {buffer; kind: add, min, max, and, or, xor, swap, load or cas}: gives the old value. `load`
     # has no operand after the mask, and `cas` has the expected value, then the new one.
     "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
+    # {buffer, source; type; count}: starts to copy 4, 8 or 16 aligned bytes, from the second index
+    # of the global `source` to the first of the shared `buffer`. `commit_copies` closes the unit's
+    # group of copies, and `wait_copies` {pending} waits until at most so many groups are unfinished.
+    "copy_async": OpInfo("index bool index ->", effects=_MEMORY),
+    "commit_copies": OpInfo("->", effects=_MEMORY),
+    "wait_copies": OpInfo("->", effects=_MEMORY),
     # {scope: cube, plane or storage}
     "barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # Over the units of the plane that execute it. {kind: add, mul, min, max, and or or}

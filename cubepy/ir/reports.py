@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cubepy import errors
 from cubepy.errors import CubeError, Location
+from cubepy.ir.types import DType
 
 _ERRORS: dict[str, type[CubeError]] = {
     "index": errors.KernelIndexError,
@@ -63,3 +65,39 @@ class StatusWord(enum.IntEnum):
 
 
 STATUS_WORDS = 8
+LOG_WORDS = 1 << 20
+
+
+class Print(NamedTuple):
+    """One `print` in a kernel."""
+
+    parts: tuple[str | Field, ...]
+    types: tuple[DType, ...]  # of the fields
+
+    def text(self, values: Iterable[Any]) -> str:
+        numbers = iter(values)
+        return "".join(p if isinstance(p, str) else p.show(next(numbers)) for p in self.parts)
+
+
+class Reports(NamedTuple):
+    faults: tuple[Fault, ...]
+    prints: tuple[Print, ...]
+
+
+def decode_log(log: np.ndarray[Any, Any], prints_of: Callable[[int], Sequence[Print]]) -> str:
+    """The text in a log of LOG_WORDS u32s. Zero its first two words to use it again.
+
+    Word 0 counts the words asked for, and word 1 those that found room; `log` may end after them.
+    A record is the program's number, the print's, and one or two words for each field.
+    """
+    texts, at, end = [], 2, 2 + int(log[1])
+    while at < end:
+        site, values = prints_of(int(log[at]))[log[at + 1]], []
+        at += 2
+        for dtype in site.types:
+            values.append(np.frombuffer(log[at : at + 2].tobytes(), dtype.dtype, 1)[0])
+            at += 1 + dtype.itemsize // 8
+        texts.append(site.text(values))
+    if log[0] > log[1]:
+        texts.append(f"cubepy: output was dropped after {4 * LOG_WORDS >> 20} MiB between waits\n")
+    return "".join(texts)

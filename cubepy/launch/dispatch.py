@@ -231,7 +231,7 @@ class Dispatcher:
 
     def _compile(self, launcher: Launcher, values: Sequence[Any]) -> Specialisation:
         client, request = self.request(launcher, values)
-        program, guards, _ = compile_kernel(request)
+        program, guards, *_ = compile_kernel(request)
         plan = program.plan
         leaf_at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
         written = frozenset(
@@ -256,7 +256,7 @@ class Dispatcher:
             "client": client,
             "launch": client._load(program),
         }
-        number = client._register(plan) if plan.faults else 0
+        number = client._register(plan) if plan.faults or plan.prints else 0
         lines = []
         for argument in leaves(request.arguments):
             if isinstance(argument, ScalarArgument):

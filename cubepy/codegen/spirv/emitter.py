@@ -48,7 +48,7 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
             feature = "f64" if value.type.is_float else "i64"
             if value.type.bits == 64 and not target.has(feature):
                 raise refusal(value.type.name, op, feature)
-    module = _Emitter(function, plan).module_for(function)
+    module = _Emitter(function, plan, target).module_for(function)
     return Program(plan, module.binary(), module.text)
 
 

@@ -9,6 +9,7 @@ from cubepy.codegen.abi import Binding, LaunchPlan, layout
 from cubepy.codegen.spirv.module import Id, Text
 from cubepy.codegen.spirv.spelling import Writer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op
+from cubepy.ir.target import Target
 from cubepy.ir.types import DType, u32, unsigned
 from cubepy.passes.storage import element_type
 
@@ -32,8 +33,8 @@ class _Array(NamedTuple):
 
 
 class Memory(Writer):
-    def __init__(self, function: Function, plan: LaunchPlan) -> None:
-        super().__init__()
+    def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
+        super().__init__(target.has("export"))
         self.plan = plan
         self._arrays: dict[Buffer, _Array] = {}
         self._widths: dict[Buffer, int] = {}
@@ -73,7 +74,7 @@ class Memory(Writer):
         self.module.decorate(array, "ArrayStride", element.itemsize * width)
         variable = self._block([array], [0], "StorageBuffer", buffer.name)
         self._number(variable, number, binding.writable)
-        if buffer.aliased and not buffer.invariant:
+        if self.for_export and buffer.aliased and not buffer.invariant:
             self.module.decorate(variable, "Aliased")
         self._arrays[buffer] = _Array(variable, "StorageBuffer", element, width)
 

@@ -71,7 +71,8 @@ def held_as(dtype: DType) -> DType:
 class Writer:
     """The body of the entry point."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_export: bool) -> None:
+        self.for_export = for_export
         self.module = Module()
         self.values: dict[Value, Id] = {}
         self.locals: list[Instruction] = []
@@ -146,7 +147,7 @@ class Writer:
 
         if instruction := _INSTRUCTIONS.get(name, [""] * 4)["biuf".index(source.kind)]:
             value = self.let(instruction, result, *args)
-            if result.is_float and name != "neg":
+            if result.is_float and name != "neg" and self.for_export:  # naga warns, and drops it
                 self.module.decorate(value, "NoContraction")
             return value
         if source.is_float and name in _EXTENDED:

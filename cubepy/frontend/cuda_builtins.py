@@ -1,0 +1,1 @@
+"""The built-ins that only CUDA has."""

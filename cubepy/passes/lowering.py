@@ -1,0 +1,40 @@
+"""The rewrites that a back end needs, in their order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cubepy.ir.facts import Argument, TensorArgument, leaves
+from cubepy.ir.nodes import Function
+from cubepy.ir.reports import Reports
+from cubepy.ir.target import Target
+from cubepy.passes.barriers import converge_barriers
+from cubepy.passes.dead_code import simplify
+from cubepy.passes.faults import lower_checks
+from cubepy.passes.fences import fence_floats
+from cubepy.passes.loop_limit import check_loop_limit
+from cubepy.passes.narrow import narrow_integers
+from cubepy.passes.positions import lower_positions
+from cubepy.passes.storage import pack_storage
+
+
+def lower_for_target(
+    function: Function,
+    target: Target,
+    arguments: tuple[Argument, ...],
+    checked: bool,
+    legal: Callable[[Function], Function],
+) -> tuple[Function, Reports]:
+    """`legal` rewrites whatever the back end cannot spell."""
+    if target.loop_limit:
+        function = check_loop_limit(function, target.loop_limit)
+    function, faults = lower_checks(function, target, checked and target.has("export"))
+    function = narrow_integers(converge_barriers(function))
+    function = legal(lower_positions(function, target))
+    if not target.has("pointers"):
+        tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
+        function = pack_storage(function, [a.position for a in tensors if a.facts.offset])
+    function = simplify(function)
+    if not target.has("strict_floats"):
+        function = fence_floats(function, fused=target.has("fma"))
+    return function, Reports(tuple(faults), ())

@@ -1,0 +1,88 @@
+"""One suite for every client. All SPIR-V and PTX that a test causes is also checked offline.
+
+CUBEPY_TEST_CLIENTS picks the clients, as in "cuda,wgpu". By default they are all those present,
+and wgpu must be among them.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+
+import pytest
+
+import cubepy
+from cubepy import compiler
+from cubepy.codegen.llvm import ptx
+from cubepy.codegen.spirv import emitter as spirv
+from cubepy.codegen.targets import ptx_target
+from cubepy.launch.dispatch import Dispatcher
+from cubepy.runtime.devices import KINDS
+from tests.tools import assemble_ptx, has_cuda, validate_spirv
+
+
+@functools.cache
+def client_names():
+    if chosen := os.environ.get("CUBEPY_TEST_CLIENTS"):
+        return chosen.split(",")
+    return [kind for kind in KINDS if kind != "cuda" or has_cuda()]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="run the tests marked large too")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "only(*names): run on these clients alone")
+    config.addinivalue_line("markers", "without(*names): run on all clients but these")
+
+
+def pytest_generate_tests(metafunc):
+    if "client" in metafunc.fixturenames:
+        names = client_names()
+        for mark in metafunc.definition.iter_markers():
+            if mark.name in ("only", "without"):
+                names = [name for name in names if (name in mark.args) == (mark.name == "only")]
+        metafunc.parametrize("client", names, indirect=True)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("large") and not item.config.getoption("--large"):
+        pytest.skip("large: run with --large")
+
+
+@pytest.fixture
+def client(request):
+    found = cubepy.client(request.param)
+    yield found
+    found.sync()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def check_all_emitted_code(tmp_path_factory):
+    def checking(emit, check):
+        def emit_and_check(function, plan, target):
+            program = emit(function, plan, target)
+            check(program.binary)
+            return program
+
+        return emit_and_check
+
+    plain_request = Dispatcher.request
+
+    def request_and_assemble(self, *args):
+        """With no GPU, what runs on the CPU goes through the PTX back end too."""
+        client, request = plain_request(self, *args)
+        if request.target.backend == "cpu" and not request.options.print_ir:
+            with contextlib.suppress(cubepy.CompileError):
+                target = ptx_target("sm_90", ["host_memory"])
+                compiler.compile_kernel(dataclasses.replace(request, target=target))
+        return client, request
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CUBEPY_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(spirv, "emit", checking(spirv.emit, validate_spirv))
+        patch.setattr(ptx, "emit", checking(ptx.emit, assemble_ptx))
+        if not has_cuda():
+            patch.setattr(Dispatcher, "request", request_and_assemble)
+        yield
