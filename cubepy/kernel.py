@@ -121,6 +121,10 @@ class Kernel(CubeFunction):
             lambda: self.configure(count, dim, client=client, checked=False),
         )(*args, **kwargs)
 
+    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Any:
+        """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""
+        return self[count, dim].explain(*args, **kwargs)
+
     def compile(
         self,
         target: Literal["spirv", "ptx", "cpu"],

@@ -188,6 +188,21 @@ class Dispatcher:
         )
         lent.finish(found.written)
 
+    def notes(self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """What the optimiser says of a launch, which is compiled but not run."""
+        try:
+            bound = inspect.signature(self.kernel._function).bind(*args, **kwargs)
+        except TypeError:
+            raise ArgumentTypeError(self.mismatch(args, kwargs)) from None
+        bound.apply_defaults()
+        values = self.flatten(list(bound.arguments.values()))
+        arrays = {n: values[n] for n in self._tensors if not isinstance(values[n], Tensor)}
+        lent = HostArrays(
+            self._client_for(launcher, values), arrays, {n: self.leaves[n].name for n in arrays}
+        )
+        values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
+        return compile_kernel(self.request(launcher, values)[1]).notes
+
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
         client = self._client_for(launcher, values)
         grid = launcher._geometry.grid(client._target, client.name)

@@ -37,5 +37,13 @@ class Launcher:
                 raise
             raise ArgumentTypeError(self._dispatcher.mismatch(args, kwargs)) from None
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Which rewrites this launch would get, and why not the others. Nothing runs."""
+        from cubepy.passes.notes import Explanation
+
+        return Explanation(
+            self._dispatcher.kernel.__name__, self._dispatcher.notes(self, args, kwargs)
+        )
+
     def __repr__(self) -> str:
         return f"<launcher of {self._dispatcher.kernel.__name__}: count {self._geometry.count}, dim {self._geometry.dim}>"

@@ -16,7 +16,7 @@ import numpy as np
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError, OutOfMemoryError
 from cubepy.ir.facts import Triple
-from cubepy.ir.reports import StatusWord
+from cubepy.ir.reports import LOG_WORDS, STATUS_WORDS, StatusWord, decode_log
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, VectorType, f32, i32, scalar_type
 from cubepy.lang.annotations import item_type
@@ -91,6 +91,7 @@ class Client(abc.ABC):
             features,
         )
         self._plans: list[LaunchPlan] = []
+        self._buffers: dict[str, Tensor[Any]] = {}
         atexit.register(self._report_at_exit)
 
     def __repr__(self) -> str:
@@ -136,9 +137,27 @@ class Client(abc.ABC):
         self._plans.append(plan)
         return next(n for n in range(len(self._plans) - 1, -1, -1) if self._plans[n] is plan)
 
+    def _own(self, name: str) -> Tensor[Any]:
+        """One of cubepy's own buffers, made on first use."""
+        if name not in self._buffers:
+            words = LOG_WORDS if name == "log" else STATUS_WORDS
+            self._buffers.setdefault(name, self.zeros(words, np.uint32))
+        return self._buffers[name]
+
+    def _print_log(self) -> None:
+        if (log := self._buffers.get("log")) is None:
+            return
+        asked, written = self._download([log[:2]])[0].view(np.uint32).tolist()
+        if asked:
+            words = self._download([log[: 2 + written]])[0].view(np.uint32)
+            self._upload(log._memory, 0, np.zeros(8, np.uint8))
+            sys.stdout.write(decode_log(words, lambda number: self._plans[number].prints))
+
     def sync(self) -> None:
         """Waits for all work, and raises the first fault of a checked launch."""
-        if (status := self._take_status()) is not None:
+        status = self._take_status()
+        self._print_log()
+        if status is not None:
             plan = self._plans[status[StatusWord.PROGRAM]]
             first, second = status[StatusWord.FIRST :].view(np.int64).tolist()
             raise plan.faults[status[StatusWord.FAULT] - 1].error(plan.kernel, first, second)

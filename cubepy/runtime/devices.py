@@ -5,13 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import threading
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentTypeError, DeviceError
 from cubepy.runtime.client import Client
 
 # Each module has `open_device(index)` and `device_count()`; both raise `DeviceError` with the cause.
-KINDS = ("cuda", "wgpu", "cpu")
+KINDS = ("cuda", "wgpu", "cpu", "debug")[: 3 + (Path(__file__).parent / "debug/client.py").exists()]
 
 _clients: dict[str, Client] = {}
 _lock = threading.RLock()

@@ -17,6 +17,7 @@ from cubepy.codegen.targets import cpu_target
 from cubepy.errors import OutOfMemoryError
 from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS, StatusWord
+from cubepy.ir.target import Target
 from cubepy.runtime.client import Client, Launch, host_view
 from cubepy.runtime.cpu.jit import Library
 from cubepy.runtime.cpu.pool import Pool, core_count
@@ -51,9 +52,9 @@ def _as_array(tensor: Tensor[Any]) -> NDArray:
 
 
 class CpuClient(Client):
-    def __init__(self) -> None:
+    def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
         device = f"{platform.machine()}, {core_count()} cores"
-        super().__init__("cpu:0", cpu_target(), device, False, _memory_size())
+        super().__init__(name, target or cpu_target(), device, False, _memory_size())
         self._status = (ctypes.c_uint32 * STATUS_WORDS)()
 
     @functools.cached_property
@@ -97,7 +98,10 @@ class CpuClient(Client):
         address = library.address("run")
         run, pack = _KERNEL(address), struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack
         tensors = sum(binding.position is not None for binding in plan.bindings)
-        own = [ctypes.addressof(status)] * (len(plan.bindings) - tensors)
+        own = [
+            ctypes.addressof(status) if b.name == "status" else self._own(b.name)._address
+            for b in plan.bindings[tensors:]
+        ]
 
         def launch(count: Triple, *values: Any, _code: Library = library) -> None:
             if status[StatusWord.FAULT]:

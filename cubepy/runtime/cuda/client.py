@@ -100,7 +100,8 @@ class CudaClient(Client):
             cu.cuModuleGetFunction(module, plan.entry.encode()), f"find {plan.kernel}"
         )
         tensors = sum(binding.position is not None for binding in plan.bindings)
-        own = [self._claim.address, ctypes.addressof(self._report)][: len(plan.bindings) - tensors]
+        fixed = {"status": self._claim.address, "report": ctypes.addressof(self._report)}
+        own = [fixed.get(b.name) or self._own(b.name)._address for b in plan.bindings[tensors:]]
         types = tuple(
             np.ctypeslib.as_ctypes_type(p.type.dtype) if isinstance(p, Slot) else ctypes.c_void_p
             for p in plan.parameters

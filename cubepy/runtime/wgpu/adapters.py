@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from cubepy.codegen.targets import spirv_target
@@ -22,6 +25,19 @@ FEATURES = {
 }
 
 
+@contextmanager
+def _quiet_without_a_display() -> Iterator[None]:
+    """Mesa looks for Wayland, whose library complains on stderr if it has nowhere to look."""
+    unset = not os.path.isabs(os.environ.get("XDG_RUNTIME_DIR", ""))
+    name = "WAYLAND_DISPLAY" if unset and "WAYLAND_DISPLAY" not in os.environ else ""
+    if name:
+        os.environ[name] = os.path.join(os.devnull, "none")
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None) if name else None
+
+
 @functools.cache
 def adapters() -> list[Any]:
     """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
@@ -30,9 +46,11 @@ def adapters() -> list[Any]:
         from wgpu.backends.wgpu_native import _helpers, extras
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(f"cannot load wgpu ({error}): pip install wgpu") from None
-    if _helpers._the_instance is None:
-        extras.set_instance_extras(backends=["Primary"])
-    found = [a for a in wgpu.gpu.enumerate_adapters_sync() if "GL" not in a.info["backend_type"]]
+    with _quiet_without_a_display():
+        if _helpers._the_instance is None:
+            extras.set_instance_extras(backends=["Primary"])
+        found = wgpu.gpu.enumerate_adapters_sync()
+    found = [adapter for adapter in found if "GL" not in adapter.info["backend_type"]]
     if not found:
         raise DeviceError(
             "wgpu found no adapter: install your GPU's Vulkan driver, or Mesa's software one "

@@ -136,6 +136,17 @@ class WgpuClient(Client):
         size = _rounded_up(max(tensor._last - tensor._memory.address - start, 1), WIDE_ACCESS)
         return {"buffer": tensor._memory.handle, "offset": start, "size": size}
 
+    def _trusted_module(self, binary: bytes) -> Any:
+        from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
+
+        words = ffi.from_buffer("uint32_t[]", binary)
+        source = ffi.new("WGPUShaderSourceSPIRV *", {"codeSize": len(words), "code": words})
+        source.chain.sType = lib.WGPUSType_ShaderSourceSPIRV
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
+        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self._device._internal, descriptor, 0)
+        return GPUShaderModule("", handle, self._device)
+
     def _pipeline(self, program: Program, writable: list[bool], pushed: int) -> tuple[Any, Any]:
         device, plan = self._device, program.plan
         if len(writable) > (most := self._limits["max-storage-buffers-per-shader-stage"]):
@@ -154,7 +165,7 @@ class WgpuClient(Client):
         try:
             group = device.create_bind_group_layout(entries=entries)
             stage = {
-                "module": device.create_shader_module(code=program.binary),
+                "module": self._trusted_module(program.binary),
                 "entry_point": "main",
             }
             whole = device.create_pipeline_layout(bind_group_layouts=[group], immediate_size=pushed)
@@ -172,6 +183,11 @@ class WgpuClient(Client):
         size = _rounded_up(scalars.size, 8)
         group_layout, pipeline = self._pipeline(program, writable, size * plan.pushes_slots)
 
+        own = [
+            {"buffer": self._status if b.name == "status" else self._own(b.name)._memory.handle}
+            for b in plan.bindings[tensors:]
+        ]
+
         def launch(count: Triple, *values: Any) -> None:
             data = scalars.pack(*values[tensors:]).ljust(size, b"\0")
             resources = [self._binding(tensor) for tensor in values[:tensors]]
@@ -180,7 +196,7 @@ class WgpuClient(Client):
                     resources.append(
                         {"buffer": device.create_buffer_with_data(data=data, usage="STORAGE")}
                     )
-                resources += [{"buffer": self._status}] * (len(plan.bindings) - tensors)
+                resources += own
                 entries = [
                     {"binding": n, "resource": resource} for n, resource in enumerate(resources)
                 ]
