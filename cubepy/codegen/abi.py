@@ -35,13 +35,15 @@ class Binding(NamedTuple):
     """A buffer: the tensor at `position` among the flattened arguments, or cubepy's own by name.
 
     Its own are u32s that start as zeros: `status` and `report` (see `StatusWord`), `log` (see
-    `decode_log`), and `arrivals`, two words for `sync_grid` that one launch at a time may use.
+    `decode_log`), `locks` (for atomics; all launches can share it), and `arrivals` (for
+    `sync_grid`; one launch at a time may use it).
     """
 
     name: str
     position: int | None
     writes: bool  # the kernel writes it
     writable: bool  # it is bound for writing, as all that overlap a written buffer must be
+    words: int = 0  # the size of one of cubepy's own
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ def plan_launch(
     )
     overlapped = not target.has("export") and any(b.aliased and b.written for b in function.buffers)
     bindings = [
-        Binding(b.name, b.argument, b.written, b.written or (b.aliased and overlapped))
+        Binding(b.name, b.argument, b.written, b.written or (b.aliased and overlapped), b.size or 0)
         for b in function.buffers
     ]
     return LaunchPlan(
@@ -124,7 +126,17 @@ def plan_launch(
         sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared")),
         _cost(function.body) * function.grid.units,
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
+        _needs(function),
     )
+
+
+def _needs(function: Function) -> frozenset[str]:
+    needs = {
+        "cooperative": any(b.name == "arrivals" and b.argument is None for b in function.buffers),
+        "cluster": function.grid.cluster != (1, 1, 1),
+        "dynamic_shared": any(b.size is None for b in function.buffers_in("shared")),
+    }
+    return frozenset(name for name, needed in needs.items() if needed)
 
 
 def layout(parameters: Sequence[Binding | Slot]) -> tuple[str, list[int]]:

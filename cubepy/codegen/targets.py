@@ -21,6 +21,7 @@ _NATIVE = (
     "atomic_f32",
     "atomic_i64",
     "strict_floats",
+    "exact_division",
     "pointers",
 )
 _GENERATIONS = (70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
@@ -45,7 +46,9 @@ def ptx_target(arch: str, features: Iterable[str] = ()) -> Target:
     if not match or int(match[1]) not in _GENERATIONS or (match[2] and int(match[1]) < 90):
         known = ", ".join(f"sm_{number}" for number in _GENERATIONS)
         raise FeatureNotSupported(f"unknown architecture {arch!r}: choose from {known}", "arch")
-    everything = frozenset([*_NATIVE, "fma", *features])
+    own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
+    own += ["async_copy"] * (int(match[1]) >= 80) + ["clusters"] * (int(match[1]) >= 90)
+    everything = frozenset([*_NATIVE, *own, *features])
     return Target("ptx", arch, everything, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535))
 
 
@@ -61,7 +64,9 @@ def nearest_arch(major: int, minor: int) -> str:
 
 def spirv_target(features: Iterable[str] = VULKAN_FEATURES, **limits: Any) -> Target:
     limits = {"max_dim": (1024, 1024, 64), "max_count": (65535,) * 3} | limits
-    return Target("spirv", features=frozenset(features), **limits)
+    # Only Mesa's software driver limits loops; it divides exactly, and approximates poorly.
+    arithmetic = "exact_division" if limits.get("loop_limit") else "approximations"
+    return Target("spirv", features=frozenset([*features, arithmetic]), **limits)
 
 
 def cpu_target() -> Target:

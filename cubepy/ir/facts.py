@@ -15,6 +15,7 @@ Triple = tuple[int, int, int]
 SMALL_GRID = 1 << 30
 SMALL_TENSOR = (1 << 31) - (1 << 20)
 LARGE = 1 << 60
+CLUSTER_WINDOW = 1 << 20  # items between one cube's and the next's in a buffer of a cluster
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
 
 

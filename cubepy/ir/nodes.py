@@ -90,7 +90,7 @@ class Buffer:
     """Memory that loads and stores name. An index counts items of the type that is accessed."""
 
     name: str
-    space: str  # global, shared, local or constant
+    space: str  # global, shared, local, constant or cluster
     item: ItemType
     size: int | None = None  # in items; None where only the launch knows
     argument: int | None = None  # which of the kernel's flattened arguments; None if cubepy's own
@@ -100,6 +100,7 @@ class Buffer:
     written: bool = False
     invariant: bool = False  # nothing changes it while the kernel runs
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
+    window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
 
     def may_overlap(self, other: Buffer) -> bool:
         return self is other or (self.aliased and other.aliased)
@@ -201,5 +202,6 @@ class Function:
 
     def buffers_in(self, space: str) -> list[Buffer]:
         """The buffers of one memory space that the body touches."""
-        touched = (op.buffer for op in self.walk() if "buffer" in op.attrs)
+        touched = [op.buffer for op in self.walk() if "buffer" in op.attrs]
+        touched += [buffer.window_on for buffer in touched if buffer.window_on]
         return list(dict.fromkeys(buffer for buffer in touched if buffer.space == space))

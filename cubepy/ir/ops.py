@@ -162,8 +162,10 @@ OPS: dict[str, OpInfo] = {
     "copy_async": OpInfo("index bool index ->", effects=_MEMORY),
     "commit_copies": OpInfo("->", effects=_MEMORY),
     "wait_copies": OpInfo("->", effects=_MEMORY),
-    # {scope: cube, plane or storage}
+    # {scope: plane, cube, storage (the cube, after a fence), cluster or grid}
     "barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    # The whole device sees the unit's earlier accesses before its later ones.
+    "fence": OpInfo("->", effects=_MEMORY),
     # Over the units of the plane that execute it. {kind: add, mul, min, max, and or or}
     "plane_reduce": OpInfo(_UNARY, effects=Effect.CONVERGENT),
     # {kind: add or mul; inclusive}
@@ -172,6 +174,14 @@ OPS: dict[str, OpInfo] = {
     "plane_shuffle": OpInfo("T i32 -> T", effects=Effect.CONVERGENT),
     # A bit for each lane that executes it with a true operand. R is u64, or u32 for the low lanes.
     "plane_ballot": OpInfo("bool -> R", effects=Effect.CONVERGENT),
+    # The same among the lanes that the first operand names, for planes whose lanes drift apart.
+    "masked_ballot": OpInfo("u32 bool -> u32", effects=Effect.CONVERGENT),
+    "masked_shuffle": OpInfo("u32 u32 i32 -> u32", effects=Effect.CONVERGENT),
+    "masked_barrier": OpInfo("u32 ->", effects=_MEMORY | Effect.CONVERGENT),
+    # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
+    "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
+    "address": OpInfo("index -> u64"),
+    "set_condition": OpInfo("u64 u32 ->", effects=_MEMORY),
     # {fault}: if the condition is false the unit has no further effect, and the host gets the
     # fault with the two numbers.
     "check": OpInfo("bool index index ->", effects=Effect.REPORTS),

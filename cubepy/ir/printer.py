@@ -27,6 +27,7 @@ class _Printer:
             "exact": grid.exact,
             "folded": grid.folded,
             f"covers={grid.covers}": grid.covers,
+            f"cluster={grid.cluster}": grid.cluster != (1, 1, 1),
             "reassociate": function.reassociate,
             "fast_math": function.fast_math,
         }
@@ -35,7 +36,7 @@ class _Printer:
         self.lines.append(
             f"kernel {function.name}({params}) dim={grid.dim} rank={grid.rank}{facts}"
         )
-        spaces = ("global", "shared", "local", "constant")
+        spaces = ("global", "shared", "local", "constant", "cluster")
         touched = [buffer for space in spaces for buffer in function.buffers_in(space)]
         for buffer in dict.fromkeys(function.buffers + touched):
             self.declare(buffer)
@@ -49,6 +50,8 @@ class _Printer:
         self.buffers[buffer] = name
         flags = [flag for flag in ("written", "aliased", "invariant") if getattr(buffer, flag)]
         flags += ["large"] * (not buffer.small) + [f"align={buffer.alignment}"]
+        if buffer.window_on:
+            flags.append(f"on={self.buffers[buffer.window_on]}")
         if buffer.contents is not None:
             flags.append(f"sha256={hashlib.sha256(buffer.contents.tobytes()).hexdigest()[:32]}")
         size = "" if buffer.size is None else buffer.size
@@ -78,7 +81,10 @@ class _Printer:
         indent = "  " * depth
         words = [self.buffers[op.buffer]] if "buffer" in op.attrs else []
         words += map(self.use, op.args)
-        words += [f"{key}={value}" for key, value in op.attrs.items() if key != "buffer"]
+        for key, value in op.attrs.items():
+            if key != "buffer":
+                shown = self.buffers[value] if isinstance(value, Buffer) else value
+                words.append(f"{key}={shown!r}" if key == "code" else f"{key}={shown}")
         results = f"{self.define(op.results)} = " if op.results else ""
         line = f"{indent}{results}{op.name} {', '.join(words)}".rstrip()
         if not op.regions:

@@ -265,3 +265,8 @@ def normalize(v: Any) -> Any:
 @kernel_only
 def primitive(name: str, dtype: Any, *operands: Any) -> Any:
     """One pure IR operation with a result of type `dtype`. For cubepy's own routines."""
+
+
+@kernel_only
+def dynamic_shared(dtype: Any) -> Any:
+    """The shared memory that the launch asks for with `dynamic_shared=`, as an array."""

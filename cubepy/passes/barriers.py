@@ -61,7 +61,7 @@ class _Converger(Rewriter):
         return self.copy(op)
 
     def _if_active(self, op: Op) -> Sequence[Value]:
-        if "buffer" in op.attrs:
+        if op.name in ("load", "store", "atomic", "copy_async"):
             index, mask, *rest = self.args(op)
             return self.b.copy(op, [index, self.b.op("and", mask, self.active), *rest])
         active, self.active = self.active, TRUE

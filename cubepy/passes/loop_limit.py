@@ -7,27 +7,38 @@ after one trip, silently. So the kernel ends with a loop of three trips, and che
 from __future__ import annotations
 
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
+from cubepy.ir.nodes import TRUE, Function, Op, Value, const
 from cubepy.ir.reports import Fault
 from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
 from cubepy.ir.types import i32
+from cubepy.passes.atomics import has_instruction
 
-_MARGIN = 4  # later passes add loops of their own
+_MARGIN = 4
+_LIBRARY_TRIPS = 512  # at most, in the routine of one of these operations
+_LOOPING = ("fmod", "mod", "floordiv", "ipow", "sin", "cos", "tan", "gamma", "lgamma")
 
 
-def check_loop_limit(function: Function, limit: int) -> Function:
-    loops = [op for op in function.walk() if op.name == "loop"]
-    if _MARGIN * _most_trips(function.body, limit) < limit:
+def check_loop_limit(function: Function, target: Target) -> Function:
+    if not (limit := target.loop_limit):
         return function
-    return _Canary(function, limit, loops[0]).run()
+    trips = {op: _most_trips(op, target, limit) for op in function.body.ops}
+    if _MARGIN * sum(trips.values()) < limit:
+        return function
+    longest = max(trips, key=trips.__getitem__)
+    return _Canary(
+        function, limit, next((op for op in longest.walk() if op.name == "loop"), longest)
+    ).run()
 
 
-def _most_trips(region: Region, unknown: int) -> int:
-    total = 0
-    for op in region.ops:
-        inner = sum(_most_trips(arm, unknown) for arm in op.regions)
-        total += (integer(op.args[0]) or unknown) * (inner + 1) if op.name == "loop" else inner
-    return total
+def _most_trips(op: Op, target: Target, unknown: int) -> int:
+    inside = sum(_most_trips(inner, target, unknown) for arm in op.regions for inner in arm.ops)
+    if op.name == "loop":
+        return (integer(op.args[0]) or unknown) * (inside + 1)
+    if op.name == "atomic":
+        return 0 if has_instruction(op, target) else unknown
+    loops = op.name in _LOOPING and (op.result.type.is_float or op.name == "ipow")
+    return inside + _LIBRARY_TRIPS * loops
 
 
 class _Canary(Rewriter):

@@ -8,14 +8,20 @@ from cubepy.ir.facts import Argument, TensorArgument, leaves
 from cubepy.ir.nodes import Function
 from cubepy.ir.reports import Reports
 from cubepy.ir.target import Target
+from cubepy.passes.approximate import approximate
+from cubepy.passes.atomics import build_atomics
 from cubepy.passes.barriers import converge_barriers
 from cubepy.passes.dead_code import simplify
 from cubepy.passes.faults import lower_checks
 from cubepy.passes.fences import fence_floats
+from cubepy.passes.grid_barrier import lower_grid_barriers
 from cubepy.passes.loop_limit import check_loop_limit
 from cubepy.passes.narrow import narrow_integers
+from cubepy.passes.plane_masks import mask_plane_operations
+from cubepy.passes.planes import widen_plane_operations
 from cubepy.passes.positions import lower_positions
-from cubepy.passes.storage import pack_storage
+from cubepy.passes.prints import lower_prints
+from cubepy.passes.storage import add_offsets, pack_storage
 
 
 def lower_for_target(
@@ -26,15 +32,23 @@ def lower_for_target(
     legal: Callable[[Function], Function],
 ) -> tuple[Function, Reports]:
     """`legal` rewrites whatever the back end cannot spell."""
-    if target.loop_limit:
-        function = check_loop_limit(function, target.loop_limit)
+    if function.fast_math and target.has("approximations"):
+        function = approximate(function)
+    function = check_loop_limit(function, target)
     function, faults = lower_checks(function, target, checked and target.has("export"))
-    function = narrow_integers(converge_barriers(function))
+    function, prints = lower_prints(function, target)
+    function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
+    tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
+    function = add_offsets(
+        narrow_integers(function), [a.position for a in tensors if a.facts.offset]
+    )
+    function = build_atomics(function, target)
+    if target.has("plane_masks"):
+        function = mask_plane_operations(function)
     function = legal(lower_positions(function, target))
     if not target.has("pointers"):
-        tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
-        function = pack_storage(function, [a.position for a in tensors if a.facts.offset])
+        function = pack_storage(function)
     function = simplify(function)
     if not target.has("strict_floats"):
         function = fence_floats(function, fused=target.has("fma"))
-    return function, Reports(tuple(faults), ())
+    return function, Reports(tuple(faults), tuple(prints))

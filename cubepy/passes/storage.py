@@ -16,33 +16,50 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import BOOL, DType, VectorType, i32, u32, u64, unsigned
 
 
-def element_type(buffer: Buffer) -> DType:
-    """What the buffer is an array of, after this pass."""
-    item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
-    return item if isinstance(item, DType) and item.bits >= 32 else u32
+def add_offsets(function: Function, positions: Sequence[int]) -> Function:
+    """The arguments at `positions` start some bytes into their bindings."""
+    return _Offsets(function, positions).run() if positions else function
 
 
-def pack_storage(function: Function, offsets: Sequence[int]) -> Function:
-    """The arguments in `offsets` start a number of bytes into their bindings."""
-    return _Packer(function, offsets).run()
+class _Offsets(Rewriter):
+    def __init__(self, function: Function, positions: Sequence[int]) -> None:
+        super().__init__(function)
+        self.positions = positions
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if "buffer" not in op.attrs or op.buffer.argument not in self.positions:
+            return self.copy(op)
+        b, (index, *rest) = self.b, self.args(op)
+        offset = b.param(Slot("offset", u32, op.buffer.argument))
+        items = b.cast(b.op("floordiv", offset, op.moved[0].type.itemsize), index.type)
+        return b.copy(op, [b.op("add", index, items), *rest])
+
+
+def pack_storage(function: Function) -> Function:
+    return _Packer(function).run()
 
 
 class _Packer(Rewriter):
-    def __init__(self, function: Function, offsets: Sequence[int]) -> None:
+    def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.offsets = offsets
+        self.atomics = {op.buffer: op.result.type for op in function.walk() if op.name == "atomic"}
+
+    def _element(self, buffer: Buffer) -> DType:
+        item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
+        return self.atomics.get(buffer) or (
+            item if isinstance(item, DType) and item.bits >= 32 else u32
+        )
 
     def visit(self, op: Op) -> Sequence[Value]:
         if "buffer" not in op.attrs:
             return self.copy(op)
-        b, buffer, dtype = self.b, op.buffer, op.moved[0].type
+        b, buffer, dtype, element = self.b, op.buffer, op.moved[0].type, self._element(op.buffer)
         index, mask, *values = self.args(op)
+        if dtype.bits == element.bits:
+            args = [b.cast(index, i32), mask, *(b.op("bitcast", x, type=element) for x in values)]
+            results = b.emit(op.name, args, [element] * len(op.results), **op.attrs)
+            return [b.op("bitcast", result, type=dtype) for result in results]
         index = b.cast(index, u32)
-        if buffer.argument in self.offsets:
-            offset = b.param(Slot("offset", u32, buffer.argument))
-            index = b.op("add", index, b.op("floordiv", offset, dtype.itemsize))
-        if dtype is element_type(buffer) or op.name == "atomic":
-            return b.copy(op, [b.cast(index, i32), mask, *values])
         size = dtype.itemsize * len(op.moved)
         if size >= 4:
             first = (

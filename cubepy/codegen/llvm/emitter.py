@@ -31,23 +31,28 @@ class Emitter(Writer):
         self.bases: dict[Buffer, str] = {}  # typed pointers
         self.slots: dict[Slot, str] = {}
         self.parameters: list[tuple[str, str, str]] = []  # type, attributes, name
+        self._names = {op.name for op in function.walk()}
         buffers = iter(function.buffers)
         for n, parameter in enumerate(plan.parameters):
             if isinstance(parameter, Binding):
                 buffer = next(buffers)
                 self.bases[buffer] = f"{global_pointer} %p{n}"
-                exclusive = buffer.argument is not None and (buffer.invariant or not buffer.aliased)
-                exclusive &= not self._is_shared_between_threads(buffer)
+                alone = not buffer.aliased and not self._names & {
+                    "barrier",
+                    "masked_barrier",
+                    "atomic",
+                    "inline_ptx",
+                }
+                # `noalias` lets LLVM move accesses across whatever orders them between threads.
+                exclusive = buffer.argument is not None and (alone or self.is_constant(buffer))
                 self.parameters.append((global_pointer, "noalias" * exclusive, f"%p{n}"))
             else:
                 self.slots[parameter] = f"%p{n}"
                 self.parameters.append((type_text(parameter.type), "", f"%p{n}"))
 
-    def _is_shared_between_threads(self, buffer: Buffer) -> bool:
-        """`noalias` would let LLVM move its accesses across the barriers and atomics that order them."""
-        return buffer.written and any(
-            op.name in ("barrier", "atomic") for op in self.function.walk()
-        )
+    def is_constant(self, buffer: Buffer) -> bool:
+        """Inline PTX may wait for another kernel, which may write the buffer until then."""
+        return buffer.invariant and "inline_ptx" not in self._names
 
     def signature(self) -> str:
         return ", ".join(map(" ".join, self.parameters))

@@ -6,14 +6,15 @@ import re
 
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.codegen.llvm import toolchain
-from cubepy.codegen.llvm.emitter import Emitter, byte_size, in_memory
+from cubepy.codegen.llvm.emitter import byte_size, in_memory
+from cubepy.codegen.llvm.ptx_cooperation import SPELLED, Cooperation
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
+from cubepy.ir.facts import CLUSTER_WINDOW
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import bf16, f32
+from cubepy.ir.types import bf16, f32, i64
 
 _ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
-_REGISTERS = {"unit": "tid", "cube": "ctaid", "count": "nctaid"}
 
 
 def _generation(target: Target) -> int:
@@ -21,10 +22,8 @@ def _generation(target: Target) -> int:
 
 
 def spells(target: Target, op: Op) -> bool:
-    if op.name == "atomic":
-        dtype = op.result.type
-        simple = op.attrs["kind"] not in ("min", "max") or not dtype.is_float
-        return simple and dtype.bits >= 32 and op.buffer.space != "local"
+    if op.name == "atomic" or op.name in SPELLED:
+        return not op.name.startswith("approx_") or op.result.type is f32
     if _generation(target) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
             return True
@@ -38,14 +37,15 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
-class _Ptx(Emitter):
+class _Ptx(Cooperation):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
         for buffer in function.buffers_in("shared"):
-            name = self.name("@$shared")
-            self.globals[
-                f"{name} = internal addrspace(3) global [{byte_size(buffer)} x i8] undef, align 16"
-            ] = None
+            name, storage = self.name("@$shared"), f"[{byte_size(buffer)} x i8] undef"
+            linkage = "internal"
+            if buffer.size is None:
+                name, storage, linkage = "@$dynamic", "[0 x i8]", "external"
+            self.globals[f"{name} = {linkage} addrspace(3) global {storage}, align 16"] = None
             self.bases[buffer] = f"ptr addrspace(3) {name}"
         for buffer in function.buffers_in("local"):
             self.bases[buffer] = "ptr " + self.variable(f"[{byte_size(buffer)} x i8]", 16)
@@ -58,10 +58,6 @@ class _Ptx(Emitter):
         return self.module(
             f'define ptx_kernel void @{_ENTRY}({self.signature()}) convergent "nvvm.maxntid"="{dim}"'
         )
-
-    def _register(self, op: Op) -> None:
-        name = f"{_REGISTERS[op.attrs['kind']]}.{'xyz'[op.attrs['axis']]}"
-        self.values[op.result] = self.call("i32", f"llvm.nvvm.read.ptx.sreg.{name}")
 
     def _min(self, op: Op) -> None:
         if not op.result.type.is_float:
@@ -79,19 +75,18 @@ class _Ptx(Emitter):
         self.values[op.result] = self.let(f"bitcast bfloat {rounded} to i16")
         return None
 
-    def _barrier(self, op: Op) -> None:
-        scope = op.attrs["scope"]
-        if scope == "storage":
-            self.do('fence syncscope("device") acq_rel')
-        if scope == "plane":
-            self.call("void", "llvm.nvvm.bar.warp.sync", ("i32", "-1"))
-        else:
-            self.call("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ("i32", "0"))
-
     def _pointer(self, op: Op) -> str:
-        index = op.args[0]
-        return self.address(
-            self.bases[op.buffer], op.moved[0].type, self.kind(index), self.get(index)
+        index, dtype, own = op.args[0], op.moved[0].type, op.buffer.window_on
+        if own is None:
+            return self.address(self.bases[op.buffer], dtype, self.kind(index), self.get(index))
+        at = self.arithmetic("cast", index.type, i64, [self.get(index)])
+        window = CLUSTER_WINDOW * own.item.itemsize // dtype.itemsize
+        rank = self.let(f"trunc i64 {self.let(f'udiv i64 {at}, {window}')} to i32")
+        local = self.address(self.bases[own], dtype, "i64", self.let(f"urem i64 {at}, {window}"))
+        space, _, pointer = local.rpartition(" ")
+        remote = "ptr addrspace(7)"
+        return f"{remote} " + self.call(
+            remote, "llvm.nvvm.mapa.shared.cluster", (space, pointer), ("i32", rank)
         )
 
     def _access(self, op: Op) -> tuple[str, str]:
@@ -106,7 +101,7 @@ class _Ptx(Emitter):
         self.do(f"store {kind} zeroinitializer, ptr {held}")
         with self.when(self.get(op.args[1])):
             loaded = self.let(
-                f"load {kind}, {source}" + ", !invariant.load !0" * op.buffer.invariant
+                f"load {kind}, {source}" + ", !invariant.load !0" * self.is_constant(op.buffer)
             )
             self.do(f"store {kind} {loaded}, ptr {held}")
         items = self.let(f"load {kind}, ptr {held}")

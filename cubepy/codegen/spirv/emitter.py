@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.codegen.abi import LaunchPlan, Program
-from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP, Memory
+from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
+from cubepy.codegen.spirv.planes import Planes
 from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, f32, i32, u32
 from cubepy.passes.legalize import refusal
-from cubepy.passes.storage import element_type
 from cubepy.passes.uses import operands_within
+from cubepy.stdlib import find_routine
 
 _BUILT_INS = {
     "unit": "LocalInvocationId",
@@ -28,18 +29,11 @@ _ORDERS_MEMORY = 0x8 | 0x40 | 0x100  # acquire and release, of buffers and of sh
 
 
 def spells(target: Target, op: Op) -> bool:
-    if op.name in ("param", "register", "load", "store", "barrier"):
+    if not is_pure(op) or not op.args:
         return True
-    if op.name != "atomic":
-        return is_pure(op) and spells_arithmetic(op)
-    dtype, kind, space = op.result.type, op.attrs["kind"], op.buffer.space
-    if dtype is not element_type(op.buffer) or space == "local":
-        return False
-    if dtype.is_float:
-        return dtype is f32 and kind == "add" and space == "global" and target.has("atomic_f32")
-    return (kind != "cas" or target.has("atomic_cas")) and (
-        dtype.bits == 32 or target.has("atomic_i64")
-    )
+    if op.name in ("div", "sqrt") and op.result.type is f32:
+        return target.has("exact_division") or find_routine(op.name, f32) is None
+    return spells_arithmetic(op)
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
@@ -52,7 +46,7 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, module.binary(), module.text)
 
 
-class _Emitter(Memory):
+class _Emitter(Planes):
     """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
 
     def module_for(self, function: Function) -> Module:
@@ -95,6 +89,9 @@ class _Emitter(Memory):
         waiting = SUBGROUP if scope == "plane" else WORKGROUP
         reach = DEVICE if scope == "storage" else waiting
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, _ORDERS_MEMORY)))
+
+    def _fence(self, op: Op) -> None:
+        self.do("MemoryBarrier", self.number(u32, DEVICE), self.number(u32, _ORDERS_MEMORY))
 
     def _variables(self, values: Sequence[Value]) -> list[Id]:
         return [self.variable(self.module.scalar(held_as(value.type))) for value in values]

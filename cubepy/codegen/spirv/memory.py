@@ -11,7 +11,6 @@ from cubepy.codegen.spirv.spelling import Writer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, u32, unsigned
-from cubepy.passes.storage import element_type
 
 DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
 
@@ -39,6 +38,7 @@ class Memory(Writer):
         self._arrays: dict[Buffer, _Array] = {}
         self._widths: dict[Buffer, int] = {}
         accesses = [op for op in function.walk() if "buffer" in op.attrs]
+        self._elements = {op.buffer: op.moved[0].type for op in accesses}
         for op in accesses:
             width = len(op.moved) if op.attrs.get("aligned") else 1
             self._widths[op.buffer] = max(self._widths.get(op.buffer, 1), width)
@@ -67,7 +67,7 @@ class Memory(Writer):
             self.module.decorate(variable, "NonWritable")
 
     def _bind(self, buffer: Buffer, binding: Binding, number: int) -> None:
-        element, width = element_type(buffer), self._widths.get(buffer, 1)
+        element, width = self._elements.get(buffer, u32), self._widths.get(buffer, 1)
         array = self.module.define(
             "globals", "TypeRuntimeArray", None, self.module.vector(element, width)
         )
@@ -96,7 +96,7 @@ class Memory(Writer):
     def _array(self, buffer: Buffer) -> _Array:
         if buffer in self._arrays:
             return self._arrays[buffer]
-        module, element, width = self.module, element_type(buffer), self._widths[buffer]
+        module, element, width = self.module, self._elements[buffer], self._widths[buffer]
         length = max(-(-(buffer.size or 0) * buffer.item.itemsize // (element.itemsize * width)), 1)
         initial = []
         if buffer.contents is not None:  # as bits, since naga refuses NaN and infinite constants
@@ -189,7 +189,8 @@ class Memory(Writer):
     def _atomic(self, op: Op) -> None:
         dtype, kind = op.result.type, op.attrs["kind"]
         name = _ATOMICS.get(kind) or ("S" if dtype.is_signed else "U") + kind.title()
-        operands = [self.get(arg) for arg in op.args[2:]]
+        # Copies: naga aborts on an operand that an earlier loop made.
+        operands = [self.let("CopyObject", dtype, self.get(arg)) for arg in op.args[2:]]
         relaxed = self.number(u32, 0)
         if kind == "cas":
             name, operands = "CompareExchange", [relaxed, *operands[::-1]]

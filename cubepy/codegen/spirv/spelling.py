@@ -20,6 +20,7 @@ _INSTRUCTIONS = {
     "sub": ("", "ISub", "ISub", "FSub"),
     "mul": ("", "IMul", "IMul", "FMul"),
     "div": ("", "", "", "FDiv"),
+    "approx_div": ("", "", "", "FDiv"),
     "and": ("LogicalAnd", "BitwiseAnd", "BitwiseAnd", ""),
     "or": ("LogicalOr", "BitwiseOr", "BitwiseOr", ""),
     "xor": ("LogicalNotEqual", "BitwiseXor", "BitwiseXor", ""),
@@ -40,6 +41,12 @@ _EXTENDED = {
     "trunc": "Trunc",
     "rint": "RoundEven",
     "fma": "Fma",
+    "approx_exp2": "Exp2",
+    "approx_log2": "Log2",
+    "approx_sin": "Sin",
+    "approx_cos": "Cos",
+    "approx_sqrt": "Sqrt",
+    "approx_rsqrt": "InverseSqrt",
 }
 _ONLY_U32 = ("count_ones", "reverse_bits", "leading_zeros")
 

@@ -1,0 +1,53 @@
+"""Brings plane operations to the types that devices have, and gives float `min` and `max` NaN.
+
+m: f16 = plane_reduce x, kind=max    ->    m: f16 = cast (plane_reduce (cast x to f32), kind=max)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, TYPES, u32, u64
+from cubepy.passes.legalize import refusal
+
+
+def widen_plane_operations(function: Function, target: Target) -> Function:
+    for op in function.walk():
+        on_planes = op.name.startswith("plane_") or op.attrs.get("scope") == "plane"
+        if on_planes or (op.name == "register" and "axis" not in op.attrs):
+            if not target.has("planes"):
+                raise refusal("plane operations", op, "planes")
+            return _Widener(function, target).run()
+    return function
+
+
+class _Widener(Rewriter):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function)
+        self.target = target
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name not in ("plane_reduce", "plane_scan", "plane_shuffle"):
+            return self.copy(op)
+        b, dtype, (value, *rest) = self.b, op.result.type, self.args(op)
+
+        def across(operand: Value) -> Value:
+            return b.emit(op.name, [operand, *rest], [operand.type], **op.attrs)[0]
+
+        if dtype is BOOL:
+            return [b.cast(across(b.cast(value, u32) if rest else value), BOOL)]
+        if rest and dtype.bits == 64 and not self.target.has("simd"):
+            bits = b.op("bitcast", value, type=u64)
+            low, high = (b.cast(across(b.cast(b.op("shr", bits, n), u32)), u64) for n in (0, 32))
+            return [b.op("bitcast", b.op("or", low, b.op("shl", high, 32)), type=dtype)]
+        value = b.cast(value, TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"])
+        result = across(value)
+        drops_nan = not self.target.has("strict_floats")
+        if dtype.is_float and op.attrs.get("kind") in ("min", "max") and drops_nan:
+            (any_nan,) = b.emit("plane_reduce", [b.op("ne", value, value)], [BOOL], kind="or")
+            result = b.op("select", any_nan, math.nan, result)
+        return [b.cast(result, dtype)]

@@ -1,0 +1,67 @@
+"""Turns each `print` into a record in the log buffer, which `ir.reports.decode_log` reads."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from cubepy.ir.facts import Slot
+from cubepy.ir.nodes import Buffer, Function, Op, Value, const
+from cubepy.ir.reports import LOG_WORDS, Print
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, i32, u32, unsigned
+
+_HEADER = 2
+
+
+def lower_prints(function: Function, target: Target) -> tuple[Function, list[Print]]:
+    if not any(op.name == "print" for op in function.walk()):
+        return function, []
+    lowering = _Lowering(function, target)
+    lowered, tensors = lowering.run(), sum(b.argument is not None for b in function.buffers)
+    buffers = [*function.buffers[:tensors], lowering.log, *function.buffers[tensors:]]
+    return dataclasses.replace(lowered, buffers=buffers), lowering.prints
+
+
+class _Lowering(Rewriter):
+    def __init__(self, function: Function, target: Target) -> None:
+        super().__init__(function)
+        self.target = target
+        self.log = Buffer("log", "global", u32, LOG_WORDS, alignment=4, written=True)
+        self.prints: list[Print] = []
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "print":
+            return self.copy(op)
+        b, (mask, *values) = self.b, self.args(op)
+        program = const(u32, 0) if self.target.has("export") else b.param(Slot("program", u32))
+        words = [program, const(u32, len(self.prints))]
+        self.prints.append(Print(op.attrs["parts"], tuple(value.type for value in values)))
+        for value in values:
+            bits = (
+                value
+                if value.type is BOOL
+                else b.op("bitcast", value, type=unsigned(value.type.bits))
+            )
+            words.append(b.cast(bits, u32))
+            if value.type.bits == 64:
+                words.append(b.cast(b.op("shr", bits, 32), u32))
+        size, asked, kept = const(u32, len(words)), const(i32, 0), const(i32, 1)
+
+        def write(start: Value) -> None:
+            for n, word in enumerate(words):
+                b.store(self.log, b.cast(b.op("add", start, _HEADER + n), i32), word)
+            b.atomic("add", self.log, kept, size)
+
+        def append() -> None:
+            start = b.atomic("add", self.log, asked, size)
+            fits = b.op("le", start, LOG_WORDS - _HEADER - len(words))
+            # Once the log is full, its count is held back so that it can never wrap round.
+            b.if_(
+                fits,
+                lambda: write(start),
+                lambda: [b.atomic("min", self.log, asked, const(u32, LOG_WORDS))][:0],
+            )
+
+        return b.if_(mask, append)
