@@ -12,9 +12,9 @@ from contextlib import contextmanager
 
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.llvm.emitter import Emitter, Variable
-from cubepy.codegen.llvm.spelling import constant_text, type_text
+from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
-from cubepy.ir.types import BOOL, DType, wrap
+from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap
 from cubepy.passes.lanes import Lanes
 
 Mask = str | None  # None while every lane is on
@@ -30,6 +30,7 @@ class Simd(Emitter):
         self.mask: Mask = None
         self.mask_kind = type_text(BOOL, width)
         self._spare = _DUPLICATED_OPS
+        self._seldom = {op.regions[0] for op in function.walk() if op.attrs.get("rare")}
 
     def varies(self, value: Value) -> bool:
         return self.lanes.stride(value) is None
@@ -38,9 +39,8 @@ class Simd(Emitter):
         return type_text(value.type, self.width * self.varies(value))
 
     def splat(self, dtype: DType, scalar: str) -> str:
-        first = self.let(
-            f"insertelement {type_text(dtype, self.width)} poison, {type_text(dtype)} {scalar}, i32 0"
-        )
+        kind = type_text(dtype, self.width)
+        first = self.let(f"insertelement {kind} poison, {type_text(dtype)} {scalar}, i32 0")
         return self.shuffle(dtype, self.width, first, "poison", [0] * self.width)
 
     def ramp(self, dtype: DType, scalar: str, stride: int) -> str:
@@ -60,14 +60,48 @@ class Simd(Emitter):
     def as_held_by(self, holder: Value, value: Value) -> str:
         return self.vector(value) if self.varies(holder) else self.get(value)
 
+    def extract(self, dtype: DType, vector: str, lane: str) -> str:
+        return self.let(f"extractelement {type_text(dtype, self.width)} {vector}, i32 {lane}")
+
+    def in_lane(self, value: Value, lane: str) -> str:
+        if self.lanes.uniform(value):
+            return self.get(value)
+        return self.extract(value.type, self.vector(value), lane)
+
     def compute(self, op: Op) -> None:
+        dtype = op.args[-1].type
         if not self.varies(op.result):
-            return super().compute(op)
-        args = [self.vector(arg) for arg in op.args]
-        self.values[op.result] = self.arithmetic(
-            op.name, op.args[-1].type, op.result.type, args, self.width
-        )
-        return None
+            super().compute(op)
+        elif op.name in ("floordiv", "mod") and dtype.bits <= 32 and op.args[1].id:
+            self.values[op.result] = self._divide(op)
+        else:
+            args = [self.vector(arg) for arg in op.args]
+            self.values[op.result] = self.arithmetic(
+                op.name, dtype, op.result.type, args, self.width
+            )
+
+    def _divide(self, op: Op) -> str:
+        """No CPU divides vectors of integers, but doubles do it exactly up to 32 bits.
+
+        `(a + 1/2) / b` is at least `1 / 2b` from an integer, which is far more than its error.
+        """
+        dtype, width, divisor = op.result.type, self.width, op.args[1]
+        lanes = 0 if self.lanes.uniform(divisor) else width
+
+        def apply(name: str, source: DType, *args: str) -> str:
+            return self.arithmetic(name, source, source, args, width)
+
+        a, b = self.vector(op.args[0]), self.vector(divisor)
+        below = self.arithmetic("cast", dtype, f64, [b if lanes else self.get(divisor)], lanes)
+        inverse = self.arithmetic("div", f64, f64, [number_text(f64, 1.0, lanes), below], lanes)
+        above = self.arithmetic("cast", dtype, f64, [a], width)
+        above = apply("add", f64, above, number_text(f64, 0.5, width))
+        ratio = apply("mul", f64, above, inverse if lanes else self.splat(f64, inverse))
+        result = self.arithmetic("truncate", f64, dtype, [ratio], width)
+        if op.name == "mod":
+            result = apply("sub", dtype, a, apply("mul", dtype, result, b))
+        by_zero = self.arithmetic("eq", dtype, BOOL, [b, "zeroinitializer"], width)
+        return apply("select", dtype, by_zero, "zeroinitializer", result)
 
     def both(self, mask: Mask, other: str) -> str:
         return self.let(f"and {self.mask_kind} {mask}, {other}") if mask else other
@@ -80,6 +114,11 @@ class Simd(Emitter):
 
     def any(self, mask: Mask) -> str:
         return self.let(f"icmp ne i{self.width} {self.bits(mask)}, 0") if mask else "true"
+
+    def lowest_lane(self, bits: str) -> str:
+        word = unsigned(self.width)
+        lane = self.arithmetic("trailing_zeros", word, word, [bits])
+        return self.arithmetic("cast", word, i32, [lane])
 
     def blend(self, dtype: DType, mask: Mask, on: str, off: str) -> str:
         return self.arithmetic("select", dtype, dtype, [mask, on, off], self.width) if mask else on
@@ -103,7 +142,23 @@ class Simd(Emitter):
 
     def _if(self, op: Op) -> None:
         if self.lanes.uniform(op.args[0]):
-            return super()._if(op)
+            super()._if(op)
+        else:
+            self._masked_if(op)
+
+    def arm(self, region: Region, results: Sequence[Variable]) -> None:
+        with self._without_copies(region in self._seldom):
+            super().arm(region, results)
+
+    @contextmanager
+    def _without_copies(self, seldom: bool) -> Iterator[None]:
+        """Code that seldom runs is not worth a second version."""
+        held = self._spare * seldom
+        self._spare -= held
+        yield
+        self._spare += held
+
+    def _masked_if(self, op: Op) -> None:
         results, rare = self.variables(op.results), op.attrs.get("rare", False)
         condition = self.vector(op.args[0])
         inverse = self.arithmetic("not", BOOL, BOOL, [condition], self.width)
@@ -117,7 +172,7 @@ class Simd(Emitter):
                 break
         for region, lanes in arms:
             self._masked_arm(region, self.both(self.mask, lanes), results, rare)
-        return self.fetch(results)
+        self.fetch(results)
 
     def _masked_arm(self, region: Region, mask: str, results: list[Variable], rare: bool) -> None:
         def run(mask: Mask) -> None:
@@ -144,10 +199,14 @@ class Simd(Emitter):
                 run(mask)
 
     def _loop(self, op: Op) -> None:
+        if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):
+            super()._loop(op)
+        else:
+            self._masked_loop(op)
+
+    def _masked_loop(self, op: Op) -> None:
         (body,), count = op.regions, op.args[0]
         go_on = body.yields[0]
-        if self.lanes.uniform(count, go_on):
-            return super()._loop(op)
         carried, results = self.variables(body.params[1:]), self.variables(op.results)
         self.assign(carried, op.args[1:])
         self.assign(results, op.args[1:])
@@ -167,4 +226,4 @@ class Simd(Emitter):
                 self.assign_active(results, body.yields[1:])
                 self.assign(carried, body.yields[1:])
                 self.do(f"store {self.mask_kind} {self.mask_with(go_on)}, ptr {remaining}")
-        return self.fetch(results)
+        self.fetch(results)

@@ -1,4 +1,12 @@
-"""Loads, stores and atomics for a plane of lanes."""
+"""Loads and stores for a plane of lanes, in the cheapest form that their indexes allow.
+
+| the lanes' items                | form                                   |
+| ------------------------------- | -------------------------------------- |
+| are the same                    | one scalar                             |
+| lie close together              | one span of memory, and shuffles       |
+| are a run of several, for each  | one vector a lane, and a transposition |
+| anything else                   | a gather or scatter                    |
+"""
 
 from __future__ import annotations
 
@@ -7,209 +15,247 @@ from typing import NamedTuple
 from cubepy.codegen.llvm.emitter import in_memory
 from cubepy.codegen.llvm.simd import Mask, Simd
 from cubepy.codegen.llvm.spelling import suffix, type_text
-from cubepy.ir.nodes import TRUE, Op
-from cubepy.ir.types import BOOL, DType, unsigned
+from cubepy.ir.nodes import TRUE, Op, Value
+from cubepy.ir.types import BOOL, DType, wrap
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
+_SHORTEST_RUN = 4
+_SCALAR_DEPTH = 6
 
 
-class _Index(NamedTuple):
+class Index(NamedTuple):
     type: DType
     text: str
     stride: int | None
     step: int = 1  # between the items of one lane's access
 
 
+class _Span(NamedTuple):
+    first: int  # from lane 0's index
+    size: int
+    places: list[list[int]]  # within it, by item and lane
+
+
 class SimdMemory(Simd):
+    _scratch = ""
+
     def base(self, op: Op) -> str:
         return self.bases[op.buffer]
 
-    def _index(self, op: Op) -> _Index:
+    def index(self, op: Op) -> Index:
         value, width = op.args[0], self.width
-        dtype, stride = value.type, self.lanes.stride(value)
+        dtype, stride, text = value.type, self.lanes.stride(value), self.get(value)
         if op.buffer.space != "local":
-            return _Index(dtype, self.get(value), stride)
+            return Index(dtype, text, stride)
         # The lanes' local arrays are interleaved, so that equal indexes are consecutive.
         if stride is not None:
-            return _Index(
-                dtype,
-                self.let(f"mul i{dtype.bits} {self.get(value)}, {width}"),
-                stride * width + 1,
-                width,
-            )
-        scaled = self.arithmetic(
-            "mul", dtype, dtype, [self.get(value), self.splat(dtype, str(width))], width
-        )
-        return _Index(
-            dtype,
-            self.arithmetic("add", dtype, dtype, [scaled, self.ramp(dtype, "0", 1)], width),
-            None,
-            width,
-        )
+            text = self.let(f"mul i{dtype.bits} {text}, {width}")
+            return Index(dtype, text, stride * width + 1, width)
+        text = self.arithmetic("mul", dtype, dtype, [text, self.splat(dtype, str(width))], width)
+        text = self.arithmetic("add", dtype, dtype, [text, self.ramp(dtype, "0", 1)], width)
+        return Index(dtype, text, None, width)
 
-    def _pointer(self, op: Op, index: _Index, offset: int = 0) -> str:
+    def indexes(self, index: Index) -> str:
+        if index.stride is None:
+            return index.text
+        return self.ramp(index.type, index.text, index.stride)
+
+    def pointer(self, op: Op, index: str, offset: int = 0) -> str:
         dtype = op.moved[0].type
-        first = self.address(self.base(op), dtype, type_text(index.type), index.text)
+        first = self.address(self.base(op), dtype, type_text(op.args[0].type), index)
         return self.address(first, dtype, "i64", str(offset)) if offset else first
 
-    def _pointers(self, op: Op, index: _Index, item: int) -> tuple[str, str]:
-        dtype, kind = in_memory(op.moved[0].type), f"<{self.width} x ptr>"
-        indexes = (
-            index.text if index.stride is None else self.ramp(index.type, index.text, index.stride)
-        )
-        base = self.address(self.base(op), dtype, "i64", str(item * index.step))
-        pointers = self.let(
-            f"getelementptr {type_text(dtype)}, {base}, {type_text(index.type, self.width)} {indexes}"
-        )
-        return f"{kind} align {dtype.itemsize}", pointers
+    def _or_scratch(self, wanted: str, pointer: str) -> str:
+        """Lanes that are off read and write memory that nothing else uses."""
+        self._scratch = self._scratch or self.variable(f"[{self.width} x i64]", 64)
+        return "ptr " + self.let(f"select i1 {wanted}, {pointer}, ptr {self._scratch}")
 
-    def _span(self, op: Op, index: _Index) -> tuple[int, list[list[int]]] | None:
-        """If the lanes' items lie close together: the first's offset, and where each item is."""
-        count, stride = len(op.moved), index.stride
-        if (
-            not stride
-            or not count <= abs(stride) <= _WIDEST_GAP * count
-            or (index.step > 1 and count > 1)
-        ):
-            return None
-        first = min(0, stride * (self.width - 1))
-        return first, [
-            [lane * stride + n - first for lane in range(self.width)] for n in range(count)
-        ]
+    def _read(self, op: Op, kind: str, pointer: str) -> str:
+        align = op.moved[0].type.itemsize
+        return self._settled(op, kind, self.let(f"load {kind}, {pointer}, align {align}"))
 
-    def _span_mask(self, mask: Mask, places: list[list[int]], size: int) -> Mask:
-        lane_at = {place: lane for item in places for lane, place in enumerate(item)}
-        if mask is None and len(lane_at) == size:
-            return None
-        picks = [lane_at.get(place, self.width) for place in range(size)]
-        return self.shuffle(BOOL, self.width, mask or self.vector(TRUE), "zeroinitializer", picks)
+    def _settled(self, op: Op, kind: str, value: str) -> str:
+        """Memory never written must not give one number to a check and another to an access."""
+        surely_written = op.buffer.space in ("global", "constant") and op.args[1] is TRUE
+        return value if surely_written else self.let(f"freeze {kind} {value}")
+
+    def _write(self, op: Op, kind: str, value: str, pointer: str) -> None:
+        self.do(f"store {kind} {value}, {pointer}, align {op.moved[0].type.itemsize}")
 
     def _load(self, op: Op) -> None:
-        index, dtype = self._index(op), op.result.type
+        index, dtype = self.index(op), op.result.type
         if index.stride == 0:
-            return self._load_uniform(op, index)
-        held, mask, width = in_memory(dtype), self.mask_with(op.args[1]), self.width
-        if span := self._span(op, index):
-            first, places = span
-            size = abs(index.stride or 0) * width
-            kind, pointer = type_text(held, size), self._pointer(op, index, first)
-            if spread := self._span_mask(mask, places, size):
-                args = [
-                    (f"ptr align {held.itemsize}", pointer[4:]),
-                    (type_text(BOOL, size), spread),
-                    (kind, "zeroinitializer"),
-                ]
-                block = self.call(kind, f"llvm.masked.load.{suffix(held, size)}.p0", *args)
-            else:
-                block = self.let(f"load {kind}, {pointer}, align {held.itemsize}")
-            items = [self.shuffle(held, size, block, "poison", picks) for picks in places]
+            items = self._load_uniform(op, index)
+        elif span := self._span(op, index):
+            items = self._load_span(op, index, span)
+        elif self._is_run(op):
+            items = self._load_runs(op)
         else:
-            kind, name = (
-                type_text(held, width),
-                f"llvm.masked.gather.{suffix(held, width)}.v{width}p0",
-            )
-            rest = (self.mask_kind, mask or self.vector(TRUE)), (kind, "zeroinitializer")
-            items = [
-                self.call(kind, name, self._pointers(op, index, n), *rest)
-                for n in range(len(op.results))
-            ]
+            items = [self._gather(op, index, n) for n in range(len(op.results))]
         for result, item in zip(op.results, items, strict=True):
-            self.values[result] = self.from_memory(dtype, item, width)
-        return None
-
-    def _load_uniform(self, op: Op, index: _Index) -> None:
-        mask, held = op.args[1], in_memory(op.result.type)
-        wanted = self.get(mask) if self.lanes.uniform(mask) else self.any(self.mask_with(mask))
-        self.globals["@nothing = private constant i64 0"] = None
-        for n, result in enumerate(op.results):
-            pointer = self.let(f"select i1 {wanted}, {self._pointer(op, index, n)}, ptr @nothing")
-            item = self.let(f"load {type_text(held)}, ptr {pointer}, align {held.itemsize}")
-            self.values[result] = self.from_memory(result.type, item)
+            self.values[result] = self.from_memory(dtype, item, self.width * (index.stride != 0))
 
     def _store(self, op: Op) -> None:
-        index, dtype = self._index(op), op.moved[0].type
-        held, mask, width = in_memory(dtype), self.mask_with(op.args[1]), self.width
+        index, dtype = self.index(op), op.moved[0].type
         if index.stride == 0:
-            with self.when(self.any(mask)):
-                lane = self._lowest(self.bits(mask))
-                for n, value in enumerate(op.moved):
-                    item = self.to_memory(
-                        dtype, self._in_lane(value.type, self.vector(value), lane)
-                    )
-                    self.do(
-                        f"store {type_text(held)} {item}, {self._pointer(op, index, n)}, align {held.itemsize}"
-                    )
+            self._store_uniform(op, index)
             return
-        items = [self.to_memory(dtype, self.vector(value), width) for value in op.moved]
-        if not (span := self._span(op, index)):
-            kind, name = (
-                type_text(held, width),
-                f"llvm.masked.scatter.{suffix(held, width)}.v{width}p0",
-            )
+        items = [self.to_memory(dtype, self.vector(value), self.width) for value in op.moved]
+        if span := self._span(op, index):
+            self._store_span(op, index, span, items)
+        elif self._is_run(op):
+            self._store_runs(op, items)
+        else:
             for n, item in enumerate(items):
-                self.call(
-                    "void",
-                    name,
-                    (kind, item),
-                    self._pointers(op, index, n),
-                    (self.mask_kind, mask or self.vector(TRUE)),
-                )
-            return
-        (first, places), size = span, abs(index.stride or 0) * width
-        kind, pointer, block = (
-            type_text(held, size),
-            self._pointer(op, index, first),
-            "zeroinitializer",
-        )
-        for item, at in zip(items, places, strict=True):
+                self._scatter(op, index, n, item)
+
+    def _load_uniform(self, op: Op, index: Index) -> list[str]:
+        mask, kind = op.args[1], type_text(in_memory(op.result.type))
+        pointers = [self.pointer(op, index.text, n) for n in range(len(op.results))]
+        if mask is not TRUE:
+            wanted = self.get(mask) if self.lanes.uniform(mask) else self.any(self.mask_with(mask))
+            pointers = [self._or_scratch(wanted, pointer) for pointer in pointers]
+        return [self._read(op, kind, pointer) for pointer in pointers]
+
+    def _store_uniform(self, op: Op, index: Index) -> None:
+        dtype, mask = op.moved[0].type, self.mask_with(op.args[1])
+        with self.when("true" if op.args[1] is TRUE else self.any(mask)):
+            lane = self.lowest_lane(self.bits(mask))
+            for n, value in enumerate(op.moved):
+                item = self.to_memory(dtype, self.in_lane(value, lane))
+                self._write(op, type_text(in_memory(dtype)), item, self.pointer(op, index.text, n))
+
+    def _span(self, op: Op, index: Index) -> _Span | None:
+        count, stride = len(op.moved), index.stride or 0
+        if not count <= abs(stride) <= _WIDEST_GAP * count or (index.step > 1 and count > 1):
+            return None
+        if self._is_run(op) and abs(stride) > _WIDEST_GAP:
+            return None
+        first = min(0, stride * (self.width - 1))
+        places = [[lane * stride + n - first for lane in range(self.width)] for n in range(count)]
+        return _Span(first, abs(stride) * self.width, places)
+
+    def _span_mask(self, op: Op, span: _Span) -> Mask:
+        mask = self.mask_with(op.args[1])
+        lane_at = {place: lane for item in span.places for lane, place in enumerate(item)}
+        if mask is None and len(lane_at) == span.size:
+            return None
+        picks = [lane_at.get(place, self.width) for place in range(span.size)]
+        return self.shuffle(BOOL, self.width, mask or self.vector(TRUE), "zeroinitializer", picks)
+
+    def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
+        held, size = in_memory(op.result.type), span.size
+        kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        if mask := self._span_mask(op, span):
+            block = self.call(
+                kind,
+                f"llvm.masked.load.{suffix(held, size)}.p0",
+                (f"ptr align {held.itemsize}", pointer.removeprefix("ptr ")),
+                (type_text(BOOL, size), mask),
+                (kind, "zeroinitializer"),
+            )
+            block = self._settled(op, kind, block)
+        else:
+            block = self._read(op, kind, pointer)
+        return [self.shuffle(held, size, block, "poison", picks) for picks in span.places]
+
+    def _store_span(self, op: Op, index: Index, span: _Span, items: list[str]) -> None:
+        held, size, width = in_memory(op.moved[0].type), span.size, self.width
+        kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        block = "zeroinitializer"
+        for item, at in zip(items, span.places, strict=True):
             padded = self.shuffle(held, width, item, "poison", [n % width for n in range(size)])
             picks = [size + at.index(place) if place in at else place for place in range(size)]
             block = self.shuffle(held, size, block, padded, picks)
-        if spread := self._span_mask(mask, places, size):
-            args = [
+        if mask := self._span_mask(op, span):
+            self.call(
+                "void",
+                f"llvm.masked.store.{suffix(held, size)}.p0",
                 (kind, block),
-                (f"ptr align {held.itemsize}", pointer[4:]),
-                (type_text(BOOL, size), spread),
-            ]
-            self.call("void", f"llvm.masked.store.{suffix(held, size)}.p0", *args)
+                (f"ptr align {held.itemsize}", pointer.removeprefix("ptr ")),
+                (type_text(BOOL, size), mask),
+            )
         else:
-            self.do(f"store {kind} {block}, {pointer}, align {held.itemsize}")
+            self._write(op, kind, block, pointer)
 
-    def _lowest(self, bits: str) -> str:
-        dtype = unsigned(self.width)
-        return self.arithmetic("trailing_zeros", dtype, dtype, [bits])
+    def _is_run(self, op: Op) -> bool:
+        count = len(op.moved)
+        return count >= _SHORTEST_RUN and self.width % count == 0 and op.buffer.space != "local"
 
-    def _in_lane(self, dtype: DType, vector: str, lane: str) -> str:
-        return self.let(
-            f"extractelement {type_text(dtype, self.width)} {vector}, i{self.width} {lane}"
-        )
+    def _of_lane(self, value: Value, lane: int, depth: int = 0) -> str:
+        """One lane's integer, in scalar code where possible: LLVM can lift that out of loops."""
+        dtype, op = value.type, value.op
+        if (stride := self.lanes.stride(value)) is not None:
+            return self.let(f"add i{dtype.bits} {self.get(value)}, {wrap(lane * stride, dtype)}")
+        if (
+            op
+            and op.name in ("add", "sub", "mul", "cast")
+            and depth < _SCALAR_DEPTH
+            and all(arg.type.is_integer and (not arg.id or arg in self.values) for arg in op.args)
+        ):
+            args = [self._of_lane(arg, lane, depth + 1) for arg in op.args]
+            return self.arithmetic(op.name, op.args[-1].type, dtype, args)
+        return self.in_lane(value, str(lane))
 
-    def _atomic(self, op: Op) -> None:
-        """One lane after another."""
-        dtype, word, kind = op.result.type, f"i{self.width}", self.kind(op.result)
-        index = self._index(op)
-        indexes = (
-            index.text if index.stride is None else self.ramp(index.type, index.text, index.stride)
-        )
-        operands = [self.vector(arg) for arg in op.args[2:]]
-        ((_, results),), waiting = (old := self.variables(op.results)), self.variable(word)
-        self.do(f"store {kind} zeroinitializer, ptr {results}")
-        self.do(f"store {word} {self.bits(self.mask_with(op.args[1]))}, ptr {waiting}")
-        with self.forever() as end:
-            bits = self.let(f"load {word}, ptr {waiting}")
-            self.leave_unless(self.let(f"icmp ne {word} {bits}, 0"), end)
-            lane = self._lowest(bits)
-            pointer = self._pointer(
-                op, index._replace(text=self._in_lane(index.type, indexes, lane))
-            )
-            found = self.atomic_instruction(
-                op, pointer, [self._in_lane(dtype, x, lane) for x in operands], ""
-            )
-            so_far = self.let(f"load {kind}, ptr {results}")
-            updated = self.let(
-                f"insertelement {kind} {so_far}, {type_text(dtype)} {found}, {word} {lane}"
-            )
-            self.do(f"store {kind} {updated}, ptr {results}")
-            rest = self.let(f"and {word} {bits}, {self.let(f'add {word} {bits}, -1')}")
-            self.do(f"store {word} {rest}, ptr {waiting}")
-        self.fetch(old)
+    def _run_pointers(self, op: Op) -> list[str]:
+        pointers = [self.pointer(op, self._of_lane(op.args[0], n)) for n in range(self.width)]
+        if (mask := self.mask_with(op.args[1])) is None:
+            return pointers
+        wanted = [self.extract(BOOL, mask, str(n)) for n in range(self.width)]
+        return list(map(self._or_scratch, wanted, pointers))
+
+    def _transposed(self, dtype: DType, rows: list[str]) -> list[str]:
+        """Transposes each of the squares that these vectors hold side by side."""
+        rows, width, block = list(rows), self.width, len(rows)
+        while block := block // 2:
+            low = [n + width - block if n & block else n for n in range(width)]
+            high = [pick + block for pick in low]
+            for n in range(len(rows)):
+                if not n & block:
+                    pair = rows[n], rows[n + block]
+                    rows[n] = self.shuffle(dtype, width, *pair, low)
+                    rows[n + block] = self.shuffle(dtype, width, *pair, high)
+        return rows
+
+    def _load_runs(self, op: Op) -> list[str]:
+        held, count = in_memory(op.result.type), len(op.results)
+        kind = type_text(held, count)
+        runs = [self._read(op, kind, pointer) for pointer in self._run_pointers(op)]
+        rows = []
+        for n in range(count):
+            parts, size = runs[n::count], count
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.shuffle(held, size, a, b, range(2 * size)) for a, b in pairs]
+                size *= 2
+            rows += parts
+        return self._transposed(held, rows)
+
+    def _store_runs(self, op: Op, items: list[str]) -> None:
+        held, count = in_memory(op.moved[0].type), len(items)
+        rows = self._transposed(held, items)
+        for lane, pointer in enumerate(self._run_pointers(op)):
+            first = lane - lane % count
+            picks = range(first, first + count)
+            run = self.shuffle(held, self.width, rows[lane % count], "poison", picks)
+            self._write(op, type_text(held, count), run, pointer)
+
+    def _scattered(self, op: Op, index: Index, item: int) -> list[tuple[str, str]]:
+        """The pointers and the mask of a gather or scatter."""
+        held, width = in_memory(op.moved[0].type), self.width
+        base = self.address(self.base(op), held, "i64", str(item * index.step))
+        offsets = f"{type_text(index.type, width)} {self.indexes(index)}"
+        pointers = self.let(f"getelementptr {type_text(held)}, {base}, {offsets}")
+        mask = self.mask_with(op.args[1]) or self.vector(TRUE)
+        return [(f"<{width} x ptr> align {held.itemsize}", pointers), (self.mask_kind, mask)]
+
+    def _gather(self, op: Op, index: Index, item: int) -> str:
+        held, width = in_memory(op.result.type), self.width
+        kind, name = type_text(held, width), f"llvm.masked.gather.{suffix(held, width)}.v{width}p0"
+        found = self.call(kind, name, *self._scattered(op, index, item), (kind, "zeroinitializer"))
+        return self._settled(op, kind, found)
+
+    def _scatter(self, op: Op, index: Index, item: int, value: str) -> None:
+        held, width = in_memory(op.moved[0].type), self.width
+        name = f"llvm.masked.scatter.{suffix(held, width)}.v{width}p0"
+        self.call("void", name, (type_text(held, width), value), *self._scattered(op, index, item))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Any
 
@@ -24,20 +25,34 @@ def gpu_machine(arch: str) -> Any:
 @functools.cache
 def host_features() -> frozenset[str]:
     try:
-        return frozenset(name for name, on in llvm.get_host_cpu_features().items() if on)
+        found = {name for name, on in llvm.get_host_cpu_features().items() if on}
     except RuntimeError:  # LLVM cannot tell on every system
-        return frozenset()
+        found = set()
+    is_arm = llvm.get_process_triple().startswith(("aarch64", "arm64"))
+    return frozenset(found | {"neon"} if is_arm else found)
 
 
-def new_host_machine() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    features = llvm.get_host_cpu_features().flatten() if host_features() else ""
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(llvm.get_host_cpu_name(), features, opt=3, jit=True)
+@functools.cache
+def cpu_machine(features: frozenset[str]) -> Any:
+    """For this CPU if these are its features, else for the plainest one that has them."""
+    flags = [f"+{name}" for name in sorted(features)]
+    if features == host_features():
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        triple, cpu = llvm.get_process_triple(), llvm.get_host_cpu_name()
+        with contextlib.suppress(RuntimeError):  # a virtual machine may lack what its model has
+            flags = [llvm.get_host_cpu_features().flatten()]
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        triple, cpu = f"{'aarch64' if 'neon' in features else 'x86_64'}-unknown-linux-gnu", ""
+    model = {"jit": True} if "windows" in triple else {"reloc": "pic", "codemodel": "small"}
+    target = llvm.Target.from_triple(triple)
+    return target.create_target_machine(cpu, ",".join(flags), opt=2, **model)
 
 
-host_machine = functools.cache(new_host_machine)
+def host_machine() -> Any:
+    return cpu_machine(host_features())
 
 
 def optimized(text: str, machine: Any) -> Any:

@@ -2,27 +2,53 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from cubepy.codegen.llvm import toolchain
+from cubepy.errors import DeviceError
+
+_numbers = itertools.count()
+
+
+@functools.cache
+def _linker() -> Any:
+    toolchain.host_machine()  # LLVM must know its own target first
+    return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
 
 class Library:
     """The code stays mapped for as long as this object lives."""
 
-    def __init__(self, object_file: bytes) -> None:
-        self._engine: Any = llvm.create_mcjit_compiler(
-            llvm.parse_assembly(""), toolchain.new_host_machine()
-        )
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(object_file))
-        self._engine.finalize_object()
+    def __init__(
+        self,
+        object_file: bytes,
+        exports: Sequence[str] = ("run",),
+        imports: Mapping[str, int] | None = None,
+    ) -> None:
+        builder = llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
+        for name in exports:
+            builder.export_symbol(name)
+        for name, address in (imports or {}).items():
+            builder.import_symbol(name, address)
+        try:
+            self._code: Any = builder.link(_linker(), f"cubepy{next(_numbers)}")
+        except RuntimeError as error:
+            raise DeviceError(f"cannot load native code: {error}") from None
 
     @classmethod
-    def from_text(cls, text: str) -> Library:
-        machine = toolchain.new_host_machine()
-        return cls(machine.emit_object(toolchain.optimized(text, machine)))
+    def from_text(cls, text: str, imports: Mapping[str, int] | None = None) -> Library:
+        """From LLVM IR, with all its public functions."""
+        machine = toolchain.host_machine()
+        module = toolchain.optimized(text, machine)
+        defined = [f for f in module.functions if not f.is_declaration]
+        exports = [f.name for f in defined if f.linkage == llvm.Linkage.external]
+        return cls(machine.emit_object(module), exports, imports)
 
     def address(self, name: str) -> int:
-        return int(self._engine.get_function_address(name))
+        return int(self._code[name])

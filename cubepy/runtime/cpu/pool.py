@@ -1,58 +1,109 @@
-"""Runs a kernel's cubes on all cores. Workers claim chunks of cubes in native code."""
+"""Runs a kernel's cubes on all cores, with native threads that never touch the interpreter.
+
+`pool.ll` is their code. CPython's own C functions for threads and locks make it portable.
+"""
 
 from __future__ import annotations
 
 import ctypes
+import functools
+import math
 import os
-from concurrent.futures import ThreadPoolExecutor
+import platform
+import threading
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any
 
+from cubepy.errors import DeviceError
 from cubepy.runtime.cpu.jit import Library
 
-_CLAIM = """
-define void @claim(ptr %kernel, ptr %arguments, ptr %next, i64 %total, i64 %chunk) {
-  br label %again
-again:
-  %first = atomicrmw add ptr %next, i64 %chunk monotonic
-  %more = icmp slt i64 %first, %total
-  br i1 %more, label %run, label %done
-run:
-  %past = add i64 %first, %chunk
-  %last = call i64 @llvm.smin.i64(i64 %past, i64 %total)
-  call void %kernel(ptr %arguments, i64 %first, i64 %last)
-  br label %again
-done:
-  ret void
+# `LaunchPlan.cost` times cubes, below which one thread is done before the others could help.
+WORTH_THREADS = 1 << 20
+MOST_THREADS = 1024
+
+_LINE = 128  # bytes of each of pool.ll's records
+_HEADER_LINES = 3
+_PAUSES = {
+    "x86_64": "call void @llvm.x86.sse2.pause()",
+    "amd64": "call void @llvm.x86.sse2.pause()",
+    "aarch64": "call void @llvm.aarch64.isb(i32 15)",
+    "arm64": "call void @llvm.aarch64.isb(i32 15)",
 }
-"""
-_CHUNKS_PER_THREAD = 16
+_POINTER, _NUMBER = ctypes.c_void_p, ctypes.c_int64
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The threads that a launch uses: CUBEPY_THREADS, or the cores that this process may have."""
+    if text := os.environ.get("CUBEPY_THREADS"):
+        if not (text.isdecimal() and len(text) < 10 and 1 <= int(text) <= MOST_THREADS):
+            raise DeviceError(f"CUBEPY_THREADS must be from 1 to {MOST_THREADS}, not {text!r}")
+        return int(text)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _container_limit(), MOST_THREADS)
+
+
+def _container_limit() -> int:
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return max(math.ceil(quota / period), 1)
+    except (OSError, ValueError):  # the quota is "max" where there is none
+        return MOST_THREADS
+
+
+def _immortal(thing: Any) -> Any:
+    """Workers outlive the interpreter, and so must their code and their memory."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+@functools.cache
+def _library() -> Library:
+    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    text = text.replace("; PAUSE", _PAUSES.get(platform.machine().lower(), ""))
+    imports = {
+        name: ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value or 0
+        for name in (
+            "PyThread_allocate_lock",
+            "PyThread_acquire_lock",
+            "PyThread_acquire_lock_timed",
+            "PyThread_release_lock",
+            "PyThread_start_new_thread",
+        )
+    }
+    library = Library.from_text(text, imports)
+    _immortal(library)
+    return library
 
 
 class Pool:
-    def __init__(self) -> None:
-        self.threads = core_count()
-        self._library = Library.from_text(_CLAIM)
-        pointer, number = ctypes.c_void_p, ctypes.c_int64
-        signature = ctypes.CFUNCTYPE(None, pointer, ctypes.c_char_p, pointer, number, number)
-        self._claim = signature(self._library.address("claim"))
-        self._start()
-        os.register_at_fork(after_in_child=self._start) if hasattr(os, "register_at_fork") else None
+    """`run` may be called from any thread, and in a forked child. Workers start at the first."""
 
-    def _start(self) -> None:
-        self._workers = ThreadPoolExecutor(max(self.threads - 1, 1), "cubepy")
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or core_count()
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._starting = threading.Lock()
+        self._launch: Callable[[int, bytes, int], None] | None = None
+
+    def _start(self) -> Callable[[int, bytes, int], None]:
+        with self._starting:
+            if self._launch is None:
+                library, size = _library(), (_HEADER_LINES + self.threads + 1) * _LINE
+                address = ctypes.addressof(_immortal(ctypes.create_string_buffer(size)))
+                state = address + -address % _LINE
+                # CPython reads its settings to start a thread, so that call keeps the GIL.
+                start = ctypes.PYFUNCTYPE(ctypes.c_bool, _POINTER, _NUMBER)
+                if not start(library.address("start"))(state, self.threads):
+                    raise MemoryError("cannot make the locks of the CPU's threads")
+                launch = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p, _NUMBER)
+                self._launch = functools.partial(launch(library.address("launch")), state)
+            return self._launch
 
     def run(self, kernel: int, arguments: bytes, cubes: int) -> None:
-        chunk = max(cubes // (self.threads * _CHUNKS_PER_THREAD), 1)
-        job = (kernel, arguments, ctypes.pointer(ctypes.c_int64(0)), cubes, chunk)
-        helpers = [
-            self._workers.submit(self._claim, *job) for _ in range(min(self.threads, cubes) - 1)
-        ]
-        try:
-            self._claim(*job)
-        finally:
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
+        """Calls `kernel(arguments, first, last)` on ranges that cover the cubes, with no GIL."""
+        (self._launch or self._start())(kernel, arguments, cubes)
