@@ -17,7 +17,14 @@ from cubepy.codegen.targets import (
 )
 from cubepy.compiler import Options, Request, compile_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
-from cubepy.ir.facts import Argument, ComptimeArgument, Grid, TensorArgument, TensorFacts
+from cubepy.ir.facts import (
+    Argument,
+    ComptimeArgument,
+    Grid,
+    StructArgument,
+    TensorArgument,
+    TensorFacts,
+)
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
 from cubepy.lang import annotations
@@ -45,12 +52,6 @@ class CompiledKernel:
     """How to launch it, ready for `json.dump`."""
 
 
-class MissingValues(CompileError):
-    """An export that lacks comptime values."""
-
-    names: Sequence[str] = ()
-
-
 def export_target(name: str, arch: str | None) -> Target:
     if name == "ptx":
         return ptx_target(arch or DEFAULT_ARCH, ["export"])
@@ -70,9 +71,44 @@ def type_variables(leaves: Sequence[Parameter]) -> dict[str, TypeVar]:
     return {spelling.__name__: spelling for spelling in spellings if isinstance(spelling, TypeVar)}
 
 
+def _leaves(kernel: CubeFunction) -> list[Parameter]:
+    return [leaf for parameter in parameters_of(kernel) for leaf in parameter.leaves()]
+
+
+def _defaults(kernel: CubeFunction) -> dict[str, Any]:
+    parameters = inspect.signature(kernel._function).parameters
+    return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
+
+
+def missing_values(kernel: CubeFunction, values: Mapping[str, Any]) -> list[str]:
+    """The comptime values and ranks that have neither a value nor a default."""
+    suffixes = {"comptime": "", "tensor": ".ndim"}
+    needed = [
+        leaf.name + suffixes[leaf.declared.role]
+        for leaf in _leaves(kernel)
+        if leaf.declared.role in suffixes
+    ]
+    return [name for name in needed if name not in values and name not in _defaults(kernel)]
+
+
+def values_of(request: Request) -> dict[str, Any]:
+    """The values that export the specialisation that a launch asked for."""
+    values = {variable.__name__: item for variable, item in request.bound.items()}
+    pending = list(request.arguments)
+    for argument in pending:
+        if isinstance(argument, StructArgument):
+            pending += argument.fields
+        elif isinstance(argument, ComptimeArgument):
+            values[argument.name] = argument.value
+        elif isinstance(argument, TensorArgument):
+            values[f"{argument.name}.ndim"] = argument.facts.ndim
+            values[f"{argument.name}.dtype"] = argument.facts.item
+    return {name: values[name] for name in value_names(request.kernel) if name in values}
+
+
 def value_names(kernel: CubeFunction) -> list[str]:
     """The names that `values` may have."""
-    leaves = [leaf for parameter in parameters_of(kernel) for leaf in parameter.leaves()]
+    leaves = _leaves(kernel)
     names = [leaf.name for leaf in leaves if leaf.is_comptime] + list(type_variables(leaves))
     names += [f"{leaf.name}.ndim" for leaf in leaves if leaf.declared.role == "tensor"]
     return names + [
@@ -97,24 +133,13 @@ def export_request(
         raise ArgumentValueError(
             f"{name} has no comptime value `{unknown[0]}`; it has: {', '.join(known) or 'none'}"
         )
-    signature = inspect.signature(kernel._function).parameters
-    values = {
-        k: p.default for k, p in signature.items() if k in known and p.default is not p.empty
-    } | values
-    leaves = [leaf for parameter in parameters for leaf in parameter.leaves()]
-    needed = [
-        leaf.name if leaf.is_comptime else f"{leaf.name}.ndim"
-        for leaf in leaves
-        if leaf.declared.role in ("comptime", "tensor")
-    ]
-    if missing := [key for key in needed if key not in values]:
-        error = MissingValues(
+    if missing := missing_values(kernel, values):
+        raise CompileError(
             f"{name} needs a value for {', '.join(f'`{key}`' for key in missing)}",
             kernel._location,
             f"pass values={{{', '.join(f'{key!r}: ...' for key in missing)}}}",
         )
-        error.names = missing
-        raise error
+    values, leaves = _defaults(kernel) | values, _leaves(kernel)
     bound: dict[Any, Any] = {}
     for key, variable in type_variables(leaves).items():
         _choose_type(variable, key, values, bound)

@@ -209,7 +209,6 @@ class _Builder(Rewriter):
         places = [at] if word is u32 else [b.op("add", b.op("mul", at, 2), half) for half in (0, 1)]
 
         def update() -> list[Value]:
-            b.emit("fence")
             halves = [b.cast(self._read(buffer, place, u32), word) for place in places]
             old = self._item(
                 b.op("or", halves[0], b.op("shl", halves[1], 32)) if word is u64 else halves[0],
@@ -220,10 +219,12 @@ class _Builder(Rewriter):
                 "xor",
                 *(self._placed(x, word, shift) for x in (old, self._updated(op, old, operands))),
             )
+            # wgpu makes a barrier of any fence, so the unlocking waits on the writes' results.
+            free = b.op("opaque", const(u32, 0))
             for n, place in enumerate(places):
-                b.atomic("xor", buffer, place, b.cast(b.op("shr", change, 32 * n), u32))
-            b.emit("fence")
-            b.atomic("swap", locks, lock, const(u32, 0))
+                bits = b.cast(b.op("shr", change, 32 * n), u32)
+                free = b.op("and", free, b.atomic("xor", buffer, place, bits))
+            b.atomic("swap", locks, lock, free)
             return [TRUE, old]
 
         def attempt(_: Value, carried: list[Value]) -> list[Value]:

@@ -90,9 +90,6 @@ class _Emitter(Planes):
         reach = DEVICE if scope == "storage" else waiting
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, _ORDERS_MEMORY)))
 
-    def _fence(self, op: Op) -> None:
-        self.do("MemoryBarrier", self.number(u32, DEVICE), self.number(u32, _ORDERS_MEMORY))
-
     def _variables(self, values: Sequence[Value]) -> list[Id]:
         return [self.variable(self.module.scalar(held_as(value.type))) for value in values]
 

@@ -78,7 +78,6 @@ OPCODES = {
     "BitReverse": 204,
     "BitCount": 205,
     "ControlBarrier": 224,
-    "MemoryBarrier": 225,
     "AtomicLoad": 227,
     "AtomicExchange": 229,
     "AtomicCompareExchange": 230,

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools
+
+.PHONY: demo test lint bench system-packages
+
+demo: $(VENV)/.base
+	$(BIN)/python probes/elementwise.py
+	$(BIN)/python probes/matvec.py
+	$(BIN)/python -m benchmarks.probes
+
+test: lint system-packages
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The tests run wgpu on Mesa's lavapipe, and check all SPIR-V with spirv-val.
+system-packages:
+ifeq ($(shell command -v apt-get),)
+	@command -v spirv-val >/dev/null || { echo "Install SPIRV-Tools and a Vulkan driver first."; exit 1; }
+else
+	@test "$$(dpkg-query -W -f='$${db:Status-Status}\n' $(DEBIAN_PACKAGES) 2>/dev/null | grep -cx installed)" = $(words $(DEBIAN_PACKAGES)) \
+		|| { $(SUDO) apt-get update -qq && $(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends $(DEBIAN_PACKAGES); }
+endif

@@ -1,0 +1,3 @@
+from cubepy.cli import main
+
+main(prog_name="cubepy")

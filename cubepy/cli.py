@@ -1,0 +1,163 @@
+"""The `cubepy` command."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+import cubepy
+from cubepy import dumping, scripts
+from cubepy.errors import CubeError
+from cubepy.runtime.devices import Finding, survey
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        """A user's mistake ends with a message and no traceback."""
+        try:
+            return super().invoke(ctx)
+        except CubeError as error:
+            click.echo(f"{type(error).__name__}: {error}", err=True)
+        except OSError as error:
+            if isinstance(error, BrokenPipeError):
+                raise
+            click.echo(f"Error: {error}", err=True)
+        ctx.exit(1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(cubepy.__version__, prog_name="cubepy")
+def main() -> None:
+    """Compile, inspect and run cubepy kernels."""
+
+
+def _definitions(
+    ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]
+) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    for name, equals, value in pairs:
+        if not (name.strip() and value.strip()):
+            raise click.BadParameter(f"write NAME=VALUE, not {name + equals + value!r}")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def _dim(ctx: click.Context, option: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+    try:
+        return None if text is None else tuple(map(int, text.replace("x", ",").split(",")))
+    except ValueError:
+        raise click.BadParameter("write one to three numbers, as in 64 or 16,16") from None
+
+
+def _dump_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in (
+        click.option(
+            "-o", "--output", type=click.Path(), help="A file, or a folder for each kernel's."
+        ),
+        click.option(
+            "--rewrite", is_flag=True, help="Dump what cubepy would run on large, aligned tensors."
+        ),
+        click.option(
+            "--checked/--unchecked",
+            default=None,
+            help="By default, unchecked where the kernel allows.",
+        ),
+        click.option(
+            "--cube-dim", callback=_dim, metavar="X[,Y[,Z]]", help="Units in a cube.  [default: 64]"
+        ),
+        click.option(
+            "-D",
+            "definitions",
+            multiple=True,
+            callback=_definitions,
+            metavar="NAME=VALUE",
+            help="A comptime value, type or rank: n=256, F=f16, t.ndim=2.",
+        ),
+        click.argument("kernel", required=False),
+        click.argument("file", type=_FILE),
+    ):
+        command = option(command)
+    return command
+
+
+def _dump(form: str, output: str | None, **selection: Any) -> None:
+    dumps = dumping.dump(form, dumping.Selection(**selection))
+    if output is None:
+        click.echo(dumping.as_text(form, dumps), nl=False)
+    else:
+        for path in dumping.write(form, dumps, output):
+            click.echo(f"wrote {path}", err=True)
+
+
+@main.command("dump-spirv")
+@_dump_options
+def dump_spirv(**options: Any) -> None:
+    """Print the SPIR-V of a file's kernels, or write it with manifests."""
+    _dump("spirv", **options)
+
+
+@main.command("dump-ptx")
+@_dump_options
+@click.option("--arch", metavar="sm_NN", help="The GPU's architecture.  [default: sm_75]")
+def dump_ptx(**options: Any) -> None:
+    """Print the PTX of a file's kernels, or write it with manifests."""
+    _dump("ptx", **options)
+
+
+@main.command("dump-ir")
+@_dump_options
+def dump_ir(**options: Any) -> None:
+    """Print the IR of a file's kernels."""
+    _dump("ir", **options)
+
+
+def _described(finding: Finding) -> dict[str, Any]:
+    if finding.client is None:
+        return {"name": finding.name, "available": False, "problem": finding.problem}
+    properties = dataclasses.asdict(finding.client.properties)
+    plain = {k: sorted(v) if isinstance(v, frozenset) else v for k, v in properties.items()}
+    return {
+        "name": finding.name,
+        "available": True,
+        "default": _is_default(finding),
+        "properties": plain,
+    }
+
+
+def _is_default(finding: Finding) -> bool:
+    try:
+        return finding.client is cubepy.client()
+    except CubeError:
+        return False
+
+
+@main.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every property.")
+def devices(as_json: bool) -> None:
+    """List the devices, and say why any kind is missing."""
+    findings = survey()
+    if as_json:
+        click.echo(json.dumps([_described(finding) for finding in findings], indent=2))
+        return
+    for finding in findings:
+        about = finding.client.properties.name if finding.client else f"missing: {finding.problem}"
+        click.echo(f"{finding.name:8} {about}{' (default)' * _is_default(finding)}")
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("file", type=_FILE)
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+@click.option("--device", metavar="NAME", help="The default client: cuda, wgpu, cpu or debug.")
+def run(file: Path, arguments: tuple[str, ...], device: str | None) -> None:
+    """Run a script, with a chosen default device. ARGUMENTS go to the script."""
+    if device is not None:
+        cubepy.client(device)
+        os.environ["CUBEPY_DEVICE"] = device
+    scripts.run_script(file, arguments)

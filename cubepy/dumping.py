@@ -1,0 +1,255 @@
+"""Finds a file's kernels and their comptime values, compiles them, and writes the results."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy import compiler, scripts
+from cubepy.errors import ArgumentValueError, CompileError, CubeError
+from cubepy.frontend.guards import fingerprint
+from cubepy.ir.printer import print_function
+from cubepy.ir.types import TYPES
+from cubepy.kernel import Kernel
+from cubepy.launch import export
+from cubepy.launch.dispatch import Dispatcher
+
+_SUFFIXES = {"spirv": ".spv", "ptx": ".ptx", "ir": ".ir"}
+_COMMENTS = {"spirv": ";", "ptx": "//", "ir": "#"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What the command line asks for."""
+
+    file: Path
+    kernel: str | None
+    definitions: dict[str, str]
+    cube_dim: tuple[int, ...] | None
+    checked: bool | None
+    rewrite: bool
+    arch: str | None = None
+
+
+class Specialisation(NamedTuple):
+    kernel: Kernel
+    values: dict[str, Any]
+    dim: tuple[int, ...]
+
+
+class Dump(NamedTuple):
+    name: str  # NAME, then NAME-2...
+    compiled: export.CompiledKernel
+
+
+def dump(form: str, selection: Selection) -> list[Dump]:
+    target = export.export_target("spirv" if form == "spirv" else "ptx", selection.arch)
+    dumps, seen = [], Counter[str]()
+    for kernel, values, dim in specialisations(selection):
+        checked = not kernel._allows_unchecked if selection.checked is None else selection.checked
+        options = dataclasses.replace(kernel._options, print_ir=False)
+        request = export.export_request(
+            kernel, options, target, values, dim, checked, selection.rewrite
+        )
+        if form == "ir":
+            text = print_function(compiler.optimized(request))
+            compiled = export.CompiledKernel(text, text.encode(), {})
+        else:
+            compiled = export.export(request)
+        seen[name := kernel.__name__] += 1
+        dumps.append(Dump(name if seen[name] == 1 else f"{name}-{seen[name]}", compiled))
+    return dumps
+
+
+def specialisations(selection: Selection) -> list[Specialisation]:
+    with _output_on_stderr(), _launches() as launched:
+        module = _imported(selection.file)
+    kernels = [k for k in dict.fromkeys(v for v in vars(module).values() if isinstance(v, Kernel))]
+    own = [kernel for kernel in kernels if kernel.__module__ == module.__name__]
+    if selection.kernel:
+        named = vars(module).get(selection.kernel)
+        kernels = (
+            [named]
+            if isinstance(named, Kernel)
+            else [k for k in kernels if k.__name__ == selection.kernel]
+        )
+    else:
+        kernels = own or kernels
+    given = {name: _value(name, text, module) for name, text in selection.definitions.items()}
+    found, lacking = [], []
+    for kernel in kernels:
+        values = {name: given[name] for name in export.value_names(kernel) if name in given}
+        if export.missing_values(kernel, values):
+            lacking.append(kernel)
+        else:
+            found.append(Specialisation(kernel, values, selection.cube_dim or (64,)))
+    if kernels:
+        _refuse_unknown(given, kernels)
+    if lacking or not kernels:
+        if not any(_same(kernel, launch.kernel) for kernel in lacking for launch in launched):
+            with _output_on_stderr(), _launches() as launched:
+                _ran(selection.file)
+        found += _as_launched(selection, given, launched, kernels, lacking)
+    if not found:
+        names = ", ".join(kernel.__name__ for kernel in own)
+        what = f"no kernel named `{selection.kernel}`" if selection.kernel else "no kernel"
+        hint = (
+            f"its kernels are: {names}"
+            if names
+            else "a kernel is decorated with @cube(launch=True)"
+        )
+        raise CompileError(f"{selection.file} has {what}", hint=hint)
+    return found
+
+
+def _as_launched(
+    selection: Selection,
+    given: dict[str, Any],
+    launched: list[Specialisation],
+    kernels: list[Kernel],
+    lacking: list[Kernel],
+) -> list[Specialisation]:
+    found: dict[Any, Specialisation] = {}
+    for kernel, values, dim in launched:
+        wanted = (
+            any(_same(kernel, other) for other in lacking)
+            if kernels
+            else selection.kernel in (None, kernel.__name__)
+        )
+        if wanted and not kernel.__module__.startswith("cubepy."):
+            values |= {name: given[name] for name in values.keys() & given.keys()}
+            dim = selection.cube_dim or dim
+            found.setdefault(
+                (kernel, fingerprint(values), dim), Specialisation(kernel, values, dim)
+            )
+    for kernel in lacking:
+        if not any(_same(kernel, launch.kernel) for launch in found.values()):
+            missing = export.missing_values(kernel, given)
+            error = CompileError(
+                f"{kernel.__name__} needs {', '.join(f'`{name}`' for name in missing)}, and the file does not launch it",
+                kernel._location,
+                "add " + " ".join(f"-D {name}=VALUE" for name in missing),
+            )
+            if not found:
+                raise error
+            print(f"left out: {error}", file=sys.stderr)
+    if not kernels and found:
+        _refuse_unknown(given, [launch.kernel for launch in found.values()])
+    return list(found.values())
+
+
+def _refuse_unknown(given: dict[str, Any], kernels: Sequence[Kernel]) -> None:
+    known = list(dict.fromkeys(name for kernel in kernels for name in export.value_names(kernel)))
+    if unknown := [name for name in given if name not in known]:
+        raise ArgumentValueError(
+            f"-D {unknown[0]}: no kernel has such a value; they have: {', '.join(known) or 'none'}"
+        )
+
+
+def _same(a: Kernel, b: Kernel) -> bool:
+    """Running a file as a script defines its kernels again."""
+    return a.__qualname__ == b.__qualname__ and a._location.line == b._location.line
+
+
+def _value(name: str, text: str, module: ModuleType) -> Any:
+    """A Python expression, which may use the file's names and the types; else a bare word."""
+    try:
+        return eval(text, {"np": np, "true": True, "false": False} | TYPES | vars(module))
+    except Exception as error:
+        if isinstance(error, NameError) and text.isidentifier():
+            return text
+        raise ArgumentValueError(f"-D {name}={text}: {type(error).__name__}: {error}") from None
+
+
+def _imported(file: Path) -> ModuleType:
+    try:
+        return scripts.import_file(file)
+    except SystemExit:
+        raise CubeError(
+            f'{file} exits when it is imported: put that under `if __name__ == "__main__":`'
+        ) from None
+
+
+def _ran(file: Path) -> None:
+    try:
+        scripts.run_script(file)
+    except SystemExit as stop:
+        if stop.code:
+            print(f"{file} exited with {stop.code}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def _launches() -> Iterator[list[Specialisation]]:
+    launched: list[Specialisation] = []
+    plain = Dispatcher.request
+
+    def recording(self: Dispatcher, *args: Any) -> Any:
+        client, request = plain(self, *args)
+        assert isinstance(request.kernel, Kernel)
+        launched.append(Specialisation(request.kernel, export.values_of(request), request.grid.dim))
+        return client, request
+
+    Dispatcher.request = recording  # type: ignore[method-assign, assignment]
+    try:
+        yield launched
+    finally:
+        Dispatcher.request = plain  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def _output_on_stderr() -> Iterator[None]:
+    """At the level of file descriptors too, for child processes and C code."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+def as_text(form: str, dumps: Sequence[Dump]) -> str:
+    if len(dumps) == 1:
+        return dumps[0].compiled.text
+    return "\n".join(f"{_COMMENTS[form]} {name}\n{compiled.text}" for name, compiled in dumps)
+
+
+def write(form: str, dumps: Sequence[Dump], output: str) -> list[Path]:
+    """To a file, which takes the first specialisation of one kernel, or to a folder."""
+    path = Path(output)
+    if path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix:
+        targets = [(path / (name + _SUFFIXES[form]), compiled) for name, compiled in dumps]
+    elif len(names := dict.fromkeys(name.partition("-")[0] for name, _ in dumps)) > 1:
+        raise ArgumentValueError(
+            f"{output} can hold one kernel: name one of {', '.join(names)}, or give a folder"
+        )
+    elif path.suffix in (".json", ".py"):
+        raise ArgumentValueError(f"{output} is not a name for code: end it with {_SUFFIXES[form]}")
+    else:
+        targets = [(path, dumps[0].compiled)]
+        if len(dumps) > 1:
+            print(
+                f"{output} has the first of {len(dumps)} specialisations; a folder gets all",
+                file=sys.stderr,
+            )
+    written = []
+    for file, compiled in targets:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(compiled.binary)
+        written.append(file)
+        if compiled.manifest:
+            written.append(file.with_suffix(".json"))
+            written[-1].write_text(json.dumps(compiled.manifest, indent=2) + "\n", "ascii")
+    return written

@@ -1,0 +1,77 @@
+"""Imports or runs a user's file for the command line, and words its failures without a traceback."""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+
+from cubepy.errors import CompileError, CubeError
+
+_NOT_THE_USERS = ("<", *(os.path.dirname(file) + os.sep for file in (__file__, os.__file__)))
+
+
+class ScriptError(CubeError):
+    """A user's file raised something."""
+
+
+@contextmanager
+def _failures_of(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except CompileError:
+        raise
+    except SyntaxError as error:
+        lines = "".join(traceback.format_exception_only(error)).rstrip()
+        raise ScriptError(f"{file} is not valid Python\n{lines}") from None
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+        where = "".join(
+            f"\n  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in users[-3:]
+        )
+        raise ScriptError(f"{file} raised {type(error).__name__}: {error}{where}") from None
+
+
+def _module_name(file: Path) -> str:
+    """The file's name as a module. It puts the folder that the name starts from on the path."""
+    root, parts = file.resolve().parent, [file.stem] * (file.stem != "__init__")
+    sys.path.insert(0, str(root))  # its siblings, as for any script
+    while (root / "__init__.py").exists() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    sys.path.insert(1, str(root))
+    return ".".join(parts)
+
+
+def import_file(file: Path) -> ModuleType:
+    name = _module_name(file)
+    package = name.rpartition(".")[0]
+    if not package and (name in sys.modules or name == "__main__"):
+        name += "_kernels"
+    with _failures_of(file):
+        if package and "." not in file.stem:
+            return importlib.import_module(name)
+        loader = importlib.machinery.SourceFileLoader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        exec(loader.source_to_code(file.read_bytes(), str(file)), vars(module))
+        return module
+
+
+def run_script(file: Path, arguments: Sequence[str] = ()) -> None:
+    name = _module_name(file)
+    sys.argv = [str(file), *arguments]
+    with _failures_of(file):
+        if "." in name and "." not in file.stem:
+            sys.modules.pop(name, None)
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(file), run_name="__main__")
