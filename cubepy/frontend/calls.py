@@ -25,7 +25,7 @@ from cubepy.frontend.values import (
     is_comptime,
 )
 from cubepy.ir.types import DType, scalar_type
-from cubepy.lang import annotations
+from cubepy.lang.annotations import declared_parameters, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import StructInfo, struct_info
 from cubepy.lang.types import Vector, VectorOf
@@ -116,7 +116,7 @@ def _cast(dtype: DType, ctx: Context, value: Any = 0, /) -> Any:
 
 
 def _vector(spelling: VectorOf, ctx: Context, *items: Any) -> Record:
-    item: Any = annotations.item_type(spelling, ctx.frame.bound)
+    item: Any = item_type(spelling, ctx.frame.bound)
     if item is None or item.length > limits.VECTOR_LENGTH:
         raise ctx.error(
             f"{spelling} needs a number type and a length of 1 to {limits.VECTOR_LENGTH}"
@@ -184,7 +184,7 @@ def _call_function(
 ) -> Any:
     values = _bind(ctx, function.__name__, _signature(function._function), args, kwargs)
     frame, node = frame_for(ctx, function)
-    parameters = annotations.declared_parameters(function)
+    parameters = declared_parameters(function)
     values = declared.conform_all(ctx, values, parameters, frame.bound)
     frame.bound = ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")

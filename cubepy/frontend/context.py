@@ -90,7 +90,7 @@ class Path:
     env: Environment
 
 
-# "next" runs the following statement; "break", "continue", "done" and "return" are on their way out.
+# "next" runs the following statement; "break", "continue", "done" and "return" are leaving.
 Paths = dict[str, Path]
 
 
@@ -209,7 +209,7 @@ class Context:
         return int(known)
 
     def check(self, condition: Value, kind: str, message: str, *numbers: Value) -> Value:
-        """In a checked kernel, faults unless the condition holds. Gives the mask for what follows."""
+        """In a checked kernel, faults unless the condition holds. Gives a mask for what follows."""
         if not self.checked or condition is TRUE:
             return TRUE
         args = [condition, *(numbers or [make_const(i32, 0)] * 2)]

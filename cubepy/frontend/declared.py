@@ -10,8 +10,8 @@ from cubepy.frontend import memory, numbers, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, Record, Scalar, View, describe
 from cubepy.ir.types import DType, i32
-from cubepy.lang import annotations
-from cubepy.lang.annotations import Declared
+from cubepy.lang.annotations import Declared, admits, item_type
+from cubepy.lang.annotations import describe as describe_type
 from cubepy.lang.types import Vector, VectorOf
 
 
@@ -42,10 +42,10 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
         return ctx.comptime(value, what)
     if role == "any":
         return value
-    expected = annotations.describe(spelling, bound)
+    expected = describe_type(spelling, bound)
     if role != "value":
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
-        if isinstance(view, View) and annotations.admits(spelling, view.item, bound):
+        if isinstance(view, View) and admits(spelling, view.item, bound):
             return view
         expected = f"an array of {expected}" if spelling else "an array"
     elif isinstance(spelling, VectorOf):
@@ -85,11 +85,11 @@ def _number(
     if isinstance(spelling, TypeVar):
         if spelling not in bound:
             options = [kind.type, ctx.float.type, i32] if kind.weak else [kind.type]
-            if not any(annotations.admits(spelling, option, bound) for option in options):
+            if not any(admits(spelling, option, bound) for option in options):
                 return None
         elif not kind.weak and kind.type is not bound[spelling]:
             return None
-    dtype = annotations.item_type(spelling, bound)
+    dtype = item_type(spelling, bound)
     if not isinstance(dtype, DType):
         return None
     return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))

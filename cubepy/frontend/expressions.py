@@ -155,7 +155,7 @@ def _call(ctx: Context, node: ast.Call) -> Any:
         for reduction in (sum, any, all):
             if function is reduction:
                 return _reduce(ctx, reduction, node.args[0])
-    args, kwargs = _spread(ctx, node.args), {}
+    args, kwargs = _spread(ctx, node.args), dict[str, Any]()
     for keyword in node.keywords:
         value = ctx.lower(keyword.value)
         more = {keyword.arg: value} if keyword.arg else ctx.comptime(value, "what `**` unpacks")

@@ -187,7 +187,7 @@ def _types_only(side: Side, shape: Shape) -> Hashable:
     if isinstance(shape, Group):
         return shape.family, *(_types_only(side, part) for part in shape.parts)
     if isinstance(shape, Fixed) and isinstance(shape.value, Unset | Closure):
-        return type(shape.value)
+        return type(shape.value).__name__
     return shape
 
 

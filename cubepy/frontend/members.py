@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import inspect
 from dataclasses import replace
+from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy.frontend import calls, declared, flow, iteration, loops, memory, numbers, records
+from cubepy.frontend import (
+    calls,
+    cuda_builtins,
+    declared,
+    flow,
+    iteration,
+    loops,
+    memory,
+    numbers,
+    records,
+)
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Method, Record, RunTime, Scalar, View, describe, is_comptime
 from cubepy.ir.types import DType, StructType, VectorType
+from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.positions import Position
 from cubepy.lang.structs import struct_info
@@ -23,6 +35,8 @@ def from_outside(ctx: Context, value: Any) -> Any:
     """A Python object as a kernel sees it: positions and type variables have values here."""
     if isinstance(value, TypeVar):
         return ctx.frame.bound.get(value, value)
+    if isinstance(value, ClusterPosition):
+        return cuda_builtins.cluster_position(ctx, value.name)
     if not isinstance(value, Position):
         return value
     if value.kind == "dim":
@@ -178,9 +192,7 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
         return _set_member(ctx, holder, ctx.python(range(count).__getitem__, index), value)
     at = numbers.index_value(ctx, memory.checked_index(ctx, key, count, describe(holder))[0])
     for n in range(count):
-        flow.branch(
-            ctx, ctx.b.op("eq", at, n), lambda n=n: _set_member(ctx, holder, n, value), list
-        )  # type: ignore[misc]
+        flow.branch(ctx, ctx.b.op("eq", at, n), partial(_set_member, ctx, holder, n, value), list)
     return None
 
 

@@ -65,7 +65,10 @@ def table(ctx: Context, data: Any, name: str = "table") -> View:
 
 
 def size_of(ctx: Context, view: View) -> Integer:
-    return functools.reduce(lambda a, b: numbers.compute(ctx, "mul", a, b), view.shape, 1)
+    size: Integer = 1
+    for length in view.shape:
+        size = numbers.compute(ctx, "mul", size, length)
+    return size
 
 
 def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Integer, Value]:

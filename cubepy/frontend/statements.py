@@ -12,7 +12,7 @@ from cubepy.frontend.expressions import branch_on, closure, condition
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import TRUTH, Record, RunTime, Scalar, Unset
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
-from cubepy.lang import annotations
+from cubepy.lang.annotations import declared as read_annotation
 
 
 def _steps(ctx: Context, statements: list[ast.stmt]) -> list[flow.Step]:
@@ -46,9 +46,7 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
         return
     value, frame = ctx.lower(node.value), ctx.frame
     annotation = ctx.comptime(ctx.lower(node.annotation), "an annotation")
-    wanted = ctx.python(
-        annotations.declared, annotation, frame.function.__globals__, frame.type_names
-    )
+    wanted = ctx.python(read_annotation, annotation, frame.function.__globals__, frame.type_names)
     what = f"`{ast.unparse(node.target)}`"
     names.assign(ctx, node.target, declared.conform(ctx, value, wanted, dict(frame.bound), what))
 

@@ -66,7 +66,7 @@ class View(RunTime):
 
 @dataclass(eq=False)
 class Record(RunTime):
-    """A struct, vector or list. It has an identity, and a changed field lives in the environment."""
+    """A struct, vector or list. It has an identity; a changed field lives in the environment."""
 
     cls: Any  # a `@struct` class, `Vector` or `list`
     initial: tuple[Any, ...]

@@ -26,7 +26,7 @@ class Declared(NamedTuple):
 
 def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Declared:
     while isinstance(annotation, str | typing.ForwardRef):
-        text = getattr(annotation, "__forward_arg__", annotation)
+        text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         try:
             annotation = eval(text, names, dict(scope))
         except Exception as error:
@@ -84,9 +84,8 @@ def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType
     if spelling is int or spelling is float:
         return i64 if spelling is int else f32
     if isinstance(spelling, VectorOf):
-        element, length = item_type(spelling.element, bound), spelling.length
-        fits = isinstance(element, DType) and isinstance(length, int) and length > 0
-        return VectorType(element, length) if fits else None  # type: ignore[arg-type]
+        element = item_type(spelling.element, bound)
+        return VectorType(element, spelling.length) if isinstance(element, DType) else None
     if isinstance(spelling, type) and hasattr(spelling, "__cubepy_struct__"):
         return typing.cast(ItemType, spelling.__cubepy_struct__.item_type)
     return scalar_type(spelling)
@@ -119,6 +118,7 @@ def admits(spelling: Any, item: ItemType, bound: dict[Any, Any]) -> bool:
     if isinstance(spelling, type) and spelling in _FAMILIES:
         return isinstance(item, DType) and item.kind in _FAMILIES[spelling][0]
     if isinstance(spelling, VectorOf):
-        same_length = isinstance(item, VectorType) and item.length == spelling.length
-        return same_length and admits(spelling.element, item.element, bound)  # type: ignore[union-attr]
+        if not isinstance(item, VectorType) or item.length != spelling.length:
+            return False
+        return admits(spelling.element, item.element, bound)
     return item_type(spelling) == item

@@ -8,9 +8,11 @@ from functools import cached_property
 from types import FunctionType
 from typing import Any, TypeVar, dataclass_transform
 
+import numpy as np
+
 from cubepy.errors import CompileError
 from cubepy.ir.types import ItemType, StructType
-from cubepy.lang import annotations
+from cubepy.lang.annotations import Declared, declared, item_type
 from cubepy.lang.function import CubeFunction, annotation_scope
 
 Class = TypeVar("Class", bound=type)
@@ -30,10 +32,10 @@ class StructInfo:
         }
 
     @cached_property
-    def fields(self) -> dict[str, annotations.Declared]:
+    def fields(self) -> dict[str, Declared]:
         names = vars(sys.modules[self.cls.__module__]) if self.cls.__module__ in sys.modules else {}
         return {
-            field.name: annotations.declared(field.type, names, self.scope)
+            field.name: declared(field.type, names, self.scope)
             for field in dataclasses.fields(self.cls)
         }
 
@@ -42,7 +44,7 @@ class StructInfo:
         """The layout as a tensor's item."""
         fields: list[tuple[str, ItemType]] = []
         for name, field in self.fields.items():
-            item = annotations.item_type(field.type) if field.role == "value" else None
+            item = item_type(field.type) if field.role == "value" else None
             if item is None:
                 raise CompileError(
                     f"{self.cls.__name__} cannot be a tensor's item: its field `{name}` is not a "
@@ -52,12 +54,29 @@ class StructInfo:
         return StructType(self.cls, tuple(fields))
 
 
+class _Layout:
+    """The `dtype` of a struct class, by which NumPy takes the class itself for a dtype."""
+
+    def __get__(self, instance: object, owner: Any) -> np.dtype[Any]:
+        info: StructInfo = owner.__cubepy_struct__
+        return info.item_type.dtype
+
+
 @dataclass_transform()
 def struct(cls: Class) -> Class:
-    """Makes a dataclass that kernels can use. Its methods can be called in kernels too."""
-    cls.__cubepy_struct__ = StructInfo(cls)  # type: ignore[attr-defined]
+    """Makes a dataclass that kernels can use. Its methods can be called in kernels too.
+
+    If all its fields are numbers it is also a dtype: `np.zeros(n, Body)`.
+    """
+    if not isinstance(cls, type):
+        raise CompileError(f"@struct needs a class, not {cls!r}")
+    target: Any = cls
+    target.__cubepy_struct__ = StructInfo(cls)
     if "__dataclass_fields__" not in vars(cls):
         dataclasses.dataclass(cls)
+    if not any("dtype" in vars(base) for base in cls.__mro__):
+        if "dtype" not in target.__dataclass_fields__:
+            target.dtype = _Layout()
     return cls
 
 

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, overload
 
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError
 from cubepy.ir import types as ir
 
 T = TypeVar("T")
@@ -14,42 +18,25 @@ Comptime: TypeAlias = Annotated[T, COMPTIME]
 """A parameter known at compile time: any hashable value. Each value compiles once."""
 
 if TYPE_CHECKING:
-    # To a type checker the scalar types are classes that mix with any number.
-    _Number: Any
-
-    class i8(_Number): ...
-
-    class i16(_Number): ...
-
-    class i32(_Number): ...
-
-    class i64(_Number): ...
-
-    class u8(_Number): ...
-
-    class u16(_Number): ...
-
-    class u32(_Number): ...
-
-    class u64(_Number): ...
-
-    class f16(_Number): ...
-
-    class bf16(_Number): ...
-
-    class f32(_Number): ...
-
-    class f64(_Number): ...
-
-    class F(_Number):
-        """Any float type, bound from the arguments. `F(x)` casts."""
-
-    class I(_Number):  # noqa: E742
-        """Any integer type, bound from the arguments. `I(x)` casts."""
-
-    class N(_Number):
-        """Any number type, bound from the arguments. `N(x)` casts."""
-
+    # A type checker sees Python's own numbers, so literals mix with them and `f32(i)` is a float.
+    i8: TypeAlias = int
+    i16: TypeAlias = int
+    i32: TypeAlias = int
+    i64: TypeAlias = int
+    u8: TypeAlias = int
+    u16: TypeAlias = int
+    u32: TypeAlias = int
+    u64: TypeAlias = int
+    f16: TypeAlias = float
+    bf16: TypeAlias = float
+    f32: TypeAlias = float
+    f64: TypeAlias = float
+    F: TypeAlias = float
+    """Any float type, bound from the arguments. `F(x)` casts."""
+    I: TypeAlias = int  # noqa: E741
+    """Any integer type, bound from the arguments. `I(x)` casts."""
+    N: TypeAlias = float
+    """Any number type, bound from the arguments. `N(x)` casts."""
 else:
     i8, i16, i32, i64 = ir.i8, ir.i16, ir.i32, ir.i64
     u8, u16, u32, u64 = ir.u8, ir.u16, ir.u32, ir.u64
@@ -65,14 +52,19 @@ class Array(Generic[T]):
     if TYPE_CHECKING:
         dtype: Any
         shape: tuple[int]
+        strides: tuple[int]
         size: int
         ndim: int
 
         def __len__(self) -> int: ...
-        def __iter__(self) -> Iterator[Any]: ...
-        def __reversed__(self) -> Iterator[Any]: ...
+        def __iter__(self) -> Iterator[T]: ...
+        def __reversed__(self) -> Iterator[T]: ...
+        @overload
+        def __getitem__(self, index: int) -> T: ...
+        @overload
+        def __getitem__(self, index: slice) -> Array[T]: ...
         def __getitem__(self, index: Any) -> Any: ...
-        def __setitem__(self, index: Any, value: Any) -> None: ...
+        def __setitem__(self, index: int | slice, value: Any) -> None: ...
         def vectorized(self, length: int) -> Array[Any]:
             """The same memory as an array of vectors. Items that fill no vector are left out."""
 
@@ -82,35 +74,50 @@ class Strided:
 
     __slots__ = ()
 
+    if TYPE_CHECKING:
+
+        def __iter__(self) -> Iterator[Any]: ...
+        def vectorized(self, length: int) -> Any:
+            """In a kernel: the same memory, with the last axis in vectors."""
+
 
 if TYPE_CHECKING:
-
-    class _Vector(_Number):
-        def __getitem__(self, key: Any) -> Any: ...
-
-    Vector: TypeAlias = Annotated[T, _Vector]
+    # Python's types cannot take a bare number, as `Vector[f32, 3]` does, unless they are `Any`.
+    Vector: Any
+    """`Vector[T, n]` is `n` numbers of type `T`; calling it makes one."""
 else:
 
     class Vector:
         """`Vector[T, n]` is `n` numbers of type `T`; calling it makes one."""
 
         def __class_getitem__(cls, key):
-            if not (isinstance(key, tuple) and len(key) == 2):
-                raise TypeError("write Vector[type, length]")
-            return VectorOf(*key)
+            length = key[1] if isinstance(key, tuple) and len(key) == 2 else None
+            if not isinstance(length, int | np.integer) or length < 1:
+                raise ArgumentTypeError("write Vector[type, length], as in Vector[f32, 3]")
+            return VectorOf(key[0], int(length))
+
+        def __new__(cls, *items):
+            raise ArgumentTypeError("write Vector[type, length](...), or vector(...)")
 
 
+@dataclass(frozen=True, repr=False)
 class VectorOf:
     """`Vector[element, length]`, whose element may still be generic."""
 
-    def __init__(self, element: Any, length: int) -> None:
-        self.element, self.length = element, length
+    element: Any
+    length: int
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, VectorOf) and vars(self) == vars(other)
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's equivalent: `np.zeros(n, Vector[f32, 3])` has the shape `(n, 3)`."""
+        element = ir.scalar_type(self.element)
+        if element is None:
+            raise ArgumentTypeError(f"outside a kernel, {self} needs a sized type such as f32")
+        return ir.VectorType(element, self.length).dtype
 
-    def __hash__(self) -> int:
-        return hash((self.element, self.length))
+    def __call__(self, *items: Any) -> np.ndarray[Any, Any]:
+        """Outside kernels a vector is a NumPy array."""
+        return np.full(self.length, items[0] if len(items) == 1 else items or 0, self.dtype.base)
 
     def __repr__(self) -> str:
-        return f"Vector[{self.element}, {self.length}]"
+        return f"Vector[{getattr(self.element, '__name__', self.element)}, {self.length}]"
