@@ -9,7 +9,18 @@ from typing import Any
 from cubepy.ir.types import DType
 from cubepy.lang.function import CubeFunction
 
-_MODULES = ("integers", "floats")
+# A module is imported only when one of its operations is met. `floats` has the rest.
+_FAMILIES = {
+    "exponentials": "exp exp2 expm1 sinh cosh tanh",
+    "logarithms": "log log2 log10 log1p asinh acosh atanh",
+    "powers": "pow",
+    "roots": "sqrt rsqrt cbrt hypot",
+    "division": "div fmod mod floordiv",
+    "trigonometry": "sin cos tan",
+    "angles": "asin acos atan atan2",
+    "error_function": "erf erfc",
+}
+_FLOAT_MODULES = {name: module for module, names in _FAMILIES.items() for name in names.split()}
 _ROUTINES: dict[tuple[str, str], CubeFunction] = {}
 
 
@@ -20,7 +31,7 @@ def routine(name: str, kinds: str) -> Callable[[Any], Any]:
     and `fast`, which is true under `fast_math`. All four are comptime.
     """
 
-    def register(function: Any) -> CubeFunction:
+    def register(function: Any) -> Any:
         compiled = helper(function)
         _ROUTINES.update({(name, kind): compiled for kind in kinds})
         return compiled
@@ -34,8 +45,6 @@ def helper(function: Any) -> Any:
 
 
 def find_routine(name: str, dtype: DType) -> CubeFunction | None:
-    for module in _MODULES:
-        if (name, dtype.kind) in _ROUTINES:
-            break
-        importlib.import_module(f"{__name__}.{module}")
+    module = _FLOAT_MODULES.get(name, "floats") if dtype.is_float else "integers"
+    importlib.import_module(f"{__name__}.{module}")
     return _ROUTINES.get((name, dtype.kind))

@@ -1,0 +1,158 @@
+"""Float division where the device only approximates it, and the exact remainders."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, i32
+from cubepy.lang.intrinsics import bitcast
+from cubepy.lang.maths import floor, fma, select
+from cubepy.stdlib import helper, routine
+from cubepy.stdlib.parts import (
+    Format,
+    approximate,
+    format_of,
+    is_beyond,
+    is_negative,
+    is_ordinary,
+    magnitude,
+    nearest,
+    quotient,
+    reciprocal,
+    residual,
+    scaled,
+    size_bits,
+    split,
+    times_sign,
+)
+
+
+@helper
+def _rounded_quotient(a: Any, b: Any, f: Format) -> Any:
+    """Markstein's: from a refined reciprocal, one correction rounds rightly."""
+    if f.divides or not f.fused:
+        return quotient(a, b, f)
+    inverse = reciprocal(b, f)
+    inverse = fma(fma(-b, inverse, 1.0), inverse, inverse)
+    estimate = a * inverse
+    return fma(fma(-b, estimate, a), inverse, estimate)
+
+
+@helper
+def _divide_any(a: Any, b: Any, f: Format) -> Any:
+    """Divides the mantissas, and rounds to the result's own last place as an integer."""
+    (top, top_k), (bottom, bottom_k) = split(a, f), split(b, f)
+    q = _rounded_quotient(top, bottom, f)
+    rest, bits = residual(top, q, bottom, f), bitcast(f.U, q)
+    exponent = i32(bits >> f.point) + top_k - bottom_k
+    # Two more bits say on which side of `q` the true quotient lies.
+    wide = ((bits & f.tiny_bits - 1 | f.tiny_bits) << 2) + f.U(rest > 0) - f.U(rest < 0)
+    shift = f.U(min(max(3 - exponent, 2), f.bits - 1))
+    mantissa = wide + (f.U(1) << shift - 1) - 1 + (wide >> shift & 1) >> shift
+    size = (f.U(min(max(exponent, 1), 2 * f.bias + 1) - 1) << f.point) + mantissa
+    # Beside a zero, an infinity or a NaN, any ordinary number acts as 1 does.
+    special = select(is_ordinary(a, f), 1.0, abs(a)) * select(
+        is_ordinary(b, f), 1.0, select(b == 0, math.inf, select(b != b, b, 0.0))
+    )
+    both = is_ordinary(a, f) & is_ordinary(b, f)
+    result = select(both, bitcast(f.T, min(size, f.infinity_bits)), special)
+    return times_sign(times_sign(result, a, f), b, f)
+
+
+@helper
+def divide(a: Any, b: Any, f: Format) -> Any:
+    """`a / b` over the whole range, whatever the device does with subnormals."""
+    if f.fast and f.hardware:
+        return approximate("div", a, b)
+    if f.fast or (f.divides and not f.flushes):
+        return a / b
+    reach, top = f.bias // 2 - 1, size_bits(a, f)
+    result = select(top == 0, times_sign(a, b, f), _rounded_quotient(a, b, f))
+    if is_beyond(size_bits(b, f), -reach, reach, f) | is_beyond(top, -reach, reach, f) & (top != 0):
+        result = _divide_any(a, b, f)
+    return result
+
+
+@routine("div", "f")
+def _div(a: Any, b: Any, T: DType, target: Target) -> Any:
+    f = format_of(T, target)
+    return divide(a, b, f) if f.fused else approximate("div", a, b)
+
+
+@helper
+def _long_remainder(a: Any, b: Any, f: Format) -> Any:
+    """Long division of the mantissas, by as many bits at a time as a word has to spare."""
+    (top, top_k), (bottom, bottom_k) = split(a, f), split(b, f)
+    rest = bitcast(f.U, top) & f.tiny_bits - 1 | f.tiny_bits
+    divisor = bitcast(f.U, bottom) & f.tiny_bits - 1 | f.tiny_bits
+    both = is_ordinary(a, f) & is_ordinary(b, f)
+    places = select(both, top_k - bottom_k, 0)
+    rest = select(rest >= divisor, rest - divisor, rest)
+    while places > 0:
+        step = min(places, f.bits - f.point - 1)
+        rest = (rest << f.U(step)) % divisor
+        places -= step
+    result = select(rest == 0, 0.0, scaled(f.T(f.I(rest)), bottom_k - f.point, f))
+    result = select(size_bits(a, f) < size_bits(b, f), a, select(both, result, math.nan))
+    return select(b != b, b, result)
+
+
+@helper
+def _remainder(x: Any, y: Any, f: Format) -> Any:
+    """`abs(fmod(x, y))`."""
+    a, b = magnitude(x, f), magnitude(y, f)
+    inverse = reciprocal(b, f)
+    n, _ = nearest(a, inverse, f)
+    rest = residual(a, n, b, f)
+    result = select(a < b, a, select(rest < 0, rest + b, rest))
+    if is_beyond(bitcast(f.U, b), -60, 60, f) | ~(n < (2.0**20 if f.single else 2.0**26)):
+        result = _long_remainder(a, b, f)
+    return result
+
+
+@routine("fmod", "f")
+def _fmod(a: Any, b: Any, T: DType, target: Target) -> Any:
+    f = format_of(T, target)
+    return times_sign(_remainder(a, b, f), a, f)
+
+
+@helper
+def _overshoots(rest: Any, a: Any, b: Any, f: Format) -> Any:
+    """Whether the quotient that was cut towards zero is above its floor."""
+    return (is_negative(a, f) != is_negative(b, f)) & (size_bits(rest, f) != 0)
+
+
+@helper
+def _difference(a: Any, b: Any, f: Format) -> Any:
+    """`a - b` for `a >= b >= 0`, whatever the device does with subnormals."""
+    result = a - b
+    if f.flushes:
+        if a < 2.0 ** (f.point + 4 - f.bias):
+            (top, top_k), (bottom, bottom_k) = split(a, f), split(b, f)
+            gap = top - select(size_bits(b, f) == 0, 0.0, scaled(bottom, bottom_k - top_k, f))
+            result = select((gap > 0) & (size_bits(a, f) != 0), scaled(gap, top_k, f), 0.0)
+            result = select(b != b, b, result)
+    return result
+
+
+@routine("mod", "f")
+def _mod(a: Any, b: Any, T: DType, target: Target) -> Any:
+    f = format_of(T, target)
+    rest = _remainder(a, b, f)
+    size = select(_overshoots(rest, a, b, f), _difference(magnitude(b, f), rest, f), rest)
+    return times_sign(size, b, f)
+
+
+@routine("floordiv", "f")
+def _floordiv(a: Any, b: Any, T: DType, target: Target, fast: bool) -> Any:
+    """As Python does it: the remainder comes off first, so that the quotient is nearly whole."""
+    f = format_of(T, target)
+    rest = _remainder(a, b, f)
+    top = select(size_bits(b, f) == 0, a, _difference(magnitude(a, f), rest, f))
+    q = divide(magnitude(top, f), magnitude(b, f), format_of(T, target, fast))
+    q = times_sign(times_sign(q, a, f), b, f)
+    q = select(_overshoots(rest, a, b, f), q - 1.0, q)
+    whole = floor(q)
+    return select(q - whole > 0.5, whole + 1.0, whole)

@@ -1,0 +1,155 @@
+"""Sine, cosine and tangent: `x = r + k * pi / 2` with `abs(r) <= pi / 4`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, i32
+from cubepy.lang.intrinsics import bitcast, leading_zeros, mul_hi, unroll
+from cubepy.lang.maths import fma, select
+from cubepy.stdlib import helper, routine
+from cubepy.stdlib.coefficients import (
+    COS,
+    HALF_PI,
+    HALF_PI_SHORT,
+    QUARTER_PI_WORD,
+    SIN,
+    SIN_FAST,
+    TAN,
+    TURNS,
+)
+from cubepy.stdlib.parts import (
+    Format,
+    approximate,
+    format_of,
+    nearest,
+    odd_polynomial,
+    odd_result,
+    polynomial,
+    quotient,
+    two_to,
+)
+
+# By width and whether products are fused: the angles from which the parts of pi / 2 are too few.
+_LARGE = {(32, True): 2.0**16, (32, False): 2.0**11, (64, True): 2.0**30, (64, False): 2.0**24}
+_TURNS_64 = np.array(TURNS[64], np.uint64)
+
+
+@helper
+def _less_quarter_turns(a: Any, n: Any, count: int, f: Format) -> Any:
+    parts = (HALF_PI if f.fused else HALF_PI_SHORT)[f.bits][:count]
+    for place in unroll(range(len(parts))):
+        a = fma(n, -parts[place], a)
+    return a
+
+
+@helper
+def _turns_word(index: Any, offset: int, f: Format) -> Any:
+    if not f.single:
+        return _TURNS_64[index + offset]
+    # Some drivers copy a table for every unit, whether or not it gets here.
+    word = f.U(TURNS[32][offset])
+    for n in unroll(range(1, 5)):
+        word = select(index == n, TURNS[32][n + offset], word)
+    return word
+
+
+@helper
+def _joined(high: Any, low: Any, shift: Any, f: Format) -> Any:
+    """The high word, after shifting both left by less than a word."""
+    return high << (shift & f.bits - 1) | low >> 1 >> (~shift & f.bits - 1)
+
+
+@helper
+def _reduced_large(a: Any, f: Format) -> Any:
+    """Payne and Hanek's way: only three words of 1 / (2 pi) bear on the fraction of a turn."""
+    U, bits = f.U, bitcast(f.U, a)
+    whole = bits & f.tiny_bits - 1 | f.tiny_bits
+    place = max(bits >> f.point, f.bias) - (f.bias + f.point - f.bits)
+    index = i32(place // f.bits)
+    w0, w1 = _turns_word(index, 0, f), _turns_word(index, 1, f)
+    w2, w3 = _turns_word(index, 2, f), _turns_word(index, 3, f)
+    w0, w1, w2 = _joined(w0, w1, place, f), _joined(w1, w2, place, f), _joined(w2, w3, place, f)
+    carried = mul_hi(whole, w2)
+    low = whole * w1 + carried
+    high = whole * w0 + mul_hi(whole, w1) + U(low < carried)
+    k = i32(high + (f.sign_bit >> 2) >> f.bits - 2)
+    # What is left is a signed fraction of a quarter turn. Its high word is never all zeros.
+    high, low = _joined(high, low, U(2), f), low << 2
+    sign = U(f.I(high) >> f.bits - 1)
+    zeros = leading_zeros(high ^ sign)
+    size = mul_hi(_joined(high ^ sign, low ^ sign, zeros, f), U(QUARTER_PI_WORD[f.bits][0]))
+    r = f.T(size) * two_to(1 - f.bits - i32(zeros), f)
+    return select(a < math.inf, select(sign != 0, -r, r), math.nan), k
+
+
+@helper
+def _sine(r: Any, k: Any, f: Format) -> Any:
+    cosine = polynomial(r * r, (1.0,) + COS[f.bits])
+    value = select(k & 1 != 0, cosine, odd_polynomial(r, SIN[f.bits]))
+    return bitcast(f.T, bitcast(f.U, value) ^ f.U(k) << f.bits - 2 & f.sign_bit)
+
+
+@helper
+def _cosine(r: Any, k: Any, f: Format) -> Any:
+    return _sine(r, k + 1, f)
+
+
+@helper
+def _tangent(r: Any, k: Any, f: Format) -> Any:
+    value = odd_polynomial(r, TAN[f.bits])
+    return select(k & 1 != 0, quotient(-1.0, value, f), value)
+
+
+@helper
+def _periodic(function: Any, a: Any, f: Format) -> Any:
+    """The common path is whole before the branch, so that a sine and a cosine share it."""
+    n, k = nearest(a, 2 / math.pi, f)
+    result = function(_less_quarter_turns(a, n, 4, f), k, f)
+    if a >= _LARGE[f.bits, f.fused]:
+        r, k = _reduced_large(a, f)
+        result = function(r, k, f)
+    return result
+
+
+@helper
+def _fast_sine(x: Any, quarters: int, f: Format) -> Any:
+    """`sin(x + quarters * pi / 2)`, with one polynomial for half a turn."""
+    if f.hardware:
+        return approximate("cos" if quarters else "sin", x)
+    n, k = nearest(fma(x, 1 / math.pi, 0.5), 1, f) if quarters else nearest(x, 1 / math.pi, f)
+    r = _less_quarter_turns(x, fma(n, 2.0, -quarters), 2 if f.fused else 3, f)
+    return bitcast(f.T, bitcast(i32, odd_polynomial(r, SIN_FAST[32])) ^ k << 31)
+
+
+@routine("sin", "f")
+def _sin(x: Any, T: DType, target: Target, fast: bool) -> Any:
+    f = format_of(T, target, fast)
+    return _fast_sine(x, 0, f) if f.fast else odd_result(_periodic(_sine, abs(x), f), x, f)
+
+
+@routine("cos", "f")
+def _cos(x: Any, T: DType, target: Target, fast: bool) -> Any:
+    f = format_of(T, target, fast)
+    return _fast_sine(x, 1, f) if f.fast else _periodic(_cosine, abs(x), f)
+
+
+@routine("tan", "f")
+def _tan(x: Any, T: DType, target: Target, fast: bool) -> Any:
+    f = format_of(T, target, fast)
+    if f.fast:
+        return quotient(_fast_sine(x, 0, f), _fast_sine(x, 1, f), f)
+    return odd_result(_periodic(_tangent, abs(x), f), x, f)
+
+
+@helper
+def sin_pi(x: Any, f: Format) -> Any:
+    """`sin(pi * x)` for `abs(x) <= 1`."""
+    n, k = nearest(x, 2.0, f)
+    t = fma(n, -0.5, x)
+    high, low = HALF_PI[f.bits][:2]
+    return _sine(fma(t, 2 * high, t * (2 * low)), k, f)
