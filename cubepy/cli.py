@@ -16,7 +16,7 @@ from cubepy import dumping, scripts
 from cubepy.errors import CubeError
 from cubepy.runtime.devices import Finding, survey
 
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_FILE = click.Path(path_type=Path)
 
 
 class _Commands(click.Group):

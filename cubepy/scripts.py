@@ -42,10 +42,14 @@ def _failures_of(file: Path) -> Iterator[None]:
 
 def _module_name(file: Path) -> str:
     """The file's name as a module. It puts the folder that the name starts from on the path."""
+    if not file.is_file():
+        raise ScriptError(f"no such file: {file}")
     root, parts = file.resolve().parent, [file.stem] * (file.stem != "__init__")
     sys.path.insert(0, str(root))  # its siblings, as for any script
     while (root / "__init__.py").exists() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
+        if not file.is_file():
+        raise ScriptError(f"no such file: {file}")
+    root, parts = root.parent, [root.name, *parts]
     sys.path.insert(1, str(root))
     return ".".join(parts)
 

@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.errors import FeatureNotSupported
-from cubepy.frontend import memory, numbers, operators
+from cubepy.frontend import memory, numbers
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Scalar, View, describe
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import Buffer, Value
-from cubepy.ir.types import DType, i64, scalar_type, u32, u64
+from cubepy.ir.types import DType, i64, scalar_type, u32
 from cubepy.lang import annotations, cuda, intrinsics
 
 _MOST_SHARED_BYTES = 1 << 20
@@ -116,13 +116,6 @@ def _wait(ctx: Context) -> None:
 def _release(ctx: Context) -> None:
     if ctx.target.has("clusters"):
         ctx.b.emit("inline_ptx", code="griddepcontrol.launch_dependents;")
-
-
-@builtin(cuda.set_graph_condition, always=True)
-def _set_condition(ctx: Context, handle: Any, value: Any) -> None:
-    _require(ctx, "inline_ptx", "set_graph_condition")
-    truth = ctx.b.cast(operators.truth(ctx, value), u32)
-    ctx.b.emit("set_condition", [numbers.stored(ctx, handle, u64, "a handle"), truth])
 
 
 @builtin(cuda.inline_ptx, always=True)

@@ -46,6 +46,12 @@ class Grid:
         # Cubes that a pass chose may reach a little beyond the user's extent.
         return (SMALL_GRID if self.small else LARGE) + (1 << 16 if self.covers else 0)
 
+    @property
+    def most_cubes(self) -> int:
+        if self.covers and self.rank == 1:
+            return self.most_units // max(self.covers[0], self.units)
+        return self.most_units // self.units
+
 
 class TensorFacts(NamedTuple):
     item: ItemType

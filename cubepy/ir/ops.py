@@ -181,7 +181,6 @@ OPS: dict[str, OpInfo] = {
     # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
     "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
     "address": OpInfo("index -> u64"),
-    "set_condition": OpInfo("u64 u32 ->", effects=_MEMORY),
     # {fault}: if the condition is false the unit has no further effect, and the host gets the
     # fault with the two numbers.
     "check": OpInfo("bool index index ->", effects=Effect.REPORTS),

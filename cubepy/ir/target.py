@@ -39,7 +39,7 @@ FEATURES = {
     "async_copy": "copies into shared memory that run in the background",
     "dynamic_shared": "shared memory whose size only the launch knows",
     "plane_masks": "planes whose lanes drift apart, so that each operation must name its lanes",
-    "inline_ptx": "inline PTX, cooperative launches and the conditions of graphs",
+    "inline_ptx": "inline PTX, and cooperative launches",
     "clusters": "clusters of cubes, and kernels that overlap the one before",
     "simd": "planes that run as the lanes of one thread",
     "push_constants": "scalars that need no buffer",

@@ -52,8 +52,3 @@ def inline_ptx(code: str, *operands: Any, returns: Any = None) -> Any:
 
     `returns` is a type, a tuple of types, or None. An array operand is its address.
     """
-
-
-@kernel_only
-def set_graph_condition(handle: Any, value: Any) -> None:
-    """What `Conditional.set` does on CUDA."""

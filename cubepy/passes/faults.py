@@ -91,10 +91,10 @@ class _Lowering(Rewriter):
             return self.copy(op)
         if op.name == "if":
             then, otherwise = (lambda arm=arm: self._with_state(arm, state) for arm in op.regions)
-            results = b.if_(args[0], then, otherwise)
+            results = b.if_(args[0], then, otherwise, **op.attrs)
         else:
             results = b.loop(
-                args[0], args[1:] + state, lambda n, carried: self._trip(op, n, carried)
+                args[0], args[1:] + state, lambda n, carried: self._trip(op, n, carried), **op.attrs
             )
         self.state = results[len(op.results) :]
         return results[: len(op.results)]

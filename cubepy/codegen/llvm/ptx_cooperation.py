@@ -30,7 +30,7 @@ _APPROXIMATIONS = {
     "approx_div": "div.approx.ftz",
 }
 SPELLED = frozenset(
-    ["masked_ballot", "masked_shuffle", "masked_barrier", "fence", "inline_ptx", "set_condition"]
+    ["masked_ballot", "masked_shuffle", "masked_barrier", "fence", "inline_ptx"]
     + ["address", "copy_async", "commit_copies", "wait_copies", *_APPROXIMATIONS]
 )
 
@@ -86,9 +86,6 @@ class Cooperation(Emitter):
         item, base = f"[{op.buffer.item.itemsize} x i8]", self.bases[op.buffer]
         pointer = self.let(f"getelementptr {item}, {base}, {' '.join(self._typed(op.args)[0])}")
         self.values[op.result] = self.let(f"ptrtoint {base.rpartition(' ')[0]} {pointer} to i64")
-
-    def _set_condition(self, op: Op) -> None:
-        self.call("void", "cudaGraphSetConditional", *self._typed(op.args))
 
     def _register(self, op: Op) -> None:
         name = f"{_REGISTERS[op.attrs['kind']]}.{'xyz'[op.attrs['axis']]}"

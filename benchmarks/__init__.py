@@ -1,0 +1,1 @@
+"""Speed beside the peers. Run `python -m benchmarks` from the checkout."""

@@ -1,0 +1,51 @@
+"""Times work on any client beside its peers, in one way for all."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+_GPU_BATCH_SECONDS = 0.04
+
+
+class Contender(NamedTuple):
+    run: Callable[[], object]
+    wait: Callable[[], object] = lambda: None  # until the device has done what `run` queued
+
+
+def _batch(contender: Contender, calls: int) -> float:
+    contender.wait()
+    start = time.perf_counter()
+    for _ in range(calls):
+        contender.run()
+    contender.wait()
+    return time.perf_counter() - start
+
+
+def on_gpu(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
+    """Seconds for one call: the median over interleaved batches of calls, back to back.
+
+    A batch takes some 40 ms, which hides the cost of its one wait. The data must be well past the
+    caches, and a call must take the device longer than it takes the host.
+    """
+    calls = {}
+    for name, contender in contenders.items():
+        _batch(contender, 2)
+        calls[name] = min(max(round(_GPU_BATCH_SECONDS / (_batch(contender, 4) / 4)), 2), 2000)
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            times[name].append(_batch(contender, calls[name]) / calls[name])
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def on_cpu(contenders: Mapping[str, Contender], rounds: int = 10) -> dict[str, float]:
+    """Seconds for one call: the least over interleaved rounds, since other work only adds time."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            time.sleep(0.02)  # until the last contender's threads have stopped spinning
+            best[name] = min(best[name], *(_batch(contender, 1) for _ in range(3)))
+    return best
