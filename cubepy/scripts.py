@@ -47,9 +47,7 @@ def _module_name(file: Path) -> str:
     root, parts = file.resolve().parent, [file.stem] * (file.stem != "__init__")
     sys.path.insert(0, str(root))  # its siblings, as for any script
     while (root / "__init__.py").exists() and root.name.isidentifier():
-        if not file.is_file():
-        raise ScriptError(f"no such file: {file}")
-    root, parts = root.parent, [root.name, *parts]
+        root, parts = root.parent, [root.name, *parts]
     sys.path.insert(1, str(root))
     return ".".join(parts)
 
