@@ -136,7 +136,8 @@ def _as_launched(
         if not any(_same(kernel, launch.kernel) for launch in found.values()):
             missing = export.missing_values(kernel, given)
             error = CompileError(
-                f"{kernel.__name__} needs {', '.join(f'`{name}`' for name in missing)}, and the file does not launch it",
+                f"{kernel.__name__} needs {', '.join(f'`{name}`' for name in missing)}, "
+                "and the file does not launch it",
                 kernel._location,
                 "add " + " ".join(f"-D {name}=VALUE" for name in missing),
             )

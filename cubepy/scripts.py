@@ -1,4 +1,4 @@
-"""Imports or runs a user's file for the command line, and words its failures without a traceback."""
+"""Imports or runs a user's file for the command line, and words its failures."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A matrix times a vector, on the default client or on CUBEPY_DEVICE. Exits with 1 if it is wrong."""
+"""A matrix times a vector, on the default client or CUBEPY_DEVICE. Exits with 1 if it is wrong."""
 
 import sys
 

@@ -56,11 +56,8 @@ def manifest(
         "cube_dim": list(plan.grid.dim),
         "written_dim": list(dim),
         "units_per_cube": list(plan.grid.covers or plan.grid.dim),
-        "count": (
-            "as written"
-            if plan.grid.covers is None
-            else "ceil(extent / units_per_cube) on each axis, where extent is the written count times written_dim"
-        ),
+        "count": "as written" if plan.grid.covers is None else "ceil(extent / units_per_cube)",
+        "folded": plan.grid.folded,
         "shared_bytes": plan.shared_bytes,
     }
     if target.backend == "spirv":

@@ -11,7 +11,8 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import Scalar, View, describe
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.types import BOOL, DType, i32, i64, u64
-from cubepy.lang import annotations, intrinsics
+from cubepy.lang import intrinsics
+from cubepy.lang.annotations import item_type
 
 
 def _define(name: str, lower: Any, *bound: Any) -> None:
@@ -19,11 +20,7 @@ def _define(name: str, lower: Any, *bound: Any) -> None:
 
 
 def _allocate(space: str, ctx: Context, dtype: Any, shape: Any) -> View:
-    item = (
-        ctx.float.type
-        if dtype is float
-        else ctx.python(annotations.item_type, dtype, ctx.frame.bound)
-    )
+    item = ctx.float.type if dtype is float else ctx.python(item_type, dtype, ctx.frame.bound)
     if item is None:
         raise ctx.error(f"{space}() needs a type first, such as f32, not {describe(dtype)}")
     what = f"the shape of {space} memory"

@@ -15,7 +15,8 @@ from cubepy.frontend.values import Integer, Scalar, View, describe
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import Buffer, Value
 from cubepy.ir.types import DType, i64, scalar_type, u32
-from cubepy.lang import annotations, cuda, intrinsics
+from cubepy.lang import cuda, intrinsics
+from cubepy.lang.annotations import item_type
 
 _MOST_SHARED_BYTES = 1 << 20
 
@@ -77,7 +78,7 @@ def _cluster_shared(ctx: Context, array: Any, rank: Any) -> View:
 
 @builtin(intrinsics.dynamic_shared, always=True)
 def _dynamic_shared(ctx: Context, dtype: Any) -> View:
-    item = ctx.python(annotations.item_type, dtype, ctx.frame.bound)
+    item = ctx.python(item_type, dtype, ctx.frame.bound)
     if item is None:
         raise ctx.error(f"dynamic_shared() needs a type, such as f32, not {describe(dtype)}")
     at_launch = ctx.target.has("dynamic_shared")

@@ -15,7 +15,7 @@ import itertools
 import struct
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -199,6 +199,11 @@ class Function:
 
     def walk(self) -> Iterator[Op]:
         return self.body.walk()
+
+    def with_buffers(self, *added: Buffer) -> Function:
+        """With more global buffers, after the tensors: the status buffer stays last."""
+        tensors = sum(buffer.argument is not None for buffer in self.buffers)
+        return replace(self, buffers=[*self.buffers[:tensors], *added, *self.buffers[tensors:]])
 
     def buffers_in(self, space: str) -> list[Buffer]:
         """The buffers of one memory space that the body touches."""

@@ -158,7 +158,7 @@ OPS: dict[str, OpInfo] = {
     "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
     # {buffer, source; type; count}: starts to copy 4, 8 or 16 aligned bytes, from the second index
     # of the global `source` to the first of the shared `buffer`. `commit_copies` closes the unit's
-    # group of copies, and `wait_copies` {pending} waits until at most so many groups are unfinished.
+    # group of copies; `wait_copies` {pending} waits until at most so many groups are unfinished.
     "copy_async": OpInfo("index bool index ->", effects=_MEMORY),
     "commit_copies": OpInfo("->", effects=_MEMORY),
     "wait_copies": OpInfo("->", effects=_MEMORY),

@@ -29,7 +29,8 @@ class DType:
         if self.name == "bf16":
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: type[np.generic] = ml_dtypes.bfloat16
+            return np.dtype(bfloat16)
         return np.dtype(f"{self.kind}{self.itemsize}")
 
     def __call__(self, value: Any = 0) -> Any:

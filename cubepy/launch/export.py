@@ -27,7 +27,7 @@ from cubepy.ir.facts import (
 )
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
-from cubepy.lang import annotations
+from cubepy.lang.annotations import admits, describe, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import VectorOf
 from cubepy.launch.geometry import as_triple, check_dim
@@ -172,10 +172,10 @@ def _choose_type(spelling: Any, key: str, values: Mapping[str, Any], bound: dict
         else [TYPES.get(given) if isinstance(given, str) else scalar_type(given)]
     )
     for option in options:
-        if option and annotations.admits(spelling, option, bound):
+        if option and admits(spelling, option, bound):
             return option
     raise ArgumentTypeError(
-        f"`{key}` must be {annotations.describe(spelling, {}) if spelling else 'a type'}, not {given}"
+        f"`{key}` must be {describe(spelling, {}) if spelling else 'a type'}, not {given}"
     )
 
 
@@ -187,7 +187,7 @@ def _tensor(
     item = (
         _choose_type(spelling, f"{leaf.name}.dtype", values, bound)
         if open_ended
-        else annotations.item_type(spelling, bound)
+        else item_type(spelling, bound)
     )
     ndim = 1 if flat else values[f"{leaf.name}.ndim"]
     if type(ndim) is not int or not 0 <= ndim <= 64:

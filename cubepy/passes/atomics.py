@@ -6,7 +6,6 @@ values, a loop of swaps; else a lock. All of a buffer's atomics go the same way,
 
 from __future__ import annotations
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -26,7 +25,8 @@ def has_instruction(op: Op, target: Target) -> bool:
     if op.buffer.space == "local":
         return False
     if target.has("pointers"):
-        return not dtype.is_float or (dtype.bits > 16 and kind not in ("min", "max"))
+        on_floats = dtype.bits > 16 and (kind not in ("min", "max") or target.has("simd"))
+        return on_floats or not dtype.is_float
     if dtype.is_float:
         return (
             dtype is f32
@@ -54,11 +54,7 @@ def build_atomics(function: Function, target: Target) -> Function:
         return function
     builder = _Builder(function, target, lacking)
     built = builder.run()
-    own = [builder.locks["global"]] if "global" in builder.locks else []
-    tensors = sum(buffer.argument is not None for buffer in function.buffers)
-    return dataclasses.replace(
-        built, buffers=[*built.buffers[:tensors], *own, *built.buffers[tensors:]]
-    )
+    return built.with_buffers(builder.locks["global"]) if "global" in builder.locks else built
 
 
 class _Builder(Rewriter):
@@ -200,7 +196,7 @@ class _Builder(Rewriter):
         return undefined(dtype)
 
     def _locked(self, op: Op, index: Value, operands: list[Value]) -> Value:
-        """The work is inside the loop, so a lane that has the lock never waits for one that spins."""
+        """The work is inside the loop, so the lane with the lock never waits for one that spins."""
         b, dtype, buffer = self.b, op.result.type, op.buffer
         fresh = Buffer("locks", "global", u32, _LOCKS, alignment=4, written=True)
         locks = self.locks.setdefault(buffer.space, fresh)

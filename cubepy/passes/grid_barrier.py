@@ -6,7 +6,6 @@ count as arrived. Whoever completes the count lets the others go, by adding to w
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Value, const
@@ -22,11 +21,7 @@ def lower_grid_barriers(function: Function) -> Function:
     if not spans_grid and not function.buffers_in("cluster"):
         return function
     lowering = _Lowering(function, spans_grid)
-    lowered, tensors = lowering.run(), sum(b.argument is not None for b in function.buffers)
-    own = [lowering.arrivals] * spans_grid
-    return dataclasses.replace(
-        lowered, buffers=[*function.buffers[:tensors], *own, *function.buffers[tensors:]]
-    )
+    return lowering.run().with_buffers(*[lowering.arrivals] * spans_grid)
 
 
 class _Lowering(Rewriter):

@@ -21,7 +21,7 @@ from cubepy.passes.plane_masks import mask_plane_operations
 from cubepy.passes.planes import widen_plane_operations
 from cubepy.passes.positions import lower_positions
 from cubepy.passes.prints import lower_prints
-from cubepy.passes.storage import add_offsets, pack_storage
+from cubepy.passes.storage import add_offsets, bind_atomics_apart, pack_storage
 
 
 def lower_for_target(
@@ -49,6 +49,8 @@ def lower_for_target(
     if not target.has("pointers"):
         function = pack_storage(function)
     function = simplify(function)
+    if not target.has("pointers") and not target.has("export"):
+        function = bind_atomics_apart(function)
     if not target.has("strict_floats"):
         function = fence_floats(function, fused=target.has("fma"))
     return function, Reports(tuple(faults), tuple(prints))

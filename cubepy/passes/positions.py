@@ -7,6 +7,7 @@ past its end do nothing.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
@@ -56,7 +57,8 @@ class _Positions(Rewriter):
             return [self.b.op("mod" if kind == "lane" else "floordiv", unit, width)]
         return self.copy(op)
 
-    def _register(self, kind: str, **attrs: int) -> Value:
+    def _register(self, kind: str, axis: int | None = None) -> Value:
+        attrs: dict[str, Any] = {} if axis is None else {"axis": axis}
         return self.b.cast(self.b.op("register", kind=kind, **attrs), self.type)
 
     def _count(self, axis: int) -> Value:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
 
 from cubepy.ir.facts import Slot
@@ -19,9 +18,7 @@ def lower_prints(function: Function, target: Target) -> tuple[Function, list[Pri
     if not any(op.name == "print" for op in function.walk()):
         return function, []
     lowering = _Lowering(function, target)
-    lowered, tensors = lowering.run(), sum(b.argument is not None for b in function.buffers)
-    buffers = [*function.buffers[:tensors], lowering.log, *function.buffers[tensors:]]
-    return dataclasses.replace(lowered, buffers=buffers), lowering.prints
+    return lowering.run().with_buffers(lowering.log), lowering.prints
 
 
 class _Lowering(Rewriter):
@@ -54,14 +51,12 @@ class _Lowering(Rewriter):
                 b.store(self.log, b.cast(b.op("add", start, _HEADER + n), i32), word)
             b.atomic("add", self.log, kept, size)
 
+        def overflow() -> None:  # the count is held back, so that it can never wrap round
+            b.atomic("min", self.log, asked, const(u32, LOG_WORDS))
+
         def append() -> None:
             start = b.atomic("add", self.log, asked, size)
             fits = b.op("le", start, LOG_WORDS - _HEADER - len(words))
-            # Once the log is full, its count is held back so that it can never wrap round.
-            b.if_(
-                fits,
-                lambda: write(start),
-                lambda: [b.atomic("min", self.log, asked, const(u32, LOG_WORDS))][:0],
-            )
+            b.if_(fits, lambda: write(start), overflow)
 
         return b.if_(mask, append)

@@ -8,12 +8,15 @@ A store to part of a word is an atomic `and` and an atomic `or`, as other units 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import BOOL, DType, VectorType, i32, u32, u64, unsigned
+
+_SURE_BINDINGS = 7  # every device has 8, and the scalars may need one
 
 
 def add_offsets(function: Function, positions: Sequence[int]) -> Function:
@@ -27,16 +30,35 @@ class _Offsets(Rewriter):
         self.positions = positions
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if "buffer" not in op.attrs or op.buffer.argument not in self.positions:
+        position = op.buffer.argument if "buffer" in op.attrs else None
+        if position is None or position not in self.positions:
             return self.copy(op)
         b, (index, *rest) = self.b, self.args(op)
-        offset = b.param(Slot("offset", u32, op.buffer.argument))
+        offset = b.param(Slot("offset", u32, position))
         items = b.cast(b.op("floordiv", offset, op.moved[0].type.itemsize), index.type)
         return b.copy(op, [b.op("add", index, items), *rest])
 
 
 def pack_storage(function: Function) -> Function:
     return _Packer(function).run()
+
+
+def bind_atomics_apart(function: Function) -> Function:
+    """Binds a tensor twice if it has wide accesses and atomics, which an array of vectors lacks."""
+    accesses = [op for op in function.walk() if "buffer" in op.attrs]
+    wide = {
+        op.buffer for op in accesses if "aligned" in op.attrs and op.buffer.argument is not None
+    }
+    twins: dict[Buffer, Buffer] = {}
+    for op in accesses:
+        if op.name == "atomic" and op.buffer in wide:
+            twins.setdefault(op.buffer, dataclasses.replace(op.buffer))
+    if len(function.buffers) + len(twins) > _SURE_BINDINGS:
+        return function
+    for op in accesses:
+        if op.name == "atomic":
+            op.attrs = op.attrs | {"buffer": twins.get(op.buffer, op.buffer)}
+    return function.with_buffers(*twins.values())
 
 
 class _Packer(Rewriter):

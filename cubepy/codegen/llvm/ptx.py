@@ -55,9 +55,8 @@ class _Ptx(Cooperation):
     def text(self) -> str:
         self.ops(self.function.body.ops)
         dim = ",".join(map(str, self.function.grid.dim))
-        return self.module(
-            f'define ptx_kernel void @{_ENTRY}({self.signature()}) convergent "nvvm.maxntid"="{dim}"'
-        )
+        traits = f'convergent "nvvm.maxntid"="{dim}"'
+        return self.module(f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}")
 
     def _min(self, op: Op) -> None:
         if not op.result.type.is_float:

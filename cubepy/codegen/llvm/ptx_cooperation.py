@@ -50,10 +50,11 @@ class Cooperation(Emitter):
         # Only `$n` means anything to LLVM afterwards, and no character can end its string.
         text = "".join(f"\\{byte:02X}" for byte in re.sub(r"\$(?!\d)", "$$", code).encode())
         result = kinds[0] if len(kinds) == 1 else f"{{{', '.join(kinds)}}}" if kinds else "void"
-        call = f'call {result} asm {"sideeffect" * (not pure)} "{text}", "{",".join(constraints + ["~{memory}"] * (not pure))}"'
-        call += f"({', '.join(map(' '.join, args))}) " + (
-            "memory(none) nounwind willreturn" if pure else "convergent"
-        )
+        flag, traits = "", "memory(none) nounwind willreturn"
+        if not pure:
+            flag, traits, constraints = "sideeffect", "convergent", [*constraints, "~{memory}"]
+        operands = ", ".join(map(" ".join, args))
+        call = f'call {result} asm {flag} "{text}", "{",".join(constraints)}"({operands}) {traits}'
         if not kinds:
             self.do(call)
             return []

@@ -15,7 +15,6 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, f32, i32, u32
 from cubepy.passes.legalize import refusal
 from cubepy.passes.uses import operands_within
-from cubepy.stdlib import find_routine
 
 _BUILT_INS = {
     "unit": "LocalInvocationId",
@@ -32,7 +31,7 @@ def spells(target: Target, op: Op) -> bool:
     if not is_pure(op) or not op.args:
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
-        return target.has("exact_division") or find_routine(op.name, f32) is None
+        return target.has("exact_division")
     return spells_arithmetic(op)
 
 

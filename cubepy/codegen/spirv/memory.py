@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from cubepy.codegen.abi import Binding, LaunchPlan, layout
 from cubepy.codegen.spirv.module import Id, Text
 from cubepy.codegen.spirv.spelling import Writer
@@ -103,8 +105,8 @@ class Memory(Writer):
             element = unsigned(element.bits)
             data = buffer.contents.tobytes().ljust(length * element.itemsize, b"\0")
             initial = [
-                module.constant(element, x) for x in memoryview(data).cast(element.dtype.char)
-            ]  # type: ignore[call-overload]
+                module.constant(element, x) for x in np.frombuffer(data, element.dtype).tolist()
+            ]
         kind = module.declare(
             "TypeArray", None, module.vector(element, width), module.constant(u32, length)
         )

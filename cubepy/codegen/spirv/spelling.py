@@ -192,9 +192,8 @@ class Writer:
             case "bitcast" if source.bits >= 32:
                 return self.let("Bitcast", result, a)
             case "bitcast":
-                return self.convert(
-                    *(unsigned(16) if t.is_float else t for t in (source, result)), a
-                )
+                before, after = (unsigned(16) if t.is_float else t for t in (source, result))
+                return self.convert(before, after, a)
         return self.convert(source, result, a)
 
     def _hidden(self, dtype: DType, value: Id) -> Id:
