@@ -118,6 +118,22 @@ def dump_ir(**options: Any) -> None:
     _dump("ir", **options)
 
 
+@main.command()
+@click.argument("file", type=_FILE)
+@click.argument("kernel", required=False)
+@click.option("--device", metavar="NAME", help="The default client: cuda, wgpu or cpu.")
+def explain(file: Path, kernel: str | None, device: str | None) -> None:
+    """Run a script, and say which rewrites fired for each kernel that it launched."""
+    _choose_device(device)
+    click.echo("\n\n".join(dumping.explain(file, kernel)))
+
+
+def _choose_device(name: str | None) -> None:
+    if name is not None:
+        cubepy.client(name)
+        os.environ["CUBEPY_DEVICE"] = name
+
+
 def _described(finding: Finding) -> dict[str, Any]:
     if finding.client is None:
         return {"name": finding.name, "available": False, "problem": finding.problem}
@@ -157,7 +173,5 @@ def devices(as_json: bool) -> None:
 @click.option("--device", metavar="NAME", help="The default client: cuda, wgpu, cpu or debug.")
 def run(file: Path, arguments: tuple[str, ...], device: str | None) -> None:
     """Run a script, with a chosen default device. ARGUMENTS go to the script."""
-    if device is not None:
-        cubepy.client(device)
-        os.environ["CUBEPY_DEVICE"] = device
+    _choose_device(device)
     scripts.run_script(file, arguments)

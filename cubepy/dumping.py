@@ -21,8 +21,10 @@ from cubepy.frontend.guards import fingerprint
 from cubepy.ir.printer import print_function
 from cubepy.ir.types import TYPES
 from cubepy.kernel import Kernel
+from cubepy.lang.function import CubeFunction
 from cubepy.launch import export
 from cubepy.launch.dispatch import Dispatcher
+from cubepy.passes.notes import Explanation
 
 _SUFFIXES = {"spirv": ".spv", "ptx": ".ptx", "ir": ".ir"}
 _COMMENTS = {"spirv": ";", "ptx": "//", "ir": "#"}
@@ -71,6 +73,20 @@ def dump(form: str, selection: Selection) -> list[Dump]:
     return dumps
 
 
+def explain(file: Path, name: str | None) -> list[str]:
+    with _output_on_stderr(), _launches() as launched:
+        _ran(file)
+    texts = []
+    for request in launched:
+        if name in (None, request.kernel.__name__):
+            values = "".join(f", {k}={v}" for k, v in export.values_of(request).items())
+            title = f"{request.kernel.__name__} (dim {request.grid.dim}{values})"
+            texts.append(str(Explanation(title, compiler.compile_kernel(request).notes)))
+    if not texts:
+        raise CubeError(f"{file} launches no kernel" + f" named `{name}`" * bool(name))
+    return list(dict.fromkeys(texts))
+
+
 def specialisations(selection: Selection) -> list[Specialisation]:
     with _output_on_stderr(), _launches() as launched:
         module = _imported(selection.file)
@@ -115,20 +131,25 @@ def specialisations(selection: Selection) -> list[Specialisation]:
 def _as_launched(
     selection: Selection,
     given: dict[str, Any],
-    launched: list[Specialisation],
+    launched: list[compiler.Request],
     kernels: list[Kernel],
     lacking: list[Kernel],
 ) -> list[Specialisation]:
     found: dict[Any, Specialisation] = {}
-    for kernel, values, dim in launched:
+    for request in launched:
+        kernel, values, dim = (
+            request.kernel,
+            export.values_of(request),
+            selection.cube_dim or request.grid.dim,
+        )
+        assert isinstance(kernel, Kernel)
         wanted = (
             any(_same(kernel, other) for other in lacking)
             if kernels
             else selection.kernel in (None, kernel.__name__)
         )
-        if wanted and not kernel.__module__.startswith("cubepy."):
+        if wanted:
             values |= {name: given[name] for name in values.keys() & given.keys()}
-            dim = selection.cube_dim or dim
             found.setdefault(
                 (kernel, fingerprint(values), dim), Specialisation(kernel, values, dim)
             )
@@ -157,7 +178,7 @@ def _refuse_unknown(given: dict[str, Any], kernels: Sequence[Kernel]) -> None:
         )
 
 
-def _same(a: Kernel, b: Kernel) -> bool:
+def _same(a: CubeFunction, b: CubeFunction) -> bool:
     """Running a file as a script defines its kernels again."""
     return a.__qualname__ == b.__qualname__ and a._location.line == b._location.line
 
@@ -190,14 +211,14 @@ def _ran(file: Path) -> None:
 
 
 @contextlib.contextmanager
-def _launches() -> Iterator[list[Specialisation]]:
-    launched: list[Specialisation] = []
+def _launches() -> Iterator[list[compiler.Request]]:
+    launched: list[compiler.Request] = []
     plain = Dispatcher.request
 
     def recording(self: Dispatcher, *args: Any) -> Any:
         client, request = plain(self, *args)
-        assert isinstance(request.kernel, Kernel)
-        launched.append(Specialisation(request.kernel, export.values_of(request), request.grid.dim))
+        if not request.kernel.__module__.startswith("cubepy."):
+            launched.append(request)
         return client, request
 
     Dispatcher.request = recording  # type: ignore[method-assign, assignment]

@@ -154,3 +154,8 @@ def test_importing_cubepy_loads_no_back_end():
     done = python("-c", "import cubepy, sys; print(*{name.split('.')[0] for name in sys.modules})")
     assert "cubepy" in done.stdout.split()
     assert not {"llvmlite", "wgpu", "cuda", "click"} & set(done.stdout.split())
+
+
+def test_explain_names_each_kernel_that_the_file_launches():
+    output = ok("explain", "probes/elementwise.py", "--device", "wgpu")
+    assert "dsl_mul (dim (64, 1, 1), n=256, F=f32)" in output and "n=100003" in output

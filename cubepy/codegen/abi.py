@@ -74,7 +74,8 @@ class LaunchPlan:
         """The cubes that must run, for the user's count and the units that it amounts to."""
         if (covers := self.grid.covers) is None:
             return count
-        return -(-extent[0] // covers[0]), -(-extent[1] // covers[1]), -(-extent[2] // covers[2])
+        x, limit = -(-extent[0] // covers[0]), self.grid.cube_limit
+        return min(x, limit or x), -(-extent[1] // covers[1]), -(-extent[2] // covers[2])
 
     def dispatch(self, cubes: Triple) -> Triple:
         """The count to give the device."""

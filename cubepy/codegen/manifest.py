@@ -57,6 +57,7 @@ def manifest(
         "written_dim": list(dim),
         "units_per_cube": list(plan.grid.covers or plan.grid.dim),
         "count": "as written" if plan.grid.covers is None else "ceil(extent / units_per_cube)",
+        "cube_limit": plan.grid.cube_limit,
         "folded": plan.grid.folded,
         "shared_bytes": plan.shared_bytes,
     }

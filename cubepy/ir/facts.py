@@ -30,6 +30,7 @@ class Grid:
     folded: bool = False  # it may have more cubes along an axis than the device allows
     # Once a pass has chosen its own cubes: how many of the user's units each covers, by axis.
     covers: Triple | None = None
+    cube_limit: int | None = None  # along X, where a pass's cubes share the work out themselves
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
 

@@ -28,6 +28,7 @@ class _Printer:
             "folded": grid.folded,
             f"covers={grid.covers}": grid.covers,
             f"cluster={grid.cluster}": grid.cluster != (1, 1, 1),
+            f"cube_limit={grid.cube_limit}": grid.cube_limit,
             "reassociate": function.reassociate,
             "fast_math": function.fast_math,
         }

@@ -41,17 +41,21 @@ class _Lowering(Rewriter):
         self.status = self.report = Buffer(
             "status", "global", u32, STATUS_WORDS, alignment=4, written=True
         )
-        if target.has(
-            "host_memory"
-        ):  # many units may race for the claim, so it stays on the device
+        # Many units may race for the claim, so it stays on the device.
+        if target.has("host_memory"):
             self.report = dataclasses.replace(self.status, name="report")
         # Whether the unit is alive; if not, its fault's number and operands.
         self.state: list[Value] = [TRUE, undefined(u32), undefined(i64), undefined(i64)]
         self.from_memory = varying_values(function, lambda op: op.name in ("load", "atomic"))
 
     def body(self) -> list[Value]:
-        yields, b = super().body(), self.b
-        alive, number, *operands = self.state
+        return self._as_one_unit(self.function.body)
+
+    def _as_one_unit(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
+        """Runs a region, and reports any fault at its end."""
+        b, outer = self.b, self.state
+        yields = self.region(region, params)
+        (alive, number, *operands), self.state = self.state, outer
 
         def put(word: int, value: Value) -> None:
             b.store(self.report, const(i32, word), b.cast(value, u32))
@@ -89,6 +93,11 @@ class _Lowering(Rewriter):
             return b.copy(op, args)
         if not op.regions or not any(inner.name == "check" for inner in op.walk()):
             return self.copy(op)
+        if op.attrs.get("units"):  # each trip is another of the user's units
+            (body,) = op.regions
+            return b.loop(
+                args[0], args[1:], lambda n, rest: self._as_one_unit(body, [n, *rest]), **op.attrs
+            )
         if op.name == "if":
             then, otherwise = (lambda arm=arm: self._with_state(arm, state) for arm in op.regions)
             results = b.if_(args[0], then, otherwise, **op.attrs)
