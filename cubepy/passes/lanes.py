@@ -5,13 +5,19 @@ from __future__ import annotations
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Region, Undefined, Value
 from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
 from cubepy.ir.types import signed, wrap
 from cubepy.passes.ranges import Ranges
 
-Stride = (
-    int | None
-)  # lane n holds lane 0's value plus n strides, wrapping; None if there is no rule
+# Lane n holds lane 0's value plus n strides, wrapping. None if there is no such rule.
+Stride = int | None
 _LARGEST_STRIDE = 1 << 15
+
+
+def plane_width(function: Function, target: Target) -> int:
+    """A cube that the optimiser chose is one plane, however wide."""
+    assert target.plane
+    return function.grid.units if function.grid.covers else target.plane
 
 
 class Lanes:
@@ -69,6 +75,8 @@ class Lanes:
     def _simple(self, op: Op) -> Stride:
         if op.name == "register":
             return int(op.attrs["kind"] == "lane")
+        if op.name == "position":
+            return self._position(op.attrs["kind"], op.attrs["axis"])
         if op.name in ("plane_reduce", "plane_ballot"):
             return 0
         if op.name == "plane_shuffle":
@@ -82,10 +90,18 @@ class Lanes:
         strides = [self.stride(arg) for arg in op.args]
         if None in strides or not op.result.type.is_integer:
             return None
-        stride = self._linear(op, *strides)  # type: ignore[arg-type]
+        stride = self._linear(op, *(stride or 0 for stride in strides))
         if stride is None or abs(stride) > _LARGEST_STRIDE:
             return None
         return wrap(stride, signed(op.result.type.bits))
+
+    def _position(self, kind: str, axis: int | None) -> Stride:
+        if kind not in ("unit", "absolute"):
+            return 0
+        grid = self._function.grid
+        if grid.dim[0] % self._width == 0 or grid.units == grid.dim[0]:
+            return int(not axis)
+        return 1 if kind == "unit" and axis is None else None
 
     def _linear(self, op: Op, a: int, b: int = 0, c: int = 0) -> Stride:
         last = integer(op.args[-1])
@@ -107,7 +123,7 @@ class Lanes:
         return None
 
     def _cannot_wrap(self, op: Op, stride: int) -> bool:
-        """Whether lane 0's value, though it may be idle, is on the same side of a wrap as the rest."""
+        """Whether lane 0, though it may be idle, is on the same side of a wrap as the rest."""
         self._ranges = self._ranges or Ranges(self._function)
         low, high = self._ranges.operands[op][0]
         reach, dtype = stride * self._width, op.args[0].type

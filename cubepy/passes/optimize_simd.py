@@ -5,10 +5,18 @@ from __future__ import annotations
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
 from cubepy.passes.notes import Note
-from cubepy.passes.reblock import reblock
 from cubepy.passes.refine import refine
+from cubepy.passes.simd_gangs import form_gangs
+from cubepy.passes.simd_rows import block_rows
+from cubepy.passes.simd_speculate import speculate
+from cubepy.passes.simd_totals import mark_totals
 
 
 def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) -> Function:
-    reblocked = reblock(function, target)
-    return function if reblocked is function else refine(reblocked)
+    found: list[Note] = []
+    if (gangs := form_gangs(function, target, found)) is not function:
+        function = refine(gangs)
+    function = speculate(function, found)
+    function = mark_totals(block_rows(function, target, found), target, found)
+    notes += dict.fromkeys(found)  # both versions of an operation say the same
+    return function

@@ -16,8 +16,8 @@ from cubepy.codegen.llvm.spelling import spells_arithmetic
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL
+from cubepy.passes.lanes import plane_width
 
-_ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # Without the first LLVM would turn loops into calls, and without the second it halves AVX-512.
 _ATTRIBUTES = 'nounwind "no-builtins" "prefer-vector-width"="512"'
 
@@ -29,8 +29,6 @@ def spells(target: Target, op: Op) -> bool:
         return op.result.type is BOOL or op.result.type.bits >= 32
     if op.name == "fma":
         return target.has("fma") and op.result.type.bits > 16
-    if op.name in _ROUNDINGS and not _has_any(target, "neon", "sse4.1"):
-        return False
     return spells_arithmetic(op, op.name == "cast" and _has_any(target, "neon", "f16c"))
 
 
@@ -39,9 +37,7 @@ def _has_any(target: Target, *features: str) -> bool:
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
-    assert target.plane
-    # A cube that the optimiser chose is one plane, however wide.
-    width = function.grid.units if function.grid.covers else target.plane
+    width = plane_width(function, target)
     machine = toolchain.cpu_machine(frozenset(target.arch.split()))
     module = toolchain.optimized(_Cpu(function, plan, width).text(), machine)
     text = str(module)

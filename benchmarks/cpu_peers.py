@@ -1,0 +1,149 @@
+"""The kernels of `plain_kernels` as a user of NumPy, Numba, Warp or Taichi would write them.
+
+Each function gives `{case: bind}`, where `bind(*arrays)` gives the call to time.
+"""
+
+import functools
+import math
+
+import numpy as np
+
+F = np.float32
+HALF_ROOT = math.sqrt(0.5)
+SCALE, EPS, STEPS, RATE, VOLATILITY = 2.5, 1e-6, 256, 0.02, 0.3
+
+
+def _binders(kernels):
+    return {name: functools.partial(functools.partial, kernel) for name, kernel in kernels.items()}
+
+
+def numpy_peers():
+    def saxpy(x, y, out):
+        np.multiply(x, F(SCALE), out)
+        out += y
+
+    def softmax(x, out):
+        np.subtract(x, x.max(1, keepdims=True), out)
+        np.exp(out, out)
+        out /= out.sum(1, keepdims=True)
+
+    def rms_norm(x, weight, out):
+        squares = np.einsum("ij,ij->i", x, x)[:, None]
+        np.multiply(x, 1 / np.sqrt(squares / x.shape[1] + F(EPS)), out)
+        out *= weight
+
+    def stencil(u, out):
+        total = u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+        np.multiply(total, F(0.2), out[1:-1, 1:-1])
+
+    return _binders(
+        {
+            "mul": np.multiply,
+            "matvec": np.matmul,
+            "saxpy": saxpy,
+            "bias_add": np.add,
+            "softmax": softmax,
+            "rms_norm": rms_norm,
+            "stencil": stencil,
+            "transpose": lambda x, out: np.copyto(out, x.T),
+            "sum": lambda x, out: np.add(out, x.sum(), out),
+        }
+    )
+
+
+def numba_peers():
+    """In parallel. Those whose cubepy kernel may reorder its sums get `fastmath`."""
+    from numba import njit, prange
+
+    def mul(x, w, out):
+        for i in prange(out.size):
+            out[i] = x[i] * w[i]
+
+    def matvec(w, x, out):
+        for row in prange(out.size):
+            acc = F(0)
+            for i in range(x.size):
+                acc += w[row, i] * x[i]
+            out[row] = acc
+
+    def saxpy(x, y, out):
+        for i in prange(out.size):
+            out[i] = F(SCALE) * x[i] + y[i]
+
+    def gelu(x, out):
+        for i in prange(out.size):
+            out[i] = F(0.5) * x[i] * (F(1) + math.erf(x[i] * F(HALF_ROOT)))
+
+    def bias_add(x, bias, out):
+        for row in prange(x.shape[0]):
+            for column in range(x.shape[1]):
+                out[row, column] = x[row, column] + bias[column]
+
+    def softmax(x, out):
+        for row in prange(x.shape[0]):
+            top, total = x[row, 0], F(0)
+            for j in range(x.shape[1]):
+                top = max(top, x[row, j])
+            for j in range(x.shape[1]):
+                total += math.exp(x[row, j] - top)
+            for j in range(x.shape[1]):
+                out[row, j] = math.exp(x[row, j] - top) / total
+
+    def rms_norm(x, weight, out):
+        for row in prange(x.shape[0]):
+            squares = F(0)
+            for j in range(x.shape[1]):
+                squares += x[row, j] * x[row, j]
+            scale = F(1) / math.sqrt(squares / F(x.shape[1]) + F(EPS))
+            for j in range(x.shape[1]):
+                out[row, j] = x[row, j] * scale * weight[j]
+
+    def stencil(u, out):
+        for i in prange(1, u.shape[0] - 1):
+            for j in range(1, u.shape[1] - 1):
+                total = u[i, j] + u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1]
+                out[i, j] = F(0.2) * total
+
+    def transpose(x, out):
+        for j in prange(x.shape[1]):
+            for i in range(x.shape[0]):
+                out[j, i] = x[i, j]
+
+    def total(x, out):
+        acc = F(0)
+        for i in prange(x.size):
+            acc += x[i]
+        out[0] += acc
+
+    def mandelbrot(out):
+        for row in prange(out.shape[0]):
+            for column in range(out.shape[1]):
+                re = F(-2) + F(3) * F(column) / F(out.shape[1])
+                im = F(-1.5) + F(3) * F(row) / F(out.shape[0])
+                x, y, steps = F(0), F(0), 0
+                while steps < STEPS and x * x + y * y <= F(4):
+                    x, y = x * x - y * y + re, F(2) * x * y + im
+                    steps += 1
+                out[row, column] = steps
+
+    def black_scholes(spot, strike, years, call, put):
+        for i in prange(spot.size):
+            s, k, t = spot[i], strike[i], years[i]
+            spread = F(VOLATILITY) * math.sqrt(t)
+            d1 = (math.log(s / k) + F(RATE + 0.5 * VOLATILITY**2) * t) / spread
+            discounted = k * math.exp(F(-RATE) * t)
+            above = F(0.5) * (F(1) + math.erf(d1 * F(HALF_ROOT)))
+            below = F(0.5) * (F(1) + math.erf((d1 - spread) * F(HALF_ROOT)))
+            call[i] = price = s * above - discounted * below
+            put[i] = price - s + discounted
+
+    strict = [mul, matvec, saxpy, gelu, bias_add, stencil, transpose, mandelbrot, black_scholes]
+    free = {"matvec_reassociated": matvec, "softmax": softmax, "rms_norm": rms_norm, "sum": total}
+    jit = functools.partial(njit, parallel=True, error_model="numpy")
+    return _binders(
+        {kernel.__name__: jit(kernel) for kernel in strict}
+        | {name: jit(kernel, fastmath=True) for name, kernel in free.items()}
+    )
+
+
+PEERS = {"numpy": numpy_peers, "numba": numba_peers}

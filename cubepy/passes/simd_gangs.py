@@ -1,0 +1,142 @@
+"""Chooses the cubes of a kernel whose units are independent: each is one plane of lanes.
+
+The lanes lie along the axis on which most accesses are consecutive. Where others are consecutive
+along a second axis, as in a transposition, each lane also walks some way along that one:
+
+    out[x, y] = a[y, x]      ->      for n in range(32): out[x, y0 + n] = a[y0 + n, x]
+
+which `simd_rows` then turns into wide accesses.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+
+from cubepy.ir.facts import Grid
+from cubepy.ir.nodes import TRUE, Function, Op, Value, const
+from cubepy.ir.ops import OPS, Effect
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.types import i64
+from cubepy.passes.affine import Affine
+from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.lanes import Lanes
+from cubepy.passes.logical import logical_position, used_axes, within_extent
+from cubepy.passes.notes import Note
+from cubepy.passes.reblock import cooperation
+from cubepy.passes.uniformity import varying_values
+
+_REWRITE = "fill the SIMD lanes"
+_WALK = 32
+_WIDENED_OPS = 200  # in a larger kernel, a wider plane would run out of registers
+
+
+def form_gangs(function: Function, target: Target, notes: list[Note]) -> Function:
+    assert target.plane
+    if op := cooperation(function):
+        notes.append(Note(_REWRITE, False, "the units of a cube work together", op.location))
+        return function
+    sees_cubes = any(op.attrs.get("kind") in ("unit", "cube") for op in function.walk())
+    if sees_cubes and function.grid.dim[0] % target.plane == 0:
+        notes.append(Note(_REWRITE, False, "the cubes as written fill them"))
+        return function
+    along, across = _axes(function)
+    width = target.plane
+    gangs = _Gangs(function, width, along, across).run()
+    if across is None and "avx512f" in target.arch and _waits_for_results(gangs, width):
+        width *= 2
+        gangs = _Gangs(function, width, along, across).run()
+    reason = f"{width} units along {'XYZ'[along]} run as the lanes of one thread"
+    if across is not None:
+        reason += f", in blocks of {_WALK} along {'XYZ'[across]}"
+    notes.append(Note(_REWRITE, True, reason))
+    return gangs
+
+
+def _accesses(ops: Sequence[Op]) -> list[Op]:
+    inside = (inner for op in ops for inner in op.walk())
+    return [op for op in inside if op.name in ("load", "store") and op.buffer.space == "global"]
+
+
+def _axes(function: Function) -> tuple[int, int | None]:
+    """The axis for the lanes, and the one for each to walk along."""
+    if len(used_axes(function.grid)) == 1 or function.grid.folded:
+        return 0, None
+    affine, loops = Affine(32), [op for op in function.walk() if op.name == "loop"]
+    repeated = set(_accesses(loops))
+    consecutive: dict[Op, set[int]] = {}
+    votes: Counter[int] = Counter()
+    for op in _accesses(function.body.ops):
+        consecutive[op] = {
+            position.attrs["axis"] or 0
+            for term, factor in affine.of(op.args[0]).terms
+            if abs(factor) == 1
+            and (position := term.made_by("position"))
+            and position.attrs["kind"] == "absolute"
+        }
+        weight = 16 if op in repeated else 3 if op.name == "store" else 2
+        votes.update(dict.fromkeys(consecutive[op], weight))
+    along = max(range(3), key=votes.__getitem__)
+    if loops or any(op.name == "print" for op in function.walk()):
+        return along, None
+    varying = varying_values(
+        function, lambda op: op.name == "position" and (op.attrs["axis"] or 0) == along
+    )
+    others = [
+        min(axes)
+        for op, axes in consecutive.items()
+        if axes and along not in axes and op.args[0] in varying
+    ]
+    return along, others[0] if others else None
+
+
+def _waits_for_results(gangs: Function, width: int) -> bool:
+    """Whether a loop's trips each wait for the last, so that a second vector comes for free."""
+    ops = list(gangs.walk())
+    loops = [op for op in ops if op.name == "loop" and any(r.type.is_float for r in op.results)]
+    if not loops or len(ops) > _WIDENED_OPS or gangs.buffers_in("local"):
+        return False
+    if any(OPS[op.name].effects & Effect.WRITES for loop in loops for op in loop.walk()):
+        return False
+    lanes = Lanes(gangs, width)
+    return all(lanes.stride(op.args[0]) in (0, 1) for op in _accesses(loops))
+
+
+class _Gangs(Rewriter):
+    def __init__(self, function: Function, width: int, along: int, across: int | None) -> None:
+        super().__init__(function)
+        self.along, self.across, grid = along, across, function.grid
+        x, y, z = ({across: _WALK, along: width}.get(axis, 1) for axis in range(3))
+        rank = used_axes(grid)[-1] + 1
+        self.grid = Grid((width, 1, 1), rank, grid.small, False, grid.folded, (x, y, z))
+        self.absolute: list[Value] = []
+
+    def run(self) -> Function:
+        return remove_dead_code(dataclasses.replace(super().run(), grid=self.grid))
+
+    def body(self) -> list[Value]:
+        b, grid = self.b, self.grid
+        assert grid.covers
+        self.absolute = [
+            b.op("mul", b.position(grid, "cube", axis), size)
+            for axis, size in enumerate(grid.covers)
+        ]
+        self._advance(self.along, b.position(grid, "unit", 0))
+
+        def step(trip: Value, _: list[Value]) -> list[Value]:
+            self._advance(self.across or 0, trip)
+            inside = within_extent(b, self.function.grid, self.absolute)
+            b.if_(inside, lambda: self.region(self.function.body))
+            return [TRUE]
+
+        return b.loop(const(i64, 1 if self.across is None else _WALK), [], step)
+
+    def _advance(self, axis: int, distance: Value) -> None:
+        self.absolute[axis] = self.b.op("add", self.absolute[axis], distance)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "position":
+            return [logical_position(self.b, self.function.grid, op, self.absolute)]
+        return self.copy(op)

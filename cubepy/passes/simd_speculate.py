@@ -1,0 +1,172 @@
+"""Gives the usual cube a version with no guards and no bounds checks, chosen by one scalar test.
+
+    if i < n:                        if the cube's last i < min(n, len(x)) and i // w is one q:
+        check i < len(x)      ->         load @x, i;  load @b, i - q * w
+        load @x, i                   else:
+        load @b, i % w                   as written
+
+Remainders and clamps that do nothing within the cube go too, so that more accesses are consecutive.
+The second version reports any fault exactly as before.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
+from cubepy.ir.ops import is_pure
+from cubepy.ir.rewriter import Rewriter
+from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.notes import Note
+from cubepy.passes.simd_bounds import Bounds
+
+_REWRITE = "test guards and checks once a cube"
+_MOST_OPS = 3000
+_MOST_PARTS = 64
+
+
+def speculate(function: Function, notes: list[Note]) -> Function:
+    ops = list(function.walk())
+    if len(ops) > _MOST_OPS:
+        notes.append(Note(_REWRITE, False, "the kernel is too large to compile twice"))
+        return function
+    b = Builder()
+    plan = _Plan(function, b)
+    plan.scan(function.body, TRUE)
+    if plan.left:
+        reason = "this check depends on data, or on a loop's carried values"
+        notes.append(Note(_REWRITE, False, reason, plan.left[0].location))
+    if not (plan.truths or plan.choices or plan.divisions):
+        return function
+    notes.append(Note(_REWRITE, True, "cubes away from the edges run with no masks"))
+    versions = Rewriter(function, b), _Usual(function, plan)
+    unusual = b.op("not", b.all(plan.needs))
+    b.if_(unusual, versions[0].body, versions[1].body, rare=True)
+    return remove_dead_code(dataclasses.replace(function, body=b.region))
+
+
+def _parts(condition: Value, truth: bool) -> Iterator[tuple[Value, bool]]:
+    """The conditions that together make this one true, or false."""
+    pending = [(condition, truth)]
+    for condition, truth in pending:
+        op = condition.op
+        if op and op.name in ("not", "and" if truth else "or") and len(pending) < _MOST_PARTS:
+            pending += [(arg, truth != (op.name == "not")) for arg in op.args]
+        else:
+            yield condition, truth
+
+
+def _work(region: Region) -> tuple[int, int]:
+    ops = list(region.walk())
+    return sum("buffer" in op.attrs for op in ops), len(ops)
+
+
+def _index_operations(function: Function) -> set[Op]:
+    pending = [op.args[0] for op in function.walk() if "buffer" in op.attrs]
+    found: set[Op] = set()
+    for value in pending:
+        if (op := value.op) and op not in found and is_pure(op):
+            found.add(op)
+            pending += op.args
+    return found
+
+
+class _Plan:
+    """What the usual version takes for granted, and what must hold for it to run."""
+
+    def __init__(self, function: Function, b: Builder) -> None:
+        self.b, self.bounds = b, Bounds(function, b)
+        self.needs: list[Value] = []
+        self.truths: dict[Op, list[tuple[Value, bool]]] = defaultdict(list)
+        self.choices: dict[Op, Value] = {}  # the operand that a select, min or max gives
+        self.divisions: set[Op] = set()
+        self.left: list[Op] = []
+        self._indexing = _index_operations(function)
+
+    def _need(self, condition: Value | None, reached: Value) -> bool:
+        if condition is None or condition is FALSE:
+            return False
+        self.needs.append(self.b.op("or", self.b.op("not", reached), condition))
+        return True
+
+    def _expect(self, op: Op, truth: bool, reached: Value) -> bool:
+        parts = list(_parts(op.args[0], truth))
+        certain = [part for part in parts if self._need(self.bounds.certain(*part), reached)]
+        if certain:
+            self.truths[op] += certain
+        return certain == parts
+
+    def scan(self, region: Region, reached: Value) -> None:
+        """The region cannot run unless `reached` holds."""
+        for op in region.ops:
+            self.bounds.learn(op)
+            if op.name == "check" and not self._expect(op, True, reached):
+                self.left.append(op)
+            elif op.name == "if":
+                self._if(op, reached)
+            elif op.name == "loop":
+                self.scan(op.regions[0], reached)
+            elif op in self._indexing and not self.bounds.same(op.result):
+                self._index(op, reached)
+
+    def _if(self, op: Op, reached: Value) -> None:
+        b, (then, otherwise) = self.b, op.regions
+        if agreed := self.bounds.same(op.args[0]):
+            self.scan(then, b.op("and", reached, agreed))
+            self.scan(otherwise, b.op("and", reached, b.op("not", agreed)))
+            return
+        truth = _work(then) >= _work(otherwise)
+        decided = self._expect(op, truth, reached)
+        for arm in [op.regions[not truth]] if decided else op.regions:
+            self.scan(arm, reached)
+
+    def _index(self, op: Op, reached: Value) -> None:
+        bounds = self.bounds
+        if op in bounds.quotients and self._need(bounds.quotients[op].needs, reached):
+            self.divisions.add(op)
+        if op.name not in ("select", "min", "max") or not op.result.type.is_integer:
+            return
+        first, second = op.args[-2:]
+        if bool(bounds.same(first)) == bool(bounds.same(second)):
+            return
+        moving, fixed = (second, first) if bounds.same(first) else (first, second)
+        if op.name == "select":
+            condition = (
+                None if bounds.same(op.args[0]) else bounds.certain(op.args[0], moving is first)
+            )
+        else:
+            condition = bounds.ordered("le", *((moving, fixed)[:: 1 if op.name == "min" else -1]))
+        if self._need(condition, reached):
+            self.choices[op] = moving
+
+
+class _Usual(Rewriter):
+    def __init__(self, function: Function, plan: _Plan) -> None:
+        super().__init__(function, plan.b)
+        self.plan = plan
+
+    def get(self, value: Value) -> Value:
+        """A conjunction may have been made before its parts became known."""
+        new = super().get(value)
+        if new.type is TRUE.type and (op := new.op) and op.name in ("and", "or", "not"):
+            for truth in (True, False):
+                wanted = {True: TRUE, False: FALSE}
+                if all(self.b.known(part) is wanted[t] for part, t in _parts(new, truth)):
+                    return wanted[truth]
+        return new
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        b, plan = self.b, self.plan
+        for condition, truth in plan.truths.get(op, ()):
+            b.assume(self.get(condition), truth)
+        if op in plan.choices:
+            return [self.get(plan.choices[op])]
+        if op not in plan.divisions:
+            return self.copy(op)
+        quotient, dtype = plan.bounds.quotients[op], op.result.type
+        if op.name in ("floordiv", "shr"):
+            return [b.cast(quotient.value, dtype)]
+        return [b.op("sub", self.get(op.args[0]), b.cast(quotient.multiple, dtype))]

@@ -1,0 +1,174 @@
+"""The rewrites for the CPU fire where they should, and change no result."""
+
+import numpy as np
+import pytest
+
+import cubepy
+from cubepy import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    Array,
+    Comptime,
+    N,
+    Tensor,
+    atomic_add,
+    atomic_max,
+    cube,
+    f32,
+    i32,
+)
+
+pytestmark = pytest.mark.only("cpu")
+
+
+def numbers(*shape, dtype=np.int32):
+    return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
+
+
+def report(client, kernel, count, dim, *args):
+    args = [client.array(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
+    return str(kernel.explain(count, dim, *args))
+
+
+@cube(launch=True)
+def flat_grid(x: Array[i32], bias: Array[i32], out: Array[i32], width: int, shift: int):
+    if (i := ABSOLUTE_POS) < len(out):
+        row, column = divmod(i + shift, width)
+        left, right = x[max(i - 1, 0)], x[i + 1 if i < len(x) - 1 else 0]
+        out[i] = bias[column] + 7 * left - right + x[abs(row) % 64] + bias[(i + shift) % 256 // 300]
+
+
+@pytest.mark.parametrize("width", [1, 3, 16, 50, 333])
+def test_remainders_and_clamps_hold_at_their_edges(client, width):
+    x, bias, i = numbers(1001), numbers(width), np.arange(1001)
+    for shift in (0, 5, -70, 2**40, -(2**62)):
+        flat_grid.launch(client, 17, 60, x, bias, out := np.zeros_like(x), width, shift)
+        row, column = divmod(i + shift, width)
+        near = 7 * x[np.maximum(i - 1, 0)] - np.roll(x, -1)
+        np.testing.assert_array_equal(out, bias[column] + near + x[abs(row) % 64] + bias[0])
+
+
+@cube(launch=True)
+def window(x: Array[i32], out: Array[i32], scale: int, offset: int, taps: int):
+    total = 0
+    for k in range(taps):
+        total += x[ABSOLUTE_POS * scale + offset - k]
+    out[ABSOLUTE_POS] = total
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "taps"),
+    [
+        (1, 2, 4),
+        (1, 137, 1),
+        (-1, 62, 1),
+        (4, 0, 1),
+        (2**62, 0, 1),
+        (2**32, 0, 2),
+        (1, 2**63 - 9, 1),
+    ],
+)
+def test_checks_made_ahead_miss_no_fault(client, scale, offset, taps):
+    x, out = numbers(200), np.zeros(64, np.int32)
+    with pytest.raises(IndexError, match="`x`"):
+        window.launch(client, 1, 64, x, out, scale, offset, taps)
+    window.launch(client, 1, 64, x, out, -3, 199, 11)
+    assert out.tolist() == [sum(x[199 - 3 * i - k] for k in range(11)) for i in range(64)]
+    window.launch(client, 1, 64, x, out, scale, offset, 0)
+    assert not out.any()
+
+
+@cube(launch=True)
+def running(x: Tensor[N], out: Tensor[N], first: int):
+    if (row := ABSOLUTE_POS) < x.shape[0] and row % 11 != 4:
+        total = N(0)
+        for j in range(first, x.shape[1]):
+            total += x[row, j]
+            out[row, j] += total
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+def test_rows_in_blocks_keep_their_order(client, dtype):
+    for columns, first in [(5, 0), (16, 0), (77, 3), (9, 12)]:
+        x = (numbers(53, columns) / 7).astype(dtype)
+        out, expected = np.ones_like(x), np.ones_like(x)
+        running.launch(client, 2, 32, x, out, first)
+        on = np.arange(53) % 11 != 4
+        expected[on, first:] += x[on, first:].cumsum(1, dtype)
+        np.testing.assert_array_equal(out, expected)
+    assert "items of its row at a time" in report(client, running, 2, 32, x, out, 0)
+
+
+@cube(launch=True)
+def carry_along(x: Tensor[i32], out: Tensor[i32]):
+    for j in range(x.shape[1]):
+        out[ABSOLUTE_POS, j] = x[ABSOLUTE_POS, j] + 1
+
+
+@cube(launch=True)
+def recurrence(x: Tensor[i32]):
+    for j in range(1, x.shape[1]):
+        x[ABSOLUTE_POS, j] += x[ABSOLUTE_POS, j - 1]
+
+
+def test_a_row_sees_what_it_has_just_written(client):
+    x = numbers(32, 50)
+    expected = x.cumsum(1)
+    recurrence.launch(client, 1, 32, x)
+    np.testing.assert_array_equal(x, expected)
+    assert "may read what it writes" in report(client, recurrence, 1, 32, x)
+    both = client.array(x)
+    carry_along.launch(client, 1, 32, both[:, :-1], both[:, 1:])
+    np.testing.assert_array_equal(both.numpy(), x[:, :1] + np.arange(50))
+
+
+@cube(launch=True)
+def short_rows(x: Array[f32], out: Array[f32], k: Comptime[int]):
+    for j in range(k):
+        out[ABSOLUTE_POS * k + j] = x[ABSOLUTE_POS * k + j] * j
+
+
+@pytest.mark.parametrize("k", [3, 5, 8, 19])
+def test_rows_shorter_than_a_plane(client, k):
+    x = numbers(40, k, dtype=np.float32)
+    short_rows.launch(client, 1, 40, x, out := np.zeros_like(x), k)
+    np.testing.assert_array_equal(out, x * np.arange(k))
+
+
+@cube(launch=True)
+def swap_axes(x: Tensor[N], out: Tensor[N]):
+    i, j, k = ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z
+    out[i, k, j] += x[j, i, k]
+
+
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_transpositions_run_each_unit_once(client, dtype):
+    for shape in [(70, 3, 130), (2, 2, 2), (16, 5, 64)]:
+        x = numbers(*shape, dtype=dtype)
+        out = np.ones_like(x.transpose(1, 2, 0), order="C")
+        swap_axes.forall((shape[1], shape[0], shape[2]), client=client)(x, out)
+        np.testing.assert_array_equal(out, x.transpose(1, 2, 0) + 1)
+    assert "along Y" in (text := report(client, swap_axes, (5, 4, 8), (1, 4, 8), x, out))
+    assert "in blocks" in text
+
+
+@cube(launch=True)
+def totals(x: Array[i32], sums: Array[i32], top: Array[f32], seen: Array[i32]):
+    if (i := ABSOLUTE_POS) < len(x) and x[i] % 3:
+        atomic_add(sums, cubepy.CUBE_POS // 7 % len(sums), x[i])
+        atomic_max(top, 0, -f32(x[i]))
+        seen[i] = atomic_add(seen, len(x), 1)
+
+
+def test_combined_atomics_lose_no_term(client):
+    x = numbers(200_001)
+    sums, top, seen = np.ones(5, np.int32), np.float32([-1e9]), np.zeros(x.size + 1, np.int32)
+    totals.launch(client, 3126, 64, x, sums, top, seen)
+    on = x % 3 != 0
+    np.testing.assert_array_equal(sums - 1, np.bincount(np.arange(x.size) // 448 % 5, x * on))
+    assert top[0] == -x[on].min()
+    np.testing.assert_array_equal(np.sort(seen[:-1][on]), np.arange(on.sum()))
+    text = report(client, totals, 3126, 64, x, sums, top, seen)
+    assert "one update for each thread" in text and "the old value is used" in text

@@ -1,0 +1,95 @@
+import ctypes
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from cubepy import DeviceError
+from cubepy.runtime.cpu.jit import Library
+from cubepy.runtime.cpu.pool import Pool, core_count
+from tests.tools import python
+
+COUNT_VISITS = """
+define void @run(ptr %arguments, i64 %first, i64 %last) {
+entry:
+  %visits = load ptr, ptr %arguments, align 1
+  br label %each
+each:
+  %n = phi i64 [%first, %entry], [%next, %each]
+  %at = getelementptr i32, ptr %visits, i64 %n
+  atomicrmw add ptr %at, i32 1 monotonic
+  %next = add i64 %n, 1
+  %more = icmp slt i64 %next, %last
+  br i1 %more, label %each, label %done
+done:
+  ret void
+}
+"""
+KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+
+
+@pytest.fixture(scope="module")
+def pool():
+    return Pool(5)
+
+
+@pytest.fixture(scope="module")
+def visit(pool):
+    library = Library.from_text(COUNT_VISITS)
+
+    def visit(cubes):
+        visits = np.zeros(cubes + 1, np.int32)
+        pool.run(library.address("run"), bytes(ctypes.c_void_p(visits.ctypes.data)), cubes)
+        return visits.tolist() == [1] * cubes + [0]
+
+    return visit
+
+
+def test_every_cube_runs_once(visit):
+    assert all(visit(cubes) for cubes in [*range(400), 100_003])
+
+
+def test_many_python_threads_share_the_pool(visit):
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(visit, range(5000, 5300)))
+
+
+def test_workers_sleep_and_all_wake(pool):
+    for _ in range(2):
+        meeting, met = threading.Barrier(pool.threads, timeout=60), []
+        kernel = KERNEL(lambda *_, meeting=meeting, met=met: met.append(meeting.wait()))
+        pool.run(ctypes.cast(kernel, ctypes.c_void_p).value, b"", pool.threads)
+        assert sorted(met) == list(range(pool.threads))
+        time.sleep(0.05)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_has_workers_and_both_exit():
+    script = """
+import ctypes, os, threading
+from cubepy.runtime.cpu.pool import Pool
+pool, meeting = Pool(), threading.Barrier(3, timeout=60)
+kernel = ctypes.CFUNCTYPE(None)(lambda: print(meeting.wait(), end="", flush=True))
+launch = lambda: pool.run(ctypes.cast(kernel, ctypes.c_void_p).value, b"", 3)
+launch()
+if os.fork():
+    assert os.wait()[1] == 0
+launch()
+"""
+    done = python("-c", script, CUBEPY_THREADS="3")
+    assert (done.returncode, sorted(done.stdout)) == (0, sorted("012" * 3)), done.stderr
+
+
+@pytest.mark.parametrize("text", ["0", "-2", "many", "1.5", "99999"])
+def test_a_bad_thread_count_is_refused(monkeypatch, text):
+    monkeypatch.setenv("CUBEPY_THREADS", text)
+    with pytest.raises(DeviceError, match="CUBEPY_THREADS must be from 1 to"):
+        core_count()
+
+
+def test_a_missing_symbol_is_an_error_and_no_abort():
+    with pytest.raises(DeviceError, match="cannot load native code"):
+        Library.from_text("declare void @absent()\ndefine void @f() {call void @absent() ret void}")
