@@ -12,21 +12,25 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy.frontend import declared, flow, iteration, limits, memory, numbers, records, syntax
+from cubepy.frontend import declared, decorators, flow, iteration, limits, numbers, records, syntax
 from cubepy.frontend.context import Context, Frame, Handler
+from cubepy.frontend.guards import fingerprint
 from cubepy.frontend.values import (
     Closure,
     Iteration,
+    Keywords,
     Method,
     Record,
     RunTime,
     Scalar,
+    at_run_time,
     describe,
     is_comptime,
 )
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang.annotations import declared_parameters, item_type
 from cubepy.lang.function import CubeFunction
+from cubepy.lang.intrinsics import comptime, unroll
 from cubepy.lang.structs import StructInfo, struct_info
 from cubepy.lang.types import Vector, VectorOf
 
@@ -37,6 +41,10 @@ _MUTATORS = frozenset(
     ["append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "add"]
     + ["discard", "update", "setdefault", "fill", "put", "resize"]
 )
+
+
+# These would see the compiler's variables, or wait for the user.
+_INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr, super)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,26 +69,36 @@ def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handle
 
 def method_of(cls: Any, function: Any) -> CubeFunction | None:
     info = struct_info(cls)
+    if info and isinstance(function, CubeFunction):
+        return function
     return info.methods.get(function) if info and isinstance(function, FunctionType) else None
+
+
+def consumes_at_once(function: Any) -> bool:
+    """Whether a generator that it is given is used up by the time that it returns."""
+    lazy = any(function is f for f in (zip, enumerate, map, filter, iter, unroll, comptime))
+    if isinstance(function, Method):
+        return function.built_in
+    return not (lazy or isinstance(function, CubeFunction | Closure))
 
 
 def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Method):
-        if function.function is memory.vectorized:
-            return _lower(ctx, "vectorized", function.function, [function.receiver, *args], kwargs)
+        if function.built_in:
+            name = function.function.__name__.strip("_")
+            return _lower(ctx, name, function.function, [function.receiver, *args], kwargs)
         return call(ctx, function.function, [function.receiver, *args], kwargs)
     if isinstance(function, functools.partial):
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
-    if isinstance(function, CubeFunction):
-        return _call_function(ctx, function, args, kwargs)
+    if compiled := decorators.compiled_form(ctx, function):
+        return _call_function(ctx, compiled, args, kwargs)
     if isinstance(function, Closure):
         return _call_closure(ctx, function, args, kwargs)
     known = _BUILTINS.get(id(function))
-    comptime = is_comptime((*args, *kwargs.values()))
-    if known and (known.always or not comptime):
+    if known and (known.always or not is_comptime((*args, *kwargs.values()))):
         return _lower(ctx, function.__name__, known.lower, args, kwargs)
     if (dtype := scalar_type(function)) and not known:
-        return _lower(ctx, dtype.name, functools.partial(_cast, dtype), args, kwargs)
+        return _lower(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
     if info := struct_info(function):
         return _construct(ctx, info, args, kwargs)
     if isinstance(function, VectorOf):
@@ -90,6 +108,9 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
             f"{function.__name__} is not bound to a type here",
             f"annotate a parameter with it, as in x: Array[{function.__name__}]",
         )
+    cls = function.cls if isinstance(function, Record) else type(function)
+    if method := method_of(cls, inspect.getattr_static(cls, "__call__", None)):
+        return call(ctx, method, [function, *args], kwargs)
     if isinstance(function, RunTime) or not callable(function):
         raise ctx.error(f"{describe(function)} cannot be called")
     return call_python(ctx, function, args, kwargs)
@@ -98,25 +119,35 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
 def _lower(
     ctx: Context, name: str, lower: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    try:
-        _signature(getattr(lower, "func", lower)).bind(
-            *getattr(lower, "args", ()), ctx, *args, **kwargs
-        )
-    except TypeError as error:
-        raise ctx.error(f"{name}(): {error}") from None
+    if mismatch := _mismatch(
+        getattr(lower, "func", lower), len(getattr(lower, "args", ())) + 1 + len(args), *kwargs
+    ):
+        raise ctx.error(f"{name}(): {mismatch}")
     return lower(ctx, *args, **kwargs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _mismatch(function: Callable[..., Any], positional: int, *keywords: str) -> str:
+    try:
+        _signature(function).bind(*range(positional), **dict.fromkeys(keywords))
+    except TypeError as error:
+        return str(error)
+    return ""
 
 
 _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 
 
-def _cast(dtype: DType, ctx: Context, value: Any = 0, /) -> Any:
-
+def cast(dtype: DType, ctx: Context, value: Any = 0, /) -> Any:
+    if isinstance(value, str):  # as in f32("inf")
+        value = ctx.python(float if dtype.is_float else int, value)
     return records.elementwise(ctx, lambda x: Scalar(numbers.convert(ctx, x, dtype)), [value])
 
 
 def _vector(spelling: VectorOf, ctx: Context, *items: Any) -> Record:
-    item: Any = item_type(spelling, ctx.frame.bound)
+    if spelling.element is float:
+        spelling = VectorOf(ctx.float.type, spelling.length)
+    item: Any = ctx.python(item_type, spelling, ctx.frame.bound)
     if item is None or item.length > limits.VECTOR_LENGTH:
         raise ctx.error(
             f"{spelling} needs a number type and a length of 1 to {limits.VECTOR_LENGTH}"
@@ -127,7 +158,7 @@ def _vector(spelling: VectorOf, ctx: Context, *items: Any) -> Record:
         parts = parts * item.length if single else iteration.items_of(ctx, parts[0], "a vector")
     if len(parts) != item.length:
         raise ctx.error(f"{item} takes {item.length} numbers or one, not {len(parts)}")
-    return Record(Vector, tuple(_cast(item.element, ctx, numbers.number(ctx, x)) for x in parts))
+    return Record(Vector, tuple(cast(item.element, ctx, numbers.number(ctx, x)) for x in parts))
 
 
 def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -137,24 +168,55 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
         return ctx.as_python(value)
 
     name = getattr(function, "__name__", describe(function))
+    lists = [value for value in args if isinstance(value, Record)]
     args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
     for value in (*args, *kwargs.values()):
         if not is_comptime(value):
-            own = isinstance(function, FunctionType) and "numpy" not in function.__module__
+            module = getattr(function, "__module__", None) or ""
+            own = isinstance(function, FunctionType) and "numpy" not in module
             raise ctx.error(
-                f"`{name}` runs only at compile time, but is given a run-time {describe(value)}",
+                f"`{name}` runs only at compile time, but is given {at_run_time(value)}",
                 "decorate it with @cube" if own else "docs/language.md lists what kernels can call",
             )
+        if isinstance(value, range) and function is not len:
+            refuse_long_range(ctx, value)
     receiver = function.__self__ if isinstance(function, BuiltinMethodType) else None
     if name in _MUTATORS and isinstance(receiver, list | dict | set | np.ndarray):
         raise ctx.error(f"a kernel cannot change a comptime {describe(receiver)}")
+    if any(function is f for f in _INTROSPECTION):
+        raise ctx.error(f"{name}() is not supported in a kernel")
+    copies = [value for value in args if isinstance(value, list)] if lists else []
+    before = fingerprint(copies)
     ctx.python(ctx.guards.read_by_call, function, args)
-    return ctx.python(function, *args, **kwargs)
+    result = quietly(ctx, functools.partial(function, **kwargs), *args)
+    if fingerprint(copies) != before:
+        raise ctx.error(f"`{name}` changes the list that it is given", "decorate it with @cube")
+    return result
+
+
+def quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:
+    """Runs Python at compile time. As at run time, NumPy's overflows and NaNs go unremarked."""
+    if all(type(arg) is int for arg in args) and isinstance(function, BuiltinMethodType):
+        return ctx.python(function, *args)
+    with np.errstate(all="ignore"):
+        return ctx.python(function, *args)
+
+
+def refuse_long_range(ctx: Context, items: range) -> None:
+    if items[limits.COMPTIME_RANGE :]:
+        raise ctx.error(
+            f"this range is past the limit of {limits.COMPTIME_RANGE} items for compile time",
+            "walk it with a `for` loop",
+        )
 
 
 def _bind(
     ctx: Context, name: str, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
+    parameters = signature.parameters
+    if not kwargs and len(args) == len(parameters):
+        if all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values()):
+            return dict(zip(parameters, args, strict=True))
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -165,27 +227,37 @@ def _bind(
 
 def _construct(ctx: Context, info: StructInfo, args: list[Any], kwargs: dict[str, Any]) -> Record:
     cls = info.cls
-    if cls.__init__ in info.methods or not all(f.init for f in dataclasses.fields(cls)):  # type: ignore[misc]
+    own_init = inspect.getattr_static(cls, "__init__") in info.methods
+    if own_init or not all(f.init for f in dataclasses.fields(cls)):
         raise ctx.error(f"a kernel cannot make a {cls.__name__}, which has its own __init__")
     values = _bind(ctx, cls.__name__, _signature(cls), args, kwargs)
     for field in dataclasses.fields(cls):
         defaulted = values[field.name] is _signature(cls).parameters[field.name].default
         if defaulted and callable(field.default_factory):
             values[field.name] = call(ctx, field.default_factory, [], {})
-    values = declared.conform_all(ctx, values, ctx.python(lambda: info.fields), {})
+    values = {name: values.get(name) for name in ctx.python(lambda: info.fields)}
+    values = declared.conform_all(ctx, values, info.fields, {})
     record = Record(cls, tuple(values[name] for name in info.fields))
     if finish := method_of(cls, getattr(cls, "__post_init__", None)):
         call(ctx, finish, [record], {})
     return record
 
 
+def bind_arguments(
+    ctx: Context, function: CubeFunction, args: list[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    return _bind(ctx, function.__name__, _signature(function._function), args, kwargs)
+
+
 def _call_function(
     ctx: Context, function: CubeFunction, args: list[Any], kwargs: dict[str, Any]
 ) -> Any:
-    values = _bind(ctx, function.__name__, _signature(function._function), args, kwargs)
+    values = bind_arguments(ctx, function, args, kwargs)
     frame, node = frame_for(ctx, function)
     parameters = declared_parameters(function)
-    values = declared.conform_all(ctx, values, parameters, frame.bound)
+    gathered = [arg.arg for arg in (node.args.vararg, node.args.kwarg) if arg]
+    single = {name: value for name, value in parameters.items() if name not in gathered}
+    values = declared.conform_all(ctx, values, single, frame.bound)
     frame.bound = ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")
     return inline(ctx, frame, node, values)
@@ -217,6 +289,7 @@ def _call_closure(ctx: Context, closure: Closure, args: list[Any], kwargs: dict[
     values = _bind(ctx, name, inspect.Signature(parameters), args, kwargs)
     names = syntax.local_names(node)
     frame = Frame(name, outer.function, outer.lines, names, ctx.b.location, outer, outer.bound)
+    frame.type_names = outer.type_names
     return inline(ctx, frame, node, values)
 
 
@@ -234,8 +307,8 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
     with ctx.at(node):
         if isinstance(node, ast.AsyncFunctionDef):
             raise ctx.error("a @cube function cannot be `async`")
-        if node.args.kwarg:
-            raise ctx.error("`**` parameters are not supported in a kernel")
+        if node.args.kwarg and not is_comptime((*values[node.args.kwarg.arg].values(),)):
+            values[node.args.kwarg.arg] = Keywords(values[node.args.kwarg.arg])
         for name, value in values.items():
             ctx.bind((frame, name), value)
         if isinstance(node, ast.Lambda):
@@ -251,6 +324,10 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
     return flow.readable(ctx, ctx.env.pop((frame, RESULT)).value, f"the result of {frame.name}()")
 
 
+def _holds_closure(value: Any) -> bool:
+    return any(map(_holds_closure, value)) if type(value) is tuple else isinstance(value, Closure)
+
+
 def leave_with(ctx: Context, value: Any, at_end: bool = False) -> None:
     """Returns from the current function."""
     frame = ctx.frame
@@ -263,7 +340,7 @@ def leave_with(ctx: Context, value: Any, at_end: bool = False) -> None:
     else:
         if frame.returns and not at_end:
             value = declared.conform(ctx, value, frame.returns, frame.bound, "the result")
-        for name in frame.locals:
+        for name in () if frame.captured and _holds_closure(value) else frame.locals:
             ctx.env.pop((frame, name), None)
         ctx.bind((frame, RESULT), value)
     flow.leave(ctx, RESULT)

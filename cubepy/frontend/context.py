@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend import limits
 from cubepy.frontend.guards import Guards
-from cubepy.frontend.values import Kind, Record, Scalar, describe, is_comptime, literal
+from cubepy.frontend.values import Kind, Record, Scalar, at_run_time, describe, is_comptime, literal
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
@@ -21,6 +23,7 @@ from cubepy.ir.reports import Fault
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32
 
+Node = ast.stmt | ast.expr | ast.pattern
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 _HANDLERS: dict[type, Callable[[Context, Any], Any]] = {}
 
@@ -28,7 +31,6 @@ _UNSUPPORTED = {
     "Try": "`try`",
     "TryStar": "`try`",
     "With": "`with`",
-    "Raise": "`raise`",
     "Global": "`global`",
     "Import": "`import`",
     "ImportFrom": "`import`",
@@ -36,10 +38,11 @@ _UNSUPPORTED = {
     "Yield": "`yield`",
     "YieldFrom": "`yield`",
     "Await": "`await`",
+    "SetComp": "a set comprehension",
+    "DictComp": "a dict comprehension",
     "Starred": "`*` in this place",
 }
 _HINTS = {
-    "Raise": "use `assert condition, message`",
     "Global": "a kernel reads globals at compile time, and cannot change them",
     "Import": "import it outside the kernel",
     "ImportFrom": "import it outside the kernel",
@@ -69,6 +72,7 @@ class Frame:
     bound: dict[Any, Any] = field(default_factory=dict)  # type variables
     returns: Any = None  # the declared type
     is_kernel: bool = False
+    captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
 
@@ -78,8 +82,19 @@ class Binding(NamedTuple):
     made: int
 
 
-# Keys are `(frame, name)` for variables and `(record, index)` for fields that were assigned.
-Environment = dict[Hashable, Binding]
+# `(frame, name)` for a variable, and `(record, index)` for a field that was assigned.
+Key = tuple[Any, Any]
+# Oldest binding first, so that what a branch changed is found without looking at the rest.
+Environment = dict[Key, Binding]
+
+
+def put(env: Environment, key: Key, value: Any, location: Location | None) -> None:
+    env.pop(key, None)
+    env[key] = Binding(value, location, clock())
+
+
+def bound_since(env: Environment, time: int) -> list[Key]:
+    return [*itertools.takewhile(lambda key: env[key].made > time, reversed(env))][::-1]
 
 
 @dataclass
@@ -95,6 +110,8 @@ Paths = dict[str, Path]
 
 
 class Context:
+    frame: Frame
+
     def __init__(
         self, builder: Builder, grid: Grid, target: Target, float_type: DType, checked: bool
     ) -> None:
@@ -106,20 +123,22 @@ class Context:
         self.debug = target.backend == "debug"
         self.guards = Guards()
         self.paths: Paths = {"next": Path(TRUE, {})}
-        self.frame: Frame = None  # type: ignore[assignment]
-        self.nesting = self.call_depth = self.calls = 0
+        self.nesting = self.loop_depth = self.call_depth = self.calls = self.steps = 0
         self.copies = 1
         self.allocations: dict[Buffer, Location | None] = {}
         self.tables: dict[Hashable, Buffer] = {}
+        self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
         self.loop_shapes: dict[Hashable, Any] = {}
+        self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
+        self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
 
     @property
     def env(self) -> Environment:
         return self.paths["next"].env
 
-    def bind(self, key: Hashable, value: Any) -> None:
-        self.env[key] = Binding(value, self.b.location, clock())
+    def bind(self, key: Key, value: Any) -> None:
+        put(self.env, key, value, self.b.location)
 
     def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
         env = self.env if env is None else env
@@ -131,38 +150,45 @@ class Context:
     def number(self, buffer: Buffer) -> int:
         return self._numbers.setdefault(buffer, len(self._numbers))
 
-    def locate(self, node: ast.AST) -> Location:
-        frame, line = self.frame, node.lineno  # type: ignore[attr-defined]
+    def locate(self, node: Node) -> Location:
+        frame, line = self.frame, node.lineno
         text = frame.lines[line - 1]
-        end = node.end_col_offset if node.end_lineno == line else 4 * len(text)  # type: ignore[attr-defined]
+        end = node.end_col_offset if node.end_lineno == line else None
         file = frame.function.__code__.co_filename
-        return Location(file, line, frame.name, text, node.col_offset, end, frame.caller)  # type: ignore[attr-defined]
+        span = (file, line, frame.name, text, node.col_offset, end or 4 * len(text), frame.caller)
+        return tuple.__new__(Location, span)  # the quickest way, and every node comes here
 
     @contextmanager
-    def at(self, node: ast.AST) -> Iterator[None]:
+    def at(self, node: Node) -> Iterator[None]:
         outer, self.b.location = self.b.location, self.locate(node)
         yield
         self.b.location = outer
 
-    def lower(self, node: ast.AST) -> Any:
+    def lower(self, node: Node) -> Any:
         """Lowers a statement, or an expression and gives its value."""
         outer, self.b.location = self.b.location, self.locate(node)
         if (handler := _HANDLERS.get(type(node))) is None:
             name = type(node).__name__
             what = _UNSUPPORTED.get(name, f"this syntax ({name})")
             raise self.error(f"{what} is not supported in a kernel", _HINTS.get(name, ""))
-        if self.b.made > limits.OPERATIONS:
+        self.steps += 1
+        if self.size > limits.SIZE:
             raise self.too_large()
         value = handler(self, node)
         self.b.location = outer
         return value
+
+    @property
+    def size(self) -> int:
+        """The work so far: each piece of syntax that was lowered, and each operation made."""
+        return self.steps + self.b.made
 
     def error(self, message: str, hint: str = "") -> CompileError:
         return CompileError(message, self.b.location, hint)
 
     def too_large(self) -> CompileError:
         return self.error(
-            f"the kernel grows past the limit of {limits.OPERATIONS} operations",
+            f"the kernel grows past the limit of {limits.SIZE} expressions and operations",
             "unroll less, or turn repeated calls into a loop",
         )
 
@@ -180,6 +206,8 @@ class Context:
             return function(*args, **kwargs)
         except CompileError as error:
             raise (error if error.location else self.error(error.message, error.hint)) from None
+        except RecursionError:
+            raise self.error("RecursionError at compile time") from None
         except CubeError as error:
             raise self.error(str(error)) from None
         except Exception as error:
@@ -198,15 +226,15 @@ class Context:
         if is_comptime(known := self.as_python(value)):
             return known
         raise self.error(
-            f"{what} must be known at compile time, but this is a run-time {describe(value)}",
-            "declare the parameter that it comes from as Comptime[...]",
+            f"{what} must be known at compile time, but this is {at_run_time(value)}",
+            "it can depend only on literals, globals, Comptime[...] parameters and unrolled loops",
         )
 
     def comptime_int(self, value: Any, what: str) -> int:
         known = self.comptime(value, what)
         if not hasattr(known, "__index__") or isinstance(literal(known), bool):
             raise self.error(f"{what} must be an integer, not {describe(known)}")
-        return int(known)
+        return int(self.python(operator.index, known))
 
     def check(self, condition: Value, kind: str, message: str, *numbers: Value) -> Value:
         """In a checked kernel, faults unless the condition holds. Gives a mask for what follows."""

@@ -45,15 +45,17 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
     expected = describe_type(spelling, bound)
     if role != "value":
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
-        if isinstance(view, View) and admits(spelling, view.item, bound):
+        if isinstance(view, View) and ctx.python(admits, spelling, view.item, bound):
             return view
         expected = f"an array of {expected}" if spelling else "an array"
     elif isinstance(spelling, VectorOf):
+        if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            value = records.make_vector(ctx, list(value))
         if records.is_vector(value) and len(value.initial) == spelling.length:
             element, given = Declared("value", spelling.element), records.fields(ctx, value)
             parts = [conform(ctx, part, element, bound, what) for part in given]
             same = all(
-                isinstance(a, Scalar) and a.kind == b.kind
+                a is b or (isinstance(a, Scalar) and a.kind == b.kind)
                 for a, b in zip(given, parts, strict=True)
             )
             return value if same else Record(Vector, tuple(parts))
@@ -84,12 +86,18 @@ def _number(
         return value if kind.type.is_float else numbers.as_kind(ctx, value, ctx.float)
     if isinstance(spelling, TypeVar):
         if spelling not in bound:
-            options = [kind.type, ctx.float.type, i32] if kind.weak else [kind.type]
+            options: list[Any] = [kind.type, ctx.float.type, i32] if kind.weak else [kind.type]
+            if (
+                isinstance(value, float) and spelling in ctx.frame.bound
+            ):  # a literal follows the caller
+                options = [
+                    t for t in [ctx.frame.bound[spelling]] if getattr(t, "is_float", 0)
+                ] + options
             if not any(admits(spelling, option, bound) for option in options):
                 return None
         elif not kind.weak and kind.type is not bound[spelling]:
             return None
-    dtype = item_type(spelling, bound)
+    dtype = ctx.python(item_type, spelling, bound)
     if not isinstance(dtype, DType):
         return None
     return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))

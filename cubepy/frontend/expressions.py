@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import ast
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend import calls, flow, iteration, limits, loops, members, names, operators, output
+from cubepy.frontend import (
+    calls,
+    flow,
+    iteration,
+    limits,
+    loops,
+    members,
+    names,
+    operators,
+    output,
+)
 from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.syntax import assigned_names
-from cubepy.frontend.values import Closure, Record, Scalar, Text, is_comptime
-from cubepy.ir.nodes import Const, Value, clock
+from cubepy.frontend.values import Closure, Keywords, Record, Scalar, Text, is_comptime
+from cubepy.ir.nodes import FALSE, Const, Value, clock
 
 
 @lowers(ast.Constant)
@@ -35,13 +46,13 @@ def _slice(ctx: Context, node: ast.Slice) -> slice:
     return slice(*(part and ctx.lower(part) for part in (node.lower, node.upper, node.step)))
 
 
-def _spread(ctx: Context, nodes: list[ast.expr]) -> list[Any]:
+def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[Any]:
     values = []
     for node in nodes:
         if isinstance(node, ast.Starred):
-            values += iteration.items_of(ctx, ctx.lower(node.value), "what `*` unpacks")
+            values += iteration.items_of(ctx, consumed(ctx, node.value), "what `*` unpacks")
         else:
-            values.append(ctx.lower(node))
+            values.append(consumed(ctx, node) if at_once else ctx.lower(node))
     return values
 
 
@@ -151,15 +162,24 @@ def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
 @lowers(ast.Call)
 def _call(ctx: Context, node: ast.Call) -> Any:
     function = ctx.lower(node.func)
-    if len(node.args) == 1 and not node.keywords and isinstance(node.args[0], ast.GeneratorExp):
-        for reduction in (sum, any, all):
-            if function is reduction:
-                return _reduce(ctx, reduction, node.args[0])
-    args, kwargs = _spread(ctx, node.args), dict[str, Any]()
+    if node.args and isinstance(first := node.args[0], ast.GeneratorExp) and not node.keywords:
+        if any(function is reduction for reduction in _REDUCTIONS) and len(node.args) == 1:
+            return _reduce(ctx, function, first, _REDUCTIONS[function])
+        if function is sum and len(node.args) == 2:
+            return _reduce(ctx, sum, first, ctx.lower(node.args[1]))
+    args = _spread(ctx, node.args, calls.consumes_at_once(function))
+    kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = ctx.lower(keyword.value)
-        more = {keyword.arg: value} if keyword.arg else ctx.comptime(value, "what `**` unpacks")
-        kwargs = ctx.python(lambda known=kwargs, more=more: dict(**known, **more))
+        if keyword.arg:
+            more = {keyword.arg: value}
+        else:
+            more = (
+                value.items
+                if isinstance(value, Keywords)
+                else ctx.comptime(value, "what `**` unpacks")
+            )
+        kwargs = ctx.python(lambda known, more: dict(**known, **more), kwargs, more)
     return members.from_outside(ctx, calls.call(ctx, function, args, kwargs))
 
 
@@ -169,6 +189,7 @@ def closure(ctx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
     positional = [*args.posonlyargs, *args.args]
     pairs = [*zip(positional[len(positional) - len(args.defaults) :], args.defaults, strict=True)]
     pairs += [(a, d) for a, d in zip(args.kwonlyargs, args.kw_defaults, strict=True) if d]
+    ctx.frame.captured = True
     return Closure(node, ctx.frame, {arg.arg: ctx.lower(default) for arg, default in pairs})
 
 
@@ -212,22 +233,56 @@ def _comprehend(
             path.env.pop((frame, name), None)
 
 
-@lowers(ast.ListComp, ast.GeneratorExp)
-def _comprehension(ctx: Context, node: ast.ListComp | ast.GeneratorExp) -> Any:
+def _items(ctx: Context, node: ast.ListComp | ast.GeneratorExp) -> tuple[Any, ...]:
     items: list[Any] = []
     _comprehend(ctx, node, lambda: items.append(ctx.lower(node.elt)), unrolled=True)
-    return Record(list, tuple(items)) if isinstance(node, ast.ListComp) else tuple(items)
+    return tuple(items)
 
 
-def _reduce(ctx: Context, reduction: Any, node: ast.GeneratorExp) -> Any:
-    """`sum`, `any` or `all` of a generator, whose length may be known only at run time."""
-    key = (object(), "the sum")
-    ctx.bind(key, {sum: 0, any: False, all: True}[reduction])
+@lowers(ast.ListComp)
+def _list_comprehension(ctx: Context, node: ast.ListComp) -> Record:
+    return Record(list, _items(ctx, node))
 
-    def add() -> None:
-        term = ctx.lower(node.elt)
-        so_far = flow.readable(ctx, ctx.env[key].value, key[1])
-        ctx.bind(key, operators.binary(ctx, ast.Add(), so_far, term))
+
+@lowers(ast.GeneratorExp)
+def _generator(ctx: Context, node: ast.GeneratorExp) -> None:
+    raise ctx.error(
+        "a generator expression must be used up where it is written, as by sum(...) or tuple(...)",
+        "use a list comprehension, in square brackets",
+    )
+
+
+def consumed(ctx: Context, node: ast.expr) -> Any:
+    """An expression whose items are all taken at once, so that it may be a generator."""
+    if not isinstance(node, ast.GeneratorExp):
+        return ctx.lower(node)
+    with ctx.at(node):
+        return _items(ctx, node)
+
+
+_REDUCTIONS: dict[Any, Any] = {sum: 0, math.prod: 1, any: False, all: True, min: 0, max: 0}
+
+
+def _reduce(ctx: Context, reduction: Any, node: ast.GeneratorExp, start: Any) -> Any:
+    """One of `_REDUCTIONS` of a generator, whose length may be known only at run time."""
+    key, seen = (object(), "the result"), (object(), "whether it has an item")
+    ctx.bind(key, start)
+    ctx.bind(seen, False)
+
+    def so_far() -> Any:
+        return flow.readable(ctx, ctx.env[key].value, key[1])
+
+    def combine() -> None:
+        term, op = ctx.lower(node.elt), ast.Add() if reduction is sum else ast.Mult()
+        ctx.bind(key, operators.binary(ctx, op, so_far(), term))
+
+    def keep_extreme() -> None:
+        term, some = ctx.lower(node.elt), operators.truth(ctx, ctx.env[seen].value)
+        best = flow.choose(
+            ctx, some, lambda: calls.call(ctx, reduction, [so_far(), term], {}), lambda: term
+        )
+        ctx.bind(key, best)
+        ctx.bind(seen, True)
 
     def decide() -> None:
         ctx.bind(key, reduction is any)
@@ -237,9 +292,17 @@ def _reduce(ctx: Context, reduction: Any, node: ast.GeneratorExp) -> Any:
         arms = (decide, list)
         flow.branch(ctx, condition(ctx, node.elt), *(arms if reduction is any else arms[::-1]))
 
-    _comprehend(ctx, node, add if reduction is sum else test, unrolled=False)
+    step = test if reduction in (any, all) else keep_extreme if reduction in (min, max) else combine
+    _comprehend(ctx, node, step, unrolled=False)
     flow.rejoin(ctx, "break")
-    return flow.readable(ctx, ctx.env.pop(key).value, key[1])
+    some = operators.truth(ctx, ctx.env.pop(seen).value)
+    if step is keep_extreme:
+        if some is FALSE:
+            raise ctx.error(f"{reduction.__name__}() of an empty sequence")
+        ctx.check(some, "value", f"{reduction.__name__}() of an empty sequence")
+    result = so_far()
+    del ctx.env[key]
+    return result
 
 
 @lowers(ast.JoinedStr)

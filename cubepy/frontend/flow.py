@@ -7,16 +7,26 @@ each gets a flag and its own variables, and the statements that follow run under
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 from cubepy.errors import Location
 from cubepy.frontend import shapes
-from cubepy.frontend.context import Binding, Context, Environment, Path, Paths
+from cubepy.frontend.context import (
+    Binding,
+    Context,
+    Environment,
+    Key,
+    Path,
+    Paths,
+    bound_since,
+    put,
+)
 from cubepy.frontend.shapes import Shape, Side
 from cubepy.frontend.values import Record, Unset, describe
-from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
+from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, undefined
 
 Step = Callable[[], Any]
 
@@ -59,7 +69,7 @@ def branch(ctx: Context, condition: Value, then: Step, otherwise: Step) -> None:
     for step, truth in ((then, True), (otherwise, False)):
         with ctx.nested(), ctx.b.inside(Region()) as region:
             ctx.b.assume(condition, truth)
-            ctx.paths = {"next": Path(TRUE, dict(before))}
+            ctx.paths = {"next": Path(TRUE, before.copy())}
             step()
         arms.append((region, ctx.paths))
     ctx.paths = _merge(ctx, condition, arms)
@@ -105,32 +115,33 @@ def settle(paths: Paths) -> Paths:
     return paths
 
 
-def lookup(env: Environment, key: Hashable) -> Binding | None:
+def lookup(env: Environment, key: Key) -> Binding | None:
     """A variable's binding, or a field's, which has its first value until it is assigned."""
-    if (binding := env.get(key)) is None and isinstance(record := key[0], Record):  # type: ignore[index]
-        return Binding(record.initial[key[1]], None, 0)  # type: ignore[index]
+    if (binding := env.get(key)) is None and isinstance(record := key[0], Record):
+        return Binding(record.initial[key[1]], None, 0)
     return binding
 
 
-def outlives(key: Hashable, opened: int) -> bool:
+def outlives(key: Key, opened: int) -> bool:
     """False for the fields of a record made in the region, which leave with their record."""
-    return not (isinstance(record := key[0], Record) and record.born > opened)  # type: ignore[index]
+    return not (isinstance(record := key[0], Record) and record.born > opened)
 
 
 class Crossing:
     """The variables of one path that leave a region as its results."""
 
     def __init__(self, env: Environment, opened: int) -> None:
-        self.env = {key: binding for key, binding in env.items() if binding.made < opened}
-        self.shapes: dict[Hashable, tuple[Shape, Location | None]] = {}
+        self.env, self.opened = env, opened
+        self.shapes: dict[Key, tuple[Shape, Location | None]] = {}
 
     @classmethod
     def of(cls, side: Side) -> Crossing:
         """Whatever was assigned in the region."""
         crossing = cls(side.env, side.opened)
-        for key, binding in side.env.items():
-            if binding.made > side.opened and outlives(key, side.opened):
-                crossing.shapes[key] = (side.shape(binding.value), binding.location)
+        for key in bound_since(side.env, side.opened):
+            if outlives(key, side.opened):
+                value, location, _ = side.env[key]
+                crossing.shapes[key] = (side.shape(value), location)
         return crossing
 
     def leaves(self, side: Side | None) -> list[Value]:
@@ -144,10 +155,15 @@ class Crossing:
                 found += map(undefined, shapes.leaf_types(shape))
         return found
 
-    def arrive(self, results: Iterator[Value]) -> Environment:
-        env, made = dict(self.env), dict[Hashable, Record]()
+    def arrive(self, results: Iterator[Value], env: Environment | None = None) -> Environment:
+        """The variables outside the region: these, added to `env` or to those from before it."""
+        if env is None:
+            env = self.env.copy()
+            for key in bound_since(env, self.opened):
+                del env[key]
+        made: dict[Hashable, Record] = {}
         for key, (shape, location) in self.shapes.items():
-            env[key] = Binding(shapes.rebuild(shape, results, made), location, clock())
+            put(env, key, shapes.rebuild(shape, results, made), location)
         return env
 
 
@@ -166,17 +182,22 @@ def _merge(ctx: Context, condition: Value, arms: list[tuple[Region, Paths]]) -> 
     return settle({kind: Path(next(results), c.arrive(results)) for kind, c in crossings.items()})
 
 
+def _since_parting(one: Side, other: Side) -> list[Key]:
+    """What one path has bound since the last binding that it shares with the other."""
+    own = itertools.takewhile(lambda key: one.env[key] is not other.env.get(key), reversed(one.env))
+    return [*own][::-1]
+
+
 def _both(left: Side, right: Side) -> Crossing:
     crossing = Crossing(left.env, left.opened)
-    differing = [key for key, binding in left.env.items() if right.env.get(key) is not binding]
-    for key in differing + [key for key in right.env if key not in left.env]:
+    for key in dict.fromkeys(_since_parting(left, right) + _since_parting(right, left)):
         if not outlives(key, left.opened):
             continue
         a, b = lookup(left.env, key), lookup(right.env, key)
         shape = None
         if a and b:
             shape = shapes.join(left.shape(a.value), right.shape(b.value), left, right)
-        location = next((x.location for x in (a, b) if x and x.made > left.opened), None)
+        location = max(filter(None, (a, b)), key=lambda binding: binding.made).location
         crossing.shapes[key] = (shape or shapes.fixed(conflict(left.ctx, a, b)), location)
     return crossing
 

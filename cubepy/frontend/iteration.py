@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from cubepy.errors import CompileError
 from cubepy.frontend import limits, memory, numbers, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Iteration, Record, RunTime, Scalar, View, describe
@@ -16,7 +19,11 @@ from cubepy.lang.structs import struct_info
 
 def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, Iteration):
-        return value
+        if value.once is not None:
+            if value.spent or value.once < ctx.loop_depth:
+                raise ctx.error("an iterator can be walked only once", "make it where it is used")
+            value.spent = True
+        return replace(value, once=None, spent=False)
     if isinstance(value, range):
         return over_range(ctx, value.start, value.stop, value.step)
     if isinstance(value, np.ndarray) and value.ndim:
@@ -28,11 +35,23 @@ def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, View) and value.shape:
         return Iteration(value.shape[0], lambda n: _row(ctx, value, n))
     if isinstance(value, Record) and not struct_info(value.cls):
-        return Iteration(len(value.initial), lambda n: records.fields(ctx, value)[n], True)  # type: ignore[index]
+        ctx.walked.append((value, len(value.initial)))
+        return Iteration(len(value.initial), functools.partial(_member, ctx, value), True)
     if isinstance(value, RunTime) or not isinstance(value, Iterable):
         raise ctx.error(f"cannot loop over {describe(value)}")
-    items = ctx.python(list, itertools.islice(value, limits.UNROLLED_COPIES + 1))
-    return Iteration(len(items), items.__getitem__, True)
+    items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
+    return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
+
+
+def _member(ctx: Context, record: Record, index: Integer) -> Any:
+    at = ctx.comptime_int(index, "this index")
+    if at >= len(record.initial):
+        raise resized(ctx)
+    return records.field(ctx, record, at)
+
+
+def resized(ctx: Context) -> CompileError:
+    return ctx.error("a list's length changes while a loop walks it", "loop over a copy")
 
 
 def _row(ctx: Context, view: View, index: Integer) -> Any:
@@ -71,8 +90,11 @@ def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
     """All the items of something whose length is known at compile time."""
     if isinstance(value, tuple):
         return list(value)
+    if isinstance(value, Record) and not struct_info(value.cls):
+        return records.fields(ctx, value)
     items = iterate(ctx, value)
     count = ctx.comptime_int(items.count, f"the length of {what}")
     if count > limits.UNROLLED_COPIES:
         raise ctx.error(f"{what} has more items than the limit of {limits.UNROLLED_COPIES}")
+    ctx.steps += count // 4
     return [items.item(n) for n in range(count)]

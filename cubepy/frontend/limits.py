@@ -1,10 +1,12 @@
 """How large a kernel may be. Past these, compiling would take minutes or exhaust a driver."""
 
 UNROLLED_COPIES = 16_384  # of one loop body, counting the unrolled loops around it
-OPERATIONS = 200_000
+SIZE = 250_000  # expressions, statements and the operations made of them, once all is inlined
 CALLS = 10_000  # inlined, in all
 CALL_DEPTH = 64
 NESTING = 128  # of run-time branches and loops; each `elif` is one deeper
 LOCAL_BYTES = 64 * 1024  # for each unit
 TABLE_BYTES = 256 * 1024  # for each constant table
 VECTOR_LENGTH = 64
+COMPTIME_SIZE = 1 << 16  # bits of an integer, or items of a sequence, that an operator makes
+COMPTIME_RANGE = 1 << 22  # items of a range that is handed to Python

@@ -9,21 +9,22 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.frontend import flow, limits, numbers, shapes
-from cubepy.frontend.context import Binding, Context, Environment, Path, Paths
+from cubepy.frontend.context import Binding, Context, Environment, Key, Path, Paths, bound_since
 from cubepy.frontend.flow import Crossing, Step
 from cubepy.frontend.shapes import Fixed, Group, Shape, Side
 from cubepy.frontend.values import Closure, Iteration, Kind, Record, Scalar, Unset
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
 
-_MOST_ATTEMPTS = 24
+_MOST_ATTEMPTS = 100
+_SAMPLED_COPIES = 8
 
 
 def for_each(
     ctx: Context,
     node: ast.AST | None,
     items: Iteration,
-    keys: list[Hashable],
+    keys: list[Key],
     body: Callable[[Any], None],
 ) -> None:
     """Runs `body` on each item. It assigns `keys`, and may leave by "break" or "continue"."""
@@ -39,11 +40,12 @@ def for_each(
             f"past the limit of {limits.UNROLLED_COPIES}",
             "loop over a range at run time",
         )
-    start, location = ctx.b.made, ctx.b.location
+    start, location = ctx.size, ctx.b.location
 
     def copy(trip: int) -> None:
         ctx.b.location = location
-        if trip >= 2 and (ctx.b.made - start) // trip * total > 2 * limits.OPERATIONS:
+        # What the copies so far have cost tells early whether all of them can fit.
+        if trip >= _SAMPLED_COPIES and (ctx.size - start) // trip * total > 2 * limits.SIZE:
             raise ctx.too_large()
         body(items.item(trip))
         flow.rejoin(ctx, "continue")
@@ -51,6 +53,17 @@ def for_each(
     outer, ctx.copies = ctx.copies, ctx.copies * max(total, 1)
     flow.sequence(ctx, (functools.partial(copy, trip) for trip in range(total)))
     ctx.copies = outer
+
+
+def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    key = (object(), "the result")
+    ctx.bind(key, start)
+
+    def step(item: Any) -> None:
+        ctx.bind(key, combine(flow.readable(ctx, ctx.env[key].value, key[1]), item))
+
+    for_each(ctx, None, items, [], step)
+    return flow.readable(ctx, ctx.env.pop(key).value, key[1])
 
 
 def finish(ctx: Context, otherwise: list[Step]) -> None:
@@ -68,7 +81,7 @@ def loop(
     ctx: Context,
     node: ast.AST | None,
     count: Value,
-    keys: list[Hashable],
+    keys: list[Key],
     body: Callable[[Value], None],
 ) -> None:
     entry = Side(ctx, ctx.env, clock())
@@ -77,14 +90,15 @@ def loop(
     for key in keys:
         if (binding := entry.env.get(key)) and not isinstance(binding.value, Unset):
             shape = shapes.carried(ctx, entry.chosen(entry.shape(binding.value)))
-            shape = _recalled(shape, ctx.loop_shapes.get(memo, {}).get(key[1]))  # type: ignore[index]
+            shape = _recalled(shape, ctx.loop_shapes.get(memo, {}).get(key[1]))
             carried.shapes[key] = (shape, binding.location)
+    ctx.loop_depth += 1
     for _ in range(_MOST_ATTEMPTS):
         made, calls = ctx.b.made, ctx.calls
         types = [t for shape, _ in carried.shapes.values() for t in shapes.leaf_types(shape)]
         with ctx.nested(), ctx.b.loop_body(count, types) as region:
             start = carried.arrive(iter(region.params[1:]))
-            ctx.paths = {"next": Path(TRUE, dict(start))}
+            ctx.paths = {"next": Path(TRUE, start.copy())}
             body(region.params[0])
             flow.rejoin(ctx, "continue")
         if "next" not in ctx.paths or not _widen(carried, entry, start, ctx.env):
@@ -92,14 +106,15 @@ def loop(
         ctx.b.made, ctx.calls = made, calls
     else:
         raise ctx.error("the types of this loop's variables never settle")
-    ctx.loop_shapes[memo] = {key[1]: shape for key, (shape, _) in carried.shapes.items()}  # type: ignore[index]
+    ctx.loop_depth -= 1
+    ctx.loop_shapes[memo] = {key[1]: shape for key, (shape, _) in carried.shapes.items()}
     ctx.paths = _close(ctx, count, region, carried, entry)
 
 
 def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environment) -> bool:
     """Makes room for what a trip hands to the next. Tells whether anything had to change."""
     end, changed = Side(entry.ctx, end_env, entry.opened), False
-    for key in dict.fromkeys([*carried.shapes, *end_env]):
+    for key in dict.fromkeys([*carried.shapes, *bound_since(end_env, entry.opened)]):
         first, last = flow.lookup(entry.env, key), flow.lookup(end_env, key)
         if start.get(key) is last or not flow.outlives(key, entry.opened):
             continue
@@ -134,7 +149,7 @@ def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry:
     end = Side(ctx, onward.env, entry.opened) if onward else None
     fresh = Crossing.of(end) if end else Crossing({}, 0)
     for key in list(fresh.shapes):
-        if key in carried.shapes or isinstance(key[0], Record):  # type: ignore[index]
+        if key in carried.shapes or isinstance(key[0], Record):
             del fresh.shapes[key]
         elif integer(count) is None and end:  # there may be no trips
             unset = flow.conflict(ctx, end.env[key], None)
@@ -153,8 +168,7 @@ def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry:
     region.params += [Value(value.type) for value in initial[len(region.params) - 1 :]]
     results = iter(ctx.b.finish_loop(count, initial, region))
 
-    fresh.env = carried.arrive(results)
-    ended = fresh.arrive(results)
+    ended = fresh.arrive(results, carried.arrive(results))
     paths = {kind: Path(next(results), c.arrive(results)) for kind, c in leaving.items()}
     if count is not UNBOUNDED and (onward or integer(count) is None):
         paths["next"] = Path(ctx.b.all([ctx.b.op("not", p.flag) for p in paths.values()]), ended)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import inspect
+import itertools
 import math
+from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from cubepy.errors import CompileError
+from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import (  # noqa: F401  (importing them registers what they lower)
     calls,
     cube_builtins,
     cuda_builtins,
+    decorators,
+    derived_maths,
     limits,
     maths_builtins,
     memory,
@@ -20,6 +26,7 @@ from cubepy.frontend import (  # noqa: F401  (importing them registers what they
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.guards import Guards
+from cubepy.frontend.syntax import FunctionNode
 from cubepy.frontend.values import Integer, Record, Scalar, View
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import (
@@ -37,7 +44,12 @@ from cubepy.ir.facts import (
 from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f32, i32, i64, u32
+from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
+from cubepy.lang.structs import struct_info
+from cubepy.lang.types import VectorOf
+
+INTERNAL = "internal error while compiling this line"
 
 
 def lower_kernel(
@@ -51,16 +63,23 @@ def lower_kernel(
     """`bound` gives the type variables that the arguments bind."""
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
     frame, node = calls.frame_for(ctx, kernel)
-    frame.bound, frame.is_kernel = bound, True
+    frame.bound = bound
     ctx.frame = frame
     buffers: list[Buffer] = []
     with ctx.at(node):
-        values = {argument.name: _argument(ctx, argument, buffers) for argument in arguments}
+        declared = declared_parameters(kernel)
+        values = {a.name: _argument(ctx, a, declared.get(a.name), buffers) for a in arguments}
     slots = [op.attrs["slot"] for op in ctx.b.region.ops if op.name == "param"]
     try:
-        calls.inline(ctx, frame, node, values)
+        _inline_kernel(ctx, kernel, node, values)
     except RecursionError:
         raise ctx.error("this code is nested too deeply to compile") from None
+    except CubeError:
+        raise
+    except Exception as error:
+        raise ctx.error(
+            f"{INTERNAL}: {error!r}", "this is a bug in cubepy: please report it"
+        ) from error
     function = Function(
         kernel.__name__, ctx.b.region, grid, buffers, [s for s in slots if s.kind == "scalar"]
     )
@@ -70,6 +89,22 @@ def lower_kernel(
     _check_memory(ctx, function, "shared", target.shared_bytes)
     _check_memory(ctx, function, "local", limits.LOCAL_BYTES)
     return function, ctx.guards
+
+
+def _inline_kernel(
+    ctx: Context, kernel: CubeFunction, node: FunctionNode, values: dict[str, Any]
+) -> None:
+    with ctx.at(node):
+        outermost = decorators.compiled_form(ctx, kernel) or kernel
+    if outermost._function is not kernel._function:
+        given = inspect.BoundArguments(inspect.signature(kernel._function), OrderedDict(values))
+        bound = ctx.frame.bound
+        with ctx.at(node):
+            values = calls.bind_arguments(ctx, outermost, list(given.args), given.kwargs)
+            ctx.frame, node = calls.frame_for(ctx, outermost)
+        ctx.frame.bound = bound
+    ctx.frame.is_kernel = True
+    calls.inline(ctx, ctx.frame, node, values)
 
 
 def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:
@@ -85,11 +120,15 @@ def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any
     return Function(routine.__name__, ctx.b.region)
 
 
-def _argument(ctx: Context, argument: Argument, buffers: list[Buffer]) -> Any:
+def _argument(
+    ctx: Context, argument: Argument, declared: Declared | None, buffers: list[Buffer]
+) -> Any:
     if isinstance(argument, ComptimeArgument):
         return argument.value
     if isinstance(argument, StructArgument):
-        return Record(argument.cls, tuple(_argument(ctx, f, buffers) for f in argument.fields))
+        info = struct_info(argument.cls)
+        pairs = itertools.zip_longest(argument.fields, info.fields.values() if info else ())
+        return Record(argument.cls, tuple(_argument(ctx, *pair, buffers) for pair in pairs))
     if isinstance(argument, ScalarArgument):
         return _scalar(ctx, argument)
     facts = argument.facts
@@ -98,7 +137,22 @@ def _argument(ctx: Context, argument: Argument, buffers: list[Buffer]) -> Any:
     buffer.alignment = WIDE_ACCESS if facts.aligned else element.itemsize if element else 1
     buffer.small, buffer.aliased = facts.small, argument.aliased
     buffers.append(buffer)
-    return _tensor(ctx, argument, buffer)
+    view = _tensor(ctx, argument, buffer)
+    if declared and isinstance(declared.type, VectorOf) and element:
+        return _of_vectors(ctx, view, declared.type.length, argument.flat)
+    return view
+
+
+def _of_vectors(ctx: Context, view: View, length: int, flat: bool) -> View:
+    """The host passes numbers: a whole number of vectors, or a last axis of one vector."""
+    vectors, last = memory.vectorized(ctx, view, length), numbers.index_value(ctx, view.shape[-1])
+    if flat:
+        fits = ctx.b.op("eq", ctx.b.op("mod", last, length), 0)
+        ctx.check(fits, "value", f"the size of `{view.name}` is not a multiple of {length}")
+        return vectors
+    fits = ctx.b.op("eq", last, length)
+    ctx.check(fits, "value", f"the last axis of `{view.name}` is not {length} long")
+    return replace(vectors, shape=vectors.shape[:-1], strides=vectors.strides[:-1])
 
 
 def _scalar(ctx: Context, argument: ScalarArgument) -> Scalar:

@@ -12,23 +12,36 @@ import numpy as np
 
 from cubepy.frontend import (
     calls,
+    constants,
     cuda_builtins,
     declared,
     flow,
     iteration,
     loops,
     memory,
+    methods,
     numbers,
     records,
 )
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Method, Record, RunTime, Scalar, View, describe, is_comptime
-from cubepy.ir.types import DType, StructType, VectorType
+from cubepy.frontend.values import (
+    Keywords,
+    Method,
+    Record,
+    RunTime,
+    Scalar,
+    View,
+    describe,
+    is_comptime,
+)
+from cubepy.ir.types import DType, StructType, VectorType, i64
 from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.positions import Position
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import VectorOf
+
+_LONGEST_PICK = 8
 
 
 def from_outside(ctx: Context, value: Any) -> Any:
@@ -52,11 +65,11 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
     elif isinstance(holder, Record):
         found = _of_record(ctx, holder, name)
     elif isinstance(holder, Scalar):
-        found = holder.value.type if name == "dtype" else NotImplemented
+        found = holder.value.type if name == "dtype" else methods.find(holder, name)
     elif isinstance(holder, RunTime):
         found = NotImplemented
     else:
-        found = from_outside(ctx, ctx.python(ctx.guards.read_attribute, holder, name))
+        found = from_outside(ctx, constants.attribute(ctx, holder, name))
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
             return Method(found.__func__, found.__self__)
         if isinstance(found, MethodType) and (
@@ -80,31 +93,30 @@ def _of_view(ctx: Context, view: View, name: str) -> Any:
         case "T":
             return replace(view, shape=view.shape[::-1], strides=view.strides[::-1])
         case "vectorized":
-            return Method(memory.vectorized, view)
+            return Method(memory.vectorized, view, built_in=True)
         case "dtype" if isinstance(view.item, VectorType):
             return VectorOf(view.item.element, view.item.length)
         case "dtype":
             return view.item.cls if isinstance(view.item, StructType) else view.item
-    return NotImplemented
+    return methods.find(view, name)
 
 
 def _of_record(ctx: Context, record: Record, name: str) -> Any:
     if (index := records.field_index(record, name)) is not None:
         return flow.readable(ctx, ctx.fields(record)[index], name)
     if not struct_info(record.cls):
-        is_dtype = name == "dtype" and records.is_vector(record)
-        return (
-            numbers.as_scalar(ctx, ctx.fields(record)[0]).value.type if is_dtype else NotImplemented
-        )
-    if not hasattr(record.cls, name):
+        if name == "dtype" and records.is_vector(record):
+            elements = [numbers.number(ctx, x) for x in records.fields(ctx, record)]
+            return numbers.promote(ctx, elements).type
+        return methods.find(record, name)
+    if (member := inspect.getattr_static(record.cls, name, NotImplemented)) is NotImplemented:
         return NotImplemented
-    member = inspect.getattr_static(record.cls, name)
     function = getattr(member, "fget", None) or getattr(member, "__func__", member)
     method = (
         function if isinstance(function, CubeFunction) else calls.method_of(record.cls, function)
     )
     if method is None:
-        return from_outside(ctx, ctx.guards.read_attribute(record.cls, name))
+        return from_outside(ctx, constants.attribute(ctx, record.cls, name))
     if isinstance(member, property):
         return calls.call(ctx, method, [record], {})
     if isinstance(member, staticmethod):
@@ -127,39 +139,60 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
 def _set_member(ctx: Context, record: Record, index: int, value: Any) -> None:
     if records.is_vector(record):
         value = records.as_element(ctx, record, index, value)
-    records.set_field(ctx, record, index, value)
-    if record.home:
+    if record.home and not record.frozen:
         place, item, byte = record.home
         member, offset = memory.members(item)[index]
         memory.store(ctx, place, value, member, byte + offset)
+        if not isinstance(member, DType):  # it is a copy now, whose changes go to memory too
+            value = memory.load(ctx, place, member, byte + offset)
+    records.set_field(ctx, record, index, value)
 
 
 def item(ctx: Context, holder: Any, key: Any) -> Any:
-    if isinstance(holder, np.ndarray) and not is_comptime(key):
+    if isinstance(holder, Keywords):
+        return ctx.python(holder.items.__getitem__, ctx.comptime(key, "a key"))
+    if not is_comptime(key) and (isinstance(holder, np.ndarray) or _is_long_table(holder)):
         holder = memory.table(ctx, holder)
     if isinstance(holder, View):
         found = memory.subscript(ctx, holder, key)
         return found if isinstance(found, View) else memory.load(ctx, found)
-    if isinstance(holder, Record) and struct_info(holder.cls):
+    if struct_info(holder.cls if isinstance(holder, Record) else type(holder)):
         return calls.call(ctx, attribute(ctx, holder, "__getitem__"), [key], {})
     if not isinstance(holder, RunTime) and is_comptime(known := ctx.as_python(key)):
         return from_outside(ctx, ctx.python(lambda: holder[known]))
     if not isinstance(holder, Record | tuple | list | range):
-        raise ctx.error(f"{describe(holder)} cannot be indexed at run time")
+        when = "" if isinstance(holder, RunTime) else " at run time"
+        raise ctx.error(f"{describe(holder)} cannot be indexed{when}")
+    if isinstance(holder, Record) and type(key) is int and 0 <= key < len(holder.initial):
+        return records.field(ctx, holder, key)
     items = iteration.items_of(ctx, holder, describe(holder))
     if isinstance(key, slice):
-        chosen = ctx.python(items.__getitem__, ctx.comptime(key, "this slice"))
+        chosen = ctx.python(items.__getitem__, _comptime_slice(ctx, key))
+        if not isinstance(holder, Record):
+            return tuple(chosen)
         return (
             records.make_vector(ctx, chosen)
             if records.is_vector(holder)
             else Record(list, (*chosen,))
         )
     if not isinstance(key, Scalar):
-        return ctx.python(items.__getitem__, key)
+        return ctx.python(items.__getitem__, numbers.integer(ctx, key, "an index"))
     index, _ = memory.checked_index(ctx, key, len(items), describe(holder))
     if not items:
         raise ctx.error("an empty sequence cannot be indexed")
     return _pick(ctx, numbers.index_value(ctx, index), items, 0)
+
+
+def _is_long_table(items: Any) -> bool:
+    """A comptime sequence of ints or of floats, too long to pick from by comparisons."""
+    if not isinstance(items, tuple | list) or len(items) <= _LONGEST_PICK:
+        return False
+    kinds = set(map(type, items))
+    return kinds == {float} or (kinds == {int} and i64.min <= min(items) and max(items) <= i64.max)
+
+
+def _comptime_slice(ctx: Context, key: slice) -> slice:
+    return slice(*ctx.comptime((key.start, key.stop, key.step), "this slice"))
 
 
 def _pick(ctx: Context, index: Any, items: list[Any], first: int) -> Any:

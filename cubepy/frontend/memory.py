@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy.frontend import limits, numbers, records
+from cubepy.frontend import constants, limits, numbers, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.guards import fingerprint
 from cubepy.frontend.values import Integer, Record, Scalar, View, describe
@@ -49,18 +49,23 @@ def table(ctx: Context, data: Any, name: str = "table") -> View:
     dtype = scalar_type(data.dtype)
     if dtype is None:
         raise ctx.error(f"a constant table holds numbers, not {data.dtype}")
-    dtype = ctx.float.type if dtype is f64 else dtype
+    weak, dtype = dtype in (i64, f64), ctx.float.type if dtype is f64 else dtype
+    if not data.size:
+        raise ctx.error("an empty array cannot be a constant table")
     if data.size * dtype.itemsize > limits.TABLE_BYTES:
         raise ctx.error(
             f"this constant table is past the limit of {limits.TABLE_BYTES} bytes",
             "pass the array as an argument",
         )
     if (buffer := ctx.tables.get(key := fingerprint(data))) is None:
-        contents = np.array(data, dtype.dtype).ravel()
+        with np.errstate(over="ignore"):
+            contents = np.array(data, dtype.dtype).ravel()
         buffer = ctx.tables[key] = Buffer(
             name, "constant", dtype, data.size, alignment=dtype.itemsize, invariant=True
         )
         buffer.contents = contents
+        if weak:
+            ctx.weak_tables.add(buffer)
     return whole(ctx, buffer, data.shape)
 
 
@@ -188,7 +193,9 @@ def members(item: VectorType | StructType) -> list[tuple[ItemType, int]]:
     return [(field, item.offset(name)) for name, field in item.fields]
 
 
-def load(ctx: Context, place: Place) -> Any:
+def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0) -> Any:
+    """Loads an item, or with `item` and `byte` one member of it."""
+
     def read(item: ItemType, byte: int) -> Any:
         if isinstance(item, DType):
             (value,) = on_buffer(
@@ -198,14 +205,13 @@ def load(ctx: Context, place: Place) -> Any:
                     ctx.b.load(b, item, _scalar_index(ctx, b, place, byte, item), place.mask)
                 ],
             )
-            in_table = place.view.buffers[0].space == "constant"
-            return Scalar(value, in_table and item in (i64, f64))
+            return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
         parts = tuple(read(member, byte + offset) for member, offset in members(item))
         return Record(
             item.cls if isinstance(item, StructType) else Vector, parts, (place, item, byte)
         )
 
-    return read(place.view.item, 0)
+    return read(item or place.view.item, byte)
 
 
 def writable(ctx: Context, buffer: Buffer) -> Buffer:
@@ -236,7 +242,9 @@ def store(
         parts = records.fields(ctx, value)
     elif isinstance(item, StructType):
         if isinstance(value, item.cls):
-            parts = [ctx.guards.read_attribute(value, name) for name, _ in item.fields]
+            parts = constants.typed_fields(ctx, value)
+    elif isinstance(value, np.ndarray) and value.ndim == 1:
+        parts = list(value)
     elif isinstance(value, tuple) or numbers.as_number(value) is not None:
         parts = value if isinstance(value, tuple) else [value] * item.length
     if len(parts) != len(members(item)):

@@ -5,12 +5,11 @@ from __future__ import annotations
 import ast
 import builtins
 import difflib
-from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
 from cubepy.frontend import flow, iteration, members
-from cubepy.frontend.context import Context, Frame, lowers
+from cubepy.frontend.context import Context, Frame, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
 
@@ -22,7 +21,7 @@ def _scope_of(ctx: Context, name: str) -> Frame | None:
     return frame
 
 
-def key_of(ctx: Context, name: str) -> Hashable:
+def key_of(ctx: Context, name: str) -> Key:
     if (frame := _scope_of(ctx, name)) is None:
         raise ctx.error(f"cannot assign to `{name}`, which belongs to code outside the kernel")
     return frame, name

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -141,6 +141,8 @@ def integer(ctx: Context, value: Any, what: str) -> Integer:
     if found is None or kind_of(ctx, found).type.is_float:
         hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
         raise ctx.error(f"{what} must be an integer, not {describe(value)}", hint)
+    if isinstance(value, np.integer):
+        return int(value)
     return as_kind(ctx, found, INT) if isinstance(found, Scalar) else int(found)
 
 
@@ -148,7 +150,7 @@ def index_value(ctx: Context, value: Integer) -> Value:
     return convert(ctx, value, i64)
 
 
-_ON_INTEGERS = {
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "add": int.__add__,
     "sub": int.__sub__,
     "mul": int.__mul__,
@@ -161,6 +163,5 @@ _ON_INTEGERS = {
 def compute(ctx: Context, name: str, a: Integer, b: Integer) -> Integer:
     """Arithmetic on indexes and shapes, which stay comptime for as long as they can."""
     if isinstance(a, int) and isinstance(b, int):
-        result: int = _ON_INTEGERS[name](a, b)  # type: ignore[operator]
-        return result
+        return _ON_INTEGERS[name](a, b)
     return Scalar(ctx.b.op(name, index_value(ctx, a), index_value(ctx, b)), True)

@@ -8,11 +8,32 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import arithmetic, calls, flow, iteration, members, numbers, records
+from cubepy.frontend import (
+    arithmetic,
+    calls,
+    constants,
+    flow,
+    iteration,
+    limits,
+    loops,
+    members,
+    numbers,
+    records,
+)
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Record, RunTime, Scalar, Text, View, describe, is_comptime
+from cubepy.frontend.values import (
+    Iteration,
+    Record,
+    RunTime,
+    Scalar,
+    Text,
+    View,
+    describe,
+    is_comptime,
+    literal,
+)
 from cubepy.ir.nodes import FALSE, TRUE, Value
-from cubepy.ir.types import BOOL, scalar_type
+from cubepy.ir.types import BOOL, f64, i64, scalar_type
 from cubepy.lang.structs import struct_info
 
 # The IR's name, Python's name and the symbol.
@@ -33,37 +54,62 @@ _BINARY: dict[type, tuple[str, str, str]] = {
 }
 _UNARY = {ast.USub: ("neg", "neg"), ast.UAdd: ("pos", "pos"), ast.Invert: ("not", "invert")}
 _COMPARE = {ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"}
+PYTHON_NAMES: dict[Any, str] = {op: names[1] for op, names in [*_BINARY.items(), *_UNARY.items()]}
+PYTHON_NAMES |= _COMPARE
+_SEQUENCES = (list, tuple, str, bytes)
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_LARGEST_COMPTIME_BITS = 1 << 16
 
 
 def _python_can(*values: Any) -> bool:
     """Sized NumPy scalars follow the kernel's rules, not NumPy's, so they do not count."""
+    if not is_comptime(values):
+        return False
     sized = any(isinstance(numbers.as_number(value), Scalar) for value in values)
-    return is_comptime(values) and (not sized or any(isinstance(v, np.ndarray) for v in values))
+    return not sized or not _numeric(*values)
+
+
+def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
+    """What sized comptime numbers make is one too, unless it would pass for a literal."""
+    if isinstance(result, Scalar) and is_comptime(operands):
+        known = ctx.as_python(result)
+        return (
+            result
+            if literal(known) is not None and result.kind.type in (i64, f64) and not result.weak
+            else known
+        )
+    return result
 
 
 def _numeric(*values: Any) -> bool:
     return all(records.is_vector(v) or numbers.as_number(v) is not None for v in values)
 
 
-def _method(ctx: Context, value: Any, name: str) -> Any:
+def special_method(ctx: Context, value: Any, name: str) -> Any:
     cls = value.cls if isinstance(value, Record) else type(value)
-    if calls.method_of(cls, getattr(cls, f"__{name}__", None)):
+    if struct_info(cls) and calls.method_of(cls, getattr(cls, f"__{name}__", None)):
         return members.attribute(ctx, value, f"__{name}__")
     return None
 
 
 def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = False) -> Any:
     name, python_name, symbol = _BINARY[type(op)]
+    if isinstance(a, Scalar) and isinstance(b, Scalar) and name:
+        return arithmetic.binary(ctx, name, a, b)
+    if in_place and is_comptime(a) and hasattr(a, f"__i{python_name}__"):
+        raise ctx.error(
+            f"a kernel cannot change a comptime {describe(a)}", f"write a = a {symbol} b"
+        )
     if _python_can(a, b):
         _refuse_huge(ctx, name, a, b)
-        return ctx.python(getattr(operator, f"__{python_name}__"), a, b)
+        return calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
     if _numeric(a, b) and name:
-        return records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
-    if method := (in_place and _method(ctx, a, "i" + python_name)) or _method(ctx, a, python_name):
+        result = records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
+        return _kept_comptime(ctx, result, a, b)
+    if method := (in_place and special_method(ctx, a, "i" + python_name)) or special_method(
+        ctx, a, python_name
+    ):
         return calls.call(ctx, method, [b], {})
-    if method := _method(ctx, b, "r" + python_name):
+    if method := special_method(ctx, b, "r" + python_name):
         return calls.call(ctx, method, [a], {})
     if not name and records.is_vector(a) and records.is_vector(b):
         return total(ctx, records.fields(ctx, binary(ctx, ast.Mult(), a, b)))
@@ -72,11 +118,22 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     x, y = (
         records.fields(ctx, v) if isinstance(v, Record) and v.cls is list else v for v in (a, b)
     )
+    if in_place and name == "add" and isinstance(x, list):
+        more = iteration.items_of(ctx, b, describe(b))
+        records.change_list(ctx, a, lambda items: items.extend(more))
+        return a
     sequences = isinstance(x, list | tuple) or isinstance(y, list | tuple)
-    if sequences and name in ("add", "mul") and not (in_place and isinstance(x, list)):
-        x, y = (ctx.comptime(v, "a repeat count") if isinstance(v, Scalar) else v for v in (x, y))
+    others = [v for v in (x, y) if not isinstance(v, list | tuple)]
+    if sequences and (not others if name == "add" else name == "mul" and _numeric(*others)):
+        x, y = (
+            v if isinstance(v, list | tuple) else ctx.comptime_int(v, "a repeat count")
+            for v in (x, y)
+        )
         _refuse_huge(ctx, name, x, y)
         joined = ctx.python(getattr(operator, python_name), x, y)
+        if in_place and isinstance(x, list):
+            records.change_list(ctx, a, lambda items: items.__setitem__(slice(None), joined))
+            return a
         return Record(list, tuple(joined)) if isinstance(joined, list) else joined
     hint = "index it first" if isinstance(a, View) or isinstance(b, View) else ""
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
@@ -92,11 +149,17 @@ def _refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
     size = 0
     if isinstance(a, int) and isinstance(b, int) and name in ("pow", "shl"):
         size = b * (a.bit_length() - 1 if name == "pow" else a != 0)
-    elif name == "mul" and isinstance(a, int) != isinstance(b, int):
-        count, items = (a, b) if isinstance(a, int) else (b, a)
-        size = count * len(items) if isinstance(items, list | tuple | str) else 0
-    if size > _LARGEST_COMPTIME_BITS:
-        raise ctx.error("this comptime value is too large")
+    elif name == "mul" and isinstance(a, int) and isinstance(b, int):
+        size = a.bit_length() + b.bit_length()
+    elif name == "mul" and isinstance(a, int | np.integer) != isinstance(b, int | np.integer):
+        count, items = (a, b) if isinstance(a, int | np.integer) else (b, a)
+        size = int(count) * len(items) if isinstance(items, _SEQUENCES) else 0
+    elif name == "add" and isinstance(a, _SEQUENCES) and isinstance(b, _SEQUENCES):
+        size = len(a) + len(b)
+    if size > limits.COMPTIME_SIZE:
+        raise ctx.error(
+            f"this comptime value is past the limit of {limits.COMPTIME_SIZE} bits or items"
+        )
 
 
 def total(ctx: Context, items: list[Any]) -> Any:
@@ -110,19 +173,21 @@ def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
     name, python_name = _UNARY[type(op)]
     if _python_can(value):
         return ctx.python(getattr(operator, python_name), value)
-    if method := _method(ctx, value, python_name):
+    if method := special_method(ctx, value, python_name):
         return calls.call(ctx, method, [], {})
 
     def on_number(x: Any) -> Any:
         return arithmetic.unary(ctx, name, x) if isinstance(x, Scalar) else unary(ctx, op, x)
 
-    return records.elementwise(ctx, on_number, [value])
+    return _kept_comptime(ctx, records.elementwise(ctx, on_number, [value]), value)
 
 
 def truth(ctx: Context, value: Any) -> Value:
     if isinstance(value, Scalar):
         return ctx.b.known(ctx.b.cast(value.value, BOOL))
-    if method := _method(ctx, value, "bool"):
+    if method := special_method(ctx, value, "bool"):
+        return truth(ctx, calls.call(ctx, method, [], {}))
+    if method := special_method(ctx, value, "len"):
         return truth(ctx, calls.call(ctx, method, [], {}))
     if isinstance(value, Record) and not records.is_vector(value):
         return TRUE if value.initial or struct_info(value.cls) else FALSE
@@ -154,16 +219,28 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
     if _numeric(a, b):
         if name in ("gt", "ge"):
             name, a, b = _MIRRORED[name], b, a
-        return records.elementwise(ctx, lambda x, y: _compare_numbers(ctx, name, x, y), (a, b))
+        result = records.elementwise(ctx, lambda x, y: _compare_numbers(ctx, name, x, y), (a, b))
+        return _kept_comptime(ctx, result, a, b)
     for receiver, other, method_name in ((a, b, name), (b, a, _MIRRORED[name])):
-        if method := _method(ctx, receiver, method_name):
+        if method := special_method(ctx, receiver, method_name):
             return calls.call(ctx, method, [other], {})
     if name == "ne":
         return negate(ctx, compare(ctx, ast.Eq(), a, b))
     if name == "eq" and (a is None or b is None):
         return False
-    if isinstance(a, Record) and isinstance(b, Record) and a.cls is b.cls:
-        a, b = tuple(records.fields(ctx, a)), tuple(records.fields(ctx, b))
+    cls, other = (x.cls if isinstance(x, Record) else type(x) for x in (a, b))
+    options = getattr(cls, "__dataclass_params__", None) if struct_info(cls) else None
+    if cls is other and (cls is list or getattr(options, "eq" if name == "eq" else "order", False)):
+        a, b = (
+            tuple(
+                records.fields(ctx, x)
+                if isinstance(x, Record)
+                else x
+                if cls is list
+                else constants.typed_fields(ctx, x)
+            )
+            for x in (a, b)
+        )
     if isinstance(a, tuple) and isinstance(b, tuple):
         return _compare_tuples(ctx, op, a, b)
     raise ctx.error(f"cannot compare {describe(a)} with {describe(b)}")
@@ -187,8 +264,25 @@ def _compare_tuples(ctx: Context, op: ast.cmpop, a: tuple[Any, ...], b: tuple[An
 
 
 def _contains(ctx: Context, container: Any, value: Any) -> Any:
-    if is_comptime((container := ctx.as_python(container), value)):
+    if method := special_method(ctx, container, "contains"):
+        return Scalar(truth(ctx, calls.call(ctx, method, [value], {})))
+    container = ctx.as_python(container)
+    if isinstance(container, tuple | list) and scalar_type(value):
+        return any(scalar_type(item) is scalar_type(value) for item in container)
+    if is_comptime((container, value)):
+        if isinstance(container, range) and not isinstance(value, int):
+            calls.refuse_long_range(ctx, container)
         return ctx.python(operator.contains, container, value)
+    if isinstance(container, View | Iteration):
+        items = iteration.iterate(ctx, container)
+        return loops.fold(
+            ctx,
+            items,
+            False,
+            lambda found, item: Scalar(
+                ctx.b.op("or", truth(ctx, found), truth(ctx, compare(ctx, ast.Eq(), value, item)))
+            ),
+        )
     if isinstance(container, range) and not numbers.as_scalar(ctx, value).value.type.is_float:
         if not container:
             return False

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import ast
+import copy
+import dataclasses
 import functools
-from dataclasses import replace
+import math
+import operator
+from collections.abc import Iterable
 from typing import Any
+
+import numpy as np
 
 from cubepy.frontend import (
     arithmetic,
     calls,
+    constants,
     flow,
     iteration,
     loops,
@@ -24,15 +31,19 @@ from cubepy.frontend.values import (
     INT,
     Integer,
     Iteration,
+    Keywords,
     Record,
     Scalar,
+    Text,
     View,
     describe,
     is_comptime,
 )
-from cubepy.ir.nodes import Region
+from cubepy.ir.nodes import FALSE, Region
+from cubepy.ir.types import BOOL, DType
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Array
 
 
 @builtin(intrinsics.comptime, always=True)
@@ -42,7 +53,8 @@ def _comptime(ctx: Context, value: Any) -> Any:
 
 @builtin(intrinsics.unroll, always=True)
 def _unroll(ctx: Context, items: Any) -> Iteration:
-    return replace(iteration.iterate(ctx, items), unrolled=True)
+    once = items.once if isinstance(items, Iteration) else None
+    return dataclasses.replace(iteration.iterate(ctx, items), unrolled=True, once=once)
 
 
 @builtin(range)
@@ -59,7 +71,11 @@ def _len(ctx: Context, value: Any, /) -> Any:
         return calls.call(ctx, members.attribute(ctx, value, "__len__"), [], {})
     if isinstance(value, View) and value.shape:
         return value.shape[0]
-    if not isinstance(value, tuple | Record | Iteration):
+    if isinstance(value, Keywords):
+        return len(value.items)
+    if isinstance(value, Record):
+        return len(value.initial)
+    if not isinstance(value, tuple | Iteration) or getattr(value, "once", None) is not None:
         raise ctx.error(f"{describe(value)} has no len()")
     return numbers.compute(ctx, "max", iteration.iterate(ctx, value).count, 0)
 
@@ -71,6 +87,7 @@ def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
         items.count,
         lambda n: (numbers.compute(ctx, "add", first, n), items.item(n)),
         items.unrolled,
+        once=ctx.loop_depth,
     )
 
 
@@ -78,21 +95,29 @@ def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
 def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
     each = [iteration.iterate(ctx, iterable) for iterable in iterables]
     counts = [items.count for items in each]
-    for count in counts[1:] if ctx.comptime(strict, "`strict`") else ():
+    for count in counts[1:] if ctx.python(bool, ctx.comptime(strict, "`strict`")) else ():
         same = arithmetic.compare(
             ctx, "eq", *(numbers.compute(ctx, "max", c, 0) for c in (count, counts[0]))
         )
+        if same.value is FALSE:
+            raise ctx.error("the arguments of zip() differ in length")
         ctx.check(same.value, "value", "the arguments of zip() differ in length")
     count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
     unrolled = any(items.unrolled for items in each)
-    return Iteration(count, lambda n: tuple(items.item(n) for items in each), unrolled)
+    return Iteration(
+        count, lambda n: tuple(items.item(n) for items in each), unrolled, once=ctx.loop_depth
+    )
 
 
 @builtin(reversed, always=True)
 def _reversed(ctx: Context, sequence: Any, /) -> Iteration:
+    if isinstance(sequence, Iteration) and sequence.once is not None:
+        raise ctx.error("an iterator cannot be reversed", "reverse what it walks")
     items = iteration.iterate(ctx, sequence)
     last = numbers.compute(ctx, "sub", items.count, 1)
-    return replace(items, item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)))
+    return dataclasses.replace(
+        items, item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)), once=ctx.loop_depth
+    )
 
 
 @builtin(tuple)
@@ -105,28 +130,23 @@ def _list(ctx: Context, iterable: Any = (), /) -> Record:
     return Record(list, tuple(iteration.items_of(ctx, iterable, "a list")))
 
 
-def _fold(ctx: Context, items: Iteration, start: Any, combine: Any) -> Any:
-    key = (object(), "the result")
-    ctx.bind(key, start)
-
-    def step(item: Any) -> None:
-        ctx.bind(key, combine(flow.readable(ctx, ctx.env[key].value, key[1]), item))
-
-    loops.for_each(ctx, None, items, [], step)
-    return flow.readable(ctx, ctx.env.pop(key).value, key[1])
-
-
 @builtin(sum)
 def _sum(ctx: Context, iterable: Any, /, start: Any = 0) -> Any:
     add = functools.partial(operators.binary, ctx, ast.Add())
-    return _fold(ctx, iteration.iterate(ctx, iterable), start, add)
+    return loops.fold(ctx, iteration.iterate(ctx, iterable), start, add)
+
+
+@builtin(math.prod)
+def _prod(ctx: Context, iterable: Any, /, *, start: Any = 1) -> Any:
+    multiply = functools.partial(operators.binary, ctx, ast.Mult())
+    return loops.fold(ctx, iteration.iterate(ctx, iterable), start, multiply)
 
 
 def _quantifier(name: str, ctx: Context, iterable: Any, /) -> Any:
     def combine(so_far: Any, item: Any) -> Scalar:
         return Scalar(ctx.b.op(name, operators.truth(ctx, so_far), operators.truth(ctx, item)))
 
-    return _fold(ctx, iteration.iterate(ctx, iterable), name == "and", combine)
+    return loops.fold(ctx, iteration.iterate(ctx, iterable), name == "and", combine)
 
 
 builtin(all)(functools.partial(_quantifier, "and"))
@@ -143,6 +163,10 @@ def _extreme(name: str, ctx: Context, first: Any, /, *others: Any) -> Any:
         return records.elementwise(ctx, on_numbers, (a, b))
 
     items = iteration.iterate(ctx, (first, *others) if others else first)
+    return _fold_from_first(ctx, name, items, combine)
+
+
+def _fold_from_first(ctx: Context, name: str, items: Iteration, combine: Any) -> Any:
     if isinstance(items.count, int):
         if items.count == 0:
             raise ctx.error(f"{name}() of an empty sequence")
@@ -156,7 +180,20 @@ def _extreme(name: str, ctx: Context, first: Any, /, *others: Any) -> Any:
         return items.item(numbers.compute(ctx, "add", n, 1))
 
     rest = Iteration(numbers.compute(ctx, "sub", items.count, 1), later, items.unrolled)
-    return _fold(ctx, rest, start, combine)
+    return loops.fold(ctx, rest, start, combine)
+
+
+@builtin(functools.reduce)
+def _reduce(ctx: Context, function: Any, iterable: Any, /, *initial: Any) -> Any:
+    def combine(a: Any, b: Any) -> Any:
+        return calls.call(ctx, function, [a, b], {})
+
+    if len(initial) > 1:
+        raise ctx.error("reduce() takes at most 3 arguments")
+    items = iteration.iterate(ctx, iterable)
+    if initial:
+        return loops.fold(ctx, items, initial[0], combine)
+    return _fold_from_first(ctx, "reduce", items, combine)
 
 
 def _zero_like(ctx: Context, items: Iteration) -> Any:
@@ -168,6 +205,8 @@ def _zero_like(ctx: Context, items: Iteration) -> Any:
 
 
 def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
+    if not args:
+        raise ctx.error(f"{name}() needs an argument")
     on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
     if kwargs or (is_comptime(args) and not on_numbers):
         return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
@@ -178,8 +217,10 @@ builtin(min, always=True)(functools.partial(_min_or_max, "min"))
 builtin(max, always=True)(functools.partial(_min_or_max, "max"))
 
 
-@builtin(abs)
+@builtin(abs, operator.abs)
 def _abs(ctx: Context, value: Any, /) -> Any:
+    if method := operators.special_method(ctx, value, "abs"):
+        return calls.call(ctx, method, [], {})
     return records.elementwise(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
 
 
@@ -188,13 +229,15 @@ def _pow(ctx: Context, base: Any, exp: Any) -> Any:
     return operators.binary(ctx, ast.Pow(), base, exp)
 
 
-@builtin(divmod)
+@builtin(divmod, np.divmod)
 def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
     return operators.binary(ctx, ast.FloorDiv(), a, b), operators.binary(ctx, ast.Mod(), a, b)
 
 
 @builtin(round)
 def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
+    if records.is_vector(number):
+        return records.elementwise(ctx, lambda x: _round(ctx, x, ndigits), [number])
     value = numbers.as_scalar(ctx, number)
     kind = value.kind
     if ndigits is None:
@@ -224,6 +267,65 @@ def _float(ctx: Context, value: Any, /) -> Any:
         return numbers.as_kind(ctx, x, kind if wider else ctx.float)
 
     return records.elementwise(ctx, as_float, [value])
+
+
+def _binary_operator(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
+    if isinstance(op, ast.cmpop):
+        return operators.compare(ctx, op, a, b)
+    return operators.binary(ctx, op, a, b)
+
+
+def _unary_operator(op: ast.unaryop, ctx: Context, value: Any, /) -> Any:
+    return operators.unary(ctx, op, value)
+
+
+for _op, _name in operators.PYTHON_NAMES.items():
+    _lowering = _unary_operator if issubclass(_op, ast.unaryop) else _binary_operator
+    builtin(getattr(operator, f"__{_name}__"), always=True)(functools.partial(_lowering, _op()))
+
+
+@builtin(isinstance)
+def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
+    options = classes if isinstance(classes, tuple) else (classes,)
+    options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
+    if isinstance(value, Scalar):
+        dtype = value.value.type
+        cls = (float if dtype.is_float else int) if value.weak else dtype.dtype.type
+        if dtype is BOOL:
+            cls = bool
+    else:
+        cls = value.cls if isinstance(value, Record) else type(value)
+        cls = {View: Array, Iteration: Iterable, Keywords: dict, Text: str}.get(cls, cls)
+    return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
+
+
+@builtin(getattr)
+def _getattr(ctx: Context, holder: Any, name: Any, /) -> Any:
+    if not isinstance(name, str):
+        raise ctx.error("the name of an attribute must be a comptime string")
+    return members.attribute(ctx, holder, name)
+
+
+@builtin(copy.copy, always=True)
+def _copy(ctx: Context, value: Any, /) -> Any:
+    if struct_info(type(value)):
+        return Record(type(value), tuple(constants.typed_fields(ctx, value)))
+    if isinstance(value, View):
+        raise ctx.error("an array cannot be copied in a kernel", "copy its items in a loop")
+    if isinstance(value, Record):
+        return Record(value.cls, tuple(records.fields(ctx, value)))
+    return ctx.python(copy.copy, value) if is_comptime(value) else value
+
+
+@builtin(dataclasses.replace)
+def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
+    cls = value.cls if isinstance(value, Record) else type(value)
+    if (info := struct_info(cls)) is None:
+        raise ctx.error(f"replace() needs a struct, not {describe(value)}")
+    kept = {
+        name: members.attribute(ctx, value, name) for name in info.fields if name not in changes
+    }
+    return calls.call(ctx, cls, [], kept | changes)
 
 
 @builtin(bool)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cubepy.frontend import flow, limits, numbers
+from cubepy.frontend import flow, limits, numbers, shapes
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Kind, Record, Scalar, describe
+from cubepy.frontend.values import Kind, Record, Scalar, Unset, describe
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -23,7 +23,8 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
     kind = numbers.promote(ctx, values)
     if any(isinstance(value, Scalar) for value in values):
         return Record(Vector, tuple(numbers.as_kind(ctx, value, kind) for value in values))
-    return Record(Vector, tuple(float(v) if kind.type.is_float else v for v in values))  # type: ignore[arg-type]
+    plain = float if kind.type.is_float else int if kind.type.is_integer else bool
+    return Record(Vector, tuple(ctx.python(plain, value) for value in values))
 
 
 def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
@@ -40,9 +41,17 @@ def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[A
 
 
 def fields(ctx: Context, record: Record) -> list[Any]:
-    return [
-        flow.readable(ctx, field, f"a field of {describe(record)}") for field in ctx.fields(record)
-    ]
+    found = ctx.fields(record)
+    for value in found:
+        if isinstance(value, Unset):
+            flow.readable(ctx, value, f"a field of {describe(record)}")
+    return found
+
+
+def field(ctx: Context, record: Record, index: int) -> Any:
+    binding = ctx.env.get((record, index))
+    value = binding.value if binding else record.initial[index]
+    return flow.readable(ctx, value, f"a field of {describe(record)}")
 
 
 def field_index(record: Record, name: str) -> int | None:
@@ -53,7 +62,7 @@ def field_index(record: Record, name: str) -> int | None:
 
 def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
     """A value on its way into a vector, which keeps its type as an array does."""
-    current = numbers.number(ctx, ctx.fields(vector)[index])
+    current = numbers.number(ctx, fields(ctx, vector)[index])
     kind: Kind = numbers.kind_of(ctx, current)
     if kind.weak:
         kind = numbers.promote(
@@ -62,11 +71,45 @@ def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
     return Scalar(numbers.stored(ctx, value, kind.type, f"a vector of {kind}"), kind.weak)
 
 
-def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
+def _changeable(ctx: Context, record: Record) -> None:
     if record.frozen:
         raise ctx.error(
-            f"cannot change this {record.cls.__name__}: the branch or loop at {record.frozen} "
-            "chose between it and another, and the change would not reach its other names",
-            "make a new one with the changed field, and assign that",
+            f"cannot change this {record.cls.__name__}: {record.frozen}",
+            "make a new one with the change, or copy it first with copy.copy(...)",
         )
+
+
+def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
+    _changeable(ctx, record)
     ctx.bind((record, index), value)
+
+
+def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
+    """Lets Python change a list's length or order, which only compile time can know."""
+    _changeable(ctx, record)
+    if record.born < ctx.b.region.opened:
+        raise ctx.error(
+            "a list's length cannot change in a run-time branch or loop that it was not made in",
+            "unroll the loop, or use a local array and a count",
+        )
+    items = fields(ctx, record)
+    for index in range(len(items)):
+        ctx.env.pop((record, index), None)
+    result = ctx.python(change, items)
+    if len(items) > limits.UNROLLED_COPIES:
+        raise ctx.error(f"this list has more items than the limit of {limits.UNROLLED_COPIES}")
+    ctx.steps += len(items) // 16  # so that the limit on size also bounds this work
+    record.initial = tuple(items)
+    return result
+
+
+def retire(ctx: Context, vector: Record) -> None:
+    """After `v += w`, other names for the old `v` cannot be read: NumPy would have changed them."""
+    side = shapes.Side(ctx, ctx.env, 0)
+    doubt = Unset(
+        f"this vector had another name when it was updated in place at {ctx.b.location}",
+        "write `v = v + w` there to make a new vector, or copy it first with `.copy()`",
+    )
+    for record in filter(side.names, (vector, *vector.twins)):
+        for index in range(len(record.initial)):
+            ctx.bind((record, index), doubt)

@@ -7,13 +7,25 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cubepy.errors import Location
-from cubepy.frontend import numbers
+from cubepy.frontend import constants, numbers
 from cubepy.frontend.context import Context, Environment
 from cubepy.frontend.guards import fingerprint
-from cubepy.frontend.values import Iteration, Kind, Record, Scalar, Text, Unset, View
+from cubepy.frontend.values import (
+    Closure,
+    Iteration,
+    Keywords,
+    Kind,
+    Method,
+    Record,
+    Scalar,
+    Text,
+    Unset,
+    View,
+    is_comptime,
+)
 from cubepy.ir.nodes import Buffer, Value
 from cubepy.ir.types import DType
+from cubepy.lang.structs import struct_info
 
 
 @dataclass(frozen=True)
@@ -31,15 +43,16 @@ class Group:
     family: tuple[Any, ...]
     parts: tuple[Shape, ...]
     buffers: tuple[Buffer, ...] = ()
-    frozen: Location | None = None
+    frozen: str = ""
     name: str = field(default="", compare=False)
     origins: tuple[Record, ...] = field(default=(), compare=False)
+    twins: tuple[Record, ...] = field(default=(), compare=False)
 
 
 Shape = Kind | Fixed | Group
 
 _GONE = Unset(
-    "`{name}` holds an iterator or a string that was made inside a branch or loop",
+    "`{name}` holds an iterator, function or string that was made inside a branch or loop",
     "make it where it is used",
 )
 
@@ -58,6 +71,8 @@ class Side:
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, View):
             return [value.which, value.offset, *value.shape, *value.strides]
+        if struct_info(type(value)):
+            return constants.typed_fields(self.ctx, value)
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
 
     def shape(self, value: Any) -> Shape:
@@ -72,37 +87,51 @@ class Side:
             )
         if type(value) is tuple:
             return Group((tuple, len(value)), tuple(map(self.shape, value)))
-        return fixed(_GONE if isinstance(value, Iteration | Text) else value)
+        if isinstance(value, Closure | Method | Keywords):
+            return fixed(_GONE if value.born > self.opened and _holds_values(value) else value)
+        gone = isinstance(value, Iteration | Text | slice) and not is_comptime(value)
+        return fixed(_GONE if gone else value)
 
     def opened_up(self, record: Record) -> Group:
         """A record as its fields, for a new record to take its place."""
-        parts = tuple(map(self.shape, self.parts(record)))
-        lost_home = self.ctx.b.location if record.home else None
+        parts, frozen = tuple(map(self.shape, self.parts(record))), record.frozen
+        if record.home and not frozen:
+            frozen = (
+                f"it was read from `{record.home[0].view.name}`, but after the branch or loop at "
+                f"{self.ctx.b.location} it may be another"
+            )
         family = (Record, record.cls, len(parts))
-        return Group(family, parts, frozen=record.frozen or lost_home, origins=(record,))
+        return Group(family, parts, frozen=frozen, origins=(record,), twins=record.twins)
 
     def chosen(self, shape: Shape) -> Shape:
         """The shape of a value that control flow may put another in place of."""
+        if isinstance(shape, Fixed) and struct_info(cls := type(shape.value)):
+            parts = tuple(map(self.shape, self.parts(shape.value)))
+            return Group((Record, cls, len(parts)), parts, frozen=constants.UNCHANGEABLE)
         if isinstance(shape, Fixed) and isinstance(shape.value, Record):
             shape = self.opened_up(shape.value)
-        if isinstance(shape, Group) and any(map(self._has_other_names, shape.origins)):
-            for record in shape.origins:
-                record.frozen = record.frozen or self.ctx.b.location
-            return replace(shape, frozen=shape.frozen or self.ctx.b.location)
+        if isinstance(shape, Group) and any(self.names(record) > 1 for record in shape.origins):
+            reason = (
+                f"the branch or loop at {self.ctx.b.location} chose between it and another, "
+                "so the change would not reach its other names"
+            )
+            return replace(_frozen(shape, reason), twins=(*{*shape.twins, *shape.origins},))
         return shape
 
-    def _has_other_names(self, record: Record) -> bool:
+    def names(self, record: Record) -> int:
+        """How many variables, fields and items hold the record."""
         if self._references is None:
             self._references = Counter()
-            pending = [b.value for key, b in self.env.items() if not isinstance(key[0], Record)]  # type: ignore[index]
+            pending = [b.value for key, b in self.env.items() if not isinstance(key[0], Record)]
             for value in pending:
                 if isinstance(value, Record):
                     self._references[value] += 1
-                if type(value) is tuple or (
-                    isinstance(value, Record) and self._references[value] == 1
-                ):
-                    pending += self.parts(value)
-        return self._references[record] > 1
+                    pending += self.parts(value) if self._references[value] == 1 else ()
+                elif type(value) is tuple:
+                    pending += value
+                elif isinstance(value, Method):
+                    pending.append(value.receiver)
+        return self._references[record]
 
     def leaves(self, value: Any, shape: Shape) -> list[Value]:
         """The IR values that carry a value in this shape, converted at the builder."""
@@ -112,6 +141,20 @@ class Side:
             return []
         pairs = zip(self.parts(value), shape.parts, strict=True)
         return [leaf for part, part_shape in pairs for leaf in self.leaves(part, part_shape)]
+
+
+def _holds_values(value: Closure | Method | Keywords) -> bool:
+    if isinstance(value, Closure):
+        return not is_comptime(tuple(value.defaults.values()))
+    return isinstance(value, Keywords) or not is_comptime(value.receiver)
+
+
+def _frozen(shape: Group, reason: str) -> Group:
+    """What a record holds has all of its names, so it is frozen too."""
+    for record in shape.origins:
+        record.frozen = record.frozen or reason
+    parts = tuple(_frozen(p, reason) if isinstance(p, Group) else p for p in shape.parts)
+    return replace(shape, parts=parts, frozen=shape.frozen or reason)
 
 
 def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
@@ -126,14 +169,16 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     parts = [join(x, y, left, right) for x, y in zip(a.parts, b.parts, strict=True)]
     if None in parts:
         return None
-    return Group(
+    joined = Group(
         a.family,
         tuple(part for part in parts if part is not None),
         tuple(dict.fromkeys(a.buffers + b.buffers)),
         a.frozen or b.frozen,
         a.name,
         a.origins + b.origins,
+        (*{*a.twins, *b.twins},),
     )
+    return _frozen(joined, joined.frozen) if joined.frozen else joined
 
 
 def carried(ctx: Context, shape: Shape) -> Shape:
@@ -163,6 +208,6 @@ def rebuild(shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record])
             shape.name, shape.buffers, which, item, offset, (*sizes[:ndim],), (*sizes[ndim:],)
         )
     if shape.family[0] is Record:
-        record = Record(shape.family[1], parts, frozen=shape.frozen)
+        record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
         return made.setdefault(shape.origins, record) if len(shape.origins) == 1 else record
     return parts

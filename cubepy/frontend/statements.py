@@ -6,13 +6,30 @@ import ast
 import functools
 from typing import Any
 
-from cubepy.frontend import calls, declared, flow, iteration, loops, members, names, operators
+import numpy as np
+
+from cubepy.errors import CompileError
+from cubepy.frontend import (
+    calls,
+    declared,
+    flow,
+    iteration,
+    loops,
+    members,
+    names,
+    operators,
+    records,
+)
 from cubepy.frontend.context import Context, lowers
-from cubepy.frontend.expressions import branch_on, closure, condition
+from cubepy.frontend.expressions import branch_on, closure, condition, consumed
 from cubepy.frontend.syntax import assigned_names
-from cubepy.frontend.values import TRUTH, Record, RunTime, Scalar, Unset
+from cubepy.frontend.values import TRUTH, Record, Scalar, Unset, is_comptime, literal
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
 from cubepy.lang.annotations import declared as read_annotation
+
+
+class _FailedAssertion(CompileError, AssertionError):
+    """An `assert` that every launch would fail."""
 
 
 def _steps(ctx: Context, statements: list[ast.stmt]) -> list[flow.Step]:
@@ -23,7 +40,13 @@ def _block(ctx: Context, statements: list[ast.stmt]) -> flow.Step:
     return lambda: flow.sequence(ctx, _steps(ctx, statements))
 
 
-@lowers(ast.Pass, ast.Nonlocal)
+@lowers(ast.Nonlocal)
+def _nonlocal(ctx: Context, node: ast.Nonlocal) -> None:
+    if not ctx.frame.locals.isdisjoint(node.names):
+        raise ctx.error("in a kernel, `nonlocal` cannot stand inside a branch or loop")
+
+
+@lowers(ast.Pass)
 def _nothing(ctx: Context, node: ast.stmt) -> None:
     pass
 
@@ -35,7 +58,8 @@ def _expression(ctx: Context, node: ast.Expr) -> None:
 
 @lowers(ast.Assign)
 def _assign(ctx: Context, node: ast.Assign) -> None:
-    value = ctx.lower(node.value)
+    unpacked = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List)
+    value = consumed(ctx, node.value) if unpacked else ctx.lower(node.value)
     for target in node.targets:
         names.assign(ctx, target, value)
 
@@ -64,10 +88,12 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
         members.set_item(ctx, holder, key, updated(old))
     elif isinstance(target, ast.Attribute):
         holder = ctx.lower(target.value)
-        new = updated(members.attribute(ctx, holder, target.attr))
-        members.set_attribute(ctx, holder, target.attr, new)
+        old = members.attribute(ctx, holder, target.attr)
+        members.set_attribute(ctx, holder, target.attr, updated(old))
     else:
-        names.assign(ctx, target, updated(ctx.lower(target)))
+        names.assign(ctx, target, updated(old := ctx.lower(target)))
+    if records.is_vector(old):
+        records.retire(ctx, old)
 
 
 @lowers(ast.Delete)
@@ -76,7 +102,8 @@ def _delete(ctx: Context, node: ast.Delete) -> None:
         if not isinstance(target, ast.Name):
             raise ctx.error("only a name can be deleted in a kernel")
         ctx.lower(target)
-        del ctx.env[names.key_of(ctx, target.id)]
+        gone = Unset(f"`{{name}}` was deleted at {ctx.b.location}")
+        ctx.bind(names.key_of(ctx, target.id), gone)
 
 
 @lowers(ast.FunctionDef)
@@ -113,8 +140,10 @@ def _while(ctx: Context, node: ast.While) -> None:
 
 @lowers(ast.For)
 def _for(ctx: Context, node: ast.For) -> None:
+    ctx.walked = []
     with ctx.at(node.iter):
         items = iteration.iterate(ctx, ctx.lower(node.iter))
+    lists = list(ctx.walked)
     if isinstance(node.target, ast.Name) and items.idle:
         earlier = ctx.env.get(names.key_of(ctx, node.target.id))
         if earlier is None or isinstance(earlier.value, Unset):
@@ -126,6 +155,8 @@ def _for(ctx: Context, node: ast.For) -> None:
 
     keys = [names.key_of(ctx, name) for name in assigned_names([node.target, *node.body])]
     loops.for_each(ctx, node, items, keys, body)
+    if any(len(walked.initial) != length for walked, length in lists):
+        raise iteration.resized(ctx)
     loops.finish(ctx, _steps(ctx, node.orelse))
 
 
@@ -139,12 +170,30 @@ def _assert(ctx: Context, node: ast.Assert) -> None:
         nonlocal message
         if node.msg:
             reason = ctx.as_python(ctx.lower(node.msg))
-            message += f": {ast.unparse(node.msg) if isinstance(reason, RunTime) else reason}"
+            message += (
+                f": {ctx.python(str, reason) if is_comptime(reason) else ast.unparse(node.msg)}"
+            )
 
     flow.branch(ctx, holds, list, add_reason)
     if holds is FALSE and ctx.nesting == 0:
-        raise ctx.error(message)
+        raise _FailedAssertion(message, ctx.b.location)
     ctx.check(holds, "assert", message)
+
+
+@lowers(ast.Raise)
+def _raise(ctx: Context, node: ast.Raise) -> None:
+    """Stops the compilation, which is what a `raise` under a comptime branch is for."""
+    hint = "a `raise` stops the compilation; to fail at run time, use `assert condition, message`"
+    try:
+        error = ctx.lower(node.exc) if node.exc else None
+    except CompileError as cause:
+        raise CompileError(cause.message, cause.location, hint) from None
+    if isinstance(error, type) and issubclass(error, BaseException):
+        error = ctx.python(error)
+    if not isinstance(error, BaseException):
+        raise ctx.error("`raise` needs an exception", hint)
+    message = ": ".join(filter(None, [type(error).__name__, ctx.python(str, error)]))
+    raise ctx.error(message, hint if ctx.nesting else "") from error
 
 
 @lowers(ast.Match)
@@ -176,7 +225,11 @@ def _matches(ctx: Context, pattern: ast.pattern, subject: Any) -> Value:
     if isinstance(pattern, ast.MatchSingleton):
         if isinstance(subject, Scalar) and subject.kind == TRUTH and pattern.value is not None:
             return subject.value if pattern.value else ctx.b.op("not", subject.value)
-        return TRUE if subject is pattern.value else FALSE
+        return (
+            TRUE
+            if (literal(subject) if isinstance(subject, np.bool_) else subject) is pattern.value
+            else FALSE
+        )
     if isinstance(pattern, ast.MatchOr) and not assigned_names([pattern]):
         tests = [_matches(ctx, option, subject) for option in pattern.patterns]
         return functools.reduce(lambda a, b: ctx.b.op("or", a, b), tests)

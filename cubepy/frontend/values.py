@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from cubepy.errors import Location
 from cubepy.ir.nodes import Buffer, Value, clock
 from cubepy.ir.types import BOOL, DType, ItemType, i64
 
@@ -72,8 +71,8 @@ class Record(RunTime):
     initial: tuple[Any, ...]
     # The place, type and byte offset that it was read from. A changed field is written there too.
     home: tuple[Any, Any, int] | None = None
-    # Control flow chose between it and another, so a change could not reach all its names.
-    frozen: Location | None = None
+    frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
+    twins: tuple[Record, ...] = ()  # named records that control flow may have chosen it from
     born: int = field(default_factory=clock)
 
 
@@ -85,6 +84,8 @@ class Iteration(RunTime):
     item: Callable[[Integer], Any]
     unrolled: bool = False
     idle: Callable[[], Any] | None = None  # the loop variable after no trips
+    once: int | None = None  # for an iterator, which runs out: how many loops it was made inside
+    spent: bool = False
 
 
 @dataclass(eq=False)
@@ -94,12 +95,23 @@ class Closure(RunTime):
     node: FunctionNode
     frame: Frame
     defaults: dict[str, Any]
+    born: int = field(default_factory=clock)
 
 
 @dataclass(eq=False)
 class Method(RunTime):
     function: Any
     receiver: Any
+    built_in: bool = False  # `function` is the frontend's own, and takes the context first
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Keywords(RunTime):
+    """What a `**` parameter holds."""
+
+    items: dict[str, Any]
+    born: int = field(default_factory=clock)
 
 
 @dataclass(eq=False)
@@ -146,5 +158,20 @@ def describe(value: Any) -> str:
         return f"a {name.lower()} of {len(value.initial)}" if name in ("Vector", "list") else name
     if isinstance(value, tuple):
         return f"a tuple of {len(value)}"
-    names = {Iteration: "an iterator", Closure: "a function", Method: "a method", Text: "a string"}
-    return names.get(type(value)) or ("None" if value is None else type(value).__name__)
+    if isinstance(value, DType | type):
+        return f"the type {getattr(value, '__name__', value)}"
+    return _DESCRIPTIONS.get(type(value)) or type(value).__name__
+
+
+def at_run_time(value: Any) -> str:
+    return "a run-time " + describe(value).removeprefix("a ").removeprefix("an ")
+
+
+_DESCRIPTIONS: dict[type, str] = {
+    Iteration: "an iterator",
+    Closure: "a function",
+    Method: "a method",
+    Keywords: "a dict",
+    Text: "a string",
+    type(None): "None",
+}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import sys
 from functools import cached_property
 from types import FunctionType
@@ -18,17 +19,22 @@ from cubepy.lang.function import CubeFunction, annotation_scope
 Class = TypeVar("Class", bound=type)
 
 
+def _is_generated(function: FunctionType) -> bool:
+    """Whether `dataclass` wrote it, so that it has no source."""
+    code = getattr(inspect.unwrap(function), "__code__", function.__code__)
+    return code.co_qualname.startswith("__create_fn__")
+
+
 class StructInfo:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.scope = annotation_scope(cls)
-        # Taken before `dataclass` adds methods that have no source.
         self.methods = {
             function: CubeFunction(function)
             for base in cls.__mro__[:-1]
             for member in vars(base).values()
             for function in (member, getattr(member, "__func__", 0), getattr(member, "fget", 0))
-            if isinstance(function, FunctionType)
+            if isinstance(function, FunctionType) and not _is_generated(function)
         }
 
     @cached_property

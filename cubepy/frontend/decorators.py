@@ -1,0 +1,64 @@
+"""Other decorators, over and under `@cube`. A wrapper is part of the function: it is compiled."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from types import FunctionType
+from typing import Any
+
+from cubepy.frontend import syntax
+from cubepy.frontend.context import Context
+from cubepy.lang.function import CubeFunction
+
+_CACHE = type(functools.cache(len))  # it changes no result
+_MOST_WRAPPERS = 64
+
+
+def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:
+    """What to inline for a call of `function`, or None if it is not kernel code."""
+    if found := ctx.decorated.get(id(function)):
+        compiled: CubeFunction = found[1]
+        return compiled
+    if not isinstance(function, CubeFunction | FunctionType | _CACHE):
+        return None
+    chain: list[Any] = [function]
+    while len(chain) < _MOST_WRAPPERS and "__wrapped__" in getattr(chain[-1], "__dict__", ()):
+        chain.append(chain[-1].__wrapped__)
+    innermost = next((link for link in chain if isinstance(link, CubeFunction)), None)
+    if innermost is None or (function is innermost and len(chain) <= 2):
+        return innermost
+    compiled = innermost
+    for link, inner in zip(chain[::-1], [None, *chain[:0:-1]], strict=True):
+        if inner is not None and not isinstance(link, CubeFunction | _CACHE):
+            if not isinstance(link, FunctionType):
+                raise ctx.error(
+                    f"`{innermost.__name__}` is wrapped in a {type(link).__name__}, "
+                    "which cannot be compiled",
+                    "a decorator of kernel code must return a Python function",
+                )
+            compiled = compiled if _only_forwards(link, inner) else _alone(link)
+        ctx.decorated[id(link)] = (link, compiled)
+    return compiled
+
+
+@functools.lru_cache(maxsize=256)
+def _alone(wrapper: FunctionType) -> CubeFunction:
+    """The wrapper itself, without what `functools.wraps` copied onto it."""
+    bare = FunctionType(
+        wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, wrapper.__closure__
+    )
+    bare.__kwdefaults__ = wrapper.__kwdefaults__
+    return CubeFunction(bare)
+
+
+def _only_forwards(wrapper: FunctionType, inner: Any) -> bool:
+    """Whether all it does is `return inner(*args, **kwargs)`."""
+    node = syntax.syntax_of(_alone(wrapper)).node
+    args, names, cells = node.args, wrapper.__code__.co_freevars, wrapper.__closure__ or ()
+    if args.args or args.posonlyargs or args.kwonlyargs or not (args.vararg and args.kwarg):
+        return False
+    if isinstance(node, ast.Lambda) or len(cells) != 1 or cells[0].cell_contents is not inner:
+        return False
+    forwarding = f"return {names[0]}(*{args.vararg.arg}, **{args.kwarg.arg})"
+    return [ast.unparse(statement) for statement in node.body] == [forwarding]

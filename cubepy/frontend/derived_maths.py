@@ -1,0 +1,176 @@
+"""The functions of `math` and NumPy that `recipes` spells out, and those that reduce vectors."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend import (
+    arithmetic,
+    calls,
+    iteration,
+    members,
+    numbers,
+    operators,
+    recipes,
+    records,
+)
+from cubepy.frontend.calls import builtin
+from cubepy.frontend.context import Context
+from cubepy.frontend.maths_builtins import on_numbers
+from cubepy.frontend.values import INT, Kind, Scalar, View, describe
+from cubepy.ir.types import f32, u8
+from cubepy.lang import intrinsics
+from cubepy.lang.function import CubeFunction
+
+_compiled = functools.cache(CubeFunction)
+
+
+def _follow(ctx: Context, recipe: Callable[..., Any], kind: Kind, *args: Any) -> Any:
+    """Inlines a recipe on operands of one sized type."""
+    sized = [Scalar(numbers.convert(ctx, arg, kind.type)) for arg in args]
+    return calls.call(ctx, _compiled(recipe), sized, {})
+
+
+def _on_floats(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    kind = numbers.float_kind(ctx, args)
+    return numbers.as_kind(ctx, _follow(ctx, recipe, kind, *args), kind)
+
+
+for _recipe, _functions in {
+    recipes.nextafter: (math.nextafter, np.nextafter),
+    recipes.remainder: (math.remainder,),
+    recipes.logaddexp: (np.logaddexp,),
+    recipes.logaddexp2: (np.logaddexp2,),
+    recipes.heaviside: (np.heaviside,),
+}.items():
+    on_numbers(*_functions, count=2)(functools.partial(_on_floats, _recipe))
+on_numbers(np.sinc)(functools.partial(_on_floats, recipes.sinc))
+
+
+@on_numbers(math.ldexp, np.ldexp, count=2)
+def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
+    kind = numbers.float_kind(ctx, [x])
+    wide = numbers.as_kind(ctx, x, Kind(f32 if kind.type.bits < 32 else kind.type))
+    exponent = numbers.as_kind(ctx, numbers.integer(ctx, n, "the exponent"), INT)
+    return numbers.as_kind(
+        ctx, calls.call(ctx, _compiled(recipes.ldexp), [wide, exponent], {}), kind
+    )
+
+
+@builtin(math.frexp, np.frexp)
+def _frexp(ctx: Context, x: Any, /) -> tuple[Scalar, Scalar]:
+    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
+    mantissa, exponent = _follow(ctx, recipes.frexp, kind, x)
+    return numbers.as_kind(ctx, mantissa, kind), numbers.as_kind(ctx, exponent, INT)
+
+
+@builtin(math.modf, np.modf)
+def _modf(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
+    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
+    return tuple(numbers.as_kind(ctx, part, kind) for part in _follow(ctx, recipes.modf, kind, x))
+
+
+def _closeness(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:
+    def close(*row: Any) -> Any:
+        return _follow(ctx, recipe, numbers.float_kind(ctx, row), *row)
+
+    return records.elementwise(ctx, close, args)
+
+
+@builtin(math.isclose)
+def _isclose(ctx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    return _closeness(ctx, recipes.isclose, a, b, rel_tol, abs_tol)
+
+
+@builtin(np.isclose)
+def _numpy_isclose(ctx: Context, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    return _closeness(ctx, recipes.isclose_to_second, a, b, rtol, atol)
+
+
+@builtin(np.nan_to_num)
+def _nan_to_num(
+    ctx: Context, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    def finite(value: Any) -> Any:
+        if not (kind := numbers.kind_of(ctx, value)).type.is_float:
+            return value
+        most = float(np.nextafter(kind.type(math.inf), kind.type(0)))
+        cases = [
+            ("ne", value, nan),
+            ("eq", math.inf, most if posinf is None else posinf),
+            ("eq", -math.inf, -most if neginf is None else neginf),
+        ]
+        result = value
+        for relation, other, instead in cases:
+            found = arithmetic.compare(ctx, relation, value, other).value
+            replacement = numbers.as_kind(ctx, numbers.number(ctx, instead), kind)
+            result = arithmetic.select(ctx, found, replacement, result)
+        return result
+
+    return records.elementwise(ctx, finite, [x])
+
+
+def _integers(ctx: Context, name: str, *args: Any) -> Kind:
+    if (kind := numbers.arithmetic_kind(ctx, args)).type.is_float:
+        raise ctx.error(f"{name}() needs integers, not {kind}")
+    return kind
+
+
+def _on_integers(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    kind = _integers(ctx, recipe.__name__, *args)
+    return numbers.as_kind(ctx, _follow(ctx, recipe, kind, *args), kind)
+
+
+def _on_any_number_of_ints(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Any:
+    result: Any = int(recipe is recipes.lcm)
+    for arg in args:
+        wide = numbers.integer(ctx, arg, f"an argument of {recipe.__name__}()")
+        result = _on_integers(recipe, ctx, wide, result)
+    return result
+
+
+for _recipe in (recipes.gcd, recipes.lcm):
+    on_numbers(getattr(np, _recipe.__name__), count=2)(functools.partial(_on_integers, _recipe))
+    builtin(getattr(math, _recipe.__name__))(functools.partial(_on_any_number_of_ints, _recipe))
+
+
+@on_numbers(math.isqrt)
+def _isqrt(ctx: Context, n: Any) -> Any:
+    kind = _integers(ctx, "isqrt", n)
+    ctx.check(arithmetic.compare(ctx, "le", 0, n).value, "value", "isqrt() of a negative number")
+    return _follow(ctx, recipes.isqrt, kind, n)
+
+
+@on_numbers(np.bitwise_count)
+def _bitwise_count(ctx: Context, n: Any) -> Scalar:
+    kind = _integers(ctx, "bitwise_count", n)
+    ones = arithmetic.apply(ctx, "count_ones", kind, [arithmetic.unary(ctx, "abs", n)])
+    return numbers.as_kind(ctx, ones, Kind(u8))
+
+
+@builtin(math.dist)
+def _dist(ctx: Context, p: Any, q: Any, /) -> Any:
+    a, b = (records.make_vector(ctx, iteration.items_of(ctx, x, "a point")) for x in (p, q))
+    offsets = records.fields(ctx, operators.binary(ctx, ast.Sub(), a, b))
+    return calls.call(ctx, math.hypot, offsets, {})
+
+
+@builtin(np.linalg.norm)
+def _norm(ctx: Context, v: Any, /) -> Any:
+    return calls.call(ctx, intrinsics.length, [v], {})
+
+
+def _as_method(name: str, ctx: Context, items: Any, /) -> Any:
+    if not (isinstance(items, View) or records.is_vector(items)):
+        raise ctx.error(f"np.{name}() needs a vector or an array, not {describe(items)}")
+    return calls.call(ctx, members.attribute(ctx, items, name), [], {})
+
+
+for _name in ("sum", "min", "max", "any", "all"):
+    builtin(getattr(np, _name))(functools.partial(_as_method, _name))
