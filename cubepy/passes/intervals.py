@@ -44,7 +44,9 @@ def unwrapped(op: Op, operands: Sequence[Interval], grid: Grid) -> Interval | No
 
 def _position(kind: str, axis: int | None, grid: Grid) -> Interval:
     units = grid.units if axis is None else grid.dim[axis]
-    cubes = grid.most_units // grid.units
+    cubes = grid.most_cubes
+    if grid.covers and grid.rank > 1:  # along the other axes, its cubes may be mostly idle
+        cubes = grid.most_units // (1 if axis is None else grid.covers[axis])
     return {
         "absolute": (0, cubes * units - 1),
         "unit": (0, units - 1),

@@ -14,7 +14,7 @@ def differs_in_cube(op: Op) -> bool:
         return op.attrs["kind"] not in ("cube", "count", "plane_dim")
     if op.name == "load":
         return not op.buffer.invariant
-    return op.name == "atomic" or op.name.startswith("plane_")
+    return op.name in ("atomic", "inline_ptx") or op.name.startswith(("plane_", "masked_"))
 
 
 def varying_values(

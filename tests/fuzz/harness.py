@@ -1,0 +1,182 @@
+"""Runs a case through cubepy, and judges the result."""
+
+import functools
+import linecache
+import math
+import re
+import traceback
+from collections import Counter
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+import cubepy
+from tests.fuzz import oracle, programs, shapes
+
+ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
+FAMILIES = {"language": programs.generate, "shapes": shapes.generate}
+_FAULTS = (IndexError, ZeroDivisionError, AssertionError)
+
+
+class Variant(NamedTuple):
+    optimize: bool
+    checked: bool
+
+    def __str__(self):
+        return f"optimize={self.optimize} checked={self.checked}"
+
+
+VARIANTS = [Variant(optimize, checked) for optimize in (True, False) for checked in (True, False)]
+
+
+class Failure(NamedTuple):
+    kind: str  # stays the same while the case shrinks
+    details: str
+
+
+def load(case, optimize=True):
+    filename = "<fuzz>"
+    linecache.cache[filename] = (0, None, case.source.splitlines(keepends=True), filename)
+    names = {name: getattr(cubepy, name) for name in cubepy.__all__} | {
+        "__name__": __name__,
+        "math": math,
+        "np": np,
+        "table": lambda items, item: np.array(items, bool if item is bool else item.dtype),
+        "kernel_options": cubepy.cube(launch_unchecked=True, optimize=optimize),
+    }
+    exec(compile(case.source, filename, "exec"), names)
+    return names["kernel"]
+
+
+def prepare(case, client, variant):
+    """A launcher, the tensors by name, and the launch's arguments."""
+    kernel = load(case, variant.optimize)
+    options = {"client": client, "checked": variant.checked}
+    if case.dim:
+        launcher = kernel.configure(case.count, case.dim, **options)
+    else:
+        launcher = kernel.forall(case.count, **options)
+    tensors = {name: client.array(array) for name, array in case.arrays.items()}
+    return launcher, tensors, case.bind(tensors)
+
+
+def execute(case, client, variant):
+    """The arrays after the launch, or the class of the fault that it raised."""
+    launcher, tensors, arguments = prepare(case, client, variant)
+    try:
+        launcher(*arguments)
+        client.sync()
+    except _FAULTS as fault:
+        if not isinstance(fault, cubepy.CubeError):
+            raise
+        return next(kind for kind in _FAULTS if isinstance(fault, kind))
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
+
+
+@functools.cache
+def plane_width(client):
+    @cubepy.cube(launch=True)
+    def measure(out: cubepy.Array[cubepy.i32]):
+        out[0] = cubepy.PLANE_DIM
+
+    out = np.zeros(1, np.int32)
+    measure.launch(client, 1, 64, out)
+    return int(out[0])
+
+
+def differences(expected, found, ulps=0):
+    """Where two arrays differ. All NaNs are alike; with no `ulps`, zeros keep their sign."""
+    if expected.dtype.kind in "biu":
+        return expected != found
+    with np.errstate(all="ignore"):
+        a, b = expected.astype(np.float64), found.astype(np.float64)
+        same = (a == b) & (np.signbit(a) == np.signbit(b)) | np.isnan(a) & np.isnan(b)
+        if ulps:
+            info = ml_dtypes.finfo(expected.dtype)
+            exponent = np.frexp(np.maximum(abs(a), float(info.smallest_normal)))[1]
+            same |= np.isfinite(a) & (abs(a - b) <= np.ldexp(ulps * float(info.eps), exponent - 1))
+    return ~same
+
+
+def compare(expected, faults, found):
+    if not isinstance(found, dict):
+        return None if found in faults else Failure("false fault", f"raised {found.__name__}")
+    if faults:
+        return Failure("missed fault", f"expected {sorted(kind.__name__ for kind in faults)}")
+    for name, array in expected.items():
+        wrong = np.argwhere(differences(array, found[name], ULPS * name.startswith("near_")))
+        if len(wrong):
+            shown = [
+                f"{name}{at.tolist()} is {found[name][*at]!r}, not {array[*at]!r}"
+                for at in wrong[:3]
+            ]
+            return Failure("wrong result", f"{len(wrong)} items; {'; '.join(shown)}")
+    return None
+
+
+class Judge:
+    """Judges one case, on any client and in any variant."""
+
+    def __init__(self, family, case, counts=None):
+        self.family, self.case = family, case
+        self.counts = Counter() if counts is None else counts
+        self._oracle = functools.cache(functools.partial(oracle.run, case))
+
+    def __call__(self, client, variant):
+        try:
+            if self.family == "shapes":
+                return self._against_plain(client, variant)
+            return self._against_oracle(client, variant)
+        except Exception as error:
+            if isinstance(error, cubepy.FeatureNotSupported) and "atomic_cas" in str(error):
+                self.counts[f"{client.name} skipped for atomic_cas"] += 1
+                return None
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            headline = re.sub(r"\d+", "#", str(error).partition("\n")[0][:60])
+            details = "".join(traceback.format_exception(error, limit=-4))
+            return Failure(f"{type(error).__name__} in {last.name}: {headline}", details)
+
+    def _against_oracle(self, client, variant):
+        uses_planes = "plane" in self.case.source.lower()
+        expected, faults = self._oracle(plane_width(client) if uses_planes else 1)
+        if faults:  # unchecked, it has no meaning
+            variant = variant._replace(checked=True)
+            self.counts["launches that must fault"] += 1
+        self.counts[f"{client.name} {variant}"] += 1
+        return compare(expected, faults, execute(self.case, client, variant))
+
+    def _against_plain(self, client, variant):
+        plain = execute(self.case, client, Variant(optimize=False, checked=True))
+        faults = set() if isinstance(plain, dict) else {plain}
+        variant = Variant(optimize=True, checked=variant.checked or bool(faults))
+        self.counts[f"{client.name} {variant}"] += 1
+        notes = []
+        with _listening(notes):
+            found = execute(self.case, client, variant)
+        self.counts.update({f"{client.name} fired {n.rewrite}" for n in notes if n.fired})
+        return compare(plain, faults, found)
+
+
+def shrink(family, seed, client, variant, failure, most=400):
+    """The smallest case found that fails in the same way, and its failure."""
+    generate, cuts, tried = FAMILIES[family], {}, set()
+    case = generate(seed)
+    while len(tried) < most:
+        options = [(node, way) for node, ways in case.nodes for way in range(ways)]
+        if not (cut := next((option for option in options if option not in tried), None)):
+            break
+        tried.add(cut)
+        smaller = generate(seed, cuts | dict([cut]))
+        if smaller.source != case.source:
+            if (again := Judge(family, smaller)(client, variant)) and again.kind == failure.kind:
+                cuts, case, failure = cuts | dict([cut]), smaller, again
+    return case, failure
+
+
+def schedule(seed, clients, all_variants=False):
+    """By default the variants take turns, seed by seed."""
+    for client in clients:
+        turn = seed + sum(client.name.encode())
+        for variant in VARIANTS if all_variants else [VARIANTS[turn % len(VARIANTS)]]:
+            yield client, variant
