@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from cubepy.codegen.abi import Program, plan_launch
+from cubepy.codegen.interpreted import interpreted
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.guards import Guards
 from cubepy.frontend.lower import lower_kernel, lower_routine
@@ -100,7 +101,33 @@ def lower(request: Request) -> tuple[Function, Guards]:
     return function, guards
 
 
+def optimized(request: Request) -> Function:
+    """The kernel's IR after the rewrites, before it is lowered for a back end."""
+    function, _ = lower(request)
+    with _compiling():
+        return _optimized(function, request, [])
+
+
+def _for_interpreter(request: Request) -> Compiled:
+    """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
+    target = request.target
+    notes: list[Note] = []
+    if target.arch:
+        backend, _, arch = target.arch.partition(" ")
+        target = dataclasses.replace(target, backend=backend, arch=arch)
+        request = dataclasses.replace(request, target=target)
+        function, guards = lower(request)
+        with _compiling():
+            verify(function := _optimized(function, request, notes))
+    else:
+        function, guards = lower(dataclasses.replace(request, checked=True))
+    program = interpreted(function, target, request.kernel._function.__globals__)
+    return Compiled(program, guards, function, notes)
+
+
 def compile_kernel(request: Request) -> Compiled:
+    if request.target.backend == "debug":
+        return _for_interpreter(request)
     function, guards = lower(request)
     target = request.target
     # Another host passes every scalar that the kernel declares, whether or not it is read.

@@ -1,0 +1,28 @@
+"""The program of the `debug` client, which is the IR itself."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from cubepy.codegen.abi import Program, plan_launch
+from cubepy.ir.facts import Slot
+from cubepy.ir.nodes import Function
+from cubepy.ir.printer import print_function
+from cubepy.ir.reports import Reports
+from cubepy.ir.target import Target
+from cubepy.ir.types import i64
+
+EXTENT = tuple(Slot("extent", i64, axis=axis) for axis in range(3))
+
+
+@dataclass(frozen=True)
+class InterpretedProgram(Program):
+    function: Function
+    namespace: dict[str, Any]  # the kernel's globals, for the debugger
+
+
+def interpreted(function: Function, target: Target, namespace: dict[str, Any]) -> Program:
+    plan = plan_launch(function, target, Reports((), ()), EXTENT)
+    plan = replace(plan, grid=replace(plan.grid, folded=False))
+    return InterpretedProgram(plan, b"", lambda: print_function(function), function, namespace)

@@ -1,0 +1,73 @@
+"""Tensors in host memory, as on the CPU, and kernels in the interpreter."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from cubepy.codegen.abi import Program
+from cubepy.codegen.interpreted import InterpretedProgram
+from cubepy.errors import CubeError, OutOfMemoryError
+from cubepy.ir.facts import Triple
+from cubepy.ir.target import Target
+from cubepy.runtime.client import Client, Launch
+from cubepy.runtime.cpu.client import CpuClient
+from cubepy.runtime.debug.interpreter import Interpreter
+from cubepy.runtime.debug.units import PLANE
+
+_FEATURES = frozenset(
+    ["f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "strict_floats", "pointers"]
+)
+_TARGET = Target("debug", features=_FEATURES, plane=PLANE, shared_bytes=256 * 1024)
+
+
+def device_count() -> int:
+    return 1
+
+
+def open_device(index: int) -> Client:
+    return DebugClient("debug:0", _TARGET)
+
+
+@functools.cache
+def rewriting_client(target: Target) -> Client:
+    """For testing the optimiser: it interprets what the rewrites make of a kernel for `target`.
+
+    Launches are checked or not as they ask, but an access outside a tensor is always reported.
+    """
+    assert target.plane in (None, PLANE)
+    interpreted = dataclasses.replace(
+        target, backend="debug", arch=f"{target.backend} {target.arch}"
+    )
+    return DebugClient(f"debug:{target.backend}", interpreted)
+
+
+class DebugClient(CpuClient):
+    def __init__(self, name: str, target: Target) -> None:
+        super().__init__(name, target)
+        self.properties = dataclasses.replace(self.properties, name="interpreter")
+        self._fault: CubeError | None = None
+
+    def _take_status(self) -> None:
+        fault, self._fault = self._fault, None
+        if fault:
+            raise fault
+
+    def _load(self, program: Program) -> Launch:
+        assert isinstance(program, InterpretedProgram)
+        interpreter = Interpreter(program, marks_returns=not self._target.arch)
+        buffers, slots = program.function.buffers, program.plan.slots
+
+        def launch(count: Triple, *values: Any) -> None:
+            self._take_status()
+            tensors = dict(zip(buffers, values, strict=False))
+            numbers = dict(zip(slots, values[len(buffers) :], strict=True))
+            try:
+                self._fault = interpreter.launch(count, tensors, numbers)
+            except MemoryError:
+                self._fault = OutOfMemoryError(
+                    f"{self.name} has no room to watch this launch for races: try smaller tensors"
+                )
+
+        return launch

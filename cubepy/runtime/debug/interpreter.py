@@ -1,0 +1,369 @@
+"""Runs IR for a batch of cubes at once, with a mask for the units that take each branch."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.codegen.interpreted import EXTENT, InterpretedProgram
+from cubepy.errors import CubeError
+from cubepy.ir.facts import Slot, Triple
+from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Value
+from cubepy.ir.ops import OPS, synchronises_cube
+from cubepy.ir.reports import Print
+from cubepy.runtime.debug import planes, stops
+from cubepy.runtime.debug.findings import Findings
+from cubepy.runtime.debug.memory import Memory, bytes_of
+from cubepy.runtime.debug.races import Ordering
+from cubepy.runtime.debug.units import Batch, NDArray, Numbers, Units
+from cubepy.runtime.tensor import Tensor
+
+_BATCH_UNITS = 1 << 14
+_BATCH_BYTES = 1 << 26
+_SHARED_OVERHEAD = 16  # bytes of history for each byte of shared memory, roughly
+
+
+class Interpreter:
+    """One program, studied once and launched many times."""
+
+    def __init__(self, program: InterpretedProgram, marks_returns: bool) -> None:
+        """Without `marks_returns`, the IR has no `exit`, so any unit may skip a barrier."""
+        self.function, self.namespace = program.function, program.namespace
+        self.marks_returns = marks_returns
+        ops = list(self.function.walk())
+        regions = [self.function.body, *(region for op in ops for region in op.regions)]
+        self.used = {value for op in ops for value in op.args}
+        self.used.update(value for region in regions for value in region.yields)
+        self.constants: dict[Value, Numbers] = {
+            value: value.type(value.value if isinstance(value, Const) else 0)
+            for value in self.used
+            if isinstance(value, Const | Undefined)
+        }
+        self.evaluators = {op: found for op in ops if (found := _evaluator(op))}
+        self.cells: dict[Buffer, int] = {}
+        for op in ops:
+            for buffer, size in _accesses(op):
+                self.cells[buffer] = math.gcd(self.cells.get(buffer, 0), size)
+        self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
+        self.waits = {op for op in ops if self._may_wait(op)}
+        # Units that will return must do so before the others go past a barrier without them.
+        self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}
+        self.batch_cubes = 1 if self.waits or any(op.name == "breakpoint" for op in ops) else 0
+        self.batch_cubes = self.batch_cubes or self._cubes_that_fit(len(ops))
+
+    def _may_wait(self, op: Op) -> bool:
+        """Whether it is a loop that can wait for another unit, which must then be free to run."""
+        return (
+            op.name == "loop"
+            and op.args[0] is UNBOUNDED
+            and any(inner.name == "atomic" and inner.result in self.used for inner in op.walk())
+        )
+
+    def _cubes_that_fit(self, values: int) -> int:
+        local, shared = (
+            sum(bytes_of(buffer) for buffer in self.cells if buffer.space == space)
+            for space in ("local", "shared")
+        )
+        units = self.function.grid.units
+        each = units * (8 * values + 2 * local) + _SHARED_OVERHEAD * shared + 1
+        return max(min(_BATCH_UNITS // units, _BATCH_BYTES // each), 1)
+
+    def launch(
+        self, count: Triple, tensors: Mapping[Buffer, Tensor[Any]], numbers: Mapping[Slot, Any]
+    ) -> CubeError | None:
+        """Runs every cube, and gives the first thing that went wrong."""
+        grid, cubes = self.function.grid, math.prod(count)
+        findings = Findings(self.function.name)
+        ordering = Ordering(cubes * grid.units, grid.units, self.signals)
+        memory = Memory(self.cells, tensors, ordering if cubes * grid.units > 1 else None, findings)
+        with np.errstate(all="ignore"):
+            for first in range(0, cubes, self.batch_cubes):
+                batch = Batch(count, grid.dim, first, min(self.batch_cubes, cubes - first))
+                ordering.begin(batch)
+                memory.begin(batch)
+                _Run(self, batch, memory, ordering, findings, numbers).kernel()
+        return findings.first
+
+
+def _evaluator(op: Op) -> Callable[..., Any] | None:
+    info = OPS[op.name]
+    if info.evaluate and "R" in info.results:
+        return functools.partial(info.evaluate, op.result.type)
+    return info.evaluate
+
+
+def _accesses(op: Op) -> Iterator[tuple[Buffer, int]]:
+    if op.name == "copy_async":
+        yield from ((op.attrs[end], op.attrs["type"].itemsize) for end in ("buffer", "source"))
+    elif "buffer" in op.attrs:
+        yield op.buffer, op.moved[0].type.itemsize
+    elif op.name == "breakpoint":
+        pending = list(op.attrs["variables"].values())
+        for tag, *parts in pending:
+            if tag == "view":
+                yield from ((buffer, 0) for buffer in parts[0].values())
+            elif tag in ("tuple", "record"):
+                pending += parts[tag == "record" :]
+
+
+def _returns_in_else(op: Op) -> bool:
+    otherwise = op.regions[1]
+    return any(inner.name == "exit" for inner in otherwise.walk()) and not any(
+        map(synchronises_cube, otherwise.ops)
+    )
+
+
+class _Copy(NamedTuple):
+    """A `copy_async` that has not arrived."""
+
+    op: Op
+    units: Units
+    group: NDArray
+    index: Numbers
+    items: list[Numbers]
+
+
+class _Run:
+    """One batch. A unit that has returned or faulted is no longer `alive`, and does no more."""
+
+    def __init__(
+        self,
+        program: Interpreter,
+        batch: Batch,
+        memory: Memory,
+        ordering: Ordering,
+        findings: Findings,
+        numbers: Mapping[Slot, Any],
+    ) -> None:
+        self.program, self.batch, self.memory = program, batch, memory
+        self.ordering, self.findings, self.numbers = ordering, findings, numbers
+        self.values = dict(program.constants)
+        self.alive = batch.everyone.mask
+        # Barriers that some units were absent from; they are excused if they go on to return.
+        self.skipped: list[tuple[Op, Units, Units]] = []
+        self.copies: list[_Copy] = []
+        self.copy_group = np.zeros(batch.size, np.int64)
+
+    def kernel(self) -> None:
+        function, batch = self.program.function, self.batch
+        if function.grid.exact and not function.grid.covers:
+            for axis, slot in enumerate(EXTENT):
+                self.alive = self.alive & (batch.position("absolute", axis) < self.numbers[slot])
+        if units := batch.everyone.where(self.alive):
+            self.region(function.body, units)
+        self._blame_absent(batch.everyone, None)
+
+    def region(self, region: Region, units: Units) -> list[Numbers] | None:
+        """What it yields, or None if no unit comes out of it."""
+        values, evaluators, alive = self.values, self.program.evaluators, self.alive
+        for op in region.ops:
+            args = [values[arg] for arg in op.args]
+            if evaluate := evaluators.get(op):
+                values[op.results[0]] = evaluate(*args)
+                continue
+            if results := getattr(self, "_" + op.name)(op, units, *args):
+                values.update(zip(op.results, results, strict=True))
+            if self.alive is not alive:
+                if (left := units.where(alive := self.alive)) is None:
+                    return None
+                units = left
+        return [values[value] for value in region.yields]
+
+    def _if(self, op: Op, units: Units, condition: Numbers) -> list[Numbers] | None:
+        taken = units.where(condition)
+        if taken is units or taken is None:
+            return self.region(op.regions[taken is None], units)
+        arms = [taken, Units(units.mask & ~taken.mask, units.count - taken.count)]
+        order = (1, 0) if op in self.program.else_first else (0, 1)
+        found = {n: self.region(op.regions[n], arms[n]) for n in order}
+        if found[0] is None or found[1] is None:
+            return found[0] or found[1]
+        return _merged(taken, found[0], found[1])
+
+    def _loop(self, op: Op, units: Units, count: Numbers, *initial: Numbers) -> list[Numbers]:
+        (body,), carried = op.regions, list(initial)
+        results: list[Numbers] | None = None  # of the units that have left
+        number, may_wait = body.params[0].type.dtype.type, op in self.program.waits
+        trip, go_on, alive = 0, np.True_, self.alive
+        while True:
+            wanted = go_on if op.args[0] is UNBOUNDED else go_on & (count > trip)
+            if self.alive is not alive:
+                wanted = wanted & (alive := self.alive)
+            if (staying := units.where(wanted)) is not units:
+                results = carried if results is None else _merged(units, carried, results)
+                if staying is None:
+                    return results
+                units = staying
+            self.values.update(zip(body.params, [number(trip), *carried], strict=True))
+            changes = self.memory.changes
+            if (yields := self.region(body, units)) is None:
+                return results or carried
+            before, (go_on, *carried) = carried, yields
+            if may_wait and changes == self.memory.changes and self.alive is alive:
+                self._end_if_stuck(op, units, go_on, before, carried)
+            trip += 1
+
+    def _end_if_stuck(
+        self, op: Op, units: Units, go_on: Numbers, before: list[Numbers], after: list[Numbers]
+    ) -> None:
+        """After a trip that changed no memory."""
+        if units.where(go_on) is not units or op.regions[0].params[0] in self.program.used:
+            return
+        pairs = zip(before, after, strict=True)
+        if all(units.take(a).tobytes() == units.take(b).tobytes() for a, b in pairs):
+            self.findings.report(
+                "deadlock",
+                (f"{self.batch.names(units.index)} would wait here for ever", op),
+                hint="a unit can count on waiting only for earlier cubes; within a cube, use "
+                "sync_cube(), or do the work inside the loop that takes the lock",
+            )
+            self._retire(units)
+
+    def _retire(self, units: Units) -> None:
+        self.alive = self.alive & ~units.mask
+
+    def _exit(self, op: Op, units: Units) -> None:
+        self._retire(units)
+
+    def _check(self, op: Op, units: Units, condition: Numbers, *numbers: Numbers) -> None:
+        if failed := units.where(~condition):
+            first, second = (int(failed.take(number)[0]) for number in numbers)
+            error = op.attrs["fault"].error(self.findings.kernel, first, second)
+            self.findings.fault(error, self.batch.name(self.batch.id[failed.index[0]]))
+            self._retire(failed)
+
+    def _barrier(self, op: Op, units: Units) -> None:
+        if op.attrs["scope"] == "plane":
+            self.ordering.sync_plane(op, units)
+            return
+        self._blame_absent(units, op)
+        cubes = units.mask.reshape(self.batch.cubes, -1).any(axis=1)
+        self.ordering.sync_cube(op, cubes)
+        if units.count == self.batch.size or not self.program.marks_returns:
+            return
+        absent = self.batch.everyone.where(self.alive & ~units.mask & cubes[self.batch.cube])
+        for _, _, known in self.skipped:
+            absent = absent and absent.where(~known.mask)
+        if absent:
+            self.skipped.append((op, units, absent))
+
+    def _blame_absent(self, units: Units, reached: Op | None) -> None:
+        """These units have come to a barrier, or to the kernel's end, without returning."""
+        for op, present, absent in self.skipped:
+            if not (guilty := absent.where(units.mask & self.alive)):
+                continue
+            in_cube = self.batch.cube == self.batch.cube[guilty.index[0]]
+            came, stayed = (
+                self.batch.names((u.mask & in_cube).nonzero()[0]) for u in (present, guilty)
+            )
+            self.findings.report(
+                "a barrier that only some units reach",
+                (f"reached by {came}", op),
+                (f"skipped by {stayed}" + ", for a barrier here" * bool(reached), reached),
+                hint="every unit that has not left by `return` must reach the same barrier: "
+                "move it out of the branch or loop",
+            )
+
+    def _fence(self, op: Op, units: Units) -> None:
+        """Atomics are taken to order accesses with or without one."""
+
+    def _param(self, op: Op, units: Units) -> list[Numbers]:
+        slot = op.attrs["slot"]
+        if slot.multiple > 1 and self.numbers[slot] % slot.multiple:
+            self.findings.report(f"the {slot!r} is not aligned: it is {self.numbers[slot]}")
+        return [op.result.type(self.numbers[slot])]
+
+    def _position(self, op: Op, units: Units) -> list[Numbers]:
+        return [self.batch.position(op.attrs["kind"], op.attrs["axis"])]
+
+    def _register(self, op: Op, units: Units) -> list[Numbers]:
+        return [self.batch.register(op.attrs["kind"], op.attrs.get("axis"))]
+
+    def _load(self, op: Op, units: Units, index: Numbers, mask: Numbers) -> list[Numbers]:
+        dtype, count = op.result.type, len(op.results)
+        if (loading := units.where(mask)) is None:
+            return [dtype(0)] * count
+        if op.attrs.get("aligned"):
+            self.memory.check_alignment(op, op.buffer, dtype, loading, index, count)
+        return [self.memory.load(op, op.buffer, dtype, loading, at) for at in _run(index, count)]
+
+    def _store(self, op: Op, units: Units, index: Numbers, mask: Numbers, *items: Numbers) -> None:
+        if storing := units.where(mask):
+            dtype = op.args[2].type
+            if op.attrs.get("aligned"):
+                self.memory.check_alignment(op, op.buffer, dtype, storing, index, len(items))
+            for at, item in zip(_run(index, len(items)), items, strict=True):
+                self.memory.store(op, dtype, storing, at, item)
+
+    def _atomic(
+        self, op: Op, units: Units, index: Numbers, mask: Numbers, *operands: Numbers
+    ) -> list[Numbers]:
+        if (acting := units.where(mask)) is None:
+            return [op.result.type(0)]
+        used = op.result in self.program.used
+        return [self.memory.atomic(op, acting, index, list(operands), used)]
+
+    def _copy_async(self, op: Op, units: Units, to: Numbers, mask: Numbers, start: Numbers) -> None:
+        """It may land at any time from now to the wait, so it counts as a write at both."""
+        if (copying := units.where(mask)) is None:
+            return
+        memory, source, dtype, count = self.memory, *map(op.attrs.get, ("source", "type", "count"))
+        assert source and dtype and count
+        memory.check_alignment(op, op.buffer, dtype, copying, to, count)
+        memory.check_alignment(op, source, dtype, copying, start, count)
+        items = [memory.load(op, source, dtype, copying, at) for at in _run(start, count)]
+        for at, item in zip(_run(to, count), items, strict=True):
+            memory.store(op, dtype, copying, at, item)
+            memory.forget(op.buffer, dtype, copying, at, op)
+        self.copies.append(_Copy(op, copying, self.copy_group, to, items))
+
+    def _commit_copies(self, op: Op, units: Units) -> None:
+        self.copy_group = self.copy_group + units.mask
+
+    def _wait_copies(self, op: Op, units: Units) -> None:
+        copies, self.copies = self.copies, []
+        for copy in copies:
+            due = units.mask & (copy.group < self.copy_group - op.attrs["pending"])
+            if landing := copy.units.where(due):
+                for at, item in zip(_run(copy.index, len(copy.items)), copy.items, strict=True):
+                    self.memory.store(copy.op, copy.op.attrs["type"], landing, at, item)
+            if waiting := copy.units.where(~due):
+                self.copies.append(copy._replace(units=waiting))
+
+    def _plane_reduce(self, op: Op, units: Units, value: Numbers) -> list[Numbers]:
+        return [planes.reduce(self.batch, units, op, value)]
+
+    def _plane_scan(self, op: Op, units: Units, value: Numbers) -> list[Numbers]:
+        return [planes.scan(self.batch, units, op, value)]
+
+    def _plane_ballot(self, op: Op, units: Units, value: Numbers) -> list[Numbers]:
+        return [planes.ballot(self.batch, units, op, value)]
+
+    def _plane_shuffle(self, op: Op, units: Units, value: Numbers, lane: Numbers) -> list[Numbers]:
+        return [planes.shuffle(self.batch, units, op, value, lane, self.findings)]
+
+    def _print(self, op: Op, units: Units, mask: Numbers, *fields: Numbers) -> None:
+        if printing := units.where(mask):
+            site = Print(op.attrs["parts"], tuple(arg.type for arg in op.args[1:]))
+            columns = [printing.take(field) for field in fields]
+            for n in range(printing.count):
+                sys.stdout.write(site.text(column[n] for column in columns))
+
+    def _breakpoint(self, op: Op, units: Units, *operands: Numbers) -> None:
+        for unit in units.index.tolist():
+            stops.stop(op, operands, unit, self.memory, self.program.namespace)
+
+
+def _merged(units: Units, theirs: list[Numbers], others: list[Numbers]) -> list[Numbers]:
+    pairs = zip(theirs, others, strict=True)
+    return [a if a is b else np.where(units.mask, a, b) for a, b in pairs]
+
+
+def _run(index: Numbers, count: int) -> list[Numbers]:
+    """The indexes of consecutive items."""
+    return [index, *(index + n for n in range(1, count))]
