@@ -7,11 +7,13 @@ import re
 import traceback
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import cubepy
+from cubepy import compiler
 from tests.fuzz import oracle, programs, shapes
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
@@ -43,7 +45,7 @@ def load(case, optimize=True):
         "math": math,
         "np": np,
         "table": lambda items, item: np.array(items, bool if item is bool else item.dtype),
-        "kernel_options": cubepy.cube(launch_unchecked=True, optimize=optimize),
+        "kernel_options": functools.partial(cubepy.cube, launch_unchecked=True, optimize=optimize),
     }
     exec(compile(case.source, filename, "exec"), names)
     return names["kernel"]
@@ -151,9 +153,9 @@ class Judge:
         faults = set() if isinstance(plain, dict) else {plain}
         variant = Variant(optimize=True, checked=variant.checked or bool(faults))
         self.counts[f"{client.name} {variant}"] += 1
-        notes = []
-        with _listening(notes):
+        with mock.patch.object(compiler, "optimize", wraps=compiler.optimize) as optimize:
             found = execute(self.case, client, variant)
+        notes = [note for call in optimize.call_args_list for note in call.args[2]]
         self.counts.update({f"{client.name} fired {n.rewrite}" for n in notes if n.fired})
         return compare(plain, faults, found)
 

@@ -278,7 +278,7 @@ class _Instrumenter(ast.NodeTransformer):
         return self.visit(ast.Assign([node.target], ast.BinOp(current, node.op, node.value)))
 
     def visit_Call(self, node):
-        """Yields where the unit is in the program, as a key that sorts in the order of execution."""
+        """Yields where the unit is, as a key that sorts in the order of execution."""
         self.generic_visit(node)
         name = getattr(node.func, "id", "")
         if not name.startswith(("sync_", "plane_")):
