@@ -14,6 +14,8 @@ import numpy as np
 
 import cubepy
 from cubepy import compiler
+from cubepy.codegen.targets import ptx_target
+from cubepy.runtime.debug.client import rewriting_client
 from tests.fuzz import oracle, programs, shapes
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
@@ -35,6 +37,15 @@ VARIANTS = [Variant(optimize, checked) for optimize in (True, False) for checked
 class Failure(NamedTuple):
     kind: str  # stays the same while the case shrinks
     details: str
+
+
+def open_client(name):
+    """`as-cuda` interprets what the optimiser makes for a GPU, with the debugger's detectors."""
+    if name != "as-cuda":
+        return cubepy.client(name)
+    client = rewriting_client(ptx_target("sm_90"))
+    client.name = name
+    return client
 
 
 def load(case, optimize=True):

@@ -13,10 +13,9 @@ _PATIENCE = 120  # seconds for one launch, or for shrinking one case
 
 def work(pipe, options):
     """Takes seeds. Says what it is about to do, so that a crash can be blamed on it."""
-    import cubepy
     from tests.fuzz import harness
 
-    clients = [cubepy.client(name) for name in options.clients.split(",")]
+    clients = [harness.open_client(name) for name in options.clients.split(",")]
     pipe.send(("ready", Counter()))
     for seed, may_shrink in iter(pipe.recv, None):
         counts = Counter()

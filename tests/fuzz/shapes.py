@@ -57,7 +57,9 @@ class _Shape(Expressions):
             if flat:
                 return array[start : start + size - short]
             view = array[start : start + size].reshape(stored)[..., :last]
-            return view.T if layout == "transposed" else view[::-1] if layout == "reversed" else view
+            return (
+                view.T if layout == "transposed" else view[::-1] if layout == "reversed" else view
+            )
 
         text = f"[{start}:] as {(size - short,) if flat else shape} {layout}"
         annotation = f"{'Array' if flat else 'Tensor'}[{kind}]"
