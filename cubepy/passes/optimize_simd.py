@@ -16,7 +16,7 @@ def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) ->
     found: list[Note] = []
     if (gangs := form_gangs(function, target, found)) is not function:
         function = refine(gangs)
-    function = speculate(function, found)
+    function = speculate(function, target, found)
     function = mark_totals(block_rows(function, target, found), target, found)
     notes += dict.fromkeys(found)  # both versions of an operation say the same
     return function

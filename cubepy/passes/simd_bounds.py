@@ -7,7 +7,8 @@ covers what depends on positions, trips and the launch's numbers alone.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
@@ -174,6 +175,24 @@ class Bounds:
         if name == "floordiv":
             return Bound(low, low, limits, needs)
         return Bound(first, last, limits, needs, x.spread)
+
+    @contextmanager
+    def given(self, conditions: Iterable[tuple[Value, bool]]) -> Iterator[None]:
+        """Within the code that these conditions guard, `a < b` lowers the high end of `a`."""
+        b, earlier = self.b, dict[Value, Bound]()
+        for condition, truth in conditions:
+            if not (op := condition.op) or op.name not in ("lt", "le"):
+                continue
+            lesser, greater = op.args if truth else op.args[::-1]
+            x, y = self._bounds.get(lesser), self.of(greater)
+            if x and y and x.low is not x.high:
+                y = self._within(y, (-_LARGEST["sub"], i64.max))
+                most = b.op("sub", y.high, int((op.name == "lt") == truth))
+                high = b.op("max", b.op("min", x.high, most), x.low)
+                earlier.setdefault(lesser, x)
+                self._bounds[lesser] = x._replace(high=high, needs=b.all([x.needs, y.needs]))
+        yield
+        self._bounds.update(earlier)
 
     def ordered(self, name: str, left: Value, right: Value) -> Value | None:
         """A condition under which `lt` or `le` holds throughout."""

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Value, const
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, const
 from cubepy.ir.ops import Effect, effects, is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -36,10 +36,35 @@ Row = list[Op]  # the accesses of a loop that all name the same item
 
 
 def block_rows(function: Function, target: Target, notes: list[Note]) -> Function:
-    if not any(op.name == "loop" for op in function.walk()):
+    if not (walkers := row_walkers(function, target)):
         return function
-    blocker = _Blocker(function, Lanes(function, plane_width(function, target)), notes)
+    blocker = _Blocker(function, walkers, Lanes(function, plane_width(function, target)), notes)
     return remove_dead_code(blocker.run()) if blocker.rows else function
+
+
+def row_walkers(function: Function, target: Target) -> set[Op]:
+    """The accesses that move on by one item with each trip, and lie far apart between lanes."""
+    loops = [op.regions[0] for op in function.walk() if op.name == "loop"]
+    if not loops:
+        return set()
+    lanes, affine = Lanes(function, plane_width(function, target)), Affine(32)
+    return {
+        op
+        for body in loops
+        for op in body.ops
+        if op.name in ("load", "store") and op.buffer.space == "global" and len(op.moved) == 1
+        if affine.of(op.args[0]).coefficient(body.params[0]) == 1
+        if (stride := lanes.stride(op.args[0])) is None or abs(stride) > _NEAR
+    }
+
+
+def _depending(body: Region, params: Sequence[Value]) -> set[Value]:
+    """The values that cannot be computed ahead of a loop without these parameters."""
+    found = set(params)
+    for op in body.ops:
+        if not (is_pure(op) and found.isdisjoint(op.args)):
+            found.update(op.results)
+    return found
 
 
 def _block_length(loop: Op, rows: Sequence[Row]) -> int:
@@ -49,9 +74,11 @@ def _block_length(loop: Op, rows: Sequence[Row]) -> int:
 
 
 class _Blocker(Rewriter):
-    def __init__(self, function: Function, lanes: Lanes, notes: list[Note]) -> None:
+    def __init__(
+        self, function: Function, walkers: set[Op], lanes: Lanes, notes: list[Note]
+    ) -> None:
         super().__init__(function)
-        self.lanes, self.notes = lanes, notes
+        self.walkers, self.lanes, self.notes = walkers, lanes, notes
         self.rows: dict[Op, list[Row]] = {}
         self.staged: dict[Op, tuple[Buffer, Value]] = {}
         seldom = {
@@ -67,17 +94,12 @@ class _Blocker(Rewriter):
     def _rows(self, loop: Op) -> list[Row]:
         (body,) = loop.regions
         trip, affine = body.params[0], {True: Affine(32), False: Affine(64)}
-        changing = set(body.params)
+        changing, unknown = _depending(body, body.params), _depending(body, body.params[1:])
         found: dict[Hashable, Row] = defaultdict(list)
         for op in body.ops:
-            if not (is_pure(op) and changing.isdisjoint(op.args)):
-                changing.update(op.results)
-            if op.name not in ("load", "store") or op.buffer.space != "global" or len(op.moved) > 1:
-                continue
-            form, stride = affine[op.buffer.small].of(op.args[0]), self.lanes.stride(op.args[0])
-            moving = [(term, factor) for term, factor in form.terms if term in changing]
-            if moving == [(trip, 1)] and (stride is None or abs(stride) > _NEAR):
-                if self._computed_from_trip(op.args[0], loop):
+            if op in self.walkers and op.args[0] not in unknown:
+                form = affine[op.buffer.small].of(op.args[0])
+                if [term for term in form.terms if term[0] in changing] == [(trip, 1)]:
                     found[op.buffer, op.moved[0].type, op.args[1], form].append(op)
         rows = []
         for row in found.values():
@@ -90,15 +112,6 @@ class _Blocker(Rewriter):
         reason = f"each lane moves {length} items of its row at a time"
         self.notes.append(Note(_REWRITE, True, reason, loop.location))
         return rows[:_MOST_ROWS]
-
-    def _computed_from_trip(self, index: Value, loop: Op) -> bool:
-        """A form leaves out the terms that cancel, but the code still reads them."""
-        (body,) = loop.regions
-        unknown = set(body.params[1:])
-        for op in body.ops:
-            if not (is_pure(op) and unknown.isdisjoint(op.args)):
-                unknown.update(op.results)
-        return index not in unknown
 
     def _obstacle(self, loop: Op, row: Row, changing: set[Value]) -> str | None:
         (body,), count, buffer = loop.regions, loop.args[0], row[0].buffer

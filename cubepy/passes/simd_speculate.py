@@ -6,7 +6,8 @@
         load @b, i % w                   as written
 
 Remainders and clamps that do nothing within the cube go too, so that more accesses are consecutive.
-The second version reports any fault exactly as before.
+The second version reports any fault exactly as before. A guard around loops over rows stays, so
+that a cube with few rows still runs the first version.
 """
 
 from __future__ import annotations
@@ -19,22 +20,24 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Note
 from cubepy.passes.simd_bounds import Bounds
+from cubepy.passes.simd_rows import row_walkers
 
 _REWRITE = "test guards and checks once a cube"
 _MOST_OPS = 3000
 _MOST_PARTS = 64
 
 
-def speculate(function: Function, notes: list[Note]) -> Function:
+def speculate(function: Function, target: Target, notes: list[Note]) -> Function:
     ops = list(function.walk())
     if len(ops) > _MOST_OPS:
         notes.append(Note(_REWRITE, False, "the kernel is too large to compile twice"))
         return function
     b = Builder()
-    plan = _Plan(function, b)
+    plan = _Plan(function, b, row_walkers(function, target))
     plan.scan(function.body, TRUE)
     if plan.left:
         reason = "this check depends on data, or on a loop's carried values"
@@ -77,14 +80,14 @@ def _index_operations(function: Function) -> set[Op]:
 class _Plan:
     """What the usual version takes for granted, and what must hold for it to run."""
 
-    def __init__(self, function: Function, b: Builder) -> None:
+    def __init__(self, function: Function, b: Builder, walkers: set[Op]) -> None:
         self.b, self.bounds = b, Bounds(function, b)
         self.needs: list[Value] = []
         self.truths: dict[Op, list[tuple[Value, bool]]] = defaultdict(list)
         self.choices: dict[Op, Value] = {}  # the operand that a select, min or max gives
         self.divisions: set[Op] = set()
         self.left: list[Op] = []
-        self._indexing = _index_operations(function)
+        self._indexing, self._walkers = _index_operations(function), walkers
 
     def _need(self, condition: Value | None, reached: Value) -> bool:
         if condition is None or condition is FALSE:
@@ -119,6 +122,11 @@ class _Plan:
             self.scan(otherwise, b.op("and", reached, b.op("not", agreed)))
             return
         truth = _work(then) >= _work(otherwise)
+        if not self._walkers.isdisjoint(op.regions[not truth].walk()):
+            with self.bounds.given(_parts(op.args[0], truth)):
+                self.scan(op.regions[not truth], reached)
+            self.scan(op.regions[truth], reached)
+            return
         decided = self._expect(op, truth, reached)
         for arm in [op.regions[not truth]] if decided else op.regions:
             self.scan(arm, reached)

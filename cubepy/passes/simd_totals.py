@@ -1,8 +1,8 @@
 """Marks the atomics whose terms the emitter may combine before it touches memory.
 
 With {combine: plane}, lanes that name the same item make one update. With {combine: thread} a
-thread also keeps its total in a register until the item changes or its cubes end, which needs
-that nothing in the kernel can see the difference.
+thread also keeps totals of its own, for the latest item or a table of them, until its cubes end.
+That needs that nothing in the kernel can see the difference.
 """
 
 from __future__ import annotations
@@ -41,12 +41,12 @@ class _Marker(Rewriter):
         kind, dtype = op.attrs["kind"], op.result.type
         if self.uses[op.result]:
             return self._leave(op, "the old value is used")
-        if not self.lanes.uniform(op.args[0]):
-            return self._leave(op, "the units may name different items")
         if op.buffer.space == "local" or (dtype.is_float and dtype.bits == 16):
             return self.copy(op)
         rivals = [other for other in self.accesses if other.buffer.may_overlap(op.buffer)]
         unseen = op.buffer.space == "global" and all(self._is_blind(x, kind) for x in rivals)
+        if not (unseen or self.lanes.uniform(op.args[0])):
+            return self._leave(op, "the units name different items, which the kernel may read")
         scope = "thread" if unseen else "plane"
         self.notes.append(Note(_REWRITE, True, f"one update for each {scope}", op.location))
         return self.b.emit("atomic", self.args(op), [dtype], **op.attrs, combine=scope)

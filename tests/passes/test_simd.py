@@ -162,6 +162,42 @@ def totals(x: Array[i32], sums: Array[i32], top: Array[f32], seen: Array[i32]):
         seen[i] = atomic_add(seen, len(x), 1)
 
 
+@cube(launch=True)
+def scatter_add(places: Array[i32], terms: Array[N], sums: Array[N], least: Array[N]):
+    atomic_add(sums, places[ABSOLUTE_POS], terms[ABSOLUTE_POS])
+    cubepy.atomic_min(least, places[ABSOLUTE_POS], terms[ABSOLUTE_POS])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.int64])
+def test_a_thread_owes_each_item_its_own_total(client, dtype):
+    terms = numbers(150_001, dtype=dtype)
+    for bins in (7, 20_000):
+        places = np.random.default_rng(bins).integers(0, bins, terms.size, np.int32)
+        found = np.full((2, bins), 50, dtype)
+        sums, least = found.copy()
+        np.add.at(sums, places, terms)
+        np.minimum.at(least, places, terms)
+        scatter_add.forall(terms.size, client=client)(places, terms, *found)
+        np.testing.assert_array_equal(found, [sums, least])
+
+
+@cube(launch=True)
+def too_many_rows(x: Tensor[i32], out: Array[i32], rows: int):
+    if (row := ABSOLUTE_POS) <= rows:
+        for j in range(x.shape[1]):
+            out[j] = x[row, j]
+
+
+def test_a_guard_one_too_wide_is_still_caught(client):
+    x, out = numbers(21, 40), np.zeros(40, np.int32)
+    for rows in (-(2**63), -1, 0):
+        too_many_rows.launch(client, 1, 64, x, out, rows)
+        np.testing.assert_array_equal(out, x[0] * (rows == 0))
+    for rows in (21, 2**63 - 1):
+        with pytest.raises(IndexError, match="21"):
+            too_many_rows.launch(client, 1, 22, x, out, rows)
+
+
 def test_combined_atomics_lose_no_term(client):
     x = numbers(200_001)
     sums, top, seen = np.ones(5, np.int32), np.float32([-1e9]), np.zeros(x.size + 1, np.int32)

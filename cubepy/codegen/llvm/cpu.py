@@ -48,6 +48,7 @@ class _Cpu(SimdCube):
     cube: dict[int, str]  # its position, by axis
 
     def text(self) -> str:
+        self.prepare_atomics()
         with self._each_cube():
             self.whole_cube()
         self.settle_atomics()

@@ -182,7 +182,8 @@ class Simd(Emitter):
 
         inside = list(region.walk())
         some = self.any(mask)
-        moves = any(op.name in ("load", "store") for op in inside)
+        # A mask costs little beside the transposition of a long run.
+        moves = 0 < max((len(op.moved) for op in inside if "buffer" in op.attrs), default=0) < 8
         if self.mask is None and moves and not rare and len(inside) <= self._spare:
             self._spare -= len(inside)
             every = self.let(f"icmp eq i{self.width} {self.bits(mask)}, -1")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan
+from cubepy.codegen.llvm.simd import Mask
 from cubepy.codegen.llvm.simd_memory import SimdMemory
 from cubepy.codegen.llvm.simd_planes import SimdPlanes, identity
 from cubepy.codegen.llvm.spelling import number_text, type_text
@@ -13,12 +15,26 @@ from cubepy.ir.nodes import Function, Op
 from cubepy.ir.types import BOOL, unsigned
 from cubepy.passes.uses import count_uses
 
+_SLOTS = 4096
+
 
 class _Total(NamedTuple):
     """The variables in which a thread gathers what it owes to one item."""
 
-    index: str  # -1 while it owes nothing
+    item: str  # its index, or -1 while it owes nothing
     lanes: str
+
+
+class _Table(NamedTuple):
+    """The same for many items: each has one slot that it may take, by the low bits of its index."""
+
+    op: Op  # one of those that share it
+    indexes: str
+    totals: str
+
+
+def _table_key(op: Op) -> Hashable:
+    return op.buffer, op.attrs["kind"], op.result.type, op.args[0].type
 
 
 class SimdAtomics(SimdMemory, SimdPlanes):
@@ -26,11 +42,30 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         super().__init__(function, plan, width)
         self._uses = count_uses(function)
         self._totals: dict[Op, _Total] = {}
+        self._tables: dict[Hashable, _Table] = {}
+
+    def _combines(self, op: Op) -> str | None:
+        scope: str | None = op.attrs.get("combine")
+        return None if scope is None or self._uses[op.result] else scope
+
+    def prepare_atomics(self) -> None:
+        for op in self.function.walk():
+            if self._combines(op) != "thread" or self.lanes.uniform(op.args[0]):
+                continue
+            if (key := _table_key(op)) not in self._tables:
+                word, dtype = op.args[0].type, op.result.type
+                indexes, totals = (
+                    f"ptr {self.allocate(_SLOTS * t.itemsize)}" for t in (word, dtype)
+                )
+                self._tables[key] = _Table(op, indexes, totals)
+                kind, empty = type_text(word, self.width), number_text(word, -1, self.width)
+                with self.counting("i32", "0", str(_SLOTS // self.width)) as (n, _):
+                    place = self.let(f"getelementptr {kind}, {indexes}, i32 {n}")
+                    self.do(f"store {kind} {empty}, ptr {place}, align 64")
 
     def _atomic(self, op: Op) -> None:
         kind, dtype = op.attrs["kind"], op.result.type
-        one_item = self.lanes.uniform(op.args[0]) and op.buffer.space != "local"
-        if not (op.attrs.get("combine") and one_item and not self._uses[op.result]):
+        if not (self._combines(op) and self.lanes.uniform(op.args[0])):
             self._lane_by_lane(op)
             return
         mask, index = self.mask_with(op.args[1]), self.get(op.args[0])
@@ -61,24 +96,32 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         return old
 
     def _lane_by_lane(self, op: Op) -> None:
-        dtype, word, index = op.result.type, f"i{self.width}", self.index(op)
+        dtype, index = op.result.type, self.index(op)
         indexes = self._spilled(type_text(index.type), self.indexes(index))
         operands = [self._spilled(type_text(dtype), self.vector(arg)) for arg in op.args[2:]]
-        results, waiting = self._spilled(type_text(dtype), "zeroinitializer"), self.variable(word)
-        self.do(f"store {word} {self.bits(self.mask_with(op.args[1]))}, ptr {waiting}")
-        with self.forever() as end:
-            bits = self.let(f"load {word}, ptr {waiting}")
-            self.leave_unless(self.let(f"icmp ne {word} {bits}, 0"), end)
-            lane = self.lowest_lane(bits)
+        results = self._spilled(type_text(dtype), "zeroinitializer")
+        with self._each_lane(self.mask_with(op.args[1])) as lane:
             at, *values = (
                 self.let(f"load {type_text(t)}, {self.address(f'ptr {x}', t, 'i32', lane)}")
                 for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
             )
-            old, place = self._update(op, at, values), f"ptr {results}"
-            self.do(f"store {type_text(dtype)} {old}, {self.address(place, dtype, 'i32', lane)}")
+            if self._combines(op) == "thread":
+                self._tabulate(self._tables[_table_key(op)], at, values[0])
+            else:
+                place = self.address(f"ptr {results}", dtype, "i32", lane)
+                self.do(f"store {type_text(dtype)} {self._update(op, at, values)}, {place}")
+        self.fetch([(op.result, results)])
+
+    @contextmanager
+    def _each_lane(self, mask: Mask) -> Iterator[str]:
+        waiting = self.variable(word := f"i{self.width}")
+        self.do(f"store {word} {self.bits(mask)}, ptr {waiting}")
+        with self.forever() as end:
+            bits = self.let(f"load {word}, ptr {waiting}")
+            self.leave_unless(self.let(f"icmp ne {word} {bits}, 0"), end)
+            yield self.lowest_lane(bits)
             rest = self.let(f"and {word} {bits}, {self.let(f'add {word} {bits}, -1')}")
             self.do(f"store {word} {rest}, ptr {waiting}")
-        self.fetch([(op.result, results)])
 
     def _spilled(self, item: str, vector: str) -> str:
         kind = f"<{self.width} x {item}>"
@@ -90,13 +133,13 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         neutral = number_text(dtype, identity(op.attrs["kind"], dtype), self.width)
         if op not in self._totals:
             self._totals[op] = new = _Total(self.variable(word), self.variable(kind))
-            self.entry.append(f"store {word} -1, ptr {new.index}")
+            self.entry.append(f"store {word} -1, ptr {new.item}")
             self.entry.append(f"store {kind} {neutral}, ptr {new.lanes}")
         total = self._totals[op]
-        last = self.let(f"load {word}, ptr {total.index}")
+        last = self.let(f"load {word}, ptr {total.item}")
         with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
             self._settle(op, total)
-            self.do(f"store {word} {index}, ptr {total.index}")
+            self.do(f"store {word} {index}, ptr {total.item}")
             self.do(f"store {kind} {neutral}, ptr {total.lanes}")
         so_far = self.let(f"load {kind}, ptr {total.lanes}")
         more = self.combine(op.attrs["kind"], dtype, so_far, terms, self.width)
@@ -104,12 +147,43 @@ class SimdAtomics(SimdMemory, SimdPlanes):
 
     def _settle(self, op: Op, total: _Total) -> None:
         word = type_text(op.args[0].type)
-        index = self.let(f"load {word}, ptr {total.index}")
+        index = self.let(f"load {word}, ptr {total.item}")
         with self.when(self.let(f"icmp sge {word} {index}, 0")):
             lanes = self.let(f"load {self.kind(op.result)}, ptr {total.lanes}")
             self._update(op, index, [self.reduce(op.attrs["kind"], op.result.type, lanes)])
+
+    def _tabulate(self, table: _Table, index: str, term: str) -> None:
+        op, dtype, kind = table.op, table.op.result.type, table.op.attrs["kind"]
+        word, item = type_text(op.args[0].type), type_text(dtype)
+        slot = self.let(f"and {word} {index}, {_SLOTS - 1}")
+        tag = self.address(table.indexes, op.args[0].type, word, slot)
+        total = self.address(table.totals, dtype, word, slot)
+        last = self.let(f"load {word}, {tag}")
+        with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
+            with self.when(self.let(f"icmp sge {word} {last}, 0")):
+                self._update(op, last, [self.let(f"load {item}, {total}")])
+            self.do(f"store {word} {index}, {tag}")
+            self.do(f"store {item} {number_text(dtype, identity(kind, dtype))}, {total}")
+        more = self.combine(kind, dtype, self.let(f"load {item}, {total}"), term)
+        self.do(f"store {item} {more}, {total}")
+
+    def _settle_table(self, table: _Table) -> None:
+        word, dtype, width = table.op.args[0].type, table.op.result.type, self.width
+        with self.counting("i32", "0", str(_SLOTS // width)) as (n, _):
+            first = self.let(f"mul i32 {n}, {width}")
+            tags = self.address(table.indexes, word, "i32", first)
+            indexes = self.let(f"load {type_text(word, width)}, {tags}, align 64")
+            taken = self.arithmetic("le", word, BOOL, ["zeroinitializer", indexes], width)
+            with self._each_lane(taken) as lane:
+                index = self.let(f"load {type_text(word)}, {self.address(tags, word, 'i32', lane)}")
+                total = self.address(
+                    table.totals, dtype, "i32", self.let(f"add i32 {first}, {lane}")
+                )
+                self._update(table.op, index, [self.let(f"load {type_text(dtype)}, {total}")])
 
     def settle_atomics(self) -> None:
         """Makes the updates that are still put off."""
         for op, total in self._totals.items():
             self._settle(op, total)
+        for table in self._tables.values():
+            self._settle_table(table)

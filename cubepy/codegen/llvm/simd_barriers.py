@@ -21,7 +21,6 @@ from cubepy.ir.types import BOOL, i32
 from cubepy.passes.uniformity import varying_values
 from cubepy.passes.uses import operands_within
 
-_STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
 _RECOMPUTED_OPS = 8
 _CHEAP = frozenset(["register", "add", "sub", "mul", "shl", "shr", "and", "cast", "lt", "le", "eq"])
 
@@ -31,27 +30,17 @@ class SimdCube(SimdAtomics):
         super().__init__(function, plan, width)
         self.planes = -(-function.grid.units // width)
         self.plane = "0"
-        self.heap = self._stack = 0
         self._split = self.planes > 1 and any(map(synchronises_cube, function.body.ops))
         self._differing = varying_values(function) if self._split else set()
         self._cells: dict[Value, str] = {}
         self._recomputed: dict[Value, int] = {}  # and the operations that it takes
         for buffer in function.buffers_in("shared"):
-            self.bases[buffer] = "ptr " + self._allocate(byte_size(buffer))
+            self.bases[buffer] = "ptr " + self.allocate(byte_size(buffer))
         for buffer in function.buffers_in("local"):
             copies = self.planes if self._split else 1
-            self.bases[buffer] = "ptr " + self._allocate(byte_size(buffer) * width * copies)
+            self.bases[buffer] = "ptr " + self.allocate(byte_size(buffer) * width * copies)
         for buffer in function.buffers_in("constant"):
             self.bases[buffer] = self.table(buffer)
-
-    def _allocate(self, size: int) -> str:
-        size += -size % 64
-        if self._stack + size <= _STACK_BYTES:
-            self._stack += size
-            return self.variable(f"[{size} x i8]", 64)
-        self.entry.append(f"{(name := self.name())} = getelementptr i8, ptr %heap, i64 {self.heap}")
-        self.heap += size
-        return name
 
     def base(self, op: Op) -> str:
         base = super().base(op)
@@ -96,7 +85,7 @@ class SimdCube(SimdAtomics):
             self._cells[value] = (
                 self.variable(self.kind(value))
                 if self._agreed(value)
-                else self._allocate(size * self.planes)
+                else self.allocate(size * self.planes)
             )
         cell = self._cells[value]
         if not self._agreed(value):

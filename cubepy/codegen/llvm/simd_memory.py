@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from cubepy.codegen.llvm.emitter import in_memory
@@ -21,6 +22,8 @@ from cubepy.ir.types import BOOL, DType, wrap
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4
 _SCALAR_DEPTH = 6
+_STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
+_LINE, _AHEAD = 64, 2048  # bytes
 
 
 class Index(NamedTuple):
@@ -38,6 +41,16 @@ class _Span(NamedTuple):
 
 class SimdMemory(Simd):
     _scratch = ""
+    heap = _stack = 0  # bytes
+
+    def allocate(self, size: int) -> str:
+        size += -size % 64
+        if self._stack + size <= _STACK_BYTES:
+            self._stack += size
+            return self.variable(f"[{size} x i8]", 64)
+        self.entry.append(f"{(name := self.name())} = getelementptr i8, ptr %heap, i64 {self.heap}")
+        self.heap += size
+        return name
 
     def base(self, op: Op) -> str:
         return self.bases[op.buffer]
@@ -143,9 +156,27 @@ class SimdMemory(Simd):
         picks = [lane_at.get(place, self.width) for place in range(span.size)]
         return self.shuffle(BOOL, self.width, mask or self.vector(TRUE), "zeroinitializer", picks)
 
+    def _prefetch(self, op: Op, index: Index, span: _Span) -> None:
+        """For the cubes to come: the hardware's own prefetcher stops at the end of each page."""
+        if op not in self._streams or (index.stride or 0) < 0:
+            return
+        size = op.moved[0].type.itemsize
+        for byte in range(_AHEAD, _AHEAD + span.size * size, _LINE):
+            pointer = self.pointer(op, index.text, byte // size).removeprefix("ptr ")
+            to_read_and_keep = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *to_read_and_keep)
+
+    @functools.cached_property
+    def _streams(self) -> set[Op]:
+        ops = list(self.function.walk())
+        left_out = [op.regions[0] for op in ops if op.name == "loop" or op.attrs.get("rare")]
+        moving = {op for op in ops if "buffer" in op.attrs and op.buffer.space == "global"}
+        return moving.difference(*(region.walk() for region in left_out))
+
     def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
         held, size = in_memory(op.result.type), span.size
         kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        self._prefetch(op, index, span)
         if mask := self._span_mask(op, span):
             block = self.call(
                 kind,
@@ -162,6 +193,7 @@ class SimdMemory(Simd):
     def _store_span(self, op: Op, index: Index, span: _Span, items: list[str]) -> None:
         held, size, width = in_memory(op.moved[0].type), span.size, self.width
         kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        self._prefetch(op, index, span)
         block = "zeroinitializer"
         for item, at in zip(items, span.places, strict=True):
             padded = self.shuffle(held, width, item, "poison", [n % width for n in range(size)])
