@@ -217,12 +217,6 @@ def ulp_errors(name, operands, found):
     return errors
 
 
-def has_subnormals(name, operands):
-    tiny = np.finfo(operands[0].dtype).tiny
-    numbers = [*operands, CASES[name].reference(*operands)]
-    return np.any([(x != 0) & (abs(x) < tiny) for x in numbers], axis=0)
-
-
 @np.errstate(all="ignore")
 def worst_error(client, name, dtype, count, fast=False):
     """The error, and the operands and result that have it."""
@@ -236,8 +230,6 @@ def worst_error(client, name, dtype, count, fast=False):
         true = case.reference(*(x.astype(np.float64) for x in operands))
         absolute = name in ("sin", "cos", "tan", "log", "log2", "log10")
         errors = abs(found - true) / np.maximum(abs(true), 1 if absolute else 1e-30)
-    elif name in ("div", "sqrt") and "strict_floats" not in client.properties.features:
-        errors[has_subnormals(name, operands)] = 0  # arithmetic may flush them there
     n = np.argmax(errors)
     return float(errors[n]), [x[n] for x in operands], found[n]
 

@@ -6,6 +6,7 @@ Each polynomial is the shortest whose minimax error is within a tolerance, count
 errors of the type: 2**-24 or 2**-53 of the function's value.
 """
 
+import itertools
 import textwrap
 from pathlib import Path
 
@@ -266,5 +267,48 @@ def write_coefficients():
     write("coefficients.py", "Constants by the width of the type. Powers of P rise.", body)
 
 
+def log_gamma(x):
+    return mp.log(abs(mp.gamma(x)))
+
+
+def log_gamma_zeros():
+    """1, 2, and then the two between each pair of poles, from -2 down."""
+    yield from (mp.mpf(1), mp.mpf(2))
+    for n in itertools.count(2):
+        for pole, side in ((-n, -1), (-n - 1, 1)):
+            # A zero is about 1 / n! from its pole, so the search is for that distance's logarithm.
+            def height(t, pole=pole, side=side):
+                return log_gamma(pole + side * mp.exp(t))
+
+            bounds = -100, mp.log(0.6 if side < 0 else 0.4)
+            yield pole + side * mp.exp(mp.findroot(height, bounds, solver="anderson"))
+
+
+def write_gamma_zeros():
+    body = (
+        "# Each row is a zero in two parts, a scale, and P: log|gamma(x)| = t P(t), where that is\n"
+        "# under 1/16 and t = (x - zero) * scale. No float comes so near to the later zeros.\n"
+    )
+    for bits, digits in DIGITS.items():
+        rows, needed = [], 0
+        for x in itertools.islice(log_gamma_zeros(), 40):
+            scale = 2 ** mp.nint(mp.log(abs(mp.digamma(x)), 2))
+            reach = 0.068 * scale / abs(mp.digamma(x))
+
+            def near(t, x=x, scale=scale):
+                return log_gamma(x + t / scale)
+
+            nearest = rounded(x, digits)
+            if (nearest > 0 or nearest != int(nearest)) and abs(log_gamma(nearest)) < 0.07:
+                needed = len(rows) + 1
+            terms = fit(bits, 0.2, -1.25 * reach, 1.25 * reach, near, zero, same)
+            rows.append([*pieces(x, digits, digits), scale, *terms])
+        width = max(map(len, rows[:needed]))
+        lines = [row(found + [0.0] * (width - len(found)), bits) for found in rows[:needed]]
+        body += f"ZEROS_{bits} = (\n" + "\n".join(lines) + "\n)\n"
+    write("gamma_zeros.py", "The logarithm of the gamma function, near its zeros.", body)
+
+
 if __name__ == "__main__":
     write_coefficients()
+    write_gamma_zeros()

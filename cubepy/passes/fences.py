@@ -1,75 +1,220 @@
 """Keeps float arithmetic as written on drivers that would reorder or simplify it.
 
-    t = add x, y                  t = opaque (add x, y)
-    r = sub t, x        ->        r = sub t, x
+    t = add x, y                  t = add x, y
+    r = sub t, x        ->        r = sub (opaque t), x
 
-A fence goes only where an identity or a reordering could apply.
+A driver can rewrite an operation only if it knows something of an operand: which operation made
+it, that it is a zero, an infinity or a NaN, or that it is the other operand again. A fence hides
+that, at the price of one integer instruction, and goes only where a rewrite could change a bit.
 """
 
 from __future__ import annotations
 
+import enum
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
-from cubepy.ir.nodes import Const, Function, Op, Value
+from cubepy.ir.nodes import Const, Function, Op, Value, const, merged_values
+from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import BOOL, unsigned
 
-_SUMS, _PRODUCTS = ("add", "sub", "fma"), ("mul", "div")
+
+class _Origin(enum.Flag):
+    """What a driver may find behind a value, once it has inlined, unrolled and forwarded."""
+
+    NOTHING = 0
+    SUM = enum.auto()
+    FMA = enum.auto()
+    PRODUCT = enum.auto()  # or a quotient
+    ROOT = enum.auto()
+    ROUNDING = enum.auto()
+    CONVERSION = enum.auto()
+    CONSTANT = enum.auto()  # of a value that only the driver works out: it may be 0
+
+    TERM = SUM | FMA | PRODUCT | CONSTANT
+    FACTOR = PRODUCT | ROOT | CONSTANT
+
+
+_MAKES = {
+    name: origin
+    for names, origin in [
+        ("add sub", _Origin.SUM),
+        ("fma", _Origin.FMA),
+        ("mul div approx_div", _Origin.PRODUCT),
+        ("sqrt approx_sqrt approx_rsqrt", _Origin.ROOT),
+        ("floor ceil trunc rint", _Origin.ROUNDING),
+        ("cast truncate", _Origin.CONVERSION),
+    ]
+    for name in names.split()
+}
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
 def fence_floats(function: Function, fused: bool) -> Function:
     """`fused` says that the driver keeps an `fma` whole."""
+    if not any(op.name in _MAKES or op.name in _COMPARISONS for op in function.walk()):
+        return function
     return _Fencer(function, fused).run()
 
 
-def _source(value: Value) -> str:
-    """The operation that a driver would find behind a value. It sees through copies and signs."""
+def _origins(function: Function) -> dict[Hashable, _Origin]:
+    """Follows each result through signs, choices, loops and memory."""
+    flows: dict[Hashable, list[Hashable]] = defaultdict(list)
+    pending: list[tuple[Hashable, _Origin]] = []
+    foldable: set[Value] = set()
+    for op in function.walk():
+        for merged, sources in merged_values(op):
+            for source in sources:
+                flows[source].append(merged)
+        if op.name == "loop":
+            starts = zip(op.regions[0].params, op.args, strict=True)
+            foldable.update(now for now, first in starts if not first.id or first in foldable)
+        elif op.name in ("neg", "abs", "select"):
+            for arg in op.args[op.name == "select" :]:
+                flows[arg].append(op.result)
+        elif op.name == "store":
+            for item in op.moved:
+                flows[item].append(op.buffer)
+        elif op.name == "load":
+            flows[op.buffer] += op.results
+        elif op.name in _MAKES and any(x.type.is_float for x in (op.result, op.args[0])):
+            pending.append((op.result, _MAKES[op.name]))
+        from_table = op.name == "load" and op.buffer.space == "constant"
+        if (from_table or is_pure(op)) and op.args and op.name != "opaque":
+            if all(not x.id or x in foldable or x.type is BOOL for x in op.args):
+                foldable.update(op.results)
+                if from_table or op.name == "cast":
+                    pending += [(x, _Origin.CONSTANT) for x in op.results if x.type.is_float]
+    found: dict[Hashable, _Origin] = defaultdict(lambda: _Origin.NOTHING)
+    while pending:
+        place, origin = pending.pop()
+        if origin not in found[place]:
+            found[place] |= origin
+            pending += [(later, origin) for later in flows.get(place, ())]
+    return found
+
+
+def _unsigned(value: Value) -> Value:
     while (op := value.op) and op.name in ("neg", "abs"):
         value = op.args[0]
-    if op is None or op.name in ("select", "if", "loop"):
-        return "constant" if not value.id else "any"
-    return op.name
+    return value
+
+
+def _identities(value: Value) -> set[Hashable]:
+    """What a driver may take it for, signs aside. Two loads may turn out to be of one address."""
+    value = _unsigned(value)
+    choice = value.made_by("select")
+    found: set[Hashable] = set()
+    for each in [value, *map(_unsigned, choice.args[1:] if choice else ())]:
+        if each.id:
+            found.add(load.buffer if (load := each.made_by("load")) else each)
+    return found
+
+
+def _may_be_same(a: Value, b: Value) -> bool:
+    return not _identities(a).isdisjoint(_identities(b))
+
+
+def _extremes(function: Function) -> set[Op]:
+    """The comparisons that choose their own operand, which drivers take for `min` or `abs`."""
+    found = set()
+    for op in function.walk():
+        if op.name == "select":
+            arms = op.args[1:]
+        elif op.name == "if":
+            arms = [value for region in op.regions for value in region.yields]
+        else:
+            continue
+        test = op.args[0].op
+        if test and test.name == "not":
+            test = test.args[0].op
+        if test and test.name in _COMPARISONS and test.args[0].type.is_float:
+            if {_unsigned(x) for x in test.args if x.id} & set(map(_unsigned, arms)):
+                found.add(test)
+    return found
+
+
+def _is_special(value: Value) -> bool:
+    if not isinstance(value, Const) or not value.type.is_float or value.type.bits < 32:
+        return False
+    return value.value == 0 or not math.isfinite(value.value)
 
 
 class _Fencer(Rewriter):
     def __init__(self, function: Function, fused: bool) -> None:
         super().__init__(function)
         self.fused = fused
+        self.origins = _origins(function)
+        self.extremes = _extremes(function)
+        self.read = {op.buffer for op in function.walk() if op.name == "load"}
+
+    def get(self, value: Value) -> Value:
+        """Special constants are hidden where they start, which is outside the loop that sums."""
+        return self.b.op("opaque", value) if _is_special(value) else super().get(value)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name not in (*_SUMS, *_PRODUCTS, *_COMPARISONS, "sqrt", "cast"):
+        if op.name == "store" and op.buffer not in self.read:
+            return self.b.copy(op, [self.values.get(arg, arg) for arg in op.args])
+        if not is_pure(op) or not any(x.type.is_float for x in (op.result, *op.args)):
             return self.copy(op)
         args = self.args(op)
-        for place, arg in enumerate(args):
-            if arg.type.is_float and arg.type.bits >= 32 and self._at_risk(op, place):
-                args[place] = self.b.op("opaque", arg)
+        for place, arg in enumerate(op.args):
+            if arg.type.bits < 32 or args[place].made_by("opaque"):
+                continue
+            if self.origins[arg] & self._dangers(op, place) or self._is_telling(op, place):
+                args[place] = self.b.op("opaque", args[place])
+        if self._repeats(op):
+            args[-1] = self._twin(self.get(op.args[-1]))
         return self.b.copy(op, args)
 
-    def _at_risk(self, op: Op, place: int) -> bool:
-        value = op.args[place]
-        source = _source(value)
-        if isinstance(value, Const):
-            special = value.value == 0 or not math.isfinite(value.value)
-            return (special and op.name not in _COMPARISONS) or value.value != value.value
-        if op.name == "cast":
-            return source == "cast"
-        if op.name in _COMPARISONS:
-            return source in (*_SUMS, *_PRODUCTS, "any") or (place == 1 and value is op.args[0])
-        if op.name == "fma" and self.fused:
-            return False
+    def _twin(self, value: Value) -> Value:
+        """Another fence, which no driver can match with the usual one."""
+        bits = unsigned(value.type.bits)
+        zero = self.b.op("opaque", const(bits, 0))
+        hidden = self.b.op("add", self.b.op("bitcast", value, type=bits), zero)
+        return self.b.op("bitcast", hidden, type=value.type)
+
+    def _dangers(self, op: Op, place: int) -> _Origin:
+        """The origins of this operand that would let a driver merge the two operations."""
+        factors = [x for x in op.args[:2] if isinstance(x, Const)]
+        if op.name == "fma" and self.fused and not any(abs(x.value) == 1 for x in factors):
+            return _Origin.CONSTANT | _Origin.PRODUCT if factors else _Origin.CONSTANT
         if op.name in ("add", "sub") or (op.name == "fma" and place == 2):
-            other = op.args[1 - place] if op.name != "fma" else None
-            cancels = place == 1 and (
-                (value is other and op.name == "sub") or _opposed(value, other)
-            )
-            return source in (*_SUMS, *_PRODUCTS, "any") or cancels
-        return (
-            source in (*_PRODUCTS, "sqrt", "any")
-            or (op.name == "div" and place == 1)
-            or (source in _SUMS and any(isinstance(arg, Const) for arg in op.args))
-        )
+            return _Origin.TERM | _Origin.ROUNDING
+        if op.name in ("mul", "fma"):
+            return _Origin.FACTOR | _Origin.TERM if factors else _Origin.FACTOR
+        if op.name in ("div", "approx_div"):
+            return _Origin.FACTOR
+        if op.name == "neg":
+            return _Origin.SUM | _Origin.FMA
+        if op.name == "abs":
+            return _Origin.ROOT  # the root of -0.0 is itself
+        if op.name in ("sqrt", "approx_sqrt"):
+            return _Origin.PRODUCT
+        if op.name in ("cast", "truncate"):
+            return _Origin.CONVERSION
+        return _Origin.TERM | _Origin.ROOT if op.name in _COMPARISONS else _Origin.NOTHING
 
+    def _is_telling(self, op: Op, place: int) -> bool:
+        """Whether the operand would give a pattern away, whatever its origin."""
+        arg = op.args[place]
+        if op.name == "div":
+            return place == 1 and isinstance(arg, Const)  # it would multiply by the reciprocal
+        if op.name == "fma" and not self.fused and place < 2:
+            # a + t * (b - a) is an interpolation, which drivers have their own formula for.
+            inner = _unsigned(arg).op
+            is_sum = inner is not None and inner.name in ("add", "sub")
+            return bool(inner and is_sum and any(_may_be_same(x, op.args[2]) for x in inner.args))
+        return op in self.extremes and bool(arg.id)
 
-def _opposed(a: Value, b: Value | None) -> bool:
-    return any(x and (op := x.made_by("neg")) and op.args[0] is y for x, y in ((a, b), (b, a)))
+    def _repeats(self, op: Op) -> bool:
+        """Whether the last operand may be another one again: x - x, x / x, x != x, c * x + x."""
+        if op.name == "fma":
+            has_constant = any(isinstance(x, Const) for x in op.args[:2])
+            return has_constant and any(_may_be_same(x, op.args[2]) for x in op.args[:2])
+        if op.name == "add":
+            negated = any(x.made_by("neg") for x in op.args)
+            return negated and _may_be_same(*op.args)
+        return op.name in ("sub", "div", *_COMPARISONS) and _may_be_same(*op.args)

@@ -19,6 +19,7 @@ _FAMILIES = {
     "trigonometry": "sin cos tan",
     "angles": "asin acos atan atan2",
     "error_function": "erf erfc",
+    "gamma": "gamma lgamma",
 }
 _FLOAT_MODULES = {name: module for module, names in _FAMILIES.items() for name in names.split()}
 _ROUTINES: dict[tuple[str, str], CubeFunction] = {}

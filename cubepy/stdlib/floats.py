@@ -41,6 +41,29 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
     return a * b + c
 
 
+@routine("rint", "f")
+def _rint(x: Any, T: DType) -> Any:
+    """From `whole` on floats have no fraction, so adding it rounds."""
+    whole = 2.0 ** (23 if T is f32 else 52)
+    return select(abs(x) < whole, _copysign(abs(x) + whole - whole, x, T), x)
+
+
+@routine("floor", "f")
+def _floor(x: Any, T: DType) -> Any:
+    near = _rint(x, T)
+    return select(near > x, near - 1.0, near)
+
+
+@routine("ceil", "f")
+def _ceil(x: Any, T: DType) -> Any:
+    return -_floor(-x, T)
+
+
+@routine("trunc", "f")
+def _trunc(x: Any, T: DType) -> Any:
+    return _copysign(_floor(abs(x), T), x, T)
+
+
 @routine("cast", "f")
 def _cast(x: Any, T: DType, R: DType) -> Any:
     if R.is_integer:
