@@ -1,7 +1,7 @@
 """Keeps float arithmetic as written on drivers that would reorder or simplify it.
 
     t = add x, y                  t = add x, y
-    r = sub t, x        ->        r = sub (opaque t), x
+    r = sub t, x        ->        r = sub (t | opaque 0), x
 
 A driver can rewrite an operation only if it knows something of an operand: which operation made
 it, that it is a zero, an infinity or a NaN, or that it is the other operand again. A fence hides
@@ -152,7 +152,7 @@ class _Fencer(Rewriter):
 
     def get(self, value: Value) -> Value:
         """Special constants are hidden where they start, which is outside the loop that sums."""
-        return self.b.op("opaque", value) if _is_special(value) else super().get(value)
+        return self._fenced(value) if _is_special(value) else super().get(value)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "store" and op.buffer not in self.read:
@@ -161,19 +161,19 @@ class _Fencer(Rewriter):
             return self.copy(op)
         args = self.args(op)
         for place, arg in enumerate(op.args):
-            if arg.type.bits < 32 or args[place].made_by("opaque"):
+            if arg.type.bits < 32 or _is_special(arg):
                 continue
             if self.origins[arg] & self._dangers(op, place) or self._is_telling(op, place):
-                args[place] = self.b.op("opaque", args[place])
+                args[place] = self._fenced(args[place])
         if self._repeats(op):
-            args[-1] = self._twin(self.get(op.args[-1]))
+            args[-1] = self._fenced(self.get(op.args[-1]), "add")
         return self.b.copy(op, args)
 
-    def _twin(self, value: Value) -> Value:
-        """Another fence, which no driver can match with the usual one."""
+    def _fenced(self, value: Value, join: str = "or") -> Value:
+        """Two fences in a row must not cancel, as `xor`s would. `add` is one that looks unlike."""
         bits = unsigned(value.type.bits)
         zero = self.b.op("opaque", const(bits, 0))
-        hidden = self.b.op("add", self.b.op("bitcast", value, type=bits), zero)
+        hidden = self.b.op(join, self.b.op("bitcast", value, type=bits), zero)
         return self.b.op("bitcast", hidden, type=value.type)
 
     def _dangers(self, op: Op, place: int) -> _Origin:

@@ -29,7 +29,8 @@ IDENTITIES = """
     (x < y) & (x < z); (x < y) | (x < z); (x < 1.0) | (y < 1.0); (x == 0.0) & (y == 0.0)
     where(x < y, x, y); where(x > y, x, y); where(x <= y, y, x); where(x < 0.0, 0.0, x)
     where(x > 1.0, 1.0, x); where(x < 0.0, -x, x); where(x == 0.0, 0.0, x); where(x == y, x, y)
-    where(x < y, x, y) - x; where(x < y, 1.0, 0.0) * z; where(x < y, 0.0, y) + z; where(x < y, nan, z)
+    where(x < y, x, y) - x; where(x < y, 1.0, 0.0) * z; where(x < y, 0.0, y) + z
+    where(x < y, nan, z); (x + y) / (x + y); x + y == x + y; (x + y) + -(x + y)
     where(x < 0.0, 0.0, where(x > 1.0, 1.0, x)); where(z < 1.0, x + y, z) - x
     minimum(x, y) + 0.0; maximum(x, 1.0); minimum(maximum(x, 0.5), 1.0); fmin(x, y) + 0.0
     fmax(x, 1.0); x - maximum(x, y) + 0.0; isnan(x * y); isinf(x + y); isfinite(x / y)

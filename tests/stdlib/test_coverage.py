@@ -1,4 +1,4 @@
-"""On each target, each pure operation on each type is spelled, rewritten, or refused at its line."""
+"""On each target, each pure operation and type is spelled, rewritten, or refused at its line."""
 
 import functools
 import itertools
