@@ -147,7 +147,8 @@ class Judge:
                 return None
             last = traceback.extract_tb(error.__traceback__)[-1]
             headline = re.sub(r"\d+", "#", str(error).partition("\n")[0][:60])
-            details = "".join(traceback.format_exception(error, limit=-4))
+            frames = 0 if isinstance(error, cubepy.CubeError) else -4
+            details = "".join(traceback.format_exception(error, limit=frames))
             return Failure(f"{type(error).__name__} in {last.name}: {headline}", details)
 
     def _against_oracle(self, client, variant):
@@ -171,18 +172,20 @@ class Judge:
         return compare(plain, faults, found)
 
 
-def shrink(family, seed, client, variant, failure, most=400):
+def shrink(family, seed, client, variant, failure, most=200):
     """The smallest case found that fails in the same way, and its failure."""
-    generate, cuts, tried = FAMILIES[family], {}, set()
+    generate, cuts = FAMILIES[family], {}
     case = generate(seed)
-    while len(tried) < most:
-        options = [(node, way) for node, ways in case.nodes for way in range(ways)]
-        if not (cut := next((option for option in options if option not in tried), None)):
-            break
-        tried.add(cut)
-        smaller = generate(seed, cuts | dict([cut]))
-        if smaller.source != case.source:
-            if (again := Judge(family, smaller)(client, variant)) and again.kind == failure.kind:
+    for ways_tried in (1, 99, 1):  # the second frees definitions for the third to remove
+        tried = set()
+        while len(tried) < most:
+            options = ((n, way) for n, ways in case.nodes for way in range(min(ways, ways_tried)))
+            if not (cut := next((option for option in options if option not in tried), None)):
+                break
+            tried.add(cut)
+            smaller = generate(seed, cuts | dict([cut]))
+            again = smaller.source != case.source and Judge(family, smaller)(client, variant)
+            if again and again.kind == failure.kind:
                 cuts, case, failure = cuts | dict([cut]), smaller, again
     return case, failure
 

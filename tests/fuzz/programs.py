@@ -354,9 +354,9 @@ class _Program(Expressions):
         return lines
 
     def _kernel_body(self):
-        lines = []
+        lines, prologue = [], []
         if self.barriers:
-            lines += [
+            prologue = [
                 f"tile = shared({self.stored[0]}, CUBE_DIM)",
                 f"shared_bins = shared({self.atomic_type}, {_BINS})",
                 "tile[UNIT_POS] = UNIT_POS",
@@ -373,7 +373,8 @@ class _Program(Expressions):
         for name, kind in shown.items():
             place = "digest[ABSOLUTE_POS, 1]" if kind == "int" else f"end_{kind}[ABSOLUTE_POS]"
             lines += self.statement(lambda line=f"{place} = {name}": [line])
-        return _indented(lines)
+        uses_shared = any("tile[" in line or "shared_bins" in line for line in lines)
+        return _indented(prologue * uses_shared + lines)
 
     def _parameters(self):
         """The annotation and a maker of the value, for each parameter that the body may name."""

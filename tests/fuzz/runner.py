@@ -16,6 +16,7 @@ def work(pipe, options):
     from tests.fuzz import harness
 
     clients = [harness.open_client(name) for name in options.clients.split(",")]
+    explained = set()
     pipe.send(("ready", Counter()))
     for seed, may_shrink in iter(pipe.recv, None):
         counts = Counter()
@@ -25,7 +26,8 @@ def work(pipe, options):
             pipe.send(("doing", f"{doing}\n{judge.case.describe()}"))
             if failure := judge(client, variant):
                 pipe.send(("failed", f"{doing}: {failure.kind}"))
-                if may_shrink:
+                if may_shrink and failure.kind not in explained:
+                    explained.update({failure.kind} - {"wrong result"})
                     case, failure = harness.shrink(options.family, seed, client, variant, failure)
                     pipe.send(("shrunk", f"{doing}\n{case.describe()}\n{failure.details}\n"))
                     may_shrink = False
