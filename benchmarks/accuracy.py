@@ -1,6 +1,6 @@
 """The worst error of each maths function, in units in the last place, on the clients present.
 
-    python -m benchmarks.accuracy [--clients cuda,wgpu,cpu] [--samples N] [FUNCTION...]
+    python -m benchmarks.accuracy [--clients cuda,cpu] [--samples N | --exhaustive] [FUNCTION...]
 
 f32 is compared with f64, and f64 with x86's long double, or with mpmath where that is lacking.
 It exits with 1 if a function that is not `fast_math` is off by more than 4 ulp.
@@ -21,10 +21,11 @@ import mpmath
 import numpy as np
 
 import cubepy
-from cubepy import ABSOLUTE_POS, Array, F, cube
+from cubepy import ABSOLUTE_POS, Array, F, bitcast, cube, f32, f64, i64, u32
 
 BOUND = 4
 _HAS_LONG_DOUBLE = np.finfo(np.longdouble).nmant >= 63
+_SWEEPERS = 1 << 18  # units that share the 2**32 floats
 _MPMATH_SHARE = 100  # mpmath gets this many times fewer samples
 
 
@@ -234,8 +235,48 @@ def worst_error(client, name, dtype, count, fast=False):
     return float(errors[n]), [x[n] for x in operands], found[n]
 
 
+@cube
+def _widened(x):
+    """A cast may flush a subnormal on Vulkan."""
+    bits = bitcast(u32, x)
+    subnormal = f64(bits & 0x7FFFFF) * (-(2.0**-149) if bits >> 31 else f64(2.0**-149))
+    return f64(x) if bits & 0x7F800000 else subnormal
+
+
+@cube
+def _sweep(errors, where, function):
+    worst, place = f32(0), u32(0)
+    for step in range(2**32 // _SWEEPERS):
+        bits = u32(step * _SWEEPERS + ABSOLUTE_POS)
+        x = bitcast(f32, bits)
+        found, true = function(x), function(_widened(x))
+        octave = min(max(bitcast(i64, true) >> 52 & 0x7FF, 1023 - 126), 1023 + 127)
+        error = f32(abs(_widened(found) - true) * bitcast(f64, 2 * 1023 + 23 - octave << 52))
+        if (math.isinf(found) and found == f32(true)) or (found != found and true != true):
+            error = f32(0)
+        if not error <= worst:
+            worst, place = np.fmin(error, np.inf), bits
+    errors[ABSOLUTE_POS], where[ABSOLUTE_POS] = worst, place
+
+
+def worst_of_all(client, name):
+    """Every f32 against the f64 routine, whose own error is 2**29 times less."""
+    function = CASES[name].in_kernel
+
+    @cube(launch=True)
+    def sweep(errors: Array[f32], where: Array[u32]):
+        _sweep(errors, where, function)
+
+    errors, where = np.zeros(_SWEEPERS, np.float32), np.zeros(_SWEEPERS, np.uint32)
+    sweep.launch(client, _SWEEPERS // 256, 256, errors, where)
+    x = where.view(np.float32)[[np.argmax(errors)]]
+    return float(errors.max()), [x[0]], evaluate(client, name, [x])[0]
+
+
 def _measure(count, job):
     kind, name, column = job
+    if column == "every f32":
+        return worst_of_all(cubepy.client(kind), name)
     dtype = np.float64 if column == "f64" else np.float32
     try:
         return worst_error(cubepy.client(kind), name, dtype, count, column == "fast")
@@ -267,19 +308,22 @@ def main():
     parser.add_argument("--clients", default="cuda,wgpu,cpu")
     parser.add_argument("--samples", type=int, default=1 << 20)
     parser.add_argument("--processes", type=int, default=min(os.cpu_count() or 1, 12))
+    parser.add_argument("--exhaustive", action="store_true", help="try every f32; one operand only")
     args = parser.parse_args()
     if unknown := set(args.functions) - set(CASES):
         parser.error(f"no such function: {', '.join(sorted(unknown))}")
     names, kinds = args.functions or list(CASES), list(_present(args.clients.split(",")))
     inexact = [name for name in names if not CASES[name].exact]
-    jobs = [*itertools.product(kinds, names, ["f32", "f64"])]
-    jobs += itertools.product(kinds, inexact, ["fast"])
+    tables = [(names, ["f32", "f64"], ".2f"), (inexact, ["fast"], ".1e")]
+    if args.exhaustive:
+        tables = [([name for name in names if CASES[name].arity == 1], ["every f32"], ".2f")]
+    jobs = [job for rows, columns, _ in tables for job in itertools.product(kinds, rows, columns)]
     spawn = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(args.processes, spawn) as pool:
         measured = pool.map(functools.partial(_measure, args.samples), jobs)
         results = dict(zip(jobs, measured, strict=True))
-    _table(results, names, kinds, ["f32", "f64"], ".2f")
-    _table(results, inexact, kinds, ["fast"], ".1e")
+    for rows, columns, form in tables:
+        _table(results, rows, kinds, columns, form)
     failed = False
     for (kind, name, column), (error, operands, found) in results.items():
         if column != "fast" and error > (0 if CASES[name].exact else BOUND):

@@ -87,11 +87,11 @@ def fast_exp2(x: Any, f: Format) -> Any:
 
 
 @helper
-def _hardware_exp(x: Any, f: Format) -> Any:
+def _hardware_exp(x: Any, halvings: int, f: Format) -> Any:
     # The power of two stays normal; past that, the hardware's own range takes over.
-    bits = bitcast(i32, fma(x, 1 / _LN2, f.rounder + f.bias))
+    bits = bitcast(i32, fma(x, 1 / _LN2, f.rounder + f.bias - halvings))
     bits = min(max(bits, f.rounder_bits + 1), f.rounder_bits + 2 * f.bias)
-    n = bitcast(f32, bits) - (f.rounder + f.bias)
+    n = bitcast(f32, bits) - (f.rounder + f.bias - halvings)
     high, low = LOG2_E[32]
     p = approximate("exp2", fma(x, low, fma(x, high, -n)))
     result = p * bitcast(f32, bits << f.point)
@@ -103,7 +103,7 @@ def _exp(x: Any, T: DType, target: Target, fast: bool) -> Any:
     f = format_of(T, target, fast)
     if f.fast:
         return fast_exp2(x * (1 / _LN2), f)
-    return _hardware_exp(x, f) if f.hardware else _exp_over(x, 0, f)
+    return _hardware_exp(x, 0, f) if f.hardware else _exp_over(x, 0, f)
 
 
 @routine("exp2", "f")
@@ -137,6 +137,9 @@ def _expm1(x: Any, T: DType, target: Target) -> Any:
 @helper
 def _half_exps(a: Any, f: Format) -> Any:
     """Halves of `exp(a)` and, where it matters, of `exp(-a)`."""
+    if f.hardware:
+        rising = _hardware_exp(a, 1, f)
+        return rising, 0.25 * reciprocal(rising, f)
     rising = _exp_over(a, 1, f)
     return rising, quotient(0.25, at_most(rising, 2.0**60), f)
 

@@ -49,6 +49,12 @@ def _extreme(x: Any, f: Format) -> Any:
 @helper
 def reduced(x: Any, f: Format) -> Any:
     """`m` and `e`. Where the logarithm is not finite, `e` is that logarithm."""
+    if f.hardware and not f.flushes:  # its own logarithm has those values, and needs no branch
+        is_tiny = x < f.tiny
+        x = select(is_tiny, x * 2.0**f.point, x)
+        k = _octave(x, f)
+        e = f.T(select(is_tiny, k - f.point, k))
+        return shifted(x, -k, f), select((x > 0) & (x < math.inf), e, approximate("log2", x))
     offset = f.T(-0.0)
     bits = bitcast(f.U, x)
     if is_beyond(bits, 1 - f.bias, f.bias + 1, f):
