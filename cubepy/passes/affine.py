@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from cubepy.ir.folding import integer
@@ -10,6 +11,7 @@ from cubepy.ir.nodes import Value
 
 _MOST_TERMS = 8
 _MOST_DEPTH = 64
+_LARGEST_MULTIPLE = 1 << 16
 
 
 class Form(NamedTuple):
@@ -76,8 +78,12 @@ class Affine:
     def multiple(self, value: Value, depth: int = 0) -> int:
         """A power of two that divides the value."""
         form = self.of(value)
-        parts = [factor * self._multiple_of_term(term, depth) for term, factor in form.terms]
-        return math.gcd(1 << 16, form.constant, *parts)
+        return math.gcd(form.constant, self.multiple_of(form.terms, depth))
+
+    def multiple_of(self, terms: Iterable[tuple[Value, int]], depth: int = 0) -> int:
+        """A power of two that divides each of the terms."""
+        parts = [factor * self._multiple_of_term(term, depth) for term, factor in terms]
+        return math.gcd(_LARGEST_MULTIPLE, *parts)
 
     def _multiple_of_term(self, term: Value, depth: int) -> int:
         if (op := term.op) is None or depth > 4:

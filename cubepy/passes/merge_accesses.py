@@ -3,7 +3,8 @@
     a = load @x, 4i                    a, b, c, d = load @x, 4i, aligned
     b = load @x, 4i + 1  ...    ->
 
-A merged load stands where the first one stood, and a merged store where the last one did.
+A merged load stands where the first one stood, and a merged store where the last one did. Loads of
+one item become one load too.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from cubepy.passes.affine import Affine
 from cubepy.passes.dead_code import remove_dead_code
 
 _Group = dict[int, Op]  # by the constant part of the index
+_MOST_GROUPS = 128  # open at once; each access is compared with them all
 
 
 def merge_accesses(function: Function) -> Function:
@@ -30,6 +32,7 @@ class _Merger(Rewriter):
         self.affine = {True: Affine(32), False: Affine(64)}
         self.runs: dict[Op, list[Op]] = {}  # by the one whose place the run takes
         self.absorbed: set[Op] = set()
+        self.repeats: dict[Op, Op] = {}  # loads, and the earlier ones that they repeat
 
     def region(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
         self._plan(region)
@@ -42,9 +45,13 @@ class _Merger(Rewriter):
             if is_pure(op):
                 continue
             key, offset = self._place(op)
+            if op.name == "load" and (earlier := groups.get(key, {}).get(offset)):
+                self.repeats[op] = earlier
+                continue
             for other_key, group in list(groups.items()):
                 member = next(iter(group.values()))
-                if offset in group if other_key == key else _must_keep_order(member, op):
+                ends = offset in group if other_key == key else _must_keep_order(member, op)
+                if ends or len(groups) > _MOST_GROUPS:
                     self._split(groups.pop(other_key), order)
             if key:
                 groups.setdefault(key, {})[offset] = op
@@ -54,7 +61,7 @@ class _Merger(Rewriter):
     def _place(self, op: Op) -> tuple[Hashable, int]:
         if op.name not in ("load", "store") or len(op.moved) > 1:
             return None, 0
-        if op.buffer.space not in ("global", "shared"):
+        if op.buffer.space not in ("global", "shared") or op.buffer.window_on:
             return None, 0
         form = self.affine[op.buffer.small].of(op.args[0])
         return (op.name, op.buffer, op.moved[0].type, op.args[1], form.terms), form.constant
@@ -74,6 +81,8 @@ class _Merger(Rewriter):
                 self.runs[(min if op.name == "load" else max)(run, key=order.__getitem__)] = run
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.repeats:
+            return [self.values[self.repeats[op].result]]
         if op not in self.absorbed:
             return self.copy(op)
         if run := self.runs.get(op):
@@ -87,8 +96,11 @@ class _Merger(Rewriter):
 
 
 def _must_keep_order(access: Op, other: Op) -> bool:
-    if access.buffer.invariant or (access.name == "load" and other.name == "check"):
+    if access.buffer.invariant and not any(op.name == "inline_ptx" for op in other.walk()):
         return False
-    if "buffer" in other.attrs:
-        return access.buffer.may_overlap(other.buffer) and not access.name == other.name == "load"
+    if access.name == "load" and other.name == "check":
+        return False
+    if other.name in ("load", "store"):
+        overlap = access.buffer.may_overlap(other.buffer) or other.buffer.window_on is not None
+        return overlap and not access.name == other.name == "load"
     return bool(effects(other) & (Effect.WRITES | Effect.READS | Effect.REPORTS))

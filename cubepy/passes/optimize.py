@@ -4,16 +4,76 @@ from __future__ import annotations
 
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
+from cubepy.ir.types import i64
+from cubepy.passes import reblock, spread_rows, stage_rows
+from cubepy.passes.hoist_checks import hoist_checks
 from cubepy.passes.merge_accesses import merge_accesses
-from cubepy.passes.notes import Note
+from cubepy.passes.narrow import narrow_integers
+from cubepy.passes.notes import Declined, Note
 from cubepy.passes.optimize_simd import optimize_for_lanes
-from cubepy.passes.reblock import reblock
 from cubepy.passes.refine import refine
+from cubepy.passes.rows import Rows
+from cubepy.passes.units import independent_units
+
+_LARGEST_KERNEL = 5000  # operations; the rewrites copy it several times
 
 
 def optimize(function: Function, target: Target, notes: list[Note]) -> Function:
     if target.has("simd"):
         return optimize_for_lanes(function, target, notes)
-    if (reblocked := reblock(function, target)) is not function:
-        function = refine(reblocked)
-    return merge_accesses(function)
+    found: list[Note] = []
+    rewritten = _choose_cubes(function, target, found)
+    if rewritten is function:
+        rewritten = hoist_checks(function, found)
+    if rewritten is not function:
+        rewritten = refine(rewritten)
+        if not target.has("i64") and _needs_64_bits(rewritten):
+            rewritten = function
+            why = "its tests need 64-bit integers, which the device lacks"
+            found = [
+                note._replace(fired=False, reason=why) if note.fired else note for note in found
+            ]
+    notes += found
+    return merge_accesses(rewritten)
+
+
+def _choose_cubes(function: Function, target: Target, notes: list[Note]) -> Function:
+    """The first that applies of the rewrites that change which thread runs each unit."""
+
+    def decline(declined: Declined, *names: str) -> None:
+        notes.extend(map(declined.note, names))
+
+    row_rewrites = {
+        spread_rows.NAME: spread_rows.spread_rows,
+        stage_rows.NAME: stage_rows.stage_rows,
+    }
+    if not any(op.name == "loop" for op in function.walk()):
+        row_rewrites = {}
+    try:
+        if sum(1 for _ in function.walk()) > _LARGEST_KERNEL:
+            raise Declined("the kernel is too large to copy")
+        units = independent_units(function)
+    except Declined as declined:
+        decline(declined, *row_rewrites, reblock.NAME)
+        return function
+    try:
+        rows = Rows(units) if row_rewrites else None
+    except Declined as declined:
+        decline(declined, *row_rewrites)
+        rows = None
+    for name, rewrite in row_rewrites.items():
+        try:
+            if rows:
+                return rewrite(rows, target, notes)
+        except Declined as declined:
+            decline(declined, name)
+    try:
+        return reblock.reblock(units, target, notes)
+    except Declined as declined:
+        decline(declined, reblock.NAME)
+    return function
+
+
+def _needs_64_bits(function: Function) -> bool:
+    ops = [op for op in narrow_integers(function).walk() if op.name not in ("position", "cast")]
+    return any(value.type is i64 and value.id for op in ops for value in op.results)

@@ -7,197 +7,232 @@
 
 The units run operation by operation, which keeps each one's own order, so arguments may overlap.
 `merge_accesses` then makes the neighbouring accesses one. Guards and bounds checks that depend on
-the position alone are tested once, ahead, for the whole group.
+the position alone are tested once, ahead, for the whole block.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from collections.abc import Sequence
+from functools import partial
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS, Grid
+from cubepy.ir.facts import Grid
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
-from cubepy.ir.ops import OPS, Effect, is_pure
-from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import i32, i64
+from cubepy.passes import combine_atomics
 from cubepy.passes.affine import Affine
+from cubepy.passes.blocks import Block, choose_block
+from cubepy.passes.combine_atomics import Totals, combinable
 from cubepy.passes.dead_code import remove_dead_code
-from cubepy.passes.logical import logical_position, within_extent
-from cubepy.passes.uniformity import varying_values
+from cubepy.passes.forecast import Forecast
+from cubepy.passes.groups import Groups
+from cubepy.passes.logical import used_axes
+from cubepy.passes.notes import Note
+from cubepy.passes.steps import Steps
+from cubepy.passes.units import Unit, cooperation  # noqa: F401
 
-_THREADS = 128
-_LARGEST_RESULT = 20_000  # operations
-
-
-def cooperation(function: Function) -> Op | None:
-    """The first operation by which units depend on the cube or plane that they run in."""
-    for op in function.walk():
-        shares = "buffer" in op.attrs and op.buffer.space == "shared"
-        if shares or op.name == "register" or OPS[op.name].effects & Effect.CONVERGENT:
-            return op
-    return None
+NAME = "re-block"
+_FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for
+_FEW_UNITS = 1024
 
 
-def reblock(function: Function, target: Target) -> Function:
-    grid = function.grid
-    if cooperation(function):
-        return function
-    if target.has("simd"):  # the lanes move neighbouring items already; fill them
-        assert target.plane
-        sees_cubes = any(op.attrs.get("kind") in ("unit", "cube") for op in function.walk())
-        if sees_cubes and grid.dim[0] % target.plane == 0:
-            return function
-        return _Reblocker(function, target.plane, 1).run()
-    width = _width(function) if grid.linear else 1
-    return _Reblocker(function, _THREADS, width).run() if width > 1 else function
+def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
+    """Takes what `independent_units` gives, and raises `Declined` if it would not pay."""
+    atomics = combinable(function, notes)
+    totals = Totals(function, atomics)
+    function = totals.run() if atomics else function
+    forecast = Forecast(function.body.ops, used_axes(function.grid), _Guards(function).guess)
+    clean = forecast.cleaned(function)
+    block = choose_block(clean, bool(atomics))
+    reblocked = _Reblocker(function, block).run(forecast, clean, totals, target)
+    shape = "x".join(str(run.width * run.repeats) for _, run in sorted(block.runs.items()))
+    units = f"{shape} units" if block.units > 1 else "one unit"
+    notes.append(Note(NAME, True, f"each thread runs {units}, in cubes of {block.threads} threads"))
+    reason = "each cube joins its units' values, and makes one atomic"
+    notes += [Note(combine_atomics.NAME, True, reason, op.location) for op in atomics]
+    return reblocked
 
 
-def _width(function: Function) -> int:
-    """How many units fill a wide access, or 1 if no access would become wide."""
-    ops = list(function.walk())
-    along_x = [op.result for op in ops if op.attrs == {"kind": "absolute", "axis": 0}]
-    if function.buffers_in("local") or any(op.name == "print" for op in ops):
-        return 1
-    affine, sizes = Affine(32), []
-    varying = varying_values(function, _differs_between_units)
-    for op in ops:
-        if op.name in ("load", "store") and op.buffer.space == "global":
-            form = affine.of(op.args[0])
-            step = sum(factor for term, factor in form.terms if term in along_x)
-            others = any(term in varying and term not in along_x for term, _ in form.terms)
-            if not others and step == 1 and op.buffer.alignment >= WIDE_ACCESS:
-                sizes.append(op.moved[0].type.itemsize)
-            elif op.args[0] in varying and any(inner.name == "loop" for inner in ops):
-                return 1  # units that each walk their own memory want more threads, not fewer
-    width = max(WIDE_ACCESS // max(sizes), 4 // min(sizes)) if sizes else 1
-    return width if width * len(ops) <= _LARGEST_RESULT else 1
+class _Guards:
+    """Tells the bounds that nearly all units pass from patterns such as `i % 2 == 0`."""
+
+    def __init__(self, function: Function) -> None:
+        self.moving = [Steps.along_axis(function, axis).moving for axis in range(3)]
+        self.total = _accesses(function.body)
+        self.affine = Affine(32)
+
+    def guess(self, op: Op) -> bool | None:
+        then, otherwise = map(_accesses, op.regions)
+        if not self._axes(op.args[0]):
+            return None
+        for truth in (then >= otherwise, then < otherwise):
+            taken, skipped = (then, otherwise) if truth else (otherwise, then)
+            comparisons = self._comparisons(op.args[0], truth)
+            if comparisons is None:
+                continue
+            # A diagonal splits the grid, and `i < 3` beside other work picks out a few units.
+            if skipped and any(self._axes(test.result) > 1 for test, _ in comparisons):
+                return None
+            if 2 * taken > self.total or not any(_few(*pair) for pair in comparisons):
+                return truth
+        return None
+
+    def _axes(self, value: Value) -> int:
+        return sum(value in moving for moving in self.moving)
+
+    def _comparisons(self, condition: Value, truth: bool) -> list[tuple[Op, bool]] | None:
+        found, pending = [], [(condition, truth)]
+        for condition, truth in pending:
+            if not self._axes(condition):
+                continue
+            if (op := condition.op) is None or len(pending) > 64:
+                return None
+            if op.name in ("not", "and", "or"):
+                pending += [(arg, truth != (op.name == "not")) for arg in op.args]
+            elif op.name in ("lt", "le", "ne" if truth else "eq"):
+                if not all(map(self._is_monotonic, op.args)):
+                    return None
+                found.append((op, truth))
+            else:
+                return None
+        return found
+
+    def _is_monotonic(self, value: Value, depth: int = 0) -> bool:
+        for term, _ in self.affine.of(value).terms:
+            if self._axes(term) and not term.made_by("position"):
+                op = term.op
+                if op is None or op.name not in ("mul", "floordiv", "shr", "cast") or depth > 4:
+                    return False
+                if not all(self._is_monotonic(arg, depth + 1) for arg in op.args):
+                    return False
+        return True
 
 
-def _differs_between_units(op: Op) -> bool:
-    return op.name == "atomic" or (op.name == "position" and op.attrs["kind"] != "count")
+def _accesses(region: Region) -> int:
+    return sum("buffer" in op.attrs for op in region.walk())
 
 
-class _Unit(Rewriter):
-    """Copies the code of the unit at one place in the user's grid."""
-
-    def __init__(self, function: Function, b: Builder, absolute: Sequence[Value]) -> None:
-        super().__init__(function, b)
-        self.absolute = absolute
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "position":
-            return [logical_position(self.b, self.function.grid, op, self.absolute)]
-        return self.copy(op)
-
-    def inside(self) -> Value:
-        return within_extent(self.b, self.function.grid, self.absolute)
-
-    def run_alone(self) -> None:
-        self.b.if_(self.inside(), lambda: self.region(self.function.body))
+def _few(comparison: Op, truth: bool) -> bool:
+    limit = integer(comparison.args[truth])
+    return comparison.name in ("lt", "le") and limit is not None and limit < _FEW_UNITS
 
 
 class _Reblocker:
-    def __init__(self, function: Function, threads: int, width: int) -> None:
-        self.function, self.width, self.b = function, width, Builder()
+    def __init__(self, function: Function, block: Block) -> None:
+        self.function, self.block, self.b = function, block, Builder()
         grid = function.grid
-        rank = max(grid.rank, *(axis + 1 for axis in range(3) if axis == 0 or grid.dim[axis] > 1))
-        self.grid = Grid(
-            (threads, 1, 1), rank, grid.small, False, grid.folded, (threads * width, 1, 1)
-        )
-        self.varying = varying_values(function, _differs_between_units)
+        folded = grid.folded or block.covers[0] < _FEWEST_COVERED
+        rank = used_axes(grid)[-1] + 1
+        self.grid = Grid((block.threads, 1, 1), rank, grid.small, False, folded, block.covers)
+        self.thread = self.b.position(self.grid, "unit", 0)
+        self.first = self._first_unit()
 
-    def run(self) -> Function:
-        b = self.b
-        thread, *others = (b.position(self.grid, "absolute", axis) for axis in range(3))
-        first = b.op("mul", thread, self.width)
+    def _first_unit(self) -> list[Value]:
+        b, place, left = self.b, self.thread, self.block.threads
+        cubes = [b.position(self.grid, "cube", axis) for axis in range(3)]
+        first = [b.op("mul", *pair) for pair in zip(cubes, self.block.covers, strict=True)]
+        for axis, run in self.block.runs.items():
+            along = place if left == run.threads else b.op("mod", place, run.threads)
+            first[axis] = b.op("add", first[axis], b.op("mul", along, run.width))
+            place, left = b.op("floordiv", place, run.threads), left // run.threads
+        return first
 
-        def unit(offset: Value) -> _Unit:
-            return _Unit(self.function, b, [b.op("add", first, offset), *others])
-
-        def one_by_one() -> None:
-            b.loop(const(i64, self.width), [], lambda n, _: unit(n).run_alone() or [TRUE])
-
-        if self.width == 1:
-            one_by_one()
+    def run(self, forecast: Forecast, clean: Function, totals: Totals, target: Target) -> Function:
+        b, first = self.b, self.first
+        totals.start(b)
+        if self.block.units == 1 and not totals.totals:
+            Unit(self.function, b, first).run_here()
+        elif self.block.units == 1:
+            self._one_by_one()
         else:
-            units = [unit(const(i64, n)) for n in range(self.width)]
-            expected = [units[-1].inside(), *self._expected(self.function.body, units)]
+            offsets = [
+                self.block.runs[a].offsets if a in self.block.runs else [0] for a in range(3)
+            ]
+            box = {a: (first[a], b.op("add", first[a], offsets[a][-1])) for a in range(3)}
 
             def together() -> None:
-                for condition in expected:
-                    b.assume(condition)
-                self._together(self.function.body, units)
+                places = itertools.product(*offsets[::-1])
+                units = [_Neighbour(clean, b, self._shifted(place[::-1])) for place in places]
+                _together(b, clean.body, units)
 
-            b.if_(b.all(expected), together, one_by_one)
+            b.if_(forecast.test(b, box), together, self._one_by_one)
+        totals.finish(b, Groups(b, target, self.thread, const(i64, self.block.threads)))
         return remove_dead_code(dataclasses.replace(self.function, body=b.region, grid=self.grid))
 
-    def _expected(self, region: Region, units: list[_Unit]) -> list[Value]:
-        """The guards and checks that hold for all but a few groups, computed ahead."""
-        expected: list[Value] = []
+    def _shifted(self, offsets: Sequence[Value | int]) -> list[Value]:
+        return [self.b.op("add", *pair) for pair in zip(self.first, offsets, strict=True)]
 
-        def known_ahead(value: Value) -> bool:
-            return not value.id or value in units[0].values
+    def _one_by_one(self) -> None:
+        b = self.b
 
-        for op in region.ops:
-            if is_pure(op) and all(map(known_ahead, op.args)):
-                for unit in units:
-                    unit.ops([op])
-            elif op.name == "check" and known_ahead(op.args[0]):
-                expected += [unit.get(op.args[0]) for unit in units]
-            elif (
-                op.name == "if"
-                and known_ahead(condition := op.args[0])
-                and condition in self.varying
-            ):
-                work = [sum("buffer" in inner.attrs for inner in arm.walk()) for arm in op.regions]
-                truth = work[0] >= work[1]
-                if self._holds_in_runs(condition, truth):
-                    conditions = [unit.get(condition) for unit in units]
-                    expected += conditions if truth else [self.b.op("not", c) for c in conditions]
-                    expected += self._expected(op.regions[not truth], units)
-        return expected
+        def trip(number: Value, _: list[Value]) -> list[Value]:
+            offsets: list[Value | int] = [0, 0, 0]
+            for axis, run in self.block.runs.items():
+                within, number = b.op("mod", number, run.width), b.op("floordiv", number, run.width)
+                start = b.op("mul", b.op("mod", number, run.repeats), run.threads * run.width)
+                offsets[axis], number = (
+                    b.op("add", start, within),
+                    b.op("floordiv", number, run.repeats),
+                )
+            Unit(self.function, b, self._shifted(offsets)).run_here()
+            return [TRUE]
 
-    def _holds_in_runs(self, condition: Value, truth: bool) -> bool:
-        """Whether it is a bound on the position, as opposed to a pattern such as `i % 2 == 0`."""
-        if condition not in self.varying:
-            return True
-        op = condition.op
-        if op is None or op.name not in ("not", "and", "or", "lt", "le", "ne" if truth else "eq"):
-            return False
-        if op.name in ("not", "and", "or"):
-            return all(self._holds_in_runs(arg, truth != (op.name == "not")) for arg in op.args)
-        terms = [term for arg in op.args for term, _ in Affine(32).of(arg).terms]
-        return all(term not in self.varying or term.made_by("position") for term in terms)
+        count: Value = const(i64, self.block.units)
+        if self.block.units == 1:  # it must stay a loop, since a fault ends only a trip
+            count = b.cast(b.op("opaque", const(i32, 1)), i64)
+        b.loop(count, [], trip, units=True)
 
-    def _together(self, region: Region, units: list[_Unit]) -> list[Value]:
-        """Runs a region for all the units, one operation at a time. Gives each one's yields."""
-        for op in region.ops:
-            self.b.location = op.location
-            if op.name == "if" and len({unit.get(op.args[0]) for unit in units}) == 1:
-                then, otherwise = (lambda arm=arm: self._together(arm, units) for arm in op.regions)
-                _deal(units, op.results, self.b.if_(units[0].get(op.args[0]), then, otherwise))
-            elif op.name == "loop" and self.varying.isdisjoint(
-                [op.args[0], op.regions[0].yields[0]]
-            ):
-                self._loop_together(op, units)
-            else:
-                for unit in units:
-                    unit.ops([op])
-        return [unit.get(value) for value in region.yields for unit in units]
 
-    def _loop_together(self, op: Op, units: list[_Unit]) -> None:
-        (body,) = op.regions
+class _Neighbour(Unit):
+    """Shares divisions among neighbours: `(4t + 1) // 8` is `4t // 8`, as in a flat broadcast."""
 
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name not in ("floordiv", "mod", "shr", "and") or op.result.type.kind not in "iu":
+            return super().visit(op)
+        b, (value, by), affine = self.b, self.args(op), Affine(32)
+        if (number := integer(by)) is None or number <= 0 or value.type.bits < 32:
+            return super().visit(op)
+        divisor = {"shr": 1 << number % value.type.bits, "and": number + 1}.get(op.name, number)
+        form = affine.of(value)
+        within = form.constant % math.gcd(affine.multiple_of(form.terms), divisor)
+        if not within or (op.name == "and" and divisor & number):
+            return super().visit(op)
+        shared = b.op(op.name, b.op("sub", value, within), by)
+        return [b.op("add", shared, within) if op.name in ("mod", "and") else shared]
+
+
+def _together(b: Builder, region: Region, units: Sequence[Unit]) -> list[Value]:
+    """Runs a region for all the units, one operation at a time. Gives each one's yields."""
+
+    def deal(old: Sequence[Value], new: Sequence[Value]) -> None:
+        for n, unit in enumerate(units):
+            unit.values.update(zip(old, new[n :: len(units)], strict=True))
+
+    def branch(op: Op) -> list[Value]:
+        then, otherwise = (partial(_together, b, arm, units) for arm in op.regions)
+        return b.if_(units[0].get(op.args[0]), then, otherwise, **op.attrs)
+
+    def loop(op: Op) -> list[Value]:
         def trip(number: Value, carried: list[Value]) -> list[Value]:
-            _deal(units, body.params, [number] * len(units) + carried)
-            return self._together(body, units)[len(units) - 1 :]
+            deal(op.regions[0].params, [number] * len(units) + carried)
+            return _together(b, op.regions[0], units)[len(units) - 1 :]
 
         initial = [unit.get(value) for value in op.args[1:] for unit in units]
-        _deal(units, op.results, self.b.loop(units[0].get(op.args[0]), initial, trip))
+        return b.loop(units[0].get(op.args[0]), initial, trip, **op.attrs)
 
-
-def _deal(units: list[_Unit], old: Sequence[Value], new: Sequence[Value]) -> None:
-    for n, unit in enumerate(units):
-        unit.values.update(zip(old, new[n :: len(units)], strict=True))
+    for op in region.ops:
+        b.location = op.location
+        same = bool(op.regions) and len({unit.get(op.args[0]) for unit in units}) == 1
+        if op.name == "if" and same:
+            deal(op.results, branch(op))
+        elif op.name == "loop" and same and not op.regions[0].yields[0].id:
+            deal(op.results, loop(op))
+        else:
+            for unit in units:
+                unit.ops([op])
+    return [unit.get(value) for value in region.yields for unit in units]

@@ -1,0 +1,150 @@
+"""Chooses the block of units that each thread takes, from how the accesses lie."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cubepy.ir.facts import WIDE_ACCESS, Triple
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import Function, Op, Region
+from cubepy.ir.ops import OPS
+from cubepy.passes import groups
+from cubepy.passes.logical import used_axes
+from cubepy.passes.notes import Declined
+from cubepy.passes.steps import Steps
+from cubepy.passes.units import global_accesses
+
+THREADS = 128
+ACROSS = 32  # threads along the contiguous axis, where there is a second
+ACROSS_TRANSPOSED = 8  # a plane then writes whole sectors along both axes
+BYTES_IN_FLIGHT = 16  # of each access, for each thread
+BYTES_TO_COMBINE = 128
+ROWS_SHARED = 2  # rows that a thread takes when units read their neighbours' rows
+_MOST_WORK = 3000  # operations for each thread: a small launch waits for one thread's
+_MATHS_WORK = 25
+_SMALL_CUBE = 128  # a device cannot start smaller cubes fast enough to keep its memory busy
+
+
+class Run(NamedTuple):
+    """A thread's units on one axis: `repeats` runs of `width`, with other threads' in between."""
+
+    threads: int = 1
+    width: int = 1
+    repeats: int = 1
+
+    @property
+    def offsets(self) -> list[int]:
+        starts = range(0, self.covers, self.threads * self.width)
+        return [start + n for start in starts for n in range(self.width)]
+
+    @property
+    def covers(self) -> int:
+        return self.threads * self.width * self.repeats
+
+
+class Block(NamedTuple):
+    runs: dict[int, Run]  # by axis; neighbouring threads differ along the first
+
+    @property
+    def threads(self) -> int:
+        return math.prod(run.threads for run in self.runs.values())
+
+    @property
+    def units(self) -> int:
+        return math.prod(run.width * run.repeats for run in self.runs.values())
+
+    @property
+    def covers(self) -> Triple:
+        x, y, z = (self.runs.get(axis, Run()).covers for axis in range(3))
+        return x, y, z
+
+
+def choose_block(function: Function, combining: bool) -> Block:
+    """`function` has lost the guards and checks that can be tested ahead."""
+    axes = used_axes(function.grid)
+    steps = {axis: Steps.along_axis(function, axis) for axis in axes}
+    accesses = global_accesses(function.body.ops)
+    along = {axis: [op for op in accesses if steps[axis].of(op) in (1, -1)] for axis in axes}
+    first, *others = sorted(axes, key=lambda a: (-len({op.buffer for op in along[a]}), a))
+    threads = groups.THREADS if combining else THREADS
+    try:
+        most = _most_units(function)
+        if not along[first] and not combining:
+            raise Declined("neighbouring units do not touch neighbouring items", _first(accesses))
+    except Declined:
+        short = work(function.body) < _MOST_WORK and function.grid.units < _SMALL_CUBE
+        if not combining and (others or not short or not along[first]):
+            raise
+        most = 1
+    width = _width(function, steps[first], along[first], most)
+    size = max((op.moved[0].type.itemsize for op in along[first]), default=4)
+    wanted = (BYTES_TO_COMBINE if combining else BYTES_IN_FLIGHT) // max(size, 4 // width)
+    repeats = max(min(wanted, most) // width, 1)
+    if not others:
+        return Block({first: Run(threads, width, repeats)})
+    second = others[0]
+    if along[second] and any(steps[first].of(op) is None for op in along[second]):
+        height = _width(function, steps[second], along[second], most // width)
+        across = ACROSS_TRANSPOSED
+        return Block({first: Run(across, width), second: Run(threads // across, height)})
+    if repeats == 1 and _reads_other_rows(along[first]):
+        repeats = min(ROWS_SHARED, most // width)
+    across = min(ACROSS, max(function.grid.dim[first], 8))
+    return Block({first: Run(across, width), second: Run(threads // across, repeats)})
+
+
+def _first(ops: list[Op]) -> Op | None:
+    return ops[0] if ops else None
+
+
+def _most_units(function: Function) -> int:
+    """How many units one thread can run side by side: a power of two."""
+    for op in function.walk():
+        if op.name == "check":
+            raise Declined("this check cannot be made ahead for several units at once", op)
+    most = _MOST_WORK // max(work(function.body), 1)
+    if most < 2:
+        loops = [op for op in function.walk() if op.name == "loop"]
+        raise Declined("each unit has enough work to keep a thread busy", _first(loops))
+    return 1 << most.bit_length() - 1
+
+
+def work(region: Region) -> int:
+    total = 0
+    for op in region.ops:
+        inner = sum(map(work, op.regions))
+        if op.name == "loop":
+            inner *= integer(op.args[0]) or _MOST_WORK
+        total += inner + (1 if OPS[op.name].exact or op.name == "fma" else _MATHS_WORK)
+    return total
+
+
+def _width(function: Function, steps: Steps, accesses: list[Op], most: int) -> int:
+    """How many units fill a wide access, or 1 if too few accesses would become wide."""
+    sizes = [op.moved[0].type.itemsize for op in accesses]
+    if not sizes:
+        return 1
+    width = max(WIDE_ACCESS // max(sizes), 4 // min(sizes))
+    width = min(width, most)
+    moving = [op for op in function.walk() if op.regions and op.args[0] in steps.moving]
+    apart = {inner for op in moving for inner in op.walk()}
+    while width > 1:
+        wide = [
+            op not in apart
+            and op.args[1] not in steps.moving
+            and steps.alignment(op) >= min(size * width, WIDE_ACCESS)
+            for op, size in zip(accesses, sizes, strict=True)
+        ]
+        narrow_store = any(
+            op.name == "store" and not w for op, w in zip(accesses, wide, strict=True)
+        )
+        if 2 * sum(wide) > len(wide) and not narrow_store:
+            break
+        width //= 2
+    return width
+
+
+def _reads_other_rows(accesses: list[Op]) -> bool:
+    loads = [op.buffer for op in accesses if op.name == "load" and op.buffer.invariant]
+    return len(loads) > len(set(loads)) + 1

@@ -1,0 +1,106 @@
+"""Finds row loops: those in which each unit walks along memory far from its neighbours'."""
+
+from __future__ import annotations
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
+from cubepy.ir.types import i64
+from cubepy.passes.affine import Affine
+from cubepy.passes.box import Box
+from cubepy.passes.forecast import Forecast
+from cubepy.passes.invariants import hoist_invariants, hold_in_registers
+from cubepy.passes.notes import Declined
+from cubepy.passes.steps import Steps
+from cubepy.passes.units import global_accesses
+
+SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
+_LARGEST_BODY = 400  # operations
+
+
+class Rows:
+    """Takes what `independent_units` gives. `clean` is what runs where `forecast`'s test passes."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        loops = [op for op in function.walk() if op.name == "loop"]
+        if not function.grid.linear:
+            raise Declined("the launch has more than one axis")
+        self._loops = len(loops)
+        self.forecast = Forecast(function.body.ops, (), self._guards_every_loop)
+        self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
+        self.across = Steps.along_axis(self.clean, 0)
+        self.loops: dict[Op, Steps] = {}
+        self._find(self.clean.body)
+        if not self.loops:
+            raise Declined("no loop has each unit walk a long row of its own", loops[0])
+        self.owner = {op: loop for loop in self.loops for op in loop.walk()}
+        for loop in self.loops:
+            self._check(loop)
+
+    def _guards_every_loop(self, op: Op) -> bool | None:
+        """Units that fail the test run slowly, so they must have no loop to run."""
+        held = [sum(inner.name == "loop" for inner in arm.walk()) for arm in op.regions]
+        return held[0] > 0 if self._loops in held else None
+
+    def _find(self, region: Region) -> None:
+        for op in region.ops:
+            known = len(self.loops)
+            for inner in op.regions:
+                self._find(inner)
+            if op.name != "loop" or len(self.loops) > known:
+                continue
+            steps, trips = Steps.along_trips(op), integer(op.args[0])
+            if self.walks(op, steps) and (trips is None or trips >= SHORTEST_ROW):
+                self.loops[op] = steps
+
+    def walks(self, loop: Op, steps: Steps) -> list[Op]:
+        """The accesses that go along the unit's own row."""
+        return [op for op in global_accesses([loop]) if steps.of(op) == 1 and self._far_apart(op)]
+
+    def _far_apart(self, access: Op) -> bool:
+        if (pitch := self.across.of(access)) is not None:
+            return abs(pitch) >= SHORTEST_ROW
+        # With a quotient and no remainder in the index, neighbours share one row.
+        made_by, pending = set(), [access.args[0]]
+        for value in pending:
+            if value in self.across.moving and value.op and len(pending) < 64:
+                made_by.add(value.op.name)
+                pending += value.op.args
+        shared = made_by & {"floordiv", "shr"} and not made_by & {"mod", "and"}
+        return not shared and not self._side_by_side(access)
+
+    def _side_by_side(self, access: Op) -> bool:
+        for term, factor in Affine(32).of(access.args[0]).terms:
+            name = term.op.name if term.op and term in self.across.moving else None
+            if abs(factor) == 1 and name in ("position", "mod", "and"):
+                return True
+        return False
+
+    def _check(self, loop: Op) -> None:
+        if loop.args[0] is UNBOUNDED or loop.regions[0].yields[0] is not TRUE:
+            raise Declined("the loop can end early", loop)
+        if self.everywhere(Builder(), loop.args[0]) is None:
+            raise Declined("the number of trips is not the same for all units", loop)
+        if sum(1 for _ in loop.walk()) > _LARGEST_BODY:
+            raise Declined("the loop is too large to copy", loop)
+        for op in loop.walk():
+            if op.name == "check":
+                raise Declined("this check cannot be made ahead of the loop", op)
+        for op in global_accesses([loop]):
+            if self._side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
+                raise Declined("neighbouring units already touch neighbouring items here", op)
+
+    def everywhere(self, b: Builder, value: Value) -> Value | None:
+        """A value of `clean`, if the arguments alone decide it."""
+        return Box(b, self.clean.body.ops, {0: (const(i64, 0), const(i64, 1))}).fixed(value)
+
+    def test(self, b: Builder, row: Value) -> Value:
+        return self.forecast.test(b, {0: (row, row)})
+
+    def is_aligned(self, loop: Op, access: Op, width: int) -> bool:
+        """Whether runs of `width` trips, from the first on, make aligned accesses."""
+        steps, size = self.loops[loop], access.moved[0].type.itemsize
+        needed = min(width * size, WIDE_ACCESS)
+        return steps.alignment(access) >= needed and steps.offset(access) * size % needed == 0

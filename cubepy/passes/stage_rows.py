@@ -1,0 +1,310 @@
+"""Feeds row loops through shared memory. Each unit does its own arithmetic, so the bits stay.
+
+    for j in range(n):                  for each tile of columns:
+        acc += x[row, j]        ->          the cube copies its rows' tile, in wide, neighbouring pieces
+                                            for j in the tile: acc += tile[unit, j]
+
+Later tiles are on their way meanwhile: by asynchronous copies, or else into registers.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import WIDE_ACCESS, Grid
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const, undefined
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, i32, i64
+from cubepy.passes.blocks import work
+from cubepy.passes.box import defined_in
+from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.notes import Declined, Note
+from cubepy.passes.rows import Rows
+from cubepy.passes.units import Unit
+
+NAME = "stage rows"
+TILE_BYTES = 256  # of each row, over all the loads that are staged
+STAGES = 4
+THREADS = 128
+THREADS_FOR_LONG_ROWS = 32  # long rows may be few, and small cubes reach more of the device
+UNROLLED = 16
+_LONG_ROW = 512
+_FEWEST_BYTES = 32  # a sector
+_MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
+
+
+class _Stream(NamedTuple):
+    """A load that is staged. Its rows lie `pitch` apart, which keeps them in different banks."""
+
+    load: Op
+    width: int  # items in one piece
+    columns: int
+
+    @property
+    def type(self) -> DType:
+        return self.load.result.type
+
+    @property
+    def pitch(self) -> int:
+        return self.columns + self.width
+
+
+def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
+    for op in rows.clean.walk():
+        if op.name == "check":
+            raise Declined("a unit that failed this check could not fetch for the others", op)
+    streams = {loop: found for loop in rows.loops if (found := _streams(rows, loop))}
+    if not streams:
+        reason = "no load here runs on every trip, from rows that the kernel cannot change"
+        raise Declined(reason, next(iter(rows.loops)))
+    long = all((integer(loop.args[0]) or 0) >= _LONG_ROW for loop in streams)
+    stages = STAGES if long and target.has("async_copy") else 1
+    for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
+        staged = _staged(rows, streams, threads, stages)
+        used = sum((b.size or 0) * b.item.itemsize for b in staged.buffers_in("shared"))
+        if used <= target.shared_bytes:
+            for loop, found in streams.items():
+                reason = f"tiles of {threads} rows by {found[0].columns} go through shared memory"
+                notes.append(Note(NAME, True, reason, loop.location))
+            return staged
+    raise Declined("the tiles would not fit in shared memory", next(iter(streams)))
+
+
+def _streams(rows: Rows, loop: Op) -> list[_Stream]:
+    (body,) = loop.regions
+    if loop not in rows.clean.body.ops:
+        raise Declined("the loop is inside another, or in a branch", loop)
+    if work(body) > _MOST_WORK:
+        raise Declined("the loop spends its time on arithmetic", loop)
+    ahead = _known_ahead(loop)
+    loads = [op for op in rows.walks(loop, rows.loops[loop]) if op in ahead and op.args[1] is TRUE]
+    widths = {op: WIDE_ACCESS // op.result.type.itemsize for op in loads}
+    widths = {op: width if rows.is_aligned(loop, op, width) else 1 for op, width in widths.items()}
+    # Other threads would own the rest of a narrow item's word.
+    loads = [op for op in loads if widths[op] * op.result.type.itemsize >= 4]
+    if not loads:
+        return []
+    columns = min(
+        TILE_BYTES // sum(op.result.type.itemsize for op in loads),
+        *(THREADS_FOR_LONG_ROWS * widths[op] for op in loads),
+        integer(loop.args[0]) or TILE_BYTES,
+    )
+    columns = 1 << max(columns, 1).bit_length() - 1
+    if any(columns * op.result.type.itemsize < _FEWEST_BYTES for op in loads):
+        raise Declined("the rows are too short, or too many, for a tile", loop)
+    return [_Stream(op, widths[op], columns) for op in loads]
+
+
+def _known_ahead(loop: Op) -> list[Op]:
+    """The operations of the body that need nothing from earlier trips."""
+    (body,) = loop.regions
+    unknown, found = defined_in([loop]) - {body.params[0]}, []
+    for op in body.ops:
+        reads = op.name == "load" and op.buffer.invariant
+        if (reads or is_pure(op)) and unknown.isdisjoint(op.args):
+            unknown.difference_update(op.results)
+            found.append(op)
+    return found
+
+
+def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int, stages: int) -> Function:
+    function, b, zero = rows.function, Builder(), const(i64, 0)
+    old = function.grid
+    grid = Grid((threads, 1, 1), 1, old.small, False, old.folded, (threads, 1, 1))
+    row = b.position(grid, "absolute", 0)
+    active = rows.test(b, row)
+    _Stager(rows.clean, b, [row, zero, zero], active, grid, streams, stages).run_here()
+    b.if_(b.op("not", active), Unit(function, b, [row, zero, zero]).run_here)
+    return remove_dead_code(dataclasses.replace(function, body=b.region, grid=grid))
+
+
+class _Piece(NamedTuple):
+    """What a thread moves of one row, in the first tile."""
+
+    stream: _Stream
+    tile: Buffer
+    source: Value
+    destination: Value
+    wanted: Value
+
+
+class _Stager(Unit):
+    """Every thread of the cube runs it. One with no row of its own is masked, but still fetches."""
+
+    def __init__(
+        self,
+        function: Function,
+        b: Builder,
+        absolute: Sequence[Value],
+        mask: Value,
+        grid: Grid,
+        streams: dict[Op, list[_Stream]],
+        stages: int,
+    ) -> None:
+        super().__init__(function, b, absolute, mask)
+        self.streams, self.stages, self.threads = streams, stages, grid.units
+        self.thread = b.position(grid, "unit", 0)
+        self.memory: dict[tuple[str, int, DType], Buffer] = {}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        return self._stage(op) if op in self.streams else super().visit(op)
+
+    def _shared(self, name: str, number: int, dtype: DType, size: int) -> Buffer:
+        """Later loops use the same memory again."""
+        fresh = Buffer(name, "shared", dtype, 0, alignment=WIDE_ACCESS, written=True)
+        buffer = self.memory.setdefault((name, number, dtype), fresh)
+        buffer.size = max(buffer.size or 0, size)
+        return buffer
+
+    def _barrier(self) -> None:
+        self.b.emit("barrier", scope="cube")
+
+    def _stage(self, loop: Op) -> list[Value]:
+        b, (count, *initial) = self.b, self.args(loop)
+        count, columns = b.op("max", b.cast(count, i64), 0), self.streams[loop][0].columns
+        tiles = b.op("floordiv", count, columns)
+
+        def through_tiles() -> list[Value]:
+            method = self._with_copies if self.stages > 1 else self._with_registers
+            return method(loop, self._pieces(loop), tiles, initial)
+
+        carried = b.if_(b.op("lt", 0, tiles), through_tiles, lambda: initial)
+        done, rest = b.op("mul", tiles, columns), b.op("mod", count, columns)
+
+        def trip(number: Value, values: list[Value]) -> list[Value]:
+            return [TRUE, *self._trip(loop, b.op("add", done, number), values, {})]
+
+        return b.if_(self.mask, lambda: b.loop(rest, carried, trip), lambda: carried)
+
+    def _pieces(self, loop: Op) -> list[_Piece]:
+        """Units tell each other where their rows start."""
+        b, streams, (body,) = self.b, self.streams[loop], loop.regions
+        first_trip = self.fork(self.mask)
+        first_trip.values[body.params[0]] = const(body.params[0].type, 0)
+        first_trip.ops(_known_ahead(loop))
+        types = [i32 if stream.load.buffer.small else i64 for stream in streams]
+        starts = [self._shared("starts", n, dtype, self.threads) for n, dtype in enumerate(types)]
+        self._barrier()
+        for stream, memory, dtype in zip(streams, starts, types, strict=True):
+            start = b.cast(first_trip.get(stream.load.args[0]), dtype)
+            b.store(memory, self.thread, b.op("select", self.mask, start, dtype.min))
+        self._barrier()
+        pieces = []
+        for n, (stream, dtype) in enumerate(zip(streams, types, strict=True)):
+            tile = self._shared("tile", n, stream.type, self.stages * self.threads * stream.pitch)
+            in_row = stream.columns // stream.width
+            column = b.op("mul", b.op("mod", self.thread, in_row), stream.width)
+            for first_row in range(0, self.threads, self.threads // in_row):
+                row = b.op("add", b.op("floordiv", self.thread, in_row), first_row)
+                start = b.load(starts[n], dtype, row)
+                source = b.op("add", b.cast(start, i64), column)
+                destination = b.op("add", b.op("mul", row, stream.pitch), column)
+                wanted = b.op("ne", start, dtype.min)
+                pieces.append(_Piece(stream, tile, source, destination, wanted))
+        return pieces
+
+    def _source(self, piece: _Piece, tile: Value) -> Value:
+        return self.b.op("add", piece.source, self.b.op("mul", tile, piece.stream.columns))
+
+    def _with_copies(
+        self, loop: Op, pieces: list[_Piece], tiles: Value, initial: list[Value]
+    ) -> list[Value]:
+        b = self.b
+
+        def copy(tile: Value) -> None:
+            for piece in pieces:
+                stream = piece.stream
+                at = b.op("add", piece.destination, self._stage_start(stream, tile))
+                b.emit(
+                    "copy_async",
+                    [at, piece.wanted, self._source(piece, tile)],
+                    buffer=piece.tile,
+                    source=stream.load.buffer,
+                    type=stream.type,
+                    count=stream.width,
+                )
+
+        def fetch(tile: Value) -> list[Value]:
+            b.if_(b.op("lt", tile, tiles), lambda: copy(tile))
+            b.emit("commit_copies")
+            return [TRUE]
+
+        def step(tile: Value, carried: list[Value]) -> list[Value]:
+            b.emit("wait_copies", pending=self.stages - 2)
+            self._barrier()  # this tile is whole, and nobody still reads the one before
+            fetch(b.op("add", tile, self.stages - 1))
+            return [TRUE, *self._consume(loop, pieces, tile, carried)]
+
+        b.loop(const(i64, self.stages - 1), [], lambda tile, _: fetch(tile))
+        return b.loop(tiles, initial, step)
+
+    def _stage_start(self, stream: _Stream, tile: Value) -> Value:
+        return self.b.op("mul", self.b.op("mod", tile, self.stages), self.threads * stream.pitch)
+
+    def _with_registers(
+        self, loop: Op, pieces: list[_Piece], tiles: Value, initial: list[Value]
+    ) -> list[Value]:
+        b, own = self.b, len(initial)
+
+        def wide(piece: _Piece) -> dict[str, bool]:
+            return {"aligned": True} if piece.stream.width > 1 else {}
+
+        def fetch(tile: Value) -> list[Value]:
+            items = []
+            for piece in pieces:
+                stream, args = piece.stream, [self._source(piece, tile), piece.wanted]
+                types = [stream.type] * stream.width
+                items += b.emit("load", args, types, buffer=stream.load.buffer, **wide(piece))
+            return items
+
+        def step(tile: Value, carried: list[Value]) -> list[Value]:
+            fetched, following = iter(carried[own:]), b.op("add", tile, 1)
+            self._barrier()
+            for piece in pieces:
+                items = [next(fetched) for _ in range(piece.stream.width)]
+                b.emit("store", [piece.destination, TRUE, *items], buffer=piece.tile, **wide(piece))
+            self._barrier()
+            later = b.if_(
+                b.op("lt", following, tiles),
+                lambda: fetch(following),
+                lambda: [undefined(value.type) for value in carried[own:]],
+            )
+            return [TRUE, *self._consume(loop, pieces, tile, carried[:own]), *later]
+
+        return b.loop(tiles, [*initial, *fetch(const(i64, 0))], step)[:own]
+
+    def _consume(
+        self, loop: Op, pieces: list[_Piece], tile: Value, carried: list[Value]
+    ) -> list[Value]:
+        b, memory = self.b, {piece.stream: piece.tile for piece in pieces}
+        columns = pieces[0].stream.columns
+        unrolled = min(UNROLLED, columns)
+
+        def run(number: Value, values: list[Value]) -> list[Value]:
+            for offset in range(unrolled):
+                column, staged = b.op("add", b.op("mul", number, unrolled), offset), {}
+                for stream, buffer in memory.items():
+                    own = b.op("mul", self.thread, stream.pitch)
+                    at = b.op("add", b.op("add", self._stage_start(stream, tile), own), column)
+                    staged[stream.load] = b.load(buffer, stream.type, at)
+                trip = b.op("add", b.op("mul", tile, columns), column)
+                values = self._trip(loop, trip, values, staged)
+            return [TRUE, *values]
+
+        runs = const(i64, columns // unrolled)
+        return b.if_(self.mask, lambda: b.loop(runs, carried, run), lambda: carried)
+
+    def _trip(
+        self, loop: Op, number: Value, carried: list[Value], staged: dict[Op, Value]
+    ) -> list[Value]:
+        (body,), copy = loop.regions, self.fork(TRUE)
+        number = self.b.cast(number, body.params[0].type)
+        copy.values.update(zip(body.params, [number, *carried], strict=True))
+        copy.values.update((load.result, value) for load, value in staged.items())
+        copy.ops([op for op in body.ops if op not in staged])
+        return [copy.get(value) for value in body.yields[1:]]

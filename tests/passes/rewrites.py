@@ -1,0 +1,48 @@
+"""Runs kernels through the GPU rewrites: on the devices present, and in the strict interpreter."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import cubepy
+from cubepy.codegen.targets import ptx_target
+from cubepy.runtime.debug.client import rewriting_client
+from tests.conftest import client_names
+
+
+@functools.cache
+def _interpreter():
+    """It reports races, false claims of alignment, and any access outside a tensor."""
+    return rewriting_client(ptx_target("sm_90"))
+
+
+@pytest.fixture(params=["interpreter", *(n for n in client_names() if n in ("cuda", "wgpu"))])
+def gpu(request):
+    found = _interpreter() if request.param == "interpreter" else cubepy.client(request.param)
+    yield found
+    found.sync()
+
+
+def small_numbers(*shape, dtype=np.float32, seed=0):
+    """Whole numbers, whose sums and products are exact in any order."""
+    return np.random.default_rng([seed, *shape]).integers(-8, 9, shape).astype(dtype)
+
+
+def cubes(units, dim=64):
+    return -(-units // dim), dim
+
+
+def launch(kernel, geometry, *args, fires, checked=True):
+    """Launches, having made sure that exactly these rewrites apply."""
+    explanation = kernel.explain(*geometry, *args)
+    assert set(explanation.fired) == set(fires), explanation
+    kernel.configure(*geometry, checked=checked)(*args)
+
+
+def refusal(kernel, geometry, *args, rewrite):
+    """The reason that a rewrite does not apply, and the source line that it blames."""
+    notes = kernel.explain(*geometry, *args).notes
+    note = next(note for note in notes if note.rewrite == rewrite)
+    assert not note.fired
+    return note.reason, note.location and note.location.text.strip()

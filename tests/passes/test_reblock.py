@@ -1,0 +1,223 @@
+import numpy as np
+import pytest
+
+from benchmarks.plain_kernels import atomic_sum, bias_add, dsl_mul, stencil, transpose
+from cubepy import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    CUBE_COUNT,
+    CUBE_POS,
+    UNIT_POS,
+    Array,
+    Comptime,
+    F,
+    N,
+    Tensor,
+    atomic_add,
+    atomic_max,
+    cube,
+    f32,
+    i32,
+    i64,
+    sync_cube,
+)
+from tests.passes.rewrites import cubes, gpu, launch, refusal, small_numbers  # noqa: F401
+
+REBLOCK, COMBINE = ["re-block"], ["re-block", "combine atomics"]
+
+
+@cube(launch_unchecked=True)
+def twice(x: Array[N], out: Array[N]):
+    out[ABSOLUTE_POS] = x[ABSOLUTE_POS] + x[ABSOLUTE_POS]
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_the_guard_and_the_extent_both_bound_the_tail(gpu, checked):
+    x = small_numbers(1030)
+    for count, n in ((17, 1027), (8, 1027)):
+        out = gpu.full(1030, 99)
+        args = gpu.array(x), gpu.array(x), out, n
+        launch(dsl_mul, (count, 63), *args, fires=REBLOCK, checked=checked)
+        done = min(count * 63, n)
+        assert out.numpy().tolist() == [*(x * x)[:done], *[99] * (1030 - done)]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
+@pytest.mark.parametrize("start", [0, 1])
+def test_every_width_on_aligned_and_misaligned_views(gpu, dtype, start):
+    x = np.abs(small_numbers(2200)).astype(dtype)
+    out, expected = gpu.zeros(2200, dtype), np.zeros_like(x)
+    twice.forall(2151, checked=False)(gpu.array(x)[start:], out[start:])
+    expected[start : start + 2151] = 2 * x[start : start + 2151]
+    assert np.array_equal(out.numpy(), expected)
+
+
+def test_aligned_accesses_become_wide():
+    text = dsl_mul.compile("ptx", {"n": 4096}, rewrite=True).text
+    assert text.count("ld.global.nc.v4") == 2
+    assert text.count("st.global.v4") == 1
+
+
+def test_a_unit_sees_its_own_store_through_another_argument(gpu):
+    @cube(launch=True)
+    def relay(a: Array[f32], b: Array[f32]):
+        i = ABSOLUTE_POS
+        first = b[i]
+        a[i] = first + 1
+        a[i] = b[i] * 2 + first
+
+    x = small_numbers(640)
+    both = gpu.array(x)
+    launch(relay, (10, 64), both, both, fires=REBLOCK)
+    assert np.array_equal(both.numpy(), (x + 1) * 2 + x)
+
+
+def test_a_fault_stops_only_its_own_unit(gpu):
+    @cube(launch=True)
+    def shift(x: Array[f32], out: Array[f32]):
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS - 1]
+
+    if gpu.name.startswith("debug"):
+        pytest.skip("the interpreter stops at the first fault")
+    x, out = small_numbers(640), gpu.full(640, 99)
+    with pytest.raises(IndexError, match="-1"):
+        launch(shift, (10, 64), gpu.array(x), out, fires=REBLOCK)
+        gpu.sync()
+    assert out.numpy().tolist() == [99, *x[:-1]]
+
+
+def test_an_index_that_wraps_is_still_checked(gpu):
+    @cube(launch=True)
+    def strided(x: Array[f32], out: Array[f32], step: int):
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS * step]
+
+    # The first and the last index of a block of four are in bounds, modulo 2 ** 64.
+    with pytest.raises(IndexError):
+        launch(strided, (1, 4), gpu.zeros(8), gpu.zeros(4), (2**64 + 2) // 3, fires=REBLOCK)
+        gpu.sync()
+
+
+def test_positions_are_the_users(gpu):
+    @cube(launch=True)
+    def positions(out: Array[i64]):
+        out[ABSOLUTE_POS] = UNIT_POS + 100 * CUBE_POS + 100_000 * CUBE_COUNT
+
+    out = gpu.zeros(6 * 35, np.int64)
+    launch(positions, ((2, 3), (5, 7)), out, fires=REBLOCK)
+    y, x = np.indices((21, 10))
+    expected = x % 5 + y % 7 * 5 + 100 * (x // 5 + y // 7 * 2) + 600_000
+    assert np.array_equal(out.numpy(), expected.ravel())
+
+
+@pytest.mark.parametrize("width", [12, 6, 7])
+def test_flat_broadcasts(gpu, width):
+    @cube(launch=True)
+    def outer_sum(a: Array[f32], b: Array[f32], out: Array[f32], width: Comptime[int]):
+        if (i := ABSOLUTE_POS) < len(out):
+            out[i] = a[i // width] + b[i % width]
+
+    a, b, out = small_numbers(50), small_numbers(width), gpu.zeros(50 * width)
+    launch(outer_sum, cubes(50 * width), gpu.array(a), gpu.array(b), out, width, fires=REBLOCK)
+    assert np.array_equal(out.numpy(), (a[:, None] + b).ravel())
+
+
+def test_patterns_data_and_short_loops_inside_a_block(gpu):
+    @cube(launch=True)
+    def smooth(x: Array[f32], out: Array[f32]):
+        i, total = ABSOLUTE_POS, 0.0
+        if i >= len(x):
+            return
+        for d in range(-2, 3):
+            if 0 <= i + d < len(x):
+                total += x[i + d]
+        if i % 3 == 0 or total > 0:
+            out[i] = total
+
+    x, out = small_numbers(1500), gpu.full(1500, 99)
+    launch(smooth, cubes(1500), gpu.array(x), out, fires=REBLOCK)
+    total = np.convolve(x, np.ones(5), "same")
+    assert np.array_equal(
+        out.numpy(), np.where((np.arange(1500) % 3 == 0) | (total > 0), total, 99)
+    )
+
+
+@pytest.mark.parametrize("rows, columns", [(36, 140), (19, 133)])
+def test_two_axes(gpu, rows, columns):
+    x, bias = small_numbers(rows, columns), small_numbers(columns)
+    out = gpu.zeros((rows, columns))
+    bias_add.forall((columns, rows))(gpu.array(x), gpu.array(bias), out)
+    assert np.array_equal(out.numpy(), x + bias)
+
+    expected = x + bias
+    sums = x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
+    expected[1:-1, 1:-1] = np.float32(0.2) * sums
+    launch(stencil, ((9, 3), (16, 16)), gpu.array(x), out, fires=REBLOCK)
+    assert np.array_equal(out.numpy(), expected)
+
+    out = gpu.zeros((columns, rows))
+    transpose.forall((columns, rows), checked=False)(gpu.array(x), out)
+    assert np.array_equal(out.numpy(), x.T)
+
+
+def test_three_axes_with_the_contiguous_one_last(gpu):
+    @cube(launch=True)
+    def negate(x: Tensor[F], out: Tensor[F]):
+        i, j, k = ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z
+        out[i, j, k] = -x[i, j, k]
+
+    x, out = small_numbers(6, 3, 40), gpu.zeros((6, 3, 40))
+    launch(negate, ((3, 3, 5), (2, 1, 8)), gpu.array(x), out, fires=REBLOCK)
+    assert np.array_equal(out.numpy(), -x)
+
+
+@pytest.mark.parametrize("n", [1, 8192 + 77])
+def test_a_sum_by_atomics(gpu, n):
+    x, out = small_numbers(n), gpu.full(1, 5)
+    launch(atomic_sum, cubes(n), gpu.array(x), out, fires=COMBINE)
+    assert out.numpy()[0] == x.sum() + 5
+
+
+def test_atomics_in_branches_and_loops_combine(gpu):
+    @cube(launch=True)
+    def census(x: Array[i32], out: Array[i32], units: int):
+        for i in range(ABSOLUTE_POS, len(x), units):
+            atomic_max(out, 1, x[i])
+            if x[i] > 0:
+                atomic_add(out, 0, 1)
+
+    x, out = small_numbers(1000, dtype=np.int32), gpu.zeros(2, np.int32)
+    launch(census, (5, 64), gpu.array(x), out, 320, fires=COMBINE)
+    assert out.numpy().tolist() == [(x > 0).sum(), x.max()]
+
+
+def test_an_atomic_that_no_unit_reaches_touches_nothing(gpu):
+    @cube(launch=True)
+    def count_large(x: Array[i32], out: Array[i32], at: int):
+        if x[ABSOLUTE_POS] > 100:
+            atomic_add(out, at, 1)
+
+    out = gpu.zeros(1, np.int32)
+    launch(count_large, (2, 64), gpu.zeros(128, np.int32), out, 1 << 20, fires=COMBINE)
+    assert out.numpy()[0] == 0
+
+
+def test_refusals_name_their_line(gpu):
+    @cube(launch=True)
+    def tickets(counter: Array[i32], out: Array[i32]):
+        out[ABSOLUTE_POS] = atomic_add(counter, 0, 1)
+
+    @cube(launch=True)
+    def waits(out: Array[i32]):
+        out[ABSOLUTE_POS] = 1
+        sync_cube()
+
+    counter, out = gpu.zeros(1, np.int32), gpu.zeros(640, np.int32)
+    reason, line = refusal(tickets, (10, 64), counter, out, rewrite="combine atomics")
+    assert "in progress" in reason
+    assert "atomic_add(counter" in line
+    launch(tickets, (10, 64), counter, out, fires=REBLOCK)
+    assert sorted(out.numpy()) == list(range(640))
+    assert refusal(waits, (10, 64), out, rewrite="re-block")[1] == "sync_cube()"
+    assert "sync_cube()" in str(waits.explain(10, 64, out))

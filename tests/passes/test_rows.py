@@ -1,0 +1,208 @@
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks.plain_kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
+from cubepy import ABSOLUTE_POS, Array, F, Tensor, cube, f32, i32
+from tests.passes.rewrites import cubes, gpu, launch, refusal, small_numbers  # noqa: F401
+
+SPREAD, STAGE = ["spread rows"], ["stage rows"]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize("k", [40, 517, 1092])
+@pytest.mark.parametrize("kernel, fires", [(dsl_matvec, STAGE), (matvec_reassociated, SPREAD)])
+def test_matvec(gpu, kernel, fires, k):
+    w, x, out = small_numbers(37, k), small_numbers(k), gpu.full(40, 99)
+    launch(kernel, (1, 64), gpu.array(w), gpu.array(x), out, k, 37, fires=fires, checked=k != 517)
+    assert out.numpy().tolist() == [*w @ x, 99, 99, 99]
+
+
+@cube(launch=True)
+def kahan(x: Tensor[F], out: Array[F]):
+    total, lost = 0.0, 0.0
+    for value in x[ABSOLUTE_POS]:
+        term = value - lost
+        following = total + term
+        lost = (following - total) - term
+        total = following
+    out[ABSOLUTE_POS] = total
+
+
+@pytest.mark.parametrize("columns", [0, 3, 64, 131, 200])
+def test_staging_keeps_the_bits(gpu, columns):
+    x, out = normal(130, columns) * 1000, gpu.full(130, 99)
+    total, lost = np.zeros((2, 130), np.float32)
+    for column in x.T:
+        term = column - lost
+        total, lost = total + term, (total + term - total) - term
+    kahan.forall(130)(gpu.array(x), out)
+    assert np.array_equal(out.numpy(), total)
+    assert kahan.explain(2, 65, gpu.zeros((130, 64)), out).fired == ("stage rows",)
+
+
+def test_staged_rows_can_be_chosen_by_data_and_written_out(gpu):
+    @cube(launch_unchecked=True)
+    def running_sums(x: Tensor[f32], which: Array[i32], out: Tensor[f32]):
+        total = 0.0
+        for j in range(x.shape[1]):
+            total += x[which[ABSOLUTE_POS], j]
+            out[ABSOLUTE_POS, j] = total
+
+    x, which, out = normal(5, 140), np.arange(33, dtype=np.int32) % 5, gpu.zeros((33, 140))
+    running_sums.forall(33, checked=False)(gpu.array(x)[::-1], gpu.array(which), out)
+    assert np.array_equal(out.numpy(), np.cumsum(x[::-1][which], axis=1))
+
+
+@pytest.mark.parametrize("rows, columns", [(300, 5), (70, 20), (9, 333), (3, 1000), (2, 4500)])
+def test_softmax_and_rms_norm_at_run_time_sizes(gpu, rows, columns):
+    x, weight, out = normal(rows, columns), normal(columns), gpu.zeros((rows, columns))
+    launch(softmax, (rows, 1), gpu.array(x), out, fires=SPREAD)
+    powers = np.exp(x.astype(np.float64))
+    np.testing.assert_allclose(out.numpy(), powers / powers.sum(1, keepdims=True), rtol=1e-5)
+    launch(rms_norm, (rows, 1), gpu.array(x), gpu.array(weight), out, 0.5, fires=SPREAD)
+    expected = x / np.sqrt((x.astype(np.float64) ** 2).mean(1, keepdims=True) + 0.5) * weight
+    np.testing.assert_allclose(out.numpy(), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int64])
+def test_integers_spread_unasked_and_start_values_count_once(gpu, dtype):
+    @cube(launch=True)
+    def statistics(x: Tensor, out: Tensor[i32]):
+        row = ABSOLUTE_POS
+        total, least, positive, any_zero = 1000, 3, 7, False
+        for value in x[row]:
+            total -= value
+            if value < least:
+                least = value
+            if value > 0:
+                positive += 1
+            any_zero = any_zero or value == 0
+        out[row, 0], out[row, 1], out[row, 2], out[row, 3] = total, least, positive, any_zero
+
+    padded = small_numbers(6, 1104, dtype=dtype)
+    padded[0], x = 5, padded[:, :1101]
+    out = gpu.zeros((6, 4), np.int32)
+    launch(statistics, (2, 3), gpu.array(padded)[:, :1101], out, fires=SPREAD)
+    columns = [1000 - x.sum(1), np.minimum(x.min(1), 3), 7 + (x > 0).sum(1), (x == 0).any(1)]
+    assert np.array_equal(out.numpy(), np.stack(columns, 1))
+
+
+def test_a_sum_kept_in_memory(gpu):
+    @cube(launch=True, reassociate=True)
+    def add_rows(x: Array[f32], out: Array[f32], k: int):
+        for j in range(k):
+            out[ABSOLUTE_POS] += x[ABSOLUTE_POS * k + j]
+
+    x, out = small_numbers(12, 700), gpu.full(12, 3)
+    launch(add_rows, (1, 12), gpu.array(x), out, 700, fires=SPREAD)
+    assert np.array_equal(out.numpy(), x.sum(1) + 3)
+
+
+def test_a_later_loop_reads_what_an_earlier_one_stored(gpu):
+    @cube(launch=True, reassociate=True)
+    def normalise(x: Tensor[f32], out: Tensor[f32]):
+        row, total = ABSOLUTE_POS, 0.0
+        for j in range(x.shape[1]):
+            out[row, j] = abs(x[row, j])
+            total += out[row, j]
+        for j in range(x.shape[1]):
+            out[row, j] -= total
+
+    x, out = small_numbers(4, 602), gpu.zeros((4, 604))
+    launch(normalise, (1, 4), gpu.array(x), out, fires=SPREAD)
+    assert np.array_equal(out.numpy()[:, :602], abs(x) - abs(x).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("kernel, fires", [(dsl_matvec, STAGE), (matvec_reassociated, SPREAD)])
+def test_a_row_that_faults_leaves_the_others_right(gpu, kernel, fires):
+    w, x, out = small_numbers(10, 128), small_numbers(128), gpu.full(10, 99)
+    with pytest.raises(IndexError, match="1275"):
+        short = gpu.array(w.ravel()[:1275])
+        launch(kernel, (1, 64), short, gpu.array(x), out, 128, 10, fires=fires)
+        gpu.sync()
+    assert out.numpy().tolist() == [*(w @ x)[:9], 99]
+
+
+@cube(launch=True, reassociate=True)
+def argmax(x: Tensor[f32], out: Tensor[f32]):
+    top, at = -math.inf, 0
+    for j in range(x.shape[1]):
+        if x[ABSOLUTE_POS, j] > top:
+            top, at = x[ABSOLUTE_POS, j], j
+    out[ABSOLUTE_POS, 0] = at
+
+
+@cube(launch=True, reassociate=True)
+def decay(x: Tensor[f32], out: Tensor[f32]):
+    level = 0.0
+    for j in range(x.shape[1]):
+        level = x[ABSOLUTE_POS, j] - level
+    out[ABSOLUTE_POS, 0] = level
+
+
+@cube(launch=True, reassociate=True)
+def scan_in_memory(x: Tensor[f32], out: Tensor[f32]):
+    for j in range(1, x.shape[1]):
+        out[ABSOLUTE_POS, j] = out[ABSOLUTE_POS, j - 1] + x[ABSOLUTE_POS, j]
+
+
+@cube(launch=True, reassociate=True)
+def capped(x: Tensor[f32], out: Tensor[f32]):
+    total = 0.0
+    for j in range(x.shape[1]):
+        if total < 20:
+            total += x[ABSOLUTE_POS, j]
+    out[ABSOLUTE_POS, 0] = total
+
+
+@cube(launch=True, reassociate=True)
+def scaled_by_its_output(x: Tensor[f32], out: Tensor[f32]):
+    scale, total = out[ABSOLUTE_POS, 0] + 2, 0.0
+    for j in range(x.shape[1]):
+        total += scale * x[ABSOLUTE_POS, j]
+    out[ABSOLUTE_POS, 0] = total
+
+
+def _capped(row):
+    total = 0
+    for value in row:
+        total += value * (total < 20)
+    return total
+
+
+@pytest.mark.parametrize(
+    "kernel, column, expected",
+    [
+        (argmax, 0, lambda x: x.argmax(1)),
+        (decay, 0, lambda x: x[:, 1::2].sum(1) - x[:, ::2].sum(1)),
+        (scan_in_memory, -1, lambda x: x[:, 1:].sum(1)),
+        (capped, 0, lambda x: list(map(_capped, x))),
+        (scaled_by_its_output, 0, lambda x: 2 * x.sum(1)),
+    ],
+)
+def test_loops_whose_order_matters_are_not_spread(gpu, kernel, column, expected):
+    x, out = small_numbers(5, 152), gpu.zeros((5, 152))
+    assert refusal(kernel, (1, 5), gpu.array(x), out, rewrite="spread rows")[1]
+    kernel[1, 5](gpu.array(x), out)
+    assert np.array_equal(out.numpy()[:, column], expected(x))
+
+
+def test_coalesced_loops_are_left_alone_but_checked_ahead(gpu):
+    @cube(launch=True, reassociate=True)
+    def matmul(a: Array[f32], b: Array[f32], out: Array[f32], n: int, k: int):
+        total = 0.0
+        for j in range(k):
+            total += a[ABSOLUTE_POS // n * k + j] * b[j * n + ABSOLUTE_POS % n]
+        out[ABSOLUTE_POS] = total
+
+    a, b, out = small_numbers(4, 40), small_numbers(40, 16), gpu.zeros((4, 16))
+    launch(matmul, (1, 64), gpu.array(a), gpu.array(b), out, 16, 40, fires=["hoist checks"])
+    assert np.array_equal(out.numpy(), a @ b)
+    with pytest.raises(IndexError, match="639"):
+        matmul[1, 64](gpu.array(a), gpu.array(b.ravel()[:639]), out, 16, 40)
+        gpu.sync()
