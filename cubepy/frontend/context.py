@@ -128,6 +128,7 @@ class Context:
         self.allocations: dict[Buffer, Location | None] = {}
         self.tables: dict[Hashable, Buffer] = {}
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
+        self.table_names: dict[int, str] = {}  # by the id of a NumPy array
         self.loop_shapes: dict[Hashable, Any] = {}
         self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers

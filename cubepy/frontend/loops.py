@@ -9,7 +9,16 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.frontend import flow, limits, numbers, shapes
-from cubepy.frontend.context import Binding, Context, Environment, Key, Path, Paths, bound_since
+from cubepy.frontend.context import (
+    Binding,
+    Context,
+    Environment,
+    Frame,
+    Key,
+    Path,
+    Paths,
+    bound_since,
+)
 from cubepy.frontend.flow import Crossing, Step
 from cubepy.frontend.shapes import Fixed, Group, Shape, Side
 from cubepy.frontend.values import Closure, Iteration, Kind, Record, Scalar, Unset
@@ -87,11 +96,17 @@ def loop(
     entry = Side(ctx, ctx.env, clock())
     memo = (node, ctx.frame.caller, _signature(entry, node))
     carried = Crossing(entry.env, entry.opened)
+    earlier = ctx.loop_shapes.get(memo, {}) if node else {}
+    named = {key[1]: shape for key, shape in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
         if (binding := entry.env.get(key)) and not isinstance(binding.value, Unset):
             shape = shapes.carried(ctx, entry.chosen(entry.shape(binding.value)))
-            shape = _recalled(shape, ctx.loop_shapes.get(memo, {}).get(key[1]))
-            carried.shapes[key] = (shape, binding.location)
+            carried.shapes[key] = (_recalled(shape, named.get(key[1])), binding.location)
+    for key, shape in earlier.items():  # the fields that it changed, of records that still exist
+        if isinstance(key[0], Record) and isinstance(shape, Kind) and key[1] < len(key[0].initial):
+            if (binding := flow.lookup(entry.env, key)) and entry.names(key[0]):
+                if shapes.carried(ctx, entry.shape(binding.value)) == shape:
+                    carried.shapes[key] = (shape, binding.location)
     ctx.loop_depth += 1
     for _ in range(_MOST_ATTEMPTS):
         made, calls = ctx.b.made, ctx.calls
@@ -107,7 +122,7 @@ def loop(
     else:
         raise ctx.error("the types of this loop's variables never settle")
     ctx.loop_depth -= 1
-    ctx.loop_shapes[memo] = {key[1]: shape for key, (shape, _) in carried.shapes.items()}
+    ctx.loop_shapes[memo] = {key: shape for key, (shape, _) in carried.shapes.items()}
     ctx.paths = _close(ctx, count, region, carried, entry)
 
 
@@ -125,7 +140,7 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
         if isinstance(assumed, Fixed) and isinstance(assumed.value, Unset):
             continue
         joined = last and shapes.join(assumed, end.shape(last.value), entry, end)
-        if joined != assumed:
+        if joined != assumed or not known:
             shape = (
                 _anonymous(joined)
                 if joined

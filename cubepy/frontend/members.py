@@ -73,7 +73,9 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
             return Method(found.__func__, found.__self__)
         if isinstance(found, MethodType) and (
-            method := calls.method_of(type(holder), found.__func__)
+            method := calls.method_of(
+                holder if isinstance(holder, type) else type(holder), found.__func__
+            )
         ):
             return Method(method, found.__self__)
         found = calls.method_of(holder, found) or found

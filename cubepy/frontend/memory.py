@@ -43,9 +43,9 @@ def allocate(ctx: Context, space: str, item: ItemType, shape: Sequence[int]) -> 
     return whole(ctx, buffer, shape)
 
 
-def table(ctx: Context, data: Any, name: str = "table") -> View:
+def table(ctx: Context, data: Any) -> View:
     """A comptime array as constant memory. NumPy's default types become `int` and `float`."""
-    data = ctx.python(np.asarray, data)
+    name, data = ctx.table_names.get(id(data), "table"), ctx.python(np.asarray, data)
     dtype = scalar_type(data.dtype)
     if dtype is None:
         raise ctx.error(f"a constant table holds numbers, not {data.dtype}")
@@ -66,7 +66,7 @@ def table(ctx: Context, data: Any, name: str = "table") -> View:
         buffer.contents = contents
         if weak:
             ctx.weak_tables.add(buffer)
-    return whole(ctx, buffer, data.shape)
+    return replace(whole(ctx, buffer, data.shape), name=name)
 
 
 def size_of(ctx: Context, view: View) -> Integer:

@@ -8,6 +8,8 @@ import difflib
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from cubepy.frontend import flow, iteration, members
 from cubepy.frontend.context import Context, Frame, Key, lowers
 from cubepy.frontend.guards import MISSING
@@ -43,6 +45,8 @@ def _name(ctx: Context, node: ast.Name) -> Any:
         known = [*ctx.frame.locals, *map(str, function.__globals__)]
         close = difflib.get_close_matches(name, known, 1)
         raise ctx.error(f"`{name}` is not defined", f"did you mean `{close[0]}`?" if close else "")
+    if isinstance(value, np.ndarray):
+        ctx.table_names.setdefault(id(value), name)
     return members.from_outside(ctx, value)
 
 

@@ -105,7 +105,7 @@ def gcd(a: Any, b: Any) -> Any:
 
 def lcm(a: Any, b: Any) -> Any:
     divisor = np.gcd(a, b)
-    return abs(a // (divisor | a.dtype(divisor == 0)) * b)
+    return abs(a // (divisor | a.dtype(divisor == 0))) * abs(b)
 
 
 def isqrt(n: Any) -> Any:
