@@ -2,22 +2,50 @@
 
 from __future__ import annotations
 
+import array
+import collections
+import contextlib
 import dataclasses
+import dis
+import functools
+import inspect
+import itertools
+import os
 import struct
 import sys
-import sysconfig
 from collections.abc import Callable, Hashable
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import (
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cubepy.ir.types import DType
+from cubepy.lang.function import CubeFunction
+from cubepy.lang.source import nested_code
 
 MISSING = object()
 _PLAIN = (int, str, bytes, bool, type(None))
 _IMMUTABLE = (*_PLAIN, float, complex, tuple, range, np.generic, np.dtype, DType)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_SEQUENCES = (list, collections.deque, collections.UserList)
+_MAPPINGS = (dict, collections.UserDict, collections.ChainMap, MappingProxyType)
+_BYTES = (bytearray, array.array, memoryview)
+_PLAIN_SET = frozenset(_PLAIN)
+_CACHED: Any = type(functools.cache(len))
+_PLAIN_DESCRIPTORS = (FunctionType, staticmethod, classmethod, MemberDescriptorType, _CACHED)
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_NAME_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST")
+_STANDARD_LIBRARY = os.path.dirname(os.path.dirname(collections.__file__))
+# Methods that using an object at compile time does not call.
+_UNUSED = frozenset(["__init__", "__new__", "__repr__", "__setattr__", "__delattr__", "__hash__"])
 
 
 class _Identity:
@@ -31,7 +59,7 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def fingerprint(value: Any) -> Hashable:
+def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Hashable:
     """Equal only for values that compile alike: `1`, `1.0` and `True` differ, as do both zeros."""
     kind = type(value)
     if kind in _PLAIN:
@@ -40,19 +68,31 @@ def fingerprint(value: Any) -> Hashable:
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, float | complex):
         return kind, struct.pack("dd", value.real, value.imag)
-    if isinstance(value, tuple | list):
-        return kind, *map(fingerprint, value)
-    if isinstance(value, dict):
-        return kind, *map(fingerprint, value.items())
-    if isinstance(value, set | frozenset):
-        return kind, frozenset(map(fingerprint, value))
-    if isinstance(value, bytearray):
+    if isinstance(value, _BYTES):
         return kind, bytes(value)
-    if kind.__hash__ is None:
+    if (parts := _parts(value)) is None:
+        return _Identity(value) if kind.__hash__ is None else (kind, value)
+    if id(value) in within:  # it contains itself
         return _Identity(value)
-    if dataclasses.is_dataclass(kind) and kind.__eq__ is not object.__eq__:
-        return kind, *(fingerprint(getattr(value, f.name)) for f in dataclasses.fields(kind))
-    return kind, value
+    if set(kinds := tuple(map(type, parts))) <= _PLAIN_SET:
+        found: tuple[Hashable, ...] = (kinds, *parts)
+    else:
+        found = tuple(fingerprint(part, (*within, id(value))) for part in parts)
+    return kind, found
+
+
+def _parts(value: Any) -> tuple[Any, ...] | None:
+    """What a value that is compared by its contents holds, in the order that a loop would see."""
+    if isinstance(value, (tuple, set, frozenset, *_SEQUENCES)):
+        return tuple(value)
+    if isinstance(value, _MAPPINGS):
+        return (*value.keys(), *value.values())
+    if isinstance(value, slice | range):
+        return value.start, value.stop, value.step
+    kind: Any = type(value)
+    if kind.__hash__ and kind.__eq__ is not object.__eq__ and dataclasses.is_dataclass(kind):
+        return tuple(getattr(value, field.name) for field in dataclasses.fields(kind))
+    return None
 
 
 def _is_mutable(value: Any) -> bool:
@@ -60,7 +100,7 @@ def _is_mutable(value: Any) -> bool:
         return value.flags.writeable or _is_mutable(value.base)
     if isinstance(value, tuple):
         return any(map(_is_mutable, value))
-    return isinstance(value, list | dict | set | bytearray)
+    return isinstance(value, (set, *_SEQUENCES, *_MAPPINGS, *_BYTES))
 
 
 class _Read(NamedTuple):
@@ -75,7 +115,11 @@ class _Read(NamedTuple):
 class Guards:
     def __init__(self) -> None:
         self._reads: dict[Hashable, _Read] = {}
-        self._followed: set[CodeType] = set()
+        self._packages = {"__main__"}  # the user's own, wherever they are installed
+        # What Python that runs at compile time can get at, and the attributes that it names.
+        self._reached: dict[int, Any] = {}
+        self._holders: list[Any] = []
+        self._attributes: set[str] = set()
 
     def _add(self, what: str, expression: str, holder: Any, name: str, value: Any) -> Any:
         if (key := (id(holder), expression, name)) not in self._reads:
@@ -84,39 +128,113 @@ class Guards:
 
     def read_global(self, names: dict[str, Any], name: str) -> Any:
         """The global's value, or MISSING."""
-        return self._add(
-            name, "{holder}.get({name}, MISSING)", names, name, names.get(name, MISSING)
-        )
+        self._packages.add(str(names.get("__name__")).partition(".")[0])
+        return self._with_operators(self._global(names, name))
+
+    def _global(self, names: dict[str, Any], name: str) -> Any:
+        expression = "{holder}[{name}]" if name in names else "{holder}.get({name}, MISSING)"
+        return self._add(name, expression, names, name, names.get(name, MISSING))
 
     def read_cell(self, cell: CellType, name: str) -> Any:
+        return self._with_operators(self._cell(cell, name))
+
+    def _cell(self, cell: CellType, name: str) -> Any:
         return self._add(name, "{holder}.cell_contents", cell, name, cell.cell_contents)
 
     def read_attribute(self, holder: Any, name: str) -> Any:
+        return self._with_operators(self._attribute(holder, name))
+
+    def _attribute(self, holder: Any, name: str) -> Any:
         value = getattr(holder, name)
         if isinstance(holder, (*_IMMUTABLE, np.ndarray, list, dict)):
-            return value
+            if not self._is_users(type(holder)):
+                return value
         owner = getattr(holder, "__name__", type(holder).__name__)
         return self._add(f"{owner}.{name}", "getattr({holder}, {name})", holder, name, value)
 
+    def _with_operators(self, value: Any) -> Any:
+        """Indexing, iterating or computing with an object runs its class's code, with no call."""
+        if not isinstance(value, (*_PLAIN, float, type)) and self._operators(type(value)):
+            self._follow([value])
+        return value
+
+    def _operators(self, cls: type) -> list[FunctionType]:
+        return [
+            method
+            for base in cls.__mro__
+            if self._is_users(base)
+            for name, method in vars(base).items()
+            if name.startswith("__") and name not in _UNUSED and isinstance(method, FunctionType)
+            if method.__qualname__.startswith(base.__qualname__)
+            and not (method.__code__.co_filename == "<string>" and dataclasses.is_dataclass(base))
+        ]
+
     def read_by_call(self, function: Any, args: list[Any]) -> None:
         """Guards what a user's plain function, run at compile time, could read by name."""
-        if isinstance(function, MethodType):
-            function, args = function.__func__, [function.__self__, *args]
-        if not isinstance(function, FunctionType) or _is_library(function):
-            return
-        code = function.__code__
-        names, followed = _names_read(code), code in self._followed
-        self._followed.add(code)
-        found = [
-            self.read_global(function.__globals__, n) for n in names if n in function.__globals__
-        ]
+        self._follow([function, *args])
+
+    def _follow(self, pending: list[Any]) -> None:
+        for value in pending:
+            if type(value) in _PLAIN or type(value) is float or id(value) in self._reached:
+                continue
+            self._reached[id(value)] = value
+            if isinstance(value, FunctionType):
+                pending += self._read_by(value) if self._is_users(value) else []
+            elif isinstance(value, MethodType):
+                pending += [value.__func__, value.__self__]
+            elif isinstance(value, functools.partial):
+                pending += [value.func, value.args, value.keywords]
+            elif isinstance(value, _CACHED):
+                pending.append(value.__wrapped__)
+            elif not isinstance(value, CubeFunction):
+                pending += _parts(value) or ()
+                owner = value if isinstance(value, type | ModuleType) else type(value)
+                if owner is SimpleNamespace or self._is_users(owner):
+                    self._holders.append(value)
+                    pending += self._attributes_of([value], self._attributes)
+                    pending += self._operators(type(value))
+                if isinstance(value, type):
+                    pending += [getattr(value, name, None) for name in _CONSTRUCTORS]
+
+    def _read_by(self, function: FunctionType) -> list[Any]:
+        code, scope = function.__code__, function.__globals__
+        steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
+        found = [self._global(scope, s.argval) for s in steps if s.opname in _GLOBAL_LOADS]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            found.append(self.read_cell(cell, name))
-        for holder in found + args:
-            attributes = getattr(holder, "__dict__", {})
-            found += [self.read_attribute(holder, name) for name in names if name in attributes]
-        for value in () if followed else found:
-            self.read_by_call(value, [])
+            with contextlib.suppress(ValueError):  # not yet assigned
+                found.append(self._cell(cell, name))
+        for name in ("__defaults__", "__kwdefaults__"):
+            found += [self._attribute(function, name)] if getattr(function, name) else []
+        # A string may be given to `getattr`.
+        names = {s.argval for s in steps if s.opname in _NAME_LOADS and type(s.argval) is str}
+        names -= self._attributes
+        self._attributes |= names
+        self._holders.append(function)
+        return found + self._attributes_of(self._holders, names)
+
+    def _attributes_of(self, holders: list[Any], names: set[str]) -> list[Any]:
+        """Runs none of the user's code: of a property, it gives the function."""
+        found = []
+        for holder, name in itertools.product(holders, sorted(names)):
+            static = inspect.getattr_static(holder, name, MISSING)
+            if isinstance(static, property | functools.cached_property):
+                found.append(static.fget if isinstance(static, property) else static.func)
+            elif static is not MISSING and not name.startswith("__"):
+                if isinstance(static, _PLAIN_DESCRIPTORS) or not hasattr(type(static), "__get__"):
+                    with contextlib.suppress(AttributeError):  # an empty slot
+                        found.append(self._attribute(holder, name))
+        return found
+
+    def _is_users(self, thing: Any) -> bool:
+        """Whether a function, class or module is not of an installed library."""
+        name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
+        package = str(name).partition(".")[0]
+        if package == "cubepy" or package in self._packages:
+            return package != "cubepy"
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
+        if package in sys.stdlib_module_names:
+            return bool(file) and not file.startswith(_STANDARD_LIBRARY)
+        return "site-packages" not in file and "dist-packages" not in file
 
     def changed(self) -> str | None:
         """The name of something that no longer has the value that was compiled."""
@@ -144,14 +262,3 @@ class Guards:
         exec(f"def check():\n try: return {body}\n except Exception: return False", scope)
         check: Callable[[], bool] = scope["check"]
         return check
-
-
-def _is_library(function: FunctionType) -> bool:
-    module: ModuleType | None = sys.modules.get(function.__module__)
-    package = getattr(module, "__name__", "").partition(".")[0]
-    return package == "cubepy" or function.__code__.co_filename.startswith(_LIBRARIES)
-
-
-def _names_read(code: CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return [*code.co_names, *(name for constant in inner for name in _names_read(constant))]

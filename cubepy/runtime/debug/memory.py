@@ -55,7 +55,9 @@ class Storage:
         """The item that holds a byte of `data`."""
         buffer, tensor = self.buffer, self.tensor
         if tensor is None:
-            return f"item {byte % self.pitch // buffer.item.itemsize} of a {buffer.space} array"
+            item = byte % self.pitch // buffer.item.itemsize
+            name = f" `{buffer.name}`" * (buffer.name != buffer.space)
+            return f"item {item} of the {buffer.space} array{name}"
         if tensor.dtype.itemsize != buffer.item.itemsize:
             return f"item {(byte - self.origin) // buffer.item.itemsize} of `{buffer.name}`"
         rest, index = byte // buffer.item.itemsize, [0] * len(tensor.shape)
