@@ -163,7 +163,8 @@ def test_an_attribute_of_a_comptime_argument():
     def kernel(out: Array[i32], settings: Comptime[Settings]):
         out[0] = settings.size
 
-    assert value_of(kernel, settings := Settings()) == 1
+    settings = Settings()
+    assert value_of(kernel, settings) == 1
     settings.inner.size = 6
     assert value_of(kernel, settings) == 6
 
