@@ -1,5 +1,6 @@
 """A compute kernel compiler for Python: one source for CUDA, wgpu and the CPU."""
 
+from cubepy import cuda, ops
 from cubepy import device_kernels as _device_kernels
 from cubepy.errors import CompileError, CubeError, DeviceError, FeatureNotSupported, LaunchError
 from cubepy.kernel import Kernel, cube
@@ -145,7 +146,12 @@ from cubepy.launch.export import CompiledKernel
 from cubepy.launch.launcher import Launcher
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import client
-from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.exchange import from_dlpack
+from cubepy.runtime.graphs import Conditional, Graph
+from cubepy.runtime.operations import Operation
+from cubepy.runtime.streams import Event, Stream, wait_value, write_value
+from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.runtime.transaction import Transaction
 
 __version__ = "0.1.0"
 
@@ -183,16 +189,23 @@ __all__ = [
     "CompileError",
     "CompiledKernel",
     "Comptime",
+    "Conditional",
     "CubeError",
     "DeviceError",
+    "Event",
     "F",
     "FeatureNotSupported",
+    "Graph",
     "I",
     "Kernel",
     "LaunchError",
     "Launcher",
     "N",
+    "Operation",
+    "Partition",
+    "Stream",
     "Tensor",
+    "Transaction",
     "Vector",
     "acos",
     "asin",
@@ -221,6 +234,7 @@ __all__ = [
     "count_ones",
     "cross",
     "cube",
+    "cuda",
     "dot",
     "dynamic_shared",
     "erf",
@@ -234,6 +248,7 @@ __all__ = [
     "fma",
     "fmax",
     "fmin",
+    "from_dlpack",
     "i8",
     "i16",
     "i32",
@@ -248,6 +263,7 @@ __all__ = [
     "log10",
     "mul_hi",
     "normalize",
+    "ops",
     "plane_all",
     "plane_any",
     "plane_ballot",
@@ -292,4 +308,6 @@ __all__ = [
     "unroll",
     "vector",
     "wait_for_previous_kernel",
+    "wait_value",
+    "write_value",
 ]

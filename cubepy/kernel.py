@@ -7,19 +7,15 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeVar, overload
 
 from cubepy.compiler import Options
-from cubepy.errors import ArgumentTypeError, LaunchError
+from cubepy.errors import LaunchError
 from cubepy.lang.function import CubeFunction
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.export import CompiledKernel, export, export_request, export_target
-from cubepy.launch.geometry import Geometry
+from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
-from cubepy.runtime.client import Client
-from cubepy.runtime.devices import as_client
+from cubepy.passes.notes import Explanation
 
 Signature = TypeVar("Signature", bound=Callable[..., Any])
-Size = int | tuple[int, ...]
-
-_KEPT_LAUNCHERS = 256
 
 
 class Helper(CubeFunction):
@@ -43,7 +39,7 @@ class _NotAKernel(LaunchError, AttributeError):
     pass
 
 
-class Kernel(CubeFunction):
+class Kernel(Launchable, CubeFunction):
     """A `@cube` function that the host can launch. Other kernels can still call it."""
 
     def __init__(self, function: Any, options: Options, unchecked: bool) -> None:
@@ -55,73 +51,7 @@ class Kernel(CubeFunction):
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self, self._options)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        name = self.__name__
-        raise ArgumentTypeError(
-            f"a kernel needs its size: write {name}[count, dim](...) or {name}.forall(n)(...)"
-        )
-
-    def __getitem__(self, geometry: tuple[Size, Size]) -> Launcher:
-        """Short for `configure(count, dim)`."""
-        try:
-            return self._launchers[geometry]
-        except (KeyError, TypeError):
-            if not (isinstance(geometry, tuple) and len(geometry) == 2):
-                raise ArgumentTypeError(
-                    f"write {self.__name__}[count, dim], not [{geometry!r}]"
-                ) from None
-        return self._kept(geometry, lambda: self.configure(*geometry))
-
-    def _kept(self, key: Any, make: Callable[[], Launcher]) -> Launcher:
-        try:
-            return self._launchers[key]
-        except TypeError:
-            return make()
-        except KeyError:
-            if len(self._launchers) >= _KEPT_LAUNCHERS:
-                self._launchers.clear()
-        return self._launchers.setdefault(key, make())
-
-    def _launcher(self, geometry: Geometry, client: Client | str | None, checked: bool) -> Launcher:
-        if not checked and not self._allows_unchecked:
-            raise LaunchError(
-                f"{self.__name__} is always checked: only @cube(launch_unchecked=True) allows otherwise"
-            )
-        return Launcher(
-            self._dispatcher, geometry, None if client is None else as_client(client), checked
-        )
-
-    def configure(
-        self, count: Size, dim: Size, *, client: Client | str | None = None, checked: bool = True
-    ) -> Launcher:
-        """A reusable launcher of `count` cubes of `dim` units, on `client` or else its tensors'."""
-        return self._launcher(Geometry.of_cubes(count, dim), client, checked)
-
-    def forall(
-        self, extent: Size, *, client: Client | str | None = None, checked: bool = True
-    ) -> Launcher:
-        """A launcher of exactly `extent` units, along up to three axes. The kernel needs no guard."""
-        return self._kept(
-            (None, extent, None, client, checked),
-            lambda: self._launcher(Geometry.of_units(extent), client, checked),
-        )
-
-    def launch(self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> None:
-        """Launches, checked."""
-        self._kept((count, dim, client, True), lambda: self.configure(count, dim, client=client))(
-            *args, **kwargs
-        )
-
-    def launch_unchecked(
-        self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any
-    ) -> None:
-        """Launches with no checks: an access out of bounds may then corrupt memory or crash."""
-        self._kept(
-            (count, dim, client, False),
-            lambda: self.configure(count, dim, client=client, checked=False),
-        )(*args, **kwargs)
-
-    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Any:
+    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
         """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""
         return self[count, dim].explain(*args, **kwargs)
 

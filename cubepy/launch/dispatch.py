@@ -6,27 +6,31 @@ look up one key, test the guards, call the client.
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 import itertools
-import threading
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from cubepy.codegen.abi import Binding, LaunchPlan
-from cubepy.compiler import Options, Request, compile_kernel
+from cubepy.compiler import Compiled, Options, Request, compile_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.frontend.guards import Guards, fingerprint
-from cubepy.ir.facts import ScalarArgument, Slot, leaves
-from cubepy.ir.types import f32, f64
+from cubepy.ir.facts import Grid, Triple
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import VectorOf
-from cubepy.launch.parameters import Parameter, as_scalar, describe_arguments, parameters_of
-from cubepy.runtime import devices
+from cubepy.launch import foreign
+from cubepy.launch.attributes import check_support
+from cubepy.launch.parameters import Parameter, describe_arguments, parameters_of
+from cubepy.launch.runner import Run, runner
+from cubepy.passes.notes import Explanation
+from cubepy.runtime.attributes import PLAIN
+from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.host_arrays import HostArrays
+from cubepy.runtime.locks import new_lock
 from cubepy.runtime.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -34,37 +38,44 @@ if TYPE_CHECKING:
 
 _RECOMPILES_BEFORE_WARNING = 32
 _KEPT_FOR_EACH_KEY = 16
+_KEPT_READY = 4096
 _PAIRWISE_TENSORS = 6
 
 
 class Specialisation(NamedTuple):
     is_current: Callable[[], bool]
-    run: Callable[..., None]  # takes the launcher and the leaves
+    run: Run
     written: frozenset[int]  # leaves
     guards: Guards
+    code: LaunchCode
+    dim: Triple  # as the launch wrote it
+    needs: frozenset[str]
 
 
 class Dispatcher:
     def __init__(self, kernel: CubeFunction, options: Options) -> None:
-        self.kernel, self.options = kernel, options
+        self.kernel, self.options, self.name = kernel, options, kernel.__name__
         self.parameters = parameters_of(kernel)
         self.leaves = [leaf for parameter in self.parameters for leaf in parameter.leaves()]
         self._tensors = [n for n, leaf in enumerate(self.leaves) if leaf.is_tensor]
         self._latest: dict[Hashable, Specialisation] = {}
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
-        self._lock = threading.RLock()
-        scope = {
+        self._lock = new_lock()
+        scope: dict[str, Any] = {
             "_c_Tensor": Tensor,
             "_c_latest": self._latest,
             "_c_self": self,
             "_c_key": _comptime_key,
             "_c_overlaps": _overlaps,
             "_c_int": int,
+            "_c_foreign": foreign.launch,
         }
         exec(compile(self._source(), f"<launch of {kernel.__name__}>", "exec"), scope)
         self.launch: Any = scope["launch"]
-        self._launch_leaves: Any = scope["launch_leaves"]
+        self._arguments = scope["_c_arguments"] = foreign.Arguments(
+            self._tensors, lambda n: self._where(self.leaves[n]), scope["launch_leaves"]
+        )
         self.launch.__qualname__ = kernel.__name__
         self.launch.__defaults__ = kernel._function.__defaults__
         self.launch.__kwdefaults__ = kernel._function.__kwdefaults__
@@ -95,9 +106,7 @@ class Dispatcher:
             f"    _c_found = _c_self.specialise(_c_launcher, _c_facts, ({listed}))",
             f"_c_found[1](_c_launcher, {listed})",
         ]
-        foreign = (
-            " or ".join(f"_c_{n}.__class__ is not _c_Tensor" for n in self._tensors) or "False"
-        )
+        lent = " or ".join(f"_c_{n}.__class__ is not _c_Tensor" for n in self._tensors) or "False"
         unpack = [
             f"({listed}) = _c_self.flatten(({''.join(f'{p.name}, ' for p in self.parameters)}))"
         ]
@@ -107,8 +116,8 @@ class Dispatcher:
             ]
         first = [
             *unpack,
-            f"if {foreign}:",
-            f"    return _c_self.launch_foreign(_c_launcher, [{listed}])",
+            f"if {lent}:",
+            f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])",
         ]
         P = inspect.Parameter
         plain = [
@@ -154,100 +163,93 @@ class Dispatcher:
         try:
             inspect.signature(self.kernel._function).bind(*args, **kwargs)
         except TypeError as error:
-            return f"{self.kernel.__name__}({names}) is given {len(args) + len(kwargs)} arguments: {error}"
+            return f"{self.name}({names}) is given {len(args) + len(kwargs)} arguments: {error}"
         raise AssertionError("Python refused arguments that fit")
 
     def _where(self, parameter: Parameter) -> str:
         return f"`{parameter.name}` of {self.kernel.__name__}"
 
-    def _client_for(self, launcher: Launcher, values: Sequence[Any]) -> Client:
-        client = launcher._client
-        for n in self._tensors:
-            if isinstance(tensor := values[n], Tensor) and tensor.client is not (
-                client := client or tensor.client
-            ):
-                raise ArgumentValueError(
-                    f"{self._where(self.leaves[n])} is a tensor of {tensor.client.name}, but the launch "
-                    f"is on {client.name}: move it with .to(client)"
-                )
-        return client or devices.client()
-
-    def launch_foreign(self, launcher: Launcher, values: list[Any]) -> None:
-        """A launch on arrays that are not cubepy's."""
-        arrays = {n: values[n] for n in self._tensors if not isinstance(values[n], Tensor)}
-        for n, array in arrays.items():
-            if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
-                raise ArgumentTypeError(
-                    f"{self._where(self.leaves[n])} must be a tensor or a NumPy array, not {type(array).__name__}"
-                )
-        lent = HostArrays(
-            self._client_for(launcher, values), arrays, {n: self.leaves[n].name for n in arrays}
-        )
-        found = self._launch_leaves(
-            launcher, *(lent.tensors.get(n, value) for n, value in enumerate(values))
-        )
-        lent.finish(found.written)
-
-    def notes(self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """What the optimiser says of a launch, which is compiled but not run."""
+    def explain(
+        self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Explanation:
         try:
             bound = inspect.signature(self.kernel._function).bind(*args, **kwargs)
         except TypeError:
             raise ArgumentTypeError(self.mismatch(args, kwargs)) from None
         bound.apply_defaults()
-        values = self.flatten(list(bound.arguments.values()))
-        arrays = {n: values[n] for n in self._tensors if not isinstance(values[n], Tensor)}
-        lent = HostArrays(
-            self._client_for(launcher, values), arrays, {n: self.leaves[n].name for n in arrays}
+        values, on_host, _ = foreign.sort_out(
+            self._arguments, self.flatten(list(bound.arguments.values()))
         )
+        lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
-        return compile_kernel(self.request(launcher, values)[1]).notes
+        return Explanation(self.name, _compiled(launcher, self.request(launcher, values)[1]).notes)
 
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
-        client = self._client_for(launcher, values)
-        grid = launcher._geometry.grid(client._target, client.name)
+        client = foreign.client_for(self._arguments, launcher, values)
+        grid = _grid(launcher, client)
         aliased = _overlaps(values, self._tensors)
-        arguments, bound = describe_arguments(
-            self.kernel.__name__, self.parameters, values, aliased
-        )
+        arguments, bound = describe_arguments(self.name, self.parameters, values, aliased)
         return client, Request(
             self.kernel, self.options, arguments, bound, grid, client._target, launcher._checked
         )
 
     def specialise(
-        self, launcher: Launcher, key: Hashable, values: Sequence[Any]
+        self, launcher: Launcher, key: tuple[Hashable, ...], values: Sequence[Any]
     ) -> Specialisation:
-        # With no client named and no tensor, the default may change; such launches are not kept ready.
-        follows_default = launcher._client is None and not self._tensors
+        client, attributes = (
+            foreign.client_for(self._arguments, launcher, values),
+            launcher._attributes,
+        )
+        client._require_alive()
+        form = (_grid(launcher, client), attributes is PLAIN, attributes.fixes_shape)
         with self._lock:
-            known = self._all.setdefault((key, follows_default and devices.client()), [])
+            known = self._all.setdefault((client, form, launcher._checked, key[1:]), [])
             found = next((candidate for candidate in known if candidate.is_current()), None)
             if found is None:
                 found = self._compile(launcher, values)
-                self._warn_if_churning(known[0].guards.changed() if known else None)
+                earlier = known[:]
                 known[:] = [found, *known[: _KEPT_FOR_EACH_KEY - 1]]
-            if not follows_default:
+                self._warn_if_churning(earlier[0].guards.changed() if earlier else None)
+            if "cooperative" in found.needs and not attributes.cooperative:
+                raise ArgumentValueError(
+                    f"{self.name} calls sync_grid(), which needs all its cubes resident at once: "
+                    "launch it with configure(count, dim, cooperative=True)"
+                )
+            if found.code.admit and attributes is not PLAIN:
+                found.code.admit(launcher._count, attributes)
+            if len(self._latest) >= _KEPT_READY:
+                self._latest.clear()
+            # With no client named and no tensor, the launch follows a default that may change.
+            if launcher._client or self._tensors:
                 self._latest[key] = found
         return found
+
+    def specialisations(self) -> list[Specialisation]:
+        """Those that are kept, roughly from the oldest on."""
+        with self._lock:
+            return [found for known in self._all.values() for found in known[::-1]]
 
     def _warn_if_churning(self, changed: str | None) -> None:
         self._compilations += 1
         if self._compilations != _RECOMPILES_BEFORE_WARNING:
             return
-        comptime = [leaf.name for leaf in self.leaves if leaf.is_comptime]
+        comptime = ", ".join(f"`{leaf.name}`" for leaf in self.leaves if leaf.is_comptime)
         cause = "its dim and the types and layouts of its arguments keep changing"
         if changed:
-            cause = f"`{changed}`, which it reads at compile time, keeps changing; pass it as an argument"
+            cause = f"`{changed}`, which it reads at compile time, keeps changing"
+            cause += "; pass it as an argument"
         elif comptime:
-            cause = f"each new value of {', '.join(f'`{name}`' for name in comptime)} compiles it again; drop Comptime where it is not needed"
+            cause = f"each new value of {comptime} compiles it again"
+            cause += "; drop Comptime where it is not needed"
         location = self.kernel._location
-        message = f"{self.kernel.__name__} has been compiled {self._compilations} times: {cause}"
-        warnings.warn_explicit(message, RuntimeWarning, location.file, location.line)
+        message = f"{self.name} has been compiled {self._compilations} times: {cause}"
+        if not self.kernel.__module__.startswith("cubepy."):
+            warnings.warn_explicit(message, RuntimeWarning, location.file, location.line)
 
     def _compile(self, launcher: Launcher, values: Sequence[Any]) -> Specialisation:
         client, request = self.request(launcher, values)
-        program, guards, *_ = compile_kernel(request)
-        plan = program.plan
+        compiled = _compiled(launcher, request)
+        plan = compiled.program.plan
         leaf_at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
         written = frozenset(
             leaf_at[b.position] for b in plan.bindings if b.writes and b.position is not None
@@ -257,74 +259,38 @@ class Dispatcher:
                 raise ArgumentValueError(
                     f"the kernel writes {self._where(self.leaves[n])}, which is {why}"
                 )
+        special = launcher._attributes is not PLAIN
+        run, code = runner(client, request, compiled.program, self.leaves, special)
+        guards = compiled.guards
         return Specialisation(
-            guards.checker(), self._runner(client, request, program, leaf_at), written, guards
+            guards.checker(), run, written, guards, code, request.grid.dim, plan.needs
         )
 
-    def _runner(
-        self, client: Client, request: Request, program: Any, leaf_at: list[int]
-    ) -> Callable[..., None]:
-        plan: LaunchPlan = program.plan
-        scope: dict[str, Any] = {
-            "as_scalar": as_scalar,
-            "plan": plan,
-            "client": client,
-            "launch": client._load(program),
-        }
-        number = client._register(plan) if plan.faults or plan.prints else 0
-        lines = []
-        for argument in leaves(request.arguments):
-            if isinstance(argument, ScalarArgument):
-                v, dtype = f"v{leaf_at[argument.position]}", argument.type
-                scope[f"type_{v}"], scope[f"where_{v}"] = (
-                    dtype,
-                    self._where(self.leaves[leaf_at[argument.position]]),
-                )
-                ready = {
-                    f64: f"{v}.__class__ is float",
-                    f32: f"{v}.__class__ is float and -3.4e38 < {v} < 3.4e38",
-                }
-                fits = (
-                    "False"
-                    if dtype.is_float
-                    else f"{v}.__class__ is int and {dtype.min} <= {v} <= {dtype.max}"
-                )
-                lines.append(
-                    f"if not ({ready.get(dtype, fits)}): {v} = as_scalar({v}, type_{v}, where_{v})"
-                )
-        lines += [
-            "count, _, extent, _ = launcher._geometry",
-            "if 0 in count: return",
-            "cubes = plan.cubes(count, extent)",
-        ]
 
-        def passed(parameter: Binding | Slot) -> str:
-            v = "" if parameter.position in (None, -1) else f"v{leaf_at[parameter.position]}"  # type: ignore[index]
-            if isinstance(parameter, Binding):
-                return v
-            special = {
-                "scalar": v,
-                "length": f"{v}.size",
-                "offset": f"client._offset({v})",
-                "program": str(number),
-            }
-            by_axis = {"shape": f"{v}.shape", "stride": f"{v}.strides"}.get(
-                parameter.kind, parameter.kind
-            )
-            return special.get(parameter.kind, f"{by_axis}[{parameter.axis}]")
-
-        count = "plan.dispatch(cubes)" if plan.grid.folded else "cubes"
-        lines.append(f"launch({', '.join([count, *filter(None, map(passed, plan.parameters))])})")
-        head = ", ".join(["launcher", *(f"v{n}" for n in range(len(self.leaves)))])
-        exec(
-            compile(
-                f"def run({head}):\n    " + "\n    ".join(lines),
-                f"<launch of {plan.kernel}>",
-                "exec",
-            ),
-            scope,
+def _grid(launcher: Launcher, client: Client) -> Grid:
+    target, attributes, count = client._target, launcher._attributes, launcher._count
+    grid = launcher._geometry.grid(target, client.name)
+    check_support(client, attributes)
+    if not attributes.fixes_shape:
+        return grid
+    folded = any(n > most for n, most in zip(count, target.max_count, strict=True))
+    if folded and (attributes.cluster or attributes.raw):
+        raise ArgumentValueError(
+            f"count {count} is over the limit of {target.max_count} for a launch with "
+            "cluster_dim or raw_attributes"
         )
-        return scope["run"]  # type: ignore[no-any-return]
+    shared = 0 if target.has("dynamic_shared") else attributes.dynamic_shared
+    cluster = attributes.cluster or (1, 1, 1)
+    return dataclasses.replace(grid, folded=folded, cluster=cluster, dynamic_shared=shared)
+
+
+def _compiled(launcher: Launcher, request: Request) -> Compiled:
+    """A launch whose attributes are about its cubes must get them as written."""
+    compiled = compile_kernel(request)
+    if launcher._attributes.fixes_shape and compiled.program.plan.grid != request.grid:
+        options = dataclasses.replace(request.options, optimize=False, print_ir=False)
+        return compile_kernel(dataclasses.replace(request, options=options))
+    return compiled
 
 
 def _comptime_key(value: Any, name: str) -> Hashable:

@@ -45,9 +45,9 @@ class Geometry(NamedTuple):
         return cls((x, y, z), sizes, (x * sizes[0], y * sizes[1], z * sizes[2]))._within_limits()
 
     @classmethod
-    def of_units(cls, extent: Any) -> Geometry:
+    def of_units(cls, extent: Any, tile: Any = None) -> Geometry:
         x, y, z = as_triple(extent, "the extent", 0)
-        dim = _FORALL_DIMS[3 if z > 1 else 2 if y > 1 else 1]
+        dim = as_triple(tile, "dim", 1) if tile else _FORALL_DIMS[3 if z > 1 else 2 if y > 1 else 1]
         return cls(
             (-(-x // dim[0]), -(-y // dim[1]), -(-z // dim[2])), dim, (x, y, z), True
         )._within_limits()
@@ -55,7 +55,8 @@ class Geometry(NamedTuple):
     def _within_limits(self) -> Geometry:
         if max(self.count) > _MOST_CUBES or math.prod(self.extent) > _MOST_UNITS:
             raise ArgumentValueError(
-                f"count {self.count} is over the limit of {_MOST_CUBES} cubes along an axis, or {_MOST_UNITS} units in all"
+                f"count {self.count} is over the limit of {_MOST_CUBES} cubes along an axis, "
+                f"or {_MOST_UNITS} units in all"
             )
         return self
 
@@ -79,6 +80,6 @@ class Geometry(NamedTuple):
 def check_dim(dim: Triple, target: Target, device: str) -> None:
     if math.prod(dim) > target.max_units or any(map(operator.gt, dim, target.max_dim)):
         raise ArgumentValueError(
-            f"dim {dim} is over the limit of {device}: at most {target.max_units} units in a cube, "
-            f"and {target.max_dim} along the axes"
+            f"dim {dim} is over the limit of {device}: at most {target.max_units} units in a "
+            f"cube, and {target.max_dim} along the axes"
         )

@@ -4,30 +4,68 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 from cubepy.errors import ArgumentTypeError
-from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.geometry import Geometry
+from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
+from cubepy.runtime.operations import Operation, clients_in
+from cubepy.runtime.streams import Stream
 
+if TYPE_CHECKING:
+    from cubepy.passes.notes import Explanation
+
+_KEPT_KEYS = 4096
 _keys: dict[Hashable, int] = {}
 _counter = itertools.count()
+
+
+class Dispatch(Protocol):
+    """What takes a launch's arguments from here."""
+
+    name: str
+    launch: Any  # a function of the launcher and the arguments
+
+    def mismatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+        """Why these arguments do not fit the kernel's signature."""
+
+    def explain(
+        self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Explanation: ...
 
 
 class Launcher:
     """What `kernel[count, dim]`, `kernel.forall(n)` and `kernel.configure(...)` give. Call it."""
 
-    __slots__ = ("_checked", "_client", "_dispatcher", "_geometry", "_key", "_launch")
+    __slots__ = (
+        *("_attributes", "_checked", "_client", "_count", "_dispatcher", "_extent", "_geometry"),
+        *("_is_unusual", "_key", "_launch", "_planned", "_queue", "_stream"),
+    )
 
     def __init__(
-        self, dispatcher: Dispatcher, geometry: Geometry, client: Client | None, checked: bool
+        self,
+        dispatcher: Dispatch,
+        geometry: Geometry,
+        client: Client | None,
+        checked: bool,
+        stream: Stream | None = None,
+        attributes: Attributes = PLAIN,
     ) -> None:
         self._dispatcher, self._launch = dispatcher, dispatcher.launch
-        self._geometry, self._client = geometry, client
+        self._geometry, self._count, self._extent = geometry, geometry.count, geometry.extent
+        self._client, self._attributes = client, attributes
+        self._stream, self._queue = stream, stream._queue if stream else None
         self._checked = checked or os.environ.get("CUBEPY_CHECKED", "") not in ("", "0")
-        self._key = _keys.setdefault((geometry.facts(), client, self._checked), next(_counter))
+        self._is_unusual = stream is not None or 0 in geometry.count
+        self._planned: tuple[Any, ...] = (None,) * 5
+        # Attributes have limits that depend on the count, so each count is looked at once.
+        special = attributes is not PLAIN and (attributes, geometry.count)
+        if len(_keys) >= _KEPT_KEYS:
+            _keys.clear()
+        facts = (geometry.facts(), client, self._checked, special)
+        self._key = _keys.setdefault(facts, next(_counter))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         try:
@@ -37,13 +75,26 @@ class Launcher:
                 raise
             raise ArgumentTypeError(self._dispatcher.mismatch(args, kwargs)) from None
 
-    def explain(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Which rewrites this launch would get, and why not the others. Nothing runs."""
-        from cubepy.passes.notes import Explanation
+    def defer(self, /, *args: Any, **kwargs: Any) -> Operation[tuple[Any, ...]]:
+        """A lazy launch, which yields its arguments. Any of them may be an operation."""
 
-        return Explanation(
-            self._dispatcher.kernel.__name__, self._dispatcher.notes(self, args, kwargs)
-        )
+        def step(chosen: Callable[[], Client], *values: Any) -> tuple[Any, ...]:
+            launcher = self
+            if self._client is None and not any(clients_in(values)):
+                options = (chosen(), self._checked, None, self._attributes)
+                launcher = Launcher(self._dispatcher, self._geometry, *options)
+            launcher(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+            if self._queue:
+                self._queue.client._current.get().follow(self._queue.mark("order"))
+            return values
+
+        return Operation(step, [*args, *kwargs.values()], [self._client] if self._client else [])
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Which rewrites this launch would get, and why not the others. Nothing runs."""
+        return self._dispatcher.explain(self, args, kwargs)
 
     def __repr__(self) -> str:
-        return f"<launcher of {self._dispatcher.kernel.__name__}: count {self._geometry.count}, dim {self._geometry.dim}>"
+        return (
+            f"<launcher of {self._dispatcher.name}: count {self._count}, dim {self._geometry.dim}>"
+        )

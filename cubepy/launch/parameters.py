@@ -24,8 +24,7 @@ from cubepy.ir.facts import (
     float_type,
 )
 from cubepy.ir.types import BOOL, DType, ItemType, f32, f64, i32, i64, scalar_type
-from cubepy.lang import annotations
-from cubepy.lang.annotations import Declared
+from cubepy.lang.annotations import Declared, admits, declared_parameters, describe, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
@@ -53,7 +52,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(kernel: CubeFunction) -> tuple[Parameter, ...]:
-    declared = annotations.declared_parameters(kernel)
+    declared = declared_parameters(kernel)
     found = []
     for name, parameter in inspect.signature(kernel._function).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
@@ -67,7 +66,7 @@ def _parameter(kernel: CubeFunction, name: str, declared: Declared) -> Parameter
         raise CompileError(
             f"the parameter `{name}` needs an annotation that cubepy knows",
             kernel._location,
-            "use Array[T], Tensor[T], Comptime[...], a number type such as f32 or int, or a @struct",
+            "use Array[T], Tensor[T], Comptime[...], a type such as f32 or int, or a @struct",
         )
     fields: list[tuple[str, Declared]] = []
     if declared.role == "value" and (info := struct_info(declared.type)):
@@ -136,17 +135,22 @@ def checked_comptime(where: str, declared: Any, value: Any) -> Any:
     }
     if isinstance(declared, type) and not isinstance(value, accepted.get(declared, object)):
         raise ArgumentTypeError(
-            f"{where} is declared as Comptime[{declared.__name__}], but is given {type(value).__name__}"
+            f"{where} is declared as Comptime[{declared.__name__}], "
+            f"but is given {type(value).__name__}"
         )
     return int(value) if declared is int and isinstance(value, np.integer) else value
 
 
 def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]) -> TensorFacts:
+    if isinstance(declared.type, VectorOf):  # the frontend groups the numbers
+        if declared.role == "tensor" and not (layout.ndim and layout.unit_stride):
+            raise ArgumentValueError(f"{where} holds vectors, so its last axis must be contiguous")
+        declared = declared._replace(type=declared.type.element)
     item: ItemType | None = scalar_type(layout.dtype)
     if (info := struct_info(declared.type)) and layout.dtype == info.item_type.dtype:
         item = info.item_type
-    if item is None or not annotations.admits(declared.type, item, bound):
-        expected = annotations.describe(declared.type, bound) if declared.type else "numbers"
+    if item is None or not admits(declared.type, item, bound):
+        expected = describe(declared.type, bound) if declared.type else "numbers"
         if info:
             expected += f", whose dtype is {info.item_type.dtype}"
         raise ArgumentTypeError(
@@ -154,7 +158,8 @@ def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]
         )
     if declared.role == "array" and not layout.contiguous:
         raise ArgumentValueError(
-            f"{where} is an Array, which must be contiguous: pass a contiguous copy, or declare it as Tensor[...]"
+            f"{where} is an Array, which must be contiguous: pass a contiguous copy, "
+            "or declare it as Tensor[...]"
         )
     shape = (
         (layout.ndim, layout.contiguous, layout.unit_stride)
@@ -177,12 +182,12 @@ def scalar_argument(
             + [i32, i64] * isinstance(value, int)
             + [f32, f64]
         )
-        if not any(annotations.admits(spelling, option, bound) for option in options if option):
-            expected = annotations.describe(spelling, bound)
+        if not any(admits(spelling, option, bound) for option in options if option):
+            expected = describe(spelling, bound)
             raise ArgumentTypeError(
                 f"{where} needs {expected}, but is given {type(value).__name__}"
             )
-    dtype = annotations.item_type(spelling, bound)
+    dtype = item_type(spelling, bound)
     if not isinstance(dtype, DType):
         raise ArgumentTypeError(f"{where} must be a number, but {spelling} is {dtype} here")
     return ScalarArgument(leaf.name, position, dtype, spelling in (int, float))

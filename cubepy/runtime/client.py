@@ -2,36 +2,57 @@
 
 from __future__ import annotations
 
-import abc
 import atexit
 import math
 import operator
 import sys
-from collections.abc import Callable, Sequence
+import threading
+import weakref
+from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from cubepy.codegen.abi import LaunchPlan, Program
-from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError, OutOfMemoryError
+from cubepy.codegen.abi import LaunchPlan
+from cubepy.errors import (
+    ArgumentTypeError,
+    ArgumentValueError,
+    CubeError,
+    DeviceError,
+    OutOfMemoryError,
+)
 from cubepy.ir.facts import Triple
-from cubepy.ir.reports import LOG_WORDS, STATUS_WORDS, StatusWord, decode_log
+from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
-from cubepy.ir.types import TYPES, VectorType, f32, i32, scalar_type
-from cubepy.lang.annotations import item_type
-from cubepy.runtime.tensor import Memory, NDArray, Tensor, as_shape, contiguous_strides
+from cubepy.ir.types import TYPES, f32, i32, scalar_type
+from cubepy.runtime import waiting
+from cubepy.runtime.backend import Backend, Launch
+from cubepy.runtime.conversions import NDArray, converted, host_array, storage_dtype
+from cubepy.runtime.graphs import Graph, HostReplay, Node, Replay
+from cubepy.runtime.locks import after_fork, new_lock
+from cubepy.runtime.memory import Memory, MemoryUsage, Pool
+from cubepy.runtime.queues import NEVER, Queue, advance
+from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host
+from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
 
-# Takes the count for the device, then a tensor or number for each of the plan's parameters, less
-# cubepy's own buffers.
-Launch = Callable[..., None]
+__all__ = ["Client", "Launch", "Properties", "host_view"]
+
+_PUBLIC_FEATURES = {"planes", "atomic_cas", "atomic_i64", "fma", "clusters", "inline_ptx"}
+_MOST_AXES = 64
+_MANY_STREAMS = 32
+_FORKED = (
+    "cannot be used in a forked child, since GPU drivers do not survive a fork: start processes "
+    "with the 'spawn' method, as in multiprocessing.get_context('spawn')"
+)
 
 
 @dataclass(frozen=True)
 class Properties:
     name: str  # of the device, as its driver gives it
     is_gpu: bool
-    plane_size: int | None  # None if the device has no planes
+    plane_size: int | None  # None where only a running kernel knows, from PLANE_DIM
     max_units: int  # in a cube
     max_dim: Triple
     max_shared_bytes: int
@@ -47,30 +68,12 @@ class DeviceKernels(Protocol):
     def count_up(self, destination: Tensor[Any]) -> None: ...
 
 
-def storage_dtype(spelling: Any) -> tuple[np.dtype[Any], tuple[int, ...]]:
-    """The dtype that a user means, and the axis that a vector type adds."""
-    item = item_type(spelling)
-    if isinstance(item, VectorType):
-        return item.element.dtype, (item.length,)
-    try:
-        dtype = (
-            item.dtype
-            if item
-            else TYPES[spelling].dtype
-            if spelling in TYPES
-            else np.dtype(spelling)
-        )
-    except TypeError:
-        raise ArgumentTypeError(f"{spelling!r} is not a dtype") from None
-    if dtype.hasobject or not (dtype.names or scalar_type(dtype)):
-        raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
-    return dtype.newbyteorder("=") if not dtype.isnative else dtype, ()
-
-
-class Client(abc.ABC):
-    """One device. Get one from `cubepy.client()`."""
+class Client(Backend):
+    """One device. Get one from `cubepy.client()`. Any thread may use it."""
 
     _kernels: ClassVar[DeviceKernels]
+    _survives_fork: ClassVar[bool] = False
+    _in_place = False  # kernels can run on a NumPy array as it lies, with nothing to prepare
 
     def __init__(
         self, name: str, target: Target, device: str, is_gpu: bool, max_bytes: int
@@ -78,7 +81,6 @@ class Client(abc.ABC):
         self.name = name
         self._target = target
         lacking = {"f64"} - target.features | ({"i64", "u64"} if not target.has("i64") else set())
-        features = target.features & {"planes", "atomic_cas", "atomic_i64", "fma"}
         self.properties = Properties(
             device,
             is_gpu,
@@ -88,102 +90,171 @@ class Client(abc.ABC):
             target.shared_bytes,
             max_bytes,
             frozenset(TYPES.keys() - lacking),
-            features,
+            target.features & _PUBLIC_FEATURES | self._attributes & {"cooperative"},
         )
+        self._lock = new_lock()
+        self._lost = ""  # why it can no longer be used
         self._plans: list[LaunchPlan] = []
-        self._buffers: dict[str, Tensor[Any]] = {}
+        self._own_words = {"status": STATUS_WORDS}
+        self._pool = Pool(self, *self._cache_limits())
+        self._held: set[Queue] = set()
+        self._default = Queue(self, self._default_handle())
+        self._current = ContextVar(f"stream of {name}", default=self._default)
+        # For work that must not wait behind any of the user's.
+        self._aside = Queue(self, self._open_queue(0))
+        self._streams: dict[Queue, weakref.ref[Stream]] = {}
+        self._queues = [self._default]
+        self._threads = threading.local()
+        self.default_stream = Stream(self._default)
         atexit.register(self._report_at_exit)
+        after_fork(self._forked)
 
     def __repr__(self) -> str:
         return f"<cubepy client {self.name}: {self.properties.name}>"
 
-    @abc.abstractmethod
-    def _allocate(self, size: int) -> Memory: ...
+    def __reduce__(self) -> tuple[Any, ...]:
+        from cubepy.runtime.devices import client
 
-    @abc.abstractmethod
-    def _upload(self, memory: Memory, start: int, data: NDArray) -> None:
-        """Writes bytes, after the work so far. `data` may change once it returns."""
+        return client, (self.name,)
 
-    @abc.abstractmethod
-    def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
-        """The bytes that each tensor spans, after the work so far."""
-
-    @abc.abstractmethod
-    def _clear(self, memory: Memory) -> None: ...
-
-    @abc.abstractmethod
-    def _load(self, program: Program) -> Launch: ...
-
-    @abc.abstractmethod
-    def _take_status(self) -> NDArray | None:
-        """Waits for all work. If a kernel has faulted, gives the status words and clears them."""
-
-    def _reach(self, tensor: Tensor[Any]) -> tuple[int, int]:
-        return tensor._first, tensor._last
-
-    def _offset(self, tensor: Tensor[Any]) -> int:
-        """Bytes from the start of the tensor's binding to its first item."""
-        return 0
-
-    def _data_ptr(self, tensor: Tensor[Any]) -> int:
-        return tensor._address
-
-    def _borrow(self, array: NDArray) -> Memory | None:
-        """A NumPy array's own memory, if kernels can use it."""
+    def _default_handle(self) -> Any:
         return None
 
+    def _cache_limits(self) -> tuple[int, int]:
+        """The most bytes to keep in freed blocks, and the largest block to keep."""
+        return 1 << 30, sys.maxsize
+
+    def _require_alive(self) -> None:
+        if self._lost:
+            raise DeviceError(f"{self.name} {self._lost}")
+
+    def _forked(self) -> None:
+        if not self._survives_fork:
+            self._lost = _FORKED
+            for queue in self._queues:
+                queue.ready, queue.report = NEVER, Backend._new_report(self)
+
     def _register(self, plan: LaunchPlan) -> int:
-        """The number by which a fault names its program."""
-        self._plans.append(plan)
-        return next(n for n in range(len(self._plans) - 1, -1, -1) if self._plans[n] is plan)
+        """The number by which a fault or a `print` names its program."""
+        with self._lock:
+            self._own_words.update({b.name: b.words for b in plan.bindings if b.position is None})
+            if not (plan.faults or plan.prints):
+                return 0
+            self._plans.append(plan)
+            return len(self._plans) - 1
 
-    def _own(self, name: str) -> Tensor[Any]:
-        """One of cubepy's own buffers, made on first use."""
-        if name not in self._buffers:
-            words = LOG_WORDS if name == "log" else STATUS_WORDS
-            self._buffers.setdefault(name, self.zeros(words, np.uint32))
-        return self._buffers[name]
+    def stream(self, priority: int = 0) -> Stream:
+        """A new stream. On CUDA, work on one with a lower `priority` goes first."""
+        if not isinstance(priority, int | np.integer) or not -(2**31) <= priority < 2**31:
+            raise ArgumentTypeError(f"a priority is a small int, not {priority!r}")
+        self._require_alive()
+        with self._lock:
+            for queue, user in self._streams.items():
+                unused = user() is None and queue.priority == priority and queue.is_idle()
+                if unused and not waiting.may_have_news(queue, len(self._streams) > _MANY_STREAMS):
+                    queue.gated = queue.private = False
+                    break
+            else:
+                queue = Queue(self, self._open_queue(int(priority)), int(priority))
+                self._queues.append(queue)
+            self._streams[queue] = weakref.ref(stream := Stream(queue))
+        return stream
 
-    def _print_log(self) -> None:
-        if (log := self._buffers.get("log")) is None:
-            return
-        asked, written = self._download([log[:2]])[0].view(np.uint32).tolist()
-        if asked:
-            words = self._download([log[: 2 + written]])[0].view(np.uint32)
-            self._upload(log._memory, 0, np.zeros(8, np.uint8))
-            sys.stdout.write(decode_log(words, lambda number: self._plans[number].prints))
+    def _thread_queue(self) -> Queue:
+        """A queue for this thread alone, whose faults go to no one else."""
+        if (stream := getattr(self._threads, "stream", None)) is None:
+            stream = self._threads.stream = self.stream()
+            stream._queue.private = True
+        return stream._queue
+
+    def _has_gated_work(self) -> bool:
+        return any(queue.gated and not queue.is_idle() for queue in self._queues)
+
+    def _batch(self, queue: Queue, batch: list[MemoryOperation]) -> None:
+        batch_on_host(queue, batch)
+
+    def graph(self) -> Graph:
+        """Records what is launched within `with client.graph() as g:`, for `g.replay()`."""
+        return Graph(self)
+
+    def _instantiate(self, nodes: list[Node]) -> Replay:
+        return HostReplay(self, nodes)
 
     def sync(self) -> None:
         """Waits for all work, and raises the first fault of a checked launch."""
-        status = self._take_status()
-        self._print_log()
-        if status is not None:
-            plan = self._plans[status[StatusWord.PROGRAM]]
-            first, second = status[StatusWord.FIRST :].view(np.int64).tolist()
-            raise plan.faults[status[StatusWord.FAULT] - 1].error(plan.kernel, first, second)
+        self._current.get().refuse_while_recording("a wait for the device")
+        self._require_alive()
+        others = self._queues[1:]
+        for queue in others:
+            if queue.gated or not queue.is_idle():
+                queue.wait_patiently()
+        self._default.upstream.update([queue for queue in others if not queue.private])
+        waiting.finish(self._default)
 
     def _report_at_exit(self) -> None:
-        try:
-            self.sync()
-        except CubeError as error:
-            print(
-                f"cubepy: a launch failed, and nothing read its results:\n{error}", file=sys.stderr
-            )
+        if self._lost:
+            return
+        advance(self)
+        for queue in self._queues.copy():
+            try:
+                if not (queue.private or queue.backlog or self._is_stuck(queue)):
+                    waiting.finish(queue)
+            except CubeError as error:
+                message = f"cubepy: a launch failed, and nothing read its results:\n{error}"
+                print(message, file=sys.stderr)
+                if self._lost:
+                    return
+
+    def _is_stuck(self, queue: Queue) -> bool:
+        """At exit: whether it waits for a value that will now never come."""
+        return False
 
     def read(self, *tensors: Tensor[Any]) -> list[NDArray]:
-        """Copies of the tensors on the host, after one wait for all."""
-        for n, tensor in enumerate(tensors):
-            if not isinstance(tensor, Tensor) or tensor.client is not self:
-                raise ArgumentTypeError(
-                    f"argument {n} of read() is not a tensor of {self.name}: {tensor!r}"
-                )
-        sparse = [t._last - t._first > 4 * t.nbytes + 4096 for t in tensors]
-        dense = [t.contiguous() if gather else t for t, gather in zip(tensors, sparse, strict=True)]
-        spans = self._download(dense)
-        self.sync()
+        """Copies of the tensors on the host, in order, after one wait for all."""
+        queue = self._current.get()
+        queue.refuse_while_recording("a read")
+        dense = self._checked_for_reading(tensors, "read")
+        for n, t in enumerate(tensors):
+            if not t._layout.contiguous and t._last - t._first > 4 * t.nbytes + 4096:
+                dense[n] = t.contiguous()
+        spans = waiting.fetch(queue, dense)
+        waiting.report(queue)
         return [
-            np.asarray(host_view(t, span), order="C") for t, span in zip(dense, spans, strict=True)
+            np.ndarray(t.shape, t.dtype, span)
+            if t._layout.contiguous
+            else np.array(host_view(t, span), order="C")
+            for t, span in zip(dense, spans, strict=True)
         ]
+
+    async def read_async(self, *tensors: Tensor[Any]) -> list[NDArray]:
+        """The same as `read`, but the event loop goes on meanwhile."""
+        from cubepy.runtime.operations import Operation
+
+        self._checked_for_reading(tensors, "read_async")
+        self._current.get().refuse_while_recording("a read")
+        return await Operation[list[NDArray]](lambda _: self.read(*tensors), clients=[self])
+
+    def _checked_for_reading(self, tensors: Sequence[Any], method: str) -> list[Tensor[Any]]:
+        for n, tensor in enumerate(tensors):
+            if tensor.__class__ is not Tensor:
+                raise ArgumentTypeError(
+                    f"tensor {n} of {method}() is a {type(tensor).__name__}, not a cubepy tensor"
+                )
+            if tensor.client is not self:
+                raise ArgumentValueError(
+                    f"tensor {n} of {method}() is on {tensor.client.name}, not on {self.name}: "
+                    "a Transaction reads from several clients"
+                )
+        return list(tensors)
+
+    def memory_usage(self) -> MemoryUsage:
+        """The bytes that tensors use, and those of freed tensors that are kept for reuse."""
+        return self._pool.usage()
+
+    def empty_cache(self) -> None:
+        """Gives the memory of freed tensors back to the device, for other libraries to use."""
+        self._require_alive()
+        self._pool.trim()
 
     def empty(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
         """A tensor whose items are not set."""
@@ -191,19 +262,27 @@ class Client(abc.ABC):
         shape = as_shape(shape) + inner
         if min(shape, default=0) < 0:
             raise ArgumentValueError(f"a shape cannot be negative: {shape}")
-        memory = self._new_memory(math.prod(shape) * dtype.itemsize)
+        size = math.prod(shape) * dtype.itemsize
+        if len(shape) > _MOST_AXES or (not size and math.prod(filter(None, shape)) >> 60):
+            raise ArgumentValueError(f"the shape {shape} is beyond NumPy's limits")
+        memory = self._new_memory(size)
         return Tensor(self, memory, memory.address, dtype, shape, contiguous_strides(shape))
 
     def _new_memory(self, size: int) -> Memory:
+        self._require_alive()
         if size > (most := self.properties.max_tensor_bytes):
             raise OutOfMemoryError(
                 f"cannot allocate {size:,} bytes on {self.name}: its limit for a tensor is {most:,}"
             )
         return self._allocate(size)
 
+    def _allocate(self, size: int) -> Memory:
+        return self._pool.allocate(size, self._current.get())
+
     def zeros(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
         tensor = self.empty(shape, dtype)
-        self._clear(tensor._memory)
+        memory = tensor._memory
+        self._current.get().submit(lambda: self._clear(memory), writes=(memory,))
         return tensor
 
     def ones(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
@@ -211,58 +290,89 @@ class Client(abc.ABC):
 
     def full(self, shape: Any, value: Any, dtype: Any = f32) -> Tensor[Any]:
         tensor = self.empty(shape, dtype)
-        return tensor.copy_from(_host_array(value, tensor.dtype))
+        return tensor.copy_from(host_array(value, tensor.dtype))
 
     def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
         """0, 1, ... `n - 1`."""
-        if scalar_type(storage_dtype(dtype)[0]) in (None, TYPES["bool"]):
+        stored, inner = storage_dtype(dtype)
+        if inner or scalar_type(stored) in (None, TYPES["bool"]):
             raise ArgumentTypeError(f"arange() needs a number type, not {dtype}")
-        (length,) = as_shape([n])
-        tensor = self.empty(max(operator.index(length), 0), dtype)
+        try:
+            tensor = self.empty(max(operator.index(n), 0), dtype)
+        except TypeError:
+            raise ArgumentTypeError(f"arange() needs an int, not {n!r}") from None
         self._count_up(tensor)
         return tensor
 
     def array(self, data: Any, dtype: Any = None) -> Tensor[Any]:
         """A copy of `data` on the device. With no dtype it has NumPy's."""
-        host = _host_array(data, None if dtype is None else storage_dtype(dtype)[0])
-        return self.empty(host.shape, host.dtype).copy_from(host)
+        stored = None if dtype is None else storage_dtype(dtype)[0]
+        if not isinstance(data, Tensor | np.ndarray) and hasattr(data, "__dlpack__"):
+            from cubepy.runtime.exchange import from_dlpack
+
+            data = from_dlpack(data.detach() if hasattr(data, "requires_grad") else data)
+        here = isinstance(data, Tensor) and data.client is self
+        source = data if here and stored in (None, data.dtype) else host_array(data, stored)
+        return self.empty(source.shape, source.dtype).copy_from(source)
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
         self._kernels.count_up(tensor)
 
     def _copy_into(self, destination: Tensor[Any], data: Any) -> None:
-        if destination._memory.read_only:
-            raise ArgumentValueError(
-                f"cannot write to this tensor: it is {destination._memory.read_only}"
-            )
-        on_device = (
-            isinstance(data, Tensor) and data.client is self and data.dtype == destination.dtype
-        )
-        source = data if on_device else _converted(data, destination.dtype)
-        try:
-            strides = np.broadcast_to(
-                source._outline() if on_device else source, destination.shape
-            ).strides
-        except ValueError:
-            raise ArgumentValueError(
-                f"cannot copy shape {source.shape} into shape {destination.shape}"
-            ) from None
+        if why := destination._layout.read_only:
+            raise ArgumentValueError(f"cannot write to this tensor: it is {why}")
+        here = isinstance(data, Tensor) and data.client is self and data.dtype == destination.dtype
+        source: Any = data if here else converted(data, destination.dtype)
+        if source.shape != destination.shape:
+            try:
+                outline = np.broadcast_to(source._outline() if here else source, destination.shape)
+            except ValueError:
+                raise ArgumentValueError(
+                    f"cannot copy shape {source.shape} into shape {destination.shape}"
+                ) from None
+            source = source._view(destination.shape, outline.strides) if here else source
         if not destination.size:
             return
-        if on_device:
-            self._copy(destination, source._view(destination.shape, strides))
-        elif source.size == destination.size and destination._layout.contiguous:
-            flat = np.ascontiguousarray(source).reshape(-1).view(np.uint8)
-            self._upload(
-                destination._memory, destination._address - destination._memory.address, flat
-            )
+        if here:
+            self._copy(destination, source)
+        elif source.size == 1 and destination.size > 1:
+            self._fill(destination, source.reshape(()))
+        elif source.size == destination.size and self._can_upload(destination):
+            memory, flat = destination._memory, np.ascontiguousarray(source).reshape(-1)
+            start, queue = destination._address - memory.address, self._current.get()
+            flat = flat.copy() if self._held else flat  # the upload may come after a wait
+            queue.submit(lambda: self._upload(memory, start, flat.view(np.uint8)), writes=(memory,))
         else:
-            self._copy_into(destination, self.array(source))
+            self._copy_into(destination, self._staged(source))
+
+    def _can_upload(self, tensor: Tensor[Any]) -> bool:
+        memory, unit = tensor._memory, self._upload_unit
+        ends_well = tensor._last % unit == 0 or tensor._last == memory.address + memory.size
+        fits = tensor._layout.contiguous and tensor._first % unit == 0 and ends_well
+        queue = self._current.get()
+        if not fits or queue.recording:
+            return False
+        # An upload can block the host, which may be the one to release a gated queue.
+        return not (queue.gated or any(epoch.queue.gated for epoch in memory.uses()))
+
+    def _staged(self, data: NDArray) -> Tensor[Any]:
+        """A copy on the device that is made now, whatever the current queue is waiting for."""
+        return self._aside.run(lambda: self.array(data))
+
+    def _fill(self, destination: Tensor[Any], value: NDArray) -> None:
+        self._copy_into(destination, self._staged(value))
 
     def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
+        """Between tensors of one shape and dtype, which may overlap."""
         if source._first < destination._last and destination._first < source._last:
             source = self.empty(source.shape, source.dtype).copy_from(source)
-        self._kernels.copy(destination, source)
+        flat = destination._layout.contiguous and source._layout.contiguous
+        if not (flat and self._copy_bytes(destination, source)):
+            self._kernels.copy(destination, source)
+
+    def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
+        """Submits a copy between contiguous tensors, if the device can do it with no kernel."""
+        return False
 
 
 def host_view(tensor: Tensor[Any], span: NDArray) -> NDArray:
@@ -271,30 +381,3 @@ def host_view(tensor: Tensor[Any], span: NDArray) -> NDArray:
     if not tensor.size:
         return np.empty(tensor.shape, tensor.dtype)
     return np.ndarray(tensor.shape, tensor.dtype, span, tensor._address - tensor._first, strides)
-
-
-def _host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
-    try:
-        return np.asarray(data, dtype)
-    except CubeError:
-        raise
-    except (TypeError, ValueError, OverflowError) as error:
-        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentValueError
-        raise kind(
-            f"cannot make an array{f' of {dtype}' if dtype else ''} from this data: {error}"
-        ) from None
-
-
-def _converted(data: Any, dtype: np.dtype[Any]) -> NDArray:
-    """As a kernel's store converts: within a kind, and from integer to float."""
-    if dtype.names:
-        return _host_array(data, dtype)
-    given = _host_array(data, None)
-    source, wanted = scalar_type(given.dtype), scalar_type(dtype)
-    assert wanted is not None
-    rank = {"b": 0, "i": 1, "u": 1, "f": 2}
-    if given.size and (source is None or rank[source.kind] > rank[wanted.kind]):
-        raise ArgumentTypeError(
-            f"cannot copy {source or given.dtype} into a tensor of {wanted}: cast it first"
-        )
-    return _host_array(data if isinstance(data, int | list | tuple) else given, dtype)

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import importlib
 import os
-import threading
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentTypeError, DeviceError
 from cubepy.runtime.client import Client
+from cubepy.runtime.locks import new_lock
 
-# Each module has `open_device(index)` and `device_count()`; both raise `DeviceError` with the cause.
-KINDS = ("cuda", "wgpu", "cpu", "debug")[: 3 + (Path(__file__).parent / "debug/client.py").exists()]
+# Each has a module with `open_device(index)` and `device_count()`, which raise `DeviceError`.
+KINDS = ("cuda", "wgpu", "cpu", "debug")
 
 _clients: dict[str, Client] = {}
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def _module(kind: str) -> Any:

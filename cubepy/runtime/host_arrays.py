@@ -9,20 +9,23 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from cubepy.errors import ArgumentTypeError
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.runtime.client import Client, storage_dtype
-from cubepy.runtime.tensor import Memory, NDArray, Tensor
+from cubepy.runtime import waiting
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.exchange import is_regular
+from cubepy.runtime.memory import Memory
+from cubepy.runtime.tensor import Tensor
 
 
 class HostArrays:
-    """Lends arrays to a client, with their strides and their overlaps, and takes the results back."""
+    """Lends arrays to a client, with their strides and overlaps, and takes the results back."""
 
-    def __init__(self, client: Client, arrays: dict[int, NDArray], names: dict[int, str]) -> None:
+    def __init__(self, client: Client, arrays: dict[int, NDArray]) -> None:
         self.client, self.arrays = client, arrays
-        self.usable = {n: _usable(array, names[n]) for n, array in arrays.items()}
+        self.usable = {n: _usable(array) for n, array in arrays.items()}
         self.tensors: dict[int, Tensor[Any]] = {}
-        self.copied: set[int] = set()
+        self.copied: list[int] = []
         for n, array in self.usable.items():
             if memory := client._borrow(array):
                 self._adopt(n, memory, memory.address)
@@ -31,34 +34,35 @@ class HostArrays:
 
     def _adopt(self, n: int, memory: Memory, address: int) -> None:
         original, array = self.arrays[n], self.usable[n]
-        why = (
-            "byte-swapped"
-            if not original.dtype.isnative
-            else ""
-            if original.flags.writeable
-            else "read-only"
-        )
-        memory = Memory(memory.handle, memory.address, memory.size, why) if why else memory
+        why = "" if original.flags.writeable else "read-only"
+        why = why if original.dtype.isnative else "byte-swapped"
         strides = tuple(stride // array.itemsize for stride in array.strides)
-        self.tensors[n] = Tensor(self.client, memory, address, array.dtype, array.shape, strides)
+        self.tensors[n] = Tensor(
+            self.client, memory, address, array.dtype, array.shape, strides, why
+        )
 
     def _upload(self, group: list[int]) -> None:
         bounds = [_bounds(self.usable[n]) for n in group]
         low, high = bounds[0][0], max(end for _, end in bounds)
+        if len(group) == 1 and high - low > 4 * self.usable[group[0]].nbytes + 4096:
+            packed = self.usable[group[0]] = _spaced(self.usable[group[0]])
+            low, high = _bounds(packed)
         lead = low % WIDE_ACCESS if len(group) > 1 else 0  # keeps each array aligned as it was
-        memory = self.client._new_memory(lead + high - low)
+        block = self.client.empty(lead + high - low, np.uint8)
         if high > low:
-            self.client._upload(memory, lead, _bytes_from_lowest(self.usable[group[0]], high - low))
+            data = _bytes_from_lowest(self.usable[group[0]], high - low)
+            (block[lead:] if lead else block).copy_from(data)
         for n in group:
             start = self.usable[n].ctypes.data - low if self.usable[n].size else 0
-            self._adopt(n, memory, memory.address + lead + start)
-        self.copied.update(group)
+            self._adopt(n, block._memory, block._address + lead + start)
+        self.copied += group
 
     def finish(self, written: Collection[int]) -> None:
         """Waits for the launch, puts its results in the arrays, and raises its fault."""
+        queue = self.client._current.get()
         back = [n for n in self.copied if n in written]
         for n, span in zip(
-            back, self.client._download([self.tensors[n] for n in back]), strict=True
+            back, waiting.fetch(queue, [self.tensors[n] for n in back]), strict=True
         ):
             array = self.usable[n]
             if array.size:
@@ -67,17 +71,22 @@ class HostArrays:
         for n in self.arrays:
             if n in written and self.usable[n] is not self.arrays[n]:
                 self.arrays[n][...] = self.usable[n]
-        self.client.sync()
+        waiting.report(queue)
 
 
-def _usable(array: NDArray, name: str) -> NDArray:
+def _usable(array: NDArray) -> NDArray:
     """The array, or a copy if its items are swapped or lie off their natural places."""
-    try:
-        dtype, _ = storage_dtype(array.dtype)
-    except ArgumentTypeError as error:
-        raise ArgumentTypeError(f"`{name}`: {error}") from None
-    regular = array.flags.aligned and not any(stride % array.itemsize for stride in array.strides)
-    return array if regular and dtype == array.dtype else np.array(array, dtype, order="C")
+    if is_regular(array):
+        return array
+    dtype = storage_dtype(array.dtype)[0]
+    return np.array(array, dtype, order="C") if array.flags.c_contiguous else _spaced(array)
+
+
+def _spaced(array: NDArray) -> NDArray:
+    """A compact copy that is no more contiguous than the array, so `Array` still refuses it."""
+    copy = np.empty((*array.shape, 2), storage_dtype(array.dtype)[0])[..., 0]
+    copy[...] = array
+    return copy
 
 
 def _bounds(array: NDArray) -> tuple[int, int]:

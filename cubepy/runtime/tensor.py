@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 import operator
@@ -15,22 +17,16 @@ from cubepy.errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueEr
 from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.types import scalar_type
 from cubepy.lang.types import Strided
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.memory import Memory
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
+    from cubepy.runtime.operations import Operation
+
+__all__ = ["Layout", "Memory", "NDArray", "Partition", "Tensor", "as_shape", "contiguous_strides"]
 
 T = TypeVar("T")
-NDArray = np.ndarray[Any, Any]
-
-
-class Memory:
-    """One allocation. `handle` is whatever the client needs, and keeps it alive."""
-
-    __slots__ = ("__weakref__", "address", "handle", "read_only", "size")
-
-    def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
-        self.handle, self.address, self.size = handle, address, size
-        self.read_only = read_only  # why, if it is
 
 
 class Layout(NamedTuple):
@@ -41,22 +37,45 @@ class Layout(NamedTuple):
     ndim: int
     contiguous: bool
     unit_stride: bool
-    aligned: bool
     rows_aligned: bool
     small: bool
+    aligned: bool
     offset: bool
     read_only: str
 
 
-_layout_numbers: dict[Hashable, tuple[int, Layout]] = {}
+_layouts: dict[Hashable, tuple[int, Layout]] = {}
 _counter = itertools.count()
 
 
+@functools.lru_cache(4096)
+def _form(
+    dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool]]:
+    """The size, the bytes spanned around the first item, and the facts that need no address."""
+    size, itemsize = math.prod(shape), dtype.itemsize
+    low, high = 0, itemsize * (size > 0)
+    expected, contiguous, rows_aligned = 1, True, size > 0
+    for axis in range(len(shape) - 1, -1, -1) if size else ():
+        length, step = shape[axis], strides[axis] * itemsize
+        contiguous &= length == 1 or strides[axis] == expected
+        rows_aligned &= axis == len(shape) - 1 or step % WIDE_ACCESS == 0
+        expected *= length
+        low, high = low + min(step * (length - 1), 0), high + max(step * (length - 1), 0)
+    scalars = (high - low) // (1 if dtype.names else itemsize)
+    small = max(scalars, size, *shape, *map(abs, strides)) <= SMALL_TENSOR
+    unit_stride = not shape or strides[-1] == 1
+    return size, low, high, (dtype, len(shape), contiguous, unit_stride, rows_aligned, small)
+
+
+@functools.lru_cache(4096)
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def as_shape(shape: Any) -> tuple[int, ...]:
+    if shape.__class__ is int:
+        return (shape,)
     try:
         return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
@@ -82,36 +101,22 @@ class Tensor(Strided, Generic[T]):
         dtype: np.dtype[Any],
         shape: tuple[int, ...],
         strides: tuple[int, ...],
+        read_only: str = "",
     ) -> None:
         self.client, self.dtype, self.shape, self.strides = client, dtype, shape, strides
-        self.size = size = math.prod(shape)
         self._memory, self._address = memory, address
-        itemsize, expected, contiguous, rows_aligned = dtype.itemsize, 1, True, True
-        first, last = address, address + itemsize * (size > 0)
-        for axis in range(len(shape) - 1, -1, -1) if size else ():
-            length, step = shape[axis], strides[axis] * itemsize
-            contiguous &= length == 1 or strides[axis] == expected
-            rows_aligned &= axis == len(shape) - 1 or step % WIDE_ACCESS == 0
-            expected *= length
-            first, last = first + min(step * (length - 1), 0), last + max(step * (length - 1), 0)
-        self._first, self._last = first, last  # the bytes that it spans
+        self.size, low, high, form = _form(dtype, shape, strides)
+        self._first, self._last = address + low, address + high  # the bytes that it spans
         self._reach = client._reach(self)  # those in which another argument counts as overlapping
-        scalars = (last - first) // (1 if dtype.names else itemsize)
         facts = (
             client,
-            dtype,
-            len(shape),
-            contiguous,
-            not shape or strides[-1] == 1,
+            form,
             address % WIDE_ACCESS == 0,
-            rows_aligned and size > 0,
-            max(scalars, size, *shape, *map(abs, strides)) <= SMALL_TENSOR,
             client._offset(self) != 0,
-            memory.read_only,
+            read_only or memory.read_only,
         )
-        known = _layout_numbers.get(facts)
-        self._key, self._layout = known or _layout_numbers.setdefault(
-            facts, (next(_counter), Layout(*facts))
+        self._key, self._layout = _layouts.get(facts) or _layouts.setdefault(
+            facts, (next(_counter), Layout(client, *form, *facts[2:]))
         )
 
     @property
@@ -130,6 +135,65 @@ class Tensor(Strided, Generic[T]):
     def numpy(self) -> NDArray:
         """A copy on the host, once earlier work is done."""
         return self.client.read(self)[0]
+
+    def item(self) -> Any:
+        """The only item, as a Python number, once earlier work is done."""
+        if self.size != 1:
+            raise ArgumentValueError(f"item() needs a tensor of one item, not shape {self.shape}")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        if self.size != 1:
+            raise ArgumentValueError(f"a tensor of shape {self.shape} is neither true nor false")
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def to_host(self) -> Operation[NDArray]:
+        """A lazy operation that gives `.numpy()`."""
+        from cubepy.runtime.operations import value
+
+        return value(self).to_host()
+
+    def partition(self, shape: int | tuple[int, ...]) -> Partition[T]:
+        """This tensor cut into tiles of `shape`, which sets the size of a launch."""
+        tile = as_shape(shape)
+        if len(tile) != self.ndim or not 1 <= len(tile) <= 3 or min(tile) < 1:
+            raise ArgumentValueError(
+                f"cannot cut shape {self.shape} into tiles of {tile}: a tile has one length of 1 "
+                "or more for each axis, and one to three axes"
+            )
+        return Partition(self, tile)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        from cubepy.runtime.exchange import dlpack_device
+
+        return dlpack_device(self.client)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        from cubepy.runtime.exchange import to_dlpack
+
+        return to_dlpack(self, stream, max_version, dl_device, copy)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        from cubepy.runtime.exchange import cuda_array_interface
+
+        return cuda_array_interface(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.client.array, (self.numpy(),)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
@@ -156,7 +220,9 @@ class Tensor(Strided, Generic[T]):
 
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], items: int = 0) -> Tensor[T]:
         address = self._address + items * self.dtype.itemsize * (0 not in shape)
-        return Tensor(self.client, self._memory, address, self.dtype, shape, strides)
+        return Tensor(
+            self.client, self._memory, address, self.dtype, shape, strides, self._layout.read_only
+        )
 
     def _outline(self) -> NDArray:
         """A NumPy array of bytes with this shape and these strides, which must never be read."""
@@ -206,7 +272,28 @@ class Tensor(Strided, Generic[T]):
         self[key].copy_from(value)
 
     def __repr__(self) -> str:
-        return f"Tensor(shape={self.shape}, dtype={scalar_type(self.dtype) or self.dtype}, client={self.client.name!r})"
+        item = scalar_type(self.dtype) or self.dtype
+        return f"Tensor(shape={self.shape}, dtype={item}, client={self.client.name!r})"
+
+
+@dataclasses.dataclass(frozen=True)
+class Partition(Generic[T]):
+    """What `tensor.partition(shape)` gives. A kernel takes it as its tensor."""
+
+    tensor: Tensor[T]
+    shape: tuple[int, ...]
+    """Of one tile."""
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """The tiles along each axis."""
+        return tuple(-(-n // size) for n, size in zip(self.tensor.shape, self.shape, strict=True))
+
+    def unpartition(self) -> Tensor[T]:
+        return self.tensor
+
+    def to_host(self) -> Operation[NDArray]:
+        return self.tensor.to_host()
 
 
 _NOWHERE = np.zeros(1, np.uint8)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import os
 import platform
 import struct
@@ -15,17 +14,18 @@ import numpy as np
 from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import cpu_target
 from cubepy.errors import OutOfMemoryError
-from cubepy.ir.facts import Triple
-from cubepy.ir.reports import STATUS_WORDS, StatusWord
 from cubepy.ir.target import Target
-from cubepy.runtime.client import Client, Launch, host_view
+from cubepy.runtime.backend import Backend, Call, LaunchCode
+from cubepy.runtime.client import Client, host_view
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.cpu.jit import Library
-from cubepy.runtime.cpu.pool import Pool, core_count
-from cubepy.runtime.tensor import Memory, NDArray, Tensor
+from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
+from cubepy.runtime.memory import Block, Memory
+from cubepy.runtime.tensor import Tensor
 
 _LINE = 64
-_WORTH_THREADS = 2_000_000  # operations, below which waking the workers costs more than it saves
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+_COUNTED_AT_ONCE = 1 << 20
 
 
 def device_count() -> int:
@@ -52,21 +52,26 @@ def _as_array(tensor: Tensor[Any]) -> NDArray:
 
 
 class CpuClient(Client):
+    """Work runs in the thread that starts it, which waits for it, with the other cores' help."""
+
+    _survives_fork = True
+
     def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
         device = f"{platform.machine()}, {core_count()} cores"
         super().__init__(name, target or cpu_target(), device, False, _memory_size())
-        self._status = (ctypes.c_uint32 * STATUS_WORDS)()
+        self._workers = Pool()
+        self._in_place = type(self)._borrow is CpuClient._borrow
 
-    @functools.cached_property
-    def _pool(self) -> Pool:
-        return Pool()
+    def _cache_limits(self) -> tuple[int, int]:
+        most = min(_memory_size() // 16, 1 << 30)
+        return most, most // 4
 
-    def _allocate(self, size: int) -> Memory:
+    def _new_block(self, size: int) -> Block:
         try:
             block = np.empty(size + _LINE, np.uint8)
         except MemoryError:
-            raise OutOfMemoryError(f"cannot allocate {size:,} bytes on {self.name}") from None
-        return Memory(block, block.ctypes.data + -block.ctypes.data % _LINE, size)
+            raise OutOfMemoryError from None
+        return Block(block, (address := block.ctypes.data) + -address % _LINE, size)
 
     def _borrow(self, array: NDArray) -> Memory:
         return Memory(array, array.ctypes.data, array.nbytes)
@@ -80,39 +85,51 @@ class CpuClient(Client):
     def _clear(self, memory: Memory) -> None:
         ctypes.memset(memory.address, 0, memory.size)
 
+    def _fill(self, destination: Tensor[Any], value: NDArray) -> None:
+        kept = value.copy()
+        self._current.get().submit(
+            lambda: np.copyto(_as_array(destination), kept), writes=(destination._memory,)
+        )
+
     def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
-        _as_array(destination)[...] = _as_array(source)
+        self._current.get().submit(
+            lambda: np.copyto(_as_array(destination), _as_array(source)),
+            (source._memory,),
+            (destination._memory,),
+        )
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
-        _as_array(tensor)[...] = np.arange(tensor.size).astype(tensor.dtype)
+        def count() -> None:
+            for start in range(0, tensor.size, _COUNTED_AT_ONCE):
+                part = _as_array(tensor)[start : start + _COUNTED_AT_ONCE]
+                with np.errstate(over="ignore"):
+                    part[...] = np.arange(start, start + part.size).astype(tensor.dtype)
 
-    def _take_status(self) -> NDArray | None:
-        if not self._status[StatusWord.FAULT]:
-            return None
-        status = np.array(self._status, np.uint32)
-        ctypes.memset(self._status, 0, ctypes.sizeof(self._status))
-        return status
+        self._current.get().submit(count, writes=(tensor._memory,))
 
-    def _load(self, program: Program) -> Launch:
-        plan, library, status = program.plan, Library(program.binary), self._status
+    def _launch_code(self, program: Program, call: Call) -> LaunchCode:
+        if type(self)._load is not Backend._load:
+            return super()._launch_code(program, call)
+        plan, library = program.plan, Library(program.binary)
         address = library.address("run")
-        run, pack = _KERNEL(address), struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack
-        tensors = sum(binding.position is not None for binding in plan.bindings)
         own = [
-            ctypes.addressof(status) if b.name == "status" else self._own(b.name)._address
-            for b in plan.bindings[tensors:]
+            "addressof(queue.report)"
+            if b.name == "status"
+            else f"queue.buffers[{b.name!r}]._address"
+            for b in plan.bindings[len(call.tensors) :]
         ]
-
-        def launch(count: Triple, *values: Any, _code: Library = library) -> None:
-            if status[StatusWord.FAULT]:
-                self.sync()
-            arguments = pack(
-                *count, *[t._address for t in values[:tensors]], *values[tensors:], *own
-            )
-            cubes = count[0] * count[1] * count[2]
-            if cubes * plan.cost < _WORTH_THREADS:
-                run(arguments, 0, cubes)
-            else:
-                self._pool.run(address, arguments, cubes)
-
-        return launch
+        values = ["x", "y", "z", *(f"{t}._address" for t in call.tensors), *call.numbers, *own]
+        fewest_shared = max(-(-WORTH_THREADS // max(plan.cost, 1)), 2)
+        lines = [
+            f"arguments = pack({', '.join(values)})",
+            f"if (cubes := x * y * z) < {fewest_shared}: run_here(arguments, 0, cubes)",
+            f"else: run_on_all({address}, arguments, cubes)",
+        ]
+        names = {
+            "pack": struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack,
+            "addressof": ctypes.addressof,
+            "run_here": _KERNEL(address),
+            "run_on_all": self._workers.run,
+            "library": library,
+        }
+        return LaunchCode(lines, names)

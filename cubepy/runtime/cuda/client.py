@@ -1,21 +1,40 @@
-"""Tensors in a GPU's memory, and kernels as PTX, in the device's primary context."""
+"""Tensors in a GPU's memory, and kernels as PTX, in the device's primary context.
+
+The default stream is CUDA's own, so that work is in order with torch's and CuPy's at no cost.
+"""
 
 from __future__ import annotations
 
 import ctypes
-import weakref
+import sys
+import time
+from collections import deque
 from collections.abc import Sequence
+from importlib import resources
 from typing import Any
 
-import numpy as np
-
-from cubepy.codegen.abi import Program
+from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import nearest_arch, ptx_target
-from cubepy.ir.facts import Slot, Triple
-from cubepy.ir.reports import STATUS_WORDS, StatusWord
-from cubepy.runtime.client import Client, Launch
-from cubepy.runtime.cuda.driver import checked, driver
-from cubepy.runtime.tensor import Memory, NDArray, Tensor
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.ir.reports import STATUS_WORDS
+from cubepy.runtime.backend import Call, LaunchCode
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.cuda.driver import Context, checked, driver, require
+from cubepy.runtime.cuda.functions import CudaStream, Function, Module
+from cubepy.runtime.cuda.graphs import NativeReplay
+from cubepy.runtime.cuda.transfers import Reader, pinned
+from cubepy.runtime.graphs import Node, Replay
+from cubepy.runtime.memory import Block, Memory
+from cubepy.runtime.queues import Purpose, Queue
+from cubepy.runtime.streams import COMPARISONS, MemoryOperation
+from cubepy.runtime.tensor import Tensor
+
+_EVENT_FLAGS = {"order": 2, "wait": 3, "time": 0}  # 1: the host sleeps, 2: with no timing
+_NON_BLOCKING, _NOT_READY = 1, 600
+_REPORTS_AT_ONCE = 128
+_COPIED_FIRST = 64 << 10
+_PATIENCE_AT_EXIT = 2.0
 
 
 def device_count() -> int:
@@ -26,98 +45,239 @@ def open_device(index: int) -> Client:
     return CudaClient(index)
 
 
+class _Event:
+    __slots__ = ("handle", "spare")
+
+    def __init__(self, handle: Any, spare: deque[Any]) -> None:
+        self.handle, self.spare = handle, spare
+
+    def __del__(self) -> None:
+        self.spare.append(self.handle)
+
+
 class CudaClient(Client):
+    _in_order = False
+    _attributes = frozenset(["cluster_dim", "cooperative", "raw_attributes"])
+
     def __init__(self, index: int) -> None:
-        cu = self._cu = driver()
-        device = checked(cu.cuDeviceGet(index), "open the device")
-        self._context = checked(cu.cuDevicePrimaryCtxRetain(device), "open the device")
-        self._enter()
-        version = [
-            checked(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, name), device), "query")
-            for name in (
-                f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR")
-            )
-        ]
-        name = checked(cu.cuDeviceGetName(256, device), "query").partition(b"\0")[0].decode()
-        memory = checked(cu.cuDeviceTotalMem(device), "query")
-        super().__init__(
-            f"cuda:{index}", ptx_target(nearest_arch(*version), ["host_memory"]), name, True, memory
-        )
-        self._claim = self._allocate(4 * STATUS_WORDS)
-        self._clear(self._claim)
-        report = checked(
-            cu.cuMemHostAlloc(4 * STATUS_WORDS, cu.CU_MEMHOSTALLOC_DEVICEMAP), "allocate"
-        )
-        ctypes.memset(report, 0, 4 * STATUS_WORDS)
-        self._report = (ctypes.c_uint32 * STATUS_WORDS).from_address(report)
+        require("launches")
+        context = self._context = Context(index)
+        cu = self._cu = context.cu
+        self._call = context.call
+        capability = [context.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR")]
+        name = checked(cu.cuDeviceGetName(256, context.device), "query the device")
+        self._total = checked(cu.cuDeviceTotalMem(context.device), "query the device")
+        self._spare_events: dict[str, deque[Any]] = {purpose: deque() for purpose in _EVENT_FLAGS}
+        self._spare_reports: list[int] = []
+        self._garbage: deque[tuple[Any, Any]] = deque()  # handles, and how to destroy them
+        self._helpers: dict[str, Function] = {}
+        self._adopted: dict[int, Queue] = {}
+        self._reader = Reader(self)
+        target = ptx_target(nearest_arch(*capability), ["host_memory"])
+        device = name.partition(b"\0")[0].decode()
+        super().__init__(f"cuda:{index}", target, device, True, self._total)
 
-    def _enter(self) -> Any:
-        """The current context belongs to the thread."""
-        self._cu.cuCtxSetCurrent(self._context)
-        return self._cu
+    def _require(self, feature: str) -> None:
+        require(feature)
 
-    def _allocate(self, size: int) -> Memory:
-        address = int(
-            checked(
-                self._enter().cuMemAlloc(max(size, 1)), f"allocate {size:,} bytes on {self.name}"
-            )
-        )
-        handle = _Allocation()
-        weakref.finalize(handle, lambda: self._enter().cuMemFree(address)).atexit = False
-        return Memory(handle, address, size)
+    def _report_at_exit(self) -> None:
+        if not self._context.lost:
+            super()._report_at_exit()
+
+    def _is_stuck(self, queue: Queue) -> bool:
+        deadline = time.monotonic() + _PATIENCE_AT_EXIT
+        while queue.gated and not queue.is_idle() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self._context.lost or (queue.gated and not queue.is_idle())
+
+    def _stream(self) -> int:
+        address: int = self._current.get().handle.address
+        return address
+
+    def _default_handle(self) -> CudaStream:
+        return CudaStream(0)
+
+    def _open_queue(self, priority: int) -> CudaStream:
+        create = self._cu.cuStreamCreateWithPriority
+        return CudaStream(int(self._call("make a stream", create, _NON_BLOCKING, priority)))
+
+    def _adopt_stream(self, address: int) -> Queue:
+        """The queue for a stream that another library keeps for ever."""
+        if address in (0, 1):
+            return self._default
+        with self._lock:
+            if address not in self._adopted:
+                self._adopted[address] = Queue(self, CudaStream(address))
+                self._queues.append(self._adopted[address])
+            return self._adopted[address]
+
+    def _new_report(self) -> ctypes.Array[ctypes.c_uint32]:
+        size = 4 * STATUS_WORDS
+        with self._lock:
+            if not self._spare_reports:
+                start = pinned(self._context, size * _REPORTS_AT_ONCE)
+                ctypes.memset(start, 0, size * _REPORTS_AT_ONCE)
+                self._spare_reports += range(start, start + size * _REPORTS_AT_ONCE, size)
+            return (ctypes.c_uint32 * STATUS_WORDS).from_address(self._spare_reports.pop())
+
+    def _event(self, purpose: Purpose, stream: int) -> _Event:
+        spare = self._spare_events[purpose]
+        try:
+            handle = spare.pop()
+        except IndexError:
+            handle = self._call("make an event", self._cu.cuEventCreate, _EVENT_FLAGS[purpose])
+        self._call("record an event", self._cu.cuEventRecord, handle, stream)
+        return _Event(handle, spare)
+
+    def _mark(self, purpose: Purpose) -> _Event:
+        return self._event(purpose, self._stream())
+
+    def _is_ready(self, query: Any, handle: Any) -> bool:
+        result = self._context.attempt(query, handle)
+        if result[0] != _NOT_READY:
+            checked(result, "finish the work on the device")
+        return not result[0]
+
+    def _passed(self, mark: _Event) -> bool:
+        return self._is_ready(self._cu.cuEventQuery, mark.handle)
+
+    def _is_idle(self, queue: Queue) -> bool:
+        return self._is_ready(self._cu.cuStreamQuery, queue.handle.address)
+
+    def _wait_for(self, mark: _Event) -> None:
+        self._call("finish the work on the device", self._cu.cuEventSynchronize, mark.handle)
+
+    def _elapsed(self, first: _Event, second: _Event) -> float:
+        measure = self._cu.cuEventElapsedTime
+        return float(self._call("time events", measure, first.handle, second.handle)) / 1000
+
+    def _follow(self, queue: Queue, mark: _Event) -> None:
+        self._call("order streams", self._cu.cuStreamWaitEvent, int(queue.handle), mark.handle, 0)
+
+    def _fence(self, earlier: Any, later: Any) -> None:
+        """Between two streams, of which cubepy need know only the addresses."""
+        event = self._event("order", int(earlier))
+        self._call("order streams", self._cu.cuStreamWaitEvent, int(later), event.handle, 0)
+
+    def _share(self, memory: Memory, stream: int | None) -> None:
+        """Another library is about to use the memory, on that stream or the default one."""
+        if stream is not None and (not isinstance(stream, int) or stream < -1):
+            raise ArgumentTypeError(f"a CUDA stream is given as an int, not {stream!r}")
+        self._default.submit(None, writes=(memory,))
+        memory.share_with(memory.foreign or self._default)
+        if stream not in (None, 0, 1):
+            memory.untracked = True
+        if stream not in (None, -1, 0, 1):
+            self._fence(0, stream)
+
+    def _device_of(self, address: int) -> int:
+        ordinal = self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+        code, index = self._context.attempt(self._cu.cuPointerGetAttribute, ordinal, address)
+        if code:
+            raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {code.name}")
+        return int(index)
+
+    def _cache_limits(self) -> tuple[int, int]:
+        return self._total // 4, sys.maxsize
+
+    def _new_block(self, size: int) -> Block:
+        return Block(None, int(self._call("allocate", self._cu.cuMemAlloc, size)), size)
+
+    def _free_blocks(self, blocks: Sequence[Block]) -> None:
+        if blocks:
+            self._call("finish the work on the device", self._cu.cuCtxSynchronize)
+        for block in blocks:
+            self._call("free memory", self._cu.cuMemFree, block.address)
 
     def _upload(self, memory: Memory, start: int, data: NDArray) -> None:
-        checked(
-            self._enter().cuMemcpyHtoD(memory.address + start, data.ctypes.data, data.size),
-            "copy to the device",
-        )
+        # The driver reads pageable memory before it returns, but the user's may be pinned.
+        small, stream = data.size <= _COPIED_FIRST, self._stream()
+        source = data.copy() if small else data
+        copy = (memory.address + start, source.ctypes.data, source.size, stream)
+        self._call("copy to the device", self._cu.cuMemcpyHtoDAsync, *copy)
+        if not small:
+            self._call("copy to the device", self._cu.cuStreamSynchronize, stream)
 
     def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
-        spans = [np.empty(t._last - t._first, np.uint8) for t in tensors]
-        for tensor, span in zip(tensors, spans, strict=True):
-            checked(
-                self._enter().cuMemcpyDtoH(span.ctypes.data, tensor._first, span.size),
-                "copy from the device",
-            )
-        return spans
+        return self._reader.read(self._stream(), tensors)
 
     def _clear(self, memory: Memory) -> None:
-        checked(self._enter().cuMemsetD8(memory.address, 0, memory.size), "clear memory")
+        if memory.size:
+            clear = self._cu.cuMemsetD8Async
+            self._call("clear memory", clear, memory.address, 0, memory.size, self._stream())
 
-    def _take_status(self) -> NDArray | None:
-        checked(self._enter().cuCtxSynchronize(), "finish the work on the device")
-        if not self._report[StatusWord.FAULT]:
-            return None
-        status = np.array(self._report, np.uint32)
-        self._report[StatusWord.FAULT] = 0
-        self._clear(self._claim)
-        return status
-
-    def _load(self, program: Program) -> Launch:
-        cu, plan = self._enter(), program.plan
-        module = checked(cu.cuModuleLoadData(program.binary + b"\0"), f"load {plan.kernel}")
-        function = checked(
-            cu.cuModuleGetFunction(module, plan.entry.encode()), f"find {plan.kernel}"
-        )
-        tensors = sum(binding.position is not None for binding in plan.bindings)
-        fixed = {"status": self._claim.address, "report": ctypes.addressof(self._report)}
-        own = [fixed.get(b.name) or self._own(b.name)._address for b in plan.bindings[tensors:]]
-        types = tuple(
-            np.ctypeslib.as_ctypes_type(p.type.dtype) if isinstance(p, Slot) else ctypes.c_void_p
-            for p in plan.parameters
+    def _fill(self, destination: Tensor[Any], value: NDArray) -> None:
+        size = destination.dtype.itemsize
+        if (
+            size not in (1, 2, 4)
+            or destination._address % size
+            or not destination._layout.contiguous
+        ):
+            return super()._fill(destination, value)
+        fill = getattr(self._cu, f"cuMemsetD{8 * size}Async")
+        what = (destination._address, int.from_bytes(value.tobytes(), "little"), destination.size)
+        return self._current.get().submit(
+            lambda: self._call("fill memory", fill, *what, self._stream()),
+            writes=(destination._memory,),
         )
 
-        def launch(count: Triple, *values: Any) -> None:
-            if self._report[StatusWord.FAULT]:
-                self.sync()
-            arguments = (*[t._address for t in values[:tensors]], *values[tensors:], *own)
-            result = self._enter().cuLaunchKernel(
-                function, *count, *plan.grid.dim, 0, 0, (arguments, types) if types else 0, 0
-            )
-            checked(result, f"launch {plan.kernel}")
+    def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
+        copy = (self._cu.cuMemcpyDtoDAsync, destination._address, source._address, source.nbytes)
+        self._current.get().submit(
+            lambda: self._call("copy on the device", *copy, self._stream()),
+            (source._memory,),
+            (destination._memory,),
+        )
+        return True
 
-        return launch
+    def _helper(self, name: str) -> Function:
+        """One of the kernels that lie beside this file."""
+        if name not in self._helpers:
+            text = resources.files(__package__).joinpath(f"{name}.ptx").read_bytes()
+            self._helpers[name] = Module(self._context, text, name).function(name)
+        return self._helpers[name]
 
+    def _run_helper(self, name: str, stream: int, count: int, dim: int, *words: int) -> None:
+        arguments = (words, (ctypes.c_uint64,) * len(words))
+        launch = (self._helper(name).handle, count, 1, 1, dim, 1, 1, 0, stream, arguments, 0)
+        self._call(f"launch {name}", self._cu.cuLaunchKernel, *launch)
 
-class _Allocation:
-    """Frees device memory when the last tensor that uses it goes."""
+    def _batch(self, queue: Queue, batch: list[MemoryOperation]) -> None:
+        require("stream memory operations")
+        cu, entries = self._cu, []
+        for operation in batch:
+            entry, waits = cu.CUstreamBatchMemOpParams(), operation.comparison is not None
+            fields = entry.waitValue if waits else entry.writeValue
+            kind = f"{'WAIT' if waits else 'WRITE'}_VALUE_{8 * operation.cell.dtype.itemsize}"
+            fields.operation = getattr(cu.CUstreamBatchMemOpType, f"CU_STREAM_MEM_OP_{kind}")
+            fields.address, fields.value64 = operation.cell._address, operation.bits
+            fields.flags = operation.flags | COMPARISONS.index(operation.comparison or ">=")
+            entries.append(entry)
+        with queue.lock:
+            arguments = (queue.handle.address, len(entries), entries, 0)
+            self._call("start memory operations", cu.cuStreamBatchMemOp, *arguments)
+            if any(operation.comparison for operation in batch):
+                queue.open_gate()
+
+    def _instantiate(self, nodes: list[Node]) -> Replay:
+        require("graphs")
+        with self._lock:
+            while self._garbage:
+                self._call("destroy a graph", *self._garbage.pop())
+        return NativeReplay(self, nodes)
+
+    def _launch_code(self, program: Program, call: Call) -> LaunchCode:
+        plan = program.plan
+        module = Module(self._context, program.binary, plan.kernel)
+        function = module.function(plan.entry, plan.kernel)
+        own = [
+            "addressof(queue.report)"
+            if b.name == "report"
+            else f"queue.buffers[{b.name!r}]._address"
+            for b in plan.bindings[len(call.tensors) :]
+        ]
+        values = [*(f"{t}._address" for t in call.tensors), *call.numbers, *own]
+        dim = ", ".join(map(str, plan.grid.dim))
+        code = function.launch_code(layout(plan.parameters)[0][1:], values, dim, call.attributes)
+        code.names["addressof"] = ctypes.addressof
+        return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))

@@ -1,40 +1,140 @@
-"""Loads the driver's bindings, and turns its result codes into errors."""
+"""Loads the driver, calls it in a device's context, and turns its result codes into errors."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
+import os
 import sys
 from typing import Any
 
-from cubepy.errors import DeviceError, OutOfMemoryError
+from cubepy.errors import (
+    ArgumentValueError,
+    CubeError,
+    DeviceError,
+    FeatureNotSupported,
+    OutOfMemoryError,
+)
+
+# By feature: the driver's function, and the first CUDA version that has it.
+_SINCE = {
+    "launches": ("cuLaunchKernelEx", 11080),
+    "entry points": ("cuGetProcAddress", 12000),
+    "stream memory operations": ("cuStreamBatchMemOp", 12000),
+    "graphs": ("cuStreamBeginCaptureToGraph", 12030),
+    "conditional graphs": ("cuGraphConditionalHandleCreate", 12040),
+}
+_STICKY = {214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721}
+_OUT_OF_MEMORY, _OUT_OF_RESOURCES, _NOT_SUPPORTED = 2, 701, 801
+LOST = (
+    "the CUDA context is lost, with every tensor in it, and only a new process can use this GPU "
+    "again. An unchecked kernel may have gone out of bounds: run with CUBEPY_CHECKED=1 to find it"
+)
 
 
 @functools.cache
-def driver() -> Any:
-    """`cuda.bindings.driver`, initialised. It is slow to import, so look for the driver first."""
+def library() -> ctypes.CDLL:
     try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         raise DeviceError(
             "no NVIDIA driver was found; CUDA needs the driver, but no toolkit"
         ) from None
+
+
+@functools.cache
+def _started() -> tuple[Any, int]:
+    # The bindings are slow to import, so see first that there is a driver with a device.
+    if code := library().cuInit(0):
+        name = ctypes.c_char_p()
+        library().cuGetErrorName(code, ctypes.byref(name))
+        forked = "; after a fork, use the 'spawn' method" * (code == 3)
+        raise DeviceError(f"cannot start the NVIDIA driver: {(name.value or b'').decode()}{forked}")
     try:
         from cuda.bindings import driver as cu
     except ImportError:
         raise DeviceError(
             "CUDA needs the package cuda-bindings: pip install cuda-bindings"
         ) from None
-    try:
-        checked(cu.cuInit(0), "start the NVIDIA driver")
-    except RuntimeError as error:
-        raise DeviceError(f"cannot start the NVIDIA driver: {error}") from None
+    return cu, os.getpid()
+
+
+def driver() -> Any:
+    """`cuda.bindings.driver`, initialised."""
+    cu, process = _started()
+    if process != os.getpid():
+        raise DeviceError("CUDA does not survive a fork: start processes with the 'spawn' method")
     return cu
+
+
+@functools.cache
+def version() -> int:
+    return int(checked(driver().cuDriverGetVersion(), "read the driver's version"))
+
+
+def require(feature: str, found: int | None = None) -> None:
+    api, since = _SINCE[feature]
+    if (found := found or version()) < since:
+        needed, have = (f"{number // 1000}.{number % 1000 // 10}" for number in (since, found))
+        raise FeatureNotSupported(
+            f"{feature} need {api}, from CUDA {needed} on, but this driver has CUDA {have}",
+            api,
+            needed,
+        )
+
+
+def failure(code: int, doing: str) -> CubeError:
+    try:
+        name = driver().CUresult(code).name
+    except ValueError:
+        name = f"error {code}"
+    message = f"cannot {doing}: {name}"
+    if code in _STICKY:
+        return DeviceError(f"{message}; {LOST}")
+    if code == _NOT_SUPPORTED:
+        return FeatureNotSupported(message, doing)
+    if code == _OUT_OF_RESOURCES:
+        return ArgumentValueError(f"{message}; it needs too many registers for this dim")
+    return OutOfMemoryError(message) if code == _OUT_OF_MEMORY else DeviceError(message)
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
     """What a driver call gives after its code."""
     if result[0]:
-        kind = OutOfMemoryError if result[0].name == "CUDA_ERROR_OUT_OF_MEMORY" else DeviceError
-        raise kind(f"cannot {doing}: {result[0].name}")
+        raise failure(int(result[0]), doing)
     return result[1] if len(result) == 2 else result[1:]
+
+
+class Context:
+    """A device's primary context, which torch, CuPy and JAX use too."""
+
+    def __init__(self, index: int) -> None:
+        self.cu = cu = driver()
+        self.device = checked(cu.cuDeviceGet(index), "open the device")
+        self.handle = checked(cu.cuDevicePrimaryCtxRetain(self.device), "open the device")
+        self.lost = False
+        self._address = int(self.handle)
+
+    def attempt(self, function: Any, *args: Any) -> Any:
+        """The current context belongs to the thread. Another library's choice is left as it is."""
+        cu = self.cu
+        current = int(cu.cuCtxGetCurrent()[1] or 0)
+        if current == self._address:
+            return function(*args)
+        if not current:
+            cu.cuCtxSetCurrent(self.handle)
+            return function(*args)
+        cu.cuCtxPushCurrent(self.handle)
+        try:
+            return function(*args)
+        finally:
+            cu.cuCtxPopCurrent()
+
+    def call(self, doing: str, function: Any, *args: Any) -> Any:
+        result = self.attempt(function, *args)
+        self.lost |= bool(result[0]) and result[0] in _STICKY
+        return checked(result, doing)
+
+    def attribute(self, name: str) -> int:
+        which = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(self.cu.cuDeviceGetAttribute(which, self.device), "query the device"))

@@ -8,13 +8,14 @@ from typing import Any
 
 from cubepy.codegen.abi import Program
 from cubepy.codegen.interpreted import InterpretedProgram
-from cubepy.errors import CubeError, OutOfMemoryError
+from cubepy.errors import OutOfMemoryError
 from cubepy.ir.facts import Triple
 from cubepy.ir.target import Target
 from cubepy.runtime.client import Client, Launch
 from cubepy.runtime.cpu.client import CpuClient
 from cubepy.runtime.debug.interpreter import Interpreter
 from cubepy.runtime.debug.units import PLANE
+from cubepy.runtime.waiting import hold_fault
 
 _FEATURES = frozenset(
     ["f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "strict_floats", "pointers"]
@@ -47,12 +48,6 @@ class DebugClient(CpuClient):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, target)
         self.properties = dataclasses.replace(self.properties, name="interpreter")
-        self._fault: CubeError | None = None
-
-    def _take_status(self) -> None:
-        fault, self._fault = self._fault, None
-        if fault:
-            raise fault
 
     def _load(self, program: Program) -> Launch:
         assert isinstance(program, InterpretedProgram)
@@ -60,14 +55,15 @@ class DebugClient(CpuClient):
         buffers, slots = program.function.buffers, program.plan.slots
 
         def launch(count: Triple, *values: Any) -> None:
-            self._take_status()
             tensors = dict(zip(buffers, values, strict=False))
             numbers = dict(zip(slots, values[len(buffers) :], strict=True))
             try:
-                self._fault = interpreter.launch(count, tensors, numbers)
+                fault = interpreter.launch(count, tensors, numbers)
             except MemoryError:
-                self._fault = OutOfMemoryError(
+                fault = OutOfMemoryError(
                     f"{self.name} has no room to watch this launch for races: try smaller tensors"
                 )
+            if fault:
+                hold_fault(self._current.get(), fault)
 
         return launch

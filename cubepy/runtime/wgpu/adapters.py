@@ -38,9 +38,16 @@ def _quiet_without_a_display() -> Iterator[None]:
         os.environ.pop(name, None) if name else None
 
 
-@functools.cache
 def adapters() -> list[Any]:
     """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
+    found, process = _enumerated()
+    if process != os.getpid() and any(map(is_hardware, found)):
+        raise DeviceError("wgpu does not survive a fork: start processes with the 'spawn' method")
+    return found
+
+
+@functools.cache
+def _enumerated() -> tuple[list[Any], int]:
     try:
         import wgpu
         from wgpu.backends.wgpu_native import _helpers, extras
@@ -56,9 +63,8 @@ def adapters() -> list[Any]:
             "wgpu found no adapter: install your GPU's Vulkan driver, or Mesa's software one "
             "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
         )
-    return sorted(
-        found, key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3
-    )
+    found.sort(key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3)
+    return found, os.getpid()
 
 
 def is_hardware(adapter: Any) -> bool:

@@ -1,25 +1,33 @@
-"""Tensors as storage buffers, and kernels as SPIR-V."""
+"""Tensors as storage buffers, and kernels as SPIR-V. All streams share wgpu's one queue."""
 
 from __future__ import annotations
 
 import itertools
-import struct
-import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cubepy.codegen.abi import Program, layout
-from cubepy.errors import DeviceError, FeatureNotSupported, OutOfMemoryError
-from cubepy.ir.facts import WIDE_ACCESS, Triple
-from cubepy.ir.reports import STATUS_WORDS, StatusWord
-from cubepy.runtime.client import Client, Launch
-from cubepy.runtime.tensor import Memory, NDArray, Tensor
+from cubepy.codegen.abi import Program
+from cubepy.errors import FeatureNotSupported
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.runtime.backend import Call, LaunchCode
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.memory import Block, Memory
+from cubepy.runtime.queues import Purpose
+from cubepy.runtime.tensor import Tensor
 from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, target_of
 
-_STORAGE, _STAGING = "STORAGE|COPY_SRC|COPY_DST", "MAP_READ|COPY_DST"
+if TYPE_CHECKING:
+    from cubepy.runtime.wgpu.clock import Mark
+    from cubepy.runtime.wgpu.pipelines import Pipeline
+
 _SPACING = 1 << 44  # between the made-up addresses of buffers
+_TIMESTAMPS = "timestamp-query"
+_SLOT_BYTES = 1 << 18
+# Operations that are worth a submission of their own: some hundreds of microseconds.
+_HARDWARE_LOAD, _SOFTWARE_LOAD = 1 << 31, 1 << 23
 
 
 def device_count() -> int:
@@ -34,19 +42,24 @@ def open_device(index: int) -> Client:
     return WgpuClient(index)
 
 
-def _rounded_up(size: int, unit: int) -> int:
-    return size + -size % unit
-
-
 class WgpuClient(Client):
-    def __init__(self, index: int) -> None:
-        import wgpu
+    _reports_to_host = False
+    _upload_unit = 4
 
-        adapter, self._error = adapters()[index], wgpu.GPUError
+    def __init__(self, index: int) -> None:
+        from cubepy.runtime.wgpu import clock, native
+
+        adapter = adapters()[index]
         limits = self._limits = adapter.limits
-        self._device = adapter.request_device_sync(
-            required_features=[f for f in FEATURES if f in adapter.features]
-        )
+        features = [name for name in (*FEATURES, _TIMESTAMPS) if name in adapter.features]
+        self._lib = native.lib
+        self._device = native.Device(adapter, features)
+        self._clock = clock.Clock(self._device, _TIMESTAMPS in features)
+        self._alignment: int = max(limits["min-storage-buffer-offset-alignment"], WIDE_ACCESS)
+        self._addresses = itertools.count(_SPACING, _SPACING)
+        self._pipelines: list[Pipeline] = []
+        self._slot_buffer: Any = None
+        self._batch_load = _HARDWARE_LOAD if is_hardware(adapter) else _SOFTWARE_LOAD
         most = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
         super().__init__(
             f"wgpu:{index}",
@@ -55,23 +68,23 @@ class WgpuClient(Client):
             is_hardware(adapter),
             most - most % WIDE_ACCESS,
         )
-        self._alignment = max(limits["min-storage-buffer-offset-alignment"], WIDE_ACCESS)
-        self._addresses = itertools.count(_SPACING, _SPACING)
-        self._lock = threading.RLock()
-        self._status = self._buffer(4 * STATUS_WORDS, _STORAGE)
 
-    def _buffer(self, size: int, usage: str) -> Any:
-        try:
-            return self._device.create_buffer(
-                size=_rounded_up(max(size, 1), WIDE_ACCESS), usage=usage
-            )
-        except self._error as error:
-            raise OutOfMemoryError(
-                f"cannot allocate {size:,} bytes on {self.name}: {error}"
-            ) from None
+    def _forked(self) -> None:
+        super()._forked()
+        self._device.abandon()
 
-    def _allocate(self, size: int) -> Memory:
-        return Memory(self._buffer(size, _STORAGE), next(self._addresses), size)
+    def _cache_limits(self) -> tuple[int, int]:
+        return self.properties.max_tensor_bytes * 2, self.properties.max_tensor_bytes
+
+    def _new_block(self, size: int) -> Block:
+        return Block((self._device.buffer(size), size), next(self._addresses), size)
+
+    def _free_blocks(self, blocks: Sequence[Block]) -> None:
+        with self._device.lock:
+            self._device.flush()
+            for pipeline in self._pipelines:
+                pipeline.forget_groups()
+            self._device.release([block.handle[0] for block in blocks])
 
     def _reach(self, tensor: Tensor[Any]) -> tuple[int, int]:
         """wgpu refuses one buffer bound for reading and for writing, even in ranges apart."""
@@ -80,136 +93,86 @@ class WgpuClient(Client):
     def _offset(self, tensor: Tensor[Any]) -> int:
         return tensor._address - (tensor._first - tensor._first % self._alignment)
 
+    def _binding(self, tensor: Tensor[Any]) -> tuple[Any, int, int]:
+        """To the end of the buffer, so that it depends only on where the tensor starts."""
+        (buffer, size), start = tensor._memory.handle, tensor._first - tensor._memory.address
+        start -= start % self._alignment
+        return buffer, start, size - start
+
     def _data_ptr(self, tensor: Tensor[Any]) -> int:
         raise FeatureNotSupported("wgpu buffers have no address", "data_ptr")
 
+    def _slots(self) -> Any:
+        if self._slot_buffer is None:
+            self._slot_buffer = self._device.buffer(_SLOT_BYTES)
+        return self._slot_buffer
+
+    def _place_slots(self, data: bytes) -> int:
+        """Scalars that are not push constants get a place of their own within each submission."""
+        device = self._device
+        if device.slots_used + len(data) > _SLOT_BYTES:
+            device.flush()
+        start = device.slots_used
+        device.write_early(self._slots(), start, data)
+        device.slots_used += len(data) + -len(data) % self._alignment
+        return start
+
+    def _mark(self, purpose: Purpose) -> Mark | None:
+        return None if purpose == "order" else self._clock.mark(purpose == "time")
+
+    def _passed(self, mark: Mark) -> bool:
+        return self._device.has_done(mark.batch)
+
+    def _wait_for(self, mark: Mark | None) -> None:
+        self._device.wait(self._device.flush())
+
+    def _elapsed(self, first: Mark, second: Mark) -> float:
+        return self._clock.seconds(second) - self._clock.seconds(first)
+
     def _upload(self, memory: Memory, start: int, data: NDArray) -> None:
-        whole = start == 0 and data.size == memory.size
-        if start % 4 or (data.size % 4 and not whole):  # wgpu writes whole words
-            staged = self.array(data)
-            bytes_there = Tensor(self, memory, memory.address + start, data.dtype, data.shape, (1,))
-            self._kernels.copy(bytes_there, staged)
-            return
-        with self._lock:
-            self._device.queue.write_buffer(
-                memory.handle, start, np.pad(data, (0, -data.size % 4)) if data.size % 4 else data
-            )
-
-    def _submit(self, encoder: Any) -> None:
-        self._device.queue.submit([encoder.finish()])
-
-    def _read_ranges(self, ranges: Sequence[tuple[Any, int, int]]) -> list[NDArray]:
-        sizes = [_rounded_up(start % 4 + size, 4) * (size > 0) for _, start, size in ranges]
-        with self._lock:
-            encoder = self._device.create_command_encoder()
-            staging = [self._buffer(size, _STAGING) for size in sizes]
-            for (buffer, start, _), size, copy in zip(ranges, sizes, staging, strict=True):
-                encoder.copy_buffer_to_buffer(
-                    buffer, start - start % 4, copy, 0, size
-                ) if size else None
-            self._submit(encoder)
-            spans = []
-            for (_, start, size), copy in zip(ranges, staging, strict=True):
-                copy.map_sync("READ")
-                spans.append(np.frombuffer(copy.read_mapped(), np.uint8)[start % 4 :][:size])
-                copy.destroy()
-        return spans
+        whole = data.size & -4
+        self._device.write(memory.handle[0], start, data[:whole])
+        if whole < data.size:  # the end of the memory, after which its buffer has room
+            self._device.write(memory.handle[0], start + whole, np.resize(data[whole:], 4))
 
     def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
-        return self._read_ranges(
-            [(t._memory.handle, t._first - t._memory.address, t._last - t._first) for t in tensors]
+        return self._device.read(
+            [
+                (t._memory.handle[0], t._first - t._memory.address, t._last - t._first)
+                for t in tensors
+            ]
         )
 
     def _clear(self, memory: Memory) -> None:
-        """wgpu hands out zeroed buffers."""
+        if memory.size:
+            with self._device.lock:
+                encoder, size = self._device.commands(), memory.size + -memory.size % 4
+                self._lib.wgpuCommandEncoderClearBuffer(encoder, memory.handle[0], 0, size)
+                self._add_load(size)
 
-    def _take_status(self) -> NDArray | None:
-        with self._lock:
-            status = self._read_ranges([(self._status, 0, 4 * STATUS_WORDS)])[0].view(np.uint32)
-            if not status[StatusWord.FAULT]:
-                return None
-            self._device.queue.write_buffer(self._status, 0, np.zeros_like(status))
-        return status
+    def _add_load(self, size: int) -> None:
+        self._device.add_load(size + self._batch_load // 256, self._batch_load)
 
-    def _binding(self, tensor: Tensor[Any]) -> dict[str, Any]:
-        start = tensor._address - self._offset(tensor) - tensor._memory.address
-        size = _rounded_up(max(tensor._last - tensor._memory.address - start, 1), WIDE_ACCESS)
-        return {"buffer": tensor._memory.handle, "offset": start, "size": size}
+    def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
+        to, of, size = destination._memory, source._memory, source.nbytes
+        if to is of or (destination._address | source._address | size) % 4:
+            return False
 
-    def _trusted_module(self, binary: bytes) -> Any:
-        from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
-
-        words = ffi.from_buffer("uint32_t[]", binary)
-        source = ffi.new("WGPUShaderSourceSPIRV *", {"codeSize": len(words), "code": words})
-        source.chain.sType = lib.WGPUSType_ShaderSourceSPIRV
-        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
-        descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
-        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self._device._internal, descriptor, 0)
-        return GPUShaderModule("", handle, self._device)
-
-    def _pipeline(self, program: Program, writable: list[bool], pushed: int) -> tuple[Any, Any]:
-        device, plan = self._device, program.plan
-        if len(writable) > (most := self._limits["max-storage-buffers-per-shader-stage"]):
-            raise FeatureNotSupported(
-                f"{plan.kernel} needs {len(writable)} buffers; {self.name} binds at most {most}",
-                "buffers",
-            )
-        entries = [
-            {
-                "binding": n,
-                "visibility": "COMPUTE",
-                "buffer": {"type": "storage" if writes else "read-only-storage"},
-            }
-            for n, writes in enumerate(writable)
-        ]
-        try:
-            group = device.create_bind_group_layout(entries=entries)
-            stage = {
-                "module": self._trusted_module(program.binary),
-                "entry_point": "main",
-            }
-            whole = device.create_pipeline_layout(bind_group_layouts=[group], immediate_size=pushed)
-            return group, device.create_compute_pipeline(layout=whole, compute=stage)
-        except self._error as error:
-            raise DeviceError(f"{self.name} refused {plan.kernel}: {error}") from None
-
-    def _load(self, program: Program) -> Launch:
-        plan, device = program.plan, self._device
-        tensors = sum(binding.position is not None for binding in plan.bindings)
-        scalars = struct.Struct(layout(plan.slots)[0])
-        in_buffer = bool(plan.slots) and not plan.pushes_slots
-        writable = [binding.writable for binding in plan.bindings]
-        writable[tensors:tensors] = [False] * in_buffer
-        size = _rounded_up(scalars.size, 8)
-        group_layout, pipeline = self._pipeline(program, writable, size * plan.pushes_slots)
-
-        own = [
-            {"buffer": self._status if b.name == "status" else self._own(b.name)._memory.handle}
-            for b in plan.bindings[tensors:]
-        ]
-
-        def launch(count: Triple, *values: Any) -> None:
-            data = scalars.pack(*values[tensors:]).ljust(size, b"\0")
-            resources = [self._binding(tensor) for tensor in values[:tensors]]
-            with self._lock:
-                if in_buffer:
-                    resources.append(
-                        {"buffer": device.create_buffer_with_data(data=data, usage="STORAGE")}
-                    )
-                resources += own
-                entries = [
-                    {"binding": n, "resource": resource} for n, resource in enumerate(resources)
-                ]
-                encoder = device.create_command_encoder()
-                work = encoder.begin_compute_pass()
-                work.set_pipeline(pipeline)
-                work.set_bind_group(
-                    0, device.create_bind_group(layout=group_layout, entries=entries)
+        def copy() -> None:
+            with self._device.lock:
+                self._lib.wgpuCommandEncoderCopyBufferToBuffer(
+                    self._device.commands(),
+                    *(of.handle[0], source._address - of.address),
+                    *(to.handle[0], destination._address - to.address),
+                    size,
                 )
-                if data and plan.pushes_slots:
-                    work.set_immediates(0, data, 0, size)
-                work.dispatch_workgroups(*count)
-                work.end()
-                self._submit(encoder)
+                self._add_load(size)
 
-        return launch
+        self._current.get().submit(copy, (of,), (to,))
+        return True
+
+    def _launch_code(self, program: Program, call: Call) -> LaunchCode:
+        from cubepy.runtime.wgpu.pipelines import Pipeline
+
+        self._pipelines.append(pipeline := Pipeline(self, program, len(call.tensors)))
+        return pipeline.launch_code(call)

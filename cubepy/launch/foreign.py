@@ -1,0 +1,220 @@
+"""Launches on arrays that are not cubepy's.
+
+NumPy's arrays on the CPU and torch's tensors on CUDA are used as they lie. Each queue remembers
+views of those that it has seen, by address and form. The views own nothing: the launch has ended,
+or is in order with torch's stream, before the memory can be used for anything else.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.runtime import devices, exchange, waiting
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.host_arrays import HostArrays
+from cubepy.runtime.memory import Memory
+from cubepy.runtime.queues import Queue
+from cubepy.runtime.tensor import Partition, Tensor
+
+if TYPE_CHECKING:
+    from cubepy.launch.launcher import Launcher
+    from cubepy.runtime.cuda.client import CudaClient
+
+_KEPT_VIEWS = 4096
+_MAIN_THREAD = threading.main_thread().ident
+_word_at = ctypes.c_size_t.from_address
+_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes it, and `.ctypes` is slow
+
+
+class Launched(Protocol):
+    @property
+    def written(self) -> Collection[int]: ...
+
+
+class Arguments(NamedTuple):
+    """What is known of a kernel's flattened arguments."""
+
+    tensors: Sequence[int]  # where arrays go
+    where: Callable[[int], str]  # names one, for a message
+    launch: Callable[..., Launched]  # takes the launcher, and values with only cubepy's tensors
+
+
+def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> Client:
+    client = launcher._client
+    for n in kernel.tensors:
+        if isinstance(tensor := values[n], Tensor):
+            client = client or tensor.client
+            if tensor.client is not client:
+                raise ArgumentValueError(
+                    f"{kernel.where(n)} is a tensor of {tensor.client.name}, but the launch is on "
+                    f"{client.name}: move it with .to(client)"
+                )
+    return client or devices.client()
+
+
+def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
+    for n in kernel.tensors:
+        if (kind := values[n].__class__) is not Tensor:
+            quick = _on_numpy if kind is np.ndarray else _on_torch
+            if not quick(kernel, launcher, values):
+                _on_anything(kernel, launcher, values)
+            return
+
+
+def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queue:
+    """A launch that waits and touches no tensor needs no order with other threads' work."""
+    queue = client._current.get()
+    if queue.recording:
+        return queue
+    if launcher._queue is not None:
+        return launcher._queue
+    if queue is client._default and not shares_tensors and threading.get_ident() != _MAIN_THREAD:
+        return client._thread_queue()
+    return queue
+
+
+def _remember(queue: Queue, key: Hashable, view: Tensor[Any]) -> Tensor[Any]:
+    if len(queue.views) >= _KEPT_VIEWS:
+        queue.views.clear()
+    queue.views[key] = view
+    return view
+
+
+def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
+    client, shares = launcher._client, False
+    for n in kernel.tensors:
+        if (kind := values[n].__class__) is Tensor:
+            client, shares = client or values[n].client, True
+        elif kind is not np.ndarray:
+            return False
+    client = client or devices.client()
+    if not client._in_place or client._held:
+        return False
+    if (queue := _queue_for(client, launcher, shares)).recording:
+        return False
+    views, known = values.copy(), queue.views
+    for n in kernel.tensors:
+        if (x := values[n]).__class__ is not Tensor:
+            key = _word_at(id(x) + _DATA_FIELD).value, x.shape, x.strides, x.dtype, x.flags.num
+            if (view := known.get(key)) is None:
+                if not exchange.is_regular(x):
+                    return False
+                view = _remember(queue, key, _view_of(client, _checked(kernel, n, x)))
+            views[n] = view
+    if queue is client._current.get():
+        kernel.launch(launcher, *views)
+    else:
+        queue.run(lambda: kernel.launch(launcher, *views))
+    if queue.report[waiting.FAULT] or queue.upstream or queue.buffers:
+        waiting.finish(queue)
+    return True
+
+
+def _view_of(client: Client, array: NDArray) -> Tensor[Any]:
+    why = "" if array.flags.writeable else "read-only"
+    memory = Memory(None, array.ctypes.data, array.nbytes, why)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Tensor(client, memory, memory.address, array.dtype, array.shape, strides)
+
+
+@functools.cache
+def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
+    raw_stream = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
+    return exchange.cuda_client(index), raw_stream or exchange.torch_stream
+
+
+def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
+    if (plain := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
+        return False
+    views, lender = values.copy(), None
+    for n in kernel.tensors:
+        if (x := values[n]).__class__ is Tensor:
+            continue
+        if not (isinstance(x, plain) and x.is_cuda):
+            return False
+        if lender is None:
+            client, stream_of = _torch_device(index := x.get_device())
+            lender = client._adopt_stream(stream_of(index))
+        try:
+            key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
+            if (view := lender.views.get(key)) is None:
+                view = _remember(lender, key, exchange.from_torch(x, None))
+            views[n] = view
+        except (RuntimeError, LaunchError):
+            return False
+    assert lender is not None
+    queue = client._current.get()
+    if queue.recording:
+        return False
+    if queue is lender or queue is not client._default:
+        kernel.launch(launcher, *views)
+    else:
+        lender.run(lambda: kernel.launch(launcher, *views))
+    return True
+
+
+def _checked(kernel: Arguments, n: int, array: NDArray) -> NDArray:
+    try:
+        if isinstance(array, np.ma.MaskedArray):
+            raise ArgumentTypeError("a kernel would not see a masked array's mask")
+        storage_dtype(array.dtype)
+    except ArgumentTypeError as error:
+        raise ArgumentTypeError(f"{kernel.where(n)}: {error}") from None
+    return array
+
+
+class Lent(NamedTuple):
+    values: list[Any]  # with tensors in the place of arrays on devices
+    on_host: dict[int, NDArray]
+    streams: set[int | None]  # of the libraries that own those on devices; None if unknown
+
+
+def sort_out(kernel: Arguments, values: Sequence[Any]) -> Lent:
+    lent = Lent(list(values), {}, set())
+    for n in kernel.tensors:
+        x = lent.values[n] = values[n].tensor if isinstance(values[n], Partition) else values[n]
+        if not isinstance(x, Tensor | np.ndarray):
+            try:
+                x, stream = exchange.imported(x)
+            except LaunchError as error:
+                raise type(error)(f"{kernel.where(n)}: {error}") from None
+            if isinstance(x, Tensor):
+                lent.values[n] = x
+                lent.streams.add(stream)
+        if isinstance(x, np.ndarray):
+            lent.on_host[n] = _checked(kernel, n, x)
+    return lent
+
+
+def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> None:
+    values, on_host, streams = sort_out(kernel, given)
+    client = client_for(kernel, launcher, values)
+    queue = _queue_for(client, launcher, len(on_host) < len(kernel.tensors))
+    if on_host:
+        queue.refuse_while_recording(f"{kernel.where(min(on_host))}, an array on the host,")
+    others = [] if queue.recording else streams - {None, exchange.LEGACY_STREAM}
+
+    def start() -> None:
+        cuda = cast("CudaClient", client)
+        for stream in others:
+            cuda._fence(stream, queue.handle)
+        arrays = HostArrays(client, on_host)
+        launched = kernel.launch(
+            launcher, *(arrays.tensors.get(n, v) for n, v in enumerate(values))
+        )
+        for stream in others:
+            cuda._fence(queue.handle, stream)
+        # A library whose stream is unknown can be ordered only by waiting.
+        if on_host or (None in streams and not queue.recording):
+            arrays.finish(launched.written)
+
+    queue.run(start)

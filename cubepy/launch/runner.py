@@ -1,0 +1,149 @@
+"""Generates the function that starts one compiled program, with no loops left in it.
+
+def run(launcher, v0, v1):
+    if not (v1.__class__ is int and ...): v1 = as_scalar(v1, ...)
+    queue = current()
+    with queue.lock:
+        if v0._memory.owner is queue.ready:     # nothing to order
+            x, y, z = ...
+            the client's own lines
+            return
+    queue.submit(partial(start, launcher, v0, v1), ...)
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.compiler import Request
+from cubepy.errors import ArgumentValueError
+from cubepy.ir.facts import ScalarArgument, Slot, leaves
+from cubepy.ir.types import DType, f32, f64
+from cubepy.lang.types import VectorOf
+from cubepy.launch.parameters import Parameter, as_scalar
+from cubepy.runtime import waiting
+from cubepy.runtime.backend import Call, LaunchCode
+from cubepy.runtime.client import Client
+from cubepy.runtime.tensor import Tensor
+
+Run = Callable[..., None]  # takes the launcher and the leaves
+
+
+def runner(
+    client: Client,
+    request: Request,
+    program: Program,
+    parameters: Sequence[Parameter],
+    has_attributes: bool,
+) -> tuple[Run, LaunchCode]:
+    plan = program.plan
+    at = [f"v{n}" for n, leaf in enumerate(parameters) if not leaf.is_comptime]
+    number = client._register(plan)
+    bound = [binding for binding in plan.bindings if binding.position is not None]
+    tensors = [at[binding.position or 0] for binding in bound]
+    numbers = [_passed(slot, at, number) for slot in plan.slots]
+    code = client._launch_code(program, Call(tensors, numbers, has_attributes))
+    names: dict[str, Any] = {"plan": plan, "offset_of": client._offset}
+    checks = []
+    for argument in leaves(request.arguments):
+        v = at[argument.position]
+        leaf = parameters[int(v[1:])]
+        names[f"where_{v}"] = f"`{leaf.name}` of {plan.kernel}"
+        if isinstance(argument, ScalarArgument):
+            checks.append(scalar_check(v, argument.type, names))
+        elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
+            wrong = f"{v}.size %" if argument.flat else f"{v}.shape[-1] !="
+            checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
+            names["refuse"] = _refuse_vectors
+    written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
+    lines = [*_counting(plan), *code.lines]
+    whole = code._replace(lines=lines, names=names | code.names)
+    return ordered(client, plan.kernel, len(parameters), checks, tensors, written, whole), code
+
+
+def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
+    """`names` must have `where_{v}`."""
+    names.update({f"type_{v}": dtype, "as_scalar": as_scalar})
+    if dtype.is_float:
+        within = {f64: "True", f32: f"-3.4e38 < {v} < 3.4e38"}.get(dtype, "False")
+        ready = f"{v}.__class__ is float and {within}"
+    else:
+        ready = f"{v}.__class__ is int and {dtype.min} <= {v} <= {dtype.max}"
+    return f"if not ({ready}): {v} = as_scalar({v}, type_{v}, where_{v})"
+
+
+def _refuse_vectors(tensor: Tensor[Any], length: int, where: str) -> None:
+    raise ArgumentValueError(f"{where} holds vectors of {length}, but has shape {tensor.shape}")
+
+
+def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
+    v = at[slot.position] if slot.position >= 0 else ""
+    return {
+        "scalar": v,
+        "length": f"{v}.size",
+        "shape": f"{v}.shape[{slot.axis}]",
+        "stride": f"{v}.strides[{slot.axis}]",
+        "offset": f"offset_of({v})",
+        "count": f"launcher._count[{slot.axis}]",
+        "extent": f"launcher._extent[{slot.axis}]",
+        "cubes": f"planned[{slot.axis}]",
+        "program": str(program),
+    }[slot.kind]
+
+
+def _counting(plan: LaunchPlan) -> list[str]:
+    """Sets `x, y, z`. A launcher keeps the answer for the plan that it last ran."""
+    if plan.grid.covers is None and not plan.grid.folded:
+        return ["x, y, z = planned = launcher._count"]
+    return [
+        "whose, planned, x, y, z = launcher._planned",
+        "if whose is not plan:",
+        "    x, y, z = plan.dispatch(planned := plan.cubes(launcher._count, launcher._extent))",
+        "    launcher._planned = plan, planned, x, y, z",
+    ]
+
+
+def ordered(
+    client: Client,
+    name: str,
+    values: int,
+    checks: list[str],
+    tensors: Sequence[str],
+    written: Collection[str],
+    code: LaunchCode,
+) -> Run:
+    """Wraps a client's lines in all that orders them. Its arguments are `v0`, `v1` and so on."""
+    head = ", ".join(["launcher", *(f"v{n}" for n in range(values))])
+    owned = [f"{v}._memory.{'owner' if v in written else 'reader'} is epoch" for v in tensors]
+    reads = "".join(f"{v}._memory, " for v in tensors if v not in written)
+    writes = "".join(f"{v}._memory, " for v in written)
+    lines = [
+        f"def start({head}):",
+        "    queue = current()",
+        *(f"    {line}" for line in code.lines),
+        f"def run({head}):",
+        *(f"    {line}" for line in checks),
+        "    queue = current()",
+        "    if launcher._is_unusual:",
+        "        if 0 in launcher._count: return",
+        "        if launcher._queue not in (None, queue) and not queue.recording:",
+        f"            return launcher._queue.run(partial(run, {head}))",
+        f"    if queue.report[{waiting.FAULT}]: raise_known_fault(queue)",
+        "    with queue.lock:",
+        "        epoch = queue.ready",
+        f"        if {' and '.join(owned) or 'epoch is queue.epoch'}:",
+        *(f"            {line}" for line in code.lines),
+        "            return",
+        f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",
+    ]
+    scope = code.names | {
+        "current": client._current.get,
+        "partial": functools.partial,
+        "raise_known_fault": waiting.raise_known_fault,
+    }
+    exec(compile("\n".join(lines), f"<launch of {name}>", "exec"), scope)
+    run: Run = scope["run"]
+    return run

@@ -1,0 +1,68 @@
+"""What users give for a dtype or for data, as NumPy's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
+from cubepy.ir.types import TYPES, VectorType, scalar_type
+from cubepy.lang.annotations import item_type
+
+NDArray = np.ndarray[Any, Any]
+_Stored = tuple[np.dtype[Any], tuple[int, ...]]
+_KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_known: dict[Any, _Stored] = {}
+
+
+def storage_dtype(spelling: Any) -> _Stored:
+    """The dtype that a user means, and the axis that a vector type adds."""
+    try:
+        key = type(spelling), spelling
+        return _known.get(key) or _known.setdefault(key, _storage_dtype(spelling))
+    except ArgumentTypeError:
+        raise
+    except TypeError:  # NumPy also takes lists of fields
+        return _storage_dtype(spelling)
+
+
+def _storage_dtype(spelling: Any) -> _Stored:
+    item = item_type(spelling) or (TYPES.get(spelling) if isinstance(spelling, str) else None)
+    if isinstance(item, VectorType):
+        return item.element.dtype, (item.length,)
+    try:
+        if spelling is None:
+            raise TypeError
+        dtype = item.dtype if item else np.dtype(spelling)
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(f"{spelling!r} is not a dtype") from None
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if dtype.hasobject or not (dtype.names or scalar_type(dtype)):
+        raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
+    return dtype, ()
+
+
+def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
+    try:
+        return np.asarray(data, dtype)
+    except CubeError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentValueError
+        wanted = "" if dtype is None else f" of {dtype}"
+        raise kind(f"cannot make an array{wanted} from this data: {error}") from None
+
+
+def converted(data: Any, dtype: np.dtype[Any]) -> NDArray:
+    """As a kernel's store converts: within a kind, and from integer to float."""
+    if dtype.names or (isinstance(data, np.ndarray) and data.dtype == dtype):
+        return host_array(data, dtype)
+    given = host_array(data, None)
+    source, wanted = scalar_type(given.dtype.newbyteorder("=")), scalar_type(dtype)
+    assert wanted is not None
+    if given.size and (source is None or _KIND_RANK[source.kind] > _KIND_RANK[wanted.kind]):
+        raise ArgumentTypeError(
+            f"cannot copy {source or given.dtype} into a tensor of {wanted}: cast it first"
+        )
+    return host_array(data if isinstance(data, int | list | tuple) else given, dtype)

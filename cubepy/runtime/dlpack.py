@@ -1,0 +1,120 @@
+"""DLPack's C structures, read from capsules and written into them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.ir.types import TYPES, bf16, scalar_type
+from cubepy.runtime.tensor import contiguous_strides
+
+CPU, CUDA, CUDA_HOST, CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15
+VERSION = (1, 0)
+_READ_ONLY = 1
+_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_ENCODED = {
+    name: (4 if item is bf16 else _CODES[item.kind], 8 * item.itemsize)
+    for name, item in TYPES.items()
+}
+_DECODED = {encoded: TYPES[name].dtype for name, encoded in _ENCODED.items()}
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_IsValid", ctypes.pythonapi)
+)
+_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Described(NamedTuple):
+    """Items in someone's memory, which `owner` keeps alive."""
+
+    address: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in items
+    read_only: bool
+    owner: Any
+
+
+def _contents(capsule: Any) -> tuple[_Tensor, int]:
+    if _is_valid(capsule, b"dltensor"):
+        return _Tensor.from_address(_pointer(capsule, b"dltensor")), 0
+    if not _is_valid(capsule, b"dltensor_versioned"):
+        raise ArgumentTypeError(f"__dlpack__ gave {type(capsule).__name__}, not an unused capsule")
+    whole = _Versioned.from_address(_pointer(capsule, b"dltensor_versioned"))
+    if whole.major != VERSION[0]:
+        raise ArgumentValueError(f"cubepy reads DLPack {VERSION[0]}, not version {whole.major}")
+    return whole.tensor, whole.flags
+
+
+def read(capsule: Any) -> Described:
+    """The capsule stays unused, so that dropping it calls its maker's deleter."""
+    tensor, flags = _contents(capsule)
+    dtype = _DECODED.get((tensor.code, tensor.bits))
+    if dtype is None or tensor.lanes != 1:
+        kind = "complex numbers" if tensor.code == 5 else f"DLPack's type {tensor.code}"
+        raise ArgumentTypeError(f"a tensor cannot hold {kind} of {tensor.bits} bits")
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
+    address = tensor.data + tensor.byte_offset
+    return Described(address, dtype, shape, strides, bool(flags & _READ_ONLY), capsule)
+
+
+class _Exposed:
+    def __init__(self, items: Described) -> None:
+        size, self.owner = items.dtype.itemsize, items.owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (items.address or id(self), items.read_only),  # empty ones may have no address
+            "typestr": f"|V{size}" if items.dtype.names else np.dtype(f"u{size}").str,
+            "shape": items.shape,
+            "strides": tuple(stride * size for stride in items.strides),
+        }
+
+
+def as_array(items: Described) -> np.ndarray[Any, Any]:
+    """A view of host memory, which keeps the owner alive."""
+    return np.asarray(_Exposed(items)).view(items.dtype)
+
+
+def write(items: Described, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+    """NumPy makes the capsule, since its deleter is native and safe to call at any time."""
+    if (item := scalar_type(items.dtype)) is None:
+        raise BufferError(f"DLPack cannot describe items of {items.dtype}")
+    capsule = np.asarray(_Exposed(items)).__dlpack__(max_version=max_version)
+    tensor, _ = _contents(capsule)
+    tensor.device_type, tensor.device_id = device
+    tensor.code = _ENCODED[item.name][0]
+    tensor.data = items.address
+    return capsule

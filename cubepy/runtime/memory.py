@@ -1,0 +1,185 @@
+"""Allocations, what last used each, and the pool that reuses them."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cubepy.errors import OutOfMemoryError
+from cubepy.runtime.locks import new_lock
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
+    from cubepy.runtime.queues import Epoch, Queue
+
+_SMALLEST = 512
+_COARSEST = 2 << 20
+
+
+class Memory:
+    """One allocation. `handle` is whatever the client needs, and keeps it alive."""
+
+    __slots__ = (
+        *("__weakref__", "address", "handle", "read_only", "size"),
+        *("exempt", "foreign", "owner", "reader", "readers", "untracked", "writer"),
+    )
+
+    def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
+        self.handle, self.address, self.size = handle, address, size
+        self.read_only = read_only  # why, if it is
+        self.writer: Epoch | None = None  # of the last work that may have written it
+        self.readers: tuple[Epoch, ...] = ()  # of reads since then, one for each queue
+        # Work in these epochs may write it, or read it, with no further ordering.
+        self.owner: Epoch | None = None
+        self.reader: Epoch | None = None
+        self.foreign: Queue | None = None  # where another library works on it, unseen
+        self.exempt = False  # from ordering: streams signal each other through it
+        self.untracked = False  # work that no epoch records may be using it
+
+    def uses(self) -> tuple[Epoch, ...]:
+        return (self.writer, *self.readers) if self.writer else self.readers
+
+    def share_with(self, queue: Queue) -> None:
+        self.foreign, self.owner, self.reader = queue, None, None
+
+
+class Block(NamedTuple):
+    handle: Any
+    address: int
+    size: int
+
+
+class _Pooled(Memory):
+    __slots__ = ("block", "pool")
+    block: Block
+    pool: Pool
+
+    def __del__(self) -> None:
+        self.pool.give_back(self)
+
+
+class Imported(Memory):
+    """Another library's memory, which is let go only once the device is done with it."""
+
+    __slots__ = ("pool",)
+    pool: Pool
+
+    def __del__(self) -> None:
+        self.pool.lingering.append((self.handle, self.uses()))
+
+
+class MemoryUsage(NamedTuple):
+    """Bytes of a device's memory that a client holds."""
+
+    used: int
+    """By tensors."""
+    cached: int
+    """For reuse."""
+
+
+def size_class(size: int) -> int:
+    """Eight sizes to each doubling, so that at most an eighth is wasted."""
+    step = min(max(1 << max(size.bit_length() - 4, 0), _SMALLEST), _COARSEST)
+    return max(size + -size % step, _SMALLEST)
+
+
+_Free = deque[tuple[Block, "tuple[Epoch, ...]"]]
+
+
+class Pool:
+    """Keeps freed blocks by size, and by the queue that used them.
+
+    That queue gets one back at once, since its work keeps its order. Any other gets it only when
+    the device has finished with it.
+    """
+
+    def __init__(self, client: Client, most_cached: int, largest_kept: int) -> None:
+        self.client, self.most_cached, self.largest_kept = client, most_cached, largest_kept
+        self.reserved = 0
+        self.lingering: deque[tuple[Any, tuple[Epoch, ...]]] = deque()
+        self._free: dict[int, dict[Queue | None, _Free]] = {}
+        self._untracked: deque[Block] = deque()
+        self._dropped: deque[int] = deque()
+        self._lock = new_lock()
+
+    def give_back(self, memory: _Pooled) -> None:
+        """The collector calls this at any moment, so it takes no lock and calls no driver."""
+        block, uses = memory.block, memory.uses()
+        if block.size > self.largest_kept:
+            self._dropped.append(block.size)
+        elif memory.untracked:
+            self._untracked.append(block)
+        else:
+            if memory.foreign:
+                uses += (memory.foreign.epoch,)
+            queue = uses[-1].queue if uses else None
+            if any(epoch.queue is not queue for epoch in uses):
+                queue = None
+            self._free[block.size].setdefault(queue, deque()).append((block, uses))
+
+    def allocate(self, size: int, queue: Queue) -> Memory:
+        rounded = min(size_class(size), self.client.properties.max_tensor_bytes)
+        with self._lock:
+            block, writer = self._reuse(rounded, queue) or (self._new(rounded, size), None)
+        memory = _Pooled(block.handle, block.address, size)
+        memory.block, memory.pool, memory.writer = block, self, writer
+        memory.owner = memory.reader = writer
+        return memory
+
+    def _reuse(self, size: int, queue: Queue) -> tuple[Block, Epoch | None] | None:
+        by_queue = self._free.get(size) or self._free.setdefault(size, {})
+        if own := by_queue.get(queue):
+            block, uses = own.pop()
+            return block, uses[-1]
+        for free in list(by_queue.values()):
+            if free and all(epoch.is_over() for epoch in free[0][1]):
+                return free.popleft()[0], None
+            free.rotate(-1)
+        return None
+
+    def _new(self, size: int, asked: int) -> Block:
+        self.release_imports()
+        crowded = self.reserved > self.most_cached and self.usage().cached > self.most_cached
+        # Freeing waits for the device, which must not be waiting for the host.
+        if (crowded or len(self._untracked) > 8) and not self.client._has_gated_work():
+            self.trim()
+        try:
+            block = self.client._new_block(size)
+        except OutOfMemoryError:
+            self.trim()
+            try:
+                block = self.client._new_block(size)
+            except OutOfMemoryError:
+                raise OutOfMemoryError(
+                    f"cannot allocate {asked:,} bytes on {self.client.name}: it is out of memory, "
+                    f"with {self.usage().used:,} bytes in cubepy's tensors"
+                ) from None
+        self.reserved += size
+        return block
+
+    def _lists(self) -> list[_Free]:
+        return [free for by_queue in list(self._free.values()) for free in list(by_queue.values())]
+
+    def usage(self) -> MemoryUsage:
+        with self._lock:
+            while self._dropped:
+                self.reserved -= self._dropped.pop()
+            cached = sum(len(free) * free[0][0].size for free in self._lists() if free)
+            cached += sum(block.size for block in self._untracked.copy())
+            return MemoryUsage(self.reserved - cached, cached)
+
+    def trim(self) -> None:
+        """Gives every free block back to the device."""
+        with self._lock:
+            blocks = [free.pop()[0] for free in self._lists() for _ in range(len(free))]
+            blocks += [self._untracked.pop() for _ in range(len(self._untracked))]
+            self.reserved -= sum(block.size for block in blocks)
+            self.client._free_blocks(blocks)
+
+    def release_imports(self) -> None:
+        with self._lock:
+            for _ in range(len(self.lingering)):
+                entry = self.lingering.popleft()
+                if not all(epoch.is_over() for epoch in entry[1]):
+                    self.lingering.appendleft(entry)
+                    return

@@ -1,0 +1,260 @@
+"""Lazy operations: descriptions of work, which run once, when something asks for the result."""
+
+from __future__ import annotations
+
+import contextvars
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError
+from cubepy.runtime import devices, scheduler, waiting
+from cubepy.runtime.client import Client
+from cubepy.runtime.locks import new_lock
+from cubepy.runtime.streams import Stream
+from cubepy.runtime.tensor import Partition, Tensor
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+T = TypeVar("T")
+Place = Client | Stream | str | None
+
+_claiming = new_lock()
+
+
+class Operation(Generic[T]):
+    """Work that has not run yet. `await` it, or call `.sync()` or `.schedule()`.
+
+    It runs once: asking again, or through another operation, gives the same result or error.
+    """
+
+    __slots__ = ("__weakref__", "_clients", "_error", "_inputs", "_run", "_step", "_value")
+
+    def __init__(
+        self,
+        step: Callable[..., T | Operation[T]],
+        inputs: Sequence[Any] = (),
+        clients: Sequence[Client] = (),
+    ) -> None:
+        """`step` takes a function that gives the client to work on, then the inputs' results."""
+        self._step: Callable[..., Any] | None = step
+        self._inputs, self._clients = inputs, clients
+        self._run: _Run | None = None
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def then(self, function: Callable[[T], Any]) -> Operation[Any]:
+        """Calls `function` on the result. If that gives an operation, it runs too."""
+        if not callable(function):
+            raise ArgumentTypeError(f"then() needs a function, not {type(function).__name__}")
+        return Operation(lambda _, result: function(result), [self])
+
+    def apply(self, kernel: Any) -> Operation[tuple[Any, ...]]:
+        """Launches with the result as the arguments, and yields them."""
+        if not hasattr(kernel, "defer"):
+            raise ArgumentTypeError(
+                f"apply() needs a kernel or a launcher, such as kernel[count, dim], not {kernel!r}"
+            )
+        return self.then(lambda r: kernel.defer(*r) if isinstance(r, tuple) else kernel.defer(r))
+
+    def partition(self, shape: int | tuple[int, ...]) -> Operation[Partition[Any]]:
+        return self.then(lambda result: _expect(result, Tensor, "partition").partition(shape))
+
+    def unpartition(self) -> Operation[Tensor[Any]]:
+        return self.then(lambda result: _expect(result, Partition, "unpartition").tensor)
+
+    def to_host(self) -> Operation[Any]:
+        """The result as a NumPy array; for a tuple, with each tensor in it as one."""
+        return self.then(_to_host)
+
+    def sync(self, client_or_stream: Place = None) -> T:
+        """Runs it here and now, and waits for the device."""
+        _Run(_place(client_or_stream), pooled=False).complete(self)
+        return self._result()
+
+    def schedule(self, client_or_stream: Place = None) -> Future[T]:
+        """Starts it in the background: on that stream, or else on one of a pool."""
+        place = _place(client_or_stream)
+
+        def job() -> T:
+            _Run(place, pooled=True).complete(self)
+            return self._result()
+
+        lane = place._queue if isinstance(place, Stream) else None
+        return scheduler.submit(functools.partial(contextvars.Context().run, job), lane)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        import asyncio
+
+        return asyncio.wrap_future(self.schedule()).__await__()
+
+    def _result(self) -> T:
+        if self._error is not None:
+            raise self._error
+        result: T = self._value
+        return result
+
+    def __repr__(self) -> str:
+        state = "not started" if self._run is None else "done" if self._run.is_done else "running"
+        return f"<cubepy operation: {state}>"
+
+
+def value(result: T) -> Operation[T]:
+    """An operation that gives `result`."""
+    return Operation(lambda _, given: given, [result])
+
+
+def _place(given: Any) -> Client | Stream | None:
+    if given is None or isinstance(given, Stream | Client):
+        return given
+    if not isinstance(given, str):
+        raise ArgumentTypeError(f"expected a client, a device's name or a stream, not {given!r}")
+    return devices.client(given)
+
+
+def _expect(result: Any, kind: type, method: str) -> Any:
+    if not isinstance(result, kind):
+        raise ArgumentTypeError(
+            f"{method}() needs an operation that gives a {kind.__name__}, "
+            f"not {type(result).__name__}"
+        )
+    return result
+
+
+def _to_host(result: Any) -> Any:
+    from cubepy.runtime.transaction import Transaction
+
+    if isinstance(result, np.ndarray):
+        return result
+    if not isinstance(result, tuple):
+        return _expect(getattr(result, "tensor", result), Tensor, "to_host").numpy()
+    items = [item.tensor if isinstance(item, Partition) else item for item in result]
+    transaction = Transaction()
+    for item in items:
+        if isinstance(item, Tensor):
+            transaction.register(item)
+    arrays = iter(transaction.execute())
+    return tuple(next(arrays) if isinstance(item, Tensor) else item for item in items)
+
+
+def clients_in(values: Sequence[Any]) -> Iterator[Client]:
+    for item in values:
+        if isinstance(item, Tensor):
+            yield item.client
+        elif isinstance(item, tuple):
+            yield from clients_in(item)
+        elif isinstance(item, Partition) or hasattr(item, "__cubepy_struct__"):
+            fields = () if isinstance(item, type) else dataclasses.fields(item)
+            yield from clients_in([getattr(item, field.name) for field in fields])
+
+
+class _Run:
+    """One request for a result. It starts all the steps that no other has, then waits once."""
+
+    def __init__(self, place: Client | Stream | None, pooled: bool) -> None:
+        self.place, self.pooled = place, pooled
+        self.thread = threading.get_ident()
+        self.claimed: list[Operation[Any]] = []
+        self.clients: list[Client] = []
+        self.is_done = False
+        self._running = threading.Lock()
+        self._entered = ExitStack()
+
+    def complete(self, root: Operation[Any]) -> None:
+        with self._running:
+            try:
+                with self._entered:
+                    if self.place is not None:
+                        self.client()
+                    self._evaluate(root)
+                    self._wait()
+            except BaseException as error:
+                for operation in self.claimed:
+                    operation._error = operation._error or error
+                if root._error is None:
+                    raise
+            finally:
+                for operation in self.claimed:
+                    operation._step, operation._inputs = None, ()
+                self.claimed, self.place, self.is_done = [], None, True
+
+    def client(self) -> Client:
+        place = self.place
+        return self._use(place.client if isinstance(place, Stream) else place or devices.client())
+
+    def _use(self, client: Client) -> Client:
+        if client not in self.clients:
+            current = client._current
+            current.get().refuse_while_recording("an operation")
+            if isinstance(self.place, Stream) and self.place.client is client:
+                self._entered.enter_context(self.place)
+            elif self.pooled:
+                self._entered.callback(current.reset, current.set(client._thread_queue()))
+            self.clients.append(client)
+        return client
+
+    def _wait(self) -> None:
+        errors = []
+        for client in self.clients:
+            try:
+                if self.pooled:
+                    client._current.get().wait_patiently()
+                waiting.finish(client._current.get())
+            except Exception as error:
+                errors.append(error)
+        if errors:
+            raise errors[0]
+
+    def _claim(self, root: Operation[Any]) -> list[Operation[Any]]:
+        """The operations that `root` needs, inputs first. All that are free become this run's."""
+        ordered, seen = [], set()
+        pending = [(root, False)]
+        with _claiming:
+            while pending:
+                operation, expanded = pending.pop()
+                if expanded:
+                    ordered.append(operation)
+                elif operation not in seen:
+                    seen.add(operation)
+                    pending.append((operation, True))
+                    if operation._run is None:
+                        operation._run = self
+                        self.claimed.append(operation)
+                    if operation._run.thread == self.thread:
+                        inputs = [i for i in operation._inputs if isinstance(i, Operation)]
+                        pending += [(given, False) for given in reversed(inputs)]
+        return ordered
+
+    def _evaluate(self, root: Operation[Any]) -> None:
+        """With no recursion, since chains can be long."""
+        pending = self._claim(root)[::-1]
+        while pending:
+            operation = pending.pop()
+            assert operation._run is not None
+            if operation._run.thread != self.thread:
+                with operation._run._running:
+                    continue
+            if (step := operation._step) is None:
+                continue
+            inputs, operation._step, operation._inputs = operation._inputs, None, ()
+            try:
+                values = [i._result() if isinstance(i, Operation) else i for i in inputs]
+                for client in (*operation._clients, *clients_in(values)):
+                    self._use(client)
+                result = step(self.client, *values)
+            except Exception as error:
+                operation._error = error
+                continue
+            if isinstance(result, Operation):
+                operation._step, operation._inputs = lambda _, given: given, [result]
+                pending += [operation, *self._claim(result)[::-1]]
+            else:
+                operation._value = result
+                for client in clients_in([result]):
+                    self._use(client)

@@ -1,0 +1,223 @@
+"""A wgpu device, with the calls that a launch makes going straight to the C library.
+
+wgpu-py checks and converts each argument, which costs many times what the call itself does.
+Commands gather in one encoder until something needs them to have been submitted.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import wgpu
+from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
+
+from cubepy.errors import DeviceError, OutOfMemoryError
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.locks import new_lock
+
+STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
+_STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
+_SMALLEST_STAGE, _LARGEST_STAGE = 64 << 10, 32 << 20
+_MOST_IN_FLIGHT = 64  # submissions, after which the host waits for the oldest
+_MOST_UPLOADED = 64 << 20  # bytes, which wgpu holds a copy of until they are submitted and done
+
+_mappings: dict[int, list[Any]] = {}  # an event, then the status
+_numbers = itertools.count(1)
+
+
+@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
+def _mapped(status: int, message: Any, number: Any, _: Any) -> None:
+    waiting = _mappings.pop(int(ffi.cast("size_t", number)))
+    waiting.append(status)
+    waiting[0].set()
+
+
+class Device:
+    def __init__(self, adapter: Any, features: Sequence[str]) -> None:
+        try:
+            self.device = adapter.request_device_sync(required_features=list(features))
+        except (RuntimeError, wgpu.GPUError) as error:
+            raise DeviceError(f"cannot open {adapter.info['device']}: {error}") from None
+        self.device._poller.stop()  # each wait here polls for itself
+        self.handle, self.queue = self.device._internal, self.device.queue._internal
+        self.lock = new_lock()
+        self.encoder: Any = None
+        self.compute: Any = None  # the open pass
+        self.pipeline: Any = None  # that is set in it
+        self.load = 0  # a guess at the operations in the encoder
+        self.batch = 1  # which submission the encoder will be
+        self.slots_used = 0
+        self._uploaded = 0
+        self._done = 0  # the latest batch known to be
+        self._in_flight: deque[int] = deque([0], _MOST_IN_FLIGHT)
+        self._stages: dict[int, deque[Any]] = {}
+
+    def abandon(self) -> None:
+        """In a forked child, where releasing the device would wait for threads that are gone."""
+        self.device._internal = self.device.queue._internal = self.device._poller = None
+
+    def buffer(self, size: int, usage: int = STORAGE) -> Any:
+        descriptor = ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
+        try:
+            return libf.wgpuDeviceCreateBuffer(self.handle, descriptor)
+        except wgpu.GPUError as error:
+            raise OutOfMemoryError(f"cannot allocate {size:,} bytes: {error}") from None
+
+    def release(self, buffers: Sequence[Any]) -> None:
+        """A buffer lives on for as long as any command or bind group has it."""
+        self.flush()
+        for buffer in buffers:
+            lib.wgpuBufferRelease(buffer)
+        self.wait(self._in_flight[-1])
+
+    def shader(self, binary: bytes) -> Any:
+        """With none of naga's bounds and loop checks, since cubepy makes its own."""
+        words = ffi.from_buffer("uint32_t[]", binary)
+        source = ffi.new("WGPUShaderSourceSPIRV *", {"codeSize": len(words), "code": words})
+        source.chain.sType = lib.WGPUSType_ShaderSourceSPIRV
+        descriptor = ffi.new("WGPUShaderModuleDescriptor *")
+        descriptor.nextInChain = ffi.cast("WGPUChainedStruct *", source)
+        handle = libf.wgpuDeviceCreateShaderModuleTrusted(self.handle, descriptor, 0)
+        return GPUShaderModule("", handle, self.device)
+
+    def bind_group(self, layout: Any, ranges: Sequence[tuple[Any, int, int]]) -> Any:
+        entries = ffi.new(
+            "WGPUBindGroupEntry[]", [(ffi.NULL, n, *bound) for n, bound in enumerate(ranges)]
+        )
+        fields = {"layout": layout._internal, "entryCount": len(ranges), "entries": entries}
+        try:
+            return libf.wgpuDeviceCreateBindGroup(
+                self.handle, ffi.new("WGPUBindGroupDescriptor *", fields)
+            )
+        except wgpu.GPUError as error:
+            raise DeviceError(f"wgpu cannot bind the tensors: {error}") from None
+
+    def commands(self) -> Any:
+        """The encoder, outside any pass. Hold the lock."""
+        if self.compute is not None:
+            libf.wgpuComputePassEncoderEnd(self.compute)
+            lib.wgpuComputePassEncoderRelease(self.compute)
+            self.compute = self.pipeline = None
+        if self.encoder is None:
+            self.encoder = lib.wgpuDeviceCreateCommandEncoder(self.handle, ffi.NULL)
+        return self.encoder
+
+    def use(self, pipeline: Any) -> None:
+        """Hold the lock."""
+        if self.compute is None:
+            self.compute = lib.wgpuCommandEncoderBeginComputePass(self.commands(), ffi.NULL)
+        lib.wgpuComputePassEncoderSetPipeline(self.compute, pipeline._internal)
+        self.pipeline = pipeline
+
+    def timestamp(self, queries: Any, index: int) -> None:
+        """Hold the lock."""
+        fields = (ffi.NULL, queries._internal, lib.WGPU_QUERY_SET_INDEX_UNDEFINED, index)
+        writes = ffi.new("WGPUPassTimestampWrites *", fields)
+        descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
+        self.compute = lib.wgpuCommandEncoderBeginComputePass(self.commands(), descriptor)
+        self.commands()
+
+    def add_load(self, operations: int, most: int) -> None:
+        self.load += operations
+        if self.load > most:
+            self.flush()
+
+    def flush(self) -> int:
+        """Submits the commands so far, and gives what to wait for."""
+        with self.lock:
+            if self.encoder is not None or self._uploaded:
+                encoder, self.encoder = self.commands(), None
+                self.load = self._uploaded = self.slots_used = 0
+                try:
+                    finished = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
+                except wgpu.GPUError as error:  # submitting these would abort the process
+                    raise DeviceError(f"wgpu refused a batch of launches: {error}") from None
+                finally:
+                    lib.wgpuCommandEncoderRelease(encoder)
+                if len(self._in_flight) == _MOST_IN_FLIGHT:
+                    self.wait(self._in_flight[0])
+                self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.queue, 1, [finished]))
+                lib.wgpuCommandBufferRelease(finished)
+                self.batch += 1
+            return self._in_flight[-1]
+
+    def wait(self, submission: int) -> None:
+        if submission:
+            batch = (self.batch - 1) * (submission == self._in_flight[-1])
+            lib.wgpuDevicePoll(self.handle, True, [submission])
+            self._done = max(self._done, batch)
+
+    def has_done(self, batch: int) -> bool:
+        """wgpu can say without waiting only whether it has done everything."""
+        with self.lock:
+            if batch > self._done:
+                self.flush()
+                if not lib.wgpuDevicePoll(self.handle, False, ffi.NULL):
+                    return False
+                self._done = self.batch - 1
+        return True
+
+    def write_early(self, buffer: Any, start: int, data: Any) -> None:
+        """It lands before all commands that have not been submitted. Hold the lock."""
+        libf.wgpuQueueWriteBuffer(self.queue, buffer, start, ffi.from_buffer(data), len(data))
+        self._uploaded += len(data)
+
+    def write(self, buffer: Any, start: int, data: NDArray) -> None:
+        with self.lock:
+            if self.encoder is not None:
+                self.flush()
+            for at in range(0, data.size, _LARGEST_STAGE):
+                self.write_early(buffer, start + at, data[at : at + _LARGEST_STAGE])
+                if self._uploaded >= _MOST_UPLOADED:
+                    self.wait(self.flush())
+
+    def read(self, ranges: Sequence[tuple[Any, int, int]]) -> list[NDArray]:
+        """Waits for all work, and gives the bytes of each buffer, start and size."""
+        pieces, places, total = [], [], 0
+        for buffer, start, size in ranges:
+            lead = start & 3  # wgpu copies whole words
+            if size:
+                pieces.append((buffer, start - lead, total, lead + size + 3 & -4))
+            places.append((total + lead, total + lead + size))
+            total += lead + size + 15 & -16
+        data = np.empty(total, np.uint8)
+        for low in range(0, total, _LARGEST_STAGE):
+            self._read_window(pieces, low, data[low : low + _LARGEST_STAGE])
+        if not total:
+            self.wait(self.flush())
+        return [data[start:end] for start, end in places]
+
+    def _read_window(self, pieces: list[tuple[Any, int, int, int]], low: int, out: NDArray) -> None:
+        capacity, high = max(1 << (out.size - 1).bit_length(), _SMALLEST_STAGE), low + out.size
+        spare, copy = self._stages.setdefault(capacity, deque()), _copy
+        with self.lock:
+            stage = spare.pop() if spare else self.buffer(capacity, _STAGING)
+            encoder = self.commands()
+            for buffer, start, at, size in pieces:
+                if low <= at and at + size <= high:
+                    copy(encoder, buffer, start, stage, at - low, size)
+                elif (first := max(at, low)) < (last := min(at + size, high)):
+                    copy(encoder, buffer, start + first - at, stage, first - low, last - first)
+            submission = self.flush()
+            number, outcome = next(_numbers), [threading.Event()]
+            _mappings[number] = outcome
+            mode, cookie = lib.WGPUCallbackMode_AllowProcessEvents, ffi.cast("void *", number)
+            callback = (ffi.NULL, mode, _mapped, cookie, ffi.NULL)
+            libf.wgpuBufferMapAsync(stage, wgpu.MapMode.READ, 0, out.size, callback)
+        self.wait(submission)
+        while not outcome[0].wait(0.001):  # another thread's poll may be running the callback
+            self.wait(submission)
+        if outcome[1] != lib.WGPUMapAsyncStatus_Success:
+            raise DeviceError("cannot read from the device: it has been lost")
+        source = lib.wgpuBufferGetConstMappedRange(stage, 0, out.size)
+        out[:] = np.frombuffer(ffi.buffer(source, out.size), np.uint8)
+        lib.wgpuBufferUnmap(stage)
+        spare.append(stage)
+
+
+_copy = lib.wgpuCommandEncoderCopyBufferToBuffer

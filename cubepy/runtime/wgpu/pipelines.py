@@ -1,0 +1,109 @@
+"""A program as a wgpu pipeline, with the bind groups that its launches have used."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import wgpu
+
+from cubepy.codegen.abi import Program, layout
+from cubepy.errors import DeviceError, FeatureNotSupported
+from cubepy.runtime.backend import Call, LaunchCode
+from cubepy.runtime.queues import Queue
+from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.wgpu.native import ffi, lib
+
+if TYPE_CHECKING:
+    from cubepy.runtime.wgpu.client import WgpuClient
+
+_KEPT_GROUPS = 1024
+_MOST_BATCHED = 256  # launches in one submission
+
+
+class Pipeline:
+    def __init__(self, client: WgpuClient, program: Program, tensors: int) -> None:
+        self.client, self.device, self.plan = client, client._device, program.plan
+        plan, device = self.plan, self.device.device
+        self.own = [binding.name for binding in plan.bindings[tensors:]]
+        formats = layout(plan.slots)[0]
+        self.slots = struct.Struct(formats + "x" * (-struct.calcsize(formats) % 8))
+        self.in_buffer = bool(plan.slots) and not plan.pushes_slots
+        self.groups: dict[Hashable, Any] = {}
+        writable = [binding.writable for binding in plan.bindings]
+        writable[tensors:tensors] = [False] * self.in_buffer
+        if len(writable) > (most := client._limits["max-storage-buffers-per-shader-stage"]):
+            raise FeatureNotSupported(
+                f"{plan.kernel} needs {len(writable)} buffers; {client.name} binds at most {most}",
+                "buffers",
+            )
+        kinds = ["storage" if writes else "read-only-storage" for writes in writable]
+        entries = [
+            {"binding": n, "visibility": "COMPUTE", "buffer": {"type": kind}}
+            for n, kind in enumerate(kinds)
+        ]
+        try:
+            self.layout = device.create_bind_group_layout(entries=entries)
+            whole = device.create_pipeline_layout(
+                bind_group_layouts=[self.layout], immediate_size=self.slots.size * plan.pushes_slots
+            )
+            stage = {"module": self.device.shader(program.binary), "entry_point": "main"}
+            self.pipeline = device.create_compute_pipeline(layout=whole, compute=stage)
+        except wgpu.GPUError as error:
+            raise DeviceError(f"{client.name} refused {plan.kernel}: {error}") from None
+
+    def forget_groups(self) -> None:
+        while self.groups:
+            lib.wgpuBindGroupRelease(self.groups.popitem()[1])
+
+    def bind(
+        self, key: Hashable, tensors: tuple[Tensor[Any], ...], own: list[Tensor[Any]], slots_at: int
+    ) -> Any:
+        if len(self.groups) >= _KEPT_GROUPS:
+            self.forget_groups()
+        ranges = [self.client._binding(tensor) for tensor in (*tensors, *own)]
+        if self.in_buffer:
+            ranges.insert(len(tensors), (self.client._slots(), slots_at, self.slots.size))
+        group = self.groups[key] = self.device.bind_group(self.layout, ranges)
+        return group
+
+    def own_buffers(self, queue: Queue) -> list[Tensor[Any]]:
+        return [queue.buffers[name] for name in self.own]
+
+    def launch_code(self, call: Call) -> LaunchCode:
+        plan, client = self.plan, self.client
+        packed = f"pack({', '.join(call.numbers)})"
+        key = "".join(f"{tensor}._first, " for tensor in call.tensors)
+        tensors = "".join(f"{tensor}, " for tensor in call.tensors)
+        slots_at = "slots_at" if self.in_buffer else "0"
+        least = client._batch_load // _MOST_BATCHED
+        locked = [
+            *[f"slots_at = place_slots({packed})"] * self.in_buffer,
+            f"group = groups.get(key := ({key}queue, {slots_at}))",
+            f"if group is None: group = bind(key, ({tensors}), own_buffers(queue), {slots_at})",
+            "if device.pipeline is not pipeline: device.use(pipeline)",
+            "set_bind_group(compute := device.compute, 0, group, 0, NULL)",
+            *[f"set_immediates(compute, 0, {packed}, {self.slots.size})"]
+            * (bool(plan.slots) and plan.pushes_slots),
+            "dispatch(compute, x, y, z)",
+            f"device.load += x * y * z * {plan.cost} + {least}",
+            f"if device.load > {client._batch_load}: device.flush()",
+        ]
+        # Making a buffer takes locks that must come before the device's.
+        lines = [f"queue.buffers[{name!r}]" for name in self.own]
+        lines += ["with device.lock:", *(f"    {line}" for line in locked)]
+        names = {
+            "pack": self.slots.pack,
+            "place_slots": client._place_slots,
+            "groups": self.groups,
+            "bind": self.bind,
+            "own_buffers": self.own_buffers,
+            "device": self.device,
+            "pipeline": self.pipeline,
+            "set_bind_group": lib.wgpuComputePassEncoderSetBindGroup,
+            "set_immediates": lib.wgpuComputePassEncoderSetImmediates,
+            "dispatch": lib.wgpuComputePassEncoderDispatchWorkgroups,
+            "NULL": ffi.NULL,
+        }
+        return LaunchCode(lines, names)
