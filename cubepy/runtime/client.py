@@ -153,6 +153,7 @@ class Client(Backend):
                 unused = user() is None and queue.priority == priority and queue.is_idle()
                 if unused and not waiting.may_have_news(queue, len(self._streams) > _MANY_STREAMS):
                     queue.gated = queue.private = False
+                    queue.upstream.clear()
                     break
             else:
                 queue = Queue(self, self._open_queue(int(priority)), int(priority))

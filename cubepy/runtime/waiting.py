@@ -28,7 +28,8 @@ def fetch(queue: Queue, tensors: Sequence[Tensor[Any]] = ()) -> list[NDArray]:
         queue.wait_patiently()
     unseen = []
     if not client._reports_to_host:
-        unseen = [q for q in (queue, *queue.upstream.copy()) if "status" in q.buffers]
+        shared = [source for source in queue.upstream.copy() if not source.private]
+        unseen = [source for source in (queue, *shared) if "status" in source.buffers]
     wanted = [*tensors, *[source.buffers["status"] for source in unseen]]
     spans = queue.run(lambda: client._download(wanted))
     for source, span in zip(unseen, spans[len(tensors) :], strict=True):
@@ -41,9 +42,11 @@ def report(queue: Queue) -> None:
     sources = [queue]
     while queue.upstream:
         try:
-            sources.append(queue.upstream.pop())
+            source = queue.upstream.pop()
         except KeyError:  # another thread took the last
             break
+        if not source.private:
+            sources.append(source)
     if queue.client._pool.lingering:
         queue.client._pool.release_imports()
     for source in sources[::-1]:
