@@ -16,7 +16,7 @@ from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
 
 PUSH_CONSTANT_BYTES = 128
-_UNKNOWN_TRIPS = 256
+_UNKNOWN_TRIPS = 4096
 _KIND_ORDER = (
     "scalar",
     "length",

@@ -211,3 +211,8 @@ def effects(op: Op) -> Effect:
 def synchronises_cube(op: Op) -> bool:
     """Whether it is, or holds, a barrier for the whole cube."""
     return any(inner.name == "barrier" and inner.attrs["scope"] != "plane" for inner in op.walk())
+
+
+def needs_planes(op: Op) -> bool:
+    in_plane = op.name == "register" and "axis" not in op.attrs
+    return in_plane or op.name.startswith("plane_") or op.attrs.get("scope") == "plane"

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.ops import needs_planes
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, u32, u64
@@ -17,8 +18,7 @@ from cubepy.passes.legalize import refusal
 
 def widen_plane_operations(function: Function, target: Target) -> Function:
     for op in function.walk():
-        on_planes = op.name.startswith("plane_") or op.attrs.get("scope") == "plane"
-        if on_planes or (op.name == "register" and "axis" not in op.attrs):
+        if needs_planes(op):
             if not target.has("planes"):
                 raise refusal("plane operations", op, "planes")
             return _Widener(function, target).run()

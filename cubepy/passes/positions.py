@@ -6,18 +6,26 @@ past its end do nothing.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.ops import needs_planes
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64, unsigned
 from cubepy.passes.logical import linear
 
+_WIDEST_PADDING = 16
+
 
 def lower_positions(function: Function, target: Target) -> Function:
-    return _Positions(function, target).run()
+    positions = _Positions(function, target)
+    lowered, grid = positions.run(), function.grid
+    if positions.in_one_row:
+        lowered.grid = dataclasses.replace(grid, dim=(grid.units, 1, 1))
+    return lowered
 
 
 class _Positions(Rewriter):
@@ -26,6 +34,9 @@ class _Positions(Rewriter):
         self.target, self.grid = target, function.grid
         self.type = i32 if self.grid.small else i64
         self.cubes: list[Value] = []
+        # naga has planes only in cubes of one row, and Mesa's software driver pads every row.
+        on_planes = any(map(needs_planes, function.walk()))
+        self.in_one_row = not target.has("pointers") and (on_planes or bool(target.loop_limit))
 
     def body(self) -> list[Value]:
         b, plain = self.b, unsigned(self.type.bits)
@@ -49,6 +60,8 @@ class _Positions(Rewriter):
         if op.name == "position":
             value = self._linear(kind) if axis is None else self._along(kind, axis)
             return [self.b.cast(value, i64)]
+        if op.name == "loop" and self.target.loop_limit and self.grid.units % _WIDEST_PADDING:
+            return self._loop_without_padding(op)
         width = self.target.plane
         if op.name == "register" and width and kind == "plane_dim":
             return [const(i32, width)]
@@ -56,6 +69,17 @@ class _Positions(Rewriter):
             unit = self.b.cast(self._linear("unit"), i32)
             return [self.b.op("mod" if kind == "lane" else "floordiv", unit, width)]
         return self.copy(op)
+
+    def _loop_without_padding(self, op: Op) -> Sequence[Value]:
+        """That driver also runs the lanes that pad the last plane, which could loop for ever."""
+        b, (count, *initial) = self.b, self.args(op)
+        real = b.op("lt", b.op("opaque", b.op("register", kind="unit", axis=0)), self.grid.units)
+
+        def trip(number: Value, carried: list[Value]) -> list[Value]:
+            go_on, *later = self.region(op.regions[0], [number, *carried])
+            return [b.op("and", go_on, real), *later]
+
+        return b.loop(count, initial, trip, **op.attrs)
 
     def _register(self, kind: str, axis: int | None = None) -> Value:
         attrs: dict[str, Any] = {} if axis is None else {"axis": axis}
@@ -77,18 +101,19 @@ class _Positions(Rewriter):
         b, dim = self.b, self.grid.dim
         if dim[axis] == 1:
             return const(self.type, 0)
-        if not self.target.has("simd"):
+        width = self.target.plane if self.target.has("simd") else None
+        if not width and not self.in_one_row:
             return self._register("unit", axis=axis)
-        assert self.target.plane
         # Where planes do not straddle rows, X is consecutive across lanes and the rest uniform.
-        rows_hold_planes = dim[0] % self.target.plane == 0
-        lane = self._register("lane")
+        rows_hold_planes = width and dim[0] % width == 0
         place = self._first_of_plane() if rows_hold_planes else self._linear("unit")
         place = b.op("floordiv", b.cast(place, unsigned(32)), (1, dim[0], dim[0] * dim[1])[axis])
         if any(size > 1 for size in dim[axis + 1 :]):
             place = b.op("mod", place, dim[axis])
         place = b.cast(place, self.type)
-        return b.op("add", place, lane) if rows_hold_planes and axis == 0 else place
+        return (
+            b.op("add", place, self._register("lane")) if rows_hold_planes and axis == 0 else place
+        )
 
     def _first_of_plane(self) -> Value:
         assert self.target.plane
@@ -108,6 +133,8 @@ class _Positions(Rewriter):
             return b.op("mul", b.op("mul", self._count(0), self._count(1)), self._count(2))
         if kind == "unit" and self.target.has("simd"):
             return b.op("add", self._first_of_plane(), self._register("lane"))
+        if kind == "unit" and self.in_one_row:
+            return self._register("unit", axis=0)
 
         def size(axis: int) -> Value:
             cubes = const(self.type, 1) if kind == "unit" else self._count(axis)

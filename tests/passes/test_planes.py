@@ -123,6 +123,15 @@ def test_units_leave_a_loop_one_by_one(client, width):
     assert run(client, kernel, np.zeros(len(u), np.int32), dim=len(u))[0].tolist() == right
 
 
+def test_planes_follow_the_linear_order_in_a_cube_of_three_axes(client, width):
+    @cube(launch=True)
+    def kernel(out: Tensor[i32]):
+        out[cp.UNIT_POS_Z, cp.UNIT_POS_Y, cp.UNIT_POS_X] = cp.plane_inclusive_sum(1)
+
+    (out,) = run(client, kernel, np.zeros((5, 3, 3), np.int32), dim=(3, 3, 5))
+    assert np.array_equal(out.ravel(), np.arange(45) % width + 1)
+
+
 def test_min_and_max_propagate_nan(client):
     @cube(launch=True)
     def kernel(x: Array[f32]):

@@ -129,12 +129,18 @@ class _Emitter(Planes):
         carried, counter = self._variables(op.results), self._variables([trip] * counted)
         self._assign(carried, op.args[1:])
         self._assign(counter, [const(trip.type, 0)] * counted)
+        # The one way out is at the top. After any other, lavapipe gives a lane that left early
+        # the values of the plane's last trip.
+        going = self._variables([go_on] * (go_on is not TRUE))
+        self._assign(going, [TRUE] * len(going))
         head, start, again, end = (self.module.new_id() for _ in range(4))
         self.do("Branch", head)
         self.place(head)
         self.do("LoopMerge", end, again, "None")
         self.do("Branch", start)
         self.place(start)
+        if going:
+            self._break_unless(self.let("Load", BOOL, going[0]), end)
         self._fetch(counter, [trip] * counted)
         if count is not UNBOUNDED:
             self._break_unless(
@@ -149,8 +155,7 @@ class _Emitter(Planes):
                 counter[0],
                 self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
             )
-        if go_on is not TRUE:
-            self._break_unless(self.get(go_on), end)
+        self._assign(going, [go_on] * len(going))
         self.do("Branch", again)
         self.place(again)
         self.do("Branch", head)
