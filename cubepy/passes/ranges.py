@@ -5,13 +5,64 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cubepy.ir.nodes import Const, Function, Op, Region, Undefined, Value
+from cubepy.ir.nodes import FALSE, TRUE, Const, Function, Op, Region, Undefined, Value
 from cubepy.ir.ops import is_pure
-from cubepy.ir.types import i32
+from cubepy.ir.types import DType, i32
 from cubepy.passes.intervals import Interval, fits, union, unwrapped, whole
 
 _ROUNDS = 6  # before carried values that still grow are given up on
-_ORDERS = ("lt", "le", "eq", "ne")
+_MOST_PARTS = 32  # of one condition
+_MOST_STEPS = 64  # followed back from what a loop yields, to find how much a trip adds
+_OPPOSITES = {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}  # with the operands exchanged
+
+Comparison = tuple[str, Value, Value]
+
+
+def _parts(condition: Value, truth: bool) -> list[tuple[Value, bool]]:
+    """The condition, and those that are decided with it."""
+    found = [(condition, truth)]
+    for part, holds in found:
+        if (op := part.op) is None or len(found) > _MOST_PARTS:
+            continue
+        if op.name in ("not", "and" if holds else "or"):
+            found += [(arg, holds != (op.name == "not")) for arg in op.args]
+        elif op.name == "if":  # a short-circuit `and` or `or`: one arm gives the other answer
+            arms = [arm.yields[op.results.index(part)] for arm in op.regions]
+            if (other := FALSE if holds else TRUE) in arms:
+                first_ran = arms[1] is other
+                found += [(op.args[0], first_ran), (arms[not first_ran], holds)]
+    return found
+
+
+def _comparison(condition: Value, truth: bool) -> Comparison | None:
+    if (op := condition.op) is None or op.name not in _OPPOSITES or op.args[0].type.is_float:
+        return None
+    a, b = op.args
+    return (op.name, a, b) if truth else (_OPPOSITES[op.name], b, a)
+
+
+def comparisons_behind(condition: Value, truth: bool) -> list[Comparison]:
+    """The comparisons of integers that hold wherever the condition has this truth."""
+    return [found for part in _parts(condition, truth) if (found := _comparison(*part))]
+
+
+def _after(first: Interval, step: Interval, trips: int) -> Interval:
+    """An accumulator's range throughout so many trips."""
+    trips = max(trips, 0)
+    return first[0] + min(step[0], 0) * trips, first[1] + max(step[1], 0) * trips
+
+
+def _within(interval: Interval, limits: Interval) -> Interval:
+    low, high = (min(max(end, limits[0]), limits[1]) for end in interval)
+    return low, high
+
+
+def _widened(dtype: DType, now: Interval, later: Interval) -> Interval:
+    (least, most), (low, high) = whole(dtype), union(now, later)
+    return (
+        next(x for x in (now[0], 0, -1, i32.min, least) if least <= x <= low),
+        next(x for x in (now[1], i32.max, most) if high <= x <= most),
+    )
 
 
 class Ranges:
@@ -97,24 +148,50 @@ class Ranges:
         last = self._yielded(body.yields[1:])
         with self._given(body.yields[0], True):
             onward = self._yielded(body.yields[1:])
-        for param, result, first, final, later in zip(
-            params, op.results, initial, last, onward, strict=True
+        for param, result, yielded, first, final, later in zip(
+            params, op.results, body.yields[1:], initial, last, onward, strict=True
         ):
-            self._merge(result, first, final)
-            if later and not param.type.is_float and union(later, now := self._now[param]) != now:
-                self._carried[param] = self._widened(param, now, later)
+            if param.type.is_float:
+                continue
+            reach = limit = whole(param.type)
+            if first and (step := self._added(yielded, param, [_MOST_STEPS])):
+                reach = _after(first, step, count[1] - 1)
+                limit = _after(first, step, count[1])
+                if not fits(limit, param.type):
+                    reach = limit = whole(param.type)
+            self._merge(result, first, final and _within(final, limit))
+            now = self._now[param]
+            if later and union(later := _within(later, reach), now) != now:
+                self._carried[param] = _within(_widened(param.type, now, later), union(reach, now))
                 self._growing = True
         if self._round >= _ROUNDS:
             self._growing |= any(self._now[param] != whole(param.type) for param in params)
             self._carried.update((param, whole(param.type)) for param in params)
 
-    def _widened(self, param: Value, now: Interval, later: Interval) -> Interval:
-        least, most = whole(param.type)
-        low = next(
-            x for x in (now[0], 0, -1, i32.min, least) if least <= x <= min(now[0], later[0])
-        )
-        high = next(x for x in (now[1], i32.max, most) if max(now[1], later[1]) <= x <= most)
-        return low, high
+    def _added(self, value: Value, base: Value, steps: list[int]) -> Interval | None:
+        """The range of `value - base` but for wrapping, if the one only adds to the other."""
+        steps[0] -= 1
+        if value is base:
+            return 0, 0
+        if (op := value.op) is None or value.id < base.id or steps[0] < 0:
+            return None
+        if op.name in ("add", "sub"):
+            for side in (0, 1) if op.name == "add" else (0,):
+                if so_far := self._added(op.args[side], base, steps):
+                    low, high = self.operands[op][1 - side]
+                    low, high = (low, high) if op.name == "add" else (-high, -low)
+                    return so_far[0] + low, so_far[1] + high
+        elif op.name in ("select", "if"):
+            place = op.results.index(value)
+            a, b = [arm.yields[place] for arm in op.regions] or op.args[1:]
+            if (one := self._added(a, base, steps)) and (other := self._added(b, base, steps)):
+                return union(one, other)
+        elif op.name == "loop":
+            (body,), place = op.regions, 1 + op.results.index(value)
+            so_far = self._added(op.args[place], base, steps)
+            if so_far and (step := self._added(body.yields[place], body.params[place], steps)):
+                return _after(so_far, step, self.operands[op][0][1])
+        return None
 
     @contextmanager
     def _given(self, condition: Value, truth: bool) -> Iterator[None]:
@@ -130,24 +207,17 @@ class Ranges:
                     least, most = self.of(op.args[1]) if op.name == "add" else (0, 0)
                     bound(op.args[0], low - most, high - least)
 
-        pending = [(condition, truth)]
-        for condition, truth in pending:
-            bound(condition, truth, truth)
-            if (op := condition.op) is None or len(pending) > 32:
-                continue
-            if op.name == "not" or op.name == ("and" if truth else "or"):
-                pending += [(arg, truth != (op.name == "not")) for arg in op.args]
-            elif op.name in _ORDERS and not op.args[0].type.is_float:
-                for value, low, high in self._implied(op, truth):
+        for part, holds in _parts(condition, truth):
+            bound(part, holds, holds)
+            if comparison := _comparison(part, holds):
+                for value, low, high in self._implied(*comparison):
                     bound(value, low, high)
         try:
             yield
         finally:
             self._now.update(earlier)
 
-    def _implied(self, op: Op, truth: bool) -> Iterator[tuple[Value, int, int]]:
-        a, b = op.args if truth else op.args[::-1]
-        name = op.name if truth else {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}[op.name]
+    def _implied(self, name: str, a: Value, b: Value) -> Iterator[tuple[Value, int, int]]:
         (a0, a1), (b0, b1) = self.of(a), self.of(b)
         if name == "eq":
             yield from ((a, b0, b1), (b, a0, a1))

@@ -8,8 +8,9 @@ q = floordiv i, 3
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import unsigned
@@ -17,6 +18,7 @@ from cubepy.passes.affine import Affine
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.intervals import fits
 from cubepy.passes.ranges import Ranges
+from cubepy.passes.relations import Relations
 
 
 def refine(function: Function) -> Function:
@@ -27,16 +29,36 @@ class _Refiner(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.ranges = Ranges(function)
+        self.relations = Relations(self.ranges)
         self.affine = Affine()
+        self.owners = {
+            region: (op, arm) for op in function.walk() for arm, region in enumerate(op.regions)
+        }
+
+    def region(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
+        owner = self.owners.get(region)
+        with self.relations.inside(*owner) if owner else nullcontext():
+            return super().region(region, params)
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "loop" and self.ranges.of(op.regions[0].yields[0]) == (0, 0):
+            return self._at_most_once(op)
         if not is_pure(op) or op.result.type.is_float:
             return self.copy(op)
         low, high = self.ranges.of(op.result)
         if low == high:
             return [const(op.result.type, low)]
+        self.relations.define(op)
         simpler = self._simpler(op)
         return [simpler] if simpler else self.copy(op)
+
+    def _at_most_once(self, loop: Op) -> Sequence[Value]:
+        count, *initial = self.args(loop)
+        return self.b.if_(
+            self.b.op("lt", 0, count),
+            lambda: self.region(loop.regions[0], [const(count.type, 0), *initial])[1:],
+            lambda: initial,
+        )
 
     def _simpler(self, op: Op) -> Value | None:
         args, bounds, dtype = self.args(op), self.ranges.operands[op], op.result.type
@@ -53,6 +75,8 @@ class _Refiner(Rewriter):
                 return self.b.cast(
                     self.b.op(op.name, *(self.b.cast(x, plain) for x in args)), dtype
                 )
+            case "lt" | "le" if op.args[0].type.is_integer and self.relations.proves(op):
+                return TRUE
             case "add":
                 return self._absolute_position(op.result)
         return None
