@@ -114,6 +114,8 @@ def coefficients(bits):
     """Each name, what it is for, and its numbers."""
     digits, single = DIGITS[bits], bits == 32
     s_max = 3 - mp.sqrt(8)
+    first = rounded(mp.pi / 2, digits // 2)
+    second = mp.nint((mp.pi / 2 - first) * 2**digits) / 2**digits  # no finer than an angle under 1
     yield (
         "LN2",
         "In two parts; the first times an exponent is exact.",
@@ -126,7 +128,7 @@ def coefficients(bits):
     yield (
         "HALF_PI_SHORT",
         "In parts whose products need no fused multiply-add.",
-        pieces(mp.pi / 2, *[digits // 2] * 3, digits),
+        [first, second, *pieces(mp.pi / 2 - first - second, digits // 2 + 1, digits)],
     )
     words = 8 if single else 20
     turns = mp.mpf(2) ** (bits * (words - 1))

@@ -29,6 +29,7 @@ from cubepy.stdlib.parts import (
     nearest,
     odd_polynomial,
     odd_result,
+    ordered_sum,
     polynomial,
     quotient,
     two_to,
@@ -45,6 +46,17 @@ def _less_quarter_turns(a: Any, n: Any, count: int, f: Format) -> Any:
     for place in unroll(range(len(parts))):
         a = fma(n, -parts[place], a)
     return a
+
+
+@helper
+def _reduced(a: Any, f: Format) -> Any:
+    """Cody and Waite's way: `k` quarter turns come off in parts, of which the first are exact."""
+    n, k = nearest(a, 2 / math.pi, f)
+    if f.fused:
+        return _less_quarter_turns(a, n, 3, f), k
+    third, fourth = HALF_PI_SHORT[f.bits][2:]
+    r, error = ordered_sum(_less_quarter_turns(a, n, 2, f), n * -third)
+    return r + fma(n, -fourth, error), k
 
 
 @helper
@@ -108,8 +120,8 @@ def _tangent(r: Any, k: Any, f: Format) -> Any:
 @helper
 def _periodic(function: Any, a: Any, f: Format) -> Any:
     """The common path is whole before the branch, so that a sine and a cosine share it."""
-    n, k = nearest(a, 2 / math.pi, f)
-    result = function(_less_quarter_turns(a, n, 4, f), k, f)
+    r, k = _reduced(a, f)
+    result = function(r, k, f)
     if a >= _LARGE[f.bits, f.fused]:
         r, k = _reduced_large(a, f)
         result = function(r, k, f)

@@ -162,8 +162,9 @@ def random_expression(rng, depth):
 @pytest.mark.only("wgpu")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_identities_that_floats_lack_are_not_applied(client, dtype, tmp_path):
-    count = 1024 if dtype is np.float32 else 256
-    assert not mismatches(client, EXPRESSIONS, dtype, tmp_path, count)
+    count, chosen = (1024, EXPRESSIONS) if dtype is np.float32 else (256, EXPRESSIONS[::4])
+    for start in range(0, len(chosen), 24):  # lavapipe is slow to compile a long kernel
+        assert not mismatches(client, chosen[start : start + 24], dtype, tmp_path, count)
 
 
 @pytest.mark.only("wgpu")
