@@ -1,0 +1,202 @@
+"""The disk cache: bytes under a key, shared by all of a user's processes.
+
+An entry is one file, renamed into place whole and checked against its own digest when read, so no
+lock is needed. Whatever goes wrong with the disk, the only cost is compiling again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from cubepy.errors import ArgumentValueError
+
+__all__ = ["Info", "clear", "info"]
+
+_FORMAT = b"cubepy cache 1\n"
+_DEFAULT_LIMIT = 512 << 20
+_OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
+# It grows by a byte for each block written, so that a writer need not list the directory.
+_TALLY, _BLOCK = "cubepy.tally", 1024
+_ABANDONED_AFTER = 600  # seconds
+_IMPORTED = time.time()
+
+
+class Info(NamedTuple):
+    directory: str
+    entries: int
+    bytes: int
+    limit: int  # in bytes; 0 if the cache is off
+
+
+def info() -> Info:
+    """Where the cache is, and how much it holds."""
+    sizes = [found.st_size for path, found in _files(_directory()) if path.endswith(".entry")]
+    return Info(_directory(), len(sizes), sum(sizes), _limit())
+
+
+def clear() -> None:
+    """Removes every entry. Other files in the directory stay."""
+    directory = _directory()
+    for path in [*(path for path, _ in _files(directory)), os.path.join(directory, _TALLY)]:
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            os.unlink(path)
+
+
+def _cached(key: str, make: Callable[[], bytes]) -> bytes:
+    """`key` need not mention cubepy, llvmlite, NumPy, the system or the kind of processor."""
+    if (data := _get(key)) is None:
+        _put(key, data := make())
+    return data
+
+
+def _is_on() -> bool:
+    return _limit() > 0 and _toolchain() is not None
+
+
+def _get(key: str) -> bytes | None:
+    if not _is_on():
+        return None
+    name = _name(key)
+    path = os.path.join(_directory(), f"{name}.entry")
+    try:
+        with open(path, "rb") as file:
+            # Entries hold native code, so only the user's own and the administrator's will do.
+            if hasattr(os, "geteuid") and os.fstat(file.fileno()).st_uid not in (os.geteuid(), 0):
+                return None
+            head, data = file.read(len(_FORMAT) + 32), file.read()
+    except OSError:
+        return None
+    if head != _head(name, data):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return data
+
+
+def _put(key: str, data: bytes) -> None:
+    if not _is_on() or _edited_since_import():
+        return
+    directory, name = _directory(), _name(key)
+    if len(whole := _head(name, data) + data) > _limit():
+        return
+    partial = os.path.join(directory, f"{name}.{os.urandom(8).hex()}.partial")
+    try:
+        os.makedirs(directory, 0o700, exist_ok=True)
+        with open(os.path.join(directory, _TALLY), "ab") as tally:
+            unknown = tally.tell() == 0
+            tally.write(bytes(_blocks(len(whole))))
+            full = tally.tell() * _BLOCK > _limit()
+        with open(partial, "xb") as file:
+            file.write(whole)
+        os.replace(partial, os.path.join(directory, f"{name}.entry"))
+        if full or unknown:
+            _trim(directory)
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def _trim(directory: str) -> None:
+    """Leaves some room, so that the next writers need not do this again."""
+    used = kept = 0
+    for path, found in sorted(_files(directory), key=lambda file: -file[1].st_mtime_ns):
+        if path.endswith(".entry"):
+            used += _blocks(found.st_size)
+            wanted = not kept or used * _BLOCK <= _limit() * 7 // 8
+            kept = used if wanted else kept
+        else:
+            wanted = found.st_mtime > time.time() - _ABANDONED_AFTER
+        if not wanted:
+            with contextlib.suppress(OSError):
+                os.unlink(path)
+    os.truncate(os.path.join(directory, _TALLY), kept)
+
+
+def _blocks(size: int) -> int:
+    return -(-size // _BLOCK)
+
+
+def _files(directory: str) -> Iterator[tuple[str, os.stat_result]]:
+    with contextlib.suppress(OSError), os.scandir(directory) as entries:
+        for entry in entries:
+            with contextlib.suppress(OSError):  # another process removed it
+                if _OWN_FILE.fullmatch(entry.name) and entry.is_file():
+                    yield entry.path, entry.stat()
+
+
+def _name(key: str) -> str:
+    return hashlib.sha256(f"{_toolchain()} {key}".encode(errors="surrogatepass")).hexdigest()
+
+
+def _head(name: str, data: bytes) -> bytes:
+    return _FORMAT + hashlib.sha256(name.encode() + data).digest()
+
+
+def _directory() -> str:
+    if chosen := os.environ.get("CUBEPY_CACHE_DIR"):
+        return os.path.abspath(os.path.expanduser(chosen))
+    variable, fallback = {
+        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
+        "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
+    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
+    base = os.environ.get(variable, "")
+    base = base if os.path.isabs(base) else os.path.expanduser(fallback)
+    return os.path.join(base if os.path.isabs(base) else os.devnull, "cubepy")
+
+
+def _limit() -> int:
+    if os.environ.get("CUBEPY_CACHE", "").strip().lower() in ("0", "off", "false", "no"):
+        return 0
+    if not (text := os.environ.get("CUBEPY_CACHE_LIMIT", "").strip()):
+        return _DEFAULT_LIMIT
+    if not (match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]+)?) ?([KMG]?)(?:I?B)?", text.upper())):
+        raise ArgumentValueError(f"CUBEPY_CACHE_LIMIT must be a size such as 500M, not {text!r}")
+    return int(float(match[1]) * {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}[match[2]])
+
+
+@functools.cache
+def _sources() -> list[str]:
+    return sorted(
+        os.path.join(folder, name)
+        for folder, _, names in os.walk(os.path.dirname(__file__))
+        for name in names
+        if name.endswith(".py")
+    )
+
+
+def _edited_since_import() -> bool:
+    """Then the code that runs may not be the code that the key describes."""
+    try:
+        return any(_IMPORTED < os.stat(path).st_mtime <= time.time() for path in _sources())
+    except OSError:
+        return True
+
+
+@functools.cache
+def _toolchain() -> str | None:
+    """A digest of all that turns IR into code. None if cubepy's own sources cannot be read."""
+    facts = (sys.platform, platform.machine(), sys.version_info[:2], np.__version__)
+    digest = hashlib.sha256(repr(facts).encode())
+    # Importing llvmlite would be slow, and so would asking the package metadata.
+    llvmlite = importlib.util.find_spec("llvmlite")
+    origin = llvmlite.origin if llvmlite else None
+    version = [os.path.join(os.path.dirname(origin), "_version.py")] if origin else []
+    try:
+        for path in [*_sources(), *version]:
+            with open(path, "rb", buffering=0) as file:
+                digest.update(os.path.basename(path).encode() + b"\0" + file.read() + b"\0")
+    except OSError:
+        return None
+    return digest.hexdigest() if _sources() and not _edited_since_import() else None

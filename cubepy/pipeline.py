@@ -1,0 +1,83 @@
+"""The list of passes between the frontend and a back end. A warm cache never imports it."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from cubepy.codegen.abi import Program, plan_launch
+from cubepy.codegen.targets import backend_for
+from cubepy.frontend.lower import lower_routine
+from cubepy.ir.nodes import Function, Op
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType
+from cubepy.ir.verifier import verify
+from cubepy.passes.dead_code import simplify
+from cubepy.passes.fuse import fuse_multiply_add
+from cubepy.passes.legalize import legalize
+from cubepy.passes.logical import guard_extent
+from cubepy.passes.lowering import lower_for_target
+from cubepy.passes.narrow import narrow_integers
+from cubepy.passes.notes import Note
+from cubepy.passes.optimize import optimize
+from cubepy.passes.refine import refine
+from cubepy.stdlib import find_routine
+
+if TYPE_CHECKING:
+    from cubepy.compiler import Request
+
+
+def tidied(function: Function) -> Function:
+    """The frontend's IR, still in the shape written."""
+    function = simplify(guard_extent(function) if function.grid.exact else function)
+    verify(function)
+    return function
+
+
+def rewritten(function: Function, request: Request, notes: list[Note]) -> Function:
+    target = request.target
+    if target.has("fma") or target.has("export"):
+        function = fuse_multiply_add(function)
+    function = refine(function)
+    return optimize(function, target, notes) if request.options.optimize else function
+
+
+def build(function: Function, request: Request, notes: list[Note]) -> tuple[Program, Function]:
+    """The program, and the IR that the back end made it from."""
+    target = request.target
+    # Another host passes every scalar that the kernel declares, whether or not it is read.
+    declared = function.scalars if target.has("export") else []
+    function, reports = lower_for_target(
+        rewritten(function, request, notes),
+        target,
+        request.arguments,
+        request.checked,
+        functools.partial(_legal, target=target),
+    )
+    verify(function)
+    if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
+        declared = []
+    plan = plan_launch(function, target, reports, declared)
+    return backend_for(target).emit(function, plan, target), function
+
+
+def _legal(function: Function, target: Target) -> Function:
+    def library(op: Op) -> Function | None:
+        if not is_pure(op):
+            return None
+        types = tuple(arg.type for arg in op.args)
+        return _routine(op.name, types, op.result.type, target, function.fast_math)
+
+    return legalize(function, functools.partial(backend_for(target).spells, target), library)
+
+
+@functools.cache
+def _routine(
+    name: str, types: tuple[DType, ...], result: DType, target: Target, fast: bool
+) -> Function | None:
+    if (routine := find_routine(name, types[-1])) is None:
+        return None
+    function = lower_routine(routine, types, T=types[-1], R=result, target=target, fast=fast)
+    function.fast_math = fast
+    return _legal(narrow_integers(refine(simplify(function))), target)
