@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import gc
 import os
 import sys
 import threading
@@ -72,12 +73,15 @@ class Compiled(NamedTuple):
 def _compiling() -> Iterator[None]:
     """One thread at a time: LLVM's context is shared, and so is the recursion limit."""
     with _lock:
-        limit = sys.getrecursionlimit()
+        limit, collects = sys.getrecursionlimit(), gc.isenabled()
+        gc.disable()  # it would walk the growing IR again and again, and find little
         sys.setrecursionlimit(limit + _STACK_FRAMES)
         try:
             yield
         finally:
             sys.setrecursionlimit(limit)
+            if collects:
+                gc.enable()
 
 
 def _from_frontend(request: Request) -> tuple[Function, Guards]:

@@ -51,7 +51,9 @@ def program(tmp_path):
     (tmp_path / "lib.py").write_text(LIBRARY)
 
     def start(gain=1, code="", device="cpu", **environment):
-        script = ["-c", "from program import *\n" + textwrap.dedent(code)] if code else ["program.py"]
+        script = (
+            ["-c", "from program import *\n" + textwrap.dedent(code)] if code else ["program.py"]
+        )
         environment |= {"CUBEPY_DEVICE": device, "PYTHONDONTWRITEBYTECODE": "1"}
         done = python(*script, gain, cwd=tmp_path, **environment)
         assert done.returncode in (0, -signal.SIGKILL), done.stderr
@@ -82,7 +84,8 @@ def test_a_new_process_uses_the_cache_until_a_global_or_helper_changes(program, 
 @pytest.mark.only("cuda", "wgpu")
 def test_a_warm_gpu_client_loads_no_compiler(client, program):
     code = """
-    print(launch(0), [m for m in ("llvmlite", "cubepy.pipeline", "cubepy.stdlib") if m in sys.modules])
+    slow = ("llvmlite", "cubepy.pipeline", "cubepy.stdlib")
+    print(launch(0), [name for name in slow if name in sys.modules])
     """
     assert "cubepy.pipeline" in program(code=code, device=client.name)
     assert program(code=code, device=client.name) == "18 []"
@@ -105,7 +108,9 @@ def test_a_cached_kernel_still_prints_faults_and_explains(client, builds, capsys
     outcomes = []
     for launched in (cube(launch=True)(kernel), cube(launch=True)(kernel)):
         assert run(client, launched, floats(1.5, 0), 1)[0].tolist() == [1.5, 2]
-        with pytest.raises(IndexError, match=r"(?s)index 7 .*test_cache.py.*x\[n\] = 2.0") as caught:
+        with pytest.raises(
+            IndexError, match=r"(?s)index 7 .*test_cache.py.*x\[n\] = 2.0"
+        ) as caught:
             run(client, launched, floats(1.5, 0), 7)
         outcomes.append((str(caught.value), str(launched.explain(1, 1, client.zeros(2), 1))))
         assert capsys.readouterr().out == "größe 1.5 1\ngröße 1.5 7\n"
@@ -293,5 +298,7 @@ def test_settings(directory, monkeypatch, tmp_path):
         cache.info()
     monkeypatch.delenv("CUBEPY_CACHE_LIMIT")
     monkeypatch.delenv("CUBEPY_CACHE_DIR")
-    monkeypatch.setenv("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv(
+        "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", str(tmp_path)
+    )
     assert cache.info().directory == str(tmp_path / "cubepy")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cubepy.frontend.matching import FunctionNode, find_definition
 from cubepy.lang.function import CubeFunction
@@ -30,21 +30,33 @@ def syntax_of(function: CubeFunction) -> Syntax:
 def assigned_names(nodes: Sequence[ast.AST]) -> list[str]:
     """The names that these statements bind in their own scope, in order."""
     names: dict[str, None] = {}
-    pending = list(nodes)[::-1]
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.Name):
-            if not isinstance(node.ctx, ast.Load):
-                names[node.id] = None
-        elif isinstance(node, ast.FunctionDef):
-            names[node.name] = None
-        elif isinstance(node, _COMPREHENSIONS):
-            pending += [inner for inner in ast.walk(node) if isinstance(inner, ast.NamedExpr)]
-        elif not isinstance(node, ast.Lambda):
-            if isinstance(node, ast.MatchAs) and node.name:
-                names[node.name] = None
-            pending += reversed(list(ast.iter_child_nodes(node)))
+    for node in nodes:
+        if (own := vars(node).get("_assigned")) is None:  # nested loops ask again and again
+            own = vars(node)["_assigned"] = {}
+            _collect(node, own)
+        names |= own
     return list(names)
+
+
+def _collect(root: ast.AST, names: dict[str, None]) -> None:
+    pending: list[Any] = [root]
+    while pending:
+        kind = type(node := pending.pop())
+        if kind is ast.Name:
+            if type(node.ctx) is not ast.Load:
+                names[node.id] = None
+        elif kind is list:
+            pending += node[::-1]
+        elif kind is ast.FunctionDef:
+            names[node.name] = None
+        elif kind in _COMPREHENSIONS:
+            pending += [inner for inner in ast.walk(node) if isinstance(inner, ast.NamedExpr)]
+        elif node is not root and isinstance(node, ast.stmt):
+            names |= dict.fromkeys(assigned_names([node]))
+        elif kind is not ast.Lambda and kind is not ast.Constant and isinstance(node, ast.AST):
+            if kind in (ast.MatchAs, ast.MatchStar) and (name := vars(node)["name"]):
+                names[name] = None
+            pending += [getattr(node, field, None) for field in node._fields[::-1]]
 
 
 @functools.lru_cache(maxsize=1024)

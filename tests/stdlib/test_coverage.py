@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from cubepy import FeatureNotSupported, compiler
+from cubepy import FeatureNotSupported, pipeline
 from cubepy.codegen.targets import backend_for, cpu_target, ptx_target, spirv_target
 from cubepy.errors import Location
 from cubepy.ir.builder import Builder
@@ -52,7 +52,7 @@ def test_every_pure_operation_has_a_way_or_a_located_refusal(kind):
             b.location = WHERE
             b.region.yields = [b.op(name, *b.region.params, type=result)]
             try:
-                legal = compiler._legal(Function(name, b.region), target)
+                legal = pipeline._legal(Function(name, b.region), target)
             except FeatureNotSupported as error:
                 # No kernel can name these; the compiler makes them only where they exist.
                 exists = target.has("approximations") and operands[0] is f32

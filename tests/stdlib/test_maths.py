@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import accuracy
-from cubepy import ABSOLUTE_POS, Array, F, compiler, cube
+from cubepy import ABSOLUTE_POS, Array, F, cube, pipeline
 from cubepy.codegen.llvm import cpu
 from cubepy.codegen.targets import spirv_target
 from cubepy.ir.types import f32
@@ -126,6 +126,6 @@ def test_f32_routines_need_no_64_bit_types_on_vulkan(features):
     target = spirv_target(features)
     assert not target.has("i64") and not target.has("f64")
     for name, case in CASES.items():
-        routine = compiler._routine(name, (f32,) * case.arity, f32, target, False)
+        routine = pipeline._routine(name, (f32,) * case.arity, f32, target, False)
         wide = [op.name for op in routine.walk() for x in op.results if x.type.bits == 64]
         assert not wide, name
