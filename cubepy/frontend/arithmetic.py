@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from cubepy.frontend import numbers
@@ -101,6 +102,8 @@ def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
 def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
     kind = numbers.arithmetic_kind(ctx, (base, exponent))
     if isinstance(exponent, Scalar):
+        if kind.type.is_float and not isinstance(base, Scalar) and base == 2:
+            return apply(ctx, "exp2", kind, (exponent,))
         return apply(ctx, "pow" if kind.type.is_float else "ipow", kind, (base, exponent))
     value = numbers.convert(ctx, base, kind.type)
     if kind.type.is_integer:
@@ -114,7 +117,17 @@ def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
         return Scalar(ctx.b.op("div", 1.0, value), kind.weak)
     if exponent in (0, 1, 2) or (exponent in (3, 4) and kind.type.bits > 16):
         return Scalar(_by_squaring(ctx, value, int(exponent)), kind.weak)
+    if abs(exponent) in (0.5, 1.5) and kind.type.bits > 16:
+        return Scalar(_by_root(ctx, value, exponent), kind.weak)
     return apply(ctx, "pow", kind, (base, exponent))
+
+
+def _by_root(ctx: Context, base: Value, exponent: float) -> Value:
+    b = ctx.b
+    # `pow` takes -inf and -0.0 as positive.
+    x = b.op("select", b.op("eq", base, -math.inf), math.inf, b.op("add", base, 0.0))
+    root = b.op("sqrt" if exponent > 0 else "rsqrt", x)
+    return root if abs(exponent) < 1 else b.op("mul" if exponent > 0 else "div", root, x)
 
 
 def _by_squaring(ctx: Context, base: Value, exponent: int) -> Value:

@@ -294,15 +294,16 @@ def _call_closure(ctx: Context, closure: Closure, args: list[Any], kwargs: dict[
 
 
 def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[str, Any]) -> Any:
-    ctx.calls += 1
+    ctx.steps += limits.CALL_SIZE
     ctx.call_depth += 1
     if ctx.call_depth > limits.CALL_DEPTH:
         raise ctx.error(
             f"calls are nested past the limit of {limits.CALL_DEPTH}",
             "a function can recurse only on comptime values; use a loop for the rest",
         )
-    if ctx.calls > limits.CALLS:
-        raise ctx.error(f"the kernel inlines more calls than the limit of {limits.CALLS}")
+    if node not in ctx.inlined:
+        ctx.inlined.add(node)
+        ctx.most_size += limits.SIZE_PER_LINE * ((node.end_lineno or node.lineno) - node.lineno)
     outer, ctx.frame = ctx.frame, frame
     with ctx.at(node):
         if isinstance(node, ast.AsyncFunctionDef):

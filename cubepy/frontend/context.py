@@ -123,8 +123,10 @@ class Context:
         self.debug = target.backend == "debug"
         self.guards = Guards()
         self.paths: Paths = {"next": Path(TRUE, {})}
-        self.nesting = self.loop_depth = self.call_depth = self.calls = self.steps = 0
+        self.nesting = self.loop_depth = self.call_depth = self.steps = 0
         self.copies = 1
+        self.most_size = limits.SIZE
+        self.inlined: set[ast.AST] = set()
         self.allocations: dict[Buffer, Location | None] = {}
         self.tables: dict[Hashable, Buffer] = {}
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
@@ -173,7 +175,7 @@ class Context:
             what = _UNSUPPORTED.get(name, f"this syntax ({name})")
             raise self.error(f"{what} is not supported in a kernel", _HINTS.get(name, ""))
         self.steps += 1
-        if self.size > limits.SIZE:
+        if self.steps + self.b.made > self.most_size:
             raise self.too_large()
         value = handler(self, node)
         self.b.location = outer

@@ -56,14 +56,27 @@ def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[
     return values
 
 
+def _weighed(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Counts nested items towards the kernel's size, since `t = (t, t)` doubles them."""
+    pending = [items]
+    for group in pending:
+        pending += [
+            x.initial if isinstance(x, Record) else x
+            for x in group
+            if isinstance(x, tuple | Record)
+        ]
+    ctx.steps += sum(map(len, pending)) // 4
+    return items
+
+
 @lowers(ast.Tuple)
 def _tuple(ctx: Context, node: ast.Tuple) -> tuple[Any, ...]:
-    return tuple(_spread(ctx, node.elts))
+    return _weighed(ctx, tuple(_spread(ctx, node.elts)))
 
 
 @lowers(ast.List)
 def _list(ctx: Context, node: ast.List) -> Record:
-    return Record(list, tuple(_spread(ctx, node.elts)))
+    return Record(list, _weighed(ctx, tuple(_spread(ctx, node.elts))))
 
 
 @lowers(ast.Set)

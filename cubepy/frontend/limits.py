@@ -1,8 +1,10 @@
 """How large a kernel may be. Past these, compiling would take minutes or exhaust a driver."""
 
 UNROLLED_COPIES = 16_384  # of one loop body, counting the unrolled loops around it
-SIZE = 250_000  # expressions, statements and the operations made of them, once all is inlined
-CALLS = 10_000  # inlined, in all
+# Expressions and statements lowered, and operations made, once all is unrolled and inlined.
+SIZE = 150_000
+SIZE_PER_LINE = 100  # on top of that, so that nothing is too large for being written out
+CALL_SIZE = 10  # what inlining a call adds to the size
 CALL_DEPTH = 64
 NESTING = 128  # of run-time branches and loops; each `elif` is one deeper
 LOCAL_BYTES = 64 * 1024  # for each unit

@@ -26,7 +26,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
 
 _MOST_ATTEMPTS = 100
-_SAMPLED_COPIES = 8
+_SAMPLED_SIZE = 20_000
 
 
 def for_each(
@@ -54,7 +54,8 @@ def for_each(
     def copy(trip: int) -> None:
         ctx.b.location = location
         # What the copies so far have cost tells early whether all of them can fit.
-        if trip >= _SAMPLED_COPIES and (ctx.size - start) // trip * total > 2 * limits.SIZE:
+        spent = ctx.size - start
+        if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.most_size:
             raise ctx.too_large()
         body(items.item(trip))
         flow.rejoin(ctx, "continue")
@@ -109,7 +110,7 @@ def loop(
                     carried.shapes[key] = (shape, binding.location)
     ctx.loop_depth += 1
     for _ in range(_MOST_ATTEMPTS):
-        made, calls = ctx.b.made, ctx.calls
+        made = ctx.b.made
         types = [t for shape, _ in carried.shapes.values() for t in shapes.leaf_types(shape)]
         with ctx.nested(), ctx.b.loop_body(count, types) as region:
             start = carried.arrive(iter(region.params[1:]))
@@ -118,7 +119,7 @@ def loop(
             flow.rejoin(ctx, "continue")
         if "next" not in ctx.paths or not _widen(carried, entry, start, ctx.env):
             break
-        ctx.b.made, ctx.calls = made, calls
+        ctx.b.made = made
     else:
         raise ctx.error("the types of this loop's variables never settle")
     ctx.loop_depth -= 1

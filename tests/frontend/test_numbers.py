@@ -176,6 +176,19 @@ def test_powers_of_floats(client):
     assert on_rows(client, lambda a, b: [a**b], rows, 1, f32).ravel().tolist() == [8, 9, 0.5, 9]
 
 
+def test_powers_with_a_short_form(client):
+    def powers(v):
+        return v**0.5, v**-0.5, v**1.5, v**-1.5, 2**v, v**-1, v**0, v**2, v**3
+
+    def numpys(v):
+        return [np.power(v, [e, e], dtype=f64)[0] for e in (0.5, -0.5, 1.5, -1.5)] + [
+            *powers(v)[4:]
+        ]
+
+    values = [0.0, -0.0, 0.3, 81, -2, INF, -INF, NAN]
+    agrees(client, powers, values, f32, rtol=5e-7, oracle=numpys)
+
+
 def test_an_integer_to_a_negative_power_truncates(client):
     rows = ints(2, -1, 1, -5, -1, -3, -1, -2).reshape(4, 2)
     assert on_rows(client, lambda a, b: [a**b], rows, 1, i32).ravel().tolist() == [0, 1, -1, 1]
