@@ -39,12 +39,21 @@ class Run(NamedTuple):
         return [start + n for start in starts for n in range(self.width)]
 
     @property
+    def units(self) -> int:
+        return self.width * self.repeats
+
+    @property
     def covers(self) -> int:
-        return self.threads * self.width * self.repeats
+        return self.threads * self.units
 
 
 class Block(NamedTuple):
-    runs: dict[int, Run]  # by axis; neighbouring threads differ along the first
+    runs: dict[int, Run]  # by axis; only the first has repeats
+
+    @property
+    def contiguous(self) -> int:
+        """The axis along which neighbouring threads differ."""
+        return next(iter(self.runs))
 
     @property
     def threads(self) -> int:
@@ -52,7 +61,7 @@ class Block(NamedTuple):
 
     @property
     def units(self) -> int:
-        return math.prod(run.width * run.repeats for run in self.runs.values())
+        return math.prod(run.units for run in self.runs.values())
 
     @property
     def covers(self) -> Triple:
@@ -84,6 +93,8 @@ def choose_block(function: Function, combining: bool) -> Block:
     if not others:
         return Block({first: Run(threads, width, repeats)})
     second = others[0]
+    if function.grid.units >= groups.THREADS:  # so that a narrow grid has no more cubes than it had
+        threads = groups.THREADS
     if along[second] and any(steps[first].of(op) is None for op in along[second]):
         height = _width(function, steps[second], along[second], most // width)
         across = ACROSS_TRANSPOSED

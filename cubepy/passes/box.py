@@ -176,7 +176,7 @@ class Box:
 
 def defined_in(ops: Sequence[Op]) -> set[Value]:
     found: set[Value] = set()
-    for op in (inner for op in ops for inner in op.walk()):
+    for op in (inner for outer in ops for inner in outer.walk()):
         found.update(op.results)
         for region in op.regions:
             found.update(region.params)

@@ -1,13 +1,13 @@
 """Gives each thread several neighbouring units of a kernel whose units are independent.
 
-    if i < n:                     if 4t + 3 < n:
+    if i < n:                     if the cube's last i < n:
         out[i] = f(x[i])    ->        a, b, c, d = x[4t], x[4t + 1], x[4t + 2], x[4t + 3]
                                       out[4t], out[4t + 1], ... = f(a), f(b), ...
-                                  else: the four units one by one, as written
+                                  else: four units one by one, as written
 
 The units run operation by operation, which keeps each one's own order, so arguments may overlap.
 `merge_accesses` then makes the neighbouring accesses one. Guards and bounds checks that depend on
-the position alone are tested once, ahead, for the whole block.
+the position alone are tested once, ahead, for many units.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64
 from cubepy.passes import combine_atomics
 from cubepy.passes.affine import Affine
-from cubepy.passes.blocks import Block, choose_block
+from cubepy.passes.blocks import Block, Run, choose_block
+from cubepy.passes.box import Span
 from cubepy.passes.combine_atomics import Totals, combinable
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.forecast import Forecast
@@ -50,7 +51,7 @@ def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     clean = forecast.cleaned(function)
     block = choose_block(clean, bool(atomics))
     reblocked = _Reblocker(function, block).run(forecast, clean, totals, target)
-    shape = "x".join(str(run.width * run.repeats) for _, run in sorted(block.runs.items()))
+    shape = "x".join(str(run.units) for _, run in sorted(block.runs.items()))
     units = f"{shape} units" if block.units > 1 else "one unit"
     notes.append(Note(NAME, True, f"each thread runs {units}, in cubes of {block.threads} threads"))
     reason = "each cube joins its units' values, and makes one atomic"
@@ -125,61 +126,67 @@ def _few(comparison: Op, truth: bool) -> bool:
 class _Reblocker:
     def __init__(self, function: Function, block: Block) -> None:
         self.function, self.block, self.b = function, block, Builder()
-        grid = function.grid
+        b, grid = self.b, function.grid
         folded = grid.folded or block.covers[0] < _FEWEST_COVERED
         rank = used_axes(grid)[-1] + 1
         self.grid = Grid((block.threads, 1, 1), rank, grid.small, False, folded, block.covers)
-        self.thread = self.b.position(self.grid, "unit", 0)
-        self.first = self._first_unit()
-
-    def _first_unit(self) -> list[Value]:
-        b, place, left = self.b, self.thread, self.block.threads
-        cubes = [b.position(self.grid, "cube", axis) for axis in range(3)]
-        first = [b.op("mul", *pair) for pair in zip(cubes, self.block.covers, strict=True)]
-        for axis, run in self.block.runs.items():
-            along = place if left == run.threads else b.op("mod", place, run.threads)
-            first[axis] = b.op("add", first[axis], b.op("mul", along, run.width))
-            place, left = b.op("floordiv", place, run.threads), left // run.threads
-        return first
+        self.thread = b.position(self.grid, "unit", 0)
+        self.runs = [block.runs.get(axis, Run()) for axis in range(3)]
+        self.corner = [
+            b.op("mul", b.position(self.grid, "cube", a), block.covers[a]) for a in range(3)
+        ]
+        self.place: list[Value] = [const(i64, 0)] * 3  # the thread's, among those of its cube
+        rest = self.thread
+        for axis, run in block.runs.items():
+            self.place[axis] = b.op("mod", rest, run.threads)
+            rest = b.op("floordiv", rest, run.threads)
 
     def run(self, forecast: Forecast, clean: Function, totals: Totals, target: Target) -> Function:
-        b, first = self.b, self.first
+        b = self.b
         totals.start(b)
         if self.block.units == 1 and not totals.totals:
-            Unit(self.function, b, first).run_here()
+            Unit(self.function, b, [self._first(axis) for axis in range(3)]).run_here()
         elif self.block.units == 1:
             self._one_by_one()
         else:
-            offsets = [
-                self.block.runs[a].offsets if a in self.block.runs else [0] for a in range(3)
-            ]
-            box = {a: (first[a], b.op("add", first[a], offsets[a][-1])) for a in range(3)}
-
-            def together() -> None:
-                places = itertools.product(*offsets[::-1])
-                units = [_Neighbour(clean, b, self._shifted(place[::-1])) for place in places]
-                _together(b, clean.body, units)
-
-            b.if_(forecast.test(b, box), together, self._one_by_one)
+            test = forecast.test(b, {axis: self._span(axis) for axis in range(3)})
+            b.if_(test, lambda: self._side_by_side(clean), self._one_by_one)
         totals.finish(b, Groups(b, target, self.thread, const(i64, self.block.threads)))
         return remove_dead_code(dataclasses.replace(self.function, body=b.region, grid=self.grid))
 
-    def _shifted(self, offsets: Sequence[Value | int]) -> list[Value]:
-        return [self.b.op("add", *pair) for pair in zip(self.first, offsets, strict=True)]
+    def _first(self, axis: int) -> Value:
+        b = self.b
+        return b.op("add", self.corner[axis], b.op("mul", self.place[axis], self.runs[axis].width))
+
+    def _span(self, axis: int) -> Span:
+        """Threads in a line share one test, so that they can share its units out another way."""
+        run = self.runs[axis]
+        if axis == self.block.contiguous:
+            return self.corner[axis], self.b.op("add", self.corner[axis], run.covers - 1)
+        return self._first(axis), self.b.op("add", self._first(axis), run.offsets[-1])
+
+    def _side_by_side(self, clean: Function) -> None:
+        b = self.b
+        along = [
+            [b.op("add", self._first(axis), offset) for offset in run.offsets]
+            for axis, run in enumerate(self.runs)
+        ]
+        places = itertools.product(*along[::-1])
+        _together(b, clean.body, [_Neighbour(clean, b, place[::-1]) for place in places])
 
     def _one_by_one(self) -> None:
         b = self.b
 
         def trip(number: Value, _: list[Value]) -> list[Value]:
-            offsets: list[Value | int] = [0, 0, 0]
+            absolute = [self._first(axis) for axis in range(3)]
             for axis, run in self.block.runs.items():
-                within, number = b.op("mod", number, run.width), b.op("floordiv", number, run.width)
-                start = b.op("mul", b.op("mod", number, run.repeats), run.threads * run.width)
-                offsets[axis], number = (
-                    b.op("add", start, within),
-                    b.op("floordiv", number, run.repeats),
-                )
-            Unit(self.function, b, self._shifted(offsets)).run_here()
+                own, number = (b.op(name, number, run.units) for name in ("mod", "floordiv"))
+                if axis == self.block.contiguous:  # neighbouring threads take neighbouring units
+                    offset = b.op("add", b.op("mul", own, run.threads), self.place[axis])
+                    absolute[axis] = b.op("add", self.corner[axis], offset)
+                else:
+                    absolute[axis] = b.op("add", absolute[axis], own)
+            Unit(self.function, b, absolute).run_here()
             return [TRUE]
 
         count: Value = const(i64, self.block.units)

@@ -1,7 +1,7 @@
 """Feeds row loops through shared memory. Each unit does its own arithmetic, so the bits stay.
 
     for j in range(n):                  for each tile of columns:
-        acc += x[row, j]        ->          the cube copies its rows' tile, in wide, neighbouring pieces
+        acc += x[row, j]        ->          the cube copies its rows' tile, in wide pieces
                                             for j in the tile: acc += tile[unit, j]
 
 Later tiles are on their way meanwhile: by asynchronous copies, or else into registers.

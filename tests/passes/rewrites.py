@@ -1,27 +1,6 @@
-"""Runs kernels through the GPU rewrites: on the devices present, and in the strict interpreter."""
-
-import functools
+"""What the tests of the GPU rewrites share."""
 
 import numpy as np
-import pytest
-
-import cubepy
-from cubepy.codegen.targets import ptx_target
-from cubepy.runtime.debug.client import rewriting_client
-from tests.conftest import client_names
-
-
-@functools.cache
-def _interpreter():
-    """It reports races, false claims of alignment, and any access outside a tensor."""
-    return rewriting_client(ptx_target("sm_90"))
-
-
-@pytest.fixture(params=["interpreter", *(n for n in client_names() if n in ("cuda", "wgpu"))])
-def gpu(request):
-    found = _interpreter() if request.param == "interpreter" else cubepy.client(request.param)
-    yield found
-    found.sync()
 
 
 def small_numbers(*shape, dtype=np.float32, seed=0):

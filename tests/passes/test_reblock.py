@@ -23,7 +23,7 @@ from cubepy import (
     i64,
     sync_cube,
 )
-from tests.passes.rewrites import cubes, gpu, launch, refusal, small_numbers  # noqa: F401
+from tests.passes.rewrites import cubes, launch, refusal, small_numbers
 
 REBLOCK, COMBINE = ["re-block"], ["re-block", "combine atomics"]
 
@@ -93,9 +93,10 @@ def test_an_index_that_wraps_is_still_checked(gpu):
     def strided(x: Array[f32], out: Array[f32], step: int):
         out[ABSOLUTE_POS] = x[ABSOLUTE_POS * step]
 
-    # The first and the last index of a block of four are in bounds, modulo 2 ** 64.
+    step = pow(511, -1, 2**64) * 2 % 2**64  # the indexes of units 0 and 511 are 0 and 2
+    step -= (step >> 63) << 64
     with pytest.raises(IndexError):
-        launch(strided, (1, 4), gpu.zeros(8), gpu.zeros(4), (2**64 + 2) // 3, fires=REBLOCK)
+        launch(strided, (8, 64), gpu.zeros(8), gpu.zeros(512), step, fires=REBLOCK)
         gpu.sync()
 
 
@@ -104,10 +105,10 @@ def test_positions_are_the_users(gpu):
     def positions(out: Array[i64]):
         out[ABSOLUTE_POS] = UNIT_POS + 100 * CUBE_POS + 100_000 * CUBE_COUNT
 
-    out = gpu.zeros(6 * 35, np.int64)
-    launch(positions, ((2, 3), (5, 7)), out, fires=REBLOCK)
-    y, x = np.indices((21, 10))
-    expected = x % 5 + y % 7 * 5 + 100 * (x // 5 + y // 7 * 2) + 600_000
+    out = gpu.zeros(30 * 35, np.int64)
+    launch(positions, ((10, 3), (5, 7)), out, fires=REBLOCK)
+    y, x = np.indices((21, 50))
+    expected = x % 5 + y % 7 * 5 + 100 * (x // 5 + y // 7 * 10) + 3_000_000
     assert np.array_equal(out.numpy(), expected.ravel())
 
 
@@ -118,8 +119,8 @@ def test_flat_broadcasts(gpu, width):
         if (i := ABSOLUTE_POS) < len(out):
             out[i] = a[i // width] + b[i % width]
 
-    a, b, out = small_numbers(50), small_numbers(width), gpu.zeros(50 * width)
-    launch(outer_sum, cubes(50 * width), gpu.array(a), gpu.array(b), out, width, fires=REBLOCK)
+    a, b, out = small_numbers(99), small_numbers(width), gpu.zeros(99 * width)
+    launch(outer_sum, cubes(99 * width), gpu.array(a), gpu.array(b), out, width, fires=REBLOCK)
     assert np.array_equal(out.numpy(), (a[:, None] + b).ravel())
 
 
@@ -143,7 +144,7 @@ def test_patterns_data_and_short_loops_inside_a_block(gpu):
     )
 
 
-@pytest.mark.parametrize("rows, columns", [(36, 140), (19, 133)])
+@pytest.mark.parametrize("rows, columns", [(68, 300), (19, 263)])
 def test_two_axes(gpu, rows, columns):
     x, bias = small_numbers(rows, columns), small_numbers(columns)
     out = gpu.zeros((rows, columns))
@@ -153,7 +154,7 @@ def test_two_axes(gpu, rows, columns):
     expected = x + bias
     sums = x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
     expected[1:-1, 1:-1] = np.float32(0.2) * sums
-    launch(stencil, ((9, 3), (16, 16)), gpu.array(x), out, fires=REBLOCK)
+    launch(stencil, ((19, 5), (16, 16)), gpu.array(x), out, fires=REBLOCK)
     assert np.array_equal(out.numpy(), expected)
 
     out = gpu.zeros((columns, rows))
