@@ -27,7 +27,7 @@ _MOST_TOTALS = 16
 
 class _Item(NamedTuple):
     buffer: Buffer
-    index: Value
+    place: Value
     kind: str
     type: DType
 
@@ -95,7 +95,7 @@ class Totals(Rewriter):
         box = Box(b, self.function.body.ops, {})
         for item, total in self.totals.items():
             value = cube.join(item.kind, b.load(total, item.type, _FIRST))
-            index = box.fixed(item.index)
+            index = box.fixed(item.place)
             assert index is not None
             # If no unit got as far as the atomic, its index may be out of bounds.
             changes = b.op("ne", value, identity(item.kind, item.type))

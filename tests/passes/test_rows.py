@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.plain_kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
 from cubepy import ABSOLUTE_POS, Array, F, Tensor, cube, f32, i32
-from tests.passes.rewrites import cubes, launch, refusal, small_numbers
+from tests.passes.rewrites import launch, refusal, small_numbers
 
 SPREAD, STAGE = ["spread rows"], ["stage rows"]
 
