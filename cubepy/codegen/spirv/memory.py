@@ -35,7 +35,7 @@ class _Array(NamedTuple):
 
 class Memory(Writer):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
-        super().__init__(target.has("export"))
+        super().__init__(target)
         self.plan = plan
         self._arrays: dict[Buffer, _Array] = {}
         self._widths: dict[Buffer, int] = {}

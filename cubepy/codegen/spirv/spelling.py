@@ -12,7 +12,8 @@ from contextlib import contextmanager
 
 from cubepy.codegen.spirv.module import Id, Instruction, Module, Operand, Text
 from cubepy.ir.nodes import Const, Op, Value
-from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, u32, unsigned
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, u32, u64, unsigned
 
 # By the kind of the operands: bool, signed, unsigned, float.
 _INSTRUCTIONS = {
@@ -78,8 +79,10 @@ def held_as(dtype: DType) -> DType:
 class Writer:
     """The body of the entry point."""
 
-    def __init__(self, for_export: bool) -> None:
-        self.for_export = for_export
+    def __init__(self, target: Target) -> None:
+        self.for_export = target.has("export")
+        # Mesa's software driver gets comparisons of a sign-extended value with a constant wrong.
+        self.extends_signs = not target.loop_limit
         self.module = Module()
         self.values: dict[Value, Id] = {}
         self.locals: list[Instruction] = []
@@ -223,7 +226,11 @@ class Writer:
             )
             return self.let(how, result, value)
         before, after = held_as(source), held_as(result)
-        if before.bits != after.bits:
+        if before is i32 and after.bits == 64 and not self.extends_signs:
+            biased = self.let("IAdd", u32, self.convert(i32, u32, value), self.number(u32, 1 << 31))
+            value = self.let("ISub", u64, self.convert(u32, u64, biased), self.number(u64, 1 << 31))
+            before = u64
+        elif before.bits != after.bits:
             before = TYPES[f"{before.kind}{after.bits}"]
             value = self.let("SConvert" if before.is_signed else "UConvert", before, value)
         if before is not after:
