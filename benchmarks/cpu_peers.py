@@ -146,4 +146,146 @@ def numba_peers():
     )
 
 
-PEERS = {"numpy": numpy_peers, "numba": numba_peers}
+def warp_peers():
+    """Warp runs a CPU launch on one thread."""
+    import warp as wp
+
+    wp.config.enable_backward = False
+    wp.init()
+    Flat, Grid, Counts = wp.array(dtype=float), wp.array2d(dtype=float), wp.array2d(dtype=int)
+
+    def mul(x: Flat, w: Flat, out: Flat):
+        out[wp.tid()] = x[wp.tid()] * w[wp.tid()]
+
+    def matvec(w: Grid, x: Flat, out: Flat):
+        row = wp.tid()
+        acc = wp.float32(0)
+        for i in range(x.shape[0]):
+            acc += w[row, i] * x[i]
+        out[row] = acc
+
+    def saxpy(x: Flat, y: Flat, out: Flat):
+        out[wp.tid()] = SCALE * x[wp.tid()] + y[wp.tid()]
+
+    def gelu(x: Flat, out: Flat):
+        v = x[wp.tid()]
+        out[wp.tid()] = 0.5 * v * (1.0 + wp.erf(v * HALF_ROOT))
+
+    def bias_add(x: Grid, bias: Flat, out: Grid):
+        i, j = wp.tid()
+        out[i, j] = x[i, j] + bias[j]
+
+    def stencil(u: Grid, out: Grid):
+        i, j = wp.tid()
+        if i > 0 and j > 0 and i < u.shape[0] - 1 and j < u.shape[1] - 1:
+            out[i, j] = 0.2 * (u[i, j] + u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+    def transpose(x: Grid, out: Grid):
+        i, j = wp.tid()
+        out[i, j] = x[j, i]
+
+    def mandelbrot(out: Counts):
+        row, column = wp.tid()
+        re = -2.0 + 3.0 * float(column) / float(out.shape[1])
+        im = -1.5 + 3.0 * float(row) / float(out.shape[0])
+        x = wp.float32(0)
+        y = wp.float32(0)
+        steps = wp.int32(0)
+        while steps < STEPS and x * x + y * y <= 4.0:
+            following = x * x - y * y + re
+            y = 2.0 * x * y + im
+            x = following
+            steps += 1
+        out[row, column] = steps
+
+    def black_scholes(spot: Flat, strike: Flat, years: Flat, call: Flat, put: Flat):
+        i = wp.tid()
+        spread = VOLATILITY * wp.sqrt(years[i])
+        drift = (RATE + 0.5 * VOLATILITY * VOLATILITY) * years[i]
+        d1 = (wp.log(spot[i] / strike[i]) + drift) / spread
+        discounted = strike[i] * wp.exp(-RATE * years[i])
+        above = 0.5 * (1.0 + wp.erf(d1 * HALF_ROOT))
+        below = 0.5 * (1.0 + wp.erf((d1 - spread) * HALF_ROOT))
+        call[i] = spot[i] * above - discounted * below
+        put[i] = call[i] - spot[i] + discounted
+
+    def bind(kernel, *arrays):
+        views = [wp.from_dlpack(array) for array in arrays]
+        return lambda: wp.launch(kernel, arrays[-1].shape, views, device="cpu")
+
+    kernels = [mul, matvec, saxpy, gelu, bias_add, stencil, transpose, mandelbrot, black_scholes]
+    return {kernel.__name__: functools.partial(bind, wp.kernel(kernel)) for kernel in kernels}
+
+
+def taichi_peers():
+    """Taichi reorders floats by default, and has no erf."""
+    import taichi as ti
+
+    ti.init(arch=ti.cpu, offline_cache=False)
+    Flat, Grid = ti.types.ndarray(ti.f32, 1), ti.types.ndarray(ti.f32, 2)
+    Counts = ti.types.ndarray(ti.i32, 2)
+
+    def mul(x: Flat, w: Flat, out: Flat):
+        for i in out:
+            out[i] = x[i] * w[i]
+
+    def matvec(w: Grid, x: Flat, out: Flat):
+        for row in out:
+            acc = 0.0
+            for i in range(x.shape[0]):
+                acc += w[row, i] * x[i]
+            out[row] = acc
+
+    def saxpy(x: Flat, y: Flat, out: Flat):
+        for i in out:
+            out[i] = SCALE * x[i] + y[i]
+
+    def bias_add(x: Grid, bias: Flat, out: Grid):
+        for i, j in out:
+            out[i, j] = x[i, j] + bias[j]
+
+    def softmax(x: Grid, out: Grid):
+        for row in range(x.shape[0]):
+            top, total = x[row, 0], 0.0
+            for j in range(x.shape[1]):
+                top = ti.max(top, x[row, j])
+            for j in range(x.shape[1]):
+                total += ti.exp(x[row, j] - top)
+            for j in range(x.shape[1]):
+                out[row, j] = ti.exp(x[row, j] - top) / total
+
+    def rms_norm(x: Grid, weight: Flat, out: Grid):
+        for row in range(x.shape[0]):
+            squares = 0.0
+            for j in range(x.shape[1]):
+                squares += x[row, j] * x[row, j]
+            scale = 1 / ti.sqrt(squares / x.shape[1] + EPS)
+            for j in range(x.shape[1]):
+                out[row, j] = x[row, j] * scale * weight[j]
+
+    def stencil(u: Grid, out: Grid):
+        for i, j in ti.ndrange((1, u.shape[0] - 1), (1, u.shape[1] - 1)):
+            out[i, j] = 0.2 * (u[i, j] + u[i - 1, j] + u[i + 1, j] + u[i, j - 1] + u[i, j + 1])
+
+    def transpose(x: Grid, out: Grid):
+        for i, j in out:
+            out[i, j] = x[j, i]
+
+    def total(x: Flat, out: Flat):
+        for i in x:
+            out[0] += x[i]
+
+    def mandelbrot(out: Counts):
+        for row, column in out:
+            re, im = -2 + 3 * column / out.shape[1], -1.5 + 3 * row / out.shape[0]
+            x, y, steps = 0.0, 0.0, 0
+            while steps < STEPS and x * x + y * y <= 4:
+                x, y = x * x - y * y + re, 2 * x * y + im
+                steps += 1
+            out[row, column] = steps
+
+    kernels = [mul, matvec, saxpy, bias_add, softmax, rms_norm, stencil, transpose, mandelbrot]
+    return _binders({k.__name__: ti.kernel(k) for k in kernels} | {"sum": ti.kernel(total)})
+
+
+PEERS = {"numpy": numpy_peers, "numba": numba_peers, "warp": warp_peers, "taichi": taichi_peers}

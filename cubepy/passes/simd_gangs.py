@@ -16,7 +16,6 @@ from collections.abc import Sequence
 
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Function, Op, Value, const
-from cubepy.ir.ops import OPS, Effect
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
@@ -25,8 +24,9 @@ from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.lanes import Lanes
 from cubepy.passes.logical import logical_position, used_axes, within_extent
 from cubepy.passes.notes import Note
-from cubepy.passes.reblock import cooperation
+from cubepy.passes.steps import depending_on
 from cubepy.passes.uniformity import varying_values
+from cubepy.passes.units import cooperation, global_accesses
 
 _REWRITE = "fill the SIMD lanes"
 _WALK = 32
@@ -38,6 +38,9 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
     if op := cooperation(function):
         notes.append(Note(_REWRITE, False, "the units of a cube work together", op.location))
         return function
+    if function.grid.small and (op := _lock(function)):
+        notes.append(Note(_REWRITE, False, "units wait here for a lock", op.location))
+        return _Gangs(function, 1, 0, None).run()
     sees_cubes = any(op.attrs.get("kind") in ("unit", "cube") for op in function.walk())
     if sees_cubes and function.grid.dim[0] % target.plane == 0:
         notes.append(Note(_REWRITE, False, "the cubes as written fill them"))
@@ -45,8 +48,8 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
     along, across = _axes(function)
     width = target.plane
     gangs = _Gangs(function, width, along, across).run()
-    if across is None and "avx512f" in target.arch and _waits_for_results(gangs, width):
-        width *= 2
+    if across is None and "avx512bw" in target.arch and (more := _widening(gangs, width)) > 1:
+        width *= more
         gangs = _Gangs(function, width, along, across).run()
     reason = f"{width} units along {'XYZ'[along]} run as the lanes of one thread"
     if across is not None:
@@ -55,9 +58,25 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
     return gangs
 
 
-def _accesses(ops: Sequence[Op]) -> list[Op]:
-    inside = (inner for op in ops for inner in op.walk())
-    return [op for op in inside if op.name in ("load", "store") and op.buffer.space == "global"]
+def _lock(function: Function) -> Op | None:
+    """An atomic that a loop waits on, in a buffer that is written again after the loop.
+
+    In lanes, the unit that holds such a lock would wait for the others to leave the loop.
+    """
+    ops = list(function.walk())
+    for place, loop in enumerate(ops):
+        inside = list(loop.walk()) if loop.name == "loop" else []
+        later = ops[place + len(inside) :] if inside else []
+        released = {op.buffer for op in later if _overwrites(op)}
+        for op in inside:
+            contended = op.name == "atomic" and op.buffer in released
+            if contended and loop.regions[0].yields[0] in depending_on(inside, op.results):
+                return op
+    return None
+
+
+def _overwrites(op: Op) -> bool:
+    return op.name == "store" or (op.name == "atomic" and op.attrs["kind"] != "load")
 
 
 def _axes(function: Function) -> tuple[int, int | None]:
@@ -65,10 +84,10 @@ def _axes(function: Function) -> tuple[int, int | None]:
     if len(used_axes(function.grid)) == 1 or function.grid.folded:
         return 0, None
     affine, loops = Affine(32), [op for op in function.walk() if op.name == "loop"]
-    repeated = set(_accesses(loops))
+    repeated = set(global_accesses(loops))
     consecutive: dict[Op, set[int]] = {}
     votes: Counter[int] = Counter()
-    for op in _accesses(function.body.ops):
+    for op in global_accesses(function.body.ops):
         consecutive[op] = {
             position.attrs["axis"] or 0
             for term, factor in affine.of(op.args[0]).terms
@@ -92,16 +111,22 @@ def _axes(function: Function) -> tuple[int, int | None]:
     return along, others[0] if others else None
 
 
-def _waits_for_results(gangs: Function, width: int) -> bool:
-    """Whether a loop's trips each wait for the last, so that a second vector comes for free."""
+def _widening(gangs: Function, width: int) -> int:
+    """How many times more lanes pay, where there are registers and masks to spare."""
     ops = list(gangs.walk())
-    loops = [op for op in ops if op.name == "loop" and any(r.type.is_float for r in op.results)]
-    if not loops or len(ops) > _WIDENED_OPS or gangs.buffers_in("local"):
-        return False
-    if any(OPS[op.name].effects & Effect.WRITES for loop in loops for op in loop.walk()):
-        return False
-    lanes = Lanes(gangs, width)
-    return all(lanes.stride(op.args[0]) in (0, 1) for op in _accesses(loops))
+    if len(ops) > _WIDENED_OPS or gangs.buffers_in("local"):
+        return 1
+    lanes, loops = Lanes(gangs, width), [op for op in ops if op.name == "loop"]
+    moving = [
+        op for op in global_accesses(loops or gangs.body.ops) if not lanes.uniform(op.args[0])
+    ]
+    if any(lanes.stride(op.args[0]) != 1 for op in moving):
+        return 1
+    if not loops:  # narrow items need more lanes to fill a register
+        return 4 // max((op.moved[0].type.itemsize for op in moving), default=4)
+    # While each trip waits for the last one's result, a second vector comes for free.
+    waits = any(result.type.is_float for loop in loops for result in loop.results)
+    return 2 if waits or any(op.name == "store" for op in moving) else 1
 
 
 class _Gangs(Rewriter):

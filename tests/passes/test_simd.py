@@ -198,6 +198,21 @@ def test_a_guard_one_too_wide_is_still_caught(client):
             too_many_rows.launch(client, 1, 22, x, out, rows)
 
 
+@cube(launch=True)
+def locked_count(lock: Array[i32], count: Array[i32]):
+    while cubepy.atomic_cas(lock, 0, 0, 1) != 0:
+        pass
+    cubepy.atomic_store(count, 0, cubepy.atomic_load(count, 0) + ABSOLUTE_POS)
+    cubepy.atomic_store(lock, 0, 0)
+
+
+@pytest.mark.timeout(60, method="thread")
+def test_units_can_share_a_lock(client):
+    lock, count = np.zeros(1, np.int32), np.zeros(1, np.int32)
+    locked_count.launch(client, 3, 50, lock, count)
+    assert count[0] == sum(range(150))
+
+
 def test_combined_atomics_lose_no_term(client):
     x = numbers(200_001)
     sums, top, seen = np.ones(5, np.int32), np.float32([-1e9]), np.zeros(x.size + 1, np.int32)

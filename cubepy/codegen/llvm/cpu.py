@@ -94,7 +94,9 @@ class _Cpu(SimdCube):
         with self.counting("i64", top, self.let(f"add i64 {bottom}, 1")) as (row, _):
             start = self.let(f"mul i64 {row}, {length}")
             low, high = (self.let(f"sub i64 {end}, {start}") for end in ("%first", "%last"))
-            y, z = (self.let(f"{how} i64 {row}, %count{middle}") for how in ("urem", "udiv"))
+            y, z = row, "0"
+            if grid.rank > 2 or grid.folded:
+                y, z = (self.let(f"{how} i64 {row}, %count{middle}") for how in ("urem", "udiv"))
             low = self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", "0"))
             high = self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", length))
             with self.counting("i64", low, high) as (x, _):

@@ -9,10 +9,11 @@ from typing import NamedTuple
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.llvm.simd import Mask
 from cubepy.codegen.llvm.simd_memory import SimdMemory
-from cubepy.codegen.llvm.simd_planes import SimdPlanes, identity
-from cubepy.codegen.llvm.spelling import number_text, type_text
+from cubepy.codegen.llvm.simd_planes import SimdPlanes
+from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.types import BOOL, unsigned
+from cubepy.passes.reductions import identity
 from cubepy.passes.uses import count_uses
 
 _SLOTS = 4096
@@ -130,7 +131,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
 
     def _defer(self, op: Op, index: str, terms: str) -> None:
         dtype, kind, word = op.result.type, self.kind(op.result), type_text(op.args[0].type)
-        neutral = number_text(dtype, identity(op.attrs["kind"], dtype), self.width)
+        neutral = constant_text(identity(op.attrs["kind"], dtype), self.width)
         if op not in self._totals:
             self._totals[op] = new = _Total(self.variable(word), self.variable(kind))
             self.entry.append(f"store {word} -1, ptr {new.item}")
@@ -163,7 +164,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
             with self.when(self.let(f"icmp sge {word} {last}, 0")):
                 self._update(op, last, [self.let(f"load {item}, {total}")])
             self.do(f"store {word} {index}, {tag}")
-            self.do(f"store {item} {number_text(dtype, identity(kind, dtype))}, {total}")
+            self.do(f"store {item} {constant_text(identity(kind, dtype))}, {total}")
         more = self.combine(kind, dtype, self.let(f"load {item}, {total}"), term)
         self.do(f"store {item} {more}, {total}")
 

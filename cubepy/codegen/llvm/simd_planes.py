@@ -2,19 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 from cubepy.codegen.llvm.simd import Mask, Simd
 from cubepy.codegen.llvm.spelling import number_text, type_text
 from cubepy.ir.nodes import Op
-from cubepy.ir.types import BOOL, DType, i32, unsigned, wrap
-
-
-def identity(kind: str, dtype: DType) -> float:
-    """The number that leaves any other as it is."""
-    if dtype.is_float:
-        return {"add": -0.0, "mul": 1.0, "min": math.inf, "max": -math.inf}[kind]
-    return {"mul": 1, "min": dtype.max, "max": dtype.min, "and": wrap(-1, dtype)}.get(kind, 0)
+from cubepy.ir.types import BOOL, DType, i32, unsigned
+from cubepy.passes.reductions import identity
 
 
 class SimdPlanes(Simd):
@@ -28,7 +20,7 @@ class SimdPlanes(Simd):
 
     def padded(self, kind: str, dtype: DType, vector: str, mask: Mask) -> str:
         """With the identity in the lanes that are off."""
-        neutral = number_text(dtype, identity(kind, dtype), self.width)
+        neutral = number_text(dtype, identity(kind, dtype).value, self.width)
         return self.blend(dtype, mask, vector, neutral)
 
     def reduce(self, kind: str, dtype: DType, vector: str) -> str:
@@ -61,7 +53,7 @@ class SimdPlanes(Simd):
             picks = [n - distance if n >= distance else width for n in range(width)]
             return self.shuffle(dtype, width, vector, number_text(dtype, fill, width), picks)
 
-        neutral = identity(kind, dtype)
+        neutral = identity(kind, dtype).value
         vector = self.padded(kind, dtype, self.vector(op.args[0]), self.mask)
         if not op.attrs["inclusive"]:
             vector = shifted(vector, 1, abs(neutral))  # an empty sum is +0
