@@ -140,8 +140,11 @@ class _Blocker(Rewriter):
         stage, place = self.staged[op]
         if op.name == "load":
             return [self.b.load(stage, op.result.type, place)]
-        self.b.store(stage, place, self.get(op.args[2]))
+        self._stage(stage, place, self.get(op.args[2]))
         return []
+
+    def _stage(self, stage: Buffer, place: Value, item: Value) -> None:
+        self.b.emit("store", [place, TRUE, item], buffer=stage, clobbers=True)
 
     def _at_trip(self, loop: Op, trip: Value, access: Op) -> list[Value]:
         """The index and the mask of an access."""
@@ -171,7 +174,7 @@ class _Blocker(Rewriter):
                 if row[0].name == "load":
                     items = b.emit("load", start, [dtype] * length, buffer=row[0].buffer)
                     for place, item in zip(places, items, strict=True):
-                        b.store(stage, place, item)
+                        self._stage(stage, place, item)
 
             def trip(place: Value, carried: list[Value]) -> list[Value]:
                 for row, stage in zip(rows, stages, strict=True):

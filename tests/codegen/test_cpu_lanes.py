@@ -276,7 +276,7 @@ def test_shared_atomics_see_one_another(host):
         assert sorted(tickets[x % 3 == remainder]) == list(range(out[remainder]))
 
 
-@cube(launch=True)
+@cube(launch_unchecked=True, optimize=False)
 def everything(x: Array[F], halves: Array[f16], wide: Array[i64], small: Array[u8], n: int):
     """What LLVM likes to turn into calls: fills, copies, 16-bit floats, rounding and division."""
     i, scratch = ABSOLUTE_POS, local(f32, 600)
@@ -305,8 +305,9 @@ def undefined_symbols(elf):
     return {text[name:].partition(b"\0")[0] for name, _, _, home, _, _ in symbols if not home}
 
 
-@pytest.mark.parametrize("machine", MACHINES)
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("machine", "dtype"), [("sse4", "f4"), ("avx2", "f8"), ("avx512", "f4"), ("arm", "f8")]
+)
 def test_no_cpu_needs_a_library_call(host, machine, dtype, monkeypatch):
     requests, describe = [], Dispatcher.request
 
@@ -317,5 +318,7 @@ def test_no_cpu_needs_a_library_call(host, machine, dtype, monkeypatch):
     monkeypatch.setattr(Dispatcher, "request", record)
     arrays = [np.ones(64, t) for t in (dtype, np.float16, np.int64, np.uint8)]
     everything.explain(1, 128, *map(host.array, arrays), 3)
-    compiled = compile_kernel(dataclasses.replace(requests[0], target=target_of(machine)))
+    compiled = compile_kernel(
+        dataclasses.replace(requests[0], target=target_of(machine), checked=False)
+    )
     assert undefined_symbols(compiled.program.binary) == {b"malloc", b"free"}

@@ -91,7 +91,7 @@ def running(x: Tensor[N], out: Tensor[N], first: int):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
 def test_rows_in_blocks_keep_their_order(client, dtype):
-    for columns, first in [(5, 0), (16, 0), (77, 3), (9, 12)]:
+    for columns, first in [(5, 0), (17, 1), (77, 3), (9, 12)]:
         x = (numbers(53, columns) / 7).astype(dtype)
         out, expected = np.ones_like(x), np.ones_like(x)
         running.launch(client, 2, 32, x, out, first)

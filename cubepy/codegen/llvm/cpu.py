@@ -16,7 +16,6 @@ from cubepy.codegen.llvm.spelling import spells_arithmetic
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL
-from cubepy.passes.lanes import plane_width
 
 # Without the first LLVM would turn loops into calls, and without the second it halves AVX-512.
 _ATTRIBUTES = 'nounwind "no-builtins" "prefer-vector-width"="512"'
@@ -37,9 +36,8 @@ def _has_any(target: Target, *features: str) -> bool:
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
-    width = plane_width(function, target)
     machine = toolchain.cpu_machine(frozenset(target.arch.split()))
-    module = toolchain.optimized(_Cpu(function, plan, width).text(), machine)
+    module = toolchain.optimized(_Cpu(function, plan, target).text(), machine)
     text = str(module)
     return Program(plan, machine.emit_object(module), lambda: text)
 

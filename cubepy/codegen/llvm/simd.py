@@ -7,15 +7,16 @@ uniform load needs no mask.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.llvm.emitter import Emitter, Variable
 from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
+from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap
-from cubepy.passes.lanes import Lanes
+from cubepy.passes.lanes import Lanes, plane_width
 
 Mask = str | None  # None while every lane is on
 
@@ -23,9 +24,10 @@ _DUPLICATED_OPS = 2000  # in all, for versions of branches that every lane takes
 
 
 class Simd(Emitter):
-    def __init__(self, function: Function, plan: LaunchPlan, width: int) -> None:
+    def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, "ptr")
-        self.width = width
+        self.width = width = plane_width(function, target)
+        self.features = frozenset(target.arch.split())
         self.lanes = Lanes(function, width)
         self.mask: Mask = None
         self.mask_kind = type_text(BOOL, width)
@@ -115,10 +117,37 @@ class Simd(Emitter):
     def any(self, mask: Mask) -> str:
         return self.let(f"icmp ne i{self.width} {self.bits(mask)}, 0") if mask else "true"
 
+    def every(self, mask: str) -> str:
+        return self.let(f"icmp eq i{self.width} {self.bits(mask)}, -1")
+
+    def either(self, condition: str, then: Callable[[], None], other: Callable[[], None]) -> None:
+        otherwise, end = self.name("b"), self.name("b")
+        self.leave_unless(condition, otherwise)
+        for arm, following in ((then, otherwise), (other, end)):
+            arm()
+            self.jump(end)
+            self.place(following)
+
     def lowest_lane(self, bits: str) -> str:
         word = unsigned(self.width)
         lane = self.arithmetic("trailing_zeros", word, word, [bits])
         return self.arithmetic("cast", word, i32, [lane])
+
+    @contextmanager
+    def each_lane(self, mask: Mask) -> Iterator[str]:
+        waiting = self.variable(word := f"i{self.width}")
+        self.do(f"store {word} {self.bits(mask)}, ptr {waiting}")
+        with self.forever() as end:
+            bits = self.let(f"load {word}, ptr {waiting}")
+            self.leave_unless(self.let(f"icmp ne {word} {bits}, 0"), end)
+            yield self.lowest_lane(bits)
+            rest = self.let(f"and {word} {bits}, {self.let(f'add {word} {bits}, -1')}")
+            self.do(f"store {word} {rest}, ptr {waiting}")
+
+    def spilled(self, item: str, vector: str) -> str:
+        kind = f"<{self.width} x {item}>"
+        self.do(f"store {kind} {vector}, ptr {(variable := self.variable(kind))}")
+        return variable
 
     def blend(self, dtype: DType, mask: Mask, on: str, off: str) -> str:
         return self.arithmetic("select", dtype, dtype, [mask, on, off], self.width) if mask else on
@@ -180,24 +209,18 @@ class Simd(Emitter):
                 self.ops(region.ops)
                 self.assign_active(results, region.yields)
 
+        def partly() -> None:
+            with self.when(self.any(mask), rare):
+                run(mask)
+
         inside = list(region.walk())
-        some = self.any(mask)
         # A mask costs little beside the transposition of a long run.
         moves = 0 < max((len(op.moved) for op in inside if "buffer" in op.attrs), default=0) < 8
         if self.mask is None and moves and not rare and len(inside) <= self._spare:
             self._spare -= len(inside)
-            every = self.let(f"icmp eq i{self.width} {self.bits(mask)}, -1")
-            self.leave_unless(every, partly := self.name("b"))
-            run(None)
-            self.jump(end := self.name("b"))
-            self.place(partly)
-            with self.when(some):
-                run(mask)
-            self.jump(end)
-            self.place(end)
+            self.either(self.every(mask), lambda: run(None), partly)
         else:
-            with self.when(some, rare):
-                run(mask)
+            partly()
 
     def _loop(self, op: Op) -> None:
         if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan
-from cubepy.codegen.llvm.simd import Mask
 from cubepy.codegen.llvm.simd_memory import SimdMemory
 from cubepy.codegen.llvm.simd_planes import SimdPlanes
 from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
+from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, unsigned
 from cubepy.passes.reductions import identity
 from cubepy.passes.uses import count_uses
@@ -39,8 +38,8 @@ def _table_key(op: Op) -> Hashable:
 
 
 class SimdAtomics(SimdMemory, SimdPlanes):
-    def __init__(self, function: Function, plan: LaunchPlan, width: int) -> None:
-        super().__init__(function, plan, width)
+    def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
+        super().__init__(function, plan, target)
         self._uses = count_uses(function)
         self._totals: dict[Op, _Total] = {}
         self._tables: dict[Hashable, _Table] = {}
@@ -98,10 +97,10 @@ class SimdAtomics(SimdMemory, SimdPlanes):
 
     def _lane_by_lane(self, op: Op) -> None:
         dtype, index = op.result.type, self.index(op)
-        indexes = self._spilled(type_text(index.type), self.indexes(index))
-        operands = [self._spilled(type_text(dtype), self.vector(arg)) for arg in op.args[2:]]
-        results = self._spilled(type_text(dtype), "zeroinitializer")
-        with self._each_lane(self.mask_with(op.args[1])) as lane:
+        indexes = self.spilled(type_text(index.type), self.indexes(index))
+        operands = [self.spilled(type_text(dtype), self.vector(arg)) for arg in op.args[2:]]
+        results = self.spilled(type_text(dtype), "zeroinitializer")
+        with self.each_lane(self.mask_with(op.args[1])) as lane:
             at, *values = (
                 self.let(f"load {type_text(t)}, {self.address(f'ptr {x}', t, 'i32', lane)}")
                 for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
@@ -112,22 +111,6 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 place = self.address(f"ptr {results}", dtype, "i32", lane)
                 self.do(f"store {type_text(dtype)} {self._update(op, at, values)}, {place}")
         self.fetch([(op.result, results)])
-
-    @contextmanager
-    def _each_lane(self, mask: Mask) -> Iterator[str]:
-        waiting = self.variable(word := f"i{self.width}")
-        self.do(f"store {word} {self.bits(mask)}, ptr {waiting}")
-        with self.forever() as end:
-            bits = self.let(f"load {word}, ptr {waiting}")
-            self.leave_unless(self.let(f"icmp ne {word} {bits}, 0"), end)
-            yield self.lowest_lane(bits)
-            rest = self.let(f"and {word} {bits}, {self.let(f'add {word} {bits}, -1')}")
-            self.do(f"store {word} {rest}, ptr {waiting}")
-
-    def _spilled(self, item: str, vector: str) -> str:
-        kind = f"<{self.width} x {item}>"
-        self.do(f"store {kind} {vector}, ptr {(variable := self.variable(kind))}")
-        return variable
 
     def _defer(self, op: Op, index: str, terms: str) -> None:
         dtype, kind, word = op.result.type, self.kind(op.result), type_text(op.args[0].type)
@@ -175,7 +158,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
             tags = self.address(table.indexes, word, "i32", first)
             indexes = self.let(f"load {type_text(word, width)}, {tags}, align 64")
             taken = self.arithmetic("le", word, BOOL, ["zeroinitializer", indexes], width)
-            with self._each_lane(taken) as lane:
+            with self.each_lane(taken) as lane:
                 index = self.let(f"load {type_text(word)}, {self.address(tags, word, 'i32', lane)}")
                 total = self.address(
                     table.totals, dtype, "i32", self.let(f"add i32 {first}, {lane}")

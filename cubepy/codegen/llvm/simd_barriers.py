@@ -17,6 +17,7 @@ from cubepy.codegen.llvm.simd_atomics import SimdAtomics
 from cubepy.codegen.llvm.spelling import type_text
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import synchronises_cube
+from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32
 from cubepy.passes.uniformity import varying_values
 from cubepy.passes.uses import operands_within
@@ -26,8 +27,9 @@ _CHEAP = frozenset(["register", "add", "sub", "mul", "shl", "shr", "and", "cast"
 
 
 class SimdCube(SimdAtomics):
-    def __init__(self, function: Function, plan: LaunchPlan, width: int) -> None:
-        super().__init__(function, plan, width)
+    def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
+        super().__init__(function, plan, target)
+        width = self.width
         self.planes = -(-function.grid.units // width)
         self.plane = "0"
         self._split = self.planes > 1 and any(map(synchronises_cube, function.body.ops))

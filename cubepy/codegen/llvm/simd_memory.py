@@ -40,7 +40,6 @@ class _Span(NamedTuple):
 
 
 class SimdMemory(Simd):
-    _scratch = ""
     heap = _stack = 0  # bytes
 
     def allocate(self, size: int) -> str:
@@ -78,10 +77,19 @@ class SimdMemory(Simd):
         first = self.address(self.base(op), dtype, type_text(op.args[0].type), index)
         return self.address(first, dtype, "i64", str(offset)) if offset else first
 
+    @functools.cached_property
+    def _scratch(self) -> str:
+        """Memory for the lanes that are off to read and write."""
+        return self.variable(f"[{self.width} x i64]", 64)
+
     def _or_scratch(self, wanted: str, pointer: str) -> str:
-        """Lanes that are off read and write memory that nothing else uses."""
-        self._scratch = self._scratch or self.variable(f"[{self.width} x i64]", 64)
         return "ptr " + self.let(f"select i1 {wanted}, {pointer}, ptr {self._scratch}")
+
+    def _has_masks(self, op: Op, scattered: bool = False) -> bool:
+        """Whether the CPU can mask this access. If not, LLVM would branch for every item."""
+        if op.moved[0].type.itemsize < 4:
+            return not scattered and "avx512bw" in self.features
+        return ("avx512f" if scattered and op.name == "store" else "avx2") in self.features
 
     def _read(self, op: Op, kind: str, pointer: str) -> str:
         align = op.moved[0].type.itemsize
@@ -99,6 +107,8 @@ class SimdMemory(Simd):
         index, dtype = self.index(op), op.result.type
         if index.stride == 0:
             items = self._load_uniform(op, index)
+        elif self._is_own_row(op):
+            items = [self._read(op, self._row_kind(op), self.pointer(op, index.text))]
         elif span := self._span(op, index):
             items = self._load_span(op, index, span)
         elif self._is_run(op):
@@ -114,7 +124,9 @@ class SimdMemory(Simd):
             self._store_uniform(op, index)
             return
         items = [self.to_memory(dtype, self.vector(value), self.width) for value in op.moved]
-        if span := self._span(op, index):
+        if self._is_own_row(op):
+            self._store_own_row(op, self.pointer(op, index.text), items[0])
+        elif span := self._span(op, index):
             self._store_span(op, index, span, items)
         elif self._is_run(op):
             self._store_runs(op, items)
@@ -138,11 +150,29 @@ class SimdMemory(Simd):
                 item = self.to_memory(dtype, self.in_lane(value, lane))
                 self._write(op, type_text(in_memory(dtype)), item, self.pointer(op, index.text, n))
 
+    def _is_own_row(self, op: Op) -> bool:
+        """The same item of each lane's local array: it is there for the lanes that are off too."""
+        whole = op.args[1] is TRUE and len(op.moved) == 1
+        return whole and op.buffer.space == "local" and self.lanes.uniform(op.args[0])
+
+    def _row_kind(self, op: Op) -> str:
+        return type_text(in_memory(op.moved[0].type), self.width)
+
+    def _store_own_row(self, op: Op, pointer: str, item: str) -> None:
+        """With {clobbers: True}, the lanes that are off have nothing there to keep."""
+        kind = self._row_kind(op)
+        if self.mask and not op.attrs.get("clobbers"):
+            old = self._read(op, kind, pointer)
+            item = self.blend(in_memory(op.moved[0].type), self.mask, item, old)
+        self._write(op, kind, item, pointer)
+
     def _span(self, op: Op, index: Index) -> _Span | None:
         count, stride = len(op.moved), index.stride or 0
         if not count <= abs(stride) <= _WIDEST_GAP * count or (index.step > 1 and count > 1):
             return None
         if self._is_run(op) and abs(stride) > _WIDEST_GAP:
+            return None
+        if op.name == "store" and abs(stride) > count and not self._has_masks(op):
             return None
         first = min(0, stride * (self.width - 1))
         places = [[lane * stride + n - first for lane in range(self.width)] for n in range(count)]
@@ -177,7 +207,9 @@ class SimdMemory(Simd):
         held, size = in_memory(op.result.type), span.size
         kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
         self._prefetch(op, index, span)
-        if mask := self._span_mask(op, span):
+        if not self._has_masks(op):
+            block = self._load_plainly(op, span, pointer)
+        elif mask := self._span_mask(op, span):
             block = self.call(
                 kind,
                 f"llvm.masked.load.{suffix(held, size)}.p0",
@@ -199,7 +231,9 @@ class SimdMemory(Simd):
             padded = self.shuffle(held, width, item, "poison", [n % width for n in range(size)])
             picks = [size + at.index(place) if place in at else place for place in range(size)]
             block = self.shuffle(held, size, block, padded, picks)
-        if mask := self._span_mask(op, span):
+        if not self._has_masks(op):
+            self._store_plainly(op, span, pointer, block)
+        elif mask := self._span_mask(op, span):
             self.call(
                 "void",
                 f"llvm.masked.store.{suffix(held, size)}.p0",
@@ -209,6 +243,45 @@ class SimdMemory(Simd):
             )
         else:
             self._write(op, kind, block, pointer)
+
+    def _load_plainly(self, op: Op, span: _Span, pointer: str) -> str:
+        held, used = in_memory(op.result.type), max(map(max, span.places)) + 1
+
+        def whole() -> str:
+            block = self._read(op, type_text(held, used), pointer)
+            return self.shuffle(held, used, block, "poison", [n % used for n in range(span.size)])
+
+        if (mask := self.mask_with(op.args[1])) is None:
+            return whole()
+        kind = type_text(held, span.size)
+        copy = f"ptr {self.variable(kind)}"
+        self.do(f"store {kind} zeroinitializer, {copy}")
+        self.either(
+            self.every(mask),
+            lambda: self.do(f"store {kind} {whole()}, {copy}"),
+            lambda: self._copy_lanes(op, span, mask, pointer, copy),
+        )
+        return self.let(f"load {kind}, {copy}")
+
+    def _store_plainly(self, op: Op, span: _Span, pointer: str, block: str) -> None:
+        kind = type_text(in_memory(op.moved[0].type), span.size)
+        if (mask := self.mask_with(op.args[1])) is None:
+            self._write(op, kind, block, pointer)
+            return
+
+        def some() -> None:
+            self.do(f"store {kind} {block}, {(copy := f'ptr {self.variable(kind)}')}")
+            self._copy_lanes(op, span, mask, copy, pointer)
+
+        self.either(self.every(mask), lambda: self._write(op, kind, block, pointer), some)
+
+    def _copy_lanes(self, op: Op, span: _Span, mask: str, source: str, target: str) -> None:
+        dtype, (first, second, *_) = op.moved[0].type, span.places[0]
+        kind = type_text(in_memory(dtype), len(op.moved))
+        with self.each_lane(mask) as lane:
+            place = self.let(f"add i32 {self.let(f'mul i32 {lane}, {second - first}')}, {first}")
+            items = self._read(op, kind, self.address(source, dtype, "i32", place))
+            self._write(op, kind, items, self.address(target, dtype, "i32", place))
 
     def _is_run(self, op: Op) -> bool:
         count = len(op.moved)
@@ -278,8 +351,19 @@ class SimdMemory(Simd):
         base = self.address(self.base(op), held, "i64", str(item * index.step))
         offsets = f"{type_text(index.type, width)} {self.indexes(index)}"
         pointers = self.let(f"getelementptr {type_text(held)}, {base}, {offsets}")
-        mask = self.mask_with(op.args[1]) or self.vector(TRUE)
-        return [(f"<{width} x ptr> align {held.itemsize}", pointers), (self.mask_kind, mask)]
+        kind, mask = f"<{width} x ptr>", self.mask_with(op.args[1])
+        if mask and not self._has_masks(op, scattered=True):
+            spare = self.let(
+                f"getelementptr i8, ptr {self._scratch}, <{width} x i32> zeroinitializer"
+            )
+            pointers = self.let(
+                f"select {self.mask_kind} {mask}, {kind} {pointers}, {kind} {spare}"
+            )
+            mask = None
+        return [
+            (f"{kind} align {held.itemsize}", pointers),
+            (self.mask_kind, mask or self.vector(TRUE)),
+        ]
 
     def _gather(self, op: Op, index: Index, item: int) -> str:
         held, width = in_memory(op.result.type), self.width
