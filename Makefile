@@ -12,6 +12,7 @@ demo: $(VENV)/.base
 	$(BIN)/python -m benchmarks.probes
 
 test: lint system-packages
+	$(BIN)/python -m compileall -q cubepy
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
 
 lint: $(VENV)/.test

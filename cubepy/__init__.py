@@ -1,6 +1,6 @@
 """A compute kernel compiler for Python: one source for CUDA, wgpu and the CPU."""
 
-from cubepy import cuda, ops
+from cubepy import cache, cuda, ops
 from cubepy import device_kernels as _device_kernels
 from cubepy.errors import CompileError, CubeError, DeviceError, FeatureNotSupported, LaunchError
 from cubepy.kernel import Kernel, cube
@@ -224,6 +224,7 @@ __all__ = [
     "atomic_xor",
     "bf16",
     "bitcast",
+    "cache",
     "ceil",
     "clamp",
     "client",

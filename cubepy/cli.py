@@ -167,6 +167,26 @@ def devices(as_json: bool) -> None:
         click.echo(f"{finding.name:8} {about}{' (default)' * _is_default(finding)}")
 
 
+@main.group()
+def cache() -> None:
+    """The compile cache on disk."""
+
+
+@cache.command()
+def info() -> None:
+    """Say where the cache is, and how full."""
+    found = cubepy.cache.info()
+    limit = f"{found.limit / 2**20:g} MiB" if found.limit else "0 (the cache is off)"
+    click.echo(f"directory: {found.directory}\nentries: {found.entries}")
+    click.echo(f"size: {found.bytes / 2**20:.1f} MiB\nlimit: {limit}")
+
+
+@cache.command()
+def clear() -> None:
+    """Remove every entry."""
+    cubepy.cache.clear()
+
+
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("file", type=_FILE)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)

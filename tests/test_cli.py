@@ -159,3 +159,11 @@ def test_importing_cubepy_loads_no_back_end():
 def test_explain_names_each_kernel_that_the_file_launches():
     output = ok("explain", "probes/elementwise.py", "--device", "wgpu")
     assert "dsl_mul (dim (64, 1, 1), n=256, F=f32)" in output and "n=100003" in output
+
+
+def test_the_cache_can_be_seen_and_cleared(tmp_path):
+    where = {"CUBEPY_CACHE_DIR": str(tmp_path)}
+    ok("run", "probes/elementwise.py", "--device", "cpu", **where)
+    assert "entries: 0" not in ok("cache", "info", **where)
+    ok("cache", "clear", **where)
+    assert "entries: 0" in ok("cache", "info", **where)

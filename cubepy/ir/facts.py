@@ -31,6 +31,7 @@ class Grid:
     # Once a pass has chosen its own cubes: how many of the user's units each covers, by axis.
     covers: Triple | None = None
     cube_limit: int | None = None  # along X, where a pass's cubes share the work out themselves
+    tiled: bool = False  # the user's units are the instances of a tile kernel
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
 
@@ -50,7 +51,7 @@ class Grid:
     @property
     def most_cubes(self) -> int:
         if self.covers and self.rank == 1:
-            return self.most_units // max(self.covers[0], self.units)
+            return self.most_units // max(self.covers[0], 1 if self.tiled else self.units)
         return self.most_units // self.units
 
 
