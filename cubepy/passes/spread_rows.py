@@ -6,8 +6,8 @@
     out[row] = acc                          if lane == 0: out[row] = acc
 
 The group grows with the row, from one thread to a whole cube, and its size is chosen at run time
-where the row's length is. Each lane takes wide pieces. With several loops, a row's first pieces are
-unrolled, so that the loops share their loads, and what they compute from them, in registers.
+where the row's length is. Each lane takes wide pieces. Several loops over a row that fits in the
+group's registers are unrolled, so that they share their loads and what they compute from them.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from collections.abc import Hashable, Sequence
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
@@ -125,10 +125,9 @@ class _Spreader:
         self.b = b = Builder()
         self.keeps = len(rows.loops) > 1
         self.width = self._width()
-        counts = [rows.everywhere(b, loop.args[0]) or const(i64, 0) for loop in rows.loops]
-        self.longest = functools.reduce(
-            functools.partial(b.op, "max"), (b.cast(count, i64) for count in counts)
-        )
+        counts = [rows.everywhere(b, loop.args[0]) for loop in rows.loops]
+        self.counts = [b.cast(count, i64) for count in counts if count]
+        self.longest = functools.reduce(functools.partial(b.op, "max"), self.counts)
         self.shift = self._shift()
         self.size = b.op("shl", const(i64, 1), self.shift)
         size = integer(self.size)
@@ -158,6 +157,10 @@ class _Spreader:
         for n in range(THREADS.bit_length() - 1):
             each = ITEMS_KEPT if self.keeps or 1 << n < _PLANE else ITEMS_STREAMED
             chosen = b.op("select", b.op("lt", each << n, self.longest), const(i64, n + 1), chosen)
+        for count in self.counts:  # what is left after the last whole piece gets a lane an item
+            ragged = b.op("ne", b.op("mod", count, self.width), 0)
+            least = b.op("select", ragged, const(i64, self.width.bit_length() - 1), 0)
+            chosen = b.op("max", chosen, least)
         return chosen
 
     def run(self) -> Function:
@@ -180,7 +183,9 @@ class _Spreader:
         b, zero = self.b, const(i64, 0)
         long = b.op("le", SHORTEST_ROW, self.longest)
         active, absolute = self.rows.test(b, row), [row, zero, zero]
-        b.if_(long, _Lane(self, absolute, active).run_here)
+        fits = b.op("le", self.longest, THREADS * ITEMS_KEPT) if self.keeps else FALSE
+        kept, streamed = (_Lane(self, absolute, active, keeps) for keeps in (True, False))
+        b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))
         left = b.op("not", b.op("and", long, active))
         as_written = Unit(self.rows.function, b, absolute)
         b.if_(b.op("and", left, b.op("eq", self.lane, 0)), as_written.run_here)
@@ -193,9 +198,11 @@ def _parts(b: Builder, total: Value, size: Value) -> Value:
 class _Lane(Unit):
     """One thread's share of a unit. Every thread of the cube runs it, masked if it has no row."""
 
-    def __init__(self, plan: _Spreader, absolute: Sequence[Value], mask: Value) -> None:
+    def __init__(
+        self, plan: _Spreader, absolute: Sequence[Value], mask: Value, keeps: bool
+    ) -> None:
         super().__init__(plan.rows.clean, plan.b, absolute, mask)
-        self.plan = plan
+        self.plan, self.keeps = plan, keeps
 
     def visit(self, op: Op) -> Sequence[Value]:
         b, plan = self.b, self.plan
@@ -215,31 +222,22 @@ class _Lane(Unit):
             b.op("select", first, value, identity(kind, value.type))
             for kind, value in zip(kinds, initial, strict=True)
         ]
-        kept = max(ITEMS_KEPT // plan.width, 1) if plan.keeps else 0
-        partial = self._pieces(loop, const(i64, 0), kept, pieces, partial)
-        at_once = max(ITEMS_IN_FLIGHT // (2 if kept else 1) // plan.width, 1)
-        done, stride = (b.op("mul", plan.size, n) for n in (kept, at_once))
+        at_once = max((ITEMS_KEPT if self.keeps else ITEMS_IN_FLIGHT) // plan.width, 1)
 
         def block(trip: Value, carried: list[Value]) -> list[Value]:
-            start = b.op("add", done, b.op("mul", trip, stride))
+            start = b.op("mul", trip, b.op("mul", plan.size, at_once))
             return [TRUE, *self._pieces(loop, start, at_once, pieces, carried)]
 
-        partial = b.loop(self._shares(b.op("sub", pieces, done), at_once), partial, block)
-        whole = b.op("mul", pieces, plan.width)
-
-        def item(trip: Value, carried: list[Value]) -> list[Value]:
-            at = b.op("add", whole, b.op("add", b.op("mul", trip, plan.size), plan.lane))
-            return [TRUE, *self._trips(loop, [(b.op("lt", at, count), [at])], carried)]
-
-        if plan.width > 1:
-            partial = b.loop(self._shares(b.op("mod", count, plan.width), 1), partial, item)
+        rounds = b.op("add", b.op("shr", b.op("sub", pieces, 1), plan.shift), 1)
+        blocks = const(i64, 1) if self.keeps else _parts(b, rounds, const(i64, at_once))
+        whole = b.loop(blocks, partial, block)
+        last = b.op("add", b.op("mul", pieces, plan.width), plan.lane)
+        partial = b.if_(
+            b.op("ne", b.op("mod", count, plan.width), 0),
+            lambda: self._trips(loop, [(b.op("lt", last, count), [last])], whole),
+            lambda: whole,
+        )
         return [plan.groups.join(*pair) for pair in zip(kinds, partial, strict=True)]
-
-    def _shares(self, total: Value, each: int) -> Value:
-        """The trips in which a group gets through `total`, with `each` for a lane on a trip."""
-        b, plan = self.b, self.plan
-        rounded = b.op("add", b.op("max", total, 0), b.op("sub", b.op("mul", plan.size, each), 1))
-        return b.op("floordiv", b.op("shr", rounded, plan.shift), each)
 
     def _pieces(
         self, loop: Op, start: Value, number: int, pieces: Value, carried: list[Value]

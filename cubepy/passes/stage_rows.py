@@ -10,6 +10,7 @@ Later tiles are on their way meanwhile: by asynchronous copies, or else into reg
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ THREADS = 128
 THREADS_FOR_LONG_ROWS = 32  # long rows may be few, and small cubes reach more of the device
 UNROLLED = 16
 _LONG_ROW = 512
+_MOST_COMMON = 4
 _FEWEST_BYTES = 32  # a sector
 _MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
 
@@ -44,6 +46,7 @@ class _Stream(NamedTuple):
     load: Op
     width: int  # items in one piece
     columns: int
+    common: bool  # all units read the same row
 
     @property
     def type(self) -> DType:
@@ -51,7 +54,10 @@ class _Stream(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        return self.columns + self.width
+        return 0 if self.common else self.columns + self.width
+
+    def size(self, threads: int) -> int:
+        return threads * self.pitch or self.columns
 
 
 def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
@@ -62,7 +68,7 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     if not streams:
         reason = "no load here runs on every trip, from rows that the kernel cannot change"
         raise Declined(reason, next(iter(rows.loops)))
-    long = all((integer(loop.args[0]) or 0) >= _LONG_ROW for loop in streams)
+    long = all(map(_is_long, streams))
     stages = STAGES if long and target.has("async_copy") else 1
     for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
         staged = _staged(rows, streams, threads, stages)
@@ -75,18 +81,24 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     raise Declined("the tiles would not fit in shared memory", next(iter(streams)))
 
 
+def _is_long(loop: Op) -> bool:
+    return (integer(loop.args[0]) or 0) >= _LONG_ROW
+
+
 def _streams(rows: Rows, loop: Op) -> list[_Stream]:
     (body,) = loop.regions
     if loop not in rows.clean.body.ops:
         raise Declined("the loop is inside another, or in a branch", loop)
     if work(body) > _MOST_WORK:
         raise Declined("the loop spends its time on arithmetic", loop)
-    ahead = _known_ahead(loop)
-    loads = [op for op in rows.walks(loop, rows.loops[loop]) if op in ahead and op.args[1] is TRUE]
-    widths = {op: WIDE_ACCESS // op.result.type.itemsize for op in loads}
-    widths = {op: width if rows.is_aligned(loop, op, width) else 1 for op, width in widths.items()}
-    # Other threads would own the rest of a narrow item's word.
-    loads = [op for op in loads if widths[op] * op.result.type.itemsize >= 4]
+    steps, widths = rows.loops[loop], {}
+    for op in _known_ahead(loop):
+        if op.name == "load" and op.buffer.space == "global" and op.args[1] is TRUE:
+            size = op.result.type.itemsize
+            width = WIDE_ACCESS // size if rows.is_aligned(loop, op, WIDE_ACCESS // size) else 1
+            if steps.of(op) == 1 and width * size >= 4:  # else threads would share a word
+                widths[op] = width
+    loads = [op for op in rows.walks(loop, steps) if op in widths]
     if not loads:
         return []
     columns = min(
@@ -97,7 +109,14 @@ def _streams(rows: Rows, loop: Op) -> list[_Stream]:
     columns = 1 << max(columns, 1).bit_length() - 1
     if any(columns * op.result.type.itemsize < _FEWEST_BYTES for op in loads):
         raise Declined("the rows are too short, or too many, for a tile", loop)
-    return [_Stream(op, widths[op], columns) for op in loads]
+    # A plain load would queue behind the tiles that are on their way, and so wait for them.
+    common = [
+        op
+        for op, width in widths.items()
+        if rows.across.of(op) == 0 and 0 < columns // width <= THREADS_FOR_LONG_ROWS
+    ]
+    staged = loads + common[:_MOST_COMMON] * _is_long(loop)
+    return [_Stream(op, widths[op], columns, op in common) for op in staged]
 
 
 def _known_ahead(loop: Op) -> list[Op]:
@@ -130,7 +149,8 @@ class _Piece(NamedTuple):
     tile: Buffer
     source: Value
     destination: Value
-    wanted: Value
+    wanted: Value  # its row is in use
+    own: Value  # it lies within the tile
 
 
 class _Stager(Unit):
@@ -195,18 +215,30 @@ class _Stager(Unit):
             b.store(memory, self.thread, b.op("select", self.mask, start, dtype.min))
         self._barrier()
         pieces = []
-        for n, (stream, dtype) in enumerate(zip(streams, types, strict=True)):
-            tile = self._shared("tile", n, stream.type, self.stages * self.threads * stream.pitch)
-            in_row = stream.columns // stream.width
-            column = b.op("mul", b.op("mod", self.thread, in_row), stream.width)
-            for first_row in range(0, self.threads, self.threads // in_row):
-                row = b.op("add", b.op("floordiv", self.thread, in_row), first_row)
-                start = b.load(starts[n], dtype, row)
-                source = b.op("add", b.cast(start, i64), column)
-                destination = b.op("add", b.op("mul", row, stream.pitch), column)
-                wanted = b.op("ne", start, dtype.min)
-                pieces.append(_Piece(stream, tile, source, destination, wanted))
+        for n, stream in enumerate(streams):
+            tile = self._shared("tile", n, stream.type, self.stages * stream.size(self.threads))
+            pieces += self._share_of(stream, tile, starts[n], types[n])
         return pieces
+
+    def _share_of(
+        self, stream: _Stream, tile: Buffer, starts: Buffer, dtype: DType
+    ) -> list[_Piece]:
+        b, in_row = self.b, stream.columns // stream.width
+        column = b.op("mul", b.op("mod", self.thread, in_row), stream.width)
+
+        def piece(row: Value, start: Value, own: Value) -> _Piece:
+            source = b.op("add", b.cast(start, i64), column)
+            destination = b.op("add", b.op("mul", row, stream.pitch), column)
+            wanted = b.op("and", own, b.op("ne", start, dtype.min))
+            return _Piece(stream, tile, source, destination, wanted, own)
+
+        if stream.common:
+            known = (b.load(starts, dtype, const(i64, row)) for row in range(self.threads))
+            start = functools.reduce(functools.partial(b.op, "max"), known)
+            return [piece(const(i64, 0), start, b.op("lt", self.thread, in_row))]
+        first = b.op("floordiv", self.thread, in_row)
+        rows = [b.op("add", first, n) for n in range(0, self.threads, self.threads // in_row)]
+        return [piece(row, b.load(starts, dtype, row), TRUE) for row in rows]
 
     def _source(self, piece: _Piece, tile: Value) -> Value:
         return self.b.op("add", piece.source, self.b.op("mul", tile, piece.stream.columns))
@@ -244,7 +276,7 @@ class _Stager(Unit):
         return b.loop(tiles, initial, step)
 
     def _stage_start(self, stream: _Stream, tile: Value) -> Value:
-        return self.b.op("mul", self.b.op("mod", tile, self.stages), self.threads * stream.pitch)
+        return self.b.op("mul", self.b.op("mod", tile, self.stages), stream.size(self.threads))
 
     def _with_registers(
         self, loop: Op, pieces: list[_Piece], tiles: Value, initial: list[Value]
@@ -267,7 +299,12 @@ class _Stager(Unit):
             self._barrier()
             for piece in pieces:
                 items = [next(fetched) for _ in range(piece.stream.width)]
-                b.emit("store", [piece.destination, TRUE, *items], buffer=piece.tile, **wide(piece))
+                b.emit(
+                    "store",
+                    [piece.destination, piece.own, *items],
+                    buffer=piece.tile,
+                    **wide(piece),
+                )
             self._barrier()
             later = b.if_(
                 b.op("lt", following, tiles),

@@ -58,7 +58,7 @@ def test_staged_rows_can_be_chosen_by_data_and_written_out(gpu):
     assert np.array_equal(out.numpy(), np.cumsum(x[::-1][which], axis=1))
 
 
-@pytest.mark.parametrize("rows, columns", [(300, 5), (70, 20), (9, 333), (3, 1000), (2, 4500)])
+@pytest.mark.parametrize("rows, columns", [(300, 5), (70, 20), (9, 333), (3, 4096), (2, 4500)])
 def test_softmax_and_rms_norm_at_run_time_sizes(gpu, rows, columns):
     x, weight, out = normal(rows, columns), normal(columns), gpu.zeros((rows, columns))
     launch(softmax, (rows, 1), gpu.array(x), out, fires=SPREAD)
@@ -113,9 +113,12 @@ def test_a_later_loop_reads_what_an_earlier_one_stored(gpu):
         for j in range(x.shape[1]):
             out[row, j] -= total
 
-    x, out = small_numbers(4, 602), gpu.zeros((4, 604))
-    launch(normalise, (1, 4), gpu.array(x), out, fires=SPREAD)
-    assert np.array_equal(out.numpy()[:, :602], abs(x) - abs(x).sum(1, keepdims=True))
+    for columns in (19, 602, 4099):  # views whose rows are aligned, and end within a piece
+        padded, out = small_numbers(4, 4100), gpu.zeros((4, 4100))
+        launch(normalise, (1, 4), gpu.array(padded)[:, :columns], out, fires=SPREAD)
+        x = abs(padded[:, :columns])
+        assert np.array_equal(out.numpy()[:, :columns], x - x.sum(1, keepdims=True))
+        assert not out.numpy()[:, columns:].any()
 
 
 @pytest.mark.parametrize("kernel, fires", [(dsl_matvec, STAGE), (matvec_reassociated, SPREAD)])
