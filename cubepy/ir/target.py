@@ -13,12 +13,12 @@ class Target:
     arch: str = ""
     features: frozenset[str] = frozenset()  # `FEATURES` below
     plane: int | None = None  # units in a plane; None where only the running kernel knows
-    least_plane: int = 1  # where `plane` is None: a plane has at least so many units
     max_units: int = 1024
     max_dim: Triple = (1024, 1024, 1024)
     max_count: Triple = (2**31 - 1,) * 3
     shared_bytes: int = 48 * 1024
     loop_limit: int | None = None  # trips after which the driver silently ends every loop
+    least_plane: int = 1  # where `plane` is None: a plane has at least so many units
 
     def has(self, feature: str) -> bool:
         assert feature in FEATURES, feature
