@@ -162,7 +162,7 @@ def _through_cache(function: Function, guards: Guards, request: Request) -> Comp
 
 def _for_interpreter(request: Request) -> Compiled:
     """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
-    from cubepy.codegen.interpreted import interpreted
+    from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.ir.verifier import verify
     from cubepy.pipeline import rewritten
 
@@ -175,6 +175,9 @@ def _for_interpreter(request: Request) -> Compiled:
         function, guards = lower(request)
         verify(function := rewritten(function, request, notes))
     else:
-        function, guards = lower(dataclasses.replace(request, checked=True))
+        function, guards = _from_frontend(dataclasses.replace(request, checked=True))
+        if not request.checked:
+            drop_optional_checks(function)
+        function = _tidied(function, request)
     program = interpreted(function, target, request.kernel._function.__globals__)
     return Compiled(program, guards, notes, lambda: function)

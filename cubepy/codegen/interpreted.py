@@ -26,3 +26,13 @@ def interpreted(function: Function, target: Target, namespace: dict[str, Any]) -
     plan = plan_launch(function, target, Reports((), ()), EXTENT)
     plan = replace(plan, grid=replace(plan.grid, folded=False))
     return InterpretedProgram(plan, b"", lambda: print_function(function), function, namespace)
+
+
+def drop_optional_checks(function: Function) -> None:
+    """In place. Unchecked, a division by zero gives 0 and an `assert` is skipped, on any client."""
+    for region in [function.body, *(region for op in function.walk() for region in op.regions)]:
+        region.ops = [
+            op
+            for op in region.ops
+            if op.name != "check" or op.attrs["fault"].kind not in ("division", "assert")
+        ]

@@ -17,7 +17,8 @@ _RECORDS: dict[str, Any] = {
     cls.__name__: cls
     for cls in (LaunchPlan, Grid, Binding, Slot, Fault, Location, Print, Field, Note)
 }
-_MAKERS = _RECORDS | {
+_MAKERS: dict[str, Any] = {
+    **_RECORDS,
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
     "DType": type_named,

@@ -61,7 +61,7 @@ class _Identity:
 
 def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Hashable:
     """Equal only for values that compile alike: `1`, `1.0` and `True` differ, as do both zeros."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
     if isinstance(value, np.ndarray | np.generic):

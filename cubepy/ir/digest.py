@@ -71,6 +71,6 @@ class _Writer:
             return "region"
         if isinstance(thing, StructType):
             return self.text((thing.cls.__name__, thing.fields))
-        if dataclasses.is_dataclass(thing):
+        if dataclasses.is_dataclass(type(thing)):
             return self.text([getattr(thing, field.name) for field in dataclasses.fields(thing)])
         return repr(thing)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Val
 from cubepy.ir.ops import OPS, synchronises_cube
 from cubepy.ir.reports import Print
 from cubepy.runtime.debug import planes, stops
-from cubepy.runtime.debug.findings import Findings
+from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory, bytes_of
 from cubepy.runtime.debug.races import Ordering
 from cubepy.runtime.debug.units import Batch, NDArray, Numbers, Units
@@ -25,7 +26,21 @@ from cubepy.runtime.tensor import Tensor
 
 _BATCH_UNITS = 1 << 14
 _BATCH_BYTES = 1 << 26
+_TRIPS_BETWEEN_LOOKS = 64
 _SHARED_OVERHEAD = 16  # bytes of history for each byte of shared memory, roughly
+# The same functions, but many times quicker on NumPy's scalars.
+_OPERATORS: dict[Any, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.invert: operator.invert,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+}
 
 
 class Interpreter:
@@ -50,11 +65,10 @@ class Interpreter:
             for buffer, size in _accesses(op):
                 self.cells[buffer] = math.gcd(self.cells.get(buffer, 0), size)
         self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
-        self.waits = {op for op in ops if self._may_wait(op)}
         # Units that will return must do so before the others go past a barrier without them.
         self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}
-        self.batch_cubes = 1 if self.waits or any(op.name == "breakpoint" for op in ops) else 0
-        self.batch_cubes = self.batch_cubes or self._cubes_that_fit(len(ops))
+        in_order = any(op.name == "breakpoint" or self._may_wait(op) for op in ops)
+        self.batch_cubes = 1 if in_order else self._cubes_that_fit(len(ops))
 
     def _may_wait(self, op: Op) -> bool:
         """Whether it is a loop that can wait for another unit, which must then be free to run."""
@@ -94,6 +108,8 @@ def _evaluator(op: Op) -> Callable[..., Any] | None:
     info = OPS[op.name]
     if info.evaluate and "R" in info.results:
         return functools.partial(info.evaluate, op.result.type)
+    if info.evaluate and not op.args[0].type.is_float:
+        return _OPERATORS.get(info.evaluate, info.evaluate)
     return info.evaluate
 
 
@@ -188,10 +204,10 @@ class _Run:
     def _loop(self, op: Op, units: Units, count: Numbers, *initial: Numbers) -> list[Numbers]:
         (body,), carried = op.regions, list(initial)
         results: list[Numbers] | None = None  # of the units that have left
-        number, may_wait = body.params[0].type.dtype.type, op in self.program.waits
+        number, endless = body.params[0].type.dtype.type, op.args[0] is UNBOUNDED
         trip, go_on, alive = 0, np.True_, self.alive
         while True:
-            wanted = go_on if op.args[0] is UNBOUNDED else go_on & (count > trip)
+            wanted = go_on if endless else go_on & (count > trip)
             if self.alive is not alive:
                 wanted = wanted & (alive := self.alive)
             if (staying := units.where(wanted)) is not units:
@@ -204,9 +220,12 @@ class _Run:
             if (yields := self.region(body, units)) is None:
                 return results or carried
             before, (go_on, *carried) = carried, yields
-            if may_wait and changes == self.memory.changes and self.alive is alive:
-                self._end_if_stuck(op, units, go_on, before, carried)
             trip += 1
+            if endless and trip % _TRIPS_BETWEEN_LOOKS == 0:
+                if isinstance(self.findings.first, UndefinedBehavior):
+                    self._retire(units)  # what went wrong may keep it from ever ending
+                elif changes == self.memory.changes and self.alive is alive:
+                    self._end_if_stuck(op, units, go_on, before, carried)
 
     def _end_if_stuck(
         self, op: Op, units: Units, go_on: Numbers, before: list[Numbers], after: list[Numbers]
@@ -217,10 +236,10 @@ class _Run:
         pairs = zip(before, after, strict=True)
         if all(units.take(a).tobytes() == units.take(b).tobytes() for a, b in pairs):
             self.findings.report(
-                "deadlock",
-                (f"{self.batch.names(units.index)} would wait here for ever", op),
-                hint="a unit can count on waiting only for earlier cubes; within a cube, use "
-                "sync_cube(), or do the work inside the loop that takes the lock",
+                "deadlock: a loop that can never end",
+                (f"{self.batch.names(units.mask)} would stay in it for ever", op),
+                hint="a unit can wait only on an atomic, and only for an earlier cube; within a "
+                "cube, use sync_cube(), or do the work inside the loop that takes the lock",
             )
             self._retire(units)
 
@@ -242,7 +261,7 @@ class _Run:
             self.ordering.sync_plane(op, units)
             return
         self._blame_absent(units, op)
-        cubes = units.mask.reshape(self.batch.cubes, -1).any(axis=1)
+        cubes: Any = units.mask.reshape(self.batch.cubes, -1).any(axis=1)
         self.ordering.sync_cube(op, cubes)
         if units.count == self.batch.size or not self.program.marks_returns:
             return
@@ -258,9 +277,7 @@ class _Run:
             if not (guilty := absent.where(units.mask & self.alive)):
                 continue
             in_cube = self.batch.cube == self.batch.cube[guilty.index[0]]
-            came, stayed = (
-                self.batch.names((u.mask & in_cube).nonzero()[0]) for u in (present, guilty)
-            )
+            came, stayed = (self.batch.names(some.mask & in_cube) for some in (present, guilty))
             self.findings.report(
                 "a barrier that only some units reach",
                 (f"reached by {came}", op),
@@ -355,6 +372,7 @@ class _Run:
                 sys.stdout.write(site.text(column[n] for column in columns))
 
     def _breakpoint(self, op: Op, units: Units, *operands: Numbers) -> None:
+        self.memory.changes += 1  # the user may store
         for unit in units.index.tolist():
             stops.stop(op, operands, unit, self.memory, self.program.namespace)
 

@@ -103,7 +103,8 @@ class Memory:
         reach = 0
         for buffer, tensor in sorted(tensors.items(), key=lambda pair: pair[1]._first):
             size = tensor._last - tensor._first
-            data = np.frombuffer((ctypes.c_char * size).from_address(tensor._first), np.uint8)
+            span: Any = (ctypes.c_char * size).from_address(tensor._first)
+            data = np.frombuffer(span, np.uint8)
             storage = self.storage[buffer] = Storage(buffer, data, size, cells.get(buffer, 0))
             storage.tensor, storage.address = tensor, tensor._address
             storage.origin = tensor._address - tensor._first

@@ -70,7 +70,7 @@ def _positions(batch: Batch, unit: int) -> dict[str, int]:
         "CUBE_POS": "cube",
         "CUBE_COUNT": "count",
     }
-    found = {}
+    found: dict[str, Numbers] = {}
     for suffix, axis in {"": None, "_X": 0, "_Y": 1, "_Z": 2}.items():
         found |= {name + suffix: batch.position(kind, axis) for name, kind in kinds.items()}
         found["CUBE_DIM" + suffix] = np.int64(batch.cube_size if axis is None else batch.dim[axis])

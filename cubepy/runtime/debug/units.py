@@ -105,8 +105,9 @@ class Batch:
         cube, unit = divmod(int(id), self.cube_size)
         return f"unit {_shown(unit, self.dim)} of cube {_shown(cube, self.count)}"
 
-    def names(self, index: NDArray) -> str:
-        """Units of one cube, as in `units 0-3, 8 of cube 2`."""
+    def names(self, mask: NDArray) -> str:
+        """Those in the first cube that has any, as in `units 0-3, 8 of cube 2`."""
+        index = (mask & (self.cube == self.cube[mask.argmax()])).nonzero()[0]
         if index.size == 1:
             return self.name(self.id[index[0]])
         units = self.unit[index]

@@ -370,3 +370,21 @@ def test_units_are_named_along_their_axes(client):
     assert "unit (1, 0) of cube (1, 1)" in finding(
         client, kernel, zeros(1), count=(2, 2), dim=(4, 2)
     )
+
+
+def test_a_loop_that_can_never_end_is_reported(client):
+    @cube(launch=True)
+    def waits_on_a_plain_load(flag: Array[i32]):
+        if CUBE_POS == 0:
+            while flag[0] == 0:  # here
+                pass
+        flag[0] = 1
+
+    @cube(launch=True)
+    def counts_from_garbage(out: Array[i32]):
+        steps = local(i32, 2)
+        while out[0] != 1:
+            out[0] += steps[UNIT_POS] + 2  # here
+
+    assert "deadlock" in finding(client, waits_on_a_plain_load, zeros(1), count=2)
+    assert "uninitialised" in finding(client, counts_from_garbage, zeros(1))
