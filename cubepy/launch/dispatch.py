@@ -11,7 +11,7 @@ import inspect
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import VectorOf
 from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
+from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import Parameter, describe_arguments, parameters_of
 from cubepy.launch.runner import Run, runner
 from cubepy.passes.notes import Explanation
@@ -32,9 +33,6 @@ from cubepy.runtime.client import Client
 from cubepy.runtime.host_arrays import HostArrays
 from cubepy.runtime.locks import new_lock
 from cubepy.runtime.tensor import Tensor
-
-if TYPE_CHECKING:
-    from cubepy.launch.launcher import Launcher
 
 _RECOMPILES_BEFORE_WARNING = 32
 _KEPT_FOR_EACH_KEY = 16
@@ -72,13 +70,13 @@ class Dispatcher:
             "_c_foreign": foreign.launch,
         }
         exec(compile(self._source(), f"<launch of {kernel.__name__}>", "exec"), scope)
-        self.launch: Any = scope["launch"]
+        self.launcher_class = launcher_class(scope["launch"])
+        self._bind = scope["bind"]
+        self._bind.__defaults__ = kernel._function.__defaults__
+        self._bind.__kwdefaults__ = kernel._function.__kwdefaults__
         self._arguments = scope["_c_arguments"] = foreign.Arguments(
             self._tensors, lambda n: self._where(self.leaves[n]), scope["launch_leaves"]
         )
-        self.launch.__qualname__ = kernel.__name__
-        self.launch.__defaults__ = kernel._function.__defaults__
-        self.launch.__kwdefaults__ = kernel._function.__kwdefaults__
 
     def _source(self) -> str:
         """Parameter names are identifiers, and nothing else of the user's gets into the text."""
@@ -107,25 +105,24 @@ class Dispatcher:
             f"_c_found[1](_c_launcher, {listed})",
         ]
         lent = " or ".join(f"_c_{n}.__class__ is not _c_Tensor" for n in self._tensors) or "False"
-        unpack = [
-            f"({listed}) = _c_self.flatten(({''.join(f'{p.name}, ' for p in self.parameters)}))"
+        signature = inspect.signature(self.kernel._function)
+        plain = [
+            p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()
         ]
-        if not any(parameter.fields for parameter in self.parameters):
-            unpack = [
-                f"{value} = {leaf.name}" for value, leaf in zip(values, self.leaves, strict=True)
-            ]
+        by_position = all(p.kind is not p.KEYWORD_ONLY for p in plain)
+        has_fields = any(parameter.fields for parameter in self.parameters)
         first = [
-            *unpack,
+            f"if kwargs or len(args) != {len(plain) if by_position else -1}:",
+            "    args = _c_self.bind(args, kwargs)",
+            f"({listed}) = {'_c_self.flatten(args)' if has_fields else 'args'}",
             f"if {lent}:",
             f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])",
         ]
-        P = inspect.Parameter
-        plain = [
-            P(p.name, p.kind) for p in inspect.signature(self.kernel._function).parameters.values()
-        ]
-        signature = inspect.Signature([P("_c_launcher", P.POSITIONAL_ONLY), *plain])
         functions = {
-            f"launch{signature}": first + run,
+            f"bind{inspect.Signature(plain)}": [
+                f"return ({''.join(f'{p.name}, ' for p in plain)})"
+            ],
+            "launch(_c_launcher, /, *args, **kwargs)": first + run,
             f"launch_leaves(_c_launcher, {listed})": [*run, "return _c_found"],
         }
         return "\n".join(
@@ -157,14 +154,17 @@ class Dispatcher:
                 found += self.flatten(fields, parameter.fields)
         return found
 
-    def mismatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-        """Why these arguments do not fit the kernel's signature."""
-        names = ", ".join(parameter.name for parameter in self.parameters)
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """A value for each parameter."""
         try:
-            inspect.signature(self.kernel._function).bind(*args, **kwargs)
+            values: Sequence[Any] = self._bind(*args, **kwargs)
         except TypeError as error:
-            return f"{self.name}({names}) is given {len(args) + len(kwargs)} arguments: {error}"
-        raise AssertionError("Python refused arguments that fit")
+            names = ", ".join(parameter.name for parameter in self.parameters)
+            raise ArgumentTypeError(
+                f"{self.name}({names}) is given {len(args) + len(kwargs)} arguments: "
+                + str(error).replace("bind()", "it", 1)
+            ) from None
+        return values
 
     def _where(self, parameter: Parameter) -> str:
         return f"`{parameter.name}` of {self.kernel.__name__}"
@@ -172,13 +172,8 @@ class Dispatcher:
     def explain(
         self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Explanation:
-        try:
-            bound = inspect.signature(self.kernel._function).bind(*args, **kwargs)
-        except TypeError:
-            raise ArgumentTypeError(self.mismatch(args, kwargs)) from None
-        bound.apply_defaults()
         values, on_host, _ = foreign.sort_out(
-            self._arguments, self.flatten(list(bound.arguments.values()))
+            self._arguments, self.flatten(self.bind(args, kwargs))
         )
         lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]

@@ -15,7 +15,7 @@ from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
 from cubepy.launch.geometry import check_dim
 from cubepy.launch.launchable import Launchable
-from cubepy.launch.launcher import Launcher
+from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import as_scalar
 from cubepy.launch.runner import Run, ordered
 from cubepy.runtime.tensor import Partition, Tensor
@@ -109,11 +109,11 @@ class _ExternalDispatcher:
     ) -> None:
         self.client, self.function, self.parameters = client, function, parameters
         self.name = function.name
-        self.launch: Any = self._launch
+        self.launcher_class = launcher_class(lambda *args, **kwargs: self._launch(*args, **kwargs))
         self._runs: dict[tuple[int, ...], Run] = {}
         self._admitted: set[Hashable] = set()
 
-    def mismatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    def _mismatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
         listed = ", ".join(map(str, self.parameters))
         named = f", with {', '.join(kwargs)} by name" * bool(kwargs)
         return f"{self.name}({listed}) is given {len(args) + len(kwargs)} arguments{named}"
@@ -127,7 +127,7 @@ class _ExternalDispatcher:
     def _launch(self, launcher: Launcher, /, *args: Any, **kwargs: Any) -> None:
         rest = [parameter.name for parameter in self.parameters[len(args) :]]
         if len(args) > len(self.parameters) or set(rest) != set(kwargs):
-            raise ArgumentTypeError(self.mismatch(args, kwargs))
+            raise ArgumentTypeError(self._mismatch(args, kwargs))
         values, tensors = [*args, *(kwargs[name] for name in rest)], []
         for n, parameter in enumerate(self.parameters):
             if parameter.takes_tensor and _is_array(values[n]):

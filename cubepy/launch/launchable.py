@@ -103,7 +103,10 @@ class Launchable:
             chosen = stream.client
         if chosen:
             check_support(chosen, attributes)
-        return Launcher(self._dispatcher, geometry, chosen, bool(checked), stream, attributes)
+        dispatcher = self._dispatcher
+        return dispatcher.launcher_class(
+            dispatcher, geometry, chosen, bool(checked), stream, attributes
+        )
 
     def configure(
         self,

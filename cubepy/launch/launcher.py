@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from cubepy.errors import ArgumentTypeError
 from cubepy.launch.geometry import Geometry
 from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
@@ -26,10 +25,7 @@ class Dispatch(Protocol):
     """What takes a launch's arguments from here."""
 
     name: str
-    launch: Any  # a function of the launcher and the arguments
-
-    def mismatch(self, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
-        """Why these arguments do not fit the kernel's signature."""
+    launcher_class: type[Launcher]
 
     def explain(
         self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]
@@ -41,7 +37,7 @@ class Launcher:
 
     __slots__ = (
         *("_attributes", "_checked", "_client", "_count", "_dispatcher", "_extent", "_geometry"),
-        *("_is_unusual", "_key", "_launch", "_planned", "_queue", "_stream"),
+        *("_is_unusual", "_key", "_planned", "_queue", "_stream"),
     )
 
     def __init__(
@@ -53,7 +49,7 @@ class Launcher:
         stream: Stream | None = None,
         attributes: Attributes = PLAIN,
     ) -> None:
-        self._dispatcher, self._launch = dispatcher, dispatcher.launch
+        self._dispatcher = dispatcher
         self._geometry, self._count, self._extent = geometry, geometry.count, geometry.extent
         self._client, self._attributes = client, attributes
         self._stream, self._queue = stream, stream._queue if stream else None
@@ -68,12 +64,8 @@ class Launcher:
         self._key = _keys.setdefault(facts, next(_counter))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            self._launch(self, *args, **kwargs)
-        except TypeError as error:
-            if error.__traceback__ and error.__traceback__.tb_next:  # it got past Python's binding
-                raise
-            raise ArgumentTypeError(self._dispatcher.mismatch(args, kwargs)) from None
+        """Launches. Each kernel has a subclass with its own code for this."""
+        raise NotImplementedError
 
     def defer(self, /, *args: Any, **kwargs: Any) -> Operation[tuple[Any, ...]]:
         """A lazy launch, which yields its arguments. Any of them may be an operation."""
@@ -82,7 +74,7 @@ class Launcher:
             launcher = self
             if self._client is None and not any(clients_in(values)):
                 options = (chosen(), self._checked, None, self._attributes)
-                launcher = Launcher(self._dispatcher, self._geometry, *options)
+                launcher = type(self)(self._dispatcher, self._geometry, *options)
             launcher(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
             if self._queue:
                 self._queue.client._current.get().follow(self._queue.mark("order"))
@@ -98,3 +90,8 @@ class Launcher:
         return (
             f"<launcher of {self._dispatcher.name}: count {self._count}, dim {self._geometry.dim}>"
         )
+
+
+def launcher_class(launch: Callable[..., None]) -> type[Launcher]:
+    """One whose call is `launch`, with no frame in between."""
+    return type("Launcher", (Launcher,), {"__slots__": (), "__call__": launch})

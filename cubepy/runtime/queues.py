@@ -9,6 +9,7 @@ A device that cannot wait for a value by itself has the host hold the queue's wo
 
 from __future__ import annotations
 
+import ctypes
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -99,6 +100,7 @@ class Queue:
         self.buffers = _OwnBuffers(client)
         self.views: dict[Hashable, Tensor[Any]] = {}  # of other libraries' arrays
         self.report = client._new_report()
+        self.report_address = ctypes.addressof(self.report)
         self._marks = 0
         self._followed: dict[Queue, int] = {}
         self._advancing = False

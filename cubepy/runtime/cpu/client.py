@@ -18,13 +18,13 @@ from cubepy.ir.target import Target
 from cubepy.runtime.backend import Backend, Call, LaunchCode
 from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.cpu.calling import as_builtin
 from cubepy.runtime.cpu.jit import Library
 from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.tensor import Tensor
 
 _LINE = 64
-_KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 _COUNTED_AT_ONCE = 1 << 20
 
 
@@ -113,22 +113,19 @@ class CpuClient(Client):
         plan, library = program.plan, Library(program.binary)
         address = library.address("run")
         own = [
-            "addressof(queue.report)"
-            if b.name == "status"
-            else f"queue.buffers[{b.name!r}]._address"
+            "queue.report_address" if b.name == "status" else f"queue.buffers[{b.name!r}]._address"
             for b in plan.bindings[len(call.tensors) :]
         ]
         values = ["x", "y", "z", *(f"{t}._address" for t in call.tensors), *call.numbers, *own]
         fewest_shared = max(-(-WORTH_THREADS // max(plan.cost, 1)), 2)
         lines = [
             f"arguments = pack({', '.join(values)})",
-            f"if (cubes := x * y * z) < {fewest_shared}: run_here(arguments, 0, cubes)",
+            f"if (cubes := x * y * z) < {fewest_shared}: run_here(arguments)",
             f"else: run_on_all({address}, arguments, cubes)",
         ]
         names = {
             "pack": struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack,
-            "addressof": ctypes.addressof,
-            "run_here": _KERNEL(address),
+            "run_here": as_builtin(address),
             "run_on_all": self._workers.run,
             "library": library,
         }

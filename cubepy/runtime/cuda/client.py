@@ -271,13 +271,10 @@ class CudaClient(Client):
         module = Module(self._context, program.binary, plan.kernel)
         function = module.function(plan.entry, plan.kernel)
         own = [
-            "addressof(queue.report)"
-            if b.name == "report"
-            else f"queue.buffers[{b.name!r}]._address"
+            "queue.report_address" if b.name == "report" else f"queue.buffers[{b.name!r}]._address"
             for b in plan.bindings[len(call.tensors) :]
         ]
         values = [*(f"{t}._address" for t in call.tensors), *call.numbers, *own]
         dim = ", ".join(map(str, plan.grid.dim))
         code = function.launch_code(layout(plan.parameters)[0][1:], values, dim, call.attributes)
-        code.names["addressof"] = ctypes.addressof
         return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))
