@@ -32,6 +32,7 @@ class Grid:
     covers: Triple | None = None
     cube_limit: int | None = None  # along X, where a pass's cubes share the work out themselves
     tiled: bool = False  # the user's units are the instances of a tile kernel
+    resident: int = 0  # cubes that should fit on one multiprocessor; the driver limits registers
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
 

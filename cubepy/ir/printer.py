@@ -29,6 +29,7 @@ class _Printer:
             f"covers={grid.covers}": grid.covers,
             f"cluster={grid.cluster}": grid.cluster != (1, 1, 1),
             f"cube_limit={grid.cube_limit}": grid.cube_limit,
+            f"resident={grid.resident}": grid.resident,
             "reassociate": function.reassociate,
             "fast_math": function.fast_math,
         }

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+
+_LARGEST = {
+    "f16": 65504.0,
+    "bf16": (2 - 2.0**-7) * 2.0**127,
+    "f32": (2 - 2.0**-23) * 2.0**127,
+    "f64": sys.float_info.max,
+}
 
 
 class DType:
@@ -20,8 +28,10 @@ class DType:
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
         self.is_signed = kind == "i"
-        self.min = -(1 << bits - 1) if self.is_signed else 0
-        self.max = self.min + (1 << bits) - 1
+        self.min: Any = -(1 << bits - 1) if self.is_signed else 0
+        self.max: Any = self.min + (1 << bits) - 1
+        if self.is_float:
+            self.min, self.max = -_LARGEST[name], _LARGEST[name]
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -67,7 +77,8 @@ def unsigned(bits: int) -> DType:
 
 def wrap(value: int, dtype: DType) -> int:
     """`value` modulo the width of an integer type."""
-    return (value - dtype.min) % (1 << dtype.bits) + dtype.min
+    least: int = dtype.min
+    return (value - least) % (1 << dtype.bits) + least
 
 
 def scalar_type(spelling: object) -> DType | None:

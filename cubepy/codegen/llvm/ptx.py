@@ -56,6 +56,8 @@ class _Ptx(Cooperation):
         self.ops(self.function.body.ops)
         dim = ",".join(map(str, self.function.grid.dim))
         traits = f'convergent "nvvm.maxntid"="{dim}"'
+        if resident := self.function.grid.resident:
+            traits += f' "nvvm.minctasm"="{resident}"'
         return self.module(f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}")
 
     def _min(self, op: Op) -> None:
