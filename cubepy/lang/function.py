@@ -39,6 +39,10 @@ class CubeFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __reduce__(self) -> str:
+        """By name, as a plain function is pickled and copied."""
+        return self.__qualname__
+
     def __repr__(self) -> str:
         return f"<@cube {self.__qualname__}>"
 

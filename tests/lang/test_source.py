@@ -1,8 +1,10 @@
 """Kernels can be defined anywhere, and never compile as the wrong text."""
 
+import doctest
 import functools
 import importlib
 import os
+import pickle
 import py_compile
 import sys
 import textwrap
@@ -285,3 +287,17 @@ def test_postponed_annotations_can_name_a_closures_locals():
     assert result(make(i32)) == 16
     with pytest.raises(TypeError, match="f32"):
         make(f32).launch(cubepy.client("debug"), 1, 1, np.zeros(1, np.int32))
+
+
+def test_a_kernel_is_pickled_by_name(load):
+    kernel = load(IMPORTS + KERNEL).kernel
+    assert result(kernel) == 38 and pickle.loads(pickle.dumps(kernel)) is kernel
+
+
+def test_a_doctest():
+    lines = [
+        (">>> " if line[:1] not in " d" else "... ") + line for line in SCRIPT.splitlines() if line
+    ]
+    text = "\n".join(lines).replace("kernel[1, 1](x)", "kernel.launch('debug', 1, 1, x)")
+    test = doctest.DocTestParser().get_doctest(text + "\nresult 38", {}, "example", None, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
