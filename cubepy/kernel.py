@@ -106,7 +106,17 @@ def cube(
     fast_math: bool = ...,
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 @overload
-def cube(*args: Any, **options: bool) -> Any: ...
+def cube(
+    function: None = None,
+    /,
+    *,
+    launch: bool = ...,
+    launch_unchecked: bool = ...,
+    print_ir: bool = ...,
+    optimize: bool = ...,
+    reassociate: bool = ...,
+    fast_math: bool = ...,
+) -> Any: ...
 def cube(
     function: Any = None,
     /,

@@ -190,7 +190,7 @@ class ExternalKernel(Launchable):
     def _dispatcher(self) -> _ExternalDispatcher:
         return self._external
 
-    def _launcher(self, geometry: Any, client: Any, checked: bool, *rest: Any) -> Launcher:  # type: ignore[override]
+    def _launcher(self, geometry: Any, client: Any, checked: bool, *rest: Any) -> Launcher:
         own = self._external.client
         launcher = cast(Callable[..., Launcher], super()._launcher)(
             geometry, client or own, checked, *rest

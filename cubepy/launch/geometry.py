@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import SMALL_GRID, Grid, Triple
@@ -33,7 +34,8 @@ def as_triple(value: Any, what: str, least: int) -> Triple:
     return x, y, z
 
 
-class Geometry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Geometry:
     count: Triple
     dim: Triple
     extent: Triple  # the units along each axis

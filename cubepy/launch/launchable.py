@@ -55,6 +55,8 @@ class Launchable:
                 f"the partitions of one launch must agree in shape and tile, unlike {sorted(cuts)}"
             )
         ((shape, tile),) = cuts
+        if len(tile) > 3:
+            raise ArgumentValueError(f"a cube has at most three axes, unlike tiles of {tile}")
         return self._kept(
             (None, shape, tile, None, None, None),
             lambda: self._launcher(Geometry.of_units(shape[::-1], tile[::-1]), None, True),

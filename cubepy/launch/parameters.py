@@ -197,7 +197,7 @@ def as_scalar(value: Any, dtype: DType, where: str) -> int | float:
     """A scalar argument as the Python number to pass, converted as a store would convert it."""
     if isinstance(value, np.ndarray) and value.shape == ():
         value = value[()]
-    number = value.item() if isinstance(as_number(value), Scalar) else as_number(value)
+    number: Any = value.item() if isinstance(as_number(value), Scalar) else as_number(value)
     if number is None and hasattr(value, "__index__") and not hasattr(value, "shape"):
         number = operator.index(value)
     if number is None or (isinstance(number, float) and not dtype.is_float):

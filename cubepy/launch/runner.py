@@ -139,7 +139,7 @@ def ordered(
         "            return",
         f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",
     ]
-    scope = code.names | {
+    scope: dict[str, Any] = code.names | {
         "current": client._current.get,
         "partial": functools.partial,
         "raise_known_fault": waiting.raise_known_fault,

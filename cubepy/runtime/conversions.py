@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from cubepy.lang.annotations import item_type
 NDArray = np.ndarray[Any, Any]
 _Stored = tuple[np.dtype[Any], tuple[int, ...]]
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_ANY_SIZE = 1 << 60  # one type for all, since ctypes makes a class for each length
 _known: dict[Any, _Stored] = {}
 
 
@@ -41,6 +43,12 @@ def _storage_dtype(spelling: Any) -> _Stored:
     if dtype.hasobject or not (dtype.names or scalar_type(dtype)):
         raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
     return dtype, ()
+
+
+def bytes_at(address: int, size: int) -> NDArray:
+    """A view of host memory, which it does not keep alive."""
+    memory: Any = (ctypes.c_char * _ANY_SIZE).from_address(address)
+    return np.frombuffer(memory, np.uint8, size)
 
 
 def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:

@@ -19,7 +19,7 @@ _ENCODED = {
     name: (4 if item is bf16 else _CODES[item.kind], 8 * item.itemsize)
     for name, item in TYPES.items()
 }
-_DECODED = {encoded: TYPES[name].dtype for name, encoded in _ENCODED.items()}
+_DECODED = {encoded: TYPES[name] for name, encoded in _ENCODED.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -81,14 +81,14 @@ def _contents(capsule: Any) -> tuple[_Tensor, int]:
 def read(capsule: Any) -> Described:
     """The capsule stays unused, so that dropping it calls its maker's deleter."""
     tensor, flags = _contents(capsule)
-    dtype = _DECODED.get((tensor.code, tensor.bits))
-    if dtype is None or tensor.lanes != 1:
+    item = _DECODED.get((tensor.code, tensor.bits))
+    if item is None or tensor.lanes != 1:
         kind = "complex numbers" if tensor.code == 5 else f"DLPack's type {tensor.code}"
         raise ArgumentTypeError(f"a tensor cannot hold {kind} of {tensor.bits} bits")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
     address = tensor.data + tensor.byte_offset
-    return Described(address, dtype, shape, strides, bool(flags & _READ_ONLY), capsule)
+    return Described(address, item.dtype, shape, strides, bool(flags & _READ_ONLY), capsule)
 
 
 class _Exposed:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
-from cubepy.ir.types import TYPES, bf16
+from cubepy.ir.types import BOOL, TYPES, bf16, scalar_type
 from cubepy.runtime import devices, dlpack, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, storage_dtype
@@ -23,7 +23,12 @@ if TYPE_CHECKING:
 LEGACY_STREAM = 1  # as both protocols call CUDA's default stream, which is cubepy's too
 _DEVICE_TYPES = {"cuda": dlpack.CUDA, "wgpu": dlpack.WEBGPU}
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
-_BY_TORCH_NAME = {f"torch.{item.dtype.name}": item.dtype for item in TYPES.values()}
+_BY_TORCH_NAME = {
+    f"torch.{theirs}{TYPES[name].bits}": TYPES[name]
+    for ours, theirs in {"i": "int", "u": "uint", "f": "float", "bf": "bfloat"}.items()
+    for name in TYPES
+    if name.startswith(ours)
+} | {"torch.bool": BOOL}
 
 
 def cuda_client(index: int) -> CudaClient:
@@ -72,7 +77,7 @@ def to_dlpack(
 def cuda_array_interface(tensor: Tensor[Any]) -> dict[str, Any]:
     if dlpack_device(tensor.client)[0] != dlpack.CUDA:
         raise AttributeError(f"a tensor of {tensor.client.name} has no __cuda_array_interface__")
-    if tensor.dtype == bf16.dtype:
+    if scalar_type(tensor.dtype) is bf16:
         raise AttributeError("__cuda_array_interface__ cannot describe bf16: use DLPack")
     cast("CudaClient", tensor.client)._share(tensor._memory, None)
     strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
@@ -206,10 +211,10 @@ def torch_stream(index: int) -> int:
 
 def from_torch(x: Any, owner: Any) -> Tensor[Any]:
     """For a CUDA tensor. With no owner, the view is good only for work ordered with torch's."""
-    if (dtype := _BY_TORCH_NAME.get(str(x.dtype))) is None:
+    if (item := _BY_TORCH_NAME.get(str(x.dtype))) is None:
         raise ArgumentTypeError(f"a tensor cannot hold {x.dtype}; its types are {', '.join(TYPES)}")
     if x.is_neg():
         raise ArgumentValueError("this torch tensor is lazily negated: call .resolve_neg()")
     client = cuda_client(index := x.get_device())
-    items = Described(x.data_ptr(), dtype, tuple(x.shape), x.stride(), False, owner)
+    items = Described(x.data_ptr(), item.dtype, tuple(x.shape), x.stride(), False, owner)
     return _on_cuda(client, items, client._adopt_stream(torch_stream(index)))

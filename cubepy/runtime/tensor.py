@@ -162,10 +162,10 @@ class Tensor(Strided, Generic[T]):
     def partition(self, shape: int | tuple[int, ...]) -> Partition[T]:
         """This tensor cut into tiles of `shape`, which sets the size of a launch."""
         tile = as_shape(shape)
-        if len(tile) != self.ndim or not 1 <= len(tile) <= 3 or min(tile) < 1:
+        if len(tile) != self.ndim or not tile or min(tile) < 1:
             raise ArgumentValueError(
                 f"cannot cut shape {self.shape} into tiles of {tile}: a tile has one length of 1 "
-                "or more for each axis, and one to three axes"
+                "or more for each axis"
             )
         return Partition(self, tile)
 
@@ -229,10 +229,10 @@ class Tensor(Strided, Generic[T]):
         return as_strided(_NOWHERE, self.shape, self.strides)
 
     @property
-    def T(self) -> Tensor[T]:  # type: ignore[valid-type]
+    def T(self) -> Tensor[Any]:
         return self._view(self.shape[::-1], self.strides[::-1])
 
-    def reshape(self, *shape: Any) -> Tensor[T]:
+    def reshape(self, *shape: Any) -> Tensor[Any]:
         """A view where the strides allow one, else a copy. One length may be -1."""
         wanted = as_shape(shape[0] if len(shape) == 1 else shape)
         try:

@@ -106,6 +106,6 @@ def _take_error(source: Queue, waited: Queue) -> Exception | None:
         return error
     if (claim := source.buffers.get("status")) is not None:
         waited.run(lambda: (client._clear(claim._memory), client._download([])))
-    plan = client._plans[status[StatusWord.PROGRAM]]
+    plan = client._plans[int(status[StatusWord.PROGRAM])]
     first, second = status[StatusWord.FIRST :].view(np.int64).tolist()
-    return plan.faults[status[FAULT] - 1].error(plan.kernel, first, second)
+    return plan.faults[int(status[FAULT]) - 1].error(plan.kernel, first, second)

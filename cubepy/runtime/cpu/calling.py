@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from cubepy.runtime.cpu.jit import Library
 
-# `kernel` is its address as an int, and `packed` its arguments as bytes, which begin with the count.
+# `kernel` is its address as an int, and `packed` the arguments as bytes, from the count on.
 _CALL = """
 declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyBytes_AsString(ptr)

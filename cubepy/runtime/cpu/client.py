@@ -17,7 +17,7 @@ from cubepy.errors import OutOfMemoryError
 from cubepy.ir.target import Target
 from cubepy.runtime.backend import Backend, Call, LaunchCode
 from cubepy.runtime.client import Client, host_view
-from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.cpu.calling import as_builtin
 from cubepy.runtime.cpu.jit import Library
 from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
@@ -43,12 +43,8 @@ def _memory_size() -> int:
         return 1 << 46
 
 
-def _span(address: int, size: int) -> NDArray:
-    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
-
-
 def _as_array(tensor: Tensor[Any]) -> NDArray:
-    return host_view(tensor, _span(tensor._first, tensor._last - tensor._first))
+    return host_view(tensor, bytes_at(tensor._first, tensor._last - tensor._first))
 
 
 class CpuClient(Client):
@@ -77,10 +73,10 @@ class CpuClient(Client):
         return Memory(array, array.ctypes.data, array.nbytes)
 
     def _upload(self, memory: Memory, start: int, data: NDArray) -> None:
-        _span(memory.address + start, data.size)[:] = data
+        bytes_at(memory.address + start, data.size)[:] = data
 
     def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
-        return [_span(t._first, t._last - t._first).copy() for t in tensors]
+        return [bytes_at(t._first, t._last - t._first).copy() for t in tensors]
 
     def _clear(self, memory: Memory) -> None:
         ctypes.memset(memory.address, 0, memory.size)

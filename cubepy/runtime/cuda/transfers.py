@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import struct
 from collections import deque
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.cuda.driver import Context
 from cubepy.runtime.tensor import Tensor
 
@@ -36,7 +35,7 @@ class _Stage:
     def __init__(self, context: Context) -> None:
         size = _DATA_BYTES + _ROWS * _ROW_BYTES
         self.address = pinned(context, size)
-        self.bytes = np.frombuffer((ctypes.c_char * size).from_address(self.address), np.uint8)
+        self.bytes = bytes_at(self.address, size)
 
 
 class Reader:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cubepy.codegen.targets import spirv_target
@@ -38,6 +39,22 @@ def _quiet_without_a_display() -> Iterator[None]:
         os.environ.pop(name, None) if name else None
 
 
+def _skip_reparsing(ffi: Any) -> None:
+    """For each new name of a type cffi parses all of wgpu's again, which doubles the start-up."""
+    from cffi import model
+
+    parse, known = ffi._parser.parse_type, ffi._parser._declarations
+    wrappers = {"*": model.PointerType, "[]": functools.partial(model.ArrayType, length=None)}
+
+    def parse_type(text: str) -> Any:
+        match = re.fullmatch(r"(\w+) ?(\*|\[\])?", text)
+        if not match or (declared := known.get(f"typedef {match[1]}")) is None:
+            return parse(text)
+        return wrappers[match[2]](declared[0]) if match[2] else declared[0]
+
+    ffi._parser.parse_type = parse_type
+
+
 def adapters() -> list[Any]:
     """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
     found, process = _enumerated()
@@ -50,9 +67,11 @@ def adapters() -> list[Any]:
 def _enumerated() -> tuple[list[Any], int]:
     try:
         import wgpu
-        from wgpu.backends.wgpu_native import _helpers, extras
+        from wgpu.backends.wgpu_native import _ffi, _helpers, extras
     except (ImportError, OSError, RuntimeError) as error:
         raise DeviceError(f"cannot load wgpu ({error}): pip install wgpu") from None
+    with suppress(AttributeError):  # it relies on cffi's internals, and only saves time
+        _skip_reparsing(_ffi.ffi)
     with _quiet_without_a_display():
         if _helpers._the_instance is None:
             extras.set_instance_extras(backends=["Primary"])
@@ -76,11 +95,14 @@ def target_of(adapter: Any) -> Target:
     features = {ours for theirs, ours in FEATURES.items() if theirs in adapter.features}
     if adapter.info["vendor_id"] == _NVIDIA:
         features.add("fma")
+    # wgpu-py 0.33 misspells the key.
+    least = adapter.info.get("subgroup_min_size", adapter.info.get("stackgroup_min_size", 1))
     return spirv_target(
         features,
         max_units=limits["max-compute-invocations-per-workgroup"],
         max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
         max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
+        least_plane=max(least, 1) if "planes" in features else 1,
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )

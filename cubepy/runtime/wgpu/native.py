@@ -20,6 +20,8 @@ from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.locks import new_lock
 
+__all__ = ["Device", "ffi", "lib"]
+
 STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
 _STAGING = wgpu.BufferUsage.MAP_READ | wgpu.BufferUsage.COPY_DST
 _SMALLEST_STAGE, _LARGEST_STAGE = 64 << 10, 32 << 20
