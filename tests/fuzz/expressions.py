@@ -253,7 +253,7 @@ class Expressions:
             return f"bitcast({kind}, {raw} & {limits(f'u{width}')[1] ^ 1 << width - 2})"
         return self.fill(self.pick(*self.pick(common, common, usual, usual, rare)), kind, depth)
 
-    def approximate(self, kind):
+    def approximate(self, kind, turn=None):
         """An expression that is right to a few ulp. Nothing may depend on it."""
         names = "cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh"
         forms = [f"math.{name}($x)" for name in f"{names} asinh acosh atanh erf".split()]
@@ -261,4 +261,4 @@ class Expressions:
         forms += ["abs($x) * abs($x) + abs($x)", "fma(abs($x), abs($x), abs($x))"]
         if NUMPY[kind] is not NUMPY["f64"]:  # Python's own are not good enough to judge f64
             forms += ["math.erfc($x)", "math.gamma($x)", "math.lgamma($x)"]
-        return self.fill(self.pick(*forms), kind, 1)
+        return self.fill(self.pick(*forms) if turn is None else forms[turn % len(forms)], kind, 1)

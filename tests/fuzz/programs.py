@@ -231,7 +231,9 @@ class _Program(Expressions):
             ]
         kind = self.pick(*self.numeric)
         integers = ("min", "max", "and", "or", "xor") * (kind not in FLOATS)
-        name = self.pick("add", "sub", "swap", "load", *integers, "cas" if integers else "store")
+        name = self.pick(
+            "add", "sub", "swap", "load", "store", *integers, *["cas"] * 2 * bool(integers)
+        )
         operands = self.fill({"load": "", "cas": ", $T($i % 2), $x"}.get(name, ", $x"), kind, 0)
         call = f"atomic_{name}(own_{kind}, ABSOLUTE_POS{operands})"
         return [call] if name == "store" else self._read(kind, call)
@@ -373,6 +375,9 @@ class _Program(Expressions):
         for name, kind in shown.items():
             place = "digest[ABSOLUTE_POS, 1]" if kind == "int" else f"end_{kind}[ABSOLUTE_POS]"
             lines += self.statement(lambda line=f"{place} = {name}": [line])
+        if self.seed % 7 == 0:  # so that a short run of seeds meets every function
+            last = f"near_f32[ABSOLUTE_POS] = {self.approximate('f32', self.seed // 7)}"
+            lines += self.statement(lambda: [last])
         uses_shared = any("tile[" in line or "shared_bins" in line for line in lines)
         return _indented(prologue * uses_shared + lines)
 

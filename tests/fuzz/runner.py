@@ -86,6 +86,7 @@ def run(options):
             counts += content
             if seeds:
                 worker.seed = seeds.popleft()
+                worker.doing = f"seed {worker.seed}"
                 worker.pipe.send((worker.seed, len(failed) < options.shrink))
             else:
                 worker.pipe.send(None)

@@ -26,12 +26,14 @@ def _indented(lines):
 class _Shape(Expressions):
     def __init__(self, seed, cuts):
         super().__init__(seed, cuts)
+        self.seed = seed
         self.kind = self.pick(*_COMMON, self.pick(*SIGNED, *UNSIGNED), self.pick(*FLOATS))
         self.other = self.pick(self.kind, self.kind, self.pick(*SIGNED, *UNSIGNED, *FLOATS))
         self.stored, self.types, self.in_kernel = [], [self.kind, self.other, "int"], False
         self.falls_short, self.risky = self.risky, False  # a tensor may be an item too small
         self.aligned = self.chance(0.6)
         self.whole = False  # floats are small whole numbers, so that their order cannot matter
+        self.tame = self.chance(0.8)  # else one NaN or huge item would hide the rest of a sum
         self.reassociate = False
         self.arrays, self.parameters = {}, {}
 
@@ -48,6 +50,8 @@ class _Shape(Expressions):
         start, size = self.pick(0, 64) if self.aligned else self.rng.randrange(6), math.prod(stored)
         short = flat and self.falls_short and size > 0 and self.chance(0.4)
         pool = numbers(self.rng, kind, 61)
+        if kind in FLOATS and self.tame:
+            pool = np.array([self.rng.gauss(0, 1) for _ in pool]).astype(pool.dtype)
         if self.whole and kind in FLOATS:
             pool = np.arange(-3, 5).astype(NUMPY[kind])
         generator = np.random.default_rng(self.rng.getrandbits(32))
@@ -176,7 +180,9 @@ class _Shape(Expressions):
         return self._on_grid(lines, rows, columns)
 
     def _update(self, name, kind):
-        term = self.pick("a", f"a * {kind}(b)", "a * a") if self.whole else self.value(kind)
+        term = self.pick("a", f"a * {kind}(b)", "a * a")
+        if not self.whole and self.chance(0.5):
+            term = self.value(kind)
         forms = [f"{name} += {term}"] * 4 + [f"{name} -= {term}"]
         forms += [f"{name} = max({name}, a + 5)", f"{name} = min(a + 5, {name})"]
         forms += [f"{name} += a if a > 1 else {kind}(0)"]
@@ -186,9 +192,15 @@ class _Shape(Expressions):
             forms += [f"{name} = {term} - {name}"]
         return [self.pick(*forms)]
 
-    def row_loops(self):
+    def ordered_rows(self):
+        """Floats in the order written, which only staging can speed up."""
+        self.kind = self.pick("f32", "f32", "f32", "f64", "f16")
+        self.types.append(self.kind)
+        return self.row_loops(ordered=True)
+
+    def row_loops(self, ordered=False):
         kind = self.kind
-        self.whole = self.reassociate = kind in ("f32", "f64") and self.chance(0.5)
+        self.whole = self.reassociate = kind in ("f32", "f64") and not ordered and self.chance(0.8)
         other = kind if self.whole else self.other
         rows = self.size("rows", 1, 5, 32, 67, 300)
         k = self.size("k", 0, 1, 7, 16, 33, 64, 128, 131, 520, 1024)
@@ -246,7 +258,8 @@ class _Shape(Expressions):
 
     def case(self):
         shapes = [self.elementwise, self.stencil, self.transpose, self.atomic_sums]
-        body = "\n".join(_indented(self.pick(*shapes, self.elementwise, *[self.row_loops] * 3)()))
+        shapes += [self.row_loops, self.elementwise, self.row_loops, self.ordered_rows]
+        body = "\n".join(_indented(shapes[self.seed % len(shapes)]()))
         if not self.dim:
             body = body.replace("CUBE_POS * CUBE_DIM + UNIT_POS", "ABSOLUTE_POS")
         words = set(re.findall(r"\w+", body))

@@ -7,6 +7,7 @@ import pytest
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid, Slot
+from cubepy.ir.nodes import TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, i8, i32, i64, u8
 from cubepy.passes.intervals import fits, unwrapped
@@ -92,6 +93,43 @@ def test_idle_checks_go(body):
 )
 def test_needed_checks_stay(body):
     assert checks_left(body) == 1
+
+
+def _formula(rng, depth):
+    if depth == 0:
+        return rng.choice(["i", "i", "j", "n", "len(x)", "len(x)", "len(y)"])
+    form = rng.choice(
+        ["({0} + {k})", "({0} - {k})", "({0} - {1})", "({0} + {1})", "({0} * {k})", "({0} // {k})"]
+        + ["min({0}, {1})", "max({0}, {1})", "({0} % {1})", "({0} & {1})", "({0} >> {k})", "{0}"]
+        + ["max({0}, 0)", "select({0} < {1}, {0}, {1})", "({0} // {1})", "{0}", "{0}"]
+    )
+    return form.format(_formula(rng, depth - 1), _formula(rng, depth - 1), k=rng.randint(1, 3))
+
+
+def test_no_check_goes_that_could_fail(seeds=range(300)):
+    """Random guards and indexes, each tried on all small inputs and on some that wrap."""
+    edges = [-(2**63), -(2**63) + 1, 2**63 - 1, 2**62, 2**32, *range(-2, 7)]
+    grids = np.meshgrid(range(7), range(7), edges, range(7), range(7))
+    names = dict(zip(["i", "j", "n", "x", "y"], (grid.ravel() for grid in grids), strict=True))
+    names |= {"len": lambda size: size, "min": np.minimum, "max": np.maximum, "select": np.where}
+    removed = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        index, count = _formula(rng, rng.randint(1, 2)), _formula(rng, rng.randint(0, 1))
+        count = count.replace("j", "i")
+        guards = [
+            f"({_formula(rng, rng.randint(0, 1))} {rng.choice(['<', '<', '<=', '==', '!='])} "
+            f"{rng.choice(['len(x)', _formula(rng, 1)])})"
+            for _ in range(2)
+        ] + ["(i < len(x))"]
+        body = f"for j in range({count}):\n if {' and '.join(guards)}: x[{index}] = 1"
+        stores = named(refine(lowered(body)), "store")
+        if all(op.args[1] is TRUE for op in stores):
+            removed += bool(stores)
+            with np.errstate(all="ignore"):
+                runs, at = eval(f"{' & '.join(guards)} & (j < {count}), {index}", names)
+            assert not (runs & ((at < 0) | (at >= names["x"]))).any(), body
+    assert removed > len(seeds) // 10
 
 
 def test_a_check_proves_nothing_for_later_loads():

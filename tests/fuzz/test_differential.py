@@ -1,0 +1,134 @@
+"""The fuzzer's share of the suite, and proof that it can fail."""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import cubepy
+from cubepy import compiler
+from cubepy.ir import folding
+from cubepy.ir.ops import OPS
+from tests.fuzz import harness, oracle, programs
+from tests.fuzz.cases import NUMPY, Case, View
+from tests.tools import python
+
+SEEDS = range(300)
+GROUPS = 6
+SHAPES = 24
+
+
+def check(family, seeds, client):
+    counts = Counter()
+    for seed in seeds:
+        judge = harness.Judge(family, harness.FAMILIES[family](seed), counts)
+        for _, variant in harness.schedule(seed, [client]):
+            failure = judge(client, variant)
+            command = f"python -m tests.fuzz --family {family} --seeds {seed}"
+            assert not failure, f"{failure.kind}: {failure.details}\nto shrink it: {command}"
+    return counts
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_random_kernels_match_python(client, group):
+    """`debug` runs every seed. Compiling is dear, so each other client takes its own third."""
+    seeds = SEEDS[group::GROUPS]
+    share = {"cpu": 0, "wgpu": 1, "cuda": 2}.get(client.name.partition(":")[0])
+    check("language", seeds if share is None else seeds[share::3], client)
+
+
+@pytest.mark.without("debug")
+def test_rewrites_change_no_bit(client):
+    counts = check("shapes", range(SHAPES), client)
+    fired = {name.partition(" fired ")[2] for name in counts}
+    if client.name.startswith("cpu"):
+        assert fired >= {"fill the SIMD lanes", "move rows in blocks", "combine atomics"}
+    else:
+        assert fired >= {"re-block", "stage rows", "spread rows", "combine atomics"}
+
+
+# What no source can name, since passes make it; and what has no one right result.
+_MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
+_UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
+
+
+def test_the_seeds_reach_every_operation_and_type():
+    client, reached, types = cubepy.client("debug"), set(), set()
+    for seed in SEEDS:
+        launcher, _, arguments = harness.prepare(
+            programs.generate(seed), client, harness.Variant(True, True)
+        )
+        function, _ = compiler.lower(launcher._dispatcher.request(launcher, arguments)[1])
+        for op in function.walk():
+            reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
+            types.update(str(value.type) for value in op.results)
+    wanted = {name for name in OPS if not re.fullmatch(f"{_MADE_BY_PASSES}|{_UNDETERMINED}", name)}
+    for name, kinds in {
+        "atomic": "add min max and or xor swap load cas",
+        "plane_reduce": "add mul min max and or",
+        "plane_scan": "add mul",
+        "barrier": "plane cube storage",
+    }.items():
+        wanted.update(f"{name} {kind}" for kind in kinds.split())
+    assert sorted(wanted - reached) == []
+    assert types == set(NUMPY) - {"int"}
+
+
+def test_the_oracle_needs_nothing_of_cubepy():
+    done = python(
+        "-c",
+        "import sys; sys.modules['cubepy'] = None\n"
+        "from tests.fuzz import oracle, programs\n"
+        "for seed in range(10): oracle.run(programs.generate(seed), 8)",
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_oracle_keeps_planes_together_in_loops():
+    source = """def kernel(out):
+    for j in range(2):
+        if UNIT_POS % 2 == j:
+            out[UNIT_POS] = plane_sum(UNIT_POS)
+    if UNIT_POS == 5:
+        return
+    out[UNIT_POS] += 100 * plane_max(UNIT_POS)
+"""
+    case = Case(source, (1,), (6,), {"out": np.zeros(6, np.int32)}, [View("out")])
+    assert oracle.run(case, 4)[0]["out"].tolist() == [302, 304, 302, 304, 404, 5]
+
+
+def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
+    monkeypatch.setenv("CUBEPY_CACHE", "0")
+    monkeypatch.setitem(folding._RULES, "xor", lambda b, dtype, x, y: b.op("or", x, y))
+    client, variant = cubepy.client("debug"), harness.VARIANTS[0]
+    for seed in SEEDS:
+        if failure := harness.Judge("language", programs.generate(seed))(client, variant):
+            break
+    assert failure.kind == "wrong result"
+    small, _ = harness.shrink("language", seed, client, variant, failure)
+    assert "^" in small.source
+    assert len(small.source) < len(programs.generate(seed).source) / 2
+
+
+def test_floats_are_compared_by_their_bits_or_in_ulps():
+    expected = np.array([1, 1, 0, np.nan, np.inf, 1], np.float32)
+    found = np.array([1 + 5 * 2**-23, 1 + 6 * 2**-23, -0.0, np.nan, 3e38, np.nan], np.float32)
+    assert harness.differences(expected, found).tolist() == [1, 1, 1, 0, 1, 1]
+    assert harness.differences(expected, found, 5).tolist() == [0, 1, 0, 0, 1, 1]
+
+
+def test_the_command_outlives_a_crash(tmp_path):
+    script = tmp_path / "crashing.py"
+    script.write_text(
+        "import os\n"
+        "from tests.fuzz import harness, runner\n"
+        "plain = harness.FAMILIES['language']\n"
+        "harness.FAMILIES['language'] = lambda seed: os._exit(9) if seed == 1 else plain(seed)\n"
+        "if __name__ == '__main__':\n"
+        "    runner.main()\n"
+    )
+    done = python(script, "--seeds", "0:3", "--clients", "debug")
+    assert done.returncode == 1
+    assert "CRASH (exit code 9) at seed 1" in done.stdout
+    assert re.search(r"^3 kernels on debug in \d+ s; 1 failed 1$", done.stdout, re.MULTILINE)

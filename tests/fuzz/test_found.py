@@ -1,0 +1,71 @@
+"""Faults that the fuzzer has found, each cut down to its cause."""
+
+import numpy as np
+
+from cubepy import (
+    ABSOLUTE_POS,
+    CUBE_DIM,
+    UNIT_POS,
+    Array,
+    cube,
+    f32,
+    i32,
+    plane_sum,
+    saturating_sub,
+    shared,
+    sync_cube,
+)
+from tests.tools import floats, ints, run
+
+
+def test_a_unit_that_leaves_a_loop_first_keeps_what_it_loaded(client):
+    @cube(launch=True)
+    def kernel(x: Array[i32]):
+        v, w = i32(0), ABSOLUTE_POS
+        while w > 0:
+            w //= 2
+            if ABSOLUTE_POS <= 2:
+                v += x[ABSOLUTE_POS]
+                break
+        x[ABSOLUTE_POS] = v
+
+    assert run(client, kernel, ints(*range(10, 18)), dim=8)[0].tolist() == [0, 11, 12] + [0] * 5
+
+
+def test_a_widened_integer_compares_with_a_constant(client):
+    @cube(launch=True)
+    def kernel(x: Array[i32]):
+        zero = saturating_sub(UNIT_POS, UNIT_POS)  # only the driver folds this
+        x[UNIT_POS] = zero < x[UNIT_POS]
+
+    assert run(client, kernel, ints(-2, -1, 0, 2), dim=4)[0].tolist() == [0, 0, 0, 1]
+
+
+def test_infinity_less_itself_is_nan(client):
+    @cube(launch=True)
+    def kernel(x: Array[f32]):
+        v = x[UNIT_POS] + 1.0
+        x[UNIT_POS] = v - v
+
+    found = run(client, kernel, floats(np.inf, 2, np.nan), dim=3)[0]
+    np.testing.assert_array_equal(found, [np.nan, 0, np.nan])
+
+
+def test_loops_end_in_a_plane_that_is_not_full(client):
+    @cube(launch=True)
+    def kernel(out: Array[i32]):
+        s = shared(i32, 5)
+        for b in range(UNIT_POS, 5, CUBE_DIM):
+            s[b] = b
+        sync_cube()
+        out[UNIT_POS] = s[UNIT_POS % 5]
+
+    assert run(client, kernel, ints(*[9] * 6), dim=(2, 1, 3))[0].tolist() == [0, 1, 2, 3, 4, 0]
+
+
+def test_planes_in_a_cube_of_several_dimensions(client):
+    @cube(launch=True)
+    def kernel(out: Array[i32]):
+        out[UNIT_POS] = plane_sum(UNIT_POS)
+
+    assert run(client, kernel, ints(0, 0, 0, 0), dim=(2, 1, 2))[0].tolist() == [6] * 4
