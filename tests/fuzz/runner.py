@@ -25,7 +25,8 @@ def work(pipe, options):
             doing = f"seed {seed} on {client.name}, {variant}"
             pipe.send(("doing", f"{doing}\n{judge.case.describe()}"))
             if failure := judge(client, variant):
-                pipe.send(("failed", f"{doing}: {failure.kind}"))
+                last_line = failure.details.strip().rpartition("\n")[2]
+                pipe.send(("failed", f"{doing}: {failure.kind}: {last_line}"))
                 if may_shrink and failure.kind not in explained:
                     explained.update({failure.kind} - {"wrong result"})
                     case, failure = harness.shrink(options.family, seed, client, variant, failure)
