@@ -140,17 +140,23 @@ def _width(function: Function, steps: Steps, accesses: list[Op], most: int) -> i
     width = min(width, most)
     moving = [op for op in function.walk() if op.regions and op.args[0] in steps.moving]
     apart = {inner for op in moving for inner in op.walk()}
-    while width > 1:
-        wide = [
+    # Such an index may well be the next unit's neighbour, but no wide access can be made of it.
+    irregular = sum(steps.of(op) is None for op in global_accesses(function.body.ops))
+
+    def becomes_wide(op: Op) -> bool:
+        first = steps.offset(op) + (steps.of(op) == -1)
+        return (
             op not in apart
             and op.args[1] not in steps.moving
-            and steps.alignment(op) >= min(size * width, WIDE_ACCESS)
-            for op, size in zip(accesses, sizes, strict=True)
-        ]
-        narrow_store = any(
-            op.name == "store" and not w for op, w in zip(accesses, wide, strict=True)
+            and steps.alignment(op) >= min(op.moved[0].type.itemsize * width, WIDE_ACCESS)
+            and (op.name == "load" or first % width == 0)
         )
-        if 2 * sum(wide) > len(wide) and not narrow_store:
+
+    while width > 1:
+        narrow = [op for op in accesses if not becomes_wide(op)]
+        if 2 * len(narrow) + irregular // 2 < len(accesses) and all(
+            op.name == "load" for op in narrow
+        ):
             break
         width //= 2
     return width

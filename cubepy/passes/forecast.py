@@ -19,7 +19,7 @@ from cubepy.ir.types import i64
 from cubepy.passes.box import Box, Span, defined_in
 from cubepy.passes.dead_code import remove_dead_code
 
-Guess = Callable[[Op], bool | None]  # the way that an `if` nearly always goes, if there is one
+Guess = Callable[[Op], bool | None]  # the way that an `if` or `select` nearly always goes
 
 
 class _Claim(NamedTuple):
@@ -52,6 +52,8 @@ class Forecast:
                 self._claim(_Claim(op.args[0], True, premises), own)
             elif op.name == "loop":
                 self._visit(op.regions[0].ops, premises, own)
+            elif op.name == "select" and (guess := self._guess(op)) is not None:
+                self._claim(_Claim(op.args[0], guess, premises), own)
             elif op.name == "if":
                 self._branch(op, premises, own)
 

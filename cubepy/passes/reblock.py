@@ -27,6 +27,7 @@ from cubepy.ir.types import i32, i64
 from cubepy.passes import combine_atomics
 from cubepy.passes.affine import Affine
 from cubepy.passes.blocks import Block, Run, choose_block
+from cubepy.passes.borders import Borders, expose_clamps
 from cubepy.passes.box import Span
 from cubepy.passes.combine_atomics import Totals, combinable
 from cubepy.passes.dead_code import remove_dead_code
@@ -34,20 +35,19 @@ from cubepy.passes.forecast import Forecast
 from cubepy.passes.groups import Groups
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Note
-from cubepy.passes.steps import Steps
 from cubepy.passes.units import Unit, cooperation  # noqa: F401
 
 NAME = "re-block"
 _FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for
-_FEW_UNITS = 1024
 
 
 def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     """Takes what `independent_units` gives, and raises `Declined` if it would not pay."""
+    function = expose_clamps(function)
     atomics = combinable(function, notes)
     totals = Totals(function, atomics)
     function = totals.run() if atomics else function
-    forecast = Forecast(function.body.ops, used_axes(function.grid), _Guards(function).guess)
+    forecast = Forecast(function.body.ops, used_axes(function.grid), Borders(function).guess)
     clean = forecast.cleaned(function)
     block = choose_block(clean, bool(atomics))
     reblocked = _Reblocker(function, block).run(forecast, clean, totals, target)
@@ -57,70 +57,6 @@ def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     reason = "each cube joins its units' values, and makes one atomic"
     notes += [Note(combine_atomics.NAME, True, reason, op.location) for op in atomics]
     return reblocked
-
-
-class _Guards:
-    """Tells the bounds that nearly all units pass from patterns such as `i % 2 == 0`."""
-
-    def __init__(self, function: Function) -> None:
-        self.moving = [Steps.along_axis(function, axis).moving for axis in range(3)]
-        self.total = _accesses(function.body)
-        self.affine = Affine(32)
-
-    def guess(self, op: Op) -> bool | None:
-        then, otherwise = map(_accesses, op.regions)
-        if not self._axes(op.args[0]):
-            return None
-        for truth in (then >= otherwise, then < otherwise):
-            taken, skipped = (then, otherwise) if truth else (otherwise, then)
-            comparisons = self._comparisons(op.args[0], truth)
-            if comparisons is None:
-                continue
-            # A diagonal splits the grid, and `i < 3` beside other work picks out a few units.
-            if skipped and any(self._axes(test.result) > 1 for test, _ in comparisons):
-                return None
-            if 2 * taken > self.total or not any(_few(*pair) for pair in comparisons):
-                return truth
-        return None
-
-    def _axes(self, value: Value) -> int:
-        return sum(value in moving for moving in self.moving)
-
-    def _comparisons(self, condition: Value, truth: bool) -> list[tuple[Op, bool]] | None:
-        found, pending = [], [(condition, truth)]
-        for condition, truth in pending:
-            if not self._axes(condition):
-                continue
-            if (op := condition.op) is None or len(pending) > 64:
-                return None
-            if op.name in ("not", "and", "or"):
-                pending += [(arg, truth != (op.name == "not")) for arg in op.args]
-            elif op.name in ("lt", "le", "ne" if truth else "eq"):
-                if not all(map(self._is_monotonic, op.args)):
-                    return None
-                found.append((op, truth))
-            else:
-                return None
-        return found
-
-    def _is_monotonic(self, value: Value, depth: int = 0) -> bool:
-        for term, _ in self.affine.of(value).terms:
-            if self._axes(term) and not term.made_by("position"):
-                op = term.op
-                if op is None or op.name not in ("mul", "floordiv", "shr", "cast") or depth > 4:
-                    return False
-                if not all(self._is_monotonic(arg, depth + 1) for arg in op.args):
-                    return False
-        return True
-
-
-def _accesses(region: Region) -> int:
-    return sum("buffer" in op.attrs for op in region.walk())
-
-
-def _few(comparison: Op, truth: bool) -> bool:
-    limit = integer(comparison.args[truth])
-    return comparison.name in ("lt", "le") and limit is not None and limit < _FEW_UNITS
 
 
 class _Reblocker:
@@ -240,6 +176,15 @@ def _together(b: Builder, region: Region, units: Sequence[Unit]) -> list[Value]:
         elif op.name == "loop" and same and not op.regions[0].yields[0].id:
             deal(op.results, loop(op))
         else:
-            for unit in units:
+            for unit in _by_run(units, op) if op.name == "store" else units:
                 unit.ops([op])
     return [unit.get(value) for value in region.yields for unit in units]
+
+
+def _by_run(units: Sequence[Unit], store: Op) -> list[Unit]:
+    """Units in an order that puts their neighbouring stores next to one another."""
+    affine = Affine(32)
+    runs: dict[object, list[Unit]] = {}
+    for unit in units:
+        runs.setdefault(affine.of(unit.get(store.args[0])).terms, []).append(unit)
+    return [unit for run in runs.values() for unit in run]

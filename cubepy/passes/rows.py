@@ -41,6 +41,8 @@ class Rows:
 
     def _guards_every_loop(self, op: Op) -> bool | None:
         """Units that fail the test run slowly, so they must have no loop to run."""
+        if op.name != "if":
+            return None
         held = [sum(inner.name == "loop" for inner in arm.walk()) for arm in op.regions]
         return held[0] > 0 if self._loops in held else None
 

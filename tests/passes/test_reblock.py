@@ -58,6 +58,9 @@ def test_aligned_accesses_become_wide():
     text = dsl_mul.compile("ptx", {"n": 4096}, rewrite=True).text
     assert text.count("ld.global.nc.v4") == 2
     assert text.count("st.global.v4") == 1
+    ranks = {"x.ndim": 2, "out.ndim": 2}
+    text = transpose.compile("ptx", ranks, cube_dim=(16, 16), rewrite=True).text
+    assert text.count("ld.global.nc.v4") == text.count("st.global.v4") == 4
 
 
 def test_a_unit_sees_its_own_store_through_another_argument(gpu):
@@ -160,6 +163,20 @@ def test_two_axes(gpu, rows, columns):
     out = gpu.zeros((columns, rows))
     transpose.forall((columns, rows), checked=False)(gpu.array(x), out)
     assert np.array_equal(out.numpy(), x.T)
+
+
+def test_clamped_and_wrapped_neighbours(gpu):
+    @cube(launch=True)
+    def edges(x: Tensor[f32], out: Tensor[f32]):
+        i, j, (rows, columns) = ABSOLUTE_POS_Y, ABSOLUTE_POS_X, x.shape
+        clamped = x[max(i - 1, 0), min(max(j + 2, 0), columns - 1)]
+        out[i, j] = clamped + 2 * x[(i + 1) % rows, (j - 1) % columns] + x[i, j - 1 if j > 0 else 0]
+
+    x, out = small_numbers(20, 388), gpu.zeros((20, 388))
+    edges.forall((388, 20))(gpu.array(x), out)
+    padded = np.pad(x, 2, "edge")
+    expected = padded[1:-3, 4:] + 2 * np.roll(x, (-1, 1), (0, 1)) + padded[2:-2, 1:-3]
+    assert np.array_equal(out.numpy(), expected)
 
 
 def test_three_axes_with_the_contiguous_one_last(gpu):
