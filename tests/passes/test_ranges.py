@@ -7,7 +7,6 @@ import pytest
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid, Slot
-from cubepy.ir.nodes import TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, i8, i32, i64, u8
 from cubepy.passes.intervals import fits, unwrapped
@@ -123,9 +122,9 @@ def test_no_check_goes_that_could_fail(seeds=range(300)):
             for _ in range(2)
         ] + ["(i < len(x))"]
         body = f"for j in range({count}):\n if {' and '.join(guards)}: x[{index}] = 1"
-        stores = named(refine(lowered(body)), "store")
-        if all(op.args[1] is TRUE for op in stores):
-            removed += bool(stores)
+        function = refine(lowered(body))
+        if not any(op.attrs["fault"].kind == "index" for op in named(function, "check")):
+            removed += bool(named(function, "store"))
             with np.errstate(all="ignore"):
                 runs, at = eval(f"{' & '.join(guards)} & (j < {count}), {index}", names)
             assert not (runs & ((at < 0) | (at >= names["x"]))).any(), body
