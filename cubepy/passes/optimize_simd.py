@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
+from cubepy.passes import simd_spread
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
-from cubepy.passes.notes import Note
+from cubepy.passes.notes import Declined, Note
 from cubepy.passes.refine import refine
-from cubepy.passes.simd_gangs import form_gangs
+from cubepy.passes.simd_gangs import form_gangs, one_unit_a_cube
 from cubepy.passes.simd_rows import block_rows
 from cubepy.passes.simd_speculate import speculate
 from cubepy.passes.simd_totals import mark_totals
@@ -16,12 +17,24 @@ from cubepy.passes.units import global_accesses
 
 def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) -> Function:
     found: list[Note] = []
-    if (gangs := form_gangs(function, target, found)) is not function:
-        function = refine(gangs)
-    function = speculate(function, target, found)
+    gangs = form_gangs(function, target, found)
+    bare = _without_checks(gangs if gangs is function else refine(gangs), target, found)
+    result = block_rows(bare, target, found)
+    has_rows = result is not bare and gangs.grid.covers == (target.plane, 1, 1)
+    if has_rows and function.reassociate and function.grid.linear and function.grid.small:
+        alone = _without_checks(refine(one_unit_a_cube(function)), target, [])
+        try:
+            result = simd_spread.spread_few_rows(result, alone, found)
+        except Declined as declined:
+            found.append(declined.note(simd_spread.NAME))
+    result = mark_totals(result, target, found)
+    notes += dict.fromkeys(found)  # both versions of an operation say the same
+    return result
+
+
+def _without_checks(function: Function, target: Target, notes: list[Note]) -> Function:
+    function = speculate(function, target, notes)
     loops = [op for op in function.walk() if op.name == "loop"]
     if any(op.name == "store" for op in global_accesses(loops)):
-        function = hold_in_registers(hoist_invariants(function))
-    function = mark_totals(block_rows(function, target, found), target, found)
-    notes += dict.fromkeys(found)  # both versions of an operation say the same
+        return hold_in_registers(hoist_invariants(function))
     return function

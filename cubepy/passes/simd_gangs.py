@@ -40,7 +40,7 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
         return function
     if function.grid.small and (op := _lock(function)):
         notes.append(Note(_REWRITE, False, "units wait here for a lock", op.location))
-        return _Gangs(function, 1, 0, None).run()
+        return one_unit_a_cube(function)
     sees_cubes = any(op.attrs.get("kind") in ("unit", "cube") for op in function.walk())
     if sees_cubes and function.grid.dim[0] % target.plane == 0:
         notes.append(Note(_REWRITE, False, "the cubes as written fill them"))
@@ -56,6 +56,10 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
         reason += f", in blocks of {_WALK} along {'XYZ'[across]}"
     notes.append(Note(_REWRITE, True, reason))
     return gangs
+
+
+def one_unit_a_cube(function: Function) -> Function:
+    return _Gangs(function, 1, 0, None).run()
 
 
 def _lock(function: Function) -> Op | None:

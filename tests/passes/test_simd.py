@@ -101,6 +101,33 @@ def test_rows_in_blocks_keep_their_order(client, dtype):
     assert "items of its row at a time" in report(client, running, 2, 32, x, out, 0)
 
 
+@cube(launch=True, reassociate=True)
+def centre(x: Tensor[f32], out: Tensor[f32], sums: Array[f32], columns: int):
+    if (row := ABSOLUTE_POS) < x.shape[0]:
+        least, large = 50.0, 0
+        for j in range(columns):
+            least = min(least, x[row, j])
+            sums[row] += x[row, j]
+            if x[row, j] > 30:
+                large += 1
+        for j in range(columns):
+            out[row, j] = x[row, j] - least + large
+
+
+def test_few_rows_and_many_give_the_same(client):
+    for rows, columns in [(1, 1000), (3, 0), (256, 17), (257, 33), (16 * 1024 + 5, 2)]:
+        x, sums = numbers(rows, columns + 1, dtype=np.float32), np.ones(rows, np.float32)
+        out, used = np.zeros_like(x), x[:, :-1]
+        centre.launch(client, -(-rows // 8), 8, x, out, sums, columns)
+        shift = (used > 30).sum(1) - used.min(1, initial=50)
+        np.testing.assert_array_equal(out[:, :-1], used + shift[:, None])
+        np.testing.assert_array_equal(sums, 1 + used.sum(1))
+        assert not out[:, -1].any()
+    assert "all the lanes of a thread" in report(client, centre, 1, 8, x, out, sums, 2)
+    with pytest.raises(IndexError, match="axis 1 of `x`"):
+        centre.launch(client, 1, 8, x, out, sums, 4)
+
+
 @cube(launch=True)
 def carry_along(x: Tensor[i32], out: Tensor[i32]):
     for j in range(x.shape[1]):
