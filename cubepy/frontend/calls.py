@@ -26,6 +26,7 @@ from cubepy.frontend.values import (
     at_run_time,
     describe,
     is_comptime,
+    remade,
 )
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang.annotations import declared_parameters, item_type
@@ -101,6 +102,10 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         return _lower(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
     if info := struct_info(function):
         return _construct(ctx, info, args, kwargs)
+    if isinstance(function, type) and issubclass(function, tuple) and "_fields" in vars(function):
+        return remade(
+            function, _bind(ctx, function.__name__, _signature(function), args, kwargs).values()
+        )
     if isinstance(function, VectorOf):
         return _lower(ctx, "Vector", functools.partial(_vector, function), args, kwargs)
     if isinstance(function, TypeVar):
@@ -141,7 +146,9 @@ _signature = functools.lru_cache(maxsize=1024)(inspect.signature)
 def cast(dtype: DType, ctx: Context, value: Any = 0, /) -> Any:
     if isinstance(value, str):  # as in f32("inf")
         value = ctx.python(float if dtype.is_float else int, value)
-    return records.elementwise(ctx, lambda x: Scalar(numbers.convert(ctx, x, dtype)), [value])
+    return records.elementwise(
+        ctx, lambda x: Scalar(numbers.convert(ctx, x, dtype), False, is_comptime(x)), [value]
+    )
 
 
 def _vector(spelling: VectorOf, ctx: Context, *items: Any) -> Record:

@@ -14,7 +14,18 @@ from typing import Any, NamedTuple, TypeVar
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend import limits
 from cubepy.frontend.guards import Guards
-from cubepy.frontend.values import Kind, Record, Scalar, at_run_time, describe, is_comptime, literal
+from cubepy.frontend.values import (
+    Keywords,
+    Kind,
+    Record,
+    Scalar,
+    at_run_time,
+    describe,
+    is_comptime,
+    is_plain_tuple,
+    literal,
+    remade,
+)
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
@@ -223,7 +234,10 @@ class Context:
         if isinstance(value, Record) and value.cls is list:
             items = [self.as_python(item) for item in self.fields(value)]
             return items if is_comptime(tuple(items)) else value
-        return tuple(map(self.as_python, value)) if type(value) is tuple else value
+        if isinstance(value, Keywords):
+            known = {key: self.as_python(item) for key, item in value.items.items()}
+            return known if is_comptime((*known.values(),)) else value
+        return remade(type(value), map(self.as_python, value)) if is_plain_tuple(value) else value
 
     def comptime(self, value: Any, what: str) -> Any:
         if is_comptime(known := self.as_python(value)):

@@ -85,12 +85,19 @@ def _set(ctx: Context, node: ast.Set) -> Any:
 
 
 @lowers(ast.Dict)
-def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any]:
+def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any] | Keywords:
     result: dict[Any, Any] = {}
     for key, value in zip(node.keys, node.values, strict=True):
-        pair = ctx.comptime((key and ctx.lower(key), ctx.lower(value)), "a dict's items")
-        ctx.python(result.update, [pair] if key else pair[1])
-    return result
+        if key:
+            more = [(ctx.comptime(ctx.lower(key), "a dict's key"), ctx.lower(value))]
+        else:
+            more = _unpacked(ctx, ctx.lower(value))
+        ctx.python(result.update, more)
+    return result if is_comptime((*result.values(),)) else Keywords(result)
+
+
+def _unpacked(ctx: Context, value: Any) -> Any:
+    return value.items if isinstance(value, Keywords) else ctx.comptime(value, "what `**` unpacks")
 
 
 @lowers(ast.BinOp)
@@ -184,14 +191,7 @@ def _call(ctx: Context, node: ast.Call) -> Any:
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = ctx.lower(keyword.value)
-        if keyword.arg:
-            more = {keyword.arg: value}
-        else:
-            more = (
-                value.items
-                if isinstance(value, Keywords)
-                else ctx.comptime(value, "what `**` unpacks")
-            )
+        more = {keyword.arg: value} if keyword.arg else _unpacked(ctx, value)
         kwargs = ctx.python(lambda known, more: dict(**known, **more), kwargs, more)
     return members.from_outside(ctx, calls.call(ctx, function, args, kwargs))
 

@@ -26,7 +26,7 @@ from cubepy.frontend.context import (
 )
 from cubepy.frontend.shapes import Shape, Side
 from cubepy.frontend.values import Record, Unset, describe
-from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, undefined
+from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
 
@@ -79,6 +79,16 @@ def choose(ctx: Context, condition: Value, then: Step, otherwise: Step) -> Any:
     """The value of one of two expressions, of which only one is evaluated."""
     key = (object(), "")
     branch(ctx, condition, lambda: ctx.bind(key, then()), lambda: ctx.bind(key, otherwise()))
+    return readable(ctx, ctx.env.pop(key).value, "this expression")
+
+
+def only_if(ctx: Context, condition: Value, step: Step) -> Any:
+    """The value of an expression that is evaluated under a condition. Otherwise it is anything."""
+    key, skipped = (object(), ""), f"skipped {clock()}"
+    branch(ctx, condition, lambda: ctx.bind(key, step()), lambda: leave(ctx, skipped))
+    if "next" not in ctx.paths:
+        raise ctx.error("this sequence is always empty")
+    ctx.paths = {"next": Path(TRUE, ctx.env)}
     return readable(ctx, ctx.env.pop(key).value, "this expression")
 
 

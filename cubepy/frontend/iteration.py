@@ -14,6 +14,7 @@ from cubepy.errors import CompileError
 from cubepy.frontend import limits, memory, numbers, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Iteration, Record, RunTime, Scalar, View, describe
+from cubepy.ir.nodes import Const, Value
 from cubepy.lang.structs import struct_info
 
 
@@ -61,6 +62,20 @@ def _row(ctx: Context, view: View, index: Integer) -> Any:
     return found if isinstance(found, View) else memory.load(ctx, found)
 
 
+def _may_be_huge(bound: Value, depth: int = 4) -> bool:
+    """Whether it is made from a 64-bit number that the user supplies.
+
+    Other bounds keep the plain form of the count, which the optimiser reads more easily.
+    """
+    if isinstance(bound, Const):
+        return bool(abs(bound.value) >= 1 << 61)
+    if bound.type.bits < 64 or bound.op is None or depth == 0:
+        return False
+    return bound.op.name in ("param", "load") or any(
+        _may_be_huge(x, depth - 1) for x in bound.op.args
+    )
+
+
 def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> Iteration:
     def compute(name: str, a: Integer, b: Integer) -> Integer:
         return numbers.compute(ctx, name, a, b)
@@ -71,8 +86,19 @@ def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> It
     elif step == 0:
         raise ctx.error("the step of range() must not be zero")
     else:
-        span = compute("sub", stop, start) if step > 0 else compute("sub", start, stop)
-        count = compute("floordiv", compute("add", span, abs(step) - 1), abs(step))
+        low, high = (start, stop) if step > 0 else (stop, start)
+        span = compute("sub", high, low)
+        if isinstance(span, Scalar) and any(
+            _may_be_huge(numbers.index_value(ctx, x)) for x in (low, high)
+        ):
+            if low != 0 and not isinstance(span.value, Const):  # the difference could wrap
+                some = ctx.b.op("lt", *(numbers.index_value(ctx, x) for x in (low, high)))
+                span = Scalar(ctx.b.op("select", some, span.value, 0), True)
+            elif abs(step) > 1:
+                span = compute("max", span, 0)
+            count = compute("add", compute("floordiv", compute("sub", span, 1), abs(step)), 1)
+        else:
+            count = compute("floordiv", compute("add", span, abs(step) - 1), abs(step))
 
     def item(trip: Integer) -> Integer:
         value = compute("add", start, compute("mul", trip, step))

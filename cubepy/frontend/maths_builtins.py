@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import arithmetic, numbers, operators, records
+from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, Record, Scalar, describe
@@ -28,9 +29,14 @@ def on_numbers(
     """Registers a function of `count` numbers, which then works on vectors too."""
 
     def register(lower: Lowering) -> Lowering:
-        def spread(ctx: Context, *args: Any) -> Any:
+        def spread(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+            if kwargs and inspect.isfunction(functions[0]):
+                args = ctx.python(inspect.signature(functions[0]).bind, *args, **kwargs).args
+            elif kwargs:
+                raise ctx.error(f"{functions[0].__name__}() takes no keywords in a kernel")
             if len(args) != count:
-                raise ctx.error(f"{functions[0].__name__}() takes {count} arguments in a kernel")
+                wanted = f"{count} argument{'s' * (count > 1)}"
+                raise ctx.error(f"{functions[0].__name__}() takes {wanted} in a kernel")
             return records.elementwise(ctx, functools.partial(lower, ctx), args)
 
         builtin(*functions, always=always)(spread)
@@ -68,7 +74,12 @@ def _rounded(name: str, to_int: bool, ctx: Context, x: Any) -> Any:
 for _name in _ROUNDINGS:
     on_numbers(getattr(math, _name))(functools.partial(_rounded, _name, True))
     on_numbers(getattr(np, _name))(functools.partial(_rounded, _name, False))
-on_numbers(np.round, np.around)(functools.partial(_rounded, "rint", False))
+
+
+@builtin(np.round, np.around)
+def _round(ctx: Context, a: Any, decimals: Any = 0) -> Any:
+    return calls.call(ctx, round, [a, decimals], {})
+
 
 _OPERATORS: dict[Any, ast.operator | ast.cmpop] = {
     np.add: ast.Add(),
@@ -216,7 +227,14 @@ def _isfinite(ctx: Context, x: Any) -> Scalar:
     return arithmetic.compare(ctx, "lt", arithmetic.unary(ctx, "abs", x), math.inf)
 
 
-@on_numbers(maths.clamp, np.clip, count=3)
+@builtin(np.clip)
+def _clip(ctx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
+    for extreme, bound in ((np.maximum, a_min), (np.minimum, a_max)):
+        a = a if bound is None else calls.call(ctx, extreme, [a, bound], {})
+    return a
+
+
+@on_numbers(maths.clamp, count=3)
 def _clamp(ctx: Context, x: Any, low: Any, high: Any) -> Any:
     kind = numbers.promote(ctx, (x, low, high))
     return arithmetic.binary(
@@ -224,9 +242,14 @@ def _clamp(ctx: Context, x: Any, low: Any, high: Any) -> Any:
     )
 
 
-@on_numbers(maths.select, np.where, count=3)
-def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Scalar:
-    return arithmetic.select(ctx, operators.truth(ctx, condition), a, b)
+@builtin(maths.select, np.where)
+def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
+    def on_numbers(truth: Any, x: Any, y: Any) -> Scalar:
+        return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
+
+    if all(records.is_vector(x) or numbers.as_number(x) is not None for x in (a, b)):
+        return records.elementwise(ctx, on_numbers, (condition, a, b))
+    return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
 
 
 def _on_integers(name: str, ctx: Context, *args: Any) -> Scalar:

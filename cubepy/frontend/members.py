@@ -34,6 +34,7 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
 )
+from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import DType, StructType, VectorType, i64
 from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
@@ -66,8 +67,9 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         found = _of_record(ctx, holder, name)
     elif isinstance(holder, Scalar):
         found = holder.value.type if name == "dtype" else methods.find(holder, name)
-    elif isinstance(holder, RunTime):
-        found = NotImplemented
+    elif not is_comptime(holder):
+        fields = getattr(holder, "_fields", ())  # of a named tuple
+        found = holder[fields.index(name)] if name in fields else NotImplemented
     else:
         found = from_outside(ctx, constants.attribute(ctx, holder, name))
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
@@ -232,10 +234,29 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
 
 
 def _fill(ctx: Context, view: View, value: Any) -> None:
-    """`x[a:b] = number`."""
-    if isinstance(value, View | np.ndarray | tuple) or (
-        isinstance(value, Record) and isinstance(view.item, DType)
-    ):
-        raise ctx.error("only one value can be assigned to a slice", "copy the items in a loop")
+    """`x[a:b] = value`, where the value is one item for all, or has an item for each."""
     count = numbers.index_value(ctx, view.shape[0])
-    loops.loop(ctx, None, count, [], lambda n: set_item(ctx, view, Scalar(n, True), value))
+    if isinstance(value, np.ndarray):
+        value = memory.table(ctx, value)
+    many = isinstance(value, tuple) or (isinstance(value, Record) and not struct_info(value.cls))
+    if isinstance(value, View) and len(value.shape) >= len(view.shape):
+        if any(a.may_overlap(b) for a in view.buffers for b in value.buffers):
+            raise ctx.error(
+                "an array cannot be assigned to one that it may overlap", "copy the items in a loop"
+            )
+    elif (
+        not many
+        or len(view.shape) > 1
+        or (records.is_vector(value) and isinstance(view.item, VectorType))
+    ):
+        return loops.loop(
+            ctx, None, count, [], lambda n: set_item(ctx, view, Scalar(n, True), value)
+        )
+    items = iteration.iterate(ctx, value)
+    same = ctx.b.op("eq", count, numbers.index_value(ctx, items.count))
+    message = "the two sides of this assignment differ in length"
+    if same is FALSE:
+        raise ctx.error(message)
+    ctx.check(same, "value", message)
+    numbered = replace(items, item=lambda n: (n, items.item(n)))
+    return loops.for_each(ctx, None, numbered, [], lambda pair: set_item(ctx, view, *pair))

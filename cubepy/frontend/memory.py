@@ -70,10 +70,7 @@ def table(ctx: Context, data: Any) -> View:
 
 
 def size_of(ctx: Context, view: View) -> Integer:
-    size: Integer = 1
-    for length in view.shape:
-        size = numbers.compute(ctx, "mul", size, length)
-    return size
+    return numbers.product(ctx, view.shape)
 
 
 def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Integer, Value]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend import calls, iteration, records
+import numpy as np
+
+from cubepy.frontend import calls, iteration, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Method, Record, Scalar, View, describe
+from cubepy.frontend.values import Integer, Method, Record, Scalar, View, describe
+from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang.types import Vector
 
@@ -22,6 +26,45 @@ def _astype(ctx: Context, value: Any, dtype: Any) -> Any:
     if not (scalar_type(dtype) or dtype is int or dtype is float):
         raise ctx.error(f"expected a type such as f32 or u32, found {describe(dtype)}")
     return calls.call(ctx, dtype, [value], {})
+
+
+def _bit_count(ctx: Context, value: Scalar) -> Any:
+    return calls.call(ctx, int, [calls.call(ctx, np.bitwise_count, [value], {})], {})
+
+
+def _bit_length(ctx: Context, value: Scalar) -> Integer:
+    whole = numbers.integer(ctx, value, "the number")
+    size = whole if value.kind.type.kind == "u" else calls.call(ctx, abs, [whole], {})
+    return numbers.compute(
+        ctx, "sub", 64, Scalar(ctx.b.op("leading_zeros", numbers.index_value(ctx, size)), True)
+    )
+
+
+def _reshape(ctx: Context, view: View, /, *shape: Any) -> View:
+    if len(view.shape) != 1:
+        raise ctx.error("only an array of one axis can be reshaped in a kernel")
+    given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    sizes = [numbers.integer(ctx, size, "a size") for size in given]
+    if -1 in sizes:
+        others = numbers.product(ctx, [size for size in sizes if size != -1])
+        others = numbers.compute(ctx, "max", others, 1)
+        sizes[sizes.index(-1)] = numbers.compute(ctx, "floordiv", view.shape[0], others)
+    length, total = (
+        numbers.index_value(ctx, x) for x in (view.shape[0], numbers.product(ctx, sizes))
+    )
+    tests = [ctx.b.op("le", 0, numbers.index_value(ctx, size)) for size in sizes]
+    tests.append(ctx.b.op("eq", total, length))
+    for size in sizes:  # or a product that wraps could seem to fit
+        within = ctx.b.op("le", numbers.index_value(ctx, size), length)
+        tests.append(ctx.b.op("or", within, ctx.b.op("eq", length, 0)))
+    message = f"this shape does not fit the length of `{view.name}`"
+    if (fits := ctx.b.all(tests)) is FALSE:
+        raise ctx.error(message)
+    ctx.check(fits, "value", message)
+    strides = [
+        numbers.product(ctx, [view.strides[0], *sizes[axis + 1 :]]) for axis in range(len(sizes))
+    ]
+    return replace(view, shape=(*sizes,), strides=(*strides,))
 
 
 def _copy(ctx: Context, record: Record) -> Record:
@@ -83,8 +126,8 @@ def _by_name(*methods: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
 
 _REDUCTIONS = (_sum, _min, _max, _any, _all)
 _METHODS = {
-    Scalar: _by_name(_astype),
+    Scalar: _by_name(_astype, _bit_count, _bit_length),
     Vector: _by_name(_astype, _copy, *_REDUCTIONS),
     list: _by_name(_copy, _append, _extend, _insert, _pop, _reverse),
-    View: _by_name(*_REDUCTIONS),
+    View: _by_name(_reshape, *_REDUCTIONS),
 }

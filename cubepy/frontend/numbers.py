@@ -11,7 +11,7 @@ import numpy as np
 
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, TRUTH, Integer, Kind, Scalar, describe, literal
-from cubepy.ir.nodes import Value, const
+from cubepy.ir.nodes import Const, Value, const
 from cubepy.ir.types import BOOL, DType, f32, f64, i64, scalar_type, u32, u64
 
 Number = bool | int | float | Scalar
@@ -141,6 +141,8 @@ def integer(ctx: Context, value: Any, what: str) -> Integer:
     if found is None or kind_of(ctx, found).type.is_float:
         hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
         raise ctx.error(f"{what} must be an integer, not {describe(value)}", hint)
+    if isinstance(found, Scalar) and found.written_out and isinstance(found.value, Const):
+        return int(found.value.value)
     if isinstance(value, np.integer):
         return int(value)
     return as_kind(ctx, found, INT) if isinstance(found, Scalar) else int(found)
@@ -158,6 +160,13 @@ _ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
 }
+
+
+def product(ctx: Context, factors: Sequence[Integer]) -> Integer:
+    result: Integer = 1
+    for factor in factors:
+        result = compute(ctx, "mul", result, factor)
+    return result
 
 
 def compute(ctx: Context, name: str, a: Integer, b: Integer) -> Integer:

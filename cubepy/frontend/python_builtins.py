@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 import operator
+import typing
 from collections.abc import Iterable
 from typing import Any
 
@@ -39,7 +40,7 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
 )
-from cubepy.ir.nodes import FALSE, Region
+from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import BOOL, DType
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
@@ -174,7 +175,7 @@ def _fold_from_first(ctx: Context, name: str, items: Iteration, combine: Any) ->
     else:
         some = ctx.b.op("lt", 0, items.count.value)
         ctx.check(some, "value", f"{name}() of an empty sequence")
-        start = flow.choose(ctx, some, lambda: items.item(0), lambda: _zero_like(ctx, items))
+        start = flow.only_if(ctx, some, lambda: items.item(0))
 
     def later(n: Integer) -> Any:
         return items.item(numbers.compute(ctx, "add", n, 1))
@@ -196,17 +197,24 @@ def _reduce(ctx: Context, function: Any, iterable: Any, /, *initial: Any) -> Any
     return _fold_from_first(ctx, "reduce", items, combine)
 
 
-def _zero_like(ctx: Context, items: Iteration) -> Any:
-    with ctx.b.inside(Region()):  # only its type is wanted
-        sample = items.item(0)
-    return records.elementwise(
-        ctx, lambda x: numbers.as_kind(ctx, 0, numbers.kind_of(ctx, x)), [sample]
-    )
+def _extreme_by_key(ctx: Context, name: str, iterable: Any, key: Any) -> Any:
+    items, beats = iteration.iterate(ctx, iterable), ast.Lt() if name == "min" else ast.Gt()
+
+    def keyed(n: Integer) -> tuple[Any, Any]:
+        return (item := items.item(n)), calls.call(ctx, key, [item], {})
+
+    def better(best: Any, other: Any) -> Any:
+        wins = operators.truth(ctx, operators.compare(ctx, beats, other[1], best[1]))
+        return flow.choose(ctx, wins, lambda: other, lambda: best)
+
+    return _fold_from_first(ctx, name, dataclasses.replace(items, item=keyed), better)[0]
 
 
 def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
     if not args:
         raise ctx.error(f"{name}() needs an argument")
+    if kwargs.keys() == {"key"} and not is_comptime((*args, kwargs["key"])):
+        return _extreme_by_key(ctx, name, args[0] if len(args) == 1 else args, kwargs["key"])
     on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
     if kwargs or (is_comptime(args) and not on_numbers):
         return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
@@ -297,6 +305,31 @@ def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
         cls = value.cls if isinstance(value, Record) else type(value)
         cls = {View: Array, Iteration: Iterable, Keywords: dict, Text: str}.get(cls, cls)
     return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
+
+
+@builtin(type)
+def _type(ctx: Context, value: Any, /) -> Any:
+    if isinstance(value, Scalar):
+        dtype = value.value.type
+        return (
+            (float if dtype.is_float else int) if value.weak else bool if dtype is BOOL else dtype
+        )
+    if isinstance(value, Record) and not records.is_vector(value):
+        return value.cls
+    if not isinstance(value, tuple):
+        raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel")
+    return type(value)
+
+
+@builtin(typing.cast, always=True)
+def _cast(ctx: Context, typ: Any, val: Any) -> Any:
+    return val
+
+
+@builtin(map, always=True)
+def _map(ctx: Context, function: Any, first: Any, /, *others: Any) -> Iteration:
+    rows = _zip(ctx, first, *others)
+    return dataclasses.replace(rows, item=lambda n: calls.call(ctx, function, [*rows.item(n)], {}))
 
 
 @builtin(getattr)

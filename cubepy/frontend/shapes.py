@@ -22,6 +22,8 @@ from cubepy.frontend.values import (
     Unset,
     View,
     is_comptime,
+    is_plain_tuple,
+    remade,
 )
 from cubepy.ir.nodes import Buffer, Value
 from cubepy.ir.types import DType
@@ -85,8 +87,8 @@ class Side:
             return Group(
                 (View, value.item, len(value.shape)), parts, value.buffers, name=value.name
             )
-        if type(value) is tuple:
-            return Group((tuple, len(value)), tuple(map(self.shape, value)))
+        if is_plain_tuple(value):
+            return Group((type(value), len(value)), tuple(map(self.shape, value)))
         if isinstance(value, Closure | Method | Keywords):
             return fixed(_GONE if value.born > self.opened and _holds_values(value) else value)
         gone = isinstance(value, Iteration | Text | slice) and not is_comptime(value)
@@ -127,8 +129,10 @@ class Side:
                 if isinstance(value, Record):
                     self._references[value] += 1
                     pending += self.parts(value) if self._references[value] == 1 else ()
-                elif type(value) is tuple:
+                elif isinstance(value, tuple):
                     pending += value
+                elif isinstance(value, Keywords):
+                    pending += value.items.values()
                 elif isinstance(value, Method):
                     pending.append(value.receiver)
         return self._references[record]
@@ -139,7 +143,9 @@ class Side:
             return [numbers.convert(self.ctx, numbers.number(self.ctx, value), shape.type)]
         if isinstance(shape, Fixed):
             return []
-        pairs = zip(self.parts(value), shape.parts, strict=True)
+        spread = numbers.as_number(value) is not None  # a number that a loop adds vectors to
+        parts = [value] * len(shape.parts) if spread else self.parts(value)
+        pairs = zip(parts, shape.parts, strict=True)
         return [leaf for part, part_shape in pairs for leaf in self.leaves(part, part_shape)]
 
 
@@ -210,4 +216,4 @@ def rebuild(shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record])
     if shape.family[0] is Record:
         record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
         return made.setdefault(shape.origins, record) if len(shape.origins) == 1 else record
-    return parts
+    return remade(shape.family[0], parts)

@@ -208,16 +208,19 @@ def _match(ctx: Context, node: ast.Match) -> None:
             flow.sequence(ctx, [*_steps(ctx, case.body), lambda: flow.leave(ctx, matched)])
 
         def guarded() -> None:
+            for name, value in captures.items():
+                ctx.bind(names.key_of(ctx, name), value)
             flow.branch(ctx, condition(ctx, case.guard) if case.guard else TRUE, run, list)
 
+        captures: dict[str, Any] = {}
         with ctx.at(case.pattern):
-            flow.branch(ctx, _matches(ctx, case.pattern, subject), guarded, list)
+            flow.branch(ctx, _matches(ctx, case.pattern, subject, captures), guarded, list)
 
     flow.sequence(ctx, [functools.partial(attempt, case) for case in node.cases])
     flow.rejoin(ctx, matched)
 
 
-def _matches(ctx: Context, pattern: ast.pattern, subject: Any) -> Value:
+def _matches(ctx: Context, pattern: ast.pattern, subject: Any, captures: dict[str, Any]) -> Value:
     if isinstance(pattern, ast.MatchValue):
         return operators.truth(
             ctx, operators.compare(ctx, ast.Eq(), subject, ctx.lower(pattern.value))
@@ -231,16 +234,13 @@ def _matches(ctx: Context, pattern: ast.pattern, subject: Any) -> Value:
             else FALSE
         )
     if isinstance(pattern, ast.MatchOr) and not assigned_names([pattern]):
-        tests = [_matches(ctx, option, subject) for option in pattern.patterns]
+        tests = [_matches(ctx, option, subject, captures) for option in pattern.patterns]
         return functools.reduce(lambda a, b: ctx.b.op("or", a, b), tests)
     if isinstance(pattern, ast.MatchAs):
-        found = _matches(ctx, pattern.pattern, subject) if pattern.pattern else TRUE
         if pattern.name:
-            key = names.key_of(ctx, pattern.name)
-            chooses = found is not TRUE and key in ctx.env
-            flow.branch(ctx, found if chooses else TRUE, lambda: ctx.bind(key, subject), list)
-        return found
-    if isinstance(pattern, ast.MatchSequence) and not assigned_names([pattern]):
+            captures[pattern.name] = subject
+        return _matches(ctx, pattern.pattern, subject, captures) if pattern.pattern else TRUE
+    if isinstance(pattern, ast.MatchSequence):
         items = (
             ctx.fields(subject) if isinstance(subject, Record) and subject.cls is list else subject
         )
@@ -248,5 +248,5 @@ def _matches(ctx: Context, pattern: ast.pattern, subject: Any) -> Value:
             if not isinstance(items, tuple | list) or len(items) != len(pattern.patterns):
                 return FALSE
             pairs = zip(pattern.patterns, items, strict=True)
-            return ctx.b.all([_matches(ctx, part, item) for part, item in pairs])
+            return ctx.b.all([_matches(ctx, part, item, captures) for part, item in pairs])
     raise ctx.error("this pattern is not supported in a kernel", "match on numbers, `|` and `_`")

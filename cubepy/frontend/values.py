@@ -6,7 +6,7 @@ classes here are the rest.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -41,6 +41,7 @@ class RunTime:
 class Scalar(RunTime):
     value: Value
     weak: bool = False
+    written_out: bool = False  # a cast of a literal, as in `i32(-1)`
 
     @property
     def kind(self) -> Kind:
@@ -108,9 +109,9 @@ class Method(RunTime):
 
 @dataclass(eq=False)
 class Keywords(RunTime):
-    """What a `**` parameter holds."""
+    """A dict with run-time values, such as a `**` parameter holds. It cannot change."""
 
-    items: dict[str, Any]
+    items: dict[Any, Any]
     born: int = field(default_factory=clock)
 
 
@@ -136,6 +137,17 @@ def literal(value: Any) -> bool | int | float | None:
     if isinstance(value, int | np.int64):
         return int(value)
     return float(value) if isinstance(value, float) else None
+
+
+def remade(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple or named tuple of these items."""
+    made: tuple[Any, ...] = tuple.__new__(like, items)
+    return made
+
+
+def is_plain_tuple(value: Any) -> bool:
+    """A tuple, or a named tuple: one that is nothing but its items."""
+    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields"))
 
 
 def is_comptime(value: Any) -> bool:

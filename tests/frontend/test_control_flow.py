@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from cubepy import ABSOLUTE_POS, Array, CompileError, Comptime, cube, f32, i32, unroll
+from tests.frontend.tools import agrees
 from tests.tools import floats, ints, run
 
 
@@ -215,3 +216,62 @@ def test_many_exits_from_an_unrolled_loop(client):
 
     right = [sum(j for j in range(min(v, 30)) if j % 3 != v % 3) for v in range(35)]
     assert run(client, kernel, np.arange(35, dtype=np.int32), 30, dim=35)[0].tolist() == right
+
+
+def test_ranges_whose_bounds_are_far_apart(client):
+    def trips(n):
+        def first_few(items):
+            count = 0
+            for _ in items:
+                if (count := count + 1) == 3:
+                    break
+            return count
+
+        return [first_few(r) for r in (range(5, n), range(n, -5, -1), range(0, n, 4))]
+
+    agrees(client, trips, [-(2**63) + 1, -(2**63), 2**63 - 9, 6, 0], np.int64)
+
+
+def test_fields_and_nonlocals_are_carried_by_loops(client):
+    def carried(a, b):
+        items, total = [a, b], a
+
+        def add(v):
+            nonlocal total
+            total += v
+
+        for j in range(b):
+            for k in range(j):
+                items[0] += items[1]
+                if k > a:
+                    items[1] = -items[1]
+                    continue
+                add(items[0])
+        return *items, total
+
+    agrees(client, carried, [(0, 0), (1, 5), (3, 4), (-1, 6)])
+
+
+def test_patterns_guards_and_assignment_expressions(client):
+    def matched(a, b):
+        found = -1
+        match a, b:
+            case (0, 0):
+                found = 1
+            case (1 | 2, _) if (half := b // 2) > 1:
+                found = half
+            case (first, 4):
+                found = first * 100
+        match a:
+            case -1 | 3 as which:
+                kind = which
+            case other if other > b:
+                kind = 50
+            case _:
+                kind = 60
+        steps: int = 0
+        while (a := a + 1) < b or (b := b - 3) > 0:
+            steps += 1
+        return found, kind, steps, a, b
+
+    agrees(client, matched, [(0, 0), (1, 9), (2, 1), (3, 4), (-1, 7), (8, 2)])

@@ -90,6 +90,12 @@ def test_reductions_of_sequences_and_generators(client):
                 functools.reduce(operator.xor, items),
                 functools.reduce(lambda s, j: s * 2 + j, range(n), 1),
             ),
+            *(
+                max(range(n + 1), key=lambda j: j * b % 5),
+                min(items, key=abs),
+                sum(map(abs, items)),
+            ),
+            *(int(b).bit_count(), int(b).bit_length(), type(a)(3), np.clip(a, 2, None)),
             *(pow(a, 2), operator.neg(a), operator.le(a, b), (a, b) < (b, a), (a, 1) == (b, 1)),
         )
 

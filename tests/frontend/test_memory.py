@@ -116,6 +116,23 @@ def test_views_write_through_and_control_flow_chooses_between_arrays(client):
     np.testing.assert_array_equal(found, [a, b])
 
 
+def test_reshaping_and_assigning_to_slices(client):
+    @cube(launch=True)
+    def kernel(x: Array[i32], width: int):
+        grid, own = x[::2].reshape(-1, width), local(i32, (2, 3))
+        own[:] = grid
+        own[0, :2] = (own[1, 2], x[i32(-1)])
+        grid[:] = own[::-1]
+        grid[:, 2] = BYTES[1:]
+
+    x = np.arange(12, dtype=np.int32)
+    assert run(client, kernel, x, 3)[0].tolist() == [6, 1, 8, 3, 100, 5, 10, 7, 11, 9, 7, 11]
+    with pytest.raises(ValueError, match="does not fit the length of `x`"):
+        run(client, kernel, x, 4)
+    with pytest.raises(ValueError, match="differ in length"):
+        run(client, kernel, x, 2)
+
+
 def test_a_tensor_of_no_axes(client):
     @cube(launch=True)
     def kernel(t: Tensor[f32]):

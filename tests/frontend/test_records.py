@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import heapq
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -188,6 +189,34 @@ def test_a_change_that_could_miss_a_name_is_refused(body):
     with pytest.raises(CompileError, match=r"change|another name|frozen") as caught:
         lowered(kernel)
     assert caught.value.line >= 4
+
+
+class Hit(NamedTuple):
+    index: int
+    score: int = 0
+
+
+def test_named_tuples_and_dicts(client):
+    def searched(a, b):
+        best = Hit(-1)
+        for j in range(a):
+            if (j * b) % 5 > best.score:
+                best = Hit(score=(j * b) % 5, index=j)
+        named = {"a": a, **{"best": best}}
+        return *best, named["best"].index, named["a"], *select(a > b, (a, 1), (b, 2))
+
+    agrees(client, searched, PAIRS)
+
+
+def test_a_sum_that_starts_at_zero_becomes_a_vector(client):
+    @cube(launch=True)
+    def kernel(x: Array[f32]):
+        total = 0
+        for pair in x.vectorized(2):
+            total += pair
+        x[:4] = (*total, *sum(pair * pair for pair in x.vectorized(2)))
+
+    assert run(client, kernel, floats(1, 2, 3, 4))[0].tolist() == [4, 6, 10, 20]
 
 
 def test_lists(client):
