@@ -83,6 +83,18 @@ class Ordering:
                 mates = (ids - batch.lane[index])[rows] + lanes
                 np.maximum.at(self._unit_released, mates, self._lanes[index[rows], lanes])
 
+    def remoteness(self, who: NDArray, when: NDArray, others: NDArray) -> NDArray:
+        """What each access needs to be ordered for a unit of this batch.
+
+        0: nothing more; 1: a plane's barrier; 2: a cube's; 3: no barrier will do.
+        """
+        batch = self.batch
+        index = others - batch.id[0]
+        cube, unit = np.divmod(who, batch.cube_size)
+        within = np.where(unit // PLANE == batch.unit[index] // PLANE, 1, 2)
+        within *= when > self._barrier[batch.cube[index]]
+        return np.where((cube != others // batch.cube_size) & (when != 0), 3, within)
+
     def precedes(self, who: NDArray, when: NDArray, index: NDArray) -> NDArray:
         """Whether each access, by another unit, comes before what the unit at `index` does now."""
         batch = self.batch
@@ -113,8 +125,8 @@ class _Layer(NamedTuple):
 class History:
     """For each cell and kind of access: the last, and one by another unit.
 
-    Two are enough, for whoever comes next differs from one of them. The second is from another
-    cube where there has been one, since no barrier will ever order that.
+    Two are enough, for whoever comes next differs from one of them. The second is the one that is
+    hardest to order with the last.
     """
 
     def __init__(self, cells: int, ordering: Ordering) -> None:
@@ -148,18 +160,17 @@ class History:
         kept = last.who[cells]
         for who, when, displaced in (
             (*before, (before.who != kept) & (before.when != 0)),
-            (ids, None, ids != kept),
+            (ids, np.broadcast_to(now, ids.shape), ids != kept),
         ):
             if not (at := displaced.nonzero()[0][::-1]).size:
                 continue
             if len(layers) == 1:
                 layers.append(self._new_layer())
-            second, size, where = layers[1], self._ordering.batch.cube_size, cells[at]
-            cube = kept[at] // size
-            foreign = (second.who[where] // size != cube) & (second.when[where] != 0)
-            at = at[~foreign | (who[at] // size != cube)]
+            second, remoteness = layers[1], self._ordering.remoteness
+            held = remoteness(second.who[cells[at]], second.when[cells[at]], kept[at])
+            at = at[remoteness(who[at], when[at], kept[at]) >= held]
             second.who[cells[at]] = who[at]
-            second.when[cells[at]] = now if when is None else when[at]
+            second.when[cells[at]] = when[at]
 
     def _new_layer(self) -> _Layer:
         return _Layer(np.zeros(self._cells, np.int64), np.zeros(self._cells, np.int64))
