@@ -83,7 +83,7 @@ def choose_block(function: Function, combining: bool) -> Block:
             raise Declined("neighbouring units do not touch neighbouring items", _first(accesses))
     except Declined:
         short = work(function.body) < _MOST_WORK and function.grid.units < _SMALL_CUBE
-        if not combining and (others or not short or not along[first]):
+        if not combining and (others or not short):
             raise
         most = 1
     width = _width(function, steps[first], along[first], most)
@@ -97,8 +97,9 @@ def choose_block(function: Function, combining: bool) -> Block:
         threads = groups.THREADS
     if along[second] and any(steps[first].of(op) is None for op in along[second]):
         height = _width(function, steps[second], along[second], most // width)
-        across = ACROSS_TRANSPOSED
-        return Block({first: Run(across, width), second: Run(threads // across, height)})
+        across = ACROSS_TRANSPOSED if height > 1 else ACROSS_TRANSPOSED // 2
+        line = Run(across, width, repeats if height == 1 else 1)
+        return Block({first: line, second: Run(threads // across, height)})
     if repeats == 1 and _reads_other_rows(along[first]):
         repeats = min(ROWS_SHARED, most // width)
     across = min(ACROSS, max(function.grid.dim[first], 8))

@@ -30,6 +30,7 @@ from cubepy.passes.blocks import Block, Run, choose_block
 from cubepy.passes.borders import Borders, expose_clamps
 from cubepy.passes.box import Span
 from cubepy.passes.combine_atomics import Totals, combinable
+from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.groups import Groups
@@ -43,7 +44,7 @@ _FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for
 
 def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     """Takes what `independent_units` gives, and raises `Declined` if it would not pay."""
-    function = expose_clamps(function)
+    function = expose_clamps(unroll_short_loops(function))
     atomics = combinable(function, notes)
     totals = Totals(function, atomics)
     function = totals.run() if atomics else function

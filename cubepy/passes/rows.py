@@ -9,6 +9,7 @@ from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
 from cubepy.ir.types import i64
 from cubepy.passes.affine import Affine
 from cubepy.passes.box import Box
+from cubepy.passes.counted_loops import count_loops
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
 from cubepy.passes.notes import Declined
@@ -24,9 +25,10 @@ class Rows:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        loops = [op for op in function.walk() if op.name == "loop"]
         if not function.grid.linear:
             raise Declined("the launch has more than one axis")
+        function = count_loops(function)
+        loops = [op for op in function.walk() if op.name == "loop"]
         self._loops = len(loops)
         self.forecast = Forecast(function.body.ops, (), self._guards_every_loop)
         self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
@@ -34,10 +36,13 @@ class Rows:
         self.loops: dict[Op, Steps] = {}
         self._find(self.clean.body)
         if not self.loops:
-            raise Declined("no loop has each unit walk a long row of its own", loops[0])
+            raise Declined("no loop has each unit walk a long row of its own", *loops[:1])
         self.owner = {op: loop for loop in self.loops for op in loop.walk()}
         for loop in self.loops:
             self._check(loop)
+        for loop in (op for op in self.clean.walk() if op.name == "loop"):
+            for check in (op for op in loop.walk() if op.name == "check"):
+                raise Declined("this check cannot be made ahead of the loop", check)
 
     def _guards_every_loop(self, op: Op) -> bool | None:
         """Units that fail the test run slowly, so they must have no loop to run."""
@@ -87,9 +92,6 @@ class Rows:
             raise Declined("the number of trips is not the same for all units", loop)
         if sum(1 for _ in loop.walk()) > _LARGEST_BODY:
             raise Declined("the loop is too large to copy", loop)
-        for op in loop.walk():
-            if op.name == "check":
-                raise Declined("this check cannot be made ahead of the loop", op)
         for op in global_accesses([loop]):
             if self._side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
                 raise Declined("neighbouring units already touch neighbouring items here", op)

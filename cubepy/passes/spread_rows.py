@@ -23,8 +23,9 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import f64, i64
 from cubepy.passes.affine import Affine
+from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import THREADS, Groups
 from cubepy.passes.notes import Declined, Note
@@ -39,7 +40,9 @@ ITEMS_KEPT = 16  # by each lane, from one loop to the next
 ITEMS_STREAMED = 64  # by each lane, before a kernel with one loop takes more than a plane
 ITEMS_IN_FLIGHT = 16
 CUBES = 8192  # if they may be idle: enough to balance, and few enough to start in microseconds
+RESIDENT = 4  # cubes on a multiprocessor, so that some load while others compute
 _MOST_CUBES = 65535
+_LIGHT_WORK = 80
 _MOST_LOOPS = 6
 _PLANE = 32
 
@@ -55,6 +58,12 @@ def spread_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     share = f"{size} threads share" if size else f"up to {THREADS} threads, by its length, share"
     notes += [Note(NAME, True, f"{share} each row", loop.location) for loop in rows.loops]
     return spreader.run()
+
+
+def _is_light(loop: Op) -> bool:
+    """Whether its trips can make do with few registers."""
+    doubles = any(value.type is f64 for op in loop.walk() for value in op.results)
+    return work(loop.regions[0]) <= _LIGHT_WORK and len(loop.results) <= 4 and not doubles
 
 
 def _holds_row_loop(rows: Rows, op: Op) -> bool:
@@ -137,6 +146,7 @@ class _Spreader:
             rows.function.grid.small,
             covers=(THREADS // (size or THREADS), 1, 1),
             cube_limit=_MOST_CUBES if size else CUBES,
+            resident=RESIDENT if all(map(_is_light, rows.loops)) else 0,
         )
         self.thread = b.position(self.grid, "unit", 0)
         self.lane = b.op("and", self.thread, b.op("sub", self.size, 1))

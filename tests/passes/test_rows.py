@@ -92,6 +92,40 @@ def test_integers_spread_unasked_and_start_values_count_once(gpu, dtype):
     assert np.array_equal(out.numpy(), np.stack(columns, 1))
 
 
+@cube(launch=True)
+def by_while(x: Array[i32], out: Array[i32], k: int):
+    j, total = 1, 0
+    while j < k:
+        total += x[ABSOLUTE_POS * k + j]
+        j += 1
+    out[ABSOLUTE_POS] = total + j
+
+
+@cube(launch=True)
+def by_start_and_stop(x: Array[i32], out: Array[i32], k: int):
+    total = k
+    for j in range(ABSOLUTE_POS * k + 1, (ABSOLUTE_POS + 1) * k + 1):
+        total += x[j - 1]
+    out[ABSOLUTE_POS] = total - x[ABSOLUTE_POS * k]
+
+
+@cube(launch=True)
+def by_running_index(x: Array[i32], out: Array[i32], k: int):
+    at, total = ABSOLUTE_POS * k + 1, 0
+    for _ in range(k - 1):
+        total += x[at]
+        at += 1
+    out[ABSOLUTE_POS] = total + at - ABSOLUTE_POS * k
+
+
+@pytest.mark.parametrize("kernel", [by_while, by_start_and_stop, by_running_index])
+def test_other_spellings_of_a_row_loop(gpu, kernel):
+    for k in (1, 90):
+        x, out = small_numbers(7, k, dtype=np.int32), gpu.zeros(7, np.int32)
+        launch(kernel, (1, 7), gpu.array(x), out, k, fires=SPREAD)
+        assert np.array_equal(out.numpy(), x[:, 1:].sum(1) + k)
+
+
 def test_a_sum_kept_in_memory(gpu):
     @cube(launch=True, reassociate=True)
     def add_rows(x: Array[f32], out: Array[f32], k: int):
