@@ -25,7 +25,7 @@ _MOST_UNROLLED = 500  # operations
 
 
 def count_loops(function: Function) -> Function:
-    """A fault ends a `while` at once, and not a counted loop: run this only where none can occur."""
+    """A fault ends a `while` at once, and not a counted loop: use this only where none occurs."""
     return remove_dead_code(_Inductions(remove_dead_code(_Whiles(function).run())).run())
 
 

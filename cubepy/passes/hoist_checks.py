@@ -46,10 +46,14 @@ class _Hoister(Rewriter):
             return self.copy(op)
         forecast = Forecast([op])
         checks = [x for x in op.walk() if x.name == "check" and x.args[0] not in self.decided]
-        if not any(check.args[0] in forecast.decided for check in checks):
-            for check in (x for x in checks if x in op.regions[0].ops):
-                reason = "this check depends on what the loop loads, carries or tests"
-                self.notes.append(Note(NAME, False, reason, check.location))
+        staying = [check for check in checks if check.args[0] not in forecast.decided]
+        reason = "this check depends on what the loop loads, carries or tests"
+        self.notes += [
+            Note(NAME, False, reason, check.location)
+            for check in staying
+            if check in op.regions[0].ops
+        ]
+        if len(staying) == len(checks):
             return self.copy(op)
         self.versions += 1
         self.notes.append(Note(NAME, True, "this loop is checked once, ahead", op.location))

@@ -22,6 +22,5 @@ def launch(kernel, geometry, *args, fires, checked=True):
 def refusal(kernel, geometry, *args, rewrite):
     """The reason that a rewrite does not apply, and the source line that it blames."""
     notes = kernel.explain(*geometry, *args).notes
-    note = next(note for note in notes if note.rewrite == rewrite)
-    assert not note.fired
+    note = next(note for note in notes if note.rewrite == rewrite and not note.fired)
     return note.reason, note.location and note.location.text.strip()
