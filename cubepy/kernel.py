@@ -13,6 +13,7 @@ from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.export import CompiledKernel, export, export_request, export_target
 from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.methods import BoundKernel
 from cubepy.passes.notes import Explanation
 
 Signature = TypeVar("Signature", bound=Callable[..., Any])
@@ -50,6 +51,11 @@ class Kernel(Launchable, CubeFunction):
     @functools.cached_property
     def _dispatcher(self) -> Dispatcher:
         return Dispatcher(self, self._options)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """A kernel in a class is a method if its first parameter is `self`."""
+        is_method = self._function.__code__.co_varnames[:1] == ("self",)
+        return BoundKernel(self, instance) if is_method and instance is not None else self
 
     def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
         """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""

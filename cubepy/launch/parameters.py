@@ -52,7 +52,7 @@ class Parameter(NamedTuple):
 
 
 def parameters_of(kernel: CubeFunction) -> tuple[Parameter, ...]:
-    declared = declared_parameters(kernel)
+    declared = {"self": Declared("comptime")} | declared_parameters(kernel)
     found = []
     for name, parameter in inspect.signature(kernel._function).parameters.items():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
