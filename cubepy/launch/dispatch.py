@@ -161,8 +161,7 @@ class Dispatcher:
         except TypeError as error:
             names = ", ".join(parameter.name for parameter in self.parameters)
             raise ArgumentTypeError(
-                f"{self.name}({names}) is given {len(args) + len(kwargs)} arguments: "
-                + str(error).replace("bind()", "it", 1)
+                str(error).replace("bind()", f"{self.name}({names})", 1)
             ) from None
         return values
 

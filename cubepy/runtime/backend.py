@@ -106,6 +106,10 @@ class Backend(abc.ABC):
         """Whether the host may now read what the queue's work has written."""
         return True
 
+    def _stop_holding(self) -> bool:
+        """Gives the device all work that the host holds back, if it can do the waiting itself."""
+        return False
+
     def _require(self, feature: str) -> None:
         """Raises `FeatureNotSupported` if the driver is too old for it."""
         return

@@ -30,6 +30,8 @@ def storage_dtype(spelling: Any) -> _Stored:
 
 
 def _storage_dtype(spelling: Any) -> _Stored:
+    if isinstance(spelling, str) and spelling in ("i8", "u8"):
+        raise ArgumentTypeError(f"{spelling!r} is 8 bytes to NumPy and 8 bits here: give the type")
     item = item_type(spelling) or (TYPES.get(spelling) if isinstance(spelling, str) else None)
     if isinstance(item, VectorType):
         return item.element.dtype, (item.length,)

@@ -22,6 +22,7 @@ class Memory:
     __slots__ = (
         *("__weakref__", "address", "handle", "read_only", "size"),
         *("exempt", "foreign", "owner", "reader", "readers", "untracked", "writer"),
+        *("posted", "signalled"),
     )
 
     def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
@@ -34,6 +35,8 @@ class Memory:
         self.reader: Epoch | None = None
         self.foreign: Queue | None = None  # where another library works on it, unseen
         self.exempt = False  # from ordering: streams signal each other through it
+        self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
+        self.signalled = False  # other work that writes it has started since it became exempt
         self.untracked = False  # work that no epoch records may be using it
 
     def uses(self) -> tuple[Epoch, ...]:

@@ -4,12 +4,13 @@ A queue's work is cut into epochs, and memory remembers the epochs that last use
 that its own epoch already owns starts at once. Otherwise the other queue's epoch is closed, which
 puts a mark on the device, and this queue waits for that mark.
 
-A device that cannot wait for a value by itself has the host hold the queue's work in a backlog.
+While a queue waits for a value, the host may hold its work in a backlog.
 """
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
@@ -38,12 +39,13 @@ _tagging = new_lock()
 class Epoch:
     """A queue's work up to some point."""
 
-    __slots__ = ("issued", "mark", "number", "queue")
+    __slots__ = ("behind_gate", "issued", "mark", "number", "queue")
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.number = 0  # among its queue's, from 1, once it is closed
         self.issued = False  # the device has been given all of it
+        self.behind_gate = False
         self.mark: Any = None
 
     def close(self) -> None:
@@ -101,7 +103,8 @@ class Queue:
         self.views: dict[Hashable, Tensor[Any]] = {}  # of other libraries' arrays
         self.report = client._new_report()
         self.report_address = ctypes.addressof(self.report)
-        self._marks = 0
+        self._marks = self._marks_issued = 0
+        self._gate_at = 0  # how many marks the device had been given at the latest gate
         self._followed: dict[Queue, int] = {}
         self._advancing = False
 
@@ -133,11 +136,14 @@ class Queue:
                 self.follow(epoch)
             self._tag(reads, writes)
             if work is not None:
-                self._do(work)
+                self._do(functools.partial(_signalling, work, writes) if signals else work)
         for lender in lenders:
             lender.follow(self.mark("order"))
         if signals:
             advance(self.client)
+        # Another library's streams cannot be ordered with work that is still on the host.
+        if self.backlog and any(memory.foreign for memory in (*reads, *writes)):
+            self.client._stop_holding()
 
     def follow_writers(self, memories: Sequence[Memory]) -> None:
         """Orders a read that the host is about to wait for, and which so needs no record."""
@@ -194,13 +200,17 @@ class Queue:
             if other is self or self._followed.get(other, 0) >= epoch.number:
                 return
             self._followed[other] = epoch.number
-            self.gated |= other.gated
             if not other.private:
                 self.upstream |= {other, *other.upstream.copy()} - {self}
             if not epoch.issued:
                 self.hold_until(lambda: epoch.issued)
             if not self.client._in_order:
-                self.client._follow(self, epoch.mark)
+                self._do(lambda: self._follow_on_device(epoch))
+
+    def _follow_on_device(self, epoch: Epoch) -> None:
+        self.client._follow(self, epoch.mark)
+        if epoch.behind_gate:
+            self.open_gate()
 
     def mark(self, purpose: Purpose, epoch: Epoch | None = None) -> Epoch:
         """The work so far, as a closed epoch."""
@@ -208,7 +218,8 @@ class Queue:
 
         def issue() -> None:
             closed.mark = self.client._mark(purpose)
-            closed.issued = True
+            self._marks_issued += 1
+            closed.behind_gate, closed.issued = self.gated, True
 
         self.client._require_alive()
         with self.lock:
@@ -258,13 +269,13 @@ class Queue:
         epoch = self.mark("wait")
         epoch.wait()
         with self.lock:
-            self.gated &= self._marks != epoch.number
+            self.gated &= self._gate_at >= epoch.number
 
     def open_gate(self) -> None:
         """Notes that the device now waits for a value."""
         with self.lock:
             self.gated = True
-            self._marks += 1
+            self._gate_at = self._marks_issued
 
     def is_idle(self) -> bool:
         if not self.lock.acquire(blocking=False):
@@ -277,6 +288,12 @@ class Queue:
     def refuse_while_recording(self, what: str) -> None:
         if self.recording:
             raise LaunchError(f"{what} cannot be part of a graph: do it outside the `with` block")
+
+
+def _signalling(work: Work, writes: Sequence[Memory]) -> None:
+    work()
+    for memory in writes:
+        memory.signalled = memory.exempt
 
 
 def advance(client: Client) -> bool:
@@ -292,7 +309,7 @@ def _advance_until(client: Client, done: Callable[[], bool]) -> None:
         alone = scheduler.is_only_thread()
         if advance(client) or done():
             continue
-        if alone:
+        if alone and not client._stop_holding():
             raise DeviceError(
                 f"a stream of {client.name} waits for a value that nothing is left to write: "
                 "write it before waiting for that stream, or from another thread"

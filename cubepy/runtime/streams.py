@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Iterable
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -76,6 +77,7 @@ class Stream:
         """The `CUstream`, for other libraries."""
         if self._queue.handle is None:
             raise FeatureNotSupported(f"the streams of {self.client.name} have no handle", "handle")
+        self.client._stop_holding()
         return int(self._queue.handle)
 
     def __enter__(self) -> Stream:
@@ -155,6 +157,10 @@ class MemoryOperation(NamedTuple):
     comparison: str | None  # None for a write
     flags: int
 
+    def read(self) -> int:
+        """The cell's bits, once the current queue's work is done."""
+        return int.from_bytes(self.cell.client._download([self.cell])[0].tobytes(), sys.byteorder)
+
     def is_met(self, found: int) -> bool:
         width = 8 * self.cell.dtype.itemsize
         ones = (1 << width) - 1
@@ -229,9 +235,7 @@ def batch_on_host(queue: Queue, batch: list[MemoryOperation]) -> None:
     def enqueue(operation: MemoryOperation) -> None:
         cell, size = operation.cell, operation.cell.dtype.itemsize
         if operation.comparison:
-            queue.hold_until(
-                lambda: operation.is_met(int(client._download([cell])[0].view(f"u{size}")[0]))
-            )
+            queue.hold_until(lambda: operation.is_met(operation.read()))
             return
         data = np.array([operation.bits], f"u{size}").view(np.uint8)
         queue.submit(

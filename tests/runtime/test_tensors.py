@@ -29,7 +29,7 @@ def test_making_tensors(client, dtype):
 def test_default_and_spelled_dtypes(client):
     same(client.arange(300), np.arange(300, dtype=np.int32))
     same(client.arange(5, f32), np.arange(5, dtype=np.float32))
-    same(client.array([[1, 2]], "u8"), np.array([[1, 2]], np.uint8))
+    same(client.array([[1, 2]], "u16"), np.array([[1, 2]], np.uint16))
     same(client.array(np.array([1, 2], ">i4")), np.array([1, 2], np.int32))
     assert client.empty(1).dtype == np.float32
     assert client.empty(1, bf16).dtype == ml_dtypes.bfloat16
@@ -99,6 +99,7 @@ def test_bad_calls(client):
         (ValueError, "limits", lambda: client.zeros((0, 2**62, 4))),
         (TypeError, "cannot hold", lambda: client.zeros(1, np.complex64)),
         (TypeError, "cannot hold", lambda: client.array(["text"])),
+        (TypeError, "8 bytes to NumPy", lambda: client.zeros(1, "i8")),
         (TypeError, "not a dtype", lambda: client.zeros(1, "f33")),
         (ValueError, "cannot make", lambda: client.array([[1], [2, 3]])),
         (ValueError, "cannot make", lambda: client.full(1, 300, np.uint8)),
@@ -114,3 +115,12 @@ def test_bad_calls(client):
         with pytest.raises(error, match=words) as caught:
             attempt()
         assert isinstance(caught.value, cubepy.LaunchError)
+
+
+def test_the_plane_size_is_what_kernels_see(client):
+    @cubepy.cube(launch=True)
+    def plane_dim(out: cubepy.Array[i32]):
+        out[0] = cubepy.PLANE_DIM
+
+    plane_dim[1, 1](out := client.zeros(1, i32))
+    assert client.properties.plane_size in (None, out.item())

@@ -23,11 +23,12 @@ from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.cuda.driver import Context, checked, driver, require
 from cubepy.runtime.cuda.functions import CudaStream, Function, Module
 from cubepy.runtime.cuda.graphs import NativeReplay
+from cubepy.runtime.cuda.signals import submit_batch
 from cubepy.runtime.cuda.transfers import Reader, pinned
 from cubepy.runtime.graphs import Node, Replay
 from cubepy.runtime.memory import Block, Memory
-from cubepy.runtime.queues import Purpose, Queue
-from cubepy.runtime.streams import COMPARISONS, MemoryOperation
+from cubepy.runtime.queues import Purpose, Queue, advance
+from cubepy.runtime.streams import MemoryOperation
 from cubepy.runtime.tensor import Tensor
 
 _EVENT_FLAGS = {"order": 2, "wait": 3, "time": 0}  # 1: the host sleeps, 2: with no timing
@@ -72,6 +73,7 @@ class CudaClient(Client):
         self._garbage: deque[tuple[Any, Any]] = deque()  # handles, and how to destroy them
         self._helpers: dict[str, Function] = {}
         self._adopted: dict[int, Queue] = {}
+        self._holds_nothing = 0  # while it is not 0, every wait goes to the driver
         self._reader = Reader(self)
         target = ptx_target(nearest_arch(*capability), ["host_memory"])
         device = name.partition(b"\0")[0].decode()
@@ -156,6 +158,7 @@ class CudaClient(Client):
 
     def _fence(self, earlier: Any, later: Any) -> None:
         """Between two streams, of which cubepy need know only the addresses."""
+        self._stop_holding()
         event = self._event("order", int(earlier))
         self._call("order streams", self._cu.cuStreamWaitEvent, int(later), event.handle, 0)
 
@@ -165,6 +168,8 @@ class CudaClient(Client):
             raise ArgumentTypeError(f"a CUDA stream is given as an int, not {stream!r}")
         self._default.submit(None, writes=(memory,))
         memory.share_with(memory.foreign or self._default)
+        if self._default.backlog or memory.exempt:
+            self._stop_holding()
         if stream not in (None, 0, 1):
             memory.untracked = True
         if stream not in (None, -1, 0, 1):
@@ -244,20 +249,15 @@ class CudaClient(Client):
 
     def _batch(self, queue: Queue, batch: list[MemoryOperation]) -> None:
         require("stream memory operations")
-        cu, entries = self._cu, []
-        for operation in batch:
-            entry, waits = cu.CUstreamBatchMemOpParams(), operation.comparison is not None
-            fields = entry.waitValue if waits else entry.writeValue
-            kind = f"{'WAIT' if waits else 'WRITE'}_VALUE_{8 * operation.cell.dtype.itemsize}"
-            fields.operation = getattr(cu.CUstreamBatchMemOpType, f"CU_STREAM_MEM_OP_{kind}")
-            fields.address, fields.value64 = operation.cell._address, operation.bits
-            fields.flags = operation.flags | COMPARISONS.index(operation.comparison or ">=")
-            entries.append(entry)
-        with queue.lock:
-            arguments = (queue.handle.address, len(entries), entries, 0)
-            self._call("start memory operations", cu.cuStreamBatchMemOp, *arguments)
-            if any(operation.comparison for operation in batch):
-                queue.open_gate()
+        submit_batch(self, queue, batch)
+
+    def _stop_holding(self) -> bool:
+        self._holds_nothing += 1
+        try:
+            advance(self)
+        finally:
+            self._holds_nothing -= 1
+        return True
 
     def _instantiate(self, nodes: list[Node]) -> Replay:
         require("graphs")

@@ -90,19 +90,26 @@ def is_hardware(adapter: Any) -> bool:
     return bool(adapter.info["adapter_type"] != "CPU")
 
 
+def plane_size(adapter: Any) -> int | None:
+    """wgpu does not pass on the driver's figure, but these devices have only one."""
+    if "subgroup" not in adapter.features:
+        return None
+    if vectors := re.fullmatch(r"llvmpipe .*\b(\d+) bits\)", adapter.info["device"]):
+        return int(vectors[1]) // 32
+    return 32 if adapter.info["vendor_id"] == _NVIDIA else None
+
+
 def target_of(adapter: Any) -> Target:
     limits = adapter.limits
     features = {ours for theirs, ours in FEATURES.items() if theirs in adapter.features}
     if adapter.info["vendor_id"] == _NVIDIA:
         features.add("fma")
-    # wgpu-py 0.33 misspells the key.
-    least = adapter.info.get("subgroup_min_size", adapter.info.get("stackgroup_min_size", 1))
     return spirv_target(
         features,
         max_units=limits["max-compute-invocations-per-workgroup"],
         max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
         max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
-        least_plane=max(least, 1) if "planes" in features else 1,
+        least_plane=plane_size(adapter) or 1,
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )

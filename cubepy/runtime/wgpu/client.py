@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose
 from cubepy.runtime.tensor import Tensor
-from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, target_of
+from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, plane_size, target_of
 
 if TYPE_CHECKING:
     from cubepy.runtime.wgpu.clock import Mark
@@ -68,6 +69,7 @@ class WgpuClient(Client):
             is_hardware(adapter),
             most - most % WIDE_ACCESS,
         )
+        self.properties = dataclasses.replace(self.properties, plane_size=plane_size(adapter))
 
     def _forked(self) -> None:
         super()._forked()

@@ -1,0 +1,56 @@
+"""Stream memory operations, given to the driver as late as is safe.
+
+While a stream waits on the device, loading a kernel can block, and other streams can be stuck behind
+it in a hardware queue. Either would hang a program that has yet to write the value. So a wait, with
+the work after it, stays on the host until something that can end it is on its way.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from cubepy.runtime.queues import Queue, advance
+from cubepy.runtime.streams import COMPARISONS, MemoryOperation
+
+if TYPE_CHECKING:
+    from cubepy.runtime.cuda.client import CudaClient
+
+
+def submit_batch(client: CudaClient, queue: Queue, batch: list[MemoryOperation]) -> None:
+    starts = [n for n, operation in enumerate(batch) if operation.comparison or not n]
+    for start, end in zip(starts, [*starts[1:], len(batch)], strict=True):
+        if batch[start].comparison:
+            queue.hold_until(functools.partial(_may_end, client, queue, batch[start]))
+        queue.submit(functools.partial(_issue, client, queue, batch[start:end]))
+    advance(client)
+
+
+def _may_end(client: CudaClient, queue: Queue, wait: MemoryOperation) -> bool:
+    memory = wait.cell._memory
+    if client._holds_nothing or memory.foreign or memory.signalled:
+        return True
+    posted = (memory.posted or {}).get(wait.cell._address)
+    if posted is not None and wait.is_met(posted):
+        return True
+    return client._is_idle(queue) and wait.is_met(wait.read())
+
+
+def _issue(client: CudaClient, queue: Queue, operations: list[MemoryOperation]) -> None:
+    cu, entries = client._cu, []
+    for operation in operations:
+        entry, waits = cu.CUstreamBatchMemOpParams(), operation.comparison is not None
+        fields = entry.waitValue if waits else entry.writeValue
+        kind = f"{'WAIT' if waits else 'WRITE'}_VALUE_{8 * operation.cell.dtype.itemsize}"
+        fields.operation = getattr(cu.CUstreamBatchMemOpType, f"CU_STREAM_MEM_OP_{kind}")
+        fields.address, fields.value64 = operation.cell._address, operation.bits
+        fields.flags = operation.flags | COMPARISONS.index(operation.comparison or ">=")
+        entries.append(entry)
+    arguments = (queue.handle.address, len(entries), entries, 0)
+    client._call("start memory operations", cu.cuStreamBatchMemOp, *arguments)
+    for operation in operations:
+        memory = operation.cell._memory
+        if operation.comparison:
+            queue.open_gate()
+        else:
+            memory.posted = (memory.posted or {}) | {operation.cell._address: operation.bits}
