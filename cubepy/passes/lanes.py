@@ -7,6 +7,7 @@ from cubepy.ir.nodes import Function, Op, Region, Undefined, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import signed, wrap
+from cubepy.passes.intervals import fits
 from cubepy.passes.ranges import Ranges
 
 # Lane n holds lane 0's value plus n strides, wrapping. None if there is no such rule.
@@ -126,5 +127,5 @@ class Lanes:
         """Whether lane 0, though it may be idle, is on the same side of a wrap as the rest."""
         self._ranges = self._ranges or Ranges(self._function)
         low, high = self._ranges.operands[op][0]
-        reach, dtype = stride * self._width, op.args[0].type
-        return dtype.min <= low - max(reach, 0) and high - min(reach, 0) <= dtype.max
+        reach = stride * self._width
+        return fits((low - max(reach, 0), high - min(reach, 0)), op.args[0].type)

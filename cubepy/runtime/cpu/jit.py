@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
+from cubepy import cache
 from cubepy.codegen.llvm import toolchain
 from cubepy.errors import DeviceError
 
+_PUBLIC = re.compile(r"^\s*define (?!private|internal)[^@]*@(\w+)", re.MULTILINE)
 _numbers = itertools.count()
 
 
@@ -44,11 +47,13 @@ class Library:
     @classmethod
     def from_text(cls, text: str, imports: Mapping[str, int] | None = None) -> Library:
         """From LLVM IR, with all its public functions."""
-        machine = toolchain.host_machine()
-        module = toolchain.optimized(text, machine)
-        defined = [f for f in module.functions if not f.is_declaration]
-        exports = [f.name for f in defined if f.linkage == llvm.Linkage.external]
-        return cls(machine.emit_object(module), exports, imports)
+
+        def build() -> bytes:
+            machine = toolchain.host_machine()
+            return bytes(machine.emit_object(toolchain.optimized(text, machine)))
+
+        key = " ".join(["native", *sorted(toolchain.host_features()), text])
+        return cls(cache._cached(key, build), _PUBLIC.findall(text), imports)
 
     def address(self, name: str) -> int:
         return int(self._code[name])
