@@ -84,7 +84,7 @@ def test_a_new_process_uses_the_cache_until_a_global_or_helper_changes(program, 
 @pytest.mark.only("cuda", "wgpu")
 def test_a_warm_gpu_client_loads_no_compiler(client, program):
     code = """
-    slow = ("llvmlite", "cubepy.pipeline", "cubepy.stdlib")
+    slow = ("llvmlite", "cubepy.pipeline", "cubepy.stdlib", "ml_dtypes")
     print(launch(0), [name for name in slow if name in sys.modules])
     """
     assert "cubepy.pipeline" in program(code=code, device=client.name)

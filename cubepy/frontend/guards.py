@@ -111,6 +111,14 @@ class _Read(NamedTuple):
     value: Any
     fingerprint: Hashable
 
+    def again(self) -> _Read:
+        text = self.expression.format(holder="holder", name="name")
+        try:
+            value = eval(text, {"holder": self.holder, "name": self.name, "MISSING": MISSING})
+        except Exception:
+            value = object()
+        return self._replace(value=value, fingerprint=fingerprint(value))
+
 
 class Guards:
     def __init__(self) -> None:
@@ -120,6 +128,7 @@ class Guards:
         self._reached: dict[int, Any] = {}
         self._holders: list[Any] = []
         self._attributes: set[str] = set()
+        self._by_python: list[Hashable] = []  # the reads that it made first
 
     def _add(self, what: str, expression: str, holder: Any, name: str, value: Any) -> Any:
         if (key := (id(holder), expression, name)) not in self._reads:
@@ -174,6 +183,11 @@ class Guards:
         self._follow([function, *args])
 
     def _follow(self, pending: list[Any]) -> None:
+        known = len(self._reads)
+        self._walk(pending)
+        self._by_python += itertools.islice(reversed(self._reads), len(self._reads) - known)
+
+    def _walk(self, pending: list[Any]) -> None:
         for value in pending:
             if type(value) in _PLAIN or type(value) is float or id(value) in self._reached:
                 continue
@@ -238,18 +252,14 @@ class Guards:
 
     def changed(self) -> str | None:
         """The name of something that no longer has the value that was compiled."""
-        for read in self._reads.values():
-            text = read.expression.format(holder="holder", name="name")
-            try:
-                now = eval(text, {"holder": read.holder, "name": read.name, "MISSING": MISSING})
-            except Exception:
-                return read.what
-            if fingerprint(now) != read.fingerprint:
-                return read.what
-        return None
+        stale = (r.what for r in self._reads.values() if r.again().fingerprint != r.fingerprint)
+        return next(stale, None)
 
     def checker(self) -> Callable[[], bool]:
         """A quick test that nothing has changed."""
+        # Plain Python may have filled a memo or counted its calls. That is no cause to recompile.
+        self._reads.update((key, self._reads[key].again()) for key in self._by_python)
+        self._by_python.clear()
         scope: dict[str, Any] = {"MISSING": MISSING, "fingerprint": fingerprint, "self": self}
         tests = []
         for n, read in enumerate(self._reads.values()):

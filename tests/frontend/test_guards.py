@@ -182,3 +182,16 @@ def test_only_a_change_of_value_compiles_again(monkeypatch):
         items[0] = item
         assert value_of(kernel) == expected
     assert len(compiled) == 4
+
+
+def test_what_plain_python_changes_itself_does_not_compile_again():
+    calls, settings = [], {}
+
+    def tile():
+        calls.append(None)
+        return settings.setdefault("tile", 8)
+
+    kernel = calling(tile)
+    assert [value_of(kernel) for _ in range(3)] == [8] * 3 and len(calls) == 1
+    settings["tile"] = 16
+    assert value_of(kernel) == 16

@@ -6,6 +6,7 @@ import importlib
 import os
 import pickle
 import py_compile
+import subprocess
 import sys
 import textwrap
 import zipfile
@@ -237,6 +238,15 @@ def test_a_script_on_stdin():
     assert ("result 38" if sys.platform == "linux" else "run it from a file") in output
     output = interpreter("-", input=IMPORTS + KERNEL + "# filler\n" * 20_000 + LAUNCH)
     assert "cannot find the source" in output and "run it from a file" in output
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs pread")
+def test_a_long_file_on_stdin(tmp_path):
+    (script := tmp_path / "script").write_text(SCRIPT + "# filler\n" * 20_000)
+    environment = os.environ | {"CUBEPY_DEVICE": "debug"}
+    with script.open() as file:
+        output = subprocess.check_output([sys.executable], stdin=file, cwd=ROOT, env=environment)
+    assert b"result 38" in output
 
 
 def test_ipython(tmp_path):
