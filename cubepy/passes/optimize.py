@@ -76,4 +76,4 @@ def _choose_cubes(function: Function, target: Target, notes: list[Note]) -> Func
 
 def _needs_64_bits(function: Function) -> bool:
     ops = [op for op in narrow_integers(function).walk() if op.name not in ("position", "cast")]
-    return any(value.type is i64 and value.id for op in ops for value in op.results)
+    return any(value.type is i64 and value.id for op in ops for value in op.args + op.results)

@@ -1,7 +1,18 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import atomic_sum, bias_add, dsl_mul, stencil, transpose
+import cubepy
+from benchmarks.plain_kernels import (
+    atomic_sum,
+    bias_add,
+    dsl_matvec,
+    dsl_mul,
+    matvec_reassociated,
+    stencil,
+    transpose,
+)
 from cubepy import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,
@@ -23,6 +34,8 @@ from cubepy import (
     i64,
     sync_cube,
 )
+from cubepy.codegen.targets import spirv_target
+from cubepy.compiler import compile_kernel
 from tests.passes.rewrites import cubes, launch, refusal, small_numbers
 
 REBLOCK, COMBINE = ["re-block"], ["re-block", "combine atomics"]
@@ -239,3 +252,13 @@ def test_refusals_name_their_line(gpu):
     assert sorted(out.numpy()) == list(range(640))
     assert refusal(waits, (10, 64), out, rewrite="re-block")[1] == "sync_cube()"
     assert "sync_cube()" in str(waits.explain(10, 64, out))
+
+
+@pytest.mark.parametrize("kernel", [dsl_mul, dsl_matvec, matvec_reassociated])
+def test_rewrites_need_no_more_of_a_device_than_the_kernel_does(kernel):
+    client, x = cubepy.client("cpu"), cubepy.client("cpu").zeros(4)
+    args = [x, x, client.zeros(4), *[4096] * (1 if kernel is dsl_mul else 2)]
+    _, request = kernel._dispatcher.request(kernel.configure(64, 64, checked=False), args)
+    modest = spirv_target([], max_units=256, shared_bytes=16384)
+    plan = compile_kernel(dataclasses.replace(request, target=modest)).program.plan
+    assert plan.shared_bytes <= 16384
