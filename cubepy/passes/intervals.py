@@ -17,7 +17,8 @@ def whole(dtype: DType) -> Interval:
 
 
 def fits(interval: Interval, dtype: DType) -> bool:
-    return dtype.min <= interval[0] and interval[1] <= dtype.max
+    least, most = whole(dtype)
+    return least <= interval[0] and interval[1] <= most
 
 
 def union(a: Interval, b: Interval) -> Interval:

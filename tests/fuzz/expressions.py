@@ -140,9 +140,22 @@ class Expressions:
             return self._load(kind, depth)
         if roll < 0.37:
             return self.fill(self.pick("($x if $c else $x)", "($a if $c else $x)"), kind, depth)
+        if roll < 0.4:
+            return self._in_python_style(kind, depth)
         if kind == "bool":
             return self._condition(depth)
         return self._float(kind, depth) if kind in FLOATS else self._integer(kind, depth)
+
+    def _in_python_style(self, kind, depth):
+        forms = ["($x or $x)", "($a and $x)", "($x, $a, $x)[$i % 3]", "[$a, $x][int($c)]"]
+        if self.in_kernel and kind in self.stored:
+            forms += [f"bump_{kind}(o_{kind}[ABSOLUTE_POS], $a)"] * 3
+            forms += [f"x_{kind}[:8].vectorized(4)[$i & 1].z"] * (kind != "bool")
+        if self.in_kernel and kind in ("int", "bool"):
+            items = f"x_{self.stored[0]}[1 : n + 1]"
+            total = f"sum(int(e) * k for k, e in zip(range(1, 4), {items}))"
+            forms += [total if kind == "int" else f"any(e > n for e in {items})"] * 2
+        return self.fill(self.pick(*forms), kind, depth)
 
     def call(self, name, parameters):
         return f"{name}({', '.join(self.expression(kind, 0) for kind in parameters)})"

@@ -138,6 +138,9 @@ class Memory:
     def __iter__(self):
         return iter(self.array)
 
+    def vectorized(self, size):
+        return [Vector(row) for row in self.array.reshape(-1, size)]
+
     def _checked(self, index):
         parts = index if isinstance(index, tuple) else (index,)
         for part, size in zip(parts, self.shape, strict=False):
@@ -222,6 +225,7 @@ _NAMES = {
     "round": lambda x: cast(Int, np.rint(x)),
     "range": lambda *bounds: [Int(n) for n in range(*bounds)],
     "enumerate": lambda items: ((Int(n), item) for n, item in enumerate(items)),
+    "sum": lambda items: functools.reduce(functools.partial(promoted, operator.add), items, Int(0)),
     "len": lambda x: Int(len(x)),
     "unroll": lambda items: map(int, items),
     "abs": functools.partial(promoted, abs),

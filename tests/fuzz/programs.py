@@ -98,6 +98,7 @@ class _Program(Expressions):
     def _statement(self, depth):
         self.budget -= 1
         options = [self._assign] * 5 + [self._define, self._swap, self._aggregate]
+        options += [self.pick(self._accumulate, self._walrus, self._closure)]
         if self.in_kernel:
             options += [self._store] * 2 + [self._atomic, self._approximate]
             options += [self._exchange] * 5 * (self.barriers and self.together)
@@ -138,6 +139,32 @@ class _Program(Expressions):
         first, kind = self.pick(*self.assignable.items())
         second = self.pick(*(name for name, its in self.assignable.items() if its == kind))
         return [f"{first}, {second} = {second}, {self.expression(kind, 1)}"]
+
+    def _accumulate(self):
+        """A literal start, which takes the type of what the loop adds."""
+        kind = self.pick("int", *(kind for kind in self.stored if kind in FLOATS))
+        total, j = self.name("total"), self.name("j")
+        count = self.fill(self.pick("$i % 4", "3", "$i & 3"), "int", 0)
+        with self.scope():
+            self.variables[j] = "int"
+            condition, term = self.expression("bool", 1), self.expression(kind, 1)
+        loop = [f"for {j} in range({count}):", f"    if {condition}:", f"        {total} += {term}"]
+        return [f"{total} = 0", *loop, *self._read(kind, f"{kind}({total})")]
+
+    def _walrus(self):
+        kind, name = self.pick(*self.numeric), self.name("v")
+        test = f"({name} := {self.expression(kind, 1)}) > {self.expression(kind, 0)}"
+        self.declare(name, kind)
+        return [f"if {test} and {self.expression('bool', 1)}:", *_indented(self._assign())]
+
+    def _closure(self):
+        name, kind = self.pick(*self.assignable.items())
+        if not name.isidentifier():
+            return self._assign()
+        inner = self.name("inner")
+        body = self._function_body({name: kind, f"{inner}_p": kind}, kind, 2)
+        lines = [f"def {inner}({inner}_p):", f"    nonlocal {name}", *body]
+        return lines + self._read(kind, self.call(inner, [kind]))
 
     def _assert(self):
         return [f"assert {self.expression('bool', 1)} or {self.expression('bool', 1)}"]
@@ -332,11 +359,17 @@ class _Program(Expressions):
             "range(2147483646, 2147483647 + $i % 4)",
             "reversed(range($i % 3, 6, 2))",
         )
+        if self.chance(0.15):  # a variable that is read after the loop
+            names = [name for name, its in self.assignable.items() if its == "int"]
+            j = self.pick(j, *filter(str.isidentifier, names))
         head = f"for {j} in {self.fill(bounds, 'int', 0)}:"
         return [head, *self._body(depth, {j: "int"}), *self._otherwise()]
 
     def _while(self, depth):
         w = self.name("w")
+        if self.in_kernel and self.together and self.barriers:
+            lines = [f"{w} = {self.pick('n', 'CUBE_POS + 2')}", f"while {w} > 0:", f"    {w} //= 2"]
+            return lines + self._body(depth, {w: "int"}, True)
         start, test, step = self.pick(
             ("0", f"{w} < 4 and $c", f"{w} += 1"),
             ("0", f"{w} < $i % 5", f"{w} += 2"),
@@ -412,6 +445,9 @@ class _Program(Expressions):
         for _ in range(self.pick(0, 0, 1, 1, 2)):
             self._helper()
         body = self._kernel_body()
+        for kind in self.stored:  # helpers with an effect, which shows the order of evaluation
+            lines = ["old = row[0]", "row[0], row[1] = value, old", "return old"]
+            self.definitions.append(["@cube", f"def bump_{kind}(row, value):", *_indented(lines)])
         words = set(re.findall(r"\w+", "\n".join(body)))
         lines = []
         for definition in reversed(self.definitions):

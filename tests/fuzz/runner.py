@@ -1,6 +1,7 @@
 """Hands seeds to worker processes, and outlives any that crash or hang."""
 
 import argparse
+import gc
 import multiprocessing
 import os
 import sys
@@ -17,6 +18,8 @@ def work(pipe, options):
 
     clients = [harness.open_client(name) for name in options.clients.split(",")]
     explained = set()
+    gc.freeze()
+    gc.set_threshold(100_000)  # compiling makes many small objects
     pipe.send(("ready", Counter()))
     for seed, may_shrink in iter(pipe.recv, None):
         counts = Counter()
