@@ -279,7 +279,7 @@ class _Program(Expressions):
         if roll < 0.1:
             return ["sync_plane()", *self._read("int", "PLANE_POS * 100 + UNIT_POS_PLANE")]
         if roll < 0.3:
-            name = self.pick("all", "any", "ballot", "ballot", "elect")
+            name = self.pick("all", "any", "any", "ballot", "elect")
             call = f"plane_{name}({self.expression('bool', 1) * (name != 'elect')})"
             return self._read("u64" if name == "ballot" else "bool", call)
         if roll < 0.6 and self.together and not self.returned and not self.in_loop:
