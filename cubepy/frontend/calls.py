@@ -194,7 +194,7 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
         raise ctx.error(f"{name}() is not supported in a kernel")
     copies = [value for value in args if isinstance(value, list)] if lists else []
     before = fingerprint(copies)
-    ctx.python(ctx.guards.read_by_call, function, args)
+    ctx.python(ctx.guards.read_by_call, function, [*args, *kwargs.values()])
     result = quietly(ctx, functools.partial(function, **kwargs), *args)
     if fingerprint(copies) != before:
         raise ctx.error(f"`{name}` changes the list that it is given", "decorate it with @cube")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend import limits
+from cubepy.frontend.choices import Choices
 from cubepy.frontend.guards import Guards
 from cubepy.frontend.values import (
     Keywords,
@@ -143,6 +144,7 @@ class Context:
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
         self.loop_shapes: dict[Hashable, Any] = {}
+        self.choices = Choices()
         self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}

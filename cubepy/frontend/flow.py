@@ -140,14 +140,14 @@ def outlives(key: Key, opened: int) -> bool:
 class Crossing:
     """The variables of one path that leave a region as its results."""
 
-    def __init__(self, env: Environment, opened: int) -> None:
-        self.env, self.opened = env, opened
+    def __init__(self, side: Side) -> None:
+        self.ctx, self.env, self.opened = side.ctx, side.env, side.opened
         self.shapes: dict[Key, tuple[Shape, Location | None]] = {}
 
     @classmethod
     def of(cls, side: Side) -> Crossing:
         """Whatever was assigned in the region."""
-        crossing = cls(side.env, side.opened)
+        crossing = cls(side)
         for key in bound_since(side.env, side.opened):
             if outlives(key, side.opened):
                 value, location, _ = side.env[key]
@@ -173,7 +173,7 @@ class Crossing:
                 del env[key]
         made: dict[Hashable, Record] = {}
         for key, (shape, location) in self.shapes.items():
-            put(env, key, shapes.rebuild(shape, results, made), location)
+            put(env, key, shapes.rebuild(self.ctx, shape, results, made), location)
         return env
 
 
@@ -199,7 +199,7 @@ def _since_parting(one: Side, other: Side) -> list[Key]:
 
 
 def _both(left: Side, right: Side) -> Crossing:
-    crossing = Crossing(left.env, left.opened)
+    crossing = Crossing(left)
     for key in dict.fromkeys(_since_parting(left, right) + _since_parting(right, left)):
         if not outlives(key, left.opened):
             continue

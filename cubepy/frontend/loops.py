@@ -97,7 +97,7 @@ def loop(
 ) -> None:
     entry = Side(ctx, ctx.env, clock())
     memo = (node, ctx.frame.caller, _signature(entry, node))
-    carried = Crossing(entry.env, entry.opened)
+    carried = Crossing(entry)
     earlier = ctx.loop_shapes.get(memo, {}) if node else {}
     named = {key[1]: shape for key, shape in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
@@ -111,14 +111,18 @@ def loop(
                     carried.shapes[key] = (shape, binding.location)
     ctx.loop_depth += 1
     for _ in range(_MOST_ATTEMPTS):
-        made = ctx.b.made
+        made, choices = ctx.b.made, ctx.choices.known_before(entry.opened)
         types = [t for shape, _ in carried.shapes.values() for t in shapes.leaf_types(shape)]
         with ctx.nested(), ctx.b.loop_body(count, types) as region:
             start = carried.arrive(iter(region.params[1:]))
             ctx.paths = {"next": Path(TRUE, start.copy())}
             body(region.params[0])
             flow.rejoin(ctx, "continue")
-        if "next" not in ctx.paths or not _widen(carried, entry, start, ctx.env):
+        if "next" not in ctx.paths:
+            break
+        widened = _widen(carried, entry, start, ctx.env)
+        # An earlier statement may have changed a record that only now turns out to be chosen.
+        if not widened and choices == ctx.choices.known_before(entry.opened):
             break
         ctx.b.made = made
     else:
@@ -169,7 +173,7 @@ def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry:
     if count is UNBOUNDED and not exits:
         raise ctx.error("this loop never ends", "leave it with `break` or `return`")
     end = Side(ctx, onward.env, entry.opened) if onward else None
-    fresh = Crossing.of(end) if end else Crossing({}, 0)
+    fresh = Crossing.of(end) if end else Crossing(entry)
     for key in list(fresh.shapes):
         if key in carried.shapes or isinstance(key[0], Record):
             del fresh.shapes[key]

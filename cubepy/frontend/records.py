@@ -62,7 +62,7 @@ def field_index(record: Record, name: str) -> int | None:
 
 def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
     """A value on its way into a vector, which keeps its type as an array does."""
-    current = numbers.number(ctx, fields(ctx, vector)[index])
+    current = numbers.number(ctx, field(ctx, vector, index))
     kind: Kind = numbers.kind_of(ctx, current)
     if kind.weak:
         kind = numbers.promote(
@@ -81,15 +81,29 @@ def _changeable(ctx: Context, record: Record) -> None:
 
 def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
     _changeable(ctx, record)
+    if record.chosen_at:
+        _cast_doubt(ctx, record, index)
     ctx.bind((record, index), value)
+
+
+def _cast_doubt(ctx: Context, record: Record, index: int) -> None:
+    """Only run time knows which other records are this one, so their field cannot be read."""
+    doubt = Unset(
+        f"`{{name}}` may or may not have been changed through another name at {ctx.b.location}, "
+        f"since the branch, loop or index at {record.chosen_at} chose between objects",
+        "change a copy there, made with copy.copy(...)",
+    )
+    ctx.steps += len(ctx.choices.records) // 4
+    for other in ctx.choices.candidates(record):
+        ctx.bind((other, index), doubt)
 
 
 def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
     """Lets Python change a list's length or order, which only compile time can know."""
     _changeable(ctx, record)
-    if record.born < ctx.b.region.opened:
+    if record.born < ctx.b.region.opened or record.chosen_at:
         raise ctx.error(
-            "a list's length cannot change in a run-time branch or loop that it was not made in",
+            "a list's length and order cannot depend on a run-time branch or loop",
             "unroll the loop, or use a local array and a count",
         )
     items = fields(ctx, record)

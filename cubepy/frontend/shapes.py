@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from cubepy.errors import Location
 from cubepy.frontend import constants, numbers
 from cubepy.frontend.context import Context, Environment
 from cubepy.frontend.guards import fingerprint
@@ -49,6 +50,7 @@ class Group:
     name: str = field(default="", compare=False)
     origins: tuple[Record, ...] = field(default=(), compare=False)
     twins: tuple[Record, ...] = field(default=(), compare=False)
+    chosen_at: Location | None = None
 
 
 Shape = Kind | Fixed | Group
@@ -103,7 +105,14 @@ class Side:
                 f"{self.ctx.b.location} it may be another"
             )
         family = (Record, record.cls, len(parts))
-        return Group(family, parts, frozen=frozen, origins=(record,), twins=record.twins)
+        return Group(
+            family,
+            parts,
+            frozen=frozen,
+            origins=(record,),
+            twins=record.twins,
+            chosen_at=record.chosen_at,
+        )
 
     def chosen(self, shape: Shape) -> Shape:
         """The shape of a value that control flow may put another in place of."""
@@ -113,11 +122,8 @@ class Side:
         if isinstance(shape, Fixed) and isinstance(shape.value, Record):
             shape = self.opened_up(shape.value)
         if isinstance(shape, Group) and any(self.names(record) > 1 for record in shape.origins):
-            reason = (
-                f"the branch or loop at {self.ctx.b.location} chose between it and another, "
-                "so the change would not reach its other names"
-            )
-            return replace(_frozen(shape, reason), twins=(*{*shape.twins, *shape.origins},))
+            shape = _marked(self.ctx, shape, "", self.ctx.b.location)
+            return replace(shape, twins=(*{*shape.twins, *shape.origins},))
         return shape
 
     def names(self, record: Record) -> int:
@@ -155,18 +161,24 @@ def _holds_values(value: Closure | Method | Keywords) -> bool:
     return isinstance(value, Keywords) or not is_comptime(value.receiver)
 
 
-def _frozen(shape: Group, reason: str) -> Group:
-    """What a record holds has all of its names, so it is frozen too."""
+def _marked(ctx: Context, shape: Group, frozen: str, chosen_at: Location | None) -> Group:
+    """What a record holds has all of its names, so it is marked too."""
+    chosen_at = ctx.choices.link(shape.chosen_at, chosen_at)
     for record in shape.origins:
-        record.frozen = record.frozen or reason
-    parts = tuple(_frozen(p, reason) if isinstance(p, Group) else p for p in shape.parts)
-    return replace(shape, parts=parts, frozen=shape.frozen or reason)
+        ctx.choices.add(record, chosen_at)
+    parts = tuple(
+        _marked(ctx, p, frozen, chosen_at) if isinstance(p, Group) else p for p in shape.parts
+    )
+    return replace(shape, parts=parts, frozen=shape.frozen or frozen, chosen_at=chosen_at)
 
 
 def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     """A shape that can hold both, if there is one."""
     if isinstance(a, Fixed) and a == b:
         return a
+    for shape in (a, b):
+        if isinstance(shape, Fixed) and isinstance(shape.value, Unset):
+            return shape
     a, b = carried(left.ctx, left.chosen(a)), carried(left.ctx, right.chosen(b))
     if isinstance(a, Kind) and isinstance(b, Kind):
         return numbers.join(a, b)
@@ -184,7 +196,12 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
         a.origins + b.origins,
         (*{*a.twins, *b.twins},),
     )
-    return _frozen(joined, joined.frozen) if joined.frozen else joined
+    chosen_at = left.ctx.choices.link(a.chosen_at, b.chosen_at)
+    return (
+        _marked(left.ctx, joined, joined.frozen, chosen_at)
+        if joined.frozen or chosen_at
+        else joined
+    )
 
 
 def carried(ctx: Context, shape: Shape) -> Shape:
@@ -200,13 +217,15 @@ def leaf_types(shape: Shape) -> list[DType]:
     return [shape.type] if isinstance(shape, Kind) else []
 
 
-def rebuild(shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record]) -> Any:
+def rebuild(
+    ctx: Context, shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record]
+) -> Any:
     """A value from its leaves. `made` keeps names that shared a record sharing one."""
     if isinstance(shape, Kind):
         return Scalar(next(leaves), shape.weak)
     if isinstance(shape, Fixed):
         return shape.value
-    parts = tuple(rebuild(part, leaves, made) for part in shape.parts)
+    parts = tuple(rebuild(ctx, part, leaves, made) for part in shape.parts)
     if shape.family[0] is View:
         _, item, ndim = shape.family
         which, offset, *sizes = parts
@@ -215,5 +234,6 @@ def rebuild(shape: Shape, leaves: Iterator[Value], made: dict[Hashable, Record])
         )
     if shape.family[0] is Record:
         record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
+        ctx.choices.add(record, shape.chosen_at)
         return made.setdefault(shape.origins, record) if len(shape.origins) == 1 else record
     return remade(shape.family[0], parts)

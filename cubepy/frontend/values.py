@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from cubepy.errors import Location
 from cubepy.ir.nodes import Buffer, Value, clock
 from cubepy.ir.types import BOOL, DType, ItemType, i64
 
@@ -73,6 +74,8 @@ class Record(RunTime):
     # The place, type and byte offset that it was read from. A changed field is written there too.
     home: tuple[Any, Any, int] | None = None
     frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
+    # Where control flow chose between it and another, while it had other names.
+    chosen_at: Location | None = None
     twins: tuple[Record, ...] = ()  # named records that control flow may have chosen it from
     born: int = field(default_factory=clock)
 

@@ -136,7 +136,7 @@ MISTAKES = [
     ("for j in unroll(range(i)): pass", "known at compile time"),
     ("for j in unroll(range(10**9)): pass", "past the limit"),
     ("for j in zip(pair, range(3), strict=True): pass", "differ in length"),
-    ("for j in range(i): items.append(j)", "length cannot change"),
+    ("for j in range(i): items.append(j)", "cannot depend on a run-time"),
     ("while True: pass", "never ends"),
     ("with x: pass", "`with` is not supported"),
     ("import os", "`import` is not supported"),

@@ -165,14 +165,26 @@ def test_generics(client, real, whole):
 
 
 def test_a_launch_sees_globals_closures_and_attributes_as_they_are_now(client, monkeypatch):
-    offset, options, weights, table = 1, types.SimpleNamespace(bias=10), [100], np.array([1000, 0])
+    offset, options, weights, table = (
+        1,
+        types.SimpleNamespace(bias=10, extra=0),
+        [100],
+        np.array([1000, 0]),
+    )
 
-    def derived():
-        return GAIN * 10000
+    def derived(source):
+        return GAIN * 10000 + source.extra
 
     @cube(launch=True)
     def kernel(x: Array[i32]):
-        x[0] = x[0] * GAIN + offset + options.bias + weights[0] + table[ABSOLUTE_POS] + derived()
+        x[0] = (
+            x[0] * GAIN
+            + offset
+            + options.bias
+            + weights[0]
+            + table[ABSOLUTE_POS]
+            + derived(source=options)
+        )
 
     assert run(client, kernel, ints(7))[0][0] == 31132
     monkeypatch.setitem(globals(), "GAIN", 5)
@@ -183,6 +195,8 @@ def test_a_launch_sees_globals_closures_and_attributes_as_they_are_now(client, m
     assert run(client, kernel, ints(7))[0][0] == 51257
     table[0] = 2000
     assert run(client, kernel, ints(7))[0][0] == 52257
+    options.extra = 2
+    assert run(client, kernel, ints(7))[0][0] == 52259
 
 
 def test_arguments_closures_and_lambdas(client):

@@ -147,8 +147,14 @@ def test_control_flow_chooses_between_structs(client):
         for _ in range(b):
             walker = walker + best
             walker.x += 1
+        nearest = Point(0, 0)
+        for j in range(b):
+            hit = Point(j, a)
+            if hit.x % 2:
+                nearest = hit
+        nearest.x += 100
         first, second = (walker, best) if a % 2 else (best, walker)
-        return best.x, best.y, first.x, second.y, (best, walker)[a & 1].x
+        return nearest.x, nearest.y, best.y, first.x, second.y, (best, walker)[a & 1].x
 
     agrees(client, chosen, PAIRS)
 
@@ -160,9 +166,11 @@ def test_control_flow_chooses_between_structs(client):
         "r = p if c else q; p.x = 1; out[0] = r.x",
         "r = ORIGIN if c else Point(1, 1); r.x = 1",
         "r = ps[0] if c else ps[1]; r.x = 1",
-        "a = Segment(Point(1), Point(2)); r = a if c else Segment(Point(3), Point(4)); r.end.x = 1",
-        "r = [p, q][out[0]]; r.x = 1",
-        "r = p\nfor j in range(out[0]): r.x += 1; r = q",
+        "a = Segment(Point(1), Point(2)); r = a if c else Segment(Point(3), Point(4))\n"
+        "r.end.x = 1; out[0] = a.end.x",
+        "r = [p, q][out[0]]; r.x = 1; out[0] = q.x",
+        "r = p\nfor j in range(out[0]): r.x += 1; r = q\nout[0] = p.x",
+        "r = p if c else Point(1)\nfor j in range(out[0]): q.x += 1; out[j] = r.x; r = q",
         "u = v; v += 1; out[0] = u.x",
         "u = v\nfor j in range(out[0]): u += 1\nout[0] = v.x",
         "def bump(w): w *= 2\nbump(v); out[0] = v.x",
@@ -186,7 +194,7 @@ def test_a_change_that_could_miss_a_name_is_refused(body):
             "heapq": heapq,
         },
     )["kernel"]
-    with pytest.raises(CompileError, match=r"change|another name|frozen") as caught:
+    with pytest.raises(CompileError, match=r"change|another name|frozen|cannot depend") as caught:
         lowered(kernel)
     assert caught.value.line >= 4
 
