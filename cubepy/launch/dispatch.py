@@ -92,13 +92,14 @@ class Dispatcher:
                 )
             elif isinstance(leaf.declared.type, TypeVar):
                 key.append(f"{value}.__class__")
-        pairs = itertools.combinations([f"_c_{n}._reach" for n in self._tensors], 2)
-        tests = [f"{a}[0] < {b}[1] and {b}[0] < {a}[1]" for a, b in pairs]
+        pairs = itertools.combinations(self._tensors, 2)
+        tests = [f"_c_low{a} < _c_high{b} and _c_low{b} < _c_high{a}" for a, b in pairs]
         overlap = (
             (" or ".join(tests) or "False") if len(self._tensors) <= _PAIRWISE_TENSORS else "True"
         )
         key.append(f"_c_overlaps(({listed}), {self._tensors}) if {overlap} else 0")
         run = [
+            *(f"_c_low{n}, _c_high{n} = _c_{n}._reach" for n in self._tensors),
             f"_c_found = _c_latest.get(_c_facts := ({', '.join(key)}))",
             "if _c_found is None or not _c_found[0]():",
             f"    _c_found = _c_self.specialise(_c_launcher, _c_facts, ({listed}))",

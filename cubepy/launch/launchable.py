@@ -8,7 +8,7 @@ from typing import Any
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.launch.attributes import attributes_of, check_support
 from cubepy.launch.geometry import Geometry
-from cubepy.launch.launcher import Dispatch, Launcher
+from cubepy.launch.launcher import Dispatch, Launcher, checks_all
 from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import as_client
@@ -156,7 +156,7 @@ class Launchable:
         if stream is not None:
             return self._launcher(Geometry.of_units(extent), client, checked, stream)
         return self._kept(
-            (None, extent, None, client, checked),
+            (None, extent, None, client, checked, checked or checks_all()),
             lambda: self._launcher(Geometry.of_units(extent), client, checked),
         )
 
@@ -168,7 +168,7 @@ class Launchable:
         self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any
     ) -> None:
         """Launches with no checks: an access out of bounds may then corrupt memory or crash."""
-        self._on(client, count, dim, False)(*args, **kwargs)
+        self._on(client, count, dim, self._allows_unchecked and checks_all())(*args, **kwargs)
 
     def _on(self, client: Client, count: Size, dim: Size, checked: bool) -> Launcher:
         try:

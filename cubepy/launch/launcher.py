@@ -21,6 +21,10 @@ _keys: dict[Hashable, int] = {}
 _counter = itertools.count()
 
 
+def checks_all() -> bool:
+    return os.environ.get("CUBEPY_CHECKED", "") not in ("", "0")
+
+
 class Dispatch(Protocol):
     """What takes a launch's arguments from here."""
 
@@ -53,7 +57,7 @@ class Launcher:
         self._geometry, self._count, self._extent = geometry, geometry.count, geometry.extent
         self._client, self._attributes = client, attributes
         self._stream, self._queue = stream, stream._queue if stream else None
-        self._checked = checked or os.environ.get("CUBEPY_CHECKED", "") not in ("", "0")
+        self._checked = checked or checks_all()
         self._is_unusual = stream is not None or 0 in geometry.count
         self._planned: tuple[Any, ...] = (None,) * 5
         # Attributes have limits that depend on the count, so each count is looked at once.

@@ -48,6 +48,7 @@ class LaunchCode(NamedTuple):
 class Backend(abc.ABC):
     _in_order: ClassVar[bool] = True  # the device does all work in the order that it is given
     _reports_to_host: ClassVar[bool] = True  # kernels write their fault into `queue.report`
+    _blocks_free_themselves: ClassVar[bool] = False  # once nothing refers to them
     _upload_unit: ClassVar[int] = 1  # to which `_upload` needs its start and size aligned
     _attributes: ClassVar[frozenset[str]] = frozenset()  # of cluster_dim, cooperative, raw
 

@@ -96,7 +96,7 @@ class Client(Backend):
         self._lost = ""  # why it can no longer be used
         self._plans: list[LaunchPlan] = []
         self._own_words = {"status": STATUS_WORDS}
-        self._pool = Pool(self, *self._cache_limits())
+        self._pool = Pool(self, self._most_cached())
         self._held: set[Queue] = set()
         self._default = Queue(self, self._default_handle())
         self._current = ContextVar(f"stream of {name}", default=self._default)
@@ -120,9 +120,9 @@ class Client(Backend):
     def _default_handle(self) -> Any:
         return None
 
-    def _cache_limits(self) -> tuple[int, int]:
-        """The most bytes to keep in freed blocks, and the largest block to keep."""
-        return 1 << 30, sys.maxsize
+    def _most_cached(self) -> int:
+        """Bytes to keep in freed blocks."""
+        return 1 << 30
 
     def _require_alive(self) -> None:
         if self._lost:
@@ -308,10 +308,7 @@ class Client(Backend):
     def array(self, data: Any, dtype: Any = None) -> Tensor[Any]:
         """A copy of `data` on the device. With no dtype it has NumPy's."""
         stored = None if dtype is None else storage_dtype(dtype)[0]
-        if not isinstance(data, Tensor | np.ndarray) and hasattr(data, "__dlpack__"):
-            from cubepy.runtime.exchange import from_dlpack
-
-            data = from_dlpack(data.detach() if hasattr(data, "requires_grad") else data)
+        data = _unwrapped(data)
         here = isinstance(data, Tensor) and data.client is self
         source = data if here and stored in (None, data.dtype) else host_array(data, stored)
         return self.empty(source.shape, source.dtype).copy_from(source)
@@ -322,6 +319,7 @@ class Client(Backend):
     def _copy_into(self, destination: Tensor[Any], data: Any) -> None:
         if why := destination._layout.read_only:
             raise ArgumentValueError(f"cannot write to this tensor: it is {why}")
+        data = _unwrapped(data)
         here = isinstance(data, Tensor) and data.client is self and data.dtype == destination.dtype
         source: Any = data if here else converted(data, destination.dtype)
         if source.shape != destination.shape:
@@ -374,6 +372,16 @@ class Client(Backend):
     def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
         """Submits a copy between contiguous tensors, if the device can do it with no kernel."""
         return False
+
+
+def _unwrapped(data: Any) -> Any:
+    """Another library's array as a tensor, and anything else as it is."""
+    protocols = ("__dlpack__", "__cuda_array_interface__")
+    if isinstance(data, Tensor | np.ndarray) or not any(hasattr(type(data), p) for p in protocols):
+        return data
+    from cubepy.runtime.exchange import from_dlpack
+
+    return from_dlpack(data)
 
 
 def host_view(tensor: Tensor[Any], span: NDArray) -> NDArray:

@@ -22,7 +22,7 @@ class Memory:
     __slots__ = (
         *("__weakref__", "address", "handle", "read_only", "size"),
         *("exempt", "foreign", "owner", "reader", "readers", "untracked", "writer"),
-        *("posted", "signalled"),
+        *("posted", "signal"),
     )
 
     def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
@@ -36,7 +36,7 @@ class Memory:
         self.foreign: Queue | None = None  # where another library works on it, unseen
         self.exempt = False  # from ordering: streams signal each other through it
         self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
-        self.signalled = False  # other work that writes it has started since it became exempt
+        self.signal: Any = None  # the mark after the last other work to write it, if it is exempt
         self.untracked = False  # work that no epoch records may be using it
 
     def uses(self) -> tuple[Epoch, ...]:
@@ -96,8 +96,9 @@ class Pool:
     the device has finished with it.
     """
 
-    def __init__(self, client: Client, most_cached: int, largest_kept: int) -> None:
-        self.client, self.most_cached, self.largest_kept = client, most_cached, largest_kept
+    def __init__(self, client: Client, most_cached: int) -> None:
+        self.client, self.most_cached = client, most_cached
+        self._cached = 0  # a guess, since blocks come back with no lock
         self.reserved = 0
         self.lingering: deque[tuple[Any, tuple[Epoch, ...]]] = deque()
         self._free: dict[int, dict[Queue | None, _Free]] = {}
@@ -108,9 +109,11 @@ class Pool:
     def give_back(self, memory: _Pooled) -> None:
         """The collector calls this at any moment, so it takes no lock and calls no driver."""
         block, uses = memory.block, memory.uses()
-        if block.size > self.largest_kept:
+        if self.client._blocks_free_themselves and self._cached + block.size > self.most_cached:
             self._dropped.append(block.size)
-        elif memory.untracked:
+            return
+        self._cached += block.size
+        if memory.untracked:
             self._untracked.append(block)
         else:
             if memory.foreign:
@@ -123,7 +126,9 @@ class Pool:
     def allocate(self, size: int, queue: Queue) -> Memory:
         rounded = min(size_class(size), self.client.properties.max_tensor_bytes)
         with self._lock:
-            block, writer = self._reuse(rounded, queue) or (self._new(rounded, size), None)
+            if reused := self._reuse(rounded, queue):
+                self._cached -= rounded
+            block, writer = reused or (self._new(rounded, size), None)
         memory = _Pooled(block.handle, block.address, size)
         memory.block, memory.pool, memory.writer = block, self, writer
         memory.owner = memory.reader = writer
@@ -142,7 +147,9 @@ class Pool:
 
     def _new(self, size: int, asked: int) -> Block:
         self.release_imports()
-        crowded = self.reserved > self.most_cached and self.usage().cached > self.most_cached
+        self._forget_dropped()
+        room = self.most_cached - size * self.client._blocks_free_themselves
+        crowded = self._cached > max(room, 0)
         # Freeing waits for the device, which must not be waiting for the host.
         if (crowded or len(self._untracked) > 8) and not self.client._has_gated_work():
             self.trim()
@@ -163,10 +170,13 @@ class Pool:
     def _lists(self) -> list[_Free]:
         return [free for by_queue in list(self._free.values()) for free in list(by_queue.values())]
 
+    def _forget_dropped(self) -> None:
+        while self._dropped:
+            self.reserved -= self._dropped.pop()
+
     def usage(self) -> MemoryUsage:
         with self._lock:
-            while self._dropped:
-                self.reserved -= self._dropped.pop()
+            self._forget_dropped()
             cached = sum(len(free) * free[0][0].size for free in self._lists() if free)
             cached += sum(block.size for block in self._untracked.copy())
             return MemoryUsage(self.reserved - cached, cached)
@@ -177,6 +187,7 @@ class Pool:
             blocks = [free.pop()[0] for free in self._lists() for _ in range(len(free))]
             blocks += [self._untracked.pop() for _ in range(len(self._untracked))]
             self.reserved -= sum(block.size for block in blocks)
+            self._cached = 0
             self.client._free_blocks(blocks)
 
     def release_imports(self) -> None:

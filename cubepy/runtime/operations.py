@@ -203,9 +203,10 @@ class _Run:
         errors = []
         for client in self.clients:
             try:
-                if self.pooled:
-                    client._current.get().wait_patiently()
-                waiting.finish(client._current.get())
+                queue = client._current.get()
+                if self.pooled and not queue.private:
+                    queue.wait_patiently()
+                waiting.finish(queue)
             except Exception as error:
                 errors.append(error)
         if errors:

@@ -136,7 +136,9 @@ class Queue:
                 self.follow(epoch)
             self._tag(reads, writes)
             if work is not None:
-                self._do(functools.partial(_signalling, work, writes) if signals else work)
+                self._do(
+                    functools.partial(_signalling, self.client, work, writes) if signals else work
+                )
         for lender in lenders:
             lender.follow(self.mark("order"))
         if signals:
@@ -290,10 +292,11 @@ class Queue:
             raise LaunchError(f"{what} cannot be part of a graph: do it outside the `with` block")
 
 
-def _signalling(work: Work, writes: Sequence[Memory]) -> None:
+def _signalling(client: Client, work: Work, writes: Sequence[Memory]) -> None:
     work()
     for memory in writes:
-        memory.signalled = memory.exempt
+        if memory.exempt:
+            memory.signal = client._mark("order")
 
 
 def advance(client: Client) -> bool:

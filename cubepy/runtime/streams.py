@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 MOST_BATCHED = 255
 COMPARISONS = (">=", "==", "&", "nor")  # in the order of the driver's flags
-_FLUSH, _NO_BARRIER = 1 << 30, 1
+FLUSH, _NO_BARRIER = 1 << 30, 1
 
 _entered: ContextVar[tuple[tuple[Stream, Token[Queue]], ...]] = ContextVar("entered", default=())
 
@@ -190,7 +190,7 @@ def wait_value(
     cell = _cell(tensor, index)
     if not isinstance(op, str) or op not in COMPARISONS:
         raise ArgumentValueError(f"op must be one of {', '.join(COMPARISONS)}, not {op!r}")
-    flags = _flags(flags, _FLUSH | 3)
+    flags = _flags(flags, FLUSH | 3)
     if flags & 3 and op not in (">=", COMPARISONS[flags & 3]):
         raise ArgumentValueError(f"op is {op!r}, but flags ask for {COMPARISONS[flags & 3]!r}")
     comparison = COMPARISONS[flags & 3] if flags & 3 else op

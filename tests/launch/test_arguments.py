@@ -250,3 +250,13 @@ def test_with_no_driver_the_default_is_the_cpu():
         "-c", NO_DRIVERS, CUBEPY_DEVICE="", **hidden
     ).stdout.splitlines()
     assert "no adapter" in adapter and "NVIDIA driver" in driver and default == "cpu:0"
+
+
+def test_the_environment_can_check_every_launch(client, monkeypatch):
+    x = client.zeros(4, i32)
+    add_to.launch_unchecked(client, 1, 4, x, 1)
+    monkeypatch.setenv("CUBEPY_CHECKED", "1")
+    add_to.launch_unchecked(client, 1, 4, x[:3], 1)
+    with pytest.raises(IndexError):
+        client.sync()
+    assert x.numpy().tolist() == [2, 2, 2, 1]

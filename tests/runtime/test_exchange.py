@@ -118,6 +118,7 @@ def test_torch_tensors_as_arguments(client):
         for _ in range(2):
             double.launch(client, 1, 4, x[1:].T)
         assert x.tolist() == [[1, 1], [4, 4], [4, 4]]
+    assert client.zeros((3, 2)).copy_from(x).numpy().tolist() == x.tolist()
     assert client.array(x, np.float32).numpy().tolist() == x.tolist()
     with pytest.raises(cubepy.LaunchError, match=r"`x` of double.*complex"):
         double.launch(client, 1, 1, torch.ones(1, 1, dtype=torch.complex64, device=device))

@@ -157,6 +157,12 @@ def test_a_kernel_compiles_while_a_stream_waits(client):
     waiter.batch_mem_op([wait_value(flag, 0, 1)])
     release[1, 1](flag)
     waiter.sync()
+    flag.copy_from(0)
+    client.sync()
+    waiter.batch_mem_op([wait_value(flag, 0, 1)])
+    release[1, 2](client.zeros(2, i32))  # each dim compiles afresh
+    release.forall(1)(flag)
+    waiter.sync()
     assert flag.item() == 1
 
 

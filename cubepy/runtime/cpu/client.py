@@ -50,7 +50,7 @@ def _as_array(tensor: Tensor[Any]) -> NDArray:
 class CpuClient(Client):
     """Work runs in the thread that starts it, which waits for it, with the other cores' help."""
 
-    _survives_fork = True
+    _survives_fork = _blocks_free_themselves = True
 
     def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
         device = f"{platform.machine()}, {core_count()} cores"
@@ -58,9 +58,8 @@ class CpuClient(Client):
         self._workers = Pool()
         self._in_place = type(self)._borrow is CpuClient._borrow
 
-    def _cache_limits(self) -> tuple[int, int]:
-        most = min(_memory_size() // 16, 1 << 30)
-        return most, most // 4
+    def _most_cached(self) -> int:
+        return min(_memory_size() // 16, 1 << 30)
 
     def _new_block(self, size: int) -> Block:
         try:

@@ -6,7 +6,6 @@ The default stream is CUDA's own, so that work is in order with torch's and CuPy
 from __future__ import annotations
 
 import ctypes
-import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -182,8 +181,8 @@ class CudaClient(Client):
             raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {code.name}")
         return int(index)
 
-    def _cache_limits(self) -> tuple[int, int]:
-        return self._total // 4, sys.maxsize
+    def _most_cached(self) -> int:
+        return int(self._total) // 4
 
     def _new_block(self, size: int) -> Block:
         return Block(None, int(self._call("allocate", self._cu.cuMemAlloc, size)), size)

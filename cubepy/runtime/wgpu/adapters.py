@@ -58,7 +58,7 @@ def _skip_reparsing(ffi: Any) -> None:
 def adapters() -> list[Any]:
     """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
     found, process = _enumerated()
-    if process != os.getpid() and any(map(is_hardware, found)):
+    if process != os.getpid():
         raise DeviceError("wgpu does not survive a fork: start processes with the 'spawn' method")
     return found
 

@@ -75,8 +75,8 @@ class WgpuClient(Client):
         super()._forked()
         self._device.abandon()
 
-    def _cache_limits(self) -> tuple[int, int]:
-        return self.properties.max_tensor_bytes * 2, self.properties.max_tensor_bytes
+    def _most_cached(self) -> int:
+        return self.properties.max_tensor_bytes * 2
 
     def _new_block(self, size: int) -> Block:
         return Block((self._device.buffer(size), size), next(self._addresses), size)
