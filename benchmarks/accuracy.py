@@ -191,7 +191,7 @@ def samples(name, dtype, count, fast=False):
 def _errors_by_mpmath(case, operands, found, rough):
     """f64 errors where the true value is finite and not zero; NaN elsewhere."""
     errors = np.full(len(found), np.nan)
-    ordinary = np.isfinite(rough) & (rough != 0) & np.isfinite(found)
+    ordinary = np.isfinite(rough) & ((rough != 0) | (found != 0)) & np.isfinite(found)
     for x in operands:
         ordinary &= np.isfinite(x) & (x != 0)
     with mpmath.workprec(90):
@@ -210,11 +210,11 @@ def ulp_errors(name, operands, found):
     true, nearest = true.astype(wide), true.astype(found.dtype)
     place = np.where(true == 0, info.minexp + 1, np.maximum(np.frexp(true)[1], info.minexp + 1))
     errors = np.ldexp(abs(found - true), info.nmant + 1 - place).astype(np.float64)
-    if info.bits == 64 and wide is np.float64 and not case.exact:
-        precise = _errors_by_mpmath(case, operands, found, true)
-        errors = np.where(np.isnan(precise), errors, precise)
     errors[~np.isfinite(errors) | (np.signbit(found) != np.signbit(nearest))] = np.inf
     errors[(np.isinf(found) & (found == nearest)) | (np.isnan(found) & np.isnan(nearest))] = 0
+    if info.bits == 64 and wide is np.float64 and not case.exact:
+        precise = _errors_by_mpmath(case, operands, found, true)
+        return np.where(np.isnan(precise), errors, precise)
     return errors
 
 

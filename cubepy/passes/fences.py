@@ -202,6 +202,12 @@ class _Fencer(Rewriter):
         arg = op.args[place]
         if op.name == "div":
             return place == 1 and isinstance(arg, Const)  # it would multiply by the reciprocal
+        if op.name == "fma" and place == 2 and (inner := _unsigned(arg).op):
+            # a * b + a * c has a factor to take out, and fma(a, b, -a * b) would seem to be 0.
+            shared = {_unsigned(x) for x in op.args[:2] if x.id} & set(
+                map(_unsigned, inner.args[:2])
+            )
+            return inner.name in ("mul", "fma") and bool(shared)
         if op.name == "fma" and not self.fused and place < 2:
             # a + t * (b - a) is an interpolation, which drivers have their own formula for.
             inner = _unsigned(arg).op
