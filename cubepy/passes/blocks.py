@@ -9,18 +9,16 @@ from cubepy.ir.facts import WIDE_ACCESS, Triple
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Region
 from cubepy.ir.ops import OPS
-from cubepy.passes import groups
+from cubepy.passes.groups import THREADS
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Declined
 from cubepy.passes.steps import Steps
 from cubepy.passes.units import global_accesses
 
-THREADS = 128
 ACROSS = 32  # threads along the contiguous axis, where there is a second
 ACROSS_TRANSPOSED = 8  # a plane then writes whole sectors along both axes
 BYTES_IN_FLIGHT = 16  # of each access, for each thread
 BYTES_TO_COMBINE = 128
-ROWS_SHARED = 2  # rows that a thread takes when units read their neighbours' rows
 _MOST_WORK = 3000  # operations for each thread: a small launch waits for one thread's
 _MATHS_WORK = 25
 _SMALL_CUBE = 128  # a device cannot start smaller cubes fast enough to keep its memory busy
@@ -76,7 +74,6 @@ def choose_block(function: Function, combining: bool) -> Block:
     accesses = global_accesses(function.body.ops)
     along = {axis: [op for op in accesses if steps[axis].of(op) in (1, -1)] for axis in axes}
     first, *others = sorted(axes, key=lambda a: (-len({op.buffer for op in along[a]}), a))
-    threads = groups.THREADS if combining else THREADS
     try:
         most = _most_units(function)
         if not along[first] and not combining:
@@ -91,19 +88,15 @@ def choose_block(function: Function, combining: bool) -> Block:
     wanted = (BYTES_TO_COMBINE if combining else BYTES_IN_FLIGHT) // max(size, 4 // width)
     repeats = max(min(wanted, most) // width, 1)
     if not others:
-        return Block({first: Run(threads, width, repeats)})
+        return Block({first: Run(THREADS if combining else _SMALL_CUBE, width, repeats)})
     second = others[0]
-    if function.grid.units >= groups.THREADS:  # so that a narrow grid has no more cubes than it had
-        threads = groups.THREADS
     if along[second] and any(steps[first].of(op) is None for op in along[second]):
         height = _width(function, steps[second], along[second], most // width)
         across = ACROSS_TRANSPOSED if height > 1 else ACROSS_TRANSPOSED // 2
         line = Run(across, width, repeats if height == 1 else 1)
-        return Block({first: line, second: Run(threads // across, height)})
-    if repeats == 1 and _reads_other_rows(along[first]):
-        repeats = min(ROWS_SHARED, most // width)
+        return Block({first: line, second: Run(THREADS // across, height)})
     across = min(ACROSS, max(function.grid.dim[first], 8))
-    return Block({first: Run(across, width), second: Run(threads // across, repeats)})
+    return Block({first: Run(across, width), second: Run(THREADS // across, repeats)})
 
 
 def _first(ops: list[Op]) -> Op | None:
@@ -137,8 +130,7 @@ def _width(function: Function, steps: Steps, accesses: list[Op], most: int) -> i
     sizes = [op.moved[0].type.itemsize for op in accesses]
     if not sizes:
         return 1
-    width = max(WIDE_ACCESS // max(sizes), 4 // min(sizes))
-    width = min(width, most)
+    width = min(max(WIDE_ACCESS // max(sizes), 4 // min(sizes)), most)
     moving = [op for op in function.walk() if op.regions and op.args[0] in steps.moving]
     apart = {inner for op in moving for inner in op.walk()}
     # Such an index may well be the next unit's neighbour, but no wide access can be made of it.
@@ -161,8 +153,3 @@ def _width(function: Function, steps: Steps, accesses: list[Op], most: int) -> i
             break
         width //= 2
     return width
-
-
-def _reads_other_rows(accesses: list[Op]) -> bool:
-    loads = [op.buffer for op in accesses if op.name == "load" and op.buffer.invariant]
-    return len(loads) > len(set(loads)) + 1

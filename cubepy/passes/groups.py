@@ -16,6 +16,11 @@ THREADS = 256
 _RADIX = 16  # two rounds through shared memory join THREADS values
 
 
+def share_memory(b: Builder) -> None:
+    """A barrier for the cube that need not order global memory, which some drivers do slowly."""
+    b.emit("barrier", scope="cube", shared_only=True)
+
+
 class Groups:
     """A cube of `THREADS`, cut into runs of `size`: a power of two that the whole launch shares."""
 
@@ -64,9 +69,9 @@ class Groups:
         return value
 
     def _publish(self, memory: Buffer, index: Value, value: Value, mask: Value) -> None:
-        self.b.emit("barrier", scope="cube")  # the last join may still be reading
+        share_memory(self.b)  # the last join may still be reading
         self.b.store(memory, index, value, mask)
-        self.b.emit("barrier", scope="cube")
+        share_memory(self.b)
 
     def _through_memory(self, kind: str, value: Value) -> Value:
         """Where planes have no known size, nothing says which threads share one."""
@@ -86,7 +91,7 @@ class Groups:
                 b.op("lt", self.lane, _RADIX),
                 lambda: b.store(memory, self.thread, joined(self.thread, _RADIX)),
             )
-            b.emit("barrier", scope="cube")
+            share_memory(b)
 
         self._publish(memory, self.thread, value, TRUE)
         b.if_(b.op("lt", _RADIX, self.size), first_round)

@@ -36,9 +36,7 @@ from cubepy.passes.units import Unit
 from cubepy.passes.uses import operands_within
 
 NAME = "spread rows"
-ITEMS_KEPT = 16  # by each lane, from one loop to the next
-ITEMS_STREAMED = 64  # by each lane, before a kernel with one loop takes more than a plane
-ITEMS_IN_FLIGHT = 16
+ITEMS = 16  # that a lane has in registers at once
 CUBES = 8192  # if they may be idle: enough to balance, and few enough to start in microseconds
 RESIDENT = 4  # cubes on a multiprocessor, so that some load while others compute
 _MOST_CUBES = 65535
@@ -165,7 +163,7 @@ class _Spreader:
         b = self.b
         chosen: Value = const(i64, 0)
         for n in range(THREADS.bit_length() - 1):
-            each = ITEMS_KEPT if self.keeps or 1 << n < _PLANE else ITEMS_STREAMED
+            each = ITEMS if self.keeps or 1 << n != _PLANE else 2 * ITEMS  # to save a barrier
             chosen = b.op("select", b.op("lt", each << n, self.longest), const(i64, n + 1), chosen)
         for count in self.counts:  # what is left after the last whole piece gets a lane an item
             ragged = b.op("ne", b.op("mod", count, self.width), 0)
@@ -193,7 +191,7 @@ class _Spreader:
         b, zero = self.b, const(i64, 0)
         long = b.op("le", SHORTEST_ROW, self.longest)
         active, absolute = self.rows.test(b, row), [row, zero, zero]
-        fits = b.op("le", self.longest, THREADS * ITEMS_KEPT) if self.keeps else FALSE
+        fits = b.op("le", self.longest, THREADS * ITEMS) if self.keeps else FALSE
         kept, streamed = (_Lane(self, absolute, active, keeps) for keeps in (True, False))
         b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))
         left = b.op("not", b.op("and", long, active))
@@ -232,7 +230,7 @@ class _Lane(Unit):
             b.op("select", first, value, identity(kind, value.type))
             for kind, value in zip(kinds, initial, strict=True)
         ]
-        at_once = max((ITEMS_KEPT if self.keeps else ITEMS_IN_FLIGHT) // plan.width, 1)
+        at_once = max(ITEMS // plan.width, 1)
 
         def block(trip: Value, carried: list[Value]) -> list[Value]:
             start = b.op("mul", trip, b.op("mul", plan.size, at_once))

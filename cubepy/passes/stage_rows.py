@@ -4,33 +4,32 @@
         acc += x[row, j]        ->          the cube copies its rows' tile, in wide pieces
                                             for j in the tile: acc += tile[unit, j]
 
-Later tiles are on their way meanwhile: by asynchronous copies, or else into registers.
+Meanwhile the next tile is on its way, into registers.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const, undefined
+from cubepy.ir.nodes import FALSE, TRUE, Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32, i64
 from cubepy.passes.blocks import work
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.groups import share_memory
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.rows import Rows
 from cubepy.passes.units import Unit
 
 NAME = "stage rows"
 TILE_BYTES = 256  # of each row, over all the loads that are staged
-STAGES = 4
 THREADS = 128
 THREADS_FOR_LONG_ROWS = 32  # long rows may be few, and small cubes reach more of the device
 UNROLLED = 16
@@ -69,9 +68,8 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
         reason = "no load here runs on every trip, from rows that the kernel cannot change"
         raise Declined(reason, next(iter(rows.loops)))
     long = all(map(_is_long, streams))
-    stages = STAGES if long and target.has("async_copy") else 1
     for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
-        staged = _staged(rows, streams, threads, stages)
+        staged = _staged(rows, streams, threads)
         used = sum((b.size or 0) * b.item.itemsize for b in staged.buffers_in("shared"))
         if used <= target.shared_bytes:
             for loop, found in streams.items():
@@ -109,13 +107,15 @@ def _streams(rows: Rows, loop: Op) -> list[_Stream]:
     columns = 1 << max(columns, 1).bit_length() - 1
     if any(columns * op.result.type.itemsize < _FEWEST_BYTES for op in loads):
         raise Declined("the rows are too short, or too many, for a tile", loop)
-    # A plain load would queue behind the tiles that are on their way, and so wait for them.
+    # A plain load would queue behind the tile that is on its way, and so wait for it.
     common = [
         op
         for op, width in widths.items()
-        if rows.across.of(op) == 0 and 0 < columns // width <= THREADS_FOR_LONG_ROWS
+        if rows.across.of(op) == 0
+        and op.buffer.small
+        and 0 < columns // width <= THREADS_FOR_LONG_ROWS
     ]
-    staged = loads + common[:_MOST_COMMON] * _is_long(loop)
+    staged = loads + common[:_MOST_COMMON]
     return [_Stream(op, widths[op], columns, op in common) for op in staged]
 
 
@@ -131,13 +131,13 @@ def _known_ahead(loop: Op) -> list[Op]:
     return found
 
 
-def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int, stages: int) -> Function:
+def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int) -> Function:
     function, b, zero = rows.function, Builder(), const(i64, 0)
     old = function.grid
     grid = Grid((threads, 1, 1), 1, old.small, False, old.folded, (threads, 1, 1))
     row = b.position(grid, "absolute", 0)
     active = rows.test(b, row)
-    _Stager(rows.clean, b, [row, zero, zero], active, grid, streams, stages).run_here()
+    _Stager(rows.clean, b, [row, zero, zero], active, grid, streams).run_here()
     b.if_(b.op("not", active), Unit(function, b, [row, zero, zero]).run_here)
     return remove_dead_code(dataclasses.replace(function, body=b.region, grid=grid))
 
@@ -164,10 +164,9 @@ class _Stager(Unit):
         mask: Value,
         grid: Grid,
         streams: dict[Op, list[_Stream]],
-        stages: int,
     ) -> None:
         super().__init__(function, b, absolute, mask)
-        self.streams, self.stages, self.threads = streams, stages, grid.units
+        self.streams, self.threads = streams, grid.units
         self.thread = b.position(grid, "unit", 0)
         self.memory: dict[tuple[str, int, DType], Buffer] = {}
 
@@ -181,19 +180,14 @@ class _Stager(Unit):
         buffer.size = max(buffer.size or 0, size)
         return buffer
 
-    def _barrier(self) -> None:
-        self.b.emit("barrier", scope="cube")
-
     def _stage(self, loop: Op) -> list[Value]:
         b, (count, *initial) = self.b, self.args(loop)
         count, columns = b.op("max", b.cast(count, i64), 0), self.streams[loop][0].columns
         tiles = b.op("floordiv", count, columns)
 
-        def through_tiles() -> list[Value]:
-            method = self._with_copies if self.stages > 1 else self._with_registers
-            return method(loop, self._pieces(loop), tiles, initial)
-
-        carried = b.if_(b.op("lt", 0, tiles), through_tiles, lambda: initial)
+        carried = b.if_(
+            b.op("lt", 0, tiles), lambda: self._through_tiles(loop, tiles, initial), lambda: initial
+        )
         done, rest = b.op("mul", tiles, columns), b.op("mod", count, columns)
 
         def trip(number: Value, values: list[Value]) -> list[Value]:
@@ -209,14 +203,21 @@ class _Stager(Unit):
         first_trip.ops(_known_ahead(loop))
         types = [i32 if stream.load.buffer.small else i64 for stream in streams]
         starts = [self._shared("starts", n, dtype, self.threads) for n, dtype in enumerate(types)]
-        self._barrier()
+        share_memory(b)
+        firsts = []
         for stream, memory, dtype in zip(streams, starts, types, strict=True):
-            start = b.cast(first_trip.get(stream.load.args[0]), dtype)
-            b.store(memory, self.thread, b.op("select", self.mask, start, dtype.min))
-        self._barrier()
+            firsts.append(b.cast(first_trip.get(stream.load.args[0]), dtype))
+            own = FALSE if stream.common else self.mask
+            b.store(memory, self.thread, b.op("select", own, firsts[-1], dtype.min))
+        share_memory(b)
+        if any(stream.common for stream in streams):
+            for stream, memory, first in zip(streams, starts, firsts, strict=True):
+                if stream.common:  # any unit that has a row can tell
+                    b.atomic("max", memory, const(i64, 0), first, mask=self.mask)
+            share_memory(b)
         pieces = []
         for n, stream in enumerate(streams):
-            tile = self._shared("tile", n, stream.type, self.stages * stream.size(self.threads))
+            tile = self._shared("tile", n, stream.type, stream.size(self.threads))
             pieces += self._share_of(stream, tile, starts[n], types[n])
         return pieces
 
@@ -233,8 +234,7 @@ class _Stager(Unit):
             return _Piece(stream, tile, source, destination, wanted, own)
 
         if stream.common:
-            known = (b.load(starts, dtype, const(i64, row)) for row in range(self.threads))
-            start = functools.reduce(functools.partial(b.op, "max"), known)
+            start = b.load(starts, dtype, const(i64, 0))
             return [piece(const(i64, 0), start, b.op("lt", self.thread, in_row))]
         first = b.op("floordiv", self.thread, in_row)
         rows = [b.op("add", first, n) for n in range(0, self.threads, self.threads // in_row)]
@@ -243,45 +243,8 @@ class _Stager(Unit):
     def _source(self, piece: _Piece, tile: Value) -> Value:
         return self.b.op("add", piece.source, self.b.op("mul", tile, piece.stream.columns))
 
-    def _with_copies(
-        self, loop: Op, pieces: list[_Piece], tiles: Value, initial: list[Value]
-    ) -> list[Value]:
-        b = self.b
-
-        def copy(tile: Value) -> None:
-            for piece in pieces:
-                stream = piece.stream
-                at = b.op("add", piece.destination, self._stage_start(stream, tile))
-                b.emit(
-                    "copy_async",
-                    [at, piece.wanted, self._source(piece, tile)],
-                    buffer=piece.tile,
-                    source=stream.load.buffer,
-                    type=stream.type,
-                    count=stream.width,
-                )
-
-        def fetch(tile: Value) -> list[Value]:
-            b.if_(b.op("lt", tile, tiles), lambda: copy(tile))
-            b.emit("commit_copies")
-            return [TRUE]
-
-        def step(tile: Value, carried: list[Value]) -> list[Value]:
-            b.emit("wait_copies", pending=self.stages - 2)
-            self._barrier()  # this tile is whole, and nobody still reads the one before
-            fetch(b.op("add", tile, self.stages - 1))
-            return [TRUE, *self._consume(loop, pieces, tile, carried)]
-
-        b.loop(const(i64, self.stages - 1), [], lambda tile, _: fetch(tile))
-        return b.loop(tiles, initial, step)
-
-    def _stage_start(self, stream: _Stream, tile: Value) -> Value:
-        return self.b.op("mul", self.b.op("mod", tile, self.stages), stream.size(self.threads))
-
-    def _with_registers(
-        self, loop: Op, pieces: list[_Piece], tiles: Value, initial: list[Value]
-    ) -> list[Value]:
-        b, own = self.b, len(initial)
+    def _through_tiles(self, loop: Op, tiles: Value, initial: list[Value]) -> list[Value]:
+        b, own, pieces = self.b, len(initial), self._pieces(loop)
 
         def wide(piece: _Piece) -> dict[str, bool]:
             return {"aligned": True} if piece.stream.width > 1 else {}
@@ -296,7 +259,7 @@ class _Stager(Unit):
 
         def step(tile: Value, carried: list[Value]) -> list[Value]:
             fetched, following = iter(carried[own:]), b.op("add", tile, 1)
-            self._barrier()
+            share_memory(b)
             for piece in pieces:
                 items = [next(fetched) for _ in range(piece.stream.width)]
                 b.emit(
@@ -305,7 +268,7 @@ class _Stager(Unit):
                     buffer=piece.tile,
                     **wide(piece),
                 )
-            self._barrier()
+            share_memory(b)
             later = b.if_(
                 b.op("lt", following, tiles),
                 lambda: fetch(following),
@@ -327,7 +290,7 @@ class _Stager(Unit):
                 column, staged = b.op("add", b.op("mul", number, unrolled), offset), {}
                 for stream, buffer in memory.items():
                     own = b.op("mul", self.thread, stream.pitch)
-                    at = b.op("add", b.op("add", self._stage_start(stream, tile), own), column)
+                    at = b.op("add", own, column)
                     staged[stream.load] = b.load(buffer, stream.type, at)
                 trip = b.op("add", b.op("mul", tile, columns), column)
                 values = self._trip(loop, trip, values, staged)
