@@ -9,6 +9,7 @@ import abc
 import ctypes
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from cubepy.codegen.abi import Program
@@ -110,6 +111,10 @@ class Backend(abc.ABC):
     def _stop_holding(self) -> bool:
         """Gives the device all work that the host holds back, if it can do the waiting itself."""
         return False
+
+    def _setting_up(self) -> AbstractContextManager[None]:
+        """Around allocations and waits of cubepy's own that a first launch needs."""
+        return nullcontext()
 
     def _require(self, feature: str) -> None:
         """Raises `FeatureNotSupported` if the driver is too old for it."""

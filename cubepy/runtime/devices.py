@@ -6,7 +6,7 @@ import importlib
 import os
 from typing import Any, NamedTuple
 
-from cubepy.errors import ArgumentTypeError, DeviceError
+from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
 from cubepy.runtime.client import Client
 from cubepy.runtime.locks import new_lock
 
@@ -64,7 +64,7 @@ def _default() -> Client:
         try:
             if kind == "cuda" or _module(kind).has_hardware():
                 return _named(kind)
-        except DeviceError:
+        except (DeviceError, FeatureNotSupported):
             continue
     return _named("cpu")
 
@@ -84,6 +84,6 @@ def survey() -> list[Finding]:
                 Finding(c.name, c)
                 for c in map(client, (f"{kind}:{n}" for n in range(_module(kind).device_count())))
             ]
-        except DeviceError as error:
+        except (DeviceError, FeatureNotSupported) as error:
             findings.append(Finding(kind, None, str(error)))
     return findings

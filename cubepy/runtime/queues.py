@@ -80,9 +80,10 @@ class _OwnBuffers(dict[str, "Tensor[Any]"]):
 
     def __missing__(self, name: str) -> Tensor[Any]:
         client = self.client
-        buffer = client._aside.run(lambda: client.zeros(client._own_words[name], np.uint32))
-        if not client._in_order:
-            client._aside.mark("order").wait()
+        with client._setting_up():
+            buffer = client._aside.run(lambda: client.zeros(client._own_words[name], np.uint32))
+            if not client._in_order:
+                client._aside.mark("order").wait()
         return self.setdefault(name, buffer)
 
 

@@ -182,3 +182,15 @@ def test_jax_both_ways(client, monkeypatch):
     negate[1, 64](x, out)
     assert cubepy.from_dlpack(x).data_ptr == x.unsafe_buffer_pointer()
     assert jax.numpy.from_dlpack(out).tolist() == [-n for n in range(64)]
+
+
+@pytest.mark.only("cuda")
+def test_torch_captures_a_launch_in_its_own_graph(client):
+    torch, _ = torch_on(client)
+    x, graph = torch.zeros(4, dtype=torch.int32, device="cuda"), torch.cuda.CUDAGraph()
+    add_to[1, 4](x, 1)
+    with torch.cuda.graph(graph):
+        add_to[1, 4](x, 10)
+    graph.replay()
+    graph.replay()
+    assert x.tolist() == [21] * 4

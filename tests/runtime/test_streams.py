@@ -1,4 +1,6 @@
+import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -204,3 +206,44 @@ def test_bad_memory_operations(client):
         with pytest.raises(error, match=words) as caught:
             attempt()
         assert isinstance(caught.value, cubepy.LaunchError)
+
+
+@pytest.mark.without("debug")
+def test_threads_mix_every_kind_of_work(client):
+    shared = client.full(4, 3, i32)
+
+    def by_copy(x):
+        copy[1, 4](x, moved := client.empty(4, i32))
+        add_to[1, 4](moved, 1)
+        return moved
+
+    def by_operation(x):
+        return add_to[1, 4].defer(x, 1).schedule().result()[0]
+
+    def by_graph(x):
+        with client.graph() as graph:
+            add_to[1, 4](x, 1)
+        graph.replay()
+        return x
+
+    def behind_a_wait(x):
+        flag, waiter = client.zeros(1, u32), client.stream()
+        waiter.batch_mem_op([wait_value(flag, 0, 1)])
+        add_to.configure(1, 4, stream=waiter)(x, 1)
+        client.stream().batch_mem_op([write_value(flag, 0, 1)])
+        return x
+
+    def through_the_host(x):
+        copy[1, 4](shared, three := np.zeros(4, np.int32))
+        return x.copy_from(x.numpy() + three - 2)
+
+    def work(seed):
+        choose, x = random.Random(seed).choice, client.zeros(4, i32)
+        streams = [client.default_stream, client.stream(), client.stream()]
+        for _ in range(40):
+            with choose(streams):
+                x = choose([by_copy, by_operation, by_graph, behind_a_wait, through_the_host])(x)
+        return x.numpy().tolist()
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(work, range(4))) == [[40] * 4] * 4

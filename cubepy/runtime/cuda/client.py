@@ -8,7 +8,8 @@ from __future__ import annotations
 import ctypes
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import resources
 from typing import Any
 
@@ -81,6 +82,17 @@ class CudaClient(Client):
     def _require(self, feature: str) -> None:
         require(feature)
 
+    @contextmanager
+    def _setting_up(self) -> Iterator[None]:
+        """They are no part of a graph that torch may be capturing, and must not spoil it."""
+        exchange = self._cu.cuThreadExchangeStreamCaptureMode
+        relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = self._call("set up a launch", exchange, relaxed)
+        try:
+            yield
+        finally:
+            exchange(before)
+
     def _report_at_exit(self) -> None:
         if not self._context.lost:
             super()._report_at_exit()
@@ -108,7 +120,8 @@ class CudaClient(Client):
             return self._default
         with self._lock:
             if address not in self._adopted:
-                self._adopted[address] = Queue(self, CudaStream(address))
+                with self._setting_up():
+                    self._adopted[address] = Queue(self, CudaStream(address))
                 self._queues.append(self._adopted[address])
             return self._adopted[address]
 
