@@ -1,6 +1,6 @@
 """A compute kernel compiler for Python: one source for CUDA, wgpu and the CPU."""
 
-from cubepy import cache, cuda, ops
+from cubepy import cache, cuda, ops, tile
 from cubepy import device_kernels as _device_kernels
 from cubepy.errors import CompileError, CubeError, DeviceError, FeatureNotSupported, LaunchError
 from cubepy.kernel import Kernel, cube
@@ -300,6 +300,7 @@ __all__ = [
     "sync_storage",
     "tan",
     "tanh",
+    "tile",
     "trailing_zeros",
     "trunc",
     "u8",

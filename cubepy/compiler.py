@@ -122,7 +122,9 @@ def optimized(request: Request) -> Function:
     from cubepy.pipeline import rewritten
 
     with _compiling():
-        return rewritten(lower(request)[0], request, [])
+        function = lower(request)[0]
+        as_tiles = function.grid.tiled and not request.options.optimize
+        return function if as_tiles else rewritten(function, request, [])
 
 
 def compile_kernel(request: Request) -> Compiled:
@@ -164,6 +166,7 @@ def _for_interpreter(request: Request) -> Compiled:
     """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
     from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.ir.verifier import verify
+    from cubepy.passes.tiles.lower import lower_tiles
     from cubepy.pipeline import rewritten
 
     target = request.target
@@ -179,5 +182,7 @@ def _for_interpreter(request: Request) -> Compiled:
         if not request.checked:
             drop_optional_checks(function)
         function = _tidied(function, request)
+        if function.grid.tiled:
+            verify(function := lower_tiles(function, target))
     program = interpreted(function, target, request.kernel._function.__globals__)
     return Compiled(program, guards, notes, lambda: function)

@@ -25,6 +25,7 @@ from cubepy.lang.function import CubeFunction
 from cubepy.launch import export
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.passes.notes import Explanation
+from cubepy.tile_kernel import TileKernel
 
 _SUFFIXES = {"spirv": ".spv", "ptx": ".ptx", "ir": ".ir"}
 _COMMENTS = {"spirv": ";", "ptx": "//", "ir": "#"}
@@ -90,10 +91,11 @@ def explain(file: Path, name: str | None) -> list[str]:
 def specialisations(selection: Selection) -> list[Specialisation]:
     with _output_on_stderr(), _launches() as launched:
         module = _imported(selection.file)
-    kernels = [k for k in dict.fromkeys(v for v in vars(module).values() if isinstance(v, Kernel))]
+    names = {k: v._kernel if isinstance(v, TileKernel) else v for k, v in vars(module).items()}
+    kernels = list(dict.fromkeys(value for value in names.values() if isinstance(value, Kernel)))
     own = [kernel for kernel in kernels if kernel.__module__ == module.__name__]
     if selection.kernel:
-        named = vars(module).get(selection.kernel)
+        named = names.get(selection.kernel)
         kernels = (
             [named]
             if isinstance(named, Kernel)
@@ -117,11 +119,11 @@ def specialisations(selection: Selection) -> list[Specialisation]:
                 _ran(selection.file)
         found += _as_launched(selection, given, launched, kernels, lacking)
     if not found:
-        names = ", ".join(kernel.__name__ for kernel in own)
+        known = ", ".join(kernel.__name__ for kernel in own)
         what = f"no kernel named `{selection.kernel}`" if selection.kernel else "no kernel"
         hint = (
-            f"its kernels are: {names}"
-            if names
+            f"its kernels are: {known}"
+            if known
             else "a kernel is decorated with @cube(launch=True)"
         )
         raise CompileError(f"{selection.file} has {what}", hint=hint)

@@ -18,10 +18,12 @@ from cubepy.passes.fuse import fuse_multiply_add
 from cubepy.passes.legalize import legalize
 from cubepy.passes.logical import guard_extent
 from cubepy.passes.lowering import lower_for_target
+from cubepy.passes.merge_accesses import merge_accesses
 from cubepy.passes.narrow import narrow_integers
 from cubepy.passes.notes import Note
 from cubepy.passes.optimize import optimize
 from cubepy.passes.refine import refine
+from cubepy.passes.tiles.lower import lower_tiles
 from cubepy.stdlib import find_routine
 
 if TYPE_CHECKING:
@@ -39,6 +41,9 @@ def rewritten(function: Function, request: Request, notes: list[Note]) -> Functi
     target = request.target
     if target.has("fma") or target.has("export"):
         function = fuse_multiply_add(function)
+    if function.grid.tiled:
+        function = refine(lower_tiles(function, target))
+        return function if target.has("simd") else merge_accesses(function)
     function = refine(function)
     return optimize(function, target, notes) if request.options.optimize else function
 

@@ -12,6 +12,7 @@ from cubepy.ir.facts import (
     Argument,
     ComptimeArgument,
     Slot,
+    StructArgument,
     TensorArgument,
     leaves,
 )
@@ -99,6 +100,16 @@ def manifest(
         "written_tensors_may_overlap": any(a.aliased for a in tensors),
     }
     return result
+
+
+def _comptime(arguments: tuple[Argument, ...]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for argument in arguments:
+        if isinstance(argument, StructArgument):
+            found |= _comptime(argument.fields)
+        elif isinstance(argument, ComptimeArgument):
+            found[argument.name] = _plain(argument.value)
+    return found
 
 
 def _plain(value: Any) -> Any:

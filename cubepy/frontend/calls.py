@@ -86,7 +86,7 @@ def consumes_at_once(function: Any) -> bool:
 def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Method):
         if function.built_in:
-            name = function.function.__name__.strip("_")
+            name = getattr(function.function, "func", function.function).__name__.strip("_")
             return _lower(ctx, name, function.function, [function.receiver, *args], kwargs)
         return call(ctx, function.function, [function.receiver, *args], kwargs)
     if isinstance(function, functools.partial):

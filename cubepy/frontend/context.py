@@ -18,6 +18,7 @@ from cubepy.frontend.guards import Guards
 from cubepy.frontend.values import (
     Keywords,
     Kind,
+    Partition,
     Record,
     Scalar,
     at_run_time,
@@ -134,6 +135,7 @@ class Context:
         self.target = target
         self.debug = target.backend == "debug"
         self.guards = Guards()
+        self.partitions: list[Partition] | None = None  # a tile kernel's; None in any other
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.nesting = self.loop_depth = self.call_depth = self.steps = 0
         self.copies = 1

@@ -8,7 +8,7 @@ import numpy as np
 
 from cubepy.frontend import memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Record, Scalar, View, describe
+from cubepy.frontend.values import INT, Partition, Record, Scalar, Tile, View, describe
 from cubepy.ir.types import DType, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
@@ -40,8 +40,12 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
     role, spelling = declared
     if role == "comptime":
         return ctx.comptime(value, what)
-    if role == "any":
+    if role == "any" or (role == "partition" and isinstance(value, Partition)):
         return value
+    if role == "value" and isinstance(value, Tile):  # a function of numbers works on tiles too
+        return Tile(
+            value.shape, numbers.as_scalar(ctx, conform(ctx, value.element, declared, bound, what))
+        )
     expected = describe_type(spelling, bound)
     if role != "value":
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value

@@ -12,3 +12,5 @@ TABLE_BYTES = 256 * 1024  # for each constant table
 VECTOR_LENGTH = 64
 COMPTIME_SIZE = 1 << 16  # bits of an integer, or items of a sequence, that an operator makes
 COMPTIME_RANGE = 1 << 22  # items of a range that is handed to Python
+TILE_ELEMENTS = 32_768
+PRINTED_ELEMENTS = 64  # of a larger tile, `print` shows the ends of each axis

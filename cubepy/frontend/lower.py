@@ -23,11 +23,12 @@ from cubepy.frontend import (  # noqa: F401  (importing them registers what they
     numbers,
     python_builtins,
     statements,
+    tiles,
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.guards import Guards
 from cubepy.frontend.syntax import FunctionNode
-from cubepy.frontend.values import Integer, Record, Scalar, View
+from cubepy.frontend.values import Integer, Partition, Record, Scalar, View
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import (
     WIDE_ACCESS,
@@ -42,12 +43,13 @@ from cubepy.ir.facts import (
     leaves,
 )
 from cubepy.ir.nodes import Buffer, Function, Region
+from cubepy.ir.ops import needs_planes
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f32, i32, i64, u32
 from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import struct_info
-from cubepy.lang.types import VectorOf
+from cubepy.lang.types import Tiled, VectorOf
 
 INTERNAL = "internal error while compiling this line"
 
@@ -61,10 +63,12 @@ def lower_kernel(
     checked: bool,
 ) -> tuple[Function, Guards]:
     """`bound` gives the type variables that the arguments bind."""
+    grid = replace(grid, tiled=kernel._is_tiled)
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
     frame, node = calls.frame_for(ctx, kernel)
     frame.bound = bound
     ctx.frame = frame
+    ctx.partitions = [] if grid.tiled else None
     buffers: list[Buffer] = []
     with ctx.at(node):
         declared = declared_parameters(kernel)
@@ -86,6 +90,8 @@ def lower_kernel(
     overwritten = any(buffer.aliased and buffer.written for buffer in buffers)
     for buffer in buffers:
         buffer.invariant = not buffer.written and not (buffer.aliased and overwritten)
+    if grid.tiled:
+        _refuse_units(function)
     _check_memory(ctx, function, "shared", target.shared_bytes)
     _check_memory(ctx, function, "local", limits.LOCAL_BYTES)
     return function, ctx.guards
@@ -125,6 +131,12 @@ def _argument(
 ) -> Any:
     if isinstance(argument, ComptimeArgument):
         return argument.value
+    if isinstance(argument, StructArgument) and argument.cls is Tiled:
+        view, shape = (_argument(ctx, field, None, buffers) for field in argument.fields)
+        tiles.require_tile_kernel(ctx)
+        assert ctx.partitions is not None
+        ctx.partitions.append(Partition(view, tiles.as_shape(ctx, shape)))
+        return ctx.partitions[-1]
     if isinstance(argument, StructArgument):
         info = struct_info(argument.cls)
         pairs = itertools.zip_longest(argument.fields, info.fields.values() if info else ())
@@ -180,6 +192,17 @@ def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:
     last = 1 if facts.unit_stride else size("stride", facts.ndim - 1)
     view.strides = (*strides, last)[: facts.ndim]
     return view
+
+
+def _refuse_units(function: Function) -> None:
+    for op in function.walk():
+        own_memory = "buffer" in op.attrs and op.buffer.space in ("shared", "local")
+        if own_memory or needs_planes(op) or op.name in ("barrier", "inline_ptx"):
+            raise CompileError(
+                "a tile kernel has no units, so no planes, barriers, or shared or local memory",
+                op.location,
+                "use tile operations, or write a @cube kernel",
+            )
 
 
 def _check_memory(ctx: Context, function: Function, space: str, limit: int) -> None:

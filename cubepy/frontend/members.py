@@ -22,14 +22,19 @@ from cubepy.frontend import (
     methods,
     numbers,
     records,
+    tile_builtins,
+    tile_memory,
+    tiles,
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     Keywords,
     Method,
+    Partition,
     Record,
     RunTime,
     Scalar,
+    Tile,
     View,
     describe,
     is_comptime,
@@ -67,6 +72,10 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         found = _of_record(ctx, holder, name)
     elif isinstance(holder, Scalar):
         found = holder.value.type if name == "dtype" else methods.find(holder, name)
+    elif isinstance(holder, Tile):
+        found = tile_builtins.attribute(ctx, holder, name)
+    elif isinstance(holder, Partition):
+        found = tile_memory.partition_attribute(holder, name)
     elif not is_comptime(holder):
         fields = getattr(holder, "_fields", ())  # of a named tuple
         found = holder[fields.index(name)] if name in fields else NotImplemented
@@ -153,6 +162,8 @@ def _set_member(ctx: Context, record: Record, index: int, value: Any) -> None:
 
 
 def item(ctx: Context, holder: Any, key: Any) -> Any:
+    if isinstance(holder, Tile):
+        return tiles.subscript(ctx, holder, key)
     if isinstance(holder, Keywords):
         return ctx.python(holder.items.__getitem__, ctx.comptime(key, "a key"))
     if not is_comptime(key) and (isinstance(holder, np.ndarray) or _is_long_table(holder)):

@@ -19,6 +19,7 @@ from cubepy.frontend import (
     members,
     numbers,
     records,
+    tile_builtins,
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
@@ -27,6 +28,7 @@ from cubepy.frontend.values import (
     RunTime,
     Scalar,
     Text,
+    Tile,
     View,
     describe,
     is_comptime,
@@ -81,7 +83,10 @@ def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
 
 
 def _numeric(*values: Any) -> bool:
-    return all(records.is_vector(v) or numbers.as_number(v) is not None for v in values)
+    return all(
+        records.is_vector(v) or isinstance(v, Tile) or numbers.as_number(v) is not None
+        for v in values
+    )
 
 
 def special_method(ctx: Context, value: Any, name: str) -> Any:
@@ -111,6 +116,8 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         return calls.call(ctx, method, [b], {})
     if method := special_method(ctx, b, "r" + python_name):
         return calls.call(ctx, method, [a], {})
+    if not name and (isinstance(a, Tile) or isinstance(b, Tile)):
+        return tile_builtins.matmul(ctx, a, b)
     if not name and records.is_vector(a) and records.is_vector(b):
         return total(ctx, records.fields(ctx, binary(ctx, ast.Mult(), a, b)))
     if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text):
@@ -193,6 +200,7 @@ def truth(ctx: Context, value: Any) -> Value:
         return TRUE if value.initial or struct_info(value.cls) else FALSE
     if isinstance(value, RunTime):
         hint = "use any(...) or all(...)" if isinstance(value, View | Record) else ""
+        hint = "use tile.where(...), or reduce it first" if isinstance(value, Tile) else hint
         raise ctx.error(f"{describe(value)} is neither true nor false", hint)
     return TRUE if ctx.python(bool, value) else FALSE
 

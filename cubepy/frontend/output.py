@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.frontend import records
+from cubepy.frontend import records, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Record, Scalar, Text, Unset, View, describe, is_comptime
+from cubepy.frontend.values import Record, Scalar, Text, Tile, Unset, View, describe, is_comptime
 from cubepy.ir.nodes import TRUE, Value
 from cubepy.ir.reports import Field
 from cubepy.lang.structs import struct_info
@@ -22,6 +22,13 @@ def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") ->
         field = Field(spec, conversion, value.weak)
         ctx.python(field.show, value.value.type(0))
         return [(field, value)]
+    if isinstance(value, Tile):
+        shown = tiles.shown(ctx, value)
+        return [
+            p
+            for part in shown
+            for p in ([part] if isinstance(part, str) else formatted(ctx, part, spec, conversion))
+        ]
     if isinstance(value, Text) and not spec:
         return value.parts
     if not isinstance(value, tuple | Record) or spec:

@@ -20,6 +20,7 @@ from cubepy.frontend.values import (
     Record,
     Scalar,
     Text,
+    Tile,
     Unset,
     View,
     is_comptime,
@@ -75,6 +76,8 @@ class Side:
     def parts(self, value: Any) -> list[Any]:
         if isinstance(value, View):
             return [value.which, value.offset, *value.shape, *value.strides]
+        if isinstance(value, Tile):
+            return [value.element]
         if struct_info(type(value)):
             return constants.typed_fields(self.ctx, value)
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
@@ -89,6 +92,8 @@ class Side:
             return Group(
                 (View, value.item, len(value.shape)), parts, value.buffers, name=value.name
             )
+        if isinstance(value, Tile):
+            return Group((Tile, value.shape), (value.element.kind,))
         if is_plain_tuple(value):
             return Group((type(value), len(value)), tuple(map(self.shape, value)))
         if isinstance(value, Closure | Method | Keywords):
@@ -232,6 +237,8 @@ def rebuild(
         return View(
             shape.name, shape.buffers, which, item, offset, (*sizes[:ndim],), (*sizes[ndim:],)
         )
+    if shape.family[0] is Tile:
+        return Tile(shape.family[1], parts[0])
     if shape.family[0] is Record:
         record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
         ctx.choices.add(record, shape.chosen_at)

@@ -66,6 +66,22 @@ class View(RunTime):
 
 
 @dataclass(eq=False)
+class Tile(RunTime):
+    """In the IR its element is one value, which may vary along fewer axes than the shape has."""
+
+    shape: tuple[int, ...]
+    element: Scalar
+
+
+@dataclass(eq=False)
+class Partition(RunTime):
+    """A tensor of which each instance of a tile kernel has one tile."""
+
+    view: View
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False)
 class Record(RunTime):
     """A struct, vector or list. It has an identity; a changed field lives in the environment."""
 
@@ -165,6 +181,8 @@ def describe(value: Any) -> str:
     """What a value is, for a message."""
     if isinstance(value, Scalar):
         return str(value.kind)
+    if isinstance(value, Tile):
+        return f"a tile of {value.element.kind} with shape {value.shape}"
     if isinstance(value, View):
         rank = "an array" if len(value.shape) == 1 else f"a {len(value.shape)}-D tensor"
         return f"{rank} of {value.item}"
@@ -187,6 +205,7 @@ _DESCRIPTIONS: dict[type, str] = {
     Closure: "a function",
     Method: "a method",
     Keywords: "a dict",
+    Partition: "a partition",
     Text: "a string",
     type(None): "None",
 }

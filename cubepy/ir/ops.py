@@ -181,6 +181,20 @@ OPS: dict[str, OpInfo] = {
     # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
     "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
     "address": OpInfo("index -> u64"),
+    # Tile kernels, as `ir.tiles` describes them. {axis, size}: each element's coordinate.
+    "tile_iota": OpInfo("-> i64"),
+    # {moves}: the same elements, with these bits of their coordinates renamed.
+    "tile_relabel": OpInfo(_UNARY),
+    # {shape}: the elements at these row-major places.
+    "tile_take": OpInfo("T i64* -> T*", effects=Effect.READS),
+    # {buffer, shape}: the padding or value; the first item; each axis's stride and length inside.
+    "tile_load": OpInfo("T i64* -> T", effects=Effect.READS),
+    "tile_store": OpInfo("T i64* ->", effects=Effect.WRITES),
+    # {shape, axes, ordered; combine: a function of two of each}: the tiles, then their identities.
+    "tile_reduce": OpInfo("any* -> R*", effects=Effect.READS),
+    "tile_scan": OpInfo("any* -> R*", effects=Effect.READS),
+    # {left, right: shapes}: the third operand plus the matrix product of the first two.
+    "tile_mma": OpInfo("any any any -> R"),
     # {fault}: if the condition is false the unit has no further effect, and the host gets the
     # fault with the two numbers.
     "check": OpInfo("bool index index ->", effects=Effect.REPORTS),

@@ -24,6 +24,7 @@ class _Printer:
         function, grid = self.function, self.function.grid
         flags = {
             "large": not grid.small,
+            "tiled": grid.tiled,
             "exact": grid.exact,
             "folded": grid.folded,
             f"covers={grid.covers}": grid.covers,
@@ -85,6 +86,8 @@ class _Printer:
         words += map(self.use, op.args)
         for key, value in op.attrs.items():
             if key != "buffer":
+                if isinstance(value, Function):
+                    value = value.name
                 shown = self.buffers[value] if isinstance(value, Buffer) else value
                 words.append(f"{key}={shown!r}" if key == "code" else f"{key}={shown}")
         results = f"{self.define(op.results)} = " if op.results else ""

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 from cubepy.errors import CompileError
 from cubepy.ir.types import DType, ItemType, VectorType, f32, i64, scalar_type
 from cubepy.lang.function import CubeFunction
-from cubepy.lang.types import COMPTIME, Array, Strided, VectorOf
+from cubepy.lang.types import COMPTIME, Array, Strided, Tiled, VectorOf
 
 
 class Declared(NamedTuple):
-    """`role` is array, tensor, value, comptime, or any (what cubepy does not check).
+    """`role` is array, tensor, partition, value, comptime, or any (what cubepy does not check).
 
     `type` is that of the value or of its items: a `DType`, `int`, `float`, a `TypeVar`, a
     `VectorOf`, a `@struct` class, or None for any.
@@ -36,10 +36,12 @@ def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -
         return Declared("comptime", args[0])
     if origin is typing.Annotated:
         return declared(args[0], names, scope)
-    if isinstance(origin, type) and issubclass(origin, Array | Strided):
+    if isinstance(origin, type) and issubclass(origin, Array | Strided | Tiled):
         item = declared(args[0], names, scope) if args else Declared("any")
         if args and args[0] is not Any and item.role != "value":
             raise CompileError(f"{args[0]!r} is not a type that a tensor can hold")
+        if issubclass(origin, Tiled):
+            return Declared("partition", item.type)
         return Declared("array" if issubclass(origin, Array) else "tensor", item.type)
     if dtype := scalar_type(origin):
         return Declared("value", dtype)

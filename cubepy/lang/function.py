@@ -18,6 +18,7 @@ class CubeFunction:
 
     __name__: str
     __qualname__: str
+    _is_tiled = False
 
     def __init__(self, function: Any) -> None:
         plain = inspect.unwrap(function)

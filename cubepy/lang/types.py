@@ -74,6 +74,18 @@ class Strided:
 
     __slots__ = ()
 
+
+class Tiled:
+    """Marks `tile.Partition`, which the runtime defines, as an annotation."""
+
+    if TYPE_CHECKING:
+
+        def load(self, padding: Any = 0) -> Any:
+            """In a kernel: this instance's tile."""
+
+        def store(self, value: Any) -> None:
+            """In a kernel: writes this instance's tile."""
+
     if TYPE_CHECKING:
 
         def __iter__(self) -> Iterator[Any]: ...

@@ -32,7 +32,7 @@ from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.host_arrays import HostArrays
 from cubepy.runtime.locks import new_lock
-from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.tensor import Partition, Tensor
 
 _RECOMPILES_BEFORE_WARNING = 32
 _KEPT_FOR_EACH_KEY = 16
@@ -136,7 +136,13 @@ class Dispatcher:
         found = []
         for parameter, value in zip(parameters or self.parameters, values, strict=True):
             declared, where = parameter.declared.type, self._where(parameter)
-            if not parameter.fields:
+            if parameter.declared.role == "partition":
+                if not isinstance(value, Partition):
+                    raise ArgumentTypeError(
+                        f"{where} must be a tensor.partition(shape), not {type(value).__name__}"
+                    )
+                found += [value.tensor, value.shape]
+            elif not parameter.fields:
                 found.append(value)
             elif isinstance(declared, VectorOf):
                 if np.shape(value) != (declared.length,):

@@ -38,6 +38,7 @@ from cubepy.launch.parameters import (
     parameters_of,
     scalar_argument,
 )
+from cubepy.runtime.tensor import as_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +81,10 @@ def _defaults(kernel: CubeFunction) -> dict[str, Any]:
     return {name: p.default for name, p in parameters.items() if p.default is not p.empty}
 
 
+def _partitions(kernel: CubeFunction) -> list[str]:
+    return [p.name for p in parameters_of(kernel) if p.declared.role == "partition"]
+
+
 def missing_values(kernel: CubeFunction, values: Mapping[str, Any]) -> list[str]:
     """The comptime values and ranks that have neither a value nor a default."""
     suffixes = {"comptime": "", "tensor": ".ndim"}
@@ -88,6 +93,7 @@ def missing_values(kernel: CubeFunction, values: Mapping[str, Any]) -> list[str]
         for leaf in _leaves(kernel)
         if leaf.declared.role in suffixes
     ]
+    needed = [name for name in needed if name.removesuffix(".ndim") not in _partitions(kernel)]
     return [name for name in needed if name not in values and name not in _defaults(kernel)]
 
 
@@ -140,6 +146,9 @@ def export_request(
             f"pass values={{{', '.join(f'{key!r}: ...' for key in missing)}}}",
         )
     values, leaves = _defaults(kernel) | values, _leaves(kernel)
+    for partition in _partitions(kernel):
+        shape = values[f"{partition}.shape"] = as_shape(values[f"{partition}.shape"])
+        values[f"{partition}.ndim"] = len(shape)
     bound: dict[Any, Any] = {}
     for key, variable in type_variables(leaves).items():
         _choose_type(variable, key, values, bound)
@@ -159,6 +168,8 @@ def export_request(
     check_dim(dim, target, target.backend)
     rank = max(axis + 1 for axis in range(3) if axis == 0 or dim[axis] > 1) if rewrite else 3
     options = dataclasses.replace(options, optimize=options.optimize and rewrite)
+    if kernel._is_tiled:  # the compiler picks the cubes, and the manifest says which
+        dim, rank = (1, 1, 1), 1 if _partitions(kernel) else 3
     return Request(
         kernel, options, assemble(parameters, found), bound, Grid(dim, rank), target, checked
     )

@@ -27,7 +27,7 @@ from cubepy.ir.types import BOOL, DType, ItemType, f32, f64, i32, i64, scalar_ty
 from cubepy.lang.annotations import Declared, admits, declared_parameters, describe, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import struct_info
-from cubepy.lang.types import Vector, VectorOf
+from cubepy.lang.types import Tiled, Vector, VectorOf
 from cubepy.runtime.tensor import Layout
 
 
@@ -69,7 +69,12 @@ def _parameter(kernel: CubeFunction, name: str, declared: Declared) -> Parameter
             "use Array[T], Tensor[T], Comptime[...], a type such as f32 or int, or a @struct",
         )
     fields: list[tuple[str, Declared]] = []
-    if declared.role == "value" and (info := struct_info(declared.type)):
+    if declared.role == "partition":
+        fields = [
+            (name, Declared("tensor", declared.type)),
+            (f"{name}.shape", Declared("comptime")),
+        ]
+    elif declared.role == "value" and (info := struct_info(declared.type)):
         fields = [(f"{name}.{field}", inner) for field, inner in info.fields.items()]
     elif declared.role == "value" and isinstance(vector := declared.type, VectorOf):
         fields = [(f"{name}[{n}]", Declared("value", vector.element)) for n in range(vector.length)]
@@ -85,6 +90,7 @@ def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tu
             cls = (
                 Vector if isinstance(parameter.declared.type, VectorOf) else parameter.declared.type
             )
+            cls = Tiled if parameter.declared.role == "partition" else cls
             return StructArgument(parameter.name, cls, tuple(map(argument, parameter.fields)))
         leaf = leaves[parameter.name]
         if isinstance(leaf, ScalarArgument) and leaf.weak and leaf.type.is_float:

@@ -18,7 +18,11 @@ _LARGEST_STRIDE = 1 << 15
 def plane_width(function: Function, target: Target) -> int:
     """A cube that the optimiser chose is one plane, however wide."""
     assert target.plane
-    return max(function.grid.units, target.plane) if function.grid.covers else target.plane
+    return (
+        max(function.grid.units, target.plane)
+        if function.grid.covers and not function.grid.tiled
+        else target.plane
+    )
 
 
 class Lanes:

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 from cubepy.errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.types import scalar_type
-from cubepy.lang.types import Strided
+from cubepy.lang.types import Strided, Tiled
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.memory import Memory
 
@@ -277,7 +277,7 @@ class Tensor(Strided, Generic[T]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Partition(Generic[T]):
+class Partition(Tiled, Generic[T]):
     """What `tensor.partition(shape)` gives. A kernel takes it as its tensor."""
 
     tensor: Tensor[T]

@@ -1,0 +1,223 @@
+"""Tiles as values: broadcasting, and the changes of shape that move no data or little."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend import limits, numbers
+from cubepy.frontend.context import Context
+from cubepy.frontend.values import Record, Scalar, Tile, describe
+from cubepy.ir.nodes import Value, const
+from cubepy.ir.tiles import Shape, bits_of, is_padded
+from cubepy.ir.types import i64
+
+
+def require_tile_kernel(ctx: Context) -> None:
+    if ctx.partitions is None:
+        raise ctx.error("tiles can be used only in a tile kernel", "decorate it with @tile.kernel")
+
+
+def as_shape(ctx: Context, shape: Any) -> Shape:
+    what = "the shape of a tile"
+    shape = ctx.comptime(shape, what)
+    sizes = tuple(
+        ctx.comptime_int(n, what) for n in (shape if isinstance(shape, tuple | list) else [shape])
+    )
+    if min(sizes, default=1) < 1:
+        raise ctx.error(f"{what} must be positive, not {shape}")
+    return sizes
+
+
+def make(ctx: Context, shape: Shape, element: Scalar) -> Tile | Scalar:
+    """A tile with no axes is a number."""
+    require_tile_kernel(ctx)
+    if 1 << len(bits_of(shape)) > limits.TILE_ELEMENTS:
+        raise ctx.error(
+            f"a tile of shape {shape} is past the limit of {limits.TILE_ELEMENTS} elements, "
+            "with each axis rounded up to a power of two",
+            "loop over smaller tiles",
+        )
+    return Tile(shape, element) if shape else element
+
+
+def as_tile(ctx: Context, value: Any) -> Tile:
+    if isinstance(value, Tile):
+        return value
+    if numbers.as_number(value) is None:
+        raise ctx.error(f"expected a tile, found {describe(value)}")
+    return Tile((), numbers.as_scalar(ctx, value))
+
+
+def common_shape(ctx: Context, operands: Sequence[Any]) -> Shape:
+    shapes = [operand.shape for operand in operands if isinstance(operand, Tile)]
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        listed = " and ".join(map(str, dict.fromkeys(shapes)))
+        raise ctx.error(f"tiles of shapes {listed} cannot be broadcast together") from None
+
+
+def element(ctx: Context, operand: Any) -> numbers.Number:
+    return operand.element if isinstance(operand, Tile) else numbers.number(ctx, operand)
+
+
+def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    shape = common_shape(ctx, operands)
+    checked, ctx.checked = ctx.checked, False  # padding would divide by zero
+    result = function(*(element(ctx, operand) for operand in operands))
+    ctx.checked = checked
+    if isinstance(result, tuple):
+        return tuple(make(ctx, shape, numbers.as_scalar(ctx, part)) for part in result)
+    return make(ctx, shape, numbers.as_scalar(ctx, result))
+
+
+def broadcast_to(ctx: Context, value: Any, shape: Shape) -> Tile:
+    tile = as_tile(ctx, value)
+    pairs = zip(tile.shape[::-1], shape[::-1], strict=False)
+    if len(tile.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
+        raise ctx.error(f"a tile of shape {tile.shape} cannot be broadcast to shape {shape}")
+    return Tile(shape, tile.element)
+
+
+def coordinate(ctx: Context, shape: Shape, axis: int) -> Value:
+    """Each element's place along an axis."""
+    if shape[axis] == 1:
+        return const(i64, 0)
+    return ctx.b.op("tile_iota", type=i64, axis=axis % len(shape) - len(shape), size=shape[axis])
+
+
+def row_major(ctx: Context, coordinates: Sequence[Value], shape: Shape) -> Value:
+    place: Value = const(i64, 0)
+    for along, size in zip(coordinates, shape, strict=True):
+        place = ctx.b.op("add", ctx.b.op("mul", place, size), along)
+    return place
+
+
+def coordinates(ctx: Context, shape: Shape) -> list[Value]:
+    return [coordinate(ctx, shape, axis) for axis in range(len(shape))]
+
+
+def unpadded(ctx: Context, shape: Shape) -> Value:
+    """False for the elements that only round the shape up."""
+    padded = [axis for axis, size in enumerate(shape) if is_padded(size)]
+    return ctx.b.all([ctx.b.op("lt", coordinate(ctx, shape, a), shape[a]) for a in padded])
+
+
+def take(ctx: Context, tile: Tile, places: Sequence[Value]) -> list[Scalar]:
+    """The elements at these row-major places, which are clamped to the tile."""
+    b, value = ctx.b, tile.element.value
+    inside = [b.op("min", b.op("max", place, 0), math.prod(tile.shape) - 1) for place in places]
+    found = b.emit("tile_take", [value, *inside], [value.type] * len(places), shape=tile.shape)
+    return [Scalar(result, tile.element.weak) for result in found]
+
+
+def _relabelled(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) -> Any:
+    value = tile.element.value
+    if moves := tuple((old, new) for old, new in moves if old != new):
+        value = ctx.b.op("tile_relabel", value, moves=moves)
+    return make(ctx, shape, Scalar(value, tile.element.weak))
+
+
+def axis_of(ctx: Context, axis: Any, rank: int) -> int:
+    number = ctx.comptime_int(axis, "an axis")
+    if not -rank <= number < rank:
+        raise ctx.error(f"there is no axis {number} among {rank}")
+    return number % rank
+
+
+def permute(ctx: Context, tile: Tile, axes: Sequence[Any]) -> Any:
+    rank = len(tile.shape)
+    order = [axis_of(ctx, axis, rank) for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise ctx.error(f"{tuple(axes)} is not an order of the axes of shape {tile.shape}")
+    moves = [
+        ((axis, bit), (order.index(axis + rank) - rank, bit)) for axis, bit in bits_of(tile.shape)
+    ]
+    return _relabelled(ctx, tile, tuple(tile.shape[axis] for axis in order), moves)
+
+
+def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
+    wanted = ctx.comptime(wanted, "the shape of a tile")
+    try:
+        shape = np.broadcast_to(0, tile.shape).reshape(wanted).shape
+    except (TypeError, ValueError):
+        raise ctx.error(f"a tile of shape {tile.shape} cannot be reshaped to {wanted}") from None
+    old, new = ([size for size in sizes if size > 1] for sizes in (tile.shape, shape))
+    if old == new or not any(map(is_padded, old + new)):
+        return _relabelled(
+            ctx, tile, shape, list(zip(bits_of(tile.shape), bits_of(shape), strict=True))
+        )
+    return make(ctx, shape, take(ctx, tile, [row_major(ctx, coordinates(ctx, shape), shape)])[0])
+
+
+def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
+    """NumPy's basic indexing, with comptime slices."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    given = sum(k is not None and k is not ... for k in keys)
+    if given > len(tile.shape) or any(isinstance(k, Tile | Record) for k in keys):
+        raise ctx.error(f"a tile of shape {tile.shape} takes one number or slice for each axis")
+    dots = next((n for n, k in enumerate(keys) if k is ...), len(keys))
+    keys[dots : dots + 1] = [slice(None)] * (len(tile.shape) - given)
+    sizes, shape, picks = iter(tile.shape), list[int](), list[Any]()
+    for k in keys:
+        if k is None:
+            shape.append(1)
+        elif isinstance(k, slice):
+            bounds = slice(*ctx.comptime((k.start, k.stop, k.step), "a slice of a tile"))
+            chosen = ctx.python(range(next(sizes)).__getitem__, bounds)
+            picks.append((len(shape), chosen))
+            shape.append(len(chosen))
+        else:
+            picks.append(place(ctx, k, next(sizes)))
+    result = as_shape(ctx, tuple(shape))
+    if all(
+        isinstance(p, tuple) and p[1] == range(n) for p, n in zip(picks, tile.shape, strict=True)
+    ):
+        return reshape(ctx, tile, result)
+    b = ctx.b
+    along = [
+        b.op("add", b.op("mul", coordinate(ctx, result, p[0]), p[1].step), p[1].start)
+        if isinstance(p, tuple)
+        else p
+        for p in picks
+    ]
+    return make(ctx, result, take(ctx, tile, [row_major(ctx, along, tile.shape)])[0])
+
+
+def place(ctx: Context, key: Any, size: int) -> Value:
+    index = numbers.integer(ctx, key, "an index")
+    if isinstance(index, int):
+        return const(i64, ctx.python(range(size).__getitem__, index))
+    inside = ctx.b.op("and", ctx.b.op("le", 0, index.value), ctx.b.op("lt", index.value, size))
+    ctx.check(inside, "index", "a tile's axis", index.value, const(i64, size))
+    return index.value
+
+
+def shown(ctx: Context, tile: Tile) -> list[Any]:
+    """For `print`: brackets and elements, with the middle of a long axis left out."""
+    parts: list[Any] = []
+
+    def rows(axis: int, start: int) -> None:
+        if axis == len(tile.shape):
+            parts.append(const(i64, start))
+            return
+        size, ends = (
+            tile.shape[axis],
+            3 if math.prod(tile.shape) > limits.PRINTED_ELEMENTS else tile.shape[axis],
+        )
+        gap = ", " if axis == len(tile.shape) - 1 else ",\n" + " " * (axis + 1)
+        for n in range(size):
+            if n < ends or n >= size - ends:
+                parts.append(gap if n else "[")
+                rows(axis + 1, start * size + n)
+            elif n == ends:
+                parts.append(gap + "...")
+        parts.append("]")
+
+    rows(0, 0)
+    found = iter(take(ctx, tile, [part for part in parts if isinstance(part, Value)]))
+    return [next(found) if isinstance(part, Value) else part for part in parts]

@@ -1,0 +1,28 @@
+"""How the IR speaks of tiles.
+
+A tile kernel describes one program instance. Its values have scalar types, and a value is a tile
+if it depends on a tile operation: every other operation then applies to each element, with NumPy's
+broadcasting. Axes count from the end, as -1, -2..., and each is padded to a power of two, so that
+an element's coordinates are a set of bits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+Shape = tuple[int, ...]
+Bit = tuple[int, int]  # an axis, and a bit of the coordinate along it
+
+
+def bits_of(shape: Shape) -> list[Bit]:
+    """From the least significant, in row-major order."""
+    axes = range(-1, -len(shape) - 1, -1)
+    return [(axis, bit) for axis in axes for bit in range((shape[axis] - 1).bit_length())]
+
+
+def in_order(bits: Iterable[Bit]) -> list[Bit]:
+    return sorted(bits, key=lambda bit: (-bit[0], bit[1]))
+
+
+def is_padded(size: int) -> bool:
+    return size & (size - 1) != 0

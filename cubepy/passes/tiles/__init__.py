@@ -1,0 +1,1 @@
+"""From a tile kernel, which describes one instance, to IR for units. No back end sees a tile."""

@@ -1,0 +1,182 @@
+"""Finds the bits of the coordinates that each value varies with, and chooses its layout.
+
+Layouts are fixed at reductions, products and stores, and spread from there to what is computed
+alongside. A load takes its user's layout if that suits memory. What depends only on coordinates
+has no layout: it is computed afresh wherever it is wanted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.nodes import Function, Op, Region, Value, merged_values
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.tiles import Bit, bits_of
+from cubepy.passes.tiles.layouts import Layout, Style
+from cubepy.passes.uses import operands_within
+
+Bits = frozenset[Bit]
+_NONE: Bits = frozenset()
+
+
+def inputs(op: Op) -> list[Value]:
+    """The values from outside the operation that it reads."""
+    if not op.regions:
+        return op.args
+    own = {
+        v
+        for inner in op.walk()
+        for part in (inner.results, *(r.params for r in inner.regions))
+        for v in part
+    }
+    return [value for value in dict.fromkeys(operands_within(op)) if value not in own]
+
+
+class Analysis:
+    def __init__(self, function: Function, target: Target) -> None:
+        self._bits: dict[Value, Bits] = {}
+        self._growing = True
+        while self._growing:
+            self._growing = False
+            for op in function.walk():
+                self._find_bits(op)
+        self.style = self._style(function, target)
+        self.layouts: dict[Value, Layout] = {}
+        self.operands: dict[Op, Layout] = {}  # the layout in which an operation takes its tiles
+        self.afresh: set[Value] = set()
+        self._choose(function.body)
+        self._settle(function.body)
+
+    def bits(self, *values: Value) -> Bits:
+        return _NONE.union(*(self._bits.get(value, _NONE) for value in values))
+
+    def steers(self, op: Op) -> bool:
+        """Whether it is control flow for the whole instance, and not part of an element's sum."""
+        return bool(op.regions) and not self.bits(
+            op.args[0], *op.regions[0].yields[: op.name == "loop"]
+        )
+
+    def domain(self, op: Op) -> Bits:
+        """The bits of the elements that it works on."""
+        if op.name == "tile_mma":
+            left, right = op.attrs["left"], op.attrs["right"]
+            return frozenset(bits_of((*left[:-1], 1)) + bits_of((*right[:-2], 1, right[-1])))
+        if "shape" in op.attrs:
+            return frozenset(bits_of(op.attrs["shape"]))
+        return self.bits(*inputs(op))
+
+    def _grow(self, values: Iterable[Value], bits: Bits) -> None:
+        for value in values:
+            if not bits <= self.bits(value):
+                self._bits[value], self._growing = bits | self.bits(value), True
+
+    def _find_bits(self, op: Op) -> None:
+        for merged, sources in merged_values(op):
+            self._grow([merged], self.bits(*sources))
+        if op.name == "tile_iota":
+            self._grow(op.results, frozenset(bits_of((op.attrs["size"], *[1] * ~op.attrs["axis"]))))
+        elif op.name == "tile_relabel":
+            moves = dict(op.attrs["moves"])
+            self._grow(op.results, frozenset(moves.get(bit, bit) for bit in self.bits(*op.args)))
+        elif op.name == "tile_take":
+            self._grow(op.results, self.bits(*op.args[1:]))
+        elif op.name == "tile_reduce":
+            self._grow(
+                op.results, frozenset(b for b in self.domain(op) if b[0] not in op.attrs["axes"])
+            )
+        elif not self.steers(op):
+            self._grow(op.results, self.domain(op))
+
+    def _style(self, function: Function, target: Target) -> Style:
+        ops = [op for op in function.walk() if not op.regions]
+        most = max([0, *map(len, self._bits.values()), *(len(self.domain(op)) for op in ops)])
+        limit = target.max_units.bit_length() - 1
+        if target.has("simd"):  # neighbouring elements go to neighbouring lanes
+            return Style(min(max(most - 4, min(most, 4)), limit), 0)
+        moved = [op.buffer.item.itemsize for op in ops if op.name in ("tile_load", "tile_store")]
+        wide = (WIDE_ACCESS // max(moved, default=4)).bit_length() - 1
+        # 128 units, or more to keep each to 16 elements, and beyond 256 units to 64.
+        units = max(min(most - wide, 7), min(most - 4, 8), most - 6, 0)
+        return Style(min(units, limit, 9), wide)
+
+    def _existing(self, values: Sequence[Value], bits: Bits) -> Layout | None:
+        return next(
+            (self.layouts[v] for v in values if v in self.layouts and self.bits(v) == bits), None
+        )
+
+    def _demand(self, value: Value, layout: Layout) -> None:
+        pending = [(value, layout)]
+        for value, layout in pending:
+            if value in self.layouts or value in self.afresh or not (bits := self.bits(value)):
+                continue
+            layout, op = layout.within(bits), value.op
+            if op and op.name == "tile_load" and not layout.suits_memory():
+                layout = self.style.blocked(bits)
+            if op is None or self.steers(op):
+                self.layouts[value] = layout
+                pending += [
+                    (source, layout)
+                    for merged, both in (merged_values(op) if op else ())
+                    if merged is value
+                    for source in both
+                ]
+                continue
+            self.layouts.update(dict.fromkeys(op.results, layout))
+            if op.name == "tile_relabel":
+                layout = layout.renamed({new: old for old, new in op.attrs["moves"]})
+            pending += [(arg, layout) for arg in inputs(op)[op.name == "tile_take" :]]
+
+    def _fix(self, op: Op, values: Sequence[Value], layout: Layout) -> None:
+        self.operands[op] = layout
+        for value in values:
+            self._demand(value, layout)
+
+    def _choose(self, region: Region) -> None:
+        for op in region.ops:
+            if self.steers(op):
+                for inner in op.regions:
+                    self._choose(inner)
+                self._choose_merged(op)
+                continue
+            args, bits = inputs(op), self.domain(op)
+            existing = self._existing(args, bits)
+            if op.name == "tile_mma":
+                self._fix(op, [op.args[2]], self.style.for_product(bits))
+                self.layouts[op.result] = self.operands[op]
+            elif is_pure(op) and all(arg in self.afresh or not self.bits(arg) for arg in args):
+                self.afresh.update(value for value in op.results if self.bits(value))
+            elif op.name == "tile_relabel":
+                if existing:
+                    self.layouts[op.result] = existing.renamed(dict(op.attrs["moves"]))
+            elif op.name in (
+                "tile_reduce",
+                "tile_scan",
+                "tile_take",
+                "tile_store",
+                "store",
+                "atomic",
+            ):
+                if not existing or (op.name == "tile_store" and not existing.suits_memory()):
+                    existing = self.style.blocked(bits)
+                self._fix(op, args[:1] if op.name == "tile_take" else args, existing)
+                if op.name != "tile_take":
+                    self.layouts.update((v, existing.within(self.bits(v))) for v in op.results)
+            elif existing and op.results:
+                self._demand(op.result, existing)
+
+    def _choose_merged(self, op: Op) -> None:
+        for merged, sources in merged_values(op):
+            if layout := self._existing([merged, *sources[::-1]], self.bits(merged)):
+                for value in (merged, *sources):
+                    self._demand(value, layout)
+
+    def _settle(self, region: Region) -> None:
+        """Gives what is still free the plain layout."""
+        for op in reversed(region.ops):
+            inner = op.regions if self.steers(op) else ()
+            for value in [*op.results, *(param for part in inner for param in part.params)]:
+                self._demand(value, self.style.blocked(self.bits(value)))
+            for part in inner:
+                self._settle(part)

@@ -1,0 +1,176 @@
+"""`@tile.kernel`, and its launches. Underneath, each instance is a cube of one unit."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, overload
+
+import numpy as np
+
+from cubepy.compiler import Options
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.kernel import Kernel
+from cubepy.launch.export import CompiledKernel
+from cubepy.launch.geometry import as_triple
+from cubepy.launch.launchable import Size
+from cubepy.launch.launcher import Launcher
+from cubepy.runtime.client import Client
+from cubepy.runtime.operations import Operation
+from cubepy.runtime.streams import Stream
+from cubepy.runtime.tensor import Partition, Tensor
+
+_OVERLAP_EFFORT = 100_000
+
+
+class _Instances(Kernel):
+    _is_tiled = True
+
+
+class TileLauncher:
+    """What `kernel[grid]` and `kernel.configure(...)` give. Call it."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        grid: Size | None,
+        client: Client | str | None,
+        stream: Stream | None,
+        checked: bool,
+    ) -> None:
+        self._kernel, self._options = kernel, (client, stream, checked)
+        self._grid = None if grid is None else as_triple(grid, "the grid", 0)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        self._launcher([*args, *kwargs.values()])(*args, **kwargs)
+
+    def defer(self, /, *args: Any, **kwargs: Any) -> Operation[tuple[Any, ...]]:
+        """A lazy launch, which yields its arguments. Any of them may be an operation."""
+
+        def step(_: object, *values: Any) -> Operation[tuple[Any, ...]]:
+            named = dict(zip(kwargs, values[len(args) :], strict=True))
+            return self._launcher(values).defer(*values[: len(args)], **named)
+
+        return Operation(step, [*args, *kwargs.values()])
+
+    def _launcher(self, values: Sequence[Any]) -> Launcher:
+        kernel, (client, stream, checked) = self._kernel, self._options
+        count = self._count(values)
+        if stream is not None:
+            return kernel.configure(count, 1, client=client, stream=stream, checked=checked)
+        return kernel._kept(
+            (count, 1, client, checked),
+            lambda: kernel.configure(count, 1, client=client, checked=checked),
+        )
+
+    def _count(self, values: Sequence[Any]) -> Size:
+        name = self._kernel.__name__
+        partitions = [value for value in values if isinstance(value, Partition)]
+        if not partitions:
+            if self._grid is None:
+                raise ArgumentTypeError(
+                    f"{name} needs its grid: write {name}[grid](...), or pass tensor.partition(shape) "
+                    "for a tile.Partition parameter"
+                )
+            return self._grid
+        grid = partitions[0].grid
+        grids = [partition.grid for partition in partitions[1:]]
+        if self._grid and self._grid != (*grid, 1, 1)[: max(len(grid), 3)]:
+            grids.append(self._grid)
+        if other := next((other for other in grids if other != grid), None):
+            raise ArgumentValueError(
+                f"the grids of one launch of {name} disagree: {grid} and {other}"
+            )
+        tensors = [value.tensor if isinstance(value, Partition) else value for value in values]
+        for n, value in enumerate(values):
+            for other_n, tensor in enumerate(tensors) if isinstance(value, Partition) else ():
+                if other_n != n and isinstance(tensor, Tensor) and _overlap(value.tensor, tensor):
+                    raise ArgumentValueError(
+                        f"argument {n + 1} of {name} is partitioned, and overlaps argument {other_n + 1}: "
+                        "read an instance's own tile with .load()"
+                    )
+        return math.prod(grid)
+
+
+def _overlap(a: Tensor[Any], b: Tensor[Any]) -> bool:
+    if a._last <= b._first or b._last <= a._first or a.client is not b.client:
+        return False
+    try:
+        return bool(np.shares_memory(_Addresses(a), _Addresses(b), max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Addresses:
+    """Lets NumPy reason about where a tensor's items are. They are never read."""
+
+    def __init__(self, tensor: Tensor[Any]) -> None:
+        size = tensor.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tensor.shape,
+            "strides": tuple(stride * size for stride in tensor.strides),
+            "typestr": f"|V{size}",
+            "data": (tensor._address, True),
+        }
+
+
+class TileKernel(TileLauncher):
+    """What `@tile.kernel` makes. Call it with partitions, or give it a grid first."""
+
+    def __init__(self, function: Any, options: Options, unchecked: bool) -> None:
+        functools.update_wrapper(self, function)
+        super().__init__(_Instances(function, options, unchecked), None, None, None, True)
+
+    def __getitem__(self, grid: Size) -> TileLauncher:
+        """Short for `configure(grid)`."""
+        return self.configure(grid)
+
+    def configure(
+        self,
+        grid: Size | None = None,
+        *,
+        client: Client | str | None = None,
+        stream: Stream | None = None,
+        checked: bool = True,
+    ) -> TileLauncher:
+        """A reusable launcher of up to three axes of instances; with no grid, the partitions'."""
+        return TileLauncher(self._kernel, grid, client, stream, checked)
+
+    def compile(
+        self,
+        target: Literal["spirv", "ptx", "cpu"],
+        values: Mapping[str, Any] | None = None,
+        *,
+        arch: str | None = None,
+        checked: bool | None = None,
+        rewrite: bool = False,
+    ) -> CompiledKernel:
+        """As for a `@cube` kernel. A partition's tile is given as `{"z.shape": (128,)}`."""
+        return self._kernel.compile(target, values, arch=arch, checked=checked, rewrite=rewrite)
+
+    def __repr__(self) -> str:
+        return f"<@tile.kernel {self._kernel.__qualname__}>"
+
+
+@overload
+def kernel(function: Callable[..., None], /) -> TileKernel: ...
+@overload
+def kernel(
+    *, launch_unchecked: bool = ..., print_ir: bool = ..., fast_math: bool = ...
+) -> Callable[[Callable[..., None]], TileKernel]: ...
+def kernel(
+    function: Any = None,
+    /,
+    *,
+    launch_unchecked: bool = False,
+    print_ir: bool = False,
+    fast_math: bool = False,
+) -> Any:
+    """Marks a function as a tile kernel. The options are those of `@cube`."""
+
+    def decorate(function: Any) -> TileKernel:
+        return TileKernel(function, Options(print_ir, fast_math=fast_math), launch_unchecked)
+
+    return decorate if function is None else decorate(function)
