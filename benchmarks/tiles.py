@@ -215,7 +215,8 @@ def main(names: list[str]) -> None:
         }
         seconds = on_gpu(sizes, rounds=3)
         print(
-            f"{name}: add in tiles of 2 has {min(seconds.values()) / seconds['2']:.2f} of its best speed (target 0.8)"
+            f"{name}: add in tiles of 2 has {min(seconds.values()) / seconds['2']:.2f} "
+            "of its best speed (target 0.8)"
         )
 
 

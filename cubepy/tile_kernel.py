@@ -21,7 +21,7 @@ from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import Partition, Tensor
 
-_OVERLAP_EFFORT = 100_000
+_OVERLAP_EFFORT: Any = 100_000
 
 
 class _Instances(Kernel):
@@ -70,8 +70,8 @@ class TileLauncher:
         if not partitions:
             if self._grid is None:
                 raise ArgumentTypeError(
-                    f"{name} needs its grid: write {name}[grid](...), or pass tensor.partition(shape) "
-                    "for a tile.Partition parameter"
+                    f"{name} needs its grid: write {name}[grid](...), or pass "
+                    "tensor.partition(shape) for a tile.Partition parameter"
                 )
             return self._grid
         grid = partitions[0].grid
@@ -87,7 +87,8 @@ class TileLauncher:
             for other_n, tensor in enumerate(tensors) if isinstance(value, Partition) else ():
                 if other_n != n and isinstance(tensor, Tensor) and _overlap(value.tensor, tensor):
                     raise ArgumentValueError(
-                        f"argument {n + 1} of {name} is partitioned, and overlaps argument {other_n + 1}: "
+                        f"argument {n + 1} of {name} is partitioned, "
+                        f"and overlaps argument {other_n + 1}: "
                         "read an instance's own tile with .load()"
                     )
         return math.prod(grid)

@@ -1,4 +1,4 @@
-"""A tile kernel under asyncio, on the default client or CUBEPY_DEVICE. Exits with 1 if it is wrong."""
+"""A tile kernel under asyncio, on the default client or CUBEPY_DEVICE. Exits with 1 if wrong."""
 
 import asyncio
 import sys

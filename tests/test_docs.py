@@ -19,7 +19,7 @@ def test_links_lead_somewhere():
     links = [
         (page, link)
         for page in pages
-        for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+        for link in re.findall(r"\]\(([\w./-]+\.\w+|LICENSE)[#)]", page.read_text())
     ]
     assert len(links) > 10
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -53,7 +53,7 @@ def manifest(
         "kernel": plan.kernel,
         "target": target.backend,
         "entry_point": {"spirv": "main", "cpu": "run"}.get(target.backend, plan.entry),
-        "comptime": {a.name: _plain(a.value) for a in arguments if isinstance(a, ComptimeArgument)},
+        "comptime": _comptime(arguments),
         "cube_dim": list(plan.grid.dim),
         "written_dim": list(dim),
         "units_per_cube": list(plan.grid.covers or plan.grid.dim),

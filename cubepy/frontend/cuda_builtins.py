@@ -64,16 +64,16 @@ def _cluster_shared(ctx: Context, array: Any, rank: Any) -> View:
         raise ctx.error("cluster_shared() needs one array made by shared() or dynamic_shared()")
     cube, mask = memory.checked_index(ctx, rank, math.prod(ctx.grid.cluster), "the cluster's cubes")
     rows = Scalar(ctx.b.op("select", mask, numbers.index_value(ctx, array.shape[0]), 0), True)
-    array = replace(array, shape=(ctx.as_python(rows), *array.shape[1:]))
+    view: View = replace(array, shape=(ctx.as_python(rows), *array.shape[1:]))
     if not _in_clusters(ctx, "cluster_shared"):
-        return array
+        return view
     (own,) = array.buffers
     own.aliased = True
     remote = Buffer(own.name, "cluster", own.item, small=False, aliased=True, window_on=own)
     offset = numbers.compute(
         ctx, "add", array.offset, numbers.compute(ctx, "mul", cube, CLUSTER_WINDOW)
     )
-    return replace(array, buffers=(remote,), which=ctx.number(remote), offset=offset)
+    return replace(view, buffers=(remote,), which=ctx.number(remote), offset=offset)
 
 
 @builtin(intrinsics.dynamic_shared, always=True)

@@ -85,7 +85,8 @@ def _extract(ctx: Context, x: Any, index: Any, shape: Any) -> Any:
     index = index if isinstance(index, tuple) else (index,)
     if not len(index) == len(shape) == len(tile.shape) or any(map(int.__mod__, tile.shape, shape)):
         raise ctx.error(
-            f"a tile of shape {tile.shape} cannot be cut into tiles of shape {shape} by {len(index)} indexes"
+            f"a tile of shape {tile.shape} cannot be cut into tiles of shape {shape} "
+            f"by {len(index)} indexes"
         )
     along = [
         b.op(
@@ -235,7 +236,7 @@ def _cumsum(ctx: Context, x: Any, axis: Any = None) -> Any:
 def _by_function(
     ctx: Context, name: str, x: Any, axis: Any, function: Any, identity: Any
 ) -> tuple[Tile, list[int], list[Scalar]]:
-    """`x` is a tile, or a tuple of them; the function then takes all of one, then all of the other."""
+    """For a tuple of tiles the function takes all the earlier values, then all the later."""
     given, starts = (x, identity) if isinstance(x, tuple) else ((x,), (identity,))
     if not given or not isinstance(starts, tuple) or len(starts) != len(given):
         raise ctx.error("give one identity for each tile")
@@ -325,7 +326,7 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any) -> Any:
 
 
 def matmul(ctx: Context, a: Any, b: Any) -> Any:
-    """`a @ b`, as NumPy has it: a tile of one axis is a row on the left and a column on the right."""
+    """`a @ b`: a tile of one axis is a row on the left and a column on the right."""
     left, right = tiles.as_tile(ctx, a), tiles.as_tile(ctx, b)
     if not left.shape or not right.shape or left.shape[-1] != right.shape[-2:][0]:
         raise ctx.error(f"tiles of shapes {left.shape} and {right.shape} cannot be multiplied")

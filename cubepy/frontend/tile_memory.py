@@ -29,7 +29,8 @@ def _grid(ctx: Context) -> list[tuple[Integer, Integer]]:
 
     if not ctx.partitions:
         return [(position("absolute", axis), position("count", axis)) for axis in range(3)]
-    first, rest, found = ctx.partitions[0], position("absolute", 0), []
+    first, rest = ctx.partitions[0], position("absolute", 0)
+    found: list[tuple[Integer, Integer]] = []
     for axis in reversed(range(len(first.shape))):
         count = _tiles_along(ctx, first.view.shape[axis], first.shape[axis])
         along = Scalar(ctx.b.op("mod", rest.value, numbers.index_value(ctx, count)), True)
@@ -70,7 +71,7 @@ def _per_axis(ctx: Context, view: View, index: Any) -> Sequence[Any]:
     index = index if isinstance(index, tuple) else (index,)
     if len(index) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the index has {len(index)}")
-    return index
+    return tuple(index)
 
 
 def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:

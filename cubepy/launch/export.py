@@ -200,6 +200,7 @@ def _tensor(
         if open_ended
         else item_type(spelling, bound)
     )
+    assert item is not None
     ndim = 1 if flat else values[f"{leaf.name}.ndim"]
     if type(ndim) is not int or not 0 <= ndim <= 64:
         raise ArgumentValueError(f"`{leaf.name}.ndim` must be an int from 0 to 64, not {ndim!r}")

@@ -52,7 +52,7 @@ class Style(NamedTuple):
     wide_bits: int  # a unit holds runs of up to 2 ** wide_bits neighbouring elements
 
     def _dealt(self, first: list[Bit], rest: list[Bit]) -> Layout:
-        """Registers take `first` as far as the units can spare them; the units take what follows."""
+        """Registers take `first` as far as the units can spare them; the units take the next."""
         spare = max(len(first) + len(rest) - self.unit_bits, 0)
         rest = first[spare:] + rest
         units = (*rest[: self.unit_bits], *[None] * (self.unit_bits - len(rest)))

@@ -295,9 +295,9 @@ class _Lowering:
             pairs = zip(masks, self._coordinates(layout, axis), strict=True)
             masks = [b.op("and", mask, b.op("lt", along, shape[axis])) for mask, along in pairs]
         scratch = self.units.scratch(values[0].type, math.prod(shape))
-        self.units.publish(
-            lambda: list(map(scratch.write, self.units.addresses(layout, weights), values, masks))
-        )
+        with self.units.publishing():
+            for parts in zip(self.units.addresses(layout, weights), values, masks, strict=True):
+                scratch.write(*parts)
         return [[scratch.read(at, values[0].type) for at in each] for each in places]
 
     def _tile_reduce(self, op: Op) -> list[list[Value]]:

@@ -33,11 +33,12 @@ def multiply(
         total += pitch << len(steps)
         total += -total % _ROW_GAP
     scratch = units.scratch(dtype, total)
-    units.barrier()
-    for (own, values), (weights, steps, _, first) in zip(operands, stages, strict=True):
-        for place, value in zip(units.addresses(own, weights | steps, first), values, strict=True):
-            scratch.write(place, value, units.owns(own))
-    units.barrier()
+    with units.publishing():
+        for (own, values), (weights, steps, _, first) in zip(operands, stages, strict=True):
+            for place, value in zip(
+                units.addresses(own, weights | steps, first), values, strict=True
+            ):
+                scratch.write(place, value, units.owns(own))
 
     def add_products(step: Value, sums: Sequence[Value]) -> list[Value]:
         factors = []

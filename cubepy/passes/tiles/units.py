@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from cubepy.errors import CompileError
 from cubepy.ir.builder import Builder
@@ -178,16 +179,18 @@ class Units:
                     if chosen == tuple(bit in layout.ones(r) for bit in rounds)
                 ]
 
-            self.publish(
-                lambda: [scratch.write(at, values[r], self.owns(old)) for r, at in now(old)]
-            )
+            with self.publishing():
+                for r, at in now(old):
+                    scratch.write(at, values[r], self.owns(old))
             for r, at in now(new):
                 found[r] = scratch.read(at, dtype)
         return found
 
-    def publish(self, write: Callable[[], object]) -> None:
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        """Around writes to scratch memory: earlier reads are over, and later ones see them."""
         self.barrier()
-        write()
+        yield
         self.barrier()
 
     def shuffled(self, values: Sequence[Value], bit: int) -> list[Value]:
@@ -222,10 +225,9 @@ class Units:
             most = max(self.target.shared_bytes // 32 // self.grid.units, 1)
             for batch in (members[n : n + most] for n in range(0, len(members), most)):
                 scratch = self.scratch(dtype, len(batch) * count)
-                self.barrier()
-                for row, n in enumerate(batch):
-                    scratch.write(b.op("add", own, row * count), values[n])
-                self.barrier()
+                with self.publishing():
+                    for row, n in enumerate(batch):
+                        scratch.write(b.op("add", own, row * count), values[n])
                 for (row, n), (p, step) in itertools.product(enumerate(batch), enumerate(steps)):
                     found[p][n] = scratch.read(b.op("add", first, row * count + step), dtype)
         return found
