@@ -25,7 +25,7 @@ _MOST_UNROLLED = 500  # operations
 
 
 def count_loops(function: Function) -> Function:
-    """A fault ends a `while` at once, and not a counted loop: use this only where none occurs."""
+    """The result stands for the function only where no check fails, and it may add checks."""
     return remove_dead_code(_Inductions(remove_dead_code(_Whiles(function).run())).run())
 
 
@@ -100,12 +100,19 @@ class _Inductions(Rewriter):
 
     def _cancelled(self, count: Value) -> Value:
         """The count as one product, if the rest of it cancels."""
-        terms = _expanded(count, _MOST_DEPTH)
-        if len(terms) != 1:
+        b, choice = self.b, count.made_by("select")
+        guarded = choice is not None and integer(choice.args[2]) == 0  # against a range that wraps
+        span = choice.args[1] if choice and guarded else count
+        terms = _expanded(span, _MOST_DEPTH)
+        if len(terms) != 1 or next(iter(terms)) == (span,):
             return count
         ((values, factor),) = terms.items()
         product: Value = const(count.type, factor)
-        return functools.reduce(functools.partial(self.b.op, "mul"), values, product)
+        product = functools.reduce(functools.partial(b.op, "mul"), values, product)
+        if choice and guarded:
+            same = b.op("or", choice.args[0], b.op("le", product, 0))
+            b.emit("check", [same, product, product], assumed=True)
+        return product
 
 
 def _expanded(value: Value, depth: int) -> _Polynomial:

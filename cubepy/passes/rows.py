@@ -40,9 +40,10 @@ class Rows:
         self.owner = {op: loop for loop in self.loops for op in loop.walk()}
         for loop in self.loops:
             self._check(loop)
-        for loop in (op for op in self.clean.walk() if op.name == "loop"):
-            for check in (op for op in loop.walk() if op.name == "check"):
-                raise Declined("this check cannot be made ahead of the loop", check)
+        repeated = {x for op in self.clean.walk() if op.name == "loop" for x in op.walk()}
+        for op in self.clean.walk():
+            if op.name == "check" and (op in repeated or "assumed" in op.attrs):
+                raise Declined("this cannot be checked ahead of the loop", op)
 
     def _guards_every_loop(self, op: Op) -> bool | None:
         """Units that fail the test run slowly, so they must have no loop to run."""

@@ -120,7 +120,7 @@ def by_running_index(x: Array[i32], out: Array[i32], k: int):
 
 @pytest.mark.parametrize("kernel", [by_while, by_start_and_stop, by_running_index])
 def test_other_spellings_of_a_row_loop(gpu, kernel):
-    for k in (1, 90):
+    for k in (90, 1):
         x, out = small_numbers(7, k, dtype=np.int32), gpu.zeros(7, np.int32)
         launch(kernel, (1, 7), gpu.array(x), out, k, fires=SPREAD)
         assert np.array_equal(out.numpy(), x[:, 1:].sum(1) + k)
