@@ -162,7 +162,7 @@ OPS: dict[str, OpInfo] = {
     "copy_async": OpInfo("index bool index ->", effects=_MEMORY),
     "commit_copies": OpInfo("->", effects=_MEMORY),
     "wait_copies": OpInfo("->", effects=_MEMORY),
-    # {scope: plane, cube, storage (the cube, after a fence), cluster or grid}
+    # {scope: plane, cube, storage (the cube, after a fence), cluster or grid; shared_only}
     "barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # The whole device sees the unit's earlier accesses before its later ones.
     "fence": OpInfo("->", effects=_MEMORY),

@@ -77,3 +77,16 @@ def test_a_loop_with_a_barrier_goes_on_while_any_unit_is_in_it(client):
 
     (out,) = run(client, kernel, np.zeros(40, np.int32), dim=40)
     assert out.tolist() == [39 * u * (u + 1) // 2 for u in range(40)]
+
+
+def test_a_barrier_orders_global_memory_within_the_cube(client):
+    @cube(launch=True)
+    def kernel(x: Array[i32]):
+        for _ in range(5):
+            taken = x[(UNIT_POS + 77) % 256]
+            sync_cube()
+            x[UNIT_POS] = taken
+            sync_cube()
+
+    (x,) = run(client, kernel, np.arange(256, dtype=np.int32), dim=256)
+    assert np.array_equal(x, np.roll(np.arange(256), -5 * 77))

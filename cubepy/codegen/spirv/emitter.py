@@ -12,7 +12,7 @@ from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, f32, i32, u32
+from cubepy.ir.types import BOOL, f16, f32, i32, u32
 from cubepy.passes.legalize import refusal
 from cubepy.passes.uses import operands_within
 
@@ -24,7 +24,7 @@ _BUILT_INS = {
     "plane": "SubgroupId",
     "plane_dim": "SubgroupSize",
 }
-_ORDERS_MEMORY = 0x8 | 0x40 | 0x100  # acquire and release, of buffers and of shared memory
+_ORDERS_SHARED, _ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
 
 
 def spells(target: Target, op: Op) -> bool:
@@ -32,6 +32,8 @@ def spells(target: Target, op: Op) -> bool:
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
         return target.has("exact_division")
+    if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
+        return target.has("fma")  # Vulkan leaves its rounding open; NVIDIA's is to the nearest
     return spells_arithmetic(op)
 
 
@@ -45,12 +47,29 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, module.binary(), module.text)
 
 
+def _barriers_order_buffers(function: Function) -> bool:
+    """False if each access to a tensor that changes comes after the last barrier."""
+    touched = False
+    for op in function.walk():
+        if op.name == "loop" and any(inner.name == "barrier" for inner in op.walk()):
+            touched |= any(map(_on_changing_tensor, op.walk()))
+        if op.name == "barrier" and touched:
+            return True
+        touched |= _on_changing_tensor(op)
+    return False
+
+
+def _on_changing_tensor(op: Op) -> bool:
+    return "buffer" in op.attrs and op.buffer.argument is not None and not op.buffer.invariant
+
+
 class _Emitter(Planes):
     """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
 
     def module_for(self, function: Function) -> Module:
         module = self.module
         module.require("Shader")
+        self.orders_buffers = _barriers_order_buffers(function)
         void = module.declare("TypeVoid", None)
         main = module.define(
             "code", "Function", void, "None", module.declare("TypeFunction", None, void)
@@ -87,7 +106,10 @@ class _Emitter(Planes):
         scope = op.attrs["scope"]
         waiting = SUBGROUP if scope == "plane" else WORKGROUP
         reach = DEVICE if scope == "storage" else waiting
-        self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, _ORDERS_MEMORY)))
+        # naga makes a fence for the whole device of any barrier that orders buffers.
+        on_buffers = scope == "storage" or (self.orders_buffers and not op.attrs.get("shared_only"))
+        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers
+        self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, semantics)))
 
     def _variables(self, values: Sequence[Value]) -> list[Id]:
         return [self.variable(self.module.scalar(held_as(value.type))) for value in values]
