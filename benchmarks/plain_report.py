@@ -80,7 +80,7 @@ def sweep_text(kind: str, rows: list[dict[str, Any]]) -> str:
 
 def page(text: str, results: dict[str, Any]) -> str:
     """The page, with its generated part brought up to date."""
-    parts = []
+    parts = [f"![Speed over the peer's, for each kernel and client]({CHART.name})\n"]
     for kind in _TITLES:
         found = results["clients"].get(kind, {})
         parts += [table(kind, found)] if "rows" in found else []
