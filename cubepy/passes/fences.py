@@ -27,6 +27,7 @@ class _Origin(enum.Flag):
     NOTHING = 0
     SUM = enum.auto()
     FMA = enum.auto()
+    OFFSET = enum.auto()  # either of those with a constant, which another could be folded into
     PRODUCT = enum.auto()  # or a quotient
     ROOT = enum.auto()
     ROUNDING = enum.auto()
@@ -81,6 +82,8 @@ def _origins(function: Function) -> dict[Hashable, _Origin]:
             flows[op.buffer] += op.results
         elif op.name in _MAKES and any(x.type.is_float for x in (op.result, op.args[0])):
             pending.append((op.result, _MAKES[op.name]))
+            if op.name in ("add", "sub", "fma") and any(not x.id or x in foldable for x in op.args):
+                pending.append((op.result, _Origin.OFFSET))
         from_table = op.name == "load" and op.buffer.space == "constant"
         if (from_table or is_pure(op)) and op.args and op.name != "opaque":
             if all(not x.id or x in foldable or x.type is BOOL for x in op.args):
@@ -178,13 +181,16 @@ class _Fencer(Rewriter):
 
     def _dangers(self, op: Op, place: int) -> _Origin:
         """The origins of this operand that would let a driver merge the two operations."""
-        factors = [x for x in op.args[:2] if isinstance(x, Const)]
-        if op.name == "fma" and self.fused and not any(abs(x.value) == 1 for x in factors):
-            return _Origin.CONSTANT | _Origin.PRODUCT if factors else _Origin.CONSTANT
+        constants = [x for x in op.args[:2] if isinstance(x, Const)]
+        if op.name == "fma" and place == 2 and self.fused:
+            if not any(abs(x.value) == 1 for x in constants):  # or it is a plain sum
+                return _Origin.PRODUCT | _Origin.CONSTANT
         if op.name in ("add", "sub") or (op.name == "fma" and place == 2):
             return _Origin.TERM | _Origin.ROUNDING
         if op.name in ("mul", "fma"):
-            return _Origin.FACTOR | _Origin.TERM if factors else _Origin.FACTOR
+            if any(abs(x.value) == 1 for x in constants):
+                return _Origin.FACTOR | _Origin.TERM
+            return _Origin.FACTOR | _Origin.OFFSET if constants else _Origin.FACTOR
         if op.name in ("div", "approx_div"):
             return _Origin.FACTOR
         if op.name == "neg":
@@ -195,7 +201,10 @@ class _Fencer(Rewriter):
             return _Origin.PRODUCT
         if op.name in ("cast", "truncate"):
             return _Origin.CONVERSION
-        return _Origin.TERM | _Origin.ROOT if op.name in _COMPARISONS else _Origin.NOTHING
+        if op.name not in _COMPARISONS:
+            return _Origin.NOTHING
+        is_limit = any(x.value > 0 and not _is_special(x) for x in constants)
+        return _Origin.FACTOR | (_Origin.OFFSET if is_limit else _Origin.TERM)
 
     def _is_telling(self, op: Op, place: int) -> bool:
         """Whether the operand would give a pattern away, whatever its origin."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType
+from cubepy.lang.intrinsics import bitcast
 from cubepy.lang.maths import fma, select
 from cubepy.stdlib import routine
 from cubepy.stdlib.coefficients import ERF, ERF_TAIL, ERFC
@@ -22,7 +23,6 @@ from cubepy.stdlib.parts import (
     scaled,
     shifted,
     size_bits,
-    split,
     times_sign,
 )
 
@@ -30,13 +30,15 @@ from cubepy.stdlib.parts import (
 @routine("erf", "f")
 def _erf(x: Any, T: DType, target: Target, fast: bool) -> Any:
     f, a = format_of(T, target, fast), abs(x)
-    near = fma(polynomial(x * x, ERF[f.bits]), a, a)
+    p = polynomial(x * x, ERF[f.bits])
+    near = (p + 1.0) * a if f.flushes and not f.fused else fma(p, a, a)  # p * a may be subnormal
     t = at_most(a - 1.0, 3.0 if f.single else 5.0)
     result = select(a < 1, near, 1.0 - moderate_exp2(polynomial(t, ERF_TAIL[f.bits]), f))
     if f.flushes and not f.fast:
-        if size_bits(x, f) - 1 < 16 * f.tiny_bits:
-            m, k = split(x, f)
-            result = scaled(fma(m, ERF[f.bits][0], m), k, f)
+        # A subnormal's bits are those of the fraction in `1 + t`, and so is what it grows by.
+        size, slope = size_bits(x, f), ERF[f.bits][0]
+        growth = fma(bitcast(T, size | f.one_bits), slope, 1 - slope)
+        result = select(a < f.tiny, bitcast(T, size + bitcast(f.U, growth) - f.one_bits), result)
     return times_sign(result, x, f)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.ir.types import DType, bf16, f16, f32, f64, signed, u16, u32, unsigned
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, bf16, f16, f32, f64, signed, u16, u32, u64, unsigned
 from cubepy.lang.intrinsics import bitcast, primitive
 from cubepy.lang.maths import select
 from cubepy.stdlib import helper, routine
@@ -65,11 +66,11 @@ def _trunc(x: Any, T: DType) -> Any:
 
 
 @routine("cast", "f")
-def _cast(x: Any, T: DType, R: DType) -> Any:
+def _cast(x: Any, T: DType, R: DType, target: Target) -> Any:
     if R.is_integer:
         return _saturate(x, R)
     if T is f64:
-        return R(_round_to_odd(x))
+        return R(_round_to_odd(x, R is bf16 and not target.has("strict_floats")))
     if T is bf16:
         return bitcast(f32, u32(bitcast(u16, x)) << 16)
     if T is f16:
@@ -85,12 +86,18 @@ def _saturate(x: Any, R: DType) -> Any:
 
 
 @helper
-def _round_to_odd(x: Any) -> Any:
+def _round_to_odd(x: Any, flushes: bool) -> Any:
     """An f32 that rounds to 16 bits as the f64 itself would."""
     nearest = f32(x)
     bits = bitcast(u32, nearest)
     bits = select(abs(f64(nearest)) > abs(x), bits - 1, bits)
-    return bitcast(f32, select(f64(nearest) != x, bits | 1, bits))
+    bits = select(f64(nearest) != x, bits | 1, bits)
+    if flushes:  # the device may take a subnormal f32 for 0
+        steps = abs(x) * 2.0**149
+        whole = primitive("truncate", u32, steps)
+        subnormal = whole | u32(f64(whole) != steps) | u32(bitcast(u64, x) >> 63) << 31
+        bits = select(steps < 2.0**23, subnormal, bits)
+    return bitcast(f32, bits)
 
 
 @helper

@@ -22,6 +22,8 @@ IDENTITIES = """
     (x * y + z) - z; (x * y + z) + 0.1; x * y + (z + 0.1); (x + y) * z - x * z; x * -1.0 + (x + y)
     x * 0.1 + (x * 0.3 + y); (x * y + 0.1) * 0.3 + z; x * 2.0 + (y - x); x * y + 0.0
     sqrt(x) * sqrt(x); sqrt(x * x); 1.0 / sqrt(x); x / sqrt(x); sqrt(x) * sqrt(y); x - floor(x)
+    (x + y) * 0.3; (x * y + z) * 0.3; (x + y) * 0.3 + z; x * x + y * y <= 4.0; x + 0.1 < 0.3
+    not x * x + y * y <= 4.0; x - y < 1.0; x * x + y * y >= -1.0; abs(x) >= -1.0; x * y + z * 0.1
     abs(sqrt(x)); abs(x * x); abs(x * y); abs(x - y); abs(x) * abs(x); -abs(x) * y; -(x * y)
     x != x; x == x; x <= x; x < y; not x < y; not x <= y; x != y; not x != y; x + y != x + y
     x - y == 0.0; x - y < 0.0; x + y < x; x + 1.0 > x; x * x >= 0.0; abs(x) >= 0.0; abs(x) < inf
@@ -41,11 +43,23 @@ NUMBERS = [0.0, -0.0, 1.0, -1.0, 0.1, -0.7, 3.3, 1e-9, -1e-9, 2.0**24, 2.0**53, 
 NUMBERS += [np.inf, -np.inf, np.nan]
 
 
+class Fusing:
+    """Which products fuse, in turn. It also notes where a subnormal turns up, which may flush."""
+
+    def __init__(self, choices):
+        self.choices, self.subnormal = itertools.cycle(choices or [False]), False
+
+    def __next__(self):
+        return next(self.choices)
+
+
 class Number:
     """NumPy's arithmetic, where each sum that has a product in it may fuse, as `fusing` says."""
 
     def __init__(self, value, fusing, factors=None):
         self.value, self.fusing, self.factors = value, fusing, factors
+        if value.dtype == np.float32:
+            fusing.subnormal |= (value != 0) & (abs(value) < 2.0**-126)
 
     def _lifted(self, other):
         if isinstance(other, Number):
@@ -103,12 +117,12 @@ def allowed_results(text, operands):
 
     negated = text.startswith("not ")
     for choices in itertools.product([False, True], repeat=min(text.count("*"), 4)):
-        fusing = itertools.cycle(choices or [False])
+        fusing = Fusing(choices)
         scope = vars(np) | {
             name: Number(x, fusing) for name, x in zip("xyz", operands, strict=True)
         }
         value = eval(text.removeprefix("not "), scope | {"where": where}).value
-        yield (~value if negated else value).astype(operands[0].dtype)
+        yield (~value if negated else value).astype(operands[0].dtype), fusing.subnormal
 
 
 def kernel_of(expressions, folder):
@@ -139,7 +153,8 @@ def mismatches(client, expressions, dtype, folder, count=1024):
     kernel_of(expressions, folder).launch_unchecked(client, count // 64, 64, *inputs, out)
     for text, found in zip(expressions, out, strict=True):
         right = np.zeros(count, bool)
-        for allowed in allowed_results(text, operands):
+        for allowed, subnormal in allowed_results(text, operands):
+            right |= subnormal
             right |= (found == allowed) & (np.signbit(found) == np.signbit(allowed))
             right |= np.isnan(found) & np.isnan(allowed)
         for n in np.flatnonzero(~right)[:1]:
