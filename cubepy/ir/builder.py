@@ -12,8 +12,8 @@ from cubepy.ir.folding import fold, integer
 from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.nodes import undefined as make_undefined
-from cubepy.ir.ops import OPS, is_pure
-from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
+from cubepy.ir.ops import OPS
+from cubepy.ir.types import BOOL, DType, i32, i64
 
 Operand = Value | int | float
 Arm = Callable[[], Sequence[Value] | None]
@@ -53,24 +53,33 @@ class Builder:
 
     def op(self, name: str, *operands: Operand, type: DType | None = None, **attrs: Any) -> Value:
         """A pure operation. Python numbers take the type of the other operands."""
-        info = OPS[name]
-        args = self._values(operands, skip=name == "select")
-        if type is None:
-            type = TYPES.get(info.results[0]) or args[-1].type
-        if info.commutative and (args[0].id or 1 << 62) > (args[1].id or 1 << 62):
-            args.reverse()  # older first and constants last, so that equal sums look alike
-        if args and (simpler := fold(self, name, args, type)):
-            return self.known(simpler)
-        key = (name, type, *args, *attrs.values())
-        value = self._available.get(key)
-        if value is None:
-            (value,) = self.emit(name, args, [type], **attrs)
-            self._remember(key, value)
-        return self.known(value)
+        dtype = i64
+        for operand in operands[name == "select" :]:
+            if isinstance(operand, Value):
+                dtype = operand.type
+                break
+        args = [self.known(x) if isinstance(x, Value) else make_const(dtype, x) for x in operands]
+        return self._pure(name, args, type, attrs)
 
-    def _values(self, operands: Sequence[Operand], skip: bool) -> list[Value]:
-        dtype = next((x.type for x in operands[skip:] if isinstance(x, Value)), i64)
-        return [self.known(x) if isinstance(x, Value) else make_const(dtype, x) for x in operands]
+    def _pure(
+        self, name: str, args: list[Value], type: DType | None, attrs: dict[str, Any]
+    ) -> Value:
+        """Every pass comes through here for most operations, so it makes few calls."""
+        info = OPS[name]
+        if type is None:
+            type = info.fixed_result or args[-1].type
+        if info.commutative and (args[0].id or 1 << 62) > (args[1].id or 1 << 62):
+            args = args[::-1]  # older first and constants last, so that equal sums look alike
+        value = fold(self, name, args, type) if args else None
+        if value is None:
+            key = (name, type, *args, *attrs.values())
+            if (value := self._available.get(key)) is None:
+                op = Op(name, args, (type,), attrs, (), self.location)
+                self.region.ops.append(op)
+                self.made += 1
+                self._scope.append(key)
+                value = self._available[key] = op.results[0]
+        return self._available.get(value, value) if type is BOOL else value
 
     def known(self, value: Value) -> Value:
         """The value, or the constant that an enclosing condition makes it."""
@@ -222,10 +231,11 @@ class Builder:
 
     def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
         """An operation with no regions, again, on other operands."""
-        if is_pure(op):
-            dtype = op.result.type if OPS[op.name].results == ["R"] else None
-            return [self.op(op.name, *args, type=dtype, **op.attrs)]
-        args = [self.known(arg) for arg in args]
+        known, info = self._available, OPS[op.name]
+        args = [known.get(arg, arg) if arg.type is BOOL else arg for arg in args]
+        if info.pure:
+            dtype = op.results[0].type if info.is_told_result else None
+            return [self._pure(op.name, args, dtype, op.attrs)]
         if op.name == "load" and len(op.results) == 1:
             return [self.load(op.buffer, op.result.type, *args)]
         if (op.name == "check" and args[0] is TRUE) or (op.name == "store" and args[1] is FALSE):

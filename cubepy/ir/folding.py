@@ -22,10 +22,11 @@ _RULES: dict[str, Rule] = {}
 def fold(b: Builder, name: str, args: Sequence[Value], dtype: DType) -> Value | None:
     """A simpler value that equals the operation, if there is one."""
     info = OPS[name]
-    if info.evaluate and info.exact and all(isinstance(arg, Const) for arg in args):
+    constant = not (args[0].id or args[-1].id) and all(isinstance(arg, Const) for arg in args)
+    if constant and info.evaluate and info.exact:
         operands = [arg.type(arg.value) for arg in args]  # type: ignore[attr-defined]
         with np.errstate(all="ignore"):
-            result = info.evaluate(*[dtype] * (info.results == ["R"]), *operands)
+            result = info.evaluate(*[dtype] * info.is_told_result, *operands)
         folded = const(dtype, np.asarray(result).item())
         # A Python float cannot be trusted with the bits of a NaN.
         return None if name == "bitcast" and folded.value != folded.value else folded
@@ -55,7 +56,13 @@ def _exponent_of_two(value: Value) -> int | None:
     return n.bit_length() - 1 if n and n > 0 and n & (n - 1) == 0 else None
 
 
+def _is_all_ones(value: Value) -> bool:
+    return integer(value) == (-1 if value.type.is_signed else value.type.max)
+
+
 def _opposite(x: Value, y: Value) -> bool:
+    if x.op is None and y.op is None:
+        return False
     for a, b in ((x, y), (y, x)):
         if (op := a.made_by("not")) and op.args[0] is b:
             return True
@@ -134,7 +141,7 @@ _RULES.update(shl=_shift, shr=_shift, min=_same, max=_same)
 
 @_rule
 def _and(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
-    if x is y or y is const(dtype, -1):
+    if x is y or _is_all_ones(y):
         return x
     return const(dtype, 0) if integer(y) == 0 or _opposite(x, y) else None
 
@@ -143,7 +150,7 @@ def _and(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
 def _or(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
     if x is y or integer(y) == 0:
         return x
-    return const(dtype, -1) if y is const(dtype, -1) or _opposite(x, y) else None
+    return const(dtype, -1) if _is_all_ones(y) or _opposite(x, y) else None
 
 
 @_rule

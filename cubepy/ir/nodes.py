@@ -123,7 +123,8 @@ class Op:
     ) -> None:
         self.name = name
         self.args = list(args)
-        self.results = [Value(dtype, self) for dtype in types]
+        one = len(types) == 1
+        self.results = [Value(types[0], self)] if one else [Value(dtype, self) for dtype in types]
         self.attrs = attrs
         self.regions = regions
         self.location = location
@@ -168,8 +169,9 @@ def _walk(ops: list[Op]) -> Iterator[Op]:
     while pending:
         op = pending.pop()
         yield op
-        for region in reversed(op.regions):
-            pending += reversed(region.ops)
+        if op.regions:
+            for region in reversed(op.regions):
+                pending += reversed(region.ops)
 
 
 def merged_values(op: Op) -> Iterator[tuple[Value, tuple[Value, Value]]]:

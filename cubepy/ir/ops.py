@@ -16,6 +16,7 @@ import numpy as np
 
 from cubepy.ir import evaluators as ev
 from cubepy.ir.nodes import Op
+from cubepy.ir.types import TYPES, DType
 
 
 class Effect(enum.IntFlag):
@@ -43,6 +44,14 @@ class OpInfo:
     @functools.cached_property
     def results(self) -> list[str]:
         return self.signature.partition("->")[2].split()
+
+    @functools.cached_property
+    def fixed_result(self) -> DType | None:
+        return TYPES.get(self.results[0])
+
+    @functools.cached_property
+    def is_told_result(self) -> bool:
+        return self.results == ["R"]
 
     @functools.cached_property
     def pure(self) -> bool:

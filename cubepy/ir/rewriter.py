@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Region, Value
+from cubepy.ir.types import BOOL
 
 
 class Rewriter:
@@ -26,10 +27,11 @@ class Rewriter:
 
     def get(self, value: Value) -> Value:
         """The new value for an old one."""
-        return self.b.known(self.values.get(value, value))
+        new = self.values.get(value, value)
+        return self.b.known(new) if new.type is BOOL else new
 
     def args(self, op: Op) -> list[Value]:
-        return [self.get(arg) for arg in op.args]
+        return list(map(self.get, op.args))
 
     def region(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
         """Appends a region's operations at the builder, and gives what it yields."""
@@ -40,7 +42,11 @@ class Rewriter:
     def ops(self, ops: Sequence[Op]) -> None:
         for op in ops:
             self.b.location = op.location or self.b.location
-            self.values.update(zip(op.results, self.visit(op), strict=True))
+            results = self.visit(op)
+            if len(op.results) == 1 == len(results):
+                self.values[op.results[0]] = results[0]
+            else:
+                self.values.update(zip(op.results, results, strict=True))
 
     def visit(self, op: Op) -> Sequence[Value]:
         return self.copy(op)

@@ -22,7 +22,8 @@ from cubepy.passes.uniformity import differs_in_cube, varying_values
 
 
 def converge_barriers(function: Function) -> Function:
-    if not any(map(synchronises_cube, function.body.ops)):
+    branches = [op for op in function.body.ops if op.regions]
+    if not any(map(synchronises_cube, branches)):
         return function
     return _Converger(function).run()
 
