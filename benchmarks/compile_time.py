@@ -86,7 +86,7 @@ def with_body(lines: list[str]) -> str:
     return _HEAD + "".join(f"    {line}\n" for line in [*lines, "x[i] = a + UNIQUE"])
 
 
-def seconds(source: str, target: str, runs: int, **values: Any) -> float:
+def seconds(source: str, target: str, runs: int, rewrite: bool = True, **values: Any) -> float:
     """The target `frontend` stops at the first IR."""
     best = float("inf")
     for _ in range(runs):
@@ -95,7 +95,7 @@ def seconds(source: str, target: str, runs: int, **values: Any) -> float:
             ptx = export_target("ptx", None)
             compiler.lower(export_request(kernel, compiler.Options(), ptx, values, 64, True, True))
         else:
-            kernel.compile(target, values, rewrite=True)
+            kernel.compile(target, values, rewrite=rewrite)
         best = min(best, time.process_time() - start)
     return best
 
@@ -136,9 +136,10 @@ def kernel(w: Array[F], x: Array[F], out: Array[F], n: Comptime[int]):
     }
     met = True
     for (name, source), target in itertools.product(sources.items(), ("spirv", "ptx")):
-        took = seconds(head + source, target, 5, n=4096)
-        met &= took < MOST_PROBE_SECONDS
-        print(f"{name:10} {target:9} {took * 1000:6.1f} ms", flush=True)
+        plain, rewritten = (seconds(head + source, target, 5, r, n=4096) for r in (False, True))
+        met &= plain < MOST_PROBE_SECONDS
+        times = f"{plain * 1000:6.1f} ms as written {rewritten * 1000:6.1f} ms rewritten"
+        print(f"{name:10} {target:9} {times}", flush=True)
     return met
 
 

@@ -39,6 +39,7 @@ def test_the_picture_is_a_png(tmp_path):
 
 
 def test_mypy_passes_the_examples_and_sees_a_kernels_types(tmp_path):
+    pytest.importorskip("mypy")
     (mistaken := tmp_path / "mistaken.py").write_text(
         "from cubepy import Array, cube, f32, struct\n"
         "@struct\n"

@@ -56,6 +56,8 @@ def agrees(client, function, rows, dtype=np.int32, result=None, rtol=0.0, oracle
         right = [[np.array(v).astype(result) for v in (oracle or function)(*row)] for row in rows]
     right = np.array(right, result)
     found = on_rows(client, function, rows, right.shape[1], result)
+    if right.dtype.kind not in "iub":  # not every NumPy sees that two bf16 NaNs match
+        found, right = found.astype(np.float64), right.astype(np.float64)
     if rtol:
         np.testing.assert_allclose(found, right, rtol=rtol)
     else:
