@@ -16,7 +16,7 @@ from cubepy.passes.atomics import has_instruction
 
 _MARGIN = 4
 _LIBRARY_TRIPS = 512  # at most, in the routine of one of these operations
-_LOOPING = ("fmod", "mod", "floordiv", "ipow", "sin", "cos", "tan", "gamma", "lgamma")
+_LOOPING = ("fmod", "mod", "floordiv", "ipow", "gamma", "lgamma")
 
 
 def check_loop_limit(function: Function, target: Target) -> Function:
