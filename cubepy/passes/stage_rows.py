@@ -4,7 +4,7 @@
         acc += x[row, j]        ->          the cube copies its rows' tile, in wide pieces
                                             for j in the tile: acc += tile[unit, j]
 
-Meanwhile the next tile is on its way, into registers.
+Meanwhile the next tile is on its way, into registers. Stores leave through a tile too.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from cubepy.passes.rows import Rows
 from cubepy.passes.units import Unit
 
 NAME = "stage rows"
-TILE_BYTES = 256  # of each row, over all the loads that are staged
+TILE_BYTES = 256  # of each row, over all the accesses that are staged
 THREADS = 128
 THREADS_FOR_LONG_ROWS = 32  # long rows may be few, and small cubes reach more of the device
 UNROLLED = 16
@@ -40,16 +40,16 @@ _MOST_WORK = 120  # operations on a trip; with more, the loads are not what take
 
 
 class _Stream(NamedTuple):
-    """A load that is staged. Its rows lie `pitch` apart, which keeps them in different banks."""
+    """A staged load or store. Its rows lie `pitch` apart, which keeps them in different banks."""
 
-    load: Op
+    access: Op
     width: int  # items in one piece
     columns: int
     common: bool  # all units read the same row
 
     @property
     def type(self) -> DType:
-        return self.load.result.type
+        return self.access.moved[0].type
 
     @property
     def pitch(self) -> int:
@@ -63,9 +63,18 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     for op in rows.clean.walk():
         if op.name == "check":
             raise Declined("a unit that failed this check could not fetch for the others", op)
-    streams = {loop: found for loop in rows.loops if (found := _streams(rows, loop))}
+    widths = {loop: _stageable(rows, loop) for loop in rows.loops}
+    walks = {
+        loop: [op for op in rows.walks(loop, steps) if op in widths[loop]]
+        for loop, steps in rows.loops.items()
+    }
+    # Loops use the same memory in turn, so the one that moves most sets the size of all tiles.
+    most = TILE_BYTES // max(
+        sum(op.moved[0].type.itemsize for op in x) or 1 for x in walks.values()
+    )
+    streams = {x: _streams(rows, x, walks[x], widths[x], most) for x in rows.loops if walks[x]}
     if not streams:
-        reason = "no load here runs on every trip, from rows that the kernel cannot change"
+        reason = "every access to a row here is conditional, or may overlap a store"
         raise Declined(reason, next(iter(rows.loops)))
     long = all(map(_is_long, streams))
     for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
@@ -83,40 +92,50 @@ def _is_long(loop: Op) -> bool:
     return (integer(loop.args[0]) or 0) >= _LONG_ROW
 
 
-def _streams(rows: Rows, loop: Op) -> list[_Stream]:
-    (body,) = loop.regions
+def _streams(
+    rows: Rows, loop: Op, walks: list[Op], widths: dict[Op, int], most_columns: int
+) -> list[_Stream]:
     if loop not in rows.clean.body.ops:
         raise Declined("the loop is inside another, or in a branch", loop)
-    if work(body) > _MOST_WORK:
+    if work(loop.regions[0]) > _MOST_WORK:
         raise Declined("the loop spends its time on arithmetic", loop)
-    steps, widths = rows.loops[loop], {}
-    for op in _known_ahead(loop):
-        if op.name == "load" and op.buffer.space == "global" and op.args[1] is TRUE:
-            size = op.result.type.itemsize
-            width = WIDE_ACCESS // size if rows.is_aligned(loop, op, WIDE_ACCESS // size) else 1
-            if steps.of(op) == 1 and width * size >= 4:  # else threads would share a word
-                widths[op] = width
-    loads = [op for op in rows.walks(loop, steps) if op in widths]
-    if not loads:
-        return []
+    sizes = [op.moved[0].type.itemsize for op in walks]
     columns = min(
-        TILE_BYTES // sum(op.result.type.itemsize for op in loads),
-        *(THREADS_FOR_LONG_ROWS * widths[op] for op in loads),
+        most_columns,
+        *(THREADS_FOR_LONG_ROWS * widths[op] for op in walks),
         integer(loop.args[0]) or TILE_BYTES,
     )
     columns = 1 << max(columns, 1).bit_length() - 1
-    if any(columns * op.result.type.itemsize < _FEWEST_BYTES for op in loads):
+    if columns * min(sizes) < _FEWEST_BYTES:
         raise Declined("the rows are too short, or too many, for a tile", loop)
     # A plain load would queue behind the tile that is on its way, and so wait for it.
     common = [
         op
         for op, width in widths.items()
-        if rows.across.of(op) == 0
-        and op.buffer.small
-        and 0 < columns // width <= THREADS_FOR_LONG_ROWS
+        if op.name == "load" and op.buffer.small and rows.across.of(op) == 0
+        if 0 < columns // width <= THREADS_FOR_LONG_ROWS
     ]
-    staged = loads + common[:_MOST_COMMON]
-    return [_Stream(op, widths[op], columns, op in common) for op in staged]
+    return [_Stream(op, widths[op], columns, op in common) for op in walks + common[:_MOST_COMMON]]
+
+
+def _stageable(rows: Rows, loop: Op) -> dict[Op, int]:
+    """The accesses that another thread can make, early or late, and the items in their pieces."""
+    ahead, widths = _known_ahead(loop), {}
+    unknown = defined_in([loop]) - {loop.regions[0].params[0], *(op.result for op in ahead)}
+    accesses = [op for op in rows.clean.walk() if "buffer" in op.attrs]
+    for op in loop.regions[0].ops:
+        if op.name == "store":
+            alone = sum(other.buffer.may_overlap(op.buffer) for other in accesses) == 1
+            free = alone and op.args[0] not in unknown
+        else:
+            free = op.name == "load" and op in ahead
+        if free and op.buffer.space == "global" and op.args[1] is TRUE:
+            size = op.moved[0].type.itemsize
+            width = WIDE_ACCESS // size if rows.is_aligned(loop, op, WIDE_ACCESS // size) else 1
+            # Narrow items are left alone where threads would share their words.
+            if rows.loops[loop].of(op) == 1 and size * (width if op.name == "load" else 1) >= 4:
+                widths[op] = width
+    return widths
 
 
 def _known_ahead(loop: Op) -> list[Op]:
@@ -147,8 +166,8 @@ class _Piece(NamedTuple):
 
     stream: _Stream
     tile: Buffer
-    source: Value
-    destination: Value
+    in_global: Value
+    in_tile: Value
     wanted: Value  # its row is in use
     own: Value  # it lies within the tile
 
@@ -201,12 +220,12 @@ class _Stager(Unit):
         first_trip = self.fork(self.mask)
         first_trip.values[body.params[0]] = const(body.params[0].type, 0)
         first_trip.ops(_known_ahead(loop))
-        types = [i32 if stream.load.buffer.small else i64 for stream in streams]
+        types = [i32 if stream.access.buffer.small else i64 for stream in streams]
         starts = [self._shared("starts", n, dtype, self.threads) for n, dtype in enumerate(types)]
         share_memory(b)
         firsts = []
         for stream, memory, dtype in zip(streams, starts, types, strict=True):
-            firsts.append(b.cast(first_trip.get(stream.load.args[0]), dtype))
+            firsts.append(b.cast(first_trip.get(stream.access.args[0]), dtype))
             own = FALSE if stream.common else self.mask
             b.store(memory, self.thread, b.op("select", own, firsts[-1], dtype.min))
         share_memory(b)
@@ -240,43 +259,50 @@ class _Stager(Unit):
         rows = [b.op("add", first, n) for n in range(0, self.threads, self.threads // in_row)]
         return [piece(row, b.load(starts, dtype, row), TRUE) for row in rows]
 
-    def _source(self, piece: _Piece, tile: Value) -> Value:
-        return self.b.op("add", piece.source, self.b.op("mul", tile, piece.stream.columns))
-
     def _through_tiles(self, loop: Op, tiles: Value, initial: list[Value]) -> list[Value]:
         b, own, pieces = self.b, len(initial), self._pieces(loop)
-
-        def wide(piece: _Piece) -> dict[str, bool]:
-            return {"aligned": True} if piece.stream.width > 1 else {}
+        incoming = [piece for piece in pieces if piece.stream.access.name == "load"]
+        outgoing = [piece for piece in pieces if piece.stream.access.name == "store"]
 
         def fetch(tile: Value) -> list[Value]:
-            items = []
-            for piece in pieces:
-                stream, args = piece.stream, [self._source(piece, tile), piece.wanted]
-                types = [stream.type] * stream.width
-                items += b.emit("load", args, types, buffer=stream.load.buffer, **wide(piece))
-            return items
+            return [x for piece in incoming for x in self._in_global(piece, tile, ())]
 
         def step(tile: Value, carried: list[Value]) -> list[Value]:
             fetched, following = iter(carried[own:]), b.op("add", tile, 1)
             share_memory(b)
-            for piece in pieces:
-                items = [next(fetched) for _ in range(piece.stream.width)]
-                b.emit(
-                    "store",
-                    [piece.destination, piece.own, *items],
-                    buffer=piece.tile,
-                    **wide(piece),
-                )
+            for piece in incoming:
+                self._in_tile(piece, [next(fetched) for _ in range(piece.stream.width)])
             share_memory(b)
             later = b.if_(
                 b.op("lt", following, tiles),
                 lambda: fetch(following),
                 lambda: [undefined(value.type) for value in carried[own:]],
             )
-            return [TRUE, *self._consume(loop, pieces, tile, carried[:own]), *later]
+            results = self._consume(loop, pieces, tile, carried[:own])
+            if outgoing:
+                share_memory(b)
+            for piece in outgoing:
+                self._in_global(piece, tile, self._in_tile(piece, ()))
+            return [TRUE, *results, *later]
 
         return b.loop(tiles, [*initial, *fetch(const(i64, 0))], step)[:own]
+
+    def _in_global(self, piece: _Piece, tile: Value, items: Sequence[Value]) -> list[Value]:
+        index = self.b.op("add", piece.in_global, self.b.op("mul", tile, piece.stream.columns))
+        return self._move(piece.stream, piece.stream.access.buffer, index, piece.wanted, items)
+
+    def _in_tile(self, piece: _Piece, items: Sequence[Value]) -> list[Value]:
+        mask = piece.own if items else piece.wanted
+        return self._move(piece.stream, piece.tile, piece.in_tile, mask, items)
+
+    def _move(
+        self, stream: _Stream, buffer: Buffer, index: Value, mask: Value, items: Sequence[Value]
+    ) -> list[Value]:
+        """Stores the items of a piece or, given none, loads them."""
+        attrs = {"buffer": buffer} | ({"aligned": True} if stream.width > 1 else {})
+        if items:
+            return self.b.emit("store", [index, mask, *items], **attrs)
+        return self.b.emit("load", [index, mask], [stream.type] * stream.width, **attrs)
 
     def _consume(
         self, loop: Op, pieces: list[_Piece], tile: Value, carried: list[Value]
@@ -287,11 +313,11 @@ class _Stager(Unit):
 
         def run(number: Value, values: list[Value]) -> list[Value]:
             for offset in range(unrolled):
-                column, staged = b.op("add", b.op("mul", number, unrolled), offset), {}
-                for stream, buffer in memory.items():
-                    own = b.op("mul", self.thread, stream.pitch)
-                    at = b.op("add", own, column)
-                    staged[stream.load] = b.load(buffer, stream.type, at)
+                column = b.op("add", b.op("mul", number, unrolled), offset)
+                staged = {
+                    s.access: (buffer, b.op("add", b.op("mul", self.thread, s.pitch), column))
+                    for s, buffer in memory.items()
+                }
                 trip = b.op("add", b.op("mul", tile, columns), column)
                 values = self._trip(loop, trip, values, staged)
             return [TRUE, *values]
@@ -300,11 +326,17 @@ class _Stager(Unit):
         return b.if_(self.mask, lambda: b.loop(runs, carried, run), lambda: carried)
 
     def _trip(
-        self, loop: Op, number: Value, carried: list[Value], staged: dict[Op, Value]
+        self, loop: Op, number: Value, carried: list[Value], staged: dict[Op, tuple[Buffer, Value]]
     ) -> list[Value]:
-        (body,), copy = loop.regions, self.fork(TRUE)
-        number = self.b.cast(number, body.params[0].type)
+        """`staged` gives the places in the tiles that accesses go to instead."""
+        b, (body,), copy = self.b, loop.regions, self.fork(TRUE)
+        number = b.cast(number, body.params[0].type)
         copy.values.update(zip(body.params, [number, *carried], strict=True))
-        copy.values.update((load.result, value) for load, value in staged.items())
-        copy.ops([op for op in body.ops if op not in staged])
+        for op in body.ops:
+            if op not in staged:
+                copy.ops([op])
+            elif op.name == "load":
+                copy.values[op.result] = b.load(staged[op][0], op.result.type, staged[op][1])
+            else:
+                b.store(*staged[op], copy.get(op.args[2]))
         return [copy.get(value) for value in body.yields[1:]]

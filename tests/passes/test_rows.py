@@ -243,3 +243,14 @@ def test_coalesced_loops_are_left_alone_but_checked_ahead(gpu):
     with pytest.raises(IndexError, match="639"):
         matmul[1, 64](gpu.array(a), gpu.array(b.ravel()[:639]), out, 16, 40)
         gpu.sync()
+
+
+@pytest.mark.parametrize("columns", [100, 67])
+def test_softmax_in_order_has_the_bits_of_the_kernel_as_written(gpu, columns):
+    x, results = gpu.array(normal(133, columns)), []
+    for optimize in (True, False):
+        kernel, out = cube(launch=True, optimize=optimize)(softmax._function), gpu.zeros(x.shape)
+        launch(kernel, (7, 19), x, out, fires=STAGE * optimize)
+        results.append(out.numpy())
+    assert np.array_equal(*results)
+    np.testing.assert_allclose(results[0].sum(1), 1, rtol=1e-5)
