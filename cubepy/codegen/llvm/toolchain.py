@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+_FULLY_OPTIMIZED_LINES = 12_000  # the time of LLVM's full pipeline grows with their square
+
 
 @functools.cache
 def gpu_machine(arch: str) -> Any:
@@ -62,5 +64,15 @@ def optimized(text: str, machine: Any) -> Any:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False  # cubepy has done both
     builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
+    is_huge = text.count("\n") > _FULLY_OPTIMIZED_LINES
+    (_linear_passes() if is_huge else builder.getModulePassManager()).run(module, builder)
     return module
+
+
+def _linear_passes() -> Any:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_dead_code_elimination_pass()
+    return passes
