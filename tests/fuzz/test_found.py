@@ -14,6 +14,7 @@ from cubepy import (
     saturating_sub,
     shared,
     sync_cube,
+    sync_plane,
 )
 from tests.tools import floats, ints, run
 
@@ -69,3 +70,29 @@ def test_planes_in_a_cube_of_several_dimensions(client):
         out[UNIT_POS] = plane_sum(UNIT_POS)
 
     assert run(client, kernel, ints(0, 0, 0, 0), dim=(2, 1, 2))[0].tolist() == [6] * 4
+
+
+def test_planes_may_pass_different_numbers_of_their_own_barriers(client):
+    @cube(launch=True)
+    def kernel(x: Array[i32]):
+        for _ in range(x[UNIT_POS]):
+            sync_plane()
+            x[UNIT_POS] += 10
+
+    for trips in (np.arange(64) // 16, 3 - np.arange(64) // 16):
+        assert run(client, kernel, ints(*trips), dim=64)[0].tolist() == list(11 * trips)
+
+
+def test_a_planes_barrier_orders_its_shared_memory(client):
+    @cube(launch=True)
+    def kernel(out: Array[i32]):
+        s = shared(i32, 4)
+        s[UNIT_POS] = UNIT_POS + 1
+        for step in (1, 2):
+            sync_plane()
+            other = s[UNIT_POS ^ step]
+            sync_plane()
+            s[UNIT_POS] += other
+        out[UNIT_POS] = s[UNIT_POS]
+
+    assert run(client, kernel, ints(0, 0, 0, 0), dim=4)[0].tolist() == [10] * 4

@@ -109,6 +109,8 @@ class _Emitter(Planes):
         # naga makes a fence for the whole device of any barrier that orders buffers.
         on_buffers = scope == "storage" or (self.orders_buffers and not op.attrs.get("shared_only"))
         semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers
+        if scope == "plane" and self.in_lockstep:
+            return
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, semantics)))
 
     def _variables(self, values: Sequence[Value]) -> list[Id]:

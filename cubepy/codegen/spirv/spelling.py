@@ -83,6 +83,8 @@ class Writer:
         self.for_export = target.has("export")
         # Mesa's software driver gets comparisons of a sign-extended value with a constant wrong.
         self.extends_signs = not target.loop_limit
+        # It takes any barrier or fence for the whole cube's. Its planes, being SIMD, need none.
+        self.in_lockstep = bool(target.loop_limit)
         self.module = Module()
         self.values: dict[Value, Id] = {}
         self.locals: list[Instruction] = []
