@@ -41,6 +41,7 @@ class View:
     array: str
     pick: Callable = whole
     text: str = ""  # what `pick` does, for the report
+    partition: tuple[int, ...] | None = None
 
 
 @dataclass
@@ -51,12 +52,18 @@ class Case:
     arrays: dict[str, np.ndarray]
     arguments: list  # views and scalars
     nodes: list[tuple[int, int]] = field(default_factory=list)  # (number, ways to cut it)
+    tiled: bool = False  # then `count` is the grid
 
-    def bind(self, arrays):
-        return [a.pick(arrays[a.array]) if isinstance(a, View) else a for a in self.arguments]
+    def bind(self, arrays, partition=lambda tensor, shape: tensor.partition(shape)):
+        def value(view):
+            tensor = view.pick(arrays[view.array])
+            return partition(tensor, view.partition) if view.partition else tensor
+
+        return [value(a) if isinstance(a, View) else a for a in self.arguments]
 
     def describe(self):
         launch = f"[{self.count}, {self.dim}]" if self.dim else f".forall({self.count})"
+        launch = f"[{self.count}]" if self.tiled else launch
         shown = [
             f"{a.array}{list(self.arrays[a.array].shape)}{a.text}"
             if isinstance(a, View)

@@ -16,10 +16,10 @@ import cubepy
 from cubepy import pipeline
 from cubepy.codegen.targets import ptx_target
 from cubepy.runtime.debug.client import rewriting_client
-from tests.fuzz import oracle, programs, shapes
+from tests.fuzz import oracle, programs, shapes, tile_oracle, tiles
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
-FAMILIES = {"language": programs.generate, "shapes": shapes.generate}
+FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 _FAULTS = (IndexError, ZeroDivisionError, AssertionError)
 
 
@@ -66,7 +66,9 @@ def prepare(case, client, variant):
     """A launcher, the tensors by name, and the launch's arguments."""
     kernel = load(case, variant.optimize)
     options = {"client": client, "checked": variant.checked}
-    if case.dim:
+    if case.tiled:
+        launcher = kernel.configure(case.count, **options)
+    elif case.dim:
         launcher = kernel.configure(case.count, case.dim, **options)
     else:
         launcher = kernel.forall(case.count, **options)
@@ -134,7 +136,9 @@ class Judge:
     def __init__(self, family, case, counts=None):
         self.family, self.case = family, case
         self.counts = Counter() if counts is None else counts
-        self._oracle = functools.cache(functools.partial(oracle.run, case))
+        self._oracle = functools.cache(
+            functools.partial((tile_oracle if case.tiled else oracle).run, case)
+        )
 
     def __call__(self, client, variant):
         try:
@@ -154,6 +158,7 @@ class Judge:
     def _against_oracle(self, client, variant):
         uses_planes = "plane" in self.case.source.lower()
         expected, faults = self._oracle(plane_width(client) if uses_planes else 1)
+        variant = variant._replace(optimize=variant.optimize or self.case.tiled)  # no such option
         if faults:  # unchecked, it has no meaning
             variant = variant._replace(checked=True)
             self.counts["launches that must fault"] += 1

@@ -111,7 +111,7 @@ def main():
     add("--seeds", default="0:100", metavar="A:B", help="from A, up to but not including B")
     add("--clients", default="cpu,wgpu,debug")
     add("--jobs", type=int, default=1)
-    add("--family", choices=("language", "shapes"), default="language")
+    add("--family", choices=("language", "shapes", "tiles"), default="language")
     add("--all-variants", action="store_true", help="all four on each client, not one in turn")
     add("--shrink", type=int, default=5, metavar="N", help="shrink the first N failures")
     add("--seconds", type=float, default=float("inf"), help="start no seed after this long")

@@ -38,6 +38,12 @@ def test_random_kernels_match_python(client, group):
     check("language", seeds if share is None else seeds[share::3], client)
 
 
+def test_random_tile_kernels_match_numpy(client):
+    check(
+        "tiles", {"debug": range(60), "cpu": range(8)}.get(client.name[:-2], range(8, 16)), client
+    )
+
+
 @pytest.mark.without("debug")
 def test_rewrites_change_no_bit(client):
     counts = check("shapes", range(SHAPES), client)
@@ -79,8 +85,9 @@ def test_the_oracle_needs_nothing_of_cubepy():
     done = python(
         "-c",
         "import sys; sys.modules['cubepy'] = None\n"
-        "from tests.fuzz import oracle, programs\n"
-        "for seed in range(10): oracle.run(programs.generate(seed), 8)",
+        "from tests.fuzz import oracle, programs, tile_oracle, tiles\n"
+        "for seed in range(10): oracle.run(programs.generate(seed), 8)\n"
+        "for seed in range(10): tile_oracle.run(tiles.generate(seed))",
     )
     assert done.returncode == 0, done.stderr
 
