@@ -6,7 +6,7 @@ For `i` in 4t..4t + 3 and `j` in range(k), `i * k + j < n` holds if `(4t + 3) * 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
@@ -15,6 +15,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.types import BOOL, DType, i64, u64
 
 Span = tuple[Value, Value]  # the least and the greatest, as i64
+_Path = tuple[tuple[Op, int], ...]  # the branches and loops around an operation, and their arms
 _SAFE_BITS = 62  # two such numbers add without wrapping
 _MOST_DEPTH = 200
 
@@ -24,6 +25,7 @@ class Box:
 
     An answer is None where it cannot be known ahead. Answers hold only if `needs` all hold too,
     which rule out arithmetic that wraps. `outer` translates what is defined before `ops`.
+    With `reads`, it may load ahead what `ops` would load from memory that never changes.
     """
 
     def __init__(
@@ -32,8 +34,10 @@ class Box:
         ops: Sequence[Op],
         axes: Mapping[int, Span],
         outer: Callable[[Value], Value] = lambda value: value,
+        reads: bool = False,
     ) -> None:
         self.b, self.axes, self.outer = b, axes, outer
+        self._loads = dict(_steady_loads(ops, ())) if reads else {}
         self.needs: list[Value] = []
         self._inner = defined_in(ops)
         loops = (inner for op in ops for inner in op.walk() if inner.name == "loop")
@@ -47,20 +51,38 @@ class Box:
         if value not in self._inner:
             return self.outer(value)
         if value not in self._fixed:
-            self._fixed[value] = self._compute(value.op, depth) if value.op else None
+            self._fixed[value] = self._compute(value, depth) if depth <= _MOST_DEPTH else None
         return self._fixed[value]
 
-    def _compute(self, op: Op, depth: int) -> Value | None:
+    def _compute(self, value: Value, depth: int) -> Value | None:
+        if (op := value.op) is None:
+            return None
         if span := self._position(op):
             return span[0] if span[0] is span[1] else None
-        if not is_pure(op) or depth > _MOST_DEPTH:
+        operands = op.args
+        if op.name == "if":
+            operands = [op.args[0], *(arm.yields[op.results.index(value)] for arm in op.regions)]
+        elif not is_pure(op) and op not in self._loads:
             return None
         args = []
-        for arg in op.args:
-            if (known := self.fixed(arg, depth + 1)) is None:
+        for operand in operands:
+            if (known := self.fixed(operand, depth + 1)) is None:
                 return None
             args.append(known)
-        return self.b.copy(op, args)[0]
+        if op.name == "if":
+            return self.b.op("select", *args)
+        return self._load(op, *args) if op in self._loads else self.b.copy(op, args)[0]
+
+    def _load(self, op: Op, index: Value, mask: Value) -> Value | None:
+        b, conditions = self.b, []
+        for around, arm in self._loads[op]:
+            if (decider := self.fixed(around.args[0])) is None:
+                return None
+            enters = b.op("lt", 0, decider) if around.name == "loop" else decider
+            conditions.append(b.op("not", enters) if arm else enters)
+        reached = b.all(conditions)
+        self.needs.append(b.op("or", b.op("not", reached), mask))
+        return b.load(op.buffer, op.result.type, index, b.op("and", reached, mask))
 
     def _position(self, op: Op) -> Span | None:
         absolute = op.name == "position" and op.attrs["kind"] == "absolute"
@@ -172,6 +194,14 @@ class Box:
         if dtype.max < i64.max:
             self.needs.append(self.b.op("le", span[1], dtype.max))
         return span
+
+
+def _steady_loads(ops: Sequence[Op], path: _Path) -> Iterator[tuple[Op, _Path]]:
+    for op in ops:
+        if op.name == "load" and op.buffer.invariant and len(op.results) == 1:
+            yield op, path
+        for arm, region in enumerate(op.regions):
+            yield from _steady_loads(region.ops, (*path, (op, arm)))
 
 
 def defined_in(ops: Sequence[Op]) -> set[Value]:

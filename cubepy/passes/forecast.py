@@ -32,12 +32,17 @@ class Forecast:
     """For `ops`, run by units whose positions differ along the axes in `spread`."""
 
     def __init__(
-        self, ops: Sequence[Op], spread: Sequence[int] = (), guess: Guess = lambda op: None
+        self,
+        ops: Sequence[Op],
+        spread: Sequence[int] = (),
+        guess: Guess = lambda op: None,
+        reads: bool = False,
     ) -> None:
-        self.ops, self._guess = ops, guess
+        self.ops, self._guess, self._reads = ops, guess, reads
         self.decided: dict[Value, Value] = {}
         self._claims: list[_Claim] = []
-        self._trial = Box(Builder(), ops, {axis: (const(i64, 0), const(i64, 1)) for axis in spread})
+        axes = dict.fromkeys(spread, (const(i64, 0), const(i64, 1)))
+        self._trial = Box(Builder(), ops, axes, reads=reads)
         self._visit(ops, (), None)
 
     def __bool__(self) -> bool:
@@ -108,7 +113,7 @@ class Forecast:
         outer: Callable[[Value], Value] = lambda value: value,
     ) -> Value:
         """Emits the test that, if it passes, makes `decided` true of these positions."""
-        box, tests = Box(b, self.ops, axes, outer), []
+        box, tests = Box(b, self.ops, axes, outer, self._reads), []
         for condition, truth, premises in self._claims:
             test = box.holds(condition, truth) or FALSE
             for premise, given in premises:

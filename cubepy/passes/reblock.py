@@ -36,7 +36,7 @@ from cubepy.passes.forecast import Forecast
 from cubepy.passes.groups import Groups
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Note
-from cubepy.passes.units import Unit, cooperation  # noqa: F401
+from cubepy.passes.units import Unit
 
 NAME = "re-block"
 _FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for

@@ -30,7 +30,7 @@ class Rows:
         function = count_loops(function)
         loops = [op for op in function.walk() if op.name == "loop"]
         self._loops = len(loops)
-        self.forecast = Forecast(function.body.ops, (), self._guards_every_loop)
+        self.forecast = Forecast(function.body.ops, (), self._guards_every_loop, reads=True)
         self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
         self.across = Steps.along_axis(self.clean, 0)
         self.loops: dict[Op, Steps] = {}

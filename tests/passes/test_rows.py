@@ -126,6 +126,21 @@ def test_other_spellings_of_a_row_loop(gpu, kernel):
         assert np.array_equal(out.numpy(), x[:, 1:].sum(1) + k)
 
 
+def test_rows_chosen_by_data_are_checked_ahead(gpu):
+    @cube(launch=True)
+    def embed(table: Tensor[f32], tokens: Array[i32], out: Tensor[f32]):
+        if ABSOLUTE_POS < len(tokens) and tokens[ABSOLUTE_POS] != -1:
+            for j in range(table.shape[1]):
+                out[ABSOLUTE_POS, j] = table[tokens[ABSOLUTE_POS], j]
+
+    table, out = small_numbers(5, 200), gpu.zeros((4, 200))
+    launch(embed, (1, 64), gpu.array(table), gpu.array(np.int32([4, -1, 0, 4])), out, fires=SPREAD)
+    assert np.array_equal(out.numpy(), table[[4, 0, 0, 4]] * [[1], [0], [1], [1]])
+    with pytest.raises(IndexError, match="index 5 "):
+        embed[1, 64](gpu.array(table), gpu.array(np.int32([4, 5, 0, 4])), out)
+        gpu.sync()
+
+
 def test_a_sum_kept_in_memory(gpu):
     @cube(launch=True, reassociate=True)
     def add_rows(x: Array[f32], out: Array[f32], k: int):
