@@ -244,7 +244,18 @@ def _output_on_stderr() -> Iterator[None]:
         os.close(saved)
 
 
+def _firsts(dumps: Sequence[Dump]) -> list[Dump]:
+    """Each kernel's first specialisation."""
+    firsts = [dump for dump in dumps if "-" not in dump.name]
+    if left_out := [dump.name for dump in dumps if "-" in dump.name]:
+        print(
+            f"left out {', '.join(left_out)}: -o DIR writes every specialisation", file=sys.stderr
+        )
+    return firsts
+
+
 def as_text(form: str, dumps: Sequence[Dump]) -> str:
+    dumps = _firsts(dumps)
     if len(dumps) == 1:
         return dumps[0].compiled.text
     return "\n".join(f"{_COMMENTS[form]} {name}\n{compiled.text}" for name, compiled in dumps)
@@ -262,12 +273,7 @@ def write(form: str, dumps: Sequence[Dump], output: str) -> list[Path]:
     elif path.suffix in (".json", ".py"):
         raise ArgumentValueError(f"{output} is not a name for code: end it with {_SUFFIXES[form]}")
     else:
-        targets = [(path, dumps[0].compiled)]
-        if len(dumps) > 1:
-            print(
-                f"{output} has the first of {len(dumps)} specialisations; a folder gets all",
-                file=sys.stderr,
-            )
+        targets = [(path, _firsts(dumps)[0].compiled)]
     written = []
     for file, compiled in targets:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -63,7 +63,9 @@ def test_a_foreign_host_runs_the_dumps(dumped):
 
 def test_with_no_options_it_dumps_what_the_file_launches():
     done = cubepy("dump-spirv", "probes/matvec.py", CUBEPY_DEVICE="cpu")
-    assert done.stdout.count("OpEntryPoint") == 2
+    text = done.stdout.encode()
+    validate_spirv(run_tool("spirv-as", "--target-env", "vulkan1.1", "-o", "-", data=text))
+    assert "left out dsl_matvec-2" in done.stderr
     assert "[probe]" in done.stderr and "[probe]" not in done.stdout
 
 
