@@ -7,6 +7,7 @@ from cubepy import (
     CUBE_DIM,
     UNIT_POS,
     Array,
+    Tensor,
     cube,
     f32,
     i32,
@@ -15,6 +16,7 @@ from cubepy import (
     shared,
     sync_cube,
     sync_plane,
+    tile,
 )
 from tests.tools import floats, ints, run
 
@@ -96,3 +98,16 @@ def test_a_planes_barrier_orders_its_shared_memory(client):
         out[UNIT_POS] = s[UNIT_POS]
 
     assert run(client, kernel, ints(0, 0, 0, 0), dim=4)[0].tolist() == [10] * 4
+
+
+def test_small_tiles_are_not_refused_because_many_instances_share_a_cube(client):
+    @tile.kernel
+    def kernel(out: Tensor[i32], x: Tensor[i32]):
+        product = tile.load(x, (0, 0), (16, 16)) @ tile.load(x, (0, 1), (16, 7))
+        tile.scatter(
+            out, (tile.arange(16)[:, None], tile.arange(112).reshape((16, 7)) % 7), product
+        )
+
+    x, out = np.arange(256, dtype=np.int32).reshape(16, 16), client.zeros((16, 7), i32)
+    kernel[1](out, client.array(x))
+    np.testing.assert_array_equal(out.numpy(), x @ x[:, 7:14])

@@ -11,6 +11,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from cubepy.errors import CompileError
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
@@ -31,13 +32,22 @@ _SHARING_UNITS = 256  # in a cube that holds several small instances
 
 
 def lower_tiles(function: Function, target: Target) -> Function:
-    return simplify(_Lowering(function, target).run())
+    """Fewer instances share a cube if their exchanges would not fit in its shared memory."""
+    most_units = _SHARING_UNITS
+    while True:
+        lowering = _Lowering(function, target, most_units)
+        try:
+            return simplify(lowering.run())
+        except CompileError:
+            if lowering.units.instances == 1:
+                raise
+            most_units = lowering.grid.units // 2
 
 
-def _grid(logical: Grid, target: Target, unit_bits: int) -> Grid:
-    fill = min(
-        target.plane if target.plane and target.has("simd") else _SHARING_UNITS, target.max_units
-    )
+def _grid(logical: Grid, target: Target, unit_bits: int, most_units: int) -> Grid:
+    fill = min(most_units, target.max_units)
+    if target.plane and target.has("simd"):
+        fill = min(fill, target.plane)
     # The debugger would take the idle instances of the last cube for units that miss a barrier.
     instances = 1 if unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
     folded = (
@@ -56,10 +66,10 @@ def _grid(logical: Grid, target: Target, unit_bits: int) -> Grid:
 
 
 class _Lowering:
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Target, most_units: int) -> None:
         self.function, self.b = function, Builder()
         self.facts = Analysis(function, target)
-        self.grid = _grid(function.grid, target, self.facts.style.unit_bits)
+        self.grid = _grid(function.grid, target, self.facts.style.unit_bits, most_units)
         self.units = Units(self.b, self.grid, target, self.facts.style.unit_bits)
         self.used = count_uses(function)
         self.held: dict[Value, list[Value]] = {}
