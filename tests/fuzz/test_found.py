@@ -17,6 +17,7 @@ from cubepy import (
     sync_cube,
     sync_plane,
     tile,
+    u8,
 )
 from tests.tools import floats, ints, run
 
@@ -102,12 +103,10 @@ def test_a_planes_barrier_orders_its_shared_memory(client):
 
 def test_small_tiles_are_not_refused_because_many_instances_share_a_cube(client):
     @tile.kernel
-    def kernel(out: Tensor[i32], x: Tensor[i32]):
-        product = tile.load(x, (0, 0), (16, 16)) @ tile.load(x, (0, 1), (16, 7))
-        tile.scatter(
-            out, (tile.arange(16)[:, None], tile.arange(112).reshape((16, 7)) % 7), product
-        )
+    def kernel(out: Tensor[u8], x: Tensor[u8]):
+        product = (tile.load(x, (0, 0), (16, 16)) @ tile.load(x, (0, 1), (16, 7))).astype(u8)
+        tile.scatter(out, tile.arange(112).reshape((16, 7)), product, mask=product != 0)
 
-    x, out = np.arange(256, dtype=np.int32).reshape(16, 16), client.zeros((16, 7), i32)
-    kernel[1](out, client.array(x))
-    np.testing.assert_array_equal(out.numpy(), x @ x[:, 7:14])
+    x, out = np.arange(256).astype(np.uint8).reshape(16, 16), client.zeros(112, u8)
+    kernel[1](out, client.array(x).T)
+    np.testing.assert_array_equal(out.numpy(), (x.T @ x.T[:, 7:14]).ravel())
