@@ -24,7 +24,7 @@ from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.maths_builtins import on_numbers
 from cubepy.frontend.values import INT, Kind, Scalar, View, describe
-from cubepy.ir.types import f32, u8
+from cubepy.ir.types import f32, i64, u8, u64
 from cubepy.lang import intrinsics
 from cubepy.lang.function import CubeFunction
 
@@ -138,6 +138,27 @@ def _on_any_number_of_ints(recipe: Callable[..., Any], ctx: Context, *args: Any)
 for _recipe in (recipes.gcd, recipes.lcm):
     on_numbers(getattr(np, _recipe.__name__), count=2)(functools.partial(_on_integers, _recipe))
     builtin(getattr(math, _recipe.__name__))(functools.partial(_on_any_number_of_ints, _recipe))
+
+
+@builtin(pow)
+def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return operators.binary(ctx, ast.Pow(), base, exp)
+    base, exp, mod = (numbers.number(ctx, x) for x in (base, exp, mod))
+    kind = _integers(ctx, "pow", base, mod)
+    _integers(ctx, "pow", exp)
+    usable = [
+        arithmetic.compare(ctx, "le", 0, exp).value,
+        arithmetic.compare(ctx, "ne", mod, 0).value,
+    ]
+    ctx.check(
+        ctx.b.all(usable),
+        "value",
+        "pow() needs a modulus that is not zero, and a power that is not negative",
+    )
+    wide = [numbers.as_kind(ctx, x, Kind(u64 if kind.type is u64 else i64)) for x in (base, mod)]
+    args = [wide[0], numbers.as_kind(ctx, exp, Kind(u64)), wide[1]]
+    return numbers.as_kind(ctx, calls.call(ctx, _compiled(recipes.modular_power), args, {}), kind)
 
 
 @on_numbers(math.isqrt)

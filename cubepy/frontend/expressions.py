@@ -222,6 +222,8 @@ def _comprehend(
         if generator.is_async:
             raise ctx.error("`async for` is not supported in a kernel")
         items = iteration.iterate(ctx, ctx.lower(generator.iter) if depth else first)
+        if unrolled:
+            ctx.comptime(items.count, "the length of a comprehension")
         short = isinstance(items.count, int) and items.count <= limits.VECTOR_LENGTH
 
         def filtered(tests: list[ast.expr]) -> None:

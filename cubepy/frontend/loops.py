@@ -43,7 +43,9 @@ def for_each(
         if (trips := integer(count)) is None or trips > 0:
             loop(ctx, node, count, keys, lambda trip: body(items.item(Scalar(trip, True))))
         return
-    total = ctx.comptime_int(items.count, "the length of an unrolled loop")
+    total = items.most
+    if total is None:
+        total = ctx.comptime_int(items.count, "the length of an unrolled loop")
     if ctx.copies * total > limits.UNROLLED_COPIES:
         raise ctx.error(
             f"unrolling makes {ctx.copies * total} copies of this loop's body, "
@@ -58,7 +60,11 @@ def for_each(
         spent = ctx.size - start
         if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.most_size:
             raise ctx.too_large()
-        body(items.item(trip))
+        if isinstance(items.count, int):
+            body(items.item(trip))
+        else:
+            within = ctx.b.op("lt", trip, items.count.value)
+            flow.branch(ctx, within, lambda: body(items.item(trip)), list)
         flow.rejoin(ctx, "continue")
 
     outer, ctx.copies = ctx.copies, ctx.copies * max(total, 1)

@@ -89,6 +89,7 @@ def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
         lambda n: (numbers.compute(ctx, "add", first, n), items.item(n)),
         items.unrolled,
         once=ctx.loop_depth,
+        most=items.most,
     )
 
 
@@ -105,8 +106,13 @@ def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
         ctx.check(same.value, "value", "the arguments of zip() differ in length")
     count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
     unrolled = any(items.unrolled for items in each)
+    bounds = [items.count if isinstance(items.count, int) else items.most for items in each]
     return Iteration(
-        count, lambda n: tuple(items.item(n) for items in each), unrolled, once=ctx.loop_depth
+        count,
+        lambda n: tuple(items.item(n) for items in each),
+        unrolled,
+        once=ctx.loop_depth,
+        most=min((bound for bound in bounds if bound is not None), default=None),
     )
 
 
@@ -181,6 +187,7 @@ def _fold_from_first(ctx: Context, name: str, items: Iteration, combine: Any) ->
         return items.item(numbers.compute(ctx, "add", n, 1))
 
     rest = Iteration(numbers.compute(ctx, "sub", items.count, 1), later, items.unrolled)
+    rest.most = items.most and items.most - 1
     return loops.fold(ctx, rest, start, combine)
 
 
@@ -230,11 +237,6 @@ def _abs(ctx: Context, value: Any, /) -> Any:
     if method := operators.special_method(ctx, value, "abs"):
         return calls.call(ctx, method, [], {})
     return records.elementwise(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
-
-
-@builtin(pow)
-def _pow(ctx: Context, base: Any, exp: Any) -> Any:
-    return operators.binary(ctx, ast.Pow(), base, exp)
 
 
 @builtin(divmod, np.divmod)

@@ -108,6 +108,30 @@ def lcm(a: Any, b: Any) -> Any:
     return abs(a // (divisor | a.dtype(divisor == 0))) * abs(b)
 
 
+def modular_power(base: Any, power: Any, modulus: Any) -> Any:
+    size = u64(abs(modulus))
+
+    def plus(a: Any, b: Any) -> Any:
+        return a - (size - b) if a >= size - b else a + b
+
+    def times(a: Any, b: Any) -> Any:
+        if size <= 1 << 32:
+            return a * b % size
+        product = u64(0)  # by doubling, since the full product could pass 64 bits
+        while b != 0:
+            product, a, b = plus(product, a) if b & 1 else product, plus(a, a), b >> 1
+        return product
+
+    factor, result = u64(abs(base)) % size, 1 % size
+    if base < 0:
+        factor = (size - factor) % size
+    while power != 0:
+        if power & 1:
+            result = times(result, factor)
+        factor, power = times(factor, factor), power >> 1
+    return modulus.dtype(result - size if modulus < 0 and result != 0 else result)
+
+
 def isqrt(n: Any) -> Any:
     square, root = u64(n), u64(0)
     for place in range(31, -1, -1):

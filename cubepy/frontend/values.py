@@ -106,6 +106,7 @@ class Iteration(RunTime):
     idle: Callable[[], Any] | None = None  # the loop variable after no trips
     once: int | None = None  # for an iterator, which runs out: how many loops it was made inside
     spent: bool = False
+    most: int | None = None  # a comptime bound on a run-time count, which lets it unroll
 
 
 @dataclass(eq=False)

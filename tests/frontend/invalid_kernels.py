@@ -121,6 +121,8 @@ MISTAKES = [
     ("both = zip(x, n); x[0] = sum(a for a, _ in both) + sum(a for a, _ in both)", "only once"),
     ("some = [x[j] for j in range(i)]", "known at compile time"),
     ("some = [j for j in range(3) if x[j] > 0]", "known at compile time"),
+    ("some = [a for a, _ in zip(x, pair)]", "known at compile time"),
+    ("n[0] = pow(f, 2, 3)", "needs integers"),
     ("some = {j: j for j in range(3)}", "not supported"),
     ("some = {f}", "known at compile time"),
     ("some = shared(f32, i)", "known at compile time"),

@@ -214,8 +214,8 @@ def test_many_exits_from_an_unrolled_loop(client):
             total += j
         x[ABSOLUTE_POS] = total
 
-    right = [sum(j for j in range(min(v, 30)) if j % 3 != v % 3) for v in range(35)]
-    assert run(client, kernel, np.arange(35, dtype=np.int32), 30, dim=35)[0].tolist() == right
+    right = [sum(j for j in range(min(v, 20)) if j % 3 != v % 3) for v in range(35)]
+    assert run(client, kernel, np.arange(35, dtype=np.int32), 20, dim=35)[0].tolist() == right
 
 
 def test_ranges_whose_bounds_are_far_apart(client):

@@ -76,6 +76,30 @@ def test_number_theory(client, dtype):
     agrees(client, theory, [(a, b) for a in values for b in values if a * b < 2**63], dtype)
 
 
+def test_pow_with_a_modulus(client):
+    def powers(base, power, modulus):
+        return pow(int(base), int(power), int(modulus)), pow(int(base), 10, 7)
+
+    moduli = (1, 7, -7, 2**32, 2**61 - 1, -(2**63))
+    rows = [(b, p, m) for b in (0, 2, -3, 2**62 + 1) for p in (0, 1, 10, 1001) for m in moduli]
+    agrees(client, powers, rows, i64)
+
+
+def test_zip_of_a_tuple_and_something_of_a_run_time_length(client):
+    def zipped(n):
+        total = 0
+        for k, (j, c) in enumerate(zip(range(n), (4, 5, 6), strict=False)):
+            if c == n + 1:
+                continue
+            total = total * 10 + j * c + k
+        else:
+            total += 1000
+        pairs = sum(j * c for j, c in zip(range(n), [7, n], strict=False))
+        return total, pairs, max(map(operator.mul, range(n + 1), (3, -1, 2)))
+
+    agrees(client, zipped, [0, 1, 2, 3, 4, 9])
+
+
 def test_reductions_of_sequences_and_generators(client):
     def reduced(a, b):
         n, items = int(a) % 6, (a, b, 3)

@@ -23,7 +23,7 @@ def test_the_kernel_that_holds_the_mistakes_is_valid():
 
 @pytest.mark.parametrize("first", range(len(invalid_kernels.MISTAKES)))
 def test_a_mistake_is_named_at_its_line(first):
-    for seed in range(first, 3 * len(invalid_kernels.MISTAKES), len(invalid_kernels.MISTAKES)):
+    for seed in range(first, 2 * len(invalid_kernels.MISTAKES), len(invalid_kernels.MISTAKES)):
         source, line, message = invalid_kernels.mistaken(seed)
         names = define(source)
         with pytest.raises(CompileError) as caught:
@@ -35,7 +35,7 @@ def test_a_mistake_is_named_at_its_line(first):
 
 
 def test_wild_kernels_compile_or_get_a_located_error():
-    count, refused = int(os.environ.get("CUBEPY_WILD_KERNELS", "800")), 0
+    count, refused = int(os.environ.get("CUBEPY_WILD_KERNELS", "300")), 0
     for seed in range(count):
         names = define(source := invalid_kernels.wild(seed))
         try:

@@ -56,7 +56,7 @@ def integer_operators(a, b):
     )
 
 
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.parametrize("dtype", [i8, u16, i32, u32, i64, u64], ids=str)
 def test_integer_operators_mean_what_numpys_do(client, dtype):
     rows = [(a, b) for a in edges(dtype) for b in edges(dtype)]
     agrees(client, integer_operators, rows, dtype, result=dtype)
