@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, overload
 
 import numpy as np
@@ -17,9 +18,10 @@ from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Size
 from cubepy.launch.launcher import Launcher
 from cubepy.runtime.client import Client
+from cubepy.runtime.exchange import imported
 from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Stream
-from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.runtime.tensor import NDArray, Partition, Tensor
 
 _OVERLAP_EFFORT: Any = 100_000
 
@@ -66,6 +68,7 @@ class TileLauncher:
 
     def _count(self, values: Sequence[Any]) -> Size:
         name = self._kernel.__name__
+        tensors = [list(_tensors_in(value)) for value in values]
         partitions = [value for value in values if isinstance(value, Partition)]
         if not partitions:
             if self._grid is None:
@@ -82,10 +85,9 @@ class TileLauncher:
             raise ArgumentValueError(
                 f"the grids of one launch of {name} disagree: {grid} and {other}"
             )
-        tensors = [value.tensor if isinstance(value, Partition) else value for value in values]
         for n, value in enumerate(values):
-            for other_n, tensor in enumerate(tensors) if isinstance(value, Partition) else ():
-                if other_n != n and isinstance(tensor, Tensor) and _overlap(value.tensor, tensor):
+            for other_n, others in enumerate(tensors) if isinstance(value, Partition) else ():
+                if other_n != n and any(_overlap(value.tensor, other) for other in others):
                     raise ArgumentValueError(
                         f"argument {n + 1} of {name} is partitioned, "
                         f"and overlaps argument {other_n + 1}: "
@@ -94,11 +96,29 @@ class TileLauncher:
         return math.prod(grid)
 
 
-def _overlap(a: Tensor[Any], b: Tensor[Any]) -> bool:
-    if a._last <= b._first or b._last <= a._first or a.client is not b.client:
+def _tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
+    if isinstance(value, Tensor | np.ndarray | Partition):
+        yield value.tensor if isinstance(value, Partition) else value
+    elif isinstance(value, type):
+        return
+    elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
+        yield imported(value)[0]
+    elif hasattr(value, "__cubepy_struct__"):
+        for field in dataclasses.fields(value):
+            if isinstance(inner := getattr(value, field.name), Partition):
+                raise ArgumentTypeError("a partition must be an argument, not a struct's field")
+            yield from _tensors_in(inner)
+
+
+def _overlap(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
+    if isinstance(b, Tensor):
+        if a._last <= b._first or b._last <= a._first or a.client is not b.client:
+            return False
+    elif a.client.name.startswith(("cuda", "wgpu")):
         return False
     try:
-        return bool(np.shares_memory(_Addresses(a), _Addresses(b), max_work=_OVERLAP_EFFORT))
+        other = _Addresses(b) if isinstance(b, Tensor) else b
+        return bool(np.shares_memory(_Addresses(a), other, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 

@@ -334,6 +334,8 @@ def matmul(ctx: Context, a: Any, b: Any) -> Any:
     column = tiles.reshape(ctx, right, (-1, 1)) if len(right.shape) == 1 else right
     zero = numbers.as_kind(ctx, 0, numbers.arithmetic_kind(ctx, [left.element, right.element]))
     product = _mma(ctx, row, column, zero)
+    if left.element.kind == right.element.kind == TRUTH:
+        product = _astype(ctx, product, bool)
     *batch, m, n = product.shape
     return tiles.reshape(ctx, product, (*batch, *[m] * (row is left), *[n] * (column is right)))
 

@@ -191,7 +191,9 @@ def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
 def place(ctx: Context, key: Any, size: int) -> Value:
     index = numbers.integer(ctx, key, "an index")
     if isinstance(index, int):
-        return const(i64, ctx.python(range(size).__getitem__, index))
+        if not -size <= index < size:
+            raise ctx.error(f"index {index} is out of bounds for a tile's axis of {size}")
+        return const(i64, index % size)
     inside = ctx.b.op("and", ctx.b.op("le", 0, index.value), ctx.b.op("lt", index.value, size))
     ctx.check(inside, "index", "a tile's axis", index.value, const(i64, size))
     return index.value

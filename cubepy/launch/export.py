@@ -134,6 +134,8 @@ def export_request(
     rewrite: bool,
 ) -> Request:
     name, parameters, known = kernel.__name__, parameters_of(kernel), value_names(kernel)
+    if not isinstance(values, Mapping):
+        raise ArgumentTypeError(f"`values` must be a dict by name, not {type(values).__name__}")
     values = {getattr(key, "__name__", key): value for key, value in values.items()}
     if unknown := [key for key in values if key not in known]:
         raise ArgumentValueError(

@@ -69,7 +69,8 @@ def apply(client, function, *arrays, result):
 
 
 def check(client, function, right, *arrays, rtol=0):
-    np.testing.assert_allclose(apply(client, function, *arrays, result=right), right, rtol)
+    found = apply(client, function, *arrays, result=right)
+    np.testing.assert_allclose(np.float64(found), np.float64(right), rtol)
 
 
 def test_operators_and_maths_broadcast(client):
@@ -178,6 +179,16 @@ def test_matrix_products(client, left, right, dtype):
     check(client, lambda a, b: a @ b, a @ b, a, b)
 
 
+@pytest.mark.without("cpu")
+def test_tiles_larger_than_shared_memory_go_in_rounds(client):
+    a, b = small((64, 100)), small((100, 64))
+    check(client, lambda a, b: a @ b, a @ b, a, b)
+    a = RNG.standard_normal((128, 128), np.float32)
+    check(client, lambda a: a.T, a.T, a)
+    a = small((3, 33), np.int8)
+    check(client, lambda a: (a > 3) @ (a.T > 3), (a > 3) @ (a.T > 3), a)
+
+
 def test_a_matmul_in_a_loop(client):
     @tile.kernel
     def matmul(c: tile.Partition[f32], a: Tensor[F], b: Tensor[F]):
@@ -284,3 +295,10 @@ def test_print_shows_a_tile_once(client, capsys):
         capsys.readouterr().out
         == "[[0, 1, 2],\n [3, 4, 5]] [0.0, 1.0, 2.0, ..., 97.0, 98.0, 99.0]\n"
     )
+
+
+@pytest.mark.only("cpu")
+def test_a_partition_may_not_overlap_a_numpy_array(client):
+    x = np.zeros(7, np.float32)
+    with pytest.raises(cp.LaunchError, match="overlaps argument 2"):
+        add(cp.from_dlpack(x).partition(2), x[::-1], x.copy())

@@ -32,24 +32,20 @@ _SHARING_UNITS = 256  # in a cube that holds several small instances
 
 
 def lower_tiles(function: Function, target: Target) -> Function:
-    """Fewer instances share a cube if their exchanges would not fit in its shared memory."""
-    most_units = _SHARING_UNITS
-    while True:
-        lowering = _Lowering(function, target, most_units)
-        try:
-            return simplify(lowering.run())
-        except CompileError:
-            if lowering.units.instances == 1:
-                raise
-            most_units = lowering.grid.units // 2
+    try:
+        return simplify(_Lowering(function, target, frugal=False).run())
+    except CompileError:  # shared memory ran out
+        return simplify(_Lowering(function, target, frugal=True).run())
 
 
-def _grid(logical: Grid, target: Target, unit_bits: int, most_units: int) -> Grid:
-    fill = min(most_units, target.max_units)
-    if target.plane and target.has("simd"):
-        fill = min(fill, target.plane)
+def _grid(logical: Grid, target: Target, unit_bits: int, frugal: bool) -> Grid:
+    fill = min(
+        target.plane if target.plane and target.has("simd") else _SHARING_UNITS, target.max_units
+    )
     # The debugger would take the idle instances of the last cube for units that miss a barrier.
-    instances = 1 if unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
+    instances = (
+        1 if frugal or unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
+    )
     folded = (
         logical.folded
         or not logical.small
@@ -66,11 +62,12 @@ def _grid(logical: Grid, target: Target, unit_bits: int, most_units: int) -> Gri
 
 
 class _Lowering:
-    def __init__(self, function: Function, target: Target, most_units: int) -> None:
+    def __init__(self, function: Function, target: Target, frugal: bool) -> None:
         self.function, self.b = function, Builder()
         self.facts = Analysis(function, target)
-        self.grid = _grid(function.grid, target, self.facts.style.unit_bits, most_units)
-        self.units = Units(self.b, self.grid, target, self.facts.style.unit_bits)
+        self.grid = _grid(function.grid, target, self.facts.style.unit_bits, frugal)
+        budget = target.shared_bytes // 8 if frugal else target.shared_bytes * 3 // 4
+        self.units = Units(self.b, self.grid, target, self.facts.style.unit_bits, budget)
         self.used = count_uses(function)
         self.held: dict[Value, list[Value]] = {}
         self.computed: dict[tuple[Value, Layout], list[Value]] = {}  # in the present region

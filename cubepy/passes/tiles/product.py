@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 
 from cubepy.ir.nodes import TRUE, Op, Value, const
@@ -23,26 +25,31 @@ def multiply(
 ) -> list[Value]:
     b, dtype, depth = units.b, op.result.type, op.attrs["left"][-1]
     # Both lie with the summed axis outermost, so that a unit's block is contiguous at each step.
-    stages, total = [], 0
+    sides = []
     for shape, summed in ((op.attrs["left"], -1), (op.attrs["right"], -2)):
-        bits = bits_of(shape)
-        weights, pitch = dense([bit for bit in bits if bit[0] != summed])
-        pitch += _ROW_GAP * (summed == -1 and pitch >= 2 * _ROW_GAP)
-        steps = {bit: pitch << bit[1] for bit in bits if bit[0] == summed}
-        stages.append((weights, steps, pitch, total))
-        total += pitch << len(steps)
-        total += -total % _ROW_GAP
-    scratch = units.scratch(dtype, total)
-    with units.publishing():
-        for (own, values), (weights, steps, _, first) in zip(operands, stages, strict=True):
-            for place, value in zip(
-                units.addresses(own, weights | steps, first), values, strict=True
-            ):
-                scratch.write(place, value, units.owns(own))
+        weights, pitch = dense([bit for bit in bits_of(shape) if bit[0] != summed])
+        sides.append((summed, weights, pitch + _ROW_GAP * (summed == -1 and pitch >= 2 * _ROW_GAP)))
+    depth_bits, fitting = (
+        (depth - 1).bit_length(),
+        units.room(dtype) // sum(side[2] for side in sides),
+    )
+    staged_bits = max(min(depth_bits, fitting.bit_length() - 1), 0)  # the rest come in rounds
+    size = sides[0][2] << staged_bits
+    firsts = (0, size + -size % _ROW_GAP)
+    scratch = units.scratch(dtype, firsts[1] + (sides[1][2] << staged_bits))
+
+    def stage(number: int) -> None:
+        for (own, values), (summed, weights, pitch), first in zip(
+            operands, sides, firsts, strict=True
+        ):
+            steps = {(summed, bit): pitch << bit for bit in range(staged_bits)}
+            rounds = [(summed, bit) for bit in range(staged_bits, depth_bits)]
+            for r, at, now in units.in_round(own, weights | steps, rounds, number):
+                scratch.write(b.op("add", at, first), values[r], b.op("and", units.owns(own), now))
 
     def add_products(step: Value, sums: Sequence[Value]) -> list[Value]:
         factors = []
-        for weights, _, pitch, first in stages:
+        for (_, weights, pitch), first in zip(sides, firsts, strict=True):
             places = units.addresses(layout, weights, b.op("add", b.op("mul", step, pitch), first))
             loaded = {place: scratch.read(place, dtype) for place in dict.fromkeys(places)}
             factors.append([loaded[place] for place in places])
@@ -50,15 +57,16 @@ def multiply(
             return [b.op("fma", *three) for three in zip(*factors, sums, strict=True)]
         return [b.op("add", b.op("mul", x, y), s) for x, y, s in zip(*factors, sums, strict=True)]
 
-    together = max(
-        n
-        for n in (1, 2, 4, 8)
-        if depth % n == 0 and (n == 1 or n * layout.size <= _UNROLLED_PRODUCTS)
-    )
-
-    def trip(number: Value, sums: list[Value]) -> list[Value]:
+    def trip(together: int, number: Value, sums: list[Value]) -> list[Value]:
         for n in range(together):
             sums = add_products(b.op("add", b.op("mul", number, together), n), sums)
         return [TRUE, *sums]
 
-    return b.loop(const(i64, depth // together), start, trip)
+    sums = list(start)
+    for number, done in enumerate(range(0, depth, 1 << staged_bits)):
+        with units.publishing():
+            stage(number)
+        steps = min(depth - done, 1 << staged_bits)
+        together = math.gcd(steps, 8, max(_UNROLLED_PRODUCTS // layout.size, 1))
+        sums = b.loop(const(i64, steps // together), sums, functools.partial(trip, together))
+    return sums

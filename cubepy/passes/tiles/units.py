@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from cubepy.errors import CompileError
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
-from cubepy.ir.nodes import TRUE, Buffer, Value, const
+from cubepy.ir.nodes import TRUE, Buffer, Value, const, undefined
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit, in_order
 from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
@@ -29,7 +29,8 @@ def dense(bits: Sequence[Bit], row_gap: int = 0) -> tuple[Weights, int]:
 
 
 class Units:
-    def __init__(self, b: Builder, grid: Grid, target: Target, unit_bits: int) -> None:
+    def __init__(self, b: Builder, grid: Grid, target: Target, unit_bits: int, budget: int) -> None:
+        self.budget = budget  # bytes of shared memory for one exchange
         self.b, self.grid, self.target, self.unit_bits = b, grid, target, unit_bits
         self.instances = grid.units >> unit_bits  # in a cube
         self.lane_bits = (target.plane or target.least_plane).bit_length() - 1
@@ -114,7 +115,7 @@ class Units:
         if total > self.target.shared_bytes - WIDE_ACCESS:
             raise CompileError(
                 f"moving these tiles between units needs {total} bytes of shared memory, "
-                f"past the limit of {self.target.shared_bytes}",
+                f"past the limit of {self.target.shared_bytes - WIDE_ACCESS}",
                 self.b.location,
                 "use smaller tiles",
             )
@@ -156,35 +157,36 @@ class Units:
     def _through_shared(
         self, values: Sequence[Value], old: Layout, new: Layout, bits: list[Bit]
     ) -> list[Value]:
-        # A large tile goes in rounds, by the bits that are in registers on both sides.
-        dtype, both = (
-            values[0].type,
-            [bit for bit in bits[::-1] if bit in old.registers and bit in new.registers],
-        )
-        room = (
-            self.target.shared_bytes // 2 // max(dtype.itemsize, 4) // self.instances
-        ).bit_length() - 1
-        rounds = both[: max(len(bits) - room, 0)]
-        weights, size = dense(
-            [bit for bit in bits if bit not in rounds], row_gap=1
-        )  # against bank conflicts
-        scratch, found = self.scratch(dtype, size), list[Value](values[:1]) * new.size
-        for chosen in itertools.product((False, True), repeat=len(rounds)):
-
-            def now(layout: Layout, chosen: tuple[bool, ...] = chosen) -> list[tuple[int, Value]]:
-                places = enumerate(self.addresses(layout, weights))
-                return [
-                    (r, at)
-                    for r, at in places
-                    if chosen == tuple(bit in layout.ones(r) for bit in rounds)
-                ]
-
+        # A large tile goes in rounds, by bits that are in registers where there are such.
+        dtype, owns = values[0].type, self.owns(old)
+        spare = sorted(bits[::-1], key=lambda bit: -(bit in old.registers) - (bit in new.registers))
+        rounds = spare[: max(len(bits) + 1 - self.room(dtype).bit_length(), 0)]
+        # The gap is against bank conflicts.
+        weights, size = dense([bit for bit in bits if bit not in rounds], row_gap=1)
+        scratch = self.scratch(dtype, size)
+        found: list[Value] = [undefined(dtype)] * new.size
+        for number in range(1 << len(rounds)):
             with self.publishing():
-                for r, at in now(old):
-                    scratch.write(at, values[r], self.owns(old))
-            for r, at in now(new):
-                found[r] = scratch.read(at, dtype)
+                for r, at, now in self.in_round(old, weights, rounds, number):
+                    scratch.write(at, values[r], self.b.op("and", owns, now))
+            for r, at, now in self.in_round(new, weights, rounds, number):
+                found[r] = self.b.op("select", now, scratch.read(at, dtype), found[r])
         return found
+
+    def room(self, dtype: DType) -> int:
+        """How many items one exchange should keep to."""
+        return self.budget // max(dtype.itemsize, 4) // self.instances
+
+    def in_round(
+        self, layout: Layout, weights: Weights, bits: Sequence[Bit], number: int
+    ) -> Iterator[tuple[int, Value, Value]]:
+        """The registers in which these bits can spell `number`: their addresses, and if they do."""
+        ones = {bit for n, bit in enumerate(bits) if number >> n & 1}
+        own = [(self.has_bit(n), bit in ones) for n, bit in enumerate(layout.units) if bit in bits]
+        now = self.b.all([has if wanted else self.b.op("not", has) for has, wanted in own])
+        for r, at in enumerate(self.addresses(layout, weights)):
+            if layout.ones(r).intersection(bits) == ones.intersection(layout.registers):
+                yield r, at, now
 
     @contextmanager
     def publishing(self) -> Iterator[None]:
@@ -222,7 +224,7 @@ class Units:
         ]
         found = [list(values) for _ in steps]
         for dtype, members in by_type.items():
-            most = max(self.target.shared_bytes // 32 // self.grid.units, 1)
+            most = max(self.budget // 16 // self.grid.units, 1)
             for batch in (members[n : n + most] for n in range(0, len(members), most)):
                 scratch = self.scratch(dtype, len(batch) * count)
                 with self.publishing():
