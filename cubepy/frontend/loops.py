@@ -21,7 +21,7 @@ from cubepy.frontend.context import (
 )
 from cubepy.frontend.flow import Crossing, Step
 from cubepy.frontend.shapes import Fixed, Group, Shape, Side
-from cubepy.frontend.values import Closure, Iteration, Kind, Record, Scalar, Unset, literal
+from cubepy.frontend.values import Closure, Iteration, Kind, Record, Scalar, Unset
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
 from cubepy.lang.types import Vector
@@ -152,10 +152,10 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
         if isinstance(assumed, Fixed) and isinstance(assumed.value, Unset):
             continue
         start_shape = assumed
-        if last and literal(first.value) is not None and not isinstance(assumed, Group):
+        if last and numbers.as_number(first.value) is not None and not isinstance(assumed, Group):
             if isinstance(last.value, Record) and last.value.cls is Vector:  # as in `sum(vectors)`
                 length = len(last.value.initial)
-                start_shape = Group((Record, Vector, length), (shapes.fixed(first.value),) * length)
+                start_shape = Group((Record, Vector, length), (assumed,) * length)
         joined = last and shapes.join(start_shape, end.shape(last.value), entry, end)
         if joined != assumed or not known:
             shape = (

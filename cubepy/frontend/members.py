@@ -54,6 +54,8 @@ def from_outside(ctx: Context, value: Any) -> Any:
     """A Python object as a kernel sees it: positions and type variables have values here."""
     if isinstance(value, TypeVar):
         return ctx.frame.bound.get(value, value)
+    if isinstance(value, Position) and ctx.partitions is not None:
+        raise ctx.error(f"a tile kernel has no units, so no {value}", "use tile.index(axis)")
     if isinstance(value, ClusterPosition):
         return cuda_builtins.cluster_position(ctx, value.name)
     if not isinstance(value, Position):

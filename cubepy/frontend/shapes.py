@@ -154,7 +154,7 @@ class Side:
             return [numbers.convert(self.ctx, numbers.number(self.ctx, value), shape.type)]
         if isinstance(shape, Fixed):
             return []
-        spread = numbers.as_number(value) is not None  # a number that a loop adds vectors to
+        spread = numbers.as_number(value) is not None  # it has joined a vector or a tile
         parts = [value] * len(shape.parts) if spread else self.parts(value)
         pairs = zip(parts, shape.parts, strict=True)
         return [leaf for part, part_shape in pairs for leaf in self.leaves(part, part_shape)]
@@ -177,6 +177,13 @@ def _marked(ctx: Context, shape: Group, frozen: str, chosen_at: Location | None)
     return replace(shape, parts=parts, frozen=shape.frozen or frozen, chosen_at=chosen_at)
 
 
+def _as_tile(shape: Shape, other: Shape) -> Shape:
+    """A number that meets a tile fills one."""
+    if isinstance(shape, Kind) and isinstance(other, Group) and other.family[0] is Tile:
+        return Group(other.family, (shape,))
+    return shape
+
+
 def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     """A shape that can hold both, if there is one."""
     if isinstance(a, Fixed) and a == b:
@@ -187,6 +194,7 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     a, b = carried(left.ctx, left.chosen(a)), carried(left.ctx, right.chosen(b))
     if isinstance(a, Kind) and isinstance(b, Kind):
         return numbers.join(a, b)
+    a, b = _as_tile(a, b), _as_tile(b, a)
     if not (isinstance(a, Group) and isinstance(b, Group) and a.family == b.family):
         return None
     parts = [join(x, y, left, right) for x, y in zip(a.parts, b.parts, strict=True)]

@@ -220,8 +220,9 @@ def test_a_sum_that_starts_at_zero_becomes_a_vector(client):
     @cube(launch=True)
     def kernel(x: Array[f32]):
         total = 0
-        for pair in x.vectorized(2):
-            total += pair
+        for half in range(2):
+            for pair in x.vectorized(2)[half : half + 1]:
+                total += pair
         x[:4] = (*total, *sum(pair * pair for pair in x.vectorized(2)))
 
     assert run(client, kernel, floats(1, 2, 3, 4))[0].tolist() == [4, 6, 10, 20]

@@ -99,6 +99,32 @@ def test_a_cube_kernel_has_no_tiles():
         kernel.compile("ptx")
 
 
+def test_a_tile_kernel_has_no_units():
+    @tile.kernel
+    def kernel(z: tile.Partition[f32]):
+        z.store(z.load() + cp.UNIT_POS)
+
+    with pytest.raises(CompileError, match="no units, so no UNIT_POS"):
+        kernel.compile("spirv", {"z.shape": 2})
+
+
+def test_a_number_that_control_flow_joins_with_a_tile_fills_one(client):
+    @tile.kernel
+    def kernel(z: tile.Partition[f32], x: Tensor[f32], n: int):
+        total, largest = 0, -np.inf
+        for k in range(n):
+            part = tile.load(x, (k,), (4,))
+            total += part
+            largest = np.maximum(largest, part)
+        z.store(total + (largest if n > 0 else 7))
+
+    z, x = client.zeros(4), np.arange(12, dtype=np.float32)
+    kernel(z.partition(4), client.array(x), 3)
+    assert z.numpy().tolist() == (x.reshape(3, 4).sum(0) + x[8:]).tolist()
+    kernel(z.partition(4), client.array(x), 0)
+    assert z.numpy().tolist() == [7] * 4
+
+
 def test_small_tiles_share_a_cube_and_large_ones_move_128_bits():
     assert copy.compile("ptx", {"z.shape": 2, "x.ndim": 1}).manifest["units_per_cube"][0] >= 64
     text = copy.compile("ptx", {"z.shape": (8, 256), "x.ndim": 2}, rewrite=True).text
