@@ -115,7 +115,7 @@ def main(argv: list[str] | None = None) -> None:
         else:
             rows = on_cpu(options.rounds) if kind == "cpu" else on_gpu(client, kind, options.rounds)
             cores = f", {os.cpu_count()} cores" * (kind == "cpu")
-            found = {"device": client.properties.name + cores, "rows": list(rows)}
+            found = {"device": client.properties.name + cores, "note": "", "rows": list(rows)}
             print(plain_report.table(kind, found), flush=True)
         if options.save:
             results = plain_report.load(options.save)

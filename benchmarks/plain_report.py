@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,7 @@ def _meets(kind: str, row: dict[str, Any]) -> bool:
 def table(kind: str, results: dict[str, Any]) -> str:
     lines = [
         f"### {_TITLES[kind]}: {results['device']}\n",
+        *([textwrap.fill(results["note"], 100) + "\n"] if results.get("note") else []),
         "| kernel | ms | GB/s | peer | speed over the peer's | target | checked over unchecked |",
         "| --- | --: | --: | --- | --: | --: | --: |",
     ]
@@ -85,6 +87,10 @@ def page(text: str, results: dict[str, Any]) -> str:
         found = results["clients"].get(kind, {})
         parts += [table(kind, found)] if "rows" in found else []
         parts += [sweep_text(kind, found["sweep"])] if "sweep" in found else []
+        if "sweep" not in found and kind != "cpu":
+            parts.append(
+                f"The sweep against `optimize=False` is not yet measured on {_TITLES[kind]}.\n"
+            )
     return _BETWEEN_MARKS.sub(lambda _: "\n".join(["", *parts, ""]), text)
 
 
