@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import cubepy
 from cubepy import compiler
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
+from cubepy.passes.tiles import lower as tile_lowering
 from tests.fuzz import harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
@@ -69,6 +71,9 @@ def test_the_seeds_reach_every_operation_and_type():
         for op in function.walk():
             reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
             types.update(str(value.type) for value in op.results)
+    with mock.patch.object(tile_lowering, "lower_tiles", wraps=tile_lowering.lower_tiles) as spy:
+        check("tiles", range(20), client)
+    reached.update(op.name for call in spy.call_args_list for op in call.args[0].walk())
     wanted = {name for name in OPS if not re.fullmatch(f"{_MADE_BY_PASSES}|{_UNDETERMINED}", name)}
     for name, kinds in {
         "atomic": "add min max and or xor swap load cas",
