@@ -250,6 +250,7 @@ def test_a_long_file_on_stdin(tmp_path):
 
 
 def test_ipython(tmp_path):
+    pytest.importorskip("IPython")
     cells = [
         IMPORTS,
         "%cd .\n" + KERNEL,
