@@ -17,6 +17,7 @@ from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL
 
+_HUGE_LINES = 50_000  # past these, good instruction selection takes minutes
 # Without the first LLVM would turn loops into calls, and without the second it halves AVX-512.
 _ATTRIBUTES = 'nounwind "no-builtins" "prefer-vector-width"="512"'
 
@@ -36,8 +37,9 @@ def _has_any(target: Target, *features: str) -> bool:
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
-    machine = toolchain.cpu_machine(frozenset(target.arch.split()))
-    module = toolchain.optimized(_Cpu(function, plan, target).text(), machine)
+    source, features = _Cpu(function, plan, target).text(), frozenset(target.arch.split())
+    machine = toolchain.cpu_machine(features, 0 if source.count("\n") > _HUGE_LINES else 2)
+    module = toolchain.optimized(source, machine)
     text = str(module)
     return Program(plan, machine.emit_object(module), lambda: text)
 

@@ -35,7 +35,7 @@ def host_features() -> frozenset[str]:
 
 
 @functools.cache
-def cpu_machine(features: frozenset[str]) -> Any:
+def cpu_machine(features: frozenset[str], effort: int = 2) -> Any:
     """For this CPU if these are its features, else for the plainest one that has them."""
     flags = [f"+{name}" for name in sorted(features)]
     if features == host_features():
@@ -50,7 +50,7 @@ def cpu_machine(features: frozenset[str]) -> Any:
         triple, cpu = f"{'aarch64' if 'neon' in features else 'x86_64'}-unknown-linux-gnu", ""
     model = {"jit": True} if "windows" in triple else {"reloc": "pic", "codemodel": "small"}
     target = llvm.Target.from_triple(triple)
-    return target.create_target_machine(cpu, ",".join(flags), opt=2, **model)
+    return target.create_target_machine(cpu, ",".join(flags), opt=effort, **model)
 
 
 def host_machine() -> Any:
@@ -73,6 +73,5 @@ def _linear_passes() -> Any:
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
     passes.add_dead_code_elimination_pass()
     return passes
