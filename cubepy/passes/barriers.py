@@ -79,9 +79,12 @@ class _Converger(Rewriter):
             return TRUE if count is UNBOUNDED else b.op("lt", trip, count)
 
         def step(_: Value, carried: list[Value]) -> list[Value]:
-            live, trip, *values = carried
+            live, trip, *both = carried
+            # A unit that has left keeps its results, but goes on computing the carried values, so
+            # that those that were uniform stay so: they may decide which barriers are reached.
+            values, kept = both[: len(initial)], both[len(initial) :]
             go_on, *later = self._under(live, op.regions[0], [trip, *values])
-            later = [b.op("select", live, new, old) for new, old in zip(later, values, strict=True)]
+            kept = [b.op("select", live, new, old) for new, old in zip(later, kept, strict=True)]
             following = b.op("add", trip, 1)
             live = b.all([live, go_on, remains(following)])
             return [
@@ -89,12 +92,14 @@ class _Converger(Rewriter):
                 live,
                 following,
                 *later,
+                *kept,
             ]
 
         zero = const(count.type, 0)
-        results = b.loop(UNBOUNDED, [b.op("and", self.active, remains(zero)), zero, *initial], step)
+        enters = b.op("and", self.active, remains(zero))
+        results = b.loop(UNBOUNDED, [enters, zero, *initial, *initial], step)
         b.emit("barrier", scope="cube")  # the last vote is read before another loop clears it
-        return results[2:]
+        return results[2 + len(initial) :]
 
     def _any(self, condition: Value, slot: Value, grid: Grid) -> Value:
         """Trips vote in alternate slots, so that clearing one cannot race with reading the last."""

@@ -110,3 +110,18 @@ def test_small_tiles_are_not_refused_because_many_instances_share_a_cube(client)
     x, out = np.arange(256).astype(np.uint8).reshape(16, 16), client.zeros(112, u8)
     kernel[1](out, client.array(x).T)
     np.testing.assert_array_equal(out.numpy(), (x.T @ x.T[:, 7:14]).ravel())
+
+
+def test_units_that_returned_follow_the_others_through_nested_loops_of_barriers(client):
+    @cube(launch=True)
+    def kernel(n: int, out: Array[i32]):
+        while n > 0:
+            n //= 2
+            for _ in range(3):
+                sync_cube()
+                out[UNIT_POS] += 1
+                if UNIT_POS != 9:
+                    return
+        out[UNIT_POS] += 100
+
+    assert run(client, kernel, 3, ints(*[0] * 37), dim=37)[0].tolist() == [1] * 9 + [106] + [1] * 27
