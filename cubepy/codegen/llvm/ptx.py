@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import re
+from collections.abc import Callable
 
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.codegen.llvm import toolchain
@@ -10,10 +12,12 @@ from cubepy.codegen.llvm.emitter import byte_size, in_memory
 from cubepy.codegen.llvm.ptx_cooperation import SPELLED, Cooperation
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW
-from cubepy.ir.nodes import Function, Op
+from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f32, i64
 
+_Arm = Callable[[], list[str]]
+_HUGE_LINES = 30_000  # past this LLVM only translates, as the driver optimises anyway
 _ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
 
 
@@ -31,8 +35,9 @@ def spells(target: Target, op: Op) -> bool:
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
-    machine = toolchain.gpu_machine(target.arch)
-    module = toolchain.optimized(_Ptx(function, plan).text(), machine)
+    source = _Ptx(function, plan).text()
+    machine = toolchain.gpu_machine(target.arch, 0 if source.count("\n") > _HUGE_LINES else 3)
+    module = toolchain.optimized(source, machine)
     ptx = re.sub(rf"\b{_ENTRY}", plan.entry, machine.emit_assembly(module))
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
@@ -96,16 +101,42 @@ class _Ptx(Cooperation):
         align = dtype.itemsize * (count if op.attrs.get("aligned") else 1)
         return type_text(dtype, count * (count > 1)), f"{self._pointer(op)}, align {align}"
 
+    def _if(self, op: Op) -> None:
+        def arm(region: Region) -> list[str]:
+            self.ops(region.ops)
+            return [self.get(value) for value in region.yields]
+
+        then, otherwise = (functools.partial(arm, region) for region in op.regions)
+        kinds = [self.kind(result) for result in op.results]
+        results = self._either(op.args[0], kinds, then, otherwise, op.attrs.get("rare", False))
+        self.values.update(zip(op.results, results, strict=True))
+
+    def _either(
+        self, condition: Value, kinds: list[str], then: _Arm, otherwise: _Arm, rare: bool = False
+    ) -> list[str]:
+        """With phis: LLVM takes quadratic time to promote a variable for each of many branches."""
+        if condition is TRUE:
+            return then()
+        second, end, sources = self.name("b"), self.name("b"), []
+        self.leave_unless(self.get(condition), second, rare)
+        for arm, following in ((then, second), (otherwise, end)):
+            values = arm()
+            sources.append([f"[{value}, %{self.block}]" for value in values])
+            self.jump(end)
+            self.place(following)
+        return [
+            self.let(f"phi {kind} {a}, {b}") for kind, a, b in zip(kinds, *sources, strict=True)
+        ]
+
     def _load(self, op: Op) -> None:
         kind, source = self._access(op)
-        held = self.variable(kind)
-        self.do(f"store {kind} zeroinitializer, ptr {held}")
-        with self.when(self.get(op.args[1])):
-            loaded = self.let(
-                f"load {kind}, {source}" + ", !invariant.load !0" * self.is_constant(op.buffer)
-            )
-            self.do(f"store {kind} {loaded}, ptr {held}")
-        items = self.let(f"load {kind}, ptr {held}")
+        traits = ", !invariant.load !0" * self.is_constant(op.buffer)
+        (items,) = self._either(
+            op.args[1],
+            [kind],
+            lambda: [self.let(f"load {kind}, {source}{traits}")],
+            lambda: ["zeroinitializer"],
+        )
         for n, result in enumerate(op.results):
             item = (
                 self.let(f"extractelement {kind} {items}, i32 {n}")

@@ -80,6 +80,7 @@ class Writer:
         self.globals: dict[str, None] = {}
         self.entry: list[str] = []
         self.lines: list[str] = []
+        self.block = ""  # the label of the one being written
         self._numbers = itertools.count()
 
     def name(self, prefix: str = "%v") -> str:
@@ -109,6 +110,7 @@ class Writer:
         return ""
 
     def place(self, label: str) -> None:
+        self.block = label
         self.do(f"{label}:")
 
     def jump(self, label: str) -> None:

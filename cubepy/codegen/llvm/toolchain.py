@@ -12,7 +12,7 @@ _FULLY_OPTIMIZED_LINES = 12_000  # the time of LLVM's full pipeline grows with t
 
 
 @functools.cache
-def gpu_machine(arch: str) -> Any:
+def gpu_machine(arch: str, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The oldest PTX that has all we use on the architecture, so that older drivers load it.
@@ -21,7 +21,7 @@ def gpu_machine(arch: str) -> Any:
         (v for since, v in ((110, 90), (103, 88), (100, 87), (90, 80)) if number >= since), 78
     )
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
-    return target.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=3)
+    return target.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=effort)
 
 
 @functools.cache
