@@ -10,6 +10,7 @@ from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Function, Op, Region, Value
 from cubepy.ir.types import BOOL, DType, u8
 
+_LONGEST_BLOCK = 128  # selecting instructions is quadratic in it; the optimiser joins them again
 Variable = tuple[Value, str]  # the value that it will hold, and its address
 
 
@@ -88,7 +89,10 @@ class Emitter(Writer):
         return self.arithmetic("cast", BOOL, u8, [value], lanes) if dtype is BOOL else value
 
     def ops(self, ops: Sequence[Op]) -> None:
-        for op in ops:
+        for n, op in enumerate(ops, 1):
+            if n % _LONGEST_BLOCK == 0:
+                self.jump(following := self.name("b"))
+                self.place(following)
             getattr(self, "_" + op.name, self.compute)(op)
 
     def compute(self, op: Op) -> None:

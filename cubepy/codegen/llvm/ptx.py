@@ -17,7 +17,6 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f32, i64
 
 _Arm = Callable[[], list[str]]
-_HUGE_LINES = 30_000  # past this LLVM only translates, as the driver optimises anyway
 _ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
 
 
@@ -36,7 +35,8 @@ def spells(target: Target, op: Op) -> bool:
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
-    machine = toolchain.gpu_machine(target.arch, 0 if source.count("\n") > _HUGE_LINES else 3)
+    # Of a huge kernel LLVM makes only a translation; the driver optimises it anyway.
+    machine = toolchain.gpu_machine(target.arch, 0 if toolchain.is_huge(source) else 3)
     module = toolchain.optimized(source, machine)
     ptx = re.sub(rf"\b{_ENTRY}", plan.entry, machine.emit_assembly(module))
     return Program(plan, ptx.encode("ascii"), lambda: ptx)

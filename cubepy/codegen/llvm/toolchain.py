@@ -57,6 +57,10 @@ def host_machine() -> Any:
     return cpu_machine(host_features())
 
 
+def is_huge(text: str) -> bool:
+    return text.count("\n") > _FULLY_OPTIMIZED_LINES
+
+
 def optimized(text: str, machine: Any) -> Any:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -64,8 +68,7 @@ def optimized(text: str, machine: Any) -> Any:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False  # cubepy has done both
     builder = llvm.create_pass_builder(machine, tuning)
-    is_huge = text.count("\n") > _FULLY_OPTIMIZED_LINES
-    (_linear_passes() if is_huge else builder.getModulePassManager()).run(module, builder)
+    (_linear_passes() if is_huge(text) else builder.getModulePassManager()).run(module, builder)
     return module
 
 
