@@ -173,9 +173,12 @@ class Builder:
         if isinstance(condition := self.known(condition), Const):
             return list((then if condition.value else otherwise)() or ())
         arms = []
+        # A fault's condition extends the chain of all before it, and its arms only yield.
+        informs = not attrs.get("records_fault")
         for arm, truth in ((then, True), (otherwise, False)):
             with self.inside(Region()) as region:
-                self.assume(condition, truth)
+                if informs:
+                    self.assume(condition, truth)
                 region.yields = list(arm() or ())
             arms.append(region)
         return self.finish_if(condition, *arms, **attrs)

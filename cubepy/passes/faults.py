@@ -85,6 +85,7 @@ class _Lowering(Rewriter):
                 lambda: [number, *(b.cast(value, i64) for value in args[1:])],
                 lambda: state[1:],
                 rare=True,
+                records_fault=True,
             )
             self.state = [b.op("and", state[0], args[0]), *details]
             return []
