@@ -11,7 +11,6 @@ from cubepy.ir.target import Target
 from cubepy.passes.approximate import approximate
 from cubepy.passes.atomics import build_atomics
 from cubepy.passes.barriers import converge_barriers
-from cubepy.passes.carried_loads import hide_carried_loads
 from cubepy.passes.dead_code import simplify
 from cubepy.passes.faults import lower_checks
 from cubepy.passes.fences import fence_floats
@@ -48,7 +47,7 @@ def lower_for_target(
         function = mask_plane_operations(function)
     function = legal(lower_positions(function, target))
     if not target.has("pointers"):
-        function = pack_storage(hide_carried_loads(function))
+        function = pack_storage(function)
     function = simplify(function)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)
