@@ -1,5 +1,8 @@
 """A compute kernel compiler for Python: one source for CUDA, wgpu and the CPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from cubepy import cache, cuda, ops, tile
 from cubepy import device_kernels as _device_kernels
 from cubepy.errors import CompileError, CubeError, DeviceError, FeatureNotSupported, LaunchError
@@ -157,6 +160,17 @@ __version__ = "0.1.0"
 
 Client._kernels = _device_kernels
 
+if _typing.TYPE_CHECKING:
+    from cubepy import kernels
+else:
+
+    def __getattr__(name: str) -> object:
+        """Modules that are imported on first use."""
+        if name in ("kernels",):
+            return _importlib.import_module(f"cubepy.{name}")
+        raise AttributeError(f"module 'cubepy' has no attribute {name!r}")
+
+
 __all__ = [
     "ABSOLUTE_POS",
     "ABSOLUTE_POS_X",
@@ -255,6 +269,7 @@ __all__ = [
     "i32",
     "i64",
     "inline_ptx",
+    "kernels",
     "leading_zeros",
     "length",
     "local",

@@ -1,0 +1,186 @@
+"""What every function of the library does on the host: take its arguments and give its result.
+
+This is the one module of the library that sees inside the runtime.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.ir.types import TYPES
+from cubepy.runtime import devices, exchange, waiting
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
+from cubepy.runtime.tensor import Tensor
+
+DType = np.dtype[Any]
+
+_NAMES: dict[DType, str] = {item.dtype: name for name, item in TYPES.items()}
+FLOATS = tuple(item.dtype for item in TYPES.values() if item.is_float)
+EVERY_TYPE = tuple(_NAMES)
+
+
+def name_of(dtype: DType) -> str:
+    return _NAMES.get(dtype) or str(dtype)
+
+
+def as_dtype(spelling: Any) -> DType:
+    dtype, axes = storage_dtype(spelling)
+    if axes:
+        raise ArgumentTypeError(f"expected a number type, not {spelling}")
+    return dtype
+
+
+def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
+    """Other axes over the items of `x`, from its first. They must stay within `x`."""
+    return x if shape == x.shape and strides == x.strides else x._view(shape, strides)
+
+
+def is_contiguous(x: Tensor[Any]) -> bool:
+    return x._layout.contiguous
+
+
+def has_aligned_rows(x: Tensor[Any]) -> bool:
+    """Whether each row is contiguous, and starts at a multiple of 16 bytes."""
+    layout = x._layout
+    return layout.aligned and layout.unit_stride and layout.rows_aligned
+
+
+class Call:
+    """One call of a function.
+
+        call = Call("matvec", out, a=a, x=x)
+        a, x = call.inputs
+        kernel.launch_unchecked(call.client, count, dim, call.result(shape, dtype), a, x)
+        return call.finish()
+
+    It runs on the client of the arguments that are on a device, else on `client` or the default.
+    An input that is None stays None.
+    """
+
+    __slots__ = ("_names", "_on_host", "_out", "_result", "_waits", "client", "function", "inputs")
+
+    def __init__(
+        self, function: str, out: Any, client: Client | str | None = None, /, **inputs: Any
+    ) -> None:
+        self.function, self._names, self._waits = function, inputs, False
+        self._on_host: NDArray | None = None
+        values = [*inputs.values(), out]
+        chosen, all_placed = None if client is None else devices.as_client(client), True
+        for n, x in enumerate(values):
+            if x is None:
+                continue
+            if x.__class__ is not Tensor:
+                x = values[n] = self._imported(n, x)
+            if x.__class__ is not Tensor:
+                all_placed = False
+            elif x.client is not (chosen := chosen or x.client):
+                raise self.refuse(
+                    f"{self._name(n)} is on {x.client.name}, but the call is on {chosen.name}: "
+                    "move it with .to(client)"
+                )
+        self.client: Client = chosen or devices.client()
+        self._out = values.pop()
+        self.inputs: list[Any] = values if all_placed else [*map(self._placed, values)]
+
+    def refuse(self, why: str, kind: type[LaunchError] = ArgumentValueError) -> LaunchError:
+        return kind(f"{self.function}: {why}")
+
+    def require(self, name: str, dtype: DType, allowed: Collection[DType] = EVERY_TYPE) -> None:
+        if dtype not in allowed:
+            choices = ", ".join(map(name_of, allowed))
+            raise self.refuse(
+                f"{name} must have one of the types {choices}, not {name_of(dtype)}",
+                ArgumentTypeError,
+            )
+
+    def _name(self, n: int) -> str:
+        return [*self._names, "out"][n]
+
+    def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
+        is_out = n == len(self._names)
+        try:
+            if not is_out and isinstance(x, list | tuple | range | int | float | np.generic):
+                x = host_array(x, None)
+            if not isinstance(x, np.ndarray):
+                x, stream = exchange.imported(x)
+                # A library on a stream of its own can be ordered only by waiting.
+                self._waits |= isinstance(x, Tensor) and stream != exchange.LEGACY_STREAM
+            if isinstance(x, np.ndarray):
+                if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
+                    raise ArgumentTypeError("a kernel would not see a masked array's mask")
+                storage_dtype(x.dtype)
+        except LaunchError as error:
+            raise self.refuse(f"{self._name(n)}: {error}", type(error)) from None
+        return x  # type: ignore[no-any-return]
+
+    def _placed(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):
+            return x
+        if self.client._in_place and not self.client._held and exchange.is_regular(x):
+            return exchange.from_dlpack(x)
+        return self.client.array(x)
+
+    def result(self, shape: tuple[int, ...], dtype: DType, in_place: bool = False) -> Tensor[Any]:
+        """A contiguous tensor that overlaps no input: `out` if that will do, else a new one.
+
+        With `in_place` it may also be the very same items as the first input.
+        """
+        out = self._out
+        if out is not None:
+            out = self._checked_out(shape, dtype)
+            if out is not None and out._layout.contiguous and not self._overlaps(out, in_place):
+                self._result = out
+                return out
+        self._result = self.client.empty(shape, dtype)
+        return self._result
+
+    def _checked_out(self, shape: tuple[int, ...], dtype: DType) -> Tensor[Any] | None:
+        out = self._out
+        if out.shape != shape:
+            raise self.refuse(f"out must have the shape {shape}, not {out.shape}")
+        if out.dtype != dtype:
+            raise self.refuse(
+                f"out must have the type {name_of(dtype)}, not {name_of(out.dtype)}",
+                ArgumentTypeError,
+            )
+        on_host = isinstance(out, np.ndarray)
+        if (
+            why := ("" if out.flags.writeable else "read-only")
+            if on_host
+            else out._layout.read_only
+        ):
+            raise self.refuse(f"cannot write to out: it is {why}")
+        if on_host:
+            self._waits = True
+            if self.client._in_place and exchange.is_regular(out):
+                self._out = exchange.from_dlpack(out)
+            else:
+                self._on_host, self._out = out, None
+        return self._out  # type: ignore[no-any-return]
+
+    def _overlaps(self, out: Tensor[Any], in_place: bool) -> bool:
+        low, high = out._reach
+        for n, x in enumerate(self.inputs):
+            if x is not None and x._reach[0] < high and low < x._reach[1]:
+                same = (x._address, x._last, x.dtype) == (out._address, out._last, out.dtype)
+                if not (in_place and n == 0 and same and x._layout.contiguous):
+                    return True
+        return False
+
+    def finish(self) -> Tensor[Any]:
+        """The result, which is now in `out` too."""
+        result, out = self._result, self._out
+        if self._on_host is not None:
+            self._on_host[...] = result.numpy()
+            return result
+        if out is not None and out is not result:
+            result = out.copy_from(result)
+        if self._waits and not (queue := self.client._current.get()).recording:
+            waiting.finish(queue)
+        return result
