@@ -33,6 +33,7 @@ FEATURES = {
     "atomic_f32": "float addition as one atomic instruction",
     "atomic_i64": "64-bit atomics",
     "fma": "a multiply-add that is sure to round once",
+    "rounds_halves": "an instruction that rounds f32 to the nearest f16",
     "strict_floats": "float arithmetic that the driver leaves as written",
     "pointers": "memory that can be read at any address, as any type",
     "exact_division": "float division and square roots that round correctly",

@@ -32,6 +32,7 @@ class _Origin(enum.Flag):
     ROOT = enum.auto()
     ROUNDING = enum.auto()
     CONVERSION = enum.auto()
+    MAGNITUDE = enum.auto()  # whose sign is known, if it is not NaN
     CONSTANT = enum.auto()  # of a value that only the driver works out: it may be 0
 
     TERM = SUM | FMA | PRODUCT | CONSTANT
@@ -75,6 +76,8 @@ def _origins(function: Function) -> dict[Hashable, _Origin]:
         elif op.name in ("neg", "abs", "select"):
             for arg in op.args[op.name == "select" :]:
                 flows[arg].append(op.result)
+            if op.name == "abs" and op.result.type.is_float:
+                pending.append((op.result, _Origin.MAGNITUDE))
         elif op.name == "store":
             for item in op.moved:
                 flows[item].append(op.buffer)
@@ -222,6 +225,8 @@ class _Fencer(Rewriter):
             inner = _unsigned(arg).op
             is_sum = inner is not None and inner.name in ("add", "sub")
             return bool(inner and is_sum and any(_may_be_same(x, op.args[2]) for x in inner.args))
+        if op.name in _COMPARISONS and isinstance(arg, Const):
+            return _Origin.MAGNITUDE in self.origins[op.args[1 - place]]
         return op in self.extremes and bool(arg.id)
 
     def _repeats(self, op: Op) -> bool:

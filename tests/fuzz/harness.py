@@ -157,7 +157,10 @@ class Judge:
 
     def _against_oracle(self, client, variant):
         uses_planes = "plane" in self.case.source.lower()
-        expected, faults = self._oracle(plane_width(client) if uses_planes else 1)
+        expected, faults, subnormal = self._oracle(plane_width(client) if uses_planes else 1)
+        if subnormal and client.name.startswith("wgpu") and client.properties.is_gpu:
+            self.counts[f"{client.name} skipped for a subnormal f32"] += 1
+            return None
         variant = variant._replace(optimize=variant.optimize or self.case.tiled)  # no such option
         if faults:  # unchecked, it has no meaning
             variant = variant._replace(checked=True)

@@ -11,6 +11,7 @@ import itertools
 import math
 import operator
 import types
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,11 +24,26 @@ class Int(np.int64):
     """The language's `int`."""
 
 
+class Outcome(NamedTuple):
+    arrays: dict  # after the launch
+    faults: set  # the kinds that its units met
+    subnormal: bool = False  # it made an f32 that some devices take for zero
+
+
+_subnormals = []
+
+
+def _noted(x):
+    if isinstance(x, _FLOATS) and type(x) is not np.float64 and 0 < abs(float(x)) < 2.0**-126:
+        _subnormals.append(x)
+    return x
+
+
 def cast(to, x):
     if to is np.bool_:
         return np.bool_(x != 0)
     if to in _FLOATS:
-        return to(x)
+        return _noted(to(x))
     info = np.iinfo(np.int64 if to is Int else to)
     if isinstance(x, _FLOATS):  # truncates and saturates
         return to(0 if x != x else int(min(max(float(x), info.min), info.max)))
@@ -49,7 +65,7 @@ def promoted(function, *values):
         columns = [value if isinstance(value, Vector) else [value] * size for value in values]
         return Vector(promoted(function, *row) for row in zip(*columns, strict=True))
     to = common_type(*values)
-    return to(function(*(x if type(x) is to else cast(to, x) for x in values)))
+    return _noted(to(function(*(x if type(x) is to else cast(to, x) for x in values))))
 
 
 def _checked(divide):
@@ -70,7 +86,7 @@ def _power(a, b):
 def _precisely(function, *args):
     """The true value, rounded once: what the bound on functions is measured from."""
     wide = np.longdouble if type(args[0]) is np.float64 else np.float64
-    return type(args[0])(function(*map(wide, args)))
+    return _noted(type(args[0])(function(*map(wide, args))))
 
 
 def _from_math(function, at_pole):
@@ -233,7 +249,7 @@ _NAMES = {
     "max": functools.partial(promoted, np.maximum),
     "clamp": functools.partial(promoted, lambda x, a, b: np.minimum(np.maximum(x, a), b)),
     "select": lambda condition, a, b: promoted(lambda x, y: x if condition else y, a, b),
-    "bitcast": lambda to, x: x.view(to.args[0]),
+    "bitcast": lambda to, x: _noted(x.view(to.args[0])),
     "count_ones": _on_bits(lambda digits: digits.count("1")),
     "leading_zeros": _on_bits(lambda digits: len(digits) - len(digits.lstrip("0"))),
     "trailing_zeros": _on_bits(lambda digits: len(digits) - len(digits.rstrip("0"))),
@@ -355,7 +371,7 @@ def _points(size):
 
 
 def run(case, plane):
-    """The case's arrays after the launch, and the kinds of fault that its units met."""
+    _subnormals.clear()
     arrays = {name: array.copy() for name, array in case.arrays.items()}
     given = case.bind(arrays)
     wide = any(getattr(argument, "dtype", None) == np.float64 for argument in given)
@@ -371,7 +387,7 @@ def run(case, plane):
         for cube in _points(count):
             units = [_positions(count, dim, cube, unit, plane) for unit in _points(dim)]
             _run_cube(names, arguments, units, plane, faults)
-    return arrays, faults
+    return Outcome(arrays, faults, bool(_subnormals))
 
 
 def _run_cube(names, arguments, units, plane, faults):

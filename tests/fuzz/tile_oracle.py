@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from tests.fuzz.cases import NUMPY
+from tests.fuzz.oracle import Outcome
 
 _ANNOTATION = collections.defaultdict(type(None))
 
@@ -88,4 +89,4 @@ def run(case, plane=None):
     with np.errstate(all="ignore"):
         for tile.instance in range(case.count[0]):
             names["kernel"](*arguments)
-    return arrays, set()
+    return Outcome(arrays, set())

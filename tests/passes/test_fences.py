@@ -24,6 +24,7 @@ IDENTITIES = """
     sqrt(x) * sqrt(x); sqrt(x * x); 1.0 / sqrt(x); x / sqrt(x); sqrt(x) * sqrt(y); x - floor(x)
     (x + y) * 0.3; (x * y + z) * 0.3; (x + y) * 0.3 + z; x * x + y * y <= 4.0; x + 0.1 < 0.3
     not x * x + y * y <= 4.0; x - y < 1.0; x * x + y * y >= -1.0; abs(x) >= -1.0; x * y + z * 0.1
+    -abs(x) <= 1.0; not abs(x) < -1.0; abs(x) > -1.0; abs(x) + 1.0 >= 0.5; sqrt(x) >= -1.0
     abs(sqrt(x)); abs(x * x); abs(x * y); abs(x - y); abs(x) * abs(x); -abs(x) * y; -(x * y)
     x != x; x == x; x <= x; x < y; not x < y; not x <= y; x != y; not x != y; x + y != x + y
     x - y == 0.0; x - y < 0.0; x + y < x; x + 1.0 > x; x * x >= 0.0; abs(x) >= 0.0; abs(x) < inf

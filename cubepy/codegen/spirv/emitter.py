@@ -12,7 +12,7 @@ from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, f32, i32, u32
+from cubepy.ir.types import BOOL, f16, f32, i32, u32
 from cubepy.passes.legalize import refusal
 from cubepy.passes.uses import operands_within
 
@@ -32,6 +32,8 @@ def spells(target: Target, op: Op) -> bool:
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
         return target.has("exact_division")
+    if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
+        return target.has("rounds_halves")
     return spells_arithmetic(op)
 
 

@@ -170,6 +170,7 @@ ENUMS = {
     "Sqrt": 31,
     "InverseSqrt": 32,
     "Fma": 50,
+    "PackHalf2x16": 58,
     "UnpackHalf2x16": 62,
     "FindUMsb": 75,
 }

@@ -218,6 +218,12 @@ class Writer:
                 "ExtInst", self.module.vector(f32, 2), self.glsl, "UnpackHalf2x16", value
             )
             return self.let("CompositeExtract", f32, pair, 0)
+        if result is f16:
+            pair = self.let(
+                "CompositeConstruct", self.module.vector(f32, 2), value, self.number(f32, 0)
+            )
+            # Hidden, or the driver cancels it against an unpacking and loses the rounding.
+            return self._hidden(u32, self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair))
         if result.is_float:
             how = (
                 "FConvert"

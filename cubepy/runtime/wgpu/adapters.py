@@ -103,7 +103,7 @@ def target_of(adapter: Any) -> Target:
     limits = adapter.limits
     features = {ours for theirs, ours in FEATURES.items() if theirs in adapter.features}
     if adapter.info["vendor_id"] == _NVIDIA:
-        features.add("fma")
+        features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
     return spirv_target(
         features,
         max_units=limits["max-compute-invocations-per-workgroup"],
