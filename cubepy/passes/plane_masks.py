@@ -14,7 +14,8 @@ from functools import partial
 
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Const, Function, Op, Region, Value, const
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import BOOL, i32, u32, u64
+from cubepy.ir.types import BOOL, i32, u32
+from cubepy.passes.planes import word_by_word
 from cubepy.passes.uniformity import differs_in_cube, varying_values
 
 _WIDTH = 32
@@ -113,11 +114,7 @@ class _Masker(Rewriter):
         def word(bits: Value) -> Value:
             return b.emit("masked_shuffle", [mask or self.mask, bits, lane], [u32])[0]
 
-        if value.type.bits == 32:
-            return b.op("bitcast", word(b.op("bitcast", value, type=u32)), type=value.type)
-        bits = b.op("bitcast", value, type=u64)
-        low, high = (b.cast(word(b.cast(b.op("shr", bits, n), u32)), u64) for n in (0, 32))
-        return b.op("bitcast", b.op("or", low, b.op("shl", high, 32)), type=value.type)
+        return word_by_word(b, value, word)
 
     def _lane(self) -> Value:
         return self.b.op("register", kind="lane")

@@ -6,8 +6,9 @@ m: f16 = plane_reduce x, kind=max    ->    m: f16 = cast (plane_reduce (cast x t
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.ops import needs_planes
 from cubepy.ir.rewriter import Rewriter
@@ -23,6 +24,15 @@ def widen_plane_operations(function: Function, target: Target) -> Function:
                 raise refusal("plane operations", op, "planes")
             return _Widener(function, target).run()
     return function
+
+
+def word_by_word(b: Builder, value: Value, move: Callable[[Value], Value]) -> Value:
+    """Moves a 32- or 64-bit value with something that moves one `u32`."""
+    if value.type.bits == 32:
+        return b.op("bitcast", move(b.op("bitcast", value, type=u32)), type=value.type)
+    bits = b.op("bitcast", value, type=u64)
+    low, high = (b.cast(move(b.cast(b.op("shr", bits, n), u32)), u64) for n in (0, 32))
+    return b.op("bitcast", b.op("or", low, b.op("shl", high, 32)), type=value.type)
 
 
 class _Widener(Rewriter):
@@ -41,9 +51,7 @@ class _Widener(Rewriter):
         if dtype is BOOL:
             return [b.cast(across(b.cast(value, u32) if rest else value), BOOL)]
         if rest and dtype.bits == 64 and not self.target.has("simd"):
-            bits = b.op("bitcast", value, type=u64)
-            low, high = (b.cast(across(b.cast(b.op("shr", bits, n), u32)), u64) for n in (0, 32))
-            return [b.op("bitcast", b.op("or", low, b.op("shl", high, 32)), type=dtype)]
+            return [word_by_word(b, value, across)]
         value = b.cast(value, TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"])
         result = across(value)
         drops_nan = not self.target.has("strict_floats")
