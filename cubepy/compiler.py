@@ -167,7 +167,7 @@ def _for_interpreter(request: Request) -> Compiled:
     from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.ir.verifier import verify
     from cubepy.passes.tiles.lower import lower_tiles
-    from cubepy.pipeline import rewritten
+    from cubepy.pipeline import rewritten, with_library
 
     target = request.target
     notes: list[Note] = []
@@ -184,5 +184,6 @@ def _for_interpreter(request: Request) -> Compiled:
         function = _tidied(function, request)
         if function.grid.tiled:
             verify(function := lower_tiles(function, target))
+        function = with_library(function, target)
     program = interpreted(function, target, request.kernel._function.__globals__)
     return Compiled(program, guards, notes, lambda: function)

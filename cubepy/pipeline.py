@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
+from cubepy.codegen import interpreted
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.lower import lower_routine
@@ -58,7 +59,7 @@ def build(function: Function, request: Request, notes: list[Note]) -> tuple[Prog
         target,
         request.arguments,
         request.checked,
-        functools.partial(_legal, target=target),
+        functools.partial(with_library, target=target),
     )
     verify(function)
     if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
@@ -67,14 +68,17 @@ def build(function: Function, request: Request, notes: list[Note]) -> tuple[Prog
     return backend_for(target).emit(function, plan, target), function
 
 
-def _legal(function: Function, target: Target) -> Function:
+def with_library(function: Function, target: Target) -> Function:
+    """Inlines `stdlib` for whatever the back end does not spell."""
+
     def library(op: Op) -> Function | None:
         if not is_pure(op):
             return None
         types = tuple(arg.type for arg in op.args)
         return _routine(op.name, types, op.result.type, target, function.fast_math)
 
-    return legalize(function, functools.partial(backend_for(target).spells, target), library)
+    spells = interpreted.spells if target.backend == "debug" else backend_for(target).spells
+    return legalize(function, functools.partial(spells, target), library)
 
 
 @functools.cache
@@ -85,4 +89,4 @@ def _routine(
         return None
     function = lower_routine(routine, types, T=types[-1], R=result, target=target, fast=fast)
     function.fast_math = fast
-    return _legal(narrow_integers(refine(simplify(function))), target)
+    return with_library(narrow_integers(refine(simplify(function))), target)

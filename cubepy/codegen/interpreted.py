@@ -7,19 +7,25 @@ from typing import Any
 
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.ir.facts import Slot
-from cubepy.ir.nodes import Function
+from cubepy.ir.nodes import Function, Op
 from cubepy.ir.printer import print_function
 from cubepy.ir.reports import Reports
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import f64, i64
 
 EXTENT = tuple(Slot("extent", i64, axis=axis) for axis in range(3))
+# For some f64 operands, C's and Python's own are off by more than the language allows.
+_ROUGH = ("cbrt", "sin", "cos", "tan", "gamma", "lgamma")
 
 
 @dataclass(frozen=True)
 class InterpretedProgram(Program):
     function: Function
     namespace: dict[str, Any]  # the kernel's globals, for the debugger
+
+
+def spells(target: Target, op: Op) -> bool:
+    return op.name not in _ROUGH or op.result.type is not f64
 
 
 def interpreted(function: Function, target: Target, namespace: dict[str, Any]) -> Program:

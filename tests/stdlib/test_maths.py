@@ -22,11 +22,11 @@ def evaluated(client, name, *operands):
     return accuracy.evaluate(client, name, operands)
 
 
-@pytest.mark.without("debug")  # there NumPy is the implementation
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", CASES)
 def test_functions_keep_their_bound_over_the_whole_range(client, name, dtype):
-    error, operands, found = accuracy.worst_error(client, name, dtype, 20_000)
+    samples = 1_000 if client.name.startswith("debug") else 20_000
+    error, operands, found = accuracy.worst_error(client, name, dtype, samples)
     assert error <= BOUNDS[name] + 0.001, f"{name}{operands} gave {found}"
 
 
