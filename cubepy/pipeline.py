@@ -24,6 +24,7 @@ from cubepy.passes.narrow import narrow_integers
 from cubepy.passes.notes import Note
 from cubepy.passes.optimize import optimize
 from cubepy.passes.refine import refine
+from cubepy.passes.tiles.fusion import fuse_products
 from cubepy.passes.tiles.lower import lower_tiles
 from cubepy.stdlib import find_routine
 
@@ -40,6 +41,8 @@ def tidied(function: Function) -> Function:
 
 def rewritten(function: Function, request: Request, notes: list[Note]) -> Function:
     target = request.target
+    if function.grid.tiled:
+        function = fuse_products(function)
     if target.has("fma") or target.has("export"):
         function = fuse_multiply_add(function)
     if function.grid.tiled:

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from cubepy.ir.facts import Grid, Slot, Triple
+from cubepy.ir.facts import WIDE_ACCESS, Grid, Slot, Triple
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import Function, Region
+from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
 
@@ -59,6 +59,7 @@ class LaunchPlan:
     cost: int  # a guess at the operations that one cube executes
     pushes_slots: bool  # they are push constants, and not a buffer
     needs: frozenset[str] = frozenset()  # of the launch: cooperative, cluster, dynamic_shared
+    dynamic_bytes: int = 0  # of `shared_bytes`, those that the launch must ask for
 
     @property
     def entry(self) -> str:
@@ -116,6 +117,7 @@ def plan_launch(
         Binding(b.name, b.argument, b.written, b.written or (b.aliased and overlapped), b.size or 0)
         for b in function.buffers
     ]
+    shared = sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared"))
     return LaunchPlan(
         function.name,
         function.grid,
@@ -124,11 +126,21 @@ def plan_launch(
         reports.faults,
         reports.prints,
         target.max_count,
-        sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared")),
+        shared,
         _cost(function.body) * function.grid.units,
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
+        shared_places(function)[1] if shared > target.shared_bytes else 0,
     )
+
+
+def shared_places(function: Function) -> tuple[dict[Buffer, int], int]:
+    """Where each shared buffer starts if all are in one block, and the size of that."""
+    places, size = {}, 0
+    for buffer in sorted(function.buffers_in("shared"), key=lambda buffer: -buffer.alignment):
+        places[buffer] = size = size + -size % max(buffer.alignment, WIDE_ACCESS)
+        size += (buffer.size or 0) * buffer.item.itemsize
+    return places, size
 
 
 def _needs(function: Function) -> frozenset[str]:

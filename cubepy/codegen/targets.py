@@ -24,7 +24,9 @@ _NATIVE = (
     "exact_division",
     "pointers",
 )
-_GENERATIONS = (70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
+# With the KiB of shared memory that a cube can ask for.
+_GENERATIONS = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
+_GENERATIONS |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 DEFAULT_ARCH = "sm_75"
 VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64")
@@ -41,7 +43,7 @@ def backend_for(target: Target) -> Backend:
     return module  # type: ignore[no-any-return]
 
 
-def ptx_target(arch: str, features: Iterable[str] = ()) -> Target:
+def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> Target:
     match = re.fullmatch(r"sm_(\d+)(a?)", arch)
     if not match or int(match[1]) not in _GENERATIONS or (match[2] and int(match[1]) < 90):
         known = ", ".join(f"sm_{number}" for number in _GENERATIONS)
@@ -49,7 +51,9 @@ def ptx_target(arch: str, features: Iterable[str] = ()) -> Target:
     own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
     own += ["async_copy"] * (int(match[1]) >= 80) + ["clusters"] * (int(match[1]) >= 90)
     everything = frozenset([*_NATIVE, *own, *features])
-    return Target("ptx", arch, everything, 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535))
+    limits = 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
+    more = _GENERATIONS[int(match[1])] * 1024 - Target.shared_bytes
+    return Target("ptx", arch, everything, *limits, more_shared=more, processors=processors)
 
 
 def nearest_arch(major: int, minor: int) -> str:

@@ -304,7 +304,7 @@ def _scan(ctx: Context, x: Any, axis: Any, function: Any, identity: Any) -> Any:
 
 
 @builtin(lang.mma, always=True)
-def _mma(ctx: Context, a: Any, b: Any, acc: Any) -> Any:
+def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     left, right, start = (tiles.as_tile(ctx, x) for x in (a, b, acc))
     if min(len(left.shape), len(right.shape)) < 2 or left.shape[-1] != right.shape[-2]:
         raise ctx.error(f"tiles of shapes {left.shape} and {right.shape} cannot be multiplied")
@@ -321,7 +321,8 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any) -> Any:
         kind = inputs
     dtype = kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32
     args = [left.element.value, right.element.value, ctx.b.cast(start.element.value, dtype)]
-    result = ctx.b.op("tile_mma", *args, type=dtype, left=left.shape, right=right.shape)
+    attrs = {"left": left.shape, "right": right.shape, "tf32": bool(ctx.comptime(tf32, "`tf32`"))}
+    result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
     return tiles.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,28 +75,14 @@ def _per_axis(ctx: Context, view: View, index: Any) -> Sequence[Any]:
 
 
 def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
-    """Where a tile starts; then for each axis its stride, and how many elements are inside."""
+    """Where the view starts; then for each axis the tile's index, the length and the stride."""
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
-    b, value = ctx.b, functools.partial(numbers.index_value, ctx)
-    offset, axes = value(view.offset), []
-    for at, size, length, stride in zip(
-        _per_axis(ctx, view, index), shape, view.shape, view.strides, strict=True
-    ):
-        at = value(numbers.integer(ctx, at, "the index of a tile"))
-        origin = b.op("mul", at, size)
-        offset = b.op("add", offset, b.op("mul", origin, value(stride)))
-        exists = b.op(
-            "and", b.op("le", 0, at), b.op("lt", at, value(_tiles_along(ctx, length, size)))
-        )
-        inside = b.op(
-            "select",
-            exists,
-            b.op("min", b.op("max", b.op("sub", value(length), origin), 0), size),
-            0,
-        )
-        axes += [value(stride), inside]
-    return [offset, *axes]
+    indexes = [
+        numbers.integer(ctx, at, "the index of a tile") for at in _per_axis(ctx, view, index)
+    ]
+    axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
+    return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
 
 
 @builtin(lang.load, always=True)

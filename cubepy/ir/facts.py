@@ -65,6 +65,8 @@ class TensorFacts(NamedTuple):
     rows_aligned: bool = False  # and every stride but the last
     small: bool = True  # it spans at most SMALL_TENSOR scalars
     offset: bool = False  # the first item is not at the start of its binding
+    by_columns: bool = False  # the last axis but one has stride 1, and the others are aligned
+    forward: bool = False  # no stride is negative
 
 
 @dataclass(frozen=True)

@@ -196,13 +196,14 @@ OPS: dict[str, OpInfo] = {
     "tile_relabel": OpInfo(_UNARY),
     # {shape}: the elements at these row-major places.
     "tile_take": OpInfo("T i64* -> T*", effects=Effect.READS),
-    # {buffer, shape}: the padding or value; the first item; each axis's stride and length inside.
+    # {buffer, shape}: the padding or value; the view's first item; then along each axis the
+    # index of the tile, and the view's length and stride.
     "tile_load": OpInfo("T i64* -> T", effects=Effect.READS),
     "tile_store": OpInfo("T i64* ->", effects=Effect.WRITES),
     # {shape, axes, ordered; combine: a function of two of each}: the tiles, then their identities.
     "tile_reduce": OpInfo("any* -> R*", effects=Effect.READS),
     "tile_scan": OpInfo("any* -> R*", effects=Effect.READS),
-    # {left, right: shapes}: the third operand plus the matrix product of the first two.
+    # {left, right: shapes; tf32}: the third operand plus the matrix product of the first two.
     "tile_mma": OpInfo("any any any -> R"),
     # {fault}: if the condition is false the unit has no further effect, and the host gets the
     # fault with the two numbers.

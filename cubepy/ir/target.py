@@ -19,6 +19,12 @@ class Target:
     shared_bytes: int = 48 * 1024
     loop_limit: int | None = None  # trips after which the driver silently ends every loop
     least_plane: int = 1  # where `plane` is None: a plane has at least so many units
+    more_shared: int = 0  # bytes that a pass may use beyond `shared_bytes`
+    processors: int = 0  # multiprocessors, where that is known
+
+    @property
+    def most_shared(self) -> int:
+        return self.shared_bytes + self.more_shared
 
     def has(self, feature: str) -> bool:
         assert feature in FEATURES, feature

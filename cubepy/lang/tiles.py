@@ -148,5 +148,8 @@ def scan(x: Any, axis: int, function: Callable[..., Any], identity: Any) -> Any:
 
 
 @kernel_only
-def mma(a: Any, b: Any, acc: Any) -> Any:
-    """`acc + a @ b`, computed in the type of `acc`."""
+def mma(a: Any, b: Any, acc: Any, *, tf32: bool = False) -> Any:
+    """`acc + a @ b`, computed in the type of `acc`.
+
+    With `tf32`, a device may cut f32 factors to 10 bits of fraction, to use its tensor cores.
+    """

@@ -206,7 +206,9 @@ def _tensor(
     ndim = 1 if flat else values[f"{leaf.name}.ndim"]
     if type(ndim) is not int or not 0 <= ndim <= 64:
         raise ArgumentValueError(f"`{leaf.name}.ndim` must be an int from 0 to 64, not {ndim!r}")
-    facts = TensorFacts(item, ndim, flat or rewrite, flat or rewrite, rewrite, rewrite)
+    facts = TensorFacts(
+        item, ndim, flat or rewrite, flat or rewrite, rewrite, rewrite, forward=rewrite
+    )
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
 
 

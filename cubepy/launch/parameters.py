@@ -173,7 +173,10 @@ def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]
         else (1, True, True)
     )
     rows_aligned = layout.rows_aligned or declared.role == "array"
-    return TensorFacts(item, *shape, layout.aligned, rows_aligned, layout.small, layout.offset)
+    order = (layout.by_columns, layout.forward) if declared.role == "tensor" else (False, True)
+    return TensorFacts(
+        item, *shape, layout.aligned, rows_aligned, layout.small, layout.offset, *order
+    )
 
 
 def scalar_argument(

@@ -39,6 +39,8 @@ class Layout(NamedTuple):
     unit_stride: bool
     rows_aligned: bool
     small: bool
+    by_columns: bool
+    forward: bool
     aligned: bool
     offset: bool
     read_only: str
@@ -51,7 +53,7 @@ _counter = itertools.count()
 @functools.lru_cache(4096)
 def _form(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool]]:
+) -> tuple[int, int, int, tuple[Any, ...]]:
     """The size, the bytes spanned around the first item, and the facts that need no address."""
     size, itemsize = math.prod(shape), dtype.itemsize
     low, high = 0, itemsize * (size > 0)
@@ -65,7 +67,10 @@ def _form(
     scalars = (high - low) // (1 if dtype.names else itemsize)
     small = max(scalars, size, *shape, *map(abs, strides)) <= SMALL_TENSOR
     unit_stride = not shape or strides[-1] == 1
-    return size, low, high, (dtype, len(shape), contiguous, unit_stride, rows_aligned, small)
+    pitches = [stride * itemsize % WIDE_ACCESS for stride in (*strides[:-2], *strides[-1:])]
+    by_columns = size > 0 and not unit_stride and strides[-2:-1] == (1,) and not any(pitches)
+    facts = contiguous, unit_stride, rows_aligned, small, by_columns, min(strides, default=0) >= 0
+    return size, low, high, (dtype, len(shape), *facts)
 
 
 @functools.lru_cache(4096)

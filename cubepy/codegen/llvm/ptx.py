@@ -6,12 +6,12 @@ import functools
 import re
 from collections.abc import Callable
 
-from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
 from cubepy.codegen.llvm.ptx_cooperation import SPELLED, Cooperation
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
-from cubepy.ir.facts import CLUSTER_WINDOW
+from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f32, i64
@@ -45,12 +45,16 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
 class _Ptx(Cooperation):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
+        places = shared_places(function)[0]
+        align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
         for buffer in function.buffers_in("shared"):
             name, storage = self.name("@$shared"), f"[{byte_size(buffer)} x i8] undef"
             linkage = "internal"
-            if buffer.size is None:
+            if buffer.size is None or plan.dynamic_bytes:
                 name, storage, linkage = "@$dynamic", "[0 x i8]", "external"
-            self.globals[f"{name} = {linkage} addrspace(3) global {storage}, align 16"] = None
+            self.globals[f"{name} = {linkage} addrspace(3) global {storage}, {align}"] = None
+            if plan.dynamic_bytes:
+                name = self.let(f"getelementptr i8, ptr addrspace(3) {name}, i32 {places[buffer]}")
             self.bases[buffer] = f"ptr addrspace(3) {name}"
         for buffer in function.buffers_in("local"):
             self.bases[buffer] = "ptr " + self.variable(f"[{byte_size(buffer)} x i8]", 16)

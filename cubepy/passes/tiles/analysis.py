@@ -1,4 +1,4 @@
-"""Finds the bits of the coordinates that each value varies with, and chooses its layout.
+"""Chooses the layout of each value.
 
 Layouts are fixed at reductions, products and stores, and spread from there to what is computed
 alongside. A load takes its user's layout if that suits memory. What depends only on coordinates
@@ -7,87 +7,27 @@ has no layout: it is computed afresh wherever it is wanted.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import Function, Op, Region, Value, merged_values
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import Bit, bits_of
+from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.layouts import Layout, Style
-from cubepy.passes.uses import operands_within
-
-Bits = frozenset[Bit]
-_NONE: Bits = frozenset()
+from cubepy.passes.tiles.variation import Bits, Variation, inputs
 
 
-def inputs(op: Op) -> list[Value]:
-    """The values from outside the operation that it reads."""
-    if not op.regions:
-        return op.args
-    own = {
-        v
-        for inner in op.walk()
-        for part in (inner.results, *(r.params for r in inner.regions))
-        for v in part
-    }
-    return [value for value in dict.fromkeys(operands_within(op)) if value not in own]
-
-
-class Analysis:
-    def __init__(self, function: Function, target: Target) -> None:
-        self._bits: dict[Value, Bits] = {}
-        self._growing = True
-        while self._growing:
-            self._growing = False
-            for op in function.walk():
-                self._find_bits(op)
-        self.style = self._style(function, target)
+class Analysis(Variation):
+    def __init__(self, function: Function, target: Target, engine: Engine) -> None:
+        super().__init__(function)
+        self._engine = engine
+        self.style = engine.style or self._style(function, target)
         self.layouts: dict[Value, Layout] = {}
         self.operands: dict[Op, Layout] = {}  # the layout in which an operation takes its tiles
         self.afresh: set[Value] = set()
         self._choose(function.body)
         self._settle(function.body)
-
-    def bits(self, *values: Value) -> Bits:
-        return _NONE.union(*(self._bits.get(value, _NONE) for value in values))
-
-    def steers(self, op: Op) -> bool:
-        """Whether it is control flow for the whole instance, and not part of an element's sum."""
-        return bool(op.regions) and not self.bits(
-            op.args[0], *op.regions[0].yields[: op.name == "loop"]
-        )
-
-    def domain(self, op: Op) -> Bits:
-        """The bits of the elements that it works on."""
-        if op.name == "tile_mma":
-            left, right = op.attrs["left"], op.attrs["right"]
-            return frozenset(bits_of((*left[:-1], 1)) + bits_of((*right[:-2], 1, right[-1])))
-        if "shape" in op.attrs:
-            return frozenset(bits_of(op.attrs["shape"]))
-        return self.bits(*inputs(op))
-
-    def _grow(self, values: Iterable[Value], bits: Bits) -> None:
-        for value in values:
-            if not bits <= self.bits(value):
-                self._bits[value], self._growing = bits | self.bits(value), True
-
-    def _find_bits(self, op: Op) -> None:
-        for merged, sources in merged_values(op):
-            self._grow([merged], self.bits(*sources))
-        if op.name == "tile_iota":
-            self._grow(op.results, frozenset(bits_of((op.attrs["size"], *[1] * ~op.attrs["axis"]))))
-        elif op.name == "tile_relabel":
-            moves = dict(op.attrs["moves"])
-            self._grow(op.results, frozenset(moves.get(bit, bit) for bit in self.bits(*op.args)))
-        elif op.name == "tile_take":
-            self._grow(op.results, self.bits(*op.args[1:]))
-        elif op.name == "tile_reduce":
-            self._grow(
-                op.results, frozenset(b for b in self.domain(op) if b[0] not in op.attrs["axes"])
-            )
-        elif not self.steers(op):
-            self._grow(op.results, self.domain(op))
 
     def _style(self, function: Function, target: Target) -> Style:
         ops = [op for op in function.walk() if not op.regions]
@@ -143,8 +83,11 @@ class Analysis:
             args, bits = inputs(op), self.domain(op)
             existing = self._existing(args, bits)
             if op.name == "tile_mma":
-                self._fix(op, [op.args[2]], self.style.for_product(bits))
+                self._fix(op, [op.args[2]], self._engine.result_layout(op, self.style))
                 self.layouts[op.result] = self.operands[op]
+                for side, factor in enumerate(op.args[:2]):
+                    if wanted := self._engine.operand_layout(op, side, self.style):
+                        self._demand(factor, wanted)
             elif is_pure(op) and all(arg in self.afresh or not self.bits(arg) for arg in args):
                 self.afresh.update(value for value in op.results if self.bits(value))
             elif op.name == "tile_relabel":

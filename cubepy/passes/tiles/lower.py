@@ -14,28 +14,36 @@ from collections.abc import Sequence
 from cubepy.errors import CompileError
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
+from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
-from cubepy.ir.types import i64
 from cubepy.passes.dead_code import simplify
 from cubepy.passes.logical import logical_position
-from cubepy.passes.tiles.analysis import Analysis, inputs
+from cubepy.passes.tiles.analysis import Analysis
 from cubepy.passes.tiles.collectives import Collective
+from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.layouts import Layout
-from cubepy.passes.tiles.product import multiply
+from cubepy.passes.tiles.product import product_engine
 from cubepy.passes.tiles.units import Units
+from cubepy.passes.tiles.variation import inputs
+from cubepy.passes.tiles.windows import Window, load_tile, store_tile, window_of
 from cubepy.passes.uses import count_uses
 
 _SHARING_UNITS = 256  # in a cube that holds several small instances
 
 
 def lower_tiles(function: Function, target: Target) -> Function:
+    products = [op for op in function.walk() if op.name == "tile_mma"]
+
+    def lowered(frugal: bool) -> Function:
+        engine = product_engine(function, target, products, frugal) if products else Engine()
+        return simplify(Lowering(function, target, engine, frugal).run())
+
     try:
-        return simplify(_Lowering(function, target, frugal=False).run())
+        return lowered(frugal=False)
     except CompileError:  # shared memory ran out
-        return simplify(_Lowering(function, target, frugal=True).run())
+        return lowered(frugal=True)
 
 
 def _grid(logical: Grid, target: Target, unit_bits: int, frugal: bool) -> Grid:
@@ -61,11 +69,12 @@ def _grid(logical: Grid, target: Target, unit_bits: int, frugal: bool) -> Grid:
     )
 
 
-class _Lowering:
-    def __init__(self, function: Function, target: Target, frugal: bool) -> None:
-        self.function, self.b = function, Builder()
-        self.facts = Analysis(function, target)
-        self.grid = _grid(function.grid, target, self.facts.style.unit_bits, frugal)
+class Lowering:
+    def __init__(self, function: Function, target: Target, engine: Engine, frugal: bool) -> None:
+        self.function, self.engine, self.b = function, engine, Builder()
+        self.facts = Analysis(function, target, engine)
+        grid = _grid(function.grid, target, self.facts.style.unit_bits, frugal)
+        self.grid = dataclasses.replace(grid, resident=engine.resident)
         budget = target.shared_bytes // 8 if frugal else target.shared_bytes * 3 // 4
         self.units = Units(self.b, self.grid, target, self.facts.style.unit_bits, budget)
         self.used = count_uses(function)
@@ -85,10 +94,10 @@ class _Lowering:
         )
         return dataclasses.replace(self.function, body=b.region, grid=self.grid)
 
-    def _layout(self, value: Value) -> Layout:
+    def layout(self, value: Value) -> Layout:
         return self.facts.layouts.get(value) or self.facts.style.blocked(self.facts.bits(value))
 
-    def _fetch(self, value: Value, layout: Layout) -> list[Value]:
+    def fetch(self, value: Value, layout: Layout) -> list[Value]:
         """A value for each register of the layout."""
         if not (bits := self.facts.bits(value)):
             return self.held.get(value, [value]) * layout.size
@@ -98,18 +107,18 @@ class _Lowering:
                 self.computed[value, own] = self._afresh(value.op, own)
             else:
                 self.computed[value, own] = self.units.convert(
-                    self.held[value], self._layout(value), own
+                    self.held[value], self.layout(value), own
                 )
         return self.units.convert(self.computed[value, own], own, layout)
 
-    def _scalar(self, value: Value) -> Value:
+    def scalar(self, value: Value) -> Value:
         return self.held.get(value, [value])[0]
 
     def _afresh(self, op: Op, layout: Layout) -> list[Value]:
         if op.name == "tile_iota":
             return self._coordinates(layout, op.attrs["axis"])
         if op.name == "tile_relabel":
-            return self._fetch(
+            return self.fetch(
                 op.args[0], layout.renamed({new: old for old, new in op.attrs["moves"]})
             )
         return self._each(op, layout)[0]
@@ -121,7 +130,7 @@ class _Lowering:
         """An ordinary operation, for each register. Gives a list for each result."""
         names, results = inputs(op), []
         for operands in (
-            zip(*(self._fetch(value, layout) for value in names), strict=True) if names else [()]
+            zip(*(self.fetch(value, layout) for value in names), strict=True) if names else [()]
         ):
             copier = Rewriter(self.function, self.b)
             copier.values.update(zip(names, operands, strict=True))
@@ -132,7 +141,7 @@ class _Lowering:
         outer, self.computed = self.computed, dict(self.computed)
         for op in region.ops:
             self.b.location = op.location or self.b.location
-            if not self.facts.afresh.intersection(op.results):
+            if op not in self.engine.absorbed and self.facts.afresh.isdisjoint(op.results):
                 self.held.update(zip(op.results, self._lowered(op), strict=True))
         yields = self._handed(region.yields, receivers)
         self.computed = outer
@@ -141,12 +150,12 @@ class _Lowering:
     def _handed(self, values: Sequence[Value], receivers: Sequence[Value]) -> list[Value]:
         pairs = zip(values, receivers, strict=True)
         return [
-            part for value, receiver in pairs for part in self._fetch(value, self._layout(receiver))
+            part for value, receiver in pairs for part in self.fetch(value, self.layout(receiver))
         ]
 
     def _dealt(self, flat: Sequence[Value], receivers: Sequence[Value]) -> list[list[Value]]:
         parts = iter(flat)
-        return [[next(parts) for _ in range(self._layout(receiver).size)] for receiver in receivers]
+        return [[next(parts) for _ in range(self.layout(receiver).size)] for receiver in receivers]
 
     def _lowered(self, op: Op) -> list[list[Value]]:
         if self.facts.steers(op):
@@ -154,11 +163,13 @@ class _Lowering:
         if op.name == "position":
             return [[logical_position(self.b, self.function.grid, op, self.index)]]
         if "buffer" in op.attrs:
-            self._keep_order(op)
+            self.keep_order(op)
+        if op.name == "tile_mma" or op in self.engine.owned:
+            return self.engine.lower(self, op)
         if special := getattr(self, "_" + op.name, None) if not op.regions else None:
             return special(op)  # type: ignore[no-any-return]
         return self._each(
-            op, self._layout(op.result) if op.results else self.facts.style.blocked(())
+            op, self.layout(op.result) if op.results else self.facts.style.blocked(())
         )
 
     def _if(self, op: Op) -> list[list[Value]]:
@@ -171,7 +182,7 @@ class _Lowering:
             return yields
 
         results = self.b.if_(
-            self._scalar(op.args[0]), lambda: arm(op.regions[0]), lambda: arm(op.regions[1])
+            self.scalar(op.args[0]), lambda: arm(op.regions[0]), lambda: arm(op.regions[1])
         )
         self.units.unordered = after
         return self._dealt(results, op.results)
@@ -184,27 +195,32 @@ class _Lowering:
             (inner.buffer, "load" not in inner.name, None) for inner in accesses
         ]
 
+        initial, watcher = self._handed(op.args[1:], params), self.engine.watch(self, op)
+
         def trip(number: Value, carried: list[Value]) -> list[Value]:
             self.held.update(
                 zip(body.params, [[number], *self._dealt(carried, params)], strict=True)
             )
             self.units.unordered = list(before)
-            return self._region(body, [TRUE, *params])
+            watcher.begin_trip(number, carried[len(initial) :])
+            yields = self._region(body, [TRUE, *params])
+            return yields + watcher.end_trip(number, carried[len(initial) :])
 
-        results = self.b.loop(self._scalar(op.args[0]), self._handed(op.args[1:], params), trip)
+        results = self.b.loop(self.scalar(op.args[0]), initial + watcher.enter(), trip)
+        watcher.leave(results[len(initial) :])
         self.units.unordered = before
         pairs = zip(self._dealt(results, params), params, op.results, strict=True)
         return [
-            self.units.convert(values, self._layout(p), self._layout(r)) for values, p, r in pairs
+            self.units.convert(values, self.layout(p), self.layout(r)) for values, p, r in pairs
         ]
 
-    def _keep_order(self, op: Op) -> None:
+    def keep_order(self, op: Op) -> None:
         """An instance sees its own accesses in order, whichever of its units make them."""
         if op.buffer.invariant:
             return
         writes, place = "load" not in op.name, None
         if op.name in ("tile_load", "tile_store"):
-            layout = self.facts.operands[op] if writes else self._layout(op.result)
+            layout = self.facts.operands[op] if writes else self.layout(op.result)
             place = None if None in layout.units else (op.buffer, layout, *op.args[1:])
         for buffer, wrote, earlier in self.units.unordered:
             if (
@@ -216,57 +232,16 @@ class _Lowering:
                 break
         self.units.unordered.append((op.buffer, writes, place))
 
-    def _window(self, op: Op, layout: Layout) -> tuple[list[Value], list[Value], Value]:
-        """Each register's index and mask, and whether all the unit's masks are true."""
-        b, (offset, *axes) = self.b, map(self._scalar, op.args[1:])
-        steps: list[Value] = [const(i64, 0)] * layout.size
-        masks: list[Value] = [TRUE] * layout.size
-        whole = []
-        for axis, stride, inside in zip(
-            range(-len(axes) // 2, 0), axes[::2], axes[1::2], strict=True
-        ):
-            weights = {(axis, bit): 1 << bit for bit in range(32)}
-            own, parts = (
-                self.units.own_part(layout, weights),
-                self.units.register_parts(layout, weights),
-            )
-            offset, left = b.op("add", offset, b.op("mul", own, stride)), b.op("sub", inside, own)
-            steps = [
-                b.op("add", step, b.op("mul", stride, part))
-                for step, part in zip(steps, parts, strict=True)
-            ]
-            masks = [
-                b.op("and", mask, b.op("lt", part, left))
-                for mask, part in zip(masks, parts, strict=True)
-            ]
-            whole.append(b.op("lt", max(parts), left))
-        return [b.op("add", offset, step) for step in steps], masks, b.all(whole)
+    def window(self, op: Op) -> Window:
+        return window_of(self.b, op.attrs["shape"], [*map(self.scalar, op.args[1:])])
 
     def _tile_load(self, op: Op) -> list[list[Value]]:
-        b, dtype, padding = self.b, op.result.type, self._scalar(op.args[0])
-        places, masks, whole = self._window(op, self._layout(op.result))
-
-        def at_the_edge() -> list[Value]:
-            pairs = zip(places, masks, strict=True)
-            return [
-                b.op("select", mask, b.load(op.buffer, dtype, at, mask), padding)
-                for at, mask in pairs
-            ]
-
-        return [b.if_(whole, lambda: [b.load(op.buffer, dtype, at) for at in places], at_the_edge)]
+        layout, padding = self.layout(op.result), self.scalar(op.args[0])
+        return [load_tile(self.units, op, self.window(op), layout, padding)]
 
     def _tile_store(self, op: Op) -> list[list[Value]]:
-        b, layout = self.b, self.facts.operands[op]
-        values, (places, masks, whole) = self._fetch(op.args[0], layout), self._window(op, layout)
-
-        def store(masks: Sequence[Value]) -> None:
-            for at, value, mask in zip(places, values, masks, strict=True):
-                b.store(op.buffer, at, value, mask)
-
-        b.if_(
-            self.units.owns(layout),
-            lambda: b.if_(whole, lambda: store([TRUE] * len(masks)), lambda: store(masks)),
-        )
+        layout = self.facts.operands[op]
+        store_tile(self.units, op, self.window(op), layout, self.fetch(op.args[0], layout))
         return []
 
     def _store(self, op: Op) -> list[list[Value]]:
@@ -274,9 +249,7 @@ class _Lowering:
         b, layout = self.b, self.facts.operands[op]
         attrs, owns = {k: v for k, v in op.attrs.items() if k != "shape"}, self.units.owns(layout)
         types, found = [result.type for result in op.results], []
-        for index, mask, *values in zip(
-            *(self._fetch(arg, layout) for arg in op.args), strict=True
-        ):
+        for index, mask, *values in zip(*(self.fetch(arg, layout) for arg in op.args), strict=True):
             found += b.emit(op.name, [index, b.op("and", mask, owns), *values], types, **attrs)
         if found and None in layout.units and op.result in self.used:
             found = self.units.from_owners(found, layout)
@@ -285,19 +258,19 @@ class _Lowering:
     _atomic = _store
 
     def _print(self, op: Op) -> list[list[Value]]:
-        mask, *values = map(self._scalar, op.args)
+        mask, *values = map(self.scalar, op.args)
         first = self.units.owns(self.facts.style.blocked(()))
         self.b.copy(op, [self.b.op("and", mask, first), *values])
         return []
 
     def _tile_relabel(self, op: Op) -> list[list[Value]]:
-        return [self._afresh(op, self._layout(op.result))]
+        return [self._afresh(op, self.layout(op.result))]
 
     def _tile_take(self, op: Op) -> list[list[Value]]:
         b, shape, layout = self.b, op.attrs["shape"], self.facts.operands[op]
         weights = {(axis, bit): math.prod(shape[axis:][1:]) << bit for axis, bit in bits_of(shape)}
-        places = [self._fetch(place, self._layout(op.result)) for place in op.args[1:]]
-        values, masks = self._fetch(op.args[0], layout), [self.units.owns(layout)] * layout.size
+        places = [self.fetch(place, self.layout(op.result)) for place in op.args[1:]]
+        values, masks = self.fetch(op.args[0], layout), [self.units.owns(layout)] * layout.size
         for axis in (axis for axis in range(-len(shape), 0) if is_padded(shape[axis])):
             pairs = zip(masks, self._coordinates(layout, axis), strict=True)
             masks = [b.op("and", mask, b.op("lt", along, shape[axis])) for mask, along in pairs]
@@ -309,22 +282,13 @@ class _Lowering:
 
     def _tile_reduce(self, op: Op) -> list[list[Value]]:
         layout, count = self.facts.operands[op], len(op.results)
-        collective = Collective(self.units, op, layout, [*map(self._scalar, op.args[count:])])
+        collective = Collective(self.units, op, layout, [*map(self.scalar, op.args[count:])])
         items = dict(
             enumerate(
-                map(list, zip(*(self._fetch(x, layout) for x in op.args[:count]), strict=True))
+                map(list, zip(*(self.fetch(x, layout) for x in op.args[:count]), strict=True))
             )
         )
         results = collective.reduce(items) if op.name == "tile_reduce" else collective.scan(items)
         return [list(column) for column in zip(*results, strict=True)]
 
     _tile_scan = _tile_reduce
-
-    def _tile_mma(self, op: Op) -> list[list[Value]]:
-        operands = []
-        for value, shape in zip(op.args, (op.attrs["left"], op.attrs["right"]), strict=False):
-            whole = self.facts.bits(value) == set(bits_of(shape))
-            layout = self._layout(value) if whole else self.facts.style.blocked(bits_of(shape))
-            operands.append((layout, self._fetch(value, layout)))
-        layout = self.facts.operands[op]
-        return [multiply(self.units, op, operands, layout, self._fetch(op.args[2], layout))]

@@ -5,15 +5,43 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from cubepy.ir.nodes import TRUE, Op, Value, const
+from cubepy.ir.nodes import TRUE, Function, Op, Value, const
+from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of
 from cubepy.ir.types import i64
-from cubepy.passes.tiles.layouts import Layout
+from cubepy.passes.tiles.engine import Engine
+from cubepy.passes.tiles.layouts import Layout, Style
 from cubepy.passes.tiles.units import Units, dense
+from cubepy.passes.tiles.variation import product_bits
+
+if TYPE_CHECKING:
+    from cubepy.passes.tiles.lower import Lowering
 
 _ROW_GAP = 4  # keeps rows aligned, and off each other's banks
 _UNROLLED_PRODUCTS = 256
+
+
+def product_engine(
+    function: Function, target: Target, products: Sequence[Op], frugal: bool
+) -> Engine:
+    """For these products. With `frugal`, an earlier attempt ran out of shared memory."""
+    return _Blocks()
+
+
+class _Blocks(Engine):
+    def result_layout(self, product: Op, style: Style) -> Layout:
+        return style.for_product(product_bits(product))
+
+    def lower(self, lowering: Lowering, op: Op) -> list[list[Value]]:
+        operands, facts = [], lowering.facts
+        for value, shape in zip(op.args, (op.attrs["left"], op.attrs["right"]), strict=False):
+            whole = facts.bits(value) == set(bits_of(shape))
+            layout = lowering.layout(value) if whole else facts.style.blocked(bits_of(shape))
+            operands.append((layout, lowering.fetch(value, layout)))
+        layout = facts.operands[op]
+        return [multiply(lowering.units, op, operands, layout, lowering.fetch(op.args[2], layout))]
 
 
 def multiply(

@@ -75,7 +75,8 @@ class CudaClient(Client):
         self._adopted: dict[int, Queue] = {}
         self._holds_nothing = 0  # while it is not 0, every wait goes to the driver
         self._reader = Reader(self)
-        target = ptx_target(nearest_arch(*capability), ["host_memory"])
+        processors = context.attribute("MULTIPROCESSOR_COUNT")
+        target = ptx_target(nearest_arch(*capability), ["host_memory"], processors)
         device = name.partition(b"\0")[0].decode()
         super().__init__(f"cuda:{index}", target, device, True, self._total)
 
@@ -288,5 +289,6 @@ class CudaClient(Client):
         ]
         values = [*(f"{t}._address" for t in call.tensors), *call.numbers, *own]
         dim = ", ".join(map(str, plan.grid.dim))
-        code = function.launch_code(layout(plan.parameters)[0][1:], values, dim, call.attributes)
+        formats = layout(plan.parameters)[0][1:]
+        code = function.launch_code(formats, values, dim, call.attributes, plan.dynamic_bytes)
         return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))

@@ -141,7 +141,7 @@ class Function:
                 )
 
     def launch_code(
-        self, formats: str, values: list[str], dim: str, attributes: bool
+        self, formats: str, values: list[str], dim: str, attributes: bool, shared: int = 0
     ) -> LaunchCode:
         """`formats` is for `struct`, with padding, and `values` and `dim` are expressions.
 
@@ -152,8 +152,11 @@ class Function:
             raise ArgumentValueError(
                 f"the arguments of {self.name} are over the limit of {_MOST_PARAMETER_BYTES} bytes"
             )
-        asked = "asked.dynamic_shared, stream.address, asked.packed[0], asked.packed[1]"
-        fields = ["x, y, z", dim, asked if attributes else "0, stream.address, 0, 0", str(size)]
+        if shared:
+            self.most_dynamic_shared()
+        asked = " + asked.dynamic_shared, stream.address, asked.packed[0], asked.packed[1]"
+        rest = asked if attributes else ", stream.address, 0, 0"
+        fields = ["x, y, z", dim, f"{shared}{rest}", str(size)]
         arguments = f"stream.config, function, None, {'stream.parameters' if size else None}"
         lines = [
             "stream = queue.handle",
