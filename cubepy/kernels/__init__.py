@@ -3,4 +3,7 @@
 Each function takes tensors or other libraries' arrays, and `out=`, and returns a `Tensor`.
 """
 
-__all__: list[str] = []
+from cubepy.kernels.attention import attention
+from cubepy.kernels.matmul import matmul
+
+__all__ = ["attention", "matmul"]
