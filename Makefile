@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools
+DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev
 
 .PHONY: demo test lint bench system-packages
 

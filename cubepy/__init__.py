@@ -166,7 +166,7 @@ else:
 
     def __getattr__(name: str) -> object:
         """Modules that are imported on first use."""
-        if name in ("kernels",):
+        if name in ("dask", "kernels", "torch"):
             return _importlib.import_module(f"cubepy.{name}")
         raise AttributeError(f"module 'cubepy' has no attribute {name!r}")
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
-from cubepy.runtime import devices, exchange, waiting
+from cubepy.runtime import devices, embedding, exchange, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, storage_dtype
 from cubepy.runtime.host_arrays import HostArrays
@@ -62,6 +62,8 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 
 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
+    if (outer := embedding.current.get()) is not None:
+        return None if outer.is_rehearsal else _on_anything(kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
             quick = _on_numpy if kind is np.ndarray else _on_torch

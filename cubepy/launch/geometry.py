@@ -10,6 +10,7 @@ from typing import Any
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import SMALL_GRID, Grid, Triple
 from cubepy.ir.target import Target
+from cubepy.runtime.embedding import concrete
 
 _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
@@ -21,7 +22,7 @@ _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 def as_triple(value: Any, what: str, least: int) -> Triple:
     parts = value if isinstance(value, tuple | list) else (value,)
     try:
-        sizes = [operator.index(part) for part in parts]
+        sizes = [operator.index(concrete(part)) for part in parts]
     except TypeError:
         raise ArgumentTypeError(
             f"{what} must be an int or a tuple of up to three, not {value!r}"

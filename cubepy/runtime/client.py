@@ -27,7 +27,7 @@ from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
-from cubepy.runtime import waiting
+from cubepy.runtime import embedding, waiting
 from cubepy.runtime.backend import Backend, Launch
 from cubepy.runtime.conversions import NDArray, converted, host_array, storage_dtype
 from cubepy.runtime.graphs import Graph, HostReplay, Node, Replay
@@ -278,7 +278,8 @@ class Client(Backend):
         return self._allocate(size)
 
     def _allocate(self, size: int) -> Memory:
-        return self._pool.allocate(size, self._current.get())
+        queue, outer = self._current.get(), embedding.current.get()
+        return (outer and outer.allocate(size, queue)) or self._pool.allocate(size, queue)
 
     def zeros(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
         tensor = self.empty(shape, dtype)

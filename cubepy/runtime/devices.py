@@ -7,6 +7,7 @@ import os
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
+from cubepy.runtime import embedding
 from cubepy.runtime.client import Client
 from cubepy.runtime.locks import new_lock
 
@@ -27,6 +28,8 @@ def client(name: str | None = None) -> Client:
     With no name: `CUBEPY_DEVICE`, else CUDA, else a hardware wgpu adapter, else the CPU.
     """
     if name is None:
+        if (outer := embedding.current.get()) is not None:
+            return outer.client
         name = os.environ.get("CUBEPY_DEVICE", "").strip()
     elif not isinstance(name, str):
         raise ArgumentTypeError(f"a device's name is a string such as 'cuda:0', not {name!r}")

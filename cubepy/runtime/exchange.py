@@ -9,7 +9,7 @@ import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
 from cubepy.ir.types import BOOL, TYPES, bf16, scalar_type
-from cubepy.runtime import devices, dlpack, waiting
+from cubepy.runtime import devices, dlpack, embedding, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, storage_dtype
 from cubepy.runtime.dlpack import Described
@@ -66,7 +66,9 @@ def to_dlpack(
     if copy:
         tensor = client.array(tensor)
     if device[0] == dlpack.CUDA:
-        cast("CudaClient", client)._share(tensor._memory, stream)
+        lender = tensor._memory.foreign  # all work on the memory is in order with its stream
+        if lender is None or lender.backlog or int(lender.handle) != stream:
+            cast("CudaClient", client)._share(tensor._memory, stream)
     else:
         queue = client._current.get()
         queue.submit(None, writes=(tensor._memory,))
@@ -129,11 +131,13 @@ def imported(x: Any) -> tuple[Tensor[Any] | NDArray, int | None]:
 
     Work on a stream that is not known comes before the current queue's.
     """
+    if isinstance(x, Tensor):
+        return x, LEGACY_STREAM
     try:
         if is_torch(x):
-            if x.is_cuda:
-                return from_torch(x, x), LEGACY_STREAM
-            x = x.detach()
+            if (outer := embedding.current.get()) is not None:
+                return outer.lend(x), LEGACY_STREAM
+            return from_torch(x, x) if x.is_cuda else from_torch_on_host(x), LEGACY_STREAM
         interface = _interface_of(x)
         if interface is not None and ("stream" in interface or not hasattr(x, "__dlpack__")):
             return _from_interface(x, interface), interface.get("stream") or LEGACY_STREAM
@@ -209,12 +213,35 @@ def torch_stream(index: int) -> int:
     return int(sys.modules["torch"].cuda.current_stream(index).cuda_stream)
 
 
-def from_torch(x: Any, owner: Any) -> Tensor[Any]:
-    """For a CUDA tensor. With no owner, the view is good only for work ordered with torch's."""
+def torch_queue(index: int) -> Queue:
+    return cuda_client(index)._adopt_stream(torch_stream(index))
+
+
+def torch_dtype(x: Any) -> np.dtype[Any]:
     if (item := _BY_TORCH_NAME.get(str(x.dtype))) is None:
         raise ArgumentTypeError(f"a tensor cannot hold {x.dtype}; its types are {', '.join(TYPES)}")
+    return item.dtype
+
+
+def _described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
+    if x.is_meta or x._python_dispatch or sys.modules["torch"]._is_functional_tensor(x):
+        raise ArgumentValueError(
+            f"this {type(x).__name__} has no memory of its own. Where torch traces a function, "
+            "as it does a backward, launch from within a cubepy.torch.custom_op"
+        )
     if x.is_neg():
         raise ArgumentValueError("this torch tensor is lazily negated: call .resolve_neg()")
-    client = cuda_client(index := x.get_device())
-    items = Described(x.data_ptr(), item.dtype, tuple(x.shape), x.stride(), False, owner)
-    return _on_cuda(client, items, client._adopt_stream(torch_stream(index)))
+    return Described(x.data_ptr(), torch_dtype(x), tuple(x.shape), x.stride(), read_only, owner)
+
+
+def from_torch(x: Any, owner: Any, read_only: bool = False) -> Tensor[Any]:
+    """For a CUDA tensor. With no owner, the view is good only for work ordered with torch's."""
+    items, index = _described_by_torch(x, owner, read_only), x.get_device()
+    return _on_cuda(cuda_client(index), items, torch_queue(index))
+
+
+def from_torch_on_host(x: Any, read_only: bool = False) -> NDArray:
+    items = _described_by_torch(x, x, read_only)
+    if not x.is_cpu:
+        raise ArgumentValueError(f"cubepy cannot use the memory of torch's device {x.device}")
+    return dlpack.as_array(items)

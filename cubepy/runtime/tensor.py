@@ -225,7 +225,7 @@ class Tensor(Strided, Generic[T]):
 
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], items: int = 0) -> Tensor[T]:
         address = self._address + items * self.dtype.itemsize * (0 not in shape)
-        return Tensor(
+        return self.__class__(
             self.client, self._memory, address, self.dtype, shape, strides, self._layout.read_only
         )
 

@@ -1,0 +1,37 @@
+"""What changes for cubepy's work while it runs inside another library's operator."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
+    from cubepy.runtime.memory import Memory
+    from cubepy.runtime.queues import Queue
+    from cubepy.runtime.tensor import NDArray, Tensor
+
+
+class Embedding(Protocol):
+    client: Client  # the default one
+    is_rehearsal: bool  # the library only wants the results' shapes, so launches do nothing
+
+    def lend(self, x: Any) -> Tensor[Any] | NDArray:
+        """A view of one of the library's arrays."""
+
+    def allocate(self, size: int, queue: Queue) -> Memory | None:
+        """The library's own memory, if work on that queue needs it."""
+
+    def concrete(self, size: Any) -> Any:
+        """A number to stand for a size that may be symbolic."""
+
+
+current: ContextVar[Embedding | None] = ContextVar("embedding", default=None)
+
+
+def is_rehearsal() -> bool:
+    return (outer := current.get()) is not None and outer.is_rehearsal
+
+
+def concrete(size: Any) -> Any:
+    return size if (outer := current.get()) is None else outer.concrete(size)

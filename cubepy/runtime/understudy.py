@@ -1,0 +1,83 @@
+"""A client with no memory. It stands in for a real one while a function is run for its shapes."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from cubepy.errors import LaunchError
+from cubepy.ir.types import f32, i32
+from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.embedding import concrete
+from cubepy.runtime.memory import Block, Memory
+from cubepy.runtime.tensor import Tensor
+
+_APART = 1 << 44  # so that no two allocations seem to overlap
+_numbers = itertools.count()
+
+
+class NoData(LaunchError):
+    """The items of an understudy's tensor were asked for."""
+
+    def __init__(self, *_: object) -> None:
+        super().__init__("this tensor was made while an operator was traced, and has no items")
+
+
+class Hollow(Tensor[Any]):
+    """It is not exactly a `Tensor`, so a launch takes the slow path, which skips rehearsals."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise NoData
+
+    numpy = __dlpack__ = _refuse
+
+
+class Understudy(Client):
+    _survives_fork = True
+
+    def __init__(self, real: Client) -> None:
+        super().__init__("traced:0", real._target, "", False, real.properties.max_tensor_bytes)
+        self.properties, self._attributes = real.properties, real._attributes  # type: ignore[misc]
+
+    def hollow(
+        self, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+    ) -> Hollow:
+        memory = self._new_memory(0)
+        return Hollow(self, memory, memory.address, dtype, shape, strides)
+
+    def empty(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
+        plain = super().empty(tuple(map(concrete, shape if np.iterable(shape) else [shape])), dtype)
+        return self.hollow(plain.dtype, plain.shape, plain.strides)
+
+    def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
+        return self.empty(n, dtype)
+
+    def read(self, *tensors: Tensor[Any]) -> list[NDArray]:
+        raise NoData
+
+    def _new_memory(self, size: int) -> Memory:
+        return Memory(None, (next(_numbers) % 4096 + 1) * _APART, size)
+
+    def _new_block(self, size: int) -> Block:
+        raise NoData
+
+    def _launch_code(self, *_: object) -> NoReturn:
+        raise NoData
+
+    def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
+        return self.read(*tensors) if tensors else []
+
+    def _do_nothing(self, *_: object, **__: object) -> None:
+        return
+
+    _upload = _clear = _copy_into = _do_nothing
+
+
+understudy = functools.cache(Understudy)
