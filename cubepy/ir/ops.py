@@ -166,9 +166,10 @@ OPS: dict[str, OpInfo] = {
     # has no operand after the mask, and `cas` has the expected value, then the new one.
     "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
     # {buffer, source; type; count}: starts to copy 4, 8 or 16 aligned bytes, from the second index
-    # of the global `source` to the first of the shared `buffer`. `commit_copies` closes the unit's
-    # group of copies; `wait_copies` {pending} waits until at most so many groups are unfinished.
-    "copy_async": OpInfo("index bool index ->", effects=_MEMORY),
+    # of the global `source` to the first of the shared `buffer`. A fourth operand says how many of
+    # the items to read; the rest are zeros. `commit_copies` closes the unit's group of copies;
+    # `wait_copies` {pending} waits until at most so many groups are unfinished.
+    "copy_async": OpInfo("index bool index i32* ->", effects=_MEMORY),
     "commit_copies": OpInfo("->", effects=_MEMORY),
     "wait_copies": OpInfo("->", effects=_MEMORY),
     # {scope: plane, cube, storage (the cube, after a fence), cluster or grid; shared_only}
@@ -187,6 +188,13 @@ OPS: dict[str, OpInfo] = {
     "masked_ballot": OpInfo("u32 bool -> u32", effects=Effect.CONVERGENT),
     "masked_shuffle": OpInfo("u32 u32 i32 -> u32", effects=Effect.CONVERGENT),
     "masked_barrier": OpInfo("u32 ->", effects=_MEMORY | Effect.CONVERGENT),
+    # For whole planes, as `ir.matrices` describes them. A word of the items, the first lowest.
+    "pack": OpInfo("T* -> u32"),
+    # {instruction}: the words of the two factors, then the sums so far.
+    "mma": OpInfo("any* -> R*", effects=Effect.CONVERGENT),
+    # {buffer, type, transposed}: one, two or four 8 x 8 matrices of 16-bit items, each a word in
+    # every lane, in row-major order. Lane 8m + r gives the aligned index of row r of matrix m.
+    "load_matrices": OpInfo("index -> u32*", effects=Effect.READS | Effect.CONVERGENT),
     # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
     "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
     "address": OpInfo("index -> u64"),

@@ -45,6 +45,8 @@ FEATURES = {
     "exact_division": "float division and square roots that round correctly",
     "approximations": "the `approx_` operations",
     "async_copy": "copies into shared memory that run in the background",
+    "mma": "a plane's matrix instruction for f16, and `load_matrices`",
+    "deep_mma": "those for bf16, tf32 and 8-bit integers too, which sum 32 bytes",
     "dynamic_shared": "shared memory whose size only the launch knows",
     "plane_masks": "planes whose lanes drift apart, so that each operation must name its lanes",
     "inline_ptx": "inline PTX, and cooperative launches",

@@ -63,6 +63,8 @@ class _Narrower(Rewriter):
         bounds = self.ranges.operands[op]
         if op.name == "loop":
             return place > 0 or fits(bounds[0], i32)
+        if op.name == "copy_async" and place == 2:
+            return bool(op.attrs["source"].small)
         if "buffer" in op.attrs:
             return place == 0 and op.buffer.small
         if op.name == "cast" and op.result.type.is_integer and op.result.type.bits <= 32:

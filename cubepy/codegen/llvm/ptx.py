@@ -9,7 +9,8 @@ from collections.abc import Callable
 from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
-from cubepy.codegen.llvm.ptx_cooperation import SPELLED, Cooperation
+from cubepy.codegen.llvm.ptx_cooperation import SPELLED
+from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS, Matrices
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
@@ -25,7 +26,7 @@ def _generation(target: Target) -> int:
 
 
 def spells(target: Target, op: Op) -> bool:
-    if op.name == "atomic" or op.name in SPELLED:
+    if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS:
         return not op.name.startswith("approx_") or op.result.type is f32
     if _generation(target) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
@@ -42,7 +43,7 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
-class _Ptx(Cooperation):
+class _Ptx(Matrices):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
         places = shared_places(function)[0]

@@ -125,8 +125,9 @@ class Cooperation(Emitter):
             addresses.append((kind, self.let(f"ptrtoint {pointer} to {kind}")))
         size = dtype.itemsize * op.attrs["count"]
         cache = "cg" if size == 16 else "ca"
-        code = f"{{ @$2 cp.async.{cache}.shared.global [$0], [$1], {size}; }}"
-        self._assembly(code, [*addresses, ("i1", self.get(op.args[1]))])
+        read = [("i32", self.let(f"mul i32 {self.get(n)}, {dtype.itemsize}")) for n in op.args[3:]]
+        code = f"{{ @$2 cp.async.{cache}.shared.global [$0], [$1], {size}{', $3' * len(read)}; }}"
+        self._assembly(code, [*addresses, ("i1", self.get(op.args[1])), *read])
 
     def _commit_copies(self, op: Op) -> None:
         self._assembly("cp.async.commit_group;")

@@ -13,15 +13,15 @@ import numpy as np
 
 from cubepy.codegen.interpreted import EXTENT, InterpretedProgram
 from cubepy.errors import CubeError
-from cubepy.ir.facts import Slot, Triple
+from cubepy.ir.facts import WIDE_ACCESS, Slot, Triple
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.ops import OPS, synchronises_cube
 from cubepy.ir.reports import Print
-from cubepy.runtime.debug import planes, stops
+from cubepy.runtime.debug import matrices, planes, stops
 from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory, bytes_of
 from cubepy.runtime.debug.races import Ordering
-from cubepy.runtime.debug.units import Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
 from cubepy.runtime.tensor import Tensor
 
 _BATCH_UNITS = 1 << 14
@@ -116,6 +116,8 @@ def _evaluator(op: Op) -> Callable[..., Any] | None:
 def _accesses(op: Op) -> Iterator[tuple[Buffer, int]]:
     if op.name == "copy_async":
         yield from ((op.attrs[end], op.attrs["type"].itemsize) for end in ("buffer", "source"))
+    elif op.name == "load_matrices":
+        yield op.buffer, op.attrs["type"].itemsize
     elif "buffer" in op.attrs:
         yield op.buffer, op.moved[0].type.itemsize
     elif op.name == "breakpoint":
@@ -325,7 +327,9 @@ class _Run:
         used = op.result in self.program.used
         return [self.memory.atomic(op, acting, index, list(operands), used)]
 
-    def _copy_async(self, op: Op, units: Units, to: Numbers, mask: Numbers, start: Numbers) -> None:
+    def _copy_async(
+        self, op: Op, units: Units, to: Numbers, mask: Numbers, start: Numbers, *wanted: Numbers
+    ) -> None:
         """It may land at any time from now to the wait, so it counts as a write at both."""
         if (copying := units.where(mask)) is None:
             return
@@ -333,7 +337,11 @@ class _Run:
         assert source and dtype and count
         memory.check_alignment(op, op.buffer, dtype, copying, to, count)
         memory.check_alignment(op, source, dtype, copying, start, count)
-        items = [memory.load(op, source, dtype, copying, at) for at in _run(start, count)]
+        items: list[Numbers] = []
+        for n, at in enumerate(_run(start, count)):
+            reading = copying.where(wanted[0] > n) if wanted else copying
+            item = memory.load(op, source, dtype, reading, at) if reading else dtype(0)
+            items.append(np.where(reading.mask, item, dtype(0)) if reading else item)
         for at, item in zip(_run(to, count), items, strict=True):
             memory.store(op, dtype, copying, at, item)
             memory.forget(op.buffer, dtype, copying, at, op)
@@ -363,6 +371,30 @@ class _Run:
 
     def _plane_shuffle(self, op: Op, units: Units, value: Numbers, lane: Numbers) -> list[Numbers]:
         return [planes.shuffle(self.batch, units, op, value, lane, self.findings)]
+
+    def _pack(self, op: Op, units: Units, *items: Numbers) -> list[Numbers]:
+        return [matrices.pack(self.batch, items)]
+
+    def _mma(self, op: Op, units: Units, *operands: Numbers) -> list[Numbers]:
+        self._require_whole_planes(op, units)
+        return matrices.multiply(self.batch, op.attrs["instruction"], operands)
+
+    def _load_matrices(self, op: Op, units: Units, index: Numbers) -> list[Numbers]:
+        self._require_whole_planes(op, units)
+        dtype, count = op.attrs["type"], len(op.results)
+        length, naming = WIDE_ACCESS // dtype.itemsize, units.where(self.batch.lane < 8 * count)
+        assert naming
+        self.memory.check_alignment(op, op.buffer, dtype, naming, index, length)
+        row = [self.memory.load(op, op.buffer, dtype, naming, at) for at in _run(index, length)]
+        return matrices.deal_rows(self.batch, row, count, op.attrs["transposed"])
+
+    def _require_whole_planes(self, op: Op, units: Units) -> None:
+        present = np.bincount(units.take(self.batch.plane))
+        if (present % PLANE).any():
+            self.findings.report(
+                "a matrix operation that only part of a plane reaches",
+                (f"reached by {self.batch.names(units.mask)}", op),
+            )
 
     def _print(self, op: Op, units: Units, mask: Numbers, *fields: Numbers) -> None:
         if printing := units.where(mask):

@@ -1,0 +1,81 @@
+"""A plane's matrix instructions, as data: their shapes, their types and where the elements are.
+
+The factors travel in 32-bit words, with the first element in the lowest bits.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from cubepy.ir.target import Target
+from cubepy.ir.tiles import Bit
+from cubepy.ir.types import DType, bf16, f16, f32, i8, i32, u8
+
+LANES = 32
+ROWS, COLUMNS = -2, -1  # as axes
+
+
+class Fragment(NamedTuple):
+    """Which bit of an element's row or column each bit of its number, and of its lane, stands for."""
+
+    registers: tuple[Bit, ...]
+    lanes: tuple[Bit, ...]
+
+
+def _bits(axis: int, start: int, stop: int) -> tuple[Bit, ...]:
+    return tuple((axis, bit) for bit in range(start, stop))
+
+
+class Instruction(NamedTuple):
+    """Adds to a matrix of 16 rows and 8 columns the product of two others.
+
+    Factors of f32 count as tf32: their low 13 bits are ignored.
+    """
+
+    left_type: DType
+    right_type: DType
+    depth: int  # the length of the summed axis
+
+    def __str__(self) -> str:
+        return f"m16n8k{self.depth}.{self.left_type}.{self.right_type}"
+
+    @property
+    def result_type(self) -> DType:
+        return f32 if self.left_type.is_float else i32
+
+    @property
+    def packed(self) -> int:
+        """How many bits number the elements of one word."""
+        return (4 // self.left_type.itemsize).bit_length() - 1
+
+    @property
+    def left(self) -> Fragment:
+        summed, n = _bits(COLUMNS, 0, self.depth.bit_length() - 1), self.packed
+        return Fragment(
+            (*summed[:n], (ROWS, 3), *summed[n + 2 :]), (*summed[n : n + 2], *_bits(ROWS, 0, 3))
+        )
+
+    @property
+    def right(self) -> Fragment:
+        summed, n = _bits(ROWS, 0, self.depth.bit_length() - 1), self.packed
+        return Fragment(
+            (*summed[:n], *summed[n + 2 :]), (*summed[n : n + 2], *_bits(COLUMNS, 0, 3))
+        )
+
+    @property
+    def result(self) -> Fragment:
+        return Fragment(((COLUMNS, 0), (ROWS, 3)), (*_bits(COLUMNS, 1, 3), *_bits(ROWS, 0, 3)))
+
+    def words(self, factor: Fragment) -> int:
+        return 1 << len(factor.registers) - self.packed
+
+
+def instruction_for(target: Target, left: DType, right: DType, tf32: bool) -> Instruction | None:
+    """The deepest that the target has for factors of these types."""
+    if target.has("deep_mma"):
+        alike = left is right and (left in (f16, bf16) or (left is f32 and tf32))
+        if alike or {left, right} <= {i8, u8}:
+            return Instruction(left, right, 32 // left.itemsize)
+    elif target.has("mma") and left is right is f16:
+        return Instruction(left, right, 8)
+    return None

@@ -1,0 +1,68 @@
+"""Matrix instructions, worked out from their description. Every lane of a plane takes part."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
+from cubepy.ir.types import DType, f32
+from cubepy.runtime.debug.units import Batch, NDArray, Numbers
+
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def _by_plane(batch: Batch, values: Sequence[Numbers]) -> NDArray:
+    """Indexed by plane, lane and value."""
+    found = np.zeros((batch.planes, LANES, len(values)), values[0].dtype)
+    for n, value in enumerate(values):
+        found[batch.plane, batch.lane, n] = value
+    return found
+
+
+def _by_unit(batch: Batch, values: NDArray) -> list[Numbers]:
+    return list(values[batch.plane, batch.lane].T)
+
+
+def pack(batch: Batch, items: Sequence[Numbers]) -> Numbers:
+    return _by_unit(batch, _by_plane(batch, items).view(np.uint32))[0]
+
+
+@functools.cache
+def _coordinates(fragment: Fragment) -> tuple[NDArray, NDArray]:
+    """The row and the column of each lane's elements."""
+    lanes, registers = np.indices((LANES, 1 << len(fragment.registers)))
+    found = {axis: np.zeros_like(lanes) for axis in (ROWS, COLUMNS)}
+    for numbers, bits in ((lanes, fragment.lanes), (registers, fragment.registers)):
+        for n, (axis, bit) in enumerate(bits):
+            found[axis] |= (numbers >> n & 1) << bit
+    return found[ROWS], found[COLUMNS]
+
+
+def _factor(batch: Batch, fragment: Fragment, dtype: DType, words: Sequence[Numbers]) -> NDArray:
+    bits = _by_plane(batch, words)
+    rows, columns = _coordinates(fragment)
+    matrices = np.zeros((batch.planes, rows.max() + 1, columns.max() + 1))
+    matrices[:, rows, columns] = (bits & _TF32_BITS if dtype is f32 else bits).view(dtype.dtype)
+    return matrices
+
+
+def multiply(batch: Batch, how: Instruction, operands: Sequence[Numbers]) -> list[Numbers]:
+    first, second = how.words(how.left), how.words(how.left) + how.words(how.right)
+    left = _factor(batch, how.left, how.left_type, operands[:first])
+    right = _factor(batch, how.right, how.right_type, operands[first:second])
+    rows, columns = _coordinates(how.result)
+    sums = _by_plane(batch, operands[second:]) + (left @ right)[:, rows, columns]
+    exact = sums if how.result_type.is_float else sums.astype(np.int64)
+    return _by_unit(batch, exact.astype(how.result_type.dtype))
+
+
+def deal_rows(batch: Batch, row: Sequence[Numbers], count: int, transposed: bool) -> list[Numbers]:
+    """What `load_matrices` gives, when each lane has read the 16 bytes at its index."""
+    matrices = _by_plane(batch, row).view(np.uint16).reshape(batch.planes, 4, 8, 8)[:, :count]
+    if transposed:
+        matrices = matrices.swapaxes(2, 3)
+    words = np.ascontiguousarray(matrices).view(np.uint32).reshape(batch.planes, count, LANES)
+    return _by_unit(batch, words.swapaxes(1, 2))
