@@ -16,7 +16,7 @@ ROWS, COLUMNS = -2, -1  # as axes
 
 
 class Fragment(NamedTuple):
-    """Which bit of an element's row or column each bit of its number, and of its lane, stands for."""
+    """The bits of the row and column that those of an element's number and lane stand for."""
 
     registers: tuple[Bit, ...]
     lanes: tuple[Bit, ...]
