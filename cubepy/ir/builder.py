@@ -8,7 +8,7 @@ from typing import Any
 
 from cubepy.errors import Location
 from cubepy.ir.facts import Grid, Slot
-from cubepy.ir.folding import fold, integer
+from cubepy.ir.folding import RULES, fold, integer
 from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.nodes import undefined as make_undefined
@@ -58,28 +58,38 @@ class Builder:
             if isinstance(operand, Value):
                 dtype = operand.type
                 break
-        args = [self.known(x) if isinstance(x, Value) else make_const(dtype, x) for x in operands]
+        args = []
+        for operand in operands:
+            if not isinstance(operand, Value):
+                operand = make_const(dtype, operand)
+            args.append(self._available.get(operand, operand) if operand.type is BOOL else operand)
         return self._pure(name, args, type, attrs)
 
     def _pure(
         self, name: str, args: list[Value], type: DType | None, attrs: dict[str, Any]
     ) -> Value:
         """Every pass comes through here for most operations, so it makes few calls."""
-        info = OPS[name]
+        info, available, value = OPS[name], self._available, None
         if type is None:
             type = info.fixed_result or args[-1].type
-        if info.commutative and (args[0].id or 1 << 62) > (args[1].id or 1 << 62):
-            args = args[::-1]  # older first and constants last, so that equal sums look alike
-        value = fold(self, name, args, type) if args else None
+        if args:
+            first, last = args[0].id, args[-1].id
+            if info.commutative and last and (not first or first > last):
+                args = args[::-1]  # older first and constants last, so that equal sums look alike
+            if not (first or last):
+                value = fold(self, name, args, type)
+            elif rule := RULES.get(name):
+                value = rule(self, type, *args)
         if value is None:
-            key = (name, type, *args, *attrs.values())
-            if (value := self._available.get(key)) is None:
+            key = (name, type, *args, *attrs.values()) if attrs else (name, type, *args)
+            if (value := available.get(key)) is None:
                 op = Op(name, args, (type,), attrs, (), self.location)
                 self.region.ops.append(op)
                 self.made += 1
                 self._scope.append(key)
-                value = self._available[key] = op.results[0]
-        return self._available.get(value, value) if type is BOOL else value
+                value = available[key] = op.results[0]
+                return value
+        return available.get(value, value) if type is BOOL else value
 
     def known(self, value: Value) -> Value:
         """The value, or the constant that an enclosing condition makes it."""
@@ -196,13 +206,14 @@ class Builder:
                 for x, y in zip(then.yields, otherwise.yields, strict=True)
             ]
         pairs = list(zip(then.yields, otherwise.yields, strict=True))
-        opened = min(then.opened, otherwise.opened)
+        opened = 0 if attrs else min(then.opened, otherwise.opened)
         outcome: dict[tuple[Value, Value], Value] = {}
-        if not attrs:
-            for x, y in pairs:
-                if max(x.id, y.id) < opened:
-                    outcome[x, y] = self.op("select", condition, x, y)
-        merged = [pair for pair in dict.fromkeys(pairs) if pair not in outcome]
+        merged = []
+        for pair in dict.fromkeys(pairs):
+            if pair[0].id < opened and pair[1].id < opened:
+                outcome[pair] = self.op("select", condition, *pair)
+            else:
+                merged.append(pair)
         then.yields, otherwise.yields = [x for x, _ in merged], [y for _, y in merged]
         if not then.ops and not attrs:
             condition, then, otherwise = self.op("not", condition), otherwise, then
@@ -234,8 +245,7 @@ class Builder:
 
     def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
         """An operation with no regions, again, on other operands."""
-        known, info = self._available, OPS[op.name]
-        args = [known.get(arg, arg) if arg.type is BOOL else arg for arg in args]
+        info, args = OPS[op.name], list(map(self._available.get, args, args))
         if info.pure:
             dtype = op.results[0].type if info.is_told_result else None
             return [self._pure(op.name, args, dtype, op.attrs)]

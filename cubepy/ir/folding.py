@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cubepy.ir.builder import Builder
 
 Rule = Callable[..., Value | None]
-_RULES: dict[str, Rule] = {}
+RULES: dict[str, Rule] = {}
 
 
 def fold(b: Builder, name: str, args: Sequence[Value], dtype: DType) -> Value | None:
@@ -30,12 +30,12 @@ def fold(b: Builder, name: str, args: Sequence[Value], dtype: DType) -> Value | 
         folded = const(dtype, np.asarray(result).item())
         # A Python float cannot be trusted with the bits of a NaN.
         return None if name == "bitcast" and folded.value != folded.value else folded
-    rule = _RULES.get(name)
+    rule = RULES.get(name)
     return rule(b, dtype, *args) if rule else None
 
 
 def _rule(function: Rule) -> Rule:
-    _RULES[function.__name__.strip("_")] = function
+    RULES[function.__name__.strip("_")] = function
     return function
 
 
@@ -61,23 +61,23 @@ def _is_all_ones(value: Value) -> bool:
 
 
 def _opposite(x: Value, y: Value) -> bool:
-    if x.op is None and y.op is None:
-        return False
-    for a, b in ((x, y), (y, x)):
-        if (op := a.made_by("not")) and op.args[0] is b:
+    for a, b in ((x.op, y), (y.op, x)):
+        if a is None:
+            continue
+        if a.name == "not" and a.args[0] is b:
             return True
-        if (lt := a.made_by("lt")) and (le := b.made_by("le")) and not lt.args[0].type.is_float:
-            return lt.args == le.args[::-1]
+        if a.name == "lt" and (le := b.made_by("le")) and not a.args[0].type.is_float:
+            return a.args == le.args[::-1]
     return False
 
 
 @_rule
 def _add(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
-    if (n := integer(y)) == 0:
+    if y.id or (n := integer(y)) is None:
+        return None
+    if n == 0:
         return x
-    if n is not None and (inner := _with_constant(x, "add")):
-        return b.op("add", inner[0], inner[1] + n)
-    return None
+    return b.op("add", inner[0], inner[1] + n) if (inner := _with_constant(x, "add")) else None
 
 
 @_rule
@@ -95,6 +95,8 @@ def _sub(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
 
 @_rule
 def _mul(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
+    if y.id:
+        return None
     if isinstance(y, Const) and y.value == 1:
         return x
     if (n := integer(y)) == 0:
@@ -136,21 +138,21 @@ def _same(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
     return x if x is y else None
 
 
-_RULES.update(shl=_shift, shr=_shift, min=_same, max=_same)
+RULES.update(shl=_shift, shr=_shift, min=_same, max=_same)
 
 
 @_rule
 def _and(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
-    if x is y or _is_all_ones(y):
-        return x
-    return const(dtype, 0) if integer(y) == 0 or _opposite(x, y) else None
+    if y.id:
+        return x if x is y else const(dtype, 0) if _opposite(x, y) else None
+    return x if x is y or _is_all_ones(y) else y if integer(y) == 0 else None
 
 
 @_rule
 def _or(b: Builder, dtype: DType, x: Value, y: Value) -> Value | None:
-    if x is y or integer(y) == 0:
-        return x
-    return const(dtype, -1) if _is_all_ones(y) or _opposite(x, y) else None
+    if y.id:
+        return x if x is y else const(dtype, -1) if _opposite(x, y) else None
+    return x if x is y or integer(y) == 0 else y if _is_all_ones(y) else None
 
 
 @_rule
@@ -176,8 +178,8 @@ def _comparison(of_equals: Const) -> Rule:
     return lambda b, dtype, x, y: of_equals if x is y and not x.type.is_float else None
 
 
-_RULES.update(eq=_comparison(TRUE), le=_comparison(TRUE))
-_RULES.update(ne=_comparison(FALSE), lt=_comparison(FALSE))
+RULES.update(eq=_comparison(TRUE), le=_comparison(TRUE))
+RULES.update(ne=_comparison(FALSE), lt=_comparison(FALSE))
 
 
 @_rule

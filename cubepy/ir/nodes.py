@@ -12,6 +12,7 @@ With {units: True}, each trip runs another of the user's units, so a fault ends 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 import weakref
@@ -68,6 +69,12 @@ _undefined: dict[DType, Undefined] = {}
 
 def const(dtype: DType, value: Any) -> Const:
     """The constant nearest to `value`: integers wrap and floats round."""
+    if type(value) is int and -1 <= value <= 256:
+        return _small_constant(dtype, value)
+    return _constant(dtype, value)
+
+
+def _constant(dtype: DType, value: Any) -> Const:
     key: Any
     if dtype.is_float:
         with np.errstate(all="ignore"):
@@ -76,6 +83,9 @@ def const(dtype: DType, value: Any) -> Const:
     else:
         key = value = bool(value) if dtype is BOOL else wrap(int(value), dtype)
     return _constants.get((dtype, key)) or _constants.setdefault((dtype, key), Const(dtype, value))
+
+
+_small_constant = functools.cache(_constant)
 
 
 def undefined(dtype: DType) -> Undefined:
@@ -123,8 +133,10 @@ class Op:
     ) -> None:
         self.name = name
         self.args = list(args)
-        one = len(types) == 1
-        self.results = [Value(types[0], self)] if one else [Value(dtype, self) for dtype in types]
+        if len(types) == 1:
+            self.results = [Value(types[0], self)]
+        else:
+            self.results = list(map(Value, types, itertools.repeat(self)))
         self.attrs = attrs
         self.regions = regions
         self.location = location

@@ -40,27 +40,29 @@ class Rewriter:
         return [self.get(value) for value in region.yields]
 
     def ops(self, ops: Sequence[Op]) -> None:
+        b, values, visit = self.b, self.values, self.visit
         for op in ops:
-            self.b.location = op.location or self.b.location
-            results = self.visit(op)
+            b.location = op.location or b.location
+            results = visit(op)
             if len(op.results) == 1 == len(results):
-                self.values[op.results[0]] = results[0]
+                values[op.results[0]] = results[0]
             else:
-                self.values.update(zip(op.results, results, strict=True))
+                values.update(zip(op.results, results, strict=True))
 
     def visit(self, op: Op) -> Sequence[Value]:
         return self.copy(op)
 
     def copy(self, op: Op) -> Sequence[Value]:
-        args = self.args(op)
-        if op.name == "if":
-            then, otherwise = op.regions
-            return self.b.if_(
-                args[0], lambda: self.region(then), lambda: self.region(otherwise), **op.attrs
-            )
+        args = list(map(self.get, op.args))
+        return self._structure(op, args) if op.regions else self.b.copy(op, args)
+
+    def _structure(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name == "loop":
             return self._loop(op, args[0], args[1:])
-        return self.b.copy(op, args)
+        then, otherwise = op.regions
+        return self.b.if_(
+            args[0], lambda: self.region(then), lambda: self.region(otherwise), **op.attrs
+        )
 
     def _loop(self, op: Op, count: Value, initial: list[Value]) -> list[Value]:
         """Copies a loop, less the carried values that never change."""

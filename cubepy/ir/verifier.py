@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from cubepy.ir.nodes import Const, Function, Op, Region, Undefined, Value
 from cubepy.ir.ops import OPS
 from cubepy.ir.printer import print_function
 from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
+
+_type = operator.attrgetter("type")
 
 
 class InvalidIR(AssertionError):
@@ -25,16 +29,18 @@ def _region(region: Region, visible: set[Value]) -> None:
     defined: list[Value] = []
 
     def define(values: Sequence[Value]) -> None:
-        if visible.intersection(values):
+        if not visible.isdisjoint(values):
             raise InvalidIR("a value is defined twice")
         visible.update(values)
         defined.extend(values)
 
     define(region.params)
     for op in region.ops:
-        _in_scope(op.name, op.args, visible)
-        _signature(op)
-        _structure(op)
+        if not visible.issuperset(op.args):
+            _in_scope(op.name, op.args, visible)
+        _check_signature(op.name, tuple(map(_type, op.args)), tuple(map(_type, op.results)))
+        if op.regions or op.name in ("if", "loop"):
+            _structure(op)
         for inner in op.regions:
             _region(inner, visible)
         define(op.results)
@@ -49,13 +55,14 @@ def _in_scope(user: str, values: Sequence[Value], visible: set[Value]) -> None:
 
 
 def _types(values: Sequence[Value]) -> list[DType]:
-    return [value.type for value in values]
+    return list(map(_type, values))
 
 
-def _signature(op: Op) -> None:
-    info = OPS.get(op.name)
+@functools.lru_cache(4096)
+def _check_signature(name: str, operands: tuple[DType, ...], results: tuple[DType, ...]) -> None:
+    info = OPS.get(name)
     if info is None:
-        raise InvalidIR(f"unknown operation {op.name}")
+        raise InvalidIR(f"unknown operation {name}")
     bound: dict[str, DType] = {}
 
     def accepts(word: str, dtype: DType) -> bool:
@@ -63,16 +70,16 @@ def _signature(op: Op) -> None:
             return bound.setdefault(word, dtype) is dtype and dtype.kind in info.kinds
         return dtype in (i32, i64) if word == "index" else TYPES.get(word, dtype) is dtype
 
-    for words, values in ((info.operands, op.args), (info.results, op.results)):
+    for words, types in ((info.operands, operands), (info.results, results)):
         if words and words[-1].endswith("*"):
-            words = words[:-1] + [words[-1][:-1]] * (len(values) - len(words) + 1)
-        if len(words) != len(values) or not all(map(accepts, words, _types(values))):
+            words = words[:-1] + [words[-1][:-1]] * (len(types) - len(words) + 1)
+        if len(words) != len(types) or not all(map(accepts, words, types)):
             raise InvalidIR(
-                f"{op.name}: expected {info.signature} with T among {info.kinds!r}, "
-                f"found {_types(op.args)} -> {_types(op.results)}"
+                f"{name}: expected {info.signature} with T among {info.kinds!r}, "
+                f"found {list(operands)} -> {list(results)}"
             )
-    if op.name == "bitcast" and op.args[0].type.bits != op.result.type.bits:
-        raise InvalidIR(f"bitcast: {op.args[0].type} and {op.result.type} differ in width")
+    if name == "bitcast" and operands[0].bits != results[0].bits:
+        raise InvalidIR(f"bitcast: {operands[0]} and {results[0]} differ in width")
 
 
 def _structure(op: Op) -> None:

@@ -22,17 +22,25 @@ from cubepy.passes.uniformity import differs_in_cube, varying_values
 
 
 def converge_barriers(function: Function) -> Function:
-    branches = [op for op in function.body.ops if op.regions]
-    if not any(map(synchronises_cube, branches)):
+    if not any(synchronises_cube(op) for op in function.body.ops if op.regions):
         return function
-    return _Converger(function).run()
+    deciders = [
+        value
+        for op in function.walk()
+        if op.regions and synchronises_cube(op)
+        for value in (op.args[0], *op.regions[0].yields[: op.name == "loop"])
+        if value.id
+    ]
+    if not deciders or (varying := varying_values(function)).isdisjoint(deciders):
+        return function
+    return _Converger(function, varying).run()
 
 
 class _Converger(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, varying: set[Value]) -> None:
         super().__init__(function)
         self.active: Value = TRUE
-        self.varying = varying_values(function)
+        self.varying = varying
         # An idle unit skips loads and whole branches, so it does not have their results.
         self.varying_if_idle = varying_values(
             function,

@@ -17,8 +17,7 @@ def whole(dtype: DType) -> Interval:
 
 
 def fits(interval: Interval, dtype: DType) -> bool:
-    least, most = whole(dtype)
-    return least <= interval[0] and interval[1] <= most
+    return bool(dtype.min <= interval[0] and interval[1] <= dtype.max)
 
 
 def union(a: Interval, b: Interval) -> Interval:

@@ -11,7 +11,7 @@ from cubepy.ir.target import Target
 from cubepy.passes.approximate import approximate
 from cubepy.passes.atomics import build_atomics
 from cubepy.passes.barriers import converge_barriers
-from cubepy.passes.dead_code import simplify
+from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.faults import lower_checks
 from cubepy.passes.fences import fence_floats
 from cubepy.passes.grid_barrier import lower_grid_barriers
@@ -48,7 +48,7 @@ def lower_for_target(
     function = legal(lower_positions(function, target))
     if not target.has("pointers"):
         function = pack_storage(function)
-    function = simplify(function)
+    function = remove_dead_code(function)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)
     if not target.has("strict_floats"):

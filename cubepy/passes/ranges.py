@@ -90,14 +90,14 @@ class Ranges:
 
     def _region(self, region: Region) -> None:
         for op in region.ops:
-            operands = self.operands[op] = [self.of(arg) for arg in op.args]
+            operands = self.operands[op] = list(map(self.of, op.args))
             if op.name == "if":
                 self._if(op)
             elif op.name == "loop":
                 self._loop(op, operands[0])
-            elif is_pure(op) and not op.result.type.is_float:
+            elif is_pure(op) and not (result := op.results[0]).type.is_float:
                 found = self._compute(op, operands)
-                self._now[op.result] = found or whole(op.result.type)
+                self._now[result] = found or whole(result.type)
                 (self.exact.add if found else self.exact.discard)(op)
 
     def _compute(self, op: Op, operands: list[Interval]) -> Interval | None:
@@ -122,11 +122,14 @@ class Ranges:
         return low, high
 
     def _yielded(self, values: list[Value]) -> list[Interval | None]:
-        return [None if isinstance(v, Undefined) else self._afresh(v) for v in values]
+        return [
+            None if v.type.is_float or isinstance(v, Undefined) else self._afresh(v) for v in values
+        ]
 
     def _merge(self, value: Value, *options: Interval | None) -> None:
-        known = [option for option in options if option] or [whole(value.type)]
-        self._now[value] = union(known[0], known[-1])
+        if not value.type.is_float:
+            known = [option for option in options if option] or [whole(value.type)]
+            self._now[value] = union(known[0], known[-1])
 
     def _if(self, op: Op) -> None:
         arms = []
@@ -165,7 +168,7 @@ class Ranges:
                 self._carried[param] = _within(_widened(param.type, now, later), union(reach, now))
                 self._growing = True
         if self._round >= _ROUNDS:
-            self._growing |= any(self._now[param] != whole(param.type) for param in params)
+            self._growing |= any(self.of(param) != whole(param.type) for param in params)
             self._carried.update((param, whole(param.type)) for param in params)
 
     def _added(self, value: Value, base: Value, steps: list[int]) -> Interval | None:

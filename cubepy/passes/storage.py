@@ -40,7 +40,9 @@ class _Offsets(Rewriter):
 
 
 def pack_storage(function: Function) -> Function:
-    return _Packer(function).run()
+    packer = _Packer(function)
+    accesses = (op for op in function.walk() if "buffer" in op.attrs)
+    return function if all(map(packer.leaves_alone, accesses)) else packer.run()
 
 
 def bind_atomics_apart(function: Function) -> Function:
@@ -71,6 +73,9 @@ class _Packer(Rewriter):
         return self.atomics.get(buffer) or (
             item if isinstance(item, DType) and item.bits >= 32 else u32
         )
+
+    def leaves_alone(self, access: Op) -> bool:
+        return access.args[0].type is i32 and access.moved[0].type is self._element(access.buffer)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if "buffer" not in op.attrs:

@@ -89,7 +89,7 @@ def operations(dtype, arity):
 
 
 def test_the_tests_below_cover_every_rule():
-    assert set(folding._RULES) <= {*_NUMPY, "cast", "bitcast"}
+    assert set(folding.RULES) <= {*_NUMPY, "cast", "bitcast"}
 
 
 @pytest.mark.parametrize("dtype", [BOOL, i8, u8, i64, f16, f32], ids=str)

@@ -84,6 +84,9 @@ class Module:
         self.state("decorations", "Decorate", target, *decoration)
 
     def scalar(self, dtype: DType) -> Id:
+        return self._declared.get(dtype) or self._declared.setdefault(dtype, self._scalar(dtype))
+
+    def _scalar(self, dtype: DType) -> Id:
         if dtype is BOOL:
             return self.declare("TypeBool", None)
         if dtype.bits == 64:
@@ -116,13 +119,18 @@ class Module:
     def binary(self) -> bytes:
         words = [0x07230203, _VERSION, 0, self._bound, 0]
         for name, kind, result, operands in self._instructions():
-            encoded = [
-                word
-                for part in (kind, result, *operands)
-                if part is not None
-                for word in _words(part)
-            ]
-            words += [len(encoded) + 1 << 16 | OPCODES[name], *encoded]
+            start = len(words)
+            words.append(OPCODES[name])
+            if kind:
+                words.append(kind)
+            if result:
+                words.append(result)
+            for operand in operands:
+                if isinstance(operand, int):
+                    words.append(operand)
+                else:
+                    words += _words(operand)
+            words[start] |= len(words) - start << 16
         return struct.pack(f"<{len(words)}I", *words)
 
     def text(self) -> str:
@@ -133,9 +141,7 @@ class Module:
         return "\n".join(lines) + "\n"
 
 
-def _words(operand: Operand) -> tuple[int, ...]:
-    if isinstance(operand, int):
-        return (operand,)
+def _words(operand: Number | str) -> tuple[int, ...]:
     if isinstance(operand, Number):
         data = operand.type(operand.value).tobytes()
     elif isinstance(operand, Text):
