@@ -25,7 +25,7 @@ class Groups:
     """A cube of `THREADS`, cut into runs of `size`: a power of two that the whole launch shares."""
 
     def __init__(self, b: Builder, target: Target, thread: Value, size: Value) -> None:
-        self.b, self.plane = b, target.plane if target.has("planes") else None
+        self.b, self.plane = b, (target.plane or target.least_plane) * target.has("planes")
         self.thread, self.size = b.cast(thread, i32), b.cast(size, i32)
         self.lane = b.op("and", self.thread, b.op("sub", self.size, 1))
         self._memory: dict[DType, Buffer] = {}
@@ -38,27 +38,30 @@ class Groups:
             self._memory[wide] = Buffer(
                 "partials", "shared", wide, THREADS, alignment=WIDE_ACCESS, written=True
             )
-        method = self._by_shuffles if self.plane else self._through_memory
+        method = self._by_shuffles if self.plane > 1 else self._through_memory
         return self.b.cast(method(kind, self.b.cast(value, wide)), dtype)
 
     def _by_shuffles(self, kind: str, value: Value) -> Value:
-        b, plane, memory = self.b, self.plane, self._memory[value.type]
-        assert plane
-        value = self._butterfly(kind, value, self.size, plane)
-        planes, own = (b.op("floordiv", x, plane) for x in (self.size, self.thread))
+        b, run = self.b, self.plane
+        value = self._butterfly(kind, value, self.size, run)
+        while run < THREADS:
+            across = functools.partial(self._across_runs, kind, value, run)
+            (value,) = b.if_(b.op("lt", run, self.size), across, functools.partial(list, [value]))
+            run *= self.plane
+        return value
 
-        def across_planes() -> list[Value]:
-            self._publish(memory, own, value, b.op("eq", b.op("mod", self.thread, plane), 0))
-            low_bits = b.op("and", b.op("xor", own, self.thread), b.op("sub", planes, 1))
-            partial = b.load(memory, value.type, b.op("xor", own, low_bits))
-            return [self._butterfly(kind, partial, planes, THREADS // plane)]
-
-        return b.if_(b.op("lt", plane, self.size), across_planes, lambda: [value])[0]
+    def _across_runs(self, kind: str, value: Value, run: int) -> list[Value]:
+        """Each `run` of threads has one value. Joins up to a plane of those."""
+        b, memory = self.b, self._memory[value.type]
+        runs, own = (b.op("floordiv", x, run) for x in (self.size, self.thread))
+        runs = b.op("min", runs, self.plane) if run * self.plane < THREADS else runs
+        self._publish(memory, own, value, b.op("eq", b.op("mod", self.thread, run), 0))
+        low_bits = b.op("and", b.op("xor", own, self.thread), b.op("sub", runs, 1))
+        partial = b.load(memory, value.type, b.op("xor", own, low_bits))
+        return [self._butterfly(kind, partial, runs, min(THREADS // run, self.plane))]
 
     def _butterfly(self, kind: str, value: Value, lanes: Value, most: int) -> Value:
-        b = self.b
-        assert self.plane
-        lane = b.op("mod", self.thread, self.plane)
+        b, lane = self.b, self.b.op("mod", self.thread, self.plane)
         for bit in range(min(integer(lanes) or most, most).bit_length() - 1):
             (other,) = b.emit("plane_shuffle", [value, b.op("xor", lane, 1 << bit)], [value.type])
             pair = [value, other]
