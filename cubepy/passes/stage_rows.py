@@ -16,7 +16,7 @@ from typing import NamedTuple
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import FALSE, TRUE, Buffer, Function, Op, Value, const, undefined
+from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32, i64
@@ -162,14 +162,13 @@ def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int) -> Funct
 
 
 class _Piece(NamedTuple):
-    """What a thread moves of one row, in the first tile."""
+    """What a thread moves of one row, in each tile."""
 
     stream: _Stream
     tile: Buffer
-    in_global: Value
+    row: Value  # where it starts, in global memory
     in_tile: Value
-    wanted: Value  # its row is in use
-    own: Value  # it lies within the tile
+    wanted: Value  # a store's row is in use; a common row's piece lies within the tile
 
 
 class _Stager(Unit):
@@ -214,86 +213,98 @@ class _Stager(Unit):
 
         return b.if_(self.mask, lambda: b.loop(rest, carried, trip), lambda: carried)
 
-    def _pieces(self, loop: Op) -> list[_Piece]:
-        """Units tell each other where their rows start."""
+    def _pieces(self, loop: Op) -> tuple[list[_Piece], Value]:
+        """Units tell each other where their rows start. Also gives whether any has a row.
+
+        One with no row has the last active unit's fetched again, so that loads need no masks.
+        """
         b, streams, (body,) = self.b, self.streams[loop], loop.regions
         first_trip = self.fork(self.mask)
         first_trip.values[body.params[0]] = const(body.params[0].type, 0)
         first_trip.ops(_known_ahead(loop))
         types = [i32 if stream.access.buffer.small else i64 for stream in streams]
         starts = [self._shared("starts", n, dtype, self.threads) for n, dtype in enumerate(types)]
+        last_active, zero = self._shared("last", 0, i32, 1), const(i64, 0)
         share_memory(b)
-        firsts = []
+        b.store(last_active, zero, const(i32, -1), b.op("eq", self.thread, 0))
         for stream, memory, dtype in zip(streams, starts, types, strict=True):
-            firsts.append(b.cast(first_trip.get(stream.access.args[0]), dtype))
-            own = FALSE if stream.common else self.mask
-            b.store(memory, self.thread, b.op("select", own, firsts[-1], dtype.min))
+            first = b.cast(first_trip.get(stream.access.args[0]), dtype)
+            b.store(memory, self.thread, b.op("select", self.mask, first, dtype.min))
         share_memory(b)
-        if any(stream.common for stream in streams):
-            for stream, memory, first in zip(streams, starts, firsts, strict=True):
-                if stream.common:  # any unit that has a row can tell
-                    b.atomic("max", memory, const(i64, 0), first, mask=self.mask)
-            share_memory(b)
+        b.atomic("max", last_active, zero, b.cast(self.thread, i32), mask=self.mask)
+        share_memory(b)
+        last = b.cast(b.load(last_active, i32, zero), i64)
+        any_active = b.op("le", 0, last)
+        idle = b.op("and", any_active, b.op("not", self.mask))
+        for stream, memory, dtype in zip(streams, starts, types, strict=True):
+            if stream.access.name == "load":
+                b.store(memory, self.thread, b.load(memory, dtype, last, idle), idle)
+        share_memory(b)
         pieces = []
         for n, stream in enumerate(streams):
             tile = self._shared("tile", n, stream.type, stream.size(self.threads))
             pieces += self._share_of(stream, tile, starts[n], types[n])
-        return pieces
+        return pieces, any_active
 
     def _share_of(
         self, stream: _Stream, tile: Buffer, starts: Buffer, dtype: DType
     ) -> list[_Piece]:
         b, in_row = self.b, stream.columns // stream.width
         column = b.op("mul", b.op("mod", self.thread, in_row), stream.width)
-
-        def piece(row: Value, start: Value, own: Value) -> _Piece:
-            source = b.op("add", b.cast(start, i64), column)
-            destination = b.op("add", b.op("mul", row, stream.pitch), column)
-            wanted = b.op("and", own, b.op("ne", start, dtype.min))
-            return _Piece(stream, tile, source, destination, wanted, own)
-
         if stream.common:
-            start = b.load(starts, dtype, const(i64, 0))
-            return [piece(const(i64, 0), start, b.op("lt", self.thread, in_row))]
-        first = b.op("floordiv", self.thread, in_row)
-        rows = [b.op("add", first, n) for n in range(0, self.threads, self.threads // in_row)]
-        return [piece(row, b.load(starts, dtype, row), TRUE) for row in rows]
+            start = b.cast(b.load(starts, dtype, const(i64, 0)), i64)
+            return [_Piece(stream, tile, start, column, b.op("lt", self.thread, in_row))]
+        row = b.op("floordiv", self.thread, in_row)
+        in_tile, pieces = b.op("add", b.op("mul", row, stream.pitch), column), []
+        for n in range(0, self.threads, self.threads // in_row):
+            start = b.load(starts, dtype, b.op("add", row, n))
+            wanted = TRUE if stream.access.name == "load" else b.op("ne", start, dtype.min)
+            places = b.cast(start, i64), b.op("add", in_tile, n * stream.pitch)
+            pieces.append(_Piece(stream, tile, *places, wanted))
+        return pieces
 
     def _through_tiles(self, loop: Op, tiles: Value, initial: list[Value]) -> list[Value]:
-        b, own, pieces = self.b, len(initial), self._pieces(loop)
+        """Each step fetches one tile, and works on the one before."""
+        b, own, (pieces, any_active) = self.b, len(initial), self._pieces(loop)
         incoming = [piece for piece in pieces if piece.stream.access.name == "load"]
         outgoing = [piece for piece in pieces if piece.stream.access.name == "store"]
 
-        def fetch(tile: Value) -> list[Value]:
-            return [x for piece in incoming for x in self._in_global(piece, tile, ())]
-
-        def step(tile: Value, carried: list[Value]) -> list[Value]:
-            fetched, following = iter(carried[own:]), b.op("add", tile, 1)
+        def step(following: Value, carried: list[Value]) -> list[Value]:
+            fetched, tile = iter(carried[own:]), b.op("sub", following, 1)
+            started = b.op("lt", 0, following)
             share_memory(b)
             for piece in incoming:
-                self._in_tile(piece, [next(fetched) for _ in range(piece.stream.width)])
+                items = [next(fetched) for _ in range(piece.stream.width)]
+                self._move(piece.stream, piece.tile, piece.in_tile, piece.wanted, items)
             share_memory(b)
             later = b.if_(
-                b.op("lt", following, tiles),
-                lambda: fetch(following),
-                lambda: [undefined(value.type) for value in carried[own:]],
+                b.op("and", any_active, b.op("lt", following, tiles)),
+                lambda: [x for piece in incoming for x in self._in_global(piece, following, TRUE)],
+                lambda: carried[own:],
             )
-            results = self._consume(loop, pieces, tile, carried[:own])
+            results = b.if_(
+                b.op("and", started, self.mask),
+                lambda: self._consume(loop, pieces, tile, carried[:own]),
+                lambda: carried[:own],
+            )
             if outgoing:
                 share_memory(b)
             for piece in outgoing:
-                self._in_global(piece, tile, self._in_tile(piece, ()))
+                wanted = b.op("and", started, piece.wanted)
+                items = self._move(piece.stream, piece.tile, piece.in_tile, wanted, ())
+                self._in_global(piece, tile, wanted, items)
             return [TRUE, *results, *later]
 
-        return b.loop(tiles, [*initial, *fetch(const(i64, 0))], step)[:own]
+        nothing = [const(x.stream.type, 0) for x in incoming for _ in range(x.stream.width)]
+        return b.loop(b.op("add", tiles, 1), [*initial, *nothing], step)[:own]
 
-    def _in_global(self, piece: _Piece, tile: Value, items: Sequence[Value]) -> list[Value]:
-        index = self.b.op("add", piece.in_global, self.b.op("mul", tile, piece.stream.columns))
-        return self._move(piece.stream, piece.stream.access.buffer, index, piece.wanted, items)
-
-    def _in_tile(self, piece: _Piece, items: Sequence[Value]) -> list[Value]:
-        mask = piece.own if items else piece.wanted
-        return self._move(piece.stream, piece.tile, piece.in_tile, mask, items)
+    def _in_global(
+        self, piece: _Piece, tile: Value, mask: Value, items: Sequence[Value] = ()
+    ) -> list[Value]:
+        b, stream = self.b, piece.stream
+        column = b.op("mul", b.op("mod", self.thread, stream.columns // stream.width), stream.width)
+        index = b.op("add", piece.row, b.op("add", b.op("mul", tile, stream.columns), column))
+        return self._move(stream, stream.access.buffer, index, mask, items)
 
     def _move(
         self, stream: _Stream, buffer: Buffer, index: Value, mask: Value, items: Sequence[Value]
@@ -322,8 +333,7 @@ class _Stager(Unit):
                 values = self._trip(loop, trip, values, staged)
             return [TRUE, *values]
 
-        runs = const(i64, columns // unrolled)
-        return b.if_(self.mask, lambda: b.loop(runs, carried, run), lambda: carried)
+        return b.loop(const(i64, columns // unrolled), carried, run)
 
     def _trip(
         self, loop: Op, number: Value, carried: list[Value], staged: dict[Op, tuple[Buffer, Value]]
