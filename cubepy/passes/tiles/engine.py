@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 class Engine:
     style: Style | None = None  # the units that it wants, in place of the usual
     resident = 0  # cubes that should fit on one multiprocessor
+    shared_bytes = 0  # that it takes for itself; then each instance has its own cube
     # Loads, and the relabels after them, that it moves itself: they get no layout and no values.
     absorbed: Collection[Op] = ()
     owned: Collection[Op] = ()  # what `lower` is called for, besides its products

@@ -61,11 +61,3 @@ class Style(NamedTuple):
     def blocked(self, bits: Collection[Bit]) -> Layout:
         order = in_order(bits)
         return self._dealt(order[: self.wide_bits], order[self.wide_bits :])
-
-    def for_product(self, bits: Collection[Bit]) -> Layout:
-        """Each unit has a block of rows and columns, so that it uses each operand several times."""
-        columns, rows = ([bit for bit in in_order(bits) if bit[0] == axis] for axis in (-1, -2))
-        lanes = columns[self.wide_bits :][:4]
-        block = [bit for bit in columns if bit not in lanes][:2] + rows[:2]
-        others = [bit for bit in [*rows[2:6], *in_order(bits)] if bit not in lanes + block]
-        return self._dealt(block, lanes + list(dict.fromkeys(others)))

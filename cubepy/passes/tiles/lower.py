@@ -46,13 +46,13 @@ def lower_tiles(function: Function, target: Target) -> Function:
         return lowered(frugal=True)
 
 
-def _grid(logical: Grid, target: Target, unit_bits: int, frugal: bool) -> Grid:
+def _grid(logical: Grid, target: Target, unit_bits: int, alone: bool) -> Grid:
     fill = min(
         target.plane if target.plane and target.has("simd") else _SHARING_UNITS, target.max_units
     )
     # The debugger would take the idle instances of the last cube for units that miss a barrier.
     instances = (
-        1 if frugal or unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
+        1 if alone or unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
     )
     folded = (
         logical.folded
@@ -73,8 +73,11 @@ class Lowering:
     def __init__(self, function: Function, target: Target, engine: Engine, frugal: bool) -> None:
         self.function, self.engine, self.b = function, engine, Builder()
         self.facts = Analysis(function, target, engine)
-        grid = _grid(function.grid, target, self.facts.style.unit_bits, frugal)
+        alone = frugal or engine.shared_bytes > 0
+        grid = _grid(function.grid, target, self.facts.style.unit_bits, alone)
         self.grid = dataclasses.replace(grid, resident=engine.resident)
+        left = min(target.shared_bytes, target.most_shared - engine.shared_bytes)
+        target = dataclasses.replace(target, shared_bytes=left)
         budget = target.shared_bytes // 8 if frugal else target.shared_bytes * 3 // 4
         self.units = Units(self.b, self.grid, target, self.facts.style.unit_bits, budget)
         self.used = count_uses(function)

@@ -1,100 +1,260 @@
-"""A matrix product: both operands go to shared memory, and each unit sums its own block."""
+"""The engine that every target has. It picks each product's method, and its operands' ways in.
+
+An operand that comes straight from a tensor has a `Feed`. Any other stays in registers if the
+method can take it there, and else passes through scratch memory.
+"""
 
 from __future__ import annotations
 
-import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from cubepy.ir.nodes import TRUE, Function, Op, Value, const
+from cubepy.ir.nodes import Function, Op, Region, Value, const, merged_values
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import bits_of
-from cubepy.ir.types import i64
-from cubepy.passes.tiles.engine import Engine
+from cubepy.ir.tiles import Bit, in_order
+from cubepy.passes.tiles.engine import Engine, LoopWatcher
+from cubepy.passes.tiles.feeds import Feed, Pipeline, settle
 from cubepy.passes.tiles.layouts import Layout, Style
-from cubepy.passes.tiles.units import Units, dense
-from cubepy.passes.tiles.variation import product_bits
+from cubepy.passes.tiles.lookahead import Lookahead
+from cubepy.passes.tiles.methods import SUMMED, Held, Method, operand_bits, summed_bits
+from cubepy.passes.tiles.operands import Source, find_source
+from cubepy.passes.tiles.register_blocks import RegisterBlocks, VectorBlocks
+from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, arrange, wide_bits
+from cubepy.passes.tiles.tensor_cores import LANE_BITS, TensorCores, instruction_of
+from cubepy.passes.tiles.variation import Variation, product_bits
+from cubepy.passes.uses import count_uses
 
 if TYPE_CHECKING:
     from cubepy.passes.tiles.lower import Lowering
 
-_ROW_GAP = 4  # keeps rows aligned, and off each other's banks
-_UNROLLED_PRODUCTS = 256
+Operand = tuple[Op, int]  # a product, and 0 for its left side or 1 for its right
+
+_MOST_STAGES = 4
+_LEAST_FED_BITS = 8  # smaller products are not worth a cube of their own
+_KEPT_FOR_SCRATCH = 4096  # bytes
+UNIT_BITS = None
+RESIDENT = None
 
 
 def product_engine(
-    function: Function, target: Target, products: Sequence[Op], frugal: bool
+    function: Function,
+    target: Target,
+    products: Sequence[Op],
+    frugal: bool,
+    style: Style | None = None,
 ) -> Engine:
     """For these products. With `frugal`, an earlier attempt ran out of shared memory."""
-    return _Blocks()
+    return _Products(function, target, products, frugal, style)
 
 
-class _Blocks(Engine):
+def _loops(region: Region, loop: Op | None = None) -> Iterator[tuple[Op, Op | None]]:
+    """Each operation, with the innermost loop around it."""
+    for op in region.ops:
+        yield op, loop
+        for inner in op.regions:
+            yield from _loops(inner, op if op.name == "loop" else loop)
+
+
+def _from_products(function: Function) -> set[Value]:
+    """The values that are computed from a product's result, in the same trip."""
+    found: set[Value] = set()
+
+    def visit(region: Region) -> None:
+        for op in region.ops:
+            for inner in op.regions:
+                visit(inner)
+            sources = [value for _, both in merged_values(op) for value in both]
+            if op.name == "tile_mma" or not found.isdisjoint([*op.args, *sources]):
+                found.update(op.results)
+
+    visit(function.body)
+    return found
+
+
+class _Products(Engine):
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        products: Sequence[Op],
+        frugal: bool,
+        style: Style | None,
+    ) -> None:
+        self.target, self.loop_of = target, dict(_loops(function.body))
+        sources = {} if frugal else self._sources(function, products)
+        self.style = style or self._style(function, products, sources)
+        self.unit_bits = self.style.unit_bits
+        derived = _from_products(function)
+        chained = {op for op in products if op.args[0] in derived}
+        self.methods = {op: self._method(op, bool(chained), op in chained) for op in products}
+        self.feeds = {
+            (op, side): Feed(source, self.methods[op], side, target, self.unit_bits)
+            for (op, side), source in sources.items()
+        }
+        self.pipelines: dict[Op, tuple[Lookahead, list[Feed], int]] = {}
+        self._share_out_memory()
+        ahead = [feed for _, feeds, _ in self.pipelines.values() for feed in feeds]
+        self.in_place = {feed.load: feed for feed in self.feeds.values() if feed not in ahead}
+        self.owned = self.in_place.keys()
+        self.absorbed = {op for feed in self.feeds.values() for op in feed.source.relabels}
+        self.absorbed |= {feed.load for feed in ahead}
+        # Left alone, the driver takes a few registers too many for two such cubes.
+        if self.unit_bits == 8 and max(m.layout.size for m in self.methods.values()) <= 64:
+            self.resident = 2 * (len(products) == 1 and not target.has("simd"))
+        self.resident = RESIDENT or self.resident
+
+    def _sources(self, function: Function, products: Sequence[Op]) -> dict[Operand, Source]:
+        uses, found = count_uses(function), {}
+        for op in products:
+            for side in range(2):
+                source, bits = find_source(op.args[side], uses), operand_bits(op, side)
+                large = max(len(product_bits(op)), len(bits)) >= _LEAST_FED_BITS
+                if source and source.private and large and set(source.names.values()) == set(bits):
+                    found[op, side] = source
+        return found
+
+    def _style(
+        self, function: Function, products: Sequence[Op], sources: dict[Operand, Source]
+    ) -> Style:
+        variation, limit = Variation(function), self.target.max_units.bit_length() - 1
+        ops = [op for op in function.walk() if not op.regions]
+        most = max(len(variation.domain(op)) for op in ops)
+        most = max(most, *(len(operand_bits(op, side)) for op in products for side in range(2)))
+        if self.target.has("simd"):
+            return Style(min(max(most - 4, min(most, 4)), limit), 0)
+        # The sums stay in registers: up to 128 a unit on tensor cores, and else 64 if they can.
+        on_cores = [op for op in products if instruction_of(op, self.target)]
+        sums = (sum(1 << len(product_bits(op)) for op in products) - 1).bit_length()
+        if on_cores:
+            wanted = max(min(sums - 3, 7), sums - 7, LANE_BITS)
+        else:
+            wanted = max(min(sums - 2, 5), min(sums - 4, 7), min(sums - 6, 8), 0)
+        moved = [op.args[0].type for op in ops if op.name in ("tile_load", "tile_store")]
+        wide = min((wide_bits(item) for item in moved), default=2)
+        return Style(UNIT_BITS or min(max(wanted, min(most - 5, 7), most - 7), limit), wide)
+
+    def _method(self, product: Op, by_rows: bool, chained: bool) -> Method:
+        if self.target.has("simd"):
+            return VectorBlocks(product, self.target, self.unit_bits)
+        if (how := instruction_of(product, self.target)) and self.unit_bits >= LANE_BITS:
+            return TensorCores(product, how, self.unit_bits, by_rows, chained)
+        return RegisterBlocks(product, self.target, self.unit_bits)
+
+    def _share_out_memory(self) -> None:
+        """Gives each feed a slot, and those of each loop as many more as there is room for."""
+        room = self.target.most_shared - _KEPT_FOR_SCRATCH
+        if sum(feed.bytes for feed in self.feeds.values()) > room:
+            self.feeds = {}
+        stages = dict.fromkeys(self.feeds.values(), 1)
+
+        def taken() -> int:
+            return sum(feed.bytes * count for feed, count in stages.items())
+
+        loops = dict.fromkeys(self.loop_of[feed.load] for feed in stages)
+        for loop in filter(None, () if self.target.has("simd") else loops):
+            lookahead = Lookahead(loop)
+            feeds = [f for f in stages if self.loop_of[f.load] is loop and lookahead.follow(f.load)]
+            if not (each := sum(feed.bytes for feed in feeds)):
+                continue
+            # Two cubes on a multiprocessor hide more than a deep pipeline does.
+            count = 1 + (room // 2 - taken()) // each
+            count = count if count >= 2 else 1 + (room - taken()) // each
+            count = min(count, _MOST_STAGES if all(feed.is_async for feed in feeds) else 2)
+            if count >= 2:
+                self.pipelines[loop] = lookahead, feeds, count
+                stages.update(dict.fromkeys(feeds, count))
+        for feed, count in stages.items():
+            feed.buffer.size = feed.arrangement.size * count
+        self.shared_bytes = taken()
+
     def result_layout(self, product: Op, style: Style) -> Layout:
-        return style.for_product(product_bits(product))
+        return self.methods[product].layout
+
+    def operand_layout(self, product: Op, side: int, style: Style) -> Layout | None:
+        return None if side or (product, side) in self.feeds else self.methods[product].held
+
+    def watch(self, lowering: Lowering, loop: Op) -> LoopWatcher:
+        found = self.pipelines.get(loop)
+        return Pipeline(lowering, *found) if found else LoopWatcher()
 
     def lower(self, lowering: Lowering, op: Op) -> list[list[Value]]:
-        operands, facts = [], lowering.facts
-        for value, shape in zip(op.args, (op.attrs["left"], op.attrs["right"]), strict=False):
-            whole = facts.bits(value) == set(bits_of(shape))
-            layout = lowering.layout(value) if whole else facts.style.blocked(bits_of(shape))
-            operands.append((layout, lowering.fetch(value, layout)))
-        layout = facts.operands[op]
-        return [multiply(lowering.units, op, operands, layout, lowering.fetch(op.args[2], layout))]
+        if op.name == "tile_mma":
+            return [self._product(lowering, op)]
+        feed, loop = self.in_place[op], self.loop_of[op]
+        feed.fetch_now(lowering, again=loop is not None)
+        (product,) = (user for (user, _), other in self.feeds.items() if other is feed)
+        if self.loop_of[product] is not loop:  # once, and not in every trip
+            settle(lowering.units, [feed])
+        return [[]]
+
+    def _product(self, lowering: Lowering, op: Op) -> list[Value]:
+        units, method = lowering.units, self.methods[op]
+        feeds = {side: feed for side in range(2) if (feed := self.feeds.get((op, side)))}
+        fresh = [f for f in feeds.values() if self.loop_of[f.load] is self.loop_of[op]]
+        settle(units, [feed for feed in fresh if feed.load in self.in_place])
+        ready: dict[int, SharedTile | Held] = {
+            side: feed.tile(units, feed.slot) for side, feed in feeds.items()
+        }
+        if layout := self.operand_layout(op, 0, lowering.facts.style):
+            ready[0] = _held(lowering, method, 0, layout)
+        waiting = {side: _held(lowering, method, side) for side in range(2) if side not in ready}
+        sums = lowering.fetch(op.args[2], method.layout)
+        for steps, staged in _rounds(lowering, method, waiting):
+            left, right = ((ready | staged)[side] for side in range(2))
+            assert isinstance(right, SharedTile)
+            sums = method.multiply(units, left, right, steps, sums)
+        return sums
 
 
-def multiply(
-    units: Units,
-    op: Op,
-    operands: Sequence[tuple[Layout, Sequence[Value]]],
-    layout: Layout,
-    start: Sequence[Value],
-) -> list[Value]:
-    b, dtype, depth = units.b, op.result.type, op.attrs["left"][-1]
-    # Both lie with the summed axis outermost, so that a unit's block is contiguous at each step.
-    sides = []
-    for shape, summed in ((op.attrs["left"], -1), (op.attrs["right"], -2)):
-        weights, pitch = dense([bit for bit in bits_of(shape) if bit[0] != summed])
-        sides.append((summed, weights, pitch + _ROW_GAP * (summed == -1 and pitch >= 2 * _ROW_GAP)))
-    depth_bits, fitting = (
-        (depth - 1).bit_length(),
-        units.room(dtype) // sum(side[2] for side in sides),
-    )
-    staged_bits = max(min(depth_bits, fitting.bit_length() - 1), 0)  # the rest come in rounds
-    size = sides[0][2] << staged_bits
-    firsts = (0, size + -size % _ROW_GAP)
-    scratch = units.scratch(dtype, firsts[1] + (sides[1][2] << staged_bits))
+def _held(lowering: Lowering, method: Method, side: int, layout: Layout | None = None) -> Held:
+    """An operand in registers, with zeros past its end where the method reads there."""
+    b, value, bits = lowering.b, method.product.args[side], operand_bits(method.product, side)
+    if layout is None:
+        whole = lowering.facts.bits(value) == set(bits)
+        layout = lowering.layout(value) if whole else lowering.facts.style.blocked(bits)
+    values = lowering.fetch(value, layout)
+    if method.depth % method.least_depth:
+        steps = lowering.units.addresses(layout, {(SUMMED[side], n): 1 << n for n in range(32)})
+        zero, pairs = const(value.type, 0), zip(steps, values, strict=True)
+        values = [b.op("select", b.op("lt", step, method.depth), x, zero) for step, x in pairs]
+    return Held(layout, values)
 
-    def stage(number: int) -> None:
-        for (own, values), (summed, weights, pitch), first in zip(
-            operands, sides, firsts, strict=True
-        ):
-            steps = {(summed, bit): pitch << bit for bit in range(staged_bits)}
-            rounds = [(summed, bit) for bit in range(staged_bits, depth_bits)]
-            for r, at, now in units.in_round(own, weights | steps, rounds, number):
-                scratch.write(b.op("add", at, first), values[r], b.op("and", units.owns(own), now))
 
-    def add_products(step: Value, sums: Sequence[Value]) -> list[Value]:
-        factors = []
-        for (_, weights, pitch), first in zip(sides, firsts, strict=True):
-            places = units.addresses(layout, weights, b.op("add", b.op("mul", step, pitch), first))
-            loaded = {place: scratch.read(place, dtype) for place in dict.fromkeys(places)}
-            factors.append([loaded[place] for place in places])
-        if dtype.is_float:
-            return [b.op("fma", *three) for three in zip(*factors, sums, strict=True)]
-        return [b.op("add", b.op("mul", x, y), s) for x, y, s in zip(*factors, sums, strict=True)]
+def _rounds(
+    lowering: Lowering, method: Method, operands: dict[int, Held]
+) -> Iterator[tuple[range, dict[int, SharedTile]]]:
+    """Passes operands through scratch memory, as many steps at a time as fit."""
+    if not operands:
+        yield range(method.depth), {}
+        return
+    units, depth_bits = lowering.units, (method.depth - 1).bit_length()
 
-    def trip(together: int, number: Value, sums: list[Value]) -> list[Value]:
-        for n in range(together):
-            sums = add_products(b.op("add", b.op("mul", number, together), n), sums)
-        return [TRUE, *sums]
+    def later(side: int, kept: int) -> list[Bit]:
+        return summed_bits(side, range(kept, depth_bits))
 
-    sums = list(start)
-    for number, done in enumerate(range(0, depth, 1 << staged_bits)):
+    def arranged(side: int, kept: int) -> Arrangement:
+        layout = operands[side].layout
+        bits = [x for x in operand_bits(method.product, side) if x not in later(side, kept)]
+        first = next(filter(None, (*layout.registers, *layout.units)), (-1, 0))
+        order = method.order(side, sorted(in_order(bits), key=lambda bit: bit[0] != first[0]))
+        accesses = [] if units.target.has("simd") else [method.reading(side, order), layout]
+        return arrange(method.dtype, order, accesses)
+
+    for kept in range(depth_bits, (method.least_depth - 1).bit_length() - 1, -1):
+        arrangements = {side: arranged(side, kept) for side in operands}
+        size = sum(each.size for each in arrangements.values())
+        if size * method.dtype.itemsize * units.instances <= units.budget:
+            break
+    scratch, tiles = units.scratch(method.dtype, size), {}
+    start = scratch.start
+    for side, arrangement in arrangements.items():
+        tiles[side] = SharedTile(units, scratch.buffer, arrangement, start)
+        start = units.b.op("add", start, arrangement.size)
+    for number, first in enumerate(range(0, method.depth, 1 << kept)):
         with units.publishing():
-            stage(number)
-        steps = min(depth - done, 1 << staged_bits)
-        together = math.gcd(steps, 8, max(_UNROLLED_PRODUCTS // layout.size, 1))
-        sums = b.loop(const(i64, steps // together), sums, functools.partial(trip, together))
-    return sums
+            for side, (layout, values) in operands.items():
+                found = list(units.in_round(layout, {}, later(side, kept), number))
+                own = tuple(bit for bit in layout.registers if bit not in later(side, kept))
+                part = [values[r] for r, _, _ in found]
+                tiles[side].write(Layout(own, layout.units), part, found[0][2])
+        yield range(first, min(first + (1 << kept), method.depth)), tiles

@@ -1,0 +1,78 @@
+"""What the ways to multiply two tiles have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cubepy.ir.matrices import COLUMNS, ROWS
+from cubepy.ir.nodes import Op, Value
+from cubepy.ir.tiles import Bit, bits_of, in_order
+from cubepy.ir.types import DType
+from cubepy.passes.tiles.layouts import Layout
+from cubepy.passes.tiles.shared_tiles import SharedTile
+from cubepy.passes.tiles.units import Units
+from cubepy.passes.tiles.variation import product_bits
+
+SUMMED = (COLUMNS, ROWS)  # the axis, in the left operand and in the right one
+
+
+class Held(NamedTuple):
+    """An operand that stays in registers."""
+
+    layout: Layout
+    values: Sequence[Value]
+
+
+def operand_bits(product: Op, side: int) -> list[Bit]:
+    return bits_of(product.attrs["right" if side else "left"])
+
+
+def along(bits: Sequence[Bit], axis: int) -> list[Bit]:
+    return [bit for bit in bits if bit[0] == axis]
+
+
+def summed_bits(side: int, numbers: Sequence[int]) -> list[Bit]:
+    return [(SUMMED[side], n) for n in numbers]
+
+
+def summed_ones(side: int, step: int) -> list[Bit]:
+    """The bits that are set in an operand's coordinates at a step along the summed axis."""
+    return summed_bits(side, [n for n in range(step.bit_length()) if step >> n & 1])
+
+
+class Method:
+    layout: Layout  # of the result
+    dtype: DType  # of the operands, in shared memory
+    least_depth = 1  # it sums multiples of this, so operands are padded with zeros
+    held: Layout | None = None  # in which it can take the left operand from registers
+
+    def __init__(self, product: Op) -> None:
+        self.product, self.depth = product, product.attrs["left"][-1]
+        bits = in_order(product_bits(product))
+        self.rows, self.columns = along(bits, ROWS), along(bits, COLUMNS)
+        self.batch = [bit for bit in bits if bit[0] < ROWS]
+
+    def share(self, side: int) -> Layout:
+        """The elements of an operand that a unit's sums need, at one step along the summed axis."""
+        bits = operand_bits(self.product, side)
+        return self.layout.within([bit for bit in bits if bit[0] != SUMMED[side]])
+
+    def order(self, side: int, given: Sequence[Bit]) -> list[Bit]:
+        """How an operand should lie in shared memory, if it comes in the `given` order."""
+        return list(given)
+
+    def reading(self, side: int, order: Sequence[Bit]) -> Layout:
+        """The layout in which units read an operand that lies in this order."""
+        return self.share(side)
+
+    def multiply(
+        self,
+        units: Units,
+        left: SharedTile | Held,
+        right: SharedTile,
+        steps: range,
+        sums: list[Value],
+    ) -> list[Value]:
+        """Adds the products at these steps along the summed axis."""
+        raise NotImplementedError
