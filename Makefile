@@ -11,7 +11,9 @@ demo: $(VENV)/.base
 	$(BIN)/python probes/matvec.py
 	$(BIN)/python -m benchmarks.probes
 
+# torch is large, so its tests skip unless you ask for it: make test WITH=torch
 test: lint system-packages
+	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 	$(BIN)/python -m compileall -q cubepy
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copyreg
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, TypeVar, overload
@@ -15,11 +16,17 @@ from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.methods import BoundKernel
 from cubepy.passes.notes import Explanation
+from cubepy.pickling import reduce_function
 
 Signature = TypeVar("Signature", bound=Callable[..., Any])
 
 
-class Helper(CubeFunction):
+class _Decorated(CubeFunction):
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return reduce_function(self)
+
+
+class Helper(_Decorated):
     """A `@cube` function that only kernels call."""
 
     def __getitem__(self, geometry: Any) -> Any:
@@ -40,7 +47,7 @@ class _NotAKernel(LaunchError, AttributeError):
     pass
 
 
-class Kernel(Launchable, CubeFunction):
+class Kernel(Launchable, _Decorated):
     """A `@cube` function that the host can launch. Other kernels can still call it."""
 
     def __init__(self, function: Any, options: Options, unchecked: bool) -> None:
@@ -88,6 +95,9 @@ class Kernel(Launchable, CubeFunction):
                 rewrite,
             )
         )
+
+
+copyreg.pickle(Dispatcher, lambda dispatcher: (getattr, (dispatcher.kernel, "_dispatcher")))
 
 
 @overload

@@ -17,6 +17,7 @@ from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Size
 from cubepy.launch.launcher import Launcher
+from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
 from cubepy.runtime.exchange import imported
 from cubepy.runtime.operations import Operation
@@ -140,9 +141,9 @@ class _Addresses:
 class TileKernel(TileLauncher):
     """What `@tile.kernel` makes. Call it with partitions, or give it a grid first."""
 
-    def __init__(self, function: Any, options: Options, unchecked: bool) -> None:
-        functools.update_wrapper(self, function)
-        super().__init__(_Instances(function, options, unchecked), None, None, None, True)
+    def __init__(self, instances: Kernel) -> None:
+        functools.update_wrapper(self, instances.__wrapped__)  # type: ignore[attr-defined]
+        super().__init__(instances, None, None, None, True)
 
     def __getitem__(self, grid: Size) -> TileLauncher:
         """Short for `configure(grid)`."""
@@ -171,6 +172,9 @@ class TileKernel(TileLauncher):
         """As for a `@cube` kernel. A partition's tile is given as `{"z.shape": (128,)}`."""
         return self._kernel.compile(target, values, arch=arch, checked=checked, rewrite=rewrite)
 
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return by_name(self) or (TileKernel, (self._kernel,))
+
     def __repr__(self) -> str:
         return f"<@tile.kernel {self._kernel.__qualname__}>"
 
@@ -192,6 +196,7 @@ def kernel(
     """Marks a function as a tile kernel. The options are those of `@cube`."""
 
     def decorate(function: Any) -> TileKernel:
-        return TileKernel(function, Options(print_ir, fast_math=fast_math), launch_unchecked)
+        options = Options(print_ir, fast_math=fast_math)
+        return TileKernel(_Instances(function, options, launch_unchecked))
 
     return decorate if function is None else decorate(function)

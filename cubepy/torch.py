@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -137,7 +136,7 @@ class _Body:
 def _client_for(gpu: int | None) -> Client:
     if gpu is not None:
         return exchange.cuda_client(gpu)
-    return devices.client(os.environ.get("CUBEPY_DEVICE", "").strip() or "cpu")
+    return devices.client(devices.chosen_name() or "cpu")
 
 
 def _storage(x: torch.Tensor) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 
 from cubepy.frontend import syntax
 from cubepy.frontend.context import Context
-from cubepy.lang.function import CubeFunction
+from cubepy.lang.function import CubeFunction, alone
 
 _CACHE = type(functools.cache(len))  # it changes no result
 _MOST_WRAPPERS = 64
@@ -37,24 +37,14 @@ def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:
                     "which cannot be compiled",
                     "a decorator of kernel code must return a Python function",
                 )
-            compiled = compiled if _only_forwards(link, inner) else _alone(link)
+            compiled = compiled if _only_forwards(link, inner) else alone(link)
         ctx.decorated[id(link)] = (link, compiled)
     return compiled
 
 
-@functools.lru_cache(maxsize=256)
-def _alone(wrapper: FunctionType) -> CubeFunction:
-    """The wrapper itself, without what `functools.wraps` copied onto it."""
-    bare = FunctionType(
-        wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, wrapper.__closure__
-    )
-    bare.__kwdefaults__ = wrapper.__kwdefaults__
-    return CubeFunction(bare)
-
-
 def _only_forwards(wrapper: FunctionType, inner: Any) -> bool:
     """Whether all it does is `return inner(*args, **kwargs)`."""
-    node = syntax.syntax_of(_alone(wrapper)).node
+    node = syntax.syntax_of(alone(wrapper)).node
     args, names, cells = node.args, wrapper.__code__.co_freevars, wrapper.__closure__ or ()
     if args.args or args.posonlyargs or args.kwonlyargs or not (args.vararg and args.kwarg):
         return False

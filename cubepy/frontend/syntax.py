@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import ast
 import functools
+import weakref
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any, NamedTuple
 
 from cubepy.frontend.matching import FunctionNode, find_definition
 from cubepy.lang.function import CubeFunction
 
-__all__ = ["FunctionNode", "Syntax", "assigned_names", "local_names", "syntax_of"]
+__all__ = ["FunctionNode", "Syntax", "assigned_names", "local_names", "supply", "syntax_of"]
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -20,10 +22,20 @@ class Syntax(NamedTuple):
     lines: list[str]
 
 
+# By the identity of a code object that came from another process, where its text is.
+_supplied: dict[int, Syntax] = {}
+
+
+def supply(code: CodeType, syntax: Syntax) -> None:
+    _supplied[id(code)] = syntax
+    weakref.finalize(code, _supplied.pop, id(code), None)
+
+
 def syntax_of(function: CubeFunction) -> Syntax:
     found: Syntax | None = function.__dict__.get("_syntax")
     if found is None:
-        found = function.__dict__["_syntax"] = Syntax(*find_definition(function))
+        found = _supplied.get(id(function._function.__code__)) or Syntax(*find_definition(function))
+        function.__dict__["_syntax"] = found
     return found
 
 

@@ -7,7 +7,7 @@ import inspect
 import re
 import sys
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, Self
 
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.lang.source import source_candidates
@@ -40,12 +40,25 @@ class CubeFunction:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __reduce__(self) -> str:
-        """By name, as a plain function is pickled and copied."""
-        return self.__qualname__
+    def __copy__(self) -> Self:
+        """As for a plain function."""
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __repr__(self) -> str:
         return f"<@cube {self.__qualname__}>"
+
+
+@functools.lru_cache(maxsize=256)
+def alone(wrapper: FunctionType) -> CubeFunction:
+    """A decorator's wrapper itself, without what `functools.wraps` copied onto it."""
+    bare = FunctionType(
+        wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, wrapper.__closure__
+    )
+    bare.__kwdefaults__ = wrapper.__kwdefaults__
+    return CubeFunction(bare)
 
 
 def annotation_scope(owner: Any) -> dict[str, Any]:

@@ -45,6 +45,10 @@ class StructInfo:
             for field in dataclasses.fields(self.cls)
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The fields go as they mean here, since the receiver may lack their names."""
+        return {"cls": self.cls, "methods": self.methods, "fields": self.fields}
+
     @cached_property
     def item_type(self) -> StructType:
         """The layout as a tensor's item."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -90,10 +91,20 @@ class Launcher:
         """Which rewrites this launch would get, and why not the others. Nothing runs."""
         return self._dispatcher.explain(self, args, kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the attributes leaves behind the addresses that they have cached.
+        asked = None if self._attributes is PLAIN else dataclasses.replace(self._attributes)
+        options = self._geometry, self._client, self._checked, self._stream
+        return _unpickled, (self._dispatcher, options, asked)
+
     def __repr__(self) -> str:
         return (
             f"<launcher of {self._dispatcher.name}: count {self._count}, dim {self._geometry.dim}>"
         )
+
+
+def _unpickled(dispatcher: Dispatch, options: Any, attributes: Attributes | None) -> Launcher:
+    return dispatcher.launcher_class(dispatcher, *[*options, attributes or PLAIN])
 
 
 def launcher_class(launch: Callable[..., None]) -> type[Launcher]:

@@ -28,6 +28,9 @@ class BoundKernel(Launchable, functools.partial[None]):
     def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
         return self[count, dim].explain(*args, **kwargs)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BoundKernel, (self.func, *self.args)
+
     def __hash__(self) -> int:
         return hash((self.func, id(self.args[0])))
 

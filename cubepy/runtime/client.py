@@ -113,9 +113,9 @@ class Client(Backend):
         return f"<cubepy client {self.name}: {self.properties.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from cubepy.runtime.devices import client
+        from cubepy.runtime.devices import nearest
 
-        return client, (self.name,)
+        return nearest, (self.name,)
 
     def _default_handle(self) -> Any:
         return None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import importlib
 import os
+import warnings
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
@@ -13,6 +16,7 @@ from cubepy.runtime.locks import new_lock
 
 # Each has a module with `open_device(index)` and `device_count()`, which raise `DeviceError`.
 KINDS = ("cuda", "wgpu", "cpu", "debug")
+_GPUS = ("cuda", "wgpu")
 
 _clients: dict[str, Client] = {}
 _lock = new_lock()
@@ -30,7 +34,7 @@ def client(name: str | None = None) -> Client:
     if name is None:
         if (outer := embedding.current.get()) is not None:
             return outer.client
-        name = os.environ.get("CUBEPY_DEVICE", "").strip()
+        name = chosen_name()
     elif not isinstance(name, str):
         raise ArgumentTypeError(f"a device's name is a string such as 'cuda:0', not {name!r}")
     if found := _clients.get(name):
@@ -47,29 +51,71 @@ def as_client(given: Any) -> Client:
     return client(given)
 
 
-def _named(name: str) -> Client:
-    kind, colon, index = name.strip().lower().partition(":")
+def parse_name(name: str) -> tuple[str, int | None]:
+    """The kind, and the index if there is one."""
+    kind, colon, index = str(name).strip().lower().partition(":")
     if kind not in KINDS or (colon and not (index.isascii() and index.isdigit())):
         raise DeviceError(
             f"unknown device {name!r}: choose from {', '.join(KINDS)}, with an optional :N"
         )
-    canonical = f"{kind}:{int(index or 0)}"
+    return kind, int(index) if colon else None
+
+
+def _named(name: str) -> Client:
+    kind, index = parse_name(name)
+    canonical = f"{kind}:{index or 0}"
     if canonical not in _clients:
         module = _module(kind)
-        if int(index or 0) >= (count := module.device_count()):
+        if (index or 0) >= (count := module.device_count()):
             raise DeviceError(f"there is no device {name!r}: {kind} has {count}")
-        _clients[canonical] = module.open_device(int(index or 0))
+        _clients[canonical] = module.open_device(index or 0)
     return _clients[canonical]
 
 
+def _gpu_count(kind: str) -> int:
+    module = _module(kind)
+    try:
+        return int(module.device_count() if kind == "cuda" else module.hardware_count())
+    except DeviceError:
+        return 0
+
+
 def _default() -> Client:
-    for kind in ("cuda", "wgpu"):
-        try:
-            if kind == "cuda" or _module(kind).has_hardware():
-                return _named(kind)
-        except (DeviceError, FeatureNotSupported):
-            continue
+    for kind in filter(_gpu_count, _GPUS):
+        with contextlib.suppress(DeviceError, FeatureNotSupported):
+            return _named(kind)
     return _named("cpu")
+
+
+def chosen_name() -> str:
+    return os.environ.get("CUBEPY_DEVICE", "").strip()
+
+
+@functools.cache
+def _best_kind() -> str:
+    return next(filter(_gpu_count, _GPUS), "cpu")
+
+
+def default_name() -> str:
+    """That of the default client. It opens no device."""
+    return chosen_name() or _best_kind()
+
+
+def expanded(name: str) -> list[str]:
+    """The devices that a name may stand for: with no index, all the hardware of that kind."""
+    kind, index = parse_name(name)
+    count = _gpu_count(kind) if index is None and kind in _GPUS else 0
+    return [f"{kind}:{n}" for n in range(count) or [index or 0]]
+
+
+def nearest(name: str) -> Client:
+    """For what is unpickled: the client that it had, or else the default one."""
+    try:
+        return client(name)
+    except DeviceError as error:
+        other = client()
+        warnings.warn(f"using {other.name} for what was pickled on {name}: {error}", stacklevel=2)
+        return other
 
 
 class Finding(NamedTuple):

@@ -6,7 +6,7 @@ import operator
 import sys
 from collections.abc import Iterable
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -19,9 +19,6 @@ from cubepy.errors import (
 from cubepy.runtime import waiting
 from cubepy.runtime.queues import Epoch, Queue, advance
 from cubepy.runtime.tensor import Tensor
-
-if TYPE_CHECKING:
-    pass
 
 MOST_BATCHED = 255
 COMPARISONS = (">=", "==", "&", "nor")  # in the order of the driver's flags
@@ -144,6 +141,9 @@ class Stream:
         if batch:
             queue.submit(None, writes=memories)
             self.client._batch(queue, batch)
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentTypeError("a stream cannot be pickled, and nor can a launcher that names one")
 
     def __repr__(self) -> str:
         return f"<cubepy stream on {self.client.name}>"

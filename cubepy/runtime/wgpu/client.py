@@ -35,8 +35,8 @@ def device_count() -> int:
     return len(adapters())
 
 
-def has_hardware() -> bool:
-    return is_hardware(adapters()[0])
+def hardware_count() -> int:
+    return sum(map(is_hardware, adapters()))
 
 
 def open_device(index: int) -> Client:

@@ -1,0 +1,183 @@
+"""Pickles kernels: by name if another process can import them, and else with all that they use.
+
+cloudpickle carries the functions, with their globals, closures and classes. This adds what it
+cannot know of: their syntax, and the names that only annotations use.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copyreg
+import functools
+import inspect
+import io
+import os
+import pickle
+import pkgutil
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
+from typing import Any, NamedTuple
+
+from cubepy.errors import CompileError, CubeError
+from cubepy.frontend import syntax
+from cubepy.lang.function import CubeFunction, alone
+from cubepy.lang.source import nested_code
+
+Reduced = str | tuple[Any, ...]
+
+_SCRIPTS = ("__main__", "__mp_main__")
+# Where a kernel may be within what its name stands for: a tile kernel, or a decorator's wrapper.
+_PATHS = ("", "._kernel", ".__wrapped__", ".__wrapped__._kernel")
+_KEPT = (
+    *("__module__", "__name__", "__qualname__", "__doc__", "__wrapped__"),
+    *("_function", "_options", "_allows_unchecked"),
+)
+_MACHINE = os.urandom(8)
+
+
+class PickleError(CubeError, pickle.PickleError):
+    """A kernel that cannot go to another process, or that comes from one unlike this."""
+
+
+def by_name(thing: Any) -> Reduced | None:
+    """As a plain function is pickled, if that will find it in another process."""
+    module, name = thing.__module__, thing.__qualname__
+    by_value = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", set)()
+    if module in _SCRIPTS or any(f"{module}.".startswith(f"{other}.") for other in by_value):
+        return None
+    for path in _PATHS:
+        with contextlib.suppress(AttributeError, KeyError):
+            if functools.reduce(getattr, (name + path).split("."), sys.modules[module]) is thing:
+                return (pkgutil.resolve_name, (f"{module}:{name}{path}",)) if path else name
+    return None
+
+
+def reduce_function(function: CubeFunction) -> Reduced:
+    if named := by_name(function):
+        return named
+    if _is_in_cloudpickle():
+        return object.__new__, (type(function),), _state(function), None, None, _restore
+    # Plain pickle sends a script's classes by name. The kernel must get the same ones as the
+    # arguments that come with it, where the receiver has them.
+    with_names, whole = dumps(function, classes_by_name=True), dumps(function)
+    return _load_either, (_version(), whole if with_names == whole else with_names, whole)
+
+
+def _is_in_cloudpickle() -> bool:
+    """Its own pickle is better than one within it, since all objects then share their classes."""
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith("cubepy."):
+        frame = frame.f_back
+    return "cloudpickle" in str(frame.f_globals.get("__name__"))
+
+
+class _Definition(NamedTuple):
+    function: FunctionType
+    file: str  # which cloudpickle drops, and messages need
+    tree: syntax.Syntax
+
+
+def _state(function: CubeFunction) -> tuple[dict[str, Any], list[_Definition]]:
+    plain, state = function._function, {k: v for k, v in vars(function).items() if k in _KEPT}
+    found, names = [], plain.__globals__
+    for python, each in [(plain, function), *((w, alone(w)) for w in _wrappers(function))]:
+        try:
+            node, lines = syntax.syntax_of(each)
+        except CompileError:
+            if each is function and type(function) is not CubeFunction:
+                raise
+            continue  # a struct's method or a wrapper that perhaps no kernel calls
+        own = [""] * (node.lineno - 1) + lines[node.lineno - 1 : node.end_lineno]
+        found.append(_Definition(python, each._location.file, syntax.Syntax(node, own)))
+    scope = {n: names[n] for each in found for n in _annotating(each.tree.node) if n in names}
+    return state | {"_annotation_scope": scope | function._annotation_scope}, found
+
+
+def _restore(function: CubeFunction, state: tuple[dict[str, Any], list[_Definition]]) -> None:
+    """Functions may refer to each other, so those in `state` need not be complete yet."""
+    vars(function).update(state[0], _sources=[], _launchers={})
+    for python, file, tree in state[1]:
+        python.__code__ = python.__code__.replace(co_filename=file)
+        syntax.supply(python.__code__, tree)
+
+
+def _annotating(root: ast.AST) -> list[str]:
+    annotations = [getattr(n, f, None) for n in ast.walk(root) for f in ("annotation", "returns")]
+    return re.findall(r"(?<![.\w])\w+", " ".join(map(ast.unparse, filter(None, annotations))))
+
+
+def _wrappers(function: CubeFunction) -> Iterator[FunctionType]:
+    """Those that decorators put around it and around what it calls. They are compiled too."""
+    plain = function._function
+    used = [plain.__globals__.get(n) for code in nested_code(plain.__code__) for n in code.co_names]
+    for cell in plain.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not yet assigned
+            used.append(cell.cell_contents)
+    for value in [function, *used]:
+        chain: list[Any] = []
+        if isinstance(value, FunctionType) or value is function:
+            inspect.unwrap(value, stop=lambda link, chain=chain: chain.append(link))  # type: ignore[misc]
+        if any(isinstance(link, CubeFunction) for link in chain):
+            yield from (link for link in chain if isinstance(link, FunctionType))
+
+
+def _process() -> tuple[bytes, int]:
+    return _MACHINE, os.getpid()
+
+
+def _unless_at_home(process: tuple[bytes, int], fill: Callable[..., Any], *args: Any) -> None:
+    """cloudpickle would give a class of this very process frozen copies of its own methods."""
+    if process != _process():
+        fill(*args)
+
+
+def dumps(
+    value: Any,
+    reducers: Mapping[type, Callable[[Any], Reduced]] | None = None,
+    classes_by_name: bool = False,
+) -> bytes:
+    """With all that it uses, as it is now."""
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, thing: Any) -> Any:
+            if reducers and type(thing) in reducers:
+                return reducers[type(thing)](thing)
+            if not isinstance(thing, type):
+                return super().reducer_override(thing)
+            if classes_by_name and thing.__module__ in _SCRIPTS:
+                if getattr(sys.modules["__main__"], thing.__qualname__, None) is thing:
+                    return pkgutil.resolve_name, (f"__main__:{thing.__qualname__}",)
+            found = super().reducer_override(thing)
+            if isinstance(found, tuple) and len(found) == 6:
+                return *found[:5], functools.partial(_unless_at_home, _process(), found[5])
+            return found
+
+    try:
+        Pickler(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, TypeError, ValueError) as error:
+        raise PickleError(f"{value!r} uses something that cannot be pickled: {error}") from error
+    return file.getvalue()
+
+
+def _version() -> str:
+    """Bytecode of another Python would crash this one."""
+    cubepy, python = sys.modules["cubepy"].__version__, sys.version_info
+    return f"cubepy {cubepy} on Python {python.major}.{python.minor}"
+
+
+@functools.lru_cache(maxsize=256)
+def _load_either(version: str, with_names: bytes, whole: bytes) -> Any:
+    """A worker that gets one kernel with each task compiles it once."""
+    if version != _version():
+        raise PickleError(f"this kernel was pickled by {version}, and this is {_version()}")
+    try:
+        return pickle.loads(with_names)
+    except AttributeError:
+        return pickle.loads(whole)
+
+
+copyreg.pickle(CubeFunction, reduce_function)
