@@ -110,6 +110,7 @@ class Buffer:
     aliased: bool = False  # it may overlap the other aliased buffers
     written: bool = False
     invariant: bool = False  # nothing changes it while the kernel runs
+    filled: bool = False  # a pass's own, which it writes before it reads
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
 

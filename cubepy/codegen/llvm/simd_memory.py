@@ -97,7 +97,8 @@ class SimdMemory(Simd):
 
     def _settled(self, op: Op, kind: str, value: str) -> str:
         """Memory never written must not give one number to a check and another to an access."""
-        surely_written = op.buffer.space in ("global", "constant") and op.args[1] is TRUE
+        filled = op.buffer.filled or op.buffer.space in ("global", "constant")
+        surely_written = filled and op.args[1] is TRUE
         return value if surely_written else self.let(f"freeze {kind} {value}")
 
     def _write(self, op: Op, kind: str, value: str, pointer: str) -> None:

@@ -88,7 +88,9 @@ class Feed:
         self.layout = Layout(tuple(registers), (*units, *[None] * (unit_bits - len(units))))
         accesses = [] if target.has("simd") else [method.reading(side, order), self.layout]
         self.arrangement = arrange(dtype, order, accesses)
-        self.buffer = Buffer("operand", "shared", dtype, 0, alignment=WIDE_ACCESS, written=True)
+        self.buffer = Buffer(
+            "operand", "shared", dtype, 0, alignment=WIDE_ACCESS, written=True, filled=True
+        )
         self.slot: Value = const(i64, 0)  # that holds the present trip's tile
 
     @property
