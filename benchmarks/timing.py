@@ -41,11 +41,20 @@ def on_gpu(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, fl
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def _wait_until_idle() -> None:
+    """A thread pool spins for a while after its work, which would slow whoever is timed next."""
+    for _ in range(25):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.005:
+            return
+
+
 def on_cpu(contenders: Mapping[str, Contender], rounds: int = 10) -> dict[str, float]:
     """Seconds for one call: the least over interleaved rounds, since other work only adds time."""
     best = dict.fromkeys(contenders, float("inf"))
     for _ in range(rounds):
         for name, contender in contenders.items():
-            time.sleep(0.02)  # until the last contender's threads have stopped spinning
+            _wait_until_idle()
             best[name] = min(best[name], *(_batch(contender, 1) for _ in range(3)))
     return best

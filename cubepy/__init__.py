@@ -5,7 +5,14 @@ import typing as _typing
 
 from cubepy import cache, cuda, ops, tile
 from cubepy import device_kernels as _device_kernels
-from cubepy.errors import CompileError, CubeError, DeviceError, FeatureNotSupported, LaunchError
+from cubepy.errors import (
+    CompileError,
+    CubeError,
+    DeviceError,
+    FeatureNotSupported,
+    FormatError,
+    LaunchError,
+)
 from cubepy.kernel import Kernel, cube
 from cubepy.lang.cuda import (
     CLUSTER_DIM,
@@ -147,6 +154,7 @@ from cubepy.lang.types import (
 )
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.launcher import Launcher
+from cubepy.profiling import Profile, profile
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import client
 from cubepy.runtime.exchange import from_dlpack
@@ -155,6 +163,9 @@ from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Event, Stream, wait_value, write_value
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.runtime.transaction import Transaction
+from cubepy.timing import Timing, bench
+from cubepy.tuning.decorator import TunedKernel, autotune
+from cubepy.tuning.tuner import Tuning
 
 __version__ = "0.1.0"
 
@@ -209,6 +220,7 @@ __all__ = [
     "Event",
     "F",
     "FeatureNotSupported",
+    "FormatError",
     "Graph",
     "I",
     "Kernel",
@@ -217,9 +229,13 @@ __all__ = [
     "N",
     "Operation",
     "Partition",
+    "Profile",
     "Stream",
     "Tensor",
+    "Timing",
     "Transaction",
+    "TunedKernel",
+    "Tuning",
     "Vector",
     "acos",
     "asin",
@@ -236,6 +252,8 @@ __all__ = [
     "atomic_sub",
     "atomic_swap",
     "atomic_xor",
+    "autotune",
+    "bench",
     "bf16",
     "bitcast",
     "cache",
@@ -297,6 +315,7 @@ __all__ = [
     "plane_shuffle_up",
     "plane_shuffle_xor",
     "plane_sum",
+    "profile",
     "release_next_kernel",
     "reverse_bits",
     "rsqrt",

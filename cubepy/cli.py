@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -191,7 +192,29 @@ def clear() -> None:
 @click.argument("file", type=_FILE)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 @click.option("--device", metavar="NAME", help="The default client: cuda, wgpu, cpu or debug.")
-def run(file: Path, arguments: tuple[str, ...], device: str | None) -> None:
+@click.option("--profile", is_flag=True, help="Print a table of kernels, and write a trace.")
+@click.option(
+    "--trace",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Where the trace goes; it implies --profile.  [default: NAME.trace.json]",
+)
+def run(
+    file: Path, arguments: tuple[str, ...], device: str | None, profile: bool, trace: Path | None
+) -> None:
     """Run a script, with a chosen default device. ARGUMENTS go to the script."""
     _choose_device(device)
-    scripts.run_script(file, arguments)
+    if not (profile or trace):
+        scripts.run_script(file, arguments)
+        return
+    trace = trace or Path(f"{file.stem}.trace.json")
+    if not (path := trace.absolute()).parent.is_dir():  # the script may change the directory
+        raise CubeError(f"cannot write {trace}: there is no folder {trace.parent}")
+    try:
+        with cubepy.profile() as recorded:
+            scripts.run_script(file, arguments)
+    finally:
+        sys.stdout.flush()
+        click.echo(recorded.table(), err=True)
+        if recorded.kernels:
+            recorded.save_trace(path)
+            click.echo(f"wrote {trace}: open it at https://ui.perfetto.dev", err=True)

@@ -99,6 +99,10 @@ class ArgumentIndexError(LaunchError, IndexError):
     """An index on the host that lies outside its tensor."""
 
 
+class FormatError(CubeError, ValueError):
+    """An export or a tuning file that is missing, damaged, or of a newer version."""
+
+
 class DeviceError(CubeError):
     """A device that is missing, or that failed."""
 

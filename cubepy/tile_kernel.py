@@ -15,9 +15,10 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.kernel import Kernel
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
-from cubepy.launch.launchable import Size
+from cubepy.launch.launchable import Size, deferred
 from cubepy.launch.launcher import Launcher
 from cubepy.pickling import by_name
+from cubepy.passes.notes import Explanation
 from cubepy.runtime.client import Client
 from cubepy.runtime.exchange import imported
 from cubepy.runtime.operations import Operation
@@ -50,12 +51,11 @@ class TileLauncher:
 
     def defer(self, /, *args: Any, **kwargs: Any) -> Operation[tuple[Any, ...]]:
         """A lazy launch, which yields its arguments. Any of them may be an operation."""
+        return deferred(self._launcher, args, kwargs)
 
-        def step(_: object, *values: Any) -> Operation[tuple[Any, ...]]:
-            named = dict(zip(kwargs, values[len(args) :], strict=True))
-            return self._launcher(values).defer(*values[: len(args)], **named)
-
-        return Operation(step, [*args, *kwargs.values()])
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """How the compiler maps this launch's tiles to units. Nothing runs."""
+        return self._launcher([*args, *kwargs.values()]).explain(*args, **kwargs)
 
     def _launcher(self, values: Sequence[Any]) -> Launcher:
         kernel, (client, stream, checked) = self._kernel, self._options

@@ -44,6 +44,7 @@ class Binding(NamedTuple):
     writes: bool  # the kernel writes it
     writable: bool  # it is bound for writing, as all that overlap a written buffer must be
     words: int = 0  # the size of one of cubepy's own
+    reads: bool = True  # the kernel reads it
 
 
 @dataclass(frozen=True)
@@ -113,8 +114,16 @@ def plan_launch(
         ),
     )
     overlapped = not target.has("export") and any(b.aliased and b.written for b in function.buffers)
+    read = _read_buffers(function)
     bindings = [
-        Binding(b.name, b.argument, b.written, b.written or (b.aliased and overlapped), b.size or 0)
+        Binding(
+            b.name,
+            b.argument,
+            b.written,
+            b.written or (b.aliased and overlapped),
+            b.size or 0,
+            b in read,
+        )
         for b in function.buffers
     ]
     shared = sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared"))
@@ -141,6 +150,12 @@ def shared_places(function: Function) -> tuple[dict[Buffer, int], int]:
         places[buffer] = size = size + -size % max(buffer.alignment, WIDE_ACCESS)
         size += (buffer.size or 0) * buffer.item.itemsize
     return places, size
+
+
+def _read_buffers(function: Function) -> set[Buffer]:
+    """Those that anything but a store names."""
+    attrs = (op.attrs.values() for op in function.walk() if op.attrs and op.name != "store")
+    return {value for values in attrs for value in values if isinstance(value, Buffer)}
 
 
 def _needs(function: Function) -> frozenset[str]:

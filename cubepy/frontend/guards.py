@@ -250,6 +250,9 @@ class Guards:
             return bool(file) and not file.startswith(_STANDARD_LIBRARY)
         return "site-packages" not in file and "dist-packages" not in file
 
+    def values(self) -> list[Any]:
+        return [read.value for read in self._reads.values()]
+
     def changed(self) -> str | None:
         """The name of something that no longer has the value that was compiled."""
         stale = (r.what for r in self._reads.values() if r.again().fingerprint != r.fingerprint)

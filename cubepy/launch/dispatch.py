@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from cubepy.codegen.abi import LaunchPlan
 from cubepy.compiler import Compiled, Options, Request, compile_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.frontend.guards import Guards, fingerprint
@@ -23,10 +24,12 @@ from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import VectorOf
 from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
+from cubepy.launch.binding import binder
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import Parameter, describe_arguments, parameters_of
 from cubepy.launch.runner import Run, runner
 from cubepy.passes.notes import Explanation
+from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
@@ -47,7 +50,7 @@ class Specialisation(NamedTuple):
     guards: Guards
     code: LaunchCode
     dim: Triple  # as the launch wrote it
-    needs: frozenset[str]
+    plan: LaunchPlan
 
 
 class Dispatcher:
@@ -60,20 +63,20 @@ class Dispatcher:
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
         self._lock = new_lock()
+        self._signature = [*inspect.signature(kernel._function).parameters.values()]
+        self.bind = binder(self.name, self._signature)
         scope: dict[str, Any] = {
             "_c_Tensor": Tensor,
             "_c_latest": self._latest,
             "_c_self": self,
-            "_c_key": _comptime_key,
+            "_c_key": comptime_key,
             "_c_overlaps": _overlaps,
             "_c_int": int,
             "_c_foreign": foreign.launch,
         }
         exec(compile(self._source(), f"<launch of {kernel.__name__}>", "exec"), scope)
         self.launcher_class = launcher_class(scope["launch"])
-        self._bind = scope["bind"]
-        self._bind.__defaults__ = kernel._function.__defaults__
-        self._bind.__kwdefaults__ = kernel._function.__kwdefaults__
+        self._find = scope["find"]
         self._arguments = scope["_c_arguments"] = foreign.Arguments(
             self._tensors, lambda n: self._where(self.leaves[n]), scope["launch_leaves"]
         )
@@ -106,23 +109,17 @@ class Dispatcher:
             f"_c_found[1](_c_launcher, {listed})",
         ]
         lent = " or ".join(f"_c_{n}.__class__ is not _c_Tensor" for n in self._tensors) or "False"
-        signature = inspect.signature(self.kernel._function)
-        plain = [
-            p.replace(default=p.empty, annotation=p.empty) for p in signature.parameters.values()
-        ]
-        by_position = all(p.kind is not p.KEYWORD_ONLY for p in plain)
+        by_position = all(p.kind is not p.KEYWORD_ONLY for p in self._signature)
         has_fields = any(parameter.fields for parameter in self.parameters)
         first = [
-            f"if kwargs or len(args) != {len(plain) if by_position else -1}:",
+            f"if kwargs or len(args) != {len(self._signature) if by_position else -1}:",
             "    args = _c_self.bind(args, kwargs)",
             f"({listed}) = {'_c_self.flatten(args)' if has_fields else 'args'}",
             f"if {lent}:",
             f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])",
         ]
         functions = {
-            f"bind{inspect.Signature(plain)}": [
-                f"return ({''.join(f'{p.name}, ' for p in plain)})"
-            ],
+            f"find(_c_launcher, {listed})": [*run[:-1], "return _c_found"],
             "launch(_c_launcher, /, *args, **kwargs)": first + run,
             f"launch_leaves(_c_launcher, {listed})": [*run, "return _c_found"],
         }
@@ -161,16 +158,10 @@ class Dispatcher:
                 found += self.flatten(fields, parameter.fields)
         return found
 
-    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """A value for each parameter."""
-        try:
-            values: Sequence[Any] = self._bind(*args, **kwargs)
-        except TypeError as error:
-            names = ", ".join(parameter.name for parameter in self.parameters)
-            raise ArgumentTypeError(
-                str(error).replace("bind()", f"{self.name}({names})", 1)
-            ) from None
-        return values
+    def prepare(self, launcher: Launcher, leaves: Sequence[Any]) -> Specialisation:
+        """Compiles for leaves whose arrays are all cubepy's tensors. Nothing runs."""
+        found: Specialisation = self._find(launcher, *leaves)
+        return found
 
     def _where(self, parameter: Parameter) -> str:
         return f"`{parameter.name}` of {self.kernel.__name__}"
@@ -207,11 +198,12 @@ class Dispatcher:
             known = self._all.setdefault((client, form, launcher._checked, key[1:]), [])
             found = next((candidate for candidate in known if candidate.is_current()), None)
             if found is None:
-                found = self._compile(launcher, values)
+                with watching.preparing("compile", self.name, client):
+                    found = self._compile(launcher, values)
                 earlier = known[:]
                 known[:] = [found, *known[: _KEPT_FOR_EACH_KEY - 1]]
                 self._warn_if_churning(earlier[0].guards.changed() if earlier else None)
-            if "cooperative" in found.needs and not attributes.cooperative:
+            if "cooperative" in found.plan.needs and not attributes.cooperative:
                 raise ArgumentValueError(
                     f"{self.name} calls sync_grid(), which needs all its cubes resident at once: "
                     "launch it with configure(count, dim, cooperative=True)"
@@ -231,6 +223,8 @@ class Dispatcher:
             return [found for known in self._all.values() for found in known[::-1]]
 
     def _warn_if_churning(self, changed: str | None) -> None:
+        if watching.is_preparing():  # a search compiles every config
+            return
         self._compilations += 1
         if self._compilations != _RECOMPILES_BEFORE_WARNING:
             return
@@ -263,9 +257,7 @@ class Dispatcher:
         special = launcher._attributes is not PLAIN
         run, code = runner(client, request, compiled.program, self.leaves, special)
         guards = compiled.guards
-        return Specialisation(
-            guards.checker(), run, written, guards, code, request.grid.dim, plan.needs
-        )
+        return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
 
 
 def _grid(launcher: Launcher, client: Client) -> Grid:
@@ -294,7 +286,7 @@ def _compiled(launcher: Launcher, request: Request) -> Compiled:
     return compiled
 
 
-def _comptime_key(value: Any, name: str) -> Hashable:
+def comptime_key(value: Any, name: str) -> Hashable:
     try:
         if isinstance(value, Tensor):
             raise TypeError

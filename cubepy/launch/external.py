@@ -17,7 +17,7 @@ from cubepy.launch.geometry import check_dim
 from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import as_scalar
-from cubepy.launch.runner import Run, ordered
+from cubepy.launch.runner import Run, Uses, ordered
 from cubepy.runtime.tensor import Partition, Tensor
 
 if TYPE_CHECKING:
@@ -135,11 +135,7 @@ class _ExternalDispatcher:
             else:
                 values[n] = as_bytes(parameter, values[n], self._where(n))
         start = functools.partial(self._start, tuple(tensors))
-        kernel = foreign.Arguments(tensors, self._where, start)
-        if all(isinstance(values[n], Tensor) for n in tensors):
-            start(launcher, *values)
-        else:
-            foreign.launch(kernel, launcher, values)
+        foreign.launch_any(foreign.Arguments(tensors, self._where, start), launcher, values)
 
     def _start(self, tensors: tuple[int, ...], launcher: Launcher, *values: Any) -> _Launched:
         foreign.client_for(foreign.Arguments(tensors, self._where, self._start), launcher, values)
@@ -173,7 +169,7 @@ class _ExternalDispatcher:
         code = self.function.launch_code(formats, values, "*launcher._geometry.dim", True)
         code.lines.insert(0, "x, y, z = launcher._count")
         names = [f"v{n}" for n in tensors]
-        return ordered(self.client, self.name, len(values), [], names, names, code)
+        return ordered(self.client, self.name, len(values), [], Uses(names, [], names), code)
 
 
 class ExternalKernel(Launchable):

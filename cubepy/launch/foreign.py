@@ -72,6 +72,14 @@ def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
             return
 
 
+def launch_any(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
+    """The same, for values that may all be cubepy's own."""
+    if all(values[n].__class__ is Tensor for n in kernel.tensors):
+        kernel.launch(launcher, *values)
+    else:
+        launch(kernel, launcher, values)
+
+
 def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queue:
     """A launch that waits and touches no tensor needs no order with other threads' work."""
     queue = client._current.get()

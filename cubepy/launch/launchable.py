@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
@@ -21,6 +21,18 @@ Size = int | tuple[int, ...]
 _KEPT_LAUNCHERS = 256
 
 
+def deferred(
+    launcher_for: Callable[[Sequence[Any]], Launcher], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Operation[tuple[Any, ...]]:
+    """A lazy launch whose size depends on its arguments, which are not yet known."""
+
+    def step(_: object, *values: Any) -> Operation[tuple[Any, ...]]:
+        named = dict(zip(kwargs, values[len(args) :], strict=True))
+        return launcher_for(values).defer(*values[: len(args)], **named)
+
+    return Operation(step, [*args, *kwargs.values()])
+
+
 class Launchable:
     __name__: str
     _allows_unchecked: bool
@@ -36,12 +48,7 @@ class Launchable:
 
     def defer(self, /, *args: Any, **kwargs: Any) -> Operation[tuple[Any, ...]]:
         """The same launch as a call, but lazy. It yields its arguments."""
-
-        def step(_: object, *values: Any) -> Operation[tuple[Any, ...]]:
-            named = dict(zip(kwargs, values[len(args) :], strict=True))
-            return self._over_tiles(values).defer(*values[: len(args)], **named)
-
-        return Operation(step, [*args, *kwargs.values()])
+        return deferred(self._over_tiles, args, kwargs)
 
     def _over_tiles(self, values: Iterable[Any]) -> Launcher:
         name = self.__name__

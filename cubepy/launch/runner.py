@@ -14,8 +14,8 @@ def run(launcher, v0, v1):
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.compiler import Request
@@ -24,7 +24,7 @@ from cubepy.ir.facts import ScalarArgument, Slot, leaves
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.types import VectorOf
 from cubepy.launch.parameters import Parameter, as_scalar
-from cubepy.runtime import waiting
+from cubepy.runtime import waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.tensor import Tensor
@@ -59,9 +59,11 @@ def runner(
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
             names["refuse"] = _refuse_vectors
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
+    read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
     lines = [*_counting(plan), *code.lines]
     whole = code._replace(lines=lines, names=names | code.names)
-    return ordered(client, plan.kernel, len(parameters), checks, tensors, written, whole), code
+    uses = Uses(tensors, read, written)
+    return ordered(client, plan.kernel, len(parameters), checks, uses, whole), code
 
 
 def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
@@ -106,25 +108,24 @@ def _counting(plan: LaunchPlan) -> list[str]:
     ]
 
 
+class Uses(NamedTuple):
+    """The names of a launch's tensors."""
+
+    all: Sequence[str]
+    read: Sequence[str]
+    written: Sequence[str]
+
+
 def ordered(
-    client: Client,
-    name: str,
-    values: int,
-    checks: list[str],
-    tensors: Sequence[str],
-    written: Collection[str],
-    code: LaunchCode,
+    client: Client, name: str, values: int, checks: list[str], uses: Uses, code: LaunchCode
 ) -> Run:
     """Wraps a client's lines in all that orders them. Its arguments are `v0`, `v1` and so on."""
     head = ", ".join(["launcher", *(f"v{n}" for n in range(values))])
-    owned = [f"{v}._memory.{'owner' if v in written else 'reader'} is epoch" for v in tensors]
-    reads = "".join(f"{v}._memory, " for v in tensors if v not in written)
-    writes = "".join(f"{v}._memory, " for v in written)
-    lines = [
-        f"def start({head}):",
-        "    queue = current()",
-        *(f"    {line}" for line in code.lines),
-        f"def run({head}):",
+    owned = [f"{v}._memory.{'owner' if v in uses.written else 'reader'} is epoch" for v in uses.all]
+    reads = "".join(f"{v}._memory, " for v in uses.all if v not in uses.written)
+    writes = "".join(f"{v}._memory, " for v in uses.written)
+    moved = ", ".join(f"({''.join(f'{v}, ' for v in names)})" for names in uses[1:])
+    first = [
         *(f"    {line}" for line in checks),
         "    queue = current()",
         "    if launcher._is_unusual:",
@@ -132,18 +133,33 @@ def ordered(
         "        if launcher._queue not in (None, queue) and not queue.recording:",
         f"            return launcher._queue.run(partial(run, {head}))",
         f"    if queue.report[{waiting.FAULT}]: raise_known_fault(queue)",
+    ]
+    lines = [
+        f"def start({head}):",
+        "    queue = current()",
+        *(f"    {line}" for line in code.lines),
+        f"def run({head}):",
+        *first,
         "    with queue.lock:",
         "        epoch = queue.ready",
         f"        if {' and '.join(owned) or 'epoch is queue.epoch'}:",
         *(f"            {line}" for line in code.lines),
         "            return",
         f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",
+        f"def run_watched({head}):",
+        *first,
+        f"    launched = watching.Launched(kernel_name, launcher._count, {moved})",
+        f"    work = watching.watched(queue, launched, partial(start, {head}))",
+        f"    queue.submit(work, ({reads}), ({writes}))",
     ]
     scope: dict[str, Any] = code.names | {
         "current": client._current.get,
         "partial": functools.partial,
         "raise_known_fault": waiting.raise_known_fault,
+        "watching": watching,
+        "kernel_name": name,
     }
     exec(compile("\n".join(lines), f"<launch of {name}>", "exec"), scope)
     run: Run = scope["run"]
+    watching.pair(run, scope["run_watched"])
     return run

@@ -91,6 +91,10 @@ class Backend(abc.ABC):
         """Something that stands for the queue's work so far."""
         return time.perf_counter()
 
+    def _is_capturing(self, queue: Queue) -> bool:
+        """Whether another library is recording the queue's work into a graph, so that none runs."""
+        return False
+
     def _passed(self, mark: Any) -> bool:
         return True
 

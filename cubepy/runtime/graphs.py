@@ -13,7 +13,7 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, FeatureNotSupported, LaunchError
 from cubepy.lang.structs import struct
 from cubepy.lang.types import Array, u32
-from cubepy.runtime import waiting
+from cubepy.runtime import waiting, watching
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import NEVER, Queue, Work
 from cubepy.runtime.tensor import Tensor
@@ -165,7 +165,8 @@ class Graph:
         queue.refuse_while_recording("the replay of another graph")
         if queue.report[waiting.FAULT]:
             waiting.raise_known_fault(queue)
-        queue.submit(replay, self._reads, self._writes)
+        work = watching.watched(queue, watching.Launched("(graph)"), replay)
+        queue.submit(work, self._reads, self._writes)
 
     @property
     def handle(self) -> int:

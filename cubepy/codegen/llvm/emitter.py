@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.codegen.abi import Binding, LaunchPlan
+from cubepy.codegen.llvm.lines import LineTable
 from cubepy.codegen.llvm.spelling import Writer, constant_text, type_text
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Function, Op, Region, Value
@@ -25,6 +26,8 @@ def byte_size(buffer: Buffer) -> int:
 class Emitter(Writer):
     """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
 
+    line_table: LineTable | None = None  # with one, instructions say which line they come from
+
     def __init__(self, function: Function, plan: LaunchPlan, global_pointer: str) -> None:
         super().__init__()
         self.function, self.plan = function, plan
@@ -32,6 +35,7 @@ class Emitter(Writer):
         self.bases: dict[Buffer, str] = {}  # typed pointers
         self.slots: dict[Slot, str] = {}
         self.parameters: list[tuple[str, str, str]] = []  # type, attributes, name
+        self._tag, self._tagged = "", 0
         self._names = {op.name for op in function.walk()}
         buffers = iter(function.buffers)
         for n, parameter in enumerate(plan.parameters):
@@ -89,11 +93,22 @@ class Emitter(Writer):
         return self.arithmetic("cast", BOOL, u8, [value], lanes) if dtype is BOOL else value
 
     def ops(self, ops: Sequence[Op]) -> None:
+        outer = self._tag
         for n, op in enumerate(ops, 1):
             if n % _LONGEST_BLOCK == 0:
                 self.jump(following := self.name("b"))
                 self.place(following)
+            if self.line_table and op.location:
+                self._change_tag(self.line_table.tag(op.location))
             getattr(self, "_" + op.name, self.compute)(op)
+        self._change_tag(outer)
+
+    def _change_tag(self, tag: str) -> None:
+        """Gives the old tag to the instructions since the last change."""
+        if tag != (old := self._tag):
+            written = self.lines[self._tagged :]
+            self.lines[self._tagged :] = [line + old * (line[-1] != ":") for line in written]
+            self._tag, self._tagged = tag, len(self.lines)
 
     def compute(self, op: Op) -> None:
         args = [self.get(arg) for arg in op.args]

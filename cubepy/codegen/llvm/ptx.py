@@ -9,6 +9,7 @@ from collections.abc import Callable
 from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
+from cubepy.codegen.llvm.lines import LineTable
 from cubepy.codegen.llvm.ptx_cooperation import SPELLED
 from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS, Matrices
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
@@ -39,7 +40,8 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     # Of a huge kernel LLVM makes only a translation; the driver optimises it anyway.
     machine = toolchain.gpu_machine(target.arch, 0 if toolchain.is_huge(source) else 3)
     module = toolchain.optimized(source, machine)
-    ptx = re.sub(rf"\b{_ENTRY}", plan.entry, machine.emit_assembly(module))
+    assembly = machine.emit_assembly(module)
+    ptx = re.sub(rf"(\.file\s.*)|\b{_ENTRY}", lambda found: found[1] or plan.entry, assembly)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
@@ -63,12 +65,14 @@ class _Ptx(Matrices):
             self.bases[buffer] = self.table(buffer, "addrspace(1)")
 
     def text(self) -> str:
+        lines = self.line_table = LineTable()
         self.ops(self.function.body.ops)
         dim = ",".join(map(str, self.function.grid.dim))
         traits = f'convergent "nvvm.maxntid"="{dim}"'
         if resident := self.function.grid.resident:
             traits += f' "nvvm.minctasm"="{resident}"'
-        return self.module(f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}")
+        header = f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}"
+        return self.module(header + lines.function_tag(), lines.metadata())
 
     def _min(self, op: Op) -> None:
         if not op.result.type.is_float:

@@ -147,6 +147,10 @@ class CudaClient(Client):
     def _mark(self, purpose: Purpose) -> _Event:
         return self._event(purpose, self._stream())
 
+    def _is_capturing(self, queue: Queue) -> bool:
+        code, status = self._context.attempt(self._cu.cuStreamIsCapturing, queue.handle.address)
+        return bool(code or status)
+
     def _is_ready(self, query: Any, handle: Any) -> bool:
         result = self._context.attempt(query, handle)
         if result[0] != _NOT_READY:

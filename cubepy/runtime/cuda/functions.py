@@ -44,9 +44,10 @@ class Module:
         options = [
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+            cu.CUjit_option.CU_JIT_GENERATE_LINE_INFO,  # for Nsight Compute and compute-sanitizer
         ]
         code, self.handle = context.attempt(
-            cu.cuModuleLoadDataEx, ptx + b"\0", 2, options, [log, _LOG_BYTES]
+            cu.cuModuleLoadDataEx, ptx + b"\0", len(options), options, [log, _LOG_BYTES, 1]
         )
         details = log.partition(b"\0")[0].decode(errors="replace").strip()
         if code == _NEWER_PTX:

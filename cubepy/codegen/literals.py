@@ -1,0 +1,50 @@
+"""Comptime values as JSON, for manifests and tuning files. It is the same in any process."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from cubepy.ir.types import scalar_type
+
+_DEEPEST = 16
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """What JSON lacks becomes text: a type or function is its name, and an array a digest."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, np.generic) and value.dtype.kind in "biuf":
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, int | float | str | None):
+        return value
+    if dtype := scalar_type(value):
+        return dtype.name
+    if isinstance(value, np.ndarray):
+        return (
+            f"{value.dtype}{list(value.shape)} {hashlib.sha256(value.tobytes()).hexdigest()[:16]}"
+        )
+    if dataclasses.is_dataclass(type(value)):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping) and depth < _DEEPEST:
+        return {str(as_json(key)): as_json(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, tuple | list | set | frozenset) and depth < _DEEPEST:
+        items = [as_json(item, depth + 1) for item in value]
+        return items if isinstance(value, tuple | list) else sorted(items, key=json.dumps)
+    if isinstance(value, range | slice | complex | bytes | np.generic):
+        return repr(value)
+    return str(getattr(value, "__name__", type(value).__name__))
+
+
+def canonical(plain: Any) -> str:
+    """Equal only for the same JSON, unlike `==`, to which 1, 1.0 and True are one."""
+    return json.dumps(plain, sort_keys=True)

@@ -1,0 +1,93 @@
+"""Lets profiles and benchmarks see launches, at no cost to a launch while nothing watches.
+
+Each generated launch function has a twin that reports. Watching swaps their code.
+"""
+
+from __future__ import annotations
+
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import CodeType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cubepy.runtime.locks import new_lock
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
+    from cubepy.runtime.queues import Queue, Work
+    from cubepy.runtime.tensor import Tensor
+
+
+class Launched(NamedTuple):
+    name: str
+    cubes: tuple[int, ...] = ()
+    read: tuple[Tensor[Any], ...] = ()
+    written: tuple[Tensor[Any], ...] = ()
+
+
+class Watcher:
+    def launching(self, queue: Queue, launched: Launched, work: Work) -> Work:
+        """Gives the work to submit in the place of `work`."""
+        return work
+
+    def prepared(self, what: str, name: str, client: Client, start: float, end: float) -> None:
+        """The host has compiled or tuned a kernel."""
+
+
+_watchers: list[Watcher] = []
+_twins: weakref.WeakKeyDictionary[Any, tuple[CodeType, CodeType]] = weakref.WeakKeyDictionary()
+_lock = new_lock()
+_hidden = ContextVar("hidden", default=False)
+
+
+def pair(plain: Callable[..., None], watched: Callable[..., None]) -> None:
+    """The two must have the same globals."""
+    with _lock:
+        codes = _twins[plain] = plain.__code__, watched.__code__
+        plain.__code__ = codes[bool(_watchers)]
+
+
+def _swap() -> None:
+    for function, codes in list(_twins.items()):
+        function.__code__ = codes[bool(_watchers)]
+
+
+@contextmanager
+def watch(watcher: Watcher) -> Iterator[None]:
+    """It sees the launches of every thread."""
+    with _lock:
+        _watchers.append(watcher)
+        _swap()
+    try:
+        yield
+    finally:
+        with _lock:
+            _watchers.remove(watcher)
+            _swap()
+
+
+def is_preparing() -> bool:
+    return _hidden.get()
+
+
+def watched(queue: Queue, launched: Launched, work: Work) -> Work:
+    """What is only recorded into a graph does not run now, and so is not reported."""
+    if _watchers and not (_hidden.get() or queue.recording or queue.client._is_capturing(queue)):
+        for watcher in _watchers.copy():
+            work = watcher.launching(queue, launched, work)
+    return work
+
+
+@contextmanager
+def preparing(what: str, name: str, client: Client) -> Iterator[None]:
+    """Watchers get the time that the block takes, and see nothing of what it does."""
+    start, token = time.perf_counter(), _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(token)
+        for watcher in () if _hidden.get() else _watchers.copy():
+            watcher.prepared(what, name, client, start, time.perf_counter())

@@ -1,0 +1,1 @@
+"""`@autotune`: picks the fastest of a kernel's configs, and remembers it."""

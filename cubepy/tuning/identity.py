@@ -1,0 +1,64 @@
+"""What tells one kernel, and one kind of launch, from another, on any machine."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import copy
+import hashlib
+from collections.abc import Sequence
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from cubepy.codegen.literals import as_json, canonical
+from cubepy.compiler import Options
+from cubepy.errors import CompileError
+from cubepy.frontend.guards import Guards
+from cubepy.ir.types import scalar_type
+from cubepy.lang.function import CubeFunction
+from cubepy.runtime.client import Client
+from cubepy.runtime.tensor import Tensor
+
+
+def device_name(client: Client) -> str:
+    return f"{client.name.partition(':')[0]} {client.properties.name}"
+
+
+def text_of(function: CubeFunction) -> str:
+    """Its source, less the decorators, docstring, comments and layout."""
+    from cubepy.frontend.matching import find_definition
+
+    node = copy.copy(find_definition(function)[0])
+    if isinstance(node, ast.FunctionDef):
+        node.decorator_list = []
+        node.body = node.body[ast.get_docstring(node) is not None :]
+    return ast.unparse(node)
+
+
+def source_digest(kernel: CubeFunction, options: Options, guards: Guards, given: Any) -> str:
+    """Of the kernel, the helpers and globals that one compilation read, and its comptime values."""
+    read = sorted({canonical(_described(value)) for value in [*guards.values(), *given]})
+    how = options.optimize, options.reassociate, options.fast_math
+    return hashlib.sha256(canonical([text_of(kernel), how, read]).encode()).hexdigest()[:16]
+
+
+def _described(value: Any) -> Any:
+    value = value.__func__ if isinstance(value, MethodType) else value
+    if isinstance(value, ModuleType) or str(getattr(value, "__module__", "")).startswith("cubepy."):
+        return as_json(scalar_type(value))
+    if isinstance(value, CubeFunction | FunctionType):
+        with contextlib.suppress(CompileError):  # plain Python needs no source
+            return text_of(value if isinstance(value, CubeFunction) else CubeFunction(value))
+    return as_json(value)
+
+
+def rounded_up(size: int) -> int:
+    """To a power of two."""
+    return size if size <= 1 else 1 << (size - 1).bit_length()
+
+
+def form_of(tensor: Tensor[Any], sizes: Sequence[int] | None) -> str:
+    """As in `f32[64,64]`, or with no sizes `f32[*,*]`."""
+    axes = ",".join("*" * tensor.ndim if sizes is None else map(str, sizes))
+    strided = " strided" * (not tensor._layout.unit_stride)
+    return f"{scalar_type(tensor.dtype) or tensor.dtype}[{axes}]{strided}"
