@@ -17,8 +17,8 @@ from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Size, deferred
 from cubepy.launch.launcher import Launcher
-from cubepy.pickling import by_name
 from cubepy.passes.notes import Explanation
+from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
 from cubepy.runtime.exchange import imported
 from cubepy.runtime.operations import Operation

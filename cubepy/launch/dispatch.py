@@ -62,6 +62,7 @@ class Dispatcher:
         self._latest: dict[Hashable, Specialisation] = {}
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
+        self.last_request: Request | None = None
         self._lock = new_lock()
         self._signature = [*inspect.signature(kernel._function).parameters.values()]
         self.bind = binder(self.name, self._signature)
@@ -149,7 +150,10 @@ class Dispatcher:
                 found += list(value)
             elif not isinstance(value, declared):
                 raise ArgumentTypeError(
-                    f"{where} must be a {declared.__name__}, not {type(value).__name__}"
+                    f"the class of {where} has been defined again since the kernel was: "
+                    "define the kernel again too"
+                    if type(value).__name__ == declared.__name__
+                    else f"{where} must be a {declared.__name__}, not {type(value).__name__}"
                 )
             else:
                 fields = [
@@ -243,7 +247,7 @@ class Dispatcher:
 
     def _compile(self, launcher: Launcher, values: Sequence[Any]) -> Specialisation:
         client, request = self.request(launcher, values)
-        compiled = _compiled(launcher, request)
+        compiled, self.last_request = _compiled(launcher, request), request
         plan = compiled.program.plan
         leaf_at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
         written = frozenset(

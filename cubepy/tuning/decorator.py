@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 from cubepy.errors import ArgumentTypeError, LaunchError
 from cubepy.kernel import Kernel
 from cubepy.launch.launcher import Launcher, checks_all
 from cubepy.passes.notes import Explanation
+from cubepy.pickling import by_name
 from cubepy.runtime import embedding
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import as_client
@@ -103,6 +104,9 @@ class TunedKernel(TunedLauncher):
         bound = object.__new__(TunedKernel)
         vars(bound).update(vars(self), _first=(instance,))
         return bound
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        return by_name(self) or super().__reduce_ex__(protocol)
 
     @property
     def tunings(self) -> list[Tuning]:
