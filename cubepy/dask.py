@@ -220,7 +220,7 @@ def _on_own_client(devices: tuple[str, ...], items: NDArray) -> Tensor[Any]:
 
 def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
     """Dask's blocks are shared between tasks, so no kernel may write one."""
-    items = np.require(items, items.dtype.newbyteorder("="), "CA")
+    items = np.require(items, items.dtype.newbyteorder("="), ["C", "A"])
     tensor = from_dlpack(items) if client._in_place and not writable else client.array(items)
     if writable:
         return tensor

@@ -37,6 +37,11 @@ class Helper(_Decorated):
             raise self._not_a_kernel()
         raise AttributeError(name)
 
+    def _repr_html_(self) -> str:
+        from cubepy.display import helper_html
+
+        return helper_html(self)
+
     def _not_a_kernel(self) -> LaunchError:
         return _NotAKernel(
             f"{self.__name__} cannot be launched: decorate it with @cube(launch=True)"
@@ -63,6 +68,11 @@ class Kernel(Launchable, _Decorated):
         """A kernel in a class is a method if its first parameter is `self`."""
         is_method = self._function.__code__.co_varnames[:1] == ("self",)
         return BoundKernel(self, instance) if is_method and instance is not None else self
+
+    def _repr_html_(self) -> str:
+        from cubepy.display import kernel_html
+
+        return kernel_html(self)
 
     def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
         """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""

@@ -175,6 +175,9 @@ class TileKernel(TileLauncher):
     def __reduce__(self) -> str | tuple[Any, ...]:
         return by_name(self) or (TileKernel, (self._kernel,))
 
+    def _repr_html_(self) -> str:
+        return self._kernel._repr_html_()
+
     def __repr__(self) -> str:
         return f"<@tile.kernel {self._kernel.__qualname__}>"
 

@@ -91,7 +91,7 @@ class _Body:
         named = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.device)]
         for device in [x.device for _, x in self._tensors(args, kwargs)] + named:
             if device.type == "cuda":
-                return torch.cuda.current_device() if device.index is None else device.index
+                return int(torch.cuda.current_device() if device.index is None else device.index)
         return None
 
     def _within(self, outer: embedding.Embedding, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -104,7 +104,9 @@ class Launcher:
 
 
 def _unpickled(dispatcher: Dispatch, options: Any, attributes: Attributes | None) -> Launcher:
-    return dispatcher.launcher_class(dispatcher, *[*options, attributes or PLAIN])
+    geometry, client, checked, stream = options
+    attributes = attributes or PLAIN
+    return dispatcher.launcher_class(dispatcher, geometry, client, checked, stream, attributes)
 
 
 def launcher_class(launch: Callable[..., None]) -> type[Launcher]:

@@ -280,6 +280,32 @@ class Tensor(Strided, Generic[T]):
         item = scalar_type(self.dtype) or self.dtype
         return f"Tensor(shape={self.shape}, dtype={item}, client={self.client.name!r})"
 
+    def __str__(self) -> str:
+        """With its items, as NumPy prints them. Only those that are shown are read."""
+        if self.client._current.get().recording or self.__class__ is not Tensor:
+            return repr(self)
+        items = _items_as_text(self, "Tensor(")
+        gap = "\n       " if "\n" in items else " "
+        return repr(self).replace("(", f"({items},{gap}", 1)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+
+def _items_as_text(tensor: Tensor[Any], prefix: str) -> str:
+    options = np.get_printoptions()
+    if tensor.size <= options["threshold"]:
+        return np.array2string(tensor.numpy(), separator=", ", prefix=prefix)
+    # NumPy prints only the corners, so one item along each axis can stand for all between.
+    edge = max(options["edgeitems"], 1)
+    shown = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], tensor.dtype)
+    ends = [[np.s_[:edge], np.s_[-edge:]] if n > 2 * edge else [np.s_[:]] for n in tensor.shape]
+    corners = list(itertools.product(*ends))
+    found = tensor.client.read(*(tensor[corner] for corner in corners))
+    for corner, items in zip(corners, found, strict=True):
+        shown[corner] = items
+    return np.array2string(shown, separator=", ", prefix=prefix, threshold=0)
+
 
 @dataclasses.dataclass(frozen=True)
 class Partition(Tiled, Generic[T]):
