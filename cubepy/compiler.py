@@ -166,7 +166,7 @@ def _for_interpreter(request: Request) -> Compiled:
     """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
     from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.ir.verifier import verify
-    from cubepy.passes.tiles.lower import lower_tiles
+    from cubepy.passes.tiles.strategies import lower_tiles
     from cubepy.pipeline import rewritten, with_library
 
     target = request.target

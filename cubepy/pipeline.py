@@ -25,7 +25,7 @@ from cubepy.passes.notes import Note
 from cubepy.passes.optimize import optimize
 from cubepy.passes.refine import refine
 from cubepy.passes.tiles.fusion import fuse_products
-from cubepy.passes.tiles.lower import lower_tiles
+from cubepy.passes.tiles.strategies import lower_tiles
 from cubepy.stdlib import find_routine
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
+from cubepy.ir.warpgroups import TensorMap
 
 PUSH_CONSTANT_BYTES = 128
 _UNKNOWN_TRIPS = 4096
@@ -61,6 +62,7 @@ class LaunchPlan:
     pushes_slots: bool  # they are push constants, and not a buffer
     needs: frozenset[str] = frozenset()  # of the launch: cooperative, cluster, dynamic_shared
     dynamic_bytes: int = 0  # of `shared_bytes`, those that the launch must ask for
+    tensor_maps: tuple[TensorMap, ...] = ()  # parameters after all the others
 
     @property
     def entry(self) -> str:
@@ -76,6 +78,8 @@ class LaunchPlan:
         """The cubes that must run, for the user's count and the units that it amounts to."""
         if (covers := self.grid.covers) is None:
             return count
+        if self.grid.flat:
+            extent = extent[0] * extent[1] * extent[2], 1, 1
         x, limit = -(-extent[0] // covers[0]), self.grid.cube_limit
         return min(x, limit or x), -(-extent[1] // covers[1]), -(-extent[2] // covers[2])
 
@@ -140,6 +144,7 @@ def plan_launch(
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
         shared_places(function)[1] if shared > target.shared_bytes else 0,
+        tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs)),
     )
 
 

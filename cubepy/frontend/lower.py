@@ -148,6 +148,10 @@ def _argument(
     buffer = Buffer(argument.name, "global", facts.item, argument=argument.position)
     buffer.alignment = WIDE_ACCESS if facts.aligned else element.itemsize if element else 1
     buffer.small, buffer.aliased = facts.small, argument.aliased
+    lines_aligned = facts.by_columns or (facts.unit_stride and facts.rows_aligned)
+    buffer.mappable_axes = facts.ndim * (
+        lines_aligned & facts.aligned & facts.forward & facts.small
+    )
     buffers.append(buffer)
     view = _tensor(ctx, argument, buffer)
     if declared and isinstance(declared.type, VectorOf) and element:

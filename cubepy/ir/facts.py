@@ -31,6 +31,7 @@ class Grid:
     # Once a pass has chosen its own cubes: how many of the user's units each covers, by axis.
     covers: Triple | None = None
     cube_limit: int | None = None  # along X, where a pass's cubes share the work out themselves
+    flat: bool = False  # those cubes share out the work of all three axes
     tiled: bool = False  # the user's units are the instances of a tile kernel
     resident: int = 0  # cubes that should fit on one multiprocessor; the driver limits registers
     cluster: Triple = (1, 1, 1)  # cubes in a cluster

@@ -112,6 +112,7 @@ class Buffer:
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # a pass's own, which it writes before it reads
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
+    mappable_axes: int = 0  # of a tensor whose address and strides suit a copy engine
     window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
 
     def may_overlap(self, other: Buffer) -> bool:

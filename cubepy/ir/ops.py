@@ -195,6 +195,35 @@ OPS: dict[str, OpInfo] = {
     # {buffer, type, transposed}: one, two or four 8 x 8 matrices of 16-bit items, each a word in
     # every lane, in row-major order. Lane 8m + r gives the aligned index of row r of matrix m.
     "load_matrices": OpInfo("index -> u32*", effects=Effect.READS | Effect.CONVERGENT),
+    # Hopper's, as `ir.warpgroups` describes them. Shared buffers are indexed in bytes.
+    # {buffer, product}: starts a product, from the places of the two factors, the words of a left
+    # one in registers, and the sums so far, if any. Only another product can take its results,
+    # until they have passed through `wait_products` {pending}.
+    "group_mma": OpInfo("i32 i32 any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
+    "wait_products": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
+    # {buffer, source, barriers; map}: starts to copy the box at these coordinates to the first
+    # index. The barrier at the second counts its bytes.
+    "load_box": OpInfo("i32 i32 i32* ->", effects=_MEMORY),
+    # {buffer, source; map}: the reverse, where the mask is true, of stores that each unit has
+    # followed with `fence_boxes`. `wait_boxes` {pending, written} waits until the unit's have been
+    # read, or written too.
+    "store_box": OpInfo("i32 bool i32* ->", effects=_MEMORY),
+    "fence_boxes": OpInfo("->", effects=_MEMORY),
+    "wait_boxes": OpInfo("->", effects=_MEMORY),
+    "prefetch_map": OpInfo("->", effects=_MEMORY),
+    # {buffer}: a phase of a barrier ends once it has had its {arrivals}, and the {bytes} that they
+    # announce. A wait is for the end of the phase of that parity.
+    "mbarrier_init": OpInfo("i32 ->", effects=_MEMORY),
+    "mbarrier_arrive": OpInfo("i32 bool ->", effects=_MEMORY),
+    "mbarrier_wait": OpInfo("i32 i32 ->", effects=_MEMORY),
+    # {units}: a barrier for the first so many of the cube.
+    "team_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    # {count, more}: for each unit of the warpgroup, from now on.
+    "set_registers": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    # True in one lane of a whole plane, and always the same one.
+    "elect": OpInfo("-> bool", effects=Effect.CONVERGENT),
+    # Its operand, in a way that shows the driver that all the lanes agree on it.
+    "same_in_plane": OpInfo("i32 -> i32", "i", lambda x: x, Effect.CONVERGENT, exact=False),
     # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
     "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
     "address": OpInfo("index -> u64"),

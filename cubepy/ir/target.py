@@ -51,6 +51,7 @@ FEATURES = {
     "plane_masks": "planes whose lanes drift apart, so that each operation must name its lanes",
     "inline_ptx": "inline PTX, and cooperative launches",
     "clusters": "clusters of cubes, and kernels that overlap the one before",
+    "warpgroups": "Hopper's matrix instructions, and the copy engine that feeds them",
     "simd": "planes that run as the lanes of one thread",
     "push_constants": "scalars that need no buffer",
     "host_memory": "stores that the host sees while the device runs",

@@ -20,7 +20,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64, u32
 from cubepy.passes.uniformity import varying_values
 
-_MASK_OF = {"store": 1, "atomic": 1, "copy_async": 1, "print": 0}
+_MASK_OF = {"store": 1, "atomic": 1, "copy_async": 1, "store_box": 1, "print": 0}
 
 
 def lower_checks(function: Function, target: Target, always: bool) -> tuple[Function, list[Fault]]:

@@ -40,6 +40,7 @@ from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
 __all__ = ["Client", "Launch", "Properties", "host_view"]
 
 _PUBLIC_FEATURES = {"planes", "atomic_cas", "atomic_i64", "fma", "clusters", "inline_ptx"}
+_PUBLIC_FEATURES |= {"warpgroups"}
 _MOST_AXES = 64
 _MANY_STREAMS = 32
 _FORKED = (

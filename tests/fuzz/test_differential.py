@@ -9,9 +9,10 @@ import pytest
 
 import cubepy
 from cubepy import compiler
+from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
-from cubepy.passes.tiles import lower as tile_lowering
+from cubepy.passes.tiles import strategies as tile_lowering
 from tests.fuzz import harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
@@ -59,6 +60,7 @@ def test_rewrites_change_no_bit(client):
 # What no source can name, since passes make it; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
 _MADE_BY_PASSES += r"|pack|mma|load_matrices"
+_MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 
 

@@ -11,7 +11,8 @@ from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
 from cubepy.codegen.llvm.lines import LineTable
 from cubepy.codegen.llvm.ptx_cooperation import SPELLED
-from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS, Matrices
+from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS
+from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
@@ -27,7 +28,7 @@ def _generation(target: Target) -> int:
 
 
 def spells(target: Target, op: Op) -> bool:
-    if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS:
+    if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS | WARPGROUP_OPS:
         return not op.name.startswith("approx_") or op.result.type is f32
     if _generation(target) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
@@ -38,14 +39,15 @@ def spells(target: Target, op: Op) -> bool:
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
     # Of a huge kernel LLVM makes only a translation; the driver optimises it anyway.
-    machine = toolchain.gpu_machine(target.arch, 0 if toolchain.is_huge(source) else 3)
+    arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
+    machine = toolchain.gpu_machine(arch, 0 if toolchain.is_huge(source) else 3)
     module = toolchain.optimized(source, machine)
     assembly = machine.emit_assembly(module)
     ptx = re.sub(rf"(\.file\s.*)|\b{_ENTRY}", lambda found: found[1] or plan.entry, assembly)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
-class _Ptx(Matrices):
+class _Ptx(Warpgroups):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
         places = shared_places(function)[0]

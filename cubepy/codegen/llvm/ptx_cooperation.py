@@ -42,11 +42,15 @@ class Cooperation(Emitter):
         args: Sequence[tuple[str, str]] = (),
         types: Sequence[DType] = (),
         pure: bool = False,
+        updates: bool = False,
     ) -> list[str]:
+        """With `updates`, the results are the last operands, changed in place."""
         kinds = [type_text(dtype) for dtype in types]
         constraints = [f"={_CONSTRAINTS[kind]}" for kind in kinds] + [
             _CONSTRAINTS[kind] for kind, _ in args
         ]
+        if updates and kinds:
+            constraints[-len(kinds) :] = map(str, range(len(kinds)))
         # Only `$n` means anything to LLVM afterwards, and no character can end its string.
         text = "".join(f"\\{byte:02X}" for byte in re.sub(r"\$(?!\d)", "$$", code).encode())
         result = kinds[0] if len(kinds) == 1 else f"{{{', '.join(kinds)}}}" if kinds else "void"

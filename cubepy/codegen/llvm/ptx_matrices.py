@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cubepy.codegen.llvm.ptx_cooperation import Cooperation
+from cubepy.ir.matrices import Instruction
 from cubepy.ir.nodes import Op
 
 MATRIX_OPS = frozenset(["pack", "mma", "load_matrices"])
@@ -19,6 +20,14 @@ def _groups(*sizes: int) -> Iterator[str]:
         first += size
 
 
+def matrix_types(how: Instruction) -> list[str]:
+    """Of the sums, and of the two factors."""
+    factors = [
+        "tf32" if dtype.bits == 32 else dtype.name for dtype in (how.left_type, how.right_type)
+    ]
+    return [_TYPES.get(name, name) for name in (how.result_type.name, *factors)]
+
+
 class Matrices(Cooperation):
     def _pack(self, op: Op) -> None:
         kind, packed = f"<{len(op.args)} x {self.kind(op.args[0])}>", "poison"
@@ -28,11 +37,7 @@ class Matrices(Cooperation):
 
     def _mma(self, op: Op) -> None:
         how = op.attrs["instruction"]
-        total = _TYPES.get(how.result_type.name, "f32")
-        left, right = (
-            "tf32" if dtype.bits == 32 else _TYPES.get(dtype.name, dtype.name)
-            for dtype in (how.left_type, how.right_type)
-        )
+        total, left, right = matrix_types(how)
         sums = len(op.results)
         operands = ", ".join(_groups(sums, how.words(how.left), how.words(how.right), sums))
         code = f"mma.sync.aligned.m16n8k{how.depth}.row.col.{total}.{left}.{right}.{total}"

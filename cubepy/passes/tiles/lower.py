@@ -11,39 +11,23 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from cubepy.errors import CompileError
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
-from cubepy.passes.dead_code import simplify
 from cubepy.passes.logical import logical_position
 from cubepy.passes.tiles.analysis import Analysis
 from cubepy.passes.tiles.collectives import Collective
 from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.layouts import Layout
-from cubepy.passes.tiles.product import product_engine
 from cubepy.passes.tiles.units import Units
 from cubepy.passes.tiles.variation import inputs
 from cubepy.passes.tiles.windows import Window, load_tile, store_tile, window_of
 from cubepy.passes.uses import count_uses
 
 _SHARING_UNITS = 256  # in a cube that holds several small instances
-
-
-def lower_tiles(function: Function, target: Target) -> Function:
-    products = [op for op in function.walk() if op.name == "tile_mma"]
-
-    def lowered(frugal: bool) -> Function:
-        engine = product_engine(function, target, products, frugal) if products else Engine()
-        return simplify(Lowering(function, target, engine, frugal).run())
-
-    try:
-        return lowered(frugal=False)
-    except CompileError:  # shared memory ran out
-        return lowered(frugal=True)
 
 
 def _grid(logical: Grid, target: Target, unit_bits: int, alone: bool) -> Grid:
@@ -144,11 +128,18 @@ class Lowering:
         outer, self.computed = self.computed, dict(self.computed)
         for op in region.ops:
             self.b.location = op.location or self.b.location
-            if op not in self.engine.absorbed and self.facts.afresh.isdisjoint(op.results):
-                self.held.update(zip(op.results, self._lowered(op), strict=True))
+            self.step(op)
+        self.end_region(region)
         yields = self._handed(region.yields, receivers)
         self.computed = outer
         return yields
+
+    def step(self, op: Op) -> None:
+        if op not in self.engine.absorbed and self.facts.afresh.isdisjoint(op.results):
+            self.held.update(zip(op.results, self._lowered(op), strict=True))
+
+    def end_region(self, region: Region) -> None:
+        """After its operations, and before it yields."""
 
     def _handed(self, values: Sequence[Value], receivers: Sequence[Value]) -> list[Value]:
         pairs = zip(values, receivers, strict=True)

@@ -35,6 +35,7 @@ class Units:
         self.instances = grid.units >> unit_bits  # in a cube
         self.lane_bits = (target.plane or target.least_plane).bit_length() - 1
         self.unordered: list[tuple[Buffer, bool, object]] = []  # accesses since the last barrier
+        self.team = 0  # the instance's units, if the cube has others that take no part
         self._scratch: dict[DType, Buffer] = {}
 
     def _number(self, first: int, count: int) -> Value:
@@ -98,7 +99,9 @@ class Units:
         return [self.b.op("add", base, part) for part in self.register_parts(layout, weights)]
 
     def barrier(self) -> None:
-        if self.unit_bits:
+        if self.team:
+            self.b.emit("team_barrier", units=self.team)
+        elif self.unit_bits:
             self.b.emit("barrier", scope="cube")
         self.unordered = []
 

@@ -16,7 +16,7 @@ from cubepy.passes.tiles.units import Units
 class Axis(NamedTuple):
     """What a `tile_load` or `tile_store` says of each axis."""
 
-    index: Value  # in tiles
+    tile: Value  # the index
     length: Value  # of the tensor
     stride: Value
 

@@ -6,6 +6,7 @@ The default stream is CUDA's own, so that work is in order with torch's and CuPy
 from __future__ import annotations
 
 import ctypes
+import struct
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ from cubepy.runtime.cuda.driver import Context, checked, driver, require
 from cubepy.runtime.cuda.functions import CudaStream, Function, Module
 from cubepy.runtime.cuda.graphs import NativeReplay
 from cubepy.runtime.cuda.signals import submit_batch
+from cubepy.runtime.cuda.tensor_maps import MAP_BYTES, encoder
 from cubepy.runtime.cuda.transfers import Reader, pinned
 from cubepy.runtime.graphs import Node, Replay
 from cubepy.runtime.memory import Block, Memory
@@ -294,5 +296,13 @@ class CudaClient(Client):
         values = [*(f"{t}._address" for t in call.tensors), *call.numbers, *own]
         dim = ", ".join(map(str, plan.grid.dim))
         formats = layout(plan.parameters)[0][1:]
+        tensors = {b.position: name for b, name in zip(plan.bindings, call.tensors, strict=False)}
+        encoders = {}
+        for n, described in enumerate(plan.tensor_maps):
+            gap = function.offset_of(len(values)) - struct.calcsize("<" + formats)
+            formats += f"{gap}x{MAP_BYTES}s"
+            encoders[f"map{n}"], t = encoder(self._context, described), tensors[described.position]
+            values.append(f"map{n}({t}._address, {t}.shape, {t}.strides)")
         code = function.launch_code(formats, values, dim, call.attributes, plan.dynamic_bytes)
+        code.names.update(encoders)
         return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))

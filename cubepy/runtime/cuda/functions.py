@@ -79,6 +79,11 @@ class Function:
         change = self.context.cu.cuFuncSetAttribute
         self.context.call("set up a kernel", change, self.handle, self._attribute(name), value)
 
+    def offset_of(self, parameter: int) -> int:
+        """One aligned to more than 16 bytes is so in the device's memory, not in the list."""
+        query = self.context.cu.cuFuncGetParamInfo
+        return int(self.context.call("query a kernel", query, self.handle, parameter)[0])
+
     def most_dynamic_shared(self) -> int:
         """From now on it may be launched with all that the device has, beyond the usual 48 KB."""
         most = self.context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")

@@ -22,6 +22,7 @@ from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory, bytes_of
 from cubepy.runtime.debug.races import Ordering
 from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.warpgroups import Hardware
 from cubepy.runtime.tensor import Tensor
 
 _BATCH_UNITS = 1 << 14
@@ -67,7 +68,7 @@ class Interpreter:
         self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
         # Units that will return must do so before the others go past a barrier without them.
         self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}
-        in_order = any(op.name == "breakpoint" or self._may_wait(op) for op in ops)
+        in_order = any(op.name in ("breakpoint", "load_box") or self._may_wait(op) for op in ops)
         self.batch_cubes = 1 if in_order else self._cubes_that_fit(len(ops))
 
     def _may_wait(self, op: Op) -> bool:
@@ -118,6 +119,8 @@ def _accesses(op: Op) -> Iterator[tuple[Buffer, int]]:
         yield from ((op.attrs[end], op.attrs["type"].itemsize) for end in ("buffer", "source"))
     elif op.name == "load_matrices":
         yield op.buffer, op.attrs["type"].itemsize
+    elif hasattr(Hardware, op.name):
+        yield from ((op.buffer, WIDE_ACCESS) for _ in op.attrs.keys() & {"buffer"})
     elif "buffer" in op.attrs:
         yield op.buffer, op.moved[0].type.itemsize
     elif op.name == "breakpoint":
@@ -165,6 +168,7 @@ class _Run:
         # Barriers that some units were absent from; they are excused if they go on to return.
         self.skipped: list[tuple[Op, Units, Units]] = []
         self.copies: list[_Copy] = []
+        self.hardware = Hardware(batch, memory, findings)
         self.copy_group = np.zeros(batch.size, np.int64)
 
     def kernel(self) -> None:
@@ -175,6 +179,7 @@ class _Run:
         if units := batch.everyone.where(self.alive):
             self.region(function.body, units)
         self._blame_absent(batch.everyone, None)
+        self.hardware.finish()
 
     def region(self, region: Region, units: Units) -> list[Numbers] | None:
         """What it yields, or None if no unit comes out of it."""
@@ -184,7 +189,8 @@ class _Run:
             if evaluate := evaluators.get(op):
                 values[op.results[0]] = evaluate(*args)
                 continue
-            if results := getattr(self, "_" + op.name)(op, units, *args):
+            run = getattr(self, "_" + op.name, None) or getattr(self.hardware, op.name)
+            if results := run(op, units, *args):
                 values.update(zip(op.results, results, strict=True))
             if self.alive is not alive:
                 if (left := units.where(alive := self.alive)) is None:
@@ -290,6 +296,11 @@ class _Run:
 
     def _fence(self, op: Op, units: Units) -> None:
         """Atomics are taken to order accesses with or without one."""
+
+    _fence_boxes = _prefetch_map = _set_registers = _fence
+
+    def _team_barrier(self, op: Op, units: Units) -> None:
+        self.ordering.sync_cube(op, units.mask.reshape(self.batch.cubes, -1).any(axis=1))
 
     def _param(self, op: Op, units: Units) -> list[Numbers]:
         slot = op.attrs["slot"]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
-from cubepy.ir.types import DType, f32
+from cubepy.ir.types import DType
 from cubepy.runtime.debug.units import Batch, NDArray, Numbers
 
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -31,7 +31,7 @@ def pack(batch: Batch, items: Sequence[Numbers]) -> Numbers:
 
 
 @functools.cache
-def _coordinates(fragment: Fragment) -> tuple[NDArray, NDArray]:
+def coordinates(fragment: Fragment) -> tuple[NDArray, NDArray]:
     """The row and the column of each lane's elements."""
     lanes, registers = np.indices((LANES, 1 << len(fragment.registers)))
     found = {axis: np.zeros_like(lanes) for axis in (ROWS, COLUMNS)}
@@ -41,19 +41,25 @@ def _coordinates(fragment: Fragment) -> tuple[NDArray, NDArray]:
     return found[ROWS], found[COLUMNS]
 
 
-def _factor(batch: Batch, fragment: Fragment, dtype: DType, words: Sequence[Numbers]) -> NDArray:
+def as_factor(items: NDArray) -> NDArray:
+    if items.dtype == np.float32:
+        items = (items.view(np.uint32) & _TF32_BITS).view(np.float32)
+    return items.astype(np.float64)
+
+
+def factor(batch: Batch, fragment: Fragment, dtype: DType, words: Sequence[Numbers]) -> NDArray:
     bits = _by_plane(batch, words)
-    rows, columns = _coordinates(fragment)
+    rows, columns = coordinates(fragment)
     matrices = np.zeros((batch.planes, rows.max() + 1, columns.max() + 1))
-    matrices[:, rows, columns] = (bits & _TF32_BITS if dtype is f32 else bits).view(dtype.dtype)
+    matrices[:, rows, columns] = as_factor(bits.view(dtype.dtype))
     return matrices
 
 
 def multiply(batch: Batch, how: Instruction, operands: Sequence[Numbers]) -> list[Numbers]:
     first, second = how.words(how.left), how.words(how.left) + how.words(how.right)
-    left = _factor(batch, how.left, how.left_type, operands[:first])
-    right = _factor(batch, how.right, how.right_type, operands[first:second])
-    rows, columns = _coordinates(how.result)
+    left = factor(batch, how.left, how.left_type, operands[:first])
+    right = factor(batch, how.right, how.right_type, operands[first:second])
+    rows, columns = coordinates(how.result)
     sums = _by_plane(batch, operands[second:]) + (left @ right)[:, rows, columns]
     exact = sums if how.result_type.is_float else sums.astype(np.int64)
     return _by_unit(batch, exact.astype(how.result_type.dtype))

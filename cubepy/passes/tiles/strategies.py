@@ -1,0 +1,29 @@
+"""Tries the ways to lower a tile kernel, from the fastest."""
+
+from __future__ import annotations
+
+from cubepy.errors import CompileError
+from cubepy.ir.nodes import Function
+from cubepy.ir.target import Target
+from cubepy.passes.dead_code import simplify
+from cubepy.passes.tiles.engine import Engine
+from cubepy.passes.tiles.lower import Lowering
+from cubepy.passes.tiles.order import order_instances
+from cubepy.passes.tiles.product import product_engine
+from cubepy.passes.tiles.warpgroups import lower_for_warpgroups
+
+
+def lower_tiles(function: Function, target: Target) -> Function:
+    function = order_instances(function)
+    if target.has("warpgroups") and (found := lower_for_warpgroups(function, target)):
+        return found
+    products = [op for op in function.walk() if op.name == "tile_mma"]
+
+    def lowered(frugal: bool) -> Function:
+        engine = product_engine(function, target, products, frugal) if products else Engine()
+        return simplify(Lowering(function, target, engine, frugal).run())
+
+    try:
+        return lowered(frugal=False)
+    except CompileError:  # shared memory ran out
+        return lowered(frugal=True)

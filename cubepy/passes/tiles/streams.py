@@ -1,0 +1,187 @@
+"""Plans the products that warpgroups do, and the streams of tiles that feed them.
+
+A load can be streamed if a unit that sees no tile can tell when it happens and where it reads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from cubepy.ir.matrices import COLUMNS, ROWS, Instruction, instruction_for
+from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.tiles import is_padded
+from cubepy.ir.warpgroups import GROUP_ROWS, PANEL_ALIGNMENT, Panels
+from cubepy.passes.tiles.boxes import Box, find_box
+from cubepy.passes.tiles.operands import Source, find_source
+from cubepy.passes.tiles.rings import Ring
+from cubepy.passes.tiles.variation import Variation
+from cubepy.passes.uniformity import varying_values
+from cubepy.passes.uses import count_uses
+
+_MOST_COLUMNS = 256
+
+
+@dataclass(eq=False)
+class Stream:
+    load: Op
+    box: Box
+    # The operations of the load's own region that are, or hold, the products that read it.
+    readers: list[Op] = field(default_factory=list)
+    ring: Ring = field(init=False)
+
+
+class Factor(NamedTuple):
+    source: Source
+    box: Box
+    panels: Panels
+
+
+class Product(NamedTuple):
+    step: Instruction
+    left: Factor | None  # None if it comes from registers
+    right: Factor
+
+
+def is_known_ahead(op: Op) -> bool:
+    """Whether the unit that fills the rings can do it too."""
+    if op.name == "load":
+        return op.buffer.invariant
+    return bool(op.regions) or (is_pure(op) and not op.name.startswith("tile_"))
+
+
+class Plan:
+    def __init__(self, function: Function, target: Target, products: Sequence[Op]) -> None:
+        self.function, self.target = function, target
+        self.variation, self.uses = Variation(function), count_uses(function)
+        self._unknown = varying_values(function, lambda op: not is_known_ahead(op))
+        self._order = {op: n for n, op in enumerate(function.walk())}
+        self._parents = {
+            inner: op for op in self._order for region in op.regions for inner in region.ops
+        }
+        regions = [function.body, *(region for op in self._order for region in op.regions)]
+        self._homes: dict[Op, Region] = {op: region for region in regions for op in region.ops}
+        found = {op: product for op in products if (product := self._product(op))}
+        self.groups = 1 + any(op.attrs["left"][ROWS] > GROUP_ROWS for op in found)
+        self.products = {
+            op: product
+            for op, product in found.items()
+            if op.attrs["left"][ROWS] >= self.groups * GROUP_ROWS
+        }
+        self.streams: dict[Op, Stream] = {}
+        for op, product in self.products.items():
+            for source, box, _ in filter(None, product[1:]):
+                stream = self.streams.setdefault(source.load, Stream(source.load, box))
+                home = self._homes[source.load]
+                stream.readers += [o for o in (op, *self.around(op)) if self._homes[o] is home]
+        self.absorbed = self._absorbed()
+        self.carried = {op: self._carried(op) for op in self._order if op.name == "loop"}
+        self.rings = self._rings()
+
+    def around(self, op: Op) -> list[Op]:
+        """The loops and branches that hold it, from the innermost."""
+        parent = self._parents.get(op)
+        return [parent, *self.around(parent)] if parent else []
+
+    def steering(self) -> list[Op]:
+        """The loops and branches that hold streamed loads."""
+        return list(dict.fromkeys(outer for load in self.streams for outer in self.around(load)))
+
+    def _product(self, op: Op) -> Product | None:
+        (*batch, rows, depth), (*others, _, columns) = op.attrs["left"], op.attrs["right"]
+        step = instruction_for(self.target, op.args[0].type, op.args[1].type, op.attrs["tf32"])
+        if step is None or step.result_type is not op.result.type or math.prod(batch + others) > 1:
+            return None
+        column_step = 8 if step.left_type.is_float else 16
+        if rows < GROUP_ROWS or is_padded(rows) or depth % step.depth:
+            return None
+        if columns > _MOST_COLUMNS or columns % column_step:
+            return None
+        right = self._factor(op.args[1], (depth, columns), ROWS)
+        return right and Product(step, self._factor(op.args[0], (rows, depth), COLUMNS), right)
+
+    def _factor(self, value: Value, shape: tuple[int, int], summed: int) -> Factor | None:
+        source = find_source(value, self.uses)
+        if not source or not self._is_foreseen(source.load) or not (box := find_box(source.load)):
+            return None
+        behind = [source.axis_behind(axis) for axis in (ROWS, COLUMNS)]
+        if None in behind or [source.load.attrs["shape"][a] for a in behind] != list(shape):
+            return None
+        along_depth = behind[summed] == box.inner
+        if not along_depth and value.type.bits != 16:  # the instruction transposes no others
+            return None
+        return Factor(source, box, Panels(box.shape[0], box.map.width, along_depth))
+
+    def _is_foreseen(self, load: Op) -> bool:
+        needed = [*load.args]
+        for outer in self.around(load):
+            needed += deciders(outer)
+            if outer.args[0] is UNBOUNDED:  # a fault would end it
+                checks = [op for op in self._order if op.name == "check"]
+                needed += [v for op in checks for v in op.args]
+                needed += [v for op in checks for o in self.around(op) for v in deciders(o)]
+        return self._unknown.isdisjoint(needed)
+
+    def _absorbed(self) -> set[Op]:
+        """The loads and relabels whose tiles no unit needs to hold."""
+        left = self.uses.copy()
+        chains = set[Op]()
+        for op, product in self.products.items():
+            for value, factor in zip(op.args, product[1:], strict=False):
+                if factor:
+                    left[value] -= 1
+                    chains.update([factor.source.load, *factor.source.relabels])
+        for op in sorted(chains, key=self._order.__getitem__, reverse=True):
+            left[op.args[0]] -= op.name == "tile_relabel" and not left[op.result]
+        return {op for op in chains if not left[op.result]}
+
+    def _carried(self, loop: Op) -> list[Op]:
+        """The products that need not end with their trip: only the next trip's adds to them."""
+        (body,), found = loop.regions, []
+        for param, value in zip(body.params[1:], body.yields[1:], strict=True):
+            chain = []
+            while value.op in self.products and self.uses[value] == 1:
+                assert value.op is not None
+                if self._homes[value.op] is not body or not self.products[value.op].left:
+                    break
+                chain.append(value.op)
+                value = value.op.args[2]
+            if value is param and self.uses[param] == 1:
+                found += chain
+        # Products end in their order, so one that must end takes all those before it along.
+        last = [op for op in body.ops if op in self.products or self.variation.steers(op)]
+        while last and not set(last) <= set(found):
+            last.pop(0)
+        return last
+
+    def last_reader(self, stream: Stream) -> Op:
+        return max(stream.readers, key=self._order.__getitem__)
+
+    def outlasts_trip(self, stream: Stream) -> bool:
+        reader = self.last_reader(stream)
+        return reader in self._parents and reader in self.carried.get(self._parents[reader], ())
+
+    def _rings(self) -> list[Ring]:
+        """Loads of one kind of tile share a ring, unless their tiles are needed at once."""
+        ends: dict[Ring, tuple[object, int]] = {}
+        for stream in sorted(self.streams.values(), key=lambda each: self._order[each.load]):
+            kind, size = (stream.box.map, stream.box.shape), stream.box.bytes
+            free = [
+                r for r, (k, end) in ends.items() if k == kind and end < self._order[stream.load]
+            ]
+            ring = stream.ring = free[0] if free else Ring(size + -size % PANEL_ALIGNMENT)
+            reader = self.last_reader(stream)
+            if self.outlasts_trip(stream):
+                ring.depth, reader = 2, self._parents[reader]
+            ring.in_loop |= any(outer.name == "loop" for outer in self.around(stream.load))
+            ends[ring] = kind, max(map(self._order.__getitem__, reader.walk()))
+        return list(ends)
+
+
+def deciders(op: Op) -> list[Value]:
+    """The values that say which arm of a branch runs, or how many trips a loop makes."""
+    return [op.args[0], *op.regions[0].yields[: op.name == "loop"]]

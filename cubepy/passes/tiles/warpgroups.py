@@ -1,0 +1,352 @@
+"""Products on Hopper. One more unit runs ahead of the instance, and has its tiles copied in.
+
+    for k in range(n):           the filler:  for k: wait empty; copy a, b
+        a, b = load, load   ->   the rest:    for k: wait full; start acc += a @ b
+        acc = mma a, b, acc                          wait for the trip before; release its stages
+
+The filler runs the kernel less its tiles, so any loops and branches will do. A product is awaited
+only where its result is needed. Where instances are equally long a cube runs one after another, and
+the next one's tiles arrive while this one stores its result.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from cubepy.errors import CompileError
+from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment
+from cubepy.ir.nodes import UNBOUNDED, Const, Function, Op, Region, Value, const, undefined
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.tiles import Shape, bits_of
+from cubepy.ir.types import BOOL, i32, u32
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
+from cubepy.passes.dead_code import simplify
+from cubepy.passes.logical import logical_position
+from cubepy.passes.tiles.box_stores import BoxStores, box_for_store, repeats, staging_buffer
+from cubepy.passes.tiles.engine import Engine, LoopWatcher
+from cubepy.passes.tiles.layouts import Layout, Style
+from cubepy.passes.tiles.lower import Lowering
+from cubepy.passes.tiles.product import product_engine
+from cubepy.passes.tiles.rings import Rings, deepen
+from cubepy.passes.tiles.streams import Factor, Plan, Stream, deciders, is_known_ahead
+from cubepy.passes.tiles.variation import inputs
+from cubepy.passes.uniformity import varying_values
+
+# With three warpgroups each unit starts with 168 registers. The filler's gives most of them up.
+_FILLER_REGISTERS, _WORKER_REGISTERS = 40, 232
+_USUAL_PROCESSORS = 132
+_SLACK_BYTES = 64  # for the alignment of the buffers
+
+
+def lower_for_warpgroups(function: Function, target: Target) -> Function | None:
+    """None if no product suits them, or shared memory is short."""
+    products = [op for op in function.walk() if op.name == "tile_mma"]
+    if not products or not function.grid.small or function.grid.folded:
+        return None
+    room = target.most_shared - _SLACK_BYTES
+    while (plan := Plan(function, target, products)).products:
+        try:
+            lowering = _Teams(plan, _Engine(plan, products))
+            if not lowering.share_out(room):
+                return None
+            lowered = simplify(lowering.run())
+        except CompileError:
+            return None
+        # What the units exchange among themselves is known only now.
+        used = sum((b.size or 0) * b.item.itemsize for b in lowered.buffers_in("shared"))
+        if used <= target.most_shared - _SLACK_BYTES:
+            return lowered
+        room = target.most_shared - _SLACK_BYTES - (used - lowering.own_bytes())
+    return None
+
+
+class _Engine(Engine):
+    resident = 1
+
+    def __init__(self, plan: Plan, products: Sequence[Op]) -> None:
+        self.style = Style((plan.groups * GROUP_UNITS).bit_length() - 1, 3)
+        others, target = Engine(), dataclasses.replace(plan.target, more_shared=0)
+        if rest := [op for op in products if op not in plan.products]:
+            others = product_engine(plan.function, target, rest, False, self.style)
+        self.plan, self.others = plan, others
+        self.absorbed, self.owned = {*plan.absorbed, *others.absorbed}, others.owned
+
+    def _stacked(self, fragment: Fragment, shape: Shape) -> Layout:
+        """The planes' fragments one below another. A unit's further rows are its last registers."""
+        planes = [(ROWS, 4 + n) for n in range(1 + self.plan.groups)]
+        rest = [
+            b for b in bits_of(shape) if b not in (*fragment.registers, *fragment.lanes, *planes)
+        ]
+        return Layout((*fragment.registers, *rest), (*fragment.lanes, *planes))
+
+    def result_layout(self, product: Op, style: Style) -> Layout:
+        if not (own := self.plan.products.get(product)):
+            return self.others.result_layout(product, style)
+        shape = product.attrs["left"][ROWS], product.attrs["right"][COLUMNS]
+        return self._stacked(own.step.result, shape)
+
+    def operand_layout(self, product: Op, side: int, style: Style) -> Layout | None:
+        if not (own := self.plan.products.get(product)):
+            return self.others.operand_layout(product, side, style)
+        return None if side or own.left else self._stacked(own.step.left, product.attrs["left"])
+
+    def lower(self, lowering: Lowering, op: Op) -> list[list[Value]]:
+        return self.others.lower(lowering, op)
+
+    def watch(self, lowering: Lowering, loop: Op) -> LoopWatcher:
+        return self.others.watch(lowering, loop)
+
+
+class _Filler(Rewriter):
+    """The kernel less its tiles. Whatever does not lead to a copy is left dead."""
+
+    def __init__(self, plan: Plan, rings: Rings, index: Sequence[Value]) -> None:
+        super().__init__(plan.function, rings.b)
+        self.plan, self.rings, self.index = plan, rings, index
+        self.keeps_checks = any(op.args[0] is UNBOUNDED for op in plan.steering())
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "position":
+            return [logical_position(self.b, self.function.grid, op, self.index)]
+        if stream := self.plan.streams.get(op):
+            self.rings.fill(stream.ring, op.buffer, stream.box, stream.box.corner(self.b, self.get))
+        elif is_known_ahead(op) or (op.name == "check" and self.keeps_checks):
+            return self.copy(op)
+        return [undefined(result.type) for result in op.results]
+
+
+class _Flight(NamedTuple):
+    """A product that has been started."""
+
+    op: Op
+    instructions: int  # each is awaited apart
+
+
+class _Teams(Lowering):
+    engine: _Engine
+
+    def __init__(self, plan: Plan, engine: _Engine) -> None:
+        super().__init__(plan.function, plan.target, engine, frugal=False)
+        self.plan, self.planes = plan, plan.groups * GROUP_UNITS // LANES
+        own_length = varying_values(
+            plan.function, lambda op: op.name == "position" and op.attrs["kind"] != "count"
+        )
+        self.persistent = own_length.isdisjoint(v for op in plan.steering() for v in deciders(op))
+        filler = GROUP_UNITS if plan.groups > 1 else LANES
+        self.grid = dataclasses.replace(self.grid, dim=(self.planes * LANES + filler, 1, 1))
+        if self.persistent:
+            most = plan.target.processors or _USUAL_PROCESSORS
+            self.grid = dataclasses.replace(self.grid, rank=1, flat=True, cube_limit=most)
+        self.units.team = self.planes * LANES
+        self.boxes = {
+            op: box
+            for op, layout in self.facts.operands.items()
+            if op.name == "tile_store" and (box := box_for_store(plan, op, layout))
+        }
+        self.staging = staging_buffer(self.planes if self.boxes else 0)
+        for loop, carried in plan.carried.items():
+            (body,) = loop.regions
+            for values in zip(body.yields[1:], body.params[1:], loop.results, strict=True):
+                if values[0].op in carried and len(set(map(self.layout, values))) > 1:
+                    carried.clear()  # the sums are moved at the end of the trip
+        self.stages: dict[Stream, Value] = {}  # those that are taken and not released
+        self.flights: list[_Flight] = []
+
+    def share_out(self, room: int) -> bool:
+        return deepen(self.plan.rings, room - (self.staging.size or 0), self.persistent)
+
+    def own_bytes(self) -> int:
+        buffers = self.rings.stages, self.rings.barriers, self.staging
+        return sum((buffer.size or 0) * buffer.item.itemsize for buffer in buffers)
+
+    def run(self) -> Function:
+        b = self.b
+        self.rings = Rings(b, self.plan.rings, self.planes)
+        self.rings.set_up()
+        (self.plane,) = b.emit("same_in_plane", [b.op("register", kind="plane")], [i32])
+        b.if_(b.op("le", self.planes, self.plane), self._fill, self._work)
+        return dataclasses.replace(self.function, body=b.region, grid=self.grid)
+
+    def _set_registers(self, count: int) -> None:
+        if self.plan.groups > 1:
+            self.b.emit("set_registers", count=count, more=count == _WORKER_REGISTERS)
+
+    def _fill(self) -> None:
+        b, ops = self.b, self.function.body.ops
+
+        def alone() -> None:
+            maps = [s.box.map for s in self.plan.streams.values()]
+            for described in dict.fromkeys([*maps, *(box.map for box in self.boxes.values())]):
+                b.emit("prefetch_map", map=described)
+            self._each_instance(lambda: _Filler(self.plan, self.rings, self.index).ops(ops))
+
+        self._set_registers(_FILLER_REGISTERS)
+        b.if_(b.op("eq", self.plane, self.planes), lambda: b.if_(self._elect(), alone))
+
+    def _work(self) -> None:
+        self._set_registers(_WORKER_REGISTERS)
+        self.leader = self._elect()
+        self.stores = BoxStores(self.units, self.staging, self.plane, self.leader)
+        self._each_instance(lambda: self._region(self.function.body, []))
+        if self.boxes:
+            self.stores.finish()
+
+    def _elect(self) -> Value:
+        return self.b.emit("elect", [], [BOOL])[0]
+
+    def _each_instance(self, run: Callable[[], object]) -> None:
+        b, logical = self.b, self.function.grid
+        self.index = [b.position(self.grid, "cube", axis) for axis in range(3)]
+        if not self.persistent:
+            run()
+            return
+        counts = [b.cast(b.launch_param(logical, "extent", a), u32) for a in range(logical.rank)]
+        cube, cubes = (b.cast(b.position(self.grid, k, 0), u32) for k in ("cube", "count"))
+        total = counts[0]
+        for count in counts[1:]:
+            total = b.op("mul", total, count)
+
+        def instance(trip: Value, _: list[Value]) -> list[Value]:
+            rest = b.op("add", b.op("mul", b.cast(trip, u32), cubes), cube)
+            for axis, count in enumerate(counts):
+                along = b.op("mod", rest, count) if axis < logical.rank - 1 else rest
+                self.index[axis] = b.cast(
+                    b.op("min", along, logical.most_units), self.index[axis].type
+                )
+                rest = b.op("floordiv", rest, count)
+            run()
+            return [const(BOOL, True)]
+
+        trips = b.op("add", b.op("floordiv", b.op("sub", b.op("sub", total, cube), 1), cubes), 1)
+        b.loop(b.cast(trips, i32), [], instance, units=True)
+
+    def step(self, op: Op) -> None:
+        if self.facts.steers(op):
+            self._land(self.flights)
+        # The instruction can add to sums that an earlier one is still making.
+        needed = op.args[:2] if self._continues(op) else inputs(op)
+        self._land([flight for flight in self.flights if flight.op.result in needed])
+        if stream := self.plan.streams.get(op):
+            holders = [self.plan.last_reader(s) for s in self.stages if s.ring is stream.ring]
+            self._land([flight for flight in self.flights if flight.op in holders])
+        for stream in self.plan.streams.values():
+            if op in stream.readers and stream not in self.stages:
+                self.stages[stream] = self.rings.take(stream.ring)
+        if op in self.plan.products:
+            self.held[op.result] = self._start(op)
+        elif box := self.boxes.get(op):
+            self.keep_order(op)
+            layout, corner = self.facts.operands[op], box.corner(self.b, self.scalar)
+            tile = layout, self.fetch(op.args[0], layout)
+            self.stores.store(op, box, corner, tile, repeats(self.plan, op))
+        else:
+            super().step(op)
+            if carried := self.plan.carried.get(op):
+                self._end_loop(op, carried)
+            self._release(op)
+
+    def _continues(self, op: Op) -> bool:
+        earlier = op.args[2].op if op in self.plan.products else None
+        return (
+            earlier in self.plan.products
+            and self.used[op.args[2]] == 1
+            and self.facts.operands[op] == self.layout(op.args[2])
+            and earlier is not None
+            and earlier.attrs["right"][COLUMNS] == op.attrs["right"][COLUMNS]
+        )
+
+    def _start(self, op: Op) -> list[Value]:
+        b, (step, left, right) = self.b, self.plan.products[op]
+        (rows, depth), columns = op.attrs["left"][-2:], op.attrs["right"][COLUMNS]
+        how = GroupProduct(step, columns, left and left.panels, right.panels, depth // step.depth)
+        layout, start = self.facts.operands[op], op.args[2]
+        from_zero = isinstance(start, Const) and start.value == 0
+        sums, blocks = self.fetch(start, layout), rows // (self.plan.groups * GROUP_ROWS)
+        in_registers = self.engine.operand_layout(op, 0, self.facts.style)
+        items = self.fetch(op.args[0], in_registers) if in_registers else []
+        results = []
+        for block in range(blocks):
+            own, each = _part(sums, block, blocks), 1 << step.packed
+            words = [
+                b.op("pack", *_part(items, block, blocks)[n * each :][:each])
+                for n in range(how.left_words)
+            ]
+            addresses = [
+                self._address(left, block) if left else const(i32, 0),
+                self._address(right),
+            ]
+            args = [*addresses, *words, *([] if from_zero else own[: columns // 2])]
+            types = [step.result_type] * (columns // 2)
+            results += b.emit("group_mma", args, types, buffer=self.rings.stages, product=how)
+            results += [undefined(step.result_type)] * (len(own) - len(types))
+        self.flights.append(_Flight(op, blocks))
+        return results
+
+    def _address(self, factor: Factor, block: int | None = None) -> Value:
+        """Of the whole factor, or of one of the warpgroup's blocks of its rows."""
+        b, stream, panels = self.b, self.plan.streams[factor.source.load], factor.panels
+        address = self.rings.address(stream.ring, self.stages[stream])
+        if block is None:
+            return address
+        size = factor.box.map.type.itemsize
+        step = panels.place(*((GROUP_ROWS, 0) if panels.along_depth else (0, GROUP_ROWS * size)))
+        group = b.op("add", b.op("shr", self.plane, 2), block * self.plan.groups)
+        return b.op("add", address, b.op("mul", group, step))
+
+    def _await(self, values: Sequence[Value], pending: int) -> None:
+        """Until only so many instructions are running. These values are then complete."""
+        parts = [part for value in values for part in self.held[value] if part.id]
+        done = self.b.emit("wait_products", parts, [part.type for part in parts], pending=pending)
+        renamed = dict(zip(parts, done, strict=True))
+        for value in values:
+            self.held[value] = [renamed.get(part, part) for part in self.held[value]]
+
+    def _land(self, wanted: Sequence[_Flight]) -> None:
+        if not wanted:
+            return
+        count = self.flights.index(wanted[-1]) + 1
+        landed, continued = self.flights[:count], self._continued()
+        self.flights = self.flights[count:]
+        results = [flight.op.result for flight in landed if flight.op.result not in continued]
+        self._await(results, sum(flight.instructions for flight in self.flights))
+        for flight in landed:
+            self._release(flight.op)
+
+    def _continued(self) -> set[Value]:
+        return {flight.op.args[2] for flight in self.flights if self._continues(flight.op)}
+
+    def _release(self, reader: Op) -> None:
+        for stream in [s for s in self.stages if self.plan.last_reader(s) is reader]:
+            self.rings.release(stream.ring, self.stages.pop(stream), self.leader)
+
+    def _outlasting(self, carried: Sequence[Op]) -> list[Stream]:
+        return [s for s in self.plan.streams.values() if self.plan.last_reader(s) in carried]
+
+    def end_region(self, region: Region) -> None:
+        loop = next((op for op in self.plan.carried if op.regions[0] is region), None)
+        carried = self.plan.carried[loop] if loop else []
+        self._land([flight for flight in self.flights if flight.op not in carried])
+        if not carried:
+            return
+        self._await([], sum(flight.instructions for flight in self.flights))
+        self.flights = []
+        is_later = self.b.op("lt", 0, self.scalar(region.params[0]))
+        for stream in self._outlasting(carried):
+            del self.stages[stream]
+            earlier = self.rings.taken_earlier(stream.ring, 2)
+            self.rings.release(stream.ring, earlier, self.b.op("and", self.leader, is_later))
+
+    def _end_loop(self, loop: Op, carried: Sequence[Op]) -> None:
+        pairs = zip(loop.results, loop.regions[0].yields[1:], strict=True)
+        self._await([result for result, value in pairs if value.op in carried], 0)
+        ran = self.b.op("and", self.leader, self.b.op("lt", 0, self.scalar(loop.args[0])))
+        for stream in self._outlasting(carried):
+            self.rings.release(stream.ring, self.rings.taken_earlier(stream.ring, 1), ran)
+
+
+def _part(values: Sequence[Value], n: int, parts: int) -> Sequence[Value]:
+    size = len(values) // parts
+    return values[n * size :][:size]

@@ -1,0 +1,212 @@
+"""Hopper's copy engine, barriers in memory and warpgroup products, for one cube.
+
+Work in the background starts as early as it may and ends as late, so that a missing wait shows. A
+plane that meets a closed barrier runs on, and what it does to the engine is queued behind that.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from cubepy.ir.nodes import Buffer, Op
+from cubepy.ir.types import DType
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct, Panels, swizzle_mask
+from cubepy.runtime.debug import matrices
+from cubepy.runtime.debug.findings import Findings
+from cubepy.runtime.debug.memory import Memory
+from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
+
+_PIECE = 16  # bytes; the swizzle keeps them together
+_Step = Callable[[], bool | None]  # False if it cannot be taken yet
+
+
+class _Unfinished(NamedTuple):
+    """A product's sum, which only another product or a wait can take."""
+
+    value: Numbers
+
+
+@dataclass
+class _Barrier:
+    arrivals: int
+    arrived: int = 0
+    bytes: int = 0  # that are expected, and not on their way
+    parity: int = 0
+    copies: list[NDArray] = field(default_factory=list)  # the pieces that end with this phase
+
+
+def _swizzled(addresses: NDArray, width: int) -> NDArray:
+    return addresses ^ (addresses >> 3 & swizzle_mask(width))
+
+
+class Hardware:
+    """A public method does the operation of its name."""
+
+    def __init__(self, batch: Batch, memory: Memory, findings: Findings) -> None:
+        self._batch, self._memory, self._findings = batch, memory, findings
+        self._barriers: dict[int, _Barrier] = {}
+        self._queued: dict[int, deque[tuple[Op, _Step]]] = defaultdict(deque)  # by plane
+        self._arrived = set[int]()  # pieces whose copy has been awaited
+        self._reading = deque[set[int]]()  # the pieces of each unfinished product
+        self._stores: dict[int, deque[_Step]] = defaultdict(deque)  # by unit
+
+    def _do(self, op: Op, unit: int, step: _Step) -> None:
+        self._queued[unit // PLANE].append((op, step))
+        moving = True
+        while moving:
+            moving = False
+            for queue in self._queued.values():
+                while queue and queue[0][1]() is not False:
+                    moving = bool(queue.popleft())
+
+    def _each(self, units: Units | None, *numbers: Numbers) -> list[tuple[int, ...]]:
+        columns = [units.index, *map(units.take, numbers)] if units else []
+        return list(zip(*(column.tolist() for column in columns), strict=True))
+
+    def _require_running(self, planes: Sequence[int]) -> None:
+        for plane in planes:
+            if queue := self._queued[plane]:
+                self._findings.report("deadlock", (f"plane {plane} waits for ever", queue[0][0]))
+
+    def finish(self) -> None:
+        self._require_running(list(self._queued))
+        if self._reading or any(self._stores.values()):
+            self._findings.report("a cube ended while its products or stores were running")
+
+    def mbarrier_init(self, op: Op, units: Units, index: Numbers) -> None:
+        self._barriers[int(index)] = _Barrier(op.attrs["arrivals"])
+
+    def mbarrier_arrive(self, op: Op, units: Units, index: Numbers, mask: Numbers) -> None:
+        for unit, at in self._each(units.where(mask), index):
+            arrive = functools.partial(self._change, self._barriers[at], 1, op.attrs["bytes"])
+            self._do(op, unit, arrive)
+
+    def _change(self, barrier: _Barrier, arrivals: int, expected: int) -> None:
+        barrier.arrived += arrivals
+        barrier.bytes += expected
+        if barrier.arrived == barrier.arrivals and not barrier.bytes:
+            barrier.arrived, barrier.parity = 0, 1 - barrier.parity
+
+    def mbarrier_wait(self, op: Op, units: Units, index: Numbers, parity: Numbers) -> None:
+        def passes(barrier: _Barrier, parity: int) -> bool:
+            while barrier.parity != parity and barrier.copies:
+                self._arrived.update(barrier.copies.pop().tolist())
+            return barrier.parity != parity
+
+        waits = {(u // PLANE, *rest) for u, *rest in self._each(units, index, parity)}
+        for plane, at, wanted in waits:
+            self._do(op, plane * PLANE, functools.partial(passes, self._barriers[at], wanted))
+
+    def _box(self, op: Op, buffer: Buffer, corner: Sequence[int]) -> NDArray:
+        """The part of the box that is inside the tensor, as a view of it."""
+        described, storage = op.attrs["map"], self._memory.storage[buffer]
+        tensor, (along, down) = storage.tensor, described.box
+        assert tensor is not None
+        strides = [tensor.strides[axis] * described.type.itemsize for axis in described.axes]
+        if storage.address % _PIECE or any(s % _PIECE or s < 0 for s in strides[1:]):
+            self._findings.report(f"the copy engine cannot take `{buffer.name}`")
+        shape = [tensor.shape[axis] for axis in described.axes]
+        whole = np.lib.stride_tricks.as_strided(storage.view(described.type), shape, strides)
+        sizes = along, down, *[1] * (len(corner) - 2)
+        part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
+        return (part[:, :, *[0] * (part.ndim - 2)] if part.size else np.zeros((0, 0))).T
+
+    def _panel(self, op: Op, start: int) -> NDArray:
+        """The address of each item of a box."""
+        described = op.attrs["map"]
+        size = described.box[1] * described.width
+        addresses = np.arange(start, start + size, described.type.itemsize)
+        return _swizzled(addresses, described.width).reshape(described.box[::-1])
+
+    def load_box(self, op: Op, units: Units, *numbers: Numbers) -> None:
+        def copy(start: int, at: int, *corner: int) -> None:
+            dtype, addresses = op.attrs["map"].type, self._panel(op, start)
+            pieces = np.unique(addresses // _PIECE)
+            if any(not reading.isdisjoint(pieces.tolist()) for reading in self._reading):
+                self._findings.report("a copy overwrites what a product reads", ("it is", op))
+            self._arrived.difference_update(pieces.tolist())
+            shared, inside = self._view(op.buffer, dtype), self._box(op, op.attrs["source"], corner)
+            shared[addresses // dtype.itemsize] = 0
+            shared[addresses[: len(inside), : inside.shape[1]] // dtype.itemsize] = inside
+            self._barriers[at].copies.append(pieces)
+            self._change(self._barriers[at], 0, -pieces.size * _PIECE)
+
+        for unit, *rest in self._each(units, *numbers):
+            self._do(op, unit, functools.partial(copy, *rest))
+
+    def store_box(self, op: Op, units: Units, start: Numbers, mask: Numbers, *at: Numbers) -> None:
+        def copy(start: int, *corner: int) -> None:
+            dtype, inside = op.attrs["map"].type, self._box(op, op.buffer, corner)
+            addresses = self._panel(op, start)[: len(inside), : inside.shape[1]]
+            inside[...] = self._view(op.attrs["source"], dtype)[addresses // dtype.itemsize]
+
+        for unit, *rest in self._each(units.where(mask), start, *at):
+            self._stores[unit].append(functools.partial(copy, *rest))
+
+    def wait_boxes(self, op: Op, units: Units) -> None:
+        for unit, stores in self._stores.items():
+            while units.mask[unit] and len(stores) > op.attrs["pending"]:
+                stores.popleft()()
+
+    def _view(self, buffer: Buffer, dtype: DType) -> NDArray:
+        return self._memory.storage[buffer].view(dtype)
+
+    def _factor(self, op: Op, side: int, start: int, pieces: set[int]) -> NDArray:
+        """As rows along the summed axis. Like the hardware, it goes step by step."""
+        how: GroupProduct = op.attrs["product"]
+        panels: Panels = (how.left, how.right)[side] or how.right
+        dtype = how.step[side]
+        assert isinstance(dtype, DType)
+        across, along = np.indices((how.columns if side else GROUP_ROWS, how.step.depth))
+        row, item = (across, along) if panels.along_depth else (along, across)
+        first = start + panels.place(row, item * dtype.itemsize)
+        steps = [first + how.advance(panels, n) for n in range(how.steps)]
+        addresses = _swizzled(np.hstack(steps), panels.width)
+        pieces.update(np.unique(addresses // _PIECE).tolist())
+        return matrices.as_factor(self._view(op.buffer, dtype)[addresses // dtype.itemsize])
+
+    def group_mma(self, op: Op, units: Units, *args: Numbers) -> list[Numbers]:
+        how: GroupProduct = op.attrs["product"]
+        batch, step, pieces = self._batch, how.step, set[int]()
+        self._require_running(np.unique(units.take(batch.plane)).tolist())
+        words, sums = args[2:][: how.left_words], _finished(args[2 + how.left_words :])
+        each = step.words(step.left)
+        left = np.zeros((batch.planes, 16, how.steps * step.depth))
+        for n in range(0, len(words), each):
+            fragments = matrices.factor(batch, step.left, step.left_type, words[n : n + each])
+            left[:, :, n // each * step.depth :][:, :, : step.depth] = fragments
+        products = np.zeros((batch.planes, 16, how.columns))
+        for unit, *starts in self._each(units, *args[:2])[::GROUP_UNITS]:
+            planes = slice(unit // PLANE, (unit + GROUP_UNITS) // PLANE)
+            if how.left:
+                left[planes] = self._factor(op, 0, starts[0], pieces).reshape(left[planes].shape)
+            products[planes] = left[planes] @ self._factor(op, 1, starts[1], pieces).T
+        if not pieces <= self._arrived:
+            self._findings.report("a product reads a tile that has not arrived", ("it is", op))
+        self._reading.append(pieces)
+        rows, columns = (part[batch.lane] for part in matrices.coordinates(step.result))
+        found = []
+        for n in range(how.columns // 2):
+            total = products[batch.plane, rows[:, n % 4], columns[:, n % 4] + n // 4 * 8]
+            total = total + sums[n] if sums else total
+            exact = total if step.result_type.is_float else total.astype(np.int64)
+            found.append(_Unfinished(exact.astype(step.result_type.dtype)))
+        return found
+
+    def wait_products(self, op: Op, units: Units, *sums: Numbers) -> list[Numbers]:
+        while len(self._reading) > op.attrs["pending"]:
+            self._reading.popleft()
+        return _finished(sums)
+
+    def elect(self, op: Op, units: Units) -> list[Numbers]:
+        return [self._batch.lane == 0]
+
+
+def _finished(sums: Sequence[Numbers]) -> list[Numbers]:
+    return [x.value if isinstance(x, _Unfinished) else x for x in sums]
