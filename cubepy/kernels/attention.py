@@ -11,19 +11,16 @@ from cubepy.kernels.tilings import attention_tiling
 
 
 @cube
-def _attend(state, queries, k, v, where, block, scale, limits):
-    """Takes in one block of keys. Each query sees those before its limit, or all of them."""
-    peak, total, acc = state
-    step, masked = where[2], limits is not None
-    keys = tile.load(k, (*where[:2], block, 0), (1, 1, step, queries.shape[1]))
-    scores = tile.mma(queries, keys.reshape(step, -1).T, tile.zeros((1, 1), acc.dtype)) * scale
-    if masked:
-        scores = tile.where(block * step + tile.arange(step) < limits, scores, -math.inf)
-    higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
-    weights, fade = exp2(scores - higher), exp2(peak - higher)
-    values = tile.load(v, (*where[:2], block, 0), (1, 1, step, acc.shape[1]))
-    acc = tile.mma(weights.astype(v.dtype), values.reshape(step, -1), acc * fade)
-    return higher, total * fade + weights.sum(axis=1, keepdims=True), acc
+def _block(tensor, head, number, rows, width):
+    return tile.load(tensor, (*head, number, 0), (1, 1, rows, width)).reshape(rows, width)
+
+
+@cube
+def _softmax_step(scores, scale, peak, total):
+    """The weights of some more keys; what the earlier ones fade by; the new peak and total."""
+    higher = tile.maximum(peak, scores.max(axis=1, keepdims=True) * scale)
+    weights, fade = exp2(scores * scale - higher), exp2(peak - higher)
+    return weights, fade, higher, total * fade + weights.sum(axis=1, keepdims=True)
 
 
 @tile.kernel(fast_math=True)
@@ -38,23 +35,25 @@ def _attention(
 ):
     rows, step, width, value_width = sizes
     wide = f64 if q.dtype is f64 else f32
-    row, head, batch = tile.count(0) - 1 - tile.index(0), tile.index(1), tile.index(2)
-    queries = tile.load(q, (batch, head, row, 0), (1, 1, rows, width)).reshape(rows, width)
-    state = (
-        tile.full((rows, 1), -math.inf, wide),
-        tile.zeros((rows, 1), wide),
-        tile.zeros((rows, value_width), wide),
-    )
-    limits = seen_by_all = seen = k.shape[2]
+    row, head = tile.count(0) - 1 - tile.index(0), (tile.index(2), tile.index(1))
+    queries, zero = _block(q, head, row, rows, width), tile.zeros((1, 1), wide)
+    limits = seen = k.shape[2]
     if causal:
         limits = tile.minimum(row * rows + tile.arange(rows)[:, None] + 1, seen)
-        seen_by_all, seen = min(row * rows + 1, seen), min((row + 1) * rows, seen)
-    for block in range(seen_by_all // step):
-        state = _attend(state, queries, k, v, (batch, head, step), block, scale, None)
-    for block in range(seen_by_all // step, (seen + step - 1) // step):
-        state = _attend(state, queries, k, v, (batch, head, step), block, scale, limits)
-    _, total, acc = state
-    tile.store(out, (batch, head, row, 0), (acc / total).astype(out.dtype))
+        seen = min((row + 1) * rows, seen)
+    last = (seen - 1) // step
+    scores = tile.mma(queries, _block(k, head, last, step, width).T, zero)
+    scores = tile.where(tile.arange(step) < limits - last * step, scores, -math.inf)
+    weights, _, peak, total = _softmax_step(scores, scale, wide(-math.inf), wide(0))
+    weights, acc = weights.astype(v.dtype), tile.zeros((rows, value_width), wide)
+    # One block's softmax runs beside the product of the block before with its values.
+    for n in range(last):
+        scores = tile.mma(queries, _block(k, head, last - n - 1, step, width).T, zero)
+        acc = tile.mma(weights, _block(v, head, last - n, step, value_width), acc)
+        fresh, fade, peak, total = _softmax_step(scores, scale, peak, total)
+        acc, weights = acc * fade, fresh.astype(v.dtype)
+    acc = tile.mma(weights, _block(v, head, 0, step, value_width), acc)
+    tile.store(out, (*head, row, 0), (acc * (1 / total)).astype(out.dtype))
 
 
 def attention(

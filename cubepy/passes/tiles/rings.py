@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import TRUE, Buffer, Value, const
@@ -26,6 +27,11 @@ class Ring:
     in_loop: bool = False
     start: int = 0  # in the buffer of stages
     first_barrier: int = 0
+
+
+class Stage(NamedTuple):
+    number: Value
+    lap: Value  # its parity
 
 
 def deepen(rings: Sequence[Ring], room: int, several_instances: bool) -> bool:
@@ -75,13 +81,13 @@ class Rings:
     def _barrier(self, ring: Ring, stage: Value, empty: bool) -> Value:
         return self.b.op("add", self.b.op("mul", stage, 2), ring.first_barrier + empty)
 
-    def _advance(self, ring: Ring) -> tuple[Value, Value]:
+    def _advance(self, ring: Ring) -> Stage:
         b = self.b
         stage, lap = (b.load(self.places, i32, self._place(ring, part)) for part in (0, 1))
         wraps = b.op("eq", stage, ring.depth - 1)
         b.store(self.places, self._place(ring, 0), b.op("select", wraps, 0, b.op("add", stage, 1)))
         b.store(self.places, self._place(ring, 1), b.op("xor", lap, b.cast(wraps, i32)))
-        return stage, lap
+        return Stage(stage, lap)
 
     def address(self, ring: Ring, stage: Value) -> Value:
         return self.b.op("add", self.b.op("mul", stage, ring.stage_bytes), ring.start)
@@ -100,11 +106,13 @@ class Rings:
                 moved = b.op("add", corner[0], column), b.op("add", corner[1], row)
                 b.emit("load_box", [to, full, *moved, *corner[2:]], **attrs)
 
-    def take(self, ring: Ring) -> Value:
-        """Waits for the next tile, and gives its stage."""
-        stage, lap = self._advance(ring)
-        self.b.emit("mbarrier_wait", [self._barrier(ring, stage, False), lap], buffer=self.barriers)
+    def take(self, ring: Ring) -> Stage:
+        self.await_tile(ring, stage := self._advance(ring))
         return stage
+
+    def await_tile(self, ring: Ring, stage: Stage) -> None:
+        full = self._barrier(ring, stage.number, False)
+        self.b.emit("mbarrier_wait", [full, stage.lap], buffer=self.barriers)
 
     def taken_earlier(self, ring: Ring, takes: int) -> Value:
         """The stage of the last tile taken (1), or of the one before (2)."""

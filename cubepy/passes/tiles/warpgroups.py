@@ -30,7 +30,8 @@ from cubepy.passes.tiles.engine import Engine, LoopWatcher
 from cubepy.passes.tiles.layouts import Layout, Style
 from cubepy.passes.tiles.lower import Lowering
 from cubepy.passes.tiles.product import product_engine
-from cubepy.passes.tiles.rings import Rings, deepen
+from cubepy.passes.tiles.rings import Rings, Stage, deepen
+from cubepy.passes.tiles.schedule import compute_at_stores
 from cubepy.passes.tiles.streams import Factor, Plan, Stream, deciders, is_known_ahead
 from cubepy.passes.tiles.variation import inputs
 from cubepy.passes.uniformity import varying_values
@@ -38,6 +39,7 @@ from cubepy.passes.uniformity import varying_values
 # With three warpgroups each unit starts with 168 registers. The filler's gives most of them up.
 _FILLER_REGISTERS, _WORKER_REGISTERS = 40, 232
 _USUAL_PROCESSORS = 132
+_LITTLE_WORK = 64  # operations
 _SLACK_BYTES = 64  # for the alignment of the buffers
 
 
@@ -58,7 +60,7 @@ def lower_for_warpgroups(function: Function, target: Target) -> Function | None:
         # What the units exchange among themselves is known only now.
         used = sum((b.size or 0) * b.item.itemsize for b in lowered.buffers_in("shared"))
         if used <= target.most_shared - _SLACK_BYTES:
-            return lowered
+            return compute_at_stores(lowered)
         room = target.most_shared - _SLACK_BYTES - (used - lowering.own_bytes())
     return None
 
@@ -152,8 +154,9 @@ class _Teams(Lowering):
             for values in zip(body.yields[1:], body.params[1:], loop.results, strict=True):
                 if values[0].op in carried and len(set(map(self.layout, values))) > 1:
                     carried.clear()  # the sums are moved at the end of the trip
-        self.stages: dict[Stream, Value] = {}  # those that are taken and not released
+        self.stages: dict[Stream, Stage] = {}  # those that are taken and not released
         self.flights: list[_Flight] = []
+        self.busy_since = 0  # how many operations there were when the last product started
 
     def share_out(self, room: int) -> bool:
         return deepen(self.plan.rings, room - (self.staging.size or 0), self.persistent)
@@ -283,12 +286,13 @@ class _Teams(Lowering):
             results += b.emit("group_mma", args, types, buffer=self.rings.stages, product=how)
             results += [undefined(step.result_type)] * (len(own) - len(types))
         self.flights.append(_Flight(op, blocks))
+        self.busy_since = b.made
         return results
 
     def _address(self, factor: Factor, block: int | None = None) -> Value:
         """Of the whole factor, or of one of the warpgroup's blocks of its rows."""
         b, stream, panels = self.b, self.plan.streams[factor.source.load], factor.panels
-        address = self.rings.address(stream.ring, self.stages[stream])
+        address = self.rings.address(stream.ring, self.stages[stream].number)
         if block is None:
             return address
         size = factor.box.map.type.itemsize
@@ -311,6 +315,10 @@ class _Teams(Lowering):
         landed, continued = self.flights[:count], self._continued()
         self.flights = self.flights[count:]
         results = [flight.op.result for flight in landed if flight.op.result not in continued]
+        if self.b.made - self.busy_since > _LITTLE_WORK:
+            # The driver would move the wait before the work that hides it, but not past a loop.
+            stream = self.plan.streams[self.plan.products[landed[-1].op].right.source.load]
+            self.rings.await_tile(stream.ring, self.stages[stream])
         self._await(results, sum(flight.instructions for flight in self.flights))
         for flight in landed:
             self._release(flight.op)
@@ -320,7 +328,7 @@ class _Teams(Lowering):
 
     def _release(self, reader: Op) -> None:
         for stream in [s for s in self.stages if self.plan.last_reader(s) is reader]:
-            self.rings.release(stream.ring, self.stages.pop(stream), self.leader)
+            self.rings.release(stream.ring, self.stages.pop(stream).number, self.leader)
 
     def _outlasting(self, carried: Sequence[Op]) -> list[Stream]:
         return [s for s in self.plan.streams.values() if self.plan.last_reader(s) in carried]

@@ -1,0 +1,40 @@
+"""Works out each element of a tile just before it is stored, so that few are half done at once.
+
+a0 = f x0; a1 = f x1; b0 = g a0; b1 = g a1          a0 = f x0; b0 = g a0; store b0
+store b0; store b1                            ->    a1 = f x1; b1 = g a1; store b1
+"""
+
+from __future__ import annotations
+
+from cubepy.ir.nodes import Function, Op, Region
+from cubepy.ir.ops import is_pure
+
+_STORING = frozenset(["store", "store_box", "fence_boxes", "wait_boxes", "barrier"])
+
+
+def compute_at_stores(function: Function) -> Function:
+    """In place."""
+    for region in [function.body, *(region for op in function.walk() for region in op.regions)]:
+        if any(op.name == "store_box" for op in region.ops):
+            _reorder(region)
+    return function
+
+
+def _reorder(region: Region) -> None:
+    ordered: list[Op] = []
+    waiting: dict[Op, None] = {}
+    for op in region.ops:
+        if is_pure(op):
+            waiting[op] = None
+            continue
+        if op.name not in _STORING:
+            ordered += waiting
+            waiting.clear()
+        stack = [op]
+        while stack:
+            if needed := next((arg.op for arg in stack[-1].args if arg.op in waiting), None):
+                del waiting[needed]
+                stack.append(needed)
+            else:
+                ordered.append(stack.pop())
+    region.ops = [*ordered, *waiting]
