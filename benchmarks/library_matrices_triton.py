@@ -1,4 +1,4 @@
-"""Triton's matmul and attention, as peers. Each function gives its variants; the best one counts."""
+"""Triton's matmul and attention, as peers. Each function gives variants; the best counts."""
 
 from __future__ import annotations
 

@@ -53,7 +53,7 @@ _counter = itertools.count()
 @functools.lru_cache(4096)
 def _form(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[int, int, int, tuple[Any, ...]]:
+) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool, bool, bool]]:
     """The size, the bytes spanned around the first item, and the facts that need no address."""
     size, itemsize = math.prod(shape), dtype.itemsize
     low, high = 0, itemsize * (size > 0)

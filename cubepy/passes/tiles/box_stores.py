@@ -83,8 +83,8 @@ class BoxStores:
                 b.emit("barrier", scope="plane")
             for row, column in pairs:
                 piece = b.op("shr", b.op("xor", own, (column - left) * size), size.bit_length() - 1)
-                start = b.op("mul", slot, _PANEL_BYTES // size)
-                at = b.op("add", b.op("add", start, piece), (row - top) * along)
+                first = b.op("mul", slot, _PANEL_BYTES // size)
+                at = b.op("add", b.op("add", first, piece), (row - top) * along)
                 pair = held[row, column], held[row, column + 1]
                 b.emit("store", [at, TRUE, *pair], buffer=self.staging, aligned=True)
             b.emit("fence_boxes")

@@ -300,7 +300,7 @@ class _Run:
     _fence_boxes = _prefetch_map = _set_registers = _fence
 
     def _team_barrier(self, op: Op, units: Units) -> None:
-        self.ordering.sync_cube(op, units.mask.reshape(self.batch.cubes, -1).any(axis=1))
+        self.ordering.sync_cube(op, np.unique(units.take(self.batch.cube)))
 
     def _param(self, op: Op, units: Units) -> list[Numbers]:
         slot = op.attrs["slot"]

@@ -42,7 +42,8 @@ class _Barrier:
 
 
 def _swizzled(addresses: NDArray, width: int) -> NDArray:
-    return addresses ^ (addresses >> 3 & swizzle_mask(width))
+    moved: NDArray = addresses ^ (addresses >> 3 & swizzle_mask(width))
+    return moved
 
 
 class Hardware:
@@ -115,7 +116,7 @@ class Hardware:
         whole = np.lib.stride_tricks.as_strided(storage.view(described.type), shape, strides)
         sizes = along, down, *[1] * (len(corner) - 2)
         part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
-        return (part[:, :, *[0] * (part.ndim - 2)] if part.size else np.zeros((0, 0))).T
+        return (part.squeeze(tuple(range(2, part.ndim))) if part.size else np.zeros((0, 0))).T
 
     def _panel(self, op: Op, start: int) -> NDArray:
         """The address of each item of a box."""
