@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from cubepy import cache, cuda, ops, tile
+from cubepy import cache, cmma, cuda, ops, tile
 from cubepy import device_kernels as _device_kernels
 from cubepy.errors import (
     CompileError,
@@ -261,6 +261,7 @@ __all__ = [
     "clamp",
     "client",
     "cluster_shared",
+    "cmma",
     "comptime",
     "cos",
     "cosh",

@@ -8,7 +8,7 @@ import numpy as np
 
 from cubepy.frontend import memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Partition, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import INT, Matrix, Partition, Record, Scalar, Tile, View, describe
 from cubepy.ir.types import DType, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
@@ -46,6 +46,9 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
         return Tile(
             value.shape, numbers.as_scalar(ctx, conform(ctx, value.element, declared, bound, what))
         )
+    if role == "value" and isinstance(value, Matrix):
+        elements = (conform(ctx, x, declared, bound, what) for x in value.elements)
+        return Matrix(value.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
     expected = describe_type(spelling, bound)
     if role != "value":
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value

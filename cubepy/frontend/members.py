@@ -18,6 +18,7 @@ from cubepy.frontend import (
     flow,
     iteration,
     loops,
+    matrix_builtins,
     memory,
     methods,
     numbers,
@@ -29,6 +30,7 @@ from cubepy.frontend import (
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     Keywords,
+    Matrix,
     Method,
     Partition,
     Record,
@@ -76,6 +78,8 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         found = holder.value.type if name == "dtype" else methods.find(holder, name)
     elif isinstance(holder, Tile):
         found = tile_builtins.attribute(ctx, holder, name)
+    elif isinstance(holder, Matrix):
+        found = matrix_builtins.attribute(ctx, holder, name)
     elif isinstance(holder, Partition):
         found = tile_memory.partition_attribute(holder, name)
     elif not is_comptime(holder):

@@ -12,7 +12,7 @@ import numpy as np
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, TRUTH, Integer, Kind, Scalar, describe, literal
 from cubepy.ir.nodes import Const, Value, const
-from cubepy.ir.types import BOOL, DType, f32, f64, i64, scalar_type, u32, u64
+from cubepy.ir.types import BOOL, DType, f32, f64, i32, i64, scalar_type, u32, u64
 
 Number = bool | int | float | Scalar
 
@@ -88,6 +88,20 @@ def arithmetic_kind(ctx: Context, values: Sequence[Number]) -> Kind:
 def float_kind(ctx: Context, values: Sequence[Number]) -> Kind:
     kinds = [kind for value in values if (kind := kind_of(ctx, value)).type.is_float]
     return functools.reduce(lambda a, b: join(a, b) or a, kinds, ctx.float)
+
+
+def sum_of_products(
+    ctx: Context, a: Scalar, b: Scalar, start: Scalar, holder: str
+) -> tuple[Kind, DType]:
+    """The type of the result of a matrix product, and the type that it is summed in."""
+    # Each integer is cast by itself, so one may be signed and the other not.
+    floats = a.value.type.is_float or b.value.type.is_float
+    kind, inputs = start.kind, arithmetic_kind(ctx, [a, b] if floats else [a])
+    if kind == TRUTH or (inputs.type.is_float and not kind.type.is_float):
+        raise ctx.error(f"products of {inputs} cannot be added to a {holder} of {kind}")
+    if kind.weak and inputs.type.is_float and inputs.type.bits > kind.type.bits:
+        kind = inputs
+    return kind, kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32
 
 
 def convert(ctx: Context, value: Number, dtype: DType) -> Value:

@@ -24,6 +24,7 @@ from cubepy.frontend import (
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     Iteration,
+    Matrix,
     Record,
     RunTime,
     Scalar,
@@ -84,7 +85,7 @@ def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
 
 def _numeric(*values: Any) -> bool:
     return all(
-        records.is_vector(v) or isinstance(v, Tile) or numbers.as_number(v) is not None
+        records.is_vector(v) or isinstance(v, Tile | Matrix) or numbers.as_number(v) is not None
         for v in values
     )
 
@@ -143,6 +144,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
             return a
         return Record(list, tuple(joined)) if isinstance(joined, list) else joined
     hint = "index it first" if isinstance(a, View) or isinstance(b, View) else ""
+    hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
 
 

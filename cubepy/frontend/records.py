@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cubepy.frontend import flow, limits, numbers, shapes, tiles
+from cubepy.frontend import flow, limits, matrices, numbers, shapes, tiles
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Kind, Record, Scalar, Tile, Unset, describe
+from cubepy.frontend.values import Kind, Matrix, Record, Scalar, Tile, Unset, describe
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -31,6 +31,8 @@ def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[A
     """Applies a function of numbers, element by element if there are vectors among them."""
     if any(isinstance(operand, Tile) for operand in operands):
         return tiles.elementwise(ctx, function, operands)
+    if any(isinstance(operand, Matrix) for operand in operands):
+        return matrices.elementwise(ctx, function, operands)
     lengths = {len(operand.initial) for operand in operands if is_vector(operand)}
     if not lengths:
         return function(*(numbers.number(ctx, operand) for operand in operands))

@@ -16,6 +16,7 @@ from cubepy.frontend.values import (
     Iteration,
     Keywords,
     Kind,
+    Matrix,
     Method,
     Record,
     Scalar,
@@ -78,6 +79,8 @@ class Side:
             return [value.which, value.offset, *value.shape, *value.strides]
         if isinstance(value, Tile):
             return [value.element]
+        if isinstance(value, Matrix):
+            return list(value.elements)
         if struct_info(type(value)):
             return constants.typed_fields(self.ctx, value)
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
@@ -94,6 +97,8 @@ class Side:
             )
         if isinstance(value, Tile):
             return Group((Tile, value.shape), (value.element.kind,))
+        if isinstance(value, Matrix):
+            return Group((Matrix, value.shape), tuple(x.kind for x in value.elements))
         if is_plain_tuple(value):
             return Group((type(value), len(value)), tuple(map(self.shape, value)))
         if isinstance(value, Closure | Method | Keywords):
@@ -247,6 +252,8 @@ def rebuild(
         )
     if shape.family[0] is Tile:
         return Tile(shape.family[1], parts[0])
+    if shape.family[0] is Matrix:
+        return Matrix(shape.family[1], parts)
     if shape.family[0] is Record:
         record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
         ctx.choices.add(record, shape.chosen_at)

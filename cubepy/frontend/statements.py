@@ -23,7 +23,7 @@ from cubepy.frontend import (
 from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.expressions import branch_on, closure, condition, consumed
 from cubepy.frontend.syntax import assigned_names
-from cubepy.frontend.values import TRUTH, Record, Scalar, Unset, is_comptime, literal
+from cubepy.frontend.values import TRUTH, Matrix, Record, Scalar, Unset, is_comptime, literal
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
 from cubepy.lang.annotations import declared as read_annotation
 
@@ -53,7 +53,10 @@ def _nothing(ctx: Context, node: ast.stmt) -> None:
 
 @lowers(ast.Expr)
 def _expression(ctx: Context, node: ast.Expr) -> None:
-    ctx.lower(node.value)
+    if isinstance(ctx.lower(node.value), Matrix):
+        raise ctx.error(
+            "this makes a new matrix, which is then lost", "assign it: acc = cmma.mma(a, b, acc)"
+        )
 
 
 @lowers(ast.Assign)

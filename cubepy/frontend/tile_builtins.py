@@ -28,7 +28,7 @@ def _kind(ctx: Context, dtype: Any) -> Kind:
     return Kind(found)
 
 
-def _astype(ctx: Context, x: Any, dtype: Any) -> Any:
+def astype(ctx: Context, x: Any, dtype: Any) -> Any:
     return records.elementwise(
         ctx, lambda value: numbers.as_kind(ctx, value, _kind(ctx, dtype)), [x]
     )
@@ -36,7 +36,7 @@ def _astype(ctx: Context, x: Any, dtype: Any) -> Any:
 
 @builtin(lang.full, always=True)
 def _full(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> Any:
-    value = value if dtype is None else _astype(ctx, value, dtype)
+    value = value if dtype is None else astype(ctx, value, dtype)
     return _broadcast_to(ctx, value, shape)
 
 
@@ -48,9 +48,7 @@ def _zeros(ctx: Context, shape: Any, dtype: Any = float) -> Any:
 @builtin(lang.arange, always=True)
 def _arange(ctx: Context, n: Any, dtype: Any = int) -> Any:
     shape = tiles.as_shape(ctx, ctx.comptime_int(n, "the length of a tile"))
-    return _astype(
-        ctx, tiles.make(ctx, shape, Scalar(tiles.coordinate(ctx, shape, 0), True)), dtype
-    )
+    return astype(ctx, tiles.make(ctx, shape, Scalar(tiles.coordinate(ctx, shape, 0), True)), dtype)
 
 
 @builtin(lang.where, always=True)
@@ -313,13 +311,8 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
         for x, axis in ((left, -1), (right, -2))
     ]
     shape = tiles.common_shape(ctx, outer)
-    start, kind = tiles.broadcast_to(ctx, start, shape), start.element.kind
-    inputs = numbers.arithmetic_kind(ctx, [left.element, right.element])
-    if kind == TRUTH or (inputs.type.is_float and not kind.type.is_float):
-        raise ctx.error(f"products of {inputs} cannot be added to a tile of {kind}")
-    if kind.weak and inputs.type.is_float and inputs.type.bits > kind.type.bits:
-        kind = inputs
-    dtype = kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32
+    start = tiles.broadcast_to(ctx, start, shape)
+    kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
     args = [left.element.value, right.element.value, ctx.b.cast(start.element.value, dtype)]
     attrs = {"left": left.shape, "right": right.shape, "tf32": bool(ctx.comptime(tf32, "`tf32`"))}
     result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
@@ -336,13 +329,13 @@ def matmul(ctx: Context, a: Any, b: Any) -> Any:
     zero = numbers.as_kind(ctx, 0, numbers.arithmetic_kind(ctx, [left.element, right.element]))
     product = _mma(ctx, row, column, zero)
     if left.element.kind == right.element.kind == TRUTH:
-        product = _astype(ctx, product, bool)
+        product = astype(ctx, product, bool)
     *batch, m, n = product.shape
     return tiles.reshape(ctx, product, (*batch, *[m] * (row is left), *[n] * (column is right)))
 
 
 _METHODS: dict[str, Callable[..., Any]] = {
-    "astype": _astype,
+    "astype": astype,
     "reshape": _reshape,
     "permute": _permute,
     "cumsum": _cumsum,

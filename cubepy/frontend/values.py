@@ -74,6 +74,14 @@ class Tile(RunTime):
 
 
 @dataclass(eq=False)
+class Matrix(RunTime):
+    """One of `cubepy.cmma`: this unit's share of what its plane holds."""
+
+    shape: tuple[int, ...]
+    elements: tuple[Scalar, ...]
+
+
+@dataclass(eq=False)
 class Partition(RunTime):
     """A tensor of which each instance of a tile kernel has one tile."""
 
@@ -184,6 +192,8 @@ def describe(value: Any) -> str:
         return str(value.kind)
     if isinstance(value, Tile):
         return f"a tile of {value.element.kind} with shape {value.shape}"
+    if isinstance(value, Matrix):
+        return f"a matrix of {value.elements[0].kind} with shape {value.shape}"
     if isinstance(value, View):
         rank = "an array" if len(value.shape) == 1 else f"a {len(value.shape)}-D tensor"
         return f"{rank} of {value.item}"

@@ -13,7 +13,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, V
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.nodes import undefined as make_undefined
 from cubepy.ir.ops import OPS
-from cubepy.ir.types import BOOL, DType, i32, i64
+from cubepy.ir.types import BOOL, DType, i32, i64, u32
 
 Operand = Value | int | float
 Arm = Callable[[], Sequence[Value] | None]
@@ -130,6 +130,12 @@ class Builder:
         for condition in conditions:
             result = self.op("and", result, condition)
         return result
+
+    def words(self, items: Sequence[Value]) -> list[Value]:
+        """The bits of the items, in u32s."""
+        if (count := 4 // items[0].type.itemsize) == 1:
+            return [self.op("bitcast", item, type=u32) for item in items]
+        return [self.op("pack", *items[n : n + count]) for n in range(0, len(items), count)]
 
     def param(self, slot: Slot) -> Value:
         return self.op("param", type=slot.type, slot=slot)

@@ -225,3 +225,16 @@ def _bitcast(b: Builder, dtype: DType, x: Value) -> Value | None:
     if x.type is dtype or (x.type.is_integer and dtype.is_integer):
         return b.cast(x, dtype)
     return b.op("bitcast", op.args[0], type=dtype) if (op := x.made_by("bitcast")) else None
+
+
+@_rule
+def _pack(b: Builder, dtype: DType, *items: Value) -> Value | None:
+    """The word that the items were cut from."""
+    words = set()
+    for n, item in enumerate(items):
+        bits = op.args[0] if (op := item.made_by("bitcast")) else item
+        if not (cut := bits.made_by("cast")) or cut.args[0].type is not dtype:
+            return None
+        word, shift = _with_constant(cut.args[0], "shr") or (cut.args[0], 0)
+        words.add(word if bits.type.is_integer and shift == n * item.type.bits else None)
+    return words.pop() if len(words) == 1 else None

@@ -5,6 +5,7 @@ The factors travel in 32-bit words, with the first element in the lowest bits.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from cubepy.ir.target import Target
@@ -20,6 +21,18 @@ class Fragment(NamedTuple):
 
     registers: tuple[Bit, ...]
     lanes: tuple[Bit, ...]
+
+    def elements(self) -> list[frozenset[Bit]]:
+        """For each that a lane holds, the bits that its number sets."""
+        bits = list(enumerate(self.registers))
+        return [frozenset(bit for n, bit in bits if r >> n & 1) for r in range(1 << len(bits))]
+
+    def register(self, ones: Collection[Bit]) -> int:
+        return sum(1 << n for n, bit in enumerate(self.registers) if bit in ones)
+
+
+def set_bits(axis: int, coordinate: int) -> list[Bit]:
+    return [(axis, n) for n in range(coordinate.bit_length()) if coordinate >> n & 1]
 
 
 def _bits(axis: int, start: int, stop: int) -> tuple[Bit, ...]:
@@ -65,6 +78,14 @@ class Instruction(NamedTuple):
     @property
     def result(self) -> Fragment:
         return Fragment(((COLUMNS, 0), (ROWS, 3)), (*_bits(COLUMNS, 1, 3), *_bits(ROWS, 0, 3)))
+
+    @property
+    def as_result(self) -> tuple[int, ...]:
+        """Both factors may number the summed axis in any one way. In this one, the lanes hold the
+        left factor as they hold a result: it gives the true bit for each of the instruction's."""
+        return ((1, 2, 0), (0, 1, 2, 3), (0, 3, 1, 2, 4))[self.packed][
+            : self.depth.bit_length() - 1
+        ]
 
     def words(self, factor: Fragment) -> int:
         return 1 << len(factor.registers) - self.packed

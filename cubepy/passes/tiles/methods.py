@@ -36,11 +36,6 @@ def summed_bits(side: int, numbers: Sequence[int]) -> list[Bit]:
     return [(SUMMED[side], n) for n in numbers]
 
 
-def summed_ones(side: int, step: int) -> list[Bit]:
-    """The bits that are set in an operand's coordinates at a step along the summed axis."""
-    return summed_bits(side, [n for n in range(step.bit_length()) if step >> n & 1])
-
-
 class Method:
     layout: Layout  # of the result
     dtype: DType  # of the operands, in shared memory

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from cubepy.ir.matrices import set_bits
 from cubepy.ir.nodes import TRUE, Op, Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
@@ -17,7 +18,6 @@ from cubepy.passes.tiles.methods import (
     Method,
     along,
     summed_bits,
-    summed_ones,
 )
 from cubepy.passes.tiles.shared_tiles import SharedTile, leading, wide_bits
 from cubepy.passes.tiles.units import Units
@@ -117,7 +117,7 @@ class RegisterBlocks(Method):
             factors = []
             for side, (tile, layout, ones, run_length, picks) in enumerate(columns):
                 if step % run_length == 0:
-                    read[side] = tile.read(layout, [*ones, *summed_ones(side, start + step)])
+                    read[side] = tile.read(layout, [*ones, *set_bits(SUMMED[side], start + step)])
                 factors.append([read[side][pick + step % run_length] for pick in picks])
             triples = zip(*factors, sums, strict=True)
             if self.dtype.is_float:

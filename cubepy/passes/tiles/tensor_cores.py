@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cubepy.ir.matrices import COLUMNS, Instruction, instruction_for
+from cubepy.ir.matrices import COLUMNS, Instruction, instruction_for, set_bits
 from cubepy.ir.nodes import Op, Value
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
@@ -17,7 +17,6 @@ from cubepy.passes.tiles.methods import (
     along,
     operand_bits,
     summed_bits,
-    summed_ones,
 )
 from cubepy.passes.tiles.shared_tiles import SharedTile, wide_bits
 from cubepy.passes.tiles.units import Units
@@ -57,10 +56,7 @@ class TensorCores(Method):
                 planes.append(columns.pop() if columns else None)
         registers = (*how.result.registers, *columns, *rows, *batch)
         self.layout = Layout(registers, (*how.result.lanes, *planes))
-        # Both operands may number the summed axis in any one way. This is how a result does.
-        self._summed = list(range(how.depth.bit_length() - 1))
-        if chained and how.packed != 1:
-            self._summed = [0, 3, 1, 2, 4] if how.packed else [1, 2, 0]
+        self._summed = how.as_result if chained else sorted(how.as_result)
         if not any(bit and bit[0] == COLUMNS for bit in planes):
             fragments = self._fragments(0)
             further = along(operand_bits(product, 0), COLUMNS)[len(self._summed) :]
@@ -111,9 +107,7 @@ class TensorCores(Method):
             return [word for row in rows for word in b.emit("load_matrices", [row], types, **attrs)]
         else:
             items = operand.read(layout, ones)
-        if count == 1:
-            return [b.op("bitcast", item, type=u32) for item in items]
-        return [b.op("pack", *items[n : n + count]) for n in range(0, len(items), count)]
+        return b.words(items)
 
     def multiply(
         self,
@@ -127,7 +121,7 @@ class TensorCores(Method):
         count, sizes = 1 << len(how.result.registers), (how.words(how.left), how.words(how.right))
         for step in steps[:: how.depth]:
             words = [
-                self._words(units, side, operand, summed_ones(side, step))
+                self._words(units, side, operand, set_bits(SUMMED[side], step))
                 for side, operand in enumerate((left, right))
             ]
             for first in range(0, len(sums), count):
