@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import time
+from typing import NamedTuple
 
 # Both compile from cold.
 os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
@@ -15,14 +16,14 @@ os.environ["CUBEPY_CACHE_DIR"] = tempfile.mkdtemp()
 os.environ["CUDA_CACHE_DISABLE"] = "1"
 
 import torch
-import triton
-import triton.language as tl
 
 import cubepy
+from benchmarks import triton_peers
 from benchmarks.timing import Contender, on_gpu
 from cubepy import Tensor, exp, f32, rsqrt, tile
 
 ROWS, WIDTH, SIDE = 65536, 4096, 16384
+WARPS = (4, 8)
 TARGETS = {"cuda": 0.97, "wgpu": 0.80}
 
 
@@ -57,168 +58,116 @@ def cumsum(z: tile.Partition[f32], x: Tensor[f32]):
     z.store(tile.cumsum(tile.load_like(x, z), 1))
 
 
-@triton.jit
-def their_add(z, x, y, n, N: tl.constexpr):
-    at = tl.program_id(0) * N + tl.arange(0, N)
-    tl.store(z + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
+class Row(NamedTuple):
+    """Contenders that are compiled and checked, by client or by Triton's warps."""
+
+    kernel: str
+    moved: int  # bytes
+    contenders: dict[str, Contender]
+    compiling: dict[str, float]
 
 
-@triton.jit
-def their_softmax(z, x, n, N: tl.constexpr):
-    column, start = tl.arange(0, N), tl.program_id(0) * n
-    v = tl.load(x + start + column, column < n, -float("inf"))
-    e = tl.exp(v - tl.max(v))
-    tl.store(z + start + column, e * (1 / tl.sum(e)), column < n)
-
-
-@triton.jit
-def their_layer_norm(z, x, weight, bias, n, N: tl.constexpr):
-    column, start = tl.arange(0, N), tl.program_id(0) * n
-    inside = column < n
-    v = tl.load(x + start + column, inside, 0.0)
-    centred = v - tl.sum(v) / N
-    scale = tl.rsqrt(tl.sum(centred * centred) / N + 1e-5)
-    result = centred * scale * tl.load(weight + column, inside) + tl.load(bias + column, inside)
-    tl.store(z + start + column, result, inside)
-
-
-@triton.jit
-def their_transpose(z, x, n, N: tl.constexpr):
-    rows = tl.program_id(1) * N + tl.arange(0, N)
-    columns = tl.program_id(0) * N + tl.arange(0, N)
-    v = tl.load(
-        x + columns[:, None] * n + rows[None, :], (columns[:, None] < n) & (rows[None, :] < n)
-    )
-    inside = (rows[:, None] < n) & (columns[None, :] < n)
-    tl.store(z + rows[:, None] * n + columns[None, :], tl.trans(v), inside)
-
-
-@triton.jit
-def their_cumsum(z, x, n, N: tl.constexpr):
-    column, start = tl.arange(0, N), tl.program_id(0) * n
-    v = tl.load(x + start + column, column < n, 0.0)
-    tl.store(z + start + column, tl.cumsum(v, 0), column < n)
-
-
-def _first_call(run, wait) -> float:
+def _first_call(contender: Contender) -> float:
     start = time.perf_counter()
-    run()
-    wait()
+    contender.run()
+    contender.wait()
     return time.perf_counter() - start
 
 
-def main(names: list[str]) -> None:
+def _check(what: str, found, expected: torch.Tensor) -> None:
+    """Compares both ends of the result."""
+    expected = expected.reshape(-1)
+    for end in (slice(1 << 22), slice(-(1 << 22), None)):
+        part = found[end] if isinstance(found, torch.Tensor) else torch.tensor(found[end].numpy())
+        scale = float(expected[end].abs().mean())
+        if not torch.allclose(part.cuda(), expected[end], rtol=1e-3, atol=1e-4 * scale):
+            sys.exit(f"{what} is wrong")
+
+
+def prepare(names: list[str]) -> tuple[list[Row], dict[str, dict[int, Contender]]]:
+    """The rows beside Triton, and for each client `add` by the size of its tiles."""
     n = ROWS * WIDTH
     x, y, z = (torch.randn(n, device="cuda") for _ in range(3))
-    on_host = [tensor.cpu().numpy() for tensor in (x, y)]
-    clients = {name: cubepy.client(name) for name in names}
-    data = {name: [c.empty(n), *map(c.array, on_host)] for name, c in clients.items()}
+    data = {name: [cubepy.from_dlpack(t).to(name) for t in (z, x, y)] for name in names}
     rows, square, w, b = (ROWS, WIDTH), (SIDE, SIDE), y[:WIDTH], y[WIDTH : 2 * WIDTH]
-    X = x.view(rows)
-    cases = [
-        # Ours, with its shape and tile; Triton's, with its grid and arguments; the right result.
-        (add, (n,), (1024,), their_add, (n // 1024,), (z, x, y, n, 1024), lambda: x + y),
-        (
-            softmax,
-            rows,
-            (1, WIDTH),
-            their_softmax,
-            (ROWS,),
-            (z, x, WIDTH, WIDTH),
-            lambda: X.softmax(1),
+    matrix, by_rows = x.view(rows), (rows, (1, WIDTH), (ROWS,))
+    cases = {
+        # Our shape and tile; Triton's grid and further arguments; the right result.
+        add: ((n,), (1024,), (n // 1024,), (y, n, 1024), lambda: x + y),
+        softmax: (*by_rows, (WIDTH, WIDTH), lambda: matrix.softmax(1)),
+        layer_norm: (
+            *by_rows,
+            (w, b, WIDTH, WIDTH),
+            lambda: torch.layer_norm(matrix, [WIDTH], w, b),
         ),
-        (
-            layer_norm,
-            rows,
-            (1, WIDTH),
-            their_layer_norm,
-            (ROWS,),
-            (z, x, w, b, WIDTH, WIDTH),
-            lambda: torch.nn.functional.layer_norm(X, (WIDTH,), w, b),
-        ),
-        (
-            transpose,
+        transpose: (
             square,
             (64, 64),
-            their_transpose,
             (SIDE // 64,) * 2,
-            (z, x, SIDE, 64),
-            lambda: x.view(square).T,
+            (SIDE, 64),
+            lambda: x.view(square).T.contiguous(),
         ),
-        (
-            cumsum,
-            rows,
-            (1, WIDTH),
-            their_cumsum,
-            (ROWS,),
-            (z, x, WIDTH, WIDTH),
-            lambda: X.cumsum(1),
-        ),
-    ]
+        cumsum: (*by_rows, (WIDTH, WIDTH), lambda: matrix.cumsum(1)),
+    }
     # Neither side's start-up counts as compiling.
-    their_add[(1,)](z, x, y, 16, 16)
-    for out, a, other in data.values():
-        add(out[:16].partition(16), a, other)
+    triton_peers.cumsum[(1,)](z, x, 16, 16)
+    for out, a, _ in data.values():
+        cumsum(out[:16].reshape(1, 16).partition((1, 16)), a.reshape(rows))
+        out.client.sync()
 
-    print(f"{torch.cuda.get_device_name()}; speed over Triton's best of 4 and 8 warps\n")
-    print(
-        "| kernel | Triton, GB/s | " + " | ".join(f"{c} (target {TARGETS[c]})" for c in names),
-        end="",
-    )
-    print(
-        " | compile, ms: "
-        + ", ".join([*names, "Triton"])
-        + " |\n| --- |"
-        + " --: |" * (2 + len(names))
-    )
-    for kernel, shape, cut, theirs, grid, args, right in cases:
-        contenders, compiling, expected = {}, [], right().reshape(-1)
-        close = functools.partial(
-            torch.allclose,
-            other=expected,
-            rtol=1e-3,
-            atol=1e-3 if kernel is cumsum else 1e-6 if kernel is softmax else 1e-4,
-        )
+    found = []
+    for kernel, (shape, cut, grid, more, right) in cases.items():
+        row, expected = Row(kernel.__name__, (12 if kernel is add else 8) * n, {}, {}), right()
         for name, (out, a, other) in data.items():
-            more = {add: [other], layer_norm: [other[:WIDTH], other[WIDTH : 2 * WIDTH]]}.get(
+            ours = {add: [other], layer_norm: [other[:WIDTH], other[WIDTH : 2 * WIDTH]]}.get(
                 kernel, []
             )
             run = functools.partial(
-                kernel, out.reshape(shape).partition(cut), a.reshape(shape), *more
+                kernel, out.reshape(shape).partition(cut), a.reshape(shape), *ours
             )
-            compiling.append(_first_call(run, clients[name].sync))
-            ends = (slice(1 << 24), slice(-(1 << 24), None))
-            if not all(
-                close(torch.from_numpy(out[s].numpy()).cuda(), other=expected[s]) for s in ends
-            ):
-                sys.exit(f"{kernel.__name__} is wrong on {name}")
-            contenders[name] = Contender(run, clients[name].sync)
-        for warps in (4, 8):
-            run = functools.partial(theirs[grid], *args, num_warps=warps)
-            compiling.append(_first_call(run, torch.cuda.synchronize))
-            assert close(z)
-            contenders[f"{warps} warps"] = Contender(run, torch.cuda.synchronize)
-        seconds = on_gpu(contenders, rounds=3)
-        best = min(seconds["4 warps"], seconds["8 warps"])
-        cells = [kernel.__name__, f"{(12 if kernel is add else 8) * n / best / 1e9:.0f}"]
-        cells += [f"{best / seconds[name]:.2f}" for name in names]
-        cells.append(", ".join(f"{1e3 * t:.0f}" for t in [*compiling[:-2], min(compiling[-2:])]))
-        print(f"| {' | '.join(cells)} |", flush=True)
+            row.contenders[name] = Contender(run, out.client.sync)
+        for warps in WARPS:
+            theirs = getattr(triton_peers, row.kernel)[grid]
+            run = functools.partial(theirs, z, x, *more, num_warps=warps)
+            row.contenders[f"{warps} warps"] = Contender(run, torch.cuda.synchronize)
+        for name, contender in row.contenders.items():
+            z.fill_(math.nan)
+            torch.cuda.synchronize()
+            row.compiling[name] = _first_call(contender)
+            _check(f"{row.kernel} on {name}", data[name][0] if name in data else z, expected)
+        found.append(row)
 
+    sizes: dict[str, dict[int, Contender]] = {name: {} for name in names}
     for name, tensors in data.items():
         out, a, other = (tensor[: 1 << 26] for tensor in tensors)
-        sizes = {
-            str(size): Contender(
-                functools.partial(add, out.partition(size), a, other), clients[name].sync
-            )
-            for size in (2, 256, 1024, 4096)
-        }
-        seconds = on_gpu(sizes, rounds=3)
-        print(
-            f"{name}: add in tiles of 2 has {min(seconds.values()) / seconds['2']:.2f} "
-            "of its best speed (target 0.8)"
-        )
+        for size in (2, 256, 1024, 4096):
+            run = functools.partial(add, out.partition(size), a, other)
+            sizes[name][size] = Contender(run, out.client.sync)
+            out.copy_from(math.nan)
+            run()
+            _check(f"add in tiles of {size} on {name}", out, x[: 1 << 26] + y[: 1 << 26])
+    return found, sizes
+
+
+def report(rows: list[Row], sizes: dict[str, dict[int, Contender]]) -> None:
+    names, theirs = list(sizes), [f"{warps} warps" for warps in WARPS]
+    print(f"{torch.cuda.get_device_name()}; speed over Triton's best of {' and '.join(theirs)}\n")
+    titles = ["kernel", "Triton, GB/s", *(f"{name} (target {TARGETS[name]})" for name in names)]
+    print(f"| {' | '.join(titles)} | compile, ms: {', '.join(names)}, Triton |")
+    print("| --- |" + " --: |" * len(titles))
+    for row in rows:
+        seconds = on_gpu(row.contenders, rounds=3)
+        best = min(seconds[name] for name in theirs)
+        compiling = [*map(row.compiling.get, names), min(map(row.compiling.get, theirs))]
+        cells = [row.kernel, f"{row.moved / best / 1e9:.0f}"]
+        cells += [f"{best / seconds[name]:.2f}" for name in names]
+        cells.append(", ".join(f"{1e3 * t:.0f}" for t in compiling))
+        print(f"| {' | '.join(cells)} |", flush=True)
+    for name, contenders in sizes.items():
+        seconds = on_gpu(contenders, rounds=3)
+        share = min(seconds.values()) / seconds[2]
+        print(f"{name}: add in tiles of 2 has {share:.2f} of its best speed (target 0.8)")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(TARGETS))
+    report(*prepare(sys.argv[1:] or list(TARGETS)))

@@ -4,6 +4,38 @@ Each function takes tensors or other libraries' arrays, and `out=`, and returns 
 """
 
 from cubepy.kernels.attention import attention
+from cubepy.kernels.counting import histogram
 from cubepy.kernels.matmul import matmul
+from cubepy.kernels.matrix_vector import matvec
+from cubepy.kernels.normalisation import layer_norm, rms_norm, softmax
+from cubepy.kernels.random_numbers import (
+    random_normal,
+    random_normal_at,
+    random_uniform,
+    random_uniform_at,
+)
+from cubepy.kernels.reductions import argmax, max, sum
+from cubepy.kernels.scans import cumsum
+from cubepy.kernels.sorting import argsort, sort
+from cubepy.kernels.transposition import transpose
 
-__all__ = ["attention", "matmul"]
+__all__ = [
+    "argmax",
+    "argsort",
+    "attention",
+    "cumsum",
+    "histogram",
+    "layer_norm",
+    "matmul",
+    "matvec",
+    "max",
+    "random_normal",
+    "random_normal_at",
+    "random_uniform",
+    "random_uniform_at",
+    "rms_norm",
+    "softmax",
+    "sort",
+    "sum",
+    "transpose",
+]

@@ -16,13 +16,22 @@ from cubepy.ir.types import TYPES
 from cubepy.runtime import devices, exchange, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
-from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.tensor import Tensor, contiguous_strides
+from cubepy.runtime.tensor import as_shape as as_shape
 
 DType = np.dtype[Any]
 
 _NAMES: dict[DType, str] = {item.dtype: name for name, item in TYPES.items()}
 FLOATS = tuple(item.dtype for item in TYPES.values() if item.is_float)
 EVERY_TYPE = tuple(_NAMES)
+_OPTIONAL = ("out", "weight", "bias")  # arguments that may be None
+
+
+def working_type(dtype: DType) -> DType:
+    """The type of 32 bits or more in which to compute with such items."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype(np.float32 if dtype in FLOATS else np.int32)
 
 
 def name_of(dtype: DType) -> str:
@@ -36,9 +45,18 @@ def as_dtype(spelling: Any) -> DType:
     return dtype
 
 
+def is_cpu(client: Client) -> bool:
+    return client.name.startswith("cpu")
+
+
 def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
     """Other axes over the items of `x`, from its first. They must stay within `x`."""
     return x if shape == x.shape and strides == x.strides else x._view(shape, strides)
+
+
+def reshaped(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
+    """A quicker `reshape`, for a contiguous tensor and a shape of its size."""
+    return view(x, shape, contiguous_strides(shape))
 
 
 def is_contiguous(x: Tensor[Any]) -> bool:
@@ -60,7 +78,6 @@ class Call:
         return call.finish()
 
     It runs on the client of the arguments that are on a device, else on `client` or the default.
-    An input that is None stays None.
     """
 
     __slots__ = ("_names", "_on_host", "_out", "_result", "_waits", "client", "function", "inputs")
@@ -68,12 +85,12 @@ class Call:
     def __init__(
         self, function: str, out: Any, client: Client | str | None = None, /, **inputs: Any
     ) -> None:
-        self.function, self._names, self._waits = function, inputs, False
+        self.function, self._waits = function, False
         self._on_host: NDArray | None = None
-        values = [*inputs.values(), out]
+        values, self._names = [*inputs.values(), out], (*inputs, "out")
         chosen, all_placed = None if client is None else devices.as_client(client), True
         for n, x in enumerate(values):
-            if x is None:
+            if x is None and self._names[n] in _OPTIONAL:
                 continue
             if x.__class__ is not Tensor:
                 x = values[n] = self._imported(n, x)
@@ -81,7 +98,7 @@ class Call:
                 all_placed = False
             elif x.client is not (chosen := chosen or x.client):
                 raise self.refuse(
-                    f"{self._name(n)} is on {x.client.name}, but the call is on {chosen.name}: "
+                    f"{self._names[n]} is on {x.client.name}, but the call is on {chosen.name}: "
                     "move it with .to(client)"
                 )
         self.client: Client = chosen or devices.client()
@@ -99,11 +116,8 @@ class Call:
                 ArgumentTypeError,
             )
 
-    def _name(self, n: int) -> str:
-        return [*self._names, "out"][n]
-
     def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
-        is_out = n == len(self._names)
+        is_out = self._names[n] == "out"
         try:
             if not is_out and isinstance(x, list | tuple | range | int | float | np.generic):
                 x = host_array(x, None)
@@ -116,13 +130,16 @@ class Call:
                     raise ArgumentTypeError("a kernel would not see a masked array's mask")
                 storage_dtype(x.dtype)
         except LaunchError as error:
-            raise self.refuse(f"{self._name(n)}: {error}", type(error)) from None
+            raise self.refuse(f"{self._names[n]}: {error}", type(error)) from None
         return x  # type: ignore[no-any-return]
+
+    def _can_share(self, array: NDArray) -> bool:
+        return is_cpu(self.client) and exchange.is_regular(array)
 
     def _placed(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return x
-        if self.client._in_place and not self.client._held and exchange.is_regular(x):
+        if self._can_share(x) and not self.client._held:
             return exchange.from_dlpack(x)
         return self.client.array(x)
 
@@ -158,7 +175,7 @@ class Call:
             raise self.refuse(f"cannot write to out: it is {why}")
         if on_host:
             self._waits = True
-            if self.client._in_place and exchange.is_regular(out):
+            if self._can_share(out):
                 self._out = exchange.from_dlpack(out)
             else:
                 self._on_host, self._out = out, None

@@ -1,0 +1,148 @@
+"""A tensor seen as lines along one axis, and the lines cut into tiles.
+
+Rows have the shape (outer, length), and columns (outer, length, inner). One tile kernel serves
+both: the lines run along axis 1, and the last axis is the one that is close in memory.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy import Client, Tensor, cube, tile
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.kernels.calls import Call, is_cpu
+
+Shape = tuple[int, ...]
+
+_FEWEST_TRIPS = 8  # that are worth a second launch
+_MOST_TRIPS = 128  # bounds the rounding error of a running sum
+
+
+class AxisError(ArgumentValueError, np.exceptions.AxisError):
+    """An axis that the tensor lacks."""
+
+
+def checked_axis(call: Call, axis: Any, ndim: int) -> int:
+    try:
+        number = operator.index(axis)
+    except TypeError:
+        raise call.refuse(f"an axis is an int, not {axis!r}", ArgumentTypeError) from None
+    if not -ndim <= number < ndim:
+        raise call.refuse(f"axis {number} is out of bounds for a tensor of {ndim} axes", AxisError)
+    return number % ndim
+
+
+def checked_axes(call: Call, axes: Iterable[Any], ndim: int) -> Shape:
+    numbers = tuple(checked_axis(call, axis, ndim) for axis in axes)
+    if len(set(numbers)) < len(numbers):
+        raise call.refuse(f"{axes} repeats an axis")
+    return numbers
+
+
+def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """The fewest (length, stride) pairs that walk the same items in the same order."""
+    found: list[tuple[int, int]] = []
+    for length, stride in axes:
+        if found and found[-1][1] == length * stride:
+            found[-1] = (found[-1][0] * length, stride)
+        elif length != 1:
+            found.append((length, stride))
+    return found
+
+
+@functools.lru_cache(1024)
+def lines_of(shape: Shape, axis: int) -> Shape:
+    """The rows or columns of a contiguous tensor."""
+    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    return (outer, shape[axis]) if inner == 1 else (outer, shape[axis], inner)
+
+
+def with_length(shape: Shape, length: int) -> Shape:
+    return (shape[0], length, *shape[2:])
+
+
+def rounded_up(n: int, base: int = 2) -> int:
+    """To a power of the base. Each tile shape is compiled anew, so there should be few."""
+    power = 1
+    while power < n:
+        power *= base
+    return power
+
+
+def tiles_in(shape: Shape, cut: Shape) -> Shape:
+    return tuple(-(-n // size) for n, size in zip(shape, cut, strict=True))
+
+
+def tile_items(client: Client) -> int:
+    """A cube's worth on a GPU. On the CPU, what one plane keeps in its registers."""
+    return 256 if is_cpu(client) else 4096
+
+
+def cut_columns(shape: Shape, along: int, items: int) -> Shape:
+    across = min(rounded_up(shape[2], 4), max(items // along, 1))
+    return (max(items // (along * across), 1), along, across)
+
+
+def cut_lines(shape: Shape, items: int) -> Shape:
+    """A tile with which to walk along the lines."""
+    outer, length, *inner = shape
+    if inner:
+        across = min(rounded_up(inner[0], 4), 64)
+        return cut_columns(shape, min(rounded_up(length, 4), items // across), items)
+    few = outer < items and length > items // 8
+    width = items if length >= items or few else 128 if length > 64 else 32 if length > 8 else 4
+    return (items // width, width)
+
+
+class Walk(NamedTuple):
+    """Each instance takes `trips` tiles along its lines, which gives a line `parts` parts."""
+
+    cut: Shape
+    trips: int
+    parts: int
+    instances: int
+
+
+@functools.lru_cache(1024)
+def walk(client: Client, shape: Shape, cut: Shape | None = None) -> Walk:
+    cut = cut or cut_lines(shape, tile_items(client))
+    counts = tiles_in(shape, cut)
+    along, abreast = counts[1], math.prod(counts) // counts[1]
+    if is_cpu(client) or abreast >= 1024:
+        trips = _MOST_TRIPS
+    else:
+        trips = min(max(along * abreast // 8192, _FEWEST_TRIPS), _MOST_TRIPS)
+    parts = -(-along // trips)
+    return Walk(cut, -(-along // parts), parts, abreast * parts)
+
+
+@cube
+def own_place(x: Tensor[Any], cut: Shape, parts: int) -> tuple[int, ...]:
+    """This instance's tile across the lines, with its part of them on axis 1."""
+    rest, inner = tile.index(0), tuple[int, ...]()
+    if x.ndim == 3:
+        rest, across = divmod(rest, tile.num_tiles(x, 2, cut[2]))
+        inner = (across,)
+    return (*divmod(rest, parts), *inner)
+
+
+@cube
+def own_tiles(x: Tensor[Any], cut: Shape, part: int, trips: int) -> range:
+    return range(part * trips, min((part + 1) * trips, tile.num_tiles(x, 1, cut[1])))
+
+
+@cube
+def along_lines(values: Any, ndim: int) -> Any:
+    """A tile of one axis, shaped to broadcast along axis 1."""
+    return values[:, None] if ndim == 3 else values
+
+
+@functools.lru_cache(1024)
+def launcher(kernel: Any, instances: int | Shape) -> Any:
+    return kernel[instances]

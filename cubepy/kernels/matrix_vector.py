@@ -1,0 +1,118 @@
+"""Matrices times vectors, at the speed of reading the matrices once."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy import Client, Comptime, Tensor, tile
+from cubepy.errors import ArgumentTypeError
+from cubepy.kernels.calls import Call, DType, name_of, reshaped, view
+from cubepy.kernels.lines import (
+    Shape,
+    Walk,
+    along_lines,
+    cut_lines,
+    launcher,
+    merged,
+    own_place,
+    own_tiles,
+    tile_items,
+    walk,
+    with_length,
+)
+from cubepy.kernels.reductions import adding, reduce_lines
+from cubepy.kernels.transposition import contiguous
+
+A = TypeVar("A")
+X = TypeVar("X")
+R = TypeVar("R")
+
+_ROWS_AT_ONCE = 4  # share each load of the vector
+
+
+@tile.kernel
+def _multiply(
+    out: Tensor[R],
+    a: Tensor[A],
+    x: Tensor[X],
+    dtype: Comptime[DType],
+    cut: Comptime[Shape],
+    trips: int,
+) -> None:
+    """For each item of a batch: the lines of `a`, each times `x`."""
+    batch = tile.index(1)
+    lines, factors = a[batch], x[batch]
+    outer, part, *inner = own_place(lines, cut, out.shape[2])
+    sums = tile.zeros(cut, dtype)
+    for along in own_tiles(lines, cut, part, trips):
+        weights = along_lines(tile.load(factors, along, cut[1]), lines.ndim).astype(dtype)
+        sums += tile.load(lines, (outer, along, *inner), cut).astype(dtype) * weights
+    tile.store(out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(R))
+
+
+@functools.lru_cache(1024)
+def _walk(client: Client, batches: int, lines: Shape) -> Walk:
+    cut = cut_lines(lines, tile_items(client))
+    if len(lines) == 2 and cut[0] < _ROWS_AT_ONCE:
+        cut = (_ROWS_AT_ONCE, math.prod(cut) // _ROWS_AT_ONCE)
+    rows = -(-lines[0] // cut[0]) * cut[0]
+    way = walk(client, (batches * rows, *lines[1:]), cut)
+    return way._replace(instances=way.instances // batches)
+
+
+def _batched(x: Tensor[Any], batch: Shape, own: int) -> Tensor[Any]:
+    """With its leading axes broadcast to `batch`, and then made one."""
+    shape = x.shape[-own:]
+    if not batch:
+        return view(x, (1, *shape), (0, *x.strides[-own:]))
+    given = [step * (n > 1) for n, step in zip(x.shape[:-own], x.strides, strict=False)]
+    steps = (*[0] * (len(batch) - len(given)), *given)
+    axes = merged(zip(batch, steps, strict=True)) or [(1, 0)]
+    if len(axes) == 1:
+        return view(x, (axes[0][0], *shape), (axes[0][1], *x.strides[-own:]))
+    whole = view(x, (*batch, *shape), (*steps, *x.strides[-own:]))
+    return reshaped(contiguous(whole), (math.prod(batch), *shape))
+
+
+def _result_form(call: Call, a: Tensor[Any], x: Tensor[Any]) -> tuple[Shape, DType]:
+    call.require("a", a.dtype)
+    call.require("x", x.dtype)
+    if a.ndim < 2 or x.ndim < 1 or a.shape[-1] != x.shape[-1]:
+        raise call.refuse(
+            f"a and x must have the shapes (..., m, k) and (..., k), not {a.shape} and {x.shape}"
+        )
+    try:
+        batch = a.shape[:-2] if x.ndim == 1 else np.broadcast_shapes(a.shape[:-2], x.shape[:-1])
+    except ValueError:
+        raise call.refuse(f"the leading axes of {a.shape} and {x.shape} do not broadcast") from None
+    try:
+        return batch, np.promote_types(a.dtype, x.dtype)
+    except TypeError:
+        why = f"{name_of(a.dtype)} and {name_of(x.dtype)} have no common type"
+        raise call.refuse(why, ArgumentTypeError) from None
+
+
+def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
+    """`a @ x` for matrices (..., m, k) and vectors (..., k), whose leading axes broadcast."""
+    call = Call("matvec", out, a=a, x=x)
+    a, x = call.inputs
+    batch, dtype = _result_form(call, a, x)
+    result = call.result((*batch, a.shape[-2]), dtype)
+    if not (result.size and x.size):
+        result.copy_from(False)
+        return call.finish()
+    a, x, how = _batched(a, batch, 2), _batched(x, batch, 1), adding(dtype)
+    (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
+    if m > 1 and 0 < abs(row_step) < abs(step):
+        a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
+    cut, trips, parts, instances = _walk(call.client, batches, a.shape[1:])
+    shape = (batches, *with_length(a.shape[1:], parts))
+    sums = call.client.empty(shape, how.dtype) if parts > 1 else reshaped(result, shape)
+    launcher(_multiply, (instances, batches))(sums, a, x, how.dtype, cut, trips)
+    if parts > 1:
+        reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), how)
+    return call.finish()

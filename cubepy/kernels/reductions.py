@@ -1,0 +1,224 @@
+"""`sum`, `max` and `argmax`.
+
+Long lines are reduced in parts, and then the parts are. There are no atomics, so the same call
+gives the same bits each time.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from cubepy import Comptime, Tensor, i32, i64, tile
+from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, view, working_type
+from cubepy.kernels.lines import (
+    Shape,
+    Walk,
+    along_lines,
+    checked_axes,
+    checked_axis,
+    launcher,
+    merged,
+    own_place,
+    own_tiles,
+    walk,
+    with_length,
+)
+from cubepy.kernels.transposition import contiguous, permuted
+
+T = TypeVar("T")
+R = TypeVar("R")
+P = TypeVar("P")
+
+_NOWHERE = 2**31 - 1
+_INDEX = np.dtype(np.int64)
+
+
+class Reduction(NamedTuple):
+    combine: Any  # two tiles
+    across: Any  # an axis of one
+    identity: Any
+    dtype: DType  # to compute in
+
+
+def _extremes(dtype: DType) -> tuple[Any, Any]:
+    if dtype in FLOATS:
+        return -math.inf, math.inf
+    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+
+@functools.cache
+def adding(dtype: DType) -> Reduction:
+    return Reduction(np.add, tile.sum, False, working_type(dtype))
+
+
+@functools.cache
+def greatest(dtype: DType) -> Reduction:
+    return Reduction(tile.maximum, tile.max, _extremes(dtype)[0], working_type(dtype))
+
+
+@functools.cache
+def least(dtype: DType) -> Reduction:
+    return Reduction(tile.minimum, tile.min, _extremes(dtype)[1], working_type(dtype))
+
+
+@tile.kernel
+def _reduce(
+    out: Tensor[R], x: Tensor[T], how: Comptime[Reduction], cut: Comptime[Shape], trips: int
+) -> None:
+    outer, part, *inner = own_place(x, cut, out.shape[1])
+    found = tile.full(cut, how.identity, how.dtype)
+    for along in own_tiles(x, cut, part, trips):
+        values = tile.load(x, (outer, along, *inner), cut, how.identity)
+        found = how.combine(found, values.astype(how.dtype))
+    tile.store(out, (outer, part, *inner), how.across(found, 1, keepdims=True).astype(R))
+
+
+@tile.kernel
+def _find_greatest(
+    places: Tensor[i64],
+    tops: Tensor[R],
+    x: Tensor[T],
+    origins: Tensor[P],
+    is_of_parts: Comptime[bool],
+    lowest: Comptime[Any],
+    cut: Comptime[Shape],
+    trips: int,
+) -> None:
+    """If `x` has the greatest of each part, `origins` has their places in the whole line."""
+    outer, part, *inner = own_place(x, cut, places.shape[1])
+    best, when = tile.full(cut, lowest, R), tile.zeros(cut, i32)
+    for along in own_tiles(x, cut, part, trips):
+        values = tile.load(x, (outer, along, *inner), cut, lowest).astype(R)
+        better = ~(values <= best) & (best == best)  # the first NaN wins
+        best = tile.where(better, values, best)
+        when = tile.where(better, i32(along - part * trips), when)
+    top = tile.max(best, 1, keepdims=True)
+    within = when * cut[1] + along_lines(tile.arange(cut[1], i32), x.ndim)
+    first = tile.min(tile.where((best == top) | (best != best), within, _NOWHERE), 1, keepdims=True)
+    place = first.astype(int) + part * trips * cut[1]
+    if is_of_parts:
+        rows = outer * cut[0] + tile.arange(cut[0]).reshape((cut[0], *[1] * (x.ndim - 1)))
+        columns = [across * cut[2] + tile.arange(cut[2]) for across in inner]
+        place = tile.gather(origins, (rows, place, *columns))
+    tile.store(places, (outer, part, *inner), place)
+    tile.store(tops, (outer, part, *inner), top)
+
+
+def reduce_parts(lines: Tensor[Any], how: Reduction, way: Walk) -> Tensor[Any]:
+    parts = lines.client.empty(with_length(lines.shape, way.parts), how.dtype)
+    launcher(_reduce, way.instances)(parts, lines, how, way.cut, way.trips)
+    return parts
+
+
+def reduce_lines(out: Tensor[Any], lines: Tensor[Any], how: Reduction) -> None:
+    while (way := walk(lines.client, lines.shape)).parts > 1:
+        lines = reduce_parts(lines, how, way)
+    out = reshaped(out, with_length(lines.shape, 1))
+    launcher(_reduce, way.instances)(out, lines, how, way.cut, way.trips)
+
+
+@functools.lru_cache(1024)
+def _lines(shape: Shape, strides: Shape, axes: Shape, in_order: bool) -> tuple[Shape, Shape] | None:
+    """A view with these axes as its lines, if the strides allow one that suits memory."""
+    along = [(shape[axis], strides[axis]) for axis in axes]
+    along = merged(along if in_order else sorted(along, key=lambda pair: -abs(pair[1])))
+    kept = merged((shape[n], strides[n]) for n in range(len(shape)) if n not in axes)
+    if len(along) > 1 or len(kept) > 2:
+        return None
+    line = along[0] if along else (1, 1)
+    if kept and 0 < abs(kept[-1][1]) < abs(line[1]):
+        found = [*[(1, 0), *kept][-2:-1], line, kept[-1]]
+    elif len(kept) < 2:
+        found = [*(kept or [(1, 0)]), line]
+    else:
+        return None
+    lengths, steps = zip(*found, strict=True)
+    return lengths, steps
+
+
+def lines_along(x: Tensor[Any], axes: Shape, in_order: bool = False) -> Tensor[Any]:
+    if found := _lines(x.shape, x.strides, axes, in_order):
+        return view(x, *found)
+    length = math.prod(x.shape[axis] for axis in axes)
+    kept = [n for n in range(x.ndim) if n not in axes]
+    return reshaped(contiguous(permuted(x, (*kept, *axes))), (x.size // length, length))
+
+
+@functools.lru_cache(1024)
+def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(
+        1 if n in axes else size for n, size in enumerate(shape) if keepdims or n not in axes
+    )
+
+
+def _axes(call: Call, axis: Any, several: bool) -> Shape:
+    (x,) = call.inputs
+    call.require("x", x.dtype)
+    if axis is None:
+        return tuple(range(x.ndim))
+    if several and isinstance(axis, tuple):
+        return checked_axes(call, axis, x.ndim)
+    # NumPy lets a single number have an axis 0.
+    return (checked_axis(call, axis, x.ndim or 1),)[: x.ndim]
+
+
+def _require_items(call: Call, x: Tensor[Any], axes: Shape) -> None:
+    if not x.size and not all(x.shape[axis] for axis in axes):
+        raise call.refuse(f"there is no greatest of no items: x has the shape {x.shape}")
+
+
+def type_of_sums(dtype: DType) -> DType:
+    return dtype if dtype in FLOATS else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
+    """The sum along an axis, several, or all. Integers give 64 bits, as in NumPy."""
+    call = Call("sum", out, x=x)
+    (x,), axes = call.inputs, _axes(call, axis, several=True)
+    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), type_of_sums(x.dtype))
+    if x.size:
+        reduce_lines(result, lines_along(x, axes), adding(result.dtype))
+    else:
+        result.copy_from(0)
+    return call.finish()
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
+    """The greatest item along an axis, several, or all; NaN if there is one."""
+    call = Call("max", out, x=x)
+    (x,), axes = call.inputs, _axes(call, axis, several=True)
+    _require_items(call, x, axes)
+    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), x.dtype)
+    if x.size:
+        reduce_lines(result, lines_along(x, axes), greatest(x.dtype))
+    return call.finish()
+
+
+def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
+    """The place of the first greatest item, or of the first NaN. With no axis, in `x` seen flat."""
+    call = Call("argmax", out, x=x)
+    (x,), axes = call.inputs, _axes(call, axis, several=False)
+    _require_items(call, x, axes)
+    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), _INDEX)
+    if x.size:
+        _argmax(result, lines_along(x, axes, in_order=True))
+    return call.finish()
+
+
+def _argmax(out: Tensor[Any], lines: Tensor[Any]) -> None:
+    client, how, origins = lines.client, greatest(lines.dtype), lines
+    while True:
+        cut, trips, parts, instances = walk(client, lines.shape)
+        shape = with_length(lines.shape, parts)
+        places = client.empty(shape, _INDEX) if parts > 1 else reshaped(out, shape)
+        tops = client.empty(shape, how.dtype)
+        launcher(_find_greatest, instances)(
+            places, tops, lines, origins, origins is not lines, how.identity, cut, trips
+        )
+        if parts == 1:
+            return
+        lines, origins = tops, places

@@ -1,0 +1,247 @@
+"""`cumsum`.
+
+An instance walks along its lines and carries their sums. Where lines are too few to fill the
+device they are cut into parts, which need the sum of all before them. A first pass finds those,
+unless cubes can wait for one another: then `_scan_in_one_pass` reads the rows just once.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, TypeVar
+
+from cubepy import (
+    CUBE_DIM,
+    PLANE_POS,
+    UNIT_POS,
+    UNIT_POS_PLANE,
+    Array,
+    Client,
+    Comptime,
+    Tensor,
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    bitcast,
+    cube,
+    f32,
+    plane_broadcast,
+    plane_exclusive_sum,
+    plane_sum,
+    select,
+    shared,
+    sync_cube,
+    tile,
+    u32,
+    u64,
+    unroll,
+)
+from cubepy.kernels.calls import Call, DType, is_cpu, reshaped, working_type
+from cubepy.kernels.lines import (
+    Shape,
+    checked_axis,
+    launcher,
+    own_place,
+    own_tiles,
+    walk,
+    with_length,
+)
+from cubepy.kernels.reductions import adding, reduce_parts, type_of_sums
+from cubepy.kernels.transposition import as_lines, contiguous
+
+T = TypeVar("T")
+R = TypeVar("R")
+S = TypeVar("S")
+
+_PLANES = 8
+_BYTES_OF_A_UNIT = 128
+_READY = 1 << 32  # beside each 32 bits of a sum, so that one atomic gives both
+
+
+@tile.kernel
+def _scan(
+    out: Tensor[R],
+    x: Tensor[T],
+    earlier: Tensor[S],
+    has_parts: Comptime[bool],
+    cut: Comptime[Shape],
+    trips: int,
+) -> None:
+    outer, part, *inner = own_place(x, cut, earlier.shape[1] if has_parts else 1)
+    dtype, one_each = working_type(out.dtype), with_length(cut, 1)
+    carry = tile.zeros(one_each, dtype)
+    if has_parts:
+        carry = tile.load(earlier, (outer, part - 1, *inner), one_each)
+    for along in own_tiles(x, cut, part, trips):
+        values = tile.load(x, (outer, along, *inner), cut).astype(dtype)
+        sums = carry + tile.scan(values, 1, operator.add, 0)
+        tile.store(out, (outer, along, *inner), sums.astype(R))
+        carry += tile.sum(values, 1, keepdims=True).astype(dtype)
+
+
+@cube
+def _publish(board: Any, node: int, value: Any) -> None:
+    words = value.dtype.itemsize // 4
+    bits = u64(bitcast(u64 if words == 2 else u32, value))
+    for n in unroll(range(words)):
+        atomic_store(board, 1 + node * words + n, bits >> 32 * n & _READY - 1 | _READY)
+
+
+@cube
+def _peek(board: Any, node: int, wanted: bool, dtype: Any) -> tuple[Any, bool]:
+    """A node's sum, and whether it is there yet. One that is not wanted is 0."""
+    words = dtype.itemsize // 4
+    bits, ready = u64(0), True
+    if wanted:
+        for n in unroll(range(words)):
+            word = atomic_load(board, 1 + node * words + n)
+            bits, ready = bits | (word & _READY - 1) << 32 * n, ready & (word >= _READY)
+    return bitcast(dtype, bits if words == 2 else u32(bits)), ready
+
+
+@cube
+def _sum_of_earlier_blocks(
+    board: Any, first: int, block: int, blocks: int, total: Any, lanes: int, levels: int
+) -> Any:
+    """For one plane, which also publishes the `total` of its block.
+
+    The sums form a tree with a lane for each child, and the last child publishes its parent.
+    What is added, and in which order, does not depend on timing, and no chain is longer than
+    the tree is deep.
+    """
+    lane, dtype = UNIT_POS_PLANE, total.dtype
+    nodes, places = [], []
+    for level in unroll(range(levels)):
+        nodes.append(first + block // lanes**level)
+        places.append(block // lanes**level % lanes)
+        first += (blocks - 1) // lanes**level + 1
+    if lane == 0:
+        _publish(board, nodes[0], total)
+    peeks = [
+        _peek(board, nodes[n] - places[n] + lane, lane < places[n], dtype) for n in range(levels)
+    ]
+    before, is_last = dtype(0), True
+    for level in unroll(range(levels)):
+        value, ready = peeks[level]
+        while not ready:
+            value, ready = _peek(board, nodes[level] - places[level] + lane, True, dtype)
+        before += plane_sum(value)
+        is_last &= places[level] == lanes - 1
+        if level + 1 < levels and is_last and lane == 0:
+            _publish(board, nodes[level + 1], before + total)
+    return before
+
+
+@cube(launch_unchecked=True)
+def _scan_in_one_pass(
+    out: Tensor[R],
+    x: Tensor[T],
+    board: Array[u64],
+    lanes: Comptime[int],
+    rounds: Comptime[int],
+    run: Comptime[int],
+    levels: Comptime[int],
+    nodes: int,
+) -> None:
+    """A cube for each block of a row. In each round, a unit takes a `run` of neighbours."""
+    dtype, planes = f32 if out.dtype.itemsize < 4 else R, CUBE_DIM // lanes
+    ticket, of_planes, of_blocks = shared(u32, 1), shared(dtype, planes), shared(dtype, 1)
+    # Blocks are taken in order, so a cube waits only for those that are running.
+    if UNIT_POS == 0:
+        ticket[0] = atomic_add(board, 0, 1)
+    sync_cube()
+    size, length = CUBE_DIM * rounds * run, x.shape[1]
+    blocks = (length + size - 1) // size
+    row, block = divmod(int(ticket[0]), blocks)
+    start = block * size + (PLANE_POS * lanes * rounds + UNIT_POS_PLANE) * run
+    places = [start + r * lanes * run + n for r in range(rounds) for n in range(run)]
+    is_whole = (block + 1) * size <= length
+    if is_whole:
+        sums = [x[row, at].astype(dtype) for at in places]
+    else:  # what lies past the end adds to nothing that is stored
+        sums = [x[row, min(at, length - 1)].astype(dtype) for at in places]
+
+    total = dtype(0)
+    for first in unroll(range(0, len(sums), run)):
+        for n in unroll(range(first + 1, first + run)):
+            sums[n] += sums[n - 1]
+        lower_lanes = total + plane_exclusive_sum(sums[first + run - 1])
+        for n in unroll(range(first, first + run)):
+            sums[n] += lower_lanes
+        total = plane_broadcast(sums[first + run - 1], lanes - 1)
+    if UNIT_POS_PLANE == 0:
+        of_planes[PLANE_POS] = total
+    sync_cube()
+    before = total = dtype(0)
+    for plane in unroll(range(planes)):
+        before = select(plane == PLANE_POS, total, before)
+        total += of_planes[plane]
+    if PLANE_POS == 0:
+        earlier = _sum_of_earlier_blocks(board, row * nodes, block, blocks, total, lanes, levels)
+        if UNIT_POS_PLANE == 0:
+            of_blocks[0] = earlier
+    sync_cube()
+    before += of_blocks[0]
+
+    if is_whole:
+        for at, value in zip(places, sums, strict=True):
+            out[row, at] = before + value
+    else:
+        for at, value in zip(places, sums, strict=True):
+            if at < length:
+                out[row, at] = before + value
+
+
+def _cubes_can_wait(client: Client) -> bool:
+    """Vulkan does not promise that a running cube goes on while another one spins."""
+    return not client.name.startswith("wgpu")
+
+
+def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
+    client, (count, length) = rows.client, rows.shape
+    lanes = client.properties.plane_size or 1
+    run = 1 if is_cpu(client) else 16 // out.dtype.itemsize
+    units, rounds = lanes * _PLANES, _BYTES_OF_A_UNIT // dtype.itemsize // run
+    widths = [-(-length // (units * rounds * run))]
+    while widths[-1] > lanes or len(widths) < 2:
+        widths.append(-(-widths[-1] // lanes))
+    board = client.zeros(1 + count * sum(widths) * dtype.itemsize // 4, u64)
+    _scan_in_one_pass.launch_unchecked(
+        client,
+        count * widths[0],
+        units,
+        out,
+        rows,
+        board,
+        lanes,
+        rounds,
+        run,
+        len(widths),
+        sum(widths),
+    )
+
+
+def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
+    """Running sums in the type of `out`, which has the shape of `lines`, and may be it."""
+    way, how, earlier = walk(lines.client, lines.shape), adding(out.dtype), lines
+    if way.parts > 1:
+        if lines.ndim == 2 and _cubes_can_wait(lines.client):
+            return _in_one_pass(out, lines, how.dtype)
+        earlier = reduce_parts(lines, how, way)
+        scan_lines(earlier, earlier)
+    launcher(_scan, way.instances)(out, lines, earlier, way.parts > 1, way.cut, way.trips)
+
+
+def cumsum(x: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
+    """Running sums along an axis, or of `x` seen flat. Integers give 64 bits, as in NumPy."""
+    call = Call("cumsum", out, x=x)
+    (x,) = call.inputs
+    call.require("x", x.dtype)
+    if axis is None or not x.ndim:
+        x = reshaped(contiguous(x), (x.size,))
+    axis = checked_axis(call, 0 if axis is None else axis, x.ndim)
+    result = call.result(x.shape, type_of_sums(x.dtype), in_place=True)
+    if x.size:
+        lines = as_lines(x, axis)
+        scan_lines(reshaped(result, lines.shape), lines)
+    return call.finish()

@@ -1,0 +1,364 @@
+"""`sort` and `argsort`: stable radix sorts, a byte at a time from the least significant.
+
+A pass counts the digits of each block of a row, scans the counts, and moves the items. On a GPU a
+cube ranks its block with ballots, and a row of one block never leaves the cube. Elsewhere a unit
+walks its block. In the shortest rows each item just counts those that come before it.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy import (
+    ABSOLUTE_POS,
+    CUBE_DIM,
+    CUBE_POS,
+    PLANE_POS,
+    UNIT_POS,
+    UNIT_POS_PLANE,
+    Client,
+    Comptime,
+    Tensor,
+    atomic_add,
+    bitcast,
+    count_ones,
+    cube,
+    i32,
+    local,
+    plane_ballot,
+    plane_inclusive_sum,
+    plane_shuffle,
+    select,
+    shared,
+    sync_cube,
+    trailing_zeros,
+    u32,
+    u64,
+    unroll,
+)
+from cubepy.kernels.calls import FLOATS, Call, DType, is_cpu, reshaped
+from cubepy.kernels.lines import checked_axis
+from cubepy.kernels.scans import scan_lines
+from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
+
+T = TypeVar("T")
+P = TypeVar("P")
+Q = TypeVar("Q")
+
+_DIGITS = 256
+_PLANES = 8
+_SHORT = 64  # items in a row
+_BLOCK_OF_A_UNIT = 4096
+_LONGEST = 2**32 - 2**16
+
+
+def _unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def _bits_of_infinity(dtype: DType) -> int:
+    return int(np.array(np.inf, dtype).view(_unsigned(dtype)))
+
+
+@cube
+def _key(value: Any) -> Any:
+    """An unsigned number with NumPy's order: the zeros are equal, and NaNs equal and last."""
+    dtype = value.dtype
+    wide, sign = u64 if dtype.itemsize == 8 else u32, 1 << 8 * dtype.itemsize - 1
+    if dtype.kind in "bu":
+        return wide(value)
+    bits = wide(bitcast(_unsigned(dtype), value))
+    if dtype not in FLOATS:
+        return bits ^ sign
+    size = min(bits & sign - 1, _bits_of_infinity(dtype) + 1)
+    return select((bits >= sign) & (size <= _bits_of_infinity(dtype)), sign - size, sign + size)
+
+
+@cube
+def _digit(value: Any, byte: int) -> Any:
+    return i32(_key(value) >> u32(8 * byte & 8 * value.dtype.itemsize - 1) & _DIGITS - 1)
+
+
+@cube(launch_unchecked=True)
+def _sort_short_rows(out: Tensor[P], x: Tensor[T], gives_places: Comptime[bool]) -> None:
+    row, own = divmod(ABSOLUTE_POS, x.shape[1])
+    key, rank = _key(x[row, own]), 0
+    for other in range(x.shape[1]):
+        theirs = _key(x[row, other])
+        rank += (theirs < key) | (theirs == key) & (other < own)
+    out[row, rank] = own if gives_places else x[row, own]
+
+
+@cube(launch_unchecked=True, optimize=False)
+def _count_by_units(counts: Tensor[u32], x: Tensor[T], byte: int) -> None:
+    row, block = divmod(ABSOLUTE_POS, counts.shape[2])
+    seen = local(u32, _DIGITS)
+    seen[:] = 0
+    for value in x[row, block * _BLOCK_OF_A_UNIT :][:_BLOCK_OF_A_UNIT]:
+        seen[_digit(value, byte)] += 1
+    for digit in range(_DIGITS):
+        counts[row, digit, block] = seen[digit]
+
+
+@cube(launch_unchecked=True, optimize=False)
+def _move_by_units(
+    out: Tensor[T],
+    out_places: Tensor[Q],
+    x: Tensor[T],
+    places: Tensor[P],
+    ends: Tensor[u32],
+    moves: Comptime[tuple[bool, bool, bool]],
+    byte: int,
+) -> None:
+    stores_items, stores_places, loads_places = moves
+    row, block = divmod(ABSOLUTE_POS, ends.shape[2])
+    end, first = local(u32, _DIGITS), block * _BLOCK_OF_A_UNIT
+    for digit in range(_DIGITS):
+        end[digit] = ends[row, digit, block]
+    for at in reversed(range(first, min(first + _BLOCK_OF_A_UNIT, x.shape[1]))):
+        digit = _digit(x[row, at], byte)
+        end[digit] -= 1
+        if stores_items:
+            out[row, end[digit]] = x[row, at]
+        if stores_places:
+            out_places[row, end[digit]] = places[row, at] if loads_places else at
+
+
+@cube
+def _spots(lanes: int, each: int) -> list[int]:
+    """The unit's places in its cube's block. Each plane has a run, which keeps ranks stable."""
+    return [(PLANE_POS * each + n) * lanes + UNIT_POS_PLANE for n in range(each)]
+
+
+@cube
+def _load_block(row: Any, first: int, spots: list[int]) -> list[Any]:
+    """Past the end of the row it repeats the last item."""
+    if first + CUBE_DIM * len(spots) <= len(row):
+        return [row[first + spot] for spot in spots]
+    return [row[min(first + spot, len(row) - 1)] for spot in spots]
+
+
+@cube
+def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[Any]:
+    """The place of each digit in the sorted block. `counts[0]` is left with where each starts."""
+    planes, mask = counts.shape[0], u64 if lanes > 32 else u32
+    for n in unroll(range(_DIGITS // lanes)):
+        counts[PLANE_POS, n * lanes + UNIT_POS_PLANE] = 0
+    sync_cube()
+    ranks, lower_lanes = [], (mask(1) << UNIT_POS_PLANE) - 1
+    for digit in digits:
+        alike = ~mask(0) >> 8 * mask(0).dtype.itemsize - lanes
+        for bit in unroll(range(8)):
+            is_set = digit & 1 << bit != 0
+            alike &= mask(plane_ballot(is_set)) ^ select(is_set, mask(0), ~mask(0))
+        before = i32(0)
+        if alike & lower_lanes == 0:
+            before = atomic_add(counts, (PLANE_POS, digit), i32(count_ones(alike)))
+        before = plane_shuffle(before, trailing_zeros(alike) & lanes - 1)
+        ranks.append(before + i32(count_ones(alike & lower_lanes)))
+    sync_cube()
+
+    each = max(_DIGITS // CUBE_DIM, 1)
+    own = [(plane, UNIT_POS * each + n) for n in range(each) for plane in range(planes)]
+    has_digits = UNIT_POS * each < _DIGITS
+    found = [counts[at] if has_digits else i32(0) for at in own]
+    up_to_here = plane_inclusive_sum(i32(sum(found)))
+    if UNIT_POS_PLANE == lanes - 1:
+        of_planes[PLANE_POS] = up_to_here
+    sync_cube()
+    start = up_to_here - i32(sum(found))
+    for plane in unroll(range(planes - 1)):
+        start += select(plane < PLANE_POS, of_planes[plane], 0)
+    if has_digits:
+        for at, count in zip(own, found, strict=True):
+            counts[at] = start
+            start += count
+    sync_cube()
+    return [rank + counts[PLANE_POS, digit] for rank, digit in zip(ranks, digits, strict=True)]
+
+
+@cube
+def _digits(items: list[Any], spots: list[int], count: int, byte: int) -> list[Any]:
+    """What lies past the end gets the greatest digit, so that it stays there."""
+    pairs = zip(items, spots, strict=True)
+    return [select(spot < count, _digit(item, byte), _DIGITS - 1) for item, spot in pairs]
+
+
+@cube(launch_unchecked=True)
+def _sort_in_cubes(
+    out: Tensor[P],
+    x: Tensor[T],
+    gives_places: Comptime[bool],
+    lanes: Comptime[int],
+    each: Comptime[int],
+) -> None:
+    counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
+    staged, staged_places = shared(T, CUBE_DIM * each), shared(i32, CUBE_DIM * each)
+    spots, length = _spots(lanes, each), x.shape[1]
+    items, places = _load_block(x[CUBE_POS], 0, spots), [i32(spot) for spot in spots]
+    for byte in range(x.dtype.itemsize):
+        ranks = _ranks(_digits(items, spots, length, byte), counts, of_planes, lanes)
+        for rank, item, place in zip(ranks, items, places, strict=True):
+            staged[rank] = item
+            if gives_places:
+                staged_places[rank] = place
+        sync_cube()
+        items = [staged[spot] for spot in spots]
+        if gives_places:
+            places = [staged_places[spot] for spot in spots]
+    for spot, value in zip(spots, places if gives_places else items, strict=True):
+        if spot < length:
+            out[CUBE_POS, spot] = value
+
+
+@cube(launch_unchecked=True)
+def _count_by_cubes(counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte: int) -> None:
+    row, block = divmod(CUBE_POS, counts.shape[2])
+    seen, first = shared(u32, _DIGITS), block * CUBE_DIM * each
+    spots = [n * CUBE_DIM + UNIT_POS for n in range(each)]
+    items = _load_block(x[row], first, spots)
+    for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
+        seen[digit] = 0
+    sync_cube()
+    for item, spot in zip(items, spots, strict=True):
+        if spot < x.shape[1] - first:
+            atomic_add(seen, _digit(item, byte), 1)
+    sync_cube()
+    for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
+        counts[row, digit, block] = seen[digit]
+
+
+@cube(launch_unchecked=True)
+def _move_by_cubes(
+    out: Tensor[T],
+    out_places: Tensor[Q],
+    x: Tensor[T],
+    places: Tensor[P],
+    ends: Tensor[u32],
+    moves: Comptime[tuple[bool, bool, bool]],
+    lanes: Comptime[int],
+    each: Comptime[int],
+    byte: int,
+) -> None:
+    stores_items, stores_places, loads_places = moves
+    size = CUBE_DIM * each
+    counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
+    staged, staged_places, shifts = shared(T, size), shared(u32, size), shared(u32, _DIGITS)
+    row, block = divmod(CUBE_POS, ends.shape[2])
+    first, spots = block * size, _spots(lanes, each)
+    count, items = min(x.shape[1] - first, size), _load_block(x[row], first, spots)
+    own_digits = [(n + UNIT_POS) % _DIGITS for n in range(0, _DIGITS, CUBE_DIM)]
+    own_ends = [ends[row, digit, block] for digit in own_digits]
+    ranks = _ranks(_digits(items, spots, count, byte), counts, of_planes, lanes)
+    for rank, item in zip(ranks, items, strict=True):
+        staged[rank] = item
+    if stores_places:
+        came_from = (
+            _load_block(places[row], first, spots) if loads_places else [first + s for s in spots]
+        )
+        for rank, place in zip(ranks, came_from, strict=True):
+            staged_places[rank] = place
+    if UNIT_POS < _DIGITS:
+        for digit, end in zip(own_digits, own_ends, strict=True):
+            shifts[digit] = end - u32(counts[0, digit + 1] if digit + 1 < _DIGITS else count)
+    sync_cube()
+    # Neighbours in the sorted block mostly go to neighbouring addresses.
+    for n in unroll(range(each)):
+        spot = n * CUBE_DIM + UNIT_POS
+        target = shifts[_digit(staged[spot], byte)] + u32(spot)
+        if spot < count:
+            if stores_items:
+                out[row, target] = staged[spot]
+            if stores_places:
+                out_places[row, target] = staged_places[spot]
+
+
+@functools.lru_cache(256)
+def _cube_form(client: Client, itemsize: int) -> tuple[int, int, int] | None:
+    """The lanes of a plane, the units of a cube and the items of a unit, if cubes can rank."""
+    limits = client.properties
+    lanes = limits.plane_size
+    if is_cpu(client) or not lanes or lanes > 64 or "planes" not in limits.features:
+        return None
+    units = min(lanes * _PLANES, _DIGITS)
+    room = limits.max_shared_bytes - 4 * _DIGITS * (units // lanes + 2)
+    fitting = [n for n in (16, 8, 4, 2, 1) if units * n * (max(itemsize, 4) + 4) <= room]
+    return lanes, units, fitting[0]
+
+
+def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool) -> None:
+    client, (rows, length) = x.client, x.shape
+    form = _cube_form(client, x.dtype.itemsize)
+    if length <= _SHORT:
+        _sort_short_rows.forall(x.size, checked=False)(out, x, gives_places)
+    elif form and length <= form[1] * form[2]:
+        lanes, units, each = form
+        while each > 4 and length <= units * each // 2:
+            each //= 2
+        while units > lanes and length <= units * each // 2:
+            units //= 2
+        _sort_in_cubes.launch_unchecked(client, rows, units, out, x, gives_places, lanes, each)
+    else:
+        _sort_in_passes(out, x, gives_places, form)
+
+
+def _sort_in_passes(
+    out: Tensor[Any], x: Tensor[Any], gives_places: bool, form: tuple[int, int, int] | None
+) -> None:
+    client, (rows, length), passes = x.client, x.shape, x.dtype.itemsize
+    blocks = -(-length // (form[1] * form[2] if form else _BLOCK_OF_A_UNIT))
+    counts = client.empty((rows, _DIGITS, blocks), u32)
+    in_order = reshaped(counts, (rows, _DIGITS * blocks))
+    places = x  # stands in until there are any
+    for byte in range(passes):
+        is_last = byte == passes - 1
+        moves = (not (gives_places and is_last), gives_places, gives_places and byte > 0)
+        # The pool hands each pass the tensors of the last but one.
+        moved = x if not moves[0] else out if is_last else client.empty(x.shape, x.dtype)
+        moved_places = x if not moves[1] else out if is_last else client.empty(x.shape, u32)
+        arguments = (moved, moved_places, x, places, counts, moves)
+        if form:
+            lanes, units, each = form
+            _count_by_cubes.launch_unchecked(client, rows * blocks, units, counts, x, each, byte)
+            scan_lines(in_order, in_order)
+            _move_by_cubes.launch_unchecked(
+                client, rows * blocks, units, *arguments, lanes, each, byte
+            )
+        else:
+            _count_by_units.forall(rows * blocks, checked=False)(counts, x, byte)
+            scan_lines(in_order, in_order)
+            _move_by_units.forall(rows * blocks, checked=False)(*arguments, byte)
+        x, places = moved, moved_places if gives_places else moved
+
+
+def _run(call: Call, axis: Any, gives_places: bool) -> Tensor[Any]:
+    (x,) = call.inputs
+    call.require("x", x.dtype)
+    if axis is None or (gives_places and not x.ndim):
+        x = reshaped(contiguous(x), (x.size,))
+    axis = checked_axis(call, 0 if axis is None else axis, x.ndim)
+    if x.shape[axis] > _LONGEST:
+        raise call.refuse(f"an axis of {x.shape[axis]:,} items is past the limit of {_LONGEST:,}")
+    result = call.result(x.shape, np.dtype(np.int64) if gives_places else x.dtype)
+    if x.size:
+        order = (*range(axis), *range(axis + 1, x.ndim), axis)
+        rows, wanted = as_lines(permuted(x, order), x.ndim - 1), permuted(result, order)
+        is_in_rows = x.size == x.shape[axis] or result.strides[axis] == 1
+        found = result if is_in_rows else call.client.empty(wanted.shape, result.dtype)
+        _sort_rows(reshaped(found, rows.shape), rows, gives_places)
+        if not is_in_rows:
+            copy(result, permuted(found, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1))))
+    return call.finish()
+
+
+def sort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
+    """The items in rising order along an axis, or of `x` seen flat. Stable, with NaN last."""
+    return _run(Call("sort", out, x=x), axis, gives_places=False)
+
+
+def argsort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
+    """The places that `sort` takes its items from. Equal items keep their order."""
+    return _run(Call("argsort", out, x=x), axis, gives_places=True)

@@ -1,0 +1,107 @@
+"""Copies that change the order of the axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy import Comptime, Tensor, tile, unroll
+from cubepy.errors import ArgumentTypeError
+from cubepy.kernels.calls import Call, is_contiguous, reshaped, view
+from cubepy.kernels.lines import (
+    Shape,
+    checked_axes,
+    launcher,
+    lines_of,
+    merged,
+    rounded_up,
+    tile_items,
+    tiles_in,
+)
+
+T = TypeVar("T")
+
+
+@tile.kernel
+def _transpose(out: Tensor[T], x: Tensor[T], cut: Comptime[Shape]) -> None:
+    """Swaps the last two axes."""
+    rest, row = divmod(tile.index(0), tile.num_tiles(x, -2, cut[-2]))
+    rest, column = divmod(rest, tile.num_tiles(x, -1, cut[-1]))
+    batch = tuple[int, ...]()
+    for axis in unroll(range(x.ndim - 3, -1, -1)):
+        rest, along = divmod(rest, tile.num_tiles(x, axis, cut[axis]))
+        batch = (along, *batch)
+    swapped = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    moved = tile.permute(tile.load(x, (*batch, row, column), cut), swapped)
+    tile.store(out, (*batch, column, row), moved)
+
+
+@functools.lru_cache(1024)
+def _plan(shape: Shape, strides: Shape, items: int) -> tuple[Any, ...] | None:
+    """The views for the kernel, its tile and its grid; None if a plain copy is coalesced."""
+    axes = merged(zip(shape, strides, strict=True))
+    moving = [n for n, (_, stride) in enumerate(axes) if stride]
+    last = len(axes) - 1
+    close = min(moving, key=lambda n: abs(axes[n][1]), default=last)
+    if close == last or last not in moving:
+        return None
+    lengths, steps = zip(*axes, strict=True)
+    dense = [math.prod(lengths[n + 1 :]) for n in range(len(axes))]
+    batch = [n for n in range(last) if n != close]
+    source, target = (
+        (tuple(lengths[n] for n in order), tuple(by[n] for n in order))
+        for order, by in (([*batch, last, close], steps), ([*batch, close, last], dense))
+    )
+    rows, columns = (rounded_up(lengths[n], 4) for n in (last, close))
+    rows = min(rows, items // min(columns, math.isqrt(items)))
+    columns = min(columns, items // rows)
+    cut = (*[1] * len(batch), items // (rows * columns), rows, columns)[-len(axes) :]
+    return source, target, cut, math.prod(tiles_in(source[0], cut))
+
+
+def copy(out: Tensor[Any], x: Tensor[Any]) -> Tensor[Any]:
+    """Into a contiguous tensor of the same shape, which does not overlap it."""
+    plan = _plan(x.shape, x.strides, tile_items(x.client)) if x.size else None
+    if plan is None:
+        return out.copy_from(x)
+    source, target, cut, instances = plan
+    launcher(_transpose, instances)(view(out, *target), view(x, *source), cut)
+    return out
+
+
+def contiguous(x: Tensor[Any]) -> Tensor[Any]:
+    return x if is_contiguous(x) else copy(x.client.empty(x.shape, x.dtype), x)
+
+
+def permuted(x: Tensor[Any], axes: Shape) -> Tensor[Any]:
+    return view(x, tuple(x.shape[n] for n in axes), tuple(x.strides[n] for n in axes))
+
+
+def as_lines(x: Tensor[Any], axis: int) -> Tensor[Any]:
+    """Rows or columns, in the order of a contiguous result. Rows may keep gaps between them."""
+    shape = lines_of(x.shape, axis)
+    if len(shape) == 2 and not is_contiguous(x) and x.strides[axis] == 1:
+        outer = merged(zip(x.shape[:axis], x.strides, strict=False))
+        if len(outer) == 1:
+            return view(x, shape, (outer[0][1], 1))
+    return reshaped(contiguous(x), shape)
+
+
+def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
+    """A contiguous copy of `x` with its axes in the order `axes`, or else reversed."""
+    call = Call("transpose", out, x=x)
+    (x,) = call.inputs
+    call.require("x", x.dtype)
+    if axes is None:
+        x = x.T
+    elif not np.iterable(axes):
+        raise call.refuse(f"axes is a sequence of ints, not {axes!r}", ArgumentTypeError)
+    elif len(order := checked_axes(call, axes, x.ndim)) != x.ndim:
+        raise call.refuse(f"axes must name each of the {x.ndim} axes once, unlike {axes}")
+    else:
+        x = permuted(x, order)
+    copy(call.result(x.shape, x.dtype), x)
+    return call.finish()

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+
+from cubepy import kernels
+from tests.kernels.reference import BF16, FLOATS, VIEWS, assert_near, exact, numbers, thorough
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def check_softmax(tensor, x, axis=-1):
+    shifted = exact(x) - exact(x).max(axis, keepdims=True)
+    expected = np.exp(shifted) / np.exp(shifted).sum(axis, keepdims=True)
+    # The rounding of the shift is magnified by its size, and `exp` may be 4 ulp off.
+    size = expected * (1 + np.abs(np.nan_to_num(shifted, neginf=0)) / 8)
+    assert_near(kernels.softmax(tensor, axis), expected, x.dtype, size, roundings=16)
+
+
+def check_norms(tensor, x, weight=None, bias=None):
+    wide = exact(x)
+    scale, shift = 1 if weight is None else exact(weight), 0 if bias is None else exact(bias)
+    spread = np.sqrt(wide.var(-1, keepdims=True) + 1e-5)
+    expected = (wide - wide.mean(-1, keepdims=True)) / spread * scale + shift
+    size = (np.abs(wide) + np.abs(wide).mean(-1, keepdims=True)) / spread * abs(scale) + abs(shift)
+    assert_near(kernels.layer_norm(tensor, weight, bias), expected, x.dtype, size, roundings=12)
+    expected = wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + 0.25) * scale
+    found = kernels.rms_norm(tensor, weight, 0.25)
+    assert_near(found, expected, x.dtype, np.abs(expected), roundings=12)
+
+
+def test_rows_agree_with_numpy(client):
+    x = numbers((7, 100))
+    check_softmax(client.array(x), x)
+    check_norms(client.array(x), x, *numbers((2, 100), seed=1))
+
+
+@thorough
+@pytest.mark.parametrize("shape", [(1,), (300, 3), (2, 3, 1025), (2, 33_001)], ids=str)
+def test_any_shape(client, shape):
+    x = numbers(shape) + np.linspace(0, 5, shape[-1], dtype=np.float32)
+    check_softmax(client.array(x), x)
+    check_norms(client.array(x), x, *numbers((2, shape[-1]), seed=1))
+
+
+@thorough
+@pytest.mark.parametrize(("shape", "axis"), [((3, 30, 70), 1), ((4100, 3), 0)], ids=str)
+def test_softmax_of_columns(client, shape, axis):
+    x = numbers(shape)
+    check_softmax(client.array(x), x, axis)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_every_float_type_with_no_weights(client, dtype):
+    x = (numbers((7, 100)) * 300).astype(dtype)  # whose squares overflow f16
+    check_softmax(client.array(x), x)
+    check_norms(client.array(x), x)
+
+
+@thorough
+def test_weights_may_have_another_type_and_come_alone(client):
+    x = numbers((7, 100), BF16)
+    check_norms(client.array(x), x, weight=numbers(100, seed=1))
+    check_norms(client.array(x), x, bias=numbers(100, seed=1))
+
+
+@thorough
+@pytest.mark.parametrize("view", VIEWS)
+def test_views(client, view):
+    x = numbers((8, 7, 8))
+    check_softmax(VIEWS[view](client.array(x)), VIEWS[view](x))
+    check_norms(VIEWS[view](client.array(x)), VIEWS[view](x))
+
+
+def check_hard_rows(client, width):
+    x = numbers((7, width))
+    x[0] += 1e4
+    x[1, : width * 3 // 4], x[2] = -np.inf, -np.inf
+    x[3, -1], x[4, 5], x[5] = np.nan, np.inf, -3e38
+    check_softmax(client.array(x), x)
+    x[5] = 7
+    check_norms(client.array(x), x, *numbers((2, width), seed=1))
+
+
+def test_large_masked_and_constant_rows(client):
+    check_hard_rows(client, 100)
+
+
+@thorough
+def test_large_masked_and_constant_rows_longer_than_a_tile(client):
+    check_hard_rows(client, 33_001)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (5, 0)], ids=str)
+def test_empty_tensors(client, shape):
+    for function in (kernels.softmax, kernels.layer_norm, kernels.rms_norm):
+        assert function(client.empty(shape)).shape == shape

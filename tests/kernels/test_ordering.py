@@ -1,0 +1,167 @@
+"""`transpose`, `sort`, `argsort` and `histogram`, whose results are exact."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from cubepy import kernels
+from tests.kernels.reference import (
+    BF16,
+    FLOATS,
+    TYPES,
+    VIEWS,
+    assert_same,
+    exact,
+    numbers,
+    thorough,
+)
+
+
+def test_transpose_gives_a_contiguous_copy(client):
+    x = numbers((70, 131))
+    found = kernels.transpose(client.array(x))
+    assert found.strides == (70, 1)
+    assert_same(found, x.T)
+
+
+@thorough
+@pytest.mark.parametrize("axes", list(itertools.permutations([0, 1, -1])), ids=str)
+def test_transpose_in_every_order(client, axes):
+    x = numbers((5, 6, 7))
+    assert_same(kernels.transpose(client.array(x), axes), x.transpose(axes))
+
+
+@thorough
+@pytest.mark.parametrize(
+    "shape", [(), (3,), (0, 3), (3, 1500), (1500, 3), (2, 3, 4, 5, 3)], ids=str
+)
+def test_transpose_of_any_shape(client, shape):
+    x = numbers(shape)
+    assert_same(kernels.transpose(client.array(x)), x.T)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["?", "i1", BF16, "u8"], ids=str)
+def test_transpose_of_other_types(client, dtype):
+    x = numbers((21, 67), dtype)
+    assert_same(kernels.transpose(client.array(x)), x.T)
+
+
+def with_ties(shape, dtype):
+    x = numbers(shape, dtype)
+    flat, random = x.reshape(-1), np.random.default_rng(1)
+    special = flat[:5]
+    if x.dtype in FLOATS:
+        special = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan, 1e-40, -1e-40]).astype(
+            dtype
+        )
+    elif x.dtype.kind != "b":
+        special = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1], dtype)
+    flat[random.integers(0, x.size, x.size // 3)] = random.choice(special, x.size // 3)
+    return x
+
+
+def check_sorts(tensor, x, axis=-1):
+    places = np.argsort(exact(x), axis, stable=True)
+    assert_same(kernels.argsort(tensor, axis), places)
+    found, expected = kernels.sort(tensor, axis), np.take_along_axis(x, places, axis)
+    assert_same(found, expected)
+    zeros = expected == 0
+    assert found.numpy()[zeros].tobytes() == expected[zeros].tobytes()
+
+
+def test_sorts_are_stable_with_nan_last(client):
+    x = with_ties((2, 4500), np.float32)
+    check_sorts(client.array(x), x)
+
+
+@thorough
+@pytest.mark.parametrize("shape", [(1,), (9, 64), (3, 65), (2, 1000), (4096,), (8192,)], ids=str)
+def test_sorts_of_any_length(client, shape):
+    x = with_ties(shape, np.float32)
+    check_sorts(client.array(x), x)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+def test_sorts_of_every_type(client, dtype):
+    x = with_ties((3, 50), dtype)
+    check_sorts(client.array(x), x)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("dtype", TYPES, ids=str)
+@pytest.mark.parametrize("length", [700, 9001])
+def test_longer_sorts_of_every_type(client, dtype, length):
+    x = with_ties((2, length), dtype)
+    check_sorts(client.array(x), x)
+
+
+@pytest.mark.large
+@pytest.mark.without("debug")
+def test_a_sort_of_millions(client):
+    x = with_ties(3_000_001, np.float32)
+    check_sorts(client.array(x), x)
+
+
+@thorough
+@pytest.mark.parametrize("view", VIEWS)
+def test_views(client, view):
+    whole = with_ties((3, 4, 5), np.float32)
+    tensor, x = VIEWS[view](client.array(whole)), VIEWS[view](whole)
+    assert_same(kernels.transpose(tensor), x.T)
+    for axis in (None, 0, 1, -1):
+        check_sorts(tensor, x, axis)
+    check_histogram(tensor, x, 10, (-1, 1))
+
+
+def test_sorts_of_nothing(client):
+    for shape in ((0,), (0, 5), (5, 0)):
+        check_sorts(client.empty(shape), np.empty(shape, np.float32))
+
+
+def check_histogram(tensor, x, *args):
+    x = x.astype(np.float32) if x.dtype == BF16 else x.astype(np.uint8) if x.dtype == bool else x
+    assert_same(kernels.histogram(tensor, *args), np.histogram(x, *args)[0])
+
+
+@pytest.mark.parametrize(
+    ("bins", "span"),
+    [(1, (0, 1)), (100, (-1.7, 2.3)), (1000, (0.1, 0.1001)), (7, (-1e38, 1e38)), (3, (1, 1))],
+    ids=str,
+)
+def test_histogram_counts_as_numpy_at_and_beside_each_edge(client, bins, span):
+    x = numbers(9001)
+    edges = np.histogram_bin_edges(x, bins, span)
+    beside = [np.nextafter(edges[edges != 0], np.float32(side)) for side in (-np.inf, np.inf)]
+    x = np.concatenate([x, edges, *beside, [np.nan, np.inf, -np.inf]], dtype=np.float32)
+    check_histogram(client.array(x), x, bins, span)
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["?", "i1", "u2", "i4", "u8", *FLOATS], ids=str)
+def test_histogram_of_other_types(client, dtype):
+    x = (np.abs(numbers(5001)) * 40).astype(dtype)
+    for bins, span in ((10, (0, 100)), (7, (-300.5, 300)), (4, (-9, -1)), (4, (1e3, 2e3))):
+        check_histogram(client.array(x), x, bins, span)
+
+
+@thorough
+@pytest.mark.parametrize("bins", [3000, 70_000])
+def test_histogram_of_many_bins(client, bins):
+    x = numbers(9001)
+    check_histogram(client.array(x), x, bins, (-2, 2))
+
+
+@thorough
+def test_histogram_finds_its_range_or_takes_edges(client):
+    x = numbers(5001)
+    check_histogram(client.array(x), x, 17)
+    x[:3] = 0.1, 0.7, np.inf
+    for edges in ([-1, 0.1, 0.1, 0.2, 0.7], [-np.inf, 0, np.inf], np.arange(-3, 3)):
+        check_histogram(client.array(x), x, edges)
+
+
+def test_histogram_of_nothing(client):
+    assert_same(kernels.histogram(client.empty(0), 3, (0, 1)), np.zeros(3, np.int64))
