@@ -24,6 +24,7 @@ from cubepy.passes.narrow import narrow_integers
 from cubepy.passes.notes import Note
 from cubepy.passes.optimize import optimize
 from cubepy.passes.refine import refine
+from cubepy.passes.rereads import mark_rereads
 from cubepy.passes.tiles.fusion import fuse_products
 from cubepy.passes.tiles.strategies import lower_tiles
 from cubepy.stdlib import find_routine
@@ -57,6 +58,8 @@ def build(function: Function, request: Request, notes: list[Note]) -> tuple[Prog
     target = request.target
     # Another host passes every scalar that the kernel declares, whether or not it is read.
     declared = function.scalars if target.has("export") else []
+    if target.has("coherent"):
+        mark_rereads(function)
     function, reports = lower_for_target(
         rewritten(function, request, notes),
         target,

@@ -46,6 +46,7 @@ class Binding(NamedTuple):
     writable: bool  # it is bound for writing, as all that overlap a written buffer must be
     words: int = 0  # the size of one of cubepy's own
     reads: bool = True  # the kernel reads it
+    coherent: bool = False  # the module says that it changes between reads
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ def plan_launch(
             b.written or (b.aliased and overlapped),
             b.size or 0,
             b in read,
+            b.reread,
         )
         for b in function.buffers
     ]

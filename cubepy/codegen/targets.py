@@ -29,7 +29,7 @@ _GENERATIONS = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 22
 _GENERATIONS |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
 DEFAULT_ARCH = "sm_75"
-VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64")
+VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "coherent")
 
 
 class Backend(Protocol):

@@ -111,6 +111,7 @@ class Buffer:
     written: bool = False
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # a pass's own, which it writes before it reads
+    reread: bool = False  # the kernel may read what it has written there
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # of a tensor whose address and strides suit a copy engine
     window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube

@@ -53,6 +53,7 @@ FEATURES = {
     "clusters": "clusters of cubes, and kernels that overlap the one before",
     "warpgroups": "Hopper's matrix instructions, and the copy engine that feeds them",
     "simd": "planes that run as the lanes of one thread",
+    "coherent": "buffers that can be marked as changing while the kernel reads them",
     "push_constants": "scalars that need no buffer",
     "host_memory": "stores that the host sees while the device runs",
     "export": "a host other than cubepy, which launches as the manifest says",

@@ -145,6 +145,7 @@ ENUMS = {
     "ArrayStride": 6,
     "BuiltIn": 11,
     "Aliased": 20,
+    "Coherent": 23,
     "NonWritable": 24,
     "Binding": 33,
     "DescriptorSet": 34,

@@ -76,6 +76,8 @@ class Memory(Writer):
         self.module.decorate(array, "ArrayStride", element.itemsize * width)
         variable = self._block([array], [0], "StorageBuffer", buffer.name)
         self._number(variable, number, binding.writable)
+        if binding.coherent:
+            self.module.decorate(variable, "Coherent")
         if self.for_export and buffer.aliased and not buffer.invariant:
             self.module.decorate(variable, "Aliased")
         self._arrays[buffer] = _Array(variable, "StorageBuffer", element, width)

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from cubepy.codegen.spirv.module import Id, Instruction, Module, Operand, Text
 from cubepy.ir.nodes import Const, Op, Value
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, u32, u64, unsigned
+from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, i64, u32, unsigned
 
 # By the kind of the operands: bool, signed, unsigned, float.
 _INSTRUCTIONS = {
@@ -81,9 +81,7 @@ class Writer:
 
     def __init__(self, target: Target) -> None:
         self.for_export = target.has("export")
-        # Mesa's software driver gets comparisons of a sign-extended value with a constant wrong.
-        self.extends_signs = not target.loop_limit
-        # It takes any barrier or fence for the whole cube's. Its planes, being SIMD, need none.
+        # Mesa's software driver takes any barrier for the whole cube's. Its SIMD planes need none.
         self.in_lockstep = bool(target.loop_limit)
         self.module = Module()
         self.values: dict[Value, Id] = {}
@@ -234,10 +232,9 @@ class Writer:
             )
             return self.let(how, result, value)
         before, after = held_as(source), held_as(result)
-        if before is i32 and after.bits == 64 and not self.extends_signs:
-            biased = self.let("IAdd", u32, self.convert(i32, u32, value), self.number(u32, 1 << 31))
-            value = self.let("ISub", u64, self.convert(u32, u64, biased), self.number(u64, 1 << 31))
-            before = u64
+        if before is i32 and after.bits == 64:
+            # Knowing of a sign extension, Mesa gets comparisons wrong and NVIDIA a shift by 31.
+            before, value = i64, self._hidden(i64, self.let("SConvert", i64, value))
         elif before.bits != after.bits:
             before = TYPES[f"{before.kind}{after.bits}"]
             value = self.let("SConvert" if before.is_signed else "UConvert", before, value)

@@ -22,6 +22,7 @@ FEATURES = {
     "subgroup-barrier": "planes",
     "shader-float32-atomic": "atomic_f32",
     "shader-int64-atomic-all-ops": "atomic_i64",
+    "memory-decoration-coherent": "coherent",
     "immediates": "push_constants",
 }
 

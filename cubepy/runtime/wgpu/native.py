@@ -6,6 +6,7 @@ Commands gather in one encoder until something needs them to have been submitted
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import threading
 from collections import deque
@@ -39,6 +40,14 @@ def _mapped(status: int, message: Any, number: Any, _: Any) -> None:
     waiting[0].set()
 
 
+def _skip_exit_handlers() -> None:
+    """NVIDIA's would wait for its threads too, or abort. They run after Python's own."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # glibc's; the last to be registered runs first
+        libc.on_exit(libc._exit, None)
+        libc["__cxa_atexit"](libc.fflush, None, None)
+
+
 class Device:
     def __init__(self, adapter: Any, features: Sequence[str]) -> None:
         try:
@@ -62,6 +71,7 @@ class Device:
     def abandon(self) -> None:
         """In a forked child, where releasing the device would wait for threads that are gone."""
         self.device._internal = self.device.queue._internal = self.device._poller = None
+        _skip_exit_handlers()
 
     def buffer(self, size: int, usage: int = STORAGE) -> Any:
         descriptor = ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
