@@ -183,7 +183,7 @@ def _for_interpreter(request: Request) -> Compiled:
             drop_optional_checks(function)
         function = _tidied(function, request)
         if function.grid.tiled:
-            verify(function := lower_tiles(function, target))
+            verify(function := lower_tiles(function, target, notes))
         function = with_library(function, target)
     program = interpreted(function, target, request.kernel._function.__globals__)
     return Compiled(program, guards, notes, lambda: function)

@@ -47,7 +47,7 @@ def rewritten(function: Function, request: Request, notes: list[Note]) -> Functi
     if target.has("fma") or target.has("export"):
         function = fuse_multiply_add(function)
     if function.grid.tiled:
-        function = refine(lower_tiles(function, target))
+        function = refine(lower_tiles(function, target, notes))
         return function if target.has("simd") else merge_accesses(function)
     function = refine(function)
     return optimize(function, target, notes) if request.options.optimize else function

@@ -6,6 +6,7 @@ from cubepy.errors import CompileError
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
 from cubepy.passes.dead_code import simplify
+from cubepy.passes.notes import Note
 from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.lower import Lowering
 from cubepy.passes.tiles.order import order_instances
@@ -13,9 +14,9 @@ from cubepy.passes.tiles.product import product_engine
 from cubepy.passes.tiles.warpgroups import lower_for_warpgroups
 
 
-def lower_tiles(function: Function, target: Target) -> Function:
+def lower_tiles(function: Function, target: Target, notes: list[Note]) -> Function:
     function = order_instances(function)
-    if target.has("warpgroups") and (found := lower_for_warpgroups(function, target)):
+    if target.has("warpgroups") and (found := lower_for_warpgroups(function, target, notes)):
         return found
     products = [op for op in function.walk() if op.name == "tile_mma"]
 

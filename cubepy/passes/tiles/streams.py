@@ -5,6 +5,7 @@ A load can be streamed if a unit that sees no tile can tell when it happens and 
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import is_padded
 from cubepy.ir.warpgroups import GROUP_ROWS, PANEL_ALIGNMENT, Panels
+from cubepy.passes.notes import Declined
 from cubepy.passes.tiles.boxes import Box, find_box
 from cubepy.passes.tiles.operands import Source, find_source
 from cubepy.passes.tiles.rings import Ring
@@ -65,13 +67,18 @@ class Plan:
         }
         regions = [function.body, *(region for op in self._order for region in op.regions)]
         self._homes: dict[Op, Region] = {op: region for region in regions for op in region.ops}
-        found = {op: product for op in products if (product := self._product(op))}
-        self.groups = 1 + any(op.attrs["left"][ROWS] > GROUP_ROWS for op in found)
-        self.products = {
-            op: product
-            for op, product in found.items()
-            if op.attrs["left"][ROWS] >= self.groups * GROUP_ROWS
-        }
+        self.products: dict[Op, Product] = {}
+        self.declined: list[Declined] = []
+        self.groups = 0
+        for op in sorted(products, key=lambda op: -op.attrs["left"][ROWS]):
+            try:
+                product, rows = self._product(op), op.attrs["left"][ROWS]
+                self.groups = self.groups or 1 + (rows > GROUP_ROWS)
+                if rows < self.groups * GROUP_ROWS:
+                    raise Declined("it has fewer rows than the kernel's other products", op)
+                self.products[op] = product
+            except Declined as declined:
+                self.declined.append(declined)
         self.streams: dict[Op, Stream] = {}
         for op, product in self.products.items():
             for source, box, _ in filter(None, product[1:]):
@@ -91,29 +98,47 @@ class Plan:
         """The loops and branches that hold streamed loads."""
         return list(dict.fromkeys(outer for load in self.streams for outer in self.around(load)))
 
-    def _product(self, op: Op) -> Product | None:
+    def _product(self, op: Op) -> Product:
         (*batch, rows, depth), (*others, _, columns) = op.attrs["left"], op.attrs["right"]
         step = instruction_for(self.target, op.args[0].type, op.args[1].type, op.attrs["tf32"])
-        if step is None or step.result_type is not op.result.type or math.prod(batch + others) > 1:
-            return None
+        if step is None or step.result_type is not op.result.type:
+            raise Declined("they take f16, bf16 or tf32 summed in f32, and bytes in i32", op)
         column_step = 8 if step.left_type.is_float else 16
-        if rows < GROUP_ROWS or is_padded(rows) or depth % step.depth:
-            return None
-        if columns > _MOST_COLUMNS or columns % column_step:
-            return None
-        right = self._factor(op.args[1], (depth, columns), ROWS)
-        return right and Product(step, self._factor(op.args[0], (rows, depth), COLUMNS), right)
+        fits = rows >= GROUP_ROWS and columns <= _MOST_COLUMNS and math.prod(batch + others) == 1
+        if not fits or is_padded(rows) or depth % step.depth or columns % column_step:
+            raise Declined(
+                f"they take one matrix of 64, 128 or 256 rows, with up to {_MOST_COLUMNS} columns "
+                f"in steps of {column_step}, and a summed axis in steps of {step.depth}",
+                op,
+            )
+        right, left = self._factor(op, ROWS), None
+        with contextlib.suppress(Declined):
+            left = self._factor(op, COLUMNS)
+        return Product(step, left, right)
 
-    def _factor(self, value: Value, shape: tuple[int, int], summed: int) -> Factor | None:
+    def _factor(self, op: Op, summed: int) -> Factor:
+        """The left one is summed along its columns, and the right along its rows."""
+        value, shape = op.args[summed == ROWS], op.attrs["right" if summed == ROWS else "left"]
         source = find_source(value, self.uses)
-        if not source or not self._is_foreseen(source.load) or not (box := find_box(source.load)):
-            return None
-        behind = [source.axis_behind(axis) for axis in (ROWS, COLUMNS)]
-        if None in behind or [source.load.attrs["shape"][a] for a in behind] != list(shape):
-            return None
+        behind = [source.axis_behind(axis) for axis in (ROWS, COLUMNS)] if source else []
+        sizes = [source.load.attrs["shape"][axis] for axis in behind if source and axis]
+        if source is None or sizes != list(shape[-2:]):
+            raise Declined(
+                "the right factor must be loaded, with zeros for padding, from a tensor that the "
+                "kernel does not write",
+                op,
+            )
+        if not self._is_foreseen(source.load):
+            raise Declined("where or when this tile is loaded depends on another", source.load)
+        if not (box := find_box(source.load)):
+            raise Declined(
+                "the copy engine needs whole axes of an argument: one of stride 1, and the others' "
+                "strides and the address in multiples of 16 bytes",
+                source.load,
+            )
         along_depth = behind[summed] == box.inner
-        if not along_depth and value.type.bits != 16:  # the instruction transposes no others
-            return None
+        if not along_depth and value.type.bits != 16:
+            raise Declined(f"{value.type} must be contiguous along the summed axis", source.load)
         return Factor(source, box, Panels(box.shape[0], box.map.width, along_depth))
 
     def _is_foreseen(self, load: Op) -> bool:

@@ -11,8 +11,9 @@ the next one's tiles arrive while this one stores its result.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.errors import CompileError
@@ -25,6 +26,7 @@ from cubepy.ir.types import BOOL, i32, u32
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
 from cubepy.passes.dead_code import simplify
 from cubepy.passes.logical import logical_position
+from cubepy.passes.notes import Note
 from cubepy.passes.tiles.box_stores import BoxStores, box_for_store, repeats, staging_buffer
 from cubepy.passes.tiles.engine import Engine, LoopWatcher
 from cubepy.passes.tiles.layouts import Layout, Style
@@ -36,6 +38,7 @@ from cubepy.passes.tiles.streams import Factor, Plan, Stream, deciders, is_known
 from cubepy.passes.tiles.variation import inputs
 from cubepy.passes.uniformity import varying_values
 
+_NAME = "warpgroups"
 # With three warpgroups each unit starts with 168 registers. The filler's gives most of them up.
 _FILLER_REGISTERS, _WORKER_REGISTERS = 40, 232
 _USUAL_PROCESSORS = 132
@@ -43,26 +46,30 @@ _LITTLE_WORK = 64  # operations
 _SLACK_BYTES = 64  # for the alignment of the buffers
 
 
-def lower_for_warpgroups(function: Function, target: Target) -> Function | None:
+def lower_for_warpgroups(function: Function, target: Target, notes: list[Note]) -> Function | None:
     """None if no product suits them, or shared memory is short."""
     products = [op for op in function.walk() if op.name == "tile_mma"]
     if not products or not function.grid.small or function.grid.folded:
         return None
-    room = target.most_shared - _SLACK_BYTES
-    while (plan := Plan(function, target, products)).products:
-        try:
-            lowering = _Teams(plan, _Engine(plan, products))
-            if not lowering.share_out(room):
-                return None
-            lowered = simplify(lowering.run())
-        except CompileError:
+    limit = room = target.most_shared - _SLACK_BYTES
+    while True:
+        plan = Plan(function, target, products)
+        notes += [declined.note(_NAME) for declined in plan.declined]
+        if not plan.products:
+            return None
+        lowering, lowered = _Teams(plan, _Engine(plan, products)), None
+        if lowering.share_out(room):
+            with contextlib.suppress(CompileError):
+                lowered = simplify(lowering.run())
+        if lowered is None:
+            notes.append(Note(_NAME, False, "its tiles do not fit in shared memory"))
             return None
         # What the units exchange among themselves is known only now.
         used = sum((b.size or 0) * b.item.itemsize for b in lowered.buffers_in("shared"))
-        if used <= target.most_shared - _SLACK_BYTES:
+        if used <= limit:
+            notes += lowering.notes()
             return compute_at_stores(lowered)
-        room = target.most_shared - _SLACK_BYTES - (used - lowering.own_bytes())
-    return None
+        room = limit - (used - lowering.own_bytes())
 
 
 class _Engine(Engine):
@@ -164,6 +171,14 @@ class _Teams(Lowering):
     def own_bytes(self) -> int:
         buffers = self.rings.stages, self.rings.barriers, self.staging
         return sum((buffer.size or 0) * buffer.item.itemsize for buffer in buffers)
+
+    def notes(self) -> Iterator[Note]:
+        for op, (_, left, right) in self.plan.products.items():
+            depths = [f and self.plan.streams[f.source.load].ring.depth for f in (left, right)]
+            first, second = (f"a ring of {depth}" if depth else "registers" for depth in depths)
+            yield Note(_NAME, True, f"wgmma, with factors from {first} and {second}", op.location)
+        for op in self.boxes:
+            yield Note("bulk store", True, "the copy engine stores this tile", op.location)
 
     def run(self) -> Function:
         b = self.b

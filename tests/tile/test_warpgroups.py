@@ -1,0 +1,296 @@
+"""Products on Hopper, in many spellings: in the interpreter, and on the GPU if it is one.
+
+The factors are small whole numbers, so every sum is exact in any order.
+"""
+
+import dataclasses
+import subprocess
+from typing import Any
+
+import numpy as np
+import pytest
+from ml_dtypes import bfloat16
+
+import cubepy
+from cubepy import Comptime, Tensor, compiler, f32, i32, tile
+from cubepy.codegen import stored
+from cubepy.codegen.targets import ptx_target
+from cubepy.runtime.debug.client import rewriting_client
+from tests.tools import has_cuda, tool
+
+RNG = np.random.default_rng(7)
+
+
+@pytest.fixture(params=["interpreted", "cuda"])
+def hopper(request, monkeypatch, tmp_path):
+    if request.param == "cuda":
+        if not has_cuda() or "warpgroups" not in cubepy.client("cuda").properties.features:
+            pytest.skip("needs an sm_90 GPU")
+        return cubepy.client("cuda")
+    interpret, assembled = compiler._for_interpreter, set()
+
+    def assemble_too(request):
+        """`ptxas` also says if a product's registers are touched while it runs."""
+        compiled = interpret(request)
+        if compiled.program.plan.tensor_maps and request.kernel not in assembled:
+            assembled.add(request.kernel)
+            real = dataclasses.replace(request, target=ptx_target("sm_90"))
+            program = compiler.compile_kernel(real).program
+            assert stored.decode(stored.encode(program.plan, [], b""))[0] == program.plan
+            (source := tmp_path / "kernel.ptx").write_bytes(program.binary)
+            command = [tool("ptxas"), "-arch=sm_90a", "-o", tmp_path / "kernel.cubin", source]
+            done = subprocess.run(command, capture_output=True, text=True)
+            assert (done.returncode, done.stderr) == (0, "")
+        return compiled
+
+    monkeypatch.setattr(compiler, "_for_interpreter", assemble_too)
+    return rewriting_client(ptx_target("sm_90", processors=2))
+
+
+def whole(*shape, dtype=bfloat16):
+    return RNG.integers(0 if dtype is np.uint8 else -2, 3, shape).astype(dtype)
+
+
+def by_columns(client, x):
+    return client.array(x.T.copy()).T
+
+
+def check(kernel, result, expected, *args, fired=("warpgroups", "bulk store")):
+    """`result` is a partition, and the kernel's first argument."""
+    assert set(kernel.explain(result, *args).fired) & {"warpgroups", "bulk store"} == set(fired)
+    kernel(result, *args)
+    found = result.tensor.numpy()
+    np.testing.assert_array_equal(found.astype(float), expected.astype(found.dtype).astype(float))
+
+
+def product(a, b):
+    return a.astype(float) @ b.astype(float)
+
+
+@tile.kernel
+def matmul(c: tile.Partition[Any], a: Tensor[Any], b: Tensor[Any], step: Comptime[int]):
+    rows, columns = c.shape
+    acc = tile.zeros(c.shape, i32 if c.dtype == i32 else f32)
+    for k in range(tile.num_tiles(a, 1, step)):
+        left = tile.load(a, (tile.index(0), k), (rows, step))
+        right = tile.load(b, (k, tile.index(1)), (step, columns))
+        acc = tile.mma(left, right, acc, tf32=True)
+    c.store(acc)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "result", "orders", "sizes"),
+    [
+        (bfloat16, bfloat16, "CC", (128, 256, 64)),
+        (np.float16, np.float32, "FF", (256, 32, 32)),
+        (bfloat16, np.float16, "FC", (64, 48, 16)),
+        (bfloat16, np.float64, "CF", (64, 24, 48)),
+        (np.int8, np.int32, "CF", (128, 64, 128)),
+        (np.uint8, np.int32, "FF", (64, 64, 64)),
+        (np.float32, np.float32, "CF", (64, 64, 32)),
+    ],
+)
+def test_types_orders_and_sizes(hopper, dtype, result, orders, sizes):
+    a, b = whole(144, 208, dtype=dtype), whole(208, 80, dtype=dtype)
+    place = {"C": hopper.array, "F": lambda x: by_columns(hopper, x)}
+    around = hopper.full((152, 96), 77, result)
+    c = around[:141, :72].partition(sizes[:2])
+    check(matmul, c, product(a, b)[:141, :72], place[orders[0]](a), place[orders[1]](b), sizes[2])
+    assert (around.numpy()[141:] == 77).all() and (around.numpy()[:, 72:] == 77).all()
+
+
+def test_rings_wrap_and_cubes_run_several_bands_of_instances(hopper):
+    a, b = whole(64 * 11 + 3, 48), whole(48, 40)
+    c = hopper.empty((len(a), 40)).partition((64, 16))
+    check(matmul, c, product(a, b), hopper.array(a), hopper.array(b), 16)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "result", "fired"),
+    [
+        (np.s_[:, 1:], np.s_[1:], np.s_[:], ("warpgroups", "bulk store")),
+        (np.s_[:], np.s_[:, 1:], np.s_[:, 1:], ()),
+        (np.s_[:], np.s_[::-1], np.s_[:], ()),
+        (np.s_[:], np.s_[:, :37], np.s_[:, 3:], ("warpgroups",)),
+        (np.s_[:, :0], np.s_[:0], np.s_[:], ()),
+    ],
+)
+def test_views_that_the_copy_engine_cannot_take(hopper, left, right, result, fired):
+    a, b = whole(70, 56), whole(56, 40)
+    c = hopper.full((70, 40), 77)[result].partition((64, 32))
+    args = hopper.array(a)[left], hopper.array(b)[right], 32
+    check(matmul, c, product(a[left], b[right]), *args, fired=fired)
+
+
+def test_explain_says_what_is_in_the_way(hopper):
+    c, a = hopper.empty((64, 64), np.int32), hopper.zeros((64, 64), np.int8)
+    assert "contiguous along the summed axis" in str(
+        matmul.explain(c.partition((64, 64)), a, a, 32)
+    )
+    assert "64, 128 or 256 rows" in str(matmul.explain(c.partition((32, 64)), a, a.T, 32))
+
+
+@cubepy.cube
+def factors(a, b, k):
+    return tile.load(a, (tile.index(0), k), (64, 32)), tile.load(b, (k, tile.index(1)), (32, 32))
+
+
+def with_operators(c, a, b):
+    acc = tile.zeros(c.shape, f32)
+    for k in range(5):
+        left, right = factors(a, b, k)
+        acc += left @ right
+    c.store(acc)
+
+
+def widened_in_a_while_loop(c, a, b):
+    acc, k = tile.zeros(c.shape, f32), 0
+    while k * 32 < a.shape[1]:
+        left, right = factors(a, b, k)
+        acc = left.astype(f32) @ right.astype(f32) + acc
+        k += 1
+    c.store(acc)
+
+
+def two_steps_a_trip(c, a, b):
+    acc = tile.zeros(c.shape, f32)
+    for k in range(0, tile.num_tiles(a, 1, 32), 2):
+        acc = tile.mma(*factors(a, b, k + 1), tile.mma(*factors(a, b, k), acc))
+    c.store(acc)
+
+
+def two_sums(c, a, b):
+    even = odd = tile.zeros(c.shape, f32)
+    for k in range(3):
+        even = tile.mma(*factors(a, b, 2 * k), even)
+        odd = tile.mma(*factors(a, b, 2 * k + 1), odd)
+    c.store(even + odd)
+
+
+def with_branches_and_a_break(c, a, b):
+    acc = tile.zeros(c.shape, f32)
+    for k in range(-2, 1000):
+        if k * 32 >= a.shape[1]:
+            break
+        if (k + tile.index(0)) % 2:
+            acc = tile.mma(*factors(a, b, k), acc)
+        else:
+            left, right = factors(a, b, k)
+            acc = -tile.mma(-left, right, -acc)
+    c.store(acc)
+
+
+def nested_with_loops_of_no_trips(c, a, b):
+    acc = tile.zeros(c.shape, f32)
+    for outer in range(4):
+        for k in range(outer * (outer - 1) // 2, outer * (outer + 1) // 2):
+            acc = tile.mma(*factors(a, b, k), acc)
+    c.store(acc)
+
+
+def with_no_loop(c, a, b):
+    left = tile.load(a, (tile.index(0), 0), (64, 160))
+    c.store(tile.mma(left, tile.load(b, (0, tile.index(1)), (160, 32)), f32(0)))
+
+
+def beside_a_product_that_is_not_streamed(c, a, b):
+    acc = tile.zeros(c.shape, f32)
+    for k in range(5):
+        left, right = factors(a, b, k)
+        acc = tile.mma(left, right + right, acc) - tile.mma(left, right, f32(0))
+    c.store(acc)
+
+
+def transposed_twice(c, a, b):
+    acc = tile.zeros((64, 64), f32)
+    for k in range(5):
+        left = tile.load(a, (tile.index(0), k), (64, 32))
+        acc += tile.load(b, (k, tile.index(1) // 2), (32, 64)).T @ left.T
+    c.store(tile.extract(acc.T, (0, tile.index(1) % 2), c.shape))
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        with_operators,
+        widened_in_a_while_loop,
+        two_steps_a_trip,
+        two_sums,
+        with_branches_and_a_break,
+        nested_with_loops_of_no_trips,
+        with_no_loop,
+        beside_a_product_that_is_not_streamed,
+        transposed_twice,
+    ],
+)
+def test_spellings(hopper, spelling):
+    spelling.__annotations__ = {"c": tile.Partition[f32], "a": Tensor[Any], "b": Tensor[Any]}
+    a, b = whole(130, 152), whole(152, 40)
+    c, fired = hopper.empty((130, 40)).partition((64, 32)), ["warpgroups", "bulk store"]
+    fired = fired[: 1 if spelling is transposed_twice else 2]
+    check(tile.kernel(spelling), c, product(a, b), hopper.array(a), hopper.array(b), fired=fired)
+
+
+def test_an_epilogue_that_reads_its_own_tile_and_reduces(hopper):
+    @tile.kernel
+    def layer(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], bias: Tensor[f32]):
+        acc = 2 * c.load()
+        for k in range(tile.num_tiles(a, 1, 32)):
+            acc += tile.load(a, (tile.index(0), k), (128, 32)) @ tile.load(b, (k, 0), (32, 32))
+        x = tile.maximum(acc + tile.load(bias, 0, 32), 0)
+        c.store(x - x.max(axis=0) + x.sum(axis=1, keepdims=True))
+
+    a, b, bias, c = whole(384, 64), whole(64, 32), whole(32, dtype=f32), whole(384, 32, dtype=f32)
+    x = np.maximum(2 * c + product(a, b) + bias, 0).reshape(3, 128, 32)
+    expected = (x - x.max(1, keepdims=True) + x.sum(2, keepdims=True)).reshape(c.shape)
+    check(layer, hopper.array(c).partition((128, 32)), expected, *map(hopper.array, (a, b, bias)))
+
+
+@tile.kernel
+def experts(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], chosen: Tensor[i32]):
+    weights, acc = b[chosen[tile.index(0)]], tile.zeros((64, 32), f32)
+    for k in range(tile.num_tiles(a, 2, 16)):
+        acc += tile.load(a[tile.index(0)], (0, k), (64, 16)) @ tile.load(weights, (k, 0), (16, 32))
+    c.store(acc)
+
+
+def test_views_chosen_by_a_table(hopper):
+    a, b, chosen = whole(5, 50, 48), whole(3, 48, 32), np.array([2, 0, 1, 1, 2], np.int32)
+    c = hopper.empty((5, 50, 32)).partition((1, 64, 32))
+    check(experts, c, product(a, b[chosen]), *map(hopper.array, (a, b, chosen)))
+
+
+def test_a_fault_is_raised_and_its_instance_stores_nothing(hopper):
+    c, chosen = hopper.full((3, 64, 32), 77), np.array([0, 0, 9], np.int32)
+    args = map(hopper.array, (whole(3, 64, 160), whole(2, 160, 32), chosen))
+    with pytest.raises(IndexError, match="index 9"):
+        experts(c.partition((1, 64, 32)), *args)
+        hopper.sync()
+    assert (c.numpy()[2] == 77).all()
+
+
+def test_a_factor_that_outlasts_a_loop_of_products_and_stores(hopper):
+    @tile.kernel
+    def gram(c: Tensor[f32], x: Tensor[Any]):
+        rows = tile.load(x, (tile.index(0), 0), (64, 32))
+        for j in range(tile.index(0) + 1):
+            pair = tile.mma(rows, tile.load(x, (j, 0), (64, 32)).T, f32(0))
+            tile.store(c, (tile.index(0), j), pair)
+
+    x, c = whole(200, 24), hopper.zeros((200, 200))
+    assert {"warpgroups", "bulk store"} <= set(gram[4].explain(c, hopper.array(x)).fired)
+    gram[4](c, hopper.array(x))
+    block = np.arange(200) // 64
+    np.testing.assert_array_equal(c.numpy(), product(x, x.T) * (block[:, None] >= block))
+
+
+def test_a_grid_of_three_axes_runs_each_instance_once(hopper):
+    @tile.kernel
+    def batched(c: Tensor[f32], a: Tensor[Any], b: Tensor[Any]):
+        j, i, n = tile.index(0), tile.index(1), tile.index(2)
+        left, right = tile.load(a, (n, i, 0), (1, 64, 16)), tile.load(b, (0, j), (16, 16))
+        tile.store(c, (n, i, j), tile.mma(left, right, tile.load(c, (n, i, j), (1, 64, 16))))
+
+    a, b, c = whole(2, 600, 16), whole(16, 48), hopper.ones((2, 600, 48))
+    batched[3, 10, 2](c, hopper.array(a), hopper.array(b))
+    np.testing.assert_array_equal(c.numpy(), product(a, b) + 1)
