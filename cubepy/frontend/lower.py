@@ -152,6 +152,7 @@ def _argument(
     buffer.mappable_axes = facts.ndim * (
         lines_aligned & facts.aligned & facts.forward & facts.small
     )
+    buffer.whole_pieces = facts.whole_pieces
     buffers.append(buffer)
     view = _tensor(ctx, argument, buffer)
     if declared and isinstance(declared.type, VectorOf) and element:

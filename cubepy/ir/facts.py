@@ -68,6 +68,7 @@ class TensorFacts(NamedTuple):
     offset: bool = False  # the first item is not at the start of its binding
     by_columns: bool = False  # the last axis but one has stride 1, and the others are aligned
     forward: bool = False  # no stride is negative
+    whole_pieces: bool = False  # the lines of stride 1 are aligned, and end at such a place too
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ class TensorMap(NamedTuple):
     """Tells the copy engine of a tensor. The host makes one for each launch, as a parameter.
 
     A copy moves one box, whose rows make a panel. Beyond the tensor it reads zeros, and writes
-    nothing.
+    nothing but the rest of the 16 bytes in which a row ends.
     """
 
     position: int  # among the flattened arguments

@@ -173,7 +173,8 @@ def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]
         else (1, True, True)
     )
     rows_aligned = layout.rows_aligned or declared.role == "array"
-    order = (layout.by_columns, layout.forward) if declared.role == "tensor" else (False, True)
+    order = layout.by_columns, layout.forward, layout.whole_pieces
+    order = order if declared.role == "tensor" else (False, True, False)
     return TensorFacts(
         item, *shape, layout.aligned, rows_aligned, layout.small, layout.offset, *order
     )

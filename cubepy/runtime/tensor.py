@@ -41,6 +41,7 @@ class Layout(NamedTuple):
     small: bool
     by_columns: bool
     forward: bool
+    whole_pieces: bool
     aligned: bool
     offset: bool
     read_only: str
@@ -53,7 +54,7 @@ _counter = itertools.count()
 @functools.lru_cache(4096)
 def _form(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
-) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool, bool, bool]]:
+) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool, bool, bool, bool]]:
     """The size, the bytes spanned around the first item, and the facts that need no address."""
     size, itemsize = math.prod(shape), dtype.itemsize
     low, high = 0, itemsize * (size > 0)
@@ -70,7 +71,9 @@ def _form(
     pitches = [stride * itemsize % WIDE_ACCESS for stride in (*strides[:-2], *strides[-1:])]
     by_columns = size > 0 and not unit_stride and strides[-2:-1] == (1,) and not any(pitches)
     facts = contiguous, unit_stride, rows_aligned, small, by_columns, min(strides, default=0) >= 0
-    return size, low, high, (dtype, len(shape), *facts)
+    has_lines = by_columns or (unit_stride and rows_aligned and len(shape) > 1)
+    whole_pieces = has_lines and shape[-1 - by_columns] * itemsize % WIDE_ACCESS == 0
+    return size, low, high, (dtype, len(shape), *facts, whole_pieces)
 
 
 @functools.lru_cache(4096)

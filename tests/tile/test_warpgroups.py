@@ -112,6 +112,7 @@ def test_rings_wrap_and_cubes_run_several_bands_of_instances(hopper):
         (np.s_[:], np.s_[:, 1:], np.s_[:, 1:], ()),
         (np.s_[:], np.s_[::-1], np.s_[:], ()),
         (np.s_[:], np.s_[:, :37], np.s_[:, 3:], ("warpgroups",)),
+        (np.s_[:, :51], np.s_[:51, :37], np.s_[:, :37], ("warpgroups",)),
         (np.s_[:, :0], np.s_[:0], np.s_[:], ()),
     ],
 )

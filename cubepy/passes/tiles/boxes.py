@@ -21,6 +21,7 @@ class Box(NamedTuple):
     map: TensorMap
     inner: int  # the tile's axis of stride 1, from the end
     places: tuple[tuple[Value, int], ...]  # along the map's axes: an index, and its step
+    conditions: tuple[Value, ...]  # without which its view is empty
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -33,10 +34,10 @@ class Box(NamedTuple):
 
     def corner(self, b: Builder, scalar: Callable[[Value], Value]) -> list[Value]:
         """The tile's first coordinates. Those that 32 bits cannot hold stay beyond the tensor."""
-        found = []
+        found, exists = [], b.all([*map(scalar, self.conditions)])
         for value, step in self.places:
             index, beyond = scalar(value), SMALL_TENSOR // step + 1
-            fits = b.op("and", b.op("le", 0, index), b.op("lt", index, beyond))
+            fits = b.all([exists, b.op("le", 0, index), b.op("lt", index, beyond)])
             found.append(b.cast(b.op("mul", b.op("select", fits, index, beyond), step), i32))
         return found
 
@@ -47,10 +48,16 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
     ndim = buffer.mappable_axes
     if not 2 <= ndim <= MOST_AXES or dtype is BOOL or dtype is not buffer.item:
         return None
-    places = _view_indexes(access)
-    inner, outer = [], []
+    if access.name == "tile_store" and not buffer.whole_pieces:  # it writes 16 bytes at a time
+        return None
+    if (places := _view_indexes(access)) is None:
+        return None
+    inner, outer, conditions = [], [], []
     for axis, (index, length, stride) in enumerate(axes_of(access.args[1:]), -len(shape)):
-        if places is None or (own := _axis_of(length, "shape", access)) is None or own in places:
+        while (choice := length.made_by("select")) and integer(choice.args[2]) == 0:
+            conditions.append(choice.args[0])
+            length = choice.args[1]
+        if (own := _axis_of(length, "shape", access)) is None or own in places:
             return None
         places[own] = index, shape[axis]
         if integer(stride) == 1:
@@ -59,16 +66,17 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
             return None
         elif shape[axis] > 1:
             outer.append(own)
-    if places is None or len(inner) != 1 or len(outer) != 1:
+    if len(inner) != 1 or len(outer) != 1:
         return None
     axes = tuple(dict.fromkeys([inner[0][0], outer[0], *reversed(range(ndim))]))
-    length, rows = places[axes[0]][1] * dtype.itemsize, min(places[axes[1]][1], most_rows)
-    width = next((width for width in PANEL_WIDTHS if length % width == 0), None)
+    size, rows = places[axes[0]][1] * dtype.itemsize, min(places[axes[1]][1], most_rows)
+    width = next((width for width in PANEL_WIDTHS if size % width == 0), None)
     if width is None or rows % 8 or places[axes[1]][1] % rows:
         return None
     assert buffer.argument is not None
     described = TensorMap(buffer.argument, dtype, axes, (width // dtype.itemsize, rows))
-    return Box(described, inner[0][1], tuple(places.get(a, (const(i64, 0), 1)) for a in axes))
+    along = tuple(places.get(axis, (const(i64, 0), 1)) for axis in axes)
+    return Box(described, inner[0][1], along, tuple(conditions))
 
 
 def _axis_of(value: Value, kind: str, access: Op) -> int | None:

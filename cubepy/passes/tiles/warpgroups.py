@@ -260,10 +260,11 @@ class _Teams(Lowering):
             layout, corner = self.facts.operands[op], box.corner(self.b, self.scalar)
             tile = layout, self.fetch(op.args[0], layout)
             self.stores.store(op, box, corner, tile, repeats(self.plan, op))
+        elif carried := self.plan.carried.get(op):
+            self._loop_of_products(op, carried)
+            self._release(op)
         else:
             super().step(op)
-            if carried := self.plan.carried.get(op):
-                self._end_loop(op, carried)
             self._release(op)
 
     def _continues(self, op: Op) -> bool:
@@ -362,12 +363,24 @@ class _Teams(Lowering):
             earlier = self.rings.taken_earlier(stream.ring, 2)
             self.rings.release(stream.ring, earlier, self.b.op("and", self.leader, is_later))
 
-    def _end_loop(self, loop: Op, carried: Sequence[Op]) -> None:
-        pairs = zip(loop.results, loop.regions[0].yields[1:], strict=True)
-        self._await([result for result, value in pairs if value.op in carried], 0)
-        ran = self.b.op("and", self.leader, self.b.op("lt", 0, self.scalar(loop.args[0])))
-        for stream in self._outlasting(carried):
-            self.rings.release(stream.ring, self.rings.taken_earlier(stream.ring, 1), ran)
+    def _loop_of_products(self, loop: Op, carried: Sequence[Op]) -> None:
+        """Where sums that are still being made meet others, the driver has every product wait."""
+        b, initial = self.b, self._handed(loop.args[1:], loop.results)
+        computed = dict(self.computed)
+
+        def run() -> list[Value]:
+            Lowering.step(self, loop)
+            pairs = zip(loop.results, loop.regions[0].yields[1:], strict=True)
+            self._await([result for result, value in pairs if value.op in carried], 0)
+            for stream in self._outlasting(carried):
+                self.rings.release(
+                    stream.ring, self.rings.taken_earlier(stream.ring, 1), self.leader
+                )
+            return [part for result in loop.results for part in self.held[result]]
+
+        results = b.if_(b.op("lt", 0, self.scalar(loop.args[0])), run, lambda: initial)
+        self.held.update(zip(loop.results, self._dealt(results, loop.results), strict=True))
+        self.computed = computed
 
 
 def _part(values: Sequence[Value], n: int, parts: int) -> Sequence[Value]:

@@ -113,6 +113,8 @@ class Hardware:
         if storage.address % _PIECE or any(s % _PIECE or s < 0 for s in strides[1:]):
             self._findings.report(f"the copy engine cannot take `{buffer.name}`")
         shape = [tensor.shape[axis] for axis in described.axes]
+        if op.name == "store_box" and shape[0] * described.type.itemsize % _PIECE:
+            self._findings.report(f"the copy engine writes past the rows of `{buffer.name}`")
         whole = np.lib.stride_tricks.as_strided(storage.view(described.type), shape, strides)
         sizes = along, down, *[1] * (len(corner) - 2)
         part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
