@@ -2,18 +2,65 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
 
+Tiling = tuple[int, int, int]
+Choices = dict[Tiling, float]  # with the speed of each, where there are tiles enough for all
 
+_USUAL_PROCESSORS = 32
+_NARROW: Choices = {(32, 32, 32): 0.4, (16, 64, 32): 0.3, (64, 16, 32): 0.3}
+_MULTIPLY_ADDS: Choices = {(64, 128, 16): 0.9, (64, 64, 16): 0.83, **_NARROW}
+_VULKAN: Choices = {(64, 64, 16): 0.9, **_NARROW}
+_VECTORS: Choices = {(128, 128, 128): 1, (64, 64, 128): 0.7, (8, 64, 128): 0.3, (64, 16, 128): 0.4}
+# The steps of these count bytes.
+_TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.7, (64, 64, 128): 0.55}
+_TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
+
+
+def _on_tensor_cores(client: Any, dtype: np.dtype[Any], tf32: bool) -> bool:
+    if "inline_ptx" not in client.properties.features:
+        return False
+    return dtype.name in ("float16", "bfloat16", "int8", "uint8") or (tf32 and dtype == np.float32)
+
+
+def _choices(client: Any, dtype: np.dtype[Any], tf32: bool) -> Choices:
+    device, wide = client.properties, dtype.itemsize > 4
+    if _on_tensor_cores(client, dtype, tf32):
+        return {(m, n, k // dtype.itemsize): speed for (m, n, k), speed in _TENSOR_CORES.items()}
+    if client.name.startswith("cpu"):
+        return {(m, n, k >> wide): speed for (m, n, k), speed in _VECTORS.items()}
+    if not device.is_gpu:  # an interpreter, or a driver that is slow to compile
+        return {(32, 32, 16): 1}
+    if "inline_ptx" in device.features:
+        deep = "warpgroups" in device.features  # then four stages of 32 fit in shared memory
+        return _MULTIPLY_ADDS | ({} if wide else {(128, 256, 32 if deep else 16): 1})
+    step = 16 if device.max_shared_bytes >= 40 * 1024 else 8
+    return _VULKAN | ({} if wide else {(128, 128, step): 1})
+
+
+@functools.lru_cache(1024)
 def matmul_tiling(
     client: Any, dtype: np.dtype[Any], batch: int, m: int, n: int, k: int, tf32: bool
-) -> tuple[int, int, int]:
+) -> Tiling:
     """The rows and columns of a tile of the result, and the step along the summed axis."""
-    return 64, 64, 16
+    choices = _choices(client, dtype, tf32)
+    processors = client.properties.processors or _USUAL_PROCESSORS
+
+    def duration(tiling: Tiling) -> float:
+        rows, columns, _ = tiling
+        waves = math.ceil(batch * math.ceil(m / rows) * math.ceil(n / columns) / processors)
+        return waves * rows * columns / choices[tiling]
+
+    rows, columns, step = min(choices, key=duration)
+    return rows, columns, min(step, 32) if k <= 32 else step
 
 
 def attention_tiling(client: Any, dtype: np.dtype[Any], length: int, width: int) -> tuple[int, int]:
     """The queries of an instance, and the keys that it takes at a step."""
-    return 32, 32
+    if _on_tensor_cores(client, dtype, False):
+        return 64, 64 if width <= 128 else 32
+    return (64, 64) if client.name.startswith("cpu") else (32, 32)

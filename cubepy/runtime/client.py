@@ -60,6 +60,7 @@ class Properties:
     max_tensor_bytes: int
     types: frozenset[str]  # that kernels can compute in
     features: frozenset[str]
+    processors: int | None  # a GPU's multiprocessors or the CPU's threads; None if unknown
 
 
 class DeviceKernels(Protocol):
@@ -92,6 +93,7 @@ class Client(Backend):
             max_bytes,
             frozenset(TYPES.keys() - lacking),
             target.features & _PUBLIC_FEATURES | self._attributes & {"cooperative"},
+            target.processors or None,
         )
         self._lock = new_lock()
         self._lost = ""  # why it can no longer be used

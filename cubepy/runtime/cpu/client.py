@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import os
 import platform
 import struct
@@ -56,6 +57,7 @@ class CpuClient(Client):
         device = f"{platform.machine()}, {core_count()} cores"
         super().__init__(name, target or cpu_target(), device, False, _memory_size())
         self._workers = Pool()
+        self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
         self._in_place = type(self)._borrow is CpuClient._borrow
 
     def _most_cached(self) -> int:
