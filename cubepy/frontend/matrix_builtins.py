@@ -243,8 +243,8 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Matrix
     )
     whole, (fragment, sums) = matrices.require_plane(ctx), matrices.copies(ctx, start)[0]
     sums = [ctx.b.cast(value, dtype) for value in sums]
-    types = (x.elements[0].value.type for x in (left, right))
-    how = instruction_for(ctx.target, *types, bool(ctx.comptime(tf32, "`tf32`")))
+    first, second = (x.elements[0].value.type for x in (left, right))
+    how = instruction_for(ctx.target, first, second, bool(ctx.comptime(tf32, "`tf32`")))
     if how and how.result_type is dtype:
         on_cores = functools.partial(_on_tensor_cores, ctx, how, left, right, fragment, sums)
         found = ctx.b.if_(whole, on_cores, sums.copy)

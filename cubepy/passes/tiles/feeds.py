@@ -1,13 +1,4 @@
-"""Moves operands from tensors into shared memory; in a loop, some trips before they are used.
-
-    loop:                          start the copies for trips 0 and 1
-        a = tile_load ...          loop:
-        acc = tile_mma a, ...  ->      wait for this trip's copies; barrier
-                                       start those for the trip after next
-                                       multiply
-
-Where the device cannot copy in the background, the next trip's tile waits in registers.
-"""
+"""Moves an operand from its tensor into shared memory, in the background where that can be."""
 
 from __future__ import annotations
 
@@ -22,22 +13,18 @@ from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit, bits_of, is_padded
 from cubepy.ir.types import i32, i64
 from cubepy.passes.affine import Affine
-from cubepy.passes.logical import logical_position
-from cubepy.passes.tiles.engine import LoopWatcher
 from cubepy.passes.tiles.layouts import Layout
-from cubepy.passes.tiles.lookahead import Lookahead
 from cubepy.passes.tiles.methods import Method
 from cubepy.passes.tiles.operands import Source
-from cubepy.passes.tiles.shared_tiles import SharedTile, arrange
+from cubepy.passes.tiles.shared_tiles import BANKS, SharedTile
 from cubepy.passes.tiles.units import Units
-from cubepy.passes.tiles.windows import Window, axes_of, load_tile, places_of, window_of
+from cubepy.passes.tiles.windows import Window, axes_of, load_tile, places_of
 
 if TYPE_CHECKING:
     from cubepy.passes.tiles.lower import Lowering
 
 _LEAST_COPY = 4  # bytes
 _SECTOR = 32
-ASYNC = True
 
 
 def _in_memory(load: Op) -> tuple[list[Bit], int]:
@@ -67,8 +54,7 @@ class Feed:
         alike = next((n for n, bit in enumerate(given) if bit != order[n]), len(given))
         copied_bits = min(self._run_bits, alike)
         self.is_async = (
-            ASYNC
-            and target.has("async_copy")
+            target.has("async_copy")
             and self.load.result.type is dtype
             and dtype.itemsize << copied_bits >= _LEAST_COPY
         )
@@ -86,10 +72,9 @@ class Feed:
                 rest = list(dict.fromkeys([*given[:sector], *order]))[self._run_bits :]
             registers, units = registers + rest[unit_bits:], rest[:unit_bits]
         self.layout = Layout(tuple(registers), (*units, *[None] * (unit_bits - len(units))))
-        accesses = [] if target.has("simd") else [method.reading(side, order), self.layout]
-        self.arrangement = arrange(dtype, order, accesses)
+        self.arrangement = method.arrange(side, order, self.layout)
         self.buffer = Buffer(
-            "operand", "shared", dtype, 0, alignment=WIDE_ACCESS, written=True, filled=True
+            "operand", "shared", dtype, 0, alignment=BANKS, written=True, filled=True
         )
         self.slot: Value = const(i64, 0)  # that holds the present trip's tile
 
@@ -160,59 +145,3 @@ def settle(units: Units, feeds: Sequence[Feed], pending: int = 0) -> None:
         units.b.emit("wait_copies", pending=pending)
     if feeds:
         units.barrier()
-
-
-class Pipeline(LoopWatcher):
-    """Each feed has a ring of `stages` slots. Trip n reads slot n % stages."""
-
-    def __init__(
-        self, lowering: Lowering, lookahead: Lookahead, feeds: Sequence[Feed], stages: int
-    ) -> None:
-        self.lowering, self.units, self.b = lowering, lowering.units, lowering.b
-        self.lookahead, self.feeds, self.stages = lookahead, feeds, stages
-        self._state: list[Value] = []
-        self._waiting: list[list[Value]] = []
-
-    def _outer(self, value: Value) -> Value:
-        lowering = self.lowering
-        if op := value.made_by("position"):
-            return logical_position(self.b, lowering.function.grid, op, lowering.index)
-        return lowering.scalar(value)
-
-    def _slot(self, number: Value) -> Value:
-        return self.b.op("mod", number, self.stages)
-
-    def _start(self, number: Value, state: Sequence[Value]) -> None:
-        b, slot = self.b, self._slot(number)
-        requests, self._state = self.lookahead.advance(b, self._outer, number, state)
-
-        def start(feed: Feed, wanted: Value, operands: list[Value]) -> list[Value]:
-            window = window_of(b, feed.load.attrs["shape"], operands)
-            return b.if_(wanted, lambda: feed.start(self.units, window, slot), feed.unstarted)
-
-        pairs = zip(self.feeds, requests, strict=True)
-        self._waiting = [start(feed, *request) for feed, request in pairs]
-        if any(feed.is_async for feed in self.feeds):
-            b.emit("commit_copies")
-
-    def _finish(self, number: Value) -> None:
-        for feed, values in zip(self.feeds, self._waiting, strict=True):
-            feed.finish(self.units, values, self._slot(number))
-
-    def enter(self) -> list[Value]:
-        self.units.barrier()  # an earlier run of the loop may still be reading
-        self._state = self.lookahead.start(self._outer)
-        for n in range(self.stages - 1):
-            self._start(const(i64, n), self._state)
-            self._finish(const(i64, n))
-        return self._state
-
-    def begin_trip(self, number: Value, carried: Sequence[Value]) -> None:
-        settle(self.units, self.feeds, self.stages - 2)
-        for feed in self.feeds:
-            feed.slot = self._slot(number)
-        self._start(self.b.op("add", number, self.stages - 1), carried)
-
-    def end_trip(self, number: Value, carried: Sequence[Value]) -> list[Value]:
-        self._finish(self.b.op("add", number, self.stages - 1))
-        return self._state

@@ -10,7 +10,7 @@ from cubepy.ir.nodes import Op, Value
 from cubepy.ir.tiles import Bit, bits_of, in_order
 from cubepy.ir.types import DType
 from cubepy.passes.tiles.layouts import Layout
-from cubepy.passes.tiles.shared_tiles import SharedTile
+from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile
 from cubepy.passes.tiles.units import Units
 from cubepy.passes.tiles.variation import product_bits
 
@@ -57,9 +57,8 @@ class Method:
         """How an operand should lie in shared memory, if it comes in the `given` order."""
         return list(given)
 
-    def reading(self, side: int, order: Sequence[Bit]) -> Layout:
-        """The layout in which units read an operand that lies in this order."""
-        return self.share(side)
+    def arrange(self, side: int, order: Sequence[Bit], writing: Layout) -> Arrangement:
+        raise NotImplementedError
 
     def multiply(
         self,

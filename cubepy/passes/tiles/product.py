@@ -9,19 +9,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from cubepy.ir.nodes import Function, Op, Region, Value, const, merged_values
+from cubepy.ir.nodes import Const, Function, Op, Region, Value, const
+from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import Bit, in_order
+from cubepy.ir.tiles import Bit, bits_of, in_order
 from cubepy.passes.tiles.engine import Engine, LoopWatcher
-from cubepy.passes.tiles.feeds import Feed, Pipeline, settle
+from cubepy.passes.tiles.feeds import Feed, settle
 from cubepy.passes.tiles.layouts import Layout, Style
 from cubepy.passes.tiles.lookahead import Lookahead
 from cubepy.passes.tiles.methods import SUMMED, Held, Method, operand_bits, summed_bits
 from cubepy.passes.tiles.operands import Source, find_source
+from cubepy.passes.tiles.pipelines import Pipeline, Prefetch, Together
 from cubepy.passes.tiles.register_blocks import RegisterBlocks, VectorBlocks
-from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, arrange, wide_bits
+from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, wide_bits
 from cubepy.passes.tiles.tensor_cores import LANE_BITS, TensorCores, instruction_of
 from cubepy.passes.tiles.variation import Variation, product_bits
+from cubepy.passes.uniformity import varying_values
 from cubepy.passes.uses import count_uses
 
 if TYPE_CHECKING:
@@ -31,9 +34,8 @@ Operand = tuple[Op, int]  # a product, and 0 for its left side or 1 for its righ
 
 _MOST_STAGES = 4
 _LEAST_FED_BITS = 8  # smaller products are not worth a cube of their own
-_KEPT_FOR_SCRATCH = 4096  # bytes
-UNIT_BITS = None
-RESIDENT = None
+_MOST_PREFETCHED_BITS = 5  # so many registers can be spared for each tile
+_LEAST_SCRATCH, _AMPLE_SCRATCH = 4096, 16384  # bytes
 
 
 def product_engine(
@@ -55,20 +57,14 @@ def _loops(region: Region, loop: Op | None = None) -> Iterator[tuple[Op, Op | No
             yield from _loops(inner, op if op.name == "loop" else loop)
 
 
-def _from_products(function: Function) -> set[Value]:
-    """The values that are computed from a product's result, in the same trip."""
-    found: set[Value] = set()
-
-    def visit(region: Region) -> None:
-        for op in region.ops:
-            for inner in op.regions:
-                visit(inner)
-            sources = [value for _, both in merged_values(op) for value in both]
-            if op.name == "tile_mma" or not found.isdisjoint([*op.args, *sources]):
-                found.update(op.results)
-
-    visit(function.body)
-    return found
+def _loads_behind(value: Value) -> list[Op]:
+    """The loads that a tile is computed from, element by element."""
+    pending, seen = [value.op], set[Op]()
+    for op in pending:
+        if op and op not in seen:
+            seen.add(op)
+            pending += [x.op for x in op.args] if is_pure(op) and op.name != "tile_mma" else ()
+    return [op for op in dict.fromkeys(pending) if op and op.name == "tile_load"]
 
 
 class _Products(Engine):
@@ -84,7 +80,7 @@ class _Products(Engine):
         sources = {} if frugal else self._sources(function, products)
         self.style = style or self._style(function, products, sources)
         self.unit_bits = self.style.unit_bits
-        derived = _from_products(function)
+        derived = varying_values(function, lambda op: op.name == "tile_mma")
         chained = {op for op in products if op.args[0] in derived}
         self.methods = {op: self._method(op, bool(chained), op in chained) for op in products}
         self.feeds = {
@@ -98,10 +94,12 @@ class _Products(Engine):
         self.owned = self.in_place.keys()
         self.absorbed = {op for feed in self.feeds.values() for op in feed.source.relabels}
         self.absorbed |= {feed.load for feed in ahead}
+        self.prefetched = {} if frugal or target.has("simd") else self._prefetched()
+        self.absorbed |= {load for each in self.prefetched.values() for load in each.loads}
+        self._prefetches: dict[Op, Prefetch] = {}
         # Left alone, the driver takes a few registers too many for two such cubes.
         if self.unit_bits == 8 and max(m.layout.size for m in self.methods.values()) <= 64:
             self.resident = 2 * (len(products) == 1 and not target.has("simd"))
-        self.resident = RESIDENT or self.resident
 
     def _sources(self, function: Function, products: Sequence[Op]) -> dict[Operand, Source]:
         uses, found = count_uses(function), {}
@@ -124,14 +122,14 @@ class _Products(Engine):
             return Style(min(max(most - 4, min(most, 4)), limit), 0)
         # The sums stay in registers: up to 128 a unit on tensor cores, and else 64 if they can.
         on_cores = [op for op in products if instruction_of(op, self.target)]
-        sums = (sum(1 << len(product_bits(op)) for op in products) - 1).bit_length()
+        sums = (sum(1 << len(bits) for bits in set(map(product_bits, products))) - 1).bit_length()
         if on_cores:
             wanted = max(min(sums - 3, 7), sums - 7, LANE_BITS)
         else:
             wanted = max(min(sums - 2, 5), min(sums - 4, 7), min(sums - 6, 8), 0)
         moved = [op.args[0].type for op in ops if op.name in ("tile_load", "tile_store")]
         wide = min((wide_bits(item) for item in moved), default=2)
-        return Style(UNIT_BITS or min(max(wanted, min(most - 5, 7), most - 7), limit), wide)
+        return Style(min(max(wanted, min(most - 5, 7), most - 7), limit), wide)
 
     def _method(self, product: Op, by_rows: bool, chained: bool) -> Method:
         if self.target.has("simd"):
@@ -142,7 +140,10 @@ class _Products(Engine):
 
     def _share_out_memory(self) -> None:
         """Gives each feed a slot, and those of each loop as many more as there is room for."""
-        room = self.target.most_shared - _KEPT_FOR_SCRATCH
+        if any(self.loop_of[op] for op, _ in self.feeds):  # the others can share scratch memory
+            self.feeds = {key: feed for key, feed in self.feeds.items() if self.loop_of[key[0]]}
+        staged = any((op, 1) not in self.feeds for op in self.methods)
+        room = self.target.most_shared - (_AMPLE_SCRATCH if staged else _LEAST_SCRATCH)
         if sum(feed.bytes for feed in self.feeds.values()) > room:
             self.feeds = {}
         stages = dict.fromkeys(self.feeds.values(), 1)
@@ -167,6 +168,22 @@ class _Products(Engine):
             feed.buffer.size = feed.arrangement.size * count
         self.shared_bytes = taken()
 
+    def _prefetched(self) -> dict[Op, Lookahead]:
+        """For each product in a loop, the loads behind those of its operands that have no feed."""
+        found, taken = {}, {*self.absorbed, *self.owned}
+        for product in self.methods:
+            if (loop := self.loop_of[product]) is None:
+                continue
+            lookahead = Lookahead(loop)
+            for load in (load for x in product.args[:2] for load in _loads_behind(x)):
+                size = len(bits_of(load.attrs["shape"])) - self.unit_bits
+                fixed = load.buffer.invariant and isinstance(load.args[0], Const)
+                free = load not in taken and self.loop_of[load] is loop
+                if free and fixed and size <= _MOST_PREFETCHED_BITS and lookahead.follow(load):
+                    found[product] = lookahead
+                    taken.add(load)
+        return found
+
     def result_layout(self, product: Op, style: Style) -> Layout:
         return self.methods[product].layout
 
@@ -174,8 +191,14 @@ class _Products(Engine):
         return None if side or (product, side) in self.feeds else self.methods[product].held
 
     def watch(self, lowering: Lowering, loop: Op) -> LoopWatcher:
-        found = self.pipelines.get(loop)
-        return Pipeline(lowering, *found) if found else LoopWatcher()
+        prefetches = {
+            product: Prefetch(lowering, lookahead, product)
+            for product, lookahead in self.prefetched.items()
+            if lookahead.loop is loop
+        }
+        self._prefetches |= prefetches
+        pipelines = [Pipeline(lowering, *self.pipelines[loop])] if loop in self.pipelines else []
+        return Together([*pipelines, *prefetches.values()])
 
     def lower(self, lowering: Lowering, op: Op) -> list[list[Value]]:
         if op.name == "tile_mma":
@@ -200,6 +223,8 @@ class _Products(Engine):
         waiting = {side: _held(lowering, method, side) for side in range(2) if side not in ready}
         sums = lowering.fetch(op.args[2], method.layout)
         for steps, staged in _rounds(lowering, method, waiting):
+            if op in self._prefetches:
+                self._prefetches[op].start()
             left, right = ((ready | staged)[side] for side in range(2))
             assert isinstance(right, SharedTile)
             sums = method.multiply(units, left, right, steps, sums)
@@ -237,8 +262,7 @@ def _rounds(
         bits = [x for x in operand_bits(method.product, side) if x not in later(side, kept)]
         first = next(filter(None, (*layout.registers, *layout.units)), (-1, 0))
         order = method.order(side, sorted(in_order(bits), key=lambda bit: bit[0] != first[0]))
-        accesses = [] if units.target.has("simd") else [method.reading(side, order), layout]
-        return arrange(method.dtype, order, accesses)
+        return method.arrange(side, order, layout)
 
     for kept in range(depth_bits, (method.least_depth - 1).bit_length() - 1, -1):
         arrangements = {side: arranged(side, kept) for side in operands}

@@ -17,14 +17,9 @@ from cubepy.passes.tiles.methods import (
     Held,
     Method,
     along,
-    summed_bits,
 )
-from cubepy.passes.tiles.shared_tiles import SharedTile, leading, wide_bits
+from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, wide_bits, with_gaps
 from cubepy.passes.tiles.units import Units
-
-TRANSPOSE = True
-UNROLLED = 1024
-ZORDER = True
 
 
 def _dealt(registers: Sequence[Bit], units: Sequence[Bit], unit_bits: int) -> Layout:
@@ -54,22 +49,17 @@ class RegisterBlocks(Method):
             registers += own
             bits[:] = [bit for bit in bits if bit not in own]
         # Where neighbouring lanes read the same items, shared memory serves twice as many at once.
-        lanes = [*rows[:1], *columns[:3], *rows[1:2]] if ZORDER else [*columns[:3], *rows[:2]]
+        lanes = [*rows[:1], *columns[:3], *rows[1:2]]
         units = list(dict.fromkeys([*lanes, *columns, *rows, *self.batch]))
         return _dealt(registers + units[unit_bits:], units[:unit_bits], unit_bits)
 
     def order(self, side: int, given: Sequence[Bit]) -> list[Bit]:
-        if not TRANSPOSE:
-            return list(given)
+        """The summed axis goes outside, so that a block's operands at each step are contiguous."""
         return sorted(given, key=lambda bit: (bit[0] != SUMMED[1 - side], -bit[0], bit[1]))
 
-    def _run(self, side: int, order: Sequence[Bit], most: int) -> list[Bit]:
-        """The bits of the summed axis that one wide access spans."""
-        return leading(order, summed_bits(side, range(most)), wide_bits(self.dtype))
-
-    def reading(self, side: int, order: Sequence[Bit]) -> Layout:
-        share, run = self.share(side), self._run(side, order, wide_bits(self.dtype))
-        return Layout((*run, *share.registers), share.units)
+    def arrange(self, side: int, order: Sequence[Bit], writing: Layout) -> Arrangement:
+        accesses = [] if self.target.has("simd") else [self.share(side), writing]
+        return with_gaps(self.dtype, order, accesses)
 
     def multiply(
         self,
@@ -81,7 +71,7 @@ class RegisterBlocks(Method):
     ) -> list[Value]:
         assert isinstance(left, SharedTile)
         size, found = 1 << self.block_bits, []
-        most = max((self.unrolled if self.target.has("simd") else UNROLLED) // size, 1)
+        most = max(self.unrolled // size, 1)
         together = math.gcd(len(steps), most, 32)
         for first in range(0, self.layout.size, size):
             trip = functools.partial(self._trip, (left, right), steps.start, together, first)
@@ -99,26 +89,19 @@ class RegisterBlocks(Method):
         sums: list[Value],
     ) -> list[Value]:
         """`together` steps, for the block of sums that starts at register `first`."""
-        b, unrolled_bits = tiles[0].units.b, together.bit_length() - 1
-        block = self.layout.registers[: self.block_bits]
-        columns = []
+        b, block, operands = tiles[0].units.b, self.layout.registers[: self.block_bits], []
         for side, tile in enumerate(tiles):
-            order, share = tile.arrangement.order, self.share(side)
-            outer = summed_bits(side, range(unrolled_bits, len(along(order, SUMMED[side]))))
-            run = [] if self.target.has("simd") else self._run(side, order, unrolled_bits)
-            layout = Layout((*run, *(x for x in share.registers if x in block)), share.units)
-            ones = self.layout.ones(first).intersection(share.registers)
-            picks = [
-                layout.register(self.layout.ones(r) & {*share.registers}) for r in range(len(sums))
-            ]
-            columns.append((tile.moved(outer, number), layout, ones, 1 << len(run), picks))
-        read: list[list[Value]] = [[], []]
-        for step in range(together):
+            share, summed = self.share(side), sorted(along(tile.arrangement.order, SUMMED[side]))
+            layout = Layout(tuple(bit for bit in share.registers if bit in block), share.units)
+            corner = self.layout.ones(first).intersection(share.registers)
+            picks = [layout.register(self.layout.ones(r)) for r in range(len(sums))]
+            moved = tile.moved(summed[together.bit_length() - 1 :], number)
+            operands.append((moved, layout, corner, picks))
+        for step in range(start, start + together):
             factors = []
-            for side, (tile, layout, ones, run_length, picks) in enumerate(columns):
-                if step % run_length == 0:
-                    read[side] = tile.read(layout, [*ones, *set_bits(SUMMED[side], start + step)])
-                factors.append([read[side][pick + step % run_length] for pick in picks])
+            for side, (tile, layout, corner, picks) in enumerate(operands):
+                items = tile.read(layout, [*corner, *set_bits(SUMMED[side], step)])
+                factors.append([items[pick] for pick in picks])
             triples = zip(*factors, sums, strict=True)
             if self.dtype.is_float:
                 sums = [b.op("fma", x, y, total) for x, y, total in triples]

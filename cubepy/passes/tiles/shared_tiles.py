@@ -12,7 +12,7 @@ from cubepy.ir.types import DType
 from cubepy.passes.tiles.layouts import Layout
 from cubepy.passes.tiles.units import Units, Weights
 
-_BANKS = 128  # bytes that shared memory serves at once
+BANKS = 128  # bytes that shared memory serves at once
 
 
 def wide_bits(dtype: DType) -> int:
@@ -38,6 +38,7 @@ def renumbered(values: Sequence[Value], old: Layout, new: Layout) -> list[Value]
 class Arrangement(NamedTuple):
     dtype: DType
     weights: Weights  # from the least significant
+    flips: Weights  # the bits of the address that each inverts, once the weights are summed
     size: int
 
     @property
@@ -45,28 +46,39 @@ class Arrangement(NamedTuple):
         return list(self.weights)
 
 
-def arrange(dtype: DType, order: Sequence[Bit], accesses: Sequence[Layout] = ()) -> Arrangement:
-    """Lays the bits out in this order, with the gaps that keep each access off its own banks."""
-    groups = []
-    for layout in accesses:
-        run = dtype.itemsize << len(leading(order, layout.registers, wide_bits(dtype)))
-        together = (_BANKS // max(run, 4)).bit_length() - 1
-        groups.append([bit for bit in layout.units[:5] if bit][:together])
+def _served_together(dtype: DType, order: Sequence[Bit], access: Layout) -> list[Bit]:
+    """The bits in which the lanes differ whose items should lie in different banks."""
+    run = dtype.itemsize << len(leading(order, access.registers, wide_bits(dtype)))
+    return [bit for bit in access.units[:5] if bit][: (BANKS // max(run, 4)).bit_length() - 1]
+
+
+def with_gaps(dtype: DType, order: Sequence[Bit], accesses: Sequence[Layout]) -> Arrangement:
+    """Lays the bits out in this order, with gaps that keep each access off its own banks."""
+    groups = [_served_together(dtype, order, access) for access in accesses]
     weights: Weights = {}
 
     def is_apart(bit: Bit, weight: int) -> bool:
         """Sums of steps differ if the steps differ in their lowest set bits."""
         others = [weights[x] for group in groups if bit in group for x in group if x in weights]
         lowest = weight & -weight
-        return lowest * dtype.itemsize < _BANKS and all(lowest != x & -x for x in others)
+        return lowest * dtype.itemsize < BANKS and all(lowest != x & -x for x in others)
 
     size, gap = 1, 1 << wide_bits(dtype)
     for bit in order:
         matters = size >= gap and any(bit in group for group in groups)
-        choices = range(size, size + _BANKS // dtype.itemsize, gap) if matters else ()
+        choices = range(size, size + BANKS // dtype.itemsize, gap) if matters else ()
         weights[bit] = next((weight for weight in choices if is_apart(bit, weight)), size)
         size += weights[bit]
-    return Arrangement(dtype, weights, size + -size % gap)
+    return Arrangement(dtype, weights, {}, size + -size % gap)
+
+
+def swizzled(dtype: DType, order: Sequence[Bit], reading: Layout) -> Arrangement:
+    """Keeps one access off its own banks by permuting each line. Copies are fastest into this."""
+    weights, line = {bit: 1 << n for n, bit in enumerate(order)}, BANKS // dtype.itemsize
+    group = _served_together(dtype, order, reading)
+    free = [x for x in (line // 8, line // 4, line // 2) if x not in map(weights.get, group)]
+    flips = dict(zip((bit for bit in group if weights.get(bit, 0) >= line), free, strict=False))
+    return Arrangement(dtype, weights, flips, max(1 << len(order), line))
 
 
 class SharedTile(NamedTuple):
@@ -86,10 +98,14 @@ class SharedTile(NamedTuple):
 
     def addresses(self, layout: Layout, ones: Collection[Bit] = ()) -> list[Value]:
         """`ones` are further bits that are set in all the coordinates."""
-        weights = self.arrangement.weights
-        further = sum(weights.get(bit, 0) for bit in ones)
-        places = self.units.addresses(layout, weights, self.start)
-        return [self.units.b.op("add", place, further) for place in places]
+        units, b, (_, weights, flips, _) = self.units, self.units.b, self.arrangement
+        own = b.op("xor", units.own_part(layout, weights), units.own_part(layout, flips))
+        places, flipped = [], sum(flips.values())
+        for bits in (layout.ones(r).union(ones) for r in range(layout.size)):
+            part = sum(weights.get(x, 0) for x in bits) ^ sum(flips.get(x, 0) for x in bits)
+            base = b.op("add", b.op("xor", own, part & flipped), self.start)
+            places.append(b.op("add", base, part & ~flipped))
+        return places
 
     def _runs(self, layout: Layout) -> tuple[Layout, int]:
         most = 0 if self.units.target.has("simd") else wide_bits(self.arrangement.dtype)

@@ -18,7 +18,7 @@ from cubepy.passes.tiles.methods import (
     operand_bits,
     summed_bits,
 )
-from cubepy.passes.tiles.shared_tiles import SharedTile, wide_bits
+from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, swizzled, wide_bits
 from cubepy.passes.tiles.units import Units
 
 LANE_BITS = 5
@@ -88,10 +88,11 @@ class TensorCores(Method):
         lanes = (*(down if inner == across else across), *words[:2], None, None)[:LANE_BITS]
         return Layout(words[2:], (*lanes, *units[LANE_BITS:])), inner != across
 
-    def reading(self, side: int, order: Sequence[Bit]) -> Layout:
+    def arrange(self, side: int, order: Sequence[Bit], writing: Layout) -> Arrangement:
+        reading = self._fragments(side)
         if found := self._as_matrices(side, order):
-            return Layout(tuple(order[: wide_bits(self.dtype)]), found[0].units)
-        return self._fragments(side)
+            reading = Layout(tuple(order[: wide_bits(self.dtype)]), found[0].units)
+        return swizzled(self.dtype, order, reading)
 
     def _words(
         self, units: Units, side: int, operand: SharedTile | Held, ones: Collection[Bit]
