@@ -2,24 +2,57 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+import numbers
+from typing import Any, NamedTuple
 
-from cubepy import Comptime, F, Tensor, cube, exp2, f32, f64, tile
-from cubepy.kernels.calls import FLOATS, Call, name_of
-from cubepy.kernels.tilings import attention_tiling
+import numpy as np
+
+from cubepy import Client, Comptime, F, Tensor, cube, exp2, tile
+from cubepy.errors import ArgumentTypeError
+from cubepy.kernels import tilings, warpgroup_tilings
+from cubepy.kernels.calls import FLOATS, Call, DType, name_of, working_type
+from cubepy.kernels.lines import Shape
+from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+
+_WIDEST = 256  # of a tile, in items of 16 bits
+
+
+class _Sizes(NamedTuple):
+    rows: int  # queries for an instance
+    step: int  # keys at a time
+    width: int
+    value_width: int
+    in_pieces: bool  # the queries are wider than that
+    dtype: DType  # of the sums
 
 
 @cube
-def _block(tensor, head, number, rows, width):
-    return tile.load(tensor, (*head, number, 0), (1, 1, rows, width)).reshape(rows, width)
+def _block(tensor: Any, head: Any, index: Any, rows: int, width: int) -> Any:
+    return tile.load(tensor, (*head, *index), (1, 1, rows, width)).reshape(rows, width)
 
 
 @cube
-def _softmax_step(scores, scale, peak, total):
+def _scores(q: Any, queries: Any, k: Any, head: Any, row: int, block: int, sizes: Any) -> Any:
+    scores = tile.zeros((sizes.rows, sizes.step), sizes.dtype)
+    scores = tile.mma(queries, _block(k, head, (block, 0), sizes.step, sizes.width).T, scores)
+    if sizes.in_pieces:
+        for piece in range(1, tile.num_tiles(q, 3, sizes.width)):
+            more = _block(q, head, (row, piece), sizes.rows, sizes.width)
+            keys = _block(k, head, (block, piece), sizes.step, sizes.width)
+            scores = tile.mma(more, keys.T, scores)
+    return scores
+
+
+@cube
+def _softmax_step(scores: Any, scale: Any, visible: Any, peak: Any, total: Any) -> Any:
     """The weights of some more keys; what the earlier ones fade by; the new peak and total."""
-    higher = tile.maximum(peak, scores.max(axis=1, keepdims=True) * scale)
-    weights, fade = exp2(scores * scale - higher), exp2(peak - higher)
+    scores = scores * scale
+    if visible is not None:
+        scores = tile.where(tile.arange(scores.shape[1]) < visible, scores, -math.inf)
+    higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
+    weights, fade = exp2(scores - higher), exp2(peak - higher)
     return weights, fade, higher, total * fade + weights.sum(axis=1, keepdims=True)
 
 
@@ -31,29 +64,46 @@ def _attention(
     v: Tensor[F],
     scale: float,
     causal: Comptime[bool],
-    sizes: Comptime[tuple[int, int, int, int]],
-):
-    rows, step, width, value_width = sizes
-    wide = f64 if q.dtype is f64 else f32
+    sizes: Comptime[_Sizes],
+) -> None:
+    """It starts with the longest rows, and with their last keys, which alone need a mask."""
+    rows, step, width, value_width, _, dtype = sizes
     row, head = tile.count(0) - 1 - tile.index(0), (tile.index(2), tile.index(1))
-    queries, zero = _block(q, head, row, rows, width), tile.zeros((1, 1), wide)
-    limits = seen = k.shape[2]
+    queries, seen = _block(q, head, (row, 0), rows, width), k.shape[2]
+    limits: Any = seen
     if causal:
         limits = tile.minimum(row * rows + tile.arange(rows)[:, None] + 1, seen)
         seen = min((row + 1) * rows, seen)
     last = (seen - 1) // step
-    scores = tile.mma(queries, _block(k, head, last, step, width).T, zero)
-    scores = tile.where(tile.arange(step) < limits - last * step, scores, -math.inf)
-    weights, _, peak, total = _softmax_step(scores, scale, wide(-math.inf), wide(0))
-    weights, acc = weights.astype(v.dtype), tile.zeros((rows, value_width), wide)
-    # One block's softmax runs beside the product of the block before with its values.
+    peak, total = tile.full((rows, 1), np.finfo(dtype).min, dtype), tile.zeros((rows, 1), dtype)
+    scores = _scores(q, queries, k, head, row, last, sizes)
+    weights, _, peak, total = _softmax_step(scores, scale, limits - last * step, peak, total)
+    weights, acc = weights.astype(F), tile.zeros((rows, value_width), dtype)
+    # The softmax of one block runs beside the product of the block before with its values.
     for n in range(last):
-        scores = tile.mma(queries, _block(k, head, last - n - 1, step, width).T, zero)
-        acc = tile.mma(weights, _block(v, head, last - n, step, value_width), acc)
-        fresh, fade, peak, total = _softmax_step(scores, scale, peak, total)
-        acc, weights = acc * fade, fresh.astype(v.dtype)
-    acc = tile.mma(weights, _block(v, head, 0, step, value_width), acc)
-    tile.store(out, (*head, row, 0), (acc * (1 / total)).astype(out.dtype))
+        block = last - n - 1
+        scores = _scores(q, queries, k, head, row, block, sizes)
+        acc = tile.mma(weights, _block(v, head, (block + 1, 0), step, value_width), acc)
+        visible = limits - block * step if causal and step % rows else None
+        fresh, fade, peak, total = _softmax_step(scores, scale, visible, peak, total)
+        acc, weights = acc * fade, fresh.astype(F)
+    acc = tile.mma(weights, _block(v, head, (0, 0), step, value_width), acc)
+    tile.store(out, (*head, row, 0), (acc * (1 / total)).astype(F))
+
+
+@functools.lru_cache(1024)
+def _launch(
+    client: Client, dtype: DType, shape: Shape, value_width: int, fed: bool
+) -> tuple[Any, _Sizes]:
+    batch, heads, length, width = shape
+    widest = min(2 * _WIDEST // dtype.itemsize, _WIDEST) // (1 if fed else 2)
+    widths = [min(n + -n % (16 if n <= 128 else 64), widest) for n in (width or 1, value_width)]
+    if fed:
+        rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
+    else:
+        rows, step = tilings.attention_tiling(client, dtype, length, max(widths))
+    sizes = _Sizes(rows, step, widths[0], widths[1], width > widest, working_type(dtype))
+    return _attention[-(-length // rows), heads, batch], sizes
 
 
 def attention(
@@ -68,18 +118,29 @@ def attention(
     call.require("q", q.dtype, FLOATS)
     if not q.dtype == k.dtype == v.dtype:
         types = ", ".join(name_of(x.dtype) for x in (q, k, v))
-        raise call.refuse(f"q, k and v must have one type, not {types}")
+        raise call.refuse(f"q, k and v must have one type, not {types}", ArgumentTypeError)
     if not (
         q.ndim == k.ndim == v.ndim == 4
         and k.shape[:3] == v.shape[:3]
         and (*q.shape[:2], q.shape[3]) == (*k.shape[:2], k.shape[3])
     ):
-        raise call.refuse(f"shapes {q.shape}, {k.shape} and {v.shape} do not match")
-    batch, heads, length, width = q.shape
-    result = call.result((batch, heads, length, v.shape[3]), q.dtype)
-    if result.size:
-        rows, step = attention_tiling(call.client, q.dtype, length, max(width, v.shape[3]))
-        scale = (max(width, 1) ** -0.5 if scale is None else scale) * math.log2(math.e)
-        sizes = rows, step, max(width, 1), v.shape[3]
-        _attention[-(-length // rows), heads, batch](result, q, k, v, scale, bool(causal), sizes)
+        raise call.refuse(
+            "q, k and v must have the shapes (batch, heads, m, d), (batch, heads, n, d) and "
+            f"(batch, heads, n, e), not {q.shape}, {k.shape} and {v.shape}"
+        )
+    if scale is None:
+        scale = max(q.shape[3], 1) ** -0.5
+    elif not isinstance(scale, numbers.Real):
+        raise call.refuse(f"scale is a number, not {scale!r}", ArgumentTypeError)
+    result, value_width = call.result((*q.shape[:3], v.shape[3]), q.dtype), v.shape[3]
+    if not (result.size and v.size):
+        result.copy_from(False)
+        return call.finish()
+    fed = has_warpgroups(call.client, q.dtype) and all(can_stream(x, -1) for x in (q, k, v))
+    start, sizes = _launch(call.client, q.dtype, q.shape, value_width, fed)
+    for first in range(0, value_width, most := sizes.value_width):
+        to, values = (
+            x if value_width <= most else x[..., first : first + most] for x in (result, v)
+        )
+        start(to, q, k, values, float(scale) * math.log2(math.e), bool(causal), sizes)
     return call.finish()

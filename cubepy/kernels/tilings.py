@@ -21,6 +21,10 @@ _TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.7, (64, 64, 128): 
 _TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
 
 
+def processors_of(client: Any) -> int:
+    return int(client.properties.processors or _USUAL_PROCESSORS)
+
+
 def _on_tensor_cores(client: Any, dtype: np.dtype[Any], tf32: bool) -> bool:
     if "inline_ptx" not in client.properties.features:
         return False
@@ -48,7 +52,7 @@ def matmul_tiling(
 ) -> Tiling:
     """The rows and columns of a tile of the result, and the step along the summed axis."""
     choices = _choices(client, dtype, tf32)
-    processors = client.properties.processors or _USUAL_PROCESSORS
+    processors = processors_of(client)
 
     def duration(tiling: Tiling) -> float:
         rows, columns, _ = tiling

@@ -49,7 +49,7 @@ _SLACK_BYTES = 64  # for the alignment of the buffers
 def lower_for_warpgroups(function: Function, target: Target, notes: list[Note]) -> Function | None:
     """None if no product suits them, or shared memory is short."""
     products = [op for op in function.walk() if op.name == "tile_mma"]
-    if not products or not function.grid.small or function.grid.folded:
+    if not products or not function.grid.small:
         return None
     limit = room = target.most_shared - _SLACK_BYTES
     while True:
@@ -148,7 +148,9 @@ class _Teams(Lowering):
         self.grid = dataclasses.replace(self.grid, dim=(self.planes * LANES + filler, 1, 1))
         if self.persistent:
             most = plan.target.processors or _USUAL_PROCESSORS
-            self.grid = dataclasses.replace(self.grid, rank=1, flat=True, cube_limit=most)
+            self.grid = dataclasses.replace(
+                self.grid, rank=1, folded=False, flat=True, cube_limit=most
+            )
         self.units.team = self.planes * LANES
         self.boxes = {
             op: box
