@@ -24,20 +24,23 @@ def lanes_used(ctx: Context) -> int:
     return min(ctx.target.plane or ctx.target.least_plane, LANES)
 
 
-def flipped(fragment: Fragment) -> Fragment:
+def _flipped(fragment: Fragment) -> Fragment:
     registers, lanes = (tuple((ROWS + COLUMNS - a, n) for a, n in bits) for bits in fragment)
     return Fragment(registers, lanes)
 
 
-def _by_rows(shape: Shape) -> Fragment:
-    lanes = ((COLUMNS, 1), (COLUMNS, 2), (ROWS, 0), (ROWS, 1), (ROWS, 2))
-    return Fragment(tuple(bit for bit in bits_of(shape) if bit not in lanes), lanes)
+def _as_operand(shape: Shape, summed: int) -> Fragment:
+    """With its registers in the order that the instructions take them."""
+    lanes = ((summed, 1), (summed, 2), *((ROWS + COLUMNS - summed, n) for n in range(3)))
+    rest = [bit for bit in bits_of(shape) if bit not in lanes]
+    rest.sort(key=lambda bit: (bit != (summed, 0), bit != (ROWS, 3)))
+    return Fragment(tuple(rest), lanes)
 
 
 def fragments(ctx: Context, shape: Shape) -> list[Fragment]:
     """One for each copy."""
     if ctx.target.has("mma"):
-        return [_by_rows(shape), flipped(_by_rows(shape[::-1]))]
+        return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
     bits, count = bits_of(shape), lanes_used(ctx).bit_length() - 1
     return [Fragment(tuple(bits[count:]), tuple(bits[:count]))]
 
@@ -106,7 +109,7 @@ def from_copies(
 
 
 def transposed(ctx: Context, matrix: Matrix) -> Matrix:
-    given = [(flipped(fragment), values) for fragment, values in copies(ctx, matrix)]
+    given = [(_flipped(fragment), values) for fragment, values in copies(ctx, matrix)]
     return from_copies(ctx, matrix.shape[::-1], given, matrix.elements[0].weak)
 
 

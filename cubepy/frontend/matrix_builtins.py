@@ -151,19 +151,18 @@ def _read(ctx: Context, window: _Window, fragment: Fragment, buffer: Buffer) -> 
 
     def one_by_one() -> list[Value]:
         places = _places(ctx, window, fragment.lanes, fragment.elements())
-        return [b.load(buffer, dtype, place) for place in places]
+        zeros = [const(dtype, 0)] * len(places)
+        return b.if_(window.mask, lambda: [b.load(buffer, dtype, at) for at in places], zeros.copy)
 
     dense = [axis for axis, stride in window.strides.items() if integer(stride) == 1]
     if not (ctx.target.has("mma") and buffer.space == "shared" and dtype.bits == 16 and dense):
         return one_by_one()
-    # `load_matrices` gives words, each of two neighbours.
-    across, inner = ROWS + COLUMNS - dense[0], (fragment.lanes[0][0], 0)
-    paired = Fragment((inner, *(bit for bit in fragment.registers if bit != inner)), fragment.lanes)
-    together, apart = paired.registers[1:3], paired.registers[3:]
+    across, (paired, *words) = ROWS + COLUMNS - dense[0], fragment.registers
+    together, apart = words[:2], tuple(words[2:])
 
     def whole_rows() -> list[Value]:
         lanes = [*((across, n) for n in range(3)), *together]
-        types, transposed = [u32] * (1 << len(together)), inner[0] == across
+        types, transposed = [u32] * (1 << len(together)), paired[0] == across
         return [
             word
             for row in _places(ctx, window, lanes, Fragment(apart, ()).elements())
@@ -172,14 +171,13 @@ def _read(ctx: Context, window: _Window, fragment: Fragment, buffer: Buffer) -> 
             )
         ]
 
-    def in_pairs() -> list[Value]:
-        items = one_by_one()
-        return b.words([items[fragment.register(ones)] for ones in paired.elements()])
-
     rest = b.op("and", b.op("or", window.first, window.strides[across]), WIDE_ACCESS // 2 - 1)
-    words = b.if_(b.op("eq", rest, 0), whole_rows, in_pairs)
-    halves = [b.cast(b.op("shr", word, shift), u16) for word in words for shift in (0, 16)]
-    return [b.op("bitcast", halves[paired.register(x)], type=dtype) for x in fragment.elements()]
+    aligned = b.op("and", window.mask, b.op("eq", rest, 0))
+    return [
+        b.op("bitcast", b.cast(b.op("shr", word, shift), u16), type=dtype)
+        for word in b.if_(aligned, whole_rows, lambda: b.words(one_by_one()))
+        for shift in (0, 16)
+    ]
 
 
 @builtin(lang.load, always=True)
@@ -196,9 +194,7 @@ def _load(
     window, given = _window(ctx, source, index, shape, stride, column_major), []
     for fragment in matrices.fragments(ctx, shape):
         read = functools.partial(_read, ctx, window, fragment)
-        zeros = [const(window.dtype, 0)] * len(fragment.elements())
-        inside = functools.partial(memory.on_buffer, ctx, window.view, read)
-        given.append((fragment, ctx.b.if_(window.mask, inside, zeros.copy)))
+        given.append((fragment, memory.on_buffer(ctx, window.view, read)))
     return matrices.from_copies(ctx, shape, given, ctx.weak_tables.issuperset(source.buffers))
 
 
