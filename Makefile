@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev
 
-.PHONY: demo test lint bench system-packages
+.PHONY: demo test test-oldest lint dist bench system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/python probes/elementwise.py
@@ -16,6 +16,16 @@ test: lint system-packages
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 	$(BIN)/python -m compileall -q cubepy
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
+
+# The same tests, with each of cubepy's own dependencies at its lower bound.
+test-oldest: system-packages
+	$(PYTHON) -m venv $(VENV)-oldest
+	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(VENV)-oldest/bounds.txt
+	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/bounds.txt --editable '.[test]'
+	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12
+
+dist: $(VENV)/.test
+	$(BIN)/python -m hatchling build
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

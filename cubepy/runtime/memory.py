@@ -118,9 +118,9 @@ class Pool:
         else:
             if memory.foreign:
                 uses += (memory.foreign.epoch,)
-            queue = uses[-1].queue if uses else None
-            if any(epoch.queue is not queue for epoch in uses):
-                queue = None
+            # Not `any(...)`: Python 3.14 crashes on that in its last collection, at exit.
+            queues = {epoch.queue for epoch in uses}
+            queue = queues.pop() if len(queues) == 1 else None
             self._free[block.size].setdefault(queue, deque()).append((block, uses))
 
     def allocate(self, size: int, queue: Queue) -> Memory:

@@ -60,7 +60,7 @@ def _immortal(thing: Any) -> Any:
 
 @functools.cache
 def _library() -> Library:
-    text = resources.files(__package__).joinpath("pool.ll").read_text()
+    text = resources.files(__package__).joinpath("pool.ll").read_text("utf-8")
     text = text.replace("; PAUSE", _PAUSES.get(platform.machine().lower(), ""))
     imports = {
         name: ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value or 0

@@ -37,9 +37,27 @@ def library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        raise DeviceError(
-            "no NVIDIA driver was found; CUDA needs the driver, but no toolkit"
-        ) from None
+        raise DeviceError(f"no NVIDIA driver was found: {_how_to_get_the_driver()}") from None
+
+
+def _how_to_get_the_driver() -> str:
+    if sys.platform not in ("linux", "win32"):
+        return "NVIDIA makes none for this system, so use wgpu for the GPU"
+    container = ", and start a container with --gpus all" * (sys.platform == "linux")
+    return f"if this machine has an NVIDIA GPU, install its driver (no toolkit){container}"
+
+
+def _cure(code: int) -> str:
+    """For a driver that does not start."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if code in (100, 101):
+        hidden = f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU"
+        return "it sees no GPU, so check nvidia-smi" if visible is None else hidden
+    return {
+        3: "after a fork, use the 'spawn' method",
+        34: "this libcuda is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
+        803: "its library and kernel module differ in version, so restart after an update",
+    }.get(code, "check nvidia-smi")
 
 
 @functools.cache
@@ -48,8 +66,8 @@ def _started() -> tuple[Any, int]:
     if code := library().cuInit(0):
         name = ctypes.c_char_p()
         library().cuGetErrorName(code, ctypes.byref(name))
-        forked = "; after a fork, use the 'spawn' method" * (code == 3)
-        raise DeviceError(f"cannot start the NVIDIA driver: {(name.value or b'').decode()}{forked}")
+        failed = (name.value or b"").decode() or f"error {code}"
+        raise DeviceError(f"cannot start the NVIDIA driver ({failed}): {_cure(code)}")
     try:
         from cuda.bindings import driver as cu
     except ImportError:

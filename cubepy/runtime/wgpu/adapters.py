@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -15,6 +16,14 @@ from cubepy.ir.target import Target
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _NVIDIA = 0x10DE
+_VULKAN = (
+    "install your GPU's Vulkan driver, or Mesa's software one "
+    "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
+)
+_DRIVERS = {
+    "darwin": "it needs Metal, which a virtual machine may lack",
+    "win32": "install your GPU's driver, for Vulkan or Direct3D 12",
+}
 FEATURES = {
     "shader-f64": "f64",
     "shader-int64": "i64",
@@ -70,7 +79,9 @@ def _enumerated() -> tuple[list[Any], int]:
         import wgpu
         from wgpu.backends.wgpu_native import _ffi, _helpers, extras
     except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError(f"cannot load wgpu ({error}): pip install wgpu") from None
+        absent = isinstance(error, ImportError)
+        cure = "pip install wgpu" if absent else "it needs a wheel that is built for this system"
+        raise DeviceError(f"cannot load wgpu ({error}): {cure}") from None
     with suppress(AttributeError):  # it relies on cffi's internals, and only saves time
         _skip_reparsing(_ffi.ffi)
     with _quiet_without_a_display():
@@ -79,10 +90,7 @@ def _enumerated() -> tuple[list[Any], int]:
         found = wgpu.gpu.enumerate_adapters_sync()
     found = [adapter for adapter in found if "GL" not in adapter.info["backend_type"]]
     if not found:
-        raise DeviceError(
-            "wgpu found no adapter: install your GPU's Vulkan driver, or Mesa's software one "
-            "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
-        )
+        raise DeviceError(f"wgpu found no adapter: {_DRIVERS.get(sys.platform, _VULKAN)}")
     found.sort(key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3)
     return found, os.getpid()
 
