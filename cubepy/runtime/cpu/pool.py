@@ -46,7 +46,7 @@ def core_count() -> int:
 
 def _container_limit() -> int:
     try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_bytes().split())
         return max(math.ceil(quota / period), 1)
     except (OSError, ValueError):  # the quota is "max" where there is none
         return MOST_THREADS
