@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev
 
-.PHONY: demo test test-oldest lint dist bench system-packages
+.PHONY: demo test test-oldest sanitize lint dist bench system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/python probes/elementwise.py
@@ -23,6 +23,11 @@ test-oldest: system-packages
 	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(VENV)-oldest/bounds.txt
 	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/bounds.txt --editable '.[test]'
 	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12
+
+# Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit.
+sanitize: $(VENV)/.test
+	for tool in memcheck racecheck; do CUBEPY_TEST_CLIENTS=cuda compute-sanitizer --tool $$tool \
+		--error-exitcode 1 $(BIN)/python -m pytest -q tests/kernels || exit 1; done
 
 dist: $(VENV)/.test
 	$(BIN)/python -m hatchling build

@@ -30,6 +30,7 @@ import numpy as np
 from cubepy.ir.types import DType
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.source import nested_code
+from cubepy.lang.types import Strided
 
 MISSING = object()
 _PLAIN = (int, str, bytes, bool, type(None))
@@ -71,7 +72,8 @@ def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Hashable:
     if isinstance(value, _BYTES):
         return kind, bytes(value)
     if (parts := _parts(value)) is None:
-        return _Identity(value) if kind.__hash__ is None else (kind, value)
+        by_identity = kind.__hash__ is None or isinstance(value, Strided)  # `==` reads a tensor
+        return _Identity(value) if by_identity else (kind, value)
     if id(value) in within:  # it contains itself
         return _Identity(value)
     if set(kinds := tuple(map(type, parts))) <= _PLAIN_SET:

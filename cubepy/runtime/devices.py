@@ -26,7 +26,7 @@ def _module(kind: str) -> Any:
     return importlib.import_module(f"cubepy.runtime.{kind}.client")
 
 
-def client(name: str | None = None) -> Client:
+def client(name: str | Client | None = None) -> Client:
     """The client of a device: `"cuda"`, `"wgpu"`, `"cpu"` or `"debug"`, with an optional `":N"`.
 
     With no name: `CUBEPY_DEVICE`, else CUDA, else a hardware wgpu adapter, else the CPU.
@@ -35,6 +35,8 @@ def client(name: str | None = None) -> Client:
         if (outer := embedding.current.get()) is not None:
             return outer.client
         name = chosen_name()
+    elif isinstance(name, Client):
+        return name
     elif not isinstance(name, str):
         raise ArgumentTypeError(f"a device's name is a string such as 'cuda:0', not {name!r}")
     if found := _clients.get(name):
@@ -44,9 +46,7 @@ def client(name: str | None = None) -> Client:
 
 
 def as_client(given: Any) -> Client:
-    if isinstance(given, Client):
-        return given
-    if not isinstance(given, str):
+    if not isinstance(given, Client | str):
         raise ArgumentTypeError(f"expected a client or a device's name, not {type(given).__name__}")
     return client(given)
 

@@ -6,9 +6,10 @@ import dataclasses
 import functools
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -90,6 +91,16 @@ def as_shape(shape: Any) -> tuple[int, ...]:
         raise ArgumentTypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
 
 
+def _on_host(comparison: str) -> Any:
+    def compare(tensor: Tensor[Any], other: Any) -> Any:
+        """Reads the items, and answers as NumPy does."""
+        if not (isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")):
+            return NotImplemented
+        return getattr(operator, comparison)(tensor.numpy(), other)
+
+    return compare
+
+
 class Tensor(Strided, Generic[T]):
     """An array on a device. As an annotation, `Tensor[T]` takes any rank and strides.
 
@@ -160,6 +171,27 @@ class Tensor(Strided, Generic[T]):
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def tolist(self) -> Any:
+        """The items as nested lists of Python numbers, once earlier work is done."""
+        return self.numpy().tolist()
+
+    def __format__(self, spec: str) -> str:
+        if spec and self.size != 1:
+            raise ArgumentTypeError(f"only a tensor of one item takes a format, not {self!r}")
+        return format(self.item(), spec) if spec else str(self)
+
+    def __contains__(self, value: Any) -> bool:
+        return value in self.numpy()
+
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_on_host, "eq ne lt le gt ge".split())
+    __hash__ = object.__hash__
+
+    def _no_arithmetic(self, *_: object) -> NoReturn:
+        raise ArgumentTypeError("a tensor has no arithmetic: use a kernel, or .numpy()")
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = _no_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _no_arithmetic
 
     def to_host(self) -> Operation[NDArray]:
         """A lazy operation that gives `.numpy()`."""
@@ -240,6 +272,14 @@ class Tensor(Strided, Generic[T]):
     def T(self) -> Tensor[Any]:
         return self._view(self.shape[::-1], self.strides[::-1])
 
+    def transpose(self, *axes: Any) -> Tensor[Any]:
+        """A view with its axes in that order, or reversed, as NumPy's."""
+        try:
+            view = self._outline().transpose(*axes)
+        except (TypeError, ValueError) as error:
+            raise ArgumentValueError(f"cannot transpose {self.shape} by {axes}: {error}") from None
+        return self._view(view.shape, view.strides)
+
     def reshape(self, *shape: Any) -> Tensor[Any]:
         """A view where the strides allow one, else a copy. One length may be -1."""
         wanted = as_shape(shape[0] if len(shape) == 1 else shape)
@@ -280,7 +320,7 @@ class Tensor(Strided, Generic[T]):
         self[key].copy_from(value)
 
     def __repr__(self) -> str:
-        item = scalar_type(self.dtype) or self.dtype
+        item = scalar_type(self.dtype) or f"struct({', '.join(self.dtype.names or ())})"
         return f"Tensor(shape={self.shape}, dtype={item}, client={self.client.name!r})"
 
     def __str__(self) -> str:
@@ -310,7 +350,7 @@ def _items_as_text(tensor: Tensor[Any], prefix: str) -> str:
     return np.array2string(shown, separator=", ", prefix=prefix, threshold=0)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Partition(Tiled, Generic[T]):
     """What `tensor.partition(shape)` gives. A kernel takes it as its tensor."""
 

@@ -260,3 +260,16 @@ def test_an_operator_is_in_order_with_torchs_stream(client, device):
             torch.cuda._sleep(20_000_000)
             x.fill_(value)
             assert add_three([x, x, x]).tolist() == [3 * value] * 300
+
+
+def test_the_librarys_functions_in_an_operator(client, device):
+    @custom_op("tests::scores")
+    def scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
+        out = q.new_empty(q.shape[0], k.shape[0])
+        cubepy.kernels.softmax(cubepy.kernels.matmul(q, k.T), out=out)
+        return out
+
+    compiled = torch.compile(scores, fullgraph=True, dynamic=True, backend="aot_eager")
+    for rows in (5, 9):
+        q, k = torch.randn(rows, 8, device=device), torch.randn(7, 8, device=device)
+        torch.testing.assert_close(compiled(q, k), torch.softmax(q @ k.T, -1))

@@ -281,7 +281,9 @@ def test_the_prompt(tmp_path, basic):
         prompt.expect(">>> ")
         typed = SCRIPT + FACTORY + "kernel = make()\n" + LAUNCH
         if sys.version_info >= (3, 13) and not basic:  # it indents by itself, unless in a paste
-            typed = f"\x1b[200~{typed}\x1b[201~\r\r"
+            prompt.send(f"\x1b[200~{typed}\x1b[201~")
+            prompt.expect("16777217")
+            typed = "\r\r"
         prompt.send(typed)
         assert prompt.expect(["result 38", "Error"]) == 0, prompt.before
         assert prompt.expect(["result 16777186", "Error"]) == 0, prompt.before

@@ -124,3 +124,39 @@ def test_the_plane_size_is_what_kernels_see(client):
 
     plane_dim[1, 1](out := client.zeros(1, i32))
     assert client.properties.plane_size in (None, out.item())
+
+
+def test_comparisons_read_the_items(client):
+    items = np.arange(4, dtype=np.float32)
+    x = client.array(items)
+    assert x[1] == 1.0 and not x[1] != 1 and 2.0 in x and 7 not in x and 0.5 < x[1] <= 1
+    for other in (2, items[::-1], [0, 0, 3, 3], x[::-1]):
+        assert np.array_equal(x == other, items == np.asarray(other))
+        assert np.array_equal(other > x, np.asarray(other) > items)
+    assert x != None and {x: 1}[x] and x.tolist() == [0, 1, 2, 3]  # noqa: E711
+    assert f"{x[1]:.2f}" == "1.00" and cubepy.client(client) is client
+    for mistake in (lambda: x + x, lambda: 2 * x):
+        with pytest.raises(TypeError, match="no arithmetic"):
+            mistake()
+
+
+def test_transposing_is_a_view(client):
+    items = np.arange(24, dtype=np.int32).reshape(2, 3, 4)
+    x = client.array(items)
+    for axes in [(), (1, 0, 2), ((-1, 0, 1),)]:
+        assert np.array_equal(x.transpose(*axes).numpy(), items.transpose(*axes))
+    with pytest.raises(cubepy.LaunchError, match="cannot transpose"):
+        x.transpose(0, 0, 1)
+
+
+def test_a_kernel_tells_equal_tensors_apart():
+    client = cubepy.client("debug")
+    other = client.zeros(1)
+
+    @cubepy.cube(launch=True)
+    def rank(out: cubepy.Array[cubepy.i32]):
+        out[0] = len(other.shape)
+
+    for other in (client.zeros(1), client.zeros(())):
+        rank[1, 1](out := client.zeros(1, np.int32))
+        assert out.item() == other.ndim
