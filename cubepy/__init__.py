@@ -154,6 +154,7 @@ from cubepy.lang.types import (
 )
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.launcher import Launcher
+from cubepy.loading.folder import Export, load
 from cubepy.profiling import Profile, profile
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import client
@@ -218,6 +219,7 @@ __all__ = [
     "CubeError",
     "DeviceError",
     "Event",
+    "Export",
     "F",
     "FeatureNotSupported",
     "FormatError",
@@ -291,6 +293,7 @@ __all__ = [
     "kernels",
     "leading_zeros",
     "length",
+    "load",
     "local",
     "log",
     "log1p",

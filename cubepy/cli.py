@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
+import functools
+import itertools
 import json
+import math
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import click
+from click import shell_completion
 
 import cubepy
-from cubepy import dumping, scripts
+from cubepy.codegen.manifest import SUFFIXES
+from cubepy.codegen.targets import DEFAULT_ARCH, PTX_ARCHS
+from cubepy.commands import dumping, exporting, scripts
+from cubepy.commands.selection import Selection
 from cubepy.errors import CubeError
-from cubepy.runtime.devices import Finding, survey
+from cubepy.launch.export import cpu_archs
+from cubepy.runtime.devices import KINDS, Finding, survey
 
 _FILE = click.Path(path_type=Path)
+_MOST_COMBINATIONS = 1024
+_BEFORE_A_NAME = re.compile(r"[\s,]+(?=[\w.]+=(?!=)[^)]*(?:\(|$))")
 
 
 class _Commands(click.Group):
@@ -40,21 +53,111 @@ def main() -> None:
     """Compile, inspect and run cubepy kernels."""
 
 
-def _definitions(
-    ctx: click.Context, option: click.Parameter, texts: tuple[str, ...]
-) -> dict[str, str]:
-    pairs = [text.partition("=") for text in texts]
-    for name, equals, value in pairs:
-        if not (name.strip() and value.strip()):
-            raise click.BadParameter(f"write NAME=VALUE, not {name + equals + value!r}")
-    return {name.strip(): value.strip() for name, _, value in pairs}
+def _pair(text: str) -> tuple[str, str]:
+    name, _, value = text.partition("=")
+    if not (name.strip() and value.strip()):
+        raise click.BadParameter(f"write NAME=VALUE, not {text!r}")
+    return name.strip(), value.strip()
 
 
-def _dim(ctx: click.Context, option: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+def _definitions(ctx: click.Context, _: Any, texts: tuple[str, ...]) -> list[dict[str, str]]:
+    """Every combination, where a name is given more than once."""
+    values: dict[str, list[str]] = {}
+    for name, value in map(_pair, texts):
+        values.setdefault(name, []).append(value)
+    if math.prod(map(len, values.values())) > _MOST_COMBINATIONS:
+        raise click.BadParameter(f"these are over the limit of {_MOST_COMBINATIONS} combinations")
+    return [dict(zip(values, row, strict=True)) for row in itertools.product(*values.values())]
+
+
+def _specs(ctx: click.Context, _: Any, texts: tuple[str, ...]) -> list[dict[str, str]]:
+    return [dict(map(_pair, _BEFORE_A_NAME.split(text.strip()))) for text in texts] or [{}]
+
+
+def _dims(ctx: click.Context, _: Any, texts: tuple[str, ...]) -> list[tuple[int, ...]]:
     try:
-        return None if text is None else tuple(map(int, text.replace("x", ",").split(",")))
+        return [tuple(map(int, text.replace("x", ",").split(","))) for text in texts]
     except ValueError:
         raise click.BadParameter("write one to three numbers, as in 64 or 16,16") from None
+
+
+def _among(names: Iterable[str]) -> Callable[[click.Context, click.Parameter, str], list[str]]:
+    return lambda ctx, option, typed: [name for name in names if name.startswith(typed)]
+
+
+def _kernel_names(ctx: click.Context, option: click.Parameter, typed: str) -> list[str]:
+    """From the file's text: pressing Tab must run none of it."""
+    try:
+        tree = ast.parse(Path(ctx.params["file"]).read_bytes())
+    except (OSError, SyntaxError, TypeError, ValueError):
+        return []
+    return [
+        node.name
+        for node in tree.body
+        if isinstance(node, ast.FunctionDef) and node.name.startswith(typed)
+        if re.search(r"launch|kernel", " ".join(map(ast.unparse, node.decorator_list)))
+    ]
+
+
+_kernel_argument = click.argument("kernel", required=False, shell_complete=_kernel_names)
+_device_option = click.option(
+    "--device",
+    metavar="NAME",
+    shell_complete=_among(KINDS),
+    help="The default client: cuda, wgpu, cpu or debug.",
+)
+
+
+def _selecting(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options that pick kernels and their values, and passes on a `Selection`."""
+
+    @functools.wraps(command)
+    def selected(
+        file: Path,
+        kernel: str | None,
+        definitions: list[dict[str, str]],
+        specs: list[dict[str, str]],
+        cube_dim: list[tuple[int, ...]],
+        forall: bool,
+        launched: bool,
+        **rest: Any,
+    ) -> None:
+        each = [shared | spec for spec in specs for shared in definitions]
+        command(Selection(file, kernel, each, cube_dim, forall, launched), **rest)
+
+    decorated: Callable[..., None] = selected
+    for option in (
+        click.option("--launched", is_flag=True, help="Run the file, and take what it launches."),
+        click.option("--forall", is_flag=True, help="For launches of an exact number of units."),
+        click.option(
+            "--cube-dim",
+            multiple=True,
+            callback=_dims,
+            metavar="X[,Y[,Z]]",
+            help="Units in a cube; it may be repeated.  [default: 64]",
+        ),
+        click.option(
+            "--spec",
+            "specs",
+            multiple=True,
+            callback=_specs,
+            metavar="'NAME=VALUE ...'",
+            help="The values of one specialisation; repeat it for a list.",
+        ),
+        click.option(
+            "-D",
+            "definitions",
+            multiple=True,
+            callback=_definitions,
+            metavar="NAME=VALUE",
+            help="A comptime value, type or rank: n=256, F=f16, t.ndim=2. "
+            "Repeat a name for every combination.",
+        ),
+        _kernel_argument,
+        click.argument("file", type=_FILE),
+    ):
+        decorated = option(decorated)
+    return decorated
 
 
 def _dump_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -70,26 +173,13 @@ def _dump_options(command: Callable[..., None]) -> Callable[..., None]:
             default=None,
             help="By default, unchecked where the kernel allows.",
         ),
-        click.option(
-            "--cube-dim", callback=_dim, metavar="X[,Y[,Z]]", help="Units in a cube.  [default: 64]"
-        ),
-        click.option(
-            "-D",
-            "definitions",
-            multiple=True,
-            callback=_definitions,
-            metavar="NAME=VALUE",
-            help="A comptime value, type or rank: n=256, F=f16, t.ndim=2.",
-        ),
-        click.argument("kernel", required=False),
-        click.argument("file", type=_FILE),
     ):
         command = option(command)
-    return command
+    return _selecting(command)
 
 
-def _dump(form: str, output: str | None, **selection: Any) -> None:
-    dumps = dumping.dump(form, dumping.Selection(**selection))
+def _dump(form: str, selection: Selection, output: str | None, **options: Any) -> None:
+    dumps = dumping.dump(form, selection, **options)
     if output is None:
         click.echo(dumping.as_text(form, dumps), nl=False)
     else:
@@ -99,30 +189,95 @@ def _dump(form: str, output: str | None, **selection: Any) -> None:
 
 @main.command("dump-spirv")
 @_dump_options
-def dump_spirv(**options: Any) -> None:
+def dump_spirv(selection: Selection, **options: Any) -> None:
     """Print the SPIR-V of a file's kernels, or write it with manifests."""
-    _dump("spirv", **options)
+    _dump("spirv", selection, **options)
 
 
 @main.command("dump-ptx")
 @_dump_options
-@click.option("--arch", metavar="sm_NN", help="The GPU's architecture.  [default: sm_75]")
-def dump_ptx(**options: Any) -> None:
+@click.option(
+    "--arch",
+    metavar="sm_NN",
+    shell_complete=_among(PTX_ARCHS),
+    help=f"The GPU's architecture.  [default: {DEFAULT_ARCH}]",
+)
+def dump_ptx(selection: Selection, **options: Any) -> None:
     """Print the PTX of a file's kernels, or write it with manifests."""
-    _dump("ptx", **options)
+    _dump("ptx", selection, **options)
 
 
 @main.command("dump-ir")
 @_dump_options
-def dump_ir(**options: Any) -> None:
+def dump_ir(selection: Selection, **options: Any) -> None:
     """Print the IR of a file's kernels."""
-    _dump("ir", **options)
+    _dump("ir", selection, **options)
+
+
+@main.command()
+@_selecting
+@click.option(
+    "-o",
+    "--output",
+    "folder",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write.",
+)
+@click.option(
+    "--target",
+    "targets",
+    multiple=True,
+    type=click.Choice(list(SUFFIXES)),
+    help="It may be repeated.  [default: all]",
+)
+@click.option(
+    "--arch",
+    "archs",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=_among([*PTX_ARCHS, *cpu_archs()]),
+    help=f"sm_NN, or a CPU's: {', '.join(cpu_archs())}. It may be repeated.  "
+    f"[default: {DEFAULT_ARCH}, and this CPU's level]",
+)
+@click.option(
+    "--checked/--unchecked", default=None, help="By default, both where the kernel allows."
+)
+@click.option(
+    "--rewrite/--no-rewrite",
+    default=True,
+    help="Add faster modules for aligned, contiguous tensors.  [default: yes]",
+)
+def export(selection: Selection, **options: Any) -> None:
+    """Compile a file's kernels ahead of time, for cubepy.load or another host."""
+    for line in exporting.export_file(selection, **options):
+        click.echo(line, err=True)
+
+
+@main.command()
+def schema() -> None:
+    """Print the JSON Schema of a manifest."""
+    click.echo(
+        resources.files("cubepy.codegen").joinpath("manifest.schema.json").read_text(), nl=False
+    )
+
+
+@main.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that makes a shell complete this command.
+
+    In ~/.bashrc: eval "$(cubepy completion bash)"
+    """
+    completer = shell_completion.get_completion_class(shell)
+    assert completer
+    click.echo(completer(main, {}, "cubepy", "_CUBEPY_COMPLETE").source())
 
 
 @main.command()
 @click.argument("file", type=_FILE)
-@click.argument("kernel", required=False)
-@click.option("--device", metavar="NAME", help="The default client: cuda, wgpu or cpu.")
+@_kernel_argument
+@_device_option
 def explain(file: Path, kernel: str | None, device: str | None) -> None:
     """Run a script, and say which rewrites fired for each kernel that it launched."""
     _choose_device(device)
@@ -191,7 +346,7 @@ def clear() -> None:
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("file", type=_FILE)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-@click.option("--device", metavar="NAME", help="The default client: cuda, wgpu, cpu or debug.")
+@_device_option
 @click.option("--profile", is_flag=True, help="Print a table of kernels, and write a trace.")
 @click.option(
     "--trace",

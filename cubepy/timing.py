@@ -106,10 +106,6 @@ class _Queues(watching.Watcher):
         return work
 
 
-def is_recording(queue: Queue) -> bool:
-    return queue.recording or queue.client._is_capturing(queue)
-
-
 class Stopwatch:
     """Times work on one queue by the device's clock, and work on several by the host's.
 
@@ -118,7 +114,7 @@ class Stopwatch:
     """
 
     def __init__(self, queues: Sequence[Queue], cold: bool) -> None:
-        if any(map(is_recording, queues)):
+        if any(map(watching.is_recording, queues)):
             raise LaunchError("nothing runs while a graph is recorded, so nothing can be timed")
         self._queues, self._client = queues, queues[0].client
         self._finish()

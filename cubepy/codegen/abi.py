@@ -64,6 +64,7 @@ class LaunchPlan:
     needs: frozenset[str] = frozenset()  # of the launch: cooperative, cluster, dynamic_shared
     dynamic_bytes: int = 0  # of `shared_bytes`, those that the launch must ask for
     tensor_maps: tuple[TensorMap, ...] = ()  # parameters after all the others
+    number: int = 0  # by which an export names itself in a fault or a print
 
     @property
     def entry(self) -> str:
@@ -147,6 +148,7 @@ def plan_launch(
         _needs(function),
         shared_places(function)[1] if shared > target.shared_bytes else 0,
         tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs)),
+        number=reports.number,
     )
 
 

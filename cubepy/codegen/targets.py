@@ -28,6 +28,12 @@ _NATIVE = (
 _GENERATIONS = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
 _GENERATIONS |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 
+_V2 = frozenset(["popcnt", "sse", "sse2", "sse3", "sse4.1", "sse4.2", "ssse3"])
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt"}
+_V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
+
+PTX_ARCHS = tuple(f"sm_{number}" for number in _GENERATIONS)
+X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 DEFAULT_ARCH = "sm_75"
 VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "coherent")
 
@@ -46,7 +52,7 @@ def backend_for(target: Target) -> Backend:
 def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> Target:
     match = re.fullmatch(r"sm_(\d+)(a?)", arch)
     if not match or int(match[1]) not in _GENERATIONS or (match[2] and int(match[1]) < 90):
-        known = ", ".join(f"sm_{number}" for number in _GENERATIONS)
+        known = ", ".join(PTX_ARCHS)
         raise FeatureNotSupported(f"unknown architecture {arch!r}: choose from {known}", "arch")
     own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
     own += ["async_copy"] * (int(match[1]) >= 80) + ["clusters"] * (int(match[1]) >= 90)
@@ -75,9 +81,10 @@ def spirv_target(features: Iterable[str] = VULKAN_FEATURES, **limits: Any) -> Ta
     return Target("spirv", features=frozenset([*features, arithmetic]), **limits)
 
 
-def cpu_target() -> Target:
+def cpu_target(level: str | None = None) -> Target:
+    """For this processor, or for any of one of `X86_LEVELS`."""
     from cubepy.codegen.llvm import toolchain
 
-    host = toolchain.host_features()
+    host = X86_LEVELS[level] if level else toolchain.host_features()
     features = [*_NATIVE, "simd"] + ["fma"] * ("fma" in host or "neon" in host)
     return Target("cpu", " ".join(sorted(host)), frozenset(features), 16, shared_bytes=256 * 1024)

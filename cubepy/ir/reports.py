@@ -82,6 +82,7 @@ class Print(NamedTuple):
 class Reports(NamedTuple):
     faults: tuple[Fault, ...]
     prints: tuple[Print, ...]
+    number: int = 0  # by which an export names itself in them; cubepy passes its own a number
 
 
 def decode_log(log: np.ndarray[Any, Any], prints_of: Callable[[int], Sequence[Print]]) -> str:

@@ -7,10 +7,11 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-from cubepy.codegen.manifest import manifest
+from cubepy.codegen.manifest import manifest, this_platform
 from cubepy.codegen.targets import (
     DEFAULT_ARCH,
     VULKAN_FEATURES,
+    X86_LEVELS,
     cpu_target,
     ptx_target,
     spirv_target,
@@ -58,12 +59,18 @@ def export_target(name: str, arch: str | None) -> Target:
         return ptx_target(arch or DEFAULT_ARCH, ["export"])
     if name not in ("spirv", "cpu"):
         raise ArgumentValueError(f"unknown target {name!r}: choose from spirv, ptx, cpu")
-    if arch is not None:
-        raise ArgumentValueError("`arch` applies only to the target ptx")
     if name == "spirv":  # NoContraction is enough for Vulkan, but hosts on wgpu lose it
+        if arch is not None:
+            raise ArgumentValueError("`arch` applies only to the targets ptx and cpu")
         return spirv_target([*VULKAN_FEATURES, "export"])
-    target = cpu_target()
+    if arch not in (None, *cpu_archs()):
+        raise ArgumentValueError(f"unknown CPU {arch!r}: choose from {', '.join(cpu_archs())}")
+    target = cpu_target(None if arch == "native" else arch)
     return dataclasses.replace(target, features=target.features | {"export"})
+
+
+def cpu_archs() -> list[str]:
+    return ["native", *(X86_LEVELS if this_platform() == "linux x86_64" else ())]
 
 
 def type_variables(leaves: Sequence[Parameter]) -> dict[str, TypeVar]:
@@ -132,6 +139,7 @@ def export_request(
     cube_dim: Any,
     checked: bool,
     rewrite: bool,
+    forall: bool = False,
 ) -> Request:
     name, parameters, known = kernel.__name__, parameters_of(kernel), value_names(kernel)
     if not isinstance(values, Mapping):
@@ -171,9 +179,15 @@ def export_request(
     rank = max(axis + 1 for axis in range(3) if axis == 0 or dim[axis] > 1) if rewrite else 3
     options = dataclasses.replace(options, optimize=options.optimize and rewrite)
     if kernel._is_tiled:  # the compiler picks the cubes, and the manifest says which
-        dim, rank = (1, 1, 1), 1 if _partitions(kernel) else 3
+        dim, rank, forall = (1, 1, 1), 1 if _partitions(kernel) else 3, False
     return Request(
-        kernel, options, assemble(parameters, found), bound, Grid(dim, rank), target, checked
+        kernel,
+        options,
+        assemble(parameters, found),
+        bound,
+        Grid(dim, rank, exact=forall),
+        target,
+        checked,
     )
 
 
@@ -212,7 +226,16 @@ def _tensor(
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
 
 
-def export(request: Request) -> CompiledKernel:
-    program = compile_kernel(request).program
-    description = manifest(program.plan, request.target, request.arguments, request.grid.dim)
-    return CompiledKernel(program.describe(), program.binary, description)
+def export(request: Request, name: str | None = None) -> CompiledKernel:
+    """`name` is the one that `cubepy.load` will give it."""
+    compiled, kernel = compile_kernel(request), request.kernel
+    description = manifest(
+        name or kernel.__name__,
+        compiled.program,
+        compiled.function,
+        request.target,
+        request.arguments,
+        request.grid,
+        inspect.signature(kernel._function).parameters,
+    )
+    return CompiledKernel(compiled.program.describe(), compiled.program.binary, description)

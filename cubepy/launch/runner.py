@@ -14,13 +14,12 @@ def run(launcher, v0, v1):
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan, Program
-from cubepy.compiler import Request
 from cubepy.errors import ArgumentValueError
-from cubepy.ir.facts import ScalarArgument, Slot, leaves
+from cubepy.ir.facts import Slot
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.types import VectorOf
 from cubepy.launch.parameters import Parameter, as_scalar
@@ -34,11 +33,13 @@ Run = Callable[..., None]  # takes the launcher and the leaves
 
 def runner(
     client: Client,
-    request: Request,
     program: Program,
     parameters: Sequence[Parameter],
+    scalars: Mapping[int, DType],
     has_attributes: bool,
+    origin: object = None,
 ) -> tuple[Run, LaunchCode]:
+    """`scalars` are by position. Watchers are told of `origin`, which the program was made from."""
     plan = program.plan
     at = [f"v{n}" for n, leaf in enumerate(parameters) if not leaf.is_comptime]
     number = client._register(plan)
@@ -46,16 +47,15 @@ def runner(
     tensors = [at[binding.position or 0] for binding in bound]
     numbers = [_passed(slot, at, number) for slot in plan.slots]
     code = client._launch_code(program, Call(tensors, numbers, has_attributes))
-    names: dict[str, Any] = {"plan": plan, "offset_of": client._offset}
+    names: dict[str, Any] = {"plan": plan, "offset_of": client._offset, "origin": origin}
     checks = []
-    for argument in leaves(request.arguments):
-        v = at[argument.position]
+    for position, v in enumerate(at):
         leaf = parameters[int(v[1:])]
         names[f"where_{v}"] = f"`{leaf.name}` of {plan.kernel}"
-        if isinstance(argument, ScalarArgument):
-            checks.append(scalar_check(v, argument.type, names))
+        if position in scalars:
+            checks.append(scalar_check(v, scalars[position], names))
         elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
-            wrong = f"{v}.size %" if argument.flat else f"{v}.shape[-1] !="
+            wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}.shape[-1] !="
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
             names["refuse"] = _refuse_vectors
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
@@ -148,11 +148,13 @@ def ordered(
         f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",
         f"def run_watched({head}):",
         *first,
-        f"    launched = watching.Launched(kernel_name, launcher._count, {moved})",
+        f"    launched = watching.Launched(kernel_name, launcher._count, {moved}, origin)",
         f"    work = watching.watched(queue, launched, partial(start, {head}))",
         f"    queue.submit(work, ({reads}), ({writes}))",
     ]
-    scope: dict[str, Any] = code.names | {
+    scope: dict[str, Any] = {
+        "origin": None,
+        **code.names,
         "current": client._current.get,
         "partial": functools.partial,
         "raise_known_fault": waiting.raise_known_fault,

@@ -11,6 +11,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, const, undefined
 from cubepy.ir.ops import synchronises_cube
@@ -23,20 +24,27 @@ from cubepy.passes.uniformity import varying_values
 _MASK_OF = {"store": 1, "atomic": 1, "copy_async": 1, "store_box": 1, "print": 0}
 
 
-def lower_checks(function: Function, target: Target, always: bool) -> tuple[Function, list[Fault]]:
+def lower_checks(
+    function: Function, target: Target, always: bool, number: int = 0
+) -> tuple[Function, list[Fault]]:
     """Adds the status buffer if anything can fault, or `always`. Faults are numbered from 1."""
     if not always and not any(op.name == "check" for op in function.walk()):
         return function, []
-    lowering = _Lowering(function, target)
+    lowering = _Lowering(function, target, number)
     lowered = lowering.run()
     buffers = list(dict.fromkeys([*function.buffers, lowering.status, lowering.report]))
     return dataclasses.replace(lowered, buffers=buffers), list(lowering.faults)
 
 
+def program_number(b: Builder, fixed: int) -> Value:
+    """Who reports: the host passes the number, unless an export has it fixed."""
+    return const(u32, fixed) if fixed else b.param(Slot("program", u32))
+
+
 class _Lowering(Rewriter):
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Target, number: int) -> None:
         super().__init__(function)
-        self.target = target
+        self.program = number
         self.faults: dict[Fault, int] = {}
         self.status = self.report = Buffer(
             "status", "global", u32, STATUS_WORDS, alignment=4, written=True
@@ -64,8 +72,7 @@ class _Lowering(Rewriter):
             for word, value in zip((StatusWord.FIRST, StatusWord.SECOND), operands, strict=True):
                 put(word, value)
                 put(word + 1, b.op("shr", value, 32))
-            if not self.target.has("export"):
-                put(StatusWord.PROGRAM, b.param(Slot("program", u32)))
+            put(StatusWord.PROGRAM, program_number(b, self.program))
             put(StatusWord.FAULT, number)
 
         def claim() -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 
 from cubepy.ir.facts import Argument, TensorArgument, leaves
 from cubepy.ir.nodes import Function
+from cubepy.ir.printer import print_function
 from cubepy.ir.reports import Reports
 from cubepy.ir.target import Target
 from cubepy.passes.approximate import approximate
@@ -35,8 +37,9 @@ def lower_for_target(
     if function.fast_math and target.has("approximations"):
         function = approximate(function)
     function = check_loop_limit(function, target)
-    function, faults = lower_checks(function, target, checked and target.has("export"))
-    function, prints = lower_prints(function, target)
+    number = _export_number(function) if target.has("export") else 0
+    function, faults = lower_checks(function, target, checked and target.has("export"), number)
+    function, prints = lower_prints(function, number)
     function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
     tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
     function = add_offsets(
@@ -53,4 +56,9 @@ def lower_for_target(
         function = bind_atomics_apart(function)
     if not target.has("strict_floats"):
         function = fence_floats(function, fused=target.has("fma"))
-    return function, Reports(tuple(faults), tuple(prints))
+    return function, Reports(tuple(faults), tuple(prints), number)
+
+
+def _export_number(function: Function) -> int:
+    """It depends on no path, and its top bit sets it apart from those that a client gives out."""
+    return zlib.crc32(print_function(function).encode(errors="replace")) | 1 << 31

@@ -4,27 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.reports import LOG_WORDS, Print
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32, u32, unsigned
+from cubepy.passes.faults import program_number
 
 _HEADER = 2
 
 
-def lower_prints(function: Function, target: Target) -> tuple[Function, list[Print]]:
+def lower_prints(function: Function, number: int) -> tuple[Function, list[Print]]:
     if not any(op.name == "print" for op in function.walk()):
         return function, []
-    lowering = _Lowering(function, target)
+    lowering = _Lowering(function, number)
     return lowering.run().with_buffers(lowering.log), lowering.prints
 
 
 class _Lowering(Rewriter):
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, number: int) -> None:
         super().__init__(function)
-        self.target = target
+        self.program = number
         self.log = Buffer("log", "global", u32, LOG_WORDS, alignment=4, written=True)
         self.prints: list[Print] = []
 
@@ -32,8 +31,7 @@ class _Lowering(Rewriter):
         if op.name != "print":
             return self.copy(op)
         b, (mask, *values) = self.b, self.args(op)
-        program = const(u32, 0) if self.target.has("export") else b.param(Slot("program", u32))
-        words = [program, const(u32, len(self.prints))]
+        words = [program_number(b, self.program), const(u32, len(self.prints))]
         self.prints.append(Print(op.attrs["parts"], tuple(value.type for value in values)))
         for value in values:
             bits = (

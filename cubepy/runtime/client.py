@@ -97,7 +97,7 @@ class Client(Backend):
         )
         self._lock = new_lock()
         self._lost = ""  # why it can no longer be used
-        self._plans: list[LaunchPlan] = []
+        self._plans: dict[int, LaunchPlan] = {}
         self._own_words = {"status": STATUS_WORDS}
         self._pool = Pool(self, self._most_cached())
         self._held: set[Queue] = set()
@@ -143,8 +143,8 @@ class Client(Backend):
             self._own_words.update({b.name: b.words for b in plan.bindings if b.position is None})
             if not (plan.faults or plan.prints):
                 return 0
-            self._plans.append(plan)
-            return len(self._plans) - 1
+            self._plans[number := plan.number or len(self._plans)] = plan
+            return number
 
     def stream(self, priority: int = 0) -> Stream:
         """A new stream. On CUDA, work on one with a lower `priority` goes first."""

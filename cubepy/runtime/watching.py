@@ -26,9 +26,13 @@ class Launched(NamedTuple):
     cubes: tuple[int, ...] = ()
     read: tuple[Tensor[Any], ...] = ()
     written: tuple[Tensor[Any], ...] = ()
+    origin: object = None  # the request that its code was compiled for
 
 
 class Watcher:
+    def asked(self, launched: Launched) -> None:
+        """A launch has been made, which may only be recorded into a graph."""
+
     def launching(self, queue: Queue, launched: Launched, work: Work) -> Work:
         """Gives the work to submit in the place of `work`."""
         return work
@@ -74,11 +78,16 @@ def is_preparing() -> bool:
 
 
 def watched(queue: Queue, launched: Launched, work: Work) -> Work:
-    """What is only recorded into a graph does not run now, and so is not reported."""
-    if _watchers and not (_hidden.get() or queue.recording or queue.client._is_capturing(queue)):
-        for watcher in _watchers.copy():
+    for watcher in () if _hidden.get() else _watchers.copy():
+        watcher.asked(launched)
+        if not is_recording(queue):
             work = watcher.launching(queue, launched, work)
     return work
+
+
+def is_recording(queue: Queue) -> bool:
+    """Whether its work goes into a graph, cubepy's or another library's, and does not run."""
+    return queue.recording or queue.client._is_capturing(queue)
 
 
 @contextmanager

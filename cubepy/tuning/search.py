@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.errors import CubeError, KernelIndexError, KernelZeroDivisionError, OutOfMemoryError
-from cubepy.launch.dispatch import Specialisation
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.lookup import Specialisation
 from cubepy.runtime import waiting
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor

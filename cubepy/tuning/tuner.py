@@ -16,14 +16,15 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
 from cubepy.kernel import Kernel
 from cubepy.launch import foreign
 from cubepy.launch.binding import binder
-from cubepy.launch.dispatch import Dispatcher, comptime_key
+from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.lookup import comptime_key
 from cubepy.runtime import devices, watching
 from cubepy.runtime.locks import new_lock
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
-from cubepy.timing import duration, is_recording
+from cubepy.timing import duration
 from cubepy.tuning import identity
 from cubepy.tuning.configs import Config, Size, checked_configs, describe
 from cubepy.tuning.records import Record, Store, Subject, Trial
@@ -182,7 +183,7 @@ class Tuner:
                 first = self._first_to_compile(self.configs, call)
                 if 0 in call.compiled(first).launcher._count:
                     return Choice(first, None)
-                if is_recording(queue) or queue.gated or queue.backlog:
+                if watching.is_recording(queue) or queue.gated or queue.backlog:
                     self._warn_untuned(first)
                     return Choice(first, None)
                 store.add(record := self._search(subject, queue, call))

@@ -9,13 +9,16 @@ import runpy
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
 from cubepy.errors import CompileError, CubeError
 
-_NOT_THE_USERS = ("<", *(os.path.dirname(file) + os.sep for file in (__file__, os.__file__)))
+_NOT_THE_USERS = (
+    "<",
+    *(f"{home}{os.sep}" for home in (Path(__file__).parents[1], Path(os.__file__).parent)),
+)
 
 
 class ScriptError(CubeError):
@@ -77,3 +80,17 @@ def run_script(file: Path, arguments: Sequence[str] = ()) -> None:
             runpy.run_module(name, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(str(file), run_name="__main__")
+
+
+@contextmanager
+def output_on_stderr() -> Iterator[None]:
+    """At the level of file descriptors too, for child processes and C code."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

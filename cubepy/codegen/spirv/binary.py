@@ -1,0 +1,48 @@
+"""Reads and amends a finished SPIR-V module."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from cubepy.codegen.spirv.grammar import ENUMS, OPCODES
+
+_HEADER_WORDS = 5
+_FEATURES = {
+    ENUMS["Float64"]: "f64",
+    ENUMS["Int64"]: "i64",
+    ENUMS["Int64Atomics"]: "atomic_i64",
+    ENUMS["AtomicFloat32AddEXT"]: "atomic_f32",
+} | {number: "planes" for name, number in ENUMS.items() if name.startswith("GroupNonUniform")}
+
+
+def _instructions(binary: bytes) -> Iterator[tuple[int, list[int]]]:
+    """Each one's opcode, and all its words."""
+    words, at = np.frombuffer(binary, "<u4").tolist(), _HEADER_WORDS
+    while at < len(words):
+        size = max(words[at] >> 16, 1)
+        yield words[at] & 0xFFFF, words[at : at + size]
+        at += size
+
+
+def features_used(binary: bytes) -> list[str]:
+    """In the names of `Target.features`."""
+    found = set()
+    for opcode, words in _instructions(binary):
+        if opcode == OPCODES["Capability"] and words[1] in _FEATURES:
+            found.add(_FEATURES[words[1]])
+        elif opcode == OPCODES["AtomicCompareExchange"]:
+            found.add("atomic_cas")
+    return sorted(found)
+
+
+def made_writable(binary: bytes, bindings: Collection[int]) -> bytes:
+    """The module without `NonWritable` on these bindings."""
+    listed, decorate = list(_instructions(binary)), OPCODES["Decorate"]
+    decorations = [words[1:] for opcode, words in listed if opcode == decorate]
+    freed = [d[0] for d in decorations if d[1] == ENUMS["Binding"] and d[2] in bindings]
+    dropped = [[variable, ENUMS["NonWritable"]] for variable in freed]
+    kept = [words for opcode, words in listed if opcode != decorate or words[1:] not in dropped]
+    body = np.array([word for words in kept for word in words], "<u4")
+    return binary[: 4 * _HEADER_WORDS] + body.tobytes()

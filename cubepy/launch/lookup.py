@@ -1,0 +1,230 @@
+"""Finds the code that is ready for a launch's arguments, and runs it.
+
+The path of a warm launch is generated for each kernel, so that it has no loops: read ready fields,
+look up one key, test the guards, call the client.
+"""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from cubepy.codegen.abi import LaunchPlan
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.frontend.guards import Guards, fingerprint
+from cubepy.ir.facts import Triple
+from cubepy.lang.types import VectorOf
+from cubepy.launch import foreign
+from cubepy.launch.binding import binder
+from cubepy.launch.launcher import Launcher, launcher_class
+from cubepy.launch.parameters import Parameter
+from cubepy.launch.runner import Run
+from cubepy.runtime.attributes import PLAIN
+from cubepy.runtime.backend import LaunchCode
+from cubepy.runtime.client import Client
+from cubepy.runtime.locks import new_lock
+from cubepy.runtime.tensor import Partition, Tensor
+
+_KEPT_READY = 4096
+_PAIRWISE_TENSORS = 6
+
+
+class Specialisation(NamedTuple):
+    is_current: Callable[[], bool]
+    run: Run
+    written: frozenset[int]  # leaves
+    guards: Guards
+    code: LaunchCode
+    dim: Triple  # as the launch wrote it
+    plan: LaunchPlan
+
+
+class Lookup:
+    """A subclass says where the code comes from."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], signature: Sequence[inspect.Parameter]
+    ) -> None:
+        self.name, self.parameters, self._signature = name, parameters, signature
+        self.leaves = [leaf for parameter in parameters for leaf in parameter.leaves()]
+        self.bind = binder(name, signature)
+        self._tensors = [n for n, leaf in enumerate(self.leaves) if leaf.is_tensor]
+        self._latest: dict[Hashable, Specialisation] = {}
+        self._lock = new_lock()
+        scope: dict[str, Any] = {
+            "_c_Tensor": Tensor,
+            "_c_latest": self._latest,
+            "_c_self": self,
+            "_c_key": comptime_key,
+            "_c_overlaps": overlaps,
+            "_c_int": int,
+            "_c_foreign": foreign.launch,
+        }
+        exec(compile(self._source(), f"<launch of {name}>", "exec"), scope)
+        self.launcher_class = launcher_class(scope["launch"])
+        self._find = scope["find"]
+        self._arguments = scope["_c_arguments"] = foreign.Arguments(
+            self._tensors, lambda n: self._where(self.leaves[n]), scope["launch_leaves"]
+        )
+
+    def _source(self) -> str:
+        """Parameter names are identifiers, and nothing else of the user's gets into the text."""
+        values = [f"_c_{n}" for n in range(len(self.leaves))]
+        listed = "".join(f"{value}, " for value in values)
+        key = ["_c_launcher._key"]
+        for value, leaf in zip(values, self.leaves, strict=True):
+            if leaf.is_tensor:
+                key.append(f"{value}._key")
+            elif leaf.is_comptime:
+                key.append(
+                    f"{value} if {value}.__class__ is _c_int else _c_key({value}, {leaf.name!r})"
+                )
+            elif isinstance(leaf.declared.type, TypeVar):
+                key.append(f"{value}.__class__")
+        pairs = itertools.combinations(self._tensors, 2)
+        tests = [f"_c_low{a} < _c_high{b} and _c_low{b} < _c_high{a}" for a, b in pairs]
+        overlap = (
+            (" or ".join(tests) or "False") if len(self._tensors) <= _PAIRWISE_TENSORS else "True"
+        )
+        key.append(f"_c_overlaps(({listed}), {self._tensors}) if {overlap} else 0")
+        run = [
+            *(f"_c_low{n}, _c_high{n} = _c_{n}._reach" for n in self._tensors),
+            f"_c_found = _c_latest.get(_c_facts := ({', '.join(key)}))",
+            "if _c_found is None or not _c_found[0]():",
+            f"    _c_found = _c_self.specialise(_c_launcher, _c_facts, ({listed}))",
+            f"_c_found[1](_c_launcher, {listed})",
+        ]
+        lent = " or ".join(f"_c_{n}.__class__ is not _c_Tensor" for n in self._tensors) or "False"
+        by_position = all(p.kind is not p.KEYWORD_ONLY for p in self._signature)
+        has_fields = any(parameter.fields for parameter in self.parameters)
+        first = [
+            f"if kwargs or len(args) != {len(self._signature) if by_position else -1}:",
+            "    args = _c_self.bind(args, kwargs)",
+            f"({listed}) = {'_c_self.flatten(args)' if has_fields else 'args'}",
+            f"if {lent}:",
+            f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])",
+        ]
+        functions = {
+            f"find(_c_launcher, {listed})": [*run[:-1], "return _c_found"],
+            "launch(_c_launcher, /, *args, **kwargs)": first + run,
+            f"launch_leaves(_c_launcher, {listed})": [*run, "return _c_found"],
+        }
+        return "\n".join(
+            f"def {head}:\n    " + "\n    ".join(body) for head, body in functions.items()
+        )
+
+    def flatten(
+        self, values: Sequence[Any], parameters: Sequence[Parameter] | None = None
+    ) -> list[Any]:
+        found = []
+        for parameter, value in zip(parameters or self.parameters, values, strict=True):
+            declared, where = parameter.declared.type, self._where(parameter)
+            if parameter.declared.role == "partition":
+                if not isinstance(value, Partition):
+                    raise ArgumentTypeError(
+                        f"{where} must be a tensor.partition(shape), not {type(value).__name__}"
+                    )
+                found += [value.tensor, value.shape]
+            elif not parameter.fields:
+                found.append(value)
+            elif isinstance(declared, VectorOf):
+                if np.shape(value) != (declared.length,):
+                    raise ArgumentTypeError(
+                        f"{where} must be a sequence of {declared.length} numbers"
+                    )
+                found += list(value)
+            elif declared is None:  # the kernel was exported, and its struct's class was not
+                names = [field.name.rpartition(".")[2] for field in parameter.fields]
+                if missing := [name for name in names if not hasattr(value, name)]:
+                    raise ArgumentTypeError(f"{where} must have the attribute `{missing[0]}`")
+                found += self.flatten([getattr(value, name) for name in names], parameter.fields)
+            elif not isinstance(value, declared):
+                raise ArgumentTypeError(
+                    f"the class of {where} has been defined again since the kernel was: "
+                    "define the kernel again too"
+                    if type(value).__name__ == declared.__name__
+                    else f"{where} must be a {declared.__name__}, not {type(value).__name__}"
+                )
+            else:
+                fields = [
+                    getattr(value, field.name.rpartition(".")[2]) for field in parameter.fields
+                ]
+                found += self.flatten(fields, parameter.fields)
+        return found
+
+    def prepare(self, launcher: Launcher, leaves: Sequence[Any]) -> Specialisation:
+        """Compiles for leaves whose arrays are all cubepy's tensors. Nothing runs."""
+        found: Specialisation = self._find(launcher, *leaves)
+        return found
+
+    def _where(self, parameter: Parameter) -> str:
+        return f"`{parameter.name}` of {self.name}"
+
+    def _code_for(
+        self, client: Client, launcher: Launcher, key: Hashable, values: Sequence[Any]
+    ) -> Specialisation:
+        """`key` holds the facts of the arguments."""
+        raise NotImplementedError
+
+    def specialise(
+        self, launcher: Launcher, key: tuple[Hashable, ...], values: Sequence[Any]
+    ) -> Specialisation:
+        client = foreign.client_for(self._arguments, launcher, values)
+        client._require_alive()
+        attributes = launcher._attributes
+        with self._lock:
+            found = self._code_for(client, launcher, key[1:], values)
+            if "cooperative" in found.plan.needs and not attributes.cooperative:
+                raise ArgumentValueError(
+                    f"{self.name} calls sync_grid(), which needs all its cubes resident at once: "
+                    "launch it with configure(count, dim, cooperative=True)"
+                )
+            if found.code.admit and attributes is not PLAIN:
+                found.code.admit(launcher._count, attributes)
+            if len(self._latest) >= _KEPT_READY:
+                self._latest.clear()
+            # With no client named and no tensor, the launch follows a default that may change.
+            if launcher._client or self._tensors:
+                self._latest[key] = found
+        return found
+
+    def _written(self, plan: LaunchPlan, values: Sequence[Any]) -> frozenset[int]:
+        """The leaves that the plan writes, none of which may be read-only."""
+        leaf_at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
+        written = frozenset(
+            leaf_at[b.position] for b in plan.bindings if b.writes and b.position is not None
+        )
+        for n in sorted(written):
+            if why := values[n]._layout.read_only:
+                raise ArgumentValueError(
+                    f"the kernel writes {self._where(self.leaves[n])}, which is {why}"
+                )
+        return written
+
+
+def comptime_key(value: Any, name: str) -> Hashable:
+    try:
+        if isinstance(value, Tensor):
+            raise TypeError
+        if not isinstance(value, np.ndarray):
+            hash(value)
+    except TypeError:
+        raise ArgumentTypeError(
+            f"the comptime `{name}` must be a hashable value, not {type(value).__name__}"
+        ) from None
+    return fingerprint(value)
+
+
+def overlaps(values: Sequence[Any], tensors: Sequence[int]) -> int:
+    """A bit for each tensor that overlaps another."""
+    found, reach, furthest = 0, 0, 0
+    for (low, high), n in sorted((values[n]._reach, n) for n in tensors):
+        if low < reach and low < high:
+            found |= 1 << n | 1 << furthest
+        if high > reach:
+            reach, furthest = high, n
+    return found

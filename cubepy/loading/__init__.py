@@ -1,0 +1,1 @@
+"""`cubepy.load`: launches exported kernels, with no source and no compilation."""

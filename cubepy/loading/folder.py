@@ -1,0 +1,82 @@
+"""The kernels in an export's folder."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from cubepy.codegen.literals import canonical
+from cubepy.errors import FormatError, LaunchError
+from cubepy.loading.kernels import LoadedKernel, LoadedTileKernel
+from cubepy.loading.module import Module, read_manifest
+
+
+class _NoSuchKernel(LaunchError, KeyError, AttributeError):
+    __str__ = LaunchError.__str__
+
+
+class Export:
+    """What `cubepy.load` gives. Its kernels are attributes and items; iterating gives the names."""
+
+    def __init__(self, folder: Path, kernels: dict[str, LoadedKernel | LoadedTileKernel]) -> None:
+        vars(self).update(kernels)
+        self.__folder, self.__kernels = folder, kernels
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.__kernels:
+            known = ", ".join(self.__kernels)
+            raise _NoSuchKernel(f"{self.__folder} has no kernel {name!r}; it has: {known}")
+        return self.__kernels[name]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.__kernels)
+
+    def __len__(self) -> int:
+        return len(self.__kernels)
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"export in {self.__folder}:", *map(repr, self.__kernels.values())])
+
+
+def load(folder: str | os.PathLike[str]) -> Export:
+    """The kernels that `cubepy export` wrote there. Like an import, it trusts them: they are code."""
+    if not (root := Path(folder)).is_dir():
+        raise FormatError(
+            f"{root} is not a folder: load() takes the one that `cubepy export` wrote"
+        )
+    by_name: dict[str, list[Module]] = {}
+    for path in sorted(root.glob("*.json")):
+        if manifest := read_manifest(path):
+            module = Module(path, manifest)
+            by_name.setdefault(module.name, []).append(module)
+    if not by_name:
+        raise FormatError(f"{root} holds no manifest: write one with `cubepy export FILE -o DIR`")
+    return Export(root, {name: _kernel(modules) for name, modules in by_name.items()})
+
+
+def _kernel(modules: list[Module]) -> LoadedKernel | LoadedTileKernel:
+    first, seen = modules[0], dict[str, Module]()
+    for module in modules:
+        manifest = module.manifest
+        keys = ("target", "arch", "features", "signature", "comptime", "written_dim", "forall")
+        use = canonical([manifest.get(key) for key in (*keys, "checked", "assumes")])
+        twin = seen.setdefault(use, module)
+        unlike = _outline(module) != _outline(first)
+        if unlike or twin.manifest["program"] != manifest["program"]:
+            raise FormatError(
+                f"{(first if unlike else twin).path} and {module.path.name} are different kernels "
+                f"named {module.name}: remove one, or export them again"
+            )
+    return (LoadedTileKernel if first.manifest["tiled"] else LoadedKernel)(modules)
+
+
+def _outline(module: Module) -> Any:
+    """What all specialisations of one kernel share."""
+    return module.manifest["tiled"], [(leaf["name"], leaf["kind"]) for leaf in module.leaves]

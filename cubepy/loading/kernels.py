@@ -1,0 +1,175 @@
+"""An exported kernel, launched as its source would be."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import operator
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn, TypeVar, cast
+
+from cubepy.codegen.abi import LaunchPlan
+from cubepy.codegen.literals import canonical
+from cubepy.codegen.manifest import Json
+from cubepy.errors import ArgumentValueError, LaunchError
+from cubepy.frontend.guards import Guards
+from cubepy.ir.types import TYPES
+from cubepy.kernel import Kernel
+from cubepy.lang.annotations import Declared
+from cubepy.lang.types import VectorOf
+from cubepy.launch.launchable import Launchable, Size
+from cubepy.launch.launcher import Launcher
+from cubepy.launch.lookup import Lookup, Specialisation, overlaps
+from cubepy.launch.parameters import Parameter
+from cubepy.launch.runner import Run, runner
+from cubepy.loading.matching import Match, Omitted, describe
+from cubepy.loading.module import Module
+from cubepy.runtime import watching
+from cubepy.runtime.attributes import PLAIN
+from cubepy.runtime.client import Client
+from cubepy.runtime.streams import Stream
+from cubepy.tile_kernel import TileLauncher
+
+_ANY_NUMBER = TypeVar("_ANY_NUMBER")  # the class of such an argument helps to pick the module
+
+
+def _parameter(entry: Json) -> Parameter:
+    kind, fields = entry["kind"], tuple(map(_parameter, entry.get("fields", ())))
+    length = len(fields) if kind == "vector" else entry.get("vector")
+    spelling = VectorOf(None, operator.index(length)) if length else None
+    role = "value" if kind in ("scalar", "struct", "vector") else kind
+    return Parameter(
+        entry["name"], Declared(role, _ANY_NUMBER if kind == "scalar" else spelling), fields
+    )
+
+
+def _signature(entries: list[Json]) -> list[inspect.Parameter]:
+    """Comptime values may be left out, as may all that have defaults, where Python allows it."""
+    found: list[inspect.Parameter] = []
+    kinds, may_omit = inspect.Parameter, True
+    for entry in entries[::-1]:
+        default: Any = entry.get("default", kinds.empty)
+        if entry["kind"] == "comptime":
+            default = Omitted(canonical(default) if "default" in entry else None)
+        elif isinstance(default, str):  # infinite, or NaN
+            default = float(default)
+        if entry.get("keyword_only"):
+            found.append(kinds(entry["name"], kinds.KEYWORD_ONLY, default=default))
+            continue
+        may_omit &= default is not kinds.empty
+        default = default if may_omit else kinds.empty
+        found.append(kinds(entry["name"], kinds.POSITIONAL_OR_KEYWORD, default=default))
+    return found[::-1]
+
+
+class _Modules(Lookup):
+    def __init__(self, modules: Sequence[Module]) -> None:
+        entries = modules[0].manifest["signature"]
+        super().__init__(modules[0].name, list(map(_parameter, entries)), _signature(entries))
+        self.modules = modules
+        self._loaded: dict[Hashable, Specialisation] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Modules, (self.modules,)
+
+    def explain(self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]) -> NoReturn:
+        raise LaunchError(f"{self.name} is compiled already: explain the kernel in its source")
+
+    def _code_for(
+        self, client: Client, launcher: Launcher, key: Hashable, values: Sequence[Any]
+    ) -> Specialisation:
+        overlapping = overlaps(values, self._tensors)
+        module = Match(client, launcher, values, overlapping).best(self.name, self.modules)
+        written = self._written(module.plan, values)
+        at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
+        shared = [position for position, n in enumerate(at) if overlapping >> n & 1]
+        shared *= any(overlapping >> n & 1 for n in written)
+        special = launcher._attributes is not PLAIN
+        if (found := self._loaded.get(form := (module, client, special, *shared))) is None:
+            _warn_of_long_loops(module, client)
+            program, leaves = module.program(client, shared), [module.leaves[n] for n in at]
+            scalars = {n: TYPES[e["type"]] for n, e in enumerate(leaves) if e["kind"] == "scalar"}
+            with watching.preparing("load", self.name, client):
+                run, code = runner(client, program, self.leaves, scalars, special)
+            found = Specialisation(
+                lambda: True, run, written, Guards(), code, module.dim, program.plan
+            )
+            self._loaded[form] = found
+        # The launcher's key says only that the count may be too large, so each one is looked at.
+        if not found.plan.grid.folded and any(launcher._geometry.facts()[-1]):
+            return found._replace(run=_within_limits(found.run, found.plan))
+        return found
+
+
+def _within_limits(run: Run, plan: LaunchPlan) -> Run:
+    def limited(launcher: Launcher, *values: Any) -> None:
+        cubes = plan.cubes(launcher._count, launcher._extent)
+        if any(map(operator.gt, cubes, plan.max_count)):
+            raise ArgumentValueError(
+                f"the export of {plan.kernel} would need {cubes} cubes, which is over the device's "
+                f"limit of {plan.max_count}: export it with a larger --cube-dim"
+            )
+        run(launcher, *values)
+
+    return limited
+
+
+def _warn_of_long_loops(module: Module, client: Client) -> None:
+    limit, trips = client._target.loop_limit, module.manifest["most_trips"]
+    if limit and (trips is None or 2 * trips > limit):
+        message = (
+            f"{client.properties.name} silently ends loops after {limit} trips in all for each "
+            f"unit, and the export of {module.name} cannot detect that"
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+class LoadedKernel(Launchable):
+    """A `@cube` kernel of an export. Comptime values may be left out where only one was exported."""
+
+    def __init__(self, modules: Sequence[Module]) -> None:
+        self.__name__, self._allows_unchecked, self._launchers = modules[0].name, True, {}
+        self._modules = _Modules(modules)
+
+    @property
+    def _dispatcher(self) -> _Modules:
+        return self._modules
+
+    @property
+    def manifests(self) -> list[Json]:
+        return [copy.deepcopy(module.manifest) for module in self._modules.modules]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LoadedKernel, (self._modules.modules,)
+
+    def __repr__(self) -> str:
+        return f"<exported {'; '.join(dict.fromkeys(map(describe, self._modules.modules)))}>"
+
+
+class LoadedTileKernel(TileLauncher):
+    """A tile kernel of an export. Call it with partitions, or give it a grid first."""
+
+    def __init__(self, modules: Sequence[Module]) -> None:
+        self._instances = LoadedKernel(modules)
+        super().__init__(cast(Kernel, self._instances), None, None, None, True)
+
+    def __getitem__(self, grid: Size) -> TileLauncher:
+        return self.configure(grid)
+
+    def configure(
+        self,
+        grid: Size | None = None,
+        *,
+        client: Client | str | None = None,
+        stream: Stream | None = None,
+        checked: bool = True,
+    ) -> TileLauncher:
+        return TileLauncher(self._kernel, grid, client, stream, checked)
+
+    @property
+    def manifests(self) -> list[Json]:
+        return self._instances.manifests
+
+    def __repr__(self) -> str:
+        return repr(self._instances)

@@ -1,0 +1,179 @@
+"""Picks, among a kernel's exported modules, the one whose assumptions a launch meets."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.codegen.literals import as_json, canonical
+from cubepy.codegen.manifest import item_form
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError, FeatureNotSupported
+from cubepy.ir.types import TYPES
+from cubepy.launch.launcher import Launcher
+from cubepy.loading.module import Module
+from cubepy.runtime.client import Client
+
+
+@dataclasses.dataclass(frozen=True)
+class Omitted:
+    """Stands for a comptime argument that a call leaves out."""
+
+    default: str | None  # as JSON, if the kernel declares one
+
+
+class Match:
+    """Each test says why a module will not do, or nothing."""
+
+    def __init__(
+        self, client: Client, launcher: Launcher, values: Sequence[Any], overlapping: int
+    ) -> None:
+        self.client, self.launcher, self.values = client, launcher, values
+        self.overlapping = overlapping  # a bit for each leaf
+
+    def best(self, name: str, modules: Sequence[Module]) -> Module:
+        wrong_value = ArgumentValueError
+        tests: list[tuple[Callable[[Module], str], Callable[[str], CubeError]]] = [
+            (self._device, lambda message: FeatureNotSupported(message, "export")),
+            (self._types, ArgumentTypeError),
+            (self._comptime, wrong_value),
+            (self._geometry, wrong_value),
+            (self._checks, wrong_value),
+            (self._assumptions, wrong_value),
+        ]
+        for test, error in tests:
+            reasons = [test(module) for module in modules]
+            if all(reasons):
+                raise error(self._refusal(name, test, modules, reasons))
+            modules = [module for module, why in zip(modules, reasons, strict=True) if not why]
+        first = modules[0].manifest["comptime"]
+        for key in (
+            key for m in modules for key in first if m.manifest["comptime"][key] != first[key]
+        ):
+            raise ArgumentTypeError(f"{name} was exported for several values of `{key}`: pass one")
+        return max(modules, key=self._merit)
+
+    def _refusal(self, name: str, test: Any, modules: Sequence[Module], reasons: list[str]) -> str:
+        if test == self._device:
+            own = [m.manifest["target"] == self.client._target.backend for m in modules]
+            why = reasons[own.index(True) if any(own) else 0]
+            return f"the export of {name} cannot run on {self.client.name}: {why}"
+        if test in (self._types, self._comptime):
+            forms = dict.fromkeys(map(describe, modules))
+            return f"{name} was not exported for {reasons[0]}, but for:\n  " + "\n  ".join(forms)
+        # A module as written assumes the least, so what stops it is what must be mended.
+        plainest = min(range(len(modules)), key=lambda n: self._merit(modules[n]))
+        return f"cannot launch the export of {name}: {reasons[plainest]}"
+
+    def _merit(self, module: Module) -> tuple[Any, ...]:
+        manifest, pairs = module.manifest, zip(module.leaves, self.values, strict=True)
+        scalars = [(TYPES[leaf["type"]], v) for leaf, v in pairs if leaf["kind"] == "scalar"]
+        return (
+            sum(dtype.dtype == getattr(value, "dtype", None) for dtype, value in scalars),
+            sum(dtype.is_float == isinstance(value, float) for dtype, value in scalars),
+            manifest["checked"] == self.launcher._checked,
+            not manifest["assumes"]["written_tensors_may_overlap"],
+            module.generation,
+        )
+
+    def _device(self, module: Module) -> str:
+        return module.why_not_on(self.client)
+
+    def _types(self, module: Module) -> str:
+        for leaf, value in zip(module.leaves, self.values, strict=True):
+            if leaf["kind"] in ("array", "tensor"):
+                if item_form(value.dtype) != leaf["type"]:
+                    return f"`{leaf['name']}` with items of {_item(item_form(value.dtype))}"
+                if "ndim" in leaf and value.ndim != leaf["ndim"]:
+                    return f"`{leaf['name']}` with {value.ndim} axes"
+            elif leaf["kind"] == "scalar" and isinstance(value, float | np.floating):
+                if not TYPES[leaf["type"]].is_float:
+                    return f"a float as `{leaf['name']}`"
+        return ""
+
+    def _comptime(self, module: Module) -> str:
+        for leaf, value in zip(module.leaves, self.values, strict=True):
+            if leaf["kind"] == "comptime":
+                given = value.default if isinstance(value, Omitted) else canonical(as_json(value))
+                if given not in (None, canonical(module.manifest["comptime"][leaf["name"]])):
+                    return f"{leaf['name']}={given}"
+        return ""
+
+    def _geometry(self, module: Module) -> str:
+        geometry, manifest = self.launcher._geometry, module.manifest
+        if geometry.dim == module.dim and (manifest["forall"] or not geometry.exact):
+            return ""
+        dim = "--cube-dim " + ",".join(map(str, geometry.dim)).removesuffix(",1").removesuffix(",1")
+        if geometry.exact:
+            return f"for a launch of an exact number of units, export it with --forall {dim}"
+        return f"its dim is {module.dim}, not {geometry.dim}: export it with {dim}"
+
+    def _checks(self, module: Module) -> str:
+        if self.launcher._checked and not module.manifest["checked"]:
+            return "it has no checks: use launch_unchecked, or export it with --checked"
+        return ""
+
+    def _assumptions(self, module: Module) -> str:
+        assumes, attributes = module.manifest["assumes"], self.launcher._attributes
+        count, dim = self.launcher._count, self.launcher._geometry.dim
+        if math.prod(count) * math.prod(dim) > assumes["max_units"]:
+            return f"the launch is over its limit of {assumes['max_units']} units"
+        if max(count[assumes["count_axes"] :], default=1) > 1:
+            return f"its count has at most {assumes['count_axes']} axes, unlike {count}"
+        if attributes.cluster or (attributes.dynamic_shared and module.manifest["target"] != "ptx"):
+            return "cluster_dim, and dynamic_shared outside CUDA, need the kernel's source"
+        if attributes.fixes_shape and module.plan.grid.covers:
+            return "its cubes were rewritten, so launch attributes cannot be about them"
+        written = {binding.name for binding in module.plan.bindings if binding.writes}
+        for n, (leaf, value) in enumerate(zip(module.leaves, self.values, strict=True)):
+            if leaf["kind"] in ("array", "tensor"):
+                overlaps = bool(self.overlapping >> n & 1) and leaf["name"] in written
+                if why := _unfit(leaf["kind"] == "array", value, assumes, overlaps):
+                    return f"`{leaf['name']}` {why}"
+        return ""
+
+
+def _unfit(flat: bool, tensor: Any, assumes: dict[str, Any], overlaps: bool) -> str:
+    layout = tensor._layout
+    if (flat or assumes["contiguous"]) and not layout.contiguous:
+        return "must be contiguous"
+    if not layout.small:
+        return f"is over its limit of {assumes['max_items']} items"
+    if layout.offset:
+        return "is a view that starts where wgpu cannot bind it: pass a copy"
+    if assumes["alignment"] and not (layout.aligned and (flat or _has_plain_rows(layout))):
+        return f"and its rows must be aligned to {assumes['alignment']} bytes"
+    if overlaps and not assumes["written_tensors_may_overlap"]:
+        return "is written, and must not overlap another argument"
+    return ""
+
+
+def _has_plain_rows(layout: Any) -> bool:
+    return bool(layout.rows_aligned and layout.unit_stride and layout.forward)
+
+
+def _item(form: Any) -> str:
+    if isinstance(form, str):
+        return form
+    if "length" in form:
+        return f"Vector[{_item(form['type'])}, {form['length']}]"
+    return "{" + ", ".join(f"{f['name']}: {_item(f['type'])}" for f in form["fields"]) + "}"
+
+
+def describe(module: Module) -> str:
+    """As in `scale(x: Array[f32], by: f32, n=256)`."""
+    parts = []
+    for leaf in module.leaves:
+        name, kind = leaf["name"], leaf["kind"]
+        if kind == "comptime":
+            parts.append(f"{name}={canonical(module.manifest['comptime'][name])}")
+        elif kind == "scalar":
+            parts.append(f"{name}: {leaf['type']}")
+        else:
+            item = {"type": leaf["type"], "length": leaf["vector"]} if "vector" in leaf else None
+            axes = f" {leaf['ndim']}-D" if "ndim" in leaf else ""
+            parts.append(f"{name}: {kind.title()}[{_item(item or leaf['type'])}]{axes}")
+    return f"{module.name}({', '.join(parts)})"
