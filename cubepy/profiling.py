@@ -94,9 +94,7 @@ class _Recording(watching.Watcher):
         }
 
         def timed() -> None:
-            start = client._mark("time")
-            work()
-            self._pending.append(_Pending(name, queue, start, client._mark("time"), details))
+            self._pending.append(_Pending(name, queue, *client._timed(work), details))
 
         return timed
 

@@ -163,7 +163,9 @@ def shared_places(function: Function) -> tuple[dict[Buffer, int], int]:
 
 def _read_buffers(function: Function) -> set[Buffer]:
     """Those that anything but a store names."""
-    attrs = (op.attrs.values() for op in function.walk() if op.attrs and op.name != "store")
+    attrs = (
+        op.attrs.values() for op in function.walk() if op.attrs and not op.name.startswith("store")
+    )
     return {value for values in attrs for value in values if isinstance(value, Buffer)}
 
 

@@ -70,6 +70,7 @@ def manifest(
         "units_per_cube": list(plan.grid.covers or plan.grid.dim),
         "count": "as written" if plan.grid.covers is None else "ceil(extent / units_per_cube)",
         "cube_limit": plan.grid.cube_limit,
+        "flat": plan.grid.flat,
         "folded": plan.grid.folded,
         "shared_bytes": plan.shared_bytes,
         "dynamic_shared_bytes": plan.dynamic_bytes,
@@ -90,6 +91,16 @@ def manifest(
         result["bindings"] = [{"set": 0, "binding": n} | entry for n, entry in enumerate(buffers)]
     else:
         result["parameters"] = [_passed(parameter, run_time) for parameter in plan.parameters]
+        result["parameters"] += [
+            {
+                "kind": "tensor_map",
+                "name": run_time[described.position].name,
+                "type": described.type.name,
+                "axes": list(described.axes),
+                "box": list(described.box),
+            }
+            for described in plan.tensor_maps
+        ]
     result |= _reports(plan)
     tensors = [a for a in run_time if isinstance(a, TensorArgument)]
     aligned = any(a.facts.aligned for a in tensors)

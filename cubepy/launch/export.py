@@ -174,6 +174,9 @@ def export_request(
             found[leaf.name] = _tensor(leaf, run_time.index(leaf.name), values, bound, rewrite)
         else:
             found[leaf.name] = scalar_argument(leaf, run_time.index(leaf.name), None, bound, where)
+    if rewrite and target.backend == "ptx":  # and so with tensor maps, which other exports lack
+        own = ptx_target(target.arch).features
+        target = dataclasses.replace(target, features=target.features | own)
     dim = as_triple(cube_dim, "cube_dim", 1)
     check_dim(dim, target, target.backend)
     rank = max(axis + 1 for axis in range(3) if axis == 0 or dim[axis] > 1) if rewrite else 3

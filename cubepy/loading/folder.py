@@ -46,7 +46,7 @@ class Export:
 
 
 def load(folder: str | os.PathLike[str]) -> Export:
-    """The kernels that `cubepy export` wrote there. Like an import, it trusts them: they are code."""
+    """The kernels that `cubepy export` wrote there. They are code, and trusted as such."""
     if not (root := Path(folder)).is_dir():
         raise FormatError(
             f"{root} is not a folder: load() takes the one that `cubepy export` wrote"

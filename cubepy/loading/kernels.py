@@ -126,7 +126,7 @@ def _warn_of_long_loops(module: Module, client: Client) -> None:
 
 
 class LoadedKernel(Launchable):
-    """A `@cube` kernel of an export. Comptime values may be left out where only one was exported."""
+    """A `@cube` kernel of an export. A comptime value that has no rival may be left out."""
 
     def __init__(self, modules: Sequence[Module]) -> None:
         self.__name__, self._allows_unchecked, self._launchers = modules[0].name, True, {}

@@ -15,6 +15,7 @@ from cubepy.errors import FormatError, Location
 from cubepy.ir.facts import Grid, Slot, Triple
 from cubepy.ir.reports import Fault, Field, Print
 from cubepy.ir.types import TYPES
+from cubepy.ir.warpgroups import TensorMap
 from cubepy.runtime.client import Client
 
 _MOST_BYTES = 256 << 20
@@ -88,10 +89,15 @@ class Module:
 
     def _plan(self) -> LaunchPlan:
         """Numbers are checked as such, since some become part of a generated function."""
-        manifest, bindings, slots = self.manifest, [], []
+        manifest, bindings, slots, maps = self.manifest, [], [], []
         run_time = [leaf["name"] for leaf in self.leaves if leaf["kind"] != "comptime"]
         for entry in flat(manifest["bindings" if manifest["target"] == "spirv" else "parameters"]):
             position = run_time.index(entry["name"]) if "name" in entry else None
+            if entry["kind"] == "tensor_map":
+                assert position is not None
+                shape = tuple(entry["axes"]), (entry["box"][0], entry["box"][1])
+                maps.append(TensorMap(position, TYPES[entry["type"]], *shape))
+                continue
             if "access" not in entry:
                 at, axis = (
                     -1 if position is None else position,
@@ -110,6 +116,7 @@ class Module:
             if manifest["count"] == "as written"
             else _triple(manifest["units_per_cube"]),
             cube_limit=manifest["cube_limit"],
+            flat=manifest["flat"],
         )
         return LaunchPlan(
             kernel=manifest["kernel"],
@@ -124,6 +131,7 @@ class Module:
             pushes_slots=False,
             needs=frozenset(manifest["needs"]),
             dynamic_bytes=operator.index(manifest["dynamic_shared_bytes"]),
+            tensor_maps=tuple(maps),
             number=operator.index(manifest["program"]),
         )
 
@@ -164,11 +172,11 @@ class Module:
                 b._replace(name="report") if (b.name, b.position) == ("status", None) else b
                 for b in bindings
             ]
-        if shared and self.manifest["target"] == "spirv":  # wgpu binds a buffer in one way only
-            from cubepy.codegen.spirv.binary import made_writable
+        if self.manifest["target"] == "spirv":  # wgpu binds a buffer in one way only
+            from cubepy.codegen.spirv.binary import for_wgpu
 
             numbers = [n for n, b in enumerate(bindings) if b.position in shared]
-            binary = made_writable(binary, numbers)
+            binary = for_wgpu(binary, numbers)
             bindings = [b._replace(writable=b.writable or b.position in shared) for b in bindings]
         limits = client._target.max_count
         plan = dataclasses.replace(self.plan, bindings=tuple(bindings), max_count=limits)

@@ -91,6 +91,12 @@ class Backend(abc.ABC):
         """Something that stands for the queue's work so far."""
         return time.perf_counter()
 
+    def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
+        """Marks before and after a launch, with the least of the host's time between them."""
+        start = self._mark("time")
+        work()
+        return start, self._mark("time")
+
     def _is_capturing(self, queue: Queue) -> bool:
         """Whether another library is recording the queue's work into a graph, so that none runs."""
         return False

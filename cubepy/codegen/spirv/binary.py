@@ -37,12 +37,16 @@ def features_used(binary: bytes) -> list[str]:
     return sorted(found)
 
 
-def made_writable(binary: bytes, bindings: Collection[int]) -> bytes:
-    """The module without `NonWritable` on these bindings."""
+def for_wgpu(binary: bytes, writable: Collection[int]) -> bytes:
+    """Without the decorations that naga warns of, nor `NonWritable` on these bindings."""
     listed, decorate = list(_instructions(binary)), OPCODES["Decorate"]
     decorations = [words[1:] for opcode, words in listed if opcode == decorate]
-    freed = [d[0] for d in decorations if d[1] == ENUMS["Binding"] and d[2] in bindings]
-    dropped = [[variable, ENUMS["NonWritable"]] for variable in freed]
-    kept = [words for opcode, words in listed if opcode != decorate or words[1:] not in dropped]
+    freed = [d[0] for d in decorations if d[1] == ENUMS["Binding"] and d[2] in writable]
+
+    def is_dropped(target: int, decoration: int) -> bool:
+        unknown = decoration in (ENUMS["Aliased"], ENUMS["NoContraction"])
+        return unknown or (decoration == ENUMS["NonWritable"] and target in freed)
+
+    kept = [words for opcode, words in listed if opcode != decorate or not is_dropped(*words[1:3])]
     body = np.array([word for words in kept for word in words], "<u4")
     return binary[: 4 * _HEADER_WORDS] + body.tobytes()

@@ -9,7 +9,7 @@ import ctypes
 import struct
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import resources
 from typing import Any
@@ -38,6 +38,7 @@ _NON_BLOCKING, _NOT_READY = 1, 600
 _REPORTS_AT_ONCE = 128
 _COPIED_FIRST = 64 << 10
 _PATIENCE_AT_EXIT = 2.0
+_HEAD_START = 40_000  # cycles; the host queues a launch between two marks in less
 
 
 def device_count() -> int:
@@ -148,6 +149,12 @@ class CudaClient(Client):
 
     def _mark(self, purpose: Purpose) -> _Event:
         return self._event(purpose, self._stream())
+
+    def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
+        # An idle device would reach the first mark, and then wait for the host.
+        if self._is_idle(self._current.get()):
+            self._run_helper("delay", self._stream(), 1, 1, _HEAD_START)
+        return super()._timed(work)
 
     def _is_capturing(self, queue: Queue) -> bool:
         code, status = self._context.attempt(self._cu.cuStreamIsCapturing, queue.handle.address)
