@@ -27,6 +27,7 @@ from cubepy.passes.refine import refine
 from cubepy.passes.rereads import mark_rereads
 from cubepy.passes.tiles.fusion import fuse_products
 from cubepy.passes.tiles.strategies import lower_tiles
+from cubepy.passes.tiles.summary import summarise
 from cubepy.stdlib import find_routine
 
 if TYPE_CHECKING:
@@ -47,8 +48,10 @@ def rewritten(function: Function, request: Request, notes: list[Note]) -> Functi
     if target.has("fma") or target.has("export"):
         function = fuse_multiply_add(function)
     if function.grid.tiled:
-        function = refine(lower_tiles(function, target, notes))
-        return function if target.has("simd") else merge_accesses(function)
+        lowered = refine(lower_tiles(function, target, notes))
+        lowered = lowered if target.has("simd") else merge_accesses(lowered)
+        notes += summarise(function, lowered, target)
+        return lowered
     function = refine(function)
     return optimize(function, target, notes) if request.options.optimize else function
 

@@ -1,9 +1,14 @@
 import json
 import re
+import runpy
 import shutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
+from cubepy import __version__, load
 from tests.tools import ROOT, assemble_ptx, python, run_tool, validate_spirv
 
 SCALE = """\
@@ -116,17 +121,60 @@ def test_wrong_usage_exits_with_2(scale):
     assert cubepy("dump-spirv", scale, "-D", "n").returncode == 2
 
 
-def test_a_file_as_people_save_it(tmp_path, scale):
-    package = tmp_path / "my files" / "größe"
-    package.mkdir(parents=True)
-    (package / "__init__.py").touch()
-    (package / "sizes.py").write_text("N = 100\n")
-    text = "# coding: latin-1\nfrom .sizes import N  # ü\n" + SCALE.replace("[int]", "[int] = N")
-    saved = text.replace("    ", "\t").replace("\n", "\r\n").encode("latin-1")
-    (package / "scale.py").write_bytes(saved)
-    (marked := tmp_path / "marked.py").write_bytes(b"\xef\xbb\xbf" + SCALE.encode())
-    clean = ok("dump-spirv", scale, "-D", "n=100")
-    assert ok("dump-spirv", package / "scale.py") == clean == ok("dump-spirv", marked, "-Dn=100")
+MAIN = """
+if __name__ == "__main__":
+    import numpy
+    scale[2, 64](x := numpy.ones(100, "f4"), 3)
+    print(x.sum())
+"""
+WITH_N = "from {} import N  # größe\n" + SCALE.replace("[int]", "[int] = N") + MAIN
+SAVED = {
+    "a BOM": ("marked.py", b"\xef\xbb\xbf" + WITH_N.format("sizes").encode()),
+    "Latin-1, tabs and CRLF": (
+        "größe mal.py",
+        ("# coding: latin-1\n" + WITH_N.format("sizes").replace("by", "µ"))
+        .replace("    ", "\t")
+        .replace("\n", "\r\n")
+        .encode("latin-1"),
+    ),
+    "a package": ("größe/inner/scale.py", WITH_N.format("..sizes").replace("by", "値").encode()),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_file_as_people_save_it(tmp_path, scale, how):
+    name, data = SAVED[how]
+    (file := (root := tmp_path / "my files") / name).parent.mkdir(parents=True)
+    file.write_bytes(data)
+    for folder in file.relative_to(root).parents[:-1]:
+        (root / folder / "__init__.py").touch()
+    (root / name.partition("/")[0] if "/" in name else root).joinpath("sizes.py").write_text(
+        "N = 100"
+    )
+    assert ok("run", file, "--device", "cpu") == "300.0\n"
+    ok("export", file, "-o", root / "aot", "--no-rewrite")
+    assemble_ptx((root / "aot" / "scale.sm_75.ptx").read_bytes())
+    for client in ("cpu", "wgpu"):
+        load(root / "aot").scale.launch(client, 2, 64, x := np.ones(100, "f4"), 3)
+        assert x.sum() == 300
+    clean = runpy.run_path(scale)["scale"].compile("spirv", {"n": 100}).text
+    assert unnamed(ok("dump-spirv", file)) == unnamed(clean)
+
+
+def unnamed(spirv):
+    return [line for line in spirv.splitlines() if "Name" not in line]
+
+
+def test_the_version_and_completion(scale):
+    assert ok("--version") == f"cubepy, version {__version__}\n"
+    script = ok("completion", "bash").replace("$1)", f"{sys.executable} -m cubepy)")
+    typed = {"ex": "explain export", f"dump-ptx {scale} s": "scale", "run --device c": "cuda cpu"}
+    for line, expected in typed.items():
+        script += f"""
+            COMP_WORDS=(cubepy {line}); COMP_CWORD={len(line.split())}; COMPREPLY=()
+            _cubepy_completion; echo "${{COMPREPLY[*]}}"; echo {expected} >&2"""
+    done = subprocess.run(["bash", "-c", script], capture_output=True, text=True, cwd=ROOT)
+    assert done.stdout == done.stderr != ""
 
 
 def test_devices_says_why_one_is_missing():

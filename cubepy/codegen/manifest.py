@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import hashlib
-import inspect
 import platform
 import re
 import sys
@@ -35,7 +34,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import UNBOUNDED, Function, Region
 from cubepy.ir.reports import STATUS_WORDS, Print, StatusWord
 from cubepy.ir.target import Target
-from cubepy.ir.types import StructType, VectorType, scalar_type
+from cubepy.ir.types import scalar_type
 from cubepy.lang.types import Tiled, Vector
 
 FORMAT_VERSION = 1
@@ -50,9 +49,12 @@ def manifest(
     target: Target,
     arguments: tuple[Argument, ...],
     written: Grid,
-    declared: Mapping[str, inspect.Parameter],
+    declared: Mapping[str, Json],
 ) -> Json:
-    """`written` is the grid that the user wrote; a rewrite may have chosen another."""
+    """`written` is the grid that the user wrote; a rewrite may have chosen another.
+
+    `declared` has further keys for the signature's entries, by their names.
+    """
     plan, run_time = program.plan, leaves(arguments)
     result: Json = {
         "format_version": FORMAT_VERSION,
@@ -61,7 +63,7 @@ def manifest(
         "target": target.backend,
         "entry_point": {"spirv": "main", "cpu": "run"}.get(target.backend, plan.entry),
         **_requirements(program, target),
-        "signature": [_parameter(a) | _passing(a, declared[a.name]) for a in arguments],
+        "signature": [_parameter(argument, declared) for argument in arguments],
         "comptime": _comptime(arguments),
         "tiled": final.grid.tiled,
         "forall": written.exact,
@@ -152,30 +154,19 @@ def item_form(dtype: np.dtype[Any]) -> Any:
     return {"bytes": dtype.itemsize, "fields": fields}
 
 
-def _parameter(argument: Argument) -> Json:
-    entry: Json = {"name": argument.name}
+def _parameter(argument: Argument, declared: Mapping[str, Json]) -> Json:
+    entry: Json = {"name": argument.name, "kind": None} | declared.get(argument.name, {})
     if isinstance(argument, ComptimeArgument):
         return entry | {"kind": "comptime"}
     if isinstance(argument, ScalarArgument):
         return entry | {"kind": "scalar", "type": argument.type.name}
     if isinstance(argument, StructArgument):
         kinds: dict[type, str] = {Tiled: "partition", Vector: "vector"}
-        fields = list(map(_parameter, argument.fields))
+        fields = [_parameter(field, declared) for field in argument.fields]
         return entry | {"kind": kinds.get(argument.cls, "struct"), "fields": fields}
-    item = argument.facts.item
-    entry |= {"kind": "array" if argument.flat else "tensor"}
-    if isinstance(item, VectorType):
-        entry, item = entry | {"vector": item.length}, item.element
-    entry |= {"type": item_form(item.dtype) if isinstance(item, StructType) else item.name}
+    entry["kind"] = "array" if argument.flat else "tensor"
+    entry["type"] = item_form(argument.facts.item.dtype)
     return entry | ({} if argument.flat else {"ndim": argument.facts.ndim})
-
-
-def _passing(argument: Argument, declared: inspect.Parameter) -> Json:
-    entry: Json = {"keyword_only": True} if declared.kind is declared.KEYWORD_ONLY else {}
-    if declared.default is not declared.empty:
-        if isinstance(argument, ComptimeArgument | ScalarArgument):
-            entry["default"] = as_json(declared.default)
-    return entry
 
 
 def _comptime(arguments: tuple[Argument, ...]) -> Json:
@@ -201,6 +192,7 @@ def _passed(parameter: Binding | Slot, run_time: list[TensorArgument | ScalarArg
     assert isinstance(argument, TensorArgument)
     entry = {"kind": "array" if argument.flat else "tensor", "name": argument.name}
     entry |= {"type": str(argument.facts.item), "access": access, "reads": parameter.reads}
+    entry |= {"coherent": True} if parameter.coherent else {}
     return entry | ({} if argument.flat else {"ndim": argument.facts.ndim})
 
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import manifest, this_platform
 from cubepy.codegen.targets import (
     DEFAULT_ARCH,
@@ -213,6 +215,8 @@ def _tensor(
     leaf: Parameter, position: int, values: Mapping[str, Any], bound: dict[Any, Any], rewrite: bool
 ) -> TensorArgument:
     spelling, flat = leaf.declared.type, leaf.declared.role == "array"
+    if of_vectors := isinstance(spelling, VectorOf):  # as in a launch, the frontend groups them
+        spelling = spelling.element
     open_ended = spelling in (None, int, float)
     item = (
         _choose_type(spelling, f"{leaf.name}.dtype", values, bound)
@@ -223,10 +227,24 @@ def _tensor(
     ndim = 1 if flat else values[f"{leaf.name}.ndim"]
     if type(ndim) is not int or not 0 <= ndim <= 64:
         raise ArgumentValueError(f"`{leaf.name}.ndim` must be an int from 0 to 64, not {ndim!r}")
-    facts = TensorFacts(
-        item, ndim, flat or rewrite, flat or rewrite, rewrite, rewrite, forward=rewrite
-    )
+    dense = flat or rewrite
+    facts = TensorFacts(item, ndim, dense, dense or of_vectors, rewrite, rewrite, forward=rewrite)
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
+
+
+def _declarations(kernel: CubeFunction) -> dict[str, dict[str, Any]]:
+    """What a manifest says of each parameter that the facts of its argument do not."""
+    found: dict[str, dict[str, Any]] = defaultdict(dict)
+    defaults = _defaults(kernel)
+    for name, parameter in inspect.signature(kernel._function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY:
+            found[name]["keyword_only"] = True
+    for leaf in _leaves(kernel):
+        if leaf.is_tensor and isinstance(leaf.declared.type, VectorOf):
+            found[leaf.name]["vector"] = leaf.declared.type.length
+        elif not leaf.is_tensor and leaf.name in defaults:
+            found[leaf.name]["default"] = as_json(defaults[leaf.name])
+    return found
 
 
 def export(request: Request, name: str | None = None) -> CompiledKernel:
@@ -239,6 +257,6 @@ def export(request: Request, name: str | None = None) -> CompiledKernel:
         request.target,
         request.arguments,
         request.grid,
-        inspect.signature(kernel._function).parameters,
+        _declarations(kernel),
     )
     return CompiledKernel(compiled.program.describe(), compiled.program.binary, description)

@@ -18,6 +18,7 @@ from cubepy.ir.types import TYPES
 from cubepy.kernel import Kernel
 from cubepy.lang.annotations import Declared
 from cubepy.lang.types import VectorOf
+from cubepy.launch.geometry import Geometry
 from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
@@ -97,7 +98,8 @@ class _Modules(Lookup):
             )
             self._loaded[form] = found
         # The launcher's key says only that the count may be too large, so each one is looked at.
-        if not found.plan.grid.folded and any(launcher._geometry.facts()[-1]):
+        may_be_over = launcher._geometry.grid(client._target, client.name).folded
+        if may_be_over and not found.plan.grid.folded:
             return found._replace(run=_within_limits(found.run, found.plan))
         return found
 
@@ -135,6 +137,21 @@ class LoadedKernel(Launchable):
     @property
     def _dispatcher(self) -> _Modules:
         return self._modules
+
+    def forall(
+        self,
+        extent: Size,
+        *,
+        client: Client | str | None = None,
+        stream: Stream | None = None,
+        checked: bool = True,
+    ) -> Launcher:
+        """In the cubes that it was exported with."""
+        usual = super().forall(extent, client=client, stream=stream, checked=checked)
+        dims = [module.dim for module in self._modules.modules if module.manifest["forall"]]
+        if not dims or usual._geometry.dim in dims:
+            return usual
+        return self._launcher(Geometry.of_units(extent, dims[0]), client, checked, stream)
 
     @property
     def manifests(self) -> list[Json]:

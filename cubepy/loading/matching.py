@@ -131,13 +131,15 @@ class Match:
         for n, (leaf, value) in enumerate(zip(module.leaves, self.values, strict=True)):
             if leaf["kind"] in ("array", "tensor"):
                 overlaps = bool(self.overlapping >> n & 1) and leaf["name"] in written
-                if why := _unfit(leaf["kind"] == "array", value, assumes, overlaps):
+                if why := _unfit(leaf, value, assumes, overlaps):
                     return f"`{leaf['name']}` {why}"
         return ""
 
 
-def _unfit(flat: bool, tensor: Any, assumes: dict[str, Any], overlaps: bool) -> str:
-    layout = tensor._layout
+def _unfit(leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps: bool) -> str:
+    layout, flat = tensor._layout, leaf["kind"] == "array"
+    if "vector" in leaf and not (flat or layout.unit_stride):
+        return "holds vectors, so its last axis must be contiguous"
     if (flat or assumes["contiguous"]) and not layout.contiguous:
         return "must be contiguous"
     if not layout.small:

@@ -106,7 +106,7 @@ class Module:
                 slots.append(Slot(entry["kind"], TYPES[entry["type"]], at, axis))
                 continue
             writes, words = entry["access"] == "read_write", entry.get("bytes", 0) // 4
-            name, reads = entry.get("name", entry["kind"]), entry.get("reads", True)
+            name, reads = str(entry.get("name", entry["kind"])), entry.get("reads", True)
             bindings.append(Binding(name, position, writes, writes, words, reads))
         grid = Grid(
             _triple(manifest["cube_dim"]),

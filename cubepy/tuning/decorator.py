@@ -184,6 +184,9 @@ class TunedKernel(TunedLauncher):
         """The kernel's own `compile`, whose `values` must include those that the configs set."""
         return self.__wrapped__.compile(*args, **kwargs)
 
+    def _repr_html_(self) -> str:
+        return self.__wrapped__._repr_html_()
+
     def __repr__(self) -> str:
         return f"<@autotune {self._tuner.kernel.__qualname__}: {len(self._tuner.configs)} configs>"
 

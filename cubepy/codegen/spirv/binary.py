@@ -34,6 +34,8 @@ def features_used(binary: bytes) -> list[str]:
             found.add(_FEATURES[words[1]])
         elif opcode == OPCODES["AtomicCompareExchange"]:
             found.add("atomic_cas")
+        elif opcode == OPCODES["Decorate"] and words[2] == ENUMS["Coherent"]:
+            found.add("coherent")
     return sorted(found)
 
 

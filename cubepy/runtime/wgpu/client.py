@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _SPACING = 1 << 44  # between the made-up addresses of buffers
 _TIMESTAMPS = "timestamp-query"
 _SLOT_BYTES = 1 << 18
+_HELD_BACK = 1 << 200  # more than any launch's load
 # Operations that are worth a submission of their own: some hundreds of microseconds.
 _HARDWARE_LOAD, _SOFTWARE_LOAD = 1 << 31, 1 << 23
 
@@ -121,6 +122,16 @@ class WgpuClient(Client):
 
     def _mark(self, purpose: Purpose) -> Mark | None:
         return None if purpose == "order" else self._clock.mark(purpose == "time")
+
+    def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
+        # If the launch filled its submission, the second mark would wait for the next one.
+        device, batch = self._device, self._device.batch
+        device.load -= _HELD_BACK
+        try:
+            return super()._timed(work)
+        finally:
+            with device.lock:
+                device.add_load(_HELD_BACK * (device.batch == batch), self._batch_load)
 
     def _passed(self, mark: Mark) -> bool:
         return self._device.has_done(mark.batch)
