@@ -12,7 +12,7 @@ import numpy as np
 from cubepy import Client, Comptime, F, Tensor, cube, exp2, tile
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import FLOATS, Call, DType, name_of, working_type
+from cubepy.kernels.calls import FLOATS, Call, DType, is_aligned, name_of, working_type
 from cubepy.kernels.lines import Shape
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
 
@@ -25,7 +25,8 @@ class _Sizes(NamedTuple):
     width: int
     value_width: int
     in_pieces: bool  # the queries are wider than that
-    dtype: DType  # of the sums
+    causal: bool
+    sign: int  # of the scale
 
 
 @cube
@@ -35,25 +36,31 @@ def _block(tensor: Any, head: Any, index: Any, rows: int, width: int) -> Any:
 
 @cube
 def _scores(q: Any, queries: Any, k: Any, head: Any, row: int, block: int, sizes: Any) -> Any:
-    scores = tile.zeros((sizes.rows, sizes.step), sizes.dtype)
+    scores = tile.zeros((sizes.rows, sizes.step), working_type(q.dtype))
     scores = tile.mma(queries, _block(k, head, (block, 0), sizes.step, sizes.width).T, scores)
     if sizes.in_pieces:
         for piece in range(1, tile.num_tiles(q, 3, sizes.width)):
             more = _block(q, head, (row, piece), sizes.rows, sizes.width)
             keys = _block(k, head, (block, piece), sizes.step, sizes.width)
             scores = tile.mma(more, keys.T, scores)
-    return scores
+    return scores if sizes.sign == 1 else scores * sizes.sign
 
 
 @cube
-def _softmax_step(scores: Any, scale: Any, visible: Any, peak: Any, total: Any) -> Any:
-    """The weights of some more keys; what the earlier ones fade by; the new peak and total."""
-    scores = scores * scale
+def _softmax_step(scores: Any, scales: Any, visible: Any, state: Any) -> Any:
+    """The weights of some more keys, what the earlier ones fade by, and the new state.
+
+    Scaling and subtracting the peak are one `fma`, which leaves in the exponent the rounding of
+    the scaled peak. Where that could pass 1, so can the scores' own, and a power of two stands in.
+    """
+    (peak, offset, total), limits = state, np.finfo(scores.dtype)
     if visible is not None:
         scores = tile.where(tile.arange(scores.shape[1]) < visible, scores, -math.inf)
-    higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
-    weights, fade = exp2(scores - higher), exp2(peak - higher)
-    return weights, fade, higher, total * fade + weights.sum(axis=1, keepdims=True)
+    peak = tile.maximum(peak, scores.max(axis=1, keepdims=True))
+    scale = tile.where(abs(peak) * scales[0] < 1 / limits.eps, *scales)
+    higher = tile.maximum(peak * scale, limits.min)
+    weights, fade = exp2(scores * scale - higher), exp2(offset - higher)
+    return weights, fade, (peak, higher, total * fade + weights.sum(axis=1, keepdims=True))
 
 
 @tile.kernel(fast_math=True)
@@ -63,11 +70,12 @@ def _attention(
     k: Tensor[F],
     v: Tensor[F],
     scale: float,
-    causal: Comptime[bool],
-    sizes: Comptime[_Sizes],
+    power_of_two: float,
+    how: Comptime[tuple[int, ...]],
 ) -> None:
     """It starts with the longest rows, and with their last keys, which alone need a mask."""
-    rows, step, width, value_width, _, dtype = sizes
+    sizes, dtype, scales = _Sizes(*how), working_type(q.dtype), (scale, power_of_two)
+    rows, step, width, value_width, _, causal, _ = sizes
     row, head = tile.count(0) - 1 - tile.index(0), (tile.index(2), tile.index(1))
     queries, seen = _block(q, head, (row, 0), rows, width), k.shape[2]
     limits: Any = seen
@@ -75,9 +83,10 @@ def _attention(
         limits = tile.minimum(row * rows + tile.arange(rows)[:, None] + 1, seen)
         seen = min((row + 1) * rows, seen)
     last = (seen - 1) // step
-    peak, total = tile.full((rows, 1), np.finfo(dtype).min, dtype), tile.zeros((rows, 1), dtype)
+    lowest = tile.full((rows, 1), -math.inf, dtype)
+    state = lowest, lowest, tile.zeros((rows, 1), dtype)
     scores = _scores(q, queries, k, head, row, last, sizes)
-    weights, _, peak, total = _softmax_step(scores, scale, limits - last * step, peak, total)
+    weights, _, state = _softmax_step(scores, scales, limits - last * step, state)
     weights, acc = weights.astype(F), tile.zeros((rows, value_width), dtype)
     # The softmax of one block runs beside the product of the block before with its values.
     for n in range(last):
@@ -85,16 +94,16 @@ def _attention(
         scores = _scores(q, queries, k, head, row, block, sizes)
         acc = tile.mma(weights, _block(v, head, (block + 1, 0), step, value_width), acc)
         visible = limits - block * step if causal and step % rows else None
-        fresh, fade, peak, total = _softmax_step(scores, scale, visible, peak, total)
+        fresh, fade, state = _softmax_step(scores, scales, visible, state)
         acc, weights = acc * fade, fresh.astype(F)
     acc = tile.mma(weights, _block(v, head, (0, 0), step, value_width), acc)
-    tile.store(out, (*head, row, 0), (acc * (1 / total)).astype(F))
+    tile.store(out, (*head, row, 0), (acc * (1 / state[2])).astype(F))
 
 
 @functools.lru_cache(1024)
 def _launch(
     client: Client, dtype: DType, shape: Shape, value_width: int, fed: bool
-) -> tuple[Any, _Sizes]:
+) -> tuple[Any, tuple[int, ...]]:
     batch, heads, length, width = shape
     widest = min(2 * _WIDEST // dtype.itemsize, _WIDEST) // (1 if fed else 2)
     widths = [min(n + -n % (16 if n <= 128 else 64), widest) for n in (width or 1, value_width)]
@@ -102,8 +111,7 @@ def _launch(
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
         rows, step = tilings.attention_tiling(client, dtype, length, max(widths))
-    sizes = _Sizes(rows, step, widths[0], widths[1], width > widest, working_type(dtype))
-    return _attention[-(-length // rows), heads, batch], sizes
+    return _attention[-(-length // rows), heads, batch], (rows, step, *widths, width > widest)
 
 
 def attention(
@@ -136,11 +144,15 @@ def attention(
     if not (result.size and v.size):
         result.copy_from(False)
         return call.finish()
-    fed = has_warpgroups(call.client, q.dtype) and all(can_stream(x, -1) for x in (q, k, v))
+    fed = has_warpgroups(call.client, q.dtype) and all(
+        is_aligned(x) and can_stream(x.strides, x.dtype.itemsize, -1) for x in (q, k, v)
+    )
     start, sizes = _launch(call.client, q.dtype, q.shape, value_width, fed)
-    for first in range(0, value_width, most := sizes.value_width):
-        to, values = (
-            x if value_width <= most else x[..., first : first + most] for x in (result, v)
-        )
-        start(to, q, k, values, float(scale) * math.log2(math.e), bool(causal), sizes)
+    size, sign = abs(float(scale)) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
+    arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, bool(causal), sign)
+    if value_width <= (most := sizes[3]):
+        start(result, q, k, v, *arguments)
+    else:
+        for first in range(0, value_width, most):
+            start(result[..., first : first + most], q, k, v[..., first : first + most], *arguments)
     return call.finish()

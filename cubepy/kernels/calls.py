@@ -63,6 +63,11 @@ def is_contiguous(x: Tensor[Any]) -> bool:
     return x._layout.contiguous
 
 
+def is_aligned(x: Tensor[Any]) -> bool:
+    """Whether the first item is at a multiple of 16 bytes."""
+    return x._layout.aligned
+
+
 def has_aligned_rows(x: Tensor[Any]) -> bool:
     """Whether each row is contiguous, and starts at a multiple of 16 bytes."""
     layout = x._layout

@@ -11,14 +11,15 @@ import numpy as np
 from cubepy import Client, Comptime, Tensor, cube, tile, unroll
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import Call, DType, name_of, view, working_type
+from cubepy.kernels.calls import Call, DType, is_aligned, name_of, reshaped, view, working_type
 from cubepy.kernels.lines import Shape, launcher
 from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import adding, reduce_lines
-from cubepy.kernels.tilings import Tiling, processors_of
+from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
+Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its address is aligned
 
 _LEAST_PART = 4096  # of the summed axis, for an instance
 _WORTH_A_COPY = 128, 1 << 27  # uses of each item, and multiplications in all
@@ -33,21 +34,20 @@ def _matmul(
     a: Tensor[Any],
     b: Tensor[Any],
     steps: int,
-    tiling: Comptime[Tiling],
-    types: Comptime[tuple[DType, DType]],
-    tf32: Comptime[bool],
+    how: Comptime[tuple[int, int, int, str, bool, bool]],
 ) -> None:
     """If `c` has one more axis, each item of that takes the next so many steps of the sum."""
-    (rows, columns, step), (factor_type, sum_type) = tiling, types
+    rows, columns, step, dtype, tf32, flips = how
     j, i, place = tile.index(0), tile.index(1), _place_in(c.shape[:-2], tile.index(2))
     batch, ones = place[c.ndim - a.ndim :], (1,) * (a.ndim - 2)
     first = place[0] * steps if c.ndim > a.ndim else 0
-    acc = tile.zeros((rows, columns), sum_type)
+    acc = tile.zeros((columns, rows) if flips else (rows, columns), working_type(np.dtype(dtype)))
     for k in range(steps):
-        left = tile.load(a, (*batch, i, first + k), (*ones, rows, step)).astype(factor_type)
-        right = tile.load(b, (*batch, first + k, j), (*ones, step, columns)).astype(factor_type)
-        acc = tile.mma(left.reshape(rows, step), right.reshape(step, columns), acc, tf32=tf32)
-    tile.store(c, (*place, i, j), acc.astype(c.dtype))
+        left = tile.load(a, (*batch, i, first + k), (*ones, rows, step)).reshape(rows, step)
+        right = tile.load(b, (*batch, first + k, j), (*ones, step, columns)).reshape(step, columns)
+        left, right = (right.T, left.T) if flips else (left, right)
+        acc = tile.mma(left.astype(np.dtype(dtype)), right.astype(np.dtype(dtype)), acc, tf32=tf32)
+    tile.store(c, (*place, i, j), (acc.T if flips else acc).astype(c.dtype))
 
 
 @tile.kernel(launch_unchecked=True)
@@ -85,7 +85,6 @@ def _streamable_copy(x: Tensor[Any], summed: int) -> Tensor[Any]:
     return _swapped(copy) if flips else copy
 
 
-@functools.lru_cache(1024)
 def _forms(a: Form, b: Form) -> tuple[Shape, Form, Form, Form]:
     """The result's shape; then it and the factors as batches of matrices, with the fewest axes."""
     batch = np.broadcast_shapes(a[0][:-2], b[0][:-2])
@@ -114,48 +113,66 @@ def _forms(a: Form, b: Form) -> tuple[Shape, Form, Form, Form]:
     )
 
 
-class _Launch(NamedTuple):
-    start: Any
+class _Plan(NamedTuple):
+    """All that follows from the factors' shapes, strides and types."""
+
+    shape: Shape
+    dtype: DType
+    forms: list[Form]
+    copies: list[bool]  # the factors that are worth a copy which can be streamed
+    start: Any  # None for a product with a vector
     parts: int  # of the summed axis
-    arguments: tuple[Any, ...]
+    steps: int
+    how: tuple[Any, ...]
 
 
 @functools.lru_cache(1024)
-def _launch(client: Client, dtype: DType, shape: Shape, k: int, tf32: bool, fed: bool) -> _Launch:
-    *lengths, m, n = shape
+def _plan(client: Client, tf32: bool, a: Factor, b: Factor) -> _Plan:
+    (a_type, a_is_aligned), (b_type, b_is_aligned) = a[2:], b[2:]
+    (shape, *forms), dtype = _forms(a[:2], b[:2]), np.promote_types(a_type, b_type)
+    (*lengths, m, n), k, copies = forms[0][0], forms[1][0][-1], [False, False]
     batch = math.prod(lengths)
-    if fed:
-        tiling = warpgroup_tilings.matmul_tiling(client, dtype, batch, m, n)
-    else:
-        tiling = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
-    across, down, steps = -(-n // tiling[1]), -(-m // tiling[0]), -(-k // tiling[2])
-    idle = processors_of(client) // (batch * across * down)
-    parts = max(min(idle, k // _LEAST_PART), 1) if idle > 2 else 1
-    start = _matmul.configure((across, down, batch * parts), checked=False)
-    return _Launch(start, parts, (-(-steps // parts), tiling, (dtype, working_type(dtype)), tf32))
-
-
-def _multiply(c: Tensor[Any], a: Tensor[Any], b: Tensor[Any], tf32: bool) -> None:
-    client, k, result = c.client, a.shape[-1], c
-    if fed := a.dtype == b.dtype and has_warpgroups(client, c.dtype, tf32):
-        (m, n), is_large = c.shape[-2:], c.size * k >= _WORTH_A_COPY[1]
-        ready = [can_stream(a, -1), can_stream(b, -2)]
-        worth = [is_large and uses >= _WORTH_A_COPY[0] for uses in (n, m)]
-        if fed := (ready[0] or worth[0]) and (ready[1] or worth[1]):
-            a = a if ready[0] else _streamable_copy(a, -1)
-            b = b if ready[1] else _streamable_copy(b, -2)
+    if fed := a_type == b_type and has_warpgroups(client, dtype, tf32):
+        ready = [
+            a_is_aligned and can_stream(forms[1][1], dtype.itemsize, -1),
+            b_is_aligned and can_stream(forms[2][1], dtype.itemsize, -2),
+        ]
+        uses = [n, m] if batch * m * n * k >= _WORTH_A_COPY[1] else [0, 0]
+        lacking = [not is_ready for is_ready in ready]
+        if fed := all(uses[side] >= _WORTH_A_COPY[0] for side in (0, 1) if lacking[side]):
+            copies = lacking
+    if not batch * m * n * k or (min(m, n) == 1 and not fed):
+        return _Plan(shape, dtype, forms, copies, None, 1, 0, ())
     # A warpgroup's product has 64 rows at least, but may have few columns.
-    flips = fed and c.shape[-2] <= _FEW_ROWS < c.shape[-1]
-    if flips:
-        a, b, c = _swapped(b), _swapped(a), _swapped(c)
-    start, parts, arguments = _launch(client, c.dtype, c.shape, k, tf32, fed)
-    if parts == 1:
-        start(c, a, b, *arguments)
+    flips = fed and m <= _FEW_ROWS < n
+    if fed:
+        sides = (*lengths, n, m) if flips else (*lengths, m, n)
+        (rows, columns, step), parts = warpgroup_tilings.matmul_tiling(client, dtype, sides, k)
+        rows, columns = (columns, rows) if flips else (rows, columns)
+    else:
+        rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
+        idle = processors_of(client) // (batch * -(-m // rows) * -(-n // columns))
+        parts = max(min(idle, k // _LEAST_PART), 1)
+    start = _matmul.configure((-(-n // columns), -(-m // rows), batch * parts), checked=False)
+    how = rows, columns, step, dtype.name, tf32, flips
+    return _Plan(shape, dtype, forms, copies, start, parts, -(-k // (step * parts)), how)
+
+
+def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> None:
+    if plan.start is None:
+        if c.shape[-1] == 1:
+            matvec(a, b[..., 0], out=c[..., 0])
+        else:
+            matvec(_swapped(b), a[..., 0, :], out=c[..., 0, :])
         return
-    how = adding(c.dtype)
-    sums = client.empty((parts, *result.shape), how.dtype)
-    start(_swapped(sums) if flips else sums, a, b, *arguments)
-    reduce_lines(result, sums.reshape(1, parts, c.size), how)
+    a = _streamable_copy(a, -1) if plan.copies[0] else a
+    b = _streamable_copy(b, -2) if plan.copies[1] else b
+    if plan.parts == 1:
+        plan.start(c, a, b, plan.steps, plan.how)
+        return
+    sums = c.client.empty((plan.parts, *c.shape), working_type(c.dtype))
+    plan.start(sums, a, b, plan.steps, plan.how)
+    reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), adding(c.dtype))
 
 
 def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any]:
@@ -169,23 +186,18 @@ def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any
     call.require("b", b.dtype)
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise call.refuse(f"shapes {a.shape} and {b.shape} cannot be multiplied")
+    for x, y in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False):
+        if 1 not in (x, y) and x != y:
+            raise call.refuse(f"the leading axes of {a.shape} and {b.shape} do not broadcast")
+    left = a.shape, a.strides, a.dtype, is_aligned(a)
     try:
-        shape, *forms = _forms((a.shape, a.strides), (b.shape, b.strides))
-    except ValueError:
-        raise call.refuse(f"the leading axes of {a.shape} and {b.shape} do not broadcast") from None
-    try:
-        result = call.result(shape, np.promote_types(a.dtype, b.dtype))
+        plan = _plan(call.client, bool(tf32), left, (b.shape, b.strides, b.dtype, is_aligned(b)))
     except np.exceptions.DTypePromotionError:
         why = f"{name_of(a.dtype)} and {name_of(b.dtype)} have no common type"
         raise call.refuse(why, ArgumentTypeError) from None
-    if not (result.size and a.size):
-        result.copy_from(False)
-        return call.finish()
-    c, a, b = view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2])
-    if c.shape[-1] == 1:
-        matvec(a, b[..., 0], out=c[..., 0])
-    elif c.shape[-2] == 1:
-        matvec(_swapped(b), a[..., 0, :], out=c[..., 0, :])
+    result, forms = call.result(plan.shape, plan.dtype), plan.forms
+    if result.size and a.size:
+        _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))
     else:
-        _multiply(c, a, b, bool(tf32))
+        result.copy_from(False)
     return call.finish()

@@ -2,44 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from typing import Any
+import math
 
-from cubepy import Client, Tensor
+from cubepy import Client
 from cubepy.kernels.calls import DType, name_of
+from cubepy.kernels.lines import Shape
 from cubepy.kernels.tilings import Tiling, processors_of
 
 _ROWS = 128, 64
 _COLUMNS = 256, 192, 128, 96, 64, 32, 16
 _STEP_BYTES = 128
-_LOAD_COST = 24  # of one row of a tile, in sums of the result
+# Times on an H100, in those of one step of one sum: some 16 ps.
+_READ_COST = 24  # for the tensor cores to read one row of a factor's tile
+_COPY_COST = 66  # to bring it into shared memory, meanwhile
+_LAUNCH_COST = 400_000  # of the kernel that adds the parts
 
 
+@functools.cache
 def has_warpgroups(client: Client, dtype: DType, tf32: bool = False) -> bool:
     name = name_of(dtype)
     is_taken = name in ("f16", "bf16", "i8", "u8") or (tf32 and name == "f32")
     return is_taken and "warpgroups" in client.properties.features
 
 
-def can_stream(x: Tensor[Any], summed: int) -> bool:
-    """Whether the copy engine can feed these matrices to a product along that axis."""
-    size, strides = x.dtype.itemsize, list(x.strides)
+@functools.lru_cache(1024)
+def can_stream(strides: Shape, size: int, summed: int) -> bool:
+    """Whether the copy engine can feed aligned matrices to a product along that axis."""
+    pitches = list(strides)
     unit = summed if strides[summed] == 1 or size != 2 else -3 - summed
-    if strides.pop(unit) != 1:
-        return False
-    return x.data_ptr % 16 == 0 and all(step >= 0 and step * size % 16 == 0 for step in strides)
+    return pitches.pop(unit) == 1 and all(n >= 0 and n * size % 16 == 0 for n in pitches)
 
 
-def matmul_tiling(client: Client, dtype: DType, batch: int, m: int, n: int) -> Tiling:
-    """The tile with which the last multiprocessor finishes soonest."""
-
-    def duration(tile: tuple[int, int]) -> int:
-        rows, columns = tile
-        waves = -(-batch * -(-m // rows) * -(-n // columns) // processors_of(client))
-        return waves * (rows * columns + _LOAD_COST * (rows + columns))
-
-    rows, columns = min(itertools.product(_ROWS, _COLUMNS), key=duration)
-    return rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
+def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[Tiling, int]:
+    """The tile, and the parts of the summed axis, with which the last instance ends soonest."""
+    (*lengths, m, n), processors = shape, processors_of(client)
+    steps, choices = -(-k * dtype.itemsize // _STEP_BYTES), {}
+    # Rows that straddle the cache's sectors take twice as long to copy.
+    copy_cost = _COPY_COST * (1 + (k * dtype.itemsize % 32 > 0))
+    for rows, columns in itertools.product(_ROWS, _COLUMNS):
+        tiles = math.prod(lengths) * -(-m // rows) * -(-n // columns)
+        each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
+        tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
+        choices[tiling, 1] = -(-tiles // processors) * steps * each
+        if (parts := min(processors // tiles, steps)) > 1:
+            adding = _LAUNCH_COST + parts * math.prod(shape) // 4
+            choices[tiling, parts] = -(-steps // parts) * each + adding
+    return min(choices, key=choices.__getitem__)
 
 
 def attention_tiling(client: Client, heads: int, length: int, width: int) -> tuple[int, int]:

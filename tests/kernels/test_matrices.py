@@ -7,6 +7,7 @@ import pytest
 import cubepy
 from cubepy import kernels
 from cubepy.codegen.targets import ptx_target
+from cubepy.kernels import warpgroup_tilings
 from cubepy.runtime.debug.client import rewriting_client
 from tests.kernels.reference import (
     BF16,
@@ -101,13 +102,15 @@ def test_tf32_is_used_only_on_request(client):
 
 def test_matmul_on_warpgroups(hopper):
     check_matmul(hopper, numbers((2, 70, 72), BF16), numbers((2, 72, 40), BF16, 1))
+    check_matmul(hopper, numbers(64, BF16), numbers((64, 72), BF16, 1))
+    check_matmul(hopper, numbers((72, 64), BF16), numbers(64, BF16, 1))
     check_matmul(hopper, numbers((5, 64), "f2"), numbers((100, 64), "f2", 1), right=lambda x: x.T)
 
 
 def test_matmul_splits_a_long_sum(hopper, monkeypatch):
-    monkeypatch.setitem(kernels.matmul.__globals__, "_LEAST_PART", 64)
+    monkeypatch.setattr(warpgroup_tilings, "_LAUNCH_COST", 0)
     for rows in (8, 40):
-        check_matmul(hopper, numbers((rows, 520), BF16), numbers((520, 16), BF16, 1))
+        check_matmul(hopper, numbers((rows, 520), BF16), numbers((520, 48), BF16, 1))
 
 
 @pytest.mark.parametrize("dtype", [BF16, "i1"], ids=str)
@@ -195,7 +198,7 @@ def test_attention_of_each_type(client, dtype):
         (1, 1, 1, 1, 1, 1),
         (1, 2, 1, 90, 7, 13),
         (1, 1, 90, 5, 7, 13),
-        (1, 1, 3, 40, 300, 270),
+        (1, 1, 3, 9, 140, 130),
         (1, 1, 3, 4, 0, 5),
         (1, 1, 3, 0, 4, 5),
         (0, 2, 3, 4, 4, 5),
