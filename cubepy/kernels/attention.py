@@ -71,7 +71,7 @@ def _attention(
     v: Tensor[F],
     scale: float,
     power_of_two: float,
-    how: Comptime[tuple[int, ...]],
+    how: Comptime[tuple[Any, ...]],
 ) -> None:
     """It starts with the longest rows, and with their last keys, which alone need a mask."""
     sizes, dtype, scales = _Sizes(*how), working_type(q.dtype), (scale, power_of_two)

@@ -141,7 +141,7 @@ def _plan(client: Client, tf32: bool, a: Factor, b: Factor) -> _Plan:
         lacking = [not is_ready for is_ready in ready]
         if fed := all(uses[side] >= _WORTH_A_COPY[0] for side in (0, 1) if lacking[side]):
             copies = lacking
-    if not batch * m * n * k or (min(m, n) == 1 and not fed):
+    if not batch * m * n * k or (min(m, n) == 1 and not (fed and max(m, n) > _FEW_ROWS)):
         return _Plan(shape, dtype, forms, copies, None, 1, 0, ())
     # A warpgroup's product has 64 rows at least, but may have few columns.
     flips = fed and m <= _FEW_ROWS < n
