@@ -20,6 +20,7 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.locks import new_lock
+from cubepy.runtime.wgpu.pace import Pace
 
 __all__ = ["Device", "ffi", "lib"]
 
@@ -61,6 +62,7 @@ class Device:
         self.compute: Any = None  # the open pass
         self.pipeline: Any = None  # that is set in it
         self.load = 0  # a guess at the operations in the encoder
+        self.pace = Pace()
         self.batch = 1  # which submission the encoder will be
         self.slots_used = 0
         self._uploaded = 0
@@ -137,6 +139,12 @@ class Device:
     def add_load(self, operations: int, most: int) -> None:
         self.load += operations
         if self.load > most:
+            self.loaded()
+
+    def loaded(self) -> None:
+        """The encoder has gained enough work to be worth submitting. Hold the lock."""
+        self.load = 0
+        if self.pace.is_due():
             self.flush()
 
     def flush(self) -> int:
@@ -163,6 +171,8 @@ class Device:
             batch = (self.batch - 1) * (submission == self._in_flight[-1])
             lib.wgpuDevicePoll(self.handle, True, [submission])
             self._done = max(self._done, batch)
+            if batch:
+                self.pace.caught_up()
 
     def has_done(self, batch: int) -> bool:
         """wgpu can say without waiting only whether it has done everything."""

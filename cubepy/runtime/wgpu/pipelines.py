@@ -26,6 +26,7 @@ class Pipeline:
     def __init__(self, client: WgpuClient, program: Program, tensors: int) -> None:
         self.client, self.device, self.plan = client, client._device, program.plan
         plan, device = self.plan, self.device.device
+        self.device.pace.is_quick = False  # nothing is known of this kernel
         self.own = [binding.name for binding in plan.bindings[tensors:]]
         formats = layout(plan.slots)[0]
         self.slots = struct.Struct(formats + "x" * (-struct.calcsize(formats) % 8))
@@ -88,7 +89,7 @@ class Pipeline:
             * (bool(plan.slots) and plan.pushes_slots),
             "dispatch(compute, x, y, z)",
             f"device.load += x * y * z * {plan.cost} + {least}",
-            f"if device.load > {client._batch_load}: device.flush()",
+            f"if device.load > {client._batch_load}: device.loaded()",
         ]
         # Making a buffer takes locks that must come before the device's.
         lines = [f"queue.buffers[{name!r}]" for name in self.own]
