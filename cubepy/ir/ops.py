@@ -149,6 +149,8 @@ OPS: dict[str, OpInfo] = {
     # From float to integer, `cast` saturates; `truncate` gives anything when out of range.
     "cast": OpInfo("T -> R", "biuf", ev.cast),
     "truncate": OpInfo("T -> R", "f", ev.cast),
+    # Both as f16, the first in the low bits.
+    "pack_halves": OpInfo("f32 f32 -> u32", "f", exact=False),
     "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),
     # Its operand, in a way that no driver can see through.
     "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),

@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import enum
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from cubepy.ir.nodes import Const, Function, Op, Value, const, merged_values
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import BOOL, unsigned
+from cubepy.passes.uses import count_uses
 
 
 class _Origin(enum.Flag):
@@ -72,7 +73,11 @@ def _origins(function: Function) -> dict[Hashable, _Origin]:
                 flows[source].append(merged)
         if op.name == "loop":
             starts = zip(op.regions[0].params, op.args, strict=True)
-            foldable.update(now for now, first in starts if not first.id or first in foldable)
+            foldable.update(
+                now
+                for now, first in starts
+                if first in foldable or not (first.id or _is_special(first))
+            )
         elif op.name in ("neg", "abs", "select"):
             for arg in op.args[op.name == "select" :]:
                 flows[arg].append(op.result)
@@ -153,6 +158,7 @@ class _Fencer(Rewriter):
         super().__init__(function)
         self.fused = fused
         self.origins = _origins(function)
+        self.uses = count_uses(function) if fused else Counter()
         self.extremes = _extremes(function)
         self.read = {op.buffer for op in function.walk() if op.name == "load"}
 
@@ -169,8 +175,10 @@ class _Fencer(Rewriter):
         for place, arg in enumerate(op.args):
             if arg.type.bits < 32 or _is_special(arg):
                 continue
-            if self.origins[arg] & self._dangers(op, place) or self._is_telling(op, place):
+            if self._is_telling(op, place):
                 args[place] = self._fenced(args[place])
+            elif self.origins[arg] & (dangers := self._dangers(op, place)):
+                args[place] = self._as_fma(args[place], dangers) or self._fenced(args[place])
         if self._repeats(op):
             args[-1] = self._fenced(self.get(op.args[-1]), "add")
         return self.b.copy(op, args)
@@ -181,6 +189,14 @@ class _Fencer(Rewriter):
         zero = self.b.op("opaque", const(bits, 0))
         hidden = self.b.op(join, self.b.op("bitcast", value, type=bits), zero)
         return self.b.op("bitcast", hidden, type=value.type)
+
+    def _as_fma(self, value: Value, dangers: _Origin) -> Value | None:
+        """A product plus a hidden -0.0 has the same bits, and costs no more than the product."""
+        if not self.fused or _Origin.FMA in dangers or not (product := value.made_by("mul")):
+            return None
+        if _Origin.OFFSET in dangers and not all(x.id for x in product.args):
+            return None
+        return self.b.op("fma", *product.args, self._fenced(const(value.type, -0.0)))
 
     def _dangers(self, op: Op, place: int) -> _Origin:
         """The origins of this operand that would let a driver merge the two operations."""
@@ -197,6 +213,8 @@ class _Fencer(Rewriter):
         if op.name in ("div", "approx_div"):
             return _Origin.FACTOR
         if op.name == "neg":
+            if self.fused and self.uses[op.args[0]] > 1:  # a sign is free there, and a copy is not
+                return _Origin.NOTHING
             return _Origin.SUM | _Origin.FMA
         if op.name == "abs":
             return _Origin.ROOT  # the root of -0.0 is itself

@@ -6,6 +6,7 @@ r = add p, c      ->
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from cubepy.ir.nodes import Function, Op, Value
@@ -22,15 +23,21 @@ def fuse_multiply_add(function: Function) -> Function:
 class _Fuser(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.uses = count_uses(function)
+        uses, last_products = count_uses(function), Counter[Value]()
+        for op in filter(_is_sum, function.walk()):
+            last_products.update([x for x in op.args if x.made_by("mul")][-1:])
+        # All uses of a product must see one value, so it fuses with all of them or with none.
+        self.fusible = {x for x, count in uses.items() if count in (1, last_products[x])}
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name not in ("add", "sub") or op.result.type not in (f32, f64):
-            return self.copy(op)
-        for side in (1, 0):
-            if (product := op.args[side].made_by("mul")) and self.uses[product.result] == 1:
+        for side in (1, 0) if _is_sum(op) else ():
+            if op.args[side] in self.fusible and (product := op.args[side].made_by("mul")):
                 (a, b), c = self.args(product), self.get(op.args[1 - side])
                 if op.name == "sub":
                     a, c = (self.b.op("neg", a), c) if side else (a, self.b.op("neg", c))
                 return [self.b.op("fma", a, b, c)]
         return self.copy(op)
+
+
+def _is_sum(op: Op) -> bool:
+    return op.name in ("add", "sub") and op.result.type in (f32, f64)

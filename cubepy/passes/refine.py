@@ -10,7 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import unsigned
@@ -43,6 +44,8 @@ class _Refiner(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "loop" and self.ranges.of(op.regions[0].yields[0]) == (0, 0):
             return self._at_most_once(op)
+        if op.name == "loop" and op.args[0] is UNBOUNDED:
+            return self._counting_back(op)
         if not is_pure(op) or op.result.type.is_float:
             return self.copy(op)
         low, high = self.ranges.of(op.result)
@@ -59,6 +62,17 @@ class _Refiner(Rewriter):
             lambda: self.region(loop.regions[0], [const(count.type, 0), *initial])[1:],
             lambda: initial,
         )
+
+    def _counting_back(self, loop: Op) -> Sequence[Value]:
+        """A `while` keeps its counter's last value but one. That is the last, less a step."""
+        (body,), results = loop.regions, list(self.copy(loop))
+        slots = {param: n for n, param in enumerate(body.params[1:])}
+        for n, yielded in enumerate(body.yields[1:]):
+            if (slot := slots.get(yielded)) is not None:
+                step = body.yields[1 + slot].made_by("add")
+                if step and step.args[0] is yielded and integer(step.args[1]):
+                    results[n] = self.b.op("sub", results[slot], step.args[1])
+        return results
 
     def _simpler(self, op: Op) -> Value | None:
         args, bounds, dtype = self.args(op), self.ranges.operands[op], op.result.type

@@ -32,7 +32,8 @@ def _erf(x: Any, T: DType, target: Target, fast: bool) -> Any:
     f, a = format_of(T, target, fast), abs(x)
     p = polynomial(x * x, ERF[f.bits])
     near = (p + 1.0) * a if f.flushes and not f.fused else fma(p, a, a)  # p * a may be subnormal
-    t = at_most(a - 1.0, 3.0 if f.single else 5.0)
+    # The tail's polynomial falls without end, and the hardware's exp2 takes any number.
+    t = a - 1.0 if f.hardware else at_most(a - 1.0, 3.0 if f.single else 5.0)
     result = select(a < 1, near, 1.0 - moderate_exp2(polynomial(t, ERF_TAIL[f.bits]), f))
     if f.flushes and not f.fast:
         # A subnormal's bits are those of the fraction in `1 + t`, and so is what it grows by.

@@ -33,10 +33,13 @@ def test_an_atomic_stays_though_its_result_is_unread():
         ("f[0] = f[1] * f[2] + f[3]", 1),
         ("f[0] = f[3] - f[1] * f[2]", 1),
         ("p = f[1] * f[2]; f[0] = p + f[3]; f[1] = p", 0),  # both uses must see one value
+        ("p = f[1] * f[2]; f[0] = p + f[3]; f[1] = f[3] - p", 2),
+        ("p = f[1] * f[2]; f[0] = p - p", 0),
+        ("p, q = f[0] * f[1], f[2] * f[3]; f[0] = p + q; f[1] = q - p", 0),
         ("x[0] = x[1] * x[2] + x[3]", 0),
     ],
 )
-def test_a_product_fuses_with_its_only_sum(body, fused):
+def test_a_product_fuses_with_all_its_uses_or_none(body, fused):
     assert len(named(fuse_multiply_add(lowered(body)), "fma")) == fused
 
 

@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from cubepy import UNIT_POS, Array, Comptime, F, cube, f32, local
+from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Comptime, F, cube, f32, local
 from cubepy.ir.evaluators import fma
 from tests.tools import floats, run
 
@@ -36,6 +36,7 @@ IDENTITIES = """
     where(x < y, nan, z); (x + y) / (x + y); x + y == x + y; (x + y) + -(x + y)
     where(x < 0.0, 0.0, where(x > 1.0, 1.0, x)); where(z < 1.0, x + y, z) - x
     minimum(x, y) + 0.0; maximum(x, 1.0); minimum(maximum(x, 0.5), 1.0); fmin(x, y) + 0.0
+    -(x - y) * z * (x - y); (x * 2.0) * y + z; (x * y) * (x * y); x * x - y * y + z; -(x * y) * z
     fmax(x, 1.0); x - maximum(x, y) + 0.0; isnan(x * y); isinf(x + y); isfinite(x / y)
 """
 EXPRESSIONS = [text.strip() for line in IDENTITIES.strip().splitlines() for text in line.split(";")]
@@ -255,3 +256,17 @@ def test_plain_arithmetic_has_no_fence():
         out[i] = (x[i] * 0.3 + y[i]) * x[i]
 
     assert "NumWorkgroups" not in plain.compile("spirv").text
+
+
+@pytest.mark.only("wgpu")
+def test_halves_that_are_stored_in_pairs_round_to_the_nearest(client):
+    @cube(launch=True)
+    def halve(x: Array[f32], out: Array[np.float16]):
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS]
+
+    ties = 1 + np.arange(4096) / 2048
+    x = np.float32([*ties, *(-ties * 2.0**-20), *(ties * 30000), *NUMBERS * 64])
+    out = np.zeros(x.size, np.float16)
+    halve.forall(x.size, client=client)(x, out)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(out, x.astype(np.float16))

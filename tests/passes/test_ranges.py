@@ -176,3 +176,9 @@ def test_division_is_unsigned_only_where_nothing_is_negative(dividend, kind):
 
 def test_a_loop_that_never_goes_on_is_no_loop():
     assert not named(refine(lowered("while True:\n x[0] += 1\n if i >= 0: break")), "loop")
+
+
+def test_a_while_carries_its_counter_once():
+    function = refine(lowered("k = 0\nwhile x[k] > 0: k += 2\ny[0] = k", checked=False))
+    (loop,) = named(function, "loop")
+    assert len(loop.results) == 1

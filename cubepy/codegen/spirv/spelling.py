@@ -190,6 +190,8 @@ class Writer:
                 )
             case "truncate":
                 return self.let("ConvertFToS" if result.is_signed else "ConvertFToU", result, a)
+            case "pack_halves":
+                return self._packed(a, b)
             case "opaque":
                 return self._hidden(source, a)
             case "bitcast" if source.bits >= 32:
@@ -208,6 +210,11 @@ class Writer:
         after = self.let("BitwiseXor", bits, before, self.convert(u32, bits, zero))
         return after if dtype is bits else self.let("Bitcast", dtype, after)
 
+    def _packed(self, low: Id, high: Id) -> Id:
+        """Hidden, or the driver cancels it against an unpacking and loses the rounding."""
+        pair = self.let("CompositeConstruct", self.module.vector(f32, 2), low, high)
+        return self._hidden(u32, self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair))
+
     def convert(self, source: DType, result: DType, value: Id) -> Id:
         if source is result:
             return value
@@ -217,11 +224,7 @@ class Writer:
             )
             return self.let("CompositeExtract", f32, pair, 0)
         if result is f16:
-            pair = self.let(
-                "CompositeConstruct", self.module.vector(f32, 2), value, self.number(f32, 0)
-            )
-            # Hidden, or the driver cancels it against an unpacking and loses the rounding.
-            return self._hidden(u32, self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair))
+            return self._packed(value, self.number(f32, 0))
         if result.is_float:
             how = (
                 "FConvert"
