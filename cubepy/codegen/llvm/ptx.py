@@ -15,7 +15,7 @@ from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS
 from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f32, i64
 
@@ -38,13 +38,19 @@ def spells(target: Target, op: Op) -> bool:
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
-    # Of a huge kernel LLVM makes only a translation; the driver optimises it anyway.
+    only_translate = toolchain.is_huge(source) or _is_in_shape(function)
     arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
-    machine = toolchain.gpu_machine(arch, 0 if toolchain.is_huge(source) else 3)
-    module = toolchain.optimized(source, machine)
+    machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
+    module = toolchain.optimized(source, machine, only_translate)
     assembly = machine.emit_assembly(module)
     ptx = re.sub(rf"(\.file\s.*)|\b{_ENTRY}", lambda found: found[1] or plan.entry, assembly)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
+
+
+def _is_in_shape(function: Function) -> bool:
+    """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
+    waits = any(op.name == "loop" and op.args[0] is UNBOUNDED for op in function.walk())
+    return bool(function.grid.covers) and not function.grid.tiled and not waits
 
 
 class _Ptx(Warpgroups):

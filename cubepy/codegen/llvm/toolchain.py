@@ -61,14 +61,15 @@ def is_huge(text: str) -> bool:
     return text.count("\n") > _FULLY_OPTIMIZED_LINES
 
 
-def optimized(text: str, machine: Any) -> Any:
+def optimized(text: str, machine: Any, quickly: bool = False) -> Any:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = False  # cubepy has done both
     builder = llvm.create_pass_builder(machine, tuning)
-    (_linear_passes() if is_huge(text) else builder.getModulePassManager()).run(module, builder)
+    passes = _linear_passes() if quickly or is_huge(text) else builder.getModulePassManager()
+    passes.run(module, builder)
     return module
 
 
