@@ -16,6 +16,7 @@ SMALL_GRID = 1 << 30
 SMALL_TENSOR = (1 << 31) - (1 << 20)
 LARGE = 1 << 60
 CLUSTER_WINDOW = 1 << 20  # items between one cube's and the next's in a buffer of a cluster
+EXACTLY_NARROW = 16
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
 
 
@@ -36,6 +37,9 @@ class Grid:
     resident: int = 0  # cubes that should fit on one multiprocessor; the driver limits registers
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
+    # In a large launch on several axes, each extent that is short: as it is below EXACTLY_NARROW,
+    # and else rounded down to a power of two. 0 says nothing.
+    narrow: Triple = (0, 0, 0)
 
     @property
     def units(self) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.ir.facts import SMALL_GRID, Grid, Triple
+from cubepy.ir.facts import EXACTLY_NARROW, SMALL_GRID, Grid, Triple
 from cubepy.ir.target import Target
 from cubepy.runtime.embedding import concrete
 
@@ -16,6 +16,7 @@ _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
 _FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
 _COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
+_WIDE, _WORTH_NARROW = 128, 1 << 12  # units along an axis, and in all
 _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
 
@@ -69,15 +70,24 @@ class Geometry:
         small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
         most = (max(self.count[0], -(-self.extent[0] // _FEWEST_COVERED)), *self.extent[1:])
         beyond = tuple(sum(cubes > limit for limit in _COUNT_LIMITS) for cubes in most)
-        return self.dim, rank, small, self.exact, beyond
+        return self.dim, rank, small, self.exact, beyond, self._narrow()
+
+    def _narrow(self) -> Triple:
+        if (units := math.prod(self.extent)) < _WORTH_NARROW or units == self.extent[0]:
+            return 0, 0, 0
+        x, y, z = (
+            n if n < EXACTLY_NARROW else 1 << n.bit_length() - 1 if n < _WIDE else 0
+            for n in self.extent
+        )
+        return x, y, z
 
     def grid(self, target: Target, device: str) -> Grid:
         check_dim(self.dim, target, device)
-        dim, rank, small, exact, beyond = self.facts()
+        dim, rank, small, exact, beyond, narrow = self.facts()
         folded = any(
             n > (limit >= _MOST_CUBES) for n, limit in zip(beyond, target.max_count, strict=True)
         )
-        return Grid(dim, rank, small, exact, folded)
+        return Grid(dim, rank, small, exact, folded, narrow=narrow)
 
 
 def check_dim(dim: Triple, target: Target, device: str) -> None:

@@ -47,11 +47,11 @@ class Run(NamedTuple):
 
 class Block(NamedTuple):
     runs: dict[int, Run]  # by axis; only the first has repeats
+    in_lines: bool = True  # threads along the first axis share one test, and the units that fail it
 
     @property
-    def contiguous(self) -> int:
-        """The axis along which neighbouring threads differ."""
-        return next(iter(self.runs))
+    def shared_axis(self) -> int | None:
+        return next(iter(self.runs)) if self.in_lines else None
 
     @property
     def threads(self) -> int:
@@ -89,14 +89,23 @@ def choose_block(function: Function, combining: bool) -> Block:
     repeats = max(min(wanted, most) // width, 1)
     if not others:
         return Block({first: Run(THREADS if combining else _SMALL_CUBE, width, repeats)})
-    second = others[0]
+    narrow = function.grid.narrow
+    second = max(others, key=lambda axis: narrow[axis] != 1)
     if along[second] and any(steps[first].of(op) is None for op in along[second]):
         height = _width(function, steps[second], along[second], most // width)
-        across = ACROSS_TRANSPOSED if height > 1 else ACROSS_TRANSPOSED // 2
+        across = _threads(narrow[first], width, ACROSS_TRANSPOSED // (1 if height > 1 else 2))
         line = Run(across, width, repeats if height == 1 else 1)
-        return Block({first: line, second: Run(THREADS // across, height)})
-    across = min(ACROSS, max(function.grid.dim[first], 8))
+        return Block({first: line, second: Run(THREADS // across, height)}, height == 1)
+    across = _threads(narrow[first], width, min(ACROSS, max(function.grid.dim[first], 8)))
+    if narrow[second] and not narrow[first]:
+        down = _threads(narrow[second], 1, THREADS // across)
+        return Block({first: Run(THREADS // down, width, repeats), second: Run(down)})
     return Block({first: Run(across, width), second: Run(THREADS // across, repeats)})
+
+
+def _threads(narrow: int, width: int, most: int) -> int:
+    """A power of two, along an axis whose extent may be narrow."""
+    return min(1 << (-(-narrow // width) - 1).bit_length(), most) if narrow else most
 
 
 def _first(ops: list[Op]) -> Op | None:
@@ -121,8 +130,12 @@ def work(region: Region) -> int:
         inner = sum(map(work, op.regions))
         if op.name == "loop":
             inner *= integer(op.args[0]) or _MOST_WORK
-        total += inner + (1 if OPS[op.name].exact or op.name == "fma" else _MATHS_WORK)
+        total += inner + own_work(op)
     return total
+
+
+def own_work(op: Op) -> int:
+    return 1 if OPS[op.name].exact or op.name == "fma" else _MATHS_WORK
 
 
 def _width(function: Function, steps: Steps, accesses: list[Op], most: int) -> int:

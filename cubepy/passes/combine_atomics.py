@@ -13,8 +13,8 @@ from typing import NamedTuple
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import DType, i32, i64
-from cubepy.passes.box import Box
+from cubepy.ir.types import DType, i32
+from cubepy.passes.box import ANY_SPAN, Box
 from cubepy.passes.groups import Groups
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.reductions import identity
@@ -37,8 +37,8 @@ def combinable(function: Function, notes: list[Note]) -> list[Op]:
     atomics = [op for op in function.walk() if op.name == "atomic"]
     if not atomics:
         return []
-    anywhere = dict.fromkeys(range(3), (const(i64, 0), const(i64, 1)))
-    box, uses = Box(Builder(), function.body.ops, anywhere), count_uses(function)
+    box = Box(Builder(), function.grid, function.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+    uses = count_uses(function)
     accesses = [op for op in function.walk() if "buffer" in op.attrs]
     found: list[Op] = []
     for op in atomics:
@@ -92,7 +92,7 @@ class Totals(Rewriter):
             b.store(total, _FIRST, identity(item.kind, item.type))
 
     def finish(self, b: Builder, cube: Groups) -> None:
-        box = Box(b, self.function.body.ops, {})
+        box = Box(b, self.function.grid, self.function.body.ops, {})
         for item, total in self.totals.items():
             value = cube.join(item.kind, b.load(total, item.type, _FIRST))
             index = box.fixed(item.place)

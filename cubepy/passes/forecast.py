@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
+from cubepy.ir.facts import Grid
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import i64
-from cubepy.passes.box import Box, Span, defined_in
+from cubepy.passes.box import ANY_SPAN, Box, Span, defined_in
 from cubepy.passes.dead_code import remove_dead_code
 
 Guess = Callable[[Op], bool | None]  # the way that an `if` or `select` nearly always goes
@@ -33,16 +33,16 @@ class Forecast:
 
     def __init__(
         self,
+        grid: Grid,
         ops: Sequence[Op],
         spread: Sequence[int] = (),
         guess: Guess = lambda op: None,
         reads: bool = False,
     ) -> None:
-        self.ops, self._guess, self._reads = ops, guess, reads
+        self.grid, self.ops, self._guess, self._reads = grid, ops, guess, reads
         self.decided: dict[Value, Value] = {}
         self._claims: list[_Claim] = []
-        axes = dict.fromkeys(spread, (const(i64, 0), const(i64, 1)))
-        self._trial = Box(Builder(), ops, axes, reads=reads)
+        self._trial = Box(Builder(), grid, ops, dict.fromkeys(spread, ANY_SPAN), reads=reads)
         self._visit(ops, (), None)
 
     def __bool__(self) -> bool:
@@ -85,8 +85,7 @@ class Forecast:
                 pending += [arg for arg in op.args if arg not in seen]
                 seen.update(op.args)
             elif op and op.name in ("lt", "le", "eq", "ne"):
-                spans = [span for arg in op.args if (span := self._trial.span(arg))]
-                if any(low is not high for low, high in spans):
+                if any(x and x.low is not x.high for x in map(self._trial.bound, op.args)):
                     return True
         return False
 
@@ -113,7 +112,7 @@ class Forecast:
         outer: Callable[[Value], Value] = lambda value: value,
     ) -> Value:
         """Emits the test that, if it passes, makes `decided` true of these positions."""
-        box, tests = Box(b, self.ops, axes, outer, self._reads), []
+        box, tests = Box(b, self.grid, self.ops, axes, outer, self._reads), []
         for condition, truth, premises in self._claims:
             test = box.holds(condition, truth) or FALSE
             for premise, given in premises:

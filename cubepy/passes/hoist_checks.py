@@ -44,7 +44,7 @@ class _Hoister(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if self.as_written or not _is_checked_loop(op) or not self._worth_it(op):
             return self.copy(op)
-        forecast = Forecast([op])
+        forecast = Forecast(self.function.grid, [op])
         checks = [x for x in op.walk() if x.name == "check" and x.args[0] not in self.decided]
         staying = [check for check in checks if check.args[0] not in forecast.decided]
         reason = "this check depends on what the loop loads, carries or tests"

@@ -39,7 +39,7 @@ def unwrapped(op: Op, operands: Sequence[Interval], grid: Grid) -> Interval | No
     dtype = op.args[0].type
     if len(operands) == 1:
         return _unary(name, operands[0], dtype)
-    return _binary(name, operands[0], operands[1], dtype) if len(operands) == 2 else None
+    return binary(name, operands[0], operands[1], dtype) if len(operands) == 2 else None
 
 
 def _position(kind: str, axis: int | None, grid: Grid) -> Interval:
@@ -88,7 +88,7 @@ def _corners(*values: int) -> Interval:
     return min(values), max(values)
 
 
-def _binary(name: str, a: Interval, b: Interval, dtype: DType) -> Interval | None:
+def binary(name: str, a: Interval, b: Interval, dtype: DType) -> Interval | None:
     (a0, a1), (b0, b1) = a, b
     match name:
         case "add":

@@ -8,11 +8,12 @@ from cubepy.passes import simd_spread
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.refine import refine
-from cubepy.passes.simd_gangs import form_gangs, one_unit_a_cube
+from cubepy.passes.rows import Rows
+from cubepy.passes.simd_gangs import form_gangs
 from cubepy.passes.simd_rows import block_rows
 from cubepy.passes.simd_speculate import speculate
 from cubepy.passes.simd_totals import mark_totals
-from cubepy.passes.units import global_accesses
+from cubepy.passes.units import global_accesses, independent_units
 
 
 def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) -> Function:
@@ -21,10 +22,9 @@ def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) ->
     bare = _without_checks(gangs if gangs is function else refine(gangs), target, found)
     result = block_rows(bare, target, found)
     has_rows = result is not bare and gangs.grid.covers == (target.plane, 1, 1)
-    if has_rows and function.reassociate and function.grid.linear and function.grid.small:
-        alone = _without_checks(refine(one_unit_a_cube(function)), target, [])
+    if has_rows and function.grid.linear and function.grid.small:
         try:
-            result = simd_spread.spread_few_rows(result, alone, found)
+            result = simd_spread.spread_along_rows(Rows(independent_units(function)), result, found)
         except Declined as declined:
             found.append(declined.note(simd_spread.NAME))
     result = mark_totals(result, target, found)

@@ -16,12 +16,11 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Sequence
-from functools import partial
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
+from cubepy.ir.nodes import TRUE, Function, Op, Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64
 from cubepy.passes import combine_atomics
@@ -36,7 +35,7 @@ from cubepy.passes.forecast import Forecast
 from cubepy.passes.groups import Groups
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Note
-from cubepy.passes.units import Unit
+from cubepy.passes.units import Together, Unit
 
 NAME = "re-block"
 _FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for
@@ -48,7 +47,8 @@ def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     atomics = combinable(function, notes)
     totals = Totals(function, atomics)
     function = totals.run() if atomics else function
-    forecast = Forecast(function.body.ops, used_axes(function.grid), Borders(function).guess)
+    grid, guess = function.grid, Borders(function).guess
+    forecast = Forecast(grid, function.body.ops, used_axes(grid), guess)
     clean = forecast.cleaned(function)
     block = choose_block(clean, bool(atomics))
     reblocked = _Reblocker(function, block).run(forecast, clean, totals, target)
@@ -98,7 +98,7 @@ class _Reblocker:
     def _span(self, axis: int) -> Span:
         """Threads in a line share one test, so that they can share its units out another way."""
         run = self.runs[axis]
-        if axis == self.block.contiguous:
+        if axis == self.block.shared_axis:
             return self.corner[axis], self.b.op("add", self.corner[axis], run.covers - 1)
         return self._first(axis), self.b.op("add", self._first(axis), run.offsets[-1])
 
@@ -109,7 +109,7 @@ class _Reblocker:
             for axis, run in enumerate(self.runs)
         ]
         places = itertools.product(*along[::-1])
-        _together(b, clean.body, [_Neighbour(clean, b, place[::-1]) for place in places])
+        Together([_Neighbour(clean, b, place[::-1]) for place in places]).region(clean.body)
 
     def _one_by_one(self) -> None:
         b = self.b
@@ -118,7 +118,7 @@ class _Reblocker:
             absolute = [self._first(axis) for axis in range(3)]
             for axis, run in self.block.runs.items():
                 own, number = (b.op(name, number, run.units) for name in ("mod", "floordiv"))
-                if axis == self.block.contiguous:  # neighbouring threads take neighbouring units
+                if axis == self.block.shared_axis:  # neighbouring threads take neighbouring units
                     offset = b.op("add", b.op("mul", own, run.threads), self.place[axis])
                     absolute[axis] = b.op("add", self.corner[axis], offset)
                 else:
@@ -148,44 +148,3 @@ class _Neighbour(Unit):
             return super().visit(op)
         shared = b.op(op.name, b.op("sub", value, within), by)
         return [b.op("add", shared, within) if op.name in ("mod", "and") else shared]
-
-
-def _together(b: Builder, region: Region, units: Sequence[Unit]) -> list[Value]:
-    """Runs a region for all the units, one operation at a time. Gives each one's yields."""
-
-    def deal(old: Sequence[Value], new: Sequence[Value]) -> None:
-        for n, unit in enumerate(units):
-            unit.values.update(zip(old, new[n :: len(units)], strict=True))
-
-    def branch(op: Op) -> list[Value]:
-        then, otherwise = (partial(_together, b, arm, units) for arm in op.regions)
-        return b.if_(units[0].get(op.args[0]), then, otherwise, **op.attrs)
-
-    def loop(op: Op) -> list[Value]:
-        def trip(number: Value, carried: list[Value]) -> list[Value]:
-            deal(op.regions[0].params, [number] * len(units) + carried)
-            return _together(b, op.regions[0], units)[len(units) - 1 :]
-
-        initial = [unit.get(value) for value in op.args[1:] for unit in units]
-        return b.loop(units[0].get(op.args[0]), initial, trip, **op.attrs)
-
-    for op in region.ops:
-        b.location = op.location
-        same = bool(op.regions) and len({unit.get(op.args[0]) for unit in units}) == 1
-        if op.name == "if" and same:
-            deal(op.results, branch(op))
-        elif op.name == "loop" and same and not op.regions[0].yields[0].id:
-            deal(op.results, loop(op))
-        else:
-            for unit in _by_run(units, op) if op.name == "store" else units:
-                unit.ops([op])
-    return [unit.get(value) for value in region.yields for unit in units]
-
-
-def _by_run(units: Sequence[Unit], store: Op) -> list[Unit]:
-    """Units in an order that puts their neighbouring stores next to one another."""
-    affine = Affine(32)
-    runs: dict[object, list[Unit]] = {}
-    for unit in units:
-        runs.setdefault(affine.of(unit.get(store.args[0])).terms, []).append(unit)
-    return [unit for run in runs.values() for unit in run]

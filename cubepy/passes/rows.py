@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Hashable
+
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
-from cubepy.ir.types import i64
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.passes.affine import Affine
-from cubepy.passes.box import Box
+from cubepy.passes.box import ANY_SPAN, Box
 from cubepy.passes.counted_loops import count_loops
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
@@ -30,7 +32,9 @@ class Rows:
         function = count_loops(function)
         loops = [op for op in function.walk() if op.name == "loop"]
         self._loops = len(loops)
-        self.forecast = Forecast(function.body.ops, (), self._guards_every_loop, reads=True)
+        self.forecast = Forecast(
+            function.grid, function.body.ops, (), self._guards_every_loop, reads=True
+        )
         self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
         self.across = Steps.along_axis(self.clean, 0)
         self.loops: dict[Op, Steps] = {}
@@ -97,9 +101,35 @@ class Rows:
             if self._side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
                 raise Declined("neighbouring units already touch neighbouring items here", op)
 
+    def changing_accesses(self) -> list[Op]:
+        return [op for op in self.clean.walk() if "buffer" in op.attrs and not op.buffer.invariant]
+
+    def check_writes(self) -> None:
+        """Lanes that share a row have no order, so each item must stay with one of them."""
+        depth = Counter(x for op in self.clean.walk() if op.name == "loop" for x in op.walk())
+        affine, accesses = Affine(64), self.changing_accesses()
+
+        def place(op: Op) -> Hashable:
+            """Equal for accesses that give each lane the same items; None outside the row loops."""
+            if (loop := self.owner.get(op)) is None:
+                return None
+            form, trip = affine.of(op.args[0]), loop.regions[0].params[0]
+            terms = frozenset(
+                (None if term is trip else term, factor) for term, factor in form.terms
+            )
+            return op.buffer, op.moved[0].type, terms, form.constant, loop.args[0]
+
+        for write in (op for op in accesses if op.name != "load"):
+            if loop := self.owner.get(write):
+                if write.name == "atomic" or depth[write] > 1 or not self.loops[loop].of(write):
+                    raise Declined("several trips may write the same item", write)
+            for other in accesses:
+                if other.buffer.may_overlap(write.buffer) and place(other) != place(write):
+                    raise Declined("this may touch an item that another thread would write", other)
+
     def everywhere(self, b: Builder, value: Value) -> Value | None:
         """A value of `clean`, if the arguments alone decide it."""
-        return Box(b, self.clean.body.ops, {0: (const(i64, 0), const(i64, 1))}).fixed(value)
+        return Box(b, self.clean.grid, self.clean.body.ops, {0: ANY_SPAN}).fixed(value)
 
     def test(self, b: Builder, row: Value) -> Value:
         return self.forecast.test(b, {0: (row, row)})

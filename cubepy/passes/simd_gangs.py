@@ -10,11 +10,12 @@ which `simd_rows` then turns into wide accesses.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
-from cubepy.ir.facts import Grid
+from cubepy.ir.facts import EXACTLY_NARROW, Grid
 from cubepy.ir.nodes import TRUE, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -23,10 +24,11 @@ from cubepy.passes.affine import Affine
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.lanes import Lanes
 from cubepy.passes.logical import logical_position, used_axes, within_extent
-from cubepy.passes.notes import Note
+from cubepy.passes.notes import Declined, Note
+from cubepy.passes.simd_narrow import wrap_lanes
 from cubepy.passes.steps import depending_on
 from cubepy.passes.uniformity import varying_values
-from cubepy.passes.units import cooperation, global_accesses
+from cubepy.passes.units import cooperation, global_accesses, independent_units
 
 _REWRITE = "fill the SIMD lanes"
 _WALK = 32
@@ -40,13 +42,16 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
         return function
     if function.grid.small and (op := _lock(function)):
         notes.append(Note(_REWRITE, False, "units wait here for a lock", op.location))
-        return one_unit_a_cube(function)
+        return _Gangs(function, 1, 0, None).run()
     sees_cubes = any(op.attrs.get("kind") in ("unit", "cube") for op in function.walk())
     if sees_cubes and function.grid.dim[0] % target.plane == 0:
         notes.append(Note(_REWRITE, False, "the cubes as written fill them"))
         return function
     along, across = _axes(function)
     width = target.plane
+    if 0 < function.grid.narrow[along] < EXACTLY_NARROW and function.grid.small:
+        with contextlib.suppress(Declined):
+            return _wrapped(function, width, along, notes)
     gangs = _Gangs(function, width, along, across).run()
     if across is None and "avx512bw" in target.arch and (more := _widening(gangs, width)) > 1:
         width *= more
@@ -58,8 +63,15 @@ def form_gangs(function: Function, target: Target, notes: list[Note]) -> Functio
     return gangs
 
 
-def one_unit_a_cube(function: Function) -> Function:
-    return _Gangs(function, 1, 0, None).run()
+def _wrapped(function: Function, width: int, along: int, notes: list[Note]) -> Function:
+    grid, units = function.grid, independent_units(function)
+    nearest = sorted(used_axes(grid), key=lambda axis: abs(axis - along))
+    beside = next((axis for axis in nearest if not 0 < grid.narrow[axis] < width), None)
+    if beside is None:
+        raise Declined("every axis is short")
+    rows = f"{grid.narrow[along]} units along {'XYZ'[along]}"
+    notes.append(Note(_REWRITE, True, f"{width} rows of {rows} run as the lanes of one thread"))
+    return wrap_lanes(units, width, along, beside)
 
 
 def _lock(function: Function) -> Op | None:

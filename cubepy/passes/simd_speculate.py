@@ -16,18 +16,18 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from cubepy.ir.builder import Builder
+from cubepy.ir.builder import Arm, Builder
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Note
-from cubepy.passes.simd_bounds import Bounds
+from cubepy.passes.simd_bounds import CubeBox
 from cubepy.passes.simd_rows import row_walkers
 
 _REWRITE = "test guards and checks once a cube"
-_MOST_OPS = 3000
+_MOST_OPS, _MOST_OPS_THRICE = 3000, 200
 _MOST_PARTS = 64
 
 
@@ -37,7 +37,7 @@ def speculate(function: Function, target: Target, notes: list[Note]) -> Function
         notes.append(Note(_REWRITE, False, "the kernel is too large to compile twice"))
         return function
     b = Builder()
-    plan = _Plan(function, b, row_walkers(function, target))
+    plan = _Plan(function, b, walkers := row_walkers(function, target))
     plan.scan(function.body, TRUE)
     if plan.left:
         reason = "this check depends on data, or on a loop's carried values"
@@ -45,9 +45,16 @@ def speculate(function: Function, target: Target, notes: list[Note]) -> Function
     if not (plan.truths or plan.choices or plan.divisions):
         return function
     notes.append(Note(_REWRITE, True, "cubes away from the edges run with no masks"))
-    versions = Rewriter(function, b), _Usual(function, plan)
-    unusual = b.op("not", b.all(plan.needs))
-    b.if_(unusual, versions[0].body, versions[1].body, rare=True)
+
+    def at_an_edge() -> None:
+        """On several axes, many cubes hang over an edge: theirs keeps the guards as masks."""
+        edge = _Plan(function, b, set(ops))
+        edge.scan(function.body, TRUE)
+        edge.choose(Rewriter(function, b).body)
+
+    checks = any(op.name == "check" for op in ops) and not (plan.left or walkers)
+    has_edges = checks and len(ops) <= _MOST_OPS_THRICE and function.grid.rank > 1
+    plan.choose(at_an_edge if has_edges else Rewriter(function, b).body)
     return remove_dead_code(dataclasses.replace(function, body=b.region))
 
 
@@ -78,16 +85,23 @@ def _index_operations(function: Function) -> set[Op]:
 
 
 class _Plan:
-    """What the usual version takes for granted, and what must hold for it to run."""
+    """What the usual version takes for granted, and what must hold for it to run.
 
-    def __init__(self, function: Function, b: Builder, walkers: set[Op]) -> None:
-        self.b, self.bounds = b, Bounds(function, b)
+    The guards around the operations in `guarded` stay.
+    """
+
+    def __init__(self, function: Function, b: Builder, guarded: set[Op]) -> None:
+        self.function, self.b, self.box = function, b, CubeBox(b, function)
         self.needs: list[Value] = []
         self.truths: dict[Op, list[tuple[Value, bool]]] = defaultdict(list)
         self.choices: dict[Op, Value] = {}  # the operand that a select, min or max gives
         self.divisions: set[Op] = set()
         self.left: list[Op] = []
-        self._indexing, self._walkers = _index_operations(function), walkers
+        self._indexing, self._guarded = _index_operations(function), guarded
+
+    def choose(self, otherwise: Arm) -> None:
+        unusual = self.b.op("not", self.b.all(self.needs))
+        self.b.if_(unusual, otherwise, _Usual(self.function, self).body, rare=True)
 
     def _need(self, condition: Value | None, reached: Value) -> bool:
         if condition is None or condition is FALSE:
@@ -95,9 +109,16 @@ class _Plan:
         self.needs.append(self.b.op("or", self.b.op("not", reached), condition))
         return True
 
+    def _certain(self, condition: Value, truth: bool) -> Value | None:
+        """Not of an `or`, whose parts may each hold in only some lanes."""
+        joined = condition.op and condition.op.name in ("and", "or")
+        if joined and not self.box.fixed(condition):
+            return None
+        return self.box.holds(condition, truth)
+
     def _expect(self, op: Op, truth: bool, reached: Value) -> bool:
         parts = list(_parts(op.args[0], truth))
-        certain = [part for part in parts if self._need(self.bounds.certain(*part), reached)]
+        certain = [part for part in parts if self._need(self._certain(*part), reached)]
         if certain:
             self.truths[op] += certain
         return certain == parts
@@ -105,25 +126,24 @@ class _Plan:
     def scan(self, region: Region, reached: Value) -> None:
         """The region cannot run unless `reached` holds."""
         for op in region.ops:
-            self.bounds.learn(op)
             if op.name == "check" and not self._expect(op, True, reached):
                 self.left.append(op)
             elif op.name == "if":
                 self._if(op, reached)
             elif op.name == "loop":
                 self.scan(op.regions[0], reached)
-            elif op in self._indexing and not self.bounds.same(op.result):
+            elif op in self._indexing and not self.box.fixed(op.result):
                 self._index(op, reached)
 
     def _if(self, op: Op, reached: Value) -> None:
         b, (then, otherwise) = self.b, op.regions
-        if agreed := self.bounds.same(op.args[0]):
+        if agreed := self.box.fixed(op.args[0]):
             self.scan(then, b.op("and", reached, agreed))
             self.scan(otherwise, b.op("and", reached, b.op("not", agreed)))
             return
         truth = _work(then) >= _work(otherwise)
-        if not self._walkers.isdisjoint(op.regions[not truth].walk()):
-            with self.bounds.given(_parts(op.args[0], truth)):
+        if not self._guarded.isdisjoint(op.regions[not truth].walk()):
+            with self.box.given(_parts(op.args[0], truth)):
                 self.scan(op.regions[not truth], reached)
             self.scan(op.regions[truth], reached)
             return
@@ -132,21 +152,22 @@ class _Plan:
             self.scan(arm, reached)
 
     def _index(self, op: Op, reached: Value) -> None:
-        bounds = self.bounds
-        if op in bounds.quotients and self._need(bounds.quotients[op].needs, reached):
+        box = self.box
+        divides = op.name in ("floordiv", "mod", "shr", "and") and box.bound(op.result)
+        if divides and op in box.quotients and self._need(box.quotients[op].needs, reached):
             self.divisions.add(op)
         if op.name not in ("select", "min", "max") or not op.result.type.is_integer:
             return
         first, second = op.args[-2:]
-        if bool(bounds.same(first)) == bool(bounds.same(second)):
+        if bool(box.fixed(first)) == bool(box.fixed(second)):
             return
-        moving, fixed = (second, first) if bounds.same(first) else (first, second)
+        moving, fixed = (second, first) if box.fixed(first) else (first, second)
         if op.name == "select":
             condition = (
-                None if bounds.same(op.args[0]) else bounds.certain(op.args[0], moving is first)
+                None if box.fixed(op.args[0]) else self._certain(op.args[0], moving is first)
             )
         else:
-            condition = bounds.ordered("le", *((moving, fixed)[:: 1 if op.name == "min" else -1]))
+            condition = box.ordered("le", *((moving, fixed)[:: 1 if op.name == "min" else -1]))
         if self._need(condition, reached):
             self.choices[op] = moving
 
@@ -174,7 +195,7 @@ class _Usual(Rewriter):
             return [self.get(plan.choices[op])]
         if op not in plan.divisions:
             return self.copy(op)
-        quotient, dtype = plan.bounds.quotients[op], op.result.type
+        quotient, dtype = plan.box.quotients[op], op.result.type
         if op.name in ("floordiv", "shr"):
             return [b.cast(quotient.value, dtype)]
         return [b.op("sub", self.get(op.args[0]), b.cast(quotient.multiple, dtype))]

@@ -1,9 +1,9 @@
-"""Lays the lanes along the row, for launches with too few rows to keep every core busy.
+"""Lays the lanes along the row, where rows are long, or too few to keep every core busy.
 
-    for j in range(k):               if there are few units, each is a cube:
+    for j in range(k):               if k is large or the units are few, one unit at a time:
         acc += w[row * k + j]   ->       for j in range(lane, k, 16): part += w[row * k + j]
                                          acc += plane_sum(part)
-                                     else: each cube runs its share of the planes of rows
+                                     else: a plane of rows at a time
 
 Outside those loops all lanes compute the same, which the emitter does once, in scalars.
 """
@@ -11,50 +11,118 @@ Outside those loops all lanes compute the same, which the emitter does once, in 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
-from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value
-from cubepy.ir.ops import Effect, effects
+from cubepy.ir.nodes import FALSE, TRUE, Const, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
-from cubepy.passes.affine import Affine
+from cubepy.ir.types import i64
+from cubepy.passes.blocks import own_work, work
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.reductions import accumulators, identity
-from cubepy.passes.steps import Steps
-from cubepy.passes.units import global_accesses
+from cubepy.passes.rows import Rows
+from cubepy.passes.units import Together, Unit, global_accesses
 
 NAME = "lanes along the row"
 _FEW_UNITS = 256
 _MOST_CUBES = 1024
-_SHORTEST_ROW = 32
+_LONG_ROW = 32
+_LIGHT_WORK = 16  # operations on a trip, with which it waits for memory
+_STREAMS = 4  # one core reads memory faster in several places at once
 _JOINED = ("add", "mul", "min", "max", "and", "or")
 
 
-def spread_few_rows(gangs: Function, alone: Function, notes: list[Note]) -> Function:
-    """From the same kernel with a plane of units to a cube, and with one. May raise `Declined`."""
-    b, width = Builder(), gangs.grid.units
-    spreader = _Spreader(alone, b, width)
-    grid = Grid(gangs.grid.dim, 1, covers=(1, 1, 1), cube_limit=_MOST_CUBES)
-    units, cube = b.launch_param(grid, "extent"), b.position(grid, "cube", 0)
+def spread_along_rows(rows: Rows, gangs: Function, notes: list[Note]) -> Function:
+    """`gangs` is the same kernel with a plane of units to a cube. May raise `Declined`."""
+    for op in rows.clean.walk():
+        if op.name == "atomic":
+            raise Declined("all the lanes would repeat this", op)
+    rows.check_writes()
+    kinds = {loop: _joins(rows, loop) for loop in rows.loops}
+    spreader = _Spreader(rows, kinds, gangs.grid.units)
+    b, long = spreader.b, spreader.all_long()
+    few = b.op("le", spreader.units, _FEW_UNITS)
+    b.if_(b.op("or", long, few), spreader.along_rows, lambda: spreader.across_rows(gangs))
+    cases = f"rows of {spreader.long} or more", f"at most {_FEW_UNITS} units"
+    when = cases[long is FALSE] if isinstance(long, Const) else ", or ".join(cases)
+    reason = f"with {when}, each unit has all the lanes of a thread"
+    notes += [Note(NAME, True, reason, loop.location) for loop in kinds]
+    return remove_dead_code(dataclasses.replace(gangs, body=b.region, grid=spreader.grid))
 
-    def many() -> None:
-        planes = b.op("floordiv", b.op("add", units, width - 1), width)
-        share = b.op("floordiv", b.op("add", planes, _MOST_CUBES - 1), _MOST_CUBES)
-        first = b.op("mul", b.op("min", cube, _MOST_CUBES), share)
 
-        def run(trip: Value, _: list[Value]) -> list[Value]:
-            _Plane(gangs, b, b.op("add", first, trip)).ops(gangs.body.ops)
+class _Spreader:
+    def __init__(self, rows: Rows, kinds: dict[Op, list[str]], width: int) -> None:
+        self.rows, self.kinds, self.width, self.b = rows, kinds, width, Builder()
+        self.grid = Grid((width, 1, 1), 1, covers=(1, 1, 1), cube_limit=_MOST_CUBES)
+        outside = (op for op in rows.clean.walk() if op not in rows.owner)
+        self.long = max(_LONG_ROW, sum(map(own_work, outside)))  # which is done in scalars
+        self.units = self.b.launch_param(self.grid, "extent")
+
+    def all_long(self) -> Value:
+        """Whether nearly all the work would be on vectors of consecutive items."""
+        b, rows, tests = self.b, self.rows, []
+        for op in rows.clean.walk():
+            if op.name == "loop" and rows.loops.keys().isdisjoint(op.walk()):
+                return FALSE
+        for loop, steps in rows.loops.items():
+            trips = rows.everywhere(b, loop.args[0])
+            if not trips or any(steps.of(op) not in (0, 1, -1) for op in global_accesses([loop])):
+                return FALSE
+            tests.append(b.op("le", self.long, b.cast(trips, i64)))
+        return b.all(tests)
+
+    def _share_out(self, total: Value, run: Callable[[Value], object], **attrs: bool) -> None:
+        """This cube's share of `range(total)`."""
+        b = self.b
+        share = _parts(b, total, _MOST_CUBES)
+        first = b.op("mul", b.op("min", b.position(self.grid, "cube", 0), _MOST_CUBES), share)
+        own = b.op("max", b.op("min", b.op("sub", total, first), share), 0)
+
+        def trip(number: Value, _: list[Value]) -> list[Value]:
+            run(b.op("add", first, number))
             return [TRUE]
 
-        b.loop(b.op("max", b.op("min", b.op("sub", planes, first), share), 0), [], run)
+        b.loop(own, [], trip, **attrs)
 
-    b.if_(b.op("le", units, _FEW_UNITS), spreader.body, many)
-    reason = f"with at most {_FEW_UNITS} units, each has all the lanes of a thread"
-    notes += [Note(NAME, True, reason, loop.location) for loop in spreader.kinds]
-    return remove_dead_code(dataclasses.replace(gangs, body=b.region, grid=grid))
+    def across_rows(self, gangs: Function) -> None:
+        planes = _parts(self.b, self.units, self.width)
+        self._share_out(planes, lambda n: _Plane(gangs, self.b, n).region(gangs.body), units=True)
+
+    def along_rows(self) -> None:
+        b, rows, (loop, *others) = self.b, self.rows, self.kinds
+        checks = any(op.name == "check" for op in rows.clean.walk())
+        stores = any(op.name == "store" for op in loop.walk())
+        if others or checks or stores or work(loop.regions[0]) > _LIGHT_WORK:
+            self._share_out(self.units, self._one, units=True)
+            return
+        many = b.op("lt", _FEW_UNITS, self.units)
+        apart = b.op("select", many, _parts(b, self.units, _STREAMS), self.units)
+
+        def several(first: Value) -> None:
+            def one(n: Value, _: list[Value]) -> list[Value]:
+                self._one(b.op("add", first, b.op("mul", n, apart)))
+                return [TRUE]
+
+            places = [b.op("add", first, b.op("mul", apart, n)) for n in range(_STREAMS)]
+            b.if_(
+                b.all([rows.test(b, row) for row in places]),
+                lambda: _Lanes(self, [_Row(self, row) for row in places]).region(rows.clean.body),
+                lambda: b.loop(const(i64, _STREAMS), [], one, units=True),
+            )
+
+        self._share_out(apart, several)
+
+    def _one(self, row: Value) -> None:
+        spread = _Row(self, row)
+        as_written = Unit(self.rows.function, self.b, spread.absolute)
+        fails = self.b.op("not", self.rows.test(self.b, row))
+        self.b.if_(fails, as_written.run_here, spread.run_here, rare=True)
+
+
+def _parts(b: Builder, total: Value, size: int) -> Value:
+    return b.op("floordiv", b.op("add", total, size - 1), size)
 
 
 class _Plane(Rewriter):
@@ -72,76 +140,51 @@ class _Plane(Rewriter):
         return [b.op("add", b.op("mul", self.cube, grid.units), b.position(grid, "unit", 0))]
 
 
-def _walks_a_row(loop: Op) -> bool:
-    steps, trips = Steps.along_trips(loop), integer(loop.args[0])
-    walks = any(steps.of(op) == 1 for op in global_accesses([loop]))
-    return walks and (trips is None or trips >= _SHORTEST_ROW)
-
-
-def _joins(loop: Op, reassociate: bool) -> list[str]:
-    """How the lanes' results join, if the trips are otherwise independent."""
-    if loop.args[0] is UNBOUNDED or loop.regions[0].yields[0] is not TRUE:
-        raise Declined("the loop can end early", loop)
-    if effects(loop) & Effect.REPORTS:
-        raise Declined("the loop holds a check that could not be made ahead", loop)
-    steps, accesses = Steps.along_trips(loop), global_accesses([loop])
-    for store in (op for op in accesses if op.name == "store"):
-        affine = Affine(32 if store.buffer.small else 64)
-        items = {
-            (op.buffer, op.moved[0].type, affine.of(op.args[0]))
-            for op in accesses
-            if op.buffer.may_overlap(store.buffer)
-        }
-        if len(items) > 1 or steps.of(store) not in (1, -1):
-            raise Declined("another trip may touch what this writes", store)
-    kinds = accumulators(loop, reassociate)
+def _joins(rows: Rows, loop: Op) -> list[str]:
+    """How the lanes' results join."""
+    kinds = accumulators(loop, rows.function.reassociate)
     if not set(kinds) <= set(_JOINED):
         raise Declined("the lanes cannot join what this loop carries", loop)
     return kinds
 
 
-class _Spreader(Rewriter):
-    def __init__(self, function: Function, b: Builder, width: int) -> None:
-        super().__init__(function, b)
-        self.width = width
-        for op in function.walk():
-            if op.name in ("atomic", "print") or (
-                "buffer" in op.attrs and op.buffer.space == "local"
-            ):
-                raise Declined("all the lanes would repeat this", op)
-        seldom = {x for op in function.walk() if op.attrs.get("rare") for x in op.regions[0].walk()}
-        innermost = [
-            op
-            for op in function.walk()
-            if op.name == "loop" and not any(x.name == "loop" for x in op.regions[0].walk())
-        ]
-        self.kinds = {
-            op: _joins(op, function.reassociate)
-            for op in innermost
-            if op not in seldom and _walks_a_row(op)
-        }
-        if not self.kinds:
-            raise Declined("no innermost loop walks a long row")
+class _Row(Unit):
+    def __init__(self, plan: _Spreader, row: Value) -> None:
+        super().__init__(plan.rows.clean, plan.b, [row, const(i64, 0), const(i64, 0)])
+        self.plan = plan
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op not in self.kinds:
-            return self.copy(op)
-        b, (count, *initial), kinds = self.b, self.args(op), self.kinds[op]
-        lane = b.cast(b.op("register", kind="lane"), count.type)
+        return _Lanes(self.plan, [self]).loop(op) if op in self.plan.kinds else super().visit(op)
 
-        def step(number: Value, parts: list[Value]) -> list[Value]:
-            trip = b.op("add", b.op("mul", number, self.width), lane)
-            inside = b.op("lt", trip, count)
-            return [
-                TRUE,
-                *b.if_(
-                    inside, lambda: self.region(op.regions[0], [trip, *parts])[1:], lambda: parts
-                ),
-            ]
 
-        last = b.op("floordiv", b.op("sub", b.op("max", count, 1), 1), self.width)
+class _Lanes(Together):
+    """Units whose row loops each take all the lanes."""
+
+    def __init__(self, plan: _Spreader, units: Sequence[_Row]) -> None:
+        super().__init__(units)
+        self.plan = plan
+
+    def loop(self, op: Op) -> list[Value]:
+        if op not in self.plan.kinds:
+            return super().loop(op)
+        b, width, initial = self.b, self.plan.width, self.get(op.args[1:])
+        kinds = [kind for kind in self.plan.kinds[op] for _ in self.units]
+        count = b.op("max", b.cast(self.units[0].get(op.args[0]), i64), 0)
+        lane = b.cast(b.op("register", kind="lane"), i64)
+
+        def trip(step: Value, parts: list[Value]) -> list[Value]:
+            number = b.op("add", b.op("mul", step, width), lane)
+            return self.trip(op, b.cast(number, op.args[0].type), parts)
+
         starts = [identity(kind, value.type) for kind, value in zip(kinds, initial, strict=True)]
-        parts = b.loop(b.op("add", last, 1), starts, step)
+        steps = b.op("floordiv", count, width)
+        whole = b.loop(steps, starts, trip, streams=len(self.units) == 1)
+        rest = b.op("mod", count, width)
+        parts = b.if_(
+            b.op("ne", rest, 0),
+            lambda: b.if_(b.op("lt", lane, rest), lambda: trip(steps, whole)[1:], lambda: whole),
+            lambda: whole,
+        )
         return [
             b.op(kind, first, b.emit("plane_reduce", [part], [part.type], kind=kind)[0])
             for kind, first, part in zip(kinds, initial, parts, strict=True)

@@ -14,8 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
@@ -24,7 +23,6 @@ from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import f64, i64
-from cubepy.passes.affine import Affine
 from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import THREADS, Groups
@@ -37,7 +35,7 @@ from cubepy.passes.uses import operands_within
 
 NAME = "spread rows"
 ITEMS = 16  # that a lane has in registers at once
-CUBES = 8192  # if they may be idle: enough to balance, and few enough to start in microseconds
+CUBES = 2048  # if they may be idle: enough to balance, and few enough to start in microseconds
 RESIDENT = 4  # cubes on a multiprocessor, so that some load while others compute
 _MOST_CUBES = 65535
 _LIGHT_WORK = 80
@@ -50,7 +48,7 @@ def spread_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
         raise Declined(f"the kernel has more than {_MOST_LOOPS} row loops")
     kinds = {loop: accumulators(loop, rows.function.reassociate) for loop in rows.loops}
     _check_nesting(rows, rows.clean.body)
-    _check_writes(rows)
+    rows.check_writes()
     spreader = _Spreader(rows, kinds, _first_lane_only(rows), target)
     size = integer(spreader.size)
     share = f"{size} threads share" if size else f"up to {THREADS} threads, by its length, share"
@@ -79,39 +77,13 @@ def _check_nesting(rows: Rows, region: Region) -> None:
                 _check_nesting(rows, inner)
 
 
-def _changing_accesses(rows: Rows) -> list[Op]:
-    return [op for op in rows.clean.walk() if "buffer" in op.attrs and not op.buffer.invariant]
-
-
-def _check_writes(rows: Rows) -> None:
-    """Lanes are not ordered as one unit's operations were, so each item must stay with one lane."""
-    depth = Counter(x for op in rows.clean.walk() if op.name == "loop" for x in op.walk())
-    affine, accesses = Affine(64), _changing_accesses(rows)
-
-    def place(op: Op) -> Hashable:
-        """Equal for accesses that give each lane the same items; None outside the row loops."""
-        if (loop := rows.owner.get(op)) is None:
-            return None
-        form, trip = affine.of(op.args[0]), loop.regions[0].params[0]
-        terms = frozenset((None if term is trip else term, factor) for term, factor in form.terms)
-        return op.buffer, op.moved[0].type, terms, form.constant, loop.args[0]
-
-    for write in (op for op in accesses if op.name != "load"):
-        if loop := rows.owner.get(write):
-            if write.name == "atomic" or depth[write] > 1 or not rows.loops[loop].of(write):
-                raise Declined("several trips may write the same item", write)
-        for other in accesses:
-            if other.buffer.may_overlap(write.buffer) and place(other) != place(write):
-                raise Declined("this may touch an item that another thread would write", other)
-
-
 def _first_lane_only(rows: Rows) -> set[Op]:
     """The accesses outside the row loops that one lane makes for its group.
 
     What it reads there may start a sum, or be written back, but the other lanes do not have it.
     """
     outside = [op for op in rows.clean.walk() if op not in rows.owner]
-    accesses = [op for op in _changing_accesses(rows) if op not in rows.owner]
+    accesses = [op for op in rows.changing_accesses() if op not in rows.owner]
     private = depending_on(outside, [value for op in accesses for value in op.results])
     for op in rows.clean.walk():
         needed = op.args[:1] if op.regions or op.name == "check" else []
@@ -195,8 +167,11 @@ class _Spreader:
         kept, streamed = (_Lane(self, absolute, active, keeps) for keeps in (True, False))
         b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))
         left = b.op("not", b.op("and", long, active))
-        as_written = Unit(self.rows.function, b, absolute)
-        b.if_(b.op("and", left, b.op("eq", self.lane, 0)), as_written.run_here)
+        short, as_written = (Unit(f, b, absolute) for f in (self.rows.clean, self.rows.function))
+        b.if_(
+            b.op("and", left, b.op("eq", self.lane, 0)),
+            lambda: b.if_(FALSE if long is TRUE else active, short.run_here, as_written.run_here),
+        )
 
 
 def _parts(b: Builder, total: Value, size: Value) -> Value:

@@ -115,7 +115,7 @@ def centre(x: Tensor[f32], out: Tensor[f32], sums: Array[f32], columns: int):
 
 
 def test_few_rows_and_many_give_the_same(client):
-    for rows, columns in [(1, 1000), (3, 0), (256, 17), (257, 33), (16 * 1024 + 5, 2)]:
+    for rows, columns in [(1, 1000), (3, 0), (256, 17), (257, 33), (1100, 95), (16 * 1024 + 5, 2)]:
         x, sums = numbers(rows, columns + 1, dtype=np.float32), np.ones(rows, np.float32)
         out, used = np.zeros_like(x), x[:, :-1]
         centre.launch(client, -(-rows // 8), 8, x, out, sums, columns)
@@ -126,6 +126,55 @@ def test_few_rows_and_many_give_the_same(client):
     assert "all the lanes of a thread" in report(client, centre, 1, 8, x, out, sums, 2)
     with pytest.raises(IndexError, match="axis 1 of `x`"):
         centre.launch(client, 1, 8, x, out, sums, 4)
+
+
+@cube(launch=True)
+def row_dots(x: Tensor[i32], weights: Array[i32], out: Array[i32], rows: int):
+    if (row := ABSOLUTE_POS) < rows:
+        total, top = 3, 0
+        for j in range(x.shape[1]):
+            total += x[row, j] * weights[j]
+            top = max(top, x[row, j] - j)
+        out[row] = total + top
+
+
+def test_long_rows_run_four_at_once_whatever_their_number(client):
+    for rows, units, columns in [(257, 257, 32), (1030, 1088, 47), (300, 5000, 64), (9, 4100, 33)]:
+        x, weights = numbers(rows, columns), numbers(columns)
+        out = np.zeros(rows + 1, np.int32)
+        row_dots.launch(client, units, 1, x, weights, out, rows)
+        assert out.tolist() == [*(x @ weights + 3 + (x - np.arange(columns)).max(1)), 0]
+    assert "rows of 32 or more" in report(client, row_dots, 5, 64, x, weights, out, 9)
+
+
+def test_a_fault_in_one_long_row_spares_the_others(client):
+    x, weights, out = numbers(2999, 40), numbers(40), client.zeros(3000, np.int32)
+    with pytest.raises(IndexError, match="2999"):
+        row_dots.launch(client, 3000, 1, client.array(x), client.array(weights), out, 3000)
+        client.sync()
+    assert out.numpy().tolist() == [*(x @ weights + 3 + (x - np.arange(40)).max(1)), 0]
+
+
+@cube(launch=True)
+def pixels(x: Tensor[i32], gains: Array[i32], flat: Array[i32], width: int, by_y: Comptime[bool]):
+    row, channel = (ABSOLUTE_POS_X, ABSOLUTE_POS_Y)[:: 1 if by_y else -1]
+    above = x[row - 1, channel] if row > 0 else 0
+    flat[row * width + channel] = x[row, channel] * gains[channel] - above + row
+
+
+@pytest.mark.parametrize(("width", "by_y"), [(3, False), (3, True), (4, False), (21, False)])
+def test_launches_that_are_narrow_or_ragged_along_their_rows(client, width, by_y):
+    rows, gains = 1403, numbers(width)
+    launcher = pixels.forall((rows, width) if by_y else (width, rows), client=client)
+    for spare in (0, 1):
+        x, flat = numbers(rows, width + spare), np.zeros((rows, width), np.int32)
+        launcher(x, gains, flat, width, by_y)
+        above = np.pad(x, ((1, 0), (0, 0)))[:-1, :width]
+        np.testing.assert_array_equal(flat, x[:, :width] * gains - above + np.c_[:rows])
+    text = str(launcher.explain(x, gains, flat, width, by_y))
+    assert (f"16 rows of {width} units" in text) == (width < 16)
+    with pytest.raises(IndexError, match="`gains`"):
+        launcher(x, gains[:-1], flat, width, by_y)
 
 
 @cube(launch=True)

@@ -188,7 +188,7 @@ class SimdMemory(Simd):
         return self.shuffle(BOOL, self.width, mask or self.vector(TRUE), "zeroinitializer", picks)
 
     def _prefetch(self, op: Op, index: Index, span: _Span) -> None:
-        """For the cubes to come: the hardware's own prefetcher stops at the end of each page."""
+        """For what comes later: the hardware's own prefetcher stops at the end of each page."""
         if op not in self._streams or (index.stride or 0) < 0:
             return
         size = op.moved[0].type.itemsize
@@ -202,7 +202,8 @@ class SimdMemory(Simd):
         ops = list(self.function.walk())
         left_out = [op.regions[0] for op in ops if op.name == "loop" or op.attrs.get("rare")]
         moving = {op for op in ops if "buffer" in op.attrs and op.buffer.space == "global"}
-        return moving.difference(*(region.walk() for region in left_out))
+        along_rows = [moving.intersection(op.walk()) for op in ops if op.attrs.get("streams")]
+        return moving.difference(*(region.walk() for region in left_out)).union(*along_rows)
 
     def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
         held, size = in_memory(op.result.type), span.size
