@@ -6,8 +6,8 @@ import sys
 
 import cubepy
 
-ANYWHERE = ("probes", "plain_cpu", "launch", "compile_time", "accuracy")
-ON_CUDA = ("plain", "tiles")
+ANYWHERE = ("probes", "plain", "launch", "compile_time", "accuracy")
+ON_CUDA = ("tiles",)
 
 
 def available() -> tuple[str, ...]:

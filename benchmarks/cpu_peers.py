@@ -18,46 +18,13 @@ def _binders(kernels):
 
 
 def numpy_peers():
-    def saxpy(x, y, out):
-        np.multiply(x, F(SCALE), out)
-        out += y
-
-    def softmax(x, out):
-        np.subtract(x, x.max(1, keepdims=True), out)
-        np.exp(out, out)
-        out /= out.sum(1, keepdims=True)
-
-    def rms_norm(x, weight, out):
-        squares = np.einsum("ij,ij->i", x, x)[:, None]
-        np.multiply(x, 1 / np.sqrt(squares / x.shape[1] + F(EPS)), out)
-        out *= weight
-
-    def stencil(u, out):
-        total = u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
-        np.multiply(total, F(0.2), out[1:-1, 1:-1])
-
-    return _binders(
-        {
-            "mul": np.multiply,
-            "matvec": np.matmul,
-            "saxpy": saxpy,
-            "bias_add": np.add,
-            "softmax": softmax,
-            "rms_norm": rms_norm,
-            "stencil": stencil,
-            "transpose": lambda x, out: np.copyto(out, x.T),
-            "sum": lambda x, out: np.add(out, x.sum(), out),
-        }
-    )
+    """Its matvec is BLAS, on all cores. Its sum takes one."""
+    return _binders({"matvec": np.matmul, "sum": lambda x, out: np.add(out, x.sum(), out)})
 
 
 def numba_peers():
-    """In parallel. Those whose cubepy kernel may reorder its sums get `fastmath`."""
+    """In parallel; it has no f16. Those whose cubepy kernel may reorder its sums get `fastmath`."""
     from numba import njit, prange
-
-    def mul(x, w, out):
-        for i in prange(out.size):
-            out[i] = x[i] * w[i]
 
     def matvec(w, x, out):
         for row in prange(out.size):
@@ -137,8 +104,8 @@ def numba_peers():
             call[i] = price = s * above - discounted * below
             put[i] = price - s + discounted
 
-    strict = [mul, matvec, saxpy, gelu, bias_add, stencil, transpose, mandelbrot, black_scholes]
-    free = {"matvec_reassociated": matvec, "softmax": softmax, "rms_norm": rms_norm, "sum": total}
+    strict = [matvec, saxpy, gelu, bias_add, stencil, transpose, mandelbrot, black_scholes]
+    free = {"softmax": softmax, "rms_norm": rms_norm, "sum": total}
     jit = functools.partial(njit, parallel=True, error_model="numpy")
     return _binders(
         {kernel.__name__: jit(kernel) for kernel in strict}
@@ -153,16 +120,7 @@ def warp_peers():
     wp.config.enable_backward = False
     wp.init()
     Flat, Grid, Counts = wp.array(dtype=float), wp.array2d(dtype=float), wp.array2d(dtype=int)
-
-    def mul(x: Flat, w: Flat, out: Flat):
-        out[wp.tid()] = x[wp.tid()] * w[wp.tid()]
-
-    def matvec(w: Grid, x: Flat, out: Flat):
-        row = wp.tid()
-        acc = wp.float32(0)
-        for i in range(x.shape[0]):
-            acc += w[row, i] * x[i]
-        out[row] = acc
+    Halves = wp.array(dtype=wp.float16)
 
     def saxpy(x: Flat, y: Flat, out: Flat):
         out[wp.tid()] = SCALE * x[wp.tid()] + y[wp.tid()]
@@ -170,6 +128,30 @@ def warp_peers():
     def gelu(x: Flat, out: Flat):
         v = x[wp.tid()]
         out[wp.tid()] = 0.5 * v * (1.0 + wp.erf(v * HALF_ROOT))
+
+    def gelu_f16(x: Halves, out: Halves):
+        v = wp.float32(x[wp.tid()])
+        out[wp.tid()] = wp.float16(0.5 * v * (1.0 + wp.erf(v * HALF_ROOT)))
+
+    def softmax(x: Grid, out: Grid):
+        row = wp.tid()
+        top = x[row, 0]
+        total = wp.float32(0)
+        for j in range(x.shape[1]):
+            top = wp.max(top, x[row, j])
+        for j in range(x.shape[1]):
+            total += wp.exp(x[row, j] - top)
+        for j in range(x.shape[1]):
+            out[row, j] = wp.exp(x[row, j] - top) / total
+
+    def rms_norm(x: Grid, weight: Flat, out: Grid):
+        row = wp.tid()
+        squares = wp.float32(0)
+        for j in range(x.shape[1]):
+            squares += x[row, j] * x[row, j]
+        scale = 1.0 / wp.sqrt(squares / float(x.shape[1]) + EPS)
+        for j in range(x.shape[1]):
+            out[row, j] = x[row, j] * scale * weight[j]
 
     def bias_add(x: Grid, bias: Flat, out: Grid):
         i, j = wp.tid()
@@ -211,9 +193,12 @@ def warp_peers():
 
     def bind(kernel, *arrays):
         views = [wp.from_dlpack(array) for array in arrays]
-        return lambda: wp.launch(kernel, arrays[-1].shape, views, device="cpu")
+        by_rows = kernel.func in (softmax, rms_norm)
+        extent = arrays[-1].shape[: 1 if by_rows else None]
+        return lambda: wp.launch(kernel, extent, views, device="cpu")
 
-    kernels = [mul, matvec, saxpy, gelu, bias_add, stencil, transpose, mandelbrot, black_scholes]
+    kernels = [saxpy, gelu, gelu_f16, bias_add, softmax, rms_norm, stencil, transpose]
+    kernels += [mandelbrot, black_scholes]
     return {kernel.__name__: functools.partial(bind, wp.kernel(kernel)) for kernel in kernels}
 
 
@@ -224,17 +209,6 @@ def taichi_peers():
     ti.init(arch=ti.cpu, offline_cache=False)
     Flat, Grid = ti.types.ndarray(ti.f32, 1), ti.types.ndarray(ti.f32, 2)
     Counts = ti.types.ndarray(ti.i32, 2)
-
-    def mul(x: Flat, w: Flat, out: Flat):
-        for i in out:
-            out[i] = x[i] * w[i]
-
-    def matvec(w: Grid, x: Flat, out: Flat):
-        for row in out:
-            acc = 0.0
-            for i in range(x.shape[0]):
-                acc += w[row, i] * x[i]
-            out[row] = acc
 
     def saxpy(x: Flat, y: Flat, out: Flat):
         for i in out:
@@ -271,10 +245,6 @@ def taichi_peers():
         for i, j in out:
             out[i, j] = x[j, i]
 
-    def total(x: Flat, out: Flat):
-        for i in x:
-            out[0] += x[i]
-
     def mandelbrot(out: Counts):
         for row, column in out:
             re, im = -2 + 3 * column / out.shape[1], -1.5 + 3 * row / out.shape[0]
@@ -284,8 +254,8 @@ def taichi_peers():
                 steps += 1
             out[row, column] = steps
 
-    kernels = [mul, matvec, saxpy, bias_add, softmax, rms_norm, stencil, transpose, mandelbrot]
-    return _binders({k.__name__: ti.kernel(k) for k in kernels} | {"sum": ti.kernel(total)})
+    kernels = [saxpy, bias_add, softmax, rms_norm, stencil, transpose, mandelbrot]
+    return _binders({k.__name__: ti.kernel(k) for k in kernels})
 
 
 PEERS = {"numpy": numpy_peers, "numba": numba_peers, "warp": warp_peers, "taichi": taichi_peers}

@@ -1,10 +1,8 @@
-"""The plain kernels on the CPU beside their peers: `python -m benchmarks.plain_cpu [CASE...]`.
+"""The rows of the CPU table. Everyone works on the same NumPy arrays.
 
-Everyone works on the same NumPy arrays. Results are checked first; then the contenders take turns,
-and each one's shortest time counts. Peers that are not installed are left out.
+Peers that are not installed are left out.
 """
 
-import argparse
 import functools
 import importlib.util
 import math
@@ -28,12 +26,15 @@ erf = np.vectorize(math.erf)
 
 
 class Case(NamedTuple):
+    title: str
     inputs: list  # shapes
     outputs: list
     launch: Callable  # (options, *arrays) -> the call to time
     check: Callable  # (*arrays), after one call on zeroed outputs
     like: str = ""  # the case whose peers stand in, where a peer has nothing under this name
-    dtype: type = np.float32  # of the outputs
+    dtype: type = np.float32  # of all the arrays
+    peer: str = ""  # if not the best of the compilers
+    target: float = 1.0
 
 
 def close(found, expected, tolerance=1e-4):
@@ -56,6 +57,11 @@ def forall(kernel, extent, *scalars):
 
 def check_matvec(w, x, out):
     close(out[::64], w[::64].astype(float) @ x)
+
+
+def check_gelu(x, out, tolerance=1e-4):
+    x = x[SAMPLE].astype(float)
+    close(out[SAMPLE], x * (1 + erf(x * HALF_ROOT)) / 2, tolerance)
 
 
 def check_softmax(x, out):
@@ -102,111 +108,158 @@ def with_sizes(*arrays):
 
 
 CASES = {
-    "mul": Case(
-        [ITEMS, ITEMS],
-        [ITEMS],
-        flat(kernels.dsl_mul, ITEMS, lambda *arrays: (*arrays, ITEMS)),
-        lambda x, w, out: close(out[SAMPLE], x[SAMPLE] * w[SAMPLE]),
-    ),
     "matvec": Case(
-        [SQUARE, SIDE], [SIDE], flat(kernels.dsl_matvec, SIDE, with_sizes), check_matvec
+        "matvec 4096x4096, as written",
+        [SQUARE, SIDE],
+        [SIDE],
+        flat(kernels.dsl_matvec, SIDE, with_sizes),
+        check_matvec,
+        peer="numba",
+        target=2.0,
     ),
     "matvec_reassociated": Case(
+        "matvec 4096x4096, reassociated",
         [SQUARE, SIDE],
         [SIDE],
         flat(kernels.matvec_reassociated, SIDE, with_sizes),
         check_matvec,
         like="matvec",
+        peer="numpy",
+        target=0.9,
     ),
     "saxpy": Case(
+        "saxpy, 2^24",
         [ITEMS, ITEMS],
         [ITEMS],
         flat(kernels.saxpy, ITEMS, lambda *arrays: (SCALE, *arrays)),
         lambda x, y, out: close(out[SAMPLE], SCALE * x[SAMPLE] + y[SAMPLE]),
     ),
     "gelu": Case(
+        "GELU f32, 2^24",
         [ITEMS],
         [ITEMS],
         flat(kernels.gelu, ITEMS),
-        lambda x, out: close(out[SAMPLE], x[SAMPLE] * (1 + erf(x[SAMPLE] * HALF_ROOT)) / 2),
+        check_gelu,
+    ),
+    "gelu_f16": Case(
+        "GELU f16, 2^24",
+        [ITEMS],
+        [ITEMS],
+        flat(kernels.gelu, ITEMS),
+        lambda x, out: check_gelu(x, out, 2e-3),
+        dtype=np.float16,
     ),
     "bias_add": Case(
+        "bias add, 4096x4096",
         [SQUARE, SIDE],
         [SQUARE],
         forall(kernels.bias_add, SQUARE),
         lambda x, bias, out: close(out[::64], x[::64] + bias),
     ),
-    "softmax": Case([SQUARE], [SQUARE], forall(kernels.softmax, SIDE), check_softmax),
-    "rms_norm": Case([SQUARE, SIDE], [SQUARE], forall(kernels.rms_norm, SIDE, EPS), check_rms_norm),
-    "stencil": Case([SQUARE], [SQUARE], forall(kernels.stencil, SQUARE), check_stencil),
+    "softmax": Case(
+        "softmax, 4096x4096", [SQUARE], [SQUARE], forall(kernels.softmax, SIDE), check_softmax
+    ),
+    "rms_norm": Case(
+        "RMS norm, 4096x4096",
+        [SQUARE, SIDE],
+        [SQUARE],
+        forall(kernels.rms_norm, SIDE, EPS),
+        check_rms_norm,
+    ),
+    "stencil": Case(
+        "5-point stencil, 4096x4096",
+        [SQUARE],
+        [SQUARE],
+        forall(kernels.stencil, SQUARE),
+        check_stencil,
+    ),
     "transpose": Case(
+        "transpose, 4096x4096",
         [SQUARE],
         [SQUARE],
         forall(kernels.transpose, SQUARE),
         lambda x, out: close(out[::63], x.T[::63], 0),
     ),
-    "sum": Case([ITEMS], [1], flat(kernels.atomic_sum, ITEMS), check_sum),
-    "block_sum": Case([ITEMS], [1], flat(block_sum, ITEMS // 16, dim=256), check_sum, like="sum"),
+    "sum": Case(
+        "sum by atomic_add, 2^24",
+        [ITEMS],
+        [1],
+        flat(kernels.atomic_sum, ITEMS),
+        check_sum,
+        peer="numpy",
+    ),
+    "block_sum": Case(
+        "sum through shared memory, 2^24",
+        [ITEMS],
+        [1],
+        flat(block_sum, ITEMS // 16, dim=256),
+        check_sum,
+        like="sum",
+        peer="numba",
+        target=1 / 3,
+    ),
     "mandelbrot": Case(
+        "Mandelbrot, 1024x1024",
         [],
         [(1024, 1024)],
         forall(kernels.mandelbrot, (1024, 1024), STEPS),
         check_mandelbrot,
         dtype=np.int32,
+        target=2.0,
     ),
     "black_scholes": Case(
+        "Black-Scholes, 2^22",
         [ITEMS // 4] * 3,
         [ITEMS // 4] * 2,
         flat(kernels.black_scholes, ITEMS // 4, lambda *arrays: (*arrays, RATE, VOLATILITY)),
         check_black_scholes,
+        target=2.0,
     ),
 }
 
 
 @functools.cache
-def random_array(shape, place):
-    return np.random.default_rng(place).random(shape, np.float32) + np.float32(0.5)
+def _array(shape, dtype, place):
+    """Cases share their arrays. Inputs lie in 0.5 to 1.5."""
+    return (np.random.default_rng(abs(place)).random(shape, np.float32) + 0.5).astype(dtype)
 
 
-def measure(name, peers, rounds):
-    """Seconds, by contender."""
-    case, client = CASES[name], cubepy.client("cpu")
-    outputs = [np.zeros(shape, case.dtype) for shape in case.outputs]
-    arrays = [random_array(shape, n) for n, shape in enumerate(case.inputs)] + outputs
+def _calls(name, case, peers):
+    """By contender. Each has been checked."""
+    client = cubepy.client("cpu")
+    outputs = [_array(shape, case.dtype, -1 - n) for n, shape in enumerate(case.outputs)]
+    arrays = [_array(shape, case.dtype, n) for n, shape in enumerate(case.inputs)] + outputs
     calls = {"checked": case.launch({"client": client}, *arrays)}
     if name != "block_sum":  # the example allows no unchecked launch
         calls["unchecked"] = case.launch({"client": client, "checked": False}, *arrays)
     for peer, binders in peers.items():
-        if bind := binders.get(name) or binders.get(case.like):
+        bind = binders.get(name) or binders.get(case.like)
+        if bind and case.peer in ("", peer):
             calls[peer] = bind(*arrays)
     for call in calls.values():
         for output in outputs:
             output.fill(0)
         call()
         case.check(*arrays)
-    return on_cpu({name: Contender(call) for name, call in calls.items()}, rounds)
+    return calls
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"no such case: {', '.join(unknown)}")
-    peers = {name: PEERS[name]() for name in options.peers if importlib.util.find_spec(name)}
-    columns = ["checked", "unchecked", *peers]
-    print(cubepy.client("cpu"))
-    print(f"| ms | {' | '.join(columns)} | best peer / checked |")
-    print("| --- |" + " --: |" * (len(columns) + 1))
-    for name in options.cases or CASES:
-        best = measure(name, peers, options.rounds)
-        cells = [f"{best[c] * 1e3:.2f}" if c in best else "" for c in columns]
-        rivals = [best[peer] for peer in peers if peer in best]
-        ratio = f"{min(rivals) / best['checked']:.2f}" if rivals else ""
-        print(f"| {name} | {' | '.join(cells)} | {ratio} |", flush=True)
+def _measure(case, calls, rounds):
+    seconds = on_cpu({name: Contender(call) for name, call in calls.items()}, rounds)
+    rivals = {peer: seconds.pop(peer) for peer in PEERS if peer in seconds}
+    peer = min(rivals, key=rivals.get)
+    seconds["peer"] = rivals[peer]
+    return {
+        "kernel": case.title,
+        "peer": peer,
+        "target": case.target,
+        "seconds": seconds,
+        "peers": rivals,
+    }
 
 
-if __name__ == "__main__":
-    main()
+def prepared(_, wanted, rounds):
+    peers = {name: make() for name, make in PEERS.items() if importlib.util.find_spec(name)}
+    for name, case in CASES.items():
+        if wanted(case.title) and not peers.keys().isdisjoint(calls := _calls(name, case, peers)):
+            yield functools.partial(_measure, case, calls, rounds)

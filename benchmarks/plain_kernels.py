@@ -15,22 +15,7 @@ from cubepy import (
     f32,
     i32,
 )
-
-
-@cube(launch_unchecked=True)
-def dsl_mul(x: Array[F], w: Array[F], out: Array[F], n: Comptime[int]):
-    if ABSOLUTE_POS < n:
-        out[ABSOLUTE_POS] = x[ABSOLUTE_POS] * w[ABSOLUTE_POS]
-
-
-@cube(launch_unchecked=True)
-def dsl_matvec(w: Array[F], x: Array[F], out: Array[F], k: Comptime[int], rows: Comptime[int]):
-    row = ABSOLUTE_POS
-    if row < rows:
-        acc = 0.0
-        for i in range(k):
-            acc += w[row * k + i] * x[i]
-        out[row] = acc
+from probes.matvec import dsl_matvec
 
 
 @cube(launch_unchecked=True, reassociate=True)

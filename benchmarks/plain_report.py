@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import re
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from benchmarks.plain_sweep import is_slower
 
-VERSION = 1
+VERSION = 2
 RESULTS = Path(__file__).with_name("results.json")
 PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
@@ -22,17 +21,26 @@ _LEVEL_ON_CPU = 0.95  # its timings are too noisy to tell this from 1
 
 def load(path: Path = RESULTS) -> dict[str, Any]:
     if not path.exists():
-        return {"version": VERSION, "clients": {}}
+        return {"version": VERSION, "runs": []}
     results: dict[str, Any] = json.loads(path.read_text())
     if results.get("version") != VERSION:
         raise SystemExit(f"{path} has version {results.get('version')}, not {VERSION}")
     return results
 
 
-def dumps(results: dict[str, Any]) -> str:
-    """One measurement to a line, to five figures."""
+def save(run: dict[str, Any], path: Path = RESULTS) -> None:
+    """Replaces what the file has of that client and device. One measurement goes on each line."""
+    results = load(path)
+    runs = {_title(known): known for known in results["runs"]}
+    runs[_title(run)] = runs.get(_title(run), {}) | run
+    results["runs"] = sorted(runs.values(), key=lambda r: list(_TITLES).index(r["client"]))
     short = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
-    return json.dumps(short).replace('{"kernel"', '\n{"kernel"').replace(" \n", "\n") + "\n"
+    text = json.dumps(short).replace('{"kernel"', '\n{"kernel"').replace(" \n", "\n")
+    path.write_text(text + "\n")
+
+
+def _title(run: dict[str, Any]) -> str:
+    return f"{_TITLES[run['client']]}: {run['device']}"
 
 
 def ratio(row: dict[str, Any]) -> float:
@@ -44,32 +52,35 @@ def _meets(kind: str, row: dict[str, Any]) -> bool:
     return bool(round(ratio(row), 2) >= round(level * row["target"], 2))
 
 
-def table(kind: str, results: dict[str, Any]) -> str:
+def _table(kind: str, rows: list[dict[str, Any]]) -> str:
+    others = "other peers, ms" if kind == "cpu" else "GB/s"
     lines = [
-        f"### {_TITLES[kind]}: {results['device']}\n",
-        *([textwrap.fill(results["note"], 100) + "\n"] if results.get("note") else []),
-        "| kernel | ms | GB/s | peer | speed over the peer's | target | checked over unchecked |",
-        "| --- | --: | --: | --- | --: | --: | --: |",
+        "| kernel | ms | peer | speed over the peer's | target | checked over unchecked "
+        f"| {others} |",
+        "| --- | --: | --- | --: | --: | --: | --: |",
     ]
-    for row in results["rows"]:
+    for row in rows:
         checked, unchecked = row["seconds"]["checked"], row["seconds"].get("unchecked")
+        slower = [(p, seconds) for p, seconds in row.get("peers", {}).items() if p != row["peer"]]
         cells = [
             row["kernel"],
             f"{checked * 1e3:.3g}",
-            f"{row['bytes'] / checked / 1e9:.0f}" if "bytes" in row else "",
             _PEERS.get(row["peer"], row["peer"]),
             f"{ratio(row):.2f}" + ("" if _meets(kind, row) else " (short)"),
             f"{row['target']:.2f}",
             f"{unchecked / checked:.2f}" if unchecked else "",
+            ", ".join(f"{_PEERS[peer]} {seconds * 1e3:.3g}" for peer, seconds in slower)
+            if kind == "cpu"
+            else f"{row['bytes'] / checked / 1e9:.0f}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"
 
 
-def sweep_text(kind: str, rows: list[dict[str, Any]]) -> str:
+def _sweep_text(rows: list[dict[str, Any]]) -> str:
     slower = list(filter(is_slower, rows))
     lines = [
-        f"On {_TITLES[kind]}, {len(slower)} of {len(rows)} launches are slower than with "
+        f"In the sweep, {len(slower) or 'none'} of {len(rows)} launches are slower than with "
         f"`optimize=False` by more than 5% plus 2 µs{':' if slower else '.'}"
     ]
     if slower:
@@ -80,18 +91,18 @@ def sweep_text(kind: str, rows: list[dict[str, Any]]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def section(run: dict[str, Any]) -> str:
+    parts = [f"### {_title(run)}\n"]
+    parts += [_table(run["client"], run["rows"])] if "rows" in run else []
+    parts += [_sweep_text(run["sweep"])] if "sweep" in run else []
+    return "\n".join(parts)
+
+
 def page(text: str, results: dict[str, Any]) -> str:
     """The page, with its generated part brought up to date."""
-    parts = [f"![Speed over the peer's, for each kernel and client]({CHART.name})\n"]
-    for kind in _TITLES:
-        found = results["clients"].get(kind, {})
-        parts += [table(kind, found)] if "rows" in found else []
-        parts += [sweep_text(kind, found["sweep"])] if "sweep" in found else []
-        if "sweep" not in found and kind != "cpu":
-            parts.append(
-                f"The sweep against `optimize=False` is not yet measured on {_TITLES[kind]}.\n"
-            )
-    return _BETWEEN_MARKS.sub(lambda _: "\n".join(["", *parts, ""]), text)
+    chart = f"![Speed over the peer's, for each kernel and client]({CHART.name})\n"
+    parts = ["", chart, *map(section, results["runs"]), ""]
+    return _BETWEEN_MARKS.sub(lambda _: "\n".join(parts), text)
 
 
 def draw(results: dict[str, Any]) -> None:
@@ -99,18 +110,18 @@ def draw(results: dict[str, Any]) -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cubepy", "font.size": 9})
-    shown = [kind for kind in _TITLES if "rows" in results["clients"].get(kind, {})]
-    counts = [len(results["clients"][kind]["rows"]) for kind in shown]
+    shown = [run for run in results["runs"] if "rows" in run]
+    counts = [len(run["rows"]) for run in shown]
     figure = Figure(figsize=(8, 0.2 * sum(counts) + 0.8 * len(shown)), layout="constrained")
     panels = figure.subplots(len(shown), squeeze=False, height_ratios=counts)[:, 0]
-    for kind, axes in zip(shown, panels, strict=True):
-        found = results["clients"][kind]
-        names, rows = [row["kernel"] for row in found["rows"]], found["rows"]
+    for run, axes in zip(shown, panels, strict=True):
+        kind, rows = run["client"], run["rows"]
+        names = [row["kernel"] for row in rows]
         colours = ["#3572a5" if _meets(kind, row) else "#d9822b" for row in rows]
         bars = axes.barh(names, list(map(ratio, rows)), color=colours)
         axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
         axes.plot([row["target"] for row in rows], names, "k|", markersize=11)
-        axes.set_title(f"{_TITLES[kind]}: {found['device']}", loc="left")
+        axes.set_title(_title(run), loc="left")
         axes.margins(y=0.01)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)

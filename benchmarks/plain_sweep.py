@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -13,12 +12,14 @@ import numpy as np
 import cubepy
 from benchmarks import plain_kernels as kernels
 from examples import histogram, matmul, nbody, prefix_sum, reduction
+from probes.elementwise import dsl_mul
 
 POWERS = (8, 14, 20, 26)
 SLACK, SLACK_SECONDS = 1.05, 2e-6
-_BATCH_SECONDS = 0.004
-_MOST_CALLS = 100
-_BLOCKER_CALLS = 12
+_BATCH_SECONDS = 0.001
+_MOST_CALLS = 40
+_BLOCKER_CALLS = 4
+_ROUNDS = 3
 
 Launch = tuple[str, Any, Any, tuple[Any, ...]]  # name, kernel, (count, dim) or an extent, arguments
 
@@ -27,7 +28,7 @@ def _launches(n: int, x: Any, y: Any, out: Any) -> Iterator[Launch]:
     """On `n` items, which is a square number."""
     side, flat = math.isqrt(n), (n // 64, 64)
     x, y, out = x[:n], y[:n], out[:n]
-    yield "dsl_mul", kernels.dsl_mul, flat, (x, y, out, n)
+    yield "dsl_mul", dsl_mul, flat, (x, y, out, n)
     yield "saxpy", kernels.saxpy, flat, (2.5, x, y, out)
     yield "gelu", kernels.gelu, flat, (x, out)
     yield "atomic_sum", kernels.atomic_sum, flat, (x, out)
@@ -72,44 +73,43 @@ def _as_written(kernel: Any) -> Any:
     return cubepy.cube(launch=True, optimize=False, reassociate=reassociate)(kernel._function)
 
 
-def _seconds(client: cubepy.Client, *batches: tuple[Callable[[], object], int]) -> float:
-    client.sync()
-    start = time.perf_counter()
-    for call, times in batches:
-        for _ in range(times):
+def _seconds(stream: Any, blocker: Callable[[], object], call: Any, calls: int) -> float:
+    """For one call. They queue up behind the blocker, which hides the host's share of the time."""
+    with stream:
+        for _ in range(_BLOCKER_CALLS):
+            blocker()
+        start = stream.record()
+        for _ in range(calls):
             call()
-    client.sync()
-    return time.perf_counter() - start
+        return float(start.elapsed(stream.record())) / calls
 
 
-def sweep(client: cubepy.Client, powers: Sequence[int] = POWERS) -> Iterator[dict[str, Any]]:
-    """Calls queue up behind some long ones, so that the host's share of their time is hidden."""
+def prepared(client: cubepy.Client, powers: Sequence[int] = POWERS) -> Iterator[Callable]:
     most = 1 << max(powers)
     x, y = (client.array(np.random.default_rng(n).random(most, np.float32) + 0.5) for n in (0, 1))
     out = client.zeros(most)
-    block = functools.partial(kernels.saxpy.forall(most), 1.0, x, y, out), _BLOCKER_CALLS
-    blocked = min(_seconds(client, block) for _ in range(5))
+    blocker = functools.partial(kernels.saxpy.forall(most), 1.0, x, y, client.empty(most))
+    seconds = functools.partial(_seconds, client.stream(), blocker)
 
-    def time_of(kernel: Any, geometry: Any, args: tuple[Any, ...]) -> float:
-        launcher = (
-            kernel.forall(tuple(geometry)) if isinstance(geometry, list) else kernel[geometry]
-        )
-        call = functools.partial(launcher, *args)
-        call()
-        if (once := _seconds(client, (call, 1))) > _BATCH_SECONDS:
-            return once
-        calls = min(math.ceil(_BATCH_SECONDS / once), _MOST_CALLS)
-        return (min(_seconds(client, block, (call, calls)) for _ in range(3)) - blocked) / calls
+    def least(call: Callable[[], object]) -> float:
+        calls = min(int(_BATCH_SECONDS / (once := seconds(call, 1))), _MOST_CALLS)
+        return min(seconds(call, calls) for _ in range(_ROUNDS)) if calls else once
 
+    def measure(name: str, power: int, rewritten: Any, written: Any) -> dict[str, Any]:
+        times = {"seconds": least(rewritten), "as_written": least(written)}
+        return {"kernel": name, "items": f"2^{power}", **times}
+
+    blocker()
     for power in powers:
         for name, kernel, geometry, args in _launches(1 << power, x, y, out):
-            rewritten, written = (time_of(k, geometry, args) for k in (kernel, _as_written(kernel)))
-            yield {
-                "kernel": name,
-                "items": f"2^{power}",
-                "seconds": rewritten,
-                "as_written": written,
-            }
+            calls = []
+            for each in (kernel, _as_written(kernel)):
+                whole = isinstance(geometry, list)
+                launcher = each.forall(tuple(geometry)) if whole else each[geometry]
+                calls.append(functools.partial(launcher, *args))
+                calls[-1]()
+            yield functools.partial(measure, name, power, *calls)
+    client.sync()
 
 
 def is_slower(row: dict[str, Any]) -> bool:

@@ -8,7 +8,6 @@ from benchmarks.plain_kernels import (
     atomic_sum,
     bias_add,
     dsl_matvec,
-    dsl_mul,
     matvec_reassociated,
     stencil,
     transpose,
@@ -36,6 +35,7 @@ from cubepy import (
 )
 from cubepy.codegen.targets import spirv_target
 from cubepy.compiler import compile_kernel
+from probes.elementwise import dsl_mul
 from tests.passes.rewrites import cubes, launch, refusal, small_numbers
 
 REBLOCK, COMBINE = ["re-block"], ["re-block", "combine atomics"]
@@ -160,7 +160,7 @@ def test_patterns_data_and_short_loops_inside_a_block(gpu):
     )
 
 
-@pytest.mark.parametrize("rows, columns", [(68, 300), (19, 263)])
+@pytest.mark.parametrize("rows, columns", [(68, 300), (19, 263), (1100, 4), (140, 33), (3, 1400)])
 def test_two_axes(gpu, rows, columns):
     x, bias = small_numbers(rows, columns), small_numbers(columns)
     out = gpu.zeros((rows, columns))
@@ -170,7 +170,9 @@ def test_two_axes(gpu, rows, columns):
     expected = x + bias
     sums = x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
     expected[1:-1, 1:-1] = np.float32(0.2) * sums
-    launch(stencil, ((19, 5), (16, 16)), gpu.array(x), out, fires=REBLOCK)
+    launch(
+        stencil, ((-(-columns // 16), -(-rows // 16)), (16, 16)), gpu.array(x), out, fires=REBLOCK
+    )
     assert np.array_equal(out.numpy(), expected)
 
     out = gpu.zeros((columns, rows))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -11,6 +12,9 @@ import torch
 
 import cubepy
 from benchmarks import plain_kernels as kernels
+from benchmarks import timing
+from benchmarks.timing import Contender
+from cubepy import ABSOLUTE_POS, Array, cube
 
 ITEMS = 1 << 28
 DIM = 64
@@ -81,6 +85,7 @@ class Arrays(NamedTuple):
     integers_out: Any
 
     @classmethod
+    @functools.cache
     def of_torch(cls) -> Arrays:
         torch.manual_seed(0)
         x, y = (torch.rand(ITEMS, device="cuda") + 0.5 for _ in range(2))
@@ -92,6 +97,10 @@ class Arrays(NamedTuple):
         )
 
     def on(self, client: cubepy.Client) -> Arrays:
+        """CUDA works on torch's own memory."""
+        if client.name.startswith("cuda"):
+            return Arrays(*map(cubepy.from_dlpack, self))
+
         def copy(name: str, array: torch.Tensor) -> cubepy.Tensor:
             if name.endswith("out"):
                 return client.zeros(len(array), array[:1].cpu().numpy().dtype)
@@ -100,15 +109,53 @@ class Arrays(NamedTuple):
         return Arrays(*map(copy, self._fields, self))
 
 
-def agrees(case: Case, ours: Any, expected: torch.Tensor) -> bool:
-    """Compares windows spread from the first item to the last, which is quick on any client."""
-    ours, expected = ours.reshape(-1), expected.reshape(-1)
-    size = min(_WINDOW, len(expected))
-    starts = sorted(set(np.linspace(0, len(expected) - size, _WINDOWS).astype(int).tolist()))
-    found = np.concatenate([ours[n : n + size].numpy() for n in starts])
-    right = torch.cat([expected[n : n + size] for n in starts]).cpu().numpy()
+@cube(launch=True)
+def clear(x: Array):
+    x[ABSOLUTE_POS] = 0
+
+
+def _windows(size: int) -> list[slice]:
+    """They spread from the first item to the last, and are quick to read on any client."""
+    length = min(_WINDOW, size)
+    starts = sorted(set(np.linspace(0, size - length, _WINDOWS).astype(int).tolist()))
+    return [slice(start, start + length) for start in starts]
+
+
+def expected_windows(case: Case) -> np.ndarray:
+    expected = (case.expected or case.peer)().reshape(-1)
+    return torch.cat([expected[window] for window in _windows(len(expected))]).cpu().numpy()
+
+
+def agrees(case: Case, call: Callable[[], object], output: Any, right: np.ndarray) -> bool:
+    clear.forall(output.size)(output)
+    call()
+    found = np.concatenate(output.client.read(*(output[w] for w in _windows(output.size))))
     close = np.isclose(found, right, rtol=case.tolerance, atol=case.tolerance * abs(right).mean())
     return bool(close.mean() >= 1 - case.outliers)
+
+
+def prepared(kind: str, wanted: Callable[[str], bool], rounds: int) -> Iterator[Callable]:
+    client, theirs = cubepy.client(kind), Arrays.of_torch()
+    ours = theirs.on(client)
+
+    def measure(case: Case, contenders: dict[str, Contender]) -> dict[str, Any]:
+        return {
+            "kernel": case.name,
+            "peer": case.peer_name,
+            "target": case.targets[kind == "wgpu"],
+            "bytes": case.nbytes,
+            "seconds": timing.on_gpu(contenders, rounds),
+        }
+
+    for case in (case for case in cases(theirs) if wanted(case.name)):
+        contenders = {"peer": Contender(case.peer, torch.cuda.synchronize)}
+        right = expected_windows(case)
+        for mode in ("checked", "unchecked"):
+            launcher = case.launcher(case.kernel, mode == "checked")
+            contenders[mode] = Contender(functools.partial(launcher, *case.args(ours)), client.sync)
+            if not agrees(case, contenders[mode].run, case.output(ours), right):
+                sys.exit(f"{case.name} is wrong on {client.name}, {mode}")
+        yield functools.partial(measure, case, contenders)
 
 
 def _matrix(array: Any, rows: int, columns: int) -> Any:
