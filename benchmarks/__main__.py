@@ -6,7 +6,7 @@ import sys
 
 import cubepy
 
-ANYWHERE = ("probes", "plain", "launch", "compile_time", "accuracy")
+ANYWHERE = ("probes", "plain", "launch", "tools", "compile_time", "accuracy")
 ON_CUDA = ("tiles",)
 
 

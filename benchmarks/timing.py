@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import cubepy
+
 _GPU_BATCH_SECONDS = 0.04
+_MAY_BE_THE_HOST = 100e-6  # seconds for one call
 
 
 class Contender(NamedTuple):
@@ -28,7 +32,7 @@ def on_gpu(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, fl
     """Seconds for one call: the median over interleaved batches of calls, back to back.
 
     A batch takes some 40 ms, which hides the cost of its one wait. The data must be well past the
-    caches, and a call must take the device longer than it takes the host.
+    caches. Where the host is the slower, its time counts, and a note gives the device's.
     """
     calls = {}
     for name, contender in contenders.items():
@@ -38,7 +42,16 @@ def on_gpu(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, fl
     for _ in range(rounds):
         for name, contender in contenders.items():
             times[name].append(_batch(contender, calls[name]) / calls[name])
-    return {name: statistics.median(seconds) for name, seconds in times.items()}
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    for name, seconds in medians.items():
+        if seconds < _MAY_BE_THE_HOST:
+            device = cubepy.bench(contenders[name].run, cold=False, seconds=0)
+            if seconds > 1.15 * device:
+                print(
+                    f"note: {name} takes {seconds * 1e6:.1f} us; the device, {device}",
+                    file=sys.stderr,
+                )
+    return medians
 
 
 def _wait_until_idle() -> None:

@@ -190,7 +190,7 @@ def _dump(form: str, selection: Selection, output: str | None, **options: Any) -
 @main.command("dump-spirv")
 @_dump_options
 def dump_spirv(selection: Selection, **options: Any) -> None:
-    """Print the SPIR-V of a file's kernels, or write it with manifests."""
+    """Print or write the SPIR-V of a file's kernels."""
     _dump("spirv", selection, **options)
 
 
@@ -203,7 +203,7 @@ def dump_spirv(selection: Selection, **options: Any) -> None:
     help=f"The GPU's architecture.  [default: {DEFAULT_ARCH}]",
 )
 def dump_ptx(selection: Selection, **options: Any) -> None:
-    """Print the PTX of a file's kernels, or write it with manifests."""
+    """Print or write the PTX of a file's kernels."""
     _dump("ptx", selection, **options)
 
 
@@ -249,7 +249,7 @@ def dump_ir(selection: Selection, **options: Any) -> None:
     help="Add faster modules for aligned, contiguous tensors.  [default: yes]",
 )
 def export(selection: Selection, **options: Any) -> None:
-    """Compile a file's kernels ahead of time, for cubepy.load or another host."""
+    """Compile kernels ahead of time, for cubepy.load or another host."""
     for line in exporting.export_file(selection, **options):
         click.echo(line, err=True)
 
@@ -279,7 +279,7 @@ def completion(shell: str) -> None:
 @_kernel_argument
 @_device_option
 def explain(file: Path, kernel: str | None, device: str | None) -> None:
-    """Run a script, and say which rewrites fired for each kernel that it launched."""
+    """Run a script, and say which rewrites its launches got."""
     _choose_device(device)
     click.echo("\n\n".join(dumping.explain(file, kernel)))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
@@ -37,7 +36,7 @@ class Timing(float):
 
     def __new__(cls, samples: Iterable[float]) -> Self:
         kept = tuple(samples)
-        self = super().__new__(cls, statistics.median(kept))
+        self = super().__new__(cls, np.median(kept))
         self.samples = kept
         return self
 
@@ -50,7 +49,7 @@ class Timing(float):
 
     @property
     def mean(self) -> float:
-        return statistics.fmean(self.samples)
+        return math.fsum(self.samples) / len(self.samples)
 
     @property
     def min(self) -> float:

@@ -55,8 +55,9 @@ def explain(file: Path, name: str | None) -> list[str]:
     texts = []
     for request in Launches.of_script(file):
         if name in (None, request.kernel.__name__):
-            values = "".join(f", {k}={v}" for k, v in export.values_of(request).items())
-            title = f"{request.kernel.__name__} (dim {request.grid.dim}{values})"
+            facts = [] if request.kernel._is_tiled else [f"dim {request.grid.dim}"]
+            facts += [f"{key}={value}" for key, value in export.values_of(request).items()]
+            title = f"{request.kernel.__name__} ({', '.join(facts)})"
             texts.append(str(Explanation(title, compiler.compile_kernel(request).notes)))
     if not texts:
         raise CubeError(f"{file} launches no kernel" + f" named `{name}`" * bool(name))

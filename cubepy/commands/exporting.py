@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import SUFFIXES
 from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
 from cubepy.commands.dumping import numbered, save
@@ -96,8 +97,12 @@ def export_file(
                     raise
         for platform, failure in failures.items():
             print(f"left out {stem} for {platform.target}: {failure}", file=sys.stderr)
-        values = "".join(f"{name}={value}, " for name, value in one.values.items())
-        size = "tiles" if one.kernel._is_tiled else "forall " * one.forall + f"dim {one.dim}"
+        values = "".join(f"{name}={as_json(value)}, " for name, value in one.values.items())
+        size = (
+            "tiles"
+            if one.kernel._is_tiled
+            else "forall " * one.forall + f"dim {','.join(map(str, one.dim))}"
+        )
         built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
         yield f"{stem}: {values}{size}; for {built}"
     stale = _earlier(folder, {compiled.manifest["name"] for compiled in files.values()})

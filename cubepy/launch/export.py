@@ -229,6 +229,7 @@ def _tensor(
         raise ArgumentValueError(f"`{leaf.name}.ndim` must be an int from 0 to 64, not {ndim!r}")
     dense = flat or rewrite
     facts = TensorFacts(item, ndim, dense, dense or of_vectors, rewrite, rewrite, forward=rewrite)
+    facts = facts._replace(whole_pieces=rewrite and ndim > 1)
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
 
 

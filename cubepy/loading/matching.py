@@ -154,7 +154,8 @@ def _unfit(leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps:
 
 
 def _has_plain_rows(layout: Any) -> bool:
-    return bool(layout.rows_aligned and layout.unit_stride and layout.forward)
+    ends_well = layout.ndim < 2 or (layout.whole_pieces and not layout.by_columns)
+    return bool(layout.rows_aligned and layout.unit_stride and layout.forward and ends_well)
 
 
 def _item(form: Any) -> str:

@@ -150,6 +150,12 @@ class TunedKernel(TunedLauncher):
         chosen = None if client is None else as_client(client)
         return self._sized(Size(extent, None, True, chosen, stream, checked))
 
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """As its kernel's: but for a tile kernel, the count and dim come first."""
+        if self._tuner.kernel._is_tiled or len(args) < 2:
+            return super().explain(*args, **kwargs)
+        return self.configure(*args[:2]).explain(*args[2:], **kwargs)
+
     def launch(
         self, client: Client, count: Sizing, dim: Sizing, /, *args: Any, **kwargs: Any
     ) -> None:

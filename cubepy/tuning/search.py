@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import shutil
-import statistics
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +15,7 @@ from cubepy.launch.lookup import Specialisation
 from cubepy.runtime import waiting
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
-from cubepy.timing import Stopwatch, duration
+from cubepy.timing import Stopwatch, Timing, duration
 from cubepy.tuning.configs import Config
 
 _SECONDS_EACH = 0.015
@@ -50,6 +48,8 @@ class _Progress:
 
     def show(self, text: str, last: bool = False) -> None:
         if self._stream:
+            import shutil
+
             line = "".join(c if c.isprintable() else "?" for c in f"{self._title}: {text}")
             line = line if last else line[: shutil.get_terminal_size().columns - 1]
             self._stream.write(f"\r{line:{self._shown}}" + "\n" * last)
@@ -114,7 +114,7 @@ def _race(
 
     def score(config: Config) -> float:
         """Other work on a CPU only ever adds time."""
-        return statistics.median(samples[config]) if is_gpu else min(samples[config])
+        return Timing(samples[config]).median if is_gpu else min(samples[config])
 
     def sample(config: Config, fewest: int) -> list[float]:
         return stopwatch.samples(candidates[config].run, restore, _SECONDS_EACH, fewest)

@@ -214,7 +214,9 @@ def test_it_pickles_explains_and_compiles(client):
     x = client.ones(3)
     pickle.loads(pickle.dumps(clear.forall(3)))(x)
     assert not x.numpy().any()
-    assert str(clear.forall(3).explain(x)).startswith("clear")
+    assert all(
+        str(e).startswith("clear") for e in (clear.forall(3).explain(x), clear.explain(0, None, x))
+    )
     assert "OpEntryPoint" in clear.compile("spirv").text
 
 
