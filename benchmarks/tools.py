@@ -52,9 +52,8 @@ def overheads(client: cubepy.Client) -> None:
     if client.name.startswith("cuda") and installed("triton"):
         from triton.testing import do_bench
 
-        print(
-            f"  {N} items, by Triton's do_bench: {1e3 * do_bench(plain, return_mode='median'):.1f} us"
-        )
+        milliseconds = do_bench(plain, return_mode="median")
+        print(f"  {N} items, by Triton's do_bench: {1e3 * milliseconds:.1f} us")
 
 
 def compare(title: str, launchers: dict, args: tuple, result: Tensor, expected: float) -> None:

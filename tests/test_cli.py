@@ -151,6 +151,8 @@ def test_a_file_as_people_save_it(tmp_path, scale, how):
     (root / name.partition("/")[0] if "/" in name else root).joinpath("sizes.py").write_text(
         "N = 100"
     )
+    if "/" in name:
+        file.with_name("llvmlite.py").write_text("1 / 0")  # a package's module hides no other
     assert ok("run", file, "--device", "cpu") == "300.0\n"
     ok("export", file, "-o", root / "aot", "--no-rewrite")
     assemble_ptx((root / "aot" / "scale.sm_75.ptx").read_bytes())

@@ -11,13 +11,13 @@ from tests.runtime.kernels import add_to, slowly_set
 
 
 def trips(client):
-    return {"debug": 30, "wgpu": 20_000}.get(client.name.partition(":")[0], 50_000)
+    return {"debug": 300, "wgpu": 60_000}.get(client.name.partition(":")[0], 500_000)
 
 
 def test_more_work_takes_longer_on_the_device_that_ran_it(client):
     x = client.ones(64, np.int32)
     brief, long = (
-        cubepy.bench(lambda n=n: slowly_set[1, 64](x, 1, n), seconds=0.01)
+        cubepy.bench(lambda n=n: slowly_set[1, 64](x, 1, n), seconds=0.05)
         for n in (1, trips(client))
     )
     assert 0 < 2 * brief.min < long.min
@@ -40,7 +40,7 @@ def test_setup_runs_before_each_call_and_is_not_timed(client):
 def test_work_on_another_stream_and_on_two_is_timed(client):
     x, y = client.ones(64, np.int32), client.ones(64, np.int32)
     first, second = (slowly_set.configure(1, 64, stream=client.stream()) for _ in range(2))
-    brief = cubepy.bench(lambda: first(x, 1, 1), seconds=0)
+    brief = cubepy.bench(lambda: first(x, 1, 1), seconds=0.05)
     one = cubepy.bench(lambda: first(x, 1, trips(client)), seconds=0, cold=False)
     two = cubepy.bench(lambda: (first(x, 1, 1), second(y, 1, trips(client))), seconds=0)
     assert 2 * brief.min < min(one.min, two.min)

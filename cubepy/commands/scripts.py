@@ -48,10 +48,10 @@ def _module_name(file: Path) -> str:
     if not file.is_file():
         raise ScriptError(f"no such file: {file}")
     root, parts = file.resolve().parent, [file.stem] * (file.stem != "__init__")
-    sys.path.insert(0, str(root))  # its siblings, as for any script
+    sys.path.append(str(root))  # within a package, its siblings must hide no other module
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, parts = root.parent, [root.name, *parts]
-    sys.path.insert(1, str(root))
+    sys.path.insert(0, str(root))
     return ".".join(parts)
 
 

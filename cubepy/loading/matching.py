@@ -35,25 +35,24 @@ class Match:
         self.overlapping = overlapping  # a bit for each leaf
 
     def best(self, name: str, modules: Sequence[Module]) -> Module:
-        wrong_value = ArgumentValueError
         tests: list[tuple[Callable[[Module], str], Callable[[str], CubeError]]] = [
             (self._device, lambda message: FeatureNotSupported(message, "export")),
             (self._types, ArgumentTypeError),
-            (self._comptime, wrong_value),
-            (self._geometry, wrong_value),
-            (self._checks, wrong_value),
-            (self._assumptions, wrong_value),
+            (self._comptime, ArgumentValueError),
+            (self._geometry, ArgumentValueError),
+            (self._checks, ArgumentValueError),
+            (self._assumptions, ArgumentValueError),
         ]
         for test, error in tests:
             reasons = [test(module) for module in modules]
             if all(reasons):
                 raise error(self._refusal(name, test, modules, reasons))
             modules = [module for module, why in zip(modules, reasons, strict=True) if not why]
-        first = modules[0].manifest["comptime"]
-        for key in (
-            key for m in modules for key in first if m.manifest["comptime"][key] != first[key]
-        ):
-            raise ArgumentTypeError(f"{name} was exported for several values of `{key}`: pass one")
+        for key in modules[0].manifest["comptime"]:
+            if len({canonical(module.manifest["comptime"][key]) for module in modules}) > 1:
+                raise ArgumentTypeError(
+                    f"{name} has exports for several values of `{key}`: pass one"
+                )
         return max(modules, key=self._merit)
 
     def _refusal(self, name: str, test: Any, modules: Sequence[Module], reasons: list[str]) -> str:

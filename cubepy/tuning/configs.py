@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from cubepy.codegen.literals import as_json, canonical
@@ -62,7 +62,6 @@ class Config:
         options = {name: own[name] for name in _OPTIONS if name in own}
         self.options = dataclasses.replace(kernel._options, **options)
         self.kernel = kernel if self.options == kernel._options else _Variant(kernel, self.options)
-        self._launchers: dict[Hashable, Launcher] = {}
 
     def __str__(self) -> str:
         return describe(self.label)
@@ -89,8 +88,8 @@ class Config:
             return self.kernel._over_tiles(values), values
         if size.stream or size.attributes:
             return self._launcher(size, count, dim), values
-        key = (self, count, dim, size.forall, size.client, size.checked)
-        return self.kernel._kept((*key, None), lambda: self._launcher(size, count, dim)), values
+        key = (self, count, dim, size.forall, size.client, size.checked, None)
+        return self.kernel._kept(key, lambda: self._launcher(size, count, dim)), values
 
     def _launcher(self, size: Size, count: Any, dim: Any) -> Launcher:
         geometry = (Geometry.of_units if size.forall else Geometry.of_cubes)(count, dim)

@@ -151,7 +151,7 @@ class TunedKernel(TunedLauncher):
         return self._sized(Size(extent, None, True, chosen, stream, checked))
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
-        """As its kernel's: but for a tile kernel, the count and dim come first."""
+        """The count and dim come first, unless it is a tile kernel."""
         if self._tuner.kernel._is_tiled or len(args) < 2:
             return super().explain(*args, **kwargs)
         return self.configure(*args[:2]).explain(*args[2:], **kwargs)

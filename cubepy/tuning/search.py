@@ -116,7 +116,8 @@ def _race(
         """Other work on a CPU only ever adds time."""
         return Timing(samples[config]).median if is_gpu else min(samples[config])
 
-    def sample(config: Config, fewest: int) -> list[float]:
+    def sample(config: Config) -> list[float]:
+        fewest = 1 if is_debug else 3
         return stopwatch.samples(candidates[config].run, restore, _SECONDS_EACH, fewest)
 
     with _muted(is_debug or any(c.code.plan.prints for c in candidates.values())):
@@ -126,7 +127,7 @@ def _race(
             try:
                 candidate.run()
                 waiting.finish(queue)
-                samples[config] = sample(config, 1)
+                samples[config] = sample(config)
             except CubeError as error:
                 waiting.finish(queue)  # it raises if the device is lost, which ends the search
                 errors[config] = error
@@ -135,7 +136,7 @@ def _race(
         for n in range(_FINAL_ROUNDS * (len(finalists) > 1 and not is_debug)):
             progress.show(f"timing the best {len(finalists)} again")
             for config in finalists:  # the first samples may be of a device that was still asleep
-                samples[config] = samples[config] * bool(n) + sample(config, 1)
+                samples[config] = samples[config] * bool(n) + sample(config)
     return {config: score(config) for config in sorted(samples, key=score)}
 
 

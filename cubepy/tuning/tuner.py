@@ -105,7 +105,8 @@ class Tuner:
         kinds = self._leaves if self._leaves is not None else self._prepare()
         leaves = values if self._is_flat else self.kernel._dispatcher.flatten(values, self._given)
         own = self._key(arguments) if self._key else None
-        count, dim = (None if callable(n) else n for n in size[:2])
+        count = None if callable(size.count) else size.count
+        dim = None if callable(size.dim) else size.dim
         facts = [size.client, size.stream and size.stream.client, size.forall, count, dim, own]
         placed = False
         for (name, is_tensor, is_comptime), value in zip(kinds, leaves, strict=True):
@@ -116,7 +117,7 @@ class Tuner:
                 facts.append(_foreign_form(value))
             elif is_comptime:
                 facts.append(value if value.__class__ is int else comptime_key(value, name))
-        if not (placed or size.client):
+        if not (placed or size.client or size.stream):
             facts.append(devices.client())
         try:
             return self._choices[tuple(facts)]

@@ -27,6 +27,7 @@ from cubepy import (
     tile,
     u32,
 )
+from cubepy.tuning import search
 
 pytestmark = pytest.mark.usefixtures("file")
 DIMS = [{"dim": 32}, {"dim": 64}]
@@ -68,8 +69,9 @@ def test_each_trial_starts_from_the_calls_own_values(client):
     assert not append.tunings[0].skipped
 
 
-def test_the_fastest_wins_and_is_what_then_runs(client, searches):
-    slow = 200 if client.name.startswith("debug") else 30_000
+def test_the_fastest_wins_and_is_what_then_runs(client, searches, monkeypatch):
+    monkeypatch.setattr(search, "_SECONDS_EACH", 0.05)
+    slow = 1000 if client.name.startswith("debug") else 60_000
     tuned = autotune([{"trips": slow}, {"trips": 1}, {"trips": slow + 1}])(dawdle)
     x = client.zeros(64, np.uint32)
     assert tuned[1, 64].tune(x).config == {"trips": 1}
