@@ -137,7 +137,10 @@ SAVED = {
         .replace("\n", "\r\n")
         .encode("latin-1"),
     ),
-    "a package": ("größe/inner/scale.py", WITH_N.format("..sizes").replace("by", "値").encode()),
+    "a package": (
+        "größe/inner/scale.py",
+        ("import sibling\n" + WITH_N.format("..sizes")).replace("by", "値").encode(),
+    ),
 }
 
 
@@ -152,6 +155,7 @@ def test_a_file_as_people_save_it(tmp_path, scale, how):
         "N = 100"
     )
     if "/" in name:
+        file.with_name("sibling.py").touch()
         file.with_name("llvmlite.py").write_text("1 / 0")  # a package's module hides no other
     assert ok("run", file, "--device", "cpu") == "300.0\n"
     ok("export", file, "-o", root / "aot", "--no-rewrite")

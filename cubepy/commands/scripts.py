@@ -10,8 +10,10 @@ import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 
@@ -43,12 +45,22 @@ def _failures_of(file: Path) -> Iterator[None]:
         raise ScriptError(f"{file} raised {type(error).__name__}: {error}{where}") from None
 
 
+class _Siblings:
+    """Within a package they are the last resort: on `sys.path` they could hide other modules."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        return None if path else importlib.machinery.PathFinder.find_spec(name, [self._folder])
+
+
 def _module_name(file: Path) -> str:
     """The file's name as a module. It puts the folder that the name starts from on the path."""
     if not file.is_file():
         raise ScriptError(f"no such file: {file}")
     root, parts = file.resolve().parent, [file.stem] * (file.stem != "__init__")
-    sys.path.append(str(root))  # within a package, its siblings must hide no other module
+    sys.meta_path.append(_Siblings(root))
     while (root / "__init__.py").exists() and root.name.isidentifier():
         root, parts = root.parent, [root.name, *parts]
     sys.path.insert(0, str(root))

@@ -26,9 +26,9 @@ def device_name(client: Client) -> str:
 
 def text_of(function: CubeFunction) -> str:
     """Its source, less the decorators, docstring, comments and layout."""
-    from cubepy.frontend.matching import find_definition
+    from cubepy.frontend.syntax import syntax_of
 
-    node = copy.copy(find_definition(function)[0])
+    node = copy.copy(syntax_of(function).node)
     if isinstance(node, ast.FunctionDef):
         node.decorator_list = []
         node.body = node.body[ast.get_docstring(node) is not None :]

@@ -216,6 +216,14 @@ def test_it_pickles_explains_and_compiles(client):
     x = client.ones(3)
     pickle.loads(pickle.dumps(clear.forall(3)))(x)
     assert not x.numpy().any()
+
+    @autotune(DIMS)
+    @cube(launch=True)
+    def local(x: Array[f32]):
+        x[ABSOLUTE_POS] += 1
+
+    pickle.loads(pickle.dumps(local)).forall(3)(x)
+    assert x.numpy().tolist() == [1] * 3
     assert all(
         str(e).startswith("clear") for e in (clear.forall(3).explain(x), clear.explain(0, None, x))
     )
