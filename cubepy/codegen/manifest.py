@@ -166,6 +166,7 @@ def _parameter(argument: Argument, declared: Mapping[str, Json]) -> Json:
         return entry | {"kind": kinds.get(argument.cls, "struct"), "fields": fields}
     entry["kind"] = "array" if argument.flat else "tensor"
     entry["type"] = item_form(argument.facts.item.dtype)
+    entry |= {"transposed": True} if argument.facts.by_columns else {}
     return entry | ({} if argument.flat else {"ndim": argument.facts.ndim})
 
 

@@ -118,6 +118,8 @@ def values_of(request: Request) -> dict[str, Any]:
         elif isinstance(argument, TensorArgument):
             values[f"{argument.name}.ndim"] = argument.facts.ndim
             values[f"{argument.name}.dtype"] = argument.facts.item
+            if argument.facts.by_columns:
+                values[f"{argument.name}.transposed"] = True
     return {name: values[name] for name in value_names(request.kernel) if name in values}
 
 
@@ -125,7 +127,8 @@ def value_names(kernel: CubeFunction) -> list[str]:
     """The names that `values` may have."""
     leaves = _leaves(kernel)
     names = [leaf.name for leaf in leaves if leaf.is_comptime] + list(type_variables(leaves))
-    names += [f"{leaf.name}.ndim" for leaf in leaves if leaf.declared.role == "tensor"]
+    tensors = [leaf.name for leaf in leaves if leaf.declared.role == "tensor"]
+    names += [f"{name}.{fact}" for fact in ("ndim", "transposed") for name in tensors]
     return names + [
         f"{leaf.name}.dtype"
         for leaf in leaves
@@ -230,6 +233,10 @@ def _tensor(
     dense = flat or rewrite
     facts = TensorFacts(item, ndim, dense, dense or of_vectors, rewrite, rewrite, forward=rewrite)
     facts = facts._replace(whole_pieces=rewrite and ndim > 1)
+    if facts.whole_pieces and not of_vectors and values.get(f"{leaf.name}.transposed"):
+        facts = facts._replace(
+            contiguous=False, unit_stride=False, rows_aligned=False, by_columns=True
+        )
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
 
 

@@ -16,6 +16,7 @@ from cubepy.ir.types import TYPES
 from cubepy.launch.launcher import Launcher
 from cubepy.loading.module import Module
 from cubepy.runtime.client import Client
+from cubepy.runtime.tensor import Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,22 +140,27 @@ def _unfit(leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps:
     layout, flat = tensor._layout, leaf["kind"] == "array"
     if "vector" in leaf and not (flat or layout.unit_stride):
         return "holds vectors, so its last axis must be contiguous"
-    if (flat or assumes["contiguous"]) and not layout.contiguous:
+    if (transposed := "transposed" in leaf) and not layout.by_columns:
+        return "must be transposed"
+    if (flat or assumes["contiguous"]) and not (layout.contiguous or transposed):
         return "must be contiguous"
     if not layout.small:
         return f"is over its limit of {assumes['max_items']} items"
     if layout.offset:
         return "is a view that starts where wgpu cannot bind it: pass a copy"
-    if assumes["alignment"] and not (layout.aligned and (flat or _has_plain_rows(layout))):
+    if assumes["alignment"] and not (
+        layout.aligned and (flat or _has_whole_lines(layout, transposed))
+    ):
         return f"and its rows must be aligned to {assumes['alignment']} bytes"
     if overlaps and not assumes["written_tensors_may_overlap"]:
         return "is written, and must not overlap another argument"
     return ""
 
 
-def _has_plain_rows(layout: Any) -> bool:
-    ends_well = layout.ndim < 2 or (layout.whole_pieces and not layout.by_columns)
-    return bool(layout.rows_aligned and layout.unit_stride and layout.forward and ends_well)
+def _has_whole_lines(layout: Layout, transposed: bool) -> bool:
+    ends_well = layout.ndim < 2 or (layout.whole_pieces and layout.by_columns == transposed)
+    starts_well = transposed or (layout.rows_aligned and layout.unit_stride)
+    return starts_well and ends_well and layout.forward
 
 
 def _item(form: Any) -> str:

@@ -12,6 +12,7 @@ import pytest
 import cubepy
 from cubepy import FeatureNotSupported, FormatError, LaunchError
 from cubepy.codegen.manifest import SUFFIXES, checksum, this_platform
+from cubepy.loading.matching import Match
 from tests.tools import assemble_ptx, python, validate_spirv
 
 HERE = Path(__file__).parent
@@ -25,7 +26,7 @@ def folder(tmp_path_factory):
     done = python(
         *("-m", "cubepy", "export", source, "-o", root / "aot", "--arch", "sm_75"),
         *("--arch", "sm_90", "--spec", "n=100, F=f16", "--spec", "n=4099", "-Dc.shape=(64, 64)"),
-        *("-Dt.ndim=2", "-Da.ndim=2", "-Db.ndim=2"),
+        *("-Dt.ndim=2", "-Da.ndim=2", "-Db.ndim=2", "-Db.transposed=true"),
     )
     assert done.returncode == 0, done.stderr
     source.unlink()
@@ -77,6 +78,21 @@ def test_what_a_rewrite_cannot_take_runs_as_written(client, aot):
     assert np.array_equal(x.numpy(), data)
 
 
+@pytest.mark.only("cpu")
+def test_a_launch_gets_the_rewritten_module_where_it_may(client, aot):
+    modules = aot.matmul._instances._dispatcher.modules
+    c, a, b = client.zeros((64, 64)), client.zeros((64, 64), "f2"), client.zeros((64, 72), "f2")
+
+    def chosen(right):
+        match = Match(
+            client, aot.matmul._launcher([c.partition((64, 64))]), [c, (64, 64), a, right], 0
+        )
+        return "rewritten" in match.best("matmul", modules).path.name
+
+    views = [b[:, :64].T, b[:, :64], b[:, 1:65].T, b[:, :63].T, b[::-1, :64].T]
+    assert list(map(chosen, views)) == [True, False, False, False, False]
+
+
 def test_faults_and_output_name_the_source(client, aot, capsys):
     t, unused = client.array(np.arange(6, dtype="i4").reshape(3, 2)).T, client.zeros(0, "u1")
     aot.größe[1, 64](unused, t, -2)
@@ -108,8 +124,9 @@ def test_a_tile_kernel(client, aot, shape):
     rng = np.random.default_rng(0)
     a, b = (rng.integers(-4, 5, size).astype("f2") for size in ((m, k), (k, n)))
     c = client.zeros((m, n))
-    aot.matmul(c.partition((64, 64)), client.array(a), client.array(b))
-    assert np.array_equal(c.numpy(), a.astype("f8") @ b)
+    for right in (client.array(b.T).T, client.array(b)):  # only the first was foreseen
+        aot.matmul(c.copy_from(0).partition((64, 64)), client.array(a), right)
+        assert np.array_equal(c.numpy(), a.astype("f8") @ b)
     with pytest.raises(ValueError, match=r"not exported for c.shape=\[8, 8\]"):
         aot.matmul(c.partition((8, 8)), client.array(a), client.array(b))
 

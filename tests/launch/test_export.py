@@ -18,7 +18,7 @@ from cubepy import (
     f32,
     u8,
 )
-from cubepy.launch.export import export_request, export_target
+from cubepy.launch.export import export_request, export_target, values_of
 
 FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
 
@@ -133,10 +133,12 @@ def test_what_cannot_be_exported_says_why():
         double.compile("ptx", {"n": 1}, arch="sm_9")
 
 
-def test_a_rewritten_export_knows_all_that_a_launch_on_plain_tensors_does():
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_rewritten_export_knows_all_that_a_launch_on_plain_tensors_does(transposed):
     client, launcher = cp.client("cpu"), mix[2, 64]
-    values = [client.zeros(64), 1, client.zeros((64, 64)), 1.0, client.zeros(64), 1]
+    t = client.zeros((64, 64))
+    values = [client.zeros(64), 1, t.T if transposed else t, 1.0, client.zeros(64), 1]
     launched = launcher._dispatcher.request(launcher, values)[1]
     target = export_target("spirv", None)
-    exported = export_request(mix, mix._options, target, {"t.ndim": 2}, 64, True, True)
+    exported = export_request(mix, mix._options, target, values_of(launched), 64, True, True)
     assert (exported.arguments[2], exported.grid) == (launched.arguments[2], launched.grid)
