@@ -16,6 +16,7 @@ CHART = PAGE.with_suffix(".svg")
 _BETWEEN_MARKS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _TITLES = {"cuda": "CUDA", "wgpu": "wgpu", "cpu": "CPU"}
 _PEERS = {"numpy": "NumPy", "numba": "Numba", "warp": "Warp", "taichi": "Taichi"}
+_CHART_ENDS = {"cuda": 1.5, "wgpu": 1.5, "cpu": 4}
 _LEVEL_ON_CPU = 0.95  # its timings are too noisy to tell this from 1
 
 
@@ -109,22 +110,33 @@ def draw(results: dict[str, Any]) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cubepy", "font.size": 9})
-    shown = [run for run in results["runs"] if "rows" in run]
-    counts = [len(run["rows"]) for run in shown]
-    figure = Figure(figsize=(8, 0.2 * sum(counts) + 0.8 * len(shown)), layout="constrained")
-    panels = figure.subplots(len(shown), squeeze=False, height_ratios=counts)[:, 0]
-    for run, axes in zip(shown, panels, strict=True):
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "cubepy", "font.size": 8})
+    fastest = {}  # of each client's runs, the one with the quickest peer
+    timed = [run for run in results["runs"] if "rows" in run]
+    for run in sorted(timed, key=lambda run: -run["rows"][0]["seconds"]["peer"]):
+        fastest[run["client"]] = run
+    shown = [fastest[kind] for kind in _TITLES if kind in fastest]
+    figure = Figure(figsize=(11, 3.8), layout="constrained", facecolor="white")
+    earlier = None
+    for run, axes in zip(shown, figure.subplots(1, len(shown), squeeze=False)[0], strict=True):
         kind, rows = run["client"], run["rows"]
-        names = [row["kernel"] for row in rows]
-        colours = ["#3572a5" if _meets(kind, row) else "#d9822b" for row in rows]
-        bars = axes.barh(names, list(map(ratio, rows)), color=colours)
-        axes.bar_label(bars, fmt="%.2f", label_type="center", color="white")
-        axes.plot([row["target"] for row in rows], names, "k|", markersize=11)
-        axes.set_title(_title(run), loc="left")
-        axes.margins(y=0.01)
-        axes.invert_yaxis()
+        names, most = [row["kernel"] for row in rows], _CHART_ENDS[kind]
+        colours = ["#9cc3e6" if _meets(kind, row) else "#f0b070" for row in rows]
+        axes.barh(names, [min(ratio(row), most) for row in rows], color=colours)
+        for name, row in zip(names, rows, strict=True):
+            axes.text(
+                most / 50 + row["target"] * (row["target"] < most / 8),
+                name,
+                f"{ratio(row):.2f}",
+                va="center_baseline",
+            )
+        axes.plot([row["target"] for row in rows], names, "k|", markersize=9)
+        axes.axvline(1, color="grey", linewidth=0.5)
+        axes.set(xlim=(0, most), ylim=(len(rows) - 0.5, -0.5))
+        axes.set_title(_title(run), loc="left", fontsize=9)
+        axes.tick_params(left=False, labelleft=names != earlier)
         axes.spines[["top", "right"]].set_visible(False)
+        earlier = names
     figure.supxlabel("speed over the peer's, checked; the mark is the target", fontsize=9)
     figure.savefig(CHART, metadata={"Date": None, "Creator": None})
 
