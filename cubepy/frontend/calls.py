@@ -6,13 +6,23 @@ import ast
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from types import BuiltinMethodType, FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy.frontend import declared, decorators, flow, iteration, limits, numbers, records, syntax
+from cubepy.frontend import (
+    declared,
+    decorators,
+    flow,
+    hints,
+    iteration,
+    limits,
+    numbers,
+    records,
+    syntax,
+)
 from cubepy.frontend.context import Context, Frame, Handler
 from cubepy.frontend.guards import fingerprint
 from cubepy.frontend.values import (
@@ -40,9 +50,20 @@ RESULT = "return"
 # Methods that would change a comptime object once, at compile time, and not as the kernel runs.
 _MUTATORS = frozenset(
     ["append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "add"]
-    + ["discard", "update", "setdefault", "fill", "put", "resize"]
+    + [
+        "discard",
+        "update",
+        "setdefault",
+        "fill",
+        "put",
+        "resize",
+        "appendleft",
+        "popleft",
+        "rotate",
+    ]
 )
-
+_CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
+_SOURCES_OF_CHANGE = ("random", "_random", "secrets", "uuid", "time", "numpy.random")
 
 # These would see the compiler's variables, or wait for the user.
 _INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr, super)
@@ -80,7 +101,7 @@ def consumes_at_once(function: Any) -> bool:
     lazy = any(function is f for f in (zip, enumerate, map, filter, iter, unroll, comptime))
     if isinstance(function, Method):
         return function.built_in
-    return not (lazy or isinstance(function, CubeFunction | Closure))
+    return not (lazy or isinstance(function, CubeFunction | RunTime))
 
 
 def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -127,7 +148,7 @@ def _lower(
     if mismatch := _mismatch(
         getattr(lower, "func", lower), len(getattr(lower, "args", ())) + 1 + len(args), *kwargs
     ):
-        raise ctx.error(f"{name}(): {mismatch}")
+        raise ctx.error(f"{name}(): {mismatch}", hints.usage(name))
     return lower(ctx, *args, **kwargs)
 
 
@@ -162,7 +183,7 @@ def _vector(spelling: VectorOf, ctx: Context, *items: Any) -> Record:
     parts = list(items or [0])
     if len(parts) == 1:
         single = numbers.as_number(parts[0]) is not None
-        parts = parts * item.length if single else iteration.items_of(ctx, parts[0], "a vector")
+        parts = parts * item.length if single else iteration.unpacked(ctx, parts[0], item.length)
     if len(parts) != item.length:
         raise ctx.error(f"{item} takes {item.length} numbers or one, not {len(parts)}")
     return Record(Vector, tuple(cast(item.element, ctx, numbers.number(ctx, x)) for x in parts))
@@ -183,13 +204,18 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
             own = isinstance(function, FunctionType) and "numpy" not in module
             raise ctx.error(
                 f"`{name}` runs only at compile time, but is given {at_run_time(value)}",
-                "decorate it with @cube" if own else "docs/language.md lists what kernels can call",
+                "decorate it with @cube" if own else hints.for_call(function, name),
             )
         if isinstance(value, range) and function is not len:
             refuse_long_range(ctx, value)
-    receiver = function.__self__ if isinstance(function, BuiltinMethodType) else None
-    if name in _MUTATORS and isinstance(receiver, list | dict | set | np.ndarray):
+    receiver = getattr(function, "__self__", None)
+    if name in _MUTATORS and isinstance(receiver, _CONTAINERS):
         raise ctx.error(f"a kernel cannot change a comptime {describe(receiver)}")
+    if _differs_each_time(function) and not ctx.in_comptime:
+        raise ctx.error(
+            f"`{name}` would run once, at compile time, and give every unit and launch one value",
+            "pass its results as an argument; or write comptime(...) around it, if one will do",
+        )
     if any(function is f for f in _INTROSPECTION):
         raise ctx.error(f"{name}() is not supported in a kernel")
     copies = [value for value in args if isinstance(value, list)] if lists else []
@@ -199,6 +225,14 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     if fingerprint(copies) != before:
         raise ctx.error(f"`{name}` changes the list that it is given", "decorate it with @cube")
     return result
+
+
+def _differs_each_time(function: Any) -> bool:
+    """Whether it draws a random number or reads the clock."""
+    receiver = getattr(function, "__self__", None)
+    owner = function if receiver is None or inspect.ismodule(receiver) else type(receiver)
+    module = ".".join(str(getattr(owner, "__module__", "")).split(".")[:2])
+    return module in _SOURCES_OF_CHANGE
 
 
 def quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:

@@ -32,7 +32,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
 from cubepy.ir.nodes import const as make_const
-from cubepy.ir.reports import Fault
+from cubepy.ir.reports import Fault, Print
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32
 
@@ -139,6 +139,7 @@ class Context:
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.nesting = self.loop_depth = self.call_depth = self.steps = 0
         self.copies = 1
+        self.in_comptime = False  # inside the argument of `comptime(...)`
         self.most_size = limits.SIZE
         self.inlined: set[ast.AST] = set()
         self.allocations: dict[Buffer, Location | None] = {}
@@ -257,10 +258,12 @@ class Context:
             raise self.error(f"{what} must be an integer, not {describe(known)}")
         return int(self.python(operator.index, known))
 
-    def check(self, condition: Value, kind: str, message: str, *numbers: Value) -> Value:
+    def check(
+        self, condition: Value, kind: str, message: str, *numbers: Value, shown: Print | None = None
+    ) -> Value:
         """In a checked kernel, faults unless the condition holds. Gives a mask for what follows."""
         if not self.checked or condition is TRUE:
             return TRUE
         args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
-        self.b.emit("check", args, fault=Fault(kind, message, self.b.location))
+        self.b.emit("check", args, fault=Fault(kind, message, self.b.location, shown))
         return condition

@@ -15,6 +15,12 @@ _CACHE = type(functools.cache(len))  # it changes no result
 _MOST_WRAPPERS = 64
 
 
+@functools.lru_cache(maxsize=1024)
+def as_kernel_code(function: Any) -> CubeFunction:
+    """A function that kernels can call though it has no `@cube`: a recipe, or a method."""
+    return function if isinstance(function, CubeFunction) else CubeFunction(function)
+
+
 def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:
     """What to inline for a call of `function`, or None if it is not kernel code."""
     if found := ctx.decorated.get(id(function)):

@@ -22,19 +22,17 @@ from cubepy.frontend import (
 )
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
+from cubepy.frontend.decorators import as_kernel_code
 from cubepy.frontend.maths_builtins import on_numbers
-from cubepy.frontend.values import INT, Kind, Scalar, View, describe
+from cubepy.frontend.values import INT, Kind, Scalar, Tile, View, describe
 from cubepy.ir.types import f32, i64, u8, u64
 from cubepy.lang import intrinsics
-from cubepy.lang.function import CubeFunction
-
-_compiled = functools.cache(CubeFunction)
 
 
 def _follow(ctx: Context, recipe: Callable[..., Any], kind: Kind, *args: Any) -> Any:
     """Inlines a recipe on operands of one sized type."""
     sized = [Scalar(numbers.convert(ctx, arg, kind.type)) for arg in args]
-    return calls.call(ctx, _compiled(recipe), sized, {})
+    return calls.call(ctx, as_kernel_code(recipe), sized, {})
 
 
 def _on_floats(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
@@ -59,7 +57,7 @@ def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
     wide = numbers.as_kind(ctx, x, Kind(f32 if kind.type.bits < 32 else kind.type))
     exponent = numbers.as_kind(ctx, numbers.integer(ctx, n, "the exponent"), INT)
     return numbers.as_kind(
-        ctx, calls.call(ctx, _compiled(recipes.ldexp), [wide, exponent], {}), kind
+        ctx, calls.call(ctx, as_kernel_code(recipes.ldexp), [wide, exponent], {}), kind
     )
 
 
@@ -158,7 +156,9 @@ def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
     )
     wide = [numbers.as_kind(ctx, x, Kind(u64 if kind.type is u64 else i64)) for x in (base, mod)]
     args = [wide[0], numbers.as_kind(ctx, exp, Kind(u64)), wide[1]]
-    return numbers.as_kind(ctx, calls.call(ctx, _compiled(recipes.modular_power), args, {}), kind)
+    return numbers.as_kind(
+        ctx, calls.call(ctx, as_kernel_code(recipes.modular_power), args, {}), kind
+    )
 
 
 @on_numbers(math.isqrt)
@@ -187,11 +187,11 @@ def _norm(ctx: Context, v: Any, /) -> Any:
     return calls.call(ctx, intrinsics.length, [v], {})
 
 
-def _as_method(name: str, ctx: Context, items: Any, /) -> Any:
-    if not (isinstance(items, View) or records.is_vector(items)):
-        raise ctx.error(f"np.{name}() needs a vector or an array, not {describe(items)}")
-    return calls.call(ctx, members.attribute(ctx, items, name), [], {})
+def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (isinstance(items, View | Tile) or records.is_vector(items)):
+        raise ctx.error(f"np.{name}() needs a vector, an array or a tile, not {describe(items)}")
+    return calls.call(ctx, members.attribute(ctx, items, name), list(args), kwargs)
 
 
-for _name in ("sum", "min", "max", "any", "all"):
+for _name in "sum prod mean min max argmin argmax any all cumsum reshape ravel transpose".split():
     builtin(getattr(np, _name))(functools.partial(_as_method, _name))

@@ -12,6 +12,7 @@ from typing import Any
 from cubepy.frontend import (
     calls,
     flow,
+    holders,
     iteration,
     limits,
     loops,
@@ -24,6 +25,7 @@ from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import Closure, Keywords, Record, Scalar, Text, is_comptime
 from cubepy.ir.nodes import FALSE, Const, Value, clock
+from cubepy.lang.intrinsics import comptime
 
 
 @lowers(ast.Constant)
@@ -33,12 +35,14 @@ def _constant(ctx: Context, node: ast.Constant) -> Any:
 
 @lowers(ast.Attribute)
 def _attribute(ctx: Context, node: ast.Attribute) -> Any:
-    return members.attribute(ctx, ctx.lower(node.value), node.attr)
+    holder = holders.lower(ctx, node.value)
+    return holders.each(ctx, holder, lambda one: members.attribute(ctx, one, node.attr))
 
 
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
-    return members.item(ctx, ctx.lower(node.value), ctx.lower(node.slice))
+    holder, key = holders.lower(ctx, node.value), ctx.lower(node.slice)
+    return holders.each(ctx, holder, lambda one: members.item(ctx, one, key))
 
 
 @lowers(ast.Slice)
@@ -180,20 +184,25 @@ def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
 
 
 @lowers(ast.Call)
-def _call(ctx: Context, node: ast.Call) -> Any:
-    function = ctx.lower(node.func)
+def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`use` takes the result before it is joined with those of other picks from a list."""
+    function = holders.lower(ctx, node.func)
     if node.args and isinstance(first := node.args[0], ast.GeneratorExp) and not node.keywords:
         if any(function is reduction for reduction in _REDUCTIONS) and len(node.args) == 1:
             return _reduce(ctx, function, first, _REDUCTIONS[function])
         if function is sum and len(node.args) == 2:
             return _reduce(ctx, sum, first, ctx.lower(node.args[1]))
+    demanded, ctx.in_comptime = ctx.in_comptime, ctx.in_comptime or function is comptime
     args = _spread(ctx, node.args, calls.consumes_at_once(function))
+    ctx.in_comptime = demanded
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:
         value = ctx.lower(keyword.value)
         more = {keyword.arg: value} if keyword.arg else _unpacked(ctx, value)
         kwargs = ctx.python(lambda known, more: dict(**known, **more), kwargs, more)
-    return members.from_outside(ctx, calls.call(ctx, function, args, kwargs))
+    return holders.each(
+        ctx, function, lambda f: use(members.from_outside(ctx, calls.call(ctx, f, args, kwargs)))
+    )
 
 
 @lowers(ast.Lambda)

@@ -225,8 +225,11 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:
             f"which the branch or loop at {ctx.b.location} can skip",
             "give it a value before that",
         )
+    hint = "cast both to one type, or use two names"
+    if a.value is None or b.value is None:
+        hint = "give it a number on every path; a function that ends with no `return` gives None"
     first, second = (f"{describe(x.value)} at {x.location or ctx.b.location}" for x in (a, b))
     return Unset(
         f"`{{name}}` has no single type or comptime value: it is {first}, and {second}",
-        "cast both to one type, or use two names",
+        hint,
     )

@@ -13,7 +13,16 @@ import numpy as np
 from cubepy.errors import CompileError
 from cubepy.frontend import limits, memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Integer, Iteration, Record, RunTime, Scalar, View, describe
+from cubepy.frontend.values import (
+    Integer,
+    Iteration,
+    Keywords,
+    Record,
+    RunTime,
+    Scalar,
+    View,
+    describe,
+)
 from cubepy.ir.nodes import Const, Value
 from cubepy.lang.structs import struct_info
 
@@ -38,8 +47,11 @@ def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, Record) and not struct_info(value.cls):
         ctx.walked.append((value, len(value.initial)))
         return Iteration(len(value.initial), functools.partial(_member, ctx, value), True)
+    if isinstance(value, Keywords):
+        value = tuple(value.items)
     if isinstance(value, RunTime) or not isinstance(value, Iterable):
-        raise ctx.error(f"cannot loop over {describe(value)}")
+        hint = "" if numbers.as_number(value) is None else "write range(...) around it"
+        raise ctx.error(f"cannot loop over {describe(value)}", hint)
     items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
     return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
 
@@ -57,8 +69,13 @@ def resized(ctx: Context) -> CompileError:
 
 def _row(ctx: Context, view: View, index: Integer) -> Any:
     checked, ctx.checked = ctx.checked, False  # the loop keeps it in bounds
-    found = memory.subscript(ctx, view, index)
+    found = _read(ctx, view, index)
     ctx.checked = checked
+    return found
+
+
+def _read(ctx: Context, view: View, index: Integer) -> Any:
+    found = memory.subscript(ctx, view, index)
     return found if isinstance(found, View) else memory.load(ctx, found)
 
 
@@ -110,6 +127,15 @@ def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> It
         return value
 
     return Iteration(max(count, 0) if isinstance(count, int) else count, item, idle=lambda: start)
+
+
+def unpacked(ctx: Context, value: Any, count: int) -> list[Any]:
+    """The items of something that should have `count`. An array's length may be checked later."""
+    if not (isinstance(value, View) and value.shape and isinstance(value.shape[0], Scalar)):
+        return items_of(ctx, value, describe(value))
+    fits = ctx.b.op("eq", value.shape[0].value, count)
+    ctx.check(fits, "value", f"this unpacks {count} items, but `{value.name}` has another number")
+    return [_read(ctx, value, n) for n in range(count)]
 
 
 def items_of(ctx: Context, value: Any, what: str) -> list[Any]:

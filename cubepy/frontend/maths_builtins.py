@@ -14,7 +14,7 @@ import numpy as np
 from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Record, Scalar, describe
+from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, scalar_type, signed
@@ -247,7 +247,10 @@ def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     def on_numbers(truth: Any, x: Any, y: Any) -> Scalar:
         return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
 
-    if all(records.is_vector(x) or numbers.as_number(x) is not None for x in (a, b)):
+    if all(
+        records.is_vector(x) or isinstance(x, Tile) or numbers.as_number(x) is not None
+        for x in (a, b)
+    ):
         return records.elementwise(ctx, on_numbers, (condition, a, b))
     return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
 
@@ -307,7 +310,14 @@ def _elements(ctx: Context, value: Any) -> list[Any]:
 @builtin(intrinsics.dot, always=True)
 @builtin(np.dot)
 def _dot(ctx: Context, a: Any, b: Any) -> Any:
-    _elements(ctx, a), _elements(ctx, b)
+    for x in (a, b):
+        if not (isinstance(x, View) or (isinstance(x, Tile) and len(x.shape) <= 2)):
+            _elements(ctx, x)
+    return operators.binary(ctx, ast.MatMult(), a, b)
+
+
+@builtin(np.matmul)
+def _matmul(ctx: Context, a: Any, b: Any, /) -> Any:
     return operators.binary(ctx, ast.MatMult(), a, b)
 
 

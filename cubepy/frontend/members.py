@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from cubepy.frontend import (
     constants,
     cuda_builtins,
     declared,
+    decorators,
     flow,
     iteration,
     loops,
@@ -41,7 +43,7 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
 )
-from cubepy.ir.nodes import FALSE
+from cubepy.ir.nodes import FALSE, Value
 from cubepy.ir.types import DType, StructType, VectorType, i64
 from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
@@ -77,14 +79,18 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
     elif isinstance(holder, Scalar):
         found = holder.value.type if name == "dtype" else methods.find(holder, name)
     elif isinstance(holder, Tile):
-        found = tile_builtins.attribute(ctx, holder, name)
+        if (found := tile_builtins.attribute(ctx, holder, name)) is NotImplemented:
+            found = methods.find(holder, name)
     elif isinstance(holder, Matrix):
         found = matrix_builtins.attribute(ctx, holder, name)
     elif isinstance(holder, Partition):
         found = tile_memory.partition_attribute(holder, name)
+    elif isinstance(holder, Keywords):
+        found = methods.find(holder, name)
+    elif hasattr(holder, "_fields") and (own := _of_named_tuple(ctx, holder, name)) is not None:
+        (found,) = own
     elif not is_comptime(holder):
-        fields = getattr(holder, "_fields", ())  # of a named tuple
-        found = holder[fields.index(name)] if name in fields else NotImplemented
+        found = NotImplemented
     else:
         found = from_outside(ctx, constants.attribute(ctx, holder, name))
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
@@ -99,6 +105,24 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
     if found is NotImplemented:
         raise ctx.error(f"{describe(holder)} has no attribute `{name}` in a kernel")
     return found
+
+
+def _of_named_tuple(ctx: Context, holder: Any, name: str) -> tuple[Any] | None:
+    """A member that has to be compiled, if it is one."""
+    if not isinstance(holder, tuple):
+        return None
+    if name == "_replace":
+        return (Method(methods.replace_fields, holder, built_in=True),)
+    if is_comptime(holder):
+        return None
+    if name in (fields := getattr(holder, "_fields", ())):
+        return (holder[fields.index(name)],)
+    member = inspect.getattr_static(type(holder), name, None)
+    if isinstance(member, property) and member.fget:
+        return (calls.call(ctx, decorators.as_kernel_code(member.fget), [holder], {}),)
+    if isinstance(member, FunctionType | CubeFunction):
+        return (Method(decorators.as_kernel_code(member), holder),)
+    return None
 
 
 def _of_view(ctx: Context, view: View, name: str) -> Any:
@@ -172,8 +196,8 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         return tiles.subscript(ctx, holder, key)
     if isinstance(holder, Keywords):
         return ctx.python(holder.items.__getitem__, ctx.comptime(key, "a key"))
-    if not is_comptime(key) and (isinstance(holder, np.ndarray) or _is_long_table(holder)):
-        holder = memory.table(ctx, holder)
+    if not is_comptime(key) and is_table(holder):
+        holder = memory.table(ctx, list(holder) if isinstance(holder, bytes) else holder)
     if isinstance(holder, View):
         found = memory.subscript(ctx, holder, key)
         return found if isinstance(found, View) else memory.load(ctx, found)
@@ -183,7 +207,8 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         return from_outside(ctx, ctx.python(lambda: holder[known]))
     if not isinstance(holder, Record | tuple | list | range):
         when = "" if isinstance(holder, RunTime) else " at run time"
-        raise ctx.error(f"{describe(holder)} cannot be indexed{when}")
+        hint = "pass it as an argument" if hasattr(holder, "__dlpack__") else ""
+        raise ctx.error(f"{describe(holder)} cannot be indexed{when}", hint)
     if isinstance(holder, Record) and type(key) is int and 0 <= key < len(holder.initial):
         return records.field(ctx, holder, key)
     items = iteration.items_of(ctx, holder, describe(holder))
@@ -201,30 +226,36 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
     index, _ = memory.checked_index(ctx, key, len(items), describe(holder))
     if not items:
         raise ctx.error("an empty sequence cannot be indexed")
-    return _pick(ctx, numbers.index_value(ctx, index), items, 0)
+    return pick(ctx, numbers.index_value(ctx, index), items, lambda picked: picked)
 
 
-def _is_long_table(items: Any) -> bool:
-    """A comptime sequence of ints or of floats, too long to pick from by comparisons."""
-    if not isinstance(items, tuple | list) or len(items) <= _LONGEST_PICK:
+def is_table(items: Any) -> bool:
+    """Comptime numbers that a run-time index reads from memory, not by comparisons."""
+    if not isinstance(items, tuple | list):
+        return isinstance(items, np.ndarray | bytes)
+    if len(items) <= _LONGEST_PICK and not (items and type(items[0]) is list):
         return False
-    kinds = set(map(type, items))
-    return kinds == {float} or (kinds == {int} and i64.min <= min(items) and max(items) <= i64.max)
+    while all(type(row) is list and len(row) == len(items[0]) > 0 for row in items):
+        items = [x for row in items for x in row]
+    return all(type(x) is float or (type(x) is int and i64.min <= x <= i64.max) for x in items)
 
 
 def _comptime_slice(ctx: Context, key: slice) -> slice:
     return slice(*ctx.comptime((key.start, key.stop, key.step), "this slice"))
 
 
-def _pick(ctx: Context, index: Any, items: list[Any], first: int) -> Any:
+def pick(
+    ctx: Context, index: Value, items: list[Any], use: Callable[[Any], Any], first: int = 0
+) -> Any:
+    """`use(items[index])`, under a branch for each item."""
     if len(items) == 1:
-        return items[0]
+        return use(items[0])
     half = len(items) // 2
     return flow.choose(
         ctx,
         ctx.b.op("lt", index, first + half),
-        lambda: _pick(ctx, index, items[:half], first),
-        lambda: _pick(ctx, index, items[half:], first + half),
+        lambda: pick(ctx, index, items[:half], use, first),
+        lambda: pick(ctx, index, items[half:], use, first + half),
     )
 
 
@@ -238,7 +269,8 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
         calls.call(ctx, attribute(ctx, holder, "__setitem__"), [key, value], {})
         return None
     if not isinstance(holder, Record):
-        hint = "pass it as an argument" if isinstance(holder, np.ndarray | list) else ""
+        is_array = isinstance(holder, list) or hasattr(holder, "__dlpack__")
+        hint = "pass it as an argument, or make it with local(T, shape)" if is_array else ""
         raise ctx.error(f"cannot assign to an item of {describe(holder)}", hint)
     count = len(holder.initial)
     if not isinstance(key, Scalar):

@@ -118,7 +118,11 @@ def subscript(ctx: Context, view: View, key: Any) -> View | Place:
     mask = ctx.b.all(masks)
     if not shape:
         return Place(view, numbers.index_value(ctx, offset), mask)
-    if mask is not TRUE:  # a row out of bounds has no items, so nothing is touched through it
+    if mask is not TRUE and all(isinstance(size, int) and size for size in view.shape):
+        # Its shape stays comptime. A unit that has faulted stores nothing, and reads the first row.
+        first_row = (numbers.index_value(ctx, x) for x in (offset, view.offset))
+        offset = Scalar(ctx.b.op("select", mask, *first_row), True)
+    elif mask is not TRUE:  # a row out of bounds has no items, so nothing is touched through it
         shape[0] = Scalar(ctx.b.op("select", mask, numbers.index_value(ctx, shape[0]), 0), True)
     return replace(view, offset=offset, shape=(*shape,), strides=(*strides,))
 

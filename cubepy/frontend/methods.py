@@ -1,23 +1,29 @@
-"""The methods of numbers, vectors, lists and arrays."""
+"""The methods of numbers, vectors, lists, dicts and arrays, and those that tiles make of others."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import calls, iteration, numbers, records
+from cubepy.frontend import calls, iteration, members, numbers, recipes, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Integer, Method, Record, Scalar, View, describe
+from cubepy.frontend.decorators import as_kernel_code
+from cubepy.frontend.values import Integer, Keywords, Method, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import DType, scalar_type
+from cubepy.lang import intrinsics
 from cubepy.lang.types import Vector
 
 
-def find(receiver: Scalar | Record | View, name: str) -> Any:
+def find(receiver: Scalar | Record | View | Keywords | Tile, name: str) -> Any:
     """The bound method, or NotImplemented."""
+    if isinstance(receiver, Tile):
+        recipe = _TILE_RECIPES.get(name)
+        return Method(as_kernel_code(recipe), receiver) if recipe else NotImplemented
     methods = _METHODS[receiver.cls if isinstance(receiver, Record) else type(receiver)]
     return Method(methods[name], receiver, built_in=True) if name in methods else NotImplemented
 
@@ -94,40 +100,88 @@ def _reverse(ctx: Context, items: Record) -> None:
     records.change_list(ctx, items, list.reverse)
 
 
-def _sum(ctx: Context, items: Any) -> Any:
-    return calls.call(ctx, sum, [_flat(ctx, items)], {})
+def _items(ctx: Context, holder: Keywords) -> tuple[Any, ...]:
+    return tuple(holder.items.items())
 
 
-def _min(ctx: Context, items: Any) -> Any:
-    return calls.call(ctx, min, [_flat(ctx, items)], {})
+def _keys(ctx: Context, holder: Keywords) -> tuple[Any, ...]:
+    return tuple(holder.items)
 
 
-def _max(ctx: Context, items: Any) -> Any:
-    return calls.call(ctx, max, [_flat(ctx, items)], {})
+def _values(ctx: Context, holder: Keywords) -> tuple[Any, ...]:
+    return tuple(holder.items.values())
 
 
-def _any(ctx: Context, items: Any) -> Any:
-    return calls.call(ctx, any, [_flat(ctx, items)], {})
+def _get(ctx: Context, holder: Keywords, key: Any, default: Any = None, /) -> Any:
+    return ctx.python(holder.items.get, ctx.comptime(key, "a key"), default)
 
 
-def _all(ctx: Context, items: Any) -> Any:
-    return calls.call(ctx, all, [_flat(ctx, items)], {})
+def replace_fields(ctx: Context, named: Any, /, **changes: Any) -> Any:
+    return ctx.python(named._replace, **changes)
+
+
+def _view(ctx: Context, value: Any, dtype: Any) -> Any:
+    return calls.call(ctx, intrinsics.bitcast, [dtype, value], {})
+
+
+def _fill(ctx: Context, view: View, value: Any, /) -> None:
+    members.set_item(ctx, view, ..., numbers.number(ctx, value))
+
+
+def _follow(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:
+    return calls.call(ctx, as_kernel_code(recipe), list(args), {})
 
 
 def _flat(ctx: Context, items: Any) -> Any:
     if isinstance(items, View) and (len(items.shape) != 1 or not isinstance(items.item, DType)):
-        raise ctx.error(f"only one axis of numbers can be reduced, not {describe(items)}")
+        raise ctx.error(
+            f"only one axis of numbers can be reduced, not {describe(items)}",
+            "take it row by row, as in sum(row.sum() for row in t)",
+        )
     return items
+
+
+def _reduction(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The method of arrays and vectors that a recipe or one of Python's built-ins spells out."""
+
+    def method(ctx: Context, items: Any) -> Any:
+        if isinstance(function, FunctionType):
+            return _follow(ctx, function, _flat(ctx, items))
+        return calls.call(ctx, function, [_flat(ctx, items)], {})
+
+    method.__name__ = name
+    return method
+
+
+def dot(ctx: Context, a: Any, b: Any) -> Any:
+    return _follow(ctx, recipes.dot, _flat(ctx, a), _flat(ctx, b))
 
 
 def _by_name(*methods: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {method.__name__.strip("_"): method for method in methods}
 
 
-_REDUCTIONS = (_sum, _min, _max, _any, _all)
+_REDUCTIONS = [
+    *(_reduction(function.__name__, function) for function in (min, max, any, all)),
+    _reduction("sum", recipes.total),
+    _reduction("prod", recipes.product),
+    *(
+        _reduction(recipe.__name__, recipe)
+        for recipe in (recipes.mean, recipes.argmin, recipes.argmax)
+    ),
+]
 _METHODS = {
-    Scalar: _by_name(_astype, _bit_count, _bit_length),
+    Scalar: _by_name(_astype, _view, _bit_count, _bit_length),
     Vector: _by_name(_astype, _copy, *_REDUCTIONS),
     list: _by_name(_copy, _append, _extend, _insert, _pop, _reverse),
-    View: _by_name(_reshape, *_REDUCTIONS),
+    View: _by_name(_reshape, _fill, *_REDUCTIONS),
+    Keywords: _by_name(_items, _keys, _values, _get),
+}
+_TILE_RECIPES = {
+    "mean": recipes.tile_mean,
+    "any": recipes.tile_any,
+    "all": recipes.tile_all,
+    "ravel": recipes.tile_ravel,
+    "flatten": recipes.tile_ravel,
+    "transpose": recipes.tile_transpose,
 }

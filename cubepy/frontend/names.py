@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import flow, iteration, members
+from cubepy.frontend import flow, hints, holders, iteration, members
 from cubepy.frontend.context import Context, Frame, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
@@ -44,7 +44,8 @@ def _name(ctx: Context, node: ast.Name) -> Any:
     if value is MISSING:
         known = [*ctx.frame.locals, *map(str, function.__globals__)]
         close = difflib.get_close_matches(name, known, 1)
-        raise ctx.error(f"`{name}` is not defined", f"did you mean `{close[0]}`?" if close else "")
+        hint = hints.for_name(name) or (f"did you mean `{close[0]}`?" if close else "")
+        raise ctx.error(f"`{name}` is not defined", hint)
     if isinstance(value, np.ndarray):
         ctx.table_names.setdefault(id(value), name)
     return members.from_outside(ctx, value)
@@ -58,19 +59,23 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
             value = replace(value, name=target.id)
         ctx.bind(key_of(ctx, target.id), value)
     elif isinstance(target, ast.Subscript):
-        holder, key = ctx.lower(target.value), ctx.lower(target.slice)
+        holder, key = holders.lower(ctx, target.value), ctx.lower(target.slice)
         with ctx.at(target):
-            members.set_item(ctx, holder, key, value)
+            holders.each(ctx, holder, lambda one: members.set_item(ctx, one, key, value))
     elif isinstance(target, ast.Attribute):
-        members.set_attribute(ctx, ctx.lower(target.value), target.attr, value)
+        holder = holders.lower(ctx, target.value)
+        holders.each(ctx, holder, lambda one: members.set_attribute(ctx, one, target.attr, value))
     else:
         assert isinstance(target, ast.Tuple | ast.List)
         _unpack(ctx, target.elts, value)
 
 
 def _unpack(ctx: Context, targets: list[ast.expr], value: Any) -> None:
-    items = iteration.items_of(ctx, value, describe(value))
     star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    if star is None:
+        items = iteration.unpacked(ctx, value, len(targets))
+    else:
+        items = iteration.items_of(ctx, value, describe(value))
     if star is not None and len(items) >= len(targets) - 1:
         end = len(items) - (len(targets) - 1 - star)
         items[star:end] = [Record(list, tuple(items[star:end]))]

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, TRUTH, Integer, Kind, Scalar, describe, literal
+from cubepy.frontend.values import (
+    INT,
+    TRUTH,
+    Integer,
+    Kind,
+    Record,
+    Scalar,
+    View,
+    describe,
+    literal,
+)
 from cubepy.ir.nodes import Const, Value, const
 from cubepy.ir.types import BOOL, DType, f32, f64, i32, i64, scalar_type, u32, u64
 
@@ -119,7 +129,8 @@ def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     if not fits:
         shown = value if abs(value) < 10**40 or isinstance(value, float) else "this number"
         raise ctx.error(
-            f"{shown} does not fit in {dtype}", "cast the other operand to a wider type"
+            f"{shown} does not fit in {dtype}",
+            f"{dtype} holds {dtype.min} to {dtype.max}: use a wider type here",
         )
     return const(dtype, value)
 
@@ -139,7 +150,7 @@ def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
     source = None if found is None else kind_of(ctx, found).type
     zero_or_one = isinstance(found, int) and found in (0, 1)
     if found is None or source is None:
-        hint = ""
+        hint = "index it, to get one number" if isinstance(value, View | Record) else ""
     elif source.is_float and dtype.is_integer:
         hint = f"write {dtype}(...) to truncate, or use // to divide integers"
     elif dtype is BOOL and source is not BOOL and not zero_or_one:

@@ -13,10 +13,12 @@ from cubepy.frontend import (
     calls,
     constants,
     flow,
+    hints,
     iteration,
     limits,
     loops,
     members,
+    methods,
     numbers,
     records,
     tile_builtins,
@@ -121,6 +123,8 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         return tile_builtins.matmul(ctx, a, b)
     if not name and records.is_vector(a) and records.is_vector(b):
         return total(ctx, records.fields(ctx, binary(ctx, ast.Mult(), a, b)))
+    if not name and all(isinstance(x, View) or records.is_vector(x) for x in (a, b)):
+        return methods.dot(ctx, a, b)
     if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text):
         return Text([part for x in (a, b) for part in (x.parts if isinstance(x, Text) else [x])])
     x, y = (
@@ -145,6 +149,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         return Record(list, tuple(joined)) if isinstance(joined, list) else joined
     hint = "index it first" if isinstance(a, View) or isinstance(b, View) else ""
     hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
+    hint = hints.F_STRING if isinstance(a, str) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
 
 

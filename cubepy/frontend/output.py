@@ -9,7 +9,8 @@ from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Record, Scalar, Text, Tile, Unset, View, describe, is_comptime
 from cubepy.ir.nodes import TRUE, Value
-from cubepy.ir.reports import Field
+from cubepy.ir.reports import Field, Print
+from cubepy.ir.types import BOOL, i64, signed
 from cubepy.lang.structs import struct_info
 
 
@@ -46,6 +47,27 @@ def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") ->
     return [*parts, closing]
 
 
+def _taken_apart(parts: list[Any]) -> tuple[tuple[str | Field, ...], list[Value]]:
+    layout = tuple(part[0] if isinstance(part, tuple) else part for part in parts if part)
+    return layout, [part[1].value for part in parts if isinstance(part, tuple)]
+
+
+def for_fault(ctx: Context, reason: Any) -> tuple[Print | None, list[Scalar]]:
+    """An `assert`'s message, and its numbers' bits, if they fit in the two that a fault carries."""
+    if not isinstance(reason, Text | Scalar):
+        return None, []
+    layout, operands = _taken_apart(formatted(ctx, reason))
+    if len(operands) > 2:
+        return None, []
+
+    def bits(value: Value) -> Scalar:
+        if value.type is not BOOL:
+            value = ctx.b.op("bitcast", value, type=signed(value.type.bits))
+        return Scalar(ctx.b.cast(value, i64))
+
+    return Print(layout, tuple(x.type for x in operands)), list(map(bits, operands))
+
+
 @builtin(print, always=True)
 def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: Any = False) -> None:
     if not all(isinstance(text, str | None) for text in (sep, end)):
@@ -54,8 +76,7 @@ def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: A
     for n, value in enumerate(values):
         parts += [(" " if sep is None else sep) * (n > 0), *formatted(ctx, value)]
     parts.append("\n" if end is None else end)
-    operands = [part[1].value for part in parts if isinstance(part, tuple)]
-    layout = tuple(part[0] if isinstance(part, tuple) else part for part in parts if part)
+    layout, operands = _taken_apart(parts)
     ctx.b.emit("print", [TRUE, *operands], parts=layout)
 
 

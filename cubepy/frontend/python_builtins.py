@@ -36,6 +36,7 @@ from cubepy.frontend.values import (
     Record,
     Scalar,
     Text,
+    Tile,
     View,
     describe,
     is_comptime,
@@ -70,7 +71,7 @@ def _range(ctx: Context, first: Any, stop: Any = None, step: Any = 1, /) -> Iter
 def _len(ctx: Context, value: Any, /) -> Any:
     if isinstance(value, Record) and struct_info(value.cls):
         return calls.call(ctx, members.attribute(ctx, value, "__len__"), [], {})
-    if isinstance(value, View) and value.shape:
+    if isinstance(value, View | Tile) and value.shape:
         return value.shape[0]
     if isinstance(value, Keywords):
         return len(value.items)
@@ -135,6 +136,11 @@ def _tuple(ctx: Context, iterable: Any, /) -> tuple[Any, ...]:
 @builtin(list, always=True)
 def _list(ctx: Context, iterable: Any = (), /) -> Record:
     return Record(list, tuple(iteration.items_of(ctx, iterable, "a list")))
+
+
+@builtin(dict)
+def _dict(ctx: Context, /, **items: Any) -> Keywords:
+    return Keywords(items)
 
 
 @builtin(sum)
@@ -222,6 +228,12 @@ def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
         raise ctx.error(f"{name}() needs an argument")
     if kwargs.keys() == {"key"} and not is_comptime((*args, kwargs["key"])):
         return _extreme_by_key(ctx, name, args[0] if len(args) == 1 else args, kwargs["key"])
+    if "default" in kwargs and len(args) == 1 and not is_comptime((*args, *kwargs.values())):
+        items, default = iteration.iterate(ctx, args[0]), kwargs.pop("default")
+        some = ctx.b.op("lt", 0, numbers.index_value(ctx, items.count))
+        return flow.choose(
+            ctx, some, lambda: _min_or_max(name, ctx, items, **kwargs), lambda: default
+        )
     on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
     if kwargs or (is_comptime(args) and not on_numbers):
         return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,31 @@ from cubepy.frontend import (
     calls,
     declared,
     flow,
+    holders,
     iteration,
     loops,
     members,
     names,
     operators,
+    output,
     records,
 )
 from cubepy.frontend.context import Context, lowers
-from cubepy.frontend.expressions import branch_on, closure, condition, consumed
+from cubepy.frontend.expressions import branch_on, closure, condition, consumed, lower_call
 from cubepy.frontend.syntax import assigned_names
-from cubepy.frontend.values import TRUTH, Matrix, Record, Scalar, Unset, is_comptime, literal
-from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value
+from cubepy.frontend.values import (
+    TRUTH,
+    Closure,
+    Matrix,
+    Method,
+    Record,
+    Scalar,
+    Unset,
+    is_comptime,
+    literal,
+)
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value, const
+from cubepy.ir.types import i32
 from cubepy.lang.annotations import declared as read_annotation
 
 
@@ -53,10 +67,23 @@ def _nothing(ctx: Context, node: ast.stmt) -> None:
 
 @lowers(ast.Expr)
 def _expression(ctx: Context, node: ast.Expr) -> None:
-    if isinstance(ctx.lower(node.value), Matrix):
-        raise ctx.error(
-            "this makes a new matrix, which is then lost", "assign it: acc = cmma.mma(a, b, acc)"
-        )
+    def discard(value: Any) -> None:
+        if isinstance(value, Matrix):
+            raise ctx.error(
+                "this makes a new matrix, which is then lost",
+                "assign it: acc = cmma.mma(a, b, acc)",
+            )
+
+    if isinstance(node.value, ast.Call):
+        ctx.steps += 1
+        lower_call(ctx, node.value, discard)
+        return
+    value = ctx.lower(node.value)
+    if isinstance(node.value, ast.Name | ast.Attribute):
+        if isinstance(value, Closure | Method) or callable(value):
+            name = ast.unparse(node.value)
+            raise ctx.error(f"`{name}` is not called, so this does nothing", f"write {name}()")
+    discard(value)
 
 
 @lowers(ast.Assign)
@@ -80,23 +107,34 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 
 @lowers(ast.AugAssign)
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
-    def updated(old: Any) -> Any:
-        return operators.binary(ctx, node.op, old, ctx.lower(node.value), in_place=True)
+    def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
+        new = operators.binary(ctx, node.op, old, operand, in_place=True)
+        holders.each(ctx, holder, lambda one: put(one, new))
+        if records.is_vector(old):
+            records.retire(ctx, old)
+
+    def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
+        update(old, operand, holder, lambda one, new: members.set_item(ctx, one, key, new))
 
     target = node.target
     if isinstance(target, ast.Subscript):
-        holder, key = ctx.lower(target.value), ctx.lower(target.slice)
+        holder, key = holders.lower(ctx, target.value), ctx.lower(target.slice)
+        if slot := holders.slots(ctx, holder, key):
+            operand = ctx.lower(node.value)
+            holders.each(ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position))
+            return
         with ctx.at(target):
-            old = members.item(ctx, holder, key)
-        members.set_item(ctx, holder, key, updated(old))
+            old = holders.each(ctx, holder, lambda one: members.item(ctx, one, key))
+        update_item(old, ctx.lower(node.value), holder, key)
     elif isinstance(target, ast.Attribute):
-        holder = ctx.lower(target.value)
-        old = members.attribute(ctx, holder, target.attr)
-        members.set_attribute(ctx, holder, target.attr, updated(old))
+        holder, name = holders.lower(ctx, target.value), target.attr
+        old = holders.each(ctx, holder, lambda one: members.attribute(ctx, one, name))
+        operand = ctx.lower(node.value)
+        update(old, operand, holder, lambda one, new: members.set_attribute(ctx, one, name, new))
     else:
-        names.assign(ctx, target, updated(old := ctx.lower(target)))
-    if records.is_vector(old):
-        records.retire(ctx, old)
+        update(
+            ctx.lower(target), ctx.lower(node.value), target, functools.partial(names.assign, ctx)
+        )
 
 
 @lowers(ast.Delete)
@@ -168,19 +206,26 @@ def _assert(ctx: Context, node: ast.Assert) -> None:
     if (holds := condition(ctx, node.test)) is TRUE:
         return
     message = f"assert {ast.unparse(node.test)} failed"
+    shown, nothing = None, (Scalar(const(i32, 0)),) * 2
 
-    def add_reason() -> None:
-        nonlocal message
-        if node.msg:
-            reason = ctx.as_python(ctx.lower(node.msg))
-            message += (
-                f": {ctx.python(str, reason) if is_comptime(reason) else ast.unparse(node.msg)}"
-            )
+    def add_reason() -> tuple[Scalar, ...]:
+        nonlocal message, shown
+        if not node.msg:
+            return nothing
+        reason = ctx.as_python(ctx.lower(node.msg))
+        if is_comptime(reason):
+            message += f": {ctx.python(str, reason)}"
+            return nothing
+        shown, bits = output.for_fault(ctx, reason)
+        message += ": " if shown else f": {ast.unparse(node.msg)}"
+        return (*bits, *nothing)[:2]
 
-    flow.branch(ctx, holds, list, add_reason)
+    numbers = flow.choose(ctx, holds, lambda: nothing, add_reason)
     if holds is FALSE and ctx.nesting == 0:
-        raise _FailedAssertion(message, ctx.b.location)
-    ctx.check(holds, "assert", message)
+        raise _FailedAssertion(
+            message + (ast.unparse(node.msg) if node.msg and shown else ""), ctx.b.location
+        )
+    ctx.check(holds, "assert", message, *(x.value for x in numbers if shown), shown=shown)
 
 
 @lowers(ast.Raise)

@@ -27,16 +27,22 @@ class Fault(NamedTuple):
     kind: str
     message: str  # for an index, what was indexed
     location: Location | None
+    shown: Print | None = None  # the rest of the message, with the bits of the two numbers in it
 
     def error(self, kernel: str, first: int, second: int) -> CubeError:
         message = self.message
         if self.kind == "index":
             message = f"index {first} is out of bounds for {message} with length {second}"
+        if self.shown:
+            pairs = zip((first, second), self.shown.types, strict=False)
+            message += self.shown.text(
+                np.frombuffer(np.int64(bits).tobytes(), dtype.dtype, 1)[0] for bits, dtype in pairs
+            )
         where = f"\n{self.location.traceback()}" if self.location else ""
         return _ERRORS[self.kind](f"{message}, in kernel {kernel}{where}")
 
     def __repr__(self) -> str:
-        return f"{self.kind} {self.message!r}"
+        return f"{self.kind} {self.message!r}" + (f" {self.shown}" if self.shown else "")
 
 
 class Field(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
 from cubepy.ir.types import TYPES, VectorType, scalar_type
 from cubepy.lang.annotations import item_type
+from cubepy.lang.structs import struct_info
 
 NDArray = np.ndarray[Any, Any]
 _Stored = tuple[np.dtype[Any], tuple[int, ...]]
@@ -53,8 +55,23 @@ def bytes_at(address: int, size: int) -> NDArray:
     return np.frombuffer(memory, np.uint8, size)
 
 
+def _struct_in(data: Any) -> type | None:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return type(data) if struct_info(type(data)) else None
+
+
+def _as_records(data: Any) -> Any:
+    """NumPy takes a tuple for a record, and lists for the axes."""
+    if isinstance(data, list | tuple):
+        return [_as_records(item) for item in data]
+    return dataclasses.astuple(data)
+
+
 def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
     try:
+        if (cls := _struct_in(data)) and (dtype is None or dtype.names):
+            data, dtype = _as_records(data), dtype or np.dtype(cls)
         return np.asarray(data, dtype)
     except CubeError:
         raise

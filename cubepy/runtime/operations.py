@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
@@ -53,6 +54,10 @@ class Operation(Generic[T]):
         """Calls `function` on the result. If that gives an operation, it runs too."""
         if not callable(function):
             raise ArgumentTypeError(f"then() needs a function, not {type(function).__name__}")
+        if inspect.iscoroutinefunction(function):
+            raise ArgumentTypeError(
+                "then() cannot run an async function: await the operation in it"
+            )
         return Operation(lambda _, result: function(result), [self])
 
     def apply(self, kernel: Any) -> Operation[tuple[Any, ...]]:

@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 WORKERS = 6  # with the default stream and one more, as many as CUDA can keep apart
+_POOLS = 4  # how deep jobs can wait for jobs; each pool starts on first use
 _THREAD_NAME = "cubepy-operations"
 
 _executors: dict[Any, ThreadPoolExecutor] = {}
 _unfinished: set[Future[Any]] = set()
+_this_thread = threading.local()
 _lock = new_lock()
 after_fork(_executors.clear)
 after_fork(_unfinished.clear)
@@ -27,10 +29,18 @@ def submit(job: Callable[[], T], lane: object = None) -> Future[T]:
     """Jobs of one lane run in order. Those of none run side by side."""
     from concurrent.futures import ThreadPoolExecutor
 
+    # A job may wait for one that it starts, so that one must not need a thread of the same pool.
+    depth = getattr(_this_thread, "depth", 0)
+    workers, lane = (WORKERS, depth) if lane is None else (1, lane)
+
+    def run() -> T:
+        _this_thread.depth = (depth + 1) % _POOLS
+        return job()
+
     with _lock:
         if lane not in _executors:
-            _executors[lane] = ThreadPoolExecutor(WORKERS if lane is None else 1, _THREAD_NAME)
-        future = _executors[lane].submit(job)
+            _executors[lane] = ThreadPoolExecutor(workers, _THREAD_NAME)
+        future = _executors[lane].submit(run)
         _unfinished.add(future)
     future.add_done_callback(_unfinished.discard)
     return future

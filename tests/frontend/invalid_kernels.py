@@ -107,7 +107,7 @@ MISTAKES = [
     ("x[0] = eval('f')", "not supported"),
     ("one, two, three = pair", "cannot unpack 2 values into 3"),
     ("one, two = f", "cannot loop over"),
-    ("one, two = x", "known at compile time"),
+    ("one, *rest = x", "known at compile time"),
     ("pair[0] = 1", "cannot assign"),
     ("TABLE[0] = 1", "cannot assign"),
     ("LIST.append(1)", "cannot change a comptime list"),

@@ -157,3 +157,16 @@ def test_a_failed_read_says_which_tensor(client):
     add_to[1, 2](x, 1)
     with pytest.raises(IndexError):
         asyncio.run(client.read_async(x))
+
+
+def test_operations_that_wait_for_their_own_do_not_starve_them():
+    def nested(n):
+        return ops.value(n).schedule().result(timeout=20)
+
+    futures = [ops.value(n).then(nested).schedule() for n in range(20)]
+    assert [future.result() for future in futures] == list(range(20))
+
+
+def test_then_refuses_an_async_function():
+    with pytest.raises(TypeError, match="cannot run an async function"):
+        ops.value(0).then(asyncio.sleep)

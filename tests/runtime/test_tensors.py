@@ -160,3 +160,15 @@ def test_a_kernel_tells_equal_tensors_apart():
     for other in (client.zeros(1), client.zeros(())):
         rank[1, 1](out := client.zeros(1, np.int32))
         assert out.item() == other.ndim
+
+
+def test_structs_are_data(client):
+    @cubepy.struct
+    class Body:
+        position: cubepy.Vector[f32, 2]
+        mass: f32
+
+    bodies = client.array([Body((1, 2), 3), Body((4, 5), 6)])
+    bodies[0] = Body((7, 8), 9)
+    assert bodies.numpy()["position"].tolist() == [[7, 8], [4, 5]]
+    assert client.full((1, 2), Body((0, 0), 2), Body).numpy()["mass"].tolist() == [[2, 2]]

@@ -1,0 +1,48 @@
+"""What to write instead, for habits that users bring from NumPy, CUDA and plain Python."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from cubepy.lang import intrinsics
+
+F_STRING = 'use an f-string, as in f"x = {x}"'
+
+_NAMES = {
+    "threadIdx": "UNIT_POS_X",
+    "blockIdx": "CUBE_POS_X",
+    "blockDim": "CUBE_DIM_X",
+    "gridDim": "CUBE_COUNT_X",
+    "warpSize": "PLANE_DIM",
+    "syncthreads": "sync_cube",
+    "atomicAdd": "atomic_add",
+}
+_CALLS = {
+    **dict.fromkeys(["str", "repr", "format"], F_STRING),
+    **dict.fromkeys(["array", "asarray"], "use vector(...), a list, or local(T, shape)"),
+    **dict.fromkeys(["zeros", "ones", "empty", "full"], "use local(T, shape), of a comptime shape"),
+    "complex": "kernels have no complex type: use a @struct with operators, or two numbers",
+    "Launcher": "a kernel cannot launch another: call it as a function",
+}
+
+
+def for_call(function: Any, name: str) -> str:
+    """For a Python function that was given a run-time value."""
+    if isinstance(getattr(function, "__self__", None), list):
+        return "a kernel cannot change a list from outside it"
+    return _CALLS.get(name, "docs/language.md lists what kernels can call")
+
+
+def for_name(name: str) -> str:
+    """For a name that is not defined."""
+    own = _NAMES.get(name.lstrip("_"))
+    return f"cubepy's name is {own}" if own else ""
+
+
+def usage(name: str) -> str:
+    """For one of cubepy's built-ins that was given the wrong arguments."""
+    function = getattr(intrinsics, name, None)
+    if not inspect.isfunction(function):
+        return ""
+    return f"write {name}({', '.join(inspect.signature(function).parameters)})"
