@@ -11,12 +11,17 @@ from typing import NamedTuple
 import cubepy
 
 _GPU_BATCH_SECONDS = 0.04
+_CPU_ROUND_SECONDS = 0.03  # long enough for sleeping threads to wake
 _MAY_BE_THE_HOST = 100e-6  # seconds for one call
 
 
 class Contender(NamedTuple):
     run: Callable[[], object]
     wait: Callable[[], object] = lambda: None  # until the device has done what `run` queued
+
+    def finish(self) -> None:
+        self.run()
+        self.wait()
 
 
 def _batch(contender: Contender, calls: int) -> float:
@@ -69,5 +74,6 @@ def on_cpu(contenders: Mapping[str, Contender], rounds: int = 10) -> dict[str, f
     for _ in range(rounds):
         for name, contender in contenders.items():
             _wait_until_idle()
-            best[name] = min(best[name], *(_batch(contender, 1) for _ in range(3)))
+            timing = cubepy.bench(contender.finish, client="cpu", seconds=_CPU_ROUND_SECONDS)
+            best[name] = min(best[name], timing.min)
     return best

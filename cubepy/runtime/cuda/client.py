@@ -152,7 +152,7 @@ class CudaClient(Client):
 
     def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
         # An idle device would reach the first mark, and then wait for the host.
-        if self._is_idle(self._current.get()):
+        if self._is_idle(self._current.get()) and not self._has_gated_work():
             self._run_helper("delay", self._stream(), 1, 1, _HEAD_START)
         return super()._timed(work)
 
