@@ -7,7 +7,7 @@ import sys
 import cubepy
 
 ANYWHERE = ("probes", "plain", "launch", "tools", "compile_time", "accuracy")
-ON_CUDA = ("tiles",)
+ON_CUDA = ("tiles", "library")
 
 
 def available() -> tuple[str, ...]:

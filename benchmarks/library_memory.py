@@ -122,8 +122,14 @@ def argsort(x: torch.Tensor) -> Case:
 
 
 def histogram(x: torch.Tensor, bins: int = 256) -> Case:
-    # torch rounds items near an edge otherwise than NumPy, and counts in floats.
-    return _case("histogram", (x, bins, (-4, 4)), lambda: x.histc(bins, -4, 4), 0.90, 1, 1e-4)
+    # `histc` rounds items near an edge otherwise than NumPy does.
+    edges = torch.linspace(-4, 4, bins + 1, device=x.device)
+    exact = sum(
+        torch.bucketize(part[part.abs() <= 4], edges[1:-1], right=True).bincount(minlength=bins)
+        for part in x.split(1 << 24)
+    )
+    in_torch = functools.partial(x.histc, bins, -4, 4)
+    return _case("histogram", (x, bins, (-4, 4)), in_torch, 0.90, 1, 0, expected=exact)
 
 
 def layer_norm(x: torch.Tensor) -> Case:

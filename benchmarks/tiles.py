@@ -130,6 +130,8 @@ def prepare(names: list[str]) -> tuple[list[Row], dict[str, dict[int, Contender]
             theirs = getattr(triton_peers, row.kernel)[grid]
             run = functools.partial(theirs, z, x, *more, num_warps=warps)
             row.contenders[f"{warps} warps"] = Contender(run, torch.cuda.synchronize)
+        # Triton's first call also builds a launcher in C, which its second finds in the cache.
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
         for name, contender in row.contenders.items():
             z.fill_(math.nan)
             torch.cuda.synchronize()
@@ -153,12 +155,12 @@ def report(rows: list[Row], sizes: dict[str, dict[int, Contender]]) -> None:
     names, theirs = list(sizes), [f"{warps} warps" for warps in WARPS]
     print(f"{torch.cuda.get_device_name()}; speed over Triton's best of {' and '.join(theirs)}\n")
     titles = ["kernel", "Triton, GB/s", *(f"{name} (target {TARGETS[name]})" for name in names)]
-    print(f"| {' | '.join(titles)} | compile, ms: {', '.join(names)}, Triton |")
+    print(f"| {' | '.join(titles)} | compile, ms: {', '.join(names)}, Triton's first, its second |")
     print("| --- |" + " --: |" * len(titles))
     for row in rows:
         seconds = on_gpu(row.contenders, rounds=3)
         best = min(seconds[name] for name in theirs)
-        compiling = [*map(row.compiling.get, names), min(map(row.compiling.get, theirs))]
+        compiling = [*map(row.compiling.get, names), *map(row.compiling.get, theirs)]
         cells = [row.kernel, f"{row.moved / best / 1e9:.0f}"]
         cells += [f"{best / seconds[name]:.2f}" for name in names]
         cells.append(", ".join(f"{1e3 * t:.0f}" for t in compiling))

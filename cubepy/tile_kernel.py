@@ -26,6 +26,7 @@ from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import NDArray, Partition, Tensor
 
 _OVERLAP_EFFORT: Any = 100_000
+_PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])
 
 
 class _Instances(Kernel):
@@ -68,9 +69,17 @@ class TileLauncher:
         )
 
     def _count(self, values: Sequence[Any]) -> Size:
+        if self._grid and _PLAIN_ARGUMENTS.issuperset(map(type, values)):
+            return self._grid
         name = self._kernel.__name__
-        tensors = [list(_tensors_in(value)) for value in values]
         partitions = [value for value in values if isinstance(value, Partition)]
+        # Importing another library's array is slow, and only a partition needs it done here.
+        tensors = [
+            (n, tensor)
+            for n, value in enumerate(values)
+            if partitions or hasattr(value, "__cubepy_struct__")
+            for tensor in _tensors_in(value)
+        ]
         if not partitions:
             if self._grid is None:
                 raise ArgumentTypeError(
@@ -87,8 +96,8 @@ class TileLauncher:
                 f"the grids of one launch of {name} disagree: {grid} and {other}"
             )
         for n, value in enumerate(values):
-            for other_n, others in enumerate(tensors) if isinstance(value, Partition) else ():
-                if other_n != n and any(_overlap(value.tensor, other) for other in others):
+            for other_n, other_tensor in tensors if isinstance(value, Partition) else ():
+                if other_n != n and _overlap(value.tensor, other_tensor):
                     raise ArgumentValueError(
                         f"argument {n + 1} of {name} is partitioned, "
                         f"and overlaps argument {other_n + 1}: "
@@ -98,9 +107,9 @@ class TileLauncher:
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
-    if isinstance(value, Tensor | np.ndarray | Partition):
+    if isinstance(value, (Tensor, np.ndarray, Partition)):
         yield value.tensor if isinstance(value, Partition) else value
-    elif isinstance(value, type):
+    elif type(value) in _PLAIN_ARGUMENTS or isinstance(value, type):
         return
     elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
         yield imported(value)[0]

@@ -16,6 +16,7 @@ SIZES = {
     "nbody": 37,
     "prefix_sum": 1001,
     "reduction": 5001,
+    "transformer": 11,
 }
 
 

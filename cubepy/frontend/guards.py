@@ -65,6 +65,8 @@ def fingerprint(value: Any, within: tuple[int, ...] = ()) -> Hashable:
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, value
+    if kind is tuple and _PLAIN_SET.issuperset(kinds := tuple(map(type, value))):
+        return kinds, value  # a shape, which each launch of a tile kernel may bring
     if isinstance(value, np.ndarray | np.generic):
         return kind, value.dtype, value.shape, value.tobytes()
     if isinstance(value, float | complex):

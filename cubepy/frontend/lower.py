@@ -191,9 +191,11 @@ def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:
 
     if argument.flat:
         return memory.whole(ctx, buffer, [size("length")])
-    view = memory.whole(ctx, buffer, [size("shape", axis) for axis in range(facts.ndim)])
     wide, last = WIDE_ACCESS // math.gcd(WIDE_ACCESS, facts.item.itemsize), facts.ndim - 1
     unit = last - 1 if facts.by_columns else last if facts.unit_stride else None
+    whole = unit if facts.whole_pieces else None
+    shape = [size("shape", axis, wide if axis == whole else 1) for axis in range(facts.ndim)]
+    view = memory.whole(ctx, buffer, shape)
     aligned = range(facts.ndim if facts.by_columns else last if facts.rows_aligned else 0)
     view.strides = tuple(
         1 if axis == unit else size("stride", axis, wide if axis in aligned else 1)

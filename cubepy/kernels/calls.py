@@ -5,6 +5,7 @@ This is the one module of the library that sees inside the runtime.
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -22,14 +23,14 @@ from cubepy.runtime.tensor import as_shape as as_shape
 DType = np.dtype[Any]
 
 _NAMES: dict[DType, str] = {item.dtype: name for name, item in TYPES.items()}
-FLOATS = tuple(item.dtype for item in TYPES.values() if item.is_float)
-EVERY_TYPE = tuple(_NAMES)
+FLOATS = {item.dtype: None for item in TYPES.values() if item.is_float}.keys()
+EVERY_TYPE = _NAMES.keys()
 _OPTIONAL = ("out", "weight", "bias")  # arguments that may be None
 
 
-def working_type(dtype: DType) -> DType:
+def working_type(spelling: Any) -> DType:
     """The type of 32 bits or more in which to compute with such items."""
-    if dtype.itemsize >= 4:
+    if (dtype := as_dtype(spelling)).itemsize >= 4:
         return dtype
     return np.dtype(np.float32 if dtype in FLOATS else np.int32)
 
@@ -56,7 +57,14 @@ def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Te
 
 def reshaped(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
     """A quicker `reshape`, for a contiguous tensor and a shape of its size."""
-    return view(x, shape, contiguous_strides(shape))
+    return x if shape == x.shape and 1 not in shape else view(x, shape, _dense_strides(shape))
+
+
+@functools.lru_cache(1024)
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """An axis of one item gets none, so that a single row counts as aligned."""
+    steps = contiguous_strides(shape)
+    return (*(step * (n > 1) for n, step in zip(shape, steps[:-1], strict=False)), *steps[-1:])
 
 
 def is_contiguous(x: Tensor[Any]) -> bool:

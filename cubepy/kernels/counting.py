@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from cubepy import (
+    ABSOLUTE_POS,
     CUBE_DIM,
     CUBE_POS,
     UNIT_POS,
@@ -31,7 +32,7 @@ from cubepy import (
 )
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.kernels.calls import FLOATS, Call, DType, is_cpu, name_of, reshaped, working_type
-from cubepy.kernels.reductions import greatest, least, lines_along, reduce_lines
+from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ _MOST_BINS = 1 << 28
 class _Bins(NamedTuple):
     """An item's bin is within `doubt` of `(item - origin) * scale`."""
 
-    count: int
+    length: int
     edges: Edges  # the least item of each bin that can have any, then the greatest of the last
     origin: float = 0.0
     scale: float = 0.0
@@ -101,6 +102,11 @@ def _count(
                 atomic_add(out, n, i64(counts[n]))
 
 
+@cube(launch_unchecked=True)
+def _clear(counts: Array[i64]) -> None:
+    counts[ABSOLUTE_POS] = 0
+
+
 def _as_items(edges: Edges, dtype: DType) -> Edges:
     """Items of this type compare with the result as they do with the edges."""
     if dtype in FLOATS:
@@ -146,14 +152,14 @@ def _span(x: Tensor[Any]) -> Any:
     if not x.size:
         return 0, 1
     ends = [x.client.empty((), x.dtype) for _ in range(2)]
-    for end, how in zip(ends, (least, greatest), strict=True):
-        reduce_lines(end, lines_along(x, tuple(range(x.ndim))), how(x.dtype))
+    for end, kind in zip(ends, ("min", "max"), strict=True):
+        reduce_lines(end, lines_along(x, tuple(range(x.ndim))), kind)
     return [end.astype(_numpy_type(x.dtype))[()] for end in x.client.read(*ends)]
 
 
 def _checked_bins(call: Call, x: Tensor[Any], bins: Any, span: Any) -> _Bins:
     try:
-        if np.ndim(bins) == 1:
+        if bins.__class__ is not int and np.ndim(bins) == 1:
             edges = np.histogram_bin_edges([], bins)
             if len(edges) < 2 or edges.dtype.kind not in "iuf" or np.isnan(edges).any():
                 raise ValueError("the edges must be two or more numbers")
@@ -177,7 +183,8 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
     (x,), client = call.inputs, call.client
     call.require("x", x.dtype)
     count, edges, *guessing = _checked_bins(call, x, bins, range)
-    result = call.result((count,), np.dtype(np.int64)).copy_from(0)
+    result = call.result((count,), np.dtype(np.int64))
+    _clear.forall(count, checked=False)(result)
     if x.size and edges.size:
         units, run = (16, 1) if is_cpu(client) else (256, min(16 // x.dtype.itemsize, _EACH))
         sizes = (1024, client.properties.max_shared_bytes // 4 - 64)

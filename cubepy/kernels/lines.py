@@ -20,6 +20,7 @@ from cubepy.kernels.calls import Call, is_cpu
 
 Shape = tuple[int, ...]
 
+_WIDTHS = (4, 32, 128, 1024)  # of the tiles for rows that are shorter than a whole one
 _FEWEST_TRIPS = 8  # that are worth a second launch
 _MOST_TRIPS = 128  # bounds the rounding error of a running sum
 
@@ -91,12 +92,11 @@ def cut_columns(shape: Shape, along: int, items: int) -> Shape:
 
 def cut_lines(shape: Shape, items: int) -> Shape:
     """A tile with which to walk along the lines."""
-    outer, length, *inner = shape
+    _, length, *inner = shape
     if inner:
         across = min(rounded_up(inner[0], 4), 64)
         return cut_columns(shape, min(rounded_up(length, 4), items // across), items)
-    few = outer < items and length > items // 8
-    width = items if length >= items or few else 128 if length > 64 else 32 if length > 8 else 4
+    width = next((width for width in _WIDTHS if length <= 2 * width and width < items), items)
     return (items // width, width)
 
 

@@ -14,7 +14,7 @@ from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import Call, DType, is_aligned, name_of, reshaped, view, working_type
 from cubepy.kernels.lines import Shape, launcher
 from cubepy.kernels.matrix_vector import matvec
-from cubepy.kernels.reductions import adding, reduce_lines
+from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
 
@@ -172,7 +172,7 @@ def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> No
         return
     sums = c.client.empty((plan.parts, *c.shape), working_type(c.dtype))
     plan.start(sums, a, b, plan.steps, plan.how)
-    reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), adding(c.dtype))
+    reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), "sum")
 
 
 def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any]:

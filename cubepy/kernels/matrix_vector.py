@@ -10,7 +10,7 @@ import numpy as np
 
 from cubepy import Client, Comptime, Tensor, tile
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import Call, DType, name_of, reshaped, view
+from cubepy.kernels.calls import Call, DType, name_of, reshaped, view, working_type
 from cubepy.kernels.lines import (
     Shape,
     Walk,
@@ -24,14 +24,12 @@ from cubepy.kernels.lines import (
     walk,
     with_length,
 )
-from cubepy.kernels.reductions import adding, reduce_lines
+from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
 
 A = TypeVar("A")
 X = TypeVar("X")
 R = TypeVar("R")
-
-_ROWS_AT_ONCE = 4  # share each load of the vector
 
 
 @tile.kernel
@@ -39,26 +37,25 @@ def _multiply(
     out: Tensor[R],
     a: Tensor[A],
     x: Tensor[X],
-    dtype: Comptime[DType],
     cut: Comptime[Shape],
     trips: int,
 ) -> None:
     """For each item of a batch: the lines of `a`, each times `x`."""
-    batch = tile.index(1)
+    batch, dtype = tile.index(1), working_type(out.dtype)
     lines, factors = a[batch], x[batch]
     outer, part, *inner = own_place(lines, cut, out.shape[2])
     sums = tile.zeros(cut, dtype)
     for along in own_tiles(lines, cut, part, trips):
         weights = along_lines(tile.load(factors, along, cut[1]), lines.ndim).astype(dtype)
         sums += tile.load(lines, (outer, along, *inner), cut).astype(dtype) * weights
-    tile.store(out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(R))
+    tile.store(
+        out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(out.dtype)
+    )
 
 
 @functools.lru_cache(1024)
 def _walk(client: Client, batches: int, lines: Shape) -> Walk:
     cut = cut_lines(lines, tile_items(client))
-    if len(lines) == 2 and cut[0] < _ROWS_AT_ONCE:
-        cut = (_ROWS_AT_ONCE, math.prod(cut) // _ROWS_AT_ONCE)
     rows = -(-lines[0] // cut[0]) * cut[0]
     way = walk(client, (batches * rows, *lines[1:]), cut)
     return way._replace(instances=way.instances // batches)
@@ -105,14 +102,14 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     if not (result.size and x.size):
         result.copy_from(False)
         return call.finish()
-    a, x, how = _batched(a, batch, 2), _batched(x, batch, 1), adding(dtype)
+    a, x = _batched(a, batch, 2), _batched(x, batch, 1)
     (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
     if m > 1 and 0 < abs(row_step) < abs(step):
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
     cut, trips, parts, instances = _walk(call.client, batches, a.shape[1:])
     shape = (batches, *with_length(a.shape[1:], parts))
-    sums = call.client.empty(shape, how.dtype) if parts > 1 else reshaped(result, shape)
-    launcher(_multiply, (instances, batches))(sums, a, x, how.dtype, cut, trips)
+    sums = call.client.empty(shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
+    launcher(_multiply, (instances, batches))(sums, a, x, cut, trips)
     if parts > 1:
-        reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), how)
+        reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), "sum")
     return call.finish()

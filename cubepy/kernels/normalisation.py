@@ -118,10 +118,11 @@ def _normalise(
     bias: Tensor[B],
     centres: Tensor[S],
     spreads: Tensor[S],
-    form: Comptime[tuple[str, Shape, bool, bool, bool]],
+    form: Comptime[tuple[str, bool, bool, bool]],
+    cut: Comptime[Shape],
     eps: float,
 ) -> None:
-    kind, cut, is_summed_up, has_weight, has_bias = form
+    kind, is_summed_up, has_weight, has_bias = form
     place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if is_summed_up else 1)
     values = _loaded(kind, x, place, cut)
     if is_summed_up:
@@ -156,7 +157,7 @@ def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
 
 
 def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
-    x, weight, bias = (*call.inputs, None, None)[:3]
+    x, weight, bias = call.inputs + [None] * (3 - len(call.inputs))
     call.require("x", x.dtype, FLOATS)
     axis, kind = checked_axis(call, axis, x.ndim), call.function
     for name, given in (("weight", weight), ("bias", bias)):
@@ -166,7 +167,7 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
                 raise call.refuse(f"{name} must have the shape {x.shape[-1:]}, not {given.shape}")
     if eps.__class__ is not float and not isinstance(eps, numbers.Real):
         raise call.refuse(f"eps must be a number, not {eps!r}", ArgumentTypeError)
-    if not eps >= 0:
+    if not float(eps) >= 0:
         raise call.refuse(f"eps must be 0 or more, not {eps}")
     result = call.result(x.shape, x.dtype, in_place=True)
     if not x.size:
@@ -182,7 +183,8 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
         x if bias is None else bias,
         centres,
         spreads,
-        (kind, cut, parts > 1, weight is not None, bias is not None),
+        (kind, parts > 1, weight is not None, bias is not None),
+        cut,
         float(eps),
     )
     return call.finish()

@@ -13,7 +13,7 @@ import operator
 from decimal import Decimal
 from typing import Any
 
-import numpy as np
+import ml_dtypes
 
 from cubepy import (
     ABSOLUTE_POS,
@@ -80,14 +80,14 @@ def _float_type(dtype: Any) -> Any:
 
 def _precision(dtype: Any) -> int:
     """The bits of the significand."""
-    return 1 - round(np.log2(float(np.spacing(np.ones((), dtype)))))
+    return int(ml_dtypes.finfo(dtype).nmant) + 1
 
 
 @cube
 def _uniform_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
-    bits, wide = _precision(dtype), f64 if dtype.itemsize == 8 else f32
+    bits, wide = _precision(as_dtype(dtype)), f64 if dtype.itemsize == 8 else f32
     dropped = 8 * first.dtype.itemsize - bits
-    return [(wide(word >> dropped) * 2.0**-bits).astype(dtype) for word in (first, second)]
+    return [(word >> dropped).astype(wide) * 2.0**-bits for word in (first, second)]
 
 
 @functools.cache
@@ -135,14 +135,14 @@ def _normal_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
     # The angle lies in the first quadrant, and two more bits give the signs.
     sides = [mul_hi(root, _evaluated("cos", angle)) for angle in (second << 2, ~(second << 2))]
     signed = [select(second >> bits - 1 - n & 1 == 1, -side, side) for n, side in enumerate(sides)]
-    return [(wide(side) * scale).astype(dtype) for side in signed]
+    return [side.astype(wide) * scale for side in signed]
 
 
 @cube
 def _item_at(shaped: Any, index: Any, seed: Any, dtype: Any) -> Any:
     block, place = divmod(index, _words_in_block(dtype))
     words = _words(block, _halves(seed), dtype)
-    return shaped(words[::2][place >> 1], words[1::2][place >> 1], dtype)[place & 1]
+    return shaped(words[::2][place >> 1], words[1::2][place >> 1], dtype)[place & 1].astype(dtype)
 
 
 @cube

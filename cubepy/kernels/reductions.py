@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cubepy import Comptime, Tensor, i32, i64, tile
-from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, view, working_type
+from cubepy.kernels.calls import FLOATS, Call, DType, as_dtype, reshaped, view, working_type
 from cubepy.kernels.lines import (
     Shape,
     Walk,
@@ -24,6 +24,7 @@ from cubepy.kernels.lines import (
     merged,
     own_place,
     own_tiles,
+    tile_items,
     walk,
     with_length,
 )
@@ -33,48 +34,45 @@ T = TypeVar("T")
 R = TypeVar("R")
 P = TypeVar("P")
 
+_LONG = 1 << 22
 _NOWHERE = 2**31 - 1
 _INDEX = np.dtype(np.int64)
 
 
-class Reduction(NamedTuple):
-    combine: Any  # two tiles
-    across: Any  # an axis of one
-    identity: Any
-    dtype: DType  # to compute in
+def _operations(kind: str) -> tuple[Any, Any]:
+    """How to combine two tiles, and how to reduce an axis of one."""
+    return {
+        "sum": (np.add, tile.sum),
+        "max": (tile.maximum, tile.max),
+        "min": (tile.minimum, tile.min),
+    }[kind]
 
 
-def _extremes(dtype: DType) -> tuple[Any, Any]:
+def _identity(kind: str, spelling: Any) -> Any:
+    dtype = as_dtype(spelling)
+    if kind == "sum":
+        return False
     if dtype in FLOATS:
-        return -math.inf, math.inf
-    return (False, True) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-
-
-@functools.cache
-def adding(dtype: DType) -> Reduction:
-    return Reduction(np.add, tile.sum, False, working_type(dtype))
-
-
-@functools.cache
-def greatest(dtype: DType) -> Reduction:
-    return Reduction(tile.maximum, tile.max, _extremes(dtype)[0], working_type(dtype))
-
-
-@functools.cache
-def least(dtype: DType) -> Reduction:
-    return Reduction(tile.minimum, tile.min, _extremes(dtype)[1], working_type(dtype))
+        return -math.inf if kind == "max" else math.inf
+    if dtype.kind == "b":
+        return kind == "min"
+    return np.iinfo(dtype).min if kind == "max" else np.iinfo(dtype).max
 
 
 @tile.kernel
 def _reduce(
-    out: Tensor[R], x: Tensor[T], how: Comptime[Reduction], cut: Comptime[Shape], trips: int
+    out: Tensor[R], x: Tensor[T], kind: Comptime[str], cut: Comptime[Shape], trips: int
 ) -> None:
+    (combine, across), identity, dtype = (
+        _operations(kind),
+        _identity(kind, x.dtype),
+        working_type(out.dtype),
+    )
     outer, part, *inner = own_place(x, cut, out.shape[1])
-    found = tile.full(cut, how.identity, how.dtype)
+    found = tile.full(cut, identity, dtype)
     for along in own_tiles(x, cut, part, trips):
-        values = tile.load(x, (outer, along, *inner), cut, how.identity)
-        found = how.combine(found, values.astype(how.dtype))
-    tile.store(out, (outer, part, *inner), how.across(found, 1, keepdims=True).astype(R))
+        found = combine(found, tile.load(x, (outer, along, *inner), cut, identity).astype(dtype))
+    tile.store(out, (outer, part, *inner), across(found, 1, keepdims=True).astype(out.dtype))
 
 
 @tile.kernel
@@ -84,15 +82,15 @@ def _find_greatest(
     x: Tensor[T],
     origins: Tensor[P],
     is_of_parts: Comptime[bool],
-    lowest: Comptime[Any],
     cut: Comptime[Shape],
     trips: int,
 ) -> None:
     """If `x` has the greatest of each part, `origins` has their places in the whole line."""
     outer, part, *inner = own_place(x, cut, places.shape[1])
-    best, when = tile.full(cut, lowest, R), tile.zeros(cut, i32)
+    lowest = _identity("max", x.dtype)
+    best, when = tile.full(cut, lowest, tops.dtype), tile.zeros(cut, i32)
     for along in own_tiles(x, cut, part, trips):
-        values = tile.load(x, (outer, along, *inner), cut, lowest).astype(R)
+        values = tile.load(x, (outer, along, *inner), cut, lowest).astype(tops.dtype)
         better = ~(values <= best) & (best == best)  # the first NaN wins
         best = tile.where(better, values, best)
         when = tile.where(better, i32(along - part * trips), when)
@@ -108,17 +106,24 @@ def _find_greatest(
     tile.store(tops, (outer, part, *inner), top)
 
 
-def reduce_parts(lines: Tensor[Any], how: Reduction, way: Walk) -> Tensor[Any]:
-    parts = lines.client.empty(with_length(lines.shape, way.parts), how.dtype)
-    launcher(_reduce, way.instances)(parts, lines, how, way.cut, way.trips)
+def reduce_parts(lines: Tensor[Any], kind: str, dtype: DType, way: Walk) -> Tensor[Any]:
+    """For a result of this type."""
+    parts = lines.client.empty(with_length(lines.shape, way.parts), working_type(dtype))
+    launcher(_reduce, way.instances)(parts, lines, kind, way.cut, way.trips)
     return parts
 
 
-def reduce_lines(out: Tensor[Any], lines: Tensor[Any], how: Reduction) -> None:
-    while (way := walk(lines.client, lines.shape)).parts > 1:
-        lines = reduce_parts(lines, how, way)
+def _walk(lines: Tensor[Any]) -> Walk:
+    """Very long rows are a little faster with twice the loads in flight."""
+    is_long = lines.ndim == 2 and lines.shape[1] >= _LONG
+    return walk(lines.client, lines.shape, (1, 2 * tile_items(lines.client)) if is_long else None)
+
+
+def reduce_lines(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
+    while (way := _walk(lines)).parts > 1:
+        lines = reduce_parts(lines, kind, out.dtype, way)
     out = reshaped(out, with_length(lines.shape, 1))
-    launcher(_reduce, way.instances)(out, lines, how, way.cut, way.trips)
+    launcher(_reduce, way.instances)(out, lines, kind, way.cut, way.trips)
 
 
 @functools.lru_cache(1024)
@@ -181,7 +186,7 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     (x,), axes = call.inputs, _axes(call, axis, several=True)
     result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), type_of_sums(x.dtype))
     if x.size:
-        reduce_lines(result, lines_along(x, axes), adding(result.dtype))
+        reduce_lines(result, lines_along(x, axes), "sum")
     else:
         result.copy_from(0)
     return call.finish()
@@ -194,7 +199,7 @@ def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     _require_items(call, x, axes)
     result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), x.dtype)
     if x.size:
-        reduce_lines(result, lines_along(x, axes), greatest(x.dtype))
+        reduce_lines(result, lines_along(x, axes), "max")
     return call.finish()
 
 
@@ -210,14 +215,14 @@ def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None)
 
 
 def _argmax(out: Tensor[Any], lines: Tensor[Any]) -> None:
-    client, how, origins = lines.client, greatest(lines.dtype), lines
+    client, origins = lines.client, lines
     while True:
         cut, trips, parts, instances = walk(client, lines.shape)
         shape = with_length(lines.shape, parts)
         places = client.empty(shape, _INDEX) if parts > 1 else reshaped(out, shape)
-        tops = client.empty(shape, how.dtype)
+        tops = client.empty(shape, working_type(lines.dtype))
         launcher(_find_greatest, instances)(
-            places, tops, lines, origins, origins is not lines, how.identity, cut, trips
+            places, tops, lines, origins, origins is not lines, cut, trips
         )
         if parts == 1:
             return

@@ -46,7 +46,7 @@ from cubepy.kernels.lines import (
     walk,
     with_length,
 )
-from cubepy.kernels.reductions import adding, reduce_parts, type_of_sums
+from cubepy.kernels.reductions import reduce_parts, type_of_sums
 from cubepy.kernels.transposition import as_lines, contiguous
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ def _scan(
     for along in own_tiles(x, cut, part, trips):
         values = tile.load(x, (outer, along, *inner), cut).astype(dtype)
         sums = carry + tile.scan(values, 1, operator.add, 0)
-        tile.store(out, (outer, along, *inner), sums.astype(R))
+        tile.store(out, (outer, along, *inner), sums.astype(out.dtype))
         carry += tile.sum(values, 1, keepdims=True).astype(dtype)
 
 
@@ -144,7 +144,8 @@ def _scan_in_one_pass(
     nodes: int,
 ) -> None:
     """A cube for each block of a row. In each round, a unit takes a `run` of neighbours."""
-    dtype, planes = f32 if out.dtype.itemsize < 4 else R, CUBE_DIM // lanes
+    dtype: Any = f32 if out.dtype.itemsize < 4 else out.dtype
+    planes = CUBE_DIM // lanes
     ticket, of_planes, of_blocks = shared(u32, 1), shared(dtype, planes), shared(dtype, 1)
     # Blocks are taken in order, so a cube waits only for those that are running.
     if UNIT_POS == 0:
@@ -223,11 +224,11 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
 
 def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
     """Running sums in the type of `out`, which has the shape of `lines`, and may be it."""
-    way, how, earlier = walk(lines.client, lines.shape), adding(out.dtype), lines
+    way, earlier = walk(lines.client, lines.shape), lines
     if way.parts > 1:
         if lines.ndim == 2 and _cubes_can_wait(lines.client):
-            return _in_one_pass(out, lines, how.dtype)
-        earlier = reduce_parts(lines, how, way)
+            return _in_one_pass(out, lines, working_type(out.dtype))
+        earlier = reduce_parts(lines, "sum", out.dtype, way)
         scan_lines(earlier, earlier)
     launcher(_scan, way.instances)(out, lines, earlier, way.parts > 1, way.cut, way.trips)
 

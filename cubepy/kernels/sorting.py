@@ -39,7 +39,7 @@ from cubepy import (
     u64,
     unroll,
 )
-from cubepy.kernels.calls import FLOATS, Call, DType, is_cpu, reshaped
+from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
 from cubepy.kernels.lines import checked_axis
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
@@ -71,7 +71,7 @@ def _key(value: Any) -> Any:
     if dtype.kind in "bu":
         return wide(value)
     bits = wide(bitcast(_unsigned(dtype), value))
-    if dtype not in FLOATS:
+    if dtype.kind == "i":
         return bits ^ sign
     size = min(bits & sign - 1, _bits_of_infinity(dtype) + 1)
     return select((bits >= sign) & (size <= _bits_of_infinity(dtype)), sign - size, sign + size)
@@ -150,7 +150,7 @@ def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[A
     sync_cube()
     ranks, lower_lanes = [], (mask(1) << UNIT_POS_PLANE) - 1
     for digit in digits:
-        alike = ~mask(0) >> 8 * mask(0).dtype.itemsize - lanes
+        alike = mask((1 << lanes) - 1)
         for bit in unroll(range(8)):
             is_set = digit & 1 << bit != 0
             alike &= mask(plane_ballot(is_set)) ^ select(is_set, mask(0), ~mask(0))
@@ -196,7 +196,7 @@ def _sort_in_cubes(
     each: Comptime[int],
 ) -> None:
     counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
-    staged, staged_places = shared(T, CUBE_DIM * each), shared(i32, CUBE_DIM * each)
+    staged, staged_places = shared(x.dtype, CUBE_DIM * each), shared(i32, CUBE_DIM * each)
     spots, length = _spots(lanes, each), x.shape[1]
     items, places = _load_block(x[CUBE_POS], 0, spots), [i32(spot) for spot in spots]
     for byte in range(x.dtype.itemsize):
@@ -246,7 +246,7 @@ def _move_by_cubes(
     stores_items, stores_places, loads_places = moves
     size = CUBE_DIM * each
     counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
-    staged, staged_places, shifts = shared(T, size), shared(u32, size), shared(u32, _DIGITS)
+    staged, staged_places, shifts = shared(x.dtype, size), shared(u32, size), shared(u32, _DIGITS)
     row, block = divmod(CUBE_POS, ends.shape[2])
     first, spots = block * size, _spots(lanes, each)
     count, items = min(x.shape[1] - first, size), _load_block(x[row], first, spots)

@@ -49,8 +49,10 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
 
 def _is_in_shape(function: Function) -> bool:
     """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
-    waits = any(op.name == "loop" and op.args[0] is UNBOUNDED for op in function.walk())
-    return bool(function.grid.covers) and not function.grid.tiled and not waits
+    loops = [op for op in function.walk() if op.name == "loop"]
+    if function.grid.tiled:
+        return not loops
+    return bool(function.grid.covers) and not any(op.args[0] is UNBOUNDED for op in loops)
 
 
 class _Ptx(Warpgroups):

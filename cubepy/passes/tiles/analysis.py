@@ -16,6 +16,7 @@ from cubepy.ir.target import Target
 from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.layouts import Layout, Style
 from cubepy.passes.tiles.variation import Bits, Variation, inputs
+from cubepy.passes.tiles.windows import widest_run
 
 
 class Analysis(Variation):
@@ -35,10 +36,17 @@ class Analysis(Variation):
         limit = target.max_units.bit_length() - 1
         if target.has("simd"):  # neighbouring elements go to neighbouring lanes
             return Style(min(max(most - 4, min(most, 4)), limit), 0)
-        moved = [op.buffer.item.itemsize for op in ops if op.name in ("tile_load", "tile_store")]
-        wide = (WIDE_ACCESS // max(moved, default=4)).bit_length() - 1
+        moves = [op for op in ops if op.name in ("tile_load", "tile_store")]
+        wide = WIDE_ACCESS // max((op.buffer.item.itemsize for op in moves), default=4)
+        wide = wide.bit_length() - 1
         # 128 units, or more to keep each to 16 elements, and beyond 256 units to 64.
         units = max(min(most - wide, 7), min(most - 4, 8), most - 6, 0)
+        # Where the rows are not aligned, runs would only spread a plane's accesses out.
+        largest = [op for op in moves if len(self.domain(op)) == most]
+        runs = [widest_run(op, op.args[1], op.args[4::3]) for op in largest]
+        if runs and not any(op.name == "tile_mma" for op in ops):
+            stored = [n for op, n in zip(largest, runs, strict=True) if op.name == "tile_store"]
+            wide = min(wide, min(stored or [max(runs)]).bit_length() - 1)
         return Style(min(units, limit, 9), wide)
 
     def _existing(self, values: Sequence[Value], bits: Bits) -> Layout | None:

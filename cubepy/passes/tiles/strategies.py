@@ -5,7 +5,7 @@ from __future__ import annotations
 from cubepy.errors import CompileError
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
-from cubepy.passes.dead_code import simplify
+from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Note
 from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.lower import Lowering
@@ -22,7 +22,7 @@ def lower_tiles(function: Function, target: Target, notes: list[Note]) -> Functi
 
     def lowered(frugal: bool) -> Function:
         engine = product_engine(function, target, products, frugal) if products else Engine()
-        return simplify(Lowering(function, target, engine, frugal).run())
+        return remove_dead_code(Lowering(function, target, engine, frugal).run())
 
     try:
         return lowered(frugal=False)

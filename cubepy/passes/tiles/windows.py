@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Op, Value, const
 from cubepy.ir.tiles import Shape
 from cubepy.ir.types import i64
+from cubepy.passes.affine import Affine
 from cubepy.passes.tiles.layouts import Layout
 from cubepy.passes.tiles.units import Units
 
@@ -25,6 +30,7 @@ class Window(NamedTuple):
     offset: Value  # of the tile's first element
     strides: list[Value]
     inside: list[Value]  # along each axis, how many elements are within the tensor
+    multiple: int = 1  # of the tensor's last length
 
 
 def axes_of(operands: Sequence[Value]) -> list[Axis]:
@@ -41,7 +47,8 @@ def window_of(b: Builder, shape: Shape, operands: Sequence[Value]) -> Window:
         exists = b.op("and", b.op("le", 0, index), b.op("lt", index, tiles))
         left = b.op("min", b.op("max", b.op("sub", length, origin), 0), size)
         inside.append(b.op("select", exists, left, 0))
-    return Window(offset, [axis.stride for axis in axes], inside)
+    multiple = Affine().multiple(axes[-1].length) if axes else 1
+    return Window(offset, [axis.stride for axis in axes], inside, multiple)
 
 
 def places_of(
@@ -70,29 +77,120 @@ def places_of(
     return [b.op("add", offset, step) for step in steps], masks, b.all(whole)
 
 
+def widest_run(op: Op, offset: Value, strides: Sequence[Value]) -> int:
+    """How many neighbouring elements one access of a `tile_load` or `tile_store` can move."""
+    if not strides or integer(strides[-1]) != 1:
+        return 1
+    starts = map(Affine(32 if op.buffer.small else 64).multiple, [offset, *strides[:-1]])
+    aligned = max(min(op.buffer.alignment, WIDE_ACCESS) // op.buffer.item.itemsize, 1)
+    return math.gcd(aligned, op.attrs["shape"][-1], *starts)
+
+
+class _Runs:
+    """A unit's registers as runs of neighbours, each of which is one wide access.
+
+    Only the run at the end of a row can be partly inside. That is rare, and dealt with apart.
+    """
+
+    def __init__(self, units: Units, op: Op, window: Window, layout: Layout) -> None:
+        b = self.b = units.b
+        self.places, self.masks, self.whole = places_of(units, window, layout)
+        widest, bits = widest_run(op, window.offset, window.strides), 0
+        while 2 << bits <= widest and (-1, bits) in layout.registers:
+            bits += 1
+        self.width = 1 << bits
+        if not bits:
+            return
+        along = {(-1, bit): 1 << bit for bit in range(32)}
+        parts, own = units.register_parts(layout, along), units.own_part(layout, along)
+        within = sum(layout.register([(-1, bit)]) for bit in range(bits))
+        in_row = sum(layout.register([bit]) for bit in layout.registers if bit[0] == -1)
+        steps = sorted((r for r in range(layout.size) if not r & ~within), key=parts.__getitem__)
+        self.runs = [[r + step for step in steps] for r in range(layout.size) if not r & within]
+        self.rows: dict[int, list[list[int]]] = {}
+        for run in self.runs:
+            self.rows.setdefault(run[0] & ~in_row, []).append(run)
+        self._parts, self._own, self._inside = parts, own, window.inside[-1]
+        self._rest = b.op(
+            "and", self._inside, self.width - 1 if window.multiple % self.width else 0
+        )
+        self.is_ragged = b.op("ne", self._rest, 0)
+
+    def ends(self) -> Iterator[tuple[Value, Value, list[tuple[int, Value]]]]:
+        """For each element that a partial run can have: its index, its mask, and the registers
+        that may be its, each with the condition for that."""
+        b = self.b
+        start = b.op("sub", b.op("sub", self._inside, self._rest), self._own)
+        for first, runs in self.rows.items():
+            matches = [b.op("eq", start, self._parts[run[0]]) for run in runs]
+            exists = b.op("and", self.masks[first], reduce(partial(b.op, "or"), matches))
+            for n in range(self.width - 1):
+                yield (
+                    b.op("add", b.op("add", self.places[first], start), n),
+                    b.op("and", exists, b.op("lt", n, self._rest)),
+                    [(run[n], match) for run, match in zip(runs, matches, strict=True)],
+                )
+
+
 def load_tile(units: Units, op: Op, window: Window, layout: Layout, padding: Value) -> list[Value]:
-    b, dtype = units.b, op.result.type
-    places, masks, whole = places_of(units, window, layout)
+    b, runs = units.b, _Runs(units, op, window, layout)
 
-    def at_the_edge() -> list[Value]:
-        pairs = zip(places, masks, strict=True)
-        return [
-            b.op("select", mask, b.load(op.buffer, dtype, at, mask), padding) for at, mask in pairs
-        ]
+    def load(at: Value) -> Value:
+        return b.load(op.buffer, op.result.type, at)
 
-    return b.if_(whole, lambda: [b.load(op.buffer, dtype, at) for at in places], at_the_edge)
+    def padded(at: Value, mask: Value) -> Value:
+        return b.op("select", mask, b.load(op.buffer, op.result.type, at, mask), padding)
+
+    if runs.width == 1:
+        return b.if_(
+            runs.whole,
+            lambda: [*map(load, runs.places)],
+            lambda: [*map(padded, runs.places, runs.masks)],
+        )
+    values = [padding] * layout.size
+    for run in runs.runs:
+        found = b.if_(
+            runs.masks[run[-1]],
+            lambda run=run: [load(runs.places[r]) for r in run],  # type: ignore[misc]
+            lambda: [padding] * runs.width,
+        )
+        for r, value in zip(run, found, strict=True):
+            values[r] = value
+
+    def with_ends() -> list[Value]:
+        mended = list(values)
+        for at, mask, registers in runs.ends():
+            value = padded(at, mask)
+            for r, match in registers:
+                mended[r] = b.op("select", match, value, values[r])
+        return mended
+
+    return b.if_(runs.is_ragged, with_ends, lambda: values, rare=True)
 
 
 def store_tile(
     units: Units, op: Op, window: Window, layout: Layout, values: Sequence[Value]
 ) -> None:
-    b, (places, masks, whole) = units.b, places_of(units, window, layout)
+    b, runs = units.b, _Runs(units, op, window, layout)
 
-    def store(masks: Sequence[Value]) -> None:
-        for at, value, mask in zip(places, values, masks, strict=True):
+    def store(registers: Iterable[int], masked: bool = False) -> None:
+        for r in registers:
+            b.store(op.buffer, runs.places[r], values[r], runs.masks[r] if masked else TRUE)
+
+    def store_ends() -> None:
+        for at, mask, ((first, _), *others) in runs.ends():
+            value = values[first]
+            for r, match in others:
+                value = b.op("select", match, values[r], value)
             b.store(op.buffer, at, value, mask)
 
-    b.if_(
-        units.owns(layout),
-        lambda: b.if_(whole, lambda: store([TRUE] * len(masks)), lambda: store(masks)),
-    )
+    def store_all() -> None:
+        if runs.width == 1:
+            every = range(layout.size)
+            b.if_(runs.whole, lambda: store(every), lambda: store(every, masked=True))
+            return
+        for run in runs.runs:
+            b.if_(runs.masks[run[-1]], partial(store, run))
+        b.if_(runs.is_ragged, store_ends, rare=True)
+
+    b.if_(units.owns(layout), store_all)
