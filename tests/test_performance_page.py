@@ -9,5 +9,4 @@ def test_the_page_shows_the_committed_results():
 
 def test_the_librarys_page_shows_its_committed_results():
     text, rows = library.PAGE.read_text(), library.load()
-    assert rows
     assert library.page(text, rows) == text

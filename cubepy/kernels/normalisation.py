@@ -118,13 +118,13 @@ def _normalise(
     bias: Tensor[B],
     centres: Tensor[S],
     spreads: Tensor[S],
-    form: Comptime[tuple[str, bool, bool, bool]],
+    form: Comptime[tuple[str, bool, bool, bool, bool]],
     cut: Comptime[Shape],
     eps: float,
 ) -> None:
-    kind, is_summed_up, has_weight, has_bias = form
+    kind, is_summed_up, fills_tile, has_weight, has_bias = form
     place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if is_summed_up else 1)
-    values = _loaded(kind, x, place, cut)
+    values, length = _loaded(kind, x, place, cut), cut[1] if fills_tile else x.shape[1]
     if is_summed_up:
         line, one_each = (place[0], 0, *place[2:]), with_length(cut, 1)
         spread, centred = (
@@ -133,8 +133,8 @@ def _normalise(
         )
         centred = exp(centred) if kind == "softmax" else centred
     else:
-        _, spread, centred = _summed_up(kind, values, x.shape[1])
-    result = centred * (1 / spread if kind == "softmax" else rsqrt(spread / x.shape[1] + eps))
+        _, spread, centred = _summed_up(kind, values, length)
+    result = centred * (1 / spread if kind == "softmax" else rsqrt(spread / length + eps))
     if has_weight:
         result *= tile.load(weight, place[1], cut[1]).astype(values.dtype)
     if has_bias:
@@ -176,6 +176,7 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
     cut, parts, instances = _plan(call.client, x.shape, x.dtype)
     if parts > 1:
         centres, spreads = _sum_up_lines(x, kind, cut, parts, instances)
+    fills_tile = kind == "layer_norm" and x.shape[1] == cut[1]  # then it needs no mask
     launcher(_normalise, instances)(
         reshaped(result, x.shape),
         x,
@@ -183,7 +184,7 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
         x if bias is None else bias,
         centres,
         spreads,
-        (kind, parts > 1, weight is not None, bias is not None),
+        (kind, parts > 1, fills_tile, weight is not None, bias is not None),
         cut,
         float(eps),
     )
