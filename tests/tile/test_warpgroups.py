@@ -232,6 +232,23 @@ def test_spellings(hopper, spelling):
     check(tile.kernel(spelling), c, product(a, b), hopper.array(a), hopper.array(b), fired=fired)
 
 
+@pytest.mark.parametrize(("dtype", "order"), [(np.int8, "C"), (np.float32, "C"), (np.float64, "F")])
+def test_a_left_factor_that_is_converted_in_each_trip(hopper, dtype, order):
+    @tile.kernel
+    def convert(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any]):
+        acc, squares = tile.zeros(c.shape, f32), tile.zeros((1, 32), f32)
+        for k in range(tile.num_tiles(a, 1, 64)):
+            right = tile.load(b, (k, 0), (64, 32))
+            acc += (2 * tile.load(a, (tile.index(0), k), (128, 64))).astype(b.dtype) @ right
+            squares += tile.sum(right.astype(f32) * right, 0, keepdims=True)
+        c.store(acc + squares)
+
+    a, b = whole(144, 592, dtype=dtype), whole(592, 32)
+    left = hopper.array(a) if order == "C" else by_columns(hopper, a)
+    expected = 2 * product(a, b) + (b.astype(float) ** 2).sum(0)
+    check(convert, hopper.empty((144, 32)).partition((128, 32)), expected, left, hopper.array(b))
+
+
 def test_an_epilogue_that_reads_its_own_tile_and_reduces(hopper):
     @tile.kernel
     def layer(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], bias: Tensor[f32]):

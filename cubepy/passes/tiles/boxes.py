@@ -10,8 +10,10 @@ from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS, Slot
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Op, Value, const
 from cubepy.ir.types import BOOL, i32, i64
-from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap
+from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
 from cubepy.passes.affine import Affine
+from cubepy.passes.tiles.shared_tiles import Arrangement
+from cubepy.passes.tiles.units import dense
 from cubepy.passes.tiles.windows import axes_of
 
 
@@ -20,6 +22,7 @@ class Box(NamedTuple):
 
     map: TensorMap
     inner: int  # the tile's axis of stride 1, from the end
+    outer: int  # and that of its rows
     places: tuple[tuple[Value, int], ...]  # along the map's axes: an index, and its step
     conditions: tuple[Value, ...]  # without which its view is empty
 
@@ -31,6 +34,18 @@ class Box(NamedTuple):
     @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.map.type.itemsize
+
+    def arrangement(self, rows: int, length: int) -> Arrangement:
+        """Of so much of the tile, in panels. Both are powers of two."""
+        dtype, along = self.map.type, self.map.box[0]
+        columns, down = (
+            [(axis, n) for n in range((size - 1).bit_length())]
+            for axis, size in ((self.inner, length), (self.outer, rows))
+        )
+        in_panel = along.bit_length() - 1
+        weights, size = dense([*columns[:in_panel], *down, *columns[in_panel:]])
+        mask = swizzle_mask(self.map.width) // dtype.itemsize
+        return Arrangement(dtype, weights, {bit: weights[bit] >> 3 & mask for bit in down}, size)
 
     def corner(self, b: Builder, scalar: Callable[[Value], Value]) -> list[Value]:
         """The tile's first coordinates. Those that 32 bits cannot hold stay beyond the tensor."""
@@ -65,10 +80,10 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
         elif _axis_of(stride, "stride", access) != own:
             return None
         elif shape[axis] > 1:
-            outer.append(own)
+            outer.append((own, axis))
     if len(inner) != 1 or len(outer) != 1:
         return None
-    axes = tuple(dict.fromkeys([inner[0][0], outer[0], *reversed(range(ndim))]))
+    axes = tuple(dict.fromkeys([inner[0][0], outer[0][0], *reversed(range(ndim))]))
     size, rows = places[axes[0]][1] * dtype.itemsize, min(places[axes[1]][1], most_rows)
     width = next((width for width in PANEL_WIDTHS if size % width == 0), None)
     if width is None or rows % 8 or places[axes[1]][1] % rows:
@@ -76,7 +91,7 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
     assert buffer.argument is not None
     described = TensorMap(buffer.argument, dtype, axes, (width // dtype.itemsize, rows))
     along = tuple(places.get(axis, (const(i64, 0), 1)) for axis in axes)
-    return Box(described, inner[0][1], along, tuple(conditions))
+    return Box(described, inner[0][1], outer[0][1], along, tuple(conditions))
 
 
 def _axis_of(value: Value, kind: str, access: Op) -> int | None:

@@ -32,7 +32,7 @@ _MOST_COLUMNS = 256
 class Stream:
     load: Op
     box: Box
-    # The operations of the load's own region that are, or hold, the products that read it.
+    # The operations of the load's own region that are, or hold, those that read its stage.
     readers: list[Op] = field(default_factory=list)
     ring: Ring = field(init=False)
 
@@ -86,6 +86,10 @@ class Plan:
                 home = self._homes[source.load]
                 stream.readers += [o for o in (op, *self.around(op)) if self._homes[o] is home]
         self.absorbed = self._absorbed()
+        loops = {outer for op in self.products for outer in self.around(op) if outer.name == "loop"}
+        for op in self._order:
+            if not loops.isdisjoint(self.around(op)) and (box := self._box_for_units(op)):
+                self.streams.setdefault(op, Stream(op, box)).readers.append(op)
         self.carried = {op: self._carried(op) for op in self._order if op.name == "loop"}
         self.rings = self._rings()
 
@@ -140,6 +144,13 @@ class Plan:
         if not along_depth and value.type.bits != 16:
             raise Declined(f"{value.type} must be contiguous along the summed axis", source.load)
         return Factor(source, box, Panels(box.shape[0], box.map.width, along_depth))
+
+    def _box_for_units(self, op: Op) -> Box | None:
+        """For a load whose tile the units need. It too can arrive ahead of its trip."""
+        if op.name != "tile_load" or op in self.absorbed or not find_source(op.result, self.uses):
+            return None
+        box = find_box(op)
+        return box if box and not any(map(is_padded, box.shape)) and self._is_foreseen(op) else None
 
     def _is_foreseen(self, load: Op) -> bool:
         needed = [*load.args]

@@ -22,7 +22,7 @@ from cubepy.ir.nodes import UNBOUNDED, Const, Function, Op, Region, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Shape, bits_of
-from cubepy.ir.types import BOOL, i32, u32
+from cubepy.ir.types import BOOL, i32, i64, u32
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
 from cubepy.passes.dead_code import simplify
 from cubepy.passes.logical import logical_position
@@ -34,6 +34,7 @@ from cubepy.passes.tiles.lower import Lowering
 from cubepy.passes.tiles.product import product_engine
 from cubepy.passes.tiles.rings import Rings, Stage, deepen
 from cubepy.passes.tiles.schedule import compute_at_stores
+from cubepy.passes.tiles.shared_tiles import SharedTile
 from cubepy.passes.tiles.streams import Factor, Plan, Stream, deciders, is_known_ahead
 from cubepy.passes.tiles.variation import inputs
 from cubepy.passes.uniformity import varying_values
@@ -257,6 +258,9 @@ class _Teams(Lowering):
                 self.stages[stream] = self.rings.take(stream.ring)
         if op in self.plan.products:
             self.held[op.result] = self._start(op)
+        elif (stream := self.plan.streams.get(op)) and op in stream.readers:
+            self.held[op.result] = self._read(stream)
+            self._release(op)
         elif box := self.boxes.get(op):
             self.keep_order(op)
             layout, corner = self.facts.operands[op], box.corner(self.b, self.scalar)
@@ -268,6 +272,16 @@ class _Teams(Lowering):
         else:
             super().step(op)
             self._release(op)
+
+    def _read(self, stream: Stream) -> list[Value]:
+        b, box = self.b, stream.box
+        address = self.rings.address(stream.ring, self.stages[stream].number)
+        start = b.op("mul", b.cast(b.op("shr", address, 4), i64), 16 // box.map.type.itemsize)
+        tile = SharedTile(self.units, self.rings.stages, box.arrangement(*box.shape), start)
+        values = tile.read(self.layout(stream.load.result))
+        b.emit("fence_boxes")  # the next copy must not overtake these loads
+        b.emit("barrier", scope="plane")
+        return values
 
     def _continues(self, op: Op) -> bool:
         earlier = op.args[2].op if op in self.plan.products else None

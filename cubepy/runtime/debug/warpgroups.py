@@ -38,7 +38,7 @@ class _Barrier:
     arrived: int = 0
     bytes: int = 0  # that are expected, and not on their way
     parity: int = 0
-    copies: list[NDArray] = field(default_factory=list)  # the pieces that end with this phase
+    copies: list[tuple[Buffer, NDArray]] = field(default_factory=list)  # that end with this phase
 
 
 def _swizzled(addresses: NDArray, width: int) -> NDArray:
@@ -53,7 +53,6 @@ class Hardware:
         self._batch, self._memory, self._findings = batch, memory, findings
         self._barriers: dict[int, _Barrier] = {}
         self._queued: dict[int, deque[tuple[Op, _Step]]] = defaultdict(deque)  # by plane
-        self._arrived = set[int]()  # pieces whose copy has been awaited
         self._reading = deque[set[int]]()  # the pieces of each unfinished product
         self._stores: dict[int, deque[_Step]] = defaultdict(deque)  # by unit
 
@@ -97,7 +96,8 @@ class Hardware:
     def mbarrier_wait(self, op: Op, units: Units, index: Numbers, parity: Numbers) -> None:
         def passes(barrier: _Barrier, parity: int) -> bool:
             while barrier.parity != parity and barrier.copies:
-                self._arrived.update(barrier.copies.pop().tolist())
+                buffer, pieces = barrier.copies.pop()
+                self._arrived(buffer)[pieces] = True
             return barrier.parity != parity
 
         waits = {(u // PLANE, *rest) for u, *rest in self._each(units, index, parity)}
@@ -133,11 +133,11 @@ class Hardware:
             pieces = np.unique(addresses // _PIECE)
             if any(not reading.isdisjoint(pieces.tolist()) for reading in self._reading):
                 self._findings.report("a copy overwrites what a product reads", ("it is", op))
-            self._arrived.difference_update(pieces.tolist())
+            self._arrived(op.buffer)[pieces] = False
             shared, inside = self._view(op.buffer, dtype), self._box(op, op.attrs["source"], corner)
             shared[addresses // dtype.itemsize] = 0
             shared[addresses[: len(inside), : inside.shape[1]] // dtype.itemsize] = inside
-            self._barriers[at].copies.append(pieces)
+            self._barriers[at].copies.append((op.buffer, pieces))
             self._change(self._barriers[at], 0, -pieces.size * _PIECE)
 
         for unit, *rest in self._each(units, *numbers):
@@ -156,6 +156,12 @@ class Hardware:
         for unit, stores in self._stores.items():
             while units.mask[unit] and len(stores) > op.attrs["pending"]:
                 stores.popleft()()
+
+    def _arrived(self, buffer: Buffer) -> NDArray:
+        """By piece, whether it can be read."""
+        storage = self._memory.storage[buffer]
+        assert storage.initialised is not None
+        return storage.initialised.reshape(-1, _PIECE // storage.cell)
 
     def _view(self, buffer: Buffer, dtype: DType) -> NDArray:
         return self._memory.storage[buffer].view(dtype)
@@ -190,7 +196,7 @@ class Hardware:
             if how.left:
                 left[planes] = self._factor(op, 0, starts[0], pieces).reshape(left[planes].shape)
             products[planes] = left[planes] @ self._factor(op, 1, starts[1], pieces).T
-        if not pieces <= self._arrived:
+        if not self._arrived(op.buffer)[list(pieces)].all():
             self._findings.report("a product reads a tile that has not arrived", ("it is", op))
         self._reading.append(pieces)
         rows, columns = (part[batch.lane] for part in matrices.coordinates(step.result))
