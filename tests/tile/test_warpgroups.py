@@ -4,7 +4,13 @@ The factors are small whole numbers, so every sum is exact in any order.
 """
 
 import dataclasses
+import functools
+import itertools
+import os
+import random
+import runpy
 import subprocess
+import types
 from typing import Any
 
 import numpy as np
@@ -28,6 +34,7 @@ def hopper(request, monkeypatch, tmp_path):
             pytest.skip("needs an sm_90 GPU")
         return cubepy.client("cuda")
     interpret, assembled = compiler._for_interpreter, set()
+    is_random = "seed" in request.fixturenames
 
     def assemble_too(request):
         """`ptxas` also says if a product's registers are touched while it runs."""
@@ -40,7 +47,7 @@ def hopper(request, monkeypatch, tmp_path):
             (source := tmp_path / "kernel.ptx").write_bytes(program.binary)
             command = [tool("ptxas"), "-arch=sm_90a", "-o", tmp_path / "kernel.cubin", source]
             done = subprocess.run(command, capture_output=True, text=True)
-            assert (done.returncode, done.stderr) == (0, "")
+            assert done.returncode == 0 and (is_random or not done.stderr), done.stderr
         return compiled
 
     monkeypatch.setattr(compiler, "_for_interpreter", assemble_too)
@@ -312,3 +319,69 @@ def test_a_grid_of_three_axes_runs_each_instance_once(hopper):
     a, b, c = whole(2, 600, 16), whole(16, 48), hopper.ones((2, 600, 48))
     batched[3, 10, 2](c, hopper.array(a), hopper.array(b))
     np.testing.assert_array_equal(c.numpy(), product(a, b) + 1)
+
+
+class RandomProgram:
+    """Loops and branches of loads and products, whose tiles live for any stretch."""
+
+    def __init__(self, seed):
+        self.random, self.names = random.Random(seed), itertools.count()
+        body = self.block(0, ["i"], [], [])
+        start, end = "s = t = u = zeros((64, 32), f32)", "c.store(s + 2 * t + 3 * u)"
+        self.source = (
+            "def program(c, a, b, i, n):\n    " + "\n    ".join([start, *body, end]) + "\n"
+        )
+
+    def block(self, depth, numbers, lefts, rights):
+        choose, lines, lefts, rights = self.random.choice, [], [*lefts], [*rights]
+
+        def tile_of(tensor, earlier):
+            if not earlier or self.random.random() < 0.6:
+                earlier.append(f"x{next(self.names)}")
+                rows, index = 64 if tensor == "a" else 32, f"{choose(numbers)} + {choose([0, 1])}"
+                lines.append(f"{earlier[-1]} = load({tensor}, ({index}, 0), ({rows}, 32))")
+                return earlier[-1]
+            return choose(earlier)
+
+        for _ in range(self.random.randint(1, 4) if depth else 5):
+            kind, total = choose("pppppmlt" + "LLLB" * (depth < 2)), choose("stu")
+            if kind == "p":
+                left, right = tile_of("a", lefts), tile_of("b", rights) + choose(["", ".T"])
+                start = choose([total] * 5 + [*"stu", "f32(0)"])
+                lines.append(f"{total} = mma({choose(['', '', '', '-'])}{left}, {right}, {start})")
+            elif kind == "m":
+                lines.append(f"{total} = {choose('stu')} - {choose([*'stu', *lefts])}")
+            elif kind in "lt":
+                tile_of(*(("a", lefts) if kind == "l" else ("b", rights)))
+            else:
+                k, count = f"k{depth}", choose(["1", "2", "3", "i", "n", "n - 3", "n"])
+                loop, branch = f"for {k} in range({count}):", f"if {choose(numbers)} % 2:"
+                inner = self.block(depth + 1, numbers + [k] * (kind == "L"), lefts, rights)
+                lines += [loop if kind == "L" else branch, *(f"    {line}" for line in inner)]
+        return lines or ["pass"]
+
+
+@pytest.mark.parametrize("seed", range(10, 10 + int(os.environ.get("CUBEPY_TEST_PROGRAMS", 4))))
+def test_random_programs(hopper, seed, tmp_path):
+    source = RandomProgram(seed).source
+    (path := tmp_path / "program.py").write_text(source)
+    a, b, expected = whole(200, 32), whole(120, 32), np.zeros((3, 64, 32))
+
+    def load(x, index, shape):
+        return np.pad(x.astype(float), ((0, 512), (0, 0)))[index[0] * shape[0] :][: shape[0]]
+
+    in_numpy = {"load": load, "mma": lambda x, y, z: z + x @ y, "zeros": np.zeros, "f32": float}
+    for i in range(3):
+        own = types.SimpleNamespace(store=functools.partial(expected.__setitem__, i))
+        runpy.run_path(str(path), in_numpy)["program"](own, a, b, i, 3)
+    names = {"load": tile.load, "mma": tile.mma, "zeros": tile.zeros, "f32": f32}
+    exec(compile(source, str(path), "exec"), names)
+    program = cubepy.cube(names["program"])
+
+    @tile.kernel
+    def kernel(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], n: int):
+        program(c, a, b, tile.index(0), n)
+
+    c = hopper.empty((192, 32))
+    kernel(c.partition((64, 32)), hopper.array(a), hopper.array(b), 3)
+    np.testing.assert_array_equal(c.numpy(), expected.reshape(c.shape), source)

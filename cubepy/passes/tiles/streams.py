@@ -206,13 +206,12 @@ class Plan:
         ends: dict[Ring, tuple[object, int]] = {}
         for stream in sorted(self.streams.values(), key=lambda each: self._order[each.load]):
             kind, size = (stream.box.map, stream.box.shape), stream.box.bytes
-            free = [
-                r for r, (k, end) in ends.items() if k == kind and end < self._order[stream.load]
-            ]
+            first, reader = stream.load, self.last_reader(stream)
+            if outlasts := self.outlasts_trip(stream):
+                first = reader = self._parents[reader]
+            free = [r for r, (k, end) in ends.items() if k == kind and end < self._order[first]]
             ring = stream.ring = free[0] if free else Ring(size + -size % PANEL_ALIGNMENT)
-            reader = self.last_reader(stream)
-            if self.outlasts_trip(stream):
-                ring.depth, reader = 2, self._parents[reader]
+            ring.depth = max(ring.depth, 1 + outlasts)
             ring.in_loop |= any(outer.name == "loop" for outer in self.around(stream.load))
             ends[ring] = kind, max(map(self._order.__getitem__, reader.walk()))
         return list(ends)
