@@ -16,7 +16,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.matrices import COLUMNS, ROWS, Fragment, Instruction, instruction_for, set_bits
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of
-from cubepy.ir.types import DType, i64, u16, u32
+from cubepy.ir.types import DType, i64, u32
 from cubepy.lang import matrices as lang
 
 _SIZES = (8, 16, 32)
@@ -173,11 +173,7 @@ def _read(ctx: Context, window: _Window, fragment: Fragment, buffer: Buffer) -> 
 
     rest = b.op("and", b.op("or", window.first, window.strides[across]), WIDE_ACCESS // 2 - 1)
     aligned = b.op("and", window.mask, b.op("eq", rest, 0))
-    return [
-        b.op("bitcast", b.cast(b.op("shr", word, shift), u16), type=dtype)
-        for word in b.if_(aligned, whole_rows, lambda: b.words(one_by_one()))
-        for shift in (0, 16)
-    ]
+    return b.items(b.if_(aligned, whole_rows, lambda: b.words(one_by_one())), dtype)
 
 
 @builtin(lang.load, always=True)

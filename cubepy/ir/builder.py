@@ -13,7 +13,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, V
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.nodes import undefined as make_undefined
 from cubepy.ir.ops import OPS
-from cubepy.ir.types import BOOL, DType, i32, i64, u32
+from cubepy.ir.types import BOOL, DType, i32, i64, u32, unsigned
 
 Operand = Value | int | float
 Arm = Callable[[], Sequence[Value] | None]
@@ -136,6 +136,12 @@ class Builder:
         if (count := 4 // items[0].type.itemsize) == 1:
             return [self.op("bitcast", item, type=u32) for item in items]
         return [self.op("pack", *items[n : n + count]) for n in range(0, len(items), count)]
+
+    def items(self, words: Sequence[Value], dtype: DType) -> list[Value]:
+        """The inverse of `words`."""
+        bits, shifts = unsigned(dtype.bits), range(0, 32, dtype.bits)
+        parts = (self.cast(self.op("shr", word, n), bits) for word in words for n in shifts)
+        return [self.op("bitcast", part, type=dtype) for part in parts]
 
     def param(self, slot: Slot) -> Value:
         return self.op("param", type=slot.type, slot=slot)

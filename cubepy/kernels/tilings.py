@@ -17,7 +17,7 @@ _MULTIPLY_ADDS: Choices = {(64, 128, 16): 0.9, (64, 64, 16): 0.83, **_NARROW}
 _VULKAN: Choices = {(64, 64, 16): 0.9, **_NARROW}
 _VECTORS: Choices = {(128, 128, 128): 1, (64, 64, 128): 0.7, (8, 64, 128): 0.3, (64, 16, 128): 0.4}
 # The steps of these count bytes.
-_TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.7, (64, 64, 128): 0.55}
+_TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.88, (64, 64, 128): 0.7}
 _TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
 
 

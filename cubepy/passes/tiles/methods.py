@@ -28,6 +28,11 @@ def operand_bits(product: Op, side: int) -> list[Bit]:
     return bits_of(product.attrs["right" if side else "left"])
 
 
+def filled_up(registers: Sequence[Bit], units: Sequence[Bit], unit_bits: int) -> Layout:
+    """The units that are left over hold copies."""
+    return Layout(tuple(registers), (*units, *[None] * (unit_bits - len(units))))
+
+
 def along(bits: Sequence[Bit], axis: int) -> list[Bit]:
     return [bit for bit in bits if bit[0] == axis]
 

@@ -17,13 +17,13 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from cubepy.ir.nodes import Op, Value, const, undefined
+from cubepy.ir.nodes import TRUE, Op, Value, const
 from cubepy.ir.types import i64
 from cubepy.passes.logical import logical_position
 from cubepy.passes.tiles.engine import LoopWatcher
-from cubepy.passes.tiles.feeds import Feed, settle
+from cubepy.passes.tiles.feeds import EarlyLoad, Feed, settle
 from cubepy.passes.tiles.lookahead import Lookahead
-from cubepy.passes.tiles.windows import Window, load_tile, window_of
+from cubepy.passes.tiles.windows import Window, window_of
 
 if TYPE_CHECKING:
     from cubepy.passes.tiles.lower import Lowering
@@ -77,10 +77,14 @@ class Pipeline(_Ahead):
 
     def enter(self) -> list[Value]:
         self.units.barrier()  # an earlier run of the loop may still be reading
-        for n in range(self.stages - 1):
-            self._start(const(i64, n))
-            self._finish(const(i64, n))
-        return self.state
+
+        def fill(number: Value, state: list[Value]) -> list[Value]:
+            self.state = state
+            self._start(number)
+            self._finish(number)
+            return [TRUE, *self.state]
+
+        return self.b.loop(const(i64, self.stages - 1), self.state, fill)
 
     def begin_trip(self, number: Value, carried: Sequence[Value]) -> None:
         self.state = list(carried)
@@ -99,17 +103,17 @@ class Prefetch(_Ahead):
 
     def __init__(self, lowering: Lowering, lookahead: Lookahead, user: Op) -> None:
         super().__init__(lowering, lookahead)
+        target, layout = self.units.target, lowering.layout
+        self._loads = [EarlyLoad(load, layout(load.result), target) for load in lookahead.loads]
         self._late = user in lookahead.body.ops
         self._next: Value | None = None  # the number of the trip whose loads are yet to start
         self._tiles: list[Value] = []
 
     def _load(self, number: Value) -> None:
         self._tiles = []
-        for load, (wanted, window) in zip(self.lookahead.loads, self.advance(number), strict=True):
-            layout = self.lowering.layout(load.result)
-            read = functools.partial(load_tile, self.units, load, window, layout, load.args[0])
-            unread = [undefined(load.result.type)] * layout.size
-            self._tiles += self.b.if_(wanted, read, unread.copy)
+        for load, (wanted, window) in zip(self._loads, self.advance(number), strict=True):
+            start = functools.partial(load.start, self.units, window)
+            self._tiles += self.b.if_(wanted, start, load.unstarted)
 
     def enter(self) -> list[Value]:
         self._load(const(i64, 0))
@@ -117,8 +121,9 @@ class Prefetch(_Ahead):
 
     def begin_trip(self, number: Value, carried: Sequence[Value]) -> None:
         values = iter(carried)
-        for tile in (load.result for load in self.lookahead.loads):
-            self.lowering.held[tile] = [*itertools.islice(values, self.lowering.layout(tile).size)]
+        for early in self._loads:
+            own = list(itertools.islice(values, early.count))
+            self.lowering.held[early.load.result] = early.finish(self.units, own)
         self.state, self._next = list(values), self.b.op("add", number, 1)
         if not self._late:
             self.start()

@@ -14,7 +14,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit, bits_of, in_order
 from cubepy.passes.tiles.engine import Engine, LoopWatcher
-from cubepy.passes.tiles.feeds import Feed, settle
+from cubepy.passes.tiles.feeds import SPARE_REGISTER_BITS, Feed, settle
 from cubepy.passes.tiles.layouts import Layout, Style
 from cubepy.passes.tiles.lookahead import Lookahead
 from cubepy.passes.tiles.methods import SUMMED, Held, Method, operand_bits, summed_bits
@@ -34,7 +34,6 @@ Operand = tuple[Op, int]  # a product, and 0 for its left side or 1 for its righ
 
 _MOST_STAGES = 4
 _LEAST_FED_BITS = 8  # smaller products are not worth a cube of their own
-_MOST_PREFETCHED_BITS = 5  # so many registers can be spared for each tile
 _LEAST_SCRATCH, _AMPLE_SCRATCH = 4096, 16384  # bytes
 
 
@@ -99,7 +98,7 @@ class _Products(Engine):
         self._prefetches: dict[Op, Prefetch] = {}
         # Left alone, the driver takes a few registers too many for two such cubes.
         if self.unit_bits == 8 and max(m.layout.size for m in self.methods.values()) <= 64:
-            self.resident = 2 * (len(products) == 1 and not target.has("simd"))
+            self.resident = 2 * (len(products) == 1 and 2 * self.shared_bytes < target.more_shared)
 
     def _sources(self, function: Function, products: Sequence[Op]) -> dict[Operand, Source]:
         uses, found = count_uses(function), {}
@@ -133,7 +132,7 @@ class _Products(Engine):
 
     def _method(self, product: Op, by_rows: bool, chained: bool) -> Method:
         if self.target.has("simd"):
-            return VectorBlocks(product, self.target, self.unit_bits)
+            return VectorBlocks(product, self.target, self.unit_bits, by_rows)
         if (how := instruction_of(product, self.target)) and self.unit_bits >= LANE_BITS:
             return TensorCores(product, how, self.unit_bits, by_rows, chained)
         return RegisterBlocks(product, self.target, self.unit_bits)
@@ -154,7 +153,8 @@ class _Products(Engine):
         loops = dict.fromkeys(self.loop_of[feed.load] for feed in stages)
         for loop in filter(None, () if self.target.has("simd") else loops):
             lookahead = Lookahead(loop)
-            feeds = [f for f in stages if self.loop_of[f.load] is loop and lookahead.follow(f.load)]
+            feeds = [f for f in stages if self.loop_of[f.load] is loop and f.can_run_ahead]
+            feeds = [feed for feed in feeds if lookahead.follow(feed.load)]
             if not (each := sum(feed.bytes for feed in feeds)):
                 continue
             # Two cubes on a multiprocessor hide more than a deep pipeline does.
@@ -179,7 +179,7 @@ class _Products(Engine):
                 size = len(bits_of(load.attrs["shape"])) - self.unit_bits
                 fixed = load.buffer.invariant and isinstance(load.args[0], Const)
                 free = load not in taken and self.loop_of[load] is loop
-                if free and fixed and size <= _MOST_PREFETCHED_BITS and lookahead.follow(load):
+                if free and fixed and size < SPARE_REGISTER_BITS and lookahead.follow(load):
                     found[product] = lookahead
                     taken.add(load)
         return found
@@ -204,7 +204,9 @@ class _Products(Engine):
         if op.name == "tile_mma":
             return [self._product(lowering, op)]
         feed, loop = self.in_place[op], self.loop_of[op]
-        feed.fetch_now(lowering, again=loop is not None)
+        if loop:  # the last trip's readers
+            settle(lowering.units, [feed])
+        feed.fetch_now(lowering.units, lowering.window(op))
         (product,) = (user for (user, _), other in self.feeds.items() if other is feed)
         if self.loop_of[product] is not loop:  # once, and not in every trip
             settle(lowering.units, [feed])

@@ -17,13 +17,10 @@ from cubepy.passes.tiles.methods import (
     Held,
     Method,
     along,
+    filled_up,
 )
 from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, wide_bits, with_gaps
 from cubepy.passes.tiles.units import Units
-
-
-def _dealt(registers: Sequence[Bit], units: Sequence[Bit], unit_bits: int) -> Layout:
-    return Layout(tuple(registers), (*units, *[None] * (unit_bits - len(units))))
 
 
 class RegisterBlocks(Method):
@@ -51,7 +48,7 @@ class RegisterBlocks(Method):
         # Where neighbouring lanes read the same items, shared memory serves twice as many at once.
         lanes = [*rows[:1], *columns[:3], *rows[1:2]]
         units = list(dict.fromkeys([*lanes, *columns, *rows, *self.batch]))
-        return _dealt(registers + units[unit_bits:], units[:unit_bits], unit_bits)
+        return filled_up(registers + units[unit_bits:], units[:unit_bits], unit_bits)
 
     def order(self, side: int, given: Sequence[Bit]) -> list[Bit]:
         """The summed axis goes outside, so that a block's operands at each step are contiguous."""
@@ -115,7 +112,9 @@ class VectorBlocks(RegisterBlocks):
 
     unrolled = 16
 
-    def __init__(self, product: Op, target: Target, unit_bits: int) -> None:
+    def __init__(self, product: Op, target: Target, unit_bits: int, by_rows: bool) -> None:
+        """With `by_rows`, a plane takes whole rows if it can, and so reduces them by itself."""
+        self._by_rows = by_rows
         super().__init__(product, target, unit_bits)
         self.block_bits = min(self.block_bits, self._fitting)
 
@@ -132,10 +131,11 @@ class VectorBlocks(RegisterBlocks):
             [bit for bit in bits if bit not in lanes] for bits in (rows, columns, self.batch)
         )
         # Planes run one after another. Rows come first, so that a panel of columns stays cached.
-        rest = list(dict.fromkeys([*rows[:2], *columns[: max(self._fitting - 2, 0)], *rows]))
+        broad = len(columns) if self._by_rows else max(self._fitting - 2, 0)
+        rest = [*rows[:2], *columns[:broad], *rows[2:]]
         rest += [bit for bit in columns + batch if bit not in rest]
         spare = max(len(lanes + rest) - unit_bits, 0)
-        return _dealt(rest[:spare], lanes + rest[spare:], unit_bits)
+        return filled_up(rest[:spare], lanes + rest[spare:], unit_bits)
 
     def order(self, side: int, given: Sequence[Bit]) -> list[Bit]:
         """Panels, which the loop reads from end to end. What is only broadcast can lie anyhow."""
