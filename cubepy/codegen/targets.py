@@ -57,6 +57,7 @@ def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> 
     own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
     own += ["async_copy"] * (int(match[1]) >= 80) + ["clusters"] * (int(match[1]) >= 90)
     own += ["mma"] * (int(match[1]) >= 75) + ["deep_mma"] * (int(match[1]) >= 80)
+    own += ["f64_mma"] * (int(match[1]) in (90, 100))
     own += ["warpgroups"] * (int(match[1]) == 90 and "export" not in features)
     everything = frozenset([*_NATIVE, *own, *features])
     limits = 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)

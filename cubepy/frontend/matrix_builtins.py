@@ -13,7 +13,7 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Matrix, Method, Scalar, View, describe
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.matrices import COLUMNS, ROWS, Fragment, Instruction, instruction_for, set_bits
+from cubepy.ir.matrices import COLUMNS, ROWS, Fragment, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of
 from cubepy.ir.types import DType, i64, u32
@@ -236,7 +236,7 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Matrix
     whole, (fragment, sums) = matrices.require_plane(ctx), matrices.copies(ctx, start)[0]
     sums = [ctx.b.cast(value, dtype) for value in sums]
     first, second = (x.elements[0].value.type for x in (left, right))
-    how = instruction_for(ctx.target, first, second, bool(ctx.comptime(tf32, "`tf32`")))
+    how = plane_instruction(ctx.target, first, second, bool(ctx.comptime(tf32, "`tf32`")))
     if how and how.result_type is dtype:
         on_cores = functools.partial(_on_tensor_cores, ctx, how, left, right, fragment, sums)
         found = ctx.b.if_(whole, on_cores, sums.copy)

@@ -132,7 +132,9 @@ class Builder:
         return result
 
     def words(self, items: Sequence[Value]) -> list[Value]:
-        """The bits of the items, in u32s."""
+        """The bits of the items, in u32s. Wider items stay as they are."""
+        if items[0].type.bits > 32:
+            return list(items)
         if (count := 4 // items[0].type.itemsize) == 1:
             return [self.op("bitcast", item, type=u32) for item in items]
         return [self.op("pack", *items[n : n + count]) for n in range(0, len(items), count)]

@@ -1,6 +1,6 @@
 """A plane's matrix instructions, as data: their shapes, their types and where the elements are.
 
-The factors travel in 32-bit words, with the first element in the lowest bits.
+The factors travel in 32-bit words, with the first element in the lowest bits; f64 as itself.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
-from cubepy.ir.types import DType, bf16, f16, f32, i8, i32, u8
+from cubepy.ir.types import DType, bf16, f16, f32, f64, i8, i32, u8
 
 LANES = 32
 ROWS, COLUMNS = -2, -1  # as axes
@@ -54,12 +54,12 @@ class Instruction(NamedTuple):
 
     @property
     def result_type(self) -> DType:
-        return f32 if self.left_type.is_float else i32
+        return f64 if self.left_type is f64 else f32 if self.left_type.is_float else i32
 
     @property
     def packed(self) -> int:
         """How many bits number the elements of one word."""
-        return (4 // self.left_type.itemsize).bit_length() - 1
+        return max(4 // self.left_type.itemsize, 1).bit_length() - 1
 
     @property
     def left(self) -> Fragment:
@@ -100,3 +100,10 @@ def instruction_for(target: Target, left: DType, right: DType, tf32: bool) -> In
     elif target.has("mma") and left is right is f16:
         return Instruction(left, right, 8)
     return None
+
+
+def plane_instruction(target: Target, left: DType, right: DType, tf32: bool) -> Instruction | None:
+    """The same, or that for f64, which only single planes have."""
+    if left is right is f64 and target.has("f64_mma"):
+        return Instruction(f64, f64, 8)
+    return instruction_for(target, left, right, tf32)

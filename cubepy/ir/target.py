@@ -47,6 +47,7 @@ FEATURES = {
     "async_copy": "copies into shared memory that run in the background",
     "mma": "a plane's matrix instruction for f16, and `load_matrices`",
     "deep_mma": "those for bf16, tf32 and 8-bit integers too, which sum 32 bytes",
+    "f64_mma": "that for f64, in the same shape",
     "dynamic_shared": "shared memory whose size only the launch knows",
     "plane_masks": "planes whose lanes drift apart, so that each operation must name its lanes",
     "inline_ptx": "inline PTX, and cooperative launches",

@@ -123,6 +123,7 @@ class _Products(Engine):
         on_cores = [op for op in products if instruction_of(op, self.target)]
         sums = (sum(1 << len(bits) for bits in set(map(product_bits, products))) - 1).bit_length()
         if on_cores:
+            sums += any(op.result.type.bits > 32 for op in on_cores)
             wanted = max(min(sums - 3, 7), sums - 7, LANE_BITS)
         else:
             wanted = max(min(sums - 2, 5), min(sums - 4, 7), min(sums - 6, 8), 0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cubepy.ir.matrices import COLUMNS, Instruction, instruction_for, set_bits
+from cubepy.ir.matrices import COLUMNS, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Op, Value
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
@@ -27,7 +27,7 @@ LANE_BITS = 5
 def instruction_of(product: Op, target: Target) -> Instruction | None:
     """None unless the types have one, and the tiles fill more than half of it along each axis."""
     left, right, _ = (arg.type for arg in product.args)
-    how = instruction_for(target, left, right, product.attrs["tf32"])
+    how = plane_instruction(target, left, right, product.attrs["tf32"])
     if how is None or how.result_type is not product.result.type:
         return None
     (rows, depth), columns = product.attrs["left"][-2:], product.attrs["right"][-1]
