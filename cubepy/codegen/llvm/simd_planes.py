@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import numpy as np
+
 from cubepy.codegen.llvm.simd import Mask, Simd
 from cubepy.codegen.llvm.spelling import number_text, type_text
-from cubepy.ir.nodes import Op
+from cubepy.ir.nodes import Const, Op, Value
+from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, i32, unsigned
 from cubepy.passes.reductions import identity
 
@@ -61,6 +66,22 @@ class SimdPlanes(Simd):
             vector = self.combine(kind, dtype, shifted(vector, 1 << step, neutral), vector, width)
         self.values[op.result] = vector
 
+    def _known_lanes(self, value: Value, depth: int = 8) -> Any:
+        """Each lane's integer, if it follows from the lane's number alone. Else None."""
+        if isinstance(value, Const):
+            return np.full(self.width, value.type(value.value))
+        if (op := value.op) is None or not depth or not value.type.is_integer:
+            return None
+        if op.name == "register" and op.attrs["kind"] == "lane":
+            return np.arange(self.width, dtype=np.int32)
+        if not (info := OPS[op.name]).evaluate or not info.exact:
+            return None
+        args = [self._known_lanes(arg, depth - 1) for arg in op.args]
+        if any(arg is None for arg in args):
+            return None
+        with np.errstate(all="ignore"):
+            return info.evaluate(*[value.type] * info.is_told_result, *args)
+
     def _plane_shuffle(self, op: Op) -> None:
         (value, lane), width = op.args, self.width
         if self.lanes.uniform(value):
@@ -68,6 +89,9 @@ class SimdPlanes(Simd):
         elif self.lanes.uniform(lane):
             source = self.let(f"and i32 {self.get(lane)}, {width - 1}")
             self.values[op.result] = self.in_lane(value, source)
+        elif (picks := self._known_lanes(lane)) is not None:
+            vector, order = self.vector(value), (picks % width).tolist()
+            self.values[op.result] = self.shuffle(value.type, width, vector, "poison", order)
         else:  # LLVM makes one permutation of this
             last = number_text(i32, width - 1, width)
             sources = self.arithmetic("and", i32, i32, [self.vector(lane), last], width)
