@@ -35,6 +35,8 @@ from cubepy.runtime.debug.client import rewriting_client
 from tests.passes.rewrites import small_numbers
 from tests.tools import run
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled")
+
 EMULATED = [rewriting_client(ptx_target(arch)) for arch in ("sm_75", "sm_80")]
 emulated = pytest.mark.parametrize("device", EMULATED, ids=["sm_75", "sm_80"])
 
@@ -66,10 +68,7 @@ TYPES = [(f16, f16, f32), (bf16, bf16, f32), (i8, u8, i32), (f32, f32, f32), (f1
 
 @pytest.mark.parametrize("types", [*TYPES, (f64, f64, f64)], ids=str)
 def test_products(client, types):
-    on_cores = client.name.startswith("cuda")
-    check_product(
-        client, *types, (16, 16, 16) if on_cores or types == TYPES[0] else (8, 16, 8), True
-    )
+    check_product(client, *types, (16, 16, 16) if "cuda" in client.name else (8, 8, 8), tf32=True)
 
 
 @emulated

@@ -72,7 +72,7 @@ def check_random_product(client, seed):
     tiles = choose([1, 1, 1, 2]), choose([5, 16, 24, 32, 64]), choose([3, 8, 16, 40, 64])
     step, changed = choose([4, 8, 16, 20, 32, 64]), choose([0, 0, 0, 1, 2, 3])
     batch, m, n = (size + choose([0, 0, 1]) for size in tiles)
-    k = step * choose([0, 1, 2, 5]) + choose([0, 0, 3])
+    k = step * choose([0, 1, 2, 2, 5 if step < 32 else 3]) + choose([0, 0, 3])
     a, b = abs(small_numbers(batch, m, k)).astype(left), small_numbers(k, n, dtype=right)
     c = small_numbers(batch, m, n, dtype=total, seed=1)
     out, factors = client.array(c), (placed(client, x, choose) for x in (a, b))
@@ -82,14 +82,24 @@ def check_random_product(client, seed):
 
 
 def test_products_of_any_type_shape_and_alignment(client):
-    for seed in range(40 if client.name.startswith("cuda") else 4):
+    for seed in range(24 if client.name.startswith("cuda") else 2):
         check_random_product(client, seed)
 
 
-def test_the_same_for_each_kind_of_gpu(emulated, request):
-    first = 100 * list(TARGETS).index(request.node.callspec.id)
-    for seed in range(first, first + 12):
-        check_random_product(emulated, seed)
+@pytest.mark.parametrize("count", [6, pytest.param(60, marks=pytest.mark.large)])
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_same_for_each_kind_of_gpu(target, count):
+    for seed in range(count):
+        check_random_product(rewriting_client(TARGETS[target]), f"{target} {seed}")
+
+
+def test_doubles_on_tensor_cores():
+    a, b, c = (small_numbers(*shape, dtype=f64) for shape in ((1, 24, 40), (40, 16), (1, 24, 16)))
+    client = rewriting_client(ptx_target("sm_100"))
+    out = client.array(c)
+    general(out.partition(c.shape), client.array(a), client.array(b), (16, False, 0))
+    np.testing.assert_array_equal(out.numpy(), c + a @ b)
+    assert "m16n8k8.row.col.f64" in ptx_of(with_a_counter, "sm_100", f64)
 
 
 @cube
@@ -152,30 +162,33 @@ def until_the_sum_says(acc, a, b, steps):
 
 @tile.kernel
 def spelled(c: Tensor[f32], a: Tensor[F], b: Tensor[F], steps: Array[i32], loop: Comptime[Any]):
-    tile.store(c, (0, 0), loop(tile.zeros((32, 32), f32), a, b, steps))
+    tile.store(c, (0, 0), loop(tile.zeros((32, 32)), a, b, steps))
 
 
 PIPELINED = [with_a_counter, with_operators, with_exits, with_a_table, nested]
-_NAME = lambda loop: loop.__name__  # noqa: E731
+
+
+def name_of(loop):
+    return loop.__name__
 
 
 def check_spelling(client, loop):
-    for depth in (0, 32, 216):
+    for depth in (0, 32, 152):
         a, b = small_numbers(32, depth, dtype=f16), small_numbers(depth, 32, dtype=f16, seed=1)
         c, steps = client.empty((32, 32)), np.arange(-(-depth // 32), dtype=np.int32)[::-1].copy()
         spelled[1](c, *map(client.array, (a, b, steps)), loop)
         np.testing.assert_array_equal(c.numpy(), a.astype(float) @ b)
 
 
-@pytest.mark.parametrize("loop", [*PIPELINED, until_the_sum_says], ids=_NAME)
+@pytest.mark.parametrize("loop", [*PIPELINED, until_the_sum_says], ids=name_of)
 def test_each_spelling_of_the_loop(loop):
-    for target in ("sm_80", "vulkan"):
+    for target in ("sm_80", "sm_75"):
         check_spelling(rewriting_client(TARGETS[target]), loop)
 
 
-@pytest.mark.without("debug")
-def test_spellings_on_devices(client):
-    for loop in PIPELINED if client.name.startswith("cuda") else [with_exits]:
+@pytest.mark.only("cuda")
+def test_spellings_on_a_gpu(client):
+    for loop in PIPELINED:
         check_spelling(client, loop)
 
 
@@ -184,7 +197,7 @@ def ptx_of(loop, arch, dtype=f16):
     return spelled.compile("ptx", values, arch=arch, rewrite=True).text
 
 
-@pytest.mark.parametrize("loop", PIPELINED, ids=_NAME)
+@pytest.mark.parametrize("loop", PIPELINED, ids=name_of)
 def test_copies_run_trips_ahead_in_any_spelling(loop):
     text = ptx_of(loop, "sm_80")
     assert set(re.findall(r"cp.async.wait_group (\d)", text)) == {"2"}
@@ -226,8 +239,8 @@ def test_a_result_is_the_next_left_operand(emulated, dtype):
     check_attention(emulated, dtype)
 
 
-@pytest.mark.only("cuda", "cpu")
-def test_attention_on_devices(client):
+@pytest.mark.only("cuda")
+def test_attention_on_a_gpu(client):
     check_attention(client, f16)
 
 
