@@ -6,6 +6,7 @@ import ast
 import dataclasses
 import functools
 import inspect
+import sys
 from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from types import BuiltinMethodType, FunctionType
 from typing import Any, TypeVar
@@ -216,6 +217,8 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
             f"`{name}` would run once, at compile time, and give every unit and launch one value",
             "pass its results as an argument; or write comptime(...) around it, if one will do",
         )
+    if function is sys.exit or type(function).__name__ == "Quitter":  # `exit` and `quit`
+        raise ctx.error("a kernel cannot exit the process", "`return` ends the unit")
     if any(function is f for f in _INTROSPECTION):
         raise ctx.error(f"{name}() is not supported in a kernel")
     copies = [value for value in args if isinstance(value, list)] if lists else []

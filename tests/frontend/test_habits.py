@@ -2,6 +2,7 @@
 
 import collections
 import random
+import sys
 import time
 from typing import NamedTuple
 
@@ -191,6 +192,8 @@ def test_an_assert_shows_its_numbers(client):
         ("x[i] = np.random.rand()", "give every unit and launch one value"),
         ("x[i] = rng.normal()", "give every unit and launch one value"),
         ("x[i] = time.time()", "give every unit and launch one value"),
+        ("if i > 2: sys.exit(1)", "`return` ends the unit"),
+        ("if i > 2: exit()", "`return` ends the unit"),
         ("queue.append(1)", "cannot change a comptime deque"),
         ("x[threadIdx.x] = 1", "cubepy's name is UNIT_POS_X"),
         ("np.zeros(4)[i] = 1", r"local\(T, shape\)"),
@@ -204,7 +207,9 @@ def test_an_assert_shows_its_numbers(client):
     ],
 )
 def test_a_habit_that_cannot_work_is_told_what_to_write(line, message):
-    names = dict(random=random, time=time, rng=np.random.default_rng(0), queue=collections.deque())
+    names = dict(
+        random=random, sys=sys, time=time, rng=np.random.default_rng(0), queue=collections.deque()
+    )
     source = f"@cube(launch=True)\ndef k(x: Array[f32]):\n    i = ABSOLUTE_POS\n    {line}"
     with pytest.raises(cubepy.CompileError, match=message) as caught:
         lowered(define(source, tensor=cubepy.client("cpu").ones(2), **names)["k"])
