@@ -12,15 +12,18 @@ In a shell block, the lines that start with `cubepy` are run there too.
 """
 
 import importlib.util
+import inspect
 import json
 import re
 from typing import NamedTuple
 
 import pytest
 
+import cubepy
 from tests.tools import ROOT, has_cuda, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs/reference.md"
 _BLOCK = re.compile(r"((?:^<!--.*-->\n)*)^```(\w*)\n((?s:.*?))^```$", re.M)
 
 
@@ -117,3 +120,10 @@ def test_links_lead_somewhere():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_the_reference_has_every_public_name():
+    """If not, run `python -m scripts.write_reference`."""
+    found = set(re.findall(r"\w+", " ".join(re.findall("`.*?`", REFERENCE.read_text("utf-8")))))
+    modules = [cubepy, *filter(inspect.ismodule, (getattr(cubepy, n) for n in cubepy.__all__))]
+    assert [name for module in modules for name in module.__all__ if name not in found] == []
