@@ -68,10 +68,12 @@ class CompileError(CubeError):
 
     @property
     def file(self) -> str | None:
+        """The file at fault, if it is known."""
         return self.location.file if self.location else None
 
     @property
     def line(self) -> int | None:
+        """The line at fault, if it is known."""
         return self.location.line if self.location else None
 
     def __str__(self) -> str:

@@ -19,22 +19,27 @@ def _made_by(method: str, *arguments: Any) -> Operation[Tensor[Any]]:
 
 
 def empty(shape: Any, dtype: Any = f32) -> Operation[Tensor[Any]]:
+    """A lazy `client.empty`."""
     return _made_by("empty", shape, dtype)
 
 
 def zeros(shape: Any, dtype: Any = f32) -> Operation[Tensor[Any]]:
+    """A lazy `client.zeros`."""
     return _made_by("zeros", shape, dtype)
 
 
 def ones(shape: Any, dtype: Any = f32) -> Operation[Tensor[Any]]:
+    """A lazy `client.ones`."""
     return _made_by("ones", shape, dtype)
 
 
 def full(shape: Any, value: Any, dtype: Any = f32) -> Operation[Tensor[Any]]:
+    """A lazy `client.full`."""
     return _made_by("full", shape, value, dtype)
 
 
 def arange(n: Any, dtype: Any = i32) -> Operation[Tensor[Any]]:
+    """A lazy `client.arange`."""
     return _made_by("arange", n, dtype)
 
 

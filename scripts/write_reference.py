@@ -49,6 +49,7 @@ VALUES = {
     "UNIT_POS_PLANE": "The unit in its plane.",
     "PLANE_DIM": "The units in a plane.",
     "PLANE_POS": "The plane in its cube.",
+    "(max|min)imum": "NumPy's.",
     "CLUSTER_POS": "The cluster in the launch.",
     "CLUSTER_DIM": "The cubes in a cluster; comptime.",
     "CUBE_POS_CLUSTER": "The cube in its cluster.",
@@ -67,7 +68,7 @@ def summary(thing):
 def call(name, function):
     found = inspect.signature(function)
     parameters = [p.replace(annotation=p.empty) for p in found.parameters.values()]
-    bare = inspect.Signature([p for p in parameters if p.name != "self"])
+    bare = inspect.Signature([p for p in parameters if p.name not in ("self", "cls")])
     return name + re.sub(r"<class '(\w+)'>", r"\1", str(bare))
 
 

@@ -285,15 +285,18 @@ class Client(Backend):
         return (outer and outer.allocate(size, queue)) or self._pool.allocate(size, queue)
 
     def zeros(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
+        """A tensor of zeros."""
         tensor = self.empty(shape, dtype)
         memory = tensor._memory
         self._current.get().submit(lambda: self._clear(memory), writes=(memory,))
         return tensor
 
     def ones(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
+        """A tensor of ones."""
         return self.full(shape, 1, dtype)
 
     def full(self, shape: Any, value: Any, dtype: Any = f32) -> Tensor[Any]:
+        """A tensor with `value` in every item."""
         tensor = self.empty(shape, dtype)
         return tensor.copy_from(host_array(value, tensor.dtype))
 

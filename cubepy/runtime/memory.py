@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.errors import OutOfMemoryError
@@ -105,6 +107,17 @@ class Pool:
         self._untracked: deque[Block] = deque()
         self._dropped: deque[int] = deque()
         self._lock = new_lock()
+        self._keeps_all = False
+
+    @contextmanager
+    def freeing_nothing(self) -> Iterator[None]:
+        """Other threads wait to allocate meanwhile."""
+        with self._lock:
+            self._keeps_all = True
+            try:
+                yield
+            finally:
+                self._keeps_all = False
 
     def give_back(self, memory: _Pooled) -> None:
         """The collector calls this at any moment, so it takes no lock and calls no driver."""
@@ -151,7 +164,8 @@ class Pool:
         room = self.most_cached - size * self.client._blocks_free_themselves
         crowded = self._cached > max(room, 0)
         # Freeing waits for the device, which must not be waiting for the host.
-        if (crowded or len(self._untracked) > 8) and not self.client._has_gated_work():
+        wanted = (crowded or len(self._untracked) > 8) and not self._keeps_all
+        if wanted and not self.client._has_gated_work():
             self.trim()
         try:
             block = self.client._new_block(size)

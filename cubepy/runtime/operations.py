@@ -69,9 +69,11 @@ class Operation(Generic[T]):
         return self.then(lambda r: kernel.defer(*r) if isinstance(r, tuple) else kernel.defer(r))
 
     def partition(self, shape: int | tuple[int, ...]) -> Operation[Partition[Any]]:
+        """The result, cut into tiles of `shape`."""
         return self.then(lambda result: _expect(result, Tensor, "partition").partition(shape))
 
     def unpartition(self) -> Operation[Tensor[Any]]:
+        """The result, with a tensor in the place of each partition."""
         return self.then(lambda result: _expect(result, Partition, "unpartition").tensor)
 
     def to_host(self) -> Operation[Any]:

@@ -67,6 +67,7 @@ class Stream:
 
     @property
     def priority(self) -> int:
+        """As it was made with."""
         return self._queue.priority
 
     @property

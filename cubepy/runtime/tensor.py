@@ -140,10 +140,12 @@ class Tensor(Strided, Generic[T]):
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The bytes that its items take."""
         return self.size * self.dtype.itemsize
 
     @property
@@ -270,6 +272,7 @@ class Tensor(Strided, Generic[T]):
 
     @property
     def T(self) -> Tensor[Any]:
+        """A view with the axes reversed."""
         return self._view(self.shape[::-1], self.strides[::-1])
 
     def transpose(self, *axes: Any) -> Tensor[Any]:
@@ -364,9 +367,11 @@ class Partition(Tiled, Generic[T]):
         return tuple(-(-n // size) for n, size in zip(self.tensor.shape, self.shape, strict=True))
 
     def unpartition(self) -> Tensor[T]:
+        """The tensor that was cut."""
         return self.tensor
 
     def to_host(self) -> Operation[NDArray]:
+        """A lazy operation that reads the tensor."""
         return self.tensor.to_host()
 
 

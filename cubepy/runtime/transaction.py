@@ -18,6 +18,7 @@ class Transaction:
         self._tensors: list[Tensor[Any]] = []
 
     def register(self, tensor: Tensor[Any]) -> Transaction:
+        """Adds a tensor to be read, and gives the transaction."""
         if not isinstance(tensor, Tensor):
             raise ArgumentTypeError(
                 f"tensor {len(self._tensors)} of the transaction is a {type(tensor).__name__}, "

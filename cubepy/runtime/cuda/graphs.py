@@ -32,7 +32,8 @@ class NativeReplay:
         weakref.finalize(self, client._garbage.append, (cu.cuGraphDestroy, graph)).atexit = False
         if any(isinstance(node, Branch) for node in nodes):
             client._helper("condition")
-        with queue.lock:
+        # Freeing memory waits for the whole device, which no thread may do during a capture.
+        with queue.lock, client._pool.freeing_nothing():
             queue.run(lambda: self._build(graph, nodes))
         self._ready = ready = call(_DOING, cu.cuGraphInstantiate, graph, _USE_NODE_PRIORITY)
         garbage = (cu.cuGraphExecDestroy, ready)
@@ -65,7 +66,8 @@ class NativeReplay:
             conditional.type = (
                 kinds.CU_GRAPH_COND_TYPE_WHILE if node.loops else kinds.CU_GRAPH_COND_TYPE_IF
             )
-            after = [call(_DOING, cu.cuGraphAddNode, graph, after, None, len(after), params)]
+            add = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # its name in CUDA 12
+            after = [call(_DOING, add, graph, after, None, len(after), params)]
             self._build(params.conditional.phGraph_out[0], node.body + [decide] * node.loops)
         if stretch:
             self._capture(graph, after, stretch)
