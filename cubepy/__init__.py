@@ -173,7 +173,9 @@ __version__ = "0.1.0"
 Client._kernels = _device_kernels
 
 if _typing.TYPE_CHECKING:
+    from cubepy import dask as dask
     from cubepy import kernels
+    from cubepy import torch as torch
 else:
 
     def __getattr__(name: str) -> object:

@@ -35,6 +35,7 @@ _IMPORTED = time.time()
 
 class Info(NamedTuple):
     """What `info` gives: `.directory`, `.entries`, `.bytes` and `.limit`."""
+
     directory: str
     entries: int
     bytes: int

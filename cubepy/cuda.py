@@ -149,6 +149,7 @@ def suggest_dim(
 
 class EntryPointStatus(enum.IntEnum):
     """Whether the driver has a function."""
+
     SUCCESS = 0
     SYMBOL_NOT_FOUND = 1
     VERSION_NOT_SUFFICIENT = 2
@@ -156,6 +157,7 @@ class EntryPointStatus(enum.IntEnum):
 
 class EntryPoint(NamedTuple):
     """What `driver_entry_point` gives: `.address` and `.status`."""
+
     address: int
     """For `ctypes`; 0 unless the status is `SUCCESS`."""
     status: EntryPointStatus
