@@ -40,6 +40,8 @@ __all__ = ["map_blocks"]
 
 Shape = tuple[int, ...]
 
+_BOUNDARIES = ("none", "periodic", "reflect", "nearest")
+
 
 def map_blocks(
     kernel: Any,
@@ -91,6 +93,7 @@ def map_blocks(
     whole = next(array for array in blocks if array.ndim == ndim)
     depths = da.overlap.coerce_depth(ndim, depth)
     edges = da.overlap.coerce_boundary(ndim, boundary)
+    _check_cuts(parameters, [*arrays, *results], whole, depths, edges)
     if overlaps := any(np.any(reach) for reach in depths.values()):
         if chunks is not None or drop_axis is not None:
             raise ArgumentValueError("with a depth, the result has the chunks of the arguments")
@@ -198,10 +201,29 @@ def _aligned(arrays: dict[str, Any]) -> list[Any]:
         np.broadcast_shapes(*shapes.values())
     except (TypeError, ValueError):
         raise ArgumentValueError(
-            f"the Dask arrays need known shapes that broadcast together, unlike {shapes}"
+            f"the Dask arrays need shapes that broadcast together, unlike {shapes}; "
+            "compute_chunk_sizes() finds those that are unknown"
         ) from None
     pairs = [(array, tuple(range(array.ndim))[::-1]) for array in arrays.values()]
     return list(da.core.unify_chunks(*itertools.chain(*pairs))[1])
+
+
+def _check_cuts(
+    parameters: dict[str, Parameter], names: list[str], whole: Any, depths: Any, edges: Any
+) -> None:
+    reaches = [np.ravel(reach) for reach in depths.values()]
+    if any(reach.dtype.kind not in "iu" or reach.min() < 0 for reach in reaches):
+        raise ArgumentValueError(f"a depth is a whole number of 0 or more, unlike {depths}")
+    if wrong := [e for e in edges.values() if isinstance(e, str) and e not in _BOUNDARIES]:
+        raise ArgumentValueError(
+            f"boundary is a number or one of {', '.join(_BOUNDARIES)}, not {wrong[0]!r}"
+        )
+    for name in names if whole.ndim else ():
+        if isinstance(vector := parameters[name].declared.type, VectorOf):
+            if any(cut % vector.length for cut in (*whole.chunks[-1][:-1], *reaches[-1])):
+                raise ArgumentValueError(
+                    f"the last axis's chunks or depth cut through the vectors of `{name}`"
+                )
 
 
 def _starts(chunks: Sequence[Shape], depths: Any, edges: Any) -> list[list[int]]:

@@ -25,6 +25,7 @@ except ModuleNotFoundError as error:
 __all__ = ["custom_op"]
 
 _UNKNOWN_SIZE = 64  # stands for a size that depends on data
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def custom_op(
@@ -119,8 +120,10 @@ class _Body:
             if "read-only" in str(error):
                 error.add_note(f"hint: name in mutates_args each argument that {self.name} writes")
             raise
-        if outer.device is None:  # torch reads host memory without waiting
-            waiting.finish(outer.queue)
+        queue = outer.queue
+        has_news = queue.report[waiting.FAULT] or queue.upstream or queue.buffers or queue.backlog
+        if outer.device is None and has_news:  # torch will read the results without asking
+            waiting.finish(queue)
         return result
 
     def rehearse(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -151,7 +154,31 @@ class _Running:
     def __init__(self, device: int | None, frozen: set[int]) -> None:
         client = _client_for(device)
         self.client, self.frozen, self.device = client, frozen, device
-        self.queue = client._current.get() if device is None else exchange.torch_queue(device)
+        self.queue = client._waiting_queue() if device is None else exchange.torch_queue(device)
+
+    def view(self, x: Any, queue: Queue) -> Tensor[Any] | None:
+        if x.__class__ not in _PLAIN or queue is not self.queue or x.layout is not torch.strided:
+            return None
+        if self.device is None:
+            if not (x.is_cpu and self.client._in_place) or self.client._held:
+                return None
+        elif x.get_device() != self.device:
+            return None
+        address, frozen = x.data_ptr(), _storage(x) in self.frozen
+        key = address, x.shape, x.stride(), x.dtype, x.is_neg(), frozen
+        if (found := queue.views.get(key)) is not None:
+            return found
+        try:
+            dtype = exchange.torch_dtype(x)
+        except LaunchError:  # the slow way names the argument
+            return None
+        if x.is_neg() or address % dtype.alignment:
+            return None
+        memory = Memory(None, address, 0, "read-only" * frozen)
+        if self.device is not None:
+            memory.share_with(queue)
+        view: Tensor[Any] = Tensor(self.client, memory, address, dtype, tuple(x.shape), x.stride())
+        return queue.remember(key, view)
 
     def lend(self, x: torch.Tensor) -> Tensor[Any] | NDArray:
         frozen = _storage(x) in self.frozen
@@ -185,6 +212,9 @@ class _Rehearsal:
     def lend(self, x: torch.Tensor) -> Tensor[Any]:
         shape, strides = (tuple(map(self.concrete, sizes)) for sizes in (x.shape, x.stride()))
         return self._understudy.hollow(exchange.torch_dtype(x), shape, strides)
+
+    def view(self, x: Any, queue: Queue) -> None:
+        return None
 
     def allocate(self, size: int, queue: Queue) -> None:
         return None

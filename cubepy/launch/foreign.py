@@ -10,8 +10,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import sys
-import threading
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
     from cubepy.launch.launcher import Launcher
     from cubepy.runtime.cuda.client import CudaClient
 
-_KEPT_VIEWS = 4096
-_MAIN_THREAD = threading.main_thread().ident
 _word_at = ctypes.c_size_t.from_address
 _DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes it, and `.ctypes` is slow
 
@@ -63,7 +60,7 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
     if (outer := embedding.current.get()) is not None:
-        return None if outer.is_rehearsal else _on_anything(kernel, launcher, values)
+        return None if outer.is_rehearsal else _embedded(outer, kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
             quick = _on_numpy if kind is np.ndarray else _on_torch
@@ -87,16 +84,7 @@ def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queu
         return queue
     if launcher._queue is not None:
         return launcher._queue
-    if queue is client._default and not shares_tensors and threading.get_ident() != _MAIN_THREAD:
-        return client._thread_queue()
-    return queue
-
-
-def _remember(queue: Queue, key: Hashable, view: Tensor[Any]) -> Tensor[Any]:
-    if len(queue.views) >= _KEPT_VIEWS:
-        queue.views.clear()
-    queue.views[key] = view
-    return view
+    return queue if shares_tensors else client._waiting_queue()
 
 
 def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
@@ -118,7 +106,7 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
             if (view := known.get(key)) is None:
                 if not exchange.is_regular(x):
                     return False
-                view = _remember(queue, key, _view_of(client, _checked(kernel, n, x)))
+                view = queue.remember(key, _view_of(client, _checked(kernel, n, x)))
             views[n] = view
     if queue is client._current.get():
         kernel.launch(launcher, *views)
@@ -138,8 +126,7 @@ def _view_of(client: Client, array: NDArray) -> Tensor[Any]:
 
 @functools.cache
 def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
-    raw_stream = getattr(sys.modules["torch"]._C, "_cuda_getCurrentRawStream", None)
-    return exchange.cuda_client(index), raw_stream or exchange.torch_stream
+    return exchange.cuda_client(index), exchange.torch_streams()
 
 
 def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
@@ -157,7 +144,7 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
         try:
             key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
             if (view := lender.views.get(key)) is None:
-                view = _remember(lender, key, exchange.from_torch(x, None))
+                view = lender.remember(key, exchange.from_torch(x, None))
             views[n] = view
         except (RuntimeError, LaunchError):
             return False
@@ -170,6 +157,20 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
     else:
         lender.run(lambda: kernel.launch(launcher, *views))
     return True
+
+
+def _embedded(
+    outer: embedding.Embedding, kernel: Arguments, launcher: Launcher, values: list[Any]
+) -> None:
+    queue, views = outer.client._current.get(), values.copy()
+    is_plain = launcher._client in (None, outer.client) and launcher._queue is None
+    for n in kernel.tensors:
+        if (x := values[n]).__class__ is Tensor:
+            continue
+        if not is_plain or (view := outer.view(x, queue)) is None:
+            return _on_anything(kernel, launcher, values)
+        views[n] = view
+    kernel.launch(launcher, *views)
 
 
 def _checked(kernel: Arguments, n: int, array: NDArray) -> NDArray:

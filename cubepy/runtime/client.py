@@ -41,6 +41,7 @@ __all__ = ["Client", "Launch", "Properties", "host_view"]
 
 _PUBLIC_FEATURES = {"planes", "atomic_cas", "atomic_i64", "fma", "clusters", "inline_ptx"}
 _PUBLIC_FEATURES |= {"warpgroups"}
+_MAIN_THREAD = threading.main_thread().ident
 _MOST_AXES = 64
 _MANY_STREAMS = 32
 _FORKED = (
@@ -163,6 +164,12 @@ class Client(Backend):
                 self._queues.append(queue)
             self._streams[queue] = weakref.ref(stream := Stream(queue))
         return stream
+
+    def _waiting_queue(self) -> Queue:
+        """For work that its thread waits for at once, which needs no order with others'."""
+        queue = self._current.get()
+        is_shared = queue is self._default and threading.get_ident() != _MAIN_THREAD
+        return self._thread_queue() if is_shared else queue
 
     def _thread_queue(self) -> Queue:
         """A queue for this thread alone, whose faults go to no one else."""

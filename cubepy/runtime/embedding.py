@@ -19,6 +19,9 @@ class Embedding(Protocol):
     def lend(self, x: Any) -> Tensor[Any] | NDArray:
         """A view of one of the library's arrays."""
 
+    def view(self, x: Any, queue: Queue) -> Tensor[Any] | None:
+        """A quicker one that owns nothing, if a launch on that queue can use it as it lies."""
+
     def allocate(self, size: int, queue: Queue) -> Memory | None:
         """The library's own memory, if work on that queue needs it."""
 

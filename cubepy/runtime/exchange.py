@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import sys
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -209,12 +211,16 @@ def is_torch(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def torch_stream(index: int) -> int:
-    return int(sys.modules["torch"].cuda.current_stream(index).cuda_stream)
+@functools.cache
+def torch_streams() -> Callable[[int], int]:
+    """What gives the stream that torch is using on a device."""
+    torch = sys.modules["torch"]
+    quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+    return quick or (lambda index: int(torch.cuda.current_stream(index).cuda_stream))
 
 
 def torch_queue(index: int) -> Queue:
-    return cuda_client(index)._adopt_stream(torch_stream(index))
+    return cuda_client(index)._adopt_stream(torch_streams()(index))
 
 
 def torch_dtype(x: Any) -> np.dtype[Any]:

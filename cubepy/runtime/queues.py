@@ -32,6 +32,7 @@ Work = Callable[[], object]
 Purpose = Literal["order", "wait", "time"]
 
 NEVER = object()  # no memory's owner
+_KEPT_VIEWS = 4096
 _POLL_SECONDS = 0.002
 _tagging = new_lock()
 
@@ -119,6 +120,12 @@ class Queue:
             return work()
         finally:
             current.reset(token)
+
+    def remember(self, key: Hashable, view: Tensor[Any]) -> Tensor[Any]:
+        if len(self.views) >= _KEPT_VIEWS:
+            self.views.clear()
+        self.views[key] = view
+        return view
 
     def _do(self, work: Work) -> None:
         if self.backlog:

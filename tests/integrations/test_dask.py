@@ -129,6 +129,16 @@ def test_the_result_means_what_the_kernel_did_at_the_call():
 
 
 @cube(launch=True)
+def lengths(x: Tensor[Vector[f32, 3]], out: Array[f32]):
+    out[ABSOLUTE_POS] = cubepy.length(x[ABSOLUTE_POS])
+
+
+def test_vectors():
+    result = map_blocks(lengths, da.from_array(GRID[:, :3], (10, 3)), drop_axis=1)
+    assert np.allclose(result.compute(), np.linalg.norm(GRID[:, :3], axis=1))
+
+
+@cube(launch=True)
 def spoil(x: Array[F], out: Array[F]):
     x[ABSOLUTE_POS] = 0
 
@@ -144,6 +154,9 @@ def spoil(x: Array[F], out: Array[F]):
         (lambda x: map_blocks(axpy, 1.0, x, x[1:]), "broadcast"),
         (lambda x: map_blocks(axpy, 1.0, x, x[0], depth=1), "one shape"),
         (lambda x: map_blocks(laplace, x, out=GRID), "out= takes"),
+        (lambda x: map_blocks(laplace, x, depth=-1), "0 or more"),
+        (lambda x: map_blocks(laplace, x, depth=1, boundary="wrap"), "periodic"),
+        (lambda x: map_blocks(lengths, x[:, :15].rechunk(4)), "cut through the vectors of `x`"),
         (lambda x: map_blocks(negate, x), "give tile="),
         (lambda x: map_blocks(laplace, x, device="gpu"), "unknown device"),
         (lambda x: map_blocks(spoil, x).compute(), "writes `x` of spoil, which is an input"),

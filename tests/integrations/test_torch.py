@@ -1,5 +1,6 @@
 """Each test runs on CPU tensors for the client `cpu`, and on CUDA tensors for `cuda`."""
 
+import concurrent.futures
 import math
 
 import numpy as np
@@ -273,3 +274,15 @@ def test_the_librarys_functions_in_an_operator(client, device):
     for rows in (5, 9):
         q, k = torch.randn(rows, 8, device=device), torch.randn(7, 8, device=device)
         torch.testing.assert_close(compiled(q, k), torch.softmax(q @ k.T, -1))
+
+
+def test_each_thread_gets_its_own_faults():
+    def call(length):
+        try:
+            shift_(x := torch.zeros(2, 3), torch.ones(length))
+        except IndexError:
+            return None
+        return x.sum().item()
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(call, [2, 3] * 50)) == [None, 6] * 50
