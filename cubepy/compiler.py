@@ -166,6 +166,7 @@ def _for_interpreter(request: Request) -> Compiled:
     """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
     from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.ir.verifier import verify
+    from cubepy.passes.tiles.fusion import fuse_products
     from cubepy.passes.tiles.strategies import lower_tiles
     from cubepy.pipeline import rewritten, with_library
 
@@ -183,7 +184,7 @@ def _for_interpreter(request: Request) -> Compiled:
             drop_optional_checks(function)
         function = _tidied(function, request)
         if function.grid.tiled:
-            verify(function := lower_tiles(function, target, notes))
+            verify(function := lower_tiles(fuse_products(function), target, notes))
         function = with_library(function, target)
     program = interpreted(function, target, request.kernel._function.__globals__)
     return Compiled(program, guards, notes, lambda: function)

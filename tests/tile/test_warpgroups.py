@@ -21,6 +21,7 @@ import cubepy
 from cubepy import Comptime, Tensor, compiler, f32, i32, tile
 from cubepy.codegen import stored
 from cubepy.codegen.targets import ptx_target
+from cubepy.passes.tiles.rings import Rings
 from cubepy.runtime.debug.client import rewriting_client
 from tests.tools import has_cuda, tool
 
@@ -319,6 +320,27 @@ def test_a_grid_of_three_axes_runs_each_instance_once(hopper):
     a, b, c = whole(2, 600, 16), whole(16, 48), hopper.ones((2, 600, 48))
     batched[3, 10, 2](c, hopper.array(a), hopper.array(b))
     np.testing.assert_array_equal(c.numpy(), product(a, b) + 1)
+
+
+def released_at_once(rings, ring, takes, earlier=Rings.taken_earlier):
+    return earlier(rings, ring, 1)
+
+
+@pytest.mark.parametrize(
+    ("method", "fault", "finding"),
+    [
+        ("await_tile", lambda *_: None, "has not arrived"),
+        ("release", lambda *_: None, "deadlock"),
+        ("taken_earlier", released_at_once, "overwrites what a product reads|deadlock"),
+    ],
+)
+def test_the_interpreter_finds_a_planted_fault(monkeypatch, method, fault, finding):
+    monkeypatch.setattr(Rings, method, fault)
+    client, kernel = rewriting_client(ptx_target("sm_90")), tile.kernel(matmul.__wrapped__)
+    a, c = client.array(whole(64, 320)), client.empty((64, 64))
+    with pytest.raises(cubepy.CubeError, match=finding):
+        kernel(c.partition((64, 64)), a, a.T, 16)
+        client.sync()
 
 
 class RandomProgram:

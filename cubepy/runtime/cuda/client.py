@@ -6,6 +6,7 @@ The default stream is CUDA's own, so that work is in order with torch's and CuPy
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import struct
 import time
 from collections import deque
@@ -21,7 +22,7 @@ from cubepy.ir.reports import STATUS_WORDS
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.cuda.driver import Context, checked, driver, require
+from cubepy.runtime.cuda.driver import Context, checked, driver, require, version
 from cubepy.runtime.cuda.functions import CudaStream, Function, Module
 from cubepy.runtime.cuda.graphs import NativeReplay
 from cubepy.runtime.cuda.signals import submit_batch
@@ -37,6 +38,7 @@ _EVENT_FLAGS = {"order": 2, "wait": 3, "time": 0}  # 1: the host sleeps, 2: with
 _NON_BLOCKING, _NOT_READY = 1, 600
 _REPORTS_AT_ONCE = 128
 _COPIED_FIRST = 64 << 10
+_PASSES_TENSOR_MAPS = 12040  # the first driver that tells where a parameter lies
 _PATIENCE_AT_EXIT = 2.0
 _HEAD_START = 40_000  # cycles; the host queues a launch between two marks in less
 
@@ -80,6 +82,8 @@ class CudaClient(Client):
         self._reader = Reader(self)
         processors = context.attribute("MULTIPROCESSOR_COUNT")
         target = ptx_target(nearest_arch(*capability), ["host_memory"], processors)
+        if version() < _PASSES_TENSOR_MAPS:
+            target = dataclasses.replace(target, features=target.features - {"warpgroups"})
         device = name.partition(b"\0")[0].decode()
         super().__init__(f"cuda:{index}", target, device, True, self._total)
 
