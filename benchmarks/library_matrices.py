@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cubepy
@@ -127,9 +127,8 @@ def _attention(causal: bool) -> Case:
     return Case(work, ours, peers, {"torch": 0.75, "Triton": 1.0}, amount >> causal, "TFLOP/s")
 
 
-def cases(clients: Mapping[str, cubepy.Client]) -> Iterator[Case]:
-    if "cuda" in clients:
-        yield from map(_square, (4096, 8192))
-        yield from itertools.starmap(_layer, LAYERS)
-        yield _fused(4096)
-        yield from map(_attention, (False, True))
+def cases() -> Iterator[Case]:
+    yield from map(_square, (4096, 8192))
+    yield from itertools.starmap(_layer, LAYERS)
+    yield _fused(4096)
+    yield from map(_attention, (False, True))
