@@ -89,7 +89,18 @@ def operations(dtype, arity):
 
 
 def test_the_tests_below_cover_every_rule():
-    assert set(folding.RULES) <= {*_NUMPY, "cast", "bitcast"}
+    assert set(folding.RULES) <= {*_NUMPY, "cast", "bitcast", "pack"}
+
+
+@pytest.mark.parametrize("dtype", [f16, i8], ids=str)
+def test_only_the_parts_of_one_word_in_order_pack_into_it(dtype):
+    b = Builder()
+    first, second = (b.param(Slot("scalar", u32, n)) for n in range(2))
+    parts, others = b.items([first], dtype), b.items([second], dtype)
+    assert b.words(parts) == [first]
+    converted = [b.cast(b.op("shr", first, n), f16) for n in (0, 16)]
+    for items in (parts[::-1], [parts[0], *others[1:]], converted):
+        assert b.words(items)[0].made_by("pack")
 
 
 @pytest.mark.parametrize("dtype", [BOOL, i8, u8, i64, f16, f32], ids=str)

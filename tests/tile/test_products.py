@@ -266,3 +266,15 @@ def test_a_result_of_bytes_is_the_next_left_operand(emulated):
     )
     twice[1](c, emulated.array(a), emulated.array(b))
     np.testing.assert_array_equal(c.numpy(), (a.astype(int) @ b % 7) @ b)
+
+
+def test_explain_says_what_keeps_a_product_slow():
+    client = rewriting_client(TARGETS["sm_80"])
+
+    def explained(dtype, loop):
+        c, a, steps = client.zeros((32, 32)), client.zeros((32, 32), dtype), client.arange(1)
+        return str(spelled[1].explain(c, a, a, steps, loop))
+
+    quick, slow = explained(f16, nested), explained(f32, until_the_sum_says)
+    assert "yes tensor cores of planes" in quick and "in 4 stages" in quick and "no " not in quick
+    assert "f32 by f32 into f32 without tf32=True" in slow and "depends on a tile" in slow

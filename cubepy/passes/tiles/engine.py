@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from cubepy.ir.nodes import Op, Value
+from cubepy.passes.notes import Note
 from cubepy.passes.tiles.layouts import Layout, Style
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ class Engine:
     style: Style | None = None  # the units that it wants, in place of the usual
     resident = 0  # cubes that should fit on one multiprocessor
     shared_bytes = 0  # that it takes for itself; then each instance has its own cube
+    notes: Sequence[Note] = ()  # for `explain`
     # Loads, and the relabels after them, that it moves itself: they get no layout and no values.
     absorbed: Collection[Op] = ()
     owned: Collection[Op] = ()  # what `lower` is called for, besides its products

@@ -22,7 +22,9 @@ def lower_tiles(function: Function, target: Target, notes: list[Note]) -> Functi
 
     def lowered(frugal: bool) -> Function:
         engine = product_engine(function, target, products, frugal) if products else Engine()
-        return remove_dead_code(Lowering(function, target, engine, frugal).run())
+        found = remove_dead_code(Lowering(function, target, engine, frugal).run())
+        notes.extend(engine.notes)
+        return found
 
     try:
         return lowered(frugal=False)

@@ -9,6 +9,7 @@ from cubepy.ir.nodes import Op, Value
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
 from cubepy.ir.types import u32
+from cubepy.passes.notes import Declined
 from cubepy.passes.tiles.layouts import Layout
 from cubepy.passes.tiles.methods import (
     SUMMED,
@@ -24,14 +25,16 @@ from cubepy.passes.tiles.units import Units
 LANE_BITS = 5
 
 
-def instruction_of(product: Op, target: Target) -> Instruction | None:
-    """None unless the types have one, and the tiles fill more than half of it along each axis."""
-    left, right, _ = (arg.type for arg in product.args)
+def instruction_of(product: Op, target: Target) -> Instruction:
+    left, right, total = (arg.type for arg in product.args)
     how = plane_instruction(target, left, right, product.attrs["tf32"])
-    if how is None or how.result_type is not product.result.type:
-        return None
+    if how is None or how.result_type is not total:
+        asks = " without tf32=True" * (plane_instruction(target, left, right, True) != how)
+        raise Declined(f"the device has none for {left} by {right} into {total}{asks}", product)
     (rows, depth), columns = product.attrs["left"][-2:], product.attrs["right"][-1]
-    return how if rows > 8 and columns > 4 and 2 * depth > how.depth else None
+    if rows <= 8 or columns <= 4 or 2 * depth <= how.depth:
+        raise Declined(f"the tiles are too small for an instruction of 16x8x{how.depth}", product)
+    return how
 
 
 class TensorCores(Method):
