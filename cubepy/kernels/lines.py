@@ -21,6 +21,7 @@ from cubepy.kernels.calls import Call, is_cpu
 Shape = tuple[int, ...]
 
 _WIDTHS = (4, 32, 128, 1024)  # of the tiles for rows that are shorter than a whole one
+_MOST_COLUMNS = 128
 _FEWEST_TRIPS = 8  # that are worth a second launch
 _MOST_TRIPS = 128  # bounds the rounding error of a running sum
 
@@ -82,7 +83,7 @@ def tiles_in(shape: Shape, cut: Shape) -> Shape:
 
 def tile_items(client: Client) -> int:
     """A cube's worth on a GPU. On the CPU, what one plane keeps in its registers."""
-    return 256 if is_cpu(client) else 4096
+    return 128 if is_cpu(client) else 4096
 
 
 def cut_columns(shape: Shape, along: int, items: int) -> Shape:
@@ -94,7 +95,7 @@ def cut_lines(shape: Shape, items: int) -> Shape:
     """A tile with which to walk along the lines."""
     _, length, *inner = shape
     if inner:
-        across = min(rounded_up(inner[0], 4), 64)
+        across = min(rounded_up(inner[0], 4), _MOST_COLUMNS)
         return cut_columns(shape, min(rounded_up(length, 4), items // across), items)
     width = next((width for width in _WIDTHS if length <= 2 * width and width < items), items)
     return (items // width, width)

@@ -52,6 +52,7 @@ _DIGITS = 256
 _PLANES = 8
 _SHORT = 64  # items in a row
 _BLOCK_OF_A_UNIT = 4096
+_WALKERS = 16  # such units in a cube: few, so that there are cubes for all cores
 _LONGEST = 2**32 - 2**16
 
 
@@ -95,6 +96,8 @@ def _sort_short_rows(out: Tensor[P], x: Tensor[T], gives_places: Comptime[bool])
 @cube(launch_unchecked=True, optimize=False)
 def _count_by_units(counts: Tensor[u32], x: Tensor[T], byte: int) -> None:
     row, block = divmod(ABSOLUTE_POS, counts.shape[2])
+    if row >= len(x):
+        return
     seen = local(u32, _DIGITS)
     seen[:] = 0
     for value in x[row, block * _BLOCK_OF_A_UNIT :][:_BLOCK_OF_A_UNIT]:
@@ -115,6 +118,8 @@ def _move_by_units(
 ) -> None:
     stores_items, stores_places, loads_places = moves
     row, block = divmod(ABSOLUTE_POS, ends.shape[2])
+    if row >= len(x):
+        return
     end, first = local(u32, _DIGITS), block * _BLOCK_OF_A_UNIT
     for digit in range(_DIGITS):
         end[digit] = ends[row, digit, block]
@@ -292,7 +297,7 @@ def _cube_form(client: Client, itemsize: int) -> tuple[int, int, int] | None:
 def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool) -> None:
     client, (rows, length) = x.client, x.shape
     form = _cube_form(client, x.dtype.itemsize)
-    if length <= _SHORT:
+    if length <= (_SHORT if form else _DIGITS):
         _sort_short_rows.forall(x.size, checked=False)(out, x, gives_places)
     elif form and length <= form[1] * form[2]:
         lanes, units, each = form
@@ -328,9 +333,10 @@ def _sort_in_passes(
                 client, rows * blocks, units, *arguments, lanes, each, byte
             )
         else:
-            _count_by_units.forall(rows * blocks, checked=False)(counts, x, byte)
+            cubes = -(-rows * blocks // _WALKERS)
+            _count_by_units.launch_unchecked(client, cubes, _WALKERS, counts, x, byte)
             scan_lines(in_order, in_order)
-            _move_by_units.forall(rows * blocks, checked=False)(*arguments, byte)
+            _move_by_units.launch_unchecked(client, cubes, _WALKERS, *arguments, byte)
         x, places = moved, moved_places if gives_places else moved
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from cubepy import Comptime, Tensor, tile, unroll
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import Call, is_contiguous, reshaped, view
+from cubepy.kernels.calls import Call, is_contiguous, is_cpu, reshaped, view
 from cubepy.kernels.lines import (
     Shape,
     checked_axes,
@@ -18,7 +18,6 @@ from cubepy.kernels.lines import (
     lines_of,
     merged,
     rounded_up,
-    tile_items,
     tiles_in,
 )
 
@@ -40,7 +39,7 @@ def _transpose(out: Tensor[T], x: Tensor[T], cut: Comptime[Shape]) -> None:
 
 
 @functools.lru_cache(1024)
-def _plan(shape: Shape, strides: Shape, items: int) -> tuple[Any, ...] | None:
+def _plan(shape: Shape, strides: Shape, side: int) -> tuple[Any, ...] | None:
     """The views for the kernel, its tile and its grid; None if a plain copy is coalesced."""
     axes = merged(zip(shape, strides, strict=True))
     moving = [n for n, (_, stride) in enumerate(axes) if stride]
@@ -56,7 +55,8 @@ def _plan(shape: Shape, strides: Shape, items: int) -> tuple[Any, ...] | None:
         for order, by in (([*batch, last, close], steps), ([*batch, close, last], dense))
     )
     rows, columns = (rounded_up(lengths[n], 4) for n in (last, close))
-    rows = min(rows, items // min(columns, math.isqrt(items)))
+    items = side * side
+    rows = min(rows, items // min(columns, side))
     columns = min(columns, items // rows)
     cut = (*[1] * len(batch), items // (rows * columns), rows, columns)[-len(axes) :]
     return source, target, cut, math.prod(tiles_in(source[0], cut))
@@ -64,7 +64,7 @@ def _plan(shape: Shape, strides: Shape, items: int) -> tuple[Any, ...] | None:
 
 def copy(out: Tensor[Any], x: Tensor[Any]) -> Tensor[Any]:
     """Into a contiguous tensor of the same shape, which does not overlap it."""
-    plan = _plan(x.shape, x.strides, tile_items(x.client)) if x.size else None
+    plan = _plan(x.shape, x.strides, 32 if is_cpu(x.client) else 64) if x.size else None
     if plan is None:
         return out.copy_from(x)
     source, target, cut, instances = plan
