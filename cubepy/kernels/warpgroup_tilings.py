@@ -18,6 +18,7 @@ _STEP_BYTES = 128
 _READ_COST = 24  # for the tensor cores to read one row of a factor's tile
 _COPY_COST = 66  # to bring it into shared memory, meanwhile
 _LAUNCH_COST = 400_000  # of the kernel that adds the parts
+_BYTES_READ = 45  # from the device's memory, in such a time
 
 
 @functools.cache
@@ -39,16 +40,17 @@ def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[T
     """The tile, and the parts of the summed axis, with which the last instance ends soonest."""
     (*lengths, m, n), processors = shape, processors_of(client)
     steps, choices = -(-k * dtype.itemsize // _STEP_BYTES), {}
+    reading = math.prod(lengths) * (m + n) * k * dtype.itemsize // _BYTES_READ
     # Rows that straddle the cache's sectors take twice as long to copy.
     copy_cost = _COPY_COST * (1 + (k * dtype.itemsize % 32 > 0))
     for rows, columns in itertools.product(_ROWS, _COLUMNS):
         tiles = math.prod(lengths) * -(-m // rows) * -(-n // columns)
         each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
-        choices[tiling, 1] = -(-tiles // processors) * steps * each
-        if (parts := min(processors // tiles, steps)) > 1:
-            adding = _LAUNCH_COST + parts * math.prod(shape) // 4
-            choices[tiling, parts] = -(-steps // parts) * each + adding
+        for parts in {1, max(min(processors // tiles, steps), 1)}:
+            work = -(-tiles // processors) * -(-steps // parts) * each
+            adding = (_LAUNCH_COST + parts * math.prod(shape) // 4) * (parts > 1)
+            choices[tiling, parts] = max(work, reading) + adding, work
     return min(choices, key=choices.__getitem__)
 
 

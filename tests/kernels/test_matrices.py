@@ -111,6 +111,7 @@ def test_matmul_on_warpgroups(hopper):
 
 def test_matmul_splits_a_long_sum(hopper, monkeypatch):
     monkeypatch.setattr(warpgroup_tilings, "_LAUNCH_COST", 0)
+    assert warpgroup_tilings.matmul_tiling(hopper, BF16, (40, 48), 520)[1] > 1
     for rows in (8, 40):
         check_matmul(hopper, numbers((rows, 520), BF16), numbers((520, 48), BF16, 1))
 

@@ -88,8 +88,8 @@ class Plan:
         self.absorbed = self._absorbed()
         loops = {outer for op in self.products for outer in self.around(op) if outer.name == "loop"}
         for op in self._order:
-            if not loops.isdisjoint(self.around(op)) and (box := self._box_for_units(op)):
-                self.streams.setdefault(op, Stream(op, box)).readers.append(op)
+            if not loops.isdisjoint(self.around(op)) and (own := self._box_for_units(op)):
+                self.streams.setdefault(op, Stream(op, own)).readers.append(op)
         self.carried = {op: self._carried(op) for op in self._order if op.name == "loop"}
         self.rings = self._rings()
 

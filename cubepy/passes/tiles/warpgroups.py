@@ -176,6 +176,7 @@ class _Teams(Lowering):
         return sum((buffer.size or 0) * buffer.item.itemsize for buffer in buffers)
 
     def notes(self) -> Iterator[Note]:
+        yield from self.engine.others.notes
         for op, (_, left, right) in self.plan.products.items():
             depths = [f and self.plan.streams[f.source.load].ring.depth for f in (left, right)]
             first, second = (f"a ring of {depth}" if depth else "registers" for depth in depths)
