@@ -14,7 +14,7 @@ import numpy as np
 from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import INT, Matrix, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, scalar_type, signed
@@ -248,7 +248,7 @@ def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
         return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
 
     if all(
-        records.is_vector(x) or isinstance(x, Tile) or numbers.as_number(x) is not None
+        records.is_vector(x) or isinstance(x, Tile | Matrix) or numbers.as_number(x) is not None
         for x in (a, b)
     ):
         return records.elementwise(ctx, on_numbers, (condition, a, b))

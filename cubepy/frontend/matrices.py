@@ -15,7 +15,7 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import Matrix, Scalar
 from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment
 from cubepy.ir.nodes import TRUE, Value, const
-from cubepy.ir.tiles import Bit, Shape, bits_of
+from cubepy.ir.tiles import Bit, Shape, bits_of, doubling_runs
 from cubepy.ir.types import BOOL, i32, u64, unsigned
 
 
@@ -60,15 +60,12 @@ def _lane_bit(ctx: Context, n: int) -> Value:
 def lane_part(ctx: Context, lanes: Sequence[Bit | None], weights: dict[Bit, int]) -> Value:
     """The sum of the weights of the coordinates' bits that this lane's number sets."""
     total: Value = const(i32, 0)
-    n, steps = 0, [weights.get(bit, 0) if bit else 0 for bit in lanes]
-    while n < len(steps):
-        run = 1
-        while n + run < len(steps) and steps[n + run] == steps[n] << run:
-            run += 1
+    steps = [weights.get(bit, 0) if bit else 0 for bit in lanes]
+    for n, run in doubling_runs(steps):
         number = ctx.b.op("shr", ctx.b.op("register", kind="lane"), n)
         if 1 << n + run != ctx.target.plane:
             number = ctx.b.op("and", number, (1 << run) - 1)
-        total, n = ctx.b.op("add", total, ctx.b.op("mul", number, steps[n])), n + run
+        total = ctx.b.op("add", total, ctx.b.op("mul", number, steps[n]))
     return total
 
 

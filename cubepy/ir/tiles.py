@@ -8,7 +8,7 @@ an element's coordinates are a set of bits.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]  # an axis, and a bit of the coordinate along it
@@ -26,3 +26,13 @@ def in_order(bits: Iterable[Bit]) -> list[Bit]:
 
 def is_padded(size: int) -> bool:
     return size & (size - 1) != 0
+
+
+def doubling_runs(weights: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The first and the count of each run of a number's bits that one multiplication can weigh."""
+    first = 0
+    for n in range(1, len(weights) + 1):
+        if n == len(weights) or weights[n] != 2 * weights[n - 1]:
+            if weights[first]:
+                yield first, n - first
+            first = n

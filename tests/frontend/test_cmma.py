@@ -25,6 +25,7 @@ from cubepy import (
     f64,
     i8,
     i32,
+    select,
     shared,
     sync_cube,
     tile,
@@ -136,7 +137,7 @@ def chained(x: Tensor[f16], out: Tensor[f32], scale: float, again: bool):
     result = cmma.mma(a, gram, cmma.fill(a.shape, scale)).T
     result = cmma.mma(gram.astype(f16), cmma.load(x.T, (0, 0), (8, 16)), result)
     if PLANE_POS == 0:
-        cmma.store(out, (0, 0), squashed(max(result, -900) * scale))
+        cmma.store(out, (0, 0), squashed(select(result > -900, result, -900) * scale))
 
 
 def check_chains(client):

@@ -11,7 +11,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.nodes import TRUE, Buffer, Value, const, undefined
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import Bit, in_order
+from cubepy.ir.tiles import Bit, doubling_runs, in_order
 from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
 from cubepy.passes.tiles.layouts import Layout
 
@@ -76,14 +76,8 @@ class Units:
 
     def _weighted(self, weights: Sequence[int]) -> Value:
         total: Value = const(i64, 0)
-        n = 0
-        while n < len(weights):
-            run = 1
-            while n + run < len(weights) and weights[n + run] == weights[n] << run:
-                run += 1
-            if weights[n]:
-                total = self.b.op("add", total, self.b.op("mul", self._number(n, run), weights[n]))
-            n += run
+        for n, run in doubling_runs(weights):
+            total = self.b.op("add", total, self.b.op("mul", self._number(n, run), weights[n]))
         return total
 
     def own_part(self, layout: Layout, weights: Weights) -> Value:
