@@ -45,7 +45,8 @@ class PickleError(CubeError, pickle.PickleError):
 def by_name(thing: Any) -> Reduced | None:
     """As a plain function is pickled, if that will find it in another process."""
     module, name = thing.__module__, thing.__qualname__
-    by_value = getattr(sys.modules.get("cloudpickle"), "list_registry_pickle_by_value", set)()
+    cloudpickle = sys.modules.get("cloudpickle")
+    by_value = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
     if module in _SCRIPTS or any(f"{module}.".startswith(f"{other}.") for other in by_value):
         return None
     for path in _PATHS:
@@ -149,8 +150,8 @@ def dumps(
             if not isinstance(thing, type):
                 return super().reducer_override(thing)
             if classes_by_name and thing.__module__ in _SCRIPTS:
-                if getattr(sys.modules["__main__"], thing.__qualname__, None) is thing:
-                    return pkgutil.resolve_name, (f"__main__:{thing.__qualname__}",)
+                if getattr(sys.modules["__main__"], name := thing.__qualname__, None) is thing:
+                    return pkgutil.resolve_name, (f"__main__:{name}",)
             found = super().reducer_override(thing)
             if isinstance(found, tuple) and len(found) == 6:
                 return *found[:5], functools.partial(_unless_at_home, _process(), found[5])
