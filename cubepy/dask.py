@@ -117,9 +117,8 @@ def map_blocks(
     frozen = pickling.dumps(job, {Tensor: lambda t: (_on_own_client, (devices, t.numpy()))})
     dropped = len(as_shape(() if drop_axis is None else drop_axis))
     mapped = da.map_blocks(
-        _Task(frozen, devices),
+        _Task(plain.__name__, frozen, devices),
         *blocks,
-        token=plain.__name__,
         chunks=chunks,
         drop_axis=drop_axis,
         meta=np.empty((0,) * (ndim - dropped), dtypes[0]),
@@ -298,12 +297,12 @@ class _Job:
         launch(**values)
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class _Task:
     """Holds the job as bytes, so that it means what it did when it was made, on any worker."""
 
-    job: bytes
-    devices: tuple[str, ...]
+    def __init__(self, name: str, job: bytes, devices: tuple[str, ...]) -> None:
+        self.__name__ = name  # Dask names the tasks after it
+        self.job, self.devices = job, devices
 
     def __dask_tokenize__(self) -> tuple[Any, ...]:
         return hashlib.sha256(self.job).hexdigest(), self.devices
