@@ -146,7 +146,7 @@ def plan_launch(
         _cost(function.body) * function.grid.units,
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
-        shared_places(function)[1] if shared > target.shared_bytes else 0,
+        _dynamic_bytes(function, shared > target.shared_bytes),
         tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs)),
         number=reports.number,
     )
@@ -167,6 +167,12 @@ def _read_buffers(function: Function) -> set[Buffer]:
         op.attrs.values() for op in function.walk() if op.attrs and not op.name.startswith("store")
     )
     return {value for values in attrs for value in values if isinstance(value, Buffer)}
+
+
+def _dynamic_bytes(function: Function, too_large: bool) -> int:
+    """Left to the driver, the gaps before widely aligned buffers could pass its limit too."""
+    places, size = shared_places(function)
+    return size if too_large or any(buffer.alignment > WIDE_ACCESS for buffer in places) else 0
 
 
 def _needs(function: Function) -> frozenset[str]:

@@ -40,7 +40,6 @@ def check_matmul(client, a, b, left=lambda x: x, right=lambda x: x, roundings=8,
 
 def test_matmul_of_odd_matrices(client):
     check_matmul(client, numbers((70, 45)), numbers((45, 67), seed=1))
-    check_matmul(client, numbers((45, 70), BF16), numbers((45, 67), BF16, 1), lambda x: x.T)
 
 
 @thorough
@@ -83,6 +82,7 @@ def test_matmul_shapes(client, a, b):
 
 @thorough
 def test_matmul_of_views(client):
+    check_matmul(client, numbers((45, 70), BF16), numbers((45, 67), BF16, 1), lambda x: x.T)
     a, b = numbers((2, 24, 24), BF16), numbers((2, 24, 24), BF16, 1)
     check_matmul(client, a, b, lambda x: x[::-1, 1:, ::-1], lambda x: x[1].T)
     check_matmul(client, a, b, lambda x: x[:, ::2, 3:], lambda x: x[:, 3:, :21])
