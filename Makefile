@@ -25,9 +25,10 @@ test-oldest: system-packages
 	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit.
+# cuda-bindings probes the driver with calls that fail, which are no errors of a kernel.
 sanitize: $(VENV)/.test
 	for tool in memcheck racecheck; do CUBEPY_TEST_CLIENTS=cuda compute-sanitizer --tool $$tool \
-		--error-exitcode 1 $(BIN)/python -m pytest -q tests/kernels || exit 1; done
+		--error-exitcode 1 --report-api-errors no $(BIN)/python -m pytest -q tests/kernels || exit 1; done
 
 dist: $(VENV)/.test
 	$(BIN)/python -m hatchling build

@@ -20,8 +20,9 @@ from cubepy.kernels.calls import Call, is_cpu
 
 Shape = tuple[int, ...]
 
-_WIDTHS = (4, 32, 128, 1024)  # of the tiles for rows that are shorter than a whole one
+_WIDTHS = {4: 8, 32: 64, 128: 512, 1024: 8191}  # of tiles, and the longest rows that they serve
 _MOST_COLUMNS = 128
+_FOLDED_BYTES = 4096  # what a cube loads at once
 _FEWEST_TRIPS = 8  # that are worth a second launch
 _MOST_TRIPS = 128  # bounds the rounding error of a running sum
 
@@ -97,7 +98,8 @@ def cut_lines(shape: Shape, items: int) -> Shape:
     if inner:
         across = min(rounded_up(inner[0], 4), _MOST_COLUMNS)
         return cut_columns(shape, min(rounded_up(length, 4), items // across), items)
-    width = next((width for width in _WIDTHS if length <= 2 * width and width < items), items)
+    width = next((width for width, most in _WIDTHS.items() if length <= most), items)
+    width = min(width, items)
     return (items // width, width)
 
 
@@ -136,6 +138,16 @@ def own_place(x: Tensor[Any], cut: Shape, parts: int) -> tuple[int, ...]:
 @cube
 def own_tiles(x: Tensor[Any], cut: Shape, part: int, trips: int) -> range:
     return range(part * trips, min((part + 1) * trips, tile.num_tiles(x, 1, cut[1])))
+
+
+@cube
+def folded(values: Any, across: Any, source: Tensor[Any]) -> Any:
+    """Shortens wide rows by a reduction within each unit, which leaves less to carry in a loop."""
+    rows, width = values.shape[:2]
+    kept = max(_FOLDED_BYTES // source.dtype.itemsize, _FOLDED_BYTES // 2)
+    if values.ndim == 3 or width <= kept:
+        return values
+    return across(values.reshape(rows, -1, kept), 1).astype(values.dtype)
 
 
 @cube

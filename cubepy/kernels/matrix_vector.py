@@ -16,6 +16,7 @@ from cubepy.kernels.lines import (
     Walk,
     along_lines,
     cut_lines,
+    folded,
     launcher,
     merged,
     own_place,
@@ -44,18 +45,19 @@ def _multiply(
     batch, dtype = tile.index(1), working_type(out.dtype)
     lines, factors = a[batch], x[batch]
     outer, part, *inner = own_place(lines, cut, out.shape[2])
-    sums = tile.zeros(cut, dtype)
+    sums = folded(tile.zeros(cut, dtype), tile.sum, a)
     for along in own_tiles(lines, cut, part, trips):
         weights = along_lines(tile.load(factors, along, cut[1]), lines.ndim).astype(dtype)
-        sums += tile.load(lines, (outer, along, *inner), cut).astype(dtype) * weights
+        products = tile.load(lines, (outer, along, *inner), cut).astype(dtype) * weights
+        sums += folded(products, tile.sum, a)
     tile.store(
         out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(out.dtype)
     )
 
 
 @functools.lru_cache(1024)
-def _walk(client: Client, batches: int, lines: Shape) -> Walk:
-    cut = cut_lines(lines, tile_items(client))
+def _walk(client: Client, batches: int, lines: Shape, dtype: DType) -> Walk:
+    cut = cut_lines(lines, tile_items(client) * (2 if dtype.itemsize == 2 else 1))
     rows = -(-lines[0] // cut[0]) * cut[0]
     way = walk(client, (batches * rows, *lines[1:]), cut)
     return way._replace(instances=way.instances // batches)
@@ -106,7 +108,7 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
     if m > 1 and 0 < abs(row_step) < abs(step):
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
-    cut, trips, parts, instances = _walk(call.client, batches, a.shape[1:])
+    cut, trips, parts, instances = _walk(call.client, batches, a.shape[1:], dtype)
     shape = (batches, *with_length(a.shape[1:], parts))
     sums = call.client.empty(shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
     launcher(_multiply, (instances, batches))(sums, a, x, cut, trips)

@@ -20,6 +20,7 @@ from cubepy.kernels.lines import (
     along_lines,
     checked_axes,
     checked_axis,
+    folded,
     launcher,
     merged,
     own_place,
@@ -69,9 +70,10 @@ def _reduce(
         working_type(out.dtype),
     )
     outer, part, *inner = own_place(x, cut, out.shape[1])
-    found = tile.full(cut, identity, dtype)
+    found = folded(tile.full(cut, identity, dtype), across, x)
     for along in own_tiles(x, cut, part, trips):
-        found = combine(found, tile.load(x, (outer, along, *inner), cut, identity).astype(dtype))
+        values = tile.load(x, (outer, along, *inner), cut, identity).astype(dtype)
+        found = combine(found, folded(values, across, x))
     tile.store(out, (outer, part, *inner), across(found, 1, keepdims=True).astype(out.dtype))
 
 

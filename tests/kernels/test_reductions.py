@@ -130,6 +130,14 @@ def test_running_sums_of_many_blocks_are_right_and_repeatable(client, dtype):
     assert_same(kernels.cumsum(tensor), kernels.cumsum(tensor).numpy())
 
 
+@pytest.mark.large
+@pytest.mark.without("debug")
+@pytest.mark.parametrize("dtype", ["i1", "f2", "f4", "f8"])
+def test_millions_of_items(client, dtype):
+    x = numbers((1 << 22) + 4099, dtype)
+    check_all(client.array(x), x, None)
+
+
 def check_matvec(a_tensor, x_tensor, a, x):
     dtype = np.result_type(a, x)
     wide = [v.astype(np.float64 if dtype in FLOATS else dtype) for v in (a, x[..., None])]

@@ -15,6 +15,7 @@ from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS
 from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f32, i64
@@ -51,7 +52,7 @@ def _is_in_shape(function: Function) -> bool:
     """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
     loops = [op for op in function.walk() if op.name == "loop"]
     if function.grid.tiled:
-        return not loops
+        return not loops and all(b.item.itemsize >= 4 for b in function.buffers_in("global"))
     return bool(function.grid.covers) and not any(op.args[0] is UNBOUNDED for op in loops)
 
 
@@ -103,7 +104,13 @@ class _Ptx(Warpgroups):
     def _pointer(self, op: Op) -> str:
         index, dtype, own = op.args[0], op.moved[0].type, op.buffer.window_on
         if own is None:
-            return self.address(self.bases[op.buffer], dtype, self.kind(index), self.get(index))
+            base, parts = self.bases[op.buffer], [index]
+            # A valid index less a positive constant cannot wrap, so accesses can share the rest.
+            if op.buffer.space == "global" and index.op and index.op.name == "add":
+                parts = index.op.args if 0 < (integer(index.op.args[1]) or 0) < 2**31 else parts
+            for part in parts:
+                base = self.address(base, dtype, self.kind(part), self.get(part))
+            return base
         at = self.arithmetic("cast", index.type, i64, [self.get(index)])
         window = CLUSTER_WINDOW * own.item.itemsize // dtype.itemsize
         rank = self.let(f"trunc i64 {self.let(f'udiv i64 {at}, {window}')} to i32")

@@ -37,16 +37,16 @@ class Analysis(Variation):
         if target.has("simd"):  # neighbouring elements go to neighbouring lanes
             return Style(min(max(most - 4, min(most, 4)), limit), 0)
         moves = [op for op in ops if op.name in ("tile_load", "tile_store")]
-        wide = WIDE_ACCESS // max((op.buffer.item.itemsize for op in moves), default=4)
-        wide = wide.bit_length() - 1
+        multiplies = any(op.name == "tile_mma" for op in ops)
+        largest = [op for op in moves if len(self.domain(op)) == most and not multiplies]
+        size = max((op.buffer.item.itemsize for op in largest or moves), default=4)
+        wide = (WIDE_ACCESS // size).bit_length() - 1
         # 128 units, or more to keep each to 16 elements, and beyond 256 units to 64.
         units = max(min(most - wide, 7), min(most - 4, 8), most - 6, 0)
         # Where the rows are not aligned, runs would only spread a plane's accesses out.
-        largest = [op for op in moves if len(self.domain(op)) == most]
-        runs = [widest_run(op, op.args[1], op.args[4::3]) for op in largest]
-        if runs and not any(op.name == "tile_mma" for op in ops):
-            stored = [n for op, n in zip(largest, runs, strict=True) if op.name == "tile_store"]
-            wide = min(wide, min(stored or [max(runs)]).bit_length() - 1)
+        if runs := {op: widest_run(op, op.args[1], op.args[4::3]) for op in largest}:
+            stored = [n for op, n in runs.items() if op.name == "tile_store"]
+            wide = min(wide, min(stored or [max(runs.values())]).bit_length() - 1)
         return Style(min(units, limit, 9), wide)
 
     def _existing(self, values: Sequence[Value], bits: Bits) -> Layout | None:

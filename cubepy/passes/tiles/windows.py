@@ -135,29 +135,13 @@ class _Runs:
 def load_tile(units: Units, op: Op, window: Window, layout: Layout, padding: Value) -> list[Value]:
     b, runs = units.b, _Runs(units, op, window, layout)
 
-    def load(at: Value) -> Value:
-        return b.load(op.buffer, op.result.type, at)
-
     def padded(at: Value, mask: Value) -> Value:
         return b.op("select", mask, b.load(op.buffer, op.result.type, at, mask), padding)
 
-    if runs.width == 1:
-        return b.if_(
-            runs.whole,
-            lambda: [*map(load, runs.places)],
-            lambda: [*map(padded, runs.places, runs.masks)],
-        )
-    values = [padding] * layout.size
-    for run in runs.runs:
-        found = b.if_(
-            runs.masks[run[-1]],
-            lambda run=run: [load(runs.places[r]) for r in run],  # type: ignore[misc]
-            lambda: [padding] * runs.width,
-        )
-        for r, value in zip(run, found, strict=True):
-            values[r] = value
+    def load_each(registers: Iterable[int]) -> list[Value]:
+        return [b.load(op.buffer, op.result.type, runs.places[r]) for r in registers]
 
-    def with_ends() -> list[Value]:
+    def with_ends(values: list[Value]) -> list[Value]:
         mended = list(values)
         for at, mask, registers in runs.ends():
             value = padded(at, mask)
@@ -165,7 +149,20 @@ def load_tile(units: Units, op: Op, window: Window, layout: Layout, padding: Val
                 mended[r] = b.op("select", match, value, values[r])
         return mended
 
-    return b.if_(runs.is_ragged, with_ends, lambda: values, rare=True)
+    def at_the_edge() -> list[Value]:
+        if runs.width == 1:
+            return [*map(padded, runs.places, runs.masks)]
+        found: dict[int, Value] = {}
+        for run in runs.runs:
+            loaded = b.if_(
+                runs.masks[run[-1]], partial(load_each, run), lambda: [padding] * runs.width
+            )
+            found.update(zip(run, loaded, strict=True))
+        values = [found[r] for r in range(layout.size)]
+        return b.if_(runs.is_ragged, partial(with_ends, values), lambda: values, rare=True)
+
+    # Drivers issue loads with no mask together, but may wait for each one that has a mask.
+    return b.if_(runs.whole, partial(load_each, range(layout.size)), at_the_edge)
 
 
 def store_tile(
