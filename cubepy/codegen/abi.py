@@ -146,7 +146,7 @@ def plan_launch(
         _cost(function.body) * function.grid.units,
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
-        _dynamic_bytes(function, shared > target.shared_bytes),
+        _dynamic_bytes(function, target),
         tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs)),
         number=reports.number,
     )
@@ -169,10 +169,11 @@ def _read_buffers(function: Function) -> set[Buffer]:
     return {value for values in attrs for value in values if isinstance(value, Buffer)}
 
 
-def _dynamic_bytes(function: Function, too_large: bool) -> int:
-    """Left to the driver, the gaps before widely aligned buffers could pass its limit too."""
+def _dynamic_bytes(function: Function, target: Target) -> int:
+    """All the shared memory if, with the driver's own gaps, it could pass the usual limit."""
     places, size = shared_places(function)
-    return size if too_large or any(buffer.alignment > WIDE_ACCESS for buffer in places) else 0
+    gaps = sum(buffer.alignment for buffer in places if buffer.alignment > WIDE_ACCESS)
+    return size if target.more_shared and size + gaps > target.shared_bytes else 0
 
 
 def _needs(function: Function) -> frozenset[str]:
