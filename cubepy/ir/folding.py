@@ -22,6 +22,8 @@ RULES: dict[str, Rule] = {}
 def fold(b: Builder, name: str, args: Sequence[Value], dtype: DType) -> Value | None:
     """A simpler value that equals the operation, if there is one."""
     info = OPS[name]
+    if name == "cast" and dtype.is_integer and (number := integer(args[0])) is not None:
+        return const(dtype, number)  # common, and NumPy takes ten times as long
     constant = not (args[0].id or args[-1].id) and all(isinstance(arg, Const) for arg in args)
     if constant and info.evaluate and info.exact:
         operands = [arg.type(arg.value) for arg in args]  # type: ignore[attr-defined]

@@ -43,8 +43,9 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
     machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
     module = toolchain.optimized(source, machine, only_translate)
-    assembly = machine.emit_assembly(module)
-    ptx = re.sub(rf"(\.file\s.*)|\b{_ENTRY}", lambda found: found[1] or plan.entry, assembly)
+    parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
+    parts[::2] = [code.replace(_ENTRY, plan.entry) for code in parts[::2]]
+    ptx = "".join(parts)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
@@ -53,7 +54,8 @@ def _is_in_shape(function: Function) -> bool:
     loops = [op for op in function.walk() if op.name == "loop"]
     if function.grid.tiled:
         return not loops and all(b.item.itemsize >= 4 for b in function.buffers_in("global"))
-    return bool(function.grid.covers) and not any(op.args[0] is UNBOUNDED for op in loops)
+    counts = [op.args[0] for op in loops if not op.attrs.get("units")]
+    return bool(function.grid.covers) and not any(n.id or n is UNBOUNDED for n in counts)
 
 
 class _Ptx(Warpgroups):
@@ -62,7 +64,8 @@ class _Ptx(Warpgroups):
         places = shared_places(function)[0]
         align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
         for buffer in function.buffers_in("shared"):
-            name, storage = self.name("@$shared"), f"[{byte_size(buffer)} x i8] undef"
+            words = -(-byte_size(buffer) // 4)  # an atomic on a narrow item takes its whole word
+            name, storage = self.name("@$shared"), f"[{4 * words} x i8] undef"
             linkage = "internal"
             if buffer.size is None or plan.dynamic_bytes:
                 name, storage, linkage = "@$dynamic", "[0 x i8]", "external"
