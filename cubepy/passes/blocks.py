@@ -85,7 +85,10 @@ def choose_block(function: Function, combining: bool) -> Block:
         most = 1
     width = _width(function, steps[first], along[first], most)
     size = max((op.moved[0].type.itemsize for op in along[first]), default=4)
-    wanted = (BYTES_TO_COMBINE if combining else BYTES_IN_FLIGHT) // max(size, 4 // width)
+    # A thread that computes for long on few bytes needs more of them on their way.
+    busy = size < 4 and width > 1 and work(function.body) > _MATHS_WORK
+    in_flight = BYTES_TO_COMBINE if combining else BYTES_IN_FLIGHT << (busy and not others)
+    wanted = in_flight // max(size, 4 // width)
     repeats = max(min(wanted, most) // width, 1)
     if not others:
         return Block({first: Run(THREADS if combining else _SMALL_CUBE, width, repeats)})
@@ -97,6 +100,12 @@ def choose_block(function: Function, combining: bool) -> Block:
         line = Run(across, width, repeats if height == 1 else 1)
         return Block({first: line, second: Run(THREADS // across, height)}, height == 1)
     across = _threads(narrow[first], width, min(ACROSS, max(function.grid.dim[first], 8)))
+    if 0 < narrow[first] <= ACROSS and len({steps[first].offset(op) for op in along[first]}) > 1:
+        # Each line of threads would touch a border, and so run its units one by one.
+        if narrow[first] >= function.grid.dim[first]:
+            raise Declined("the rows are too short for units that read their neighbours")
+        across = _threads(narrow[first], 1, ACROSS)
+        return Block({first: Run(across), second: Run(THREADS // across)})
     if narrow[second] and not narrow[first]:
         down = _threads(narrow[second], 1, THREADS // across)
         return Block({first: Run(THREADS // down, width, repeats), second: Run(down)})

@@ -35,7 +35,7 @@ from cubepy.passes.uses import operands_within
 
 NAME = "spread rows"
 ITEMS = 16  # that a lane has in registers at once
-CUBES = 2048  # if they may be idle: enough to balance, and few enough to start in microseconds
+CUBES = 4096  # if they may be idle: enough to balance, and few enough to start in microseconds
 RESIDENT = 4  # cubes on a multiprocessor, so that some load while others compute
 _MOST_CUBES = 65535
 _LIGHT_WORK = 80

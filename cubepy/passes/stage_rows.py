@@ -32,7 +32,7 @@ NAME = "stage rows"
 TILE_BYTES = 256  # of each row, over all the accesses that are staged
 THREADS = 128
 THREADS_FOR_LONG_ROWS = 32  # long rows may be few, and small cubes reach more of the device
-UNROLLED = 8
+UNROLLED = 4  # or as many trips as fill a wide load; drivers unroll further
 _LONG_ROW = 512
 _MOST_COMMON = 4
 _FEWEST_BYTES = 32  # a sector
@@ -50,6 +50,10 @@ class _Stream(NamedTuple):
     @property
     def type(self) -> DType:
         return self.access.moved[0].type
+
+    @property
+    def types(self) -> list[DType]:
+        return [self.type] * self.width
 
     @property
     def pitch(self) -> int:
@@ -254,10 +258,15 @@ class _Stager(Unit):
         if stream.common:
             start = b.cast(b.load(starts, dtype, const(i64, 0)), i64)
             return [_Piece(stream, tile, start, column, b.op("lt", self.thread, in_row))]
-        row = b.op("floordiv", self.thread, in_row)
+        row = b.op("and", self.thread, -in_row)  # the first of those that it moves a piece of
         in_tile, pieces = b.op("add", b.op("mul", row, stream.pitch), column), []
-        for n in range(0, self.threads, self.threads // in_row):
-            start = b.load(starts, dtype, b.op("add", row, n))
+        count = min(in_row, WIDE_ACCESS // dtype.itemsize)
+        found = [
+            start
+            for n in range(0, in_row, count)
+            for start in self._move(starts, b.op("add", row, n), TRUE, [dtype] * count)
+        ]
+        for n, start in enumerate(found):
             wanted = TRUE if stream.access.name == "load" else b.op("ne", start, dtype.min)
             places = b.cast(start, i64), b.op("add", in_tile, n * stream.pitch)
             pieces.append(_Piece(stream, tile, *places, wanted))
@@ -275,7 +284,7 @@ class _Stager(Unit):
             share_memory(b)
             for piece in incoming:
                 items = [next(fetched) for _ in range(piece.stream.width)]
-                self._move(piece.stream, piece.tile, piece.in_tile, piece.wanted, items)
+                self._move(piece.tile, piece.in_tile, piece.wanted, piece.stream.types, items)
             share_memory(b)
             later = b.if_(
                 b.op("and", any_active, b.op("lt", following, tiles)),
@@ -291,11 +300,11 @@ class _Stager(Unit):
                 share_memory(b)
             for piece in outgoing:
                 wanted = b.op("and", started, piece.wanted)
-                items = self._move(piece.stream, piece.tile, piece.in_tile, wanted, ())
+                items = self._move(piece.tile, piece.in_tile, wanted, piece.stream.types)
                 self._in_global(piece, tile, wanted, items)
             return [TRUE, *results, *later]
 
-        nothing = [const(x.stream.type, 0) for x in incoming for _ in range(x.stream.width)]
+        nothing = [const(dtype, 0) for piece in incoming for dtype in piece.stream.types]
         return b.loop(b.op("add", tiles, 1), [*initial, *nothing], step)[:own]
 
     def _in_global(
@@ -304,23 +313,28 @@ class _Stager(Unit):
         b, stream = self.b, piece.stream
         column = b.op("mul", b.op("mod", self.thread, stream.columns // stream.width), stream.width)
         index = b.op("add", piece.row, b.op("add", b.op("mul", tile, stream.columns), column))
-        return self._move(stream, stream.access.buffer, index, mask, items)
+        return self._move(stream.access.buffer, index, mask, stream.types, items)
 
     def _move(
-        self, stream: _Stream, buffer: Buffer, index: Value, mask: Value, items: Sequence[Value]
+        self,
+        buffer: Buffer,
+        index: Value,
+        mask: Value,
+        types: Sequence[DType],
+        items: Sequence[Value] = (),
     ) -> list[Value]:
-        """Stores the items of a piece or, given none, loads them."""
-        attrs = {"buffer": buffer} | ({"aligned": True} if stream.width > 1 else {})
+        """Stores an aligned run of items or, given none, loads one."""
+        attrs = {"buffer": buffer} | ({"aligned": True} if len(types) > 1 else {})
         if items:
             return self.b.emit("store", [index, mask, *items], **attrs)
-        return self.b.emit("load", [index, mask], [stream.type] * stream.width, **attrs)
+        return self.b.emit("load", [index, mask], types, **attrs)
 
     def _consume(
         self, loop: Op, pieces: list[_Piece], tile: Value, carried: list[Value]
     ) -> list[Value]:
         b, memory = self.b, {piece.stream: piece.tile for piece in pieces}
         columns = pieces[0].stream.columns
-        unrolled = min(UNROLLED, columns)
+        unrolled = min(max(UNROLLED, *(stream.width for stream in memory)), columns)
 
         def run(number: Value, values: list[Value]) -> list[Value]:
             for offset in range(unrolled):

@@ -160,7 +160,9 @@ def test_patterns_data_and_short_loops_inside_a_block(gpu):
     )
 
 
-@pytest.mark.parametrize("rows, columns", [(68, 300), (19, 263), (1100, 4), (140, 33), (3, 1400)])
+@pytest.mark.parametrize(
+    "rows, columns", [(68, 300), (19, 263), (1100, 4), (140, 33), (210, 20), (3, 1400)]
+)
 def test_two_axes(gpu, rows, columns):
     x, bias = small_numbers(rows, columns), small_numbers(columns)
     out = gpu.zeros((rows, columns))
@@ -170,14 +172,23 @@ def test_two_axes(gpu, rows, columns):
     expected = x + bias
     sums = x[1:-1, 1:-1] + x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
     expected[1:-1, 1:-1] = np.float32(0.2) * sums
-    launch(
-        stencil, ((-(-columns // 16), -(-rows // 16)), (16, 16)), gpu.array(x), out, fires=REBLOCK
-    )
+    if columns > 64:
+        launch(stencil, ((-(-columns // 16), 5), (16, 16)), gpu.array(x), out, fires=REBLOCK)
+    else:
+        stencil.forall((columns, rows))(gpu.array(x), out)
     assert np.array_equal(out.numpy(), expected)
 
     out = gpu.zeros((columns, rows))
     transpose.forall((columns, rows), checked=False)(gpu.array(x), out)
     assert np.array_equal(out.numpy(), x.T)
+
+
+def test_cubes_fit_a_narrow_launch(gpu):
+    x, out = gpu.zeros((2048, 4)), gpu.zeros((2048, 4))
+    _, request = bias_add._dispatcher.request(bias_add.forall((4, 2048)), [x, x[0], out])
+    assert compile_kernel(request).program.plan.grid.covers == (4, 256, 1)
+    x, out = gpu.zeros((128, 32)), gpu.zeros((128, 32))
+    assert "too short" in refusal(stencil, ((1, 16), (32, 8)), x, out, rewrite="re-block")[0]
 
 
 def test_clamped_and_wrapped_neighbours(gpu):
