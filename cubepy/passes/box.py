@@ -20,7 +20,7 @@ from cubepy.passes.intervals import Interval, binary, fits, unwrapped, whole
 
 Span = tuple[Value, Value]  # the least and the greatest, as i64
 _Path = tuple[tuple[Op, int], ...]  # the branches and loops around an operation, and their arms
-_ROOM = 1 << 61  # two such numbers add without wrapping
+ROOM = 1 << 61  # two such numbers add without wrapping
 _OVERHANG = 1 << 16  # how far a span may reach beyond the launch
 _MOST_DEPTH = 200
 
@@ -152,7 +152,7 @@ class Box:
                 lesser, greater = op.args if truth else op.args[::-1]
                 x, y = lowered.get(lesser) or self.bound(lesser), self.bound(greater)
                 if x and y and x.low is not x.high:
-                    y = self._within(y, (-_ROOM, i64.max))
+                    y = self._within(y, (-ROOM, i64.max))
                     most = b.op("sub", y.high, int((op.name == "lt") == truth))
                     high = b.op("max", b.op("min", x.high, most), x.low)
                     lowered[lesser] = x._replace(high=high, needs=b.all([x.needs, y.needs]))
@@ -216,7 +216,7 @@ class Box:
         count = integer(y.low) if y.low is y.high and y.needs is TRUE else None
         if name in ("shl", "shr") and count in range(min(op.result.type.bits, 61)):
             name, y = "mul" if name == "shl" else "floordiv", _number(1 << (count or 0))
-        elif name == "and" and count and 0 < count < _ROOM and not count & count + 1:
+        elif name == "and" and count and 0 < count < ROOM and not count & count + 1:
             name, y = "mod", _number(count + 1)
         needs = b.all([x.needs, y.needs])
         match name:
@@ -257,7 +257,7 @@ class Box:
     def _with_room(self, name: str, x: Bound, y: Bound) -> tuple[Bound, Bound]:
         """Operands small enough that nothing wraps."""
         if name != "mul":
-            return self._within(x, (-_ROOM, _ROOM)), self._within(y, (-_ROOM, _ROOM))
+            return self._within(x, (-ROOM, ROOM)), self._within(y, (-ROOM, ROOM))
         small, large = sorted((x, y), key=_size)
         small = small if _is_number(small) else self._within(small, (-1 << 31, 1 << 31))
         most = i64.max // max(_size(small), 1)

@@ -8,7 +8,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.types import i64
-from cubepy.passes.box import Bound, Box
+from cubepy.passes.box import ROOM, Bound, Box
 from cubepy.passes.intervals import unwrapped, whole
 
 _SHORT_SPREAD = 1024
@@ -46,7 +46,7 @@ class CubeBox(Box):
         b, spread = self.b, x.spread
         if spread is None or not _seldom_crosses(spread + 1, integer(y.low)):
             return super()._divided(op, name, x, y)
-        x = self._within(x, (0, i64.max))
+        x, y = self._within(x, (-ROOM, ROOM)), self._within(y, (1, ROOM))
         whole_part = super()._divided(op, "floordiv", x._replace(high=x.low), y)
         multiple = b.op("mul", whole_part.low, y.low)
         first, last = (b.op("sub", end, multiple) for end in (x.low, x.high))

@@ -75,7 +75,8 @@ def _work(region: Region) -> tuple[int, int]:
 
 
 def _index_operations(function: Function) -> set[Op]:
-    pending = [op.args[0] for op in function.walk() if "buffer" in op.attrs]
+    """Those that indexes and numbers of trips are made from."""
+    pending = [op.args[0] for op in function.walk() if "buffer" in op.attrs or op.name == "loop"]
     found: set[Op] = set()
     for value in pending:
         if (op := value.op) and op not in found and is_pure(op):

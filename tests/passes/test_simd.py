@@ -19,6 +19,8 @@ from cubepy import (
     f32,
     i32,
 )
+from cubepy.compiler import optimized
+from cubepy.passes.uniformity import varying_values
 
 pytestmark = pytest.mark.only("cpu")
 
@@ -48,6 +50,25 @@ def test_remainders_and_clamps_hold_at_their_edges(client, width):
         row, column = divmod(i + shift, width)
         near = 7 * x[np.maximum(i - 1, 0)] - np.roll(x, -1)
         np.testing.assert_array_equal(out, bias[column] + near + x[abs(row) % 64] + bias[0])
+
+
+@cube(launch=True)
+def stride_over_grid(x: Array[i32], out: Array[i32], first: int):
+    for i in range(first + ABSOLUTE_POS, len(x), cubepy.CUBE_COUNT * cubepy.CUBE_DIM):
+        out[i] += x[i]
+
+
+def test_a_cube_that_strides_over_the_grid_counts_its_trips_once(client):
+    for n, first in [(1, 0), (640, 0), (1000, 0), (3001, 37), (100, 500)]:
+        x, out = numbers(n), np.zeros(n, np.int32)
+        stride_over_grid.launch(client, 5, 64, x, out, first)
+        np.testing.assert_array_equal(out, x * (np.arange(n) >= first))
+    arguments = [client.array(x), client.array(out), 0]
+    _, request = stride_over_grid._dispatcher.request(stride_over_grid[5, 64], arguments)
+    function = optimized(request)
+    as_written, usual = (op for op in function.walk() if op.name == "loop")
+    differing = varying_values(function)
+    assert as_written.args[0] in differing and usual.args[0] not in differing
 
 
 @cube(launch=True)
