@@ -166,10 +166,9 @@ def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[A
         ranks.append(before + i32(count_ones(alike & lower_lanes)))
     sync_cube()
 
-    each = max(_DIGITS // CUBE_DIM, 1)
+    each = _DIGITS // CUBE_DIM
     own = [(plane, UNIT_POS * each + n) for n in range(each) for plane in range(planes)]
-    has_digits = UNIT_POS * each < _DIGITS
-    found = [counts[at] if has_digits else i32(0) for at in own]
+    found = [counts[at] for at in own]
     up_to_here = plane_inclusive_sum(i32(sum(found)))
     if UNIT_POS_PLANE == lanes - 1:
         of_planes[PLANE_POS] = up_to_here
@@ -177,10 +176,9 @@ def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[A
     start = up_to_here - i32(sum(found))
     for plane in unroll(range(planes - 1)):
         start += select(plane < PLANE_POS, of_planes[plane], 0)
-    if has_digits:
-        for at, count in zip(own, found, strict=True):
-            counts[at] = start
-            start += count
+    for at, count in zip(own, found, strict=True):
+        counts[at] = start
+        start += count
     sync_cube()
     return [rank + counts[PLANE_POS, digit] for rank, digit in zip(ranks, digits, strict=True)]
 
@@ -255,7 +253,7 @@ def _move_by_cubes(
     row, block = divmod(CUBE_POS, ends.shape[2])
     first, spots = block * size, _spots(lanes, each)
     count, items = min(x.shape[1] - first, size), _load_block(x[row], first, spots)
-    own_digits = [(n + UNIT_POS) % _DIGITS for n in range(0, _DIGITS, CUBE_DIM)]
+    own_digits = [n + UNIT_POS for n in range(0, _DIGITS, CUBE_DIM)]
     own_ends = [ends[row, digit, block] for digit in own_digits]
     ranks = _ranks(_digits(items, spots, count, byte), counts, of_planes, lanes)
     for rank, item in zip(ranks, items, strict=True):
@@ -266,9 +264,8 @@ def _move_by_cubes(
         )
         for rank, place in zip(ranks, came_from, strict=True):
             staged_places[rank] = place
-    if UNIT_POS < _DIGITS:
-        for digit, end in zip(own_digits, own_ends, strict=True):
-            shifts[digit] = end - u32(counts[0, digit + 1] if digit + 1 < _DIGITS else count)
+    for digit, end in zip(own_digits, own_ends, strict=True):
+        shifts[digit] = end - u32(counts[0, digit + 1] if digit + 1 < _DIGITS else count)
     sync_cube()
     # Neighbours in the sorted block mostly go to neighbouring addresses.
     for n in unroll(range(each)):

@@ -5,7 +5,7 @@ import pytest
 
 import cubepy
 from cubepy import LaunchError, kernels
-from tests.kernels.reference import assert_same, numbers
+from tests.kernels.reference import assert_same, numbers, thorough
 
 SQUARE = numbers((40, 40))
 CALLS = {
@@ -26,7 +26,7 @@ CALLS = {
 }
 
 
-@pytest.mark.usefixtures("thorough")
+@thorough
 @pytest.mark.parametrize("name", CALLS)
 def test_out_may_be_dense_strided_on_the_host_or_the_input(client, name):
     call, x = CALLS[name], client.array(SQUARE)
@@ -46,6 +46,7 @@ def test_out_may_be_dense_strided_on_the_host_or_the_input(client, name):
         assert_same(call(x, out=x if expected.ndim == 2 else x[0]), expected)
 
 
+@thorough
 def test_out_may_overlap_the_input_by_half(client):
     x = client.array(numbers(60_000))
     expected = kernels.cumsum(x[:40_001]).numpy()

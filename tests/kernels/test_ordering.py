@@ -71,13 +71,14 @@ def check_sorts(tensor, x, axis=-1):
     assert found.numpy()[zeros].tobytes() == expected[zeros].tobytes()
 
 
-def test_sorts_are_stable_with_nan_last(client):
-    x = with_ties((2, 4500), np.float32)
+@pytest.mark.parametrize(("length", "dtype"), [(50, "f4"), (4500, "i1")])
+def test_sorts_are_stable_with_nan_last(client, length, dtype):
+    x = with_ties((2, length), dtype)
     check_sorts(client.array(x), x)
 
 
 @thorough
-@pytest.mark.parametrize("shape", [(1,), (9, 64), (3, 65), (2, 1000), (4096,), (8192,)], ids=str)
+@pytest.mark.parametrize("shape", [(1,), (9, 64), (3, 65), (2, 1000), (4096,), (2, 4500)], ids=str)
 def test_sorts_of_any_length(client, shape):
     x = with_ties(shape, np.float32)
     check_sorts(client.array(x), x)
