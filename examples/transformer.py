@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import cubepy
-from cubepy import ABSOLUTE_POS, Array, Comptime, F, Tensor, cube, exp, kernels
+from cubepy import ABSOLUTE_POS, Array, Comptime, F, Tensor, cube, kernels
 
 VOCABULARY, WIDTH, HEADS, HIDDEN, LAYERS = 100, 64, 2, 128, 2
 
@@ -23,7 +23,7 @@ class Layer(NamedTuple):
 
 @cube
 def swiglu(gate: float, value: float) -> float:
-    return gate / (1 + exp(-gate)) * value
+    return gate / (1 + math.exp(-gate)) * value
 
 
 @cube(launch=True)
