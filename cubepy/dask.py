@@ -2,32 +2,22 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-import hashlib
-import inspect
 import itertools
-import math
 import operator
-import pickle
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cubepy import pickling
+from cubepy.block_jobs import Constant, Job, Shape, Task, plain_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.kernel import Kernel
 from cubepy.lang.annotations import item_type
 from cubepy.lang.types import VectorOf
 from cubepy.launch.parameters import Parameter, parameters_of
-from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.conversions import storage_dtype
 from cubepy.runtime.devices import parse_name
-from cubepy.runtime.exchange import from_dlpack
-from cubepy.runtime.shares import own_client
-from cubepy.runtime.tensor import Tensor, as_shape
-from cubepy.tile_kernel import TileKernel
+from cubepy.runtime.tensor import as_shape
 
 try:
     import dask.array as da
@@ -38,8 +28,6 @@ except ImportError as error:
 
 __all__ = ["map_blocks"]
 
-Shape = tuple[int, ...]
-
 _BOUNDARIES = ("none", "periodic", "reflect", "nearest")
 
 
@@ -47,7 +35,7 @@ def map_blocks(
     kernel: Any,
     /,
     *args: Any,
-    out: str | Sequence[str] = "out",
+    out: str | Sequence[str] | None = None,
     dtype: Any = None,
     depth: Any = 0,
     boundary: Any = "none",
@@ -65,15 +53,19 @@ def map_blocks(
     all else whole. `out` may name several parameters, and starts as zeros, unless its name is
     given a Dask array by keyword. `origin` names a parameter that gets the block's first index.
 
-    There is a unit for each item of the result's block, with X on the last axis. Otherwise `tile`
-    partitions that block, or `launcher(shape)` gives the launcher for it.
+    Each position goes over the axes of the result's block that the kernel indexes by it. Otherwise
+    `tile` partitions that block, or `launcher(shape)` gives the launcher for it.
 
     `depth` and `boundary` are those of Dask's `map_overlap`; `chunks` and `drop_axis` those of its
     `map_blocks`. Each worker takes the least used of the devices that `device` stands for.
     """
-    plain = _plain_kernel(kernel)
+    plain = plain_kernel(kernel)
     parameters = {parameter.name: parameter for parameter in parameters_of(plain)}
-    if isinstance(out, da.Array):
+    if out is None:
+        left = [key for key in parameters if key != origin][len(args) :]
+        left = [key for key in left if key not in kwargs and _is_array(parameters[key])]
+        out = left[0] if len(left) == 1 and "out" not in parameters else "out"
+    elif isinstance(out, da.Array):
         out, kwargs = "out", kwargs | {"out": out}
     results = tuple(out) if isinstance(out, list | tuple) else (out,)
     if not results or not all(isinstance(name, str) for name in results):
@@ -101,23 +93,28 @@ def map_blocks(
             raise ArgumentValueError("with a depth, the Dask arrays must all have one shape")
         blocks = [da.overlap.overlap(array, depths, edges) for array in blocks]
         whole = da.overlap.trim_internal(blocks[0], depths, edges)
-    job = _Job(
+    job = Job(
         kernel,
         parameters={
             name: parameters[name] for name in (*arrays, *results, *filter(None, [origin]))
         },
         arrays=tuple(arrays),
-        constants={name: value for name, value in values.items() if name not in arrays},
+        constants={
+            name: Constant(value)
+            if isinstance(value, np.ndarray) and _is_array(parameters[name])
+            else value
+            for name, value in values.items()
+            if name not in arrays
+        },
         results=dict(zip(results, dtypes, strict=True)),
         origin=origin,
         starts=_starts(whole.chunks, depths, edges),
         tile=None if tile is None else as_shape(tile),
         launcher=launcher,
     )
-    frozen = pickling.dumps(job, {Tensor: lambda t: (_on_own_client, (devices, t.numpy()))})
     dropped = len(as_shape(() if drop_axis is None else drop_axis))
     mapped = da.map_blocks(
-        _Task(plain.__name__, frozen, devices),
+        Task(job, devices),
         *blocks,
         chunks=chunks,
         drop_axis=drop_axis,
@@ -136,13 +133,8 @@ def map_blocks(
     return found[0] if isinstance(out, str) else tuple(found)
 
 
-def _plain_kernel(kernel: Any) -> Kernel:
-    found = inspect.unwrap(kernel, stop=lambda inner: isinstance(inner, Kernel | TileKernel))
-    if not isinstance(found, Kernel | TileKernel):
-        raise ArgumentTypeError(
-            f"map_blocks needs a @cube(launch=True) or @tile.kernel function, not {kernel!r}"
-        )
-    return found._kernel if isinstance(found, TileKernel) else found
+def _is_array(parameter: Parameter) -> bool:
+    return parameter.is_tensor or parameter.declared.role == "partition"
 
 
 def _bound(
@@ -170,7 +162,7 @@ def _bound(
     values = dict(zip(free, args, strict=False)) | kwargs
     for key, parameter in parameters.items():
         is_array = isinstance(values.get(key), da.Array)
-        if (is_array or key in results) and not next(parameter.leaves()).is_tensor:
+        if (is_array or key in results) and not _is_array(parameter):
             raise ArgumentTypeError(f"`{key}` of {name} is not an Array, Tensor or Partition")
         if key in supplied and key in values and not is_array:
             raise ArgumentTypeError(f"map_blocks passes `{key}` of {name}: leave it out")
@@ -232,91 +224,4 @@ def _starts(chunks: Sequence[Shape], depths: Any, edges: Any) -> list[list[int]]
         before = int(np.ravel(depths[axis])[0])
         first = 0 if edges[axis] == "none" else -before
         found.append([first, *(end - before for end in itertools.accumulate(sizes[:-1]))])
-    return found
-
-
-def _on_own_client(devices: tuple[str, ...], items: NDArray) -> Tensor[Any]:
-    return own_client(devices).array(items)
-
-
-def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
-    """Dask's blocks are shared between tasks, so no kernel may write one."""
-    items = np.require(items, items.dtype.newbyteorder("="), ["C", "A"])
-    tensor = from_dlpack(items) if client._in_place and not writable else client.array(items)
-    if writable:
-        return tensor
-    form = tensor._memory, tensor._address, tensor.dtype, tensor.shape, tensor.strides
-    return Tensor(client, *form, "an input of map_blocks: name it in out= to get it back")
-
-
-@dataclasses.dataclass(repr=False)
-class _Job:
-    kernel: Any
-    parameters: dict[str, Parameter]
-    arrays: tuple[str, ...]
-    constants: dict[str, Any]
-    results: dict[str, np.dtype[Any]]
-    origin: str | None
-    starts: list[list[int]]
-    tile: Shape | None
-    launcher: Callable[[Shape], Callable[..., None]] | None
-
-    def __repr__(self) -> str:
-        return f"this call of {self.kernel.__name__}"
-
-    def run(self, client: Client, blocks: Sequence[Any], info: dict[Any, Any]) -> list[NDArray]:
-        values, shape = dict(self.constants), tuple(info[None]["chunk-shape"])
-        for name, block in zip(self.arrays, blocks, strict=True):
-            if isinstance(block, np.ma.MaskedArray):
-                raise ArgumentTypeError(f"a kernel would not see the mask of `{name}`")
-            values[name] = _placed(client, np.asarray(block), name in self.results)
-        for name, dtype in self.results.items():
-            if name not in values:
-                values[name] = client.zeros(shape, dtype)
-        results = [values[name] for name in self.results]
-        if self.origin:
-            fullest = max((info[n] for n in range(len(blocks))), key=lambda i: len(i["shape"]))
-            index = tuple(map(operator.getitem, self.starts, fullest["chunk-location"]))
-            values[self.origin] = index if self.parameters[self.origin].fields else index[0]
-        if math.prod(shape):
-            self._launch(shape, values)
-        return client.read(*results)
-
-    def _launch(self, shape: Shape, values: dict[str, Any]) -> None:
-        first = self.parameters[next(iter(self.results))]
-        for name, parameter in self.parameters.items() if self.tile else ():
-            if parameter is first or parameter.declared.role == "partition":
-                values[name] = values[name].partition(self.tile)
-        if self.launcher or self.tile:
-            launch = self.launcher(shape) if self.launcher else self.kernel
-        else:
-            items = first.declared.type.length if isinstance(first.declared.type, VectorOf) else 0
-            axes = shape[:-1] if items else shape
-            is_flat = first.declared.role == "array" or not 1 <= len(axes) <= 3
-            launch = self.kernel.forall(math.prod(shape) // (items or 1) if is_flat else axes[::-1])
-        launch(**values)
-
-
-class _Task:
-    """Holds the job as bytes, so that it means what it did when it was made, on any worker."""
-
-    def __init__(self, name: str, job: bytes, devices: tuple[str, ...]) -> None:
-        self.__name__ = name  # Dask names the tasks after it
-        self.job, self.devices = job, devices
-
-    def __dask_tokenize__(self) -> tuple[Any, ...]:
-        return hashlib.sha256(self.job).hexdigest(), self.devices
-
-    def __call__(self, *blocks: Any, block_info: dict[Any, Any]) -> Any:
-        client = own_client(self.devices)
-        job = _loaded(self.job)
-        with client.stream():  # a fault must go to this task, and to no other thread's
-            results = job.run(client, blocks, block_info)
-        return results[0] if len(results) == 1 else results
-
-
-@functools.lru_cache(maxsize=16)
-def _loaded(job: bytes) -> _Job:
-    """Once in each worker, which then compiles and uploads the constants once."""
-    found: _Job = pickle.loads(job)
     return found

@@ -275,6 +275,13 @@ class Tensor(Strided, Generic[T]):
         """A view with the axes reversed."""
         return self._view(self.shape[::-1], self.strides[::-1])
 
+    @property
+    def mT(self) -> Tensor[Any]:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ArgumentValueError(f"mT needs two axes or more, unlike shape {self.shape}")
+        return self.transpose(*range(self.ndim - 2), -1, -2)
+
     def transpose(self, *axes: Any) -> Tensor[Any]:
         """A view with its axes in that order, or reversed, as NumPy's."""
         try:

@@ -133,14 +133,83 @@ def lengths(x: Tensor[Vector[f32, 3]], out: Array[f32]):
     out[ABSOLUTE_POS] = cubepy.length(x[ABSOLUTE_POS])
 
 
+@cube(launch=True)
+def swizzle(x: Tensor[Vector[f32, 3]], out: Tensor[Vector[f32, 3]]):
+    v = x[ABSOLUTE_POS]
+    out[ABSOLUTE_POS] = cubepy.vector(v.z, v.y, v.x)
+
+
+@cubepy.struct
+class Pair:
+    first: f32
+    second: f32
+
+
+@cube(launch=True)
+def paired(x: Tensor[f32], out: Tensor[Pair]):
+    i, j = ABSOLUTE_POS_X, ABSOLUTE_POS_Y
+    out[i, j] = Pair(0.0, x[i, j])
+
+
+def test_structs():
+    result = map_blocks(paired, da.from_array(GRID, (20, 5)))
+    assert np.array_equal(result.compute()["second"], GRID)
+
+
 def test_vectors():
+    result = map_blocks(swizzle, da.from_array(GRID[:, :3], (10, 3)))
+    assert np.array_equal(result.compute(), GRID[:, 2::-1])
     result = map_blocks(lengths, da.from_array(GRID[:, :3], (10, 3)), drop_axis=1)
     assert np.allclose(result.compute(), np.linalg.norm(GRID[:, :3], axis=1))
 
 
 @cube(launch=True)
 def spoil(x: Array[F], out: Array[F]):
-    x[ABSOLUTE_POS] = 0
+    x[ABSOLUTE_POS] = out[ABSOLUTE_POS] = 0
+
+
+@cube(launch=True)
+def styled(x: Tensor[F], y: Tensor[F], style: cubepy.Comptime[str]):
+    i, j = ABSOLUTE_POS_X, ABSOLUTE_POS_Y
+    if style == "rows":
+        for column in range(x.shape[1]):
+            y[ABSOLUTE_POS][column] = 2 * x[ABSOLUTE_POS, column]
+    elif style == "a cube for each row":
+        y[cubepy.CUBE_POS, cubepy.UNIT_POS] = 1
+    elif style == "sum":
+        cubepy.atomic_add(y, (0, 0), x[i, j])
+    elif style == "scatter":
+        y[i, int(x[i, j])] = 1
+    elif style == "sum of rows":
+        y[i, 0] += x[i, j]
+    else:
+        if style == "flat":
+            i, j = divmod(ABSOLUTE_POS, x.shape[1])
+        elif style == "by hand":
+            j = cubepy.CUBE_POS_Y * cubepy.CUBE_DIM_Y + cubepy.UNIT_POS_Y
+        if i < x.shape[0] and j < x.shape[1]:
+            y.T[j, i] = 2 * x[i, j]
+
+
+@pytest.mark.parametrize("style", ["x first", "rows", "flat", "by hand"])
+def test_the_launch_follows_how_the_kernel_indexes_its_result(style):
+    result = map_blocks(styled, da.from_array(GRID, (20, 5)), style=style, device="debug")
+    assert np.array_equal(result.compute(), 2 * GRID)
+
+
+@pytest.mark.parametrize("style", ["a cube for each row", "sum", "scatter", "sum of rows"])
+def test_where_that_is_unclear_it_asks(style):
+    with pytest.raises(ValueError, match=r"how many units styled needs.*launcher="):
+        map_blocks(styled, da.from_array(GRID, 12), style=style).compute()
+
+
+def test_a_tuned_kernel():
+    @cubepy.autotune(configs=[{"dim": 32, "by": 1}, {"dim": 64, "by": 1}])
+    @cube(launch=True)
+    def add(x: Array[F], out: Array[F], by: cubepy.Comptime[int]):
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS] + by
+
+    assert np.array_equal(map_blocks(add, da.from_array(GRID, -1)).compute(), GRID + 1)
 
 
 @pytest.mark.parametrize(

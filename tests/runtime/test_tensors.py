@@ -145,6 +145,7 @@ def test_transposing_is_a_view(client):
     x = client.array(items)
     for axes in [(), (1, 0, 2), ((-1, 0, 1),)]:
         assert np.array_equal(x.transpose(*axes).numpy(), items.transpose(*axes))
+    assert np.array_equal(x.mT.numpy(), items.mT)
     with pytest.raises(cubepy.LaunchError, match="cannot transpose"):
         x.transpose(0, 0, 1)
 
