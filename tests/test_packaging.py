@@ -79,7 +79,8 @@ def test_pip_installs_it_into_a_clean_environment(origin, wheel, tmp_path):
 
 
 def test_devices_says_how_to_get_what_is_missing():
-    hidden = {"CUDA_VISIBLE_DEVICES": "", "VK_ICD_FILENAMES": os.devnull, "CUBEPY_DEVICE": ""}
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "CUBEPY_DEVICE": ""}
+    hidden |= dict.fromkeys(["VK_ICD_FILENAMES", "VK_DRIVER_FILES"], os.devnull)
     found = json.loads(python("-m", "cubepy", "devices", "--json", **hidden).stdout)
     found = {device["name"]: device for device in found}
     cure = "CUDA_VISIBLE_DEVICES" if has_cuda() else "NVIDIA"

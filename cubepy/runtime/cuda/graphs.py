@@ -67,10 +67,14 @@ class NativeReplay:
                 kinds.CU_GRAPH_COND_TYPE_WHILE if node.loops else kinds.CU_GRAPH_COND_TYPE_IF
             )
             add = getattr(cu, "cuGraphAddNode_v2", cu.cuGraphAddNode)  # its name in CUDA 12
-            after = [call(_DOING, add, graph, after, None, len(after), params)]
+            after = [call(_DOING, add, graph, after, self._edges(after), len(after), params)]
             self._build(params.conditional.phGraph_out[0], node.body + [decide] * node.loops)
         if stretch:
             self._capture(graph, after, stretch)
+
+    def _edges(self, after: list[Any]) -> list[Any] | None:
+        """Plain ones. The bindings for CUDA 12.8 do not take None for that."""
+        return [self.context.cu.CUgraphEdgeData() for _ in after] or None
 
     def _decide(self, handle: int, branch: Branch) -> None:
         queue = self._queue
@@ -81,7 +85,7 @@ class NativeReplay:
         """Adds the work to the graph, and gives the nodes with which it ends."""
         call, cu, stream = self.context.call, self.context.cu, self._queue.handle.address
         relaxed = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        begin = (stream, graph, after or None, None, len(after), relaxed)
+        begin = (stream, graph, after or None, self._edges(after), len(after), relaxed)
         call(_DOING, cu.cuStreamBeginCaptureToGraph, *begin)
         try:
             for start in work:
