@@ -12,7 +12,7 @@ from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, f16, f32, i32, u32
+from cubepy.ir.types import BOOL, f16, f32, f64, i32, u32
 from cubepy.passes.legalize import refusal
 from cubepy.passes.uses import operands_within
 
@@ -34,6 +34,8 @@ def spells(target: Target, op: Op) -> bool:
         return target.has("exact_division")
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
         return target.has("rounds_halves")
+    if op.name in ("trunc", "rint") and op.result.type is f64:
+        return not target.loop_limit  # without AVX-512, Mesa's software driver uses f32's limits
     return spells_arithmetic(op)
 
 
