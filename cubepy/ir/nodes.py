@@ -116,6 +116,7 @@ class Buffer:
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # of a tensor whose address and strides suit a copy engine
     whole_pieces: bool = False  # and whose lines are multiples of 16 bytes long
+    keeps_step: bool = False  # others wait on what it counts, so even a faulted unit writes it
     window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
 
     def may_overlap(self, other: Buffer) -> bool:

@@ -96,6 +96,8 @@ class _Lowering(Rewriter):
             )
             self.state = [b.op("and", state[0], args[0]), *details]
             return []
+        if op.name == "store" and op.buffer.keeps_step:
+            return b.copy(op, args)
         if (place := _MASK_OF.get(op.name)) is not None:
             args[place] = b.op("and", args[place], state[0])
             return b.copy(op, args)

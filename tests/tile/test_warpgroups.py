@@ -20,7 +20,9 @@ from ml_dtypes import bfloat16
 import cubepy
 from cubepy import Comptime, Tensor, compiler, f32, i32, tile
 from cubepy.codegen import stored
+from cubepy.codegen.llvm import ptx
 from cubepy.codegen.targets import ptx_target
+from cubepy.ir.nodes import TRUE
 from cubepy.passes.tiles.rings import Rings
 from cubepy.runtime.debug.client import rewriting_client
 from tests.tools import has_cuda, tool
@@ -286,6 +288,23 @@ def test_views_chosen_by_a_table(hopper):
     check(experts, c, product(a, b[chosen]), *map(hopper.array, (a, b, chosen)))
 
 
+def test_a_fault_ends_a_while_loop_for_every_unit(hopper):
+    @tile.kernel
+    def endless(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], order: Tensor[i32]):
+        acc, k = tile.zeros(c.shape, f32), 0
+        while order[k] >= 0:
+            acc = tile.mma(*factors(a, b, order[k]), acc)
+            k += 1
+        c.store(acc)
+
+    a, b, c = hopper.array(whole(64, 64)), hopper.array(whole(64, 32)), hopper.zeros((64, 32))
+    args = c.partition((64, 32)), a, b, hopper.zeros(11, i32)
+    assert "warpgroups" in endless.explain(*args).fired
+    with pytest.raises(IndexError, match="index 11"):
+        endless(*args)
+        hopper.sync()
+
+
 def test_a_fault_is_raised_and_its_instance_stores_nothing(hopper):
     c, chosen = hopper.full((3, 64, 32), 77), np.array([0, 0, 9], np.int32)
     args = map(hopper.array, (whole(3, 64, 160), whole(2, 160, 32), chosen))
@@ -293,6 +312,21 @@ def test_a_fault_is_raised_and_its_instance_stores_nothing(hopper):
         experts(c.partition((1, 64, 32)), *args)
         hopper.sync()
     assert (c.numpy()[2] == 77).all()
+
+
+def test_units_that_have_faulted_still_count_their_way_round_the_rings(monkeypatch):
+    """Or the GPU would hang. The interpreter stops such units, so it cannot tell."""
+    emit, masks = ptx.emit, []
+
+    def watched(function, *rest):
+        stores = [op for op in function.walk() if op.name == "store"]
+        masks.extend(op.args[1] for op in stores if op.buffer.space == "local")
+        return emit(function, *rest)
+
+    monkeypatch.setattr(ptx, "emit", watched)
+    values = {"a.dtype": "bf16", "b.dtype": "bf16", "a.ndim": 3, "b.ndim": 3, "chosen.ndim": 1}
+    experts.compile("ptx", values | {"c.shape": (1, 64, 32)}, arch="sm_90", rewrite=True)
+    assert masks and all(mask is TRUE for mask in masks)
 
 
 def test_a_factor_that_outlasts_a_loop_of_products_and_stores(hopper):

@@ -58,7 +58,9 @@ class Rings:
         self.stages = Buffer("stages", "shared", u8, size, alignment=PANEL_ALIGNMENT, written=True)
         self.barriers = Buffer("barriers", "shared", u64, barriers, alignment=8, written=True)
         # For each ring, the next stage and the parity of the lap.
-        self.places = Buffer("places", "local", i32, 2 * len(self.numbers), written=True)
+        self.places = Buffer(
+            "places", "local", i32, 2 * len(self.numbers), written=True, keeps_step=True
+        )
 
     def set_up(self) -> None:
         b = self.b
