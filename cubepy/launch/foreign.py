@@ -60,7 +60,7 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
     if (outer := embedding.current.get()) is not None:
-        return None if outer.is_rehearsal else _embedded(outer, kernel, launcher, values)
+        return None if outer.skips_launch() else _embedded(outer, kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
             quick = _on_numpy if kind is np.ndarray else _on_torch

@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 class Embedding(Protocol):
     client: Client  # the default one
-    is_rehearsal: bool  # the library only wants the results' shapes, so launches do nothing
+
+    def skips_launch(self) -> bool:
+        """Each launch asks. In a rehearsal the library wants only the results' shapes."""
 
     def lend(self, x: Any) -> Tensor[Any] | NDArray:
         """A view of one of the library's arrays."""
@@ -33,7 +35,7 @@ current: ContextVar[Embedding | None] = ContextVar("embedding", default=None)
 
 
 def is_rehearsal() -> bool:
-    return (outer := current.get()) is not None and outer.is_rehearsal
+    return (outer := current.get()) is not None and outer.skips_launch()
 
 
 def concrete(size: Any) -> Any:

@@ -229,11 +229,22 @@ def torch_dtype(x: Any) -> np.dtype[Any]:
     return item.dtype
 
 
+def as_torch_dtype(dtype: np.dtype[Any]) -> Any:
+    for name, item in _BY_TORCH_NAME.items():
+        if item is scalar_type(dtype):
+            return getattr(sys.modules["torch"], name.removeprefix("torch."))
+    raise ArgumentTypeError(f"torch cannot hold items of {dtype}")
+
+
+def has_no_memory(x: Any) -> bool:
+    return bool(x.is_meta or x._python_dispatch or sys.modules["torch"]._is_functional_tensor(x))
+
+
 def _described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
-    if x.is_meta or x._python_dispatch or sys.modules["torch"]._is_functional_tensor(x):
+    if has_no_memory(x):
         raise ArgumentValueError(
             f"this {type(x).__name__} has no memory of its own. Where torch traces a function, "
-            "as it does a backward, launch from within a cubepy.torch.custom_op"
+            "launch from within a cubepy.torch.custom_op"
         )
     if x.is_neg():
         raise ArgumentValueError("this torch tensor is lazily negated: call .resolve_neg()")

@@ -36,23 +36,20 @@ def swish_slope(grad: Array[F], x: Array[F], out: Array[F], beta: float):
     out[ABSOLUTE_POS] = grad[ABSOLUTE_POS] * (s + v * s * (1 - s))
 
 
-@custom_op("tests::swish_backward")
-def swish_backward(grad: torch.Tensor, x: torch.Tensor, beta: float) -> torch.Tensor:
-    out = x.new_empty(x.shape)
-    swish_slope.forall(x.numel())(grad.contiguous(), x.contiguous(), out, beta)
-    return out
+def swish_backward(ctx, grad):
+    out = grad.new_empty(ctx.shape)
+    swish_slope.forall(out.numel())(
+        grad.contiguous(), ctx.saved_tensors[0].contiguous(), out, ctx.beta
+    )
+    return out, None
 
 
 def save(ctx, inputs, output):
     ctx.save_for_backward(inputs[0])
-    ctx.beta = inputs[1]
+    ctx.beta, ctx.shape = inputs[1], output.shape
 
 
-@custom_op(
-    "tests::swish",
-    backward=lambda ctx, grad: (swish_backward(grad, *ctx.saved_tensors, ctx.beta), None),
-    setup_context=save,
-)
+@custom_op("tests::swish", backward=swish_backward, setup_context=save)
 def swish(x: torch.Tensor, beta: float) -> torch.Tensor:
     out = x.new_empty(x.shape)
     swish_kernel[(x.numel() + 63) // 64, 64](x.contiguous(), out, beta, x.numel())
@@ -221,13 +218,6 @@ def test_mistakes_in_a_definition():
     with pytest.raises(cubepy.LaunchError, match="type annotation"):
         custom_op("tests::bare")(model)
 
-    @custom_op("tests::ours")
-    def ours(x: torch.Tensor) -> torch.Tensor:
-        return cubepy.client().array(np.ones(2))
-
-    with pytest.raises(TypeError, match=r"returns a cubepy tensor.*torch\.empty"):
-        ours(torch.ones(2))
-
 
 def test_torch_stays_optional():
     done = python(
@@ -286,3 +276,39 @@ def test_each_thread_gets_its_own_faults():
 
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         assert list(pool.map(call, [2, 3] * 50)) == [None, 6] * 50
+
+
+def test_returning_cubepys_tensors(client, device):
+    @custom_op("tests::both", device_types=["cpu", "cuda"])
+    def both(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return cubepy.kernels.sum(x, axis=1), cubepy.from_dlpack(x).T
+
+    compiled = torch.compile(
+        lambda x: both(x)[0] + both(x)[1], fullgraph=True, dynamic=True, backend="aot_eager"
+    )
+    for rows in (5, 9):
+        x = torch.randn(rows, 8, device=device)
+        torch.testing.assert_close(compiled(x), x.sum(1) + x.T)
+    torch.library.opcheck(both, (x,))
+
+
+@pytest.mark.parametrize("launches", [False, True])
+def test_a_backward_with_the_default_context(client, device, launches):
+    def forward(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor) -> torch.Tensor:
+        return a * a + b + c
+
+    def backward(ctx, grad):
+        slope = grad * ctx.saved_tensors[0]
+        if launches:
+            tile_add(cubepy.from_dlpack(out := torch.empty_like(slope)).partition(4), slope, slope)
+        return out if launches else 2 * slope, grad, grad if ctx.needs_input_grad[2] else None
+
+    operator = custom_op("tests::shared_gradients", forward)
+    operator.register_autograd(backward)
+    compiled = torch.compile(operator, fullgraph=True, backend="aot_eager")
+    for function in (operator, compiled):
+        a, b = (torch.randn(6, device=device, requires_grad=True) for _ in "ab")
+        found = torch.autograd.grad(3 * function(a, b, b.detach()).sum(), [a, b])
+        torch.testing.assert_close(found, (6 * a, torch.full_like(b, 3)))
+    if not launches:
+        assert torch.autograd.gradgradcheck(operator, [a.double(), b.double(), b.double()])

@@ -1,0 +1,101 @@
+"""Lets a backward launch kernels, though torch's compiler traces it.
+
+A traced backward that turns out to use cubepy goes into the graph as one operator. Its arguments
+are the tensors and symbolic sizes of the context and gradients, and the rest of them as text.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import pickle
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from cubepy.errors import ArgumentTypeError
+from cubepy.runtime.exchange import has_no_memory
+from cubepy.torch.calls import Rehearsal, Running, storage_of
+from cubepy.torch.operators import define
+
+
+def register_backward(
+    name: str,
+    register: Callable[..., None],
+    backward: Callable[..., Any],
+    /,
+    *,
+    setup_context: Callable[..., None] | None = None,
+) -> None:
+    what = f"the backward of {name}"
+
+    def whole(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> list[torch.Tensor]:
+        state, grads = _unpacked(tensors, sizes, rest)
+        found = tree_leaves(backward(SimpleNamespace(**state), *grads))
+        return _unshared([x for x in found if x is not None], tensors)
+
+    opaque = define(f"{name}_cubepy_backward", whole)
+
+    def run(ctx: Any, *grads: Any) -> Any:
+        saved = ctx.saved_tensors  # under checkpointing, it can be read only once
+        state = {key: value for key, value in vars(ctx).items() if not key.startswith("_pt_")}
+        state |= {"saved_tensors": saved, "needs_input_grad": ctx.needs_input_grad}
+        args, values = (SimpleNamespace(**state), *grads), [*grads, *saved]
+        tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+        if not (_get_current_dispatch_mode() or any(map(has_no_memory, tensors))):
+            return Running(what, values, []).call(backward, args, {})
+        rehearsal = Rehearsal(what, values)
+        outline = rehearsal.call(backward, args, {})
+        if not rehearsal.was_used:
+            return outline
+        found = iter(opaque(*_packed(what, (state, grads))))
+        return tree_map_only(torch.Tensor, lambda _: next(found), outline)
+
+    register(run, setup_context=setup_context or _save_tensors)
+
+
+def _save_tensors(ctx: Any, inputs: tuple[Any, ...], **_: Any) -> None:
+    ctx.save_for_backward(*(x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor)))
+
+
+def _unshared(results: list[Any], given: list[torch.Tensor]) -> list[Any]:
+    """A backward may return one tensor twice, or a gradient as it came, but no operator may."""
+    seen = set(map(storage_of, given))
+    for n, x in enumerate(results):
+        if isinstance(x, torch.Tensor):
+            results[n] = x.clone() if storage_of(x) in seen else x
+            seen.add(storage_of(x))
+    return results
+
+
+def _packed(what: str, value: Any) -> tuple[list[torch.Tensor], list[Any], str]:
+    held: tuple[list[Any], list[Any]] = [], []
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, thing: Any) -> Any:
+            if isinstance(thing, torch.SymFloat | torch.SymBool):
+                return None, float(thing) if isinstance(thing, torch.SymFloat) else bool(thing)
+            if not isinstance(thing, torch.Tensor | torch.SymInt):
+                return None
+            kind = int(isinstance(thing, torch.SymInt))
+            held[kind].append(thing)
+            return kind, len(held[kind]) - 1
+
+    try:
+        Packer(file := io.BytesIO()).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise ArgumentTypeError(f"to compile {what}, its ctx must pickle: {error}") from error
+    return *held, base64.b64encode(file.getvalue()).decode()
+
+
+def _unpacked(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> Any:
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            kind, which = key
+            return which if kind is None else (tensors, sizes)[kind][which]
+
+    return Unpacker(io.BytesIO(base64.b64decode(rest))).load()
