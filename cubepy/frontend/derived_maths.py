@@ -13,12 +13,14 @@ import numpy as np
 from cubepy.frontend import (
     arithmetic,
     calls,
+    hints,
     iteration,
     members,
     numbers,
     operators,
     recipes,
     records,
+    tile_recipes,
 )
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
@@ -193,5 +195,17 @@ def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any
     return calls.call(ctx, members.attribute(ctx, items, name), list(args), kwargs)
 
 
-for _name in "sum prod mean min max argmin argmax any all cumsum reshape ravel transpose".split():
+def _on_tile(recipe: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(x, Tile):
+        hint = hints.for_call(recipe, recipe.__name__.removesuffix("_like"))
+        raise ctx.error(f"np.{recipe.__name__}() needs a tile, not {describe(x)}", hint)
+    return calls.call(ctx, as_kernel_code(recipe), [x, *args], kwargs)
+
+
+for _name in (
+    "sum prod mean var std min max argmin argmax any all cumsum "
+    "reshape ravel squeeze transpose swapaxes"
+).split():
     builtin(getattr(np, _name))(functools.partial(_as_method, _name))
+for _recipe in tile_recipes.FUNCTIONS:
+    builtin(getattr(np, _recipe.__name__))(functools.partial(_on_tile, _recipe))

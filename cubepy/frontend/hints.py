@@ -25,6 +25,17 @@ _CALLS = {
     "complex": "kernels have no complex type: use a @struct with operators, or two numbers",
     "Launcher": "a kernel cannot launch another: call it as a function",
 }
+_OF_TILES = {
+    **dict.fromkeys(["dot", "matmul"], "write a @ b, or tile.mma(a, b, acc)"),
+    **dict.fromkeys(["transpose", "trans"], "write x.T, or tile.permute(x, axes)"),
+    **dict.fromkeys(["program_id", "bid"], "cubepy's name is tile.index"),
+    **dict.fromkeys(["num_programs", "num_blocks"], "cubepy's name is tile.count"),
+    **dict.fromkeys(["astype", "cast"], "write x.astype(dtype)"),
+    **{
+        name: f"NumPy's takes tiles: write np.{name}(...)"
+        for name in "abs clip expand_dims full_like mean ones_like squeeze tril zeros_like".split()
+    },
+}
 
 
 def for_call(function: Any, name: str) -> str:
@@ -38,6 +49,18 @@ def for_name(name: str) -> str:
     """For a name that is not defined."""
     own = _NAMES.get(name.lstrip("_"))
     return f"cubepy's name is {own}" if own else ""
+
+
+def for_attribute(holder: Any, name: str) -> str:
+    """For a name that `cubepy.tile` or `cubepy.cmma` lacks."""
+    module = holder.__name__ if inspect.ismodule(holder) else ""
+    if module == "cubepy.tile":
+        return _OF_TILES.get(name, "docs/tiles.md lists what tiles can do")
+    if module == "cubepy.cmma":
+        return (
+            "make a matrix with cmma.load or cmma.fill, multiply with cmma.mma, and cmma.store it"
+        )
+    return ""
 
 
 def usage(name: str) -> str:

@@ -247,7 +247,7 @@ def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     def on_numbers(truth: Any, x: Any, y: Any) -> Scalar:
         return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
 
-    if all(
+    if any(isinstance(x, Tile) for x in (condition, a, b)) or all(
         records.is_vector(x) or isinstance(x, Tile | Matrix) or numbers.as_number(x) is not None
         for x in (a, b)
     ):

@@ -18,6 +18,7 @@ from cubepy.frontend import (
     declared,
     decorators,
     flow,
+    hints,
     iteration,
     loops,
     matrix_builtins,
@@ -72,7 +73,9 @@ def from_outside(ctx: Context, value: Any) -> Any:
 
 
 def attribute(ctx: Context, holder: Any, name: str) -> Any:
-    if isinstance(holder, View):
+    if name == "mT" and isinstance(holder, View | Tile):
+        found = methods.last_axes_swapped(ctx, holder)
+    elif isinstance(holder, View):
         found = _of_view(ctx, holder, name)
     elif isinstance(holder, Record):
         found = _of_record(ctx, holder, name)
@@ -91,6 +94,8 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         (found,) = own
     elif not is_comptime(holder):
         found = NotImplemented
+    elif (hint := hints.for_attribute(holder, name)) and not hasattr(holder, name):
+        raise ctx.error(f"{holder.__name__} has no `{name}`", hint)
     else:
         found = from_outside(ctx, constants.attribute(ctx, holder, name))
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):

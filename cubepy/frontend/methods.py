@@ -9,7 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import calls, iteration, members, numbers, recipes, records
+from cubepy.frontend import (
+    calls,
+    iteration,
+    members,
+    numbers,
+    recipes,
+    records,
+    tile_recipes,
+    tiles,
+)
 from cubepy.frontend.context import Context
 from cubepy.frontend.decorators import as_kernel_code
 from cubepy.frontend.values import Integer, Keywords, Method, Record, Scalar, Tile, View, describe
@@ -22,7 +31,7 @@ from cubepy.lang.types import Vector
 def find(receiver: Scalar | Record | View | Keywords | Tile, name: str) -> Any:
     """The bound method, or NotImplemented."""
     if isinstance(receiver, Tile):
-        recipe = _TILE_RECIPES.get(name)
+        recipe = tile_recipes.METHODS.get(name)
         return Method(as_kernel_code(recipe), receiver) if recipe else NotImplemented
     methods = _METHODS[receiver.cls if isinstance(receiver, Record) else type(receiver)]
     return Method(methods[name], receiver, built_in=True) if name in methods else NotImplemented
@@ -71,6 +80,24 @@ def _reshape(ctx: Context, view: View, /, *shape: Any) -> View:
         numbers.product(ctx, [view.strides[0], *sizes[axis + 1 :]]) for axis in range(len(sizes))
     ]
     return replace(view, shape=(*sizes,), strides=(*strides,))
+
+
+def _transpose(ctx: Context, view: View, /, *axes: Any) -> View:
+    given = iteration.items_of(ctx, axes[0], "the axes") if _is_sequence(axes) else axes
+    order = tiles.order_of(ctx, given or range(len(view.shape))[::-1], len(view.shape))
+    shape, strides = (tuple(each[axis] for axis in order) for each in (view.shape, view.strides))
+    return replace(view, shape=shape, strides=strides)
+
+
+def _is_sequence(axes: tuple[Any, ...]) -> bool:
+    return len(axes) == 1 and numbers.as_number(axes[0]) is None
+
+
+def last_axes_swapped(ctx: Context, holder: View | Tile) -> Any:
+    """`.mT`"""
+    if (rank := len(holder.shape)) < 2:
+        raise ctx.error(f"`mT` needs two axes or more, unlike {describe(holder)}")
+    return calls.call(ctx, find(holder, "transpose"), [(*range(rank - 2), -1, -2)], {})
 
 
 def _copy(ctx: Context, record: Record) -> Record:
@@ -174,14 +201,6 @@ _METHODS = {
     Scalar: _by_name(_astype, _view, _bit_count, _bit_length),
     Vector: _by_name(_astype, _copy, *_REDUCTIONS),
     list: _by_name(_copy, _append, _extend, _insert, _pop, _reverse),
-    View: _by_name(_reshape, _fill, *_REDUCTIONS),
+    View: _by_name(_reshape, _transpose, _fill, *_REDUCTIONS),
     Keywords: _by_name(_items, _keys, _values, _get),
-}
-_TILE_RECIPES = {
-    "mean": recipes.tile_mean,
-    "any": recipes.tile_any,
-    "all": recipes.tile_all,
-    "ravel": recipes.tile_ravel,
-    "flatten": recipes.tile_ravel,
-    "transpose": recipes.tile_transpose,
 }

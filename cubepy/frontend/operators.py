@@ -22,6 +22,7 @@ from cubepy.frontend import (
     numbers,
     records,
     tile_builtins,
+    tiles,
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
@@ -86,7 +87,7 @@ def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
 
 
 def _numeric(*values: Any) -> bool:
-    return all(
+    return tiles.meet_arrays(values) or all(
         records.is_vector(v) or isinstance(v, Tile | Matrix) or numbers.as_number(v) is not None
         for v in values
     )

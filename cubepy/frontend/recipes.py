@@ -141,7 +141,7 @@ def isqrt(n: Any) -> Any:
     return int(root)
 
 
-def _accumulator(dtype: DType) -> Any:
+def accumulator(dtype: DType) -> Any:
     """The type in which NumPy sums these."""
     if dtype.is_float:
         return f32 if dtype.bits < 32 else dtype
@@ -149,17 +149,17 @@ def _accumulator(dtype: DType) -> Any:
 
 
 def total(items: Any) -> Any:
-    result = sum(items, _accumulator(items.dtype)(0))
+    result = sum(items, accumulator(items.dtype)(0))
     return items.dtype(result) if items.dtype.is_float else result
 
 
 def product(items: Any) -> Any:
-    result = math.prod(items, start=_accumulator(items.dtype)(1))
+    result = math.prod(items, start=accumulator(items.dtype)(1))
     return items.dtype(result) if items.dtype.is_float else result
 
 
 def mean(items: Any) -> Any:
-    result = sum(items, _accumulator(items.dtype)(0)) / len(items)
+    result = sum(items, accumulator(items.dtype)(0)) / len(items)
     return items.dtype(result) if items.dtype.is_float else result
 
 
@@ -175,25 +175,3 @@ def dot(a: Any, b: Any) -> Any:
     dtype = (a.dtype(0) * b.dtype(0)).dtype
     wide = f32 if dtype.is_float and dtype.bits < 32 else dtype
     return dtype(sum((wide(x) * wide(y) for x, y in zip(a, b, strict=True)), wide(0)))
-
-
-def tile_mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    sums = x.astype(_accumulator(x.dtype)).sum(axis, keepdims=True)
-    result = (sums / (x.size // sums.size)).sum(axis, keepdims=keepdims)
-    return result.astype(x.dtype) if x.dtype.is_float else result
-
-
-def tile_any(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return (x != 0).max(axis, keepdims=keepdims)
-
-
-def tile_all(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    return (x != 0).min(axis, keepdims=keepdims)
-
-
-def tile_ravel(x: Any) -> Any:
-    return x.reshape(-1)
-
-
-def tile_transpose(x: Any, *axes: Any) -> Any:
-    return x.permute(axes[0] if len(axes) == 1 else axes) if axes else x.T

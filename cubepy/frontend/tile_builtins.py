@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from cubepy.frontend import arithmetic, calls, iteration, numbers, operators, records, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
@@ -45,6 +47,11 @@ def _zeros(ctx: Context, shape: Any, dtype: Any = float) -> Any:
     return _full(ctx, shape, 0, dtype)
 
 
+@builtin(lang.ones, always=True)
+def _ones(ctx: Context, shape: Any, dtype: Any = float) -> Any:
+    return _full(ctx, shape, 1, dtype)
+
+
 @builtin(lang.arange, always=True)
 def _arange(ctx: Context, n: Any, dtype: Any = int) -> Any:
     shape = tiles.as_shape(ctx, ctx.comptime_int(n, "the length of a tile"))
@@ -56,11 +63,12 @@ def _where(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     return records.elementwise(
         ctx,
         lambda c, x, y: arithmetic.select(ctx, operators.truth(ctx, c), x, y),
-        [condition, a, b],
+        [tiles.from_array(ctx, operand) for operand in (condition, a, b)],
     )
 
 
 @builtin(lang.broadcast_to, always=True)
+@builtin(np.broadcast_to)
 def _broadcast_to(ctx: Context, x: Any, shape: Any) -> Any:
     tile = tiles.broadcast_to(ctx, x, tiles.as_shape(ctx, shape))
     return tiles.make(ctx, tile.shape, tile.element)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import limits, numbers
+from cubepy.frontend import limits, memory, numbers
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Record, Scalar, Tile, describe
 from cubepy.ir.nodes import Value, const
@@ -44,8 +44,23 @@ def make(ctx: Context, shape: Shape, element: Scalar) -> Tile | Scalar:
     return Tile(shape, element) if shape else element
 
 
+def meet_arrays(operands: Sequence[Any]) -> bool:
+    """Whether they are tiles and NumPy arrays, with some of each."""
+    return {type(operand) for operand in operands} == {Tile, np.ndarray}
+
+
+def from_array(ctx: Context, value: Any) -> Any:
+    """A comptime NumPy array as a tile, read from a constant table. Anything else stays."""
+    if not (isinstance(value, np.ndarray) and value.ndim):
+        return value
+    shape = as_shape(ctx, value.shape)
+    place = row_major(ctx, coordinates(ctx, shape), shape)
+    inside = memory.Place(memory.table(ctx, value), place, unpadded(ctx, shape))
+    return make(ctx, shape, memory.load(ctx, inside))
+
+
 def as_tile(ctx: Context, value: Any) -> Tile:
-    if isinstance(value, Tile):
+    if isinstance(value := from_array(ctx, value), Tile):
         return value
     if numbers.as_number(value) is None:
         raise ctx.error(f"expected a tile, found {describe(value)}")
@@ -66,6 +81,7 @@ def element(ctx: Context, operand: Any) -> numbers.Number:
 
 
 def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    operands = [from_array(ctx, operand) for operand in operands]
     shape = common_shape(ctx, operands)
     checked, ctx.checked = ctx.checked, False  # padding would divide by zero
     result = function(*(element(ctx, operand) for operand in operands))
@@ -129,11 +145,15 @@ def axis_of(ctx: Context, axis: Any, rank: int) -> int:
     return number % rank
 
 
-def permute(ctx: Context, tile: Tile, axes: Sequence[Any]) -> Any:
-    rank = len(tile.shape)
+def order_of(ctx: Context, axes: Sequence[Any], rank: int) -> list[int]:
     order = [axis_of(ctx, axis, rank) for axis in axes]
     if sorted(order) != list(range(rank)):
-        raise ctx.error(f"{tuple(axes)} is not an order of the axes of shape {tile.shape}")
+        raise ctx.error(f"{tuple(axes)} is not an order of the axes, of which there are {rank}")
+    return order
+
+
+def permute(ctx: Context, tile: Tile, axes: Sequence[Any]) -> Any:
+    order = order_of(ctx, axes, rank := len(tile.shape))
     moves = [
         ((axis, bit), (order.index(axis + rank) - rank, bit)) for axis, bit in bits_of(tile.shape)
     ]

@@ -61,6 +61,11 @@ def zeros(shape: Shape, dtype: Any = float) -> Any:
 
 
 @kernel_only
+def ones(shape: Shape, dtype: Any = float) -> Any:
+    """A tile of ones."""
+
+
+@kernel_only
 def full(shape: Shape, value: Any, dtype: Any = None) -> Any:
     """A tile of one value."""
 

@@ -1,0 +1,71 @@
+"""One function runs on NumPy's arrays and on tiles, and must give the same."""
+
+import numpy as np
+import pytest
+
+import cubepy as cp
+from cubepy import Tensor, f32, tile
+from tests.tile.test_operations import check, small
+
+WEIGHTS = np.arange(30, dtype=np.float32).reshape(6, 5)
+BELOW = np.tri(5, 6, dtype=bool)
+
+
+def axes(x):
+    turned = np.swapaxes(np.expand_dims(x, (0, 2)), 1, -1).squeeze(0)
+    return np.squeeze(turned.mT).swapaxes(0, 1) + x.mT.mT
+
+
+def moments(x):
+    return x.var(1, keepdims=True) + np.std(x, axis=0, ddof=1) + np.var(x)
+
+
+def triangles(x):
+    return np.tril(x.clip(max=3), -1) - np.triu(x[0]).sum(0) + np.triu(np.full_like(x, 7), k=2)
+
+
+def likes(x):
+    return np.zeros_like(x, np.int8) + np.ones_like(x) + np.broadcast_to(x[0], (2, 5, 6))
+
+
+def constants(x):
+    kept = np.where(BELOW, x, WEIGHTS.T) * (np.arange(6) > x) + np.maximum(x, np.arange(5)[:, None])
+    return (kept @ WEIGHTS).T @ (np.eye(5, dtype=np.float32) @ x)
+
+
+@pytest.mark.parametrize("function", [axes, moments, triangles, likes, constants])
+def test_tiles_follow_numpy(client, function):
+    x = small((5, 6))
+    check(client, function, np.float32(function(x)), x, rtol=1e-5)
+
+
+def test_a_tensor_is_transposed_in_a_kernel(client):
+    @cp.cube(launch=True)
+    def pick(t: Tensor[f32], out: cp.Array[f32]):
+        out[0], out[1] = t.mT[1, 3, 2], t.transpose(2, 0, 1)[3, 0, 1]
+        out[2], out[3] = np.transpose(t, [1, 0, -1])[2, 0, 1], t.transpose()[3, 1, 0]
+
+    t, out = np.arange(24, dtype=np.float32).reshape(2, 3, 4), client.zeros(4)
+    pick[1, 1](client.array(t), out)
+    assert out.tolist() == [t[1, 2, 3], t[0, 1, 3], t[0, 2, 1], t[0, 1, 3]]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: tile.dot(x, x), "write a @ b"),
+        (lambda x: tile.zeros_like(x), r"write np\.zeros_like"),
+        (lambda x: x.mT, "two axes or more"),
+        (lambda x: x.squeeze(0), "size not equal to one"),
+        (lambda x: x + np.ones(3), "cannot be broadcast"),
+    ],
+)
+def test_what_tiles_lack_is_named(function, message):
+    compiled = cp.cube(function)
+
+    @tile.kernel
+    def kernel(out: tile.Partition[f32]):
+        out.store(compiled(tile.ones(4)))
+
+    with pytest.raises(cp.CompileError, match=message):
+        kernel.compile("cpu", {"out.shape": (4,)})
