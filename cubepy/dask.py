@@ -64,6 +64,7 @@ def map_blocks(
     if out is None:
         left = [key for key in parameters if key != origin][len(args) :]
         left = [key for key in left if key not in kwargs and _is_array(parameters[key])]
+        left = [key for key, p in parameters.items() if p.declared.role == "partition"] or left
         out = left[0] if len(left) == 1 and "out" not in parameters else "out"
     elif isinstance(out, da.Array):
         out, kwargs = "out", kwargs | {"out": out}

@@ -101,8 +101,8 @@ def double(x: Array[F]):
 
 
 @tile.kernel
-def negate(x: Tensor[F], out: tile.Partition[F]):
-    out.store(-tile.load_like(x, out))
+def negate(z: tile.Partition[F], x: Tensor[F]):
+    z.store(-tile.load_like(x, z))
 
 
 def test_in_place_tiles_launchers_and_empty_blocks():

@@ -136,7 +136,8 @@ def test_one_compiled_graph_serves_all_shapes(client, device):
 
 
 @pytest.mark.large
-def test_inductor(client, device):
+def test_inductor(client, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # it overlooks edits to a backward
     mode = "reduce-overhead" if device.type == "cuda" else None  # with CUDA graphs
     compiled = torch.compile(model, fullgraph=True, mode=mode)
     for _ in range(4):
