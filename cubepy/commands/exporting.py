@@ -15,6 +15,7 @@ from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
 from cubepy.commands.dumping import numbered, save
 from cubepy.commands.selection import Selection, Specialisation, specialisations
 from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported, FormatError
+from cubepy.frontend.guards import fingerprint
 from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
 from cubepy.loading.module import read_manifest
 
@@ -23,6 +24,12 @@ class _Platform(NamedTuple):
     target: str
     arch: str | None
     is_asked_for: bool  # so a kernel that cannot be compiled for it is an error
+
+
+class _Form(NamedTuple):
+    stem: str
+    one: Specialisation
+    checked: bool | None
 
 
 def _platforms(targets: Sequence[str], archs: Sequence[str]) -> list[_Platform]:
@@ -65,15 +72,30 @@ def _compiled(
 
 
 def _modules(
-    stem: str, one: Specialisation, platform: _Platform, checked: bool | None, rewrite: bool
+    form: _Form, platform: _Platform, rewrite: bool
 ) -> Iterator[tuple[str, CompiledKernel]]:
     """The file with the plainest name is the one that a dump would give."""
+    stem, one, checked = form
     usual = not one.kernel._allows_unchecked
     checks = dict.fromkeys([usual, True]) if checked is None else [checked]
     for is_checked, is_rewritten in itertools.product(checks, dict.fromkeys([False, rewrite])):
         parts = [stem, "rewritten" * is_rewritten, "checked" * (is_checked and len(checks) > 1)]
         name = ".".join(filter(None, [*parts, platform.arch])) + SUFFIXES[platform.target]
         yield name, _compiled(one, platform, is_checked, is_rewritten)
+
+
+def _with_forall(
+    found: Sequence[Specialisation], checked: bool | None, rewrite: bool
+) -> Iterator[tuple[str, Specialisation, list[_Form]]]:
+    """Each with the forms to compile. `forall` gets one too, unless it has been asked for."""
+    served = {(one.name, fingerprint(one.values)) for one in found if one.forall}
+    for stem, one in numbered(found):
+        forms = [_Form(stem, one, checked)]
+        key = one.name, fingerprint(one.values)
+        if rewrite and not one.kernel._is_tiled and key not in served:
+            served.add(key)
+            forms.append(_Form(f"{stem}.forall", one._replace(forall=True), checked is not False))
+        yield stem, one, forms
 
 
 def export_file(
@@ -86,11 +108,12 @@ def export_file(
 ) -> Iterator[str]:
     """Gives a line on each specialisation. Nothing is written until all have compiled."""
     platforms, files = _platforms(targets, archs), dict[str, CompiledKernel]()
-    for stem, one in numbered(specialisations(selection, as_launched=True)):
+    found = specialisations(selection, as_launched=True)
+    for stem, one, forms in _with_forall(found, checked, rewrite):
         failures: dict[_Platform, Exception] = {}
         for platform in platforms:
             try:
-                files |= dict(_modules(stem, one, platform, checked, rewrite))
+                files |= dict(pair for form in forms for pair in _modules(form, platform, rewrite))
             except (CompileError, FeatureNotSupported) as error:
                 failures[platform] = error
                 if platform.is_asked_for or len(failures) == len(platforms):
@@ -98,11 +121,8 @@ def export_file(
         for platform, failure in failures.items():
             print(f"left out {stem} for {platform.target}: {failure}", file=sys.stderr)
         values = "".join(f"{name}={as_json(value)}, " for name, value in one.values.items())
-        size = (
-            "tiles"
-            if one.kernel._is_tiled
-            else "forall " * one.forall + f"dim {','.join(map(str, one.dim))}"
-        )
+        dim = ",".join(map(str, one.dim)).removesuffix(",1").removesuffix(",1")
+        size = "tiles" if one.kernel._is_tiled else "forall " * one.forall + f"dim {dim}"
         built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
         yield f"{stem}: {values}{size}; for {built}"
     stale = _earlier(folder, {compiled.manifest["name"] for compiled in files.values()})

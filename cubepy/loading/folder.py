@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from cubepy.codegen.literals import canonical
-from cubepy.errors import FormatError, LaunchError
+from cubepy.errors import ArgumentTypeError, FormatError, LaunchError
 from cubepy.loading.kernels import LoadedKernel, LoadedTileKernel
 from cubepy.loading.module import Module, read_manifest
 
 
-class _NoSuchKernel(LaunchError, KeyError, AttributeError):
+class NoSuchKernel(LaunchError, KeyError, AttributeError):
     __str__ = LaunchError.__str__
 
 
@@ -27,7 +27,7 @@ class Export:
     def __getitem__(self, name: str) -> Any:
         if name not in self.__kernels:
             known = ", ".join(self.__kernels)
-            raise _NoSuchKernel(f"{self.__folder} has no kernel {name!r}; it has: {known}")
+            raise NoSuchKernel(f"{self.__folder} has no kernel {name!r}; it has: {known}")
         return self.__kernels[name]
 
     def __getattr__(self, name: str) -> Any:
@@ -47,6 +47,8 @@ class Export:
 
 def load(folder: str | os.PathLike[str]) -> Export:
     """The kernels that `cubepy export` wrote there. They are code, and trusted as such."""
+    if not isinstance(folder, str | os.PathLike):
+        raise ArgumentTypeError(f"load() takes the path of a folder, not {type(folder).__name__}")
     if not (root := Path(folder)).is_dir():
         raise FormatError(
             f"{root} is not a folder: load() takes the one that `cubepy export` wrote"

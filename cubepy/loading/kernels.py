@@ -153,6 +153,9 @@ class LoadedKernel(Launchable):
             return usual
         return self._launcher(Geometry.of_units(extent, dims[0]), client, checked, stream)
 
+    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> NoReturn:
+        self._modules.explain(self[count, dim], args, kwargs)
+
     @property
     def manifests(self) -> list[Json]:
         return [copy.deepcopy(module.manifest) for module in self._modules.modules]

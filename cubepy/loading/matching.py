@@ -77,6 +77,7 @@ class Match:
             manifest["checked"] == self.launcher._checked,
             not manifest["assumes"]["written_tensors_may_overlap"],
             module.generation,
+            not manifest["forall"],
         )
 
     def _device(self, module: Module) -> str:

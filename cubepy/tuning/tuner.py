@@ -74,9 +74,10 @@ class Tuner:
         self.configs, tuned = checked_configs(kernel, configs)
         self._every = inspect.signature(kernel._function).parameters
         free = [p for p in self._every.values() if p.name not in tuned]
-        hint = f"; its configs set {', '.join(tuned)}" * bool(tuned)
+        untuned = f"{self.name}.__wrapped__ takes your own values"
+        hint = f"; its configs set {', '.join(tuned)}, but {untuned}" * bool(tuned)
         self.names, self.bind = [p.name for p in free], binder(self.name, free, hint)
-        self._key, self._given_key = _checked_key(self.name, key, self.names), key
+        self._key, self._given_key = _checked_key(self.name, key, self.names, tuned), key
         self.tunings: dict[str, Tuning] = {}
         self._ranked: dict[str, list[Config]] = {}
         self._choices: dict[Hashable, Choice] = {}
@@ -280,20 +281,24 @@ def _foreign_form(x: Any) -> Any:
         return []
 
 
-def _checked_key(kernel: str, key: Key, names: list[str]) -> Callable[[dict[str, Any]], Any] | None:
+def _checked_key(
+    kernel: str, key: Key, names: list[str], tuned: list[str]
+) -> Callable[[dict[str, Any]], Any] | None:
     """A function of the arguments by name."""
     if key is None:
         return None
     if callable(key):
         taken = inspect.signature(key).parameters
-        if taken.keys() <= set(names):
-            return lambda arguments: key(*[arguments[name] for name in taken])
+        if taken.keys() <= {*names, *tuned}:
+            return lambda arguments: key(*[arguments.get(name) for name in taken])
         try:
             inspect.signature(key).bind(*names)
         except TypeError:
+            if len(taken) == 1:
+                return key
             raise ArgumentTypeError(
                 f"the key of {kernel} must take some of {', '.join(names)} by those names, "
-                f"or all of them in order, not {', '.join(taken)}"
+                f"all of them in order, or one dict of them, not {', '.join(taken)}"
             ) from None
         return lambda arguments: key(*arguments.values())
     wanted = [key] if isinstance(key, str) or not np.iterable(key) else list(key)

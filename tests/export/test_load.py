@@ -45,7 +45,7 @@ def test_all_that_is_written_is_valid(folder, aot):
     validator = jsonschema.Draft202012Validator(schema)
     manifests = [manifest for name in aot for manifest in aot[name].manifests]
     assert sorted(aot) == ["größe", "matmul", "scale", "weigh"]
-    assert len(manifests) == len([*folder.glob("*.json")]) == 2 * 16 + 3 * 8
+    assert len(manifests) == len([*folder.glob("*.json")]) == 2 * 24 + 2 * 16 + 8
     for manifest in [*manifests, *cubepy.load(HERE / "version1").scale.manifests]:
         validator.validate(manifest)
     assert not validator.is_valid(manifests[0] | {"cube_dim": [64]})
@@ -139,7 +139,6 @@ def test_a_tile_kernel(client, aot, shape):
         (lambda k, x: k[1, 64](x), TypeError, "missing 1 required"),
         (lambda k, x: k[1, 64](x, x, "2"), TypeError, "`by` of scale must be a number"),
         (lambda k, x: k[1, 32](x, x), ValueError, "export it with --cube-dim 32"),
-        (lambda k, x: k.forall(9)(x, x), ValueError, "--forall --cube-dim 256"),
         (lambda k, x: k[1, 64](x[::2], x), ValueError, "`x` must be contiguous"),
         (lambda k, x: k[2**25, 64](x, x), ValueError, "over its limit of 1073741824 units"),
         (lambda k, x: k[1, 64](x, np.frombuffer(bytes(8), "f4")), ValueError, "read-only"),
@@ -149,6 +148,12 @@ def test_a_launch_that_was_not_exported_is_refused(client, aot, launch, kind, me
     with pytest.raises(kind, match=message) as caught:
         launch(aot.scale, client.zeros(8))
     assert isinstance(caught.value, LaunchError)
+
+
+def test_forall_needs_no_option_of_the_export(client, aot):
+    x, out = client.ones(4200), client.zeros(4200)
+    aot.scale.forall(70)(x, out, 3)
+    assert out.tolist() == [3] * 70 + [0] * 4130
 
 
 @pytest.mark.only("wgpu")
@@ -164,6 +169,8 @@ def test_names_and_devices_that_it_lacks(aot):
     assert not hasattr(aot, "other") and "scale" in aot
     with pytest.raises(KeyError, match="it has: größe, matmul"):
         aot["other"]
+    with pytest.raises(LaunchError, match="explain the kernel in its source"):
+        aot.scale.explain(1, 64)
     with pytest.raises(FeatureNotSupported, match="interprets a kernel's source"):
         aot.scale.launch("debug", 1, 64, np.zeros(1, "f4"), np.zeros(1, "f4"))
 

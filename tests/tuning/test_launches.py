@@ -275,3 +275,19 @@ def test_a_kernel_that_never_compiles_gives_its_own_error(client):
 
     with pytest.raises(CompileError, match=r"x\[0\] = 0.5"):
         wrong.forall(1)(client.zeros(1, np.int32))
+
+
+@pytest.mark.parametrize("key", [lambda call: call["by"], lambda x, by, times: by])
+def test_a_key_may_take_a_dict_or_the_kernels_own_parameters(client, key):
+    @autotune([{"times": 1}], key)
+    @cube(launch=True)
+    def add(x: Array[f32], by: int, times: Comptime[int]):
+        x[0] += by * times
+
+    x = client.zeros(1)
+    for by in (2, 3, 2):
+        add[1, 1](x, by)
+    with pytest.raises(TypeError, match=r"add\.__wrapped__ takes your own"):
+        add[1, 1](x, 10, times=4)
+    add.__wrapped__[1, 1](x, 10, times=4)
+    assert x.item() == 47 and [tuning.key["(key)"] for tuning in add.tunings] == [2, 3]
