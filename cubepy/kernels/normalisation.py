@@ -44,6 +44,7 @@ B = TypeVar("B")
 S = TypeVar("S")
 
 _MOST_BYTES = 1 << 17  # of a tile that holds whole lines
+_FINER_FROM = 4096  # wider tiles come in eighths of a power of two, to save registers
 _FEWEST_COLUMNS = 8  # of such a tile, to use memory's sectors in full
 
 
@@ -147,6 +148,8 @@ def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
     """The tile, how many lie along a line, and how many there are."""
     items, width = tile_items(client), rounded_up(shape[1])
     if len(shape) == 2:
+        if width > _FINER_FROM:
+            width -= (width - shape[1]) // (width // 8) * (width // 8)
         cut: Shape = (max(items // 4 // width, 1), width)
     else:
         cut = cut_columns(shape, width, max(items, width * _FEWEST_COLUMNS))

@@ -114,7 +114,7 @@ def test_views(client, view):
     assert_same(kernels.transpose(tensor), x.T)
     for axis in (None, 0, 1, -1):
         check_sorts(tensor, x, axis)
-    check_histogram(tensor, x, 10, (-1, 1))
+    check_histogram(tensor, x, 9, (-1, 1))
 
 
 def test_sorts_of_nothing(client):

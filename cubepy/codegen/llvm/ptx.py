@@ -53,7 +53,9 @@ def _is_in_shape(function: Function) -> bool:
     """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
     loops = [op for op in function.walk() if op.name == "loop"]
     if function.grid.tiled:
-        return not loops and all(b.item.itemsize >= 4 for b in function.buffers_in("global"))
+        wide = {op.buffer for op in function.walk() if "aligned" in op.attrs}
+        tensors = [buffer for buffer in function.buffers if buffer.argument is not None]
+        return not loops and all(b in wide and b.item.itemsize >= 4 for b in tensors)
     counts = [op.args[0] for op in loops if not op.attrs.get("units")]
     return bool(function.grid.covers) and not any(n.id or n is UNBOUNDED for n in counts)
 

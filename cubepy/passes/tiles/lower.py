@@ -231,7 +231,8 @@ class Lowering:
 
     def _tile_load(self, op: Op) -> list[list[Value]]:
         layout, padding = self.layout(op.result), self.scalar(op.args[0])
-        return [load_tile(self.units, op, self.window(op), layout, padding)]
+        packs = self.units.target.has("mma")
+        return [load_tile(self.units, op, self.window(op), layout, padding, packs)]
 
     def _tile_store(self, op: Op) -> list[list[Value]]:
         layout = self.facts.operands[op]

@@ -5,14 +5,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial, reduce
+from operator import lt
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Op, Value, const
+from cubepy.ir.nodes import FALSE, TRUE, Op, Value, const
 from cubepy.ir.tiles import Shape
-from cubepy.ir.types import i64
+from cubepy.ir.types import BOOL, i64
 from cubepy.passes.affine import Affine
 from cubepy.passes.tiles.layouts import Layout
 from cubepy.passes.tiles.units import Units
@@ -95,6 +96,7 @@ class _Runs:
     def __init__(self, units: Units, op: Op, window: Window, layout: Layout) -> None:
         b = self.b = units.b
         self.places, self.masks, self.whole = places_of(units, window, layout)
+        self._drop_padding(units, op.attrs["shape"], layout)
         widest, bits = widest_run(op, window.offset, window.strides), 0
         while 2 << bits <= widest and (-1, bits) in layout.registers:
             bits += 1
@@ -116,6 +118,17 @@ class _Runs:
         )
         self.is_ragged = b.op("ne", self._rest, 0)
 
+    def _drop_padding(self, units: Units, shape: Shape, layout: Layout) -> None:
+        """Where an axis is no power of two, some registers lie beyond the tile in every unit."""
+        along = [
+            units.register_parts(layout, {(axis, bit): 1 << bit for bit in range(32)})
+            for axis in range(-len(shape), 0)
+        ]
+        kept = {at: r for r, at in enumerate(zip(*along, strict=True)) if all(map(lt, at, shape))}
+        if 0 < len(kept) < layout.size:
+            self.whole, registers = self.masks[kept[max(kept)]], set(kept.values())
+            self.masks = [mask if r in registers else FALSE for r, mask in enumerate(self.masks)]
+
     def ends(self) -> Iterator[tuple[Value, Value, list[tuple[int, Value]]]]:
         """For each element that a partial run can have: its index, its mask, and the registers
         that may be its, each with the condition for that."""
@@ -132,37 +145,52 @@ class _Runs:
                 )
 
 
-def load_tile(units: Units, op: Op, window: Window, layout: Layout, padding: Value) -> list[Value]:
-    b, runs = units.b, _Runs(units, op, window, layout)
+def load_tile(
+    units: Units, op: Op, window: Window, layout: Layout, padding: Value, packs: bool = False
+) -> list[Value]:
+    """With `packs`, narrow items stay in their words until they are used, in fewer registers."""
+    b, dtype, runs = units.b, op.result.type, _Runs(units, op, window, layout)
+    packs &= dtype is not BOOL and dtype.itemsize < 4 <= runs.width * dtype.itemsize
 
     def padded(at: Value, mask: Value) -> Value:
-        return b.op("select", mask, b.load(op.buffer, op.result.type, at, mask), padding)
+        return b.op("select", mask, b.load(op.buffer, dtype, at, mask), padding)
 
     def load_each(registers: Iterable[int]) -> list[Value]:
-        return [b.load(op.buffer, op.result.type, runs.places[r]) for r in registers]
+        return [
+            padding if runs.masks[r] is FALSE else b.load(op.buffer, dtype, runs.places[r])
+            for r in registers
+        ]
+
+    # Drivers issue loads with no mask together, but may wait for each one that has a mask.
+    if runs.width == 1:
+        every = partial(load_each, range(layout.size))
+        return b.if_(runs.whole, every, lambda: [*map(padded, runs.places, runs.masks)])
+    order = [r for run in runs.runs for r in run]
+
+    def carried(items: list[Value]) -> list[Value]:
+        return b.words(items) if packs else items
+
+    def by_register(values: list[Value]) -> dict[int, Value]:
+        return dict(zip(order, b.items(values, dtype) if packs else values, strict=True))
+
+    def load_run(run: list[int]) -> list[Value]:
+        empty = partial(carried, [padding] * runs.width)
+        return b.if_(runs.masks[run[-1]], lambda: carried(load_each(run)), empty)
 
     def with_ends(values: list[Value]) -> list[Value]:
-        mended = list(values)
+        items = by_register(values)
         for at, mask, registers in runs.ends():
             value = padded(at, mask)
             for r, match in registers:
-                mended[r] = b.op("select", match, value, values[r])
-        return mended
+                items[r] = b.op("select", match, value, items[r])
+        return carried([*items.values()])
 
     def at_the_edge() -> list[Value]:
-        if runs.width == 1:
-            return [*map(padded, runs.places, runs.masks)]
-        found: dict[int, Value] = {}
-        for run in runs.runs:
-            loaded = b.if_(
-                runs.masks[run[-1]], partial(load_each, run), lambda: [padding] * runs.width
-            )
-            found.update(zip(run, loaded, strict=True))
-        values = [found[r] for r in range(layout.size)]
+        values = [value for run in runs.runs for value in load_run(run)]
         return b.if_(runs.is_ragged, partial(with_ends, values), lambda: values, rare=True)
 
-    # Drivers issue loads with no mask together, but may wait for each one that has a mask.
-    return b.if_(runs.whole, partial(load_each, range(layout.size)), at_the_edge)
+    items = by_register(b.if_(runs.whole, lambda: carried(load_each(order)), at_the_edge))
+    return [items[r] for r in range(layout.size)]
 
 
 def store_tile(
@@ -172,7 +200,8 @@ def store_tile(
 
     def store(registers: Iterable[int], masked: bool = False) -> None:
         for r in registers:
-            b.store(op.buffer, runs.places[r], values[r], runs.masks[r] if masked else TRUE)
+            if runs.masks[r] is not FALSE:
+                b.store(op.buffer, runs.places[r], values[r], runs.masks[r] if masked else TRUE)
 
     def store_ends() -> None:
         for at, mask, ((first, _), *others) in runs.ends():
