@@ -14,6 +14,7 @@ from decimal import Decimal
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 
 from cubepy import (
     ABSOLUTE_POS,
@@ -126,8 +127,8 @@ def _normal_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
     word, bits = first.dtype, 8 * first.dtype.itemsize
     wide, zeros = f64 if bits == 64 else f32, word(leading_zeros(first | 1))
     # -log2(first / 2**bits), with seven whole bits; then its root, as a float would hold it.
-    mantissa_log = word(max(_evaluated("log2", (first | 1) << zeros << 1), 0)) >> 5
-    log = max((zeros + 1 << bits - 7) - min(mantissa_log, 1 << bits - 7), 1)
+    mantissa_log = word(np.maximum(_evaluated("log2", (first | 1) << zeros << 1), 0)) >> 5
+    log = np.maximum((zeros + 1 << bits - 7) - np.minimum(mantissa_log, 1 << bits - 7), 1)
     zeros = word(leading_zeros(log))
     root = _evaluated("root", log << zeros << 1)
     root = select(zeros & 1 == 1, mul_hi(root, math.isqrt(1 << 2 * bits - 3)), root >> 1)
@@ -142,17 +143,21 @@ def _normal_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
 def _item_at(shaped: Any, index: Any, seed: Any, dtype: Any) -> Any:
     block, place = divmod(index, _words_in_block(dtype))
     words = _words(block, _halves(seed), dtype)
-    return shaped(words[::2][place >> 1], words[1::2][place >> 1], dtype)[place & 1].astype(dtype)
+    pair = [
+        select(place < 2, early, late) for early, late in zip(words[:2], words[-2:], strict=True)
+    ]
+    even, odd = shaped(pair[0], pair[1], dtype)
+    return select(place & 1 == 0, even, odd).astype(dtype)
 
 
 @cube
-def random_uniform_at(index: int, seed: Any, dtype: Any = f32) -> Any:
+def random_uniform_at(index: Any, seed: Any, dtype: Any = f32) -> Any:
     """In a kernel: the item at `index` of `random_uniform(shape, seed, dtype)`, seen flat."""
     return _item_at(_uniform_pair, index, seed, _float_type(dtype))
 
 
 @cube
-def random_normal_at(index: int, seed: Any, dtype: Any = f32) -> Any:
+def random_normal_at(index: Any, seed: Any, dtype: Any = f32) -> Any:
     """In a kernel: the item at `index` of `random_normal(shape, seed, dtype)`, seen flat."""
     return _item_at(_normal_pair, index, seed, _float_type(dtype))
 

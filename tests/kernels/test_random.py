@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import ABSOLUTE_POS, Array, F, cube, kernels
+from cubepy import ABSOLUTE_POS, Array, F, cube, kernels, tile
 from tests.kernels.reference import BF16, F32, assert_near, assert_same, thorough
 
 SEED = 0x0123456789ABCDEF
@@ -70,6 +70,22 @@ def test_a_kernel_draws_the_same_numbers(client):
     assert_same(out[:, 1], kernels.random_normal(53, 2**64 - 5, client=client).numpy()[3:])
     draw.forall(1)(out, 7, 4 << 32)
     assert out[0, 0].item() == (philox((0, 1, 0, 0), (7, 0))[0] >> 8) / 2**24
+
+
+@tile.kernel
+def draw_tiles(uniform: tile.Partition[F], normal: tile.Partition[F]):
+    index = tile.index(0) * 32 + tile.arange(32)
+    uniform.store(kernels.random_uniform_at(index, SEED, F))
+    normal.store(kernels.random_normal_at(index, SEED, F))
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_tile_kernel_draws_the_same_numbers(client, dtype):
+    uniform, normal = client.empty(50, dtype), client.empty(50, dtype)
+    draw_tiles(uniform.partition(32), normal.partition(32))
+    assert_same(uniform, kernels.random_uniform(50, SEED, dtype, client).numpy())
+    assert_same(normal, kernels.random_normal(50, SEED, dtype, client).numpy())
 
 
 def test_normal_numbers_have_the_normal_distribution():

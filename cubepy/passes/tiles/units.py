@@ -86,7 +86,10 @@ class Units:
 
     @staticmethod
     def register_parts(layout: Layout, weights: Weights) -> list[int]:
-        return [sum(weights.get(bit, 0) for bit in layout.ones(r)) for r in range(layout.size)]
+        parts = [0]
+        for bit in layout.registers:
+            parts += [part + weights.get(bit, 0) for part in parts]
+        return parts
 
     def addresses(self, layout: Layout, weights: Weights, start: Value | int = 0) -> list[Value]:
         base = self.b.op("add", self.own_part(layout, weights), start)
