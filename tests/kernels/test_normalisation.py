@@ -34,7 +34,9 @@ def test_rows_agree_with_numpy(client):
 
 
 @thorough
-@pytest.mark.parametrize("shape", [(1,), (300, 3), (2, 3, 1025), (2, 5120), (2, 4100), (2, 33_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1,), (300, 3), (2, 3, 1025), (2, 5120), (2, 4100), (2, 33_001)], ids=str
+)
 def test_any_shape(client, shape):
     x = numbers(shape) + np.linspace(0, 5, shape[-1], dtype=np.float32)
     check_softmax(client.array(x), x)

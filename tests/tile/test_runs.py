@@ -13,7 +13,9 @@ def copy_and_pad(copy: tile.Partition[N], padded: Tensor[N], x: Tensor[N]):
     tile.store(padded, (tile.index(0), tile.index(1)), values)
 
 
-@pytest.mark.parametrize(("dtype", "cut"), [("f4", (2, 1024)), ("u1", (4, 64)), ("f2", (1, 1280))], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "cut"), [("f4", (2, 1024)), ("u1", (4, 64)), ("f2", (1, 1280))], ids=str
+)
 def test_rows_may_end_anywhere_in_a_run(client, dtype, cut):
     data = np.random.default_rng(0).integers(1, 99, (3, 2048)).astype(dtype)
     x = client.array(data)
