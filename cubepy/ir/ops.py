@@ -220,6 +220,9 @@ OPS: dict[str, OpInfo] = {
     "mbarrier_wait": OpInfo("i32 i32 ->", effects=_MEMORY),
     # {units}: a barrier for the first so many of the cube.
     "team_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    # Two warpgroups take turns at some work. Each names a barrier: its own, then the other's.
+    "await_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),
+    "pass_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),
     # {count, more}: for each unit of the warpgroup, from now on.
     "set_registers": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # True in one lane of a whole plane, and always the same one.

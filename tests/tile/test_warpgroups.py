@@ -163,6 +163,15 @@ def widened_in_a_while_loop(c, a, b):
     c.store(acc)
 
 
+def loaded_a_trip_ahead(c, a, b):
+    acc, (left, right) = tile.zeros(c.shape, f32), factors(a, b, 0)
+    for k in range(tile.num_tiles(a, 1, 32) - 1):
+        following = factors(a, b, k + 1)
+        acc = tile.mma(left, right, acc)
+        left, right = following
+    c.store(tile.mma(left, right, acc))
+
+
 def two_steps_a_trip(c, a, b):
     acc = tile.zeros(c.shape, f32)
     for k in range(0, tile.num_tiles(a, 1, 32), 2):
@@ -225,6 +234,7 @@ def transposed_twice(c, a, b):
     [
         with_operators,
         widened_in_a_while_loop,
+        loaded_a_trip_ahead,
         two_steps_a_trip,
         two_sums,
         with_branches_and_a_break,
@@ -257,6 +267,32 @@ def test_a_left_factor_that_is_converted_in_each_trip(hopper, dtype, order):
     left = hopper.array(a) if order == "C" else by_columns(hopper, a)
     expected = 2 * product(a, b) + (b.astype(float) ** 2).sum(0)
     check(convert, hopper.empty((144, 32)).partition((128, 32)), expected, left, hopper.array(b))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_of_a_product(hopper, axis):
+    """The warpgroups take turns at the work between the two, unless it needs them both."""
+
+    @tile.kernel
+    def chain(c: tile.Partition[f32], q: Tensor[Any], k: Tensor[Any], v: Tensor[Any]):
+        rows, acc = tile.load(q, (tile.index(0), 0), (128, 16)), tile.zeros(c.shape, f32)
+        for j in range(tile.num_tiles(k, 0, 32)):
+            scores = tile.mma(rows, tile.load(k, (j, 0), (32, 16)).T, f32(0))
+            scores -= scores.max(axis, keepdims=True)
+            acc += scores.astype(v.dtype) @ tile.load(v, (j, 0), (32, 16))
+        c.store(acc)
+
+    q, k, v = whole(384, 16), whole(320, 16), whole(320, 16)
+    scores = product(q, k.T).reshape(3, 128, 10, 32)
+    expected = product((scores - scores.max(1 + 2 * axis, keepdims=True)).reshape(384, 320), v)
+    c = hopper.empty((384, 16)).partition((128, 16))
+    check(chain, c, expected, *map(hopper.array, (q, k, v)))
+
+
+def test_signed_with_unsigned_bytes(hopper):
+    a, b = whole(64, 64, dtype=np.uint8) + 200, whole(64, 32, dtype=np.int8)
+    c = hopper.empty((64, 32), i32).partition((64, 32))
+    check(matmul, c, product(a, b), hopper.array(a), by_columns(hopper, b), 32)
 
 
 def test_an_epilogue_that_reads_its_own_tile_and_reduces(hopper):

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from cubepy.codegen.llvm.ptx_matrices import Matrices, matrix_types
 from cubepy.ir.nodes import Buffer, Op, Value
 from cubepy.ir.types import BOOL, i32
-from cubepy.ir.warpgroups import GroupProduct, Panels, TensorMap
+from cubepy.ir.warpgroups import GROUP_UNITS, GroupProduct, Panels, TensorMap
 
 WARPGROUP_OPS = frozenset(
     ["group_mma", "wait_products", "load_box", "store_box", "wait_boxes", "fence_boxes"]
     + ["prefetch_map", "mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "team_barrier"]
-    + ["set_registers", "elect", "same_in_plane"]
+    + ["set_registers", "elect", "same_in_plane", "await_turn", "pass_turn"]
 )
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
 
@@ -125,6 +125,12 @@ class Warpgroups(Matrices):
 
     def _team_barrier(self, op: Op) -> None:
         self._assembly(f"bar.sync 1, {op.attrs['units']};")
+
+    def _await_turn(self, op: Op) -> None:
+        self._assembly(f"bar.sync $0, {2 * GROUP_UNITS};", self._typed(op.args))
+
+    def _pass_turn(self, op: Op) -> None:
+        self._assembly(f"bar.arrive $0, {2 * GROUP_UNITS};", self._typed(op.args))
 
     def _set_registers(self, op: Op) -> None:
         way = "inc" if op.attrs["more"] else "dec"

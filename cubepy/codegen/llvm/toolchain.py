@@ -20,6 +20,7 @@ def gpu_machine(arch: str, effort: int) -> Any:
     version = next(
         (v for since, v in ((110, 90), (103, 88), (100, 87), (90, 80)) if number >= since), 78
     )
+    version = 84 if arch == "sm_90a" else version  # for products of signed with unsigned bytes
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
     return target.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=effort)
 

@@ -8,6 +8,7 @@ from cubepy.ir.target import Target
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Note
 from cubepy.passes.tiles.engine import Engine
+from cubepy.passes.tiles.loops import straighten_loops
 from cubepy.passes.tiles.lower import Lowering
 from cubepy.passes.tiles.order import order_instances
 from cubepy.passes.tiles.product import product_engine
@@ -15,7 +16,7 @@ from cubepy.passes.tiles.warpgroups import lower_for_warpgroups
 
 
 def lower_tiles(function: Function, target: Target, notes: list[Note]) -> Function:
-    function = order_instances(function)
+    function = order_instances(straighten_loops(function))
     if target.has("warpgroups") and (found := lower_for_warpgroups(function, target, notes)):
         return found
     products = [op for op in function.walk() if op.name == "tile_mma"]

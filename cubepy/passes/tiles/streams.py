@@ -21,7 +21,7 @@ from cubepy.passes.notes import Declined
 from cubepy.passes.tiles.boxes import Box, find_box
 from cubepy.passes.tiles.operands import Source, find_source
 from cubepy.passes.tiles.rings import Ring
-from cubepy.passes.tiles.variation import Variation
+from cubepy.passes.tiles.variation import Variation, inputs
 from cubepy.passes.uniformity import varying_values
 from cubepy.passes.uses import count_uses
 
@@ -92,6 +92,7 @@ class Plan:
                 self.streams.setdefault(op, Stream(op, own)).readers.append(op)
         self.carried = {op: self._carried(op) for op in self._order if op.name == "loop"}
         self.rings = self._rings()
+        self.turns = self._turns()
 
     def around(self, op: Op) -> list[Op]:
         """The loops and branches that hold it, from the innermost."""
@@ -193,6 +194,24 @@ class Plan:
         while last and not set(last) <= set(found):
             last.pop(0)
         return last
+
+    def _turns(self) -> dict[Op, Op]:
+        """Each product that ends the work on another's result, in a trip that has only those two.
+
+        While one warpgroup does that work, the other's products can run. Neither may then wait for
+        a stage that the other gives up only in its turn, so no ring may serve the trip twice.
+        """
+        found = {}
+        for (body,) in (loop.regions for loop in self.carried if self.groups == 2):
+            ops = [op for op in body.walk() if op.name == "tile_mma" or self.variation.steers(op)]
+            rings = [self.streams[op].ring for op in body.ops if op in self.streams]
+            if len(ops) == 2 and self.products.keys() >= set(ops) and len(set(rings)) == len(rings):
+                derived = {ops[0].result}
+                for op in body.ops:
+                    derived.update(op.results if derived.intersection(inputs(op)) else ())
+                if ops[1].args[0] in derived:
+                    found[ops[1]] = ops[0]
+        return found
 
     def last_reader(self, stream: Stream) -> Op:
         return max(stream.readers, key=self._order.__getitem__)

@@ -44,6 +44,7 @@ _NAME = "warpgroups"
 _FILLER_REGISTERS, _WORKER_REGISTERS = 40, 232
 _USUAL_PROCESSORS = 132
 _LITTLE_WORK = 64  # operations
+_FIRST_TURN_BARRIER = 2  # after the cube's and the team's
 _SLACK_BYTES = 64  # for the alignment of the buffers
 
 
@@ -211,6 +212,9 @@ class _Teams(Lowering):
     def _work(self) -> None:
         self._set_registers(_WORKER_REGISTERS)
         self.leader = self._elect()
+        if self.plan.turns:
+            is_second = self.b.op("le", GROUP_UNITS // LANES, self.plane)
+            self.b.if_(is_second, lambda: self.b.emit("pass_turn", [self._turn(other=True)]))
         self.stores = BoxStores(self.units, self.staging, self.plane, self.leader)
         self._each_instance(lambda: self._region(self.function.body, []))
         if self.boxes:
@@ -259,6 +263,7 @@ class _Teams(Lowering):
                 self.stages[stream] = self.rings.take(stream.ring)
         if op in self.plan.products:
             self.held[op.result] = self._start(op)
+            self._take_turns(op)
         elif (stream := self.plan.streams.get(op)) and op in stream.readers:
             self.held[op.result] = self._read(stream)
             self._release(op)
@@ -273,6 +278,21 @@ class _Teams(Lowering):
         else:
             super().step(op)
             self._release(op)
+
+    def _turn(self, other: bool) -> Value:
+        b = self.b
+        return b.op("add", b.op("xor", b.op("shr", self.plane, 2), int(other)), _FIRST_TURN_BARRIER)
+
+    def _take_turns(self, product: Op) -> None:
+        ops = self.b.region.ops
+        if product in self.plan.turns.values():
+            self.b.emit("await_turn", [self._turn(other=False)])
+        elif product in self.plan.turns:
+            start = max(n for n, op in enumerate(ops) if op.name == "await_turn")
+            if any(inner.name == "team_barrier" for op in ops[start:] for inner in op.walk()):
+                del ops[start]  # the work needs both warpgroups at once
+            else:
+                self.b.emit("pass_turn", [self._turn(other=True)])
 
     def _read(self, stream: Stream) -> list[Value]:
         b, box = self.b, stream.box

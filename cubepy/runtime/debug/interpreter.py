@@ -299,6 +299,11 @@ class _Run:
 
     _fence_boxes = _prefetch_map = _set_registers = _fence
 
+    def _await_turn(self, op: Op, units: Units, barrier: Numbers) -> None:
+        """Turns order no memory, and here the warpgroups run in step."""
+
+    _pass_turn = _await_turn
+
     def _team_barrier(self, op: Op, units: Units) -> None:
         self.ordering.sync_cube(op, np.unique(units.take(self.batch.cube)))
 
