@@ -46,6 +46,8 @@ def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[T
     for rows, columns in itertools.product(_ROWS, _COLUMNS):
         tiles = math.prod(lengths) * -(-m // rows) * -(-n // columns)
         each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
+        if tiles > processors and rows + columns < 256:  # over a long run, they fall behind
+            each += each // 6
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
         for parts in {1, max(min(processors // tiles, steps), 1)}:
             work = -(-tiles // processors) * -(-steps // parts) * each

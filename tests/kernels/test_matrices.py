@@ -26,7 +26,9 @@ from tests.kernels.reference import (
 
 @pytest.fixture
 def hopper():
-    return rewriting_client(ptx_target("sm_90", processors=3))
+    client = rewriting_client(ptx_target("sm_90", processors=3))
+    client.properties = dataclasses.replace(client.properties, processors=3)
+    return client
 
 
 def check_matmul(client, a, b, left=lambda x: x, right=lambda x: x, roundings=8, **options):
