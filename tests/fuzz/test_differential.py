@@ -41,6 +41,11 @@ def test_random_kernels_match_python(client, group):
     check("language", seeds if share is None else seeds[share::3], client)
 
 
+@pytest.mark.only("wgpu")
+def test_kernels_that_nvidias_vulkan_driver_has_got_wrong(client):
+    check("language", [30002, 30144, 30274, 30879, 32503], client)
+
+
 def test_random_tile_kernels_match_numpy(client):
     check(
         "tiles", {"debug": range(60), "cpu": range(8)}.get(client.name[:-2], range(8, 16)), client
@@ -115,7 +120,7 @@ def test_the_oracle_keeps_planes_together_in_loops():
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     monkeypatch.setenv("CUBEPY_CACHE", "0")
-    monkeypatch.setitem(folding._RULES, "xor", lambda b, dtype, x, y: b.op("or", x, y))
+    monkeypatch.setitem(folding.RULES, "xor", lambda b, dtype, x, y: b.op("or", x, y))
     client, variant = cubepy.client("debug"), harness.VARIANTS[0]
     for seed in SEEDS:
         if failure := harness.Judge("language", programs.generate(seed))(client, variant):

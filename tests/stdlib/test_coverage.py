@@ -52,7 +52,7 @@ def test_every_pure_operation_has_a_way_or_a_located_refusal(kind):
             b.location = WHERE
             b.region.yields = [b.op(name, *b.region.params, type=result)]
             try:
-                legal = pipeline._legal(Function(name, b.region), target)
+                legal = pipeline.with_library(Function(name, b.region), target)
             except FeatureNotSupported as error:
                 # No kernel can name these; the compiler makes them only where they exist.
                 exists = target.has("approximations") and operands[0] is f32

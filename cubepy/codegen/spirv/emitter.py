@@ -155,9 +155,10 @@ class _Emitter(Planes):
         carried, counter = self._variables(op.results), self._variables([trip] * counted)
         self._assign(carried, op.args[1:])
         self._assign(counter, [const(trip.type, 0)] * counted)
-        # The one way out is at the top. After any other, lavapipe gives a lane that left early
-        # the values of the plane's last trip.
-        going = self._variables([go_on] * (go_on is not TRUE))
+        # Unless its one way out is at the top, lavapipe gives a lane that left early the values of
+        # the plane's last trip. NVIDIA's compiler has crashed on that shape, so it gets a `break`.
+        flagged = go_on is not TRUE and (self.in_lockstep or self.for_export)
+        going = self._variables([go_on] * flagged)
         self._assign(going, [TRUE] * len(going))
         head, start, again, end = (self.module.new_id() for _ in range(4))
         self.do("Branch", head)
@@ -182,6 +183,8 @@ class _Emitter(Planes):
                 self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
             )
         self._assign(going, [go_on] * len(going))
+        if go_on is not TRUE and not flagged:
+            self._break_unless(self.get(go_on), end)
         self.do("Branch", again)
         self.place(again)
         self.do("Branch", head)
