@@ -2,6 +2,7 @@
 
 while j < n: ...; j += 1              ->      for trip in range(n): j = trip; ...
 for j in range(r * k, (r + 1) * k)    ->      for trip in range(k): j = r * k + trip; ...
+for v in x[r * k : (r + 1) * k]       ->      for trip in range(k): v = x[r * k + trip]; ...
 for _ in range(k): ...; at += 2       ->      for trip in range(k): at = first + 2 * trip; ...
 """
 
@@ -11,12 +12,15 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Value, const
+from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64, u64
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.steps import Steps
 
 _Polynomial = dict[tuple[Value, ...], int]
 _MOST_DEPTH = 4
@@ -26,7 +30,54 @@ _MOST_UNROLLED = 500  # operations
 
 def count_loops(function: Function) -> Function:
     """The result stands for the function only where no check fails, and it may add checks."""
-    return remove_dead_code(_Inductions(remove_dead_code(_Whiles(function).run())).run())
+    function = remove_dead_code(_Whiles(function).run())
+    if (slices := _Slices(function)).ends:
+        function = slices.run()
+    return remove_dead_code(_Inductions(function).run())
+
+
+class _Slices(Rewriter):
+    """Takes it that each unit's slice lies within its array, so that its two ends can cancel."""
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        moving = Steps.along_axis(function, 0).moving
+        pending = [op.args[0] for op in function.walk() if op.name == "loop"]
+        seen: set[Value] = set()
+        self.ends: dict[Op, int] = {}  # a clamp, and which operand it leaves as it is
+        self.wraps: set[Op | None] = set()
+        self.lengths: set[Op] = set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value not in moving or not (op := value.op) or not is_pure(op):
+                continue
+            seen.add(value)
+            pending += op.args
+            for end in op.args if op.name == "sub" else ():
+                wrap = end.made_by("select")  # of a negative end
+                clamp = (wrap.args[2] if wrap else end).made_by("min")
+                if clamp and sum(x in moving for x in clamp.args) == 1:
+                    self.ends[clamp] = clamp.args[1] in moving
+                    self.wraps.add(wrap)
+                    self.lengths.add(op)
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.wraps:
+            is_negative, _, end = self.args(op)
+            _assume(self.b, self.b.op("not", is_negative))
+            return [end]
+        if op in self.ends:
+            end, limit = self.args(op)[:: -1 if self.ends[op] else 1]
+            _assume(self.b, self.b.op("le", end, limit))
+            return [end]
+        results = self.copy(op)
+        if op in self.lengths:
+            return [_one_product(self.b, results[0]) or results[0]]
+        return results
+
+
+def _assume(b: Builder, condition: Value) -> None:
+    b.emit("check", [condition, const(i64, 0), const(i64, 0)], assumed=True)
 
 
 class _Whiles(Rewriter):
@@ -103,16 +154,20 @@ class _Inductions(Rewriter):
         b, choice = self.b, count.made_by("select")
         guarded = choice is not None and integer(choice.args[2]) == 0  # against a range that wraps
         span = choice.args[1] if choice and guarded else count
-        terms = _expanded(span, _MOST_DEPTH)
-        if len(terms) != 1 or next(iter(terms)) == (span,):
+        if (product := _one_product(b, span)) is None:
             return count
-        ((values, factor),) = terms.items()
-        product: Value = const(count.type, factor)
-        product = functools.reduce(functools.partial(b.op, "mul"), values, product)
         if choice and guarded:
-            same = b.op("or", choice.args[0], b.op("le", product, 0))
-            b.emit("check", [same, product, product], assumed=True)
+            _assume(b, b.op("or", choice.args[0], b.op("le", product, 0)))
         return product
+
+
+def _one_product(b: Builder, value: Value) -> Value | None:
+    terms = _expanded(value, _MOST_DEPTH)
+    if len(terms) != 1 or next(iter(terms)) == (value,):
+        return None
+    ((values, factor),) = terms.items()
+    first: Value = const(value.type, factor)
+    return functools.reduce(functools.partial(b.op, "mul"), values, first)
 
 
 def _expanded(value: Value, depth: int) -> _Polynomial:

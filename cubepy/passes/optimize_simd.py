@@ -10,7 +10,7 @@ from cubepy.passes.notes import Declined, Note
 from cubepy.passes.refine import refine
 from cubepy.passes.rows import Rows
 from cubepy.passes.simd_gangs import form_gangs
-from cubepy.passes.simd_rows import block_rows
+from cubepy.passes.simd_rows import block_rows, row_walkers
 from cubepy.passes.simd_speculate import speculate
 from cubepy.passes.simd_totals import mark_totals
 from cubepy.passes.units import global_accesses, independent_units
@@ -21,7 +21,7 @@ def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) ->
     gangs = form_gangs(function, target, found)
     bare = _without_checks(gangs if gangs is function else refine(gangs), target, found)
     result = block_rows(bare, target, found)
-    has_rows = result is not bare and gangs.grid.covers == (target.plane, 1, 1)
+    has_rows = gangs.grid.covers == (target.plane, 1, 1) and row_walkers(bare, target)
     if has_rows and function.grid.linear and function.grid.small:
         try:
             result = simd_spread.spread_along_rows(Rows(independent_units(function)), result, found)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.passes.affine import Affine
@@ -14,11 +14,13 @@ from cubepy.passes.box import ANY_SPAN, Box
 from cubepy.passes.counted_loops import count_loops
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
+from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Declined
 from cubepy.passes.steps import Steps
 from cubepy.passes.units import global_accesses
 
 SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
+_FEWEST_ALONG_X = 32
 _LARGEST_BODY = 400  # operations
 
 
@@ -27,8 +29,8 @@ class Rows:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        if not function.grid.linear:
-            raise Declined("the launch has more than one axis")
+        if not function.grid.linear and 0 < function.grid.narrow[0] < _FEWEST_ALONG_X:
+            raise Declined("the launch has few units along X")
         function = count_loops(function)
         loops = [op for op in function.walk() if op.name == "loop"]
         self._loops = len(loops)
@@ -129,10 +131,18 @@ class Rows:
 
     def everywhere(self, b: Builder, value: Value) -> Value | None:
         """A value of `clean`, if the arguments alone decide it."""
-        return Box(b, self.clean.grid, self.clean.body.ops, {0: ANY_SPAN}).fixed(value)
+        return Box(
+            b, self.clean.grid, self.clean.body.ops, dict.fromkeys(range(3), ANY_SPAN)
+        ).fixed(value)
 
-    def test(self, b: Builder, row: Value) -> Value:
-        return self.forecast.test(b, {0: (row, row)})
+    def test(self, b: Builder, absolute: Sequence[Value]) -> Value:
+        return self.forecast.test(b, {axis: (at, at) for axis, at in enumerate(absolute)})
+
+    def cubes(self, threads: int, rows: int) -> Grid:
+        """Cubes that each take `rows` units along X, and one along the other axes."""
+        old = self.function.grid
+        rank = used_axes(old)[-1] + 1
+        return Grid((threads, 1, 1), rank, old.small, folded=old.folded, covers=(rows, 1, 1))
 
     def is_aligned(self, loop: Op, access: Op, width: int) -> bool:
         """Whether runs of `width` trips, from the first on, make aligned accesses."""

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from cubepy.ir.builder import Arm, Builder
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
@@ -74,9 +74,9 @@ def _work(region: Region) -> tuple[int, int]:
     return sum("buffer" in op.attrs for op in ops), len(ops)
 
 
-def _index_operations(function: Function) -> set[Op]:
-    """Those that indexes and numbers of trips are made from."""
-    pending = [op.args[0] for op in function.walk() if "buffer" in op.attrs or op.name == "loop"]
+def _made_from(ops: Iterable[Op]) -> set[Op]:
+    """The operations behind the first operand of these."""
+    pending = [op.args[0] for op in ops]
     found: set[Op] = set()
     for value in pending:
         if (op := value.op) and op not in found and is_pure(op):
@@ -98,7 +98,9 @@ class _Plan:
         self.choices: dict[Op, Value] = {}  # the operand that a select, min or max gives
         self.divisions: set[Op] = set()
         self.left: list[Op] = []
-        self._indexing, self._guarded = _index_operations(function), guarded
+        self._indexing = _made_from(op for op in function.walk() if "buffer" in op.attrs)
+        self._counting = _made_from(op for op in function.walk() if op.name == "loop")
+        self._guarded = guarded
 
     def choose(self, otherwise: Arm) -> None:
         unusual = self.b.op("not", self.b.all(self.needs))
@@ -133,7 +135,7 @@ class _Plan:
                 self._if(op, reached)
             elif op.name == "loop":
                 self.scan(op.regions[0], reached)
-            elif op in self._indexing and not self.box.fixed(op.result):
+            elif (op in self._indexing or op in self._counting) and not self.box.fixed(op.result):
                 self._index(op, reached)
 
     def _if(self, op: Op, reached: Value) -> None:
@@ -157,7 +159,8 @@ class _Plan:
         divides = op.name in ("floordiv", "mod", "shr", "and") and box.bound(op.result)
         if divides and op in box.quotients and self._need(box.quotients[op].needs, reached):
             self.divisions.add(op)
-        if op.name not in ("select", "min", "max") or not op.result.type.is_integer:
+        chooses = op.name in ("select", "min", "max") and op.result.type.is_integer
+        if not chooses or op not in self._indexing:
             return
         first, second = op.args[-2:]
         if bool(box.fixed(first)) == bool(box.fixed(second)):

@@ -105,10 +105,10 @@ class _Spreader:
                 self._one(b.op("add", first, b.op("mul", n, apart)))
                 return [TRUE]
 
-            places = [b.op("add", first, b.op("mul", apart, n)) for n in range(_STREAMS)]
+            units = [_Row(self, b.op("add", first, b.op("mul", apart, n))) for n in range(_STREAMS)]
             b.if_(
-                b.all([rows.test(b, row) for row in places]),
-                lambda: _Lanes(self, [_Row(self, row) for row in places]).region(rows.clean.body),
+                b.all([rows.test(b, unit.absolute) for unit in units]),
+                lambda: _Lanes(self, units).region(rows.clean.body),
                 lambda: b.loop(const(i64, _STREAMS), [], one, units=True),
             )
 
@@ -117,7 +117,7 @@ class _Spreader:
     def _one(self, row: Value) -> None:
         spread = _Row(self, row)
         as_written = Unit(self.rows.function, self.b, spread.absolute)
-        fails = self.b.op("not", self.rows.test(self.b, row))
+        fails = self.b.op("not", self.rows.test(self.b, spread.absolute))
         self.b.if_(fails, as_written.run_here, spread.run_here, rare=True)
 
 

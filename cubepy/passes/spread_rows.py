@@ -35,7 +35,7 @@ from cubepy.passes.uses import operands_within
 
 NAME = "spread rows"
 ITEMS = 16  # that a lane has in registers at once
-CUBES = 4096  # if they may be idle: enough to balance, and few enough to start in microseconds
+CUBES = 3072  # if they may be idle: enough to balance, and few enough to start in microseconds
 RESIDENT = 4  # cubes on a multiprocessor, so that some load while others compute
 _MOST_CUBES = 65535
 _LIGHT_WORK = 80
@@ -44,6 +44,8 @@ _PLANE = 32
 
 
 def spread_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
+    if not rows.function.grid.linear:
+        raise Declined("the launch has more than one axis")
     if len(rows.loops) > _MOST_LOOPS:
         raise Declined(f"the kernel has more than {_MOST_LOOPS} row loops")
     kinds = {loop: accumulators(loop, rows.function.reassociate) for loop in rows.loops}
@@ -162,7 +164,7 @@ class _Spreader:
     def _row(self, row: Value) -> None:
         b, zero = self.b, const(i64, 0)
         long = b.op("le", SHORTEST_ROW, self.longest)
-        active, absolute = self.rows.test(b, row), [row, zero, zero]
+        active = self.rows.test(b, absolute := [row, zero, zero])
         fits = b.op("le", self.longest, THREADS * ITEMS) if self.keeps else FALSE
         kept, streamed = (_Lane(self, absolute, active, keeps) for keeps in (True, False))
         b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))

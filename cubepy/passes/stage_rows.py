@@ -155,13 +155,11 @@ def _known_ahead(loop: Op) -> list[Op]:
 
 
 def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int) -> Function:
-    function, b, zero = rows.function, Builder(), const(i64, 0)
-    old = function.grid
-    grid = Grid((threads, 1, 1), 1, old.small, False, old.folded, (threads, 1, 1))
-    row = b.position(grid, "absolute", 0)
-    active = rows.test(b, row)
-    _Stager(rows.clean, b, [row, zero, zero], active, grid, streams).run_here()
-    b.if_(b.op("not", active), Unit(function, b, [row, zero, zero]).run_here)
+    function, b, grid = rows.function, Builder(), rows.cubes(threads, threads)
+    absolute = [b.position(grid, "absolute", axis) for axis in range(3)]
+    active = rows.test(b, absolute)
+    _Stager(rows.clean, b, absolute, active, grid, streams).run_here()
+    b.if_(b.op("not", active), Unit(function, b, absolute).run_here)
     return remove_dead_code(dataclasses.replace(function, body=b.region, grid=grid))
 
 

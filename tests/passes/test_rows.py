@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks.plain_kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
-from cubepy import ABSOLUTE_POS, Array, F, Tensor, cube, f32, i32
+from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Array, F, Tensor, cube, f32, i32
 from tests.passes.rewrites import launch, refusal, small_numbers
 
 SPREAD, STAGE = ["spread rows"], ["stage rows"]
@@ -269,3 +269,34 @@ def test_softmax_in_order_has_the_bits_of_the_kernel_as_written(gpu, columns):
         results.append(out.numpy())
     assert np.array_equal(*results)
     np.testing.assert_allclose(results[0].sum(1), 1, rtol=1e-5)
+
+
+@cube(launch=True)
+def slice_sums(x: Array[i32], out: Array[i32], k: int, first: int):
+    if (row := ABSOLUTE_POS + first) < len(out) + first:
+        total = 0
+        for item in x[row * k : (row + 1) * k]:
+            total += item
+        out[ABSOLUTE_POS] = total
+
+
+@pytest.mark.parametrize("first", [0, -2])
+def test_rows_that_are_slices_clamp_as_python_does(gpu, first):
+    x, out = small_numbers(9 * 40 + 13, dtype=np.int32), gpu.full(12, 99, np.int32)
+    launch(slice_sums, (1, 64), gpu.array(x), out, 40, first, fires=SPREAD)
+    rows = range(first, first + 12)
+    assert out.numpy().tolist() == [x[row * 40 : (row + 1) * 40].sum() for row in rows]
+
+
+def test_rows_of_a_launch_on_two_axes(gpu):
+    @cube(launch=True)
+    def batched(w: Tensor[f32], x: Tensor[f32], out: Tensor[f32]):
+        row, batch, total = ABSOLUTE_POS_X, ABSOLUTE_POS_Y, 0.0
+        if row < w.shape[1] and batch < w.shape[0]:
+            for j in range(w.shape[2]):
+                total += w[batch, row, j] * x[batch, j]
+            out[batch, row] = total
+
+    w, x, out = small_numbers(3, 37, 72), small_numbers(3, 72), gpu.zeros((3, 37))
+    launch(batched, ((3, 1), (16, 4)), gpu.array(w), gpu.array(x), out, fires=STAGE)
+    assert np.array_equal(out.numpy(), np.einsum("brk,bk->br", w, x))
