@@ -34,7 +34,7 @@ def register_backward(
     what = f"the backward of {name}"
 
     def whole(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> list[torch.Tensor]:
-        state, grads = _unpacked(tensors, sizes, rest)
+        state, grads = _Unpacker(tensors, sizes, rest).load()
         found = tree_leaves(backward(SimpleNamespace(**state), *grads))
         return _unshared([x for x in found if x is not None], tensors)
 
@@ -72,30 +72,37 @@ def _unshared(results: list[Any], given: list[torch.Tensor]) -> list[Any]:
     return results
 
 
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.held: tuple[list[torch.Tensor], list[Any]] = [], []
+
+    def persistent_id(self, thing: Any) -> Any:
+        if isinstance(thing, torch.SymFloat | torch.SymBool):
+            return None, float(thing) if isinstance(thing, torch.SymFloat) else bool(thing)
+        if not isinstance(thing, torch.Tensor | torch.SymInt):
+            return None
+        kind = int(isinstance(thing, torch.SymInt))
+        self.held[kind].append(thing)
+        return kind, len(self.held[kind]) - 1
+
+
 def _packed(what: str, value: Any) -> tuple[list[torch.Tensor], list[Any], str]:
-    held: tuple[list[Any], list[Any]] = [], []
-
-    class Packer(pickle.Pickler):
-        def persistent_id(self, thing: Any) -> Any:
-            if isinstance(thing, torch.SymFloat | torch.SymBool):
-                return None, float(thing) if isinstance(thing, torch.SymFloat) else bool(thing)
-            if not isinstance(thing, torch.Tensor | torch.SymInt):
-                return None
-            kind = int(isinstance(thing, torch.SymInt))
-            held[kind].append(thing)
-            return kind, len(held[kind]) - 1
-
+    packer = _Packer(file := io.BytesIO())
     try:
-        Packer(file := io.BytesIO()).dump(value)
+        packer.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise ArgumentTypeError(f"to compile {what}, its ctx must pickle: {error}") from error
-    return *held, base64.b64encode(file.getvalue()).decode()
+    return *packer.held, base64.b64encode(file.getvalue()).decode()
 
 
-def _unpacked(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> Any:
-    class Unpacker(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            kind, which = key
-            return which if kind is None else (tensors, sizes)[kind][which]
+class _Unpacker(pickle.Unpickler):
+    """Not a local class, whose cycle would keep the tensors alive past what CUDA graphs allow."""
 
-    return Unpacker(io.BytesIO(base64.b64decode(rest))).load()
+    def __init__(self, tensors: list[torch.Tensor], sizes: list[int], rest: str) -> None:
+        super().__init__(io.BytesIO(base64.b64decode(rest)))
+        self.held = tensors, sizes
+
+    def persistent_load(self, key: Any) -> Any:
+        kind, which = key
+        return which if kind is None else self.held[kind][which]

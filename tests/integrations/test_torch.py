@@ -1,7 +1,9 @@
 """Each test runs on CPU tensors for the client `cpu`, and on CUDA tensors for `cuda`."""
 
 import concurrent.futures
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -313,3 +315,22 @@ def test_a_backward_with_the_default_context(client, device, launches):
         torch.testing.assert_close(found, (6 * a, torch.full_like(b, 3)))
     if not launches:
         assert torch.autograd.gradgradcheck(operator, [a.double(), b.double(), b.double()])
+
+
+def test_tensors_die_at_once(client, device):
+    """torch's CUDA graphs count on that, with no help from the collector."""
+    compiled = torch.compile(
+        lambda x: swish(add_three([x.detach()] * 3) + x, 1.0), backend="aot_eager"
+    )
+
+    def step():
+        x, grad = torch.ones(4, device=device, requires_grad=True), torch.ones(4, device=device)
+        compiled(x).backward(grad)
+        return [weakref.ref(t.untyped_storage()) for t in (x, grad)]
+
+    step()
+    gc.disable()
+    try:
+        assert [storage() for storage in step()] == [None, None]
+    finally:
+        gc.enable()
