@@ -43,7 +43,7 @@ def test_random_kernels_match_python(client, group):
 
 @pytest.mark.only("wgpu")
 def test_kernels_that_nvidias_vulkan_driver_has_got_wrong(client):
-    check("language", [30002, 30144, 30274, 30879, 32503], client)
+    check("language", [30002, 30144, 30274, 30879, 32503, 33699], client)
 
 
 def test_random_tile_kernels_match_numpy(client):

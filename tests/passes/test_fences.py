@@ -8,7 +8,7 @@ import random
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Comptime, F, cube, f32, local
+from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Comptime, F, atomic_add, cube, f32, local
 from cubepy.ir.evaluators import fma
 from tests.tools import floats, run
 
@@ -270,3 +270,15 @@ def test_halves_that_are_stored_in_pairs_round_to_the_nearest(client):
     halve.forall(x.size, client=client)(x, out)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out, x.astype(np.float16))
+
+
+def test_fences_hold_where_a_rewrite_hides_a_count_too(client):
+    @cube(launch=True)
+    def kernel(x: Array[f32], total: Array[f32], n: int):
+        v = x[ABSOLUTE_POS]
+        for _ in range(n):
+            x[ABSOLUTE_POS] = (v + 1.0) - v
+        atomic_add(total, 0, 1.0)
+
+    x, total = run(client, kernel, floats(*[2**24] * 24), floats(0), 2, count=3, dim=8)
+    assert not x.any() and total[0] == 24

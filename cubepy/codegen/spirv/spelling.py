@@ -193,7 +193,7 @@ class Writer:
             case "pack_halves":
                 return self._packed(a, b)
             case "opaque":
-                return self._hidden(source, a)
+                return self._hidden(source, a, steers=a != self.number(source, 0))
             case "bitcast" if source.bits >= 32:
                 return self.let("Bitcast", result, a)
             case "bitcast":
@@ -201,11 +201,16 @@ class Writer:
                 return self.convert(before, after, a)
         return self.convert(source, result, a)
 
-    def _hidden(self, dtype: DType, value: Id) -> Id:
+    def _hidden(self, dtype: DType, value: Id, steers: bool = False) -> Id:
+        """Combines a value with the high bits of counts, which the driver cannot know to be 0.
+
+        A branch on the result would tell it that they are, and undo every fence that it leads to.
+        So a value that `steers` takes other bits than the fences do.
+        """
         bits = unsigned(dtype.bits)
-        zero = self.arithmetic(
-            "shr", u32, u32, [self.built_in("NumWorkgroups", 2), self.number(u32, 31)]
-        )
+        x, y, z = (self.built_in("NumWorkgroups", axis) for axis in range(3))
+        counts, shift = (x, 31) if steers else (self.let("BitwiseOr", u32, y, z), 24)
+        zero = self.let("ShiftRightLogical", u32, counts, self.number(u32, shift))
         before = value if dtype is bits else self.let("Bitcast", bits, value)
         after = self.let("BitwiseXor", bits, before, self.convert(u32, bits, zero))
         return after if dtype is bits else self.let("Bitcast", dtype, after)
