@@ -180,11 +180,11 @@ class _Fencer(Rewriter):
             elif self.origins[arg] & (dangers := self._dangers(op, place)):
                 args[place] = self._as_fma(args[place], dangers) or self._fenced(args[place])
         if self._repeats(op):
-            args[-1] = self._fenced(self.get(op.args[-1]), "add")
+            args[-1] = self._fenced(self.get(op.args[-1]), "xor")
         return self.b.copy(op, args)
 
     def _fenced(self, value: Value, join: str = "or") -> Value:
-        """Two fences in a row must not cancel, as `xor`s would. `add` is one that looks unlike."""
+        """Fences in a row must not cancel, so `xor` only serves to look unlike the usual one."""
         bits = unsigned(value.type.bits)
         zero = self.b.op("opaque", const(bits, 0))
         hidden = self.b.op(join, self.b.op("bitcast", value, type=bits), zero)

@@ -8,7 +8,20 @@ import random
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Comptime, F, atomic_add, cube, f32, local
+from cubepy import (
+    ABSOLUTE_POS,
+    UNIT_POS,
+    Array,
+    Comptime,
+    F,
+    Tensor,
+    atomic_add,
+    cube,
+    f32,
+    local,
+    select,
+    u32,
+)
 from cubepy.ir.evaluators import fma
 from tests.tools import floats, run
 
@@ -282,3 +295,23 @@ def test_fences_hold_where_a_rewrite_hides_a_count_too(client):
 
     x, total = run(client, kernel, floats(*[2**24] * 24), floats(0), 2, count=3, dim=8)
     assert not x.any() and total[0] == 24
+
+
+@pytest.mark.only("wgpu")
+def test_each_trip_of_an_unrolled_loop_has_its_own_sum(client):
+    @cube(launch=True, optimize=False)
+    def largest(x: Tensor[f32], out: Array[f32]):
+        out[ABSOLUTE_POS] = max(x[ABSOLUTE_POS])
+
+    @cube(launch=True, optimize=False)
+    def largest_bits(x: Tensor[u32], out: Array[u32], extra: u32):
+        top = x[ABSOLUTE_POS, 0]
+        for j in range(1, x.shape[1]):
+            top = select(top + (extra >> 31) > x[ABSOLUTE_POS, j], top, x[ABSOLUTE_POS, j])
+        out[ABSOLUTE_POS] = top
+
+    x = np.random.default_rng(0).random((1024, 64), np.float32)
+    largest.launch(client, 4, 256, x, out := np.zeros(1024, np.float32))
+    np.testing.assert_array_equal(out, x.max(1))
+    largest_bits.launch(client, 4, 256, x.view(np.uint32), out := np.zeros(1024, np.uint32), 5)
+    np.testing.assert_array_equal(out.view(np.float32), x.max(1))

@@ -97,6 +97,17 @@ class _Emitter(Planes):
                     op.name, op.args[-1].type, op.result.type, args
                 )
 
+    def _shr(self, op: Op) -> None:
+        """In a loop, NVIDIA merges a shifted argument with the sum that it feeds, and then takes
+        the sums of several trips for one."""
+        dtype, source = op.result.type, op.args[0]
+        shifted = self.arithmetic("shr", dtype, dtype, [self.get(arg) for arg in op.args])
+        while cast := source.made_by("cast") or source.made_by("bitcast"):
+            source = cast.args[0]
+        if source.made_by("param") and not op.args[1].id:
+            shifted = self._hidden(dtype, shifted, steers=True)
+        self.values[op.result] = shifted
+
     def _register(self, op: Op) -> None:
         if (axis := op.attrs.get("axis")) is None:
             self.module.require("GroupNonUniform")
