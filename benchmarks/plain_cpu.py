@@ -6,6 +6,7 @@ Peers that are not installed are left out.
 import functools
 import importlib.util
 import math
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ import cubepy
 from benchmarks import plain_kernels as kernels
 from benchmarks.cpu_peers import EPS, HALF_ROOT, PEERS, RATE, SCALE, STEPS, VOLATILITY
 from benchmarks.timing import Contender, on_cpu
+from cubepy.runtime.cpu.pool import core_count
 from examples.reduction import block_sum
 
 SIDE = 4096
@@ -244,8 +246,21 @@ def _calls(name, case, peers):
     return calls
 
 
+def _on_one_core(calls, rounds):
+    """By the process's own clock, which leaves out whatever else shares the core."""
+    best = dict.fromkeys(calls, math.inf)
+    for name, call in list(calls.items()) * rounds:
+        start = time.process_time()
+        call()
+        best[name] = min(best[name], time.process_time() - start)
+    return best
+
+
 def _measure(case, calls, rounds):
-    seconds = on_cpu({name: Contender(call) for name, call in calls.items()}, rounds)
+    if core_count() == 1:
+        seconds = _on_one_core(calls, rounds)
+    else:
+        seconds = on_cpu({name: Contender(call) for name, call in calls.items()}, rounds)
     rivals = {peer: seconds.pop(peer) for peer in PEERS if peer in seconds}
     peer = min(rivals, key=rivals.get)
     seconds["peer"] = rivals[peer]

@@ -200,8 +200,24 @@ def _matvec(t: Arrays, how: str, kernel: Any, rows: int, k: int, targets: Any) -
     )
 
 
+def _gelu(t: Arrays, dtype: str, args: Any, targets: Any, tolerance: float) -> Case:
+    x, out = args(t)
+    return Case(
+        f"GELU {dtype}, 2^28",
+        kernels.gelu,
+        (ITEMS,),
+        args,
+        lambda a: args(a)[1],
+        "torch gelu",
+        lambda: torch.ops.aten.gelu.out(x, out=out),
+        2 * x.nbytes,
+        targets,
+        tolerance=tolerance,
+    )
+
+
 def _elementwise(t: Arrays) -> Iterator[Case]:
-    targets, gelu = (0.97, 0.90), torch.ops.aten.gelu.out
+    targets = 0.97, 0.90
     yield Case(
         "saxpy, 2^28",
         kernels.saxpy,
@@ -213,29 +229,8 @@ def _elementwise(t: Arrays) -> Iterator[Case]:
         12 * ITEMS,
         targets,
     )
-    yield Case(
-        "GELU f32, 2^28",
-        kernels.gelu,
-        (ITEMS,),
-        lambda a: (a.x, a.out),
-        lambda a: a.out,
-        "torch gelu",
-        lambda: gelu(t.x, out=t.out),
-        8 * ITEMS,
-        targets,
-    )
-    yield Case(
-        "GELU f16, 2^28",
-        kernels.gelu,
-        (ITEMS,),
-        lambda a: (a.halves, a.halves_out),
-        lambda a: a.halves_out,
-        "torch gelu",
-        lambda: gelu(t.halves, out=t.halves_out),
-        4 * ITEMS,
-        targets,
-        tolerance=2e-3,
-    )
+    yield _gelu(t, "f32", lambda a: (a.x, a.out), targets, 1e-4)
+    yield _gelu(t, "f16", lambda a: (a.halves, a.halves_out), targets, 2e-3)
     shape = 32768, 8192
     x, bias, out = _matrix(t.x, *shape), t.y[: shape[1]], _matrix(t.out, *shape)
     yield Case(

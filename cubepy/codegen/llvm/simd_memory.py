@@ -25,7 +25,7 @@ _WIDEST_GAP = 4  # a strided access that spans more than this times its items is
 _SHORTEST_RUN = 4
 _SCALAR_DEPTH = 6
 _STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
-_LINE, _AHEAD, _NEAR_AHEAD = 64, 2048, 256  # bytes
+_LINE, _AHEAD, _NEAR_AHEAD = 64, 1024, 256  # bytes
 
 
 class Index(NamedTuple):

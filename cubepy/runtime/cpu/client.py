@@ -54,7 +54,7 @@ class CpuClient(Client):
     _survives_fork = _blocks_free_themselves = True
 
     def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
-        device = f"{platform.machine()}, {core_count()} cores"
+        device = f"{platform.machine()}, {core_count()} core{'s' * (core_count() > 1)}"
         super().__init__(name, target or cpu_target(), device, False, _memory_size())
         self._workers = Pool()
         self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
