@@ -14,6 +14,7 @@ import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.ir.types import TYPES
+from cubepy.launch.foreign import passing_view
 from cubepy.runtime import devices, exchange, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
@@ -93,13 +94,17 @@ class Call:
     It runs on the client of the arguments that are on a device, else on `client` or the default.
     """
 
-    __slots__ = ("_names", "_on_host", "_out", "_result", "_waits", "client", "function", "inputs")
+    __slots__ = (
+        *("client", "function", "inputs"),
+        *("_lender", "_names", "_on_host", "_out", "_result", "_waits"),
+    )
 
     def __init__(
         self, function: str, out: Any, client: Client | str | None = None, /, **inputs: Any
     ) -> None:
         self.function, self._waits = function, False
         self._on_host: NDArray | None = None
+        self._lender: Any = None  # the torch tensor that `_out` is a passing view of
         values, self._names = [*inputs.values(), out], (*inputs, "out")
         chosen, all_placed = None if client is None else devices.as_client(client), True
         for n, x in enumerate(values):
@@ -131,6 +136,9 @@ class Call:
 
     def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
         is_out = self._names[n] == "out"
+        if (passing := passing_view(x)) is not None:
+            self._lender = x if is_out else None
+            return passing
         try:
             if not is_out and isinstance(x, list | tuple | range | int | float | np.generic):
                 x = host_array(x, None)
@@ -180,11 +188,7 @@ class Call:
                 ArgumentTypeError,
             )
         on_host = isinstance(out, np.ndarray)
-        if (
-            why := ("" if out.flags.writeable else "read-only")
-            if on_host
-            else out._layout.read_only
-        ):
+        if why := "read-only" * (not out.flags.writeable) if on_host else out._layout.read_only:
             raise self.refuse(f"cannot write to out: it is {why}")
         if on_host:
             self._waits = True
@@ -213,4 +217,4 @@ class Call:
             result = out.copy_from(result)
         if self._waits and not (queue := self.client._current.get()).recording:
             waiting.finish(queue)
-        return result
+        return result if self._lender is None else exchange.from_dlpack(self._lender)

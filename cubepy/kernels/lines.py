@@ -113,14 +113,16 @@ class Walk(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def walk(client: Client, shape: Shape, cut: Shape | None = None) -> Walk:
+def walk(
+    client: Client, shape: Shape, cut: Shape | None = None, fewest_trips: int = _FEWEST_TRIPS
+) -> Walk:
     cut = cut or cut_lines(shape, tile_items(client))
     counts = tiles_in(shape, cut)
     along, abreast = counts[1], math.prod(counts) // counts[1]
     if is_cpu(client) or abreast >= 1024:
         trips = _MOST_TRIPS
     else:
-        trips = min(max(along * abreast // 8192, _FEWEST_TRIPS), _MOST_TRIPS)
+        trips = min(max(along * abreast // 8192, fewest_trips), _MOST_TRIPS)
     parts = -(-along // trips)
     return Walk(cut, -(-along // parts), parts, abreast * parts)
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy import Comptime, Tensor, i32, i64, tile
-from cubepy.kernels.calls import FLOATS, Call, DType, as_dtype, reshaped, view, working_type
+from cubepy import Client, Comptime, Tensor, i32, i64, tile
+from cubepy.kernels.calls import FLOATS, Call, DType, as_dtype, is_cpu, reshaped, view, working_type
 from cubepy.kernels.lines import (
     Shape,
     Walk,
@@ -25,7 +25,6 @@ from cubepy.kernels.lines import (
     merged,
     own_place,
     own_tiles,
-    tile_items,
     walk,
     with_length,
 )
@@ -36,6 +35,7 @@ R = TypeVar("R")
 P = TypeVar("P")
 
 _LONG = 1 << 22
+_WIDEST_BYTES = 1 << 16
 _NOWHERE = 2**31 - 1
 _INDEX = np.dtype(np.int64)
 
@@ -115,14 +115,20 @@ def reduce_parts(lines: Tensor[Any], kind: str, dtype: DType, way: Walk) -> Tens
     return parts
 
 
-def _walk(lines: Tensor[Any]) -> Walk:
-    """Very long rows are a little faster with twice the loads in flight."""
-    is_long = lines.ndim == 2 and lines.shape[1] >= _LONG
-    return walk(lines.client, lines.shape, (1, 2 * tile_items(lines.client)) if is_long else None)
+def _walk(lines: Tensor[Any], dtype: DType) -> Walk:
+    if lines.ndim == 2 and lines.shape[1] >= _LONG and not is_cpu(lines.client):
+        return _walk_long_rows(lines.client, lines.shape, dtype)
+    return walk(lines.client, lines.shape)
+
+
+@functools.lru_cache(1024)
+def _walk_long_rows(client: Client, shape: Shape, dtype: DType) -> Walk:
+    """They have two launches anyway, and are a little faster in few trips of wide tiles."""
+    return walk(client, shape, (1, _WIDEST_BYTES // working_type(dtype).itemsize), fewest_trips=1)
 
 
 def reduce_lines(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
-    while (way := _walk(lines)).parts > 1:
+    while (way := _walk(lines, out.dtype)).parts > 1:
         lines = reduce_parts(lines, kind, out.dtype, way)
     out = reshaped(out, with_length(lines.shape, 1))
     launcher(_reduce, way.instances)(out, lines, kind, way.cut, way.trips)

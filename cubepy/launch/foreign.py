@@ -129,6 +129,29 @@ def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
     return exchange.cuda_client(index), exchange.torch_streams()
 
 
+def _remembered(lender: Queue, x: Any) -> Tensor[Any]:
+    key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
+    if (view := lender.views.get(key)) is None:
+        view = lender.remember(key, exchange.from_torch(x, None))
+    return view
+
+
+def passing_view(x: Any) -> Tensor[Any] | None:
+    """Of torch's CUDA tensor, if work that starts now goes to torch's stream. It owns nothing."""
+    if not (exchange.is_torch(x) and x.is_cuda) or embedding.current.get() is not None:
+        return None
+    client, stream_of = _torch_device(index := x.get_device())
+    lender = client._adopt_stream(stream_of(index))
+    try:
+        return (
+            _remembered(lender, x)
+            if lender is client._current.get() and not lender.recording
+            else None
+        )
+    except (RuntimeError, LaunchError):
+        return None
+
+
 def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
     if (plain := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
         return False
@@ -142,10 +165,7 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
             client, stream_of = _torch_device(index := x.get_device())
             lender = client._adopt_stream(stream_of(index))
         try:
-            key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
-            if (view := lender.views.get(key)) is None:
-                view = lender.remember(key, exchange.from_torch(x, None))
-            views[n] = view
+            views[n] = _remembered(lender, x)
         except (RuntimeError, LaunchError):
             return False
     assert lender is not None

@@ -75,9 +75,10 @@ def test_host_arrays_go_to_the_default_client_and_are_left_alone(client, monkeyp
 
 
 @pytest.mark.only("cuda")
-def test_torch_tensors_stay_in_order_with_torchs_stream(client):
+@pytest.mark.parametrize("on_its_own_stream", [False, True])
+def test_torch_tensors_stay_in_order_with_torchs_stream(client, on_its_own_stream):
     torch = pytest.importorskip("torch")
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(torch.cuda.Stream() if on_its_own_stream else None):
         x = torch.zeros(4096, 4096, device="cuda")
         for _ in range(50):
             x += 1
@@ -85,6 +86,10 @@ def test_torch_tensors_stay_in_order_with_torchs_stream(client):
         kernels.sum(x, 1, out=out)
         assert (out == 50 * 4096).all()
         assert torch.from_dlpack(kernels.max(x + 1)).item() == 51
+        kept = kernels.max(x, 1, out=torch.empty(4096, device="cuda"))
+        others = [torch.zeros(4096, device="cuda") for _ in range(9)]
+        assert kept.data_ptr not in [other.data_ptr() for other in others]
+        assert (kept.numpy() == 50).all()
 
 
 def test_a_graph_can_record_calls(client):
