@@ -6,8 +6,9 @@ This is the one module of the library that sees inside the runtime.
 from __future__ import annotations
 
 import functools
+import operator
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -77,10 +78,8 @@ def is_aligned(x: Tensor[Any]) -> bool:
     return x._layout.aligned
 
 
-def has_aligned_rows(x: Tensor[Any]) -> bool:
-    """Whether each row is contiguous, and starts at a multiple of 16 bytes."""
-    layout = x._layout
-    return layout.aligned and layout.unit_stride and layout.rows_aligned
+class AxisError(ArgumentValueError, np.exceptions.AxisError):
+    """An axis that the tensor lacks."""
 
 
 class Call:
@@ -133,6 +132,22 @@ class Call:
                 f"{name} must have one of the types {choices}, not {name_of(dtype)}",
                 ArgumentTypeError,
             )
+
+    def axis(self, given: Any, ndim: int) -> int:
+        try:
+            number = operator.index(given)
+        except TypeError:
+            raise self.refuse(f"an axis is an int, not {given!r}", ArgumentTypeError) from None
+        if not -ndim <= number < ndim:
+            why = f"axis {number} is out of bounds for a tensor of {ndim} axes"
+            raise self.refuse(why, AxisError)
+        return number % ndim
+
+    def axes(self, given: Iterable[Any], ndim: int) -> tuple[int, ...]:
+        numbers = tuple(self.axis(axis, ndim) for axis in given)
+        if len(set(numbers)) < len(numbers):
+            raise self.refuse(f"{given} repeats an axis")
+        return numbers
 
     def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
         is_out = self._names[n] == "out"

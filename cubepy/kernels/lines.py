@@ -8,15 +8,11 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from cubepy import Client, Tensor, cube, tile
-from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.kernels.calls import Call, is_cpu
+from cubepy.kernels.calls import is_cpu
 
 Shape = tuple[int, ...]
 
@@ -25,27 +21,6 @@ _MOST_COLUMNS = 128
 _FOLDED_BYTES = 4096  # what a cube loads at once
 _FEWEST_TRIPS = 8  # that are worth a second launch
 _MOST_TRIPS = 128  # bounds the rounding error of a running sum
-
-
-class AxisError(ArgumentValueError, np.exceptions.AxisError):
-    """An axis that the tensor lacks."""
-
-
-def checked_axis(call: Call, axis: Any, ndim: int) -> int:
-    try:
-        number = operator.index(axis)
-    except TypeError:
-        raise call.refuse(f"an axis is an int, not {axis!r}", ArgumentTypeError) from None
-    if not -ndim <= number < ndim:
-        raise call.refuse(f"axis {number} is out of bounds for a tensor of {ndim} axes", AxisError)
-    return number % ndim
-
-
-def checked_axes(call: Call, axes: Iterable[Any], ndim: int) -> Shape:
-    numbers = tuple(checked_axis(call, axis, ndim) for axis in axes)
-    if len(set(numbers)) < len(numbers):
-        raise call.refuse(f"{axes} repeats an axis")
-    return numbers
 
 
 def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -27,7 +27,6 @@ from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
     along_lines,
-    checked_axis,
     cut_columns,
     cut_lines,
     launcher,
@@ -162,7 +161,7 @@ def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
 def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
     x, weight, bias = call.inputs + [None] * (3 - len(call.inputs))
     call.require("x", x.dtype, FLOATS)
-    axis, kind = checked_axis(call, axis, x.ndim), call.function
+    axis, kind = call.axis(axis, x.ndim), call.function
     for name, given in (("weight", weight), ("bias", bias)):
         if given is not None:
             call.require(name, given.dtype, FLOATS)

@@ -18,8 +18,6 @@ from cubepy.kernels.lines import (
     Shape,
     Walk,
     along_lines,
-    checked_axes,
-    checked_axis,
     folded,
     launcher,
     merged,
@@ -174,9 +172,9 @@ def _axes(call: Call, axis: Any, several: bool) -> Shape:
     if axis is None:
         return tuple(range(x.ndim))
     if several and isinstance(axis, tuple):
-        return checked_axes(call, axis, x.ndim)
+        return call.axes(axis, x.ndim)
     # NumPy lets a single number have an axis 0.
-    return (checked_axis(call, axis, x.ndim or 1),)[: x.ndim]
+    return (call.axis(axis, x.ndim or 1),)[: x.ndim]
 
 
 def _require_items(call: Call, x: Tensor[Any], axes: Shape) -> None:

@@ -39,7 +39,6 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
-    checked_axis,
     launcher,
     own_place,
     own_tiles,
@@ -240,7 +239,7 @@ def cumsum(x: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
     call.require("x", x.dtype)
     if axis is None or not x.ndim:
         x = reshaped(contiguous(x), (x.size,))
-    axis = checked_axis(call, 0 if axis is None else axis, x.ndim)
+    axis = call.axis(0 if axis is None else axis, x.ndim)
     result = call.result(x.shape, type_of_sums(x.dtype), in_place=True)
     if x.size:
         lines = as_lines(x, axis)

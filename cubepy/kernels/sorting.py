@@ -40,7 +40,6 @@ from cubepy import (
     unroll,
 )
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
-from cubepy.kernels.lines import checked_axis
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
 
@@ -342,7 +341,7 @@ def _run(call: Call, axis: Any, gives_places: bool) -> Tensor[Any]:
     call.require("x", x.dtype)
     if axis is None or (gives_places and not x.ndim):
         x = reshaped(contiguous(x), (x.size,))
-    axis = checked_axis(call, 0 if axis is None else axis, x.ndim)
+    axis = call.axis(0 if axis is None else axis, x.ndim)
     if x.shape[axis] > _LONGEST:
         raise call.refuse(f"an axis of {x.shape[axis]:,} items is past the limit of {_LONGEST:,}")
     result = call.result(x.shape, np.dtype(np.int64) if gives_places else x.dtype)

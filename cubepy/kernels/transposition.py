@@ -13,7 +13,6 @@ from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import Call, is_contiguous, is_cpu, reshaped, view
 from cubepy.kernels.lines import (
     Shape,
-    checked_axes,
     launcher,
     lines_of,
     merged,
@@ -99,7 +98,7 @@ def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
         x = x.T
     elif not np.iterable(axes):
         raise call.refuse(f"axes is a sequence of ints, not {axes!r}", ArgumentTypeError)
-    elif len(order := checked_axes(call, axes, x.ndim)) != x.ndim:
+    elif len(order := call.axes(axes, x.ndim)) != x.ndim:
         raise call.refuse(f"axes must name each of the {x.ndim} axes once, unlike {axes}")
     else:
         x = permuted(x, order)
