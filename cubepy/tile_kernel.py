@@ -147,12 +147,8 @@ class _Addresses:
         }
 
 
-class TileKernel(TileLauncher):
-    """What `@tile.kernel` makes. Call it with partitions, or give it a grid first."""
-
-    def __init__(self, instances: Kernel) -> None:
-        functools.update_wrapper(self, instances.__wrapped__)  # type: ignore[attr-defined]
-        super().__init__(instances, None, None, None, True)
+class TileLaunchable(TileLauncher):
+    """The ways to give a tile kernel its grid."""
 
     def __getitem__(self, grid: Size) -> TileLauncher:
         """Short for `configure(grid)`."""
@@ -168,6 +164,14 @@ class TileKernel(TileLauncher):
     ) -> TileLauncher:
         """A reusable launcher of up to three axes of instances; with no grid, the partitions'."""
         return TileLauncher(self._kernel, grid, client, stream, checked)
+
+
+class TileKernel(TileLaunchable):
+    """What `@tile.kernel` makes. Call it with partitions, or give it a grid first."""
+
+    def __init__(self, instances: Kernel) -> None:
+        functools.update_wrapper(self, instances.__wrapped__)  # type: ignore[attr-defined]
+        super().__init__(instances, None, None, None, True)
 
     def compile(
         self,

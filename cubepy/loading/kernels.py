@@ -30,7 +30,7 @@ from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
 from cubepy.runtime.streams import Stream
-from cubepy.tile_kernel import TileLauncher
+from cubepy.tile_kernel import TileLaunchable
 
 _ANY_NUMBER = TypeVar("_ANY_NUMBER")  # the class of such an argument helps to pick the module
 
@@ -167,25 +167,12 @@ class LoadedKernel(Launchable):
         return f"<exported {'; '.join(dict.fromkeys(map(describe, self._modules.modules)))}>"
 
 
-class LoadedTileKernel(TileLauncher):
+class LoadedTileKernel(TileLaunchable):
     """A tile kernel of an export. Call it with partitions, or give it a grid first."""
 
     def __init__(self, modules: Sequence[Module]) -> None:
         self._instances = LoadedKernel(modules)
         super().__init__(cast(Kernel, self._instances), None, None, None, True)
-
-    def __getitem__(self, grid: Size) -> TileLauncher:
-        return self.configure(grid)
-
-    def configure(
-        self,
-        grid: Size | None = None,
-        *,
-        client: Client | str | None = None,
-        stream: Stream | None = None,
-        checked: bool = True,
-    ) -> TileLauncher:
-        return TileLauncher(self._kernel, grid, client, stream, checked)
 
     @property
     def manifests(self) -> list[Json]:
