@@ -15,14 +15,14 @@ demo: $(VENV)/.base
 test: lint system-packages
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 	$(BIN)/python -m compileall -q cubepy
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # The same tests, with each of cubepy's own dependencies at its lower bound.
 test-oldest: system-packages
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(VENV)-oldest/bounds.txt
 	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/bounds.txt --editable '.[test]'
-	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12
+	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit.
 # cuda-bindings probes the driver with calls that fail, which are no errors of a kernel.

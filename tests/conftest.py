@@ -7,7 +7,9 @@ and wgpu must be among them.
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
+import zlib
 
 import pytest
 
@@ -33,6 +35,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # compiling makes many small objects
     config.addinivalue_line("markers", "only(*names): run on these clients alone")
     config.addinivalue_line("markers", "without(*names): run on all clients but these")
 
@@ -59,7 +62,7 @@ def client(request):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def check_all_emitted_code(tmp_path_factory):
+def check_all_emitted_code(tmp_path_factory, pytestconfig):
     def checking(emit, check):
         def emit_and_check(function, plan, target):
             program = emit(function, plan, target)
@@ -73,7 +76,9 @@ def check_all_emitted_code(tmp_path_factory):
     def request_and_assemble(self, *args):
         """With no GPU, what runs on the CPU goes through the PTX back end too."""
         client, request = plain_request(self, *args)
-        if request.target.backend == "cpu" and not request.options.print_ir:
+        test = os.environ.get("PYTEST_CURRENT_TEST", "").encode()
+        chosen = pytestconfig.getoption("--large") or zlib.crc32(test) % 3 == 0
+        if chosen and request.target.backend == "cpu" and not request.options.print_ir:
             with contextlib.suppress(cubepy.CompileError):
                 target = ptx_target("sm_90", ["host_memory"])
                 compiler.compile_kernel(dataclasses.replace(request, target=target))

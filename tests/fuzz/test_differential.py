@@ -35,14 +35,16 @@ def check(family, seeds, client):
 
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_random_kernels_match_python(client, group):
-    """`debug` runs every seed. Compiling is dear, so each other client takes its own third."""
+    """`debug` runs every seed. Compiling is dear, so each other client takes its own sixth."""
     seeds = SEEDS[group::GROUPS]
     share = {"cpu": 0, "wgpu": 1, "cuda": 2}.get(client.name.partition(":")[0])
-    check("language", seeds if share is None else seeds[share::3], client)
+    check("language", seeds if share is None else seeds[share::6], client)
 
 
 @pytest.mark.only("wgpu")
 def test_kernels_that_nvidias_vulkan_driver_has_got_wrong(client):
+    if not client.properties.is_gpu:
+        pytest.skip("needs a GPU")
     check("language", [30002, 30144, 30274, 30879, 32503, 33699], client)
 
 

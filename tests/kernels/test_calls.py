@@ -92,7 +92,7 @@ def test_torch_tensors_stay_in_order_with_torchs_stream(client, on_its_own_strea
         assert (kept.numpy() == 50).all()
 
 
-def test_a_graph_can_record_calls(client):
+def test_a_graph_can_record_calls(client, thorough):
     x, data = client.zeros(40_001), numbers(40_001)
     with client.graph() as graph:
         sums = kernels.cumsum(x)
