@@ -10,6 +10,7 @@ import pytest
 
 from cubepy import (
     ABSOLUTE_POS,
+    CUBE_COUNT_X,
     UNIT_POS,
     Array,
     Comptime,
@@ -304,14 +305,16 @@ def test_each_trip_of_an_unrolled_loop_has_its_own_sum(client):
         out[ABSOLUTE_POS] = max(x[ABSOLUTE_POS])
 
     @cube(launch=True, optimize=False)
-    def largest_bits(x: Tensor[u32], out: Array[u32], extra: u32):
-        top = x[ABSOLUTE_POS, 0]
+    def largest_bits(x: Tensor[u32], out: Array[u32], extra: u32, way: Comptime[int]):
+        top, zero = x[ABSOLUTE_POS, 0], (extra >> 31, extra // 641, u32(CUBE_COUNT_X) >> 20)[way]
         for j in range(1, x.shape[1]):
-            top = select(top + (extra >> 31) > x[ABSOLUTE_POS, j], top, x[ABSOLUTE_POS, j])
+            top = select(top + zero > x[ABSOLUTE_POS, j], top, x[ABSOLUTE_POS, j])
         out[ABSOLUTE_POS] = top
 
     x = np.random.default_rng(0).random((1024, 64), np.float32)
     largest.launch(client, 4, 256, x, out := np.zeros(1024, np.float32))
     np.testing.assert_array_equal(out, x.max(1))
-    largest_bits.launch(client, 4, 256, x.view(np.uint32), out := np.zeros(1024, np.uint32), 5)
-    np.testing.assert_array_equal(out.view(np.float32), x.max(1))
+    for way in range(3):
+        out = np.zeros(1024, np.uint32)
+        largest_bits.launch(client, 4, 256, x.view(np.uint32), out, 5, way)
+        np.testing.assert_array_equal(out.view(np.float32), x.max(1))

@@ -98,15 +98,18 @@ class _Emitter(Planes):
                 )
 
     def _shr(self, op: Op) -> None:
-        """In a loop, NVIDIA merges a shifted argument with the sum that it feeds, and then takes
-        the sums of several trips for one."""
+        """In a loop, NVIDIA merges a shifted or divided argument with the sum that it feeds, and
+        then takes the sums of several trips for one."""
         dtype, source = op.result.type, op.args[0]
-        shifted = self.arithmetic("shr", dtype, dtype, [self.get(arg) for arg in op.args])
+        shifted = self.arithmetic(op.name, dtype, dtype, [self.get(arg) for arg in op.args])
         while cast := source.made_by("cast") or source.made_by("bitcast"):
             source = cast.args[0]
-        if source.made_by("param") and not op.args[1].id:
+        is_count = (register := source.made_by("register")) and register.attrs["kind"] == "count"
+        if (source.made_by("param") or is_count) and not op.args[1].id:
             shifted = self._hidden(dtype, shifted, steers=True)
         self.values[op.result] = shifted
+
+    _floordiv = _shr
 
     def _register(self, op: Op) -> None:
         if (axis := op.attrs.get("axis")) is None:
