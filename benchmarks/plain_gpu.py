@@ -281,15 +281,23 @@ def _neighbours(t: Arrays) -> Iterator[Case]:
         sums = u[1:-1, 1:-1] + u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
         return torch.nn.functional.pad(0.2 * sums, (1, 1, 1, 1))
 
-    for name, kernel, expected in (
-        ("5-point stencil", kernels.stencil, smoothed),
-        ("transpose", kernels.transpose, lambda: u.T),
+    def matrices(a: Arrays) -> tuple[Any, ...]:
+        return _matrix(a.x, *shape), _matrix(a.out, *shape)
+
+    def flat(a: Arrays) -> tuple[Any, ...]:
+        return a.x, a.out, *shape
+
+    for name, kernel, extent, args, expected in (
+        ("5-point stencil", kernels.stencil, shape, matrices, smoothed),
+        ("transpose", kernels.transpose, shape, matrices, lambda: u.T),
+        ("flat 5-point stencil", kernels.flat_stencil, (ITEMS,), flat, smoothed),
+        ("flat transpose", kernels.flat_transpose, (ITEMS,), flat, lambda: u.T),
     ):
         yield Case(
             f"{name}, 16384x16384",
             kernel,
-            shape,
-            lambda a: (_matrix(a.x, *shape), _matrix(a.out, *shape)),
+            extent,
+            args,
             lambda a: a.out,
             "a device copy",
             lambda: t.out.copy_(t.x),

@@ -89,6 +89,22 @@ def transpose(x: Tensor[F], out: Tensor[F]):
 
 
 @cube(launch_unchecked=True)
+def flat_stencil(u: Array[F], out: Array[F], h: int, w: int):
+    i = ABSOLUTE_POS
+    r, c = i // w, i % w
+    if 0 < r < h - 1 and 0 < c < w - 1:
+        out[i] = 0.2 * (u[i] + u[i - w] + u[i + w] + u[i - 1] + u[i + 1])
+
+
+@cube(launch_unchecked=True)
+def flat_transpose(x: Array[F], out: Array[F], h: int, w: int):
+    i = ABSOLUTE_POS
+    if i < h * w:
+        r, c = divmod(i, w)
+        out[c * h + r] = x[i]
+
+
+@cube(launch_unchecked=True)
 def atomic_sum(x: Array[F], out: Array[F]):
     if ABSOLUTE_POS < len(x):
         atomic_add(out, 0, x[ABSOLUTE_POS])

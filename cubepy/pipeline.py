@@ -53,7 +53,9 @@ def rewritten(function: Function, request: Request, notes: list[Note]) -> Functi
         notes += summarise(function, lowered, target)
         return lowered
     function = refine(function)
-    return optimize(function, target, notes) if request.options.optimize else function
+    if not request.options.optimize:
+        return function
+    return optimize(function, target, notes, request.split)
 
 
 def build(function: Function, request: Request, notes: list[Note]) -> tuple[Program, Function]:

@@ -40,6 +40,9 @@ class Grid:
     # In a large launch on several axes, each extent that is short: as it is below EXACTLY_NARROW,
     # and else rounded down to a power of two. 0 says nothing.
     narrow: Triple = (0, 0, 0)
+    # Of a flat kernel that may run better in rows: its position's divisor, then its other pitches.
+    split_hint: tuple[Slot | int, ...] = ()
+    split_by: Slot | int | None = None  # `covers` is of rows this long, cut from the user's X
 
     @property
     def units(self) -> int:
@@ -59,6 +62,14 @@ class Grid:
         if self.covers and self.rank == 1:
             return self.most_units // max(self.covers[0], 1 if self.tiled else self.units)
         return self.most_units // self.units
+
+
+class Split(NamedTuple):
+    """The grid of rows and columns that a flat launch is to run as."""
+
+    dim: Triple
+    folded: bool = False
+    multiple: int = 1  # a power of two that divides all of the `split_hint`
 
 
 class TensorFacts(NamedTuple):

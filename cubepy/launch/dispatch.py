@@ -10,14 +10,14 @@ from typing import Any
 
 from cubepy.compiler import Compiled, Options, Request, compile_kernel
 from cubepy.errors import ArgumentValueError
-from cubepy.ir.facts import Grid, ScalarArgument, leaves
+from cubepy.ir.facts import Grid, ScalarArgument, Slot, leaves
 from cubepy.lang.function import CubeFunction
-from cubepy.launch import foreign
+from cubepy.launch import foreign, splitting
 from cubepy.launch.attributes import check_support
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
-from cubepy.launch.parameters import describe_arguments, parameters_of
-from cubepy.launch.runner import runner
+from cubepy.launch.parameters import as_scalar, describe_arguments, parameters_of
+from cubepy.launch.runner import Run, runner
 from cubepy.passes.notes import Explanation
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
@@ -45,7 +45,22 @@ class Dispatcher(Lookup):
         )
         lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
-        return Explanation(self.name, _compiled(launcher, self.request(launcher, values)[1]).notes)
+        request = self.request(launcher, values)[1]
+        compiled = _compiled(launcher, request)
+        if not (hint := compiled.program.plan.grid.split_hint):
+            return Explanation(self.name, compiled.notes)
+        pitches = [self._number(pitch, request, values) for pitch in hint]
+        notes = splitting.notes_of(request, compiled, launcher._extent[0], *pitches)
+        return Explanation(self.name, notes)
+
+    def _number(self, slot: Slot | int, request: Request, values: Sequence[Any]) -> int:
+        if isinstance(slot, int):
+            return slot
+        given = [v for v, leaf in zip(values, self.leaves, strict=True) if not leaf.is_comptime]
+        value, argument = given[slot.position], leaves(request.arguments)[slot.position]
+        if isinstance(argument, ScalarArgument):
+            return int(as_scalar(value, argument.type, f"`{argument.name}` of {self.name}"))
+        return int(value.size if slot.kind == "length" else value.shape[slot.axis])
 
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
         client = foreign.client_for(self._arguments, launcher, values)
@@ -104,7 +119,12 @@ class Dispatcher(Lookup):
             a.position: a.type for a in leaves(request.arguments) if isinstance(a, ScalarArgument)
         }
         special = launcher._attributes is not PLAIN
-        run, code = runner(client, compiled.program, self.leaves, scalars, special, request)
+
+        def run_of(origin: Request, split: Compiled) -> Run:
+            return runner(client, split.program, self.leaves, scalars, special, origin)[0]
+
+        other = splitting.diversion(client, request, run_of) if plan.grid.split_hint else None
+        run, code = runner(client, compiled.program, self.leaves, scalars, special, request, other)
         return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
 
 

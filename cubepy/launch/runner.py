@@ -31,6 +31,13 @@ from cubepy.runtime.tensor import Tensor
 Run = Callable[..., None]  # takes the launcher and the leaves
 
 
+class Diversion(NamedTuple):
+    """From the extent and the plan's `split_hint`, `choose` may give another program to run."""
+
+    fewest_units: int
+    choose: Callable[..., Run | None]
+
+
 def runner(
     client: Client,
     program: Program,
@@ -38,6 +45,7 @@ def runner(
     scalars: Mapping[int, DType],
     has_attributes: bool,
     origin: object = None,
+    diversion: Diversion | None = None,
 ) -> tuple[Run, LaunchCode]:
     """`scalars` are by position. Watchers are told of `origin`, which the program was made from."""
     plan = program.plan
@@ -58,9 +66,15 @@ def runner(
             wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}.shape[-1] !="
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
             names["refuse"] = _refuse_vectors
+    if diversion:
+        names["divert"] = diversion.choose
+        asked = ", ".join(["units", *(_passed(x, at, number) for x in plan.grid.split_hint)])
+        large = f"(units := launcher._extent[0]) >= {diversion.fewest_units}"
+        given = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
+        checks.append(f"if {large} and (other := divert({asked})): return other({given})")
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
-    lines = [*_counting(plan), *code.lines]
+    lines = [*_counting(plan, at), *code.lines]
     whole = code._replace(lines=lines, names=names | code.names)
     uses = Uses(tensors, read, written)
     return ordered(client, plan.kernel, len(parameters), checks, uses, whole), code
@@ -81,7 +95,9 @@ def _refuse_vectors(tensor: Tensor[Any], length: int, where: str) -> None:
     raise ArgumentValueError(f"{where} holds vectors of {length}, but has shape {tensor.shape}")
 
 
-def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
+def _passed(slot: Slot | int, at: Sequence[str], program: int) -> str:
+    if isinstance(slot, int):
+        return str(slot)
     v = at[slot.position] if slot.position >= 0 else ""
     return {
         "scalar": v,
@@ -96,8 +112,12 @@ def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
     }[slot.kind]
 
 
-def _counting(plan: LaunchPlan) -> list[str]:
+def _counting(plan: LaunchPlan, at: Sequence[str]) -> list[str]:
     """Sets `x, y, z`. A launcher keeps the answer for the plan that it last ran."""
+    if plan.grid.split_by:
+        columns = _passed(plan.grid.split_by, at, 0)
+        extent = f"({columns}, -(-launcher._extent[0] // {columns}), 1)"
+        return [f"x, y, z = plan.dispatch(planned := plan.cubes(launcher._count, {extent}))"]
     if plan.grid.covers is None and not plan.grid.folded:
         return ["x, y, z = planned = launcher._count"]
     return [

@@ -21,6 +21,7 @@ BYTES_IN_FLIGHT = 16  # of each access, for each thread
 BYTES_TO_COMBINE = 128
 _MOST_WORK = 3000  # operations for each thread: a small launch waits for one thread's
 _MATHS_WORK = 25
+_FAR = 128  # items between neighbours' accesses, from which a comptime pitch is a transposition
 _SMALL_CUBE = 128  # a device cannot start smaller cubes fast enough to keep its memory busy
 
 
@@ -94,7 +95,7 @@ def choose_block(function: Function, combining: bool) -> Block:
         return Block({first: Run(THREADS if combining else _SMALL_CUBE, width, repeats)})
     narrow = function.grid.narrow
     second = max(others, key=lambda axis: narrow[axis] != 1)
-    if along[second] and any(steps[first].of(op) is None for op in along[second]):
+    if along[second] and any(_is_far(steps[first].of(op)) for op in along[second]):
         height = _width(function, steps[second], along[second], most // width)
         across = _threads(narrow[first], width, ACROSS_TRANSPOSED // (1 if height > 1 else 2))
         line = Run(across, width, repeats if height == 1 else 1)
@@ -110,6 +111,10 @@ def choose_block(function: Function, combining: bool) -> Block:
         down = _threads(narrow[second], 1, THREADS // across)
         return Block({first: Run(THREADS // down, width, repeats), second: Run(down)})
     return Block({first: Run(across, width), second: Run(THREADS // across, repeats)})
+
+
+def _is_far(step: int | None) -> bool:
+    return step is None or abs(step) >= _FAR
 
 
 def _threads(narrow: int, width: int, most: int) -> int:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from cubepy.errors import Location
 from cubepy.ir.nodes import Op
 
+SPLIT_POSITION = "split position"  # the host has a say in this rewrite too
+
 
 class Note(NamedTuple):
     rewrite: str

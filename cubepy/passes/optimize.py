@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+from typing import Any
+
+from cubepy.ir.facts import Split
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
@@ -13,17 +17,21 @@ from cubepy.passes.notes import Declined, Note
 from cubepy.passes.optimize_simd import optimize_for_lanes
 from cubepy.passes.refine import refine
 from cubepy.passes.rows import Rows
+from cubepy.passes.split_position import split_hint, split_position
 from cubepy.passes.units import independent_units
 
 _LARGEST_KERNEL = 5000  # operations; the rewrites copy it several times
 
 
-def optimize(function: Function, target: Target, notes: list[Note]) -> Function:
+def optimize(
+    function: Function, target: Target, notes: list[Note], split: Split | None = None
+) -> Function:
     if target.has("simd"):
         return optimize_for_lanes(function, target, notes)
     found: list[Note] = []
-    rewritten = _choose_cubes(function, target, found)
-    if rewritten is function:
+    rewritten = _choose_cubes(function, target, found, split)
+    if rewritten.body is function.body:
+        function = rewritten
         rewritten = hoist_checks(function, found)
     if rewritten is not function:
         rewritten = refine(rewritten)
@@ -37,7 +45,9 @@ def optimize(function: Function, target: Target, notes: list[Note]) -> Function:
     return merge_accesses(rewritten)
 
 
-def _choose_cubes(function: Function, target: Target, notes: list[Note]) -> Function:
+def _choose_cubes(
+    function: Function, target: Target, notes: list[Note], split: Split | None
+) -> Function:
     """The first that applies of the rewrites that change which thread runs each unit."""
 
     def decline(declined: Declined, *names: str) -> None:
@@ -67,11 +77,20 @@ def _choose_cubes(function: Function, target: Target, notes: list[Note]) -> Func
                 return rewrite(rows, target, notes)
         except Declined as declined:
             decline(declined, name)
+    # An export has one kernel for all launches, and its manifest cannot describe a split.
+    hint = () if target.has("export") else split_hint(units, notes)
     try:
-        return reblock.reblock(units, target, notes)
+        if hint and split:
+            in_rows = reblock.reblock(split_position(units, split, notes), target, notes)
+            return _with_facts(in_rows, split_by=hint[0])
+        function = reblock.reblock(units, target, notes)
     except Declined as declined:
         decline(declined, reblock.NAME)
-    return function
+    return _with_facts(function, split_hint=hint) if hint else function
+
+
+def _with_facts(function: Function, **facts: Any) -> Function:
+    return dataclasses.replace(function, grid=dataclasses.replace(function.grid, **facts))
 
 
 def _needs_64_bits(function: Function) -> bool:
