@@ -47,7 +47,7 @@ class Dispatcher(Lookup):
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
         request = self.request(launcher, values)[1]
         compiled = _compiled(launcher, request)
-        if not (hint := compiled.program.plan.grid.split_hint):
+        if not (hint := _split_hint(launcher, compiled)):
             return Explanation(self.name, compiled.notes)
         pitches = [self._number(pitch, request, values) for pitch in hint]
         notes = splitting.notes_of(request, compiled, launcher._extent[0], *pitches)
@@ -123,7 +123,8 @@ class Dispatcher(Lookup):
         def run_of(origin: Request, split: Compiled) -> Run:
             return runner(client, split.program, self.leaves, scalars, special, origin)[0]
 
-        other = splitting.diversion(client, request, run_of) if plan.grid.split_hint else None
+        may_split = _split_hint(launcher, compiled)
+        other = splitting.diversion(client, request, run_of) if may_split else None
         run, code = runner(client, compiled.program, self.leaves, scalars, special, request, other)
         return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
 
@@ -143,6 +144,11 @@ def _grid(launcher: Launcher, client: Client) -> Grid:
     shared = 0 if target.has("dynamic_shared") else attributes.dynamic_shared
     cluster = attributes.cluster or (1, 1, 1)
     return dataclasses.replace(grid, folded=folded, cluster=cluster, dynamic_shared=shared)
+
+
+def _split_hint(launcher: Launcher, compiled: Compiled) -> tuple[Slot | int, ...]:
+    """Attributes are admitted for one program, so a launch that has them keeps to it."""
+    return compiled.program.plan.grid.split_hint if launcher._attributes is PLAIN else ()
 
 
 def _compiled(launcher: Launcher, request: Request) -> Compiled:

@@ -45,7 +45,8 @@ def split_hint(units: Function, notes: list[Note]) -> tuple[Slot | int, ...]:
         if not _pays(splitter):
             raise Declined("rows would not help: no border or index needs them", divisions[0])
     except Declined as declined:
-        notes.append(declined.note(SPLIT_POSITION))
+        if set(map(_divisor, divisions)) != {units.grid.units}:  # that is how `UNIT_POS` is found
+            notes.append(declined.note(SPLIT_POSITION))
         return ()
     return splitter.pitches
 

@@ -15,6 +15,7 @@ import numpy as np
 import cubepy
 from cubepy import pipeline
 from cubepy.codegen.targets import ptx_target
+from cubepy.launch import splitting
 from cubepy.runtime.debug.client import rewriting_client
 from tests.fuzz import oracle, programs, shapes, tile_oracle, tiles
 
@@ -173,7 +174,10 @@ class Judge:
         faults = set() if isinstance(plain, dict) else {plain}
         variant = Variant(optimize=True, checked=variant.checked or bool(faults))
         self.counts[f"{client.name} {variant}"] += 1
-        with mock.patch.object(pipeline, "optimize", wraps=pipeline.optimize) as optimize:
+        with (
+            mock.patch.object(pipeline, "optimize", wraps=pipeline.optimize) as optimize,
+            mock.patch.multiple(splitting, FEWEST_UNITS=1, FEWEST_ROWS=1, FEWEST_COLUMNS=1),
+        ):
             found = execute(self.case, client, variant)
         notes = [note for call in optimize.call_args_list for note in call.args[2]]
         self.counts.update({f"{client.name} fired {n.rewrite}" for n in notes if n.fired})

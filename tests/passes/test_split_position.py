@@ -101,3 +101,12 @@ def test_a_broadcast_stays_flat(gpu):
     reason, line = refusal(flat_bias, (64, 64), *args, rewrite=SPLIT)
     assert "would not help" in reason
     assert "% w" in line
+
+
+def test_a_graph_replays_the_split_kernel(gpu):
+    x, out = gpu.zeros(40 * 48), gpu.zeros(40 * 48)
+    with gpu.graph() as graph:
+        run(flat_transpose.forall(40 * 48), x, out, 40, 48)
+    x.copy_from(numbers := small_numbers(40 * 48))
+    graph.replay()
+    assert np.array_equal(out.numpy(), numbers.reshape(40, 48).T.ravel())
