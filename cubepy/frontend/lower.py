@@ -218,7 +218,7 @@ def _refuse_units(function: Function) -> None:
 def _check_memory(ctx: Context, function: Function, space: str, limit: int) -> None:
     total = 0
     for buffer in function.buffers_in(space):
-        total += -(-(buffer.size or 0) * buffer.item.itemsize // WIDE_ACCESS) * WIDE_ACCESS
+        total += -(-buffer.bytes // WIDE_ACCESS) * WIDE_ACCESS
         if total > limit:
             raise CompileError(
                 f"the kernel needs {total} bytes of {space} memory, past the limit of {limit}",

@@ -119,6 +119,11 @@ class Buffer:
     keeps_step: bool = False  # others wait on what it counts, so even a faulted unit writes it
     window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
 
+    @property
+    def bytes(self) -> int:
+        """0 where only the launch knows."""
+        return (self.size or 0) * self.item.itemsize
+
     def may_overlap(self, other: Buffer) -> bool:
         return self is other or (self.aliased and other.aliased)
 
@@ -192,6 +197,11 @@ def _walk(ops: list[Op]) -> Iterator[Op]:
                 pending += reversed(region.ops)
 
 
+def deciders(op: Op) -> list[Value]:
+    """The values that say which arm of a branch runs, or how many trips a loop makes."""
+    return [op.args[0], *op.regions[0].yields[: op.name == "loop"]]
+
+
 def merged_values(op: Op) -> Iterator[tuple[Value, tuple[Value, Value]]]:
     """Each value that an `if` or `loop` merges, with the two that it may come from."""
     if op.name == "if":
@@ -212,14 +222,15 @@ class Function:
     body: Region
     grid: Grid = field(default_factory=Grid)
     buffers: list[Buffer] = field(default_factory=list)  # the global ones, in binding order
-    scalars: list[Slot] = field(
-        default_factory=list
-    )  # those declared, whether or not they are read
+    scalars: list[Slot] = field(default_factory=list)  # all those declared, read or not
     reassociate: bool = False
     fast_math: bool = False
 
     def walk(self) -> Iterator[Op]:
         return self.body.walk()
+
+    def regions(self) -> list[Region]:
+        return [self.body, *(region for op in self.walk() for region in op.regions)]
 
     def with_buffers(self, *added: Buffer) -> Function:
         """With more global buffers, after the tensors: the status buffer stays last."""
@@ -231,3 +242,6 @@ class Function:
         touched = [op.buffer for op in self.walk() if "buffer" in op.attrs]
         touched += [buffer.window_on for buffer in touched if buffer.window_on]
         return list(dict.fromkeys(buffer for buffer in touched if buffer.space == space))
+
+    def bytes_in(self, space: str) -> int:
+        return sum(buffer.bytes for buffer in self.buffers_in(space))

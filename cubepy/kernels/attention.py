@@ -110,7 +110,7 @@ def _launch(
     if fed:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
-        rows, step = tilings.attention_tiling(client, dtype, length, max(widths))
+        rows, step = tilings.attention_tiling(client, dtype, max(widths))
     return _attention[-(-length // rows), heads, batch], (rows, step, *widths, width > widest)
 
 

@@ -133,6 +133,13 @@ class Call:
                 ArgumentTypeError,
             )
 
+    def common_type(self, first: DType, second: DType) -> DType:
+        try:
+            return np.promote_types(first, second)
+        except TypeError:
+            why = f"{name_of(first)} and {name_of(second)} have no common type"
+            raise self.refuse(why, ArgumentTypeError) from None
+
     def axis(self, given: Any, ndim: int) -> int:
         try:
             number = operator.index(given)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy import Client, Comptime, Tensor, cube, tile, unroll
-from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import Call, DType, is_aligned, name_of, reshaped, view, working_type
+from cubepy.kernels.calls import Call, DType, is_aligned, reshaped, view, working_type
 from cubepy.kernels.lines import Shape, launcher
 from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import reduce_lines
@@ -127,9 +126,9 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(client: Client, tf32: bool, a: Factor, b: Factor) -> _Plan:
+def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Plan:
     (a_type, a_is_aligned), (b_type, b_is_aligned) = a[2:], b[2:]
-    (shape, *forms), dtype = _forms(a[:2], b[:2]), np.promote_types(a_type, b_type)
+    shape, *forms = _forms(a[:2], b[:2])
     (*lengths, m, n), k, copies = forms[0][0], forms[1][0][-1], [False, False]
     batch = math.prod(lengths)
     if fed := a_type == b_type and has_warpgroups(client, dtype, tf32):
@@ -190,11 +189,8 @@ def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any
         if 1 not in (x, y) and x != y:
             raise call.refuse(f"the leading axes of {a.shape} and {b.shape} do not broadcast")
     left = a.shape, a.strides, a.dtype, is_aligned(a)
-    try:
-        plan = _plan(call.client, bool(tf32), left, (b.shape, b.strides, b.dtype, is_aligned(b)))
-    except np.exceptions.DTypePromotionError:
-        why = f"{name_of(a.dtype)} and {name_of(b.dtype)} have no common type"
-        raise call.refuse(why, ArgumentTypeError) from None
+    right = b.shape, b.strides, b.dtype, is_aligned(b)
+    plan = _plan(call.client, bool(tf32), call.common_type(a.dtype, b.dtype), left, right)
     result, forms = call.result(plan.shape, plan.dtype), plan.forms
     if result.size and a.size:
         _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))

@@ -9,8 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cubepy import Client, Comptime, Tensor, tile
-from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import Call, DType, name_of, reshaped, view, working_type
+from cubepy.kernels.calls import Call, DType, reshaped, view, working_type
 from cubepy.kernels.lines import (
     Shape,
     Walk,
@@ -88,11 +87,7 @@ def _result_form(call: Call, a: Tensor[Any], x: Tensor[Any]) -> tuple[Shape, DTy
         batch = a.shape[:-2] if x.ndim == 1 else np.broadcast_shapes(a.shape[:-2], x.shape[:-1])
     except ValueError:
         raise call.refuse(f"the leading axes of {a.shape} and {x.shape} do not broadcast") from None
-    try:
-        return batch, np.promote_types(a.dtype, x.dtype)
-    except TypeError:
-        why = f"{name_of(a.dtype)} and {name_of(x.dtype)} have no common type"
-        raise call.refuse(why, ArgumentTypeError) from None
+    return batch, call.common_type(a.dtype, x.dtype)
 
 
 def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
+
+from cubepy import Client
+from cubepy.kernels.calls import DType, is_cpu
 
 Tiling = tuple[int, int, int]
 Choices = dict[Tiling, float]  # with the speed of each, where there are tiles enough for all
@@ -21,21 +23,21 @@ _TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.88, (64, 64, 128):
 _TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
 
 
-def processors_of(client: Any) -> int:
-    return int(client.properties.processors or _USUAL_PROCESSORS)
+def processors_of(client: Client) -> int:
+    return client.properties.processors or _USUAL_PROCESSORS
 
 
-def _on_tensor_cores(client: Any, dtype: np.dtype[Any], tf32: bool) -> bool:
+def _on_tensor_cores(client: Client, dtype: DType, tf32: bool) -> bool:
     if "inline_ptx" not in client.properties.features:
         return False
     return dtype.name in ("float16", "bfloat16", "int8", "uint8") or (tf32 and dtype == np.float32)
 
 
-def _choices(client: Any, dtype: np.dtype[Any], tf32: bool) -> Choices:
+def _choices(client: Client, dtype: DType, tf32: bool) -> Choices:
     device, wide = client.properties, dtype.itemsize > 4
     if _on_tensor_cores(client, dtype, tf32):
         return {(m, n, k // dtype.itemsize): speed for (m, n, k), speed in _TENSOR_CORES.items()}
-    if client.name.startswith("cpu"):
+    if is_cpu(client):
         return {(m, n, k >> wide): speed for (m, n, k), speed in _VECTORS.items()}
     if not device.is_gpu:  # an interpreter, or a driver that is slow to compile
         return {(32, 32, 16): 1}
@@ -48,7 +50,7 @@ def _choices(client: Any, dtype: np.dtype[Any], tf32: bool) -> Choices:
 
 @functools.lru_cache(1024)
 def matmul_tiling(
-    client: Any, dtype: np.dtype[Any], batch: int, m: int, n: int, k: int, tf32: bool
+    client: Client, dtype: DType, batch: int, m: int, n: int, k: int, tf32: bool
 ) -> Tiling:
     """The rows and columns of a tile of the result, and the step along the summed axis."""
     choices = _choices(client, dtype, tf32)
@@ -63,8 +65,8 @@ def matmul_tiling(
     return rows, columns, min(step, 32) if k <= 32 else step
 
 
-def attention_tiling(client: Any, dtype: np.dtype[Any], length: int, width: int) -> tuple[int, int]:
+def attention_tiling(client: Client, dtype: DType, width: int) -> tuple[int, int]:
     """The queries of an instance, and the keys that it takes at a step."""
     if _on_tensor_cores(client, dtype, False):
         return 64, 64 if width <= 128 else 32
-    return (64, 64) if client.name.startswith("cpu") else (32, 32)
+    return (64, 64) if is_cpu(client) else (32, 32)

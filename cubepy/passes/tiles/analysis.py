@@ -9,14 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import Function, Op, Region, Value, merged_values
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
+from cubepy.ir.types import i32
 from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.layouts import Layout, Style
+from cubepy.passes.tiles.shared_tiles import wide_bits
 from cubepy.passes.tiles.variation import Bits, Variation, inputs
 from cubepy.passes.tiles.windows import widest_run
+
+_FIXING = "tile_reduce", "tile_scan", "tile_take", "tile_store", "store", "atomic"
 
 
 class Analysis(Variation):
@@ -39,8 +42,7 @@ class Analysis(Variation):
         moves = [op for op in ops if op.name in ("tile_load", "tile_store")]
         multiplies = any(op.name == "tile_mma" for op in ops)
         largest = [op for op in moves if len(self.domain(op)) == most and not multiplies]
-        size = max((op.buffer.item.itemsize for op in largest or moves), default=4)
-        wide = (WIDE_ACCESS // size).bit_length() - 1
+        wide = min((wide_bits(op.buffer.item) for op in largest or moves), default=wide_bits(i32))
         # 128 units, or more to keep each to 16 elements, and beyond 256 units to 64.
         units = max(min(most - wide, 7), min(most - 4, 8), most - 6, 0)
         if not target.has("strict_floats") and not multiplies:
@@ -75,7 +77,7 @@ class Analysis(Variation):
                 continue
             self.layouts.update(dict.fromkeys(op.results, layout))
             if op.name == "tile_relabel":
-                layout = layout.renamed({new: old for old, new in op.attrs["moves"]})
+                layout = layout.before(op)
             pending += [(arg, layout) for arg in inputs(op)[op.name == "tile_take" :]]
 
     def _fix(self, op: Op, values: Sequence[Value], layout: Layout) -> None:
@@ -103,14 +105,7 @@ class Analysis(Variation):
             elif op.name == "tile_relabel":
                 if existing:
                     self.layouts[op.result] = existing.renamed(dict(op.attrs["moves"]))
-            elif op.name in (
-                "tile_reduce",
-                "tile_scan",
-                "tile_take",
-                "tile_store",
-                "store",
-                "atomic",
-            ):
+            elif op.name in _FIXING:
                 if not existing or (op.name == "tile_store" and not existing.suits_memory()):
                     existing = self.style.blocked(bits)
                 self._fix(op, args[:1] if op.name == "tile_take" else args, existing)

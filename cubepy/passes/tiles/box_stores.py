@@ -9,7 +9,7 @@ from cubepy.ir.tiles import is_padded
 from cubepy.ir.types import i64, u8
 from cubepy.ir.warpgroups import PANEL_ALIGNMENT, PANEL_WIDTHS
 from cubepy.passes.tiles.boxes import Box, find_box
-from cubepy.passes.tiles.layouts import Layout
+from cubepy.passes.tiles.layouts import LANE_BITS, Layout
 from cubepy.passes.tiles.shared_tiles import SharedTile
 from cubepy.passes.tiles.streams import Plan
 from cubepy.passes.tiles.units import Units
@@ -30,7 +30,7 @@ def box_for_store(plan: Plan, store: Op, layout: Layout) -> Box | None:
         return None
     down = box.outer
     lanes = (box.inner, 1), (box.inner, 2), (down, 0), (down, 1), (down, 2)
-    planes = [bit for bit in layout.units[5:] if bit and bit[0] == down and bit[1] > 3]
+    planes = [bit for bit in layout.units[LANE_BITS:] if bit and bit[0] == down and bit[1] > 3]
     if layout.units != (*lanes, *planes) or is_padded(box.shape[0]):
         return None
     ops = [op for op in plan.function.walk() if "buffer" in op.attrs]
@@ -61,7 +61,7 @@ class BoxStores:
         arrangement = box.arrangement(_PLANE_ROWS, along)
         within, first_row = layout.within(arrangement.weights), corner[1]
         within = within._replace(units=layout.units)  # each plane has its own panels
-        for n, bit in enumerate(filter(None, layout.units[5:])):
+        for n, bit in enumerate(filter(None, layout.units[LANE_BITS:])):
             has_bit = b.op("and", b.op("shr", self.plane, n), 1)
             first_row = b.op("add", first_row, b.op("shl", has_bit, bit[1]))
         panels: dict[tuple[int, int], list[Value]] = {}

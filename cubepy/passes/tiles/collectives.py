@@ -8,7 +8,7 @@ from typing import cast
 
 from cubepy.ir.nodes import Op, Value, const
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.tiles import Bit, in_order
+from cubepy.ir.tiles import Bit
 from cubepy.ir.types import i32
 from cubepy.passes.tiles.layouts import Layout
 from cubepy.passes.tiles.units import Units
@@ -21,15 +21,9 @@ _BITS_AT_ONCE = 3  # through shared memory: each unit reads eight partners
 
 class Collective:
     def __init__(self, units: Units, op: Op, layout: Layout, identity: Item) -> None:
-        self.units, self.b, self.op, self.layout, self.identity = (
-            units,
-            units.b,
-            op,
-            layout,
-            identity,
-        )
-        everywhere = [*layout.registers, *filter(None, layout.units)]
-        self.bits = [bit for bit in in_order(everywhere) if bit[0] in op.attrs["axes"]]
+        self.units, self.b, self.op = units, units.b, op
+        self.layout, self.identity = layout, identity
+        self.bits = [bit for bit in layout.bits if bit[0] in op.attrs["axes"]]
         self.ordered = op.attrs["ordered"]
 
     def _combine(self, earlier: Item, later: Item) -> Item:

@@ -195,7 +195,7 @@ class Feed:
         places, layout = tile.addresses(layout), layout.renamed(self._loaded_as)
         sources, masks, _ = places_of(units, window, layout)
         axis = layout.registers[0][0] if run > 1 else -1
-        coordinates = units.addresses(layout, {(axis, n): 1 << n for n in range(32)})
+        coordinates = units.coordinates(layout, axis)
         attrs = {"source": self.load.buffer, "type": self.load.result.type, "count": run}
         for r in range(0, layout.size, run):
             args = [places[r], units.owns(layout), sources[r]]

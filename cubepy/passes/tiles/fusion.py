@@ -27,8 +27,7 @@ class _Fuser(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.uses, self.variation = count_uses(function), Variation(function)
-        regions = [function.body, *(region for op in function.walk() for region in op.regions)]
-        self.home = {op: region for region in regions for op in region.ops}
+        self.home = {op: region for region in function.regions() for op in region.ops}
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "tile_mma":

@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from cubepy.ir.nodes import Op
 from cubepy.ir.tiles import Bit, in_order
 
-_LANE_BITS = 5
+LANE_BITS = 5  # of a GPU's plane
 _SECTOR_BITS = 3  # so many neighbouring elements make a memory access worth its while
 
 
@@ -23,6 +24,11 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return 1 << len(self.registers)
 
+    @property
+    def bits(self) -> list[Bit]:
+        """Those that its elements vary with, from the least significant."""
+        return in_order([*self.registers, *filter(None, self.units)])
+
     def within(self, bits: Collection[Bit]) -> Layout:
         """The layout of an operand that varies only with `bits`, and is broadcast to this one."""
         registers = tuple(bit for bit in self.registers if bit in bits)
@@ -31,6 +37,10 @@ class Layout(NamedTuple):
     def renamed(self, moves: Mapping[Bit, Bit]) -> Layout:
         registers = tuple(moves.get(bit, bit) for bit in self.registers)
         return Layout(registers, tuple(bit and moves.get(bit, bit) for bit in self.units))
+
+    def before(self, relabel: Op) -> Layout:
+        """That of a `tile_relabel`'s operand, if this is its result's."""
+        return self.renamed({new: old for old, new in relabel.attrs["moves"]})
 
     def ones(self, register: int) -> set[Bit]:
         """The bits that are set in the coordinates of a register's element."""
@@ -41,8 +51,8 @@ class Layout(NamedTuple):
 
     def suits_memory(self) -> bool:
         """Whether a plane holds runs of neighbouring elements."""
-        first = in_order([*self.registers, *filter(None, self.units)])[:_SECTOR_BITS]
-        return all(bit in self.registers or bit in self.units[:_LANE_BITS] for bit in first)
+        first = self.bits[:_SECTOR_BITS]
+        return all(bit in self.registers or bit in self.units[:LANE_BITS] for bit in first)
 
 
 class Style(NamedTuple):

@@ -103,15 +103,10 @@ class Lowering:
 
     def _afresh(self, op: Op, layout: Layout) -> list[Value]:
         if op.name == "tile_iota":
-            return self._coordinates(layout, op.attrs["axis"])
+            return self.units.coordinates(layout, op.attrs["axis"])
         if op.name == "tile_relabel":
-            return self.fetch(
-                op.args[0], layout.renamed({new: old for old, new in op.attrs["moves"]})
-            )
+            return self.fetch(op.args[0], layout.before(op))
         return self._each(op, layout)[0]
-
-    def _coordinates(self, layout: Layout, axis: int) -> list[Value]:
-        return self.units.addresses(layout, {(axis, bit): 1 << bit for bit in range(32)})
 
     def _each(self, op: Op, layout: Layout) -> list[list[Value]]:
         """An ordinary operation, for each register. Gives a list for each result."""
@@ -229,6 +224,8 @@ class Lowering:
     def window(self, op: Op) -> Window:
         return window_of(self.b, op.attrs["shape"], [*map(self.scalar, op.args[1:])])
 
+    # `_lowered` finds the methods below by their operations' names.
+
     def _tile_load(self, op: Op) -> list[list[Value]]:
         layout, padding = self.layout(op.result), self.scalar(op.args[0])
         packs = self.units.target.has("mma")
@@ -267,7 +264,7 @@ class Lowering:
         places = [self.fetch(place, self.layout(op.result)) for place in op.args[1:]]
         values, masks = self.fetch(op.args[0], layout), [self.units.owns(layout)] * layout.size
         for axis in (axis for axis in range(-len(shape), 0) if is_padded(shape[axis])):
-            pairs = zip(masks, self._coordinates(layout, axis), strict=True)
+            pairs = zip(masks, self.units.coordinates(layout, axis), strict=True)
             masks = [b.op("and", mask, b.op("lt", along, shape[axis])) for mask, along in pairs]
         scratch = self.units.scratch(values[0].type, math.prod(shape))
         with self.units.publishing():

@@ -15,12 +15,12 @@ from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit, in_order
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.tiles.engine import Engine, LoopWatcher
-from cubepy.passes.tiles.layouts import Layout, Style
+from cubepy.passes.tiles.layouts import LANE_BITS, Layout, Style
 from cubepy.passes.tiles.methods import SUMMED, Held, Method, operand_bits, summed_bits
 from cubepy.passes.tiles.register_blocks import RegisterBlocks, VectorBlocks
 from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, wide_bits
 from cubepy.passes.tiles.supply import Supply
-from cubepy.passes.tiles.tensor_cores import LANE_BITS, TensorCores, instruction_of
+from cubepy.passes.tiles.tensor_cores import TensorCores, instruction_of
 from cubepy.passes.tiles.variation import Variation, product_bits
 from cubepy.passes.uniformity import varying_values
 
@@ -30,25 +30,16 @@ if TYPE_CHECKING:
 _NAME = "tensor cores of planes"
 
 
-def product_engine(
-    function: Function,
-    target: Target,
-    products: Sequence[Op],
-    frugal: bool,
-    style: Style | None = None,
-) -> Engine:
+class ProductEngine(Engine):
     """For these products. With `frugal`, an earlier attempt ran out of shared memory."""
-    return _Products(function, target, products, frugal, style)
 
-
-class _Products(Engine):
     def __init__(
         self,
         function: Function,
         target: Target,
         products: Sequence[Op],
         frugal: bool,
-        style: Style | None,
+        style: Style | None = None,
     ) -> None:
         self.target = target
         self.notes: list[Note] = []
@@ -134,7 +125,7 @@ def _held(lowering: Lowering, method: Method, side: int, layout: Layout | None =
         layout = lowering.layout(value) if whole else lowering.facts.style.blocked(bits)
     values = lowering.fetch(value, layout)
     if method.depth % method.least_depth:
-        steps = lowering.units.addresses(layout, {(SUMMED[side], n): 1 << n for n in range(32)})
+        steps = lowering.units.coordinates(layout, SUMMED[side])
         zero, pairs = const(value.type, 0), zip(steps, values, strict=True)
         values = [b.op("select", b.op("lt", step, method.depth), x, zero) for step, x in pairs]
     return Held(layout, values)

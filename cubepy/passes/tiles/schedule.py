@@ -14,7 +14,7 @@ _STORING = frozenset(["store", "store_box", "fence_boxes", "wait_boxes", "barrie
 
 def compute_at_stores(function: Function) -> Function:
     """In place."""
-    for region in [function.body, *(region for op in function.walk() for region in op.regions)]:
+    for region in function.regions():
         if any(op.name == "store_box" for op in region.ops):
             _reorder(region)
     return function

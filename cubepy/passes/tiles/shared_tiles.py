@@ -8,16 +8,16 @@ from typing import NamedTuple
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Buffer, Value
 from cubepy.ir.tiles import Bit
-from cubepy.ir.types import DType
-from cubepy.passes.tiles.layouts import Layout
+from cubepy.ir.types import DType, ItemType
+from cubepy.passes.tiles.layouts import LANE_BITS, Layout
 from cubepy.passes.tiles.units import Units, Weights
 
 BANKS = 128  # bytes that shared memory serves at once
 
 
-def wide_bits(dtype: DType) -> int:
+def wide_bits(item: ItemType) -> int:
     """How many bits number the items of the widest access."""
-    return (WIDE_ACCESS // dtype.itemsize).bit_length() - 1
+    return (WIDE_ACCESS // item.itemsize).bit_length() - 1
 
 
 def leading(order: Sequence[Bit], among: Collection[Bit], most: int) -> list[Bit]:
@@ -49,7 +49,8 @@ class Arrangement(NamedTuple):
 def _served_together(dtype: DType, order: Sequence[Bit], access: Layout) -> list[Bit]:
     """The bits in which the lanes differ whose items should lie in different banks."""
     run = dtype.itemsize << len(leading(order, access.registers, wide_bits(dtype)))
-    return [bit for bit in access.units[:5] if bit][: (BANKS // max(run, 4)).bit_length() - 1]
+    lanes = [bit for bit in access.units[:LANE_BITS] if bit]
+    return lanes[: (BANKS // max(run, 4)).bit_length() - 1]
 
 
 def with_gaps(dtype: DType, order: Sequence[Bit], accesses: Sequence[Layout]) -> Arrangement:

@@ -11,7 +11,7 @@ from cubepy.passes.tiles.engine import Engine
 from cubepy.passes.tiles.loops import straighten_loops
 from cubepy.passes.tiles.lower import Lowering
 from cubepy.passes.tiles.order import order_instances
-from cubepy.passes.tiles.product import product_engine
+from cubepy.passes.tiles.product import ProductEngine
 from cubepy.passes.tiles.warpgroups import lower_for_warpgroups
 
 
@@ -22,7 +22,7 @@ def lower_tiles(function: Function, target: Target, notes: list[Note]) -> Functi
     products = [op for op in function.walk() if op.name == "tile_mma"]
 
     def lowered(frugal: bool) -> Function:
-        engine = product_engine(function, target, products, frugal) if products else Engine()
+        engine = ProductEngine(function, target, products, frugal) if products else Engine()
         found = remove_dead_code(Lowering(function, target, engine, frugal).run())
         notes.extend(engine.notes)
         return found

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from cubepy.ir.matrices import COLUMNS, ROWS, Instruction, instruction_for
-from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.nodes import UNBOUNDED, Function, Op, deciders
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import is_padded
@@ -65,8 +65,7 @@ class Plan:
         self._parents = {
             inner: op for op in self._order for region in op.regions for inner in region.ops
         }
-        regions = [function.body, *(region for op in self._order for region in op.regions)]
-        self._homes: dict[Op, Region] = {op: region for region in regions for op in region.ops}
+        self._homes = {op: region for region in function.regions() for op in region.ops}
         self.products: dict[Op, Product] = {}
         self.declined: list[Declined] = []
         self.groups = 0
@@ -234,8 +233,3 @@ class Plan:
             ring.in_loop |= any(outer.name == "loop" for outer in self.around(stream.load))
             ends[ring] = kind, max(map(self._order.__getitem__, reader.walk()))
         return list(ends)
-
-
-def deciders(op: Op) -> list[Value]:
-    """The values that say which arm of a branch runs, or how many trips a loop makes."""
-    return [op.args[0], *op.regions[0].yields[: op.name == "loop"]]

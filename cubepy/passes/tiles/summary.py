@@ -12,7 +12,7 @@ from cubepy.passes.notes import Note
 def summarise(tiled: Function, lowered: Function, target: Target) -> Iterator[Note]:
     grid, ops = lowered.grid, list(lowered.walk())
     instances = grid.covers[0] if grid.covers else 1
-    shared = sum((b.size or 0) * b.item.itemsize for b in lowered.buffers_in("shared"))
+    shared = lowered.bytes_in("shared")
     cube = f"a cube of {grid.units} units runs {instances} instance{'s' * (instances > 1)}"
     yield Note(
         "tiles to units", True, cube + f", with {shared} bytes of shared memory" * bool(shared)

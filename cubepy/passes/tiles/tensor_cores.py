@@ -10,7 +10,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
 from cubepy.ir.types import u32
 from cubepy.passes.notes import Declined
-from cubepy.passes.tiles.layouts import Layout
+from cubepy.passes.tiles.layouts import LANE_BITS, Layout
 from cubepy.passes.tiles.methods import (
     SUMMED,
     Held,
@@ -21,8 +21,6 @@ from cubepy.passes.tiles.methods import (
 )
 from cubepy.passes.tiles.shared_tiles import Arrangement, SharedTile, swizzled, wide_bits
 from cubepy.passes.tiles.units import Units
-
-LANE_BITS = 5
 
 
 def instruction_of(product: Op, target: Target) -> Instruction:

@@ -11,7 +11,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.nodes import TRUE, Buffer, Value, const, undefined
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import Bit, doubling_runs, in_order
+from cubepy.ir.tiles import Bit, doubling_runs
 from cubepy.ir.types import BOOL, TYPES, DType, i32, i64
 from cubepy.passes.tiles.layouts import Layout
 
@@ -26,6 +26,10 @@ def dense(bits: Sequence[Bit], row_gap: int = 0) -> tuple[Weights, int]:
             size, row_gap = size + row_gap, 0
         weights[bit], size = size, 2 * size
     return weights, size
+
+
+def coordinate_along(axis: int) -> Weights:
+    return {(axis, n): 1 << n for n in range(32)}
 
 
 class Units:
@@ -95,6 +99,9 @@ class Units:
         base = self.b.op("add", self.own_part(layout, weights), start)
         return [self.b.op("add", base, part) for part in self.register_parts(layout, weights)]
 
+    def coordinates(self, layout: Layout, axis: int) -> list[Value]:
+        return self.addresses(layout, coordinate_along(axis))
+
     def barrier(self) -> None:
         if self.team:
             self.b.emit("team_barrier", units=self.team)
@@ -111,7 +118,7 @@ class Units:
         )
         size += -size % (WIDE_ACCESS // dtype.itemsize)
         buffer.size = max(buffer.size or 0, size * self.instances)
-        total = sum((each.size or 0) * each.item.itemsize for each in self._scratch.values())
+        total = sum(each.bytes for each in self._scratch.values())
         if total > self.target.shared_bytes - WIDE_ACCESS:
             raise CompileError(
                 f"moving these tiles between units needs {total} bytes of shared memory, "
@@ -123,18 +130,16 @@ class Units:
 
     def convert(self, values: Sequence[Value], old: Layout, new: Layout) -> list[Value]:
         """The same elements in another layout, which may also broadcast them."""
-        bits = {*old.registers, *filter(None, old.units)}
-        wanted = new.within(bits)
+        wanted = new.within(old.bits)
         if all(bit in (None, other) for bit, other in zip(old.units, wanted.units, strict=True)):
             picks = [(n, bit) for n, bit in enumerate(wanted.units) if bit in old.registers]
             return [self._picked(values, old, new.ones(r), picks) for r in range(new.size)]
-        found = self._through_shared(values, old, wanted, in_order(bits))
+        found = self._through_shared(values, old, wanted)
         return [found[wanted.register(new.ones(r))] for r in range(new.size)]
 
     def from_owners(self, values: Sequence[Value], layout: Layout) -> list[Value]:
         """Gives the units that hold copies what the owner of each element has."""
-        bits = in_order([*layout.registers, *filter(None, layout.units)])
-        return self._through_shared(values, layout, layout, bits)
+        return self._through_shared(values, layout, layout)
 
     def _picked(
         self,
@@ -154,13 +159,11 @@ class Units:
             self._picked(values, layout, ones, rest),
         )
 
-    def _through_shared(
-        self, values: Sequence[Value], old: Layout, new: Layout, bits: list[Bit]
-    ) -> list[Value]:
+    def _through_shared(self, values: Sequence[Value], old: Layout, new: Layout) -> list[Value]:
         # A large tile goes in rounds, by bits that are in registers where there are such.
-        dtype, owns = values[0].type, self.owns(old)
+        dtype, owns, bits = values[0].type, self.owns(old), old.bits
         spare = sorted(bits[::-1], key=lambda bit: -(bit in old.registers) - (bit in new.registers))
-        rounds = spare[: max(len(bits) + 1 - self.room(dtype).bit_length(), 0)]
+        rounds = spare[: max(len(bits) + 1 - self._room(dtype).bit_length(), 0)]
         # The gap is against bank conflicts.
         weights, size = dense([bit for bit in bits if bit not in rounds], row_gap=1)
         scratch = self.scratch(dtype, size)
@@ -173,7 +176,7 @@ class Units:
                 found[r] = self.b.op("select", now, scratch.read(at, dtype), found[r])
         return found
 
-    def room(self, dtype: DType) -> int:
+    def _room(self, dtype: DType) -> int:
         """How many items one exchange should keep to."""
         return self.budget // max(dtype.itemsize, 4) // self.instances
 

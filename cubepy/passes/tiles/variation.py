@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from cubepy.ir.nodes import Function, Op, Value, merged_values
+from cubepy.ir.nodes import Function, Op, Value, deciders, merged_values
 from cubepy.ir.tiles import Bit, bits_of
 from cubepy.passes.uses import operands_within
 
@@ -44,9 +44,7 @@ class Variation:
 
     def steers(self, op: Op) -> bool:
         """Whether it is control flow for the whole instance, and not part of an element's sum."""
-        return bool(op.regions) and not self.bits(
-            op.args[0], *op.regions[0].yields[: op.name == "loop"]
-        )
+        return bool(op.regions) and not self.bits(*deciders(op))
 
     def domain(self, op: Op) -> Bits:
         """The bits of the elements that it works on."""

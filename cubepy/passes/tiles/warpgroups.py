@@ -17,25 +17,30 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.errors import CompileError
-from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment
-from cubepy.ir.nodes import UNBOUNDED, Const, Function, Op, Region, Value, const, undefined
-from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.matrices import COLUMNS, LANES
+from cubepy.ir.nodes import (
+    Const,
+    Function,
+    Op,
+    Region,
+    Value,
+    const,
+    deciders,
+    undefined,
+)
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import Shape, bits_of
 from cubepy.ir.types import BOOL, i32, i64, u32
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
 from cubepy.passes.dead_code import simplify
-from cubepy.passes.logical import logical_position
 from cubepy.passes.notes import Note
 from cubepy.passes.tiles.box_stores import BoxStores, box_for_store, repeats, staging_buffer
-from cubepy.passes.tiles.engine import Engine, LoopWatcher
-from cubepy.passes.tiles.layouts import Layout, Style
+from cubepy.passes.tiles.filler import Filler
+from cubepy.passes.tiles.group_engine import GroupEngine
 from cubepy.passes.tiles.lower import Lowering
-from cubepy.passes.tiles.product import product_engine
 from cubepy.passes.tiles.rings import Rings, Stage, deepen
 from cubepy.passes.tiles.schedule import compute_at_stores
 from cubepy.passes.tiles.shared_tiles import SharedTile
-from cubepy.passes.tiles.streams import Factor, Plan, Stream, deciders, is_known_ahead
+from cubepy.passes.tiles.streams import Factor, Plan, Stream
 from cubepy.passes.tiles.variation import inputs
 from cubepy.passes.uniformity import varying_values
 
@@ -59,7 +64,7 @@ def lower_for_warpgroups(function: Function, target: Target, notes: list[Note]) 
         notes += [declined.note(_NAME) for declined in plan.declined]
         if not plan.products:
             return None
-        lowering, lowered = _Teams(plan, _Engine(plan, products)), None
+        lowering, lowered = _Teams(plan, GroupEngine(plan, products)), None
         if lowering.share_out(room):
             with contextlib.suppress(CompileError):
                 lowered = simplify(lowering.run())
@@ -67,66 +72,11 @@ def lower_for_warpgroups(function: Function, target: Target, notes: list[Note]) 
             notes.append(Note(_NAME, False, "its tiles do not fit in shared memory"))
             return None
         # What the units exchange among themselves is known only now.
-        used = sum((b.size or 0) * b.item.itemsize for b in lowered.buffers_in("shared"))
+        used = lowered.bytes_in("shared")
         if used <= limit:
             notes += lowering.notes()
             return compute_at_stores(lowered)
         room = limit - (used - lowering.own_bytes())
-
-
-class _Engine(Engine):
-    resident = 1
-
-    def __init__(self, plan: Plan, products: Sequence[Op]) -> None:
-        self.style = Style((plan.groups * GROUP_UNITS).bit_length() - 1, 3)
-        others, target = Engine(), dataclasses.replace(plan.target, more_shared=0)
-        if rest := [op for op in products if op not in plan.products]:
-            others = product_engine(plan.function, target, rest, False, self.style)
-        self.plan, self.others = plan, others
-        self.absorbed, self.owned = {*plan.absorbed, *others.absorbed}, others.owned
-
-    def _stacked(self, fragment: Fragment, shape: Shape) -> Layout:
-        """The planes' fragments one below another. A unit's further rows are its last registers."""
-        planes = [(ROWS, 4 + n) for n in range(1 + self.plan.groups)]
-        rest = [
-            b for b in bits_of(shape) if b not in (*fragment.registers, *fragment.lanes, *planes)
-        ]
-        return Layout((*fragment.registers, *rest), (*fragment.lanes, *planes))
-
-    def result_layout(self, product: Op, style: Style) -> Layout:
-        if not (own := self.plan.products.get(product)):
-            return self.others.result_layout(product, style)
-        shape = product.attrs["left"][ROWS], product.attrs["right"][COLUMNS]
-        return self._stacked(own.step.result, shape)
-
-    def operand_layout(self, product: Op, side: int, style: Style) -> Layout | None:
-        if not (own := self.plan.products.get(product)):
-            return self.others.operand_layout(product, side, style)
-        return None if side or own.left else self._stacked(own.step.left, product.attrs["left"])
-
-    def lower(self, lowering: Lowering, op: Op) -> list[list[Value]]:
-        return self.others.lower(lowering, op)
-
-    def watch(self, lowering: Lowering, loop: Op) -> LoopWatcher:
-        return self.others.watch(lowering, loop)
-
-
-class _Filler(Rewriter):
-    """The kernel less its tiles. Whatever does not lead to a copy is left dead."""
-
-    def __init__(self, plan: Plan, rings: Rings, index: Sequence[Value]) -> None:
-        super().__init__(plan.function, rings.b)
-        self.plan, self.rings, self.index = plan, rings, index
-        self.keeps_checks = any(op.args[0] is UNBOUNDED for op in plan.steering())
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "position":
-            return [logical_position(self.b, self.function.grid, op, self.index)]
-        if stream := self.plan.streams.get(op):
-            self.rings.fill(stream.ring, op.buffer, stream.box, stream.box.corner(self.b, self.get))
-        elif is_known_ahead(op) or (op.name == "check" and self.keeps_checks):
-            return self.copy(op)
-        return [undefined(result.type) for result in op.results]
 
 
 class _Flight(NamedTuple):
@@ -137,9 +87,9 @@ class _Flight(NamedTuple):
 
 
 class _Teams(Lowering):
-    engine: _Engine
+    engine: GroupEngine
 
-    def __init__(self, plan: Plan, engine: _Engine) -> None:
+    def __init__(self, plan: Plan, engine: GroupEngine) -> None:
         super().__init__(plan.function, plan.target, engine, frugal=False)
         self.plan, self.planes = plan, plan.groups * GROUP_UNITS // LANES
         own_length = varying_values(
@@ -170,11 +120,10 @@ class _Teams(Lowering):
         self.busy_since = 0  # how many operations there were when the last product started
 
     def share_out(self, room: int) -> bool:
-        return deepen(self.plan.rings, room - (self.staging.size or 0), self.persistent)
+        return deepen(self.plan.rings, room - self.staging.bytes, self.persistent)
 
     def own_bytes(self) -> int:
-        buffers = self.rings.stages, self.rings.barriers, self.staging
-        return sum((buffer.size or 0) * buffer.item.itemsize for buffer in buffers)
+        return self.rings.stages.bytes + self.rings.barriers.bytes + self.staging.bytes
 
     def notes(self) -> Iterator[Note]:
         yield from self.engine.others.notes
@@ -204,7 +153,7 @@ class _Teams(Lowering):
             maps = [s.box.map for s in self.plan.streams.values()]
             for described in dict.fromkeys([*maps, *(box.map for box in self.boxes.values())]):
                 b.emit("prefetch_map", map=described)
-            self._each_instance(lambda: _Filler(self.plan, self.rings, self.index).ops(ops))
+            self._each_instance(lambda: Filler(self.plan, self.rings, self.index).ops(ops))
 
         self._set_registers(_FILLER_REGISTERS)
         b.if_(b.op("eq", self.plane, self.planes), lambda: b.if_(self._elect(), alone))

@@ -16,7 +16,7 @@ from cubepy.ir.tiles import Shape
 from cubepy.ir.types import BOOL, i64
 from cubepy.passes.affine import Affine
 from cubepy.passes.tiles.layouts import Layout
-from cubepy.passes.tiles.units import Units
+from cubepy.passes.tiles.units import Units, coordinate_along
 
 
 class Axis(NamedTuple):
@@ -63,7 +63,7 @@ def places_of(
     for axis, stride, inside in zip(
         range(-len(window.strides), 0), window.strides, window.inside, strict=True
     ):
-        weights = {(axis, bit): 1 << bit for bit in range(32)}
+        weights = coordinate_along(axis)
         own, parts = units.own_part(layout, weights), units.register_parts(layout, weights)
         offset, left = b.op("add", offset, b.op("mul", own, stride)), b.op("sub", inside, own)
         steps = [
@@ -103,7 +103,7 @@ class _Runs:
         self.width = 1 << bits
         if not bits:
             return
-        along = {(-1, bit): 1 << bit for bit in range(32)}
+        along = coordinate_along(-1)
         parts, own = units.register_parts(layout, along), units.own_part(layout, along)
         within = sum(layout.register([(-1, bit)]) for bit in range(bits))
         in_row = sum(layout.register([bit]) for bit in layout.registers if bit[0] == -1)
@@ -121,8 +121,7 @@ class _Runs:
     def _drop_padding(self, units: Units, shape: Shape, layout: Layout) -> None:
         """Where an axis is no power of two, some registers lie beyond the tile in every unit."""
         along = [
-            units.register_parts(layout, {(axis, bit): 1 << bit for bit in range(32)})
-            for axis in range(-len(shape), 0)
+            units.register_parts(layout, coordinate_along(axis)) for axis in range(-len(shape), 0)
         ]
         kept = {at: r for r, at in enumerate(zip(*along, strict=True)) if all(map(lt, at, shape))}
         if 0 < len(kept) < layout.size:
