@@ -35,6 +35,7 @@ from cubepy.frontend.values import (
     RunTime,
     Scalar,
     at_run_time,
+    class_of,
     describe,
     is_comptime,
     remade,
@@ -51,17 +52,8 @@ RESULT = "return"
 # Methods that would change a comptime object once, at compile time, and not as the kernel runs.
 _MUTATORS = frozenset(
     ["append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "add"]
-    + [
-        "discard",
-        "update",
-        "setdefault",
-        "fill",
-        "put",
-        "resize",
-        "appendleft",
-        "popleft",
-        "rotate",
-    ]
+    + ["discard", "update", "setdefault", "fill", "put", "resize", "appendleft", "popleft"]
+    + ["rotate"]
 )
 _CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
 _SOURCES_OF_CHANGE = ("random", "_random", "secrets", "uuid", "time", "numpy.random")
@@ -135,7 +127,7 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
             f"{function.__name__} is not bound to a type here",
             f"annotate a parameter with it, as in x: Array[{function.__name__}]",
         )
-    cls = function.cls if isinstance(function, Record) else type(function)
+    cls = class_of(function)
     if method := method_of(cls, inspect.getattr_static(cls, "__call__", None)):
         return call(ctx, method, [function, *args], kwargs)
     if isinstance(function, RunTime) or not callable(function):

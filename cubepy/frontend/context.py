@@ -88,6 +88,13 @@ class Frame:
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
+    def scope_of(self, name: str) -> Frame | None:
+        """This frame or the nearest around it that has such a local."""
+        frame: Frame | None = self
+        while frame and name not in frame.locals:
+            frame = frame.enclosing
+        return frame
+
 
 class Binding(NamedTuple):
     value: Any

@@ -14,6 +14,8 @@ from cubepy.ir.types import BOOL, DType, i32, i64, u64
 from cubepy.lang import intrinsics
 from cubepy.lang.annotations import item_type
 
+_WIDEST_PLANE = 64
+
 
 def _define(name: str, lower: Any, *bound: Any) -> None:
     builtin(getattr(intrinsics, name), always=True)(functools.partial(lower, *bound))
@@ -95,9 +97,6 @@ def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
         return Scalar(b.emit("plane_shuffle", [x.value, lane], [x.value.type])[0], x.weak)
 
     return records.elementwise(ctx, on_number, [value])
-
-
-_WIDEST_PLANE = 64
 
 
 @builtin(intrinsics.plane_shuffle, intrinsics.plane_broadcast, always=True)

@@ -8,7 +8,17 @@ import numpy as np
 
 from cubepy.frontend import memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Matrix, Partition, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import (
+    INT,
+    Matrix,
+    Partition,
+    Record,
+    Scalar,
+    Tile,
+    View,
+    class_of,
+    describe,
+)
 from cubepy.ir.types import DType, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
@@ -67,7 +77,7 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
             )
             return value if same else Record(Vector, tuple(parts))
     elif hasattr(spelling, "__cubepy_struct__"):
-        if issubclass(value.cls if isinstance(value, Record) else type(value), spelling):
+        if issubclass(class_of(value), spelling):
             return value
     elif (number := numbers.as_number(value)) is not None:
         if (conformed := _number(ctx, number, spelling, bound, what)) is not None:

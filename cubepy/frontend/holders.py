@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cubepy.frontend import members, memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, describe
+from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, class_of, describe
 from cubepy.ir.nodes import Value
 
 
@@ -65,7 +65,7 @@ def _attribute(ctx: Context, holder: Any, name: str) -> Any:
         return members.attribute(ctx, one, name)
 
     def runs_code(one: Any) -> bool:
-        cls = one.cls if isinstance(one, Record) else type(one)
+        cls = class_of(one)
         return isinstance(inspect.getattr_static(cls, name, None), property)
 
     if isinstance(holder, OneOf) and not any(map(runs_code, holder.leaves())):

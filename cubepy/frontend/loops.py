@@ -10,7 +10,6 @@ from typing import Any
 
 from cubepy.frontend import flow, limits, numbers, shapes
 from cubepy.frontend.context import (
-    Binding,
     Context,
     Environment,
     Frame,
@@ -214,10 +213,7 @@ def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry:
 def _signature(entry: Side, node: ast.AST | None) -> Hashable:
     found = []
     for name in _names_in(node) if node else ():
-        frame: Any = entry.ctx.frame
-        while frame and name not in frame.locals:
-            frame = frame.enclosing
-        binding: Binding | None = entry.env.get((frame, name))
+        binding = entry.env.get((entry.ctx.frame.scope_of(name), name))
         found.append(binding and _types_only(entry, entry.shape(binding.value)))
     return (*found, *entry.ctx.frame.bound.items())
 

@@ -103,12 +103,6 @@ _OPERATORS: dict[Any, ast.operator | ast.cmpop] = {
 }
 
 
-def _operator(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any) -> Any:
-    if isinstance(op, ast.cmpop):
-        return operators.compare(ctx, op, a, b)
-    return operators.binary(ctx, op, a, b)
-
-
 def _unary(name: str, ctx: Context, x: Any) -> Any:
     return arithmetic.unary(ctx, name, x)
 
@@ -127,7 +121,7 @@ def _scaled(factor: float, ctx: Context, x: Any) -> Scalar:
 
 
 for _function, _op in _OPERATORS.items():
-    on_numbers(_function, count=2)(functools.partial(_operator, _op))
+    on_numbers(_function, count=2)(functools.partial(operators.as_function, _op))
 for _function, _name in {
     np.negative: "neg",
     np.positive: "pos",
@@ -152,8 +146,10 @@ on_numbers(math.radians, np.radians, np.deg2rad)(functools.partial(_scaled, math
 def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
     if base is None:
         return records.elementwise(ctx, functools.partial(_as_floats, "log", ctx), [x])
-    divisor = _log(ctx, base) if isinstance(base, Scalar) else ctx.python(math.log, base)
-    dividend = _log(ctx, x) if isinstance(x, Scalar | Record) else ctx.python(math.log, x)
+    divisor, dividend = (
+        _log(ctx, n) if isinstance(n, Scalar | Record | Tile) else ctx.python(math.log, n)
+        for n in (base, x)
+    )
     return operators.binary(ctx, ast.Div(), dividend, divisor)
 
 

@@ -80,11 +80,10 @@ def _window(
 ) -> _Window:
     if not isinstance(view, View) or not isinstance(view.item, DType):
         raise ctx.error(f"expected an array of numbers, found {describe(view)}")
-    by_columns, index = ctx.comptime(column_major, "`column_major`"), _as_tuple(index)
+    by_columns = ctx.comptime(column_major, "`column_major`")
     if len(view.shape) not in (1, 2):
         raise ctx.error(f"a matrix cannot lie in {describe(view)}", "index its first axes away")
-    if len(index) != len(view.shape):
-        raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the index has {len(index)}")
+    index = memory.per_axis(ctx, view, index)
     compute, masks = functools.partial(numbers.compute, ctx), [matrices.require_plane(ctx)]
 
     def checked(key: Any, axis: int) -> Integer:
@@ -124,10 +123,6 @@ def _window(
     first_value, *steps = (numbers.index_value(ctx, x) for x in (first, *strides))
     by_axis = dict(zip((ROWS, COLUMNS), steps, strict=True))
     return _Window(view, view.item, first_value, by_axis, ctx.b.all(masks))
-
-
-def _as_tuple(index: Any) -> tuple[Any, ...]:
-    return index if isinstance(index, tuple) else (index,)
 
 
 def _places(

@@ -41,6 +41,7 @@ from cubepy.frontend.values import (
     Scalar,
     Tile,
     View,
+    class_of,
     describe,
     is_comptime,
 )
@@ -206,7 +207,7 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
     if isinstance(holder, View):
         found = memory.subscript(ctx, holder, key)
         return found if isinstance(found, View) else memory.load(ctx, found)
-    if struct_info(holder.cls if isinstance(holder, Record) else type(holder)):
+    if struct_info(class_of(holder)):
         return calls.call(ctx, attribute(ctx, holder, "__getitem__"), [key], {})
     if not isinstance(holder, RunTime) and is_comptime(known := ctx.as_python(key)):
         return from_outside(ctx, ctx.python(lambda: holder[known]))

@@ -73,6 +73,13 @@ def size_of(ctx: Context, view: View) -> Integer:
     return numbers.product(ctx, view.shape)
 
 
+def per_axis(ctx: Context, view: View, index: Any) -> tuple[Any, ...]:
+    parts = index if isinstance(index, tuple) else (index,)
+    if len(parts) != len(view.shape):
+        raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the index has {len(parts)}")
+    return parts
+
+
 def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Integer, Value]:
     """An index along one axis, and the mask for using it."""
     if (found := numbers.as_number(key)) is not None and numbers.kind_of(ctx, found).type is BOOL:
@@ -88,21 +95,27 @@ def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Int
     return index, ctx.check(inside, "index", what, written, length)
 
 
-def subscript(ctx: Context, view: View, key: Any) -> View | Place:
-    """NumPy's basic indexing."""
+def spelt_out(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
+    """The parts of an index, with a slice for each axis that it skips; and how many it names."""
     keys = list(key) if isinstance(key, tuple) else [key]
     given = sum(k is not None and k is not ... for k in keys)
+    dots, *more = [n for n, k in enumerate(keys) if k is ...] or [len(keys)]
+    if more:
+        raise ctx.error("an index can have only one `...`")
+    keys[dots : dots + 1] = [slice(None)] * (rank - given)
+    return keys, given
+
+
+def subscript(ctx: Context, view: View, key: Any) -> View | Place:
+    """NumPy's basic indexing."""
+    keys, given = spelt_out(ctx, key, len(view.shape))
     if given > len(view.shape):
         hint = "an Array is flat: declare it as Tensor[...]" if len(view.shape) == 1 else ""
         raise ctx.error(f"{given} indexes are too many for {describe(view)}", hint)
-    dots = next((n for n, k in enumerate(keys) if k is ...), len(keys))
-    keys[dots : dots + 1] = [slice(None)] * (len(view.shape) - given)
     offset, shape, strides, masks = view.offset, list[Integer](), list[Integer](), []
     axes = iter(enumerate(zip(view.shape, view.strides, strict=True)))
     for k in keys:
-        if k is None or k is ...:
-            if k is ...:
-                raise ctx.error("an index can have only one `...`")
+        if k is None:
             shape, strides = [*shape, 1], [*strides, 0]
             continue
         axis, (size, stride) = next(axes)

@@ -21,7 +21,17 @@ from cubepy.frontend import (
 )
 from cubepy.frontend.context import Context
 from cubepy.frontend.decorators import as_kernel_code
-from cubepy.frontend.values import Integer, Keywords, Method, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import (
+    Integer,
+    Keywords,
+    Method,
+    Record,
+    Scalar,
+    Tile,
+    View,
+    class_of,
+    describe,
+)
 from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang import intrinsics
@@ -33,7 +43,7 @@ def find(receiver: Scalar | Record | View | Keywords | Tile, name: str) -> Any:
     if isinstance(receiver, Tile):
         recipe = tile_recipes.METHODS.get(name)
         return Method(as_kernel_code(recipe), receiver) if recipe else NotImplemented
-    methods = _METHODS[receiver.cls if isinstance(receiver, Record) else type(receiver)]
+    methods = _METHODS[class_of(receiver)]
     return Method(methods[name], receiver, built_in=True) if name in methods else NotImplemented
 
 

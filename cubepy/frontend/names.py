@@ -11,20 +11,13 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend import flow, hints, holders, iteration, members
-from cubepy.frontend.context import Context, Frame, Key, lowers
+from cubepy.frontend.context import Context, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
 
 
-def _scope_of(ctx: Context, name: str) -> Frame | None:
-    frame: Frame | None = ctx.frame
-    while frame and name not in frame.locals:
-        frame = frame.enclosing
-    return frame
-
-
 def key_of(ctx: Context, name: str) -> Key:
-    if (frame := _scope_of(ctx, name)) is None:
+    if (frame := ctx.frame.scope_of(name)) is None:
         raise ctx.error(f"cannot assign to `{name}`, which belongs to code outside the kernel")
     return frame, name
 
@@ -32,7 +25,7 @@ def key_of(ctx: Context, name: str) -> Key:
 @lowers(ast.Name)
 def _name(ctx: Context, node: ast.Name) -> Any:
     name = node.id
-    if frame := _scope_of(ctx, name):
+    if frame := ctx.frame.scope_of(name):
         if (binding := ctx.env.get((frame, name))) is None:
             raise ctx.error(f"`{name}` is read before it is assigned", "give it a value first")
         return flow.readable(ctx, binding.value, name)

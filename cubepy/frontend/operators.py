@@ -34,6 +34,7 @@ from cubepy.frontend.values import (
     Text,
     Tile,
     View,
+    class_of,
     describe,
     is_comptime,
     literal,
@@ -94,7 +95,7 @@ def _numeric(*values: Any) -> bool:
 
 
 def special_method(ctx: Context, value: Any, name: str) -> Any:
-    cls = value.cls if isinstance(value, Record) else type(value)
+    cls = class_of(value)
     if struct_info(cls) and calls.method_of(cls, getattr(cls, f"__{name}__", None)):
         return members.attribute(ctx, value, f"__{name}__")
     return None
@@ -152,6 +153,11 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
     hint = hints.F_STRING if isinstance(a, str) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
+
+
+def as_function(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
+    """As `operator.add` or `np.less` is."""
+    return compare(ctx, op, a, b) if isinstance(op, ast.cmpop) else binary(ctx, op, a, b)
 
 
 def on_numbers(ctx: Context, op: ast.operator, a: Any, b: Any) -> Any:
@@ -244,7 +250,7 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
         return negate(ctx, compare(ctx, ast.Eq(), a, b))
     if name == "eq" and (a is None or b is None):
         return False
-    cls, other = (x.cls if isinstance(x, Record) else type(x) for x in (a, b))
+    cls, other = class_of(a), class_of(b)
     options = getattr(cls, "__dataclass_params__", None) if struct_info(cls) else None
     if cls is other and (cls is list or getattr(options, "eq" if name == "eq" else "order", False)):
         a, b = (

@@ -38,6 +38,7 @@ from cubepy.frontend.values import (
     Text,
     Tile,
     View,
+    class_of,
     describe,
     is_comptime,
 )
@@ -258,7 +259,7 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
 
 @builtin(round)
 def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
-    if records.is_vector(number):
+    if records.is_vector(number) or isinstance(number, Tile):
         return records.elementwise(ctx, lambda x: _round(ctx, x, ndigits), [number])
     value = numbers.as_scalar(ctx, number)
     kind = value.kind
@@ -291,18 +292,12 @@ def _float(ctx: Context, value: Any, /) -> Any:
     return records.elementwise(ctx, as_float, [value])
 
 
-def _binary_operator(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
-    if isinstance(op, ast.cmpop):
-        return operators.compare(ctx, op, a, b)
-    return operators.binary(ctx, op, a, b)
-
-
 def _unary_operator(op: ast.unaryop, ctx: Context, value: Any, /) -> Any:
     return operators.unary(ctx, op, value)
 
 
 for _op, _name in operators.PYTHON_NAMES.items():
-    _lowering = _unary_operator if issubclass(_op, ast.unaryop) else _binary_operator
+    _lowering = _unary_operator if issubclass(_op, ast.unaryop) else operators.as_function
     builtin(getattr(operator, f"__{_name}__"), always=True)(functools.partial(_lowering, _op()))
 
 
@@ -316,7 +311,7 @@ def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
         if dtype is BOOL:
             cls = bool
     else:
-        cls = value.cls if isinstance(value, Record) else type(value)
+        cls = class_of(value)
         cls = {View: Array, Iteration: Iterable, Keywords: dict, Text: str}.get(cls, cls)
     return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
 
@@ -366,7 +361,7 @@ def _copy(ctx: Context, value: Any, /) -> Any:
 
 @builtin(dataclasses.replace)
 def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
-    cls = value.cls if isinstance(value, Record) else type(value)
+    cls = class_of(value)
     if (info := struct_info(cls)) is None:
         raise ctx.error(f"replace() needs a struct, not {describe(value)}")
     kept = {

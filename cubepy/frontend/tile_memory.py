@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 from cubepy.frontend import memory, numbers, operators, tiles
@@ -67,19 +66,12 @@ def _tensor(ctx: Context, value: Any) -> tuple[View, DType]:
     return value, value.item
 
 
-def _per_axis(ctx: Context, view: View, index: Any) -> Sequence[Any]:
-    index = index if isinstance(index, tuple) else (index,)
-    if len(index) != len(view.shape):
-        raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the index has {len(index)}")
-    return tuple(index)
-
-
 def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
     """Where the view starts; then for each axis the tile's index, the length and the stride."""
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
     indexes = [
-        numbers.integer(ctx, at, "the index of a tile") for at in _per_axis(ctx, view, index)
+        numbers.integer(ctx, at, "the index of a tile") for at in memory.per_axis(ctx, view, index)
     ]
     axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
     return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
@@ -153,7 +145,7 @@ def _items(
     ctx: Context, view: View, index: Any, mask: Any, *others: Any
 ) -> tuple[Shape, Value, Value]:
     """The shape of a gather or scatter, each item's place, and whether it is to be touched."""
-    index = _per_axis(ctx, view, index)
+    index = memory.per_axis(ctx, view, index)
     shape, b = tiles.common_shape(ctx, [*index, mask, *others]), ctx.b
     place = numbers.index_value(ctx, view.offset)
     conditions = [tiles.unpadded(ctx, shape), operators.truth(ctx, tiles.element(ctx, mask))]

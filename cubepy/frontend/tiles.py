@@ -176,12 +176,9 @@ def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
 
 def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
     """NumPy's basic indexing, with comptime slices."""
-    keys = list(key) if isinstance(key, tuple) else [key]
-    given = sum(k is not None and k is not ... for k in keys)
+    keys, given = memory.spelt_out(ctx, key, len(tile.shape))
     if given > len(tile.shape) or any(isinstance(k, Tile | Record) for k in keys):
         raise ctx.error(f"a tile of shape {tile.shape} takes one number or slice for each axis")
-    dots = next((n for n, k in enumerate(keys) if k is ...), len(keys))
-    keys[dots : dots + 1] = [slice(None)] * (len(tile.shape) - given)
     sizes, shape, picks = iter(tile.shape), list[int](), list[Any]()
     for k in keys:
         if k is None:

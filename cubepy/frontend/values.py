@@ -158,6 +158,10 @@ class Unset(RunTime):
     hint: str = ""
 
 
+def class_of(value: Any) -> Any:
+    return value.cls if isinstance(value, Record) else type(value)
+
+
 def literal(value: Any) -> bool | int | float | None:
     """A comptime number as Python's own. NumPy's default types count as plain numbers."""
     if isinstance(value, bool | np.bool_):

@@ -1,5 +1,7 @@
 """One function runs on NumPy's arrays and on tiles, and must give the same."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -33,10 +35,19 @@ def constants(x):
     return (kept @ WEIGHTS).T @ (np.eye(5, dtype=np.float32) @ x)
 
 
-@pytest.mark.parametrize("function", [axes, moments, triangles, likes, constants])
+def roundings(x):
+    return np.round(x / 3, 1) + np.round(x / 2)
+
+
+@pytest.mark.parametrize("function", [axes, moments, triangles, likes, constants, roundings])
 def test_tiles_follow_numpy(client, function):
     x = small((5, 6))
     check(client, function, np.float32(function(x)), x, rtol=1e-5)
+
+
+def test_a_tile_has_a_logarithm_to_any_base(client):
+    x = np.abs(small((5, 6))) + 2
+    check(client, lambda x: math.log(x, 3), np.float32(np.log(x) / np.log(3)), x, rtol=1e-5)
 
 
 def test_a_tensor_is_transposed_in_a_kernel(client):
@@ -55,6 +66,7 @@ def test_a_tensor_is_transposed_in_a_kernel(client):
     [
         (lambda x: tile.dot(x, x), "write a @ b"),
         (lambda x: tile.zeros_like(x), r"write np\.zeros_like"),
+        (lambda x: x[..., ...], "only one `...`"),
         (lambda x: x.mT, "two axes or more"),
         (lambda x: x.squeeze(0), "size not equal to one"),
         (lambda x: x + np.ones(3), "cannot be broadcast"),
