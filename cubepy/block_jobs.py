@@ -24,7 +24,7 @@ from cubepy.launch.parameters import Parameter
 from cubepy.passes.coverage import LAST, covered_axes
 from cubepy.passes.notes import Declined
 from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.conversions import NDArray, refuse_masked
 from cubepy.runtime.exchange import from_dlpack
 from cubepy.runtime.shares import own_client
 from cubepy.runtime.tensor import Tensor
@@ -56,8 +56,7 @@ def _on_own_client(devices: tuple[str, ...], items: NDArray) -> Tensor[Any]:
 
 def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
     """Dask's blocks are shared between tasks, so no kernel may write one."""
-    if isinstance(items, np.ma.MaskedArray):
-        raise ArgumentTypeError("a kernel would not see a masked array's mask")
+    refuse_masked(items)
     items = np.require(items, items.dtype.newbyteorder("="), ["C", "A"])
     tensor = from_dlpack(items) if client._in_place and not writable else client.array(items)
     if writable:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, FeatureNotSupported
 from cubepy.kernel import Kernel
-from cubepy.launch.attributes import bounded
+from cubepy.launch.attributes import MAX_INT, bounded
 from cubepy.launch.external import ExternalKernel, signatures
 from cubepy.launch.geometry import as_triple, check_dim
 from cubepy.launch.launchable import Size
@@ -32,8 +32,6 @@ __all__ = [
     "max_active_cubes",
     "suggest_dim",
 ]
-
-_INT = 2**31 - 1
 
 
 def _cuda(client: Client | str | None) -> CudaClient:
@@ -109,7 +107,7 @@ def max_active_cubes(
     is none, or with `values`, it is about what `kernel.compile("ptx", values)` gives.
     """
     shared, flags = (
-        bounded(dynamic_shared, "dynamic_shared", 0, _INT),
+        bounded(dynamic_shared, "dynamic_shared", 0, MAX_INT),
         bounded(flags, "flags", 0, 1),
     )
     units = math.prod(as_triple(dim, "dim", 1))
@@ -124,7 +122,7 @@ def available_dynamic_shared(
     values: Mapping[str, Any] | None = None,
 ) -> int:
     """The bytes that each cube may ask for, if `cubes` of them are to share a multiprocessor."""
-    cubes, units = bounded(cubes, "cubes", 1, _INT), math.prod(as_triple(dim, "dim", 1))
+    cubes, units = bounded(cubes, "cubes", 1, MAX_INT), math.prod(as_triple(dim, "dim", 1))
     function = _function(kernel, dim, values)
     if cubes > (most := function.active_cubes(units, 0)):
         raise ArgumentValueError(f"a multiprocessor has room for {most} such cubes, not {cubes}")
@@ -140,7 +138,7 @@ def suggest_dim(
     values: Mapping[str, Any] | None = None,
 ) -> int:
     """The largest dim that keeps the most units at work on a multiprocessor."""
-    shared = bounded(dynamic_shared, "dynamic_shared", 0, _INT)
+    shared = bounded(dynamic_shared, "dynamic_shared", 0, MAX_INT)
     launched = kernel._dispatcher.specialisations() if isinstance(kernel, Kernel) else []
     function = _function(kernel, launched[-1].dim if launched and not values else None, values)
     dims = range(32, function.get("MAX_THREADS_PER_BLOCK") + 1, 32)

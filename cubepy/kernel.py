@@ -15,7 +15,6 @@ from cubepy.launch.export import CompiledKernel, export, export_request, export_
 from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.methods import BoundKernel
-from cubepy.passes.notes import Explanation
 from cubepy.pickling import reduce_function
 
 Signature = TypeVar("Signature", bound=Callable[..., Any])
@@ -43,13 +42,13 @@ class Helper(_Decorated):
         return helper_html(self)
 
     def _not_a_kernel(self) -> LaunchError:
-        return _NotAKernel(
+        return NotAKernel(
             f"{self.__name__} cannot be launched: decorate it with @cube(launch=True)"
         )
 
 
-class _NotAKernel(LaunchError, AttributeError):
-    pass
+class NotAKernel(LaunchError, AttributeError):
+    """A helper was used as a kernel. `hasattr` takes it for a missing attribute."""
 
 
 class Kernel(Launchable, _Decorated):
@@ -73,10 +72,6 @@ class Kernel(Launchable, _Decorated):
         from cubepy.display import kernel_html
 
         return kernel_html(self)
-
-    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
-        """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""
-        return self[count, dim].explain(*args, **kwargs)
 
     def compile(
         self,

@@ -35,7 +35,7 @@ _KEPT = (
     *("__module__", "__name__", "__qualname__", "__doc__", "__wrapped__"),
     *("_function", "_options", "_allows_unchecked"),
 )
-_MACHINE = os.urandom(8)
+_INTERPRETER = os.urandom(8)  # a process id alone may also be another machine's
 
 
 class PickleError(CubeError, pickle.PickleError):
@@ -126,7 +126,7 @@ def _wrappers(function: CubeFunction) -> Iterator[FunctionType]:
 
 
 def _process() -> tuple[bytes, int]:
-    return _MACHINE, os.getpid()
+    return _INTERPRETER, os.getpid()
 
 
 def _unless_at_home(process: tuple[bytes, int], fill: Callable[..., Any], *args: Any) -> None:

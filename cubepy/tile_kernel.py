@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, overload
-
-import numpy as np
 
 from cubepy.compiler import Options
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
@@ -17,16 +14,13 @@ from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Size, deferred
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.sharing import PLAIN_ARGUMENTS, shares_items, tensors_in
 from cubepy.passes.notes import Explanation
 from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
-from cubepy.runtime.exchange import imported
 from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Stream
-from cubepy.runtime.tensor import NDArray, Partition, Tensor
-
-_OVERLAP_EFFORT: Any = 100_000
-_PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])
+from cubepy.runtime.tensor import Partition
 
 
 class _Instances(Kernel):
@@ -69,7 +63,7 @@ class TileLauncher:
         )
 
     def _count(self, values: Sequence[Any]) -> Size:
-        if self._grid and _PLAIN_ARGUMENTS.issuperset(map(type, values)):
+        if self._grid and PLAIN_ARGUMENTS.issuperset(map(type, values)):
             return self._grid
         name = self._kernel.__name__
         partitions = [value for value in values if isinstance(value, Partition)]
@@ -78,7 +72,7 @@ class TileLauncher:
             (n, tensor)
             for n, value in enumerate(values)
             if partitions or hasattr(value, "__cubepy_struct__")
-            for tensor in _tensors_in(value)
+            for tensor in tensors_in(value)
         ]
         if not partitions:
             if self._grid is None:
@@ -97,54 +91,13 @@ class TileLauncher:
             )
         for n, value in enumerate(values):
             for other_n, other_tensor in tensors if isinstance(value, Partition) else ():
-                if other_n != n and _overlap(value.tensor, other_tensor):
+                if other_n != n and shares_items(value.tensor, other_tensor):
                     raise ArgumentValueError(
                         f"argument {n + 1} of {name} is partitioned, "
                         f"and overlaps argument {other_n + 1}: "
                         "read an instance's own tile with .load()"
                     )
         return math.prod(grid)
-
-
-def _tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
-    if isinstance(value, (Tensor, np.ndarray, Partition)):
-        yield value.tensor if isinstance(value, Partition) else value
-    elif type(value) in _PLAIN_ARGUMENTS or isinstance(value, type):
-        return
-    elif hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__"):
-        yield imported(value)[0]
-    elif hasattr(value, "__cubepy_struct__"):
-        for field in dataclasses.fields(value):
-            if isinstance(inner := getattr(value, field.name), Partition):
-                raise ArgumentTypeError("a partition must be an argument, not a struct's field")
-            yield from _tensors_in(inner)
-
-
-def _overlap(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
-    if isinstance(b, Tensor):
-        if a._last <= b._first or b._last <= a._first or a.client is not b.client:
-            return False
-    elif a.client.name.startswith(("cuda", "wgpu")):
-        return False
-    try:
-        other = _Addresses(b) if isinstance(b, Tensor) else b
-        return bool(np.shares_memory(_Addresses(a), other, max_work=_OVERLAP_EFFORT))
-    except np.exceptions.TooHardError:
-        return True
-
-
-class _Addresses:
-    """Lets NumPy reason about where a tensor's items are. They are never read."""
-
-    def __init__(self, tensor: Tensor[Any]) -> None:
-        size = tensor.dtype.itemsize
-        self.__array_interface__ = {
-            "version": 3,
-            "shape": tensor.shape,
-            "strides": tuple(stride * size for stride in tensor.strides),
-            "typestr": f"|V{size}",
-            "data": (tensor._address, True),
-        }
 
 
 class TileLaunchable(TileLauncher):

@@ -17,6 +17,7 @@ from cubepy.commands.selection import Selection, Specialisation, specialisations
 from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported, FormatError
 from cubepy.frontend.guards import fingerprint
 from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
+from cubepy.launch.geometry import as_option
 from cubepy.loading.module import read_manifest
 
 
@@ -121,7 +122,7 @@ def export_file(
         for platform, failure in failures.items():
             print(f"left out {stem} for {platform.target}: {failure}", file=sys.stderr)
         values = "".join(f"{name}={as_json(value)}, " for name, value in one.values.items())
-        dim = ",".join(map(str, one.dim)).removesuffix(",1").removesuffix(",1")
+        dim = as_option(one.dim)
         size = "tiles" if one.kernel._is_tiled else "forall " * one.forall + f"dim {dim}"
         built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
         yield f"{stem}: {values}{size}; for {built}"

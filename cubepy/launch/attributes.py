@@ -16,7 +16,7 @@ from cubepy.launch.geometry import as_triple
 from cubepy.runtime.attributes import PLAIN, VALUE_BYTES, Attributes
 from cubepy.runtime.client import Client
 
-_INT = 2**31 - 1
+MAX_INT = 2**31 - 1  # of C
 
 
 def attributes_of(
@@ -37,8 +37,8 @@ def attributes_of(
     found = Attributes(
         None if cluster == (1, 1, 1) else cluster,
         _flag(cooperative, "cooperative"),
-        None if priority is None else bounded(priority, "priority", -_INT, _INT),
-        bounded(dynamic_shared, "dynamic_shared", 0, _INT),
+        None if priority is None else bounded(priority, "priority", -MAX_INT, MAX_INT),
+        bounded(dynamic_shared, "dynamic_shared", 0, MAX_INT),
         None if shared_carveout is None else bounded(shared_carveout, "shared_carveout", -1, 100),
         _flag(programmatic_serialization, "programmatic_serialization"),
         () if raw_attributes is None else _raw(raw_attributes),
@@ -103,13 +103,13 @@ def _raw_attribute(item: Any) -> tuple[int, bytes]:
         raise ArgumentTypeError(
             f"a raw attribute is a CUlaunchAttribute or an (id, value) pair, not {item!r}"
         )
-    id_, value = bounded(item[0], "the id of a raw attribute", 0, _INT), item[1]
+    id_, value = bounded(item[0], "the id of a raw attribute", 0, MAX_INT), item[1]
     if type(value).__name__.startswith("CUlaunchAttributeValue"):
         value = ctypes.string_at(value.getPtr(), VALUE_BYTES)
     if not isinstance(value, bytes):
         words = value if isinstance(value, tuple | list) else [value]
         name = f"the value of raw attribute {id_}"
-        numbers = [bounded(word, name, -_INT - 1, 2 * _INT + 1) % 2**32 for word in words]
+        numbers = [bounded(word, name, -MAX_INT - 1, 2 * MAX_INT + 1) % 2**32 for word in words]
         value = struct.pack(f"{len(numbers)}I", *numbers)
     if len(value) > VALUE_BYTES:
         raise ArgumentValueError(

@@ -18,6 +18,7 @@ from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import as_scalar
 from cubepy.launch.runner import Run, Uses, ordered
+from cubepy.runtime.exchange import offers_memory
 from cubepy.runtime.tensor import Partition, Tensor
 
 if TYPE_CHECKING:
@@ -93,8 +94,7 @@ def as_bytes(parameter: PtxParameter, value: Any, where: str) -> bytes:
 
 
 def _is_array(value: Any) -> bool:
-    names = ("__dlpack__", "__cuda_array_interface__")
-    return isinstance(value, Tensor | Partition) or any(hasattr(value, name) for name in names)
+    return isinstance(value, Tensor | Partition) or offers_memory(value)
 
 
 class _Launched(NamedTuple):

@@ -18,9 +18,8 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.runtime import devices, embedding, exchange, waiting
 from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.conversions import NDArray, refuse_masked, storage_dtype
 from cubepy.runtime.host_arrays import HostArrays
-from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
 
@@ -106,7 +105,7 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
             if (view := known.get(key)) is None:
                 if not exchange.is_regular(x):
                     return False
-                view = queue.remember(key, _view_of(client, _checked(kernel, n, x)))
+                view = queue.remember(key, exchange.view_of(client, _checked(kernel, n, x), None))
             views[n] = view
     if queue is client._current.get():
         kernel.launch(launcher, *views)
@@ -115,13 +114,6 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
     if queue.report[waiting.FAULT] or queue.upstream or queue.buffers:
         waiting.finish(queue)
     return True
-
-
-def _view_of(client: Client, array: NDArray) -> Tensor[Any]:
-    why = "" if array.flags.writeable else "read-only"
-    memory = Memory(None, array.ctypes.data, array.nbytes, why)
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return Tensor(client, memory, memory.address, array.dtype, array.shape, strides)
 
 
 @functools.cache
@@ -195,8 +187,7 @@ def _embedded(
 
 def _checked(kernel: Arguments, n: int, array: NDArray) -> NDArray:
     try:
-        if isinstance(array, np.ma.MaskedArray):
-            raise ArgumentTypeError("a kernel would not see a masked array's mask")
+        refuse_masked(array)
         storage_dtype(array.dtype)
     except ArgumentTypeError as error:
         raise ArgumentTypeError(f"{kernel.where(n)}: {error}") from None

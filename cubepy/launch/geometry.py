@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,11 @@ def as_triple(value: Any, what: str, least: int) -> Triple:
         )
     x, y, z = (*sizes, 1, 1)[:3]
     return x, y, z
+
+
+def as_option(dim: Sequence[int]) -> str:
+    """As `--cube-dim` takes it."""
+    return ",".join(map(str, dim)).removesuffix(",1").removesuffix(",1")
 
 
 @dataclass(frozen=True, slots=True)

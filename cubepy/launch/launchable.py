@@ -9,6 +9,7 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.launch.attributes import attributes_of, check_support
 from cubepy.launch.geometry import Geometry
 from cubepy.launch.launcher import Dispatch, Launcher, checks_all
+from cubepy.passes.notes import Explanation
 from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import as_client
@@ -161,11 +162,18 @@ class Launchable:
     ) -> Launcher:
         """A launcher of exactly `extent` units, on up to three axes. The kernel needs no guard."""
         if stream is not None:
-            return self._launcher(Geometry.of_units(extent), client, checked, stream)
+            return self._launcher(self._covering(extent), client, checked, stream)
         return self._kept(
             (None, extent, None, client, checked, checked or checks_all()),
-            lambda: self._launcher(Geometry.of_units(extent), client, checked),
+            lambda: self._launcher(self._covering(extent), client, checked),
         )
+
+    def _covering(self, extent: Size) -> Geometry:
+        return Geometry.of_units(extent)
+
+    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
+        """Which rewrites `kernel[count, dim](*args)` gets, and why not the others. Nothing runs."""
+        return self[count, dim].explain(*args, **kwargs)
 
     def launch(self, client: Client, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> None:
         """Launches, checked."""

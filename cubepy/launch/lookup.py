@@ -137,12 +137,7 @@ class Lookup:
                         f"{where} must be a sequence of {declared.length} numbers"
                     )
                 found += list(value)
-            elif declared is None:  # the kernel was exported, and its struct's class was not
-                names = [field.name.rpartition(".")[2] for field in parameter.fields]
-                if missing := [name for name in names if not hasattr(value, name)]:
-                    raise ArgumentTypeError(f"{where} must have the attribute `{missing[0]}`")
-                found += self.flatten([getattr(value, name) for name in names], parameter.fields)
-            elif not isinstance(value, declared):
+            elif declared is not None and not isinstance(value, declared):
                 raise ArgumentTypeError(
                     f"the class of {where} has been defined again since the kernel was: "
                     "define the kernel again too"
@@ -150,9 +145,14 @@ class Lookup:
                     else f"{where} must be a {declared.__name__}, not {type(value).__name__}"
                 )
             else:
-                fields = [
-                    getattr(value, field.name.rpartition(".")[2]) for field in parameter.fields
-                ]
+                names = [field.name.rpartition(".")[2] for field in parameter.fields]
+                try:  # an exported kernel has no class to test, so any object may come
+                    fields = [getattr(value, name) for name in names]
+                except AttributeError:
+                    missing = next(name for name in names if not hasattr(value, name))
+                    raise ArgumentTypeError(
+                        f"{where} must have the attribute `{missing}`"
+                    ) from None
                 found += self.flatten(fields, parameter.fields)
         return found
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from cubepy.launch.launchable import Launchable, Size
+from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Dispatch, Launcher
 
 if TYPE_CHECKING:
@@ -24,9 +24,6 @@ class BoundKernel(Launchable, functools.partial[None]):
     @property
     def _dispatcher(self) -> Dispatch:
         return self._bound
-
-    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:
-        return self[count, dim].explain(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BoundKernel, (self.func, *self.args)

@@ -29,7 +29,6 @@ from cubepy.loading.module import Module
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
-from cubepy.runtime.streams import Stream
 from cubepy.tile_kernel import TileLaunchable
 
 _ANY_NUMBER = TypeVar("_ANY_NUMBER")  # the class of such an argument helps to pick the module
@@ -138,23 +137,11 @@ class LoadedKernel(Launchable):
     def _dispatcher(self) -> _Modules:
         return self._modules
 
-    def forall(
-        self,
-        extent: Size,
-        *,
-        client: Client | str | None = None,
-        stream: Stream | None = None,
-        checked: bool = True,
-    ) -> Launcher:
+    def _covering(self, extent: Size) -> Geometry:
         """In the cubes that it was exported with."""
-        usual = super().forall(extent, client=client, stream=stream, checked=checked)
+        usual = super()._covering(extent)
         dims = [module.dim for module in self._modules.modules if module.manifest["forall"]]
-        if not dims or usual._geometry.dim in dims:
-            return usual
-        return self._launcher(Geometry.of_units(extent, dims[0]), client, checked, stream)
-
-    def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> NoReturn:
-        self._modules.explain(self[count, dim], args, kwargs)
+        return usual if not dims or usual.dim in dims else Geometry.of_units(extent, dims[0])
 
     @property
     def manifests(self) -> list[Json]:

@@ -13,6 +13,7 @@ from cubepy.codegen.literals import as_json, canonical
 from cubepy.codegen.manifest import item_form
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError, FeatureNotSupported
 from cubepy.ir.types import TYPES
+from cubepy.launch.geometry import as_option
 from cubepy.launch.launcher import Launcher
 from cubepy.loading.module import Module
 from cubepy.runtime.client import Client
@@ -107,7 +108,7 @@ class Match:
         geometry, manifest = self.launcher._geometry, module.manifest
         if geometry.dim == module.dim and (manifest["forall"] or not geometry.exact):
             return ""
-        dim = "--cube-dim " + ",".join(map(str, geometry.dim)).removesuffix(",1").removesuffix(",1")
+        dim = f"--cube-dim {as_option(geometry.dim)}"
         if geometry.exact:
             return f"for a launch of an exact number of units, export it with --forall {dim}"
         return f"its dim is {module.dim}, not {geometry.dim}: export it with {dim}"

@@ -28,8 +28,14 @@ from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
 from cubepy.runtime import embedding, waiting
-from cubepy.runtime.backend import Backend, Launch
-from cubepy.runtime.conversions import NDArray, converted, host_array, storage_dtype
+from cubepy.runtime.backend import Backend
+from cubepy.runtime.conversions import (
+    NDArray,
+    converted,
+    host_array,
+    is_worth_packing,
+    storage_dtype,
+)
 from cubepy.runtime.graphs import Graph, HostReplay, Node, Replay
 from cubepy.runtime.locks import after_fork, new_lock
 from cubepy.runtime.memory import Memory, MemoryUsage, Pool
@@ -37,10 +43,15 @@ from cubepy.runtime.queues import NEVER, Queue, advance
 from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host
 from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
 
-__all__ = ["Client", "Launch", "Properties", "host_view"]
-
-_PUBLIC_FEATURES = {"planes", "atomic_cas", "atomic_i64", "fma", "clusters", "inline_ptx"}
-_PUBLIC_FEATURES |= {"warpgroups"}
+_PUBLIC_FEATURES = {
+    "planes",
+    "atomic_cas",
+    "atomic_i64",
+    "fma",
+    "clusters",
+    "inline_ptx",
+    "warpgroups",
+}
 _MAIN_THREAD = threading.main_thread().ident
 _MOST_AXES = 64
 _MANY_STREAMS = 32
@@ -226,7 +237,7 @@ class Client(Backend):
         queue.refuse_while_recording("a read")
         dense = self._checked_for_reading(tensors, "read")
         for n, t in enumerate(tensors):
-            if not t._layout.contiguous and t._last - t._first > 4 * t.nbytes + 4096:
+            if not t._layout.contiguous and is_worth_packing(t._last - t._first, t.nbytes):
                 dense[n] = t.contiguous()
         spans = waiting.fetch(queue, dense)
         waiting.report(queue)

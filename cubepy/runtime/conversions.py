@@ -49,6 +49,16 @@ def _storage_dtype(spelling: Any) -> _Stored:
     return dtype, ()
 
 
+def refuse_masked(array: NDArray) -> None:
+    if isinstance(array, np.ma.MaskedArray):
+        raise ArgumentTypeError("a kernel would not see a masked array's mask")
+
+
+def is_worth_packing(spanned: int, nbytes: int) -> bool:
+    """Whether strided items should be gathered before they cross to or from a device."""
+    return spanned > 4 * nbytes + 4096
+
+
 def bytes_at(address: int, size: int) -> NDArray:
     """A view of host memory, which it does not keep alive."""
     memory: Any = (ctypes.c_char * _ANY_SIZE).from_address(address)

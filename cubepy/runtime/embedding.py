@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
+    from cubepy.runtime.conversions import NDArray
     from cubepy.runtime.memory import Memory
     from cubepy.runtime.queues import Queue
-    from cubepy.runtime.tensor import NDArray, Tensor
+    from cubepy.runtime.tensor import Tensor
 
 
 class Embedding(Protocol):

@@ -114,11 +114,20 @@ def from_dlpack(x: Any) -> Tensor[Any]:
             "this array cannot be shared, since it is masked, byte-swapped or misaligned: "
             "copy it with client.array()"
         )
-    strides = tuple(stride // found.itemsize for stride in found.strides)
-    why = "" if found.flags.writeable else "read-only"
-    memory = Memory(found, found.ctypes.data, found.nbytes, why)
-    dtype = storage_dtype(found.dtype)[0]
-    return Tensor(devices.client("cpu"), memory, memory.address, dtype, found.shape, strides)
+    storage_dtype(found.dtype)  # refuses what no tensor can hold
+    return view_of(devices.client("cpu"), found, found)
+
+
+def view_of(client: Client, array: NDArray, owner: Any) -> Tensor[Any]:
+    """Of a regular array. With no owner, it does not keep the memory alive."""
+    why = "" if array.flags.writeable else "read-only"
+    memory = Memory(owner, array.ctypes.data, array.nbytes, why)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return Tensor(client, memory, memory.address, array.dtype, array.shape, strides)
+
+
+def offers_memory(x: Any) -> bool:
+    return hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
 
 
 def is_regular(array: NDArray) -> bool:

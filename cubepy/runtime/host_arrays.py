@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.runtime import waiting
 from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.conversions import NDArray, is_worth_packing, storage_dtype
 from cubepy.runtime.exchange import is_regular
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
@@ -44,7 +44,7 @@ class HostArrays:
     def _upload(self, group: list[int]) -> None:
         bounds = [_bounds(self.usable[n]) for n in group]
         low, high = bounds[0][0], max(end for _, end in bounds)
-        if len(group) == 1 and high - low > 4 * self.usable[group[0]].nbytes + 4096:
+        if len(group) == 1 and is_worth_packing(high - low, self.usable[group[0]].nbytes):
             packed = self.usable[group[0]] = _spaced(self.usable[group[0]])
             low, high = _bounds(packed)
         lead = low % WIDE_ACCESS if len(group) > 1 else 0  # keeps each array aligned as it was

@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from cubepy.runtime.client import Client
     from cubepy.runtime.operations import Operation
 
-__all__ = ["Layout", "Memory", "NDArray", "Partition", "Tensor", "as_shape", "contiguous_strides"]
-
 T = TypeVar("T")
 
 

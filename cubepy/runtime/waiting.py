@@ -14,7 +14,8 @@ from cubepy.ir.reports import StatusWord, decode_log
 from cubepy.runtime.queues import Queue
 
 if TYPE_CHECKING:
-    from cubepy.runtime.tensor import NDArray, Tensor
+    from cubepy.runtime.conversions import NDArray
+    from cubepy.runtime.tensor import Tensor
 
 FAULT = int(StatusWord.FAULT)
 

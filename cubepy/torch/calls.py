@@ -11,9 +11,10 @@ import torch
 from cubepy.errors import LaunchError
 from cubepy.runtime import devices, embedding, exchange, waiting
 from cubepy.runtime.client import Client
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import Queue
-from cubepy.runtime.tensor import NDArray, Tensor
+from cubepy.runtime.tensor import Tensor
 from cubepy.runtime.understudy import NoData, understudy
 
 _UNKNOWN_SIZE = 64  # stands for a size that depends on data

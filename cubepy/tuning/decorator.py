@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 
 from cubepy.errors import ArgumentTypeError, LaunchError
 from cubepy.kernel import Kernel
+from cubepy.launch import launchable
 from cubepy.launch.launcher import Launcher, checks_all
 from cubepy.passes.notes import Explanation
 from cubepy.pickling import by_name
@@ -21,8 +22,7 @@ from cubepy.tile_kernel import TileKernel
 from cubepy.tuning.configs import Size
 from cubepy.tuning.tuner import Choice, Key, Tuner, Tuning
 
-Sizes = int | tuple[int, ...]
-Sizing = Sizes | Callable[[dict[str, Any]], Sizes] | None
+Sizing = launchable.Size | Callable[[dict[str, Any]], launchable.Size] | None
 
 
 class TunedLauncher:

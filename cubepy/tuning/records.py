@@ -123,7 +123,9 @@ def _read(path: str) -> list[Record]:
             state = (status.st_ino, status.st_size, status.st_mtime_ns)
             if path not in _read_files or _read_files[path][0] != state:
                 if len(data := file.read(_MOST_BYTES + 1)) > _MOST_BYTES:
-                    raise FormatError(f"{path} is over a tuning file's limit of 64 MiB")
+                    raise FormatError(
+                        f"{path} is over a tuning file's limit of {_MOST_BYTES >> 20} MiB"
+                    )
                 _read_files[path] = state, _parsed(path, data)
     except (FileNotFoundError, NotADirectoryError):
         return []

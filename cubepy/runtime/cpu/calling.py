@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-from cubepy.runtime.cpu.jit import Library
+from cubepy.runtime.cpu.jit import Library, immortal, python_functions
 
 # `kernel` is its address as an int, and `packed` the arguments as bytes, from the count on.
 _CALL = """
@@ -49,15 +49,9 @@ class _MethodDef(ctypes.Structure):
 
 @functools.cache
 def _definition() -> _MethodDef:
-    imports = {
-        name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-        for name in _IMPORTS
-    }
-    library = Library.from_text(_CALL, imports)
-    definition = _MethodDef(b"kernel", library.address("call"), _METH_O, None)
     # Functions refer to both until the very end of the interpreter.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object((library, definition)))
-    return definition
+    library = immortal(Library.from_text(_CALL, python_functions(*_IMPORTS)))
+    return immortal(_MethodDef(b"kernel", library.address("call"), _METH_O, None))
 
 
 def as_builtin(kernel: int) -> Callable[[bytes], object]:

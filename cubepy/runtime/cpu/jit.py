@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
@@ -15,6 +16,7 @@ from cubepy import cache
 from cubepy.codegen.llvm import toolchain
 from cubepy.errors import DeviceError
 
+T = TypeVar("T")
 _PUBLIC = re.compile(r"^\s*define (?!private|internal)[^@]*@(\w+)", re.MULTILINE)
 _numbers = itertools.count()
 
@@ -23,6 +25,20 @@ _numbers = itertools.count()
 def _linker() -> Any:
     toolchain.host_machine()  # LLVM must know its own target first
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
+
+
+def python_functions(*names: str) -> dict[str, int]:
+    """The addresses of CPython's C functions, for a library to import."""
+    return {
+        name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
+        for name in names
+    }
+
+
+def immortal(thing: T) -> T:
+    """Keeps it past the end of the interpreter."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
 
 
 class Library:

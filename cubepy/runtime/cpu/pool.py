@@ -14,10 +14,10 @@ import threading
 from collections.abc import Callable
 from importlib import resources
 from pathlib import Path
-from typing import Any
 
 from cubepy.errors import DeviceError
-from cubepy.runtime.cpu.jit import Library
+from cubepy.runtime.cpu.jit import Library, immortal, python_functions
+from cubepy.runtime.locks import after_fork
 
 # `LaunchPlan.cost` times cubes, below which one thread is done before the others could help.
 WORTH_THREADS = 1 << 20
@@ -52,29 +52,19 @@ def _container_limit() -> int:
         return MOST_THREADS
 
 
-def _immortal(thing: Any) -> Any:
-    """Workers outlive the interpreter, and so must their code and their memory."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
-
-
 @functools.cache
 def _library() -> Library:
     text = resources.files(__package__).joinpath("pool.ll").read_text("utf-8")
     text = text.replace("; PAUSE", _PAUSES.get(platform.machine().lower(), ""))
-    imports = {
-        name: ctypes.cast(getattr(ctypes.pythonapi, name), _POINTER).value or 0
-        for name in (
-            "PyThread_allocate_lock",
-            "PyThread_acquire_lock",
-            "PyThread_acquire_lock_timed",
-            "PyThread_release_lock",
-            "PyThread_start_new_thread",
-        )
-    }
-    library = Library.from_text(text, imports)
-    _immortal(library)
-    return library
+    imports = python_functions(
+        "PyThread_allocate_lock",
+        "PyThread_acquire_lock",
+        "PyThread_acquire_lock_timed",
+        "PyThread_release_lock",
+        "PyThread_start_new_thread",
+    )
+    # Workers outlive the interpreter, and so must their code and their memory.
+    return immortal(Library.from_text(text, imports))
 
 
 class Pool:
@@ -83,8 +73,7 @@ class Pool:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or core_count()
         self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._reset)
+        after_fork(self._reset)
 
     def _reset(self) -> None:
         self._starting = threading.Lock()
@@ -94,7 +83,7 @@ class Pool:
         with self._starting:
             if self._launch is None:
                 library, size = _library(), (_HEADER_LINES + self.threads + 1) * _LINE
-                address = ctypes.addressof(_immortal(ctypes.create_string_buffer(size)))
+                address = ctypes.addressof(immortal(ctypes.create_string_buffer(size)))
                 state = address + -address % _LINE
                 # CPython reads its settings to start a thread, so that call keeps the GIL.
                 start = ctypes.PYFUNCTYPE(ctypes.c_bool, _POINTER, _NUMBER)

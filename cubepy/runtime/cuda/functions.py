@@ -13,7 +13,7 @@ from cubepy.runtime.attributes import Attributes
 from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.cuda.driver import Context, failure, library
 
-PORTABLE_CLUSTER = 8
+_PORTABLE_CLUSTER = 8
 _CONFIG = "<7I4xQQI4xQ"  # CUlaunchConfig, then the size of the parameters, which follow
 _PARAMETERS_AT = struct.calcsize(_CONFIG)
 _MOST_PARAMETER_BYTES = 32764
@@ -127,7 +127,7 @@ class Function:
         resident = None
         if size > 1:
             assert attributes.cluster
-            if size > PORTABLE_CLUSTER:
+            if size > _PORTABLE_CLUSTER:
                 self._set("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
             config = self._config(attributes.cluster, dim, attributes)
             largest = context.cu.cuOccupancyMaxPotentialClusterSize

@@ -27,7 +27,7 @@ class NativeReplay:
         call, cu = self.context.call, self.context.cu
         self._stream = client.stream()  # its queue's buffers are the graph's own
         self._queue = queue = self._stream._queue
-        self._graph = graph = call(_DOING, cu.cuGraphCreate, 0)
+        graph = call(_DOING, cu.cuGraphCreate, 0)
         self.handle: int | None = int(graph)
         weakref.finalize(self, client._garbage.append, (cu.cuGraphDestroy, graph)).atexit = False
         if any(isinstance(node, Branch) for node in nodes):

@@ -11,7 +11,8 @@ from cubepy.codegen.interpreted import InterpretedProgram
 from cubepy.errors import OutOfMemoryError
 from cubepy.ir.facts import Triple
 from cubepy.ir.target import Target
-from cubepy.runtime.client import Client, Launch
+from cubepy.runtime.backend import Launch
+from cubepy.runtime.client import Client
 from cubepy.runtime.cpu.client import CpuClient
 from cubepy.runtime.debug.interpreter import Interpreter
 from cubepy.runtime.debug.units import PLANE

@@ -46,7 +46,8 @@ def _quiet_without_a_display() -> Iterator[None]:
     try:
         yield
     finally:
-        os.environ.pop(name, None) if name else None
+        if name:
+            os.environ.pop(name, None)
 
 
 def _skip_reparsing(ffi: Any) -> None:

@@ -216,7 +216,8 @@ class Device:
 
     def _read_window(self, pieces: list[tuple[Any, int, int, int]], low: int, out: NDArray) -> None:
         capacity, high = max(1 << (out.size - 1).bit_length(), _SMALLEST_STAGE), low + out.size
-        spare, copy = self._stages.setdefault(capacity, deque()), _copy
+        spare = self._stages.setdefault(capacity, deque())
+        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
         with self.lock:
             stage = spare.pop() if spare else self.buffer(capacity, _STAGING)
             encoder = self.commands()
@@ -240,6 +241,3 @@ class Device:
         out[:] = np.frombuffer(ffi.buffer(source, out.size), np.uint8)
         lib.wgpuBufferUnmap(stage)
         spare.append(stage)
-
-
-_copy = lib.wgpuCommandEncoderCopyBufferToBuffer

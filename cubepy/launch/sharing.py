@@ -1,0 +1,58 @@
+"""Finds the tensors among a launch's arguments, and whether two have an item in common."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.exchange import imported, offers_memory
+from cubepy.runtime.tensor import Partition, Tensor
+
+PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])
+_OVERLAP_EFFORT: Any = 100_000
+
+
+def tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
+    if isinstance(value, (Tensor, np.ndarray, Partition)):
+        yield value.tensor if isinstance(value, Partition) else value
+    elif type(value) in PLAIN_ARGUMENTS or isinstance(value, type):
+        return
+    elif offers_memory(value):
+        yield imported(value)[0]
+    elif hasattr(value, "__cubepy_struct__"):
+        for field in dataclasses.fields(value):
+            if isinstance(inner := getattr(value, field.name), Partition):
+                raise ArgumentTypeError("a partition must be an argument, not a struct's field")
+            yield from tensors_in(inner)
+
+
+def shares_items(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
+    if isinstance(b, Tensor):
+        if a._last <= b._first or b._last <= a._first or a.client is not b.client:
+            return False
+    elif a.client.name.startswith(("cuda", "wgpu")):
+        return False
+    try:
+        other = _Addresses(b) if isinstance(b, Tensor) else b
+        return bool(np.shares_memory(_Addresses(a), other, max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+class _Addresses:
+    """Lets NumPy reason about where a tensor's items are. They are never read."""
+
+    def __init__(self, tensor: Tensor[Any]) -> None:
+        size = tensor.dtype.itemsize
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": tensor.shape,
+            "strides": tuple(stride * size for stride in tensor.strides),
+            "typestr": f"|V{size}",
+            "data": (tensor._address, True),
+        }
