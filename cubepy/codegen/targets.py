@@ -50,18 +50,19 @@ def backend_for(target: Target) -> Backend:
 
 
 def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> Target:
-    match = re.fullmatch(r"sm_(\d+)(a?)", arch)
-    if not match or int(match[1]) not in _GENERATIONS or (match[2] and int(match[1]) < 90):
+    match = re.fullmatch(r"sm_(\d+)a?", arch)
+    number = int(match[1]) if match else 0
+    if number not in _GENERATIONS or (arch.endswith("a") and number < 90):
         known = ", ".join(PTX_ARCHS)
         raise FeatureNotSupported(f"unknown architecture {arch!r}: choose from {known}", "arch")
     own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
-    own += ["async_copy"] * (int(match[1]) >= 80) + ["clusters"] * (int(match[1]) >= 90)
-    own += ["mma"] * (int(match[1]) >= 75) + ["deep_mma"] * (int(match[1]) >= 80)
-    own += ["f64_mma"] * (int(match[1]) in (90, 100))
-    own += ["warpgroups"] * (int(match[1]) == 90 and "export" not in features)
+    own += ["async_copy"] * (number >= 80) + ["clusters"] * (number >= 90)
+    own += ["mma"] * (number >= 75) + ["deep_mma"] * (number >= 80)
+    own += ["f64_mma"] * (number in (90, 100))
+    own += ["warpgroups"] * (number == 90 and "export" not in features)
     everything = frozenset([*_NATIVE, *own, *features])
     limits = 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
-    more = _GENERATIONS[int(match[1])] * 1024 - Target.shared_bytes
+    more = _GENERATIONS[number] * 1024 - Target.shared_bytes
     return Target("ptx", arch, everything, *limits, more_shared=more, processors=processors)
 
 

@@ -59,3 +59,8 @@ FEATURES = {
     "host_memory": "stores that the host sees while the device runs",
     "export": "a host other than cubepy, which launches as the manifest says",
 }
+
+
+def generation(arch: str) -> int:
+    """90 for `sm_90` and `sm_90a`."""
+    return int(arch[3:].rstrip("af"))

@@ -14,6 +14,7 @@ from cubepy.codegen.manifest import FORMAT_VERSION, SUFFIXES, Json, checksum, th
 from cubepy.errors import FormatError, Location
 from cubepy.ir.facts import Grid, Slot, Triple
 from cubepy.ir.reports import Fault, Field, Print
+from cubepy.ir.target import generation
 from cubepy.ir.types import TYPES
 from cubepy.ir.warpgroups import TensorMap
 from cubepy.runtime.client import Client
@@ -139,7 +140,7 @@ class Module:
     def generation(self) -> int:
         """Of two that a device can run, the one with more is likely the faster."""
         if self.manifest["target"] == "ptx":
-            return _generation(self.manifest["arch"])
+            return generation(self.manifest["arch"])
         return len(self.manifest["features"])
 
     def why_not_on(self, client: Client) -> str:
@@ -149,7 +150,7 @@ class Module:
         if manifest["target"] != target.backend:
             return f"export it with --target {target.backend}"
         if target.backend == "ptx":
-            own, arch = _generation(target.arch), manifest["arch"]
+            own, arch = generation(target.arch), manifest["arch"]
             if self.generation > own or (not arch[-1].isdigit() and self.generation != own):
                 return f"its PTX is for {arch}: export it with --arch sm_{own}"
         if target.backend == "cpu" and manifest["arch"] != this_platform():
@@ -181,10 +182,6 @@ class Module:
         limits = client._target.max_count
         plan = dataclasses.replace(self.plan, bindings=tuple(bindings), max_count=limits)
         return Program(plan, binary, str)
-
-
-def _generation(arch: str) -> int:
-    return int(arch[3:].rstrip("af"))
 
 
 def _fault(entry: Json) -> Fault:

@@ -17,21 +17,17 @@ from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
-from cubepy.ir.target import Target
+from cubepy.ir.target import Target, generation
 from cubepy.ir.types import bf16, f32, i64
 
 _Arm = Callable[[], list[str]]
 _ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
 
 
-def _generation(target: Target) -> int:
-    return int(target.arch[3:].rstrip("af"))
-
-
 def spells(target: Target, op: Op) -> bool:
     if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS | WARPGROUP_OPS:
         return not op.name.startswith("approx_") or op.result.type is f32
-    if _generation(target) >= 80 and op.args and op.args[-1].type is f32:
+    if generation(target.arch) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
             return True
     return spells_arithmetic(op, converts_f16=True)

@@ -100,9 +100,9 @@ class Writer:
         )
         return name
 
-    def call(self, result: str, function: str, *args: tuple[str, str], attributes: str = "") -> str:
+    def call(self, result: str, function: str, *args: tuple[str, str]) -> str:
         kinds = ", ".join(kind.split(" align")[0] for kind, _ in args)
-        self.globals[f"declare {result} @{function}({kinds}) {attributes}"] = None
+        self.globals[f"declare {result} @{function}({kinds})"] = None
         call = f"call {result} @{function}({', '.join(map(' '.join, args))})"
         if result != "void":
             return self.let(call)

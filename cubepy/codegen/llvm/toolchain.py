@@ -8,6 +8,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from cubepy.ir.target import generation
+
 _FULLY_OPTIMIZED_LINES = 12_000  # the time of LLVM's full pipeline grows with their square
 
 
@@ -16,7 +18,7 @@ def gpu_machine(arch: str, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The oldest PTX that has all we use on the architecture, so that older drivers load it.
-    number = int(arch[3:].rstrip("af"))
+    number = generation(arch)
     version = next(
         (v for since, v in ((110, 90), (103, 88), (100, 87), (90, 80)) if number >= since), 78
     )

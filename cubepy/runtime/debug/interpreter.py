@@ -17,11 +17,12 @@ from cubepy.ir.facts import WIDE_ACCESS, Slot, Triple
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.ops import OPS, synchronises_cube
 from cubepy.ir.reports import Print
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug import matrices, planes, stops
 from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory, bytes_of
 from cubepy.runtime.debug.races import Ordering
-from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.units import PLANE, Batch, Numbers, Units
 from cubepy.runtime.debug.warpgroups import Hardware
 from cubepy.runtime.tensor import Tensor
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
 from cubepy.ir.types import DType
-from cubepy.runtime.debug.units import Batch, NDArray, Numbers
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.debug.units import Batch, Numbers
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 

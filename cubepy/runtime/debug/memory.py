@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,9 +12,10 @@ from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import Buffer, Op
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import DType
+from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.debug.findings import Findings
 from cubepy.runtime.debug.races import History, Ordering, Race, cell_size
-from cubepy.runtime.debug.units import Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.units import Batch, Numbers, Units
 from cubepy.runtime.tensor import Tensor
 
 _VERBS = {
@@ -103,8 +103,7 @@ class Memory:
         reach = 0
         for buffer, tensor in sorted(tensors.items(), key=lambda pair: pair[1]._first):
             size = tensor._last - tensor._first
-            span: Any = (ctypes.c_char * size).from_address(tensor._first)
-            data = np.frombuffer(span, np.uint8)
+            data = bytes_at(tensor._first, size)
             storage = self.storage[buffer] = Storage(buffer, data, size, cells.get(buffer, 0))
             storage.tensor, storage.address = tensor, tensor._address
             storage.origin = tensor._address - tensor._first

@@ -9,8 +9,9 @@ import numpy as np
 from cubepy.ir.nodes import Op
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import DType
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug.findings import Findings
-from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.units import PLANE, Batch, Numbers, Units
 
 
 def _identity(kind: str, dtype: DType) -> Any:

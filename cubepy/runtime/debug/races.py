@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cubepy.ir.nodes import Op
-from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Units
+from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.debug.units import PLANE, Batch, Units
 
 # A time is a count of accesses, then which operation made the last, so that it names its line too.
 _SITE_BITS = 24

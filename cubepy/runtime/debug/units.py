@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cubepy.ir.facts import Triple
+from cubepy.runtime.conversions import NDArray
 
-NDArray = np.ndarray[Any, Any]
 # A value for each unit of the batch, or one NumPy scalar for them all.
 Numbers = Any
 

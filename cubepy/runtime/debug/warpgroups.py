@@ -17,10 +17,11 @@ import numpy as np
 from cubepy.ir.nodes import Buffer, Op
 from cubepy.ir.types import DType
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct, Panels, swizzle_mask
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug import matrices
 from cubepy.runtime.debug.findings import Findings
 from cubepy.runtime.debug.memory import Memory
-from cubepy.runtime.debug.units import PLANE, Batch, NDArray, Numbers, Units
+from cubepy.runtime.debug.units import PLANE, Batch, Numbers, Units
 
 _PIECE = 16  # bytes; the swizzle keeps them together
 _Step = Callable[[], bool | None]  # False if it cannot be taken yet
