@@ -133,7 +133,7 @@ def plan_launch(
         )
         for b in function.buffers
     ]
-    shared = sum((b.size or 0) * b.item.itemsize for b in function.buffers_in("shared"))
+    shared = function.bytes_in("shared")
     return LaunchPlan(
         function.name,
         function.grid,
@@ -157,7 +157,7 @@ def shared_places(function: Function) -> tuple[dict[Buffer, int], int]:
     places, size = {}, 0
     for buffer in sorted(function.buffers_in("shared"), key=lambda buffer: -buffer.alignment):
         places[buffer] = size = size + -size % max(buffer.alignment, WIDE_ACCESS)
-        size += (buffer.size or 0) * buffer.item.itemsize
+        size += buffer.bytes
     return places, size
 
 

@@ -140,7 +140,7 @@ class Context:
         self.float = Kind(float_type, True)
         self.checked = checked
         self.target = target
-        self.debug = target.backend == "debug"
+        self.debug = target.has("debugger")
         self.guards = Guards()
         self.partitions: list[Partition] | None = None  # a tile kernel's; None in any other
         self.paths: Paths = {"next": Path(TRUE, {})}

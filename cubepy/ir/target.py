@@ -57,6 +57,7 @@ FEATURES = {
     "coherent": "buffers that can be marked as changing while the kernel reads them",
     "push_constants": "scalars that need no buffer",
     "host_memory": "stores that the host sees while the device runs",
+    "debugger": "an interpreter that stops in, and reports on, the kernel as it is written",
     "export": "a host other than cubepy, which launches as the manifest says",
 }
 

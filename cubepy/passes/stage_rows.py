@@ -85,7 +85,7 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     long = all(map(_is_long, streams))
     for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
         staged = _staged(rows, streams, threads)
-        used = sum((b.size or 0) * b.item.itemsize for b in staged.buffers_in("shared"))
+        used = staged.bytes_in("shared")
         if used <= target.shared_bytes:
             for loop, found in streams.items():
                 reason = f"tiles of {threads} rows by {found[0].columns} go through shared memory"

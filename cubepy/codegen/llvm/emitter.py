@@ -20,7 +20,7 @@ def in_memory(dtype: DType) -> DType:
 
 
 def byte_size(buffer: Buffer) -> int:
-    return max((buffer.size or 0) * buffer.item.itemsize, 1)
+    return max(buffer.bytes, 1)
 
 
 class Emitter(Writer):

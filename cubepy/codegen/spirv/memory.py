@@ -101,7 +101,7 @@ class Memory(Writer):
         if buffer in self._arrays:
             return self._arrays[buffer]
         module, element, width = self.module, self._elements[buffer], self._widths[buffer]
-        length = max(-(-(buffer.size or 0) * buffer.item.itemsize // (element.itemsize * width)), 1)
+        length = max(-(-buffer.bytes // (element.itemsize * width)), 1)
         initial = []
         if buffer.contents is not None:  # as bits, since naga refuses NaN and infinite constants
             element = unsigned(element.bits)

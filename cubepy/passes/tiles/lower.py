@@ -36,7 +36,7 @@ def _grid(logical: Grid, target: Target, unit_bits: int, alone: bool) -> Grid:
     )
     # The debugger would take the idle instances of the last cube for units that miss a barrier.
     instances = (
-        1 if alone or unit_bits >= 7 or target.backend == "debug" else max(fill >> unit_bits, 1)
+        1 if alone or unit_bits >= 7 or target.has("debugger") else max(fill >> unit_bits, 1)
     )
     folded = (
         logical.folded

@@ -17,7 +17,7 @@ def summarise(tiled: Function, lowered: Function, target: Target) -> Iterator[No
     yield Note(
         "tiles to units", True, cube + f", with {shared} bytes of shared memory" * bool(shared)
     )
-    if target.has("simd") or target.backend == "debug":
+    if target.has("simd") or target.has("debugger"):
         return
     for buffer in lowered.buffers:
         own = [op for op in ops if op.name in ("load", "store") and op.buffer is buffer]

@@ -20,7 +20,7 @@ from cubepy.ir.reports import Print
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug import matrices, planes, stops
 from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
-from cubepy.runtime.debug.memory import Memory, bytes_of
+from cubepy.runtime.debug.memory import Memory
 from cubepy.runtime.debug.races import Ordering
 from cubepy.runtime.debug.units import PLANE, Batch, Numbers, Units
 from cubepy.runtime.debug.warpgroups import Hardware
@@ -82,7 +82,7 @@ class Interpreter:
 
     def _cubes_that_fit(self, values: int) -> int:
         local, shared = (
-            sum(bytes_of(buffer) for buffer in self.cells if buffer.space == space)
+            sum(buffer.bytes for buffer in self.cells if buffer.space == space)
             for space in ("local", "shared")
         )
         units = self.function.grid.units

@@ -73,10 +73,6 @@ def padded(size: int) -> int:
     return max(size + -size % WIDE_ACCESS, WIDE_ACCESS)
 
 
-def bytes_of(buffer: Buffer) -> int:
-    return (buffer.size or 0) * buffer.item.itemsize
-
-
 def _bits(values: NDArray) -> NDArray:
     return values.view(f"u{values.itemsize}")
 
@@ -130,7 +126,7 @@ class Memory:
         for buffer, cell in self._cells.items():
             if buffer.space not in ("shared", "local"):
                 continue
-            size, is_shared = bytes_of(buffer), buffer.space == "shared"
+            size, is_shared = buffer.bytes, buffer.space == "shared"
             data = np.zeros(padded(size) * (batch.cubes if is_shared else batch.size), np.uint8)
             storage = self.storage[buffer] = Storage(buffer, data, size, cell or 1)
             storage.address = buffer.alignment
