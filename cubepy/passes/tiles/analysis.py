@@ -45,8 +45,6 @@ class Analysis(Variation):
         wide = min((wide_bits(op.buffer.item) for op in largest or moves), default=wide_bits(i32))
         # 128 units, or more to keep each to 16 elements, and beyond 256 units to 64.
         units = max(min(most - wide, 7), min(most - 4, 8), most - 6, 0)
-        if not target.has("strict_floats") and not multiplies:
-            units = max(units, most - 3)  # fences make each element's code much longer
         # Where the rows are not aligned, runs would only spread a plane's accesses out.
         if runs := {op: widest_run(op, op.args[1], op.args[4::3]) for op in largest}:
             stored = [n for op, n in runs.items() if op.name == "tile_store"]
