@@ -64,7 +64,7 @@ def build(function: Function, request: Request, notes: list[Note]) -> tuple[Prog
     # Another host passes every scalar that the kernel declares, whether or not it is read.
     declared = function.scalars if target.has("export") else []
     if target.has("coherent"):
-        mark_rereads(function)
+        mark_rereads(function, target)
     function, reports = lower_for_target(
         rewritten(function, request, notes),
         target,

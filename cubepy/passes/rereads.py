@@ -12,9 +12,10 @@ from collections.abc import Iterable
 
 from cubepy.ir.nodes import Buffer, Function, Op
 from cubepy.ir.ops import Effect, effects
+from cubepy.ir.target import Target
 
 
-def mark_rereads(function: Function) -> None:
+def mark_rereads(function: Function, target: Target) -> None:
     changing = {buffer for buffer in function.buffers if not buffer.invariant}
     written: set[Buffer] = set()
 
@@ -25,6 +26,9 @@ def mark_rereads(function: Function) -> None:
 
     if any(op.attrs.get("scope") == "storage" for op in function.walk()):
         note_writes(function.walk())  # other cubes may be ahead of this one
+    elif not target.has("export"):
+        # wgpu drops `Aliased`, so nothing else orders the accesses through two bindings.
+        written.update(buffer for buffer in changing if buffer.aliased or buffer.item.itemsize < 4)
     for op in function.walk():
         note_writes(op.walk() if op.name == "loop" else [op])
         if op.attrs.get("buffer") in written and effects(op) == Effect.READS:

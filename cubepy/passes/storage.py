@@ -121,7 +121,8 @@ class _Packer(Rewriter):
                 mask,
             )
         else:
-            b.atomic("and", buffer, word, kept, mask=mask)
+            # Sparing the new ones makes this wait for the item, and so for any load that it needs.
+            b.atomic("and", buffer, word, b.op("or", kept, bits), mask=mask)
             b.atomic("or", buffer, word, bits, mask=mask)
         return []
 

@@ -7,7 +7,7 @@ import cubepy as cp
 from cubepy import ABSOLUTE_POS, CUBE_POS, UNIT_POS, Array, CompileError, cube, f32, i32, u32
 from cubepy.compiler import compile_kernel
 from cubepy.launch.export import export_request, export_target
-from tests.tools import ints, run
+from tests.tools import ints, run, run_tool
 
 
 @cube(launch=True)
@@ -117,3 +117,14 @@ def test_an_operand_that_is_not_there_is_a_compile_error():
 
     with pytest.raises(CompileError, match=r"names \$2"):
         kernel.compile("ptx")
+
+
+def test_ptxas_keeps_a_comparison_that_only_nan_fails(tmp_path):
+    @cube(launch_unchecked=True)
+    def kernel(x: Array[f32], out: Array[i32], n: int):
+        if ABSOLUTE_POS < n:
+            out[ABSOLUTE_POS] = 7 if abs(x[ABSOLUTE_POS]) > -1.0 else 3
+
+    binary = kernel.compile("ptx", arch="sm_90", rewrite=True).binary
+    run_tool("ptxas", "-arch=sm_90", "-o", cubin := tmp_path / "kernel.cubin", data=binary)
+    assert b"FSETP" in run_tool("nvdisasm", "-c", data=cubin.read_bytes())

@@ -41,11 +41,12 @@ def test_random_kernels_match_python(client, group):
     check("language", seeds if share is None else seeds[share::6], client)
 
 
-@pytest.mark.only("wgpu")
-def test_kernels_that_nvidias_vulkan_driver_has_got_wrong(client):
+@pytest.mark.only("wgpu", "cuda")
+def test_kernels_that_nvidias_drivers_have_got_wrong(client):
     if not client.properties.is_gpu:
         pytest.skip("needs a GPU")
-    check("language", [30002, 30144, 30274, 30879, 32503, 33699], client)
+    check("language", [30002, 30144, 30274, 30879, 32503, 33699, 37132], client)
+    check("shapes", [1200], client)
 
 
 def test_random_tile_kernels_match_numpy(client):

@@ -190,7 +190,7 @@ def random_expression(rng, depth):
     return rng.choice(forms).format(a=a, b=b, c=c)
 
 
-@pytest.mark.only("wgpu")
+@pytest.mark.only("wgpu", "cuda")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_identities_that_floats_lack_are_not_applied(client, dtype, tmp_path):
     count, chosen = (1024, EXPRESSIONS) if dtype is np.float32 else (256, EXPRESSIONS[::4])

@@ -40,9 +40,22 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
     module = toolchain.optimized(source, machine, only_translate)
     parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
-    parts[::2] = [code.replace(_ENTRY, plan.entry) for code in parts[::2]]
+    parts[::2] = [_minding_nan(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
     ptx = "".join(parts)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
+
+
+def _minding_nan(code: str) -> str:
+    """ptxas takes `abs(x) >= 0` for true even of NaN, but not the negation of its opposite.
+
+    Both become the same instruction.
+    """
+    opposites = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu"}
+    return re.sub(
+        r"(?m)^\tsetp\.([lg][te])\.f32(\s+(%p\d+),[^;]*;)",
+        lambda m: f"\tsetp.{opposites[m[1]]}.f32{m[2]}\n\tnot.pred \t{m[3]}, {m[3]};",
+        code,
+    )
 
 
 def _is_in_shape(function: Function) -> bool:
