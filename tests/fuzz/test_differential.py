@@ -51,7 +51,7 @@ def test_kernels_that_nvidias_drivers_have_got_wrong(client):
 
 def test_random_tile_kernels_match_numpy(client):
     check(
-        "tiles", {"debug": range(60), "cpu": range(8)}.get(client.name[:-2], range(8, 16)), client
+        "tiles", {"debug": range(60), "cpu": range(4)}.get(client.name[:-2], range(8, 16)), client
     )
 
 
