@@ -73,7 +73,10 @@ class _Positions(Rewriter):
     def _loop_without_padding(self, op: Op) -> Sequence[Value]:
         """That driver also runs the lanes that pad the last plane, which could loop for ever."""
         b, (count, *initial) = self.b, self.args(op)
-        real = b.op("lt", b.op("opaque", b.op("register", kind="unit", axis=0)), self.grid.units)
+        # In a cube of one, it takes the place of every lane for 0.
+        alone = self.grid.units == 1 and self.target.has("planes")
+        place = self._register("lane") if alone else self._register("unit", 0)
+        real = b.op("lt", b.op("opaque", b.cast(place, i32)), self.grid.units)
 
         def trip(number: Value, carried: list[Value]) -> list[Value]:
             go_on, *later = self.region(op.regions[0], [number, *carried])

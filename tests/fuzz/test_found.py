@@ -8,6 +8,7 @@ from cubepy import (
     UNIT_POS,
     Array,
     Tensor,
+    atomic_add,
     cube,
     f32,
     i32,
@@ -125,3 +126,14 @@ def test_units_that_returned_follow_the_others_through_nested_loops_of_barriers(
         out[UNIT_POS] += 100
 
     assert run(client, kernel, 3, ints(*[0] * 37), dim=37)[0].tolist() == [1] * 9 + [106] + [1] * 27
+
+
+def test_a_cube_of_one_unit_adds_floats_in_shared_memory(client):
+    @cube(launch=True)
+    def kernel(x: Array[f32]):
+        total = shared(f32, 1)
+        total[0] = x[ABSOLUTE_POS]
+        atomic_add(total, 0, 2.0)
+        x[ABSOLUTE_POS] = total[0]
+
+    assert run(client, kernel, floats(1, 2, 3), count=3)[0].tolist() == [3, 4, 5]
