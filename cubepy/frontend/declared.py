@@ -47,10 +47,12 @@ def conform_all(
 
 
 def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any], what: str) -> Any:
-    role, spelling = declared
+    role, spelling, optional = declared
     if role == "comptime":
         return ctx.comptime(value, what)
-    if role == "any" or (role == "partition" and isinstance(value, Partition)):
+    if role in ("any", "tuple") or (optional and value is None):
+        return value
+    if role == "partition" and isinstance(value, Partition):
         return value
     if role == "value" and isinstance(value, Tile):  # a function of numbers works on tiles too
         return Tile(

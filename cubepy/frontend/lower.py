@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -28,7 +27,7 @@ from cubepy.frontend import (  # noqa: F401  (importing them registers what they
 from cubepy.frontend.context import Context
 from cubepy.frontend.guards import Guards
 from cubepy.frontend.syntax import FunctionNode
-from cubepy.frontend.values import Integer, Partition, Record, Scalar, View
+from cubepy.frontend.values import Integer, Partition, Record, Scalar, View, remade
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import (
     WIDE_ACCESS,
@@ -48,10 +47,11 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f32, i32, i64, u32
 from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
-from cubepy.lang.structs import struct_info
+from cubepy.lang.structs import parts_of
 from cubepy.lang.types import Tiled, VectorOf
 
 INTERNAL = "internal error while compiling this line"
+_ANY = Declared("any")
 
 
 def lower_kernel(
@@ -72,7 +72,7 @@ def lower_kernel(
     buffers: list[Buffer] = []
     with ctx.at(node):
         declared = declared_parameters(kernel)
-        values = {a.name: _argument(ctx, a, declared.get(a.name), buffers) for a in arguments}
+        values = {a.name: _argument(ctx, a, declared.get(a.name, _ANY), buffers) for a in arguments}
     slots = [op.attrs["slot"] for op in ctx.b.region.ops if op.name == "param"]
     try:
         _inline_kernel(ctx, kernel, node, values)
@@ -126,21 +126,20 @@ def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any
     return Function(routine.__name__, ctx.b.region)
 
 
-def _argument(
-    ctx: Context, argument: Argument, declared: Declared | None, buffers: list[Buffer]
-) -> Any:
+def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: list[Buffer]) -> Any:
     if isinstance(argument, ComptimeArgument):
         return argument.value
     if isinstance(argument, StructArgument) and argument.cls is Tiled:
-        view, shape = (_argument(ctx, field, None, buffers) for field in argument.fields)
+        view, shape = (_argument(ctx, field, _ANY, buffers) for field in argument.fields)
         tiles.require_tile_kernel(ctx)
         assert ctx.partitions is not None
         ctx.partitions.append(Partition(view, tiles.as_shape(ctx, shape)))
         return ctx.partitions[-1]
     if isinstance(argument, StructArgument):
-        info = struct_info(argument.cls)
-        pairs = itertools.zip_longest(argument.fields, info.fields.values() if info else ())
-        return Record(argument.cls, tuple(_argument(ctx, *pair, buffers) for pair in pairs))
+        pairs = zip(argument.fields, parts_of(declared).values(), strict=True)
+        parts = tuple(_argument(ctx, *pair, buffers) for pair in pairs)
+        make = remade if issubclass(argument.cls, tuple) else Record
+        return make(argument.cls, parts)
     if isinstance(argument, ScalarArgument):
         return _scalar(ctx, argument)
     facts = argument.facts
@@ -155,7 +154,7 @@ def _argument(
     buffer.whole_pieces = facts.whole_pieces
     buffers.append(buffer)
     view = _tensor(ctx, argument, buffer)
-    if declared and isinstance(declared.type, VectorOf) and element:
+    if isinstance(declared.type, VectorOf) and element:
         return _of_vectors(ctx, view, declared.type.length, argument.flat)
     return view
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import types
 import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -14,14 +15,18 @@ from cubepy.lang.types import COMPTIME, Array, Strided, Tiled, VectorOf
 
 
 class Declared(NamedTuple):
-    """`role` is array, tensor, partition, value, comptime, or any (what cubepy does not check).
+    """`role` is array, tensor, partition, value, tuple, comptime, or any (which is not checked).
 
     `type` is that of the value or of its items: a `DType`, `int`, `float`, a `TypeVar`, a
-    `VectorOf`, a `@struct` class, or None for any.
+    `VectorOf`, a `@struct` class, or None for any. A tuple's is its annotation.
     """
 
     role: str
     type: Any = None
+    optional: bool = False
+
+    def or_none(self) -> Declared:
+        return Declared(self.role) if self.role == "comptime" else self._replace(optional=True)
 
 
 def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Declared:
@@ -36,9 +41,13 @@ def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -
         return Declared("comptime", args[0])
     if origin is typing.Annotated:
         return declared(args[0], names, scope)
+    if origin in (typing.Union, types.UnionType) and len(args) == 2 and types.NoneType in args:
+        return declared(args[args[0] is types.NoneType], names, scope).or_none()
+    if isinstance(origin, type) and issubclass(origin, tuple):
+        return Declared("tuple", annotation)
     if isinstance(origin, type) and issubclass(origin, Array | Strided | Tiled):
         item = declared(args[0], names, scope) if args else Declared("any")
-        if args and args[0] is not Any and item.role != "value":
+        if args and args[0] is not Any and (item.role != "value" or item.optional):
             raise CompileError(f"{args[0]!r} is not a type that a tensor can hold")
         if issubclass(origin, Tiled):
             return Declared("partition", item.type)
@@ -56,12 +65,16 @@ def declared_parameters(function: CubeFunction) -> dict[str, Declared]:
     if found is None:
         plain = function._function
         try:
-            found = function.__dict__["_declared"] = {
+            found = {
                 name: _or_any(name, annotation, function)
                 for name, annotation in inspect.get_annotations(plain).items()
             }
         except CompileError as error:
             raise CompileError(error.message, function._location) from None
+        for name, parameter in inspect.signature(plain).parameters.items():
+            if parameter.default is None and name in found:
+                found[name] = found[name].or_none()
+        function.__dict__["_declared"] = found
     return found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import sys
+import typing
 from functools import cached_property
 from types import FunctionType
 from typing import Any, TypeVar, dataclass_transform
@@ -15,6 +16,7 @@ from cubepy.errors import CompileError
 from cubepy.ir.types import ItemType, StructType
 from cubepy.lang.annotations import Declared, declared, item_type
 from cubepy.lang.function import CubeFunction, annotation_scope
+from cubepy.lang.types import VectorOf
 
 Class = TypeVar("Class", bound=type)
 
@@ -23,6 +25,10 @@ def _is_generated(function: FunctionType) -> bool:
     """Whether `dataclass` wrote it, so that it has no source."""
     code = getattr(inspect.unwrap(function), "__code__", function.__code__)
     return code.co_qualname.startswith("__create_fn__")
+
+
+def _globals_of(cls: type) -> dict[str, Any]:
+    return vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
 
 
 class StructInfo:
@@ -39,11 +45,11 @@ class StructInfo:
 
     @cached_property
     def fields(self) -> dict[str, Declared]:
-        names = vars(sys.modules[self.cls.__module__]) if self.cls.__module__ in sys.modules else {}
-        return {
-            field.name: declared(field.type, names, self.scope)
-            for field in dataclasses.fields(self.cls)
-        }
+        found = {}
+        for field in dataclasses.fields(self.cls):
+            own = declared(field.type, _globals_of(self.cls), self.scope)
+            found[field.name] = own.or_none() if field.default is None else own
+        return found
 
     def __getstate__(self) -> dict[str, Any]:
         """The fields go as they mean here, since the receiver may lack their names."""
@@ -54,7 +60,7 @@ class StructInfo:
         """The layout as a tensor's item."""
         fields: list[tuple[str, ItemType]] = []
         for name, field in self.fields.items():
-            item = item_type(field.type) if field.role == "value" else None
+            item = item_type(field.type) if field.role == "value" and not field.optional else None
             if item is None:
                 raise CompileError(
                     f"{self.cls.__name__} cannot be a tensor's item: its field `{name}` is not a "
@@ -92,3 +98,20 @@ def struct(cls: Class) -> Class:
 
 def struct_info(cls: Any) -> StructInfo | None:
     return vars(cls).get("__cubepy_struct__") if isinstance(cls, type) else None
+
+
+def parts_of(whole: Declared) -> dict[str, Declared]:
+    """What a struct, vector or tuple is passed as, by what follows its name: `.mass` or `[1]`."""
+    spelling = whole.type
+    if whole.role == "value" and (info := struct_info(spelling)):
+        return {f".{name}": field for name, field in info.fields.items()}
+    if whole.role == "value" and isinstance(spelling, VectorOf):
+        return {f"[{n}]": Declared("value", spelling.element) for n in range(spelling.length)}
+    if whole.role != "tuple" or ... in (items := typing.get_args(spelling)):
+        return {}
+    if not hasattr(spelling, "_fields"):
+        return {f"[{n}]": declared(item, {}, {}) for n, item in enumerate(items)}
+    cls = typing.get_origin(spelling) or spelling
+    owner = next(base for base in cls.__mro__ if "_fields" in vars(base))
+    annotations, names = inspect.get_annotations(owner), _globals_of(owner)
+    return {f".{name}": declared(annotations.get(name), names, {}) for name in cls._fields}

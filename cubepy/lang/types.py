@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, Union, overload
 
 import numpy as np
 
@@ -130,6 +130,12 @@ class VectorOf:
     def __call__(self, *items: Any) -> np.ndarray[Any, Any]:
         """Outside kernels a vector is a NumPy array."""
         return np.full(self.length, items[0] if len(items) == 1 else items or 0, self.dtype.base)
+
+    def __or__(self, other: object) -> Any:
+        """For annotations such as `Vector[f32, 3] | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return f"Vector[{getattr(self.element, '__name__', self.element)}, {self.length}]"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from cubepy.compiler import Compiled, Options, Request, compile_kernel
@@ -29,20 +29,38 @@ _KEPT_FOR_EACH_KEY = 16
 
 
 class Dispatcher(Lookup):
-    def __init__(self, kernel: CubeFunction, options: Options) -> None:
+    def __init__(
+        self,
+        kernel: CubeFunction,
+        options: Options,
+        absent: Collection[str] = (),
+        whole: Dispatcher | None = None,
+    ) -> None:
+        """With `absent`, it is the variant of `whole` for launches that give those leaves None."""
         signature = [*inspect.signature(kernel._function).parameters.values()]
-        super().__init__(kernel.__name__, parameters_of(kernel), signature)
+        super().__init__(kernel.__name__, parameters_of(kernel, absent), signature)
         self.kernel, self.options = kernel, options
         self.last_request: Request | None = None
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
+        self._whole = whole or self
+        self._variants: dict[tuple[str, ...], Dispatcher] = {(): self}
+
+    def variant(self, leaves: Sequence[Any]) -> Dispatcher:
+        absent = tuple([self.leaves[n].name for n in self._optional if leaves[n] is None])
+        if (found := self._variants.get(absent)) is None:
+            made = Dispatcher(self.kernel, self.options, absent, self)
+            found = self._variants.setdefault(absent, made)
+        return found
 
     def explain(
         self, launcher: Launcher, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Explanation:
-        values, on_host, _ = foreign.sort_out(
-            self._arguments, self.flatten(self.bind(args, kwargs))
-        )
+        given = self.flatten(self.bind(args, kwargs))
+        return self.variant(given)._explain(launcher, given)
+
+    def _explain(self, launcher: Launcher, given: Sequence[Any]) -> Explanation:
+        values, on_host, _ = foreign.sort_out(self._arguments, given)
         lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
         request = self.request(launcher, values)[1]
@@ -88,8 +106,11 @@ class Dispatcher(Lookup):
 
     def specialisations(self) -> list[Specialisation]:
         """Those that are kept, roughly from the oldest on."""
-        with self._lock:
-            return [found for known in self._all.values() for found in known[::-1]]
+        kept: list[Specialisation] = []
+        for variant in list(self._variants.values()):
+            with variant._lock:
+                kept += [found for known in variant._all.values() for found in known[::-1]]
+        return kept
 
     def _warn_if_churning(self, changed: str | None) -> None:
         if watching.is_preparing():  # a search compiles every config
@@ -112,7 +133,7 @@ class Dispatcher(Lookup):
 
     def _compile(self, launcher: Launcher, values: Sequence[Any]) -> Specialisation:
         client, request = self.request(launcher, values)
-        compiled, self.last_request = _compiled(launcher, request), request
+        compiled, self._whole.last_request = _compiled(launcher, request), request
         plan, guards = compiled.program.plan, compiled.guards
         written = self._written(plan, values)
         scalars = {

@@ -17,7 +17,7 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.frontend.guards import Guards, fingerprint
 from cubepy.ir.facts import Triple
-from cubepy.lang.types import VectorOf
+from cubepy.lang.types import Tiled, Vector
 from cubepy.launch import foreign
 from cubepy.launch.binding import binder
 from cubepy.launch.launcher import Launcher, launcher_class
@@ -53,6 +53,7 @@ class Lookup:
         self.leaves = [leaf for parameter in parameters for leaf in parameter.leaves()]
         self.bind = binder(name, signature)
         self._tensors = [n for n, leaf in enumerate(self.leaves) if leaf.is_tensor]
+        self._optional = [n for n, leaf in enumerate(self.leaves) if leaf.declared.optional]
         self._latest: dict[Hashable, Specialisation] = {}
         self._lock = new_lock()
         scope: dict[str, Any] = {
@@ -63,6 +64,7 @@ class Lookup:
             "_c_overlaps": overlaps,
             "_c_int": int,
             "_c_foreign": foreign.launch,
+            "_c_any": foreign.launch_any,
         }
         exec(compile(self._source(), f"<launch of {name}>", "exec"), scope)
         self.launcher_class = launcher_class(scope["launch"])
@@ -105,9 +107,14 @@ class Lookup:
             f"if kwargs or len(args) != {len(self._signature) if by_position else -1}:",
             "    args = _c_self.bind(args, kwargs)",
             f"({listed}) = {'_c_self.flatten(args)' if has_fields else 'args'}",
-            f"if {lent}:",
-            f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])",
         ]
+        if self._optional:
+            first += [
+                f"if {' or '.join(f'_c_{n} is None' for n in self._optional)}:",
+                f"    _c_all = [{listed}]",
+                "    return _c_any(_c_self.variant(_c_all)._arguments, _c_launcher, _c_all)",
+            ]
+        first += [f"if {lent}:", f"    return _c_foreign(_c_arguments, _c_launcher, [{listed}])"]
         functions = {
             f"find(_c_launcher, {listed})": [*run[:-1], "return _c_found"],
             "launch(_c_launcher, /, *args, **kwargs)": first + run,
@@ -122,21 +129,22 @@ class Lookup:
     ) -> list[Any]:
         found = []
         for parameter, value in zip(parameters or self.parameters, values, strict=True):
-            declared, where = parameter.declared.type, self._where(parameter)
-            if parameter.declared.role == "partition":
+            if not parameter.fields:
+                found.append(value)
+                continue
+            declared, where = parameter.cls, self._where(parameter)
+            if declared is Tiled:
                 if not isinstance(value, Partition):
                     raise ArgumentTypeError(
                         f"{where} must be a tensor.partition(shape), not {type(value).__name__}"
                     )
                 found += [value.tensor, value.shape]
-            elif not parameter.fields:
-                found.append(value)
-            elif isinstance(declared, VectorOf):
-                if np.shape(value) != (declared.length,):
-                    raise ArgumentTypeError(
-                        f"{where} must be a sequence of {declared.length} numbers"
-                    )
-                found += list(value)
+            elif parameter.fields[0].name.endswith("]"):
+                count, is_sequence = len(parameter.fields), isinstance(value, (tuple, Sequence))
+                if ((len(value),) if is_sequence else getattr(value, "shape", ())) != (count,):
+                    what = "numbers" if parameter.cls is Vector else "items"
+                    raise ArgumentTypeError(f"{where} must be a sequence of {count} {what}")
+                found += self.flatten(list(value), parameter.fields)
             elif declared is not None and not isinstance(value, declared):
                 raise ArgumentTypeError(
                     f"the class of {where} has been defined again since the kernel was: "
@@ -158,8 +166,12 @@ class Lookup:
 
     def prepare(self, launcher: Launcher, leaves: Sequence[Any]) -> Specialisation:
         """Compiles for leaves whose arrays are all cubepy's tensors. Nothing runs."""
-        found: Specialisation = self._find(launcher, *leaves)
+        found: Specialisation = self.variant(leaves)._find(launcher, *leaves)
         return found
+
+    def variant(self, leaves: Sequence[Any]) -> Lookup:
+        """The lookup in which the optional leaves that are None here are comptime."""
+        return self
 
     def _where(self, parameter: Parameter) -> str:
         return f"`{parameter.name}` of {self.name}"

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import inspect
 import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, get_origin
 
 import numpy as np
 
-from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError, Location
 from cubepy.frontend.numbers import as_number
+from cubepy.frontend.syntax import syntax_of
 from cubepy.frontend.values import Scalar
 from cubepy.ir.facts import (
     Argument,
@@ -26,7 +28,7 @@ from cubepy.ir.facts import (
 from cubepy.ir.types import BOOL, DType, ItemType, f32, f64, i32, i64, scalar_type
 from cubepy.lang.annotations import Declared, admits, declared_parameters, describe, item_type
 from cubepy.lang.function import CubeFunction
-from cubepy.lang.structs import struct_info
+from cubepy.lang.structs import parts_of, struct_info
 from cubepy.lang.types import Tiled, Vector, VectorOf
 from cubepy.runtime.tensor import Layout
 
@@ -44,6 +46,14 @@ class Parameter(NamedTuple):
     def is_comptime(self) -> bool:
         return self.declared.role == "comptime"
 
+    @property
+    def cls(self) -> Any:
+        """The class of one that has fields."""
+        role, spelling, _ = self.declared
+        if role == "partition":
+            return Tiled
+        return Vector if isinstance(spelling, VectorOf) else get_origin(spelling) or spelling
+
     def leaves(self) -> Iterator[Parameter]:
         if not self.fields:
             yield self
@@ -51,34 +61,48 @@ class Parameter(NamedTuple):
             yield from field.leaves()
 
 
-def parameters_of(kernel: CubeFunction) -> tuple[Parameter, ...]:
+def parameters_of(kernel: CubeFunction, absent: Collection[str] = ()) -> tuple[Parameter, ...]:
+    """The optional leaves that `absent` names are given None, which makes them comptime."""
     declared = {"self": Declared("comptime")} | declared_parameters(kernel)
     found = []
     for name, parameter in inspect.signature(kernel._function).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            raise CompileError(f"a kernel cannot take `{parameter}`", kernel._location)
-        found.append(_parameter(kernel, name, declared.get(name, Declared("any"))))
+        try:
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                raise CompileError(f"a kernel cannot take `{parameter}`")
+            found.append(_parameter(name, declared.get(name, Declared("any")), absent))
+        except CompileError as error:
+            raise CompileError(error.message, _location_of(kernel, name), error.hint) from None
     return tuple(found)
 
 
-def _parameter(kernel: CubeFunction, name: str, declared: Declared) -> Parameter:
+def _location_of(kernel: CubeFunction, name: str) -> Location:
+    node, lines = syntax_of(kernel)
+    arg = next(x for x in ast.walk(node.args) if isinstance(x, ast.arg) and x.arg == name)
+    text, start = lines[arg.lineno - 1], arg.col_offset
+    end = arg.end_col_offset if arg.end_lineno == arg.lineno else None
+    return kernel._location._replace(line=arg.lineno, text=text, start=start, end=end or len(text))
+
+
+def _parameter(name: str, declared: Declared, absent: Collection[str]) -> Parameter:
     if declared.role == "any":
         raise CompileError(
             f"the parameter `{name}` needs an annotation that cubepy knows",
-            kernel._location,
-            "use Array[T], Tensor[T], Comptime[...], a type such as f32 or int, or a @struct",
+            hint="use Array[T], Tensor[T], Comptime[...], a type such as f32 or int, or a @struct",
         )
-    fields: list[tuple[str, Declared]] = []
+    parts = parts_of(declared)
     if declared.role == "partition":
-        fields = [
-            (name, Declared("tensor", declared.type)),
-            (f"{name}.shape", Declared("comptime")),
-        ]
-    elif declared.role == "value" and (info := struct_info(declared.type)):
-        fields = [(f"{name}.{field}", inner) for field, inner in info.fields.items()]
-    elif declared.role == "value" and isinstance(vector := declared.type, VectorOf):
-        fields = [(f"{name}[{n}]", Declared("value", vector.element)) for n in range(vector.length)]
-    return Parameter(name, declared, tuple(_parameter(kernel, *field) for field in fields))
+        parts = {"": Declared("tensor", declared.type), ".shape": Declared("comptime")}
+    if declared.role == "tuple" and not parts:
+        raise CompileError(
+            f"the tuple `{name}` needs a type for each of its items",
+            hint="write them out, as in tuple[int, int], or use Comptime[tuple]",
+        )
+    if parts and declared.optional:
+        raise CompileError(f"`{name}` cannot be None: only a tensor or a number can be optional")
+    if name in absent:
+        return Parameter(name, Declared("comptime"))
+    fields = (_parameter(name + suffix, part, absent) for suffix, part in parts.items())
+    return Parameter(name, declared, tuple(fields))
 
 
 def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tuple[Argument, ...]:
@@ -87,11 +111,8 @@ def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tu
 
     def argument(parameter: Parameter) -> Argument:
         if parameter.fields:
-            cls = (
-                Vector if isinstance(parameter.declared.type, VectorOf) else parameter.declared.type
-            )
-            cls = Tiled if parameter.declared.role == "partition" else cls
-            return StructArgument(parameter.name, cls, tuple(map(argument, parameter.fields)))
+            fields = tuple(map(argument, parameter.fields))
+            return StructArgument(parameter.name, parameter.cls, fields)
         leaf = leaves[parameter.name]
         if isinstance(leaf, ScalarArgument) and leaf.weak and leaf.type.is_float:
             return dataclasses.replace(leaf, type=carrier)
