@@ -14,7 +14,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType
 from cubepy.ir.verifier import verify
-from cubepy.passes.dead_code import simplify
+from cubepy.passes.dead_code import remove_dead_code, simplify
 from cubepy.passes.fuse import fuse_multiply_add
 from cubepy.passes.legalize import legalize
 from cubepy.passes.logical import guard_extent
@@ -100,4 +100,4 @@ def _routine(
         return None
     function = lower_routine(routine, types, T=types[-1], R=result, target=target, fast=fast)
     function.fast_math = fast
-    return with_library(narrow_integers(refine(simplify(function))), target)
+    return with_library(narrow_integers(refine(remove_dead_code(function))), target)

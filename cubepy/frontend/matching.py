@@ -36,6 +36,8 @@ _MOST_REPAIRS = 300
 def find_definition(function: CubeFunction) -> tuple[FunctionNode, list[str]]:
     """The function's tree, and the lines that its positions refer to."""
     code, doubted = function._function.__code__, None
+    if function._is_trusted and function._sources:
+        return _cut_out(function._sources[0].text, code)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gave them when it loaded the text
         for source in function._sources:
@@ -51,6 +53,22 @@ def find_definition(function: CubeFunction) -> tuple[FunctionNode, list[str]]:
     if doubted:
         hint += "; or write its annotated locals with casts, as in `total = f32(0)`"
     raise CompileError(message, function._location, hint)
+
+
+def _cut_out(text: str | bytes, code: CodeType) -> tuple[FunctionNode, list[str]]:
+    """Parsing the whole of the library's modules would be a tenth of a first compilation."""
+    lines, first = _lines(text), code.co_firstlineno - 1
+    end = max(line or 0 for _, _, line in code.co_lines())
+    while lines[end].startswith(" "):
+        end += 1
+    (node,) = ast.parse("\n" * first + "\n".join(lines[first:end])).body
+    assert isinstance(node, ast.FunctionDef) and node.name == code.co_name
+    return node, lines
+
+
+@functools.lru_cache(maxsize=32)
+def _lines(text: str | bytes) -> list[str]:
+    return (text if isinstance(text, str) else importlib.util.decode_source(text)).split("\n")
 
 
 def _failure(code: CodeType, had_text: bool) -> tuple[str, str]:

@@ -95,7 +95,11 @@ class Builder:
         """The value, or the constant that an enclosing condition makes it."""
         return self._available.get(value, value) if value.type is BOOL else value
 
-    def _remember(self, key: Hashable, value: Value) -> None:
+    def recalled(self, key: Hashable) -> Value | None:
+        return self._available.get(key)
+
+    def remember(self, key: Hashable, value: Value) -> None:
+        """For the rest of the current region."""
         if key not in self._available:
             self._available[key] = value
             self._scope.append(key)
@@ -107,7 +111,7 @@ class Builder:
             condition, truth = pending.pop()
             if not condition.id or condition in self._available:
                 continue
-            self._remember(condition, TRUE if truth else FALSE)
+            self.remember(condition, TRUE if truth else FALSE)
             if (op := condition.op) is None:
                 continue
             if op.name == "not":
@@ -116,9 +120,9 @@ class Builder:
                 pending += [(arg, truth) for arg in op.args]
             elif op.name in ("lt", "le") and not op.args[0].type.is_float:
                 inverse = ("le" if op.name == "lt" else "lt", BOOL, *op.args[::-1])
-                self._remember(inverse, FALSE if truth else TRUE)
+                self.remember(inverse, FALSE if truth else TRUE)
                 if (other := self._available[inverse]).id:
-                    self._remember(other, FALSE if truth else TRUE)
+                    self.remember(other, FALSE if truth else TRUE)
 
     def cast(self, value: Value, dtype: DType) -> Value:
         if isinstance(value, Undefined):
@@ -169,7 +173,7 @@ class Builder:
         if (value := self._available.get(key)) is None:
             (value,) = self.emit("load", [index, mask], [dtype], buffer=buffer)
             if buffer.invariant:
-                self._remember(key, value)
+                self.remember(key, value)
         return value
 
     def store(self, buffer: Buffer, index: Value, value: Value, mask: Value = TRUE) -> None:
@@ -249,7 +253,7 @@ class Builder:
     @contextmanager
     def loop_body(self, count: Value, types: Sequence[DType]) -> Iterator[Region]:
         with self.inside(Region([count.type, *types])) as region:
-            self._remember(("lt", BOOL, region.params[0], count), TRUE)
+            self.remember(("lt", BOOL, region.params[0], count), TRUE)
             yield region
 
     def finish_loop(
@@ -259,7 +263,7 @@ class Builder:
 
     def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
         """An operation with no regions, again, on other operands."""
-        info, args = OPS[op.name], list(map(self._available.get, args, args))
+        info, args = OPS[op.name], [*map(self._available.get, args, args)]
         if info.pure:
             dtype = op.results[0].type if info.is_told_result else None
             return [self._pure(op.name, args, dtype, op.attrs)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -67,10 +67,12 @@ def type_named(name: str) -> DType:
     return TYPES[name]
 
 
+@cache
 def signed(bits: int) -> DType:
     return TYPES[f"i{bits}"]
 
 
+@cache
 def unsigned(bits: int) -> DType:
     return TYPES[f"u{bits}"]
 

@@ -19,6 +19,7 @@ class CubeFunction:
     __name__: str
     __qualname__: str
     _is_tiled = False
+    _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
 
     def __init__(self, function: Any) -> None:
         plain = inspect.unwrap(function)

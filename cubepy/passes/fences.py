@@ -10,7 +10,6 @@ that, at the price of one integer instruction, and goes only where a rewrite cou
 
 from __future__ import annotations
 
-import enum
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -22,19 +21,22 @@ from cubepy.ir.types import BOOL, unsigned
 from cubepy.passes.uses import count_uses
 
 
-class _Origin(enum.Flag):
-    """What a driver may find behind a value, once it has inlined, unrolled and forwarded."""
+class _Origin:
+    """What a driver may find behind a value, once it has inlined, unrolled and forwarded.
+
+    They are bits of a plain integer, since `enum.Flag` doubled the time of this pass.
+    """
 
     NOTHING = 0
-    SUM = enum.auto()
-    FMA = enum.auto()
-    OFFSET = enum.auto()  # either of those with a constant, which another could be folded into
-    PRODUCT = enum.auto()  # or a quotient
-    ROOT = enum.auto()
-    ROUNDING = enum.auto()
-    CONVERSION = enum.auto()
-    MAGNITUDE = enum.auto()  # whose sign is known, if it is not NaN
-    CONSTANT = enum.auto()  # of a value that only the driver works out: it may be 0
+    SUM = 1
+    FMA = 2
+    OFFSET = 4  # either of those with a constant, which another could be folded into
+    PRODUCT = 8  # or a quotient
+    ROOT = 16
+    ROUNDING = 32
+    CONVERSION = 64
+    MAGNITUDE = 128  # whose sign is known, if it is not NaN
+    CONSTANT = 256  # of a value that only the driver works out: it may be 0
 
     TERM = SUM | FMA | PRODUCT | CONSTANT
     FACTOR = PRODUCT | ROOT | CONSTANT
@@ -57,18 +59,19 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 
 def fence_floats(function: Function, fused: bool) -> Function:
     """`fused` says that the driver keeps an `fma` whole."""
-    if not any(op.name in _MAKES or op.name in _COMPARISONS for op in function.walk()):
+    ops = list(function.walk())
+    if not any(op.name in _MAKES or op.name in _COMPARISONS for op in ops):
         return function
-    return _Fencer(function, fused).run()
+    return _Fencer(function, ops, fused).run()
 
 
-def _origins(function: Function) -> dict[Hashable, _Origin]:
+def _origins(ops: list[Op]) -> dict[Hashable, int]:
     """Follows each result through signs, choices, loops and memory."""
     flows: dict[Hashable, list[Hashable]] = defaultdict(list)
-    pending: list[tuple[Hashable, _Origin]] = []
+    pending: list[tuple[Hashable, int]] = []
     foldable: set[Value] = set()
-    for op in function.walk():
-        for merged, sources in merged_values(op):
+    for op in ops:
+        for merged, sources in merged_values(op) if op.regions else ():
             for source in sources:
                 flows[source].append(merged)
         if op.name == "loop":
@@ -88,23 +91,28 @@ def _origins(function: Function) -> dict[Hashable, _Origin]:
                 flows[item].append(op.buffer)
         elif op.name == "load":
             flows[op.buffer] += op.results
-        elif op.name in _MAKES and any(x.type.is_float for x in (op.result, op.args[0])):
+        elif op.name in _MAKES and _is_on_floats(op):
             pending.append((op.result, _MAKES[op.name]))
             if op.name in ("add", "sub", "fma") and any(not x.id or x in foldable for x in op.args):
                 pending.append((op.result, _Origin.OFFSET))
         from_table = op.name == "load" and op.buffer.space == "constant"
         if (from_table or is_pure(op)) and op.args and op.name != "opaque":
-            if all(not x.id or x in foldable or x.type is BOOL for x in op.args):
+            if foldable.issuperset([x for x in op.args if x.id and x.type is not BOOL]):
                 foldable.update(op.results)
                 if from_table or op.name == "cast":
                     pending += [(x, _Origin.CONSTANT) for x in op.results if x.type.is_float]
-    found: dict[Hashable, _Origin] = defaultdict(lambda: _Origin.NOTHING)
+    found: dict[Hashable, int] = defaultdict(int)
     while pending:
         place, origin = pending.pop()
-        if origin not in found[place]:
+        if origin & ~found[place]:
             found[place] |= origin
             pending += [(later, origin) for later in flows.get(place, ())]
     return found
+
+
+def _is_on_floats(op: Op) -> bool:
+    """Of a pure operation."""
+    return op.results[0].type.is_float or (bool(op.args) and op.args[0].type.is_float)
 
 
 def _unsigned(value: Value) -> Value:
@@ -128,10 +136,10 @@ def _may_be_same(a: Value, b: Value) -> bool:
     return not _identities(a).isdisjoint(_identities(b))
 
 
-def _extremes(function: Function) -> set[Op]:
+def _extremes(ops: list[Op]) -> set[Op]:
     """The comparisons that choose their own operand, which drivers take for `min` or `abs`."""
     found = set()
-    for op in function.walk():
+    for op in ops:
         if op.name == "select":
             arms = op.args[1:]
         elif op.name == "if":
@@ -154,30 +162,38 @@ def _is_special(value: Value) -> bool:
 
 
 class _Fencer(Rewriter):
-    def __init__(self, function: Function, fused: bool) -> None:
+    def __init__(self, function: Function, ops: list[Op], fused: bool) -> None:
         super().__init__(function)
         self.fused = fused
-        self.origins = _origins(function)
+        self.origins = _origins(ops)
         self.uses = count_uses(function) if fused else Counter()
-        self.extremes = _extremes(function)
-        self.read = {op.buffer for op in function.walk() if op.name == "load"}
+        self.extremes = _extremes(ops)
+        self.read = {op.buffer for op in ops if op.name == "load"}
 
     def get(self, value: Value) -> Value:
         """Special constants are hidden where they start, which is outside the loop that sums."""
-        return self._fenced(value) if _is_special(value) else super().get(value)
+        if value.id:
+            return self.b.known(self.values.get(value, value))
+        return self._fenced(value) if _is_special(value) else value
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "store" and op.buffer not in self.read:
-            return self.b.copy(op, [self.values.get(arg, arg) for arg in op.args])
-        if not is_pure(op) or not any(x.type.is_float for x in (op.result, *op.args)):
-            return self.copy(op)
+        if not is_pure(op):
+            if op.name != "store" or op.buffer in self.read:
+                return self.copy(op)
+        elif _is_on_floats(op):
+            return self._arithmetic(op)
+        return self.b.copy(op, [*map(self.values.get, op.args, op.args)])
+
+    def _arithmetic(self, op: Op) -> Sequence[Value]:
         args = self.args(op)
         for place, arg in enumerate(op.args):
-            if arg.type.bits < 32 or _is_special(arg):
+            if arg.type.bits < 32 or (not arg.id and _is_special(arg)):
                 continue
             if self._is_telling(op, place):
                 args[place] = self._fenced(args[place])
-            elif self.origins[arg] & (dangers := self._dangers(op, place)):
+            elif (origin := self.origins.get(arg)) and origin & (
+                dangers := self._dangers(op, place)
+            ):
                 args[place] = self._as_fma(args[place], dangers) or self._fenced(args[place])
         if self._repeats(op):
             args[-1] = self._fenced(self.get(op.args[-1]), "xor")
@@ -185,20 +201,22 @@ class _Fencer(Rewriter):
 
     def _fenced(self, value: Value, join: str = "or") -> Value:
         """Fences in a row must not cancel, so `xor` only serves to look unlike the usual one."""
-        bits = unsigned(value.type.bits)
-        zero = self.b.op("opaque", const(bits, 0))
-        hidden = self.b.op(join, self.b.op("bitcast", value, type=bits), zero)
-        return self.b.op("bitcast", hidden, type=value.type)
+        b, bits = self.b, unsigned(value.type.bits)
+        if (fenced := b.recalled(key := ("fenced", value, join))) is None:
+            zero = b.op("opaque", const(bits, 0))
+            hidden = b.op(join, b.op("bitcast", value, type=bits), zero)
+            b.remember(key, fenced := b.op("bitcast", hidden, type=value.type))
+        return fenced
 
-    def _as_fma(self, value: Value, dangers: _Origin) -> Value | None:
+    def _as_fma(self, value: Value, dangers: int) -> Value | None:
         """A product plus a hidden -0.0 has the same bits, and costs no more than the product."""
-        if not self.fused or _Origin.FMA in dangers or not (product := value.made_by("mul")):
+        if not self.fused or _Origin.FMA & dangers or not (product := value.made_by("mul")):
             return None
-        if _Origin.OFFSET in dangers and not all(x.id for x in product.args):
+        if _Origin.OFFSET & dangers and not all(x.id for x in product.args):
             return None
         return self.b.op("fma", *product.args, self._fenced(const(value.type, -0.0)))
 
-    def _dangers(self, op: Op, place: int) -> _Origin:
+    def _dangers(self, op: Op, place: int) -> int:
         """The origins of this operand that would let a driver merge the two operations."""
         constants = [x for x in op.args[:2] if isinstance(x, Const)]
         if op.name == "fma" and place == 2 and self.fused:
@@ -244,7 +262,7 @@ class _Fencer(Rewriter):
             is_sum = inner is not None and inner.name in ("add", "sub")
             return bool(inner and is_sum and any(_may_be_same(x, op.args[2]) for x in inner.args))
         if op.name in _COMPARISONS and isinstance(arg, Const):
-            return _Origin.MAGNITUDE in self.origins[op.args[1 - place]]
+            return bool(_Origin.MAGNITUDE & self.origins[op.args[1 - place]])
         return op in self.extremes and bool(arg.id)
 
     def _repeats(self, op: Op) -> bool:

@@ -18,7 +18,7 @@ def operands_within(op: Op) -> list[Value]:
 
 
 def count_uses(function: Function) -> Counter[Value]:
-    uses = Counter(function.body.yields)
+    used = list(function.body.yields)
     for op in function.body.ops:
-        uses.update(operands_within(op))
-    return uses
+        used += operands_within(op) if op.regions else op.args
+    return Counter(used)

@@ -42,7 +42,9 @@ def routine(name: str, kinds: str) -> Callable[[Any], Any]:
 
 def helper(function: Any) -> Any:
     """`@cube`, for the library's own use."""
-    return CubeFunction(function)
+    compiled = CubeFunction(function)
+    compiled._is_trusted = True
+    return compiled
 
 
 def find_routine(name: str, dtype: DType) -> CubeFunction | None:

@@ -80,7 +80,7 @@ class _Emitter(Planes):
         self.ops(function.body.ops)
         self.do("Return")
         self.do("FunctionEnd")
-        module.sections["code"][2:2] = self.locals
+        self.code[2:2] = self.locals
         module.state("header", "MemoryModel", "Logical", "GLSL450")
         module.state("header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values())
         module.state("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
@@ -92,10 +92,8 @@ class _Emitter(Planes):
             if spell := getattr(self, "_" + op.name, None):
                 spell(op)
             else:
-                args = [self.get(arg) for arg in op.args]
-                self.values[op.result] = self.arithmetic(
-                    op.name, op.args[-1].type, op.result.type, args
-                )
+                args, (result,) = [*map(self.get, op.args)], op.results
+                self.values[result] = self.arithmetic(op.name, op.args[-1].type, result.type, args)
 
     def _shr(self, op: Op) -> None:
         """In a loop, NVIDIA merges a shifted or divided argument with the sum that it feeds, and

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 from cubepy.codegen.spirv.grammar import ENUMS, OPCODES
@@ -38,28 +39,18 @@ class Number(NamedTuple):
 
 
 Operand = Id | int | str | Number
-
-
-class Instruction(NamedTuple):
-    name: str
-    type: Id | None
-    result: Id | None
-    operands: tuple[Operand, ...]
+Instruction = tuple[str, Id | None, Id | None, tuple[Operand, ...]]  # with its type and result
 
 
 class Module:
     def __init__(self) -> None:
         self.sections: dict[str, list[Instruction]] = {name: [] for name in _SECTIONS}
-        self._bound = 1
+        self.new_id: Callable[[], Id] = map(Id, itertools.count(1)).__next__
         self._declared: dict[Hashable, Id] = {}
-
-    def new_id(self) -> Id:
-        self._bound += 1
-        return Id(self._bound - 1)
 
     def state(self, section: str, name: str, *operands: Operand) -> None:
         """An instruction with no result."""
-        instruction = Instruction(name, None, None, operands)
+        instruction = name, None, None, operands
         if (
             section not in ("capabilities", "extensions")
             or instruction not in self.sections[section]
@@ -68,7 +59,7 @@ class Module:
 
     def define(self, section: str, name: str, kind: Id | None, *operands: Operand) -> Id:
         result = self.new_id()
-        self.sections[section].append(Instruction(name, kind, result, operands))
+        self.sections[section].append((name, kind, result, operands))
         return result
 
     def declare(self, name: str, kind: Id | None, *operands: Operand) -> Id:
@@ -109,7 +100,9 @@ class Module:
         kind = self.scalar(dtype)
         if dtype is BOOL:
             return self.declare("ConstantTrue" if value else "ConstantFalse", kind)
-        if (key := (kind, dtype(value).tobytes())) not in self._declared:
+        if (
+            key := (kind, dtype(value).tobytes() if dtype.is_float else value)
+        ) not in self._declared:
             self._declared[key] = self.define("globals", "Constant", kind, Number(dtype, value))
         return self._declared[key]
 
@@ -117,7 +110,7 @@ class Module:
         return [instruction for section in self.sections.values() for instruction in section]
 
     def binary(self) -> bytes:
-        words = [0x07230203, _VERSION, 0, self._bound, 0]
+        words = [0x07230203, _VERSION, 0, self.new_id(), 0]
         for name, kind, result, operands in self._instructions():
             start = len(words)
             words.append(OPCODES[name])

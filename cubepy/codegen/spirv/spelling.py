@@ -84,17 +84,22 @@ class Writer:
         # Mesa's software driver takes any barrier for the whole cube's. Its SIMD planes need none.
         self.in_lockstep = bool(target.loop_limit)
         self.module = Module()
+        self.code = self.module.sections["code"]
+        self.types: dict[DType | Id, Id] = {}
         self.values: dict[Value, Id] = {}
         self.locals: list[Instruction] = []
         self.inputs: dict[str, Id] = {}
         self.glsl = self.module.define("imports", "ExtInstImport", None, Text("GLSL.std.450"))
 
     def do(self, name: str, *operands: Operand) -> None:
-        self.module.state("code", name, *operands)
+        self.code.append((name, None, None, operands))
 
     def let(self, name: str, dtype: DType | Id, *operands: Operand) -> Id:
-        kind = dtype if isinstance(dtype, Id) else self.module.scalar(held_as(dtype))
-        return self.module.define("code", name, kind, *operands)
+        if (kind := self.types.get(dtype)) is None:
+            kind = dtype if isinstance(dtype, Id) else self.module.scalar(held_as(dtype))
+            self.types[dtype] = kind
+        self.code.append((name, kind, result := self.module.new_id(), operands))
+        return result
 
     def number(self, dtype: DType, value: float) -> Id:
         if not dtype.is_float or (dtype.bits >= 32 and math.isfinite(value)):
@@ -114,7 +119,7 @@ class Writer:
     def variable(self, kind: Id) -> Id:
         """naga turns phis into variables anyway, and is safer with ones that it is given."""
         pointer, result = self.module.pointer("Function", kind), self.module.new_id()
-        self.locals.append(Instruction("Variable", pointer, result, ("Function",)))
+        self.locals.append(("Variable", pointer, result, ("Function",)))
         return result
 
     def built_in(self, name: str, axis: int | None = None) -> Id:
@@ -128,7 +133,7 @@ class Writer:
         return value if axis is None else self.let("CompositeExtract", u32, value, axis)
 
     def place(self, label: Id) -> None:
-        self.module.sections["code"].append(Instruction("Label", None, label, ()))
+        self.code.append(("Label", None, label, ()))
 
     def fork(self, condition: Id, otherwise: Id, end: Id) -> None:
         """Opens the first arm of a selection."""
@@ -150,18 +155,22 @@ class Writer:
 
     def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
         """A pure operation. `source` is the type of its last operand."""
-        a, b = args[0], args[-1]
-
-        def op(name: str, *operands: Id) -> Id:
-            return self.arithmetic(name, source, BOOL if name in ("eq", "lt") else source, operands)
-
-        if instruction := _INSTRUCTIONS.get(name, [""] * 4)["biuf".index(source.kind)]:
+        if name in _INSTRUCTIONS and (
+            instruction := _INSTRUCTIONS[name]["biuf".index(source.kind)]
+        ):
             value = self.let(instruction, result, *args)
             if result.is_float and name != "neg" and self.for_export:  # naga warns, and drops it
                 self.module.decorate(value, "NoContraction")
             return value
         if source.is_float and name in _EXTENDED:
             return self.let("ExtInst", result, self.glsl, _EXTENDED[name], *args)
+        if name == "bitcast" and source.bits >= 32:
+            return self.let("Bitcast", result, *args)
+        a, b = args[0], args[-1]
+
+        def op(name: str, *operands: Id) -> Id:
+            return self.arithmetic(name, source, BOOL if name in ("eq", "lt") else source, operands)
+
         match name:
             case "select":
                 return self.let("Select", result, *args)
@@ -194,8 +203,6 @@ class Writer:
                 return self._packed(a, b)
             case "opaque":
                 return self._hidden(source, a, steers=a != self.number(source, 0))
-            case "bitcast" if source.bits >= 32:
-                return self.let("Bitcast", result, a)
             case "bitcast":
                 before, after = (unsigned(16) if t.is_float else t for t in (source, result))
                 return self.convert(before, after, a)
