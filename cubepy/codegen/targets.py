@@ -24,6 +24,10 @@ _NATIVE = (
     "exact_division",
     "pointers",
 )
+# Only Mesa's software driver limits loops. It divides exactly but approximates poorly, and without
+# AVX-512 it rounds an f64 within the limits of f32.
+_IN_SOFTWARE = ("exact_division", "lockstep")
+_IN_HARDWARE = ("approximations", "rounds_doubles")
 # With the KiB of shared memory that a cube can ask for.
 _GENERATIONS = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
 _GENERATIONS |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
@@ -78,9 +82,8 @@ def nearest_arch(major: int, minor: int) -> str:
 
 def spirv_target(features: Iterable[str] = VULKAN_FEATURES, **limits: Any) -> Target:
     limits = {"max_dim": (1024, 1024, 64), "max_count": (65535,) * 3} | limits
-    # Only Mesa's software driver limits loops; it divides exactly, and approximates poorly.
-    arithmetic = "exact_division" if limits.get("loop_limit") else "approximations"
-    return Target("spirv", features=frozenset([*features, arithmetic]), **limits)
+    own = _IN_SOFTWARE if limits.get("loop_limit") else _IN_HARDWARE
+    return Target("spirv", features=frozenset([*features, *own]), **limits)
 
 
 def cpu_target(level: str | None = None) -> Target:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -17,13 +18,20 @@ if TYPE_CHECKING:
 
 Rule = Callable[..., Value | None]
 RULES: dict[str, Rule] = {}
+# The commonest operations on integers, for which NumPy takes ten times as long.
+_IN_PYTHON: dict[str, Callable[..., int]] = {
+    "cast": int,
+    "and": operator.and_,
+    "or": operator.or_,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "eq", "ne", "lt", "le")},
+}
 
 
 def fold(b: Builder, name: str, args: Sequence[Value], dtype: DType) -> Value | None:
     """A simpler value that equals the operation, if there is one."""
     info = OPS[name]
-    if name == "cast" and dtype.is_integer and (number := integer(args[0])) is not None:
-        return const(dtype, number)  # common, and NumPy takes ten times as long
+    if name in _IN_PYTHON and not dtype.is_float and None not in (numbers := [*map(integer, args)]):
+        return const(dtype, _IN_PYTHON[name](*numbers))
     constant = not (args[0].id or args[-1].id) and all(isinstance(arg, Const) for arg in args)
     if constant and info.evaluate and info.exact:
         operands = [arg.type(arg.value) for arg in args]  # type: ignore[attr-defined]

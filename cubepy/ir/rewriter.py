@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Region, Value
@@ -83,3 +83,14 @@ class Rewriter:
             return [go_on, *(later[n] for n in changing)]
 
         return with_changed(self.b.loop(count, [initial[n] for n in changing], trip, **op.attrs))
+
+
+class Deciding(Rewriter):
+    """Copies a function in which some conditions are known to be `TRUE` or `FALSE`."""
+
+    def __init__(self, function: Function, decided: Mapping[Value, Value] | None = None) -> None:
+        super().__init__(function)
+        self.decided = dict(decided or {})
+
+    def get(self, value: Value) -> Value:
+        return self.decided.get(value) or super().get(value)

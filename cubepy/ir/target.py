@@ -54,6 +54,8 @@ FEATURES = {
     "clusters": "clusters of cubes, and kernels that overlap the one before",
     "warpgroups": "Hopper's matrix instructions, and the copy engine that feeds them",
     "simd": "planes that run as the lanes of one thread",
+    "lockstep": "planes that a software driver runs in step, with idle lanes to pad each row",
+    "rounds_doubles": "`trunc` and `rint` of any f64, in SPIR-V",
     "coherent": "buffers that can be marked as changing while the kernel reads them",
     "push_constants": "scalars that need no buffer",
     "host_memory": "stores that the host sees while the device runs",

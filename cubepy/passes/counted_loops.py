@@ -16,7 +16,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
-from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.rewriter import Deciding, Rewriter
 from cubepy.ir.types import i64, u64
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
@@ -80,14 +80,7 @@ def _assume(b: Builder, condition: Value) -> None:
     b.emit("check", [condition, const(i64, 0), const(i64, 0)], assumed=True)
 
 
-class _Whiles(Rewriter):
-    def __init__(self, function: Function) -> None:
-        super().__init__(function)
-        self.decided: dict[Value, Value] = {}
-
-    def get(self, value: Value) -> Value:
-        return self.decided.get(value) or super().get(value)
-
+class _Whiles(Deciding):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name != "loop" or (slot := _counter(op)) is None:
             return self.copy(op)

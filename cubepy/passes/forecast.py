@@ -15,7 +15,7 @@ from typing import NamedTuple
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value
-from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.rewriter import Deciding
 from cubepy.passes.box import ANY_SPAN, Box, Span, defined_in
 from cubepy.passes.dead_code import remove_dead_code
 
@@ -122,13 +122,4 @@ class Forecast:
 
     def cleaned(self, function: Function) -> Function:
         """The function as it runs once the test has passed."""
-        return remove_dead_code(_Cleaner(function, self.decided).run())
-
-
-class _Cleaner(Rewriter):
-    def __init__(self, function: Function, decided: Mapping[Value, Value]) -> None:
-        super().__init__(function)
-        self.decided = decided
-
-    def get(self, value: Value) -> Value:
-        return self.decided.get(value) or super().get(value)
+        return remove_dead_code(Deciding(function, self.decided).run())

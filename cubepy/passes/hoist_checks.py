@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.ops import Effect, effects
-from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.rewriter import Deciding
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.notes import Note
@@ -31,15 +31,11 @@ def _is_checked_loop(op: Op) -> bool:
     return op.name == "loop" and any(inner.name == "check" for inner in op.walk())
 
 
-class _Hoister(Rewriter):
+class _Hoister(Deciding):
     def __init__(self, function: Function, notes: list[Note]) -> None:
         super().__init__(function)
         self.notes, self.versions = notes, 0
-        self.decided: dict[Value, Value] = {}
         self.as_written = False
-
-    def get(self, value: Value) -> Value:
-        return self.decided.get(value) or super().get(value)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if self.as_written or not _is_checked_loop(op) or not self._worth_it(op):

@@ -16,14 +16,22 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, u32, u64
 from cubepy.passes.legalize import refusal
 
+_ACROSS = ("plane_reduce", "plane_scan", "plane_shuffle")
+
 
 def widen_plane_operations(function: Function, target: Target) -> Function:
-    for op in function.walk():
-        if needs_planes(op):
-            if not target.has("planes"):
-                raise refusal("plane operations", op, "planes")
-            return _Widener(function, target).run()
-    return function
+    ops = [op for op in function.walk() if needs_planes(op)]
+    if ops and not target.has("planes"):
+        raise refusal("plane operations", ops[0], "planes")
+    changes = any(
+        op.name in _ACROSS and (op.result.type.bits != 32 or _drops_nan(op, target)) for op in ops
+    )
+    return _Widener(function, target).run() if changes else function
+
+
+def _drops_nan(op: Op, target: Target) -> bool:
+    is_extreme = op.result.type.is_float and op.attrs.get("kind") in ("min", "max")
+    return is_extreme and not target.has("strict_floats")
 
 
 def word_by_word(b: Builder, value: Value, move: Callable[[Value], Value]) -> Value:
@@ -41,7 +49,7 @@ class _Widener(Rewriter):
         self.target = target
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name not in ("plane_reduce", "plane_scan", "plane_shuffle"):
+        if op.name not in _ACROSS:
             return self.copy(op)
         b, dtype, (value, *rest) = self.b, op.result.type, self.args(op)
 
@@ -54,8 +62,7 @@ class _Widener(Rewriter):
             return [word_by_word(b, value, across)]
         value = b.cast(value, TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"])
         result = across(value)
-        drops_nan = not self.target.has("strict_floats")
-        if dtype.is_float and op.attrs.get("kind") in ("min", "max") and drops_nan:
+        if _drops_nan(op, self.target):
             (any_nan,) = b.emit("plane_reduce", [b.op("ne", value, value)], [BOOL], kind="or")
             result = b.op("select", any_nan, math.nan, result)
         return [b.cast(result, dtype)]

@@ -36,7 +36,7 @@ class _Positions(Rewriter):
         self.cubes: list[Value] = []
         # naga has planes only in cubes of one row, and Mesa's software driver pads every row.
         on_planes = any(map(needs_planes, function.walk()))
-        self.in_one_row = not target.has("pointers") and (on_planes or bool(target.loop_limit))
+        self.in_one_row = not target.has("pointers") and (on_planes or target.has("lockstep"))
 
     def body(self) -> list[Value]:
         b, plain = self.b, unsigned(self.type.bits)
@@ -60,7 +60,7 @@ class _Positions(Rewriter):
         if op.name == "position":
             value = self._linear(kind) if axis is None else self._along(kind, axis)
             return [self.b.cast(value, i64)]
-        if op.name == "loop" and self.target.loop_limit and self.grid.units % _WIDEST_PADDING:
+        if op.name == "loop" and self.target.has("lockstep") and self.grid.units % _WIDEST_PADDING:
             return self._loop_without_padding(op)
         width = self.target.plane
         if op.name == "register" and width and kind == "plane_dim":

@@ -35,7 +35,7 @@ def spells(target: Target, op: Op) -> bool:
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
         return target.has("rounds_halves")
     if op.name in ("trunc", "rint") and op.result.type is f64:
-        return not target.loop_limit  # without AVX-512, Mesa's software driver uses f32's limits
+        return target.has("rounds_doubles")
     return spells_arithmetic(op)
 
 

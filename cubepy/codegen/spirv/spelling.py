@@ -82,7 +82,7 @@ class Writer:
     def __init__(self, target: Target) -> None:
         self.for_export = target.has("export")
         # Mesa's software driver takes any barrier for the whole cube's. Its SIMD planes need none.
-        self.in_lockstep = bool(target.loop_limit)
+        self.in_lockstep = target.has("lockstep")
         self.module = Module()
         self.code = self.module.sections["code"]
         self.types: dict[DType | Id, Id] = {}
