@@ -183,6 +183,7 @@ def cases(t: Arrays) -> Iterator[Case]:
         (0.85, 0.70),
     )
     yield from _arithmetic(t)
+    yield from _few_outputs(t)
 
 
 def _matvec(t: Arrays, how: str, kernel: Any, rows: int, k: int, targets: Any) -> Case:
@@ -270,6 +271,36 @@ def _row_kernels(t: Arrays) -> Iterator[Case]:
         lambda: torch.rms_norm(x, (columns,), weight, 1e-6),
         8 * ITEMS,
         (1.0, 0.75),
+    )
+
+
+def _few_outputs(t: Arrays) -> Iterator[Case]:
+    columns = (shape := (65536, 4096))[1]
+    for how, kernel, targets in (
+        ("as written", kernels.column_sums, (0.2, 0.15)),
+        ("reassociated", kernels.column_sums_reassociated, (0.7, 0.6)),
+    ):
+        yield Case(
+            f"column sums 65536x4096, {how}",
+            kernel,
+            (columns,),
+            lambda a: (_matrix(a.x, *shape), a.out[:columns]),
+            lambda a: a.out[:columns],
+            "torch.sum",
+            lambda: torch.sum(_matrix(t.x, *shape), 0, out=t.out[:columns]),
+            4 * ITEMS,
+            targets,
+        )
+    yield Case(
+        "histogram by atomic_add, 2^28",
+        kernels.histogram,
+        (ITEMS,),
+        lambda a: (a.x, a.integers_out[:256], 0.5, 1.5),
+        lambda a: a.integers_out[:256],
+        "torch.histc",
+        lambda: torch.histc(t.x, 256, 0.5, 1.5),
+        4 * ITEMS,
+        (0.7, 0.6),
     )
 
 

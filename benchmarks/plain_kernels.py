@@ -111,6 +111,28 @@ def atomic_sum(x: Array[F], out: Array[F]):
 
 
 @cube(launch_unchecked=True)
+def column_sums(x: Tensor[F], out: Array[F]):
+    """For `forall(columns)`."""
+    total = 0.0
+    for row in range(x.shape[0]):
+        total += x[row, ABSOLUTE_POS]
+    out[ABSOLUTE_POS] = total
+
+
+@cube(launch_unchecked=True, reassociate=True)
+def column_sums_reassociated(x: Tensor[F], out: Array[F]):
+    column_sums(x, out)
+
+
+@cube(launch_unchecked=True)
+def histogram(x: Array[F], counts: Array[i32], low: f32, high: f32):
+    i = ABSOLUTE_POS
+    if i < len(x) and low <= x[i] < high:
+        place = (x[i] - low) * (len(counts) / (high - low))
+        atomic_add(counts, min(int(place), len(counts) - 1), 1)
+
+
+@cube(launch_unchecked=True)
 def mandelbrot(out: Tensor[i32], most: i32):
     """For `forall((columns, rows))`."""
     row, column = ABSOLUTE_POS_Y, ABSOLUTE_POS_X

@@ -35,6 +35,13 @@ def _launches(n: int, x: Any, y: Any, out: Any) -> Iterator[Launch]:
     yield "black_scholes", kernels.black_scholes, flat, (x, y, x, out, x.client.empty(n), 0.02, 0.3)
     for kernel in (kernels.dsl_matvec, kernels.matvec_reassociated):
         yield kernel.__name__, kernel, (-(-side // 64), 64), (x, y, out, side, side)
+    yield "plain histogram", kernels.histogram, flat, (x, x.client.zeros(256, "i4"), 0.5, 1.5)
+    for kernel in (kernels.column_sums, kernels.column_sums_reassociated):
+        yield kernel.__name__, kernel, [side], (x.reshape(side, side), out)
+    for kernel in (kernels.flat_stencil, kernels.flat_transpose):
+        yield kernel.__name__, kernel, flat, (x, out, side, side)
+    halves = x.client.zeros(n, "f2"), x.client.zeros(side, "f2"), x.client.empty(side, "f2")
+    yield "dsl_matvec, odd f16", kernels.dsl_matvec, [side], (*halves, side - 1, side)
     for columns in dict.fromkeys([side, 4, 32]):
         rows, suffix = n // columns, "" if columns == side else f", rows of {columns}"
         a, b = x.reshape(rows, columns), out.reshape(rows, columns)

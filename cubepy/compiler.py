@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy import cache
 from cubepy.codegen.abi import Program
-from cubepy.ir.facts import Argument, Grid, Split, leaves
+from cubepy.ir.facts import Argument, Grid, Variant, leaves
 
 if TYPE_CHECKING:
     from cubepy.frontend.guards import Guards
@@ -55,7 +55,7 @@ class Request:
     grid: Grid
     target: Target
     checked: bool
-    split: Split | None = None
+    variant: Variant | None = None
 
 
 class Compiled(NamedTuple):
@@ -153,7 +153,7 @@ def _through_cache(function: Function, guards: Guards, request: Request) -> Comp
     from cubepy.ir.digest import digest
 
     facts = leaves(request.arguments), request.options, request.target, request.checked
-    if data := cache._get(key := f"kernel {digest(function, *facts, request.split)}"):
+    if data := cache._get(key := f"kernel {digest(function, *facts, request.variant)}"):
         plan, notes, binary = stored.decode(data)
         again = functools.cache(lambda: _built(function, guards, request))
         program = Program(plan, binary, lambda: again().program.describe())

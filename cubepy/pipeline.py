@@ -55,7 +55,7 @@ def rewritten(function: Function, request: Request, notes: list[Note]) -> Functi
     function = refine(function)
     if not request.options.optimize:
         return function
-    return optimize(function, target, notes, request.split)
+    return optimize(function, target, notes, request.variant)
 
 
 def build(function: Function, request: Request, notes: list[Note]) -> tuple[Program, Function]:

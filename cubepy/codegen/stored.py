@@ -8,18 +8,15 @@ from typing import Any
 
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.errors import Location
-from cubepy.ir.facts import Grid, Slot
+from cubepy.ir.facts import Grid, Hint, Slot
 from cubepy.ir.reports import Fault, Field, Print
 from cubepy.ir.types import DType, type_named
 from cubepy.ir.warpgroups import TensorMap
 from cubepy.passes.notes import Note
 
-_RECORDS: dict[str, Any] = {
-    cls.__name__: cls
-    for cls in (LaunchPlan, Grid, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap)
-}
+_RECORDS = LaunchPlan, Grid, Hint, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
 _MAKERS: dict[str, Any] = {
-    **_RECORDS,
+    **{cls.__name__: cls for cls in _RECORDS},
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
     "DType": type_named,

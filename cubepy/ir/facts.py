@@ -40,8 +40,7 @@ class Grid:
     # In a large launch on several axes, each extent that is short: as it is below EXACTLY_NARROW,
     # and else rounded down to a power of two. 0 says nothing.
     narrow: Triple = (0, 0, 0)
-    # Of a flat kernel that may run better in rows: its position's divisor, then its other pitches.
-    split_hint: tuple[Slot | int, ...] = ()
+    hint: Hint | None = None
     split_by: Slot | int | None = None  # `covers` is of rows this long, cut from the user's X
 
     @property
@@ -64,12 +63,34 @@ class Grid:
         return self.most_units // self.units
 
 
+class Hint(NamedTuple):
+    """Names a rewrite that pays only for some sizes, and the numbers by which the host can tell."""
+
+    rewrite: str
+    numbers: tuple[Slot | int, ...]
+
+
 class Split(NamedTuple):
     """The grid of rows and columns that a flat launch is to run as."""
 
     dim: Triple
     folded: bool = False
-    multiple: int = 1  # a power of two that divides all of the `split_hint`
+    multiple: int = 1  # a power of two that divides all of the hint's numbers
+
+
+class Lanes(NamedTuple):
+    """The threads that are to share each unit's columns."""
+
+    number: int
+
+
+class Table(NamedTuple):
+    """The items that a cube is to gather atomics on."""
+
+    size: int
+
+
+Variant = Split | Lanes | Table  # the host's answer to a `Hint`
 
 
 class TensorFacts(NamedTuple):
@@ -158,6 +179,10 @@ class Slot(NamedTuple):
     position: int = -1
     axis: int = 0
     multiple: int = 1  # the value is known to be a multiple of this
+
+    @property
+    def is_integer_of_argument(self) -> bool:
+        return self.kind in ("scalar", "shape", "length") and self.type.is_integer
 
     def __repr__(self) -> str:
         of = f" of #{self.position}" if self.position >= 0 else ""

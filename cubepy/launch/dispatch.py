@@ -10,9 +10,9 @@ from typing import Any
 
 from cubepy.compiler import Compiled, Options, Request, compile_kernel
 from cubepy.errors import ArgumentValueError
-from cubepy.ir.facts import Grid, ScalarArgument, Slot, leaves
+from cubepy.ir.facts import Grid, Hint, ScalarArgument, Slot, leaves
 from cubepy.lang.function import CubeFunction
-from cubepy.launch import foreign, splitting
+from cubepy.launch import foreign, variants
 from cubepy.launch.attributes import check_support
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
@@ -65,10 +65,10 @@ class Dispatcher(Lookup):
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
         request = self.request(launcher, values)[1]
         compiled = _compiled(launcher, request)
-        if not (hint := _split_hint(launcher, compiled)):
+        if not (hint := _hint(launcher, compiled)):
             return Explanation(self.name, compiled.notes)
-        pitches = [self._number(pitch, request, values) for pitch in hint]
-        notes = splitting.notes_of(request, compiled, launcher._extent[0], *pitches)
+        numbers = [self._number(slot, request, values) for slot in hint.numbers]
+        notes = variants.notes_of(request, compiled, hint, launcher._extent, *numbers)
         return Explanation(self.name, notes)
 
     def _number(self, slot: Slot | int, request: Request, values: Sequence[Any]) -> int:
@@ -141,11 +141,11 @@ class Dispatcher(Lookup):
         }
         special = launcher._attributes is not PLAIN
 
-        def run_of(origin: Request, split: Compiled) -> Run:
-            return runner(client, split.program, self.leaves, scalars, special, origin)[0]
+        def run_of(origin: Request, variant: Compiled) -> Run:
+            return runner(client, variant.program, self.leaves, scalars, special, origin)[0]
 
-        may_split = _split_hint(launcher, compiled)
-        other = splitting.diversion(client, request, run_of) if may_split else None
+        hint = _hint(launcher, compiled)
+        other = variants.diversion(client, request, hint, run_of) if hint else None
         run, code = runner(client, compiled.program, self.leaves, scalars, special, request, other)
         return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
 
@@ -167,9 +167,9 @@ def _grid(launcher: Launcher, client: Client) -> Grid:
     return dataclasses.replace(grid, folded=folded, cluster=cluster, dynamic_shared=shared)
 
 
-def _split_hint(launcher: Launcher, compiled: Compiled) -> tuple[Slot | int, ...]:
+def _hint(launcher: Launcher, compiled: Compiled) -> Hint | None:
     """Attributes are admitted for one program, so a launch that has them keeps to it."""
-    return compiled.program.plan.grid.split_hint if launcher._attributes is PLAIN else ()
+    return compiled.program.plan.grid.hint if launcher._attributes is PLAIN else None
 
 
 def _compiled(launcher: Launcher, request: Request) -> Compiled:

@@ -29,13 +29,8 @@ from cubepy.runtime.client import Client
 from cubepy.runtime.tensor import Tensor
 
 Run = Callable[..., None]  # takes the launcher and the leaves
-
-
-class Diversion(NamedTuple):
-    """From the extent and the plan's `split_hint`, `choose` may give another program to run."""
-
-    fewest_units: int
-    choose: Callable[..., Run | None]
+# From the extent and the numbers of the plan's hint, it may give another program to run.
+Diversion = Callable[..., Run | None]
 
 
 def runner(
@@ -66,12 +61,11 @@ def runner(
             wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}.shape[-1] !="
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
             names["refuse"] = _refuse_vectors
-    if diversion:
-        names["divert"] = diversion.choose
-        asked = ", ".join(["units", *(_passed(x, at, number) for x in plan.grid.split_hint)])
-        large = f"(units := launcher._extent[0]) >= {diversion.fewest_units}"
+    if diversion and (hint := plan.grid.hint):
+        names["divert"] = diversion
+        asked = ", ".join(["launcher._extent", *(_passed(x, at, number) for x in hint.numbers)])
         given = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
-        checks.append(f"if {large} and (other := divert({asked})): return other({given})")
+        checks.append(f"if other := divert({asked}): return other({given})")
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
     lines = [*_counting(plan, at), *code.lines]

@@ -38,18 +38,13 @@ def combinable(function: Function, notes: list[Note]) -> list[Op]:
     if not atomics:
         return []
     box = Box(Builder(), function.grid, function.body.ops, dict.fromkeys(range(3), ANY_SPAN))
-    uses = count_uses(function)
-    accesses = [op for op in function.walk() if "buffer" in op.attrs]
+    deferrable = Deferrable(function)
     found: list[Op] = []
     for op in atomics:
         try:
-            if op.attrs["kind"] not in _KINDS or op.result.type.bits < 32:
-                raise Declined("only sums, extremes and bits of 32 bits or more combine", op)
+            deferrable.check(op)
             if box.fixed(op.args[0]) is None:
                 raise Declined("the index is not the same for all units", op)
-            for other in (x for x in accesses if x.buffer.may_overlap(op.buffer)):
-                if not _commute(op, other) or uses[other.result]:
-                    raise Declined("this could see the updates in progress", other)
             if len({(x.buffer, x.args[0]) for x in (*found, op)}) > _MOST_TOTALS:
                 raise Declined(f"at most {_MOST_TOTALS} items are combined", op)
         except Declined as declined:
@@ -57,6 +52,21 @@ def combinable(function: Function, notes: list[Note]) -> list[Op]:
         else:
             found.append(op)
     return found
+
+
+class Deferrable:
+    """Which of a function's atomics could take effect later, and in another order."""
+
+    def __init__(self, function: Function) -> None:
+        self.uses = count_uses(function)
+        self.accesses = [op for op in function.walk() if "buffer" in op.attrs]
+
+    def check(self, op: Op) -> None:
+        if op.attrs["kind"] not in _KINDS or op.result.type.bits < 32:
+            raise Declined("only sums, extremes and bits of 32 bits or more combine", op)
+        for other in (x for x in self.accesses if x.buffer.may_overlap(op.buffer)):
+            if not _commute(op, other) or self.uses[other.result]:
+                raise Declined("this could see the updates in progress", other)
 
 
 def _commute(op: Op, other: Op) -> bool:

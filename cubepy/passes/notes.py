@@ -10,7 +10,10 @@ from typing import NamedTuple
 from cubepy.errors import Location
 from cubepy.ir.nodes import Op
 
-SPLIT_POSITION = "split position"  # the host has a say in this rewrite too
+# The host has a say in these rewrites too.
+SPLIT_POSITION = "split position"
+SPREAD_COLUMNS, FETCH_COLUMNS = "spread columns", "fetch columns"
+TALLY_ATOMICS = "tally atomics"
 
 
 class Note(NamedTuple):

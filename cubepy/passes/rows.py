@@ -27,6 +27,8 @@ _LARGEST_BODY = 400  # operations
 class Rows:
     """Takes what `independent_units` gives. `clean` is what runs where `forecast`'s test passes."""
 
+    LINE = "row"
+
     def __init__(self, function: Function) -> None:
         self.function = function
         if not function.grid.linear and 0 < function.grid.narrow[0] < _FEWEST_ALONG_X:
@@ -83,9 +85,9 @@ class Rows:
                 made_by.add(value.op.name)
                 pending += value.op.args
         shared = made_by & {"floordiv", "shr"} and not made_by & {"mod", "and"}
-        return not shared and not self._side_by_side(access)
+        return not shared and not self.side_by_side(access)
 
-    def _side_by_side(self, access: Op) -> bool:
+    def side_by_side(self, access: Op) -> bool:
         for term, factor in Affine(32).of(access.args[0]).terms:
             name = term.op.name if term.op and term in self.across.moving else None
             if abs(factor) == 1 and name in ("position", "mod", "and"):
@@ -99,8 +101,11 @@ class Rows:
             raise Declined("the number of trips is not the same for all units", loop)
         if sum(1 for _ in loop.walk()) > _LARGEST_BODY:
             raise Declined("the loop is too large to copy", loop)
+        self.check_accesses(loop)
+
+    def check_accesses(self, loop: Op) -> None:
         for op in global_accesses([loop]):
-            if self._side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
+            if self.side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
                 raise Declined("neighbouring units already touch neighbouring items here", op)
 
     def changing_accesses(self) -> list[Op]:

@@ -4,7 +4,7 @@
     r, c = i // w, i % w        ->      if c < w:
                                             i = r * w + c
 
-Only the host knows `w`. So the flat kernel is compiled with a hint, and `launch.splitting` asks
+Only the host knows `w`. So the flat kernel is compiled with a hint, and `launch.variants` asks
 for this one when a launch has rows enough, and long enough.
 """
 
@@ -13,7 +13,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from cubepy.ir.facts import SMALL_GRID, Slot, Split
+from cubepy.ir.facts import SMALL_GRID, Hint, Slot, Split
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
@@ -29,11 +29,11 @@ from cubepy.passes.units import global_accesses
 _ANY_ROWS = Split(dim=(32, 8, 1))
 
 
-def split_hint(units: Function, notes: list[Note]) -> tuple[Slot | int, ...]:
+def split_hint(units: Function, notes: list[Note]) -> Hint | None:
     """The divisor and other pitches, if splitting pays. Takes what `independent_units` gives."""
     divisions = [op for op in units.walk() if _divisor(op)]
     if not divisions or not units.grid.linear or not units.grid.small:
-        return ()
+        return None
     try:
         if len(set(map(_divisor, divisions))) > 1:
             raise Declined("the position has more than one divisor", divisions[-1])
@@ -47,8 +47,8 @@ def split_hint(units: Function, notes: list[Note]) -> tuple[Slot | int, ...]:
     except Declined as declined:
         if set(map(_divisor, divisions)) != {units.grid.units}:  # that is how `UNIT_POS` is found
             notes.append(declined.note(SPLIT_POSITION))
-        return ()
-    return splitter.pitches
+        return None
+    return Hint(SPLIT_POSITION, splitter.pitches)
 
 
 def split_position(units: Function, split: Split, notes: list[Note]) -> Function:
@@ -99,7 +99,7 @@ def _launch_wide(value: Value) -> Slot | int | None:
     """A constant, or an integer that the host reads off an argument."""
     if op := _uncast(value).made_by("param"):
         slot: Slot = op.attrs["slot"]
-        return slot if slot.kind in ("scalar", "shape", "length") and slot.type.is_integer else None
+        return slot if slot.is_integer_of_argument else None
     return integer(value)
 
 

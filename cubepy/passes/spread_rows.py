@@ -19,19 +19,16 @@ from collections.abc import Sequence
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value, const
-from cubepy.ir.ops import is_pure
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.types import f64, i64
 from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import THREADS, Groups
 from cubepy.passes.notes import Declined, Note
-from cubepy.passes.reductions import accumulators, identity
+from cubepy.passes.row_lanes import Lane, Sharing, run_trips
 from cubepy.passes.rows import SHORTEST_ROW, Rows
-from cubepy.passes.steps import depending_on
 from cubepy.passes.units import Unit
-from cubepy.passes.uses import operands_within
 
 NAME = "spread rows"
 ITEMS = 16  # that a lane has in registers at once
@@ -48,10 +45,7 @@ def spread_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
         raise Declined("the launch has more than one axis")
     if len(rows.loops) > _MOST_LOOPS:
         raise Declined(f"the kernel has more than {_MOST_LOOPS} row loops")
-    kinds = {loop: accumulators(loop, rows.function.reassociate) for loop in rows.loops}
-    _check_nesting(rows, rows.clean.body)
-    rows.check_writes()
-    spreader = _Spreader(rows, kinds, _first_lane_only(rows), target)
+    spreader = _Spreader(Sharing(rows), target)
     size = integer(spreader.size)
     share = f"{size} threads share" if size else f"up to {THREADS} threads, by its length, share"
     notes += [Note(NAME, True, f"{share} each row", loop.location) for loop in rows.loops]
@@ -64,45 +58,10 @@ def _is_light(loop: Op) -> bool:
     return work(loop.regions[0]) <= _LIGHT_WORK and len(loop.results) <= 4 and not doubles
 
 
-def _holds_row_loop(rows: Rows, op: Op) -> bool:
-    return any(inner in rows.loops for inner in op.walk())
-
-
-def _check_nesting(rows: Rows, region: Region) -> None:
-    """All of a cube's threads must come to a row loop together."""
-    for op in region.ops:
-        if op not in rows.loops and _holds_row_loop(rows, op):
-            ends_early = op.name == "loop" and op.regions[0].yields[0] is not TRUE
-            if ends_early or rows.everywhere(Builder(), op.args[0]) is None:
-                raise Declined("units differ here in whether they reach a row loop", op)
-            for inner in op.regions:
-                _check_nesting(rows, inner)
-
-
-def _first_lane_only(rows: Rows) -> set[Op]:
-    """The accesses outside the row loops that one lane makes for its group.
-
-    What it reads there may start a sum, or be written back, but the other lanes do not have it.
-    """
-    outside = [op for op in rows.clean.walk() if op not in rows.owner]
-    accesses = [op for op in rows.changing_accesses() if op not in rows.owner]
-    private = depending_on(outside, [value for op in accesses for value in op.results])
-    for op in rows.clean.walk():
-        needed = op.args[:1] if op.regions or op.name == "check" else []
-        if op.name == "loop":
-            needed.append(op.regions[0].yields[0])
-        if op in rows.owner and op not in rows.loops:
-            needed = operands_within(op)
-        if not private.isdisjoint(op.args if op.name == "check" else needed):
-            raise Declined("this needs an item that the kernel may also write", op)
-    return {*accesses, *(op for op in outside if op.name == "load" and op.result in private)}
-
-
 class _Spreader:
-    def __init__(
-        self, rows: Rows, kinds: dict[Op, list[str]], first_lane_only: set[Op], target: Target
-    ) -> None:
-        self.rows, self.kinds, self.first_lane_only = rows, kinds, first_lane_only
+    def __init__(self, sharing: Sharing, target: Target) -> None:
+        self.sharing = sharing
+        self.rows = rows = sharing.rows
         self.b = b = Builder()
         self.keeps = len(rows.loops) > 1
         self.width = self._width()
@@ -166,7 +125,7 @@ class _Spreader:
         long = b.op("le", SHORTEST_ROW, self.longest)
         active = self.rows.test(b, absolute := [row, zero, zero])
         fits = b.op("le", self.longest, THREADS * ITEMS) if self.keeps else FALSE
-        kept, streamed = (_Lane(self, absolute, active, keeps) for keeps in (True, False))
+        kept, streamed = (_RowLane(self, absolute, active, keeps) for keeps in (True, False))
         b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))
         left = b.op("not", b.op("and", long, active))
         short, as_written = (Unit(f, b, absolute) for f in (self.rows.clean, self.rows.function))
@@ -180,33 +139,18 @@ def _parts(b: Builder, total: Value, size: Value) -> Value:
     return b.op("floordiv", b.op("add", b.op("max", total, 0), b.op("sub", size, 1)), size)
 
 
-class _Lane(Unit):
-    """One thread's share of a unit. Every thread of the cube runs it, masked if it has no row."""
-
+class _RowLane(Lane):
     def __init__(
         self, plan: _Spreader, absolute: Sequence[Value], mask: Value, keeps: bool
     ) -> None:
-        super().__init__(plan.rows.clean, plan.b, absolute, mask)
+        super().__init__(plan.sharing, plan.b, absolute, mask, plan.lane)
         self.plan, self.keeps = plan, keeps
 
-    def visit(self, op: Op) -> Sequence[Value]:
-        b, plan = self.b, self.plan
-        if op in plan.rows.loops:
-            return self._spread(op)
-        if op in plan.first_lane_only:
-            index, own, *rest = self.args(op)
-            return b.copy(op, [index, b.all([own, self.mask, b.op("eq", plan.lane, 0)]), *rest])
-        return self.copy(op) if _holds_row_loop(plan.rows, op) else super().visit(op)
-
-    def _spread(self, loop: Op) -> list[Value]:
-        b, plan, (count, *initial) = self.b, self.plan, self.args(loop)
-        kinds, first = plan.kinds[loop], b.op("eq", plan.lane, 0)
-        count = b.op("max", b.cast(count, i64), 0)
+    def spread(self, loop: Op) -> list[Value]:
+        b, plan, kinds = self.b, self.plan, self.sharing.kinds[loop]
+        count = b.op("max", b.cast(self.get(loop.args[0]), i64), 0)
         pieces = b.op("floordiv", count, plan.width)
-        partial = [
-            b.op("select", first, value, identity(kind, value.type))
-            for kind, value in zip(kinds, initial, strict=True)
-        ]
+        partial = self.starts(loop)
         at_once = max(ITEMS // plan.width, 1)
 
         def block(trip: Value, carried: list[Value]) -> list[Value]:
@@ -219,7 +163,7 @@ class _Lane(Unit):
         last = b.op("add", b.op("mul", pieces, plan.width), plan.lane)
         partial = b.if_(
             b.op("ne", b.op("mod", count, plan.width), 0),
-            lambda: self._trips(loop, [(b.op("lt", last, count), [last])], whole),
+            lambda: run_trips(self, loop, [(b.op("lt", last, count), [last])], whole),
             lambda: whole,
         )
         return [plan.groups.join(*pair) for pair in zip(kinds, partial, strict=True)]
@@ -233,42 +177,4 @@ class _Lane(Unit):
             first = b.op("mul", piece, plan.width)
             trips = [b.op("add", first, offset) for offset in range(plan.width)]
             runs.append((b.op("lt", piece, pieces), trips))
-        return self._trips(loop, runs, carried)
-
-    def _trips(
-        self, loop: Op, runs: Sequence[tuple[Value, list[Value]]], carried: list[Value]
-    ) -> list[Value]:
-        """Runs the body for runs of trips, each where its mask is true. The loads go first."""
-        b, (body,) = self.b, loop.regions
-        early, late = _loads_first(body)
-        copies = []
-        for inside, trips in runs:
-            copies.append([self.fork(b.op("and", self.mask, inside)) for _ in trips])
-            for copy, trip in zip(copies[-1], trips, strict=True):
-                copy.values[body.params[0]] = b.cast(trip, body.params[0].type)
-                copy.ops(early)
-        for (inside, _), run in zip(runs, copies, strict=True):
-            before = carried
-            for copy in run:
-                copy.values.update(zip(body.params[1:], carried, strict=True))
-                copy.ops(late)
-                carried = [copy.get(value) for value in body.yields[1:]]
-            carried = [b.op("select", inside, *pair) for pair in zip(carried, before, strict=True)]
-        return carried
-
-
-def _loads_first(body: Region) -> tuple[list[Op], list[Op]]:
-    """The loads that can start before any trip's work, with their indexes; and the rest."""
-    early: list[Op] = []
-    late: list[Op] = []
-    waiting, written = set(body.params[1:]), False
-    for op in body.ops:
-        loads = op.name == "load" and (op.buffer.invariant or not written)
-        indexes = is_pure(op) and not op.result.type.is_float
-        if (loads or indexes) and waiting.isdisjoint(op.args):
-            early.append(op)
-        else:
-            late.append(op)
-            waiting.update(op.results)
-            written |= not is_pure(op)
-    return early, late
+        return run_trips(self, loop, runs, carried)

@@ -69,7 +69,7 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     for op in rows.clean.walk():
         if op.name == "check":
             raise Declined("a unit that failed this check could not fetch for the others", op)
-    widths = {loop: _stageable(rows, loop) for loop in rows.loops}
+    widths = {loop: _stageable(rows, loop, target) for loop in rows.loops}
     walks = {
         loop: [op for op in rows.walks(loop, steps) if op in widths[loop]]
         for loop, steps in rows.loops.items()
@@ -80,7 +80,7 @@ def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
     )
     streams = {x: _streams(rows, x, walks[x], widths[x], most) for x in rows.loops if walks[x]}
     if not streams:
-        reason = "every access to a row here is conditional, or may overlap a store"
+        reason = "every access to a row here is conditional, too narrow, or may overlap a store"
         raise Declined(reason, next(iter(rows.loops)))
     long = all(map(_is_long, streams))
     for threads in (THREADS_FOR_LONG_ROWS,) if long else (THREADS, THREADS_FOR_LONG_ROWS):
@@ -128,7 +128,7 @@ def _streams(
     return [_Stream(op, widths[op], columns, op in common) for op in walks + common[:_MOST_COMMON]]
 
 
-def _stageable(rows: Rows, loop: Op) -> dict[Op, int]:
+def _stageable(rows: Rows, loop: Op, target: Target) -> dict[Op, int]:
     """The accesses that another thread can make, early or late, and the items in their pieces."""
     ahead, widths = _known_ahead(loop), {}
     unknown = defined_in([loop]) - {loop.regions[0].params[0], *(op.result for op in ahead)}
@@ -142,8 +142,9 @@ def _stageable(rows: Rows, loop: Op) -> dict[Op, int]:
         if free and op.buffer.space == "global" and op.args[1] is TRUE:
             size = op.moved[0].type.itemsize
             width = WIDE_ACCESS // size if rows.is_aligned(loop, op, WIDE_ACCESS // size) else 1
-            # Narrow items are left alone where threads would share their words.
-            if rows.loops[loop].of(op) == 1 and size * (width if op.name == "load" else 1) >= 4:
+            # Without pointers, threads that share a word of a tile would need atomics.
+            whole = target.has("pointers") or size * (width if op.name == "load" else 1) >= 4
+            if rows.loops[loop].of(op) == 1 and whole:
                 widths[op] = width
     return widths
 

@@ -15,13 +15,15 @@ import numpy as np
 import cubepy
 from cubepy import pipeline
 from cubepy.codegen.targets import ptx_target
-from cubepy.launch import splitting
+from cubepy.launch import variants
 from cubepy.runtime.debug.client import rewriting_client
 from tests.fuzz import oracle, programs, shapes, tile_oracle, tiles
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 _FAULTS = (IndexError, ZeroDivisionError, AssertionError)
+_ANY_SIZE = dict.fromkeys(["FEWEST_UNITS", "FEWEST_ROWS", "FEWEST_COLUMNS"], 1)
+_ANY_SIZE |= {"FEWEST_TRIPS": 0, "UNITS_FOR_AN_ITEM": 0}
 
 
 class Variant(NamedTuple):
@@ -176,7 +178,7 @@ class Judge:
         self.counts[f"{client.name} {variant}"] += 1
         with (
             mock.patch.object(pipeline, "optimize", wraps=pipeline.optimize) as optimize,
-            mock.patch.multiple(splitting, FEWEST_UNITS=1, FEWEST_ROWS=1, FEWEST_COLUMNS=1),
+            mock.patch.multiple(variants, **_ANY_SIZE),
         ):
             found = execute(self.case, client, variant)
         notes = [note for call in optimize.call_args_list for note in call.args[2]]

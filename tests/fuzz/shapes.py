@@ -26,7 +26,7 @@ def _indented(lines):
 class _Shape(Expressions):
     def __init__(self, seed, cuts):
         super().__init__(seed, cuts)
-        self.seed = seed
+        self.seed, self.other_form = seed, seed // 8 % 3 == 1
         self.kind = self.pick(*_COMMON, self.pick(*SIGNED, *UNSIGNED), self.pick(*FLOATS))
         self.other = self.pick(self.kind, self.kind, self.pick(*SIGNED, *UNSIGNED, *FLOATS))
         self.stored, self.types, self.in_kernel = [], [self.kind, self.other, "int"], False
@@ -192,6 +192,13 @@ class _Shape(Expressions):
             forms += [f"{name} = {term} - {name}"]
         return [self.pick(*forms)]
 
+    def _lines(self, name, kind, units, trips):
+        """A row for each unit or, in the other form, a column."""
+        if not self.other_form:
+            return self.matrix(name, kind, units, trips, "k")
+        access = self.matrix(name, kind, trips, units, "rows")
+        return lambda unit, trip: access(trip, unit)
+
     def ordered_rows(self):
         """Floats in the order written, which only staging can speed up."""
         self.kind = self.pick("f32", "f32", "f32", "f64", "f16")
@@ -204,7 +211,7 @@ class _Shape(Expressions):
         other = kind if self.whole else self.other
         rows = self.size("rows", 1, 5, 32, 67, 300)
         k = self.size("k", 0, 1, 7, 16, 33, 64, 128, 131, 520, 1024)
-        w, y = (self.matrix(name, kind, rows, k, "k") for name in ("w", "y"))
+        w, y = (self._lines(name, kind, rows, k) for name in ("w", "y"))
         self.tensor("x", other, k + 1)
         self.tensor("out", kind, rows)
         self.tensor("second", kind, rows)
@@ -237,6 +244,8 @@ class _Shape(Expressions):
 
     def atomic_sums(self):
         self.whole = True
+        if self.other_form:
+            return self.histograms()
         kind, n = {"f16": "f32", "bf16": "f32"}.get(self.kind, self.kind), self.items()
         self.tensor("x", kind, n)
         self.tensor("y", kind, n)
@@ -255,6 +264,29 @@ class _Shape(Expressions):
             lines += [around, *_indented(update)] if around else update
         lines += self.optional(0.2, lambda: ["y[i] = a + 1"])
         return [f"i = {self.position()}", *self.guarded("i < n", lines, n)]
+
+    def histograms(self):
+        rows, columns = self.size("rows", 1, 33, 70), self.size("columns", 7, 67, 260)
+        bins, x = (
+            self.size("bins", 1, 5, 256, 300),
+            self.matrix("x", "u16", rows, columns, "columns"),
+        )
+        self.variables = {"r": "int", "c": "int", "a": "u16"}
+        lines = [f"a = {x('r', 'c')}", *self.early_return()]
+        for name in ("out", "second")[: self.pick(1, 1, 2)]:
+            kind = self.pick("i32", "i32", "u32", "i64", "f32", "f64")
+            operation, value = self.pick("add", "add", "sub"), self.pick("1", "1", "3")
+            if kind[1:] == "32" and kind not in FLOATS and self.chance(0.6):
+                operation = self.pick("add", "min", "max", "and", "or", "xor")
+                value = f"{kind}(a) * {kind}(c)"
+            index = self.pick("a % bins", "(a + r) % bins", "min(a, bins - 1)", "c % bins")
+            shape = self.pick((bins,), (bins,), (3, bins))
+            self.tensor(name, kind, *shape)
+            index = f"(r % 3, {index})" if len(shape) > 1 else index
+            update = [f"atomic_{operation}({name}, {index}, {value})"]
+            around = self.pick(None, None, "if a > 1:", "for _ in range(2):")
+            lines += [around, *_indented(update)] if around else update
+        return self._on_grid(lines, rows, columns)
 
     def case(self):
         shapes = [self.elementwise, self.stencil, self.transpose, self.atomic_sums]

@@ -63,6 +63,7 @@ def test_rewrites_change_no_bit(client):
         assert fired >= {"fill the SIMD lanes", "move rows in blocks", "combine atomics"}
     else:
         assert fired >= {"re-block", "stage rows", "spread rows", "combine atomics"}
+        assert fired >= {"fetch columns", "tally atomics"}
 
 
 # What no source can name, since passes make it; and what has no one right result.

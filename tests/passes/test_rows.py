@@ -22,6 +22,24 @@ def test_matvec(gpu, kernel, fires, k):
     assert out.numpy().tolist() == [*w @ x, 99, 99, 99]
 
 
+@pytest.mark.parametrize(("dtype", "k"), [(np.float16, 77), (np.float16, 136), (np.uint8, 67)])
+def test_narrow_rows_are_staged_where_threads_can_share_words(gpu, dtype, k):
+    @cube(launch=True)
+    def halved_and_added(x: Tensor, out: Tensor):
+        state = x.dtype(1)
+        for j in range(x.shape[1]):
+            out[ABSOLUTE_POS, j] = state = state // 2 + x[ABSOLUTE_POS, j]
+
+    x, out = abs(small_numbers(35, k)).astype(dtype), gpu.zeros((35, k), dtype)
+    launcher, expected, state = halved_and_added.forall(35), np.empty_like(x), dtype(1)
+    for j in range(k):
+        expected[:, j] = state = state // 2 + x[:, j]
+    launcher(gpu.array(x), out)
+    assert np.array_equal(out.numpy(), expected)
+    staged = "stage rows" in launcher.explain(gpu.array(x), out).fired
+    assert staged == (k == 136 or not gpu.name.startswith("wgpu"))
+
+
 @cube(launch=True)
 def kahan(x: Tensor[F], out: Array[F]):
     total, lost = 0.0, 0.0

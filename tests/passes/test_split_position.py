@@ -3,7 +3,7 @@ import pytest
 
 from benchmarks.plain_kernels import flat_stencil, flat_transpose
 from cubepy import ABSOLUTE_POS, CUBE_COUNT, Array, Comptime, F, Tensor, cube, i32
-from cubepy.launch import splitting
+from cubepy.launch import variants
 from tests.passes.rewrites import cubes, refusal, small_numbers
 
 SPLIT = "split position"
@@ -12,7 +12,7 @@ SPLIT = "split position"
 @pytest.fixture(autouse=True)
 def _small_launches_split(monkeypatch):
     for name, least in (("UNITS", 64), ("ROWS", 2), ("COLUMNS", 8)):
-        monkeypatch.setattr(splitting, f"FEWEST_{name}", least)
+        monkeypatch.setattr(variants, f"FEWEST_{name}", least)
 
 
 def run(launcher, *args, splits=True):

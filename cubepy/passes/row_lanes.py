@@ -1,0 +1,137 @@
+"""What the rewrites that give one unit's loops to several threads, its lanes, have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.nodes import TRUE, Op, Region, Value
+from cubepy.ir.ops import is_pure
+from cubepy.passes.notes import Declined
+from cubepy.passes.reductions import accumulators, identity
+from cubepy.passes.rows import Rows
+from cubepy.passes.steps import depending_on
+from cubepy.passes.units import Unit
+from cubepy.passes.uses import operands_within
+
+
+class Sharing:
+    """How lanes can share the units of `rows`. It raises `Declined` if their order could matter."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.rows = rows
+        self.kinds = {loop: accumulators(loop, rows.function.reassociate) for loop in rows.loops}
+        self._check_nesting(rows.clean.body)
+        rows.check_writes()
+        self.first_lane_only = self._first_lane_only()
+
+    def holds_loop(self, op: Op) -> bool:
+        return any(inner in self.rows.loops for inner in op.walk())
+
+    def _check_nesting(self, region: Region) -> None:
+        """All of a cube's threads must come to a shared loop together."""
+        for op in region.ops:
+            if op not in self.rows.loops and self.holds_loop(op):
+                ends_early = op.name == "loop" and op.regions[0].yields[0] is not TRUE
+                if ends_early or self.rows.everywhere(Builder(), op.args[0]) is None:
+                    raise Declined(
+                        f"units differ here in whether they reach a {self.rows.LINE} loop", op
+                    )
+                for inner in op.regions:
+                    self._check_nesting(inner)
+
+    def _first_lane_only(self) -> set[Op]:
+        """The accesses outside the shared loops that one lane makes for them all.
+
+        What it reads there may start a sum, or be written back, but the other lanes do not have it.
+        """
+        rows = self.rows
+        outside = [op for op in rows.clean.walk() if op not in rows.owner]
+        accesses = [op for op in rows.changing_accesses() if op not in rows.owner]
+        private = depending_on(outside, [value for op in accesses for value in op.results])
+        for op in rows.clean.walk():
+            needed = op.args[:1] if op.regions or op.name == "check" else []
+            if op.name == "loop":
+                needed.append(op.regions[0].yields[0])
+            if op in rows.owner and op not in rows.loops:
+                needed = operands_within(op)
+            if not private.isdisjoint(op.args if op.name == "check" else needed):
+                raise Declined("this needs an item that the kernel may also write", op)
+        return {*accesses, *(op for op in outside if op.name == "load" and op.result in private)}
+
+
+class Lane(Unit):
+    """One thread's share of a unit. Every thread of the cube runs it, masked if it has no unit."""
+
+    def __init__(
+        self, sharing: Sharing, b: Builder, absolute: Sequence[Value], mask: Value, lane: Value
+    ) -> None:
+        super().__init__(sharing.rows.clean, b, absolute, mask)
+        self.sharing, self.lane = sharing, lane
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        b, sharing = self.b, self.sharing
+        if op in sharing.rows.loops:
+            return self.spread(op)
+        if op in sharing.first_lane_only:
+            index, own, *rest = self.args(op)
+            return b.copy(op, [index, b.all([own, self.mask, b.op("eq", self.lane, 0)]), *rest])
+        return self.copy(op) if sharing.holds_loop(op) else super().visit(op)
+
+    def spread(self, loop: Op) -> list[Value]:
+        """Runs this lane's trips, and gives the results of all the lanes, joined."""
+        raise NotImplementedError
+
+    def starts(self, loop: Op) -> list[Value]:
+        """What the loop starts from counts once."""
+        first = self.b.op("eq", self.lane, 0)
+        return [
+            self.b.op("select", first, value, identity(kind, value.type))
+            for kind, value in zip(self.sharing.kinds[loop], self.args(loop)[1:], strict=True)
+        ]
+
+
+def run_trips(
+    unit: Unit,
+    loop: Op,
+    runs: Sequence[tuple[Value, list[Value]]],
+    carried: list[Value],
+    in_order: bool = False,
+) -> list[Value]:
+    """Runs the body for runs of trips, each where its mask is true. The loads go first.
+
+    With `in_order`, a trip may read what an earlier one wrote.
+    """
+    b, (body,) = unit.b, loop.regions
+    early, late = _loads_first(body, in_order)
+    copies = []
+    for inside, trips in runs:
+        copies.append([unit.fork(b.op("and", unit.mask, inside)) for _ in trips])
+        for copy, trip in zip(copies[-1], trips, strict=True):
+            copy.values[body.params[0]] = b.cast(trip, body.params[0].type)
+            copy.ops(early)
+    for (inside, _), run in zip(runs, copies, strict=True):
+        before = carried
+        for copy in run:
+            copy.values.update(zip(body.params[1:], carried, strict=True))
+            copy.ops(late)
+            carried = [copy.get(value) for value in body.yields[1:]]
+        carried = [b.op("select", inside, *pair) for pair in zip(carried, before, strict=True)]
+    return carried
+
+
+def _loads_first(body: Region, written: bool) -> tuple[list[Op], list[Op]]:
+    """The loads that can start before any trip's work, with their indexes; and the rest."""
+    early: list[Op] = []
+    late: list[Op] = []
+    waiting = set(body.params[1:])
+    for op in body.ops:
+        loads = op.name == "load" and (op.buffer.invariant or not written)
+        indexes = is_pure(op) and not op.result.type.is_float
+        if (loads or indexes) and waiting.isdisjoint(op.args):
+            early.append(op)
+        else:
+            late.append(op)
+            waiting.update(op.results)
+            written |= not is_pure(op)
+    return early, late

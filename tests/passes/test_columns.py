@@ -1,0 +1,70 @@
+import math
+
+import numpy as np
+import pytest
+
+from benchmarks.plain_kernels import column_sums, column_sums_reassociated
+from cubepy import ABSOLUTE_POS, Array, Tensor, cube, f32, i32
+from tests.passes.rewrites import launch, refusal, small_numbers
+
+SPREAD, FETCH = ["spread columns"], ["fetch columns"]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(531, 37), (4099, 1)])
+def test_lanes_share_a_column_that_may_be_reordered(gpu, rows, columns):
+    x, out = small_numbers(rows, columns), gpu.full(columns + 1, 99)
+    launch(column_sums_reassociated, (columns, 1), gpu.array(x), out, fires=SPREAD)
+    assert out.numpy().tolist() == [*x.sum(0), 99]
+
+
+def test_a_column_in_order_keeps_its_bits(gpu):
+    x, out = np.random.default_rng(0).standard_normal((300, 40), np.float32), gpu.empty(40)
+    launch(column_sums, (5, 8), gpu.array(x), out, fires=FETCH)
+    assert np.array_equal(out.numpy(), np.cumsum(x, 0)[-1])
+
+
+def test_a_start_counts_once_and_a_second_loop_sees_the_first_ones_result(gpu):
+    @cube(launch=True)
+    def near_the_top(x: Array[f32], counts: Array[i32], rows: int):
+        j, top = ABSOLUTE_POS, -math.inf
+        if j >= len(counts):
+            return
+        for i in range(rows):
+            top = max(top, x[i * len(counts) + j])
+        for i in range(1, rows):
+            counts[j] += i32(x[i * len(counts) + j] >= top - 1)
+
+    x, counts = small_numbers(270, 11) + np.arange(11, dtype=np.float32), gpu.full(11, 1000, i32)
+    launch(near_the_top, (1, 64), gpu.array(x), counts, 270, fires=SPREAD)
+    assert counts.numpy().tolist() == [*(x[1:] >= x.max(0) - 1).sum(0) + 1000]
+
+
+def test_a_trip_reads_what_the_one_before_wrote(gpu):
+    @cube(launch=True)
+    def running_sums(x: Tensor[f32], out: Tensor[f32]):
+        for i in range(1, x.shape[0]):
+            out[i, ABSOLUTE_POS] = out[i - 1, ABSOLUTE_POS] + x[i, ABSOLUTE_POS]
+
+    x = small_numbers(290, 6)
+    launch(running_sums, (1, 6), gpu.array(x), out := gpu.array(x), fires=FETCH)
+    assert np.array_equal(out.numpy(), np.cumsum(x, 0))
+
+
+@pytest.mark.parametrize("kernel", [column_sums, column_sums_reassociated])
+def test_a_unit_past_the_last_column_faults_and_the_others_finish(gpu, kernel):
+    x, out = small_numbers(531, 37), gpu.zeros(38)
+    with pytest.raises(IndexError, match="37"):
+        kernel[38, 1](gpu.array(x), out)
+        gpu.sync()
+    assert out.numpy().tolist() == [*x.sum(0), 0]
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(255, 64), (256, 32832)])
+def test_short_columns_and_many_are_left_alone(gpu, rows, columns):
+    args = gpu.empty((rows, columns)), gpu.empty(columns)
+    reason, _ = refusal(column_sums, (columns // 64, 64), *args, rewrite=FETCH[0])
+    assert f"has {columns}, of about {rows}" in reason
+    assert refusal(column_sums, (1, 64), *args, rewrite=SPREAD[0]) == (
+        "floats keep their order here unless reassociate=True",
+        "total += x[row, ABSOLUTE_POS]",
+    )
