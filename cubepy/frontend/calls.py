@@ -6,9 +6,10 @@ import ast
 import dataclasses
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
-from types import BuiltinMethodType, FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +39,7 @@ from cubepy.frontend.values import (
     class_of,
     describe,
     is_comptime,
+    is_named_tuple,
     remade,
 )
 from cubepy.ir.types import DType, scalar_type
@@ -59,7 +61,7 @@ _CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
 _SOURCES_OF_CHANGE = ("random", "_random", "secrets", "uuid", "time", "numpy.random")
 
 # These would see the compiler's variables, or wait for the user.
-_INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr, super)
+_INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +118,12 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         return _lower(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
     if info := struct_info(function):
         return _construct(ctx, info, args, kwargs)
-    if isinstance(function, type) and issubclass(function, tuple) and "_fields" in vars(function):
+    if isinstance(function, MethodType) and not is_comptime((*args, *kwargs.values())):
+        owner = function.__self__
+        cls = owner if isinstance(owner, type) else type(owner)
+        if method := decorators.own_method(cls, function.__func__):
+            return call(ctx, method, [owner, *args], kwargs)
+    if is_named_tuple(function):
         return remade(
             function, _bind(ctx, function.__name__, _signature(function), args, kwargs).values()
         )
@@ -127,6 +134,9 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
             f"{function.__name__} is not bound to a type here",
             f"annotate a parameter with it, as in x: Array[{function.__name__}]",
         )
+    if type(function) is operator.itemgetter and not is_comptime((*args,)):
+        found = [call(ctx, operator.getitem, [*args, key], {}) for key in function.__reduce__()[1]]
+        return found[0] if len(found) == 1 else tuple(found)
     cls = class_of(function)
     if method := method_of(cls, inspect.getattr_static(cls, "__call__", None)):
         return call(ctx, method, [function, *args], kwargs)
@@ -193,11 +203,9 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
     for value in (*args, *kwargs.values()):
         if not is_comptime(value):
-            module = getattr(function, "__module__", None) or ""
-            own = isinstance(function, FunctionType) and "numpy" not in module
             raise ctx.error(
                 f"`{name}` runs only at compile time, but is given {at_run_time(value)}",
-                "decorate it with @cube" if own else hints.for_call(function, name),
+                hints.for_call(function, name),
             )
         if isinstance(value, range) and function is not len:
             refuse_long_range(ctx, value)
@@ -213,12 +221,20 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
         raise ctx.error("a kernel cannot exit the process", "`return` ends the unit")
     if any(function is f for f in _INTROSPECTION):
         raise ctx.error(f"{name}() is not supported in a kernel")
-    copies = [value for value in args if isinstance(value, list)] if lists else []
-    before = fingerprint(copies)
+    given = [*args, *kwargs.values(), receiver]
+    watched = [x for x in given if isinstance(x, np.ndarray) or (lists and isinstance(x, list))]
+    before = list(map(fingerprint, watched))
+    for value in given:
+        iteration.advance(ctx, value, to_end=False)
     ctx.python(ctx.guards.read_by_call, function, [*args, *kwargs.values()])
     result = quietly(ctx, functools.partial(function, **kwargs), *args)
-    if fingerprint(copies) != before:
-        raise ctx.error(f"`{name}` changes the list that it is given", "decorate it with @cube")
+    for value, was in zip(watched, before, strict=True):
+        if fingerprint(value) != was:
+            is_list = isinstance(value, list)
+            raise ctx.error(
+                f"`{name}` changes the {'list' if is_list else 'array'} that it is given",
+                "do that in a @cube function" if is_list else "a comptime array is a constant",
+            )
     return result
 
 
@@ -304,6 +320,8 @@ def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.Funct
     names = syntax.local_names(node)
     frame = Frame(function.__name__, function._function, lines, names, ctx.b.location)
     frame.type_names = function._annotation_scope
+    if str(function.__module__).startswith("cubepy.frontend."):
+        frame.stands_at = ctx.b.location
     return frame, node
 
 
@@ -325,7 +343,7 @@ def _call_closure(ctx: Context, closure: Closure, args: list[Any], kwargs: dict[
     values = _bind(ctx, name, inspect.Signature(parameters), args, kwargs)
     names = syntax.local_names(node)
     frame = Frame(name, outer.function, outer.lines, names, ctx.b.location, outer, outer.bound)
-    frame.type_names = outer.type_names
+    frame.type_names, frame.stands_at = outer.type_names, outer.stands_at
     return inline(ctx, frame, node, values)
 
 
@@ -361,8 +379,14 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
     return flow.readable(ctx, ctx.env.pop((frame, RESULT)).value, f"the result of {frame.name}()")
 
 
-def _holds_closure(value: Any) -> bool:
-    return any(map(_holds_closure, value)) if type(value) is tuple else isinstance(value, Closure)
+def _holds_closure(ctx: Context, value: Any) -> bool:
+    if isinstance(value, Record):
+        value = tuple(ctx.fields(value))
+    elif isinstance(value, Keywords):
+        value = tuple(value.items.values())
+    if isinstance(value, tuple):
+        return any(_holds_closure(ctx, part) for part in value)
+    return isinstance(value, Closure)
 
 
 def leave_with(ctx: Context, value: Any, at_end: bool = False) -> None:
@@ -377,7 +401,7 @@ def leave_with(ctx: Context, value: Any, at_end: bool = False) -> None:
     else:
         if frame.returns and not at_end:
             value = declared.conform(ctx, value, frame.returns, frame.bound, "the result")
-        for name in () if frame.captured and _holds_closure(value) else frame.locals:
+        for name in () if frame.captured and _holds_closure(ctx, value) else frame.locals:
             ctx.env.pop((frame, name), None)
         ctx.bind((frame, RESULT), value)
     flow.leave(ctx, RESULT)

@@ -13,7 +13,7 @@ from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
 
-UNCHANGEABLE = "it may be, or be part of, a comptime struct"
+UNCHANGEABLE = "it may be, or be part of, a comptime struct or array"
 
 
 def attribute(ctx: Context, holder: Any, name: str) -> Any:

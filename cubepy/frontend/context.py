@@ -30,7 +30,7 @@ from cubepy.frontend.values import (
 )
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import TRUE, Buffer, Const, Value, clock
+from cubepy.ir.nodes import TRUE, Buffer, Const, Region, Value, clock
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.reports import Fault, Print
 from cubepy.ir.target import Target
@@ -52,7 +52,6 @@ _UNSUPPORTED = {
     "YieldFrom": "`yield`",
     "Await": "`await`",
     "SetComp": "a set comprehension",
-    "DictComp": "a dict comprehension",
     "Starred": "`*` in this place",
 }
 _HINTS = {
@@ -85,6 +84,7 @@ class Frame:
     bound: dict[Any, Any] = field(default_factory=dict)  # type variables
     returns: Any = None  # the declared type
     is_kernel: bool = False
+    stands_at: Location | None = None  # for a recipe: the user's call, which takes the blame
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
@@ -94,6 +94,11 @@ class Frame:
         while frame and name not in frame.locals:
             frame = frame.enclosing
         return frame
+
+
+class Allocation(NamedTuple):
+    location: Location | None
+    time: int
 
 
 class Binding(NamedTuple):
@@ -149,13 +154,15 @@ class Context:
         self.in_comptime = False  # inside the argument of `comptime(...)`
         self.most_size = limits.SIZE
         self.inlined: set[ast.AST] = set()
-        self.allocations: dict[Buffer, Location | None] = {}
+        self.allocations: dict[Buffer, Allocation] = {}
         self.tables: dict[Hashable, Buffer] = {}
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
         self.loop_shapes: dict[Hashable, Any] = {}
         self.choices = Choices()
         self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
+        # Python's iterators by id, with the region and loop depth that made each, and if spent.
+        self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
 
@@ -178,6 +185,8 @@ class Context:
 
     def locate(self, node: Node) -> Location:
         frame, line = self.frame, node.lineno
+        if frame.stands_at:
+            return frame.stands_at
         text = frame.lines[line - 1]
         end = node.end_col_offset if node.end_lineno == line else None
         file = frame.function.__code__.co_filename

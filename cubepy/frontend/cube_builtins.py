@@ -8,9 +8,9 @@ from typing import Any
 from cubepy.frontend import memory, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Scalar, View, describe
+from cubepy.frontend.values import Record, Scalar, View, describe, is_plain_tuple, remade
 from cubepy.ir.nodes import Buffer, Value, const
-from cubepy.ir.types import BOOL, DType, i32, i64, u64
+from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
 from cubepy.lang import intrinsics
 from cubepy.lang.annotations import item_type
 
@@ -96,7 +96,14 @@ def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
         x = numbers.as_scalar(ctx, x)
         return Scalar(b.emit("plane_shuffle", [x.value, lane], [x.value.type])[0], x.weak)
 
-    return records.elementwise(ctx, on_number, [value])
+    def moved(whole: Any) -> Any:
+        if is_plain_tuple(whole):
+            return remade(type(whole), map(moved, whole))
+        if isinstance(whole, Record):
+            return Record(whole.cls, tuple(map(moved, records.fields(ctx, whole))))
+        return records.elementwise(ctx, on_number, [whole])
+
+    return moved(value)
 
 
 @builtin(intrinsics.plane_shuffle, intrinsics.plane_broadcast, always=True)
@@ -117,8 +124,9 @@ _define("plane_shuffle_up", _shuffle_along, "sub")
 _define("plane_shuffle_down", _shuffle_along, "add")
 
 
-def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> Scalar:
-    dtype = array.item if isinstance(array, View) else None
+def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> Any:
+    item = array.item if isinstance(array, View) else None
+    dtype = item.element if isinstance(item, VectorType) and name != "cas" else item
     if not isinstance(dtype, DType) or dtype is BOOL:
         raise ctx.error(f"atomic_{name}() needs an array of numbers first, not {describe(array)}")
     if dtype.is_float and name in ("and", "or", "xor"):
@@ -126,19 +134,26 @@ def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> Sc
     place = memory.subscript(ctx, array, index)
     if isinstance(place, View):
         raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
-    operands = [numbers.stored(ctx, value, dtype, f"an array of {dtype}") for value in values]
-    if name == "sub":
-        operands = [ctx.b.op("neg", operands[0])]
 
-    def access(buffer: Buffer) -> list[Value]:
-        kind = {"sub": "add", "store": "swap"}.get(name, name)
-        args = [place.position, place.mask, *operands]
-        return ctx.b.emit("atomic", args, [dtype], buffer=memory.writable(ctx, buffer), kind=kind)
+    def update(element: int, *given: Any) -> Scalar:
+        operands = [numbers.stored(ctx, value, dtype, f"an array of {dtype}") for value in given]
+        if name == "sub":
+            operands = [ctx.b.op("neg", operands[0])]
 
-    return Scalar(memory.on_buffer(ctx, array, access)[0])
+        def access(buffer: Buffer) -> list[Value]:
+            kind = {"sub": "add", "store": "swap"}.get(name, name)
+            at = memory.scalar_index(ctx, buffer, place, element * dtype.itemsize, dtype)
+            args, written = [at, place.mask, *operands], memory.writable(ctx, buffer)
+            return ctx.b.emit("atomic", args, [dtype], buffer=written, kind=kind)
+
+        return Scalar(memory.on_buffer(ctx, array, access)[0])
+
+    if not isinstance(item, VectorType):
+        return update(0, *values)
+    return records.elementwise(ctx, update, [records.make_vector(ctx, range(item.length)), *values])
 
 
-def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Scalar:
+def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Any:
     return _atomic(name, ctx, array, index, value)
 
 
@@ -147,10 +162,10 @@ for _name in ("add", "sub", "min", "max", "and", "or", "xor", "swap", "store"):
 
 
 @builtin(intrinsics.atomic_load, always=True)
-def _atomic_load(ctx: Context, array: Any, index: Any) -> Scalar:
+def _atomic_load(ctx: Context, array: Any, index: Any) -> Any:
     return _atomic("load", ctx, array, index)
 
 
 @builtin(intrinsics.atomic_cas, always=True)
-def _atomic_cas(ctx: Context, array: Any, index: Any, expected: Any, value: Any) -> Scalar:
+def _atomic_cas(ctx: Context, array: Any, index: Any, expected: Any, value: Any) -> Any:
     return _atomic("cas", ctx, array, index, expected, value)

@@ -10,7 +10,7 @@ from typing import Any
 from cubepy.errors import FeatureNotSupported
 from cubepy.frontend import memory, numbers
 from cubepy.frontend.calls import builtin
-from cubepy.frontend.context import Context
+from cubepy.frontend.context import Allocation, Context
 from cubepy.frontend.values import Integer, Scalar, View, describe
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.nodes import Buffer, Value
@@ -90,7 +90,7 @@ def _dynamic_shared(ctx: Context, dtype: Any) -> View:
         ctx.tables[key] = Buffer(
             "shared", "shared", item, size, alignment=WIDE_ACCESS, aliased=at_launch
         )
-        ctx.allocations[ctx.tables[key]] = ctx.b.location
+        ctx.allocations[ctx.tables[key]] = Allocation(ctx.b.location, time=0)
     if ctx.tables[key].item != item:
         _require(ctx, "dynamic_shared", "a second type for dynamic_shared")
     if at_launch:

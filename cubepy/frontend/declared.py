@@ -6,10 +6,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy.frontend import memory, numbers, records
+from cubepy.frontend import memory, numbers, records, shapes
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     INT,
+    Kind,
     Matrix,
     Partition,
     Record,
@@ -77,7 +78,7 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
                 a is b or (isinstance(a, Scalar) and a.kind == b.kind)
                 for a, b in zip(given, parts, strict=True)
             )
-            return value if same else Record(Vector, tuple(parts))
+            return value if same else _converted(ctx, value, parts)
     elif hasattr(spelling, "__cubepy_struct__"):
         if issubclass(class_of(value), spelling):
             return value
@@ -89,6 +90,21 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
     ) or (isinstance(spelling, TypeVar) and records.is_vector(value)):
         return value
     raise ctx.error(f"{what} is declared as {expected}, but this is {describe(value)}")
+
+
+def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
+    """In Python the vector with these elements would be the same object as the one before."""
+    if not shapes.Side(ctx, ctx.env, 0).names(vector):
+        return Record(Vector, tuple(parts))
+    kinds = {numbers.kind_of(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, vector)}
+    if kinds == {ctx.float} and getattr(parts[0], "kind", None) == Kind(ctx.float.type):
+        for index, part in enumerate(parts):  # no more is lost than if a loop had carried it
+            ctx.bind((vector, index), part)
+        return vector
+    copy = Record(Vector, tuple(parts), frozen=vector.frozen, twins=(vector, *vector.twins))
+    for record in (vector, copy):
+        ctx.choices.add(record, ctx.b.location)
+    return copy
 
 
 def _number(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import collections
 import functools
 from types import FunctionType
 from typing import Any
 
 from cubepy.frontend import syntax
 from cubepy.frontend.context import Context
+from cubepy.frontend.values import is_named_tuple
 from cubepy.lang.function import CubeFunction, alone
 
 _CACHE = type(functools.cache(len))  # it changes no result
@@ -19,6 +21,14 @@ _MOST_WRAPPERS = 64
 def as_kernel_code(function: Any) -> CubeFunction:
     """A function that kernels can call though it has no `@cube`: a recipe, or a method."""
     return function if isinstance(function, CubeFunction) else CubeFunction(function)
+
+
+def own_method(cls: Any, function: Any) -> CubeFunction | None:
+    """A function that the user gave a named tuple's class, as kernel code."""
+    is_own = isinstance(function, FunctionType) and function.__globals__ is not vars(collections)
+    if is_named_tuple(cls) and (is_own or isinstance(function, CubeFunction)):
+        return as_kernel_code(function)
+    return None
 
 
 def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:

@@ -26,7 +26,7 @@ from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.decorators import as_kernel_code
 from cubepy.frontend.maths_builtins import on_numbers
-from cubepy.frontend.values import INT, Kind, Scalar, Tile, View, describe
+from cubepy.frontend.values import INT, Kind, Scalar, Tile, View, class_of, describe
 from cubepy.ir.types import f32, i64, u8, u64
 from cubepy.lang import intrinsics
 
@@ -190,6 +190,8 @@ def _norm(ctx: Context, v: Any, /) -> Any:
 
 
 def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if class_of(items) in (tuple, list):
+        items = records.as_vector(ctx, items)
     if not (isinstance(items, View | Tile) or records.is_vector(items)):
         raise ctx.error(f"np.{name}() needs a vector, an array or a tile, not {describe(items)}")
     return calls.call(ctx, members.attribute(ctx, items, name), list(args), kwargs)
@@ -197,7 +199,7 @@ def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any
 
 def _on_tile(recipe: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Tile):
-        hint = hints.for_call(recipe, recipe.__name__.removesuffix("_like"))
+        hint = hints.for_call(None, recipe.__name__.removesuffix("_like"))
         raise ctx.error(f"np.{recipe.__name__}() needs a tile, not {describe(x)}", hint)
     return calls.call(ctx, as_kernel_code(recipe), [x, *args], kwargs)
 

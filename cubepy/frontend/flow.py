@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from enum import Enum
 from typing import Any
 
 from cubepy.errors import Location
@@ -25,7 +26,7 @@ from cubepy.frontend.context import (
     put,
 )
 from cubepy.frontend.shapes import Shape, Side
-from cubepy.frontend.values import Record, Unset, describe
+from cubepy.frontend.values import Closure, Record, Unset, describe
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -228,7 +229,15 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:
     hint = "cast both to one type, or use two names"
     if a.value is None or b.value is None:
         hint = "give it a number on every path; a function that ends with no `return` gives None"
-    first, second = (f"{describe(x.value)} at {x.location or ctx.b.location}" for x in (a, b))
+    elif isinstance(a.value, Enum | str):
+        hint = "at run time, only numbers can vary: use an IntEnum"
+    elif isinstance(a.value, Closure) or callable(a.value):
+        hint = "call each one in its own branch, or pick it from a tuple, as in (f, g)[i](x)"
+
+    def shown(value: Any) -> str:
+        return repr(value) if isinstance(value, Enum | str) else describe(value)
+
+    first, second = (f"{shown(x.value)} at {x.location or ctx.b.location}" for x in (a, b))
     return Unset(
         f"`{{name}}` has no single type or comptime value: it is {first}, and {second}",
         hint,

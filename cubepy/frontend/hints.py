@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
+import enum
 import inspect
+import sys
 from typing import Any
 
 from cubepy.lang import intrinsics
 
 F_STRING = 'use an f-string, as in f"x = {x}"'
+WHOLE_ARRAYS = "a kernel works on items, not on whole arrays: index it, or loop over it"
 
 _NAMES = {
     "threadIdx": "UNIT_POS_X",
@@ -22,6 +26,9 @@ _CALLS = {
     **dict.fromkeys(["str", "repr", "format"], F_STRING),
     **dict.fromkeys(["array", "asarray"], "use vector(...), a list, or local(T, shape)"),
     **dict.fromkeys(["zeros", "ones", "empty", "full"], "use local(T, shape), of a comptime shape"),
+    **dict.fromkeys(["bin", "hex"], 'use v.bit_count(), or print an f-string such as f"{v:x}"'),
+    "deepcopy": "use copy.copy(...), on each struct that is to be copied",
+    "filter": "use a generator expression with `if`, or an `if` in the loop",
     "complex": "kernels have no complex type: use a @struct with operators, or two numbers",
     "Launcher": "a kernel cannot launch another: call it as a function",
 }
@@ -42,6 +49,16 @@ def for_call(function: Any, name: str) -> str:
     """For a Python function that was given a run-time value."""
     if isinstance(getattr(function, "__self__", None), list):
         return "a kernel cannot change a list from outside it"
+    if isinstance(function, enum.EnumType):
+        return "at run time an IntEnum's member is a plain number: compare the number with it"
+    if isinstance(function, type) and issubclass(function, tuple):
+        return "a named tuple with its own __new__, __len__, __iter__ or __getitem__ is comptime"
+    package = str(getattr(function, "__module__", "")).partition(".")[0]
+    if package not in sys.stdlib_module_names and package not in ("numpy", "cubepy", "None"):
+        if inspect.isfunction(function) or inspect.ismethod(function):
+            return "decorate it with @cube"
+        if isinstance(function, type):
+            return "decorate it with @struct" + " too" * dataclasses.is_dataclass(function)
     return _CALLS.get(name, "docs/language.md lists what kernels can call")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -31,7 +31,7 @@ def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, Iteration):
         if value.once is not None:
             if value.spent or value.once < ctx.loop_depth:
-                raise ctx.error("an iterator can be walked only once", "make it where it is used")
+                raise _walked_again(ctx)
             value.spent = True
         return replace(value, once=None, spent=False)
     if isinstance(value, range):
@@ -52,8 +52,26 @@ def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, RunTime) or not isinstance(value, Iterable):
         hint = "" if numbers.as_number(value) is None else "write range(...) around it"
         raise ctx.error(f"cannot loop over {describe(value)}", hint)
+    advance(ctx, value, to_end=True)
     items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
     return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
+
+
+def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
+    ctx.iterators.setdefault(id(iterator), (iterator, ctx.b.region, ctx.loop_depth, False))
+
+
+def advance(ctx: Context, value: Any, to_end: bool) -> None:
+    """Python's iterators move at compile time, so run-time control flow must not decide how far."""
+    if known := ctx.iterators.get(id(value)):
+        _, region, loop_depth, spent = known
+        if spent or loop_depth < ctx.loop_depth:
+            raise _walked_again(ctx)
+        ctx.iterators[id(value)] = (value, region, loop_depth, to_end or region is not ctx.b.region)
+
+
+def _walked_again(ctx: Context) -> CompileError:
+    return ctx.error("an iterator can be walked only once", "make it where it is used")
 
 
 def _member(ctx: Context, record: Record, index: Integer) -> Any:

@@ -27,6 +27,10 @@ from cubepy.lang.types import Vector
 
 _MOST_ATTEMPTS = 100
 _SAMPLED_SIZE = 20_000
+_REUSED = Unset(
+    "`{name}` may be an array that an earlier trip of a loop made, but each trip reuses its memory",
+    "make the arrays before the loop; two of them can swap",
+)
 
 
 def for_each(
@@ -80,6 +84,20 @@ def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any
 
     for_each(ctx, None, items, [], step)
     return flow.readable(ctx, ctx.env.pop(key).value, key[1])
+
+
+def search(ctx: Context, items: Iteration, test: Callable[[Any], Value]) -> Any:
+    """Whether an item passes the test. The first that does ends the loop."""
+    key, found = (object(), "the result"), f"found {clock()}"
+    ctx.bind(key, False)
+
+    def stop() -> None:
+        ctx.bind(key, True)
+        flow.leave(ctx, found)
+
+    for_each(ctx, None, items, [], lambda item: flow.branch(ctx, test(item), stop, list))
+    flow.rejoin(ctx, found)
+    return ctx.env.pop(key).value
 
 
 def finish(ctx: Context, otherwise: list[Step]) -> None:
@@ -156,6 +174,8 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
                 length = len(last.value.initial)
                 start_shape = Group((Record, Vector, length), (assumed,) * length)
         joined = last and shapes.join(start_shape, end.shape(last.value), entry, end)
+        if joined and _is_made_afresh(entry, joined):
+            joined = shapes.fixed(_REUSED)
         if joined != assumed or not known:
             shape = (
                 _anonymous(joined)
@@ -164,6 +184,15 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
             )
             carried.shapes[key], changed = (shape, first.location), True
     return changed
+
+
+def _is_made_afresh(entry: Side, shape: Shape) -> bool:
+    """Whether it has a view of memory that the loop's own body allocates."""
+    if not isinstance(shape, Group):
+        return False
+    allocations = filter(None, map(entry.ctx.allocations.get, shape.buffers))
+    fresh = any(allocation.time > entry.opened for allocation in allocations)
+    return fresh or any(_is_made_afresh(entry, part) for part in shape.parts)
 
 
 def _anonymous(shape: Shape) -> Shape:

@@ -21,6 +21,7 @@ from cubepy.frontend import (  # noqa: F401  (importing them registers what they
     memory,
     numbers,
     python_builtins,
+    sequence_builtins,
     statements,
     tiles,
 )
@@ -221,5 +222,5 @@ def _check_memory(ctx: Context, function: Function, space: str, limit: int) -> N
         if total > limit:
             raise CompileError(
                 f"the kernel needs {total} bytes of {space} memory, past the limit of {limit}",
-                ctx.allocations[buffer],
+                ctx.allocations[buffer].location,
             )

@@ -14,7 +14,7 @@ import numpy as np
 from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Matrix, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, scalar_type, signed
@@ -243,10 +243,7 @@ def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     def on_numbers(truth: Any, x: Any, y: Any) -> Scalar:
         return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
 
-    if any(isinstance(x, Tile) for x in (condition, a, b)) or all(
-        records.is_vector(x) or isinstance(x, Tile | Matrix) or numbers.as_number(x) is not None
-        for x in (a, b)
-    ):
+    if any(isinstance(x, Tile) for x in (condition, a, b)) or operators.numeric(condition, a, b):
         return records.elementwise(ctx, on_numbers, (condition, a, b))
     return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
 
@@ -297,19 +294,14 @@ def _vector(ctx: Context, *items: Any) -> Record:
     return records.make_vector(ctx, items)
 
 
-def _elements(ctx: Context, value: Any) -> list[Any]:
-    if not records.is_vector(value):
-        raise ctx.error(f"expected a vector, found {describe(value)}")
-    return records.fields(ctx, value)
-
-
 @builtin(intrinsics.dot, always=True)
 @builtin(np.dot)
 def _dot(ctx: Context, a: Any, b: Any) -> Any:
-    for x in (a, b):
-        if not (isinstance(x, View) or (isinstance(x, Tile) and len(x.shape) <= 2)):
-            _elements(ctx, x)
-    return operators.binary(ctx, ast.MatMult(), a, b)
+    def operand(x: Any) -> Any:
+        has_axes = isinstance(x, View | Tile | np.ndarray) and len(x.shape) <= 2
+        return x if has_axes else records.as_vector(ctx, x)
+
+    return operators.binary(ctx, ast.MatMult(), operand(a), operand(b))
 
 
 @builtin(np.matmul)
@@ -320,7 +312,7 @@ def _matmul(ctx: Context, a: Any, b: Any, /) -> Any:
 @builtin(intrinsics.cross, always=True)
 @builtin(np.cross)
 def _cross(ctx: Context, a: Any, b: Any) -> Any:
-    x, y = _elements(ctx, a), _elements(ctx, b)
+    x, y = (records.fields(ctx, records.as_vector(ctx, v)) for v in (a, b))
     if len(x) != 3 or len(y) != 3:
         raise ctx.error("cross() needs two vectors of 3")
 
@@ -340,4 +332,5 @@ def _length(ctx: Context, v: Any) -> Scalar:
 
 @builtin(intrinsics.normalize, always=True)
 def _normalize(ctx: Context, v: Any) -> Any:
+    v = records.as_vector(ctx, v) if isinstance(v, tuple) else v
     return operators.binary(ctx, ast.Div(), v, _length(ctx, v))

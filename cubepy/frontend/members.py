@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,21 +39,24 @@ from cubepy.frontend.values import (
     Record,
     RunTime,
     Scalar,
+    Super,
     Tile,
     View,
     class_of,
     describe,
     is_comptime,
+    is_host_vector,
 )
 from cubepy.ir.nodes import FALSE, Value
-from cubepy.ir.types import DType, StructType, VectorType, i64
+from cubepy.ir.types import DType, ItemType, StructType, VectorType, i64
 from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.positions import Position
 from cubepy.lang.structs import struct_info
-from cubepy.lang.types import VectorOf
+from cubepy.lang.types import Vector, VectorOf
 
 _LONGEST_PICK = 8
+_UNEQUAL_SIDES = "the two sides of this assignment differ in length"
 
 
 def from_outside(ctx: Context, value: Any) -> Any:
@@ -64,6 +67,8 @@ def from_outside(ctx: Context, value: Any) -> Any:
         raise ctx.error(f"a tile kernel has no units, so no {value}", "use tile.index(axis)")
     if isinstance(value, ClusterPosition):
         return cuda_builtins.cluster_position(ctx, value.name)
+    if isinstance(value, Iterator):
+        iteration.note_made(ctx, value)
     if not isinstance(value, Position):
         return value
     if value.kind == "dim":
@@ -90,6 +95,14 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
     elif isinstance(holder, Partition):
         found = tile_memory.partition_attribute(holder, name)
     elif isinstance(holder, Keywords):
+        found = methods.find(holder, name)
+    elif isinstance(holder, Super):
+        found = _of_class(ctx, holder.receiver, name, after=holder.cls)
+    elif isinstance(holder, DType) and name == "type":  # as in `x.dtype.type(0)`
+        found = holder
+    elif name in ("x", "y", "z", "w") and is_host_vector(holder):
+        found = _of_record(ctx, records.as_vector(ctx, holder), name)
+    elif type(holder) is tuple and not is_comptime(holder):
         found = methods.find(holder, name)
     elif hasattr(holder, "_fields") and (own := _of_named_tuple(ctx, holder, name)) is not None:
         (found,) = own
@@ -123,12 +136,7 @@ def _of_named_tuple(ctx: Context, holder: Any, name: str) -> tuple[Any] | None:
         return None
     if name in (fields := getattr(holder, "_fields", ())):
         return (holder[fields.index(name)],)
-    member = inspect.getattr_static(type(holder), name, None)
-    if isinstance(member, property) and member.fget:
-        return (calls.call(ctx, decorators.as_kernel_code(member.fget), [holder], {}),)
-    if isinstance(member, FunctionType | CubeFunction):
-        return (Method(decorators.as_kernel_code(member), holder),)
-    return None
+    return (fields,) if name == "_fields" else (_of_class(ctx, holder, name),)
 
 
 def _of_view(ctx: Context, view: View, name: str) -> Any:
@@ -139,6 +147,8 @@ def _of_view(ctx: Context, view: View, name: str) -> Any:
             return len(view.shape)
         case "size":
             return memory.size_of(ctx, view)
+        case "itemsize":
+            return view.item.itemsize
         case "T":
             return replace(view, shape=view.shape[::-1], strides=view.strides[::-1])
         case "vectorized":
@@ -158,24 +168,36 @@ def _of_record(ctx: Context, record: Record, name: str) -> Any:
             elements = [numbers.number(ctx, x) for x in records.fields(ctx, record)]
             return numbers.promote(ctx, elements).type
         return methods.find(record, name)
-    if (member := inspect.getattr_static(record.cls, name, NotImplemented)) is NotImplemented:
+    return _of_class(ctx, record, name)
+
+
+def _of_class(ctx: Context, receiver: Any, name: str, after: type | None = None) -> Any:
+    """What a struct or named tuple gets from its class, or from the bases that follow `after`."""
+    cls = receiver if isinstance(receiver, type) else class_of(receiver)
+    bases = cls.__mro__[cls.__mro__.index(after) + 1 if after else 0 :]
+    if (owner := next((base for base in bases if name in vars(base)), None)) is None:
         return NotImplemented
+    member = vars(owner)[name]
     function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-    method = (
-        function if isinstance(function, CubeFunction) else calls.method_of(record.cls, function)
-    )
+    method = calls.method_of(cls, function) or decorators.own_method(cls, function)
     if method is None:
-        return from_outside(ctx, constants.attribute(ctx, record.cls, name))
+        if issubclass(cls, tuple) and callable(function):
+            return NotImplemented
+        return from_outside(ctx, constants.attribute(ctx, owner if after else cls, name))
     if isinstance(member, property):
-        return calls.call(ctx, method, [record], {})
+        return calls.call(ctx, method, [receiver], {})
     if isinstance(member, staticmethod):
         return method
-    return Method(method, record.cls if isinstance(member, classmethod) else record)
+    return Method(method, cls if isinstance(member, classmethod) else receiver)
 
 
 def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
     index = records.field_index(holder, name) if isinstance(holder, Record) else None
     if index is None:
+        member = inspect.getattr_static(cls := class_of(holder), name, None)
+        if setter := calls.method_of(cls, getattr(member, "fset", None)):
+            calls.call(ctx, setter, [holder, value], {})
+            return
         hint = "a kernel cannot change comptime objects" if is_comptime(holder) else ""
         raise ctx.error(f"cannot assign to the attribute `{name}` of {describe(holder)}", hint)
     if info := struct_info(holder.cls):
@@ -214,6 +236,7 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
     if not isinstance(holder, Record | tuple | list | range):
         when = "" if isinstance(holder, RunTime) else " at run time"
         hint = "pass it as an argument" if hasattr(holder, "__dlpack__") else ""
+        hint = "index a tuple or a NumPy array, or use `match`" if type(holder) is dict else hint
         raise ctx.error(f"{describe(holder)} cannot be indexed{when}", hint)
     if isinstance(holder, Record) and type(key) is int and 0 <= key < len(holder.initial):
         return records.field(ctx, holder, key)
@@ -279,6 +302,9 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
         hint = "pass it as an argument, or make it with local(T, shape)" if is_array else ""
         raise ctx.error(f"cannot assign to an item of {describe(holder)}", hint)
     count = len(holder.initial)
+    if isinstance(key, slice):
+        places = ctx.python(range(count).__getitem__, _comptime_slice(ctx, key))
+        return _set_members(ctx, holder, places, value)
     if not isinstance(key, Scalar):
         index = numbers.integer(ctx, key, "an index")
         return _set_member(ctx, holder, ctx.python(range(count).__getitem__, index), value)
@@ -288,30 +314,51 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
     return None
 
 
+def _set_members(ctx: Context, record: Record, places: range, value: Any) -> None:
+    spread = records.is_vector(record) and numbers.as_number(value) is not None
+    parts = [value] * len(places) if spread else iteration.unpacked(ctx, value, len(places))
+    if len(parts) != len(places):
+        raise ctx.error(_UNEQUAL_SIDES)
+    for index, part in zip(places, parts, strict=True):
+        _set_member(ctx, record, index, part)
+
+
+def _overlaps(ctx: Context, view: View, value: Any) -> bool:
+    if isinstance(value, View):
+        return any(a.may_overlap(b) for a in view.buffers for b in value.buffers)
+    parts = ctx.fields(value) if isinstance(value, Record) else value
+    return isinstance(parts, tuple | list) and any(_overlaps(ctx, view, x) for x in parts)
+
+
+def _rank(ctx: Context, value: Any, item: ItemType) -> int:
+    """How many axes a value has, whose items are to be stored as these."""
+    if isinstance(value, View):
+        return len(value.shape)
+    if class_of(value) not in (list, Vector) and not isinstance(value, tuple | range):
+        return 0
+    parts = records.fields(ctx, value) if isinstance(value, Record) else value
+    if isinstance(item, VectorType) and records.is_vector(value):
+        return 0
+    return 1 + (_rank(ctx, parts[0], item) if parts else 0)
+
+
 def _fill(ctx: Context, view: View, value: Any) -> None:
     """`x[a:b] = value`, where the value is one item for all, or has an item for each."""
     count = numbers.index_value(ctx, view.shape[0])
     if isinstance(value, np.ndarray):
         value = memory.table(ctx, value)
-    many = isinstance(value, tuple) or (isinstance(value, Record) and not struct_info(value.cls))
-    if isinstance(value, View) and len(value.shape) >= len(view.shape):
-        if any(a.may_overlap(b) for a in view.buffers for b in value.buffers):
-            raise ctx.error(
-                "an array cannot be assigned to one that it may overlap", "copy the items in a loop"
-            )
-    elif (
-        not many
-        or len(view.shape) > 1
-        or (records.is_vector(value) and isinstance(view.item, VectorType))
-    ):
+    if _overlaps(ctx, view, value):
+        raise ctx.error(
+            "an array cannot be assigned to one that it may overlap", "copy the items in a loop"
+        )
+    if _rank(ctx, value, view.item) < len(view.shape):
         return loops.loop(
             ctx, None, count, [], lambda n: set_item(ctx, view, Scalar(n, True), value)
         )
     items = iteration.iterate(ctx, value)
     same = ctx.b.op("eq", count, numbers.index_value(ctx, items.count))
-    message = "the two sides of this assignment differ in length"
     if same is FALSE:
-        raise ctx.error(message)
-    ctx.check(same, "value", message)
+        raise ctx.error(_UNEQUAL_SIDES)
+    ctx.check(same, "value", _UNEQUAL_SIDES)
     numbered = replace(items, item=lambda n: (n, items.item(n)))
     return loops.for_each(ctx, None, numbered, [], lambda pair: set_item(ctx, view, *pair))

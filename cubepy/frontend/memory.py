@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.frontend import constants, limits, numbers, records
-from cubepy.frontend.context import Context
+from cubepy.frontend.context import Allocation, Context
 from cubepy.frontend.guards import fingerprint
 from cubepy.frontend.values import Integer, Record, Scalar, View, describe
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.ir.nodes import TRUE, Buffer, Value
+from cubepy.ir.nodes import TRUE, Buffer, Value, clock
 from cubepy.ir.types import BOOL, DType, ItemType, StructType, VectorType, f64, i64, scalar_type
 from cubepy.lang.types import Vector
 
@@ -39,7 +39,7 @@ def whole(ctx: Context, buffer: Buffer, shape: Sequence[Integer]) -> View:
 def allocate(ctx: Context, space: str, item: ItemType, shape: Sequence[int]) -> View:
     size = functools.reduce(int.__mul__, shape, 1)
     buffer = Buffer(space, space, item, size, alignment=WIDE_ACCESS)
-    ctx.allocations[buffer] = ctx.b.location
+    ctx.allocations[buffer] = Allocation(ctx.b.location, clock())
     return whole(ctx, buffer, shape)
 
 
@@ -195,7 +195,7 @@ def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]])
     return among(view.buffers)
 
 
-def _scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
+def scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
     first = ctx.b.op("mul", place.position, buffer.item.itemsize // dtype.itemsize)
     return ctx.b.op("add", first, byte // dtype.itemsize)
 
@@ -216,7 +216,7 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
                 ctx,
                 place.view,
                 lambda b: [
-                    ctx.b.load(b, item, _scalar_index(ctx, b, place, byte, item), place.mask)
+                    ctx.b.load(b, item, scalar_index(ctx, b, place, byte, item), place.mask)
                 ],
             )
             return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
@@ -244,7 +244,7 @@ def store(
         scalar = numbers.stored(ctx, value, item, f"an array of {item}")
 
         def write(buffer: Buffer) -> list[Value]:
-            index = _scalar_index(ctx, buffer, place, byte, item)
+            index = scalar_index(ctx, buffer, place, byte, item)
             ctx.b.store(writable(ctx, buffer), index, scalar, place.mask)
             return []
 

@@ -22,6 +22,7 @@ from cubepy.frontend import (
 from cubepy.frontend.context import Context
 from cubepy.frontend.decorators import as_kernel_code
 from cubepy.frontend.values import (
+    TRUTH,
     Integer,
     Keywords,
     Method,
@@ -38,7 +39,7 @@ from cubepy.lang import intrinsics
 from cubepy.lang.types import Vector
 
 
-def find(receiver: Scalar | Record | View | Keywords | Tile, name: str) -> Any:
+def find(receiver: Scalar | Record | View | Keywords | Tile | tuple[Any, ...], name: str) -> Any:
     """The bound method, or NotImplemented."""
     if isinstance(receiver, Tile):
         recipe = tile_recipes.METHODS.get(name)
@@ -51,6 +52,11 @@ def _astype(ctx: Context, value: Any, dtype: Any) -> Any:
     if not (scalar_type(dtype) or dtype is int or dtype is float):
         raise ctx.error(f"expected a type such as f32 or u32, found {describe(dtype)}")
     return calls.call(ctx, dtype, [value], {})
+
+
+def _item(ctx: Context, value: Scalar) -> Any:
+    python_type = float if value.kind.type.is_float else bool if value.kind == TRUTH else int
+    return calls.call(ctx, python_type, [value], {})
 
 
 def _bit_count(ctx: Context, value: Scalar) -> Any:
@@ -133,6 +139,24 @@ def _pop(ctx: Context, items: Record, index: Any = -1, /) -> Any:
     return records.change_list(ctx, items, lambda plain: plain.pop(at))
 
 
+def _clear(ctx: Context, items: Record) -> None:
+    records.change_list(ctx, items, list.clear)
+
+
+def _sort(ctx: Context, items: Record, *, key: Any = None, reverse: Any = False) -> None:
+    in_order = calls.call(ctx, sorted, [items], {"key": key, "reverse": reverse})
+    for index, item in enumerate(records.fields(ctx, in_order)):
+        records.set_field(ctx, items, index, item)
+
+
+def _count(ctx: Context, items: Any, value: Any, /) -> Any:
+    return _follow(ctx, recipes.count, items, value)
+
+
+def _index(ctx: Context, items: Any, value: Any, /) -> Any:
+    return _follow(ctx, recipes.index, items, value)
+
+
 def _reverse(ctx: Context, items: Record) -> None:
     records.change_list(ctx, items, list.reverse)
 
@@ -194,6 +218,10 @@ def dot(ctx: Context, a: Any, b: Any) -> Any:
     return _follow(ctx, recipes.dot, _flat(ctx, a), _flat(ctx, b))
 
 
+def _dot(ctx: Context, a: Any, b: Any, /) -> Any:
+    return calls.call(ctx, intrinsics.dot, [a, b], {})
+
+
 def _by_name(*methods: Callable[..., Any]) -> dict[str, Callable[..., Any]]:
     return {method.__name__.strip("_"): method for method in methods}
 
@@ -208,9 +236,10 @@ _REDUCTIONS = [
     ),
 ]
 _METHODS = {
-    Scalar: _by_name(_astype, _view, _bit_count, _bit_length),
-    Vector: _by_name(_astype, _copy, *_REDUCTIONS),
-    list: _by_name(_copy, _append, _extend, _insert, _pop, _reverse),
-    View: _by_name(_reshape, _transpose, _fill, *_REDUCTIONS),
+    Scalar: _by_name(_astype, _view, _item, _bit_count, _bit_length),
+    Vector: _by_name(_astype, _copy, _dot, *_REDUCTIONS),
+    list: _by_name(_copy, _append, _extend, _insert, _pop, _clear, _reverse, _sort, _count, _index),
+    tuple: _by_name(_count, _index),
+    View: _by_name(_reshape, _transpose, _fill, _dot, *_REDUCTIONS),
     Keywords: _by_name(_items, _keys, _values, _get),
 }

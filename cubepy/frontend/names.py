@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import difflib
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +40,8 @@ def _name(ctx: Context, node: ast.Name) -> Any:
         close = difflib.get_close_matches(name, known, 1)
         hint = hints.for_name(name) or (f"did you mean `{close[0]}`?" if close else "")
         raise ctx.error(f"`{name}` is not defined", hint)
+    if isinstance(value, Iterator) and not ctx.in_comptime:
+        raise ctx.error(f"`{name}` is an iterator, which compiling would use up", "make it a tuple")
     if isinstance(value, np.ndarray):
         ctx.table_names.setdefault(id(value), name)
     return members.from_outside(ctx, value)

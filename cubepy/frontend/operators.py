@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
+import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,14 @@ from cubepy.frontend import (
     arithmetic,
     calls,
     constants,
+    decorators,
     flow,
     hints,
     iteration,
     limits,
     loops,
     members,
+    memory,
     methods,
     numbers,
     records,
@@ -27,7 +32,9 @@ from cubepy.frontend import (
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     Iteration,
+    Keywords,
     Matrix,
+    Method,
     Record,
     RunTime,
     Scalar,
@@ -72,7 +79,7 @@ def _python_can(*values: Any) -> bool:
     if not is_comptime(values):
         return False
     sized = any(isinstance(numbers.as_number(value), Scalar) for value in values)
-    return not sized or not _numeric(*values)
+    return not sized or not numeric(*values)
 
 
 def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
@@ -87,10 +94,15 @@ def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
     return result
 
 
-def _numeric(*values: Any) -> bool:
-    return tiles.meet_arrays(values) or all(
+def numeric(*values: Any) -> bool:
+    """Whether they can meet element by element."""
+    if tiles.meet_arrays(values):
+        return True
+    spelt = records.spelt_vectors(values) if not is_comptime(values) else ()
+    return all(
         records.is_vector(v) or isinstance(v, Tile | Matrix) or numbers.as_number(v) is not None
-        for v in values
+        for n, v in enumerate(values)
+        if n not in spelt
     )
 
 
@@ -98,7 +110,19 @@ def special_method(ctx: Context, value: Any, name: str) -> Any:
     cls = class_of(value)
     if struct_info(cls) and calls.method_of(cls, getattr(cls, f"__{name}__", None)):
         return members.attribute(ctx, value, f"__{name}__")
+    if isinstance(value, tuple):
+        method = decorators.own_method(cls, getattr(cls, f"__{name}__", None))
+        return method and Method(method, value)
     return None
+
+
+def _by_methods(ctx: Context, *attempts: tuple[Any, str, Any]) -> Any:
+    """The result of the first `receiver.__name__(other)` that exists and does not decline."""
+    for receiver, name, other in attempts:
+        if method := special_method(ctx, receiver, name):
+            if (result := calls.call(ctx, method, [other], {})) is not NotImplemented:
+                return result
+    return NotImplemented
 
 
 def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = False) -> Any:
@@ -112,21 +136,16 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     if _python_can(a, b):
         _refuse_huge(ctx, name, a, b)
         return calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
-    if _numeric(a, b) and name:
+    if numeric(a, b) and name:
         result = records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
         return _kept_comptime(ctx, result, a, b)
-    if method := (in_place and special_method(ctx, a, "i" + python_name)) or special_method(
-        ctx, a, python_name
-    ):
-        return calls.call(ctx, method, [b], {})
-    if method := special_method(ctx, b, "r" + python_name):
-        return calls.call(ctx, method, [a], {})
+    attempts = [(a, "i" + python_name, b), (a, python_name, b), (b, "r" + python_name, a)]
+    if (result := _by_methods(ctx, *attempts[not in_place :])) is not NotImplemented:
+        return result
     if not name and (isinstance(a, Tile) or isinstance(b, Tile)):
         return tile_builtins.matmul(ctx, a, b)
-    if not name and records.is_vector(a) and records.is_vector(b):
-        return total(ctx, records.fields(ctx, binary(ctx, ast.Mult(), a, b)))
-    if not name and all(isinstance(x, View) or records.is_vector(x) for x in (a, b)):
-        return methods.dot(ctx, a, b)
+    if not name and all(isinstance(x, View | np.ndarray) or records.is_vector(x) for x in (a, b)):
+        return _matrix_product(ctx, a, b)
     if name == "add" and isinstance(a, str | Text) and isinstance(b, str | Text):
         return Text([part for x in (a, b) for part in (x.parts if isinstance(x, Text) else [x])])
     x, y = (
@@ -138,21 +157,39 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         return a
     sequences = isinstance(x, list | tuple) or isinstance(y, list | tuple)
     others = [v for v in (x, y) if not isinstance(v, list | tuple)]
-    if sequences and (not others if name == "add" else name == "mul" and _numeric(*others)):
+    if sequences and (not others if name == "add" else name == "mul" and numeric(*others)):
         x, y = (
             v if isinstance(v, list | tuple) else ctx.comptime_int(v, "a repeat count")
             for v in (x, y)
         )
         _refuse_huge(ctx, name, x, y)
+        x, y = (tuple(v) if isinstance(v, tuple) else v for v in (x, y))
         joined = ctx.python(getattr(operator, python_name), x, y)
         if in_place and isinstance(x, list):
             records.change_list(ctx, a, lambda items: items.__setitem__(slice(None), joined))
             return a
         return Record(list, tuple(joined)) if isinstance(joined, list) else joined
-    hint = "index it first" if isinstance(a, View) or isinstance(b, View) else ""
+    hint = hints.WHOLE_ARRAYS if isinstance(a, View) or isinstance(b, View) else ""
     hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
     hint = hints.F_STRING if isinstance(a, str) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
+
+
+def _matrix_product(ctx: Context, a: Any, b: Any) -> Any:
+    """Of two rows, or of a row and a small matrix."""
+    ranks = [len(getattr(x, "shape", [0])) for x in (a, b)]
+    if sorted(ranks) == [1, 2]:
+        matrix, row = (a, b) if ranks[0] == 2 else (members.attribute(ctx, b, "T"), a)
+        lines = iteration.items_of(ctx, matrix, "the result of `@`")
+        return records.make_vector(ctx, [binary(ctx, ast.MatMult(), x, row) for x in lines])
+    if ranks != [1, 1]:
+        raise ctx.error(f"`@` cannot be used on {describe(a)} and {describe(b)}", "write the loops")
+    if isinstance(a, View) or isinstance(b, View):
+        a, b = (memory.table(ctx, x) if isinstance(x, np.ndarray) else x for x in (a, b))
+        return methods.dot(ctx, a, b)
+    a, b = records.as_vector(ctx, a), records.as_vector(ctx, b)
+    first, *rest = records.fields(ctx, binary(ctx, ast.Mult(), a, b))
+    return functools.reduce(functools.partial(binary, ctx, ast.Add()), rest, first)
 
 
 def as_function(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
@@ -183,13 +220,6 @@ def _refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
         )
 
 
-def total(ctx: Context, items: list[Any]) -> Any:
-    result = items[0]
-    for item in items[1:]:
-        result = binary(ctx, ast.Add(), result, item)
-    return result
-
-
 def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
     name, python_name = _UNARY[type(op)]
     if _python_can(value):
@@ -212,6 +242,8 @@ def truth(ctx: Context, value: Any) -> Value:
         return truth(ctx, calls.call(ctx, method, [], {}))
     if isinstance(value, Record) and not records.is_vector(value):
         return TRUE if value.initial or struct_info(value.cls) else FALSE
+    if isinstance(value, Keywords):
+        return TRUE if value.items else FALSE
     if isinstance(value, RunTime):
         hint = "use any(...) or all(...)" if isinstance(value, View | Record) else ""
         hint = "use tile.where(...), or reduce it first" if isinstance(value, Tile) else hint
@@ -238,34 +270,42 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
     name = _COMPARE[type(op)]
     if _python_can(a, b):
         return ctx.python(getattr(operator, name), a, b)
-    if _numeric(a, b):
+    if numeric(a, b):
         if name in ("gt", "ge"):
             name, a, b = _MIRRORED[name], b, a
         result = records.elementwise(ctx, lambda x, y: _compare_numbers(ctx, name, x, y), (a, b))
         return _kept_comptime(ctx, result, a, b)
-    for receiver, other, method_name in ((a, b, name), (b, a, _MIRRORED[name])):
-        if method := special_method(ctx, receiver, method_name):
-            return calls.call(ctx, method, [other], {})
+    inherits = isinstance(a, tuple) and type(a) is type(b)  # so `tuple` answers before `b` can
+    attempts = [(a, name, b), (b, _MIRRORED[name], a)]
+    if (result := _by_methods(ctx, *attempts[: 2 - inherits])) is not NotImplemented:
+        return result
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        a, b = tuple(a), tuple(b)
     if name == "ne":
         return negate(ctx, compare(ctx, ast.Eq(), a, b))
     if name == "eq" and (a is None or b is None):
         return False
-    cls, other = class_of(a), class_of(b)
+    cls = class_of(a)
     options = getattr(cls, "__dataclass_params__", None) if struct_info(cls) else None
-    if cls is other and (cls is list or getattr(options, "eq" if name == "eq" else "order", False)):
-        a, b = (
-            tuple(
-                records.fields(ctx, x)
-                if isinstance(x, Record)
-                else x
-                if cls is list
-                else constants.typed_fields(ctx, x)
-            )
-            for x in (a, b)
-        )
+    comparable = cls is list or getattr(options, "eq" if name == "eq" else "order", False)
+    if comparable and cls is class_of(b):
+        a, b = _compared_parts(ctx, a), _compared_parts(ctx, b)
     if isinstance(a, tuple) and isinstance(b, tuple):
         return _compare_tuples(ctx, op, a, b)
-    raise ctx.error(f"cannot compare {describe(a)} with {describe(b)}")
+    hint = hints.WHOLE_ARRAYS if isinstance(a, View) or isinstance(b, View) else ""
+    raise ctx.error(f"cannot compare {describe(a)} with {describe(b)}", hint)
+
+
+def _compared_parts(ctx: Context, value: Any) -> tuple[Any, ...]:
+    """Of a list or a struct."""
+    if isinstance(value, list):
+        return tuple(value)
+    parts = (records.fields if isinstance(value, Record) else constants.typed_fields)(ctx, value)
+    if (cls := class_of(value)) is list:
+        return tuple(parts)
+    return tuple(
+        x for x, field in zip(parts, dataclasses.fields(cls), strict=True) if field.compare
+    )
 
 
 def _compare_numbers(ctx: Context, name: str, a: Any, b: Any) -> Any:
@@ -285,6 +325,16 @@ def _compare_tuples(ctx: Context, op: ast.cmpop, a: tuple[Any, ...], b: tuple[An
     )
 
 
+def any_item(ctx: Context, iterable: Any, test: Callable[[Any], Value]) -> Any:
+    """Whether an item passes. An iterator may compute its items, so it stops there."""
+    items = iteration.iterate(ctx, iterable)
+    if isinstance(iterable, Iteration):
+        return loops.search(ctx, items, test)
+    return loops.fold(
+        ctx, items, False, lambda found, x: Scalar(ctx.b.op("or", truth(ctx, found), test(x)))
+    )
+
+
 def _contains(ctx: Context, container: Any, value: Any) -> Any:
     if method := special_method(ctx, container, "contains"):
         return Scalar(truth(ctx, calls.call(ctx, method, [value], {})))
@@ -294,17 +344,10 @@ def _contains(ctx: Context, container: Any, value: Any) -> Any:
     if is_comptime((container, value)):
         if isinstance(container, range) and not isinstance(value, int):
             calls.refuse_long_range(ctx, container)
+        iteration.advance(ctx, container, to_end=False)
         return ctx.python(operator.contains, container, value)
     if isinstance(container, View | Iteration):
-        items = iteration.iterate(ctx, container)
-        return loops.fold(
-            ctx,
-            items,
-            False,
-            lambda found, item: Scalar(
-                ctx.b.op("or", truth(ctx, found), truth(ctx, compare(ctx, ast.Eq(), value, item)))
-            ),
-        )
+        return any_item(ctx, container, lambda x: truth(ctx, compare(ctx, ast.Eq(), value, x)))
     if isinstance(container, range) and not numbers.as_scalar(ctx, value).value.type.is_float:
         if not container:
             return False

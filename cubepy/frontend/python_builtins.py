@@ -1,4 +1,4 @@
-"""Python's own built-in functions, and cubepy's two that steer compilation."""
+"""Python's own built-in functions on numbers and objects, and `comptime`."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import ast
 import copy
 import dataclasses
 import functools
-import math
 import operator
 import typing
 from collections.abc import Iterable
@@ -18,9 +17,7 @@ from cubepy.frontend import (
     arithmetic,
     calls,
     constants,
-    flow,
     iteration,
-    loops,
     members,
     numbers,
     operators,
@@ -28,13 +25,14 @@ from cubepy.frontend import (
 )
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
+from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import (
     INT,
-    Integer,
     Iteration,
     Keywords,
     Record,
     Scalar,
+    Super,
     Text,
     Tile,
     View,
@@ -42,7 +40,6 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
 )
-from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import BOOL, DType
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
@@ -52,20 +49,6 @@ from cubepy.lang.types import Array
 @builtin(intrinsics.comptime, always=True)
 def _comptime(ctx: Context, value: Any) -> Any:
     return ctx.comptime(value, "the argument of comptime()")
-
-
-@builtin(intrinsics.unroll, always=True)
-def _unroll(ctx: Context, items: Any) -> Iteration:
-    once = items.once if isinstance(items, Iteration) else None
-    return dataclasses.replace(iteration.iterate(ctx, items), unrolled=True, once=once)
-
-
-@builtin(range)
-def _range(ctx: Context, first: Any, stop: Any = None, step: Any = 1, /) -> Iteration:
-    bounds = (0, first, step) if stop is None else (first, stop, step)
-    return iteration.over_range(
-        ctx, *(numbers.integer(ctx, ctx.as_python(x), "an argument of range()") for x in bounds)
-    )
 
 
 @builtin(len)
@@ -81,168 +64,6 @@ def _len(ctx: Context, value: Any, /) -> Any:
     if not isinstance(value, tuple | Iteration) or getattr(value, "once", None) is not None:
         raise ctx.error(f"{describe(value)} has no len()")
     return numbers.compute(ctx, "max", iteration.iterate(ctx, value).count, 0)
-
-
-@builtin(enumerate, always=True)
-def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
-    items, first = iteration.iterate(ctx, iterable), numbers.integer(ctx, start, "`start`")
-    return Iteration(
-        items.count,
-        lambda n: (numbers.compute(ctx, "add", first, n), items.item(n)),
-        items.unrolled,
-        once=ctx.loop_depth,
-        most=items.most,
-    )
-
-
-@builtin(zip, always=True)
-def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
-    each = [iteration.iterate(ctx, iterable) for iterable in iterables]
-    counts = [items.count for items in each]
-    for count in counts[1:] if ctx.python(bool, ctx.comptime(strict, "`strict`")) else ():
-        same = arithmetic.compare(
-            ctx, "eq", *(numbers.compute(ctx, "max", c, 0) for c in (count, counts[0]))
-        )
-        if same.value is FALSE:
-            raise ctx.error("the arguments of zip() differ in length")
-        ctx.check(same.value, "value", "the arguments of zip() differ in length")
-    count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
-    unrolled = any(items.unrolled for items in each)
-    bounds = [items.count if isinstance(items.count, int) else items.most for items in each]
-    return Iteration(
-        count,
-        lambda n: tuple(items.item(n) for items in each),
-        unrolled,
-        once=ctx.loop_depth,
-        most=min((bound for bound in bounds if bound is not None), default=None),
-    )
-
-
-@builtin(reversed, always=True)
-def _reversed(ctx: Context, sequence: Any, /) -> Iteration:
-    if isinstance(sequence, Iteration) and sequence.once is not None:
-        raise ctx.error("an iterator cannot be reversed", "reverse what it walks")
-    items = iteration.iterate(ctx, sequence)
-    last = numbers.compute(ctx, "sub", items.count, 1)
-    return dataclasses.replace(
-        items, item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)), once=ctx.loop_depth
-    )
-
-
-@builtin(tuple)
-def _tuple(ctx: Context, iterable: Any, /) -> tuple[Any, ...]:
-    return tuple(iteration.items_of(ctx, iterable, "a tuple"))
-
-
-@builtin(list, always=True)
-def _list(ctx: Context, iterable: Any = (), /) -> Record:
-    return Record(list, tuple(iteration.items_of(ctx, iterable, "a list")))
-
-
-@builtin(dict)
-def _dict(ctx: Context, /, **items: Any) -> Keywords:
-    return Keywords(items)
-
-
-@builtin(sum)
-def _sum(ctx: Context, iterable: Any, /, start: Any = 0) -> Any:
-    add = functools.partial(operators.binary, ctx, ast.Add())
-    return loops.fold(ctx, iteration.iterate(ctx, iterable), start, add)
-
-
-@builtin(math.prod)
-def _prod(ctx: Context, iterable: Any, /, *, start: Any = 1) -> Any:
-    multiply = functools.partial(operators.binary, ctx, ast.Mult())
-    return loops.fold(ctx, iteration.iterate(ctx, iterable), start, multiply)
-
-
-def _quantifier(name: str, ctx: Context, iterable: Any, /) -> Any:
-    def combine(so_far: Any, item: Any) -> Scalar:
-        return Scalar(ctx.b.op(name, operators.truth(ctx, so_far), operators.truth(ctx, item)))
-
-    return loops.fold(ctx, iteration.iterate(ctx, iterable), name == "and", combine)
-
-
-builtin(all)(functools.partial(_quantifier, "and"))
-builtin(any)(functools.partial(_quantifier, "or"))
-
-
-def _extreme(name: str, ctx: Context, first: Any, /, *others: Any) -> Any:
-    def on_numbers(a: Any, b: Any) -> Any:
-        if is_comptime((a, b)):
-            return b if b != b else {"min": min, "max": max}[name](a, b)
-        return arithmetic.binary(ctx, name, a, b)
-
-    def combine(a: Any, b: Any) -> Any:
-        return records.elementwise(ctx, on_numbers, (a, b))
-
-    items = iteration.iterate(ctx, (first, *others) if others else first)
-    return _fold_from_first(ctx, name, items, combine)
-
-
-def _fold_from_first(ctx: Context, name: str, items: Iteration, combine: Any) -> Any:
-    if isinstance(items.count, int):
-        if items.count == 0:
-            raise ctx.error(f"{name}() of an empty sequence")
-        start = items.item(0)
-    else:
-        some = ctx.b.op("lt", 0, items.count.value)
-        ctx.check(some, "value", f"{name}() of an empty sequence")
-        start = flow.only_if(ctx, some, lambda: items.item(0))
-
-    def later(n: Integer) -> Any:
-        return items.item(numbers.compute(ctx, "add", n, 1))
-
-    rest = Iteration(numbers.compute(ctx, "sub", items.count, 1), later, items.unrolled)
-    rest.most = items.most and items.most - 1
-    return loops.fold(ctx, rest, start, combine)
-
-
-@builtin(functools.reduce)
-def _reduce(ctx: Context, function: Any, iterable: Any, /, *initial: Any) -> Any:
-    def combine(a: Any, b: Any) -> Any:
-        return calls.call(ctx, function, [a, b], {})
-
-    if len(initial) > 1:
-        raise ctx.error("reduce() takes at most 3 arguments")
-    items = iteration.iterate(ctx, iterable)
-    if initial:
-        return loops.fold(ctx, items, initial[0], combine)
-    return _fold_from_first(ctx, "reduce", items, combine)
-
-
-def _extreme_by_key(ctx: Context, name: str, iterable: Any, key: Any) -> Any:
-    items, beats = iteration.iterate(ctx, iterable), ast.Lt() if name == "min" else ast.Gt()
-
-    def keyed(n: Integer) -> tuple[Any, Any]:
-        return (item := items.item(n)), calls.call(ctx, key, [item], {})
-
-    def better(best: Any, other: Any) -> Any:
-        wins = operators.truth(ctx, operators.compare(ctx, beats, other[1], best[1]))
-        return flow.choose(ctx, wins, lambda: other, lambda: best)
-
-    return _fold_from_first(ctx, name, dataclasses.replace(items, item=keyed), better)[0]
-
-
-def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
-    if not args:
-        raise ctx.error(f"{name}() needs an argument")
-    if kwargs.keys() == {"key"} and not is_comptime((*args, kwargs["key"])):
-        return _extreme_by_key(ctx, name, args[0] if len(args) == 1 else args, kwargs["key"])
-    if "default" in kwargs and len(args) == 1 and not is_comptime((*args, *kwargs.values())):
-        items, default = iteration.iterate(ctx, args[0]), kwargs.pop("default")
-        some = ctx.b.op("lt", 0, numbers.index_value(ctx, items.count))
-        return flow.choose(
-            ctx, some, lambda: _min_or_max(name, ctx, items, **kwargs), lambda: default
-        )
-    on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
-    if kwargs or (is_comptime(args) and not on_numbers):
-        return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
-    return _extreme(name, ctx, *args)
-
-
-builtin(min, always=True)(functools.partial(_min_or_max, "min"))
-builtin(max, always=True)(functools.partial(_min_or_max, "max"))
 
 
 @builtin(abs, operator.abs)
@@ -335,17 +156,49 @@ def _cast(ctx: Context, typ: Any, val: Any) -> Any:
     return val
 
 
-@builtin(map, always=True)
-def _map(ctx: Context, function: Any, first: Any, /, *others: Any) -> Iteration:
-    rows = _zip(ctx, first, *others)
-    return dataclasses.replace(rows, item=lambda n: calls.call(ctx, function, [*rows.item(n)], {}))
-
-
 @builtin(getattr)
-def _getattr(ctx: Context, holder: Any, name: Any, /) -> Any:
+def _getattr(ctx: Context, holder: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if default is not MISSING and not _hasattr(ctx, holder, name):
+        return default
+    return members.attribute(ctx, holder, _attribute_name(ctx, name))
+
+
+@builtin(hasattr)
+def _hasattr(ctx: Context, holder: Any, name: Any, /) -> bool:
+    cls, name = class_of(holder), _attribute_name(ctx, name)
+    if is_comptime(holder):
+        return bool(calls.call_python(ctx, hasattr, [holder, name], {}))
+    if not (struct_info(cls) or isinstance(holder, tuple)):
+        raise ctx.error(f"only a struct can be asked what it has, not {describe(holder)}")
+    return hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ())
+
+
+def _attribute_name(ctx: Context, name: Any) -> str:
     if not isinstance(name, str):
         raise ctx.error("the name of an attribute must be a comptime string")
-    return members.attribute(ctx, holder, name)
+    return name
+
+
+@builtin(super, always=True)
+def _super(ctx: Context) -> Super:
+    code, cells = ctx.frame.function.__code__, ctx.frame.function.__closure__ or ()
+    cell = dict(zip(code.co_freevars, cells, strict=True)).get("__class__")
+    first = ctx.env.get((ctx.frame, code.co_varnames[0])) if code.co_argcount else None
+    receiver = first and first.value
+    owner: Any = receiver if isinstance(receiver, type) else class_of(receiver)
+    if not (cell and struct_info(owner) and cell.cell_contents in owner.__mro__):
+        raise ctx.error("in a kernel, super() can stand only in the method of a struct")
+    return Super(cell.cell_contents, receiver)
+
+
+@builtin(slice)
+def _slice(ctx: Context, first: Any, stop: Any = MISSING, step: Any = None, /) -> slice:
+    return slice(first) if stop is MISSING else slice(first, stop, step)
+
+
+@builtin(operator.getitem)
+def _getitem(ctx: Context, holder: Any, key: Any, /) -> Any:
+    return members.item(ctx, holder, key)
 
 
 @builtin(copy.copy, always=True)

@@ -175,3 +175,11 @@ def dot(a: Any, b: Any) -> Any:
     dtype = (a.dtype(0) * b.dtype(0)).dtype
     wide = f32 if dtype.is_float and dtype.bits < 32 else dtype
     return dtype(sum((wide(x) * wide(y) for x, y in zip(a, b, strict=True)), wide(0)))
+
+
+def count(items: Any, value: Any) -> Any:
+    return sum(item == value for item in items)
+
+
+def index(items: Any, value: Any) -> Any:
+    return next(n for n, item in enumerate(items) if item == value)

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from cubepy.frontend import flow, limits, matrices, numbers, shapes, tiles
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Kind, Matrix, Record, Scalar, Tile, Unset, describe
+from cubepy.frontend.values import (
+    Kind,
+    Matrix,
+    Record,
+    Scalar,
+    Tile,
+    Unset,
+    class_of,
+    describe,
+    is_host_vector,
+)
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -27,12 +37,31 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
     return Record(Vector, tuple(ctx.python(plain, value) for value in values))
 
 
+def spelt_vectors(operands: Sequence[Any]) -> list[int]:
+    """Where the operands are that NumPy would take as vectors too."""
+    if all(type(x) is Scalar for x in operands):
+        return []
+    sequences = (tuple, list) if any(map(is_vector, operands)) else ()
+    return [n for n, x in enumerate(operands) if is_host_vector(x) or class_of(x) in sequences]
+
+
+def as_vector(ctx: Context, items: Any) -> Record:
+    """A vector itself, or one of the numbers in a tuple, list or NumPy array."""
+    if is_vector(items):
+        return cast(Record, items)
+    if not (is_host_vector(items) or class_of(items) in (tuple, list)):
+        raise ctx.error(f"expected a vector, found {describe(items)}")
+    return make_vector(ctx, fields(ctx, items) if isinstance(items, Record) else list(items))
+
+
 def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Applies a function of numbers, element by element if there are vectors among them."""
     if any(isinstance(operand, Tile) for operand in operands):
         return tiles.elementwise(ctx, function, operands)
     if any(isinstance(operand, Matrix) for operand in operands):
         return matrices.elementwise(ctx, function, operands)
+    if spelt := spelt_vectors(operands):
+        operands = [as_vector(ctx, x) if n in spelt else x for n, x in enumerate(operands)]
     lengths = {len(operand.initial) for operand in operands if is_vector(operand)}
     if not lengths:
         return function(*(numbers.number(ctx, operand) for operand in operands))
@@ -94,7 +123,7 @@ def _cast_doubt(ctx: Context, record: Record, index: int) -> None:
     """Only run time knows which other records are this one, so their field cannot be read."""
     doubt = Unset(
         f"`{{name}}` may or may not have been changed through another name at {ctx.b.location}, "
-        f"since the branch, loop or index at {record.chosen_at} chose between objects",
+        f"since {record.chosen_at} chose between objects at run time, or converted one",
         "change a copy there, made with copy.copy(...)",
     )
     ctx.steps += len(ctx.choices.records) // 4

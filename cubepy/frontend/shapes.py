@@ -25,12 +25,14 @@ from cubepy.frontend.values import (
     Unset,
     View,
     is_comptime,
+    is_host_vector,
     is_plain_tuple,
     remade,
 )
-from cubepy.ir.nodes import Buffer, Value
+from cubepy.ir.nodes import Buffer, Value, undefined
 from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Vector
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ _GONE = Unset(
     "`{name}` holds an iterator, function or string that was made inside a branch or loop",
     "make it where it is used",
 )
+
+
+# What a variable holds until it has a value, when a flag tells so. It joins with anything.
+NOTHING = object()
 
 
 def fixed(value: Any) -> Fixed:
@@ -129,6 +135,9 @@ class Side:
         if isinstance(shape, Fixed) and struct_info(cls := type(shape.value)):
             parts = tuple(map(self.shape, self.parts(shape.value)))
             return Group((Record, cls, len(parts)), parts, frozen=constants.UNCHANGEABLE)
+        if isinstance(shape, Fixed) and is_host_vector(shape.value):
+            parts = tuple(map(fixed, shape.value))
+            return Group((Record, Vector, len(parts)), parts, frozen=constants.UNCHANGEABLE)
         if isinstance(shape, Fixed) and isinstance(shape.value, Record):
             shape = self.opened_up(shape.value)
         if isinstance(shape, Group) and any(self.names(record) > 1 for record in shape.origins):
@@ -155,6 +164,8 @@ class Side:
 
     def leaves(self, value: Any, shape: Shape) -> list[Value]:
         """The IR values that carry a value in this shape, converted at the builder."""
+        if value is NOTHING:
+            return list(map(undefined, leaf_types(shape)))
         if isinstance(shape, Kind):
             return [numbers.convert(self.ctx, numbers.number(self.ctx, value), shape.type)]
         if isinstance(shape, Fixed):
@@ -196,6 +207,9 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     for shape in (a, b):
         if isinstance(shape, Fixed) and isinstance(shape.value, Unset):
             return shape
+    for one, other, side in ((a, b, right), (b, a, left)):
+        if isinstance(one, Fixed) and one.value is NOTHING:
+            return side.chosen(other)
     a, b = carried(left.ctx, left.chosen(a)), carried(left.ctx, right.chosen(b))
     if isinstance(a, Kind) and isinstance(b, Kind):
         return numbers.join(a, b)

@@ -23,8 +23,10 @@ from cubepy.frontend import (
     output,
     records,
 )
+from cubepy.frontend.comprehensions import consumed
+from cubepy.frontend.conditions import branch_on, condition
 from cubepy.frontend.context import Context, lowers
-from cubepy.frontend.expressions import branch_on, closure, condition, consumed, lower_call
+from cubepy.frontend.expressions import closure, lower_call
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import (
     TRUTH,

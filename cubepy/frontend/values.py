@@ -8,13 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from cubepy.errors import Location
+from cubepy.frontend.limits import VECTOR_LENGTH
 from cubepy.ir.nodes import Buffer, Value, clock
-from cubepy.ir.types import BOOL, DType, ItemType, i64
+from cubepy.ir.types import BOOL, DType, ItemType, i64, scalar_type
 
 if TYPE_CHECKING:
     from cubepy.frontend.context import Frame
@@ -136,6 +138,14 @@ class Method(RunTime):
 
 
 @dataclass(eq=False)
+class Super(RunTime):
+    """What `super()` gives in a method of `cls`."""
+
+    cls: type
+    receiver: Any
+
+
+@dataclass(eq=False)
 class Keywords(RunTime):
     """A dict with run-time values, such as a `**` parameter holds. It cannot change."""
 
@@ -171,6 +181,12 @@ def literal(value: Any) -> bool | int | float | None:
     return float(value) if isinstance(value, float) else None
 
 
+def is_host_vector(value: Any) -> bool:
+    """Outside kernels a vector is a NumPy array."""
+    is_row = isinstance(value, np.ndarray) and value.ndim == 1
+    return is_row and 0 < len(value) <= VECTOR_LENGTH and scalar_type(value.dtype) is not None
+
+
 def remade(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
     """A tuple or named tuple of these items."""
     made: tuple[Any, ...] = tuple.__new__(like, items)
@@ -179,7 +195,16 @@ def remade(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
 
 def is_plain_tuple(value: Any) -> bool:
     """A tuple, or a named tuple: one that is nothing but its items."""
-    return type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields"))
+    return type(value) is tuple or (isinstance(value, tuple) and is_named_tuple(type(value)))
+
+
+def is_named_tuple(cls: Any) -> bool:
+    """A class of them, which is made, measured and indexed as `namedtuple` wrote it."""
+    if not (isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        return False
+    maker = next(base for base in cls.__mro__ if "__new__" in vars(base))
+    kept = ("__init__", "__len__", "__iter__", "__getitem__")
+    return "_fields" in vars(maker) and all(getattr(cls, n) is getattr(tuple, n) for n in kept)
 
 
 def is_comptime(value: Any) -> bool:
@@ -205,7 +230,9 @@ def describe(value: Any) -> str:
         name = value.cls.__name__
         return f"a {name.lower()} of {len(value.initial)}" if name in ("Vector", "list") else name
     if isinstance(value, tuple):
-        return f"a tuple of {len(value)}"
+        return type(value).__name__ if hasattr(value, "_fields") else f"a tuple of {len(value)}"
+    if isinstance(value, np.ndarray):
+        return f"a comptime array with shape {value.shape}"
     if isinstance(value, DType | type):
         return f"the type {getattr(value, '__name__', value)}"
     return _DESCRIPTIONS.get(type(value)) or type(value).__name__
@@ -219,8 +246,11 @@ _DESCRIPTIONS: dict[type, str] = {
     Iteration: "an iterator",
     Closure: "a function",
     Method: "a method",
+    Super: "super()",
     Keywords: "a dict",
     Partition: "a partition",
     Text: "a string",
+    FunctionType: "a function",
+    BuiltinFunctionType: "a function",
     type(None): "None",
 }

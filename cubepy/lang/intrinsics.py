@@ -1,10 +1,12 @@
-"""Built-in functions that exist only inside kernels."""
+"""The built-in functions of kernels. Most exist only there."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from cubepy.errors import CubeError
 
@@ -237,29 +239,29 @@ def saturating_sub(a: Any, b: Any) -> Any:
     """`a - b`, held to the limits of the type."""
 
 
-@kernel_only
 def vector(*items: Any) -> Any:
-    """A vector of these numbers, in their common type."""
+    """A vector of these numbers, in their common type. Outside kernels it is a NumPy array."""
+    return np.array(items)
 
 
-@kernel_only
 def dot(a: Any, b: Any) -> Any:
     """The sum of the products of two vectors' elements."""
+    return np.dot(a, b)
 
 
-@kernel_only
 def cross(a: Any, b: Any) -> Any:
     """The cross product of two vectors of three."""
+    return np.cross(a, b)
 
 
-@kernel_only
 def length(v: Any) -> Any:
     """A vector's Euclidean length."""
+    return np.linalg.norm(v)
 
 
-@kernel_only
 def normalize(v: Any) -> Any:
     """A vector divided by its length."""
+    return np.divide(v, length(v))
 
 
 @kernel_only

@@ -39,7 +39,7 @@ class StructInfo:
             function: CubeFunction(function)
             for base in cls.__mro__[:-1]
             for member in vars(base).values()
-            for function in (member, getattr(member, "__func__", 0), getattr(member, "fget", 0))
+            for function in (member, *(getattr(member, n, 0) for n in ("__func__", "fget", "fset")))
             if isinstance(function, FunctionType) and not _is_generated(function)
         }
 

@@ -60,7 +60,7 @@ MISTAKES = [
     ("x[:2] = x[2:4]", "may overlap"),
     ("tile[0] = v", "differ in length"),
     ("some = tile[0].reshape(3)", "does not fit"),
-    ("x[0] = pair.index(3)", "no attribute `index`"),
+    ("x[0] = pair.find(3)", "no attribute `find`"),
     ("x[::w][0] = 1", "known at compile time"),
     ("x[::0][0] = 1", "cannot be zero"),
     ("n[0] = w + s", "cannot mix i32 and u32"),
@@ -85,7 +85,7 @@ MISTAKES = [
     ("x[0] = pair[2]", "out of range"),
     ("x[0] = math.nothing(f)", "no attribute"),
     ("x[0] = plain(f)", "runs only at compile time"),
-    ("x[0] = sorted(items)[0]", "runs only at compile time"),
+    ("x[0] = hash(items)", "runs only at compile time"),
     ("x[0] = twice(f, f)", "too many"),
     ("x[0] = twice()", "missing"),
     ("x[0] = typed(f, n)", "is declared as"),
@@ -123,7 +123,7 @@ MISTAKES = [
     ("some = [j for j in range(3) if x[j] > 0]", "known at compile time"),
     ("some = [a for a, _ in zip(x, pair)]", "known at compile time"),
     ("n[0] = pow(f, 2, 3)", "needs integers"),
-    ("some = {j: j for j in range(3)}", "not supported"),
+    ("some = {j for j in range(3)}", "not supported"),
     ("some = {f}", "known at compile time"),
     ("some = shared(f32, i)", "known at compile time"),
     ("some = shared(4, f32)", "needs a type"),
@@ -198,6 +198,7 @@ _PYTHON = """abs all any bin bool complex dict divmod enumerate filter float for
 hash int isinstance iter len list map max min next pow print range repr reversed round set slice
 sorted str sum tuple type zip copy.copy dataclasses.replace functools.reduce functools.partial
 operator.add operator.neg operator.lt np.where np.clip np.dot np.cross np.round np.isclose np.sum
+itertools.product np.ndindex operator.getitem operator.itemgetter(0) super
 np.max np.nan_to_num np.linalg.norm np.array twice typed plain Point Body Vector[f32,3]""".split()
 _KERNEL_NAMES = [
     name
@@ -211,7 +212,7 @@ _UFUNCS = [f"np.{name}" for name, found in vars(np).items() if isinstance(found,
 _FUNCTIONS = [_PYTHON, _PYTHON, _KERNEL_NAMES, _KERNEL_NAMES, _MATHS, _UFUNCS]
 _ATTRIBUTES = "x y w at tag shape strides size ndim T dtype real __class__".split()
 _METHODS = "norm vectorized astype copy append extend insert pop reverse sum max any".split()
-_METHODS += ["reshape", "bit_length"]
+_METHODS += "reshape bit_length sort index count clear dot item".split()
 _KEYWORDS = "start key strict sep end ndigits x v k dtype shape rel_tol nan default".split()
 _ARITHMETIC = "+ - * / // % ** << >> & | ^ @".split()
 _RELATIONS = ["==", "!=", "<", ">=", "in", "not in", "is", "and", "or"]
@@ -223,6 +224,8 @@ _EXPRESSIONS = [
     *["(-E)", "(~E)", "(not E)", "(E if E else E)", "(E < E <= E)", "(E).A", "(E).M($)", "E($)"],
     *["(E, E)", "[E, *E]", "{E: E}", "{E}", "(V := E)", "(lambda z=E: z)()", "[E for U in E]"],
     *["[z for z in E if E]", "sum(E for z in E)", "max(z for z in E)", "any(z for z in E if E)"],
+    *["next((E for z in E), E)", "min((E for z in E if E), key=E)", "sum([E for z in E])"],
+    "{z: E for z in E}",
 ]
 _STATEMENTS = [
     *["V = E", "x[0] = E", "T = E", "T O= E", "E"] * 2,

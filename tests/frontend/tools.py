@@ -11,7 +11,7 @@ from cubepy.launch.export import export_request, export_target
 
 _numbers = itertools.count()
 
-PRELUDE = "import copy, dataclasses, functools, math, operator; import numpy as np; "
+PRELUDE = "import copy, dataclasses, functools, itertools, math, operator; import numpy as np; "
 PRELUDE += "from cubepy import *"
 
 
