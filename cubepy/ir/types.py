@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, Union
 
 import numpy as np
 
@@ -45,6 +45,12 @@ class DType:
 
     def __call__(self, value: Any = 0) -> Any:
         return self.dtype.type(value)
+
+    def __or__(self, other: object) -> Any:
+        """For annotations such as `f32 | None`."""
+        return Union[self, other]  # noqa: UP007
+
+    __ror__ = __or__
 
     def __repr__(self) -> str:
         return self.name

@@ -21,9 +21,9 @@ def shifted(value: F, by: Array[F] | None = None, gain: float = None):  # noqa: 
 def affine(
     x: Array[F],
     bias: Array[F] | None = None,
-    gain: Optional[f32] = None,  # noqa: UP045
+    gain: f32 | None = None,
     *,
-    most: float | None = None,
+    most: Optional[float] = None,  # noqa: UP045
 ):
     value = shifted(x[ABSOLUTE_POS], bias, gain)
     x[ABSOLUTE_POS] = value if most is None else min(value, most)
