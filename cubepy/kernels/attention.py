@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ from cubepy.kernels.lines import Shape
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
 
 _WIDEST = 256  # of a tile, in items of 16 bits
+_MOST_SCALE = 1e37  # within it and its inverse, the kernel's scales are normal f32
 
 
 class _Sizes(NamedTuple):
@@ -114,6 +114,15 @@ def _launch(
     return _attention[-(-length // rows), heads, batch], (rows, step, *widths, width > widest)
 
 
+def _checked_scale(call: Call, given: Any) -> float:
+    if (scale := call.number("scale", given)) and not 1 / _MOST_SCALE <= abs(scale) <= _MOST_SCALE:
+        raise call.refuse(
+            f"scale must be 0, or have a size from {1 / _MOST_SCALE:g} to {_MOST_SCALE:g}, "
+            f"unlike {scale:g}"
+        )
+    return scale
+
+
 def attention(
     q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None
 ) -> Tensor[Any]:
@@ -136,10 +145,8 @@ def attention(
             "q, k and v must have the shapes (batch, heads, m, d), (batch, heads, n, d) and "
             f"(batch, heads, n, e), not {q.shape}, {k.shape} and {v.shape}"
         )
-    if scale is None:
-        scale = max(q.shape[3], 1) ** -0.5
-    elif not isinstance(scale, numbers.Real):
-        raise call.refuse(f"scale is a number, not {scale!r}", ArgumentTypeError)
+    causal = call.flag("causal", causal)
+    scale = max(q.shape[3], 1) ** -0.5 if scale is None else _checked_scale(call, scale)
     result, value_width = call.result((*q.shape[:3], v.shape[3]), q.dtype), v.shape[3]
     if not (result.size and v.size):
         result.copy_from(False)
@@ -148,8 +155,8 @@ def attention(
         is_aligned(x) and can_stream(x.strides, x.dtype.itemsize, -1) for x in (q, k, v)
     )
     start, sizes = _launch(call.client, q.dtype, q.shape, value_width, fed)
-    size, sign = abs(float(scale)) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
-    arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, bool(causal), sign)
+    size, sign = abs(scale) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
+    arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, causal, sign)
     if value_width <= (most := sizes[3]):
         start(result, q, k, v, *arguments)
     else:

@@ -5,7 +5,10 @@ This is the one module of the library that sees inside the runtime.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import math
+import numbers
 import operator
 import sys
 from collections.abc import Collection, Iterable
@@ -50,6 +53,10 @@ def as_dtype(spelling: Any) -> DType:
 
 def is_cpu(client: Client) -> bool:
     return client.name.startswith("cpu")
+
+
+def is_wgpu(client: Client) -> bool:
+    return client.name.startswith("wgpu")
 
 
 def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
@@ -140,8 +147,28 @@ class Call:
             why = f"{name_of(first)} and {name_of(second)} have no common type"
             raise self.refuse(why, ArgumentTypeError) from None
 
+    def flag(self, name: str, given: Any) -> bool:
+        """Not by its truth, which a dtype or a mask given in the wrong place would have too."""
+        if given.__class__ is bool or (
+            isinstance(given, int | np.integer | np.bool) and given in (0, 1)
+        ):
+            return bool(given)
+        raise self.refuse(f"{name} must be True or False, not {given!r:.60}", ArgumentTypeError)
+
+    def number(self, name: str, given: Any) -> float:
+        """A finite one."""
+        is_real = isinstance(given, float | numbers.Real)
+        if not (is_real or (isinstance(given, np.generic) and given.dtype in FLOATS)):
+            raise self.refuse(f"{name} must be a number, not {given!r:.60}", ArgumentTypeError)
+        with contextlib.suppress(OverflowError):
+            if math.isfinite(given):
+                return float(given)
+        raise self.refuse(f"{name} must be a finite float")
+
     def axis(self, given: Any, ndim: int) -> int:
         try:
+            if given.__class__ is bool:
+                raise TypeError
             number = operator.index(given)
         except TypeError:
             raise self.refuse(f"an axis is an int, not {given!r}", ArgumentTypeError) from None
@@ -212,6 +239,9 @@ class Call:
         on_host = isinstance(out, np.ndarray)
         if why := "read-only" * (not out.flags.writeable) if on_host else out._layout.read_only:
             raise self.refuse(f"cannot write to out: it is {why}")
+        if 0 in out.strides and out.size:
+            if any(n > 1 and not step for n, step in zip(shape, out.strides, strict=True)):
+                raise self.refuse("cannot write to out: it is broadcast, so its items overlap")
         if on_host:
             self._waits = True
             if self._can_share(out):

@@ -1,7 +1,8 @@
 """`histogram`, with exactly NumPy's counts.
 
 Arithmetic guesses each item's bin. Only where rounding leaves a doubt is the item compared with
-NumPy's own edges, which the host has brought to the item's type.
+NumPy's own edges, which the host has brought to the item's type. On wgpu floats are compared as
+integers, since a device may take subnormal ones for zero.
 """
 
 from __future__ import annotations
@@ -22,16 +23,27 @@ from cubepy import (
     Comptime,
     Tensor,
     atomic_add,
+    bitcast,
     cube,
     f32,
     i32,
     i64,
+    select,
     shared,
     sync_cube,
     u32,
 )
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.kernels.calls import FLOATS, Call, DType, is_cpu, name_of, reshaped, working_type
+from cubepy.kernels.calls import (
+    FLOATS,
+    Call,
+    DType,
+    is_cpu,
+    is_wgpu,
+    name_of,
+    reshaped,
+    working_type,
+)
 from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
 
@@ -53,11 +65,25 @@ class _Bins(NamedTuple):
     doubt: float = 0.0
 
 
+def _ranks(floats: Edges) -> Edges:
+    """Integers in the same order. The zeros are equal, and NaN is beyond the infinities."""
+    bits = floats.view(f"i{floats.itemsize}")
+    return np.where(bits < 0, np.iinfo(bits.dtype).min - bits, bits)
+
+
+@cube
+def _rank(value: Any, dtype: Any) -> Any:
+    """As `_ranks` gives it."""
+    bits = bitcast(dtype, value)
+    return select(bits < 0, np.iinfo(dtype).min - bits, bits)
+
+
 @cube
 def _tally(counts: Any, item: Any, edges: Any, limits: Any, guessing: Any) -> None:
-    value, (origin, scale, doubt) = item.astype(edges.dtype), guessing
+    number, (origin, scale, doubt) = item.astype(working_type(item.dtype)), guessing
+    value = number if number.dtype == edges.dtype else _rank(number, edges.dtype)
     if (limits[0] <= value) & (value <= limits[1]):
-        guess, last = (f32(value) - origin) * scale, i32(len(edges) - 2)
+        guess, last = (f32(number) - origin) * scale, i32(len(edges) - 2)
         low, high = max(i32(guess - doubt), 0), min(i32(guess + doubt), last)
         if scale == 0:
             low, high = i32(0), last
@@ -157,6 +183,11 @@ def _span(x: Tensor[Any]) -> Any:
     return [end.astype(_numpy_type(x.dtype))[()] for end in x.client.read(*ends)]
 
 
+def _as_number(end: Any) -> Any:
+    """An array of no axes, such as `max` gives, stands for its item."""
+    return np.asarray(end)[()] if hasattr(end, "shape") else end
+
+
 def _checked_bins(call: Call, x: Tensor[Any], bins: Any, span: Any) -> _Bins:
     try:
         if bins.__class__ is not int and np.ndim(bins) == 1:
@@ -164,9 +195,11 @@ def _checked_bins(call: Call, x: Tensor[Any], bins: Any, span: Any) -> _Bins:
             if len(edges) < 2 or edges.dtype.kind not in "iuf" or np.isnan(edges).any():
                 raise ValueError("the edges must be two or more numbers")
             return _bins(edges, x.dtype)
+        if not hasattr(bins, "__index__"):
+            raise TypeError("bins must be an int, or a sequence of edges")
         if not 0 < operator.index(bins) <= _MOST_BINS:
             raise ValueError(f"there must be 1 to {_MOST_BINS:,} bins")
-        low, high = _span(x) if span is None else span
+        low, high = _span(x) if span is None else map(_as_number, span)
         return _even_bins(x.dtype, operator.index(bins), low, high)
     except (TypeError, ValueError) as error:
         kind = ArgumentTypeError if isinstance(error, TypeError) else ArgumentValueError
@@ -199,7 +232,7 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
             units,
             result,
             flat,
-            client.array(edges),
+            client.array(_ranks(edges) if edges.dtype in FLOATS and is_wgpu(client) else edges),
             room,
             run,
             trips,

@@ -190,7 +190,8 @@ def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any
             raise call.refuse(f"the leading axes of {a.shape} and {b.shape} do not broadcast")
     left = a.shape, a.strides, a.dtype, is_aligned(a)
     right = b.shape, b.strides, b.dtype, is_aligned(b)
-    plan = _plan(call.client, bool(tf32), call.common_type(a.dtype, b.dtype), left, right)
+    dtype = call.common_type(a.dtype, b.dtype)
+    plan = _plan(call.client, call.flag("tf32", tf32), dtype, left, right)
     result, forms = call.result(plan.shape, plan.dtype), plan.forms
     if result.size and a.size:
         _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from typing import Any, TypeVar
 
 from cubepy import (
@@ -22,7 +21,6 @@ from cubepy import (
     rsqrt,
     tile,
 )
-from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
@@ -167,9 +165,7 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
             call.require(name, given.dtype, FLOATS)
             if given.shape != x.shape[-1:]:
                 raise call.refuse(f"{name} must have the shape {x.shape[-1:]}, not {given.shape}")
-    if eps.__class__ is not float and not isinstance(eps, numbers.Real):
-        raise call.refuse(f"eps must be a number, not {eps!r}", ArgumentTypeError)
-    if not float(eps) >= 0:
+    if (eps := call.number("eps", eps)) < 0:
         raise call.refuse(f"eps must be 0 or more, not {eps}")
     result = call.result(x.shape, x.dtype, in_place=True)
     if not x.size:
@@ -188,7 +184,7 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
         spreads,
         (kind, parts > 1, fills_tile, weight is not None, bias is not None),
         cut,
-        float(eps),
+        eps,
     )
     return call.finish()
 

@@ -190,7 +190,8 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     """The sum along an axis, several, or all. Integers give 64 bits, as in NumPy."""
     call = Call("sum", out, x=x)
     (x,), axes = call.inputs, _axes(call, axis, several=True)
-    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), type_of_sums(x.dtype))
+    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
+    result = call.result(shape, type_of_sums(x.dtype))
     if x.size:
         reduce_lines(result, lines_along(x, axes), "sum")
     else:
@@ -203,7 +204,8 @@ def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     call = Call("max", out, x=x)
     (x,), axes = call.inputs, _axes(call, axis, several=True)
     _require_items(call, x, axes)
-    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), x.dtype)
+    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
+    result = call.result(shape, x.dtype)
     if x.size:
         reduce_lines(result, lines_along(x, axes), "max")
     return call.finish()
@@ -214,7 +216,8 @@ def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None)
     call = Call("argmax", out, x=x)
     (x,), axes = call.inputs, _axes(call, axis, several=False)
     _require_items(call, x, axes)
-    result = call.result(_reduced_shape(x.shape, axes, bool(keepdims)), _INDEX)
+    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
+    result = call.result(shape, _INDEX)
     if x.size:
         _argmax(result, lines_along(x, axes, in_order=True))
     return call.finish()

@@ -105,10 +105,21 @@ def test_a_graph_can_record_calls(client, thorough):
 
 
 X = np.ones((2, 3), np.float32)
+Q = X[None, None]
 MISTAKES = [
     (lambda: kernels.sum(X, 2), np.exceptions.AxisError, "sum: axis 2 is out of bounds"),
     (lambda: kernels.sum(X, (0, -2)), ValueError, "repeats an axis"),
     (lambda: kernels.argmax(X, (0, 1)), TypeError, r"an axis is an int, not \(0, 1\)"),
+    (lambda: kernels.sum(X, True), TypeError, "an axis is an int, not True"),
+    (lambda: kernels.sum(X, 0, np.float64), TypeError, "keepdims must be True or False"),
+    (lambda: kernels.matmul(X, X.T, tf32="no"), TypeError, "tf32 must be True or False"),
+    (lambda: kernels.attention(Q, Q, Q, causal=X > 0), TypeError, "causal must be True or"),
+    (lambda: kernels.attention(Q, Q, Q, scale=np.nan), ValueError, "scale must be a finite"),
+    (lambda: kernels.attention(Q, Q, Q, scale=1e-50), ValueError, "unlike 1e-50"),
+    (lambda: kernels.attention(Q, Q, Q, scale=-1e308), ValueError, r"1e-37 to 1e\+37"),
+    (lambda: kernels.rms_norm(X, eps=10**400), ValueError, "eps must be a finite"),
+    (lambda: kernels.sort(X, out=np.ndarray((2, 3), "f4", X, 0, (0, 4))), ValueError, "broadcast"),
+    (lambda: kernels.histogram(X, "auto"), TypeError, "an int, or a sequence of edges"),
     (lambda: kernels.sort(np.float32(1)), np.exceptions.AxisError, "tensor of 0 axes"),
     (lambda: kernels.sum("text"), TypeError, "sum: x: expected a tensor"),
     (lambda: kernels.sum(None), TypeError, "sum: x: expected a tensor"),

@@ -270,7 +270,7 @@ def test_attention_refuses():
         ((x, x[:, :1], x[:, :1]), {}, ValueError, "must have the shapes"),
         ((x, x, x.astype("f2")), {}, TypeError, "one type"),
         ([x.astype("i4")] * 3, {}, TypeError, "not i32"),
-        ((x, x, x), {"scale": "1"}, TypeError, "scale is a number"),
+        ((x, x, x), {"scale": "1"}, TypeError, "scale must be a number"),
     ]:
         with pytest.raises(error, match=message):
             kernels.attention(*arguments, **options)

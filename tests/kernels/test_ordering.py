@@ -1,11 +1,17 @@
 """`transpose`, `sort`, `argsort` and `histogram`, whose results are exact."""
 
+import dataclasses
+import functools
 import itertools
 
 import numpy as np
 import pytest
 
 from cubepy import kernels
+from cubepy.codegen.targets import ptx_target
+from cubepy.ir.ops import OPS
+from cubepy.kernels import counting
+from cubepy.runtime.debug.client import rewriting_client
 from tests.kernels.reference import (
     BF16,
     FLOATS,
@@ -135,9 +141,36 @@ def check_histogram(tensor, x, *args):
 def test_histogram_counts_as_numpy_at_and_beside_each_edge(client, bins, span):
     x = numbers(9001)
     edges = np.histogram_bin_edges(x, bins, span)
-    beside = [np.nextafter(edges[edges != 0], np.float32(side)) for side in (-np.inf, np.inf)]
+    beside = [np.nextafter(edges, np.float32(side)) for side in (-np.inf, np.inf)]
     x = np.concatenate([x, edges, *beside, [np.nan, np.inf, -np.inf]], dtype=np.float32)
     check_histogram(client.array(x), x, bins, span)
+
+
+@pytest.fixture
+def flushing(monkeypatch):
+    """An interpreter that passes for wgpu, and compares subnormal floats as zero."""
+
+    def flushed(compare, *operands):
+        return compare(*(np.where(abs(np.float64(x)) < 2.0**-126, 0, x) for x in operands))
+
+    for name in ("lt", "le"):
+        evaluate = functools.partial(flushed, OPS[name].evaluate)
+        monkeypatch.setitem(OPS, name, dataclasses.replace(OPS[name], evaluate=evaluate))
+    monkeypatch.setattr(counting, "is_wgpu", lambda client: True)
+    return rewriting_client(ptx_target("sm_80"))
+
+
+@pytest.mark.parametrize("dtype", ["f4", BF16], ids=str)
+def test_histogram_tells_subnormal_items_from_zero_where_the_device_cannot(flushing, dtype):
+    x = np.float32([-1, -1e-39, -1e-39, -0.0, 0, 1e-39, 2e-39, 1, np.nan, -np.nan]).astype(dtype)
+    for bins, span in ((2, (-1, 1)), (2, (0, 1)), (2, (-1, 0)), ([-1, 1e-50, 1.5e-39, 1], None)):
+        check_histogram(flushing.array(x), x, bins, span)
+
+
+def test_the_range_of_a_histogram_may_be_of_arrays(client):
+    x = numbers(9001)
+    found = kernels.histogram(client.array(x), 5, (np.array(x.min()), client.array(x.max())))
+    assert_same(found, np.histogram(x, 5)[0])
 
 
 @thorough
