@@ -17,7 +17,7 @@ from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.geometry import Geometry
 from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Launcher
-from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.tile_kernel import TileLauncher
 
 _CUBE_SETTINGS = ("count", "dim", "cluster_dim", "dynamic_shared", "shared_carveout")
@@ -74,9 +74,11 @@ class Config:
         count, dim = self._count if count is None else count, self._dim if dim is None else dim
         for name, tile in self._tiles:
             if not isinstance(whole := meta[name], Tensor):
+                cure = "it whole" if isinstance(whole, Partition) else f"from_dlpack({name})"
                 raise ArgumentTypeError(
                     f"the configs of {self.kernel.__name__} partition `{name}`, so it must be a "
-                    f"cubepy tensor, not {type(whole).__name__}"
+                    f"cubepy tensor, not {type(whole).__module__}.{type(whole).__name__}: "
+                    f"pass {cure}"
                 )
             meta[name] = whole.partition(tile)
         values = [meta[name] for name in self._names]

@@ -212,6 +212,9 @@ def autotune(
     if callable(configs):
         raise ArgumentTypeError("@autotune needs its configs: write @autotune(configs=[...])")
 
+    if not isinstance(file, str | os.PathLike | None):
+        raise ArgumentTypeError(f"the file of @autotune must be a path, not {file!r}")
+
     def decorate(kernel: Kernel | TileKernel) -> TunedKernel:
         if not isinstance(kernel, Kernel | TileKernel):
             raise ArgumentTypeError(

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import math
 import os
+import sys
 import warnings
 from typing import Any, NamedTuple
 
@@ -71,7 +71,7 @@ def _record(fields: Any) -> Record | None:
 def _trial(fields: Any) -> Trial | None:
     match fields:
         case {"config": dict(config), "seconds": float() | int() as seconds}:
-            return Trial(config, seconds) if 0 <= seconds < math.inf else None
+            return Trial(config, seconds) if 0 <= seconds <= sys.float_info.max else None
         case {"config": dict(config), "skipped": str(reason)} if reason:
             return Trial(config, None, reason)
     return None

@@ -143,7 +143,7 @@ def _race(
 @contextlib.contextmanager
 def _restoring(candidates: Sequence[Candidate]) -> Iterator[Callable[[], None]]:
     """Gives a function that undoes all that the candidates write, and calls it at the end."""
-    written = {n: candidate.leaves[n] for candidate in candidates for n in candidate.code.written}
+    written = {id(c.leaves[n]): c.leaves[n] for c in candidates for n in c.code.written}
     saved = [(tensor, _copy(tensor)) for tensor in written.values()]
 
     def restore() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import math
@@ -98,6 +99,7 @@ class Tuner:
         ]
         self._is_flat = not any(p.fields for p in self._given)
         leaves = [leaf for p in self._given for leaf in p.leaves()]
+        self._optional = [n for n, leaf in enumerate(leaves) if leaf.declared.optional]
         self._leaves = [(leaf.name, leaf.is_tensor, leaf.is_comptime) for leaf in leaves]
         return self._leaves
 
@@ -114,10 +116,12 @@ class Tuner:
             if value.__class__ is Tensor:
                 facts += (value._key, value.shape)
                 placed = True
-            elif is_tensor:
+            elif is_tensor and value is not None:
                 facts.append(_foreign_form(value))
             elif is_comptime:
                 facts.append(value if value.__class__ is int else comptime_key(value, name))
+            elif value is None:
+                facts.append(name)
         if not (placed or size.client or size.stream):
             facts.append(devices.client())
         try:
@@ -151,7 +155,8 @@ class Tuner:
             chosen.append(queue.run(lambda: self._decide(subject, queue, call)))
             return _Unwritten()
 
-        places = [n for n, (_, is_tensor, _) in enumerate(kinds) if is_tensor]
+        absent = [n for n in self._optional if leaves[n] is None]
+        places = [n for n, (_, is_tensor, _) in enumerate(kinds) if is_tensor and n not in absent]
         lent = foreign.Arguments(places, lambda n: f"`{kinds[n][0]}` of {self.name}", decide)
         anywhere = self.kernel.configure(
             1, 1, client=size.client, stream=size.stream, checked=size.checked
@@ -162,7 +167,9 @@ class Tuner:
     def _stored_key(self, size: Size, values: Sequence[Any], own: Any) -> dict[str, Any]:
         key: dict[str, Any] = {}
         for (name, is_tensor, is_comptime), value in zip(self._leaves or (), values, strict=True):
-            if is_tensor:
+            if value is None:
+                key[name] = None
+            elif is_tensor:
                 sizes = None if self._key else [*map(identity.rounded_up, value.shape)]
                 key[name] = identity.form_of(value, sizes)
             elif is_comptime and not (type(value) is int or isinstance(value, np.integer)):
@@ -267,6 +274,12 @@ class _Call:
         dispatcher = cast(Dispatcher, launcher._dispatcher)
         pairs = zip(dispatcher.leaves, dispatcher.flatten(values), strict=True)
         leaves = [self._tensors.get(leaf.name, value) for leaf, value in pairs]
+        for leaf, value in zip(dispatcher.leaves, leaves, strict=True):
+            if leaf.is_tensor and not isinstance(value, Tensor | None):
+                raise ArgumentTypeError(
+                    f"a config sets `{leaf.name}`, so it must be a cubepy tensor, "
+                    f"not {type(value).__name__}"
+                )
         return Candidate(launcher, leaves, dispatcher.prepare(launcher, leaves))
 
 
@@ -288,25 +301,44 @@ def _checked_key(
     if key is None:
         return None
     if callable(key):
-        taken = inspect.signature(key).parameters
-        if taken.keys() <= {*names, *tuned}:
-            return lambda arguments: key(*[arguments.get(name) for name in taken])
-        try:
-            inspect.signature(key).bind(*names)
-        except TypeError:
-            if len(taken) == 1:
-                return key
-            raise ArgumentTypeError(
-                f"the key of {kernel} must take some of {', '.join(names)} by those names, "
-                f"all of them in order, or one dict of them, not {', '.join(taken)}"
-            ) from None
-        return lambda arguments: key(*arguments.values())
+        return _called_key(kernel, key, names, tuned)
     wanted = [key] if isinstance(key, str) or not np.iterable(key) else list(key)
     if unknown := [name for name in wanted if name not in names]:
         raise ArgumentValueError(
             f"the key of {kernel} names {unknown[0]!r}, but a call passes only {', '.join(names)}"
         )
     return lambda arguments: tuple([_keyed(arguments[name]) for name in wanted])
+
+
+def _called_key(
+    kernel: str, key: Callable[..., Any], names: list[str], tuned: list[str]
+) -> Callable[[dict[str, Any]], Any]:
+    with contextlib.suppress(ValueError):  # some built-ins have no signature
+        signature = inspect.signature(key)
+        taken = [name for name, p in signature.parameters.items() if p.kind is not p.VAR_KEYWORD]
+        if {*taken} <= {*names, *tuned}:
+            if len(taken) < len(signature.parameters):
+                taken = [*taken, *names]
+            if _binds(signature, **dict.fromkeys(taken)):
+                return lambda arguments: key(**{name: arguments.get(name) for name in taken})
+            if _binds(signature, *taken):
+                return lambda arguments: key(*map(arguments.get, taken))
+        if _binds(signature, *names):
+            return lambda arguments: key(*arguments.values())
+        if _binds(signature, {}):
+            return key
+    raise ArgumentTypeError(
+        f"the key of {kernel} must take some of {', '.join(names)} by those names, "
+        "all of them in order, or one dict of them"
+    )
+
+
+def _binds(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError:
+        return False
+    return True
 
 
 def _keyed(value: Any) -> Any:

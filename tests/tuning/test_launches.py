@@ -211,6 +211,26 @@ def clear(x: Array[f32]):
     x[ABSOLUTE_POS] = 0
 
 
+@pytest.mark.only("debug")
+def test_a_tensor_may_be_left_out(client, searches):
+    @autotune(DIMS)
+    @cube(launch=True)
+    def shift(x: Array[f32], by: Array[f32] | None = None):
+        x[ABSOLUTE_POS] += 1 if by is None else by[ABSOLUTE_POS]
+
+    x = client.zeros(3)
+    for by in (None, client.arange(3, f32), None):
+        shift.forall(3)(x, by)
+    assert x.tolist() == [2, 3, 4] and len(searches) == 2
+
+
+@pytest.mark.only("debug")
+def test_the_tensors_of_the_configs_that_lose_are_left_as_they_were(client):
+    configs = [{"x": client.zeros(3)} for _ in range(2)]
+    autotune(configs)(step).forall(3, client=client)()
+    assert sorted(config["x"].tolist() for config in configs) == [[0] * 3, [1] * 3]
+
+
 @pytest.mark.only("cpu")
 def test_it_pickles_explains_and_compiles(client):
     x = client.ones(3)
@@ -254,6 +274,9 @@ def test_progress_shows_on_a_terminal(client, monkeypatch):
         (lambda: autotune([{"trips": 1}, {"amount": 2}])(dawdle), "lacks 'trips'"),
         (lambda: autotune(DIMS, key="n")(step), "names 'n', but a call passes only x"),
         (lambda: autotune(DIMS, key=lambda a, b: a)(step), "must take some of x"),
+        (lambda: autotune(DIMS, key=int)(step), "must take some of x"),
+        (lambda: autotune(DIMS, file=3), "must be a path"),
+        (lambda: autotune([{"x": np.zeros(3, "f4")}])(step).forall(3)(), "a config sets `x`"),
         (lambda: autotune(DIMS)(step)[4, 64], "set its dim: give None"),
         (lambda: autotune([{"trips": 1}])(dawdle)[4], "do not set its dim"),
         (lambda: autotune(DIMS)(step)(np.zeros(3)), "needs its size"),
@@ -277,7 +300,9 @@ def test_a_kernel_that_never_compiles_gives_its_own_error(client):
         wrong.forall(1)(client.zeros(1, np.int32))
 
 
-@pytest.mark.parametrize("key", [lambda call: call["by"], lambda x, by, times: by])
+@pytest.mark.parametrize(
+    "key", [lambda call: call["by"], lambda x, by, times: by, lambda *, by, **others: by]
+)
 def test_a_key_may_take_a_dict_or_the_kernels_own_parameters(client, key):
     @autotune([{"times": 1}], key)
     @cube(launch=True)
