@@ -97,6 +97,11 @@ class TileLauncher:
                         f"and overlaps argument {other_n + 1}: "
                         "read an instance's own tile with .load()"
                     )
+        if len(grid) > 1 and not any(
+            parameter.declared.role == "partition"
+            for parameter in self._kernel._dispatcher.parameters
+        ):
+            return as_triple(grid, "the grid", 0)  # only a tile.Partition can undo the flattening
         return math.prod(grid)
 
 

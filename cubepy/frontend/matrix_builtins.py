@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from cubepy.frontend import matrices, memory, numbers, tile_builtins
+from cubepy.frontend import matrices, memory, numbers, tile_builtins, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Matrix, Method, Scalar, View, describe
@@ -58,7 +58,7 @@ def _fill(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> Matrix:
 def attribute(ctx: Context, matrix: Matrix, name: str) -> Any:
     if name == "astype":
         return Method(tile_builtins.astype, matrix, built_in=True)
-    if name == "T":
+    if name in ("T", "mT"):
         matrices.require_plane(ctx)
         return matrices.transposed(ctx, matrix)
     known = {"shape": matrix.shape, "dtype": matrix.elements[0].value.type}
@@ -83,7 +83,11 @@ def _window(
     by_columns = ctx.comptime(column_major, "`column_major`")
     if len(view.shape) not in (1, 2):
         raise ctx.error(f"a matrix cannot lie in {describe(view)}", "index its first axes away")
-    index = memory.per_axis(ctx, view, index)
+    if any(buffer.space == "local" for buffer in view.buffers):
+        raise ctx.error(
+            "a matrix cannot lie in a local array, which only one unit sees", "use shared(...)"
+        )
+    index = memory.per_axis(ctx, view, tiles.as_tuple(ctx, index))
     compute, masks = functools.partial(numbers.compute, ctx), [matrices.require_plane(ctx)]
 
     def checked(key: Any, axis: int) -> Integer:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, TRUTH, Kind, Method, Scalar, Tile, describe
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import Function, Region, Value, const
+from cubepy.ir.nodes import Const, Function, Region, Value, const
 from cubepy.ir.ops import effects
+from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, f32, i32, i64, scalar_type, u64
 from cubepy.lang import tiles as lang
 
@@ -38,7 +39,7 @@ def astype(ctx: Context, x: Any, dtype: Any) -> Any:
 
 @builtin(lang.full, always=True)
 def _full(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> Any:
-    value = value if dtype is None else astype(ctx, value, dtype)
+    value = value if dtype is None else astype(ctx, tiles.from_array(ctx, value), dtype)
     return _broadcast_to(ctx, value, shape)
 
 
@@ -54,6 +55,8 @@ def _ones(ctx: Context, shape: Any, dtype: Any = float) -> Any:
 
 @builtin(lang.arange, always=True)
 def _arange(ctx: Context, n: Any, dtype: Any = int) -> Any:
+    if numbers.as_number(dtype) is not None:
+        raise ctx.error("arange() takes a length and a type", "write start + tile.arange(n)")
     shape = tiles.as_shape(ctx, ctx.comptime_int(n, "the length of a tile"))
     return astype(ctx, tiles.make(ctx, shape, Scalar(tiles.coordinate(ctx, shape, 0), True)), dtype)
 
@@ -81,14 +84,15 @@ def _reshape(ctx: Context, x: Any, shape: Any, *more: Any) -> Any:
 
 @builtin(lang.permute, always=True)
 def _permute(ctx: Context, x: Any, axes: Any, *more: Any) -> Any:
-    order = (axes, *more) if more else iteration.items_of(ctx, axes, "the axes")
+    is_spread = more or numbers.as_number(axes) is not None
+    order = (axes, *more) if is_spread else iteration.items_of(ctx, axes, "the axes")
     return tiles.permute(ctx, tiles.as_tile(ctx, x), order)
 
 
 @builtin(lang.extract, always=True)
 def _extract(ctx: Context, x: Any, index: Any, shape: Any) -> Any:
     tile, shape, b = tiles.as_tile(ctx, x), tiles.as_shape(ctx, shape), ctx.b
-    index = index if isinstance(index, tuple) else (index,)
+    index = index if isinstance(index := tiles.as_tuple(ctx, index), tuple) else (index,)
     if not len(index) == len(shape) == len(tile.shape) or any(map(int.__mod__, tile.shape, shape)):
         raise ctx.error(
             f"a tile of shape {tile.shape} cannot be cut into tiles of shape {shape} "
@@ -107,11 +111,30 @@ def _extract(ctx: Context, x: Any, index: Any, shape: Any) -> Any:
     )
 
 
-@builtin(lang.concatenate, always=True)
-def _concatenate(ctx: Context, tiles_: Any, /, axis: Any = 0) -> Any:
-    parts = [tiles.as_tile(ctx, x) for x in iteration.items_of(ctx, tiles_, "the tiles")]
+def _parts(ctx: Context, given: Any) -> list[Tile]:
+    parts = [tiles.as_tile(ctx, x) for x in iteration.items_of(ctx, given, "the tiles")]
     if not parts:
-        raise ctx.error("concatenate() needs at least one tile")
+        raise ctx.error("there are no tiles to join")
+    return parts
+
+
+@builtin(np.stack)
+def _stack(ctx: Context, arrays: Any, axis: Any = 0) -> Any:
+    parts = _parts(ctx, arrays)
+    shape = parts[0].shape
+    if other := next((part for part in parts if part.shape != shape), None):
+        raise ctx.error(f"tiles of shapes {shape} and {other.shape} cannot be stacked")
+    axis = tiles.axis_of(ctx, axis, len(shape) + 1)
+    spread = (tiles.reshape(ctx, part, (*shape[:axis], 1, *shape[axis:])) for part in parts)
+    return _concatenate(ctx, tuple(spread), axis)
+
+
+@builtin(lang.concatenate, always=True)
+@builtin(np.concatenate)
+def _concatenate(ctx: Context, given: Any, /, axis: Any = 0) -> Any:
+    parts = _parts(ctx, given)
+    if axis is None:
+        parts, axis = [tiles.reshape(ctx, part, -1) for part in parts], 0
     first, b = parts[0].shape, ctx.b
     axis = tiles.axis_of(ctx, axis, len(first))
     for part in parts:
@@ -140,7 +163,10 @@ def _with(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 def _axes(ctx: Context, tile: Tile, axis: Any) -> list[int]:
     rank = len(tile.shape)
     given = range(rank) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return sorted({tiles.axis_of(ctx, each, rank) for each in given})
+    axes = sorted(tiles.axis_of(ctx, each, rank) for each in given)
+    if len(set(axes)) < len(axes):
+        raise ctx.error(f"{axis} repeats an axis")
+    return axes
 
 
 def _combiner(name: str, types: Sequence[DType], combine: Combine) -> Function:
@@ -173,9 +199,16 @@ def _along(
     return ctx.b.emit(name, [*args, *identities], [value.type for value in values], **attrs)
 
 
+def _flag(ctx: Context, given: Any, what: str) -> bool:
+    """Not by its truth: NumPy has a dtype where `keepdims` is here."""
+    if not isinstance(known := ctx.comptime(given, what), int | np.integer | np.bool):
+        raise ctx.error(f"{what} must be True or False, not {describe(known)}")
+    return bool(known)
+
+
 def _reduced(ctx: Context, tile: Tile, axes: list[int], keepdims: Any, element: Scalar) -> Any:
     kept = Tile(tuple(1 if axis in axes else size for axis, size in enumerate(tile.shape)), element)
-    if ctx.comptime(keepdims, "`keepdims`"):
+    if _flag(ctx, keepdims, "`keepdims`"):
         return tiles.make(ctx, kept.shape, element)
     return tiles.reshape(
         ctx, kept, tuple(size for axis, size in enumerate(tile.shape) if axis not in axes)
@@ -204,6 +237,7 @@ def _reduction(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: Any 
 
 
 def _arg_extreme(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
+    axis = None if axis is None else ctx.comptime_int(axis, "an axis")
     axes = _axes(ctx, tile := tiles.as_tile(ctx, x), axis)
     _, value, identity, _ = _working(ctx, name, tile)
     along = [tiles.coordinate(ctx, tile.shape, each) for each in axes]
@@ -234,20 +268,52 @@ def _cumsum(ctx: Context, x: Any, axis: Any = None) -> Any:
     tile = tiles.as_tile(ctx, x)
     tile = tiles.reshape(ctx, tile, -1) if axis is None else tile
     kind, value, identity, combine = _working(ctx, "add", tile)
-    axes = [tiles.axis_of(ctx, axis or 0, len(tile.shape))]
+    axes = [tiles.axis_of(ctx, 0 if axis is None else axis, len(tile.shape))]
     (result,) = _along(ctx, "tile_scan", tile.shape, axes, [value], [identity], combine)
     return tiles.make(ctx, tile.shape, numbers.as_kind(ctx, Scalar(result), kind))
+
+
+def _keeping_identity(ctx: Context, function: Function, identity: list[Value]) -> Function:
+    """Makes the identity with itself give the identity, as padding and scans assume.
+
+    Welford's function and the running softmax's would give NaN.
+    """
+
+    def apply(b: Builder, x: Sequence[Value], y: Sequence[Value]) -> list[Value]:
+        return Rewriter(function, b).region(function.body, [*x, *y])
+
+    if not all(isinstance(value, Const) for value in identity):
+        return function
+    doubled = apply(Builder(Region([])), identity, identity)
+    if doubled == identity:
+        return function
+    for given, found in zip(identity, doubled, strict=True):
+        if isinstance(found, Const) and abs(found.value - cast(Const, given).value) > 0:
+            raise ctx.error(
+                f"{cast(Const, given).value} is not the function's identity, "
+                f"since with itself it gives {found.value}",
+                "give the value that changes nothing, and combine a first value afterwards",
+            )
+
+    def combine(b: Builder, x: Sequence[Value], y: Sequence[Value]) -> list[Value]:
+        both = b.all([b.op("eq", *pair) for pair in zip([*x, *y], identity * 2, strict=True)])
+        return [b.op("select", both, *pair) for pair in zip(identity, apply(b, x, y), strict=True)]
+
+    return _combiner(function.name, [value.type for value in identity], combine)
 
 
 def _by_function(
     ctx: Context, name: str, x: Any, axis: Any, function: Any, identity: Any
 ) -> tuple[Tile, list[int], list[Scalar]]:
     """For a tuple of tiles the function takes all the earlier values, then all the later."""
-    given, starts = (x, identity) if isinstance(x, tuple) else ((x,), (identity,))
+    given, starts = (
+        (x, tiles.as_tuple(ctx, identity)) if isinstance(x, tuple) else ((x,), (identity,))
+    )
+    given = tuple(tiles.as_tile(ctx, each) for each in given)
     if not given or not isinstance(starts, tuple) or len(starts) != len(given):
         raise ctx.error("give one identity for each tile")
     shape = tiles.common_shape(ctx, given)
-    elements = [tiles.as_tile(ctx, each).element for each in given]
+    elements = [each.element for each in given]
     types = [element.value.type for element in elements]
     outer, ctx.b = ctx.b, Builder(Region(types * 2))
     region, ctx.b.location, checked, ctx.checked = ctx.b.region, outer.location, ctx.checked, False
@@ -278,16 +344,8 @@ def _by_function(
         numbers.stored(ctx, s, t, f"a tile of {t}") for s, t in zip(starts, types, strict=True)
     ]
     axes = _axes(ctx, tile := Tile(shape, elements[0]), axis)
-    found = _along(
-        ctx,
-        name,
-        shape,
-        axes,
-        [e.value for e in elements],
-        identities,
-        Function("combine", region),
-        True,
-    )
+    combine = _keeping_identity(ctx, Function("combine", region), identities)
+    found = _along(ctx, name, shape, axes, [e.value for e in elements], identities, combine, True)
     return tile, axes, [Scalar(value, e.weak) for value, e in zip(found, elements, strict=True)]
 
 
@@ -322,7 +380,7 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     start = tiles.broadcast_to(ctx, start, shape)
     kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
     args = [left.element.value, right.element.value, ctx.b.cast(start.element.value, dtype)]
-    attrs = {"left": left.shape, "right": right.shape, "tf32": bool(ctx.comptime(tf32, "`tf32`"))}
+    attrs = {"left": left.shape, "right": right.shape, "tf32": _flag(ctx, tf32, "`tf32`")}
     result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
     return tiles.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
 

@@ -70,9 +70,8 @@ def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
     """Where the view starts; then for each axis the tile's index, the length and the stride."""
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
-    indexes = [
-        numbers.integer(ctx, at, "the index of a tile") for at in memory.per_axis(ctx, view, index)
-    ]
+    given = memory.per_axis(ctx, view, tiles.as_tuple(ctx, index))
+    indexes = [numbers.integer(ctx, at, "the index of a tile") for at in given]
     axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
     return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
 
@@ -92,7 +91,7 @@ def _load(ctx: Context, tensor: Any, index: Any, shape: Any, padding: Any = 0) -
 
 @builtin(lang.store, always=True)
 def _store(ctx: Context, tensor: Any, index: Any, value: Any) -> None:
-    view, dtype = _tensor(ctx, tensor)
+    (view, dtype), value = _tensor(ctx, tensor), tiles.from_array(ctx, value)
     shape = value.shape if isinstance(value, Tile) else ()
     shape = (1,) * (len(view.shape) - len(shape)) + shape
     args = [_stored(ctx, value, dtype), *_window(ctx, view, index, shape)]
@@ -104,7 +103,8 @@ def _store(ctx: Context, tensor: Any, index: Any, value: Any) -> None:
 
 
 def _stored(ctx: Context, value: Any, dtype: DType) -> Value:
-    return numbers.stored(ctx, tiles.element(ctx, value), dtype, f"an array of {dtype}")
+    element = tiles.element(ctx, tiles.from_array(ctx, value))
+    return numbers.stored(ctx, element, dtype, f"an array of {dtype}")
 
 
 def _own_index(ctx: Context) -> tuple[Integer, ...]:
@@ -126,7 +126,7 @@ def _load_own(ctx: Context, partition: Partition, padding: Any = 0) -> Any:
 
 
 def _store_own(ctx: Context, partition: Partition, value: Any) -> None:
-    if isinstance(value, Tile):
+    if isinstance(value := tiles.from_array(ctx, value), Tile):
         value = tiles.broadcast_to(ctx, value, partition.shape)
     else:
         dtype = _tensor(ctx, partition.view)[1]
@@ -142,11 +142,14 @@ def partition_attribute(partition: Partition, name: str) -> Any:
 
 
 def _items(
-    ctx: Context, view: View, index: Any, mask: Any, *others: Any
+    ctx: Context, view: View, index: Any, mask: Any, value: Any
 ) -> tuple[Shape, Value, Value]:
     """The shape of a gather or scatter, each item's place, and whether it is to be touched."""
-    index = memory.per_axis(ctx, view, index)
-    shape, b = tiles.common_shape(ctx, [*index, mask, *others]), ctx.b
+    if tiles.as_tuple(ctx, index) is not index:
+        raise ctx.error("the index cannot be a list", "give a tuple, with a tile for each axis")
+    given = [*memory.per_axis(ctx, view, index), mask, value]
+    *index, mask, value = (tiles.from_array(ctx, operand) for operand in given)
+    shape, b = tiles.common_shape(ctx, [*index, mask, value]), ctx.b
     place = numbers.index_value(ctx, view.offset)
     conditions = [tiles.unpadded(ctx, shape), operators.truth(ctx, tiles.element(ctx, mask))]
     for along, *sizes in zip(index, view.shape, view.strides, strict=True):

@@ -59,8 +59,8 @@ def ravel(x: Any) -> Any:
     return x.reshape(-1)
 
 
-def transpose(x: Any, *axes: Any) -> Any:
-    return x.permute(axes[0] if len(axes) == 1 else axes) if axes else x.T
+def transpose(x: Any, axes: Any = None, *more: Any) -> Any:
+    return x.T if axes is None else x.permute(axes, *more)
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Any:

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import limits, memory, numbers
+from cubepy.frontend import limits, memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Record, Scalar, Tile, describe
+from cubepy.frontend.values import Partition, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.tiles import Shape, bits_of, is_padded
-from cubepy.ir.types import i64
+from cubepy.ir.types import BOOL, i64
 
 
 def require_tile_kernel(ctx: Context) -> None:
@@ -63,8 +63,17 @@ def as_tile(ctx: Context, value: Any) -> Tile:
     if isinstance(value := from_array(ctx, value), Tile):
         return value
     if numbers.as_number(value) is None:
-        raise ctx.error(f"expected a tile, found {describe(value)}")
+        hint = "read one with tile.load(...)" if isinstance(value, View) else ""
+        hint = "use its .load()" if isinstance(value, Partition) else hint
+        raise ctx.error(f"expected a tile, found {describe(value)}", hint)
     return Tile((), numbers.as_scalar(ctx, value))
+
+
+def as_tuple(ctx: Context, value: Any) -> Any:
+    """A list stands for a tuple, where that has an item for each axis or tile."""
+    if isinstance(value, Record) and value.cls is list:
+        return tuple(records.fields(ctx, value))
+    return tuple(value) if isinstance(value, list) else value
 
 
 def common_shape(ctx: Context, operands: Sequence[Any]) -> Shape:
@@ -206,6 +215,8 @@ def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
 
 
 def place(ctx: Context, key: Any, size: int) -> Value:
+    if (found := numbers.as_number(key)) is not None and numbers.kind_of(ctx, found).type is BOOL:
+        raise ctx.error("an index must be an integer, not bool", "write int(...)")
     index = numbers.integer(ctx, key, "an index")
     if isinstance(index, int):
         if not -size <= index < size:

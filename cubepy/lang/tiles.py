@@ -101,8 +101,8 @@ def extract(x: Any, index: Any, shape: Shape) -> Any:
 
 
 @kernel_only
-def concatenate(tiles: Sequence[Any], axis: int = 0) -> Any:
-    """The tiles joined along an axis."""
+def concatenate(tiles: Sequence[Any], /, axis: int | None = 0) -> Any:
+    """The tiles joined along an axis, or flattened and joined."""
 
 
 @kernel_only

@@ -256,6 +256,11 @@ def _(x, flat, m):
     return m @ m.T
 
 
+@mistake("cannot lie in a local array")
+def _(x, flat, m):
+    cmma.store(cubepy.local(f32, (8, 16)), [0, 0], m.mT)
+
+
 @mistake("cannot be indexed")
 def _(x, flat, m):
     return m[0, 0]

@@ -125,6 +125,18 @@ def test_a_number_that_control_flow_joins_with_a_tile_fills_one(client):
     assert z.numpy().tolist() == [7] * 4
 
 
+@pytest.mark.parametrize("grid", [None, (2, 3)])
+def test_a_partition_given_for_a_tensor_keeps_the_axes_of_its_grid(grid):
+    @tile.kernel
+    def kernel(z: Tensor[f32]):
+        place = tile.index(0), tile.index(1)
+        tile.store(z, place, tile.full((2, 2), place[0] * tile.count(1) + place[1]))
+
+    z = cp.client("debug").zeros((4, 6))
+    kernel.configure(grid)(z.partition((2, 2)))
+    assert z.tolist() == np.kron(np.arange(6).reshape(2, 3), np.ones((2, 2))).tolist()
+
+
 def test_small_tiles_share_a_cube_and_large_ones_move_128_bits():
     assert copy.compile("ptx", {"z.shape": 2, "x.ndim": 1}).manifest["units_per_cube"][0] >= 64
     text = copy.compile("ptx", {"z.shape": (8, 256), "x.ndim": 2}, rewrite=True).text

@@ -148,6 +148,26 @@ def test_nan_wins_as_in_numpy(client):
     check(client, lambda x: x.argmax(1), x.argmax(1), x)
 
 
+def test_a_function_need_not_combine_its_identity_with_itself(client):
+    @cp.cube
+    def welford(mean, squares, n, later_mean, later_squares, m):
+        step = later_mean - mean
+        return mean + step * m / (n + m), squares + later_squares + step**2 * n * m / (n + m), n + m
+
+    @cp.cube
+    def running_softmax(top, total, later_top, later_total):
+        peak = max(top, later_top)
+        return peak, total * cp.exp(top - peak) + later_total * cp.exp(later_top - peak)
+
+    def function(x):
+        _, squares, n = tile.reduce((x, 0.0, 1.0), 0, welford, (0, 0, 0))
+        top, total = tile.scan((x, 1.0), 0, running_softmax, (-math.inf, 0))
+        return top + cp.log(total) + squares / n
+
+    x = small(5)
+    check(client, function, np.logaddexp.accumulate(x) + x.var(), x, rtol=1e-5)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reduce_and_scan_keep_the_order_of_a_function_that_needs_it(client, axis):
     @cp.cube

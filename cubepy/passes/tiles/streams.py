@@ -137,7 +137,8 @@ class Plan:
         if not (box := find_box(source.load)):
             raise Declined(
                 "the copy engine needs whole axes of an argument: one of stride 1, and the others' "
-                "strides and the address in multiples of 16 bytes",
+                "strides and the address in multiples of 16 bytes; and a tile of lines in "
+                "multiples of 8, each a multiple of 32 bytes long",
                 source.load,
             )
         along_depth = behind[summed] == box.inner
