@@ -121,11 +121,11 @@ def _covered(kernel: Any, result: str, values: dict[str, Any]) -> list[set[int]]
     config = kernel._tuner.configs[0].given if isinstance(kernel, TunedKernel) else {}
     dispatcher = plain._dispatcher
     chosen = {p.name: config[p.name] for p in dispatcher.parameters if p.name in config}
+    given = dispatcher.flatten(dispatcher.bind((), chosen | values))
+    dispatcher = dispatcher.variant(given)
     leaves = [
         client.array(value) if leaf.is_tensor and not isinstance(value, Tensor) else value
-        for leaf, value in zip(
-            dispatcher.leaves, dispatcher.flatten(dispatcher.bind((), chosen | values)), strict=True
-        )
+        for leaf, value in zip(dispatcher.leaves, given, strict=True)
     ]
     request = dispatcher.request(plain.forall((2, 2, 2)), leaves)[1]
     arguments = tuple(map(_with_any_strides, request.arguments))

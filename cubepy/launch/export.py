@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 from cubepy.codegen.literals import as_json
@@ -81,8 +81,20 @@ def type_variables(leaves: Sequence[Parameter]) -> dict[str, TypeVar]:
     return {spelling.__name__: spelling for spelling in spellings if isinstance(spelling, TypeVar)}
 
 
-def _leaves(kernel: CubeFunction) -> list[Parameter]:
-    return [leaf for parameter in parameters_of(kernel) for leaf in parameter.leaves()]
+def _leaves(kernel: CubeFunction, absent: Collection[str] = ()) -> list[Parameter]:
+    return [leaf for parameter in parameters_of(kernel, absent) for leaf in parameter.leaves()]
+
+
+def _absent(kernel: CubeFunction, values: Mapping[str, Any]) -> list[str]:
+    """The optional leaves that `values` leaves out, by giving them None."""
+    names = [
+        leaf.name for leaf in _leaves(kernel) if leaf.declared.optional and leaf.name in values
+    ]
+    if wrong := [name for name in names if values[name] is not None]:
+        raise ArgumentValueError(
+            f"`{wrong[0]}` is passed at run time, so its value can only be None"
+        )
+    return names
 
 
 def _defaults(kernel: CubeFunction) -> dict[str, Any]:
@@ -99,7 +111,7 @@ def missing_values(kernel: CubeFunction, values: Mapping[str, Any]) -> list[str]
     suffixes = {"comptime": "", "tensor": ".ndim"}
     needed = [
         leaf.name + suffixes[leaf.declared.role]
-        for leaf in _leaves(kernel)
+        for leaf in _leaves(kernel, _absent(kernel, values))
         if leaf.declared.role in suffixes
     ]
     needed = [name for name in needed if name.removesuffix(".ndim") not in _partitions(kernel)]
@@ -126,7 +138,8 @@ def values_of(request: Request) -> dict[str, Any]:
 def value_names(kernel: CubeFunction) -> list[str]:
     """The names that `values` may have."""
     leaves = _leaves(kernel)
-    names = [leaf.name for leaf in leaves if leaf.is_comptime] + list(type_variables(leaves))
+    names = [leaf.name for leaf in leaves if leaf.is_comptime or leaf.declared.optional]
+    names += type_variables(leaves)
     tensors = [leaf.name for leaf in leaves if leaf.declared.role == "tensor"]
     names += [f"{name}.{fact}" for fact in ("ndim", "transposed") for name in tensors]
     return names + [
@@ -146,7 +159,7 @@ def export_request(
     rewrite: bool,
     forall: bool = False,
 ) -> Request:
-    name, parameters, known = kernel.__name__, parameters_of(kernel), value_names(kernel)
+    name, known = kernel.__name__, value_names(kernel)
     if not isinstance(values, Mapping):
         raise ArgumentTypeError(f"`values` must be a dict by name, not {type(values).__name__}")
     values = {getattr(key, "__name__", key): value for key, value in values.items()}
@@ -160,7 +173,8 @@ def export_request(
             kernel._location,
             f"pass values={{{', '.join(f'{key!r}: ...' for key in missing)}}}",
         )
-    values, leaves = _defaults(kernel) | values, _leaves(kernel)
+    absent = _absent(kernel, values)
+    values, leaves = _defaults(kernel) | values, _leaves(kernel, absent)
     for partition in _partitions(kernel):
         shape = values[f"{partition}.shape"] = as_shape(values[f"{partition}.shape"])
         values[f"{partition}.ndim"] = len(shape)
@@ -191,7 +205,7 @@ def export_request(
     return Request(
         kernel,
         options,
-        assemble(parameters, found),
+        assemble(parameters_of(kernel, absent), found),
         bound,
         Grid(dim, rank, exact=forall),
         target,
@@ -240,14 +254,15 @@ def _tensor(
     return TensorArgument(leaf.name, position, facts, flat, aliased=not rewrite)
 
 
-def _declarations(kernel: CubeFunction) -> dict[str, dict[str, Any]]:
+def _declarations(request: Request) -> dict[str, dict[str, Any]]:
     """What a manifest says of each parameter that the facts of its argument do not."""
     found: dict[str, dict[str, Any]] = defaultdict(dict)
+    kernel = request.kernel
     defaults = _defaults(kernel)
     for name, parameter in inspect.signature(kernel._function).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
             found[name]["keyword_only"] = True
-    for leaf in _leaves(kernel):
+    for leaf in _leaves(kernel, _absent(kernel, values_of(request))):
         if leaf.is_tensor and isinstance(leaf.declared.type, VectorOf):
             found[leaf.name]["vector"] = leaf.declared.type.length
         elif not leaf.is_tensor and leaf.name in defaults:
@@ -265,6 +280,6 @@ def export(request: Request, name: str | None = None) -> CompiledKernel:
         request.target,
         request.arguments,
         request.grid,
-        _declarations(kernel),
+        _declarations(request),
     )
     return CompiledKernel(compiled.program.describe(), compiled.program.binary, description)
