@@ -18,10 +18,12 @@ test: lint system-packages
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # The same tests, with each of cubepy's own dependencies at its lower bound.
+# They go in last, since the linters, which do not run here, want newer ones.
 test-oldest: system-packages
 	$(PYTHON) -m venv $(VENV)-oldest
-	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > $(VENV)-oldest/bounds.txt
-	$(VENV)-oldest/bin/python -m pip install --quiet --constraint $(VENV)-oldest/bounds.txt --editable '.[test]'
+	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\)[^;"]*\(.*\)",/\1==\2\3/p' pyproject.toml > $(VENV)-oldest/bounds.txt
+	$(VENV)-oldest/bin/python -m pip install --quiet --editable '.[test]'
+	$(VENV)-oldest/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(VENV)-oldest/bounds.txt
 	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit.

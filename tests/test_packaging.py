@@ -103,14 +103,14 @@ def test_it_runs_with_no_gpu_packages_no_fork_and_an_ascii_locale(tmp_path):
         "def größe(x: cubepy.Array[cubepy.f32]):\n"
         "    x[cubepy.ABSOLUTE_POS] += 1  # λ\n"
         "größe.forall(1 << 21)(x := numpy.zeros(1 << 21, 'f4'))\n"
-        "print(x.sum(), cubepy.client().name)\n",
+        "print(int(x.sum()), cubepy.client().name)\n",
         "utf-8",
     )
     plain = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "CUBEPY_DEVICE": ""}
     plain["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(tmp_path)])
     strict = ["-X", "warn_default_encoding", "-W", "error::EncodingWarning"]
     printed = run(sys.executable, *strict, "kernel.py", cwd=tmp_path, **plain)
-    assert printed.split() == ["2.097152e+06", "cpu:0"]
+    assert printed.split() == [str(1 << 21), "cpu:0"]
     for dump in ("dump-ir", "dump-ptx", "dump-spirv"):
         assert run(
             sys.executable, *strict, "-m", "cubepy", dump, "kernel.py", cwd=tmp_path, **plain
