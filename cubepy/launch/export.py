@@ -57,6 +57,8 @@ class CompiledKernel:
 
 
 def export_target(name: str, arch: str | None) -> Target:
+    if not isinstance(arch, str | None):
+        raise ArgumentTypeError(f"`arch` is a name such as 'sm_90', not {arch!r}")
     if name == "ptx":
         return ptx_target(arch or DEFAULT_ARCH, ["export"])
     if name not in ("spirv", "cpu"):
@@ -259,6 +261,9 @@ def _declarations(request: Request) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     kernel = request.kernel
     defaults = _defaults(kernel)
+    for name, default in list(defaults.items()):
+        if isinstance(default, tuple | list):
+            defaults |= {f"{name}[{n}]": item for n, item in enumerate(default)}
     for name, parameter in inspect.signature(kernel._function).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
             found[name]["keyword_only"] = True

@@ -70,7 +70,7 @@ def _kernel(modules: list[Module]) -> LoadedKernel | LoadedTileKernel:
         keys = ("target", "arch", "features", "signature", "comptime", "written_dim", "forall")
         use = canonical([manifest.get(key) for key in (*keys, "checked", "assumes")])
         twin = seen.setdefault(use, module)
-        unlike = _outline(module) != _outline(first)
+        unlike = not _are_alike(module, first)
         if unlike or twin.manifest["program"] != manifest["program"]:
             raise FormatError(
                 f"{(first if unlike else twin).path} and {module.path.name} are different kernels "
@@ -79,6 +79,11 @@ def _kernel(modules: list[Module]) -> LoadedKernel | LoadedTileKernel:
     return (LoadedTileKernel if first.manifest["tiled"] else LoadedKernel)(modules)
 
 
-def _outline(module: Module) -> Any:
-    """What all specialisations of one kernel share."""
-    return module.manifest["tiled"], [(leaf["name"], leaf["kind"]) for leaf in module.leaves]
+def _are_alike(a: Module, b: Module) -> bool:
+    """Whether they can be specialisations of one kernel. An optional parameter may be None."""
+    names = [(m.manifest["tiled"], [leaf["name"] for leaf in m.leaves]) for m in (a, b)]
+    nones = [name for m in (a, b) for name, v in m.manifest["comptime"].items() if v is None]
+    return names[0] == names[1] and all(
+        x["kind"] == y["kind"] or x["name"] in nones
+        for x, y in zip(a.leaves, b.leaves, strict=True)
+    )

@@ -24,7 +24,7 @@ from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.runner import Run, runner
-from cubepy.loading.matching import Match, Omitted, describe
+from cubepy.loading.matching import Match, Omitted, describe, not_exported
 from cubepy.loading.module import Module
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
@@ -39,9 +39,31 @@ def _parameter(entry: Json) -> Parameter:
     length = len(fields) if kind == "vector" else entry.get("vector")
     spelling = VectorOf(None, operator.index(length)) if length else None
     role = "value" if kind in ("scalar", "struct", "vector") else kind
-    return Parameter(
-        entry["name"], Declared(role, _ANY_NUMBER if kind == "scalar" else spelling), fields
-    )
+    declared = Declared(role, _ANY_NUMBER if kind == "scalar" else spelling, "optional" in entry)
+    return Parameter(entry["name"], declared, fields)
+
+
+def _fullest(signatures: Sequence[list[Json]]) -> list[Json]:
+    """One for all the modules. What some take at run time and others have as None is optional."""
+    merged = []
+    for entries in zip(*signatures, strict=True):
+        entry = next((each for each in entries if each["kind"] != "comptime"), entries[0])
+        if "fields" in entry:
+            entry = entry | {"fields": _fullest([each["fields"] for each in entries])}
+        elif absent := [each for each in entries if each["kind"] != entry["kind"]]:
+            entry = absent[0] | entry | {"optional": True}
+        merged.append(entry)
+    return merged
+
+
+def _default(entry: Json) -> Any:
+    empty = inspect.Parameter.empty
+    if entry["kind"] == "comptime":
+        return Omitted(canonical(entry["default"]) if "default" in entry else None)
+    if (fields := entry.get("fields")) and fields[0]["name"].endswith("]"):  # a vector or tuple
+        return tuple(map(_default, fields)) if all("default" in f for f in fields) else empty
+    default = entry.get("default", empty)
+    return float(default) if isinstance(default, str) else default  # infinite, or NaN
 
 
 def _signature(entries: list[Json]) -> list[inspect.Parameter]:
@@ -49,11 +71,7 @@ def _signature(entries: list[Json]) -> list[inspect.Parameter]:
     found: list[inspect.Parameter] = []
     kinds, may_omit = inspect.Parameter, True
     for entry in entries[::-1]:
-        default: Any = entry.get("default", kinds.empty)
-        if entry["kind"] == "comptime":
-            default = Omitted(canonical(default) if "default" in entry else None)
-        elif isinstance(default, str):  # infinite, or NaN
-            default = float(default)
+        default = _default(entry)
         if entry.get("keyword_only"):
             found.append(kinds(entry["name"], kinds.KEYWORD_ONLY, default=default))
             continue
@@ -65,10 +83,29 @@ def _signature(entries: list[Json]) -> list[inspect.Parameter]:
 
 class _Modules(Lookup):
     def __init__(self, modules: Sequence[Module]) -> None:
-        entries = modules[0].manifest["signature"]
+        entries = _fullest([module.manifest["signature"] for module in modules])
         super().__init__(modules[0].name, list(map(_parameter, entries)), _signature(entries))
         self.modules = modules
         self._loaded: dict[Hashable, Specialisation] = {}
+        self._variants: dict[tuple[bool, ...], _Modules] = {}
+
+    def variant(self, leaves: Sequence[Any]) -> Lookup:
+        if (absent := tuple([leaves[n] is None for n in self._optional])) not in self._variants:
+            self._variants[absent] = _Modules(self._taking(leaves))
+        return self._variants[absent]
+
+    def _taking(self, leaves: Sequence[Any]) -> list[Module]:
+        """The modules that lack just the optional leaves that are None here."""
+        absent = {n: leaves[n] is None for n in self._optional}
+        found = [
+            module
+            for module in self.modules
+            if all((module.leaves[n]["kind"] == "comptime") == no for n, no in absent.items())
+        ]
+        if not found:
+            asked = [f"`{self.leaves[n].name}` {'None' if absent[n] else 'given'}" for n in absent]
+            raise ArgumentValueError(not_exported(self.name, " and ".join(asked), self.modules))
+        return found
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Modules, (self.modules,)
@@ -80,7 +117,7 @@ class _Modules(Lookup):
         self, client: Client, launcher: Launcher, key: Hashable, values: Sequence[Any]
     ) -> Specialisation:
         overlapping = overlaps(values, self._tensors)
-        module = Match(client, launcher, values, overlapping).best(self.name, self.modules)
+        module = Match(client, launcher, values, overlapping).best(self.name, self._taking(values))
         written = self._written(module.plan, values)
         at = [n for n, leaf in enumerate(self.leaves) if not leaf.is_comptime]
         shared = [position for position, n in enumerate(at) if overlapping >> n & 1]

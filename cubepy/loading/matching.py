@@ -63,8 +63,7 @@ class Match:
             why = reasons[own.index(True) if any(own) else 0]
             return f"the export of {name} cannot run on {self.client.name}: {why}"
         if test in (self._types, self._comptime):
-            forms = dict.fromkeys(map(describe, modules))
-            return f"{name} was not exported for {reasons[0]}, but for:\n  " + "\n  ".join(forms)
+            return not_exported(name, reasons[0], modules)
         # A module as written assumes the least, so what stops it is what must be mended.
         plainest = min(range(len(modules)), key=lambda n: self._merit(modules[n]))
         return f"cannot launch the export of {name}: {reasons[plainest]}"
@@ -99,7 +98,7 @@ class Match:
     def _comptime(self, module: Module) -> str:
         for leaf, value in zip(module.leaves, self.values, strict=True):
             if leaf["kind"] == "comptime":
-                given = value.default if isinstance(value, Omitted) else canonical(as_json(value))
+                given = value.default if isinstance(value, Omitted) else _text(leaf["name"], value)
                 if given not in (None, canonical(module.manifest["comptime"][leaf["name"]])):
                     return f"{leaf['name']}={given}"
         return ""
@@ -136,6 +135,22 @@ class Match:
                 if why := _unfit(leaf, value, assumes, overlaps):
                     return f"`{leaf['name']}` {why}"
         return ""
+
+
+def not_exported(name: str, asked: str, modules: Sequence[Module]) -> str:
+    forms = dict.fromkeys(map(describe, modules))
+    return f"{name} was not exported for {asked}, but for:\n  " + "\n  ".join(forms)
+
+
+def _text(name: str, value: Any) -> str:
+    lost: list[Any] = []
+    text = canonical(as_json(value, lost))
+    if lost:
+        raise ArgumentValueError(
+            f"an export cannot tell whether {lost[0]!r} is what `{name}` was compiled with: "
+            f"leave it out, or pass {text}"
+        )
+    return text
 
 
 def _unfit(leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps: bool) -> str:

@@ -33,6 +33,8 @@ def _contents(path: Path) -> bytes:
 
 def read_manifest(path: Path) -> Json | None:
     """None for a JSON file of another kind."""
+    if path.name.startswith("._"):  # macOS puts one beside each file that it archives
+        return None
     has_code = any(path.with_suffix(suffix).exists() for suffix in SUFFIXES.values())
     try:
         found = json.loads(_contents(path))
@@ -65,9 +67,10 @@ def _triple(sizes: list[int]) -> Triple:
 class Module:
     def __init__(self, path: Path, manifest: Json) -> None:
         if (version := manifest["format_version"]) != FORMAT_VERSION:
+            is_newer = isinstance(version, int) and version > FORMAT_VERSION
             raise FormatError(
                 f"{path} has format version {version!r}, but this cubepy reads version "
-                f"{FORMAT_VERSION}: upgrade cubepy, or export it again"
+                f"{FORMAT_VERSION}: {'upgrade cubepy, or ' * is_newer}export it again"
             )
         self.path, self.manifest = path, manifest
         try:

@@ -1,5 +1,6 @@
 import json
 import subprocess
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -114,3 +115,36 @@ def test_a_c_program_dispatches_the_matvec_through_vulkan(tmp_path):
         python("-m", "cubepy", "export", f"{name}.py", *options, cwd=tmp_path)
         done = run("./host", f"{name}/dsl_matvec.spv", f"{name}/dsl_matvec.json")
         assert (done.returncode, "matvec 1000x77 on" in done.stdout) == (status, True), done.stderr
+
+
+OPTIONAL = """\
+from fractions import Fraction
+import numpy as np
+from cubepy import Array, Comptime, Vector, cube, f32
+
+@cube(launch=True)
+def mix(x: Array[f32], bias: Array[f32] | None = None, v: Vector[f32, 2] = (1.0, 2.0)):
+    x[0] = v.x + v.y + (0 if bias is None else bias[0])
+
+@cube(launch=True)
+def put(x: Array[f32], c: Comptime = Fraction(1, 2), f: Comptime = lambda v: 4 * v):
+    x[0] = f(float(c))
+
+if __name__ == "__main__":
+    x = np.ones(3, "f4")
+    mix[1, 1](x), mix[1, 1](x, x), put[1, 1](x)
+"""
+
+
+def test_optional_arguments_defaults_and_values_that_have_no_name(export, tmp_path):
+    (tmp_path / "file.py").write_text(OPTIONAL)
+    export("--launched", "--target", "cpu")
+    aot = cubepy.load(tmp_path / "aot")
+    mix, put = (aot[name].configure(1, 1, client="cpu") for name in ("mix", "put"))
+    assert launched(mix)[0] == 3 and launched(mix, None, (3, 4))[0] == 7
+    assert launched(mix, np.full(1, 10, "f4"))[0] == 13
+    assert launched(put)[0] == launched(put, Fraction(1, 2), "<lambda>")[0] == 2
+    with pytest.raises(ValueError, match=r"not exported for c=.Fraction\(1, 3\)"):
+        launched(put, Fraction(1, 3))
+    with pytest.raises(ValueError, match="cannot tell whether"):
+        launched(put, f=lambda v: v)

@@ -203,6 +203,7 @@ def edit(path, resealed=False, **changes):
     ("damage", "message"),
     [
         (lambda d: edit(d / "scale.json", format_version=2), "format version 2, but this cubepy"),
+        (lambda d: edit(d / "scale.json", format_version=0), "version 1: export it again"),
         (lambda d: edit(d / "scale.json", cube_dim=[1, 1, 1]), "checksum is wrong"),
         (lambda d: edit(d / "scale.json", target=None), "is damaged"),
         (lambda d: edit(d / "scale.json", True, cost="1; import os"), "is damaged"),
@@ -220,7 +221,8 @@ def test_damage_is_named(copy, damage, message):
 
 
 def test_other_files_and_other_line_ends_do_no_harm(copy):
-    (copy / "settings.json").write_text("[1,")
+    for name in ("settings.json", "._scale.json", "._scale.spv"):
+        (copy / name).write_text("[1,")
     for path in [*copy.glob("*.json"), *copy.glob("*.ptx")]:
         path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     assert len(cubepy.load(copy).scale.manifests) == 3
