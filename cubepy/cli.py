@@ -26,7 +26,7 @@ from cubepy.commands import dumping, exporting, scripts
 from cubepy.commands.selection import Selection
 from cubepy.errors import CubeError
 from cubepy.launch.export import cpu_archs
-from cubepy.runtime.devices import KINDS, Finding, survey
+from cubepy.runtime.devices import KINDS, Finding, opened, survey
 
 _FILE = click.Path(path_type=Path)
 _MOST_COMBINATIONS = 1024
@@ -180,7 +180,7 @@ def _dump_options(command: Callable[..., None]) -> Callable[..., None]:
 
 def _dump(form: str, selection: Selection, output: str | None, **options: Any) -> None:
     dumps = dumping.dump(form, selection, **options)
-    if output is None:
+    if output is None or output == "-":
         click.echo(dumping.as_text(form, dumps), nl=False)
     else:
         for path in dumping.write(form, dumps, output):
@@ -315,6 +315,10 @@ def _is_default(finding: Finding) -> bool:
 def devices(as_json: bool) -> None:
     """List the devices, and say why any kind is missing."""
     findings = survey()
+    try:
+        cubepy.client()
+    except CubeError as error:
+        click.echo(f"the default device is missing: {error}", err=True)
     if as_json:
         click.echo(json.dumps([_described(finding) for finding in findings], indent=2))
         return
@@ -343,6 +347,17 @@ def clear() -> None:
     cubepy.cache.clear()
 
 
+def _run_to_the_end(file: Path, arguments: tuple[str, ...]) -> None:
+    """A fault that the script never waited for is a failure too."""
+    try:
+        scripts.run_script(file, arguments)
+    except SystemExit as stop:
+        if stop.code:
+            raise
+    if not all([client._report_at_exit() for client in opened()]):
+        sys.exit(1)
+
+
 @main.command(context_settings={"ignore_unknown_options": True})
 @click.argument("file", type=_FILE)
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
@@ -359,14 +374,14 @@ def run(
     """Run a script, with a chosen default device. ARGUMENTS go to the script."""
     _choose_device(device)
     if not (profile or trace):
-        scripts.run_script(file, arguments)
+        _run_to_the_end(file, arguments)
         return
     trace = trace or Path(f"{file.stem}.trace.json")
     if not (path := trace.absolute()).parent.is_dir():  # the script may change the directory
         raise CubeError(f"cannot write {trace}: there is no folder {trace.parent}")
     try:
         with cubepy.profile() as recorded:
-            scripts.run_script(file, arguments)
+            _run_to_the_end(file, arguments)
     finally:
         sys.stdout.flush()
         click.echo(recorded.table(), err=True)

@@ -223,3 +223,25 @@ def test_the_cache_can_be_seen_and_cleared(tmp_path):
     assert "entries: 0" not in ok("cache", "info", **where)
     ok("cache", "clear", **where)
     assert "entries: 0" in ok("cache", "info", **where)
+
+
+def test_a_dump_replaces_no_other_file(scale, tmp_path):
+    (own := tmp_path / "scale.json").write_text('{"mine": 1}')
+    for output, message in [(tmp_path, "not a manifest"), (tmp_path / "a.ptx", "end it with .spv")]:
+        done = cubepy("dump-spirv", scale, "-Dn=1", "-o", output)
+        assert done.returncode == 1 and message in done.stderr
+    assert own.read_text() == '{"mine": 1}' and not (tmp_path / "scale.spv").exists()
+    assert "store" in ok("dump-ir", scale, "-Dn=1", "-o", "-", cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("scale[1, 2](cubepy.client().ones(1), 2, 2)\nexit(0)", "nothing read its results"),
+        ("raise ValueError('outer') from KeyError('inner')", "caused by KeyError: 'inner'"),
+    ],
+)
+def test_run_fails_with_its_script(scale, ending, message):
+    scale.write_text(f"{SCALE}import cubepy\n{ending}")
+    done = cubepy("run", scale, "--device", "cpu")
+    assert done.returncode == 1 and done.stderr.count(message) == 1

@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -84,21 +84,41 @@ def as_text(form: str, dumps: Sequence[Dump]) -> str:
 def write(form: str, dumps: Sequence[Dump], output: str) -> list[Path]:
     """To a file, which takes the first specialisation of one kernel, or to a folder."""
     path = Path(output)
+    if path.exists() and not (path.is_dir() or path.is_file()):
+        raise ArgumentValueError(f"{output} is not a file or a folder: leave out -o to print")
     if path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix:
         targets = [(path / (name + _SUFFIXES[form]), compiled) for name, compiled in dumps]
     elif len(names := dict.fromkeys(name.partition("-")[0] for name, _ in dumps)) > 1:
         raise ArgumentValueError(
             f"{output} can hold one kernel: name one of {', '.join(names)}, or give a folder"
         )
-    elif path.suffix in (".json", ".py"):
-        raise ArgumentValueError(f"{output} is not a name for code: end it with {_SUFFIXES[form]}")
+    elif path.suffix.lower() in {".json", ".py", *SUFFIXES.values()} - {_SUFFIXES[form]}:
+        raise ArgumentValueError(f"{output} is not a name for this: end it with {_SUFFIXES[form]}")
     else:
         targets = [(path, _firsts(dumps)[0].compiled)]
-    return [path for file, compiled in targets for path in save(file, compiled)]
+    return save(dict(targets))
 
 
-def save(file: Path, compiled: export.CompiledKernel) -> list[Path]:
-    """The code, and beside it the manifest."""
+def save(files: Mapping[Path, export.CompiledKernel]) -> list[Path]:
+    """Each one's code, and beside it the manifest."""
+    for file in (file for file, compiled in files.items() if compiled.manifest):
+        if _is_other_json(beside := file.with_suffix(".json")):
+            raise ArgumentValueError(
+                f"the manifest of {file.name} would replace {beside}, which is not a manifest: "
+                "remove it, or write somewhere else"
+            )
+    return [path for file, compiled in files.items() for path in _saved(file, compiled)]
+
+
+def _is_other_json(path: Path) -> bool:
+    try:
+        found = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return False
+    return bool(found) and not (isinstance(found, dict) and "format_version" in found)
+
+
+def _saved(file: Path, compiled: export.CompiledKernel) -> list[Path]:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(compiled.binary)
     if not compiled.manifest:

@@ -127,7 +127,7 @@ def export_file(
         built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
         yield f"{stem}: {values}{size}; for {built}"
     stale = _earlier(folder, {compiled.manifest["name"] for compiled in files.values()})
-    written = [path for name, compiled in files.items() for path in save(folder / name, compiled)]
+    written = save({folder / name: compiled for name, compiled in files.items()})
     removed = [path for path in stale if path not in written]
     for path in removed:
         path.unlink(missing_ok=True)

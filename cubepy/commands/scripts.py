@@ -37,12 +37,15 @@ def _failures_of(file: Path) -> Iterator[None]:
         lines = "".join(traceback.format_exception_only(error)).rstrip()
         raise ScriptError(f"{file} is not valid Python\n{lines}") from None
     except Exception as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-        where = "".join(
-            f"\n  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in users[-3:]
-        )
-        raise ScriptError(f"{file} raised {type(error).__name__}: {error}{where}") from None
+        cause = f"\ncaused by {_described(error.__cause__)}" if error.__cause__ else ""
+        raise ScriptError(f"{file} raised {_described(error)}{cause}") from None
+
+
+def _described(error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    where = [f"  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in users[-3:]]
+    return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ()), *where])
 
 
 class _Siblings:

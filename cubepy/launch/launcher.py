@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from cubepy.launch.geometry import Geometry
 from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
-from cubepy.runtime.operations import Operation, clients_in
+from cubepy.runtime.operations import Operation, as_yielded, clients_in
 from cubepy.runtime.streams import Stream
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Launcher:
             launcher(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
             if self._queue:
                 self._queue.client._current.get().follow(self._queue.mark("order"))
-            return values
+            return as_yielded(values, list(kwargs))
 
         return Operation(step, [*args, *kwargs.values()], [self._client] if self._client else [])
 

@@ -58,7 +58,7 @@ def runner(
         if position in scalars:
             checks.append(scalar_check(v, scalars[position], names))
         elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
-            wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}.shape[-1] !="
+            wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}._shape[-1] !="
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
             names["refuse"] = _refuse_vectors
     if diversion and (hint := plan.grid.hint):
@@ -96,8 +96,8 @@ def _passed(slot: Slot | int, at: Sequence[str], program: int) -> str:
     return {
         "scalar": v,
         "length": f"{v}.size",
-        "shape": f"{v}.shape[{slot.axis}]",
-        "stride": f"{v}.strides[{slot.axis}]",
+        "shape": f"{v}._shape[{slot.axis}]",
+        "stride": f"{v}._strides[{slot.axis}]",
         "offset": f"offset_of({v})",
         "count": f"launcher._count[{slot.axis}]",
         "extent": f"launcher._extent[{slot.axis}]",

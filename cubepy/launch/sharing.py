@@ -11,10 +11,10 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.exchange import imported, offers_memory
+from cubepy.runtime.host_arrays import have_common_items
 from cubepy.runtime.tensor import Partition, Tensor
 
 PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])
-_OVERLAP_EFFORT: Any = 100_000
 
 
 def tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
@@ -37,11 +37,7 @@ def shares_items(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
             return False
     elif a.client.name.startswith(("cuda", "wgpu")):
         return False
-    try:
-        other = _Addresses(b) if isinstance(b, Tensor) else b
-        return bool(np.shares_memory(_Addresses(a), other, max_work=_OVERLAP_EFFORT))
-    except np.exceptions.TooHardError:
-        return True
+    return have_common_items(_Addresses(a), _Addresses(b) if isinstance(b, Tensor) else b)
 
 
 class _Addresses:

@@ -213,10 +213,12 @@ class Client(Backend):
         self._default.upstream.update([queue for queue in others if not queue.private])
         waiting.finish(self._default)
 
-    def _report_at_exit(self) -> None:
+    def _report_at_exit(self) -> bool:
+        """Prints the faults that nothing has raised, and says whether all was well."""
         if self._lost:
-            return
+            return True
         advance(self)
+        is_well = True
         for queue in self._queues.copy():
             try:
                 if not (queue.private or queue.backlog or self._is_stuck(queue)):
@@ -224,8 +226,10 @@ class Client(Backend):
             except CubeError as error:
                 message = f"cubepy: a launch failed, and nothing read its results:\n{error}"
                 print(message, file=sys.stderr)
+                is_well = False
                 if self._lost:
-                    return
+                    break
+        return is_well
 
     def _is_stuck(self, queue: Queue) -> bool:
         """At exit: whether it waits for a value that will now never come."""
@@ -242,7 +246,7 @@ class Client(Backend):
         spans = waiting.fetch(queue, dense)
         waiting.report(queue)
         return [
-            np.ndarray(t.shape, t.dtype, span)
+            np.ndarray(t._shape, t._dtype, span)
             if t._layout.contiguous
             else np.array(host_view(t, span), order="C")
             for t, span in zip(dense, spans, strict=True)
@@ -316,7 +320,7 @@ class Client(Backend):
     def full(self, shape: Any, value: Any, dtype: Any = f32) -> Tensor[Any]:
         """A tensor with `value` in every item."""
         tensor = self.empty(shape, dtype)
-        return tensor.copy_from(host_array(value, tensor.dtype))
+        return tensor.copy_from(host_array(_unwrapped(value), tensor.dtype))
 
     def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
         """0, 1, ... `n - 1`."""
@@ -332,10 +336,12 @@ class Client(Backend):
 
     def array(self, data: Any, dtype: Any = None) -> Tensor[Any]:
         """A copy of `data` on the device. With no dtype it has NumPy's."""
-        stored = None if dtype is None else storage_dtype(dtype)[0]
+        stored, inner = (None, ()) if dtype is None else storage_dtype(dtype)
         data = _unwrapped(data)
         here = isinstance(data, Tensor) and data.client is self
         source = data if here and stored in (None, data.dtype) else host_array(data, stored)
+        if inner and source.shape[-1:] != inner:
+            raise ArgumentValueError(f"{dtype} needs a last axis of {inner[0]}, not {source.shape}")
         return self.empty(source.shape, source.dtype).copy_from(source)
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
@@ -348,6 +354,8 @@ class Client(Backend):
         here = isinstance(data, Tensor) and data.client is self and data.dtype == destination.dtype
         source: Any = data if here else converted(data, destination.dtype)
         if source.shape != destination.shape:
+            while source.ndim > destination.ndim and source.shape[0] == 1:
+                source = source[0, ...]
             try:
                 outline = np.broadcast_to(source._outline() if here else source, destination.shape)
             except ValueError:
@@ -401,8 +409,9 @@ class Client(Backend):
 
 def _unwrapped(data: Any) -> Any:
     """Another library's array as a tensor, and anything else as it is."""
-    protocols = ("__dlpack__", "__cuda_array_interface__")
-    if isinstance(data, Tensor | np.ndarray) or not any(hasattr(type(data), p) for p in protocols):
+    if isinstance(data, (Tensor, np.ndarray, int, float)):
+        return data
+    if not any(hasattr(type(data), name) for name in ("__dlpack__", "__cuda_array_interface__")):
         return data
     from cubepy.runtime.exchange import from_dlpack
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import sys
 from typing import Any
 
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
-from cubepy.ir.types import TYPES, VectorType, scalar_type
+from cubepy.ir.types import BOOL, TYPES, VectorType, scalar_type
 from cubepy.lang.annotations import item_type
 from cubepy.lang.structs import struct_info
 
@@ -17,6 +18,12 @@ NDArray = np.ndarray[Any, Any]
 _Stored = tuple[np.dtype[Any], tuple[int, ...]]
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
 _ANY_SIZE = 1 << 60  # one type for all, since ctypes makes a class for each length
+_BY_TORCH_NAME = {
+    f"torch.{theirs}{TYPES[name].bits}": TYPES[name]
+    for ours, theirs in {"i": "int", "u": "uint", "f": "float", "bf": "bfloat"}.items()
+    for name in TYPES
+    if name.startswith(ours)
+} | {"torch.bool": BOOL}
 _known: dict[Any, _Stored] = {}
 
 
@@ -34,6 +41,8 @@ def storage_dtype(spelling: Any) -> _Stored:
 def _storage_dtype(spelling: Any) -> _Stored:
     if isinstance(spelling, str) and spelling in ("i8", "u8"):
         raise ArgumentTypeError(f"{spelling!r} is 8 bytes to NumPy and 8 bits here: give the type")
+    if isinstance(spelling, getattr(sys.modules.get("torch"), "dtype", ())):
+        return torch_dtype(spelling), ()
     item = item_type(spelling) or (TYPES.get(spelling) if isinstance(spelling, str) else None)
     if isinstance(item, VectorType):
         return item.element.dtype, (item.length,)
@@ -49,9 +58,26 @@ def _storage_dtype(spelling: Any) -> _Stored:
     return dtype, ()
 
 
+def torch_dtype(dtype: Any) -> np.dtype[Any]:
+    if (item := _BY_TORCH_NAME.get(str(dtype))) is None:
+        raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
+    return item.dtype
+
+
+def as_torch_dtype(dtype: np.dtype[Any]) -> Any:
+    for name, item in _BY_TORCH_NAME.items():
+        if item is scalar_type(dtype):
+            return getattr(sys.modules["torch"], name.removeprefix("torch."))
+    raise ArgumentTypeError(f"torch cannot hold items of {dtype}")
+
+
 def refuse_masked(array: NDArray) -> None:
-    if isinstance(array, np.ma.MaskedArray):
+    if _is_masked(array):
         raise ArgumentTypeError("a kernel would not see a masked array's mask")
+
+
+def _is_masked(data: Any) -> bool:
+    return "numpy.ma" in sys.modules and isinstance(data, np.ma.MaskedArray)  # it is slow to import
 
 
 def is_worth_packing(spanned: int, nbytes: int) -> bool:
@@ -78,7 +104,18 @@ def _as_records(data: Any) -> Any:
     return dataclasses.astuple(data)
 
 
+def _refuse_losses(array: NDArray, dtype: np.dtype[Any] | None) -> None:
+    """NumPy would drop a mask, and pair fields by their places whatever their names."""
+    if _is_masked(array) and np.ma.is_masked(array):
+        raise ArgumentValueError("a tensor cannot hold masked items: call .filled(value) first")
+    given, wanted = array.dtype.names, None if dtype is None else dtype.names
+    if given and wanted and given != wanted:
+        raise ArgumentTypeError(f"cannot copy the fields {given} into {wanted}")
+
+
 def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
+    if isinstance(data, np.ndarray):
+        _refuse_losses(data, dtype)
     try:
         if (cls := _struct_in(data)) and (dtype is None or dtype.names):
             data, dtype = _as_records(data), dtype or np.dtype(cls)
@@ -91,6 +128,10 @@ def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
         raise kind(f"cannot make an array{wanted} from this data: {error}") from None
 
 
+def _are_ints(data: Any) -> bool:
+    return all(map(_are_ints, data)) if isinstance(data, list | tuple) else isinstance(data, int)
+
+
 def converted(data: Any, dtype: np.dtype[Any]) -> NDArray:
     """As a kernel's store converts: within a kind, and from integer to float."""
     if dtype.names or (isinstance(data, np.ndarray) and data.dtype == dtype):
@@ -98,6 +139,8 @@ def converted(data: Any, dtype: np.dtype[Any]) -> NDArray:
     given = host_array(data, None)
     source, wanted = scalar_type(given.dtype.newbyteorder("=")), scalar_type(dtype)
     assert wanted is not None
+    if given.dtype.kind in "fO" and wanted.kind in "iu" and _are_ints(data):
+        return host_array(data, dtype)  # NumPy makes floats of a list with one of 2**63 or more
     if given.size and (source is None or _KIND_RANK[source.kind] > _KIND_RANK[wanted.kind]):
         raise ArgumentTypeError(
             f"cannot copy {source or given.dtype} into a tensor of {wanted}: cast it first"

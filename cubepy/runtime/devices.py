@@ -45,6 +45,10 @@ def client(name: str | Client | None = None) -> Client:
         return _clients.setdefault(name, _named(name) if name else _default())
 
 
+def opened() -> list[Client]:
+    return list(dict.fromkeys(_clients.copy().values()))
+
+
 def as_client(given: Any) -> Client:
     if not isinstance(given, Client | str):
         raise ArgumentTypeError(f"expected a client or a device's name, not {type(given).__name__}")
@@ -55,8 +59,9 @@ def parse_name(name: str) -> tuple[str, int | None]:
     """The kind, and the index if there is one."""
     kind, colon, index = str(name).strip().lower().partition(":")
     if kind not in KINDS or (colon and not (index.isascii() and index.isdigit())):
+        source = " in CUBEPY_DEVICE" * (name == chosen_name() != "")
         raise DeviceError(
-            f"unknown device {name!r}: choose from {', '.join(KINDS)}, with an optional :N"
+            f"unknown device {name!r}{source}: choose from {', '.join(KINDS)}, with an optional :N"
         )
     return kind, int(index) if colon else None
 

@@ -87,6 +87,8 @@ def read(capsule: Any) -> Described:
         raise ArgumentTypeError(f"a tensor cannot hold {kind} of {tensor.bits} bits")
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else contiguous_strides(shape)
+    if all(shape) and not tensor.data:
+        raise ArgumentValueError(f"this array of shape {shape} has no memory")
     address = tensor.data + tensor.byte_offset
     return Described(address, item.dtype, shape, strides, bool(flags & _READ_ONLY), capsule)
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
-from cubepy.ir.types import BOOL, TYPES, bf16, scalar_type
+from cubepy.ir.types import bf16, scalar_type
 from cubepy.runtime import devices, dlpack, embedding, waiting
 from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray, storage_dtype
+from cubepy.runtime.conversions import NDArray, storage_dtype, torch_dtype
 from cubepy.runtime.dlpack import Described
 from cubepy.runtime.memory import Imported, Memory
 from cubepy.runtime.queues import Queue
@@ -25,12 +26,6 @@ if TYPE_CHECKING:
 LEGACY_STREAM = 1  # as both protocols call CUDA's default stream, which is cubepy's too
 _DEVICE_TYPES = {"cuda": dlpack.CUDA, "wgpu": dlpack.WEBGPU}
 _ON_HOST = (dlpack.CPU, dlpack.CUDA_HOST)
-_BY_TORCH_NAME = {
-    f"torch.{theirs}{TYPES[name].bits}": TYPES[name]
-    for ours, theirs in {"i": "int", "u": "uint", "f": "float", "bf": "bfloat"}.items()
-    for name in TYPES
-    if name.startswith(ours)
-} | {"torch.bool": BOOL}
 
 
 def cuda_client(index: int) -> CudaClient:
@@ -67,6 +62,9 @@ def to_dlpack(
         raise BufferError("wgpu's memory cannot be shared with other libraries: use .numpy()")
     if copy:
         tensor = client.array(tensor)
+    steps = [step for step, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1]
+    if min(steps, default=0) < 0 and _is_called_by_torch():  # it would abort the process
+        raise BufferError("torch cannot take a tensor with negative strides: use .contiguous()")
     if device[0] == dlpack.CUDA:
         lender = tensor._memory.foreign  # all work on the memory is in order with its stream
         if lender is None or lender.backlog or int(lender.handle) != stream:
@@ -76,6 +74,11 @@ def to_dlpack(
         queue.submit(None, writes=(tensor._memory,))
         waiting.finish(queue)
     return dlpack.write(_described(tensor), device, max_version)
+
+
+def _is_called_by_torch() -> bool:
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_stack(sys._getframe()))
+    return next((m for m in modules if not m.startswith("cubepy.")), "").startswith("torch.")
 
 
 def cuda_array_interface(tensor: Tensor[Any]) -> dict[str, Any]:
@@ -232,24 +235,11 @@ def torch_queue(index: int) -> Queue:
     return cuda_client(index)._adopt_stream(torch_streams()(index))
 
 
-def torch_dtype(x: Any) -> np.dtype[Any]:
-    if (item := _BY_TORCH_NAME.get(str(x.dtype))) is None:
-        raise ArgumentTypeError(f"a tensor cannot hold {x.dtype}; its types are {', '.join(TYPES)}")
-    return item.dtype
-
-
-def as_torch_dtype(dtype: np.dtype[Any]) -> Any:
-    for name, item in _BY_TORCH_NAME.items():
-        if item is scalar_type(dtype):
-            return getattr(sys.modules["torch"], name.removeprefix("torch."))
-    raise ArgumentTypeError(f"torch cannot hold items of {dtype}")
-
-
 def has_no_memory(x: Any) -> bool:
     return bool(x.is_meta or x._python_dispatch or sys.modules["torch"]._is_functional_tensor(x))
 
 
-def _described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
+def described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
     if has_no_memory(x):
         raise ArgumentValueError(
             f"this {type(x).__name__} has no memory of its own. Where torch traces a function, "
@@ -257,17 +247,22 @@ def _described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
         )
     if x.is_neg():
         raise ArgumentValueError("this torch tensor is lazily negated: call .resolve_neg()")
-    return Described(x.data_ptr(), torch_dtype(x), tuple(x.shape), x.stride(), read_only, owner)
+    address, dtype = x.data_ptr(), torch_dtype(x.dtype)
+    shape, strides = tuple(x.shape), x.stride()
+    last = x.storage_offset() + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    if all(shape) and not (address and last * dtype.itemsize < x.untyped_storage().nbytes()):
+        raise ArgumentValueError("this torch tensor's storage has been freed, or is too small")
+    return Described(address, dtype, shape, strides, read_only, owner)
 
 
 def from_torch(x: Any, owner: Any, read_only: bool = False) -> Tensor[Any]:
     """For a CUDA tensor. With no owner, the view is good only for work ordered with torch's."""
-    items, index = _described_by_torch(x, owner, read_only), x.get_device()
+    items, index = described_by_torch(x, owner, read_only), x.get_device()
     return _on_cuda(cuda_client(index), items, torch_queue(index))
 
 
 def from_torch_on_host(x: Any, read_only: bool = False) -> NDArray:
-    items = _described_by_torch(x, x, read_only)
+    items = described_by_torch(x, x, read_only)
     if not x.is_cpu:
         raise ArgumentValueError(f"cubepy cannot use the memory of torch's device {x.device}")
     return dlpack.as_array(items)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,16 @@ from cubepy.runtime.exchange import is_regular
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 
+_OVERLAP_EFFORT: Any = 100_000
+
 
 class HostArrays:
     """Lends arrays to a client, with their strides and overlaps, and takes the results back."""
 
     def __init__(self, client: Client, arrays: dict[int, NDArray]) -> None:
         self.client, self.arrays = client, arrays
-        self.usable = {n: _usable(array) for n, array in arrays.items()}
+        self.usable = _usable(arrays)
+        self._irregular = [n for n, array in arrays.items() if self.usable[n] is not array]
         self.tensors: dict[int, Tensor[Any]] = {}
         self.copied: list[int] = []
         for n, array in self.usable.items():
@@ -36,10 +39,18 @@ class HostArrays:
         original, array = self.arrays[n], self.usable[n]
         why = "" if original.flags.writeable else "read-only"
         why = why if original.dtype.isnative else "byte-swapped"
+        if self._irregular and not why and any(self._is_parted(n, other) for other in self.arrays):
+            why = "in the memory of another argument, and one of them is misaligned or byte-swapped"
         strides = tuple(stride // array.itemsize for stride in array.strides)
         self.tensors[n] = Tensor(
             self.client, memory, address, array.dtype, array.shape, strides, why
         )
+
+    def _is_parted(self, n: int, other: int) -> bool:
+        """Whether two arrays have items in common, and what stands for them has not."""
+        a, b = self.arrays[n], self.arrays[other]
+        is_copied = n in self._irregular or other in self._irregular
+        return is_copied and self.usable[n] is not self.usable[other] and have_common_items(a, b)
 
     def _upload(self, group: list[int]) -> None:
         bounds = [_bounds(self.usable[n]) for n in group]
@@ -74,10 +85,25 @@ class HostArrays:
         waiting.report(queue)
 
 
-def _usable(array: NDArray) -> NDArray:
-    """The array, or a copy if its items are swapped or lie off their natural places."""
-    if is_regular(array):
-        return array
+def have_common_items(a: Any, b: Any) -> bool:
+    """It is true, too, where that takes too long to find out."""
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _usable(arrays: dict[int, NDArray]) -> dict[int, NDArray]:
+    """Each array, or a copy if it is not regular. One that is given twice is copied once."""
+    found, copies = dict(arrays), dict[Hashable, NDArray]()
+    for n, array in arrays.items():
+        if not is_regular(array):
+            form = array.ctypes.data, array.shape, array.strides, array.dtype
+            found[n] = copies[form] = copies[form] if form in copies else _regular_copy(array)
+    return found
+
+
+def _regular_copy(array: NDArray) -> NDArray:
     dtype = storage_dtype(array.dtype)[0]
     return np.array(array, dtype, order="C") if array.flags.c_contiguous else _spaced(array)
 

@@ -6,6 +6,7 @@ import contextvars
 import dataclasses
 import functools
 import inspect
+import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
@@ -27,6 +28,27 @@ T = TypeVar("T")
 Place = Client | Stream | str | None
 
 _claiming = new_lock()
+
+
+class _Arguments(tuple[Any, ...]):
+    """What a launch yields: its arguments as written, of which the last had `keywords`."""
+
+    keywords: Sequence[str] = ()
+
+
+def as_yielded(values: tuple[Any, ...], keywords: Sequence[str]) -> tuple[Any, ...]:
+    if not keywords:
+        return values
+    yielded = _Arguments(values)
+    yielded.keywords = keywords
+    return yielded
+
+
+def _deferred(kernel: Any, result: Any) -> Any:
+    values = result if isinstance(result, tuple) else (result,)
+    keywords = values.keywords if isinstance(values, _Arguments) else ()
+    first = len(values) - len(keywords)
+    return kernel.defer(*values[:first], **dict(zip(keywords, values[first:], strict=True)))
 
 
 class Operation(Generic[T]):
@@ -61,20 +83,20 @@ class Operation(Generic[T]):
         return Operation(lambda _, result: function(result), [self])
 
     def apply(self, kernel: Any) -> Operation[tuple[Any, ...]]:
-        """Launches with the result as the arguments, and yields them."""
+        """Launches with the result as the arguments, and yields them. Keywords stay keywords."""
         if not hasattr(kernel, "defer"):
             raise ArgumentTypeError(
                 f"apply() needs a kernel or a launcher, such as kernel[count, dim], not {kernel!r}"
             )
-        return self.then(lambda r: kernel.defer(*r) if isinstance(r, tuple) else kernel.defer(r))
+        return self.then(functools.partial(_deferred, kernel))
 
     def partition(self, shape: int | tuple[int, ...]) -> Operation[Partition[Any]]:
         """The result, cut into tiles of `shape`."""
         return self.then(lambda result: _expect(result, Tensor, "partition").partition(shape))
 
-    def unpartition(self) -> Operation[Tensor[Any]]:
+    def unpartition(self) -> Operation[Any]:
         """The result, with a tensor in the place of each partition."""
-        return self.then(lambda result: _expect(result, Partition, "unpartition").tensor)
+        return self.then(_unpartitioned)
 
     def to_host(self) -> Operation[Any]:
         """The result as a NumPy array; for a tuple, with each tensor in it as one."""
@@ -88,6 +110,8 @@ class Operation(Generic[T]):
     def schedule(self, client_or_stream: Place = None) -> Future[T]:
         """Starts it in the background: on that stream, or else on one of a pool."""
         place = _place(client_or_stream)
+        for client in devices.opened():  # the job will not see that this context is recording
+            client._current.get().refuse_while_recording("an operation")
 
         def job() -> T:
             _Run(place, pooled=True).complete(self)
@@ -134,20 +158,34 @@ def _expect(result: Any, kind: type, method: str) -> Any:
     return result
 
 
+def _replaced(result: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """Within tuples too, at any depth."""
+    if not isinstance(result, tuple):
+        return replace(result) if isinstance(result, kind) else result
+    items = tuple(_replaced(item, kind, replace) for item in result)
+    if isinstance(result, _Arguments):
+        return as_yielded(items, result.keywords)
+    return result if all(map(operator.is_, items, result)) else items
+
+
+def _unpartitioned(result: Any) -> Any:
+    if not isinstance(result, tuple):
+        _expect(result, Partition, "unpartition")
+    return _replaced(result, Partition, Partition.unpartition)
+
+
 def _to_host(result: Any) -> Any:
     from cubepy.runtime.transaction import Transaction
 
-    if isinstance(result, np.ndarray):
-        return result
+    result = _replaced(result, Partition, Partition.unpartition)
     if not isinstance(result, tuple):
-        return _expect(getattr(result, "tensor", result), Tensor, "to_host").numpy()
-    items = [item.tensor if isinstance(item, Partition) else item for item in result]
+        return (
+            result if isinstance(result, np.ndarray) else _expect(result, Tensor, "to_host").numpy()
+        )
     transaction = Transaction()
-    for item in items:
-        if isinstance(item, Tensor):
-            transaction.register(item)
+    _replaced(result, Tensor, transaction.register)
     arrays = iter(transaction.execute())
-    return tuple(next(arrays) if isinstance(item, Tensor) else item for item in items)
+    return _replaced(result, Tensor, lambda _: next(arrays))
 
 
 def clients_in(values: Sequence[Any]) -> Iterator[Client]:
@@ -256,6 +294,10 @@ class _Run:
                 for client in (*operation._clients, *clients_in(values)):
                     self._use(client)
                 result = step(self.client, *values)
+            except StopIteration as error:  # asyncio cannot pass it on, and would wait for ever
+                operation._error = RuntimeError("a step of an operation raised StopIteration")
+                operation._error.__cause__ = error
+                continue
             except Exception as error:
                 operation._error = error
                 continue

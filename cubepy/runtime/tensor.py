@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -84,6 +84,8 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     if shape.__class__ is int:
         return (shape,)
     try:
+        if isinstance(shape, str | bytes | set | dict):
+            raise TypeError
         return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise ArgumentTypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
@@ -106,7 +108,7 @@ class Tensor(Strided, Generic[T]):
     """
 
     __slots__ = (
-        *("__weakref__", "client", "dtype", "shape", "size", "strides"),
+        *("__weakref__", "client", "size", "_dtype", "_shape", "_strides"),
         *("_address", "_first", "_key", "_last", "_layout", "_memory", "_reach"),
     )
 
@@ -120,7 +122,7 @@ class Tensor(Strided, Generic[T]):
         strides: tuple[int, ...],
         read_only: str = "",
     ) -> None:
-        self.client, self.dtype, self.shape, self.strides = client, dtype, shape, strides
+        self.client, self._dtype, self._shape, self._strides = client, dtype, shape, strides
         self._memory, self._address = memory, address
         self.size, low, high, form = _form(dtype, shape, strides)
         self._first, self._last = address + low, address + high  # the bytes that it spans
@@ -136,15 +138,31 @@ class Tensor(Strided, Generic[T]):
             facts, (next(_counter), Layout(client, *form, *facts[2:]))
         )
 
+    # They cannot be set as NumPy's can, since the checks of launches rest on them.
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+        return self._shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The step along each axis, in items."""
+        return self._strides
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """NumPy's type for its items."""
+        return self._dtype
+
     @property
     def ndim(self) -> int:
         """The number of axes."""
-        return len(self.shape)
+        return len(self._shape)
 
     @property
     def nbytes(self) -> int:
         """The bytes that its items take."""
-        return self.size * self.dtype.itemsize
+        return self.size * self._dtype.itemsize
 
     @property
     def data_ptr(self) -> int:
@@ -241,7 +259,7 @@ class Tensor(Strided, Generic[T]):
         return np.asarray(self.numpy(), dtype)
 
     def copy_from(self, data: Any) -> Tensor[T]:
-        """Overwrites the items with `data`, broadcast and converted as NumPy's `copyto` does."""
+        """Overwrites the items with `data`, broadcast, and converted as a kernel's store does."""
         self.client._copy_into(self, data)
         return self
 
@@ -306,6 +324,11 @@ class Tensor(Strided, Generic[T]):
         if not self.shape:
             raise ArgumentTypeError("a 0-d tensor has no len()")
         return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise ArgumentTypeError("cannot iterate over a 0-d tensor: use .item()")
+        return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
         """NumPy's basic indexing. It gives a view, even of one item."""

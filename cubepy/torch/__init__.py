@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -38,12 +39,14 @@ def custom_op(
     launches left out. `backward`, which may launch kernels too, and `setup_context` are those of
     `torch.library.register_autograd`; by default the tensor arguments are saved.
     """
-    if not isinstance(name, str) or not all(map(str.isidentifier, name.partition("::")[::2])):
+    if not isinstance(name, str) or not re.fullmatch(r"(?a)(?!\d)\w+::(?!\d)\w+", name):
         raise ArgumentValueError(
             f'write @custom_op("namespace::name"), with a name of that form, not {name!r}'
         )
     if setup_context and not backward:
         raise ArgumentValueError(f"{name} has a setup_context, but no backward")
+    if not all(given is None or callable(given) for given in (backward, setup_context)):
+        raise ArgumentTypeError(f"the backward and setup_context of {name} must be functions")
     mutated = (mutates_args,) if isinstance(mutates_args, str) else tuple(mutates_args)
 
     def decorate(function: Callable[..., Any]) -> torch.library.CustomOpDef:

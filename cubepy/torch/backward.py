@@ -11,16 +11,44 @@ import io
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from cubepy.errors import ArgumentTypeError
+from cubepy.errors import ArgumentTypeError, LaunchError
 from cubepy.runtime.exchange import has_no_memory
 from cubepy.torch.calls import Rehearsal, Running, storage_of
 from cubepy.torch.operators import define
+
+
+class _Noticing(Running):
+    was_used = False
+
+    def skips_launch(self) -> bool:
+        self.was_used = True
+        return False
+
+    def lend(self, x: torch.Tensor) -> Any:
+        self.was_used = True
+        return super().lend(x)
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    """Autograd would take what a kernel wrote for a constant, and give wrong second derivatives."""
+
+    @staticmethod
+    def forward(ctx: Any, what: str, gradient: torch.Tensor, *sources: Any) -> torch.Tensor:
+        ctx.what = what
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> NoReturn:
+        raise LaunchError(
+            f"{ctx.what} launches kernels, so it cannot be differentiated: "
+            "make those launches an operator with a backward of its own"
+        )
 
 
 def register_backward(
@@ -47,7 +75,11 @@ def register_backward(
         args, values = (SimpleNamespace(**state), *grads), [*grads, *saved]
         tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
         if not (_get_current_dispatch_mode() or any(map(has_no_memory, tensors))):
-            return Running(what, values, []).call(backward, args, {})
+            running = _Noticing(what, values, [])
+            results = running.call(backward, args, {})
+            if not (running.was_used and torch.is_grad_enabled()):
+                return results
+            return tree_map_only(torch.Tensor, lambda x: _Final.apply(what, x, *tensors), results)
         rehearsal = Rehearsal(what, values)
         outline = rehearsal.call(backward, args, {})
         if not rehearsal.was_used:

@@ -11,7 +11,7 @@ import torch
 from cubepy.errors import LaunchError
 from cubepy.runtime import devices, embedding, exchange, waiting
 from cubepy.runtime.client import Client
-from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.conversions import NDArray, as_torch_dtype, torch_dtype
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
@@ -103,10 +103,10 @@ class Running(_Call):
             key = address, x.shape, x.stride(), x.dtype, x.is_neg(), frozen
             if (found := queue.views.get(key)) is not None:
                 return found
-            dtype = exchange.torch_dtype(x)
+            dtype = exchange.described_by_torch(x, None, frozen).dtype
         except (LaunchError, RuntimeError):  # the slow way names the argument
             return None
-        if x.is_neg() or address % dtype.alignment:
+        if address % dtype.alignment:
             return None
         memory = self._memory(None, address, 0, "read-only" * frozen)
         view: Tensor[Any] = Tensor(self.client, memory, address, dtype, tuple(x.shape), x.stride())
@@ -137,7 +137,7 @@ class Running(_Call):
 
     def _converted(self, result: Tensor[Any]) -> torch.Tensor:
         """Contiguous, as the rehearsal says it is."""
-        dtype, block = exchange.as_torch_dtype(result.dtype), result._memory.handle
+        dtype, block = as_torch_dtype(result.dtype), result._memory.handle
         is_whole = result._layout.contiguous and 0 < result.nbytes == result._memory.size
         if is_whole and isinstance(block, torch.Tensor):
             return block.new_empty(0, dtype=dtype).set_(block.untyped_storage(), 0, result.shape)
@@ -175,7 +175,7 @@ class Rehearsal(_Call):
     def lend(self, x: torch.Tensor) -> Tensor[Any]:
         self.was_used = True
         shape, strides = (tuple(map(self.concrete, sizes)) for sizes in (x.shape, x.stride()))
-        return self._understudy.hollow(exchange.torch_dtype(x), shape, strides)
+        return self._understudy.hollow(torch_dtype(x.dtype), shape, strides)
 
     def allocate(self, size: int, queue: Queue) -> None:
         return None
@@ -190,5 +190,5 @@ class Rehearsal(_Call):
         self.was_used = True
         for size in self._guessed:  # its shape is right only for these, so torch must guard them
             int(size)
-        dtype = exchange.as_torch_dtype(result.dtype)
+        dtype = as_torch_dtype(result.dtype)
         return torch.empty(result.shape, dtype=dtype, device=self.device)

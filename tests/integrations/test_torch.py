@@ -334,3 +334,32 @@ def test_tensors_die_at_once(client, device):
         assert [storage() for storage in step()] == [None, None]
     finally:
         gc.enable()
+
+
+def test_a_second_derivative_is_refused_unless_the_backward_is_torchs(device):
+    x = torch.ones(3, device=device, requires_grad=True)
+    (slope,) = torch.autograd.grad((swish(x, 1.0) + x**3).sum(), x, create_graph=True)
+    with pytest.raises(cubepy.LaunchError, match="cannot be differentiated"):
+        torch.autograd.grad(slope.sum(), x)
+
+    @custom_op("tests::square", backward=lambda ctx, grad: 2 * ctx.saved_tensors[0] * grad)
+    def square(x: torch.Tensor) -> torch.Tensor:
+        return cubepy.client().empty(x.shape, x.dtype).copy_from(x * x)
+
+    (slope,) = torch.autograd.grad(square(x).sum(), x, create_graph=True)
+    assert torch.autograd.grad(slope.sum(), x)[0].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_tensor_whose_storage_was_freed_is_refused(device, size):
+    x, out = torch.ones(5, 7, device=device), torch.ones(35, device=device)
+    x.untyped_storage().resize_(size)
+    for launch in (lambda: swish_kernel[1, 64](out, x, 1.0, 35), lambda: swish(x, 1.0)):
+        with pytest.raises(ValueError, match="storage has been freed"):
+            launch()
+
+
+def test_negative_strides_are_kept_from_torch(client):
+    with pytest.raises(BufferError, match="negative strides"):
+        torch.from_dlpack(client.arange(3)[::-1])
+    assert torch.from_dlpack(client.arange(3)[::-1][:1].contiguous()).tolist() == [2]

@@ -260,3 +260,20 @@ def test_the_environment_can_check_every_launch(client, monkeypatch):
     with pytest.raises(IndexError):
         client.sync()
     assert x.numpy().tolist() == [2, 2, 2, 1]
+
+
+@cube(launch=True)
+def through_both(a: Array[i32], b: Array[i32]):
+    b[0] = a[0] + 5
+    a[1] = a[0]
+
+
+@pytest.mark.only("cpu", "wgpu")
+def test_misaligned_arrays_that_overlap_lose_no_write(client):
+    z = np.zeros(17, np.uint8)[1:].view(np.int32)
+    z[0], launch = 1, through_both.configure(1, 1, client=client)
+    launch(z, z)
+    launch(z[:2], z[2:])
+    assert z.tolist() == [6, 6, 11, 0]
+    with pytest.raises(ValueError, match="memory of another argument"):
+        launch(z, z[1:])

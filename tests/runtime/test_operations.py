@@ -170,3 +170,26 @@ def test_operations_that_wait_for_their_own_do_not_starve_them():
 def test_then_refuses_an_async_function():
     with pytest.raises(TypeError, match="cannot run an async function"):
         ops.value(0).then(asyncio.sleep)
+
+
+@pytest.mark.only("cpu")
+def test_apply_keeps_keywords_and_tuples_may_nest(default):
+    launcher = add.forall(2)
+    first = launcher.defer(y=ops.full(2, 10), z=ops.zeros(2), x=ops.ones(2))
+    both = ops.zip(first.apply(launcher), ops.ones(2).partition(1))
+    assert isinstance(both.unpartition().sync()[1], cubepy.Tensor)
+    (y, z, x), ones = both.to_host().sync()
+    assert (y[0], z[0], x[0], ones[0]) == (10, 11, 1, 1) and isinstance(z, np.ndarray)
+
+
+def test_stop_iteration_reaches_the_awaiter():
+    async def main():
+        await asyncio.wait_for(ops.value(iter([])).then(next), 10)
+
+    with pytest.raises(RuntimeError, match="StopIteration"):
+        asyncio.run(main())
+
+
+def test_no_operation_is_scheduled_while_a_graph_is_recorded():
+    with cubepy.client("cpu").graph(), pytest.raises(cubepy.LaunchError, match="part of a graph"):
+        ops.value(1).schedule()

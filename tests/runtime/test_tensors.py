@@ -110,6 +110,11 @@ def test_bad_calls(client):
         (IndexError, "out of bounds", lambda: tensor[2]),
         (TypeError, "indexed by", lambda: tensor[[0]]),
         (ValueError, "one item", tensor.item),
+        (TypeError, "0-d", lambda: sum(tensor[0, 0])),
+        (TypeError, "shape", lambda: client.zeros(tensor[0, 0])),
+        (TypeError, "shape", lambda: client.zeros({2, 3})),
+        (ValueError, "masked items", lambda: client.array(np.ma.array([1, 2], mask=[0, 1]))),
+        (ValueError, "last axis of 3", lambda: client.array([1, 2], cubepy.Vector[f32, 3])),
         (ValueError, "tiles", lambda: tensor.partition(2)),
     ]:
         with pytest.raises(error, match=words) as caught:
@@ -173,3 +178,20 @@ def test_structs_are_data(client):
     bodies[0] = Body((7, 8), 9)
     assert bodies.numpy()["position"].tolist() == [[7, 8], [4, 5]]
     assert client.full((1, 2), Body((0, 0), 2), Body).numpy()["mass"].tolist() == [[2, 2]]
+    with pytest.raises(TypeError, match="cannot copy the fields"):
+        bodies.copy_from(np.ones(2, [("mass", "f4"), ("position", "f4", 2)]))
+
+
+@pytest.mark.only("cpu")
+def test_what_numpy_assigns_is_copied(client):
+    tensor = client.zeros((2, 2), np.uint64)
+    tensor[0], tensor[1] = [[1, 2**64 - 1]], client.array(np.array([[[3, 4]]], np.uint64))
+    assert [row.tolist() for row in tensor] == [[1, 2**64 - 1], [3, 4]]
+    same(client.array(np.ma.array([1, 2])), np.array([1, 2]))
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("name", ["shape", "strides", "dtype"])
+def test_a_tensors_form_cannot_be_set(client, name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(client.zeros(6), name, (2, 3))

@@ -101,9 +101,8 @@ class CudaClient(Client):
         finally:
             exchange(before)
 
-    def _report_at_exit(self) -> None:
-        if not self._context.lost:
-            super()._report_at_exit()
+    def _report_at_exit(self) -> bool:
+        return self._context.lost or super()._report_at_exit()
 
     def _is_stuck(self, queue: Queue) -> bool:
         deadline = time.monotonic() + _PATIENCE_AT_EXIT
@@ -313,7 +312,7 @@ class CudaClient(Client):
             gap = function.offset_of(len(values)) - struct.calcsize("<" + formats)
             formats += f"{gap}x{MAP_BYTES}s"
             encoders[f"map{n}"], t = encoder(self._context, described), tensors[described.position]
-            values.append(f"map{n}({t}._address, {t}.shape, {t}.strides)")
+            values.append(f"map{n}({t}._address, {t}._shape, {t}._strides)")
         code = function.launch_code(formats, values, dim, call.attributes, plan.dynamic_bytes)
         code.names.update(encoders)
         return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))
