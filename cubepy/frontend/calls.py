@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from types import BuiltinMethodType, FunctionType, MethodType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from cubepy.frontend.values import (
     Record,
     RunTime,
     Scalar,
+    Unset,
     at_run_time,
     class_of,
     describe,
@@ -86,7 +87,7 @@ def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handle
 
 def method_of(cls: Any, function: Any) -> CubeFunction | None:
     info = struct_info(cls)
-    if info and isinstance(function, CubeFunction):
+    if isinstance(function, CubeFunction):
         return function
     return info.methods.get(function) if info and isinstance(function, FunctionType) else None
 
@@ -116,8 +117,9 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         return _lower(ctx, function.__name__, known.lower, args, kwargs)
     if (dtype := scalar_type(function)) and not known:
         return _lower(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
-    if info := struct_info(function):
-        return _construct(ctx, info, args, kwargs)
+    if info := struct_info(get_origin(function) or function):
+        bound = zip(getattr(info.cls, "__parameters__", ()), get_args(function), strict=False)
+        return _construct(ctx, info, dict(bound), args, kwargs)
     if isinstance(function, MethodType) and not is_comptime((*args, *kwargs.values())):
         owner = function.__self__
         cls = owner if isinstance(owner, type) else type(owner)
@@ -277,21 +279,32 @@ def _bind(
     return dict(bound.arguments)
 
 
-def _construct(ctx: Context, info: StructInfo, args: list[Any], kwargs: dict[str, Any]) -> Record:
-    cls = info.cls
-    own_init = inspect.getattr_static(cls, "__init__") in info.methods
-    if own_init or not all(f.init for f in dataclasses.fields(cls)):
-        raise ctx.error(f"a kernel cannot make a {cls.__name__}, which has its own __init__")
-    values = _bind(ctx, cls.__name__, _signature(cls), args, kwargs)
+def _construct(
+    ctx: Context, info: StructInfo, bound: dict[Any, Any], args: list[Any], kwargs: dict[str, Any]
+) -> Record:
+    cls, fields = info.cls, ctx.python(lambda: info.fields)
+    for hook in ("__new__", "__setattr__", "__getattribute__"):
+        if method_of(cls, getattr(cls, hook)):
+            raise ctx.error(f"a kernel cannot make a {cls.__name__}, which has its own {hook}")
+    own_init = method_of(cls, inspect.getattr_static(cls, "__init__"))
+    given = {} if own_init else _bind(ctx, cls.__name__, _signature(cls), args, kwargs)
+    values, parameters = {}, _signature(cls).parameters
     for field in dataclasses.fields(cls):
-        defaulted = values[field.name] is _signature(cls).parameters[field.name].default
-        if defaulted and callable(field.default_factory):
-            values[field.name] = call(ctx, field.default_factory, [], {})
-    values = {name: values.get(name) for name in ctx.python(lambda: info.fields)}
-    values = declared.conform_all(ctx, values, info.fields, {})
-    record = Record(cls, tuple(values[name] for name in info.fields))
-    if finish := method_of(cls, getattr(cls, "__post_init__", None)):
-        call(ctx, finish, [record], {})
+        name, factory = field.name, field.default_factory
+        if name in given and given[name] is not parameters[name].default:
+            values[name] = given[name]
+        elif callable(factory) and not own_init:
+            values[name] = call(ctx, factory, [], {})
+        elif field.default is not dataclasses.MISSING:
+            values[name] = field.default
+    values = declared.conform_all(ctx, values, fields, bound)
+    unset = Unset(f"`{{name}}` is not set by the code that makes this {cls.__name__}")
+    record = Record(cls, tuple(values.get(name, unset) for name in fields))
+    if own_init:
+        call(ctx, own_init, [record, *args], kwargs)
+    elif finish := method_of(cls, getattr(cls, "__post_init__", None)):
+        init_only = [value for name, value in given.items() if name not in fields]
+        call(ctx, finish, [record, *init_only], {})
     return record
 
 

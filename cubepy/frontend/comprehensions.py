@@ -14,7 +14,7 @@ from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.sequence_builtins import better_by_key, make_dict
 from cubepy.frontend.syntax import assigned_names
 from cubepy.frontend.values import Record, Scalar
-from cubepy.ir.nodes import FALSE, clock
+from cubepy.ir.nodes import clock
 
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
 
@@ -182,14 +182,12 @@ def reduced(ctx: Context, function: Any, call: ast.Call) -> Any:
         return value
     if function in (any, all):
         return has_item if function is any else operators.negate(ctx, has_item)
-    some, empty = operators.truth(ctx, has_item), f"{function.__name__}() of an empty sequence"
+    some = operators.truth(ctx, has_item)
 
     def chosen() -> Any:
         return value if key is None else value[0]
 
     if "default" in options:
         return flow.choose(ctx, some, chosen, lambda: options["default"])
-    if some is FALSE:
-        raise ctx.error(empty)
-    ctx.check(some, "value", empty)
+    ctx.require(some, f"{function.__name__}() of an empty sequence")
     return chosen()

@@ -13,7 +13,8 @@ from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
 
-UNCHANGEABLE = "it may be, or be part of, a comptime struct or array"
+UNCHANGEABLE = "it may be, or be part of, a comptime struct"
+HOST_VECTOR = "it may be a NumPy array, which is comptime"
 
 
 def attribute(ctx: Context, holder: Any, name: str) -> Any:

@@ -30,7 +30,7 @@ from cubepy.frontend.values import (
 )
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import TRUE, Buffer, Const, Region, Value, clock
+from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Region, Value, clock
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.reports import Fault, Print
 from cubepy.ir.target import Target
@@ -283,3 +283,9 @@ class Context:
         args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
         self.b.emit("check", args, fault=Fault(kind, message, self.b.location, shown))
         return condition
+
+    def require(self, condition: Value, message: str) -> None:
+        """Python would raise `ValueError` otherwise. If that is certain, it does not compile."""
+        if condition is FALSE:
+            raise self.error(message)
+        self.check(condition, "value", message)

@@ -26,9 +26,8 @@ def as_kernel_code(function: Any) -> CubeFunction:
 def own_method(cls: Any, function: Any) -> CubeFunction | None:
     """A function that the user gave a named tuple's class, as kernel code."""
     is_own = isinstance(function, FunctionType) and function.__globals__ is not vars(collections)
-    if is_named_tuple(cls) and (is_own or isinstance(function, CubeFunction)):
-        return as_kernel_code(function)
-    return None
+    is_own |= isinstance(function, CubeFunction)
+    return as_kernel_code(function) if is_own and is_named_tuple(cls) else None
 
 
 def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:

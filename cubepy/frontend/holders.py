@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from cubepy.frontend import members, memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, class_of, describe
+from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, class_of, sort_of
 from cubepy.ir.nodes import Value
 
 
@@ -94,7 +94,7 @@ def slots(ctx: Context, holder: Any, key: Any) -> OneOf | None:
     if isinstance(key, int):
         picked: OneOf = holder.map(lambda one: ctx.python(of(one).__getitem__, key))
         return picked
-    at, _ = memory.checked_index(ctx, key, lengths.pop(), describe(leaves[0]))
+    at, _ = memory.checked_index(ctx, key, lengths.pop(), sort_of(leaves[0]))
     index = numbers.index_value(ctx, at)
     if isinstance(holder, OneOf):
         return holder.map(lambda one: OneOf(index, of(one)))

@@ -224,8 +224,11 @@ def _isfinite(ctx: Context, x: Any) -> Scalar:
 
 
 @builtin(np.clip)
-def _clip(ctx: Context, a: Any, a_min: Any = None, a_max: Any = None) -> Any:
-    for extreme, bound in ((np.maximum, a_min), (np.minimum, a_max)):
+def _clip(
+    ctx: Context, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+) -> Any:
+    bounds = (np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)
+    for extreme, bound in bounds:
         a = a if bound is None else calls.call(ctx, extreme, [a, bound], {})
     return a
 

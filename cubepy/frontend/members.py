@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -46,8 +47,9 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
     is_host_vector,
+    sort_of,
 )
-from cubepy.ir.nodes import FALSE, Value
+from cubepy.ir.nodes import Value
 from cubepy.ir.types import DType, ItemType, StructType, VectorType, i64
 from cubepy.lang.cuda import ClusterPosition
 from cubepy.lang.function import CubeFunction
@@ -78,7 +80,17 @@ def from_outside(ctx: Context, value: Any) -> Any:
     return Scalar(ctx.b.position(ctx.grid, value.kind, value.axis), True)
 
 
+def _mangled(ctx: Context, name: str) -> str:
+    """Inside a class, Python spells `__x` as `_Class__x`."""
+    if not name.startswith("__") or name.endswith("__"):
+        return name
+    scopes = ctx.frame.function.__code__.co_qualname.split(".")
+    classes = [a for a, b in itertools.pairwise(scopes) if "<locals>" not in (a, b)]
+    return f"_{classes[-1].lstrip('_')}{name}" if classes else name
+
+
 def attribute(ctx: Context, holder: Any, name: str) -> Any:
+    name = _mangled(ctx, name)
     if name == "mT" and isinstance(holder, View | Tile):
         found = methods.last_axes_swapped(ctx, holder)
     elif isinstance(holder, View):
@@ -181,7 +193,7 @@ def _of_class(ctx: Context, receiver: Any, name: str, after: type | None = None)
     function = getattr(member, "fget", None) or getattr(member, "__func__", member)
     method = calls.method_of(cls, function) or decorators.own_method(cls, function)
     if method is None:
-        if issubclass(cls, tuple) and callable(function):
+        if isinstance(member, cached_property) or (issubclass(cls, tuple) and callable(function)):
             return NotImplemented
         return from_outside(ctx, constants.attribute(ctx, owner if after else cls, name))
     if isinstance(member, property):
@@ -192,6 +204,7 @@ def _of_class(ctx: Context, receiver: Any, name: str, after: type | None = None)
 
 
 def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
+    name = _mangled(ctx, name)
     index = records.field_index(holder, name) if isinstance(holder, Record) else None
     if index is None:
         member = inspect.getattr_static(cls := class_of(holder), name, None)
@@ -203,6 +216,10 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
     if info := struct_info(holder.cls):
         if holder.cls.__dataclass_params__.frozen:
             raise ctx.error(f"cannot assign to `{name}`: {describe(holder)} is frozen")
+        if calls.method_of(holder.cls, holder.cls.__setattr__):
+            raise ctx.error(
+                f"cannot assign to `{name}`: {describe(holder)} has its own __setattr__"
+            )
         value = declared.conform(ctx, value, info.fields[name], dict(ctx.frame.bound), f"`{name}`")
     _set_member(ctx, holder, index, value)
 
@@ -252,7 +269,7 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         )
     if not isinstance(key, Scalar):
         return ctx.python(items.__getitem__, numbers.integer(ctx, key, "an index"))
-    index, _ = memory.checked_index(ctx, key, len(items), describe(holder))
+    index, _ = memory.checked_index(ctx, key, len(items), sort_of(holder))
     if not items:
         raise ctx.error("an empty sequence cannot be indexed")
     return pick(ctx, numbers.index_value(ctx, index), items, lambda picked: picked)
@@ -308,7 +325,7 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
     if not isinstance(key, Scalar):
         index = numbers.integer(ctx, key, "an index")
         return _set_member(ctx, holder, ctx.python(range(count).__getitem__, index), value)
-    at = numbers.index_value(ctx, memory.checked_index(ctx, key, count, describe(holder))[0])
+    at = numbers.index_value(ctx, memory.checked_index(ctx, key, count, sort_of(holder))[0])
     for n in range(count):
         flow.branch(ctx, ctx.b.op("eq", at, n), partial(_set_member, ctx, holder, n, value), list)
     return None
@@ -357,8 +374,6 @@ def _fill(ctx: Context, view: View, value: Any) -> None:
         )
     items = iteration.iterate(ctx, value)
     same = ctx.b.op("eq", count, numbers.index_value(ctx, items.count))
-    if same is FALSE:
-        raise ctx.error(_UNEQUAL_SIDES)
-    ctx.check(same, "value", _UNEQUAL_SIDES)
+    ctx.require(same, _UNEQUAL_SIDES)
     numbered = replace(items, item=lambda n: (n, items.item(n)))
     return loops.for_each(ctx, None, numbered, [], lambda pair: set_item(ctx, view, *pair))

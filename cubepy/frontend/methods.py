@@ -33,7 +33,6 @@ from cubepy.frontend.values import (
     class_of,
     describe,
 )
-from cubepy.ir.nodes import FALSE
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang import intrinsics
 from cubepy.lang.types import Vector
@@ -88,10 +87,7 @@ def _reshape(ctx: Context, view: View, /, *shape: Any) -> View:
     for size in sizes:  # or a product that wraps could seem to fit
         within = ctx.b.op("le", numbers.index_value(ctx, size), length)
         tests.append(ctx.b.op("or", within, ctx.b.op("eq", length, 0)))
-    message = f"this shape does not fit the length of `{view.name}`"
-    if (fits := ctx.b.all(tests)) is FALSE:
-        raise ctx.error(message)
-    ctx.check(fits, "value", message)
+    ctx.require(ctx.b.all(tests), f"this shape does not fit the length of `{view.name}`")
     strides = [
         numbers.product(ctx, [view.strides[0], *sizes[axis + 1 :]]) for axis in range(len(sizes))
     ]
@@ -154,7 +150,9 @@ def _count(ctx: Context, items: Any, value: Any, /) -> Any:
 
 
 def _index(ctx: Context, items: Any, value: Any, /) -> Any:
-    return _follow(ctx, recipes.index, items, value)
+    found = _follow(ctx, recipes.index, items, value)
+    ctx.require(ctx.b.op("le", 0, numbers.index_value(ctx, found)), "index() found no such item")
+    return found
 
 
 def _reverse(ctx: Context, items: Record) -> None:
@@ -215,7 +213,11 @@ def _reduction(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def dot(ctx: Context, a: Any, b: Any) -> Any:
-    return _follow(ctx, recipes.dot, _flat(ctx, a), _flat(ctx, b))
+    lengths = [
+        numbers.index_value(ctx, iteration.iterate(ctx, _flat(ctx, x)).count) for x in (a, b)
+    ]
+    ctx.require(ctx.b.op("eq", *lengths), "the two sides of this product differ in length")
+    return _follow(ctx, recipes.dot, a, b)
 
 
 def _dot(ctx: Context, a: Any, b: Any, /) -> Any:

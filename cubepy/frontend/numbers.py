@@ -127,12 +127,17 @@ def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     else:
         fits = dtype is BOOL or dtype.min <= value <= dtype.max
     if not fits:
-        shown = value if abs(value) < 10**40 or isinstance(value, float) else "this number"
         raise ctx.error(
-            f"{shown} does not fit in {dtype}",
+            f"{shown(value)} does not fit in {dtype}",
             f"{dtype} holds {dtype.min} to {dtype.max}: use a wider type here",
         )
     return const(dtype, value)
+
+
+def shown(value: int | float) -> str:
+    """Python refuses to print a very long integer."""
+    is_long = isinstance(value, int) and abs(value) >= 10**40
+    return f"a number of {int(value).bit_length()} bits" if is_long else str(value)
 
 
 def as_kind(ctx: Context, value: Number, kind: Kind) -> Scalar:

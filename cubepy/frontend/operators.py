@@ -129,10 +129,9 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     name, python_name, symbol = _BINARY[type(op)]
     if isinstance(a, Scalar) and isinstance(b, Scalar) and name:
         return arithmetic.binary(ctx, name, a, b)
-    if in_place and is_comptime(a) and hasattr(a, f"__i{python_name}__"):
-        raise ctx.error(
-            f"a kernel cannot change a comptime {describe(a)}", f"write a = a {symbol} b"
-        )
+    if in_place and _is_constant_object(a, f"__i{python_name}__"):
+        what = describe(a) if is_comptime(a) else "NumPy array, which this vector may be"
+        raise ctx.error(f"a kernel cannot change a comptime {what}", f"write a = a {symbol} b")
     if _python_can(a, b):
         _refuse_huge(ctx, name, a, b)
         return calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
@@ -173,6 +172,12 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
     hint = hints.F_STRING if isinstance(a, str) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
+
+
+def _is_constant_object(value: Any, changed_by: str) -> bool:
+    if isinstance(value, Record):
+        return value.frozen == constants.HOST_VECTOR
+    return is_comptime(value) and hasattr(value, changed_by)
 
 
 def _matrix_product(ctx: Context, a: Any, b: Any) -> Any:

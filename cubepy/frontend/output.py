@@ -7,7 +7,19 @@ from typing import Any
 from cubepy.frontend import records, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Record, Scalar, Text, Tile, Unset, View, describe, is_comptime
+from cubepy.frontend.values import (
+    Keywords,
+    Record,
+    Scalar,
+    Text,
+    Tile,
+    Unset,
+    View,
+    class_of,
+    describe,
+    is_comptime,
+    is_plain_tuple,
+)
 from cubepy.ir.nodes import TRUE, Value
 from cubepy.ir.reports import Field, Print
 from cubepy.ir.types import BOOL, i64, signed
@@ -37,10 +49,11 @@ def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") ->
         raise ctx.error(f"cannot print {describe(value)}" + " with a format" * bool(spec), hint)
     items = list(value) if isinstance(value, tuple) else records.fields(ctx, value)
     labels, opening, closing = [""] * len(items), "[", "]"
-    if isinstance(value, tuple):
+    info = struct_info(cls := class_of(value))
+    if names := info.fields if info else getattr(cls, "_fields", ()):
+        labels, opening, closing = [f"{n}=" for n in names], f"{cls.__name__}(", ")"
+    elif isinstance(value, tuple):
         opening, closing = "(", ",)" if len(items) == 1 else ")"
-    elif info := struct_info(value.cls):
-        labels, opening, closing = [f"{n}=" for n in info.fields], f"{value.cls.__name__}(", ")"
     parts: list[Any] = [opening]
     for n, (label, item) in enumerate(zip(labels, items, strict=True)):
         parts += [", " * (n > 0) + label, *formatted(ctx, item, "", "r" * isinstance(item, str))]
@@ -97,7 +110,13 @@ def _breakpoint(ctx: Context) -> None:
             return "view", buffers, value.item, *map(plan, parts)
         if isinstance(value, Record):
             return "record", value.cls, *map(plan, ctx.fields(value))
-        return ("tuple", *map(plan, value)) if type(value) is tuple else ("comptime", value)
+        if isinstance(value, Keywords):
+            return "record", dict, *map(plan, value.items.items())
+        if type(value) is tuple:
+            return "tuple", *map(plan, value)
+        if is_plain_tuple(value):
+            return "record", type(value), *map(plan, value)
+        return "comptime", value if is_comptime(value) else f"<{describe(value)}>"
 
     variables = {
         name: plan(binding.value)

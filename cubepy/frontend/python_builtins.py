@@ -215,11 +215,10 @@ def _copy(ctx: Context, value: Any, /) -> Any:
 @builtin(dataclasses.replace)
 def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
     cls = class_of(value)
-    if (info := struct_info(cls)) is None:
+    if not struct_info(cls):
         raise ctx.error(f"replace() needs a struct, not {describe(value)}")
-    kept = {
-        name: members.attribute(ctx, value, name) for name in info.fields if name not in changes
-    }
+    names = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in changes]
+    kept = {name: members.attribute(ctx, value, name) for name in names}
     return calls.call(ctx, cls, [], kept | changes)
 
 

@@ -174,7 +174,7 @@ def argmax(items: Any) -> Any:
 def dot(a: Any, b: Any) -> Any:
     dtype = (a.dtype(0) * b.dtype(0)).dtype
     wide = f32 if dtype.is_float and dtype.bits < 32 else dtype
-    return dtype(sum((wide(x) * wide(y) for x, y in zip(a, b, strict=True)), wide(0)))
+    return dtype(sum((wide(x) * wide(y) for x, y in zip(a, b, strict=False)), wide(0)))
 
 
 def count(items: Any, value: Any) -> Any:
@@ -182,4 +182,4 @@ def count(items: Any, value: Any) -> Any:
 
 
 def index(items: Any, value: Any) -> Any:
-    return next(n for n, item in enumerate(items) if item == value)
+    return next((n for n, item in enumerate(items) if item == value), -1)

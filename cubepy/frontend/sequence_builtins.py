@@ -20,6 +20,7 @@ from cubepy.frontend import (
     iteration,
     limits,
     loops,
+    members,
     numbers,
     operators,
     records,
@@ -33,7 +34,6 @@ from cubepy.frontend.values import (
     Record,
     is_comptime,
 )
-from cubepy.ir.nodes import FALSE
 from cubepy.lang import intrinsics
 
 
@@ -77,9 +77,7 @@ def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
         same = arithmetic.compare(
             ctx, "eq", *(numbers.compute(ctx, "max", c, 0) for c in (count, counts[0]))
         )
-        if same.value is FALSE:
-            raise ctx.error("the arguments of zip() differ in length")
-        ctx.check(same.value, "value", "the arguments of zip() differ in length")
+        ctx.require(same.value, "the arguments of zip() differ in length")
     count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
     unrolled = any(items.unrolled for items in each)
     bounds = [items.count if isinstance(items.count, int) else items.most for items in each]
@@ -239,12 +237,7 @@ builtin(max, always=True)(functools.partial(_min_or_max, "max"))
 
 def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
     """One loop over all combinations. Python reads the items first, so no array takes part."""
-    each = [
-        iteration.iterate(
-            ctx, x if _is_range(x) else tuple(iteration.items_of(ctx, x, "a factor of product()"))
-        )
-        for x in iterables
-    ]
+    each = [_factor(ctx, iterable) for iterable in iterables]
     each = operators.binary(ctx, ast.Mult(), tuple(each), ctx.comptime_int(repeat, "`repeat`"))
     counts = [numbers.compute(ctx, "max", items.count, 0) for items in each]
 
@@ -256,12 +249,16 @@ def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
             n = rest
         return tuple(items.item(at) for items, at in zip(each, [n, *places[::-1]], strict=False))
 
-    unrolled = any(items.unrolled for items in each)
-    return Iteration(numbers.product(ctx, counts), item, unrolled, once=ctx.loop_depth)
+    total = numbers.product(ctx, counts)
+    unrolled = isinstance(total, int) and any(items.unrolled for items in each)
+    return Iteration(total, item, unrolled, once=ctx.loop_depth)
 
 
-def _is_range(value: Any) -> bool:
-    return isinstance(value, range) or bool(isinstance(value, Iteration) and value.idle)
+def _factor(ctx: Context, iterable: Any) -> Iteration:
+    if isinstance(iterable, range) or (isinstance(iterable, Iteration) and iterable.idle):
+        return iteration.iterate(ctx, iterable)
+    items = tuple(iteration.items_of(ctx, iterable, "a factor of product()"))
+    return Iteration(len(items), functools.partial(members.item, ctx, items), unrolled=True)
 
 
 builtin(itertools.product)(_product)

@@ -137,7 +137,7 @@ class Side:
             return Group((Record, cls, len(parts)), parts, frozen=constants.UNCHANGEABLE)
         if isinstance(shape, Fixed) and is_host_vector(shape.value):
             parts = tuple(map(fixed, shape.value))
-            return Group((Record, Vector, len(parts)), parts, frozen=constants.UNCHANGEABLE)
+            return Group((Record, Vector, len(parts)), parts, frozen=constants.HOST_VECTOR)
         if isinstance(shape, Fixed) and isinstance(shape.value, Record):
             shape = self.opened_up(shape.value)
         if isinstance(shape, Group) and any(self.names(record) > 1 for record in shape.origins):

@@ -232,10 +232,15 @@ def describe(value: Any) -> str:
     if isinstance(value, tuple):
         return type(value).__name__ if hasattr(value, "_fields") else f"a tuple of {len(value)}"
     if isinstance(value, np.ndarray):
-        return f"a comptime array with shape {value.shape}"
+        return f"ndarray with shape {value.shape}"
     if isinstance(value, DType | type):
         return f"the type {getattr(value, '__name__', value)}"
     return _DESCRIPTIONS.get(type(value)) or type(value).__name__
+
+
+def sort_of(sequence: Any) -> str:
+    """The same, for a message that gives the length by itself."""
+    return describe(sequence).partition(" of ")[0]
 
 
 def at_run_time(value: Any) -> str:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar, get_origin
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError, Location
-from cubepy.frontend.numbers import as_number
+from cubepy.frontend.numbers import as_number, shown
 from cubepy.frontend.syntax import syntax_of
 from cubepy.frontend.values import Scalar
 from cubepy.ir.facts import (
@@ -243,4 +243,4 @@ def as_scalar(value: Any, dtype: DType, where: str) -> int | float:
         with np.errstate(over="ignore"):
             if math.isfinite(rounded := float(dtype(float(number)))):
                 return rounded
-    raise ArgumentValueError(f"{where} is {number}, which does not fit in {dtype}")
+    raise ArgumentValueError(f"{where} is {shown(number)}, which does not fit in {dtype}")

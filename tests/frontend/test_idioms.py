@@ -99,6 +99,40 @@ class Leaper(Counter):
         return other.count - self.count
 
 
+@struct
+class Range:
+    low: i32
+    high: i32
+    __steps: i32 = 1
+
+    def __init__(self, a, b):
+        self.low, self.high = (a, b) if a < b else (b, a)
+        if a == b:
+            self.__steps = 0
+
+    def size(self):
+        return self.high - self.low + self.__steps
+
+
+@struct
+class Square:
+    side: i32
+    area: i32 = dataclasses.field(init=False)
+    scale: dataclasses.InitVar[int] = 1
+
+    def __post_init__(self, scale):
+        self.area = self.side**2 * scale
+
+
+@only_debug
+def test_a_struct_can_make_itself(client):
+    def made(a, b, c):
+        wider = dataclasses.replace(Square(a), side=b)
+        return Range(a, b).low, Range(a, b).size(), Square(a, c).area, wider.area
+
+    agrees(client, made, ROWS)
+
+
 @only_debug
 def test_a_named_tuples_own_operators_and_methods_are_used(client):
     def used(a, b, c):
@@ -164,7 +198,7 @@ def test_sequences_are_ordered_and_searched(client):
 def test_products_of_run_time_ranges_and_dicts_from_pairs(client):
     def walked(a, b, c):
         digest = 0
-        for i, j, k in itertools.product(range(a), range(c, 0, -2), range(b)):
+        for i, j, k in itertools.product(range(a), range(c, 0, -2), (b, 2)):
             digest = (digest * 7 + i + 3 * j + k) % 1000
         for i, j in np.ndindex(a, b):
             digest = (digest * 5 + i - j) % 1000
@@ -250,6 +284,14 @@ class Padded(Span):
         return 4
 
 
+@struct
+class Watched:
+    value: f32
+
+    def __setattr__(self, name, value):
+        object.__setattr__(self, name, value * 2)
+
+
 @dataclasses.dataclass
 class Plain:
     value: float
@@ -269,16 +311,20 @@ class Plain:
         ),
         ("v = vector(1, 2)\nlift(v, 1)\nx[0] = v.y", "through another name"),
         ("x[0] = len(Padded(i, i))", "its own __new__, __len__"),
+        ("x[0] = Watched(x[1]).value", "its own __setattr__"),
         ("x[0] = Plain(x[1]).value", "decorate it with @struct"),
         ("x[0] = copy.deepcopy(vector(i, i)).x", r"use copy\.copy"),
         ("shade = Shade.DARK if i else Shade.LIGHT", r"(?s)Shade\.DARK.*use an IntEnum"),
+        ("v = LIGHT\nfor j in range(i): v *= x[j]", r"(?s)comptime NumPy array.*a = a \* b"),
+        ("x[0] = [1, 2].index(3)", "no such item"),
+        ("x[0] = local(f32, 2) @ vector(1, 2, 3)", "differ in length"),
         ("x[:2] += x[2:4]", "not on whole arrays"),
         ("x[0] = sorted([x[j] for j in range(300)])[0]", "past the limit of 64"),
         ("x[0] = super().real", "only in the method of a struct"),
     ],
 )
 def test_what_cannot_mean_the_same_is_refused(lines, message):
-    names = dict(ticket=itertools.count(), lift=lift)
+    names = dict(ticket=itertools.count(), lift=lift, LIGHT=LIGHT, Watched=Watched)
     body = "".join(f"    {line}\n" for line in lines.splitlines())
     source = f"@cube(launch=True)\ndef k(x: Array[f32]):\n    i = ABSOLUTE_POS\n{body}"
     with pytest.raises(cubepy.CompileError, match=message) as caught:

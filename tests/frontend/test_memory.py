@@ -236,7 +236,7 @@ FAULTS = [
     (3, 4, IndexError, "index 4 is out of bounds for `s` with length 4", "s[k] = 1"),
     (4, 2, IndexError, "index 2 is out of bounds for `own` with length 2", "own[k] = 1"),
     (5, 3, IndexError, "index 3 is out of bounds for `BYTES` with length 3", "BYTES[k]"),
-    (6, 2, IndexError, "index 2 is out of bounds for a vector of 2", "vector(k, k)[k]"),
+    (6, 2, IndexError, "index 2 is out of bounds for a vector with length 2", "vector(k, k)[k]"),
     (7, 0, IndexError, "index -4 is out of bounds for `x` with length 3", "x[-4]"),
     (8, 4, IndexError, "index 4 is out of bounds for axis 0 of `t` with length 4", "t[k][0]"),
     (9, 0, IndexError, "index 4294967296 is out of bounds for `x`", "x[wide]"),

@@ -83,6 +83,8 @@ def test_what_is_given_is_still_checked(client):
         affine.launch(client, 1, 1, floats(1), ints(1))
     with pytest.raises(TypeError, match=r"`x` of affine: expected a tensor.*not NoneType"):
         affine.launch(client, 1, 1, None)
+    with pytest.raises(cubepy.LaunchError, match="is a number of 20001 bits, which does not fit"):
+        affine.launch(client, 1, 1, floats(1), gain=2**20000)
 
 
 def test_tuples_and_named_tuples_are_passed_item_by_item(client):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ast
 import builtins
+import dataclasses
 import keyword
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -97,11 +98,13 @@ class _Unit:
         if tag == "view":
             return self._view(parts[0], parts[1], *map(self.build, parts[2:]))
         cls, fields = parts[0], [self.build(part) for part in parts[1:]]
-        if cls is list or cls is Vector:
-            return fields if cls is list else np.array(fields)
-        record = object.__new__(cls)
-        for name, value in zip(cls.__dataclass_fields__, fields, strict=False):
-            object.__setattr__(record, name, value)
+        if cls is Vector:
+            return np.array(fields)
+        if not dataclasses.is_dataclass(cls):
+            return getattr(cls, "_make", cls)(fields)
+        record: Any = object.__new__(cast(type, cls))
+        for field, value in zip(dataclasses.fields(cls), fields, strict=True):
+            object.__setattr__(record, field.name, value)
         return record
 
     def _view(

@@ -1,4 +1,5 @@
 import sys
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import pytest
@@ -9,8 +10,14 @@ from tests.tools import floats, ints, python, run
 
 @struct
 class Span:
+    UNIT: ClassVar[str] = "m"
     low: i32
     high: i32
+
+
+class Cell(NamedTuple):
+    row: int
+    column: int
 
 
 @cube
@@ -42,6 +49,7 @@ def test_a_breakpoint_shows_the_variables_of_the_unit(client, stops):
         sync_cube()
         u, item, rest, row = UNIT_POS, x[UNIT_POS], x[UNIT_POS:], s[1]
         pair, span, arrow = (u, n), Span(i32(u), i32(9)), vector(item, item + 1)
+        cell, named = Cell(u, 1), {"u": u}  # noqa: F841
         if u == 2:
             breakpoint()
         x[u] = item + rest[0] * 0 + row[0] + pair[0] + span.low + arrow.x
@@ -49,11 +57,12 @@ def test_a_breakpoint_shows_the_variables_of_the_unit(client, stops):
     run(client, kernel, floats(1, 2, 3, 4), ints(5), 7, dim=4)
     ((file, line, function, unit, names),) = stops
     first = kernel.__wrapped__.__code__.co_firstlineno
-    assert (file, line, function, unit) == (__file__, first + 8, "kernel", 2)
+    assert (file, line, function, unit) == (__file__, first + 9, "kernel", 2)
     assert (names["u"], names["n"], names["pair"], names["span"]) == (2, 7, (2, 7), Span(2, 9))
     assert type(names["u"]) is int and type(names["item"]) is np.float32 and names["item"] == 3
     assert names["s"].tolist() == [[0, 1], [2, 3]] and names["row"].tolist() == [2, 3]
     assert names["arrow"].tolist() == [3, 4] and names["rest"].shape == (2,)
+    assert (repr(names["cell"]), names["named"]) == ("Cell(row=2, column=1)", {"u": 2})
 
 
 def test_each_unit_stops_in_a_helper_and_other_clients_go_past(client, stops):
