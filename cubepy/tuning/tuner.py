@@ -342,6 +342,10 @@ def _binds(signature: inspect.Signature, /, *args: Any, **kwargs: Any) -> bool:
 
 
 def _keyed(value: Any) -> Any:
-    """A number counts for its value, and an array for its shape."""
+    """A number counts for its value, and an array for its shape, within a struct or tuple too."""
+    if hasattr(type(value), "__cubepy_struct__"):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, tuple | list):
+        return tuple(map(_keyed, value))
     value = value.tensor if isinstance(value, Partition) else value
     return value if isinstance(value, np.generic | type) else getattr(value, "shape", value)

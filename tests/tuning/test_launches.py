@@ -225,6 +225,24 @@ def test_a_tensor_may_be_left_out(client, searches):
 
 
 @pytest.mark.only("debug")
+def test_an_array_within_a_key_counts_for_its_shape_and_not_its_items(client):
+    @cubepy.struct
+    class Series:
+        both: tuple[Array[f32], int]
+
+    @autotune(DIMS, key="series")
+    @cube(launch=True)
+    def grow(series: Series):
+        series.both[0][ABSOLUTE_POS] += series.both[1]
+
+    x = np.zeros(3, np.float32)
+    for array in (x, x, x[:2]):
+        grow.forall(2, client=client)(Series((array, 5)))
+    assert [tuning.key["(key)"] for tuning in grow.tunings] == [[[[[n], 5]]] for n in (3, 2)]
+    assert x.tolist() == [15, 15, 0]
+
+
+@pytest.mark.only("debug")
 def test_the_tensors_of_the_configs_that_lose_are_left_as_they_were(client):
     configs = [{"x": client.zeros(3)} for _ in range(2)]
     autotune(configs)(step).forall(3, client=client)()
