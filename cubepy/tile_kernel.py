@@ -12,7 +12,7 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.kernel import Kernel
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
-from cubepy.launch.launchable import Size, deferred
+from cubepy.launch.launchable import Launchable, Size, deferred
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.sharing import PLAIN_ARGUMENTS, shares_items, tensors_in
 from cubepy.passes.notes import Explanation
@@ -37,8 +37,10 @@ class TileLauncher:
         client: Client | str | None,
         stream: Stream | None,
         checked: bool,
+        method: Launchable | None = None,
     ) -> None:
-        self._kernel, self._options = kernel, (client, stream, checked)
+        """`method` is the kernel with its `self`."""
+        self._kernel, self._method, self._options = kernel, method, (client, stream, checked)
         self._grid = None if grid is None else as_triple(grid, "the grid", 0)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
@@ -53,7 +55,7 @@ class TileLauncher:
         return self._launcher([*args, *kwargs.values()]).explain(*args, **kwargs)
 
     def _launcher(self, values: Sequence[Any]) -> Launcher:
-        kernel, (client, stream, checked) = self._kernel, self._options
+        kernel, (client, stream, checked) = self._method or self._kernel, self._options
         count = self._count(values)
         if stream is not None:
             return kernel.configure(count, 1, client=client, stream=stream, checked=checked)
@@ -121,7 +123,7 @@ class TileLaunchable(TileLauncher):
         checked: bool = True,
     ) -> TileLauncher:
         """A reusable launcher of up to three axes of instances; with no grid, the partitions'."""
-        return TileLauncher(self._kernel, grid, client, stream, checked)
+        return TileLauncher(self._kernel, grid, client, stream, checked, self._method)
 
 
 class TileKernel(TileLaunchable):
@@ -142,6 +144,12 @@ class TileKernel(TileLaunchable):
     ) -> CompiledKernel:
         """As for a `@cube` kernel. A partition's tile is given as `{"z.shape": (128,)}`."""
         return self._kernel.compile(target, values, arch=arch, checked=checked, rewrite=rewrite)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        """As for any kernel in a class, it is a method if its first parameter is `self`."""
+        if (method := self._kernel.__get__(instance)) is self._kernel:
+            return self
+        return TileLaunchable(self._kernel, None, None, None, True, method)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         return by_name(self) or (TileKernel, (self._kernel,))

@@ -191,7 +191,7 @@ class TunedKernel(TunedLauncher):
         return self.__wrapped__.compile(*args, **kwargs)
 
     def _repr_html_(self) -> str:
-        return self.__wrapped__._repr_html_()
+        return str(self.__wrapped__._repr_html_())
 
     def __repr__(self) -> str:
         return f"<@autotune {self._tuner.kernel.__qualname__}: {len(self._tuner.configs)} configs>"

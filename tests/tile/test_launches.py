@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import numpy as np
@@ -135,6 +136,22 @@ def test_a_partition_given_for_a_tensor_keeps_the_axes_of_its_grid(grid):
     z = cp.client("debug").zeros((4, 6))
     kernel.configure(grid)(z.partition((2, 2)))
     assert z.tolist() == np.kron(np.arange(6).reshape(2, 3), np.ones((2, 2))).tolist()
+
+
+def test_a_tile_kernel_may_be_a_method():
+    @dataclasses.dataclass(frozen=True)
+    class Layer:
+        gain: int
+
+        @tile.kernel
+        def scale(self, z: tile.Partition[f32]):
+            z.store(z.load() * self.gain)
+
+    z = cp.client("debug").ones(3)
+    Layer(2).scale(z.partition(2))
+    Layer(3).scale[2](z.partition(2))
+    (scaled,) = Layer(5).scale.defer(z.partition(2)).sync()
+    assert scaled.unpartition().tolist() == [30] * 3
 
 
 def test_small_tiles_share_a_cube_and_large_ones_move_128_bits():
