@@ -15,6 +15,7 @@ from cubepy.kernel import Kernel
 from cubepy.lang.annotations import item_type
 from cubepy.lang.types import VectorOf
 from cubepy.launch.parameters import Parameter, parameters_of
+from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import storage_dtype
 from cubepy.runtime.devices import parse_name
 from cubepy.runtime.tensor import as_shape
@@ -44,7 +45,7 @@ def map_blocks(
     launcher: Callable[[Shape], Callable[..., None]] | None = None,
     chunks: Any = None,
     drop_axis: int | Sequence[int] | None = None,
-    device: str | Sequence[str] | None = None,
+    device: str | Client | Sequence[str | Client] | None = None,
     **kwargs: Any,
 ) -> Any:
     """A Dask array of what `kernel` writes to its parameter `out`, launched once for each block.
@@ -77,7 +78,8 @@ def map_blocks(
         raise ArgumentTypeError(f"map_blocks needs a Dask array among {plain.__name__}'s arguments")
     if plain._is_tiled and tile is None and launcher is None:
         raise ArgumentTypeError(f"{plain.__name__} is a tile kernel: give tile= or launcher=")
-    devices = (device,) if isinstance(device, str) else tuple(device or ())
+    wanted: Any = device if isinstance(device, list | tuple) else [device] if device else []
+    devices = tuple(each.name if isinstance(each, Client) else each for each in wanted)
     for name in devices:
         parse_name(name)
     dtypes = tuple(_result_dtype(parameters, name, values, dtype) for name in results)

@@ -17,6 +17,16 @@ def new_lock() -> threading.RLock:
     return lock
 
 
+def new_lock_against_fork() -> threading.RLock:
+    """For native code, whose state a child could not use if it began in the middle."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
+    return lock
+
+
 def after_fork(action: Callable[[], object]) -> None:
     """Has `action` called in each forked child."""
     if hasattr(os, "register_at_fork"):

@@ -83,6 +83,20 @@ launch()
     assert (done.returncode, sorted(done.stdout)) == (0, sorted("012" * 3)), done.stderr
 
 
+def test_a_child_forked_while_another_thread_is_in_llvm_can_load_code():
+    script = """
+import os, signal, threading
+from cubepy.runtime.cpu.jit import Library, llvm
+holder = threading.Thread(target=llvm.ffi.lib._lock.__enter__)
+holder.start(), holder.join()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(0 if Library.from_text("define void @f() {ret void}").address("f") else 1)
+os._exit(os.wait()[1] != 0)
+"""
+    assert python("-c", script).returncode == 0
+
+
 @pytest.mark.parametrize("text", ["0", "-2", "many", "1.5", "99999"])
 def test_a_bad_thread_count_is_refused(monkeypatch, text):
     monkeypatch.setenv("CUBEPY_THREADS", text)

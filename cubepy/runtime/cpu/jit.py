@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import itertools
 import re
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -15,10 +17,21 @@ import llvmlite.binding as llvm
 from cubepy import cache
 from cubepy.codegen.llvm import toolchain
 from cubepy.errors import DeviceError
+from cubepy.runtime.locks import after_fork, new_lock_against_fork
 
 T = TypeVar("T")
 _PUBLIC = re.compile(r"^\s*define (?!private|internal)[^@]*@(\w+)", re.MULTILINE)
 _numbers = itertools.count()
+_in_llvm = new_lock_against_fork()
+
+
+def _free_llvmlites_lock() -> None:
+    """Another thread may have been in a brief call, such as the collector's to drop an object."""
+    with contextlib.suppress(AttributeError):
+        llvm.ffi.lib._lock._lock = threading.RLock()
+
+
+after_fork(_free_llvmlites_lock)
 
 
 @functools.cache
@@ -56,7 +69,8 @@ class Library:
         for name, address in (imports or {}).items():
             builder.import_symbol(name, address)
         try:
-            self._code: Any = builder.link(_linker(), f"cubepy{next(_numbers)}")
+            with _in_llvm:
+                self._code: Any = builder.link(_linker(), f"cubepy{next(_numbers)}")
         except RuntimeError as error:
             raise DeviceError(f"cannot load native code: {error}") from None
 
@@ -68,8 +82,9 @@ class Library:
             machine = toolchain.host_machine()
             return bytes(machine.emit_object(toolchain.optimized(text, machine)))
 
-        key = " ".join(["native", *sorted(toolchain.host_features()), text])
-        return cls(cache._cached(key, build), _PUBLIC.findall(text), imports)
+        with _in_llvm:
+            key = " ".join(["native", *sorted(toolchain.host_features()), text])
+            return cls(cache._cached(key, build), _PUBLIC.findall(text), imports)
 
     def address(self, name: str) -> int:
         return int(self._code[name])

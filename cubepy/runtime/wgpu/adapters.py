@@ -13,9 +13,11 @@ from typing import Any
 from cubepy.codegen.targets import spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
+from cubepy.runtime.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _NVIDIA = 0x10DE
+_starting = new_lock()
 _VULKAN = (
     "install your GPU's Vulkan driver, or Mesa's software one "
     "(on Debian and Ubuntu: apt install libvulkan1 mesa-vulkan-drivers)"
@@ -68,7 +70,8 @@ def _skip_reparsing(ffi: Any) -> None:
 
 def adapters() -> list[Any]:
     """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
-    found, process = _enumerated()
+    with _starting:
+        found, process = _enumerated()
     if process != os.getpid():
         raise DeviceError("wgpu does not survive a fork: start processes with the 'spawn' method")
     return found
