@@ -26,6 +26,36 @@ def linear(
     return result
 
 
+def coordinates(b: Builder, place: Value, sizes: Sequence[Value]) -> list[Value]:
+    """The inverse of `linear`, on three axes. Only the last that has a size can overrun it."""
+    found = []
+    for size in sizes[:-1]:
+        found.append(b.op("mod", place, size))
+        place = b.op("floordiv", place, size)
+    return [*found, place, *[const(i64, 0)] * (3 - len(sizes))]
+
+
+def product(b: Builder, grid: Grid, sizes: Sequence[Value]) -> Value:
+    """Of a number of units or cubes on each axis."""
+    total, *others = sizes
+    for size in others:  # the limits are for range analysis alone
+        total = b.op("max", b.op("min", b.op("mul", total, size), grid.most_units), 1)
+    return total
+
+
+def _extents(b: Builder, grid: Grid) -> list[Value]:
+    return [b.launch_param(grid, "extent", axis) for axis in range(used_axes(grid)[-1] + 1)]
+
+
+def all_units(b: Builder, grid: Grid) -> Value:
+    return product(b, grid, _extents(b, grid))
+
+
+def unflattened(b: Builder, grid: Grid, place: Value) -> list[Value]:
+    """The position of the unit that is so far into the launch."""
+    return coordinates(b, place, _extents(b, grid))
+
+
 def logical_position(b: Builder, grid: Grid, op: Op, absolute: Sequence[Value]) -> Value:
     """What a `position` is for the unit at `absolute` in `grid`."""
     kind = op.attrs["kind"]

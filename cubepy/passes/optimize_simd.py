@@ -21,8 +21,8 @@ def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) ->
     gangs = form_gangs(function, target, found)
     bare = _without_checks(gangs if gangs is function else refine(gangs), target, found)
     result = block_rows(bare, target, found)
-    has_rows = gangs.grid.covers == (target.plane, 1, 1) and row_walkers(bare, target)
-    if has_rows and function.grid.linear and function.grid.small:
+    in_planes = gangs.grid.covers and gangs.grid.units == target.plane
+    if in_planes and function.grid.small and row_walkers(bare, target):
         try:
             result = simd_spread.spread_along_rows(Rows(independent_units(function)), result, found)
         except Declined as declined:

@@ -20,7 +20,6 @@ from cubepy.passes.steps import Steps
 from cubepy.passes.units import global_accesses
 
 SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
-_FEWEST_ALONG_X = 32
 _LARGEST_BODY = 400  # operations
 
 
@@ -31,8 +30,6 @@ class Rows:
 
     def __init__(self, function: Function) -> None:
         self.function = function
-        if not function.grid.linear and 0 < function.grid.narrow[0] < _FEWEST_ALONG_X:
-            raise Declined("the launch has few units along X")
         function = count_loops(function)
         loops = [op for op in function.walk() if op.name == "loop"]
         self._loops = len(loops)
@@ -107,6 +104,18 @@ class Rows:
         for op in global_accesses([loop]):
             if self.side_by_side(op) and self.loops[loop].of(op) not in (0, 1, -1):
                 raise Declined("neighbouring units already touch neighbouring items here", op)
+
+    def reused(self, walks: Sequence[Op]) -> Op | None:
+        """An access to a row that units along another axis read too, as in a matrix product."""
+        others = [Steps.along_axis(self.clean, axis) for axis in used_axes(self.function.grid)[1:]]
+        return next(
+            (op for op in walks for steps in others if op.args[0] not in steps.moving), None
+        )
+
+    def check_own_rows(self) -> None:
+        for loop, steps in self.loops.items():
+            if op := self.reused(self.walks(loop, steps)):
+                raise Declined("units along another axis read this row too", op)
 
     def changing_accesses(self) -> list[Op]:
         return [op for op in self.clean.walk() if "buffer" in op.attrs and not op.buffer.invariant]

@@ -20,6 +20,7 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
 from cubepy.passes.blocks import own_work, work
 from cubepy.passes.dead_code import remove_dead_code
+from cubepy.passes.logical import all_units, coordinates, product, unflattened, used_axes
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.reductions import accumulators, identity
 from cubepy.passes.rows import Rows
@@ -39,6 +40,7 @@ def spread_along_rows(rows: Rows, gangs: Function, notes: list[Note]) -> Functio
     for op in rows.clean.walk():
         if op.name == "atomic":
             raise Declined("all the lanes would repeat this", op)
+    rows.check_own_rows()
     rows.check_writes()
     kinds = {loop: _joins(rows, loop) for loop in rows.loops}
     spreader = _Spreader(rows, kinds, gangs.grid.units)
@@ -55,10 +57,16 @@ def spread_along_rows(rows: Rows, gangs: Function, notes: list[Note]) -> Functio
 class _Spreader:
     def __init__(self, rows: Rows, kinds: dict[Op, list[str]], width: int) -> None:
         self.rows, self.kinds, self.width, self.b = rows, kinds, width, Builder()
-        self.grid = Grid((width, 1, 1), 1, covers=(1, 1, 1), cube_limit=_MOST_CUBES)
+        self.grid = Grid(
+            (width, 1, 1),
+            1,
+            covers=(1, 1, 1),
+            cube_limit=_MOST_CUBES,
+            flat=not rows.function.grid.linear,
+        )
         outside = (op for op in rows.clean.walk() if op not in rows.owner)
         self.long = max(_LONG_ROW, sum(map(own_work, outside)))  # which is done in scalars
-        self.units = self.b.launch_param(self.grid, "extent")
+        self.units = all_units(self.b, rows.function.grid)
 
     def all_long(self) -> Value:
         """Whether nearly all the work would be on vectors of consecutive items."""
@@ -87,8 +95,17 @@ class _Spreader:
         b.loop(own, [], trip, **attrs)
 
     def across_rows(self, gangs: Function) -> None:
-        planes = _parts(self.b, self.units, self.width)
-        self._share_out(planes, lambda n: _Plane(gangs, self.b, n).region(gangs.body), units=True)
+        b, grid = self.b, self.rows.function.grid
+        assert gangs.grid.covers
+        cubes = [
+            _parts(b, b.launch_param(grid, "extent", axis), gangs.grid.covers[axis])
+            for axis in range(used_axes(grid)[-1] + 1)
+        ]
+
+        def run(number: Value) -> None:
+            _Plane(gangs, b, coordinates(b, number, cubes)).region(gangs.body)
+
+        self._share_out(product(b, grid, cubes), run, units=True)
 
     def along_rows(self) -> None:
         b, rows, (loop, *others) = self.b, self.rows, self.kinds
@@ -126,7 +143,7 @@ def _parts(b: Builder, total: Value, size: int) -> Value:
 
 
 class _Plane(Rewriter):
-    def __init__(self, function: Function, b: Builder, cube: Value) -> None:
+    def __init__(self, function: Function, b: Builder, cube: list[Value]) -> None:
         super().__init__(function, b)
         self.cube = cube
 
@@ -135,9 +152,9 @@ class _Plane(Rewriter):
         if op.name != "position" or op.attrs["kind"] == "unit":
             return self.copy(op)
         if op.attrs["kind"] == "cube":
-            return [self.cube]
-        assert op.attrs["kind"] == "absolute"
-        return [b.op("add", b.op("mul", self.cube, grid.units), b.position(grid, "unit", 0))]
+            return [self.cube[op.attrs["axis"]]]
+        assert op.attrs == {"kind": "absolute", "axis": 0}
+        return [b.op("add", b.op("mul", self.cube[0], grid.units), b.position(grid, "unit", 0))]
 
 
 def _joins(rows: Rows, loop: Op) -> list[str]:
@@ -150,7 +167,7 @@ def _joins(rows: Rows, loop: Op) -> list[str]:
 
 class _Row(Unit):
     def __init__(self, plan: _Spreader, row: Value) -> None:
-        super().__init__(plan.rows.clean, plan.b, [row, const(i64, 0), const(i64, 0)])
+        super().__init__(plan.rows.clean, plan.b, unflattened(plan.b, plan.rows.function.grid, row))
         self.plan = plan
 
     def visit(self, op: Op) -> Sequence[Value]:

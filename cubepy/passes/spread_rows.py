@@ -25,6 +25,7 @@ from cubepy.ir.types import f64, i64
 from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import THREADS, Groups
+from cubepy.passes.logical import all_units, unflattened
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.row_lanes import Lane, Sharing, run_trips
 from cubepy.passes.rows import SHORTEST_ROW, Rows
@@ -41,8 +42,7 @@ _PLANE = 32
 
 
 def spread_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
-    if not rows.function.grid.linear:
-        raise Declined("the launch has more than one axis")
+    rows.check_own_rows()
     if len(rows.loops) > _MOST_LOOPS:
         raise Declined(f"the kernel has more than {_MOST_LOOPS} row loops")
     spreader = _Spreader(Sharing(rows), target)
@@ -77,6 +77,7 @@ class _Spreader:
             rows.function.grid.small,
             covers=(THREADS // (size or THREADS), 1, 1),
             cube_limit=_MOST_CUBES if size else CUBES,
+            flat=not rows.function.grid.linear,
             resident=RESIDENT if all(map(_is_light, rows.loops)) else 0,
         )
         self.thread = b.position(self.grid, "unit", 0)
@@ -106,7 +107,7 @@ class _Spreader:
 
     def run(self) -> Function:
         b, function = self.b, self.rows.function
-        extent = b.launch_param(function.grid, "extent")
+        extent = all_units(b, function.grid)
         cube, cubes = (b.position(self.grid, kind, 0) for kind in ("cube", "count"))
         rows_shift = b.op("sub", THREADS.bit_length() - 1, self.shift)
         batches = b.op("add", b.op("shr", b.op("sub", extent, 1), rows_shift), 1)
@@ -121,9 +122,9 @@ class _Spreader:
         return remove_dead_code(dataclasses.replace(function, body=b.region, grid=self.grid))
 
     def _row(self, row: Value) -> None:
-        b, zero = self.b, const(i64, 0)
+        b = self.b
         long = b.op("le", SHORTEST_ROW, self.longest)
-        active = self.rows.test(b, absolute := [row, zero, zero])
+        active = self.rows.test(b, absolute := unflattened(b, self.rows.function.grid, row))
         fits = b.op("le", self.longest, THREADS * ITEMS) if self.keeps else FALSE
         kept, streamed = (_RowLane(self, absolute, active, keeps) for keeps in (True, False))
         b.if_(long, lambda: b.if_(fits, kept.run_here, streamed.run_here))

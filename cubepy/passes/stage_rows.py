@@ -24,10 +24,8 @@ from cubepy.passes.blocks import work
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import share_memory
-from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.rows import Rows
-from cubepy.passes.steps import Steps
 from cubepy.passes.units import Unit
 
 NAME = "stage rows"
@@ -66,6 +64,8 @@ class _Stream(NamedTuple):
 
 
 def stage_rows(rows: Rows, target: Target, notes: list[Note]) -> Function:
+    if 0 < rows.function.grid.narrow[0] < THREADS_FOR_LONG_ROWS:
+        raise Declined("the launch has few units along X")
     for op in rows.clean.walk():
         if op.name == "check":
             raise Declined("a unit that failed this check could not fetch for the others", op)
@@ -105,10 +105,8 @@ def _streams(
         raise Declined("the loop is inside another, or in a branch", loop)
     if work(loop.regions[0]) > _MOST_WORK:
         raise Declined("the loop spends its time on arithmetic", loop)
-    others = [Steps.along_axis(rows.clean, axis) for axis in used_axes(rows.function.grid)[1:]]
-    reused = any(op.args[0] not in steps.moving for op in walks for steps in others)
-    if reused and not _is_long(loop):
-        raise Declined("units along another axis read this row too, from the cache", walks[0])
+    if (reused := rows.reused(walks)) and not _is_long(loop):
+        raise Declined("units along another axis read this row too, from the cache", reused)
     sizes = [op.moved[0].type.itemsize for op in walks]
     columns = min(
         most_columns,

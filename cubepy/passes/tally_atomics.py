@@ -22,7 +22,7 @@ from cubepy.passes.combine_atomics import Deferrable
 from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import THREADS, share_memory
-from cubepy.passes.logical import used_axes
+from cubepy.passes.logical import unflattened
 from cubepy.passes.notes import TALLY_ATOMICS, Declined, Note
 from cubepy.passes.reductions import identity
 from cubepy.passes.units import Unit
@@ -97,7 +97,7 @@ def tally_atomics(units: Function, size: int, target: Target, notes: list[Note])
         place = b.op(
             "add", b.op("add", b.op("mul", cube, covers), b.op("mul", number, THREADS)), thread
         )
-        _Tallier(units, b, _absolute(b, units.grid, place), tables).run_here()
+        _Tallier(units, b, unflattened(b, units.grid, place), tables).run_here()
         return [TRUE]
 
     for tally, table in tables.items():
@@ -115,17 +115,6 @@ def tally_atomics(units: Function, size: int, target: Target, notes: list[Note])
     reason = f"each cube gathers {covers} units' updates in a table of {size}"
     notes += [Note(TALLY_ATOMICS, True, reason, op.location) for op in atomics]
     return remove_dead_code(dataclasses.replace(units, body=b.region, grid=grid))
-
-
-def _absolute(b: Builder, grid: Grid, place: Value) -> list[Value]:
-    """The position of the unit that is so far into the user's launch."""
-    *axes, last = used_axes(grid)
-    absolute: list[Value] = [const(i64, 0)] * 3
-    for axis in axes:
-        extent = b.launch_param(grid, "extent", axis)
-        absolute[axis], place = b.op("mod", place, extent), b.op("floordiv", place, extent)
-    absolute[last] = place
-    return absolute
 
 
 class _Tallier(Unit):

@@ -240,7 +240,21 @@ class _Shape(Expressions):
         lines += self.optional(0.4, second_loop)
         zero = " + 0.0" * self.whole  # a reordered sum may give the other zero
         lines += [f"out[r] {self.pick('=', '+=')} acc{zero}", "second[r] += best"]
+        if self.seed // 8 % 6 == 2:
+            return self._in_batches(lines, rows)
         return [f"r = {self.position()}", *self.guarded("r < rows", lines, rows)]
+
+    def _in_batches(self, lines, rows):
+        """The same rows, from a launch on two axes."""
+        size = self.size("size", 1, 3, 20, 40)
+        names, extent = "XY", (size, -(-rows // size))
+        if self.chance(0.3):
+            names, extent = names[::-1], extent[::-1]
+        head = [
+            f"own, batch = ABSOLUTE_POS_{names[0]}, ABSOLUTE_POS_{names[1]}",
+            "r = batch * size + own",
+        ]
+        return head + self.guarded("own < size and r < rows", lines, *extent)
 
     def atomic_sums(self):
         self.whole = True

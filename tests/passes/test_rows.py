@@ -4,7 +4,18 @@ import numpy as np
 import pytest
 
 from benchmarks.plain_kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
-from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Array, F, Tensor, cube, f32, i32
+from cubepy import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    Array,
+    F,
+    Tensor,
+    cube,
+    f32,
+    i32,
+)
 from tests.passes.rewrites import launch, refusal, small_numbers
 
 SPREAD, STAGE = ["spread rows"], ["stage rows"]
@@ -304,6 +315,23 @@ def test_rows_that_are_slices_clamp_as_python_does(gpu, first):
     launch(slice_sums, (1, 64), gpu.array(x), out, 40, first, fires=SPREAD)
     rows = range(first, first + 12)
     assert out.numpy().tolist() == [x[row * 40 : (row + 1) * 40].sum() for row in rows]
+
+
+@pytest.mark.without("debug")
+@pytest.mark.parametrize(("shape", "rows_axis"), [((2, 3, 5, 70), 0), ((2, 50, 3, 17), 1)])
+def test_rows_are_shared_out_over_three_axes(client, shape, rows_axis):
+    @cube(launch=True)
+    def greatest(x: Tensor[f32], out: Tensor[f32]):
+        at = ABSOLUTE_POS_X, ABSOLUTE_POS_Y
+        i, j, k = ABSOLUTE_POS_Z, at[1 - rows_axis], at[rows_axis]
+        out[i, j, k] += max(x[i, j, k])
+
+    x, out = normal(*shape), client.ones(shape[:3])
+    extent = (*shape[2:0:-1][:: 1 - 2 * rows_axis], 2)
+    launcher, args = greatest.forall(extent), (client.array(x), out)
+    assert {"spread rows", "lanes along the row"} & set(launcher.explain(*args).fired)
+    launcher(*args)
+    assert np.array_equal(out.numpy(), 1 + x.max(3))
 
 
 def test_rows_of_a_launch_on_two_axes(gpu):
