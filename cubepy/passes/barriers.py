@@ -14,7 +14,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, const, undefined
+from cubepy.ir.nodes import (
+    TRUE,
+    UNBOUNDED,
+    Buffer,
+    Function,
+    Op,
+    Region,
+    Value,
+    const,
+    deciders,
+    undefined,
+)
 from cubepy.ir.ops import is_pure, synchronises_cube
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import u32
@@ -24,14 +35,9 @@ from cubepy.passes.uniformity import differs_in_cube, varying_values
 def converge_barriers(function: Function) -> Function:
     if not any(synchronises_cube(op) for op in function.body.ops if op.regions):
         return function
-    deciders = [
-        value
-        for op in function.walk()
-        if op.regions and synchronises_cube(op)
-        for value in (op.args[0], *op.regions[0].yields[: op.name == "loop"])
-        if value.id
-    ]
-    if not deciders or (varying := varying_values(function)).isdisjoint(deciders):
+    around = [op for op in function.walk() if op.regions and synchronises_cube(op)]
+    steering = [value for op in around for value in deciders(op) if value.id]
+    if not steering or (varying := varying_values(function)).isdisjoint(steering):
         return function
     return _Converger(function, varying).run()
 
@@ -65,7 +71,7 @@ class _Converger(Rewriter):
             then = self._under(b.op("and", self.active, condition), op.regions[0])
             otherwise = self._under(b.op("and", self.active, b.op("not", condition)), op.regions[1])
             return [b.op("select", condition, x, y) for x, y in zip(then, otherwise, strict=True)]
-        if op.name == "loop" and not self._uniform(op.args[0], op.regions[0].yields[0]):
+        if op.name == "loop" and not self._uniform(*deciders(op)):
             return self._until_all_leave(op)
         return self.copy(op)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from cubepy.ir.nodes import Function, Op, Region, Value, merged_values
+from cubepy.ir.nodes import Function, Op, Region, Value, deciders, merged_values
 from cubepy.ir.ops import OPS, Effect
 from cubepy.ir.rewriter import Rewriter
 
@@ -26,9 +26,7 @@ def remove_dead_code(function: Function) -> Function:
         for op in needed:
             if op not in live:
                 live.add(op)
-                used += op.args[:1] if op.regions else op.args
-                if op.name == "loop":
-                    used.append(op.regions[0].yields[0])
+                used += deciders(op) if op.regions else op.args
                 if op in parents:
                     needed.append(parents[op])
         needed = []

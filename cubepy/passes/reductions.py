@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from cubepy.ir.nodes import Const, Op, Value, const, merged_values
+from cubepy.ir.nodes import Const, Op, Value, const, deciders, merged_values
 from cubepy.ir.types import BOOL, DType
 from cubepy.passes.notes import Declined
-from cubepy.passes.steps import depending_on
+from cubepy.passes.uses import depending_on
 
 _ASSOCIATIVE = ("add", "mul", "min", "max", "fmin", "fmax", "and", "or", "xor")
 _ROUNDING = ("add", "mul")
@@ -56,9 +56,7 @@ class _Chain:
             if not chain.issuperset(op.results) or not op.results:
                 yield from op.args
             return
-        yield op.args[0]
-        if op.name == "loop":
-            yield op.regions[0].yields[0]
+        yield from deciders(op)
         yield from (value for value, _ in merged_values(op) if value not in chain and value.op)
 
     def _no_reduction(self, value: Value) -> Declined:

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import TRUE, Op, Region, Value
+from cubepy.ir.nodes import TRUE, Op, Region, Value, deciders
 from cubepy.ir.ops import is_pure
 from cubepy.passes.notes import Declined
 from cubepy.passes.reductions import accumulators, identity
 from cubepy.passes.rows import Rows
-from cubepy.passes.steps import depending_on
 from cubepy.passes.units import Unit
-from cubepy.passes.uses import operands_within
+from cubepy.passes.uses import depending_on, operands_within
 
 
 class Sharing:
@@ -50,9 +49,7 @@ class Sharing:
         accesses = [op for op in rows.changing_accesses() if op not in rows.owner]
         private = depending_on(outside, [value for op in accesses for value in op.results])
         for op in rows.clean.walk():
-            needed = op.args[:1] if op.regions or op.name == "check" else []
-            if op.name == "loop":
-                needed.append(op.regions[0].yields[0])
+            needed = deciders(op) if op.regions else []
             if op in rows.owner and op not in rows.loops:
                 needed = operands_within(op)
             if not private.isdisjoint(op.args if op.name == "check" else needed):

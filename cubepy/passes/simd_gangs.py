@@ -26,9 +26,9 @@ from cubepy.passes.lanes import Lanes
 from cubepy.passes.logical import logical_position, used_axes, within_extent
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.simd_narrow import wrap_lanes
-from cubepy.passes.steps import depending_on
 from cubepy.passes.uniformity import varying_values
 from cubepy.passes.units import cooperation, global_accesses, independent_units
+from cubepy.passes.uses import depending_on
 
 _REWRITE = "fill the SIMD lanes"
 _WALK = 32

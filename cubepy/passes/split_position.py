@@ -23,8 +23,9 @@ from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import SPLIT_POSITION, Declined, Note
 from cubepy.passes.refine import refine
-from cubepy.passes.steps import Steps, depending_on
+from cubepy.passes.steps import Steps
 from cubepy.passes.units import global_accesses
+from cubepy.passes.uses import depending_on
 
 _ANY_ROWS = Split(dim=(32, 8, 1))
 

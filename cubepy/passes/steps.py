@@ -2,32 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 
-from cubepy.ir.nodes import Function, Op, Value, merged_values
+from cubepy.ir.nodes import Function, Op, Value
 from cubepy.passes.affine import Affine
-
-
-def depending_on(ops: Iterable[Op], seeds: Iterable[Value]) -> set[Value]:
-    """The seeds, and every value of `ops` that they can change, other than through memory."""
-    dependents: dict[Value, list[Value]] = defaultdict(list)
-    for op in ops:
-        deciders = op.args[:1] if op.regions else op.args
-        if op.name == "loop":
-            deciders = [*deciders, op.regions[0].yields[0]]
-        for value in deciders:
-            dependents[value] += op.results
-        for merged, sources in merged_values(op):
-            for source in sources:
-                dependents[source].append(merged)
-    found: set[Value] = set()
-    pending = list(seeds)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += dependents.get(value, ())
-    return found
+from cubepy.passes.uses import depending_on
 
 
 class Steps:

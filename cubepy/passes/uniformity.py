@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable
 
-from cubepy.ir.nodes import Function, Op, Value, merged_values
+from cubepy.ir.nodes import Function, Op, Value
+from cubepy.passes.uses import depending_on
 
 
 def differs_in_cube(op: Op) -> bool:
@@ -26,22 +26,5 @@ def varying_values(
 
     Inside a loop only the units that are still in it are compared, so its trip number is uniform.
     """
-    dependents: dict[Value, list[Value]] = defaultdict(list)
-    pending: list[Value] = []
-    for op in function.walk():
-        if differs(op):
-            pending += op.results
-        deciders = op.args[:1] if op.regions else op.args
-        if op.name == "loop":
-            deciders = [*deciders, op.regions[0].yields[0]]
-        for value in deciders:
-            dependents[value] += op.results
-        for merged, sources in merged_values(op) if op.regions else ():
-            for source in sources:
-                dependents[source].append(merged)
-    varying: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in varying:
-            varying.add(value)
-            pending += dependents.get(value, ())
-    return varying
+    ops = list(function.walk())
+    return depending_on(ops, [value for op in ops if differs(op) for value in op.results])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
-from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.nodes import Function, Op, Value, deciders, merged_values
 
 
 def operands_within(op: Op) -> list[Value]:
@@ -22,3 +23,21 @@ def count_uses(function: Function) -> Counter[Value]:
     for op in function.body.ops:
         used += operands_within(op) if op.regions else op.args
     return Counter(used)
+
+
+def depending_on(ops: Iterable[Op], seeds: Iterable[Value]) -> set[Value]:
+    """The seeds, and every value of `ops` that they can change, other than through memory."""
+    dependents: dict[Value, list[Value]] = defaultdict(list)
+    for op in ops:
+        for value in deciders(op) if op.regions else op.args:
+            dependents[value] += op.results
+        for merged, sources in merged_values(op) if op.regions else ():
+            for source in sources:
+                dependents[source].append(merged)
+    found: set[Value] = set()
+    pending = list(seeds)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += dependents.get(value, ())
+    return found

@@ -18,8 +18,8 @@ from cubepy.codegen.llvm.simd import Mask, Simd
 from cubepy.codegen.llvm.spelling import suffix, type_text
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.types import BOOL, DType, wrap
-from cubepy.passes.steps import depending_on
 from cubepy.passes.units import global_accesses
+from cubepy.passes.uses import depending_on
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4
