@@ -99,6 +99,8 @@ def _parameter(name: str, declared: Declared, absent: Collection[str]) -> Parame
         )
     if parts and declared.optional:
         raise CompileError(f"`{name}` cannot be None: only a tensor or a number can be optional")
+    if any(part.role == "partition" for part in parts.values()):
+        raise CompileError(f"a partition must be a parameter of its own, not a part of `{name}`")
     if name in absent:
         return Parameter(name, Declared("comptime"))
     fields = (_parameter(name + suffix, part, absent) for suffix, part in parts.items())

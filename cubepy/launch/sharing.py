@@ -20,6 +20,9 @@ PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])
 def tensors_in(value: Any) -> Iterator[Tensor[Any] | NDArray]:
     if isinstance(value, (Tensor, np.ndarray, Partition)):
         yield value.tensor if isinstance(value, Partition) else value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
     elif type(value) in PLAIN_ARGUMENTS or isinstance(value, type):
         return
     elif offers_memory(value):
