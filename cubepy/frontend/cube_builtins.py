@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from cubepy.frontend import memory, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Record, Scalar, View, describe, is_plain_tuple, remade
+from cubepy.frontend.values import Matrix, Record, Scalar, View, describe, is_plain_tuple, remade
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
 from cubepy.lang import intrinsics
@@ -45,12 +46,21 @@ for _name in ("cube", "plane", "storage"):
     _define(f"sync_{_name}", _barrier, _name)
 
 
+def _each_element(ctx: Context, function: Callable[[Any], Scalar], value: Any) -> Any:
+    if isinstance(value, Matrix):
+        raise ctx.error(
+            "a plane operation cannot take a matrix, which the whole plane holds",
+            "cmma.store it in shared memory, and read its items there",
+        )
+    return records.elementwise(ctx, function, [value])
+
+
 def _across(name: str, attrs: dict[str, Any], ctx: Context, value: Any) -> Any:
     def on_number(x: Any) -> Scalar:
         x = numbers.as_kind(ctx, x, numbers.arithmetic_kind(ctx, [x]))
         return Scalar(ctx.b.emit(name, [x.value], [x.value.type], **attrs)[0], x.weak)
 
-    return records.elementwise(ctx, on_number, [value])
+    return _each_element(ctx, on_number, value)
 
 
 def _vote(kind: str, ctx: Context, condition: Any) -> Scalar:
@@ -101,7 +111,7 @@ def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
             return remade(type(whole), map(moved, whole))
         if isinstance(whole, Record):
             return Record(whole.cls, tuple(map(moved, records.fields(ctx, whole))))
-        return records.elementwise(ctx, on_number, [whole])
+        return _each_element(ctx, on_number, whole)
 
     return moved(value)
 

@@ -16,6 +16,7 @@ from cubepy.frontend import (
     names,
     operators,
     output,
+    subscripts,
 )
 from cubepy.frontend.comprehensions import consumed
 from cubepy.frontend.conditions import as_value, condition, short_circuit
@@ -39,7 +40,7 @@ def _attribute(ctx: Context, node: ast.Attribute) -> Any:
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
     holder, key = holders.lower(ctx, node.value), ctx.lower(node.slice)
-    return holders.each(ctx, holder, lambda one: members.item(ctx, one, key))
+    return holders.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
 
 
 @lowers(ast.Slice)

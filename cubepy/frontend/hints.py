@@ -8,6 +8,7 @@ import inspect
 import sys
 from typing import Any
 
+from cubepy.frontend.values import Partition, Tile, View
 from cubepy.lang import intrinsics
 
 F_STRING = 'use an f-string, as in f"x = {x}"'
@@ -30,7 +31,6 @@ _CALLS = {
     "deepcopy": "use copy.copy(...), on each struct that is to be copied",
     "filter": "use a generator expression with `if`, or an `if` in the loop",
     "complex": "kernels have no complex type: use a @struct with operators, or two numbers",
-    "Launcher": "a kernel cannot launch another: call it as a function",
 }
 _OF_TILES = {
     **dict.fromkeys(["dot", "matmul"], "write a @ b, or tile.mma(a, b, acc)"),
@@ -53,6 +53,10 @@ def for_call(function: Any, name: str) -> str:
         return "at run time an IntEnum's member is a plain number: compare the number with it"
     if isinstance(function, type) and issubclass(function, tuple):
         return "a named tuple with its own __new__, __len__, __iter__ or __getitem__ is comptime"
+    if str(getattr(function, "__module__", "")).startswith("cubepy.kernels"):
+        return "cubepy.kernels launches kernels, so only the host can call it"
+    if hasattr(function, "defer"):
+        return "a kernel cannot launch another: put what they share in a @cube function"
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if package not in sys.stdlib_module_names and package not in ("numpy", "cubepy", "None"):
         if inspect.isfunction(function) or inspect.ismethod(function):
@@ -60,6 +64,14 @@ def for_call(function: Any, name: str) -> str:
         if isinstance(function, type):
             return "decorate it with @struct" + " too" * dataclasses.is_dataclass(function)
     return _CALLS.get(name, "docs/language.md lists what kernels can call")
+
+
+def for_tiles(*values: Any) -> str:
+    """For a partition or a tensor that is used as if it were a tile."""
+    kinds = set(map(type, values))
+    if Partition in kinds:
+        return "use its .load() and .store(...)"
+    return "use tile.load(...) and tile.store(...)" if {View, Tile} <= kinds else ""
 
 
 def for_name(name: str) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cubepy.frontend import members, memory, numbers, records
+from cubepy.frontend import members, memory, numbers, records, subscripts
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, class_of, sort_of
 from cubepy.ir.nodes import Value
@@ -42,7 +42,7 @@ def each(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
     """`step(holder)`, for whichever object the holder is."""
     if not isinstance(holder, OneOf):
         return step(holder)
-    return members.pick(ctx, holder.index, holder.options, lambda x: each(ctx, x, step))
+    return subscripts.pick(ctx, holder.index, holder.options, lambda x: each(ctx, x, step))
 
 
 def lower(ctx: Context, node: ast.expr) -> Any:
@@ -76,7 +76,7 @@ def _attribute(ctx: Context, holder: Any, name: str) -> Any:
 def _item(ctx: Context, holder: Any, key: Any) -> Any:
     if found := slots(ctx, holder, key):
         return found.map(lambda slot: slot.item)
-    return each(ctx, holder, lambda one: members.item(ctx, one, key))
+    return each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
 
 
 def slots(ctx: Context, holder: Any, key: Any) -> OneOf | None:
@@ -105,7 +105,7 @@ def _objects_in(ctx: Context, sequence: Any) -> list[Any]:
     """The items of a list or tuple, if a copy of one would not do in its place."""
     if isinstance(sequence, Record) and sequence.cls is list:
         items = ctx.fields(sequence)
-    elif isinstance(sequence, tuple | list) and not members.is_table(sequence):
+    elif isinstance(sequence, tuple | list) and not subscripts.is_table(sequence):
         items = list(sequence)
     else:
         return []

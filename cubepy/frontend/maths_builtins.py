@@ -14,7 +14,7 @@ import numpy as np
 from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe
+from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe, is_comptime
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, scalar_type, signed
@@ -147,8 +147,7 @@ def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
     if base is None:
         return records.elementwise(ctx, functools.partial(_as_floats, "log", ctx), [x])
     divisor, dividend = (
-        _log(ctx, n) if isinstance(n, Scalar | Record | Tile) else ctx.python(math.log, n)
-        for n in (base, x)
+        ctx.python(math.log, n) if is_comptime(n) else _log(ctx, n) for n in (base, x)
     )
     return operators.binary(ctx, ast.Div(), dividend, divisor)
 

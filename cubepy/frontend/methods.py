@@ -12,10 +12,10 @@ import numpy as np
 from cubepy.frontend import (
     calls,
     iteration,
-    members,
     numbers,
     recipes,
     records,
+    subscripts,
     tile_recipes,
     tiles,
 )
@@ -184,7 +184,7 @@ def _view(ctx: Context, value: Any, dtype: Any) -> Any:
 
 
 def _fill(ctx: Context, view: View, value: Any, /) -> None:
-    members.set_item(ctx, view, ..., numbers.number(ctx, value))
+    subscripts.set_item(ctx, view, ..., numbers.number(ctx, value))
 
 
 def _follow(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:

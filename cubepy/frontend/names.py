@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import flow, hints, holders, iteration, members
+from cubepy.frontend import flow, hints, holders, iteration, members, subscripts
 from cubepy.frontend.context import Context, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
@@ -57,7 +57,7 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
     elif isinstance(target, ast.Subscript):
         holder, key = holders.lower(ctx, target.value), ctx.lower(target.slice)
         with ctx.at(target):
-            holders.each(ctx, holder, lambda one: members.set_item(ctx, one, key, value))
+            holders.each(ctx, holder, lambda one: subscripts.set_item(ctx, one, key, value))
     elif isinstance(target, ast.Attribute):
         holder = holders.lower(ctx, target.value)
         holders.each(ctx, holder, lambda one: members.set_attribute(ctx, one, target.attr, value))

@@ -17,6 +17,7 @@ from cubepy.frontend.values import (
     Kind,
     Record,
     Scalar,
+    Tile,
     View,
     describe,
     literal,
@@ -156,6 +157,7 @@ def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
     zero_or_one = isinstance(found, int) and found in (0, 1)
     if found is None or source is None:
         hint = "index it, to get one number" if isinstance(value, View | Record) else ""
+        hint = "use tile.store(...)" if isinstance(value, Tile) else hint
     elif source.is_float and dtype.is_integer:
         hint = f"write {dtype}(...) to truncate, or use // to divide integers"
     elif dtype is BOOL and source is not BOOL and not zero_or_one:
@@ -170,6 +172,7 @@ def integer(ctx: Context, value: Any, what: str) -> Integer:
     found = as_number(value)
     if found is None or kind_of(ctx, found).type.is_float:
         hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
+        hint = "use tile.gather(...) or tile.scatter(...)" if isinstance(value, Tile) else hint
         raise ctx.error(f"{what} must be an integer, not {describe(value)}", hint)
     if isinstance(found, Scalar) and found.written_out and isinstance(found.value, Const):
         return int(found.value.value)

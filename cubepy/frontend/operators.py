@@ -25,6 +25,7 @@ from cubepy.frontend import (
     memory,
     methods,
     numbers,
+    python_calls,
     records,
     tile_builtins,
     tiles,
@@ -134,7 +135,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         raise ctx.error(f"a kernel cannot change a comptime {what}", f"write a = a {symbol} b")
     if _python_can(a, b):
         _refuse_huge(ctx, name, a, b)
-        return calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
+        return python_calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
     if numeric(a, b) and name:
         result = records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
         return _kept_comptime(ctx, result, a, b)
@@ -169,6 +170,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
             return a
         return Record(list, tuple(joined)) if isinstance(joined, list) else joined
     hint = hints.WHOLE_ARRAYS if isinstance(a, View) or isinstance(b, View) else ""
+    hint = hints.for_tiles(a, b) or hint
     hint = "use cmma.mma(a, b, acc)" if not name and isinstance(a, Matrix) else hint
     hint = hints.F_STRING if isinstance(a, str) else hint
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
@@ -348,7 +350,7 @@ def _contains(ctx: Context, container: Any, value: Any) -> Any:
         return any(scalar_type(item) is scalar_type(value) for item in container)
     if is_comptime((container, value)):
         if isinstance(container, range) and not isinstance(value, int):
-            calls.refuse_long_range(ctx, container)
+            python_calls.refuse_long_range(ctx, container)
         iteration.advance(ctx, container, to_end=False)
         return ctx.python(operator.contains, container, value)
     if isinstance(container, View | Iteration):

@@ -21,7 +21,9 @@ from cubepy.frontend import (
     members,
     numbers,
     operators,
+    python_calls,
     records,
+    subscripts,
 )
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
@@ -30,6 +32,7 @@ from cubepy.frontend.values import (
     INT,
     Iteration,
     Keywords,
+    Matrix,
     Record,
     Scalar,
     Super,
@@ -80,7 +83,7 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
 
 @builtin(round)
 def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
-    if records.is_vector(number) or isinstance(number, Tile):
+    if records.is_vector(number) or isinstance(number, Tile | Matrix):
         return records.elementwise(ctx, lambda x: _round(ctx, x, ndigits), [number])
     value = numbers.as_scalar(ctx, number)
     kind = value.kind
@@ -167,7 +170,7 @@ def _getattr(ctx: Context, holder: Any, name: Any, default: Any = MISSING, /) ->
 def _hasattr(ctx: Context, holder: Any, name: Any, /) -> bool:
     cls, name = class_of(holder), _attribute_name(ctx, name)
     if is_comptime(holder):
-        return bool(calls.call_python(ctx, hasattr, [holder, name], {}))
+        return bool(python_calls.call_python(ctx, hasattr, [holder, name], {}))
     if not (struct_info(cls) or isinstance(holder, tuple)):
         raise ctx.error(f"only a struct can be asked what it has, not {describe(holder)}")
     return hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ())
@@ -198,7 +201,7 @@ def _slice(ctx: Context, first: Any, stop: Any = MISSING, step: Any = None, /) -
 
 @builtin(operator.getitem)
 def _getitem(ctx: Context, holder: Any, key: Any, /) -> Any:
-    return members.item(ctx, holder, key)
+    return subscripts.item(ctx, holder, key)
 
 
 @builtin(copy.copy, always=True)

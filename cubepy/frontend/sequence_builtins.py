@@ -20,10 +20,11 @@ from cubepy.frontend import (
     iteration,
     limits,
     loops,
-    members,
     numbers,
     operators,
+    python_calls,
     records,
+    subscripts,
 )
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
@@ -227,7 +228,7 @@ def _min_or_max(name: str, ctx: Context, *args: Any, **kwargs: Any) -> Any:
         )
     on_numbers = len(args) > 1 and all(numbers.as_number(x) is not None for x in args)
     if kwargs or (is_comptime(args) and not on_numbers):
-        return calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
+        return python_calls.call_python(ctx, {"min": min, "max": max}[name], list(args), kwargs)
     return _extreme(name, ctx, *args)
 
 
@@ -258,7 +259,7 @@ def _factor(ctx: Context, iterable: Any) -> Iteration:
     if isinstance(iterable, range) or (isinstance(iterable, Iteration) and iterable.idle):
         return iteration.iterate(ctx, iterable)
     items = tuple(iteration.items_of(ctx, iterable, "a factor of product()"))
-    return Iteration(len(items), functools.partial(members.item, ctx, items), unrolled=True)
+    return Iteration(len(items), functools.partial(subscripts.item, ctx, items), unrolled=True)
 
 
 builtin(itertools.product)(_product)

@@ -22,6 +22,7 @@ from cubepy.frontend import (
     operators,
     output,
     records,
+    subscripts,
 )
 from cubepy.frontend.comprehensions import consumed
 from cubepy.frontend.conditions import branch_on, condition
@@ -116,7 +117,7 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
             records.retire(ctx, old)
 
     def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
-        update(old, operand, holder, lambda one, new: members.set_item(ctx, one, key, new))
+        update(old, operand, holder, lambda one, new: subscripts.set_item(ctx, one, key, new))
 
     target = node.target
     if isinstance(target, ast.Subscript):
@@ -126,7 +127,7 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
             holders.each(ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position))
             return
         with ctx.at(target):
-            old = holders.each(ctx, holder, lambda one: members.item(ctx, one, key))
+            old = holders.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
         update_item(old, ctx.lower(node.value), holder, key)
     elif isinstance(target, ast.Attribute):
         holder, name = holders.lower(ctx, target.value), target.attr

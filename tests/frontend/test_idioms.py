@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import enum
 import itertools
+import math
 import operator
 from typing import NamedTuple
 
@@ -23,10 +24,12 @@ from cubepy import (
     dot,
     f32,
     i32,
+    kernels,
     local,
     normalize,
     plane_shuffle_xor,
     struct,
+    tile,
     vector,
 )
 from tests.frontend.tools import agrees, define, lowered
@@ -273,6 +276,53 @@ def test_a_name_can_hold_a_new_local_array_in_a_later_loop(client):
 
     reused.launch(client, 1, 1, out := np.zeros((2, 2, 2), "f4"))
     assert out.tolist() == [[[0, 2], [3, 1]], [[1, 2], [3, 1]]]
+
+
+def test_a_small_array_can_be_assigned_to_one_that_it_overlaps(client):
+    @cube(launch=True)
+    def shifted(out: Tensor[i32]):
+        a = local(i32, (2, 3))
+        a[:] = out
+        a[:, 1:] = a[:, :-1]
+        a[:] = a[1], a[0, ::-1]
+        out[:] = a
+
+    shifted.launch(client, 1, 1, out := np.arange(6, dtype="i4").reshape(2, 3))
+    assert out.tolist() == [[3, 3, 4], [1, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("t[tile.arange(4)]", "tile.gather"),
+        ("t + x", "tile.load"),
+        ("t[:] = x", "tile.store"),
+        ("z + 1", r"\.load\(\)"),
+        ("z[:] = x", r"\.store\("),
+        ("k(z, t)", "cannot launch another"),
+        ("kernels.softmax(x)", "only the host"),
+    ],
+)
+def test_a_tensor_that_is_used_as_a_tile_is_told_what_to_write(line, hint):
+    head = "@tile.kernel\ndef k(z: tile.Partition[f32], t: Tensor[f32]):\n    x = z.load()\n"
+    kernel = define(f"{head}    {line}", tile=tile, kernels=kernels)["k"]
+    with pytest.raises(cubepy.CompileError, match=f"hint: .*{hint}"):
+        kernel.compile("ptx", {"z.shape": 4, "t.ndim": 1})
+
+
+@only_debug
+def test_a_matrix_takes_maths_but_no_plane_operation(client):
+    @cube(launch=True)
+    def mapped(t: Tensor[f32], function: cubepy.Comptime):
+        m = cubepy.cmma.load(t, (0, 0), (8, 8))
+        cubepy.cmma.store(t, (0, 0), f32(function(round(m), 2)))
+
+    t = np.linspace(1, 9, 64, dtype="f4").reshape(8, 8)
+    right = np.log2(np.rint(t))
+    mapped.launch(client, 1, 32, t, math.log)
+    np.testing.assert_allclose(t, right, rtol=1e-6)
+    with pytest.raises(cubepy.CompileError, match="cannot take a matrix"):
+        mapped.launch(client, 1, 32, t, plane_shuffle_xor)
 
 
 class Shade(enum.Enum):

@@ -1,0 +1,109 @@
+"""Plain Python, called at compile time, and the calls that would be wrong to make only once."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
+from types import BuiltinMethodType
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend import (
+    hints,
+    iteration,
+    limits,
+)
+from cubepy.frontend.context import Context
+from cubepy.frontend.guards import fingerprint
+from cubepy.frontend.values import (
+    Iteration,
+    Record,
+    at_run_time,
+    describe,
+    is_comptime,
+)
+
+# Methods that would change a comptime object once, at compile time, and not as the kernel runs.
+_MUTATORS = frozenset(
+    ["append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "add"]
+    + ["discard", "update", "setdefault", "fill", "put", "resize", "appendleft", "popleft"]
+    + ["rotate"]
+)
+_CONTAINERS = (MutableSequence, MutableMapping, MutableSet, np.ndarray)
+_SOURCES_OF_CHANGE = ("random", "_random", "secrets", "uuid", "time", "numpy.random")
+
+# These would see the compiler's variables, or wait for the user.
+_INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr)
+
+
+def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Iteration) and isinstance(value.count, int):
+            value = tuple(iteration.items_of(ctx, value, "an iterator"))
+        return ctx.as_python(value)
+
+    name = getattr(function, "__name__", describe(function))
+    lists = [value for value in args if isinstance(value, Record)]
+    args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}
+    for value in (*args, *kwargs.values()):
+        if not is_comptime(value):
+            raise ctx.error(
+                f"`{name}` runs only at compile time, but is given {at_run_time(value)}",
+                hints.for_call(function, name),
+            )
+        if isinstance(value, range) and function is not len:
+            refuse_long_range(ctx, value)
+    receiver = getattr(function, "__self__", None)
+    if name in _MUTATORS and isinstance(receiver, _CONTAINERS):
+        raise ctx.error(f"a kernel cannot change a comptime {describe(receiver)}")
+    if _differs_each_time(function) and not ctx.in_comptime:
+        raise ctx.error(
+            f"`{name}` would run once, at compile time, and give every unit and launch one value",
+            "pass its results as an argument; or write comptime(...) around it, if one will do",
+        )
+    if function is sys.exit or type(function).__name__ == "Quitter":  # `exit` and `quit`
+        raise ctx.error("a kernel cannot exit the process", "`return` ends the unit")
+    if any(function is f for f in _INTROSPECTION):
+        raise ctx.error(f"{name}() is not supported in a kernel")
+    given = [*args, *kwargs.values(), receiver]
+    watched = [x for x in given if isinstance(x, np.ndarray) or (lists and isinstance(x, list))]
+    before = list(map(fingerprint, watched))
+    for value in given:
+        iteration.advance(ctx, value, to_end=False)
+    ctx.python(ctx.guards.read_by_call, function, [*args, *kwargs.values()])
+    result = quietly(ctx, functools.partial(function, **kwargs), *args)
+    for value, was in zip(watched, before, strict=True):
+        if fingerprint(value) != was:
+            is_list = isinstance(value, list)
+            raise ctx.error(
+                f"`{name}` changes the {'list' if is_list else 'array'} that it is given",
+                "do that in a @cube function" if is_list else "a comptime array is a constant",
+            )
+    return result
+
+
+def _differs_each_time(function: Any) -> bool:
+    """Whether it draws a random number or reads the clock."""
+    receiver = getattr(function, "__self__", None)
+    owner = function if receiver is None or inspect.ismodule(receiver) else type(receiver)
+    module = ".".join(str(getattr(owner, "__module__", "")).split(".")[:2])
+    return module in _SOURCES_OF_CHANGE
+
+
+def quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:
+    """Runs Python at compile time. As at run time, NumPy's overflows and NaNs go unremarked."""
+    if all(type(arg) is int for arg in args) and isinstance(function, BuiltinMethodType):
+        return ctx.python(function, *args)
+    with np.errstate(all="ignore"):
+        return ctx.python(function, *args)
+
+
+def refuse_long_range(ctx: Context, items: range) -> None:
+    if items[limits.COMPTIME_RANGE :]:
+        raise ctx.error(
+            f"this range is past the limit of {limits.COMPTIME_RANGE} items for compile time",
+            "walk it with a `for` loop",
+        )
