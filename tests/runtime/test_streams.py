@@ -247,3 +247,19 @@ def test_threads_mix_every_kind_of_work(client):
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, range(4))) == [[40] * 4] * 4
+
+
+@pytest.mark.only("wgpu")
+def test_ctrl_c_during_a_read_is_raised_and_the_client_goes_on(client, monkeypatch):
+    from cubepy.runtime.wgpu import native
+
+    class InterruptedOnce(dict):
+        def get(self, key):
+            self.get = super().get
+            raise KeyboardInterrupt
+
+    x = client.arange(3)
+    monkeypatch.setattr(native, "_mappings", InterruptedOnce())
+    with pytest.raises(KeyboardInterrupt):
+        x.numpy()
+    assert x.tolist() == [0, 1, 2]

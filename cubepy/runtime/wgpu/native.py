@@ -11,6 +11,8 @@ import itertools
 import threading
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -30,15 +32,26 @@ _SMALLEST_STAGE, _LARGEST_STAGE = 64 << 10, 32 << 20
 _MOST_IN_FLIGHT = 64  # submissions, after which the host waits for the oldest
 _MOST_UPLOADED = 64 << 20  # bytes, which wgpu holds a copy of until they are submitted and done
 
-_mappings: dict[int, list[Any]] = {}  # an event, then the status
+_mappings: dict[int, SimpleQueue[int]] = {}  # each gets its status
 _numbers = itertools.count(1)
+_interrupts: dict[int, BaseException] = {}  # by thread
 
 
-@ffi.callback("void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)")  # type: ignore[untyped-decorator]
-def _mapped(status: int, message: Any, number: Any, _: Any) -> None:
-    waiting = _mappings.pop(int(ffi.cast("size_t", number)))
-    waiting.append(status)
-    waiting[0].set()
+def _note_mapped(status: int, message: Any, number: Any, _: Any) -> None:
+    if outcome := _mappings.get(int(ffi.cast("size_t", number))):
+        outcome.put(status)
+
+
+def _interrupted(kind: Any, error: BaseException, traceback: Any) -> None:
+    """Ctrl-C during a wait is raised in the callback, which cannot pass it on."""
+    _interrupts[threading.get_ident()] = error
+    given = traceback.tb_frame.f_locals
+    _note_mapped(given["status"], None, given["number"], None)
+
+
+_mapped = ffi.callback(
+    "void(WGPUMapAsyncStatus, WGPUStringView, void *, void *)", _note_mapped, onerror=_interrupted
+)
 
 
 def _skip_exit_handlers() -> None:
@@ -113,10 +126,11 @@ class Device:
 
     def commands(self) -> Any:
         """The encoder, outside any pass. Hold the lock."""
-        if self.compute is not None:
-            libf.wgpuComputePassEncoderEnd(self.compute)
-            lib.wgpuComputePassEncoderRelease(self.compute)
+        if (compute := self.compute) is not None:
+            # No Python code runs between these two, so Ctrl-C cannot part them.
             self.compute = self.pipeline = None
+            lib.wgpuComputePassEncoderEnd(compute)
+            lib.wgpuComputePassEncoderRelease(compute)
         if self.encoder is None:
             self.encoder = lib.wgpuDeviceCreateCommandEncoder(self.handle, ffi.NULL)
         return self.encoder
@@ -151,6 +165,8 @@ class Device:
         """Submits the commands so far, and gives what to wait for."""
         with self.lock:
             if self.encoder is not None or self._uploaded:
+                if len(self._in_flight) == _MOST_IN_FLIGHT:  # first, or Ctrl-C would lose them
+                    self.wait(self._in_flight[0])
                 encoder, self.encoder = self.commands(), None
                 self.load = self._uploaded = self.slots_used = 0
                 try:
@@ -159,8 +175,6 @@ class Device:
                     raise DeviceError(f"wgpu refused a batch of launches: {error}") from None
                 finally:
                     lib.wgpuCommandEncoderRelease(encoder)
-                if len(self._in_flight) == _MOST_IN_FLIGHT:
-                    self.wait(self._in_flight[0])
                 self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.queue, 1, [finished]))
                 lib.wgpuCommandBufferRelease(finished)
                 self.batch += 1
@@ -212,6 +226,8 @@ class Device:
             self._read_window(pieces, low, data[low : low + _LARGEST_STAGE])
         if not total:
             self.wait(self.flush())
+        if interrupt := _interrupts.pop(threading.get_ident(), None):
+            raise interrupt
         return [data[start:end] for start, end in places]
 
     def _read_window(self, pieces: list[tuple[Any, int, int, int]], low: int, out: NDArray) -> None:
@@ -227,15 +243,18 @@ class Device:
                 elif (first := max(at, low)) < (last := min(at + size, high)):
                     copy(encoder, buffer, start + first - at, stage, first - low, last - first)
             submission = self.flush()
-            number, outcome = next(_numbers), [threading.Event()]
+            number, outcome = next(_numbers), SimpleQueue[int]()
             _mappings[number] = outcome
             mode, cookie = lib.WGPUCallbackMode_AllowProcessEvents, ffi.cast("void *", number)
             callback = (ffi.NULL, mode, _mapped, cookie, ffi.NULL)
             libf.wgpuBufferMapAsync(stage, wgpu.MapMode.READ, 0, out.size, callback)
-        self.wait(submission)
-        while not outcome[0].wait(0.001):  # another thread's poll may be running the callback
+        status = None
+        while status is None:  # another thread's poll may be running the callback
             self.wait(submission)
-        if outcome[1] != lib.WGPUMapAsyncStatus_Success:
+            with suppress(Empty):
+                status = outcome.get(timeout=0.001)
+        del _mappings[number]
+        if status != lib.WGPUMapAsyncStatus_Success:
             raise DeviceError("cannot read from the device: it has been lost")
         source = lib.wgpuBufferGetConstMappedRange(stage, 0, out.size)
         out[:] = np.frombuffer(ffi.buffer(source, out.size), np.uint8)
