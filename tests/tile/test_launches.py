@@ -138,6 +138,22 @@ def test_a_partition_given_for_a_tensor_keeps_the_axes_of_its_grid(grid):
     assert z.tolist() == np.kron(np.arange(6).reshape(2, 3), np.ones((2, 2))).tolist()
 
 
+def test_a_tuple_hides_neither_an_overlap_nor_a_partition():
+    @tile.kernel
+    def first(z: tile.Partition[f32], pair: tuple[Tensor[f32], int]):
+        z.store(tile.load_like(pair[0], z))
+
+    @tile.kernel
+    def nested(pair: tuple[tile.Partition[f32], int]):
+        pair[0].store(1)
+
+    z = cp.client("debug").zeros(4)
+    with pytest.raises(LaunchError, match="overlaps argument 2"):
+        first(z.partition(2), (z[::-1], 0))
+    with pytest.raises(CompileError, match="a parameter of its own"):
+        nested[2]((z.partition(2), 0))
+
+
 def test_a_tile_kernel_may_be_a_method():
     @dataclasses.dataclass(frozen=True)
     class Layer:
