@@ -52,6 +52,6 @@ class _Addresses:
             "version": 3,
             "shape": tensor.shape,
             "strides": tuple(stride * size for stride in tensor.strides),
-            "typestr": f"|V{size}",
+            "typestr": f"|S{size}",  # NumPy 2.1 crashes on a V that has no "descr"
             "data": (tensor._address, True),
         }

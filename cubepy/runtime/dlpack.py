@@ -99,7 +99,7 @@ class _Exposed:
         self.__array_interface__ = {
             "version": 3,
             "data": (items.address or id(self), items.read_only),  # empty ones may have no address
-            "typestr": f"|V{size}" if items.dtype.names else np.dtype(f"u{size}").str,
+            "typestr": np.dtype(f"u{size}").str,
             "shape": items.shape,
             "strides": tuple(stride * size for stride in items.strides),
         }
