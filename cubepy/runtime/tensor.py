@@ -225,6 +225,15 @@ class Tensor(Strided, Generic[T]):
                 f"cannot cut shape {self.shape} into tiles of {tile}: a tile has one length of 1 "
                 "or more for each axis"
             )
+        if 0 in self._strides and not self._layout.read_only:
+            if (
+                any(n > 1 and not step for n, step in zip(self._shape, self._strides, strict=True))
+                and self.size
+            ):
+                raise ArgumentValueError(
+                    "the tiles of this tensor would overlap, since it repeats its items along an "
+                    "axis: use .contiguous()"
+                )
         return Partition(self, tile)
 
     def __dlpack_device__(self) -> tuple[int, int]:

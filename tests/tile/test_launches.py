@@ -51,6 +51,13 @@ def test_a_partition_may_not_overlap_another_argument(client):
     assert x.numpy().tolist() == [1, 1, 3, 3, 5, 5, 7, 7]
 
 
+def test_a_tensor_that_repeats_its_items_cannot_be_partitioned():
+    repeated = np.lib.stride_tricks.as_strided(np.zeros(4, np.float32), (3, 4), (0, 4))
+    with pytest.raises(LaunchError, match="would overlap"):
+        cp.from_dlpack(repeated).partition((1, 4))
+    assert cp.from_dlpack(repeated)[:1].partition((1, 2)).grid == (1, 2)
+
+
 @pytest.mark.without("debug")
 def test_more_instances_than_wgpu_has_cubes(client):
     @tile.kernel
