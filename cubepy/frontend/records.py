@@ -21,6 +21,8 @@ from cubepy.frontend.values import (
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
+_NUMBERS = frozenset([Scalar, int, float])
+
 
 def is_vector(value: Any) -> bool:
     return isinstance(value, Record) and value.cls is Vector
@@ -39,7 +41,7 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
 
 def spelt_vectors(operands: Sequence[Any]) -> list[int]:
     """Where the operands are that NumPy would take as vectors too."""
-    if all(type(x) is Scalar for x in operands):
+    if _NUMBERS.issuperset(map(type, operands)):
         return []
     sequences = (tuple, list) if any(map(is_vector, operands)) else ()
     return [n for n, x in enumerate(operands) if is_host_vector(x) or class_of(x) in sequences]
@@ -56,6 +58,8 @@ def as_vector(ctx: Context, items: Any) -> Record:
 
 def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     """Applies a function of numbers, element by element if there are vectors among them."""
+    if _NUMBERS.issuperset(map(type, operands)):
+        return function(*[numbers.number(ctx, operand) for operand in operands])
     if any(isinstance(operand, Tile) for operand in operands):
         return tiles.elementwise(ctx, function, operands)
     if any(isinstance(operand, Matrix) for operand in operands):
