@@ -1,12 +1,14 @@
 """Faults that the fuzzer has found, each cut down to its cause."""
 
 import numpy as np
+import pytest
 
 from cubepy import (
     ABSOLUTE_POS,
     CUBE_DIM,
     UNIT_POS,
     Array,
+    Comptime,
     Tensor,
     atomic_add,
     cube,
@@ -137,3 +139,14 @@ def test_a_cube_of_one_unit_adds_floats_in_shared_memory(client):
         x[ABSOLUTE_POS] = total[0]
 
     assert run(client, kernel, floats(1, 2, 3), count=3)[0].tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("spread", [0, 1])
+def test_combined_atomics_reach_the_items_before_a_reversed_views_first(client, spread):
+    @cube(launch=True)
+    def count(out: Tensor[i32], first: int, spread: Comptime[int]):
+        atomic_add(out, first + spread * (ABSOLUTE_POS % 3), 1)
+
+    out = client.zeros(5, i32)
+    count.forall(90)(out[::-1], 1, spread)
+    assert out.numpy().tolist() == ([0, 30, 30, 30, 0] if spread else [0, 0, 0, 90, 0])

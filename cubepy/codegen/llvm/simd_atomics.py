@@ -21,7 +21,7 @@ _SLOTS = 4096
 class _Total(NamedTuple):
     """The variables in which a thread gathers what it owes to one item."""
 
-    item: str  # its index, or -1 while it owes nothing
+    item: str  # its index, or `_nowhere` while it owes nothing
     lanes: str
 
 
@@ -31,6 +31,11 @@ class _Table(NamedTuple):
     op: Op  # one of those that share it
     indexes: str
     totals: str
+
+
+def _nowhere(op: Op, lanes: int = 0) -> str:
+    """No item has this index. Others may be negative, since strides may."""
+    return number_text(op.args[0].type, op.args[0].type.min, lanes)
 
 
 def _table_key(op: Op) -> Hashable:
@@ -58,7 +63,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                     f"ptr {self.allocate(_SLOTS * t.itemsize)}" for t in (word, dtype)
                 )
                 self._tables[key] = _Table(op, indexes, totals)
-                kind, empty = type_text(word, self.width), number_text(word, -1, self.width)
+                kind, empty = type_text(word, self.width), _nowhere(op, self.width)
                 with self.counting("i32", "0", str(_SLOTS // self.width)) as (n, _):
                     place = self.let(f"getelementptr {kind}, {indexes}, i32 {n}")
                     self.do(f"store {kind} {empty}, ptr {place}, align 64")
@@ -117,7 +122,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         neutral = constant_text(identity(op.attrs["kind"], dtype), self.width)
         if op not in self._totals:
             self._totals[op] = new = _Total(self.variable(word), self.variable(kind))
-            self.entry.append(f"store {word} -1, ptr {new.item}")
+            self.entry.append(f"store {word} {_nowhere(op)}, ptr {new.item}")
             self.entry.append(f"store {kind} {neutral}, ptr {new.lanes}")
         total = self._totals[op]
         last = self.let(f"load {word}, ptr {total.item}")
@@ -132,7 +137,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
     def _settle(self, op: Op, total: _Total) -> None:
         word = type_text(op.args[0].type)
         index = self.let(f"load {word}, ptr {total.item}")
-        with self.when(self.let(f"icmp sge {word} {index}, 0")):
+        with self.when(self.let(f"icmp ne {word} {index}, {_nowhere(op)}")):
             lanes = self.let(f"load {self.kind(op.result)}, ptr {total.lanes}")
             self._update(op, index, [self.reduce(op.attrs["kind"], op.result.type, lanes)])
 
@@ -144,7 +149,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         total = self.address(table.totals, dtype, word, slot)
         last = self.let(f"load {word}, {tag}")
         with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
-            with self.when(self.let(f"icmp sge {word} {last}, 0")):
+            with self.when(self.let(f"icmp ne {word} {last}, {_nowhere(op)}")):
                 self._update(op, last, [self.let(f"load {item}, {total}")])
             self.do(f"store {word} {index}, {tag}")
             self.do(f"store {item} {constant_text(identity(kind, dtype))}, {total}")
@@ -157,7 +162,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
             first = self.let(f"mul i32 {n}, {width}")
             tags = self.address(table.indexes, word, "i32", first)
             indexes = self.let(f"load {type_text(word, width)}, {tags}, align 64")
-            taken = self.arithmetic("le", word, BOOL, ["zeroinitializer", indexes], width)
+            taken = self.arithmetic("ne", word, BOOL, [indexes, _nowhere(table.op, width)], width)
             with self.each_lane(taken) as lane:
                 index = self.let(f"load {type_text(word)}, {self.address(tags, word, 'i32', lane)}")
                 total = self.address(
