@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cubepy import cache
 from cubepy.codegen.abi import Program
 from cubepy.ir.facts import Argument, Grid, Variant, leaves
+from cubepy.untraced import untraced
 
 if TYPE_CHECKING:
     from cubepy.frontend.guards import Guards
@@ -128,6 +129,7 @@ def optimized(request: Request) -> Function:
         return function if as_tiles else rewritten(function, request, [])
 
 
+@untraced
 def compile_kernel(request: Request) -> Compiled:
     with _compiling():
         if request.target.backend == "debug":

@@ -46,6 +46,7 @@ from cubepy.kernels.calls import (
 )
 from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
+from cubepy.untraced import untraced
 
 T = TypeVar("T")
 E = TypeVar("E")
@@ -207,6 +208,7 @@ def _checked_bins(call: Call, x: Tensor[Any], bins: Any, span: Any) -> _Bins:
         raise call.refuse(why, kind) from None
 
 
+@untraced
 def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tensor[Any]:
     """How many items lie in each of `bins` equal bins over `range`, or between the edges `bins`.
 

@@ -16,6 +16,7 @@ from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+from cubepy.untraced import untraced
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
 Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its address is aligned
@@ -174,6 +175,7 @@ def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> No
     reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), "sum")
 
 
+@untraced
 def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any]:
     """`a @ b`, as in NumPy. Products of 16-bit floats are summed in f32.
 

@@ -26,6 +26,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
+from cubepy.untraced import untraced
 
 A = TypeVar("A")
 X = TypeVar("X")
@@ -90,6 +91,7 @@ def _result_form(call: Call, a: Tensor[Any], x: Tensor[Any]) -> tuple[Shape, DTy
     return batch, call.common_type(a.dtype, x.dtype)
 
 
+@untraced
 def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     """`a @ x` for matrices (..., m, k) and vectors (..., k), whose leading axes broadcast."""
     call = Call("matvec", out, a=a, x=x)

@@ -35,6 +35,7 @@ from cubepy.kernels.lines import (
     with_length,
 )
 from cubepy.kernels.transposition import as_lines
+from cubepy.untraced import untraced
 
 W = TypeVar("W")
 B = TypeVar("B")
@@ -203,11 +204,13 @@ def _sum_up_lines(
     return of_lines
 
 
+@untraced
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
     """`exp(x) / sum(exp(x))` along an axis, with no overflow."""
     return _run(Call("softmax", out, x=x), axis)
 
 
+@untraced
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Tensor[Any]:
@@ -215,6 +218,7 @@ def layer_norm(
     return _run(Call("layer_norm", out, x=x, weight=weight, bias=bias), -1, eps)
 
 
+@untraced
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Tensor[Any]:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
     return _run(Call("rms_norm", out, x=x, weight=weight), -1, eps)

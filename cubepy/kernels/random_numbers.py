@@ -38,6 +38,7 @@ from cubepy import (
 )
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, Call, as_dtype, as_shape
+from cubepy.untraced import untraced
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -190,6 +191,7 @@ def _run(call: Call, shaped: Any, shape: Any, seed: Any, dtype: Any) -> Tensor[A
     return call.finish()
 
 
+@untraced
 def random_uniform(
     shape: Any, seed: int, dtype: Any = f32, client: Client | str | None = None, *, out: Any = None
 ) -> Tensor[Any]:
@@ -197,6 +199,7 @@ def random_uniform(
     return _run(Call("random_uniform", out, client), _uniform_pair, shape, seed, dtype)
 
 
+@untraced
 def random_normal(
     shape: Any, seed: int, dtype: Any = f32, client: Client | str | None = None, *, out: Any = None
 ) -> Tensor[Any]:

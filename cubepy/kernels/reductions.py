@@ -27,6 +27,7 @@ from cubepy.kernels.lines import (
     with_length,
 )
 from cubepy.kernels.transposition import contiguous, permuted
+from cubepy.untraced import untraced
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -186,6 +187,7 @@ def type_of_sums(dtype: DType) -> DType:
     return dtype if dtype in FLOATS else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
 
 
+@untraced
 def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
     """The sum along an axis, several, or all. Integers give 64 bits, as in NumPy."""
     call = Call("sum", out, x=x)
@@ -199,6 +201,7 @@ def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     return call.finish()
 
 
+@untraced
 def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
     """The greatest item along an axis, several, or all; NaN if there is one."""
     call = Call("max", out, x=x)
@@ -211,6 +214,7 @@ def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) ->
     return call.finish()
 
 
+@untraced
 def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
     """The place of the first greatest item, or of the first NaN. With no axis, in `x` seen flat."""
     call = Call("argmax", out, x=x)

@@ -47,6 +47,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_parts, type_of_sums
 from cubepy.kernels.transposition import as_lines, contiguous
+from cubepy.untraced import untraced
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -232,6 +233,7 @@ def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
     launcher(_scan, way.instances)(out, lines, earlier, way.parts > 1, way.cut, way.trips)
 
 
+@untraced
 def cumsum(x: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
     """Running sums along an axis, or of `x` seen flat. Integers give 64 bits, as in NumPy."""
     call = Call("cumsum", out, x=x)

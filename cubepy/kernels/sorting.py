@@ -42,6 +42,7 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
+from cubepy.untraced import untraced
 
 T = TypeVar("T")
 P = TypeVar("P")
@@ -356,11 +357,13 @@ def _run(call: Call, axis: Any, gives_places: bool) -> Tensor[Any]:
     return call.finish()
 
 
+@untraced
 def sort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
     """The items in rising order along an axis, or of `x` seen flat. Stable, with NaN last."""
     return _run(Call("sort", out, x=x), axis, gives_places=False)
 
 
+@untraced
 def argsort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
     """The places that `sort` takes its items from. Equal items keep their order."""
     return _run(Call("argsort", out, x=x), axis, gives_places=True)

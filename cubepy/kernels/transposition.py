@@ -19,6 +19,7 @@ from cubepy.kernels.lines import (
     rounded_up,
     tiles_in,
 )
+from cubepy.untraced import untraced
 
 T = TypeVar("T")
 
@@ -89,6 +90,7 @@ def as_lines(x: Tensor[Any], axis: int) -> Tensor[Any]:
     return reshaped(contiguous(x), shape)
 
 
+@untraced
 def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
     """A contiguous copy of `x` with its axes in the order `axes`, or else reversed."""
     call = Call("transpose", out, x=x)

@@ -22,6 +22,7 @@ from cubepy.runtime.conversions import NDArray, refuse_masked, storage_dtype
 from cubepy.runtime.host_arrays import HostArrays
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.untraced import is_traced, untraced
 
 if TYPE_CHECKING:
     from cubepy.launch.launcher import Launcher
@@ -58,6 +59,8 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 
 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
+    if is_traced():
+        return _launch_untraced(kernel, launcher, values)
     if (outer := embedding.current.get()) is not None:
         return None if outer.skips_launch() else _embedded(outer, kernel, launcher, values)
     for n in kernel.tensors:
@@ -66,6 +69,9 @@ def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
             if not quick(kernel, launcher, values):
                 _on_anything(kernel, launcher, values)
             return
+
+
+_launch_untraced = untraced(launch)
 
 
 def launch_any(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:

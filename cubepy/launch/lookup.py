@@ -28,6 +28,7 @@ from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.locks import new_lock
 from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.untraced import untraced
 
 _KEPT_READY = 4096
 _PAIRWISE_TENSORS = 6
@@ -182,6 +183,7 @@ class Lookup:
         """`key` holds the facts of the arguments."""
         raise NotImplementedError
 
+    @untraced
     def specialise(
         self, launcher: Launcher, key: tuple[Hashable, ...], values: Sequence[Any]
     ) -> Specialisation:

@@ -42,6 +42,7 @@ from cubepy.runtime.memory import Memory, MemoryUsage, Pool
 from cubepy.runtime.queues import NEVER, Queue, advance
 from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host
 from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
+from cubepy.untraced import untraced
 
 _PUBLIC_FEATURES = {
     "planes",
@@ -235,6 +236,7 @@ class Client(Backend):
         """At exit: whether it waits for a value that will now never come."""
         return False
 
+    @untraced
     def read(self, *tensors: Tensor[Any]) -> list[NDArray]:
         """Copies of the tensors on the host, in order, after one wait for all."""
         queue = self._current.get()
@@ -317,6 +319,7 @@ class Client(Backend):
         """A tensor of ones."""
         return self.full(shape, 1, dtype)
 
+    @untraced
     def full(self, shape: Any, value: Any, dtype: Any = f32) -> Tensor[Any]:
         """A tensor with `value` in every item."""
         tensor = self.empty(shape, dtype)
@@ -334,6 +337,7 @@ class Client(Backend):
         self._count_up(tensor)
         return tensor
 
+    @untraced
     def array(self, data: Any, dtype: Any = None) -> Tensor[Any]:
         """A copy of `data` on the device. With no dtype it has NumPy's."""
         stored, inner = (None, ()) if dtype is None else storage_dtype(dtype)
@@ -347,6 +351,7 @@ class Client(Backend):
     def _count_up(self, tensor: Tensor[Any]) -> None:
         self._kernels.count_up(tensor)
 
+    @untraced
     def _copy_into(self, destination: Tensor[Any], data: Any) -> None:
         if why := destination._layout.read_only:
             raise ArgumentValueError(f"cannot write to this tensor: it is {why}")

@@ -19,6 +19,7 @@ from cubepy.runtime.dlpack import Described
 from cubepy.runtime.memory import Imported, Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor, contiguous_strides
+from cubepy.untraced import untraced
 
 if TYPE_CHECKING:
     from cubepy.runtime.cuda.client import CudaClient
@@ -99,6 +100,7 @@ def cuda_array_interface(tensor: Tensor[Any]) -> dict[str, Any]:
     }
 
 
+@untraced
 def from_dlpack(x: Any) -> Tensor[Any]:
     """A tensor on the memory of another library's array, with no copy.
 
@@ -140,6 +142,7 @@ def is_regular(array: NDArray) -> bool:
     return in_place and array.dtype.isnative
 
 
+@untraced
 def imported(x: Any) -> tuple[Tensor[Any] | NDArray, int | None]:
     """A view of a foreign array, and its library's CUDA stream, if that is known.
 

@@ -199,11 +199,15 @@ def bare(x):
     return out + 1
 
 
-@pytest.mark.large
-def test_a_bare_launch_breaks_the_graph(client, device):
-    x = torch.randn(3, device=device)
-    found = torch.compile(bare, backend="aot_eager")(x)
-    torch.testing.assert_close(found, expected_swish(x * 2, 1.0) + 1)
+def test_a_bare_launch_or_library_call_breaks_the_graph(client, device):
+    def both(x):
+        sums = cubepy.kernels.cumsum(cubepy.from_dlpack(bare(x)))
+        return torch.from_dlpack(sums) + torch.from_dlpack(cubepy.kernels.max(x * 3))
+
+    compiled = torch.compile(both, backend="eager")
+    for x in torch.randn(2, 3, device=device):
+        expected = (expected_swish(x * 2, 1.0) + 1).cumsum(0) + x.max() * 3
+        torch.testing.assert_close(compiled(x), expected)
 
 
 def test_a_bare_launch_cannot_be_traced(client, device):
