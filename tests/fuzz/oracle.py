@@ -43,7 +43,8 @@ def cast(to, x):
     if to is np.bool_:
         return np.bool_(x != 0)
     if to in _FLOATS:
-        return _noted(to(x))
+        is_narrow = isinstance(x, np.bool_ | np.integer) and x.itemsize <= 2
+        return _noted(to(int(x) if is_narrow else x))  # before 0.6, ml_dtypes refuses some of those
     info = np.iinfo(np.int64 if to is Int else to)
     if isinstance(x, _FLOATS):  # truncates and saturates
         return to(0 if x != x else int(min(max(float(x), info.min), info.max)))

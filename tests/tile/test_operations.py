@@ -70,7 +70,7 @@ def apply(client, function, *arrays, result):
 
 def check(client, function, right, *arrays, rtol=0):
     found = apply(client, function, *arrays, result=right)
-    np.testing.assert_allclose(np.float64(found), np.float64(right), rtol)
+    np.testing.assert_allclose(np.asarray(found, float), np.asarray(right, float), rtol)
 
 
 def test_operators_and_maths_broadcast(client):
