@@ -43,8 +43,8 @@ def cast(to, x):
     if to is np.bool_:
         return np.bool_(x != 0)
     if to in _FLOATS:
-        is_narrow = isinstance(x, np.bool_ | np.integer) and x.itemsize <= 2
-        return _noted(to(int(x) if is_narrow else x))  # before 0.6, ml_dtypes refuses some of those
+        is_whole = isinstance(x, np.bool_ | np.integer)  # ml_dtypes 0.5 takes these only in arrays
+        return _noted(np.asarray(x).astype(to)[()] if is_whole else to(x))
     info = np.iinfo(np.int64 if to is Int else to)
     if isinstance(x, _FLOATS):  # truncates and saturates
         return to(0 if x != x else int(min(max(float(x), info.min), info.max)))
