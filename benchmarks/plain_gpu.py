@@ -275,7 +275,7 @@ def _row_kernels(t: Arrays) -> Iterator[Case]:
 
 
 def _few_outputs(t: Arrays) -> Iterator[Case]:
-    columns = (shape := (65536, 4096))[1]
+    _, columns = shape = 65536, 4096
     for how, kernel, targets in (
         ("as written", kernels.column_sums, (0.2, 0.15)),
         ("reassociated", kernels.column_sums_reassociated, (0.7, 0.6)),

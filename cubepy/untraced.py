@@ -18,7 +18,7 @@ _TRACER = "torch._dynamo"
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Once the tracer has been imported, it costs a microsecond or two."""
+    """Once the tracer has been imported, each call also switches it off and on."""
     disabled: list[Callable[P, R]] = []
 
     @functools.wraps(function)

@@ -56,7 +56,7 @@ class Rewriter:
     def copy(self, op: Op) -> Sequence[Value]:
         if op.regions:
             return self._structure(op, self.args(op))
-        if self._gets_plainly:  # a fifth quicker, and the builder finds known conditions itself
+        if self._gets_plainly:  # it saves a call for each operand; the builder finds conditions
             return self.b.copy(op, [*map(self.values.get, op.args, op.args)])
         return self.b.copy(op, self.args(op))
 

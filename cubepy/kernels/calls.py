@@ -22,7 +22,7 @@ from cubepy.launch.foreign import passing_view
 from cubepy.runtime import devices, exchange, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
-from cubepy.runtime.tensor import Tensor, contiguous_strides
+from cubepy.runtime.tensor import Tensor, contiguous_strides, repeats_items
 from cubepy.runtime.tensor import as_shape as as_shape
 
 DType = np.dtype[Any]
@@ -239,9 +239,8 @@ class Call:
         on_host = isinstance(out, np.ndarray)
         if why := "read-only" * (not out.flags.writeable) if on_host else out._layout.read_only:
             raise self.refuse(f"cannot write to out: it is {why}")
-        if 0 in out.strides and out.size:
-            if any(n > 1 and not step for n, step in zip(shape, out.strides, strict=True)):
-                raise self.refuse("cannot write to out: it is broadcast, so its items overlap")
+        if repeats_items(shape, out.strides):
+            raise self.refuse("cannot write to out: it is broadcast, so its items overlap")
         if on_host:
             self._waits = True
             if self._can_share(out):

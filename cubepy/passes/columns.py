@@ -18,19 +18,18 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid, Hint, Slot
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
-from cubepy.ir.types import BOOL, TYPES, DType, i64, u32
+from cubepy.ir.types import DType, i64
 from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
-from cubepy.passes.groups import THREADS, share_memory
+from cubepy.passes.groups import THREADS, joined_as, share_memory
 from cubepy.passes.notes import FETCH_COLUMNS, SPREAD_COLUMNS, Declined, Note
 from cubepy.passes.row_lanes import Lane, Sharing, run_trips
-from cubepy.passes.rows import SHORTEST_ROW, Rows
+from cubepy.passes.rows import SHORTEST_ROW, Rows, check_waits_for_memory
 from cubepy.passes.steps import Steps
 from cubepy.passes.units import Unit, global_accesses
 
 _PLANE = 32  # a lone lane's cube, so that few units reach many multiprocessors
 _LOADS_OF_A_LANE, _LOADS_ALONE = 16, 64  # on their way at once
-_MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
 _MOST_UNROLLED = 1000  # operations
 
 
@@ -48,8 +47,7 @@ class Columns(Rows):
         ]
 
     def check_accesses(self, loop: Op) -> None:
-        if work(loop.regions[0]) > _MOST_WORK:
-            raise Declined("the loop spends its time on arithmetic", loop)
+        check_waits_for_memory(loop)
 
 
 def column_hint(units: Function, notes: list[Note]) -> Hint | None:
@@ -164,7 +162,7 @@ class _ColumnLane(Lane):
     def _join(self, kind: str, value: Value) -> Value:
         """Halves the lanes again and again. All of them get the first one's result."""
         b, dtype = self.b, value.type
-        wide = u32 if dtype is BOOL else TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"]
+        wide = joined_as(dtype)
         fresh = Buffer("partials", "shared", wide, THREADS, alignment=wide.itemsize, written=True)
         memory, value = self.memory.setdefault(wide, fresh), b.cast(value, wide)
         share_memory(b)  # the last join may still be reading

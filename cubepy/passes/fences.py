@@ -24,7 +24,7 @@ from cubepy.passes.uses import count_uses
 class _Origin:
     """What a driver may find behind a value, once it has inlined, unrolled and forwarded.
 
-    They are bits of a plain integer, since `enum.Flag` doubled the time of this pass.
+    They are bits of a plain integer, since each operation on an `enum.Flag` is several calls.
     """
 
     NOTHING = 0

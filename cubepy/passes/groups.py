@@ -21,6 +21,11 @@ def share_memory(b: Builder) -> None:
     b.emit("barrier", scope="cube", shared_only=True)
 
 
+def joined_as(dtype: DType) -> DType:
+    """Threads exchange whole words."""
+    return u32 if dtype is BOOL else TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"]
+
+
 class Groups:
     """A cube of `THREADS`, cut into runs of `size`: a power of two that the whole launch shares."""
 
@@ -33,7 +38,7 @@ class Groups:
     def join(self, kind: str, value: Value) -> Value:
         """Every thread of the cube must run this. Those of one group all get the same bits."""
         dtype = value.type
-        wide = u32 if dtype is BOOL else TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"]
+        wide = joined_as(dtype)
         if wide not in self._memory:
             self._memory[wide] = Buffer(
                 "partials", "shared", wide, THREADS, alignment=WIDE_ACCESS, written=True

@@ -10,6 +10,7 @@ from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.passes.affine import Affine
+from cubepy.passes.blocks import work
 from cubepy.passes.box import ANY_SPAN, Box
 from cubepy.passes.counted_loops import count_loops
 from cubepy.passes.forecast import Forecast
@@ -21,6 +22,12 @@ from cubepy.passes.units import global_accesses
 
 SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
 _LARGEST_BODY = 400  # operations
+_MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
+
+
+def check_waits_for_memory(loop: Op) -> None:
+    if work(loop.regions[0]) > _MOST_WORK:
+        raise Declined("the loop spends its time on arithmetic", loop)
 
 
 class Rows:
@@ -152,11 +159,11 @@ class Rows:
     def test(self, b: Builder, absolute: Sequence[Value]) -> Value:
         return self.forecast.test(b, {axis: (at, at) for axis, at in enumerate(absolute)})
 
-    def cubes(self, threads: int, rows: int) -> Grid:
-        """Cubes that each take `rows` units along X, and one along the other axes."""
+    def cubes(self, threads: int) -> Grid:
+        """Cubes that each take a unit for each thread along X, and one along the other axes."""
         old = self.function.grid
         rank = used_axes(old)[-1] + 1
-        return Grid((threads, 1, 1), rank, old.small, folded=old.folded, covers=(rows, 1, 1))
+        return Grid((threads, 1, 1), rank, old.small, folded=old.folded, covers=(threads, 1, 1))
 
     def is_aligned(self, loop: Op, access: Op, width: int) -> bool:
         """Whether runs of `width` trips, from the first on, make aligned accesses."""

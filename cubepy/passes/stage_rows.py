@@ -20,12 +20,11 @@ from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32, i64
-from cubepy.passes.blocks import work
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import share_memory
 from cubepy.passes.notes import Declined, Note
-from cubepy.passes.rows import Rows
+from cubepy.passes.rows import Rows, check_waits_for_memory
 from cubepy.passes.units import Unit
 
 NAME = "stage rows"
@@ -36,7 +35,6 @@ UNROLLED = 4  # or as many trips as fill a wide load; drivers unroll further
 _LONG_ROW = 512
 _MOST_COMMON = 4
 _FEWEST_BYTES = 32  # a sector
-_MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
 
 
 class _Stream(NamedTuple):
@@ -103,8 +101,7 @@ def _streams(
 ) -> list[_Stream]:
     if loop not in rows.clean.body.ops:
         raise Declined("the loop is inside another, or in a branch", loop)
-    if work(loop.regions[0]) > _MOST_WORK:
-        raise Declined("the loop spends its time on arithmetic", loop)
+    check_waits_for_memory(loop)
     if (reused := rows.reused(walks)) and not _is_long(loop):
         raise Declined("units along another axis read this row too, from the cache", reused)
     sizes = [op.moved[0].type.itemsize for op in walks]
@@ -160,7 +157,7 @@ def _known_ahead(loop: Op) -> list[Op]:
 
 
 def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int) -> Function:
-    function, b, grid = rows.function, Builder(), rows.cubes(threads, threads)
+    function, b, grid = rows.function, Builder(), rows.cubes(threads)
     absolute = [b.position(grid, "absolute", axis) for axis in range(3)]
     active = rows.test(b, absolute)
     _Stager(rows.clean, b, absolute, active, grid, streams).run_here()

@@ -80,6 +80,13 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def repeats_items(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Whether it is broadcast along an axis."""
+    if 0 not in strides or 0 in shape:
+        return False
+    return any(n > 1 and not step for n, step in zip(shape, strides, strict=True))
+
+
 def as_shape(shape: Any) -> tuple[int, ...]:
     if shape.__class__ is int:
         return (shape,)
@@ -225,15 +232,11 @@ class Tensor(Strided, Generic[T]):
                 f"cannot cut shape {self.shape} into tiles of {tile}: a tile has one length of 1 "
                 "or more for each axis"
             )
-        if 0 in self._strides and not self._layout.read_only:
-            if (
-                any(n > 1 and not step for n, step in zip(self._shape, self._strides, strict=True))
-                and self.size
-            ):
-                raise ArgumentValueError(
-                    "the tiles of this tensor would overlap, since it repeats its items along an "
-                    "axis: use .contiguous()"
-                )
+        if repeats_items(self._shape, self._strides) and not self._layout.read_only:
+            raise ArgumentValueError(
+                "the tiles of this tensor would overlap, since it repeats its items along an "
+                "axis: use .contiguous()"
+            )
         return Partition(self, tile)
 
     def __dlpack_device__(self) -> tuple[int, int]:
