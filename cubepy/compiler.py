@@ -8,9 +8,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import gc
-import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from cubepy import cache
 from cubepy.codegen.abi import Program
 from cubepy.ir.facts import Argument, Grid, Variant, leaves
+from cubepy.locks import new_lock_against_fork
 from cubepy.untraced import untraced
 
 if TYPE_CHECKING:
@@ -28,11 +27,7 @@ if TYPE_CHECKING:
     from cubepy.passes.notes import Note
 
 _STACK_FRAMES = 12_000  # enough for the frontend's limits on nesting and calls together
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # a child must not start from the middle of a compilation
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
+_lock = new_lock_against_fork()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,9 +13,9 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Self
 
 from cubepy.errors import LaunchError
+from cubepy.locks import new_lock
 from cubepy.runtime import watching
 from cubepy.runtime.client import Client
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.queues import Queue, Work
 from cubepy.runtime.tensor import Tensor
 from cubepy.timing import duration

@@ -135,6 +135,11 @@ class Builder:
             result = self.op("and", result, condition)
         return result
 
+    def parts(self, total: Value, size: Operand) -> Value:
+        """How many parts of this size cover the total."""
+        spare = self.op("sub", size, 1) if isinstance(size, Value) else size - 1
+        return self.op("floordiv", self.op("add", self.op("max", total, 0), spare), size)
+
     def words(self, items: Sequence[Value]) -> list[Value]:
         """The bits of the items, in u32s. Wider items stay as they are."""
         if items[0].type.bits > 32:

@@ -17,6 +17,8 @@ SMALL_TENSOR = (1 << 31) - (1 << 20)
 LARGE = 1 << 60
 CLUSTER_WINDOW = 1 << 20  # items between one cube's and the next's in a buffer of a cluster
 EXACTLY_NARROW = 16
+THREADS = 256  # in most of the cubes that the passes choose
+SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
 
 
@@ -79,18 +81,26 @@ class Split(NamedTuple):
 
 
 class Lanes(NamedTuple):
-    """The threads that are to share each unit's columns."""
+    """The threads that are to work on each unit's column, and the units in a cube."""
 
     number: int
+    across: int
 
 
 class Table(NamedTuple):
-    """The items that a cube is to gather atomics on."""
+    """The items that a cube is to gather atomics on, and the least units that it is to run."""
 
     size: int
+    units: int
 
 
-Variant = Split | Lanes | Table  # the host's answer to a `Hint`
+class Length(NamedTuple):
+    """Of the rows that the kernel is to be compiled for."""
+
+    items: int
+
+
+Variant = Split | Lanes | Table | Length  # the host's answer to a `Hint`
 
 
 class TensorFacts(NamedTuple):

@@ -23,10 +23,10 @@ from cubepy.launch.binding import binder
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.runner import Run
+from cubepy.locks import new_lock
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.untraced import untraced
 

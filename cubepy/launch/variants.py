@@ -8,7 +8,18 @@ import math
 from collections.abc import Callable
 
 from cubepy.compiler import Compiled, Request, compile_kernel
-from cubepy.ir.facts import WIDE_ACCESS, Hint, Lanes, Split, Table, Triple, Variant
+from cubepy.ir.facts import (
+    SHORTEST_ROW,
+    THREADS,
+    WIDE_ACCESS,
+    Hint,
+    Lanes,
+    Length,
+    Split,
+    Table,
+    Triple,
+    Variant,
+)
 from cubepy.launch.geometry import Geometry
 from cubepy.launch.runner import Diversion, Run
 from cubepy.passes import notes
@@ -18,11 +29,15 @@ from cubepy.runtime.client import Client
 
 # Below these, much of each 2-D cube would be idle or on a border, or the launch is over at once.
 FEWEST_UNITS, FEWEST_ROWS, FEWEST_COLUMNS = 1 << 20, 128, 256
-# More columns than this keep a large GPU's memory busy as they are.
-MOST_COLUMNS, FEWEST_TRIPS = 1 << 15, 256
-_BUSY_THREADS, _CUBE, _SECTOR_ITEMS = 1 << 17, 256, 8
+# More columns than these keep a large GPU as busy as the rewrites would.
+_MOST_SHARED, _MOST_FETCHED, FEWEST_TRIPS = 1 << 16, 3 << 13, 256
+_BUSY_THREADS, _BUSY_CUBES, _LARGEST_CUBE = 1 << 17, 64, 1024
+_SECTOR_ITEMS, _LINE_ITEMS, _LOADERS = 8, 32, 8
+_MANY_TRIPS, _LANES_FOR_FEW_TRIPS = 4096, 32
 # Each cube clears and hands in a whole table, which takes many units to pay for.
-MOST_TALLIED, UNITS_FOR_AN_ITEM = 4096, 4096
+_SMALLEST_TABLE, MOST_TALLIED, UNITS_FOR_AN_ITEM = THREADS, 4096, 128
+_UNITS_OF_A_CUBE, FEWEST_LONG_CUBES = (1 << 15, 1 << 13), 512
+FEWEST_SHORT_ROWS = 1 << 18  # each length compiles again
 _KEPT_SHAPES = 256
 
 
@@ -37,30 +52,48 @@ def _in_rows(request: Request, units: int, columns: int, *pitches: int) -> Split
     )
 
 
-def _one_lane(request: Request, units: int, *sizes: int) -> Lanes | str:
-    if units <= MOST_COLUMNS and max(sizes) >= FEWEST_TRIPS:
-        return Lanes(1)
+def _not_columns(units: int, trips: int, most: int) -> str | None:
+    if units <= most and trips >= FEWEST_TRIPS:
+        return None
     return (
-        f"it pays for up to {MOST_COLUMNS} units, from {FEWEST_TRIPS} trips; "
-        f"this launch has {units}, of about {max(sizes)}"
+        f"it pays for up to {most} units, from {FEWEST_TRIPS} trips; "
+        f"this launch has {units}, of about {trips}"
     )
 
 
-def _many_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
-    if isinstance(refusal := _one_lane(request, units, *sizes), str):
-        return refusal
-    columns = _power_of_two(units)
-    lanes = min(_BUSY_THREADS // columns, _CUBE // min(columns, _SECTOR_ITEMS))
-    return Lanes(min(lanes, 32) if max(sizes) < 16 * _CUBE else lanes)
+def _fetching_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
+    lanes = min(1 + _LOADERS, request.target.max_units // _LINE_ITEMS)
+    return _not_columns(units, max(sizes), _MOST_FETCHED) or Lanes(lanes, _LINE_ITEMS)
+
+
+def _sharing_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
+    """A cube reads whole cache lines, unless there would then be too few cubes."""
+    columns, target = _power_of_two(units), request.target
+    across = _LINE_ITEMS if columns >= _BUSY_CUBES * _LINE_ITEMS else min(_SECTOR_ITEMS, columns)
+    threads = _power_of_two(min(_LARGEST_CUBE, target.max_units, target.max_dim[0]) + 1) // 2
+    lanes = min(max(_BUSY_THREADS // columns, 4), threads // across)
+    if max(sizes) < _MANY_TRIPS:
+        lanes = min(lanes, _LANES_FOR_FEW_TRIPS)
+    return _not_columns(units, max(sizes), _MOST_SHARED) or Lanes(lanes, across)
 
 
 def _table(request: Request, units: int, *lengths: int) -> Table | str:
-    size = max(_power_of_two(max(lengths)), _CUBE)
+    size = max(_power_of_two(max(lengths)), _SMALLEST_TABLE)
     if size <= MOST_TALLIED and units >= size * UNITS_FOR_AN_ITEM:
-        return Table(size)
+        return Table(size, next((n for n in _UNITS_OF_A_CUBE if units >= n * FEWEST_LONG_CUBES), 1))
     return (
         f"it pays for up to {MOST_TALLIED} items, with {UNITS_FOR_AN_ITEM} units for each and "
-        f"{_CUBE * UNITS_FOR_AN_ITEM} in all; this launch has {max(lengths)}, and {units} units"
+        f"{_SMALLEST_TABLE * UNITS_FOR_AN_ITEM} in all; this launch has {max(lengths)}, "
+        f"and {units} units"
+    )
+
+
+def _length(request: Request, units: int, length: int) -> Length | str:
+    if units >= FEWEST_SHORT_ROWS and 0 < length < SHORTEST_ROW:
+        return Length(length)
+    return (
+        f"it pays from {FEWEST_SHORT_ROWS} rows of under {SHORTEST_ROW} items; "
+        f"this launch has {units}, of {length}"
     )
 
 
@@ -71,9 +104,10 @@ def _power_of_two(least: int) -> int:
 # Each takes the units in the launch and the hint's numbers. It gives the variant, or why not.
 _CHOOSERS: dict[str, Callable[..., Variant | str]] = {
     notes.SPLIT_POSITION: _in_rows,
-    notes.FETCH_COLUMNS: _one_lane,
-    notes.SPREAD_COLUMNS: _many_lanes,
+    notes.FETCH_COLUMNS: _fetching_lanes,
+    notes.SPREAD_COLUMNS: _sharing_lanes,
     notes.TALLY_ATOMICS: _table,
+    notes.SHORT_ROWS: _length,
 }
 
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from cubepy.ir.facts import WIDE_ACCESS, Triple
+from cubepy.ir.facts import THREADS, WIDE_ACCESS, Triple
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Region
 from cubepy.ir.ops import OPS
-from cubepy.passes.groups import THREADS
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Declined
 from cubepy.passes.steps import Steps
@@ -18,8 +17,8 @@ from cubepy.passes.units import global_accesses
 ACROSS = 32  # threads along the contiguous axis, where there is a second
 ACROSS_TRANSPOSED = 8  # a plane then writes whole sectors along both axes
 BYTES_IN_FLIGHT = 16  # of each access, for each thread
-BYTES_TO_COMBINE = 128
 _MOST_WORK = 3000  # operations for each thread: a small launch waits for one thread's
+_MOST_UNROLLED = 1000  # operations
 _MATHS_WORK = 25
 _FAR = 128  # items between neighbours' accesses, from which a comptime pitch is a transposition
 _SMALL_CUBE = 128  # a device cannot start smaller cubes fast enough to keep its memory busy
@@ -68,15 +67,19 @@ class Block(NamedTuple):
         return x, y, z
 
 
-def choose_block(function: Function, combining: bool) -> Block:
-    """`function` has lost the guards and checks that can be tested ahead."""
+def choose_block(function: Function, gathered: int) -> Block:
+    """`function` has lost the guards and checks that can be tested ahead.
+
+    If its atomics are gathered, a thread should have so many bytes of each access in flight.
+    """
+    combining = gathered > 0
     axes = used_axes(function.grid)
     steps = {axis: Steps.along_axis(function, axis) for axis in axes}
     accesses = global_accesses(function.body.ops)
     along = {axis: [op for op in accesses if steps[axis].of(op) in (1, -1)] for axis in axes}
     first, *others = sorted(axes, key=lambda a: (-len({op.buffer for op in along[a]}), a))
     try:
-        most = _most_units(function)
+        most = _most_units(function, combining)
         if not along[first] and not combining:
             raise Declined("neighbouring units do not touch neighbouring items", _first(accesses))
     except Declined:
@@ -88,7 +91,7 @@ def choose_block(function: Function, combining: bool) -> Block:
     size = max((op.moved[0].type.itemsize for op in along[first]), default=4)
     # A thread that computes for long on few bytes needs more of them on their way.
     busy = size < 4 and width > 1 and work(function.body) > _MATHS_WORK
-    in_flight = BYTES_TO_COMBINE if combining else BYTES_IN_FLIGHT << (busy and not others)
+    in_flight = gathered or BYTES_IN_FLIGHT << (busy and not others)
     wanted = in_flight // max(size, 4 // width)
     repeats = max(min(wanted, most) // width, 1)
     if not others:
@@ -126,10 +129,10 @@ def _first(ops: list[Op]) -> Op | None:
     return ops[0] if ops else None
 
 
-def _most_units(function: Function) -> int:
+def _most_units(function: Function, combining: bool) -> int:
     """How many units one thread can run side by side: a power of two."""
     for op in function.walk():
-        if op.name == "check":
+        if op.name == "check" and not combining:
             raise Declined("this check cannot be made ahead for several units at once", op)
     most = _MOST_WORK // max(work(function.body), 1)
     if most < 2:
@@ -146,6 +149,12 @@ def work(region: Region) -> int:
             inner *= integer(op.args[0]) or _MOST_WORK
         total += inner + own_work(op)
     return total
+
+
+def trips_at_once(loop: Op, wanted: int) -> int:
+    """A power of two, to unroll the loop by."""
+    most = max(min(wanted, _MOST_UNROLLED // work(loop.regions[0])), 4)
+    return 1 << most.bit_length() - 1
 
 
 def own_work(op: Op) -> int:

@@ -80,6 +80,8 @@ def _commute(op: Op, other: Op) -> bool:
 class Totals(Rewriter):
     """`run` gives the function with `atomics` gathered in memory of the thread's own."""
 
+    BYTES_IN_FLIGHT = 128
+
     def __init__(self, function: Function, atomics: Sequence[Op]) -> None:
         super().__init__(function)
         self.items = {
@@ -97,7 +99,7 @@ class Totals(Rewriter):
         # One operation, since the units of a thread take turns operation by operation.
         return [self.b.atomic(item.kind, self.totals[item], _FIRST, term, mask=mask)]
 
-    def start(self, b: Builder) -> None:
+    def start(self, b: Builder, cube: Groups) -> None:
         for item, total in self.totals.items():
             b.store(total, _FIRST, identity(item.kind, item.type))
 

@@ -103,6 +103,8 @@ class _Lowering(Rewriter):
             return b.copy(op, args)
         if not op.regions or not any(inner.name == "check" for inner in op.walk()):
             return self.copy(op)
+        if op.attrs.get("units") and op.name == "if":  # it is always taken
+            return self._as_one_unit(op.regions[0])
         if op.attrs.get("units"):  # each trip is another of the user's units
             (body,) = op.regions
             return b.loop(

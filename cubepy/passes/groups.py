@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.facts import THREADS, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Buffer, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, DType, i32, u32
 from cubepy.passes.reductions import identity
 
-THREADS = 256
 _RADIX = 16  # two rounds through shared memory join THREADS values
 
 

@@ -3,26 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
-from cubepy.ir.facts import Hint, Lanes, Split, Variant
+from cubepy.ir.facts import Split, Variant
 from cubepy.ir.nodes import Function
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
 from cubepy.passes import reblock, spread_rows, stage_rows
-from cubepy.passes.columns import column_hint, walk_columns
+from cubepy.passes.columns import Columns
+from cubepy.passes.fetch_columns import offer_to_fetch
 from cubepy.passes.hoist_checks import hoist_checks
 from cubepy.passes.merge_accesses import merge_accesses
 from cubepy.passes.narrow import narrow_integers
-from cubepy.passes.notes import Declined, Note
+from cubepy.passes.notes import FETCH_COLUMNS, SPREAD_COLUMNS, TALLY_ATOMICS, Declined, Note, Offer
 from cubepy.passes.optimize_simd import optimize_for_lanes
 from cubepy.passes.refine import refine
-from cubepy.passes.rows import Rows
+from cubepy.passes.rows import CountedLoops, Rows
+from cubepy.passes.short_rows import offer_to_unroll
 from cubepy.passes.split_position import split_hint, split_position
-from cubepy.passes.tally_atomics import tally_atomics, tally_hint
+from cubepy.passes.spread_columns import offer_to_spread
+from cubepy.passes.tally_atomics import offer_to_tally
 from cubepy.passes.units import independent_units
 
 _LARGEST_KERNEL = 5000  # operations; the rewrites copy it several times
+_ROW_REWRITES = {spread_rows.NAME: spread_rows.spread_rows, stage_rows.NAME: stage_rows.stage_rows}
+_COLUMN_REWRITES = {SPREAD_COLUMNS: offer_to_spread, FETCH_COLUMNS: offer_to_fetch}
+_T = TypeVar("_T")
 
 
 def optimize(
@@ -51,63 +58,69 @@ def _choose_cubes(
     function: Function, target: Target, notes: list[Note], variant: Variant | None
 ) -> Function:
     """The first that applies of the rewrites that change which thread runs each unit."""
-
-    def decline(declined: Declined, *names: str) -> None:
-        notes.extend(map(declined.note, names))
-
-    row_rewrites = {
-        spread_rows.NAME: spread_rows.spread_rows,
-        stage_rows.NAME: stage_rows.stage_rows,
-    }
-    if not any(op.name == "loop" for op in function.walk()):
-        row_rewrites = {}
-    try:
-        if sum(1 for _ in function.walk()) > _LARGEST_KERNEL:
-            raise Declined("the kernel is too large to copy")
-        units = independent_units(function)
-    except Declined as declined:
-        decline(declined, *row_rewrites, reblock.NAME)
+    has_loops = any(op.name == "loop" for op in function.walk())
+    row_rewrites = _ROW_REWRITES if has_loops else {}
+    units = _attempt(notes, [*row_rewrites, reblock.NAME], _units_to_copy, function)
+    if units is None:
         return function
-    try:
-        rows = Rows(units) if row_rewrites else None
-    except Declined as declined:
-        decline(declined, *row_rewrites)
-        rows = None
-    for name, rewrite in row_rewrites.items():
-        try:
-            if rows:
-                return rewrite(rows, target, notes)
-        except Declined as declined:
-            decline(declined, name)
+    counted = CountedLoops(units) if has_loops else None
+    rows = _attempt(notes, row_rewrites, Rows, counted) if counted else None
+
+    def for_any_launch() -> Function:
+        for name, rewrite in row_rewrites.items():
+            if rows and (found := _attempt(notes, [name], rewrite, rows, target, notes)):
+                return found
+        return _attempt(notes, [reblock.NAME], reblock.reblock, units, target, notes) or function
+
     # An export has one kernel for all launches.
-    hint = None if target.has("export") else _hint(units, bool(row_rewrites), notes)
-    if hint and variant:
-        try:
-            return _varied(units, hint, variant, target, notes)
-        except Declined as declined:
-            notes[:] = [note for note in notes if not note.fired]
-            decline(declined, hint.rewrite)
+    offer = None if target.has("export") else _offer(units, counted, rows, target, notes)
+    if offer is None:
+        return for_any_launch()
+    varied = variant and _attempt(notes, [offer.hint.rewrite], offer.take, variant)
+    return varied or _with_facts(for_any_launch(), hint=offer.hint)
+
+
+def _attempt(
+    notes: list[Note], names: Iterable[str], step: Callable[..., _T], *args: Any
+) -> _T | None:
+    """If the step is declined, that is noted of these rewrites, in place of what it had fired."""
+    known = len(notes)
     try:
-        function = reblock.reblock(units, target, notes)
+        return step(*args)
     except Declined as declined:
-        decline(declined, reblock.NAME)
-    return _with_facts(function, hint=hint) if hint else function
+        notes[known:] = [note for note in notes[known:] if not note.fired]
+        notes.extend(map(declined.note, names))
+        return None
 
 
-def _hint(units: Function, has_loops: bool, notes: list[Note]) -> Hint | None:
-    columns = column_hint(units, notes) if has_loops else None
-    return columns or split_hint(units, notes) or tally_hint(units, notes)
+def _units_to_copy(function: Function) -> Function:
+    if sum(1 for _ in function.walk()) > _LARGEST_KERNEL:
+        raise Declined("the kernel is too large to copy")
+    return independent_units(function)
 
 
-def _varied(
-    units: Function, hint: Hint, variant: Variant, target: Target, notes: list[Note]
-) -> Function:
-    if isinstance(variant, Split):
-        in_rows = reblock.reblock(split_position(units, variant, notes), target, notes)
-        return _with_facts(in_rows, split_by=hint.numbers[0])
-    if isinstance(variant, Lanes):
-        return walk_columns(units, variant.number, notes)
-    return tally_atomics(units, variant.size, target, notes)
+def _offer(
+    units: Function,
+    counted: CountedLoops | None,
+    rows: Rows | None,
+    target: Target,
+    notes: list[Note],
+) -> Offer | None:
+    if rows:
+        return offer_to_unroll(rows, notes)
+    # Where there are no columns either, the row rewrites have given the reason.
+    if counted and units.grid.linear and (columns := _attempt(notes, [], Columns, counted)):
+        for name, offer_for in _COLUMN_REWRITES.items():
+            if offer := _attempt(notes, [name], offer_for, columns, target, notes):
+                return offer
+    if hint := split_hint(units, notes):
+
+        def in_rows(split: Split) -> Function:
+            function = reblock.reblock(split_position(units, split, notes), target, notes)
+            return _with_facts(function, split_by=hint.numbers[0])
+
+        return Offer(hint, in_rows)
+    return _attempt(notes, [TALLY_ATOMICS], offer_to_tally, units, target, notes)
 
 
 def _with_facts(function: Function, **facts: Any) -> Function:

@@ -8,7 +8,7 @@ from cubepy.passes import simd_spread
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.refine import refine
-from cubepy.passes.rows import Rows
+from cubepy.passes.rows import CountedLoops, Rows
 from cubepy.passes.simd_gangs import form_gangs
 from cubepy.passes.simd_rows import block_rows, row_walkers
 from cubepy.passes.simd_speculate import speculate
@@ -24,7 +24,9 @@ def optimize_for_lanes(function: Function, target: Target, notes: list[Note]) ->
     in_planes = gangs.grid.covers and gangs.grid.units == target.plane
     if in_planes and function.grid.small and row_walkers(bare, target):
         try:
-            result = simd_spread.spread_along_rows(Rows(independent_units(function)), result, found)
+            result = simd_spread.spread_along_rows(
+                Rows(CountedLoops(independent_units(function))), result, found
+            )
         except Declined as declined:
             found.append(declined.note(simd_spread.NAME))
     result = mark_totals(result, target, found)

@@ -13,21 +13,24 @@ the position alone are tested once, ahead, for many units.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Protocol
 
-from cubepy.ir.builder import Builder
+from cubepy.ir.builder import Arm, Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Function, Op, Value, const
+from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64
 from cubepy.passes import combine_atomics
 from cubepy.passes.affine import Affine
-from cubepy.passes.blocks import Block, Run, choose_block
+from cubepy.passes.blocks import Run, choose_block
 from cubepy.passes.borders import Borders, expose_clamps
-from cubepy.passes.box import Span
+from cubepy.passes.box import ANY_SPAN, Box, Span
 from cubepy.passes.combine_atomics import Totals, combinable
 from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
@@ -35,7 +38,7 @@ from cubepy.passes.forecast import Forecast
 from cubepy.passes.groups import Groups
 from cubepy.passes.logical import used_axes
 from cubepy.passes.notes import Note
-from cubepy.passes.units import Together, Unit
+from cubepy.passes.units import Together, Unit, loads_first
 
 NAME = "re-block"
 _FEWEST_COVERED = 16  # along X, by what `Grid.folded` was worked out for
@@ -45,13 +48,8 @@ def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     """Takes what `independent_units` gives, and raises `Declined` if it would not pay."""
     function = expose_clamps(unroll_short_loops(function))
     atomics = combinable(function, notes)
-    totals = Totals(function, atomics)
-    function = totals.run() if atomics else function
-    grid, guess = function.grid, Borders(function).guess
-    forecast = Forecast(grid, function.body.ops, used_axes(grid), guess)
-    clean = forecast.cleaned(function)
-    block = choose_block(clean, bool(atomics))
-    reblocked = _Reblocker(function, block).run(forecast, clean, totals, target)
+    reblocker = Reblocker(function, Totals(function, atomics) if atomics else None)
+    reblocked, block = reblocker.run(target), reblocker.block
     shape = "x".join(str(run.units) for _, run in sorted(block.runs.items()))
     units = f"{shape} units" if block.units > 1 else "one unit"
     notes.append(Note(NAME, True, f"each thread runs {units}, in cubes of {block.threads} threads"))
@@ -60,17 +58,38 @@ def reblock(function: Function, target: Target, notes: list[Note]) -> Function:
     return reblocked
 
 
-class _Reblocker:
-    def __init__(self, function: Function, block: Block) -> None:
-        self.function, self.block, self.b = function, block, Builder()
-        b, grid = self.b, function.grid
-        folded = grid.folded or block.covers[0] < _FEWEST_COVERED
-        rank = used_axes(grid)[-1] + 1
-        self.grid = Grid((block.threads, 1, 1), rank, grid.small, False, folded, block.covers)
+class Gathering(Protocol):
+    """Keeps what a cube's atomics amount to, and hands it in at the end."""
+
+    BYTES_IN_FLIGHT: int
+
+    def run(self) -> Function:
+        """The function, with its atomics led aside."""
+
+    def start(self, b: Builder, cube: Groups) -> None: ...
+
+    def finish(self, b: Builder, cube: Groups) -> None: ...
+
+
+class Reblocker:
+    """Each cube runs one block of units after another, until it has run `least` units."""
+
+    def __init__(self, function: Function, gathering: Gathering | None, least: int = 1) -> None:
+        self.function = function = gathering.run() if gathering else function
+        self.gathering, self.b = gathering, Builder()
+        b, grid, guess = self.b, function.grid, Borders(function).guess
+        self.forecast = Forecast(grid, function.body.ops, used_axes(grid), guess)
+        self.clean = self.forecast.cleaned(function)
+        self.block = block = choose_block(self.clean, gathering.BYTES_IN_FLIGHT if gathering else 0)
+        self.rounds = max(least // math.prod(block.covers), 1)
+        self.onward = next((axis for axis in reversed(block.runs) if not grid.narrow[axis]), 0)
+        x, y, z = (n * self.rounds ** (a == self.onward) for a, n in enumerate(block.covers))
+        folded, rank = grid.folded or x < _FEWEST_COVERED, used_axes(grid)[-1] + 1
+        self.grid = Grid((block.threads, 1, 1), rank, grid.small, False, folded, (x, y, z))
         self.thread = b.position(self.grid, "unit", 0)
         self.runs = [block.runs.get(axis, Run()) for axis in range(3)]
         self.corner = [
-            b.op("mul", b.position(self.grid, "cube", a), block.covers[a]) for a in range(3)
+            b.op("mul", b.position(self.grid, "cube", a), n) for a, n in enumerate((x, y, z))
         ]
         self.place: list[Value] = [const(i64, 0)] * 3  # the thread's, among those of its cube
         rest = self.thread
@@ -78,18 +97,39 @@ class _Reblocker:
             self.place[axis] = b.op("mod", rest, run.threads)
             rest = b.op("floordiv", rest, run.threads)
 
-    def run(self, forecast: Forecast, clean: Function, totals: Totals, target: Target) -> Function:
+    def run(self, target: Target) -> Function:
         b = self.b
-        totals.start(b)
-        if self.block.units == 1 and not totals.totals:
-            Unit(self.function, b, [self._first(axis) for axis in range(3)]).run_here()
+        if self.gathering:
+            cube = Groups(b, target, self.thread, const(i64, self.block.threads))
+            self.gathering.start(b, cube)
+            self._compute_what_all_share()
+            b.loop(const(i64, self.rounds), [], self._round, units=True)
+            self.gathering.finish(b, cube)
         elif self.block.units == 1:
-            self._one_by_one()
+            Unit(self.function, b, [self._first(axis) for axis in range(3)]).run_here()
         else:
-            test = forecast.test(b, {axis: self._span(axis) for axis in range(3)})
-            b.if_(test, lambda: self._side_by_side(clean), self._one_by_one)
-        totals.finish(b, Groups(b, target, self.thread, const(i64, self.block.threads)))
+            self._block()
         return remove_dead_code(dataclasses.replace(self.function, body=b.region, grid=self.grid))
+
+    def _compute_what_all_share(self) -> None:
+        """The builder then finds these again, in whichever branch a unit needs them."""
+        box = Box(self.b, self.clean.grid, self.clean.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+        for op in filter(is_pure, self.clean.walk()):
+            box.fixed(op.result)
+
+    def _round(self, number: Value, _: list[Value]) -> list[Value]:
+        b, axis = self.b, self.onward
+        self.corner[axis] = b.op(
+            "add", self.corner[axis], b.op("mul", number, self.runs[axis].covers)
+        )
+        self._block()
+        return [TRUE]
+
+    def _block(self) -> None:
+        if self.block.units == 1:
+            return self._one_by_one()
+        test = self.forecast.test(self.b, {axis: self._span(axis) for axis in range(3)})
+        self.b.if_(test, self._side_by_side, self._one_by_one)
 
     def _first(self, axis: int) -> Value:
         b = self.b
@@ -102,19 +142,25 @@ class _Reblocker:
             return self.corner[axis], self.b.op("add", self.corner[axis], run.covers - 1)
         return self._first(axis), self.b.op("add", self._first(axis), run.offsets[-1])
 
-    def _side_by_side(self, clean: Function) -> None:
-        b = self.b
+    def _side_by_side(self) -> None:
+        b, clean = self.b, self.clean
         along = [
             [b.op("add", self._first(axis), offset) for offset in run.offsets]
             for axis, run in enumerate(self.runs)
         ]
         places = itertools.product(*along[::-1])
-        Together([_Neighbour(clean, b, place[::-1]) for place in places]).region(clean.body)
+        together = Together([_Neighbour(clean, b, place[::-1]) for place in places])
+        if not any(op.name == "check" for op in clean.walk()):
+            return together.ops(clean.body.ops)
+        early, late = loads_first(clean.body)
+        together.ops(early)
+        for unit in together.units:
+            self._apart(functools.partial(unit.ops, late))
 
     def _one_by_one(self) -> None:
         b = self.b
 
-        def trip(number: Value, _: list[Value]) -> list[Value]:
+        def run_unit(number: Value, _: Sequence[Value] = ()) -> list[Value]:
             absolute = [self._first(axis) for axis in range(3)]
             for axis, run in self.block.runs.items():
                 own, number = (b.op(name, number, run.units) for name in ("mod", "floordiv"))
@@ -126,10 +172,14 @@ class _Reblocker:
             Unit(self.function, b, absolute).run_here()
             return [TRUE]
 
-        count: Value = const(i64, self.block.units)
-        if self.block.units == 1:  # it must stay a loop, since a fault ends only a trip
-            count = b.cast(b.op("opaque", const(i32, 1)), i64)
-        b.loop(count, [], trip, units=True)
+        if self.block.units > 1:
+            b.loop(const(i64, self.block.units), [], run_unit, units=True)
+        else:
+            self._apart(lambda: run_unit(const(i64, 0))[1:])
+
+    def _apart(self, unit: Arm) -> None:
+        """Marks off a unit's code, which is all that a fault in it ends."""
+        self.b.if_(self.b.op("ne", self.b.op("opaque", const(i32, 1)), 0), unit, units=True)
 
 
 class _Neighbour(Unit):

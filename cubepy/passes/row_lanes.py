@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import TRUE, Op, Region, Value, deciders
-from cubepy.ir.ops import is_pure
+from cubepy.ir.nodes import Op, Value, deciders
 from cubepy.passes.notes import Declined
 from cubepy.passes.reductions import accumulators, identity
-from cubepy.passes.rows import Rows
-from cubepy.passes.units import Unit
+from cubepy.passes.rows import Rows, check_nesting, holds_any
+from cubepy.passes.units import Unit, loads_first
 from cubepy.passes.uses import depending_on, operands_within
 
 
@@ -20,24 +19,9 @@ class Sharing:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
         self.kinds = {loop: accumulators(loop, rows.function.reassociate) for loop in rows.loops}
-        self._check_nesting(rows.clean.body)
+        check_nesting(rows, rows.clean.body)
         rows.check_writes()
         self.first_lane_only = self._first_lane_only()
-
-    def holds_loop(self, op: Op) -> bool:
-        return any(inner in self.rows.loops for inner in op.walk())
-
-    def _check_nesting(self, region: Region) -> None:
-        """All of a cube's threads must come to a shared loop together."""
-        for op in region.ops:
-            if op not in self.rows.loops and self.holds_loop(op):
-                ends_early = op.name == "loop" and op.regions[0].yields[0] is not TRUE
-                if ends_early or self.rows.everywhere(Builder(), op.args[0]) is None:
-                    raise Declined(
-                        f"units differ here in whether they reach a {self.rows.LINE} loop", op
-                    )
-                for inner in op.regions:
-                    self._check_nesting(inner)
 
     def _first_lane_only(self) -> set[Op]:
         """The accesses outside the shared loops that one lane makes for them all.
@@ -73,7 +57,7 @@ class Lane(Unit):
         if op in sharing.first_lane_only:
             index, own, *rest = self.args(op)
             return b.copy(op, [index, b.all([own, self.mask, b.op("eq", self.lane, 0)]), *rest])
-        return self.copy(op) if sharing.holds_loop(op) else super().visit(op)
+        return self.copy(op) if holds_any(op, sharing.rows.loops) else super().visit(op)
 
     def spread(self, loop: Op) -> list[Value]:
         """Runs this lane's trips, and gives the results of all the lanes, joined."""
@@ -89,18 +73,11 @@ class Lane(Unit):
 
 
 def run_trips(
-    unit: Unit,
-    loop: Op,
-    runs: Sequence[tuple[Value, list[Value]]],
-    carried: list[Value],
-    in_order: bool = False,
+    unit: Unit, loop: Op, runs: Sequence[tuple[Value, list[Value]]], carried: list[Value]
 ) -> list[Value]:
-    """Runs the body for runs of trips, each where its mask is true. The loads go first.
-
-    With `in_order`, a trip may read what an earlier one wrote.
-    """
+    """Runs the body for runs of trips, each where its mask is true. The loads go first."""
     b, (body,) = unit.b, loop.regions
-    early, late = _loads_first(body, in_order)
+    early, late = loads_first(body)
     copies = []
     for inside, trips in runs:
         copies.append([unit.fork(b.op("and", unit.mask, inside)) for _ in trips])
@@ -115,20 +92,3 @@ def run_trips(
             carried = [copy.get(value) for value in body.yields[1:]]
         carried = [b.op("select", inside, *pair) for pair in zip(carried, before, strict=True)]
     return carried
-
-
-def _loads_first(body: Region, written: bool) -> tuple[list[Op], list[Op]]:
-    """The loads that can start before any trip's work, with their indexes; and the rest."""
-    early: list[Op] = []
-    late: list[Op] = []
-    waiting = set(body.params[1:])
-    for op in body.ops:
-        loads = op.name == "load" and (op.buffer.invariant or not written)
-        indexes = is_pure(op) and not op.result.type.is_float
-        if (loads or indexes) and waiting.isdisjoint(op.args):
-            early.append(op)
-        else:
-            late.append(op)
-            waiting.update(op.results)
-            written |= not is_pure(op)
-    return early, late

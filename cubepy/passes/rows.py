@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS, Grid
+from cubepy.ir.facts import SHORTEST_ROW, WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.ops import is_pure
 from cubepy.passes.affine import Affine
 from cubepy.passes.blocks import work
-from cubepy.passes.box import ANY_SPAN, Box
+from cubepy.passes.box import ANY_SPAN, Box, defined_in
 from cubepy.passes.counted_loops import count_loops
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
@@ -20,7 +21,6 @@ from cubepy.passes.notes import Declined
 from cubepy.passes.steps import Steps
 from cubepy.passes.units import global_accesses
 
-SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
 _LARGEST_BODY = 400  # operations
 _MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
 
@@ -30,25 +30,52 @@ def check_waits_for_memory(loop: Op) -> None:
         raise Declined("the loop spends its time on arithmetic", loop)
 
 
-class Rows:
-    """Takes what `independent_units` gives. `clean` is what runs where `forecast`'s test passes."""
+def known_ahead(loop: Op) -> list[Op]:
+    """The operations of the body that need nothing from earlier trips."""
+    (body,) = loop.regions
+    unknown, found = defined_in([loop]) - {body.params[0]}, []
+    for op in body.ops:
+        reads = op.name == "load" and op.buffer.invariant
+        if (reads or is_pure(op)) and unknown.isdisjoint(op.args):
+            unknown.difference_update(op.results)
+            found.append(op)
+    return found
 
-    LINE = "row"
+
+def holds_any(op: Op, loops: Container[Op]) -> bool:
+    return any(inner in loops for inner in op.walk())
+
+
+class CountedLoops:
+    """Takes what `independent_units` gives. `clean` is what runs where `forecast`'s test passes."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
         function = count_loops(function)
-        loops = [op for op in function.walk() if op.name == "loop"]
-        self._loops = len(loops)
+        self.loops = [op for op in function.walk() if op.name == "loop"]
         self.forecast = Forecast(
             function.grid, function.body.ops, (), self._guards_every_loop, reads=True
         )
         self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
+
+    def _guards_every_loop(self, op: Op) -> bool | None:
+        """Units that fail the test run slowly, so they must have no loop to run."""
+        if op.name != "if":
+            return None
+        held = [sum(inner.name == "loop" for inner in arm.walk()) for arm in op.regions]
+        return held[0] > 0 if len(self.loops) in held else None
+
+
+class Rows:
+    LINE = "row"
+
+    def __init__(self, counted: CountedLoops) -> None:
+        self.function, self.forecast, self.clean = counted.function, counted.forecast, counted.clean
         self.across = Steps.along_axis(self.clean, 0)
         self.loops: dict[Op, Steps] = {}
         self._find(self.clean.body)
         if not self.loops:
-            raise Declined("no loop has each unit walk a long row of its own", *loops[:1])
+            raise Declined("no loop has each unit walk a long row of its own", *counted.loops[:1])
         self.owner = {op: loop for loop in self.loops for op in loop.walk()}
         for loop in self.loops:
             self._check(loop)
@@ -56,13 +83,6 @@ class Rows:
         for op in self.clean.walk():
             if op.name == "check" and (op in repeated or "assumed" in op.attrs):
                 raise Declined("this cannot be checked ahead of the loop", op)
-
-    def _guards_every_loop(self, op: Op) -> bool | None:
-        """Units that fail the test run slowly, so they must have no loop to run."""
-        if op.name != "if":
-            return None
-        held = [sum(inner.name == "loop" for inner in arm.walk()) for arm in op.regions]
-        return held[0] > 0 if self._loops in held else None
 
     def _find(self, region: Region) -> None:
         for op in region.ops:
@@ -144,11 +164,15 @@ class Rows:
 
         for write in (op for op in accesses if op.name != "load"):
             if loop := self.owner.get(write):
-                if write.name == "atomic" or depth[write] > 1 or not self.loops[loop].of(write):
+                if write.name == "atomic" or depth[write] > 1 or not self.moves_on(loop, write):
                     raise Declined("several trips may write the same item", write)
             for other in accesses:
                 if other.buffer.may_overlap(write.buffer) and place(other) != place(write):
                     raise Declined("this may touch an item that another thread would write", other)
+
+    def moves_on(self, loop: Op, access: Op) -> bool:
+        """Whether each trip has another item, in the units that pass the test."""
+        return bool(self.loops[loop].of(access))
 
     def everywhere(self, b: Builder, value: Value) -> Value | None:
         """A value of `clean`, if the arguments alone decide it."""
@@ -170,3 +194,14 @@ class Rows:
         steps, size = self.loops[loop], access.moved[0].type.itemsize
         needed = min(width * size, WIDE_ACCESS)
         return steps.alignment(access) >= needed and steps.offset(access) * size % needed == 0
+
+
+def check_nesting(rows: Rows, region: Region) -> None:
+    """All of a cube's threads must come to a loop that they share together."""
+    for op in region.ops:
+        if op not in rows.loops and holds_any(op, rows.loops):
+            ends_early = op.name == "loop" and op.regions[0].yields[0] is not TRUE
+            if ends_early or rows.everywhere(Builder(), op.args[0]) is None:
+                raise Declined(f"units differ here in whether they reach a {rows.LINE} loop", op)
+            for inner in op.regions:
+                check_nesting(rows, inner)

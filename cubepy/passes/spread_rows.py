@@ -17,18 +17,18 @@ import functools
 from collections.abc import Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS, Grid
+from cubepy.ir.facts import SHORTEST_ROW, THREADS, WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.types import f64, i64
 from cubepy.passes.blocks import work
 from cubepy.passes.dead_code import remove_dead_code
-from cubepy.passes.groups import THREADS, Groups
+from cubepy.passes.groups import Groups
 from cubepy.passes.logical import all_units, unflattened
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.row_lanes import Lane, Sharing, run_trips
-from cubepy.passes.rows import SHORTEST_ROW, Rows
+from cubepy.passes.rows import Rows
 from cubepy.passes.units import Unit
 
 NAME = "spread rows"
@@ -118,7 +118,7 @@ class _Spreader:
             self._row(b.op("add", first, b.op("shr", self.thread, self.shift)))
             return [TRUE]
 
-        b.loop(_parts(b, b.op("sub", batches, cube), cubes), [], batch, units=True)
+        b.loop(b.parts(b.op("sub", batches, cube), cubes), [], batch, units=True)
         return remove_dead_code(dataclasses.replace(function, body=b.region, grid=self.grid))
 
     def _row(self, row: Value) -> None:
@@ -134,10 +134,6 @@ class _Spreader:
             b.op("and", left, b.op("eq", self.lane, 0)),
             lambda: b.if_(FALSE if long is TRUE else active, short.run_here, as_written.run_here),
         )
-
-
-def _parts(b: Builder, total: Value, size: Value) -> Value:
-    return b.op("floordiv", b.op("add", b.op("max", total, 0), b.op("sub", size, 1)), size)
 
 
 class _RowLane(Lane):
@@ -159,7 +155,7 @@ class _RowLane(Lane):
             return [TRUE, *self._pieces(loop, start, at_once, pieces, carried)]
 
         rounds = b.op("add", b.op("shr", b.op("sub", pieces, 1), plan.shift), 1)
-        blocks = const(i64, 1) if self.keeps else _parts(b, rounds, const(i64, at_once))
+        blocks = const(i64, 1) if self.keeps else b.parts(rounds, at_once)
         whole = b.loop(blocks, partial, block)
         last = b.op("add", b.op("mul", pieces, plan.width), plan.lane)
         partial = b.if_(

@@ -17,14 +17,13 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
-from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i32, i64
 from cubepy.passes.box import defined_in
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.groups import share_memory
 from cubepy.passes.notes import Declined, Note
-from cubepy.passes.rows import Rows, check_waits_for_memory
+from cubepy.passes.rows import Rows, check_waits_for_memory, known_ahead
 from cubepy.passes.units import Unit
 
 NAME = "stage rows"
@@ -125,7 +124,7 @@ def _streams(
 
 def _stageable(rows: Rows, loop: Op, target: Target) -> dict[Op, int]:
     """The accesses that another thread can make, early or late, and the items in their pieces."""
-    ahead, widths = _known_ahead(loop), {}
+    ahead, widths = known_ahead(loop), {}
     unknown = defined_in([loop]) - {loop.regions[0].params[0], *(op.result for op in ahead)}
     accesses = [op for op in rows.clean.walk() if "buffer" in op.attrs]
     for op in loop.regions[0].ops:
@@ -142,18 +141,6 @@ def _stageable(rows: Rows, loop: Op, target: Target) -> dict[Op, int]:
             if rows.loops[loop].of(op) == 1 and whole:
                 widths[op] = width
     return widths
-
-
-def _known_ahead(loop: Op) -> list[Op]:
-    """The operations of the body that need nothing from earlier trips."""
-    (body,) = loop.regions
-    unknown, found = defined_in([loop]) - {body.params[0]}, []
-    for op in body.ops:
-        reads = op.name == "load" and op.buffer.invariant
-        if (reads or is_pure(op)) and unknown.isdisjoint(op.args):
-            unknown.difference_update(op.results)
-            found.append(op)
-    return found
 
 
 def _staged(rows: Rows, streams: dict[Op, list[_Stream]], threads: int) -> Function:
@@ -225,7 +212,7 @@ class _Stager(Unit):
         b, streams, (body,) = self.b, self.streams[loop], loop.regions
         first_trip = self.fork(self.mask)
         first_trip.values[body.params[0]] = const(body.params[0].type, 0)
-        first_trip.ops(_known_ahead(loop))
+        first_trip.ops(known_ahead(loop))
         types = [i32 if stream.access.buffer.small else i64 for stream in streams]
         starts = [self._shared("starts", n, dtype, self.threads) for n, dtype in enumerate(types)]
         last_active, zero = self._shared("last", 0, i32, 1), const(i64, 0)

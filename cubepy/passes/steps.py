@@ -34,13 +34,26 @@ class Steps:
 
     def of(self, access: Op) -> int | None:
         """In items; None if it is not a constant."""
+        return self._of(access.args[0], self._affine[access.buffer.small])
+
+    def _of(self, value: Value, affine: Affine) -> int | None:
         step = 0
-        for term, factor in self._affine[access.buffer.small].of(access.args[0]).terms:
+        for term, factor in affine.of(value).terms:
             if term in self.variables:
                 step += factor
             elif term in self.moving:
                 return None
         return step
+
+    def pitch(self, access: Op) -> Value | None:
+        """The value that the step is a constant multiple of, if there is one."""
+        affine = self._affine[access.buffer.small]
+        moving = [term for term, _ in affine.of(access.args[0]).terms if term in self.moving]
+        if len(moving) == 1 and (product := moving[0].made_by("mul")):
+            for line, pitch in (product.args, product.args[::-1]):
+                if pitch not in self.moving and self._of(line, affine):
+                    return pitch
+        return None
 
     def alignment(self, access: Op) -> int:
         """The bytes that divide the address when the variable is 0, less the index's constant."""

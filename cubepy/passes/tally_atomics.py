@@ -8,31 +8,27 @@ Only the host knows how few the items are, so `launch.variants` asks for this ke
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import SMALL_GRID, Grid, Hint, Slot
-from cubepy.ir.nodes import TRUE, Buffer, Const, Function, Op, Value, const
+from cubepy.ir.facts import Hint, Slot, Table
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import Buffer, Const, Function, Op, Value, const, undefined
+from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i64, u32, u64
 from cubepy.passes.box import ANY_SPAN, Box
 from cubepy.passes.combine_atomics import Deferrable
 from cubepy.passes.counted_loops import unroll_short_loops
-from cubepy.passes.dead_code import remove_dead_code
-from cubepy.passes.groups import THREADS, share_memory
-from cubepy.passes.logical import unflattened
-from cubepy.passes.notes import TALLY_ATOMICS, Declined, Note
+from cubepy.passes.groups import Groups, share_memory
+from cubepy.passes.notes import TALLY_ATOMICS, Declined, Note, Offer
+from cubepy.passes.reblock import Reblocker
 from cubepy.passes.reductions import identity
-from cubepy.passes.units import Unit
-
-_UNITS_FOR_AN_ITEM = 8  # in a cube, at least
-_FEWEST_UNITS = 32  # of a thread
 
 
 class _Tally(NamedTuple):
-    """Devices are quick at shared atomics on 32-bit integers alone, so other types are counted."""
+    """Shared atomics are quickest on 32-bit integers, so other sums of a constant are counted."""
 
     buffer: Buffer
     kind: str
@@ -42,18 +38,16 @@ class _Tally(NamedTuple):
     @classmethod
     def of(cls, op: Op) -> _Tally:
         dtype, kind, term = op.result.type, op.attrs["kind"], op.args[2]
-        if dtype.is_integer and dtype.bits == 32:
-            return cls(op.buffer, kind, dtype, None)
-        if kind == "add" and isinstance(term, Const):
-            return cls(op.buffer, kind, dtype, term)
-        raise Declined("it is only for 32-bit integers, and for sums of a constant", op)
+        quick = dtype.is_integer and dtype.bits == 32
+        step = term if kind == "add" and isinstance(term, Const) and not quick else None
+        return cls(op.buffer, kind, dtype, step)
 
     @property
     def start(self) -> Const:
         return const(u32, 0) if self.step else identity(self.kind, self.type)
 
 
-def tally_hint(units: Function, notes: list[Note]) -> Hint | None:
+def offer_to_tally(units: Function, target: Target, notes: list[Note]) -> Offer | None:
     """Takes what `independent_units` gives. The hint has the lengths of the atomics' tensors."""
     if not any(op.name == "atomic" for op in units.walk()) or not units.grid.small:
         return None
@@ -62,79 +56,76 @@ def tally_hint(units: Function, notes: list[Note]) -> Hint | None:
     box = Box(Builder(), units.grid, units.body.ops, dict.fromkeys(range(3), ANY_SPAN))
     if all(box.fixed(op.args[0]) for op in atomics):
         return None  # they are better combined
-    try:
-        if loop := next((op for op in units.walk() if op.name == "loop"), None):
-            raise Declined("it is only for units without long loops", loop)
-        deferrable = Deferrable(units)
-        for op in atomics:
-            deferrable.check(op)
-            _Tally.of(op)
-    except Declined as declined:
-        notes.append(declined.note(TALLY_ATOMICS))
-        return None
+    if loop := next((op for op in units.walk() if op.name == "loop"), None):
+        raise Declined("it is only for units without long loops", loop)
+    deferrable = Deferrable(units)
+    for op in atomics:
+        deferrable.check(op)
+        if _Tally.of(op).start.type.bits > 32 and not target.has("pointers"):
+            raise Declined("on this device, values of 64 bits must be constant terms of a sum", op)
     positions = [op.buffer.argument for op in atomics if op.buffer.argument is not None]
+    if len(positions) < len(atomics):
+        return None
+
+    def tally(table: Table) -> Function:
+        tables = _Tables(units, table.size)
+        if sum(buffer.bytes for buffer in tables.tables.values()) > target.shared_bytes:
+            raise Declined("the tables would not fit in shared memory", atomics[0])
+        function = Reblocker(units, tables, table.units).run(target)
+        reason = f"each cube gathers its units' updates in a table of {table.size}"
+        notes.extend(Note(TALLY_ATOMICS, True, reason, op.location) for op in atomics)
+        return function
+
     lengths = tuple(Slot("length", i64, position) for position in dict.fromkeys(positions))
-    return Hint(TALLY_ATOMICS, lengths) if len(positions) == len(atomics) else None
+    return Offer(Hint(TALLY_ATOMICS, lengths), tally)
 
 
-def tally_atomics(units: Function, size: int, target: Target, notes: list[Note]) -> Function:
-    """For a kernel that has a hint. Items from `size` on are updated as written."""
-    units, b = unroll_short_loops(units), Builder()
-    atomics = [op for op in units.walk() if op.name == "atomic"]
-    tables = {
-        tally: Buffer("table", "shared", tally.start.type, size, alignment=4, written=True)
-        for tally in map(_Tally.of, atomics)
-    }
-    if sum(table.bytes for table in tables.values()) > target.shared_bytes:
-        raise Declined("the tables would not fit in shared memory", atomics[0])
-    covers = max(_FEWEST_UNITS * THREADS, _UNITS_FOR_AN_ITEM * size)
-    folded = SMALL_GRID // covers > target.max_count[0]
-    grid = Grid((THREADS, 1, 1), 1, folded=folded, covers=(covers, 1, 1), flat=True)
-    thread, cube = (b.position(grid, kind, 0) for kind in ("unit", "cube"))
-    own = [b.op("add", thread, first) for first in range(0, size, THREADS)]
+class _Tables(Rewriter):
+    """Items from `size` on are updated as written: strides can put a short tensor's anywhere."""
 
-    def run_unit(number: Value, _: list[Value]) -> list[Value]:
-        place = b.op(
-            "add", b.op("add", b.op("mul", cube, covers), b.op("mul", number, THREADS)), thread
+    BYTES_IN_FLIGHT = 32
+
+    def __init__(self, function: Function, size: int) -> None:
+        super().__init__(function)
+        self.size = size
+        self.tables = {
+            tally: Buffer("table", "shared", tally.start.type, size, alignment=8, written=True)
+            for tally in (_Tally.of(op) for op in function.walk() if op.name == "atomic")
+        }
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "atomic":
+            return self.copy(op)
+        b, tally, (index, mask, term) = self.b, _Tally.of(op), self.args(op)
+        inside = b.op("lt", b.cast(index, u32 if op.buffer.small else u64), self.size)
+        hit = const(u32, 1) if tally.step else term
+
+        def update(buffer: Buffer, value: Value) -> None:
+            b.atomic(tally.kind, buffer, index, value, mask=mask)
+
+        table = self.tables[tally]
+        b.if_(
+            b.op("not", inside),
+            lambda: update(op.buffer, term),
+            lambda: update(table, hit),
+            rare=True,
         )
-        _Tallier(units, b, unflattened(b, units.grid, place), tables).run_here()
-        return [TRUE]
+        return [undefined(op.result.type)]
 
-    for tally, table in tables.items():
-        for index in own:
+    def _own_items(self, b: Builder, cube: Groups) -> Iterator[tuple[_Tally, Buffer, Value]]:
+        for tally, table in self.tables.items():
+            for first in range(0, self.size, integer(cube.size) or 1):
+                yield tally, table, b.op("add", cube.thread, first)
+
+    def start(self, b: Builder, cube: Groups) -> None:
+        for tally, table, index in self._own_items(b, cube):
             b.store(table, index, tally.start)
-    share_memory(b)
-    b.loop(const(i64, covers // THREADS), [], run_unit, units=True)
-    share_memory(b)
-    for tally, table in tables.items():
-        for index in own:
+        share_memory(b)
+
+    def finish(self, b: Builder, cube: Groups) -> None:
+        share_memory(b)
+        for tally, table, index in self._own_items(b, cube):
             found = b.load(table, tally.start.type, index)
             term = b.op("mul", b.cast(found, tally.type), tally.step) if tally.step else found
             # An item that no unit reached may lie beyond the tensor.
             b.atomic(tally.kind, tally.buffer, index, term, mask=b.op("ne", found, tally.start))
-    reason = f"each cube gathers {covers} units' updates in a table of {size}"
-    notes += [Note(TALLY_ATOMICS, True, reason, op.location) for op in atomics]
-    return remove_dead_code(dataclasses.replace(units, body=b.region, grid=grid))
-
-
-class _Tallier(Unit):
-    def __init__(
-        self,
-        function: Function,
-        b: Builder,
-        absolute: Sequence[Value],
-        tables: dict[_Tally, Buffer],
-    ) -> None:
-        super().__init__(function, b, absolute)
-        self.tables = tables
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.name != "atomic":
-            return super().visit(op)
-        b, tally, (index, mask, term) = self.b, _Tally.of(op), self.args(op)
-        table = self.tables[tally]
-        # Strides can put an item of a short tensor anywhere.
-        inside = b.op("lt", b.cast(index, u32 if op.buffer.small else u64), table.size or 0)
-        hit = const(u32, 1) if tally.step else term
-        b.atomic(tally.kind, table, index, hit, mask=b.op("and", mask, inside))
-        return b.copy(op, [index, b.op("and", mask, b.op("not", inside)), term])

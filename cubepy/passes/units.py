@@ -102,7 +102,11 @@ class Together:
             unit.values.update(zip(old, new[n :: len(self.units)], strict=True))
 
     def region(self, region: Region) -> list[Value]:
-        for op in region.ops:
+        self.ops(region.ops)
+        return self.get(region.yields)
+
+    def ops(self, ops: Sequence[Op]) -> None:
+        for op in ops:
             self.b.location = op.location
             agree = bool(op.regions) and len(set(self.get(op.args[:1]))) == 1
             if agree and op.name == "if":
@@ -112,7 +116,6 @@ class Together:
             else:
                 for unit in self._by_run(op) if op.name == "store" else self.units:
                     unit.ops([op])
-        return self.get(region.yields)
 
     def _branch(self, op: Op) -> list[Value]:
         then, otherwise = (partial(self.region, arm) for arm in op.regions)
@@ -134,6 +137,23 @@ class Together:
         for unit in self.units:
             runs.setdefault(affine.of(unit.get(store.args[0])).terms, []).append(unit)
         return [unit for run in runs.values() for unit in run]
+
+
+def loads_first(body: Region) -> tuple[list[Op], list[Op]]:
+    """The loads that can start before any other work, with their indexes; and the rest."""
+    early: list[Op] = []
+    late: list[Op] = []
+    waiting, written = set(body.params[1:]), False
+    for op in body.ops:
+        loads = op.name == "load" and (op.buffer.invariant or not written)
+        indexes = is_pure(op) and not op.result.type.is_float
+        if (loads or indexes) and waiting.isdisjoint(op.args):
+            early.append(op)
+        else:
+            late.append(op)
+            waiting.update(op.results)
+            written |= not is_pure(op)
+    return early, late
 
 
 def global_accesses(ops: Sequence[Op]) -> list[Op]:

@@ -27,6 +27,7 @@ from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
+from cubepy.locks import after_fork, new_lock
 from cubepy.runtime import embedding, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
@@ -37,7 +38,6 @@ from cubepy.runtime.conversions import (
     storage_dtype,
 )
 from cubepy.runtime.graphs import Graph, HostReplay, Node, Replay
-from cubepy.runtime.locks import after_fork, new_lock
 from cubepy.runtime.memory import Memory, MemoryUsage, Pool
 from cubepy.runtime.queues import NEVER, Queue, advance
 from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host

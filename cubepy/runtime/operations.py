@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError
+from cubepy.locks import new_lock
 from cubepy.runtime import devices, scheduler, waiting
 from cubepy.runtime.client import Client
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import Partition, Tensor
 

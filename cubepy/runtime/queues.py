@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from cubepy.errors import DeviceError, LaunchError
+from cubepy.locks import new_lock
 from cubepy.runtime import scheduler
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.memory import Memory
 
 if TYPE_CHECKING:

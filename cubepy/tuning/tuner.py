@@ -21,8 +21,8 @@ from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import comptime_key
+from cubepy.locks import new_lock
 from cubepy.runtime import devices, watching
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.timing import duration

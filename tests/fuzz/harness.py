@@ -24,6 +24,7 @@ FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": t
 _FAULTS = (IndexError, ZeroDivisionError, AssertionError)
 _ANY_SIZE = dict.fromkeys(["FEWEST_UNITS", "FEWEST_ROWS", "FEWEST_COLUMNS"], 1)
 _ANY_SIZE |= {"FEWEST_TRIPS": 0, "UNITS_FOR_AN_ITEM": 0}
+_ONE_IN_TWO = {}, {"FEWEST_SHORT_ROWS": 1, "FEWEST_LONG_CUBES": 0}  # these replace other paths
 
 
 class Variant(NamedTuple):
@@ -178,7 +179,7 @@ class Judge:
         self.counts[f"{client.name} {variant}"] += 1
         with (
             mock.patch.object(pipeline, "optimize", wraps=pipeline.optimize) as optimize,
-            mock.patch.multiple(variants, **_ANY_SIZE),
+            mock.patch.multiple(variants, **_ANY_SIZE, **_ONE_IN_TWO[len(self.case.source) % 2]),
         ):
             found = execute(self.case, client, variant)
         notes = [note for call in optimize.call_args_list for note in call.args[2]]

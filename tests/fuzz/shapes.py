@@ -210,7 +210,7 @@ class _Shape(Expressions):
         self.whole = self.reassociate = kind in ("f32", "f64") and not ordered and self.chance(0.8)
         other = kind if self.whole else self.other
         rows = self.size("rows", 1, 5, 32, 67, 300)
-        k = self.size("k", 0, 1, 7, 16, 33, 64, 128, 131, 520, 1024)
+        k = self.size("k", 0, self.pick(1, 4, 12), 7, 16, 33, 64, 128, 131, 520, 1024)
         w, y = (self._lines(name, kind, rows, k) for name in ("w", "y"))
         self.tensor("x", other, k + 1)
         self.tensor("out", kind, rows)
@@ -293,7 +293,11 @@ class _Shape(Expressions):
             if kind[1:] == "32" and kind not in FLOATS and self.chance(0.6):
                 operation = self.pick("add", "min", "max", "and", "or", "xor")
                 value = f"{kind}(a) * {kind}(c)"
+            elif self.chance(0.4):
+                operation, value = self.pick("add", "add", "min", "max"), f"{kind}(a % 7 + 1)"
             index = self.pick("a % bins", "(a + r) % bins", "min(a, bins - 1)", "c % bins")
+            if self.chance(0.3):  # no range analysis sees that this is in bounds
+                index = "int(f32(a % bins))"
             shape = self.pick((bins,), (bins,), (3, bins))
             self.tensor(name, kind, *shape)
             index = f"(r % 3, {index})" if len(shape) > 1 else index

@@ -23,6 +23,27 @@ def test_a_column_in_order_keeps_its_bits(gpu):
     assert np.array_equal(out.numpy(), np.cumsum(x, 0)[-1])
 
 
+@pytest.mark.parametrize("dtype", [np.float16, np.int8, np.bool_, np.float64])
+def test_items_of_any_width_reach_their_unit_through_chosen_rows(gpu, dtype):
+    @cube(launch_unchecked=True)
+    def last_changes(x: Tensor, rows: Array[i32], shifts: Array[i32], out: Array[i32]):
+        j = ABSOLUTE_POS
+        if 0 < j < len(out):
+            shift, found = shifts[0], -1
+            for i in range(len(rows)):
+                if x[rows[i], j] != x[shift, j]:
+                    found = i
+            out[j] = found
+
+    x, rows = small_numbers(9, 35).clip(0, 1).astype(dtype), abs(small_numbers(261, dtype="i4"))
+    args = gpu.array(x), gpu.array(rows), gpu.full(1, 2, i32), (out := gpu.full(35, 99, i32))
+    launcher = last_changes.configure(1, 64, checked=False)
+    assert [*launcher.explain(*args).fired] == FETCH
+    launcher(*args)
+    changes = [[-1, *np.flatnonzero(x[rows, j] != x[2, j])][-1] for j in range(1, 35)]
+    assert out.numpy().tolist() == [99, *changes]
+
+
 def test_a_start_counts_once_and_a_second_loop_sees_the_first_ones_result(gpu):
     @cube(launch=True)
     def near_the_top(x: Array[f32], counts: Array[i32], rows: int):
@@ -37,6 +58,21 @@ def test_a_start_counts_once_and_a_second_loop_sees_the_first_ones_result(gpu):
     x, counts = small_numbers(270, 11) + np.arange(11, dtype=np.float32), gpu.full(11, 1000, i32)
     launch(near_the_top, (1, 64), gpu.array(x), counts, 270, fires=SPREAD)
     assert counts.numpy().tolist() == [*(x[1:] >= x.max(0) - 1).sum(0) + 1000]
+
+
+@pytest.mark.parametrize("pitch", [11, 0])
+def test_lanes_store_down_a_column_unless_all_trips_have_one_item(gpu, pitch):
+    @cube(launch=True)
+    def below_the_top(x: Tensor[f32], out: Array[f32], pitch: int):
+        j, top = ABSOLUTE_POS, -math.inf
+        for i in range(x.shape[0]):
+            top = max(top, x[i, j])
+        for i in range(x.shape[0]):
+            out[i * pitch + j] = top - x[i, j]
+
+    x, out = small_numbers(270, 11), gpu.empty(270 * pitch or 11)
+    launch(below_the_top, (1, 11), gpu.array(x), out, pitch, fires=SPREAD)
+    assert np.array_equal(out.numpy(), (x.max(0) - x).ravel()[-out.size :])
 
 
 def test_a_trip_reads_what_the_one_before_wrote(gpu):
@@ -59,7 +95,7 @@ def test_a_unit_past_the_last_column_faults_and_the_others_finish(gpu, kernel):
     assert out.numpy().tolist() == [*x.sum(0), 0]
 
 
-@pytest.mark.parametrize(("rows", "columns"), [(255, 64), (256, 32832)])
+@pytest.mark.parametrize(("rows", "columns"), [(255, 64), (256, 65600)])
 def test_short_columns_and_many_are_left_alone(gpu, rows, columns):
     args = gpu.empty((rows, columns)), gpu.empty(columns)
     reason, _ = refusal(column_sums, (columns // 64, 64), *args, rewrite=FETCH[0])

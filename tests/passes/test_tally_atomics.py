@@ -32,6 +32,18 @@ def test_a_histogram_adds_to_what_was_there(gpu):
     assert counts.numpy().tolist() == [5 + (x == n).sum() for n in range(-6, 6)]
 
 
+def test_weights_are_summed_in_cubes_that_run_several_blocks(gpu, monkeypatch):
+    @cube(launch=True)
+    def weighted(labels: Array[i32], weights: Array[f32], sums: Array[f32]):
+        atomic_add(sums, labels[ABSOLUTE_POS], weights[ABSOLUTE_POS])
+
+    monkeypatch.setattr(variants, "FEWEST_LONG_CUBES", 2)
+    labels, weights = abs(small_numbers(17000, dtype="i4")), small_numbers(17000, seed=1)
+    args = gpu.array(labels), gpu.array(weights), (sums := gpu.zeros(9))
+    launch(weighted, (170, 100), *args, fires=[TALLY])
+    assert np.array_equal(sums.numpy(), np.bincount(labels, weights))
+
+
 def test_two_axes_wide_counts_and_strides_past_the_table(gpu):
     @cube(launch=True)
     def survey(image: Tensor[i32], sizes: Tensor[i64], tops: Array[i32]):
@@ -57,13 +69,14 @@ def count(labels: Array[i32], counts: Array[f32]):
 
 
 @pytest.mark.only("cuda", "wgpu")  # the interpreter ends a thread at its first fault
-def test_a_label_out_of_bounds_faults_and_the_others_count(client):
-    labels, counts = np.arange(600, dtype=np.int32) % 3, client.zeros(4)
+@pytest.mark.parametrize("n", [600, 9000])
+def test_a_label_out_of_bounds_faults_and_the_others_count(client, n):
+    labels, counts = np.arange(n, dtype=np.int32) % 3, client.zeros(4)
     labels[[1, 4]] = 3
     with pytest.raises(IndexError, match="index 3"):
-        launch(count, (6, 100), client.array(labels), counts[:3], fires=[TALLY])
+        launch(count, (n // 100, 100), client.array(labels), counts[:3], fires=[TALLY])
         client.sync()
-    assert counts.numpy().tolist() == [100, 99, 100, 0]
+    assert counts.numpy().tolist() == [n / 6, n / 6 - 1, n / 6, 0]
 
 
 def test_what_cannot_be_tallied_says_why(gpu):
@@ -71,13 +84,8 @@ def test_what_cannot_be_tallied_says_why(gpu):
     def ranks(labels: Array[i32], counts: Array[i32]):
         labels[ABSOLUTE_POS] = atomic_add(counts, labels[ABSOLUTE_POS], 1)
 
-    @cube(launch=True)
-    def weighted(labels: Array[i32], sums: Array[f32]):
-        atomic_add(sums, labels[ABSOLUTE_POS], f32(ABSOLUTE_POS))
-
     for kernel, out, why in [
         (ranks, gpu.empty(8, i32), "could see the updates"),
-        (weighted, gpu.empty(8), "sums of a constant"),
         (count, gpu.empty(4097), "this launch has 4097"),
     ]:
         assert why in refusal(kernel, (200, 64), gpu.empty(12800, i32), out, rewrite=TALLY)[0]

@@ -20,8 +20,8 @@ import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 
 from cubepy.errors import DeviceError, OutOfMemoryError
+from cubepy.locks import new_lock
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.locks import new_lock
 from cubepy.runtime.wgpu.pace import Pace
 
 __all__ = ["Device", "ffi", "lib"]

@@ -18,7 +18,7 @@ def new_lock() -> threading.RLock:
 
 
 def new_lock_against_fork() -> threading.RLock:
-    """For native code, whose state a child could not use if it began in the middle."""
+    """For work whose state a child could not use if it began in the middle."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
