@@ -9,7 +9,7 @@ from cubepy.codegen import interpreted
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.lower import lower_routine
-from cubepy.ir.nodes import Function, Op
+from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType
@@ -86,7 +86,8 @@ def with_library(function: Function, target: Target) -> Function:
         if not is_pure(op):
             return None
         types = tuple(arg.type for arg in op.args)
-        return _routine(op.name, types, op.result.type, target, function.fast_math)
+        name = "reciprocal" if op.name == "div" and op.args[0] is const(types[0], 1) else op.name
+        return _routine(name, types, op.result.type, target, function.fast_math)
 
     spells = interpreted.spells if target.backend == "debug" else backend_for(target).spells
     return legalize(function, functools.partial(spells, target), library)

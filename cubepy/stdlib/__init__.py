@@ -15,7 +15,7 @@ _FAMILIES = {
     "logarithms": "log log2 log10 log1p asinh acosh atanh",
     "powers": "pow",
     "roots": "sqrt rsqrt cbrt hypot",
-    "division": "div fmod mod floordiv",
+    "division": "div reciprocal fmod mod floordiv",
     "trigonometry": "sin cos tan",
     "angles": "asin acos atan atan2",
     "error_function": "erf erfc",

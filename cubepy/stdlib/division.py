@@ -81,6 +81,28 @@ def _div(a: Any, b: Any, T: DType, target: Target) -> Any:
     return divide(a, b, f) if f.fused else approximate("div", a, b)
 
 
+@routine("reciprocal", "f")
+def _reciprocal(one: Any, b: Any, T: DType, target: Target) -> Any:
+    """`1 / b`, whose rare cases take a third of the code that any quotient's do."""
+    f = format_of(T, target)
+    if not f.fused:
+        return approximate("div", 1.0, b)
+    size, result = size_bits(b, f), _rounded_quotient(1.0, b, f)
+    if is_beyond(size, 1 - f.bias, f.bias - 2, f):
+        # `y` is `abs(b)` in units of the least subnormal, or else of `1 / f.tiny`.
+        is_tiny, down = size < f.tiny_bits, f.bias - 1 << f.point
+        y = select(is_tiny, f.T(max(size, 1)), bitcast(f.T, size - down))
+        r = _rounded_quotient(1.0, y, f)
+        bits = bitcast(f.U, r) + select(is_tiny, f.U(down + (f.point << f.point)), -f.U(down))
+        # Beside 1, a sum rounds where a subnormal does. The correction undoes the first rounding.
+        near = r + 1.0
+        subnormal = bitcast(f.U, fma(fma(-y, near - 1.0, 1.0), r, near)) - f.one_bits
+        bits = select((y > 1) & ~is_tiny, subnormal, min(bits, f.infinity_bits))
+        bits = select(size < f.infinity_bits, bits, select(size > f.infinity_bits, size, 0))
+        result = times_sign(bitcast(f.T, bits), b, f)
+    return result
+
+
 @helper
 def _long_remainder(a: Any, b: Any, f: Format) -> Any:
     """Long division of the mantissas, by as many bits at a time as a word has to spare."""

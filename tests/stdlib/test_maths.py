@@ -10,6 +10,7 @@ from benchmarks import accuracy
 from cubepy import ABSOLUTE_POS, Array, F, cube, pipeline
 from cubepy.codegen.llvm import cpu
 from cubepy.codegen.targets import spirv_target
+from cubepy.ir.ops import OPS
 from cubepy.ir.types import f32
 from tests.tools import floats, run
 
@@ -84,6 +85,57 @@ def test_16_bit_floats_go_through_f32(client, dtype):
         found = evaluated(client, "tanh", x).astype(np.float64)
     info = ml_dtypes.finfo(dtype)
     np.testing.assert_allclose(found, right, float(info.eps) * 0.51, float(info.smallest_subnormal))
+
+
+def _divisors():
+    """Of every exponent, and many whose reciprocals overflow or are subnormal."""
+    rng = np.random.default_rng(0)
+    ranges = [(0, 255 << 23), (0, 2 << 23), (251 << 23, 255 << 23)]
+    bits = np.concatenate([rng.integers(*ends, 2_000, np.uint32) for ends in ranges])
+    return np.concatenate([accuracy.edges(np.float32), bits.view("f4"), -bits.view("f4")])
+
+
+def _assert_reciprocals(found, x):
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(found, 1 / x)
+    assert (np.signbit(found) == np.signbit(x))[x == x].all()
+
+
+@pytest.mark.without("debug")
+def test_a_reciprocal_rounds_once(client):
+    @cube(launch_unchecked=True)
+    def invert(x: Array[f32]):
+        x[ABSOLUTE_POS] = 1 / x[ABSOLUTE_POS]
+
+    invert.forall(len(x := _divisors()), checked=False)(found := client.array(x))
+    _assert_reciprocals(found.numpy(), x)
+
+
+def _evaluated(region, values):
+    """Runs a routine without loops on arrays. It takes both arms of each branch."""
+
+    def get(x):
+        return values[x] if x.id else x.type(x.value)
+
+    for op in region.ops:
+        args, info = [*map(get, op.args)], OPS[op.name]
+        if op.name == "if":
+            arms = zip(*(_evaluated(arm, values) for arm in op.regions), strict=True)
+            values.update(zip(op.results, (np.where(*args, *arm) for arm in arms), strict=True))
+        else:
+            values[op.result] = info.evaluate(*[op.result.type] * info.is_told_result, *args)
+    return [*map(get, region.yields)]
+
+
+@pytest.mark.parametrize("name", ["div", "reciprocal"])
+def test_the_division_that_only_vulkan_gpus_run_rounds_once(name):
+    body, x = (
+        pipeline._routine(name, (f32, f32), f32, spirv_target(["fma"]), False).body,
+        _divisors(),
+    )
+    with np.errstate(all="ignore"):
+        (found,) = _evaluated(body, dict(zip(body.params, [np.ones_like(x), x], strict=True)))
+    _assert_reciprocals(found, x)
 
 
 def test_a_routine_works_where_lanes_diverge(client):
