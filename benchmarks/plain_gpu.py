@@ -247,20 +247,26 @@ def _elementwise(t: Arrays) -> Iterator[Case]:
     )
 
 
-def _row_kernels(t: Arrays) -> Iterator[Case]:
-    rows, columns = shape = 65536, 4096
-    x, weight = _matrix(t.x, *shape), t.y[:columns]
-    yield Case(
-        "softmax, 65536x4096",
+def _softmax(t: Arrays, rows: int, columns: int) -> Case:
+    x = _matrix(t.x, rows, columns)
+    return Case(
+        f"softmax, {rows}x{columns}",
         kernels.softmax,
         (rows,),
-        lambda a: (_matrix(a.x, *shape), _matrix(a.out, *shape)),
+        lambda a: (_matrix(a.x, rows, columns), _matrix(a.out, rows, columns)),
         lambda a: a.out,
         "torch.softmax",
         lambda: torch.softmax(x, 1),
         8 * ITEMS,
         (1.0, 0.75),
     )
+
+
+def _row_kernels(t: Arrays) -> Iterator[Case]:
+    rows, columns = shape = 65536, 4096
+    x, weight = _matrix(t.x, *shape), t.y[:columns]
+    yield _softmax(t, rows, columns)
+    yield _softmax(t, ITEMS // 8, 8)
     yield Case(
         "RMS norm, 65536x4096",
         kernels.rms_norm,
@@ -277,8 +283,8 @@ def _row_kernels(t: Arrays) -> Iterator[Case]:
 def _few_outputs(t: Arrays) -> Iterator[Case]:
     _, columns = shape = 65536, 4096
     for how, kernel, targets in (
-        ("as written", kernels.column_sums, (0.2, 0.15)),
-        ("reassociated", kernels.column_sums_reassociated, (0.7, 0.6)),
+        ("as written", kernels.column_sums, (0.7, 0.6)),
+        ("reassociated", kernels.column_sums_reassociated, (0.85, 0.7)),
     ):
         yield Case(
             f"column sums 65536x4096, {how}",
@@ -300,7 +306,7 @@ def _few_outputs(t: Arrays) -> Iterator[Case]:
         "torch.histc",
         lambda: torch.histc(t.x, 256, 0.5, 1.5),
         4 * ITEMS,
-        (0.7, 0.6),
+        (1.0, 0.8),
     )
 
 
