@@ -14,6 +14,7 @@ from typing import NamedTuple
 os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
 os.environ["CUBEPY_CACHE_DIR"] = tempfile.mkdtemp()
 os.environ["CUDA_CACHE_DISABLE"] = "1"
+os.environ["__GL_SHADER_DISK_CACHE"] = "0"  # the Vulkan driver's
 
 import torch
 

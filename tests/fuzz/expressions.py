@@ -187,7 +187,8 @@ class Expressions:
         if roll < 0.15 or not self.in_kernel:
             if kind not in self.tables:
                 self.tables[kind] = numbers(self.rng, kind, self.pick(3, 8, 11))
-            return f"TABLE_{kind}[{self.index(len(self.tables[kind]), depth)}]"
+            item = f"TABLE_{kind}[{self.index(len(self.tables[kind]), depth)}]"
+            return f"{kind}({item})" if kind in ("i64", "f64") else item  # those are int and float
         x, t = f"x_{kind}", f"t_{kind}"
         if roll < 0.4:
             row, column = (self.index(f"{t}.shape[{axis}]", depth) for axis in (0, 1))
