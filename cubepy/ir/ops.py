@@ -154,6 +154,8 @@ OPS: dict[str, OpInfo] = {
     "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),
     # Its operand, in a way that no driver can see through.
     "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),
+    # {join: or or xor}: a number, with its bits joined to an opaque 0 of their width.
+    "veil": OpInfo("T any -> T", "iuf", exact=False),
     # {slot}: a number from the host.
     "param": OpInfo("-> R"),
     # {kind: absolute, unit, cube or count; axis: 0, 1, 2, or None for the linear form}

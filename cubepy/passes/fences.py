@@ -1,7 +1,7 @@
 """Keeps float arithmetic as written on drivers that would reorder or simplify it.
 
     t = add x, y                  t = add x, y
-    r = sub t, x        ->        r = sub (t | opaque 0), x
+    r = sub t, x        ->        r = sub (veil t, opaque 0), x
 
 A driver can rewrite an operation only if it knows something of an operand: which operation made
 it, that it is a zero, an infinity or a NaN, or that it is the other operand again. A fence hides
@@ -201,11 +201,12 @@ class _Fencer(Rewriter):
 
     def _fenced(self, value: Value, join: str = "or") -> Value:
         """Fences in a row must not cancel, so `xor` only serves to look unlike the usual one."""
-        b, bits = self.b, unsigned(value.type.bits)
+        b, dtype = self.b, value.type
         if (fenced := b.recalled(key := ("fenced", value, join))) is None:
-            zero = b.op("opaque", const(bits, 0))
-            hidden = b.op(join, b.op("bitcast", value, type=bits), zero)
-            b.remember(key, fenced := b.op("bitcast", hidden, type=value.type))
+            if (zero := b.recalled(("zero", dtype))) is None:
+                b.remember(("zero", dtype), zero := b.op("opaque", const(unsigned(dtype.bits), 0)))
+            (fenced,) = b.emit("veil", [value, zero], [dtype], join=join)
+            b.remember(key, fenced)
         return fenced
 
     def _as_fma(self, value: Value, dangers: int) -> Value | None:

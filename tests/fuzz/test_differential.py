@@ -68,7 +68,7 @@ def test_rewrites_change_no_bit(client):
 
 # What no source can name, since passes make it; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
-_MADE_BY_PASSES += r"|pack|pack_halves|mma|load_matrices"
+_MADE_BY_PASSES += r"|veil|pack|pack_halves|mma|load_matrices"
 _MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 

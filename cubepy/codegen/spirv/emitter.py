@@ -109,6 +109,13 @@ class _Emitter(Planes):
 
     _floordiv = _shr
 
+    def _veil(self, op: Op) -> None:
+        (value, zero), join = op.args, "Bitwise" + op.attrs["join"].title()
+        source = cast.args[0] if (cast := value.made_by("bitcast")) else value
+        bits = self.same_bits(source.type, zero.type, self.get(source))
+        joined = self.let(join, zero.type, bits, self.get(zero))
+        self.values[op.result] = self.same_bits(zero.type, value.type, joined)
+
     def _register(self, op: Op) -> None:
         if (axis := op.attrs.get("axis")) is None:
             self.module.require("GroupNonUniform")

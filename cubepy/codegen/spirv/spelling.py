@@ -218,9 +218,12 @@ class Writer:
         x, y, z = (self.built_in("NumWorkgroups", axis) for axis in range(3))
         counts, shift = (x, 31) if steers else (self.let("BitwiseOr", u32, y, z), 24)
         zero = self.let("ShiftRightLogical", u32, counts, self.number(u32, shift))
-        before = value if dtype is bits else self.let("Bitcast", bits, value)
+        before = self.same_bits(dtype, bits, value)
         after = self.let("BitwiseXor", bits, before, self.convert(u32, bits, zero))
-        return after if dtype is bits else self.let("Bitcast", dtype, after)
+        return self.same_bits(bits, dtype, after)
+
+    def same_bits(self, source: DType, result: DType, value: Id) -> Id:
+        return value if source is result else self.let("Bitcast", result, value)
 
     def _packed(self, low: Id, high: Id) -> Id:
         """Hidden, or the driver cancels it against an unpacking and loses the rounding."""
