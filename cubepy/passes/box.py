@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Op, Value, const
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.types import BOOL, i64, u32, u64
 from cubepy.passes.intervals import Interval, binary, fits, unwrapped, whole
@@ -65,6 +65,11 @@ class Box:
         self._limits: dict[Value, Interval] = {}
         self._bounds: dict[Value, Bound | None] = {}
         self._holds: dict[tuple[Value, bool], Value | None] = {}
+
+    @classmethod
+    def of_all_units(cls, b: Builder, function: Function) -> Box:
+        """What is `fixed` in it, the arguments alone decide."""
+        return cls(b, function.grid, function.body.ops, dict.fromkeys(range(3), ANY_SPAN))
 
     def fixed(self, value: Value, depth: int = 0) -> Value | None:
         """The value, if it is the same throughout the box."""

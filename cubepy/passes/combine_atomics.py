@@ -14,7 +14,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, i32
-from cubepy.passes.box import ANY_SPAN, Box
+from cubepy.passes.box import Box
 from cubepy.passes.groups import Groups
 from cubepy.passes.notes import Declined, Note
 from cubepy.passes.reductions import identity
@@ -37,7 +37,7 @@ def combinable(function: Function, notes: list[Note]) -> list[Op]:
     atomics = [op for op in function.walk() if op.name == "atomic"]
     if not atomics:
         return []
-    box = Box(Builder(), function.grid, function.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+    box = Box.of_all_units(Builder(), function)
     deferrable = Deferrable(function)
     found: list[Op] = []
     for op in atomics:

@@ -116,7 +116,9 @@ class _Fetcher(Unit):
         if _is_steady(op) and op.result not in self.streams.private:
             index, own = self.args(op)
             return self.b.copy(op, [index, self.b.op("and", own, self.cube.active)])
-        return self.copy(op) if holds_any(op, self.streams.loads) else super().visit(op)
+        # Loaders need what a branch works out beside a column loop, even one without tiles.
+        loops = self.cube.columns.loops
+        return self.copy(op) if op not in loops and holds_any(op, loops) else super().visit(op)
 
     def _through_tiles(self, loop: Op) -> list[Value]:
         """Each step loads one tile, and works on the one before."""

@@ -30,7 +30,7 @@ from cubepy.passes import combine_atomics
 from cubepy.passes.affine import Affine
 from cubepy.passes.blocks import Run, choose_block
 from cubepy.passes.borders import Borders, expose_clamps
-from cubepy.passes.box import ANY_SPAN, Box, Span
+from cubepy.passes.box import Box, Span
 from cubepy.passes.combine_atomics import Totals, combinable
 from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
@@ -113,7 +113,7 @@ class Reblocker:
 
     def _compute_what_all_share(self) -> None:
         """The builder then finds these again, in whichever branch a unit needs them."""
-        box = Box(self.b, self.clean.grid, self.clean.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+        box = Box.of_all_units(self.b, self.clean)
         for op in filter(is_pure, self.clean.walk()):
             box.fixed(op.result)
 

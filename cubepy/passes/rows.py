@@ -10,10 +10,12 @@ from cubepy.ir.facts import SHORTEST_ROW, WIDE_ACCESS, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import is_pure
+from cubepy.ir.rewriter import Rewriter
 from cubepy.passes.affine import Affine
 from cubepy.passes.blocks import work
-from cubepy.passes.box import ANY_SPAN, Box, defined_in
+from cubepy.passes.box import Box, defined_in
 from cubepy.passes.counted_loops import count_loops
+from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.forecast import Forecast
 from cubepy.passes.invariants import hoist_invariants, hold_in_registers
 from cubepy.passes.logical import used_axes
@@ -56,7 +58,8 @@ class CountedLoops:
         self.forecast = Forecast(
             function.grid, function.body.ops, (), self._guards_every_loop, reads=True
         )
-        self.clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
+        clean = hold_in_registers(hoist_invariants(self.forecast.cleaned(function)))
+        self.clean = _out_of_branches(clean)
 
     def _guards_every_loop(self, op: Op) -> bool | None:
         """Units that fail the test run slowly, so they must have no loop to run."""
@@ -64,6 +67,28 @@ class CountedLoops:
             return None
         held = [sum(inner.name == "loop" for inner in arm.walk()) for arm in op.regions]
         return held[0] > 0 if len(self.loops) in held else None
+
+
+def _out_of_branches(function: Function) -> Function:
+    """Computes ahead the results of branches that the arguments alone decide.
+
+    A masked thread skips branches, but needs the same counts as the others to meet their barriers.
+    """
+    trial = Box.of_all_units(Builder(), function)
+    merged = (value for op in function.walk() if op.name == "if" for value in op.results)
+    common = [value for value in merged if trial.fixed(value) is not None]
+    return remove_dead_code(_Ahead(function, common).run()) if common else function
+
+
+class _Ahead(Rewriter):
+    def __init__(self, function: Function, values: Sequence[Value]) -> None:
+        super().__init__(function)
+        box = Box.of_all_units(self.b, function)
+        self.ahead = {value: box.fixed(value) for value in values}
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        pairs = zip(op.results, self.copy(op), strict=True)
+        return [self.ahead.get(old) or new for old, new in pairs]
 
 
 class Rows:
@@ -176,9 +201,7 @@ class Rows:
 
     def everywhere(self, b: Builder, value: Value) -> Value | None:
         """A value of `clean`, if the arguments alone decide it."""
-        return Box(
-            b, self.clean.grid, self.clean.body.ops, dict.fromkeys(range(3), ANY_SPAN)
-        ).fixed(value)
+        return Box.of_all_units(b, self.clean).fixed(value)
 
     def test(self, b: Builder, absolute: Sequence[Value]) -> Value:
         return self.forecast.test(b, {axis: (at, at) for axis, at in enumerate(absolute)})

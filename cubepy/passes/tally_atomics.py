@@ -18,7 +18,7 @@ from cubepy.ir.nodes import Buffer, Const, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i64, u32, u64
-from cubepy.passes.box import ANY_SPAN, Box
+from cubepy.passes.box import Box
 from cubepy.passes.combine_atomics import Deferrable
 from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.groups import Groups, share_memory
@@ -53,7 +53,7 @@ def offer_to_tally(units: Function, target: Target, notes: list[Note]) -> Offer 
         return None
     units = unroll_short_loops(units)
     atomics = [op for op in units.walk() if op.name == "atomic"]
-    box = Box(Builder(), units.grid, units.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+    box = Box.of_all_units(Builder(), units)
     if all(box.fixed(op.args[0]) for op in atomics):
         return None  # they are better combined
     if loop := next((op for op in units.walk() if op.name == "loop"), None):

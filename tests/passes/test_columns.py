@@ -86,6 +86,57 @@ def test_a_trip_reads_what_the_one_before_wrote(gpu):
     assert np.array_equal(out.numpy(), np.cumsum(x, 0))
 
 
+@pytest.mark.parametrize(
+    ("by_rows", "reassociate", "rewrite"),
+    [
+        (False, False, "fetch columns"),
+        (False, True, "spread columns"),
+        (True, False, "stage rows"),
+        (True, True, "spread rows"),
+    ],
+)
+def test_all_threads_know_a_count_that_a_branch_chose(gpu, by_rows, reassociate, rewrite):
+    @cube(launch_unchecked=True, reassociate=reassociate)
+    def sums(x: Tensor[f32], out: Array[f32], marks: Array[f32], n: int, parts: int):
+        j, total = ABSOLUTE_POS, 0.0
+        if j >= len(out):
+            return
+        if parts > 1:
+            n //= parts
+            marks[j] = 1.0
+        for i in range(n):
+            total += x[j, i] if by_rows else x[i, j]
+        out[j] = total
+
+    x, out = small_numbers(300, 11), gpu.empty(11)
+    args = gpu.array(x.T.copy() if by_rows else x), out, gpu.empty(11), 580, 2
+    launcher = sums.configure(1, 16, checked=False)
+    assert launcher.explain(*args).fired == (rewrite,)
+    launcher(*args)
+    assert np.array_equal(out.numpy(), x[:290].sum(0))
+
+
+def test_loaders_know_what_a_branch_worked_out_beside_a_loop_without_tiles(gpu):
+    @cube(launch_unchecked=True)
+    def shifted_sums(x: Tensor[f32], out: Array[f32], n: int, shift: int):
+        j, first, total = ABSOLUTE_POS, 0, 0.0
+        if shift > 0:
+            for i in range(n):
+                if total < 1:
+                    total += abs(x[i, j])
+            first = shift * j
+        for i in range(n):
+            total += x[first + i, j]
+        out[j] = total
+
+    x, out = small_numbers(300, 5), gpu.empty(5)
+    launcher, args = shifted_sums.configure(1, 5, checked=False), (gpu.array(x), out, 290, 2)
+    assert [*launcher.explain(*args).fired] == FETCH
+    launcher(*args)
+    sums = [abs(c[c != 0][0]) + c[2 * j : 2 * j + 290].sum() for j, c in enumerate(x.T)]
+    assert out.numpy().tolist() == sums
+
+
 @pytest.mark.parametrize("kernel", [column_sums, column_sums_reassociated])
 def test_a_unit_past_the_last_column_faults_and_the_others_finish(gpu, kernel):
     x, out = small_numbers(531, 37), gpu.zeros(38)
