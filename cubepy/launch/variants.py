@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from cubepy.compiler import Compiled, Request, compile_kernel
 from cubepy.ir.facts import (
@@ -52,6 +52,10 @@ def _in_rows(request: Request, units: int, columns: int, *pitches: int) -> Split
     )
 
 
+def _trips(sizes: Sequence[int]) -> int:
+    return max(size // (by or 1) for size, by in zip(sizes[::2], sizes[1::2], strict=True))
+
+
 def _not_columns(units: int, trips: int, most: int) -> str | None:
     if units <= most and trips >= FEWEST_TRIPS:
         return None
@@ -63,7 +67,7 @@ def _not_columns(units: int, trips: int, most: int) -> str | None:
 
 def _fetching_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
     lanes = min(1 + _LOADERS, request.target.max_units // _LINE_ITEMS)
-    return _not_columns(units, max(sizes), _MOST_FETCHED) or Lanes(lanes, _LINE_ITEMS)
+    return _not_columns(units, _trips(sizes), _MOST_FETCHED) or Lanes(lanes, _LINE_ITEMS)
 
 
 def _sharing_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
@@ -72,9 +76,9 @@ def _sharing_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
     across = _LINE_ITEMS if columns >= _BUSY_CUBES * _LINE_ITEMS else min(_SECTOR_ITEMS, columns)
     threads = _power_of_two(min(_LARGEST_CUBE, target.max_units, target.max_dim[0]) + 1) // 2
     lanes = min(max(_BUSY_THREADS // columns, 4), threads // across)
-    if max(sizes) < _MANY_TRIPS:
+    if _trips(sizes) < _MANY_TRIPS:
         lanes = min(lanes, _LANES_FOR_FEW_TRIPS)
-    return _not_columns(units, max(sizes), _MOST_SHARED) or Lanes(lanes, across)
+    return _not_columns(units, _trips(sizes), _MOST_SHARED) or Lanes(lanes, across)
 
 
 def _table(request: Request, units: int, *lengths: int) -> Table | str:

@@ -16,7 +16,7 @@ from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.types import i64
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import Declined
-from cubepy.passes.rows import CountedLoops, Rows, check_waits_for_memory
+from cubepy.passes.rows import CountedLoops, Rows, argument_behind, check_waits_for_memory
 from cubepy.passes.steps import Steps
 from cubepy.passes.units import Unit, global_accesses
 
@@ -55,24 +55,36 @@ class Columns(Rows):
         return b.all([super().test(b, absolute), *(b.op("ne", pitch, 0) for pitch in pitches)])
 
     def hint(self, rewrite: str) -> Hint:
-        """Its greatest number is near the trips'."""
-        sizes = [size for loop in self.loops for size in _sizes(loop.args[0])]
+        """Its numbers are pairs, and the greatest of their quotients is near the trips."""
+        sizes = dict.fromkeys(size for loop in self.loops for size in _sizes(loop.args[0]))
         if not sizes:
-            raise Declined("no argument says how long the columns are", *list(self.loops)[:1])
-        return Hint(rewrite, tuple(dict.fromkeys(sizes)))
+            raise Declined("no argument says how long the columns are", next(iter(self.loops)))
+        return Hint(rewrite, tuple(number for size in sizes for number in size))
 
 
-def _sizes(count: Value) -> list[Slot | int]:
-    """The count if it is constant, else the arguments' integers that it is made of."""
+def _sizes(count: Value) -> list[tuple[Slot | int, Slot | int]]:
+    """The arguments' integers that the count is made of, each with what it is divided by."""
     if (constant := integer(count)) is not None:
-        return [constant]
-    values, found = [count], []
-    for value in values:
-        if op := value.op:
-            values += [arg for arg in op.args if arg not in values]
-            if op.name == "param" and op.attrs["slot"].is_integer_of_argument:
-                found.append(op.attrs["slot"])
+        return [(constant, 1)]
+    pending: list[tuple[Value, Slot | int]] = [(count, 1)]
+    found: list[tuple[Slot | int, Slot | int]] = []
+    for value, divisor in pending:
+        if (op := value.op) is None:
+            continue
+        if slot := argument_behind(value):
+            found.append((slot, divisor))
+        elif by := _divisor(op):
+            pending.append((op.args[0], by))
+        else:
+            args = op.args[op.name == "select" :]
+            pending += [(arg, divisor) for arg in args if (arg, divisor) not in pending]
     return found
+
+
+def _divisor(op: Op) -> Slot | int | None:
+    if op.name == "shr":
+        return 1 << (integer(op.args[1]) or 0) % op.result.type.bits
+    return integer(op.args[1]) or argument_behind(op.args[1]) if op.name == "floordiv" else None
 
 
 class ColumnCube:
@@ -100,6 +112,6 @@ class ColumnCube:
         function = remove_dead_code(dataclasses.replace(units, body=b.region, grid=self.grid))
         if function.bytes_in("shared") > shared_bytes:
             raise Declined(
-                "it needs more shared memory than there is", *list(self.columns.loops)[:1]
+                "it needs more shared memory than there is", next(iter(self.columns.loops))
             )
         return function

@@ -16,7 +16,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, i64, unsigned
 from cubepy.passes.blocks import trips_at_once
 from cubepy.passes.columns import ColumnCube, Columns
-from cubepy.passes.groups import share_memory
+from cubepy.passes.groups import joined_as, share_memory
 from cubepy.passes.notes import FETCH_COLUMNS, Declined, Note, Offer
 from cubepy.passes.rows import check_nesting, holds_any, known_ahead
 from cubepy.passes.units import Together, Unit
@@ -82,8 +82,7 @@ def _is_steady(op: Op) -> bool:
 
 
 def _word(load: Op) -> DType:
-    """Threads exchange whole words."""
-    return unsigned(max(load.result.type.bits, 32))
+    return unsigned(joined_as(load.result.type).bits)
 
 
 class _Fetcher(Unit):

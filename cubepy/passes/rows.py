@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Container, Hashable, Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import SHORTEST_ROW, WIDE_ACCESS, Grid
+from cubepy.ir.facts import SHORTEST_ROW, WIDE_ACCESS, Grid, Slot
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.passes.affine import Affine
@@ -42,6 +42,18 @@ def known_ahead(loop: Op) -> list[Op]:
             unknown.difference_update(op.results)
             found.append(op)
     return found
+
+
+def argument_behind(value: Value) -> Slot | None:
+    """The argument's integer that a value is, at least where that is small and positive."""
+    while op := value.op:
+        if op.name == "param":
+            slot: Slot = op.attrs["slot"]
+            return slot._replace(multiple=1) if slot.is_integer_of_argument else None
+        if op.name != "cast" and (op.name, op.args[-1:]) != ("max", [const(value.type, 0)]):
+            break
+        value = op.args[0]
+    return None
 
 
 def holds_any(op: Op, loops: Container[Op]) -> bool:

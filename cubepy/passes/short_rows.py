@@ -18,13 +18,13 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.passes.counted_loops import unroll_short_loops
 from cubepy.passes.dead_code import remove_dead_code
 from cubepy.passes.notes import SHORT_ROWS, Note, Offer
-from cubepy.passes.rows import Rows
+from cubepy.passes.rows import Rows, argument_behind
 from cubepy.passes.units import Unit
 
 
 def offer_to_unroll(rows: Rows, notes: list[Note]) -> Offer | None:
     """If one integer of an argument is the length of every row."""
-    slot, *others = {_slot_of(loop.args[0]) for loop in rows.loops}
+    slot, *others = {argument_behind(loop.args[0]) for loop in rows.loops}
     if slot is None or others or not rows.function.grid.linear:
         return None
 
@@ -39,18 +39,6 @@ def offer_to_unroll(rows: Rows, notes: list[Note]) -> Offer | None:
         return remove_dead_code(dataclasses.replace(rows.function, body=b.region, grid=grid))
 
     return Offer(Hint(SHORT_ROWS, (slot,)), unroll)
-
-
-def _slot_of(count: Value) -> Slot | None:
-    """The integer that a count is, at least where that is small and positive."""
-    while op := count.op:
-        if op.name == "param":
-            slot: Slot = op.attrs["slot"]
-            return slot._replace(multiple=1) if slot.is_integer_of_argument else None
-        if op.name != "cast" and (op.name, op.args[-1:]) != ("max", [const(count.type, 0)]):
-            break
-        count = op.args[0]
-    return None
 
 
 class _Fixer(Rewriter):

@@ -221,6 +221,9 @@ class _Shape(Expressions):
         lines = self.early_return()
         lines += [f"acc = {self.pick(f'{kind}(0)', f'{kind}(3)', 'out[r]')}", f"best = {kind}(1)"]
         bounds = self.pick(*["k"] * 8, "1, k", "k - 1, -1, -1", "0, k, 2", "min(k, r)")
+        if self.chance(0.2):  # all units choose the same count, in a branch that has an effect
+            bounds = "trips"
+            lines += ["trips = k", "if k > 8:", "    trips = k // 2", "    second[r] += 1"]
         self.variables |= {"j": "int", "a": kind, "b": other}
         loads = [f"a = {w('r', 'j')}", f"b = x[{self.pick('j', 'j', 'j + 1')}]"]
         body = loads + self._update("acc", kind)
@@ -229,7 +232,9 @@ class _Shape(Expressions):
         body += self.optional(0.06, lambda: ["if a == 4:", f"    {self.pick('break', 'return')}"])
         body += self.optional(0.1, lambda: ["out[r] += a"])
         body += self.optional(0.1, lambda: [f"{y('r', 'j')} = {self.pick('acc', 'a + 1')}"])
-        lines += [f"for j in range({bounds}):", *_indented(body)]
+        loop = [f"for j in range({bounds}):", *_indented(body)]
+        around = self.pick(*[None] * 6, "if k > 4:", "for _ in range(rows % 3):", "if r % 5:")
+        lines += [around, *_indented(loop)] if around else loop
         self.variables |= {"acc": kind, "best": kind}
 
         def second_loop():

@@ -155,3 +155,18 @@ def test_short_columns_and_many_are_left_alone(gpu, rows, columns):
         "floats keep their order here unless reassociate=True",
         "total += x[row, ABSOLUTE_POS]",
     )
+
+
+def test_a_count_that_is_a_quotient_is_not_taken_for_its_dividend(gpu):
+    @cube(launch=True)
+    def flat_sums(x: Array[f32], out: Array[f32]):
+        total = 0.0
+        for i in range(len(x) // len(out)):
+            total += x[i * len(out) + ABSOLUTE_POS]
+        out[ABSOLUTE_POS] = total
+
+    reason, _ = refusal(flat_sums, (8, 64), gpu.empty(1024), gpu.empty(512), rewrite=FETCH[0])
+    assert "of about 2" in reason
+    x, out = small_numbers(256, 3), gpu.empty(3)
+    launch(flat_sums, (1, 3), gpu.array(x), out, fires=FETCH)
+    assert np.array_equal(out.numpy(), x.sum(0))
