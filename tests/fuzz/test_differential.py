@@ -45,7 +45,7 @@ def test_random_kernels_match_python(client, group):
 def test_kernels_that_nvidias_drivers_have_got_wrong(client):
     if not client.properties.is_gpu:
         pytest.skip("needs a GPU")
-    check("language", [30002, 30144, 30274, 30879, 32503, 33699, 37132], client)
+    check("language", [30002, 30144, 30274, 30879, 32503, 33699, 37132, 61652, 62526], client)
     check("shapes", [1200], client)
 
 

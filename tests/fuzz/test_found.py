@@ -14,6 +14,7 @@ from cubepy import (
     cube,
     f32,
     i32,
+    i64,
     plane_sum,
     saturating_sub,
     shared,
@@ -150,3 +151,27 @@ def test_combined_atomics_reach_the_items_before_a_reversed_views_first(client, 
     out = client.zeros(5, i32)
     count.forall(90)(out[::-1], 1, spread)
     assert out.numpy().tolist() == ([0, 30, 30, 30, 0] if spread else [0, 0, 0, 90, 0])
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
+def test_the_least_integer_is_its_own_negation_when_it_is_widened(client, dtype):
+    @cube(launch=True)
+    def widened(x: Array, out: Array[i64]):
+        out[0], out[1], out[2], out[3] = -x[0], abs(x[0]), -x[0] < x[1], (x[1] - x[0]) >> 1
+
+    x = np.array([np.iinfo(dtype).min, 0], dtype)
+    _, out = run(client, widened, x, np.zeros(4, np.int64))
+    assert out.tolist() == [(-x)[0], abs(x)[0], (-x)[0] < 0, (-x)[0] >> 1]
+
+
+@pytest.mark.parametrize("n", [256, -3, 0x1234_5678_9ABC])
+def test_an_argument_shifted_by_31_in_both_arms_of_a_branch(client, n):
+    @cube(launch=True)
+    def shifted(n: i64, out: Array[i64]):
+        if UNIT_POS < 3:
+            out[UNIT_POS] = (n << 31) ^ 5
+        else:
+            atomic_add(out, UNIT_POS, n << 31)
+
+    (out,) = run(client, shifted, n, np.zeros(4, np.int64), dim=4)
+    assert out.tolist() == [*[(np.int64(n) << 31) ^ 5] * 3, np.int64(n) << 31]

@@ -11,6 +11,7 @@ from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
 from cubepy.codegen.llvm.lines import LineTable
 from cubepy.codegen.llvm.ptx_cooperation import SPELLED
+from cubepy.codegen.llvm.ptx_detours import with_detours
 from cubepy.codegen.llvm.ptx_matrices import MATRIX_OPS
 from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
@@ -40,22 +41,9 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
     module = toolchain.optimized(source, machine, only_translate)
     parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
-    parts[::2] = [_minding_nan(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
+    parts[::2] = [with_detours(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
     ptx = "".join(parts)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
-
-
-def _minding_nan(code: str) -> str:
-    """ptxas takes `abs(x) >= 0` for true even of NaN, but not the negation of its opposite.
-
-    Both become the same instruction.
-    """
-    opposites = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu"}
-    return re.sub(
-        r"(?m)^\tsetp\.([lg][te])\.f32(\s+(%p\d+),[^;]*;)",
-        lambda m: f"\tsetp.{opposites[m[1]]}.f32{m[2]}\n\tnot.pred \t{m[3]}, {m[3]};",
-        code,
-    )
 
 
 def _is_in_shape(function: Function) -> bool:
