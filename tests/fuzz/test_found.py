@@ -15,6 +15,7 @@ from cubepy import (
     f32,
     i32,
     i64,
+    mul_hi,
     plane_sum,
     saturating_sub,
     shared,
@@ -153,15 +154,16 @@ def test_combined_atomics_reach_the_items_before_a_reversed_views_first(client, 
     assert out.numpy().tolist() == ([0, 30, 30, 30, 0] if spread else [0, 0, 0, 90, 0])
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
-def test_the_least_integer_is_its_own_negation_when_it_is_widened(client, dtype):
+@pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32, np.int64])
+def test_the_least_integer_is_its_own_negation(client, dtype):
     @cube(launch=True)
     def widened(x: Array, out: Array[i64]):
         out[0], out[1], out[2], out[3] = -x[0], abs(x[0]), -x[0] < x[1], (x[1] - x[0]) >> 1
+        out[4], out[5] = abs(x[0]) < 0, mul_hi(abs(x[0]), x[1] + 3)
 
     x = np.array([np.iinfo(dtype).min, 0], dtype)
-    _, out = run(client, widened, x, np.zeros(4, np.int64))
-    assert out.tolist() == [(-x)[0], abs(x)[0], (-x)[0] < 0, (-x)[0] >> 1]
+    _, out = run(client, widened, x, np.zeros(6, np.int64))
+    assert out.tolist() == [(-x)[0], abs(x)[0], (-x)[0] < 0, (-x)[0] >> 1, True, -2]
 
 
 @pytest.mark.parametrize("n", [256, -3, 0x1234_5678_9ABC])

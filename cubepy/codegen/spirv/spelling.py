@@ -179,7 +179,9 @@ class Writer:
             case "neg":
                 return op("sub", self.number(source, 0), a)
             case "abs":
-                return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
+                size = op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
+                # NVIDIA forgets that the least i64 stays negative.
+                return self._hidden(source, size, steers=True) if source is i64 else size
             case "min" | "max":
                 return op("select", op("lt", a, b), *(args if name == "min" else args[::-1]))
             case "shl" | "shr":
