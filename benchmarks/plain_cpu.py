@@ -6,6 +6,7 @@ Peers that are not installed are left out.
 import functools
 import importlib.util
 import math
+import random
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -249,7 +250,9 @@ def _calls(name, case, peers):
 def _on_one_core(calls, rounds):
     """By the process's own clock, which leaves out whatever else shares the core."""
     best = dict.fromkeys(calls, math.inf)
-    for name, call in list(calls.items()) * rounds:
+    turns = list(calls.items()) * rounds
+    random.Random(0).shuffle(turns)  # a call's time depends on what ran before it
+    for name, call in turns:
         start = time.process_time()
         call()
         best[name] = min(best[name], time.process_time() - start)

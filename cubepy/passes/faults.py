@@ -55,6 +55,8 @@ class _Lowering(Rewriter):
         # Whether the unit is alive; if not, its fault's number and operands.
         self.state: list[Value] = [TRUE, undefined(u32), undefined(i64), undefined(i64)]
         self.from_memory = varying_values(function, lambda op: op.name in ("load", "atomic"))
+        # In lanes, merging the state after a branch costs its quick arm too.
+        self.reports_within = function.body.ops[-1:] if target.has("simd") else []
 
     def body(self) -> list[Value]:
         return self._as_one_unit(self.function.body)
@@ -110,6 +112,9 @@ class _Lowering(Rewriter):
             return b.loop(
                 args[0], args[1:], lambda n, rest: self._as_one_unit(body, [n, *rest]), **op.attrs
             )
+        if op.name == "if" and op in self.reports_within and state[0] is TRUE:
+            then, otherwise = (lambda arm=arm: self._as_one_unit(arm) for arm in op.regions)
+            return b.if_(args[0], then, otherwise, **op.attrs)
         if op.name == "if":
             then, otherwise = (lambda arm=arm: self._with_state(arm, state) for arm in op.regions)
             results = b.if_(args[0], then, otherwise, **op.attrs)

@@ -13,6 +13,7 @@ that a cube with few rows still runs the first version.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -69,6 +70,27 @@ def _parts(condition: Value, truth: bool) -> Iterator[tuple[Value, bool]]:
             yield condition, truth
 
 
+def _all_with_least_limits(b: Builder, conditions: list[Value]) -> Value:
+    """`x < m and x < n` as `x < min(m, n)`, of which the limit is the same for a row of cubes."""
+    limits: dict[tuple[str, Value], list[Value]] = defaultdict(list)
+    tests = []
+    for part, truth in dict.fromkeys(x for whole in conditions for x in _parts(whole, True)):
+        op = part.op
+        if (
+            truth
+            and op
+            and op.name in ("lt", "le")
+            and op.args[0].id
+            and op.args[0].type.is_integer
+        ):
+            limits[op.name, op.args[0]].append(op.args[1])
+        else:
+            tests.append(part if truth else b.op("not", part))
+    for (name, value), ends in limits.items():
+        tests.append(b.op(name, value, functools.reduce(functools.partial(b.op, "min"), ends)))
+    return b.all(tests)
+
+
 def _work(region: Region) -> tuple[int, int]:
     ops = list(region.walk())
     return sum("buffer" in op.attrs for op in ops), len(ops)
@@ -103,7 +125,7 @@ class _Plan:
         self._guarded = guarded
 
     def choose(self, otherwise: Arm) -> None:
-        unusual = self.b.op("not", self.b.all(self.needs))
+        unusual = self.b.op("not", _all_with_least_limits(self.b, self.needs))
         self.b.if_(unusual, otherwise, _Usual(self.function, self).body, rare=True)
 
     def _need(self, condition: Value | None, reached: Value) -> bool:

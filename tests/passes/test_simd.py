@@ -19,8 +19,11 @@ from cubepy import (
     f32,
     i32,
 )
+from cubepy.codegen.llvm.simd_streams import bytes_ahead
 from cubepy.compiler import optimized
+from cubepy.passes.narrow import narrow_integers
 from cubepy.passes.uniformity import varying_values
+from tests.passes.lowered import lowered, named
 
 pytestmark = pytest.mark.only("cpu")
 
@@ -320,3 +323,13 @@ def test_combined_atomics_lose_no_term(client):
     np.testing.assert_array_equal(np.sort(seen[:-1][on]), np.arange(on.sum()))
     text = report(client, totals, 3126, 64, x, sums, top, seen)
     assert "one update for each thread" in text and "the old value is used" in text
+
+
+@pytest.mark.parametrize(
+    ("rows", "streams"), [("i - 1, i, i + 1", 1), ("2 * i, 2 * i + 1, 2 * i + 2", 2)]
+)
+def test_of_a_stencils_taps_only_the_foremost_prefetch(client, rows, streams):
+    taps = [f"t[{row}, n + {column}]" for row in rows.split(", ") for column in (0, 1)]
+    function = narrow_integers(lowered(f"x[i] = {' + '.join(taps)}", checked=False))
+    ahead = bytes_ahead(function)
+    assert ahead[named(function, "load")[-1]] and sum(map(bool, ahead.values())) == streams + 1

@@ -15,17 +15,15 @@ from typing import NamedTuple
 
 from cubepy.codegen.llvm.emitter import in_memory
 from cubepy.codegen.llvm.simd import Mask, Simd
+from cubepy.codegen.llvm.simd_streams import LINE, bytes_ahead
 from cubepy.codegen.llvm.spelling import suffix, type_text
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.types import BOOL, DType, wrap
-from cubepy.passes.units import global_accesses
-from cubepy.passes.uses import depending_on
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4
 _SCALAR_DEPTH = 6
 _STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
-_LINE, _AHEAD, _NEAR_AHEAD = 64, 1024, 256  # bytes
 
 
 class Index(NamedTuple):
@@ -39,11 +37,6 @@ class _Span(NamedTuple):
     first: int  # from lane 0's index
     size: int
     places: list[list[int]]  # within it, by item and lane
-
-
-def _is_count(op: Op) -> bool:
-    kind = op.attrs["slot"].kind if op.name == "param" else op.attrs.get("kind")
-    return kind == "count"
 
 
 class SimdMemory(Simd):
@@ -199,25 +192,14 @@ class SimdMemory(Simd):
         if not (ahead := self._streams.get(op)) or (index.stride or 0) < 0:
             return
         size = op.moved[0].type.itemsize
-        for byte in range(ahead, ahead + span.size * size, _LINE):
+        for byte in range(ahead, ahead + span.size * size, LINE):
             pointer = self.pointer(op, index.text, byte // size).removeprefix("ptr ")
             to_read_and_keep = ("i32", "0"), ("i32", "3"), ("i32", "1")
             self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *to_read_and_keep)
 
     @functools.cached_property
     def _streams(self) -> dict[Op, int]:
-        """The accesses that move on through memory, and how many bytes to look ahead of each."""
-        ops = list(self.function.walk())
-        seldom = {x for op in ops if op.attrs.get("rare") for x in op.regions[0].walk()}
-        found = dict.fromkeys(global_accesses(self.function.body.ops), _AHEAD)
-        counts = [op.result for op in ops if _is_count(op)]
-        by_count = depending_on(ops, counts) if counts else set()
-        for loop in (op for op in ops if op.name == "loop"):
-            # A loop that strides over the grid has a stream for each trip, and they share a cache.
-            strides = loop.args[0] in by_count and not loop.attrs
-            ahead = _AHEAD if loop.attrs.get("streams") else _NEAR_AHEAD * strides
-            found.update(dict.fromkeys(global_accesses([loop]), ahead))
-        return {op: ahead for op, ahead in found.items() if op not in seldom}
+        return bytes_ahead(self.function)
 
     def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
         held, size = in_memory(op.result.type), span.size
