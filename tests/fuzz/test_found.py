@@ -166,6 +166,16 @@ def test_the_least_integer_is_its_own_negation(client, dtype):
     assert out.tolist() == [(-x)[0], abs(x)[0], (-x)[0] < 0, (-x)[0] >> 1, True, -2]
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_the_size_of_the_least_integer_is_negative_in_any_unit(client, dtype):
+    @cube(launch=True)
+    def remainders(x: Array):
+        x[ABSOLUTE_POS] = abs(x[ABSOLUTE_POS]) % 5
+
+    x = np.array([np.iinfo(dtype).min, -7, 8], dtype)
+    assert np.array_equal(run(client, remainders, x, dim=3)[0], abs(x) % 5)
+
+
 @pytest.mark.parametrize("n", [256, -3, 0x1234_5678_9ABC])
 def test_an_argument_shifted_by_31_in_both_arms_of_a_branch(client, n):
     @cube(launch=True)

@@ -16,6 +16,10 @@ _DETOURS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(neg|abs)\.s16\s+(%\w+), (%\w+);": (
         r"\t{ .reg .b32 wide; cvt.s32.s16 wide, \3; \1.s32 wide, wide; cvt.u16.u32 \2, wide; }"
     ),
+    # It takes `abs(x) < 0` for false even of the least integer.
+    r"abs\.s(32|64)\s+(%\w+), (%\w+);": (
+        r"\t{ .reg .b\1 other; neg.s\1 other, \3; max.s\1 \2, other, \3; }"
+    ),
     # Where it moves this out of a branch, it multiplies by -2**31.
     r"shl\.b64\s+(%\w+), (%\w+), 31;": (
         r"\t{ .reg .b32 low, high; mov.b64 {low, high}, \2; shf.l.wrap.b32 high, low, high, 31;"

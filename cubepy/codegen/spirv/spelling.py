@@ -177,11 +177,11 @@ class Writer:
             case "ne":  # naga would make the unordered comparison an ordered one
                 return self.let("LogicalNot", BOOL, op("eq", a, b))
             case "neg":
-                return op("sub", self.number(source, 0), a)
+                # Where NVIDIA sees an `abs`, it forgets that the least i64 stays negative.
+                zero = self.number(source, 0)
+                return op("sub", self._hidden(i64, zero, True) if source is i64 else zero, a)
             case "abs":
-                size = op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
-                # NVIDIA forgets that the least i64 stays negative.
-                return self._hidden(source, size, steers=True) if source is i64 else size
+                return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
             case "min" | "max":
                 return op("select", op("lt", a, b), *(args if name == "min" else args[::-1]))
             case "shl" | "shr":
