@@ -136,9 +136,9 @@ class Builder:
         return result
 
     def parts(self, total: Value, size: Operand) -> Value:
-        """How many parts of this size cover the total."""
+        """How many parts of this size cover a total that is not negative."""
         spare = self.op("sub", size, 1) if isinstance(size, Value) else size - 1
-        return self.op("floordiv", self.op("add", self.op("max", total, 0), spare), size)
+        return self.op("floordiv", self.op("add", total, spare), size)
 
     def words(self, items: Sequence[Value]) -> list[Value]:
         """The bits of the items, in u32s. Wider items stay as they are."""

@@ -162,6 +162,11 @@ class Op:
         return buffer
 
     @property
+    def is_steady_load(self) -> bool:
+        """Whether it loads what nothing changes while the kernel runs."""
+        return self.name == "load" and self.buffer.invariant
+
+    @property
     def moved(self) -> list[Value]:
         """The items that a load, store or atomic moves."""
         return self.args[2:] if self.name == "store" else self.results

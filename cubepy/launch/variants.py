@@ -72,13 +72,13 @@ def _fetching_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
 
 def _sharing_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
     """A cube reads whole cache lines, unless there would then be too few cubes."""
+    if refusal := _not_columns(units, trips := _trips(sizes), _MOST_SHARED):
+        return refusal
     columns, target = _power_of_two(units), request.target
     across = _LINE_ITEMS if columns >= _BUSY_CUBES * _LINE_ITEMS else min(_SECTOR_ITEMS, columns)
     threads = _power_of_two(min(_LARGEST_CUBE, target.max_units, target.max_dim[0]) + 1) // 2
     lanes = min(max(_BUSY_THREADS // columns, 4), threads // across)
-    if _trips(sizes) < _MANY_TRIPS:
-        lanes = min(lanes, _LANES_FOR_FEW_TRIPS)
-    return _not_columns(units, _trips(sizes), _MOST_SHARED) or Lanes(lanes, across)
+    return Lanes(min(lanes, _LANES_FOR_FEW_TRIPS) if trips < _MANY_TRIPS else lanes, across)
 
 
 def _table(request: Request, units: int, *lengths: int) -> Table | str:

@@ -301,7 +301,7 @@ def _limits_of(name: str, x: Bound, y: Bound) -> Interval:
 
 def _steady_loads(ops: Sequence[Op], path: _Path) -> Iterator[tuple[Op, _Path]]:
     for op in ops:
-        if op.name == "load" and op.buffer.invariant and len(op.results) == 1:
+        if op.is_steady_load and len(op.results) == 1:
             yield op, path
         for arm, region in enumerate(op.regions):
             yield from _steady_loads(region.ops, (*path, (op, arm)))

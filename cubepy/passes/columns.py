@@ -40,7 +40,7 @@ class Columns(Rows):
         return [
             op
             for op in global_accesses([loop])
-            if op.name == "load" and op.buffer.invariant and steps.of(op) != 0
+            if op.is_steady_load and steps.of(op) != 0
             if 0 < abs(self.across.of(op) or 0) < SHORTEST_ROW or self.side_by_side(op)
         ]
 

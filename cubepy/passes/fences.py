@@ -203,8 +203,7 @@ class _Fencer(Rewriter):
         """Fences in a row must not cancel, so `xor` only serves to look unlike the usual one."""
         b, dtype = self.b, value.type
         if (fenced := b.recalled(key := ("fenced", value, join))) is None:
-            if (zero := b.recalled(("zero", dtype))) is None:
-                b.remember(("zero", dtype), zero := b.op("opaque", const(unsigned(dtype.bits), 0)))
+            zero = b.op("opaque", const(unsigned(dtype.bits), 0))
             (fenced,) = b.emit("veil", [value, zero], [dtype], join=join)
             b.remember(key, fenced)
         return fenced

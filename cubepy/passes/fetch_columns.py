@@ -49,7 +49,7 @@ class _Streams:
         check_nesting(columns, columns.clean.body)
         if early := [op for op in ops[: ops.index([*columns.loops][-1])] if op.name == "check"]:
             raise Declined("a unit that failed this check would still be loaded for", early[0])
-        own = [op for op in ops if not (is_pure(op) or _is_steady(op) or op.regions)]
+        own = [op for op in ops if not (is_pure(op) or op.is_steady_load or op.regions)]
         own += [op for op in ops if op.regions and not holds_any(op, columns.loops)]
         seeds = [value for op in [*own, *columns.loops] for value in op.results]
         self.private = depending_on(ops, seeds)  # what only the first lane knows
@@ -75,10 +75,6 @@ class _Streams:
             else:
                 used.update(operands_within(op))
         return loads[::-1]
-
-
-def _is_steady(op: Op) -> bool:
-    return op.name == "load" and op.buffer.invariant
 
 
 def _word(load: Op) -> DType:
@@ -112,7 +108,7 @@ class _Fetcher(Unit):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.streams.loads:
             return self._through_tiles(op)
-        if _is_steady(op) and op.result not in self.streams.private:
+        if op.is_steady_load and op.result not in self.streams.private:
             index, own = self.args(op)
             return self.b.copy(op, [index, self.b.op("and", own, self.cube.active)])
         # Loaders need what a branch works out beside a column loop, even one without tiles.

@@ -83,7 +83,7 @@ class Reblocker:
         self.block = block = choose_block(self.clean, gathering.BYTES_IN_FLIGHT if gathering else 0)
         self.rounds = max(least // math.prod(block.covers), 1)
         self.onward = next((axis for axis in reversed(block.runs) if not grid.narrow[axis]), 0)
-        x, y, z = (n * self.rounds ** (a == self.onward) for a, n in enumerate(block.covers))
+        x, y, z = (n * self.rounds if a == self.onward else n for a, n in enumerate(block.covers))
         folded, rank = grid.folded or x < _FEWEST_COVERED, used_axes(grid)[-1] + 1
         self.grid = Grid((block.threads, 1, 1), rank, grid.small, False, folded, (x, y, z))
         self.thread = b.position(self.grid, "unit", 0)
@@ -158,24 +158,26 @@ class Reblocker:
             self._apart(functools.partial(unit.ops, late))
 
     def _one_by_one(self) -> None:
-        b = self.b
-
-        def run_unit(number: Value, _: Sequence[Value] = ()) -> list[Value]:
-            absolute = [self._first(axis) for axis in range(3)]
-            for axis, run in self.block.runs.items():
-                own, number = (b.op(name, number, run.units) for name in ("mod", "floordiv"))
-                if axis == self.block.shared_axis:  # neighbouring threads take neighbouring units
-                    offset = b.op("add", b.op("mul", own, run.threads), self.place[axis])
-                    absolute[axis] = b.op("add", self.corner[axis], offset)
-                else:
-                    absolute[axis] = b.op("add", absolute[axis], own)
-            Unit(self.function, b, absolute).run_here()
+        def trip(number: Value, _: list[Value]) -> list[Value]:
+            self._run_unit(number)
             return [TRUE]
 
         if self.block.units > 1:
-            b.loop(const(i64, self.block.units), [], run_unit, units=True)
+            self.b.loop(const(i64, self.block.units), [], trip, units=True)
         else:
-            self._apart(lambda: run_unit(const(i64, 0))[1:])
+            self._apart(lambda: self._run_unit(const(i64, 0)))
+
+    def _run_unit(self, number: Value) -> None:
+        b = self.b
+        absolute = [self._first(axis) for axis in range(3)]
+        for axis, run in self.block.runs.items():
+            own, number = (b.op(name, number, run.units) for name in ("mod", "floordiv"))
+            if axis == self.block.shared_axis:  # neighbouring threads take neighbouring units
+                offset = b.op("add", b.op("mul", own, run.threads), self.place[axis])
+                absolute[axis] = b.op("add", self.corner[axis], offset)
+            else:
+                absolute[axis] = b.op("add", absolute[axis], own)
+        Unit(self.function, b, absolute).run_here()
 
     def _apart(self, unit: Arm) -> None:
         """Marks off a unit's code, which is all that a fault in it ends."""

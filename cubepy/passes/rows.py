@@ -37,8 +37,7 @@ def known_ahead(loop: Op) -> list[Op]:
     (body,) = loop.regions
     unknown, found = defined_in([loop]) - {body.params[0]}, []
     for op in body.ops:
-        reads = op.name == "load" and op.buffer.invariant
-        if (reads or is_pure(op)) and unknown.isdisjoint(op.args):
+        if (op.is_steady_load or is_pure(op)) and unknown.isdisjoint(op.args):
             unknown.difference_update(op.results)
             found.append(op)
     return found

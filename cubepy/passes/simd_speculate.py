@@ -75,14 +75,8 @@ def _all_with_least_limits(b: Builder, conditions: list[Value]) -> Value:
     limits: dict[tuple[str, Value], list[Value]] = defaultdict(list)
     tests = []
     for part, truth in dict.fromkeys(x for whole in conditions for x in _parts(whole, True)):
-        op = part.op
-        if (
-            truth
-            and op
-            and op.name in ("lt", "le")
-            and op.args[0].id
-            and op.args[0].type.is_integer
-        ):
+        op = part.made_by("lt") or part.made_by("le")
+        if truth and op and op.args[0].id and op.args[0].type.is_integer:
             limits[op.name, op.args[0]].append(op.args[1])
         else:
             tests.append(part if truth else b.op("not", part))

@@ -84,7 +84,7 @@ class _Spreader:
     def _share_out(self, total: Value, run: Callable[[Value], object], **attrs: bool) -> None:
         """This cube's share of `range(total)`."""
         b = self.b
-        share = _parts(b, total, _MOST_CUBES)
+        share = b.parts(total, _MOST_CUBES)
         first = b.op("mul", b.op("min", b.position(self.grid, "cube", 0), _MOST_CUBES), share)
         own = b.op("max", b.op("min", b.op("sub", total, first), share), 0)
 
@@ -98,7 +98,7 @@ class _Spreader:
         b, grid = self.b, self.rows.function.grid
         assert gangs.grid.covers
         cubes = [
-            _parts(b, b.launch_param(grid, "extent", axis), gangs.grid.covers[axis])
+            b.parts(b.launch_param(grid, "extent", axis), gangs.grid.covers[axis])
             for axis in range(used_axes(grid)[-1] + 1)
         ]
 
@@ -115,7 +115,7 @@ class _Spreader:
             self._share_out(self.units, self._one, units=True)
             return
         many = b.op("lt", _FEW_UNITS, self.units)
-        apart = b.op("select", many, _parts(b, self.units, _STREAMS), self.units)
+        apart = b.op("select", many, b.parts(self.units, _STREAMS), self.units)
 
         def several(first: Value) -> None:
             def one(n: Value, _: list[Value]) -> list[Value]:
@@ -136,10 +136,6 @@ class _Spreader:
         as_written = Unit(self.rows.function, self.b, spread.absolute)
         fails = self.b.op("not", self.rows.test(self.b, spread.absolute))
         self.b.if_(fails, as_written.run_here, spread.run_here, rare=True)
-
-
-def _parts(b: Builder, total: Value, size: int) -> Value:
-    return b.op("floordiv", b.op("add", total, size - 1), size)
 
 
 class _Plane(Rewriter):

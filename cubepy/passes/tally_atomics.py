@@ -12,8 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import Hint, Slot, Table
-from cubepy.ir.folding import integer
+from cubepy.ir.facts import THREADS, Hint, Slot, Table
 from cubepy.ir.nodes import Buffer, Const, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -114,7 +113,7 @@ class _Tables(Rewriter):
 
     def _own_items(self, b: Builder, cube: Groups) -> Iterator[tuple[_Tally, Buffer, Value]]:
         for tally, table in self.tables.items():
-            for first in range(0, self.size, integer(cube.size) or 1):
+            for first in range(0, self.size, THREADS):
                 yield tally, table, b.op("add", cube.thread, first)
 
     def start(self, b: Builder, cube: Groups) -> None:

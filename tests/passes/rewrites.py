@@ -14,9 +14,10 @@ def cubes(units, dim=64):
 
 def launch(kernel, geometry, *args, fires, checked=True):
     """Launches, having made sure that exactly these rewrites apply."""
-    explanation = kernel.explain(*geometry, *args)
+    launcher = kernel.configure(*geometry, checked=checked)
+    explanation = launcher.explain(*args)
     assert set(explanation.fired) == set(fires), explanation
-    kernel.configure(*geometry, checked=checked)(*args)
+    launcher(*args)
 
 
 def refusal(kernel, geometry, *args, rewrite):

@@ -37,9 +37,7 @@ def test_items_of_any_width_reach_their_unit_through_chosen_rows(gpu, dtype):
 
     x, rows = small_numbers(9, 35).clip(0, 1).astype(dtype), abs(small_numbers(261, dtype="i4"))
     args = gpu.array(x), gpu.array(rows), gpu.full(1, 2, i32), (out := gpu.full(35, 99, i32))
-    launcher = last_changes.configure(1, 64, checked=False)
-    assert [*launcher.explain(*args).fired] == FETCH
-    launcher(*args)
+    launch(last_changes, (1, 64), *args, fires=FETCH, checked=False)
     changes = [[-1, *np.flatnonzero(x[rows, j] != x[2, j])][-1] for j in range(1, 35)]
     assert out.numpy().tolist() == [99, *changes]
 
@@ -110,9 +108,7 @@ def test_all_threads_know_a_count_that_a_branch_chose(gpu, by_rows, reassociate,
 
     x, out = small_numbers(300, 11), gpu.empty(11)
     args = gpu.array(x.T.copy() if by_rows else x), out, gpu.empty(11), 580, 2
-    launcher = sums.configure(1, 16, checked=False)
-    assert launcher.explain(*args).fired == (rewrite,)
-    launcher(*args)
+    launch(sums, (1, 16), *args, fires=[rewrite], checked=False)
     assert np.array_equal(out.numpy(), x[:290].sum(0))
 
 
@@ -130,9 +126,7 @@ def test_loaders_know_what_a_branch_worked_out_beside_a_loop_without_tiles(gpu):
         out[j] = total
 
     x, out = small_numbers(300, 5), gpu.empty(5)
-    launcher, args = shifted_sums.configure(1, 5, checked=False), (gpu.array(x), out, 290, 2)
-    assert [*launcher.explain(*args).fired] == FETCH
-    launcher(*args)
+    launch(shifted_sums, (1, 5), gpu.array(x), out, 290, 2, fires=FETCH, checked=False)
     sums = [abs(c[c != 0][0]) + c[2 * j : 2 * j + 290].sum() for j, c in enumerate(x.T)]
     assert out.numpy().tolist() == sums
 

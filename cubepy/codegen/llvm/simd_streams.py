@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable
 
-from cubepy.ir.nodes import Function, Op, Region, Value
+from cubepy.ir.nodes import Function, Op, Value
 from cubepy.passes.affine import Affine
 from cubepy.passes.units import global_accesses
 from cubepy.passes.uses import depending_on
@@ -19,11 +19,14 @@ def bytes_ahead(function: Function) -> dict[Op, int]:
     tensors = {op.buffer.argument for op in accesses} - {None}
     share = _ALL_AHEAD // (len(tensors) or 1) // LINE * LINE
     found = dict.fromkeys(accesses, min(max(share, _NEAR_AHEAD), _AHEAD))
+    loops = [op for op in ops if op.name == "loop"]
+    once = set(accesses).difference(global_accesses(loops))
     for region in function.regions():
-        found.update(dict.fromkeys(_followers(region), 0))
+        loads = [op for op in region.ops if op in once and op.name == "load"]
+        found.update(dict.fromkeys(_followers(loads), 0))
     counts = [op.result for op in ops if _is_count(op)]
     by_count = depending_on(ops, counts) if counts else set()
-    for loop in (op for op in ops if op.name == "loop"):
+    for loop in loops:
         # A loop that strides over the grid has a stream for each trip, and they share a cache.
         strides = loop.args[0] in by_count and not loop.attrs
         ahead = _AHEAD if loop.attrs.get("streams") else _NEAR_AHEAD * strides
@@ -37,11 +40,11 @@ def _is_count(op: Op) -> bool:
     return kind == "count"
 
 
-def _followers(region: Region) -> list[Op]:
+def _followers(loads: list[Op]) -> list[Op]:
     """The loads whose lines another has brought in: all of a stencil's taps but the foremost."""
     affine = Affine(32)
     streams: dict[Hashable, list[tuple[int, Op]]] = {}
-    for op in (op for op in region.ops if op.name == "load"):
+    for op in loads:
         form, row = affine.of(op.args[0]), 0
         terms: set[Hashable] = set()
         for term, factor in form.terms:

@@ -48,7 +48,7 @@ class Lookahead:
                 pending += [self._later[value]] if value in self._later else []
             elif op.name == "if":
                 pending += [op.args[0], *_arms(op, value)]
-            elif op.name == "load" and op.buffer.invariant:
+            elif op.is_steady_load:
                 pending += [*op.args, *self._conditions(op)]
             elif is_pure(op) and not op.name.startswith("tile_"):
                 pending += op.args

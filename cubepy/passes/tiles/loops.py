@@ -27,8 +27,7 @@ def _multiplies(loop: Op) -> bool:
 
 
 def _can_repeat(op: Op) -> bool:
-    reads_constants = op.name == "load" and op.buffer.invariant
-    return is_pure(op) or reads_constants or op.name in ("check", "if")
+    return is_pure(op) or op.is_steady_load or op.name in ("check", "if")
 
 
 class _TestsLast(Rewriter):

@@ -44,7 +44,7 @@ def window_of(b: Builder, shape: Shape, operands: Sequence[Value]) -> Window:
     for (index, length, stride), size in zip(axes, shape, strict=True):
         origin = b.op("mul", index, size)
         offset = b.op("add", offset, b.op("mul", origin, stride))
-        tiles = b.op("floordiv", b.op("add", length, size - 1), size)
+        tiles = b.parts(length, size)
         exists = b.op("and", b.op("le", 0, index), b.op("lt", index, tiles))
         left = b.op("min", b.op("max", b.op("sub", length, origin), 0), size)
         inside.append(b.op("select", exists, left, 0))
