@@ -17,7 +17,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from cubepy import CompileError, compiler
+from cubepy import CompileError
+from cubepy.compiler import Options, driver
 from cubepy.launch.export import export_request, export_target
 
 MOST_GROWTH = 15  # for ten times the statements
@@ -93,7 +94,7 @@ def seconds(source: str, target: str, runs: int, rewrite: bool = True, **values:
         kernel, start = define(source), time.process_time()
         if target == "frontend":
             ptx = export_target("ptx", None)
-            compiler.lower(export_request(kernel, compiler.Options(), ptx, values, 64, True, True))
+            driver.lower(export_request(kernel, Options(), ptx, values, 64, True, True))
         else:
             kernel.compile(target, values, rewrite=rewrite)
         best = min(best, time.process_time() - start)

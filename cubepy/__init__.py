@@ -155,7 +155,8 @@ from cubepy.lang.types import (
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.launcher import Launcher
 from cubepy.loading.folder import Export, load
-from cubepy.profiling import Profile, profile
+from cubepy.measure.profiling import Profile, profile
+from cubepy.measure.timing import Timing, bench
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import client
 from cubepy.runtime.exchange import from_dlpack
@@ -164,7 +165,6 @@ from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Event, Stream, wait_value, write_value
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.runtime.transaction import Transaction
-from cubepy.timing import Timing, bench
 from cubepy.tuning.decorator import TunedKernel, autotune
 from cubepy.tuning.tuner import Tuning
 

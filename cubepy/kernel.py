@@ -37,7 +37,7 @@ class Helper(_Decorated):
         raise AttributeError(name)
 
     def _repr_html_(self) -> str:
-        from cubepy.display import helper_html
+        from cubepy.launch.display import helper_html
 
         return helper_html(self)
 
@@ -69,7 +69,7 @@ class Kernel(Launchable, _Decorated):
         return BoundKernel(self, instance) if is_method and instance is not None else self
 
     def _repr_html_(self) -> str:
-        from cubepy.display import kernel_html
+        from cubepy.launch.display import kernel_html
 
         return kernel_html(self)
 

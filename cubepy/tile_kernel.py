@@ -9,13 +9,13 @@ from typing import Any, Literal, overload
 
 from cubepy.compiler import Options
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.ir.notes import Explanation
 from cubepy.kernel import Kernel
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Launchable, Size, deferred
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.sharing import PLAIN_ARGUMENTS, shares_items, tensors_in
-from cubepy.passes.notes import Explanation
 from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
 from cubepy.runtime.operations import Operation

@@ -14,11 +14,12 @@ import zlib
 import pytest
 
 import cubepy
-from cubepy import compiler
-from cubepy.codegen.llvm import ptx
+from cubepy.codegen.ptx import emitter as ptx
 from cubepy.codegen.spirv import emitter as spirv
 from cubepy.codegen.targets import ptx_target
+from cubepy.compiler import driver
 from cubepy.launch.dispatch import Dispatcher
+from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.devices import KINDS
 from tests.tools import assemble_ptx, has_cuda, validate_spirv
 
@@ -61,6 +62,20 @@ def client(request):
     found.sync()
 
 
+@functools.cache
+def _interpreter():
+    """It reports races, false claims of alignment, and any access outside a tensor."""
+    return rewriting_client(ptx_target("sm_90"))
+
+
+@pytest.fixture(params=["interpreter", *(n for n in client_names() if n in ("cuda", "wgpu"))])
+def gpu(request):
+    """The GPU rewrites run on the devices present, and in the strict interpreter."""
+    found = _interpreter() if request.param == "interpreter" else cubepy.client(request.param)
+    yield found
+    found.sync()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def check_all_emitted_code(tmp_path_factory, pytestconfig):
     def checking(emit, check):
@@ -81,7 +96,7 @@ def check_all_emitted_code(tmp_path_factory, pytestconfig):
         if chosen and request.target.backend == "cpu" and not request.options.print_ir:
             with contextlib.suppress(cubepy.CompileError):
                 target = ptx_target("sm_90", ["host_memory"])
-                compiler.compile_kernel(dataclasses.replace(request, target=target))
+                driver.compile_kernel(dataclasses.replace(request, target=target))
         return client, request
 
     with pytest.MonkeyPatch.context() as patch:

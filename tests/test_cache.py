@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import Array, Comptime, cache, compiler, cube, f32, i32, pipeline, struct, u8
+from cubepy import Array, Comptime, cache, cube, f32, i32, struct, u8
+from cubepy.compiler import driver, pipeline
 from tests.tools import ROOT, floats, ints, python, run
 
 PROGRAM = """
@@ -32,7 +33,7 @@ def launch(n):
     return int(out[0])
 
 if __name__ == "__main__":
-    print(launch(0), "compiled" if "cubepy.pipeline" in sys.modules else "cached")
+    print(launch(0), "compiled" if "cubepy.compiler.pipeline" in sys.modules else "cached")
 """
 LIBRARY = "from cubepy import cube\n@cube\ndef f(v):\n    return v * 2\n"
 
@@ -84,17 +85,17 @@ def test_a_new_process_uses_the_cache_until_a_global_or_helper_changes(program, 
 @pytest.mark.only("cuda", "wgpu")
 def test_a_warm_gpu_client_loads_no_compiler(client, program):
     code = """
-    slow = ("llvmlite", "cubepy.pipeline", "cubepy.stdlib", "ml_dtypes")
+    slow = ("llvmlite", "cubepy.compiler.pipeline", "cubepy.stdlib", "ml_dtypes")
     print(launch(0), [name for name in slow if name in sys.modules])
     """
-    assert "cubepy.pipeline" in program(code=code, device=client.name)
+    assert "cubepy.compiler.pipeline" in program(code=code, device=client.name)
     assert program(code=code, device=client.name) == "18 []"
 
 
 def test_a_change_to_cubepy_itself_is_a_miss(program, tmp_path):
     shutil.copytree(ROOT / "cubepy", tmp_path / "cubepy")  # the script's folder comes first
     assert program() == "18 compiled"
-    with open(tmp_path / "cubepy/passes/fuse.py", "a") as file:
+    with open(tmp_path / "cubepy/transforms/fuse.py", "a") as file:
         file.write("# changed\n")
     assert program() == "18 compiled"
 
@@ -198,14 +199,14 @@ def test_a_child_forked_during_a_compilation_can_compile():
     started = threading.Event()
 
     def compile_slowly():
-        with compiler._compiling():
+        with driver._compiling():
             started.set()
             time.sleep(0.2)
 
     (thread := threading.Thread(target=compile_slowly)).start()
     started.wait()
     if (child := os.fork()) == 0:
-        os._exit(0 if compiler._lock.acquire(timeout=5) else 1)
+        os._exit(0 if driver._lock.acquire(timeout=5) else 1)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
 

@@ -12,7 +12,7 @@ from cubepy.errors import FeatureNotSupported
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 
-_MODULES = {"spirv": "spirv.emitter", "ptx": "llvm.ptx", "cpu": "llvm.cpu"}
+_MODULES = {"spirv": "spirv.emitter", "ptx": "ptx.emitter", "cpu": "cpu.emitter"}
 _NATIVE = (
     "f64",
     "i64",

@@ -13,7 +13,7 @@ from typing import Any
 from cubepy.frontend import numbers
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Matrix, Scalar
-from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment
+from cubepy.ir.mma.matrices import COLUMNS, LANES, ROWS, Fragment
 from cubepy.ir.nodes import TRUE, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of, doubling_runs
 from cubepy.ir.types import BOOL, i32, u64, unsigned

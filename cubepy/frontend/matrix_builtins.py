@@ -13,7 +13,7 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Matrix, Method, Scalar, View, describe
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.matrices import COLUMNS, ROWS, Fragment, Instruction, plane_instruction, set_bits
+from cubepy.ir.mma.matrices import COLUMNS, ROWS, Fragment, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of
 from cubepy.ir.types import DType, i64, u32

@@ -14,7 +14,7 @@ from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import FLOATS, Call, DType, is_aligned, name_of, working_type
 from cubepy.kernels.lines import Shape
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 _WIDEST = 256  # of a tile, in items of 16 bits
 _MOST_SCALE = 1e37  # within it and its inverse, the kernel's scales are normal f32

@@ -46,7 +46,7 @@ from cubepy.kernels.calls import (
 )
 from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 E = TypeVar("E")

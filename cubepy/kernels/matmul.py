@@ -16,7 +16,7 @@ from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
 Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its address is aligned

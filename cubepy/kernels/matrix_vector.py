@@ -26,7 +26,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 A = TypeVar("A")
 X = TypeVar("X")

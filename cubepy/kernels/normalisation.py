@@ -35,7 +35,7 @@ from cubepy.kernels.lines import (
     with_length,
 )
 from cubepy.kernels.transposition import as_lines
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 W = TypeVar("W")
 B = TypeVar("B")

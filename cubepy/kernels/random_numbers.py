@@ -38,7 +38,7 @@ from cubepy import (
 )
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, Call, as_dtype, as_shape
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)

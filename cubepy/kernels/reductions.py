@@ -27,7 +27,7 @@ from cubepy.kernels.lines import (
     with_length,
 )
 from cubepy.kernels.transposition import contiguous, permuted
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -47,7 +47,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_parts, type_of_sums
 from cubepy.kernels.transposition import as_lines, contiguous
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -42,7 +42,7 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 P = TypeVar("P")

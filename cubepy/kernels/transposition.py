@@ -19,7 +19,7 @@ from cubepy.kernels.lines import (
     rounded_up,
     tiles_in,
 )
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 

@@ -8,9 +8,11 @@ import warnings
 from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
-from cubepy.compiler import Compiled, Options, Request, compile_kernel
+from cubepy.compiler import Compiled, Options, Request
+from cubepy.compiler.driver import compile_kernel
 from cubepy.errors import ArgumentValueError
 from cubepy.ir.facts import Grid, Hint, ScalarArgument, Slot, leaves
+from cubepy.ir.notes import Explanation
 from cubepy.lang.function import CubeFunction
 from cubepy.launch import foreign, variants
 from cubepy.launch.attributes import check_support
@@ -18,7 +20,6 @@ from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
 from cubepy.launch.parameters import as_scalar, describe_arguments, parameters_of
 from cubepy.launch.runner import Run, runner
-from cubepy.passes.notes import Explanation
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client

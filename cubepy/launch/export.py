@@ -18,7 +18,8 @@ from cubepy.codegen.targets import (
     ptx_target,
     spirv_target,
 )
-from cubepy.compiler import Options, Request, compile_kernel
+from cubepy.compiler import Options, Request
+from cubepy.compiler.driver import compile_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
 from cubepy.ir.facts import (
     Argument,

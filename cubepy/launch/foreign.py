@@ -22,7 +22,7 @@ from cubepy.runtime.conversions import NDArray, refuse_masked, storage_dtype
 from cubepy.runtime.host_arrays import HostArrays
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
-from cubepy.untraced import is_traced, untraced
+from cubepy.support.untraced import is_traced, untraced
 
 if TYPE_CHECKING:
     from cubepy.launch.launcher import Launcher

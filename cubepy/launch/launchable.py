@@ -6,10 +6,10 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.ir.notes import Explanation
 from cubepy.launch.attributes import attributes_of, check_support
 from cubepy.launch.geometry import Geometry
 from cubepy.launch.launcher import Dispatch, Launcher, checks_all
-from cubepy.passes.notes import Explanation
 from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import as_client

@@ -15,7 +15,7 @@ from cubepy.runtime.operations import Operation, as_yielded, clients_in
 from cubepy.runtime.streams import Stream
 
 if TYPE_CHECKING:
-    from cubepy.passes.notes import Explanation
+    from cubepy.ir.notes import Explanation
 
 _KEPT_KEYS = 4096
 _keys: dict[Hashable, int] = {}

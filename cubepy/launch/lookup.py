@@ -23,12 +23,12 @@ from cubepy.launch.binding import binder
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.runner import Run
-from cubepy.locks import new_lock
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.tensor import Partition, Tensor
-from cubepy.untraced import untraced
+from cubepy.support.locks import new_lock
+from cubepy.support.untraced import untraced
 
 _KEPT_READY = 4096
 _PAIRWISE_TENSORS = 6

@@ -10,7 +10,7 @@ from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Dispatch, Launcher
 
 if TYPE_CHECKING:
-    from cubepy.passes.notes import Explanation
+    from cubepy.ir.notes import Explanation
 
 
 class BoundKernel(Launchable, functools.partial[None]):

@@ -7,7 +7,9 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from cubepy.compiler import Compiled, Request, compile_kernel
+from cubepy.compiler import Compiled, Request
+from cubepy.compiler.driver import compile_kernel
+from cubepy.ir import notes
 from cubepy.ir.facts import (
     SHORTEST_ROW,
     THREADS,
@@ -20,10 +22,9 @@ from cubepy.ir.facts import (
     Triple,
     Variant,
 )
+from cubepy.ir.notes import Note
 from cubepy.launch.geometry import Geometry
 from cubepy.launch.runner import Diversion, Run
-from cubepy.passes import notes
-from cubepy.passes.notes import Note
 from cubepy.runtime import watching
 from cubepy.runtime.client import Client
 

@@ -27,7 +27,6 @@ from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
-from cubepy.locks import after_fork, new_lock
 from cubepy.runtime import embedding, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
@@ -42,7 +41,8 @@ from cubepy.runtime.memory import Memory, MemoryUsage, Pool
 from cubepy.runtime.queues import NEVER, Queue, advance
 from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host
 from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
-from cubepy.untraced import untraced
+from cubepy.support.locks import after_fork, new_lock
+from cubepy.support.untraced import untraced
 
 _PUBLIC_FEATURES = {
     "planes",

@@ -10,9 +10,9 @@ import warnings
 from typing import Any, NamedTuple
 
 from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
-from cubepy.locks import new_lock
 from cubepy.runtime import embedding
 from cubepy.runtime.client import Client
+from cubepy.support.locks import new_lock
 
 # Each has a module with `open_device(index)` and `device_count()`, which raise `DeviceError`.
 KINDS = ("cuda", "wgpu", "cpu", "debug")

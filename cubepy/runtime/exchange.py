@@ -19,7 +19,7 @@ from cubepy.runtime.dlpack import Described
 from cubepy.runtime.memory import Imported, Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor, contiguous_strides
-from cubepy.untraced import untraced
+from cubepy.support.untraced import untraced
 
 if TYPE_CHECKING:
     from cubepy.runtime.cuda.client import CudaClient

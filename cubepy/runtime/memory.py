@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.errors import OutOfMemoryError
-from cubepy.locks import new_lock
+from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client

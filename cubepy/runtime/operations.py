@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError
-from cubepy.locks import new_lock
 from cubepy.runtime import devices, scheduler, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

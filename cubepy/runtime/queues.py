@@ -19,9 +19,9 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from cubepy.errors import DeviceError, LaunchError
-from cubepy.locks import new_lock
 from cubepy.runtime import scheduler
 from cubepy.runtime.memory import Memory
+from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client

@@ -15,9 +15,9 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from cubepy.locks import after_fork, new_lock
 from cubepy.runtime import devices
 from cubepy.runtime.client import Client
+from cubepy.support.locks import after_fork, new_lock
 
 _lock = new_lock()
 _taken: dict[tuple[str, ...], tuple[str, Any]] = {}  # by the choices: a name, and its lock

@@ -13,7 +13,7 @@ from contextvars import ContextVar
 from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cubepy.locks import new_lock
+from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client

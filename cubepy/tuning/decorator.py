@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from cubepy.errors import ArgumentTypeError, LaunchError
+from cubepy.ir.notes import Explanation
 from cubepy.kernel import Kernel
 from cubepy.launch import launchable
 from cubepy.launch.launcher import Launcher, checks_all
-from cubepy.passes.notes import Explanation
 from cubepy.pickling import by_name
 from cubepy.runtime import embedding
 from cubepy.runtime.client import Client

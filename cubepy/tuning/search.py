@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from cubepy.errors import CubeError, KernelIndexError, KernelZeroDivisionError, OutOfMemoryError
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Specialisation
+from cubepy.measure.timing import Stopwatch, Timing, duration
 from cubepy.runtime import waiting
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
-from cubepy.timing import Stopwatch, Timing, duration
 from cubepy.tuning.configs import Config
 
 _SECONDS_EACH = 0.015

@@ -21,11 +21,11 @@ from cubepy.launch.dispatch import Dispatcher
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import comptime_key
-from cubepy.locks import new_lock
+from cubepy.measure.timing import duration
 from cubepy.runtime import devices, watching
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
-from cubepy.timing import duration
+from cubepy.support.locks import new_lock
 from cubepy.tuning import identity
 from cubepy.tuning.configs import Config, Size, checked_configs, describe
 from cubepy.tuning.records import Record, Store, Subject, Trial

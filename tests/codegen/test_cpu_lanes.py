@@ -39,7 +39,7 @@ from cubepy import (
 )
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.targets import cpu_target
-from cubepy.compiler import compile_kernel
+from cubepy.compiler.driver import compile_kernel
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.cpu import client as cpu_client
 from tests.tools import run

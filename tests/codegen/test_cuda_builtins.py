@@ -5,7 +5,7 @@ import pytest
 
 import cubepy as cp
 from cubepy import ABSOLUTE_POS, CUBE_POS, UNIT_POS, Array, CompileError, cube, f32, i32, u32
-from cubepy.compiler import compile_kernel
+from cubepy.compiler.driver import compile_kernel
 from cubepy.launch.export import export_request, export_target
 from tests.tools import ints, run, run_tool
 

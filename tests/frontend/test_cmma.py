@@ -33,7 +33,7 @@ from cubepy import (
 )
 from cubepy.codegen.targets import ptx_target
 from cubepy.runtime.debug.client import rewriting_client
-from tests.passes.rewrites import small_numbers
+from tests.rewrites import small_numbers
 from tests.tools import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*has been compiled")

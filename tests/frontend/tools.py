@@ -6,7 +6,8 @@ import textwrap
 
 import numpy as np
 
-from cubepy import ABSOLUTE_POS, Tensor, compiler, cube, unroll
+from cubepy import ABSOLUTE_POS, Tensor, cube, unroll
+from cubepy.compiler import Options, driver
 from cubepy.launch.export import export_request, export_target
 
 _numbers = itertools.count()
@@ -28,8 +29,8 @@ def define(source, **names):
 def lowered(kernel, checked=True, **values):
     """The frontend's work alone."""
     target = export_target("ptx", None)
-    request = export_request(kernel, compiler.Options(), target, values, 4, checked, False)
-    return compiler.lower(request)[0]
+    request = export_request(kernel, Options(), target, values, 4, checked, False)
+    return driver.lower(request)[0]
 
 
 def on_rows(client, function, rows, width, dtype):

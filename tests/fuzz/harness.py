@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 
 import cubepy
-from cubepy import pipeline
 from cubepy.codegen.targets import ptx_target
+from cubepy.compiler import pipeline
 from cubepy.launch import variants
 from cubepy.runtime.debug.client import rewriting_client
 from tests.fuzz import oracle, programs, shapes, tile_oracle, tiles

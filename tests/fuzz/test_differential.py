@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import compiler
-from cubepy.codegen.llvm.ptx_warpgroups import WARPGROUP_OPS
+from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS
+from cubepy.compiler import driver
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
-from cubepy.passes.tiles import strategies as tile_lowering
+from cubepy.tiles import strategies as tile_lowering
 from tests.fuzz import harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
@@ -79,7 +79,7 @@ def test_the_seeds_reach_every_operation_and_type():
         launcher, _, arguments = harness.prepare(
             programs.generate(seed), client, harness.Variant(True, True)
         )
-        function, _ = compiler.lower(launcher._dispatcher.request(launcher, arguments)[1])
+        function, _ = driver.lower(launcher._dispatcher.request(launcher, arguments)[1])
         for op in function.walk():
             reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
             types.update(str(value.type) for value in op.results)

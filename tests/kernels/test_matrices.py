@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import compiler, kernels
+from cubepy import kernels
 from cubepy.codegen.targets import ptx_target
+from cubepy.compiler import driver
 from cubepy.kernels import warpgroup_tilings
 from cubepy.runtime.debug.client import rewriting_client
 from tests.kernels.reference import (
@@ -248,16 +249,16 @@ def test_large_attention(client, width, causal):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100"])
 def test_the_products_assemble_for(arch, monkeypatch):
     """The suite hands all PTX to `ptxas`."""
-    target, interpret, texts = ptx_target(arch), compiler._for_interpreter, []
+    target, interpret, texts = ptx_target(arch), driver._for_interpreter, []
 
     def compile_too(request):
-        real = compiler.compile_kernel(dataclasses.replace(request, target=target))
+        real = driver.compile_kernel(dataclasses.replace(request, target=target))
         texts.append(real.program.describe())
         return interpret(request)
 
     client = rewriting_client(ptx_target(arch, processors=5))
     x = client.ones((1, 1, 64, 16), "f2")
-    monkeypatch.setattr(compiler, "_for_interpreter", compile_too)
+    monkeypatch.setattr(driver, "_for_interpreter", compile_too)
     assert (kernels.matmul(x[0, 0], x[0, 0].T).numpy() == 16).all()
     assert (kernels.attention(x, x, x).numpy() == 1).all()
     assert [("wgmma" if arch == "sm_90" else "mma.sync") in text for text in texts] == [True] * 2

@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 
-from cubepy import FeatureNotSupported, pipeline
+from cubepy import FeatureNotSupported
 from cubepy.codegen.targets import backend_for, cpu_target, ptx_target, spirv_target
+from cubepy.compiler import pipeline
 from cubepy.errors import Location
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Region

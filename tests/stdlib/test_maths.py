@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from benchmarks import accuracy
-from cubepy import ABSOLUTE_POS, Array, F, cube, pipeline
-from cubepy.codegen.llvm import cpu
+from cubepy import ABSOLUTE_POS, Array, F, cube
+from cubepy.codegen.cpu import emitter as cpu
 from cubepy.codegen.targets import spirv_target
+from cubepy.compiler import pipeline
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import f32
 from tests.tools import floats, run

@@ -1,1 +1,1 @@
-"""LLVM IR as text, for NVIDIA GPUs and for the CPU."""
+"""What the PTX and CPU back ends share: LLVM IR as text, and the calls into llvmlite."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
@@ -13,8 +14,7 @@ from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, f16, f32, f64, i32, u32
-from cubepy.passes.legalize import refusal
-from cubepy.passes.uses import operands_within
+from cubepy.lowering.legalize import refusal
 
 _BUILT_INS = {
     "unit": "LocalInvocationId",

@@ -17,7 +17,7 @@ import llvmlite.binding as llvm
 from cubepy import cache
 from cubepy.codegen.llvm import toolchain
 from cubepy.errors import DeviceError
-from cubepy.locks import after_fork, new_lock_against_fork
+from cubepy.support.locks import after_fork, new_lock_against_fork
 
 T = TypeVar("T")
 _PUBLIC = re.compile(r"^\s*define (?!private|internal)[^@]*@(\w+)", re.MULTILINE)

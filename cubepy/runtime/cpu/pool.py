@@ -16,8 +16,8 @@ from importlib import resources
 from pathlib import Path
 
 from cubepy.errors import DeviceError
-from cubepy.locks import after_fork
 from cubepy.runtime.cpu.jit import Library, immortal, python_functions
+from cubepy.support.locks import after_fork
 
 # `LaunchPlan.cost` times cubes, below which one thread is done before the others could help.
 WORTH_THREADS = 1 << 20

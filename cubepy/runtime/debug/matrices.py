@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubepy.ir.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
+from cubepy.ir.mma.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
 from cubepy.ir.types import DType
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug.units import Batch, Numbers

@@ -13,7 +13,7 @@ from typing import Any
 from cubepy.codegen.targets import spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
-from cubepy.locks import new_lock
+from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _NVIDIA = 0x10DE

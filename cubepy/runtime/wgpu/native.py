@@ -20,9 +20,9 @@ import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 
 from cubepy.errors import DeviceError, OutOfMemoryError
-from cubepy.locks import new_lock
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.wgpu.pace import Pace
+from cubepy.support.locks import new_lock
 
 __all__ = ["Device", "ffi", "lib"]
 

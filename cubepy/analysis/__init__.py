@@ -1,0 +1,1 @@
+"""Analyses of the IR: ranges, strides, uniformity, uses. None changes the function it reads."""

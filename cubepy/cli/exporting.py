@@ -1,0 +1,148 @@
+"""`cubepy export`: every module that `cubepy.load` needs for a file's kernels."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from cubepy.cli.dumping import numbered, save
+from cubepy.cli.selection import Selection, Specialisation, specialisations
+from cubepy.codegen.literals import as_json
+from cubepy.codegen.manifest import SUFFIXES
+from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
+from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported, FormatError
+from cubepy.frontend.guards import fingerprint
+from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
+from cubepy.launch.geometry import as_option
+from cubepy.loading.module import read_manifest
+
+
+class _Platform(NamedTuple):
+    target: str
+    arch: str | None
+    is_asked_for: bool  # so a kernel that cannot be compiled for it is an error
+
+
+class _Form(NamedTuple):
+    stem: str
+    one: Specialisation
+    checked: bool | None
+
+
+def _platforms(targets: Sequence[str], archs: Sequence[str]) -> list[_Platform]:
+    named = {
+        "ptx": [arch for arch in archs if arch.startswith("sm_")],
+        "cpu": [arch for arch in archs if not arch.startswith("sm_")],
+    }
+    if unused := [arch for target in named.keys() - (targets or named) for arch in named[target]]:
+        raise ArgumentValueError(f"--arch {unused[0]} is for a target that --target leaves out")
+    found = []
+    for target in dict.fromkeys(targets or SUFFIXES):
+        if chosen := named.get(target):
+            found += [_Platform(target, arch, True) for arch in dict.fromkeys(chosen)]
+        else:
+            found.append(_Platform(target, _default_arch(target), bool(targets)))
+    for platform in found:
+        export_target(*platform[:2])  # a wrong one is refused before the file is run
+    return found
+
+
+def _default_arch(target: str) -> str | None:
+    if target != "cpu":
+        return DEFAULT_ARCH if target == "ptx" else None
+    own = set(cpu_target().arch.split())
+    return [arch for arch in cpu_archs() if X86_LEVELS.get(arch, own) <= own][-1]
+
+
+def _compiled(
+    one: Specialisation, platform: _Platform, checked: bool, rewrite: bool
+) -> CompiledKernel:
+    target = export_target(*platform[:2])
+    compiled = export(one.request(target, checked, rewrite), one.name)
+    if "atomic_cas" not in compiled.manifest["features"]:
+        return compiled
+    try:  # wgpu cannot run a compare-and-swap, so it is kept only where the kernel wrote one
+        plainer = dataclasses.replace(target, features=target.features - {"atomic_cas"})
+        return export(one.request(plainer, checked, rewrite), one.name)
+    except FeatureNotSupported:
+        return compiled
+
+
+def _modules(
+    form: _Form, platform: _Platform, rewrite: bool
+) -> Iterator[tuple[str, CompiledKernel]]:
+    """The file with the plainest name is the one that a dump would give."""
+    stem, one, checked = form
+    usual = not one.kernel._allows_unchecked
+    checks = dict.fromkeys([usual, True]) if checked is None else [checked]
+    for is_checked, is_rewritten in itertools.product(checks, dict.fromkeys([False, rewrite])):
+        parts = [stem, "rewritten" * is_rewritten, "checked" * (is_checked and len(checks) > 1)]
+        name = ".".join(filter(None, [*parts, platform.arch])) + SUFFIXES[platform.target]
+        yield name, _compiled(one, platform, is_checked, is_rewritten)
+
+
+def _with_forall(
+    found: Sequence[Specialisation], checked: bool | None, rewrite: bool
+) -> Iterator[tuple[str, Specialisation, list[_Form]]]:
+    """Each with the forms to compile. `forall` gets one too, unless it has been asked for."""
+    served = {(one.name, fingerprint(one.values)) for one in found if one.forall}
+    for stem, one in numbered(found):
+        forms = [_Form(stem, one, checked)]
+        key = one.name, fingerprint(one.values)
+        if rewrite and not one.kernel._is_tiled and key not in served:
+            served.add(key)
+            forms.append(_Form(f"{stem}.forall", one._replace(forall=True), checked is not False))
+        yield stem, one, forms
+
+
+def export_file(
+    selection: Selection,
+    folder: Path,
+    targets: Sequence[str],
+    archs: Sequence[str],
+    checked: bool | None,
+    rewrite: bool,
+) -> Iterator[str]:
+    """Gives a line on each specialisation. Nothing is written until all have compiled."""
+    platforms, files = _platforms(targets, archs), dict[str, CompiledKernel]()
+    found = specialisations(selection, as_launched=True)
+    for stem, one, forms in _with_forall(found, checked, rewrite):
+        failures: dict[_Platform, Exception] = {}
+        for platform in platforms:
+            try:
+                files |= dict(pair for form in forms for pair in _modules(form, platform, rewrite))
+            except (CompileError, FeatureNotSupported) as error:
+                failures[platform] = error
+                if platform.is_asked_for or len(failures) == len(platforms):
+                    raise
+        for platform, failure in failures.items():
+            print(f"left out {stem} for {platform.target}: {failure}", file=sys.stderr)
+        values = "".join(f"{name}={as_json(value)}, " for name, value in one.values.items())
+        dim = as_option(one.dim)
+        size = "tiles" if one.kernel._is_tiled else "forall " * one.forall + f"dim {dim}"
+        built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
+        yield f"{stem}: {values}{size}; for {built}"
+    stale = _earlier(folder, {compiled.manifest["name"] for compiled in files.values()})
+    written = save({folder / name: compiled for name, compiled in files.items()})
+    removed = [path for path in stale if path not in written]
+    for path in removed:
+        path.unlink(missing_ok=True)
+    earlier = f", and removed {len(removed)} of the same kernels' earlier export" * bool(removed)
+    yield f"wrote {len(written)} files to {folder}{earlier}"
+
+
+def _earlier(folder: Path, names: set[str]) -> list[Path]:
+    """Left in place, they would be launched as if they were of today's source."""
+    found = []
+    for path in folder.glob("*.json"):
+        try:
+            manifest = read_manifest(path) or {}
+        except FormatError:
+            continue
+        if manifest.get("name") in names and (suffix := SUFFIXES.get(manifest.get("target", ""))):
+            found += [path, path.with_suffix(suffix)]
+    return found

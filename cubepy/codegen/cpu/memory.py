@@ -1,0 +1,375 @@
+"""Loads and stores for a plane of lanes, in the cheapest form that their indexes allow.
+
+| the lanes' items                | form                                   |
+| ------------------------------- | -------------------------------------- |
+| are the same                    | one scalar                             |
+| lie close together              | one span of memory, and shuffles       |
+| are a run of several, for each  | one vector a lane, and a transposition |
+| anything else                   | a gather or scatter                    |
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead
+from cubepy.codegen.cpu.simd import Mask, Simd
+from cubepy.codegen.llvm.emitter import in_memory
+from cubepy.codegen.llvm.spelling import suffix, type_text
+from cubepy.ir.nodes import TRUE, Op, Value
+from cubepy.ir.types import BOOL, DType, wrap
+
+_WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
+_SHORTEST_RUN = 4
+_SCALAR_DEPTH = 6
+_STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
+
+
+class Index(NamedTuple):
+    type: DType
+    text: str
+    stride: int | None
+    step: int = 1  # between the items of one lane's access
+
+
+class _Span(NamedTuple):
+    first: int  # from lane 0's index
+    size: int
+    places: list[list[int]]  # within it, by item and lane
+
+
+class SimdMemory(Simd):
+    heap = _stack = 0  # bytes
+
+    def allocate(self, size: int) -> str:
+        size += -size % 64
+        if self._stack + size <= _STACK_BYTES:
+            self._stack += size
+            return self.variable(f"[{size} x i8]", 64)
+        self.entry.append(f"{(name := self.name())} = getelementptr i8, ptr %heap, i64 {self.heap}")
+        self.heap += size
+        return name
+
+    def base(self, op: Op) -> str:
+        return self.bases[op.buffer]
+
+    def index(self, op: Op) -> Index:
+        value, width = op.args[0], self.width
+        dtype, stride, text = value.type, self.lanes.stride(value), self.get(value)
+        if op.buffer.space != "local":
+            return Index(dtype, text, stride)
+        # The lanes' local arrays are interleaved, so that equal indexes are consecutive.
+        if stride is not None:
+            text = self.let(f"mul i{dtype.bits} {text}, {width}")
+            return Index(dtype, text, stride * width + 1, width)
+        text = self.arithmetic("mul", dtype, dtype, [text, self.splat(dtype, str(width))], width)
+        text = self.arithmetic("add", dtype, dtype, [text, self.ramp(dtype, "0", 1)], width)
+        return Index(dtype, text, None, width)
+
+    def indexes(self, index: Index) -> str:
+        if index.stride is None:
+            return index.text
+        return self.ramp(index.type, index.text, index.stride)
+
+    def pointer(self, op: Op, index: str, offset: int = 0) -> str:
+        dtype = op.moved[0].type
+        first = self.address(self.base(op), dtype, type_text(op.args[0].type), index)
+        return self.address(first, dtype, "i64", str(offset)) if offset else first
+
+    @functools.cached_property
+    def _scratch(self) -> str:
+        """Memory for the lanes that are off to read and write."""
+        return self.variable(f"[{self.width} x i64]", 64)
+
+    def _or_scratch(self, wanted: str, pointer: str) -> str:
+        return "ptr " + self.let(f"select i1 {wanted}, {pointer}, ptr {self._scratch}")
+
+    def _has_masks(self, op: Op, scattered: bool = False) -> bool:
+        """Whether the CPU can mask this access. If not, LLVM would branch for every item."""
+        if op.moved[0].type.itemsize < 4:
+            return not scattered and "avx512bw" in self.features
+        return ("avx512f" if scattered and op.name == "store" else "avx2") in self.features
+
+    def _read(self, op: Op, kind: str, pointer: str) -> str:
+        align = op.moved[0].type.itemsize
+        return self._settled(op, kind, self.let(f"load {kind}, {pointer}, align {align}"))
+
+    def _settled(self, op: Op, kind: str, value: str) -> str:
+        """Memory never written must not give one number to a check and another to an access."""
+        filled = op.buffer.filled or op.buffer.space in ("global", "constant")
+        surely_written = filled and op.args[1] is TRUE
+        return value if surely_written else self.let(f"freeze {kind} {value}")
+
+    def _write(self, op: Op, kind: str, value: str, pointer: str) -> None:
+        self.do(f"store {kind} {value}, {pointer}, align {op.moved[0].type.itemsize}")
+
+    def _load(self, op: Op) -> None:
+        index, dtype = self.index(op), op.result.type
+        if index.stride == 0:
+            items = self._load_uniform(op, index)
+        elif self._is_own_row(op):
+            items = [self._read(op, self._row_kind(op), self.pointer(op, index.text))]
+        elif span := self._span(op, index):
+            items = self._load_span(op, index, span)
+        elif self._is_run(op):
+            items = self._load_runs(op)
+        else:
+            items = [self._gather(op, index, n) for n in range(len(op.results))]
+        for result, item in zip(op.results, items, strict=True):
+            self.values[result] = self.from_memory(dtype, item, self.width * (index.stride != 0))
+
+    def _store(self, op: Op) -> None:
+        index, dtype = self.index(op), op.moved[0].type
+        if index.stride == 0:
+            self._store_uniform(op, index)
+            return
+        items = [self.to_memory(dtype, self.vector(value), self.width) for value in op.moved]
+        if self._is_own_row(op):
+            self._store_own_row(op, self.pointer(op, index.text), items[0])
+        elif span := self._span(op, index):
+            self._store_span(op, index, span, items)
+        elif self._is_run(op):
+            self._store_runs(op, items)
+        else:
+            for n, item in enumerate(items):
+                self._scatter(op, index, n, item)
+
+    def _load_uniform(self, op: Op, index: Index) -> list[str]:
+        mask, kind = op.args[1], type_text(in_memory(op.result.type))
+        pointers = [self.pointer(op, index.text, n) for n in range(len(op.results))]
+        if mask is not TRUE:
+            wanted = self.get(mask) if self.lanes.uniform(mask) else self.any(self.mask_with(mask))
+            pointers = [self._or_scratch(wanted, pointer) for pointer in pointers]
+        return [self._read(op, kind, pointer) for pointer in pointers]
+
+    def _store_uniform(self, op: Op, index: Index) -> None:
+        dtype, mask = op.moved[0].type, self.mask_with(op.args[1])
+        with self.when("true" if op.args[1] is TRUE else self.any(mask)):
+            lane = self.lowest_lane(self.bits(mask))
+            for n, value in enumerate(op.moved):
+                item = self.to_memory(dtype, self.in_lane(value, lane))
+                self._write(op, type_text(in_memory(dtype)), item, self.pointer(op, index.text, n))
+
+    def _is_own_row(self, op: Op) -> bool:
+        """The same item of each lane's local array: it is there for the lanes that are off too."""
+        whole = op.args[1] is TRUE and len(op.moved) == 1
+        return whole and op.buffer.space == "local" and self.lanes.uniform(op.args[0])
+
+    def _row_kind(self, op: Op) -> str:
+        return type_text(in_memory(op.moved[0].type), self.width)
+
+    def _store_own_row(self, op: Op, pointer: str, item: str) -> None:
+        """With {clobbers: True}, the lanes that are off have nothing there to keep."""
+        kind = self._row_kind(op)
+        if self.mask and not op.attrs.get("clobbers"):
+            old = self._read(op, kind, pointer)
+            item = self.blend(in_memory(op.moved[0].type), self.mask, item, old)
+        self._write(op, kind, item, pointer)
+
+    def _span(self, op: Op, index: Index) -> _Span | None:
+        count, stride = len(op.moved), index.stride or 0
+        if not count <= abs(stride) <= _WIDEST_GAP * count or (index.step > 1 and count > 1):
+            return None
+        if self._is_run(op) and abs(stride) > _WIDEST_GAP:
+            return None
+        if op.name == "store" and abs(stride) > count and not self._has_masks(op):
+            return None
+        first = min(0, stride * (self.width - 1))
+        places = [[lane * stride + n - first for lane in range(self.width)] for n in range(count)]
+        return _Span(first, abs(stride) * self.width, places)
+
+    def _span_mask(self, op: Op, span: _Span) -> Mask:
+        mask = self.mask_with(op.args[1])
+        lane_at = {place: lane for item in span.places for lane, place in enumerate(item)}
+        if mask is None and len(lane_at) == span.size:
+            return None
+        picks = [lane_at.get(place, self.width) for place in range(span.size)]
+        return self.shuffle(BOOL, self.width, mask or self.vector(TRUE), "zeroinitializer", picks)
+
+    def _prefetch(self, op: Op, index: Index, span: _Span) -> None:
+        """For what comes later: the hardware's own prefetcher stops at the end of each page."""
+        if not (ahead := self._streams.get(op)) or (index.stride or 0) < 0:
+            return
+        size = op.moved[0].type.itemsize
+        for byte in range(ahead, ahead + span.size * size, LINE):
+            pointer = self.pointer(op, index.text, byte // size).removeprefix("ptr ")
+            to_read_and_keep = ("i32", "0"), ("i32", "3"), ("i32", "1")
+            self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *to_read_and_keep)
+
+    @functools.cached_property
+    def _streams(self) -> dict[Op, int]:
+        return bytes_ahead(self.function)
+
+    def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
+        held, size = in_memory(op.result.type), span.size
+        kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        self._prefetch(op, index, span)
+        if not self._has_masks(op):
+            block = self._load_plainly(op, span, pointer)
+        elif mask := self._span_mask(op, span):
+            block = self.call(
+                kind,
+                f"llvm.masked.load.{suffix(held, size)}.p0",
+                (f"ptr align {held.itemsize}", pointer.removeprefix("ptr ")),
+                (type_text(BOOL, size), mask),
+                (kind, "zeroinitializer"),
+            )
+            block = self._settled(op, kind, block)
+        else:
+            block = self._read(op, kind, pointer)
+        return [self.shuffle(held, size, block, "poison", picks) for picks in span.places]
+
+    def _store_span(self, op: Op, index: Index, span: _Span, items: list[str]) -> None:
+        held, size, width = in_memory(op.moved[0].type), span.size, self.width
+        kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
+        self._prefetch(op, index, span)
+        block = "zeroinitializer"
+        for item, at in zip(items, span.places, strict=True):
+            padded = self.shuffle(held, width, item, "poison", [n % width for n in range(size)])
+            picks = [size + at.index(place) if place in at else place for place in range(size)]
+            block = self.shuffle(held, size, block, padded, picks)
+        if not self._has_masks(op):
+            self._store_plainly(op, span, pointer, block)
+        elif mask := self._span_mask(op, span):
+            self.call(
+                "void",
+                f"llvm.masked.store.{suffix(held, size)}.p0",
+                (kind, block),
+                (f"ptr align {held.itemsize}", pointer.removeprefix("ptr ")),
+                (type_text(BOOL, size), mask),
+            )
+        else:
+            self._write(op, kind, block, pointer)
+
+    def _load_plainly(self, op: Op, span: _Span, pointer: str) -> str:
+        held, used = in_memory(op.result.type), max(map(max, span.places)) + 1
+
+        def whole() -> str:
+            block = self._read(op, type_text(held, used), pointer)
+            return self.shuffle(held, used, block, "poison", [n % used for n in range(span.size)])
+
+        if (mask := self.mask_with(op.args[1])) is None:
+            return whole()
+        kind = type_text(held, span.size)
+        copy = f"ptr {self.variable(kind)}"
+        self.do(f"store {kind} zeroinitializer, {copy}")
+        self.either(
+            self.every(mask),
+            lambda: self.do(f"store {kind} {whole()}, {copy}"),
+            lambda: self._copy_lanes(op, span, mask, pointer, copy),
+        )
+        return self.let(f"load {kind}, {copy}")
+
+    def _store_plainly(self, op: Op, span: _Span, pointer: str, block: str) -> None:
+        kind = type_text(in_memory(op.moved[0].type), span.size)
+        if (mask := self.mask_with(op.args[1])) is None:
+            self._write(op, kind, block, pointer)
+            return
+
+        def some() -> None:
+            self.do(f"store {kind} {block}, {(copy := f'ptr {self.variable(kind)}')}")
+            self._copy_lanes(op, span, mask, copy, pointer)
+
+        self.either(self.every(mask), lambda: self._write(op, kind, block, pointer), some)
+
+    def _copy_lanes(self, op: Op, span: _Span, mask: str, source: str, target: str) -> None:
+        dtype, (first, second, *_) = op.moved[0].type, span.places[0]
+        kind = type_text(in_memory(dtype), len(op.moved))
+        with self.each_lane(mask) as lane:
+            place = self.let(f"add i32 {self.let(f'mul i32 {lane}, {second - first}')}, {first}")
+            items = self._read(op, kind, self.address(source, dtype, "i32", place))
+            self._write(op, kind, items, self.address(target, dtype, "i32", place))
+
+    def _is_run(self, op: Op) -> bool:
+        count = len(op.moved)
+        return count >= _SHORTEST_RUN and self.width % count == 0 and op.buffer.space != "local"
+
+    def _of_lane(self, value: Value, lane: int, depth: int = 0) -> str:
+        """One lane's integer, in scalar code where possible: LLVM can lift that out of loops."""
+        dtype, op = value.type, value.op
+        if (stride := self.lanes.stride(value)) is not None:
+            return self.let(f"add i{dtype.bits} {self.get(value)}, {wrap(lane * stride, dtype)}")
+        if (
+            op
+            and op.name in ("add", "sub", "mul", "cast")
+            and depth < _SCALAR_DEPTH
+            and all(arg.type.is_integer and (not arg.id or arg in self.values) for arg in op.args)
+        ):
+            args = [self._of_lane(arg, lane, depth + 1) for arg in op.args]
+            return self.arithmetic(op.name, op.args[-1].type, dtype, args)
+        return self.in_lane(value, str(lane))
+
+    def _run_pointers(self, op: Op) -> list[str]:
+        pointers = [self.pointer(op, self._of_lane(op.args[0], n)) for n in range(self.width)]
+        if (mask := self.mask_with(op.args[1])) is None:
+            return pointers
+        wanted = [self.extract(BOOL, mask, str(n)) for n in range(self.width)]
+        return list(map(self._or_scratch, wanted, pointers))
+
+    def _transposed(self, dtype: DType, rows: list[str]) -> list[str]:
+        """Transposes each of the squares that these vectors hold side by side."""
+        rows, width, block = list(rows), self.width, len(rows)
+        while block := block // 2:
+            low = [n + width - block if n & block else n for n in range(width)]
+            high = [pick + block for pick in low]
+            for n in range(len(rows)):
+                if not n & block:
+                    pair = rows[n], rows[n + block]
+                    rows[n] = self.shuffle(dtype, width, *pair, low)
+                    rows[n + block] = self.shuffle(dtype, width, *pair, high)
+        return rows
+
+    def _load_runs(self, op: Op) -> list[str]:
+        held, count = in_memory(op.result.type), len(op.results)
+        kind = type_text(held, count)
+        runs = [self._read(op, kind, pointer) for pointer in self._run_pointers(op)]
+        rows = []
+        for n in range(count):
+            parts, size = runs[n::count], count
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2], strict=True)
+                parts = [self.shuffle(held, size, a, b, range(2 * size)) for a, b in pairs]
+                size *= 2
+            rows += parts
+        return self._transposed(held, rows)
+
+    def _store_runs(self, op: Op, items: list[str]) -> None:
+        held, count = in_memory(op.moved[0].type), len(items)
+        rows = self._transposed(held, items)
+        for lane, pointer in enumerate(self._run_pointers(op)):
+            first = lane - lane % count
+            picks = range(first, first + count)
+            run = self.shuffle(held, self.width, rows[lane % count], "poison", picks)
+            self._write(op, type_text(held, count), run, pointer)
+
+    def _scattered(self, op: Op, index: Index, item: int) -> list[tuple[str, str]]:
+        """The pointers and the mask of a gather or scatter."""
+        held, width = in_memory(op.moved[0].type), self.width
+        base = self.address(self.base(op), held, "i64", str(item * index.step))
+        offsets = f"{type_text(index.type, width)} {self.indexes(index)}"
+        pointers = self.let(f"getelementptr {type_text(held)}, {base}, {offsets}")
+        kind, mask = f"<{width} x ptr>", self.mask_with(op.args[1])
+        if mask and not self._has_masks(op, scattered=True):
+            spare = self.let(
+                f"getelementptr i8, ptr {self._scratch}, <{width} x i32> zeroinitializer"
+            )
+            pointers = self.let(
+                f"select {self.mask_kind} {mask}, {kind} {pointers}, {kind} {spare}"
+            )
+            mask = None
+        return [
+            (f"{kind} align {held.itemsize}", pointers),
+            (self.mask_kind, mask or self.vector(TRUE)),
+        ]
+
+    def _gather(self, op: Op, index: Index, item: int) -> str:
+        held, width = in_memory(op.result.type), self.width
+        kind, name = type_text(held, width), f"llvm.masked.gather.{suffix(held, width)}.v{width}p0"
+        found = self.call(kind, name, *self._scattered(op, index, item), (kind, "zeroinitializer"))
+        return self._settled(op, kind, found)
+
+    def _scatter(self, op: Op, index: Index, item: int, value: str) -> None:
+        held, width = in_memory(op.moved[0].type), self.width
+        name = f"llvm.masked.scatter.{suffix(held, width)}.v{width}p0"
+        self.call("void", name, (type_text(held, width), value), *self._scattered(op, index, item))

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs: PTX, through LLVM's NVPTX target."""

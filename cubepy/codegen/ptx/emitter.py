@@ -1,0 +1,200 @@
+"""PTX, through LLVM's NVPTX target."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+
+from cubepy.codegen.abi import LaunchPlan, Program, shared_places
+from cubepy.codegen.llvm import toolchain
+from cubepy.codegen.llvm.emitter import byte_size, in_memory
+from cubepy.codegen.llvm.lines import LineTable
+from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
+from cubepy.codegen.ptx.cooperation import SPELLED
+from cubepy.codegen.ptx.matrices import MATRIX_OPS
+from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS, Warpgroups
+from cubepy.codegen.ptx.workarounds import with_detours
+from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.target import Target, generation
+from cubepy.ir.types import bf16, f32, i64
+
+_Arm = Callable[[], list[str]]
+_ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
+
+
+def spells(target: Target, op: Op) -> bool:
+    if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS | WARPGROUP_OPS:
+        return not op.name.startswith("approx_") or op.result.type is f32
+    if generation(target.arch) >= 80 and op.args and op.args[-1].type is f32:
+        if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
+            return True
+    return spells_arithmetic(op, converts_f16=True)
+
+
+def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
+    source = _Ptx(function, plan).text()
+    only_translate = toolchain.is_huge(source) or _is_in_shape(function)
+    arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
+    machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
+    module = toolchain.optimized(source, machine, only_translate)
+    parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
+    parts[::2] = [with_detours(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
+    ptx = "".join(parts)
+    return Program(plan, ptx.encode("ascii"), lambda: ptx)
+
+
+def _is_in_shape(function: Function) -> bool:
+    """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
+    loops = [op for op in function.walk() if op.name == "loop"]
+    if function.grid.tiled:
+        wide = {op.buffer for op in function.walk() if "aligned" in op.attrs}
+        tensors = [buffer for buffer in function.buffers if buffer.argument is not None]
+        return not loops and all(b in wide and b.item.itemsize >= 4 for b in tensors)
+    counts = [op.args[0] for op in loops if not op.attrs.get("units")]
+    return bool(function.grid.covers) and not any(n.id or n is UNBOUNDED for n in counts)
+
+
+class _Ptx(Warpgroups):
+    def __init__(self, function: Function, plan: LaunchPlan) -> None:
+        super().__init__(function, plan, "ptr addrspace(1)")
+        places = shared_places(function)[0]
+        align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
+        for buffer in function.buffers_in("shared"):
+            words = -(-byte_size(buffer) // 4)  # an atomic on a narrow item takes its whole word
+            name, storage = self.name("@$shared"), f"[{4 * words} x i8] undef"
+            linkage = "internal"
+            if buffer.size is None or plan.dynamic_bytes:
+                name, storage, linkage = "@$dynamic", "[0 x i8]", "external"
+            self.globals[f"{name} = {linkage} addrspace(3) global {storage}, {align}"] = None
+            if plan.dynamic_bytes:
+                name = self.let(f"getelementptr i8, ptr addrspace(3) {name}, i32 {places[buffer]}")
+            self.bases[buffer] = f"ptr addrspace(3) {name}"
+        for buffer in function.buffers_in("local"):
+            self.bases[buffer] = "ptr " + self.variable(f"[{byte_size(buffer)} x i8]", 16)
+        for buffer in function.buffers_in("constant"):
+            self.bases[buffer] = self.table(buffer, "addrspace(1)")
+
+    def text(self) -> str:
+        lines = self.line_table = LineTable()
+        self.ops(self.function.body.ops)
+        dim = ",".join(map(str, self.function.grid.dim))
+        traits = f'convergent "nvvm.maxntid"="{dim}"'
+        if resident := self.function.grid.resident:
+            traits += f' "nvvm.minctasm"="{resident}"'
+        header = f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}"
+        return self.module(header + lines.function_tag(), lines.metadata())
+
+    def _min(self, op: Op) -> None:
+        if not op.result.type.is_float:
+            return self.compute(op)
+        args = [("float", self.get(arg)) for arg in op.args]
+        self.values[op.result] = self.call("float", f"llvm.{op.name}imum.{suffix(f32)}", *args)
+        return None
+
+    _max = _min
+
+    def _cast(self, op: Op) -> None:
+        if op.result.type is not bf16:
+            return self.compute(op)
+        rounded = self.let(f"fptrunc float {self.get(op.args[0])} to bfloat")
+        self.values[op.result] = self.let(f"bitcast bfloat {rounded} to i16")
+        return None
+
+    def _pointer(self, op: Op) -> str:
+        index, dtype, own = op.args[0], op.moved[0].type, op.buffer.window_on
+        if own is None:
+            base, parts = self.bases[op.buffer], [index]
+            # A valid index less a positive constant cannot wrap, so accesses can share the rest.
+            if op.buffer.space == "global" and index.op and index.op.name == "add":
+                parts = index.op.args if 0 < (integer(index.op.args[1]) or 0) < 2**31 else parts
+            for part in parts:
+                base = self.address(base, dtype, self.kind(part), self.get(part))
+            return base
+        at = self.arithmetic("cast", index.type, i64, [self.get(index)])
+        window = CLUSTER_WINDOW * own.item.itemsize // dtype.itemsize
+        rank = self.let(f"trunc i64 {self.let(f'udiv i64 {at}, {window}')} to i32")
+        local = self.address(self.bases[own], dtype, "i64", self.let(f"urem i64 {at}, {window}"))
+        space, _, pointer = local.rpartition(" ")
+        remote = "ptr addrspace(7)"
+        return f"{remote} " + self.call(
+            remote, "llvm.nvvm.mapa.shared.cluster", (space, pointer), ("i32", rank)
+        )
+
+    def _access(self, op: Op) -> tuple[str, str]:
+        """The type that is moved, and the end of the instruction."""
+        dtype, count = in_memory(op.moved[0].type), len(op.moved)
+        align = dtype.itemsize * (count if op.attrs.get("aligned") else 1)
+        return type_text(dtype, count * (count > 1)), f"{self._pointer(op)}, align {align}"
+
+    def _if(self, op: Op) -> None:
+        def arm(region: Region) -> list[str]:
+            self.ops(region.ops)
+            return [self.get(value) for value in region.yields]
+
+        then, otherwise = (functools.partial(arm, region) for region in op.regions)
+        kinds = [self.kind(result) for result in op.results]
+        results = self._either(op.args[0], kinds, then, otherwise, op.attrs.get("rare", False))
+        self.values.update(zip(op.results, results, strict=True))
+
+    def _either(
+        self, condition: Value, kinds: list[str], then: _Arm, otherwise: _Arm, rare: bool = False
+    ) -> list[str]:
+        """With phis: LLVM takes quadratic time to promote a variable for each of many branches."""
+        if condition is TRUE:
+            return then()
+        second, end, sources = self.name("b"), self.name("b"), []
+        self.leave_unless(self.get(condition), second, rare)
+        for arm, following in ((then, second), (otherwise, end)):
+            values = arm()
+            sources.append([f"[{value}, %{self.block}]" for value in values])
+            self.jump(end)
+            self.place(following)
+        return [
+            self.let(f"phi {kind} {a}, {b}") for kind, a, b in zip(kinds, *sources, strict=True)
+        ]
+
+    def _load(self, op: Op) -> None:
+        kind, source = self._access(op)
+        traits = ", !invariant.load !0" * self.is_constant(op.buffer)
+        (items,) = self._either(
+            op.args[1],
+            [kind],
+            lambda: [self.let(f"load {kind}, {source}{traits}")],
+            lambda: ["zeroinitializer"],
+        )
+        for n, result in enumerate(op.results):
+            item = (
+                self.let(f"extractelement {kind} {items}, i32 {n}")
+                if len(op.results) > 1
+                else items
+            )
+            self.values[result] = self.from_memory(result.type, item)
+
+    def _store(self, op: Op) -> None:
+        (kind, destination), packed = self._access(op), "poison"
+        for n, value in enumerate(op.moved):
+            item, text = (
+                self.to_memory(value.type, self.get(value)),
+                type_text(in_memory(value.type)),
+            )
+            packed = (
+                self.let(f"insertelement {kind} {packed}, {text} {item}, i32 {n}")
+                if len(op.moved) > 1
+                else item
+            )
+        with self.when(self.get(op.args[1])):
+            self.do(f"store {kind} {packed}, {destination}")
+
+    def _atomic(self, op: Op) -> None:
+        ((_, held),) = old = self.variables(op.results)
+        self.do(f"store {self.kind(op.result)} zeroinitializer, ptr {held}")
+        scope = f'syncscope("{"block" if op.buffer.space == "shared" else "device"}")'
+        with self.when(self.get(op.args[1])):
+            found = self.atomic_instruction(
+                op, self._pointer(op), [*map(self.get, op.args[2:])], scope
+            )
+            self.do(f"store {self.kind(op.result)} {found}, ptr {held}")
+        self.fetch(old)

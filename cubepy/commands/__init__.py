@@ -1,1 +1,0 @@
-"""What the commands of `cubepy.cli` do."""

@@ -1,0 +1,56 @@
+"""Runs the compiler's stages in order. A `Request` goes in, and a `Compiled` comes out.
+
+`driver` calls the frontend and the disk cache; `pipeline` lists the passes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cubepy.codegen.abi import Program
+from cubepy.ir.facts import Argument, Grid, Variant
+
+if TYPE_CHECKING:
+    from cubepy.frontend.guards import Guards
+    from cubepy.ir.nodes import Function
+    from cubepy.ir.notes import Note
+    from cubepy.ir.target import Target
+    from cubepy.lang.function import CubeFunction
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Those of `@cube`."""
+
+    print_ir: bool = False
+    optimize: bool = True
+    reassociate: bool = False
+    fast_math: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """All that a compilation depends on, but for the globals that the kernel reads."""
+
+    kernel: CubeFunction
+    options: Options
+    arguments: tuple[Argument, ...]
+    bound: dict[Any, Any]  # type variables
+    grid: Grid
+    target: Target
+    checked: bool
+    variant: Variant | None = None
+
+
+class Compiled(NamedTuple):
+    program: Program
+    guards: Guards
+    notes: list[Note]  # which rewrites fired, and why the others did not
+    final_ir: Callable[[], Function]  # for a program from the cache, this compiles it again
+
+    @property
+    def function(self) -> Function:
+        """As the back end got it."""
+        return self.final_ir()

@@ -1,0 +1,104 @@
+"""The list of passes between the frontend and a back end. A warm cache never imports it."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from cubepy.codegen import interpreted
+from cubepy.codegen.abi import Program, plan_launch
+from cubepy.codegen.targets import backend_for
+from cubepy.frontend.lower import lower_routine
+from cubepy.ir.nodes import Function, Op, const
+from cubepy.ir.notes import Note
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType
+from cubepy.ir.verifier import verify
+from cubepy.lowering.legalize import legalize
+from cubepy.lowering.order import lower_for_target
+from cubepy.lowering.workarounds.rereads import mark_rereads
+from cubepy.schedule.optimize import optimize
+from cubepy.stdlib import find_routine
+from cubepy.tiles.matmul.fusion import fuse_products
+from cubepy.tiles.strategies import lower_tiles
+from cubepy.tiles.summary import summarise
+from cubepy.transforms.dead_code import remove_dead_code, simplify
+from cubepy.transforms.fuse import fuse_multiply_add
+from cubepy.transforms.merge_accesses import merge_accesses
+from cubepy.transforms.narrow import narrow_integers
+from cubepy.transforms.positions import guard_extent
+from cubepy.transforms.refine import refine
+
+if TYPE_CHECKING:
+    from cubepy.compiler import Request
+
+
+def tidied(function: Function) -> Function:
+    """The frontend's IR, still in the shape written."""
+    function = simplify(guard_extent(function) if function.grid.exact else function)
+    verify(function)
+    return function
+
+
+def rewritten(function: Function, request: Request, notes: list[Note]) -> Function:
+    target = request.target
+    if function.grid.tiled:
+        function = fuse_products(function)
+    if target.has("fma") or target.has("export"):
+        function = fuse_multiply_add(function)
+    if function.grid.tiled:
+        lowered = refine(lower_tiles(function, target, notes))
+        lowered = lowered if target.has("simd") else merge_accesses(lowered)
+        notes += summarise(function, lowered, target)
+        return lowered
+    function = refine(function)
+    if not request.options.optimize:
+        return function
+    return optimize(function, target, notes, request.variant)
+
+
+def build(function: Function, request: Request, notes: list[Note]) -> tuple[Program, Function]:
+    """The program, and the IR that the back end made it from."""
+    target = request.target
+    # Another host passes every scalar that the kernel declares, whether or not it is read.
+    declared = function.scalars if target.has("export") else []
+    if target.has("coherent"):
+        mark_rereads(function, target)
+    function, reports = lower_for_target(
+        rewritten(function, request, notes),
+        target,
+        request.arguments,
+        request.checked,
+        functools.partial(with_library, target=target),
+    )
+    verify(function)
+    if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
+        declared = []
+    plan = plan_launch(function, target, reports, declared)
+    return backend_for(target).emit(function, plan, target), function
+
+
+def with_library(function: Function, target: Target) -> Function:
+    """Inlines `stdlib` for whatever the back end does not spell."""
+
+    def library(op: Op) -> Function | None:
+        if not is_pure(op):
+            return None
+        types = tuple(arg.type for arg in op.args)
+        name = "reciprocal" if op.name == "div" and op.args[0] is const(types[0], 1) else op.name
+        return _routine(name, types, op.result.type, target, function.fast_math)
+
+    spells = interpreted.spells if target.backend == "debug" else backend_for(target).spells
+    return legalize(function, functools.partial(spells, target), library)
+
+
+@functools.cache
+def _routine(
+    name: str, types: tuple[DType, ...], result: DType, target: Target, fast: bool
+) -> Function | None:
+    if (routine := find_routine(name, types[-1])) is None:
+        return None
+    function = lower_routine(routine, types, T=types[-1], R=result, target=target, fast=fast)
+    function.fast_math = fast
+    return with_library(narrow_integers(refine(remove_dead_code(function))), target)

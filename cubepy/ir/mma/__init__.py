@@ -1,0 +1,1 @@
+"""Matrix multiply-accumulate instructions as data: shapes, types and fragment layouts."""

@@ -1,0 +1,235 @@
+"""Builds the atomics that a device has no instruction for out of those that it has.
+
+In order of preference: a compare-and-swap loop; where that is missing and no unit looks at the old
+values, a loop of swaps; else a lock. All of a buffer's atomics go the same way, so that they agree.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from cubepy.analysis.uses import count_uses
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Buffer, Function, Op, Value, const, undefined
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, f32, i32, u32, u64, unsigned
+from cubepy.lowering.legalize import refusal
+
+_LOCKS = 1024
+_BITWISE = ("and", "or", "xor", "load")
+
+
+def has_instruction(op: Op, target: Target) -> bool:
+    dtype, kind = op.result.type, op.attrs["kind"]
+    if op.buffer.space == "local":
+        return False
+    if target.has("pointers"):
+        on_floats = dtype.bits > 16 and (kind not in ("min", "max") or target.has("simd"))
+        return on_floats or not dtype.is_float
+    if dtype.is_float:
+        return (
+            dtype is f32
+            and kind == "add"
+            and op.buffer.space == "global"
+            and target.has("atomic_f32")
+        )
+    wide_enough = dtype.bits == 32 or (dtype.bits == 64 and _has_64_bits(op.buffer, target))
+    return wide_enough and (kind != "cas" or target.has("atomic_cas"))
+
+
+def _has_64_bits(buffer: Buffer, target: Target) -> bool:
+    return target.has("atomic_i64") and buffer.space == "global"
+
+
+def build_atomics(function: Function, target: Target) -> Function:
+    atomics: dict[Buffer, list[Op]] = defaultdict(list)
+    for op in function.walk():
+        if op.name == "atomic":
+            atomics[op.buffer].append(op)
+    lacking = {
+        b: ops for b, ops in atomics.items() if not all(has_instruction(op, target) for op in ops)
+    }
+    if not lacking:
+        return function
+    builder = _Builder(function, target, lacking)
+    built = builder.run()
+    return built.with_buffers(builder.locks["global"]) if "global" in builder.locks else built
+
+
+class _Builder(Rewriter):
+    def __init__(self, function: Function, target: Target, lacking: dict[Buffer, list[Op]]) -> None:
+        super().__init__(function)
+        self.target, self.lacking = target, lacking
+        self.uses = count_uses(function)
+        self.locks: dict[str, Buffer] = {}
+
+    def body(self) -> list[Value]:
+        b = self.b
+        shared = [ops[0] for buffer, ops in self.lacking.items() if buffer.space == "shared"]
+        if any(self._method(op) == self._locked for op in shared):
+            self.locks["shared"] = Buffer("lock", "shared", u32, 1, alignment=4, written=True)
+            b.atomic("swap", self.locks["shared"], const(i32, 0), const(u32, 0))
+            b.emit("barrier", scope="cube")
+        return super().body()
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "atomic" or op.buffer not in self.lacking:
+            return self.copy(op)
+        if self.target.has("pointers") and has_instruction(op, self.target):
+            return self.copy(op)
+        if op.attrs["kind"] == "cas" and not self.target.has("atomic_cas"):
+            raise refusal("atomic_cas: wgpu cannot read its result", op, "atomic_cas")
+        index, mask, *operands = self.args(op)
+        method = self._method(op)
+        return self.b.if_(
+            mask, lambda: [method(op, index, operands)], lambda: [undefined(op.result.type)]
+        )
+
+    def _method(self, op: Op) -> Callable[[Op, Value, list[Value]], Value]:
+        dtype, all_ops = op.result.type, self.lacking[op.buffer]
+        kinds = {other.attrs["kind"] for other in all_ops}
+        if op.buffer.space == "local":
+            return self._unshared
+        if self.target.has("pointers"):
+            return self._compare_and_swap
+        if dtype.bits == 64 and not _has_64_bits(op.buffer, self.target):
+            return self._locked
+        if kinds <= {"swap", "load"} if dtype.bits >= 32 else kinds <= set(_BITWISE):
+            return self._on_bits
+        if self.target.has("atomic_cas"):
+            return self._compare_and_swap
+        unseen = len(kinds) == 1 and not any(self.uses[other.result] for other in all_ops)
+        return self._swapping if unseen and dtype.bits >= 32 else self._locked
+
+    def _updated(self, op: Op, old: Value, operands: list[Value]) -> Value:
+        kind = op.attrs["kind"]
+        if kind == "cas":
+            same = self.b.op("eq", self._bits(old), self._bits(operands[0]))
+            return self.b.op("select", same, operands[1], old)
+        if kind in ("load", "swap"):
+            return operands[0] if operands else old
+        return self.b.op(kind, old, operands[0])
+
+    def _bits(self, value: Value) -> Value:
+        return self.b.op("bitcast", value, type=unsigned(value.type.bits))
+
+    def _word(self, op: Op, index: Value) -> tuple[Value, DType, Value]:
+        """The index and type of the word that holds an item, and the item's place in it."""
+        b, size = self.b, op.result.type.itemsize
+        if size >= 4 or self.target.has("pointers"):
+            return index, unsigned(8 * size), const(unsigned(8 * size), 0)
+        shift = b.op("mul", b.cast(b.op("mod", index, 4 // size), u32), 8 * size)
+        return b.op("floordiv", index, 4 // size), u32, shift
+
+    def _item(self, word: Value, shift: Value, dtype: DType) -> Value:
+        bits = self.b.cast(self.b.op("shr", word, shift), unsigned(dtype.bits))
+        return self.b.op("bitcast", bits, type=dtype)
+
+    def _placed(self, item: Value, word: DType, shift: Value) -> Value:
+        return self.b.op("shl", self.b.cast(self._bits(item), word), shift)
+
+    def _read(self, buffer: Buffer, index: Value, word: DType) -> Value:
+        return self.b.emit("atomic", [index, TRUE], [word], buffer=buffer, kind="load")[0]
+
+    def _unshared(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        old = self.b.load(op.buffer, op.result.type, index)
+        self.b.store(op.buffer, index, self._updated(op, old, operands))
+        return old
+
+    def _on_bits(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        b, kind, dtype = self.b, op.attrs["kind"], op.result.type
+        at, word, shift = self._word(op, index)
+        if kind == "load":
+            return self._item(self._read(op.buffer, at, word), shift, dtype)
+        if kind == "and":  # ones leave the other items in the word as they are
+            bits = b.op("not", self._placed(b.op("not", operands[0]), word, shift))
+        else:
+            bits = self._placed(operands[0], word, shift)
+        return self._item(b.atomic(kind, op.buffer, at, bits), shift, dtype)
+
+    def _compare_and_swap(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        b, dtype = self.b, op.result.type
+        at, word, shift = self._word(op, index)
+
+        def attempt(_: Value, carried: list[Value]) -> list[Value]:
+            (seen,) = carried
+            old = self._item(seen, shift, dtype)
+            change = b.op(
+                "xor",
+                *(self._placed(x, word, shift) for x in (old, self._updated(op, old, operands))),
+            )
+            found = b.if_(
+                b.op("ne", change, 0),
+                lambda: [b.atomic("cas", op.buffer, at, seen, b.op("xor", seen, change))],
+                lambda: [seen],
+            )[0]
+            return [b.op("ne", found, seen), found]
+
+        return self._item(
+            b.loop(UNBOUNDED, [self._read(op.buffer, at, word)], attempt)[0], shift, dtype
+        )
+
+    def _swapping(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """Takes the item out, puts the result in, and goes on with whatever that displaced."""
+        b, dtype, kind = self.b, op.result.type, op.attrs["kind"]
+
+        def swap(value: Value) -> Value:
+            return b.op(
+                "bitcast", b.atomic("swap", op.buffer, index, self._bits(value)), type=dtype
+            )
+
+        def step(_: Value, carried: list[Value]) -> list[Value]:
+            (held,) = carried
+            if kind == "add":
+                displaced = swap(b.op("add", held, swap(const(dtype, -0.0))))
+                return [
+                    b.op("ne", self._bits(displaced), self._bits(const(dtype, -0.0))),
+                    displaced,
+                ]
+            displaced = swap(held)
+            better = b.op("lt", *((displaced, held) if kind == "min" else (held, displaced)))
+            only_nan = b.op("and", b.op("ne", displaced, displaced), b.op("eq", held, held))
+            return [b.op("or", better, only_nan), displaced]
+
+        b.loop(UNBOUNDED, operands, step)
+        return undefined(dtype)
+
+    def _locked(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """The work is inside the loop, so the lane with the lock never waits for one that spins."""
+        b, dtype, buffer = self.b, op.result.type, op.buffer
+        fresh = Buffer("locks", "global", u32, _LOCKS, alignment=4, written=True)
+        locks = self.locks.setdefault(buffer.space, fresh)
+        lock = b.op("mod", index, 1 if buffer.aliased else locks.size or 1)
+        at, word, shift = self._word(op, index)
+        places = [at] if word is u32 else [b.op("add", b.op("mul", at, 2), half) for half in (0, 1)]
+
+        def update() -> list[Value]:
+            halves = [b.cast(self._read(buffer, place, u32), word) for place in places]
+            old = self._item(
+                b.op("or", halves[0], b.op("shl", halves[1], 32)) if word is u64 else halves[0],
+                shift,
+                dtype,
+            )
+            change = b.op(
+                "xor",
+                *(self._placed(x, word, shift) for x in (old, self._updated(op, old, operands))),
+            )
+            # wgpu makes a barrier of any fence, so the unlocking waits on the writes' results.
+            free = b.op("opaque", const(u32, 0))
+            for n, place in enumerate(places):
+                bits = b.cast(b.op("shr", change, 32 * n), u32)
+                free = b.op("and", free, b.atomic("xor", buffer, place, bits))
+            b.atomic("swap", locks, lock, free)
+            return [TRUE, old]
+
+        def attempt(_: Value, carried: list[Value]) -> list[Value]:
+            # Testing `done` a trip later keeps a driver from moving the work out of the loop.
+            def contend() -> list[Value]:
+                won = b.op("eq", b.atomic("swap", locks, lock, const(u32, 1)), 0)
+                return b.if_(won, update, lambda: [FALSE, carried[1]])
+
+            waiting = b.op("not", carried[0])
+            return [waiting, *b.if_(waiting, contend, lambda: carried)]
+
+        return b.loop(UNBOUNDED, [FALSE, const(dtype, 0)], attempt)[1]

@@ -1,0 +1,88 @@
+"""Rewrites each operation that a back end cannot spell into ones that it can.
+
+y: f16 = exp x      ->      y: f16 = cast (the library's exp, inlined, of (cast x to f32))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cubepy.errors import FeatureNotSupported
+from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.ops import OPS, is_pure
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import TYPES, DType, f32, f64
+from cubepy.transforms.dead_code import remove_dead_code
+
+Spells = Callable[[Op], bool]
+Library = Callable[[Op], Function | None]
+
+# A wider type does not give these the same result; their routines take narrow types as they are.
+_WIDTH_MATTERS = frozenset(
+    ["shl", "shr", "count_ones", "leading_zeros", "trailing_zeros", "reverse_bits", "mul_hi"]
+    + ["saturating_add", "saturating_sub", "bitcast"]
+)
+
+
+def legalize(function: Function, spells: Spells, library: Library) -> Function:
+    if all(op.regions or spells(op) for op in function.walk()):
+        return function
+    return remove_dead_code(_Legalizer(function, spells, library).run())
+
+
+def refusal(what: str, op: Op, api: str) -> FeatureNotSupported:
+    where = f"\n{op.location.traceback()}" if op.location else ""
+    return FeatureNotSupported(f"this device does not support {what}{where}", api)
+
+
+def _widened(dtype: DType) -> DType:
+    return TYPES[f"{dtype.kind}32"] if 1 < dtype.bits < 32 else dtype
+
+
+class _Legalizer(Rewriter):
+    def __init__(self, function: Function, spells: Spells, library: Library) -> None:
+        super().__init__(function)
+        self.spells, self.library = spells, library
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        return self.copy(op) if op.regions else self._legal(op, self.args(op))
+
+    def _legal(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        if self.spells(op):
+            return self.b.copy(op, args)
+        if is_pure(op) and (value := self._through_32_bits(op, args)):
+            return [value]
+        if routine := self.library(op):
+            inliner = _Inliner(routine, self.b)
+            return inliner.region(routine.body, args)
+        dtype = (op.results or op.args)[-1].type
+        name = f"{op.name}_{op.attrs['kind']}" if "kind" in op.attrs else op.name
+        raise refusal(f"{name} on {dtype}", op, name)
+
+    def _apply(self, name: str, args: list[Value], dtype: DType) -> Value:
+        if name == "cast" and args[0].type is dtype:
+            return args[0]
+        return self._legal(Op(name, args, [dtype], {}, (), self.b.location), args)[0]
+
+    def _through_32_bits(self, op: Op, args: list[Value]) -> Value | None:
+        source, result = args[-1].type, op.result.type
+        if op.name == "cast":
+            halves = [t for t in (source, result) if t.is_float and t.bits == 16]
+            if not halves or f32 in (source, result) or source is f64:
+                return None
+            return self._apply("cast", [self._apply("cast", args, f32)], result)
+        if _widened(source) is source or op.name in _WIDTH_MATTERS:
+            return None
+        wide = [self._apply("cast", [arg], _widened(arg.type)) for arg in args]
+        value = self._apply(
+            op.name, wide, _widened(result) if OPS[op.name].results != ["R"] else result
+        )
+        return self._apply("cast", [value], result)
+
+
+class _Inliner(Rewriter):
+    """Copies a routine that is legal already. Its operations take the caller's location."""
+
+    def ops(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            self.values.update(zip(op.results, self.copy(op), strict=True))

@@ -1,0 +1,1 @@
+"""Rewrites that exist only because some driver miscompiles valid code."""

@@ -1,0 +1,1 @@
+"""Measures running kernels: `cubepy.bench` and `cubepy.profile`."""

@@ -1,0 +1,56 @@
+"""Marks the atomics whose terms the emitter may combine before it touches memory.
+
+With {combine: plane}, lanes that name the same item make one update. With {combine: thread} a
+thread also keeps totals of its own, for the latest item or a table of them, until its cubes end.
+That needs that nothing in the kernel can see the difference.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.analysis.lanes import Lanes, plane_width
+from cubepy.analysis.uses import count_uses
+from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.notes import Note
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+
+_REWRITE = "combine atomics"
+_ASSOCIATIVE = ("add", "min", "max", "and", "or", "xor")
+
+
+def mark_totals(function: Function, target: Target, notes: list[Note]) -> Function:
+    if not any(op.name == "atomic" for op in function.walk()):
+        return function
+    return _Marker(function, Lanes(function, plane_width(function, target)), notes).run()
+
+
+class _Marker(Rewriter):
+    def __init__(self, function: Function, lanes: Lanes, notes: list[Note]) -> None:
+        super().__init__(function)
+        self.lanes, self.notes, self.uses = lanes, notes, count_uses(function)
+        self.accesses = [op for op in function.walk() if "buffer" in op.attrs]
+
+    def _is_blind(self, op: Op, kind: str) -> bool:
+        return op.name == "atomic" and op.attrs["kind"] == kind and not self.uses[op.result]
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "atomic" or op.attrs["kind"] not in _ASSOCIATIVE:
+            return self.copy(op)
+        kind, dtype = op.attrs["kind"], op.result.type
+        if self.uses[op.result]:
+            return self._leave(op, "the old value is used")
+        if op.buffer.space == "local" or (dtype.is_float and dtype.bits == 16):
+            return self.copy(op)
+        rivals = [other for other in self.accesses if other.buffer.may_overlap(op.buffer)]
+        unseen = op.buffer.space == "global" and all(self._is_blind(x, kind) for x in rivals)
+        if not (unseen or self.lanes.uniform(op.args[0])):
+            return self._leave(op, "the units name different items, which the kernel may read")
+        scope = "thread" if unseen else "plane"
+        self.notes.append(Note(_REWRITE, True, f"one update for each {scope}", op.location))
+        return self.b.emit("atomic", self.args(op), [dtype], **op.attrs, combine=scope)
+
+    def _leave(self, op: Op, reason: str) -> Sequence[Value]:
+        self.notes.append(Note(_REWRITE, False, reason, op.location))
+        return self.copy(op)

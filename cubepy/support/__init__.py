@@ -1,0 +1,1 @@
+"""Small helpers that know nothing of kernels. They import nothing else of cubepy."""

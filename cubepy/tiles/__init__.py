@@ -1,0 +1,1 @@
+"""Compiles a tile kernel, which describes one instance, to IR for units."""

@@ -1,0 +1,110 @@
+"""Reductions and scans: within a unit's registers, then by shuffles, then through shared memory."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import cast
+
+from cubepy.ir.nodes import Op, Value, const
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.tiles import Bit
+from cubepy.ir.types import i32
+from cubepy.mapping.layouts import Layout
+from cubepy.tiles.units import Units
+
+Item = list[Value]  # one element of each of the tiles that are combined together
+Items = dict[int, Item]  # by register
+
+_BITS_AT_ONCE = 3  # through shared memory: each unit reads eight partners
+
+
+class Collective:
+    def __init__(self, units: Units, op: Op, layout: Layout, identity: Item) -> None:
+        self.units, self.b, self.op = units, units.b, op
+        self.layout, self.identity = layout, identity
+        self.bits = [bit for bit in layout.bits if bit[0] in op.attrs["axes"]]
+        self.ordered = op.attrs["ordered"]
+
+    def _combine(self, earlier: Item, later: Item) -> Item:
+        if earlier is self.identity:
+            return later
+        function = self.op.attrs["combine"]
+        return Rewriter(function, self.b).region(function.body, [*earlier, *later])
+
+    def _next_step(self, bits: Sequence[Bit]) -> list[int]:
+        """The bits of the unit that hold the first of these; none if a register does."""
+        step: list[int] = []
+        for bit in bits[:_BITS_AT_ONCE]:
+            if bit in self.layout.registers:
+                break
+            if (n := self.layout.units.index(bit)) < self.units.lane_bits:
+                return step or [n]
+            step.append(n)
+        return step
+
+    def _halves(self, items: Items, bit: Bit) -> list[tuple[int, int]]:
+        step = self.layout.register([bit])
+        return [(r, r + step) for r in items if not r & step]
+
+    def _partners(
+        self, items: Items, step: list[int], any_order: bool = False
+    ) -> dict[int, list[Item]]:
+        flat, width = [value for item in items.values() for value in item], len(self.identity)
+        if any_order and step[0] < self.units.lane_bits:
+            found = [flat, self.units.shuffled(flat, step[0])]
+        else:
+            found = self.units.partners(flat, step)
+        return {r: [each[n * width :][:width] for each in found] for n, r in enumerate(items)}
+
+    def reduce(self, items: Items) -> list[Item]:
+        bits = self.bits
+        if not self.ordered:
+            bits = sorted(
+                bits, key=lambda b: -1 if b in self.layout.registers else self.layout.units.index(b)
+            )
+        while bits:
+            if step := self._next_step(bits):
+                partners = self._partners(items, step, any_order=not self.ordered)
+                items = {r: functools.reduce(self._combine, each) for r, each in partners.items()}
+            else:
+                items = {
+                    low: self._combine(items[low], items[high])
+                    for low, high in self._halves(items, bits[0])
+                }
+            bits = bits[len(step) or 1 :]
+        return list(items.values())
+
+    def scan(self, items: Items) -> list[Item]:
+        before = self._before(items, self.bits)
+        return [self._combine(before[r], item) for r, item in items.items()]
+
+    def _before(self, items: Items, bits: Sequence[Bit]) -> Items:
+        """For each item, all that comes before it along these bits, combined."""
+        if not bits:
+            return dict.fromkeys(items, self.identity)
+        if not (step := self._next_step(bits)):
+            halves = self._halves(items, bits[0])
+            outer = self._before(
+                {low: self._combine(items[low], items[high]) for low, high in halves}, bits[1:]
+            )
+            return outer | {high: self._combine(outer[low], items[low]) for low, high in halves}
+        b, totals, within = self.b, {}, {}
+        place = functools.reduce(
+            lambda so_far, n: b.op(
+                "add", b.op("mul", so_far, 2), b.cast(self.units.has_bit(n), i32)
+            ),
+            step[::-1],
+            cast(Value, const(i32, 0)),
+        )
+        for r, partners in self._partners(items, step).items():
+            total, within[r] = partners[0], self.identity
+            for n, partner in enumerate(partners[1:], 1):
+                here = b.op("eq", place, n)
+                within[r] = [
+                    b.op("select", here, *pair) for pair in zip(total, within[r], strict=True)
+                ]
+                total = self._combine(total, partner)
+            totals[r] = total
+        outer = self._before(totals, bits[len(step) :])
+        return {r: self._combine(outer[r], within[r]) for r in items}

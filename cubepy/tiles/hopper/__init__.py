@@ -1,0 +1,1 @@
+"""Matrix products of tiles on Hopper: warp specialisation, TMA copies and `wgmma`."""

@@ -1,0 +1,118 @@
+"""Finds the tile loads and stores that the copy engine can make, panel by panel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from cubepy.analysis.affine import Affine
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS, Slot
+from cubepy.ir.folding import integer
+from cubepy.ir.mma.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
+from cubepy.ir.nodes import Op, Value, const
+from cubepy.ir.types import BOOL, i32, i64
+from cubepy.tiles.shared_tiles import Arrangement
+from cubepy.tiles.units import dense
+from cubepy.tiles.windows import axes_of
+
+
+class Box(NamedTuple):
+    """A tile with two axes longer than 1, in a tensor that is an argument."""
+
+    map: TensorMap
+    inner: int  # the tile's axis of stride 1, from the end
+    outer: int  # and that of its rows
+    places: tuple[tuple[Value, int], ...]  # along the map's axes: an index, and its step
+    conditions: tuple[Value, ...]  # without which its view is empty
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The tile's rows, and their length."""
+        return self.places[1][1], self.places[0][1]
+
+    @property
+    def bytes(self) -> int:
+        return self.shape[0] * self.shape[1] * self.map.type.itemsize
+
+    def arrangement(self, rows: int, length: int) -> Arrangement:
+        """Of so much of the tile, in panels. Both are powers of two."""
+        dtype, along = self.map.type, self.map.box[0]
+        columns, down = (
+            [(axis, n) for n in range((size - 1).bit_length())]
+            for axis, size in ((self.inner, length), (self.outer, rows))
+        )
+        in_panel = along.bit_length() - 1
+        weights, size = dense([*columns[:in_panel], *down, *columns[in_panel:]])
+        mask = swizzle_mask(self.map.width) // dtype.itemsize
+        return Arrangement(dtype, weights, {bit: weights[bit] >> 3 & mask for bit in down}, size)
+
+    def corner(self, b: Builder, scalar: Callable[[Value], Value]) -> list[Value]:
+        """The tile's first coordinates. Those that 32 bits cannot hold stay beyond the tensor."""
+        found, exists = [], b.all([*map(scalar, self.conditions)])
+        for value, step in self.places:
+            index, beyond = scalar(value), SMALL_TENSOR // step + 1
+            fits = b.all([exists, b.op("le", 0, index), b.op("lt", index, beyond)])
+            found.append(b.cast(b.op("mul", b.op("select", fits, index, beyond), step), i32))
+        return found
+
+
+def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
+    """`most_rows` is how many rows one copy moves, if the tile has more."""
+    buffer, shape, dtype = access.buffer, access.attrs["shape"], access.args[0].type
+    ndim = buffer.mappable_axes
+    if not 2 <= ndim <= MOST_AXES or dtype is BOOL or dtype is not buffer.item:
+        return None
+    if access.name == "tile_store" and not buffer.whole_pieces:  # it writes 16 bytes at a time
+        return None
+    if (places := _view_indexes(access)) is None:
+        return None
+    inner, outer, conditions = [], [], []
+    for axis, (index, length, stride) in enumerate(axes_of(access.args[1:]), -len(shape)):
+        while (choice := length.made_by("select")) and integer(choice.args[2]) == 0:
+            conditions.append(choice.args[0])
+            length = choice.args[1]
+        if (own := _axis_of(length, "shape", access)) is None or own in places:
+            return None
+        places[own] = index, shape[axis]
+        if integer(stride) == 1:
+            inner.append((own, axis))
+        elif _axis_of(stride, "stride", access) != own:
+            return None
+        elif shape[axis] > 1:
+            outer.append((own, axis))
+    if len(inner) != 1 or len(outer) != 1:
+        return None
+    axes = tuple(dict.fromkeys([inner[0][0], outer[0][0], *reversed(range(ndim))]))
+    size, rows = places[axes[0]][1] * dtype.itemsize, min(places[axes[1]][1], most_rows)
+    width = next((width for width in PANEL_WIDTHS if size % width == 0), None)
+    if width is None or rows % 8 or places[axes[1]][1] % rows:
+        return None
+    assert buffer.argument is not None
+    described = TensorMap(buffer.argument, dtype, axes, (width // dtype.itemsize, rows))
+    along = tuple(places.get(axis, (const(i64, 0), 1)) for axis in axes)
+    return Box(described, inner[0][1], outer[0][1], along, tuple(conditions))
+
+
+def _axis_of(value: Value, kind: str, access: Op) -> int | None:
+    """The axis of the accessed tensor whose length or stride the value is."""
+    param = (cast.args[0] if (cast := value.made_by("cast")) else value).made_by("param")
+    slot: Slot | None = param.attrs["slot"] if param else None
+    if slot is None or (slot.kind, slot.position) != (kind, access.buffer.argument):
+        return None
+    is_aligned = slot.multiple * access.buffer.item.itemsize % WIDE_ACCESS == 0
+    return slot.axis if kind == "shape" or is_aligned else None
+
+
+def _view_indexes(access: Op) -> dict[int, tuple[Value, int]] | None:
+    """The `i` and `j` of a view `t[i, j]`, by axis."""
+    form, found = Affine().of(access.args[1]), dict[int, tuple[Value, int]]()
+    for term, factor in form.terms:
+        readings: list[list[Value]] = [[term, const(i64, factor)]]
+        if (product := term.made_by("mul")) and factor == 1:
+            readings = [product.args, product.args[::-1]]
+        for stride, index in readings:
+            if (axis := _axis_of(stride, "stride", access)) is not None:
+                found[axis] = index, 1
+                break
+    return found if len(found) == len(form.terms) and not form.constant else None

@@ -1,0 +1,1 @@
+"""Matrix products of tiles on any target: their operands' staging, pipelining and instructions."""
