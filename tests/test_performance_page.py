@@ -1,4 +1,5 @@
-from benchmarks import library, plain_report
+from benchmarks.library import report as library
+from benchmarks.plain import report as plain_report
 
 
 def test_the_page_shows_the_committed_results():

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import column_sums, column_sums_reassociated
+from benchmarks.plain.kernels import column_sums, column_sums_reassociated
 from cubepy import ABSOLUTE_POS, Array, Tensor, cube, f32, i32
 from tests.rewrites import launch, refusal, small_numbers
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cubepy
-from benchmarks.plain_kernels import (
+from benchmarks.plain.kernels import (
     atomic_sum,
     bias_add,
     dsl_matvec,

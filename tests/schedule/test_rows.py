@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
+from benchmarks.plain.kernels import dsl_matvec, matvec_reassociated, rms_norm, softmax
 from cubepy import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,

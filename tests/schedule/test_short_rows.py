@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import rms_norm
+from benchmarks.plain.kernels import rms_norm
 from cubepy import ABSOLUTE_POS, Array, cube, f32
 from cubepy.launch import variants
 from tests.rewrites import cubes, launch, refusal, small_numbers

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import flat_stencil, flat_transpose
+from benchmarks.plain.kernels import flat_stencil, flat_transpose
 from cubepy import ABSOLUTE_POS, CUBE_COUNT, Array, Comptime, F, Tensor, cube, i32
 from cubepy.launch import variants
 from tests.rewrites import cubes, refusal, small_numbers

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchmarks.plain_kernels import histogram
+from benchmarks.plain.kernels import histogram
 from cubepy import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,

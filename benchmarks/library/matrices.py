@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cubepy
-from benchmarks.library_cases import Case
+from benchmarks.library.cases import Case
 from benchmarks.timing import Contender, on_gpu
 from cubepy import F, Tensor, erf, f32, kernels, tile
 
@@ -65,14 +65,14 @@ def _best(variants: Sequence[Callable[[], object]], result: Any, expected: Any) 
 def _square(n: int) -> Case:
     import torch
 
-    from benchmarks import library_matrices_triton
+    from benchmarks.library import matrices_triton
 
     a, b, c = (_random(n, n) for _ in range(3))
     left, right, out = map(cubepy.from_dlpack, (a, b, c))
     expected = a.float() @ b.float()
     peers = {
         "cuBLAS": _checked(lambda: torch.mm(a, b, out=c), c, expected),
-        "Triton": _best(library_matrices_triton.matmul(a, b, c), c, expected),
+        "Triton": _best(matrices_triton.matmul(a, b, c), c, expected),
     }
     ours = _checked(lambda: kernels.matmul(left, right, out=out), c, expected)
     targets = {"cuBLAS": 0.9, "Triton": 1.0}
@@ -112,7 +112,7 @@ def _attention(causal: bool) -> Case:
     import torch
     from torch.nn.functional import scaled_dot_product_attention
 
-    from benchmarks import library_matrices_triton
+    from benchmarks.library import matrices_triton
 
     tensors = [_random(4, 16, 4096, 128) for _ in range(4)]
     *inputs, out = map(cubepy.from_dlpack, tensors)
@@ -120,7 +120,7 @@ def _attention(causal: bool) -> Case:
     result, expected = tensors[3], theirs()
     peers = {
         "torch": Contender(theirs, torch.cuda.synchronize),
-        "Triton": _best(library_matrices_triton.attention(tensors, causal), result, expected),
+        "Triton": _best(matrices_triton.attention(tensors, causal), result, expected),
     }
     ours = _checked(lambda: kernels.attention(*inputs, causal=causal, out=out), result, expected)
     work, amount = "attention bf16 4x16x4096x128" + ", causal" * causal, 4 * result.numel() * 4096

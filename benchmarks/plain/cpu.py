@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 import cubepy
-from benchmarks import plain_kernels as kernels
-from benchmarks.cpu_peers import EPS, HALF_ROOT, PEERS, RATE, SCALE, STEPS, VOLATILITY
+from benchmarks.plain import kernels
+from benchmarks.plain.cpu_peers import EPS, HALF_ROOT, PEERS, RATE, SCALE, STEPS, VOLATILITY
 from benchmarks.timing import Contender, on_cpu
 from cubepy.runtime.cpu.pool import core_count
 from examples.reduction import block_sum

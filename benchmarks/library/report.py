@@ -1,52 +1,26 @@
-"""`cubepy.kernels` beside its peers. All parts but `cpu` need an NVIDIA GPU, torch and Triton."""
+"""Makes the tables of docs/library.md from the results."""
 
 from __future__ import annotations
 
-import argparse
-import importlib
 import json
 import re
 import statistics
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import cubepy
-from benchmarks import timing
-from benchmarks.library_cases import Case
-
 VERSION = 1
-RESULTS = Path(__file__).with_name("library_results.json")
-PAGE = Path(__file__).parent.parent / "docs" / "library.md"
+RESULTS = Path(__file__).with_name("results.json")
+PAGE = Path(__file__).parents[2] / "docs" / "library.md"
 PARTS = {
-    "matrices": ("library_matrices", "cases"),
-    "f32": ("library_f32", "gpu_cases"),
-    "memory": ("library_memory", "cases"),
-    "cpu": ("library_f32", "cpu_cases"),
+    "matrices": ("matrices", "cases"),
+    "f32": ("f32", "gpu_cases"),
+    "memory": ("memory", "cases"),
+    "cpu": ("f32", "cpu_cases"),
 }
 _BETWEEN_MARKS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _UNITS = {"GB/s": 1e9, "TFLOP/s": 1e12}
 
 Row = dict[str, Any]
-
-
-def cases(part: str) -> Iterable[Case]:
-    module, function = PARTS[part]
-    return getattr(importlib.import_module(f"benchmarks.{module}"), function)()
-
-
-def measure(part: str, ready: Iterable[Case]) -> list[Row]:
-    device = cubepy.client("cpu" if part == "cpu" else "cuda").properties.name
-    clock, rows = timing.on_cpu if part == "cpu" else timing.on_gpu, []
-    for case in ready:
-        seconds = clock({"cubepy": case.ours, **case.peers})
-        facts = {key: getattr(case, key) for key in ("amount", "unit", "group")}
-        rows.append(
-            {"work": case.work, "part": part, "device": device, **facts}
-            | {"targets": dict(case.targets)}
-            | {"seconds": {name: float(f"{value:.5g}") for name, value in seconds.items()}}
-        )
-    return rows
 
 
 def _ratios(row: Row) -> dict[str, tuple[float, float | None]]:
@@ -121,21 +95,3 @@ def save(rows: list[Row]) -> None:
     listed = ",\n".join(map(json.dumps, rows))
     RESULTS.write_text(f'{{"version": {VERSION}, "rows": [\n{listed}\n]}}\n')
     PAGE.write_text(page(PAGE.read_text(), rows))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; or all")
-    parser.add_argument("--save", action="store_true", help="update the results and the manual")
-    options = parser.parse_args()
-    if unknown := [part for part in options.parts if part not in PARTS]:
-        parser.error(f"unknown part {unknown[0]}: choose from {', '.join(PARTS)}")
-    for part in options.parts or PARTS:
-        rows = measure(part, cases(part))
-        print(f"{part}, on {rows[0]['device']}\n\n{table(rows)}", flush=True)
-        if options.save:
-            save(rows)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 import cubepy
-from benchmarks import plain_kernels as kernels
 from benchmarks import timing
+from benchmarks.plain import kernels
 from benchmarks.timing import Contender
 from cubepy import ABSOLUTE_POS, Array, cube
 

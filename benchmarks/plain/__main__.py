@@ -1,7 +1,7 @@
 """Plain kernels beside their peers: `python -m benchmarks.plain [CLIENT...] [--sweep] [--save]`.
 
 On an NVIDIA GPU the peers need torch and CuPy. Everything is compiled and checked before anything
-is timed. `--save` updates benchmarks/results.json, from which `benchmarks.plain_report` makes the
+is timed. `--save` updates benchmarks/plain/results.json, from which `benchmarks.plain.report` makes the
 tables and the chart.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import cubepy
-from benchmarks import plain_report, plain_sweep
+from benchmarks.plain import report, sweep
 
 GPU_CLIENTS = ("cuda", "wgpu")
 
@@ -35,8 +35,8 @@ def _present() -> list[str]:
 
 def _prepared(kind: str, options: argparse.Namespace) -> list[Measure]:
     if options.sweep:
-        return list(plain_sweep.prepared(cubepy.client(kind)))
-    cases = importlib.import_module(f"benchmarks.plain_{'cpu' if kind == 'cpu' else 'gpu'}")
+        return list(sweep.prepared(cubepy.client(kind)))
+    cases = importlib.import_module(f"benchmarks.plain.{'cpu' if kind == 'cpu' else 'gpu'}")
     wanted = functools.partial(_is_wanted, words=options.only)
     return list(cases.prepared(kind, wanted, options.rounds))
 
@@ -52,7 +52,7 @@ def main(argv: list[str] | None = None, quiet: Any = contextlib.nullcontext) -> 
     parser.add_argument("--sweep", action="store_true", help="compare with optimize=False instead")
     parser.add_argument("--only", nargs="+", default=[], metavar="WORD", help="rows with a word")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--save", nargs="?", type=Path, const=plain_report.RESULTS, metavar="PATH")
+    parser.add_argument("--save", nargs="?", type=Path, const=report.RESULTS, metavar="PATH")
     options = parser.parse_args(argv)
     if unknown := set(options.clients) - {*GPU_CLIENTS, "cpu"}:
         parser.error(f"no such client: {', '.join(unknown)}")
@@ -64,9 +64,9 @@ def main(argv: list[str] | None = None, quiet: Any = contextlib.nullcontext) -> 
         for kind, measures in prepared.items():
             device = cubepy.client(kind).properties.name
             run = {"client": kind, "device": device, part: [row() for row in measures]}
-            print(plain_report.section(run), flush=True)
+            print(report.section(run), flush=True)
             if options.save:
-                plain_report.save(run, options.save)
+                report.save(run, options.save)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import cubepy
-from benchmarks import plain_kernels as kernels
+from benchmarks.plain import kernels
 from examples import histogram, matmul, nbody, prefix_sum, reduction
 from probes.elementwise import dsl_mul
 

@@ -1,4 +1,4 @@
-"""Makes the tables and the chart of docs/performance.md from benchmarks/results.json."""
+"""Makes the tables and the chart of docs/performance.md from benchmarks/plain/results.json."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchmarks.plain_sweep import is_slower
+from benchmarks.plain.sweep import is_slower
 
 VERSION = 2
 RESULTS = Path(__file__).with_name("results.json")
-PAGE = Path(__file__).parent.parent / "docs" / "performance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 _BETWEEN_MARKS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _TITLES = {"cuda": "CUDA", "wgpu": "wgpu", "cpu": "CPU"}

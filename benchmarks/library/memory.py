@@ -10,7 +10,7 @@ import torch
 import triton
 
 from benchmarks import triton_peers
-from benchmarks.library_cases import Case
+from benchmarks.library.cases import Case
 from benchmarks.timing import Contender
 from cubepy import from_dlpack, kernels
 

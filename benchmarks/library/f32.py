@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 import cubepy
-from benchmarks.library_cases import Case
+from benchmarks.library.cases import Case
 from benchmarks.timing import Contender
 
 _GPU_TARGETS = {"cuda": 0.85, "wgpu": 0.60}

@@ -1,4 +1,4 @@
-"""The kernels of `plain_kernels` as a user of NumPy, Numba, Warp or Taichi would write them.
+"""The kernels of `kernels.py` as a user of NumPy, Numba, Warp or Taichi would write them.
 
 Each function gives `{case: bind}`, where `bind(*arrays)` gives the call to time.
 """

@@ -1,0 +1,1 @@
+"""`cubepy.kernels` beside its peers."""

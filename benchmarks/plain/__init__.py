@@ -1,0 +1,1 @@
+"""Kernels as a beginner writes them, beside their peers."""
