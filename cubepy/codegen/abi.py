@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from cubepy.ir.facts import WIDE_ACCESS, Grid, Slot, Triple
 from cubepy.ir.folding import integer
-from cubepy.ir.mma.warpgroups import TensorMap
 from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
+from cubepy.ir.warpgroups import TensorMap
 
 PUSH_CONSTANT_BYTES = 128
 _UNKNOWN_TRIPS = 4096

@@ -9,10 +9,10 @@ from typing import Any
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.errors import Location
 from cubepy.ir.facts import Grid, Hint, Slot
-from cubepy.ir.mma.warpgroups import TensorMap
 from cubepy.ir.notes import Note
 from cubepy.ir.reports import Fault, Field, Print
 from cubepy.ir.types import DType, type_named
+from cubepy.ir.warpgroups import TensorMap
 
 _RECORDS = LaunchPlan, Grid, Hint, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
 _MAKERS: dict[str, Any] = {

@@ -13,10 +13,10 @@ from cubepy.codegen.abi import Binding, LaunchPlan, Program
 from cubepy.codegen.manifest import FORMAT_VERSION, SUFFIXES, Json, checksum, this_platform
 from cubepy.errors import FormatError, Location
 from cubepy.ir.facts import Grid, Slot, Triple
-from cubepy.ir.mma.warpgroups import TensorMap
 from cubepy.ir.reports import Fault, Field, Print
 from cubepy.ir.target import generation
 from cubepy.ir.types import TYPES
+from cubepy.ir.warpgroups import TensorMap
 from cubepy.runtime.client import Client
 
 _MOST_BYTES = 256 << 20

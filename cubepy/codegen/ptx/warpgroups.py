@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from cubepy.codegen.ptx.matrices import Matrices, matrix_types
-from cubepy.ir.mma.warpgroups import GROUP_UNITS, GroupProduct, Panels, TensorMap
 from cubepy.ir.nodes import Buffer, Op, Value
 from cubepy.ir.types import BOOL, i32
+from cubepy.ir.warpgroups import GROUP_UNITS, GroupProduct, Panels, TensorMap
 
 WARPGROUP_OPS = frozenset(
     ["group_mma", "wait_products", "load_box", "store_box", "wait_boxes", "fence_boxes"]

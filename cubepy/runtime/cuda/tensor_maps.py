@@ -6,7 +6,7 @@ import ctypes
 import functools
 from collections.abc import Callable
 
-from cubepy.ir.mma.warpgroups import TensorMap
+from cubepy.ir.warpgroups import TensorMap
 from cubepy.runtime.cuda.driver import Context, failure, library
 
 MAP_BYTES = 128

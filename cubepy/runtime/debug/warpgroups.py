@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubepy.ir.mma.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct, Panels, swizzle_mask
 from cubepy.ir.nodes import Buffer, Op
 from cubepy.ir.types import DType
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct, Panels, swizzle_mask
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug import matrices
 from cubepy.runtime.debug.findings import Findings

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Sequence
 
 from cubepy.ir.mma.matrices import COLUMNS, ROWS, Fragment
-from cubepy.ir.mma.warpgroups import GROUP_UNITS
 from cubepy.ir.nodes import (
     Op,
     Value,
 )
 from cubepy.ir.tiles import Shape, bits_of
+from cubepy.ir.warpgroups import GROUP_UNITS
 from cubepy.mapping.layouts import Layout, Style
 from cubepy.tiles.engine import Engine, LoopWatcher
 from cubepy.tiles.hopper.streams import Plan

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.mma.warpgroups import PANEL_ALIGNMENT
 from cubepy.ir.nodes import TRUE, Buffer, Value, const
 from cubepy.ir.types import i32, u8, u64
+from cubepy.ir.warpgroups import PANEL_ALIGNMENT
 from cubepy.tiles.hopper.tma_regions import Box
 
 _DEEPEST = 8

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from cubepy.analysis.uniformity import varying_values
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.mma.matrices import COLUMNS, ROWS, Instruction, instruction_for
-from cubepy.ir.mma.warpgroups import GROUP_ROWS, PANEL_ALIGNMENT, Panels
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, deciders
 from cubepy.ir.notes import Declined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import is_padded
+from cubepy.ir.warpgroups import GROUP_ROWS, PANEL_ALIGNMENT, Panels
 from cubepy.tiles.hopper.rings import Ring
 from cubepy.tiles.hopper.tma_regions import Box, find_box
 from cubepy.tiles.matmul.operands import Source, find_source

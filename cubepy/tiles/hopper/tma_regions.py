@@ -9,9 +9,9 @@ from cubepy.analysis.affine import Affine
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS, Slot
 from cubepy.ir.folding import integer
-from cubepy.ir.mma.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
 from cubepy.ir.nodes import Op, Value, const
 from cubepy.ir.types import BOOL, i32, i64
+from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
 from cubepy.tiles.shared_tiles import Arrangement
 from cubepy.tiles.units import dense
 from cubepy.tiles.windows import axes_of

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cubepy.ir.mma.warpgroups import PANEL_ALIGNMENT, PANEL_WIDTHS
 from cubepy.ir.nodes import Buffer, Op, Value
 from cubepy.ir.tiles import is_padded
 from cubepy.ir.types import i64, u8
+from cubepy.ir.warpgroups import PANEL_ALIGNMENT, PANEL_WIDTHS
 from cubepy.mapping.layouts import LANE_BITS, Layout
 from cubepy.tiles.hopper.streams import Plan
 from cubepy.tiles.hopper.tma_regions import Box, find_box

@@ -19,7 +19,6 @@ from typing import NamedTuple
 from cubepy.analysis.uniformity import varying_values
 from cubepy.errors import CompileError
 from cubepy.ir.mma.matrices import COLUMNS, LANES
-from cubepy.ir.mma.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
 from cubepy.ir.nodes import (
     Const,
     Function,
@@ -33,6 +32,7 @@ from cubepy.ir.nodes import (
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32, i64, u32
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct
 from cubepy.tiles.hopper.engine import GroupEngine
 from cubepy.tiles.hopper.epilogue import compute_at_stores
 from cubepy.tiles.hopper.producer import Filler
