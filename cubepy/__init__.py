@@ -4,7 +4,6 @@ import importlib as _importlib
 import typing as _typing
 
 from cubepy import cache, cmma, cuda, ops, tile
-from cubepy import device_kernels as _device_kernels
 from cubepy.errors import (
     CompileError,
     CubeError,
@@ -159,8 +158,8 @@ from cubepy.measure.profiling import Profile, profile
 from cubepy.measure.timing import Timing, bench
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import client
-from cubepy.runtime.exchange import from_dlpack
 from cubepy.runtime.graphs import Conditional, Graph
+from cubepy.runtime.interop.importing import from_dlpack
 from cubepy.runtime.operations import Operation
 from cubepy.runtime.streams import Event, Stream, wait_value, write_value
 from cubepy.runtime.tensor import Partition, Tensor
@@ -169,8 +168,6 @@ from cubepy.tuning.decorator import TunedKernel, autotune
 from cubepy.tuning.tuner import Tuning
 
 __version__ = "0.1.0"
-
-Client._kernels = _device_kernels
 
 if _typing.TYPE_CHECKING:
     from cubepy import dask as dask

@@ -15,7 +15,7 @@ from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Launchable, Size, deferred
 from cubepy.launch.launcher import Launcher
-from cubepy.launch.sharing import PLAIN_ARGUMENTS, shares_items, tensors_in
+from cubepy.launch.overlap import PLAIN_ARGUMENTS, shares_items, tensors_in
 from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
 from cubepy.runtime.operations import Operation

@@ -17,6 +17,7 @@ import numpy as np
 from cubepy import pickling
 from cubepy.analysis.coverage import LAST, covered_axes
 from cubepy.compiler.driver import lower
+from cubepy.dask.device_locks import own_client
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import Argument, TensorArgument
 from cubepy.ir.notes import Declined
@@ -25,8 +26,7 @@ from cubepy.lang.types import VectorOf
 from cubepy.launch.parameters import Parameter
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, refuse_masked
-from cubepy.runtime.exchange import from_dlpack
-from cubepy.runtime.shares import own_client
+from cubepy.runtime.interop.importing import from_dlpack
 from cubepy.runtime.tensor import Tensor
 from cubepy.tile_kernel import TileKernel
 from cubepy.tuning.decorator import TunedKernel
@@ -58,7 +58,9 @@ def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
     """Dask's blocks are shared between tasks, so no kernel may write one."""
     refuse_masked(items)
     items = np.require(items, items.dtype.newbyteorder("="), ["C", "A"])
-    tensor = from_dlpack(items) if client._in_place and not writable else client.array(items)
+    tensor = (
+        from_dlpack(items) if client._uses_host_arrays and not writable else client.array(items)
+    )
     if writable:
         return tensor
     form = tensor._memory, tensor._address, tensor.dtype, tensor.shape, tensor.strides

@@ -18,10 +18,11 @@ import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.ir.types import TYPES
-from cubepy.launch.foreign import passing_view
-from cubepy.runtime import devices, exchange, waiting
+from cubepy.launch.foreign import borrowed_view
+from cubepy.runtime import devices, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
+from cubepy.runtime.interop import importing
 from cubepy.runtime.tensor import Tensor, contiguous_strides, repeats_items
 from cubepy.runtime.tensor import as_shape as as_shape
 
@@ -185,16 +186,16 @@ class Call:
 
     def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
         is_out = self._names[n] == "out"
-        if (passing := passing_view(x)) is not None:
+        if (passing := borrowed_view(x)) is not None:
             self._lender = x if is_out else None
             return passing
         try:
             if not is_out and isinstance(x, list | tuple | range | int | float | np.generic):
                 x = host_array(x, None)
             if not isinstance(x, np.ndarray):
-                x, stream = exchange.imported(x)
+                x, stream = importing.imported(x)
                 # A library on a stream of its own can be ordered only by waiting.
-                self._waits |= isinstance(x, Tensor) and stream != exchange.LEGACY_STREAM
+                self._waits |= isinstance(x, Tensor) and stream != importing.LEGACY_STREAM
             if isinstance(x, np.ndarray):
                 if "numpy.ma" in sys.modules and isinstance(x, np.ma.MaskedArray):
                     raise ArgumentTypeError("a kernel would not see a masked array's mask")
@@ -204,13 +205,13 @@ class Call:
         return x  # type: ignore[no-any-return]
 
     def _can_share(self, array: NDArray) -> bool:
-        return is_cpu(self.client) and exchange.is_regular(array)
+        return is_cpu(self.client) and importing.is_regular(array)
 
     def _placed(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return x
         if self._can_share(x) and not self.client._held:
-            return exchange.from_dlpack(x)
+            return importing.from_dlpack(x)
         return self.client.array(x)
 
     def result(self, shape: tuple[int, ...], dtype: DType, in_place: bool = False) -> Tensor[Any]:
@@ -244,7 +245,7 @@ class Call:
         if on_host:
             self._waits = True
             if self._can_share(out):
-                self._out = exchange.from_dlpack(out)
+                self._out = importing.from_dlpack(out)
             else:
                 self._on_host, self._out = out, None
         return self._out  # type: ignore[no-any-return]
@@ -268,4 +269,4 @@ class Call:
             result = out.copy_from(result)
         if self._waits and not (queue := self.client._current.get()).recording:
             waiting.finish(queue)
-        return result if self._lender is None else exchange.from_dlpack(self._lender)
+        return result if self._lender is None else importing.from_dlpack(self._lender)

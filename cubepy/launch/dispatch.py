@@ -23,7 +23,7 @@ from cubepy.launch.runner import Run, runner
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
-from cubepy.runtime.host_arrays import HostArrays
+from cubepy.runtime.interop.host_arrays import HostArrays
 
 _RECOMPILES_BEFORE_WARNING = 32
 _KEPT_FOR_EACH_KEY = 16
@@ -61,7 +61,7 @@ class Dispatcher(Lookup):
         return self.variant(given)._explain(launcher, given)
 
     def _explain(self, launcher: Launcher, given: Sequence[Any]) -> Explanation:
-        values, on_host, _ = foreign.sort_out(self._arguments, given)
+        values, on_host, _ = foreign.import_arguments(self._arguments, given)
         lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
         request = self.request(launcher, values)[1]

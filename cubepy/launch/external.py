@@ -18,7 +18,7 @@ from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import as_scalar
 from cubepy.launch.runner import Run, Uses, ordered
-from cubepy.runtime.exchange import offers_memory
+from cubepy.runtime.interop.importing import offers_memory
 from cubepy.runtime.tensor import Partition, Tensor
 
 if TYPE_CHECKING:

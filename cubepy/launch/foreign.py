@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
-from cubepy.runtime import devices, embedding, exchange, waiting
+from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, refuse_masked, storage_dtype
-from cubepy.runtime.host_arrays import HostArrays
+from cubepy.runtime.interop import importing, pytorch
+from cubepy.runtime.interop.host_arrays import HostArrays
+from cubepy.runtime.operator_context import OperatorContext
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.support.untraced import is_traced, untraced
@@ -61,8 +63,8 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
     if is_traced():
         return _launch_untraced(kernel, launcher, values)
-    if (outer := embedding.current.get()) is not None:
-        return None if outer.skips_launch() else _embedded(outer, kernel, launcher, values)
+    if (outer := operator_context.current.get()) is not None:
+        return None if outer.skips_launch() else _in_operator(outer, kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
             quick = _on_numpy if kind is np.ndarray else _on_torch
@@ -89,7 +91,7 @@ def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queu
         return queue
     if launcher._queue is not None:
         return launcher._queue
-    return queue if shares_tensors else client._waiting_queue()
+    return queue if shares_tensors else client._synchronous_queue()
 
 
 def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
@@ -100,7 +102,7 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
         elif kind is not np.ndarray:
             return False
     client = client or devices.client()
-    if not client._in_place or client._held:
+    if not client._uses_host_arrays or client._held:
         return False
     if (queue := _queue_for(client, launcher, shares)).recording:
         return False
@@ -109,9 +111,9 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
         if (x := values[n]).__class__ is not Tensor:
             key = _word_at(id(x) + _DATA_FIELD).value, x.shape, x.strides, x.dtype, x.flags.num
             if (view := known.get(key)) is None:
-                if not exchange.is_regular(x):
+                if not importing.is_regular(x):
                     return False
-                view = queue.remember(key, exchange.view_of(client, _checked(kernel, n, x), None))
+                view = queue.remember(key, importing.view_of(client, _checked(kernel, n, x), None))
             views[n] = view
     if queue is client._current.get():
         kernel.launch(launcher, *views)
@@ -124,19 +126,19 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
 
 @functools.cache
 def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
-    return exchange.cuda_client(index), exchange.torch_streams()
+    return importing.cuda_client(index), pytorch.torch_streams()
 
 
 def _remembered(lender: Queue, x: Any) -> Tensor[Any]:
     key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
     if (view := lender.views.get(key)) is None:
-        view = lender.remember(key, exchange.from_torch(x, None))
+        view = lender.remember(key, importing.from_torch(x, None))
     return view
 
 
-def passing_view(x: Any) -> Tensor[Any] | None:
+def borrowed_view(x: Any) -> Tensor[Any] | None:
     """Of torch's CUDA tensor, if work that starts now goes to torch's stream. It owns nothing."""
-    if not (exchange.is_torch(x) and x.is_cuda) or embedding.current.get() is not None:
+    if not (pytorch.is_torch(x) and x.is_cuda) or operator_context.current.get() is not None:
         return None
     client, stream_of = _torch_device(index := x.get_device())
     lender = client._adopt_stream(stream_of(index))
@@ -177,8 +179,11 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
     return True
 
 
-def _embedded(
-    outer: embedding.Embedding, kernel: Arguments, launcher: Launcher, values: list[Any]
+def _in_operator(
+    outer: OperatorContext,
+    kernel: Arguments,
+    launcher: Launcher,
+    values: list[Any],
 ) -> None:
     queue, views = outer.client._current.get(), values.copy()
     is_plain = launcher._client in (None, outer.client) and launcher._queue is None
@@ -200,19 +205,19 @@ def _checked(kernel: Arguments, n: int, array: NDArray) -> NDArray:
     return array
 
 
-class Lent(NamedTuple):
+class ImportedArguments(NamedTuple):
     values: list[Any]  # with tensors in the place of arrays on devices
     on_host: dict[int, NDArray]
     streams: set[int | None]  # of the libraries that own those on devices; None if unknown
 
 
-def sort_out(kernel: Arguments, values: Sequence[Any]) -> Lent:
-    lent = Lent(list(values), {}, set())
+def import_arguments(kernel: Arguments, values: Sequence[Any]) -> ImportedArguments:
+    lent = ImportedArguments(list(values), {}, set())
     for n in kernel.tensors:
         x = lent.values[n] = values[n].tensor if isinstance(values[n], Partition) else values[n]
         if not isinstance(x, Tensor | np.ndarray):
             try:
-                x, stream = exchange.imported(x)
+                x, stream = importing.imported(x)
             except LaunchError as error:
                 raise type(error)(f"{kernel.where(n)}: {error}") from None
             if isinstance(x, Tensor):
@@ -224,12 +229,12 @@ def sort_out(kernel: Arguments, values: Sequence[Any]) -> Lent:
 
 
 def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> None:
-    values, on_host, streams = sort_out(kernel, given)
+    values, on_host, streams = import_arguments(kernel, given)
     client = client_for(kernel, launcher, values)
     queue = _queue_for(client, launcher, len(on_host) < len(kernel.tensors))
     if on_host:
         queue.refuse_while_recording(f"{kernel.where(min(on_host))}, an array on the host,")
-    others = [] if queue.recording else streams - {None, exchange.LEGACY_STREAM}
+    others = [] if queue.recording else streams - {None, importing.LEGACY_STREAM}
 
     def start() -> None:
         cuda = cast("CudaClient", client)

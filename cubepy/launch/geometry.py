@@ -11,7 +11,7 @@ from typing import Any
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import EXACTLY_NARROW, SMALL_GRID, Grid, Triple
 from cubepy.ir.target import Target
-from cubepy.runtime.embedding import concrete
+from cubepy.runtime.operator_context import concrete
 
 _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47

@@ -82,7 +82,7 @@ class _Recording(watching.Watcher):
     def launching(self, queue: Queue, launched: watching.Launched, work: Work) -> Work:
         client, name = queue.client, launched.name
         if client not in self._anchors:
-            (epoch := client._aside.mark("time")).wait()
+            (epoch := client._internal.mark("time")).wait()
             self._anchors.setdefault(client, (epoch.mark, time.perf_counter()))
         if len(self._pending) >= _MOST_PENDING:
             self.collect(wait=False)

@@ -117,10 +117,10 @@ class Stopwatch:
             raise LaunchError("nothing runs while a graph is recorded, so nothing can be timed")
         self._queues, self._client = queues, queues[0].client
         self._finish()
-        self._ballast = self._new_ballast()
-        self._cold = cold and self._ballast is not None
+        self._scratch = self._new_scratch()
+        self._cold = cold and self._scratch is not None
         self._clearing = 0.0
-        if self._ballast:
+        if self._scratch:
             self._clear(2)
             start = self._mark()
             self._clear(2)
@@ -128,7 +128,7 @@ class Stopwatch:
             self._finish()
             self._clearing = max(self._between(start, end) / 2, 1e-6)
 
-    def _new_ballast(self) -> Any:
+    def _new_scratch(self) -> Any:
         properties = self._client.properties
         if not properties.is_gpu:
             return None
@@ -140,7 +140,7 @@ class Stopwatch:
 
     def _clear(self, times: int) -> None:
         for _ in range(times):
-            self._queues[0].submit(lambda: self._client._clear(self._ballast), (), [self._ballast])
+            self._queues[0].submit(lambda: self._client._clear(self._scratch), (), [self._scratch])
 
     def _finish(self) -> None:
         for queue in self._queues:
@@ -164,7 +164,7 @@ class Stopwatch:
         if whole < seconds:  # the first sample only plans the others
             if not (setup or self._cold):
                 calls = min(math.ceil(_SHORTEST_BATCH / max(found[0], 1e-9)), _MOST_BATCHED)
-            if self._ballast:
+            if self._scratch:
                 clears = min(math.ceil(1.5 * host * calls / self._clearing), _MOST_CLEARS)
             found, whole = [], whole * calls + clears * self._clearing
         while True:

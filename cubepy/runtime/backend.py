@@ -118,7 +118,7 @@ class Backend(abc.ABC):
         """Whether the host may now read what the queue's work has written."""
         return True
 
-    def _stop_holding(self) -> bool:
+    def _release_backlogs(self) -> bool:
         """Gives the device all work that the host holds back, if it can do the waiting itself."""
         return False
 

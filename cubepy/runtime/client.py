@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
-from cubepy.runtime import embedding, waiting
+from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
     NDArray,
@@ -37,7 +37,10 @@ from cubepy.runtime.conversions import (
     storage_dtype,
 )
 from cubepy.runtime.graphs import Graph, HostReplay, Node, Replay
+from cubepy.runtime.interop import exporting
+from cubepy.runtime.interop.importing import from_dlpack
 from cubepy.runtime.memory import Memory, MemoryUsage, Pool
+from cubepy.runtime.operations import Operation, value
 from cubepy.runtime.queues import NEVER, Queue, advance
 from cubepy.runtime.streams import MemoryOperation, Stream, batch_on_host
 from cubepy.runtime.tensor import Tensor, as_shape, contiguous_strides
@@ -76,19 +79,11 @@ class Properties:
     processors: int | None  # a GPU's multiprocessors or the CPU's threads; None if unknown
 
 
-class DeviceKernels(Protocol):
-    """The work that a client does by kernels, which are written above the runtime."""
-
-    def copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None: ...
-    def count_up(self, destination: Tensor[Any]) -> None: ...
-
-
 class Client(Backend):
     """One device. Get one from `cubepy.client()`. Any thread may use it."""
 
-    _kernels: ClassVar[DeviceKernels]
     _survives_fork: ClassVar[bool] = False
-    _in_place = False  # kernels can run on a NumPy array as it lies, with nothing to prepare
+    _uses_host_arrays = False  # kernels can run directly on a NumPy array's memory
 
     def __init__(
         self, name: str, target: Target, device: str, is_gpu: bool, max_bytes: int
@@ -117,7 +112,7 @@ class Client(Backend):
         self._default = Queue(self, self._default_handle())
         self._current = ContextVar(f"stream of {name}", default=self._default)
         # For work that must not wait behind any of the user's.
-        self._aside = Queue(self, self._open_queue(0))
+        self._internal = Queue(self, self._open_queue(0))
         self._streams: dict[Queue, weakref.ref[Stream]] = {}
         self._queues = [self._default]
         self._threads = threading.local()
@@ -129,9 +124,7 @@ class Client(Backend):
         return f"<cubepy client {self.name}: {self.properties.name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from cubepy.runtime.devices import nearest
-
-        return nearest, (self.name,)
+        return devices.nearest, (self.name,)
 
     def _default_handle(self) -> Any:
         return None
@@ -167,8 +160,8 @@ class Client(Backend):
         with self._lock:
             for queue, user in self._streams.items():
                 unused = user() is None and queue.priority == priority and queue.is_idle()
-                if unused and not waiting.may_have_news(queue, len(self._streams) > _MANY_STREAMS):
-                    queue.gated = queue.private = False
+                if unused and not waiting.may_have_fault(queue, len(self._streams) > _MANY_STREAMS):
+                    queue.may_block = queue.private = False
                     queue.upstream.clear()
                     break
             else:
@@ -177,7 +170,7 @@ class Client(Backend):
             self._streams[queue] = weakref.ref(stream := Stream(queue))
         return stream
 
-    def _waiting_queue(self) -> Queue:
+    def _synchronous_queue(self) -> Queue:
         """For work that its thread waits for at once, which needs no order with others'."""
         queue = self._current.get()
         is_shared = queue is self._default and threading.get_ident() != _MAIN_THREAD
@@ -190,8 +183,8 @@ class Client(Backend):
             stream._queue.private = True
         return stream._queue
 
-    def _has_gated_work(self) -> bool:
-        return any(queue.gated and not queue.is_idle() for queue in self._queues)
+    def _has_blocked_work(self) -> bool:
+        return any(queue.may_block and not queue.is_idle() for queue in self._queues)
 
     def _batch(self, queue: Queue, batch: list[MemoryOperation]) -> None:
         batch_on_host(queue, batch)
@@ -209,8 +202,8 @@ class Client(Backend):
         self._require_alive()
         others = self._queues[1:]
         for queue in others:
-            if queue.gated or not queue.is_idle():
-                queue.wait_patiently()
+            if queue.may_block or not queue.is_idle():
+                queue.wait_unlocked()
         self._default.upstream.update([queue for queue in others if not queue.private])
         waiting.finish(self._default)
 
@@ -256,11 +249,17 @@ class Client(Backend):
 
     async def read_async(self, *tensors: Tensor[Any]) -> list[NDArray]:
         """The same as `read`, but the event loop goes on meanwhile."""
-        from cubepy.runtime.operations import Operation
-
         self._checked_for_reading(tensors, "read_async")
         self._current.get().refuse_while_recording("a read")
         return await Operation[list[NDArray]](lambda _: self.read(*tensors), clients=[self])
+
+    def _lazy_read(self, tensor: Tensor[Any]) -> Operation[NDArray]:
+        return value(tensor).to_host()
+
+    # A tensor's export methods call these, since `interop` depends on `Tensor` and not the reverse.
+    _dlpack_device = exporting.dlpack_device
+    _to_dlpack = staticmethod(exporting.to_dlpack)
+    _cuda_array_interface = staticmethod(exporting.cuda_array_interface)
 
     def _checked_for_reading(self, tensors: Sequence[Any], method: str) -> list[Tensor[Any]]:
         for n, tensor in enumerate(tensors):
@@ -305,7 +304,7 @@ class Client(Backend):
         return self._allocate(size)
 
     def _allocate(self, size: int) -> Memory:
-        queue, outer = self._current.get(), embedding.current.get()
+        queue, outer = self._current.get(), operator_context.current.get()
         return (outer and outer.allocate(size, queue)) or self._pool.allocate(size, queue)
 
     def zeros(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
@@ -349,7 +348,8 @@ class Client(Backend):
         return self.empty(source.shape, source.dtype).copy_from(source)
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
-        self._kernels.count_up(tensor)
+        """Fills a new tensor with 0, 1, 2... A subclass does it without going through the host."""
+        tensor.copy_from(np.arange(tensor.size).astype(tensor.dtype))
 
     @untraced
     def _copy_into(self, destination: Tensor[Any], data: Any) -> None:
@@ -390,26 +390,28 @@ class Client(Backend):
         if not fits or queue.recording:
             return False
         # An upload can block the host, which may be the one to release a gated queue.
-        return not (queue.gated or any(epoch.queue.gated for epoch in memory.uses()))
+        return not (queue.may_block or any(epoch.queue.may_block for epoch in memory.uses()))
 
     def _staged(self, data: NDArray) -> Tensor[Any]:
         """A copy on the device that is made now, whatever the current queue is waiting for."""
-        return self._aside.run(lambda: self.array(data))
+        return self._internal.run(lambda: self.array(data))
 
     def _fill(self, destination: Tensor[Any], value: NDArray) -> None:
         self._copy_into(destination, self._staged(value))
 
     def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
-        """Between tensors of one shape and dtype, which may overlap."""
-        if source._first < destination._last and destination._first < source._last:
-            source = self.empty(source.shape, source.dtype).copy_from(source)
-        flat = destination._layout.contiguous and source._layout.contiguous
-        if not (flat and self._copy_bytes(destination, source)):
-            self._kernels.copy(destination, source)
+        """Copies between tensors of one shape and dtype, which may overlap.
 
-    def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
-        """Submits a copy between contiguous tensors, if the device can do it with no kernel."""
-        return False
+        This goes through the host, which any device can do. A subclass has a faster way.
+        """
+        memory, start = destination._memory, destination._first - destination._memory.address
+
+        def copy() -> None:
+            items, result = self._download([source, destination])
+            host_view(destination, result)[...] = host_view(source, items)
+            self._upload(memory, start, result)
+
+        self._current.get().submit(copy, (source._memory,), (memory,))
 
 
 def _unwrapped(data: Any) -> Any:
@@ -418,8 +420,6 @@ def _unwrapped(data: Any) -> Any:
         return data
     if not any(hasattr(type(data), name) for name in ("__dlpack__", "__cuda_array_interface__")):
         return data
-    from cubepy.runtime.exchange import from_dlpack
-
     return from_dlpack(data)
 
 

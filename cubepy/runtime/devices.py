@@ -7,12 +7,15 @@ import functools
 import importlib
 import os
 import warnings
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
-from cubepy.runtime import embedding
-from cubepy.runtime.client import Client
+from cubepy.runtime import operator_context
+from cubepy.runtime.backend import Backend
 from cubepy.support.locks import new_lock
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
 
 # Each has a module with `open_device(index)` and `device_count()`, which raise `DeviceError`.
 KINDS = ("cuda", "wgpu", "cpu", "debug")
@@ -32,10 +35,10 @@ def client(name: str | Client | None = None) -> Client:
     With no name: `CUBEPY_DEVICE`, else CUDA, else a hardware wgpu adapter, else the CPU.
     """
     if name is None:
-        if (outer := embedding.current.get()) is not None:
+        if (outer := operator_context.current.get()) is not None:
             return outer.client
         name = chosen_name()
-    elif isinstance(name, Client):
+    elif isinstance(name, Backend):
         return name
     elif not isinstance(name, str):
         raise ArgumentTypeError(f"a device's name is a string such as 'cuda:0', not {name!r}")
@@ -50,9 +53,9 @@ def opened() -> list[Client]:
 
 
 def as_client(given: Any) -> Client:
-    if not isinstance(given, Client | str):
+    if not isinstance(given, Backend | str):
         raise ArgumentTypeError(f"expected a client or a device's name, not {type(given).__name__}")
-    return client(given)
+    return client(cast("Client | str", given))
 
 
 def parse_name(name: str) -> tuple[str, int | None]:

@@ -23,7 +23,7 @@ class Memory:
 
     __slots__ = (
         *("__weakref__", "address", "handle", "read_only", "size"),
-        *("exempt", "foreign", "owner", "reader", "readers", "untracked", "writer"),
+        *("is_semaphore", "foreign", "owner", "reader", "readers", "untracked", "writer"),
         *("posted", "signal"),
     )
 
@@ -36,7 +36,7 @@ class Memory:
         self.owner: Epoch | None = None
         self.reader: Epoch | None = None
         self.foreign: Queue | None = None  # where another library works on it, unseen
-        self.exempt = False  # from ordering: streams signal each other through it
+        self.is_semaphore = False  # from ordering: streams signal each other through it
         self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
         self.signal: Any = None  # the mark after the last other work to write it, if it is exempt
         self.untracked = False  # work that no epoch records may be using it
@@ -70,7 +70,7 @@ class Imported(Memory):
     pool: Pool
 
     def __del__(self) -> None:
-        self.pool.lingering.append((self.handle, self.uses()))
+        self.pool.dropped_imports.append((self.handle, self.uses()))
 
 
 class MemoryUsage(NamedTuple):
@@ -102,7 +102,7 @@ class Pool:
         self.client, self.most_cached = client, most_cached
         self._cached = 0  # a guess, since blocks come back with no lock
         self.reserved = 0
-        self.lingering: deque[tuple[Any, tuple[Epoch, ...]]] = deque()
+        self.dropped_imports: deque[tuple[Any, tuple[Epoch, ...]]] = deque()
         self._free: dict[int, dict[Queue | None, _Free]] = {}
         self._untracked: deque[Block] = deque()
         self._dropped: deque[int] = deque()
@@ -165,7 +165,7 @@ class Pool:
         crowded = self._cached > max(room, 0)
         # Freeing waits for the device, which must not be waiting for the host.
         wanted = (crowded or len(self._untracked) > 8) and not self._keeps_all
-        if wanted and not self.client._has_gated_work():
+        if wanted and not self.client._has_blocked_work():
             self.trim()
         try:
             block = self.client._new_block(size)
@@ -206,8 +206,8 @@ class Pool:
 
     def release_imports(self) -> None:
         with self._lock:
-            for _ in range(len(self.lingering)):
-                entry = self.lingering.popleft()
+            for _ in range(len(self.dropped_imports)):
+                entry = self.dropped_imports.popleft()
                 if not all(epoch.is_over() for epoch in entry[1]):
-                    self.lingering.appendleft(entry)
+                    self.dropped_imports.appendleft(entry)
                     return

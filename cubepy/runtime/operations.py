@@ -10,22 +10,25 @@ import operator
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError
-from cubepy.runtime import devices, scheduler, waiting
-from cubepy.runtime.client import Client
+from cubepy.runtime import devices, waiting, workers
+from cubepy.runtime.backend import Backend
 from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.runtime.waiting import read_together
 from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
+    from cubepy.runtime.client import Client
+
 T = TypeVar("T")
-Place = Client | Stream | str | None
+Place: TypeAlias = "Client | Stream | str | None"
 
 _claiming = new_lock()
 
@@ -118,7 +121,7 @@ class Operation(Generic[T]):
             return self._result()
 
         lane = place._queue if isinstance(place, Stream) else None
-        return scheduler.submit(functools.partial(contextvars.Context().run, job), lane)
+        return workers.submit(functools.partial(contextvars.Context().run, job), lane)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -142,11 +145,11 @@ def value(result: T) -> Operation[T]:
 
 
 def _place(given: Any) -> Client | Stream | None:
-    if given is None or isinstance(given, Stream | Client):
+    if given is None or isinstance(given, Stream):
         return given
-    if not isinstance(given, str):
+    if not isinstance(given, Backend | str):
         raise ArgumentTypeError(f"expected a client, a device's name or a stream, not {given!r}")
-    return devices.client(given)
+    return devices.as_client(given)
 
 
 def _expect(result: Any, kind: type, method: str) -> Any:
@@ -175,16 +178,14 @@ def _unpartitioned(result: Any) -> Any:
 
 
 def _to_host(result: Any) -> Any:
-    from cubepy.runtime.transaction import Transaction
-
     result = _replaced(result, Partition, Partition.unpartition)
     if not isinstance(result, tuple):
         return (
             result if isinstance(result, np.ndarray) else _expect(result, Tensor, "to_host").numpy()
         )
-    transaction = Transaction()
-    _replaced(result, Tensor, transaction.register)
-    arrays = iter(transaction.execute())
+    tensors: list[Tensor[Any]] = []
+    _replaced(result, Tensor, tensors.append)
+    arrays = iter(read_together(tensors))
     return _replaced(result, Tensor, lambda _: next(arrays))
 
 
@@ -250,7 +251,7 @@ class _Run:
             try:
                 queue = client._current.get()
                 if self.pooled and not queue.private:
-                    queue.wait_patiently()
+                    queue.wait_unlocked()
                 waiting.finish(queue)
             except Exception as error:
                 errors.append(error)

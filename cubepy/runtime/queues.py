@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import numpy as np
 
 from cubepy.errors import DeviceError, LaunchError
-from cubepy.runtime import scheduler
+from cubepy.runtime import workers
 from cubepy.runtime.memory import Memory
 from cubepy.support.locks import new_lock
 
@@ -40,13 +40,13 @@ _tagging = new_lock()
 class Epoch:
     """A queue's work up to some point."""
 
-    __slots__ = ("behind_gate", "issued", "mark", "number", "queue")
+    __slots__ = ("issued", "mark", "may_block", "number", "queue")
 
     def __init__(self, queue: Queue) -> None:
         self.queue = queue
         self.number = 0  # among its queue's, from 1, once it is closed
         self.issued = False  # the device has been given all of it
-        self.behind_gate = False
+        self.may_block = False
         self.mark: Any = None
 
     def close(self) -> None:
@@ -82,9 +82,9 @@ class _OwnBuffers(dict[str, "Tensor[Any]"]):
     def __missing__(self, name: str) -> Tensor[Any]:
         client = self.client
         with client._setting_up():
-            buffer = client._aside.run(lambda: client.zeros(client._own_words[name], np.uint32))
+            buffer = client._internal.run(lambda: client.zeros(client._own_words[name], np.uint32))
             if not client._in_order:
-                client._aside.mark("order").wait()
+                client._internal.mark("order").wait()
         return self.setdefault(name, buffer)
 
 
@@ -97,7 +97,7 @@ class Queue:
         self.epoch = Epoch(self)
         self.ready: object = self.epoch  # the epoch, unless work cannot start at once
         self.backlog: deque[tuple[Callable[[], bool] | None, Work | None]] = deque()
-        self.gated = False  # it may be waiting for a value that only later work will write
+        self.may_block = False  # it may be waiting for a value that only later work will write
         self.private = False  # its faults are one operation's alone
         self.upstream: set[Queue] = set()  # whose work it has waited for since its last report
         self.error: Exception | None = None  # of work from the backlog
@@ -106,7 +106,7 @@ class Queue:
         self.report = client._new_report()
         self.report_address = ctypes.addressof(self.report)
         self._marks = self._marks_issued = 0
-        self._gate_at = 0  # how many marks the device had been given at the latest gate
+        self._last_wait_at = 0  # how many marks the device had been given at the latest gate
         self._followed: dict[Queue, int] = {}
         self._advancing = False
 
@@ -153,7 +153,7 @@ class Queue:
             advance(self.client)
         # Another library's streams cannot be ordered with work that is still on the host.
         if self.backlog and any(memory.foreign for memory in (*reads, *writes)):
-            self.client._stop_holding()
+            self.client._release_backlogs()
 
     def follow_writers(self, memories: Sequence[Memory]) -> None:
         """Orders a read that the host is about to wait for, and which so needs no record."""
@@ -171,7 +171,7 @@ class Queue:
         for memory in (*reads, *writes):
             if (writer := memory.writer) is not None and writer.queue is not self:
                 earlier.append(writer)
-            if memory.exempt:
+            if memory.is_semaphore:
                 signals = True
             elif memory.foreign is not None and memory.foreign is not self:
                 lenders.add(memory.foreign)
@@ -188,7 +188,7 @@ class Queue:
         epoch = self.epoch
         with _tagging:
             for memory in reads:
-                if memory.exempt:
+                if memory.is_semaphore:
                     continue
                 token = epoch if memory.foreign is None or memory.foreign is self else None
                 writer = memory.writer
@@ -198,7 +198,7 @@ class Queue:
                     others = [use for use in memory.readers if use.queue is not self]
                     memory.readers, memory.owner, memory.reader = (*others, epoch), None, token
             for memory in writes:
-                if not memory.exempt:
+                if not memory.is_semaphore:
                     token = epoch if memory.foreign is None or memory.foreign is self else None
                     memory.writer, memory.readers = epoch, ()
                     memory.owner = memory.reader = token
@@ -219,8 +219,8 @@ class Queue:
 
     def _follow_on_device(self, epoch: Epoch) -> None:
         self.client._follow(self, epoch.mark)
-        if epoch.behind_gate:
-            self.open_gate()
+        if epoch.may_block:
+            self.note_device_wait()
 
     def mark(self, purpose: Purpose, epoch: Epoch | None = None) -> Epoch:
         """The work so far, as a closed epoch."""
@@ -229,7 +229,7 @@ class Queue:
         def issue() -> None:
             closed.mark = self.client._mark(purpose)
             self._marks_issued += 1
-            closed.behind_gate, closed.issued = self.gated, True
+            closed.may_block, closed.issued = self.may_block, True
 
         self.client._require_alive()
         with self.lock:
@@ -274,18 +274,18 @@ class Queue:
             self._advancing = False
             self.lock.release()
 
-    def wait_patiently(self) -> None:
+    def wait_unlocked(self) -> None:
         """Waits for the work so far, without spinning and without holding a lock."""
         epoch = self.mark("wait")
         epoch.wait()
         with self.lock:
-            self.gated &= self._gate_at >= epoch.number
+            self.may_block &= self._last_wait_at >= epoch.number
 
-    def open_gate(self) -> None:
+    def note_device_wait(self) -> None:
         """Notes that the device now waits for a value."""
         with self.lock:
-            self.gated = True
-            self._gate_at = self._marks_issued
+            self.may_block = True
+            self._last_wait_at = self._marks_issued
 
     def is_idle(self) -> bool:
         if not self.lock.acquire(blocking=False):
@@ -303,7 +303,7 @@ class Queue:
 def _signalling(client: Client, work: Work, writes: Sequence[Memory]) -> None:
     work()
     for memory in writes:
-        if memory.exempt:
+        if memory.is_semaphore:
             memory.signal = client._mark("order")
 
 
@@ -317,10 +317,10 @@ def advance(client: Client) -> bool:
 
 def _advance_until(client: Client, done: Callable[[], bool]) -> None:
     while not done():
-        alone = scheduler.is_only_thread()
+        alone = workers.is_only_thread()
         if advance(client) or done():
             continue
-        if alone and not client._stop_holding():
+        if alone and not client._release_backlogs():
             raise DeviceError(
                 f"a stream of {client.name} waits for a value that nothing is left to write: "
                 "write it before waiting for that stream, or from another thread"

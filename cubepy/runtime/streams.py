@@ -75,7 +75,7 @@ class Stream:
         """The `CUstream`, for other libraries."""
         if self._queue.handle is None:
             raise FeatureNotSupported(f"the streams of {self.client.name} have no handle", "handle")
-        self.client._stop_holding()
+        self.client._release_backlogs()
         return int(self._queue.handle)
 
     def __enter__(self) -> Stream:
@@ -137,7 +137,7 @@ class Stream:
                 )
         memories = [operation.cell._memory for operation in batch]
         for memory in memories:
-            memory.exempt = memory.untracked = True
+            memory.is_semaphore = memory.untracked = True
             memory.owner = memory.reader = None
         if batch:
             queue.submit(None, writes=memories)

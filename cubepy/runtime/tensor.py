@@ -19,6 +19,7 @@ from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.types import scalar_type
 from cubepy.lang.types import Strided, Tiled
 from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.devices import as_client
 from cubepy.runtime.memory import Memory
 
 if TYPE_CHECKING:
@@ -220,9 +221,7 @@ class Tensor(Strided, Generic[T]):
 
     def to_host(self) -> Operation[NDArray]:
         """A lazy operation that gives `.numpy()`."""
-        from cubepy.runtime.operations import value
-
-        return value(self).to_host()
+        return self.client._lazy_read(self)
 
     def partition(self, shape: int | tuple[int, ...]) -> Partition[T]:
         """This tensor cut into tiles of `shape`, which sets the size of a launch."""
@@ -240,9 +239,7 @@ class Tensor(Strided, Generic[T]):
         return Partition(self, tile)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from cubepy.runtime.exchange import dlpack_device
-
-        return dlpack_device(self.client)
+        return self.client._dlpack_device()
 
     def __dlpack__(
         self,
@@ -252,15 +249,11 @@ class Tensor(Strided, Generic[T]):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        from cubepy.runtime.exchange import to_dlpack
-
-        return to_dlpack(self, stream, max_version, dl_device, copy)
+        return self.client._to_dlpack(self, stream, max_version, dl_device, copy)
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        from cubepy.runtime.exchange import cuda_array_interface
-
-        return cuda_array_interface(self)
+        return self.client._cuda_array_interface(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.client.array, (self.numpy(),)
@@ -283,8 +276,6 @@ class Tensor(Strided, Generic[T]):
 
     def to(self, client: Client | str) -> Tensor[T]:
         """This tensor if it is on that client, else a copy there."""
-        from cubepy.runtime.devices import as_client
-
         other = as_client(client)
         return self if other is self.client else other.array(self.numpy())
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.errors import ArgumentTypeError, CubeError
-from cubepy.runtime.client import Client
+from cubepy.errors import ArgumentTypeError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.operations import Operation
 from cubepy.runtime.tensor import Tensor
+from cubepy.runtime.waiting import read_together
 
 
 class Transaction:
@@ -29,29 +29,13 @@ class Transaction:
 
     def execute(self) -> list[NDArray]:
         """NumPy arrays, in the order of `register`."""
-        return _read(self._tensors)
+        return read_together(self._tensors)
 
     async def execute_async(self) -> list[NDArray]:
         """The same, but the event loop goes on meanwhile."""
-        return await Operation[list[NDArray]](lambda _, *all_: _read(all_), self._tensors.copy())
+        return await Operation[list[NDArray]](
+            lambda _, *all_: read_together(all_), self._tensors.copy()
+        )
 
     def __len__(self) -> int:
         return len(self._tensors)
-
-
-def _read(tensors: list[Tensor[Any]] | tuple[Tensor[Any], ...]) -> list[NDArray]:
-    places: dict[Client, list[int]] = {}
-    for n, tensor in enumerate(tensors):
-        places.setdefault(tensor.client, []).append(n)
-    arrays: list[Any] = [None] * len(tensors)
-    for client, numbers in places.items():
-        try:
-            found = client.read(*[tensors[n] for n in numbers])
-        except CubeError as error:
-            listed = ", ".join(map(str, numbers[:8])) + ", ..." * (len(numbers) > 8)
-            which = f"tensor{'s' * (len(numbers) > 1)} {listed} of the transaction"
-            error.args = (f"{error}\nwhile reading {which}, on {client.name}", *error.args[1:])
-            raise
-        for n, array in zip(numbers, found, strict=True):
-            arrays[n] = array
-    return arrays

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cubepy.errors import CubeError
 from cubepy.ir.reports import StatusWord, decode_log
 from cubepy.runtime.queues import Queue
 
 if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
     from cubepy.runtime.conversions import NDArray
     from cubepy.runtime.tensor import Tensor
 
@@ -25,8 +27,8 @@ def fetch(queue: Queue, tensors: Sequence[Tensor[Any]] = ()) -> list[NDArray]:
     client = queue.client
     queue.refuse_while_recording("a wait for the device")
     queue.follow_writers([tensor._memory for tensor in tensors])
-    if queue.backlog or queue.gated or queue.private:
-        queue.wait_patiently()
+    if queue.backlog or queue.may_block or queue.private:
+        queue.wait_unlocked()
     unseen = []
     if not client._reports_to_host:
         shared = [source for source in queue.upstream.copy() if not source.private]
@@ -36,6 +38,25 @@ def fetch(queue: Queue, tensors: Sequence[Tensor[Any]] = ()) -> list[NDArray]:
     for source, span in zip(unseen, spans[len(tensors) :], strict=True):
         source.report[:] = span.view(np.uint32).tolist()
     return spans[: len(tensors)]
+
+
+def read_together(tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
+    """Reads tensors of any clients, with one wait for each. An error says which it was reading."""
+    places: dict[Client, list[int]] = {}
+    for n, tensor in enumerate(tensors):
+        places.setdefault(tensor.client, []).append(n)
+    arrays: list[Any] = [None] * len(tensors)
+    for client, numbers in places.items():
+        try:
+            found = client.read(*[tensors[n] for n in numbers])
+        except CubeError as error:
+            listed = ", ".join(map(str, numbers[:8])) + ", ..." * (len(numbers) > 8)
+            which = f"tensor{'s' * (len(numbers) > 1)} {listed} of the transaction"
+            error.args = (f"{error}\nwhile reading {which}, on {client.name}", *error.args[1:])
+            raise
+        for n, array in zip(numbers, found, strict=True):
+            arrays[n] = array
+    return arrays
 
 
 def report(queue: Queue) -> None:
@@ -48,7 +69,7 @@ def report(queue: Queue) -> None:
             break
         if not source.private:
             sources.append(source)
-    if queue.client._pool.lingering:
+    if queue.client._pool.dropped_imports:
         queue.client._pool.release_imports()
     for source in sources[::-1]:
         if "log" in source.buffers and (source is queue or source.is_idle()):
@@ -63,7 +84,7 @@ def finish(queue: Queue) -> None:
     report(queue)
 
 
-def may_have_news(queue: Queue, worth_a_wait: bool) -> bool:
+def may_have_fault(queue: Queue, worth_a_wait: bool) -> bool:
     """Whether an idle queue could still have a fault to pass on."""
     if not queue.client._reports_to_host and "status" in queue.buffers:
         if not worth_a_wait:
@@ -74,7 +95,7 @@ def may_have_news(queue: Queue, worth_a_wait: bool) -> bool:
 
 def raise_known_fault(queue: Queue) -> None:
     """A launch calls this. It must not wait for a queue that later work has yet to release."""
-    if not (queue.gated or queue.backlog):
+    if not (queue.may_block or queue.backlog):
         finish(queue)
 
 

@@ -42,7 +42,7 @@ class Watcher:
 
 
 _watchers: list[Watcher] = []
-_twins: weakref.WeakKeyDictionary[Any, tuple[CodeType, CodeType]] = weakref.WeakKeyDictionary()
+_codes: weakref.WeakKeyDictionary[Any, tuple[CodeType, CodeType]] = weakref.WeakKeyDictionary()
 _lock = new_lock()
 _hidden = ContextVar("hidden", default=False)
 
@@ -50,12 +50,12 @@ _hidden = ContextVar("hidden", default=False)
 def pair(plain: Callable[..., None], watched: Callable[..., None]) -> None:
     """The two must have the same globals."""
     with _lock:
-        codes = _twins[plain] = plain.__code__, watched.__code__
+        codes = _codes[plain] = plain.__code__, watched.__code__
         plain.__code__ = codes[bool(_watchers)]
 
 
 def _swap() -> None:
-    for function, codes in list(_twins.items()):
+    for function, codes in list(_codes.items()):
         function.__code__ = codes[bool(_watchers)]
 
 

@@ -18,8 +18,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from cubepy.errors import ArgumentTypeError, LaunchError
-from cubepy.runtime.exchange import has_no_memory
-from cubepy.torch.calls import Rehearsal, Running, storage_of
+from cubepy.runtime.interop.pytorch import has_no_memory
+from cubepy.torch.calls import Running, Tracing, storage_of
 from cubepy.torch.operators import define
 
 
@@ -30,9 +30,9 @@ class _Noticing(Running):
         self.was_used = True
         return False
 
-    def lend(self, x: torch.Tensor) -> Any:
+    def import_array(self, x: torch.Tensor) -> Any:
         self.was_used = True
-        return super().lend(x)
+        return super().import_array(x)
 
 
 class _Final(torch.autograd.Function):  # type: ignore[misc]
@@ -80,7 +80,7 @@ def register_backward(
             if not (running.was_used and torch.is_grad_enabled()):
                 return results
             return tree_map_only(torch.Tensor, lambda x: _Final.apply(what, x, *tensors), results)
-        rehearsal = Rehearsal(what, values)
+        rehearsal = Tracing(what, values)
         outline = rehearsal.call(backward, args, {})
         if not rehearsal.was_used:
             return outline

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 
 from cubepy.errors import LaunchError
-from cubepy.runtime import devices, embedding, exchange, waiting
+from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, as_torch_dtype, torch_dtype
+from cubepy.runtime.interop import importing, pytorch
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
-from cubepy.runtime.understudy import NoData, understudy
+from cubepy.torch.fake_client import NoData, fake_client
 
 _UNKNOWN_SIZE = 64  # stands for a size that depends on data
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -36,7 +37,7 @@ def storage_of(x: torch.Tensor) -> int:
         return id(x)
 
 
-class _Call(embedding.Embedding):
+class _Call(operator_context.OperatorContext):
     def __init__(self, name: str, values: Sequence[Any]) -> None:
         self.name, self.tensors = name, list(_tensors_in(values))
         found = [x.device for x in self.tensors]
@@ -51,15 +52,15 @@ class _Call(embedding.Embedding):
 
     def _real_client(self) -> Client:
         if self.gpu is not None:
-            return exchange.cuda_client(self.gpu)
+            return importing.cuda_client(self.gpu)
         return devices.client(devices.chosen_name() or "cpu")
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        token = embedding.current.set(self)
+        token = operator_context.current.set(self)
         try:
             return self._for_torch(function(*args, **kwargs))
         finally:
-            embedding.current.reset(token)
+            operator_context.current.reset(token)
 
     def _for_torch(self, result: Any) -> Any:
         if type(result) in (list, tuple):
@@ -79,8 +80,10 @@ class Running(_Call):
         self.frozen.difference_update(map(storage_of, _tensors_in(written)))
         self.client = client = self._real_client()
         client._current.get().refuse_while_recording(name)
-        self.queue = client._waiting_queue() if self.gpu is None else exchange.torch_queue(self.gpu)
-        self.shares_memory = self.gpu is not None or client._in_place
+        self.queue = (
+            client._synchronous_queue() if self.gpu is None else importing.torch_queue(self.gpu)
+        )
+        self.shares_memory = self.gpu is not None or client._uses_host_arrays
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         queue = self.queue
@@ -103,7 +106,7 @@ class Running(_Call):
             key = address, x.shape, x.stride(), x.dtype, x.is_neg(), frozen
             if (found := queue.views.get(key)) is not None:
                 return found
-            dtype = exchange.described_by_torch(x, None, frozen).dtype
+            dtype = pytorch.described_by_torch(x, None, frozen).dtype
         except (LaunchError, RuntimeError):  # the slow way names the argument
             return None
         if address % dtype.alignment:
@@ -118,11 +121,11 @@ class Running(_Call):
             memory.share_with(self.queue)
         return memory
 
-    def lend(self, x: torch.Tensor) -> Tensor[Any] | NDArray:
+    def import_array(self, x: torch.Tensor) -> Tensor[Any] | NDArray:
         frozen = storage_of(x) in self.frozen
         if not x.is_cuda:
-            return exchange.from_torch_on_host(x, frozen)
-        view = exchange.from_torch(x, None, frozen)
+            return importing.from_torch_on_host(x, frozen)
+        view = importing.from_torch(x, None, frozen)
         view._memory.handle = x
         return view
 
@@ -142,16 +145,16 @@ class Running(_Call):
         if is_whole and isinstance(block, torch.Tensor):
             return block.new_empty(0, dtype=dtype).set_(block.untyped_storage(), 0, result.shape)
         copy = torch.empty(result.shape, dtype=dtype, device=self.device)
-        exchange.from_dlpack(copy).copy_from(result)
+        importing.from_dlpack(copy).copy_from(result)
         return copy
 
 
-class Rehearsal(_Call):
+class Tracing(_Call):
     """It adds no guard on a symbolic size, so one compiled graph serves all shapes."""
 
     def __init__(self, name: str, values: Sequence[Any]) -> None:
         super().__init__(name, values)
-        self.client = self._understudy = understudy(self._real_client())
+        self.client = self._fake_client = fake_client(self._real_client())
         self.was_used = False
         self._guessed: list[torch.SymInt] = []
 
@@ -172,10 +175,10 @@ class Rehearsal(_Call):
     def view(self, x: Any, queue: Queue) -> None:
         return None
 
-    def lend(self, x: torch.Tensor) -> Tensor[Any]:
+    def import_array(self, x: torch.Tensor) -> Tensor[Any]:
         self.was_used = True
         shape, strides = (tuple(map(self.concrete, sizes)) for sizes in (x.shape, x.stride()))
-        return self._understudy.hollow(torch_dtype(x.dtype), shape, strides)
+        return self._fake_client.fake_tensor(torch_dtype(x.dtype), shape, strides)
 
     def allocate(self, size: int, queue: Queue) -> None:
         return None

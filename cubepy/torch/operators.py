@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.torch.calls import Rehearsal, Running
+from cubepy.torch.calls import Running, Tracing
 
 
 def define(
@@ -37,7 +37,7 @@ def define(
             raise
 
     def rehearse(*args: Any, **kwargs: Any) -> Any:
-        return Rehearsal(name, [*args, *kwargs.values()]).call(function, args, kwargs)
+        return Tracing(name, [*args, *kwargs.values()]).call(function, args, kwargs)
 
     operator = torch.library.custom_op(
         name, run, mutates_args=mutated, device_types=device_types, schema=schema

@@ -13,7 +13,7 @@ from cubepy.kernel import Kernel
 from cubepy.launch import launchable
 from cubepy.launch.launcher import Launcher, checks_all
 from cubepy.pickling import by_name
-from cubepy.runtime import embedding
+from cubepy.runtime import operator_context
 from cubepy.runtime.client import Client
 from cubepy.runtime.devices import as_client
 from cubepy.runtime.operations import Operation, clients_in
@@ -41,7 +41,7 @@ class TunedLauncher:
         return choice, *choice.config.launch_of(self._size, arguments)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if not embedding.is_rehearsal():
+        if not operator_context.is_tracing():
             choice, launcher, values = self._resolve(args, kwargs)
             choice.config.call(launcher, values)
 

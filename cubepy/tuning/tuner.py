@@ -192,7 +192,7 @@ class Tuner:
                 first = self._first_to_compile(self.configs, call)
                 if 0 in call.compiled(first).launcher._count:
                     return Choice(first, None)
-                if watching.is_recording(queue) or queue.gated or queue.backlog:
+                if watching.is_recording(queue) or queue.may_block or queue.backlog:
                     self._warn_untuned(first)
                     return Choice(first, None)
                 store.add(record := self._search(subject, queue, call))

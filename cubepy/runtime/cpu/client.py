@@ -58,7 +58,7 @@ class CpuClient(Client):
         super().__init__(name, target or cpu_target(), device, False, _memory_size())
         self._workers = Pool()
         self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
-        self._in_place = type(self)._borrow is CpuClient._borrow
+        self._uses_host_arrays = type(self)._borrow is CpuClient._borrow
 
     def _most_cached(self) -> int:
         return min(_memory_size() // 16, 1 << 30)

@@ -28,6 +28,7 @@ from cubepy.runtime.cuda.graphs import NativeReplay
 from cubepy.runtime.cuda.signals import submit_batch
 from cubepy.runtime.cuda.tensor_maps import MAP_BYTES, encoder
 from cubepy.runtime.cuda.transfers import Reader, pinned
+from cubepy.runtime.gpu import GpuClient
 from cubepy.runtime.graphs import Node, Replay
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose, Queue, advance
@@ -61,7 +62,7 @@ class _Event:
         self.spare.append(self.handle)
 
 
-class CudaClient(Client):
+class CudaClient(GpuClient):
     _in_order = False
     _attributes = frozenset(["cluster_dim", "cooperative", "raw_attributes"])
 
@@ -106,9 +107,9 @@ class CudaClient(Client):
 
     def _is_stuck(self, queue: Queue) -> bool:
         deadline = time.monotonic() + _PATIENCE_AT_EXIT
-        while queue.gated and not queue.is_idle() and time.monotonic() < deadline:
+        while queue.may_block and not queue.is_idle() and time.monotonic() < deadline:
             time.sleep(0.01)
-        return self._context.lost or (queue.gated and not queue.is_idle())
+        return self._context.lost or (queue.may_block and not queue.is_idle())
 
     def _stream(self) -> int:
         address: int = self._current.get().handle.address
@@ -155,7 +156,7 @@ class CudaClient(Client):
 
     def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
         # An idle device would reach the first mark, and then wait for the host.
-        if self._is_idle(self._current.get()) and not self._has_gated_work():
+        if self._is_idle(self._current.get()) and not self._has_blocked_work():
             self._run_helper("delay", self._stream(), 1, 1, _HEAD_START)
         return super()._timed(work)
 
@@ -187,7 +188,7 @@ class CudaClient(Client):
 
     def _fence(self, earlier: Any, later: Any) -> None:
         """Between two streams, of which cubepy need know only the addresses."""
-        self._stop_holding()
+        self._release_backlogs()
         event = self._event("order", int(earlier))
         self._call("order streams", self._cu.cuStreamWaitEvent, int(later), event.handle, 0)
 
@@ -197,8 +198,8 @@ class CudaClient(Client):
             raise ArgumentTypeError(f"a CUDA stream is given as an int, not {stream!r}")
         self._default.submit(None, writes=(memory,))
         memory.share_with(memory.foreign or self._default)
-        if self._default.backlog or memory.exempt:
-            self._stop_holding()
+        if self._default.backlog or memory.is_semaphore:
+            self._release_backlogs()
         if stream not in (None, 0, 1):
             memory.untracked = True
         if stream not in (None, -1, 0, 1):
@@ -280,7 +281,7 @@ class CudaClient(Client):
         require("stream memory operations")
         submit_batch(self, queue, batch)
 
-    def _stop_holding(self) -> bool:
+    def _release_backlogs(self) -> bool:
         self._holds_nothing += 1
         try:
             advance(self)

@@ -43,7 +43,7 @@ def _may_end(client: CudaClient, queue: Queue, wait: MemoryOperation) -> bool:
         return True
     # The value means nothing until the work from before the first batch is done.
     settled = all(epoch.issued and client._passed(epoch.mark) for epoch in memory.uses())
-    return (settled or client._is_idle(queue)) and wait.is_met(client._aside.run(wait.read))
+    return (settled or client._is_idle(queue)) and wait.is_met(client._internal.run(wait.read))
 
 
 def _issue(client: CudaClient, queue: Queue, operations: list[MemoryOperation]) -> None:
@@ -62,6 +62,6 @@ def _issue(client: CudaClient, queue: Queue, operations: list[MemoryOperation]) 
     for operation in operations:
         memory = operation.cell._memory
         if operation.comparison:
-            queue.open_gate()
+            queue.note_device_wait()
         else:
             memory.posted = (memory.posted or {}) | {operation.cell._address: operation.bits}

@@ -15,6 +15,7 @@ from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.gpu import GpuClient
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose
 from cubepy.runtime.tensor import Tensor
@@ -44,7 +45,7 @@ def open_device(index: int) -> Client:
     return WgpuClient(index)
 
 
-class WgpuClient(Client):
+class WgpuClient(GpuClient):
     _reports_to_host = False
     _upload_unit = 4
 

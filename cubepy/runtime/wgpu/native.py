@@ -21,7 +21,7 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.wgpu.pace import Pace
+from cubepy.runtime.wgpu.batching import Batching
 from cubepy.support.locks import new_lock
 
 __all__ = ["Device", "ffi", "lib"]
@@ -75,7 +75,7 @@ class Device:
         self.compute: Any = None  # the open pass
         self.pipeline: Any = None  # that is set in it
         self.load = 0  # a guess at the operations in the encoder
-        self.pace = Pace()
+        self.batching = Batching()
         self.batch = 1  # which submission the encoder will be
         self.slots_used = 0
         self._uploaded = 0
@@ -158,7 +158,7 @@ class Device:
     def loaded(self) -> None:
         """The encoder has gained enough work to be worth submitting. Hold the lock."""
         self.load = 0
-        if self.pace.is_due():
+        if self.batching.is_due():
             self.flush()
 
     def flush(self) -> int:
@@ -186,7 +186,7 @@ class Device:
             lib.wgpuDevicePoll(self.handle, True, [submission])
             self._done = max(self._done, batch)
             if batch:
-                self.pace.caught_up()
+                self.batching.caught_up()
 
     def has_done(self, batch: int) -> bool:
         """wgpu can say without waiting only whether it has done everything."""

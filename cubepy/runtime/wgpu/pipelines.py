@@ -26,7 +26,7 @@ class Pipeline:
     def __init__(self, client: WgpuClient, program: Program, tensors: int) -> None:
         self.client, self.device, self.plan = client, client._device, program.plan
         plan, device = self.plan, self.device.device
-        self.device.pace.is_quick = False  # nothing is known of this kernel
+        self.device.batching.is_quick = False  # nothing is known of this kernel
         self.own = [binding.name for binding in plan.bindings[tensors:]]
         formats = layout(plan.slots)[0]
         self.slots = struct.Struct(formats + "x" * (-struct.calcsize(formats) % 8))

@@ -15,7 +15,7 @@ _QUICK = 0.01  # seconds for one load
 _LARGEST_BATCH = 32
 
 
-class Pace:
+class Batching:
     def __init__(self, clock: Callable[[], float] = perf_counter) -> None:
         self.is_quick = False
         self._clock = clock

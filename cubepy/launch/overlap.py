@@ -10,8 +10,8 @@ import numpy as np
 
 from cubepy.errors import ArgumentTypeError
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.exchange import imported, offers_memory
-from cubepy.runtime.host_arrays import have_common_items
+from cubepy.runtime.interop.host_arrays import have_common_items
+from cubepy.runtime.interop.importing import imported, offers_memory
 from cubepy.runtime.tensor import Partition, Tensor
 
 PLAIN_ARGUMENTS = frozenset([Tensor, np.ndarray, bool, int, float, str, tuple])

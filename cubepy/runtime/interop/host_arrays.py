@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -11,11 +11,13 @@ from numpy.lib.stride_tricks import as_strided
 
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.runtime import waiting
-from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, is_worth_packing, storage_dtype
-from cubepy.runtime.exchange import is_regular
+from cubepy.runtime.interop.importing import is_regular
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
 
 _OVERLAP_EFFORT: Any = 100_000
 

@@ -13,8 +13,8 @@ from cubepy.errors import LaunchError
 from cubepy.ir.types import f32, i32
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.embedding import concrete
 from cubepy.runtime.memory import Block, Memory
+from cubepy.runtime.operator_context import concrete
 from cubepy.runtime.tensor import Tensor
 
 _APART = 1 << 44  # so that no two allocations seem to overlap
@@ -22,13 +22,13 @@ _numbers = itertools.count()
 
 
 class NoData(LaunchError):
-    """The items of an understudy's tensor were asked for."""
+    """The items of an fake_client's tensor were asked for."""
 
     def __init__(self, *_: object) -> None:
         super().__init__("this tensor was made while an operator was traced, and has no items")
 
 
-class Hollow(Tensor[Any]):
+class FakeTensor(Tensor[Any]):
     """It is not exactly a `Tensor`, so a launch takes the slow path, which skips rehearsals."""
 
     __slots__ = ()
@@ -39,22 +39,22 @@ class Hollow(Tensor[Any]):
     numpy = __dlpack__ = _refuse
 
 
-class Understudy(Client):
+class FakeClient(Client):
     _survives_fork = True
 
     def __init__(self, real: Client) -> None:
         super().__init__("traced:0", real._target, "", False, real.properties.max_tensor_bytes)
         self.properties, self._attributes = real.properties, real._attributes  # type: ignore[misc]
 
-    def hollow(
+    def fake_tensor(
         self, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
-    ) -> Hollow:
+    ) -> FakeTensor:
         memory = self._new_memory(0)
-        return Hollow(self, memory, memory.address, dtype, shape, strides)
+        return FakeTensor(self, memory, memory.address, dtype, shape, strides)
 
     def empty(self, shape: Any, dtype: Any = f32) -> Tensor[Any]:
         plain = super().empty(tuple(map(concrete, shape if np.iterable(shape) else [shape])), dtype)
-        return self.hollow(plain.dtype, plain.shape, plain.strides)
+        return self.fake_tensor(plain.dtype, plain.shape, plain.strides)
 
     def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
         return self.empty(n, dtype)
@@ -80,4 +80,4 @@ class Understudy(Client):
     _upload = _clear = _copy_into = _do_nothing
 
 
-understudy = functools.cache(Understudy)
+fake_client = functools.cache(FakeClient)

@@ -13,6 +13,7 @@ from cubepy.runtime.tensor import contiguous_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15
 VERSION = (1, 0)
+LEGACY_STREAM = 1  # the protocol's number for CUDA's default stream, which is cubepy's too
 _READ_ONLY = 1
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
 _ENCODED = {

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
     from cubepy.runtime.tensor import Tensor
 
 
-class Embedding(Protocol):
+class OperatorContext(Protocol):
     client: Client  # the default one
 
     def skips_launch(self) -> bool:
         """Each launch asks. In a rehearsal the library wants only the results' shapes."""
 
-    def lend(self, x: Any) -> Tensor[Any] | NDArray:
+    def import_array(self, x: Any) -> Tensor[Any] | NDArray:
         """A view of one of the library's arrays."""
 
     def view(self, x: Any, queue: Queue) -> Tensor[Any] | None:
@@ -32,10 +32,10 @@ class Embedding(Protocol):
         """A number to stand for a size that may be symbolic."""
 
 
-current: ContextVar[Embedding | None] = ContextVar("embedding", default=None)
+current: ContextVar[OperatorContext | None] = ContextVar("embedding", default=None)
 
 
-def is_rehearsal() -> bool:
+def is_tracing() -> bool:
     return (outer := current.get()) is not None and outer.skips_launch()
 
 

@@ -186,7 +186,7 @@ def test_bad_attributes(asked, words):
 
 STICKY = """
 import cubepy
-from tests.runtime.test_cuda import PAIR, SCALE
+from tests.runtime.cuda.test_cuda import PAIR, SCALE
 client = cubepy.client("cuda")
 cubepy.cuda.Library.load_ptx(SCALE).kernel("scale")[1, 1](0, 16, 1.0, PAIR)
 for attempt in (client.sync, lambda: client.zeros(1).numpy()):

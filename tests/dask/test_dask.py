@@ -239,7 +239,7 @@ def test_mistakes(call, message):
 
 def test_a_cluster_of_processes_survives_the_loss_of_one(tmp_path):
     pytest.importorskip("distributed")
-    script = ROOT / "tests/integrations/cluster_script.py"
+    script = ROOT / "tests/dask/cluster_script.py"
     done = python(script, cwd=tmp_path, TMPDIR=str(tmp_path))
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)

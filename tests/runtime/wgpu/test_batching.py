@@ -1,24 +1,24 @@
 """When wgpu submits its gathered work."""
 
-from cubepy.runtime.wgpu.pace import Pace
+from cubepy.runtime.wgpu.batching import Batching
 
 
 class Host:
     def __init__(self):
         self.now = 0.0
-        self.pace = Pace(lambda: self.now)
+        self.batching = Batching(lambda: self.now)
 
     def launch(self, count, apart=1e-5):
         """The numbers of the loads at which work is submitted."""
         due = []
         for n in range(1, count + 1):
             self.now += apart
-            due += [n] * self.pace.is_due()
+            due += [n] * self.batching.is_due()
         return due
 
     def wait(self, seconds):
         self.now += seconds
-        self.pace.caught_up()
+        self.batching.caught_up()
 
 
 def test_batches_grow_in_a_burst_of_work_that_has_proved_quick():

@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster, futures_of
 
 import cubepy
 from cubepy import ABSOLUTE_POS, Array, F, cube, f32
-from cubepy.runtime.shares import own_client
+from cubepy.dask.device_locks import own_client
 
 DEVICES = ("cpu", "debug")  # two that every machine has
 

@@ -1,0 +1,31 @@
+"""What the GPU clients have in common: they fill and copy tensors with kernels.
+
+Those kernels are written with `@cube` and launched like any other, so this is the one module of
+the runtime that imports from above it. That makes no circle: the code that launches kernels knows
+only `Client`, and `devices` loads a GPU's client by name when it is first asked for.
+"""
+
+from __future__ import annotations
+
+import abc
+from typing import Any
+
+from cubepy import device_kernels
+from cubepy.runtime.client import Client
+from cubepy.runtime.tensor import Tensor
+
+
+class GpuClient(Client):
+    def _count_up(self, tensor: Tensor[Any]) -> None:
+        device_kernels.count_up(tensor)
+
+    def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
+        if source._first < destination._last and destination._first < source._last:
+            source = self.empty(source.shape, source.dtype).copy_from(source)
+        flat = destination._layout.contiguous and source._layout.contiguous
+        if not (flat and self._copy_bytes(destination, source)):
+            device_kernels.copy(destination, source)
+
+    @abc.abstractmethod
+    def _copy_bytes(self, destination: Tensor[Any], source: Tensor[Any]) -> bool:
+        """Submits a copy between contiguous tensors, or returns False if that takes a kernel."""
