@@ -77,3 +77,26 @@ def on_cpu(contenders: Mapping[str, Contender], rounds: int = 10) -> dict[str, f
             timing = cubepy.bench(contender.finish, client="cpu", seconds=_CPU_ROUND_SECONDS)
             best[name] = min(best[name], timing.min)
     return best
+
+
+def briefly_on_gpu(contender: Contender, seconds: float) -> float:
+    """Seconds for one call: the median of three batches that take about `seconds` in all.
+
+    It must have run once. A call that takes longer than that is timed only once.
+    """
+    once = _batch(contender, 1)
+    if once > seconds:
+        return once
+    calls = min(max(round(seconds / 3 / once), 1), 1000)
+    return statistics.median(_batch(contender, calls) / calls for _ in range(3))
+
+
+def briefly_on_cpu(contender: Contender, seconds: float, clock: Callable[[], float]) -> float:
+    """The least seconds for one call, over about `seconds` and at least two calls."""
+    _wait_until_idle()
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < seconds:
+        start = clock()
+        contender.finish()
+        times.append(clock() - start)
+    return min(times)

@@ -1,8 +1,8 @@
 """Plain kernels beside their peers: `python -m benchmarks.plain [CLIENT...] [--sweep] [--save]`.
 
 On an NVIDIA GPU the peers need torch and CuPy. Everything is compiled and checked before anything
-is timed. `--save` updates benchmarks/plain/results.json, from which `benchmarks.plain.report` makes the
-tables and the chart.
+is timed. `--save` updates benchmarks/plain/results.json, from which `benchmarks.plain.report`
+makes the tables and the chart. The larger suite is `python -m benchmarks.plain.suite`.
 """
 
 from __future__ import annotations

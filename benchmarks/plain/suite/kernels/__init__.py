@@ -1,0 +1,1 @@
+"""The suite's kernels, as a beginner would write them. Every module here is imported."""
