@@ -14,7 +14,7 @@ def differs_in_cube(op: Op) -> bool:
         return op.attrs["kind"] not in ("cube", "count", "plane_dim")
     if op.name == "load":
         return not op.buffer.invariant
-    if op.name in ("mma", "load_matrices", "group_mma", "elect"):
+    if op.name in ("mma", "load_matrices", "wgmma", "elect"):
         return True
     return op.name in ("atomic", "inline_ptx") or op.name.startswith(("plane_", "masked_"))
 

@@ -14,8 +14,8 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import f64, i64
 
 EXTENT = tuple(Slot("extent", i64, axis=axis) for axis in range(3))
-# For some f64 operands, C's and Python's own are off by more than the language allows.
-_ROUGH = ("cbrt", "sin", "cos", "tan", "gamma", "lgamma")
+# For some f64 operands, NumPy's and Python's versions are less accurate than cubepy promises.
+_INACCURATE = ("cbrt", "sin", "cos", "tan", "gamma", "lgamma")
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class InterpretedProgram(Program):
     namespace: dict[str, Any]  # the kernel's globals, for the debugger
 
 
-def spells(target: Target, op: Op) -> bool:
-    return op.name not in _ROUGH or op.result.type is not f64
+def is_legal(target: Target, op: Op) -> bool:
+    return op.name not in _INACCURATE or op.result.type is not f64
 
 
 def interpreted(function: Function, target: Target, namespace: dict[str, Any]) -> Program:

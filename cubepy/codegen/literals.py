@@ -20,9 +20,9 @@ _DEEPEST = 16
 
 
 def as_json(value: Any, lost: list[Any] | None = None, depth: int = 0) -> Any:
-    """What JSON lacks becomes text: a type or function is its name, and an array a digest.
+    """A value that JSON lacks becomes text: a type or function is its name, and an array a digest.
 
-    `lost` gains each part whose text could as well be another value's.
+    Each part whose text does not identify it, such as a lambda, is appended to `lost`.
     """
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
@@ -59,5 +59,5 @@ def _is_known_by_name(value: Any) -> bool:
 
 
 def canonical(plain: Any) -> str:
-    """Equal only for the same JSON, unlike `==`, to which 1, 1.0 and True are one."""
+    """Text for comparing JSON values. Unlike `==`, it tells 1, 1.0 and True apart."""
     return json.dumps(plain, sort_keys=True)

@@ -129,7 +129,7 @@ def _for_interpreter(request: Request) -> Compiled:
     from cubepy.compiler.pipeline import rewritten, with_library
     from cubepy.ir.verifier import verify
     from cubepy.tiles.matmul.fusion import fuse_products
-    from cubepy.tiles.strategies import lower_tiles
+    from cubepy.tiles.pipeline import lower_tiles
 
     target = request.target
     notes: list[Note] = []

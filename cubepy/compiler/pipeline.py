@@ -16,12 +16,12 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import DType
 from cubepy.ir.verifier import verify
 from cubepy.lowering.legalize import legalize
-from cubepy.lowering.order import lower_for_target
+from cubepy.lowering.pipeline import lower_for_target
 from cubepy.lowering.workarounds.rereads import mark_rereads
 from cubepy.schedule.optimize import optimize
 from cubepy.stdlib import find_routine
 from cubepy.tiles.matmul.fusion import fuse_products
-from cubepy.tiles.strategies import lower_tiles
+from cubepy.tiles.pipeline import lower_tiles
 from cubepy.tiles.summary import summarise
 from cubepy.transforms.dead_code import remove_dead_code, simplify
 from cubepy.transforms.fuse import fuse_multiply_add
@@ -89,8 +89,8 @@ def with_library(function: Function, target: Target) -> Function:
         name = "reciprocal" if op.name == "div" and op.args[0] is const(types[0], 1) else op.name
         return _routine(name, types, op.result.type, target, function.fast_math)
 
-    spells = interpreted.spells if target.backend == "debug" else backend_for(target).spells
-    return legalize(function, functools.partial(spells, target), library)
+    is_legal = interpreted.is_legal if target.backend == "debug" else backend_for(target).is_legal
+    return legalize(function, functools.partial(is_legal, target), library)
 
 
 @functools.cache

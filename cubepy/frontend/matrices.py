@@ -13,7 +13,8 @@ from typing import Any
 from cubepy.frontend import numbers
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Matrix, Scalar
-from cubepy.ir.mma.matrices import COLUMNS, LANES, ROWS, Fragment
+from cubepy.ir.layouts import Layout
+from cubepy.ir.mma import COLUMNS, LANES, ROWS
 from cubepy.ir.nodes import TRUE, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of, doubling_runs
 from cubepy.ir.types import BOOL, i32, u64, unsigned
@@ -24,28 +25,27 @@ def lanes_used(ctx: Context) -> int:
     return min(ctx.target.plane or ctx.target.least_plane, LANES)
 
 
-def _flipped(fragment: Fragment) -> Fragment:
-    registers, lanes = (tuple((ROWS + COLUMNS - a, n) for a, n in bits) for bits in fragment)
-    return Fragment(registers, lanes)
+def _flipped(fragment: Layout) -> Layout:
+    return fragment.renamed({(a, n): (ROWS + COLUMNS - a, n) for a, n in fragment.bits})
 
 
-def _as_operand(shape: Shape, summed: int) -> Fragment:
+def _as_operand(shape: Shape, summed: int) -> Layout:
     """With its registers in the order that the instructions take them."""
     lanes = ((summed, 1), (summed, 2), *((ROWS + COLUMNS - summed, n) for n in range(3)))
     rest = [bit for bit in bits_of(shape) if bit not in lanes]
     rest.sort(key=lambda bit: (bit != (summed, 0), bit != (ROWS, 3)))
-    return Fragment(tuple(rest), lanes)
+    return Layout(tuple(rest), lanes)
 
 
-def fragments(ctx: Context, shape: Shape) -> list[Fragment]:
+def fragments(ctx: Context, shape: Shape) -> list[Layout]:
     """One for each copy."""
     if ctx.target.has("mma"):
         return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
     bits, count = bits_of(shape), lanes_used(ctx).bit_length() - 1
-    return [Fragment(tuple(bits[count:]), tuple(bits[:count]))]
+    return [Layout(tuple(bits[count:]), tuple(bits[:count]))]
 
 
-def copies(ctx: Context, matrix: Matrix) -> list[tuple[Fragment, list[Value]]]:
+def copies(ctx: Context, matrix: Matrix) -> list[tuple[Layout, list[Value]]]:
     values = iter(matrix.elements)
     return [
         (fragment, [next(values).value for _ in fragment.elements()])
@@ -70,7 +70,7 @@ def lane_part(ctx: Context, lanes: Sequence[Bit | None], weights: dict[Bit, int]
 
 
 def reader(
-    ctx: Context, held: Fragment, values: Sequence[Value], lanes: Sequence[Bit | None]
+    ctx: Context, held: Layout, values: Sequence[Value], lanes: Sequence[Bit | None]
 ) -> Callable[[Collection[Bit]], Value]:
     """Fetches the element whose coordinates have the given bits, and those that `lanes` give."""
     b, weights = ctx.b, {bit: 1 << n for n, bit in enumerate(held.lanes)}
@@ -94,7 +94,7 @@ def reader(
 def from_copies(
     ctx: Context,
     shape: Shape,
-    given: Sequence[tuple[Fragment, Sequence[Value]]],
+    given: Sequence[tuple[Layout, Sequence[Value]]],
     weak: bool = False,
 ) -> Matrix:
     """The copies that are not given come from the first that is."""

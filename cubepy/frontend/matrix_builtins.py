@@ -13,7 +13,8 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import Integer, Matrix, Method, Scalar, View, describe
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.mma.matrices import COLUMNS, ROWS, Fragment, Instruction, plane_instruction, set_bits
+from cubepy.ir.layouts import Layout
+from cubepy.ir.mma import COLUMNS, ROWS, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of
 from cubepy.ir.types import DType, i64, u32
@@ -145,7 +146,7 @@ def _places(
     return places
 
 
-def _read(ctx: Context, window: _Window, fragment: Fragment, buffer: Buffer) -> list[Value]:
+def _read(ctx: Context, window: _Window, fragment: Layout, buffer: Buffer) -> list[Value]:
     b, dtype = ctx.b, window.dtype
 
     def one_by_one() -> list[Value]:
@@ -164,7 +165,7 @@ def _read(ctx: Context, window: _Window, fragment: Fragment, buffer: Buffer) -> 
         types, transposed = [u32] * (1 << len(together)), paired[0] == across
         return [
             word
-            for row in _places(ctx, window, lanes, Fragment(apart, ()).elements())
+            for row in _places(ctx, window, lanes, Layout(apart, ()).elements())
             for word in b.emit(
                 "load_matrices", [row], types, buffer=buffer, type=dtype, transposed=transposed
             )
@@ -246,7 +247,7 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Matrix
 
 
 def _by_shuffles(
-    ctx: Context, left: Matrix, right: Matrix, fragment: Fragment, sums: Sequence[Value]
+    ctx: Context, left: Matrix, right: Matrix, fragment: Layout, sums: Sequence[Value]
 ) -> list[Value]:
     b, dtype, readers, found = ctx.b, sums[0].type, [], list(sums)
     for matrix, kept in ((left, ROWS), (right, COLUMNS)):
@@ -268,7 +269,7 @@ def _on_tensor_cores(
     how: Instruction,
     left: Matrix,
     right: Matrix,
-    fragment: Fragment,
+    fragment: Layout,
     sums: Sequence[Value],
 ) -> list[Value]:
     """Where a matrix is smaller than the instruction, zeros make up the rest."""
@@ -279,7 +280,7 @@ def _on_tensor_cores(
         (held, values), bits = matrices.copies(ctx, matrix)[side], set(bits_of(matrix.shape))
         items = []
         for ones in (how.left, how.right)[side].elements():
-            place = {*corner, *((a, how.as_result[n] if a == summed else n) for a, n in ones)}
+            place = {*corner, *((a, how.chained_order[n] if a == summed else n) for a, n in ones)}
             items.append(
                 values[held.register(place)] if place <= bits else const(values[0].type, 0)
             )

@@ -135,8 +135,8 @@ class Builder:
             result = self.op("and", result, condition)
         return result
 
-    def parts(self, total: Value, size: Operand) -> Value:
-        """How many parts of this size cover a total that is not negative."""
+    def ceil_div(self, total: Value, size: Operand) -> Value:
+        """`total / size`, rounded up. `total` must not be negative."""
         spare = self.op("sub", size, 1) if isinstance(size, Value) else size - 1
         return self.op("floordiv", self.op("add", total, spare), size)
 

@@ -155,7 +155,7 @@ OPS: dict[str, OpInfo] = {
     # Its operand, in a way that no driver can see through.
     "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),
     # {join: or or xor}: a number, with its bits joined to an opaque 0 of their width.
-    "veil": OpInfo("T any -> T", "iuf", exact=False),
+    "opaque_bits": OpInfo("T any -> T", "iuf", exact=False),
     # {slot}: a number from the host.
     "param": OpInfo("-> R"),
     # {kind: absolute, unit, cube or count; axis: 0, 1, 2, or None for the linear form}
@@ -192,7 +192,7 @@ OPS: dict[str, OpInfo] = {
     "masked_ballot": OpInfo("u32 bool -> u32", effects=Effect.CONVERGENT),
     "masked_shuffle": OpInfo("u32 u32 i32 -> u32", effects=Effect.CONVERGENT),
     "masked_barrier": OpInfo("u32 ->", effects=_MEMORY | Effect.CONVERGENT),
-    # For whole planes, as `ir.matrices` describes them. A word of the items, the first lowest.
+    # For whole planes, as `ir.mma` describes them. A word of the items, the first lowest.
     "pack": OpInfo("T* -> u32"),
     # {instruction}: the words of the two factors, then the sums so far.
     "mma": OpInfo("any* -> R*", effects=Effect.CONVERGENT),
@@ -202,26 +202,26 @@ OPS: dict[str, OpInfo] = {
     # Hopper's, as `ir.warpgroups` describes them. Shared buffers are indexed in bytes.
     # {buffer, product}: starts a product, from the places of the two factors, the words of a left
     # one in registers, and the sums so far, if any. Only another product can take its results,
-    # until they have passed through `wait_products` {pending}.
-    "group_mma": OpInfo("i32 i32 any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
-    "wait_products": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
+    # until they have passed through `wait_wgmma` {pending}.
+    "wgmma": OpInfo("i32 i32 any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
+    "wait_wgmma": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),
     # {buffer, source, barriers; map}: starts to copy the box at these coordinates to the first
     # index. The barrier at the second counts its bytes.
-    "load_box": OpInfo("i32 i32 i32* ->", effects=_MEMORY),
+    "tma_load": OpInfo("i32 i32 i32* ->", effects=_MEMORY),
     # {buffer, source; map}: the reverse, where the mask is true, of stores that each unit has
-    # followed with `fence_boxes`. `wait_boxes` {pending, written} waits until the unit's have been
-    # read, or written too.
-    "store_box": OpInfo("i32 bool i32* ->", effects=_MEMORY),
-    "fence_boxes": OpInfo("->", effects=_MEMORY),
-    "wait_boxes": OpInfo("->", effects=_MEMORY),
-    "prefetch_map": OpInfo("->", effects=_MEMORY),
+    # followed with `fence_async_proxy`. `wait_tma_stores` {pending, written} waits until the
+    # unit's have been read, or written too.
+    "tma_store": OpInfo("i32 bool i32* ->", effects=_MEMORY),
+    "fence_async_proxy": OpInfo("->", effects=_MEMORY),
+    "wait_tma_stores": OpInfo("->", effects=_MEMORY),
+    "prefetch_tensor_map": OpInfo("->", effects=_MEMORY),
     # {buffer}: a phase of a barrier ends once it has had its {arrivals}, and the {bytes} that they
     # announce. A wait is for the end of the phase of that parity.
     "mbarrier_init": OpInfo("i32 ->", effects=_MEMORY),
     "mbarrier_arrive": OpInfo("i32 bool ->", effects=_MEMORY),
     "mbarrier_wait": OpInfo("i32 i32 ->", effects=_MEMORY),
     # {units}: a barrier for the first so many of the cube.
-    "team_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
+    "partial_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # Two warpgroups take turns at some work. Each names a barrier: its own, then the other's.
     "await_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),
     "pass_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),

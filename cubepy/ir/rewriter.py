@@ -56,7 +56,7 @@ class Rewriter:
     def copy(self, op: Op) -> Sequence[Value]:
         if op.regions:
             return self._structure(op, self.args(op))
-        if self._gets_plainly:  # it saves a call for each operand; the builder finds conditions
+        if self._gets_plainly:  # a faster `self.args(op)`: the builder applies known conditions
             return self.b.copy(op, [*map(self.values.get, op.args, op.args)])
         return self.b.copy(op, self.args(op))
 
@@ -69,7 +69,7 @@ class Rewriter:
         )
 
     def _loop(self, op: Op, count: Value, initial: list[Value]) -> list[Value]:
-        """Copies a loop, less the carried values that never change."""
+        """Copies a loop, without the carried values that never change."""
         (body,) = op.regions
         triples = zip(op.args[1:], body.params[1:], body.yields[1:], strict=True)
         changing = [n for n, (first, now, later) in enumerate(triples) if later not in (first, now)]
@@ -85,7 +85,7 @@ class Rewriter:
         return with_changed(self.b.loop(count, [initial[n] for n in changing], trip, **op.attrs))
 
 
-class Deciding(Rewriter):
+class ConditionFolder(Rewriter):
     """Copies a function in which some conditions are known to be `TRUE` or `FALSE`."""
 
     def __init__(self, function: Function, decided: Mapping[Value, Value] | None = None) -> None:

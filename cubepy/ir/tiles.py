@@ -1,4 +1,4 @@
-"""How the IR speaks of tiles.
+"""How the IR represents tiles.
 
 A tile kernel describes one program instance. Its values have scalar types, and a value is a tile
 if it depends on a tile operation: every other operation then applies to each element, with NumPy's
@@ -10,14 +10,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from cubepy.support.arithmetic import ceil_log2
+
 Shape = tuple[int, ...]
 Bit = tuple[int, int]  # an axis, and a bit of the coordinate along it
 
 
 def bits_of(shape: Shape) -> list[Bit]:
-    """From the least significant, in row-major order."""
+    """The coordinate bits of a shape, from the least significant in row-major order."""
     axes = range(-1, -len(shape) - 1, -1)
-    return [(axis, bit) for axis in axes for bit in range((shape[axis] - 1).bit_length())]
+    return [(axis, bit) for axis in axes for bit in range(ceil_log2(shape[axis]))]
 
 
 def in_order(bits: Iterable[Bit]) -> list[Bit]:
@@ -25,11 +27,15 @@ def in_order(bits: Iterable[Bit]) -> list[Bit]:
 
 
 def is_padded(size: int) -> bool:
+    """Whether an axis of this size has elements added, to make it a power of two."""
     return size & (size - 1) != 0
 
 
 def doubling_runs(weights: Sequence[int]) -> Iterator[tuple[int, int]]:
-    """The first and the count of each run of a number's bits that one multiplication can weigh."""
+    """The first index and the length of each run of weights that double, such as 4, 8, 16.
+
+    A sum of weights over a number's set bits takes just one multiplication for each such run.
+    """
     first = 0
     for n in range(1, len(weights) + 1):
         if n == len(weights) or weights[n] != 2 * weights[n - 1]:

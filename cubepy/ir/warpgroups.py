@@ -1,10 +1,14 @@
-"""Hopper's copy engine and the matrix instruction of four planes together, as data."""
+"""Hopper's TMA copies and its `wgmma` instruction, as data.
+
+The TMA (Tensor Memory Accelerator) copies between tensors and shared memory. A warpgroup is four
+planes, which issue one `wgmma` together. Pickles name `TensorMap` by this module's path.
+"""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cubepy.ir.mma.matrices import Instruction
+from cubepy.ir.mma import Instruction
 from cubepy.ir.types import DType
 
 GROUP_UNITS = 128  # a warpgroup
@@ -15,27 +19,28 @@ MOST_AXES, LONGEST_BOX = 5, 256
 
 
 class TensorMap(NamedTuple):
-    """Tells the copy engine of a tensor. The host makes one for each launch, as a parameter.
+    """Describes a tensor to the TMA. The host encodes it for each launch, as a parameter.
 
-    A copy moves one box, whose rows make a panel. Beyond the tensor it reads zeros, and writes
-    nothing but the rest of the 16 bytes in which a row ends.
+    One copy moves one box, which is CUDA's word for a block of the tensor. Outside the tensor a
+    load reads zeros. A store writes nothing there, except to fill the 16 bytes in which a row ends.
     """
 
     position: int  # among the flattened arguments
     type: DType
-    axes: tuple[int, ...]  # all the tensor's: that of stride 1, that of the box's rows, the rest
+    axes: tuple[int, ...]  # the tensor's axis of stride 1, then that of the box's rows, the rest
     box: tuple[int, int]  # items along the first two of those; it has one along the rest
 
     @property
     def width(self) -> int:
+        """The bytes in one row of the box."""
         return self.box[0] * self.type.itemsize
 
 
 class Panels(NamedTuple):
-    """A matrix in shared memory. Its rows are cut to a width, and lie panel after panel.
+    """A matrix in shared memory, cut into panels of `width` bytes that lie one after another.
 
-    In a panel the 16-byte pieces are swizzled: the low bits of a piece's number are XORed with
-    those of its address from bit 7 on.
+    Within a panel the 16-byte pieces are swizzled: the low bits of a piece's number are XORed with
+    the bits of its address from bit 7 on.
     """
 
     rows: int
@@ -43,19 +48,19 @@ class Panels(NamedTuple):
     along_depth: bool  # the rows run along the summed axis
 
     def place(self, row: Any, byte: Any) -> Any:
-        """Before the swizzle; of numbers, or arrays of them."""
+        """The offset of a byte of a row, before the swizzle. It takes numbers or arrays."""
         return (byte // self.width * self.rows + row) * self.width + byte % self.width
 
 
 def swizzle_mask(width: int) -> int:
-    """An address is XORed with these bits of its eighth."""
+    """The swizzled address is `address ^ (address >> 3 & mask)`."""
     return width - 16
 
 
-class GroupProduct(NamedTuple):
+class Wgmma(NamedTuple):
     """Adds to a matrix of 64 rows the product of two others, in steps along the summed axis.
 
-    Each plane holds its sums, and a left factor that is in registers, as for `step`.
+    Each plane holds its sums, and a left factor that is in registers, in the fragments of `step`.
     """
 
     step: Instruction

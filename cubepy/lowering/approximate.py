@@ -1,4 +1,8 @@
-"""Under `fast_math`, divides and takes roots of f32 with the hardware's approximations."""
+"""Under `fast_math`, divides and takes roots of f32 with the hardware's approximations.
+
+q = div x, y        q = approx_div x, y
+r = div x, 4   ->   r = mul x, 0.25
+"""
 
 from __future__ import annotations
 

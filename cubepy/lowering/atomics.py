@@ -1,7 +1,10 @@
 """Builds the atomics that a device has no instruction for out of those that it has.
 
-In order of preference: a compare-and-swap loop; where that is missing and no unit looks at the old
-values, a loop of swaps; else a lock. All of a buffer's atomics go the same way, so that they agree.
+    old = atomic max @x, i, v   ->   loop: old = x[i]; until (atomic cas @x, i, old, max(old, v))
+
+It prefers such a compare-and-swap loop. Where that is missing and no unit uses the old values, it
+takes a loop of swaps, and otherwise a lock. All of a buffer's atomics are built the same way, since
+those that take a lock would not be atomic with respect to those that do not.
 """
 
 from __future__ import annotations
@@ -52,12 +55,12 @@ def build_atomics(function: Function, target: Target) -> Function:
     }
     if not lacking:
         return function
-    builder = _Builder(function, target, lacking)
-    built = builder.run()
-    return built.with_buffers(builder.locks["global"]) if "global" in builder.locks else built
+    expander = _AtomicExpander(function, target, lacking)
+    built = expander.run()
+    return built.with_buffers(expander.locks["global"]) if "global" in expander.locks else built
 
 
-class _Builder(Rewriter):
+class _AtomicExpander(Rewriter):
     def __init__(self, function: Function, target: Target, lacking: dict[Buffer, list[Op]]) -> None:
         super().__init__(function)
         self.target, self.lacking = target, lacking
@@ -67,7 +70,7 @@ class _Builder(Rewriter):
     def body(self) -> list[Value]:
         b = self.b
         shared = [ops[0] for buffer, ops in self.lacking.items() if buffer.space == "shared"]
-        if any(self._method(op) == self._locked for op in shared):
+        if any(self._expansion(op) == self._locked for op in shared):
             self.locks["shared"] = Buffer("lock", "shared", u32, 1, alignment=4, written=True)
             b.atomic("swap", self.locks["shared"], const(i32, 0), const(u32, 0))
             b.emit("barrier", scope="cube")
@@ -81,26 +84,26 @@ class _Builder(Rewriter):
         if op.attrs["kind"] == "cas" and not self.target.has("atomic_cas"):
             raise refusal("atomic_cas: wgpu cannot read its result", op, "atomic_cas")
         index, mask, *operands = self.args(op)
-        method = self._method(op)
+        expand = self._expansion(op)
         return self.b.if_(
-            mask, lambda: [method(op, index, operands)], lambda: [undefined(op.result.type)]
+            mask, lambda: [expand(op, index, operands)], lambda: [undefined(op.result.type)]
         )
 
-    def _method(self, op: Op) -> Callable[[Op, Value, list[Value]], Value]:
+    def _expansion(self, op: Op) -> Callable[[Op, Value, list[Value]], Value]:
         dtype, all_ops = op.result.type, self.lacking[op.buffer]
         kinds = {other.attrs["kind"] for other in all_ops}
         if op.buffer.space == "local":
-            return self._unshared
+            return self._load_and_store
         if self.target.has("pointers"):
             return self._compare_and_swap
         if dtype.bits == 64 and not _has_64_bits(op.buffer, self.target):
             return self._locked
         if kinds <= {"swap", "load"} if dtype.bits >= 32 else kinds <= set(_BITWISE):
-            return self._on_bits
+            return self._integer_atomic
         if self.target.has("atomic_cas"):
             return self._compare_and_swap
-        unseen = len(kinds) == 1 and not any(self.uses[other.result] for other in all_ops)
-        return self._swapping if unseen and dtype.bits >= 32 else self._locked
+        results_unused = len(kinds) == 1 and not any(self.uses[other.result] for other in all_ops)
+        return self._swap_loop if results_unused and dtype.bits >= 32 else self._locked
 
     def _updated(self, op: Op, old: Value, operands: list[Value]) -> Value:
         kind = op.attrs["kind"]
@@ -132,12 +135,14 @@ class _Builder(Rewriter):
     def _read(self, buffer: Buffer, index: Value, word: DType) -> Value:
         return self.b.emit("atomic", [index, TRUE], [word], buffer=buffer, kind="load")[0]
 
-    def _unshared(self, op: Op, index: Value, operands: list[Value]) -> Value:
+    def _load_and_store(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """For local memory, which no other unit can reach."""
         old = self.b.load(op.buffer, op.result.type, index)
         self.b.store(op.buffer, index, self._updated(op, old, operands))
         return old
 
-    def _on_bits(self, op: Op, index: Value, operands: list[Value]) -> Value:
+    def _integer_atomic(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """A swap or a bitwise operation, as the same atomic on the word that holds the item."""
         b, kind, dtype = self.b, op.attrs["kind"], op.result.type
         at, word, shift = self._word(op, index)
         if kind == "load":
@@ -170,8 +175,12 @@ class _Builder(Rewriter):
             b.loop(UNBOUNDED, [self._read(op.buffer, at, word)], attempt)[0], shift, dtype
         )
 
-    def _swapping(self, op: Op, index: Value, operands: list[Value]) -> Value:
-        """Takes the item out, puts the result in, and goes on with whatever that displaced."""
+    def _swap_loop(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """Swaps the unit's value in, and repeats with the displaced one until nothing is lost.
+
+        A sum first takes the item out, leaving -0.0, and swaps in the total. If that displaces
+        anything but -0.0, another unit came between, and its value is added in the same way.
+        """
         b, dtype, kind = self.b, op.result.type, op.attrs["kind"]
 
         def swap(value: Value) -> Value:
@@ -196,7 +205,11 @@ class _Builder(Rewriter):
         return undefined(dtype)
 
     def _locked(self, op: Op, index: Value, operands: list[Value]) -> Value:
-        """The work is inside the loop, so the lane with the lock never waits for one that spins."""
+        """Updates the item under a spin lock.
+
+        The update is inside the spinning loop. After it, the lane with the lock would wait for the
+        plane's other lanes to leave the loop, which they never could.
+        """
         b, dtype, buffer = self.b, op.result.type, op.buffer
         fresh = Buffer("locks", "global", u32, _LOCKS, alignment=4, written=True)
         locks = self.locks.setdefault(buffer.space, fresh)
@@ -215,7 +228,8 @@ class _Builder(Rewriter):
                 "xor",
                 *(self._placed(x, word, shift) for x in (old, self._updated(op, old, operands))),
             )
-            # wgpu makes a barrier of any fence, so the unlocking waits on the writes' results.
+            # wgpu turns a memory fence into a barrier, which cannot stand here. So the unlocking is
+            # ordered after the writes by a data dependence on their results.
             free = b.op("opaque", const(u32, 0))
             for n, place in enumerate(places):
                 bits = b.cast(b.op("shr", change, 32 * n), u32)

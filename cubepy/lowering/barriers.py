@@ -36,8 +36,8 @@ def converge_barriers(function: Function) -> Function:
     if not any(synchronises_cube(op) for op in function.body.ops if op.regions):
         return function
     around = [op for op in function.walk() if op.regions and synchronises_cube(op)]
-    steering = [value for op in around for value in deciders(op) if value.id]
-    if not steering or (varying := varying_values(function)).isdisjoint(steering):
+    conditions = [value for op in around for value in deciders(op) if value.id]
+    if not conditions or (varying := varying_values(function)).isdisjoint(conditions):
         return function
     return _Converger(function, varying).run()
 
@@ -58,6 +58,7 @@ class _Converger(Rewriter):
         return (self.varying if self.active is TRUE else self.varying_if_idle).isdisjoint(values)
 
     def _under(self, active: Value, region: Region, params: Sequence[Value] = ()) -> list[Value]:
+        """Copies a region for all units, with effects only in those where `active` is true."""
         outer, self.active = self.active, active
         yields = self.region(region, params)
         self.active = outer
@@ -116,7 +117,10 @@ class _Converger(Rewriter):
         return results[2 + len(initial) :]
 
     def _any(self, condition: Value, slot: Value, grid: Grid) -> Value:
-        """Trips vote in alternate slots, so that clearing one cannot race with reading the last."""
+        """Whether the condition holds in any unit of the cube.
+
+        Trips vote in alternate slots, so that clearing one cannot race with reading the last.
+        """
         b = self.b
         b.store(self.votes, slot, const(u32, 0), b.op("eq", b.position(grid, "unit", None), 0))
         b.emit("barrier", scope="cube")

@@ -9,6 +9,7 @@ store @out, j, mask, v   ->    alive = alive and ok
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from cubepy.analysis.uniformity import varying_values
@@ -21,7 +22,7 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64, u32
 
-_MASK_OF = {"store": 1, "atomic": 1, "copy_async": 1, "store_box": 1, "print": 0}
+_MASK_OF = {"store": 1, "atomic": 1, "copy_async": 1, "tma_store": 1, "print": 0}
 
 
 def lower_checks(
@@ -37,7 +38,7 @@ def lower_checks(
 
 
 def program_number(b: Builder, fixed: int) -> Value:
-    """Who reports: the host passes the number, unless an export has it fixed."""
+    """The number that names this program in a report: the host's, unless an export fixes it."""
     return const(u32, fixed) if fixed else b.param(Slot("program", u32))
 
 
@@ -49,19 +50,21 @@ class _Lowering(Rewriter):
         self.status = self.report = Buffer(
             "status", "global", u32, STATUS_WORDS, alignment=4, written=True
         )
-        # Many units may race for the claim, so it stays on the device.
+        # The report can go straight to the host's memory. The word that units race to claim cannot.
         if target.has("host_memory"):
             self.report = dataclasses.replace(self.status, name="report")
         # Whether the unit is alive; if not, its fault's number and operands.
         self.state: list[Value] = [TRUE, undefined(u32), undefined(i64), undefined(i64)]
         self.from_memory = varying_values(function, lambda op: op.name in ("load", "atomic"))
-        # In lanes, merging the state after a branch costs its quick arm too.
-        self.reports_within = function.body.ops[-1:] if target.has("simd") else []
+        # On a CPU, merging the state after the kernel's last branch would slow its fast arm too.
+        self.last_branch = [
+            op for op in function.body.ops[-1:] if op.name == "if" and target.has("simd")
+        ]
 
     def body(self) -> list[Value]:
-        return self._as_one_unit(self.function.body)
+        return self._run_and_report(self.function.body)
 
-    def _as_one_unit(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
+    def _run_and_report(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
         """Runs a region, and reports any fault at its end."""
         b, outer = self.b, self.state
         yields = self.region(region, params)
@@ -105,16 +108,8 @@ class _Lowering(Rewriter):
             return b.copy(op, args)
         if not op.regions or not any(inner.name == "check" for inner in op.walk()):
             return self.copy(op)
-        if op.attrs.get("units") and op.name == "if":  # it is always taken
-            return self._as_one_unit(op.regions[0])
-        if op.attrs.get("units"):  # each trip is another of the user's units
-            (body,) = op.regions
-            return b.loop(
-                args[0], args[1:], lambda n, rest: self._as_one_unit(body, [n, *rest]), **op.attrs
-            )
-        if op.name == "if" and op in self.reports_within and state[0] is TRUE:
-            then, otherwise = (lambda arm=arm: self._as_one_unit(arm) for arm in op.regions)
-            return b.if_(args[0], then, otherwise, **op.attrs)
+        if op.attrs.get("units") or (op in self.last_branch and state[0] is TRUE):
+            return self._report_in_regions(op, args)
         if op.name == "if":
             then, otherwise = (lambda arm=arm: self._with_state(arm, state) for arm in op.regions)
             results = b.if_(args[0], then, otherwise, **op.attrs)
@@ -125,6 +120,19 @@ class _Lowering(Rewriter):
         self.state = results[len(op.results) :]
         return results[: len(op.results)]
 
+    def _report_in_regions(self, op: Op, args: list[Value]) -> list[Value]:
+        """For a loop or branch whose every trip or arm runs one of the user's units to its end.
+
+        A fault there concerns no later code, so no state has to be carried out of it.
+        """
+        regions = [functools.partial(self._run_and_report, region) for region in op.regions]
+        if op.name == "loop":
+            return self.b.loop(
+                args[0], args[1:], lambda n, rest: regions[0]([n, *rest]), **op.attrs
+            )
+        # An `if` with {units} only marks off a unit's code, and is always taken.
+        return self.b.if_(TRUE if op.attrs.get("units") else args[0], *regions, **op.attrs)
+
     def _with_state(
         self, region: Region, state: list[Value], params: Sequence[Value] = ()
     ) -> list[Value]:
@@ -134,9 +142,10 @@ class _Lowering(Rewriter):
     def _trip(self, op: Op, number: Value, carried: list[Value]) -> list[Value]:
         (body,), own = op.regions, len(op.results)
         go_on, *later = self._with_state(body, carried[own:], [number, *carried[:own]])
-        # A `while` that a fault would have ended must not run for ever on what the fault left.
-        # One that only counts its way past barriers ends anyway, and is better kept uniform.
-        counts = synchronises_cube(op) and body.yields[0] not in self.from_memory
-        if op.args[0] is UNBOUNDED and not counts:
+        # After a fault, masked loads give arbitrary values, on which a `while` might never end. So
+        # a fault ends it. A loop with barriers whose test reads no memory ends anyway, and is left
+        # alone so that it stays uniform.
+        is_counted = synchronises_cube(op) and body.yields[0] not in self.from_memory
+        if op.args[0] is UNBOUNDED and not is_counted:
             go_on = self.b.op("and", go_on, self.state[0])
         return [go_on, *later]

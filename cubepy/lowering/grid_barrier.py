@@ -1,7 +1,12 @@
-"""Builds `sync_grid` from a counter, and keeps a cube alive while others may use its shared memory.
+"""Builds `sync_grid` from atomic counters.
+
+    barrier scope=grid   ->   barrier; in unit 0: arrive, and spin until released; barrier
 
 Word 0 of `arrivals` counts the cubes that wait, and from bit 16 those that have finished, which
-count as arrived. Whoever completes the count lets the others go, by adding to word 1.
+count as arrived. The cube that completes the count releases the others, by adding to word 1.
+
+A kernel that uses its cluster's shared memory also gets a barrier at its end here, so that no cube
+exits while another may still read its memory.
 """
 
 from __future__ import annotations

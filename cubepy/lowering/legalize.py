@@ -1,6 +1,8 @@
-"""Rewrites each operation that a back end cannot spell into ones that it can.
+"""Rewrites each operation that a back end has no instruction for into ones that it has.
 
-y: f16 = exp x      ->      y: f16 = cast (the library's exp, inlined, of (cast x to f32))
+    y: f16 = exp x    ->    y: f16 = cast (the library's exp, inlined, of (cast x to f32))
+
+It first widens narrow types to 32 bits, then inlines a routine of `stdlib`, and else raises.
 """
 
 from __future__ import annotations
@@ -14,7 +16,7 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import TYPES, DType, f32, f64
 from cubepy.transforms.dead_code import remove_dead_code
 
-Spells = Callable[[Op], bool]
+IsLegal = Callable[[Op], bool]
 Library = Callable[[Op], Function | None]
 
 # A wider type does not give these the same result; their routines take narrow types as they are.
@@ -24,10 +26,10 @@ _WIDTH_MATTERS = frozenset(
 )
 
 
-def legalize(function: Function, spells: Spells, library: Library) -> Function:
-    if all(op.regions or spells(op) for op in function.walk()):
+def legalize(function: Function, is_legal: IsLegal, library: Library) -> Function:
+    if all(op.regions or is_legal(op) for op in function.walk()):
         return function
-    return remove_dead_code(_Legalizer(function, spells, library).run())
+    return remove_dead_code(_Legalizer(function, is_legal, library).run())
 
 
 def refusal(what: str, op: Op, api: str) -> FeatureNotSupported:
@@ -40,15 +42,15 @@ def _widened(dtype: DType) -> DType:
 
 
 class _Legalizer(Rewriter):
-    def __init__(self, function: Function, spells: Spells, library: Library) -> None:
+    def __init__(self, function: Function, is_legal: IsLegal, library: Library) -> None:
         super().__init__(function)
-        self.spells, self.library = spells, library
+        self.is_legal, self.library = is_legal, library
 
     def visit(self, op: Op) -> Sequence[Value]:
         return self.copy(op) if op.regions else self._legal(op, self.args(op))
 
     def _legal(self, op: Op, args: list[Value]) -> Sequence[Value]:
-        if self.spells(op):
+        if self.is_legal(op):
             return self.b.copy(op, args)
         if is_pure(op) and (value := self._through_32_bits(op, args)):
             return [value]

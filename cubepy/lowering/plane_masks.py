@@ -1,4 +1,4 @@
-"""For planes whose lanes can drift apart: names the lanes that take part in each plane operation.
+"""Gives each plane operation the mask of the lanes that take part, as CUDA's `*_sync` forms need.
 
     if c:                           m = masked_ballot all, c
         s = plane_reduce x    ->    if c:
@@ -88,7 +88,7 @@ class _Masker(Rewriter):
                     else b.op("ne", votes, 0)
                 ]
             case "plane_reduce" | "plane_scan":
-                in_steps = self._butterfly if op.name == "plane_reduce" else self._doubling
+                in_steps = self._butterfly if op.name == "plane_reduce" else self._scan_by_doubling
                 full = b.op("eq", self.mask, _ALL)
                 return b.if_(
                     full, lambda: [in_steps(op, args[0])], lambda: [self._lane_by_lane(op, args[0])]
@@ -125,7 +125,7 @@ class _Masker(Rewriter):
             value = self.b.op(op.attrs["kind"], value, other)
         return value
 
-    def _doubling(self, op: Op, value: Value) -> Value:
+    def _scan_by_doubling(self, op: Op, value: Value) -> Value:
         b, lane = self.b, self._lane()
 
         def from_below(distance: int, combine: Callable[[Value], Value], otherwise: Value) -> Value:
@@ -137,6 +137,7 @@ class _Masker(Rewriter):
         return value if op.attrs["inclusive"] else from_below(1, lambda other: other, _identity(op))
 
     def _lane_by_lane(self, op: Op, value: Value) -> Value:
+        """A reduction or scan for a plane in which only some lanes are active."""
         b, kind = self.b, op.attrs["kind"]
 
         def step(_: Value, carried: list[Value]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""Brings plane operations to the types that devices have, and gives float `min` and `max` NaN.
+"""Widens plane operations to the types that devices have, and makes `min` and `max` propagate NaN.
 
 m: f16 = plane_reduce x, kind=max    ->    m: f16 = cast (plane_reduce (cast x to f32), kind=max)
 """
@@ -16,7 +16,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, u32, u64
 from cubepy.lowering.legalize import refusal
 
-_ACROSS = ("plane_reduce", "plane_scan", "plane_shuffle")
+_CROSS_LANE = ("plane_reduce", "plane_scan", "plane_shuffle")
 
 
 def widen_plane_operations(function: Function, target: Target) -> Function:
@@ -24,7 +24,8 @@ def widen_plane_operations(function: Function, target: Target) -> Function:
     if ops and not target.has("planes"):
         raise refusal("plane operations", ops[0], "planes")
     changes = any(
-        op.name in _ACROSS and (op.result.type.bits != 32 or _drops_nan(op, target)) for op in ops
+        op.name in _CROSS_LANE and (op.result.type.bits != 32 or _drops_nan(op, target))
+        for op in ops
     )
     return _Widener(function, target).run() if changes else function
 
@@ -49,7 +50,7 @@ class _Widener(Rewriter):
         self.target = target
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name not in _ACROSS:
+        if op.name not in _CROSS_LANE:
             return self.copy(op)
         b, dtype, (value, *rest) = self.b, op.result.type, self.args(op)
 

@@ -1,7 +1,9 @@
-"""Works out positions from the hardware's registers, in 32 bits where the grid is small.
+"""Computes positions from the hardware's registers, in 32 bits where the grid is small.
 
-A folded grid runs as one long list of cubes, laid over the device's axes in any shape; the cubes
-past its end do nothing.
+    p = position absolute, 0    ->    p = (register cube, 0) * dim + (register unit, 0)
+
+A grid with more cubes along an axis than the device allows is "folded": its cubes are numbered in
+one sequence, which is laid over the device's three axes. Cubes past its end do nothing.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64, unsigned
 from cubepy.transforms.positions import linear
 
-_WIDEST_PADDING = 16
+_WIDEST_SOFTWARE_PLANE = 16
 
 
 def lower_positions(function: Function, target: Target) -> Function:
@@ -60,7 +62,11 @@ class _Positions(Rewriter):
         if op.name == "position":
             value = self._linear(kind) if axis is None else self._along(kind, axis)
             return [self.b.cast(value, i64)]
-        if op.name == "loop" and self.target.has("lockstep") and self.grid.units % _WIDEST_PADDING:
+        if (
+            op.name == "loop"
+            and self.target.has("lockstep")
+            and self.grid.units % _WIDEST_SOFTWARE_PLANE
+        ):
             return self._loop_without_padding(op)
         width = self.target.plane
         if op.name == "register" and width and kind == "plane_dim":
@@ -71,9 +77,9 @@ class _Positions(Rewriter):
         return self.copy(op)
 
     def _loop_without_padding(self, op: Op) -> Sequence[Value]:
-        """That driver also runs the lanes that pad the last plane, which could loop for ever."""
+        """Lavapipe also runs the lanes that pad the last plane, which could loop for ever."""
         b, (count, *initial) = self.b, self.args(op)
-        # In a cube of one, it takes the place of every lane for 0.
+        # In a cube of one unit, it gives every lane the position 0. Their lane numbers do differ.
         alone = self.grid.units == 1 and self.target.has("planes")
         place = self._register("lane") if alone else self._register("unit", 0)
         real = b.op("lt", b.op("opaque", b.cast(place, i32)), self.grid.units)

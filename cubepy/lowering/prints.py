@@ -1,4 +1,9 @@
-"""Turns each `print` into a record in the log buffer, which `ir.reports.decode_log` reads."""
+"""Turns each `print` into a record in the log buffer, which `ir.reports.decode_log` reads.
+
+    print mask, x    ->    if mask: at = atomic add @log, 0, 3; log[2 + at:] = (program, print, x)
+
+The log's first word counts the words that were reserved, and its second those that were written.
+"""
 
 from __future__ import annotations
 
@@ -42,18 +47,18 @@ class _Lowering(Rewriter):
             words.append(b.cast(bits, u32))
             if value.type.bits == 64:
                 words.append(b.cast(b.op("shr", bits, 32), u32))
-        size, asked, kept = const(u32, len(words)), const(i32, 0), const(i32, 1)
+        size, reserved, written = const(u32, len(words)), const(i32, 0), const(i32, 1)
 
         def write(start: Value) -> None:
             for n, word in enumerate(words):
                 b.store(self.log, b.cast(b.op("add", start, _HEADER + n), i32), word)
-            b.atomic("add", self.log, kept, size)
+            b.atomic("add", self.log, written, size)
 
         def overflow() -> None:  # the count is held back, so that it can never wrap round
-            b.atomic("min", self.log, asked, const(u32, LOG_WORDS))
+            b.atomic("min", self.log, reserved, const(u32, LOG_WORDS))
 
         def append() -> None:
-            start = b.atomic("add", self.log, asked, size)
+            start = b.atomic("add", self.log, reserved, size)
             fits = b.op("le", start, LOG_WORDS - _HEADER - len(words))
             b.if_(fits, lambda: write(start), overflow)
 

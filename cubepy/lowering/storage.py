@@ -20,7 +20,7 @@ _SURE_BINDINGS = 7  # every device has 8, and the scalars may need one
 
 
 def add_offsets(function: Function, positions: Sequence[int]) -> Function:
-    """The arguments at `positions` start some bytes into their bindings."""
+    """Adds a run-time offset to accesses of these arguments, which start inside their bindings."""
     return _Offsets(function, positions).run() if positions else function
 
 
@@ -46,7 +46,10 @@ def pack_storage(function: Function) -> Function:
 
 
 def bind_atomics_apart(function: Function) -> Function:
-    """Binds a tensor twice if it has wide accesses and atomics, which an array of vectors lacks."""
+    """Binds a tensor a second time if it has both wide accesses and atomics.
+
+    Wide accesses need an array of vectors, and atomics an array of scalars.
+    """
     accesses = [op for op in function.walk() if "buffer" in op.attrs]
     wide = {
         op.buffer for op in accesses if "aligned" in op.attrs and op.buffer.argument is not None
@@ -121,7 +124,8 @@ class _Packer(Rewriter):
                 mask,
             )
         else:
-            # Sparing the new ones makes this wait for the item, and so for any load that it needs.
+            # The `and` keeps the new item's set bits. So it depends on the item, and a driver
+            # cannot move it above a load of the old value from which the item is computed.
             b.atomic("and", buffer, word, b.op("or", kept, bits), mask=mask)
             b.atomic("or", buffer, word, bits, mask=mask)
         return []

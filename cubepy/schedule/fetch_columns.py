@@ -119,7 +119,7 @@ class _Fetcher(Unit):
         """Each step loads one tile, and works on the one before."""
         b, (count, *initial), loads = self.b, self.args(loop), self.streams.loads[loop]
         count, own = b.op("max", b.cast(count, i64), 0), len(initial)
-        tiles = b.parts(count, self.depth)
+        tiles = b.ceil_div(count, self.depth)
         first = b.op("mul", b.op("max", b.op("sub", self.cube.lane, 1), 0), _RUN)
         runs = range(0, self.depth, self.depth // self.runs)
         offsets = [b.op("add", first, run + n) for run in runs for n in range(_RUN)]

@@ -65,7 +65,7 @@ class _ColumnLane(Lane):
             runs = [(b.op("lt", trip, rest), [b.op("add", done, trip)]) for trip in left]
             return [TRUE, *run_trips(unit, loop, runs, values)]
 
-        return b.loop(b.parts(rest, _LAST_AT_ONCE * lanes), b.loop(blocks, carried, whole), last)
+        return b.loop(b.ceil_div(rest, _LAST_AT_ONCE * lanes), b.loop(blocks, carried, whole), last)
 
     def _join(self, kind: str, value: Value) -> Value:
         """Halves the lanes again and again. All of them get the first one's result."""

@@ -119,7 +119,7 @@ class _Spreader:
             return [TRUE]
 
         left = b.op("max", b.op("sub", batches, cube), 0)
-        b.loop(b.parts(left, cubes), [], batch, units=True)
+        b.loop(b.ceil_div(left, cubes), [], batch, units=True)
         return remove_dead_code(dataclasses.replace(function, body=b.region, grid=self.grid))
 
     def _row(self, row: Value) -> None:
@@ -156,7 +156,7 @@ class _RowLane(Lane):
             return [TRUE, *self._pieces(loop, start, at_once, pieces, carried)]
 
         rounds = b.op("add", b.op("shr", b.op("sub", pieces, 1), plan.shift), 1)
-        blocks = const(i64, 1) if self.keeps else b.parts(b.op("max", rounds, 0), at_once)
+        blocks = const(i64, 1) if self.keeps else b.ceil_div(b.op("max", rounds, 0), at_once)
         whole = b.loop(blocks, partial, block)
         last = b.op("add", b.op("mul", pieces, plan.width), plan.lane)
         partial = b.if_(

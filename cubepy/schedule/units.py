@@ -12,7 +12,7 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.ops import OPS, Effect, is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.transforms.dead_code import remove_dead_code
-from cubepy.transforms.positions import logical_position, within_extent
+from cubepy.transforms.positions import guard_extent
 
 
 def cooperation(function: Function) -> Op | None:
@@ -35,19 +35,7 @@ def independent_units(function: Function) -> Function:
             raise Declined("this shows which cube runs a unit, or when", op)
         if "buffer" in op.attrs and op.buffer.space == "local":
             raise Declined("each unit has memory of its own", op)
-    return remove_dead_code(_Absolute(function).run())
-
-
-class _Absolute(Rewriter):
-    def body(self) -> list[Value]:
-        grid = self.function.grid
-        self.absolute = [self.b.position(grid, "absolute", axis) for axis in range(3)]
-        return self.b.if_(within_extent(self.b, grid, self.absolute), super().body)
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "position":
-            return [logical_position(self.b, self.function.grid, op, self.absolute)]
-        return self.copy(op)
+    return remove_dead_code(guard_extent(function, all_positions=True))
 
 
 class Unit(Rewriter):

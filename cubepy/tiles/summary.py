@@ -28,7 +28,7 @@ def summarise(tiled: Function, lowered: Function, target: Target) -> Iterator[No
         elif own:
             why = "its tiles are small, or its rows are strided or not aligned to 16 bytes"
             yield Note("wide accesses", False, f"`{buffer.name}`: {why}", own[0].location)
-    on_cores = {op.location for op in ops if op.name in ("mma", "group_mma")}
+    on_cores = {op.location for op in ops if op.name in ("mma", "wgmma")}
     for product in (op for op in tiled.walk() if op.name == "tile_mma"):
         fired, types = product.location in on_cores, [arg.type for arg in product.args[:2]]
         why = f"{types[0]} by {types[1]} " + ("runs on them" if fired else "runs in registers")

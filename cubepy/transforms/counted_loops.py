@@ -18,7 +18,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
-from cubepy.ir.rewriter import Deciding, Rewriter
+from cubepy.ir.rewriter import ConditionFolder, Rewriter
 from cubepy.ir.types import i64, u64
 from cubepy.transforms.dead_code import remove_dead_code
 
@@ -80,7 +80,7 @@ def _assume(b: Builder, condition: Value) -> None:
     b.emit("check", [condition, const(i64, 0), const(i64, 0)], assumed=True)
 
 
-class _Whiles(Deciding):
+class _Whiles(ConditionFolder):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name != "loop" or (slot := _counter(op)) is None:
             return self.copy(op)

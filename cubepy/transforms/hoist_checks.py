@@ -8,7 +8,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import Effect, effects
-from cubepy.ir.rewriter import Deciding
+from cubepy.ir.rewriter import ConditionFolder
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.versioning import Forecast
 
@@ -31,7 +31,7 @@ def _is_checked_loop(op: Op) -> bool:
     return op.name == "loop" and any(inner.name == "check" for inner in op.walk())
 
 
-class _Hoister(Deciding):
+class _Hoister(ConditionFolder):
     def __init__(self, function: Function, notes: list[Note]) -> None:
         super().__init__(function)
         self.notes, self.versions = notes, 0

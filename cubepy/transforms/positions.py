@@ -85,18 +85,26 @@ def within_extent(b: Builder, grid: Grid, absolute: Sequence[Value]) -> Value:
     )
 
 
-def guard_extent(function: Function) -> Function:
-    """For `forall`: only the units within the extent run, and `ABSOLUTE_POS` counts only those."""
-    return _ExtentGuard(function).run()
+def guard_extent(function: Function, all_positions: bool = False) -> Function:
+    """Runs only the units within the launch's extent, and makes `ABSOLUTE_POS` count only those.
+
+    With `all_positions`, unit and cube positions are computed from the three absolute ones too, so
+    that a pass can move a unit to another thread by substituting just those three.
+    """
+    return _ExtentGuard(function, all_positions).run()
 
 
 class _ExtentGuard(Rewriter):
+    def __init__(self, function: Function, all_positions: bool) -> None:
+        super().__init__(function)
+        self.all_positions = all_positions
+
     def body(self) -> list[Value]:
         grid = self.function.grid
         self.absolute = [self.b.position(grid, "absolute", axis) for axis in range(3)]
         return self.b.if_(within_extent(self.b, grid, self.absolute), super().body)
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name == "position" and op.attrs["kind"] == "absolute":
+        if op.name == "position" and (self.all_positions or op.attrs["kind"] == "absolute"):
             return [logical_position(self.b, self.function.grid, op, self.absolute)]
         return self.copy(op)

@@ -16,7 +16,7 @@ from cubepy.analysis.bounds import ANY_SPAN, Box, Span, defined_in
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value
-from cubepy.ir.rewriter import Deciding
+from cubepy.ir.rewriter import ConditionFolder
 from cubepy.transforms.dead_code import remove_dead_code
 
 Guess = Callable[[Op], bool | None]  # the way that an `if` or `select` nearly always goes
@@ -122,4 +122,4 @@ class Forecast:
 
     def cleaned(self, function: Function) -> Function:
         """The function as it runs once the test has passed."""
-        return remove_dead_code(Deciding(function, self.decided).run())
+        return remove_dead_code(ConditionFolder(function, self.decided).run())

@@ -12,7 +12,7 @@ from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS
 from cubepy.compiler import driver
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
-from cubepy.tiles import strategies as tile_lowering
+from cubepy.tiles import pipeline as tile_lowering
 from tests.fuzz import harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
@@ -68,7 +68,7 @@ def test_rewrites_change_no_bit(client):
 
 # What no source can name, since passes make it; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
-_MADE_BY_PASSES += r"|veil|pack|pack_halves|mma|load_matrices"
+_MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|mma|load_matrices"
 _MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 

@@ -44,7 +44,7 @@ def signatures(name):
 @pytest.mark.parametrize("kind", TARGETS)
 def test_every_pure_operation_has_a_way_or_a_located_refusal(kind):
     target = TARGETS[kind]()
-    spells = functools.partial(backend_for(target).spells, target)
+    is_legal = functools.partial(backend_for(target).is_legal, target)
     names = [n for n, info in OPS.items() if info.pure and info.evaluate]
     assert {"add", "cast", "lgamma"} <= set(names)
     for name in names:
@@ -61,4 +61,4 @@ def test_every_pure_operation_has_a_way_or_a_located_refusal(kind):
                 assert f"{WHERE.file.rpartition('/')[2]}:1" in str(error)
             else:
                 verify(legal)
-                assert all(op.regions or spells(op) for op in legal.walk()), name
+                assert all(op.regions or is_legal(op) for op in legal.walk()), name

@@ -160,8 +160,8 @@ def test_a_routine_works_where_lanes_diverge(client):
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_rounding_needs_no_instruction(client, dtype, monkeypatch, tmp_path):
-    spells, lacking = cpu.spells, ("floor", "ceil", "trunc", "rint")
-    monkeypatch.setattr(cpu, "spells", lambda t, op: op.name not in lacking and spells(t, op))
+    is_legal, lacking = cpu.is_legal, ("floor", "ceil", "trunc", "rint")
+    monkeypatch.setattr(cpu, "is_legal", lambda t, op: op.name not in lacking and is_legal(t, op))
     monkeypatch.setenv("CUBEPY_CACHE_DIR", str(tmp_path))
 
     @cube(launch=True)

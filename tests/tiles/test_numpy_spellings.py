@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 import pytest
-from tests.tile.test_operations import check, small
 
 import cubepy as cp
 from cubepy import Tensor, f32, tile
+from tests.tiles.core.test_operations import check, small
 
 WEIGHTS = np.arange(30, dtype=np.float32).reshape(6, 5)
 BELOW = np.tri(5, 6, dtype=bool)

@@ -10,7 +10,7 @@ from cubepy.analysis.uses import count_uses
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.cpu.memory import SimdMemory
 from cubepy.codegen.cpu.planes import SimdPlanes
-from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
+from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, unsigned

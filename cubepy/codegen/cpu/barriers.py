@@ -16,7 +16,7 @@ from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.cpu.atomics import SimdAtomics
 from cubepy.codegen.llvm.emitter import byte_size
-from cubepy.codegen.llvm.spelling import type_text
+from cubepy.codegen.llvm.writer import type_text
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.target import Target

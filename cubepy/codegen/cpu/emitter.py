@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from cubepy.codegen.abi import LaunchPlan, Program, layout
 from cubepy.codegen.cpu.barriers import SimdCube
 from cubepy.codegen.llvm import toolchain
-from cubepy.codegen.llvm.spelling import spells_arithmetic
+from cubepy.codegen.llvm.writer import is_legal_arithmetic
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL
@@ -22,14 +22,14 @@ _HUGE_LINES = 50_000  # past these, good instruction selection takes minutes
 _ATTRIBUTES = 'nounwind "no-builtins" "prefer-vector-width"="512"'
 
 
-def spells(target: Target, op: Op) -> bool:
+def is_legal(target: Target, op: Op) -> bool:
     if op.name == "atomic":
         return op.result.type.bits > 16 or not op.result.type.is_float
     if op.name.startswith("plane_"):
         return op.result.type is BOOL or op.result.type.bits >= 32
     if op.name == "fma":
         return target.has("fma") and op.result.type.bits > 16
-    return spells_arithmetic(op, op.name == "cast" and _has_any(target, "neon", "f16c"))
+    return is_legal_arithmetic(op, op.name == "cast" and _has_any(target, "neon", "f16c"))
 
 
 def _has_any(target: Target, *features: str) -> bool:

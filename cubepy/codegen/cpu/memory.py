@@ -16,7 +16,7 @@ from typing import NamedTuple
 from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead
 from cubepy.codegen.cpu.simd import Mask, Simd
 from cubepy.codegen.llvm.emitter import in_memory
-from cubepy.codegen.llvm.spelling import suffix, type_text
+from cubepy.codegen.llvm.writer import suffix, type_text
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.types import BOOL, DType, wrap
 

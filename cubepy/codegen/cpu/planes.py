@@ -8,7 +8,7 @@ import numpy as np
 
 from cubepy.analysis.reductions import identity
 from cubepy.codegen.cpu.simd import Mask, Simd
-from cubepy.codegen.llvm.spelling import number_text, type_text
+from cubepy.codegen.llvm.writer import number_text, type_text
 from cubepy.ir.nodes import Const, Op, Value
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, i32, unsigned

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from cubepy.analysis.lanes import Lanes, plane_width
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.llvm.emitter import Emitter, Variable
-from cubepy.codegen.llvm.spelling import constant_text, number_text, type_text
+from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap

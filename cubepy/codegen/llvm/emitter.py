@@ -1,4 +1,7 @@
-"""One unit's code as LLVM IR. The GPU runs it as it is; the CPU's emitter adds lanes."""
+"""Emits one unit's code as LLVM IR: the control flow and the parameters.
+
+The PTX back end adds the GPU's memory and intrinsics to this, and the CPU's adds SIMD lanes.
+"""
 
 from __future__ import annotations
 
@@ -6,12 +9,12 @@ from collections.abc import Sequence
 
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.codegen.llvm.lines import LineTable
-from cubepy.codegen.llvm.spelling import Writer, constant_text, type_text
+from cubepy.codegen.llvm.writer import Writer, constant_text, type_text
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Function, Op, Region, Value
 from cubepy.ir.types import BOOL, DType, u8
 
-_LONGEST_BLOCK = 128  # selecting instructions is quadratic in it; the optimiser joins them again
+_LONGEST_BLOCK = 128  # instruction selection is quadratic in it; LLVM merges blocks again
 Variable = tuple[Value, str]  # the value that it will hold, and its address
 
 
@@ -24,7 +27,7 @@ def byte_size(buffer: Buffer) -> int:
 
 
 class Emitter(Writer):
-    """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
+    """A method `_name(op)` emits the operation of that name. `compute` emits all the others."""
 
     line_table: LineTable | None = None  # with one, instructions say which line they come from
 
@@ -63,6 +66,7 @@ class Emitter(Writer):
         return ", ".join(map(" ".join, self.parameters))
 
     def table(self, buffer: Buffer, space: str = "") -> str:
+        """Declares a constant table, and gives a typed pointer to it."""
         assert buffer.contents is not None
         data = "".join(f"\\{byte:02X}" for byte in buffer.contents.tobytes() or b"\0")
         name = self.name("@$table")
@@ -104,7 +108,7 @@ class Emitter(Writer):
         self._change_tag(outer)
 
     def _change_tag(self, tag: str) -> None:
-        """Gives the old tag to the instructions since the last change."""
+        """Appends the old source line's tag to the instructions written since the last change."""
         if tag != (old := self._tag):
             written = self.lines[self._tagged :]
             self.lines[self._tagged :] = [line + old * (line[-1] != ":") for line in written]
@@ -121,6 +125,7 @@ class Emitter(Writer):
         return [(value, self.variable(self.kind(value))) for value in values]
 
     def as_held_by(self, holder: Value, value: Value) -> str:
+        """The value in the LLVM type of `holder`. On the CPU that may need a broadcast."""
         return self.get(value)
 
     def assign(self, variables: Sequence[Variable], values: Sequence[Value]) -> None:
@@ -132,6 +137,7 @@ class Emitter(Writer):
             self.do(f"store {self.kind(holder)} {text}, ptr {address}")
 
     def fetch(self, variables: Sequence[Variable]) -> None:
+        """Loads each variable, and makes that the value of the IR that it stands for."""
         for holder, address in variables:
             self.values[holder] = self.let(f"load {self.kind(holder)}, ptr {address}")
 

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from cubepy.errors import Location
 
-_FIRST = 100  # the numbers below are the emitters' own
+_FIRST = 100  # metadata nodes with lower numbers are the emitters' own
 _PLAIN = " !#$%&'()*+,/:;<=>?@[]^`{|}"
 
 

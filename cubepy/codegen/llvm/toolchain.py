@@ -1,4 +1,8 @@
-"""The calls into llvmlite. Only operations known to be safe get here: LLVM aborts on others."""
+"""The calls into llvmlite: target machines and the optimiser.
+
+LLVM aborts the process on an operation that it cannot compile, so each back end's `is_legal` admits
+only those that are known to work.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import llvmlite.binding as llvm
 
 from cubepy.ir.target import generation
 
-_FULLY_OPTIMIZED_LINES = 12_000  # the time of LLVM's full pipeline grows with their square
+_FULLY_OPTIMIZED_LINES = 12_000  # LLVM's full pipeline takes time quadratic in the lines
 
 
 @functools.cache
@@ -77,6 +81,7 @@ def optimized(text: str, machine: Any, quickly: bool = False) -> Any:
 
 
 def _linear_passes() -> Any:
+    """The few passes that are needed, all of which take time linear in the code's size."""
     passes = llvm.create_new_module_pass_manager()
     passes.add_always_inliner_pass()
     passes.add_sroa_pass()

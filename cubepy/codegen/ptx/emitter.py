@@ -10,43 +10,44 @@ from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
 from cubepy.codegen.llvm.lines import LineTable
-from cubepy.codegen.llvm.spelling import spells_arithmetic, suffix, type_text
-from cubepy.codegen.ptx.cooperation import SPELLED
+from cubepy.codegen.llvm.writer import is_legal_arithmetic, suffix, type_text
+from cubepy.codegen.ptx.intrinsics import INTRINSIC_OPS
 from cubepy.codegen.ptx.matrices import MATRIX_OPS
 from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS, Warpgroups
-from cubepy.codegen.ptx.workarounds import with_detours
+from cubepy.codegen.ptx.workarounds import avoid_ptxas_faults
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target, generation
 from cubepy.ir.types import bf16, f32, i64
+from cubepy.support.arithmetic import ceil_div
 
 _Arm = Callable[[], list[str]]
-_ENTRY = "cubepy_entry"  # LLVM knows what some names, such as `sqrt`, do; the real one goes in last
+_ENTRY = "cubepy_entry"  # renamed at the end: LLVM would take a kernel `sqrt` for libm's
 
 
-def spells(target: Target, op: Op) -> bool:
-    if op.name == "atomic" or op.name in SPELLED or op.name in MATRIX_OPS | WARPGROUP_OPS:
+def is_legal(target: Target, op: Op) -> bool:
+    if op.name == "atomic" or op.name in INTRINSIC_OPS or op.name in MATRIX_OPS | WARPGROUP_OPS:
         return not op.name.startswith("approx_") or op.result.type is f32
     if generation(target.arch) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
             return True
-    return spells_arithmetic(op, converts_f16=True)
+    return is_legal_arithmetic(op, converts_f16=True)
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
-    only_translate = toolchain.is_huge(source) or _is_in_shape(function)
+    only_translate = toolchain.is_huge(source) or _needs_no_optimiser(function)
     arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
     machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
     module = toolchain.optimized(source, machine, only_translate)
     parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
-    parts[::2] = [with_detours(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
+    parts[::2] = [avoid_ptxas_faults(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
     ptx = "".join(parts)
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
 
 
-def _is_in_shape(function: Function) -> bool:
+def _needs_no_optimiser(function: Function) -> bool:
     """Whether cubepy's rewrites and the driver's optimiser leave LLVM's nothing to gain."""
     loops = [op for op in function.walk() if op.name == "loop"]
     if function.grid.tiled:
@@ -63,7 +64,9 @@ class _Ptx(Warpgroups):
         places = shared_places(function)[0]
         align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
         for buffer in function.buffers_in("shared"):
-            words = -(-byte_size(buffer) // 4)  # an atomic on a narrow item takes its whole word
+            words = ceil_div(
+                byte_size(buffer), 4
+            )  # an atomic on a narrow item takes its whole word
             name, storage = self.name("@$shared"), f"[{4 * words} x i8] undef"
             linkage = "internal"
             if buffer.size is None or plan.dynamic_bytes:
@@ -136,13 +139,13 @@ class _Ptx(Warpgroups):
 
         then, otherwise = (functools.partial(arm, region) for region in op.regions)
         kinds = [self.kind(result) for result in op.results]
-        results = self._either(op.args[0], kinds, then, otherwise, op.attrs.get("rare", False))
+        results = self._branch(op.args[0], kinds, then, otherwise, op.attrs.get("rare", False))
         self.values.update(zip(op.results, results, strict=True))
 
-    def _either(
+    def _branch(
         self, condition: Value, kinds: list[str], then: _Arm, otherwise: _Arm, rare: bool = False
     ) -> list[str]:
-        """With phis: LLVM takes quadratic time to promote a variable for each of many branches."""
+        """An `if` with phis. LLVM takes quadratic time to promote a variable for each of many."""
         if condition is TRUE:
             return then()
         second, end, sources = self.name("b"), self.name("b"), []
@@ -159,7 +162,7 @@ class _Ptx(Warpgroups):
     def _load(self, op: Op) -> None:
         kind, source = self._access(op)
         traits = ", !invariant.load !0" * self.is_constant(op.buffer)
-        (items,) = self._either(
+        (items,) = self._branch(
             op.args[1],
             [kind],
             lambda: [self.let(f"load {kind}, {source}{traits}")],

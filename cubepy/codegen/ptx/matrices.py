@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cubepy.codegen.ptx.cooperation import Cooperation
-from cubepy.ir.mma.matrices import Instruction
+from cubepy.codegen.ptx.intrinsics import Intrinsics
+from cubepy.ir.mma import Instruction
 from cubepy.ir.nodes import Op
 
 MATRIX_OPS = frozenset(["pack", "mma", "load_matrices"])
@@ -28,7 +28,7 @@ def matrix_types(how: Instruction) -> list[str]:
     return [_TYPES.get(name, name) for name in (how.result_type.name, *factors)]
 
 
-class Matrices(Cooperation):
+class Matrices(Intrinsics):
     def _pack(self, op: Op) -> None:
         kind, packed = f"<{len(op.args)} x {self.kind(op.args[0])}>", "poison"
         for n, (item, value) in enumerate(self._typed(op.args)):

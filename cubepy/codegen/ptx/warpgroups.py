@@ -7,11 +7,17 @@ from collections.abc import Iterable
 from cubepy.codegen.ptx.matrices import Matrices, matrix_types
 from cubepy.ir.nodes import Buffer, Op, Value
 from cubepy.ir.types import BOOL, i32
-from cubepy.ir.warpgroups import GROUP_UNITS, GroupProduct, Panels, TensorMap
+from cubepy.ir.warpgroups import GROUP_UNITS, Panels, TensorMap, Wgmma
 
 WARPGROUP_OPS = frozenset(
-    ["group_mma", "wait_products", "load_box", "store_box", "wait_boxes", "fence_boxes"]
-    + ["prefetch_map", "mbarrier_init", "mbarrier_arrive", "mbarrier_wait", "team_barrier"]
+    ["wgmma", "wait_wgmma", "tma_load", "tma_store", "wait_tma_stores", "fence_async_proxy"]
+    + [
+        "prefetch_tensor_map",
+        "mbarrier_init",
+        "mbarrier_arrive",
+        "mbarrier_wait",
+        "partial_barrier",
+    ]
     + ["set_registers", "elect", "same_in_plane", "await_turn", "pass_turn"]
 )
 _SWIZZLE_CODES = {128: 1, 64: 2, 32: 3}
@@ -21,7 +27,7 @@ def _listed(numbers: Iterable[int]) -> str:
     return "{" + ", ".join(f"${n}" for n in numbers) + "}"
 
 
-def _descriptor(name: str, start: int, how: GroupProduct, panels: Panels, step: int) -> str:
+def _descriptor(name: str, start: int, how: Wgmma, panels: Panels, step: int) -> str:
     """Sets a register to a matrix descriptor. Operand `start` is the address, in 16 bytes."""
     between_panels = 16 if panels.along_depth else panels.rows * panels.width
     low = how.advance(panels, step) >> 4 | between_panels >> 4 << 16
@@ -43,9 +49,9 @@ class Warpgroups(Matrices):
         pointer = self.let(f"getelementptr {item}, {self.bases[buffer]}, {at}")
         return "i32", self.let(f"ptrtoint ptr addrspace(3) {pointer} to i32")
 
-    def _group_mma(self, op: Op) -> None:
+    def _wgmma(self, op: Op) -> None:
         """One statement, so that nothing can come between the fence and the instructions."""
-        how: GroupProduct = op.attrs["product"]
+        how: Wgmma = op.attrs["product"]
         count, words, sums = len(op.results), how.left_words, op.args[2 + how.left_words :]
         addresses = [self._shared(op.buffer, index)[1] for index in op.args[:2]]
         starts = [("i32", self.let(f"lshr i32 {address}, 4")) for address in addresses]
@@ -69,13 +75,13 @@ class Warpgroups(Matrices):
         results = self._assembly("\n\t".join(lines), args, types, updates=bool(sums))
         self.values.update(zip(op.results, results, strict=True))
 
-    def _wait_products(self, op: Op) -> None:
+    def _wait_wgmma(self, op: Op) -> None:
         code = f"wgmma.wait_group.sync.aligned {op.attrs['pending']};"
         types = [result.type for result in op.results]
         results = self._assembly(code, self._typed(op.args), types, updates=True)
         self.values.update(zip(op.results, results, strict=True))
 
-    def _load_box(self, op: Op) -> None:
+    def _tma_load(self, op: Op) -> None:
         to, barrier, *corner = op.args
         args = [self._shared(op.buffer, to), self._shared(op.attrs["barriers"], barrier)]
         self._assembly(
@@ -84,7 +90,7 @@ class Warpgroups(Matrices):
             [*args, self._map(op.attrs["map"]), *self._typed(corner)],
         )
 
-    def _store_box(self, op: Op) -> None:
+    def _tma_store(self, op: Op) -> None:
         start, mask, *corner = op.args
         args = [self._shared(op.attrs["source"], start), self._map(op.attrs["map"])]
         with self.when(self.get(mask)):
@@ -94,14 +100,14 @@ class Warpgroups(Matrices):
                 [*args, *self._typed(corner)],
             )
 
-    def _wait_boxes(self, op: Op) -> None:
+    def _wait_tma_stores(self, op: Op) -> None:
         read = "" if op.attrs["written"] else ".read"
         self._assembly(f"cp.async.bulk.wait_group{read} {op.attrs['pending']};")
 
-    def _fence_boxes(self, op: Op) -> None:
+    def _fence_async_proxy(self, op: Op) -> None:
         self._assembly("fence.proxy.async.shared::cta;")
 
-    def _prefetch_map(self, op: Op) -> None:
+    def _prefetch_tensor_map(self, op: Op) -> None:
         self._assembly("prefetch.tensormap [$0];", [self._map(op.attrs["map"])])
 
     def _mbarrier_init(self, op: Op) -> None:
@@ -123,7 +129,7 @@ class Warpgroups(Matrices):
             [self._shared(op.buffer, op.args[0]), *self._typed(op.args[1:])],
         )
 
-    def _team_barrier(self, op: Op) -> None:
+    def _partial_barrier(self, op: Op) -> None:
         self._assembly(f"bar.sync 1, {op.attrs['units']};")
 
     def _await_turn(self, op: Op) -> None:

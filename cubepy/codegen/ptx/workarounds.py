@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 _OPPOSITES = {"lt": "geu", "le": "gtu", "gt": "leu", "ge": "ltu"}
 
-_DETOURS: dict[str, str | Callable[[re.Match[str]], str]] = {
-    # It takes `abs(x) >= 0` for true even of NaN. The negated opposite is the same instruction.
+_REPLACEMENTS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    # It folds `abs(x) >= 0` to true, even for NaN. The negated opposite assembles to the same code.
     r"setp\.([lg][te])\.f32(\s+(%p\d+),[^;]*;)": lambda m: (
         f"\tsetp.{_OPPOSITES[m[1]]}.f32{m[2]}\n\tnot.pred \t{m[3]}, {m[3]};"
     ),
@@ -16,7 +16,7 @@ _DETOURS: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"(neg|abs)\.s16\s+(%\w+), (%\w+);": (
         r"\t{ .reg .b32 wide; cvt.s32.s16 wide, \3; \1.s32 wide, wide; cvt.u16.u32 \2, wide; }"
     ),
-    # It takes `abs(x) < 0` for false even of the least integer.
+    # It folds `abs(x) < 0` to false, though `abs` of the least integer is negative.
     r"abs\.s(32|64)\s+(%\w+), (%\w+);": (
         r"\t{ .reg .b\1 other; neg.s\1 other, \3; max.s\1 \2, other, \3; }"
     ),
@@ -28,7 +28,7 @@ _DETOURS: dict[str, str | Callable[[re.Match[str]], str]] = {
 }
 
 
-def with_detours(code: str) -> str:
-    for instruction, detour in _DETOURS.items():
-        code = re.sub(rf"(?m)^\t{instruction}", detour, code)
+def avoid_ptxas_faults(code: str) -> str:
+    for instruction, replacement in _REPLACEMENTS.items():
+        code = re.sub(rf"(?m)^\t{instruction}", replacement, code)
     return code

@@ -1,1 +1,5 @@
-"""SPIR-V for Vulkan, within what naga, the reader in wgpu, gets right."""
+"""The back end for Vulkan: SPIR-V, limited to what naga, wgpu's shader translator, gets right.
+
+The emitter is one class, built up by inheritance: `writer`, then `memory`, `planes` and `emitter`.
+It fills a `module`. docs/drivers.md lists the faults of naga and of the drivers that it avoids.
+"""

@@ -9,7 +9,7 @@ from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
 from cubepy.codegen.spirv.planes import Planes
-from cubepy.codegen.spirv.spelling import held_as, spells_arithmetic
+from cubepy.codegen.spirv.writer import held_as, is_legal_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
@@ -27,7 +27,7 @@ _BUILT_INS = {
 _ORDERS_SHARED, _ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
 
 
-def spells(target: Target, op: Op) -> bool:
+def is_legal(target: Target, op: Op) -> bool:
     if not is_pure(op) or not op.args:
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
@@ -36,7 +36,7 @@ def spells(target: Target, op: Op) -> bool:
         return target.has("rounds_halves")
     if op.name in ("trunc", "rint") and op.result.type is f64:
         return target.has("rounds_doubles")
-    return spells_arithmetic(op)
+    return is_legal_arithmetic(op)
 
 
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
@@ -66,7 +66,7 @@ def _on_changing_tensor(op: Op) -> bool:
 
 
 class _Emitter(Planes):
-    """A method `_name(op)` spells the operation of that name; the others are arithmetic."""
+    """A method `_name(op)` emits the operation of that name. `arithmetic` emits all the others."""
 
     def module_for(self, function: Function) -> Module:
         module = self.module
@@ -81,35 +81,40 @@ class _Emitter(Planes):
         self.do("Return")
         self.do("FunctionEnd")
         self.code[2:2] = self.locals
-        module.state("header", "MemoryModel", "Logical", "GLSL450")
-        module.state("header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values())
-        module.state("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
-        module.state("names", "Name", main, Text(function.name))
+        module.append("header", "MemoryModel", "Logical", "GLSL450")
+        module.append(
+            "header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values()
+        )
+        module.append("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
+        module.append("names", "Name", main, Text(function.name))
         return module
 
     def ops(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            if spell := getattr(self, "_" + op.name, None):
-                spell(op)
+            if handler := getattr(self, "_" + op.name, None):
+                handler(op)
             else:
                 args, (result,) = [*map(self.get, op.args)], op.results
                 self.values[result] = self.arithmetic(op.name, op.args[-1].type, result.type, args)
 
     def _shr(self, op: Op) -> None:
-        """In a loop, NVIDIA merges a shifted or divided argument with the sum that it feeds, and
-        then takes the sums of several trips for one."""
+        """Makes a shifted or divided kernel argument opaque.
+
+        NVIDIA's compiler otherwise takes `x + (argument >> c)` to be the same in each trip of an
+        unrolled loop, even though x changes.
+        """
         dtype, source = op.result.type, op.args[0]
         shifted = self.arithmetic(op.name, dtype, dtype, [self.get(arg) for arg in op.args])
         while cast := source.made_by("cast") or source.made_by("bitcast"):
             source = cast.args[0]
         is_count = (register := source.made_by("register")) and register.attrs["kind"] == "count"
         if (source.made_by("param") or is_count) and not op.args[1].id:
-            shifted = self._hidden(dtype, shifted, steers=True)
+            shifted = self._xor_unknown_zero(dtype, shifted, for_branch=True)
         self.values[op.result] = shifted
 
     _floordiv = _shr
 
-    def _veil(self, op: Op) -> None:
+    def _opaque_bits(self, op: Op) -> None:
         (value, zero), join = op.args, "Bitwise" + op.attrs["join"].title()
         source = cast.args[0] if (cast := value.made_by("bitcast")) else value
         bits = self.same_bits(source.type, zero.type, self.get(source))
@@ -127,7 +132,7 @@ class _Emitter(Planes):
         scope = op.attrs["scope"]
         waiting = SUBGROUP if scope == "plane" else WORKGROUP
         reach = DEVICE if scope == "storage" else waiting
-        # naga makes a fence for the whole device of any barrier that orders buffers.
+        # naga turns any barrier that orders buffers into a slow fence for the whole device.
         on_buffers = scope == "storage" or (self.orders_buffers and not op.attrs.get("shared_only"))
         semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers
         if scope == "plane" and self.in_lockstep:
@@ -176,17 +181,17 @@ class _Emitter(Planes):
         self._assign(counter, [const(trip.type, 0)] * counted)
         # Unless its one way out is at the top, lavapipe gives a lane that left early the values of
         # the plane's last trip. NVIDIA's compiler has crashed on that shape, so it gets a `break`.
-        flagged = go_on is not TRUE and (self.in_lockstep or self.for_export)
-        going = self._variables([go_on] * flagged)
-        self._assign(going, [TRUE] * len(going))
+        exits_by_flag = go_on is not TRUE and (self.in_lockstep or self.for_export)
+        flag = self._variables([go_on] * exits_by_flag)
+        self._assign(flag, [TRUE] * len(flag))
         head, start, again, end = (self.module.new_id() for _ in range(4))
         self.do("Branch", head)
         self.place(head)
         self.do("LoopMerge", end, again, "None")
         self.do("Branch", start)
         self.place(start)
-        if going:
-            self._break_unless(self.let("Load", BOOL, going[0]), end)
+        if flag:
+            self._break_unless(self.let("Load", BOOL, flag[0]), end)
         self._fetch(counter, [trip] * counted)
         if count is not UNBOUNDED:
             self._break_unless(
@@ -201,8 +206,8 @@ class _Emitter(Planes):
                 counter[0],
                 self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
             )
-        self._assign(going, [go_on] * len(going))
-        if go_on is not TRUE and not flagged:
+        self._assign(flag, [go_on] * len(flag))
+        if go_on is not TRUE and not exits_by_flag:
             self._break_unless(self.get(go_on), end)
         self.do("Branch", again)
         self.place(again)

@@ -1,4 +1,7 @@
-"""Buffers, scalars from the host, and accesses to them, after `passes.storage`."""
+"""Buffers, scalars from the host, and the loads, stores and atomics on them.
+
+`lowering.storage` has already made each buffer an array of one 32- or 64-bit type.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +12,11 @@ import numpy as np
 
 from cubepy.codegen.abi import Binding, LaunchPlan, layout
 from cubepy.codegen.spirv.module import Id, Text
-from cubepy.codegen.spirv.spelling import Writer
+from cubepy.codegen.spirv.writer import Writer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, u32, unsigned
+from cubepy.support.arithmetic import ceil_div, floor_log2
 
 DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
 
@@ -57,9 +61,9 @@ class Memory(Writer):
         block = module.define("globals", "TypeStruct", None, *members)
         module.decorate(block, "Block")
         for n, offset in enumerate(offsets):
-            module.state("decorations", "MemberDecorate", block, n, "Offset", offset)
+            module.append("decorations", "MemberDecorate", block, n, "Offset", offset)
         variable = module.define("globals", "Variable", module.pointer(storage, block), storage)
-        module.state("names", "Name", variable, Text(name))
+        module.append("names", "Name", variable, Text(name))
         return variable
 
     def _number(self, variable: Id, binding: int, writable: bool) -> None:
@@ -101,7 +105,7 @@ class Memory(Writer):
         if buffer in self._arrays:
             return self._arrays[buffer]
         module, element, width = self.module, self._elements[buffer], self._widths[buffer]
-        length = max(-(-buffer.bytes // (element.itemsize * width)), 1)
+        length = max(ceil_div(buffer.bytes, element.itemsize * width), 1)
         initial = []
         if buffer.contents is not None:  # as bits, since naga refuses NaN and infinite constants
             element = unsigned(element.bits)
@@ -133,9 +137,7 @@ class Memory(Writer):
         path = [index]
         if array.width > 1:
             path = [
-                self.let(
-                    "ShiftRightLogical", u32, index, self.number(u32, array.width.bit_length() - 1)
-                )
+                self.let("ShiftRightLogical", u32, index, self.number(u32, floor_log2(array.width)))
             ]
             if not whole:
                 path.append(self.let("BitwiseAnd", u32, index, self.number(u32, array.width - 1)))
@@ -201,7 +203,7 @@ class Memory(Writer):
         elif kind == "add" and dtype.is_float:
             name = "FAddEXT"
             self.module.require("AtomicFloat32AddEXT")
-            self.module.state("extensions", "Extension", Text("SPV_EXT_shader_atomic_float_add"))
+            self.module.append("extensions", "Extension", Text("SPV_EXT_shader_atomic_float_add"))
         if dtype.bits == 64:
             self.module.require("Int64Atomics")
         scope = self.number(u32, WORKGROUP if op.buffer.space == "shared" else DEVICE)

@@ -48,8 +48,8 @@ class Module:
         self.new_id: Callable[[], Id] = map(Id, itertools.count(1)).__next__
         self._declared: dict[Hashable, Id] = {}
 
-    def state(self, section: str, name: str, *operands: Operand) -> None:
-        """An instruction with no result."""
+    def append(self, section: str, name: str, *operands: Operand) -> None:
+        """Adds an instruction that has no result. A capability or extension is added only once."""
         instruction = name, None, None, operands
         if (
             section not in ("capabilities", "extensions")
@@ -58,21 +58,22 @@ class Module:
             self.sections[section].append(instruction)
 
     def define(self, section: str, name: str, kind: Id | None, *operands: Operand) -> Id:
+        """Adds an instruction, and gives its result."""
         result = self.new_id()
         self.sections[section].append((name, kind, result, operands))
         return result
 
     def declare(self, name: str, kind: Id | None, *operands: Operand) -> Id:
-        """A type or a constant, once."""
+        """Gives a type or a constant, which is defined only the first time."""
         if (key := (name, kind, *operands)) not in self._declared:
             self._declared[key] = self.define("globals", name, kind, *operands)
         return self._declared[key]
 
     def require(self, capability: str) -> None:
-        self.state("capabilities", "Capability", capability)
+        self.append("capabilities", "Capability", capability)
 
     def decorate(self, target: Id, *decoration: Operand) -> None:
-        self.state("decorations", "Decorate", target, *decoration)
+        self.append("decorations", "Decorate", target, *decoration)
 
     def scalar(self, dtype: DType) -> Id:
         return self._declared.get(dtype) or self._declared.setdefault(dtype, self._scalar(dtype))

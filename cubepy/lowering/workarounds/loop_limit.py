@@ -1,4 +1,4 @@
-"""Detects a driver that has stopped looping.
+"""Detects that the driver has cut a kernel's loops short, and reports it as a fault.
 
 Mesa's software driver gives each unit a budget of trips, and once it is spent ends every loop
 after one trip, silently. So the kernel ends with a loop of three trips, and checks that it ran.

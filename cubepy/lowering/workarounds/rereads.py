@@ -3,7 +3,7 @@
     loop: store @x, j, (load @x, j - 1)     ->     @x: reread
 
 Unless it is told, NVIDIA's Vulkan driver may load from them through its read-only cache, and ahead
-of the store of a loop's previous trip. The rewrites add no such read, so this looks before them.
+of the store of a loop's previous trip. No later pass adds such a read, so this runs before them.
 """
 
 from __future__ import annotations

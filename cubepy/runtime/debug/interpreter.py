@@ -69,7 +69,7 @@ class Interpreter:
         self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
         # Units that will return must do so before the others go past a barrier without them.
         self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}
-        in_order = any(op.name in ("breakpoint", "load_box") or self._may_wait(op) for op in ops)
+        in_order = any(op.name in ("breakpoint", "tma_load") or self._may_wait(op) for op in ops)
         self.batch_cubes = 1 if in_order else self._cubes_that_fit(len(ops))
 
     def _may_wait(self, op: Op) -> bool:
@@ -298,14 +298,14 @@ class _Run:
     def _fence(self, op: Op, units: Units) -> None:
         """Atomics are taken to order accesses with or without one."""
 
-    _fence_boxes = _prefetch_map = _set_registers = _fence
+    _fence_async_proxy = _prefetch_tensor_map = _set_registers = _fence
 
     def _await_turn(self, op: Op, units: Units, barrier: Numbers) -> None:
         """Turns order no memory, and here the warpgroups run in step."""
 
     _pass_turn = _await_turn
 
-    def _team_barrier(self, op: Op, units: Units) -> None:
+    def _partial_barrier(self, op: Op, units: Units) -> None:
         self.ordering.sync_cube(op, np.unique(units.take(self.batch.cube)))
 
     def _param(self, op: Op, units: Units) -> list[Numbers]:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cubepy.ir.mma.matrices import COLUMNS, LANES, ROWS, Fragment, Instruction
+from cubepy.ir.layouts import Layout
+from cubepy.ir.mma import COLUMNS, LANES, ROWS, Instruction
 from cubepy.ir.types import DType
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug.units import Batch, Numbers
@@ -32,7 +33,7 @@ def pack(batch: Batch, items: Sequence[Numbers]) -> Numbers:
 
 
 @functools.cache
-def coordinates(fragment: Fragment) -> tuple[NDArray, NDArray]:
+def coordinates(fragment: Layout) -> tuple[NDArray, NDArray]:
     """The row and the column of each lane's elements."""
     lanes, registers = np.indices((LANES, 1 << len(fragment.registers)))
     found = {axis: np.zeros_like(lanes) for axis in (ROWS, COLUMNS)}
@@ -48,7 +49,7 @@ def as_factor(items: NDArray) -> NDArray:
     return items.astype(np.float64)
 
 
-def factor(batch: Batch, fragment: Fragment, dtype: DType, words: Sequence[Numbers]) -> NDArray:
+def factor(batch: Batch, fragment: Layout, dtype: DType, words: Sequence[Numbers]) -> NDArray:
     bits = _by_plane(batch, words)
     rows, columns = coordinates(fragment)
     matrices = np.zeros((batch.planes, rows.max() + 1, columns.max() + 1))

@@ -16,7 +16,7 @@ import numpy as np
 
 from cubepy.ir.nodes import Buffer, Op
 from cubepy.ir.types import DType
-from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, GroupProduct, Panels, swizzle_mask
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, Panels, Wgmma, swizzle_mask
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug import matrices
 from cubepy.runtime.debug.findings import Findings
@@ -112,10 +112,10 @@ class Hardware:
         assert tensor is not None
         strides = [tensor.strides[axis] * described.type.itemsize for axis in described.axes]
         if storage.address % _PIECE or any(s % _PIECE or s < 0 for s in strides[1:]):
-            self._findings.report(f"the copy engine cannot take `{buffer.name}`")
+            self._findings.report(f"the TMA cannot take `{buffer.name}`")
         shape = [tensor.shape[axis] for axis in described.axes]
-        if op.name == "store_box" and shape[0] * described.type.itemsize % _PIECE:
-            self._findings.report(f"the copy engine writes past the rows of `{buffer.name}`")
+        if op.name == "tma_store" and shape[0] * described.type.itemsize % _PIECE:
+            self._findings.report(f"the TMA writes past the rows of `{buffer.name}`")
         whole = np.lib.stride_tricks.as_strided(storage.view(described.type), shape, strides)
         sizes = along, down, *[1] * (len(corner) - 2)
         part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
@@ -128,7 +128,7 @@ class Hardware:
         addresses = np.arange(start, start + size, described.type.itemsize)
         return _swizzled(addresses, described.width).reshape(described.box[::-1])
 
-    def load_box(self, op: Op, units: Units, *numbers: Numbers) -> None:
+    def tma_load(self, op: Op, units: Units, *numbers: Numbers) -> None:
         def copy(start: int, at: int, *corner: int) -> None:
             dtype, addresses = op.attrs["map"].type, self._panel(op, start)
             pieces = np.unique(addresses // _PIECE)
@@ -144,7 +144,7 @@ class Hardware:
         for unit, *rest in self._each(units, *numbers):
             self._do(op, unit, functools.partial(copy, *rest))
 
-    def store_box(self, op: Op, units: Units, start: Numbers, mask: Numbers, *at: Numbers) -> None:
+    def tma_store(self, op: Op, units: Units, start: Numbers, mask: Numbers, *at: Numbers) -> None:
         def copy(start: int, *corner: int) -> None:
             dtype, inside = op.attrs["map"].type, self._box(op, op.buffer, corner)
             addresses = self._panel(op, start)[: len(inside), : inside.shape[1]]
@@ -153,7 +153,7 @@ class Hardware:
         for unit, *rest in self._each(units.where(mask), start, *at):
             self._stores[unit].append(functools.partial(copy, *rest))
 
-    def wait_boxes(self, op: Op, units: Units) -> None:
+    def wait_tma_stores(self, op: Op, units: Units) -> None:
         for unit, stores in self._stores.items():
             while units.mask[unit] and len(stores) > op.attrs["pending"]:
                 stores.popleft()()
@@ -169,7 +169,7 @@ class Hardware:
 
     def _factor(self, op: Op, side: int, start: int, pieces: set[int]) -> NDArray:
         """As rows along the summed axis. Like the hardware, it goes step by step."""
-        how: GroupProduct = op.attrs["product"]
+        how: Wgmma = op.attrs["product"]
         panels: Panels = (how.left, how.right)[side] or how.right
         dtype = how.step[side]
         assert isinstance(dtype, DType)
@@ -181,8 +181,8 @@ class Hardware:
         pieces.update(np.unique(addresses // _PIECE).tolist())
         return matrices.as_factor(self._view(op.buffer, dtype)[addresses // dtype.itemsize])
 
-    def group_mma(self, op: Op, units: Units, *args: Numbers) -> list[Numbers]:
-        how: GroupProduct = op.attrs["product"]
+    def wgmma(self, op: Op, units: Units, *args: Numbers) -> list[Numbers]:
+        how: Wgmma = op.attrs["product"]
         batch, step, pieces = self._batch, how.step, set[int]()
         self._require_running(np.unique(units.take(batch.plane)).tolist())
         words, sums = args[2:][: how.left_words], _finished(args[2 + how.left_words :])
@@ -209,7 +209,7 @@ class Hardware:
             found.append(_Unfinished(exact.astype(step.result_type.dtype)))
         return found
 
-    def wait_products(self, op: Op, units: Units, *sums: Numbers) -> list[Numbers]:
+    def wait_wgmma(self, op: Op, units: Units, *sums: Numbers) -> list[Numbers]:
         while len(self._reading) > op.attrs["pending"]:
             self._reading.popleft()
         return _finished(sums)

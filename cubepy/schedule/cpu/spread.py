@@ -84,7 +84,7 @@ class _Spreader:
     def _share_out(self, total: Value, run: Callable[[Value], object], **attrs: bool) -> None:
         """This cube's share of `range(total)`."""
         b = self.b
-        share = b.parts(total, _MOST_CUBES)
+        share = b.ceil_div(total, _MOST_CUBES)
         first = b.op("mul", b.op("min", b.position(self.grid, "cube", 0), _MOST_CUBES), share)
         own = b.op("max", b.op("min", b.op("sub", total, first), share), 0)
 
@@ -98,7 +98,7 @@ class _Spreader:
         b, grid = self.b, self.rows.function.grid
         assert gangs.grid.covers
         cubes = [
-            b.parts(b.launch_param(grid, "extent", axis), gangs.grid.covers[axis])
+            b.ceil_div(b.launch_param(grid, "extent", axis), gangs.grid.covers[axis])
             for axis in range(used_axes(grid)[-1] + 1)
         ]
 
@@ -115,7 +115,7 @@ class _Spreader:
             self._share_out(self.units, self._one, units=True)
             return
         many = b.op("lt", _FEW_UNITS, self.units)
-        apart = b.op("select", many, b.parts(self.units, _STREAMS), self.units)
+        apart = b.op("select", many, b.ceil_div(self.units, _STREAMS), self.units)
 
         def several(first: Value) -> None:
             def one(n: Value, _: list[Value]) -> list[Value]:

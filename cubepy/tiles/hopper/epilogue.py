@@ -1,7 +1,8 @@
-"""Works out each element of a tile just before it is stored, so that few are half done at once.
+"""Computes each element of a result just before it is stored, so that few registers are live at
+once.
 
-a0 = f x0; a1 = f x1; b0 = g a0; b1 = g a1          a0 = f x0; b0 = g a0; store b0
-store b0; store b1                            ->    a1 = f x1; b1 = g a1; store b1
+    a0 = f x0; a1 = f x1; b0 = g a0; b1 = g a1          a0 = f x0; b0 = g a0; store b0
+    store b0; store b1                            ->    a1 = f x1; b1 = g a1; store b1
 """
 
 from __future__ import annotations
@@ -9,13 +10,13 @@ from __future__ import annotations
 from cubepy.ir.nodes import Function, Op, Region
 from cubepy.ir.ops import is_pure
 
-_STORING = frozenset(["store", "store_box", "fence_boxes", "wait_boxes", "barrier"])
+_STORING = frozenset(["store", "tma_store", "fence_async_proxy", "wait_tma_stores", "barrier"])
 
 
 def compute_at_stores(function: Function) -> Function:
-    """In place."""
+    """Reorders, in place, the regions that hold a TMA store."""
     for region in function.regions():
-        if any(op.name == "store_box" for op in region.ops):
+        if any(op.name == "tma_store" for op in region.ops):
             _reorder(region)
     return function
 

@@ -1,4 +1,8 @@
-"""Finds the tile loads and stores that the copy engine can make, panel by panel."""
+"""Finds the tile loads and stores that the TMA can make, and the tensor map that each needs.
+
+The TMA takes a tensor's descriptor and coordinates, where the IR has an offset and strides. So this
+matches those against the shape and strides of a whole argument.
+"""
 
 from __future__ import annotations
 
@@ -12,52 +16,53 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Op, Value, const
 from cubepy.ir.types import BOOL, i32, i64
 from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
-from cubepy.tiles.shared_tiles import Arrangement
-from cubepy.tiles.units import dense
-from cubepy.tiles.windows import axes_of
+from cubepy.mapping.shared_tiles import SharedLayout
+from cubepy.mapping.unit_groups import dense_weights
+from cubepy.support.arithmetic import ceil_log2, floor_log2
+from cubepy.tiles.core.global_memory import axes_of
 
 
-class Box(NamedTuple):
-    """A tile with two axes longer than 1, in a tensor that is an argument."""
+class TmaRegion(NamedTuple):
+    """The part of an argument that one tile covers. Just two of its axes are longer than 1."""
 
     map: TensorMap
     inner: int  # the tile's axis of stride 1, from the end
     outer: int  # and that of its rows
-    places: tuple[tuple[Value, int], ...]  # along the map's axes: an index, and its step
-    conditions: tuple[Value, ...]  # without which its view is empty
+    indexes: tuple[tuple[Value, int], ...]  # along the map's axes: an index, and its step
+    conditions: tuple[Value, ...]  # if one is false, the view is empty
 
     @property
     def shape(self) -> tuple[int, int]:
         """The tile's rows, and their length."""
-        return self.places[1][1], self.places[0][1]
+        return self.indexes[1][1], self.indexes[0][1]
 
     @property
     def bytes(self) -> int:
         return self.shape[0] * self.shape[1] * self.map.type.itemsize
 
-    def arrangement(self, rows: int, length: int) -> Arrangement:
-        """Of so much of the tile, in panels. Both are powers of two."""
+    def shared_layout(self, rows: int, length: int) -> SharedLayout:
+        """How so many rows and columns lie in swizzled panels. Both are powers of two."""
         dtype, along = self.map.type, self.map.box[0]
         columns, down = (
-            [(axis, n) for n in range((size - 1).bit_length())]
+            [(axis, n) for n in range(ceil_log2(size))]
             for axis, size in ((self.inner, length), (self.outer, rows))
         )
-        in_panel = along.bit_length() - 1
-        weights, size = dense([*columns[:in_panel], *down, *columns[in_panel:]])
+        in_panel = floor_log2(along)
+        weights, size = dense_weights([*columns[:in_panel], *down, *columns[in_panel:]])
         mask = swizzle_mask(self.map.width) // dtype.itemsize
-        return Arrangement(dtype, weights, {bit: weights[bit] >> 3 & mask for bit in down}, size)
+        return SharedLayout(dtype, weights, {bit: weights[bit] >> 3 & mask for bit in down}, size)
 
-    def corner(self, b: Builder, scalar: Callable[[Value], Value]) -> list[Value]:
-        """The tile's first coordinates. Those that 32 bits cannot hold stay beyond the tensor."""
+    def coordinates(self, b: Builder, scalar: Callable[[Value], Value]) -> list[Value]:
+        """The tile's first element. A coordinate past 32 bits becomes one that is out of bounds."""
         found, exists = [], b.all([*map(scalar, self.conditions)])
-        for value, step in self.places:
+        for value, step in self.indexes:
             index, beyond = scalar(value), SMALL_TENSOR // step + 1
             fits = b.all([exists, b.op("le", 0, index), b.op("lt", index, beyond)])
             found.append(b.cast(b.op("mul", b.op("select", fits, index, beyond), step), i32))
         return found
 
 
-def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
+def find_tma_region(access: Op, most_rows: int = LONGEST_BOX) -> TmaRegion | None:
     """`most_rows` is how many rows one copy moves, if the tile has more."""
     buffer, shape, dtype = access.buffer, access.attrs["shape"], access.args[0].type
     ndim = buffer.mappable_axes
@@ -65,16 +70,16 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
         return None
     if access.name == "tile_store" and not buffer.whole_pieces:  # it writes 16 bytes at a time
         return None
-    if (places := _view_indexes(access)) is None:
+    if (indexes := _view_indexes(access)) is None:
         return None
     inner, outer, conditions = [], [], []
     for axis, (index, length, stride) in enumerate(axes_of(access.args[1:]), -len(shape)):
         while (choice := length.made_by("select")) and integer(choice.args[2]) == 0:
             conditions.append(choice.args[0])
             length = choice.args[1]
-        if (own := _axis_of(length, "shape", access)) is None or own in places:
+        if (own := _axis_of(length, "shape", access)) is None or own in indexes:
             return None
-        places[own] = index, shape[axis]
+        indexes[own] = index, shape[axis]
         if integer(stride) == 1:
             inner.append((own, axis))
         elif _axis_of(stride, "stride", access) != own:
@@ -84,14 +89,14 @@ def find_box(access: Op, most_rows: int = LONGEST_BOX) -> Box | None:
     if len(inner) != 1 or len(outer) != 1:
         return None
     axes = tuple(dict.fromkeys([inner[0][0], outer[0][0], *reversed(range(ndim))]))
-    size, rows = places[axes[0]][1] * dtype.itemsize, min(places[axes[1]][1], most_rows)
+    size, rows = indexes[axes[0]][1] * dtype.itemsize, min(indexes[axes[1]][1], most_rows)
     width = next((width for width in PANEL_WIDTHS if size % width == 0), None)
-    if width is None or rows % 8 or places[axes[1]][1] % rows:
+    if width is None or rows % 8 or indexes[axes[1]][1] % rows:
         return None
     assert buffer.argument is not None
     described = TensorMap(buffer.argument, dtype, axes, (width // dtype.itemsize, rows))
-    along = tuple(places.get(axis, (const(i64, 0), 1)) for axis in axes)
-    return Box(described, inner[0][1], outer[0][1], along, tuple(conditions))
+    along = tuple(indexes.get(axis, (const(i64, 0), 1)) for axis in axes)
+    return TmaRegion(described, inner[0][1], outer[0][1], along, tuple(conditions))
 
 
 def _axis_of(value: Value, kind: str, access: Op) -> int | None:

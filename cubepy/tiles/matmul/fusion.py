@@ -13,7 +13,7 @@ import numpy as np
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.nodes import Const, Function, Op, Value
 from cubepy.ir.rewriter import Rewriter
-from cubepy.tiles.variation import Variation
+from cubepy.tiles.core.varying_bits import VaryingBits
 from cubepy.transforms.dead_code import remove_dead_code
 
 
@@ -26,7 +26,7 @@ def fuse_products(function: Function) -> Function:
 class _Fuser(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        self.uses, self.variation = count_uses(function), Variation(function)
+        self.uses, self.variation = count_uses(function), VaryingBits(function)
         self.home = {op: region for region in function.regions() for op in region.ops}
 
     def visit(self, op: Op) -> Sequence[Value]:

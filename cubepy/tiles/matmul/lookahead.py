@@ -1,6 +1,8 @@
 """Works out which tiles a later trip of a loop will load, so that they can be fetched early.
 
-It runs a second copy of the loop's counters and conditions, whatever their spelling.
+It takes the backward slice of the loads' indexes and conditions: the counters, branches and scalar
+loads that they depend on. A second copy of that slice then runs some trips ahead of the loop. So
+any loop will do, and not only `for k in range(n)`.
 """
 
 from __future__ import annotations
@@ -20,24 +22,24 @@ class Lookahead:
         self.loads: list[Op] = []
         # For the operations outside inner loops: the conditions under which a trip runs them.
         self._guards: dict[Op, list[tuple[Value, bool]]] = {}
-        self._note(self.body, [])
+        self._find_guards(self.body, [])
         self._inside = {*self.body.params, *(v for op in self._guards for v in op.results)}
-        self._later = dict(zip(self.body.params[1:], self.body.yields[1:], strict=True))
+        self._next_values = dict(zip(self.body.params[1:], self.body.yields[1:], strict=True))
         self._needed: set[Value] = set()
 
-    def _note(self, region: Region, guards: list[tuple[Value, bool]]) -> None:
+    def _find_guards(self, region: Region, guards: list[tuple[Value, bool]]) -> None:
         for op in region.ops:
             self._guards[op] = guards
             for arm, truth in (
                 zip(op.regions, (True, False), strict=True) if op.name == "if" else ()
             ):
-                self._note(arm, [*guards, (op.args[0], truth)])
+                self._find_guards(arm, [*guards, (op.args[0], truth)])
 
     def _conditions(self, op: Op) -> list[Value]:
         return [condition for condition, _ in self._guards[op]]
 
     def follow(self, load: Op) -> bool:
-        """Adds a load, unless it depends on tiles or on memory that can change."""
+        """Adds a load to the slice. False if it depends on a tile, or on memory that can change."""
         needed = set(self._needed)
         pending = [self.body.yields[0], *self._conditions(load), *load.args[1:]]
         for value in pending:
@@ -45,7 +47,7 @@ class Lookahead:
                 continue
             needed.add(value)
             if (op := value.op) is None:
-                pending += [self._later[value]] if value in self._later else []
+                pending += [self._next_values[value]] if value in self._next_values else []
             elif op.name == "if":
                 pending += [op.args[0], *_arms(op, value)]
             elif op.is_steady_load:
@@ -60,11 +62,14 @@ class Lookahead:
 
     @property
     def _carried(self) -> list[Value]:
-        return [param for param in self._later if param in self._needed]
+        return [param for param in self._next_values if param in self._needed]
 
     def start(self, outer: Callable[[Value], Value]) -> list[Value]:
-        """The state before the first trip: whether the loop goes on, then the carried values."""
-        first = dict(zip(self._later, self.loop.args[1:], strict=True))
+        """The state before the first trip: whether the loop goes on, then the carried values.
+
+        `outer` gives the lowered value for one that is defined outside the loop.
+        """
+        first = dict(zip(self._next_values, self.loop.args[1:], strict=True))
         return [TRUE, *(outer(first[param]) for param in self._carried)]
 
     def advance(
@@ -101,7 +106,7 @@ class Lookahead:
 
         requests = [(reached(load), [get(x) for x in load.args[1:]]) for load in self.loads]
         go_on = b.op("and", state[0], get(self.body.yields[0]))
-        return requests, [go_on, *(get(self._later[param]) for param in self._carried)]
+        return requests, [go_on, *(get(self._next_values[param]) for param in self._carried)]
 
 
 def _arms(branch: Op, result: Value) -> list[Value]:

@@ -4,48 +4,55 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cubepy.ir.mma.matrices import COLUMNS, Instruction, plane_instruction, set_bits
+from cubepy.ir.layouts import LANE_BITS, Layout
+from cubepy.ir.mma import COLUMNS, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Op, Value
 from cubepy.ir.notes import Declined
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
 from cubepy.ir.types import u32
-from cubepy.mapping.layouts import LANE_BITS, Layout
-from cubepy.tiles.matmul.methods import (
+from cubepy.mapping.shared_tiles import SharedLayout, SharedTile, swizzled_layout, vector_bits
+from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.tiles.matmul.microkernel import (
     SUMMED,
-    Held,
-    Method,
+    Microkernel,
+    RegisterOperand,
     along,
     operand_bits,
     summed_bits,
 )
-from cubepy.tiles.shared_tiles import Arrangement, SharedTile, swizzled, wide_bits
-from cubepy.tiles.units import Units
 
 
 def instruction_of(product: Op, target: Target) -> Instruction:
+    """The instruction that suits the product. Raises `Declined` if there is none."""
     left, right, total = (arg.type for arg in product.args)
-    how = plane_instruction(target, left, right, product.attrs["tf32"])
-    if how is None or how.result_type is not total:
-        asks = " without tf32=True" * (plane_instruction(target, left, right, True) != how)
+    instruction = plane_instruction(target, left, right, product.attrs["tf32"])
+    if instruction is None or instruction.result_type is not total:
+        asks = " without tf32=True" * (plane_instruction(target, left, right, True) != instruction)
         raise Declined(f"the device has none for {left} by {right} into {total}{asks}", product)
     (rows, depth), columns = product.attrs["left"][-2:], product.attrs["right"][-1]
-    if rows <= 8 or columns <= 4 or 2 * depth <= how.depth:
-        raise Declined(f"the tiles are too small for an instruction of 16x8x{how.depth}", product)
-    return how
+    if rows <= 8 or columns <= 4 or 2 * depth <= instruction.depth:
+        raise Declined(
+            f"the tiles are too small for an instruction of 16x8x{instruction.depth}", product
+        )
+    return instruction
 
 
-class TensorCores(Method):
+class TensorCores(Microkernel):
     """With `by_rows`, planes take whole rows, so that a result can be the next left operand.
 
     `chained` says that this product's left operand comes from such a result.
     """
 
     def __init__(
-        self, product: Op, how: Instruction, unit_bits: int, by_rows: bool, chained: bool
+        self, product: Op, instruction: Instruction, unit_bits: int, by_rows: bool, chained: bool
     ) -> None:
         super().__init__(product)
-        self.how, self.dtype, self.least_depth = how, how.left_type, how.depth
+        self.instruction, self.dtype, self.least_depth = (
+            instruction,
+            instruction.left_type,
+            instruction.depth,
+        )
         rows, columns, planes = self.rows[4:], self.columns[3:], list[Bit | None]()
         batch = list(self.batch)
         for _ in range(unit_bits - LANE_BITS):
@@ -55,17 +62,20 @@ class TensorCores(Method):
                 planes.append(rows.pop(0))
             else:
                 planes.append(columns.pop() if columns else None)
-        registers = (*how.result.registers, *columns, *rows, *batch)
-        self.layout = Layout(registers, (*how.result.lanes, *planes))
-        self._summed = how.as_result if chained else sorted(how.as_result)
+        registers = (*instruction.result.registers, *columns, *rows, *batch)
+        self.layout = Layout(registers, (*instruction.result.lanes, *planes))
+        self._summed = instruction.chained_order if chained else sorted(instruction.chained_order)
         if not any(bit and bit[0] == COLUMNS for bit in planes):
             fragments = self._fragments(0)
             further = along(operand_bits(product, 0), COLUMNS)[len(self._summed) :]
-            self.held = Layout((*fragments.registers, *further), fragments.units)
+            self.left_in_registers = Layout((*fragments.registers, *further), fragments.units)
 
     def _fragments(self, side: int) -> Layout:
         """A plane's operands for one step: each run of registers is one instruction's."""
-        fragment, share = self.how.right if side else self.how.left, self.share(side)
+        fragment, share = (
+            self.instruction.right if side else self.instruction.left,
+            self.unit_slice(side),
+        )
         moves = dict(
             zip(
                 summed_bits(side, range(len(self._summed))),
@@ -78,31 +88,39 @@ class TensorCores(Method):
             (*fragment.registers, *further), (*fragment.lanes, *share.units[LANE_BITS:])
         ).renamed(moves)
 
-    def _as_matrices(self, side: int, order: Sequence[Bit]) -> tuple[Layout, bool] | None:
-        """If `load_matrices` can read it: the rows that the lanes name, and whether transposed."""
-        (registers, units), packed = self._fragments(side), self.how.packed
+    def _ldmatrix_layout(self, side: int, order: Sequence[Bit]) -> tuple[Layout, bool] | None:
+        """How `load_matrices` reads an operand in this order, or None if it cannot.
+
+        Gives the layout of the rows whose addresses the lanes pass, and whether it transposes.
+        """
+        (registers, units), packed = self._fragments(side), self.instruction.packed
         across, down = (*registers[:packed], *units[:2]), units[2:LANE_BITS]
-        inner = tuple(order[: wide_bits(self.dtype)])
+        inner = tuple(order[: vector_bits(self.dtype)])
         if inner != across and (inner != down or packed != 1):
             return None
         words = registers[packed:]
         lanes = (*(down if inner == across else across), *words[:2], None, None)[:LANE_BITS]
         return Layout(words[2:], (*lanes, *units[LANE_BITS:])), inner != across
 
-    def arrange(self, side: int, order: Sequence[Bit], writing: Layout) -> Arrangement:
+    def shared_layout(self, side: int, order: Sequence[Bit], writing: Layout) -> SharedLayout:
         reading = self._fragments(side)
-        if found := self._as_matrices(side, order):
-            reading = Layout(tuple(order[: wide_bits(self.dtype)]), found[0].units)
-        return swizzled(self.dtype, order, reading)
+        if found := self._ldmatrix_layout(side, order):
+            reading = Layout(tuple(order[: vector_bits(self.dtype)]), found[0].units)
+        return swizzled_layout(self.dtype, order, reading)
 
     def _words(
-        self, units: Units, side: int, operand: SharedTile | Held, ones: Collection[Bit]
+        self,
+        units: UnitGroup,
+        side: int,
+        operand: SharedTile | RegisterOperand,
+        ones: Collection[Bit],
     ) -> list[Value]:
-        b, layout, count = units.b, self._fragments(side), 1 << self.how.packed
-        if isinstance(operand, Held):
+        """A unit's fragments of an operand, in 32-bit words, at the step that `ones` gives."""
+        b, layout, count = units.b, self._fragments(side), 1 << self.instruction.packed
+        if isinstance(operand, RegisterOperand):
             places = [operand.layout.register([*layout.ones(r), *ones]) for r in range(layout.size)]
             items = [operand.values[place] for place in places]
-        elif found := self._as_matrices(side, operand.arrangement.order):
+        elif found := self._ldmatrix_layout(side, operand.shared_layout.order):
             types = [u32] * (layout.size // count // found[0].size)
             attrs = {"buffer": operand.buffer, "type": self.dtype, "transposed": found[1]}
             rows = operand.addresses(found[0], ones)
@@ -113,15 +131,18 @@ class TensorCores(Method):
 
     def multiply(
         self,
-        units: Units,
-        left: SharedTile | Held,
+        units: UnitGroup,
+        left: SharedTile | RegisterOperand,
         right: SharedTile,
         steps: range,
         sums: list[Value],
     ) -> list[Value]:
-        how, sums = self.how, list(sums)
-        count, sizes = 1 << len(how.result.registers), (how.words(how.left), how.words(how.right))
-        for step in steps[:: how.depth]:
+        instruction, sums = self.instruction, list(sums)
+        count, sizes = (
+            1 << len(instruction.result.registers),
+            (instruction.words(instruction.left), instruction.words(instruction.right)),
+        )
+        for step in steps[:: instruction.depth]:
             words = [
                 self._words(units, side, operand, set_bits(SUMMED[side], step))
                 for side, operand in enumerate((left, right))
@@ -130,12 +151,12 @@ class TensorCores(Method):
                 factors = []
                 for side, size in enumerate(sizes):
                     ones = [bit for bit in self.layout.ones(first) if bit[0] != SUMMED[side]]
-                    start = self._fragments(side).register(ones) >> how.packed
+                    start = self._fragments(side).register(ones) >> instruction.packed
                     factors += words[side][start : start + size]
                 sums[first : first + count] = units.b.emit(
                     "mma",
                     factors + sums[first : first + count],
-                    [how.result_type] * count,
-                    instruction=how,
+                    [instruction.result_type] * count,
+                    instruction=instruction,
                 )
         return sums

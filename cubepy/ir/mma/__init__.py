@@ -1,1 +1,0 @@
-"""Matrix multiply-accumulate instructions as data: shapes, types and fragment layouts."""

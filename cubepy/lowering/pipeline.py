@@ -1,0 +1,67 @@
+"""The rewrites that a back end needs, in their order."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable
+
+from cubepy.ir.facts import Argument, TensorArgument, leaves
+from cubepy.ir.nodes import Function
+from cubepy.ir.printer import print_function
+from cubepy.ir.reports import Reports
+from cubepy.ir.target import Target
+from cubepy.lowering.approximate import approximate
+from cubepy.lowering.atomics import build_atomics
+from cubepy.lowering.barriers import converge_barriers
+from cubepy.lowering.faults import lower_checks
+from cubepy.lowering.grid_barrier import lower_grid_barriers
+from cubepy.lowering.plane_masks import mask_plane_operations
+from cubepy.lowering.planes import widen_plane_operations
+from cubepy.lowering.positions import lower_positions
+from cubepy.lowering.prints import lower_prints
+from cubepy.lowering.storage import add_offsets, bind_atomics_apart, pack_storage
+from cubepy.lowering.workarounds.arithmetic_fences import insert_arithmetic_fences
+from cubepy.lowering.workarounds.loop_limit import check_loop_limit
+from cubepy.transforms.dead_code import remove_dead_code
+from cubepy.transforms.narrow import narrow_integers
+
+
+def lower_for_target(
+    function: Function,
+    target: Target,
+    arguments: tuple[Argument, ...],
+    checked: bool,
+    legalize: Callable[[Function], Function],
+) -> tuple[Function, Reports]:
+    """`legalize` rewrites the operations that the back end has no instruction for."""
+    if function.fast_math and target.has("approximations"):
+        function = approximate(function)
+    function = check_loop_limit(function, target)
+    number = _export_number(function) if target.has("export") else 0
+    function, faults = lower_checks(function, target, checked and target.has("export"), number)
+    function, prints = lower_prints(function, number)
+    function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
+    tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
+    function = add_offsets(
+        narrow_integers(function), [a.position for a in tensors if a.facts.offset]
+    )
+    function = build_atomics(function, target)
+    if target.has("plane_masks"):
+        function = mask_plane_operations(function)
+    function = legalize(lower_positions(function, target))
+    if not target.has("pointers"):
+        function = pack_storage(function)
+    function = remove_dead_code(function)
+    if not target.has("pointers") and not target.has("export"):
+        function = bind_atomics_apart(function)
+    if not target.has("strict_floats"):
+        function = insert_arithmetic_fences(function, fused=target.has("fma"))
+    return function, Reports(tuple(faults), tuple(prints), number)
+
+
+def _export_number(function: Function) -> int:
+    """The number by which an exported program's faults and prints name it.
+
+    It depends on no file's path. Its top bit sets it apart from the numbers that a client assigns.
+    """
+    return zlib.crc32(print_function(function).encode(errors="replace")) | 1 << 31

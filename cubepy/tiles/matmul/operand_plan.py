@@ -1,0 +1,228 @@
+"""Decides how each operand of a product gets from its tensor to the microkernel.
+
+    pipelined      copied into shared memory some trips ahead, in two or more stages
+    unpipelined    copied into shared memory where the kernel loads it
+    prefetched     loaded into registers one trip ahead, because the kernel computes on it first
+
+Any other operand is an ordinary tile. The stages are limited by the target's shared memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from cubepy.analysis.uses import count_uses
+from cubepy.ir.nodes import Const, Function, Op, Region, Value
+from cubepy.ir.notes import Note
+from cubepy.ir.ops import is_pure
+from cubepy.ir.target import Target
+from cubepy.ir.tiles import bits_of
+from cubepy.mapping.shared_tiles import SharedTile
+from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.tiles.core.lowering import TileLowering
+from cubepy.tiles.core.matmul_interface import LoopHooks
+from cubepy.tiles.core.varying_bits import product_bits
+from cubepy.tiles.matmul.direct_loads import find_direct_load
+from cubepy.tiles.matmul.lookahead import Lookahead
+from cubepy.tiles.matmul.microkernel import Microkernel, operand_bits
+from cubepy.tiles.matmul.software_pipelining import CombinedHooks, RegisterPrefetch, SharedPipeline
+from cubepy.tiles.matmul.staging import SPARE_REGISTER_BITS, StagedOperand, wait_for_operands
+
+_NAME = "load ahead"
+_MOST_STAGES = 4
+_LEAST_STAGED_BITS = 8  # smaller products are not worth a cube of their own
+_LEAST_SCRATCH, _AMPLE_SCRATCH = 4096, 16384  # bytes
+
+
+def _with_innermost_loop(region: Region, loop: Op | None = None) -> Iterator[tuple[Op, Op | None]]:
+    """Each operation, with the innermost loop around it."""
+    for op in region.ops:
+        yield op, loop
+        for inner in op.regions:
+            yield from _with_innermost_loop(inner, op if op.name == "loop" else loop)
+
+
+def _loads_behind(value: Value) -> list[Op]:
+    """The loads that a tile is computed from, element by element."""
+    pending, seen = [value.op], set[Op]()
+    for op in pending:
+        if op and op not in seen:
+            seen.add(op)
+            pending += [x.op for x in op.args] if is_pure(op) and op.name != "tile_mma" else ()
+    return [op for op in dict.fromkeys(pending) if op and op.name == "tile_load"]
+
+
+class OperandPlan:
+    """With `low_memory` it reserves no shared memory, and every operand is an ordinary tile."""
+
+    def __init__(
+        self,
+        function: Function,
+        target: Target,
+        microkernels: Mapping[Op, Microkernel],
+        unit_bits: int,
+        low_memory: bool,
+    ) -> None:
+        self.target, self.microkernels, self.unit_bits = target, microkernels, unit_bits
+        self.loop_of = dict(_with_innermost_loop(function.body))
+        # By the product, and 0 for its left side or 1 for its right.
+        self.staged_operands = {} if low_memory else dict(self._staged_operands(function))
+        self.pipelines: dict[Op, tuple[Lookahead, list[StagedOperand], int]] = {}  # with the stages
+        self.shared_bytes = self._allocate_stages()
+        ahead = [
+            operand
+            for _, staged_operands, _ in self.pipelines.values()
+            for operand in staged_operands
+        ]
+        self.unpipelined = {
+            operand.load: key
+            for key, operand in self.staged_operands.items()
+            if operand not in ahead
+        }
+        self.skipped_ops = {
+            op for operand in self.staged_operands.values() for op in operand.source.relabels
+        }
+        self.skipped_ops |= {operand.load for operand in ahead}
+        self.prefetched = {} if low_memory or target.has("simd") else self._prefetched()
+        self.skipped_ops |= {load for each in self.prefetched.values() for load in each.loads}
+        self._prefetches: dict[Op, RegisterPrefetch] = {}
+
+    def _staged_operands(
+        self, function: Function
+    ) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
+        uses = count_uses(function)
+        for op, microkernel in self.microkernels.items():
+            for side in range(2):
+                source, bits = find_direct_load(op.args[side], uses), operand_bits(op, side)
+                large = max(len(product_bits(op)), len(bits)) >= _LEAST_STAGED_BITS
+                if (
+                    source
+                    and source.single_use
+                    and large
+                    and set(source.bit_map.values()) == set(bits)
+                ):
+                    yield (
+                        (op, side),
+                        StagedOperand(source, microkernel, side, self.target, self.unit_bits),
+                    )
+
+    def _allocate_stages(self) -> int:
+        """Gives each operand one stage, and those in loops more if they fit. Returns the bytes."""
+        if any(
+            self.loop_of[op] for op, _ in self.staged_operands
+        ):  # the others can share scratch memory
+            self.staged_operands = {
+                key: operand
+                for key, operand in self.staged_operands.items()
+                if self.loop_of[key[0]]
+            }
+        staged = any((op, 1) not in self.staged_operands for op in self.microkernels)
+        room = self.target.most_shared - (_AMPLE_SCRATCH if staged else _LEAST_SCRATCH)
+        if sum(operand.bytes for operand in self.staged_operands.values()) > room:
+            self.staged_operands = {}
+        stages = dict.fromkeys(self.staged_operands.values(), 1)
+
+        def taken() -> int:
+            return sum(operand.bytes * count for operand, count in stages.items())
+
+        loops = dict.fromkeys(self.loop_of[operand.load] for operand in stages)
+        for loop in filter(None, () if self.target.has("simd") else loops):
+            lookahead = Lookahead(loop)
+            staged_operands = [
+                f for f in stages if self.loop_of[f.load] is loop and f.can_run_ahead
+            ]
+            staged_operands = [
+                operand for operand in staged_operands if lookahead.follow(operand.load)
+            ]
+            if not (each := sum(operand.bytes for operand in staged_operands)):
+                continue
+            # Two cubes on a multiprocessor hide more than a deep pipeline does.
+            count = 1 + (room // 2 - taken()) // each
+            count = count if count >= 2 else 1 + (room - taken()) // each
+            count = min(
+                count, _MOST_STAGES if all(operand.is_async for operand in staged_operands) else 2
+            )
+            if count >= 2:
+                self.pipelines[loop] = lookahead, staged_operands, count
+                stages.update(dict.fromkeys(staged_operands, count))
+        for operand, count in stages.items():
+            operand.buffer.size = operand.shared_layout.size * count
+        return taken()
+
+    def _prefetched(self) -> dict[Op, Lookahead]:
+        """For each product in a loop, the loads that its unstaged operands are computed from."""
+        found, taken = {}, {*self.skipped_ops, *self.unpipelined}
+        for product in self.microkernels:
+            if (loop := self.loop_of[product]) is None:
+                continue
+            lookahead = Lookahead(loop)
+            for load in (load for x in product.args[:2] for load in _loads_behind(x)):
+                size = len(bits_of(load.attrs["shape"])) - self.unit_bits
+                fixed = load.buffer.invariant and isinstance(load.args[0], Const)
+                free = load not in taken and self.loop_of[load] is loop
+                if free and fixed and size < SPARE_REGISTER_BITS and lookahead.follow(load):
+                    found[product] = lookahead
+                    taken.add(load)
+        return found
+
+    def notes(self) -> Iterator[Note]:
+        early = {load: "in registers" for each in self.prefetched.values() for load in each.loads}
+        for _, staged_operands, stages in self.pipelines.values():
+            copied = f"copied in the background, in {stages} stages"
+            early |= {
+                operand.load: copied if operand.is_async else "in registers"
+                for operand in staged_operands
+            }
+        for product in () if self.target.has("simd") else self.microkernels:
+            for load in (load for x in product.args[:2] for load in _loads_behind(x)):
+                if load in early:
+                    yield Note(_NAME, True, early[load], load.location)
+                elif loop := self.loop_of[load]:
+                    if not load.buffer.invariant:
+                        why = "the kernel may write that tensor"
+                    elif not Lookahead(loop).follow(load):
+                        why = "its index, or whether the loop goes on, depends on a tile"
+                    else:
+                        why = "the tiles leave no room for more"
+                    yield Note(_NAME, False, why, load.location)
+
+    def loop_hooks(self, lowering: TileLowering, loop: Op) -> LoopHooks:
+        prefetches = {
+            product: RegisterPrefetch(lowering, lookahead, product)
+            for product, lookahead in self.prefetched.items()
+            if lookahead.loop is loop
+        }
+        self._prefetches |= prefetches
+        pipelines = (
+            [SharedPipeline(lowering, *self.pipelines[loop])] if loop in self.pipelines else []
+        )
+        return CombinedHooks([*pipelines, *prefetches.values()])
+
+    def fetch(self, lowering: TileLowering, load: Op) -> None:
+        """Lowers a load that is `unpipelined`."""
+        (product, _), operand = self.unpipelined[load], self.staged_operands[self.unpipelined[load]]
+        if self.loop_of[load]:  # the last trip may still be reading the buffer
+            wait_for_operands(lowering.units, [operand])
+        operand.fetch_now(lowering.units, lowering.window(load))
+        if self.loop_of[product] is not self.loop_of[load]:  # once, and not in every trip
+            wait_for_operands(lowering.units, [operand])
+
+    def wait_for(self, units: UnitGroup, product: Op) -> dict[int, SharedTile]:
+        """Waits for the product's staged operands, and gives them by side."""
+        staged_operands = {
+            side: operand
+            for side in range(2)
+            if (operand := self.staged_operands.get((product, side)))
+        }
+        fresh = [
+            f for f in staged_operands.values() if self.loop_of[f.load] is self.loop_of[product]
+        ]
+        wait_for_operands(units, [operand for operand in fresh if operand.load in self.unpipelined])
+        return {
+            side: operand.tile(units, operand.stage) for side, operand in staged_operands.items()
+        }
+
+    def registers_are_free(self, product: Op) -> None:
+        """Called once the product's operands have left their registers for shared memory."""
+        if product in self._prefetches:
+            self._prefetches[product].start()
