@@ -174,7 +174,7 @@ def test_a_kernel_cannot_write_an_argument_that_is_not_declared(client, device):
 
 
 def test_a_fault_names_the_kernels_line(client, device):
-    with pytest.raises(IndexError, match=r"(?s)add_rows.*test_torch\.py"):
+    with pytest.raises(IndexError, match=r"(?s)add_rows.*test_operators\.py"):
         shift_(torch.zeros(2, 3, device=device), torch.zeros(2, device=device))
         client.sync()
 
