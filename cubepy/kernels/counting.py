@@ -1,8 +1,9 @@
 """`histogram`, with exactly NumPy's counts.
 
-Arithmetic guesses each item's bin. Only where rounding leaves a doubt is the item compared with
-NumPy's own edges, which the host has brought to the item's type. On wgpu floats are compared as
-integers, since a device may take subnormal ones for zero.
+A multiplication in f32 estimates each item's bin, to within a known margin. If more than one bin
+lies within that margin, a binary search compares the item with NumPy's own edges, which the host
+has converted to the item's type. On wgpu, floats are compared as integers, since a device may flush
+subnormal ones to zero.
 """
 
 from __future__ import annotations
@@ -57,13 +58,13 @@ _MOST_BINS = 1 << 28
 
 
 class _Bins(NamedTuple):
-    """An item's bin is within `doubt` of `(item - origin) * scale`."""
+    """An item's bin is within `margin` of `(item - origin) * scale`, unless `scale` is 0."""
 
     length: int
     edges: Edges  # the least item of each bin that can have any, then the greatest of the last
     origin: float = 0.0
     scale: float = 0.0
-    doubt: float = 0.0
+    margin: float = 0.0
 
 
 def _ranks(floats: Edges) -> Edges:
@@ -74,18 +75,18 @@ def _ranks(floats: Edges) -> Edges:
 
 @cube
 def _rank(value: Any, dtype: Any) -> Any:
-    """As `_ranks` gives it."""
+    """`_ranks` for one value, in a kernel."""
     bits = bitcast(dtype, value)
     return select(bits < 0, np.iinfo(dtype).min - bits, bits)
 
 
 @cube
-def _tally(counts: Any, item: Any, edges: Any, limits: Any, guessing: Any) -> None:
-    number, (origin, scale, doubt) = item.astype(working_type(item.dtype)), guessing
+def _count_item(counts: Any, item: Any, edges: Any, limits: Any, estimator: Any) -> None:
+    number, (origin, scale, margin) = item.astype(working_type(item.dtype)), estimator
     value = number if number.dtype == edges.dtype else _rank(number, edges.dtype)
     if (limits[0] <= value) & (value <= limits[1]):
-        guess, last = (f32(number) - origin) * scale, i32(len(edges) - 2)
-        low, high = max(i32(guess - doubt), 0), min(i32(guess + doubt), last)
+        estimate, last = (f32(number) - origin) * scale, i32(len(edges) - 2)
+        low, high = max(i32(estimate - margin), 0), min(i32(estimate + margin), last)
         if scale == 0:
             low, high = i32(0), last
         while low < high:
@@ -99,30 +100,34 @@ def _count(
     out: Array[i64],
     x: Array[T],
     edges: Array[E],
-    room: Comptime[int],
+    shared_bins: Comptime[int],
     run: Comptime[int],
     trips: int,
     origin: f32,
     scale: f32,
-    doubt: f32,
+    margin: f32,
 ) -> None:
-    """A cube counts in shared memory, if it has `room` for the bins."""
-    counts = shared(u32, room) if room else out
-    if room:
+    """Each cube takes `trips` blocks of items, of which a unit loads `run` neighbours at a time.
+
+    It counts in shared memory, and adds its counts to `out` at the end. If the bins do not fit
+    there, `shared_bins` is 0, and it counts in `out` directly.
+    """
+    counts = shared(u32, shared_bins) if shared_bins else out
+    if shared_bins:
         for n in range(UNIT_POS, len(out), CUBE_DIM):
             counts[n] = 0
         sync_cube()
-    bins = (edges, (edges[0], edges[len(edges) - 1]), (origin, scale, doubt))
+    bins = (edges, (edges[0], edges[len(edges) - 1]), (origin, scale, margin))
     size = CUBE_DIM * _EACH
     first = CUBE_POS * trips
     for block in range(first, min(first + trips, len(x) // size)):
         start = block * size + UNIT_POS * run
         for item in [x[start + n // run * run * CUBE_DIM + n % run] for n in range(_EACH)]:
-            _tally(counts, item, *bins)
+            _count_item(counts, item, *bins)
     if CUBE_POS == 0:
         for at in range(len(x) // size * size + UNIT_POS, len(x), CUBE_DIM):
-            _tally(counts, x[at], *bins)
-    if room:
+            _count_item(counts, x[at], *bins)
+    if shared_bins:
         sync_cube()
         for n in range(UNIT_POS, len(out), CUBE_DIM):
             if counts[n]:
@@ -134,35 +139,58 @@ def _clear(counts: Array[i64]) -> None:
     counts[ABSOLUTE_POS] = 0
 
 
-def _as_items(edges: Edges, dtype: DType) -> Edges:
-    """Items of this type compare with the result as they do with the edges."""
-    if dtype in FLOATS:
-        items = edges.astype(dtype)
-        last = np.arange(len(edges)) == len(edges) - 1
-        astray = np.where(last, items > edges, items < edges)
-        return np.where(
-            astray, np.nextafter(items, np.where(last, -np.inf, np.inf).astype(dtype)), items
-        )
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    *starts, end = edges.tolist()
-    if end < low or starts[0] > high:
+def _float_thresholds(edges: Edges, dtype: DType) -> Edges:
+    """The edges in the items' type: each is rounded up, except the last, which is rounded down."""
+    rounded = edges.astype(dtype)
+    last = np.arange(len(edges)) == len(edges) - 1
+    went_wrong_way = np.where(last, rounded > edges, rounded < edges)
+    towards = np.where(last, -np.inf, np.inf).astype(dtype)
+    return np.where(went_wrong_way, np.nextafter(rounded, towards), rounded)
+
+
+def _least_integer_from(edge: int | float) -> int:
+    """The least integer that is `>= edge` for NumPy, which compares it with a float as an f64."""
+    if isinstance(edge, int) or abs(edge) < 2**53:
+        return math.ceil(edge)
+    edge = min(max(edge, -(2.0**65)), 2.0**65)  # finite, and still beyond every item
+    halfway = (int(math.nextafter(edge, -math.inf)) + int(edge)) // 2
+    return halfway + (float(halfway) < edge)
+
+
+def _integer_thresholds(edges: Edges, dtype: DType, ends: tuple[Any, ...]) -> Edges:
+    """The least item of each bin that can have any, and then the greatest item of the last.
+
+    `ends` is the range of equal bins. NumPy compares items with those as they were given, so an
+    integer end is exact even where its edge, an f64, is not.
+    """
+    *starts, end = edges.astype(np.result_type(edges, dtype)).tolist()
+    if ends and ends[0] != ends[1]:
+        starts[0], end = (int(e) if isinstance(e, int | np.integer) else float(e) for e in ends)
+    least = max(_least_integer_from(starts[0]), np.iinfo(dtype).min)
+    greatest = min(-_least_integer_from(-end), np.iinfo(dtype).max)
+    if least > greatest:
         return np.empty(0, dtype)
-    starts = [math.ceil(max(start, low)) for start in starts if start <= high]
-    return np.array([*starts, math.floor(min(end, high))], dtype)
+    firsts = (max(_least_integer_from(start), least) for start in starts)
+    return np.array([*(first for first in firsts if first <= greatest), greatest], dtype)
 
 
-def _bins(edges: Edges, dtype: DType) -> _Bins:
-    count = len(edges) - 1
+def _bins(edges: Edges, dtype: DType, ends: tuple[Any, ...] = ()) -> _Bins:
+    count, dtype = len(edges) - 1, working_type(dtype)
     with np.errstate(all="ignore"):
-        found = _Bins(count, _as_items(edges, working_type(dtype)))
+        if dtype in FLOATS:
+            found = _Bins(count, _float_thresholds(edges, dtype))
+        else:
+            found = _Bins(count, _integer_thresholds(edges, dtype, ends))
         rough = edges.astype(np.float32)
         scale = np.float32(count) / (rough[-1] - rough[0])
         error = np.abs((rough - rough[0]) * scale - np.arange(count + 1)).max()
+        if dtype.kind in "iu":  # an item may round to the f32 on the other side of its edge's
+            error += np.spacing(np.abs(rough).max()) * scale
     # A device may round differently, and take subnormal numbers for zero.
-    doubt = float(error) + count * 2.0**-20 + float(scale) * 2.0**-124
-    if not (doubt < count and scale > 2.0**-120):
+    margin = float(error) + count * 2.0**-20 + float(scale) * 2.0**-124
+    if not (margin < count and scale > 2.0**-120):
         return found
-    return found._replace(origin=float(rough[0]), scale=float(scale), doubt=doubt)
+    return found._replace(origin=float(rough[0]), scale=float(scale), margin=margin)
 
 
 def _numpy_type(dtype: DType) -> DType:
@@ -172,10 +200,11 @@ def _numpy_type(dtype: DType) -> DType:
 @functools.lru_cache(32, typed=True)
 def _even_bins(dtype: DType, count: int, low: Any, high: Any) -> _Bins:
     edges = np.histogram_bin_edges(np.empty(0, _numpy_type(dtype)), count, (low, high))
-    return _bins(edges, dtype)
+    return _bins(edges, dtype, (low, high))
 
 
 def _span(x: Tensor[Any]) -> Any:
+    """The least and the greatest item. It waits for the device."""
     if not x.size:
         return 0, 1
     ends = [x.client.empty((), x.dtype) for _ in range(2)]
@@ -185,7 +214,7 @@ def _span(x: Tensor[Any]) -> Any:
 
 
 def _as_number(end: Any) -> Any:
-    """An array of no axes, such as `max` gives, stands for its item."""
+    """Unwraps an array with no axes, such as `max` gives."""
     return np.asarray(end)[()] if hasattr(end, "shape") else end
 
 
@@ -217,16 +246,16 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
     call = Call("histogram", out, x=x)
     (x,), client = call.inputs, call.client
     call.require("x", x.dtype)
-    count, edges, *guessing = _checked_bins(call, x, bins, range)
+    count, edges, *estimator = _checked_bins(call, x, bins, range)
     result = call.result((count,), np.dtype(np.int64))
     _clear.forall(count, checked=False)(result)
     if x.size and edges.size:
         units, run = (16, 1) if is_cpu(client) else (256, min(16 // x.dtype.itemsize, _EACH))
         sizes = (1024, client.properties.max_shared_bytes // 4 - 64)
-        room = next((size for size in sizes if count <= size), 0)
+        shared_bins = next((size for size in sizes if count <= size), 0)
         blocks = max(x.size // (units * _EACH), 1)
-        # Enough cubes to fill the device, each with more to count than to hand in.
-        trips = min(max(blocks // 4096, 16 * min(count, room) // (units * _EACH), 1), 64)
+        # Enough cubes to fill the device, but each counts far more items than it has bins to add.
+        trips = min(max(blocks // 4096, 16 * min(count, shared_bins) // (units * _EACH), 1), 64)
         flat = reshaped(contiguous(x), (x.size,))
         _count.launch_unchecked(
             client,
@@ -235,9 +264,9 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
             result,
             flat,
             client.array(_ranks(edges) if edges.dtype in FLOATS and is_wgpu(client) else edges),
-            room,
+            shared_bins,
             run,
             trips,
-            *guessing,
+            *estimator,
         )
     return call.finish()

@@ -1,30 +1,22 @@
 """`softmax`, `layer_norm` and `rms_norm`.
 
-Each sums a line up in two numbers, its centre and its spread, and then rescales it. A line that
-fits a tile is read once. A longer one is read twice: its tiles are summed up apart, and merged.
+Each works out a few statistics of a line, and rescales the line by them. A line that fits in one
+tile is read once. A longer one takes three launches, and is read twice: the first finds each tile's
+statistics, the second merges those of a line, and the third rescales.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from cubepy import (
-    ABSOLUTE_POS,
-    Client,
-    Comptime,
-    F,
-    Tensor,
-    cube,
-    exp,
-    rsqrt,
-    tile,
-)
+import numpy as np
+
+from cubepy import ABSOLUTE_POS, Client, Comptime, F, Tensor, cube, exp, rsqrt, tile
 from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
-    along_lines,
     cut_columns,
     cut_lines,
     launcher,
@@ -34,79 +26,127 @@ from cubepy.kernels.lines import (
     tiles_in,
     with_length,
 )
+from cubepy.kernels.moments import Moments, reciprocal, row_moments, scaled_variance
 from cubepy.kernels.transposition import as_lines
 from cubepy.support.untraced import untraced
 
 W = TypeVar("W")
 B = TypeVar("B")
 S = TypeVar("S")
+E = TypeVar("E")
 
 _MOST_BYTES = 1 << 17  # of a tile that holds whole lines
 _FINER_FROM = 4096  # wider tiles come in eighths of a power of two, to save registers
-_FEWEST_COLUMNS = 8  # of such a tile, to use memory's sectors in full
+_FEWEST_COLUMNS = 8  # of a tile of whole columns, so that loads use whole 32-byte sectors
 
 
 @cube
-def _summed_up(kind: str, values: Any, count: int) -> tuple[Any, Any, Any]:
-    """The centre and spread of the first `count` values of each line, and the values centred."""
-    if kind == "rms_norm":
-        return 0, tile.sum(values * values, 1, keepdims=True), values
-    if kind == "softmax":
-        centre = tile.max(values, 1, keepdims=True)
-        # A tile of nothing but -inf must not spoil the rest of its line.
-        centred = exp(values - tile.where(centre == -math.inf, 0, centre))
-        return centre, tile.sum(centred, 1, keepdims=True), centred
-    centre = tile.sum(values, 1, keepdims=True) / count
-    inside = along_lines(tile.arange(values.shape[1]) < count, values.ndim)
-    centred = tile.where(inside, values - centre, 0)
-    return centre, tile.sum(centred * centred, 1, keepdims=True), centred
-
-
-@cube
-def _loaded(kind: str, x: Tensor[Any], place: Shape, cut: Shape) -> Any:
-    padding = -math.inf if kind == "softmax" else 0
+def _loaded(x: Tensor[Any], place: Shape, cut: Shape, padding: Any = 0) -> Any:
     return tile.load(x, place, cut, padding).astype(working_type(x.dtype))
 
 
+@cube
+def _exponentials(values: Any) -> tuple[Any, Any, Any]:
+    """Each line's greatest value, the sum of `exp(value - greatest)`, and the terms of that sum."""
+    peak = tile.max(values, 1, keepdims=True)
+    # A tile of nothing but -inf must add 0 to the sum of its line, and not NaN.
+    terms = exp(values - tile.where(peak == -math.inf, 0, peak))
+    return peak, tile.sum(terms, 1, keepdims=True), terms
+
+
 @tile.kernel
-def _sum_up_tiles(
-    centres: Tensor[S], spreads: Tensor[S], x: Tensor[F], kind: Comptime[str], cut: Comptime[Shape]
+def _softmax_of_tiles(
+    peaks: Tensor[S], sums: Tensor[S], x: Tensor[F], cut: Comptime[Shape]
 ) -> None:
-    place = own_place(x, cut, centres.shape[1])
-    count = min(x.shape[1] - place[1] * cut[1], cut[1])
-    centre, spread, _ = _summed_up(kind, _loaded(kind, x, place, cut), count)
-    tile.store(centres, place, tile.broadcast_to(centre, spread.shape))
-    tile.store(spreads, place, spread)
+    place = own_place(x, cut, peaks.shape[1])
+    peak, total, _ = _exponentials(_loaded(x, place, cut, -math.inf))
+    tile.store(peaks, place, peak)
+    tile.store(sums, place, total)
 
 
 @cube(launch_unchecked=True, reassociate=True)
-def _merge_tiles(
-    centre_of_line: Tensor[F],
-    spread_of_line: Tensor[F],
-    centres: Tensor[F],
-    spreads: Tensor[F],
-    kind: Comptime[str],
-    width: Comptime[int],
-    length: int,
+def _merge_softmax(
+    line_peaks: Tensor[F], line_sums: Tensor[F], tile_peaks: Tensor[F], tile_sums: Tensor[F]
 ) -> None:
-    outer, inner = (
-        divmod(ABSOLUTE_POS, centres.shape[2]) if centres.ndim == 3 else (ABSOLUTE_POS, 0)
-    )
-    line = (outer, slice(None), inner)[: centres.ndim]
-    own_centres, own_spreads = centres[line], spreads[line]
-    centre, spread = F(0), F(0)
-    if kind == "softmax":
-        centre = own_centres.max()
-        for n in range(len(own_centres)):
-            spread += own_spreads[n] * exp(own_centres[n] - centre)
+    """One unit for each line."""
+    ndim = tile_peaks.ndim
+    outer, inner = divmod(ABSOLUTE_POS, tile_peaks.shape[2]) if ndim == 3 else (ABSOLUTE_POS, 0)
+    line = (outer, slice(None), inner)[:ndim]
+    peaks, sums = tile_peaks[line], tile_sums[line]
+    peak, total = peaks.max(), F(0)
+    for n in range(len(peaks)):
+        total += sums[n] * exp(peaks[n] - peak)
+    line_peaks[line][0], line_sums[line][0] = peak, total
+
+
+@tile.kernel
+def _softmax(
+    out: Tensor[F],
+    x: Tensor[F],
+    peaks: Tensor[S],
+    sums: Tensor[S],
+    is_long: Comptime[bool],
+    cut: Comptime[Shape],
+) -> None:
+    place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if is_long else 1)
+    values = _loaded(x, place, cut, -math.inf)
+    if is_long:
+        line, one_each = (place[0], 0, *place[2:]), with_length(cut, 1)
+        total = tile.load(sums, line, one_each)
+        terms = exp(values - tile.load(peaks, line, one_each))
     else:
-        for n in range(len(own_centres)):
-            centre += own_centres[n] * (F(min(length - n * width, width)) / F(length))
-        for n in range(len(own_centres)):
-            spread += (
-                own_spreads[n] + min(length - n * width, width) * (own_centres[n] - centre) ** 2
-            )
-    centre_of_line[line][0], spread_of_line[line][0] = centre, spread
+        _, total, terms = _exponentials(values)
+    tile.store(out, place, (terms * (1 / total)).astype(F))
+
+
+class _Norm(NamedTuple):
+    """What `_normalise` is compiled for."""
+
+    subtracts_mean: bool
+    is_long: bool  # a row has several tiles, so its moments come from an earlier launch
+    fills_tile: bool  # a row is exactly as wide as the tile, so it needs no mask
+    has_weight: bool
+    has_bias: bool
+
+
+@tile.kernel
+def _moments_of_tiles(
+    out: Tensor[S], x: Tensor[F], root_eps: S, subtracts_mean: Comptime[bool], cut: Comptime[Shape]
+) -> None:
+    """`out` has the shape (fields of `Moments`, rows, tiles in a row)."""
+    place = own_place(x, cut, out.shape[2])
+    count = min(x.shape[1] - place[1] * cut[1], cut[1])
+    moments, _ = row_moments(_loaded(x, place, cut), count, subtracts_mean, root_eps)
+    for n, field in enumerate(moments):
+        tile.store(out[n], place, field)
+
+
+@cube(launch_unchecked=True, reassociate=True)
+def _merge_moments(
+    of_rows: Tensor[F], of_tiles: Tensor[F], width: Comptime[int], length: int
+) -> None:
+    """One unit for each row. It brings the moments of the row's tiles to their largest unit."""
+    units, origins, means, squares = [of_tiles[n, ABSOLUTE_POS] for n in range(4)]
+    unit = units.max()
+
+    def ratio(n: int) -> Any:
+        return units[n] * reciprocal(unit)
+
+    def count(n: int) -> Any:
+        return F(min(length - n * width, width))
+
+    origin, mean, total = origins[0] * ratio(0), F(0), F(0)
+
+    def tile_mean(n: int) -> Any:
+        return origins[n] * ratio(n) - origin + means[n] * ratio(n)
+
+    for n in range(len(units)):
+        mean += tile_mean(n) * count(n)
+    mean /= F(length)
+    for n in range(len(units)):
+        total += squares[n] * ratio(n) ** 2 + count(n) * (tile_mean(n) - mean) ** 2
+    for n, field in enumerate(Moments(unit, origin, mean, total)):
+        of_rows[n, ABSOLUTE_POS, 0] = field
 
 
 @tile.kernel
@@ -115,35 +155,30 @@ def _normalise(
     x: Tensor[F],
     weight: Tensor[W],
     bias: Tensor[B],
-    centres: Tensor[S],
-    spreads: Tensor[S],
-    form: Comptime[tuple[str, bool, bool, bool, bool]],
+    of_rows: Tensor[S],
+    root_eps: E,
+    form: Comptime[tuple[bool, ...]],
     cut: Comptime[Shape],
-    eps: float,
 ) -> None:
-    kind, is_summed_up, fills_tile, has_weight, has_bias = form
-    place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if is_summed_up else 1)
-    values, length = _loaded(kind, x, place, cut), cut[1] if fills_tile else x.shape[1]
-    if is_summed_up:
-        line, one_each = (place[0], 0, *place[2:]), with_length(cut, 1)
-        spread, centred = (
-            tile.load(spreads, line, one_each),
-            values - tile.load(centres, line, one_each),
-        )
-        centred = exp(centred) if kind == "softmax" else centred
+    norm = _Norm(*form)
+    place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if norm.is_long else 1)
+    values, length = _loaded(x, place, cut), cut[1] if norm.fills_tile else x.shape[1]
+    if norm.is_long:
+        moments = Moments(*[tile.load(of_rows[n], (place[0], 0), (cut[0], 1)) for n in range(4)])
+        deviations = values * reciprocal(moments.unit) - moments.origin - moments.mean
     else:
-        _, spread, centred = _summed_up(kind, values, length)
-    result = centred * (1 / spread if kind == "softmax" else rsqrt(spread / length + eps))
-    if has_weight:
+        moments, deviations = row_moments(values, length, norm.subtracts_mean, root_eps)
+    result = deviations * rsqrt(scaled_variance(moments, length, root_eps))
+    if norm.has_weight:
         result *= tile.load(weight, place[1], cut[1]).astype(values.dtype)
-    if has_bias:
+    if norm.has_bias:
         result += tile.load(bias, place[1], cut[1]).astype(values.dtype)
     tile.store(out, place, result.astype(F))
 
 
 @functools.lru_cache(1024)
 def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
-    """The tile, how many lie along a line, and how many there are."""
+    """The tile's shape, the number of tiles along a line, and the number in all."""
     items, width = tile_items(client), rounded_up(shape[1])
     if len(shape) == 2:
         if width > _FINER_FROM:
@@ -157,10 +192,21 @@ def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
     return cut, counts[1], math.prod(counts)
 
 
-def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
-    x, weight, bias = call.inputs + [None] * (3 - len(call.inputs))
+@functools.lru_cache(256)
+def _root_of(eps: float, dtype: DType) -> Any:
+    """`sqrt(eps)` in the type that the kernels compute in, or None if it is too large for that.
+
+    The root scales as the items do, and fits the type where `eps` itself may not.
+    """
+    limits = np.finfo(working := working_type(dtype))
+    root = max(math.sqrt(eps), float(limits.tiny)) if eps else 0.0
+    return working.type(root) if root <= float(limits.max) else None
+
+
+def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
+    x, weight, bias = call.inputs
     call.require("x", x.dtype, FLOATS)
-    axis, kind = call.axis(axis, x.ndim), call.function
+    axis = call.axis(-1, x.ndim)
     for name, given in (("weight", weight), ("bias", bias)):
         if given is not None:
             call.require(name, given.dtype, FLOATS)
@@ -168,46 +214,53 @@ def _run(call: Call, axis: Any, eps: Any = 0.0) -> Tensor[Any]:
                 raise call.refuse(f"{name} must have the shape {x.shape[-1:]}, not {given.shape}")
     if (eps := call.number("eps", eps)) < 0:
         raise call.refuse(f"eps must be 0 or more, not {eps}")
+    if (root_eps := _root_of(eps, x.dtype)) is None:
+        raise call.refuse(f"the square root of eps must fit an f32, unlike that of {eps}")
     result = call.result(x.shape, x.dtype, in_place=True)
     if not x.size:
         return call.finish()
-    centres = spreads = x = as_lines(x, axis)  # `x` stands in for whatever is not read
-    cut, parts, instances = _plan(call.client, x.shape, x.dtype)
+    of_rows = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
+    (rows, length), (cut, parts, instances) = x.shape, _plan(call.client, x.shape, x.dtype)
     if parts > 1:
-        centres, spreads = _sum_up_lines(x, kind, cut, parts, instances)
-    fills_tile = kind == "layer_norm" and x.shape[1] == cut[1]  # then it needs no mask
+        of_tiles, of_rows = (
+            x.client.empty((len(Moments._fields), rows, n), root_eps.dtype) for n in (parts, 1)
+        )
+        launcher(_moments_of_tiles, instances)(of_tiles, x, root_eps, subtracts_mean, cut)
+        _merge_moments.forall(rows, checked=False)(of_rows, of_tiles, cut[1], length)
+    fills_tile = subtracts_mean and length == cut[1]
     launcher(_normalise, instances)(
         reshaped(result, x.shape),
         x,
         x if weight is None else weight,
         x if bias is None else bias,
-        centres,
-        spreads,
-        (kind, parts > 1, fills_tile, weight is not None, bias is not None),
+        of_rows,
+        root_eps,
+        (subtracts_mean, parts > 1, fills_tile, weight is not None, bias is not None),
         cut,
-        eps,
     )
     return call.finish()
-
-
-def _sum_up_lines(
-    x: Tensor[Any], kind: str, cut: Shape, parts: int, instances: int
-) -> list[Tensor[Any]]:
-    of_tiles, of_lines = (
-        [x.client.empty(with_length(x.shape, n), working_type(x.dtype)) for _ in range(2)]
-        for n in (parts, 1)
-    )
-    launcher(_sum_up_tiles, instances)(*of_tiles, x, kind, cut)
-    _merge_tiles.forall(of_lines[0].size, checked=False)(
-        *of_lines, *of_tiles, kind, cut[1], x.shape[1]
-    )
-    return of_lines
 
 
 @untraced
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
     """`exp(x) / sum(exp(x))` along an axis, with no overflow."""
-    return _run(Call("softmax", out, x=x), axis)
+    call = Call("softmax", out, x=x)
+    (x,) = call.inputs
+    call.require("x", x.dtype, FLOATS)
+    axis = call.axis(axis, x.ndim)
+    result = call.result(x.shape, x.dtype, in_place=True)
+    if x.size:
+        peaks = sums = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
+        cut, parts, instances = _plan(call.client, x.shape, x.dtype)
+        if parts > 1:
+            of_tiles, (peaks, sums) = (
+                [x.client.empty(with_length(x.shape, n), working_type(x.dtype)) for _ in range(2)]
+                for n in (parts, 1)
+            )
+            launcher(_softmax_of_tiles, instances)(*of_tiles, x, cut)
+            _merge_softmax.forall(peaks.size, checked=False)(peaks, sums, *of_tiles)
+        launcher(_softmax, instances)(reshaped(result, x.shape), x, peaks, sums, parts > 1, cut)
+    return call.finish()
 
 
 @untraced
@@ -215,10 +268,10 @@ def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Tensor[Any]:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis."""
-    return _run(Call("layer_norm", out, x=x, weight=weight, bias=bias), -1, eps)
+    return _run_norm(Call("layer_norm", out, x=x, weight=weight, bias=bias), eps, True)
 
 
 @untraced
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Tensor[Any]:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
-    return _run(Call("rms_norm", out, x=x, weight=weight), -1, eps)
+    return _run_norm(Call("rms_norm", out, x=x, weight=weight, bias=None), eps, False)

@@ -1,7 +1,9 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 from cubepy import kernels
+from cubepy.kernels import normalisation
 from tests.kernels.reference import BF16, FLOATS, VIEWS, assert_near, exact, numbers, thorough
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -90,6 +92,72 @@ def test_large_masked_and_constant_rows(client):
 @thorough
 def test_large_masked_and_constant_rows_longer_than_a_tile(client):
     check_hard_rows(client, 33_001)
+
+
+def extreme_rows(dtype, width):
+    """Huge, tiny, constant and nearly constant rows, and rows whose parts differ in size."""
+    limits, normal = ml_dtypes.finfo(dtype), numbers(width, "f8")
+    most, least, step = float(limits.max), float(limits.tiny), float(limits.eps)
+    sizes = [most / 8, most**0.5, most**0.45, 12345.6, 1, least**0.5, least / step * 8]
+    rows = [np.full(width, value) for value in (most, -most, 0, *sizes)]
+    rows += [size * normal for size in sizes]
+    rows += [size * (1 + step * np.round(normal)) for size in sizes]
+    rows += [size * (1 + step * (np.arange(width) == 0)) for size in sizes]
+    rows += [normal + 15, normal + 1000, np.sign(normal) * most]
+    rows += [np.where(np.arange(width) == at, most / 2, normal) for at in (0, width - 1)]
+    rows += [np.where(np.arange(width) < width // 2, size, normal * sizes[-1]) for size in sizes]
+    return np.array(rows).astype(dtype)
+
+
+def exact_norm(x, eps, subtracts_mean):
+    """NumPy in f64, on rows that are scaled and shifted exactly so that it suffices for f64 too."""
+    wide = exact(x)
+    _, exponent = np.frexp(np.maximum(np.abs(wide).max(-1, keepdims=True), eps**0.5))
+    wide = np.ldexp(wide, -exponent)
+    if subtracts_mean:
+        wide = wide - np.sort(wide)[:, [wide.shape[1] // 2]]
+        wide = wide - wide.mean(-1, keepdims=True)
+    scaled_eps = eps and np.maximum(np.ldexp(eps, -2 * exponent), 1e-300)
+    return wide / np.sqrt((wide * wide).mean(-1, keepdims=True) + scaled_eps)
+
+
+def check_extreme_rows(client, dtype, width, epsilons=(1e-5, 0.0, 1e-60)):
+    x = extreme_rows(dtype, width)
+    for function, subtracts_mean in ((kernels.layer_norm, True), (kernels.rms_norm, False)):
+        for eps in epsilons:
+            expected = exact_norm(x, eps, subtracts_mean)
+            # The error is relative to the item or, after a subtraction, to the row's deviation.
+            size = np.abs(expected) + np.sqrt((expected**2).mean(-1, keepdims=True)) + 1e-15
+            found = function(client.array(x), eps=eps)
+            assert_near(found, expected, dtype, size, roundings=32)
+
+
+def test_norms_of_extreme_rows(client):
+    check_extreme_rows(client, np.dtype("f4"), 100)
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("dtype", "width"), [("f2", 100), (BF16, 1024), ("f8", 100), ("f4", 4096)], ids=str
+)
+def test_norms_of_extreme_rows_of_other_types_and_widths(client, dtype, width):
+    check_extreme_rows(client, np.dtype(dtype), width)
+
+
+@thorough
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 33_001), ("f8", 16_500)])
+def test_norms_of_extreme_rows_longer_than_a_tile(client, dtype, width, monkeypatch):
+    if client.name.startswith("debug"):  # it would take minutes over such rows
+        monkeypatch.setattr(normalisation, "_plan", lambda _, s, __: ((1, 32), 4, 4 * s[0]))
+        width = 100
+    check_extreme_rows(client, np.dtype(dtype), width)
+
+
+@thorough
+def test_norms_of_constant_rows_are_exact(client):
+    x = np.repeat(np.float32([[0.1], [12345.6], [1e6 + 0.1], [3e17], [-4e25]]), 768, axis=1)
+    assert not kernels.layer_norm(client.array(x)).numpy().any()
+    np.testing.assert_allclose(kernels.rms_norm(client.array(x)).numpy(), np.sign(x), 1e-4)
 
 
 @pytest.mark.parametrize("shape", [(0, 5), (5, 0)], ids=str)

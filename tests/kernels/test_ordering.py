@@ -181,6 +181,32 @@ def test_histogram_of_other_types(client, dtype):
         check_histogram(client.array(x), x, bins, span)
 
 
+def test_histogram_of_timestamps(client):
+    t = np.array([1700000000000000200, 1700000500000000000, 1700001000000000100])
+    assert kernels.histogram(client.array(t), 3).numpy().tolist() == [1, 1, 1]
+
+
+@thorough
+@pytest.mark.parametrize("dtype", ["i8", "u8"])
+def test_histogram_of_integers_that_no_f64_holds(client, dtype):
+    limits, random = np.iinfo(dtype), np.random.default_rng(0)
+    spans = [(limits.min, limits.max), (limits.max - 10**6, limits.max), (2**53 - 40, 2**53 + 99)]
+    spans += [(limits.min + 1, limits.min + 10**13), (2**60 + 2**36, 2**60 + 2**36 + 7 * 2**38)]
+    for low, high in spans:
+        edges = np.linspace(float(low), float(high), 8)
+        steps = {sign * 2**n + by for n in range(12) for sign in (-1, 1) for by in (-1, 0, 1)}
+        near = [int(edge) + step for edge in (*edges, low, high) for step in steps]
+        x = np.array([item for item in near if limits.min <= item <= limits.max], dtype)
+        x = np.concatenate([x, random.integers(low, high, 500, dtype)])
+        whole = tuple(np.array([low, high], dtype))
+        for span in (whole, (float(low), float(high)), (whole[0], float(high))):
+            check_histogram(client.array(x), x, 7, span)
+        for given in (edges, np.array([low, (low + high) // 2, high], dtype), [-np.inf, 1e30]):
+            check_histogram(client.array(x), x, given)
+        inside = x[(x > low) & (x < high)]
+        check_histogram(client.array(inside), inside, 7)
+
+
 @thorough
 @pytest.mark.parametrize("bins", [3000, 70_000])
 def test_histogram_of_many_bins(client, bins):
