@@ -1,1 +1,1 @@
-"""Back ends. Each only spells operations; what it cannot spell is rewritten beforehand."""
+"""The back ends. Each translates the operations that it declares legal, one by one."""

@@ -1,4 +1,4 @@
-"""The program of the `debug` client, which is the IR itself."""
+"""The back end of the `debug` client, whose program is the IR itself."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Comptime values as JSON, for manifests and tuning files. It is the same in any process."""
+"""Writes comptime values as JSON, for manifests and tuning files, the same way in any process."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A digest of a function that leaves nothing out. The printer omits what a reader does not need."""
+"""A hash of a function, for the cache's keys. Unlike the printer, it leaves nothing out."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The base of most passes: it builds a function anew, so that every pass also folds and shares."""
+"""The base of most passes. It rebuilds a function, folding constants and sharing expressions."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The rewrites that a back end needs, in their order."""
+"""The lowering passes, in the order in which they run."""
 
 from __future__ import annotations
 

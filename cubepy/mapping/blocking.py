@@ -17,6 +17,11 @@ class Blocking(NamedTuple):
     unit_bits: int  # the elements are spread over 2 ** unit_bits units
     vector_bits: int  # a unit holds runs of up to 2 ** vector_bits neighbouring elements
 
+    @classmethod
+    def for_simd(cls, element_bits: int, most_unit_bits: int) -> Blocking:
+        """For a CPU: neighbours go to neighbouring lanes, and a unit has up to 16 elements."""
+        return cls(min(max(element_bits - 4, min(element_bits, 4)), most_unit_bits), 0)
+
     def layout(self, bits: Collection[Bit]) -> Layout:
         """Neighbouring units take neighbouring runs. What remains goes to further registers.
 

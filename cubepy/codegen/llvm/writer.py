@@ -1,4 +1,4 @@
-"""Types, constants and arithmetic in LLVM IR, on scalars or on vectors of them."""
+"""Writes LLVM IR as text: types, constants, blocks, and arithmetic on scalars or vectors."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""PTX, through LLVM's NVPTX target."""
+"""The PTX back end's entry points, `is_legal` and `emit`, and its branches and memory accesses."""
 
 from __future__ import annotations
 

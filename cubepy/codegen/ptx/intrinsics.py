@@ -1,4 +1,4 @@
-"""PTX's ways for threads to work together, its approximations, and inline PTX."""
+"""PTX's special registers, barriers, shuffles, `cp.async` and approximations, and inline PTX."""
 
 from __future__ import annotations
 

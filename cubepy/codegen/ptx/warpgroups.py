@@ -1,4 +1,4 @@
-"""PTX for Hopper: `wgmma`, the copy engine, and the barriers in memory that join the two."""
+"""PTX for Hopper: `wgmma`, TMA copies, and the `mbarrier`s that synchronise the two."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Other spellings for the instructions that ptxas gets wrong. It is the driver's compiler too."""
+"""Replaces the instructions that ptxas, the driver's compiler, gets wrong. See docs/drivers.md."""
 
 from __future__ import annotations
 

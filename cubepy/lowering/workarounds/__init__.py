@@ -1,1 +1,1 @@
-"""Rewrites that exist only because some driver miscompiles valid code."""
+"""Rewrites that exist only because some driver miscompiles valid code. See docs/drivers.md."""

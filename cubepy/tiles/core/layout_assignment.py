@@ -41,8 +41,8 @@ class LayoutAssignment(VaryingBits):
         ops = [op for op in function.walk() if not op.regions]
         most = max([0, *map(len, self._bits.values()), *(len(self.domain(op)) for op in ops)])
         limit = floor_log2(target.max_units)
-        if target.has("simd"):  # neighbouring elements go to neighbouring lanes
-            return Blocking(min(max(most - 4, min(most, 4)), limit), 0)
+        if target.has("simd"):
+            return Blocking.for_simd(most, limit)
         moves = [op for op in ops if op.name in ("tile_load", "tile_store")]
         multiplies = any(op.name == "tile_mma" for op in ops)
         largest = [op for op in moves if len(self.domain(op)) == most and not multiplies]

@@ -1,4 +1,4 @@
-"""The layouts of the products that warpgroups do. Any others go to a `PortableMatmul`."""
+"""Gives `wgmma` products their layouts, and passes any other products to `PortableMatmul`."""
 
 from __future__ import annotations
 
@@ -7,10 +7,7 @@ from collections.abc import Sequence
 
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, ROWS
-from cubepy.ir.nodes import (
-    Op,
-    Value,
-)
+from cubepy.ir.nodes import Op, Value
 from cubepy.ir.tiles import Shape, bits_of
 from cubepy.ir.warpgroups import GROUP_UNITS
 from cubepy.mapping.blocking import Blocking

@@ -1,15 +1,10 @@
-"""The unit that runs ahead of the warpgroups, and fills their rings."""
+"""The producer: the one unit that runs ahead of the warpgroups, and starts their TMA loads."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cubepy.ir.nodes import (
-    UNBOUNDED,
-    Op,
-    Value,
-    undefined,
-)
+from cubepy.ir.nodes import UNBOUNDED, Op, Value, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.tiles.hopper.plan import WarpgroupPlan, producer_can_run
 from cubepy.tiles.hopper.ring_buffers import RingBuffers

@@ -22,16 +22,7 @@ from typing import NamedTuple
 from cubepy.analysis.uniformity import varying_values
 from cubepy.errors import CompileError
 from cubepy.ir.mma import COLUMNS, LANES
-from cubepy.ir.nodes import (
-    Const,
-    Function,
-    Op,
-    Region,
-    Value,
-    const,
-    deciders,
-    undefined,
-)
+from cubepy.ir.nodes import Const, Function, Op, Region, Value, const, deciders, undefined
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32, i64, u32
@@ -121,7 +112,7 @@ class _SpecializedLowering(TileLowering):
             (body,) = loop.regions
             for values in zip(body.yields[1:], body.params[1:], loop.results, strict=True):
                 if values[0].op in carried and len(set(map(self.layout, values))) > 1:
-                    carried.clear()  # the sums are moved at the end of the trip
+                    carried.clear()  # a change of layout at the trip's end needs the finished sums
         self.stages: dict[TmaLoad, Stage] = {}  # acquired, and not yet released
         self.pending: list[_PendingProduct] = []
         self.busy_since = 0  # how many operations there were when the last product started
@@ -157,11 +148,10 @@ class _SpecializedLowering(TileLowering):
         b, ops = self.b, self.function.body.ops
 
         def alone() -> None:
-            maps = [s.region.map for s in self.plan.tma_loads.values()]
-            for described in dict.fromkeys(
-                [*maps, *(region.map for region in self.store_regions.values())]
-            ):
-                b.emit("prefetch_tensor_map", map=described)
+            regions = [tma_load.region for tma_load in self.plan.tma_loads.values()]
+            regions += self.store_regions.values()
+            for tensor_map in dict.fromkeys(region.map for region in regions):
+                b.emit("prefetch_tensor_map", map=tensor_map)
             self._each_instance(lambda: Producer(self.plan, self.rings, self.index).ops(ops))
 
         self._set_registers(_PRODUCER_REGISTERS)
@@ -228,10 +218,8 @@ class _SpecializedLowering(TileLowering):
             self._release(op)
         elif region := self.store_regions.get(op):
             self.order_access(op)
-            layout, coordinates = (
-                self.assignment.operands[op],
-                region.coordinates(self.b, self.scalar),
-            )
+            layout = self.assignment.operands[op]
+            coordinates = region.coordinates(self.b, self.scalar)
             tile = layout, self.fetch(op.args[0], layout)
             self.stores.store(op, region, coordinates, tile, is_in_loop(self.plan, op))
         elif carried := self.plan.carried.get(op):

@@ -66,30 +66,22 @@ class OperandPlan:
         self.target, self.microkernels, self.unit_bits = target, microkernels, unit_bits
         self.loop_of = dict(_with_innermost_loop(function.body))
         # By the product, and 0 for its left side or 1 for its right.
-        self.staged_operands = {} if low_memory else dict(self._staged_operands(function))
+        self.staged = {} if low_memory else dict(self._find_staged(function))
         self.pipelines: dict[Op, tuple[Lookahead, list[StagedOperand], int]] = {}  # with the stages
         self.shared_bytes = self._allocate_stages()
-        ahead = [
-            operand
-            for _, staged_operands, _ in self.pipelines.values()
-            for operand in staged_operands
-        ]
+        ahead = [operand for _, operands, _ in self.pipelines.values() for operand in operands]
         self.unpipelined = {
-            operand.load: key
-            for key, operand in self.staged_operands.items()
-            if operand not in ahead
+            operand.load: key for key, operand in self.staged.items() if operand not in ahead
         }
         self.skipped_ops = {
-            op for operand in self.staged_operands.values() for op in operand.source.relabels
+            op for operand in self.staged.values() for op in operand.source.relabels
         }
         self.skipped_ops |= {operand.load for operand in ahead}
         self.prefetched = {} if low_memory or target.has("simd") else self._prefetched()
         self.skipped_ops |= {load for each in self.prefetched.values() for load in each.loads}
         self._prefetches: dict[Op, RegisterPrefetch] = {}
 
-    def _staged_operands(
-        self, function: Function
-    ) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
+    def _find_staged(self, function: Function) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
         uses = count_uses(function)
         for op, microkernel in self.microkernels.items():
             for side in range(2):
@@ -101,26 +93,21 @@ class OperandPlan:
                     and large
                     and set(source.bit_map.values()) == set(bits)
                 ):
-                    yield (
-                        (op, side),
-                        StagedOperand(source, microkernel, side, self.target, self.unit_bits),
-                    )
+                    operand = StagedOperand(source, microkernel, side, self.target, self.unit_bits)
+                    yield (op, side), operand
 
     def _allocate_stages(self) -> int:
         """Gives each operand one stage, and those in loops more if they fit. Returns the bytes."""
-        if any(
-            self.loop_of[op] for op, _ in self.staged_operands
-        ):  # the others can share scratch memory
-            self.staged_operands = {
-                key: operand
-                for key, operand in self.staged_operands.items()
-                if self.loop_of[key[0]]
+        # If some products are in loops, those that run only once can use scratch memory instead.
+        if any(self.loop_of[op] for op, _ in self.staged):
+            self.staged = {
+                key: operand for key, operand in self.staged.items() if self.loop_of[key[0]]
             }
-        staged = any((op, 1) not in self.staged_operands for op in self.microkernels)
-        room = self.target.most_shared - (_AMPLE_SCRATCH if staged else _LEAST_SCRATCH)
-        if sum(operand.bytes for operand in self.staged_operands.values()) > room:
-            self.staged_operands = {}
-        stages = dict.fromkeys(self.staged_operands.values(), 1)
+        uses_scratch = any((op, 1) not in self.staged for op in self.microkernels)
+        room = self.target.most_shared - (_AMPLE_SCRATCH if uses_scratch else _LEAST_SCRATCH)
+        if sum(operand.bytes for operand in self.staged.values()) > room:
+            self.staged = {}
+        stages = dict.fromkeys(self.staged.values(), 1)
 
         def taken() -> int:
             return sum(operand.bytes * count for operand, count in stages.items())
@@ -128,23 +115,21 @@ class OperandPlan:
         loops = dict.fromkeys(self.loop_of[operand.load] for operand in stages)
         for loop in filter(None, () if self.target.has("simd") else loops):
             lookahead = Lookahead(loop)
-            staged_operands = [
-                f for f in stages if self.loop_of[f.load] is loop and f.can_run_ahead
+            operands = [
+                operand
+                for operand in stages
+                if self.loop_of[operand.load] is loop and operand.can_run_ahead
             ]
-            staged_operands = [
-                operand for operand in staged_operands if lookahead.follow(operand.load)
-            ]
-            if not (each := sum(operand.bytes for operand in staged_operands)):
+            operands = [operand for operand in operands if lookahead.follow(operand.load)]
+            if not (each := sum(operand.bytes for operand in operands)):
                 continue
-            # Two cubes on a multiprocessor hide more than a deep pipeline does.
+            # Two cubes on a multiprocessor hide more latency than a deep pipeline does.
             count = 1 + (room // 2 - taken()) // each
             count = count if count >= 2 else 1 + (room - taken()) // each
-            count = min(
-                count, _MOST_STAGES if all(operand.is_async for operand in staged_operands) else 2
-            )
+            count = min(count, _MOST_STAGES if all(operand.is_async for operand in operands) else 2)
             if count >= 2:
-                self.pipelines[loop] = lookahead, staged_operands, count
-                stages.update(dict.fromkeys(staged_operands, count))
+                self.pipelines[loop] = lookahead, operands, count
+                stages.update(dict.fromkeys(operands, count))
         for operand, count in stages.items():
             operand.buffer.size = operand.shared_layout.size * count
         return taken()
@@ -167,11 +152,10 @@ class OperandPlan:
 
     def notes(self) -> Iterator[Note]:
         early = {load: "in registers" for each in self.prefetched.values() for load in each.loads}
-        for _, staged_operands, stages in self.pipelines.values():
+        for _, operands, stages in self.pipelines.values():
             copied = f"copied in the background, in {stages} stages"
             early |= {
-                operand.load: copied if operand.is_async else "in registers"
-                for operand in staged_operands
+                operand.load: copied if operand.is_async else "in registers" for operand in operands
             }
         for product in () if self.target.has("simd") else self.microkernels:
             for load in (load for x in product.args[:2] for load in _loads_behind(x)):
@@ -200,7 +184,7 @@ class OperandPlan:
 
     def fetch(self, lowering: TileLowering, load: Op) -> None:
         """Lowers a load that is `unpipelined`."""
-        (product, _), operand = self.unpipelined[load], self.staged_operands[self.unpipelined[load]]
+        (product, _), operand = self.unpipelined[load], self.staged[self.unpipelined[load]]
         if self.loop_of[load]:  # the last trip may still be reading the buffer
             wait_for_operands(lowering.units, [operand])
         operand.fetch_now(lowering.units, lowering.window(load))
@@ -209,18 +193,16 @@ class OperandPlan:
 
     def wait_for(self, units: UnitGroup, product: Op) -> dict[int, SharedTile]:
         """Waits for the product's staged operands, and gives them by side."""
-        staged_operands = {
-            side: operand
-            for side in range(2)
-            if (operand := self.staged_operands.get((product, side)))
+        operands = {
+            side: operand for side in range(2) if (operand := self.staged.get((product, side)))
         }
         fresh = [
-            f for f in staged_operands.values() if self.loop_of[f.load] is self.loop_of[product]
+            operand
+            for operand in operands.values()
+            if self.loop_of[operand.load] is self.loop_of[product]
         ]
         wait_for_operands(units, [operand for operand in fresh if operand.load in self.unpipelined])
-        return {
-            side: operand.tile(units, operand.stage) for side, operand in staged_operands.items()
-        }
+        return {side: operand.tile(units, operand.stage) for side, operand in operands.items()}
 
     def registers_are_free(self, product: Op) -> None:
         """Called once the product's operands have left their registers for shared memory."""

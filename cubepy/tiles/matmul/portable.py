@@ -79,7 +79,7 @@ class PortableMatmul(MatmulLowering):
         most = max(len(varying_bits.domain(op)) for op in ops)
         most = max(most, *(len(operand_bits(op, side)) for op in products for side in range(2)))
         if self.target.has("simd"):
-            return Blocking(min(max(most - 4, min(most, 4)), limit), 0)
+            return Blocking.for_simd(most, limit)
         # The sums stay in registers: up to 128 a unit on tensor cores, and else 64 if they can.
         sums = ceil_log2(sum(1 << len(bits) for bits in set(map(product_bits, products))))
         if self.instructions:
@@ -102,11 +102,9 @@ class PortableMatmul(MatmulLowering):
         return self.microkernels[product].layout
 
     def operand_layout(self, product: Op, side: int, blocking: Blocking) -> Layout | None:
-        return (
-            None
-            if side or (product, side) in self.plan.staged_operands
-            else self.microkernels[product].left_in_registers
-        )
+        if side or (product, side) in self.plan.staged:
+            return None
+        return self.microkernels[product].left_in_registers
 
     def loop_hooks(self, lowering: TileLowering, loop: Op) -> LoopHooks:
         return self.plan.loop_hooks(lowering, loop)
@@ -128,9 +126,9 @@ class PortableMatmul(MatmulLowering):
             if side not in ready
         }
         sums = lowering.fetch(op.args[2], microkernel.layout)
-        for steps, staged in _rounds(lowering, microkernel, waiting):
+        for steps, in_scratch in _rounds(lowering, microkernel, waiting):
             self.plan.registers_are_free(op)
-            left, right = ((ready | staged)[side] for side in range(2))
+            left, right = ((ready | in_scratch)[side] for side in range(2))
             assert isinstance(right, SharedTile)
             sums = microkernel.multiply(units, left, right, steps, sums)
         return sums
@@ -140,11 +138,8 @@ def _in_registers(
     lowering: TileLowering, microkernel: Microkernel, side: int, layout: Layout | None = None
 ) -> RegisterOperand:
     """An operand in registers, padded with zeros to a depth that the microkernel can sum."""
-    b, value, bits = (
-        lowering.b,
-        microkernel.product.args[side],
-        operand_bits(microkernel.product, side),
-    )
+    b, product = lowering.b, microkernel.product
+    value, bits = product.args[side], operand_bits(product, side)
     if layout is None:
         whole = lowering.assignment.bits(value) == set(bits)
         layout = lowering.layout(value) if whole else lowering.assignment.blocking.layout(bits)
@@ -171,7 +166,7 @@ def _rounds(
     def later(side: int, kept: int) -> list[Bit]:
         return summed_bits(side, range(kept, depth_bits))
 
-    def arranged(side: int, kept: int) -> SharedLayout:
+    def shared_layout_of(side: int, kept: int) -> SharedLayout:
         layout = operands[side].layout
         bits = [x for x in operand_bits(microkernel.product, side) if x not in later(side, kept)]
         first = next(filter(None, (*layout.registers, *layout.units)), (-1, 0))
@@ -179,7 +174,7 @@ def _rounds(
         return microkernel.shared_layout(side, order, layout)
 
     for kept in range(depth_bits, ceil_log2(microkernel.least_depth) - 1, -1):
-        shared_layouts = {side: arranged(side, kept) for side in operands}
+        shared_layouts = {side: shared_layout_of(side, kept) for side in operands}
         size = sum(each.size for each in shared_layouts.values())
         if size * microkernel.dtype.itemsize * units.instances <= units.scratch_budget:
             break

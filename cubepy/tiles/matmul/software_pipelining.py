@@ -54,11 +54,11 @@ class SharedPipeline(_LookaheadHooks):
         self,
         lowering: TileLowering,
         lookahead: Lookahead,
-        staged_operands: Sequence[StagedOperand],
+        staged: Sequence[StagedOperand],
         stages: int,
     ) -> None:
         super().__init__(lowering, lookahead)
-        self.staged_operands, self.stages = staged_operands, stages
+        self.staged, self.stages = staged, stages
         self._waiting: list[list[Value]] = []
 
     def _stage(self, number: Value) -> Value:
@@ -66,16 +66,14 @@ class SharedPipeline(_LookaheadHooks):
 
     def _start(self, number: Value) -> None:
         self._waiting = []
-        for operand, (wanted, window) in zip(
-            self.staged_operands, self.advance(number), strict=True
-        ):
+        for operand, (wanted, window) in zip(self.staged, self.advance(number), strict=True):
             start = functools.partial(operand.start, self.units, window, self._stage(number))
             self._waiting.append(self.b.if_(wanted, start, operand.placeholders))
-        if any(operand.is_async for operand in self.staged_operands):
+        if any(operand.is_async for operand in self.staged):
             self.b.emit("commit_copies")
 
     def _finish(self, number: Value) -> None:
-        for operand, values in zip(self.staged_operands, self._waiting, strict=True):
+        for operand, values in zip(self.staged, self._waiting, strict=True):
             operand.finish(self.units, values, self._stage(number))
 
     def enter(self) -> list[Value]:
@@ -91,8 +89,8 @@ class SharedPipeline(_LookaheadHooks):
 
     def begin_trip(self, number: Value, carried: Sequence[Value]) -> None:
         self.state = list(carried)
-        wait_for_operands(self.units, self.staged_operands, self.stages - 2)
-        for operand in self.staged_operands:
+        wait_for_operands(self.units, self.staged, self.stages - 2)
+        for operand in self.staged:
             operand.stage = self._stage(number)
         self._start(self.b.op("add", number, self.stages - 1))
 

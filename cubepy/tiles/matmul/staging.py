@@ -225,13 +225,13 @@ class StagedOperand:
 
 
 def wait_for_operands(
-    units: UnitGroup, staged_operands: Sequence[StagedOperand], pending: int = 0
+    units: UnitGroup, operands: Sequence[StagedOperand], pending: int = 0
 ) -> None:
     """Waits until at most `pending` groups of copies are unfinished, then for the other units.
 
     After this every unit sees the fetched tiles, and none is still reading the earlier ones.
     """
-    if any(operand.is_async for operand in staged_operands):
+    if any(operand.is_async for operand in operands):
         units.b.emit("wait_copies", pending=pending)
-    if staged_operands:
+    if operands:
         units.barrier()

@@ -1,4 +1,4 @@
-"""A product on tensor cores, in which each plane covers its part with matrix instructions."""
+"""The microkernel for tensor cores: each plane computes its part of the tile with `mma`."""
 
 from __future__ import annotations
 
