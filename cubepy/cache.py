@@ -21,6 +21,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cubepy.errors import ArgumentValueError
+from cubepy.support.arithmetic import ceil_div
 
 __all__ = ["Info", "clear", "info"]
 
@@ -127,7 +128,7 @@ def _trim(directory: str) -> None:
 
 
 def _blocks(size: int) -> int:
-    return -(-size // _BLOCK)
+    return ceil_div(size, _BLOCK)
 
 
 def _files(directory: str) -> Iterator[tuple[str, os.stat_result]]:

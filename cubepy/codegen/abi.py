@@ -15,6 +15,7 @@ from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
 from cubepy.ir.warpgroups import TensorMap
+from cubepy.support.arithmetic import ceil_div, round_up
 
 PUSH_CONSTANT_BYTES = 128
 _UNKNOWN_TRIPS = 4096
@@ -82,17 +83,17 @@ class LaunchPlan:
             return count
         if self.grid.flat:
             extent = extent[0] * extent[1] * extent[2], 1, 1
-        x, limit = -(-extent[0] // covers[0]), self.grid.cube_limit
-        return min(x, limit or x), -(-extent[1] // covers[1]), -(-extent[2] // covers[2])
+        x, limit = ceil_div(extent[0], covers[0]), self.grid.cube_limit
+        return min(x, limit or x), ceil_div(extent[1], covers[1]), ceil_div(extent[2], covers[2])
 
     def dispatch(self, cubes: Triple) -> Triple:
         """The count to give the device."""
         if not self.grid.folded:
             return cubes
         total = cubes[0] * cubes[1] * cubes[2]
-        z = -(-total // (self.max_count[0] * self.max_count[1]))
-        y = -(-total // (self.max_count[0] * z))
-        return -(-total // (y * z)), y, z
+        z = ceil_div(total, self.max_count[0] * self.max_count[1])
+        y = ceil_div(total, self.max_count[0] * z)
+        return ceil_div(total, y * z), y, z
 
 
 @dataclass(frozen=True)
@@ -156,7 +157,7 @@ def shared_places(function: Function) -> tuple[dict[Buffer, int], int]:
     """Where each shared buffer starts if all are in one block, and the size of that."""
     places, size = {}, 0
     for buffer in sorted(function.buffers_in("shared"), key=lambda buffer: -buffer.alignment):
-        places[buffer] = size = size + -size % max(buffer.alignment, WIDE_ACCESS)
+        places[buffer] = size = round_up(size, max(buffer.alignment, WIDE_ACCESS))
         size += buffer.bytes
     return places, size
 

@@ -50,6 +50,7 @@ from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import parts_of
 from cubepy.lang.types import Tiled, VectorOf
+from cubepy.support.arithmetic import round_up
 
 INTERNAL = "internal error while compiling this line"
 _ANY = Declared("any")
@@ -218,7 +219,7 @@ def _refuse_units(function: Function) -> None:
 def _check_memory(ctx: Context, function: Function, space: str, limit: int) -> None:
     total = 0
     for buffer in function.buffers_in(space):
-        total += -(-buffer.bytes // WIDE_ACCESS) * WIDE_ACCESS
+        total += round_up(buffer.bytes, WIDE_ACCESS)
         if total > limit:
             raise CompileError(
                 f"the kernel needs {total} bytes of {space} memory, past the limit of {limit}",

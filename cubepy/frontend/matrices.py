@@ -18,6 +18,7 @@ from cubepy.ir.mma import COLUMNS, LANES, ROWS
 from cubepy.ir.nodes import TRUE, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of, doubling_runs
 from cubepy.ir.types import BOOL, i32, u64, unsigned
+from cubepy.support.arithmetic import floor_log2
 
 
 def lanes_used(ctx: Context) -> int:
@@ -41,7 +42,7 @@ def fragments(ctx: Context, shape: Shape) -> list[Layout]:
     """One for each copy."""
     if ctx.target.has("mma"):
         return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
-    bits, count = bits_of(shape), lanes_used(ctx).bit_length() - 1
+    bits, count = bits_of(shape), floor_log2(lanes_used(ctx))
     return [Layout(tuple(bits[count:]), tuple(bits[:count]))]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from cubepy.ir.nodes import FALSE, TRUE, Const, Undefined, Value, const
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType
+from cubepy.support.arithmetic import floor_log2, is_power_of_two
 
 if TYPE_CHECKING:
     from cubepy.ir.builder import Builder
@@ -63,7 +64,7 @@ def _with_constant(value: Value, name: str) -> tuple[Value, int] | None:
 
 def _exponent_of_two(value: Value) -> int | None:
     n = integer(value)
-    return n.bit_length() - 1 if n and n > 0 and n & (n - 1) == 0 else None
+    return floor_log2(n) if n and is_power_of_two(n) else None
 
 
 def _is_all_ones(value: Value) -> bool:

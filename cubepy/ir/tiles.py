@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from cubepy.support.arithmetic import ceil_log2
+from cubepy.support.arithmetic import ceil_log2, is_power_of_two
 
 Shape = tuple[int, ...]
 Bit = tuple[int, int]  # an axis, and a bit of the coordinate along it
@@ -28,7 +28,7 @@ def in_order(bits: Iterable[Bit]) -> list[Bit]:
 
 def is_padded(size: int) -> bool:
     """Whether an axis of this size has elements added, to make it a power of two."""
-    return size & (size - 1) != 0
+    return not is_power_of_two(size)
 
 
 def doubling_runs(weights: Sequence[int]) -> Iterator[tuple[int, int]]:

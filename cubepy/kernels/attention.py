@@ -14,6 +14,7 @@ from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import FLOATS, Call, DType, is_aligned, name_of, working_type
 from cubepy.kernels.lines import Shape
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+from cubepy.support.arithmetic import ceil_div, round_up
 from cubepy.support.untraced import untraced
 
 _WIDEST = 256  # of a tile, in items of 16 bits
@@ -107,12 +108,12 @@ def _launch(
 ) -> tuple[Any, tuple[int, ...]]:
     batch, heads, length, width = shape
     widest = min(2 * _WIDEST // dtype.itemsize, _WIDEST) // (1 if fed else 2)
-    widths = [min(n + -n % (16 if n <= 128 else 64), widest) for n in (width or 1, value_width)]
+    widths = [min(round_up(n, 16 if n <= 128 else 64), widest) for n in (width or 1, value_width)]
     if fed:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
         rows, step = tilings.attention_tiling(client, dtype, max(widths))
-    return _attention[-(-length // rows), heads, batch], (rows, step, *widths, width > widest)
+    return _attention[ceil_div(length, rows), heads, batch], (rows, step, *widths, width > widest)
 
 
 def _checked_scale(call: Call, given: Any) -> float:

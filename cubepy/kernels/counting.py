@@ -47,6 +47,7 @@ from cubepy.kernels.calls import (
 )
 from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
+from cubepy.support.arithmetic import ceil_div
 from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
@@ -259,7 +260,7 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
         flat = reshaped(contiguous(x), (x.size,))
         _count.launch_unchecked(
             client,
-            -(-blocks // trips),
+            ceil_div(blocks, trips),
             units,
             result,
             flat,

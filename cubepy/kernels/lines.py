@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cubepy import Client, Tensor, cube, tile
 from cubepy.kernels.calls import is_cpu
+from cubepy.support.arithmetic import ceil_div
 
 Shape = tuple[int, ...]
 
@@ -54,7 +55,7 @@ def rounded_up(n: int, base: int = 2) -> int:
 
 
 def tiles_in(shape: Shape, cut: Shape) -> Shape:
-    return tuple(-(-n // size) for n, size in zip(shape, cut, strict=True))
+    return tuple(ceil_div(n, size) for n, size in zip(shape, cut, strict=True))
 
 
 def tile_items(client: Client) -> int:
@@ -98,8 +99,8 @@ def walk(
         trips = _MOST_TRIPS
     else:
         trips = min(max(along * abreast // 8192, fewest_trips), _MOST_TRIPS)
-    parts = -(-along // trips)
-    return Walk(cut, -(-along // parts), parts, abreast * parts)
+    parts = ceil_div(along, trips)
+    return Walk(cut, ceil_div(along, parts), parts, abreast * parts)
 
 
 @cube

@@ -16,6 +16,7 @@ from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+from cubepy.support.arithmetic import ceil_div, round_up
 from cubepy.support.untraced import untraced
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
@@ -76,8 +77,8 @@ def _streamable_copy(x: Tensor[Any], summed: int) -> Tensor[Any]:
         x = _swapped(x)
     *batch, rows, length = x.shape
     own = [n if step else 1 for n, step in zip(batch, x.strides, strict=False)]
-    room = x.client.empty((*own, rows, length + -length % (_LINE_BYTES // size)), x.dtype)
-    shape, grid = (*own, rows, length), (-(-length // _COPIED[1]), -(-rows // _COPIED[0]))
+    room = x.client.empty((*own, rows, round_up(length, _LINE_BYTES // size)), x.dtype)
+    shape, grid = (*own, rows, length), (ceil_div(length, _COPIED[1]), ceil_div(rows, _COPIED[0]))
     start = launcher(_copy, (*grid, math.prod(own)))
     start(view(room, shape, room.strides), view(x, shape, x.strides))
     steps = [step * (n > 1) for n, step in zip(own, room.strides, strict=False)]
@@ -151,11 +152,13 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
         rows, columns = (columns, rows) if flips else (rows, columns)
     else:
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
-        idle = processors_of(client) // (batch * -(-m // rows) * -(-n // columns))
+        idle = processors_of(client) // (batch * ceil_div(m, rows) * ceil_div(n, columns))
         parts = max(min(idle, k // _LEAST_PART), 1)
-    start = _matmul.configure((-(-n // columns), -(-m // rows), batch * parts), checked=False)
+    start = _matmul.configure(
+        (ceil_div(n, columns), ceil_div(m, rows), batch * parts), checked=False
+    )
     how = rows, columns, step, dtype.name, tf32, flips
-    return _Plan(shape, dtype, forms, copies, start, parts, -(-k // (step * parts)), how)
+    return _Plan(shape, dtype, forms, copies, start, parts, ceil_div(k, step * parts), how)
 
 
 def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> None:

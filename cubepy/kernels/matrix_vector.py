@@ -26,6 +26,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
+from cubepy.support.arithmetic import round_up
 from cubepy.support.untraced import untraced
 
 A = TypeVar("A")
@@ -58,7 +59,7 @@ def _multiply(
 @functools.lru_cache(1024)
 def _walk(client: Client, batches: int, lines: Shape, dtype: DType) -> Walk:
     cut = cut_lines(lines, tile_items(client) * (2 if dtype.itemsize == 2 else 1))
-    rows = -(-lines[0] // cut[0]) * cut[0]
+    rows = round_up(lines[0], cut[0])
     way = walk(client, (batches * rows, *lines[1:]), cut)
     return way._replace(instances=way.instances // batches)
 

@@ -38,6 +38,7 @@ from cubepy import (
 )
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, Call, as_dtype, as_shape
+from cubepy.support.arithmetic import ceil_div
 from cubepy.support.untraced import untraced
 
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -186,7 +187,7 @@ def _run(call: Call, shaped: Any, shape: Any, seed: Any, dtype: Any) -> Tensor[A
     if not -(2**63) <= seed < 2**64:
         raise call.refuse(f"the seed must fit 64 bits, unlike {seed}")
     if (result := call.result(as_shape(shape), dtype)).size:
-        blocks = -(-result.size // _words_in_block(dtype))
+        blocks = ceil_div(result.size, _words_in_block(dtype))
         _fill.forall(blocks, checked=False)(result, shaped, seed % 2**32, (seed >> 32) % 2**32)
     return call.finish()
 

@@ -47,6 +47,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.reductions import reduce_parts, type_of_sums
 from cubepy.kernels.transposition import as_lines, contiguous
+from cubepy.support.arithmetic import ceil_div
 from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
@@ -203,9 +204,9 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
     lanes = client.properties.plane_size or 1
     run = 1 if is_cpu(client) else 16 // out.dtype.itemsize
     units, rounds = lanes * _PLANES, _BYTES_OF_A_UNIT // dtype.itemsize // run
-    widths = [-(-length // (units * rounds * run))]
+    widths = [ceil_div(length, units * rounds * run)]
     while widths[-1] > lanes or len(widths) < 2:
-        widths.append(-(-widths[-1] // lanes))
+        widths.append(ceil_div(widths[-1], lanes))
     board = client.zeros(1 + count * sum(widths) * dtype.itemsize // 4, u64)
     _scan_in_one_pass.launch_unchecked(
         client,

@@ -42,6 +42,7 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
+from cubepy.support.arithmetic import ceil_div
 from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
@@ -311,7 +312,7 @@ def _sort_in_passes(
     out: Tensor[Any], x: Tensor[Any], gives_places: bool, form: tuple[int, int, int] | None
 ) -> None:
     client, (rows, length), passes = x.client, x.shape, x.dtype.itemsize
-    blocks = -(-length // (form[1] * form[2] if form else _BLOCK_OF_A_UNIT))
+    blocks = ceil_div(length, form[1] * form[2] if form else _BLOCK_OF_A_UNIT)
     counts = client.empty((rows, _DIGITS, blocks), u32)
     in_order = reshaped(counts, (rows, _DIGITS * blocks))
     places = x  # stands in until there are any
@@ -330,7 +331,7 @@ def _sort_in_passes(
                 client, rows * blocks, units, *arguments, lanes, each, byte
             )
         else:
-            cubes = -(-rows * blocks // _WALKERS)
+            cubes = ceil_div(rows * blocks, _WALKERS)
             _count_by_units.launch_unchecked(client, cubes, _WALKERS, counts, x, byte)
             scan_lines(in_order, in_order)
             _move_by_units.launch_unchecked(client, cubes, _WALKERS, *arguments, byte)

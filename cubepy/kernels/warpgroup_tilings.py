@@ -10,6 +10,7 @@ from cubepy import Client
 from cubepy.kernels.calls import DType, name_of
 from cubepy.kernels.lines import Shape
 from cubepy.kernels.tilings import Tiling, processors_of
+from cubepy.support.arithmetic import ceil_div
 
 _ROWS = 128, 64
 _COLUMNS = 256, 192, 128, 96, 64, 32, 16
@@ -39,23 +40,23 @@ def can_stream(strides: Shape, size: int, summed: int) -> bool:
 def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[Tiling, int]:
     """The tile, and the parts of the summed axis, with which the last instance ends soonest."""
     (*lengths, m, n), processors = shape, processors_of(client)
-    steps, choices = -(-k * dtype.itemsize // _STEP_BYTES), {}
+    steps, choices = ceil_div(k * dtype.itemsize, _STEP_BYTES), {}
     reading = math.prod(lengths) * (m + n) * k * dtype.itemsize // _BYTES_READ
     # Rows that straddle the cache's sectors take twice as long to copy.
     copy_cost = _COPY_COST * (1 + (k * dtype.itemsize % 32 > 0))
     for rows, columns in itertools.product(_ROWS, _COLUMNS):
-        tiles = math.prod(lengths) * -(-m // rows) * -(-n // columns)
+        tiles = math.prod(lengths) * ceil_div(m, rows) * ceil_div(n, columns)
         each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
         if tiles > processors and rows + columns < 256:  # over a long run, they fall behind
             each += each // 6
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
         for parts in {1, max(min(processors // tiles, steps), 1)}:
-            work = -(-tiles // processors) * -(-steps // parts) * each
+            work = ceil_div(tiles, processors) * ceil_div(steps, parts) * each
             adding = (_LAUNCH_COST + parts * math.prod(shape) // 4) * (parts > 1)
             choices[tiling, parts] = max(work, reading) + adding, work
     return min(choices, key=choices.__getitem__)
 
 
 def attention_tiling(client: Client, heads: int, length: int, width: int) -> tuple[int, int]:
-    fills_device = length > 64 and 2 * heads * -(-length // 128) > processors_of(client)
+    fills_device = length > 64 and 2 * heads * ceil_div(length, 128) > processors_of(client)
     return 128 if fills_device else 64, 128 if width <= 128 else 64

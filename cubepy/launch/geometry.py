@@ -12,6 +12,7 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.facts import EXACTLY_NARROW, SMALL_GRID, Grid, Triple
 from cubepy.ir.target import Target
 from cubepy.runtime.operator_context import concrete
+from cubepy.support.arithmetic import ceil_div, previous_power_of_two
 
 _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
@@ -59,7 +60,7 @@ class Geometry:
         x, y, z = as_triple(extent, "the extent", 0)
         dim = as_triple(tile, "dim", 1) if tile else _FORALL_DIMS[3 if z > 1 else 2 if y > 1 else 1]
         return cls(
-            (-(-x // dim[0]), -(-y // dim[1]), -(-z // dim[2])), dim, (x, y, z), True
+            (ceil_div(x, dim[0]), ceil_div(y, dim[1]), ceil_div(z, dim[2])), dim, (x, y, z), True
         )._within_limits()
 
     def _within_limits(self) -> Geometry:
@@ -74,7 +75,7 @@ class Geometry:
         """Launches that agree on these can run the same code."""
         rank = 3 if self.count[2] > 1 else 2 if self.count[1] > 1 else 1
         small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
-        most = (max(self.count[0], -(-self.extent[0] // _FEWEST_COVERED)), *self.extent[1:])
+        most = (max(self.count[0], ceil_div(self.extent[0], _FEWEST_COVERED)), *self.extent[1:])
         beyond = tuple(sum(cubes > limit for limit in _COUNT_LIMITS) for cubes in most)
         return self.dim, rank, small, self.exact, beyond, self._narrow()
 
@@ -82,7 +83,7 @@ class Geometry:
         if (units := math.prod(self.extent)) < _WORTH_NARROW or units == self.extent[0]:
             return 0, 0, 0
         x, y, z = (
-            n if n < EXACTLY_NARROW else 1 << n.bit_length() - 1 if n < _WIDE else 0
+            n if n < EXACTLY_NARROW else previous_power_of_two(n) if n < _WIDE else 0
             for n in self.extent
         )
         return x, y, z

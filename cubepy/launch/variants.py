@@ -27,6 +27,7 @@ from cubepy.launch.geometry import Geometry
 from cubepy.launch.runner import Diversion, Run
 from cubepy.runtime import watching
 from cubepy.runtime.client import Client
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 # Below these, much of each 2-D cube would be idle or on a border, or the launch is over at once.
 FEWEST_UNITS, FEWEST_ROWS, FEWEST_COLUMNS = 1 << 20, 128, 256
@@ -44,7 +45,9 @@ _KEPT_SHAPES = 256
 
 def _in_rows(request: Request, units: int, columns: int, *pitches: int) -> Split | str:
     if units >= FEWEST_UNITS and FEWEST_COLUMNS <= columns <= units // FEWEST_ROWS:
-        grid = Geometry.of_units((columns, -(-units // columns))).grid(request.target, "the device")
+        grid = Geometry.of_units((columns, ceil_div(units, columns))).grid(
+            request.target, "the device"
+        )
         if grid.small:
             return Split(grid.dim, grid.folded, math.gcd(WIDE_ACCESS, columns, *pitches))
     return (
@@ -75,15 +78,15 @@ def _sharing_lanes(request: Request, units: int, *sizes: int) -> Lanes | str:
     """A cube reads whole cache lines, unless there would then be too few cubes."""
     if refusal := _not_columns(units, trips := _trips(sizes), _MOST_SHARED):
         return refusal
-    columns, target = _power_of_two(units), request.target
+    columns, target = next_power_of_two(units), request.target
     across = _LINE_ITEMS if columns >= _BUSY_CUBES * _LINE_ITEMS else min(_SECTOR_ITEMS, columns)
-    threads = _power_of_two(min(_LARGEST_CUBE, target.max_units, target.max_dim[0]) + 1) // 2
+    threads = next_power_of_two(min(_LARGEST_CUBE, target.max_units, target.max_dim[0]) + 1) // 2
     lanes = min(max(_BUSY_THREADS // columns, 4), threads // across)
     return Lanes(min(lanes, _LANES_FOR_FEW_TRIPS) if trips < _MANY_TRIPS else lanes, across)
 
 
 def _table(request: Request, units: int, *lengths: int) -> Table | str:
-    size = max(_power_of_two(max(lengths)), _SMALLEST_TABLE)
+    size = max(next_power_of_two(max(lengths)), _SMALLEST_TABLE)
     if size <= MOST_TALLIED and units >= size * UNITS_FOR_AN_ITEM:
         return Table(size, next((n for n in _UNITS_OF_A_CUBE if units >= n * FEWEST_LONG_CUBES), 1))
     return (
@@ -100,10 +103,6 @@ def _length(request: Request, units: int, length: int) -> Length | str:
         f"it pays from {FEWEST_SHORT_ROWS} rows of under {SHORTEST_ROW} items; "
         f"this launch has {units}, of {length}"
     )
-
-
-def _power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 # Each takes the units in the launch and the hint's numbers. It gives the variant, or why not.

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.errors import OutOfMemoryError
+from cubepy.support.arithmetic import round_up
 from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class MemoryUsage(NamedTuple):
 def size_class(size: int) -> int:
     """Eight sizes to each doubling, so that at most an eighth is wasted."""
     step = min(max(1 << max(size.bit_length() - 4, 0), _SMALLEST), _COARSEST)
-    return max(size + -size % step, _SMALLEST)
+    return max(round_up(size, step), _SMALLEST)
 
 
 _Free = deque[tuple[Block, "tuple[Epoch, ...]"]]

@@ -21,6 +21,7 @@ from cubepy.lang.types import Strided, Tiled
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.devices import as_client
 from cubepy.runtime.memory import Memory
+from cubepy.support.arithmetic import ceil_div
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
@@ -395,7 +396,9 @@ class Partition(Tiled, Generic[T]):
     @property
     def grid(self) -> tuple[int, ...]:
         """The tiles along each axis."""
-        return tuple(-(-n // size) for n, size in zip(self.tensor.shape, self.shape, strict=True))
+        return tuple(
+            ceil_div(n, size) for n, size in zip(self.tensor.shape, self.shape, strict=True)
+        )
 
     def unpartition(self) -> Tensor[T]:
         """The tensor that was cut."""

@@ -18,6 +18,7 @@ from cubepy.ir.types import scalar_type
 from cubepy.lang.function import CubeFunction
 from cubepy.runtime.client import Client
 from cubepy.runtime.tensor import Tensor
+from cubepy.support.arithmetic import next_power_of_two
 
 
 def device_name(client: Client) -> str:
@@ -54,7 +55,7 @@ def _described(value: Any) -> Any:
 
 def rounded_up(size: int) -> int:
     """To a power of two."""
-    return size if size <= 1 else 1 << (size - 1).bit_length()
+    return size if size <= 1 else next_power_of_two(size)
 
 
 def form_of(tensor: Tensor[Any], sizes: Sequence[int] | None) -> str:

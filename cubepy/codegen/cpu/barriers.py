@@ -21,6 +21,7 @@ from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32
+from cubepy.support.arithmetic import ceil_div
 
 _RECOMPUTED_OPS = 8
 _CHEAP = frozenset(["register", "add", "sub", "mul", "shl", "shr", "and", "cast", "lt", "le", "eq"])
@@ -30,7 +31,7 @@ class SimdCube(SimdAtomics):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, target)
         width = self.width
-        self.planes = -(-function.grid.units // width)
+        self.planes = ceil_div(function.grid.units, width)
         self.plane = "0"
         self._split = self.planes > 1 and any(map(synchronises_cube, function.body.ops))
         self._differing = varying_values(function) if self._split else set()

@@ -19,6 +19,7 @@ from cubepy.codegen.llvm.emitter import in_memory
 from cubepy.codegen.llvm.writer import suffix, type_text
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.types import BOOL, DType, wrap
+from cubepy.support.arithmetic import round_up
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4
@@ -43,7 +44,7 @@ class SimdMemory(Simd):
     heap = _stack = 0  # bytes
 
     def allocate(self, size: int) -> str:
-        size += -size % 64
+        size = round_up(size, 64)
         if self._stack + size <= _STACK_BYTES:
             self._stack += size
             return self.variable(f"[{size} x i8]", 64)

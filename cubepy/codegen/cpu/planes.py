@@ -12,6 +12,7 @@ from cubepy.codegen.llvm.writer import number_text, type_text
 from cubepy.ir.nodes import Const, Op, Value
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, i32, unsigned
+from cubepy.support.arithmetic import floor_log2
 
 
 class SimdPlanes(Simd):
@@ -62,7 +63,7 @@ class SimdPlanes(Simd):
         vector = self.padded(kind, dtype, self.vector(op.args[0]), self.mask)
         if not op.attrs["inclusive"]:
             vector = shifted(vector, 1, abs(neutral))  # an empty sum is +0
-        for step in range(width.bit_length() - 1):
+        for step in range(floor_log2(width)):
             vector = self.combine(kind, dtype, shifted(vector, 1 << step, neutral), vector, width)
         self.values[op.result] = vector
 

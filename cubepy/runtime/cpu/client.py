@@ -24,6 +24,7 @@ from cubepy.runtime.cpu.jit import Library
 from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.tensor import Tensor
+from cubepy.support.arithmetic import ceil_div
 
 _LINE = 64
 _COUNTED_AT_ONCE = 1 << 20
@@ -114,7 +115,7 @@ class CpuClient(Client):
             for b in plan.bindings[len(call.tensors) :]
         ]
         values = ["x", "y", "z", *(f"{t}._address" for t in call.tensors), *call.numbers, *own]
-        fewest_shared = max(-(-WORTH_THREADS // max(plan.cost, 1)), 2)
+        fewest_shared = max(ceil_div(WORTH_THREADS, max(plan.cost, 1)), 2)
         lines = [
             f"arguments = pack({', '.join(values)})",
             f"if (cubes := x * y * z) < {fewest_shared}: run_here(arguments)",

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from cubepy.errors import DeviceError
 from cubepy.runtime.cpu.jit import Library, immortal, python_functions
+from cubepy.support.arithmetic import round_up
 from cubepy.support.locks import after_fork
 
 # `LaunchPlan.cost` times cubes, below which one thread is done before the others could help.
@@ -84,7 +85,7 @@ class Pool:
             if self._launch is None:
                 library, size = _library(), (_HEADER_LINES + self.threads + 1) * _LINE
                 address = ctypes.addressof(immortal(ctypes.create_string_buffer(size)))
-                state = address + -address % _LINE
+                state = round_up(address, _LINE)
                 # CPython reads its settings to start a thread, so that call keeps the GIL.
                 start = ctypes.PYFUNCTYPE(ctypes.c_bool, _POINTER, _NUMBER)
                 if not start(library.address("start"))(state, self.threads):

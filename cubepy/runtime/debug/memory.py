@@ -17,6 +17,7 @@ from cubepy.runtime.debug.findings import Findings
 from cubepy.runtime.debug.races import History, Ordering, Race, cell_size
 from cubepy.runtime.debug.units import Batch, Numbers, Units
 from cubepy.runtime.tensor import Tensor
+from cubepy.support.arithmetic import ceil_div, round_up
 
 _VERBS = {
     "read": "reads it",
@@ -70,7 +71,7 @@ class Storage:
 
 
 def padded(size: int) -> int:
-    return max(size + -size % WIDE_ACCESS, WIDE_ACCESS)
+    return max(round_up(size, WIDE_ACCESS), WIDE_ACCESS)
 
 
 def _bits(values: NDArray) -> NDArray:
@@ -116,7 +117,7 @@ class Memory:
         starts = [s.address - s.origin - (group[0].address - group[0].origin) for s in group]
         cell = cell_size(*starts, *(storage.cell for storage in group))
         size = max(start + storage.size for start, storage in zip(starts, group, strict=True))
-        history = History(-(-size // cell), self._ordering)
+        history = History(ceil_div(size, cell), self._ordering)
         for start, storage in zip(starts, group, strict=True):
             storage.history, storage.cell, storage.first_cell = history, cell, start // cell
 

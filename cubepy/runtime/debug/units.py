@@ -10,6 +10,7 @@ import numpy as np
 
 from cubepy.ir.facts import Triple
 from cubepy.runtime.conversions import NDArray
+from cubepy.support.arithmetic import ceil_div
 
 # A value for each unit of the batch, or one NumPy scalar for them all.
 Numbers = Any
@@ -68,7 +69,7 @@ class Batch:
         self.cube, self.unit = np.divmod(own, self.cube_size)  # the cube counts within the batch
         self._cube_pos = self.cube + first_cube if cubes > 1 else np.int64(first_cube)
         self._unit_pos = self.unit if self.cube_size > 1 else np.int64(0)
-        self.planes = cubes * -(-self.cube_size // PLANE)
+        self.planes = cubes * ceil_div(self.cube_size, PLANE)
 
     @functools.cached_property
     def lane(self) -> NDArray:

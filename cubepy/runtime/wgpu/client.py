@@ -20,6 +20,7 @@ from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose
 from cubepy.runtime.tensor import Tensor
 from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, plane_size, target_of
+from cubepy.support.arithmetic import round_up
 
 if TYPE_CHECKING:
     from cubepy.runtime.wgpu.clock import Mark
@@ -118,7 +119,7 @@ class WgpuClient(GpuClient):
             device.flush()
         start = device.slots_used
         device.write_early(self._slots(), start, data)
-        device.slots_used += len(data) + -len(data) % self._alignment
+        device.slots_used += round_up(len(data), self._alignment)
         return start
 
     def _mark(self, purpose: Purpose) -> Mark | None:
@@ -160,7 +161,7 @@ class WgpuClient(GpuClient):
     def _clear(self, memory: Memory) -> None:
         if memory.size:
             with self._device.lock:
-                encoder, size = self._device.commands(), memory.size + -memory.size % 4
+                encoder, size = self._device.commands(), round_up(memory.size, 4)
                 self._lib.wgpuCommandEncoderClearBuffer(encoder, memory.handle[0], 0, size)
                 self._add_load(size)
 

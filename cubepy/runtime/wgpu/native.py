@@ -22,6 +22,7 @@ from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.wgpu.batching import Batching
+from cubepy.support.arithmetic import next_power_of_two
 from cubepy.support.locks import new_lock
 
 __all__ = ["Device", "ffi", "lib"]
@@ -231,7 +232,7 @@ class Device:
         return [data[start:end] for start, end in places]
 
     def _read_window(self, pieces: list[tuple[Any, int, int, int]], low: int, out: NDArray) -> None:
-        capacity, high = max(1 << (out.size - 1).bit_length(), _SMALLEST_STAGE), low + out.size
+        capacity, high = max(next_power_of_two(out.size), _SMALLEST_STAGE), low + out.size
         spare = self._stages.setdefault(capacity, deque())
         copy = lib.wgpuCommandEncoderCopyBufferToBuffer
         with self.lock:
