@@ -6,25 +6,43 @@ import sys
 
 import cubepy
 
-ANYWHERE = ("probes", "plain", "launch", "tools", "compile_time", "accuracy")
-ON_CUDA = ("tiles", "library")
+# Each benchmark, and what it needs: "cuda" is a device, and the others are modules.
+NEEDS = {
+    "probes": (),
+    "plain": (),
+    "plain.suite": ("torch",),
+    "launch": (),
+    "tools": (),
+    "compile_time": (),
+    "accuracy": (),
+    "tiles": ("cuda", "torch", "triton"),
+    "library": ("cuda", "torch", "triton"),
+}
 
 
-def available() -> tuple[str, ...]:
+def _is_present(need: str) -> bool:
+    if need != "cuda":
+        return importlib.util.find_spec(need) is not None
     try:
         cubepy.client("cuda")
-    except cubepy.DeviceError as error:
-        print(f"Leaving out {' and '.join(ON_CUDA)}: {error}")
-        return ANYWHERE
-    if missing := [name for name in ("torch", "triton") if not importlib.util.find_spec(name)]:
-        print(f"Leaving out {' and '.join(ON_CUDA)}: they need {' and '.join(missing)}")
-        return ANYWHERE
-    return ANYWHERE + ON_CUDA
+    except cubepy.DeviceError:
+        return False
+    return True
+
+
+def available() -> list[str]:
+    found = []
+    for name, needs in NEEDS.items():
+        if missing := [need for need in needs if not _is_present(need)]:
+            print(f"Leaving out {name}: it needs {' and '.join(missing)}")
+        else:
+            found.append(name)
+    return found
 
 
 def main(names: list[str]) -> int:
-    if unknown := [name for name in names if name not in ANYWHERE + ON_CUDA]:
-        sys.exit(f"unknown benchmark {unknown[0]}: choose from {', '.join(ANYWHERE + ON_CUDA)}")
+    if unknown := [name for name in names if name not in NEEDS]:
+        sys.exit(f"unknown benchmark {unknown[0]}: choose from {', '.join(NEEDS)}")
     failed = False
     for name in names or available():
         print(f"\n## {name}\n", flush=True)
