@@ -28,8 +28,9 @@ __all__ = ["Info", "clear", "info"]
 _FORMAT = b"cubepy cache 1\n"
 _DEFAULT_LIMIT = 512 << 20
 _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
-# It grows by a byte for each block written, so that a writer need not list the directory.
-_TALLY, _BLOCK = "cubepy.tally", 1024
+# The length of this file counts the blocks in use. Appending to it is atomic, and tells a writer
+# when the cache is full without listing the directory.
+_SIZE_FILE, _BLOCK = "cubepy.tally", 1024
 _ABANDONED_AFTER = 600  # seconds
 _IMPORTED = time.time()
 
@@ -52,13 +53,16 @@ def info() -> Info:
 def clear() -> None:
     """Removes every entry. Other files in the directory stay."""
     directory = _directory()
-    for path in [*(path for path, _ in _files(directory)), os.path.join(directory, _TALLY)]:
+    for path in [*(path for path, _ in _files(directory)), os.path.join(directory, _SIZE_FILE)]:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             os.unlink(path)
 
 
 def _cached(key: str, make: Callable[[], bytes]) -> bytes:
-    """`key` need not mention cubepy, llvmlite, NumPy, the system or the kind of processor."""
+    """The bytes under the key, which `make` supplies if they are missing.
+
+    The versions of cubepy, llvmlite, NumPy and Python, and the platform, are added to every key.
+    """
     if (data := _get(key)) is None:
         _put(key, data := make())
     return data
@@ -84,7 +88,7 @@ def _get(key: str) -> bytes | None:
     if head != _head(name, data):
         return None
     with contextlib.suppress(OSError):
-        os.utime(path)  # the least recently used go first
+        os.utime(path)  # marks it as recently used
     return data
 
 
@@ -97,10 +101,10 @@ def _put(key: str, data: bytes) -> None:
     partial = os.path.join(directory, f"{name}.{os.urandom(8).hex()}.partial")
     try:
         os.makedirs(directory, 0o700, exist_ok=True)
-        with open(os.path.join(directory, _TALLY), "ab") as tally:
-            unknown = tally.tell() == 0
-            tally.write(bytes(_blocks(len(whole))))
-            full = tally.tell() * _BLOCK > _limit()
+        with open(os.path.join(directory, _SIZE_FILE), "ab") as counter:
+            unknown = counter.tell() == 0
+            counter.write(bytes(_blocks(len(whole))))
+            full = counter.tell() * _BLOCK > _limit()
         with open(partial, "xb") as file:
             file.write(whole)
         os.replace(partial, os.path.join(directory, f"{name}.entry"))
@@ -112,7 +116,7 @@ def _put(key: str, data: bytes) -> None:
 
 
 def _trim(directory: str) -> None:
-    """Leaves some room, so that the next writers need not do this again."""
+    """Evicts the least recently used entries, down to 7/8 of the limit, and abandoned writes."""
     used = kept = 0
     for path, found in sorted(_files(directory), key=lambda file: -file[1].st_mtime_ns):
         if path.endswith(".entry"):
@@ -124,7 +128,7 @@ def _trim(directory: str) -> None:
         if not wanted:
             with contextlib.suppress(OSError):
                 os.unlink(path)
-    os.truncate(os.path.join(directory, _TALLY), kept)
+    os.truncate(os.path.join(directory, _SIZE_FILE), kept)
 
 
 def _blocks(size: int) -> int:
@@ -150,13 +154,12 @@ def _head(name: str, data: bytes) -> bytes:
 def _directory() -> str:
     if chosen := os.environ.get("CUBEPY_CACHE_DIR"):
         return os.path.abspath(os.path.expanduser(chosen))
-    variable, fallback = {
-        "win32": ("LOCALAPPDATA", "~/AppData/Local"),
-        "darwin": ("XDG_CACHE_HOME", "~/Library/Caches"),
-    }.get(sys.platform, ("XDG_CACHE_HOME", "~/.cache"))
-    base = os.environ.get(variable, "")
-    base = base if os.path.isabs(base) else os.path.expanduser(fallback)
-    return os.path.join(base if os.path.isabs(base) else os.devnull, "cubepy")
+    import platformdirs  # here, since importing it takes some milliseconds
+
+    try:
+        return platformdirs.user_cache_dir("cubepy", appauthor=False, opinion=False)
+    except RuntimeError:  # the user has no home, so there is no cache: nothing can be made here
+        return os.path.join(os.devnull, "cubepy")
 
 
 def _limit() -> int:
@@ -180,7 +183,7 @@ def _sources() -> list[str]:
 
 
 def _edited_since_import() -> bool:
-    """Then the code that runs may not be the code that the key describes."""
+    """Whether cubepy's own files have changed, so that their digest is not of the running code."""
     try:
         return any(_IMPORTED < os.stat(path).st_mtime <= time.time() for path in _sources())
     except OSError:

@@ -1,7 +1,10 @@
 """Pickles kernels: by name if another process can import them, and else with all that they use.
 
-cloudpickle carries the functions, with their globals, closures and classes. This adds what it
-cannot know of: their syntax, and the names that only annotations use.
+cloudpickle carries the functions, with their globals, closures and classes. This module adds their
+syntax trees, since the receiver has no source to read, and the globals that only annotations use.
+
+Saved pickles call `_restore`, `_Definition`, `_unless_at_home` and `_load_either` by name, so those
+names and their parameters must stay.
 """
 
 from __future__ import annotations
@@ -29,7 +32,7 @@ from cubepy.lang.source import nested_code
 Reduced = str | tuple[Any, ...]
 
 _SCRIPTS = ("__main__", "__mp_main__")
-# Where a kernel may be within what its name stands for: a tile kernel, or a decorator's wrapper.
+# A module's variable may hold the kernel itself, or a tile kernel or a tuned kernel around it.
 _PATHS = ("", "._kernel", ".__wrapped__", ".__wrapped__._kernel")
 _KEPT = (
     *("__module__", "__name__", "__qualname__", "__doc__", "__wrapped__"),
@@ -43,7 +46,7 @@ class PickleError(CubeError, pickle.PickleError):
 
 
 def by_name(thing: Any) -> Reduced | None:
-    """As a plain function is pickled, if that will find it in another process."""
+    """A reduction to its importable name, or None if another process would not find it so."""
     module, name = thing.__module__, thing.__qualname__
     cloudpickle = sys.modules.get("cloudpickle")
     by_value = cloudpickle.list_registry_pickle_by_value() if cloudpickle else ()
@@ -68,7 +71,11 @@ def reduce_function(function: CubeFunction) -> Reduced:
 
 
 def _is_in_cloudpickle() -> bool:
-    """Its own pickle is better than one within it, since all objects then share their classes."""
+    """Whether cloudpickle is the caller.
+
+    If so, the kernel goes into its stream and not a nested one, so that it shares classes with the
+    other objects there.
+    """
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith("cubepy."):
         frame = frame.f_back
@@ -93,25 +100,26 @@ def _state(function: CubeFunction) -> tuple[dict[str, Any], list[_Definition]]:
             continue  # a struct's method or a wrapper that perhaps no kernel calls
         own = [""] * (node.lineno - 1) + lines[node.lineno - 1 : node.end_lineno]
         found.append(_Definition(python, each._location.file, syntax.Syntax(node, own)))
-    scope = {n: names[n] for each in found for n in _annotating(each.tree.node) if n in names}
+    wanted = [name for each in found for name in _names_in_annotations(each.tree.node)]
+    scope = {name: names[name] for name in wanted if name in names}
     return state | {"_annotation_scope": scope | function._annotation_scope}, found
 
 
 def _restore(function: CubeFunction, state: tuple[dict[str, Any], list[_Definition]]) -> None:
-    """Functions may refer to each other, so those in `state` need not be complete yet."""
+    """It must not look into the functions: in a cycle, pickle has not filled them in yet."""
     vars(function).update(state[0], _sources=[], _launchers={})
     for python, file, tree in state[1]:
         python.__code__ = python.__code__.replace(co_filename=file)
         syntax.supply(python.__code__, tree)
 
 
-def _annotating(root: ast.AST) -> list[str]:
+def _names_in_annotations(root: ast.AST) -> list[str]:
     annotations = [getattr(n, f, None) for n in ast.walk(root) for f in ("annotation", "returns")]
     return re.findall(r"(?<![.\w])\w+", " ".join(map(ast.unparse, filter(None, annotations))))
 
 
 def _wrappers(function: CubeFunction) -> Iterator[FunctionType]:
-    """Those that decorators put around it and around what it calls. They are compiled too."""
+    """Decorators' wrappers around the function and its helpers. The compiler needs their syntax."""
     plain = function._function
     used = [plain.__globals__.get(n) for code in nested_code(plain.__code__) for n in code.co_names]
     for cell in plain.__closure__ or ():
@@ -130,7 +138,11 @@ def _process() -> tuple[bytes, int]:
 
 
 def _unless_at_home(process: tuple[bytes, int], fill: Callable[..., Any], *args: Any) -> None:
-    """cloudpickle would give a class of this very process frozen copies of its own methods."""
+    """Fills in an unpickled class, except in the process that pickled it.
+
+    There cloudpickle finds the original class, and would replace its methods with copies that no
+    longer see changes to their globals.
+    """
     if process != _process():
         fill(*args)
 
@@ -140,7 +152,7 @@ def dumps(
     reducers: Mapping[type, Callable[[Any], Reduced]] | None = None,
     classes_by_name: bool = False,
 ) -> bytes:
-    """With all that it uses, as it is now."""
+    """Pickles `value` with cloudpickle, together with the present values of all that it uses."""
     import cloudpickle
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -165,15 +177,24 @@ def dumps(
 
 
 def _version() -> str:
-    """Bytecode of another Python would crash this one."""
     cubepy, python = sys.modules["cubepy"].__version__, sys.version_info
     return f"cubepy {cubepy} on Python {python.major}.{python.minor}"
 
 
+def _can_read(version: str) -> bool:
+    """An earlier cubepy's pickles will do, but the bytecode of another Python would crash this."""
+    (theirs, their_python), (ours, python) = (v.split(" on ") for v in (version, _version()))
+    releases = [[int(n) for n in re.findall(r"\d+", text)[:3]] for text in (theirs, ours)]
+    return their_python == python and releases[0] <= releases[1]
+
+
 @functools.lru_cache(maxsize=256)
 def _load_either(version: str, with_names: bytes, whole: bytes) -> Any:
-    """A worker that gets one kernel with each task compiles it once."""
-    if version != _version():
+    """Unpickles a kernel with the script's classes by name if they exist here, or else by value.
+
+    It is cached, so that a worker that gets the kernel with every task compiles it once.
+    """
+    if not _can_read(version):
         raise PickleError(f"this kernel was pickled by {version}, and this is {_version()}")
     try:
         return pickle.loads(with_names)

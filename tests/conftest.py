@@ -4,7 +4,6 @@ CUBEPY_TEST_CLIENTS picks the clients, as in "cuda,wgpu". By default they are al
 and wgpu must be among them.
 """
 
-import contextlib
 import dataclasses
 import functools
 import gc
@@ -18,6 +17,7 @@ from cubepy.codegen.ptx import emitter as ptx
 from cubepy.codegen.spirv import emitter as spirv
 from cubepy.codegen.targets import ptx_target
 from cubepy.compiler import driver
+from cubepy.frontend.lower import INTERNAL
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.devices import KINDS
@@ -94,9 +94,13 @@ def check_all_emitted_code(tmp_path_factory, pytestconfig):
         test = os.environ.get("PYTEST_CURRENT_TEST", "").encode()
         chosen = pytestconfig.getoption("--large") or zlib.crc32(test) % 5 == 0
         if chosen and request.target.backend == "cpu" and not request.options.print_ir:
-            with contextlib.suppress(cubepy.CompileError):
-                target = ptx_target("sm_90", ["host_memory"])
+            target = ptx_target("sm_90", ["host_memory"])
+            try:
                 driver.compile_kernel(dataclasses.replace(request, target=target))
+            except cubepy.CompileError as error:
+                # The kernel may be wrong on purpose, or too large for a GPU. A crash is neither.
+                if INTERNAL in error.message:
+                    pytest.fail(f"compiling for PTX: {error}")  # which no `raises` catches
         return client, request
 
     with pytest.MonkeyPatch.context() as patch:

@@ -288,7 +288,7 @@ def test_info_and_clear_leave_other_files_alone(directory):
     assert os.listdir(directory) == ["notes.entry"]
 
 
-def test_settings(directory, monkeypatch, tmp_path):
+def test_settings(directory, monkeypatch):
     monkeypatch.setenv("CUBEPY_CACHE", "0")
     assert cache._cached("key", lambda: b"data") == b"data" and not directory.exists()
     monkeypatch.delenv("CUBEPY_CACHE")
@@ -297,9 +297,15 @@ def test_settings(directory, monkeypatch, tmp_path):
     monkeypatch.setenv("CUBEPY_CACHE_LIMIT", "plenty")
     with pytest.raises(cubepy.CubeError, match="CUBEPY_CACHE_LIMIT"):
         cache.info()
-    monkeypatch.delenv("CUBEPY_CACHE_LIMIT")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows is asked for the folder")
+def test_the_default_directory(monkeypatch, tmp_path):
     monkeypatch.delenv("CUBEPY_CACHE_DIR")
-    monkeypatch.setenv(
-        "LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", str(tmp_path)
-    )
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert cache.info().directory == str(tmp_path / "cubepy")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    usual = tmp_path / ("Library/Caches" if sys.platform == "darwin" else ".cache") / "cubepy"
+    for unusable in ("", "relative"):
+        monkeypatch.setenv("XDG_CACHE_HOME", unusable)
+        assert cache.info().directory == str(usual)

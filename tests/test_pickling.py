@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 import threading
 
 import cloudpickle
@@ -209,10 +210,16 @@ def test_what_cannot_go_says_why(monkeypatch):
         pickle.dumps(locked)
     with pytest.raises(TypeError, match="a stream cannot be pickled"):
         pickle.dumps(increment.configure(1, 1, stream=cubepy.client("cpu").stream()))
-    data = pickle.dumps(free)
-    monkeypatch.setattr(cubepy, "__version__", "9.9")
-    with pytest.raises(cubepy.CubeError, match=r"pickled by cubepy 0\..*this is cubepy 9\.9"):
-        pickle.loads(data)
+    earlier, python = pickle.dumps(free), f"Python 3.{sys.version_info.minor}".encode()
+    with pytest.raises(cubepy.CubeError, match=r"pickled by cubepy .* on Python 3\.99, and this"):
+        pickle.loads(earlier.replace(python, b"Python 3.99"))
+    with monkeypatch.context() as patch:
+        patch.setattr(cubepy, "__version__", "10.0")
+        later = pickle.dumps(free)
+        pickle.loads(earlier).launch("debug", 1, 1, x := np.zeros(1, np.int32))
+    assert x[0] == 1
+    with pytest.raises(cubepy.CubeError, match=r"pickled by cubepy 10\.0 .*this is cubepy 0\."):
+        pickle.loads(later)
 
 
 def test_a_tensor_from_a_missing_device_keeps_its_items():

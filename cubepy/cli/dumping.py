@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
-import re
 import sys
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cubepy.cli.selection import Launches, Selection, Specialisation, specialisations
+from cubepy.cli.saving import save_dump
+from cubepy.cli.selection import Launches, Selection, numbered, specialisations
 from cubepy.codegen.manifest import SUFFIXES
 from cubepy.compiler import driver
 from cubepy.errors import ArgumentValueError, CubeError
@@ -28,15 +26,6 @@ class Dump(NamedTuple):
     compiled: export.CompiledKernel
 
 
-def numbered(found: Sequence[Specialisation]) -> Iterator[tuple[str, Specialisation]]:
-    """With names for their files: NAME, then NAME-2..."""
-    seen = Counter[str]()
-    for one in found:
-        stem = re.sub(r"\W", "_", one.name)
-        seen[stem.casefold()] += 1
-        yield stem if (n := seen[stem.casefold()]) == 1 else f"{stem}-{n}", one
-
-
 def dump(
     form: str, selection: Selection, checked: bool | None, rewrite: bool, arch: str | None = None
 ) -> list[Dump]:
@@ -51,7 +40,8 @@ def dump(
     return dumps
 
 
-def explain(file: Path, name: str | None) -> list[str]:
+def explain_launches(file: Path, name: str | None) -> list[str]:
+    """Runs the file, and says which rewrites each of its launches got."""
     texts = []
     for request in Launches.of_script(file):
         if name in (None, request.kernel.__name__):
@@ -81,47 +71,18 @@ def as_text(form: str, dumps: Sequence[Dump]) -> str:
     return "\n".join(f"{_COMMENTS[form]} {name}\n{compiled.text}" for name, compiled in dumps)
 
 
-def write(form: str, dumps: Sequence[Dump], output: str) -> list[Path]:
+def write_dumps(form: str, dumps: Sequence[Dump], output: str) -> list[Path]:
     """To a file, which takes the first specialisation of one kernel, or to a folder."""
     path = Path(output)
     if path.exists() and not (path.is_dir() or path.is_file()):
         raise ArgumentValueError(f"{output} is not a file or a folder: leave out -o to print")
     if path.is_dir() or output.endswith(("/", os.sep)) or not path.suffix:
-        targets = [(path / (name + _SUFFIXES[form]), compiled) for name, compiled in dumps]
-    elif len(names := dict.fromkeys(name.partition("-")[0] for name, _ in dumps)) > 1:
+        modules = {name + _SUFFIXES[form]: compiled for name, compiled in dumps}
+        return save_dump(path, modules, spares_exports=True)
+    if len(names := dict.fromkeys(name.partition("-")[0] for name, _ in dumps)) > 1:
         raise ArgumentValueError(
             f"{output} can hold one kernel: name one of {', '.join(names)}, or give a folder"
         )
-    elif path.suffix.lower() in {".json", ".py", *SUFFIXES.values()} - {_SUFFIXES[form]}:
+    if path.suffix.lower() in {".json", ".py", *SUFFIXES.values()} - {_SUFFIXES[form]}:
         raise ArgumentValueError(f"{output} is not a name for this: end it with {_SUFFIXES[form]}")
-    else:
-        targets = [(path, _firsts(dumps)[0].compiled)]
-    return save(dict(targets))
-
-
-def save(files: Mapping[Path, export.CompiledKernel]) -> list[Path]:
-    """Each one's code, and beside it the manifest."""
-    for file in (file for file, compiled in files.items() if compiled.manifest):
-        if _is_other_json(beside := file.with_suffix(".json")):
-            raise ArgumentValueError(
-                f"the manifest of {file.name} would replace {beside}, which is not a manifest: "
-                "remove it, or write somewhere else"
-            )
-    return [path for file, compiled in files.items() for path in _saved(file, compiled)]
-
-
-def _is_other_json(path: Path) -> bool:
-    try:
-        found = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return False
-    return bool(found) and not (isinstance(found, dict) and "format_version" in found)
-
-
-def _saved(file: Path, compiled: export.CompiledKernel) -> list[Path]:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_bytes(compiled.binary)
-    if not compiled.manifest:
-        return [file]
-    file.with_suffix(".json").write_text(json.dumps(compiled.manifest, indent=2) + "\n", "ascii")
-    return [file, file.with_suffix(".json")]
+    return save_dump(path.parent, {path.name: _firsts(dumps)[0].compiled}, spares_exports=False)

@@ -9,16 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cubepy.cli.dumping import numbered, save
-from cubepy.cli.selection import Selection, Specialisation, specialisations
+from cubepy.cli.saving import save_export
+from cubepy.cli.selection import Selection, Specialisation, numbered, specialisations
 from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import SUFFIXES
 from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
-from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported, FormatError
+from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported
 from cubepy.frontend.guards import fingerprint
 from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
 from cubepy.launch.geometry import as_option
-from cubepy.loading.module import read_manifest
+
+_LAVAPIPE_LOOP_LIMIT = 65535
 
 
 class _Platform(NamedTuple):
@@ -28,6 +29,8 @@ class _Platform(NamedTuple):
 
 
 class _Form(NamedTuple):
+    """A specialisation for one kind of launch. `checked` is None for both with and without."""
+
     stem: str
     one: Specialisation
     checked: bool | None
@@ -62,6 +65,10 @@ def _compiled(
     one: Specialisation, platform: _Platform, checked: bool, rewrite: bool
 ) -> CompiledKernel:
     target = export_target(*platform[:2])
+    if checked and platform.target == "spirv":
+        # The module may be loaded on a driver that ends long loops silently. With this limit, a
+        # kernel that has such loops ends with a few instructions that turn that into a fault.
+        target = dataclasses.replace(target, loop_limit=_LAVAPIPE_LOOP_LIMIT)
     compiled = export(one.request(target, checked, rewrite), one.name)
     if "atomic_cas" not in compiled.manifest["features"]:
         return compiled
@@ -75,7 +82,7 @@ def _compiled(
 def _modules(
     form: _Form, platform: _Platform, rewrite: bool
 ) -> Iterator[tuple[str, CompiledKernel]]:
-    """The file with the plainest name is the one that a dump would give."""
+    """Each module with its file's name. The shortest name is for the kernel as written."""
     stem, one, checked = form
     usual = not one.kernel._allows_unchecked
     checks = dict.fromkeys([usual, True]) if checked is None else [checked]
@@ -88,7 +95,7 @@ def _modules(
 def _with_forall(
     found: Sequence[Specialisation], checked: bool | None, rewrite: bool
 ) -> Iterator[tuple[str, Specialisation, list[_Form]]]:
-    """Each with the forms to compile. `forall` gets one too, unless it has been asked for."""
+    """Each specialisation with its forms: itself, and one for `forall` if there is none yet."""
     served = {(one.name, fingerprint(one.values)) for one in found if one.forall}
     for stem, one in numbered(found):
         forms = [_Form(stem, one, checked)]
@@ -107,7 +114,7 @@ def export_file(
     checked: bool | None,
     rewrite: bool,
 ) -> Iterator[str]:
-    """Gives a line on each specialisation. Nothing is written until all have compiled."""
+    """Yields lines of progress. Nothing is written until all have compiled."""
     platforms, files = _platforms(targets, archs), dict[str, CompiledKernel]()
     found = specialisations(selection, as_launched=True)
     for stem, one, forms in _with_forall(found, checked, rewrite):
@@ -126,23 +133,6 @@ def export_file(
         size = "tiles" if one.kernel._is_tiled else "forall " * one.forall + f"dim {dim}"
         built = ", ".join(p.arch or p.target for p in platforms if p not in failures)
         yield f"{stem}: {values}{size}; for {built}"
-    stale = _earlier(folder, {compiled.manifest["name"] for compiled in files.values()})
-    written = save({folder / name: compiled for name, compiled in files.items()})
-    removed = [path for path in stale if path not in written]
-    for path in removed:
-        path.unlink(missing_ok=True)
+    written, removed = save_export(folder, files)
     earlier = f", and removed {len(removed)} of the same kernels' earlier export" * bool(removed)
     yield f"wrote {len(written)} files to {folder}{earlier}"
-
-
-def _earlier(folder: Path, names: set[str]) -> list[Path]:
-    """Left in place, they would be launched as if they were of today's source."""
-    found = []
-    for path in folder.glob("*.json"):
-        try:
-            manifest = read_manifest(path) or {}
-        except FormatError:
-            continue
-        if manifest.get("name") in names and (suffix := SUFFIXES.get(manifest.get("target", ""))):
-            found += [path, path.with_suffix(suffix)]
-    return found

@@ -1,9 +1,11 @@
-"""Imports or runs a user's file for the command line, and words its failures."""
+"""Imports or runs a user's file, or a script on standard input, and reports its failures."""
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
 import importlib.util
+import linecache
 import os
 import runpy
 import sys
@@ -17,6 +19,8 @@ from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 
+STDIN = Path("-")
+_STDIN_NAME = "<stdin>"
 _NOT_THE_USERS = (
     "<",
     *(f"{home}{os.sep}" for home in (Path(__file__).parents[1], Path(os.__file__).parent)),
@@ -28,7 +32,7 @@ class ScriptError(CubeError):
 
 
 @contextmanager
-def _failures_of(file: Path) -> Iterator[None]:
+def _failures_of(file: Path | str) -> Iterator[None]:
     try:
         yield
     except CompileError:
@@ -43,13 +47,18 @@ def _failures_of(file: Path) -> Iterator[None]:
 
 def _described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    users = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    users = [
+        f for f in frames if f.filename == _STDIN_NAME or not f.filename.startswith(_NOT_THE_USERS)
+    ]
     where = [f"  {f.filename}:{f.lineno}, in {f.name}\n    {f.line}" for f in users[-3:]]
     return "\n".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ()), *where])
 
 
 class _Siblings:
-    """Within a package they are the last resort: on `sys.path` they could hide other modules."""
+    """An import finder for the modules beside the user's file, tried after all others.
+
+    Putting a package's own folder on `sys.path` would let its modules hide installed ones.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = str(folder)
@@ -70,7 +79,27 @@ def _module_name(file: Path) -> str:
     return ".".join(parts)
 
 
+@functools.cache
+def _piped_bytes() -> bytes:
+    return sys.stdin.buffer.read()
+
+
+def _run_stdin(name: str) -> ModuleType:
+    """As `python -` would, but it keeps the text in `linecache`, where the compiler looks."""
+    sys.path.insert(0, "")
+    module = sys.modules[name] = ModuleType(name)
+    with _failures_of(_STDIN_NAME):
+        code = compile(_piped_bytes(), _STDIN_NAME, "exec", dont_inherit=True)
+        text = importlib.util.decode_source(_piped_bytes())
+        lines = [f"{line}\n" for line in text.split("\n")]
+        linecache.cache[_STDIN_NAME] = len(text), None, lines, _STDIN_NAME
+        exec(code, vars(module))
+    return module
+
+
 def import_file(file: Path) -> ModuleType:
+    if file == STDIN:
+        return _run_stdin("stdin")
     name = _module_name(file)
     package = name.rpartition(".")[0]
     if not package and (name in sys.modules or name == "__main__"):
@@ -87,8 +116,11 @@ def import_file(file: Path) -> ModuleType:
 
 
 def run_script(file: Path, arguments: Sequence[str] = ()) -> None:
-    name = _module_name(file)
     sys.argv = [str(file), *arguments]
+    if file == STDIN:
+        _run_stdin("__main__")
+        return
+    name = _module_name(file)
     with _failures_of(file):
         if "." in name and "." not in file.stem:
             sys.modules.pop(name, None)
@@ -99,7 +131,7 @@ def run_script(file: Path, arguments: Sequence[str] = ()) -> None:
 
 @contextmanager
 def output_on_stderr() -> Iterator[None]:
-    """At the level of file descriptors too, for child processes and C code."""
+    """Sends all of stdout to stderr, that of child processes and C code too."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import re
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy.cli import scripts
+from cubepy.cli.scripts import import_file, output_on_stderr, run_script
 from cubepy.compiler import Request
 from cubepy.errors import ArgumentValueError, CompileError, CubeError
 from cubepy.frontend.guards import fingerprint
@@ -40,6 +42,8 @@ class Selection:
 
 
 class Specialisation(NamedTuple):
+    """A kernel with all that it takes to compile it, except a target."""
+
     name: str  # no other kernel of the file has it
     kernel: Kernel
     values: dict[str, Any]
@@ -56,7 +60,7 @@ class Specialisation(NamedTuple):
 
 
 class Launches(watching.Watcher):
-    """The requests behind the launches of the user's kernels; of a tuned one, only the winner's."""
+    """Records what a file's launches compile. A tuned kernel's trials are left out."""
 
     def __init__(self) -> None:
         self._found: dict[int, Request] = {}
@@ -68,9 +72,9 @@ class Launches(watching.Watcher):
 
     @classmethod
     def of_script(cls, file: Path) -> list[Request]:
-        with scripts.output_on_stderr(), watching.watch(launches := cls()):
+        with output_on_stderr(), watching.watch(launches := cls()):
             try:
-                scripts.run_script(file)
+                run_script(file)
             except SystemExit as stop:
                 if stop.code:
                     print(f"{file} exited with {stop.code}", file=sys.stderr)
@@ -78,9 +82,9 @@ class Launches(watching.Watcher):
 
     @classmethod
     def of_import(cls, file: Path) -> tuple[ModuleType, list[Request]]:
-        with scripts.output_on_stderr(), watching.watch(launches := cls()):
+        with output_on_stderr(), watching.watch(launches := cls()):
             try:
-                return scripts.import_file(file), [*launches._found.values()]
+                return import_file(file), [*launches._found.values()]
             except SystemExit:
                 raise CubeError(
                     f'{file} exits when it is imported: put that under `if __name__ == "__main__":`'
@@ -106,17 +110,31 @@ def specialisations(selection: Selection, as_launched: bool) -> list[Specialisat
     return list(found.values())
 
 
-def _plain(value: Any) -> Any:
+def numbered(found: Sequence[Specialisation]) -> Iterator[tuple[str, Specialisation]]:
+    """Each specialisation with the stem of its files: NAME, then NAME-2, NAME-3 and so on."""
+    seen = Counter[str]()
+    for one in found:
+        stem = re.sub(r"\W", "_", one.name)
+        seen[stem.casefold()] += 1
+        yield stem if (n := seen[stem.casefold()]) == 1 else f"{stem}-{n}", one
+
+
+def _unwrapped(value: Any) -> Any:
+    """The `Kernel` inside a tuned kernel or a tile kernel."""
     value = value.__wrapped__ if isinstance(value, TunedKernel) else value
     return value._kernel if isinstance(value, TileKernel) else value
 
 
 class _File:
+    """The user's file, imported. It is also run as a script if a kernel lacks values."""
+
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         self.module, self._on_import = Launches.of_import(selection.file)
         bound = {
-            k: v for k, value in vars(self.module).items() if isinstance(v := _plain(value), Kernel)
+            k: v
+            for k, value in vars(self.module).items()
+            if isinstance(v := _unwrapped(value), Kernel)
         }
         self.names: dict[CubeFunction, str] = {}
         for name, kernel in bound.items():
@@ -148,6 +166,7 @@ class _File:
         return found + self._as_launched(given, lacking) if lacking or not self.kernels else found
 
     def _as_launched(self, given: dict[str, Any], lacking: list[Kernel]) -> list[Specialisation]:
+        """Takes the values that the command line lacks from the file's own launches."""
         imported = any(_same(k, request.kernel) for k in lacking for request in self._on_import)
         found = []
         for request in self._on_import if imported else self._as_script:
@@ -172,7 +191,7 @@ class _File:
         return found
 
     def _name(self, kernel: Kernel) -> str:
-        """Kernels that one function made share their name and line, and so get numbers."""
+        """A name that no other kernel has. The closures of one factory get numbers."""
         if kernel not in self.names:
             twins = [known for known in self.names if _same(known, kernel)]
             taken = set(self.names.values())
@@ -211,5 +230,5 @@ def _refuse_unknown(given: dict[str, Any], kernels: Sequence[Kernel]) -> None:
 
 
 def _same(a: CubeFunction, b: CubeFunction) -> bool:
-    """Running a file as a script defines its kernels again."""
+    """Whether they have one definition. Running an imported file makes new kernel objects."""
     return a.__qualname__ == b.__qualname__ and a._location.line == b._location.line

@@ -1,4 +1,8 @@
-"""Picks, among the texts that a function may have come from, one that compiles to its bytecode."""
+"""Finds a function's syntax tree in the candidate texts that `lang/source.py` collected.
+
+A definition is accepted only if it compiles to the bytecode that Python holds for the function. So
+a file that was edited after its import, or a wrong guess at the text, is never compiled instead.
+"""
 
 from __future__ import annotations
 import __future__
@@ -27,17 +31,17 @@ from cubepy.lang.source import Source, nested_code
 
 FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
-# These differ with what else the module holds, and say nothing that the others do not.
-_PLUMBING = frozenset(["PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS"])
+# Whether Python emits these depends on the code around the function, not on what it computes.
+_IGNORED_OPCODES = frozenset(["PUSH_NULL", "EXTENDED_ARG", "NOP", "RESUME", "COPY_FREE_VARS"])
 _POSTPONED = __future__.annotations.compiler_flag
 _MOST_REPAIRS = 300
 
 
 def find_definition(function: CubeFunction) -> tuple[FunctionNode, list[str]]:
     """The function's tree, and the lines that its positions refer to."""
-    code, doubted = function._function.__code__, None
+    code, unconfirmed = function._function.__code__, None
     if function._is_trusted and function._sources:
-        return _cut_out(function._sources[0].text, code)
+        return _library_definition(function._sources[0].text, code)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Python gave them when it loaded the text
         for source in function._sources:
@@ -47,16 +51,19 @@ def find_definition(function: CubeFunction) -> tuple[FunctionNode, list[str]]:
                         continue
                     # A local's annotation leaves no trace in bytecode, so it cannot be confirmed.
                     annotated = (n for n in ast.walk(node) if isinstance(n, ast.AnnAssign))
-                    if source.certain or (doubted := next(annotated, None)) is None:
+                    if source.certain or (unconfirmed := next(annotated, None)) is None:
                         return node, module.lines
     message, hint = _failure(code, bool(function._sources))
-    if doubted:
+    if unconfirmed:
         hint += "; or write its annotated locals with casts, as in `total = f32(0)`"
     raise CompileError(message, function._location, hint)
 
 
-def _cut_out(text: str | bytes, code: CodeType) -> tuple[FunctionNode, list[str]]:
-    """Parsing the whole of the library's modules would be a tenth of a first compilation."""
+def _library_definition(text: str | bytes, code: CodeType) -> tuple[FunctionNode, list[str]]:
+    """Parses only the lines of one of cubepy's own functions, and trusts them.
+
+    Parsing and checking their whole modules would be a tenth of a first compilation.
+    """
     lines, first = _lines(text), code.co_firstlineno - 1
     end = max(line or 0 for _, _, line in code.co_lines())
     while lines[end].startswith(" "):
@@ -72,6 +79,7 @@ def _lines(text: str | bytes) -> list[str]:
 
 
 def _failure(code: CodeType, had_text: bool) -> tuple[str, str]:
+    """The message and hint for a function whose source was not found."""
     name, file = code.co_name, code.co_filename
     if had_text and (os.path.exists(file) or ".zip" in file):
         return (
@@ -84,9 +92,7 @@ def _failure(code: CodeType, had_text: bool) -> tuple[str, str]:
     elif file.startswith("<stdin>") and hasattr(sys, "ps1"):
         hint = "this prompt keeps no history: use IPython or Python 3.13, or define it in a file"
     elif file.startswith("<stdin>"):
-        hint = (
-            'Python keeps no copy of a piped script: run it from a file, or by python -c "$(cat)"'
-        )
+        hint = "Python keeps no copy of a piped script: pipe it to `cubepy run -`, or use a file"
     else:
         hint = (
             "define it in a file, or pass exec() a variable that holds the text, as in "
@@ -96,7 +102,7 @@ def _failure(code: CodeType, had_text: bool) -> tuple[str, str]:
 
 
 def _texts(source: Source, code: CodeType) -> Iterator[str]:
-    """Modules that may define the function."""
+    """Texts to parse: the whole source, or each block in it that defines a function so named."""
     text = source.text
     if isinstance(text, bytes):
         try:
@@ -118,12 +124,12 @@ def _texts(source: Source, code: CodeType) -> Iterator[str]:
         above = (line.lstrip().startswith("@") for line in reversed(lines[:start]))
         before = code.co_firstlineno - 1 + len(list(itertools.takewhile(bool, above)))
         last = max(end or 0 for _, end, _, _ in code.co_positions())
-        for repaired in _with_repeats(block, last - before - len(block)):
+        for repaired in _with_repeated_lines(block, last - before - len(block)):
             yield "\n" * before + textwrap.dedent("".join(repaired))
 
 
-def _with_repeats(block: list[str], missing: int) -> Iterator[list[str]]:
-    """A prompt's history leaves out a line that repeats the one before."""
+def _with_repeated_lines(block: list[str], missing: int) -> Iterator[list[str]]:
+    """The block, and then guesses at its `missing` lines: readline drops a repeat of a line."""
     yield block
     choices = itertools.chain.from_iterable(
         itertools.combinations_with_replacement(range(1, len(block)), count)
@@ -179,13 +185,17 @@ def _compiles_to(node: FunctionNode, module: _Module, function: FunctionType) ->
         compiled = compile(tree, "", "exec", loaded.co_flags & _POSTPONED, dont_inherit=True)
     except (SyntaxError, ValueError, RecursionError):
         return False
-    # Scopes of our own come first, and the function is the outermost to bear its name.
+    # The outermost code of that name is the function; before it come only `_in_context`'s scopes.
     compiled = next(code for code in nested_code(compiled) if code.co_name == loaded.co_name)
-    return _fields(loaded) == _fields(compiled) or _meaning(loaded) == _meaning(compiled)
+    is_identical = compiled.replace(co_flags=loaded.co_flags) == loaded  # usual, and quick to test
+    return is_identical or _instructions(loaded) == _instructions(compiled)
 
 
 def _in_context(node: FunctionNode, module: _Module, code: CodeType) -> ast.Module:
-    """The function alone, within scopes that give its names the meanings they had."""
+    """A module with only the function, inside stand-ins for its enclosing function and class.
+
+    Those make Python compile its free variables and its `__private` names as it did at first.
+    """
     bare: Any = copy.copy(node)
     bare.decorator_list, bare.args = [], copy.copy(node.args)
     bare.args.defaults, bare.args.kw_defaults = [], [None] * len(node.args.kwonlyargs)
@@ -198,8 +208,8 @@ def _in_context(node: FunctionNode, module: _Module, code: CodeType) -> ast.Modu
     scope = tree.body[0].body[0] if classes else tree.body[0]
     scope.body.append(ast.copy_location(ast.Expr(bare), bare) if is_lambda else bare)
     if classes and classes[-1] == code.co_name:
-        tree.body[0].name = "_" + code.co_name  # it mangles names alike
-    # Python spells a call of an imported module's function in another way.
+        tree.body[0].name = "_" + code.co_name  # leading underscores do not change the mangling
+    # Python compiles `math.floor(x)` differently if `math` comes from an import.
     tree.body[:0] = [line for line in module.tree.body if isinstance(line, ast.Import)]
     return tree  # type: ignore[no-any-return]
 
@@ -225,19 +235,14 @@ def _constant(value: Any) -> Any:
     return type(value), value if isinstance(value, int | str) else repr(value)
 
 
-def _fields(code: CodeType) -> list[Any]:
-    constants = [_fields(c) if isinstance(c, CodeType) else _constant(c) for c in code.co_consts]
-    names = code.co_names, code.co_varnames, code.co_cellvars, code.co_freevars
-    return [_signature(code), code.co_code, names, constants]
-
-
-def _meaning(code: CodeType) -> list[Any]:
-    kept = [step for step in dis.get_instructions(code) if step.opname not in _PLUMBING]
+def _instructions(code: CodeType) -> list[Any]:
+    """The bytecode in a form that depends on neither line numbers nor the rest of the module."""
+    kept = [step for step in dis.get_instructions(code) if step.opname not in _IGNORED_OPCODES]
     offsets = [step.offset for step in kept]
     found: list[Any] = [_signature(code)]
     for step in kept:
         if isinstance(step.argval, CodeType):
-            found.append(_meaning(step.argval))
+            found.append(_instructions(step.argval))
         elif step.opcode in dis.hasjrel:
             found.append((step.opname, bisect.bisect_left(offsets, step.argval)))
         else:

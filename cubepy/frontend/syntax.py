@@ -19,14 +19,15 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 class Syntax(NamedTuple):
     node: FunctionNode
-    lines: list[str]
+    lines: list[str]  # of the text that the node's positions refer to
 
 
-# By the identity of a code object that came from another process, where its text is.
+# The trees of unpickled functions, whose source is in another process, by the id of their code.
 _supplied: dict[int, Syntax] = {}
 
 
 def supply(code: CodeType, syntax: Syntax) -> None:
+    """Makes `syntax_of` give this tree for the code, for as long as the code lives."""
     _supplied[id(code)] = syntax
     weakref.finalize(code, _supplied.pop, id(code), None)
 
@@ -73,6 +74,7 @@ def _collect(root: ast.AST, names: dict[str, None]) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def local_names(node: FunctionNode) -> frozenset[str]:
+    """The function's parameters and local variables."""
     body = node.body if isinstance(node.body, list) else [node.body]
     parameters = [inner.arg for inner in ast.walk(node.args) if isinstance(inner, ast.arg)]
     outer = [name for line in body if isinstance(line, ast.Nonlocal) for name in line.names]

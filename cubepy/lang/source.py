@@ -1,13 +1,16 @@
-"""Finds the texts that a function may have come from. The frontend checks them against its code.
+"""Collects the texts that a function may have been compiled from.
 
-This runs when a function is decorated, since a file can be edited later, so it parses nothing.
+Python keeps no function's source, so this looks in its file, `linecache`, the command line, the
+prompt's history, and the variables around a call of `exec`. It runs when the function is decorated,
+since a file may be edited later, and parses nothing. `frontend/matching.py` checks the candidates
+against the function's bytecode when a kernel is compiled.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dis
+import itertools
 import linecache
 import os
 import struct
@@ -20,10 +23,10 @@ from typing import Any, NamedTuple
 
 _STARTED = time.time()
 _SEARCHED_FRAMES = 30
-_SEARCHED_ITEMS = 200
 _HISTORY_LINES = 5000
-# Functions that may stand in a call of `exec` without changing what its text means.
-_HARMLESS = frozenset(
+_ALTERING_OPCODES = ("CALL", "BINARY_OP", "FORMAT", "BUILD_STRING")
+# Functions that may appear in the expression `exec(...)` without changing what its text means.
+_HARMLESS_CALLS = frozenset(
     ["exec", "eval", "compile", "dedent", "strip", "open", "read", "read_text"]
     + ["globals", "locals", "vars", "dict"]
 )
@@ -31,24 +34,27 @@ _HARMLESS = frozenset(
 
 class Source(NamedTuple):
     text: str | bytes
-    whole: bool = True  # a module with its true line numbers, and not merely text to search
-    certain: bool = True  # there is no reason to think that Python compiled something else
+    whole: bool = True  # a module with its true line numbers; if not, text to search for the `def`
+    # Whether it is known to be what Python compiled. Bytecode omits the annotations of locals, so
+    # a text that is not certain is accepted only for a function that has none.
+    certain: bool = True
 
 
-# By the identity of a code object: its file as it was while its module ran.
+# For the id of a code object: the text of its file, as read while its module was being imported.
 _snapshots: dict[int, tuple[weakref.ref[CodeType], Source]] = {}
 
 
 def is_file(filename: str) -> bool:
+    """False for a name such as `<string>`."""
     return not (filename.startswith("<") and ">" in filename) and bool(filename)
 
 
 def source_candidates(function: FunctionType) -> list[Source]:
-    """The likeliest comes first."""
+    """The texts that may define the function, the likeliest first."""
     code, names = function.__code__, function.__globals__
     filename = code.co_filename
     entry: Any = linecache.cache.get(filename, ())
-    # Notebooks and generators put text there with no time, and keep it up to date themselves.
+    # An entry with no modification time was registered by a notebook, or by `cubepy run -`.
     registered = [Source("".join(entry[2]))] if len(entry) > 2 and entry[1] is None else []
     if is_file(filename):
         if id(code) not in _snapshots:
@@ -57,7 +63,7 @@ def source_candidates(function: FunctionType) -> list[Source]:
             return [snapshot[1], *registered]
         if (data := _read(filename, names)) is not None:
             return [Source(data, certain=not _edited_since_import(filename, names)), *registered]
-    elif filename == "<string>" and sys.argv[:1] == ["-c"] and not _under_exec(code):
+    elif filename == "<string>" and sys.argv[:1] == ["-c"] and not _caller_of_exec(code):
         registered = [Source(text) for text in sys.orig_argv[1:] if _may_define(text, code)]
         registered += [Source(s.text[2:]) for s in registered if s.text[:2] == "-c"]
     if from_code := getattr(linecache, "_getlines_from_code", None):  # since Python 3.13.3
@@ -67,8 +73,8 @@ def source_candidates(function: FunctionType) -> list[Source]:
     if not registered and (lines := linecache.getlines(filename, names)):  # doctest patches it
         registered = [Source("".join(lines))]
     if filename.startswith(("<stdin>", "<console>")):
-        registered += [Source(text, whole=False) for text in _typed_or_piped()]
-    return [*_passed_to_exec(code), *registered, *_in_variables(code)]
+        registered += [Source(text, whole=False) for text in _read_from_stdin()]
+    return [*_passed_to_exec(code), *registered, *_held_by_callers(code)]
 
 
 def _frames() -> Iterator[FrameType]:
@@ -79,6 +85,7 @@ def _frames() -> Iterator[FrameType]:
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
+    """The code, and that of all the functions and classes within it, the outermost first."""
     found = [code]
     for outer in found:
         found += [constant for constant in outer.co_consts if isinstance(constant, CodeType)]
@@ -86,7 +93,10 @@ def nested_code(code: CodeType) -> list[CodeType]:
 
 
 def _remember_running_modules(filename: str | None) -> None:
-    """Keeps their text for the kernels that their functions will define later."""
+    """Keeps the text of the modules that are being imported, or of the one with this name.
+
+    A factory in such a module may define a kernel much later, when the file has been edited.
+    """
     for frame in _frames():
         module = frame.f_code
         wanted = module.co_name == "<module>" and filename in (None, module.co_filename)
@@ -115,7 +125,7 @@ def _read(filename: str, names: dict[str, Any]) -> bytes | None:
 
 
 def _edited_since_import(filename: str, names: dict[str, Any]) -> bool:
-    """As far as the module's cached bytecode tells, which notes its source's time and size."""
+    """Whether the file's time or size differs from what the module's `.pyc` recorded."""
     try:
         if (now := os.stat(filename)).st_mtime < _STARTED - 1:
             return False
@@ -127,43 +137,23 @@ def _edited_since_import(filename: str, names: dict[str, Any]) -> bool:
     return not (flags or matches or sys.dont_write_bytecode)
 
 
-def _typed_or_piped() -> Iterator[str]:
+def _read_from_stdin() -> Iterator[str]:
+    """What was typed at the prompt, and a file given as `python < file`. A pipe leaves no trace."""
     if history := sys.modules.get("readline"):
         last = history.get_current_history_length()
         numbers = range(max(last - _HISTORY_LINES, 0) + 1, last + 1)
         yield "\n".join(history.get_history_item(n) or "" for n in numbers)
-    with contextlib.suppress(AttributeError, OSError):  # only a file can be read again
+    with contextlib.suppress(AttributeError, OSError):
         yield os.pread(0, os.fstat(0).st_size, 0).decode(errors="replace")
-    with contextlib.suppress(AttributeError, OSError, TypeError, ValueError):
-        # What a pipe last gave is still in C's buffer, whose bounds glibc's FILE makes public.
-        if (libc := ctypes.CDLL(None)).gnu_get_libc_version:
-            file = ctypes.POINTER(ctypes.c_size_t).in_dll(libc, "stdin")
-            held = ctypes.string_at(file[7], file[8] - file[7]) if file[7] else b""
-            yield held.replace(b"\0", b"\n").decode(errors="replace")
 
 
 def _may_define(text: str, code: CodeType) -> bool:
-    return ("lambda" if code.co_name == "<lambda>" else code.co_name) in text and (
-        "def" in text or "lambda" in text
-    )
+    words = ["lambda"] if code.co_name == "<lambda>" else ["def", code.co_name]
+    return all(word in text for word in words)
 
 
-def _texts_in(values: list[Any], code: CodeType) -> list[str]:
-    texts = []
-    for value in values:
-        if issubclass(type(value), os.PathLike) or type(value) is str:
-            value = os.fspath(value)
-            if isinstance(value, str) and value.endswith(".py"):
-                value = _read(value, {}) or value
-        if type(value) is bytes and b"def" in value[: 1 << 20]:
-            value = value.decode(errors="replace")
-        if type(value) is str and _may_define(value, code):
-            texts.append(value)
-    return texts
-
-
-def _under_exec(code: CodeType) -> FrameType | None:
-    """The frame that is running, by `exec`, the text that holds this code."""
+def _caller_of_exec(code: CodeType) -> FrameType | None:
+    """The frame whose call of `exec` is now running the text that defines this code, if any."""
     for frame in _frames():
         module = frame.f_code
         if module.co_name == "<module>" and module.co_filename == code.co_filename:
@@ -173,48 +163,55 @@ def _under_exec(code: CodeType) -> FrameType | None:
 
 
 def _passed_to_exec(code: CodeType) -> list[Source]:
-    """The text that a running call of `exec` names, if it gets there unchanged."""
-    if (caller := _under_exec(code)) is None:
+    """The texts, files and lists of texts that the running call of `exec` names.
+
+    They are certain only if the call's expression does nothing that could alter them.
+    """
+    if (caller := _caller_of_exec(code)) is None:
         return []
     steps = [s for s in dis.get_instructions(caller.f_code) if s.offset <= caller.f_lasti]
     call = steps[-1].positions
     if not call or call.lineno is None or call.col_offset is None:
         return []
-    values, calls, start = [], 0, (call.lineno, call.col_offset)
+    values, alterations, start = [], 0, (call.lineno, call.col_offset)
     scope = caller.f_globals | dict(caller.f_locals)
-    for step in reversed(steps):
+    for step in reversed(steps):  # back to where the call's expression starts
         place = step.positions
         if not place or (place.lineno or 0, place.col_offset or 0) < start:
             break
-        if step.opname.startswith(("BINARY_OP", "FORMAT", "BUILD_STRING")) and step.argrepr != "[]":
-            return []
-        if step.opname.startswith("CALL"):
-            calls += 1
+        if step.opname.startswith(_ALTERING_OPCODES) and step.argrepr != "[]":
+            alterations += 1
         elif step.opname == "LOAD_CONST":
             values.append(step.argval)
         elif step.opname.startswith("LOAD"):
             names = step.argval if isinstance(step.argval, tuple) else [step.argval]
-            calls -= len(_HARMLESS.intersection(names))
+            alterations -= len(_HARMLESS_CALLS.intersection(names))
             if not step.opname.endswith(("ATTR", "METHOD")):
                 values += map(scope.get, names)
-    return [] if calls > 0 else _guesses(_texts_in(values, code), certain=True)
+    named = _candidates([*map(_as_text, values)], code, certain=alterations <= 0)
+    items = [v for v in values if type(v) in (list, tuple)]
+    items += [v.values() for v in values if type(v) is dict]
+    return named + _candidates([*itertools.chain(*items)], code, certain=False)
 
 
-def _in_variables(code: CodeType) -> list[Source]:
-    """Any text that the callers hold, and that mentions the function."""
+def _as_text(value: Any) -> Any:
+    """A path stands for its file's text, and bytes for theirs."""
+    if issubclass(type(value), os.PathLike) or (type(value) is str and value.endswith(".py")):
+        value = _read(os.fspath(value), {}) or value
+    return value.decode(errors="replace") if type(value) is bytes else value
+
+
+def _held_by_callers(code: CodeType) -> list[Source]:
+    """For a function that is decorated after `exec` has returned: the callers' own strings."""
     values: list[Any] = []
-    for frame, _ in zip(_frames(), range(_SEARCHED_FRAMES), strict=False):
+    for frame in itertools.islice(_frames(), _SEARCHED_FRAMES):
         if frame.f_globals is not globals():
             values += [*frame.f_locals.values(), *frame.f_code.co_consts, *frame.f_globals.values()]
-    for holder in [
-        v for v in values if type(v) in (list, tuple, dict) and len(v) <= _SEARCHED_ITEMS
-    ]:
-        values += holder.values() if type(holder) is dict else holder
-    texts = [value for value in values if type(value) is str and _may_define(value, code)]
-    return _guesses(list(dict.fromkeys(texts)), certain=False)
+    return _candidates(values, code, certain=False)
 
 
-def _guesses(texts: list[str], certain: bool) -> list[Source]:
+def _candidates(values: list[Any], code: CodeType, certain: bool) -> list[Source]:
+    texts = dict.fromkeys(v for v in values if type(v) is str and _may_define(v, code))
     return [Source(text, whole, certain) for whole in (True, False) for text in texts]
 
 

@@ -1,4 +1,4 @@
-"""The kernels in an export's folder."""
+"""`cubepy.load`: reads an export's folder, and groups its modules into kernels."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 from cubepy.codegen.literals import canonical
 from cubepy.errors import ArgumentTypeError, FormatError, LaunchError
+from cubepy.loading import journal
 from cubepy.loading.kernels import LoadedKernel, LoadedTileKernel
 from cubepy.loading.module import Module, read_manifest
 
@@ -54,16 +55,28 @@ def load(folder: str | os.PathLike[str]) -> Export:
             f"{root} is not a folder: load() takes the one that `cubepy export` wrote"
         )
     by_name: dict[str, list[Module]] = {}
-    for path in sorted(root.glob("*.json")):
-        if manifest := read_manifest(path):
-            module = Module(path, manifest)
-            by_name.setdefault(module.name, []).append(module)
+    for module in _modules_in(root):
+        by_name.setdefault(module.name, []).append(module)
     if not by_name:
         raise FormatError(f"{root} holds no manifest: write one with `cubepy export FILE -o DIR`")
     return Export(root, {name: _kernel(modules) for name, modules in by_name.items()})
 
 
+def _modules_in(folder: Path) -> list[Module]:
+    try:
+        with journal.locked(folder, to_write=False):
+            files = journal.current_files(folder)
+            return [
+                Module(files[name], manifest, files)
+                for name in sorted(files)
+                if name.endswith(".json") and (manifest := read_manifest(name, files))
+            ]
+    except OSError as error:
+        raise FormatError(f"cannot read {folder}: {error.strerror}") from None
+
+
 def _kernel(modules: list[Module]) -> LoadedKernel | LoadedTileKernel:
+    """Refuses modules that cannot come from one kernel, or that differ but serve one launch."""
     first, seen = modules[0], dict[str, Module]()
     for module in modules:
         manifest = module.manifest

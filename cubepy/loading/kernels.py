@@ -1,4 +1,4 @@
-"""An exported kernel, launched as its source would be."""
+"""An exported kernel. Its parameters come from the manifests, and it launches like any other."""
 
 from __future__ import annotations
 
@@ -43,13 +43,13 @@ def _parameter(entry: Json) -> Parameter:
     return Parameter(entry["name"], declared, fields)
 
 
-def _fullest(signatures: Sequence[list[Json]]) -> list[Json]:
-    """One for all the modules. What some take at run time and others have as None is optional."""
+def _merged_signature(signatures: Sequence[list[Json]]) -> list[Json]:
+    """One signature for all the modules. A parameter that only some of them take is optional."""
     merged = []
     for entries in zip(*signatures, strict=True):
         entry = next((each for each in entries if each["kind"] != "comptime"), entries[0])
         if "fields" in entry:
-            entry = entry | {"fields": _fullest([each["fields"] for each in entries])}
+            entry = entry | {"fields": _merged_signature([each["fields"] for each in entries])}
         elif absent := [each for each in entries if each["kind"] != entry["kind"]]:
             entry = absent[0] | entry | {"optional": True}
         merged.append(entry)
@@ -67,7 +67,7 @@ def _default(entry: Json) -> Any:
 
 
 def _signature(entries: list[Json]) -> list[inspect.Parameter]:
-    """Comptime values may be left out, as may all that have defaults, where Python allows it."""
+    """Comptime parameters get a default too, unless a required positional parameter follows."""
     found: list[inspect.Parameter] = []
     kinds, may_omit = inspect.Parameter, True
     for entry in entries[::-1]:
@@ -82,8 +82,10 @@ def _signature(entries: list[Json]) -> list[inspect.Parameter]:
 
 
 class _Modules(Lookup):
+    """Finds the code for a launch among modules, where a kernel with source would compile it."""
+
     def __init__(self, modules: Sequence[Module]) -> None:
-        entries = _fullest([module.manifest["signature"] for module in modules])
+        entries = _merged_signature([module.manifest["signature"] for module in modules])
         super().__init__(modules[0].name, list(map(_parameter, entries)), _signature(entries))
         self.modules = modules
         self._loaded: dict[Hashable, Specialisation] = {}
@@ -95,7 +97,7 @@ class _Modules(Lookup):
         return self._variants[absent]
 
     def _taking(self, leaves: Sequence[Any]) -> list[Module]:
-        """The modules that lack just the optional leaves that are None here."""
+        """The modules that were exported without exactly those optional arguments that are None."""
         absent = {n: leaves[n] is None for n in self._optional}
         found = [
             module
@@ -133,7 +135,7 @@ class _Modules(Lookup):
                 lambda: True, run, written, Guards(), code, module.dim, program.plan
             )
             self._loaded[form] = found
-        # The launcher's key says only that the count may be too large, so each one is looked at.
+        # The launcher's key only says that the count may be over the limit, so check each launch.
         may_be_over = launcher._geometry.grid(client._target, client.name).folded
         if may_be_over and not found.plan.grid.folded:
             return found._replace(run=_within_limits(found.run, found.plan))
@@ -154,17 +156,17 @@ def _within_limits(run: Run, plan: LaunchPlan) -> Run:
 
 
 def _warn_of_long_loops(module: Module, client: Client) -> None:
-    limit, trips = client._target.loop_limit, module.manifest["most_trips"]
-    if limit and (trips is None or 2 * trips > limit):
+    if module.may_be_cut_short(client):
         message = (
-            f"{client.properties.name} silently ends loops after {limit} trips in all for each "
-            f"unit, and the export of {module.name} cannot detect that"
+            f"{client.properties.name} silently ends loops after {client._target.loop_limit} trips "
+            f"in all for each unit, and this export of {module.name} cannot detect that: "
+            "export it again, with checks"
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class LoadedKernel(Launchable):
-    """A `@cube` kernel of an export. A comptime value that has no rival may be left out."""
+    """A `@cube` kernel of an export. A comptime argument with one exported value is optional."""
 
     def __init__(self, modules: Sequence[Module]) -> None:
         self.__name__, self._allows_unchecked, self._launchers = modules[0].name, True, {}
@@ -175,7 +177,7 @@ class LoadedKernel(Launchable):
         return self._modules
 
     def _covering(self, extent: Size) -> Geometry:
-        """In the cubes that it was exported with."""
+        """The geometry of `forall`, with a cube dim that was exported."""
         usual = super()._covering(extent)
         dims = [module.dim for module in self._modules.modules if module.manifest["forall"]]
         return usual if not dims or usual.dim in dims else Geometry.of_units(extent, dims[0])

@@ -28,13 +28,13 @@ class Omitted:
 
 
 class Match:
-    """Each test says why a module will not do, or nothing."""
+    """One launch. Each test returns why a module cannot serve it, or "" if it can."""
 
     def __init__(
         self, client: Client, launcher: Launcher, values: Sequence[Any], overlapping: int
     ) -> None:
         self.client, self.launcher, self.values = client, launcher, values
-        self.overlapping = overlapping  # a bit for each leaf
+        self.overlapping = overlapping  # a bit for each argument that overlaps another
 
     def best(self, name: str, modules: Sequence[Module]) -> Module:
         tests: list[tuple[Callable[[Module], str], Callable[[str], CubeError]]] = [
@@ -55,7 +55,7 @@ class Match:
                 raise ArgumentTypeError(
                     f"{name} has exports for several values of `{key}`: pass one"
                 )
-        return max(modules, key=self._merit)
+        return max(modules, key=self._preference)
 
     def _refusal(self, name: str, test: Any, modules: Sequence[Module], reasons: list[str]) -> str:
         if test == self._device:
@@ -64,16 +64,18 @@ class Match:
             return f"the export of {name} cannot run on {self.client.name}: {why}"
         if test in (self._types, self._comptime):
             return not_exported(name, reasons[0], modules)
-        # A module as written assumes the least, so what stops it is what must be mended.
-        plainest = min(range(len(modules)), key=lambda n: self._merit(modules[n]))
+        # The module with no rewrites assumes the least, so its reason is the one to act on.
+        plainest = min(range(len(modules)), key=lambda n: self._preference(modules[n]))
         return f"cannot launch the export of {name}: {reasons[plainest]}"
 
-    def _merit(self, module: Module) -> tuple[Any, ...]:
+    def _preference(self, module: Module) -> tuple[Any, ...]:
+        """A sort key for the modules that can serve the launch. The greatest is used."""
         manifest, pairs = module.manifest, zip(module.leaves, self.values, strict=True)
         scalars = [(TYPES[leaf["type"]], v) for leaf, v in pairs if leaf["kind"] == "scalar"]
         return (
             sum(dtype.dtype == getattr(value, "dtype", None) for dtype, value in scalars),
             sum(dtype.is_float == isinstance(value, float) for dtype, value in scalars),
+            not module.may_be_cut_short(self.client),
             manifest["checked"] == self.launcher._checked,
             not manifest["assumes"]["written_tensors_may_overlap"],
             module.generation,
@@ -132,7 +134,7 @@ class Match:
         for n, (leaf, value) in enumerate(zip(module.leaves, self.values, strict=True)):
             if leaf["kind"] in ("array", "tensor"):
                 overlaps = bool(self.overlapping >> n & 1) and leaf["name"] in written
-                if why := _unfit(leaf, value, assumes, overlaps):
+                if why := _broken_assumption(leaf, value, assumes, overlaps):
                     return f"`{leaf['name']}` {why}"
         return ""
 
@@ -143,6 +145,7 @@ def not_exported(name: str, asked: str, modules: Sequence[Module]) -> str:
 
 
 def _text(name: str, value: Any) -> str:
+    """A comptime argument as a manifest would have it."""
     lost: list[Any] = []
     text = canonical(as_json(value, lost))
     if lost:
@@ -153,7 +156,9 @@ def _text(name: str, value: Any) -> str:
     return text
 
 
-def _unfit(leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps: bool) -> str:
+def _broken_assumption(
+    leaf: dict[str, Any], tensor: Any, assumes: dict[str, Any], overlaps: bool
+) -> str:
     layout, flat = tensor._layout, leaf["kind"] == "array"
     if "vector" in leaf and not (flat or layout.unit_stride):
         return "holds vectors, so its last axis must be contiguous"

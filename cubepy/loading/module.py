@@ -1,11 +1,11 @@
-"""One exported binary with its manifest: which devices can run it, and its plan for each."""
+"""A module: one exported binary and its manifest. Says which devices can run it."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import operator
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,14 +28,20 @@ def _contents(path: Path) -> bytes:
             raise FormatError(f"{path} is over the limit of {_MOST_BYTES >> 20} MiB")
         return path.read_bytes()
     except OSError as error:
-        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+        raise FormatError(f"cannot read {path}: {error.strerror}") from error
 
 
-def read_manifest(path: Path) -> Json | None:
-    """None for a JSON file of another kind."""
-    if path.name.startswith("._"):  # macOS puts one beside each file that it archives
+def code_beside(name: str, files: Mapping[str, Path]) -> list[Path]:
+    """The binaries that a manifest of this name may describe. `files` are its folder's, by name."""
+    names = [name.removesuffix(".json") + suffix for suffix in SUFFIXES.values()]
+    return [files[code] for code in names if code in files]
+
+
+def read_manifest(name: str, files: Mapping[str, Path]) -> Json | None:
+    """The manifest in that file, or None if it is some other JSON file."""
+    if name.startswith("._"):  # macOS puts one beside each file that it archives
         return None
-    has_code = any(path.with_suffix(suffix).exists() for suffix in SUFFIXES.values())
+    path, has_code = files[name], bool(code_beside(name, files))
     try:
         found = json.loads(_contents(path))
     except FormatError:
@@ -54,7 +60,7 @@ def read_manifest(path: Path) -> Json | None:
 
 
 def flat(entries: list[Json]) -> Iterator[Json]:
-    """The leaves of a signature."""
+    """A signature's entries, with each struct or vector replaced by its fields."""
     for entry in entries:
         yield from flat(entry["fields"]) if "fields" in entry else [entry]
 
@@ -65,7 +71,9 @@ def _triple(sizes: list[int]) -> Triple:
 
 
 class Module:
-    def __init__(self, path: Path, manifest: Json) -> None:
+    """It holds the binary, so it needs its files no longer, and can be pickled."""
+
+    def __init__(self, path: Path, manifest: Json, files: Mapping[str, Path]) -> None:
         if (version := manifest["format_version"]) != FORMAT_VERSION:
             is_newer = isinstance(version, int) and version > FORMAT_VERSION
             raise FormatError(
@@ -75,7 +83,7 @@ class Module:
         self.path, self.manifest = path, manifest
         try:
             code = path.with_suffix(SUFFIXES[manifest["target"]])
-            self.binary = _contents(code)
+            self.binary = _contents(files.get(code.name, code))
             if manifest["checksum"] != checksum(manifest, self.binary):
                 raise FormatError(
                     f"{code} or its manifest is damaged or edited, or they come from different "
@@ -91,8 +99,16 @@ class Module:
                 f"the manifest {path} is damaged ({type(error).__name__}: {error}): export it again"
             ) from None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "plan"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The manifest's format is stable, unlike `LaunchPlan`, so the plan is made again."""
+        vars(self).update(state)
+        self.plan = self._plan()
+
     def _plan(self) -> LaunchPlan:
-        """Numbers are checked as such, since some become part of a generated function."""
+        """`operator.index` guards the numbers that are written into the launcher's Python code."""
         manifest, bindings, slots, maps = self.manifest, [], [], []
         run_time = [leaf["name"] for leaf in self.leaves if leaf["kind"] != "comptime"]
         for entry in flat(manifest["bindings" if manifest["target"] == "spirv" else "parameters"]):
@@ -141,12 +157,19 @@ class Module:
 
     @property
     def generation(self) -> int:
-        """Of two that a device can run, the one with more is likely the faster."""
+        """Of two modules that a device can run, the one with the higher number is likely faster."""
         if self.manifest["target"] == "ptx":
             return generation(self.manifest["arch"])
         return len(self.manifest["features"])
 
+    def may_be_cut_short(self, client: Client) -> bool:
+        """Whether the client's driver may end its loops early, with nothing to notice that."""
+        limit, trips = client._target.loop_limit, self.manifest["most_trips"]
+        has_check = any(fault.kind == "device" for fault in self.plan.faults)
+        return bool(limit and (trips is None or 2 * trips > limit)) and not has_check
+
     def why_not_on(self, client: Client) -> str:
+        """Why the client cannot run it, or "" if it can."""
         target, manifest = client._target, self.manifest
         if target.backend not in SUFFIXES:
             return "it interprets a kernel's source, which an export lacks"
@@ -169,7 +192,7 @@ class Module:
         return ""
 
     def program(self, client: Client, shared: Collection[int]) -> Program:
-        """The tensors at the positions `shared` lie in memory that the kernel writes."""
+        """`shared` has the positions of tensors that overlap a written one."""
         binary, bindings = self.binary, list(self.plan.bindings)
         if client._target.has("host_memory"):  # the host then sees a fault without asking
             bindings = [

@@ -79,7 +79,7 @@ class TunedLauncher:
 
 
 class TunedKernel(TunedLauncher):
-    """What `@autotune` makes. It is launched as its kernel is, less what the configs set.
+    """What `@autotune` makes. Launch it like its kernel, without what the configs set.
 
     A count, dim, extent or grid may be a function of one dict: the arguments and the config.
     """
@@ -107,6 +107,10 @@ class TunedKernel(TunedLauncher):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
         return by_name(self) or super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Plain pickle would send the annotations' classes by name, which the receiver may lack."""
+        return {name: value for name, value in vars(self).items() if "__annotat" not in name}
 
     @property
     def tunings(self) -> list[Tuning]:

@@ -1,12 +1,15 @@
 """Where tunings are kept: in a file that the user names, or else in the disk cache.
 
-A file is lines of JSON: a header, then one for each tuning. Writers only append, each line with one
-write, so they need no lock, a later line overrides an earlier, and two files join with `cat`.
+A file has one line of JSON for its header, and then one for each tuning. Writers only append, each
+line with one write, so they need no lock. A later line overrides an earlier one, and two files can
+be joined with `cat`.
 """
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import io
 import json
 import os
 import sys
@@ -19,12 +22,13 @@ from cubepy.errors import FormatError
 
 FORMAT_VERSION = 1
 _HEADER = {"format": "cubepy tuning", "format_version": FORMAT_VERSION}
+_HEADER_LINE = json.dumps(_HEADER).encode() + b"\n"
 _MOST_BYTES = 64 << 20
-_KEPT_IN_CACHE = 8  # for kernels of one name and text, which closures can make many of
+_KEPT_IN_CACHE = 8  # records under one key: closures of one function share their key
 
 
 class Subject(NamedTuple):
-    """What was tuned."""
+    """What a tuning applies to."""
 
     kernel: str
     device: str
@@ -40,7 +44,7 @@ class Trial(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Record:
     subject: Subject
-    source: str  # a digest of the kernel, as the first trial compiles it
+    source: str  # a digest of the kernel and all that it reads, with the winning config
     trials: tuple[Trial, ...]  # the fastest first
 
     def line(self) -> bytes:
@@ -53,7 +57,7 @@ class Record:
 
 
 def _record(fields: Any) -> Record | None:
-    """None if it is damaged."""
+    """The record in a decoded line, or None if the line is damaged."""
     match fields:
         case {
             "kernel": str(kernel),
@@ -85,6 +89,8 @@ def _decoded(line: bytes) -> Any:
 
 
 def _parsed(path: str, data: bytes) -> list[Record]:
+    if _HEADER_LINE.startswith(data.lstrip()):  # no writer has got past the header
+        return []
     records, damaged, is_ours = [], [], False
     for number, line in enumerate(data.splitlines(), 1):
         if not line.strip():
@@ -105,7 +111,7 @@ def _parsed(path: str, data: bytes) -> list[Record]:
         elif record := _record(fields):
             records.append(record)
         elif not data.endswith(line):
-            damaged.append(number)  # an unfinished last line may still be on its way
+            damaged.append(number)  # not an unfinished last line: its writer may be at work
     if damaged:
         listed = ", ".join(map(str, damaged[:5])) + "..." * (len(damaged) > 5)
         message = f"{path} is damaged at line {listed}; what was there is tuned again"
@@ -135,25 +141,41 @@ def _read(path: str) -> list[Record]:
 
 
 def _append(path: str, line: bytes) -> None:
+    """Adds the line, or raises and leaves the file as it was."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     with open(path, "a+b", buffering=0) as file:
-        if file.seek(0, os.SEEK_END) == 0:
-            line = json.dumps(_HEADER).encode() + b"\n" + line
+        file.seek(0)
+        before = file.readall()
+        if _HEADER_LINE.startswith(begun := before.lstrip()):  # empty, or its writer was stopped
+            data = _HEADER_LINE[len(begun) :] + line
         else:
-            file.seek(-1, os.SEEK_END)
-            line = b"\n" * (file.read(1) != b"\n") + line
-        file.write(line)
+            data = line if before.endswith(b"\n") else b"\n" + line
+        try:
+            rest = data
+            while rest:  # a disk that fills takes a part, and reports its error at the next write
+                rest = rest[file.write(rest) :]
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _take_back(file, len(before), data)
+            raise
+
+
+def _take_back(file: io.FileIO, start: int, data: bytes) -> None:
+    """Removes a partial write of `data`, unless another process has appended since `start`."""
+    file.seek(start)
+    if (written := file.readall()) != data and data.startswith(written):
+        file.truncate(start)
 
 
 def _is_writable(path: str) -> bool:
-    """A file that is marked read-only stays so even for the administrator."""
+    """A file without write permission counts as read-only even for root, who could write it."""
     while not os.path.exists(path):
         path = os.path.dirname(path)
     return os.access(path, os.W_OK) and bool(os.stat(path).st_mode & 0o222)
 
 
 class Store:
-    """The cache stands in for a file that is not named, or that cannot be written."""
+    """One subject's records: in the tuning file, or in the cache if no file can be written."""
 
     def __init__(self, file: str | None, subject: Subject, text: str) -> None:
         chosen = file or os.environ.get("CUBEPY_TUNING_FILE")

@@ -148,3 +148,28 @@ def test_optional_arguments_defaults_and_values_that_have_no_name(export, tmp_pa
         launched(put, Fraction(1, 3))
     with pytest.raises(ValueError, match="cannot tell whether"):
         launched(put, f=lambda v: v)
+
+
+LONG_LOOP = """\
+from cubepy import Array, cube, i32
+
+@cube(launch_unchecked=True)
+def count(x: Array[i32], trips: i32):
+    for n in range(trips):
+        x[0] += x[1]
+"""
+
+
+@pytest.mark.only("wgpu")
+@pytest.mark.filterwarnings("error")
+def test_a_loop_that_the_driver_ends_early_is_a_fault(export, tmp_path, client):
+    (tmp_path / "file.py").write_text(LONG_LOOP)
+    export("--target", "spirv", "--cube-dim", "1")
+    count = cubepy.load(tmp_path / "aot").count
+    assert len({len(m["bindings"]) - m["checked"] for m in count.manifests}) == 1
+    for launch in (count.launch, count.launch_unchecked):
+        launch(client, 1, 1, x := np.int32([0, 1]), 1000)
+        assert x[0] == 1000
+        if client._target.loop_limit:
+            with pytest.raises(cubepy.DeviceError, match="the driver ends loops"):
+                launch(client, 1, 1, x, 100_000)

@@ -212,6 +212,12 @@ def test_exec(tmp_path):
     assert [result(scope["kernel"]) for scope in scopes] == [38, 38, 38, 57]
 
 
+def test_exec_of_an_item():
+    texts, scope = {"one": IMPORTS + KERNEL.replace("step: i32", "step")}, {}
+    exec(texts["one"], scope)
+    assert result(scope["kernel"]) == 38
+
+
 def test_a_function_from_exec_can_be_decorated_afterwards():
     source = "def kernel(x: Array[i32]):\n    x[0] += 4"
     exec(source, scope := {"Array": Array, "i32": i32})
@@ -233,11 +239,18 @@ def test_python_dash_c():
     assert "result 38" in interpreter("-Bc", SCRIPT, "-c", "another argument")
 
 
-def test_a_script_on_stdin():
-    output = interpreter("-", input=SCRIPT, PYTHONUNBUFFERED="")
-    assert ("result 38" if sys.platform == "linux" else "run it from a file") in output
-    output = interpreter("-", input=IMPORTS + KERNEL + "# filler\n" * 20_000 + LAUNCH)
-    assert "cannot find the source" in output and "run it from a file" in output
+def test_a_script_that_is_piped_to_python_is_refused_with_the_remedy():
+    output = interpreter("-", input=SCRIPT)
+    assert "cannot find the source" in output and "cubepy run -" in output
+
+
+def test_cubepy_run_reads_a_pipe_of_any_size():
+    script = IMPORTS + KERNEL + "# filler\n" * 50_000 + FACTORY + LAUNCH
+    script += "import sys, __main__\nprint(sys.argv, __main__.make is make)\n"
+    script += "make()[1, 1](x)\nprint(x[0])\nkernel[1, 1](x[:0])\n"
+    output = interpreter("-m", "cubepy", "run", "-", "argument", input=script)
+    assert f"result 38\n['-', 'argument'] True\n{16777216 - 76}\n" in output
+    assert "<stdin>:6" in output and "math.floor(x[0] / 7)" in output
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs pread")

@@ -1,11 +1,14 @@
 """A kernel that is decorated afresh knows only what is stored, as in a new process."""
 
+import functools
+import itertools
 import json
 import os
 import runpy
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +16,9 @@ import pytest
 
 import cubepy
 from cubepy import FormatError
-from cubepy.tuning import identity
-from tests.tools import ROOT
+from cubepy.tuning import identity, records
+from tests.file_failures import FAILURES, fail_at
+from tests.tools import ROOT, python
 
 SOURCE = """\
 from cubepy import ABSOLUTE_POS, Array, autotune, cube, f32
@@ -55,9 +59,9 @@ def test_a_winner_is_read_back_on_its_own_device_only(client, launch, file, sear
     assert launch(client=client) == launch(client=client) and len(searches) == 1
     launch(client=other)
     launch(client=client)
-    header, *records = map(json.loads, file.read_text().splitlines())
+    header, *lines = map(json.loads, file.read_text().splitlines())
     assert header == {"format": "cubepy tuning", "format_version": 1}
-    assert len(searches) == len({record["device"] for record in records}) == 2
+    assert len(searches) == len({record["device"] for record in lines}) == 2
 
 
 def test_with_no_file_the_cache_keeps_it(launch, searches):
@@ -151,3 +155,64 @@ def test_a_file_of_version_1_always_opens(launch, tmp_path, searches, monkeypatc
     source = SOURCE.replace('key="x"', f'key="x", file={shutil.copy(STORED, tmp_path)!r}')
     tuning = launch(source)
     assert tuning.times == [({"dim": 64}, 2.5e-06), ({"dim": 32}, 3e-06)] and not searches
+
+
+HEADER = b'{"format": "cubepy tuning", "format_version": 1}\n'
+
+
+@pytest.mark.parametrize("left", [HEADER[:1], HEADER[:30], HEADER[:-1], b"\n"])
+def test_a_header_that_a_killed_writer_left_unfinished_is_completed(launch, file, searches, left):
+    file.write_bytes(left)
+    with warnings.catch_warnings(action="error"):
+        assert launch() == launch() and len(searches) == 1
+    assert file.read_bytes().lstrip().startswith(HEADER)
+
+
+def record(n):
+    subject = records.Subject("kernel", "device", {"n": n})
+    return records.Record(subject, "digest", (records.Trial({"dim": 32}, 1e-6),))
+
+
+def stored(n):
+    return records.Store(None, record(n).subject, "text").find()
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_disk_that_fills_at_any_byte_leaves_the_file_as_it_was(file, earlier):
+    file.write_bytes(before := (HEADER + record(0).line()) * earlier)
+    whole = (before or HEADER) + record(1).line()
+    script = f"""
+import resource, sys
+from cubepy.tuning.records import _append
+for size in range({len(before)}, {len(whole) + 1}):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+    try:
+        _append(sys.argv[1], {record(1).line()!r})
+    except OSError:
+        print(open(sys.argv[1], "rb").read() == {before!r})
+"""
+    done = python("-B", "-c", script, file)
+    assert done.stdout.split() == ["True"] * (len(whole) - len(before)), done.stderr
+    assert file.read_bytes() == whole and stored(1) == [record(1)]
+
+
+@pytest.mark.parametrize("earlier", [0, 1])
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failure_at_any_file_operation_leaves_the_old_file_or_the_new(file, earlier, failure):
+    outcomes = set()
+    for step in itertools.count():
+        file.unlink(missing_ok=True)
+        if earlier:
+            file.write_bytes(HEADER + record(0).line())
+        store = records.Store(None, record(1).subject, "text")
+        with warnings.catch_warnings(action="ignore"):
+            failed = fail_at(step, failure, functools.partial(store.add, record(1)))
+        with warnings.catch_warnings(action="error"):
+            assert stored(0) == [record(0)] * earlier and stored(1) in ([], [record(1)])
+            outcomes.add(bool(stored(1)))
+            records.Store(None, record(2).subject, "text").add(record(2))
+            assert stored(2) == [record(2)]
+        if not failed:
+            break
+    assert outcomes == {False, True} and step > 4

@@ -9,6 +9,11 @@ from tests.tools import run
 @pytest.mark.only("cuda", "cpu")
 def test_a_kernel_too_large_for_llvms_optimiser_is_still_right(client, monkeypatch):
     monkeypatch.setattr(toolchain, "_FULLY_OPTIMIZED_LINES", 500)
+    monkeypatch.setenv("CUBEPY_CACHE", "0")
+    verdicts, is_huge = [], toolchain.is_huge
+    monkeypatch.setattr(toolchain, "is_huge", lambda t: verdicts.append(is_huge(t)) or verdicts[-1])
+    shortened, linear_passes = [], toolchain._linear_passes
+    monkeypatch.setattr(toolchain, "_linear_passes", lambda: shortened.append(1) or linear_passes())
 
     @cube(launch=True, optimize=False)
     def kernel(x: Array[i32], out: Array[i32]):
@@ -23,3 +28,4 @@ def test_a_kernel_too_large_for_llvms_optimiser_is_still_right(client, monkeypat
     for n in range(60):
         right = np.where(x[n : n + 20] > 2, right * 3 + x[n], right)
     assert np.array_equal(run(client, kernel, x, np.zeros(20, np.int32), dim=20)[1], right)
+    assert any(verdicts) and shortened
