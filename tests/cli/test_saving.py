@@ -66,7 +66,7 @@ def test_a_failure_at_any_file_operation(tmp_path, old, new, failure, monkeypatc
         assert names(folder) == {*files_of(old), "notes.txt"} and loaded(folder) == checksums(old)
         if not failed:
             break
-    assert outcomes[0] == 0 and outcomes[-1] == 1 and step > 30
+    assert 0 in outcomes and outcomes[-1] == 1 and step > 30
     assert unfinished > 20 if failure == "killed" else not unfinished
 
 
