@@ -18,6 +18,7 @@ from cubepy.support.arithmetic import ceil_div, round_up
 from cubepy.support.untraced import untraced
 
 _WIDEST = 256  # of a tile, in items of 16 bits
+_BLOCKS_IN_A_SUM = 128  # of keys; where there are many, the sum so far is then set aside
 _MOST_SCALE = 1e37  # within it and its inverse, the kernel's scales are normal f32
 
 
@@ -29,6 +30,7 @@ class _Sizes(NamedTuple):
     in_pieces: bool  # the queries are wider than that
     causal: bool
     sign: int  # of the scale
+    is_long: bool  # there are too many keys for one running sum to be accurate
 
 
 @cube
@@ -77,7 +79,7 @@ def _attention(
 ) -> None:
     """It starts with the longest rows, and with their last keys, which alone need a mask."""
     sizes, dtype, scales = _Sizes(*how), working_type(q.dtype), (scale, power_of_two)
-    rows, step, width, value_width, _, causal, _ = sizes
+    rows, step, width, value_width, _, causal, *_ = sizes
     row, head = tile.count(0) - 1 - tile.index(0), (tile.index(2), tile.index(1))
     queries, seen = _block(q, head, (row, 0), rows, width), k.shape[2]
     limits: Any = seen
@@ -90,6 +92,7 @@ def _attention(
     scores = _scores(q, queries, k, head, row, last, sizes)
     weights, _, state = _softmax_step(scores, scales, limits - last * step, state)
     weights, acc = weights.astype(F), tile.zeros((rows, value_width), dtype)
+    earlier = acc
     # The softmax of one block runs beside the product of the block before with its values.
     for n in range(last):
         block = last - n - 1
@@ -98,7 +101,12 @@ def _attention(
         visible = limits - block * step if causal and step % rows else None
         fresh, fade, state = _softmax_step(scores, scales, visible, state)
         acc, weights = acc * fade, fresh.astype(F)
+        if sizes.is_long:
+            earlier = earlier * fade
+            if n % _BLOCKS_IN_A_SUM == 0:
+                earlier, acc = earlier + acc, tile.zeros(acc.shape, dtype)
     acc = tile.mma(weights, _block(v, head, (0, 0), step, value_width), acc)
+    acc = acc + earlier if sizes.is_long else acc
     tile.store(out, (*head, row, 0), (acc * (1 / state[2])).astype(F))
 
 
@@ -159,7 +167,10 @@ def attention(
     )
     start, sizes = _launch(call.client, q.dtype, q.shape, value_width, fed)
     size, sign = abs(scale) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
-    arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, causal, sign)
+    # Tensor cores round their sum once for 16 keys, and have no registers for a second sum.
+    is_long = k.shape[2] > tilings.longest_sum(q.dtype)
+    is_long = is_long and not tilings.on_tensor_cores(call.client, q.dtype, False)
+    arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, causal, sign, is_long)
     if value_width <= (most := sizes[3]):
         start(result, q, k, v, *arguments)
     else:

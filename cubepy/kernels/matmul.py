@@ -154,6 +154,7 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
         idle = processors_of(client) // (batch * ceil_div(m, rows) * ceil_div(n, columns))
         parts = max(min(idle, k // _LEAST_PART), 1)
+    parts = max(parts, ceil_div(k, tilings.longest_sum(dtype)))
     start = _matmul.configure(
         (ceil_div(n, columns), ceil_div(m, rows), batch * parts), checked=False
     )

@@ -27,15 +27,24 @@ def processors_of(client: Client) -> int:
     return client.properties.processors or _USUAL_PROCESSORS
 
 
-def _on_tensor_cores(client: Client, dtype: DType, tf32: bool) -> bool:
+def on_tensor_cores(client: Client, dtype: DType, tf32: bool) -> bool:
     if "inline_ptx" not in client.properties.features:
         return False
     return dtype.name in ("float16", "bfloat16", "int8", "uint8") or (tf32 and dtype == np.float32)
 
 
+def longest_sum(dtype: DType) -> int:
+    """The most products to add one after another, for a result of this type.
+
+    The error of such a sum grows with its length: four million equal f32 terms are 2% off. These
+    limits keep it to some 1e-4 of an f32 result, and to about one rounding of a 16-bit one.
+    """
+    return {"float32": 1 << 14, "float16": 1 << 16, "bfloat16": 1 << 16}.get(dtype.name, 1 << 62)
+
+
 def _choices(client: Client, dtype: DType, tf32: bool) -> Choices:
     device, wide = client.properties, dtype.itemsize > 4
-    if _on_tensor_cores(client, dtype, tf32):
+    if on_tensor_cores(client, dtype, tf32):
         return {(m, n, k // dtype.itemsize): speed for (m, n, k), speed in _TENSOR_CORES.items()}
     if is_cpu(client):
         return {(m, n, k >> wide): speed for (m, n, k), speed in _VECTORS.items()}
@@ -67,6 +76,6 @@ def matmul_tiling(
 
 def attention_tiling(client: Client, dtype: DType, width: int) -> tuple[int, int]:
     """The queries of an instance, and the keys that it takes at a step."""
-    if _on_tensor_cores(client, dtype, False):
+    if on_tensor_cores(client, dtype, False):
         return 64, 64 if width <= 128 else 32
     return (64, 64) if is_cpu(client) else (32, 32)

@@ -10,7 +10,7 @@ import cubepy
 from cubepy import kernels
 from cubepy.codegen.targets import ptx_target
 from cubepy.compiler import driver
-from cubepy.kernels import warpgroup_tilings
+from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.runtime.debug.client import rewriting_client
 from tests.kernels.reference import (
     BF16,
@@ -275,3 +275,22 @@ def test_attention_refuses():
     ]:
         with pytest.raises(error, match=message):
             kernels.attention(*arguments, **options)
+
+
+@pytest.mark.only("cpu", "cuda")
+def test_long_sums_of_equal_terms_stay_accurate(client):
+    length, tenth = 1 << 20, float(np.float32(0.1))
+    product = kernels.matmul(client.full((2, length), 0.1), client.ones((length, 2)))
+    np.testing.assert_allclose(product.numpy(), tenth * length, 2e-4)
+    q, k = client.zeros((1, 1, 1, 4)), client.zeros((1, 1, length, 4))
+    np.testing.assert_allclose(kernels.attention(q, k, client.full(k.shape, 0.1)), tenth, 2e-4)
+
+
+@thorough
+def test_attention_that_sets_its_sum_aside(client, monkeypatch):
+    monkeypatch.setattr(tilings, "longest_sum", lambda dtype: 64)
+    q, k, v = numbers((1, 1, 3, 8)), *numbers((2, 1, 1, 300, 8), seed=1)
+    k[0, 0, 0] = 3 * q[0, 0, 0]  # the greatest score comes last, and rescales what was set aside
+    weights = np.exp(q.astype("f8") @ k.mT / 8**0.5)
+    found = kernels.attention(*map(client.array, (q, k, v))).numpy()
+    np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
