@@ -235,7 +235,8 @@ def _call_function(
     parameters = declared_parameters(function)
     gathered = [arg.arg for arg in (node.args.vararg, node.args.kwarg) if arg]
     single = {name: value for name, value in parameters.items() if name not in gathered}
-    values = declared.conform_all(ctx, values, single, frame.bound)
+    conformed = declared.conform_all(ctx, values, single, frame.bound)
+    values = {name: ctx.aliases.view(value, values[name]) for name, value in conformed.items()}
     frame.bound = ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")
     return inline(ctx, frame, node, values)
@@ -326,7 +327,8 @@ def leave_with(ctx: Context, value: Any, at_end: bool = False) -> None:
         ctx.env.clear()
     else:
         if frame.returns and not at_end:
-            value = declared.conform(ctx, value, frame.returns, frame.bound, "the result")
+            result = declared.conform(ctx, value, frame.returns, frame.bound, "the result")
+            value = ctx.aliases.view(result, value)
         for name in () if frame.captured and _holds_closure(ctx, value) else frame.locals:
             ctx.env.pop((frame, name), None)
         ctx.bind((frame, RESULT), value)

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend import limits
+from cubepy.frontend.aliases import Aliases
 from cubepy.frontend.choices import Choices
 from cubepy.frontend.guards import Guards
+from cubepy.frontend.unread import Change, Changes
 from cubepy.frontend.values import (
     Keywords,
     Kind,
@@ -101,6 +103,22 @@ class Allocation(NamedTuple):
     time: int
 
 
+class Write(NamedTuple):
+    """A store or an atomic. Only a plain store has the last four."""
+
+    time: int
+    buffer: Buffer
+    location: Location | None
+    place: Any = None
+    byte: int = 0  # within the item
+    value: Value | None = None
+    through: Record | None = None  # the copy whose change this is
+
+    def has_run(self, ctx: Context) -> bool:
+        """Whether it has on every path to the code that is being lowered."""
+        return ctx.b.recalled(("write", self.time)) is not None
+
+
 class Binding(NamedTuple):
     value: Any
     location: Location | None
@@ -160,6 +178,10 @@ class Context:
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
         self.loop_shapes: dict[Hashable, Any] = {}
         self.choices = Choices()
+        self.aliases = Aliases()
+        self.changes = Changes()
+        self.writes: list[Write] = []
+        self.refreshed: dict[Key, int] = {}  # when a copy's field was last loaded again
         self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
         # Python's iterators by id, with the region and loop depth that made each, and if spent.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
@@ -172,11 +194,30 @@ class Context:
 
     def bind(self, key: Key, value: Any) -> None:
         put(self.env, key, value, self.b.location)
+        if isinstance(value, Record):
+            self.changes.note_derived(self.env[key], value)
+
+    def read(self, key: Key) -> Binding | None:
+        """The binding of a variable or field that the kernel's code uses."""
+        self.changes.note_read(key, binding := self.env.get(key))
+        return binding
+
+    def note_change(self, change: Change) -> None:
+        """A helper's change counts only if all that its caller's statement does is call it."""
+        statement = self.changes.statement
+        is_own = self.frame.function is self.changes.kernel and not self.frame.enclosing
+        if statement and (is_own or isinstance(statement.node, ast.Expr)):
+            statement.changes.append(change)
+
+    def note_write(self, buffer: Buffer, *details: Any) -> None:
+        self.writes.append(write := Write(clock(), buffer, self.b.location, *details))
+        self.b.remember(("write", write.time), TRUE)
 
     def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
-        env = self.env if env is None else env
+        """With `env` it is the compiler that looks, which does not count as reading them."""
+        find = self.read if env is None else env.get
         return [
-            binding.value if (binding := env.get((record, n))) else value
+            binding.value if (binding := find((record, n))) else value
             for n, value in enumerate(record.initial)
         ]
 

@@ -34,13 +34,15 @@ def _constant(ctx: Context, node: ast.Constant) -> Any:
 @lowers(ast.Attribute)
 def _attribute(ctx: Context, node: ast.Attribute) -> Any:
     holder = holders.lower(ctx, node.value)
-    return holders.each(ctx, holder, lambda one: members.attribute(ctx, one, node.attr))
+    found = holders.each(ctx, holder, lambda one: members.attribute(ctx, one, node.attr))
+    return flow.readable(ctx, found, node.attr)
 
 
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
     holder, key = holders.lower(ctx, node.value), ctx.lower(node.slice)
-    return holders.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+    found = holders.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+    return flow.readable(ctx, found, "this item")
 
 
 @lowers(ast.Slice)

@@ -14,7 +14,7 @@ from enum import Enum
 from typing import Any
 
 from cubepy.errors import Location
-from cubepy.frontend import shapes
+from cubepy.frontend import aliases, matrices, shapes
 from cubepy.frontend.context import (
     Binding,
     Context,
@@ -26,7 +26,7 @@ from cubepy.frontend.context import (
     put,
 )
 from cubepy.frontend.shapes import Shape, Side
-from cubepy.frontend.values import Closure, Record, Unset, describe
+from cubepy.frontend.values import Closure, Matrix, Record, Unset, describe
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -144,6 +144,7 @@ class Crossing:
     def __init__(self, side: Side) -> None:
         self.ctx, self.env, self.opened = side.ctx, side.env, side.opened
         self.shapes: dict[Key, tuple[Shape, Location | None]] = {}
+        self._arrays = aliases.Merge(side.ctx)
 
     @classmethod
     def of(cls, side: Side) -> Crossing:
@@ -164,7 +165,42 @@ class Crossing:
                 found += side.leaves(binding.value, shape)
             else:
                 found += map(undefined, shapes.leaf_types(shape))
+        if side:
+            self._note_path(side.env)
         return found
+
+    def _note_path(self, env: Environment) -> None:
+        for key in self.shapes:
+            if binding := env.get(key):
+                self.ctx.changes.note_flow(binding.made, (self, key))
+        for _, value in self._parts_in(env):  # a new record takes over what it holds
+            for index in range(len(value.initial)) if isinstance(value, Record) else ():
+                self.ctx.changes.note_read((value, index), env.get((value, index)))
+        arrays = self._arrays_in(env)
+        if env is not self.env:
+            self._arrays.end_trip(arrays)
+        self._arrays.add_path(env, arrays)
+
+    def _parts_in(self, env: Environment) -> Iterator[tuple[Hashable, Any]]:
+        """Each tuple, record, tile or the like that is made again, and where it is held."""
+        pending: list[tuple[Hashable, Any, Shape]] = [
+            (key, binding.value, shape)
+            for key, (shape, _) in self.shapes.items()
+            if isinstance(shape, shapes.Group) and (binding := lookup(env, key))
+        ]
+        for slot, value, shape in pending:
+            if isinstance(shape, shapes.Group):
+                yield slot, value
+                if isinstance(value, tuple | Record) and not aliases.is_array(value):
+                    parts = value if isinstance(value, tuple) else self.ctx.fields(value, env)
+                    pairs = enumerate(zip(parts, shape.parts, strict=True))
+                    pending += [((slot, n), *pair) for n, pair in pairs]
+
+    def has_matrix(self) -> bool:
+        return any(isinstance(value, Matrix) for _, value in self._parts_in(self.env))
+
+    def _arrays_in(self, env: Environment) -> aliases.Slots:
+        return {slot: value for slot, value in self._parts_in(env) if aliases.is_array(value)}
 
     def arrive(self, results: Iterator[Value], env: Environment | None = None) -> Environment:
         """The variables outside the region: these, added to `env` or to those from before it."""
@@ -175,6 +211,11 @@ class Crossing:
         made: dict[Hashable, Record] = {}
         for key, (shape, location) in self.shapes.items():
             put(env, key, shapes.rebuild(self.ctx, shape, results, made), location)
+            self.ctx.changes.note_flow((self, key), env[key].made)
+        if self._arrays.has_paths:
+            self._arrays.finish(self._arrays_in(env))
+        else:
+            self._arrays.start_trip(self.env, self._arrays_in(self.env), self._arrays_in(env))
         return env
 
 
@@ -189,6 +230,9 @@ def _merge(ctx: Context, condition: Value, arms: list[tuple[Region, Paths]]) -> 
             with ctx.b.inside(region):
                 flag = FALSE if side is None else TRUE if len(paths) == 1 else paths[kind].flag
                 region.yields += [flag, *crossing.leaves(side)]
+    chosen = [c for kind, c in crossings.items() if all(kind in paths for _, paths in arms)]
+    if any(crossing.has_matrix() for crossing in chosen):
+        matrices.require_same_choice(ctx, condition)
     results = iter(ctx.b.finish_if(condition, arms[0][0], arms[1][0]))
     return settle({kind: Path(next(results), c.arrive(results)) for kind, c in crossings.items()})
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cubepy.frontend import members, memory, numbers, records, subscripts
+from cubepy.frontend import flow, members, memory, numbers, records, subscripts
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Closure, Method, Record, RunTime, Scalar, class_of, sort_of
 from cubepy.ir.nodes import Value
@@ -56,6 +56,7 @@ def lower(ctx: Context, node: ast.expr) -> Any:
         found = _attribute(ctx, holder, node.attr)
     else:
         found = _item(ctx, holder, ctx.lower(node.slice))
+    found = flow.readable(ctx, found, "this item")
     ctx.b.location = outer
     return found
 

@@ -23,6 +23,7 @@ from cubepy.frontend import (  # noqa: F401  (importing them registers what they
     python_builtins,
     sequence_builtins,
     statements,
+    tile_offsets,
     tiles,
 )
 from cubepy.frontend.context import Context
@@ -94,6 +95,8 @@ def lower_kernel(
         buffer.invariant = not buffer.written and not (buffer.aliased and overwritten)
     if grid.tiled:
         _refuse_units(function)
+    if grid.tiled and checked:
+        tile_offsets.check_offsets(function)
     _check_memory(ctx, function, "shared", target.shared_bytes)
     _check_memory(ctx, function, "local", limits.LOCAL_BYTES)
     return function, ctx.guards
@@ -102,6 +105,7 @@ def lower_kernel(
 def _inline_kernel(
     ctx: Context, kernel: CubeFunction, node: FunctionNode, values: dict[str, Any]
 ) -> None:
+    ctx.changes.enter(kernel._function, values.values())
     with ctx.at(node):
         outermost = decorators.compiled_form(ctx, kernel) or kernel
     if outermost._function is not kernel._function:
@@ -113,6 +117,7 @@ def _inline_kernel(
         ctx.frame.bound = bound
     ctx.frame.is_kernel = True
     calls.inline(ctx, ctx.frame, node, values)
+    ctx.changes.refuse_unread()
 
 
 def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:

@@ -142,6 +142,16 @@ def require_agreement(ctx: Context, values: Sequence[Any], what: str) -> Value:
     return ctx.check(agreed, "value", f"{what} must be the same for all the units of a plane")
 
 
+def require_same_choice(ctx: Context, condition: Value) -> None:
+    """Each unit holds a share of a matrix, so units that chose differently would mix two."""
+    if ctx.checked and condition.id:
+        every, some = (
+            ctx.b.emit("plane_reduce", [condition], [BOOL], kind=kind)[0] for kind in ("and", "or")
+        )
+        message = "the units of a plane must choose alike between matrices"
+        ctx.check(ctx.b.op("or", every, ctx.b.op("not", some)), "value", message)
+
+
 def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
     first, *others = (x for x in operands if isinstance(x, Matrix))
     if other := next((x for x in others if x.shape != first.shape), None):

@@ -59,9 +59,11 @@ def _fill(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> Matrix:
 def attribute(ctx: Context, matrix: Matrix, name: str) -> Any:
     if name == "astype":
         return Method(tile_builtins.astype, matrix, built_in=True)
+    if name == "copy":
+        return Method(tiles.copy, matrix, built_in=True)
     if name in ("T", "mT"):
         matrices.require_plane(ctx)
-        return matrices.transposed(ctx, matrix)
+        return ctx.aliases.view(matrices.transposed(ctx, matrix), matrix)
     known = {"shape": matrix.shape, "dtype": matrix.elements[0].value.type}
     return known.get(name, NotImplemented)
 

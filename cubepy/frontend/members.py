@@ -164,7 +164,8 @@ def _of_view(ctx: Context, view: View, name: str) -> Any:
 
 def _of_record(ctx: Context, record: Record, name: str) -> Any:
     if (index := records.field_index(record, name)) is not None:
-        return flow.readable(ctx, ctx.fields(record)[index], name)
+        binding = ctx.read((record, index))
+        return flow.readable(ctx, binding.value if binding else record.initial[index], name)
     if not struct_info(record.cls):
         if name == "dtype" and records.is_vector(record):
             elements = [numbers.number(ctx, x) for x in records.fields(ctx, record)]
@@ -220,7 +221,7 @@ def set_member(ctx: Context, record: Record, index: int, value: Any) -> None:
     if record.home and not record.frozen:
         place, item, byte = record.home
         member, offset = memory.members(item)[index]
-        memory.store(ctx, place, value, member, byte + offset)
+        memory.store(ctx, place, value, member, byte + offset, through=record)
         if not isinstance(member, DType):  # it is a copy now, whose changes go to memory too
             value = memory.load(ctx, place, member, byte + offset)
     records.set_field(ctx, record, index, value)

@@ -221,22 +221,28 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
             )
             return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
         parts = tuple(read(member, byte + offset) for member, offset in members(item))
-        return Record(
-            item.cls if isinstance(item, StructType) else Vector, parts, (place, item, byte)
-        )
+        cls = item.cls if isinstance(item, StructType) else Vector
+        return Record(cls, parts, (place, item, byte), loaded=clock())
 
     return read(item or place.view.item, byte)
 
 
-def writable(ctx: Context, buffer: Buffer) -> Buffer:
+def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
+    """Every write comes through here. `details` are those of a `Write`."""
     if buffer.space == "constant":
         raise ctx.error("a constant table cannot be written", "pass the array as an argument")
     buffer.written = True
+    ctx.note_write(buffer, *details)
     return buffer
 
 
 def store(
-    ctx: Context, place: Place, value: Any, item: ItemType | None = None, byte: int = 0
+    ctx: Context,
+    place: Place,
+    value: Any,
+    item: ItemType | None = None,
+    byte: int = 0,
+    through: Record | None = None,
 ) -> None:
     """Stores an item, or with `item` and `byte` one member of it."""
     item = item or place.view.item
@@ -245,7 +251,8 @@ def store(
 
         def write(buffer: Buffer) -> list[Value]:
             index = scalar_index(ctx, buffer, place, byte, item)
-            ctx.b.store(writable(ctx, buffer), index, scalar, place.mask)
+            written = writable(ctx, buffer, place, byte, scalar, through)
+            ctx.b.store(written, index, scalar, place.mask)
             return []
 
         on_buffer(ctx, place.view, write)

@@ -40,7 +40,7 @@ from cubepy.lang.types import Vector
 
 def find(receiver: Scalar | Record | View | Keywords | Tile | tuple[Any, ...], name: str) -> Any:
     """The bound method, or NotImplemented."""
-    if isinstance(receiver, Tile):
+    if isinstance(receiver, Tile) and name not in _METHODS[Tile]:
         recipe = tile_recipes.METHODS.get(name)
         return Method(as_kernel_code(recipe), receiver) if recipe else NotImplemented
     methods = _METHODS[class_of(receiver)]
@@ -243,5 +243,6 @@ _METHODS = {
     list: _by_name(_copy, _append, _extend, _insert, _pop, _clear, _reverse, _sort, _count, _index),
     tuple: _by_name(_count, _index),
     View: _by_name(_reshape, _transpose, _fill, _dot, *_REDUCTIONS),
+    Tile: _by_name(tiles.copy, tiles.flatten),
     Keywords: _by_name(_items, _keys, _values, _get),
 }

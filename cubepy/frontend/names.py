@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import flow, hints, holders, iteration, members, subscripts
+from cubepy.frontend import aliases, flow, hints, holders, iteration, members, subscripts
 from cubepy.frontend.context import Context, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
+from cubepy.ir.nodes import clock
 
 
 def key_of(ctx: Context, name: str) -> Key:
@@ -27,8 +28,10 @@ def key_of(ctx: Context, name: str) -> Key:
 def _name(ctx: Context, node: ast.Name) -> Any:
     name = node.id
     if frame := ctx.frame.scope_of(name):
-        if (binding := ctx.env.get((frame, name))) is None:
+        if (binding := ctx.read((frame, name))) is None:
             raise ctx.error(f"`{name}` is read before it is assigned", "give it a value first")
+        if aliases.is_array(binding.value):
+            ctx.aliases.last_read[binding.value] = clock()
         return flow.readable(ctx, binding.value, name)
     function = ctx.frame.function
     if name in (free := function.__code__.co_freevars) and function.__closure__:

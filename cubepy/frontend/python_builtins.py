@@ -212,7 +212,8 @@ def _copy(ctx: Context, value: Any, /) -> Any:
         raise ctx.error("an array cannot be copied in a kernel", "copy its items in a loop")
     if isinstance(value, Record):
         return Record(value.cls, tuple(records.fields(ctx, value)))
-    return ctx.python(copy.copy, value) if is_comptime(value) else value
+    is_copied = is_comptime(value) or isinstance(value, Tile | Matrix)
+    return ctx.python(copy.copy, value) if is_copied else value
 
 
 @builtin(dataclasses.replace)

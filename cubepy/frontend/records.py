@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from cubepy.frontend import flow, limits, matrices, numbers, shapes, tiles
+from cubepy.frontend import aliases, flow, limits, matrices, numbers, tiles
 from cubepy.frontend.context import Context
+from cubepy.frontend.unread import Change
 from cubepy.frontend.values import (
     Kind,
     Matrix,
@@ -18,6 +19,7 @@ from cubepy.frontend.values import (
     describe,
     is_host_vector,
 )
+from cubepy.ir.types import VectorType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -86,7 +88,7 @@ def fields(ctx: Context, record: Record) -> list[Any]:
 
 
 def field(ctx: Context, record: Record, index: int) -> Any:
-    binding = ctx.env.get((record, index))
+    binding = ctx.read((record, index))
     value = binding.value if binding else record.initial[index]
     return flow.readable(ctx, value, f"a field of {describe(record)}")
 
@@ -99,7 +101,8 @@ def field_index(record: Record, name: str) -> int | None:
 
 def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
     """A value on its way into a vector, which keeps its type as an array does."""
-    current = numbers.number(ctx, field(ctx, vector, index))
+    old = ctx.fields(vector, ctx.env)[index]
+    current = numbers.number(ctx, flow.readable(ctx, old, f"a field of {describe(vector)}"))
     kind: Kind = numbers.kind_of(ctx, current)
     if kind.weak:
         kind = numbers.promote(
@@ -120,7 +123,11 @@ def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
     _changeable(ctx, record)
     if record.chosen_at:
         _cast_doubt(ctx, record, index)
-    ctx.bind((record, index), value)
+    ctx.bind(key := (record, index), value)
+    if record in ctx.changes.arguments:
+        ctx.note_change(Change(key, ctx.env[key].made))
+    if is_vector(record):
+        aliases.after_assignment(ctx, record, index)
 
 
 def _cast_doubt(ctx: Context, record: Record, index: int) -> None:
@@ -154,13 +161,17 @@ def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]
     return result
 
 
-def retire(ctx: Context, vector: Record) -> None:
-    """After `v += w`, other names for the old `v` cannot be read: NumPy would have changed them."""
-    side = shapes.Side(ctx, ctx.env, 0)
-    doubt = Unset(
-        f"this vector had another name when it was updated in place at {ctx.b.location}",
-        "write `v = v + w` there to make a new vector, or copy it first with `.copy()`",
-    )
-    for record in filter(side.names, (vector, *vector.twins)):
-        for index in range(len(record.initial)):
-            ctx.bind((record, index), doubt)
+def vector_slice(ctx: Context, vector: Record, key: slice) -> Record:
+    """A copy, which like its vector writes its changes to the tensor that it came from."""
+    places = ctx.python(range(len(vector.initial)).__getitem__, key)
+    part = make_vector(ctx, [field(ctx, vector, index) for index in places])
+    if vector.home and places.step == 1:
+        place, item, byte = vector.home
+        first = byte + places.start * item.element.itemsize
+        part.home = place, VectorType(item.element, len(places)), first
+        part.loaded = vector.loaded
+    elif vector.home:
+        part.frozen = f"it is a slice with a step of an item of `{vector.home[0].view.name}`"
+    elif vector in ctx.changes.arguments:
+        ctx.changes.arguments.add(part)
+    return ctx.aliases.view(part, vector, [places])

@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from cubepy.errors import CompileError
 from cubepy.frontend import (
+    aliases,
     calls,
     declared,
     flow,
@@ -22,13 +23,15 @@ from cubepy.frontend import (
     operators,
     output,
     records,
+    stale_copies,
     subscripts,
 )
 from cubepy.frontend.comprehensions import consumed
 from cubepy.frontend.conditions import branch_on, condition
-from cubepy.frontend.context import Context, lowers
+from cubepy.frontend.context import Context, bound_since, lowers
 from cubepy.frontend.expressions import closure, lower_call
 from cubepy.frontend.syntax import assigned_names
+from cubepy.frontend.unread import Change, Statement
 from cubepy.frontend.values import (
     TRUTH,
     Closure,
@@ -40,9 +43,12 @@ from cubepy.frontend.values import (
     is_comptime,
     literal,
 )
-from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Value, const
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Value, clock, const
+from cubepy.ir.ops import Effect, effects
 from cubepy.ir.types import i32
 from cubepy.lang.annotations import declared as read_annotation
+
+Simple = TypeVar("Simple", bound=ast.stmt)
 
 
 class _FailedAssertion(CompileError, AssertionError):
@@ -57,6 +63,36 @@ def _block(ctx: Context, statements: list[ast.stmt]) -> flow.Step:
     return lambda: flow.sequence(ctx, _steps(ctx, statements))
 
 
+def _may_change(lower: Callable[[Context, Simple], None]) -> Callable[[Context, Simple], None]:
+    """Notes what a statement of the kernel's own body changes, in case that is never read."""
+
+    def noted(ctx: Context, node: Simple) -> None:
+        frame, changes = ctx.frame, ctx.changes
+        if frame.function is not changes.kernel or frame.enclosing or changes.statement:
+            return lower(ctx, node)
+        statement = changes.statement = Statement(node, ctx.b.location)
+        region, first, began = ctx.b.region, len(ctx.b.region.ops), clock()
+        lower(ctx, node)
+        does_more = False
+        if statement.changes:
+            changed = {change.key for change in statement.changes}
+            does_more = any(map(_has_effect, region.ops[first:]))
+            if isinstance(node, ast.Expr) and does_more:
+                statement.changes.clear()
+            does_more |= any(
+                key not in changed and flow.outlives(key, began)
+                for key in bound_since(ctx.env, began)
+                if not isinstance(ctx.env[key].value, Unset)
+            )
+        return changes.end_statement(does_more)
+
+    return noted
+
+
+def _has_effect(op: Op) -> bool:
+    return bool(effects(op) & Effect.WRITES) or any(x.name == "print" for x in op.walk())
+
+
 @lowers(ast.Nonlocal)
 def _nonlocal(ctx: Context, node: ast.Nonlocal) -> None:
     if not ctx.frame.locals.isdisjoint(node.names):
@@ -69,6 +105,7 @@ def _nothing(ctx: Context, node: ast.stmt) -> None:
 
 
 @lowers(ast.Expr)
+@_may_change
 def _expression(ctx: Context, node: ast.Expr) -> None:
     def discard(value: Any) -> None:
         if isinstance(value, Matrix):
@@ -90,7 +127,10 @@ def _expression(ctx: Context, node: ast.Expr) -> None:
 
 
 @lowers(ast.Assign)
+@_may_change
 def _assign(ctx: Context, node: ast.Assign) -> None:
+    for target in node.targets:
+        stale_copies.before_assignment(ctx, target)
     unpacked = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List)
     value = consumed(ctx, node.value) if unpacked else ctx.lower(node.value)
     for target in node.targets:
@@ -98,30 +138,46 @@ def _assign(ctx: Context, node: ast.Assign) -> None:
 
 
 @lowers(ast.AnnAssign)
+@_may_change
 def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
     if node.value is None:
         return
+    stale_copies.before_assignment(ctx, node.target)
     value, frame = ctx.lower(node.value), ctx.frame
     annotation = ctx.comptime(ctx.lower(node.annotation), "an annotation")
     wanted = ctx.python(read_annotation, annotation, frame.function.__globals__, frame.type_names)
     what = f"`{ast.unparse(node.target)}`"
-    names.assign(ctx, node.target, declared.conform(ctx, value, wanted, dict(frame.bound), what))
+    conformed = declared.conform(ctx, value, wanted, dict(frame.bound), what)
+    names.assign(ctx, node.target, ctx.aliases.view(conformed, value))
 
 
 @lowers(ast.AugAssign)
+@_may_change
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
         new = operators.binary(ctx, node.op, old, operand, in_place=True)
+        began = clock()
         holders.each(ctx, holder, lambda one: put(one, new))
-        if records.is_vector(old):
-            records.retire(ctx, old)
+        if not aliases.is_array(old) or records.is_vector(holder):  # `v[:2] += w` does change `v`
+            return
+        for key in bound_since(ctx.env, began) if records.is_vector(old) else ():
+            if ctx.env[key].value is new and not ctx.changes.is_from_outside(key[0]):
+                ctx.changes.note_derived(ctx.env[key], old)
+                ctx.note_change(Change(key, ctx.env[key].made, is_update=True))
+        aliases.after_update(ctx, old)
 
     def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
         update(old, operand, holder, lambda one, new: subscripts.set_item(ctx, one, key, new))
 
+    def refreshed(node: ast.expr) -> Any:
+        holder = holders.lower(ctx, node)
+        for one in holder.leaves() if isinstance(holder, holders.OneOf) else [holder]:
+            stale_copies.refresh(ctx, one)
+        return holder
+
     target = node.target
     if isinstance(target, ast.Subscript):
-        holder, key = holders.lower(ctx, target.value), ctx.lower(target.slice)
+        holder, key = refreshed(target.value), ctx.lower(target.slice)
         if slot := holders.slots(ctx, holder, key):
             operand = ctx.lower(node.value)
             holders.each(ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position))
@@ -130,7 +186,7 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
             old = holders.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
         update_item(old, ctx.lower(node.value), holder, key)
     elif isinstance(target, ast.Attribute):
-        holder, name = holders.lower(ctx, target.value), target.attr
+        holder, name = refreshed(target.value), target.attr
         old = holders.each(ctx, holder, lambda one: members.attribute(ctx, one, name))
         operand = ctx.lower(node.value)
         update(old, operand, holder, lambda one, new: members.set_attribute(ctx, one, name, new))

@@ -67,16 +67,12 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         )
     if isinstance(holder, Record) and type(key) is int and 0 <= key < len(holder.initial):
         return records.field(ctx, holder, key)
+    if records.is_vector(holder) and isinstance(key, slice):
+        return records.vector_slice(ctx, holder, _comptime_slice(ctx, key))
     items = iteration.items_of(ctx, holder, describe(holder))
     if isinstance(key, slice):
-        chosen = ctx.python(items.__getitem__, _comptime_slice(ctx, key))
-        if not isinstance(holder, Record):
-            return tuple(chosen)
-        return (
-            records.make_vector(ctx, chosen)
-            if records.is_vector(holder)
-            else Record(list, (*chosen,))
-        )
+        chosen = tuple(ctx.python(items.__getitem__, _comptime_slice(ctx, key)))
+        return Record(list, chosen) if isinstance(holder, Record) else chosen
     if not isinstance(key, Scalar):
         return ctx.python(items.__getitem__, numbers.integer(ctx, key, "an index"))
     index, _ = memory.checked_index(ctx, key, len(items), sort_of(holder))

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import limits, memory, numbers, records
+from cubepy.frontend import flow, limits, memory, numbers, records
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Partition, Record, Scalar, Tile, View, describe
-from cubepy.ir.nodes import Value, const
+from cubepy.frontend.values import Matrix, Partition, Record, Scalar, Tile, View, describe
+from cubepy.ir.nodes import Const, Value, const
 from cubepy.ir.tiles import Shape, bits_of, is_padded
 from cubepy.ir.types import BOOL, i64
 
@@ -60,13 +61,22 @@ def from_array(ctx: Context, value: Any) -> Any:
 
 
 def as_tile(ctx: Context, value: Any) -> Tile:
-    if isinstance(value := from_array(ctx, value), Tile):
+    if isinstance(value := from_array(ctx, flow.readable(ctx, value, "this tile")), Tile):
         return value
     if numbers.as_number(value) is None:
         hint = "read one with tile.load(...)" if isinstance(value, View) else ""
         hint = "use its .load()" if isinstance(value, Partition) else hint
         raise ctx.error(f"expected a tile, found {describe(value)}", hint)
     return Tile((), numbers.as_scalar(ctx, value))
+
+
+def copy(ctx: Context, value: Tile | Matrix) -> Tile | Matrix:
+    """One that an update in place of the other leaves readable."""
+    return replace(value)
+
+
+def flatten(ctx: Context, tile: Tile) -> Any:
+    return replace(reshape(ctx, tile, -1))
 
 
 def as_tuple(ctx: Context, value: Any) -> Any:
@@ -144,7 +154,7 @@ def _relabelled(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) ->
     value = tile.element.value
     if moves := tuple((old, new) for old, new in moves if old != new):
         value = ctx.b.op("tile_relabel", value, moves=moves)
-    return make(ctx, shape, Scalar(value, tile.element.weak))
+    return ctx.aliases.view(make(ctx, shape, Scalar(value, tile.element.weak)), tile)
 
 
 def axis_of(ctx: Context, axis: Any, rank: int) -> int:
@@ -180,7 +190,8 @@ def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
         return _relabelled(
             ctx, tile, shape, list(zip(bits_of(tile.shape), bits_of(shape), strict=True))
         )
-    return make(ctx, shape, take(ctx, tile, [row_major(ctx, coordinates(ctx, shape), shape)])[0])
+    (moved,) = take(ctx, tile, [row_major(ctx, coordinates(ctx, shape), shape)])
+    return ctx.aliases.view(make(ctx, shape, moved), tile)
 
 
 def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
@@ -211,7 +222,14 @@ def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
         else p
         for p in picks
     ]
-    return make(ctx, result, take(ctx, tile, [row_major(ctx, along, tile.shape)])[0])
+    part = make(ctx, result, take(ctx, tile, [row_major(ctx, along, tile.shape)])[0])
+    return ctx.aliases.view(part, tile, list(map(_indexes_picked, picks, tile.shape)))
+
+
+def _indexes_picked(pick: tuple[int, range] | Value, size: int) -> range:
+    if isinstance(pick, tuple):
+        return pick[1]
+    return range(pick.value, pick.value + 1) if isinstance(pick, Const) else range(size)
 
 
 def place(ctx: Context, key: Any, size: int) -> Value:

@@ -99,6 +99,7 @@ class Record(RunTime):
     initial: tuple[Any, ...]
     # The place, type and byte offset that it was read from. A changed field is written there too.
     home: tuple[Any, Any, int] | None = None
+    loaded: int = 0  # when it was read from there
     frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
     # Where control flow chose between it and another, while it had other names.
     chosen_at: Location | None = None
