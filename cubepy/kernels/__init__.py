@@ -1,6 +1,7 @@
 """Ready-made kernels, written in cubepy, for every client.
 
-Each function takes tensors or other libraries' arrays, and `out=`, and returns a `Tensor`.
+Each function takes tensors or other libraries' arrays, and `out=`, and returns a `Tensor`. The
+kernels use only the public language; `calls` alone, which handles arguments, sees into the runtime.
 """
 
 from cubepy.kernels.attention import attention

@@ -1,4 +1,4 @@
-"""Attention in one pass over the keys, with a running softmax. The scores never reach memory."""
+"""FlashAttention: one pass over the keys with an online softmax, so scores never reach memory."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import FLOATS, Call, DType, is_aligned, name_of, working_type
 from cubepy.kernels.lines import Shape
-from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+from cubepy.kernels.warpgroup_tilings import has_warpgroups, suits_tma
 from cubepy.support.arithmetic import ceil_div, round_up
 from cubepy.support.untraced import untraced
 
-_WIDEST = 256  # of a tile, in items of 16 bits
+_WIDEST = 256  # a tile's width, for 16-bit items
 _BLOCKS_IN_A_SUM = 128  # of keys; where there are many, the sum so far is then set aside
-_MOST_SCALE = 1e37  # within it and its inverse, the kernel's scales are normal f32
+_MOST_SCALE = 1e37  # between this and its inverse, the kernel's scales are normal f32 numbers
 
 
 class _Sizes(NamedTuple):
@@ -27,7 +27,7 @@ class _Sizes(NamedTuple):
     step: int  # keys at a time
     width: int
     value_width: int
-    in_pieces: bool  # the queries are wider than that
+    in_pieces: bool  # a query is wider than `width`, so its scores are summed over several tiles
     causal: bool
     sign: int  # of the scale
     is_long: bool  # there are too many keys for one running sum to be accurate
@@ -52,19 +52,25 @@ def _scores(q: Any, queries: Any, k: Any, head: Any, row: int, block: int, sizes
 
 @cube
 def _softmax_step(scores: Any, scales: Any, visible: Any, state: Any) -> Any:
-    """The weights of some more keys, what the earlier ones fade by, and the new state.
+    """One step of the online softmax: the weights, a factor for earlier sums, and the new state.
 
-    Scaling and subtracting the peak are one `fma`, which leaves in the exponent the rounding of
-    the scaled peak. Where that could pass 1, so can the scores' own, and a power of two stands in.
+    The state is each row's greatest score, that score scaled, and the sum of the weights.
+    `scores * scale - new_offset` is one `fma`, so the offset's rounding error stays in the
+    exponent. For huge scores that error could overflow `exp2`, so they are scaled by a power of
+    two, which is exact. Such scores are too coarse for the scale to change which keys count.
     """
-    (peak, offset, total), limits = state, np.finfo(scores.dtype)
+    (row_max, offset, total), limits = state, np.finfo(scores.dtype)
     if visible is not None:
         scores = tile.where(tile.arange(scores.shape[1]) < visible, scores, -math.inf)
-    peak = tile.maximum(peak, scores.max(axis=1, keepdims=True))
-    scale = tile.where(abs(peak) * scales[0] < 1 / limits.eps, *scales)
-    higher = tile.maximum(peak * scale, limits.min)
-    weights, fade = exp2(scores * scale - higher), exp2(offset - higher)
-    return weights, fade, (peak, higher, total * fade + weights.sum(axis=1, keepdims=True))
+    row_max = tile.maximum(row_max, scores.max(axis=1, keepdims=True))
+    scale = tile.where(abs(row_max) * scales[0] < 1 / limits.eps, *scales)
+    new_offset = tile.maximum(row_max * scale, limits.min)
+    weights, rescale = exp2(scores * scale - new_offset), exp2(offset - new_offset)
+    return (
+        weights,
+        rescale,
+        (row_max, new_offset, total * rescale + weights.sum(axis=1, keepdims=True)),
+    )
 
 
 @tile.kernel(fast_math=True)
@@ -77,7 +83,11 @@ def _attention(
     power_of_two: float,
     how: Comptime[tuple[Any, ...]],
 ) -> None:
-    """It starts with the longest rows, and with their last keys, which alone need a mask."""
+    """One instance for each block of queries. Both orders are reversed.
+
+    The last queries see the most keys under a causal mask, so they start first. The last block of
+    keys is the one that needs a mask, so it is taken before the loop.
+    """
     sizes, dtype, scales = _Sizes(*how), working_type(q.dtype), (scale, power_of_two)
     rows, step, width, value_width, _, causal, *_ = sizes
     row, head = tile.count(0) - 1 - tile.index(0), (tile.index(2), tile.index(1))
@@ -99,10 +109,10 @@ def _attention(
         scores = _scores(q, queries, k, head, row, block, sizes)
         acc = tile.mma(weights, _block(v, head, (block + 1, 0), step, value_width), acc)
         visible = limits - block * step if causal and step % rows else None
-        fresh, fade, state = _softmax_step(scores, scales, visible, state)
-        acc, weights = acc * fade, fresh.astype(F)
+        next_weights, rescale, state = _softmax_step(scores, scales, visible, state)
+        acc, weights = acc * rescale, next_weights.astype(F)
         if sizes.is_long:
-            earlier = earlier * fade
+            earlier = earlier * rescale
             if n % _BLOCKS_IN_A_SUM == 0:
                 earlier, acc = earlier + acc, tile.zeros(acc.shape, dtype)
     acc = tile.mma(weights, _block(v, head, (0, 0), step, value_width), acc)
@@ -112,12 +122,13 @@ def _attention(
 
 @functools.lru_cache(1024)
 def _launch(
-    client: Client, dtype: DType, shape: Shape, value_width: int, fed: bool
+    client: Client, dtype: DType, shape: Shape, value_width: int, uses_tma: bool
 ) -> tuple[Any, tuple[int, ...]]:
+    """The launcher, and the first five fields of `_Sizes`."""
     batch, heads, length, width = shape
-    widest = min(2 * _WIDEST // dtype.itemsize, _WIDEST) // (1 if fed else 2)
+    widest = min(2 * _WIDEST // dtype.itemsize, _WIDEST) // (1 if uses_tma else 2)
     widths = [min(round_up(n, 16 if n <= 128 else 64), widest) for n in (width or 1, value_width)]
-    if fed:
+    if uses_tma:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
         rows, step = tilings.attention_tiling(client, dtype, max(widths))
@@ -162,10 +173,10 @@ def attention(
     if not (result.size and v.size):
         result.copy_from(False)
         return call.finish()
-    fed = has_warpgroups(call.client, q.dtype) and all(
-        is_aligned(x) and can_stream(x.strides, x.dtype.itemsize, -1) for x in (q, k, v)
+    uses_tma = has_warpgroups(call.client, q.dtype) and all(
+        is_aligned(x) and suits_tma(x.strides, x.dtype.itemsize, -1) for x in (q, k, v)
     )
-    start, sizes = _launch(call.client, q.dtype, q.shape, value_width, fed)
+    start, sizes = _launch(call.client, q.dtype, q.shape, value_width, uses_tma)
     size, sign = abs(scale) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
     # Tensor cores round their sum once for 16 keys, and have no registers for a second sum.
     is_long = k.shape[2] > tilings.longest_sum(q.dtype)

@@ -61,7 +61,7 @@ def is_wgpu(client: Client) -> bool:
 
 
 def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
-    """Other axes over the items of `x`, from its first. They must stay within `x`."""
+    """A view with any shape and strides, from the first item of `x`. Nothing checks its bounds."""
     return x if shape == x.shape and strides == x.strides else x._view(shape, strides)
 
 
@@ -72,7 +72,7 @@ def reshaped(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
 
 @functools.lru_cache(1024)
 def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """An axis of one item gets none, so that a single row counts as aligned."""
+    """An axis of one item gets a stride of 0, so that a single row counts as aligned."""
     steps = contiguous_strides(shape)
     return (*(step * (n > 1) for n, step in zip(shape, steps[:-1], strict=False)), *steps[-1:])
 
@@ -149,7 +149,7 @@ class Call:
             raise self.refuse(why, ArgumentTypeError) from None
 
     def flag(self, name: str, given: Any) -> bool:
-        """Not by its truth, which a dtype or a mask given in the wrong place would have too."""
+        """Only a bool, 0 or 1: a dtype or a mask in the wrong position must not pass for True."""
         if given.__class__ is bool or (
             isinstance(given, int | np.integer | np.bool) and given in (0, 1)
         ):
@@ -157,7 +157,7 @@ class Call:
         raise self.refuse(f"{name} must be True or False, not {given!r:.60}", ArgumentTypeError)
 
     def number(self, name: str, given: Any) -> float:
-        """A finite one."""
+        """A real, finite argument, as a float."""
         is_real = isinstance(given, float | numbers.Real)
         if not (is_real or (isinstance(given, np.generic) and given.dtype in FLOATS)):
             raise self.refuse(f"{name} must be a number, not {given!r:.60}", ArgumentTypeError)

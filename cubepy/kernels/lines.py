@@ -1,7 +1,11 @@
-"""A tensor seen as lines along one axis, and the lines cut into tiles.
+"""Tiling for the functions that work along one axis: reductions, scans, softmax and the norms.
 
-Rows have the shape (outer, length), and columns (outer, length, inner). One tile kernel serves
-both: the lines run along axis 1, and the last axis is the one that is close in memory.
+A "line" is the run of items along that axis. Any tensor is viewed as rows, of the shape (outer,
+length), or as columns, of the shape (outer, length, inner). One tile kernel serves both: the lines
+run along axis 1, and the last axis has the smallest stride.
+
+An instance of the kernel loops over tiles along its lines. If there are too few lines to fill the
+device, each is split into "parts" for several instances, whose results a later launch combines.
 """
 
 from __future__ import annotations
@@ -17,10 +21,10 @@ from cubepy.support.arithmetic import ceil_div
 
 Shape = tuple[int, ...]
 
-_WIDTHS = {4: 8, 32: 64, 128: 512, 1024: 8191}  # of tiles, and the longest rows that they serve
+_WIDTHS = {4: 8, 32: 64, 128: 512, 1024: 8191}  # a tile's width: the longest row that it serves
 _MOST_COLUMNS = 128
-_FOLDED_BYTES = 4096  # what a cube loads at once
-_FEWEST_TRIPS = 8  # that are worth a second launch
+_CARRIED_BYTES = 4096  # what a cube loads with one instruction
+_FEWEST_TRIPS = 8  # a shorter loop does not repay the launch that combines the parts
 _MOST_TRIPS = 128  # bounds the rounding error of a running sum
 
 
@@ -37,7 +41,7 @@ def merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
 
 @functools.lru_cache(1024)
 def lines_of(shape: Shape, axis: int) -> Shape:
-    """The rows or columns of a contiguous tensor."""
+    """The shape of a contiguous tensor as rows or as columns."""
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     return (outer, shape[axis]) if inner == 1 else (outer, shape[axis], inner)
 
@@ -47,85 +51,88 @@ def with_length(shape: Shape, length: int) -> Shape:
 
 
 def rounded_up(n: int, base: int = 2) -> int:
-    """To a power of the base. Each tile shape is compiled anew, so there should be few."""
+    """The next power of `base`. Each tile shape is compiled anew, so there should be few."""
     power = 1
     while power < n:
         power *= base
     return power
 
 
-def tiles_in(shape: Shape, cut: Shape) -> Shape:
-    return tuple(ceil_div(n, size) for n, size in zip(shape, cut, strict=True))
+def tiles_in(shape: Shape, tile_shape: Shape) -> Shape:
+    """The number of tiles along each axis."""
+    return tuple(ceil_div(n, size) for n, size in zip(shape, tile_shape, strict=True))
 
 
 def tile_items(client: Client) -> int:
-    """A cube's worth on a GPU. On the CPU, what one plane keeps in its registers."""
+    """The items in a tile: what a cube's registers hold on a GPU, and a plane's on the CPU."""
     return 128 if is_cpu(client) else 4096
 
 
-def cut_columns(shape: Shape, along: int, items: int) -> Shape:
+def tile_for_columns(shape: Shape, along: int, items: int) -> Shape:
+    """A tile of about `items` items, of which `along` lie along each column."""
     across = min(rounded_up(shape[2], 4), max(items // along, 1))
     return (max(items // (along * across), 1), along, across)
 
 
-def cut_lines(shape: Shape, items: int) -> Shape:
-    """A tile with which to walk along the lines."""
+def tile_for_lines(shape: Shape, items: int) -> Shape:
+    """A tile of about `items` items, for a loop along the lines."""
     _, length, *inner = shape
     if inner:
         across = min(rounded_up(inner[0], 4), _MOST_COLUMNS)
-        return cut_columns(shape, min(rounded_up(length, 4), items // across), items)
+        return tile_for_columns(shape, min(rounded_up(length, 4), items // across), items)
     width = next((width for width, most in _WIDTHS.items() if length <= most), items)
     width = min(width, items)
     return (items // width, width)
 
 
-class Walk(NamedTuple):
-    """Each instance takes `trips` tiles along its lines, which gives a line `parts` parts."""
+class LinePlan(NamedTuple):
+    """Each instance loops over `trips` tiles, and `parts` instances together cover a line."""
 
-    cut: Shape
+    tile_shape: Shape
     trips: int
     parts: int
     instances: int
 
 
 @functools.lru_cache(1024)
-def walk(
-    client: Client, shape: Shape, cut: Shape | None = None, fewest_trips: int = _FEWEST_TRIPS
-) -> Walk:
-    cut = cut or cut_lines(shape, tile_items(client))
-    counts = tiles_in(shape, cut)
-    along, abreast = counts[1], math.prod(counts) // counts[1]
-    if is_cpu(client) or abreast >= 1024:
+def plan_lines(
+    client: Client, shape: Shape, tile_shape: Shape | None = None, fewest_trips: int = _FEWEST_TRIPS
+) -> LinePlan:
+    tile_shape = tile_shape or tile_for_lines(shape, tile_items(client))
+    counts = tiles_in(shape, tile_shape)
+    along, across_lines = counts[1], math.prod(counts) // counts[1]
+    if is_cpu(client) or across_lines >= 1024:
         trips = _MOST_TRIPS
     else:
-        trips = min(max(along * abreast // 8192, fewest_trips), _MOST_TRIPS)
+        trips = min(max(along * across_lines // 8192, fewest_trips), _MOST_TRIPS)
     parts = ceil_div(along, trips)
-    return Walk(cut, ceil_div(along, parts), parts, abreast * parts)
+    return LinePlan(tile_shape, ceil_div(along, parts), parts, across_lines * parts)
 
 
 @cube
-def own_place(x: Tensor[Any], cut: Shape, parts: int) -> tuple[int, ...]:
-    """This instance's tile across the lines, with its part of them on axis 1."""
+def instance_index(x: Tensor[Any], tile_shape: Shape, parts: int) -> tuple[int, ...]:
+    """This instance's (outer, part) or (outer, part, inner); outer and inner count tiles."""
     rest, inner = tile.index(0), tuple[int, ...]()
     if x.ndim == 3:
-        rest, across = divmod(rest, tile.num_tiles(x, 2, cut[2]))
+        rest, across = divmod(rest, tile.num_tiles(x, 2, tile_shape[2]))
         inner = (across,)
     return (*divmod(rest, parts), *inner)
 
 
 @cube
-def own_tiles(x: Tensor[Any], cut: Shape, part: int, trips: int) -> range:
-    return range(part * trips, min((part + 1) * trips, tile.num_tiles(x, 1, cut[1])))
+def tiles_of_part(x: Tensor[Any], tile_shape: Shape, part: int, trips: int) -> range:
+    """The indexes, along the lines, of the tiles in this part."""
+    return range(part * trips, min((part + 1) * trips, tile.num_tiles(x, 1, tile_shape[1])))
 
 
 @cube
-def folded(values: Any, across: Any, source: Tensor[Any]) -> Any:
-    """Shortens wide rows by a reduction within each unit, which leaves less to carry in a loop."""
+def partly_reduced(values: Any, reduce: Any, source: Tensor[Any]) -> Any:
+    """Reduces a wide tile to a narrower one within each unit, so a loop carries fewer registers."""
     rows, width = values.shape[:2]
-    kept = max(_FOLDED_BYTES // source.dtype.itemsize, _FOLDED_BYTES // 2)
+    kept = max(_CARRIED_BYTES // source.dtype.itemsize, _CARRIED_BYTES // 2)
     if values.ndim == 3 or width <= kept:
         return values
-    return across(values.reshape(rows, -1, kept), 1).astype(values.dtype)
+    return reduce(values.reshape(rows, -1, kept), 1).astype(values.dtype)
 
 
 @cube
@@ -136,4 +143,5 @@ def along_lines(values: Any, ndim: int) -> Any:
 
 @functools.lru_cache(1024)
 def launcher(kernel: Any, instances: int | Shape) -> Any:
+    """`kernel[instances]`, cached to save the host's time."""
     return kernel[instances]

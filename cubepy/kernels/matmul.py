@@ -1,4 +1,8 @@
-"""The matrix product."""
+"""`matmul`: one tile kernel, and the plan of how to launch it.
+
+The plan folds the leading axes into as few as it can, picks the tile, and may split the summed axis
+among instances (split-K). On Hopper it may first copy a factor, so that TMA can load it.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,18 @@ from cubepy.kernels.lines import Shape, launcher
 from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
-from cubepy.kernels.warpgroup_tilings import can_stream, has_warpgroups
+from cubepy.kernels.warpgroup_tilings import has_warpgroups, suits_tma
 from cubepy.support.arithmetic import ceil_div, round_up
 from cubepy.support.untraced import untraced
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
 Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its address is aligned
 
-_LEAST_PART = 4096  # of the summed axis, for an instance
-_WORTH_A_COPY = 128, 1 << 27  # uses of each item, and multiplications in all
+_LEAST_PART = 4096  # the shortest part of the summed axis that is worth an instance
+_WORTH_A_COPY = 128, 1 << 27  # the least uses of each item, and multiplications in all
 _LINE_BYTES = 128
 _FEW_ROWS = 32
-_COPIED = 64, 64
+_COPY_TILE = 64, 64
 
 
 @tile.kernel(launch_unchecked=True)
@@ -37,28 +41,34 @@ def _matmul(
     steps: int,
     how: Comptime[tuple[int, int, int, str, bool, bool]],
 ) -> None:
-    """If `c` has one more axis, each item of that takes the next so many steps of the sum."""
-    rows, columns, step, dtype, tf32, flips = how
-    j, i, place = tile.index(0), tile.index(1), _place_in(c.shape[:-2], tile.index(2))
+    """With split-K, `c` has an extra first axis, for the parts. Each takes `steps` steps.
+
+    With `transposes` it computes the transpose, `b.T @ a.T`, and transposes that back.
+    """
+    rows, columns, step, dtype, tf32, transposes = how
+    j, i, place = tile.index(0), tile.index(1), _unravel(c.shape[:-2], tile.index(2))
     batch, ones = place[c.ndim - a.ndim :], (1,) * (a.ndim - 2)
     first = place[0] * steps if c.ndim > a.ndim else 0
-    acc = tile.zeros((columns, rows) if flips else (rows, columns), working_type(np.dtype(dtype)))
+    acc = tile.zeros(
+        (columns, rows) if transposes else (rows, columns), working_type(np.dtype(dtype))
+    )
     for k in range(steps):
         left = tile.load(a, (*batch, i, first + k), (*ones, rows, step)).reshape(rows, step)
         right = tile.load(b, (*batch, first + k, j), (*ones, step, columns)).reshape(step, columns)
-        left, right = (right.T, left.T) if flips else (left, right)
+        left, right = (right.T, left.T) if transposes else (left, right)
         acc = tile.mma(left.astype(np.dtype(dtype)), right.astype(np.dtype(dtype)), acc, tf32=tf32)
-    tile.store(c, (*place, i, j), (acc.T if flips else acc).astype(c.dtype))
+    tile.store(c, (*place, i, j), (acc.T if transposes else acc).astype(c.dtype))
 
 
 @tile.kernel(launch_unchecked=True)
 def _copy(out: Tensor[Any], x: Tensor[Any]) -> None:
-    place = (*_place_in(x.shape[:-2], tile.index(2)), tile.index(1), tile.index(0))
-    tile.store(out, place, tile.load(x, place, (1,) * (x.ndim - 2) + _COPIED))
+    place = (*_unravel(x.shape[:-2], tile.index(2)), tile.index(1), tile.index(0))
+    tile.store(out, place, tile.load(x, place, (1,) * (x.ndim - 2) + _COPY_TILE))
 
 
 @cube
-def _place_in(shape: Any, number: int) -> Any:
+def _unravel(shape: Any, number: int) -> Any:
+    """As `np.unravel_index`."""
     place = tuple[int, ...]()
     for length in unroll(shape[:0:-1]):
         number, along = divmod(number, length)
@@ -66,24 +76,30 @@ def _place_in(shape: Any, number: int) -> Any:
     return (number, *place)[: len(shape)]
 
 
-def _swapped(x: Tensor[Any]) -> Tensor[Any]:
+def _transposed(x: Tensor[Any]) -> Tensor[Any]:
     return view(x, *((*s[:-2], s[-1], s[-2]) for s in (x.shape, x.strides)))
 
 
-def _streamable_copy(x: Tensor[Any], summed: int) -> Tensor[Any]:
-    """With aligned lines. It keeps its order if that will do, and what is broadcast stays so."""
+def _copy_for_tma(x: Tensor[Any], summed: int) -> Tensor[Any]:
+    """A copy with aligned rows or columns, which TMA can load.
+
+    A 16-bit matrix keeps its order, and others get the summed axis last. Broadcast axes stay so.
+    """
     size, by_columns = x.dtype.itemsize, abs(x.strides[-2]) < abs(x.strides[-1])
-    if flips := by_columns if size == 2 else summed == -2:
-        x = _swapped(x)
+    if transposes := by_columns if size == 2 else summed == -2:
+        x = _transposed(x)
     *batch, rows, length = x.shape
     own = [n if step else 1 for n, step in zip(batch, x.strides, strict=False)]
-    room = x.client.empty((*own, rows, round_up(length, _LINE_BYTES // size)), x.dtype)
-    shape, grid = (*own, rows, length), (ceil_div(length, _COPIED[1]), ceil_div(rows, _COPIED[0]))
+    padded = x.client.empty((*own, rows, round_up(length, _LINE_BYTES // size)), x.dtype)
+    shape, grid = (
+        (*own, rows, length),
+        (ceil_div(length, _COPY_TILE[1]), ceil_div(rows, _COPY_TILE[0])),
+    )
     start = launcher(_copy, (*grid, math.prod(own)))
-    start(view(room, shape, room.strides), view(x, shape, x.strides))
-    steps = [step * (n > 1) for n, step in zip(own, room.strides, strict=False)]
-    copy = view(room, x.shape, (*steps, *room.strides[-2:]))
-    return _swapped(copy) if flips else copy
+    start(view(padded, shape, padded.strides), view(x, shape, x.strides))
+    steps = [step * (n > 1) for n, step in zip(own, padded.strides, strict=False)]
+    copy = view(padded, x.shape, (*steps, *padded.strides[-2:]))
+    return _transposed(copy) if transposes else copy
 
 
 def _forms(a: Form, b: Form) -> tuple[Shape, Form, Form, Form]:
@@ -120,11 +136,11 @@ class _Plan(NamedTuple):
     shape: Shape
     dtype: DType
     forms: list[Form]
-    copies: list[bool]  # the factors that are worth a copy which can be streamed
-    start: Any  # None for a product with a vector
+    copies: list[bool]  # for each factor: whether to copy it first, for TMA
+    start: Any  # the launcher, or None to use `matvec`
     parts: int  # of the summed axis
     steps: int
-    how: tuple[Any, ...]
+    how: tuple[Any, ...]  # the comptime argument of `_matmul`
 
 
 @functools.lru_cache(1024)
@@ -133,23 +149,23 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
     shape, *forms = _forms(a[:2], b[:2])
     (*lengths, m, n), k, copies = forms[0][0], forms[1][0][-1], [False, False]
     batch = math.prod(lengths)
-    if fed := a_type == b_type and has_warpgroups(client, dtype, tf32):
+    if uses_tma := a_type == b_type and has_warpgroups(client, dtype, tf32):
         ready = [
-            a_is_aligned and can_stream(forms[1][1], dtype.itemsize, -1),
-            b_is_aligned and can_stream(forms[2][1], dtype.itemsize, -2),
+            a_is_aligned and suits_tma(forms[1][1], dtype.itemsize, -1),
+            b_is_aligned and suits_tma(forms[2][1], dtype.itemsize, -2),
         ]
         uses = [n, m] if batch * m * n * k >= _WORTH_A_COPY[1] else [0, 0]
         lacking = [not is_ready for is_ready in ready]
-        if fed := all(uses[side] >= _WORTH_A_COPY[0] for side in (0, 1) if lacking[side]):
+        if uses_tma := all(uses[side] >= _WORTH_A_COPY[0] for side in (0, 1) if lacking[side]):
             copies = lacking
-    if not batch * m * n * k or (min(m, n) == 1 and not (fed and max(m, n) > _FEW_ROWS)):
+    if not batch * m * n * k or (min(m, n) == 1 and not (uses_tma and max(m, n) > _FEW_ROWS)):
         return _Plan(shape, dtype, forms, copies, None, 1, 0, ())
     # A warpgroup's product has 64 rows at least, but may have few columns.
-    flips = fed and m <= _FEW_ROWS < n
-    if fed:
-        sides = (*lengths, n, m) if flips else (*lengths, m, n)
+    transposes = uses_tma and m <= _FEW_ROWS < n
+    if uses_tma:
+        sides = (*lengths, n, m) if transposes else (*lengths, m, n)
         (rows, columns, step), parts = warpgroup_tilings.matmul_tiling(client, dtype, sides, k)
-        rows, columns = (columns, rows) if flips else (rows, columns)
+        rows, columns = (columns, rows) if transposes else (rows, columns)
     else:
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
         idle = processors_of(client) // (batch * ceil_div(m, rows) * ceil_div(n, columns))
@@ -158,7 +174,7 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
     start = _matmul.configure(
         (ceil_div(n, columns), ceil_div(m, rows), batch * parts), checked=False
     )
-    how = rows, columns, step, dtype.name, tf32, flips
+    how = rows, columns, step, dtype.name, tf32, transposes
     return _Plan(shape, dtype, forms, copies, start, parts, ceil_div(k, step * parts), how)
 
 
@@ -167,10 +183,10 @@ def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> No
         if c.shape[-1] == 1:
             matvec(a, b[..., 0], out=c[..., 0])
         else:
-            matvec(_swapped(b), a[..., 0, :], out=c[..., 0, :])
+            matvec(_transposed(b), a[..., 0, :], out=c[..., 0, :])
         return
-    a = _streamable_copy(a, -1) if plan.copies[0] else a
-    b = _streamable_copy(b, -2) if plan.copies[1] else b
+    a = _copy_for_tma(a, -1) if plan.copies[0] else a
+    b = _copy_for_tma(b, -2) if plan.copies[1] else b
     if plan.parts == 1:
         plan.start(c, a, b, plan.steps, plan.how)
         return

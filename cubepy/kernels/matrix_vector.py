@@ -11,17 +11,17 @@ import numpy as np
 from cubepy import Client, Comptime, Tensor, tile
 from cubepy.kernels.calls import Call, DType, reshaped, view, working_type
 from cubepy.kernels.lines import (
+    LinePlan,
     Shape,
-    Walk,
     along_lines,
-    cut_lines,
-    folded,
+    instance_index,
     launcher,
     merged,
-    own_place,
-    own_tiles,
+    partly_reduced,
+    plan_lines,
+    tile_for_lines,
     tile_items,
-    walk,
+    tiles_of_part,
     with_length,
 )
 from cubepy.kernels.reductions import reduce_lines
@@ -39,33 +39,33 @@ def _multiply(
     out: Tensor[R],
     a: Tensor[A],
     x: Tensor[X],
-    cut: Comptime[Shape],
+    tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
     """For each item of a batch: the lines of `a`, each times `x`."""
     batch, dtype = tile.index(1), working_type(out.dtype)
     lines, factors = a[batch], x[batch]
-    outer, part, *inner = own_place(lines, cut, out.shape[2])
-    sums = folded(tile.zeros(cut, dtype), tile.sum, a)
-    for along in own_tiles(lines, cut, part, trips):
-        weights = along_lines(tile.load(factors, along, cut[1]), lines.ndim).astype(dtype)
-        products = tile.load(lines, (outer, along, *inner), cut).astype(dtype) * weights
-        sums += folded(products, tile.sum, a)
+    outer, part, *inner = instance_index(lines, tile_shape, out.shape[2])
+    sums = partly_reduced(tile.zeros(tile_shape, dtype), tile.sum, a)
+    for along in tiles_of_part(lines, tile_shape, part, trips):
+        weights = along_lines(tile.load(factors, along, tile_shape[1]), lines.ndim).astype(dtype)
+        products = tile.load(lines, (outer, along, *inner), tile_shape).astype(dtype) * weights
+        sums += partly_reduced(products, tile.sum, a)
     tile.store(
         out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(out.dtype)
     )
 
 
 @functools.lru_cache(1024)
-def _walk(client: Client, batches: int, lines: Shape, dtype: DType) -> Walk:
-    cut = cut_lines(lines, tile_items(client) * (2 if dtype.itemsize == 2 else 1))
-    rows = round_up(lines[0], cut[0])
-    way = walk(client, (batches * rows, *lines[1:]), cut)
-    return way._replace(instances=way.instances // batches)
+def _plan(client: Client, batches: int, lines: Shape, dtype: DType) -> LinePlan:
+    tile_shape = tile_for_lines(lines, tile_items(client) * (2 if dtype.itemsize == 2 else 1))
+    rows = round_up(lines[0], tile_shape[0])
+    plan = plan_lines(client, (batches * rows, *lines[1:]), tile_shape)
+    return plan._replace(instances=plan.instances // batches)
 
 
 def _batched(x: Tensor[Any], batch: Shape, own: int) -> Tensor[Any]:
-    """With its leading axes broadcast to `batch`, and then made one."""
+    """`x` with all but its last `own` axes broadcast to `batch`, and flattened into one."""
     shape = x.shape[-own:]
     if not batch:
         return view(x, (1, *shape), (0, *x.strides[-own:]))
@@ -106,10 +106,10 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
     if m > 1 and 0 < abs(row_step) < abs(step):
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
-    cut, trips, parts, instances = _walk(call.client, batches, a.shape[1:], dtype)
+    tile_shape, trips, parts, instances = _plan(call.client, batches, a.shape[1:], dtype)
     shape = (batches, *with_length(a.shape[1:], parts))
     sums = call.client.empty(shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
-    launcher(_multiply, (instances, batches))(sums, a, x, cut, trips)
+    launcher(_multiply, (instances, batches))(sums, a, x, tile_shape, trips)
     if parts > 1:
         reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), "sum")
     return call.finish()

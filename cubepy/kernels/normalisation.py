@@ -17,11 +17,11 @@ from cubepy import ABSOLUTE_POS, Client, Comptime, F, Tensor, cube, exp, rsqrt, 
 from cubepy.kernels.calls import FLOATS, Call, DType, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
-    cut_columns,
-    cut_lines,
+    instance_index,
     launcher,
-    own_place,
     rounded_up,
+    tile_for_columns,
+    tile_for_lines,
     tile_items,
     tiles_in,
     with_length,
@@ -41,8 +41,8 @@ _FEWEST_COLUMNS = 8  # of a tile of whole columns, so that loads use whole 32-by
 
 
 @cube
-def _loaded(x: Tensor[Any], place: Shape, cut: Shape, padding: Any = 0) -> Any:
-    return tile.load(x, place, cut, padding).astype(working_type(x.dtype))
+def _loaded(x: Tensor[Any], place: Shape, tile_shape: Shape, padding: Any = 0) -> Any:
+    return tile.load(x, place, tile_shape, padding).astype(working_type(x.dtype))
 
 
 @cube
@@ -56,10 +56,10 @@ def _exponentials(values: Any) -> tuple[Any, Any, Any]:
 
 @tile.kernel
 def _softmax_of_tiles(
-    peaks: Tensor[S], sums: Tensor[S], x: Tensor[F], cut: Comptime[Shape]
+    peaks: Tensor[S], sums: Tensor[S], x: Tensor[F], tile_shape: Comptime[Shape]
 ) -> None:
-    place = own_place(x, cut, peaks.shape[1])
-    peak, total, _ = _exponentials(_loaded(x, place, cut, -math.inf))
+    place = instance_index(x, tile_shape, peaks.shape[1])
+    peak, total, _ = _exponentials(_loaded(x, place, tile_shape, -math.inf))
     tile.store(peaks, place, peak)
     tile.store(sums, place, total)
 
@@ -86,12 +86,12 @@ def _softmax(
     peaks: Tensor[S],
     sums: Tensor[S],
     is_long: Comptime[bool],
-    cut: Comptime[Shape],
+    tile_shape: Comptime[Shape],
 ) -> None:
-    place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if is_long else 1)
-    values = _loaded(x, place, cut, -math.inf)
+    place = instance_index(x, tile_shape, tile.num_tiles(x, 1, tile_shape[1]) if is_long else 1)
+    values = _loaded(x, place, tile_shape, -math.inf)
     if is_long:
-        line, one_each = (place[0], 0, *place[2:]), with_length(cut, 1)
+        line, one_each = (place[0], 0, *place[2:]), with_length(tile_shape, 1)
         total = tile.load(sums, line, one_each)
         terms = exp(values - tile.load(peaks, line, one_each))
     else:
@@ -111,12 +111,16 @@ class _Norm(NamedTuple):
 
 @tile.kernel
 def _moments_of_tiles(
-    out: Tensor[S], x: Tensor[F], root_eps: S, subtracts_mean: Comptime[bool], cut: Comptime[Shape]
+    out: Tensor[S],
+    x: Tensor[F],
+    root_eps: S,
+    subtracts_mean: Comptime[bool],
+    tile_shape: Comptime[Shape],
 ) -> None:
     """`out` has the shape (fields of `Moments`, rows, tiles in a row)."""
-    place = own_place(x, cut, out.shape[2])
-    count = min(x.shape[1] - place[1] * cut[1], cut[1])
-    moments, _ = row_moments(_loaded(x, place, cut), count, subtracts_mean, root_eps)
+    place = instance_index(x, tile_shape, out.shape[2])
+    count = min(x.shape[1] - place[1] * tile_shape[1], tile_shape[1])
+    moments, _ = row_moments(_loaded(x, place, tile_shape), count, subtracts_mean, root_eps)
     for n, field in enumerate(moments):
         tile.store(out[n], place, field)
 
@@ -158,21 +162,25 @@ def _normalise(
     of_rows: Tensor[S],
     root_eps: E,
     form: Comptime[tuple[bool, ...]],
-    cut: Comptime[Shape],
+    tile_shape: Comptime[Shape],
 ) -> None:
     norm = _Norm(*form)
-    place = own_place(x, cut, tile.num_tiles(x, 1, cut[1]) if norm.is_long else 1)
-    values, length = _loaded(x, place, cut), cut[1] if norm.fills_tile else x.shape[1]
+    place = instance_index(
+        x, tile_shape, tile.num_tiles(x, 1, tile_shape[1]) if norm.is_long else 1
+    )
+    values, length = _loaded(x, place, tile_shape), tile_shape[1] if norm.fills_tile else x.shape[1]
     if norm.is_long:
-        moments = Moments(*[tile.load(of_rows[n], (place[0], 0), (cut[0], 1)) for n in range(4)])
+        moments = Moments(
+            *[tile.load(of_rows[n], (place[0], 0), (tile_shape[0], 1)) for n in range(4)]
+        )
         deviations = values * reciprocal(moments.unit) - moments.origin - moments.mean
     else:
         moments, deviations = row_moments(values, length, norm.subtracts_mean, root_eps)
     result = deviations * rsqrt(scaled_variance(moments, length, root_eps))
     if norm.has_weight:
-        result *= tile.load(weight, place[1], cut[1]).astype(values.dtype)
+        result *= tile.load(weight, place[1], tile_shape[1]).astype(values.dtype)
     if norm.has_bias:
-        result += tile.load(bias, place[1], cut[1]).astype(values.dtype)
+        result += tile.load(bias, place[1], tile_shape[1]).astype(values.dtype)
     tile.store(out, place, result.astype(F))
 
 
@@ -183,13 +191,13 @@ def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
     if len(shape) == 2:
         if width > _FINER_FROM:
             width -= (width - shape[1]) // (width // 8) * (width // 8)
-        cut: Shape = (max(items // 4 // width, 1), width)
+        tile_shape: Shape = (max(items // 4 // width, 1), width)
     else:
-        cut = cut_columns(shape, width, max(items, width * _FEWEST_COLUMNS))
-    if math.prod(cut) * working_type(dtype).itemsize > _MOST_BYTES:
-        cut = cut_lines(shape, items)
-    counts = tiles_in(shape, cut)
-    return cut, counts[1], math.prod(counts)
+        tile_shape = tile_for_columns(shape, width, max(items, width * _FEWEST_COLUMNS))
+    if math.prod(tile_shape) * working_type(dtype).itemsize > _MOST_BYTES:
+        tile_shape = tile_for_lines(shape, items)
+    counts = tiles_in(shape, tile_shape)
+    return tile_shape, counts[1], math.prod(counts)
 
 
 @functools.lru_cache(256)
@@ -220,14 +228,14 @@ def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
     if not x.size:
         return call.finish()
     of_rows = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
-    (rows, length), (cut, parts, instances) = x.shape, _plan(call.client, x.shape, x.dtype)
+    (rows, length), (tile_shape, parts, instances) = x.shape, _plan(call.client, x.shape, x.dtype)
     if parts > 1:
         of_tiles, of_rows = (
             x.client.empty((len(Moments._fields), rows, n), root_eps.dtype) for n in (parts, 1)
         )
-        launcher(_moments_of_tiles, instances)(of_tiles, x, root_eps, subtracts_mean, cut)
-        _merge_moments.forall(rows, checked=False)(of_rows, of_tiles, cut[1], length)
-    fills_tile = subtracts_mean and length == cut[1]
+        launcher(_moments_of_tiles, instances)(of_tiles, x, root_eps, subtracts_mean, tile_shape)
+        _merge_moments.forall(rows, checked=False)(of_rows, of_tiles, tile_shape[1], length)
+    fills_tile = subtracts_mean and length == tile_shape[1]
     launcher(_normalise, instances)(
         reshaped(result, x.shape),
         x,
@@ -236,7 +244,7 @@ def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
         of_rows,
         root_eps,
         (subtracts_mean, parts > 1, fills_tile, weight is not None, bias is not None),
-        cut,
+        tile_shape,
     )
     return call.finish()
 
@@ -251,15 +259,17 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
     result = call.result(x.shape, x.dtype, in_place=True)
     if x.size:
         peaks = sums = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
-        cut, parts, instances = _plan(call.client, x.shape, x.dtype)
+        tile_shape, parts, instances = _plan(call.client, x.shape, x.dtype)
         if parts > 1:
             of_tiles, (peaks, sums) = (
                 [x.client.empty(with_length(x.shape, n), working_type(x.dtype)) for _ in range(2)]
                 for n in (parts, 1)
             )
-            launcher(_softmax_of_tiles, instances)(*of_tiles, x, cut)
+            launcher(_softmax_of_tiles, instances)(*of_tiles, x, tile_shape)
             _merge_softmax.forall(peaks.size, checked=False)(peaks, sums, *of_tiles)
-        launcher(_softmax, instances)(reshaped(result, x.shape), x, peaks, sums, parts > 1, cut)
+        launcher(_softmax, instances)(
+            reshaped(result, x.shape), x, peaks, sums, parts > 1, tile_shape
+        )
     return call.finish()
 
 

@@ -1,7 +1,8 @@
 """Random numbers that depend only on a seed and an index, with the same bits on every client.
 
 The bits are Philox4x32-10's (Salmon and others, "Parallel random numbers: as easy as 1, 2, 3").
-Only integer arithmetic shapes them, since float functions differ in their last bits.
+They are turned into uniform or normal numbers in integer arithmetic, since `log` and `cos` differ
+in their last bits between devices.
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ def _uniform_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
 
 @functools.cache
 def _taylor_series(function: str, bits: int) -> tuple[int, ...]:
-    """For t within 1/2 of 0, highest power first, in fixed point with two whole bits."""
+    """Coefficients for |t| <= 1/2, highest power first, in fixed point with two integer bits."""
     with decimal.localcontext(decimal.Context(prec=40)):
         middle, ln2 = Decimal("1.5"), Decimal(2).ln()
         if function == "log2":  # of 3/2 + t
@@ -114,7 +115,7 @@ def _taylor_series(function: str, bits: int) -> tuple[int, ...]:
 
 @cube
 def _evaluated(function: str, fraction: Any) -> Any:
-    """At t = the unsigned `fraction` of 1, less 1/2."""
+    """The series at t = fraction / 2**bits - 1/2, where `fraction` is an unsigned integer."""
     bits = 8 * fraction.dtype.itemsize
     t = bitcast(i64 if bits == 64 else i32, fraction ^ 1 << bits - 1)
     value = t.dtype(0)
@@ -128,7 +129,8 @@ def _normal_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
     """Box and Muller's method: the first word gives a radius, and the second an angle."""
     word, bits = first.dtype, 8 * first.dtype.itemsize
     wide, zeros = f64 if bits == 64 else f32, word(leading_zeros(first | 1))
-    # -log2(first / 2**bits), with seven whole bits; then its root, as a float would hold it.
+    # -log2(first / 2**bits), in fixed point with seven integer bits; then its square root,
+    # normalised as a mantissa `root` and a power of two `scale`.
     mantissa_log = word(np.maximum(_evaluated("log2", (first | 1) << zeros << 1), 0)) >> 5
     log = np.maximum((zeros + 1 << bits - 7) - np.minimum(mantissa_log, 1 << bits - 7), 1)
     zeros = word(leading_zeros(log))
@@ -142,13 +144,13 @@ def _normal_pair(first: Any, second: Any, dtype: Any) -> list[Any]:
 
 
 @cube
-def _item_at(shaped: Any, index: Any, seed: Any, dtype: Any) -> Any:
+def _item_at(distribution: Any, index: Any, seed: Any, dtype: Any) -> Any:
     block, place = divmod(index, _words_in_block(dtype))
     words = _words(block, _halves(seed), dtype)
     pair = [
         select(place < 2, early, late) for early, late in zip(words[:2], words[-2:], strict=True)
     ]
-    even, odd = shaped(pair[0], pair[1], dtype)
+    even, odd = distribution(pair[0], pair[1], dtype)
     return select(place & 1 == 0, even, odd).astype(dtype)
 
 
@@ -165,9 +167,11 @@ def random_normal_at(index: Any, seed: Any, dtype: Any = f32) -> Any:
 
 
 @cube(launch_unchecked=True)
-def _fill(out: Array[F], shaped: Comptime[Any], low: u32, high: u32) -> None:
+def _fill(out: Array[F], distribution: Comptime[Any], low: u32, high: u32) -> None:
     words = _words(ABSOLUTE_POS, (low, high), out.dtype)
-    values = [v for n in range(0, len(words), 2) for v in shaped(*words[n : n + 2], out.dtype)]
+    values = [
+        v for n in range(0, len(words), 2) for v in distribution(*words[n : n + 2], out.dtype)
+    ]
     first = ABSOLUTE_POS * len(values)
     if first + len(values) <= len(out):
         for n, value in enumerate(values):
@@ -178,7 +182,7 @@ def _fill(out: Array[F], shaped: Comptime[Any], low: u32, high: u32) -> None:
                 out[first + n] = value
 
 
-def _run(call: Call, shaped: Any, shape: Any, seed: Any, dtype: Any) -> Tensor[Any]:
+def _run(call: Call, distribution: Any, shape: Any, seed: Any, dtype: Any) -> Tensor[Any]:
     call.require("the numbers", dtype := as_dtype(dtype), FLOATS)
     try:
         seed = operator.index(seed)
@@ -188,7 +192,9 @@ def _run(call: Call, shaped: Any, shape: Any, seed: Any, dtype: Any) -> Tensor[A
         raise call.refuse(f"the seed must fit 64 bits, unlike {seed}")
     if (result := call.result(as_shape(shape), dtype)).size:
         blocks = ceil_div(result.size, _words_in_block(dtype))
-        _fill.forall(blocks, checked=False)(result, shaped, seed % 2**32, (seed >> 32) % 2**32)
+        _fill.forall(blocks, checked=False)(
+            result, distribution, seed % 2**32, (seed >> 32) % 2**32
+        )
     return call.finish()
 
 

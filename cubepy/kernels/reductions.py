@@ -15,15 +15,15 @@ import numpy as np
 from cubepy import Client, Comptime, Tensor, i32, i64, tile
 from cubepy.kernels.calls import FLOATS, Call, DType, as_dtype, is_cpu, reshaped, view, working_type
 from cubepy.kernels.lines import (
+    LinePlan,
     Shape,
-    Walk,
     along_lines,
-    folded,
+    instance_index,
     launcher,
     merged,
-    own_place,
-    own_tiles,
-    walk,
+    partly_reduced,
+    plan_lines,
+    tiles_of_part,
     with_length,
 )
 from cubepy.kernels.transposition import contiguous, permuted
@@ -61,18 +61,18 @@ def _identity(kind: str, spelling: Any) -> Any:
 
 @tile.kernel
 def _reduce(
-    out: Tensor[R], x: Tensor[T], kind: Comptime[str], cut: Comptime[Shape], trips: int
+    out: Tensor[R], x: Tensor[T], kind: Comptime[str], tile_shape: Comptime[Shape], trips: int
 ) -> None:
     (combine, across), identity, dtype = (
         _operations(kind),
         _identity(kind, x.dtype),
         working_type(out.dtype),
     )
-    outer, part, *inner = own_place(x, cut, out.shape[1])
-    found = folded(tile.full(cut, identity, dtype), across, x)
-    for along in own_tiles(x, cut, part, trips):
-        values = tile.load(x, (outer, along, *inner), cut, identity).astype(dtype)
-        found = combine(found, folded(values, across, x))
+    outer, part, *inner = instance_index(x, tile_shape, out.shape[1])
+    found = partly_reduced(tile.full(tile_shape, identity, dtype), across, x)
+    for along in tiles_of_part(x, tile_shape, part, trips):
+        values = tile.load(x, (outer, along, *inner), tile_shape, identity).astype(dtype)
+        found = combine(found, partly_reduced(values, across, x))
     tile.store(out, (outer, part, *inner), across(found, 1, keepdims=True).astype(out.dtype))
 
 
@@ -83,59 +83,69 @@ def _find_greatest(
     x: Tensor[T],
     origins: Tensor[P],
     is_of_parts: Comptime[bool],
-    cut: Comptime[Shape],
+    tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
-    """If `x` has the greatest of each part, `origins` has their places in the whole line."""
-    outer, part, *inner = own_place(x, cut, places.shape[1])
+    """Finds the greatest item of each part, and its index in the line.
+
+    With `is_of_parts`, `x` is the `tops` of an earlier launch, and `origins` is its `places`.
+    """
+    outer, part, *inner = instance_index(x, tile_shape, places.shape[1])
     lowest = _identity("max", x.dtype)
-    best, when = tile.full(cut, lowest, tops.dtype), tile.zeros(cut, i32)
-    for along in own_tiles(x, cut, part, trips):
-        values = tile.load(x, (outer, along, *inner), cut, lowest).astype(tops.dtype)
+    best, when = tile.full(tile_shape, lowest, tops.dtype), tile.zeros(tile_shape, i32)
+    for along in tiles_of_part(x, tile_shape, part, trips):
+        values = tile.load(x, (outer, along, *inner), tile_shape, lowest).astype(tops.dtype)
         better = ~(values <= best) & (best == best)  # the first NaN wins
         best = tile.where(better, values, best)
         when = tile.where(better, i32(along - part * trips), when)
     top = tile.max(best, 1, keepdims=True)
-    within = when * cut[1] + along_lines(tile.arange(cut[1], i32), x.ndim)
+    within = when * tile_shape[1] + along_lines(tile.arange(tile_shape[1], i32), x.ndim)
     first = tile.min(tile.where((best == top) | (best != best), within, _NOWHERE), 1, keepdims=True)
-    place = first.astype(int) + part * trips * cut[1]
+    place = first.astype(int) + part * trips * tile_shape[1]
     if is_of_parts:
-        rows = outer * cut[0] + tile.arange(cut[0]).reshape((cut[0], *[1] * (x.ndim - 1)))
-        columns = [across * cut[2] + tile.arange(cut[2]) for across in inner]
+        rows = outer * tile_shape[0] + tile.arange(tile_shape[0]).reshape(
+            (tile_shape[0], *[1] * (x.ndim - 1))
+        )
+        columns = [across * tile_shape[2] + tile.arange(tile_shape[2]) for across in inner]
         place = tile.gather(origins, (rows, place, *columns))
     tile.store(places, (outer, part, *inner), place)
     tile.store(tops, (outer, part, *inner), top)
 
 
-def reduce_parts(lines: Tensor[Any], kind: str, dtype: DType, way: Walk) -> Tensor[Any]:
-    """For a result of this type."""
-    parts = lines.client.empty(with_length(lines.shape, way.parts), working_type(dtype))
-    launcher(_reduce, way.instances)(parts, lines, kind, way.cut, way.trips)
+def reduce_parts(lines: Tensor[Any], kind: str, dtype: DType, plan: LinePlan) -> Tensor[Any]:
+    """One result for each part of each line, wide enough to be combined into `dtype`."""
+    parts = lines.client.empty(with_length(lines.shape, plan.parts), working_type(dtype))
+    launcher(_reduce, plan.instances)(parts, lines, kind, plan.tile_shape, plan.trips)
     return parts
 
 
-def _walk(lines: Tensor[Any], dtype: DType) -> Walk:
+def _plan(lines: Tensor[Any], dtype: DType) -> LinePlan:
     if lines.ndim == 2 and lines.shape[1] >= _LONG and not is_cpu(lines.client):
-        return _walk_long_rows(lines.client, lines.shape, dtype)
-    return walk(lines.client, lines.shape)
+        return _plan_long_rows(lines.client, lines.shape, dtype)
+    return plan_lines(lines.client, lines.shape)
 
 
 @functools.lru_cache(1024)
-def _walk_long_rows(client: Client, shape: Shape, dtype: DType) -> Walk:
-    """They have two launches anyway, and are a little faster in few trips of wide tiles."""
-    return walk(client, shape, (1, _WIDEST_BYTES // working_type(dtype).itemsize), fewest_trips=1)
+def _plan_long_rows(client: Client, shape: Shape, dtype: DType) -> LinePlan:
+    """Such rows need two launches anyway, and are a little faster with few trips of wide tiles."""
+    return plan_lines(
+        client, shape, (1, _WIDEST_BYTES // working_type(dtype).itemsize), fewest_trips=1
+    )
 
 
 def reduce_lines(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
-    while (way := _walk(lines, out.dtype)).parts > 1:
-        lines = reduce_parts(lines, kind, out.dtype, way)
+    while (plan := _plan(lines, out.dtype)).parts > 1:
+        lines = reduce_parts(lines, kind, out.dtype, plan)
     out = reshaped(out, with_length(lines.shape, 1))
-    launcher(_reduce, way.instances)(out, lines, kind, way.cut, way.trips)
+    launcher(_reduce, plan.instances)(out, lines, kind, plan.tile_shape, plan.trips)
 
 
 @functools.lru_cache(1024)
 def _lines(shape: Shape, strides: Shape, axes: Shape, in_order: bool) -> tuple[Shape, Shape] | None:
-    """A view with these axes as its lines, if the strides allow one that suits memory."""
+    """The shape and strides of a view with these axes as its lines, or None if it takes a copy.
+
+    Unless `in_order`, the items of a line may come in any order.
+    """
     along = [(shape[axis], strides[axis]) for axis in axes]
     along = merged(along if in_order else sorted(along, key=lambda pair: -abs(pair[1])))
     kept = merged((shape[n], strides[n]) for n in range(len(shape)) if n not in axes)
@@ -153,6 +163,7 @@ def _lines(shape: Shape, strides: Shape, axes: Shape, in_order: bool) -> tuple[S
 
 
 def lines_along(x: Tensor[Any], axes: Shape, in_order: bool = False) -> Tensor[Any]:
+    """`x` as rows or columns, where a line has all the items along `axes`. It copies if it must."""
     if found := _lines(x.shape, x.strides, axes, in_order):
         return view(x, *found)
     length = math.prod(x.shape[axis] for axis in axes)
@@ -230,12 +241,12 @@ def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None)
 def _argmax(out: Tensor[Any], lines: Tensor[Any]) -> None:
     client, origins = lines.client, lines
     while True:
-        cut, trips, parts, instances = walk(client, lines.shape)
+        tile_shape, trips, parts, instances = plan_lines(client, lines.shape)
         shape = with_length(lines.shape, parts)
         places = client.empty(shape, _INDEX) if parts > 1 else reshaped(out, shape)
         tops = client.empty(shape, working_type(lines.dtype))
         launcher(_find_greatest, instances)(
-            places, tops, lines, origins, origins is not lines, cut, trips
+            places, tops, lines, origins, origins is not lines, tile_shape, trips
         )
         if parts == 1:
             return

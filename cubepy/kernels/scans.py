@@ -1,8 +1,9 @@
 """`cumsum`.
 
-An instance walks along its lines and carries their sums. Where lines are too few to fill the
-device they are cut into parts, which need the sum of all before them. A first pass finds those,
-unless cubes can wait for one another: then `_scan_in_one_pass` reads the rows just once.
+An instance loops along its lines, and carries their sums from tile to tile. Where lines are too few
+to fill the device they are split into parts, and each part needs the sum of all before it. An extra
+pass finds those sums. If cubes may wait for one another, `_scan_in_one_pass` reads rows only once:
+each cube publishes the sum of its block and looks back at the others', as in a decoupled look-back.
 """
 
 from __future__ import annotations
@@ -39,10 +40,10 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, is_wgpu, reshaped, working_type
 from cubepy.kernels.lines import (
     Shape,
+    instance_index,
     launcher,
-    own_place,
-    own_tiles,
-    walk,
+    plan_lines,
+    tiles_of_part,
     with_length,
 )
 from cubepy.kernels.reductions import reduce_parts, type_of_sums
@@ -56,7 +57,7 @@ S = TypeVar("S")
 
 _PLANES = 8
 _BYTES_OF_A_UNIT = 128
-_READY = 1 << 32  # beside each 32 bits of a sum, so that one atomic gives both
+_READY = 1 << 32  # a flag stored with each 32 bits of a sum, so that one atomic load gives both
 
 
 @tile.kernel
@@ -65,50 +66,52 @@ def _scan(
     x: Tensor[T],
     earlier: Tensor[S],
     has_parts: Comptime[bool],
-    cut: Comptime[Shape],
+    tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
-    outer, part, *inner = own_place(x, cut, earlier.shape[1] if has_parts else 1)
-    dtype, one_each = working_type(out.dtype), with_length(cut, 1)
+    outer, part, *inner = instance_index(x, tile_shape, earlier.shape[1] if has_parts else 1)
+    dtype, one_each = working_type(out.dtype), with_length(tile_shape, 1)
     carry = tile.zeros(one_each, dtype)
     if has_parts:
         carry = tile.load(earlier, (outer, part - 1, *inner), one_each)
-    for along in own_tiles(x, cut, part, trips):
-        values = tile.load(x, (outer, along, *inner), cut).astype(dtype)
+    for along in tiles_of_part(x, tile_shape, part, trips):
+        values = tile.load(x, (outer, along, *inner), tile_shape).astype(dtype)
         sums = carry + tile.scan(values, 1, operator.add, 0)
         tile.store(out, (outer, along, *inner), sums.astype(out.dtype))
         carry += tile.sum(values, 1, keepdims=True).astype(dtype)
 
 
 @cube
-def _publish(board: Any, node: int, value: Any) -> None:
+def _publish(published: Any, node: int, value: Any) -> None:
+    """Word 0 of `published` counts the blocks that have started. The tree's nodes follow it."""
     words = value.dtype.itemsize // 4
     bits = u64(bitcast(u64 if words == 2 else u32, value))
     for n in unroll(range(words)):
-        atomic_store(board, 1 + node * words + n, bits >> 32 * n & _READY - 1 | _READY)
+        atomic_store(published, 1 + node * words + n, bits >> 32 * n & _READY - 1 | _READY)
 
 
 @cube
-def _peek(board: Any, node: int, wanted: bool, dtype: Any) -> tuple[Any, bool]:
+def _poll(published: Any, node: int, wanted: bool, dtype: Any) -> tuple[Any, bool]:
     """A node's sum, and whether it is there yet. One that is not wanted is 0."""
     words = dtype.itemsize // 4
     bits, ready = u64(0), True
     if wanted:
         for n in unroll(range(words)):
-            word = atomic_load(board, 1 + node * words + n)
+            word = atomic_load(published, 1 + node * words + n)
             bits, ready = bits | (word & _READY - 1) << 32 * n, ready & (word >= _READY)
     return bitcast(dtype, bits if words == 2 else u32(bits)), ready
 
 
 @cube
 def _sum_of_earlier_blocks(
-    board: Any, first: int, block: int, blocks: int, total: Any, lanes: int, levels: int
+    published: Any, first: int, block: int, blocks: int, total: Any, lanes: int, levels: int
 ) -> Any:
-    """For one plane, which also publishes the `total` of its block.
+    """One plane calls this. It also publishes `total`, the sum of its own block.
 
-    The sums form a tree with a lane for each child, and the last child publishes its parent.
-    What is added, and in which order, does not depend on timing, and no chain is longer than
-    the tree is deep.
+    The published sums form a tree, in which a node has as many children as a plane has lanes. The
+    last child publishes its parent. At each level, the lanes read the earlier siblings of this
+    block's ancestor. So the order of the additions never depends on timing, and a chain of waiting
+    cubes is no longer than the tree is deep.
     """
     lane, dtype = UNIT_POS_PLANE, total.dtype
     nodes, places = [], []
@@ -117,19 +120,20 @@ def _sum_of_earlier_blocks(
         places.append(block // lanes**level % lanes)
         first += (blocks - 1) // lanes**level + 1
     if lane == 0:
-        _publish(board, nodes[0], total)
-    peeks = [
-        _peek(board, nodes[n] - places[n] + lane, lane < places[n], dtype) for n in range(levels)
+        _publish(published, nodes[0], total)
+    polls = [
+        _poll(published, nodes[n] - places[n] + lane, lane < places[n], dtype)
+        for n in range(levels)
     ]
     before, is_last = dtype(0), True
     for level in unroll(range(levels)):
-        value, ready = peeks[level]
+        value, ready = polls[level]
         while not ready:
-            value, ready = _peek(board, nodes[level] - places[level] + lane, True, dtype)
+            value, ready = _poll(published, nodes[level] - places[level] + lane, True, dtype)
         before += plane_sum(value)
         is_last &= places[level] == lanes - 1
         if level + 1 < levels and is_last and lane == 0:
-            _publish(board, nodes[level + 1], before + total)
+            _publish(published, nodes[level + 1], before + total)
     return before
 
 
@@ -137,20 +141,20 @@ def _sum_of_earlier_blocks(
 def _scan_in_one_pass(
     out: Tensor[R],
     x: Tensor[T],
-    board: Array[u64],
+    published: Array[u64],
     lanes: Comptime[int],
     rounds: Comptime[int],
     run: Comptime[int],
     levels: Comptime[int],
     nodes: int,
 ) -> None:
-    """A cube for each block of a row. In each round, a unit takes a `run` of neighbours."""
+    """One cube for each block of a row. In each round, a unit takes `run` adjacent items."""
     dtype: Any = f32 if out.dtype.itemsize < 4 else out.dtype
     planes = CUBE_DIM // lanes
     ticket, of_planes, of_blocks = shared(u32, 1), shared(dtype, planes), shared(dtype, 1)
     # Blocks are taken in order, so a cube waits only for those that are running.
     if UNIT_POS == 0:
-        ticket[0] = atomic_add(board, 0, 1)
+        ticket[0] = atomic_add(published, 0, 1)
     sync_cube()
     size, length = CUBE_DIM * rounds * run, x.shape[1]
     blocks = (length + size - 1) // size
@@ -160,7 +164,7 @@ def _scan_in_one_pass(
     is_whole = (block + 1) * size <= length
     if is_whole:
         sums = [x[row, at].astype(dtype) for at in places]
-    else:  # what lies past the end adds to nothing that is stored
+    else:  # items past the end affect only sums that are not stored
         sums = [x[row, min(at, length - 1)].astype(dtype) for at in places]
 
     total = dtype(0)
@@ -179,7 +183,9 @@ def _scan_in_one_pass(
         before = select(plane == PLANE_POS, total, before)
         total += of_planes[plane]
     if PLANE_POS == 0:
-        earlier = _sum_of_earlier_blocks(board, row * nodes, block, blocks, total, lanes, levels)
+        earlier = _sum_of_earlier_blocks(
+            published, row * nodes, block, blocks, total, lanes, levels
+        )
         if UNIT_POS_PLANE == 0:
             of_blocks[0] = earlier
     sync_cube()
@@ -207,14 +213,14 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
     widths = [ceil_div(length, units * rounds * run)]
     while widths[-1] > lanes or len(widths) < 2:
         widths.append(ceil_div(widths[-1], lanes))
-    board = client.zeros(1 + count * sum(widths) * dtype.itemsize // 4, u64)
+    published = client.zeros(1 + count * sum(widths) * dtype.itemsize // 4, u64)
     _scan_in_one_pass.launch_unchecked(
         client,
         count * widths[0],
         units,
         out,
         rows,
-        board,
+        published,
         lanes,
         rounds,
         run,
@@ -225,13 +231,15 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
 
 def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
     """Running sums in the type of `out`, which has the shape of `lines`, and may be it."""
-    way, earlier = walk(lines.client, lines.shape), lines
-    if way.parts > 1:
+    plan, earlier = plan_lines(lines.client, lines.shape), lines
+    if plan.parts > 1:
         if lines.ndim == 2 and _cubes_can_wait(lines.client):
             return _in_one_pass(out, lines, working_type(out.dtype))
-        earlier = reduce_parts(lines, "sum", out.dtype, way)
+        earlier = reduce_parts(lines, "sum", out.dtype, plan)
         scan_lines(earlier, earlier)
-    launcher(_scan, way.instances)(out, lines, earlier, way.parts > 1, way.cut, way.trips)
+    launcher(_scan, plan.instances)(
+        out, lines, earlier, plan.parts > 1, plan.tile_shape, plan.trips
+    )
 
 
 @untraced

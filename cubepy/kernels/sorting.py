@@ -1,8 +1,9 @@
 """`sort` and `argsort`: stable radix sorts, a byte at a time from the least significant.
 
-A pass counts the digits of each block of a row, scans the counts, and moves the items. On a GPU a
-cube ranks its block with ballots, and a row of one block never leaves the cube. Elsewhere a unit
-walks its block. In the shortest rows each item just counts those that come before it.
+A pass counts the digits in each block of a row, scans the counts, and scatters the items. On a GPU
+a cube takes a block, and ranks its items with ballots; a row of one block is sorted entirely in
+shared memory. On the CPU, or without plane operations, one unit takes a block. In the shortest rows
+there are no passes: each item finds its place by counting the items that sort before it.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ _DIGITS = 256
 _PLANES = 8
 _SHORT = 64  # items in a row
 _BLOCK_OF_A_UNIT = 4096
-_WALKERS = 16  # such units in a cube: few, so that there are cubes for all cores
+_UNITS_IN_A_CUBE = 16  # where each unit takes a block: few, so that there are cubes for all cores
 _LONGEST = 2**32 - 2**16
 
 
@@ -134,37 +135,37 @@ def _move_by_units(
 
 
 @cube
-def _spots(lanes: int, each: int) -> list[int]:
-    """The unit's places in its cube's block. Each plane has a run, which keeps ranks stable."""
+def _offsets(lanes: int, each: int) -> list[int]:
+    """This unit's offsets in the block. A plane's are contiguous, which keeps the sort stable."""
     return [(PLANE_POS * each + n) * lanes + UNIT_POS_PLANE for n in range(each)]
 
 
 @cube
-def _load_block(row: Any, first: int, spots: list[int]) -> list[Any]:
+def _load_block(row: Any, first: int, offsets: list[int]) -> list[Any]:
     """Past the end of the row it repeats the last item."""
-    if first + CUBE_DIM * len(spots) <= len(row):
-        return [row[first + spot] for spot in spots]
-    return [row[min(first + spot, len(row) - 1)] for spot in spots]
+    if first + CUBE_DIM * len(offsets) <= len(row):
+        return [row[first + offset] for offset in offsets]
+    return [row[min(first + offset, len(row) - 1)] for offset in offsets]
 
 
 @cube
 def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[Any]:
-    """The place of each digit in the sorted block. `counts[0]` is left with where each starts."""
+    """Each item's place in the block sorted by digit. `counts[0]` ends with each digit's start."""
     planes, mask = counts.shape[0], u64 if lanes > 32 else u32
     for n in unroll(range(_DIGITS // lanes)):
         counts[PLANE_POS, n * lanes + UNIT_POS_PLANE] = 0
     sync_cube()
     ranks, lower_lanes = [], (mask(1) << UNIT_POS_PLANE) - 1
     for digit in digits:
-        alike = mask((1 << lanes) - 1)
+        same_digit = mask((1 << lanes) - 1)
         for bit in unroll(range(8)):
             is_set = digit & 1 << bit != 0
-            alike &= mask(plane_ballot(is_set)) ^ select(is_set, mask(0), ~mask(0))
+            same_digit &= mask(plane_ballot(is_set)) ^ select(is_set, mask(0), ~mask(0))
         before = i32(0)
-        if alike & lower_lanes == 0:
-            before = atomic_add(counts, (PLANE_POS, digit), i32(count_ones(alike)))
-        before = plane_shuffle(before, trailing_zeros(alike) & lanes - 1)
-        ranks.append(before + i32(count_ones(alike & lower_lanes)))
+        if same_digit & lower_lanes == 0:
+            before = atomic_add(counts, (PLANE_POS, digit), i32(count_ones(same_digit)))
+        before = plane_shuffle(before, trailing_zeros(same_digit) & lanes - 1)
+        ranks.append(before + i32(count_ones(same_digit & lower_lanes)))
     sync_cube()
 
     each = _DIGITS // CUBE_DIM
@@ -185,10 +186,10 @@ def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[A
 
 
 @cube
-def _digits(items: list[Any], spots: list[int], count: int, byte: int) -> list[Any]:
-    """What lies past the end gets the greatest digit, so that it stays there."""
-    pairs = zip(items, spots, strict=True)
-    return [select(spot < count, _digit(item, byte), _DIGITS - 1) for item, spot in pairs]
+def _digits(items: list[Any], offsets: list[int], count: int, byte: int) -> list[Any]:
+    """Items past the end of the row get the greatest digit, so that they sort last."""
+    pairs = zip(items, offsets, strict=True)
+    return [select(offset < count, _digit(item, byte), _DIGITS - 1) for item, offset in pairs]
 
 
 @cube(launch_unchecked=True)
@@ -201,34 +202,34 @@ def _sort_in_cubes(
 ) -> None:
     counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
     staged, staged_places = shared(x.dtype, CUBE_DIM * each), shared(i32, CUBE_DIM * each)
-    spots, length = _spots(lanes, each), x.shape[1]
-    items, places = _load_block(x[CUBE_POS], 0, spots), [i32(spot) for spot in spots]
+    offsets, length = _offsets(lanes, each), x.shape[1]
+    items, places = _load_block(x[CUBE_POS], 0, offsets), [i32(offset) for offset in offsets]
     for byte in range(x.dtype.itemsize):
-        ranks = _ranks(_digits(items, spots, length, byte), counts, of_planes, lanes)
+        ranks = _ranks(_digits(items, offsets, length, byte), counts, of_planes, lanes)
         for rank, item, place in zip(ranks, items, places, strict=True):
             staged[rank] = item
             if gives_places:
                 staged_places[rank] = place
         sync_cube()
-        items = [staged[spot] for spot in spots]
+        items = [staged[offset] for offset in offsets]
         if gives_places:
-            places = [staged_places[spot] for spot in spots]
-    for spot, value in zip(spots, places if gives_places else items, strict=True):
-        if spot < length:
-            out[CUBE_POS, spot] = value
+            places = [staged_places[offset] for offset in offsets]
+    for offset, value in zip(offsets, places if gives_places else items, strict=True):
+        if offset < length:
+            out[CUBE_POS, offset] = value
 
 
 @cube(launch_unchecked=True)
 def _count_by_cubes(counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte: int) -> None:
     row, block = divmod(CUBE_POS, counts.shape[2])
     seen, first = shared(u32, _DIGITS), block * CUBE_DIM * each
-    spots = [n * CUBE_DIM + UNIT_POS for n in range(each)]
-    items = _load_block(x[row], first, spots)
+    offsets = [n * CUBE_DIM + UNIT_POS for n in range(each)]
+    items = _load_block(x[row], first, offsets)
     for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
         seen[digit] = 0
     sync_cube()
-    for item, spot in zip(items, spots, strict=True):
-        if spot < x.shape[1] - first:
+    for item, offset in zip(items, offsets, strict=True):
+        if offset < x.shape[1] - first:
             atomic_add(seen, _digit(item, byte), 1)
     sync_cube()
     for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
@@ -252,16 +253,18 @@ def _move_by_cubes(
     counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
     staged, staged_places, shifts = shared(x.dtype, size), shared(u32, size), shared(u32, _DIGITS)
     row, block = divmod(CUBE_POS, ends.shape[2])
-    first, spots = block * size, _spots(lanes, each)
-    count, items = min(x.shape[1] - first, size), _load_block(x[row], first, spots)
+    first, offsets = block * size, _offsets(lanes, each)
+    count, items = min(x.shape[1] - first, size), _load_block(x[row], first, offsets)
     own_digits = [n + UNIT_POS for n in range(0, _DIGITS, CUBE_DIM)]
     own_ends = [ends[row, digit, block] for digit in own_digits]
-    ranks = _ranks(_digits(items, spots, count, byte), counts, of_planes, lanes)
+    ranks = _ranks(_digits(items, offsets, count, byte), counts, of_planes, lanes)
     for rank, item in zip(ranks, items, strict=True):
         staged[rank] = item
     if stores_places:
         came_from = (
-            _load_block(places[row], first, spots) if loads_places else [first + s for s in spots]
+            _load_block(places[row], first, offsets)
+            if loads_places
+            else [first + s for s in offsets]
         )
         for rank, place in zip(ranks, came_from, strict=True):
             staged_places[rank] = place
@@ -270,18 +273,18 @@ def _move_by_cubes(
     sync_cube()
     # Neighbours in the sorted block mostly go to neighbouring addresses.
     for n in unroll(range(each)):
-        spot = n * CUBE_DIM + UNIT_POS
-        target = shifts[_digit(staged[spot], byte)] + u32(spot)
-        if spot < count:
+        offset = n * CUBE_DIM + UNIT_POS
+        target = shifts[_digit(staged[offset], byte)] + u32(offset)
+        if offset < count:
             if stores_items:
-                out[row, target] = staged[spot]
+                out[row, target] = staged[offset]
             if stores_places:
-                out_places[row, target] = staged_places[spot]
+                out_places[row, target] = staged_places[offset]
 
 
 @functools.lru_cache(256)
-def _cube_form(client: Client, itemsize: int) -> tuple[int, int, int] | None:
-    """The lanes of a plane, the units of a cube and the items of a unit, if cubes can rank."""
+def _cube_sizes(client: Client, itemsize: int) -> tuple[int, int, int] | None:
+    """(lanes in a plane, units in a cube, items for a unit), or None if a unit takes a block."""
     limits = client.properties
     lanes = limits.plane_size
     if is_cpu(client) or not lanes or lanes > 64 or "planes" not in limits.features:
@@ -294,47 +297,47 @@ def _cube_form(client: Client, itemsize: int) -> tuple[int, int, int] | None:
 
 def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool) -> None:
     client, (rows, length) = x.client, x.shape
-    form = _cube_form(client, x.dtype.itemsize)
-    if length <= (_SHORT if form else _DIGITS):
+    sizes = _cube_sizes(client, x.dtype.itemsize)
+    if length <= (_SHORT if sizes else _DIGITS):
         _sort_short_rows.forall(x.size, checked=False)(out, x, gives_places)
-    elif form and length <= form[1] * form[2]:
-        lanes, units, each = form
+    elif sizes and length <= sizes[1] * sizes[2]:
+        lanes, units, each = sizes
         while each > 4 and length <= units * each // 2:
             each //= 2
         while units > lanes and length <= units * each // 2:
             units //= 2
         _sort_in_cubes.launch_unchecked(client, rows, units, out, x, gives_places, lanes, each)
     else:
-        _sort_in_passes(out, x, gives_places, form)
+        _sort_in_passes(out, x, gives_places, sizes)
 
 
 def _sort_in_passes(
-    out: Tensor[Any], x: Tensor[Any], gives_places: bool, form: tuple[int, int, int] | None
+    out: Tensor[Any], x: Tensor[Any], gives_places: bool, sizes: tuple[int, int, int] | None
 ) -> None:
     client, (rows, length), passes = x.client, x.shape, x.dtype.itemsize
-    blocks = ceil_div(length, form[1] * form[2] if form else _BLOCK_OF_A_UNIT)
+    blocks = ceil_div(length, sizes[1] * sizes[2] if sizes else _BLOCK_OF_A_UNIT)
     counts = client.empty((rows, _DIGITS, blocks), u32)
     in_order = reshaped(counts, (rows, _DIGITS * blocks))
-    places = x  # stands in until there are any
+    places = x  # a placeholder: the first pass does not read it
     for byte in range(passes):
         is_last = byte == passes - 1
         moves = (not (gives_places and is_last), gives_places, gives_places and byte > 0)
-        # The pool hands each pass the tensors of the last but one.
+        # The memory pool reuses the tensors of two passes ago, so these alternate between two.
         moved = x if not moves[0] else out if is_last else client.empty(x.shape, x.dtype)
         moved_places = x if not moves[1] else out if is_last else client.empty(x.shape, u32)
         arguments = (moved, moved_places, x, places, counts, moves)
-        if form:
-            lanes, units, each = form
+        if sizes:
+            lanes, units, each = sizes
             _count_by_cubes.launch_unchecked(client, rows * blocks, units, counts, x, each, byte)
             scan_lines(in_order, in_order)
             _move_by_cubes.launch_unchecked(
                 client, rows * blocks, units, *arguments, lanes, each, byte
             )
         else:
-            cubes = ceil_div(rows * blocks, _WALKERS)
-            _count_by_units.launch_unchecked(client, cubes, _WALKERS, counts, x, byte)
+            cubes = ceil_div(rows * blocks, _UNITS_IN_A_CUBE)
+            _count_by_units.launch_unchecked(client, cubes, _UNITS_IN_A_CUBE, counts, x, byte)
             scan_lines(in_order, in_order)
-            _move_by_units.launch_unchecked(client, cubes, _WALKERS, *arguments, byte)
+            _move_by_units.launch_unchecked(client, cubes, _UNITS_IN_A_CUBE, *arguments, byte)
         x, places = moved, moved_places if gives_places else moved
 
 

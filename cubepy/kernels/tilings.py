@@ -1,4 +1,4 @@
-"""The sizes of tile that the products use, by device, type and shape."""
+"""Tile sizes for `matmul` and `attention`. See also `warpgroup_tilings`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from cubepy import Client
 from cubepy.kernels.calls import DType, is_cpu
 
-Tiling = tuple[int, int, int]
-Choices = dict[Tiling, float]  # with the speed of each, where there are tiles enough for all
+Tiling = tuple[int, int, int]  # rows, columns, and the step along the summed axis
+Choices = dict[Tiling, float]  # each one's relative speed, when its tiles fill the device
 
 _USUAL_PROCESSORS = 32
 _NARROW: Choices = {(32, 32, 32): 0.4, (16, 64, 32): 0.3, (64, 16, 32): 0.3}
 _MULTIPLY_ADDS: Choices = {(64, 128, 16): 0.9, (64, 64, 16): 0.83, **_NARROW}
 _VULKAN: Choices = {(64, 64, 16): 0.9, **_NARROW}
 _VECTORS: Choices = {(128, 128, 128): 1, (64, 64, 128): 0.7, (8, 64, 128): 0.3, (64, 16, 128): 0.4}
-# The steps of these count bytes.
+# The steps of these are in bytes, not items.
 _TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.88, (64, 64, 128): 0.7}
 _TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
 

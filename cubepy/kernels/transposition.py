@@ -1,4 +1,4 @@
-"""Copies that change the order of the axes."""
+"""`transpose`, and the copies that other functions make of tensors with awkward strides."""
 
 from __future__ import annotations
 
@@ -25,16 +25,16 @@ T = TypeVar("T")
 
 
 @tile.kernel
-def _transpose(out: Tensor[T], x: Tensor[T], cut: Comptime[Shape]) -> None:
+def _transpose(out: Tensor[T], x: Tensor[T], tile_shape: Comptime[Shape]) -> None:
     """Swaps the last two axes."""
-    rest, row = divmod(tile.index(0), tile.num_tiles(x, -2, cut[-2]))
-    rest, column = divmod(rest, tile.num_tiles(x, -1, cut[-1]))
+    rest, row = divmod(tile.index(0), tile.num_tiles(x, -2, tile_shape[-2]))
+    rest, column = divmod(rest, tile.num_tiles(x, -1, tile_shape[-1]))
     batch = tuple[int, ...]()
     for axis in unroll(range(x.ndim - 3, -1, -1)):
-        rest, along = divmod(rest, tile.num_tiles(x, axis, cut[axis]))
+        rest, along = divmod(rest, tile.num_tiles(x, axis, tile_shape[axis]))
         batch = (along, *batch)
     swapped = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
-    moved = tile.permute(tile.load(x, (*batch, row, column), cut), swapped)
+    moved = tile.permute(tile.load(x, (*batch, row, column), tile_shape), swapped)
     tile.store(out, (*batch, column, row), moved)
 
 
@@ -58,17 +58,17 @@ def _plan(shape: Shape, strides: Shape, side: int) -> tuple[Any, ...] | None:
     items = side * side
     rows = min(rows, items // min(columns, side))
     columns = min(columns, items // rows)
-    cut = (*[1] * len(batch), items // (rows * columns), rows, columns)[-len(axes) :]
-    return source, target, cut, math.prod(tiles_in(source[0], cut))
+    tile_shape = (*[1] * len(batch), items // (rows * columns), rows, columns)[-len(axes) :]
+    return source, target, tile_shape, math.prod(tiles_in(source[0], tile_shape))
 
 
 def copy(out: Tensor[Any], x: Tensor[Any]) -> Tensor[Any]:
-    """Into a contiguous tensor of the same shape, which does not overlap it."""
+    """Copies `x` into `out`, which is contiguous, has its shape, and does not overlap it."""
     plan = _plan(x.shape, x.strides, 32 if is_cpu(x.client) else 64) if x.size else None
     if plan is None:
         return out.copy_from(x)
-    source, target, cut, instances = plan
-    launcher(_transpose, instances)(view(out, *target), view(x, *source), cut)
+    source, target, tile_shape, instances = plan
+    launcher(_transpose, instances)(view(out, *target), view(x, *source), tile_shape)
     return out
 
 
@@ -81,7 +81,7 @@ def permuted(x: Tensor[Any], axes: Shape) -> Tensor[Any]:
 
 
 def as_lines(x: Tensor[Any], axis: int) -> Tensor[Any]:
-    """Rows or columns, in the order of a contiguous result. Rows may keep gaps between them."""
+    """`x` as rows or columns (see `lines`). It is copied unless contiguous, or rows with gaps."""
     shape = lines_of(x.shape, axis)
     if len(shape) == 2 and not is_contiguous(x) and x.strides[axis] == 1:
         outer = merged(zip(x.shape[:axis], x.strides, strict=False))

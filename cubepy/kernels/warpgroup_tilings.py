@@ -1,4 +1,4 @@
-"""What the products ask of tiles and tensors where the device has Hopper's warpgroups."""
+"""Tile sizes for `matmul` and `attention` on Hopper, and which tensors its TMA can load."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from cubepy.support.arithmetic import ceil_div
 _ROWS = 128, 64
 _COLUMNS = 256, 192, 128, 96, 64, 32, 16
 _STEP_BYTES = 128
-# Times on an H100, in those of one step of one sum: some 16 ps.
+# Costs on an H100. The unit, some 16 ps, is the time to advance one item of the result by one step.
 _READ_COST = 24  # for the tensor cores to read one row of a factor's tile
-_COPY_COST = 66  # to bring it into shared memory, meanwhile
+_COPY_COST = 66  # to bring that row into shared memory, which overlaps the products
 _LAUNCH_COST = 400_000  # of the kernel that adds the parts
-_BYTES_READ = 45  # from the device's memory, in such a time
+_BYTES_READ = 45  # from the device's memory, in one unit of time
 
 
 @functools.cache
@@ -30,15 +30,15 @@ def has_warpgroups(client: Client, dtype: DType, tf32: bool = False) -> bool:
 
 
 @functools.lru_cache(1024)
-def can_stream(strides: Shape, size: int, summed: int) -> bool:
-    """Whether the copy engine can feed aligned matrices to a product along that axis."""
+def suits_tma(strides: Shape, size: int, summed: int) -> bool:
+    """Whether TMA can load a factor with these strides, items of `size` bytes and summed axis."""
     pitches = list(strides)
     unit = summed if strides[summed] == 1 or size != 2 else -3 - summed
     return pitches.pop(unit) == 1 and all(n >= 0 and n * size % 16 == 0 for n in pitches)
 
 
 def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[Tiling, int]:
-    """The tile, and the parts of the summed axis, with which the last instance ends soonest."""
+    """The tile and the number of split-K parts that a cost model expects to be the fastest."""
     (*lengths, m, n), processors = shape, processors_of(client)
     steps, choices = ceil_div(k * dtype.itemsize, _STEP_BYTES), {}
     reading = math.prod(lengths) * (m + n) * k * dtype.itemsize // _BYTES_READ
@@ -47,7 +47,7 @@ def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[T
     for rows, columns in itertools.product(_ROWS, _COLUMNS):
         tiles = math.prod(lengths) * ceil_div(m, rows) * ceil_div(n, columns)
         each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
-        if tiles > processors and rows + columns < 256:  # over a long run, they fall behind
+        if tiles > processors and rows + columns < 256:  # small tiles lose speed over many waves
             each += each // 6
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
         for parts in {1, max(min(processors // tiles, steps), 1)}:
@@ -58,5 +58,6 @@ def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[T
 
 
 def attention_tiling(client: Client, heads: int, length: int, width: int) -> tuple[int, int]:
+    """The queries of an instance, and the keys that it takes at a step."""
     fills_device = length > 64 and 2 * heads * ceil_div(length, 128) > processors_of(client)
     return 128 if fills_device else 64, 128 if width <= 128 else 64

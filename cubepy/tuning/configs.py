@@ -1,4 +1,4 @@
-"""A kernel's configs: what each sets, and the launch that it makes of a call."""
+"""Checks a kernel's configs, and turns one config and one call into a launcher and arguments."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.na
 
 
 class Size(NamedTuple):
-    """What a call says of its launch. A size is None, numbers, or a function that gives them."""
+    """The launch settings that a call gives. A size is None, numbers, or a function for them."""
 
     count: Any = None  # cubes; with `forall`, units; for a tile kernel, the grid
     dim: Any = None
@@ -49,6 +49,8 @@ class _Variant(Launchable):
 
 
 class Config:
+    """One of the user's dicts. `given` is the dict, and `label` is its form in a tuning file."""
+
     def __init__(self, kernel: Kernel, given: Mapping[str, Any], tuned: Sequence[str]) -> None:
         parameters = inspect.signature(kernel._function).parameters
         self.given, self.label = dict(given), as_json(given)
@@ -101,6 +103,7 @@ class Config:
         return self.kernel._launcher(geometry, size.client, size.checked, size.stream, attributes)
 
     def call(self, method: Callable[..., Any], values: Sequence[Any]) -> Any:
+        """Calls `method` with the values, passing the keyword-only ones by name."""
         if not self._named:
             return method(*values)
         first = len(values) - len(self._named)
@@ -139,7 +142,7 @@ def checked_configs(kernel: Kernel, configs: Any) -> tuple[list[Config], list[st
             raise ArgumentValueError(f"the config {dict(short[0])} of {name} lacks {key!r}")
     tuned = [key for key in used if key in parameters]
     found, seen = [Config(kernel, config, tuned) for config in listed], Counter[str]()
-    for config in found:  # two lambdas have one name
+    for config in found:  # numbers equal labels, such as those of two lambdas
         seen[text := canonical(config.label)] += 1
         config.label |= {"#": seen[text]} if seen[text] > 1 else {}
     return found, tuned

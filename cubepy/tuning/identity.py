@@ -1,4 +1,7 @@
-"""What tells one kernel, and one kind of launch, from another, on any machine."""
+"""Describes a device, a kernel and a launch's tensors, for the keys of stored tunings.
+
+Tuning files are shipped, so these must come out the same on any machine and in any later release.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ def device_name(client: Client) -> str:
 
 
 def text_of(function: CubeFunction) -> str:
-    """Its source, less the decorators, docstring, comments and layout."""
+    """Its source, without the decorators, docstring, comments and layout."""
     from cubepy.frontend.syntax import syntax_of
 
     node = copy.copy(syntax_of(function).node)
@@ -37,7 +40,7 @@ def text_of(function: CubeFunction) -> str:
 
 
 def source_digest(kernel: CubeFunction, options: Options, guards: Guards, given: Any) -> str:
-    """Of the kernel, the helpers and globals that one compilation read, and its comptime values."""
+    """A digest of the kernel, the helpers and globals that it read, and the values `given`."""
     read = sorted({canonical(_described(value)) for value in [*guards.values(), *given]})
     how = options.optimize, options.reassociate, options.fast_math
     return hashlib.sha256(canonical([text_of(kernel), how, read]).encode()).hexdigest()[:16]
@@ -54,7 +57,7 @@ def _described(value: Any) -> Any:
 
 
 def rounded_up(size: int) -> int:
-    """To a power of two."""
+    """The next power of two; 0 stays 0."""
     return size if size <= 1 else next_power_of_two(size)
 
 

@@ -19,7 +19,7 @@ from cubepy.runtime.tensor import Tensor
 from cubepy.tuning.configs import Config
 
 _SECONDS_EACH = 0.015
-_CLOSE = 1.2  # times the best; these are timed again, by turns
+_CLOSE = 1.2  # configs within this factor of the best are timed again, interleaved
 _MOST_FINALISTS, _FINAL_ROUNDS = 4, 3
 
 
@@ -61,7 +61,7 @@ def search(
     name: str, queue: Queue, configs: Sequence[Config], compiled: Callable[[Config], Candidate]
 ) -> Outcome:
     """If no config can run, it raises the first one's error."""
-    waiting.finish(queue)  # an earlier launch's fault or output is no candidate's
+    waiting.finish(queue)  # so that an earlier launch's fault is not blamed on a config
     progress = _Progress(f"tuning {name} on {queue.client.name}")
     candidates: dict[Config, Candidate] = {}
     errors: dict[Config, CubeError] = {}
@@ -74,7 +74,9 @@ def search(
             except CubeError as error:
                 errors[config] = error
         with _restoring(list(candidates.values())) as restore:
-            seconds = _race(queue, candidates, restore, errors, progress) if candidates else {}
+            seconds = (
+                _time_candidates(queue, candidates, restore, errors, progress) if candidates else {}
+            )
         if not seconds:
             raise failure(name, {config: errors[config] for config in configs})
         best, skipped = next(iter(seconds)), f"; {len(errors)} skipped" * bool(errors)
@@ -90,6 +92,7 @@ def search(
 
 
 def failure(name: str, errors: dict[Config, CubeError]) -> CubeError:
+    """The first config's error, with notes on the others."""
     (config, first), *others = errors.items()
     first.add_note(f"No config of {name} can run. That was the error of {config}.")
     for config, error in others:
@@ -102,18 +105,19 @@ def reason(error: CubeError) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-def _race(
+def _time_candidates(
     queue: Queue,
     candidates: dict[Config, Candidate],
     restore: Callable[[], None],
     errors: dict[Config, CubeError],
     progress: _Progress,
 ) -> dict[Config, float]:
+    """The seconds of each candidate, the fastest first. One that faults goes into `errors`."""
     is_gpu, is_debug = queue.client.properties.is_gpu, queue.client._target.backend == "debug"
     stopwatch, samples = Stopwatch([queue], cold=True), dict[Config, list[float]]()
 
     def score(config: Config) -> float:
-        """Other work on a CPU only ever adds time."""
+        """On a CPU the least time, since other work there only ever adds to it."""
         return Timing(samples[config]).median if is_gpu else min(samples[config])
 
     def sample(config: Config) -> list[float]:
@@ -135,7 +139,7 @@ def _race(
         finalists = [c for c in ranked[:_MOST_FINALISTS] if score(c) <= _CLOSE * score(ranked[0])]
         for n in range(_FINAL_ROUNDS * (len(finalists) > 1 and not is_debug)):
             progress.show(f"timing the best {len(finalists)} again")
-            for config in finalists:  # the first samples may be of a device that was still asleep
+            for config in finalists:  # drops the first samples, when the GPU's clocks may be low
                 samples[config] = samples[config] * bool(n) + sample(config)
     return {config: score(config) for config in sorted(samples, key=score)}
 
@@ -165,7 +169,7 @@ def _copy(tensor: Tensor[Any]) -> Any:
 
 @contextlib.contextmanager
 def _muted(wanted: bool) -> Iterator[None]:
-    """A kernel's `print` and `breakpoint()` belong to the one launch that the user asked for."""
+    """Silences a kernel's `print` and `breakpoint()` during trials."""
     before = sys.stdout, sys.breakpointhook
     if wanted:
         sys.stdout, sys.breakpointhook = io.StringIO(), lambda *args, **kwargs: None

@@ -65,11 +65,15 @@ class Choice(NamedTuple):
     tuning: Tuning | None  # None where nothing could be timed
 
 
-class _Unwritten(NamedTuple):
+class _NothingWritten(NamedTuple):
+    """Tells `foreign.launch_any` that it has no array to copy back."""
+
     written: tuple[int, ...] = ()
 
 
 class Tuner:
+    """One for each tuned kernel. It holds the configs, and the choices made so far."""
+
     def __init__(self, kernel: Kernel, configs: Any, key: Key, file: str | None) -> None:
         self.kernel, self.name, self._file = kernel, kernel.__name__, file
         self.configs, tuned = checked_configs(kernel, configs)
@@ -92,7 +96,7 @@ class Tuner:
         return setting in self.configs[0].given and setting not in self._every
 
     def _prepare(self) -> list[tuple[str, bool, bool]]:
-        """Not when the kernel is decorated, since its annotations may name what comes later."""
+        """Reads the parameters at the first launch: annotations may name what is defined later."""
         given = [p for p in self.kernel._dispatcher.parameters if p.name in self.names]
         self._given = [
             p.fields[0] if p.fields and self.sets(f"{p.name}.shape") else p for p in given
@@ -104,7 +108,7 @@ class Tuner:
         return self._leaves
 
     def choose(self, size: Size, values: Sequence[Any], arguments: dict[str, Any]) -> Choice:
-        """`values` and `arguments` are the same: those of the parameters that no config sets."""
+        """The config for a call. `values` are its arguments in order, and `arguments` by name."""
         kinds = self._leaves if self._leaves is not None else self._prepare()
         leaves = values if self._is_flat else self.kernel._dispatcher.flatten(values, self._given)
         own = self._key(arguments) if self._key else None
@@ -141,10 +145,10 @@ class Tuner:
     def _on_tensors(
         self, size: Size, arguments: dict[str, Any], leaves: Sequence[Any], own: Any
     ) -> Choice:
-        """Other libraries' arrays go to the device once, and nothing is copied back."""
+        """Decides with other libraries' arrays put on the device once. Nothing is copied back."""
         kinds, chosen = self._leaves or [], list[Choice]()
 
-        def decide(launcher: Launcher, *values: Any) -> _Unwritten:
+        def decide(launcher: Launcher, *values: Any) -> _NothingWritten:
             client = foreign.client_for(lent, launcher, values)
             current = client._current.get()
             queue = current if current.recording else launcher._queue or current
@@ -153,7 +157,7 @@ class Tuner:
             subject = Subject(self.kernel.__qualname__, identity.device_name(client), key)
             call = _Call(size._replace(client=client), arguments, tensors)
             chosen.append(queue.run(lambda: self._decide(subject, queue, call)))
-            return _Unwritten()
+            return _NothingWritten()
 
         absent = [n for n in self._optional if leaves[n] is None]
         places = [n for n, (_, is_tensor, _) in enumerate(kinds) if is_tensor and n not in absent]
@@ -187,7 +191,7 @@ class Tuner:
     def _decide(self, subject: Subject, queue: Queue, call: _Call) -> Choice:
         if (text := canonical(subject)) not in self._ranked:
             store = Store(self._file, subject, identity.text_of(self.kernel))
-            record = next((r for r in store.find() if self._holds(r, call)), None)
+            record = next((r for r in store.find() if self._is_current(r, call)), None)
             if record is None:
                 first = self._first_to_compile(self.configs, call)
                 if 0 in call.compiled(first).launcher._count:
@@ -226,8 +230,8 @@ class Tuner:
         functions = [v for v in [*call.arguments.values(), *config.given.values()] if callable(v)]
         return identity.source_digest(self.kernel, config.options, code.guards, functions)
 
-    def _holds(self, record: Record, call: _Call) -> bool:
-        """Whether it has tried every config, on the kernel as it is now, and its winner is one."""
+    def _is_current(self, record: Record, call: _Call) -> bool:
+        """Whether the record covers today's configs and code, and its winner is still a config."""
         configs, labels = self._by_label(), [canonical(trial.config) for trial in record.trials]
         if not (configs.keys() <= set(labels) and labels[0] in configs):
             return False
@@ -284,7 +288,7 @@ class _Call:
 
 
 def _foreign_form(x: Any) -> Any:
-    """One that cannot be hashed if the array does not show its form."""
+    """The type, shape, strides and device. If unknown, a list, which no cache can hash."""
     if isinstance(x, Partition):
         return x.tensor._key, x.tensor.shape, x.shape
     try:
@@ -297,7 +301,7 @@ def _foreign_form(x: Any) -> Any:
 def _checked_key(
     kernel: str, key: Key, names: list[str], tuned: list[str]
 ) -> Callable[[dict[str, Any]], Any] | None:
-    """A function of the arguments by name."""
+    """The user's `key`, in any of its forms, as a function of a dict of the arguments."""
     if key is None:
         return None
     if callable(key):
