@@ -227,3 +227,25 @@ def test_a_tensor_from_a_missing_device_keeps_its_items():
     with pytest.warns(UserWarning, match="pickled on cpu:7"):
         tensor = pickle.loads(data)
     assert tensor.client is cubepy.client() and tensor.numpy().tolist() == [0, 1, 2]
+
+
+TUNED = """
+import enum, pickle
+from cubepy import *
+
+Sign = enum.IntEnum("Sign", {"MINUS": -1})
+
+@autotune([{"dim": 1}])
+@cube(launch=True)
+def signed(x: Array[i32], sign: Comptime[Sign] = Sign.MINUS):
+    x[0] *= sign.value
+
+open("sent", "wb").write(pickle.dumps(signed))
+"""
+
+
+def test_a_tuned_kernel_brings_the_classes_of_its_annotations(tmp_path):
+    succeeded(python("-c", TUNED, cwd=tmp_path))
+    signed = pickle.loads((tmp_path / "sent").read_bytes())
+    signed.launch(cubepy.client("debug"), 1, None, x := np.full(1, 5, np.int32))
+    assert x[0] == -5

@@ -187,8 +187,13 @@ def _compiles_to(node: FunctionNode, module: _Module, function: FunctionType) ->
         return False
     # The outermost code of that name is the function; before it come only `_in_context`'s scopes.
     compiled = next(code for code in nested_code(compiled) if code.co_name == loaded.co_name)
-    is_identical = compiled.replace(co_flags=loaded.co_flags) == loaded  # usual, and quick to test
-    return is_identical or _instructions(loaded) == _instructions(compiled)
+    # The code objects are usually equal, which is quick to test, but for the decorators' lines.
+    aligned = compiled.replace(
+        co_flags=loaded.co_flags,
+        co_firstlineno=loaded.co_firstlineno,
+        co_linetable=loaded.co_linetable,
+    )
+    return aligned == loaded or _instructions(loaded) == _instructions(compiled)
 
 
 def _in_context(node: FunctionNode, module: _Module, code: CodeType) -> ast.Module:

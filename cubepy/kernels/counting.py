@@ -248,6 +248,9 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
     (x,), client = call.inputs, call.client
     call.require("x", x.dtype)
     count, edges, *estimator = _checked_bins(call, x, bins, range)
+    if range is None and np.ndim(bins) == 0 and edges.dtype in FLOATS and is_wgpu(client):
+        # Every item counts, even a subnormal one that the device took for 0 in finding the range.
+        edges = np.concatenate([[-np.inf], edges[1:-1], [np.inf]], dtype=edges.dtype)
     result = call.result((count,), np.dtype(np.int64))
     _clear.forall(count, checked=False)(result)
     if x.size and edges.size:

@@ -167,6 +167,12 @@ def test_histogram_tells_subnormal_items_from_zero_where_the_device_cannot(flush
         check_histogram(flushing.array(x), x, bins, span)
 
 
+def test_histogram_counts_a_subnormal_item_that_the_range_missed(flushing, monkeypatch):
+    monkeypatch.setattr(counting, "_span", lambda x: np.float32([0, 1]))
+    x = np.float32([-1e-40, 0.3, 0.7, 1])
+    check_histogram(flushing.array(x), x, 2)
+
+
 def test_the_range_of_a_histogram_may_be_of_arrays(client):
     x = numbers(9001)
     found = kernels.histogram(client.array(x), 5, (np.array(x.min()), client.array(x.max())))
