@@ -21,6 +21,7 @@ PUSH_CONSTANT_BYTES = 128
 _UNKNOWN_TRIPS = 4096
 _KIND_ORDER = (
     "scalar",
+    "derived",
     "length",
     "shape",
     "stride",
@@ -118,6 +119,8 @@ def plan_launch(
             s.position,
             _KIND_ORDER.index(s.kind),
             s.axis,
+            s.type.bits,
+            repr(s.formula),
         ),
     )
     overlapped = not target.has("export") and any(b.aliased and b.written for b in function.buffers)

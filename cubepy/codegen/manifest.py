@@ -34,7 +34,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import UNBOUNDED, Function, Region
 from cubepy.ir.reports import STATUS_WORDS, Print, StatusWord
 from cubepy.ir.target import Target
-from cubepy.ir.types import scalar_type
+from cubepy.ir.types import f64, scalar_type
 from cubepy.lang.types import Tiled, Vector
 
 FORMAT_VERSION = 1
@@ -56,6 +56,8 @@ def manifest(
     `declared` has further keys for the signature's entries, by their names.
     """
     plan, run_time = program.plan, leaves(arguments)
+    # A `float` is an f64 if the kernel uses all of its bits.
+    wide = {slot.position for slot in plan.slots if slot.type is f64}
     result: Json = {
         "format_version": FORMAT_VERSION,
         "name": name,
@@ -63,7 +65,7 @@ def manifest(
         "target": target.backend,
         "entry_point": {"spirv": "main", "cpu": "run"}.get(target.backend, plan.entry),
         **_requirements(program, target),
-        "signature": [_parameter(argument, declared) for argument in arguments],
+        "signature": [_parameter(argument, declared, wide) for argument in arguments],
         "comptime": _comptime(arguments),
         "tiled": final.grid.tiled,
         "forall": written.exact,
@@ -154,15 +156,16 @@ def item_form(dtype: np.dtype[Any]) -> Any:
     return {"bytes": dtype.itemsize, "fields": fields}
 
 
-def _parameter(argument: Argument, declared: Mapping[str, Json]) -> Json:
+def _parameter(argument: Argument, declared: Mapping[str, Json], wide: set[int]) -> Json:
     entry: Json = {"name": argument.name, "kind": None} | declared.get(argument.name, {})
     if isinstance(argument, ComptimeArgument):
         return entry | {"kind": "comptime"}
     if isinstance(argument, ScalarArgument):
-        return entry | {"kind": "scalar", "type": argument.type.name}
+        dtype = f64 if argument.position in wide else argument.type
+        return entry | {"kind": "scalar", "type": dtype.name}
     if isinstance(argument, StructArgument):
         kinds: dict[type, str] = {Tiled: "partition", Vector: "vector"}
-        fields = [_parameter(field, declared) for field in argument.fields]
+        fields = [_parameter(field, declared, wide) for field in argument.fields]
         return entry | {"kind": kinds.get(argument.cls, "struct"), "fields": fields}
     entry["kind"] = "array" if argument.flat else "tensor"
     entry["type"] = item_form(argument.facts.item.dtype)

@@ -64,7 +64,7 @@ def _tidied(function: Function, request: Request) -> Function:
     from cubepy.compiler.pipeline import tidied
     from cubepy.ir.printer import print_function
 
-    function = tidied(function)
+    function = tidied(function, request)
     if request.options.print_ir:
         print(print_function(function), end="")
     return function

@@ -9,14 +9,16 @@ from cubepy.codegen import interpreted
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.lower import lower_routine
+from cubepy.ir.facts import float_type, leaves
 from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType
+from cubepy.ir.types import DType, f32
 from cubepy.ir.verifier import verify
 from cubepy.lowering.legalize import legalize
 from cubepy.lowering.pipeline import lower_for_target
+from cubepy.lowering.wide_types import emulate_wide_types
 from cubepy.lowering.workarounds.rereads import mark_rereads
 from cubepy.schedule.optimize import optimize
 from cubepy.stdlib import find_routine
@@ -29,14 +31,17 @@ from cubepy.transforms.merge_accesses import merge_accesses
 from cubepy.transforms.narrow import narrow_integers
 from cubepy.transforms.positions import guard_extent
 from cubepy.transforms.refine import refine
+from cubepy.transforms.scalars import place_scalar_arithmetic
 
 if TYPE_CHECKING:
     from cubepy.compiler import Request
 
 
-def tidied(function: Function) -> Function:
+def tidied(function: Function, request: Request) -> Function:
     """The frontend's IR, still in the shape written."""
     function = simplify(guard_extent(function) if function.grid.exact else function)
+    if float_type(leaves(request.arguments)) is f32:
+        function = place_scalar_arithmetic(function, request.target)
     verify(function)
     return function
 
@@ -70,13 +75,18 @@ def build(function: Function, request: Request, notes: list[Note]) -> tuple[Prog
         target,
         request.arguments,
         request.checked,
-        functools.partial(with_library, target=target),
+        functools.partial(_legal, target=target),
     )
     verify(function)
     if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
         declared = []
     plan = plan_launch(function, target, reports, declared)
     return backend_for(target).emit(function, plan, target), function
+
+
+def _legal(function: Function, target: Target) -> Function:
+    library = functools.partial(_routine, target=target, fast=False)
+    return emulate_wide_types(with_library(function, target), target, library)
 
 
 def with_library(function: Function, target: Target) -> Function:

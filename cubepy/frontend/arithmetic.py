@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from cubepy.frontend import numbers
+from cubepy.frontend import numbers, precision
 from cubepy.frontend.context import Context
 from cubepy.frontend.numbers import Number
 from cubepy.frontend.values import INT, TRUTH, Kind, Scalar
 from cubepy.ir.nodes import FALSE, TRUE, Value, const
-from cubepy.ir.types import BOOL, i64, u64
+from cubepy.ir.types import BOOL, i64, u32, u64
 
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "not": "~", "shl": "<<", "shr": ">>"}
+_OVERFLOWING = ("add", "sub", "mul", "neg", "abs")
 
 
 def apply(ctx: Context, name: str, kind: Kind, operands: Sequence[Number]) -> Scalar:
     """One IR operation on operands converted to `kind`."""
     if kind.type.is_float and name in _SYMBOLS:
         raise ctx.error(f"`{_SYMBOLS[name]}` needs integers, not {kind}")
-    args = [numbers.convert(ctx, operand, kind.type) for operand in operands]
-    result = ctx.b.op(name, *args)
-    return Scalar(result, kind.weak and result.type is not BOOL)
+    if ctx.debug and name in _OVERFLOWING and kind.type.is_integer:
+        _watch_for_overflow(ctx, name, kind, operands)
+    return precision.compute(ctx, name, kind, operands, functools.partial(ctx.b.op, name))
+
+
+def _watch_for_overflow(ctx: Context, name: str, kind: Kind, operands: Sequence[Number]) -> None:
+    """NumPy warns when arithmetic on scalars wraps, and so does the debugger, in a user's code."""
+    is_users = not str(ctx.frame.function.__module__).startswith("cubepy.")
+    if is_users and ctx.checked and (name == "mul" or not kind.weak):
+        args = [numbers.convert(ctx, operand, kind.type) for operand in operands]
+        ctx.b.emit("warn_of_overflow", args, of=name)
 
 
 def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
@@ -36,10 +46,31 @@ def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
     if name in ("min", "max") and numbers.promote(ctx, (a, b)) == TRUTH:
         return apply(ctx, "and" if name == "min" else "or", TRUTH, (a, b))
     kind = numbers.arithmetic_kind(ctx, (a, b))
+    if name in ("floordiv", "mod") and kind.type is u32 and _is_int(a):
+        exact = binary(ctx, name, a, numbers.as_kind(ctx, b, INT))
+        return numbers.as_kind(ctx, exact, kind) if name == "mod" else exact
+    if name in ("floordiv", "mod", "min", "max") and kind.type.kind == "u":
+        a, b = (_held_by(ctx, name, x, kind) if _is_int(x) else x for x in (a, b))
     if name in ("floordiv", "mod") and kind.type.is_integer:
         nonzero = ctx.b.op("ne", numbers.convert(ctx, b, kind.type), 0)
         ctx.check(nonzero, "division", "integer division or modulo by zero")
     return apply(ctx, name, kind, (a, b))
+
+
+def _is_int(value: Number) -> bool:
+    return isinstance(value, Scalar) and value.kind == INT
+
+
+def _held_by(ctx: Context, name: str, value: Number, kind: Kind) -> Number:
+    """An `int` on its way into an unsigned type, for an operation that wrapping would spoil."""
+    if name == "max" or (name == "min" and kind.type is u32):  # beyond there it cannot win
+        value = (
+            binary(ctx, "max", value, 0) if name == "max" else binary(ctx, "min", value, u32.max)
+        )
+    bounds = compare(ctx, "le", 0, value), compare(ctx, "le", value, min(kind.type.max, i64.max))
+    message = f"an int does not fit in the {kind} that it meets: write int(...) around that"
+    ctx.check(ctx.b.all([bound.value for bound in bounds]), "value", message)
+    return value
 
 
 def unary(ctx: Context, name: str, a: Number) -> Number:
@@ -52,6 +83,10 @@ def unary(ctx: Context, name: str, a: Number) -> Number:
 def compare(ctx: Context, name: str, a: Number, b: Number) -> Scalar:
     """`eq`, `ne`, `lt` or `le`. Integers compare exactly, whatever their types."""
     kinds = [numbers.kind_of(ctx, x) for x in (a, b)]
+    if _is_integer(a) and isinstance(b, float) and math.isfinite(b):
+        return _compare_with_fraction(ctx, name, a, b, math.ceil if name == "lt" else math.floor)
+    if _is_integer(b) and isinstance(a, float) and math.isfinite(a):
+        return _compare_with_fraction(ctx, name, a, b, math.floor if name == "lt" else math.ceil)
     if any(kind.type.is_float for kind in kinds):
         return apply(ctx, name, numbers.float_kind(ctx, (a, b)), (a, b))
     (a_low, a_high), (b_low, b_high) = _bounds(a), _bounds(b)
@@ -74,6 +109,20 @@ def compare(ctx: Context, name: str, a: Number, b: Number) -> Scalar:
     )
 
 
+def _is_integer(value: Number) -> bool:
+    return isinstance(value, Scalar) and value.value.type.is_integer
+
+
+def _compare_with_fraction(
+    ctx: Context, name: str, a: Number, b: Number, to_integer: Callable[[float], int]
+) -> Scalar:
+    """An integer beside a float literal. `n < 2.5` is `n < 3`, which rounds no large `n`."""
+    if name in ("eq", "ne") and any(isinstance(x, float) and x % 1 for x in (a, b)):
+        return Scalar(TRUE if name == "ne" else FALSE)
+    a, b = (to_integer(x) if isinstance(x, float) else x for x in (a, b))
+    return compare(ctx, name, a, b)
+
+
 def _bounds(value: Number) -> tuple[int, int]:
     if isinstance(value, Scalar):
         return value.value.type.min, value.value.type.max
@@ -87,6 +136,18 @@ def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
     if kind.type.is_float:
         raise ctx.error(f"`{_SYMBOLS[name]}` needs integers, not {kind}")
     b, dtype = ctx.b, kind.type
+    if isinstance(count, int) and count < 0:
+        raise ctx.error("negative shift count", "shift the other way")
+    if name == "shl" and isinstance(count, int) and count >= dtype.bits:
+        wider = f"{dtype.kind}{max(32, 2 * dtype.bits, 64 * (count >= 32))}"
+        raise numbers.too_narrow(
+            ctx,
+            dtype,
+            f"`<< {numbers.shown(count)}` shifts every bit out of {kind}, which has {dtype.bits}",
+            f"widen it first, as in {wider}(x) << {count}"
+            if count < 64
+            else "shift by less than 64",
+        )
     value = numbers.convert(ctx, a, dtype)
     within = b.op(
         "and", compare(ctx, "le", 0, count).value, compare(ctx, "lt", count, dtype.bits).value
@@ -104,9 +165,11 @@ def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
     if isinstance(exponent, Scalar):
         if kind.type.is_float and not isinstance(base, Scalar) and base == 2:
             return apply(ctx, "exp2", kind, (exponent,))
+        if kind.type.is_integer and numbers.kind_of(ctx, base).weak:
+            _require_whole_power(ctx, base, exponent)
         return apply(ctx, "pow" if kind.type.is_float else "ipow", kind, (base, exponent))
-    value = numbers.convert(ctx, base, kind.type)
     if kind.type.is_integer:
+        value = numbers.convert(ctx, base, kind.type)
         if exponent < 0:
             raise ctx.error(
                 "an integer cannot be raised to a negative power", "make the base a float first"
@@ -114,12 +177,23 @@ def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
         numbers.convert(ctx, exponent, kind.type)
         return Scalar(_by_squaring(ctx, value, int(exponent)), kind.weak)
     if exponent == -1:
-        return Scalar(ctx.b.op("div", 1.0, value), kind.weak)
-    if exponent in (0, 1, 2) or (exponent in (3, 4) and kind.type.bits > 16):
-        return Scalar(_by_squaring(ctx, value, int(exponent)), kind.weak)
+        return apply(ctx, "div", kind, (1.0, base))
+    if exponent == 2:
+        return apply(ctx, "mul", kind, (base, base))
+    if exponent in (0, 1) or (exponent in (3, 4) and kind.type.bits > 16):
+        whole = int(exponent)
+        return precision.compute(ctx, "pow", kind, [base], lambda x: _by_squaring(ctx, x, whole))
     if abs(exponent) in (0.5, 1.5) and kind.type.bits > 16:
-        return Scalar(_by_root(ctx, value, exponent), kind.weak)
+        return precision.compute(ctx, "pow", kind, [base], lambda x: _by_root(ctx, x, exponent))
     return apply(ctx, "pow", kind, (base, exponent))
+
+
+def _require_whole_power(ctx: Context, base: Number, exponent: Number) -> None:
+    """Python would give a float for `10 ** -k`, but the type cannot depend on the sign of `k`."""
+    cases = [("le", 0, exponent), ("eq", base, 1), ("eq", base, -1)]
+    tests = (compare(ctx, *case).value for case in cases)
+    message = "an int cannot be raised to a negative power: make the base a float, as in 10.0 ** k"
+    ctx.check(functools.reduce(functools.partial(ctx.b.op, "or"), tests), "value", message)
 
 
 def _by_root(ctx: Context, base: Value, exponent: float) -> Value:
@@ -141,5 +215,5 @@ def _by_squaring(ctx: Context, base: Value, exponent: int) -> Value:
 
 def select(ctx: Context, condition: Value, a: Number, b: Number) -> Scalar:
     kind = numbers.promote(ctx, (a, b))
-    x, y = (numbers.convert(ctx, value, kind.type) for value in (a, b))
-    return Scalar(ctx.b.op("select", condition, x, y), kind.weak)
+    choose = functools.partial(ctx.b.op, "select", condition)
+    return precision.compute(ctx, "select", kind, (a, b), choose)

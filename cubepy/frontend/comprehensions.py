@@ -8,7 +8,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend import calls, flow, iteration, limits, loops, names, operators, shapes
+from cubepy.frontend import (
+    accumulators,
+    calls,
+    flow,
+    iteration,
+    limits,
+    loops,
+    names,
+    operators,
+    shapes,
+)
 from cubepy.frontend.conditions import condition
 from cubepy.frontend.context import Context, lowers
 from cubepy.frontend.sequence_builtins import better_by_key, make_dict
@@ -148,7 +158,9 @@ def reduced(ctx: Context, function: Any, call: ast.Call) -> Any:
 
     def combine() -> None:
         term, op = ctx.lower(node.elt), ast.Add() if function is sum else ast.Mult()
-        ctx.bind(result, operators.binary(ctx, op, so_far(), term))
+        accumulators.run(
+            ctx, [result], lambda: ctx.bind(result, operators.binary(ctx, op, so_far(), term))
+        )
 
     def better(term: Any) -> Any:
         if key is None:

@@ -292,6 +292,7 @@ class Context:
     def as_python(self, value: Any) -> Any:
         """The value with typed constants and lists as Python's own, wherever they are."""
         if isinstance(value, Scalar) and isinstance(constant := value.value, Const):
+            constant = value.wide if value.weak and isinstance(value.wide, Const) else constant
             return constant.value if value.weak else constant.type(constant.value)
         if isinstance(value, Record) and value.cls is list:
             items = [self.as_python(item) for item in self.fields(value)]

@@ -18,6 +18,7 @@ from cubepy.frontend import (
     members,
     numbers,
     operators,
+    precision,
     recipes,
     records,
     tile_recipes,
@@ -27,7 +28,9 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.decorators import as_kernel_code
 from cubepy.frontend.maths_builtins import on_numbers
 from cubepy.frontend.values import INT, Kind, Scalar, Tile, View, class_of, describe
-from cubepy.ir.types import f32, i64, u8, u64
+from cubepy.ir.nodes import Value
+from cubepy.ir.ops import OPS
+from cubepy.ir.types import f32, f64, i64, u8, u64
 from cubepy.lang import intrinsics
 
 
@@ -37,50 +40,68 @@ def _follow(ctx: Context, recipe: Callable[..., Any], kind: Kind, *args: Any) ->
     return calls.call(ctx, as_kernel_code(recipe), sized, {})
 
 
-def _on_floats(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
-    kind = numbers.float_kind(ctx, args)
-    return numbers.as_kind(ctx, _follow(ctx, recipe, kind, *args), kind)
+def _on_floats(like: str, recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    """It keeps as many bits as the operation `like` would."""
+
+    def build(*values: Value) -> Value:
+        result = calls.call(ctx, as_kernel_code(recipe), list(map(Scalar, values)), {})
+        return numbers.convert(ctx, result, OPS[like].fixed_result or values[0].type)
+
+    return precision.compute(ctx, like, numbers.float_kind(ctx, args), args, build)
 
 
-for _recipe, _functions in {
-    recipes.nextafter: (math.nextafter, np.nextafter),
-    recipes.remainder: (math.remainder,),
-    recipes.logaddexp: (np.logaddexp,),
-    recipes.logaddexp2: (np.logaddexp2,),
-    recipes.heaviside: (np.heaviside,),
-}.items():
-    on_numbers(*_functions, count=2)(functools.partial(_on_floats, _recipe))
-on_numbers(np.sinc)(functools.partial(_on_floats, recipes.sinc))
+for _recipe in (recipes.logaddexp, recipes.logaddexp2, recipes.heaviside, recipes.sinc):
+    _function = getattr(np, _recipe.__name__)
+    _lower = functools.partial(_on_floats, "exp", _recipe)
+    on_numbers(_function, count=_recipe.__code__.co_argcount)(_lower)
+on_numbers(math.remainder, count=2)(functools.partial(_on_floats, "mod", recipes.remainder))
+
+
+@on_numbers(math.nextafter, np.nextafter, count=2)
+def _nextafter(ctx: Context, x: Any, towards: Any) -> Scalar:
+    kind = numbers.float_kind(ctx, (x, towards))
+    return numbers.as_kind(ctx, _follow(ctx, recipes.nextafter, kind, x, towards), kind)
 
 
 @on_numbers(math.ldexp, np.ldexp, count=2)
 def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
-    kind = numbers.float_kind(ctx, [x])
-    wide = numbers.as_kind(ctx, x, Kind(f32 if kind.type.bits < 32 else kind.type))
     exponent = numbers.as_kind(ctx, numbers.integer(ctx, n, "the exponent"), INT)
-    return numbers.as_kind(
-        ctx, calls.call(ctx, as_kernel_code(recipes.ldexp), [wide, exponent], {}), kind
-    )
+
+    def build(value: Value) -> Value:
+        wide = Scalar(ctx.b.cast(value, f32) if value.type.bits < 32 else value)
+        scaled = calls.call(ctx, as_kernel_code(recipes.ldexp), [wide, exponent], {})
+        return numbers.convert(ctx, scaled, value.type)
+
+    return precision.compute(ctx, "exp2", numbers.float_kind(ctx, [x]), [x], build)
+
+
+def _in_parts(ctx: Context, recipe: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
+    """Takes a float apart. That rounds, so a `float` gives all the bits that it has."""
+    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
+    is_wide = kind == numbers.FLOAT32 and numbers.has_64_bits(x)
+
+    def result(given: numbers.Number) -> Scalar:
+        part = numbers.as_scalar(ctx, given)
+        if not part.kind.type.is_float:
+            return numbers.as_kind(ctx, part, INT)
+        value = numbers.convert(ctx, part, kind.type)
+        return Scalar(value, True, wide=part.value) if is_wide else Scalar(value, kind.weak)
+
+    return tuple(map(result, _follow(ctx, recipe, Kind(f64) if is_wide else kind, x)))
 
 
 @builtin(math.frexp, np.frexp)
-def _frexp(ctx: Context, x: Any, /) -> tuple[Scalar, Scalar]:
-    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
-    mantissa, exponent = _follow(ctx, recipes.frexp, kind, x)
-    return numbers.as_kind(ctx, mantissa, kind), numbers.as_kind(ctx, exponent, INT)
+def _frexp(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
+    return _in_parts(ctx, recipes.frexp, x)
 
 
 @builtin(math.modf, np.modf)
 def _modf(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
-    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
-    return tuple(numbers.as_kind(ctx, part, kind) for part in _follow(ctx, recipes.modf, kind, x))
+    return _in_parts(ctx, recipes.modf, x)
 
 
 def _closeness(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:
-    def close(*row: Any) -> Any:
-        return _follow(ctx, recipe, numbers.float_kind(ctx, row), *row)
-
-    return records.elementwise(ctx, close, args)
+    return records.elementwise(ctx, functools.partial(_on_floats, "le", recipe, ctx), args)
 
 
 @builtin(math.isclose)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend import flow, limits, numbers, shapes
+from cubepy.frontend import accumulators, flow, limits, numbers, shapes
 from cubepy.frontend.context import (
     Context,
     Environment,
@@ -57,6 +57,9 @@ def for_each(
         )
     start, location = ctx.size, ctx.b.location
 
+    def on_item(trip: int) -> None:
+        accumulators.run(ctx, keys, functools.partial(body, items.item(trip)))
+
     def copy(trip: int) -> None:
         ctx.b.location = location
         # What the copies so far have cost tells early whether all of them can fit.
@@ -64,10 +67,10 @@ def for_each(
         if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.most_size:
             raise ctx.too_large()
         if isinstance(items.count, int):
-            body(items.item(trip))
+            on_item(trip)
         else:
             within = ctx.b.op("lt", trip, items.count.value)
-            flow.branch(ctx, within, lambda: body(items.item(trip)), list)
+            flow.branch(ctx, within, lambda: on_item(trip), list)
         flow.rejoin(ctx, "continue")
 
     outer, ctx.copies = ctx.copies, ctx.copies * max(total, 1)
@@ -82,7 +85,7 @@ def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any
     def step(item: Any) -> None:
         ctx.bind(key, combine(flow.readable(ctx, ctx.env[key].value, key[1]), item))
 
-    for_each(ctx, None, items, [], step)
+    for_each(ctx, None, items, [], lambda item: accumulators.run(ctx, [key], lambda: step(item)))
     return flow.readable(ctx, ctx.env.pop(key).value, key[1])
 
 
@@ -139,7 +142,7 @@ def loop(
         with ctx.nested(), ctx.b.loop_body(count, types) as region:
             start = carried.arrive(iter(region.params[1:]))
             ctx.paths = {"next": Path(TRUE, start.copy())}
-            body(region.params[0])
+            accumulators.run(ctx, keys, functools.partial(body, region.params[0]))
             flow.rejoin(ctx, "continue")
         if "next" not in ctx.paths:
             break
@@ -174,6 +177,7 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
                 length = len(last.value.initial)
                 start_shape = Group((Record, Vector, length), (assumed,) * length)
         joined = last and shapes.join(start_shape, end.shape(last.value), entry, end)
+        joined = joined and shapes.in_own_types(joined)
         if joined and _is_made_afresh(entry, joined):
             joined = shapes.fixed(_REUSED)
         if joined != assumed or not known:
@@ -259,7 +263,7 @@ def _types_only(side: Side, shape: Shape) -> Hashable:
         return shape.family, *(_types_only(side, part) for part in shape.parts)
     if isinstance(shape, Fixed) and isinstance(shape.value, Unset | Closure):
         return type(shape.value).__name__
-    return shape
+    return shapes.in_own_types(shape)
 
 
 def _recalled(shape: Shape, earlier: Shape | None) -> Shape:

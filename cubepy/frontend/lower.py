@@ -46,7 +46,7 @@ from cubepy.ir.facts import (
 from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.ops import needs_planes
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, DType, f32, i32, i64, u32
+from cubepy.ir.types import DType, carrier, f32, f64, i32, i64
 from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import parts_of
@@ -76,7 +76,6 @@ def lower_kernel(
     with ctx.at(node):
         declared = declared_parameters(kernel)
         values = {a.name: _argument(ctx, a, declared.get(a.name, _ANY), buffers) for a in arguments}
-    slots = [op.attrs["slot"] for op in ctx.b.region.ops if op.name == "param"]
     try:
         _inline_kernel(ctx, kernel, node, values)
     except RecursionError:
@@ -87,9 +86,8 @@ def lower_kernel(
         raise ctx.error(
             f"{INTERNAL}: {error!r}", "this is a bug in cubepy: please report it"
         ) from error
-    function = Function(
-        kernel.__name__, ctx.b.region, grid, buffers, [s for s in slots if s.kind == "scalar"]
-    )
+    scalars = [_slot(a) for a in leaves(arguments) if isinstance(a, ScalarArgument)]
+    function = Function(kernel.__name__, ctx.b.region, grid, buffers, scalars)
     overwritten = any(buffer.aliased and buffer.written for buffer in buffers)
     for buffer in buffers:
         buffer.invariant = not buffer.written and not (buffer.aliased and overwritten)
@@ -178,14 +176,16 @@ def _of_vectors(ctx: Context, view: View, length: int, flat: bool) -> View:
     return replace(vectors, shape=vectors.shape[:-1], strides=vectors.strides[:-1])
 
 
+def _slot(argument: ScalarArgument) -> Slot:
+    return Slot("scalar", carrier(argument.type), argument.position)
+
+
 def _scalar(ctx: Context, argument: ScalarArgument) -> Scalar:
-    """Every scalar travels in 32 or 64 bits."""
-    dtype = argument.type
-    carrier = (
-        dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype is BOOL else i32
-    )
-    value = ctx.b.param(Slot("scalar", carrier, argument.position))
-    return Scalar(ctx.b.cast(value, dtype), argument.weak)
+    slot = _slot(argument)
+    value = ctx.b.cast(ctx.b.param(slot), argument.type)
+    if argument.weak and argument.type is f32:
+        return Scalar(value, True, wide=ctx.b.param(slot._replace(type=f64)))
+    return Scalar(value, argument.weak)
 
 
 def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import arithmetic, calls, flow, numbers, operators, records
+from cubepy.frontend import arithmetic, calls, flow, numbers, operators, precision, records
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import INT, Record, Scalar, Tile, View, describe, is_comptime
+from cubepy.frontend.values import INT, Kind, Record, Scalar, Tile, View, describe, is_comptime
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
-from cubepy.ir.types import BOOL, DType, scalar_type, signed
+from cubepy.ir.types import BOOL, DType, f32, f64, scalar_type, signed
 from cubepy.lang import intrinsics, maths
 
 Lowering = Callable[..., Any]
@@ -49,7 +49,14 @@ def _as_floats(name: str, ctx: Context, *args: Any) -> Scalar:
     return arithmetic.apply(ctx, name, numbers.float_kind(ctx, args), args)
 
 
-_NUMPY_NAMES = {"pow": "float_power"} | {
+def _as_math_does(name: str, ctx: Context, *args: Any) -> Scalar:
+    """Unlike NumPy, `math` widens a 16-bit float first, so `math.exp(12)` of one is finite."""
+    if not numbers.is_half(kind := numbers.float_kind(ctx, args)):
+        return _as_floats(name, ctx, *args)
+    return precision.unrounded(ctx, arithmetic.apply(ctx, name, Kind(f32), args).value, kind)
+
+
+_NUMPY_NAMES = {
     name: "arc" + name[1:] for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")
 }
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -59,10 +66,17 @@ for _name, _info in OPS.items():
     if _info.kinds == "f" and not _own_rule:
         _spellings = [getattr(maths, _name, None)]
         if _name not in _ROUNDINGS:
-            _spellings += [getattr(np, _NUMPY_NAMES.get(_name, _name), None)]
-            _spellings += [getattr(math, _name, None)] * (_name not in ("log", "hypot"))
+            _spellings += [getattr(np, _NUMPY_NAMES.get(_name, _name), None)] * (_name != "pow")
+            if hasattr(math, _name) and _name not in ("log", "hypot"):
+                _lower = functools.partial(_as_math_does, _name)
+                on_numbers(getattr(math, _name), count=len(_info.operands))(_lower)
         _lower = functools.partial(_as_floats, _name)
         on_numbers(*filter(None, _spellings), count=len(_info.operands))(_lower)
+
+
+@on_numbers(np.float_power, count=2)
+def _float_power(ctx: Context, base: Any, exponent: Any) -> Scalar:
+    return arithmetic.power(ctx, numbers.as_kind(ctx, base, Kind(f64)), exponent)
 
 
 def _rounded(name: str, to_int: bool, ctx: Context, x: Any) -> Any:
@@ -145,7 +159,7 @@ on_numbers(math.radians, np.radians, np.deg2rad)(functools.partial(_scaled, math
 @builtin(math.log)
 def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
     if base is None:
-        return records.elementwise(ctx, functools.partial(_as_floats, "log", ctx), [x])
+        return records.elementwise(ctx, functools.partial(_as_math_does, "log", ctx), [x])
     divisor, dividend = (
         ctx.python(math.log, n) if is_comptime(n) else _log(ctx, n) for n in (base, x)
     )
@@ -157,7 +171,7 @@ def _hypot(ctx: Context, first: Any, /, *others: Any) -> Any:
     result = _as_floats("abs", ctx, numbers.number(ctx, first)) if not others else first
     for other in others:
         result = records.elementwise(
-            ctx, functools.partial(_as_floats, "hypot", ctx), (result, other)
+            ctx, functools.partial(_as_math_does, "hypot", ctx), (result, other)
         )
     return result
 

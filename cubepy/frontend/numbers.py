@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.errors import CompileError
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     INT,
@@ -26,6 +27,30 @@ from cubepy.ir.nodes import Const, Value, const
 from cubepy.ir.types import BOOL, DType, f32, f64, i32, i64, scalar_type, u32, u64
 
 Number = bool | int | float | Scalar
+FLOAT32 = Kind(f32, True)  # `float`, in a kernel with no f64 argument
+
+
+def too_narrow(ctx: Context, dtype: DType, message: str, hint: str) -> CompileError:
+    """An error that would not arise if a number of this type were wider."""
+    error = ctx.error(message, hint)
+    vars(error)["_narrow_type"] = dtype
+    return error
+
+
+def narrow_type(error: CompileError) -> DType | None:
+    """Of an error that `too_narrow` made."""
+    return vars(error).get("_narrow_type")
+
+
+def is_half(kind: Kind) -> bool:
+    return kind.type.is_float and kind.type.bits < 32
+
+
+def has_64_bits(value: Number) -> bool:
+    """Whether converting it to f64 gives the `float` that Python would have."""
+    if not isinstance(value, Scalar):
+        return True
+    return value.weak if value.wide else not value.value.type.is_float
 
 
 def as_number(value: Any) -> Number | None:
@@ -118,6 +143,8 @@ def sum_of_products(
 def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     """The number in another type. A literal must fit."""
     if isinstance(value, Scalar):
+        if value.wide and (dtype.is_integer or dtype.bits > value.value.type.bits):
+            return ctx.b.cast(value.wide, dtype)
         return ctx.b.cast(value.value, dtype)
     if dtype.is_float:
         fits = abs(value) <= np.finfo(np.float64).max.item()
@@ -128,10 +155,8 @@ def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     else:
         fits = dtype is BOOL or dtype.min <= value <= dtype.max
     if not fits:
-        raise ctx.error(
-            f"{shown(value)} does not fit in {dtype}",
-            f"{dtype} holds {dtype.min} to {dtype.max}: use a wider type here",
-        )
+        hint = f"{dtype} holds {dtype.min} to {dtype.max}: use a wider type here"
+        raise too_narrow(ctx, dtype, f"{shown(value)} does not fit in {dtype}", hint)
     return const(dtype, value)
 
 
@@ -142,7 +167,12 @@ def shown(value: int | float) -> str:
 
 
 def as_kind(ctx: Context, value: Number, kind: Kind) -> Scalar:
-    return Scalar(convert(ctx, value, kind.type), kind.weak)
+    if isinstance(value, Scalar) and (value.wide or value.factors) and value.kind == kind:
+        return value
+    converted = convert(ctx, value, kind.type)
+    if kind == FLOAT32 and has_64_bits(value):
+        return Scalar(converted, True, wide=convert(ctx, value, f64))
+    return Scalar(converted, kind.weak)
 
 
 def as_scalar(ctx: Context, value: Any) -> Scalar:

@@ -21,6 +21,7 @@ from cubepy.frontend import (
     members,
     numbers,
     operators,
+    precision,
     python_calls,
     records,
     subscripts,
@@ -43,7 +44,7 @@ from cubepy.frontend.values import (
     describe,
     is_comptime,
 )
-from cubepy.ir.types import BOOL, DType
+from cubepy.ir.types import BOOL, DType, f32, f64
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Array
@@ -110,6 +111,9 @@ def _int(ctx: Context, value: Any, /) -> Any:
 def _float(ctx: Context, value: Any, /) -> Any:
     def as_float(x: Any) -> Scalar:
         kind = numbers.kind_of(ctx, x)
+        if isinstance(x, Scalar) and not x.wide and ctx.float.type is f32:
+            if kind.type.bits <= 32 and not kind.weak and precision.is_uniform(ctx, x.value):
+                return Scalar(ctx.b.cast(x.value, f32), True, wide=ctx.b.cast(x.value, f64))
         wider = kind.type.is_float and kind.type.bits > ctx.float.type.bits
         return numbers.as_kind(ctx, x, kind if wider else ctx.float)
 

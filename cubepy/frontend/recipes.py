@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.frontend.decorators import as_kernel_code
 from cubepy.ir.types import DType, f32, i64, signed, u64
 from cubepy.lang.intrinsics import bitcast, leading_zeros, unroll
+from cubepy.lang.maths import select
 
 
 def _layout(dtype: DType) -> tuple[Any, int, int]:
@@ -158,7 +160,19 @@ def product(items: Any) -> Any:
     return items.dtype(result) if items.dtype.is_float else result
 
 
+@as_kernel_code
+def long_sum(wrapped: Any, highs: Any) -> Any:
+    """The sum of 64-bit integers as a `float`, from its low 64 bits and the sum of `item >> 32`."""
+    lows = wrapped - (highs << 32)
+    return select(abs(highs) < 1 << 30, float(wrapped), highs * 2.0**32 + lows)
+
+
 def mean(items: Any) -> Any:
+    if items.dtype.is_integer and items.dtype.bits == 64:
+        wrapped, highs = items.dtype(0), items.dtype(0)
+        for item in items:
+            wrapped, highs = wrapped + item, highs + (item >> 32)
+        return long_sum(wrapped, highs) / len(items)
     result = sum(items, accumulator(items.dtype)(0)) / len(items)
     return items.dtype(result) if items.dtype.is_float else result
 

@@ -30,7 +30,7 @@ from cubepy.frontend.values import (
     remade,
 )
 from cubepy.ir.nodes import Buffer, Value, undefined
-from cubepy.ir.types import DType
+from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -57,7 +57,18 @@ class Group:
     chosen_at: Location | None = None
 
 
-Shape = Kind | Fixed | Group
+@dataclass(frozen=True)
+class Twofold:
+    """A float with a `wide` value. A branch hands on both, but a loop only the narrow one."""
+
+    kind: Kind
+
+    @property
+    def wide(self) -> DType:
+        return f64 if self.kind.weak else f32
+
+
+Shape = Kind | Twofold | Fixed | Group
 
 _GONE = Unset(
     "`{name}` holds an iterator, function or string that was made inside a branch or loop",
@@ -93,7 +104,7 @@ class Side:
 
     def shape(self, value: Any) -> Shape:
         if isinstance(value, Scalar):
-            return value.kind
+            return Twofold(value.kind) if value.wide else value.kind
         if isinstance(value, Record):
             return fixed(value) if value.born < self.opened else self.opened_up(value)
         if isinstance(value, View):
@@ -102,7 +113,7 @@ class Side:
                 (View, value.item, len(value.shape)), parts, value.buffers, name=value.name
             )
         if isinstance(value, Tile):
-            return Group((Tile, value.shape), (value.element.kind,))
+            return Group((Tile, value.shape), (self.shape(value.element),))
         if isinstance(value, Matrix):
             return Group((Matrix, value.shape), tuple(x.kind for x in value.elements))
         if is_plain_tuple(value):
@@ -166,8 +177,9 @@ class Side:
         """The IR values that carry a value in this shape, converted at the builder."""
         if value is NOTHING:
             return list(map(undefined, leaf_types(shape)))
-        if isinstance(shape, Kind):
-            return [numbers.convert(self.ctx, numbers.number(self.ctx, value), shape.type)]
+        if isinstance(shape, Kind | Twofold):
+            number = numbers.number(self.ctx, value)
+            return [numbers.convert(self.ctx, number, dtype) for dtype in leaf_types(shape)]
         if isinstance(shape, Fixed):
             return []
         spread = numbers.as_number(value) is not None  # it has joined a vector or a tile
@@ -195,7 +207,7 @@ def _marked(ctx: Context, shape: Group, frozen: str, chosen_at: Location | None)
 
 def _as_tile(shape: Shape, other: Shape) -> Shape:
     """A number that meets a tile fills one."""
-    if isinstance(shape, Kind) and isinstance(other, Group) and other.family[0] is Tile:
+    if isinstance(shape, Kind | Twofold) and isinstance(other, Group) and other.family[0] is Tile:
         return Group(other.family, (shape,))
     return shape
 
@@ -210,9 +222,9 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     for one, other, side in ((a, b, right), (b, a, left)):
         if isinstance(one, Fixed) and one.value is NOTHING:
             return side.chosen(other)
-    a, b = carried(left.ctx, left.chosen(a)), carried(left.ctx, right.chosen(b))
-    if isinstance(a, Kind) and isinstance(b, Kind):
-        return numbers.join(a, b)
+    a, b = _merged(left.ctx, left.chosen(a)), _merged(left.ctx, right.chosen(b))
+    if isinstance(a, Kind | Twofold) and isinstance(b, Kind | Twofold):
+        return _join_numbers(a, b)
     a, b = _as_tile(a, b), _as_tile(b, a)
     if not (isinstance(a, Group) and isinstance(b, Group) and a.family == b.family):
         return None
@@ -236,16 +248,37 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
     )
 
 
-def carried(ctx: Context, shape: Shape) -> Shape:
-    """A comptime number's shape once control flow merges or carries it."""
+def _join_numbers(a: Kind | Twofold, b: Kind | Twofold) -> Kind | Twofold | None:
+    kind = numbers.join(*(x.kind if isinstance(x, Twofold) else x for x in (a, b)))
+    if kind is None or Twofold(kind) not in (a, b):
+        return kind
+    return kind if numbers.FLOAT32 in (a, b) and kind.weak else Twofold(kind)
+
+
+def _merged(ctx: Context, shape: Shape) -> Shape:
+    """A comptime number's shape once control flow merges it with another."""
     if isinstance(shape, Fixed) and (number := numbers.as_number(shape.value)) is not None:
-        return numbers.kind_of(ctx, number)
+        kind = numbers.kind_of(ctx, number)
+        return Twofold(kind) if kind == numbers.FLOAT32 else kind
     return shape
+
+
+def carried(ctx: Context, shape: Shape) -> Shape:
+    """The shape in which a loop hands a value from one trip to the next."""
+    return in_own_types(_merged(ctx, shape))
+
+
+def in_own_types(shape: Shape) -> Shape:
+    if isinstance(shape, Group):
+        return replace(shape, parts=tuple(map(in_own_types, shape.parts)))
+    return shape.kind if isinstance(shape, Twofold) else shape
 
 
 def leaf_types(shape: Shape) -> list[DType]:
     if isinstance(shape, Group):
         return [dtype for part in shape.parts for dtype in leaf_types(part)]
+    if isinstance(shape, Twofold):
+        return [shape.kind.type, shape.wide]
     return [shape.type] if isinstance(shape, Kind) else []
 
 
@@ -255,6 +288,8 @@ def rebuild(
     """A value from its leaves. `made` keeps names that shared a record sharing one."""
     if isinstance(shape, Kind):
         return Scalar(next(leaves), shape.weak)
+    if isinstance(shape, Twofold):
+        return Scalar(next(leaves), shape.kind.weak, wide=next(leaves))
     if isinstance(shape, Fixed):
         return shape.value
     parts = tuple(rebuild(ctx, part, leaves, made) for part in shape.parts)

@@ -11,6 +11,7 @@ import numpy as np
 
 from cubepy.errors import CompileError
 from cubepy.frontend import (
+    accumulators,
     aliases,
     calls,
     declared,
@@ -128,6 +129,7 @@ def _expression(ctx: Context, node: ast.Expr) -> None:
 
 @lowers(ast.Assign)
 @_may_change
+@accumulators.watched
 def _assign(ctx: Context, node: ast.Assign) -> None:
     for target in node.targets:
         stale_copies.before_assignment(ctx, target)
@@ -153,6 +155,7 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 
 @lowers(ast.AugAssign)
 @_may_change
+@accumulators.watched
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
         new = operators.binary(ctx, node.op, old, operand, in_place=True)

@@ -9,7 +9,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from cubepy.frontend import arithmetic, calls, iteration, numbers, operators, records, tiles
+from cubepy.frontend import (
+    arithmetic,
+    calls,
+    iteration,
+    numbers,
+    operators,
+    precision,
+    records,
+    tiles,
+)
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, TRUTH, Kind, Method, Scalar, Tile, describe
@@ -32,9 +41,12 @@ def _kind(ctx: Context, dtype: Any) -> Kind:
 
 
 def astype(ctx: Context, x: Any, dtype: Any) -> Any:
-    return records.elementwise(
-        ctx, lambda value: numbers.as_kind(ctx, value, _kind(ctx, dtype)), [x]
-    )
+    def converted(value: numbers.Number) -> Scalar:
+        if (kind := _kind(ctx, dtype)).weak:
+            return numbers.as_kind(ctx, value, kind)
+        return Scalar(numbers.convert(ctx, value, kind.type))
+
+    return records.elementwise(ctx, converted, [x])
 
 
 @builtin(lang.full, always=True)
@@ -226,14 +238,21 @@ def _working(ctx: Context, name: str, tile: Tile) -> tuple[Kind, Value, Value, F
         name
     ]
     combine = _combiner(name, [dtype], lambda b, x, y: [b.op(name, x[0], y[0])])
-    return kind, ctx.b.cast(tile.element.value, dtype), const(dtype, identity), combine
+    return kind, numbers.convert(ctx, tile.element, dtype), const(dtype, identity), combine
+
+
+def _combined(ctx: Context, tile: Tile, result: Value, kind: Kind) -> Scalar:
+    """The result of a reduction or scan, which is rounded no sooner than its elements are."""
+    if precision.is_unrounded(tile.element):
+        return precision.unrounded(ctx, result, kind)
+    return numbers.as_kind(ctx, Scalar(result), kind)
 
 
 def _reduction(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
     axes = _axes(ctx, tile := tiles.as_tile(ctx, x), axis)
     kind, value, identity, combine = _working(ctx, name, tile)
     (result,) = _along(ctx, "tile_reduce", tile.shape, axes, [value], [identity], combine)
-    return _reduced(ctx, tile, axes, keepdims, numbers.as_kind(ctx, Scalar(result), kind))
+    return _reduced(ctx, tile, axes, keepdims, _combined(ctx, tile, result, kind))
 
 
 def _arg_extreme(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
@@ -270,7 +289,7 @@ def _cumsum(ctx: Context, x: Any, axis: Any = None) -> Any:
     kind, value, identity, combine = _working(ctx, "add", tile)
     axes = [tiles.axis_of(ctx, 0 if axis is None else axis, len(tile.shape))]
     (result,) = _along(ctx, "tile_scan", tile.shape, axes, [value], [identity], combine)
-    return tiles.make(ctx, tile.shape, numbers.as_kind(ctx, Scalar(result), kind))
+    return tiles.make(ctx, tile.shape, _combined(ctx, tile, result, kind))
 
 
 def _keeping_identity(ctx: Context, function: Function, identity: list[Value]) -> Function:
@@ -379,9 +398,11 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     shape = tiles.common_shape(ctx, outer)
     start = tiles.broadcast_to(ctx, start, shape)
     kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
-    args = [left.element.value, right.element.value, ctx.b.cast(start.element.value, dtype)]
+    args = [left.element.value, right.element.value, numbers.convert(ctx, start.element, dtype)]
     attrs = {"left": left.shape, "right": right.shape, "tf32": _flag(ctx, tf32, "`tf32`")}
     result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
+    if numbers.is_half(kind):
+        return tiles.make(ctx, shape, precision.unrounded(ctx, result, kind))
     return tiles.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
 
 

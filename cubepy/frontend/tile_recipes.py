@@ -8,13 +8,18 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.decorators import as_kernel_code
-from cubepy.frontend.recipes import accumulator
+from cubepy.frontend.recipes import accumulator, long_sum
+from cubepy.ir.types import u64
 from cubepy.lang import tiles
 
 
 def _changed(shape: tuple[int, ...], function: Any, *args: Any) -> Any:
     """The shape that NumPy's function would give."""
     return function(np.broadcast_to(0, shape), *args).shape
+
+
+def _without(shape: tuple[int, ...], axis: Any) -> Any:
+    return _changed(shape, np.sum, axis)
 
 
 @as_kernel_code
@@ -25,12 +30,17 @@ def _rounded(result: Any, dtype: Any) -> Any:
 @as_kernel_code
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     sums = x.astype(accumulator(x.dtype)).sum(axis, keepdims=True)
-    return _rounded((sums / (x.size // sums.size)).sum(axis, keepdims=keepdims), x.dtype)
+    if x.dtype.is_integer and x.dtype.bits == 64:
+        sums = long_sum(sums, (x >> 32).sum(axis, keepdims=True))
+    means = sums / (x.size // sums.size)
+    return _rounded(means if keepdims else tiles.reshape(means, _without(x.shape, axis)), x.dtype)
 
 
 @as_kernel_code
 def _variance(x: Any, axis: Any, ddof: Any, keepdims: bool) -> Any:
     wide = x.astype(accumulator(x.dtype))
+    if not x.dtype.is_float:  # exact distances from the least, which a `float` holds far better
+        wide = (wide - wide.min(axis, keepdims=True)).astype(u64).astype(float)
     squares = ((wide - mean(wide, axis, True)) ** 2).sum(axis, keepdims=True)
     return (squares / max(x.size // squares.size - ddof, 0)).sum(axis, keepdims=keepdims)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import flow, limits, memory, numbers, records
+from cubepy.frontend import flow, limits, memory, numbers, precision, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import Matrix, Partition, Record, Scalar, Tile, View, describe
 from cubepy.ir.nodes import Const, Value, const
@@ -144,17 +144,19 @@ def unpadded(ctx: Context, shape: Shape) -> Value:
 
 def take(ctx: Context, tile: Tile, places: Sequence[Value]) -> list[Scalar]:
     """The elements at these row-major places, which are clamped to the tile."""
-    b, value = ctx.b, tile.element.value
+    b = ctx.b
     inside = [b.op("min", b.op("max", place, 0), math.prod(tile.shape) - 1) for place in places]
-    found = b.emit("tile_take", [value, *inside], [value.type] * len(places), shape=tile.shape)
-    return [Scalar(result, tile.element.weak) for result in found]
+    return precision.moved(
+        tile.element,
+        lambda x: b.emit("tile_take", [x, *inside], [x.type] * len(places), shape=tile.shape),
+    )
 
 
 def _relabelled(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) -> Any:
-    value = tile.element.value
+    moved = tile.element
     if moves := tuple((old, new) for old, new in moves if old != new):
-        value = ctx.b.op("tile_relabel", value, moves=moves)
-    return ctx.aliases.view(make(ctx, shape, Scalar(value, tile.element.weak)), tile)
+        (moved,) = precision.moved(moved, lambda x: [ctx.b.op("tile_relabel", x, moves=moves)])
+    return ctx.aliases.view(make(ctx, shape, moved), tile)
 
 
 def axis_of(ctx: Context, axis: Any, rank: int) -> int:

@@ -45,6 +45,8 @@ class Scalar(RunTime):
     value: Value
     weak: bool = False
     written_out: bool = False  # a cast of a literal, as in `i32(-1)`
+    wide: Value | None = None  # the same float in a wider type: see `precision`
+    factors: tuple[Any, ...] = ()  # the two numbers whose product this 16-bit float is
 
     @property
     def kind(self) -> Kind:

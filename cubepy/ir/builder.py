@@ -104,6 +104,17 @@ class Builder:
             self._available[key] = value
             self._scope.append(key)
 
+    def checkpoint(self) -> tuple[int, int, Location | None]:
+        """The present point of the current region, for `roll_back`."""
+        return len(self.region.ops), len(self._scope), self.location
+
+    def roll_back(self, checkpoint: tuple[int, int, Location | None]) -> None:
+        """Forgets all that has been made since."""
+        ops, known, self.location = checkpoint
+        for key in self._scope[known:]:
+            del self._available[key]
+        del self.region.ops[ops:], self._scope[known:]
+
     def assume(self, condition: Value, truth: bool = True) -> None:
         """Takes a condition as decided for the rest of the current region."""
         pending = [(condition, truth)]

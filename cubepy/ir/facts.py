@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from cubepy.ir.types import DType, ItemType, StructType, VectorType, f32, f64
 
 Triple = tuple[int, int, int]
+Formula = tuple[tuple[Any, ...], ...]  # see `formulas`
 
 # Both leave room under 2^31, so that a neighbour's position or index still fits in 32 bits.
 SMALL_GRID = 1 << 30
@@ -181,7 +182,7 @@ class Slot(NamedTuple):
 
     Of the argument at `position`: `scalar`, `length`, `shape`, `stride`, `offset`. Of the launch:
     `count` and `extent` (the user's cubes and units), `cubes` (those that run, before folding),
-    `program` (who to blame for a fault).
+    `program` (who to blame for a fault). Of its scalar arguments, by a formula: `derived`.
     """
 
     kind: str
@@ -189,12 +190,15 @@ class Slot(NamedTuple):
     position: int = -1
     axis: int = 0
     multiple: int = 1  # the value is known to be a multiple of this
+    formula: Formula = ()
 
     @property
     def is_integer_of_argument(self) -> bool:
         return self.kind in ("scalar", "shape", "length") and self.type.is_integer
 
     def __repr__(self) -> str:
+        if self.formula:
+            return f"derived {{{'; '.join(' '.join(map(str, step)) for step in self.formula)}}}"
         of = f" of #{self.position}" if self.position >= 0 else ""
         by_axis = self.kind in ("shape", "stride", "count", "extent", "cubes")
         multiple = f" by {self.multiple}" if self.multiple > 1 else ""

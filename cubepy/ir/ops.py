@@ -257,6 +257,8 @@ OPS: dict[str, OpInfo] = {
     # For the debugger alone: a `return` from the kernel, and {variables} a `breakpoint()`.
     "exit": OpInfo("->", effects=Effect.REPORTS),
     "breakpoint": OpInfo("any* ->", effects=Effect.REPORTS),
+    # {of: add, sub, mul, neg or abs}: the debugger warns if that wraps for these operands.
+    "warn_of_overflow": OpInfo("T* ->", "iu", effects=Effect.REPORTS),
     # See `nodes`. They have the effects of what they hold.
     "if": OpInfo("bool -> R*"),
     "loop": OpInfo("index any* -> R*"),

@@ -83,6 +83,11 @@ def unsigned(bits: int) -> DType:
     return TYPES[f"u{bits}"]
 
 
+def carrier(dtype: DType) -> DType:
+    """The type in which the host passes a number: every one travels in 32 or 64 bits."""
+    return dtype if dtype.bits >= 32 else f32 if dtype.is_float else u32 if dtype is BOOL else i32
+
+
 def wrap(value: int, dtype: DType) -> int:
     """`value` modulo the width of an integer type."""
     least: int = dtype.min

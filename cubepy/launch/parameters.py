@@ -244,5 +244,6 @@ def as_scalar(value: Any, dtype: DType, where: str) -> int | float:
     elif abs(number) < 2**1024:
         with np.errstate(over="ignore"):
             if math.isfinite(rounded := float(dtype(float(number)))):
-                return rounded
+                # The launch rounds an f32 as it packs it, and a `float` may need its other bits.
+                return rounded if dtype.bits == 16 else float(number)
     raise ArgumentValueError(f"{where} is {shown(number)}, which does not fit in {dtype}")

@@ -22,6 +22,7 @@ from cubepy.errors import ArgumentValueError
 from cubepy.ir.facts import Slot
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.types import VectorOf
+from cubepy.launch.derived import Derived
 from cubepy.launch.parameters import Parameter, as_scalar
 from cubepy.runtime import waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
@@ -48,7 +49,8 @@ def runner(
     number = client._register(plan)
     bound = [binding for binding in plan.bindings if binding.position is not None]
     tensors = [at[binding.position or 0] for binding in bound]
-    numbers = [_passed(slot, at, number) for slot in plan.slots]
+    derived = Derived(plan.slots, at)
+    numbers = [derived.variables.get(slot) or _passed(slot, at, number) for slot in plan.slots]
     code = client._launch_code(program, Call(tensors, numbers, has_attributes))
     names: dict[str, Any] = {"plan": plan, "offset_of": client._offset, "origin": origin}
     checks = []
@@ -56,7 +58,7 @@ def runner(
         leaf = parameters[int(v[1:])]
         names[f"where_{v}"] = f"`{leaf.name}` of {plan.kernel}"
         if position in scalars:
-            checks.append(scalar_check(v, scalars[position], names))
+            checks.append(scalar_check(v, _type_read(plan, position, scalars[position]), names))
         elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
             wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}._shape[-1] !="
             checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
@@ -68,10 +70,18 @@ def runner(
         checks.append(f"if other := divert({asked}): return other({given})")
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
-    lines = [*_counting(plan, at), *code.lines]
-    whole = code._replace(lines=lines, names=names | code.names)
+    lines = [*derived.lines(), *_counting(plan, at), *code.lines]
+    whole = code._replace(lines=lines, names=names | derived.names | code.names)
     uses = Uses(tensors, read, written)
     return ordered(client, plan.kernel, len(parameters), checks, uses, whole), code
+
+
+def _type_read(plan: LaunchPlan, position: int, dtype: DType) -> DType:
+    """The type that an argument must fit: a `float` that is read only as an f64 may be any."""
+    read = {slot.type for slot in plan.slots if slot.position == position}
+    steps = (step for slot in plan.slots for step in slot.formula)
+    read |= {step[1] for step in steps if step[0] == "argument" and step[2] == position}
+    return f64 if read == {f64} else dtype
 
 
 def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:

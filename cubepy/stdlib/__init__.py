@@ -49,5 +49,6 @@ def helper(function: Any) -> Any:
 
 def find_routine(name: str, dtype: DType) -> CubeFunction | None:
     module = _FLOAT_MODULES.get(name, "floats") if dtype.is_float else "integers"
+    module = "doubles" if name.startswith("soft_") else module
     importlib.import_module(f"{__name__}.{module}")
     return _ROUTINES.get((name, dtype.kind))

@@ -63,3 +63,5 @@ def agrees(client, function, rows, dtype=np.int32, result=None, rtol=0.0, oracle
         np.testing.assert_allclose(found, right, rtol=rtol)
     else:
         np.testing.assert_array_equal(found, right)
+    zeros = (right == 0) & (found == 0)
+    np.testing.assert_array_equal(np.signbit(found) & zeros, np.signbit(right) & zeros, "sign of 0")

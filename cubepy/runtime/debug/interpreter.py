@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.codegen.interpreted import EXTENT, InterpretedProgram
-from cubepy.errors import CubeError
 from cubepy.ir.facts import WIDE_ACCESS, Slot, Triple
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.ops import OPS, synchronises_cube
 from cubepy.ir.reports import Print
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.debug import matrices, planes, stops
+from cubepy.runtime.debug import matrices, overflow, planes, stops
 from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory
 from cubepy.runtime.debug.races import Ordering
@@ -91,7 +90,7 @@ class Interpreter:
 
     def launch(
         self, count: Triple, tensors: Mapping[Buffer, Tensor[Any]], numbers: Mapping[Slot, Any]
-    ) -> CubeError | None:
+    ) -> Exception | None:
         """Runs every cube, and gives the first thing that went wrong."""
         grid, cubes = self.function.grid, math.prod(count)
         findings = Findings(self.function.name)
@@ -103,7 +102,7 @@ class Interpreter:
                 ordering.begin(batch)
                 memory.begin(batch)
                 _Run(self, batch, memory, ordering, findings, numbers).kernel()
-        return findings.first
+        return findings.outcome()
 
 
 def _evaluator(op: Op) -> Callable[..., Any] | None:
@@ -264,6 +263,12 @@ class _Run:
             error = op.attrs["fault"].error(self.findings.kernel, first, second)
             self.findings.fault(error, self.batch.name(self.batch.id[failed.index[0]]))
             self._retire(failed)
+
+    def _warn_of_overflow(self, op: Op, units: Units, *operands: Numbers) -> None:
+        if op not in self.findings.warned and units.where(
+            overflow.wraps(op.attrs["of"], *operands)
+        ):
+            self.findings.warned[op] = overflow.message(op)
 
     def _barrier(self, op: Op, units: Units) -> None:
         if op.attrs["scope"] == "plane":
