@@ -72,6 +72,7 @@ class Expressions:
             "n": lambda: str(self.rng.randint(1, 9)),
             "d": lambda: self.divisor(kind, depth),
             "s": lambda: self.shift(kind, depth),
+            "l": lambda: self.left_shift(kind, depth),
             "o": lambda: self.pick(*_ORDERS),
             "T": lambda: kind,
         }
@@ -120,6 +121,16 @@ class Expressions:
         if self.chance(0.55):
             return str(self.pick(1, 2, 3, 7, 31, 32, bits(kind) - 1, bits(kind)))
         return self.fill(self.pick("$x", "($x & 7)", "($x & 63)"), kind, depth)
+
+    def left_shift(self, kind, depth):
+        """A literal count of the width or more is refused, but not one that has a type."""
+        count = self.shift(kind, depth)
+        too_far = count.isdigit() and int(count) >= bits(kind)
+        return (
+            (f"({count} + 0 * UNIT_POS)" if kind == "int" else f"{kind}({count})")
+            if too_far
+            else count
+        )
 
     def index(self, size, depth):
         forms = ["$i % {0}", "$i % {0}", "clamp($i, 0, {0} - 1)", "min(abs($i) & 255, {0} - 1)"]
@@ -188,7 +199,8 @@ class Expressions:
             if kind not in self.tables:
                 self.tables[kind] = numbers(self.rng, kind, self.pick(3, 8, 11))
             item = f"TABLE_{kind}[{self.index(len(self.tables[kind]), depth)}]"
-            return f"{kind}({item})" if kind in ("i64", "f64") else item  # those are int and float
+            # Those are `int` and `float`, which take the type of what they meet.
+            return f"({kind}(1) * {item})" if kind in ("i64", "f64") else item
         x, t = f"x_{kind}", f"t_{kind}"
         if roll < 0.4:
             row, column = (self.index(f"{t}.shape[{axis}]", depth) for axis in (0, 1))
@@ -229,7 +241,7 @@ class Expressions:
 
     def _integer(self, kind, depth):
         common = ("($x + $y)", "($x - $y)", "($y - $x)", "($x * $y)", "($x & $y)", "($x + $n)")
-        usual = ("($x | $y)", "($x ^ $y)", "($x // $d)", "($x % $d)", "($x << $s)", "($x >> $s)")
+        usual = ("($x | $y)", "($x ^ $y)", "($x // $d)", "($x % $d)", "($x << $l)", "($x >> $s)")
         usual += ("min($x, $y)", "max($y, $x)", "(-$x)", "(~$x)", "abs($x)", "select($c, $x, $y)")
         rare = ("mul_hi($x, $y)", "saturating_add($x, $y)", "saturating_sub($x, $y)", "($x ** 3)")
         rare += ("count_ones($x)", "leading_zeros($x)", "trailing_zeros($x)", "reverse_bits($x)")

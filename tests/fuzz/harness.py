@@ -5,6 +5,7 @@ import linecache
 import math
 import re
 import traceback
+import warnings
 from collections import Counter
 from typing import NamedTuple
 from unittest import mock
@@ -17,11 +18,11 @@ from cubepy.codegen.targets import ptx_target
 from cubepy.compiler import pipeline
 from cubepy.launch import variants
 from cubepy.runtime.debug.client import rewriting_client
-from tests.fuzz import oracle, programs, shapes, tile_oracle, tiles
+from tests.fuzz import edges, oracle, programs, promotions, shapes, tile_oracle, tiles
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
-_FAULTS = (IndexError, ZeroDivisionError, AssertionError)
+FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate}
 _ANY_SIZE = dict.fromkeys(["FEWEST_UNITS", "FEWEST_ROWS", "FEWEST_COLUMNS"], 1)
 _ANY_SIZE |= {"FEWEST_TRIPS": 0, "UNITS_FOR_AN_ITEM": 0}
 _ONE_IN_TWO = {}, {"FEWEST_SHORT_ROWS": 1, "FEWEST_LONG_CUBES": 0}  # these replace other paths
@@ -84,12 +85,14 @@ def execute(case, client, variant):
     """The arrays after the launch, or the class of the fault that it raised."""
     launcher, tensors, arguments = prepare(case, client, variant)
     try:
-        launcher(*arguments)
-        client.sync()
-    except _FAULTS as fault:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "overflow encountered in scalar")
+            launcher(*arguments)
+            client.sync()
+    except oracle.FAULTS as fault:
         if not isinstance(fault, cubepy.CubeError):
             raise
-        return next(kind for kind in _FAULTS if isinstance(fault, kind))
+        return next(kind for kind in oracle.FAULTS if isinstance(fault, kind))
     return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 

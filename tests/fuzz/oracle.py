@@ -17,11 +17,38 @@ import numpy as np
 
 from tests.fuzz.cases import FLOATS, NUMPY, SIGNED, UNSIGNED
 
+FAULTS = (IndexError, ZeroDivisionError, AssertionError, ValueError)
 _FLOATS = tuple(NUMPY[name] for name in FLOATS)
+_HALVES = NUMPY["f16"], NUMPY["bf16"]
+_launch = types.SimpleNamespace(float_type=np.float32, scalars=[])  # of the kernel that is running
 
 
 class Int(np.int64):
     """The language's `int`."""
+
+
+class Float(NamedTuple):
+    """The language's `float`."""
+
+    value: np.floating  # an f32, unless the kernel has an f64 argument
+    wide: np.float64  # what rounding to an integer sees
+    of_arguments: bool = False  # it is made of scalar arguments and literals
+
+
+def _as_float(x):
+    if isinstance(x, Float):
+        return x
+    known = type(x) in (int, float) or any(x is scalar for scalar in _launch.scalars)
+    return Float(cast(_launch.float_type, x), cast(np.float64, x), known)
+
+
+def _on_floats(function, *values):
+    """Operations on integers, literals and `float`s."""
+    values = list(map(_as_float, values))
+    wide = np.float64(function(*(x.wide for x in values)))
+    if all(x.of_arguments for x in values):
+        return Float(cast(_launch.float_type, wide), wide, True)
+    return Float(_launch.float_type(function(*(x.value for x in values))), wide)
 
 
 class Outcome(NamedTuple):
@@ -40,6 +67,8 @@ def _noted(x):
 
 
 def cast(to, x):
+    if isinstance(x, Float):
+        x = x.value if to in _FLOATS and to is not np.float64 else x.wide
     if to is np.bool_:
         return np.bool_(x != 0)
     if to in _FLOATS:
@@ -52,7 +81,7 @@ def cast(to, x):
 
 
 def common_type(*values):
-    kinds = {Int if t in (bool, np.bool_) else t for t in map(type, values)} - {int, float}
+    kinds = {Int if t in (bool, np.bool_) else t for t in map(type, values)} - {int, float, Float}
     if floats := kinds.intersection(_FLOATS):  # nothing widens to f64 by itself
         return floats.pop() if len(floats) == 1 else np.result_type(np.float32, *floats).type
     if Int in kinds:
@@ -65,8 +94,30 @@ def promoted(function, *values):
         size = max(len(value) for value in values if isinstance(value, Vector))
         columns = [value if isinstance(value, Vector) else [value] * size for value in values]
         return Vector(promoted(function, *row) for row in zip(*columns, strict=True))
+    if not any(isinstance(x, _FLOATS) for x in values):
+        if any(isinstance(x, Float | float) for x in values):
+            return _on_floats(function, *values)
     to = common_type(*values)
     return _noted(to(function(*(x if type(x) is to else cast(to, x) for x in values))))
+
+
+def _extreme(function, a, b):
+    """An `int` that wins, and does not fit in the unsigned type beside it, is a fault."""
+    if {type(a), type(b)} in ({Int, np.uint32}, {Int, np.uint64}):
+        to, winner = common_type(a, b), {np.minimum: min, np.maximum: max}[function](int(a), int(b))
+        if int(cast(to, winner)) != winner:
+            raise ValueError
+        return to(winner)
+    return promoted(function, a, b)
+
+
+def _clamp(x, low, high):
+    to = common_type(x, low, high)
+    return _extreme(np.minimum, _extreme(np.maximum, cast(to, x), low), high)
+
+
+def _whole(function):
+    return lambda x: cast(Int, function(x.wide if isinstance(x, Float) else x))
 
 
 def _checked(divide):
@@ -81,6 +132,8 @@ def _checked(divide):
 def _power(a, b):
     if isinstance(a, _FLOATS):
         return _precisely(np.power, a, b)
+    if type(a) is Int and b < 0 and a not in (1, -1):
+        raise ValueError
     return a**b if b >= 0 else (a ** (b & 1) if a in (1, -1) else 0)
 
 
@@ -118,15 +171,35 @@ _OPERATORS = {
 }
 
 
-def binary(float_type, name, a, b):
+def binary(name, a, b):
     function = _OPERATORS[getattr(ast, name)]
     if type(a) in (int, float) and type(b) in (int, float):
         return function(a, b)
     if name.startswith("Bit") and all(isinstance(x, bool | np.bool_) for x in (a, b)):
         return function(a, b)
     if name == "Div" and not any(isinstance(x, (*_FLOATS, Vector)) for x in (a, b)):
-        a = float_type(a)
+        return _on_floats(function, a, b)
     return promoted(function, a, b)
+
+
+class Product(NamedTuple):
+    """A product on its way into a sum."""
+
+    a: object
+    b: object
+
+
+def accumulate(name, total, term):
+    """`total op term`, for a variable that then takes the result."""
+    unrounded = isinstance(term, Product) and type(binary("Mult", *term)) in _HALVES
+    rounded = binary("Mult", *term) if isinstance(term, Product) else term
+    if type(total) in (int, float, Int, Float) and type(rounded) in _HALVES:
+        total = cast(np.float32, total)
+    elif type(total) is int and isinstance(rounded, np.integer):
+        total = Int(total)
+    if unrounded and name in ("Add", "Sub") and type(total) is np.float32:
+        return binary(name, total, binary("Mult", *(cast(np.float32, x) for x in term)))
+    return binary(name, total, rounded)
 
 
 def unary(name, x):
@@ -145,8 +218,8 @@ class Vector(list):
 class Memory:
     """An array on which only a literal index counts from the end."""
 
-    def __init__(self, array):
-        self.array = array
+    def __init__(self, array, as_item=lambda item: item):
+        self.array, self.as_item = array, as_item
         self.shape = tuple(map(Int, array.shape))
 
     def __len__(self):
@@ -167,10 +240,20 @@ class Memory:
 
     def __getitem__(self, index):
         found = self.array[self._checked(index)]
-        return Memory(found) if isinstance(found, np.ndarray) else found
+        return Memory(found) if isinstance(found, np.ndarray) else self.as_item(found)
 
     def __setitem__(self, index, value):
         self.array[self._checked(index)] = cast(self.array.dtype.type, value)
+
+
+def _table(items, item):
+    """NumPy's default types are `int` and `float`, which has no more bits than the kernel's."""
+
+    def as_float(x):
+        return Float(value := cast(_launch.float_type, x), np.float64(value))
+
+    array = np.array(items, dtype := item.args[0])
+    return Memory(array, {np.int64: Int, np.float64: as_float}.get(dtype, dtype))
 
 
 def _atomic(function):
@@ -239,16 +322,19 @@ _NAMES = {
     **_PRECISE,
     "int": functools.partial(cast, Int),
     "bool": functools.partial(cast, np.bool_),
-    "round": lambda x: cast(Int, np.rint(x)),
+    "round": _whole(np.rint),
+    "float": _as_float,
     "range": lambda *bounds: [Int(n) for n in range(*bounds)],
     "enumerate": lambda items: ((Int(n), item) for n, item in enumerate(items)),
-    "sum": lambda items: functools.reduce(functools.partial(promoted, operator.add), items, Int(0)),
+    "sum": lambda items, start=0: functools.reduce(
+        functools.partial(accumulate, "Add"), items, start
+    ),
     "len": lambda x: Int(len(x)),
     "unroll": lambda items: map(int, items),
     "abs": functools.partial(promoted, abs),
-    "min": functools.partial(promoted, np.minimum),
-    "max": functools.partial(promoted, np.maximum),
-    "clamp": functools.partial(promoted, lambda x, a, b: np.minimum(np.maximum(x, a), b)),
+    "min": functools.partial(_extreme, np.minimum),
+    "max": functools.partial(_extreme, np.maximum),
+    "clamp": _clamp,
     "select": lambda condition, a, b: promoted(lambda x, y: x if condition else y, a, b),
     "bitcast": lambda to, x: _noted(x.view(to.args[0])),
     "count_ones": _on_bits(lambda digits: digits.count("1")),
@@ -261,11 +347,12 @@ _NAMES = {
     "vector": lambda *items: Vector(items),
     "dot": _dot,
     "local": lambda item, shape: Memory(np.zeros(shape, item.args[0])),
-    "table": lambda items, item: Memory(np.array(items, item.args[0])),
+    "table": _table,
     "math": types.SimpleNamespace(
         **_PRECISE,
-        floor=lambda x: cast(Int, np.floor(x)),
-        ceil=lambda x: cast(Int, np.ceil(x)),
+        sqrt=functools.partial(promoted, np.sqrt),
+        floor=_whole(np.floor),
+        ceil=_whole(np.ceil),
         isnan=np.isnan,
         isinf=np.isinf,
     ),
@@ -274,6 +361,9 @@ _NAMES = {
     "kernel_options": lambda function: function,
     "struct": dataclasses.dataclass,
     "_unary": unary,
+    "_binary": binary,
+    "_accumulate": accumulate,
+    "_Product": Product,
 }
 
 
@@ -289,6 +379,24 @@ class _Instrumenter(ast.NodeTransformer):
     def visit_BinOp(self, node):
         return self._call("_binary", node.op, self.visit(node.left), self.visit(node.right))
 
+    def _term(self, node):
+        if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
+            return self.visit(node)
+        factors = [self.visit(node.left), self.visit(node.right)]
+        return ast.Call(ast.Name("_Product", ast.Load()), factors, [])
+
+    def visit_Assign(self, node):
+        """In `total = total + term` and `total = total * 3 + term`, the last step accumulates."""
+        first = value = node.value
+        while isinstance(first, ast.BinOp):
+            first = first.left
+        if first is value or getattr(first, "id", 0) != getattr(node.targets[0], "id", 1):
+            return self.generic_visit(node)
+        node.value = self._call(
+            "_accumulate", value.op, self.visit(value.left), self._term(value.right)
+        )
+        return node
+
     def visit_UnaryOp(self, node):
         self.generic_visit(node)
         return node if isinstance(node.op, ast.Not) else self._call("_unary", node.op, node.operand)
@@ -300,8 +408,12 @@ class _Instrumenter(ast.NodeTransformer):
 
     def visit_Call(self, node):
         """Yields where the unit is, as a key that sorts in the order of execution."""
-        self.generic_visit(node)
         name = getattr(node.func, "id", "")
+        if name == "sum" and isinstance(items := node.args[0], ast.Tuple):
+            items.elts = list(map(self._term, items.elts))
+        elif name == "sum":
+            items.elt = self._term(items.elt)
+        self.generic_visit(node)
         if not name.startswith(("sync_", "plane_")):
             return node
         place = "".join(f"{line}, _trips{line}, " for line in self.loops)
@@ -376,10 +488,11 @@ def run(case, plane):
     arrays = {name: array.copy() for name, array in case.arrays.items()}
     given = case.bind(arrays)
     wide = any(getattr(argument, "dtype", None) == np.float64 for argument in given)
-    arguments = [
-        Memory(a) if isinstance(a, np.ndarray) else Int(a) if type(a) is int else a for a in given
-    ]
-    names = _NAMES | {"_binary": functools.partial(binary, np.float64 if wide else np.float32)}
+    _launch.float_type = np.float64 if wide else np.float32
+    makers = {np.ndarray: Memory, int: Int, float: _as_float}
+    arguments = [makers[type(a)](a) if type(a) in makers else a for a in given]
+    _launch.scalars = [a for a in arguments if isinstance(a, np.integer)]
+    names = dict(_NAMES)
     tree = ast.fix_missing_locations(_Instrumenter().visit(ast.parse(case.source)))
     faults = set()
     count, dim = ((*size, 1, 1)[:3] for size in (case.count, case.dim or (1,)))
@@ -410,10 +523,10 @@ def _run_cube(names, arguments, units, plane, faults):
                 waiting[n] = running[n].send(reply)
             except StopIteration:
                 pass
-            except (IndexError, ZeroDivisionError, AssertionError) as fault:
+            except FAULTS as fault:
                 faults.add(type(fault))
         if faults and waiting:  # what the others then read is not determined, nor so their faults
-            faults.update((IndexError, ZeroDivisionError, AssertionError))
+            faults.update(FAULTS)
             return
         first = min((message[:2] for message in waiting.values()), default=None)
         calls = {n: waiting[n][2:] for n in sorted(waiting) if waiting[n][:2] == first}

@@ -37,14 +37,14 @@ _LAYOUTS = {
 
 
 def generate(seed, cuts=None):
-    return _Program(seed, cuts or {}).case()
+    return Program(seed, cuts or {}).case()
 
 
 def _indented(lines):
     return [f"    {line}" for line in lines or ["pass"]]
 
 
-class _Program(Expressions):
+class Program(Expressions):
     def __init__(self, seed, cuts):
         super().__init__(seed, cuts)
         self.seed = seed

@@ -9,6 +9,8 @@ import time
 from collections import Counter, deque
 from multiprocessing.connection import wait
 
+from tests.fuzz import edges
+
 _PATIENCE = 120  # seconds for one launch, or for shrinking one case
 
 
@@ -58,7 +60,8 @@ class Worker:
 
 
 def run(options):
-    first, _, last = options.seeds.partition(":")
+    default = f"0:{edges.KERNELS if options.family == 'edges' else 100}"
+    first, _, last = (options.seeds or default).partition(":")
     seeds = deque(range(int(first), int(last or int(first) + 1)))
     workers = [Worker(options) for _ in range(min(options.jobs, len(seeds)))]
     counts, failed, done, start = Counter(), set(), 0, time.monotonic()
@@ -108,10 +111,11 @@ def run(options):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz")
     add = parser.add_argument
-    add("--seeds", default="0:100", metavar="A:B", help="from A, up to but not including B")
+    add("--seeds", metavar="A:B", help="from A, up to but not B; 0:100, or all of the edges' grid")
     add("--clients", default="cpu,wgpu,debug")
     add("--jobs", type=int, default=1)
-    add("--family", choices=("language", "shapes", "tiles"), default="language")
+    families = "language", "promotions", "edges", "shapes", "tiles"
+    add("--family", choices=families, default="language")
     add("--all-variants", action="store_true", help="all four on each client, not one in turn")
     add("--shrink", type=int, default=5, metavar="N", help="shrink the first N failures")
     add("--seconds", type=float, default=float("inf"), help="start no seed after this long")

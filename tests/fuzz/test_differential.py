@@ -13,7 +13,7 @@ from cubepy.compiler import driver
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
 from cubepy.tiles import pipeline as tile_lowering
-from tests.fuzz import harness, oracle, programs
+from tests.fuzz import edges, harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
 
@@ -39,6 +39,25 @@ def test_random_kernels_match_python(client, group):
     seeds = SEEDS[group::GROUPS]
     share = {"cpu": 0, "wgpu": 1, "cuda": 2}.get(client.name.partition(":")[0])
     check("language", seeds if share is None else seeds[share::6], client)
+
+
+def test_random_promotions_match_python(client):
+    check(
+        "promotions",
+        {"debug": range(40), "cpu": range(4)}.get(client.name[:-2], range(4, 8)),
+        client,
+    )
+
+
+def test_some_pairs_of_operations_on_edge_values(client):
+    first, step = {"debug": (0, 47), "cpu": (10, 157)}.get(client.name[:-2], (30, 157))
+    check("edges", range(first, edges.KERNELS, step), client)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("group", range(8))
+def test_all_pairs_of_operations_on_edge_values(client, group):
+    check("edges", range(group, edges.KERNELS, 8), client)
 
 
 @pytest.mark.only("wgpu", "cuda")
@@ -102,8 +121,9 @@ def test_the_oracle_needs_nothing_of_cubepy():
     done = python(
         "-c",
         "import sys; sys.modules['cubepy'] = None\n"
-        "from tests.fuzz import oracle, programs, tile_oracle, tiles\n"
+        "from tests.fuzz import oracle, programs, promotions, tile_oracle, tiles\n"
         "for seed in range(10): oracle.run(programs.generate(seed), 8)\n"
+        "for seed in range(10): oracle.run(promotions.generate(seed), 8)\n"
         "for seed in range(10): tile_oracle.run(tiles.generate(seed))",
     )
     assert done.returncode == 0, done.stderr
