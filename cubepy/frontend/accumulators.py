@@ -112,7 +112,7 @@ class _Checkpoint:
         self.ctx, self.time = ctx, clock()
         self.attributes, self.builder = vars(ctx).copy(), ctx.b.checkpoint()
         self.env, self.flag = ctx.env.copy(), ctx.paths["next"].flag
-        self.iterators = ctx.iterators.copy()
+        self.iterators, self.writes = ctx.iterators.copy(), len(ctx.writes)
         self.lists = {record: record.initial for record in _lists(self.env)}
 
     def restore(self) -> None:
@@ -125,6 +125,7 @@ class _Checkpoint:
         # The limit on size counts the work that is undone too, and so bounds it.
         vars(ctx).update(self.attributes, steps=ctx.steps, most_size=ctx.most_size)
         ctx.b.roll_back(self.builder)
+        del ctx.writes[self.writes :]
         ctx.paths = {"next": Path(self.flag, self.env.copy())}
         for record, items in self.lists.items():
             record.initial = items
@@ -237,14 +238,14 @@ def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
 
     def retyped(value: Any, way: tuple[int, ...]) -> Any:
         if isinstance(value, Record):
-            field = retyped(ctx.fields(value)[way[0]], way[1:])
+            field = retyped(ctx.fields(value, ctx.env)[way[0]], way[1:])
             put(ctx.env, (value, way[0]), field, binding.location)
             return value
         if way:
             parts = [retyped(x, way[1:]) if n == way[0] else x for n, x in enumerate(value)]
             return remade(type(value), parts)
         if isinstance(value, Tile):
-            return Tile(value.shape, retyped(value.element, ()))
+            return ctx.aliases.view(Tile(value.shape, retyped(value.element, ())), value)
         start = numbers.convert(ctx, numbers.number(ctx, value), kind.type)
         made.append(Scalar(ctx.b.emit("cast", [start], [kind.type])[0], kind.weak))
         return made[0]
