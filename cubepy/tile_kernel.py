@@ -11,10 +11,12 @@ from cubepy.compiler import Options
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.notes import Explanation
 from cubepy.kernel import Kernel
+from cubepy.launch.binding import advising
 from cubepy.launch.export import CompiledKernel
 from cubepy.launch.geometry import as_triple
 from cubepy.launch.launchable import Launchable, Size, deferred
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.lookup import partition_of
 from cubepy.launch.overlap import PLAIN_ARGUMENTS, shares_items, tensors_in
 from cubepy.pickling import by_name
 from cubepy.runtime.client import Client
@@ -78,9 +80,11 @@ class TileLauncher:
         ]
         if not partitions:
             if self._grid is None:
+                declared = zip(self._kernel._dispatcher.parameters, values, strict=False)
+                given = [x for parameter, x in declared if parameter.declared.role == "partition"]
                 raise ArgumentTypeError(
                     f"{name} needs its grid: write {name}[grid](...), or pass "
-                    "tensor.partition(shape) for a tile.Partition parameter"
+                    f"{partition_of(given[0] if given else None)} for a tile.Partition parameter"
                 )
             return self._grid
         grid = partitions[0].grid
@@ -112,8 +116,9 @@ class TileLaunchable(TileLauncher):
 
     def __getitem__(self, grid: Size) -> TileLauncher:
         """Short for `configure(grid)`."""
-        return self.configure(grid)
+        return TileLauncher(self._kernel, grid, None, None, True, self._method)
 
+    @advising
     def configure(
         self,
         grid: Size | None = None,
@@ -167,6 +172,7 @@ def kernel(function: Callable[..., None], /) -> TileKernel: ...
 def kernel(
     *, launch_unchecked: bool = ..., print_ir: bool = ..., fast_math: bool = ...
 ) -> Callable[[Callable[..., None]], TileKernel]: ...
+@advising
 def kernel(
     function: Any = None,
     /,

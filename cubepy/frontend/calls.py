@@ -72,7 +72,11 @@ def method_of(cls: Any, function: Any) -> CubeFunction | None:
     info = struct_info(cls)
     if isinstance(function, CubeFunction):
         return function
-    return info.methods.get(function) if info and isinstance(function, FunctionType) else None
+    return info.method(function) if info and isinstance(function, FunctionType) else None
+
+
+def method_named(ctx: Context, cls: Any, name: str) -> CubeFunction | None:
+    return method_of(cls, ctx.guards.read_member(cls, name))
 
 
 def consumes_at_once(function: Any) -> bool:
@@ -86,10 +90,12 @@ def consumes_at_once(function: Any) -> bool:
 def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if isinstance(function, Method):
         if function.built_in:
-            name = getattr(function.function, "func", function.function).__name__.strip("_")
+            own = getattr(function.function, "func", function.function).__name__.strip("_")
+            name = function.name or own
             return _lower(ctx, name, function.function, [function.receiver, *args], kwargs)
         return call(ctx, function.function, [function.receiver, *args], kwargs)
     if isinstance(function, functools.partial):
+        ctx.guards.read_bound(function)
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
     if compiled := decorators.compiled_form(ctx, function):
         return _call_function(ctx, compiled, args, kwargs)
@@ -122,12 +128,16 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
     if type(function) is operator.itemgetter and not is_comptime((*args,)):
         found = [call(ctx, operator.getitem, [*args, key], {}) for key in function.__reduce__()[1]]
         return found[0] if len(found) == 1 else tuple(found)
-    cls = class_of(function)
-    if method := method_of(cls, inspect.getattr_static(cls, "__call__", None)):
+    if method := _call_method(ctx, class_of(function)):
         return call(ctx, method, [function, *args], kwargs)
     if isinstance(function, RunTime) or not callable(function):
         raise ctx.error(f"{describe(function)} cannot be called")
     return call_python(ctx, function, args, kwargs)
+
+
+def _call_method(ctx: Context, cls: Any) -> CubeFunction | None:
+    is_code = method_of(cls, inspect.getattr_static(cls, "__call__", None))
+    return is_code and method_named(ctx, cls, "__call__")
 
 
 def _lower(
@@ -136,7 +146,9 @@ def _lower(
     if mismatch := _mismatch(
         getattr(lower, "func", lower), len(getattr(lower, "args", ())) + 1 + len(args), *kwargs
     ):
-        raise ctx.error(f"{name}(): {mismatch}", hints.usage(name))
+        known = _signature(getattr(lower, "func", lower)).parameters
+        hint = hints.for_keywords(kwargs.keys() - known.keys(), known) or hints.usage(name)
+        raise ctx.error(f"{name}(): {mismatch}", hint)
     return lower(ctx, *args, **kwargs)
 
 
@@ -187,7 +199,11 @@ def _bind(
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise ctx.error(f"{name}(): {error}") from None
+        hint = hints.for_keywords(kwargs.keys() - parameters.keys(), parameters)
+        raise ctx.error(f"{name}(): {error}", hint) from None
+    for key, parameter in parameters.items():
+        if key not in bound.arguments:
+            ctx.guards.read_contents(parameter.default, f"the default of {key}")
     bound.apply_defaults()
     return dict(bound.arguments)
 
@@ -199,7 +215,7 @@ def _construct(
     for hook in ("__new__", "__setattr__", "__getattribute__"):
         if method_of(cls, getattr(cls, hook)):
             raise ctx.error(f"a kernel cannot make a {cls.__name__}, which has its own {hook}")
-    own_init = method_of(cls, inspect.getattr_static(cls, "__init__"))
+    own_init = method_named(ctx, cls, "__init__")
     given = {} if own_init else _bind(ctx, cls.__name__, _signature(cls), args, kwargs)
     values, parameters = {}, _signature(cls).parameters
     for field in dataclasses.fields(cls):
@@ -215,10 +231,15 @@ def _construct(
     record = Record(cls, tuple(values.get(name, unset) for name in fields))
     if own_init:
         call(ctx, own_init, [record, *args], kwargs)
-    elif finish := method_of(cls, getattr(cls, "__post_init__", None)):
+    elif finish := _post_init(ctx, cls):
         init_only = [value for name, value in given.items() if name not in fields]
         call(ctx, finish, [record, *init_only], {})
     return record
+
+
+def _post_init(ctx: Context, cls: type) -> CubeFunction | None:
+    """A dataclass that had none when it was made never calls one."""
+    return method_named(ctx, cls, "__post_init__") if hasattr(cls, "__post_init__") else None
 
 
 def bind_arguments(

@@ -15,7 +15,7 @@ from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend import limits
 from cubepy.frontend.aliases import Aliases
 from cubepy.frontend.choices import Choices
-from cubepy.frontend.guards import Guards
+from cubepy.frontend.guards import Guards, is_tensor
 from cubepy.frontend.unread import Change, Changes
 from cubepy.frontend.values import (
     Keywords,
@@ -312,7 +312,7 @@ class Context:
 
     def comptime_int(self, value: Any, what: str) -> int:
         known = self.comptime(value, what)
-        if not hasattr(known, "__index__") or isinstance(literal(known), bool):
+        if not hasattr(known, "__index__") or is_tensor(known) or isinstance(literal(known), bool):
             raise self.error(f"{what} must be an integer, not {describe(known)}")
         return int(self.python(operator.index, known))
 

@@ -10,11 +10,15 @@ import dis
 import functools
 import inspect
 import itertools
+import keyword
+import math
+import operator
 import os
 import struct
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from types import (
+    BuiltinMethodType,
     CellType,
     FunctionType,
     MappingProxyType,
@@ -47,6 +51,18 @@ _NAME_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST")
 _STANDARD_LIBRARY = os.path.dirname(os.path.dirname(collections.__file__))
 # Methods that using an object at compile time does not call.
 _UNUSED = frozenset(["__init__", "__new__", "__repr__", "__setattr__", "__delattr__", "__hash__"])
+# Comparing this many bytes takes a launch a fraction of a microsecond.
+_COMPARED_BYTES = 16 << 10
+# Names that tell whether code looks at a tensor's shape, or takes numbers out of it.
+DESCRIBING = frozenset(
+    ["shape", "dtype", "ndim", "size", "numel", "dim", "stride", "strides", "element_size", "len"]
+    + ["is_contiguous", "is_floating_point", "isinstance", "type", "hasattr"]
+)
+_EXTRACTING = frozenset(["item", "tolist", "numpy", "asarray"])
+_CONVERTING = frozenset(["float", "int", "bool", "array"])
+# These see all of an object's attributes, and name none.
+_REFLECTING = frozenset(["vars", "__dict__", "asdict", "astuple"])
+_COPYING = frozenset(["copy", "deepcopy", "replace", "str", "repr", "format"])
 
 
 class _Identity:
@@ -107,6 +123,45 @@ def _is_mutable(value: Any) -> bool:
     return isinstance(value, (set, *_SEQUENCES, *_MAPPINGS, *_BYTES))
 
 
+def _arrays_in(value: Any) -> Iterator[np.ndarray[Any, Any]]:
+    if isinstance(value, np.ndarray):
+        yield value
+    for item in value if isinstance(value, tuple) else ():
+        yield from _arrays_in(item)
+
+
+def _still_read_only(table: np.ndarray[Any, Any], name: str, scope: dict[str, Any]) -> list[str]:
+    """Tests that it has not changed. A large one is trusted until a launch finds it writable."""
+    scope[name] = table
+    if table.nbytes <= _COMPARED_BYTES:
+        scope[f"{name}_bytes"] = table.tobytes()
+        if not table.flags.c_contiguous or table.dtype.kind not in "biuf":
+            return [f"{name}.tobytes() == {name}_bytes"]
+        scope[name] = memoryview(table)  # type: ignore[arg-type]
+        return [f"{name}_bytes.startswith({name})"]  # which copies nothing
+    unlocked = scope[f"{name}_unlocked"] = []
+    scope[f"{name}_note"] = lambda: unlocked.append(True)
+    tests = [f"not {name}_unlocked", f"(not {name}.flags.writeable or {name}_note())"]
+    if isinstance(table.base, np.ndarray):
+        scope[f"{name}_base"] = table.base
+        tests.append(f"(not {name}_base.flags.writeable or {name}_note())")
+    return tests
+
+
+def is_tensor(value: Any) -> bool:
+    """An array, of cubepy or another library, that can change and is not NumPy's."""
+    kind = type(value)
+    if not hasattr(kind, "__dlpack__") or isinstance(value, np.ndarray):
+        return False
+    return not str(kind.__module__).startswith("jax")
+
+
+def _attribute_of(name: str) -> str:
+    """An expression for it. Python reads `holder.name` faster than it calls `getattr`."""
+    is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return f"{{holder}}.{name}" if is_plain else "getattr({holder}, {name})"
+
+
 class _Read(NamedTuple):
     what: str
     expression: str  # in terms of `{holder}` and `{name}`
@@ -114,6 +169,7 @@ class _Read(NamedTuple):
     name: str
     value: Any
     fingerprint: Hashable
+    is_source: bool = True  # it counts towards the identity of the kernel, under which it is tuned
 
     def again(self) -> _Read:
         text = self.expression.format(holder="holder", name="name")
@@ -127,35 +183,79 @@ class _Read(NamedTuple):
 class Guards:
     def __init__(self) -> None:
         self._reads: dict[Hashable, _Read] = {}
+        self._compared: set[int] = set()  # the ids of the values in them
+        self._members: dict[type, MappingProxyType[str, Any]] = {}
         self._packages = {"__main__"}  # the user's own, wherever they are installed
         # What Python that runs at compile time can get at, and the attributes that it names.
         self._reached: dict[int, Any] = {}
         self._holders: list[Any] = []
         self._attributes: set[str] = set()
+        self._whole: dict[int, Any] = {}
+        self._globals: set[str] = set()
         self._by_python: list[Hashable] = []  # the reads that it made first
 
-    def _add(self, what: str, expression: str, holder: Any, name: str, value: Any) -> Any:
-        if (key := (id(holder), expression, name)) not in self._reads:
-            self._reads[key] = _Read(what, expression, holder, name, value, fingerprint(value))
+    def _add(
+        self, what: str, expression: str, holder: Any, name: str, value: Any, is_source: bool = True
+    ) -> Any:
+        key = id(holder), expression, name
+        if key not in self._reads or is_source > self._reads[key].is_source:
+            found = fingerprint(value)
+            self._reads[key] = _Read(what, expression, holder, name, value, found, is_source)
+            self._compared.add(id(value))
+            self.read_bound(value)
         return value
+
+    def read_contents(self, value: Any, what: str) -> None:
+        """For a value that the kernel gets by no name, such as a parameter's default."""
+        if id(value) not in self._compared and (_is_mutable(value) or [*_arrays_in(value)]):
+            self._add(what, "{holder}", value, "", value, is_source=False)
+        self.read_operators(value)
+
+    def read_bound(self, function: Any) -> None:
+        """Guards what a partial, or a built-in method such as `table.get`, is bound to."""
+        if isinstance(function, functools.partial):
+            for value in (*function.args, *function.keywords.values()):
+                self.read_contents(value, "an argument of a partial")
+            self.read_bound(function.func)
+        elif isinstance(function, BuiltinMethodType):
+            self.read_contents(function.__self__, f"the object of {function.__name__}")
+
+    def read_items(self, tensor: Any) -> None:
+        self._add("a tensor", "{holder}.tolist()", tensor, "", tensor.tolist(), is_source=False)
+
+    def read_member(self, cls: type, name: str) -> Any:
+        """What a class or its bases define under a name, or None."""
+        member, what = inspect.getattr_static(cls, name, None), f"{cls.__name__}.{name}"
+        if not self._is_users(cls):
+            return member
+        if isinstance(member, FunctionType | CubeFunction | property | staticmethod):
+            self._add(what, _attribute_of(name), cls, name, getattr(cls, name), is_source=False)
+            return member
+        for base in filter(self._is_users, cls.__mro__):
+            members = self._members.setdefault(base, vars(base))
+            if name in members:
+                self._add(what, "{holder}[{name}]", members, name, members[name], is_source=False)
+                break
+            self._add(what, "({name} in {holder})", members, name, False, is_source=False)
+        return member
 
     def read_global(self, names: dict[str, Any], name: str) -> Any:
         """The global's value, or MISSING."""
         self._packages.add(str(names.get("__name__")).partition(".")[0])
-        return self._with_operators(self._global(names, name))
+        return self.read_operators(self._global(names, name))
 
     def _global(self, names: dict[str, Any], name: str) -> Any:
         expression = "{holder}[{name}]" if name in names else "{holder}.get({name}, MISSING)"
         return self._add(name, expression, names, name, names.get(name, MISSING))
 
     def read_cell(self, cell: CellType, name: str) -> Any:
-        return self._with_operators(self._cell(cell, name))
+        return self.read_operators(self._cell(cell, name))
 
     def _cell(self, cell: CellType, name: str) -> Any:
         return self._add(name, "{holder}.cell_contents", cell, name, cell.cell_contents)
 
     def read_attribute(self, holder: Any, name: str) -> Any:
-        return self._with_operators(self._attribute(holder, name))
+        return self.read_operators(self._attribute(holder, name))
 
     def _attribute(self, holder: Any, name: str) -> Any:
         value = getattr(holder, name)
@@ -163,9 +263,9 @@ class Guards:
             if not self._is_users(type(holder)):
                 return value
         owner = getattr(holder, "__name__", type(holder).__name__)
-        return self._add(f"{owner}.{name}", "getattr({holder}, {name})", holder, name, value)
+        return self._add(f"{owner}.{name}", _attribute_of(name), holder, name, value)
 
-    def _with_operators(self, value: Any) -> Any:
+    def read_operators(self, value: Any) -> Any:
         """Indexing, iterating or computing with an object runs its class's code, with no call."""
         if str(type(value).__module__).startswith("cubepy."):
             return value
@@ -186,11 +286,67 @@ class Guards:
 
     def read_by_call(self, function: Any, args: list[Any]) -> None:
         """Guards what a user's plain function, run at compile time, could read by name."""
+        name = str(getattr(function, "__name__", ""))
+        if (function is getattr or function is hasattr) and args[1:] and type(args[1]) is str:
+            found = getattr(args[0], args[1], MISSING)
+            expression = "getattr({holder}, {name}, MISSING)"
+            if function is hasattr:
+                expression, found = "hasattr({holder}, {name})", found is not MISSING
+            if not isinstance(args[0], (*_IMMUTABLE, np.ndarray)):
+                self._add(args[1], expression, args[0], args[1], found, is_source=False)
         self._follow([function, *args])
+        if not self._is_users_function(function):
+            if name in _REFLECTING | _COPYING or isinstance(function, operator.attrgetter):
+                self.read_whole(*args)
+            if name not in DESCRIBING:
+                for tensor in filter(is_tensor, self._leaves(args)):
+                    self.read_items(tensor)
+
+    def _is_users_function(self, function: Any) -> bool:
+        return isinstance(function, FunctionType | MethodType | type) and self._is_users(function)
+
+    def _leaves(self, values: list[Any]) -> list[Any]:
+        """The values, and all that the containers among them hold."""
+        found = {id(value): value for value in values}
+        pending = [*values]
+        while pending:
+            new = {id(x): x for x in _parts(pending.pop()) or () if id(x) not in found}
+            found |= new
+            pending += new.values()
+        return [*found.values()]
+
+    def read_whole(self, *values: Any) -> None:
+        """Guards every attribute of the user's objects, for code that names none."""
+        for value in self._leaves([*values]):
+            is_own = type(value) is SimpleNamespace or self._is_users(type(value))
+            if is_own and not isinstance(value, type) and id(value) not in self._whole:
+                self._whole[id(value)] = value
+                slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
+                for name in [*getattr(value, "__dict__", ()), *(name for name, _ in slots)]:
+                    if not name.startswith("__") and hasattr(value, name):
+                        found, what = getattr(value, name), f"{type(value).__name__}.{name}"
+                        self._add(what, _attribute_of(name), value, name, found, is_source=False)
+                        self.read_whole(found)
+
+    def reached(self) -> list[Any]:
+        """All that Python which has run at compile time can get at."""
+        return [*self._reached.values()]
+
+    def is_named(self, name: str) -> bool:
+        """Whether that Python has a global or an attribute of this name."""
+        return name in self._attributes or name in self._globals
 
     def _follow(self, pending: list[Any]) -> None:
         known = len(self._reads)
         self._walk(pending)
+        names = self._attributes | self._globals
+        if not names.isdisjoint(_REFLECTING):
+            self.read_whole(*self._holders)
+        for tensor in filter(is_tensor, pending if names else ()):
+            # Comparing a large one is slow, and `int(...)` is then more likely to be of its shape.
+            telling = _EXTRACTING | (_CONVERTING if math.prod(tensor.shape) <= 64 else frozenset())
+            if names.isdisjoint(DESCRIBING) or not names.isdisjoint(telling):
+                self.read_items(tensor)
         self._by_python += itertools.islice(reversed(self._reads), len(self._reads) - known)
 
     def _walk(self, pending: list[Any]) -> None:
@@ -202,6 +358,8 @@ class Guards:
                 pending += self._read_by(value) if self._is_users(value) else []
             elif isinstance(value, MethodType):
                 pending += [value.__func__, value.__self__]
+            elif isinstance(value, BuiltinMethodType):
+                pending.append(value.__self__)
             elif isinstance(value, functools.partial):
                 pending += [value.func, value.args, value.keywords]
             elif isinstance(value, _CACHED):
@@ -220,6 +378,7 @@ class Guards:
         code, scope = function.__code__, function.__globals__
         steps = [step for inner in nested_code(code) for step in dis.get_instructions(inner)]
         found = [self._global(scope, s.argval) for s in steps if s.opname in _GLOBAL_LOADS]
+        self._globals |= {s.argval for s in steps if s.opname in _GLOBAL_LOADS}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # not yet assigned
                 found.append(self._cell(cell, name))
@@ -243,7 +402,14 @@ class Guards:
                 if isinstance(static, _PLAIN_DESCRIPTORS) or not hasattr(type(static), "__get__"):
                     with contextlib.suppress(AttributeError):  # an empty slot
                         found.append(self._attribute(holder, name))
+            elif static is MISSING and self._has_library_fallback(type(holder)):
+                if is_tensor(getattr(holder, name, None)):  # a parameter of a torch module
+                    found.append(self._attribute(holder, name))
         return found
+
+    def _has_library_fallback(self, cls: type) -> bool:
+        fallback = getattr(cls, "__getattr__", None)
+        return isinstance(fallback, FunctionType) and not self._is_users(fallback)
 
     def _is_users(self, thing: Any) -> bool:
         """Whether a function, class or module is not of an installed library."""
@@ -257,7 +423,7 @@ class Guards:
         return "site-packages" not in file and "dist-packages" not in file
 
     def values(self) -> list[Any]:
-        return [read.value for read in self._reads.values()]
+        return [read.value for read in self._reads.values() if read.is_source]
 
     def changed(self) -> str | None:
         """The name of something that no longer has the value that was compiled."""
@@ -276,7 +442,13 @@ class Guards:
             scope.update({f"h{n}": read.holder, f"n{n}": read.name})
             scope.update({f"v{n}": read.value, f"f{n}": read.fingerprint})
             same = f"fingerprint({now}) == f{n}"
-            tests.append(same if _is_mutable(read.value) else f"({now} is v{n} or {same})")
+            if _is_mutable(read.value):
+                tests.append(same)
+                continue
+            quick = [f"{now} is v{n}"]
+            for k, table in enumerate(_arrays_in(read.value)):
+                quick += _still_read_only(table, f"t{n}_{k}", scope)
+            tests.append(f"({' and '.join(quick)} or {same})")
         body = " and ".join(tests) or "True"
         exec(f"def check():\n try: return {body}\n except Exception: return False", scope)
         check: Callable[[], bool] = scope["check"]

@@ -5,11 +5,15 @@ from __future__ import annotations
 import dataclasses
 import enum
 import inspect
+import re
 import sys
+from collections.abc import Collection
 from typing import Any
 
-from cubepy.frontend.values import Partition, Tile, View
-from cubepy.lang import intrinsics
+from cubepy.errors import Location
+from cubepy.frontend.values import Matrix, Partition, Record, Scalar, Tile, View
+from cubepy.lang import intrinsics, maths
+from cubepy.lang.types import Vector
 
 F_STRING = 'use an f-string, as in f"x = {x}"'
 WHOLE_ARRAYS = "a kernel works on items, not on whole arrays: index it, or loop over it"
@@ -43,6 +47,92 @@ _OF_TILES = {
         for name in "abs clip expand_dims full_like mean ones_like squeeze tril zeros_like".split()
     },
 }
+_NO_MASK = "what lies outside the tensor is {}, so the edges need no mask; for others, use tile.{}"
+# Other libraries' keywords; a parameter that cubepy's function has, if the hint holds; the hint.
+_KEYWORDS = [
+    ("dim", "axis", "write axis="),
+    ("dim", "items", "an array or vector is reduced whole: take one row, as in t[i].max()"),
+    ("dims", "axes", "write axes="),
+    ("keepdim keep_dims", "keepdims", "write keepdims="),
+    ("unbiased correction", "ddof", "write ddof=1"),
+    ("allow_tf32 input_precision", "tf32", "write tf32=True"),
+    ("mask boundary_check", "padding", _NO_MASK.format("padding=", "gather(t, index, mask=)")),
+    ("mask boundary_check", "value", _NO_MASK.format("dropped", "scatter(t, index, v, mask=)")),
+    ("other padding_mode padding_option", "padding", "write padding=value"),
+]
+_CASTS = {"float": "f32", "half": "f16", "bfloat16": "bf16", "double": "f64", "long": "i64"}
+_CASTS |= {"int": "i32", "bool": "bool", "to": "dtype", "type": "dtype", "cast": "dtype"}
+_ELEMENT_METHODS = {
+    **{name: f"write x.astype({dtype})" for name, dtype in _CASTS.items()},
+    "abs": "write abs(x)",
+    "pow": "write x ** y",
+    "square": "write x * x",
+    "relu": "write np.maximum(x, 0)",
+    "sigmoid": "write 1 / (1 + exp(-x))",
+}
+_TILE_METHODS = {
+    "norm": "write sqrt((x * x).sum(axis))",
+    "unsqueeze": "write x[:, None], or np.expand_dims(x, axis)",
+    "view": "write x.reshape(shape), or bitcast(dtype, x)",
+    "expand": "write tile.broadcast_to(x, shape)",
+    "masked_fill": "write tile.where(mask, value, x)",
+    "softmax": "write e = exp(x - x.max(axis, keepdims=True)), then e / e.sum(axis, keepdims=True)",
+    **dict.fromkeys(["t", "trans"], "write x.T"),
+    **dict.fromkeys(["dot", "mm", "matmul"], "write a @ b"),
+    **{"amax": "write x.max(axis)", "amin": "write x.min(axis)", "clone": "write x.copy()"},
+    **{"numel": "write x.size", "dim": "write x.ndim"},
+}
+_VECTOR_METHODS = {
+    **dict.fromkeys(["norm", "length", "magnitude"], "write length(v)"),
+    **dict.fromkeys(["normalize", "normalized"], "write normalize(v)"),
+    **{"cross": "write cross(a, b)", "norm_sqr": "write dot(v, v)", "clone": "write v.copy()"},
+}
+_VIEW_METHODS = {
+    "norm": "write np.linalg.norm(x)",
+    "stride": "write x.strides[axis]",
+    **{"numel": "write x.size", "dim": "write x.ndim"},
+}
+_POSITION = re.compile(r"\b(?:ABSOLUTE_POS|UNIT_POS|CUBE_POS|CUBE_DIM|CUBE_COUNT)\b")
+
+
+def for_keywords(unknown: Collection[str], parameters: Collection[str]) -> str:
+    """For keywords that a function with these parameters does not take."""
+    for keywords, own, hint in _KEYWORDS:
+        if own in parameters and any(keyword in unknown for keyword in keywords.split()):
+            return hint
+    return ""
+
+
+def for_method(holder: Any, name: str) -> str:
+    """For a method that torch's tensors, Triton's or Taichi's vectors have."""
+    if isinstance(holder, View):
+        return _VIEW_METHODS.get(name, "")
+    is_vector = isinstance(holder, Record) and holder.cls is Vector
+    if not (is_vector or isinstance(holder, Tile | Scalar | Matrix)):
+        return ""
+    own = _VECTOR_METHODS if is_vector else _TILE_METHODS if isinstance(holder, Tile) else {}
+    is_function = not name.startswith("_") and name in vars(maths) and name.islower()
+    return own.get(name) or _ELEMENT_METHODS.get(name) or f"write {name}(x, ...)" * is_function
+
+
+def for_axes(value: Any, location: Location | None) -> str:
+    """For a number that is unpacked or indexed as if it had a part for each axis."""
+    text = location.text if location and isinstance(value, Scalar | int) else ""
+    if found := _POSITION.search(text):
+        return f"each axis has its own name: write {found[0]}_X and {found[0]}_Y"
+    return "call it once for each axis" if re.search(r"tile\.(index|count)\(", text) else ""
+
+
+def for_changing(function: Any) -> str:
+    """For a function that draws random numbers, or reads the clock."""
+    receiver, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    owners = f"{getattr(function, '__module__', '')} {type(receiver).__module__}"
+    instead = "pass its result as an argument"
+    if "random" in owners:
+        is_normal = "normal" in name or name in ("gauss", "randn")
+        drawn = "random_normal_at" if is_normal else "random_uniform_at"
+        instead = f"for a number of each unit's own, write kernels.{drawn}(ABSOLUTE_POS, seed)"
+    return f"{instead}; or write comptime(...) around it, if one will do"
 
 
 def for_call(function: Any, name: str) -> str:

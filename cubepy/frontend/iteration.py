@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import CompileError
-from cubepy.frontend import limits, memory, numbers, records
+from cubepy.frontend import limits, memory, numbers, outside_tensors, records
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
     Integer,
@@ -52,6 +52,7 @@ def iterate(ctx: Context, value: Any) -> Iteration:
     if isinstance(value, RunTime) or not isinstance(value, Iterable):
         hint = "" if numbers.as_number(value) is None else "write range(...) around it"
         raise ctx.error(f"cannot loop over {describe(value)}", hint)
+    outside_tensors.refuse_reading(ctx, value)
     advance(ctx, value, to_end=True)
     items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
     return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)

@@ -11,6 +11,7 @@ from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import (  # noqa: F401  (importing them registers what they lower)
+    bitcasts,
     calls,
     cube_builtins,
     cuda_builtins,

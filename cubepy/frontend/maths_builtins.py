@@ -17,7 +17,7 @@ from cubepy.frontend.context import Context
 from cubepy.frontend.values import INT, Kind, Record, Scalar, Tile, View, describe, is_comptime
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
-from cubepy.ir.types import BOOL, DType, f32, f64, scalar_type, signed
+from cubepy.ir.types import DType, f32, f64, scalar_type, signed
 from cubepy.lang import intrinsics, maths
 
 Lowering = Callable[..., Any]
@@ -281,22 +281,6 @@ def _number_type(ctx: Context, spelling: Any) -> DType:
     if (dtype := scalar_type(spelling)) is None:
         raise ctx.error(f"expected a type such as f32 or u32, found {describe(spelling)}")
     return dtype
-
-
-@builtin(intrinsics.bitcast, always=True)
-def _bitcast(ctx: Context, dtype: Any, value: Any) -> Any:
-    to = _number_type(ctx, dtype)
-
-    def reinterpret(x: Any) -> Scalar:
-        bits = numbers.as_scalar(ctx, x).value
-        if bits.type.bits != to.bits or to is BOOL:
-            raise ctx.error(
-                f"cannot bitcast {describe(x)} ({bits.type.bits} bits) to {to} ({to.bits} bits)",
-                "cast it to a type of that width first",
-            )
-        return Scalar(ctx.b.op("bitcast", bits, type=to))
-
-    return records.elementwise(ctx, reinterpret, [value])
 
 
 @builtin(intrinsics.primitive, always=True)

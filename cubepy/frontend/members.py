@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
@@ -62,7 +61,7 @@ def from_outside(ctx: Context, value: Any) -> Any:
     if isinstance(value, Iterator):
         iteration.note_made(ctx, value)
     if not isinstance(value, Position):
-        return value
+        return ctx.guards.read_operators(value)
     if value.kind == "dim":
         return ctx.grid.units if value.axis is None else ctx.grid.dim[value.axis]
     if value.kind in ("plane_dim", "plane", "lane"):
@@ -112,6 +111,8 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
         found = NotImplemented
     elif (hint := hints.for_attribute(holder, name)) and not hasattr(holder, name):
         raise ctx.error(f"{holder.__name__} has no `{name}`", hint)
+    elif type(holder) is int and not hasattr(holder, name):
+        found = NotImplemented
     else:
         found = from_outside(ctx, constants.attribute(ctx, holder, name))
         if isinstance(found, MethodType) and isinstance(found.__func__, CubeFunction):
@@ -124,7 +125,10 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
             return Method(method, found.__self__)
         found = calls.method_of(holder, found) or found
     if found is NotImplemented:
-        raise ctx.error(f"{describe(holder)} has no attribute `{name}` in a kernel")
+        hint = hints.for_method(holder, name) or hints.for_axes(holder, ctx.b.location)
+        raise ctx.error(f"{describe(holder)} has no attribute `{name}` in a kernel", hint)
+    if isinstance(found, Method) and found.built_in and not found.name:
+        found.name = name
     return found
 
 
@@ -181,6 +185,7 @@ def _of_class(ctx: Context, receiver: Any, name: str, after: type | None = None)
     if (owner := next((base for base in bases if name in vars(base)), None)) is None:
         return NotImplemented
     member = vars(owner)[name]
+    ctx.guards.read_member(owner if after else cls, name)
     function = getattr(member, "fget", None) or getattr(member, "__func__", member)
     method = calls.method_of(cls, function) or decorators.own_method(cls, function)
     if method is None:
@@ -198,7 +203,7 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
     name = _mangled(ctx, name)
     index = records.field_index(holder, name) if isinstance(holder, Record) else None
     if index is None:
-        member = inspect.getattr_static(cls := class_of(holder), name, None)
+        member = ctx.guards.read_member(cls := class_of(holder), name)
         if setter := calls.method_of(cls, getattr(member, "fset", None)):
             calls.call(ctx, setter, [holder, value], {})
             return

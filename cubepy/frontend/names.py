@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import aliases, flow, hints, holders, iteration, members, subscripts
+from cubepy.frontend import aliases, flow, hints, holders, iteration, members, numbers, subscripts
 from cubepy.frontend.context import Context, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
@@ -70,6 +70,9 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
 
 
 def _unpack(ctx: Context, targets: list[ast.expr], value: Any) -> None:
+    if numbers.as_number(value) is not None:
+        hint = hints.for_axes(value, ctx.b.location)
+        raise ctx.error(f"cannot unpack {describe(value)}, which is one number", hint)
     star = next((n for n, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
     if star is None:
         items = iteration.unpacked(ctx, value, len(targets))

@@ -25,6 +25,7 @@ from cubepy.frontend import (
     memory,
     methods,
     numbers,
+    outside_tensors,
     python_calls,
     records,
     tile_builtins,
@@ -109,10 +110,10 @@ def numeric(*values: Any) -> bool:
 
 def special_method(ctx: Context, value: Any, name: str) -> Any:
     cls = class_of(value)
-    if struct_info(cls) and calls.method_of(cls, getattr(cls, f"__{name}__", None)):
+    if struct_info(cls) and calls.method_named(ctx, cls, f"__{name}__"):
         return members.attribute(ctx, value, f"__{name}__")
     if isinstance(value, tuple):
-        method = decorators.own_method(cls, getattr(cls, f"__{name}__", None))
+        method = decorators.own_method(cls, ctx.guards.read_member(cls, f"__{name}__"))
         return method and Method(method, value)
     return None
 
@@ -135,6 +136,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         raise ctx.error(f"a kernel cannot change a comptime {what}", f"write a = a {symbol} b")
     if _python_can(a, b):
         _refuse_huge(ctx, name, a, b)
+        outside_tensors.refuse_reading(ctx, a, b)
         return python_calls.quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
     if numeric(a, b) and name:
         result = records.elementwise(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
@@ -230,6 +232,7 @@ def _refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
 def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
     name, python_name = _UNARY[type(op)]
     if _python_can(value):
+        outside_tensors.refuse_reading(ctx, value)
         return ctx.python(getattr(operator, python_name), value)
     if method := special_method(ctx, value, python_name):
         return calls.call(ctx, method, [], {})
@@ -255,6 +258,7 @@ def truth(ctx: Context, value: Any) -> Value:
         hint = "use any(...) or all(...)" if isinstance(value, View | Record) else ""
         hint = "use tile.where(...), or reduce it first" if isinstance(value, Tile) else hint
         raise ctx.error(f"{describe(value)} is neither true nor false", hint)
+    outside_tensors.refuse_reading(ctx, value)
     return TRUE if ctx.python(bool, value) else FALSE
 
 
@@ -276,6 +280,8 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
         return a is b
     name = _COMPARE[type(op)]
     if _python_can(a, b):
+        outside_tensors.refuse_reading(ctx, a, b)
+        ctx.guards.read_whole(*(x for x in (a, b) if dataclasses.is_dataclass(x)))
         return ctx.python(getattr(operator, name), a, b)
     if numeric(a, b):
         if name in ("gt", "ge"):
@@ -352,6 +358,7 @@ def _contains(ctx: Context, container: Any, value: Any) -> Any:
         if isinstance(container, range) and not isinstance(value, int):
             python_calls.refuse_long_range(ctx, container)
         iteration.advance(ctx, container, to_end=False)
+        outside_tensors.refuse_reading(ctx, container, value)
         return ctx.python(operator.contains, container, value)
     if isinstance(container, View | Iteration):
         return any_item(ctx, container, lambda x: truth(ctx, compare(ctx, ast.Eq(), value, x)))

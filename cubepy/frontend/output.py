@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.frontend import records, tiles
+from cubepy.frontend import outside_tensors, records, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
 from cubepy.frontend.values import (
@@ -30,6 +30,7 @@ def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") ->
     """A value as the parts of a `Text`."""
     field = Field(spec, conversion)
     if is_comptime(value):
+        outside_tensors.refuse_reading(ctx, value)
         return [ctx.python(field.show, value)]
     if isinstance(value, Scalar):
         field = Field(spec, conversion, value.weak)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
 import inspect
+import os
+import random
 import sys
 from collections.abc import Callable, MutableMapping, MutableSequence, MutableSet
 from types import BuiltinMethodType
@@ -15,9 +18,10 @@ from cubepy.frontend import (
     hints,
     iteration,
     limits,
+    outside_tensors,
 )
 from cubepy.frontend.context import Context
-from cubepy.frontend.guards import fingerprint
+from cubepy.frontend.guards import DESCRIBING, fingerprint
 from cubepy.frontend.values import (
     Iteration,
     Record,
@@ -52,7 +56,9 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
         if not is_comptime(value):
             raise ctx.error(
                 f"`{name}` runs only at compile time, but is given {at_run_time(value)}",
-                hints.for_call(function, name),
+                hints.for_changing(function)
+                if _differs_each_time(function)
+                else hints.for_call(function, name),
             )
         if isinstance(value, range) and function is not len:
             refuse_long_range(ctx, value)
@@ -62,19 +68,28 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     if _differs_each_time(function) and not ctx.in_comptime:
         raise ctx.error(
             f"`{name}` would run once, at compile time, and give every unit and launch one value",
-            "pass its results as an argument; or write comptime(...) around it, if one will do",
+            hints.for_changing(function),
         )
     if function is sys.exit or type(function).__name__ == "Quitter":  # `exit` and `quit`
         raise ctx.error("a kernel cannot exit the process", "`return` ends the unit")
     if any(function is f for f in _INTROSPECTION):
         raise ctx.error(f"{name}() is not supported in a kernel")
     given = [*args, *kwargs.values(), receiver]
+    if name not in DESCRIBING and function is not getattr and not inspect.isfunction(function):
+        outside_tensors.refuse_reading(ctx, *given)
     watched = [x for x in given if isinstance(x, np.ndarray) or (lists and isinstance(x, list))]
     before = list(map(fingerprint, watched))
     for value in given:
         iteration.advance(ctx, value, to_end=False)
     ctx.python(ctx.guards.read_by_call, function, [*args, *kwargs.values()])
+    is_once_meant = ctx.in_comptime or isinstance(function, BuiltinMethodType | np.ufunc)
+    states = None if is_once_meant else _random_states(ctx)
     result = quietly(ctx, functools.partial(function, **kwargs), *args)
+    if states and states != _random_states(ctx):
+        raise ctx.error(
+            f"`{name}` draws random numbers once, at compile time, for every unit and launch",
+            hints.for_changing(random.random),
+        )
     for value, was in zip(watched, before, strict=True):
         if fingerprint(value) != was:
             is_list = isinstance(value, list)
@@ -90,7 +105,25 @@ def _differs_each_time(function: Any) -> bool:
     receiver = getattr(function, "__self__", None)
     owner = function if receiver is None or inspect.ismodule(receiver) else type(receiver)
     module = ".".join(str(getattr(owner, "__module__", "")).split(".")[:2])
-    return module in _SOURCES_OF_CHANGE
+    if isinstance(receiver, type) and issubclass(receiver, datetime.date):
+        return function.__name__ in ("now", "today", "utcnow")
+    return module in _SOURCES_OF_CHANGE or function is os.urandom
+
+
+def _random_states(ctx: Context) -> list[Any]:
+    """Of the generators that the user's plain functions can draw from, unless they seed one."""
+    reached = ctx.guards.reached()
+    if ctx.guards.is_named("seed"):
+        return []
+    states: list[Any] = [x.getstate() for x in reached if type(x) is random.Random]
+    if any(x is random for x in reached):
+        states.append(random.getstate())
+    if module := sys.modules.get("numpy.random"):
+        states += [x.bit_generator.state for x in reached if isinstance(x, module.Generator)]
+        states += [x.get_state() for x in reached if isinstance(x, module.RandomState)]
+        if ctx.guards.is_named("random") and any(x is np or x is module for x in reached):
+            states.append(module.get_state())
+    return list(map(fingerprint, states))
 
 
 def quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:

@@ -19,7 +19,9 @@ from cubepy.frontend import (
     members,
     memory,
     numbers,
+    outside_tensors,
     records,
+    tile_memory,
     tiles,
 )
 from cubepy.frontend.context import Context
@@ -49,6 +51,11 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         return tiles.subscript(ctx, holder, key)
     if isinstance(holder, Keywords):
         return ctx.python(holder.items.__getitem__, ctx.comptime(key, "a key"))
+    keys = key if isinstance(key, tuple) else (key,)
+    if any(isinstance(part, Tile) for part in keys) and (
+        table := tile_memory.as_table(ctx, holder)
+    ):
+        return tile_memory.looked_up(ctx, table, keys)
     if not is_comptime(key) and is_table(holder):
         holder = memory.table(ctx, list(holder) if isinstance(holder, bytes) else holder)
     if isinstance(holder, View):
@@ -56,7 +63,10 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         return found if isinstance(found, View) else memory.load(ctx, found)
     if struct_info(class_of(holder)):
         return calls.call(ctx, members.attribute(ctx, holder, "__getitem__"), [key], {})
+    if numbers.as_number(holder) is not None and (hint := hints.for_axes(holder, ctx.b.location)):
+        raise ctx.error(f"{describe(holder)} cannot be indexed", hint)
     if not isinstance(holder, RunTime) and is_comptime(known := ctx.as_python(key)):
+        outside_tensors.refuse_reading(ctx, holder, known)
         return members.from_outside(ctx, ctx.python(lambda: holder[known]))
     if not isinstance(holder, Record | tuple | list | range):
         when = "" if isinstance(holder, RunTime) else " at run time"
@@ -67,7 +77,7 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
         )
     if isinstance(holder, Record) and type(key) is int and 0 <= key < len(holder.initial):
         return records.field(ctx, holder, key)
-    if records.is_vector(holder) and isinstance(key, slice):
+    if isinstance(holder, Record) and holder.cls is Vector and isinstance(key, slice):
         return records.vector_slice(ctx, holder, _comptime_slice(ctx, key))
     items = iteration.items_of(ctx, holder, describe(holder))
     if isinstance(key, slice):

@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
-from cubepy.frontend import memory, numbers, operators, tiles
+import numpy as np
+
+from cubepy.frontend import calls, memory, numbers, operators, tiles
 from cubepy.frontend.calls import builtin
 from cubepy.frontend.context import Context
-from cubepy.frontend.values import Integer, Method, Partition, Scalar, Tile, View, describe
+from cubepy.frontend.values import (
+    Integer,
+    Method,
+    Partition,
+    Scalar,
+    Tile,
+    View,
+    describe,
+    is_comptime,
+)
 from cubepy.ir.nodes import Buffer, Value
 from cubepy.ir.tiles import Shape
 from cubepy.ir.types import BOOL, DType
@@ -160,16 +172,47 @@ def _items(
     return shape, place, b.all(conditions)
 
 
+def as_table(ctx: Context, value: Any) -> View | None:
+    """Comptime numbers as constant memory."""
+    if isinstance(value, View):
+        return value if all(buffer.space == "constant" for buffer in value.buffers) else None
+    known = ctx.as_python(value)
+    if not (isinstance(known, np.ndarray | list | tuple | bytes) and is_comptime(known)):
+        return None
+    return memory.table(ctx, list(known) if isinstance(known, bytes) else known)
+
+
+def looked_up(ctx: Context, table: View, keys: Sequence[Any]) -> Any:
+    """`table[t]`, as NumPy indexes by arrays. Unlike `gather`, it checks the indexes."""
+    if len(keys) > len(table.shape):
+        raise ctx.error(f"{len(keys)} indexes are too many for {describe(table)}")
+    rest = tiles.as_shape(ctx, table.shape[len(keys) :])
+    index: list[Any] = []
+    for axis, (key, size) in enumerate(zip(keys, table.shape, strict=False)):
+        what = f"axis {axis} of `{table.name}`" if len(table.shape) > 1 else f"`{table.name}`"
+        if not isinstance(key, Tile):
+            index.append(memory.checked_index(ctx, key, size, what)[0])
+            continue
+        if not (dtype := key.element.kind.type).is_integer:
+            raise ctx.error(f"an index must be an integer, not {describe(key)}", "use .astype(int)")
+        if ctx.checked and dtype.min < 0:
+            memory.checked_index(ctx, calls.call(ctx, lang.min, [key], {}), size, what)
+        if ctx.checked and dtype.max >= ctx.as_python(size):
+            memory.checked_index(ctx, calls.call(ctx, lang.max, [key], {}), size, what)
+        index.append(tiles.reshape(ctx, key, key.shape + (1,) * len(rest)))
+    index += [Tile(rest, Scalar(along, True)) for along in tiles.coordinates(ctx, rest)]
+    return _gather(ctx, table, tuple(index))
+
+
 @builtin(lang.gather, always=True)
 def _gather(ctx: Context, tensor: Any, index: Any, padding: Any = 0, mask: Any = True) -> Any:
-    view, dtype = _tensor(ctx, tensor)
+    view, dtype = _tensor(ctx, as_table(ctx, tensor) or tensor)
     shape, place, wanted = _items(ctx, view, index, mask, padding)
     (value,) = memory.on_buffer(
         ctx, view, lambda buffer: [ctx.b.load(buffer, dtype, place, wanted)]
     )
-    return tiles.make(
-        ctx, shape, Scalar(ctx.b.op("select", wanted, value, _stored(ctx, padding, dtype)))
-    )
+    padded = ctx.b.op("select", wanted, value, _stored(ctx, padding, dtype))
+    return tiles.make(ctx, shape, Scalar(padded, ctx.weak_tables.issuperset(view.buffers)))
 
 
 @builtin(lang.scatter, always=True)

@@ -137,6 +137,7 @@ class Method(RunTime):
     function: Any
     receiver: Any
     built_in: bool = False  # `function` is the frontend's own, and takes the context first
+    name: str = ""  # as the kernel spelt it
     born: int = field(default_factory=clock)
 
 

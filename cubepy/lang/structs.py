@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import sys
 import typing
-from functools import cached_property
 from types import FunctionType
 from typing import Any, TypeVar, dataclass_transform
 
@@ -20,11 +20,27 @@ from cubepy.lang.types import VectorOf
 
 Class = TypeVar("Class", bound=type)
 
+_HOST_ONLY = frozenset(
+    ["__init__", "__post_init__", "__repr__", "__str__", "__format__", "__hash__", "__setattr__"]
+    + ["__delattr__", "__getstate__", "__reduce__", "__reduce_ex__", "__replace__"]
+    + ["__annotate_func__"]
+)
+
 
 def _is_generated(function: FunctionType) -> bool:
     """Whether `dataclass` wrote it, so that it has no source."""
     code = getattr(inspect.unwrap(function), "__code__", function.__code__)
     return code.co_qualname.startswith("__create_fn__")
+
+
+def _functions_of(cls: type) -> list[FunctionType]:
+    return [
+        function
+        for base in cls.__mro__[:-1]
+        for member in vars(base).values()
+        for function in (member, *(getattr(member, n, 0) for n in ("__func__", "fget", "fset")))
+        if isinstance(function, FunctionType) and not _is_generated(function)
+    ]
 
 
 def _globals_of(cls: type) -> dict[str, Any]:
@@ -35,15 +51,16 @@ class StructInfo:
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.scope = annotation_scope(cls)
-        self.methods = {
-            function: CubeFunction(function)
-            for base in cls.__mro__[:-1]
-            for member in vars(base).values()
-            for function in (member, *(getattr(member, n, 0) for n in ("__func__", "fget", "fset")))
-            if isinstance(function, FunctionType) and not _is_generated(function)
-        }
+        self.methods = {function: CubeFunction(function) for function in _functions_of(cls)}
 
-    @cached_property
+    def method(self, function: FunctionType) -> CubeFunction | None:
+        """The function as kernel code, if it is a method: the class may have gained it lately."""
+        if function not in self.methods and not _is_generated(function):
+            if function in _functions_of(self.cls):
+                self.methods[function] = CubeFunction(function)
+        return self.methods.get(function)
+
+    @functools.cached_property
     def fields(self) -> dict[str, Declared]:
         found = {}
         for field in dataclasses.fields(self.cls):
@@ -55,7 +72,7 @@ class StructInfo:
         """The fields go as they mean here, since the receiver may lack their names."""
         return {"cls": self.cls, "methods": self.methods, "fields": self.fields}
 
-    @cached_property
+    @functools.cached_property
     def item_type(self) -> StructType:
         """The layout as a tensor's item."""
         fields: list[tuple[str, ItemType]] = []
@@ -98,6 +115,19 @@ def struct(cls: Class) -> Class:
 
 def struct_info(cls: Any) -> StructInfo | None:
     return vars(cls).get("__cubepy_struct__") if isinstance(cls, type) else None
+
+
+@functools.lru_cache(maxsize=256)
+def overridden(cls: type, base: type) -> str | None:
+    """A method or constant of `base` that `cls` replaces, and that a kernel could use."""
+    fields = getattr(base, "__dataclass_fields__", None) or getattr(base, "_fields", ())
+    for owner in cls.__mro__[: cls.__mro__.index(base)] if base in cls.__mro__ else ():
+        for name, member in vars(owner).items():
+            is_code = isinstance(member, FunctionType) and not _is_generated(member)
+            is_used = is_code and name not in _HOST_ONLY if name.startswith("__") else True
+            if is_used and name not in (*fields, "dtype", "_abc_impl") and hasattr(base, name):
+                return name
+    return None
 
 
 def parts_of(whole: Declared) -> dict[str, Declared]:

@@ -2,13 +2,63 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
-from cubepy.errors import ArgumentTypeError
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
 
 Bind = Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The options of Triton's and cuTile's launches.
+_FOREIGN_OPTIONS = {
+    **dict.fromkeys(
+        ["num_warps", "num_ctas", "occupancy"],
+        "leave it out: a tile kernel's units follow from its tiles' sizes, "
+        "and a @cube kernel's are the dim of kernel[count, dim]",
+    ),
+    "num_stages": "leave it out: the compiler chooses how far ahead tiles are loaded",
+    "grid": "write kernel[grid](...)",
+    "stream": "write kernel.configure(..., stream=stream)(...)",
+}
+
+
+def _advice(keywords: Iterable[str]) -> str:
+    found = next((_FOREIGN_OPTIONS[key] for key in sorted(keywords) if key in _FOREIGN_OPTIONS), "")
+    return found and f"; {found}"
+
+
+def advising(function: Function) -> Function:
+    """Makes a function that is given another library's option say what to write instead."""
+    own = inspect.signature(function).parameters.keys()
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if (unknown := kwargs.keys() - own) and (advice := _advice(unknown)):
+            names = ", ".join(f"`{name}`" for name in sorted(unknown))
+            raise ArgumentTypeError(f"{function.__name__}() does not take {names}{advice}")
+        return function(*args, **kwargs)
+
+    return cast(Function, checked)
+
+
+def vector_check(name: str, length: int, is_flat: bool) -> str:
+    """The generated test that a tensor's shape does not suit vectors of this length."""
+    if not is_flat:
+        return f"{name}._shape[-1] != {length}"
+    # A short last axis is that of other vectors, which would be cut up and mixed.
+    others = tuple(n for n in range(2, 5) if n % length)
+    return f"{name}.size % {length} or {name}._shape[-1] in {others}" if others else "False"
+
+
+def refuse_vectors(shape: tuple[int, ...], length: int, is_flat: bool, where: str) -> None:
+    message = f"{where} holds vectors of {length}, but has shape {shape}"
+    if is_flat and not math.prod(shape) % length:
+        message += ": pass it with .reshape(-1) if its rows are meant to be regrouped"
+    raise ArgumentValueError(message)
 
 
 def binder(name: str, parameters: Sequence[inspect.Parameter], hint: str = "") -> Bind:
@@ -26,7 +76,8 @@ def binder(name: str, parameters: Sequence[inspect.Parameter], hint: str = "") -
             found: Sequence[Any] = function(*args, **kwargs)
         except TypeError as error:
             called = f"{name}({', '.join(p.name for p in plain)})"
-            raise ArgumentTypeError(str(error).replace("bind()", called, 1) + hint) from None
+            advice = _advice(kwargs.keys() - {p.name for p in plain}) or hint
+            raise ArgumentTypeError(str(error).replace("bind()", called, 1) + advice) from None
         return found
 
     return bind

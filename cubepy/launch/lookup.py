@@ -17,6 +17,7 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.frontend.guards import Guards, fingerprint
 from cubepy.ir.facts import Triple
+from cubepy.lang.structs import overridden
 from cubepy.lang.types import Tiled, Vector
 from cubepy.launch import foreign
 from cubepy.launch.binding import binder
@@ -137,7 +138,7 @@ class Lookup:
             if declared is Tiled:
                 if not isinstance(value, Partition):
                     raise ArgumentTypeError(
-                        f"{where} must be a tensor.partition(shape), not {type(value).__name__}"
+                        f"{where} must be {partition_of(value)}, not {type(value).__name__}"
                     )
                 found += [value.tensor, value.shape]
             elif parameter.fields[0].name.endswith("]"):
@@ -152,6 +153,13 @@ class Lookup:
                     "define the kernel again too"
                     if type(value).__name__ == declared.__name__
                     else f"{where} must be a {declared.__name__}, not {type(value).__name__}"
+                )
+            elif (
+                declared and (cls := value.__class__) is not declared and overridden(cls, declared)
+            ):
+                raise ArgumentTypeError(
+                    f"{where} is compiled as a {declared.__name__}, but {cls.__name__} has "
+                    f"its own `{overridden(cls, declared)}`: annotate it with that class"
                 )
             else:
                 names = [field.name.rpartition(".")[2] for field in parameter.fields]
@@ -218,6 +226,12 @@ class Lookup:
                     f"the kernel writes {self._where(self.leaves[n])}, which is {why}"
                 )
         return written
+
+
+def partition_of(value: Any) -> str:
+    """How to cut it into tiles, for a message."""
+    is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
+    return "cubepy.from_dlpack(x).partition(shape)" if is_foreign else "a tensor.partition(shape)"
 
 
 def comptime_key(value: Any, name: str) -> Hashable:

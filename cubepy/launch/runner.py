@@ -18,16 +18,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan, Program
-from cubepy.errors import ArgumentValueError
 from cubepy.ir.facts import Slot
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.types import VectorOf
+from cubepy.launch.binding import refuse_vectors, vector_check
 from cubepy.launch.derived import Derived
 from cubepy.launch.parameters import Parameter, as_scalar
 from cubepy.runtime import waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
-from cubepy.runtime.tensor import Tensor
 
 Run = Callable[..., None]  # takes the launcher and the leaves
 # From the extent and the numbers of the plan's hint, it may give another program to run.
@@ -60,9 +59,9 @@ def runner(
         if position in scalars:
             checks.append(scalar_check(v, _type_read(plan, position, scalars[position]), names))
         elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
-            wrong = f"{v}.size %" if leaf.declared.role == "array" else f"{v}._shape[-1] !="
-            checks.append(f"if {wrong} {vector.length}: refuse({v}, {vector.length}, where_{v})")
-            names["refuse"] = _refuse_vectors
+            wrong = vector_check(v, vector.length, is_flat := leaf.declared.role == "array")
+            checks.append(f"if {wrong}: refuse({v}.shape, {vector.length}, {is_flat}, where_{v})")
+            names["refuse"] = refuse_vectors
     if diversion and (hint := plan.grid.hint):
         names["divert"] = diversion
         asked = ", ".join(["launcher._extent", *(_passed(x, at, number) for x in hint.numbers)])
@@ -93,10 +92,6 @@ def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
     else:
         ready = f"{v}.__class__ is int and {dtype.min} <= {v} <= {dtype.max}"
     return f"if not ({ready}): {v} = as_scalar({v}, type_{v}, where_{v})"
-
-
-def _refuse_vectors(tensor: Tensor[Any], length: int, where: str) -> None:
-    raise ArgumentValueError(f"{where} holds vectors of {length}, but has shape {tensor.shape}")
 
 
 def _passed(slot: Slot | int, at: Sequence[str], program: int) -> str:
