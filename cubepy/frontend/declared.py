@@ -20,7 +20,7 @@ from cubepy.frontend.values import (
     class_of,
     describe,
 )
-from cubepy.ir.types import DType, i32
+from cubepy.ir.types import DType, bf16, f16, f32, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
 from cubepy.lang.types import Vector, VectorOf
@@ -29,16 +29,18 @@ from cubepy.lang.types import Vector, VectorOf
 def conform_all(
     ctx: Context, values: dict[str, Any], declared: dict[str, Declared], bound: dict[Any, Any]
 ) -> dict[str, Any]:
-    """Arrays bind the type variables first, then typed numbers; literals take what is bound."""
+    """Arrays bind the type variables first, then typed numbers; literals take what is bound.
+
+    An f32 comes before a 16-bit float, so that a sum which a helper adds to stays wide.
+    """
 
     def urgency(name: str) -> int:
         value = values[name]
+        value = value.element if isinstance(value, Tile) else value
+        if isinstance(value, View):
+            return 0
         return (
-            0
-            if isinstance(value, View)
-            else 1
-            if isinstance(value, Scalar) and not value.weak
-            else 2
+            1 + numbers.is_half(value.kind) if isinstance(value, Scalar) and not value.weak else 3
         )
 
     conformed = dict(values)
@@ -131,7 +133,9 @@ def _number(
             if not any(admits(spelling, option, bound) for option in options):
                 return None
         elif not kind.weak and kind.type is not bound[spelling]:
-            return None
+            # A sum of 16-bit floats is an f32, and still passes for one of them.
+            if {kind.type, bound[spelling]} not in ({f32, f16}, {f32, bf16}):
+                return None
     dtype = ctx.python(item_type, spelling, bound)
     if not isinstance(dtype, DType):
         return None

@@ -17,6 +17,8 @@ from cubepy.ir import formulas
 from cubepy.ir.facts import Formula, Slot
 from cubepy.ir.types import f32, f64
 
+_CHEAP_LINES = 8  # each takes some 25 ns
+
 
 class Derived:
     def __init__(self, slots: Sequence[Slot], at: Sequence[str]) -> None:
@@ -30,11 +32,25 @@ class Derived:
         if not self.variables:
             return []
         arguments = "".join(f"{v}, " for v in self._at)
-        return [
+        lines = [
             "try:",
             *(f"    {variable} = {text}" for text, variable in self._computed.items()),
             "except (ArithmeticError, ValueError):",
             *(f"    {v} = evaluate(formula_{v}, ({arguments}))" for v in self.variables.values()),
+        ]
+        return lines if len(self._computed) <= _CHEAP_LINES else self._remembering(lines)
+
+    def _remembering(self, lines: list[str]) -> list[str]:
+        """Skips the lines for the same arguments as last time: the same objects, as 0.0 == -0.0."""
+        steps = (step for slot in self.variables for step in slot.formula)
+        read = sorted({self._at[step[2]] for step in steps if step[0] == "argument"})
+        results = list(self.variables.values())
+        self.names["last_derived"] = [(None,) * (len(read) + len(results))]
+        return [
+            f"{', '.join([*(f'last_{v}' for v in read), *results])}, = last_derived[0]",
+            f"if {' or '.join(f'{v} is not last_{v}' for v in read) or f'{results[0]} is None'}:",
+            *(f"    {line}" for line in lines),
+            f"    last_derived[0] = {', '.join([*read, *results])},",
         ]
 
     def _spell(self, formula: Formula) -> str:

@@ -95,6 +95,25 @@ def test_what_does_not_accumulate_keeps_its_type(client):
     assert words.tolist() == [((5381 * 33 + 2**31 + 1) * 33 + 2**31 + 1) % 2**32, 7]
 
 
+def test_a_wide_sum_passes_for_the_type_of_its_terms(client):
+    @cube
+    def plus(a: F, total: F) -> F:
+        return a + total
+
+    @cube
+    def put(x: Array[F], value: F):
+        x[0] = value
+
+    @cube(launch=True)
+    def kernel(x: Array[F]):
+        acc = 0.0
+        for v in x:
+            acc = plus(v, acc)
+        put(x, acc)
+
+    assert run(client, kernel, np.float16([2048, 1, 1]))[0][0] == 2050
+
+
 def test_a_sum_of_tiles(client):
     @tile.kernel
     def kernel(x: Tensor[f16], out: Tensor[f32]):

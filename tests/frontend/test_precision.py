@@ -67,6 +67,11 @@ def test_they_do_in_vectors_helpers_and_casts(client):
     assert found.tolist() == [[1700000123, 1700000124, 1700000123, 1700000123]]
 
 
+def test_they_do_at_compile_time(client):
+    size = np.int32(2**30 + 3)
+    assert on_rows(client, lambda n: [int(size / 3)], np.zeros((1, 1), i64), 1, i64) == size // 3
+
+
 def test_they_do_in_tiles(every):
     @tile.kernel
     def kernel(x: Tensor[i64], out: Tensor[i64], step: float):
@@ -97,7 +102,7 @@ def elapsed_in_python(t, t0, n):
     return np.float32([*right, np.float32(int(t) % 1000) + np.float32(t % 7)])
 
 
-ARGUMENTS = [(T0 + 30, T0, 3), (np.float64(T0), int(T0) + 1, 2), (T0 + 0.5, T0, 2**40)]
+ARGUMENTS = [(T0 + 30, T0, 3)] * 2 + [(np.float64(T0), int(T0) + 1, 2), (T0 + 0.5, T0, 2**40)]
 
 
 @pytest.mark.parametrize("where", ["host", "device"])
