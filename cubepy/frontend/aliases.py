@@ -85,13 +85,15 @@ class Aliases:
 
 def _held(ctx: Context, env: Environment) -> Counter[Array]:
     """How many variables, fields and items hold each array."""
-    found: Counter[Array] = Counter()
+    return Counter(filter(is_array, held_values(ctx, env)))
+
+
+def held_values(ctx: Context, env: Environment) -> list[Any]:
+    """The value of each variable, and of each field and item in one."""
     seen: set[Record] = set()
     pending = [binding.value for key, binding in env.items() if not isinstance(key[0], Record)]
     for value in pending:
-        if is_array(value):
-            found[value] += 1
-        elif isinstance(value, Record) and value not in seen:
+        if isinstance(value, Record) and value.cls is not Vector and value not in seen:
             seen.add(value)
             pending += ctx.fields(value, env)
         elif isinstance(value, tuple):
@@ -100,7 +102,7 @@ def _held(ctx: Context, env: Environment) -> Counter[Array]:
             pending += value.items.values()
         elif isinstance(value, Method):
             pending.append(value.receiver)
-    return found
+    return pending
 
 
 def after_update(ctx: Context, old: Array) -> None:

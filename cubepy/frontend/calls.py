@@ -39,7 +39,7 @@ from cubepy.frontend.values import (
     remade,
 )
 from cubepy.ir.types import DType, scalar_type
-from cubepy.lang.annotations import declared_parameters, item_type
+from cubepy.lang.annotations import Declared, declared_parameters, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.intrinsics import comptime, unroll
 from cubepy.lang.structs import StructInfo, struct_info
@@ -226,7 +226,7 @@ def _construct(
             values[name] = call(ctx, factory, [], {})
         elif field.default is not dataclasses.MISSING:
             values[name] = field.default
-    values = declared.conform_all(ctx, values, fields, bound)
+    values = _conformed(ctx, values, fields, bound)
     unset = Unset(f"`{{name}}` is not set by the code that makes this {cls.__name__}")
     record = Record(cls, tuple(values.get(name, unset) for name in fields))
     if own_init:
@@ -235,6 +235,14 @@ def _construct(
         init_only = [value for name, value in given.items() if name not in fields]
         call(ctx, finish, [record, *init_only], {})
     return record
+
+
+def _conformed(
+    ctx: Context, values: dict[str, Any], wanted: dict[str, Declared], bound: dict[Any, Any]
+) -> dict[str, Any]:
+    """In Python an annotation converts nothing, so each is still the object that was given."""
+    found = declared.conform_all(ctx, values, wanted, bound)
+    return {name: ctx.aliases.view(value, values[name]) for name, value in found.items()}
 
 
 def _post_init(ctx: Context, cls: type) -> CubeFunction | None:
@@ -256,8 +264,7 @@ def _call_function(
     parameters = declared_parameters(function)
     gathered = [arg.arg for arg in (node.args.vararg, node.args.kwarg) if arg]
     single = {name: value for name, value in parameters.items() if name not in gathered}
-    conformed = declared.conform_all(ctx, values, single, frame.bound)
-    values = {name: ctx.aliases.view(value, values[name]) for name, value in conformed.items()}
+    values = _conformed(ctx, values, single, frame.bound)
     frame.bound = ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")
     return inline(ctx, frame, node, values)

@@ -103,7 +103,7 @@ def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
         for index, part in enumerate(parts):  # no more is lost than if a loop had carried it
             ctx.bind((vector, index), part)
         return vector
-    copy = Record(Vector, tuple(parts), frozen=vector.frozen, twins=(vector, *vector.twins))
+    copy = Record(Vector, tuple(parts), frozen=vector.frozen)
     for record in (vector, copy):
         ctx.choices.add(record, ctx.b.location)
     return copy

@@ -52,7 +52,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.path.dirname(collections.__file__))
 # Methods that using an object at compile time does not call.
 _UNUSED = frozenset(["__init__", "__new__", "__repr__", "__setattr__", "__delattr__", "__hash__"])
 # Comparing this many bytes takes a launch a fraction of a microsecond.
-_COMPARED_BYTES = 16 << 10
+_COMPARED_BYTES = 8 << 10
 # Names that tell whether code looks at a tensor's shape, or takes numbers out of it.
 DESCRIBING = frozenset(
     ["shape", "dtype", "ndim", "size", "numel", "dim", "stride", "strides", "element_size", "len"]
@@ -222,6 +222,14 @@ class Guards:
 
     def read_items(self, tensor: Any) -> None:
         self._add("a tensor", "{holder}.tolist()", tensor, "", tensor.tolist(), is_source=False)
+
+    def is_redefined(self, names: dict[str, Any], cls: type) -> bool:
+        """Whether the class's name now stands for a later one, as in a notebook."""
+        if (now := names.get(name := cls.__qualname__)) is None:
+            return False
+        self._add(name, "{holder}[{name}]", names, name, now, is_source=False)
+        is_namesake = isinstance(now, type) and now.__qualname__ == name
+        return is_namesake and now is not cls and now.__module__ == cls.__module__
 
     def read_member(self, cls: type, name: str) -> Any:
         """What a class or its bases define under a name, or None."""

@@ -23,6 +23,7 @@ from cubepy.frontend import (
     methods,
     numbers,
     records,
+    stale_copies,
     tile_builtins,
     tile_memory,
 )
@@ -175,6 +176,13 @@ def _of_record(ctx: Context, record: Record, name: str) -> Any:
             elements = [numbers.number(ctx, x) for x in records.fields(ctx, record)]
             return numbers.promote(ctx, elements).type
         return methods.find(record, name)
+    kernel = ctx.changes.kernel
+    if record.home and kernel and ctx.guards.is_redefined(kernel.__globals__, record.cls):
+        raise ctx.error(
+            f"{describe(record)} has been defined again since the kernel was, "
+            f"so this would be the old `{name}`",
+            "define the kernel again too",
+        )
     return _of_class(ctx, record, name)
 
 
@@ -216,7 +224,8 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
             raise ctx.error(
                 f"cannot assign to `{name}`: {describe(holder)} has its own __setattr__"
             )
-        value = declared.conform(ctx, value, info.fields[name], dict(ctx.frame.bound), f"`{name}`")
+        typed = declared.conform(ctx, value, info.fields[name], dict(ctx.frame.bound), f"`{name}`")
+        value = ctx.aliases.view(typed, value)
     set_member(ctx, holder, index, value)
 
 
@@ -227,6 +236,7 @@ def set_member(ctx: Context, record: Record, index: int, value: Any) -> None:
         place, item, byte = record.home
         member, offset = memory.members(item)[index]
         memory.store(ctx, place, value, member, byte + offset, through=record)
+        stale_copies.after_change(ctx, record, index)
         if not isinstance(member, DType):  # it is a copy now, whose changes go to memory too
             value = memory.load(ctx, place, member, byte + offset)
     records.set_field(ctx, record, index, value)

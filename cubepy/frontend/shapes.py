@@ -53,7 +53,6 @@ class Group:
     frozen: str = ""
     name: str = field(default="", compare=False)
     origins: tuple[Record, ...] = field(default=(), compare=False)
-    twins: tuple[Record, ...] = field(default=(), compare=False)
     chosen_at: Location | None = None
 
 
@@ -137,7 +136,6 @@ class Side:
             parts,
             frozen=frozen,
             origins=(record,),
-            twins=record.twins,
             chosen_at=record.chosen_at,
         )
 
@@ -152,8 +150,7 @@ class Side:
         if isinstance(shape, Fixed) and isinstance(shape.value, Record):
             shape = self.opened_up(shape.value)
         if isinstance(shape, Group) and any(self.names(record) > 1 for record in shape.origins):
-            shape = _marked(self.ctx, shape, "", self.ctx.b.location)
-            return replace(shape, twins=(*{*shape.twins, *shape.origins},))
+            return _marked(self.ctx, shape, "", self.ctx.b.location)
         return shape
 
     def names(self, record: Record) -> int:
@@ -238,7 +235,6 @@ def join(a: Shape, b: Shape, left: Side, right: Side) -> Shape | None:
         a.frozen or b.frozen,
         a.name,
         a.origins + b.origins,
-        (*{*a.twins, *b.twins},),
     )
     chosen_at = left.ctx.choices.link(a.chosen_at, b.chosen_at)
     return (
@@ -304,7 +300,7 @@ def rebuild(
     if shape.family[0] is Matrix:
         return Matrix(shape.family[1], parts)
     if shape.family[0] is Record:
-        record = Record(shape.family[1], parts, frozen=shape.frozen, twins=shape.twins)
+        record = Record(shape.family[1], parts, frozen=shape.frozen)
         ctx.choices.add(record, shape.chosen_at)
         return made.setdefault(shape.origins, record) if len(shape.origins) == 1 else record
     return remade(shape.family[0], parts)

@@ -1,8 +1,11 @@
-"""Brings a struct or vector from a tensor up to date, before a change to it is written back.
+"""A struct or vector that was read from a tensor is a copy, which other writes can outdate.
 
 r = x[2]            # a copy, whose changes go to `x` too
 x[2] = 3 * x[2]
 r[0] += 1.0         # must start from the tripled item, or it would undo that store
+
+A statement that changes a copy loads it again first. Otherwise a copy outlives a store of the whole
+item, as an object outlives its place in a list, which lets two items swap.
 """
 
 from __future__ import annotations
@@ -10,11 +13,34 @@ from __future__ import annotations
 import ast
 from typing import Any
 
-from cubepy.frontend import memory, records
+from cubepy.frontend import aliases, memory, records
 from cubepy.frontend.context import Context, Write
 from cubepy.frontend.values import Record, Scalar, Unset
 from cubepy.ir.nodes import clock
 from cubepy.ir.types import DType, StructType
+
+
+class _Outdated(Unset):
+    """A field that was changed through another copy of the same item."""
+
+
+def after_change(ctx: Context, record: Record, index: int) -> None:
+    """In Python the other copies of the item would be this object, and would show the change."""
+    outdated = _Outdated(
+        f"`{{name}}` was read from a tensor before {ctx.b.location} changed it there",
+        "read the item again; or to keep the old value, take copy.copy(...) of the item first",
+    )
+    for other in aliases.held_values(ctx, ctx.env):
+        if isinstance(other, Record) and other is not record and other.home and record.home:
+            if other.home[0][:2] == record.home[0][:2] and other.home[1:] == record.home[1:]:
+                ctx.bind((other, index), outdated)
+
+
+def before_update(ctx: Context, vector: Record) -> None:
+    """For `v += w`, which is refused after a store to the item: either value could be meant."""
+    for index in range(len(vector.initial)):
+        ctx.read((vector, index))
+    refresh(ctx, vector)
 
 
 def before_assignment(ctx: Context, target: ast.expr) -> None:
@@ -67,7 +93,10 @@ def refresh(ctx: Context, record: Any) -> None:
     for index, ((member, offset), value) in enumerate(
         zip(memory.members(item), ctx.fields(record, ctx.env), strict=True)
     ):
-        if not isinstance(member, DType):
+        if isinstance(value, _Outdated):
+            ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
+            ctx.refreshed[record, index] = clock()
+        elif not isinstance(member, DType):
             refresh(ctx, value)
         elif not isinstance(value, Unset):
             if stale := [write for write in writes if _may_reach(write, place, first + offset)]:
@@ -98,7 +127,7 @@ def _refuse_if_used(
         is_between = ctx.refreshed.get(key, 0) < write.time < ctx.changes.last_read.get(key, 0)
         if is_same_item and is_between and write.value is not value.value and write.has_run(ctx):
             raise ctx.error(
-                f"this changes `{place.view.name}` through a copy of one of its items, "
-                f"which was used after that item was overwritten at {write.location}",
-                "read the item again after that line",
+                f"this changes a copy of an item of `{place.view.name}`, "
+                f"whose old value is used after the item was overwritten at {write.location}",
+                "read the item again after that line; or to keep the old value, copy it first",
             )

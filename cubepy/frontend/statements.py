@@ -73,21 +73,25 @@ def _may_change(lower: Callable[[Context, Simple], None]) -> Callable[[Context, 
             return lower(ctx, node)
         statement = changes.statement = Statement(node, ctx.b.location)
         region, first, began = ctx.b.region, len(ctx.b.region.ops), clock()
-        lower(ctx, node)
-        does_more = False
-        if statement.changes:
-            changed = {change.key for change in statement.changes}
-            does_more = any(map(_has_effect, region.ops[first:]))
-            if isinstance(node, ast.Expr) and does_more:
-                statement.changes.clear()
-            does_more |= any(
-                key not in changed and flow.outlives(key, began)
-                for key in bound_since(ctx.env, began)
-                if not isinstance(ctx.env[key].value, Unset)
-            )
-        return changes.end_statement(does_more)
+        try:
+            lower(ctx, node)
+        finally:
+            changes.statement = None
+        has_effect = bool(statement.changes) and any(map(_has_effect, region.ops[first:]))
+        if has_effect and isinstance(node, ast.Expr):
+            statement.changes.clear()
+        return changes.add(statement, has_effect or _assigns_more(ctx, statement, began))
 
     return noted
+
+
+def _assigns_more(ctx: Context, statement: Statement, began: int) -> bool:
+    changed = {change.key for change in statement.changes}
+    return any(
+        key not in changed and flow.outlives(key, began)
+        for key in (bound_since(ctx.env, began) if changed else ())
+        if not isinstance(ctx.env[key].value, Unset)
+    )
 
 
 def _has_effect(op: Op) -> bool:
@@ -158,6 +162,8 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 @accumulators.watched
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
+        if records.is_vector(old) and not records.is_vector(holder):
+            stale_copies.before_update(ctx, old)
         new = operators.binary(ctx, node.op, old, operand, in_place=True)
         began = clock()
         holders.each(ctx, holder, lambda one: put(one, new))

@@ -100,10 +100,8 @@ class Changes:
         if binding:
             self._read.add(binding.made)
 
-    def end_statement(self, does_more: bool) -> None:
-        """In `s.n += 1` the old `s.n` counts as read only if the new one is."""
-        statement, self.statement = self.statement, None
-        assert statement is not None
+    def add(self, statement: Statement, does_more: bool) -> None:
+        """In `s.n += 1`, which does no more, the old `s.n` counts as read only if the new is."""
         changed = {change.key for change in statement.changes}
         for key, binding in statement.reads:
             if does_more or key not in changed:

@@ -105,7 +105,6 @@ class Record(RunTime):
     frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
     # Where control flow chose between it and another, while it had other names.
     chosen_at: Location | None = None
-    twins: tuple[Record, ...] = ()  # named records that control flow may have chosen it from
     born: int = field(default_factory=clock)
 
 

@@ -201,7 +201,7 @@ def atomic_cas(array: Any, index: Any, expected: Any, value: Any) -> Any:
 
 @kernel_only
 def bitcast(dtype: Any, value: Any) -> Any:
-    """The same bits as another type of the same width."""
+    """The same bits as another type of the same size, which may be a vector."""
 
 
 @kernel_only

@@ -305,6 +305,16 @@ def test_a_structs_method_that_is_reassigned(expression, name, wrap):
     assert value_of(kernel) == 7
 
 
+def test_a_struct_that_is_defined_again_is_refused_as_a_tensors_item():
+    body = "@struct\nclass Body:\n    n: i32\n    def get(self): return {}\n"
+    kernel = "@cube(launch=True)\ndef kernel(out: Array[i32], x: Array[Body]): out[0] = x[0].get()"
+    names = define(body.format(1) + kernel)
+    assert value_of(names["kernel"], np.zeros(1, names["Body"])) == 1
+    names["Body"] = define(body.format(2))["Body"]
+    with pytest.raises(CompileError, match="defined again"):
+        value_of(names["kernel"], np.zeros(1, names["Body"]))
+
+
 def test_an_argument_whose_class_overrides_a_method_is_refused():
     @struct
     class Shape:

@@ -129,6 +129,8 @@ def as_numpy(body, **names):
         "r = x[2]\nx[2] = x[0]\nr[:2] += 1",
         "h = x[1][1:]\nh[0] = 50\nx[0][:2][1] += 1",
         "r = x[2]\nif n > 5:\n    x[2] = x[0]\nelse:\n    t = r[0]\n    r[0] = t + 1",
+        "a, b = x[2], x[n]\na += 1\nx[2] = a\nb *= 2\nx[n] = b",
+        "r = x[2]\nx[2][0] = 5\nx[0][0] = r[1]\nr[1] += r[0]\nx[1] = r",
         "r = x[2]\nx[2] = r\nt = r[0]\nr[0] = t + 1",
     ],
 )
@@ -153,6 +155,27 @@ def test_a_change_that_was_worked_out_from_an_overwritten_copy_is_refused():
     with pytest.raises(CompileError, match="overwritten at") as caught:
         lowered(with_state("r = x[2]\nx[2] = 3 * x[2]\nt = r[0]\nr[0] = t + 1"))
     assert caught.value.line == FIRST_LINE + 3
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = x[2]\nx[2] = 3 * x[2]\nr += 1\nx[2] = r",
+        "w = ws[n]\nws[n].low += 1\nout[0] = w.low",
+        "w = ws[n]\nif n:\n    ws[n].at += v\nx[0] = w.at",
+        "w = ws[n]\nfor j in range(n):\n    out[j] = w.at.x\n    ws[n].at.x = j",
+        "a, b = x[0], x[0]\na.x = 1\nx[1] = b",
+    ],
+)
+def test_a_copy_that_misses_a_change_to_its_item_is_refused(body):
+    with pytest.raises(CompileError, match=r"overwritten at|changed it there"):
+        lowered(with_state(body))
+
+
+def test_a_copy_outlives_a_store_of_its_item(client):
+    body = "old = x[0]\nx[0] = x[n]\nx[n] = old\nx[0] -= old"
+    (x,) = run(client, kernel_of("x: Array[vec3], n: int", body), floats(1, 2, 3, 7, 7, 7), 1)
+    assert x.tolist() == [6, 5, 4, 1, 2, 3]
 
 
 def on_tiles(body):
