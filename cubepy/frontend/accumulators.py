@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from cubepy.errors import CompileError
 from cubepy.frontend import flow, numbers
-from cubepy.frontend.context import Context, Environment, Key, Path, bound_since, put
+from cubepy.frontend.context import Context, Environment, Key, Path, bound_since
 from cubepy.frontend.values import (
     INT,
     Keywords,
@@ -239,7 +239,7 @@ def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
     def retyped(value: Any, way: tuple[int, ...]) -> Any:
         if isinstance(value, Record):
             field = retyped(ctx.fields(value, ctx.env)[way[0]], way[1:])
-            put(ctx.env, (value, way[0]), field, binding.location)
+            ctx.rebind((value, way[0]), field, binding.location)
             return value
         if way:
             parts = [retyped(x, way[1:]) if n == way[0] else x for n, x in enumerate(value)]
@@ -251,7 +251,7 @@ def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
         return made[0]
 
     if (value := retyped(binding.value, way)) is not binding.value:
-        put(ctx.env, key, value, binding.location)
+        ctx.rebind(key, value, binding.location)
     return made[0]
 
 

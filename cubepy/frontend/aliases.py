@@ -7,13 +7,11 @@ change through every other name for `t`, and through its views. Those become an 
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from cubepy.errors import CompileError, Location
 from cubepy.frontend.values import Keywords, Matrix, Method, Record, Tile, Unset, remade
-from cubepy.ir.nodes import clock
 from cubepy.lang.types import Vector
 
 if TYPE_CHECKING:
@@ -28,7 +26,7 @@ _HINT = "write `a = a + b` there to make a new one, or copy it first with `.copy
 class Extent(NamedTuple):
     """Some of the memory that NumPy would have allocated for `root`."""
 
-    root: Array
+    root: object
     sliced: Array | None = None  # the array whose axes `ranges` are of
     ranges: tuple[range, ...] = ()
     merge: Hashable = None  # it holds only on one of the paths that meet there
@@ -58,9 +56,6 @@ class Aliases:
     def __init__(self) -> None:
         self._borrowed: dict[Array, frozenset[Extent]] = {}
         self.has_vector_slices = False
-        self.last_read: dict[Array, int] = {}
-        self.carried: set[Array] = set()  # what a loop's variables hold at the start of a trip
-        self.updates: dict[Array, tuple[int, Location | None]] = {}  # the first of each root
 
     def extents(self, array: Array) -> frozenset[Extent]:
         return self._borrowed.get(array, frozenset()) | {Extent(array)}
@@ -108,8 +103,6 @@ def held_values(ctx: Context, env: Environment) -> list[Any]:
 def after_update(ctx: Context, old: Array) -> None:
     """After `a += b`, whatever NumPy would have changed with it cannot be read."""
     extents = ctx.aliases.extents(old)
-    for extent in extents:
-        ctx.aliases.updates.setdefault(extent.root, (clock(), ctx.b.location))
     held = _held(ctx, ctx.env)
     stale = {array for array in held if _overlap(ctx.aliases.extents(array), extents)}
     message = f"this {_noun(old)} had another name when it was updated in place at {ctx.b.location}"
@@ -173,6 +166,7 @@ class Merge:
         self.ctx = ctx
         self._paths: list[dict[Hashable, list[Extent]]] = []
         self._trip: Slots = {}
+        self._left: dict[Hashable, set[Extent]] = defaultdict(set)
 
     def add_path(self, env: Environment, slots: Slots) -> None:
         self._paths.append(self._shared(env, slots))
@@ -187,42 +181,40 @@ class Merge:
                 self.ctx.aliases.share(array, path.get(slot, ()))
 
     def start_trip(self, env: Environment, before: Slots, slots: Slots) -> None:
-        """A loop's body is lowered before anything is known of what it hands to the next trip."""
+        """A loop's variables share what they did before it, and what earlier trips left them."""
         shared, self._trip = self._shared(env, before), slots
         for slot, array in slots.items():
-            self.ctx.aliases.share(array, shared.get(slot, ()))
-            self.ctx.aliases.carried.add(array)
+            self.ctx.aliases.share(array, [*shared.get(slot, ()), *self._left[slot]])
 
-    def end_trip(self, slots: Slots) -> None:
-        """Refuses two names that a trip leaves for one array, if the next updates one of them."""
-        aliases = self.ctx.aliases
-        ends = {slot: aliases.extents(slots[slot]) for slot in self._trip if slot in slots}
-        kept = {extent.root for extents in ends.values() for extent in extents}
-        for slot in ends:
-            if (update := aliases.updates.get(self._trip[slot])) is None:
-                continue
-            for other in ends:
-                array = self._trip[other]
-                is_needed = array in kept or aliases.last_read.get(array, 0) > update[0]
-                if other != slot and is_needed and _overlap(ends[slot], ends[other]):
-                    raise CompileError(
-                        f"this updates a {_noun(array)} in place, "
-                        "to which an earlier trip of the loop gave another name",
-                        update[1],
-                        _HINT,
-                    )
+    def end_trip(self, entry: Environment, slots: Slots) -> bool:
+        """Tells whether the trip leaves more shared than it began with, and so must be redone."""
+        extents = self.ctx.aliases.extents
+        ends = {slot: extents(array) for slot, array in slots.items() if slot in self._trip}
+        older = {x.root for array in _held(self.ctx, entry) for x in extents(array)} if ends else ()
+        found = []
+        for slot, own in ends.items():
+            known = {extent.root for extent in extents(self._trip[slot])}
+            found += [(slot, x.root) for x in own if x.root in older and x.root not in known]
+        for a, b in itertools.combinations(ends, 2):
+            if _overlap(ends[a], ends[b]) and not _overlap(
+                *(extents(self._trip[x]) for x in (a, b))
+            ):
+                found += [(a, both := object()), (b, both)]
+        for slot, root in found:
+            self._left[slot].add(Extent(root))
+        return bool(found)
 
     def _shared(self, env: Environment, slots: Slots) -> dict[Hashable, list[Extent]]:
         """Keeps only what another name has too, or the sets would grow with each branch."""
         if not slots:
             return {}
-        aliases, holders = self.ctx.aliases, Counter[Array]()
+        aliases, holders = self.ctx.aliases, Counter[object]()
         for array, count in _held(self.ctx, env).items():
             holders.update(dict.fromkeys({x.root for x in aliases.extents(array)}, count))
 
         def kept(array: Array) -> Iterator[Extent]:
             for extent in aliases.extents(array):
-                if holders[extent.root] > 1 or extent.root in aliases.carried:
+                if holders[extent.root] > 1:
                     yield extent._replace(merge=self, path=len(self._paths))
 
         return {slot: list(kept(array)) for slot, array in slots.items()}

@@ -197,6 +197,13 @@ class Context:
         if isinstance(value, Record):
             self.changes.note_derived(self.env[key], value)
 
+    def rebind(self, key: Key, value: Any, location: Location | None) -> None:
+        """Puts a variable's or field's own value in another form, which is no new assignment."""
+        old = self.env.get(key)
+        put(self.env, key, value, location)
+        if old:
+            self.changes.note_flow(old.made, self.env[key].made)
+
     def read(self, key: Key) -> Binding | None:
         """The binding of a variable or field that the kernel's code uses."""
         self.changes.note_read(key, binding := self.env.get(key))

@@ -176,10 +176,11 @@ class Crossing:
         for _, value in self._parts_in(env):  # a new record takes over what it holds
             for index in range(len(value.initial)) if isinstance(value, Record) else ():
                 self.ctx.changes.note_read((value, index), env.get((value, index)))
-        arrays = self._arrays_in(env)
-        if env is not self.env:
-            self._arrays.end_trip(arrays)
-        self._arrays.add_path(env, arrays)
+        self._arrays.add_path(env, self._arrays_in(env))
+
+    def gains_aliases(self, end: Environment) -> bool:
+        """For a loop's variables: whether a trip gives the next one new names for an array."""
+        return self._arrays.end_trip(self.env, self._arrays_in(end))
 
     def _parts_in(self, env: Environment) -> Iterator[tuple[Hashable, Any]]:
         """Each tuple, record, tile or the like that is made again, and where it is held."""
@@ -255,6 +256,12 @@ def _both(left: Side, right: Side) -> Crossing:
         location = max(filter(None, (a, b)), key=lambda binding: binding.made).location
         crossing.shapes[key] = (shape or shapes.fixed(conflict(left.ctx, a, b)), location)
     return crossing
+
+
+def skippable(ctx: Context, before: Binding | None, inside: Binding) -> Unset:
+    """Why a variable that only a loop sets cannot be read after it."""
+    is_unset = before and isinstance(before.value, Unset)
+    return conflict(ctx, inside, before if is_unset else None)
 
 
 def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:

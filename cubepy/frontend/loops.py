@@ -128,7 +128,7 @@ def loop(
     named = {key[1]: shape for key, shape in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
         if (binding := entry.env.get(key)) and not isinstance(binding.value, Unset):
-            shape = shapes.carried(ctx, entry.chosen(entry.shape(binding.value)))
+            shape = _anonymous(shapes.carried(ctx, entry.chosen(entry.shape(binding.value))))
             carried.shapes[key] = (_recalled(shape, named.get(key[1])), binding.location)
     for key, shape in earlier.items():  # the fields that it changed, of records that still exist
         if isinstance(key[0], Record) and isinstance(shape, Kind) and key[1] < len(key[0].initial):
@@ -146,7 +146,7 @@ def loop(
             flow.rejoin(ctx, "continue")
         if "next" not in ctx.paths:
             break
-        widened = _widen(carried, entry, start, ctx.env)
+        widened = _widen(carried, entry, start, ctx.env) | carried.gains_aliases(ctx.env)
         # An earlier statement may have changed a record that only now turns out to be chosen.
         if not widened and choices == ctx.choices.known_before(entry.opened):
             break
@@ -163,7 +163,8 @@ def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environm
     end, changed = Side(entry.ctx, end_env, entry.opened), False
     for key in dict.fromkeys([*carried.shapes, *bound_since(end_env, entry.opened)]):
         first, last = flow.lookup(entry.env, key), flow.lookup(end_env, key)
-        if start.get(key) is last or not flow.outlives(key, entry.opened):
+        is_same = start.get(key) is last and not (last and isinstance(last.value, Record))
+        if is_same or not flow.outlives(key, entry.opened):
             continue
         if first is None or isinstance(first.value, Unset):
             continue
@@ -216,7 +217,7 @@ def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry:
         if key in carried.shapes or isinstance(key[0], Record):
             del fresh.shapes[key]
         elif integer(count) is None and end:  # there may be no trips
-            unset = flow.conflict(ctx, end.env[key], None)
+            unset = flow.skippable(ctx, entry.env.get(key), end.env[key])
             fresh.shapes[key] = (shapes.fixed(unset), fresh.shapes[key][1])
     sides = {kind: Side(ctx, path.env, entry.opened) for kind, path in exits.items()}
     leaving = {kind: Crossing.of(side) for kind, side in sides.items()}

@@ -11,11 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend import aliases, flow, hints, holders, iteration, members, numbers, subscripts
+from cubepy.frontend import flow, hints, holders, iteration, members, numbers, subscripts
 from cubepy.frontend.context import Context, Key, lowers
 from cubepy.frontend.guards import MISSING
 from cubepy.frontend.values import Record, View, describe
-from cubepy.ir.nodes import clock
 
 
 def key_of(ctx: Context, name: str) -> Key:
@@ -30,8 +29,6 @@ def _name(ctx: Context, node: ast.Name) -> Any:
     if frame := ctx.frame.scope_of(name):
         if (binding := ctx.read((frame, name))) is None:
             raise ctx.error(f"`{name}` is read before it is assigned", "give it a value first")
-        if aliases.is_array(binding.value):
-            ctx.aliases.last_read[binding.value] = clock()
         return flow.readable(ctx, binding.value, name)
     function = ctx.frame.function
     if name in (free := function.__code__.co_freevars) and function.__closure__:

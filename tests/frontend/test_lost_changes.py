@@ -1,5 +1,7 @@
 """A change reaches all that it would reach in Python and NumPy, or is refused."""
 
+import os
+import random
 import textwrap
 import types
 
@@ -21,6 +23,7 @@ class State:
     total: f32
     gain: f32
     window: Window
+    rate: float = 1.0
     def add(self, v):
         self.total += v
     def next(self):
@@ -91,6 +94,7 @@ def test_a_change_to_a_copy_that_is_never_read_is_refused(body, line):
     [
         "s.total += 1\nout[0] = s.total - 1",
         "s.total = 0.0\ns.add(out[0])\nout[0] = s.total",
+        "s.rate = 0.0\nfor j in unroll(range(2)):\n    s.rate += f16(out[j])\nout[0] = s.rate",
         "out[0] = s.next()\nout[1] = s.next()",
         "a = s.next()\nout[0] = a",
         "out[0] = s.total\ns.add(1)",
@@ -302,3 +306,54 @@ def test_other_tiles_outside_a_tensor_are_dropped(client, body):
     x = np.zeros(10, np.float32)
     kernel_of("x: Array[f32]", body, "tile.kernel").configure(9, client=client)(x)
     assert x.tolist() == [1] * 10
+
+
+def random_program(seed):
+    pick = random.Random(seed).choice
+
+    def statement(depth):
+        a, b, c = (pick("tuw") for _ in range(3))
+        if depth < 2 and pick([0, 0, 1]):
+            opening = pick(
+                ["for j in range(n):", "if n > j:", "if j % 2:", "while (j := j + 1) < n:"]
+            )
+            return [opening, *block(depth + 1)]
+        return [
+            pick(
+                [
+                    *(f"{a} += {b}", f"{a} -= 1", f"{a} = {b} + {c}", f"{a} = {b} * 2"),
+                    *(f"{a} = {b}", f"{a}, {b} = {b}, {a}", f"{a} = {b} if j else {c}"),
+                    *(f"{a} = {b}[::-1]", f"r = r + {a}"),
+                ]
+            )
+        ]
+
+    def block(depth):
+        return [
+            "    " * bool(depth) + line for _ in range(pick([2, 3])) for line in statement(depth)
+        ]
+
+    return "\n".join(["u, w, r, j = t + 1, t * 2, t * 0, 0", *block(0), f"r = r + {pick('tuw')}"])
+
+
+@pytest.mark.only("debug")
+@pytest.mark.parametrize("kind", ["vectors", "tiles"])
+def test_random_updates_in_place_are_numpys_or_refused(client, kind):
+    count, compared = int(os.environ.get("CUBEPY_ALIASING_PROGRAMS", "40")), 0
+    for seed in range(count):
+        body, x = random_program(seed), np.arange(16, dtype=np.float32).reshape(4, 4)
+        if "while" in body and "for" in body:  # the one would reset the other's count
+            body = body.replace("for j in", "for _ in")
+        x, right = x if kind == "tiles" else x[1], types.SimpleNamespace()
+        as_numpy(f"{body}\nright.r = r", t=x.copy(), n=3, right=right)
+        try:
+            if kind == "tiles":
+                on_tiles(body).configure(1, client=client)(x, 3)
+            else:
+                on_vectors(body).launch(client, 1, 1, x, 3)
+        except CompileError as error:
+            assert "another name" in error.message, body
+            continue
+        compared += 1
+        np.testing.assert_array_equal(x, right.r, body)
+    assert compared > count / 2

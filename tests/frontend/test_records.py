@@ -199,6 +199,18 @@ def test_a_change_that_could_miss_a_name_is_refused(body):
     assert caught.value.line >= 4
 
 
+def test_two_names_for_one_object_part_in_a_loop(client):
+    def parted(a, b):
+        p = q = Point(a, b)
+        v = w = Vector[i32, 2](a, b)
+        for _ in range(a):
+            p, v = p + q, v + w
+            q, w = 3 * q, 3 * w
+        return p.x, q.y, *v, *w
+
+    agrees(client, parted, PAIRS)
+
+
 class Hit(NamedTuple):
     index: int
     score: int = 0
