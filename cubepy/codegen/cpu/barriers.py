@@ -16,7 +16,6 @@ from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.cpu.atomics import SimdAtomics
 from cubepy.codegen.llvm.emitter import byte_size
-from cubepy.codegen.llvm.writer import type_text
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.target import Target
@@ -177,7 +176,7 @@ class SimdCube(SimdAtomics):
             self._keep(carried, body.yields[1:])
 
         stop = None if count is UNBOUNDED else self._decided(count)
-        with self.counting(type_text(count.type), "0", stop) as (self.values[body.params[0]], end):
+        with self.trips(op, stop) as (self.values[body.params[0]], end):
             self._take_agreed(carried)
             self._across_barriers(body, at_end)
             self.leave_unless(self.let(f"load i1, ptr {again}"), end)

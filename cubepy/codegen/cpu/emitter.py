@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from cubepy.codegen.abi import LaunchPlan, Program, layout
 from cubepy.codegen.cpu.barriers import SimdCube
+from cubepy.codegen.cpu.polling import work_of
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.writer import is_legal_arithmetic
 from cubepy.ir.nodes import Function, Op
@@ -49,11 +50,11 @@ class _Cpu(SimdCube):
 
     def text(self) -> str:
         self.prepare_atomics()
-        with self._each_cube():
+        with self.stoppable(), self._each_cube():
             self.whole_cube()
         self.settle_atomics()
-        own = "i64 %first, i64 %last, i64 %count0, i64 %count1, i64 %count2, ptr noalias %heap"
-        parameters = ", ".join(filter(None, [own, self.signature()]))
+        own = "ptr %arguments, i64 %first, i64 %last, i64 %count0, i64 %count1, i64 %count2"
+        parameters = ", ".join(filter(None, [own, "ptr noalias %heap", self.signature()]))
         header = f"define private void @cubes({parameters}) alwaysinline {_ATTRIBUTES}"
         return self.module(header, self._entry_point())
 
@@ -69,7 +70,7 @@ class _Cpu(SimdCube):
             lines.append(f"%a{n} = load {kind}, ptr %at{n}, align 1")
         args = [f"{kind} %a{n}" for n, (kind, _) in enumerate(fields)]
         args.insert(3, "ptr %heap" if self.heap else "ptr null")
-        call = [f"call void @cubes(i64 %first, i64 %last, {', '.join(args)})"]
+        call = [f"call void @cubes(ptr %arguments, i64 %first, i64 %last, {', '.join(args)})"]
         if self.heap:
             self.globals["declare ptr @malloc(i64)\ndeclare void @free(ptr)"] = None
             lines.append(f"%block = call ptr @malloc(i64 {self.heap + 64})")
@@ -81,8 +82,9 @@ class _Cpu(SimdCube):
     @contextmanager
     def _each_cube(self) -> Iterator[None]:
         grid = self.function.grid
+        cost = (work_of(self.function.body.ops).operations + 1) * self.planes
         if grid.rank == 1 and not grid.folded:
-            with self.counting("i64", "%first", "%last") as (x, _):
+            with self.in_strips(64, "%first", "%last", cost) as (x, _):
                 self.cube = {0: x, 1: "0", 2: "0"}
                 yield
             return
@@ -99,7 +101,7 @@ class _Cpu(SimdCube):
                 y, z = (self.let(f"{how} i64 {row}, %count{middle}") for how in ("urem", "udiv"))
             low = self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", "0"))
             high = self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", length))
-            with self.counting("i64", low, high) as (x, _):
+            with self.in_strips(64, low, high, cost) as (x, _):
                 self.cube = {inner: x, middle: y, outer: z}
                 yield
 

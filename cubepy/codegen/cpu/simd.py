@@ -12,7 +12,8 @@ from contextlib import contextmanager
 
 from cubepy.analysis.lanes import Lanes, plane_width
 from cubepy.codegen.abi import LaunchPlan
-from cubepy.codegen.llvm.emitter import Emitter, Variable
+from cubepy.codegen.cpu.polling import Polling
+from cubepy.codegen.llvm.emitter import Variable
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
 from cubepy.ir.target import Target
@@ -21,9 +22,10 @@ from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap
 Mask = str | None  # None while every lane is on
 
 _DUPLICATED_OPS = 2000  # in all, for versions of branches that every lane takes
+_VERSIONED_NEST = 100  # operations; in a larger nest, polling costs little
 
 
-class Simd(Emitter):
+class Simd(Polling):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, "ptr")
         self.width = width = plane_width(function, target)
@@ -120,9 +122,15 @@ class Simd(Emitter):
     def every(self, mask: str) -> str:
         return self.let(f"icmp eq i{self.width} {self.bits(mask)}, -1")
 
-    def either(self, condition: str, then: Callable[[], None], other: Callable[[], None]) -> None:
+    def either(
+        self,
+        condition: str,
+        then: Callable[[], None],
+        other: Callable[[], None],
+        rare: bool = False,
+    ) -> None:
         otherwise, end = self.name("b"), self.name("b")
-        self.leave_unless(condition, otherwise)
+        self.leave_unless(condition, otherwise, rare)
         for arm, following in ((then, otherwise), (other, end)):
             arm()
             self.jump(end)
@@ -223,6 +231,28 @@ class Simd(Emitter):
             partly()
 
     def _loop(self, op: Op) -> None:
+        """A small nest gets a second version, which never polls: see `polling`."""
+        is_small = sum(1 for _ in op.walk()) <= min(_VERSIONED_NEST, self._spare)
+        counts = self.counts_ahead(op, self.lanes.uniform) if is_small else None
+        if counts is None:
+            self._one_loop(op)
+            return
+        self.ops(counts)
+        results, fuel_left, spare = self.variables(op.results), self.fuel_after(op), self._spare
+
+        def version() -> None:
+            self._spare = spare
+            self._one_loop(op)
+            self.assign(results, op.results)
+
+        def prepaid() -> None:
+            with self.prepaid(fuel_left):
+                version()
+
+        self.either(self.let(f"icmp slt i64 {fuel_left}, 0"), version, prepaid, rare=True)
+        self.fetch(results)
+
+    def _one_loop(self, op: Op) -> None:
         if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):
             super()._loop(op)
         else:
@@ -237,7 +267,7 @@ class Simd(Emitter):
         remaining = self.variable(self.mask_kind)
         self.do(f"store {self.mask_kind} {self.mask or self.vector(TRUE)}, ptr {remaining}")
         stop = self.get(count) if count is not UNBOUNDED and self.lanes.uniform(count) else None
-        with self.counting(type_text(count.type), "0", stop) as (trip, end):
+        with self.trips(op, stop) as (trip, end):
             self.values[body.params[0]] = trip
             mask = self.let(f"load {self.mask_kind}, ptr {remaining}")
             if not self.lanes.uniform(count):

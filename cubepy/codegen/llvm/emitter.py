@@ -6,6 +6,7 @@ The PTX back end adds the GPU's memory and intrinsics to this, and the CPU's add
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.codegen.llvm.lines import LineTable
@@ -154,12 +155,16 @@ class Emitter(Writer):
             self.place(following)
         self.fetch(results)
 
+    def trips(self, loop: Op, stop: str | None) -> AbstractContextManager[tuple[str, str]]:
+        """The LLVM loop for one of the IR's. It gives its counter, and the label to leave it by."""
+        return self.counting(type_text(loop.args[0].type), "0", stop)
+
     def _loop(self, op: Op) -> None:
         (body,), count = op.regions, op.args[0]
         carried = self.variables(body.params[1:])
         self.assign(carried, op.args[1:])
         stop = None if count is UNBOUNDED else self.get(count)
-        with self.counting(type_text(count.type), "0", stop) as (trip, end):
+        with self.trips(op, stop) as (trip, end):
             self.values[body.params[0]] = trip
             self.fetch(carried)
             self.ops(body.ops)

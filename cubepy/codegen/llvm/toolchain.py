@@ -77,6 +77,9 @@ def optimized(text: str, machine: Any, quickly: bool = False) -> Any:
     builder = llvm.create_pass_builder(machine, tuning)
     passes = _linear_passes() if quickly or is_huge(text) else builder.getModulePassManager()
     passes.run(module, builder)
+    # llvmlite's class inherits an empty `_dispose` ahead of this one, and would leak 100 KB.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 

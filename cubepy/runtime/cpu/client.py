@@ -19,14 +19,13 @@ from cubepy.ir.target import Target
 from cubepy.runtime.backend import Backend, Call, LaunchCode
 from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray, bytes_at
-from cubepy.runtime.cpu.calling import as_builtin
-from cubepy.runtime.cpu.jit import Library
+from cubepy.runtime.cpu.calling import as_builtin, load_kernel
 from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.arithmetic import ceil_div
 
-_LINE = 64
+_LINE = 64  # bytes in a cache line, to which blocks are aligned
 _COUNTED_AT_ONCE = 1 << 20
 
 
@@ -106,9 +105,9 @@ class CpuClient(Client):
         self._current.get().submit(count, writes=(tensor._memory,))
 
     def _launch_code(self, program: Program, call: Call) -> LaunchCode:
-        if type(self)._load is not Backend._load:
+        if type(self)._load is not Backend._load:  # a subclass runs programs in its own way
             return super()._launch_code(program, call)
-        plan, library = program.plan, Library(program.binary)
+        plan, library = program.plan, load_kernel(program.binary)
         address = library.address("run")
         own = [
             "queue.report_address" if b.name == "status" else f"queue.buffers[{b.name!r}]._address"
@@ -125,6 +124,6 @@ class CpuClient(Client):
             "pack": struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack,
             "run_here": as_builtin(address),
             "run_on_all": self._workers.run,
-            "library": library,
+            "library": library,  # keeps the code loaded
         }
         return LaunchCode(lines, names)

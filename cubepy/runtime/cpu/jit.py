@@ -21,12 +21,13 @@ from cubepy.support.locks import after_fork, new_lock_against_fork
 
 T = TypeVar("T")
 _PUBLIC = re.compile(r"^\s*define (?!private|internal)[^@]*@(\w+)", re.MULTILINE)
+_LIBRARIES_FOR_A_LINKER = 64
 _numbers = itertools.count()
 _in_llvm = new_lock_against_fork()
 
 
 def _free_llvmlites_lock() -> None:
-    """Another thread may have been in a brief call, such as the collector's to drop an object."""
+    """In a forked child. A thread of the parent may have held it, if only to drop an object."""
     with contextlib.suppress(AttributeError):
         llvm.ffi.lib._lock._lock = threading.RLock()
 
@@ -34,8 +35,12 @@ def _free_llvmlites_lock() -> None:
 after_fork(_free_llvmlites_lock)
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker keeps some kilobytes for every library that it has loaded, even a dropped one.
+
+    So each serves only a few. It is freed once it has been replaced and its libraries are gone.
+    """
     toolchain.host_machine()  # LLVM must know its own target first
     return llvm.create_lljit_compiler(use_jit_link=sys.platform != "win32", suppress_errors=True)
 
@@ -60,7 +65,7 @@ class Library:
     def __init__(
         self,
         object_file: bytes,
-        exports: Sequence[str] = ("run",),
+        exports: Sequence[str],
         imports: Mapping[str, int] | None = None,
     ) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(object_file).add_current_process()
@@ -70,13 +75,15 @@ class Library:
             builder.import_symbol(name, address)
         try:
             with _in_llvm:
-                self._code: Any = builder.link(_linker(), f"cubepy{next(_numbers)}")
+                number = next(_numbers)
+                self._linker = _linker(number // _LIBRARIES_FOR_A_LINKER)
+                self._code: Any = builder.link(self._linker, f"cubepy{number}")
         except RuntimeError as error:
             raise DeviceError(f"cannot load native code: {error}") from None
 
     @classmethod
     def from_text(cls, text: str, imports: Mapping[str, int] | None = None) -> Library:
-        """From LLVM IR, with all its public functions."""
+        """Compiles LLVM IR, through the disk cache, and exports all its public functions."""
 
         def build() -> bytes:
             machine = toolchain.host_machine()

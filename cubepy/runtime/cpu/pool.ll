@@ -1,6 +1,6 @@
-; The CPU's thread pool. The thread that launches takes seat 0, and each worker one of the rest.
+; The CPU's thread pool. The thread that launches takes slot 0, and each worker one of the rest.
 ;
-; Every seat gets an equal share of the cubes, the same from launch to launch, which keeps data in
+; Every slot gets an equal share of the cubes, the same from launch to launch, which keeps data in
 ; the cache of the core that used it. A thread claims chunks of its own share, then of the others,
 ; so a launch never waits for a worker to wake. Workers wake one another, as a binary tree.
 ; What is written at different times lies in different cache lines.
@@ -9,9 +9,9 @@
 %Job = type { i64, ptr, ptr, i64, i64, [88 x i8] }
 %Counter = type { i64, [120 x i8] }
 ; next cube, end of the share, pool, number; then asleep, lock
-%Seat = type { i64, i64, ptr, i64, [32 x i8], i64, ptr, [48 x i8] }
-; the job, workers inside it, whether a launch owns the pool, the seats
-%Pool = type { %Job, %Counter, %Counter, [0 x %Seat] }
+%Slot = type { i64, i64, ptr, i64, [32 x i8], i64, ptr, [48 x i8] }
+; the job, workers inside it, whether a launch owns the pool, the slots
+%Pool = type { %Job, %Counter, %Counter, [0 x %Slot] }
 
 @chunks_per_share = private constant i64 32
 @spins = private constant i64 4000       ; some 50 to 200 microseconds
@@ -22,6 +22,11 @@ declare i32 @PyThread_acquire_lock(ptr, i32)
 declare i32 @PyThread_acquire_lock_timed(ptr, i64, i32)
 declare void @PyThread_release_lock(ptr)
 declare i64 @PyThread_start_new_thread(ptr, ptr)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
+declare zeroext i1 @poll_for_stop(ptr)   ; these three are in calling.ll
+declare zeroext i1 @is_stopped(ptr)
+declare zeroext i1 @end_launch(ptr)
 
 ; Gives whether it could make the locks. A worker that fails to start only leaves its share to others.
 define zeroext i1 @start(ptr %pool, i64 %threads) nounwind {
@@ -32,10 +37,10 @@ entry:
 each:                                    ; downwards, so that a worker's children have their locks
   %above = phi i64 [%threads, %entry], [%n, %spawn]
   %n = sub i64 %above, 1
-  %seat = getelementptr %Pool, ptr %pool, i64 0, i32 3, i64 %n
-  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
-  %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 6
+  %slot = getelementptr %Pool, ptr %pool, i64 0, i32 3, i64 %n
+  %pool.at = getelementptr %Slot, ptr %slot, i64 0, i32 2
+  %number.at = getelementptr %Slot, ptr %slot, i64 0, i32 3
+  %lock.at = getelementptr %Slot, ptr %slot, i64 0, i32 6
   %lock = call ptr @PyThread_allocate_lock()
   store ptr %pool, ptr %pool.at
   store i64 %n, ptr %number.at
@@ -47,13 +52,22 @@ hold:
   %is_worker = icmp ne i64 %n, 0
   br i1 %is_worker, label %spawn, label %done
 spawn:
-  call i64 @PyThread_start_new_thread(ptr @worker, ptr %seat)
+  call i64 @PyThread_start_new_thread(ptr @worker, ptr %slot)
   br label %each
 done:
   ret i1 %made
 }
 
+; Call it with the GIL. If a signal handler raises meanwhile, it returns with that exception set.
 define void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes) nounwind {
+  %thread = call ptr @PyEval_SaveThread()
+  call void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes)
+  call void @PyEval_RestoreThread(ptr %thread)
+  call zeroext i1 @end_launch(ptr %arguments)
+  ret void
+}
+
+define private void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes) nounwind {
 entry:
   %kernel.at = getelementptr %Job, ptr %pool, i64 0, i32 1
   %arguments.at = getelementptr %Job, ptr %pool, i64 0, i32 2
@@ -70,7 +84,9 @@ entry:
   br label %try
 try:
   %from = phi i64 [0, %entry], [%to, %alone]
-  %any = icmp slt i64 %from, %cubes
+  %more_cubes = icmp slt i64 %from, %cubes
+  %stopped = call zeroext i1 @is_stopped(ptr %arguments)
+  %any = select i1 %stopped, i1 false, i1 %more_cubes
   br i1 %any, label %take, label %done
 take:
   %owned = atomicrmw xchg ptr %owned.at, i64 1 acquire
@@ -121,8 +137,9 @@ pause:
   ; PAUSE
   %spun.next = add i64 %spun, 1
   br label %wait
-nap:                                     ; nobody releases seat 0's lock
+nap:                                     ; nobody releases slot 0's lock
   %lock = load ptr, ptr %lock.at
+  call zeroext i1 @poll_for_stop(ptr %arguments)      ; a worker's cube may be the endless one
   %microseconds = load i64, ptr @nap_microseconds
   call i32 @PyThread_acquire_lock_timed(ptr %lock, i64 %microseconds, i32 0)
   br label %wait
@@ -133,12 +150,12 @@ done:
   ret void
 }
 
-define private void @worker(ptr %seat) nounwind {
+define private void @worker(ptr %slot) nounwind {
 entry:
-  %pool.at = getelementptr %Seat, ptr %seat, i64 0, i32 2
-  %number.at = getelementptr %Seat, ptr %seat, i64 0, i32 3
-  %asleep.at = getelementptr %Seat, ptr %seat, i64 0, i32 5
-  %lock.at = getelementptr %Seat, ptr %seat, i64 0, i32 6
+  %pool.at = getelementptr %Slot, ptr %slot, i64 0, i32 2
+  %number.at = getelementptr %Slot, ptr %slot, i64 0, i32 3
+  %asleep.at = getelementptr %Slot, ptr %slot, i64 0, i32 5
+  %lock.at = getelementptr %Slot, ptr %slot, i64 0, i32 6
   %pool = load ptr, ptr %pool.at
   %number = load i64, ptr %number.at
   %lock = load ptr, ptr %lock.at
@@ -238,7 +255,8 @@ run:
   %past = add i64 %first, %chunk
   %last = call i64 @llvm.smin.i64(i64 %past, i64 %end)
   call void %kernel(ptr %arguments, i64 %first, i64 %last)
-  br label %peek
+  %stopped = call zeroext i1 @is_stopped(ptr %arguments)
+  br i1 %stopped, label %done, label %peek
 onward:
   %after = add i64 %n, 1
   %wraps = icmp eq i64 %after, %threads

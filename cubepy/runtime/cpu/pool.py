@@ -16,6 +16,7 @@ from importlib import resources
 from pathlib import Path
 
 from cubepy.errors import DeviceError
+from cubepy.runtime.cpu import calling
 from cubepy.runtime.cpu.jit import Library, immortal, python_functions
 from cubepy.support.arithmetic import round_up
 from cubepy.support.locks import after_fork
@@ -26,6 +27,7 @@ MOST_THREADS = 1024
 
 _LINE = 128  # bytes of each of pool.ll's records
 _HEADER_LINES = 3
+_FROM_CALLING = ("poll_for_stop", "is_stopped", "end_launch")
 _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "amd64": "call void @llvm.x86.sse2.pause()",
@@ -63,13 +65,16 @@ def _library() -> Library:
         "PyThread_acquire_lock_timed",
         "PyThread_release_lock",
         "PyThread_start_new_thread",
+        "PyEval_SaveThread",
+        "PyEval_RestoreThread",
     )
+    imports |= {name: calling.library().address(name) for name in _FROM_CALLING}
     # Workers outlive the interpreter, and so must their code and their memory.
     return immortal(Library.from_text(text, imports))
 
 
 class Pool:
-    """`run` may be called from any thread, and in a forked child. Workers start at the first."""
+    """`run` may be called from any thread, and in a forked child. The first call starts workers."""
 
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads or core_count()
@@ -90,7 +95,8 @@ class Pool:
                 start = ctypes.PYFUNCTYPE(ctypes.c_bool, _POINTER, _NUMBER)
                 if not start(library.address("start"))(state, self.threads):
                     raise MemoryError("cannot make the locks of the CPU's threads")
-                launch = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p, _NUMBER)
+                # So does this, which then releases the GIL itself, so that it can raise.
+                launch = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p, _NUMBER)
                 self._launch = functools.partial(launch(library.address("launch")), state)
             return self._launch
 
