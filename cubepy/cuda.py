@@ -16,7 +16,7 @@ from cubepy.launch.launchable import Size
 from cubepy.runtime import devices
 from cubepy.runtime.client import Client
 from cubepy.runtime.cuda import driver
-from cubepy.runtime.cuda.functions import Function, Module
+from cubepy.runtime.cuda.functions import Function
 
 if TYPE_CHECKING:
     from cubepy.runtime.cuda.client import CudaClient
@@ -47,7 +47,7 @@ class Library:
 
     def __init__(self, client: CudaClient, text: str) -> None:
         self._client = client
-        self._module = Module(client._context, text.encode(), "the PTX")
+        self._module = client._load_module(text.encode(), "the PTX")
         self._signatures = signatures(text)
 
     @classmethod
@@ -62,7 +62,7 @@ class Library:
 
     @property
     def names(self) -> list[str]:
-        """Of its kernels."""
+        """The names of its kernels."""
         return list(self._signatures)
 
     def kernel(self, name: str) -> ExternalKernel:

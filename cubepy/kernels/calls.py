@@ -19,10 +19,10 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.ir.types import TYPES
 from cubepy.launch.foreign import borrowed_view
-from cubepy.runtime import devices, waiting
+from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
-from cubepy.runtime.interop import importing
+from cubepy.runtime.interop import importing, pytorch
 from cubepy.runtime.tensor import Tensor, contiguous_strides, repeats_items
 from cubepy.runtime.tensor import as_shape as as_shape
 
@@ -103,7 +103,7 @@ class Call:
 
     __slots__ = (
         *("client", "function", "inputs"),
-        *("_lender", "_names", "_on_host", "_out", "_result", "_waits"),
+        *("_lender", "_names", "_on_host", "_out", "_result", "_torch_out", "_waits"),
     )
 
     def __init__(
@@ -111,6 +111,7 @@ class Call:
     ) -> None:
         self.function, self._waits = function, False
         self._on_host: NDArray | None = None
+        self._torch_out = out if out is not None and pytorch.is_torch(out) else None
         self._lender: Any = None  # the torch tensor that `_out` is a passing view of
         values, self._names = [*inputs.values(), out], (*inputs, "out")
         chosen, all_placed = None if client is None else devices.as_client(client), True
@@ -262,6 +263,8 @@ class Call:
     def finish(self) -> Tensor[Any]:
         """The result, which is now in `out` too."""
         result, out = self._result, self._out
+        if self._torch_out is not None and not operator_context.is_tracing():
+            pytorch.mark_written(self._torch_out)
         if self._on_host is not None:
             self._on_host[...] = result.numpy()
             return result

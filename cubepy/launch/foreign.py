@@ -1,8 +1,10 @@
-"""Launches on arrays that are not cubepy's.
+"""Launches whose arguments include arrays of other libraries, such as NumPy's or torch's.
 
-NumPy's arrays on the CPU and torch's tensors on CUDA are used as they lie. Each queue remembers
-views of those that it has seen, by address and form. The views own nothing: the launch has ended,
-or is in order with torch's stream, before the memory can be used for anything else.
+Each array is replaced by a cubepy tensor, and the launch starts again. `_on_anything` can do that
+for any array. The common cases have quicker paths: NumPy's arrays on the CPU, torch's tensors on
+CUDA, and either within a torch operator. Those use views that each queue caches by address and
+layout. Such a view does not keep its memory alive, and need not: the launch has ended, or is in
+order with torch's stream, before the memory can be used for anything else.
 """
 
 from __future__ import annotations
@@ -24,6 +26,7 @@ from cubepy.runtime.interop.host_arrays import HostArrays
 from cubepy.runtime.operator_context import OperatorContext
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Partition, Tensor
+from cubepy.support.interrupts import with_cleanup
 from cubepy.support.untraced import is_traced, untraced
 
 if TYPE_CHECKING:
@@ -31,23 +34,26 @@ if TYPE_CHECKING:
     from cubepy.runtime.cuda.client import CudaClient
 
 _word_at = ctypes.c_size_t.from_address
-_DATA_FIELD = object.__basicsize__  # NumPy's C interface fixes it, and `.ctypes` is slow
+# Where an ndarray holds its data pointer. NumPy's C interface fixes that, and `.ctypes` is slow.
+_DATA_FIELD = object.__basicsize__
 
 
 class Launched(Protocol):
     @property
-    def written(self) -> Collection[int]: ...
+    def written(self) -> Collection[int]:
+        """The places of the arguments that the kernel writes."""
 
 
 class Arguments(NamedTuple):
     """What is known of a kernel's flattened arguments."""
 
-    tensors: Sequence[int]  # where arrays go
-    where: Callable[[int], str]  # names one, for a message
+    tensors: Sequence[int]  # the places of the parameters that take arrays
+    where: Callable[[int], str]  # names the parameter at a place, for a message
     launch: Callable[..., Launched]  # takes the launcher, and values with only cubepy's tensors
 
 
 def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> Client:
+    """The launcher's client, else that of the tensors, else the default. They must all agree."""
     client = launcher._client
     for n in kernel.tensors:
         if isinstance(tensor := values[n], Tensor):
@@ -61,6 +67,7 @@ def client_for(kernel: Arguments, launcher: Launcher, values: Sequence[Any]) -> 
 
 
 def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
+    """Launches with values of which at least one array is not a cubepy tensor."""
     if is_traced():
         return _launch_untraced(kernel, launcher, values)
     if (outer := operator_context.current.get()) is not None:
@@ -85,7 +92,7 @@ def launch_any(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None
 
 
 def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queue:
-    """A launch that waits and touches no tensor needs no order with other threads' work."""
+    """The queue to launch on. With only host arrays, it need not be ordered with other threads."""
     queue = client._current.get()
     if queue.recording:
         return queue
@@ -95,6 +102,7 @@ def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queu
 
 
 def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
+    """The quick path for NumPy's arrays on the CPU. It returns False if it does not apply."""
     client, shares = launcher._client, False
     for n in kernel.tensors:
         if (kind := values[n].__class__) is Tensor:
@@ -129,61 +137,65 @@ def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
     return importing.cuda_client(index), pytorch.torch_streams()
 
 
-def _remembered(lender: Queue, x: Any) -> Tensor[Any]:
+def _cached_view(queue: Queue, x: Any) -> Tensor[Any]:
     key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
-    if (view := lender.views.get(key)) is None:
-        view = lender.remember(key, importing.from_torch(x, None))
+    if (view := queue.views.get(key)) is None:
+        view = queue.remember(key, importing.from_torch(x, None))
     return view
 
 
 def borrowed_view(x: Any) -> Tensor[Any] | None:
-    """Of torch's CUDA tensor, if work that starts now goes to torch's stream. It owns nothing."""
+    """A view of torch's CUDA tensor that does not keep it alive, or None where that is unsafe.
+
+    It is safe if work that starts now goes to torch's stream.
+    """
     if not (pytorch.is_torch(x) and x.is_cuda) or operator_context.current.get() is not None:
         return None
     client, stream_of = _torch_device(index := x.get_device())
-    lender = client._adopt_stream(stream_of(index))
+    queue = client._adopt_stream(stream_of(index))
+    if queue is not client._current.get():
+        return None
     try:
-        return (
-            _remembered(lender, x)
-            if lender is client._current.get() and not lender.recording
-            else None
-        )
+        return _cached_view(queue, x)
     except (RuntimeError, LaunchError):
         return None
 
 
 def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
+    """The quick path for torch's tensors on CUDA. It returns False if it does not apply."""
     if (plain := getattr(sys.modules.get("torch"), "Tensor", None)) is None:
         return False
-    views, lender = values.copy(), None
+    views, torchs_queue = values.copy(), None
     for n in kernel.tensors:
         if (x := values[n]).__class__ is Tensor:
             continue
         if not (isinstance(x, plain) and x.is_cuda):
             return False
-        if lender is None:
+        if torchs_queue is None:
             client, stream_of = _torch_device(index := x.get_device())
-            lender = client._adopt_stream(stream_of(index))
-        try:
-            views[n] = _remembered(lender, x)
+            stream = stream_of(index)
+            torchs_queue = client._adopt_stream(stream) if stream else client._default
+        try:  # the key is `_cached_view`'s, and a hit saves the call
+            view = torchs_queue.views.get((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()))
+            views[n] = _cached_view(torchs_queue, x) if view is None else view
         except (RuntimeError, LaunchError):
             return False
-    assert lender is not None
+    assert torchs_queue is not None
     queue = client._current.get()
     if queue.recording:
         return False
-    if queue is lender or queue is not client._default:
-        kernel.launch(launcher, *views)
+    if queue is torchs_queue or queue is not client._default:
+        launched = kernel.launch(launcher, *views)
     else:
-        lender.run(lambda: kernel.launch(launcher, *views))
+        launched = torchs_queue.run(functools.partial(kernel.launch, launcher, *views))
+    for n in launched.written:
+        if views[n] is not values[n]:
+            pytorch.mark_written(values[n])
     return True
 
 
 def _in_operator(
-    outer: OperatorContext,
-    kernel: Arguments,
-    launcher: Launcher,
-    values: list[Any],
+    outer: OperatorContext, kernel: Arguments, launcher: Launcher, values: list[Any]
 ) -> None:
     queue, views = outer.client._current.get(), values.copy()
     is_plain = launcher._client in (None, outer.client) and launcher._queue is None
@@ -193,7 +205,9 @@ def _in_operator(
         if not is_plain or (view := outer.view(x, queue)) is None:
             return _on_anything(kernel, launcher, values)
         views[n] = view
-    kernel.launch(launcher, *views)
+    for n in kernel.launch(launcher, *views).written:
+        if views[n] is not values[n]:
+            pytorch.mark_written(values[n])
 
 
 def _checked(kernel: Arguments, n: int, array: NDArray) -> NDArray:
@@ -212,20 +226,21 @@ class ImportedArguments(NamedTuple):
 
 
 def import_arguments(kernel: Arguments, values: Sequence[Any]) -> ImportedArguments:
-    lent = ImportedArguments(list(values), {}, set())
+    """Imports each array: as a tensor if it is on a device, and else as a NumPy array."""
+    found = ImportedArguments(list(values), {}, set())
     for n in kernel.tensors:
-        x = lent.values[n] = values[n].tensor if isinstance(values[n], Partition) else values[n]
+        x = found.values[n] = values[n].tensor if isinstance(values[n], Partition) else values[n]
         if not isinstance(x, Tensor | np.ndarray):
             try:
                 x, stream = importing.imported(x)
             except LaunchError as error:
                 raise type(error)(f"{kernel.where(n)}: {error}") from None
             if isinstance(x, Tensor):
-                lent.values[n] = x
-                lent.streams.add(stream)
+                found.values[n] = x
+                found.streams.add(stream)
         if isinstance(x, np.ndarray):
-            lent.on_host[n] = _checked(kernel, n, x)
-    return lent
+            found.on_host[n] = _checked(kernel, n, x)
+    return found
 
 
 def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> None:
@@ -236,18 +251,26 @@ def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> Non
         queue.refuse_while_recording(f"{kernel.where(min(on_host))}, an array on the host,")
     others = [] if queue.recording else streams - {None, importing.LEGACY_STREAM}
 
-    def start() -> None:
-        cuda = cast("CudaClient", client)
+    cuda = cast("CudaClient", client)
+
+    def launch_in_order() -> tuple[HostArrays, Collection[int]]:
         for stream in others:
             cuda._fence(stream, queue.handle)
         arrays = HostArrays(client, on_host)
-        launched = kernel.launch(
-            launcher, *(arrays.tensors.get(n, v) for n, v in enumerate(values))
-        )
+        tensors = [arrays.tensors.get(n, value) for n, value in enumerate(values)]
+        return arrays, kernel.launch(launcher, *tensors).written
+
+    def order_others_after() -> None:
         for stream in others:
             cuda._fence(queue.handle, stream)
+
+    def start() -> None:
+        arrays, written = with_cleanup(launch_in_order, order_others_after)
+        for n in written:
+            if n in on_host and pytorch.is_torch(given[n]):  # a tensor's `on_write` does the rest
+                pytorch.mark_written(given[n])
         # A library whose stream is unknown can be ordered only by waiting.
         if on_host or (None in streams and not queue.recording):
-            arrays.finish(launched.written)
+            arrays.finish(written)
 
     queue.run(start)

@@ -162,6 +162,7 @@ def ordered(
         "    with queue.lock:",
         "        epoch = queue.ready",
         f"        if {' and '.join(owned) or 'epoch is queue.epoch'}:",
+        *(f"            if {v}._memory.on_write: {v}._memory.on_write()" for v in uses.written),
         *(f"            {line}" for line in code.lines),
         "            return",
         f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",

@@ -1,6 +1,7 @@
-"""The few things that each kind of client does its own way.
+"""`Backend`: the few things that each kind of client does in its own way.
 
-Methods that start work do so at once, on the current queue. The callers have ordered it.
+Methods that start work do so at once, on the current queue. `Queue.submit` has already ordered it.
+The defaults suit a device that has finished its work when the call returns, as the CPU has.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ import abc
 import ctypes
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from cubepy.codegen.abi import Program
+from cubepy.errors import DeviceError
 from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.runtime.attributes import Attributes
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
     from cubepy.runtime.queues import Purpose, Queue
     from cubepy.runtime.tensor import Tensor
 
-# Takes the count for the device, then a tensor or number for each of the plan's parameters, less
-# cubepy's own buffers.
+T = TypeVar("T")
+
+# It takes the count for the device, then the plan's tensors, then its numbers.
 Launch = Callable[..., None]
 
 
+class NoDevice(DeviceError):
+    """The machine has no device of some kind, as opposed to one that fails to open."""
+
+
 class Call(NamedTuple):
-    """Python expressions for what a launch passes."""
+    """What a launch passes, as Python expressions for the generated launch function."""
 
     tensors: list[str]
     numbers: list[str]
@@ -37,7 +43,10 @@ class Call(NamedTuple):
 
 
 class LaunchCode(NamedTuple):
-    """Python statements that start a program. They see `launcher`, `queue`, and count `x, y, z`."""
+    """Python statements that start a program, to go into the generated launch function.
+
+    They can use `launcher`, `queue`, the count of cubes `x, y, z`, and the globals in `names`.
+    """
 
     lines: list[str]
     names: dict[str, Any]
@@ -48,17 +57,17 @@ class LaunchCode(NamedTuple):
 
 class Backend(abc.ABC):
     _in_order: ClassVar[bool] = True  # the device does all work in the order that it is given
-    _reports_to_host: ClassVar[bool] = True  # kernels write their fault into `queue.report`
-    _blocks_free_themselves: ClassVar[bool] = False  # once nothing refers to them
-    _upload_unit: ClassVar[int] = 1  # to which `_upload` needs its start and size aligned
-    _attributes: ClassVar[frozenset[str]] = frozenset()  # of cluster_dim, cooperative, raw
+    _reports_to_host: ClassVar[bool] = True  # kernels write faults straight to `queue.report`
+    _blocks_free_themselves: ClassVar[bool] = False  # a block is freed by dropping it
+    _upload_unit: ClassVar[int] = 1  # `_upload` needs a start and size that are multiples of it
+    _attributes: ClassVar[frozenset[str]] = frozenset()  # the launch attributes that it honours
 
     @abc.abstractmethod
     def _new_block(self, size: int) -> Block:
         """Raises `OutOfMemoryError` if there is no room."""
 
     def _free_blocks(self, blocks: Sequence[Block]) -> None:
-        """Work on them may still be running."""
+        """Gives blocks back to the device. Work on them may still be running."""
         return
 
     @abc.abstractmethod
@@ -70,10 +79,11 @@ class Backend(abc.ABC):
         """Waits for the queue, and gives the bytes that each tensor spans."""
 
     @abc.abstractmethod
-    def _clear(self, memory: Memory) -> None: ...
+    def _clear(self, memory: Memory) -> None:
+        """Sets every byte to zero."""
 
     def _load(self, program: Program) -> Launch:
-        """The plain way to run programs. A client gives this or `_launch_code`."""
+        """A function that runs the program. A client defines this, or the faster `_launch_code`."""
         raise NotImplementedError
 
     def _launch_code(self, program: Program, call: Call) -> LaunchCode:
@@ -81,18 +91,18 @@ class Backend(abc.ABC):
         return LaunchCode([f"launch({values})"], {"launch": self._load(program)})
 
     def _open_queue(self, priority: int) -> Any:
-        """The device's own stream, if it has such."""
+        """A new stream of the device's, for `queue.handle`; None if it has no streams."""
         return None
 
     def _new_report(self) -> ctypes.Array[ctypes.c_uint32]:
         return (ctypes.c_uint32 * STATUS_WORDS)()
 
     def _mark(self, purpose: Purpose) -> Any:
-        """Something that stands for the queue's work so far."""
+        """Records a point after the queue's work so far, as a CUDA event does."""
         return time.perf_counter()
 
     def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
-        """Marks before and after a launch, with the least of the host's time between them."""
+        """Starts a launch between two marks, with as little of the host's time as can be."""
         start = self._mark("time")
         work()
         return start, self._mark("time")
@@ -102,6 +112,7 @@ class Backend(abc.ABC):
         return False
 
     def _passed(self, mark: Any) -> bool:
+        """Whether the device has reached the mark. It does not wait."""
         return True
 
     def _wait_for(self, mark: Any) -> None:
@@ -119,12 +130,16 @@ class Backend(abc.ABC):
         return True
 
     def _release_backlogs(self) -> bool:
-        """Gives the device all work that the host holds back, if it can do the waiting itself."""
+        """Gives the device every backlog, or returns False if it cannot wait for values itself."""
         return False
 
-    def _setting_up(self) -> AbstractContextManager[None]:
-        """Around allocations and waits of cubepy's own that a first launch needs."""
-        return nullcontext()
+    def _share_stream(self, queue: Queue) -> None:
+        """Another library is about to get the queue's handle."""
+        return
+
+    def _outside_capture(self, work: Callable[[], T]) -> T:
+        """Does cubepy's own set-up, which must not spoil a graph that torch may be capturing."""
+        return work()
 
     def _require(self, feature: str) -> None:
         """Raises `FeatureNotSupported` if the driver is too old for it."""
@@ -142,5 +157,5 @@ class Backend(abc.ABC):
         return tensor._address
 
     def _borrow(self, array: NDArray) -> Memory | None:
-        """A NumPy array's own memory, if kernels can use it."""
+        """The NumPy array's own memory, or None if kernels cannot use the host's."""
         return None

@@ -1,17 +1,18 @@
-"""What every client offers, on top of the few things that each does its own way."""
+"""`Client`: the tensors, streams, copies and reads that every device offers.
+
+It is written in terms of the few methods of `Backend`, which each kind of device fills in.
+"""
 
 from __future__ import annotations
 
-import atexit
 import math
 import operator
-import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,14 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.errors import (
     ArgumentTypeError,
     ArgumentValueError,
-    CubeError,
     DeviceError,
     OutOfMemoryError,
 )
 from cubepy.ir.facts import Triple
-from cubepy.ir.reports import STATUS_WORDS
+from cubepy.ir.reports import STATUS_WORDS, Fault, Print
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES, f32, i32, scalar_type
-from cubepy.runtime import devices, operator_context, waiting
+from cubepy.runtime import devices, operator_context, unreported, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
     NDArray,
@@ -79,6 +79,14 @@ class Properties:
     processors: int | None  # a GPU's multiprocessors or the CPU's threads; None if unknown
 
 
+class Messages(NamedTuple):
+    """What it takes to turn a program's faults and prints into text."""
+
+    kernel: str
+    faults: tuple[Fault, ...]
+    prints: tuple[Print, ...]
+
+
 class Client(Backend):
     """One device. Get one from `cubepy.client()`. Any thread may use it."""
 
@@ -105,10 +113,11 @@ class Client(Backend):
         )
         self._lock = new_lock()
         self._lost = ""  # why it can no longer be used
-        self._plans: dict[int, LaunchPlan] = {}
-        self._own_words = {"status": STATUS_WORDS}
+        self._messages: dict[int, Messages] = {}  # by a program's number
+        self._numbers: dict[Messages, int] = {}
+        self._own_words = {"status": STATUS_WORDS}  # the sizes of a queue's `buffers`
         self._pool = Pool(self, self._most_cached())
-        self._held: set[Queue] = set()
+        self._held: set[Queue] = set()  # the queues that have a backlog
         self._default = Queue(self, self._default_handle())
         self._current = ContextVar(f"stream of {name}", default=self._default)
         # For work that must not wait behind any of the user's.
@@ -117,7 +126,7 @@ class Client(Backend):
         self._queues = [self._default]
         self._threads = threading.local()
         self.default_stream = Stream(self._default)
-        atexit.register(self._report_at_exit)
+        unreported.check_at_exit(self)
         after_fork(self._forked)
 
     def __repr__(self) -> str:
@@ -130,7 +139,7 @@ class Client(Backend):
         return None
 
     def _most_cached(self) -> int:
-        """Bytes to keep in freed blocks."""
+        """How many bytes of free blocks the pool may keep."""
         return 1 << 30
 
     def _require_alive(self) -> None:
@@ -144,12 +153,20 @@ class Client(Backend):
                 queue.ready, queue.report = NEVER, Backend._new_report(self)
 
     def _register(self, plan: LaunchPlan) -> int:
-        """The number by which a fault or a `print` names its program."""
+        """The number by which a fault or a `print` names its program.
+
+        A fault may be read after its kernel has been dropped, so numbers are never given back.
+        Programs with the same messages, such as the closures of one function, share one.
+        """
+        messages = Messages(plan.kernel, plan.faults, plan.prints)
         with self._lock:
             self._own_words.update({b.name: b.words for b in plan.bindings if b.position is None})
             if not (plan.faults or plan.prints):
                 return 0
-            self._plans[number := plan.number or len(self._plans)] = plan
+            number = plan.number or self._numbers.get(messages, len(self._messages))
+            self._messages[number] = messages
+            if not plan.number:
+                self._numbers[messages] = number
             return number
 
     def stream(self, priority: int = 0) -> Stream:
@@ -158,7 +175,7 @@ class Client(Backend):
             raise ArgumentTypeError(f"a priority is a small int, not {priority!r}")
         self._require_alive()
         with self._lock:
-            for queue, user in self._streams.items():
+            for queue, user in self._streams.items():  # reuse the queue of a dropped stream
                 unused = user() is None and queue.priority == priority and queue.is_idle()
                 if unused and not waiting.may_have_fault(queue, len(self._streams) > _MANY_STREAMS):
                     queue.may_block = queue.private = False
@@ -171,7 +188,11 @@ class Client(Backend):
         return stream
 
     def _synchronous_queue(self) -> Queue:
-        """For work that its thread waits for at once, which needs no order with others'."""
+        """The queue for work that its thread will wait for at once.
+
+        Such work needs no order with other threads', so it avoids the default queue, which they
+        share, and whose faults it would otherwise get.
+        """
         queue = self._current.get()
         is_shared = queue is self._default and threading.get_ident() != _MAIN_THREAD
         return self._thread_queue() if is_shared else queue
@@ -208,25 +229,36 @@ class Client(Backend):
         waiting.finish(self._default)
 
     def _report_at_exit(self) -> bool:
-        """Prints the faults that nothing has raised, and says whether all was well."""
-        if self._lost:
-            return True
-        advance(self)
-        is_well = True
-        for queue in self._queues.copy():
+        """Waits for the work in flight, and prints the faults that nothing has raised.
+
+        It returns whether there were none.
+        """
+        errors: list[Exception] = []
+        for queue in [] if self._is_lost() else self._queues.copy():
             try:
-                if not (queue.private or queue.backlog or self._is_stuck(queue)):
-                    waiting.finish(queue)
-            except CubeError as error:
-                message = f"cubepy: a launch failed, and nothing read its results:\n{error}"
-                print(message, file=sys.stderr)
-                is_well = False
-                if self._lost:
-                    break
-        return is_well
+                advance(self)
+                if self._is_stuck(queue):
+                    errors += filter(None, [waiting.known_error(queue)])
+                    queue.error, queue.report[waiting.FAULT] = None, 0
+                elif not queue.private or queue.is_idle():  # else a daemon thread is using it
+                    queue.upstream.clear()  # each of those gets its own turn
+                    with queue.lock:  # another thread may be running a launch
+                        waiting.fetch_started(queue)
+                    waiting.report(queue)
+            except Exception as error:
+                errors.append(error)
+                if self._is_lost():
+                    break  # every other queue would fail in the same way
+        for failure in errors:
+            unreported.report("a launch failed, and nothing read its results", failure)
+        return not errors
+
+    def _is_lost(self) -> bool:
+        """Whether the device can no longer be used, and an error has said or will say so."""
+        return bool(self._lost)
 
     def _is_stuck(self, queue: Queue) -> bool:
-        """At exit: whether it waits for a value that will now never come."""
+        """At exit: whether the device waits on this queue for a value that will never come."""
         return False
 
     @untraced
@@ -383,13 +415,14 @@ class Client(Backend):
             self._copy_into(destination, self._staged(source))
 
     def _can_upload(self, tensor: Tensor[Any]) -> bool:
+        """Whether the host can write the tensor directly, with no copy on the device."""
         memory, unit = tensor._memory, self._upload_unit
         ends_well = tensor._last % unit == 0 or tensor._last == memory.address + memory.size
         fits = tensor._layout.contiguous and tensor._first % unit == 0 and ends_well
         queue = self._current.get()
         if not fits or queue.recording:
             return False
-        # An upload can block the host, which may be the one to release a gated queue.
+        # An upload can block the host, which may yet have to write the value that a queue awaits.
         return not (queue.may_block or any(epoch.queue.may_block for epoch in memory.uses()))
 
     def _staged(self, data: NDArray) -> Tensor[Any]:
@@ -397,6 +430,7 @@ class Client(Backend):
         return self._internal.run(lambda: self.array(data))
 
     def _fill(self, destination: Tensor[Any], value: NDArray) -> None:
+        """Sets every item to the 0-d `value`."""
         self._copy_into(destination, self._staged(value))
 
     def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
@@ -424,7 +458,7 @@ def _unwrapped(data: Any) -> Any:
 
 
 def host_view(tensor: Tensor[Any], span: NDArray) -> NDArray:
-    """The tensor's items within the bytes that it spans."""
+    """A NumPy view of the tensor's items in `span`, which holds the bytes that it spans."""
     strides = [stride * tensor.dtype.itemsize for stride in tensor.strides]
     if not tensor.size:
         return np.empty(tensor.shape, tensor.dtype)

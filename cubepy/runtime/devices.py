@@ -1,23 +1,31 @@
-"""Finds devices, and keeps one client for each."""
+"""Finds devices, and keeps one client for each.
+
+A kind of client is a plug-in: `runtime/KIND/client.py`, imported by name when it is first wanted,
+so that a program loads no driver that it does not use.
+"""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib
 import os
+import sys
 import warnings
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from cubepy.errors import ArgumentTypeError, DeviceError, FeatureNotSupported
 from cubepy.runtime import operator_context
-from cubepy.runtime.backend import Backend
+from cubepy.runtime.backend import Backend, NoDevice
 from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
 
-# Each has a module with `open_device(index)` and `device_count()`, which raise `DeviceError`.
+T = TypeVar("T")
+
+# Each kind's module has `device_count()` and `open_device(index)`. They raise `NoDevice` if the
+# machine has none of that kind, and `DeviceError` if one cannot be used.
 KINDS = ("cuda", "wgpu", "cpu", "debug")
 _GPUS = ("cuda", "wgpu")
 
@@ -45,7 +53,9 @@ def client(name: str | Client | None = None) -> Client:
     if found := _clients.get(name):
         return found
     with _lock:
-        return _clients.setdefault(name, _named(name) if name else _default())
+        if found := _clients.get(name):  # another thread has just opened it
+            return found
+        return _clients.setdefault(name, _named(name) if name else _first_usable(_named))
 
 
 def opened() -> list[Client]:
@@ -84,28 +94,43 @@ def _gpu_count(kind: str) -> int:
     module = _module(kind)
     try:
         return int(module.device_count() if kind == "cuda" else module.hardware_count())
-    except DeviceError:
+    except NoDevice:
         return 0
 
 
-def _default() -> Client:
-    for kind in filter(_gpu_count, _GPUS):
-        with contextlib.suppress(DeviceError, FeatureNotSupported):
-            return _named(kind)
-    return _named("cpu")
+def _first_usable(use: Callable[[str], T]) -> T:
+    """`use(kind)` for the best kind of device that works.
+
+    Falling back can make a program a hundred times slower, so if a GPU is there but fails to open,
+    this says why on stderr.
+    """
+    failures = []
+    for kind in (*_GPUS, "cpu"):
+        try:
+            if kind == "cpu" or _gpu_count(kind):
+                result = use(kind)
+                break
+        except Exception as error:
+            if kind == "cpu":
+                raise
+            failures.append(f"{kind} failed to open: {' '.join(str(error).split())}")
+    if failures:
+        print(f"cubepy: using {kind}, since {'; and '.join(failures)}", file=sys.stderr)
+    return result
 
 
 def chosen_name() -> str:
+    """What `CUBEPY_DEVICE` says, or an empty string."""
     return os.environ.get("CUBEPY_DEVICE", "").strip()
 
 
 @functools.cache
 def _best_kind() -> str:
-    return next(filter(_gpu_count, _GPUS), "cpu")
+    return _first_usable(str)
 
 
 def default_name() -> str:
-    """That of the default client. It opens no device."""
+    """The name of the default client. It opens no device."""
     return chosen_name() or _best_kind()
 
 
@@ -117,7 +142,7 @@ def expanded(name: str) -> list[str]:
 
 
 def nearest(name: str) -> Client:
-    """For what is unpickled: the client that it had, or else the default one."""
+    """Unpickles a client: the one of that name, or else the default one. Pickles name this."""
     try:
         return client(name)
     except DeviceError as error:

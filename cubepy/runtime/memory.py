@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,27 +20,28 @@ _COARSEST = 2 << 20
 
 
 class Memory:
-    """One allocation. `handle` is whatever the client needs, and keeps it alive."""
+    """One allocation, and its last uses. `handle` keeps it alive, and is the client's to choose."""
 
     __slots__ = (
-        *("__weakref__", "address", "handle", "read_only", "size"),
-        *("is_semaphore", "foreign", "owner", "reader", "readers", "untracked", "writer"),
-        *("posted", "signal"),
+        *("__weakref__", "address", "handle", "on_write", "read_only", "size"),
+        *("foreign", "owner", "reader", "readers", "untracked", "writer"),
+        *("is_semaphore", "posted", "signal"),
     )
 
     def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
         self.handle, self.address, self.size = handle, address, size
-        self.read_only = read_only  # why, if it is
+        self.read_only = read_only  # the reason, for a message; empty if it can be written
+        self.on_write: Callable[[], None] | None = None  # tells the library that it came from
         self.writer: Epoch | None = None  # of the last work that may have written it
         self.readers: tuple[Epoch, ...] = ()  # of reads since then, one for each queue
-        # Work in these epochs may write it, or read it, with no further ordering.
-        self.owner: Epoch | None = None
-        self.reader: Epoch | None = None
-        self.foreign: Queue | None = None  # where another library works on it, unseen
-        self.is_semaphore = False  # from ordering: streams signal each other through it
-        self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
-        self.signal: Any = None  # the mark after the last other work to write it, if it is exempt
+        self.owner: Epoch | None = None  # work in this epoch may write it with no more ordering
+        self.reader: Epoch | None = None  # and work in this one may read it
+        self.foreign: Queue | None = None  # the queue on which another library may be using it
         self.untracked = False  # work that no epoch records may be using it
+        # Once it has been in a `write_value` or `wait_value`, its uses are no longer ordered.
+        self.is_semaphore = False
+        self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
+        self.signal: Any = None  # the mark after the last launch or copy that wrote it
 
     def uses(self) -> tuple[Epoch, ...]:
         return (self.writer, *self.readers) if self.writer else self.readers
@@ -50,6 +51,8 @@ class Memory:
 
 
 class Block(NamedTuple):
+    """Memory as the device gives it. Its size is one of the pool's classes."""
+
     handle: Any
     address: int
     size: int
@@ -61,7 +64,8 @@ class _Pooled(Memory):
     pool: Pool
 
     def __del__(self) -> None:
-        self.pool.give_back(self)
+        if hasattr(self, "pool"):  # unless its making was interrupted
+            self.pool.give_back(self)
 
 
 class Imported(Memory):
@@ -71,7 +75,8 @@ class Imported(Memory):
     pool: Pool
 
     def __del__(self) -> None:
-        self.pool.dropped_imports.append((self.handle, self.uses()))
+        if hasattr(self, "pool"):  # unless its making was interrupted
+            self.pool.dropped_imports.append((self.handle, self.uses()))
 
 
 class MemoryUsage(NamedTuple):
@@ -84,7 +89,7 @@ class MemoryUsage(NamedTuple):
 
 
 def size_class(size: int) -> int:
-    """Eight sizes to each doubling, so that at most an eighth is wasted."""
+    """The size of the block to use. There are eight for each doubling, so little is wasted."""
     step = min(max(1 << max(size.bit_length() - 4, 0), _SMALLEST), _COARSEST)
     return max(round_up(size, step), _SMALLEST)
 
@@ -101,18 +106,19 @@ class Pool:
 
     def __init__(self, client: Client, most_cached: int) -> None:
         self.client, self.most_cached = client, most_cached
-        self._cached = 0  # a guess, since blocks come back with no lock
-        self.reserved = 0
+        self._cached = 0  # bytes in free blocks, roughly: `give_back` adds to it with no lock
+        self.reserved = 0  # bytes in all blocks, used or free
+        # Other libraries' arrays, kept alive until the epochs that use them are over.
         self.dropped_imports: deque[tuple[Any, tuple[Epoch, ...]]] = deque()
         self._free: dict[int, dict[Queue | None, _Free]] = {}
-        self._untracked: deque[Block] = deque()
-        self._dropped: deque[int] = deque()
+        self._untracked: deque[Block] = deque()  # never reused, since their uses are unknown
+        self._dropped: deque[int] = deque()  # sizes that are still to come off `reserved`
         self._lock = new_lock()
         self._keeps_all = False
 
     @contextmanager
     def freeing_nothing(self) -> Iterator[None]:
-        """Other threads wait to allocate meanwhile."""
+        """Within it no block goes back to the device, and other threads wait to allocate."""
         with self._lock:
             self._keeps_all = True
             try:
@@ -144,7 +150,7 @@ class Pool:
                 self._cached -= rounded
             block, writer = reused or (self._new(rounded, size), None)
         memory = _Pooled(block.handle, block.address, size)
-        memory.block, memory.pool, memory.writer = block, self, writer
+        memory.block, memory.writer, memory.pool = block, writer, self
         memory.owner = memory.reader = writer
         return memory
 
@@ -164,7 +170,7 @@ class Pool:
         self._forget_dropped()
         room = self.most_cached - size * self.client._blocks_free_themselves
         crowded = self._cached > max(room, 0)
-        # Freeing waits for the device, which must not be waiting for the host.
+        # Freeing waits for the device, which would hang while the device waits for a value.
         wanted = (crowded or len(self._untracked) > 8) and not self._keeps_all
         if wanted and not self.client._has_blocked_work():
             self.trim()
@@ -206,9 +212,10 @@ class Pool:
             self.client._free_blocks(blocks)
 
     def release_imports(self) -> None:
+        """Lets go of the dropped imports that the device has finished with."""
         with self._lock:
-            for _ in range(len(self.dropped_imports)):
-                entry = self.dropped_imports.popleft()
-                if not all(epoch.is_over() for epoch in entry[1]):
-                    self.dropped_imports.appendleft(entry)
+            dropped = self.dropped_imports
+            while dropped:
+                if not all(epoch.is_over() for epoch in dropped[0][1]):
                     return
+                dropped.popleft()

@@ -19,7 +19,7 @@ from cubepy.runtime import devices, waiting, workers
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.streams import Stream
 from cubepy.runtime.tensor import Partition, Tensor
-from cubepy.runtime.waiting import read_together
+from cubepy.runtime.unreported import Outcome
 from cubepy.support.locks import new_lock
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _claiming = new_lock()
 
 
 class _Arguments(tuple[Any, ...]):
-    """What a launch yields: its arguments as written, of which the last had `keywords`."""
+    """What a lazy launch yields: its arguments in order. The last ones were given by `keywords`."""
 
     keywords: Sequence[str] = ()
 
@@ -60,7 +60,10 @@ class Operation(Generic[T]):
     It runs once: asking again, or through another operation, gives the same result or error.
     """
 
-    __slots__ = ("__weakref__", "_clients", "_error", "_inputs", "_run", "_step", "_value")
+    __slots__ = (
+        *("__weakref__", "_clients", "_inputs", "_run", "_step"),
+        *("_error", "_outcome", "_value"),
+    )
 
     def __init__(
         self,
@@ -74,6 +77,7 @@ class Operation(Generic[T]):
         self._run: _Run | None = None
         self._value: Any = None
         self._error: BaseException | None = None
+        self._outcome: Outcome | None = None  # made when it is scheduled, or raises its error
 
     def then(self, function: Callable[[T], Any]) -> Operation[Any]:
         """Calls `function` on the result. If that gives an operation, it runs too."""
@@ -116,12 +120,22 @@ class Operation(Generic[T]):
         for client in devices.opened():  # the job will not see that this context is recording
             client._current.get().refuse_while_recording("an operation")
 
-        def job() -> T:
-            _Run(place, pooled=True).complete(self)
-            return self._result()
+        outcome = self._shared_outcome()
 
-        lane = place._queue if isinstance(place, Stream) else None
-        return workers.submit(functools.partial(contextvars.Context().run, job), lane)
+        def job() -> T:
+            try:
+                _Run(place, pooled=True).complete(self)
+                if self._error is not None:
+                    raise self._error
+            except BaseException as error:
+                outcome.fail(error)
+                raise
+            result: T = self._value
+            return result
+
+        in_order_with = place._queue if isinstance(place, Stream) else None
+        in_new_context = functools.partial(contextvars.Context().run, job)
+        return workers.submit(in_new_context, outcome.see, in_order_with)
 
     def __await__(self) -> Generator[Any, None, T]:
         import asyncio
@@ -130,9 +144,15 @@ class Operation(Generic[T]):
 
     def _result(self) -> T:
         if self._error is not None:
+            self._shared_outcome().see()
             raise self._error
         result: T = self._value
         return result
+
+    def _shared_outcome(self) -> Outcome:
+        with _claiming:
+            self._outcome = self._outcome or Outcome()
+            return self._outcome
 
     def __repr__(self) -> str:
         state = "not started" if self._run is None else "done" if self._run.is_done else "running"
@@ -162,7 +182,7 @@ def _expect(result: Any, kind: type, method: str) -> Any:
 
 
 def _replaced(result: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
-    """Within tuples too, at any depth."""
+    """The result with each value of that kind replaced, within tuples too, at any depth."""
     if not isinstance(result, tuple):
         return replace(result) if isinstance(result, kind) else result
     items = tuple(_replaced(item, kind, replace) for item in result)
@@ -185,11 +205,12 @@ def _to_host(result: Any) -> Any:
         )
     tensors: list[Tensor[Any]] = []
     _replaced(result, Tensor, tensors.append)
-    arrays = iter(read_together(tensors))
+    arrays = iter(waiting.read_together(tensors))
     return _replaced(result, Tensor, lambda _: next(arrays))
 
 
 def clients_in(values: Sequence[Any]) -> Iterator[Client]:
+    """The clients of the tensors among the values, and within their tuples and structs."""
     for item in values:
         if isinstance(item, Tensor):
             yield item.client
@@ -201,7 +222,10 @@ def clients_in(values: Sequence[Any]) -> Iterator[Client]:
 
 
 class _Run:
-    """One request for a result. It starts all the steps that no other has, then waits once."""
+    """One `sync()` or `schedule()`. It runs the steps that no other has claimed, then waits once.
+
+    With `pooled` it is on a worker thread, and uses that thread's own stream of each client.
+    """
 
     def __init__(self, place: Client | Stream | None, pooled: bool) -> None:
         self.place, self.pooled = place, pooled
@@ -279,7 +303,7 @@ class _Run:
         return ordered
 
     def _evaluate(self, root: Operation[Any]) -> None:
-        """With no recursion, since chains can be long."""
+        """Runs the steps that `root` needs. It does not recurse, since chains can be long."""
         pending = self._claim(root)[::-1]
         while pending:
             operation = pending.pop()

@@ -24,6 +24,7 @@ MOST_BATCHED = 255
 COMPARISONS = (">=", "==", "&", "nor")  # in the order of the driver's flags
 FLUSH, _NO_BARRIER = 1 << 30, 1
 
+# The streams whose `with` blocks are open, each with what restores the one before.
 _entered: ContextVar[tuple[tuple[Stream, Token[Queue]], ...]] = ContextVar("entered", default=())
 
 
@@ -67,7 +68,7 @@ class Stream:
 
     @property
     def priority(self) -> int:
-        """As it was made with."""
+        """The priority that it was made with."""
         return self._queue.priority
 
     @property
@@ -75,7 +76,7 @@ class Stream:
         """The `CUstream`, for other libraries."""
         if self._queue.handle is None:
             raise FeatureNotSupported(f"the streams of {self.client.name} have no handle", "handle")
-        self.client._release_backlogs()
+        self.client._share_stream(self._queue)
         return int(self._queue.handle)
 
     def __enter__(self) -> Stream:
@@ -91,6 +92,7 @@ class Stream:
         _entered.set(tuple(entered))
 
     def _direct(self, what: str) -> Queue:
+        """Its queue, for something that cannot be recorded into a graph."""
         self.client._current.get().refuse_while_recording(what)
         return self._queue
 
@@ -137,8 +139,11 @@ class Stream:
                 )
         memories = [operation.cell._memory for operation in batch]
         for memory in memories:
-            memory.is_semaphore = memory.untracked = True
             memory.owner = memory.reader = None
+            memory.is_semaphore = memory.untracked = True
+        for operation in batch:
+            if not operation.comparison and (on_write := operation.cell._memory.on_write):
+                on_write()
         if batch:
             queue.submit(None, writes=memories)
             self.client._batch(queue, batch)
@@ -230,7 +235,7 @@ def _flags(flags: Any, known: int) -> int:
 
 
 def batch_on_host(queue: Queue, batch: list[MemoryOperation]) -> None:
-    """For a device that has no such operations."""
+    """Does the batch on the host, for a device that cannot write and wait for values itself."""
     client = queue.client
 
     def enqueue(operation: MemoryOperation) -> None:

@@ -1,4 +1,8 @@
-"""Waits for a queue, and passes on what its kernels reported: their output, then their fault."""
+"""Waits for a queue, and passes on what its kernels reported: their output, then their fault.
+
+A fault first lies in the device's status buffer, then in `queue.report`, then in `queue.error`.
+It leaves each place only once it is in the next, so an interrupt cannot lose it.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ import numpy as np
 from cubepy.errors import CubeError
 from cubepy.ir.reports import StatusWord, decode_log
 from cubepy.runtime.queues import Queue
+from cubepy.support.interrupts import atomically, to_completion
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
@@ -24,20 +29,46 @@ FAULT = int(StatusWord.FAULT)
 
 def fetch(queue: Queue, tensors: Sequence[Tensor[Any]] = ()) -> list[NDArray]:
     """Waits once for the queue's work, and gives the bytes that each tensor spans."""
-    client = queue.client
     queue.refuse_while_recording("a wait for the device")
     queue.follow_writers([tensor._memory for tensor in tensors])
     if queue.backlog or queue.may_block or queue.private:
         queue.wait_unlocked()
-    unseen = []
+    return fetch_started(queue, tensors)
+
+
+def fetch_started(queue: Queue, tensors: Sequence[Tensor[Any]] = ()) -> list[NDArray]:
+    """The same, but it waits only for work that the device has been given, not for the backlog."""
+    client = queue.client
+    sources = []  # the queues whose status buffers must come along, to fill their reports
     if not client._reports_to_host:
-        shared = [source for source in queue.upstream.copy() if not source.private]
-        unseen = [source for source in (queue, *shared) if "status" in source.buffers]
-    wanted = [*tensors, *[source.buffers["status"] for source in unseen]]
+        sources = [source for source in (queue, *_upstream(queue)) if "status" in source.buffers]
+    wanted = [*tensors, *[source.buffers["status"] for source in sources]]
     spans = queue.run(lambda: client._download(wanted))
-    for source, span in zip(unseen, spans[len(tensors) :], strict=True):
+    for source, span in zip(sources, spans[len(tensors) :], strict=True):
         source.report[:] = span.view(np.uint32).tolist()
     return spans[: len(tensors)]
+
+
+def report(queue: Queue) -> None:
+    """Prints the output and raises the fault of a queue that has just been waited for.
+
+    Those of the queues that it followed come first, since their work did.
+    """
+    sources = [*_upstream(queue), queue]
+    if queue.client._pool.dropped_imports:
+        queue.client._pool.release_imports()
+    for source in sources:
+        if "log" in source.buffers and (source is queue or source.is_idle()):
+            source.run(functools.partial(_print_log, source))
+    for source in sources:
+        if source.error or source.report[FAULT]:
+            _raise_error(source, queue)
+        queue.upstream.discard(source)
+
+
+def finish(queue: Queue) -> None:
+    fetch(queue)
+    report(queue)
 
 
 def read_together(tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
@@ -59,33 +90,8 @@ def read_together(tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
     return arrays
 
 
-def report(queue: Queue) -> None:
-    """For a queue that has been waited for, and those whose work it waited for in turn."""
-    sources = [queue]
-    while queue.upstream:
-        try:
-            source = queue.upstream.pop()
-        except KeyError:  # another thread took the last
-            break
-        if not source.private:
-            sources.append(source)
-    if queue.client._pool.dropped_imports:
-        queue.client._pool.release_imports()
-    for source in sources[::-1]:
-        if "log" in source.buffers and (source is queue or source.is_idle()):
-            source.run(functools.partial(_print_log, source))
-    for source in sources[::-1]:
-        if (source.error or source.report[FAULT]) and (error := _take_error(source, queue)):
-            raise error
-
-
-def finish(queue: Queue) -> None:
-    fetch(queue)
-    report(queue)
-
-
 def may_have_fault(queue: Queue, worth_a_wait: bool) -> bool:
-    """Whether an idle queue could still have a fault to pass on."""
+    """Whether an idle queue could still have a fault to raise. On wgpu only a read can tell."""
     if not queue.client._reports_to_host and "status" in queue.buffers:
         if not worth_a_wait:
             return True
@@ -94,7 +100,7 @@ def may_have_fault(queue: Queue, worth_a_wait: bool) -> bool:
 
 
 def raise_known_fault(queue: Queue) -> None:
-    """A launch calls this. It must not wait for a queue that later work has yet to release."""
+    """For a launch that sees a fault in the report. It must not wait for a queue that is held."""
     if not (queue.may_block or queue.backlog):
         finish(queue)
 
@@ -105,6 +111,23 @@ def hold_fault(queue: Queue, error: Exception) -> None:
     queue.report[FAULT] = 1
 
 
+def known_error(queue: Queue) -> Exception | None:
+    """The queue's error, or the fault in its report. It changes nothing, and does not wait."""
+    status = np.array(queue.report, np.uint32)
+    if queue.error or not status[FAULT]:
+        return queue.error
+    messages = queue.client._messages[int(status[StatusWord.PROGRAM])]
+    first, second = status[StatusWord.FIRST :].view(np.int64).tolist()
+    return messages.faults[int(status[FAULT]) - 1].error(messages.kernel, first, second)
+
+
+def _upstream(queue: Queue) -> list[Queue]:
+    if not queue.upstream:
+        return []
+    queue.upstream -= {source for source in queue.upstream.copy() if source.private}
+    return list(queue.upstream)
+
+
 def _print_log(queue: Queue) -> None:
     client, log = queue.client, queue.buffers["log"]
     with queue.lock:
@@ -112,22 +135,29 @@ def _print_log(queue: Queue) -> None:
         if not asked:
             return
         words = client._download([log[: 2 + written]])[0].view(np.uint32)
-        client._upload(log._memory, 0, np.zeros(8, np.uint8))
-        client._download([])
-    sys.stdout.write(decode_log(words, lambda number: client._plans[number].prints))
+        unprinted = [decode_log(words, lambda number: client._messages[number].prints)]
+
+        def print_and_reset() -> None:
+            client._upload(log._memory, 0, np.zeros(8, np.uint8))
+            client._download([])
+            if unprinted:
+                atomically(unprinted.clear, functools.partial(sys.stdout.write, unprinted[0]))
+
+        to_completion(print_and_reset)
 
 
-def _take_error(source: Queue, waited: Queue) -> Exception | None:
+def _raise_error(source: Queue, waited: Queue) -> None:
+    """Raises the error of `source`, unless another thread is first, and readies it for the next."""
     client = source.client
     with client._lock:
-        error, source.error = source.error, None
-        status = np.array(source.report, np.uint32)
-        if status[FAULT]:
+        if source.report[FAULT]:
+            source.error = known_error(source)
             ctypes.memset(source.report, 0, ctypes.sizeof(source.report))
-    if error or not status[FAULT]:
-        return error
-    if (claim := source.buffers.get("status")) is not None:
-        waited.run(lambda: (client._clear(claim._memory), client._download([])))
-    plan = client._plans[int(status[StatusWord.PROGRAM])]
-    first, second = status[StatusWord.FIRST :].view(np.int64).tolist()
-    return plan.faults[int(status[FAULT]) - 1].error(plan.kernel, first, second)
+    if source.error and (status := source.buffers.get("status")) is not None:
+        waited.run(lambda: (client._clear(status._memory), client._download([])))
+    if (error := source.error) is not None:
+        try:
+            raise error
+        finally:  # forget it only once it is on its way, and not if an interrupt took its place
+            if sys.exception() is error:
+                source.error, waited.upstream = None, waited.upstream - {source}

@@ -1,6 +1,7 @@
 """Lets profiles and benchmarks see launches, at no cost to a launch while nothing watches.
 
-Each generated launch function has a twin that reports. Watching swaps their code.
+Each launch function is generated in two versions, of which one tells the watchers. While there are
+watchers, the function's `__code__` is that version's.
 """
 
 from __future__ import annotations
@@ -30,6 +31,8 @@ class Launched(NamedTuple):
 
 
 class Watcher:
+    """A subclass overrides the events that it wants."""
+
     def asked(self, launched: Launched) -> None:
         """A launch has been made, which may only be recorded into a graph."""
 
@@ -48,7 +51,7 @@ _hidden = ContextVar("hidden", default=False)
 
 
 def pair(plain: Callable[..., None], watched: Callable[..., None]) -> None:
-    """The two must have the same globals."""
+    """Makes `plain` run the code of `watched` while there are watchers. They share globals."""
     with _lock:
         codes = _codes[plain] = plain.__code__, watched.__code__
         plain.__code__ = codes[bool(_watchers)]
@@ -61,7 +64,7 @@ def _swap() -> None:
 
 @contextmanager
 def watch(watcher: Watcher) -> Iterator[None]:
-    """It sees the launches of every thread."""
+    """Within the block, the watcher sees the launches of every thread."""
     with _lock:
         _watchers.append(watcher)
         _swap()
@@ -74,10 +77,12 @@ def watch(watcher: Watcher) -> Iterator[None]:
 
 
 def is_preparing() -> bool:
+    """Whether this is inside `preparing`: a kernel is being compiled or tuned."""
     return _hidden.get()
 
 
 def watched(queue: Queue, launched: Launched, work: Work) -> Work:
+    """Tells the watchers of a launch, and gives its work as they have wrapped it."""
     for watcher in () if _hidden.get() else _watchers.copy():
         watcher.asked(launched)
         if not is_recording(queue):

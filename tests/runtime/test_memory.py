@@ -164,6 +164,6 @@ with client.stream():
 def test_a_fork_and_an_exit_with_work_in_flight(client):
     done = python("-c", LIFE, CUBEPY_DEVICE=client.name)
     child = "child [3 2]\n" if client.name.startswith("cpu") else "spawn\n" * 3 + "child spawn\n"
-    assert (done.returncode, done.stdout) == (0, child + "status 0\n"), done.stderr
+    assert (done.returncode, done.stdout) == (120, child + "status 0\n"), done.stderr
     assert done.stderr.count("index 2 is out of bounds") == 1
     assert "Traceback" not in done.stderr

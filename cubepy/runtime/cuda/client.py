@@ -10,10 +10,9 @@ import dataclasses
 import struct
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from importlib import resources
-from typing import Any
+from typing import Any, TypeVar
 
 from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import nearest_arch, ptx_target
@@ -34,14 +33,18 @@ from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose, Queue, advance
 from cubepy.runtime.streams import MemoryOperation
 from cubepy.runtime.tensor import Tensor
+from cubepy.support.interrupts import with_cleanup
+
+T = TypeVar("T")
 
 _EVENT_FLAGS = {"order": 2, "wait": 3, "time": 0}  # 1: the host sleeps, 2: with no timing
 _NON_BLOCKING, _NOT_READY = 1, 600
 _REPORTS_AT_ONCE = 128
-_COPIED_FIRST = 64 << 10
+_COPIED_FIRST = 64 << 10  # bytes; a smaller upload is copied on the host, and then needs no wait
 _PASSES_TENSOR_MAPS = 12040  # the first driver that tells where a parameter lies
-_PATIENCE_AT_EXIT = 2.0
-_HEAD_START = 40_000  # cycles; the host queues a launch between two marks in less
+_UNLOADED_AT_ONCE = 64  # modules; unloading waits for the device
+_PATIENCE_AT_EXIT = 2.0  # seconds for a stream to get past a `wait_value`
+_HEAD_START = 40_000  # cycles, which is longer than the host takes to queue a timed launch
 
 
 def device_count() -> int:
@@ -53,6 +56,8 @@ def open_device(index: int) -> Client:
 
 
 class _Event:
+    """A `CUevent`, which goes back among the spare ones when it is dropped."""
+
     __slots__ = ("handle", "spare")
 
     def __init__(self, handle: Any, spare: deque[Any]) -> None:
@@ -76,10 +81,10 @@ class CudaClient(GpuClient):
         self._total = checked(cu.cuDeviceTotalMem(context.device), "query the device")
         self._spare_events: dict[str, deque[Any]] = {purpose: deque() for purpose in _EVENT_FLAGS}
         self._spare_reports: list[int] = []
-        self._garbage: deque[tuple[Any, Any]] = deque()  # handles, and how to destroy them
+        self._dropped_graphs: deque[tuple[Any, Any]] = deque()  # how to destroy each, its handle
         self._helpers: dict[str, Function] = {}
         self._adopted: dict[int, Queue] = {}
-        self._holds_nothing = 0  # while it is not 0, every wait goes to the driver
+        self._releasers: set[object] = set()  # one for each `_release_backlogs` in progress
         self._reader = Reader(self)
         processors = context.attribute("MULTIPROCESSOR_COUNT")
         target = ptx_target(nearest_arch(*capability), ["host_memory"], processors)
@@ -91,25 +96,26 @@ class CudaClient(GpuClient):
     def _require(self, feature: str) -> None:
         require(feature)
 
-    @contextmanager
-    def _setting_up(self) -> Iterator[None]:
-        """They are no part of a graph that torch may be capturing, and must not spoil it."""
+    def _outside_capture(self, work: Callable[[], T]) -> T:
+        """In the relaxed mode, this thread may allocate and wait during a stream's capture."""
         exchange = self._cu.cuThreadExchangeStreamCaptureMode
         relaxed = self._cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-        before = self._call("set up a launch", exchange, relaxed)
-        try:
-            yield
-        finally:
-            exchange(before)
+        before: list[Any] = []
 
-    def _report_at_exit(self) -> bool:
-        return self._context.lost or super()._report_at_exit()
+        def in_relaxed_mode() -> T:
+            before.append(self._call("set up a launch", exchange, relaxed))
+            return work()
+
+        return with_cleanup(in_relaxed_mode, lambda: [exchange(mode) for mode in before])
+
+    def _is_lost(self) -> bool:
+        return self._context.lost or super()._is_lost()
 
     def _is_stuck(self, queue: Queue) -> bool:
         deadline = time.monotonic() + _PATIENCE_AT_EXIT
         while queue.may_block and not queue.is_idle() and time.monotonic() < deadline:
             time.sleep(0.01)
-        return self._context.lost or (queue.may_block and not queue.is_idle())
+        return queue.may_block and not queue.is_idle()
 
     def _stream(self) -> int:
         address: int = self._current.get().handle.address
@@ -123,14 +129,14 @@ class CudaClient(GpuClient):
         return CudaStream(int(self._call("make a stream", create, _NON_BLOCKING, priority)))
 
     def _adopt_stream(self, address: int) -> Queue:
-        """The queue for a stream that another library keeps for ever."""
+        """The queue for another library's stream, which that library must never destroy."""
         if address in (0, 1):
             return self._default
         with self._lock:
             if address not in self._adopted:
-                with self._setting_up():
-                    self._adopted[address] = Queue(self, CudaStream(address))
-                self._queues.append(self._adopted[address])
+                queue = self._outside_capture(lambda: Queue(self, CudaStream(address, True)))
+                self._queues.append(queue)
+                self._adopted[address] = queue
             return self._adopted[address]
 
     def _new_report(self) -> ctypes.Array[ctypes.c_uint32]:
@@ -155,7 +161,7 @@ class CudaClient(GpuClient):
         return self._event(purpose, self._stream())
 
     def _timed(self, work: Callable[[], object]) -> tuple[Any, Any]:
-        # An idle device would reach the first mark, and then wait for the host.
+        # Keep an idle device busy, or it would reach the first mark and then time the host.
         if self._is_idle(self._current.get()) and not self._has_blocked_work():
             self._run_helper("delay", self._stream(), 1, 1, _HEAD_START)
         return super()._timed(work)
@@ -187,7 +193,7 @@ class CudaClient(GpuClient):
         self._call("order streams", self._cu.cuStreamWaitEvent, int(queue.handle), mark.handle, 0)
 
     def _fence(self, earlier: Any, later: Any) -> None:
-        """Between two streams, of which cubepy need know only the addresses."""
+        """Makes one stream wait for another's work so far. Each may be a bare `CUstream`."""
         self._release_backlogs()
         event = self._event("order", int(earlier))
         self._call("order streams", self._cu.cuStreamWaitEvent, int(later), event.handle, 0)
@@ -266,7 +272,7 @@ class CudaClient(GpuClient):
         return True
 
     def _helper(self, name: str) -> Function:
-        """One of the kernels that lie beside this file."""
+        """One of the kernels in the `.ptx` files of this folder."""
         if name not in self._helpers:
             text = resources.files(__package__).joinpath(f"{name}.ptx").read_bytes()
             self._helpers[name] = Module(self._context, text, name).function(name)
@@ -282,23 +288,50 @@ class CudaClient(GpuClient):
         submit_batch(self, queue, batch)
 
     def _release_backlogs(self) -> bool:
-        self._holds_nothing += 1
-        try:
+        token = object()
+
+        def release() -> None:
+            self._releasers.add(token)
             advance(self)
-        finally:
-            self._holds_nothing -= 1
+
+        with_cleanup(release, lambda: self._releasers.discard(token))
         return True
 
     def _instantiate(self, nodes: list[Node]) -> Replay:
         require("graphs")
-        with self._lock:
-            while self._garbage:
-                self._call("destroy a graph", *self._garbage.pop())
+        self._destroy_dropped_graphs()
         return NativeReplay(self, nodes)
+
+    def _destroy_dropped_graphs(self) -> None:
+        with self._lock:
+            while self._dropped_graphs:
+                self._call("destroy a graph", *self._dropped_graphs.pop())
+
+    def _load_module(self, ptx: bytes, what: str) -> Module:
+        if len(self._context.dropped_modules) >= _UNLOADED_AT_ONCE:
+            self._unload_dropped_modules()
+        return Module(self._context, ptx, what)
+
+    def _unload_dropped_modules(self) -> None:
+        """Their kernels may still be running, so it waits for the device, unless that is unsafe."""
+        dropped = self._context.dropped_modules
+        self._destroy_dropped_graphs()
+        with self._pool.freeing_nothing():  # which also keeps cubepy's own graph captures out
+            shared = [queue for queue in self._queues.copy() if queue.handle.is_shared]
+            if any(map(self._is_capturing, shared)) or self._has_blocked_work():
+                return
+            count = len(dropped)  # any that is dropped later may be launched after the wait
+            self._call("finish the work on the device", self._cu.cuCtxSynchronize)
+            for _ in range(count):
+                self._call("unload a kernel", self._cu.cuModuleUnload, dropped.popleft())
+
+    def _share_stream(self, queue: Queue) -> None:
+        queue.handle.is_shared = True
+        self._release_backlogs()
 
     def _launch_code(self, program: Program, call: Call) -> LaunchCode:
         plan = program.plan
-        module = Module(self._context, program.binary, plan.kernel)
+        module = self._load_module(program.binary, plan.kernel)
         function = module.function(plan.entry, plan.kernel)
         own = [
             "queue.report_address" if b.name == "report" else f"queue.buffers[{b.name!r}]._address"

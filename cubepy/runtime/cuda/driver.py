@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import glob
 import os
 import sys
+from collections import deque
 from typing import Any
 
 from cubepy.errors import (
@@ -15,6 +17,8 @@ from cubepy.errors import (
     FeatureNotSupported,
     OutOfMemoryError,
 )
+from cubepy.runtime.backend import NoDevice
+from cubepy.support.interrupts import with_cleanup
 
 # By feature: the driver's function, and the first CUDA version that has it.
 _SINCE = {
@@ -24,8 +28,12 @@ _SINCE = {
     "graphs": ("cuStreamBeginCaptureToGraph", 12030),
     "conditional graphs": ("cuGraphConditionalHandleCreate", 12040),
 }
+# The driver's errors after which the context cannot be used again.
 _STICKY = {214, 220, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721}
 _OUT_OF_MEMORY, _OUT_OF_RESOURCES, _NOT_SUPPORTED = 2, 701, 801
+_STUB_LIBRARY, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_DEVICE_FILES = "/dev/nvidia[0-9]*"
 LOST = (
     "the CUDA context is lost, with every tensor in it, and only a new process can use this GPU "
     "again. An unchecked kernel may have gone out of bounds: run with CUBEPY_CHECKED=1 to find it"
@@ -35,9 +43,18 @@ LOST = (
 @functools.cache
 def library() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise DeviceError(f"no NVIDIA driver was found: {_how_to_get_the_driver()}") from None
+        return ctypes.CDLL(_LIBRARY)
+    except OSError as error:
+        # The loader names a library that it found by its whole path.
+        if sys.platform == "linux" and not str(error).startswith(f"{_LIBRARY}:"):
+            raise DeviceError(f"cannot load the NVIDIA driver: {error}") from None
+        kind = DeviceError if _has_gpu() else NoDevice
+        raise kind(f"no NVIDIA driver was found: {_how_to_get_the_driver()}") from None
+
+
+def _has_gpu() -> bool:
+    """Whether the system shows an NVIDIA GPU, and the user has not chosen among the GPUs."""
+    return "CUDA_VISIBLE_DEVICES" not in os.environ and bool(glob.glob(_DEVICE_FILES))
 
 
 def _how_to_get_the_driver() -> str:
@@ -48,14 +65,14 @@ def _how_to_get_the_driver() -> str:
 
 
 def _cure(code: int) -> str:
-    """For a driver that does not start."""
+    """What to do about a driver whose `cuInit` gives that code."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if code in (100, 101):
+    if code in (_NO_DEVICE, _INVALID_DEVICE):
         hidden = f"CUDA_VISIBLE_DEVICES={visible!r} leaves no GPU"
         return "it sees no GPU, so check nvidia-smi" if visible is None else hidden
     return {
         3: "after a fork, use the 'spawn' method",
-        34: "this libcuda is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
+        _STUB_LIBRARY: "this libcuda is the toolkit's stub, so take its folder off LD_LIBRARY_PATH",
         803: "its library and kernel module differ in version, so restart after an update",
     }.get(code, "check nvidia-smi")
 
@@ -67,7 +84,9 @@ def _started() -> tuple[Any, int]:
         name = ctypes.c_char_p()
         library().cuGetErrorName(code, ctypes.byref(name))
         failed = (name.value or b"").decode() or f"error {code}"
-        raise DeviceError(f"cannot start the NVIDIA driver ({failed}): {_cure(code)}")
+        absent = code in (_STUB_LIBRARY, _NO_DEVICE) and not _has_gpu()
+        kind = NoDevice if absent else DeviceError
+        raise kind(f"cannot start the NVIDIA driver ({failed}): {_cure(code)}")
     try:
         from cuda.bindings import driver as cu
     except ImportError:
@@ -117,7 +136,7 @@ def failure(code: int, doing: str) -> CubeError:
 
 
 def checked(result: tuple[Any, ...], doing: str) -> Any:
-    """What a driver call gives after its code."""
+    """The results of a driver call, whose first item is its code. It raises if that is not 0."""
     if result[0]:
         raise failure(int(result[0]), doing)
     return result[1] if len(result) == 2 else result[1:]
@@ -131,10 +150,13 @@ class Context:
         self.device = checked(cu.cuDeviceGet(index), "open the device")
         self.handle = checked(cu.cuDevicePrimaryCtxRetain(self.device), "open the device")
         self.lost = False
+        self.dropped_modules: deque[Any] = deque()  # handles, for the client to unload
+        # Those launched on a stream of another library, whose captured graphs may still use them.
+        self.kept_modules: set[object] = set()
         self._address = int(self.handle)
 
     def attempt(self, function: Any, *args: Any) -> Any:
-        """The current context belongs to the thread. Another library's choice is left as it is."""
+        """Calls the driver in this context. If the thread had another one, it keeps that."""
         cu = self.cu
         current = int(cu.cuCtxGetCurrent()[1] or 0)
         if current == self._address:
@@ -142,13 +164,19 @@ class Context:
         if not current:
             cu.cuCtxSetCurrent(self.handle)
             return function(*args)
-        cu.cuCtxPushCurrent(self.handle)
-        try:
+
+        def in_this_context() -> Any:
+            cu.cuCtxPushCurrent(self.handle)
             return function(*args)
-        finally:
-            cu.cuCtxPopCurrent()
+
+        def restore() -> None:
+            if int(cu.cuCtxGetCurrent()[1] or 0) == self._address:
+                cu.cuCtxPopCurrent()
+
+        return with_cleanup(in_this_context, restore)
 
     def call(self, doing: str, function: Any, *args: Any) -> Any:
+        """The same, but a failure raises an error that says "cannot `doing`"."""
         result = self.attempt(function, *args)
         self.lost |= bool(result[0]) and result[0] in _STICKY
         return checked(result, doing)

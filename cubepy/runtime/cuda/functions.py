@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import weakref
 from typing import Any
 
 from cubepy.errors import ArgumentValueError, CompileError, DeviceError, FeatureNotSupported
@@ -23,10 +24,11 @@ _INVALID_VALUE, _NO_CONTEXT = 1, (201, 400, 709)
 
 
 class CudaStream:
-    """A `CUstream`, with the memory in which its launches are spelled out."""
+    """A `CUstream`, with a buffer into which each launch packs its configuration and arguments."""
 
-    def __init__(self, address: int) -> None:
+    def __init__(self, address: int, is_shared: bool = False) -> None:
         self.address = address
+        self.is_shared = is_shared  # with another library, which may capture it into a graph
         self.buffer = (ctypes.c_uint64 * ((_PARAMETERS_AT + _MOST_PARAMETER_BYTES) // 8 + 1))()
         start = ctypes.addressof(self.buffer)
         # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END
@@ -38,6 +40,8 @@ class CudaStream:
 
 
 class Module:
+    """Loaded PTX. Once it and its functions are dropped, the client unloads it."""
+
     def __init__(self, context: Context, ptx: bytes, what: str) -> None:
         self.context, cu = context, context.cu
         log = bytearray(_LOG_BYTES)
@@ -56,16 +60,19 @@ class Module:
             raise CompileError(f"the driver refused {what}: {details or code.name}")
         if code:
             raise failure(int(code), f"load {what}")
+        weakref.finalize(self, context.dropped_modules.append, self.handle).atexit = False
 
     def function(self, entry: str, name: str = "") -> Function:
         find = self.context.cu.cuModuleGetFunction
         handle = self.context.call(f"find {entry}", find, self.handle, entry.encode())
-        return Function(self.context, handle, name or entry)
+        return Function(self, handle, name or entry)
 
 
 class Function:
-    def __init__(self, context: Context, handle: Any, name: str) -> None:
-        self.context, self.handle, self.name = context, handle, name
+    """One kernel of a module."""
+
+    def __init__(self, module: Module, handle: Any, name: str) -> None:
+        self.module, self.context, self.handle, self.name = module, module.context, handle, name
         self._opted_in = False
 
     def _attribute(self, name: str) -> Any:
@@ -80,12 +87,12 @@ class Function:
         self.context.call("set up a kernel", change, self.handle, self._attribute(name), value)
 
     def offset_of(self, parameter: int) -> int:
-        """One aligned to more than 16 bytes is so in the device's memory, not in the list."""
+        """Its offset among the parameters. Past an alignment of 16 only the driver can tell."""
         query = self.context.cu.cuFuncGetParamInfo
         return int(self.context.call("query a kernel", query, self.handle, parameter)[0])
 
     def most_dynamic_shared(self) -> int:
-        """From now on it may be launched with all that the device has, beyond the usual 48 KB."""
+        """The most dynamic shared memory that it can have. It opts in to more than 48 KB."""
         most = self.context.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         most -= self.get("SHARED_SIZE_BYTES")
         if not self._opted_in:
@@ -94,7 +101,7 @@ class Function:
         return most
 
     def active_cubes(self, units: int, dynamic_shared: int, flags: int = 0) -> int:
-        """That fit on one multiprocessor at once."""
+        """How many cubes fit on one multiprocessor at once."""
         if dynamic_shared:
             self.most_dynamic_shared()
         query = self.context.cu.cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
@@ -115,7 +122,7 @@ class Function:
         return config
 
     def admit(self, count: Triple, dim: Triple, attributes: Attributes) -> None:
-        """Refuses, with the limit, a launch that the driver would refuse without it."""
+        """Refuses a launch that the driver would refuse, with a message that gives the limit."""
         context, name, units = self.context, self.name, math.prod(dim)
         if units > (most := self.get("MAX_THREADS_PER_BLOCK")):
             raise ArgumentValueError(f"dim {dim} is over the limit of {most} units for {name}")
@@ -166,6 +173,7 @@ class Function:
         arguments = f"stream.config, function, None, {'stream.parameters' if size else None}"
         lines = [
             "stream = queue.handle",
+            "if stream.is_shared: keep_loaded(module)",
             *["asked = launcher._attributes"] * attributes,
             f"pack_into(stream.buffer, 0, {', '.join([*fields, *values])})",
             f"if code := launch({arguments}): retry(code, {arguments})",
@@ -175,11 +183,13 @@ class Function:
             "launch": library().cuLaunchKernelEx,
             "function": ctypes.byref(ctypes.c_char.from_address(int(self.handle))),
             "retry": self._retry,
+            "module": self.module,
+            "keep_loaded": self.context.kept_modules.add,
         }
         return LaunchCode(lines, names, function=self)
 
     def _retry(self, code: int, *arguments: Any) -> None:
-        """A launch does not stop to see whether its context is this thread's."""
+        """Handles a failed launch. To save time, launches do not first make the context current."""
         if code in _NO_CONTEXT:
             code = self.context.attempt(library().cuLaunchKernelEx, *arguments)
         if not code:

@@ -29,7 +29,8 @@ class NativeReplay:
         self._queue = queue = self._stream._queue
         graph = call(_DOING, cu.cuGraphCreate, 0)
         self.handle: int | None = int(graph)
-        weakref.finalize(self, client._garbage.append, (cu.cuGraphDestroy, graph)).atexit = False
+        garbage = (cu.cuGraphDestroy, graph)
+        weakref.finalize(self, client._dropped_graphs.append, garbage).atexit = False
         if any(isinstance(node, Branch) for node in nodes):
             client._helper("condition")
         # Freeing memory waits for the whole device, which no thread may do during a capture.
@@ -37,13 +38,13 @@ class NativeReplay:
             queue.run(lambda: self._build(graph, nodes))
         self._ready = ready = call(_DOING, cu.cuGraphInstantiate, graph, _USE_NODE_PRIORITY)
         garbage = (cu.cuGraphExecDestroy, ready)
-        weakref.finalize(self, client._garbage.append, garbage).atexit = False
+        weakref.finalize(self, client._dropped_graphs.append, garbage).atexit = False
 
     def __call__(self) -> None:
         queue = self.client._current.get()
         launch = self.context.cu.cuGraphLaunch
+        queue.upstream.add(self._queue)  # its kernels report their faults there
         self.context.call("replay a graph", launch, self._ready, queue.handle.address)
-        queue.upstream.add(self._queue)
 
     def _build(self, graph: Any, nodes: list[Node]) -> None:
         call, cu = self.context.call, self.context.cu
@@ -73,7 +74,7 @@ class NativeReplay:
             self._capture(graph, after, stretch)
 
     def _edges(self, after: list[Any]) -> list[Any] | None:
-        """Plain ones. The bindings for CUDA 12.8 do not take None for that."""
+        """Default edges from those nodes. The bindings for CUDA 12.8 do not take None for them."""
         return [self.context.cu.CUgraphEdgeData() for _ in after] or None
 
     def _decide(self, handle: int, branch: Branch) -> None:

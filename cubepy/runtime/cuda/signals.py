@@ -24,6 +24,7 @@ def submit_batch(client: CudaClient, queue: Queue, batch: list[MemoryOperation])
         raise FeatureNotSupported(
             f"{client.name} cannot flush remote writes", "CU_STREAM_WAIT_VALUE_FLUSH"
         )
+    # The batch is cut before each wait, so that the host can hold it there.
     starts = [n for n, operation in enumerate(batch) if operation.comparison or not n]
     for start, end in zip(starts, [*starts[1:], len(batch)], strict=True):
         if batch[start].comparison:
@@ -33,8 +34,9 @@ def submit_batch(client: CudaClient, queue: Queue, batch: list[MemoryOperation])
 
 
 def _may_end(client: CudaClient, queue: Queue, wait: MemoryOperation) -> bool:
+    """Whether the wait should go to the driver now. docs/cuda.md lists the cases."""
     memory = wait.cell._memory
-    if client._holds_nothing or memory.foreign:
+    if client._releasers or memory.foreign:
         return True
     if memory.signal is not None and not client._passed(memory.signal):
         return True
@@ -58,10 +60,10 @@ def _issue(client: CudaClient, queue: Queue, operations: list[MemoryOperation]) 
         fields.flags = operation.flags & FLUSH | COMPARISONS.index(operation.comparison or ">=")
         entries.append(entry)
     arguments = (queue.handle.address, len(entries), entries, 0)
+    if any(operation.comparison for operation in operations):
+        queue.note_device_wait()
     client._call("start memory operations", cu.cuStreamBatchMemOp, *arguments)
     for operation in operations:
         memory = operation.cell._memory
-        if operation.comparison:
-            queue.note_device_wait()
-        else:
+        if not operation.comparison:
             memory.posted = (memory.posted or {}) | {operation.cell._address: operation.bits}

@@ -30,12 +30,17 @@ def pinned(context: Context, size: int) -> int:
 
 
 class _Stage:
-    """Pinned room for data, then for the table that says what to put there."""
+    """A staging buffer in pinned memory: room for data, then a table of the ranges to copy in."""
 
     def __init__(self, context: Context) -> None:
         size = _DATA_BYTES + _ROWS * _ROW_BYTES
         self.address = pinned(context, size)
         self.bytes = bytes_at(self.address, size)
+
+
+# A stage; its table, with a source, destination and size for each row; and for each row the number
+# of its tensor, and its start and end in the stage.
+_Batch = tuple[_Stage, list[int], list[tuple[int, int, int]]]
 
 
 class Reader:
@@ -44,10 +49,25 @@ class Reader:
         self._stages: deque[_Stage] = deque()
 
     def read(self, stream: int, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
+        """Waits for the stream, and gives the bytes that each tensor spans."""
+        batches: list[_Batch] = []
+        try:
+            return self._read(stream, tensors, batches)
+        except BaseException:
+            if batches:  # copies into the stages may still be on their way
+                self.context.attempt(self.context.cu.cuStreamSynchronize, stream)
+            self._recycle(batches)
+            raise
+
+    def _recycle(self, batches: list[_Batch]) -> None:
+        while batches:
+            self._stages.append(batches.pop()[0])
+
+    def _read(
+        self, stream: int, tensors: Sequence[Tensor[Any]], batches: list[_Batch]
+    ) -> list[NDArray]:
         call, cu = self.context.call, self.context.cu
         spans: list[Any] = [None] * len(tensors)
-        # For each stage: its table, and the tensor, start and end of each row.
-        batches: list[tuple[_Stage, list[int], list[tuple[int, int, int]]]] = []
         at, direct = _DATA_BYTES, []
         for n, tensor in enumerate(tensors):
             size = tensor._last - tensor._first
@@ -76,7 +96,7 @@ class Reader:
             data = stage.bytes[: places[-1][2]].copy()
             for n, start, end in places:
                 spans[n] = data[start:end]
-            self._stages.append(stage)
+        self._recycle(batches)
         return spans
 
     def _stage(self) -> _Stage:

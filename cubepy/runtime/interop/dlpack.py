@@ -80,7 +80,7 @@ def _contents(capsule: Any) -> tuple[_Tensor, int]:
 
 
 def read(capsule: Any) -> Described:
-    """The capsule stays unused, so that dropping it calls its maker's deleter."""
+    """What a capsule describes. It is not marked as used, so dropping it calls its deleter."""
     tensor, flags = _contents(capsule)
     item = _DECODED.get((tensor.code, tensor.bits))
     if item is None or tensor.lanes != 1:
@@ -95,6 +95,8 @@ def read(capsule: Any) -> Described:
 
 
 class _Exposed:
+    """Shows the items to NumPy as unsigned integers, since it cannot describe every dtype."""
+
     def __init__(self, items: Described) -> None:
         size, self.owner = items.dtype.itemsize, items.owner
         self.__array_interface__ = {
@@ -112,7 +114,7 @@ def as_array(items: Described) -> np.ndarray[Any, Any]:
 
 
 def write(items: Described, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
-    """NumPy makes the capsule, since its deleter is native and safe to call at any time."""
+    """A capsule. NumPy makes it, since NumPy's deleter is native and safe to call at any time."""
     if (item := scalar_type(items.dtype)) is None:
         raise BufferError(f"DLPack cannot describe items of {items.dtype}")
     capsule = np.asarray(_Exposed(items)).__dlpack__(max_version=max_version)

@@ -53,8 +53,8 @@ def to_dlpack(
     if min(steps, default=0) < 0 and _is_called_by_torch():  # it would abort the process
         raise BufferError("torch cannot take a tensor with negative strides: use .contiguous()")
     if device[0] == dlpack.CUDA:
-        lender = tensor._memory.foreign  # all work on the memory is in order with its stream
-        if lender is None or lender.backlog or int(lender.handle) != stream:
+        foreign = tensor._memory.foreign  # all work on the memory is already ordered with it
+        if foreign is None or foreign.backlog or int(foreign.handle) != stream:
             cast("CudaClient", client)._share(tensor._memory, stream)
     else:
         queue = client._current.get()

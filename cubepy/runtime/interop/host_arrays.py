@@ -1,4 +1,8 @@
-"""NumPy arrays as the arguments of one launch."""
+"""NumPy arrays as the arguments of one launch.
+
+The CPU uses an array where it lies. A GPU gets a copy, and arrays that overlap on the host share
+one, so that the kernel sees the same aliasing. Written arrays are copied back afterwards.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,9 @@ from cubepy.runtime import waiting
 from cubepy.runtime.conversions import NDArray, is_worth_packing, storage_dtype
 from cubepy.runtime.interop.importing import is_regular
 from cubepy.runtime.memory import Memory
+from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
+from cubepy.support.interrupts import to_completion
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
@@ -23,7 +29,7 @@ _OVERLAP_EFFORT: Any = 100_000
 
 
 class HostArrays:
-    """Lends arrays to a client, with their strides and overlaps, and takes the results back."""
+    """Makes `tensors` of the arrays, which are keyed by their places among the arguments."""
 
     def __init__(self, client: Client, arrays: dict[int, NDArray]) -> None:
         self.client, self.arrays = client, arrays
@@ -41,15 +47,19 @@ class HostArrays:
         original, array = self.arrays[n], self.usable[n]
         why = "" if original.flags.writeable else "read-only"
         why = why if original.dtype.isnative else "byte-swapped"
-        if self._irregular and not why and any(self._is_parted(n, other) for other in self.arrays):
+        if (
+            self._irregular
+            and not why
+            and any(self._lost_aliasing(n, other) for other in self.arrays)
+        ):
             why = "in the memory of another argument, and one of them is misaligned or byte-swapped"
         strides = tuple(stride // array.itemsize for stride in array.strides)
         self.tensors[n] = Tensor(
             self.client, memory, address, array.dtype, array.shape, strides, why
         )
 
-    def _is_parted(self, n: int, other: int) -> bool:
-        """Whether two arrays have items in common, and what stands for them has not."""
+    def _lost_aliasing(self, n: int, other: int) -> bool:
+        """Whether two arrays have items in common, but no longer do once one has been copied."""
         a, b = self.arrays[n], self.arrays[other]
         is_copied = n in self._irregular or other in self._irregular
         return is_copied and self.usable[n] is not self.usable[other] and have_common_items(a, b)
@@ -73,6 +83,12 @@ class HostArrays:
     def finish(self, written: Collection[int]) -> None:
         """Waits for the launch, puts its results in the arrays, and raises its fault."""
         queue = self.client._current.get()
+        if queue.backlog or queue.may_block:  # Ctrl-C must be able to end this wait
+            queue.wait_unlocked()
+        to_completion(lambda: self._copy_back(queue, written))  # all of the results, or none
+        waiting.report(queue)
+
+    def _copy_back(self, queue: Queue, written: Collection[int]) -> None:
         back = [n for n in self.copied if n in written]
         for n, span in zip(
             back, waiting.fetch(queue, [self.tensors[n] for n in back]), strict=True
@@ -84,11 +100,10 @@ class HostArrays:
         for n in self.arrays:
             if n in written and self.usable[n] is not self.arrays[n]:
                 self.arrays[n][...] = self.usable[n]
-        waiting.report(queue)
 
 
 def have_common_items(a: Any, b: Any) -> bool:
-    """It is true, too, where that takes too long to find out."""
+    """Whether two arrays share memory. If that takes too long to find out, it assumes so."""
     try:
         return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
@@ -122,6 +137,7 @@ def _bounds(array: NDArray) -> tuple[int, int]:
 
 
 def _bytes_from_lowest(array: NDArray, size: int) -> NDArray:
+    """A view of `size` bytes, from the lowest address that the array covers."""
     lowest = np.asarray(array)[
         (*(slice(-1, None) if s < 0 else slice(1) for s in array.strides), None)
     ]
@@ -129,6 +145,7 @@ def _bytes_from_lowest(array: NDArray, size: int) -> NDArray:
 
 
 def _overlapping(arrays: dict[int, NDArray]) -> list[list[int]]:
+    """The arrays' keys, in groups whose ranges of addresses overlap, lowest first."""
     groups: list[list[int]] = []
     reach = -1
     for (low, high), n in sorted((_bounds(array), n) for n, array in arrays.items()):

@@ -1,7 +1,8 @@
-"""Shares memory with other libraries, in both directions, in order with their streams."""
+"""Makes tensors of other libraries' arrays, with no copy and in order with their streams."""
 
 from __future__ import annotations
 
+import functools
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from cubepy.runtime.conversions import NDArray, storage_dtype
 from cubepy.runtime.interop import dlpack
 from cubepy.runtime.interop.dlpack import LEGACY_STREAM as LEGACY_STREAM
 from cubepy.runtime.interop.dlpack import Described
-from cubepy.runtime.interop.pytorch import described_by_torch, is_torch, torch_streams
+from cubepy.runtime.interop.pytorch import described_by_torch, is_torch, mark_written, torch_streams
 from cubepy.runtime.memory import Imported, Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor, contiguous_strides
@@ -49,11 +50,18 @@ def from_dlpack(x: Any) -> Tensor[Any]:
             "copy it with client.array()"
         )
     storage_dtype(found.dtype)  # refuses what no tensor can hold
-    return view_of(devices.client("cpu"), found, found)
+    return _linked(view_of(devices.client("cpu"), found, found), x)
+
+
+def _linked(view: Tensor[Any], x: Any) -> Tensor[Any]:
+    """If `x` is torch's, it makes every write through the view known to autograd."""
+    if is_torch(x):
+        view._memory.on_write = functools.partial(mark_written, x)
+    return view
 
 
 def view_of(client: Client, array: NDArray, owner: Any) -> Tensor[Any]:
-    """Of a regular array. With no owner, it does not keep the memory alive."""
+    """A tensor on the memory of an array that `is_regular`. Only `owner` keeps that alive."""
     why = "" if array.flags.writeable else "read-only"
     memory = Memory(owner, array.ctypes.data, array.nbytes, why)
     strides = tuple(stride // array.itemsize for stride in array.strides)
@@ -65,7 +73,7 @@ def offers_memory(x: Any) -> bool:
 
 
 def is_regular(array: NDArray) -> bool:
-    """Whether its items lie in their natural places, in the machine's byte order."""
+    """Whether a kernel can use it as it is: aligned, with strides of whole items, not swapped."""
     size = max(array.itemsize, 1)
     in_place = array.flags.aligned and not any(stride % size for stride in array.strides)
     return in_place and array.dtype.isnative
@@ -73,17 +81,20 @@ def is_regular(array: NDArray) -> bool:
 
 @untraced
 def imported(x: Any) -> tuple[Tensor[Any] | NDArray, int | None]:
-    """A view of a foreign array, and its library's CUDA stream, if that is known.
+    """A view of another library's array: a tensor if it is on CUDA, else a NumPy array.
 
-    Work on a stream that is not known comes before the current queue's.
+    With it comes the CUDA stream that the library is using, or None if it does not tell. In that
+    case the library has been asked to order its work before the default stream's.
     """
     if isinstance(x, Tensor):
         return x, LEGACY_STREAM
     try:
         if is_torch(x):
             if (outer := operator_context.current.get()) is not None:
-                return outer.import_array(x), LEGACY_STREAM
-            return from_torch(x, x) if x.is_cuda else from_torch_on_host(x), LEGACY_STREAM
+                found = outer.import_array(x)
+            else:
+                found = from_torch(x, x) if x.is_cuda else from_torch_on_host(x)
+            return _linked(found, x) if isinstance(found, Tensor) else found, LEGACY_STREAM
         interface = _interface_of(x)
         if interface is not None and ("stream" in interface or not hasattr(x, "__dlpack__")):
             return _from_interface(x, interface), interface.get("stream") or LEGACY_STREAM
@@ -116,7 +127,7 @@ def _interface_of(x: Any) -> dict[str, Any] | None:
 def _capsule(x: Any, **options: Any) -> Any:
     try:
         return x.__dlpack__(max_version=dlpack.VERSION, **options)
-    except TypeError:  # it is older than versions
+    except TypeError:  # the library predates DLPack 1.0
         return x.__dlpack__(**options)
 
 
@@ -137,7 +148,7 @@ def _from_interface(x: Any, interface: dict[str, Any]) -> Tensor[Any]:
     return _on_cuda(client, items, client._default)
 
 
-def _on_cuda(client: CudaClient, items: Described, lender: Queue) -> Tensor[Any]:
+def _on_cuda(client: CudaClient, items: Described, foreign: Queue) -> Tensor[Any]:
     if items.address % items.dtype.alignment:
         raise ArgumentValueError(f"this array's address is not aligned for {items.dtype}")
     why = "read-only" if items.read_only else ""
@@ -147,16 +158,17 @@ def _on_cuda(client: CudaClient, items: Described, lender: Queue) -> Tensor[Any]
         client._pool.release_imports()
         memory = Imported(items.owner, items.address, 0, why)
         memory.pool = client._pool
-    memory.share_with(lender)
+    memory.share_with(foreign)
     return Tensor(client, memory, items.address, items.dtype, items.shape, items.strides)
 
 
 def torch_queue(index: int) -> Queue:
+    """The queue for the stream that torch is now using on that GPU."""
     return cuda_client(index)._adopt_stream(torch_streams()(index))
 
 
 def from_torch(x: Any, owner: Any, read_only: bool = False) -> Tensor[Any]:
-    """For a CUDA tensor. With no owner, the view is good only for work ordered with torch's."""
+    """A view of a CUDA tensor. With no owner, it is safe only in order with torch's stream."""
     items, index = described_by_torch(x, owner, read_only), x.get_device()
     return _on_cuda(cuda_client(index), items, torch_queue(index))
 

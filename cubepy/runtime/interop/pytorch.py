@@ -8,9 +8,9 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from cubepy.errors import ArgumentValueError
+from cubepy.errors import ArgumentValueError, LaunchError
 from cubepy.runtime.conversions import torch_dtype
 from cubepy.runtime.interop.dlpack import Described
 
@@ -21,17 +21,19 @@ def is_torch(x: Any) -> bool:
 
 @functools.cache
 def torch_streams() -> Callable[[int], int]:
-    """What gives the stream that torch is using on a device."""
+    """A function from a GPU's index to the `CUstream` that torch is using on it."""
     torch = sys.modules["torch"]
     quick = getattr(torch._C, "_cuda_getCurrentRawStream", None)
     return quick or (lambda index: int(torch.cuda.current_stream(index).cuda_stream))
 
 
 def has_no_memory(x: Any) -> bool:
+    """Whether it is one of the stand-ins with which torch traces a function."""
     return bool(x.is_meta or x._python_dispatch or sys.modules["torch"]._is_functional_tensor(x))
 
 
 def described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
+    """Where a torch tensor's items lie. It refuses one whose memory does not hold its values."""
     if has_no_memory(x):
         raise ArgumentValueError(
             f"this {type(x).__name__} has no memory of its own. Where torch traces a function, "
@@ -45,3 +47,37 @@ def described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
     if all(shape) and not (address and last * dtype.itemsize < x.untyped_storage().nbytes()):
         raise ArgumentValueError("this torch tensor's storage has been freed, or is too small")
     return Described(address, dtype, shape, strides, read_only, owner)
+
+
+def mark_written(x: Any) -> None:
+    """Tells autograd that cubepy writes the tensor, as torch's in-place operators do.
+
+    A backward pass that needs its old value then raises torch's error for a changed tensor.
+    """
+    torch = sys.modules["torch"]
+    torch._C._increment_version((x,))  # the public wrapper would double the cost
+    if x.requires_grad and torch.is_grad_enabled():
+        whole = x if x._base is None else x._base
+        if whole.grad_fn is not None:
+            _overwritten().apply(x)
+
+
+@functools.cache
+def _overwritten() -> Any:
+    class Overwritten(sys.modules["torch"].autograd.Function):  # type: ignore[misc]
+        """Without this node, autograd would differentiate the value that the kernel replaced."""
+
+        @staticmethod
+        def forward(ctx: Any, x: Any) -> Any:
+            ctx.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(ctx: Any, *_: Any) -> NoReturn:
+            raise LaunchError(
+                "this gradient passes through a tensor that cubepy overwrote, and autograd cannot "
+                "differentiate that: launch from a cubepy.torch.custom_op that has a backward, or "
+                "under torch.no_grad() if the gradient should ignore the change"
+            )
+
+    return Overwritten

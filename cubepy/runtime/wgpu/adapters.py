@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import glob
 import os
 import re
 import sys
@@ -13,10 +14,12 @@ from typing import Any
 from cubepy.codegen.targets import spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
+from cubepy.runtime.backend import NoDevice
 from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _NVIDIA = 0x10DE
+_DEVICE_FILES = "/dev/dri/renderD*"
 _starting = new_lock()
 _VULKAN = (
     "install your GPU's Vulkan driver, or Mesa's software one "
@@ -53,7 +56,7 @@ def _quiet_without_a_display() -> Iterator[None]:
 
 
 def _skip_reparsing(ffi: Any) -> None:
-    """For each new name of a type cffi parses all of wgpu's again, which doubles the start-up."""
+    """Halves wgpu's start-up. cffi would parse all of its typedefs again for each new type name."""
     from cffi import model
 
     parse, known = ffi._parser.parse_type, ffi._parser._declarations
@@ -69,7 +72,7 @@ def _skip_reparsing(ffi: Any) -> None:
 
 
 def adapters() -> list[Any]:
-    """Hardware first. OpenGL is left out: it has no planes and no 64-bit types."""
+    """The adapters, hardware first. OpenGL is left out: it has no planes or 64-bit types."""
     with _starting:
         found, process = _enumerated()
     if process != os.getpid():
@@ -94,7 +97,7 @@ def _enumerated() -> tuple[list[Any], int]:
         found = wgpu.gpu.enumerate_adapters_sync()
     found = [adapter for adapter in found if "GL" not in adapter.info["backend_type"]]
     if not found:
-        raise DeviceError(f"wgpu found no adapter: {_DRIVERS.get(sys.platform, _VULKAN)}")
+        raise NoDevice(f"wgpu found no adapter: {_DRIVERS.get(sys.platform, _VULKAN)}")
     found.sort(key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3)
     return found, os.getpid()
 
@@ -103,8 +106,22 @@ def is_hardware(adapter: Any) -> bool:
     return bool(adapter.info["adapter_type"] != "CPU")
 
 
+def hardware_count() -> int:
+    """How many adapters are GPUs. It raises if the system shows a GPU and wgpu cannot see it."""
+    try:
+        count = sum(map(is_hardware, adapters()))
+    except NoDevice:
+        count = 0
+    if not count and (files := sorted(glob.glob(_DEVICE_FILES))):
+        raise DeviceError(
+            f"wgpu found no adapter for the GPU at {files[0]}: install its Vulkan driver, and "
+            "check that this user may open that file"
+        )
+    return count
+
+
 def plane_size(adapter: Any) -> int | None:
-    """wgpu does not pass on the driver's figure, but these devices have only one."""
+    """The size of a plane, for the devices that have only one. wgpu does not report it."""
     if "subgroup" not in adapter.features:
         return None
     if vectors := re.fullmatch(r"llvmpipe .*\b(\d+) bits\)", adapter.info["device"]):

@@ -1,8 +1,9 @@
-"""Decides when gathered work is submitted, which idles a GPU for some 20 microseconds.
+"""Decides when gathered commands are submitted. A submission idles a GPU for some 20 microseconds.
 
-A lone load of work goes at once. Loads in quick succession go in batches of 1, 2, 4..., so that the
-device has earlier ones to do meanwhile. A display's watchdog ends a batch that takes seconds, so
-batches grow only while waits show that loads are quick.
+A "load" is enough work to be worth a submission. One that comes alone is submitted at once. Loads
+in quick succession are submitted in batches of 1, 2, 4..., so that the device has earlier ones to
+do meanwhile. A display driver's watchdog kills a batch that takes seconds, so batches grow only
+while waits show that the loads are quick.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ class Batching:
         self._held, self._batch = 0, 1
 
     def is_due(self) -> bool:
-        """Counts one more load."""
+        """Counts one more load, and says whether to submit now."""
         now = self._clock()
         if not self._loads:
             self._first = now
@@ -39,6 +40,7 @@ class Batching:
         return True
 
     def caught_up(self) -> None:
+        """Notes that a wait has just seen the device finish everything."""
         if loads := self._loads:
             self.is_quick = self._clock() - self._first < _QUICK * loads
             self._loads = self._held = 0

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+import weakref
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +22,7 @@ from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.queues import Purpose
 from cubepy.runtime.tensor import Tensor
 from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, plane_size, target_of
+from cubepy.runtime.wgpu.adapters import hardware_count as hardware_count
 from cubepy.support.arithmetic import round_up
 
 if TYPE_CHECKING:
@@ -29,17 +32,13 @@ if TYPE_CHECKING:
 _SPACING = 1 << 44  # between the made-up addresses of buffers
 _TIMESTAMPS = "timestamp-query"
 _SLOT_BYTES = 1 << 18
-_HELD_BACK = 1 << 200  # more than any launch's load
+_HELD_BACK = 1 << 200  # taken off the load for a while, so that no launch causes a submission
 # Operations that are worth a submission of their own: some hundreds of microseconds.
 _HARDWARE_LOAD, _SOFTWARE_LOAD = 1 << 31, 1 << 23
 
 
 def device_count() -> int:
     return len(adapters())
-
-
-def hardware_count() -> int:
-    return sum(map(is_hardware, adapters()))
 
 
 def open_device(index: int) -> Client:
@@ -51,7 +50,7 @@ class WgpuClient(GpuClient):
     _upload_unit = 4
 
     def __init__(self, index: int) -> None:
-        from cubepy.runtime.wgpu import clock, native
+        from cubepy.runtime.wgpu import clock, native  # they import wgpu, which is slow
 
         adapter = adapters()[index]
         limits = self._limits = adapter.limits
@@ -61,7 +60,8 @@ class WgpuClient(GpuClient):
         self._clock = clock.Clock(self._device, _TIMESTAMPS in features)
         self._alignment: int = max(limits["min-storage-buffer-offset-alignment"], WIDE_ACCESS)
         self._addresses = itertools.count(_SPACING, _SPACING)
-        self._pipelines: list[Pipeline] = []
+        self._pipelines: weakref.WeakSet[Pipeline] = weakref.WeakSet()
+        self._dropped_groups: deque[dict[Hashable, Any]] = deque()  # of pipelines that are gone
         self._slot_buffer: Any = None
         self._batch_load = _HARDWARE_LOAD if is_hardware(adapter) else _SOFTWARE_LOAD
         most = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"])
@@ -87,9 +87,18 @@ class WgpuClient(GpuClient):
     def _free_blocks(self, blocks: Sequence[Block]) -> None:
         with self._device.lock:
             self._device.flush()
-            for pipeline in self._pipelines:
-                pipeline.forget_groups()
+            # A bind group keeps its buffers alive.
+            self._release_groups([pipeline.groups for pipeline in self._pipelines])
             self._device.release([block.handle[0] for block in blocks])
+
+    def _release_groups(self, of_live_pipelines: Sequence[dict[Hashable, Any]] = ()) -> None:
+        """Releases these bind groups, and those of dropped pipelines. Hold the device's lock."""
+        from cubepy.runtime.wgpu.pipelines import release_groups
+
+        for groups in of_live_pipelines:
+            release_groups(groups)
+        while self._dropped_groups:
+            release_groups(self._dropped_groups.pop())
 
     def _reach(self, tensor: Tensor[Any]) -> tuple[int, int]:
         """wgpu refuses one buffer bound for reading and for writing, even in ranges apart."""
@@ -99,7 +108,7 @@ class WgpuClient(GpuClient):
         return tensor._address - (tensor._first - tensor._first % self._alignment)
 
     def _binding(self, tensor: Tensor[Any]) -> tuple[Any, int, int]:
-        """To the end of the buffer, so that it depends only on where the tensor starts."""
+        """A buffer, offset and size. It runs to the buffer's end, so views can share a binding."""
         (buffer, size), start = tensor._memory.handle, tensor._first - tensor._memory.address
         start -= start % self._alignment
         return buffer, start, size - start
@@ -147,7 +156,7 @@ class WgpuClient(GpuClient):
     def _upload(self, memory: Memory, start: int, data: NDArray) -> None:
         whole = data.size & -4
         self._device.write(memory.handle[0], start, data[:whole])
-        if whole < data.size:  # the end of the memory, after which its buffer has room
+        if whole < data.size:  # only at the end of the memory, where the block has room to spare
             self._device.write(memory.handle[0], start + whole, np.resize(data[whole:], 4))
 
     def _download(self, tensors: Sequence[Tensor[Any]]) -> list[NDArray]:
@@ -189,5 +198,9 @@ class WgpuClient(GpuClient):
     def _launch_code(self, program: Program, call: Call) -> LaunchCode:
         from cubepy.runtime.wgpu.pipelines import Pipeline
 
-        self._pipelines.append(pipeline := Pipeline(self, program, len(call.tensors)))
+        pipeline = Pipeline(self, program, len(call.tensors))
+        with self._device.lock:
+            self._device.flush()  # commands keep their pipelines alive, dropped or not
+            self._release_groups()
+            self._pipelines.add(pipeline)
         return pipeline.launch_code(call)

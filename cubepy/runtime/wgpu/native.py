@@ -2,6 +2,10 @@
 
 wgpu-py checks and converts each argument, which costs many times what the call itself does.
 Commands gather in one encoder until something needs them to have been submitted.
+
+An encoder holds launches that have already returned, and wgpu gives each handle only once. So every
+call that opens, finishes or submits one stores its result `atomically`, where Ctrl-C cannot part
+the two.
 """
 
 from __future__ import annotations
@@ -12,17 +16,19 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
 import wgpu
-from wgpu.backends.wgpu_native._api import GPUShaderModule, ffi, lib, libf
+from wgpu.backends.wgpu_native._api import GPUShaderModule, error_handler, ffi, lib, libf
 
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.wgpu.batching import Batching
 from cubepy.support.arithmetic import next_power_of_two
+from cubepy.support.interrupts import atomically, storing
 from cubepy.support.locks import new_lock
 
 __all__ = ["Device", "ffi", "lib"]
@@ -33,9 +39,11 @@ _SMALLEST_STAGE, _LARGEST_STAGE = 64 << 10, 32 << 20
 _MOST_IN_FLIGHT = 64  # submissions, after which the host waits for the oldest
 _MOST_UPLOADED = 64 << 20  # bytes, which wgpu holds a copy of until they are submitted and done
 
-_mappings: dict[int, SimpleQueue[int]] = {}  # each gets its status
+_mappings: dict[int, SimpleQueue[int]] = {}  # for each read in progress: where its status goes
 _numbers = itertools.count(1)
-_interrupts: dict[int, BaseException] = {}  # by thread
+_interrupts: dict[
+    int, BaseException
+] = {}  # by thread: raised in a callback, and yet to be passed on
 
 
 def _note_mapped(status: int, message: Any, number: Any, _: Any) -> None:
@@ -56,7 +64,7 @@ _mapped = ffi.callback(
 
 
 def _skip_exit_handlers() -> None:
-    """NVIDIA's would wait for its threads too, or abort. They run after Python's own."""
+    """Skips the C library's exit handlers, since NVIDIA's hang or abort in a forked child."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "on_exit"):  # glibc's; the last to be registered runs first
         libc.on_exit(libc._exit, None)
@@ -73,19 +81,20 @@ class Device:
         self.handle, self.queue = self.device._internal, self.device.queue._internal
         self.lock = new_lock()
         self.encoder: Any = None
-        self.compute: Any = None  # the open pass
-        self.pipeline: Any = None  # that is set in it
+        self.compute: Any = None  # the encoder's open compute pass
+        self.pipeline: Any = None  # the pipeline that is set in that pass
+        self._finished: Any = None  # a command buffer that is yet to be submitted
         self.load = 0  # a guess at the operations in the encoder
         self.batching = Batching()
         self.batch = 1  # which submission the encoder will be
-        self.slots_used = 0
-        self._uploaded = 0
-        self._done = 0  # the latest batch known to be
+        self.slots_used = 0  # bytes of the buffer of scalar arguments, for this submission
+        self._uploaded = 0  # bytes written since the last submission
+        self._done = 0  # the latest batch that is known to be done
         self._in_flight: deque[int] = deque([0], _MOST_IN_FLIGHT)
-        self._stages: dict[int, deque[Any]] = {}
+        self._stages: dict[int, deque[Any]] = {}  # spare staging buffers for reads, by size
 
     def abandon(self) -> None:
-        """In a forked child, where releasing the device would wait for threads that are gone."""
+        """For a forked child: releasing the device there would wait for threads that are gone."""
         self.device._internal = self.device.queue._internal = self.device._poller = None
         _skip_exit_handlers()
 
@@ -104,7 +113,7 @@ class Device:
         self.wait(self._in_flight[-1])
 
     def shader(self, binary: bytes) -> Any:
-        """With none of naga's bounds and loop checks, since cubepy makes its own."""
+        """Loads SPIR-V with none of naga's bounds and loop checks, since cubepy makes its own."""
         words = ffi.from_buffer("uint32_t[]", binary)
         source = ffi.new("WGPUShaderSourceSPIRV *", {"codeSize": len(words), "code": words})
         source.chain.sType = lib.WGPUSType_ShaderSourceSPIRV
@@ -128,27 +137,32 @@ class Device:
     def commands(self) -> Any:
         """The encoder, outside any pass. Hold the lock."""
         if (compute := self.compute) is not None:
-            # No Python code runs between these two, so Ctrl-C cannot part them.
-            self.compute = self.pipeline = None
-            lib.wgpuComputePassEncoderEnd(compute)
+            self.pipeline = None
+            end = partial(lib.wgpuComputePassEncoderEnd, compute)
+            atomically(partial(setattr, self, "compute", None), end)
             lib.wgpuComputePassEncoderRelease(compute)
         if self.encoder is None:
             self.encoder = lib.wgpuDeviceCreateCommandEncoder(self.handle, ffi.NULL)
         return self.encoder
 
+    def _begin_pass(self, descriptor: Any) -> None:
+        begin = lib.wgpuCommandEncoderBeginComputePass
+        atomically(storing(self, "compute", begin, self.commands(), descriptor))
+
     def use(self, pipeline: Any) -> None:
-        """Hold the lock."""
+        """Sets the pipeline of the next dispatches, in a pass that it opens. Hold the lock."""
         if self.compute is None:
-            self.compute = lib.wgpuCommandEncoderBeginComputePass(self.commands(), ffi.NULL)
+            self._begin_pass(ffi.NULL)
+        self.pipeline = None  # neither the old one nor the new, if this is interrupted
         lib.wgpuComputePassEncoderSetPipeline(self.compute, pipeline._internal)
         self.pipeline = pipeline
 
     def timestamp(self, queries: Any, index: int) -> None:
-        """Hold the lock."""
+        """Adds an empty pass that writes the device's time to a query. Hold the lock."""
         fields = (ffi.NULL, queries._internal, lib.WGPU_QUERY_SET_INDEX_UNDEFINED, index)
         writes = ffi.new("WGPUPassTimestampWrites *", fields)
         descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
-        self.compute = lib.wgpuCommandEncoderBeginComputePass(self.commands(), descriptor)
+        self._begin_pass(descriptor)
         self.commands()
 
     def add_load(self, operations: int, most: int) -> None:
@@ -165,21 +179,36 @@ class Device:
     def flush(self) -> int:
         """Submits the commands so far, and gives what to wait for."""
         with self.lock:
+            if self._finished is not None:  # an earlier flush was interrupted
+                self._submit()
             if self.encoder is not None or self._uploaded:
-                if len(self._in_flight) == _MOST_IN_FLIGHT:  # first, or Ctrl-C would lose them
-                    self.wait(self._in_flight[0])
-                encoder, self.encoder = self.commands(), None
+                self._finish()
+                self._submit()
                 self.load = self._uploaded = self.slots_used = 0
-                try:
-                    finished = libf.wgpuCommandEncoderFinish(encoder, ffi.NULL)
-                except wgpu.GPUError as error:  # submitting these would abort the process
-                    raise DeviceError(f"wgpu refused a batch of launches: {error}") from None
-                finally:
-                    lib.wgpuCommandEncoderRelease(encoder)
-                self._in_flight.append(lib.wgpuQueueSubmitForIndex(self.queue, 1, [finished]))
-                lib.wgpuCommandBufferRelease(finished)
-                self.batch += 1
             return self._in_flight[-1]
+
+    def _finish(self) -> None:
+        encoder = self.commands()
+        error_handler.capture("finish")
+        finish = storing(self, "_finished", lib.wgpuCommandEncoderFinish, encoder, ffi.NULL)
+        atomically(partial(setattr, self, "encoder", None), finish)
+        refusal = error_handler.release("finish")
+        lib.wgpuCommandEncoderRelease(encoder)
+        if refusal:  # submitting these would abort the process
+            self._finished = None
+            raise DeviceError(f"wgpu refused a batch of launches: {refusal[1]}")
+
+    def _submit(self) -> None:
+        if len(self._in_flight) == _MOST_IN_FLIGHT:
+            self.wait(self._in_flight[0])
+        finished = self._finished
+        submitted = map(lib.wgpuQueueSubmitForIndex, [self.queue], [1], [[finished]])
+        atomically(
+            partial(setattr, self, "_finished", None),
+            partial(self._in_flight.extend, submitted),
+            partial(setattr, self, "batch", self.batch + 1),
+        )
+        lib.wgpuCommandBufferRelease(finished)
 
     def wait(self, submission: int) -> None:
         if submission:
@@ -190,7 +219,7 @@ class Device:
                 self.batching.caught_up()
 
     def has_done(self, batch: int) -> bool:
-        """wgpu can say without waiting only whether it has done everything."""
+        """Without waiting. wgpu can only tell whether all its work is done, so this may lag."""
         with self.lock:
             if batch > self._done:
                 self.flush()
@@ -200,13 +229,13 @@ class Device:
         return True
 
     def write_early(self, buffer: Any, start: int, data: Any) -> None:
-        """It lands before all commands that have not been submitted. Hold the lock."""
+        """A write that takes effect before all the commands not yet submitted. Hold the lock."""
         libf.wgpuQueueWriteBuffer(self.queue, buffer, start, ffi.from_buffer(data), len(data))
         self._uploaded += len(data)
 
     def write(self, buffer: Any, start: int, data: NDArray) -> None:
         with self.lock:
-            if self.encoder is not None:
+            if self.encoder is not None or self._finished is not None:
                 self.flush()
             for at in range(0, data.size, _LARGEST_STAGE):
                 self.write_early(buffer, start + at, data[at : at + _LARGEST_STAGE])
@@ -215,6 +244,7 @@ class Device:
 
     def read(self, ranges: Sequence[tuple[Any, int, int]]) -> list[NDArray]:
         """Waits for all work, and gives the bytes of each buffer, start and size."""
+        # Each piece is a buffer, a start in it, a start in the result, and a size.
         pieces, places, total = [], [], 0
         for buffer, start, size in ranges:
             lead = start & 3  # wgpu copies whole words
@@ -232,32 +262,43 @@ class Device:
         return [data[start:end] for start, end in places]
 
     def _read_window(self, pieces: list[tuple[Any, int, int, int]], low: int, out: NDArray) -> None:
-        capacity, high = max(next_power_of_two(out.size), _SMALLEST_STAGE), low + out.size
-        spare = self._stages.setdefault(capacity, deque())
-        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
+        """Fills `out` with the bytes from `low` on of the pieces, through one staging buffer."""
+        capacity = max(next_power_of_two(out.size), _SMALLEST_STAGE)
+        spare, number = self._stages.setdefault(capacity, deque()), next(_numbers)
         with self.lock:
             stage = spare.pop() if spare else self.buffer(capacity, _STAGING)
+        try:
+            self._copy_and_map(pieces, low, out.size, stage, number)
+            source = lib.wgpuBufferGetConstMappedRange(stage, 0, out.size)
+            out[:] = np.frombuffer(ffi.buffer(source, out.size), np.uint8)
+            lib.wgpuBufferUnmap(stage)
+        except BaseException:
+            lib.wgpuBufferRelease(stage)  # it may be mapped, or about to be
+            raise
+        finally:
+            _mappings.pop(number, None)
+        spare.append(stage)
+
+    def _copy_and_map(
+        self, pieces: list[tuple[Any, int, int, int]], low: int, size: int, stage: Any, number: int
+    ) -> None:
+        copy, high = lib.wgpuCommandEncoderCopyBufferToBuffer, low + size
+        outcome = _mappings[number] = SimpleQueue[int]()
+        with self.lock:
             encoder = self.commands()
-            for buffer, start, at, size in pieces:
-                if low <= at and at + size <= high:
-                    copy(encoder, buffer, start, stage, at - low, size)
-                elif (first := max(at, low)) < (last := min(at + size, high)):
+            for buffer, start, at, length in pieces:
+                if low <= at and at + length <= high:
+                    copy(encoder, buffer, start, stage, at - low, length)
+                elif (first := max(at, low)) < (last := min(at + length, high)):
                     copy(encoder, buffer, start + first - at, stage, first - low, last - first)
             submission = self.flush()
-            number, outcome = next(_numbers), SimpleQueue[int]()
-            _mappings[number] = outcome
             mode, cookie = lib.WGPUCallbackMode_AllowProcessEvents, ffi.cast("void *", number)
             callback = (ffi.NULL, mode, _mapped, cookie, ffi.NULL)
-            libf.wgpuBufferMapAsync(stage, wgpu.MapMode.READ, 0, out.size, callback)
+            libf.wgpuBufferMapAsync(stage, wgpu.MapMode.READ, 0, size, callback)
         status = None
         while status is None:  # another thread's poll may be running the callback
             self.wait(submission)
             with suppress(Empty):
                 status = outcome.get(timeout=0.001)
-        del _mappings[number]
         if status != lib.WGPUMapAsyncStatus_Success:
             raise DeviceError("cannot read from the device: it has been lost")
-        source = lib.wgpuBufferGetConstMappedRange(stage, 0, out.size)
-        out[:] = np.frombuffer(ffi.buffer(source, out.size), np.uint8)
-        lib.wgpuBufferUnmap(stage)
-        spare.append(stage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +23,15 @@ _KEPT_GROUPS = 1024
 _MOST_BATCHED = 256  # launches in one submission
 
 
+def release_groups(groups: dict[Hashable, Any]) -> None:
+    """Hold the device's lock. Commands that use a group keep it alive."""
+    while groups:
+        lib.wgpuBindGroupRelease(groups.popitem()[1])
+
+
 class Pipeline:
+    """It lives as long as the launch code that it gives, and so as long as its kernel."""
+
     def __init__(self, client: WgpuClient, program: Program, tensors: int) -> None:
         self.client, self.device, self.plan = client, client._device, program.plan
         plan, device = self.plan, self.device.device
@@ -30,8 +39,9 @@ class Pipeline:
         self.own = [binding.name for binding in plan.bindings[tensors:]]
         formats = layout(plan.slots)[0]
         self.slots = struct.Struct(formats + "x" * (-struct.calcsize(formats) % 8))
-        self.in_buffer = bool(plan.slots) and not plan.pushes_slots
-        self.groups: dict[Hashable, Any] = {}
+        self.in_buffer = bool(plan.slots) and not plan.pushes_slots  # the numbers, that is
+        self.groups: dict[Hashable, Any] = {}  # by the tensors' addresses, and the queue
+        weakref.finalize(self, client._dropped_groups.append, self.groups).atexit = False
         writable = [binding.writable for binding in plan.bindings]
         writable[tensors:tensors] = [False] * self.in_buffer
         if len(writable) > (most := client._limits["max-storage-buffers-per-shader-stage"]):
@@ -54,15 +64,11 @@ class Pipeline:
         except wgpu.GPUError as error:
             raise DeviceError(f"{client.name} refused {plan.kernel}: {error}") from None
 
-    def forget_groups(self) -> None:
-        while self.groups:
-            lib.wgpuBindGroupRelease(self.groups.popitem()[1])
-
     def bind(
         self, key: Hashable, tensors: tuple[Tensor[Any], ...], own: list[Tensor[Any]], slots_at: int
     ) -> Any:
         if len(self.groups) >= _KEPT_GROUPS:
-            self.forget_groups()
+            release_groups(self.groups)
         ranges = [self.client._binding(tensor) for tensor in (*tensors, *own)]
         if self.in_buffer:
             ranges.insert(len(tensors), (self.client._slots(), slots_at, self.slots.size))
@@ -91,7 +97,7 @@ class Pipeline:
             f"device.load += x * y * z * {plan.cost} + {least}",
             f"if device.load > {client._batch_load}: device.loaded()",
         ]
-        # Making a buffer takes locks that must come before the device's.
+        # The queue's buffers are made first, since that takes locks that precede the device's.
         lines = [f"queue.buffers[{name!r}]" for name in self.own]
         lines += ["with device.lock:", *(f"    {line}" for line in locked)]
         names = {
