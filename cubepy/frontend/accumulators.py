@@ -37,6 +37,7 @@ from cubepy.lang.types import Vector
 
 Assignment = TypeVar("Assignment", ast.Assign, ast.AugAssign)
 Place = tuple[Key, tuple[int, ...]]  # a variable or field, and the way to a number within it
+_NUMBERS = frozenset([Scalar, int, float])
 # These hand on one of their operands, so they never need more bits than it has.
 _CHOICES = frozenset(
     ["select", "min", "max", "fmin", "fmax", "cast", "neg", "abs", "tile_relabel", "tile_take"]
@@ -133,13 +134,11 @@ class _Checkpoint:
 
 def _lists(env: Environment) -> Iterator[Record]:
     """The lists within reach. Unlike all else, their length is not in the environment."""
-    pending, seen = [binding.value for binding in env.values()], set()
+    pending, seen = [b.value for b in env.values() if type(b.value) not in _NUMBERS], set()
     for value in pending:
-        if isinstance(value, Scalar):
-            continue
         if isinstance(value, Record) and value.cls is not Vector and value not in seen:
             seen.add(value)
-            pending += value.initial
+            pending += () if _NUMBERS.issuperset(map(type, value.initial)) else value.initial
             if value.cls is list:
                 yield value
         elif isinstance(value, tuple):
