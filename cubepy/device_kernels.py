@@ -1,4 +1,4 @@
-"""The kernels with which GPU clients fill and copy tensors."""
+"""The kernels with which GPU clients fill and copy tensors. `runtime/gpu.py` calls them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,11 @@ def count_up(destination: Tensor[Any]) -> None:
 
 
 def copy(destination: Tensor[Any], source: Tensor[Any]) -> None:
-    """Between tensors of one shape and dtype that do not overlap. It moves bits, as words."""
+    """Copies between tensors of one shape and dtype that do not overlap.
+
+    It copies words of up to 4 bytes, so any dtype will do. Axes that are contiguous with each other
+    in both tensors are merged first.
+    """
     pair = (destination, source)
     word = math.gcd(4, destination.dtype.itemsize, *(tensor._address for tensor in pair))
     words = destination.dtype.itemsize // word

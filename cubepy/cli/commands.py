@@ -30,7 +30,8 @@ from cubepy.codegen.manifest import SUFFIXES
 from cubepy.codegen.targets import DEFAULT_ARCH, PTX_ARCHS
 from cubepy.errors import CubeError
 from cubepy.launch.export import cpu_archs
-from cubepy.runtime.devices import Finding, opened, survey
+from cubepy.runtime import unreported
+from cubepy.runtime.devices import Finding, survey
 
 
 class _Commands(click.Group):
@@ -229,7 +230,7 @@ def _run_to_the_end(file: Path, arguments: tuple[str, ...]) -> None:
     except SystemExit as stop:
         if stop.code:
             raise
-    if not all([client._report_at_exit() for client in opened()]):
+    if unreported.report_all():
         sys.exit(1)
 
 

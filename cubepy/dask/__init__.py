@@ -1,4 +1,8 @@
-"""Runs a kernel over the blocks of Dask arrays. Dask does all the scheduling."""
+"""Runs a kernel over the blocks of Dask arrays. Dask does all the scheduling.
+
+This file checks the arguments and builds the graph, `block_jobs` is what a worker does with one
+block, and `device_locks` chooses each worker's device.
+"""
 
 from __future__ import annotations
 
@@ -148,7 +152,7 @@ def _bound(
     args: Sequence[Any],
     kwargs: dict[str, Any],
 ) -> dict[str, Any]:
-    """The arguments by name. A decorator may supply others, so none is missed until the launch."""
+    """The arguments by name. Missing ones are not refused here, since `@autotune` may give them."""
     name, supplied = kernel.__name__, [*results, *filter(None, [origin])]
     for key in (*supplied, *kwargs):
         if key not in parameters:
@@ -205,6 +209,7 @@ def _aligned(arrays: dict[str, Any]) -> list[Any]:
 def _check_cuts(
     parameters: dict[str, Parameter], names: list[str], whole: Any, depths: Any, edges: Any
 ) -> None:
+    """Refuses a bad depth or boundary, and blocks that would cut a vector in two."""
     reaches = [np.ravel(reach) for reach in depths.values()]
     if any(reach.dtype.kind not in "iu" or reach.min() < 0 for reach in reaches):
         raise ArgumentValueError(f"a depth is a whole number of 0 or more, unlike {depths}")

@@ -55,7 +55,7 @@ def _on_own_client(devices: tuple[str, ...], items: NDArray) -> Tensor[Any]:
 
 
 def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
-    """Dask's blocks are shared between tasks, so no kernel may write one."""
+    """A block as a tensor. Tasks share blocks, so it is read-only, or else a copy."""
     refuse_masked(items)
     items = np.require(items, items.dtype.newbyteorder("="), ["C", "A"])
     tensor = (
@@ -69,16 +69,18 @@ def _placed(client: Client, items: NDArray, writable: bool) -> Tensor[Any]:
 
 @dataclasses.dataclass(repr=False)
 class Job:
+    """One call of `map_blocks`: all that a worker needs besides the blocks."""
+
     kernel: Any
     parameters: dict[str, Parameter]
-    arrays: tuple[str, ...]
+    arrays: tuple[str, ...]  # the parameters that get blocks
     constants: dict[str, Any]
     results: dict[str, np.dtype[Any]]
     origin: str | None
-    starts: list[list[int]]
+    starts: list[list[int]]  # for each axis, the index at which each block begins
     tile: Shape | None
     launcher: Callable[[Shape], Callable[..., None]] | None
-    covered: list[set[int]] | None = None
+    covered: list[set[int]] | None = None  # see `_covered`; the first block works it out
 
     def __repr__(self) -> str:
         return f"this call of {self.kernel.__name__}"
@@ -147,6 +149,7 @@ def _covered(kernel: Any, result: str, values: dict[str, Any]) -> list[set[int]]
 
 
 def _with_any_strides(argument: Argument) -> Argument:
+    """Forgets that a tensor is contiguous, so that the IR keeps its indexes apart by axis."""
     if not isinstance(argument, TensorArgument) or argument.flat:
         return argument
     facts = argument.facts._replace(contiguous=False)
@@ -154,7 +157,7 @@ def _with_any_strides(argument: Argument) -> Argument:
 
 
 class Task:
-    """Holds the job as bytes, so that it means what it did when it was made, on any worker."""
+    """What Dask calls for each block. It pickles the job at once, to fix the kernel's globals."""
 
     def __init__(self, job: Job, devices: tuple[str, ...]) -> None:
         def upload(array: Tensor[Any] | Constant) -> tuple[Any, ...]:
@@ -176,6 +179,6 @@ class Task:
 
 @functools.lru_cache(maxsize=16)
 def _loaded(job: bytes) -> Job:
-    """Once in each worker, which then compiles and uploads the constants once."""
+    """Cached, so that a worker compiles the kernel and uploads the constants only once."""
     found: Job = pickle.loads(job)
     return found

@@ -1,4 +1,4 @@
-"""Shares a machine's devices out among worker processes, with no one in charge.
+"""Shares a machine's devices out among worker processes, with no coordinator.
 
 Each holds a lock file for its device. The system frees it when the process ends, however that
 happens, so a worker's replacement takes the device that is idle.
@@ -20,7 +20,7 @@ from cubepy.runtime.client import Client
 from cubepy.support.locks import after_fork, new_lock
 
 _lock = new_lock()
-_taken: dict[tuple[str, ...], tuple[str, Any]] = {}  # by the choices: a name, and its lock
+_taken: dict[tuple[str, ...], tuple[str, Any]] = {}  # for each list of choices: a device, its lock
 after_fork(_taken.clear)
 
 
@@ -35,6 +35,7 @@ def own_client(wanted: tuple[str, ...] = ()) -> Client:
 
 
 def _take(choices: tuple[str, ...]) -> tuple[str, Any]:
+    """Locks `DEVICE.N` for the least N that is free, and so takes the least used device."""
     import locket  # it comes with Dask
 
     user = str(os.getuid()) if hasattr(os, "getuid") else getpass.getuser()
@@ -50,7 +51,7 @@ def _take(choices: tuple[str, ...]) -> tuple[str, Any]:
 
 
 def _hardware(name: str) -> str:
-    """The same for one GPU in every process, though each may number the GPUs in its own way."""
+    """A name for the GPU that all processes agree on, whatever their `CUDA_VISIBLE_DEVICES`."""
     kind, index = devices.parse_name(name)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if kind == "cuda" else []
     own = visible[index or 0].strip() if (index or 0) < len(visible) else ""

@@ -1,4 +1,4 @@
-"""Checks what `configure` is given beyond a count and dim."""
+"""Checks the launch attributes that `configure` is given, and that a client can honour them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from cubepy.launch.geometry import as_triple
 from cubepy.runtime.attributes import PLAIN, VALUE_BYTES, Attributes
 from cubepy.runtime.client import Client
 
-MAX_INT = 2**31 - 1  # of C
+MAX_INT = 2**31 - 1  # of C's `int`
 
 
 def attributes_of(
@@ -50,7 +50,7 @@ def attributes_of(
 
 
 def check_support(client: Client, attributes: Attributes) -> None:
-    """Hints may be ignored, but these change what a kernel means."""
+    """Refuses an attribute that changes what a kernel means, on a client that lacks it."""
     asked = {
         "cluster_dim": attributes.cluster,
         "cooperative": attributes.cooperative,

@@ -31,7 +31,7 @@ def helper_html(helper: CubeFunction) -> str:
 
 
 def kernel_html(kernel: Kernel) -> str:
-    """As the dump commands would give it, for the values that it was last compiled with."""
+    """The code is what the command line would dump, for the values of the last compilation."""
     panes: dict[str, Callable[[], str]] = {"Source": lambda: _source(kernel)}
     try:
         last = kernel._dispatcher.last_request
@@ -72,7 +72,7 @@ def _side_by_side(caption: str, panes: dict[str, Callable[[], str]]) -> str:
 
 
 def _text(make: Callable[[], str]) -> str:
-    """A target that refuses the kernel does not hide the others."""
+    """A pane's text, or its error, so that a target that refuses the kernel hides no other."""
     try:
         lines = make().splitlines()
     except CubeError as error:

@@ -1,4 +1,4 @@
-"""Kernels from PTX that cubepy did not compile."""
+"""Launches kernels from PTX that cubepy did not compile, and checks their arguments."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _KEPT_LAUNCHERS = 1024
 
 class PtxParameter(NamedTuple):
     name: str
-    kind: str  # b, u, s or f; or "bytes" for an array, as which a struct is passed
+    kind: str  # PTX's b, u, s or f; or "bytes" for an array, which is how a struct is passed
     size: int
     alignment: int
 

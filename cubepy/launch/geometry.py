@@ -1,4 +1,7 @@
-"""The count and dim of a launch, checked, and the coarse facts about them."""
+"""A launch's count and dim: checks them, and finds the few facts that its code is compiled for.
+
+Pickled launchers name this module.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
 _FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
 _COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
-_WIDE, _WORTH_NARROW = 128, 1 << 12  # units along an axis, and in all
+_WIDE, _WORTH_NARROW = 128, 1 << 12  # units: along an axis that is not short; in a large launch
 _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
 
@@ -39,7 +42,7 @@ def as_triple(value: Any, what: str, least: int) -> Triple:
 
 
 def as_option(dim: Sequence[int]) -> str:
-    """As `--cube-dim` takes it."""
+    """A dim as the command line's `--cube-dim` takes it."""
     return ",".join(map(str, dim)).removesuffix(",1").removesuffix(",1")
 
 
@@ -48,7 +51,7 @@ class Geometry:
     count: Triple
     dim: Triple
     extent: Triple  # the units along each axis
-    exact: bool = False
+    exact: bool = False  # no unit beyond the extent may run, as under `forall`
 
     @classmethod
     def of_cubes(cls, count: Any, dim: Any) -> Geometry:
@@ -72,7 +75,7 @@ class Geometry:
         return self
 
     def facts(self) -> tuple[Any, ...]:
-        """Launches that agree on these can run the same code."""
+        """What the code depends on. Launches that agree on these can run the same code."""
         rank = 3 if self.count[2] > 1 else 2 if self.count[1] > 1 else 1
         small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
         most = (max(self.count[0], ceil_div(self.extent[0], _FEWEST_COVERED)), *self.extent[1:])
@@ -80,6 +83,7 @@ class Geometry:
         return self.dim, rank, small, self.exact, beyond, self._narrow()
 
     def _narrow(self) -> Triple:
+        """For each short axis of a large launch, its length, or a power of two below; else 0."""
         if (units := math.prod(self.extent)) < _WORTH_NARROW or units == self.extent[0]:
             return 0, 0, 0
         x, y, z = (
@@ -91,6 +95,7 @@ class Geometry:
     def grid(self, target: Target, device: str) -> Grid:
         check_dim(self.dim, target, device)
         dim, rank, small, exact, beyond, narrow = self.facts()
+        # More cubes than the device allows along an axis are folded into its other axes.
         folded = any(
             n > (limit >= _MOST_CUBES) for n, limit in zip(beyond, target.max_count, strict=True)
         )

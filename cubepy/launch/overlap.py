@@ -1,4 +1,7 @@
-"""Finds the tensors among a launch's arguments, and whether two have an item in common."""
+"""Finds the tensors among a launch's arguments, and whether two have an item in common.
+
+A tile kernel uses this to refuse an argument that overlaps a partitioned one.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +41,7 @@ def shares_items(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
     if isinstance(b, Tensor):
         if a._last <= b._first or b._last <= a._first or a.client is not b.client:
             return False
-    elif a.client.name.startswith(("cuda", "wgpu")):
+    elif not a.client._has_host_addresses:
         return False
     return have_common_items(_Addresses(a), _Addresses(b) if isinstance(b, Tensor) else b)
 

@@ -20,7 +20,7 @@ from cubepy.runtime.queues import Queue, Work
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.locks import new_lock
 
-_MOST_PENDING = 4096  # launches whose marks have not been read; each holds two of the device's
+_MOST_PENDING = 4096  # launches whose times have not been read; each holds two device events
 _MOST_TRACED = 500_000
 _HOST = "host"
 
@@ -45,6 +45,8 @@ class KernelTotals:
 
 
 class _Span(NamedTuple):
+    """One slice of the trace."""
+
     name: str
     category: str
     process: str
@@ -55,6 +57,8 @@ class _Span(NamedTuple):
 
 
 class _Pending(NamedTuple):
+    """A launch, between two marks that the device may not have reached yet."""
+
     name: str
     queue: Queue
     start: Any
@@ -74,7 +78,7 @@ class _Recording(watching.Watcher):
         self.untraced = 0
         self._began = time.perf_counter()
         self._pending: deque[_Pending] = deque()
-        # A recent mark of each device's, and when it was reached by the host's clock.
+        # For each device, a recent mark and its time on the host's clock, to line the clocks up.
         self._anchors: dict[Client, tuple[Any, float]] = {}
         self._tracks: dict[Queue, str] = {}
         self._lock = new_lock()
@@ -114,6 +118,7 @@ class _Recording(watching.Watcher):
             self.untraced += 1
 
     def collect(self, wait: bool) -> None:
+        """Moves the launches that have ended, or with `wait` all, to the totals and the trace."""
         with self._lock:
             while self._pending:
                 name, queue, start, end, details = self._pending[0]

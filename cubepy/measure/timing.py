@@ -15,7 +15,7 @@ from cubepy.runtime.client import Client
 from cubepy.runtime.queues import Queue, Work
 
 _PAST_THE_CACHES = 256 << 20  # bytes
-_MOST_CLEARS = 32  # ahead of one sample
+_MOST_CLEARS = 32  # of the scratch memory, ahead of one sample
 _SHORTEST_BATCH = 200e-6  # seconds; it hides the cost of reading the clock
 _MOST_BATCHED = 100
 _MOST_SAMPLES = 1000
@@ -97,6 +97,8 @@ def bench(
 
 
 class _Queues(watching.Watcher):
+    """Notes which queues get launches."""
+
     def __init__(self) -> None:
         self.found: dict[Queue, None] = {}
 
@@ -108,8 +110,9 @@ class _Queues(watching.Watcher):
 class Stopwatch:
     """Times work on one queue by the device's clock, and work on several by the host's.
 
-    A GPU would wait for the host between a sample's marks, and so time the host. Before each sample
-    it is therefore given memory to clear, for as long as the host needs to queue the sample.
+    An idle GPU would wait for the host between a sample's two marks, and so time the host. Before
+    each sample it therefore clears some scratch memory, for as long as the host needs to queue the
+    sample. That also evicts its caches, so a warm sample calls the function once more first.
     """
 
     def __init__(self, queues: Sequence[Queue], cold: bool) -> None:
@@ -119,7 +122,7 @@ class Stopwatch:
         self._finish()
         self._scratch = self._new_scratch()
         self._cold = cold and self._scratch is not None
-        self._clearing = 0.0
+        self._clearing = 0.0  # seconds that one clear takes
         if self._scratch:
             self._clear(2)
             start = self._mark()
@@ -177,7 +180,7 @@ class Stopwatch:
     def _round(
         self, fn: Work, setup: Work | None, count: int, calls: int, clears: int
     ) -> tuple[list[float], float, float]:
-        """The samples; the seconds that the host took to queue them; and to see them done."""
+        """Gives `count` samples, the seconds that it took to queue them, and the seconds in all."""
         prepare, marks, began = setup or (lambda: None), [], time.perf_counter()
         for _ in range(count):
             prepare()

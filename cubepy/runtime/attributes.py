@@ -1,4 +1,7 @@
-"""What a launch may ask for beyond its count and dim."""
+"""Launch attributes: what a launch may ask for beyond its count and dim, as in CUDA.
+
+`launch/attributes.py` makes them from the arguments of `configure`. Pickles name this module.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +13,8 @@ from dataclasses import dataclass
 
 from cubepy.ir.facts import Triple
 
-COOPERATIVE, CLUSTER, SERIALIZATION, PRIORITY, CARVEOUT = 2, 4, 6, 8, 14  # the driver's numbers
-VALUE_BYTES = 64
+COOPERATIVE, CLUSTER, SERIALIZATION, PRIORITY, CARVEOUT = 2, 4, 6, 8, 14  # `CUlaunchAttributeID`
+VALUE_BYTES = 64  # the size of a `CUlaunchAttributeValue`
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Attributes:
 
     @property
     def fixes_shape(self) -> bool:
-        """Whether they are about the cubes as written, which then no rewrite may change."""
+        """Whether they depend on the count and dim as written, which no rewrite may then change."""
         return bool(self.cluster_size > 1 or self.cooperative or self.dynamic_shared or self.raw)
 
     def entries(self) -> list[tuple[int, bytes]]:
@@ -54,4 +57,4 @@ class Attributes:
         return ctypes.addressof(array) if entries else 0, len(entries), array
 
 
-PLAIN = Attributes()
+PLAIN = Attributes()  # none asked for; launches test for it by identity

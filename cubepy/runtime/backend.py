@@ -59,6 +59,7 @@ class Backend(abc.ABC):
     _in_order: ClassVar[bool] = True  # the device does all work in the order that it is given
     _reports_to_host: ClassVar[bool] = True  # kernels write faults straight to `queue.report`
     _blocks_free_themselves: ClassVar[bool] = False  # a block is freed by dropping it
+    _has_host_addresses: ClassVar[bool] = True  # its tensors lie in the host's memory
     _upload_unit: ClassVar[int] = 1  # `_upload` needs a start and size that are multiples of it
     _attributes: ClassVar[frozenset[str]] = frozenset()  # the launch attributes that it honours
 

@@ -228,11 +228,8 @@ class Client(Backend):
         self._default.upstream.update([queue for queue in others if not queue.private])
         waiting.finish(self._default)
 
-    def _report_at_exit(self) -> bool:
-        """Waits for the work in flight, and prints the faults that nothing has raised.
-
-        It returns whether there were none.
-        """
+    def _unraised_errors(self) -> list[Exception]:
+        """At exit: waits for the work in flight, and takes the faults that nothing has raised."""
         errors: list[Exception] = []
         for queue in [] if self._is_lost() else self._queues.copy():
             try:
@@ -249,9 +246,7 @@ class Client(Backend):
                 errors.append(error)
                 if self._is_lost():
                     break  # every other queue would fail in the same way
-        for failure in errors:
-            unreported.report("a launch failed, and nothing read its results", failure)
-        return not errors
+        return errors
 
     def _is_lost(self) -> bool:
         """Whether the device can no longer be used, and an error has said or will say so."""
@@ -394,12 +389,12 @@ class Client(Backend):
             while source.ndim > destination.ndim and source.shape[0] == 1:
                 source = source[0, ...]
             try:
-                outline = np.broadcast_to(source._outline() if here else source, destination.shape)
+                broadcast = np.broadcast_to(source._dummy() if here else source, destination.shape)
             except ValueError:
                 raise ArgumentValueError(
                     f"cannot copy shape {source.shape} into shape {destination.shape}"
                 ) from None
-            source = source._view(destination.shape, outline.strides) if here else source
+            source = source._view(destination.shape, broadcast.strides) if here else source
         if not destination.size:
             return
         if here:

@@ -1,4 +1,4 @@
-"""What users give for a dtype or for data, as NumPy's own."""
+"""Converts the dtypes and the data that users give into NumPy's dtypes and arrays."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from cubepy.lang.structs import struct_info
 NDArray = np.ndarray[Any, Any]
 _Stored = tuple[np.dtype[Any], tuple[int, ...]]
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
-_ANY_SIZE = 1 << 60  # one type for all, since ctypes makes a class for each length
+_ANY_SIZE = 1 << 60  # `bytes_at` uses this one length, since ctypes makes a class for each
 _BY_TORCH_NAME = {
     f"torch.{theirs}{TYPES[name].bits}": TYPES[name]
     for ours, theirs in {"i": "int", "u": "uint", "f": "float", "bf": "bfloat"}.items()
@@ -92,6 +92,7 @@ def bytes_at(address: int, size: int) -> NDArray:
 
 
 def _struct_in(data: Any) -> type | None:
+    """The `@struct` class of the items of nested lists, going by the first."""
     while isinstance(data, list | tuple) and data:
         data = data[0]
     return type(data) if struct_info(type(data)) else None
@@ -114,6 +115,7 @@ def _refuse_losses(array: NDArray, dtype: np.dtype[Any] | None) -> None:
 
 
 def host_array(data: Any, dtype: np.dtype[Any] | None) -> NDArray:
+    """`np.asarray`, but it also takes `@struct` instances, and raises cubepy's errors."""
     if isinstance(data, np.ndarray):
         _refuse_losses(data, dtype)
     try:
@@ -133,7 +135,7 @@ def _are_ints(data: Any) -> bool:
 
 
 def converted(data: Any, dtype: np.dtype[Any]) -> NDArray:
-    """As a kernel's store converts: within a kind, and from integer to float."""
+    """An array of that dtype. As in a kernel's store, floats do not become integers unasked."""
     if dtype.names or (isinstance(data, np.ndarray) and data.dtype == dtype):
         return host_array(data, dtype)
     given = host_array(data, None)

@@ -16,6 +16,8 @@ from cubepy.runtime.tensor import Tensor
 
 
 class GpuClient(Client):
+    _has_host_addresses = False
+
     def _count_up(self, tensor: Tensor[Any]) -> None:
         device_kernels.count_up(tensor)
 

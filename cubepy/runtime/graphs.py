@@ -34,6 +34,8 @@ class Conditional:
 
 
 class Branch(NamedTuple):
+    """A recorded `while_` if it loops, else an `if_`. The cell holds its condition."""
+
     loops: bool
     cell: Tensor[Any]
     body: list[Node]
@@ -99,6 +101,7 @@ class Graph:
         recorder, token = self._recorder, self._token
         assert recorder and token
         try:
+            # Each replay begins by setting the conditions to their defaults.
             body, recorder.nodes = recorder.nodes, []
             for handle, default in self._defaults:
                 self.client._fill(_cell(handle), np.array(default, np.uint32))
@@ -107,7 +110,7 @@ class Graph:
             self.client._current.reset(token)
             self._token, recorder.open = None, False
         nodes, self._reads, self._writes = recorder.nodes, [*recorder.reads], [*recorder.writes]
-        self._nodes = nodes  # they hold the code and the tensors
+        self._nodes = nodes  # keeps the code and the tensors alive
         recorder.nodes, recorder.reads, recorder.writes = [], {}, {}
         if kind is None:
             self._replay = self.client._instantiate(nodes)
@@ -204,6 +207,7 @@ class HostReplay:
                     break
 
     def _holds(self, cell: Tensor[Any]) -> bool:
+        """Waits, and says whether the condition is set and no kernel has faulted."""
         queue = self.client._current.get()
         status = [queue.buffers["status"]] if "status" in queue.buffers else []
         condition, *faults = self.client._download([cell, *status])

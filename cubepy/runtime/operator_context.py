@@ -1,4 +1,9 @@
-"""What changes for cubepy's work while it runs inside another library's operator."""
+"""What changes for cubepy while it runs inside another library's operator, such as torch's.
+
+There the default client is that of the operator's tensors, memory comes from the library's
+allocator, and launches are skipped while the library only traces the operator for its shapes.
+`cubepy.torch` implements this protocol; the runtime and the launch path only consult it.
+"""
 
 from __future__ import annotations
 
@@ -14,25 +19,25 @@ if TYPE_CHECKING:
 
 
 class OperatorContext(Protocol):
-    client: Client  # the default one
+    client: Client  # what `cubepy.client()` gives
 
     def skips_launch(self) -> bool:
-        """Each launch asks. In a rehearsal the library wants only the results' shapes."""
+        """Whether the library is only tracing. Each launch on its arrays asks."""
 
     def import_array(self, x: Any) -> Tensor[Any] | NDArray:
         """A view of one of the library's arrays."""
 
     def view(self, x: Any, queue: Queue) -> Tensor[Any] | None:
-        """A quicker one that owns nothing, if a launch on that queue can use it as it lies."""
+        """A cached view that does not keep `x` alive, if that is safe for a launch on the queue."""
 
     def allocate(self, size: int, queue: Queue) -> Memory | None:
-        """The library's own memory, if work on that queue needs it."""
+        """Memory from the library's allocator, or None to use cubepy's pool."""
 
     def concrete(self, size: Any) -> Any:
         """A number to stand for a size that may be symbolic."""
 
 
-current: ContextVar[OperatorContext | None] = ContextVar("embedding", default=None)
+current: ContextVar[OperatorContext | None] = ContextVar("operator context", default=None)
 
 
 def is_tracing() -> bool:

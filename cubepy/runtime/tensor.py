@@ -31,29 +31,30 @@ T = TypeVar("T")
 
 
 class Layout(NamedTuple):
-    """All that a compilation may know about a tensor."""
+    """All that a compilation may know about a tensor. "Aligned" means to 16 bytes."""
 
     client: Client
     dtype: np.dtype[Any]
     ndim: int
     contiguous: bool
-    unit_stride: bool
-    rows_aligned: bool
-    small: bool
-    by_columns: bool
-    forward: bool
-    whole_pieces: bool
-    aligned: bool
-    offset: bool
-    read_only: str
+    unit_stride: bool  # along the last axis
+    rows_aligned: bool  # the strides of the other axes are aligned
+    small: bool  # 32-bit indices suffice
+    by_columns: bool  # the last axis but one has unit stride, and the others' are aligned
+    forward: bool  # no stride is negative
+    whole_pieces: bool  # each row, or column if `by_columns`, is a whole number of 16-byte pieces
+    aligned: bool  # its first item is
+    offset: bool  # its first item is not at the start of its binding, as can happen on wgpu
+    read_only: str  # the reason; empty if it can be written
 
 
+# Each distinct layout has a number, a tensor's `_key`, by which a launch finds its code quickly.
 _layouts: dict[Hashable, tuple[int, Layout]] = {}
 _counter = itertools.count()
 
 
 @functools.lru_cache(4096)
-def _form(
+def _shape_facts(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[int, int, int, tuple[np.dtype[Any], int, bool, bool, bool, bool, bool, bool, bool]]:
     """The size, the bytes spanned around the first item, and the facts that need no address."""
@@ -101,6 +102,8 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 
 def _on_host(comparison: str) -> Any:
+    """The method for one of the comparison operators."""
+
     def compare(tensor: Tensor[Any], other: Any) -> Any:
         """Reads the items, and answers as NumPy does."""
         if not (isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")):
@@ -133,9 +136,9 @@ class Tensor(Strided, Generic[T]):
     ) -> None:
         self.client, self._dtype, self._shape, self._strides = client, dtype, shape, strides
         self._memory, self._address = memory, address
-        self.size, low, high, form = _form(dtype, shape, strides)
+        self.size, low, high, form = _shape_facts(dtype, shape, strides)
         self._first, self._last = address + low, address + high  # the bytes that it spans
-        self._reach = client._reach(self)  # those in which another argument counts as overlapping
+        self._reach = client._reach(self)  # another argument in this range overlaps it
         facts = (
             client,
             form,
@@ -147,7 +150,7 @@ class Tensor(Strided, Generic[T]):
             facts, (next(_counter), Layout(client, *form, *facts[2:]))
         )
 
-    # They cannot be set as NumPy's can, since the checks of launches rest on them.
+    # Unlike NumPy's, these cannot be set: the bounds checks of launches rely on them.
     @property
     def shape(self) -> tuple[int, ...]:
         """The length of each axis."""
@@ -281,13 +284,14 @@ class Tensor(Strided, Generic[T]):
         return self if other is self.client else other.array(self.numpy())
 
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], items: int = 0) -> Tensor[T]:
+        """A view whose first item is that many items on. Nothing checks that it is in bounds."""
         address = self._address + items * self.dtype.itemsize * (0 not in shape)
         return self.__class__(
             self.client, self._memory, address, self.dtype, shape, strides, self._layout.read_only
         )
 
-    def _outline(self) -> NDArray:
-        """A NumPy array of bytes with this shape and these strides, which must never be read."""
+    def _dummy(self) -> NDArray:
+        """An array of this shape and strides, on which NumPy works out views. Never read it."""
         return as_strided(_NOWHERE, self.shape, self.strides)
 
     @property
@@ -305,7 +309,7 @@ class Tensor(Strided, Generic[T]):
     def transpose(self, *axes: Any) -> Tensor[Any]:
         """A view with its axes in that order, or reversed, as NumPy's."""
         try:
-            view = self._outline().transpose(*axes)
+            view = self._dummy().transpose(*axes)
         except (TypeError, ValueError) as error:
             raise ArgumentValueError(f"cannot transpose {self.shape} by {axes}: {error}") from None
         return self._view(view.shape, view.strides)
@@ -319,7 +323,7 @@ class Tensor(Strided, Generic[T]):
             raise ArgumentValueError(f"cannot reshape {self.shape} to {wanted}: {error}") from None
         if not self._layout.contiguous:
             try:
-                return self._view(wanted, self._outline().reshape(wanted, copy=False).strides)
+                return self._view(wanted, self._dummy().reshape(wanted, copy=False).strides)
             except ValueError:
                 pass
         return self.contiguous()._view(wanted, contiguous_strides(wanted))
@@ -344,7 +348,7 @@ class Tensor(Strided, Generic[T]):
                     f"a tensor is indexed by ints, slices, None and ..., not {type(part).__name__}"
                 )
         try:
-            view = self._outline()[keys if ... in keys else (*keys, ...)]
+            view = self._dummy()[keys if ... in keys else (*keys, ...)]
         except (IndexError, TypeError, ValueError) as error:
             kinds = {IndexError: ArgumentIndexError, TypeError: ArgumentTypeError}
             raise kinds.get(type(error), ArgumentValueError)(str(error)) from None
@@ -391,7 +395,7 @@ class Partition(Tiled, Generic[T]):
 
     tensor: Tensor[T]
     shape: tuple[int, ...]
-    """Of one tile."""
+    """The shape of one tile."""
 
     @property
     def grid(self) -> tuple[int, ...]:

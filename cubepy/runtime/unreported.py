@@ -27,7 +27,7 @@ _finalizers: list[object] = []  # the one that multiprocessing has been given, i
 _LAST_FINALIZER = -100  # multiprocessing's own, which flush its queues, have higher priorities
 
 
-def report(what: str, details: object) -> None:
+def _report(what: str, details: object) -> None:
     _reported.append(what)
     with contextlib.suppress(OSError, ValueError):  # stderr may be closed
         print(f"cubepy: {what}:\n{details}", file=sys.stderr, flush=True)
@@ -54,7 +54,7 @@ class Outcome:
     def report_if_unseen(self) -> None:
         if self._traceback and not self.is_seen:
             self.is_seen = True
-            report("a scheduled operation failed, and nothing read its result", self._traceback)
+            _report("a scheduled operation failed, and nothing read its result", self._traceback)
 
     __del__ = report_if_unseen
 
@@ -67,12 +67,19 @@ def check_at_exit(client: Client | None = None) -> None:
         _add_finalizer()
 
 
-def _all_is_well() -> bool:
+def report_all() -> bool:
+    """Waits for the devices, and prints every error that nothing has raised.
+
+    It returns whether any has been printed since the last call. The caller must then fail.
+    """
     for client in _clients.copy():
-        client._report_at_exit()
+        for error in client._unraised_errors():
+            _report("a launch failed, and nothing read its results", error)
     for outcome in list(_outcomes):
         outcome.report_if_unseen()
-    return not _reported
+    has_failed = bool(_reported)
+    _reported.clear()
+    return has_failed
 
 
 class _FailsLastFlush:
@@ -99,7 +106,7 @@ class _FailsLastFlush:
 
 @atexit.register  # on import, so that it runs after the functions that the program registers
 def _at_exit() -> None:
-    if not _all_is_well():
+    if report_all():
         sys.stderr = _FailsLastFlush(sys.stderr)
 
 
@@ -122,7 +129,7 @@ def _add_finalizer(*_: object) -> None:
 
 def _at_worker_exit() -> None:
     threading._shutdown()  # type: ignore[attr-defined]  # multiprocessing would do this next
-    if _all_is_well():
+    if not report_all():
         return
     error = sys.exception()
     if error is None or (isinstance(error, SystemExit) and not error.code):  # else it fails anyway

@@ -12,13 +12,14 @@ _locks: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def new_lock() -> threading.RLock:
+    """A reentrant lock, which is released in a forked child if another thread held it."""
     lock = threading.RLock()
     _locks.add(lock)
     return lock
 
 
 def new_lock_against_fork() -> threading.RLock:
-    """For work whose state a child could not use if it began in the middle."""
+    """A lock that `fork` waits for, since a child could not use what it guards half changed."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(

@@ -18,7 +18,7 @@ _TRACER = "torch._dynamo"
 
 
 def untraced(function: Callable[P, R]) -> Callable[P, R]:
-    """Once the tracer has been imported, each call also switches it off and on."""
+    """A decorator: `torch.compiler.disable`, applied only once torch's tracer has been imported."""
     disabled: list[Callable[P, R]] = []
 
     @functools.wraps(function)
@@ -33,5 +33,7 @@ def untraced(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def is_traced() -> bool:
-    """A cheaper test, for a caller whose arguments hold an array: torch traces every such frame."""
+    """Whether torch is tracing the caller. It is cheaper than `untraced`, but is enough only in a
+    frame that holds an array: torch skips other frames, and still traces what they call.
+    """
     return _TRACER in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling()

@@ -1,4 +1,9 @@
-"""Makes a function that launches kernels into a PyTorch operator."""
+"""Makes a function that launches kernels into a PyTorch operator.
+
+`operators` registers it, `calls` runs it either for real or on fake tensors, and `backward` does
+the same for its gradient. Plain launches on torch's tensors need none of this: see
+`runtime/interop`.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """Lets a backward launch kernels, though torch's compiler traces it.
 
-A traced backward that turns out to use cubepy goes into the graph as one operator. Its arguments
-are the tensors and symbolic sizes of the context and gradients, and the rest of them as text.
+torch traces a backward on fake tensors, which a kernel cannot take. So a backward that turns out to
+use cubepy goes into the graph as one opaque operator. That operator's arguments are the tensors and
+symbolic sizes of the context and the gradients, and a pickle of everything else, as a string.
 """
 
 from __future__ import annotations
@@ -23,7 +24,9 @@ from cubepy.torch.calls import Running, Tracing, storage_of
 from cubepy.torch.operators import define
 
 
-class _Noticing(Running):
+class _RunningBackward(Running):
+    """Runs a backward, and notes whether it uses cubepy."""
+
     was_used = False
 
     def skips_launch(self) -> bool:
@@ -35,8 +38,8 @@ class _Noticing(Running):
         return super().import_array(x)
 
 
-class _Final(torch.autograd.Function):  # type: ignore[misc]
-    """Autograd would take what a kernel wrote for a constant, and give wrong second derivatives."""
+class _NotDifferentiable(torch.autograd.Function):  # type: ignore[misc]
+    """Refuses a second derivative. Autograd would treat what a kernel wrote as a constant."""
 
     @staticmethod
     def forward(ctx: Any, what: str, gradient: torch.Tensor, *sources: Any) -> torch.Tensor:
@@ -59,14 +62,15 @@ def register_backward(
     *,
     setup_context: Callable[..., None] | None = None,
 ) -> None:
+    """Gives `register`, which is torch's `register_autograd`, a backward that can be traced."""
     what = f"the backward of {name}"
 
-    def whole(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> list[torch.Tensor]:
+    def as_operator(tensors: list[torch.Tensor], sizes: list[int], rest: str) -> list[torch.Tensor]:
         state, grads = _Unpacker(tensors, sizes, rest).load()
         found = tree_leaves(backward(SimpleNamespace(**state), *grads))
         return _unshared([x for x in found if x is not None], tensors)
 
-    opaque = define(f"{name}_cubepy_backward", whole)
+    opaque = define(f"{name}_cubepy_backward", as_operator)
 
     def run(ctx: Any, *grads: Any) -> Any:
         saved = ctx.saved_tensors  # under checkpointing, it can be read only once
@@ -75,17 +79,19 @@ def register_backward(
         args, values = (SimpleNamespace(**state), *grads), [*grads, *saved]
         tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
         if not (_get_current_dispatch_mode() or any(map(has_no_memory, tensors))):
-            running = _Noticing(what, values, [])
+            running = _RunningBackward(what, values, [])
             results = running.call(backward, args, {})
             if not (running.was_used and torch.is_grad_enabled()):
                 return results
-            return tree_map_only(torch.Tensor, lambda x: _Final.apply(what, x, *tensors), results)
-        rehearsal = Tracing(what, values)
-        outline = rehearsal.call(backward, args, {})
-        if not rehearsal.was_used:
-            return outline
+            return tree_map_only(
+                torch.Tensor, lambda x: _NotDifferentiable.apply(what, x, *tensors), results
+            )
+        tracing = Tracing(what, values)
+        fakes = tracing.call(backward, args, {})
+        if not tracing.was_used:
+            return fakes
         found = iter(opaque(*_packed(what, (state, grads))))
-        return tree_map_only(torch.Tensor, lambda _: next(found), outline)
+        return tree_map_only(torch.Tensor, lambda _: next(found), fakes)
 
     register(run, setup_context=setup_context or _save_tensors)
 
@@ -95,7 +101,7 @@ def _save_tensors(ctx: Any, inputs: tuple[Any, ...], **_: Any) -> None:
 
 
 def _unshared(results: list[Any], given: list[torch.Tensor]) -> list[Any]:
-    """A backward may return one tensor twice, or a gradient as it came, but no operator may."""
+    """Clones the results that alias an input or each other, since no operator's results may."""
     seen = set(map(storage_of, given))
     for n, x in enumerate(results):
         if isinstance(x, torch.Tensor):
@@ -105,6 +111,8 @@ def _unshared(results: list[Any], given: list[torch.Tensor]) -> list[Any]:
 
 
 class _Packer(pickle.Pickler):
+    """Leaves tensors and symbolic sizes out of the pickle, and lists them in `held`."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.held: tuple[list[torch.Tensor], list[Any]] = [], []
@@ -129,7 +137,9 @@ def _packed(what: str, value: Any) -> tuple[list[torch.Tensor], list[Any], str]:
 
 
 class _Unpacker(pickle.Unpickler):
-    """Not a local class, whose cycle would keep the tensors alive past what CUDA graphs allow."""
+    """Puts them back. As a local class it would keep the tensors in a reference cycle, and
+    torch's CUDA graphs refuse tensors that outlive their run.
+    """
 
     def __init__(self, tensors: list[torch.Tensor], sizes: list[int], rest: str) -> None:
         super().__init__(io.BytesIO(base64.b64decode(rest)))

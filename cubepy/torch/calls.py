@@ -1,4 +1,4 @@
-"""The two ways in which torch calls a function that launches kernels: to run it, or for shapes."""
+"""The two ways in which torch calls an operator's function: `Running` it, or `Tracing` it."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def _tensors_in(values: Sequence[Any]) -> Iterator[torch.Tensor]:
 
 
 def storage_of(x: torch.Tensor) -> int:
+    """A number that tensors have in common if they share memory."""
     try:
         return int(x.untyped_storage()._cdata)
     except RuntimeError:  # it is sparse, or inside vmap
@@ -72,12 +73,13 @@ class _Call(operator_context.OperatorContext):
 
 
 class Running(_Call):
-    """All work goes to torch's stream, in torch's memory, so a CUDA graph can capture it."""
+    """A real call. It uses torch's stream and allocator, so that a CUDA graph can capture it."""
 
     def __init__(self, name: str, values: Sequence[Any], written: Sequence[Any]) -> None:
         super().__init__(name, values)
-        self.frozen = set(map(storage_of, self.tensors))
-        self.frozen.difference_update(map(storage_of, _tensors_in(written)))
+        # The storages of the arguments that the operator has not declared that it writes.
+        self.read_only = set(map(storage_of, self.tensors))
+        self.read_only.difference_update(map(storage_of, _tensors_in(written)))
         self.client = client = self._real_client()
         client._current.get().refuse_while_recording(name)
         self.queue = (
@@ -88,8 +90,10 @@ class Running(_Call):
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         queue = self.queue
         result = queue.run(lambda: _Call.call(self, function, args, kwargs))
-        has_news = queue.report[waiting.FAULT] or queue.upstream or queue.buffers or queue.backlog
-        if self.gpu is None and has_news:  # torch will read the results without asking
+        may_be_unfinished = (
+            queue.report[waiting.FAULT] or queue.upstream or queue.buffers or queue.backlog
+        )
+        if self.gpu is None and may_be_unfinished:  # torch reads the results with no wait
             waiting.finish(queue)
         return result
 
@@ -102,16 +106,16 @@ class Running(_Call):
         if not x.is_cpu or self.client._held if self.gpu is None else x.get_device() != self.gpu:
             return None
         try:
-            address, frozen = x.data_ptr(), storage_of(x) in self.frozen
-            key = address, x.shape, x.stride(), x.dtype, x.is_neg(), frozen
+            address, read_only = x.data_ptr(), storage_of(x) in self.read_only
+            key = address, x.shape, x.stride(), x.dtype, x.is_neg(), read_only
             if (found := queue.views.get(key)) is not None:
                 return found
-            dtype = pytorch.described_by_torch(x, None, frozen).dtype
-        except (LaunchError, RuntimeError):  # the slow way names the argument
+            dtype = pytorch.described_by_torch(x, None, read_only).dtype
+        except (LaunchError, RuntimeError):  # the slow path raises it, with the argument's name
             return None
         if address % dtype.alignment:
             return None
-        memory = self._memory(None, address, 0, "read-only" * frozen)
+        memory = self._memory(None, address, 0, "read-only" * read_only)
         view: Tensor[Any] = Tensor(self.client, memory, address, dtype, tuple(x.shape), x.stride())
         return queue.remember(key, view)
 
@@ -122,10 +126,10 @@ class Running(_Call):
         return memory
 
     def import_array(self, x: torch.Tensor) -> Tensor[Any] | NDArray:
-        frozen = storage_of(x) in self.frozen
+        read_only = storage_of(x) in self.read_only
         if not x.is_cuda:
-            return importing.from_torch_on_host(x, frozen)
-        view = importing.from_torch(x, None, frozen)
+            return importing.from_torch_on_host(x, read_only)
+        view = importing.from_torch(x, None, read_only)
         view._memory.handle = x
         return view
 
@@ -139,7 +143,7 @@ class Running(_Call):
         return size
 
     def _converted(self, result: Tensor[Any]) -> torch.Tensor:
-        """Contiguous, as the rehearsal says it is."""
+        """A result for torch. It is contiguous, as `Tracing` has promised."""
         dtype, block = as_torch_dtype(result.dtype), result._memory.handle
         is_whole = result._layout.contiguous and 0 < result.nbytes == result._memory.size
         if is_whole and isinstance(block, torch.Tensor):
@@ -150,7 +154,10 @@ class Running(_Call):
 
 
 class Tracing(_Call):
-    """It adds no guard on a symbolic size, so one compiled graph serves all shapes."""
+    """A call on fake tensors, to find the results' shapes. Launches are skipped.
+
+    Symbolic sizes are replaced by their hints with no guard, so one graph serves all shapes.
+    """
 
     def __init__(self, name: str, values: Sequence[Any]) -> None:
         super().__init__(name, values)
@@ -191,7 +198,7 @@ class Tracing(_Call):
 
     def _converted(self, result: Tensor[Any]) -> torch.Tensor:
         self.was_used = True
-        for size in self._guessed:  # its shape is right only for these, so torch must guard them
+        for size in self._guessed:  # the shape came from these hints, so make torch guard them
             int(size)
         dtype = as_torch_dtype(result.dtype)
         return torch.empty(result.shape, dtype=dtype, device=self.device)

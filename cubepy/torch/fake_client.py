@@ -1,4 +1,4 @@
-"""A client with no memory. It stands in for a real one while a function is run for its shapes."""
+"""A client with no memory, which stands in for a real one while torch traces for shapes."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.operator_context import concrete
 from cubepy.runtime.tensor import Tensor
 
-_APART = 1 << 44  # so that no two allocations seem to overlap
+_APART = 1 << 44  # between made-up addresses, so that no two allocations seem to overlap
 _numbers = itertools.count()
 
 
 class NoData(LaunchError):
-    """The items of an fake_client's tensor were asked for."""
+    """The items of a fake tensor were asked for."""
 
     def __init__(self, *_: object) -> None:
         super().__init__("this tensor was made while an operator was traced, and has no items")
 
 
 class FakeTensor(Tensor[Any]):
-    """It is not exactly a `Tensor`, so a launch takes the slow path, which skips rehearsals."""
+    """A subclass, so that launches miss the fast path, and are skipped while torch traces."""
 
     __slots__ = ()
 
@@ -40,6 +40,8 @@ class FakeTensor(Tensor[Any]):
 
 
 class FakeClient(Client):
+    """It has the properties of the real client. Copies do nothing, and reads raise `NoData`."""
+
     _survives_fork = True
 
     def __init__(self, real: Client) -> None:

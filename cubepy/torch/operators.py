@@ -36,11 +36,11 @@ def define(
                 error.add_note(f"hint: name in mutates_args each argument that {name} writes")
             raise
 
-    def rehearse(*args: Any, **kwargs: Any) -> Any:
+    def trace(*args: Any, **kwargs: Any) -> Any:
         return Tracing(name, [*args, *kwargs.values()]).call(function, args, kwargs)
 
     operator = torch.library.custom_op(
         name, run, mutates_args=mutated, device_types=device_types, schema=schema
     )
-    operator.register_fake(rehearse)
+    operator.register_fake(trace)
     return operator

@@ -1,4 +1,8 @@
-"""Atomics for a plane of lanes. Only those on global memory take a lock."""
+"""Atomics for a plane of lanes. Only those on global memory need atomic instructions.
+
+Where the optimiser has marked one to `combine`, a thread adds into a private total, and applies
+that to memory when the index changes or the thread ends.
+"""
 
 from __future__ import annotations
 
@@ -19,22 +23,22 @@ _SLOTS = 4096
 
 
 class _Total(NamedTuple):
-    """The variables in which a thread gathers what it owes to one item."""
+    """The variables in which a thread accumulates its updates to one item."""
 
-    item: str  # its index, or `_nowhere` while it owes nothing
+    item: str  # the item's index, or `_no_index` while there is no update
     lanes: str
 
 
 class _Table(NamedTuple):
-    """The same for many items: each has one slot that it may take, by the low bits of its index."""
+    """The same for many items: a direct-mapped cache, keyed by the low bits of the index."""
 
     op: Op  # one of those that share it
     indexes: str
     totals: str
 
 
-def _nowhere(op: Op, lanes: int = 0) -> str:
-    """No item has this index. Others may be negative, since strides may."""
+def _no_index(op: Op, lanes: int = 0) -> str:
+    """An index that no item has. It is not -1, since a negative stride can give that."""
     return number_text(op.args[0].type, op.args[0].type.min, lanes)
 
 
@@ -63,7 +67,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                     f"ptr {self.allocate(_SLOTS * t.itemsize)}" for t in (word, dtype)
                 )
                 self._tables[key] = _Table(op, indexes, totals)
-                kind, empty = type_text(word, self.width), _nowhere(op, self.width)
+                kind, empty = type_text(word, self.width), _no_index(op, self.width)
                 with self.counting("i32", "0", str(_SLOTS // self.width)) as (n, _):
                     place = self.let(f"getelementptr {kind}, {indexes}, i32 {n}")
                     self.do(f"store {kind} {empty}, ptr {place}, align 64")
@@ -111,7 +115,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
             )
             if self._combines(op) == "thread":
-                self._tabulate(self._tables[_table_key(op)], at, values[0])
+                self._add_to_table(self._tables[_table_key(op)], at, values[0])
             else:
                 place = self.address(f"ptr {results}", dtype, "i32", lane)
                 self.do(f"store {type_text(dtype)} {self._update(op, at, values)}, {place}")
@@ -122,26 +126,26 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         neutral = constant_text(identity(op.attrs["kind"], dtype), self.width)
         if op not in self._totals:
             self._totals[op] = new = _Total(self.variable(word), self.variable(kind))
-            self.entry.append(f"store {word} {_nowhere(op)}, ptr {new.item}")
+            self.entry.append(f"store {word} {_no_index(op)}, ptr {new.item}")
             self.entry.append(f"store {kind} {neutral}, ptr {new.lanes}")
         total = self._totals[op]
         last = self.let(f"load {word}, ptr {total.item}")
         with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
-            self._settle(op, total)
+            self._flush(op, total)
             self.do(f"store {word} {index}, ptr {total.item}")
             self.do(f"store {kind} {neutral}, ptr {total.lanes}")
         so_far = self.let(f"load {kind}, ptr {total.lanes}")
         more = self.combine(op.attrs["kind"], dtype, so_far, terms, self.width)
         self.do(f"store {kind} {more}, ptr {total.lanes}")
 
-    def _settle(self, op: Op, total: _Total) -> None:
+    def _flush(self, op: Op, total: _Total) -> None:
         word = type_text(op.args[0].type)
         index = self.let(f"load {word}, ptr {total.item}")
-        with self.when(self.let(f"icmp ne {word} {index}, {_nowhere(op)}")):
+        with self.when(self.let(f"icmp ne {word} {index}, {_no_index(op)}")):
             lanes = self.let(f"load {self.kind(op.result)}, ptr {total.lanes}")
             self._update(op, index, [self.reduce(op.attrs["kind"], op.result.type, lanes)])
 
-    def _tabulate(self, table: _Table, index: str, term: str) -> None:
+    def _add_to_table(self, table: _Table, index: str, term: str) -> None:
         op, dtype, kind = table.op, table.op.result.type, table.op.attrs["kind"]
         word, item = type_text(op.args[0].type), type_text(dtype)
         slot = self.let(f"and {word} {index}, {_SLOTS - 1}")
@@ -149,20 +153,20 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         total = self.address(table.totals, dtype, word, slot)
         last = self.let(f"load {word}, {tag}")
         with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
-            with self.when(self.let(f"icmp ne {word} {last}, {_nowhere(op)}")):
+            with self.when(self.let(f"icmp ne {word} {last}, {_no_index(op)}")):
                 self._update(op, last, [self.let(f"load {item}, {total}")])
             self.do(f"store {word} {index}, {tag}")
             self.do(f"store {item} {constant_text(identity(kind, dtype))}, {total}")
         more = self.combine(kind, dtype, self.let(f"load {item}, {total}"), term)
         self.do(f"store {item} {more}, {total}")
 
-    def _settle_table(self, table: _Table) -> None:
+    def _flush_table(self, table: _Table) -> None:
         word, dtype, width = table.op.args[0].type, table.op.result.type, self.width
         with self.counting("i32", "0", str(_SLOTS // width)) as (n, _):
             first = self.let(f"mul i32 {n}, {width}")
             tags = self.address(table.indexes, word, "i32", first)
             indexes = self.let(f"load {type_text(word, width)}, {tags}, align 64")
-            taken = self.arithmetic("ne", word, BOOL, [indexes, _nowhere(table.op, width)], width)
+            taken = self.arithmetic("ne", word, BOOL, [indexes, _no_index(table.op, width)], width)
             with self.each_lane(taken) as lane:
                 index = self.let(f"load {type_text(word)}, {self.address(tags, word, 'i32', lane)}")
                 total = self.address(
@@ -170,9 +174,9 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 )
                 self._update(table.op, index, [self.let(f"load {type_text(dtype)}, {total}")])
 
-    def settle_atomics(self) -> None:
-        """Makes the updates that are still put off."""
+    def flush_atomics(self) -> None:
+        """Applies the private totals to memory."""
         for op, total in self._totals.items():
-            self._settle(op, total)
+            self._flush(op, total)
         for table in self._tables.values():
-            self._settle_table(table)
+            self._flush_table(table)

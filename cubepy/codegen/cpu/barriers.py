@@ -1,6 +1,6 @@
 """A whole cube on one thread.
 
-Barriers split the kernel into stretches, each a loop over the cube's planes. A value that lives
+Barriers split the kernel into phases, each a loop over the cube's planes. A value that lives
 across a barrier is held once if all units agree on it, computed again if that is cheap, and
 otherwise kept in a cell for each plane.
 """
@@ -78,7 +78,7 @@ class SimdCube(SimdAtomics):
         if op.attrs["scope"] == "storage":
             self.do("fence acq_rel")
 
-    def _agreed(self, value: Value) -> bool:
+    def _is_cube_uniform(self, value: Value) -> bool:
         return value not in self._differing and self.lanes.uniform(value)
 
     def _cell(self, value: Value) -> str:
@@ -86,11 +86,11 @@ class SimdCube(SimdAtomics):
         if value not in self._cells:
             self._cells[value] = (
                 self.variable(self.kind(value))
-                if self._agreed(value)
+                if self._is_cube_uniform(value)
                 else self.allocate(size * self.planes)
             )
         cell = self._cells[value]
-        if not self._agreed(value):
+        if not self._is_cube_uniform(value):
             cell = self.let(f"getelementptr [{size} x i8], ptr {cell}, i32 {self.plane}")
         return f"ptr {cell}, align {value.type.itemsize}"
 
@@ -107,39 +107,40 @@ class SimdCube(SimdAtomics):
         for holder, text in zip(holders, texts, strict=True):
             self.do(f"store {self.kind(holder)} {text}, {self._cell(holder)}")
 
-    def _take_agreed(self, values: Sequence[Value]) -> None:
+    def _load_cube_uniform(self, values: Sequence[Value]) -> None:
         """Reads them once for all planes, before any plane can write the next ones."""
-        for value in filter(self._agreed, values):
+        for value in filter(self._is_cube_uniform, values):
             self.values[value] = self.let(f"load {self.kind(value)}, {self._cell(value)}")
 
     def _note_if_cheap(self, op: Op) -> None:
-        if op.name in _CHEAP and not self._agreed(op.result):
+        if op.name in _CHEAP and not self._is_cube_uniform(op.result):
             costs = [
-                self._recomputed.get(x, _RECOMPUTED_OPS * (not self._agreed(x))) for x in op.args
+                self._recomputed.get(x, _RECOMPUTED_OPS * (not self._is_cube_uniform(x)))
+                for x in op.args
             ]
             if sum(costs) < _RECOMPUTED_OPS:
                 self._recomputed[op.result] = sum(costs) + 1
 
     def _across_barriers(self, region: Region, at_end: Callable[[], None]) -> None:
-        """Emits a region for the whole cube. `at_end` runs for each plane, in the last stretch."""
-        stretches: list[list[Op]] = [[]]
+        """Emits a region for the whole cube. `at_end` runs for each plane, in the last phase."""
+        phases: list[list[Op]] = [[]]
         splits: list[Op] = []
         last_use: dict[Value, int] = {}
         for op in region.ops:
             if synchronises_cube(op):
                 splits.append(op)
-                stretches.append([])
+                phases.append([])
             else:
-                stretches[-1].append(op)
+                phases[-1].append(op)
                 self._note_if_cheap(op)
             last_use.update(dict.fromkeys(operands_within(op), len(splits)))
         last_use.update(dict.fromkeys(region.yields, len(splits)))
-        for n, (ops, split) in enumerate(zip(stretches, [*splits, None], strict=True)):
+        for n, (ops, split) in enumerate(zip(phases, [*splits, None], strict=True)):
             kept = [
                 value
                 for op in ops
                 for value in op.results
-                if self._agreed(value)
+                if self._is_cube_uniform(value)
                 or (last_use.get(value, n) > n and value not in self._recomputed)
             ]
             with self._each_plane():
@@ -150,18 +151,18 @@ class SimdCube(SimdAtomics):
                 elif split.name == "loop":
                     self._keep(split.regions[0].params[1:], split.args[1:])
             if split:
-                self._take_agreed(kept)
+                self._load_cube_uniform(kept)
                 emit = {"barrier": self._barrier, "if": self._cube_if, "loop": self._cube_loop}
                 emit[split.name](split)
-                self._take_agreed(split.results)
+                self._load_cube_uniform(split.results)
 
-    def _decided(self, value: Value) -> str:
+    def _from_first_lane(self, value: Value) -> str:
         """A value on which all the cube's units agree, whether or not the analysis can tell."""
         return self.in_lane(value, "0")
 
     def _cube_if(self, op: Op) -> None:
         otherwise, end = self.name("b"), self.name("b")
-        self.leave_unless(self._decided(op.args[0]), otherwise)
+        self.leave_unless(self._from_first_lane(op.args[0]), otherwise)
         for arm, following in zip(op.regions, (otherwise, end), strict=True):
             self._across_barriers(arm, functools.partial(self._keep, op.results, arm.yields))
             self.jump(end)
@@ -172,14 +173,14 @@ class SimdCube(SimdAtomics):
         again, carried = self.variable("i1"), body.params[1:]
 
         def at_end() -> None:
-            self.do(f"store i1 {self._decided(body.yields[0])}, ptr {again}")
+            self.do(f"store i1 {self._from_first_lane(body.yields[0])}, ptr {again}")
             self._keep(carried, body.yields[1:])
 
-        stop = None if count is UNBOUNDED else self._decided(count)
+        stop = None if count is UNBOUNDED else self._from_first_lane(count)
         with self.trips(op, stop) as (self.values[body.params[0]], end):
-            self._take_agreed(carried)
+            self._load_cube_uniform(carried)
             self._across_barriers(body, at_end)
             self.leave_unless(self.let(f"load i1, ptr {again}"), end)
-        self._take_agreed(carried)
+        self._load_cube_uniform(carried)
         with self._each_plane():
             self._keep(op.results, carried)

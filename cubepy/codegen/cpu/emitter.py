@@ -52,7 +52,7 @@ class _Cpu(SimdCube):
         self.prepare_atomics()
         with self.stoppable(), self._each_cube():
             self.whole_cube()
-        self.settle_atomics()
+        self.flush_atomics()
         own = "ptr %arguments, i64 %first, i64 %last, i64 %count0, i64 %count1, i64 %count2"
         parameters = ", ".join(filter(None, [own, "ptr noalias %heap", self.signature()]))
         header = f"define private void @cubes({parameters}) alwaysinline {_ATTRIBUTES}"

@@ -94,10 +94,10 @@ class SimdMemory(Simd):
 
     def _read(self, op: Op, kind: str, pointer: str) -> str:
         align = op.moved[0].type.itemsize
-        return self._settled(op, kind, self.let(f"load {kind}, {pointer}, align {align}"))
+        return self._frozen(op, kind, self.let(f"load {kind}, {pointer}, align {align}"))
 
-    def _settled(self, op: Op, kind: str, value: str) -> str:
-        """Memory never written must not give one number to a check and another to an access."""
+    def _frozen(self, op: Op, kind: str, value: str) -> str:
+        """Freezes a load that may be `undef`, or a check and its access could see two values."""
         filled = op.buffer.filled or op.buffer.space in ("global", "constant")
         surely_written = filled and op.args[1] is TRUE
         return value if surely_written else self.let(f"freeze {kind} {value}")
@@ -161,7 +161,7 @@ class SimdMemory(Simd):
         return type_text(in_memory(op.moved[0].type), self.width)
 
     def _store_own_row(self, op: Op, pointer: str, item: str) -> None:
-        """With {clobbers: True}, the lanes that are off have nothing there to keep."""
+        """Inactive lanes keep their old items, unless `clobbers` says that those are dead."""
         kind = self._row_kind(op)
         if self.mask and not op.attrs.get("clobbers"):
             old = self._read(op, kind, pointer)
@@ -216,7 +216,7 @@ class SimdMemory(Simd):
                 (type_text(BOOL, size), mask),
                 (kind, "zeroinitializer"),
             )
-            block = self._settled(op, kind, block)
+            block = self._frozen(op, kind, block)
         else:
             block = self._read(op, kind, pointer)
         return [self.shuffle(held, size, block, "poison", picks) for picks in span.places]
@@ -368,7 +368,7 @@ class SimdMemory(Simd):
         held, width = in_memory(op.result.type), self.width
         kind, name = type_text(held, width), f"llvm.masked.gather.{suffix(held, width)}.v{width}p0"
         found = self.call(kind, name, *self._scattered(op, index, item), (kind, "zeroinitializer"))
-        return self._settled(op, kind, found)
+        return self._frozen(op, kind, found)
 
     def _scatter(self, op: Op, index: Index, item: int, value: str) -> None:
         held, width = in_memory(op.moved[0].type), self.width

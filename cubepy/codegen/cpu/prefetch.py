@@ -41,7 +41,7 @@ def _is_count(op: Op) -> bool:
 
 
 def _followers(loads: list[Op]) -> list[Op]:
-    """The loads whose lines another has brought in: all of a stencil's taps but the foremost."""
+    """The loads that need no prefetch: a stencil's taps on rows that an earlier tap has read."""
     affine = Affine(32)
     streams: dict[Hashable, list[tuple[int, Op]]] = {}
     for op in loads:

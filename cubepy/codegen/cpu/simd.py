@@ -33,7 +33,7 @@ class Simd(Polling):
         self.lanes = Lanes(function, width)
         self.mask: Mask = None
         self.mask_kind = type_text(BOOL, width)
-        self._spare = _DUPLICATED_OPS
+        self._copy_budget = _DUPLICATED_OPS
         self._seldom = {op.regions[0] for op in function.walk() if op.attrs.get("rare")}
 
     def varies(self, value: Value) -> bool:
@@ -190,10 +190,10 @@ class Simd(Polling):
     @contextmanager
     def _without_copies(self, seldom: bool) -> Iterator[None]:
         """Code that seldom runs is not worth a second version."""
-        held = self._spare * seldom
-        self._spare -= held
+        held = self._copy_budget * seldom
+        self._copy_budget -= held
         yield
-        self._spare += held
+        self._copy_budget += held
 
     def _masked_if(self, op: Op) -> None:
         results, rare = self.variables(op.results), op.attrs.get("rare", False)
@@ -224,24 +224,28 @@ class Simd(Polling):
         inside = list(region.walk())
         # A mask costs little beside the transposition of a long run.
         moves = 0 < max((len(op.moved) for op in inside if "buffer" in op.attrs), default=0) < 8
-        if self.mask is None and moves and not rare and len(inside) <= self._spare:
-            self._spare -= len(inside)
+        if self.mask is None and moves and not rare and len(inside) <= self._copy_budget:
+            self._copy_budget -= len(inside)
             self.either(self.every(mask), lambda: run(None), partly)
         else:
             partly()
 
     def _loop(self, op: Op) -> None:
         """A small nest gets a second version, which never polls: see `polling`."""
-        is_small = sum(1 for _ in op.walk()) <= min(_VERSIONED_NEST, self._spare)
+        is_small = sum(1 for _ in op.walk()) <= min(_VERSIONED_NEST, self._copy_budget)
         counts = self.counts_ahead(op, self.lanes.uniform) if is_small else None
         if counts is None:
             self._one_loop(op)
             return
         self.ops(counts)
-        results, fuel_left, spare = self.variables(op.results), self.fuel_after(op), self._spare
+        results, fuel_left, budget = (
+            self.variables(op.results),
+            self.fuel_after(op),
+            self._copy_budget,
+        )
 
         def version() -> None:
-            self._spare = spare
+            self._copy_budget = budget
             self._one_loop(op)
             self.assign(results, op.results)
 

@@ -1,1 +1,1 @@
-"""The client that runs native code on all cores."""
+"""The `cpu` client: it loads a kernel's native code into this process and runs it on all cores."""

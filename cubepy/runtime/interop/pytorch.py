@@ -54,12 +54,17 @@ def mark_written(x: Any) -> None:
 
     A backward pass that needs its old value then raises torch's error for a changed tensor.
     """
-    torch = sys.modules["torch"]
-    torch._C._increment_version((x,))  # the public wrapper would double the cost
-    if x.requires_grad and torch.is_grad_enabled():
+    _version_incrementer()((x,))
+    if x.requires_grad and sys.modules["torch"].is_grad_enabled():
         whole = x if x._base is None else x._base
         if whole.grad_fn is not None:
             _overwritten().apply(x)
+
+
+@functools.cache
+def _version_incrementer() -> Any:
+    """What `torch.autograd.graph.increment_version` calls. Calling it directly is cheaper."""
+    return sys.modules["torch"]._C._increment_version
 
 
 @functools.cache
