@@ -23,9 +23,8 @@ def lowered(body, checked=True):
     tensors = [client.zeros(shape, np.int32) for shape in (4, 4, (2, 2))]
     launcher = kernel.configure(4, 64, client=client)
     request = launcher._dispatcher.request(launcher, [*tensors, client.zeros(4), 1])[1]
-    return driver.lower(dataclasses.replace(request, checked=checked, target=ptx_target("sm_90")))[
-        0
-    ]
+    request = dataclasses.replace(request, checked=checked, target=ptx_target("sm_90"))
+    return driver.lower(request, plain_updates=True)[0]
 
 
 def named(function, *names):

@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.codegen.abi import Program
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cubepy.ir.nodes import Function
     from cubepy.ir.notes import Note
     from cubepy.ir.target import Target
+    from cubepy.ir.updates import Premise, PremiseTest
     from cubepy.lang.function import CubeFunction
 
 
@@ -42,6 +43,8 @@ class Request:
     target: Target
     checked: bool
     variant: Variant | None = None
+    # Answers questions about the launch at hand. An export has none.
+    holds: PremiseTest | None = dataclasses.field(default=None, compare=False)
 
 
 class Compiled(NamedTuple):
@@ -49,6 +52,7 @@ class Compiled(NamedTuple):
     guards: Guards
     notes: list[Note]  # which rewrites fired, and why the others did not
     final_ir: Callable[[], Function]  # for a program from the cache, this compiles it again
+    premises: Mapping[Premise, bool] = {}  # it suits only the launches that give these answers
 
     @property
     def function(self) -> Function:

@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING
 from cubepy import cache
 from cubepy.codegen.abi import Program
 from cubepy.compiler import Compiled, Request
-from cubepy.ir.facts import leaves
+from cubepy.ir.facts import TensorArgument, leaves
+from cubepy.ir.updates import Decisions
 from cubepy.support.locks import new_lock_against_fork
 from cubepy.support.untraced import untraced
 
@@ -44,8 +45,10 @@ def _compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def _from_frontend(request: Request) -> tuple[Function, Guards]:
+def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Function, Guards]:
+    """With no `decisions` to add to, every update stays a plain load and store."""
     from cubepy.frontend.lower import lower_kernel
+    from cubepy.transforms.updates import leave_updates_plain, settle_updates
 
     function, guards = lower_kernel(
         request.kernel,
@@ -57,6 +60,11 @@ def _from_frontend(request: Request) -> tuple[Function, Guards]:
     )
     function.fast_math = request.options.fast_math
     function.reassociate = request.options.reassociate or request.options.fast_math
+    if decisions is None:
+        leave_updates_plain(function)
+    else:
+        tensors = [x for x in leaves(request.arguments) if isinstance(x, TensorArgument)]
+        settle_updates(function, tensors, request.target, request.holds, decisions)
     return function, guards
 
 
@@ -70,10 +78,10 @@ def _tidied(function: Function, request: Request) -> Function:
     return function
 
 
-def lower(request: Request) -> tuple[Function, Guards]:
+def lower(request: Request, plain_updates: bool = False) -> tuple[Function, Guards]:
     """The kernel's IR, in the shape written and for any back end."""
     with _compiling():
-        function, guards = _from_frontend(request)
+        function, guards = _from_frontend(request, None if plain_updates else Decisions([], {}))
         return _tidied(function, request), guards
 
 
@@ -89,10 +97,15 @@ def optimized(request: Request) -> Function:
 
 @untraced
 def compile_kernel(request: Request) -> Compiled:
+    compiled = _compiled(request, decisions := Decisions([], {}))
+    return compiled._replace(notes=decisions.notes + compiled.notes, premises=decisions.premises)
+
+
+def _compiled(request: Request, decisions: Decisions) -> Compiled:
     with _compiling():
         if request.target.backend == "debug":
-            return _for_interpreter(request)
-        function, guards = _from_frontend(request)
+            return _for_interpreter(request, decisions)
+        function, guards = _from_frontend(request, decisions)
         if request.target.has("export") or request.options.print_ir or not cache._is_on():
             return _built(function, guards, request)
         return _through_cache(function, guards, request)
@@ -123,7 +136,7 @@ def _through_cache(function: Function, guards: Guards, request: Request) -> Comp
     return compiled
 
 
-def _for_interpreter(request: Request) -> Compiled:
+def _for_interpreter(request: Request, decisions: Decisions) -> Compiled:
     """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
     from cubepy.codegen.interpreted import drop_optional_checks, interpreted
     from cubepy.compiler.pipeline import rewritten, with_library
@@ -137,10 +150,10 @@ def _for_interpreter(request: Request) -> Compiled:
         backend, _, arch = target.arch.partition(" ")
         target = dataclasses.replace(target, backend=backend, arch=arch)
         request = dataclasses.replace(request, target=target)
-        function, guards = lower(request)
-        verify(function := rewritten(function, request, notes))
+        function, guards = _from_frontend(request, decisions)
+        verify(function := rewritten(_tidied(function, request), request, notes))
     else:
-        function, guards = _from_frontend(dataclasses.replace(request, checked=True))
+        function, guards = _from_frontend(dataclasses.replace(request, checked=True), decisions)
         if not request.checked:
             drop_optional_checks(function)
         function = _tidied(function, request)

@@ -136,7 +136,8 @@ def _covered(kernel: Any, result: str, values: dict[str, Any]) -> list[set[int]]
     options = dataclasses.replace(request.options, print_ir=False)
     grid = dataclasses.replace(request.grid, exact=False, rank=3)
     function, _ = lower(
-        dataclasses.replace(request, arguments=arguments, options=options, grid=grid)
+        dataclasses.replace(request, arguments=arguments, options=options, grid=grid),
+        plain_updates=True,
     )
     try:
         return covered_axes(function, result)

@@ -26,6 +26,7 @@ from cubepy.frontend import (
     records,
     stale_copies,
     subscripts,
+    updates,
 )
 from cubepy.frontend.comprehensions import consumed
 from cubepy.frontend.conditions import branch_on, condition
@@ -41,6 +42,7 @@ from cubepy.frontend.values import (
     Record,
     Scalar,
     Unset,
+    View,
     is_comptime,
     literal,
 )
@@ -162,11 +164,16 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 @accumulators.watched
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
+        if isinstance(old, View) and old.shape:
+            subscripts.fill(ctx, old, operand, update_along)
+            return
         if records.is_vector(old) and not records.is_vector(holder):
             stale_copies.before_update(ctx, old)
+        marker = updates.Marker(ctx, node.op, old, operand)
         new = operators.binary(ctx, node.op, old, operand, in_place=True)
         began = clock()
         holders.each(ctx, holder, lambda one: put(one, new))
+        marker.mark(new)
         if not aliases.is_array(old) or records.is_vector(holder):  # `v[:2] += w` does change `v`
             return
         for key in bound_since(ctx.env, began) if records.is_vector(old) else ():
@@ -177,6 +184,9 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
 
     def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
         update(old, operand, holder, lambda one, new: subscripts.set_item(ctx, one, key, new))
+
+    def update_along(ctx: Context, view: View, index: Any, operand: Any) -> None:
+        update_item(subscripts.item(ctx, view, index), operand, view, index)
 
     def refreshed(node: ast.expr) -> Any:
         holder = holders.lower(ctx, node)

@@ -125,7 +125,7 @@ def set_item(ctx: Context, holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, View):
         found = memory.subscript(ctx, holder, key)
         return (
-            _fill(ctx, found, value) if isinstance(found, View) else memory.store(ctx, found, value)
+            fill(ctx, found, value) if isinstance(found, View) else memory.store(ctx, found, value)
         )
     if isinstance(holder, Record) and struct_info(holder.cls):
         calls.call(ctx, members.attribute(ctx, holder, "__setitem__"), [key, value], {})
@@ -192,7 +192,9 @@ def _rank(ctx: Context, value: Any, item: ItemType) -> int:
     return 1 + (_rank(ctx, parts[0], item) if parts else 0)
 
 
-def _fill(ctx: Context, view: View, value: Any) -> None:
+def fill(
+    ctx: Context, view: View, value: Any, put: Callable[[Context, View, Any, Any], None] = set_item
+) -> None:
     """`x[a:b] = value`, where the value is one item for all, or has an item for each."""
     count = numbers.index_value(ctx, view.shape[0])
     if isinstance(value, np.ndarray):
@@ -200,11 +202,9 @@ def _fill(ctx: Context, view: View, value: Any) -> None:
     if _overlaps(ctx, view, value):
         value = _read_first(ctx, value)
     if _rank(ctx, value, view.item) < len(view.shape):
-        return loops.loop(
-            ctx, None, count, [], lambda n: set_item(ctx, view, Scalar(n, True), value)
-        )
+        return loops.loop(ctx, None, count, [], lambda n: put(ctx, view, Scalar(n, True), value))
     items = iteration.iterate(ctx, value)
     same = ctx.b.op("eq", count, numbers.index_value(ctx, items.count))
     ctx.require(same, _UNEQUAL_SIDES)
     numbered = replace(items, item=lambda n: (n, items.item(n)))
-    return loops.for_each(ctx, None, numbered, [], lambda pair: set_item(ctx, view, *pair))
+    return loops.for_each(ctx, None, numbered, [], lambda pair: put(ctx, view, *pair))

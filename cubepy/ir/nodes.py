@@ -110,6 +110,7 @@ class Buffer:
     small: bool = True  # every index fits in 31 bits
     aliased: bool = False  # it may overlap the other aliased buffers
     written: bool = False
+    updated: bool = False  # by a `+=` or the like that became an atomic
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # a pass's own, which it writes before it reads
     reread: bool = False  # the kernel may read what it has written there

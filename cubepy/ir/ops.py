@@ -168,6 +168,7 @@ OPS: dict[str, OpInfo] = {
     "store": OpInfo("index bool T* ->", effects=Effect.WRITES),
     # {buffer; kind: add, min, max, and, or, xor, swap, load or cas}: gives the old value. `load`
     # has no operand after the mask, and `cas` has the expected value, then the new one.
+    # `wide_add` adds a float that is wider than the item, and rounds once.
     "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
     # {buffer, source; type; count}: starts to copy 4, 8 or 16 aligned bytes, from the second index
     # of the global `source` to the first of the shared `buffer`. A fourth operand says how many of

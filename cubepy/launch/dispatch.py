@@ -19,11 +19,13 @@ from cubepy.launch.attributes import check_support
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
 from cubepy.launch.parameters import as_scalar, describe_arguments, parameters_of
+from cubepy.launch.premises import Answers, Premises
 from cubepy.launch.runner import Run, runner
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
 from cubepy.runtime.interop.host_arrays import HostArrays
+from cubepy.support.untraced import untraced
 
 _RECOMPILES_BEFORE_WARNING = 32
 _KEPT_FOR_EACH_KEY = 16
@@ -86,9 +88,10 @@ class Dispatcher(Lookup):
         grid = _grid(launcher, client)
         aliased = overlaps(values, self._tensors)
         arguments, bound = describe_arguments(self.name, self.parameters, values, aliased)
-        return client, Request(
-            self.kernel, self.options, arguments, bound, grid, client._target, launcher._checked
-        )
+        given = [v for v, leaf in zip(values, self.leaves, strict=True) if not leaf.is_comptime]
+        facts = arguments, bound, grid, client._target, launcher._checked
+        holds = Answers(launcher._geometry, leaves(arguments), given)
+        return client, Request(self.kernel, self.options, *facts, holds=holds)
 
     def _code_for(
         self, client: Client, launcher: Launcher, key: Hashable, values: Sequence[Any]
@@ -147,8 +150,31 @@ class Dispatcher(Lookup):
 
         hint = _hint(launcher, compiled)
         other = variants.diversion(client, request, hint, run_of) if hint else None
-        run, code = runner(client, compiled.program, self.leaves, scalars, special, request, other)
+        premises = (
+            Premises(compiled.premises, self._fallback(client)) if compiled.premises else None
+        )
+        run, code = runner(
+            client, compiled.program, self.leaves, scalars, special, request, other, premises
+        )
         return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
+
+    def _fallback(self, client: Client) -> Run:
+        """For launches that a program's premises do not suit. The first compiles another."""
+        found: list[Specialisation] = []
+
+        @untraced
+        def compile_for(launcher: Launcher, values: Sequence[Any]) -> None:
+            with self._lock, watching.preparing("compile", self.name, client):
+                found[:] = found or [self._compile(launcher, values)]
+
+        def run(launcher: Launcher, *values: Any) -> None:
+            if not found:
+                compile_for(launcher, values)
+            if launcher._attributes is not PLAIN and (admit := found[0].code.admit):
+                admit(launcher._count, launcher._attributes)
+            found[0].run(launcher, *values)
+
+        return run
 
 
 def _grid(launcher: Launcher, client: Client) -> Grid:

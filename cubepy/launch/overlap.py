@@ -43,18 +43,24 @@ def shares_items(a: Tensor[Any], b: Tensor[Any] | NDArray) -> bool:
             return False
     elif not a.client._has_host_addresses:
         return False
-    return have_common_items(_Addresses(a), _Addresses(b) if isinstance(b, Tensor) else b)
+    return have_common_items(_addresses(a), _addresses(b) if isinstance(b, Tensor) else b)
 
 
-class _Addresses:
+def _addresses(tensor: Tensor[Any]) -> Addresses:
+    return Addresses(tensor._address, tensor.shape, tensor.strides, tensor.dtype)
+
+
+class Addresses:
     """Lets NumPy reason about where a tensor's items are. They are never read."""
 
-    def __init__(self, tensor: Tensor[Any]) -> None:
-        size = tensor.dtype.itemsize
+    def __init__(
+        self, address: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> None:
+        size = dtype.itemsize
         self.__array_interface__ = {
             "version": 3,
-            "shape": tensor.shape,
-            "strides": tuple(stride * size for stride in tensor.strides),
+            "shape": shape,
+            "strides": tuple(stride * size for stride in strides),
             "typestr": f"|S{size}",  # NumPy 2.1 crashes on a V that has no "descr"
-            "data": (tensor._address, True),
+            "data": (address, True),
         }

@@ -24,6 +24,7 @@ from cubepy.lang.types import VectorOf
 from cubepy.launch.binding import refuse_vectors, vector_check
 from cubepy.launch.derived import Derived
 from cubepy.launch.parameters import Parameter, as_scalar
+from cubepy.launch.premises import Premises
 from cubepy.runtime import waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
@@ -41,6 +42,7 @@ def runner(
     has_attributes: bool,
     origin: object = None,
     diversion: Diversion | None = None,
+    premises: Premises | None = None,
 ) -> tuple[Run, LaunchCode]:
     """`scalars` are by position. Watchers are told of `origin`, which the program was made from."""
     plan = program.plan
@@ -62,6 +64,9 @@ def runner(
             wrong = vector_check(v, vector.length, is_flat := leaf.declared.role == "array")
             checks.append(f"if {wrong}: refuse({v}.shape, {vector.length}, {is_flat}, where_{v})")
             names["refuse"] = refuse_vectors
+    if premises:
+        passed = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
+        checks.append(premises.line(at, lambda slot: _passed(slot, at, number), passed, names))
     if diversion and (hint := plan.grid.hint):
         names["divert"] = diversion
         asked = ", ".join(["launcher._extent", *(_passed(x, at, number) for x in hint.numbers)])

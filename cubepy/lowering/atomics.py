@@ -5,6 +5,9 @@
 It prefers such a compare-and-swap loop. Where that is missing and no unit uses the old values, it
 takes a loop of swaps, and otherwise a lock. All of a buffer's atomics are built the same way, since
 those that take a lock would not be atomic with respect to those that do not.
+
+CUDA's f32 addition in global memory takes subnormal numbers for zero. That can change a sum only if
+the term is tiny, so tiny terms take the compare-and-swap loop.
 """
 
 from __future__ import annotations
@@ -21,11 +24,13 @@ from cubepy.lowering.legalize import refusal
 
 _LOCKS = 1024
 _BITWISE = ("and", "or", "xor", "load")
+# Half the last place of such a term is above every subnormal, and no sum with it is subnormal.
+_LEAST_SAFE_TERM = 2.0**-100
 
 
 def has_instruction(op: Op, target: Target) -> bool:
     dtype, kind = op.result.type, op.attrs["kind"]
-    if op.buffer.space == "local":
+    if op.buffer.space == "local" or kind == "wide_add" or _flushes(op, target):
         return False
     if target.has("pointers"):
         on_floats = dtype.bits > 16 and (kind not in ("min", "max") or target.has("simd"))
@@ -39,6 +44,11 @@ def has_instruction(op: Op, target: Target) -> bool:
         )
     wide_enough = dtype.bits == 32 or (dtype.bits == 64 and _has_64_bits(op.buffer, target))
     return wide_enough and (kind != "cas" or target.has("atomic_cas"))
+
+
+def _flushes(op: Op, target: Target) -> bool:
+    is_sum = op.attrs["kind"] == "add" and op.result.type is f32 and op.buffer.space == "global"
+    return is_sum and target.has("pointers") and not target.has("simd")
 
 
 def _has_64_bits(buffer: Buffer, target: Target) -> bool:
@@ -84,6 +94,8 @@ class _AtomicExpander(Rewriter):
         if op.attrs["kind"] == "cas" and not self.target.has("atomic_cas"):
             raise refusal("atomic_cas: wgpu cannot read its result", op, "atomic_cas")
         index, mask, *operands = self.args(op)
+        if _flushes(op, self.target):
+            return [self._keeping_subnormals(op, index, mask, operands[0])]
         expand = self._expansion(op)
         return self.b.if_(
             mask, lambda: [expand(op, index, operands)], lambda: [undefined(op.result.type)]
@@ -100,9 +112,12 @@ class _AtomicExpander(Rewriter):
             return self._locked
         if kinds <= {"swap", "load"} if dtype.bits >= 32 else kinds <= set(_BITWISE):
             return self._integer_atomic
-        if self.target.has("atomic_cas"):
+        # wgpu cannot run a module with a compare-and-swap, so no `+=` may bring one into an export.
+        is_portable = op.buffer.updated and self.target.has("export") and "cas" not in kinds
+        if self.target.has("atomic_cas") and not is_portable:
             return self._compare_and_swap
-        results_unused = len(kinds) == 1 and not any(self.uses[other.result] for other in all_ops)
+        is_uniform = len(kinds) == 1 and "wide_add" not in kinds
+        results_unused = is_uniform and not any(self.uses[other.result] for other in all_ops)
         return self._swap_loop if results_unused and dtype.bits >= 32 else self._locked
 
     def _updated(self, op: Op, old: Value, operands: list[Value]) -> Value:
@@ -112,6 +127,9 @@ class _AtomicExpander(Rewriter):
             return self.b.op("select", same, operands[1], old)
         if kind in ("load", "swap"):
             return operands[0] if operands else old
+        if kind == "wide_add":
+            (term,) = operands
+            return self.b.cast(self.b.op("add", self.b.cast(old, term.type), term), old.type)
         return self.b.op(kind, old, operands[0])
 
     def _bits(self, value: Value) -> Value:
@@ -140,6 +158,17 @@ class _AtomicExpander(Rewriter):
         old = self.b.load(op.buffer, op.result.type, index)
         self.b.store(op.buffer, index, self._updated(op, old, operands))
         return old
+
+    def _keeping_subnormals(self, op: Op, index: Value, mask: Value, term: Value) -> Value:
+        b = self.b
+        is_tiny = b.op("lt", b.op("abs", term), _LEAST_SAFE_TERM)
+        old = b.atomic("add", op.buffer, index, term, mask=b.op("and", mask, b.op("not", is_tiny)))
+        return b.if_(
+            b.op("and", mask, is_tiny),
+            lambda: [self._compare_and_swap(op, index, [term])],
+            lambda: [old],
+            rare=True,
+        )[0]
 
     def _integer_atomic(self, op: Op, index: Value, operands: list[Value]) -> Value:
         """A swap or a bitwise operation, as the same atomic on the word that holds the item."""

@@ -317,5 +317,7 @@ def _turns(places: NDArray) -> list[NDArray]:
 def _updated(kind: str, old: NDArray, *operands: NDArray) -> Any:
     if kind == "cas":
         return np.where(_bits(old) == _bits(operands[0]), operands[1], old)
+    if kind == "wide_add":
+        return (old.astype(operands[0].dtype) + operands[0]).astype(old.dtype)
     evaluate: Any = None if kind == "swap" else OPS[kind].evaluate
     return evaluate(old, operands[0]) if evaluate else operands[0]

@@ -62,7 +62,7 @@ def test_an_unchecked_launch_is_checked_and_the_unit_is_named(client):
 def test_a_finding_waits_for_a_read_and_leaves_the_client_usable(client):
     @cube(launch=True)
     def kernel(out: Array[i32]):
-        out[0] = UNIT_POS
+        out[UNIT_POS // 2] = UNIT_POS
 
     out = client.zeros(1, i32)
     kernel[1, 2](out)
@@ -96,7 +96,7 @@ def test_a_missing_barrier_in_shared_memory(client, missing):
 def test_a_lost_update(client):
     @cube(launch=True)
     def kernel(out: Array[i32]):
-        out[2] += 1  # here
+        out[2] = out[2] + 1  # here
 
     assert "data race on `out[2]`" in finding(client, kernel, zeros(3), dim=2)
     assert "cube 1" in finding(client, kernel, zeros(3), count=2)
@@ -157,7 +157,7 @@ def test_overlapping_arguments_race_by_address(client):
 def test_a_race_names_the_item_of_a_strided_tensor(client):
     @cube(launch=True)
     def kernel(t: Tensor[i32]):
-        t[1, 2] = UNIT_POS
+        t[1, 2 + UNIT_POS // 2] = UNIT_POS
 
     t = np.zeros((5, 4), np.int32)[::-1].T
     assert "`t[1, 2]`" in finding(client, kernel, t, dim=2)

@@ -1,0 +1,67 @@
+"""The mark on the store of `t[i] += v`, and what a compilation may ask about its launch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from cubepy.ir.facts import Slot
+from cubepy.ir.nodes import Op, Value
+from cubepy.ir.notes import Note
+
+
+class Update(NamedTuple):
+    """The attribute `update` of a store. `transforms.updates` removes it, before any other pass.
+
+    `kind` is add, sub, and, or or xor. A struct's own operator can also leave a field `unchanged`,
+    or make some `other` change, which no atomic makes; those two have no `term`.
+    """
+
+    kind: str
+    term: Value | None = None
+    warnings: tuple[Op, ...] = ()  # the debugger's, which read the old item
+
+
+# An integer, a `Slot`, or a tuple of one of the names below and its operands. Nothing wraps.
+Expression = Any
+_PYTHON = {
+    "add": "({} + {})",
+    "mul": "{} * {}",
+    "floordiv": "({} // ({} or 1))",
+    "mod": "({} % ({} or 1))",
+    "abs": "abs({})",
+    "min": "min({}, {})",
+    "max": "max({}, {})",
+    "pow2": "(1 << ({} & 63))",
+    "le": "{} <= {}",
+    "fits": "{} <= {}",
+}
+
+# A statement about a launch, which the host can test:
+#   ("le", a, b)        of two expressions
+#   ("fits", a, b)      the same, where it only rules out an overflow of 64 bits
+#   ("distinct", p)     no two items of the tensor at this position have the same address
+#   ("apart", p, q)     the two tensors have no item in common
+#   ("same", p, q)      they have the same address, shape and strides
+Premise = tuple[Any, ...]
+PremiseTest = Callable[[Premise], bool]
+
+
+class Decisions(NamedTuple):
+    """What became of a kernel's updates, and the answers of the launch that this rests on."""
+
+    notes: list[Note]
+    premises: dict[Premise, bool]
+
+
+def as_python(expression: Expression, spell: Callable[[Slot], object]) -> str:
+    """Of an expression or a comparison."""
+    if isinstance(expression, int | Slot):
+        return str(expression if isinstance(expression, int) else spell(expression))
+    name, *operands = expression
+    return _PYTHON[name].format(*(as_python(operand, spell) for operand in operands))
+
+
+def evaluate(expression: Expression, number: Callable[[Slot], int]) -> int:
+    result: int = eval(as_python(expression, lambda slot: f"({number(slot):d})"))
+    return result
