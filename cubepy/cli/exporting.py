@@ -15,7 +15,7 @@ from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import SUFFIXES
 from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
 from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported
-from cubepy.frontend.guards import fingerprint
+from cubepy.frontend.core.guards import fingerprint
 from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
 from cubepy.launch.geometry import as_option
 

@@ -17,7 +17,7 @@ import numpy as np
 from cubepy.cli.scripts import import_file, output_on_stderr, run_script
 from cubepy.compiler import Request
 from cubepy.errors import ArgumentValueError, CompileError, CubeError
-from cubepy.frontend.guards import fingerprint
+from cubepy.frontend.core.guards import fingerprint
 from cubepy.ir.target import Target
 from cubepy.ir.types import TYPES
 from cubepy.kernel import Kernel

@@ -13,7 +13,7 @@ from cubepy.codegen.abi import Program
 from cubepy.ir.facts import Argument, Grid, Variant
 
 if TYPE_CHECKING:
-    from cubepy.frontend.guards import Guards
+    from cubepy.frontend.core.guards import Guards
     from cubepy.ir.nodes import Function
     from cubepy.ir.notes import Note
     from cubepy.ir.target import Target

@@ -22,7 +22,7 @@ from cubepy.support.locks import new_lock_against_fork
 from cubepy.support.untraced import untraced
 
 if TYPE_CHECKING:
-    from cubepy.frontend.guards import Guards
+    from cubepy.frontend.core.guards import Guards
     from cubepy.ir.nodes import Function
     from cubepy.ir.notes import Note
 

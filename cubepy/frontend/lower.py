@@ -10,27 +10,23 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.errors import CompileError, CubeError
-from cubepy.frontend import (  # noqa: F401  (importing them registers what they lower)
+from cubepy.frontend.builtins import (  # noqa: F401  (importing them registers what they lower)
     bitcasts,
-    calls,
-    cube_builtins,
-    cuda_builtins,
-    decorators,
+    cooperation,
+    cuda,
     derived_maths,
-    limits,
-    maths_builtins,
-    memory,
-    numbers,
-    python_builtins,
-    sequence_builtins,
-    statements,
-    tile_offsets,
-    tiles,
+    maths,
+    sequences,
+    standard,
 )
-from cubepy.frontend.context import Context
-from cubepy.frontend.guards import Guards
+from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.guards import Guards
+from cubepy.frontend.core.values import Integer, Partition, Record, Scalar, View, remade
+from cubepy.frontend.operations import calls, decorators, memory
+from cubepy.frontend.python import statements  # noqa: F401
 from cubepy.frontend.syntax import FunctionNode
-from cubepy.frontend.values import Integer, Partition, Record, Scalar, View, remade
+from cubepy.frontend.tiles import offsets, shaping
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import (
     WIDE_ACCESS,
@@ -95,7 +91,7 @@ def lower_kernel(
     if grid.tiled:
         _refuse_units(function)
     if grid.tiled and checked:
-        tile_offsets.check_offsets(function)
+        offsets.check_offsets(function)
     _check_memory(ctx, function, "shared", target.shared_bytes)
     _check_memory(ctx, function, "local", limits.LOCAL_BYTES)
     return function, ctx.guards
@@ -137,9 +133,9 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
         return argument.value
     if isinstance(argument, StructArgument) and argument.cls is Tiled:
         view, shape = (_argument(ctx, field, _ANY, buffers) for field in argument.fields)
-        tiles.require_tile_kernel(ctx)
+        shaping.require_tile_kernel(ctx)
         assert ctx.partitions is not None
-        ctx.partitions.append(Partition(view, tiles.as_shape(ctx, shape)))
+        ctx.partitions.append(Partition(view, shaping.as_shape(ctx, shape)))
         return ctx.partitions[-1]
     if isinstance(argument, StructArgument):
         pairs = zip(argument.fields, parts_of(declared).values(), strict=True)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from types import CodeType
 from typing import Any, NamedTuple
 
-from cubepy.frontend.matching import FunctionNode, find_definition
+from cubepy.frontend.source_matching import FunctionNode, find_definition
 from cubepy.lang.function import CubeFunction
 
 __all__ = ["FunctionNode", "Syntax", "assigned_names", "local_names", "supply", "syntax_of"]

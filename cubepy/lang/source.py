@@ -2,8 +2,8 @@
 
 Python keeps no function's source, so this looks in its file, `linecache`, the command line, the
 prompt's history, and the variables around a call of `exec`. It runs when the function is decorated,
-since a file may be edited later, and parses nothing. `frontend/matching.py` checks the candidates
-against the function's bytecode when a kernel is compiled.
+since a file may be edited later, and parses nothing. `frontend/source_matching.py` checks
+the candidates against the function's bytecode when a kernel is compiled.
 """
 
 from __future__ import annotations

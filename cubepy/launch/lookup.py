@@ -15,7 +15,7 @@ import numpy as np
 
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.frontend.guards import Guards, fingerprint
+from cubepy.frontend.core.guards import Guards, fingerprint
 from cubepy.ir.facts import Triple
 from cubepy.lang.structs import overridden
 from cubepy.lang.types import Tiled, Vector

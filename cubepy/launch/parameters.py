@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeVar, get_origin
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError, Location
-from cubepy.frontend.numbers import as_number, shown
+from cubepy.frontend.core.numbers import as_number, shown
+from cubepy.frontend.core.values import Scalar
 from cubepy.frontend.syntax import syntax_of
-from cubepy.frontend.values import Scalar
 from cubepy.ir.facts import (
     Argument,
     ComptimeArgument,

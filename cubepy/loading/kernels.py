@@ -13,7 +13,7 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.literals import canonical
 from cubepy.codegen.manifest import Json
 from cubepy.errors import ArgumentValueError, LaunchError
-from cubepy.frontend.guards import Guards
+from cubepy.frontend.core.guards import Guards
 from cubepy.ir.types import TYPES
 from cubepy.kernel import Kernel
 from cubepy.lang.annotations import Declared

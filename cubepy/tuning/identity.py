@@ -16,7 +16,7 @@ from typing import Any
 from cubepy.codegen.literals import as_json, canonical
 from cubepy.compiler import Options
 from cubepy.errors import CompileError
-from cubepy.frontend.guards import Guards
+from cubepy.frontend.core.guards import Guards
 from cubepy.ir.types import scalar_type
 from cubepy.lang.function import CubeFunction
 from cubepy.runtime.client import Client

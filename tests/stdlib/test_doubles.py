@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cubepy import ABSOLUTE_POS, Tensor, bitcast, cube, f32, f64, i32, i64, u32, u64, unroll
-from tests.frontend.test_precision import wgpu_without
+from tests.frontend.core.test_precision import wgpu_without
 
 pytestmark = pytest.mark.only("wgpu")
 LACKING = [("f64",), ("f64", "i64", "atomic_i64")]

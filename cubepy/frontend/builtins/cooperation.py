@@ -1,0 +1,190 @@
+"""The built-ins by which units work together: memory, barriers, plane operations and atomics."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from cubepy.frontend.core import numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import (
+    Matrix,
+    Record,
+    Scalar,
+    View,
+    describe,
+    is_plain_tuple,
+    remade,
+)
+from cubepy.frontend.operations import memory, operators, records
+from cubepy.frontend.operations.calls import builtin
+from cubepy.ir.nodes import Buffer, Value, const
+from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
+from cubepy.lang import intrinsics
+from cubepy.lang.annotations import item_type
+
+_WIDEST_PLANE = 64
+
+
+def _define(name: str, lower: Any, *bound: Any) -> None:
+    builtin(getattr(intrinsics, name), always=True)(functools.partial(lower, *bound))
+
+
+def _allocate(space: str, ctx: Context, dtype: Any, shape: Any) -> View:
+    item = ctx.float.type if dtype is float else ctx.python(item_type, dtype, ctx.frame.bound)
+    if item is None:
+        raise ctx.error(f"{space}() needs a type first, such as f32, not {describe(dtype)}")
+    what = f"the shape of {space} memory"
+    shape = ctx.comptime(shape, what)
+    sizes = [
+        ctx.comptime_int(n, what) for n in (shape if isinstance(shape, tuple | list) else [shape])
+    ]
+    if not sizes or min(sizes) < 1:
+        raise ctx.error(f"{what} must be positive, not {shape}")
+    return memory.allocate(ctx, space, item, sizes)
+
+
+def _barrier(scope: str, ctx: Context) -> None:
+    ctx.b.emit("barrier", scope=scope)
+
+
+for _name in ("shared", "local"):
+    _define(_name, _allocate, _name)
+for _name in ("cube", "plane", "storage"):
+    _define(f"sync_{_name}", _barrier, _name)
+
+
+def _each_element(ctx: Context, function: Callable[[Any], Scalar], value: Any) -> Any:
+    if isinstance(value, Matrix):
+        raise ctx.error(
+            "a plane operation cannot take a matrix, which the whole plane holds",
+            "cmma.store it in shared memory, and read its items there",
+        )
+    return records.elementwise(ctx, function, [value])
+
+
+def _across(name: str, attrs: dict[str, Any], ctx: Context, value: Any) -> Any:
+    def on_number(x: Any) -> Scalar:
+        x = numbers.as_kind(ctx, x, numbers.arithmetic_kind(ctx, [x]))
+        return Scalar(ctx.b.emit(name, [x.value], [x.value.type], **attrs)[0], x.weak)
+
+    return _each_element(ctx, on_number, value)
+
+
+def _vote(kind: str, ctx: Context, condition: Any) -> Scalar:
+    return Scalar(
+        ctx.b.emit("plane_reduce", [operators.truth(ctx, condition)], [BOOL], kind=kind)[0]
+    )
+
+
+for _name, _kind in {"sum": "add", "prod": "mul", "min": "min", "max": "max"}.items():
+    _define(f"plane_{_name}", _across, "plane_reduce", {"kind": _kind})
+    for _form in ("inclusive", "exclusive") if _kind in ("add", "mul") else ():
+        _attrs = {"kind": _kind, "inclusive": _form == "inclusive"}
+        _define(f"plane_{_form}_{_name}", _across, "plane_scan", _attrs)
+_define("plane_all", _vote, "and")
+_define("plane_any", _vote, "or")
+
+
+@builtin(intrinsics.plane_ballot, always=True)
+def _ballot(ctx: Context, condition: Any) -> Scalar:
+    return Scalar(ctx.b.emit("plane_ballot", [operators.truth(ctx, condition)], [u64])[0])
+
+
+@builtin(intrinsics.plane_elect, always=True)
+def _elect(ctx: Context) -> Scalar:
+    lane = ctx.b.op("register", kind="lane")
+    return Scalar(ctx.b.op("eq", lane, ctx.b.emit("plane_reduce", [lane], [i32], kind="min")[0]))
+
+
+def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
+    b = ctx.b
+    own = b.cast(b.op("register", kind="lane"), i64)
+    source = numbers.index_value(ctx, numbers.integer(ctx, by, "a lane"))
+    source = b.op(relation, own, source) if relation else source
+    # A cube's last plane ends where the cube does.
+    width = b.cast(b.op("register", kind="plane_dim"), i64)
+    if ctx.grid.units % _WIDEST_PLANE:
+        before = b.op("mul", b.cast(b.op("register", kind="plane"), i64), width)
+        width = b.op("min", width, b.op("sub", const(i64, ctx.grid.units), before))
+    inside = b.op("and", b.op("le", 0, source), b.op("lt", source, width))
+    lane = b.cast(b.op("select", inside, source, own), i32)
+
+    def on_number(x: Any) -> Scalar:
+        x = numbers.as_scalar(ctx, x)
+        return Scalar(b.emit("plane_shuffle", [x.value, lane], [x.value.type])[0], x.weak)
+
+    def moved(whole: Any) -> Any:
+        if is_plain_tuple(whole):
+            return remade(type(whole), map(moved, whole))
+        if isinstance(whole, Record):
+            return Record(whole.cls, tuple(map(moved, records.fields(ctx, whole))))
+        return _each_element(ctx, on_number, whole)
+
+    return moved(value)
+
+
+@builtin(intrinsics.plane_shuffle, intrinsics.plane_broadcast, always=True)
+def _shuffle_from(ctx: Context, value: Any, lane: Any) -> Any:
+    return _shuffle(ctx, value, lane, None)
+
+
+@builtin(intrinsics.plane_shuffle_xor, always=True)
+def _shuffle_xor(ctx: Context, value: Any, mask: Any) -> Any:
+    return _shuffle(ctx, value, mask, "xor")
+
+
+def _shuffle_along(relation: str, ctx: Context, value: Any, delta: Any) -> Any:
+    return _shuffle(ctx, value, delta, relation)
+
+
+_define("plane_shuffle_up", _shuffle_along, "sub")
+_define("plane_shuffle_down", _shuffle_along, "add")
+
+
+def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> Any:
+    item = array.item if isinstance(array, View) else None
+    dtype = item.element if isinstance(item, VectorType) and name != "cas" else item
+    if not isinstance(dtype, DType) or dtype is BOOL:
+        raise ctx.error(f"atomic_{name}() needs an array of numbers first, not {describe(array)}")
+    if dtype.is_float and name in ("and", "or", "xor"):
+        raise ctx.error(f"atomic_{name}() needs integers, not {dtype}")
+    place = memory.subscript(ctx, array, index)
+    if isinstance(place, View):
+        raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
+
+    def update(element: int, *given: Any) -> Scalar:
+        operands = [numbers.stored(ctx, value, dtype, f"an array of {dtype}") for value in given]
+        if name == "sub":
+            operands = [ctx.b.op("neg", operands[0])]
+
+        def access(buffer: Buffer) -> list[Value]:
+            kind = {"sub": "add", "store": "swap"}.get(name, name)
+            at = memory.scalar_index(ctx, buffer, place, element * dtype.itemsize, dtype)
+            args, written = [at, place.mask, *operands], memory.writable(ctx, buffer)
+            return ctx.b.emit("atomic", args, [dtype], buffer=written, kind=kind)
+
+        return Scalar(memory.on_buffer(ctx, array, access)[0])
+
+    if not isinstance(item, VectorType):
+        return update(0, *values)
+    return records.elementwise(ctx, update, [records.make_vector(ctx, range(item.length)), *values])
+
+
+def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Any:
+    return _atomic(name, ctx, array, index, value)
+
+
+for _name in ("add", "sub", "min", "max", "and", "or", "xor", "swap", "store"):
+    _define(f"atomic_{_name}", _update, _name)
+
+
+@builtin(intrinsics.atomic_load, always=True)
+def _atomic_load(ctx: Context, array: Any, index: Any) -> Any:
+    return _atomic("load", ctx, array, index)
+
+
+@builtin(intrinsics.atomic_cas, always=True)
+def _atomic_cas(ctx: Context, array: Any, index: Any, expected: Any, value: Any) -> Any:
+    return _atomic("cas", ctx, array, index, expected, value)

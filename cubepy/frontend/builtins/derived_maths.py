@@ -1,0 +1,225 @@
+"""The functions of `math` and NumPy that `recipes` spells out, and those that reduce vectors."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.builtins.maths import on_numbers
+from cubepy.frontend.core import arithmetic, hints, numbers, precision
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import INT, Kind, Scalar, Tile, View, class_of, describe
+from cubepy.frontend.objects import prelude
+from cubepy.frontend.operations import attributes, calls, iteration, operators, records
+from cubepy.frontend.operations.calls import builtin
+from cubepy.frontend.operations.decorators import as_kernel_code
+from cubepy.frontend.tiles import tile_prelude
+from cubepy.ir.nodes import Value
+from cubepy.ir.ops import OPS
+from cubepy.ir.types import f32, f64, i64, u8, u64
+from cubepy.lang import intrinsics
+
+
+def _follow(ctx: Context, recipe: Callable[..., Any], kind: Kind, *args: Any) -> Any:
+    """Inlines a recipe on operands of one sized type."""
+    sized = [Scalar(numbers.convert(ctx, arg, kind.type)) for arg in args]
+    return calls.call(ctx, as_kernel_code(recipe), sized, {})
+
+
+def _on_floats(like: str, recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    """It keeps as many bits as the operation `like` would."""
+
+    def build(*values: Value) -> Value:
+        result = calls.call(ctx, as_kernel_code(recipe), list(map(Scalar, values)), {})
+        return numbers.convert(ctx, result, OPS[like].fixed_result or values[0].type)
+
+    return precision.compute(ctx, like, numbers.float_kind(ctx, args), args, build)
+
+
+for _recipe in (prelude.logaddexp, prelude.logaddexp2, prelude.heaviside, prelude.sinc):
+    _function = getattr(np, _recipe.__name__)
+    _lower = functools.partial(_on_floats, "exp", _recipe)
+    on_numbers(_function, count=_recipe.__code__.co_argcount)(_lower)
+on_numbers(math.remainder, count=2)(functools.partial(_on_floats, "mod", prelude.remainder))
+
+
+@on_numbers(math.nextafter, np.nextafter, count=2)
+def _nextafter(ctx: Context, x: Any, towards: Any) -> Scalar:
+    kind = numbers.float_kind(ctx, (x, towards))
+    return numbers.as_kind(ctx, _follow(ctx, prelude.nextafter, kind, x, towards), kind)
+
+
+@on_numbers(math.ldexp, np.ldexp, count=2)
+def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
+    exponent = numbers.as_kind(ctx, numbers.integer(ctx, n, "the exponent"), INT)
+
+    def build(value: Value) -> Value:
+        wide = Scalar(ctx.b.cast(value, f32) if value.type.bits < 32 else value)
+        scaled = calls.call(ctx, as_kernel_code(prelude.ldexp), [wide, exponent], {})
+        return numbers.convert(ctx, scaled, value.type)
+
+    return precision.compute(ctx, "exp2", numbers.float_kind(ctx, [x]), [x], build)
+
+
+def _in_parts(ctx: Context, recipe: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
+    """Takes a float apart. That rounds, so a `float` gives all the bits that it has."""
+    kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
+    is_wide = kind == numbers.FLOAT32 and numbers.has_64_bits(x)
+
+    def result(given: numbers.Number) -> Scalar:
+        part = numbers.as_scalar(ctx, given)
+        if not part.kind.type.is_float:
+            return numbers.as_kind(ctx, part, INT)
+        value = numbers.convert(ctx, part, kind.type)
+        return Scalar(value, True, wide=part.value) if is_wide else Scalar(value, kind.weak)
+
+    return tuple(map(result, _follow(ctx, recipe, Kind(f64) if is_wide else kind, x)))
+
+
+@builtin(math.frexp, np.frexp)
+def _frexp(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
+    return _in_parts(ctx, prelude.frexp, x)
+
+
+@builtin(math.modf, np.modf)
+def _modf(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
+    return _in_parts(ctx, prelude.modf, x)
+
+
+def _closeness(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:
+    return records.elementwise(ctx, functools.partial(_on_floats, "le", recipe, ctx), args)
+
+
+@builtin(math.isclose)
+def _isclose(ctx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    return _closeness(ctx, prelude.isclose, a, b, rel_tol, abs_tol)
+
+
+@builtin(np.isclose)
+def _numpy_isclose(ctx: Context, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    return _closeness(ctx, prelude.isclose_to_second, a, b, rtol, atol)
+
+
+@builtin(np.nan_to_num)
+def _nan_to_num(
+    ctx: Context, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    def finite(value: Any) -> Any:
+        if not (kind := numbers.kind_of(ctx, value)).type.is_float:
+            return value
+        most = float(np.nextafter(kind.type(math.inf), kind.type(0)))
+        cases = [
+            ("ne", value, nan),
+            ("eq", math.inf, most if posinf is None else posinf),
+            ("eq", -math.inf, -most if neginf is None else neginf),
+        ]
+        result = value
+        for relation, other, instead in cases:
+            found = arithmetic.compare(ctx, relation, value, other).value
+            replacement = numbers.as_kind(ctx, numbers.number(ctx, instead), kind)
+            result = arithmetic.select(ctx, found, replacement, result)
+        return result
+
+    return records.elementwise(ctx, finite, [x])
+
+
+def _integers(ctx: Context, name: str, *args: Any) -> Kind:
+    if (kind := numbers.arithmetic_kind(ctx, args)).type.is_float:
+        raise ctx.error(f"{name}() needs integers, not {kind}")
+    return kind
+
+
+def _on_integers(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    kind = _integers(ctx, recipe.__name__, *args)
+    return numbers.as_kind(ctx, _follow(ctx, recipe, kind, *args), kind)
+
+
+def _on_any_number_of_ints(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Any:
+    result: Any = int(recipe is prelude.lcm)
+    for arg in args:
+        wide = numbers.integer(ctx, arg, f"an argument of {recipe.__name__}()")
+        result = _on_integers(recipe, ctx, wide, result)
+    return result
+
+
+for _recipe in (prelude.gcd, prelude.lcm):
+    on_numbers(getattr(np, _recipe.__name__), count=2)(functools.partial(_on_integers, _recipe))
+    builtin(getattr(math, _recipe.__name__))(functools.partial(_on_any_number_of_ints, _recipe))
+
+
+@builtin(pow)
+def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
+    if mod is None:
+        return operators.binary(ctx, ast.Pow(), base, exp)
+    base, exp, mod = (numbers.number(ctx, x) for x in (base, exp, mod))
+    kind = _integers(ctx, "pow", base, mod)
+    _integers(ctx, "pow", exp)
+    usable = [
+        arithmetic.compare(ctx, "le", 0, exp).value,
+        arithmetic.compare(ctx, "ne", mod, 0).value,
+    ]
+    ctx.check(
+        ctx.b.all(usable),
+        "value",
+        "pow() needs a modulus that is not zero, and a power that is not negative",
+    )
+    wide = [numbers.as_kind(ctx, x, Kind(u64 if kind.type is u64 else i64)) for x in (base, mod)]
+    args = [wide[0], numbers.as_kind(ctx, exp, Kind(u64)), wide[1]]
+    return numbers.as_kind(
+        ctx, calls.call(ctx, as_kernel_code(prelude.modular_power), args, {}), kind
+    )
+
+
+@on_numbers(math.isqrt)
+def _isqrt(ctx: Context, n: Any) -> Any:
+    kind = _integers(ctx, "isqrt", n)
+    ctx.check(arithmetic.compare(ctx, "le", 0, n).value, "value", "isqrt() of a negative number")
+    return _follow(ctx, prelude.isqrt, kind, n)
+
+
+@on_numbers(np.bitwise_count)
+def _bitwise_count(ctx: Context, n: Any) -> Scalar:
+    kind = _integers(ctx, "bitwise_count", n)
+    ones = arithmetic.apply(ctx, "count_ones", kind, [arithmetic.unary(ctx, "abs", n)])
+    return numbers.as_kind(ctx, ones, Kind(u8))
+
+
+@builtin(math.dist)
+def _dist(ctx: Context, p: Any, q: Any, /) -> Any:
+    a, b = (records.make_vector(ctx, iteration.items_of(ctx, x, "a point")) for x in (p, q))
+    offsets = records.fields(ctx, operators.binary(ctx, ast.Sub(), a, b))
+    return calls.call(ctx, math.hypot, offsets, {})
+
+
+@builtin(np.linalg.norm)
+def _norm(ctx: Context, v: Any, /) -> Any:
+    return calls.call(ctx, intrinsics.length, [v], {})
+
+
+def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if class_of(items) in (tuple, list):
+        items = records.as_vector(ctx, items)
+    if not (isinstance(items, View | Tile) or records.is_vector(items)):
+        raise ctx.error(f"np.{name}() needs a vector, an array or a tile, not {describe(items)}")
+    return calls.call(ctx, attributes.attribute(ctx, items, name), list(args), kwargs)
+
+
+def _on_tile(recipe: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(x, Tile):
+        hint = hints.for_call(None, recipe.__name__.removesuffix("_like"))
+        raise ctx.error(f"np.{recipe.__name__}() needs a tile, not {describe(x)}", hint)
+    return calls.call(ctx, as_kernel_code(recipe), [x, *args], kwargs)
+
+
+for _name in (
+    "sum prod mean var std min max argmin argmax any all cumsum "
+    "reshape ravel squeeze transpose swapaxes"
+).split():
+    builtin(getattr(np, _name))(functools.partial(_as_method, _name))
+for _recipe in tile_prelude.FUNCTIONS:
+    builtin(getattr(np, _recipe.__name__))(functools.partial(_on_tile, _recipe))

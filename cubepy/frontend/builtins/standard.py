@@ -1,0 +1,232 @@
+"""Python's own built-in functions on numbers and objects, and `comptime`."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import dataclasses
+import functools
+import operator
+import typing
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.core import arithmetic, host_structs, numbers, precision
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.guards import MISSING
+from cubepy.frontend.core.values import (
+    INT,
+    Iteration,
+    Keywords,
+    Matrix,
+    Record,
+    Scalar,
+    Super,
+    Text,
+    Tile,
+    View,
+    class_of,
+    describe,
+    is_comptime,
+)
+from cubepy.frontend.operations import (
+    attributes,
+    calls,
+    iteration,
+    operators,
+    python_calls,
+    records,
+    subscripts,
+)
+from cubepy.frontend.operations.calls import builtin
+from cubepy.ir.types import BOOL, DType, f32, f64
+from cubepy.lang import intrinsics
+from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Array
+
+
+@builtin(intrinsics.comptime, always=True)
+def _comptime(ctx: Context, value: Any) -> Any:
+    return ctx.comptime(value, "the argument of comptime()")
+
+
+@builtin(len)
+def _len(ctx: Context, value: Any, /) -> Any:
+    if isinstance(value, Record) and struct_info(value.cls):
+        return calls.call(ctx, attributes.attribute(ctx, value, "__len__"), [], {})
+    if isinstance(value, View | Tile) and value.shape:
+        return value.shape[0]
+    if isinstance(value, Keywords):
+        return len(value.items)
+    if isinstance(value, Record):
+        return len(value.initial)
+    if not isinstance(value, tuple | Iteration) or getattr(value, "once", None) is not None:
+        raise ctx.error(f"{describe(value)} has no len()")
+    return numbers.compute(ctx, "max", iteration.iterate(ctx, value).count, 0)
+
+
+@builtin(abs, operator.abs)
+def _abs(ctx: Context, value: Any, /) -> Any:
+    if method := operators.special_method(ctx, value, "abs"):
+        return calls.call(ctx, method, [], {})
+    return records.elementwise(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
+
+
+@builtin(divmod, np.divmod)
+def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
+    return operators.binary(ctx, ast.FloorDiv(), a, b), operators.binary(ctx, ast.Mod(), a, b)
+
+
+@builtin(round)
+def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
+    if records.is_vector(number) or isinstance(number, Tile | Matrix):
+        return records.elementwise(ctx, lambda x: _round(ctx, x, ndigits), [number])
+    value = numbers.as_scalar(ctx, number)
+    kind = value.kind
+    if ndigits is None:
+        whole = arithmetic.apply(ctx, "rint", kind, [value]) if kind.type.is_float else value
+        return numbers.as_kind(ctx, whole, INT)
+    digits = ctx.comptime_int(ndigits, "`ndigits`")
+    if not kind.type.is_float:
+        if digits < 0:
+            raise ctx.error("an integer cannot be rounded to tens at run time", "use // and *")
+        return value
+    there, back = ("mul", "div") if digits >= 0 else ("div", "mul")
+    scale = ctx.python(pow, 10.0, abs(digits))
+    scaled = arithmetic.apply(ctx, there, kind, [value, scale])
+    return arithmetic.apply(ctx, back, kind, [arithmetic.apply(ctx, "rint", kind, [scaled]), scale])
+
+
+@builtin(int)
+def _int(ctx: Context, value: Any, /) -> Any:
+    return records.elementwise(ctx, lambda x: numbers.as_kind(ctx, x, INT), [value])
+
+
+@builtin(float)
+def _float(ctx: Context, value: Any, /) -> Any:
+    def as_float(x: Any) -> Scalar:
+        kind = numbers.kind_of(ctx, x)
+        if isinstance(x, Scalar) and not x.wide and ctx.float.type is f32:
+            if kind.type.bits <= 32 and not kind.weak and precision.is_uniform(ctx, x.value):
+                return Scalar(ctx.b.cast(x.value, f32), True, wide=ctx.b.cast(x.value, f64))
+        wider = kind.type.is_float and kind.type.bits > ctx.float.type.bits
+        return numbers.as_kind(ctx, x, kind if wider else ctx.float)
+
+    return records.elementwise(ctx, as_float, [value])
+
+
+def _unary_operator(op: ast.unaryop, ctx: Context, value: Any, /) -> Any:
+    return operators.unary(ctx, op, value)
+
+
+for _op, _name in operators.PYTHON_NAMES.items():
+    _lowering = _unary_operator if issubclass(_op, ast.unaryop) else operators.as_function
+    builtin(getattr(operator, f"__{_name}__"), always=True)(functools.partial(_lowering, _op()))
+
+
+@builtin(isinstance)
+def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
+    options = classes if isinstance(classes, tuple) else (classes,)
+    options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
+    if isinstance(value, Scalar):
+        dtype = value.value.type
+        cls = (float if dtype.is_float else int) if value.weak else dtype.dtype.type
+        if dtype is BOOL:
+            cls = bool
+    else:
+        cls = class_of(value)
+        cls = {View: Array, Iteration: Iterable, Keywords: dict, Text: str}.get(cls, cls)
+    return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
+
+
+@builtin(type)
+def _type(ctx: Context, value: Any, /) -> Any:
+    if isinstance(value, Scalar):
+        dtype = value.value.type
+        return (
+            (float if dtype.is_float else int) if value.weak else bool if dtype is BOOL else dtype
+        )
+    if isinstance(value, Record) and not records.is_vector(value):
+        return value.cls
+    if not isinstance(value, tuple):
+        raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel")
+    return type(value)
+
+
+@builtin(typing.cast, always=True)
+def _cast(ctx: Context, typ: Any, val: Any) -> Any:
+    return val
+
+
+@builtin(getattr)
+def _getattr(ctx: Context, holder: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if default is not MISSING and not _hasattr(ctx, holder, name):
+        return default
+    return attributes.attribute(ctx, holder, _attribute_name(ctx, name))
+
+
+@builtin(hasattr)
+def _hasattr(ctx: Context, holder: Any, name: Any, /) -> bool:
+    cls, name = class_of(holder), _attribute_name(ctx, name)
+    if is_comptime(holder):
+        return bool(python_calls.call_python(ctx, hasattr, [holder, name], {}))
+    if not (struct_info(cls) or isinstance(holder, tuple)):
+        raise ctx.error(f"only a struct can be asked what it has, not {describe(holder)}")
+    return hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ())
+
+
+def _attribute_name(ctx: Context, name: Any) -> str:
+    if not isinstance(name, str):
+        raise ctx.error("the name of an attribute must be a comptime string")
+    return name
+
+
+@builtin(super, always=True)
+def _super(ctx: Context) -> Super:
+    code, cells = ctx.frame.function.__code__, ctx.frame.function.__closure__ or ()
+    cell = dict(zip(code.co_freevars, cells, strict=True)).get("__class__")
+    first = ctx.env.get((ctx.frame, code.co_varnames[0])) if code.co_argcount else None
+    receiver = first and first.value
+    owner: Any = receiver if isinstance(receiver, type) else class_of(receiver)
+    if not (cell and struct_info(owner) and cell.cell_contents in owner.__mro__):
+        raise ctx.error("in a kernel, super() can stand only in the method of a struct")
+    return Super(cell.cell_contents, receiver)
+
+
+@builtin(slice)
+def _slice(ctx: Context, first: Any, stop: Any = MISSING, step: Any = None, /) -> slice:
+    return slice(first) if stop is MISSING else slice(first, stop, step)
+
+
+@builtin(operator.getitem)
+def _getitem(ctx: Context, holder: Any, key: Any, /) -> Any:
+    return subscripts.item(ctx, holder, key)
+
+
+@builtin(copy.copy, always=True)
+def _copy(ctx: Context, value: Any, /) -> Any:
+    if struct_info(type(value)):
+        return Record(type(value), tuple(host_structs.typed_fields(ctx, value)))
+    if isinstance(value, View):
+        raise ctx.error("an array cannot be copied in a kernel", "copy its items in a loop")
+    if isinstance(value, Record):
+        return Record(value.cls, tuple(records.fields(ctx, value)))
+    is_copied = is_comptime(value) or isinstance(value, Tile | Matrix)
+    return ctx.python(copy.copy, value) if is_copied else value
+
+
+@builtin(dataclasses.replace)
+def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
+    cls = class_of(value)
+    if not struct_info(cls):
+        raise ctx.error(f"replace() needs a struct, not {describe(value)}")
+    names = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in changes]
+    kept = {name: attributes.attribute(ctx, value, name) for name in names}
+    return calls.call(ctx, cls, [], kept | changes)
+
+
+@builtin(bool)
+def _bool(ctx: Context, value: Any, /) -> Scalar:
+    return Scalar(operators.truth(ctx, value))

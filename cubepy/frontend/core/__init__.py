@@ -1,0 +1,1 @@
+"""The state of a lowering, the types of numbers, and SSA construction for branches and loops."""

@@ -1,0 +1,220 @@
+"""Which vectors, tiles and matrices would share memory if they were NumPy arrays.
+
+They are values here, so `t += 1` makes a new one, and a slice is a copy. NumPy would show the
+change through every other name for `t`, and through its views. Those become an error to read.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from cubepy.frontend.core.values import Keywords, Matrix, Method, Record, Tile, Unset, remade
+from cubepy.lang.types import Vector
+
+if TYPE_CHECKING:
+    from cubepy.frontend.core.context import Context, Environment
+
+Array = Tile | Matrix | Record
+View = TypeVar("View")
+
+_HINT = "write `a = a + b` there to make a new one, or copy it first with `.copy()`"
+
+
+class Extent(NamedTuple):
+    """Some of the memory that NumPy would have allocated for `root`."""
+
+    root: object
+    sliced: Array | None = None  # the array whose axes `ranges` are of
+    ranges: tuple[range, ...] = ()
+    merge: Hashable = None  # it holds only on one of the paths that meet there
+    path: int = 0
+
+    def overlaps(self, other: Extent) -> bool:
+        if self.root is not other.root or (self.merge is other.merge and self.path != other.path):
+            return False
+        if self.sliced is None or self.sliced is not other.sliced:
+            return True
+        return not any(set(a).isdisjoint(b) for a, b in zip(self.ranges, other.ranges, strict=True))
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, Tile | Matrix) or (isinstance(value, Record) and value.cls is Vector)
+
+
+def _overlap(some: Iterable[Extent], others: Iterable[Extent]) -> bool:
+    return any(a.overlaps(b) for a, b in itertools.product(some, others))
+
+
+def _noun(array: Array) -> str:
+    return "vector" if isinstance(array, Record) else type(array).__name__.lower()
+
+
+class Aliases:
+    def __init__(self) -> None:
+        self._borrowed: dict[Array, frozenset[Extent]] = {}
+        self.has_vector_slices = False
+
+    def extents(self, array: Array) -> frozenset[Extent]:
+        return self._borrowed.get(array, frozenset()) | {Extent(array)}
+
+    def slice_of(self, array: Array, ranges: Sequence[range]) -> list[Extent]:
+        return [
+            extent if extent.sliced else extent._replace(sliced=array, ranges=tuple(ranges))
+            for extent in self.extents(array)
+        ]
+
+    def share(self, array: Array, extents: Iterable[Extent]) -> None:
+        self._borrowed[array] = self._borrowed.get(array, frozenset()).union(extents)
+
+    def view(self, view: View, base: Any, ranges: Sequence[range] | None = None) -> View:
+        """Notes that NumPy would make `view` a view of `base`, or of these indexes of it."""
+        made: Any = view
+        if made is not base and is_array(made) and is_array(base):
+            self.share(made, self.extents(base) if ranges is None else self.slice_of(base, ranges))
+            self.has_vector_slices |= ranges is not None and isinstance(made, Record)
+        return view
+
+
+def _held(ctx: Context, env: Environment) -> Counter[Array]:
+    """How many variables, fields and items hold each array."""
+    return Counter(filter(is_array, held_values(ctx, env)))
+
+
+def held_values(ctx: Context, env: Environment) -> list[Any]:
+    """The value of each variable, and of each field and item in one."""
+    seen: set[Record] = set()
+    pending = [binding.value for key, binding in env.items() if not isinstance(key[0], Record)]
+    for value in pending:
+        if isinstance(value, Record) and value.cls is not Vector and value not in seen:
+            seen.add(value)
+            pending += ctx.fields(value, env)
+        elif isinstance(value, tuple):
+            pending += value
+        elif isinstance(value, Keywords):
+            pending += value.items.values()
+        elif isinstance(value, Method):
+            pending.append(value.receiver)
+    return pending
+
+
+def after_update(ctx: Context, old: Array) -> None:
+    """After `a += b`, whatever NumPy would have changed with it cannot be read."""
+    extents = ctx.aliases.extents(old)
+    held = _held(ctx, ctx.env)
+    stale = {array for array in held if _overlap(ctx.aliases.extents(array), extents)}
+    message = f"this {_noun(old)} had another name when it was updated in place at {ctx.b.location}"
+    _forget(ctx, stale, Unset(message, _HINT))
+
+
+def after_assignment(ctx: Context, vector: Record, index: int) -> None:
+    """After `v[index] = x`, neither its base nor its slices with that element can be read."""
+    if not ctx.aliases.has_vector_slices:
+        return
+    written = ctx.aliases.slice_of(vector, [range(index, index + 1)])
+    is_slice = any(extent.sliced for extent in ctx.aliases.extents(vector))
+    stale = {
+        other
+        for other in _held(ctx, ctx.env)
+        if other is not vector
+        if _overlap([x for x in ctx.aliases.extents(other) if is_slice or x.sliced], written)
+    }
+    doubt = Unset(
+        f"this vector shares elements with one that was changed at {ctx.b.location}, "
+        "since a slice is a view in NumPy",
+        "copy the slice, as in v[:2].copy()",
+    )
+    _forget(ctx, stale, doubt)
+
+
+def _forget(ctx: Context, stale: set[Array], doubt: Unset) -> None:
+    seen: set[Record] = set()
+
+    def without(value: Any) -> Any:
+        if isinstance(value, Tile | Matrix):
+            return doubt if value in stale else value
+        if isinstance(value, Record) and value not in seen:
+            seen.add(value)
+            for index, old in enumerate(ctx.fields(value, ctx.env)):
+                if (new := doubt if value in stale else without(old)) is not old:
+                    ctx.bind((value, index), new)
+        elif isinstance(value, Method):
+            return value if without(value.receiver) is value.receiver else doubt
+        elif isinstance(value, tuple | Keywords):
+            given = value if isinstance(value, tuple) else value.items.values()
+            items = list(map(without, given))
+            if any(new is not old for new, old in zip(items, given, strict=True)):
+                if isinstance(value, tuple):
+                    return remade(type(value), items)
+                return Keywords(dict(zip(value.items, items, strict=True)))
+        return value
+
+    for key, binding in list(ctx.env.items()) if stale else ():
+        if not isinstance(key[0], Record) and (new := without(binding.value)) is not binding.value:
+            ctx.bind(key, new)
+
+
+Slots = dict[Hashable, Array]
+
+
+class Merge:
+    """Arrays are made anew where paths meet. This hands on to them what the old ones shared."""
+
+    def __init__(self, ctx: Context) -> None:
+        self.ctx = ctx
+        self._paths: list[dict[Hashable, list[Extent]]] = []
+        self._trip: Slots = {}
+        self._left: dict[Hashable, set[Extent]] = defaultdict(set)
+
+    def add_path(self, env: Environment, slots: Slots) -> None:
+        self._paths.append(self._shared(env, slots))
+
+    @property
+    def has_paths(self) -> bool:
+        return bool(self._paths)
+
+    def finish(self, slots: Slots) -> None:
+        for slot, array in slots.items():
+            for path in self._paths:
+                self.ctx.aliases.share(array, path.get(slot, ()))
+
+    def start_trip(self, env: Environment, before: Slots, slots: Slots) -> None:
+        """A loop's variables share what they did before it, and what earlier trips left them."""
+        shared, self._trip = self._shared(env, before), slots
+        for slot, array in slots.items():
+            self.ctx.aliases.share(array, [*shared.get(slot, ()), *self._left[slot]])
+
+    def end_trip(self, entry: Environment, slots: Slots) -> bool:
+        """Tells whether the trip leaves more shared than it began with, and so must be redone."""
+        extents = self.ctx.aliases.extents
+        ends = {slot: extents(array) for slot, array in slots.items() if slot in self._trip}
+        older = {x.root for array in _held(self.ctx, entry) for x in extents(array)} if ends else ()
+        found = []
+        for slot, own in ends.items():
+            known = {extent.root for extent in extents(self._trip[slot])}
+            found += [(slot, x.root) for x in own if x.root in older and x.root not in known]
+        for a, b in itertools.combinations(ends, 2):
+            if _overlap(ends[a], ends[b]) and not _overlap(
+                *(extents(self._trip[x]) for x in (a, b))
+            ):
+                found += [(a, both := object()), (b, both)]
+        for slot, root in found:
+            self._left[slot].add(Extent(root))
+        return bool(found)
+
+    def _shared(self, env: Environment, slots: Slots) -> dict[Hashable, list[Extent]]:
+        """Keeps only what another name has too, or the sets would grow with each branch."""
+        if not slots:
+            return {}
+        aliases, holders = self.ctx.aliases, Counter[object]()
+        for array, count in _held(self.ctx, env).items():
+            holders.update(dict.fromkeys({x.root for x in aliases.extents(array)}, count))
+
+        def kept(array: Array) -> Iterator[Extent]:
+            for extent in aliases.extents(array):
+                if holders[extent.root] > 1:
+                    yield extent._replace(merge=self, path=len(self._paths))
+
+        return {slot: list(kept(array)) for slot, array in slots.items()}

@@ -1,0 +1,340 @@
+"""The state of one lowering, which every other part of the frontend takes."""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import operator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from types import FunctionType
+from typing import Any, NamedTuple, TypeVar
+
+from cubepy.errors import CompileError, CubeError, Location
+from cubepy.frontend.core import limits
+from cubepy.frontend.core.aliases import Aliases
+from cubepy.frontend.core.guards import Guards, is_tensor
+from cubepy.frontend.core.lost_changes import Change, Changes
+from cubepy.frontend.core.may_alias import Choices
+from cubepy.frontend.core.values import (
+    Keywords,
+    Kind,
+    Partition,
+    Record,
+    Scalar,
+    at_run_time,
+    describe,
+    is_comptime,
+    is_plain_tuple,
+    literal,
+    remade,
+)
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import Grid
+from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Region, Value, clock
+from cubepy.ir.nodes import const as make_const
+from cubepy.ir.reports import Fault, Print
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, i32
+
+Node = ast.stmt | ast.expr | ast.pattern
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+_HANDLERS: dict[type, Callable[[Context, Any], Any]] = {}
+
+_UNSUPPORTED = {
+    "Try": "`try`",
+    "TryStar": "`try`",
+    "With": "`with`",
+    "Global": "`global`",
+    "Import": "`import`",
+    "ImportFrom": "`import`",
+    "ClassDef": "a class definition",
+    "Yield": "`yield`",
+    "YieldFrom": "`yield`",
+    "Await": "`await`",
+    "SetComp": "a set comprehension",
+    "Starred": "`*` in this place",
+}
+_HINTS = {
+    "Global": "a kernel reads globals at compile time, and cannot change them",
+    "Import": "import it outside the kernel",
+    "ImportFrom": "import it outside the kernel",
+}
+
+
+def lowers(*nodes: type) -> Callable[[Handler], Handler]:
+    """Registers the function that lowers these kinds of syntax."""
+
+    def register(handler: Handler) -> Handler:
+        _HANDLERS.update(dict.fromkeys(nodes, handler))
+        return handler
+
+    return register
+
+
+@dataclass(eq=False)
+class Frame:
+    """One inlined call, or the scope of a comprehension."""
+
+    name: str
+    function: FunctionType  # whose file, globals and closure the code has
+    lines: list[str]
+    locals: frozenset[str]
+    caller: Location | None = None
+    enclosing: Frame | None = None
+    bound: dict[Any, Any] = field(default_factory=dict)  # type variables
+    returns: Any = None  # the declared type
+    is_kernel: bool = False
+    stands_at: Location | None = None  # for a recipe: the user's call, which takes the blame
+    captured: bool = False  # a function was defined in it, which may outlive the call
+    type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
+
+    def scope_of(self, name: str) -> Frame | None:
+        """This frame or the nearest around it that has such a local."""
+        frame: Frame | None = self
+        while frame and name not in frame.locals:
+            frame = frame.enclosing
+        return frame
+
+
+class Allocation(NamedTuple):
+    location: Location | None
+    time: int
+
+
+class Write(NamedTuple):
+    """A store or an atomic. Only a plain store has the last four."""
+
+    time: int
+    buffer: Buffer
+    location: Location | None
+    place: Any = None
+    byte: int = 0  # within the item
+    value: Value | None = None
+    through: Record | None = None  # the copy whose change this is
+
+    def has_run(self, ctx: Context) -> bool:
+        """Whether it has on every path to the code that is being lowered."""
+        return ctx.b.recalled(("write", self.time)) is not None
+
+
+class Binding(NamedTuple):
+    value: Any
+    location: Location | None
+    made: int
+
+
+# `(frame, name)` for a variable, and `(record, index)` for a field that was assigned.
+Key = tuple[Any, Any]
+# Oldest binding first, so that what a branch changed is found without looking at the rest.
+Environment = dict[Key, Binding]
+
+
+def put(env: Environment, key: Key, value: Any, location: Location | None) -> None:
+    env.pop(key, None)
+    env[key] = Binding(value, location, clock())
+
+
+def bound_since(env: Environment, time: int) -> list[Key]:
+    return [*itertools.takewhile(lambda key: env[key].made > time, reversed(env))][::-1]
+
+
+@dataclass
+class Path:
+    """One way to be at this point: whether a unit is on it, and its variables if so."""
+
+    flag: Value
+    env: Environment
+
+
+# "next" runs the following statement; "break", "continue", "done" and "return" are leaving.
+Paths = dict[str, Path]
+
+
+class Context:
+    frame: Frame
+
+    def __init__(
+        self, builder: Builder, grid: Grid, target: Target, float_type: DType, checked: bool
+    ) -> None:
+        self.b = builder
+        self.grid = grid
+        self.float = Kind(float_type, True)
+        self.checked = checked
+        self.target = target
+        self.debug = target.has("debugger")
+        self.guards = Guards()
+        self.partitions: list[Partition] | None = None  # a tile kernel's; None in any other
+        self.paths: Paths = {"next": Path(TRUE, {})}
+        self.nesting = self.loop_depth = self.call_depth = self.steps = 0
+        self.copies = 1
+        self.in_comptime = False  # inside the argument of `comptime(...)`
+        self.most_size = limits.SIZE
+        self.inlined: set[ast.AST] = set()
+        self.allocations: dict[Buffer, Allocation] = {}
+        self.tables: dict[Hashable, Buffer] = {}
+        self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
+        self.table_names: dict[int, str] = {}  # by the id of a NumPy array
+        self.loop_shapes: dict[Hashable, Any] = {}
+        self.choices = Choices()
+        self.aliases = Aliases()
+        self.changes = Changes()
+        self.writes: list[Write] = []
+        self.refreshed: dict[Key, int] = {}  # when a copy's field was last loaded again
+        self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
+        # Python's iterators by id, with the region and loop depth that made each, and if spent.
+        self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
+        self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
+        self._numbers: dict[Buffer, int] = {}
+
+    @property
+    def env(self) -> Environment:
+        return self.paths["next"].env
+
+    def bind(self, key: Key, value: Any) -> None:
+        put(self.env, key, value, self.b.location)
+        if isinstance(value, Record):
+            self.changes.note_derived(self.env[key], value)
+
+    def rebind(self, key: Key, value: Any, location: Location | None) -> None:
+        """Puts a variable's or field's own value in another form, which is no new assignment."""
+        old = self.env.get(key)
+        put(self.env, key, value, location)
+        if old:
+            self.changes.note_flow(old.made, self.env[key].made)
+
+    def read(self, key: Key) -> Binding | None:
+        """The binding of a variable or field that the kernel's code uses."""
+        self.changes.note_read(key, binding := self.env.get(key))
+        return binding
+
+    def note_change(self, change: Change) -> None:
+        """A helper's change counts only if all that its caller's statement does is call it."""
+        statement = self.changes.statement
+        is_own = self.frame.function is self.changes.kernel and not self.frame.enclosing
+        if statement and (is_own or isinstance(statement.node, ast.Expr)):
+            statement.changes.append(change)
+
+    def note_write(self, buffer: Buffer, *details: Any) -> None:
+        self.writes.append(write := Write(clock(), buffer, self.b.location, *details))
+        self.b.remember(("write", write.time), TRUE)
+
+    def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
+        """With `env` it is the compiler that looks, which does not count as reading them."""
+        find = self.read if env is None else env.get
+        return [
+            binding.value if (binding := find((record, n))) else value
+            for n, value in enumerate(record.initial)
+        ]
+
+    def number(self, buffer: Buffer) -> int:
+        return self._numbers.setdefault(buffer, len(self._numbers))
+
+    def locate(self, node: Node) -> Location:
+        frame, line = self.frame, node.lineno
+        if frame.stands_at:
+            return frame.stands_at
+        text = frame.lines[line - 1]
+        end = node.end_col_offset if node.end_lineno == line else None
+        file = frame.function.__code__.co_filename
+        span = (file, line, frame.name, text, node.col_offset, end or 4 * len(text), frame.caller)
+        return tuple.__new__(Location, span)  # the quickest way, and every node comes here
+
+    @contextmanager
+    def at(self, node: Node) -> Iterator[None]:
+        outer, self.b.location = self.b.location, self.locate(node)
+        yield
+        self.b.location = outer
+
+    def lower(self, node: Node) -> Any:
+        """Lowers a statement, or an expression and gives its value."""
+        outer, self.b.location = self.b.location, self.locate(node)
+        if (handler := _HANDLERS.get(type(node))) is None:
+            name = type(node).__name__
+            what = _UNSUPPORTED.get(name, f"this syntax ({name})")
+            raise self.error(f"{what} is not supported in a kernel", _HINTS.get(name, ""))
+        self.steps += 1
+        if self.steps + self.b.made > self.most_size:
+            raise self.too_large()
+        value = handler(self, node)
+        self.b.location = outer
+        return value
+
+    @property
+    def size(self) -> int:
+        """The work so far: each piece of syntax that was lowered, and each operation made."""
+        return self.steps + self.b.made
+
+    def error(self, message: str, hint: str = "") -> CompileError:
+        return CompileError(message, self.b.location, hint)
+
+    def too_large(self) -> CompileError:
+        return self.error(
+            f"the kernel grows past the limit of {limits.SIZE} expressions and operations",
+            "unroll less, or turn repeated calls into a loop",
+        )
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        self.nesting += 1
+        if self.nesting > limits.NESTING:
+            raise self.error(f"branches and loops are nested past the limit of {limits.NESTING}")
+        yield
+        self.nesting -= 1
+
+    def python(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs Python at compile time. What it raises becomes an error at the user's line."""
+        try:
+            return function(*args, **kwargs)
+        except CompileError as error:
+            raise (error if error.location else self.error(error.message, error.hint)) from None
+        except RecursionError:
+            raise self.error("RecursionError at compile time") from None
+        except CubeError as error:
+            raise self.error(str(error)) from None
+        except Exception as error:
+            raise self.error(f"{type(error).__name__} at compile time: {error}") from error
+
+    def as_python(self, value: Any) -> Any:
+        """The value with typed constants and lists as Python's own, wherever they are."""
+        if isinstance(value, Scalar) and isinstance(constant := value.value, Const):
+            constant = value.wide if value.weak and isinstance(value.wide, Const) else constant
+            return constant.value if value.weak else constant.type(constant.value)
+        if isinstance(value, Record) and value.cls is list:
+            items = [self.as_python(item) for item in self.fields(value)]
+            return items if is_comptime(tuple(items)) else value
+        if isinstance(value, Keywords):
+            known = {key: self.as_python(item) for key, item in value.items.items()}
+            return known if is_comptime((*known.values(),)) else value
+        return remade(type(value), map(self.as_python, value)) if is_plain_tuple(value) else value
+
+    def comptime(self, value: Any, what: str) -> Any:
+        if is_comptime(known := self.as_python(value)):
+            return known
+        raise self.error(
+            f"{what} must be known at compile time, but this is {at_run_time(value)}",
+            "it can depend only on literals, globals, Comptime[...] parameters and unrolled loops",
+        )
+
+    def comptime_int(self, value: Any, what: str) -> int:
+        known = self.comptime(value, what)
+        if not hasattr(known, "__index__") or is_tensor(known) or isinstance(literal(known), bool):
+            raise self.error(f"{what} must be an integer, not {describe(known)}")
+        return int(self.python(operator.index, known))
+
+    def check(
+        self, condition: Value, kind: str, message: str, *numbers: Value, shown: Print | None = None
+    ) -> Value:
+        """In a checked kernel, faults unless the condition holds. Gives a mask for what follows."""
+        if not self.checked or condition is TRUE:
+            return TRUE
+        args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
+        self.b.emit("check", args, fault=Fault(kind, message, self.b.location, shown))
+        return condition
+
+    def require(self, condition: Value, message: str) -> None:
+        """Python would raise `ValueError` otherwise. If that is certain, it does not compile."""
+        if condition is FALSE:
+            raise self.error(message)
+        self.check(condition, "value", message)

@@ -1,0 +1,239 @@
+"""The types of numbers: how they join, and how one becomes another."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import CompileError
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import (
+    INT,
+    TRUTH,
+    Integer,
+    Kind,
+    Record,
+    Scalar,
+    Tile,
+    View,
+    describe,
+    literal,
+)
+from cubepy.ir.nodes import Const, Value, const
+from cubepy.ir.types import BOOL, DType, f32, f64, i32, i64, scalar_type, u32, u64
+
+Number = bool | int | float | Scalar
+FLOAT32 = Kind(f32, True)  # `float`, in a kernel with no f64 argument
+
+
+def too_narrow(ctx: Context, dtype: DType, message: str, hint: str) -> CompileError:
+    """An error that would not arise if a number of this type were wider."""
+    error = ctx.error(message, hint)
+    vars(error)["_narrow_type"] = dtype
+    return error
+
+
+def narrow_type(error: CompileError) -> DType | None:
+    """Of an error that `too_narrow` made."""
+    return vars(error).get("_narrow_type")
+
+
+def is_half(kind: Kind) -> bool:
+    return kind.type.is_float and kind.type.bits < 32
+
+
+def has_64_bits(value: Number) -> bool:
+    """Whether converting it to f64 gives the `float` that Python would have."""
+    if not isinstance(value, Scalar):
+        return True
+    return value.weak if value.wide else not value.value.type.is_float
+
+
+def as_number(value: Any) -> Number | None:
+    if isinstance(value, Scalar):
+        return value
+    if (plain := literal(value)) is not None:
+        return plain
+    if isinstance(value, np.generic) and (dtype := scalar_type(value.dtype)):
+        return Scalar(const(dtype, value.item()))
+    return None
+
+
+def number(ctx: Context, value: Any) -> Number:
+    if (found := as_number(value)) is None:
+        raise ctx.error(f"expected a number, found {describe(value)}")
+    return found
+
+
+def kind_of(ctx: Context, value: Number) -> Kind:
+    """For a literal, the kind that it has once control flow carries it."""
+    if isinstance(value, Scalar):
+        return value.kind
+    return TRUTH if isinstance(value, bool) else INT if isinstance(value, int) else ctx.float
+
+
+def join(a: Kind, b: Kind) -> Kind | None:
+    """The kind that holds both, or None for signed with unsigned."""
+    if a == b:
+        return a
+    a, b = (INT if kind == TRUTH else kind for kind in (a, b))
+    if a.type.is_float != b.type.is_float:
+        return a if a.type.is_float else b
+    if a.weak or b.weak:
+        other = b if a.weak else a
+        return other if other.type.is_float or other.type in (u32, u64, i64) else INT
+    narrow, wide = sorted((a, b), key=lambda kind: kind.type.bits)
+    if narrow.type.bits == wide.type.bits:
+        return Kind(f32) if a.type.is_float else None
+    return None if narrow.type.is_signed and not wide.type.is_signed else wide
+
+
+def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
+    """The kind in which these meet, where literals take the type of the others."""
+    typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
+    if any(isinstance(value, float) for value in values):
+        typed = [kind for kind in typed if kind.type.is_float] + [ctx.float]
+    elif len(typed) < len(values) and all(kind == TRUTH for kind in typed):
+        return INT
+    typed.sort(key=lambda kind: (not kind.type.is_float, -kind.type.bits))
+    found: Kind | None = typed[0]
+    for kind in typed[1:]:
+        found = found and join(found, kind)
+    return found
+
+
+def promote(ctx: Context, values: Sequence[Number]) -> Kind:
+    if (kind := common_kind(ctx, values)) is None:
+        kinds = list(dict.fromkeys(value.kind for value in values if isinstance(value, Scalar)))
+        raise ctx.error(
+            f"cannot mix {' and '.join(map(str, kinds))}: one is signed and the other is not",
+            f"cast one of them, as in {kinds[0]}(...) or {kinds[-1]}(...)",
+        )
+    return kind
+
+
+def arithmetic_kind(ctx: Context, values: Sequence[Number]) -> Kind:
+    kind = promote(ctx, values)
+    return INT if kind == TRUTH else kind
+
+
+def float_kind(ctx: Context, values: Sequence[Number]) -> Kind:
+    kinds = [kind for value in values if (kind := kind_of(ctx, value)).type.is_float]
+    return functools.reduce(lambda a, b: join(a, b) or a, kinds, ctx.float)
+
+
+def sum_of_products(
+    ctx: Context, a: Scalar, b: Scalar, start: Scalar, holder: str
+) -> tuple[Kind, DType]:
+    """The type of the result of a matrix product, and the type that it is summed in."""
+    # Each integer is cast by itself, so one may be signed and the other not.
+    floats = a.value.type.is_float or b.value.type.is_float
+    kind, inputs = start.kind, arithmetic_kind(ctx, [a, b] if floats else [a])
+    if kind == TRUTH or (inputs.type.is_float and not kind.type.is_float):
+        raise ctx.error(f"products of {inputs} cannot be added to a {holder} of {kind}")
+    if kind.weak and inputs.type.is_float and inputs.type.bits > kind.type.bits:
+        kind = inputs
+    return kind, kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32
+
+
+def convert(ctx: Context, value: Number, dtype: DType) -> Value:
+    """The number in another type. A literal must fit."""
+    if isinstance(value, Scalar):
+        if value.wide and (dtype.is_integer or dtype.bits > value.value.type.bits):
+            return ctx.b.cast(value.wide, dtype)
+        return ctx.b.cast(value.value, dtype)
+    if dtype.is_float:
+        fits = abs(value) <= np.finfo(np.float64).max.item()
+        fits = fits and math.isfinite(const(dtype, value).value)
+        fits = fits or (isinstance(value, float) and not math.isfinite(value))
+    elif isinstance(value, float):
+        return ctx.b.cast(const(f64, value), dtype)
+    else:
+        fits = dtype is BOOL or dtype.min <= value <= dtype.max
+    if not fits:
+        hint = f"{dtype} holds {dtype.min} to {dtype.max}: use a wider type here"
+        raise too_narrow(ctx, dtype, f"{shown(value)} does not fit in {dtype}", hint)
+    return const(dtype, value)
+
+
+def shown(value: int | float) -> str:
+    """Python refuses to print a very long integer."""
+    is_long = isinstance(value, int) and abs(value) >= 10**40
+    return f"a number of {int(value).bit_length()} bits" if is_long else str(value)
+
+
+def as_kind(ctx: Context, value: Number, kind: Kind) -> Scalar:
+    if isinstance(value, Scalar) and (value.wide or value.factors) and value.kind == kind:
+        return value
+    converted = convert(ctx, value, kind.type)
+    if kind == FLOAT32 and has_64_bits(value):
+        return Scalar(converted, True, wide=convert(ctx, value, f64))
+    return Scalar(converted, kind.weak)
+
+
+def as_scalar(ctx: Context, value: Any) -> Scalar:
+    found = number(ctx, value)
+    return as_kind(ctx, found, kind_of(ctx, found))
+
+
+def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
+    """The value as a store converts it: within its kind, or from integer to float."""
+    found = as_number(value)
+    source = None if found is None else kind_of(ctx, found).type
+    zero_or_one = isinstance(found, int) and found in (0, 1)
+    if found is None or source is None:
+        hint = "index it, to get one number" if isinstance(value, View | Record) else ""
+        hint = "use tile.store(...)" if isinstance(value, Tile) else hint
+    elif source.is_float and dtype.is_integer:
+        hint = f"write {dtype}(...) to truncate, or use // to divide integers"
+    elif dtype is BOOL and source is not BOOL and not zero_or_one:
+        hint = "compare it, or write bool(...)"
+    else:
+        return convert(ctx, found, dtype)
+    raise ctx.error(f"cannot store {describe(value)} in {place}", hint)
+
+
+def integer(ctx: Context, value: Any, what: str) -> Integer:
+    """An index, bound or count: a Python `int`, or a run-time one."""
+    found = as_number(value)
+    if found is None or kind_of(ctx, found).type.is_float:
+        hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
+        hint = "use tile.gather(...) or tile.scatter(...)" if isinstance(value, Tile) else hint
+        raise ctx.error(f"{what} must be an integer, not {describe(value)}", hint)
+    if isinstance(found, Scalar) and found.written_out and isinstance(found.value, Const):
+        return int(found.value.value)
+    if isinstance(value, np.integer):
+        return int(value)
+    return as_kind(ctx, found, INT) if isinstance(found, Scalar) else int(found)
+
+
+def index_value(ctx: Context, value: Integer) -> Value:
+    return convert(ctx, value, i64)
+
+
+_ON_INTEGERS: dict[str, Callable[[int, int], int]] = {
+    "add": int.__add__,
+    "sub": int.__sub__,
+    "mul": int.__mul__,
+    "floordiv": int.__floordiv__,
+    "min": min,
+    "max": max,
+}
+
+
+def product(ctx: Context, factors: Sequence[Integer]) -> Integer:
+    result: Integer = 1
+    for factor in factors:
+        result = compute(ctx, "mul", result, factor)
+    return result
+
+
+def compute(ctx: Context, name: str, a: Integer, b: Integer) -> Integer:
+    """Arithmetic on indexes and shapes, which stay comptime for as long as they can."""
+    if isinstance(a, int) and isinstance(b, int):
+        return _ON_INTEGERS[name](a, b)
+    return Scalar(ctx.b.op(name, index_value(ctx, a), index_value(ctx, b)), True)

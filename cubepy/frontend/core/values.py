@@ -1,0 +1,264 @@
+"""What a name can hold while a kernel is lowered.
+
+A comptime value is the Python object itself, and a tuple is a tuple, whatever it holds. The
+classes here are the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from cubepy.errors import Location
+from cubepy.frontend.core.limits import VECTOR_LENGTH
+from cubepy.ir.nodes import Buffer, Value, clock
+from cubepy.ir.types import BOOL, DType, ItemType, i64, scalar_type
+
+if TYPE_CHECKING:
+    from cubepy.frontend.core.context import Frame
+    from cubepy.frontend.syntax import FunctionNode
+
+
+class Kind(NamedTuple):
+    """A number's type in the language. `int` and `float` are weak: they yield to what they meet."""
+
+    type: DType
+    weak: bool = False
+
+    def __repr__(self) -> str:
+        return ("float" if self.type.is_float else "int") if self.weak else self.type.name
+
+
+INT, TRUTH = Kind(i64, True), Kind(BOOL)
+
+
+class RunTime:
+    """Something that Python cannot compute with at compile time."""
+
+
+@dataclass(eq=False)
+class Scalar(RunTime):
+    value: Value
+    weak: bool = False
+    written_out: bool = False  # a cast of a literal, as in `i32(-1)`
+    wide: Value | None = None  # the same float in a wider type: see `precision`
+    factors: tuple[Any, ...] = ()  # the two numbers whose product this 16-bit float is
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.value.type, self.weak)
+
+
+Integer = int | Scalar
+
+
+@dataclass(eq=False)
+class View(RunTime):
+    """An `Array` or `Tensor`. Offset and strides count the buffer's own items."""
+
+    name: str
+    buffers: tuple[Buffer, ...]  # several once control flow has chosen between arrays
+    which: Integer  # the `Context.number` of the buffer
+    item: ItemType
+    offset: Integer
+    shape: tuple[Integer, ...]
+    strides: tuple[Integer, ...]
+
+
+@dataclass(eq=False)
+class Tile(RunTime):
+    """In the IR its element is one value, which may vary along fewer axes than the shape has."""
+
+    shape: tuple[int, ...]
+    element: Scalar
+
+
+@dataclass(eq=False)
+class Matrix(RunTime):
+    """One of `cubepy.cmma`: this unit's share of what its plane holds."""
+
+    shape: tuple[int, ...]
+    elements: tuple[Scalar, ...]
+
+
+@dataclass(eq=False)
+class Partition(RunTime):
+    """A tensor of which each instance of a tile kernel has one tile."""
+
+    view: View
+    shape: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Record(RunTime):
+    """A struct, vector or list. It has an identity; a changed field lives in the environment."""
+
+    cls: Any  # a `@struct` class, `Vector` or `list`
+    initial: tuple[Any, ...]
+    # The place, type and byte offset that it was read from. A changed field is written there too.
+    home: tuple[Any, Any, int] | None = None
+    loaded: int = 0  # when it was read from there
+    frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
+    # Where control flow chose between it and another, while it had other names.
+    chosen_at: Location | None = None
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Iteration(RunTime):
+    """What a `for` loop walks: `item(trip)` for each trip below `count`."""
+
+    count: Integer
+    item: Callable[[Integer], Any]
+    unrolled: bool = False
+    idle: Callable[[], Any] | None = None  # the loop variable after no trips
+    once: int | None = None  # for an iterator, which runs out: how many loops it was made inside
+    spent: bool = False
+    most: int | None = None  # a comptime bound on a run-time count, which lets it unroll
+
+
+@dataclass(eq=False)
+class Closure(RunTime):
+    """A lambda or function defined inside a kernel."""
+
+    node: FunctionNode
+    frame: Frame
+    defaults: dict[str, Any]
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Method(RunTime):
+    function: Any
+    receiver: Any
+    built_in: bool = False  # `function` is the frontend's own, and takes the context first
+    name: str = ""  # as the kernel spelt it
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Super(RunTime):
+    """What `super()` gives in a method of `cls`."""
+
+    cls: type
+    receiver: Any
+
+
+@dataclass(eq=False)
+class Keywords(RunTime):
+    """A dict with run-time values, such as a `**` parameter holds. It cannot change."""
+
+    items: dict[Any, Any]
+    born: int = field(default_factory=clock)
+
+
+@dataclass(eq=False)
+class Text(RunTime):
+    """An f-string with run-time numbers in it: text, and `(Field, Scalar)` pairs."""
+
+    parts: list[Any]
+
+
+@dataclass(eq=False)
+class Unset(RunTime):
+    """A variable that cannot be read, and why. `{name}` in the message stands for its name."""
+
+    message: str
+    hint: str = ""
+
+
+def class_of(value: Any) -> Any:
+    return value.cls if isinstance(value, Record) else type(value)
+
+
+def literal(value: Any) -> bool | int | float | None:
+    """A comptime number as Python's own. NumPy's default types count as plain numbers."""
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if isinstance(value, int | np.int64):
+        return int(value)
+    return float(value) if isinstance(value, float) else None
+
+
+def is_host_vector(value: Any) -> bool:
+    """Outside kernels a vector is a NumPy array."""
+    is_row = isinstance(value, np.ndarray) and value.ndim == 1
+    return is_row and 0 < len(value) <= VECTOR_LENGTH and scalar_type(value.dtype) is not None
+
+
+def remade(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
+    """A tuple or named tuple of these items."""
+    made: tuple[Any, ...] = tuple.__new__(like, items)
+    return made
+
+
+def is_plain_tuple(value: Any) -> bool:
+    """A tuple, or a named tuple: one that is nothing but its items."""
+    return type(value) is tuple or (isinstance(value, tuple) and is_named_tuple(type(value)))
+
+
+def is_named_tuple(cls: Any) -> bool:
+    """A class of them, which is made, measured and indexed as `namedtuple` wrote it."""
+    if not (isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        return False
+    maker = next(base for base in cls.__mro__ if "__new__" in vars(base))
+    kept = ("__init__", "__len__", "__iter__", "__getitem__")
+    return "_fields" in vars(maker) and all(getattr(cls, n) is getattr(tuple, n) for n in kept)
+
+
+def is_comptime(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_comptime, value))
+    if isinstance(value, slice):
+        return is_comptime((value.start, value.stop, value.step))
+    return not isinstance(value, RunTime)
+
+
+def describe(value: Any) -> str:
+    """What a value is, for a message."""
+    if isinstance(value, Scalar):
+        return str(value.kind)
+    if isinstance(value, Tile):
+        return f"a tile of {value.element.kind} with shape {value.shape}"
+    if isinstance(value, Matrix):
+        return f"a matrix of {value.elements[0].kind} with shape {value.shape}"
+    if isinstance(value, View):
+        rank = "an array" if len(value.shape) == 1 else f"a {len(value.shape)}-D tensor"
+        return f"{rank} of {value.item}"
+    if isinstance(value, Record):
+        name = value.cls.__name__
+        return f"a {name.lower()} of {len(value.initial)}" if name in ("Vector", "list") else name
+    if isinstance(value, tuple):
+        return type(value).__name__ if hasattr(value, "_fields") else f"a tuple of {len(value)}"
+    if isinstance(value, np.ndarray):
+        return f"ndarray with shape {value.shape}"
+    if isinstance(value, DType | type):
+        return f"the type {getattr(value, '__name__', value)}"
+    return _DESCRIPTIONS.get(type(value)) or type(value).__name__
+
+
+def sort_of(sequence: Any) -> str:
+    """The same, for a message that gives the length by itself."""
+    return describe(sequence).partition(" of ")[0]
+
+
+def at_run_time(value: Any) -> str:
+    return "a run-time " + describe(value).removeprefix("a ").removeprefix("an ")
+
+
+_DESCRIPTIONS: dict[type, str] = {
+    Iteration: "an iterator",
+    Closure: "a function",
+    Method: "a method",
+    Super: "super()",
+    Keywords: "a dict",
+    Partition: "a partition",
+    Text: "a string",
+    FunctionType: "a function",
+    BuiltinFunctionType: "a function",
+    type(None): "None",
+}

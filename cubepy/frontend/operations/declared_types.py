@@ -1,0 +1,143 @@
+"""Holds a value to an annotation: of a parameter, a result, a local or a struct's field."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy.frontend.core import flattening, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import (
+    INT,
+    Kind,
+    Matrix,
+    Partition,
+    Record,
+    Scalar,
+    Tile,
+    View,
+    class_of,
+    describe,
+)
+from cubepy.frontend.operations import memory, records
+from cubepy.ir.types import DType, bf16, f16, f32, i32
+from cubepy.lang.annotations import Declared, admits, item_type
+from cubepy.lang.annotations import describe as describe_type
+from cubepy.lang.types import Vector, VectorOf
+
+
+def conform_all(
+    ctx: Context, values: dict[str, Any], declared: dict[str, Declared], bound: dict[Any, Any]
+) -> dict[str, Any]:
+    """Arrays bind the type variables first, then typed numbers; literals take what is bound.
+
+    An f32 comes before a 16-bit float, so that a sum which a helper adds to stays wide.
+    """
+
+    def urgency(name: str) -> int:
+        value = values[name]
+        value = value.element if isinstance(value, Tile) else value
+        if isinstance(value, View):
+            return 0
+        return (
+            1 + numbers.is_half(value.kind) if isinstance(value, Scalar) and not value.weak else 3
+        )
+
+    conformed = dict(values)
+    for name in sorted(values.keys() & declared.keys(), key=lambda name: (urgency(name), name)):
+        conformed[name] = conform(ctx, values[name], declared[name], bound, f"`{name}`")
+    return conformed
+
+
+def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any], what: str) -> Any:
+    role, spelling, optional = declared
+    if role == "comptime":
+        return ctx.comptime(value, what)
+    if role in ("any", "tuple") or (optional and value is None):
+        return value
+    if role == "partition" and isinstance(value, Partition):
+        return value
+    if role == "value" and isinstance(value, Tile):  # a function of numbers works on tiles too
+        return Tile(
+            value.shape, numbers.as_scalar(ctx, conform(ctx, value.element, declared, bound, what))
+        )
+    if role == "value" and isinstance(value, Matrix):
+        elements = (conform(ctx, x, declared, bound, what) for x in value.elements)
+        return Matrix(value.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
+    expected = describe_type(spelling, bound)
+    if role != "value":
+        view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
+        if isinstance(view, View) and ctx.python(admits, spelling, view.item, bound):
+            return view
+        expected = f"an array of {expected}" if spelling else "an array"
+    elif isinstance(spelling, VectorOf):
+        if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
+            value = records.make_vector(ctx, list(value))
+        if records.is_vector(value) and len(value.initial) == spelling.length:
+            element, given = Declared("value", spelling.element), records.fields(ctx, value)
+            parts = [conform(ctx, part, element, bound, what) for part in given]
+            same = all(
+                a is b or (isinstance(a, Scalar) and a.kind == b.kind)
+                for a, b in zip(given, parts, strict=True)
+            )
+            return value if same else _converted(ctx, value, parts)
+    elif hasattr(spelling, "__cubepy_struct__"):
+        if issubclass(class_of(value), spelling):
+            return value
+    elif (number := numbers.as_number(value)) is not None:
+        if (conformed := _number(ctx, number, spelling, bound, what)) is not None:
+            return conformed
+    elif (
+        isinstance(spelling, TypeVar) and not (spelling.__bound__ or spelling.__constraints__)
+    ) or (isinstance(spelling, TypeVar) and records.is_vector(value)):
+        return value
+    raise ctx.error(f"{what} is declared as {expected}, but this is {describe(value)}")
+
+
+def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
+    """In Python the vector with these elements would be the same object as the one before."""
+    if not flattening.Side(ctx, ctx.env, 0).names(vector):
+        return Record(Vector, tuple(parts))
+    kinds = {numbers.kind_of(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, vector)}
+    if kinds == {ctx.float} and getattr(parts[0], "kind", None) == Kind(ctx.float.type):
+        for index, part in enumerate(parts):  # no more is lost than if a loop had carried it
+            ctx.bind((vector, index), part)
+        return vector
+    copy = Record(Vector, tuple(parts), frozen=vector.frozen)
+    for record in (vector, copy):
+        ctx.choices.add(record, ctx.b.location)
+    return copy
+
+
+def _number(
+    ctx: Context, value: numbers.Number, spelling: Any, bound: dict[Any, Any], what: str
+) -> numbers.Number | None:
+    kind = numbers.kind_of(ctx, value)
+    if spelling is int:
+        if kind.type.is_float:
+            return None
+        return numbers.as_kind(ctx, value, INT) if isinstance(value, Scalar) else value
+    if spelling is float:
+        if not isinstance(value, Scalar):
+            return float(ctx.python(float, value))
+        return value if kind.type.is_float else numbers.as_kind(ctx, value, ctx.float)
+    if isinstance(spelling, TypeVar):
+        if spelling not in bound:
+            options: list[Any] = [kind.type, ctx.float.type, i32] if kind.weak else [kind.type]
+            if (
+                isinstance(value, float) and spelling in ctx.frame.bound
+            ):  # a literal follows the caller
+                options = [
+                    t for t in [ctx.frame.bound[spelling]] if getattr(t, "is_float", 0)
+                ] + options
+            if not any(admits(spelling, option, bound) for option in options):
+                return None
+        elif not kind.weak and kind.type is not bound[spelling]:
+            # A sum of 16-bit floats is an f32, and still passes for one of them.
+            if {kind.type, bound[spelling]} not in ({f32, f16}, {f32, bf16}):
+                return None
+    dtype = ctx.python(item_type, spelling, bound)
+    if not isinstance(dtype, DType):
+        return None
+    return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))

@@ -1,0 +1,172 @@
+"""What can be looped over, unpacked or indexed as a sequence."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import CompileError
+from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import (
+    Integer,
+    Iteration,
+    Keywords,
+    Record,
+    RunTime,
+    Scalar,
+    View,
+    describe,
+)
+from cubepy.frontend.operations import captured_tensors, memory, records
+from cubepy.ir.nodes import Const, Value
+from cubepy.lang.structs import struct_info
+
+
+def iterate(ctx: Context, value: Any) -> Iteration:
+    if isinstance(value, Iteration):
+        if value.once is not None:
+            if value.spent or value.once < ctx.loop_depth:
+                raise _walked_again(ctx)
+            value.spent = True
+        return replace(value, once=None, spent=False)
+    if isinstance(value, range):
+        return over_range(ctx, value.start, value.stop, value.step)
+    if isinstance(value, np.ndarray) and value.ndim:
+        data = value
+        return Iteration(
+            len(data),
+            lambda n: data[n] if isinstance(n, int) else _row(ctx, memory.table(ctx, data), n),
+        )
+    if isinstance(value, View) and value.shape:
+        return Iteration(value.shape[0], lambda n: _row(ctx, value, n))
+    if isinstance(value, Record) and not struct_info(value.cls):
+        ctx.walked.append((value, len(value.initial)))
+        return Iteration(len(value.initial), functools.partial(_member, ctx, value), True)
+    if isinstance(value, Keywords):
+        value = tuple(value.items)
+    if isinstance(value, RunTime) or not isinstance(value, Iterable):
+        hint = "" if numbers.as_number(value) is None else "write range(...) around it"
+        raise ctx.error(f"cannot loop over {describe(value)}", hint)
+    captured_tensors.refuse_reading(ctx, value)
+    advance(ctx, value, to_end=True)
+    items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
+    return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
+
+
+def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
+    ctx.iterators.setdefault(id(iterator), (iterator, ctx.b.region, ctx.loop_depth, False))
+
+
+def advance(ctx: Context, value: Any, to_end: bool) -> None:
+    """Python's iterators move at compile time, so run-time control flow must not decide how far."""
+    if known := ctx.iterators.get(id(value)):
+        _, region, loop_depth, spent = known
+        if spent or loop_depth < ctx.loop_depth:
+            raise _walked_again(ctx)
+        ctx.iterators[id(value)] = (value, region, loop_depth, to_end or region is not ctx.b.region)
+
+
+def _walked_again(ctx: Context) -> CompileError:
+    return ctx.error("an iterator can be walked only once", "make it where it is used")
+
+
+def _member(ctx: Context, record: Record, index: Integer) -> Any:
+    at = ctx.comptime_int(index, "this index")
+    if at >= len(record.initial):
+        raise resized(ctx)
+    return records.field(ctx, record, at)
+
+
+def resized(ctx: Context) -> CompileError:
+    return ctx.error("a list's length changes while a loop walks it", "loop over a copy")
+
+
+def _row(ctx: Context, view: View, index: Integer) -> Any:
+    checked, ctx.checked = ctx.checked, False  # the loop keeps it in bounds
+    found = _read(ctx, view, index)
+    ctx.checked = checked
+    return found
+
+
+def _read(ctx: Context, view: View, index: Integer) -> Any:
+    found = memory.subscript(ctx, view, index)
+    return found if isinstance(found, View) else memory.load(ctx, found)
+
+
+def _may_be_huge(bound: Value, depth: int = 4) -> bool:
+    """Whether it is made from a 64-bit number that the user supplies.
+
+    Other bounds keep the plain form of the count, which the optimiser reads more easily.
+    """
+    if isinstance(bound, Const):
+        return bool(abs(bound.value) >= 1 << 61)
+    if bound.type.bits < 64 or bound.op is None or depth == 0:
+        return False
+    return bound.op.name in ("param", "load") or any(
+        _may_be_huge(x, depth - 1) for x in bound.op.args
+    )
+
+
+def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> Iteration:
+    def compute(name: str, a: Integer, b: Integer) -> Integer:
+        return numbers.compute(ctx, name, a, b)
+
+    if isinstance(step, Scalar):
+        ctx.check(ctx.b.op("ne", step.value, 0), "value", "the step of range() must not be zero")
+        count = compute("sub", 0, compute("floordiv", compute("sub", start, stop), step))
+    elif step == 0:
+        raise ctx.error("the step of range() must not be zero")
+    else:
+        low, high = (start, stop) if step > 0 else (stop, start)
+        span = compute("sub", high, low)
+        if isinstance(span, Scalar) and any(
+            _may_be_huge(numbers.index_value(ctx, x)) for x in (low, high)
+        ):
+            if low != 0 and not isinstance(span.value, Const):  # the difference could wrap
+                some = ctx.b.op("lt", *(numbers.index_value(ctx, x) for x in (low, high)))
+                span = Scalar(ctx.b.op("select", some, span.value, 0), True)
+            elif abs(step) > 1:
+                span = compute("max", span, 0)
+            count = compute("add", compute("floordiv", compute("sub", span, 1), abs(step)), 1)
+        else:
+            count = compute("floordiv", compute("add", span, abs(step) - 1), abs(step))
+
+    def item(trip: Integer) -> Integer:
+        value = compute("add", start, compute("mul", trip, step))
+        if isinstance(value, Scalar) and isinstance(step, int):  # so that `x[i]` needs no check
+            limit = numbers.index_value(ctx, stop)
+            ctx.b.assume(
+                ctx.b.op("lt", *((value.value, limit) if step > 0 else (limit, value.value)))
+            )
+        return value
+
+    return Iteration(max(count, 0) if isinstance(count, int) else count, item, idle=lambda: start)
+
+
+def unpacked(ctx: Context, value: Any, count: int) -> list[Any]:
+    """The items of something that should have `count`. An array's length may be checked later."""
+    if not (isinstance(value, View) and value.shape and isinstance(value.shape[0], Scalar)):
+        return items_of(ctx, value, describe(value))
+    fits = ctx.b.op("eq", value.shape[0].value, count)
+    ctx.check(fits, "value", f"this unpacks {count} items, but `{value.name}` has another number")
+    return [_read(ctx, value, n) for n in range(count)]
+
+
+def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
+    """All the items of something whose length is known at compile time."""
+    if isinstance(value, tuple):
+        return list(value)
+    if isinstance(value, Record) and not struct_info(value.cls):
+        return records.fields(ctx, value)
+    items = iterate(ctx, value)
+    count = ctx.comptime_int(items.count, f"the length of {what}")
+    if count > limits.UNROLLED_COPIES:
+        raise ctx.error(f"{what} has more items than the limit of {limits.UNROLLED_COPIES}")
+    ctx.steps += count // 4
+    return [items.item(n) for n in range(count)]

@@ -1,0 +1,275 @@
+"""Arrays and tensors: views of them, and their loads and stores."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.frontend.core import host_structs, limits, numbers
+from cubepy.frontend.core.context import Allocation, Context
+from cubepy.frontend.core.guards import fingerprint
+from cubepy.frontend.core.values import Integer, Record, Scalar, View, describe
+from cubepy.frontend.operations import records
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.nodes import TRUE, Buffer, Value, clock
+from cubepy.ir.types import BOOL, DType, ItemType, StructType, VectorType, f64, i64, scalar_type
+from cubepy.lang.types import Vector
+
+
+class Place(NamedTuple):
+    """One item of a view. The index counts the buffer's own items."""
+
+    view: View
+    position: Value
+    mask: Value
+
+
+def whole(ctx: Context, buffer: Buffer, shape: Sequence[Integer]) -> View:
+    """A contiguous view of a buffer."""
+    strides: list[Integer] = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, numbers.compute(ctx, "mul", strides[0], size))
+    which = ctx.number(buffer)
+    return View(buffer.name, (buffer,), which, buffer.item, 0, (*shape,), (*strides[: len(shape)],))
+
+
+def allocate(ctx: Context, space: str, item: ItemType, shape: Sequence[int]) -> View:
+    size = functools.reduce(int.__mul__, shape, 1)
+    buffer = Buffer(space, space, item, size, alignment=WIDE_ACCESS)
+    ctx.allocations[buffer] = Allocation(ctx.b.location, clock())
+    return whole(ctx, buffer, shape)
+
+
+def table(ctx: Context, data: Any) -> View:
+    """A comptime array as constant memory. NumPy's default types become `int` and `float`."""
+    name, data = ctx.table_names.get(id(data), "table"), ctx.python(np.asarray, data)
+    dtype = scalar_type(data.dtype)
+    if dtype is None:
+        raise ctx.error(f"a constant table holds numbers, not {data.dtype}")
+    weak, dtype = dtype in (i64, f64), ctx.float.type if dtype is f64 else dtype
+    if not data.size:
+        raise ctx.error("an empty array cannot be a constant table")
+    if data.size * dtype.itemsize > limits.TABLE_BYTES:
+        raise ctx.error(
+            f"this constant table is past the limit of {limits.TABLE_BYTES} bytes",
+            "pass the array as an argument",
+        )
+    if (buffer := ctx.tables.get(key := fingerprint(data))) is None:
+        with np.errstate(over="ignore"):
+            contents = np.array(data, dtype.dtype).ravel()
+        buffer = ctx.tables[key] = Buffer(
+            name, "constant", dtype, data.size, alignment=dtype.itemsize, invariant=True
+        )
+        buffer.contents = contents
+        if weak:
+            ctx.weak_tables.add(buffer)
+    return replace(whole(ctx, buffer, data.shape), name=name)
+
+
+def size_of(ctx: Context, view: View) -> Integer:
+    return numbers.product(ctx, view.shape)
+
+
+def per_axis(ctx: Context, view: View, index: Any) -> tuple[Any, ...]:
+    parts = index if isinstance(index, tuple) else (index,)
+    if len(parts) != len(view.shape):
+        raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the index has {len(parts)}")
+    return parts
+
+
+def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Integer, Value]:
+    """An index along one axis, and the mask for using it."""
+    if (found := numbers.as_number(key)) is not None and numbers.kind_of(ctx, found).type is BOOL:
+        raise ctx.error("an index must be an integer, not bool", "write int(...)")
+    index = numbers.integer(ctx, key, "an index")
+    written = numbers.index_value(ctx, index)
+    if isinstance(index, int) and index < 0:
+        index = numbers.compute(ctx, "add", size, index)
+    if not ctx.checked:
+        return index, TRUE
+    at, length = numbers.index_value(ctx, index), numbers.index_value(ctx, size)
+    inside = ctx.b.op("and", ctx.b.op("le", 0, at), ctx.b.op("lt", at, length))
+    return index, ctx.check(inside, "index", what, written, length)
+
+
+def spelt_out(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
+    """The parts of an index, with a slice for each axis that it skips; and how many it names."""
+    keys = list(key) if isinstance(key, tuple) else [key]
+    given = sum(k is not None and k is not ... for k in keys)
+    dots, *more = [n for n, k in enumerate(keys) if k is ...] or [len(keys)]
+    if more:
+        raise ctx.error("an index can have only one `...`")
+    keys[dots : dots + 1] = [slice(None)] * (rank - given)
+    return keys, given
+
+
+def subscript(ctx: Context, view: View, key: Any) -> View | Place:
+    """NumPy's basic indexing."""
+    keys, given = spelt_out(ctx, key, len(view.shape))
+    if given > len(view.shape):
+        hint = "an Array is flat: declare it as Tensor[...]" if len(view.shape) == 1 else ""
+        raise ctx.error(f"{given} indexes are too many for {describe(view)}", hint)
+    offset, shape, strides, masks = view.offset, list[Integer](), list[Integer](), []
+    axes = iter(enumerate(zip(view.shape, view.strides, strict=True)))
+    for k in keys:
+        if k is None:
+            shape, strides = [*shape, 1], [*strides, 0]
+            continue
+        axis, (size, stride) = next(axes)
+        if isinstance(k, slice):
+            first, count, step = _slice(ctx, k, size)
+            shape.append(count)
+            strides.append(numbers.compute(ctx, "mul", stride, step))
+        else:
+            what = f"axis {axis} of `{view.name}`" if len(view.shape) > 1 else f"`{view.name}`"
+            first, mask = checked_index(ctx, k, size, what)
+            masks.append(mask)
+        offset = numbers.compute(ctx, "add", offset, numbers.compute(ctx, "mul", first, stride))
+    mask = ctx.b.all(masks)
+    if not shape:
+        return Place(view, numbers.index_value(ctx, offset), mask)
+    if mask is not TRUE and all(isinstance(size, int) and size for size in view.shape):
+        # Its shape stays comptime. A unit that has faulted stores nothing, and reads the first row.
+        first_row = (numbers.index_value(ctx, x) for x in (offset, view.offset))
+        offset = Scalar(ctx.b.op("select", mask, *first_row), True)
+    elif mask is not TRUE:  # a row out of bounds has no items, so nothing is touched through it
+        shape[0] = Scalar(ctx.b.op("select", mask, numbers.index_value(ctx, shape[0]), 0), True)
+    return replace(view, offset=offset, shape=(*shape,), strides=(*strides,))
+
+
+def _slice(ctx: Context, key: slice, size: Integer) -> tuple[Integer, Integer, int]:
+    step = 1 if key.step is None else ctx.comptime_int(key.step, "the step of a slice")
+    if step == 0:
+        raise ctx.error("the step of a slice cannot be zero")
+    compute = functools.partial(numbers.compute, ctx)
+    low, high = (0, size) if step > 0 else (-1, compute("sub", size, 1))
+
+    def clamped(bound: Any, default: Integer) -> Integer:
+        if bound is None:
+            return default
+        at = numbers.integer(ctx, bound, "the bound of a slice")
+        from_end = compute("add", size, at)
+        either = (compute("max", from_end, low), compute("min", at, high))
+        if isinstance(at, int):
+            return 0 if at == 0 and step > 0 else either[at >= 0]
+        negative = ctx.b.op("lt", at.value, 0)
+        return Scalar(
+            ctx.b.op("select", negative, *(numbers.index_value(ctx, x) for x in either)), True
+        )
+
+    start = clamped(key.start, low if step > 0 else high)
+    stop = clamped(key.stop, high if step > 0 else low)
+    if key.start is None and key.stop is None and abs(step) == 1:
+        return start, size, step
+    span = compute("sub", stop, start) if step > 0 else compute("sub", start, stop)
+    return (
+        start,
+        compute("max", compute("floordiv", compute("add", span, abs(step) - 1), abs(step)), 0),
+        step,
+    )
+
+
+def vectorized(ctx: Context, view: View, length: Any) -> View:
+    length = ctx.comptime_int(length, "the length of a vector")
+    if not 0 < length <= limits.VECTOR_LENGTH:
+        raise ctx.error(f"a vector has 1 to {limits.VECTOR_LENGTH} elements, not {length}")
+    if not isinstance(view.item, DType) or not view.shape or ctx.as_python(view.strides[-1]) != 1:
+        raise ctx.error("only numbers that are contiguous along the last axis can be vectorized")
+    shape = (*view.shape[:-1], numbers.compute(ctx, "floordiv", view.shape[-1], length))
+    item = VectorType(view.item, length)
+    return replace(view, item=item, shape=shape, strides=(*view.strides[:-1], length))
+
+
+def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]]) -> list[Value]:
+    """Makes an access to whichever buffer the view is of."""
+
+    def among(buffers: Sequence[Buffer]) -> list[Value]:
+        if len(buffers) == 1:
+            return access(buffers[0])
+        chosen = ctx.b.op("eq", numbers.index_value(ctx, view.which), ctx.number(buffers[0]))
+        return ctx.b.if_(chosen, lambda: access(buffers[0]), lambda: among(buffers[1:]))
+
+    return among(view.buffers)
+
+
+def scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
+    first = ctx.b.op("mul", place.position, buffer.item.itemsize // dtype.itemsize)
+    return ctx.b.op("add", first, byte // dtype.itemsize)
+
+
+def members(item: VectorType | StructType) -> list[tuple[ItemType, int]]:
+    """The type and byte offset of each element or field."""
+    if isinstance(item, VectorType):
+        return [(item.element, n * item.element.itemsize) for n in range(item.length)]
+    return [(field, item.offset(name)) for name, field in item.fields]
+
+
+def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0) -> Any:
+    """Loads an item, or with `item` and `byte` one member of it."""
+
+    def read(item: ItemType, byte: int) -> Any:
+        if isinstance(item, DType):
+            (value,) = on_buffer(
+                ctx,
+                place.view,
+                lambda b: [
+                    ctx.b.load(b, item, scalar_index(ctx, b, place, byte, item), place.mask)
+                ],
+            )
+            return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
+        parts = tuple(read(member, byte + offset) for member, offset in members(item))
+        cls = item.cls if isinstance(item, StructType) else Vector
+        return Record(cls, parts, (place, item, byte), loaded=clock())
+
+    return read(item or place.view.item, byte)
+
+
+def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
+    """Every write comes through here. `details` are those of a `Write`."""
+    if buffer.space == "constant":
+        raise ctx.error("a constant table cannot be written", "pass the array as an argument")
+    buffer.written = True
+    ctx.note_write(buffer, *details)
+    return buffer
+
+
+def store(
+    ctx: Context,
+    place: Place,
+    value: Any,
+    item: ItemType | None = None,
+    byte: int = 0,
+    through: Record | None = None,
+) -> None:
+    """Stores an item, or with `item` and `byte` one member of it."""
+    item = item or place.view.item
+    if isinstance(item, DType):
+        scalar = numbers.stored(ctx, value, item, f"an array of {item}")
+
+        def write(buffer: Buffer) -> list[Value]:
+            index = scalar_index(ctx, buffer, place, byte, item)
+            written = writable(ctx, buffer, place, byte, scalar, through)
+            ctx.b.store(written, index, scalar, place.mask)
+            return []
+
+        on_buffer(ctx, place.view, write)
+        return
+    cls = item.cls if isinstance(item, StructType) else Vector
+    parts: Sequence[Any] = ()
+    if isinstance(value, Record) and value.cls is cls:
+        parts = records.fields(ctx, value)
+    elif isinstance(item, StructType):
+        if isinstance(value, item.cls):
+            parts = host_structs.typed_fields(ctx, value)
+    elif isinstance(value, np.ndarray) and value.ndim == 1:
+        parts = list(value)
+    elif isinstance(value, tuple) or numbers.as_number(value) is not None:
+        parts = value if isinstance(value, tuple) else [value] * item.length
+    if len(parts) != len(members(item)):
+        raise ctx.error(f"cannot store {describe(value)} in an array of {item}")
+    for part, (member, offset) in zip(parts, members(item), strict=True):
+        store(ctx, place, part, member, byte + offset)

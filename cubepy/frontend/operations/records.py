@@ -1,0 +1,179 @@
+"""Structs, vectors and lists: making them, and reading and changing their fields."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from cubepy.frontend.core import aliases, flow, limits, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.lost_changes import Change
+from cubepy.frontend.core.values import (
+    Kind,
+    Matrix,
+    Record,
+    Scalar,
+    Tile,
+    Unset,
+    class_of,
+    describe,
+    is_host_vector,
+)
+from cubepy.frontend.objects import plane_matrices
+from cubepy.frontend.tiles import shaping
+from cubepy.ir.types import VectorType
+from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Vector
+
+_NUMBERS = frozenset([Scalar, int, float])
+
+
+def is_vector(value: Any) -> bool:
+    return isinstance(value, Record) and value.cls is Vector
+
+
+def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
+    if not 0 < len(items) <= limits.VECTOR_LENGTH:
+        raise ctx.error(f"a vector has 1 to {limits.VECTOR_LENGTH} elements, not {len(items)}")
+    values = [numbers.number(ctx, item) for item in items]
+    kind = numbers.promote(ctx, values)
+    if any(isinstance(value, Scalar) for value in values):
+        return Record(Vector, tuple(numbers.as_kind(ctx, value, kind) for value in values))
+    plain = float if kind.type.is_float else int if kind.type.is_integer else bool
+    return Record(Vector, tuple(ctx.python(plain, value) for value in values))
+
+
+def spelt_vectors(operands: Sequence[Any]) -> list[int]:
+    """Where the operands are that NumPy would take as vectors too."""
+    if _NUMBERS.issuperset(map(type, operands)):
+        return []
+    sequences = (tuple, list) if any(map(is_vector, operands)) else ()
+    return [n for n, x in enumerate(operands) if is_host_vector(x) or class_of(x) in sequences]
+
+
+def as_vector(ctx: Context, items: Any) -> Record:
+    """A vector itself, or one of the numbers in a tuple, list or NumPy array."""
+    if is_vector(items):
+        return cast(Record, items)
+    if not (is_host_vector(items) or class_of(items) in (tuple, list)):
+        raise ctx.error(f"expected a vector, found {describe(items)}")
+    return make_vector(ctx, fields(ctx, items) if isinstance(items, Record) else list(items))
+
+
+def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Applies a function of numbers, element by element if there are vectors among them."""
+    if _NUMBERS.issuperset(map(type, operands)):
+        return function(*[numbers.number(ctx, operand) for operand in operands])
+    if any(isinstance(operand, Tile) for operand in operands):
+        return shaping.elementwise(ctx, function, operands)
+    if any(isinstance(operand, Matrix) for operand in operands):
+        return plane_matrices.elementwise(ctx, function, operands)
+    if spelt := spelt_vectors(operands):
+        operands = [as_vector(ctx, x) if n in spelt else x for n, x in enumerate(operands)]
+    lengths = {len(operand.initial) for operand in operands if is_vector(operand)}
+    if not lengths:
+        return function(*(numbers.number(ctx, operand) for operand in operands))
+    if len(lengths) > 1:
+        raise ctx.error(f"vectors of different lengths: {' and '.join(map(str, sorted(lengths)))}")
+    (length,) = lengths
+    columns = [fields(ctx, x) if is_vector(x) else [x] * length for x in operands]
+    rows = zip(*columns, strict=True)
+    return make_vector(ctx, [function(*(numbers.number(ctx, x) for x in row)) for row in rows])
+
+
+def fields(ctx: Context, record: Record) -> list[Any]:
+    found = ctx.fields(record)
+    for value in found:
+        if isinstance(value, Unset):
+            flow.readable(ctx, value, f"a field of {describe(record)}")
+    return found
+
+
+def field(ctx: Context, record: Record, index: int) -> Any:
+    binding = ctx.read((record, index))
+    value = binding.value if binding else record.initial[index]
+    return flow.readable(ctx, value, f"a field of {describe(record)}")
+
+
+def field_index(record: Record, name: str) -> int | None:
+    info = struct_info(record.cls)
+    names = list(info.fields) if info else list("xyzw"[: len(record.initial)] * is_vector(record))
+    return names.index(name) if name in names else None
+
+
+def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
+    """A value on its way into a vector, which keeps its type as an array does."""
+    old = ctx.fields(vector, ctx.env)[index]
+    current = numbers.number(ctx, flow.readable(ctx, old, f"a field of {describe(vector)}"))
+    kind: Kind = numbers.kind_of(ctx, current)
+    if kind.weak:
+        kind = numbers.promote(
+            ctx, (numbers.as_kind(ctx, current, kind), numbers.number(ctx, value))
+        )
+    return Scalar(numbers.stored(ctx, value, kind.type, f"a vector of {kind}"), kind.weak)
+
+
+def _changeable(ctx: Context, record: Record) -> None:
+    if record.frozen:
+        raise ctx.error(
+            f"cannot change this {record.cls.__name__}: {record.frozen}",
+            "make a new one with the change, or copy it first with copy.copy(...)",
+        )
+
+
+def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
+    _changeable(ctx, record)
+    if record.chosen_at:
+        _cast_doubt(ctx, record, index)
+    ctx.bind(key := (record, index), value)
+    if record in ctx.changes.arguments:
+        ctx.note_change(Change(key, ctx.env[key].made))
+    if is_vector(record):
+        aliases.after_assignment(ctx, record, index)
+
+
+def _cast_doubt(ctx: Context, record: Record, index: int) -> None:
+    """Only run time knows which other records are this one, so their field cannot be read."""
+    doubt = Unset(
+        f"`{{name}}` may or may not have been changed through another name at {ctx.b.location}, "
+        f"since {record.chosen_at} chose between objects at run time, or converted one",
+        "change a copy there, made with copy.copy(...)",
+    )
+    ctx.steps += len(ctx.choices.records) // 4
+    for other in ctx.choices.candidates(record):
+        ctx.bind((other, index), doubt)
+
+
+def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
+    """Lets Python change a list's length or order, which only compile time can know."""
+    _changeable(ctx, record)
+    if record.born < ctx.b.region.opened or record.chosen_at:
+        raise ctx.error(
+            "a list's length and order cannot depend on a run-time branch or loop",
+            "unroll the loop, or use a local array and a count",
+        )
+    items = fields(ctx, record)
+    for index in range(len(items)):
+        ctx.env.pop((record, index), None)
+    result = ctx.python(change, items)
+    if len(items) > limits.UNROLLED_COPIES:
+        raise ctx.error(f"this list has more items than the limit of {limits.UNROLLED_COPIES}")
+    ctx.steps += len(items) // 16  # so that the limit on size also bounds this work
+    record.initial = tuple(items)
+    return result
+
+
+def vector_slice(ctx: Context, vector: Record, key: slice) -> Record:
+    """A copy, which like its vector writes its changes to the tensor that it came from."""
+    places = ctx.python(range(len(vector.initial)).__getitem__, key)
+    part = make_vector(ctx, [field(ctx, vector, index) for index in places])
+    if vector.home and places.step == 1:
+        place, item, byte = vector.home
+        first = byte + places.start * item.element.itemsize
+        part.home = place, VectorType(item.element, len(places)), first
+        part.loaded = vector.loaded
+    elif vector.home:
+        part.frozen = f"it is a slice with a step of an item of `{vector.home[0].view.name}`"
+    elif vector in ctx.changes.arguments:
+        ctx.changes.arguments.add(part)
+    return ctx.aliases.view(part, vector, [places])

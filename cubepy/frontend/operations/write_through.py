@@ -1,0 +1,134 @@
+"""A struct or vector that was read from a tensor is a copy, which other writes can outdate.
+
+r = x[2]            # a copy, whose changes go to `x` too
+x[2] = 3 * x[2]
+r[0] += 1.0         # must start from the tripled item, or it would undo that store
+
+A statement that changes a copy loads it again first. Otherwise a copy outlives a store of the whole
+item, as an object outlives its place in a list, which lets two items swap.
+"""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from cubepy.frontend.core import aliases
+from cubepy.frontend.core.context import Context, Write
+from cubepy.frontend.core.values import Record, Scalar, Unset
+from cubepy.frontend.operations import memory, records
+from cubepy.ir.nodes import clock
+from cubepy.ir.types import DType, StructType
+
+
+class _Outdated(Unset):
+    """A field that was changed through another copy of the same item."""
+
+
+def after_change(ctx: Context, record: Record, index: int) -> None:
+    """In Python the other copies of the item would be this object, and would show the change."""
+    outdated = _Outdated(
+        f"`{{name}}` was read from a tensor before {ctx.b.location} changed it there",
+        "read the item again; or to keep the old value, take copy.copy(...) of the item first",
+    )
+    for other in aliases.held_values(ctx, ctx.env):
+        if isinstance(other, Record) and other is not record and other.home and record.home:
+            if other.home[0][:2] == record.home[0][:2] and other.home[1:] == record.home[1:]:
+                ctx.bind((other, index), outdated)
+
+
+def before_update(ctx: Context, vector: Record) -> None:
+    """For `v += w`, which is refused after a store to the item: either value could be meant."""
+    for index in range(len(vector.initial)):
+        ctx.read((vector, index))
+    refresh(ctx, vector)
+
+
+def before_assignment(ctx: Context, target: ast.expr) -> None:
+    """The right side runs before the target does, so this finds the copy without running code."""
+    if isinstance(target, ast.Tuple | ast.List):
+        for part in target.elts:
+            before_assignment(ctx, part)
+    elif isinstance(target, ast.Attribute | ast.Subscript):
+        refresh(ctx, _peek(ctx, target.value))
+
+
+def _peek(ctx: Context, node: ast.expr) -> Any:
+    """The expression's value, or the copy that it is a part of; None if only running it tells."""
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Name):
+        binding = ctx.env.get((ctx.frame.scope_of(node.id), node.id))
+        return binding and binding.value
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        return None
+    holder = _peek(ctx, node.value)
+    if isinstance(holder, Record) and holder.home:
+        return holder
+    if isinstance(node, ast.Subscript):
+        index = _peek(ctx, node.slice)
+    elif isinstance(holder, Record):
+        index = records.field_index(holder, node.attr)
+    else:
+        return getattr(holder, node.attr, None) if node.attr in _field_names(holder) else None
+    parts = ctx.fields(holder, ctx.env) if isinstance(holder, Record) else holder
+    is_found = isinstance(parts, tuple | list) and type(index) is int and 0 <= index < len(parts)
+    return parts[index] if is_found else None
+
+
+def _field_names(holder: Any) -> tuple[str, ...]:
+    return getattr(holder, "_fields", ()) if isinstance(holder, tuple) else ()
+
+
+def refresh(ctx: Context, record: Any) -> None:
+    """Loads again those of its numbers that something else may have overwritten."""
+    if not (isinstance(record, Record) and record.home) or record.frozen:
+        return
+    place, item, first = record.home
+    writes = []
+    for write in reversed(ctx.writes):
+        if write.time < record.loaded:
+            break
+        if write.through is not record and any(map(write.buffer.may_overlap, place.view.buffers)):
+            writes.append(write)
+    for index, ((member, offset), value) in enumerate(
+        zip(memory.members(item), ctx.fields(record, ctx.env), strict=True)
+    ):
+        if isinstance(value, _Outdated):
+            ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
+            ctx.refreshed[record, index] = clock()
+        elif not isinstance(member, DType):
+            refresh(ctx, value)
+        elif not isinstance(value, Unset):
+            if stale := [write for write in writes if _may_reach(write, place, first + offset)]:
+                _refuse_if_used(ctx, record, index, value, stale)
+                ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
+                ctx.refreshed[record, index] = clock()
+
+
+def _may_reach(write: Write, place: memory.Place, byte: int) -> bool:
+    """Items of one array lie whole or not at all on each other, so different members never meet."""
+    if write.place is None:
+        return True
+    view = write.place.view
+    is_alike = view is place.view or (
+        isinstance(view.item, StructType) and view.buffers == place.view.buffers
+    )
+    return not is_alike or write.byte == byte
+
+
+def _refuse_if_used(
+    ctx: Context, record: Record, index: int, value: Scalar, writes: list[Write]
+) -> None:
+    """It is too late to load again if an earlier statement took the old number."""
+    assert record.home is not None
+    place, key = record.home[0], (record, index)
+    for write in writes:
+        is_same_item = write.place and write.place[:2] == place[:2]
+        is_between = ctx.refreshed.get(key, 0) < write.time < ctx.changes.last_read.get(key, 0)
+        if is_same_item and is_between and write.value is not value.value and write.has_run(ctx):
+            raise ctx.error(
+                f"this changes a copy of an item of `{place.view.name}`, "
+                f"whose old value is used after the item was overwritten at {write.location}",
+                "read the item again after that line; or to keep the old value, copy it first",
+            )

@@ -1,0 +1,1 @@
+"""Python's syntax: how each kind of statement and expression is lowered."""

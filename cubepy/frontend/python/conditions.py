@@ -1,0 +1,51 @@
+"""Tests, as `if`, `while`, `and` and `or` make them."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from typing import Any
+
+from cubepy.frontend.core import flow
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import Scalar
+from cubepy.frontend.operations import operators
+from cubepy.frontend.syntax import assigned_names
+from cubepy.ir.nodes import Const, Value, clock
+
+
+def as_value(truth: Value) -> Any:
+    return truth.value if isinstance(truth, Const) else Scalar(truth)
+
+
+def condition(ctx: Context, node: ast.expr) -> Value:
+    """An expression of which only the truth matters, so that its operands need no common type."""
+    with ctx.at(node):
+        if not isinstance(node, ast.BoolOp):
+            return operators.truth(ctx, ctx.lower(node))
+        steps = [lambda part=part: as_value(condition(ctx, part)) for part in node.values]
+        return operators.truth(ctx, short_circuit(ctx, isinstance(node.op, ast.And), steps))
+
+
+def branch_on(ctx: Context, test: ast.expr, then: flow.Step, otherwise: flow.Step) -> None:
+    """Branches on a test. An arm sees the names that `:=` must have bound on the way to it."""
+    if not (isinstance(test, ast.BoolOp) and assigned_names([test])):
+        return flow.branch(ctx, condition(ctx, test), then, otherwise)
+    is_and, cut_short, finished = isinstance(test.op, ast.And), f"cut {clock()}", f"ran {clock()}"
+    arms = (list, lambda: flow.leave(ctx, cut_short))[:: 1 if is_and else -1]
+    steps = [functools.partial(branch_on, ctx, part, *arms) for part in test.values]
+    flow.sequence(ctx, [*steps, then if is_and else otherwise, lambda: flow.leave(ctx, finished)])
+    flow.rejoin(ctx, cut_short)
+    flow.sequence(ctx, [otherwise if is_and else then])
+    return flow.rejoin(ctx, finished)
+
+
+def short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:
+    value = steps[0]()
+    for step in steps[1:]:
+        truth = operators.truth(ctx, value)
+        if isinstance(value, Scalar) and value.value is truth:
+            value = not is_and  # all that it can be where it is kept
+        arms = (step, lambda value=value: value)
+        value = flow.choose(ctx, truth, *(arms if is_and else arms[::-1]))
+    return value

@@ -1,0 +1,116 @@
+"""What stands before the last `.`, `[` or `(`, when a run-time index has picked it from a list.
+
+A copy of the picked item would lose a change, as in `rows[i][j] += 1` or `bodies[i].move(v)`. So
+the pick is put off, and the last step is taken under a branch for each item.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cubepy.frontend.core import flow, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import Closure, Method, Record, RunTime, Scalar, class_of, sort_of
+from cubepy.frontend.operations import attributes, memory, records, subscripts
+from cubepy.ir.nodes import Value
+
+
+@dataclass(eq=False)
+class OneOf(RunTime):
+    index: Value
+    options: list[Any]  # which may be picks themselves
+
+    def leaves(self) -> list[Any]:
+        return [y for x in self.options for y in (x.leaves() if isinstance(x, OneOf) else [x])]
+
+    def map(self, step: Callable[[Any], Any]) -> OneOf:
+        return OneOf(
+            self.index, [x.map(step) if isinstance(x, OneOf) else step(x) for x in self.options]
+        )
+
+
+class Slot(NamedTuple):
+    sequence: Any
+    position: int
+    item: Any
+
+
+def each(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
+    """`step(holder)`, for whichever object the holder is."""
+    if not isinstance(holder, OneOf):
+        return step(holder)
+    return subscripts.pick(ctx, holder.index, holder.options, lambda x: each(ctx, x, step))
+
+
+def lower(ctx: Context, node: ast.expr) -> Any:
+    """An expression's value, which may be a `OneOf`."""
+    if not isinstance(node, ast.Attribute | ast.Subscript):
+        return ctx.lower(node)
+    ctx.steps += 1
+    outer, ctx.b.location = ctx.b.location, ctx.locate(node)
+    holder = lower(ctx, node.value)
+    if isinstance(node, ast.Attribute):
+        found = _attribute(ctx, holder, node.attr)
+    else:
+        found = _item(ctx, holder, ctx.lower(node.slice))
+    found = flow.readable(ctx, found, "this item")
+    ctx.b.location = outer
+    return found
+
+
+def _attribute(ctx: Context, holder: Any, name: str) -> Any:
+    def read(one: Any) -> Any:
+        return attributes.attribute(ctx, one, name)
+
+    def runs_code(one: Any) -> bool:
+        cls = class_of(one)
+        return isinstance(inspect.getattr_static(cls, name, None), property)
+
+    if isinstance(holder, OneOf) and not any(map(runs_code, holder.leaves())):
+        return holder.map(read)
+    return each(ctx, holder, read)
+
+
+def _item(ctx: Context, holder: Any, key: Any) -> Any:
+    if found := slots(ctx, holder, key):
+        return found.map(lambda slot: slot.item)
+    return each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+
+
+def slots(ctx: Context, holder: Any, key: Any) -> OneOf | None:
+    """The `Slot` that `holder[key]` is, if it holds an object that run time picks."""
+    if not (isinstance(key, Scalar) or (isinstance(key, int) and isinstance(holder, OneOf))):
+        return None
+    leaves = holder.leaves() if isinstance(holder, OneOf) else [holder]
+    lengths = {len(_objects_in(ctx, leaf)) for leaf in leaves}
+    if 0 in lengths or len(lengths) > 1:
+        return None
+
+    def of(one: Any) -> list[Slot]:
+        return [Slot(one, n, item) for n, item in enumerate(_objects_in(ctx, one))]
+
+    if isinstance(key, int):
+        picked: OneOf = holder.map(lambda one: ctx.python(of(one).__getitem__, key))
+        return picked
+    at, _ = memory.checked_index(ctx, key, lengths.pop(), sort_of(leaves[0]))
+    index = numbers.index_value(ctx, at)
+    if isinstance(holder, OneOf):
+        return holder.map(lambda one: OneOf(index, of(one)))
+    return OneOf(index, of(holder))
+
+
+def _objects_in(ctx: Context, sequence: Any) -> list[Any]:
+    """The items of a list or tuple, if a copy of one would not do in its place."""
+    if isinstance(sequence, Record) and sequence.cls is list:
+        items = ctx.fields(sequence)
+    elif isinstance(sequence, tuple | list) and not subscripts.is_table(sequence):
+        items = list(sequence)
+    else:
+        return []
+    if not any(isinstance(x, Record | list | Closure | Method) or callable(x) for x in items):
+        return []
+    return records.fields(ctx, sequence) if isinstance(sequence, Record) else items

@@ -1,0 +1,182 @@
+"""Expressions. Each operand is evaluated once, in Python's order."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from cubepy.frontend.builtins import output
+from cubepy.frontend.builtins.sequences import make_dict
+from cubepy.frontend.core import flow
+from cubepy.frontend.core.context import Context, lowers
+from cubepy.frontend.core.values import Closure, Keywords, Record, Text, is_comptime
+from cubepy.frontend.operations import attributes, calls, iteration, operators, subscripts
+from cubepy.frontend.python import comprehensions, dynamic_refs, names
+from cubepy.frontend.python.comprehensions import consumed
+from cubepy.frontend.python.conditions import as_value, condition, short_circuit
+from cubepy.lang.intrinsics import comptime
+
+
+@lowers(ast.Constant)
+def _constant(ctx: Context, node: ast.Constant) -> Any:
+    return node.value
+
+
+@lowers(ast.Attribute)
+def _attribute(ctx: Context, node: ast.Attribute) -> Any:
+    holder = dynamic_refs.lower(ctx, node.value)
+    found = dynamic_refs.each(ctx, holder, lambda one: attributes.attribute(ctx, one, node.attr))
+    return flow.readable(ctx, found, node.attr)
+
+
+@lowers(ast.Subscript)
+def _subscript(ctx: Context, node: ast.Subscript) -> Any:
+    holder, key = dynamic_refs.lower(ctx, node.value), ctx.lower(node.slice)
+    found = dynamic_refs.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+    return flow.readable(ctx, found, "this item")
+
+
+@lowers(ast.Slice)
+def _slice(ctx: Context, node: ast.Slice) -> slice:
+    return slice(*(part and ctx.lower(part) for part in (node.lower, node.upper, node.step)))
+
+
+def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[Any]:
+    values = []
+    for node in nodes:
+        if isinstance(node, ast.Starred):
+            values += iteration.items_of(ctx, consumed(ctx, node.value), "what `*` unpacks")
+        else:
+            values.append(consumed(ctx, node) if at_once else ctx.lower(node))
+    return values
+
+
+def _weighed(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Counts nested items towards the kernel's size, since `t = (t, t)` doubles them."""
+    pending = [items]
+    for group in pending:
+        pending += [
+            x.initial if isinstance(x, Record) else x
+            for x in group
+            if isinstance(x, tuple | Record)
+        ]
+    ctx.steps += sum(map(len, pending)) // 4
+    return items
+
+
+@lowers(ast.Tuple)
+def _tuple(ctx: Context, node: ast.Tuple) -> tuple[Any, ...]:
+    return _weighed(ctx, tuple(_spread(ctx, node.elts)))
+
+
+@lowers(ast.List)
+def _list(ctx: Context, node: ast.List) -> Record:
+    return Record(list, _weighed(ctx, tuple(_spread(ctx, node.elts))))
+
+
+@lowers(ast.Set)
+def _set(ctx: Context, node: ast.Set) -> Any:
+    return ctx.python(frozenset, ctx.comptime(tuple(_spread(ctx, node.elts)), "a set's items"))
+
+
+@lowers(ast.Dict)
+def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any] | Keywords:
+    pairs = []
+    for key, value in zip(node.keys, node.values, strict=True):
+        if key:
+            pairs.append((ctx.lower(key), ctx.lower(value)))
+        else:
+            pairs += ctx.python(dict, _unpacked(ctx, ctx.lower(value))).items()
+    return make_dict(ctx, pairs)
+
+
+def _unpacked(ctx: Context, value: Any) -> Any:
+    return value.items if isinstance(value, Keywords) else ctx.comptime(value, "what `**` unpacks")
+
+
+@lowers(ast.BinOp)
+def _binary(ctx: Context, node: ast.BinOp) -> Any:
+    return operators.binary(ctx, node.op, ctx.lower(node.left), ctx.lower(node.right))
+
+
+@lowers(ast.UnaryOp)
+def _unary(ctx: Context, node: ast.UnaryOp) -> Any:
+    if isinstance(node.op, ast.Not):
+        return as_value(ctx.b.op("not", condition(ctx, node.operand)))
+    return operators.unary(ctx, node.op, ctx.lower(node.operand))
+
+
+@lowers(ast.BoolOp)
+def _boolean(ctx: Context, node: ast.BoolOp) -> Any:
+    steps = [lambda part=part: ctx.lower(part) for part in node.values]
+    return short_circuit(ctx, isinstance(node.op, ast.And), steps)
+
+
+@lowers(ast.Compare)
+def _compare(ctx: Context, node: ast.Compare) -> Any:
+    def chain(left: Any, link: int) -> Any:
+        right = ctx.lower(node.comparators[link])
+        result = operators.compare(ctx, node.ops[link], left, right)
+        if link + 1 == len(node.ops):
+            return result
+        return short_circuit(ctx, True, [lambda: result, lambda: chain(right, link + 1)])
+
+    return chain(ctx.lower(node.left), 0)
+
+
+@lowers(ast.IfExp)
+def _conditional(ctx: Context, node: ast.IfExp) -> Any:
+    test = condition(ctx, node.test)
+    return flow.choose(ctx, test, lambda: ctx.lower(node.body), lambda: ctx.lower(node.orelse))
+
+
+@lowers(ast.NamedExpr)
+def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
+    names.assign(ctx, node.target, value := ctx.lower(node.value))
+    return value
+
+
+@lowers(ast.Call)
+def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda x: x) -> Any:
+    """`use` takes the result before it is joined with those of other picks from a list."""
+    function = dynamic_refs.lower(ctx, node.func)
+    if comprehensions.is_reduced(function, node):
+        return comprehensions.reduced(ctx, function, node)
+    demanded, ctx.in_comptime = ctx.in_comptime, ctx.in_comptime or function is comptime
+    args = _spread(ctx, node.args, calls.consumes_at_once(function))
+    ctx.in_comptime = demanded
+    kwargs: dict[str, Any] = {}
+    for keyword in node.keywords:
+        value = ctx.lower(keyword.value)
+        more = {keyword.arg: value} if keyword.arg else _unpacked(ctx, value)
+        kwargs = ctx.python(lambda known, more: dict(**known, **more), kwargs, more)
+    return dynamic_refs.each(
+        ctx, function, lambda f: use(attributes.from_outside(ctx, calls.call(ctx, f, args, kwargs)))
+    )
+
+
+@lowers(ast.Lambda)
+def closure(ctx: Context, node: ast.Lambda | ast.FunctionDef) -> Closure:
+    args = node.args
+    positional = [*args.posonlyargs, *args.args]
+    pairs = [*zip(positional[len(positional) - len(args.defaults) :], args.defaults, strict=True)]
+    pairs += [(a, d) for a, d in zip(args.kwonlyargs, args.kw_defaults, strict=True) if d]
+    ctx.frame.captured = True
+    return Closure(node, ctx.frame, {arg.arg: ctx.lower(default) for arg, default in pairs})
+
+
+@lowers(ast.JoinedStr)
+def _f_string(ctx: Context, node: ast.JoinedStr) -> Any:
+    parts: list[Any] = []
+    for piece in node.values:
+        if isinstance(piece, ast.FormattedValue):
+            value = ctx.lower(piece.value)
+            spec = (
+                ctx.comptime(ctx.lower(piece.format_spec), "a format") if piece.format_spec else ""
+            )
+            conversion = chr(piece.conversion) if piece.conversion > 0 else ""
+            parts += output.formatted(ctx, value, spec, conversion)
+        else:
+            parts.append(ctx.lower(piece))
+    return "".join(parts) if is_comptime(tuple(parts)) else Text(parts)

@@ -1,0 +1,375 @@
+"""Statements."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy.errors import CompileError
+from cubepy.frontend.builtins import output
+from cubepy.frontend.core import accumulators, aliases, flow, loops
+from cubepy.frontend.core.context import Context, bound_since, lowers
+from cubepy.frontend.core.lost_changes import Change, Statement
+from cubepy.frontend.core.values import (
+    TRUTH,
+    Closure,
+    Matrix,
+    Method,
+    Record,
+    Scalar,
+    Unset,
+    View,
+    is_comptime,
+    literal,
+)
+from cubepy.frontend.operations import (
+    attributes,
+    calls,
+    declared_types,
+    iteration,
+    operators,
+    records,
+    subscripts,
+    write_through,
+)
+from cubepy.frontend.python import dynamic_refs, names, updates
+from cubepy.frontend.python.comprehensions import consumed
+from cubepy.frontend.python.conditions import branch_on, condition
+from cubepy.frontend.python.expressions import closure, lower_call
+from cubepy.frontend.syntax import assigned_names
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Value, clock, const
+from cubepy.ir.ops import Effect, effects
+from cubepy.ir.types import i32
+from cubepy.lang.annotations import declared as read_annotation
+
+Simple = TypeVar("Simple", bound=ast.stmt)
+
+
+class _FailedAssertion(CompileError, AssertionError):
+    """An `assert` that every launch would fail."""
+
+
+def _steps(ctx: Context, statements: list[ast.stmt]) -> list[flow.Step]:
+    return [functools.partial(ctx.lower, statement) for statement in statements]
+
+
+def _block(ctx: Context, statements: list[ast.stmt]) -> flow.Step:
+    return lambda: flow.sequence(ctx, _steps(ctx, statements))
+
+
+def _may_change(lower: Callable[[Context, Simple], None]) -> Callable[[Context, Simple], None]:
+    """Notes what a statement of the kernel's own body changes, in case that is never read."""
+
+    def noted(ctx: Context, node: Simple) -> None:
+        frame, changes = ctx.frame, ctx.changes
+        if frame.function is not changes.kernel or frame.enclosing or changes.statement:
+            return lower(ctx, node)
+        statement = changes.statement = Statement(node, ctx.b.location)
+        region, first, began = ctx.b.region, len(ctx.b.region.ops), clock()
+        try:
+            lower(ctx, node)
+        finally:
+            changes.statement = None
+        has_effect = bool(statement.changes) and any(map(_has_effect, region.ops[first:]))
+        if has_effect and isinstance(node, ast.Expr):
+            statement.changes.clear()
+        return changes.add(statement, has_effect or _assigns_more(ctx, statement, began))
+
+    return noted
+
+
+def _assigns_more(ctx: Context, statement: Statement, began: int) -> bool:
+    changed = {change.key for change in statement.changes}
+    return any(
+        key not in changed and flow.outlives(key, began)
+        for key in (bound_since(ctx.env, began) if changed else ())
+        if not isinstance(ctx.env[key].value, Unset)
+    )
+
+
+def _has_effect(op: Op) -> bool:
+    return bool(effects(op) & Effect.WRITES) or any(x.name == "print" for x in op.walk())
+
+
+@lowers(ast.Nonlocal)
+def _nonlocal(ctx: Context, node: ast.Nonlocal) -> None:
+    if not ctx.frame.locals.isdisjoint(node.names):
+        raise ctx.error("in a kernel, `nonlocal` cannot stand inside a branch or loop")
+
+
+@lowers(ast.Pass)
+def _nothing(ctx: Context, node: ast.stmt) -> None:
+    pass
+
+
+@lowers(ast.Expr)
+@_may_change
+def _expression(ctx: Context, node: ast.Expr) -> None:
+    def discard(value: Any) -> None:
+        if isinstance(value, Matrix):
+            raise ctx.error(
+                "this makes a new matrix, which is then lost",
+                "assign it: acc = cmma.mma(a, b, acc)",
+            )
+
+    if isinstance(node.value, ast.Call):
+        ctx.steps += 1
+        lower_call(ctx, node.value, discard)
+        return
+    value = ctx.lower(node.value)
+    if isinstance(node.value, ast.Name | ast.Attribute):
+        if isinstance(value, Closure | Method) or callable(value):
+            name = ast.unparse(node.value)
+            raise ctx.error(f"`{name}` is not called, so this does nothing", f"write {name}()")
+    discard(value)
+
+
+@lowers(ast.Assign)
+@_may_change
+@accumulators.watched
+def _assign(ctx: Context, node: ast.Assign) -> None:
+    for target in node.targets:
+        write_through.before_assignment(ctx, target)
+    unpacked = len(node.targets) == 1 and isinstance(node.targets[0], ast.Tuple | ast.List)
+    value = consumed(ctx, node.value) if unpacked else ctx.lower(node.value)
+    for target in node.targets:
+        names.assign(ctx, target, value)
+
+
+@lowers(ast.AnnAssign)
+@_may_change
+def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
+    if node.value is None:
+        return
+    write_through.before_assignment(ctx, node.target)
+    value, frame = ctx.lower(node.value), ctx.frame
+    annotation = ctx.comptime(ctx.lower(node.annotation), "an annotation")
+    wanted = ctx.python(read_annotation, annotation, frame.function.__globals__, frame.type_names)
+    what = f"`{ast.unparse(node.target)}`"
+    conformed = declared_types.conform(ctx, value, wanted, dict(frame.bound), what)
+    names.assign(ctx, node.target, ctx.aliases.view(conformed, value))
+
+
+@lowers(ast.AugAssign)
+@_may_change
+@accumulators.watched
+def _augmented(ctx: Context, node: ast.AugAssign) -> None:
+    def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
+        if isinstance(old, View) and old.shape:
+            subscripts.fill(ctx, old, operand, update_along)
+            return
+        if records.is_vector(old) and not records.is_vector(holder):
+            write_through.before_update(ctx, old)
+        marker = updates.Marker(ctx, node.op, old, operand)
+        new = operators.binary(ctx, node.op, old, operand, in_place=True)
+        began = clock()
+        dynamic_refs.each(ctx, holder, lambda one: put(one, new))
+        marker.mark(new)
+        if not aliases.is_array(old) or records.is_vector(holder):  # `v[:2] += w` does change `v`
+            return
+        for key in bound_since(ctx.env, began) if records.is_vector(old) else ():
+            if ctx.env[key].value is new and not ctx.changes.is_from_outside(key[0]):
+                ctx.changes.note_derived(ctx.env[key], old)
+                ctx.note_change(Change(key, ctx.env[key].made, is_update=True))
+        aliases.after_update(ctx, old)
+
+    def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
+        update(old, operand, holder, lambda one, new: subscripts.set_item(ctx, one, key, new))
+
+    def update_along(ctx: Context, view: View, index: Any, operand: Any) -> None:
+        update_item(subscripts.item(ctx, view, index), operand, view, index)
+
+    def refreshed(node: ast.expr) -> Any:
+        holder = dynamic_refs.lower(ctx, node)
+        for one in holder.leaves() if isinstance(holder, dynamic_refs.OneOf) else [holder]:
+            write_through.refresh(ctx, one)
+        return holder
+
+    target = node.target
+    if isinstance(target, ast.Subscript):
+        holder, key = refreshed(target.value), ctx.lower(target.slice)
+        if slot := dynamic_refs.slots(ctx, holder, key):
+            operand = ctx.lower(node.value)
+            dynamic_refs.each(
+                ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position)
+            )
+            return
+        with ctx.at(target):
+            old = dynamic_refs.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+        update_item(old, ctx.lower(node.value), holder, key)
+    elif isinstance(target, ast.Attribute):
+        holder, name = refreshed(target.value), target.attr
+        old = dynamic_refs.each(ctx, holder, lambda one: attributes.attribute(ctx, one, name))
+        operand = ctx.lower(node.value)
+        update(old, operand, holder, lambda one, new: attributes.set_attribute(ctx, one, name, new))
+    else:
+        update(
+            ctx.lower(target), ctx.lower(node.value), target, functools.partial(names.assign, ctx)
+        )
+
+
+@lowers(ast.Delete)
+def _delete(ctx: Context, node: ast.Delete) -> None:
+    for target in node.targets:
+        if not isinstance(target, ast.Name):
+            raise ctx.error("only a name can be deleted in a kernel")
+        ctx.lower(target)
+        gone = Unset(f"`{{name}}` was deleted at {ctx.b.location}")
+        ctx.bind(names.key_of(ctx, target.id), gone)
+
+
+@lowers(ast.FunctionDef)
+def _define(ctx: Context, node: ast.FunctionDef) -> None:
+    if node.decorator_list:
+        raise ctx.error("a function inside a kernel cannot have decorators", "it needs no @cube")
+    ctx.bind(names.key_of(ctx, node.name), closure(ctx, node))
+
+
+@lowers(ast.Return)
+def _return(ctx: Context, node: ast.Return) -> None:
+    calls.leave_with(ctx, ctx.lower(node.value) if node.value else None)
+
+
+@lowers(ast.Break, ast.Continue)
+def _jump(ctx: Context, node: ast.Break | ast.Continue) -> None:
+    flow.leave(ctx, type(node).__name__.lower())
+
+
+@lowers(ast.If)
+def _if(ctx: Context, node: ast.If) -> None:
+    branch_on(ctx, node.test, _block(ctx, node.body), _block(ctx, node.orelse))
+
+
+@lowers(ast.While)
+def _while(ctx: Context, node: ast.While) -> None:
+    def trip(_: Value) -> None:
+        branch_on(ctx, node.test, _block(ctx, node.body), lambda: flow.leave(ctx, "done"))
+
+    keys = [names.key_of(ctx, name) for name in assigned_names([node.test, *node.body])]
+    loops.loop(ctx, node, UNBOUNDED, keys, trip)
+    loops.finish(ctx, _steps(ctx, node.orelse))
+
+
+@lowers(ast.For)
+def _for(ctx: Context, node: ast.For) -> None:
+    ctx.walked = []
+    with ctx.at(node.iter):
+        items = iteration.iterate(ctx, ctx.lower(node.iter))
+    lists = list(ctx.walked)
+    if isinstance(node.target, ast.Name) and items.idle:
+        earlier = ctx.env.get(names.key_of(ctx, node.target.id))
+        if earlier is None or isinstance(earlier.value, Unset):
+            names.assign(ctx, node.target, items.idle())
+
+    def body(item: Any) -> None:
+        names.assign(ctx, node.target, item)
+        _block(ctx, node.body)()
+
+    keys = [names.key_of(ctx, name) for name in assigned_names([node.target, *node.body])]
+    loops.for_each(ctx, node, items, keys, body)
+    if any(len(walked.initial) != length for walked, length in lists):
+        raise iteration.resized(ctx)
+    loops.finish(ctx, _steps(ctx, node.orelse))
+
+
+@lowers(ast.Assert)
+def _assert(ctx: Context, node: ast.Assert) -> None:
+    if (holds := condition(ctx, node.test)) is TRUE:
+        return
+    message = f"assert {ast.unparse(node.test)} failed"
+    shown, nothing = None, (Scalar(const(i32, 0)),) * 2
+
+    def add_reason() -> tuple[Scalar, ...]:
+        nonlocal message, shown
+        if not node.msg:
+            return nothing
+        reason = ctx.as_python(ctx.lower(node.msg))
+        if is_comptime(reason):
+            message += f": {ctx.python(str, reason)}"
+            return nothing
+        shown, bits = output.for_fault(ctx, reason)
+        message += ": " if shown else f": {ast.unparse(node.msg)}"
+        return (*bits, *nothing)[:2]
+
+    numbers = flow.choose(ctx, holds, lambda: nothing, add_reason)
+    if holds is FALSE and ctx.nesting == 0:
+        raise _FailedAssertion(
+            message + (ast.unparse(node.msg) if node.msg and shown else ""), ctx.b.location
+        )
+    ctx.check(holds, "assert", message, *(x.value for x in numbers if shown), shown=shown)
+
+
+@lowers(ast.Raise)
+def _raise(ctx: Context, node: ast.Raise) -> None:
+    """Stops the compilation, which is what a `raise` under a comptime branch is for."""
+    hint = "a `raise` stops the compilation; to fail at run time, use `assert condition, message`"
+    try:
+        error = ctx.lower(node.exc) if node.exc else None
+    except CompileError as cause:
+        raise CompileError(cause.message, cause.location, hint) from None
+    if isinstance(error, type) and issubclass(error, BaseException):
+        error = ctx.python(error)
+    if not isinstance(error, BaseException):
+        raise ctx.error("`raise` needs an exception", hint)
+    message = ": ".join(filter(None, [type(error).__name__, ctx.python(str, error)]))
+    raise ctx.error(message, hint if ctx.nesting else "") from error
+
+
+@lowers(ast.Match)
+def _match(ctx: Context, node: ast.Match) -> None:
+    subject = ctx.lower(node.subject)
+
+    # Cases follow one another, and a unit that has matched leaves them, so they do not nest.
+    matched = f"matched {node.lineno}"
+
+    def attempt(case: ast.match_case) -> None:
+        def run() -> None:
+            flow.sequence(ctx, [*_steps(ctx, case.body), lambda: flow.leave(ctx, matched)])
+
+        def guarded() -> None:
+            for name, value in captures.items():
+                ctx.bind(names.key_of(ctx, name), value)
+            flow.branch(ctx, condition(ctx, case.guard) if case.guard else TRUE, run, list)
+
+        captures: dict[str, Any] = {}
+        with ctx.at(case.pattern):
+            flow.branch(ctx, _matches(ctx, case.pattern, subject, captures), guarded, list)
+
+    flow.sequence(ctx, [functools.partial(attempt, case) for case in node.cases])
+    flow.rejoin(ctx, matched)
+
+
+def _matches(ctx: Context, pattern: ast.pattern, subject: Any, captures: dict[str, Any]) -> Value:
+    if isinstance(pattern, ast.MatchValue):
+        return operators.truth(
+            ctx, operators.compare(ctx, ast.Eq(), subject, ctx.lower(pattern.value))
+        )
+    if isinstance(pattern, ast.MatchSingleton):
+        if isinstance(subject, Scalar) and subject.kind == TRUTH and pattern.value is not None:
+            return subject.value if pattern.value else ctx.b.op("not", subject.value)
+        return (
+            TRUE
+            if (literal(subject) if isinstance(subject, np.bool_) else subject) is pattern.value
+            else FALSE
+        )
+    if isinstance(pattern, ast.MatchOr) and not assigned_names([pattern]):
+        tests = [_matches(ctx, option, subject, captures) for option in pattern.patterns]
+        return functools.reduce(lambda a, b: ctx.b.op("or", a, b), tests)
+    if isinstance(pattern, ast.MatchAs):
+        if pattern.name:
+            captures[pattern.name] = subject
+        return _matches(ctx, pattern.pattern, subject, captures) if pattern.pattern else TRUE
+    if isinstance(pattern, ast.MatchSequence):
+        items = (
+            ctx.fields(subject) if isinstance(subject, Record) and subject.cls is list else subject
+        )
+        if not any(isinstance(part, ast.MatchStar) for part in pattern.patterns):
+            if not isinstance(items, tuple | list) or len(items) != len(pattern.patterns):
+                return FALSE
+            pairs = zip(pattern.patterns, items, strict=True)
+            return ctx.b.all([_matches(ctx, part, item, captures) for part, item in pairs])
+    raise ctx.error("this pattern is not supported in a kernel", "match on numbers, `|` and `_`")

@@ -1,0 +1,1 @@
+"""Tiles and partitions as values, and the functions of `cubepy.tile`."""

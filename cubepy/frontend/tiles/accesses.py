@@ -1,0 +1,241 @@
+"""Tiles to and from tensors, and an instance's place in the grid."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.core import numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import (
+    Integer,
+    Method,
+    Partition,
+    Scalar,
+    Tile,
+    View,
+    describe,
+    is_comptime,
+)
+from cubepy.frontend.operations import calls, memory, operators
+from cubepy.frontend.operations.calls import builtin
+from cubepy.frontend.tiles import shaping
+from cubepy.ir.nodes import Buffer, Value
+from cubepy.ir.tiles import Shape
+from cubepy.ir.types import BOOL, DType
+from cubepy.lang import tiles as lang
+
+
+def _tiles_along(ctx: Context, length: Integer, size: int) -> Integer:
+    return numbers.compute(ctx, "floordiv", numbers.compute(ctx, "add", length, size - 1), size)
+
+
+def _grid(ctx: Context) -> list[tuple[Integer, Integer]]:
+    """The index and count along each axis. Partitions are launched as one row-major list."""
+    shaping.require_tile_kernel(ctx)
+
+    def position(kind: str, axis: int) -> Scalar:
+        return Scalar(ctx.b.position(ctx.grid, kind, axis), True)
+
+    if not ctx.partitions:
+        return [(position("absolute", axis), position("count", axis)) for axis in range(3)]
+    first, rest = ctx.partitions[0], position("absolute", 0)
+    found: list[tuple[Integer, Integer]] = []
+    for axis in reversed(range(len(first.shape))):
+        count = _tiles_along(ctx, first.view.shape[axis], first.shape[axis])
+        along = Scalar(ctx.b.op("mod", rest.value, numbers.index_value(ctx, count)), True)
+        found.append((along if axis else rest, count))
+        rest = Scalar(ctx.b.op("floordiv", rest.value, numbers.index_value(ctx, count)), True)
+    return found[::-1]
+
+
+@builtin(lang.index, always=True)
+def _index(ctx: Context, axis: Any) -> Integer:
+    return (grid := _grid(ctx))[shaping.axis_of(ctx, axis, len(grid))][0]
+
+
+@builtin(lang.count, always=True)
+def _count(ctx: Context, axis: Any) -> Integer:
+    return (grid := _grid(ctx))[shaping.axis_of(ctx, axis, len(grid))][1]
+
+
+@builtin(lang.num_tiles, always=True)
+def _num_tiles(ctx: Context, tensor: Any, axis: Any, size: Any) -> Integer:
+    view = tensor.view if isinstance(tensor, Partition) else _tensor(ctx, tensor)[0]
+    (length,) = shaping.as_shape(ctx, ctx.comptime_int(size, "the size of a tile"))
+    return _tiles_along(ctx, view.shape[shaping.axis_of(ctx, axis, len(view.shape))], length)
+
+
+def _tensor(ctx: Context, value: Any) -> tuple[View, DType]:
+    shaping.require_tile_kernel(ctx)
+    if isinstance(value, Partition):
+        raise ctx.error(
+            "an instance has only its own tile of a partition", "use its .load() and .store()"
+        )
+    if not isinstance(value, View) or not isinstance(value.item, DType):
+        raise ctx.error(f"expected a tensor of numbers, found {describe(value)}")
+    return value, value.item
+
+
+def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
+    """Where the view starts; then for each axis the tile's index, the length and the stride."""
+    if len(shape) != len(view.shape):
+        raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
+    given = memory.per_axis(ctx, view, shaping.as_tuple(ctx, index))
+    indexes = [numbers.integer(ctx, at, "the index of a tile") for at in given]
+    axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
+    return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
+
+
+@builtin(lang.load, always=True)
+def _load(ctx: Context, tensor: Any, index: Any, shape: Any, padding: Any = 0) -> Any:
+    (view, dtype), shape = _tensor(ctx, tensor), shaping.as_shape(ctx, shape)
+    args = [
+        numbers.stored(ctx, padding, dtype, f"a tile of {dtype}"),
+        *_window(ctx, view, index, shape),
+    ]
+    (value,) = memory.on_buffer(
+        ctx, view, lambda b: ctx.b.emit("tile_load", args, [dtype], buffer=b, shape=shape)
+    )
+    return shaping.make(ctx, shape, Scalar(value))
+
+
+@builtin(lang.store, always=True)
+def _store(ctx: Context, tensor: Any, index: Any, value: Any) -> None:
+    (view, dtype), value = _tensor(ctx, tensor), shaping.from_array(ctx, value)
+    shape = value.shape if isinstance(value, Tile) else ()
+    shape = (1,) * (len(view.shape) - len(shape)) + shape
+    args = [_stored(ctx, value, dtype), *_window(ctx, view, index, shape)]
+    memory.on_buffer(
+        ctx,
+        view,
+        lambda b: ctx.b.emit("tile_store", args, buffer=memory.writable(ctx, b), shape=shape),
+    )
+
+
+def _stored(ctx: Context, value: Any, dtype: DType) -> Value:
+    element = shaping.element(ctx, shaping.from_array(ctx, value))
+    return numbers.stored(ctx, element, dtype, f"an array of {dtype}")
+
+
+def _own_index(ctx: Context) -> tuple[Integer, ...]:
+    return tuple(index for index, _ in _grid(ctx))
+
+
+@builtin(lang.load_like, always=True)
+def _load_like(ctx: Context, tensor: Any, partition: Any, padding: Any = 0) -> Any:
+    if not isinstance(partition, Partition):
+        raise ctx.error(f"load_like() needs a tile.Partition second, not {describe(partition)}")
+    view = (
+        tensor.view if isinstance(tensor, Partition) and tensor.shape == partition.shape else tensor
+    )
+    return _load(ctx, view, _own_index(ctx), partition.shape, padding)
+
+
+def _load_own(ctx: Context, partition: Partition, padding: Any = 0) -> Any:
+    return _load_like(ctx, partition.view, partition, padding)
+
+
+def _store_own(ctx: Context, partition: Partition, value: Any) -> None:
+    if isinstance(value := shaping.from_array(ctx, value), Tile):
+        value = shaping.broadcast_to(ctx, value, partition.shape)
+    else:
+        dtype = _tensor(ctx, partition.view)[1]
+        value = Tile(partition.shape, Scalar(_stored(ctx, value, dtype)))
+    _store(ctx, partition.view, _own_index(ctx), value)
+
+
+def partition_attribute(partition: Partition, name: str) -> Any:
+    if name in ("load", "store"):
+        return Method(_load_own if name == "load" else _store_own, partition, built_in=True)
+    known = {"shape": partition.shape, "ndim": len(partition.shape), "dtype": partition.view.item}
+    return (known | {"tensor_shape": partition.view.shape}).get(name, NotImplemented)
+
+
+def _items(
+    ctx: Context, view: View, index: Any, mask: Any, value: Any
+) -> tuple[Shape, Value, Value]:
+    """The shape of a gather or scatter, each item's place, and whether it is to be touched."""
+    if shaping.as_tuple(ctx, index) is not index:
+        raise ctx.error("the index cannot be a list", "give a tuple, with a tile for each axis")
+    given = [*memory.per_axis(ctx, view, index), mask, value]
+    *index, mask, value = (shaping.from_array(ctx, operand) for operand in given)
+    shape, b = shaping.common_shape(ctx, [*index, mask, value]), ctx.b
+    place = numbers.index_value(ctx, view.offset)
+    conditions = [shaping.unpadded(ctx, shape), operators.truth(ctx, shaping.element(ctx, mask))]
+    for along, *sizes in zip(index, view.shape, view.strides, strict=True):
+        length, stride = (numbers.index_value(ctx, size) for size in sizes)
+        at = numbers.index_value(ctx, numbers.integer(ctx, shaping.element(ctx, along), "an index"))
+        conditions += [b.op("le", 0, at), b.op("lt", at, length)]
+        place = b.op("add", place, b.op("mul", at, stride))
+    return shape, place, b.all(conditions)
+
+
+def as_table(ctx: Context, value: Any) -> View | None:
+    """Comptime numbers as constant memory."""
+    if isinstance(value, View):
+        return value if all(buffer.space == "constant" for buffer in value.buffers) else None
+    known = ctx.as_python(value)
+    if not (isinstance(known, np.ndarray | list | tuple | bytes) and is_comptime(known)):
+        return None
+    return memory.table(ctx, list(known) if isinstance(known, bytes) else known)
+
+
+def looked_up(ctx: Context, table: View, keys: Sequence[Any]) -> Any:
+    """`table[t]`, as NumPy indexes by arrays. Unlike `gather`, it checks the indexes."""
+    if len(keys) > len(table.shape):
+        raise ctx.error(f"{len(keys)} indexes are too many for {describe(table)}")
+    rest = shaping.as_shape(ctx, table.shape[len(keys) :])
+    index: list[Any] = []
+    for axis, (key, size) in enumerate(zip(keys, table.shape, strict=False)):
+        what = f"axis {axis} of `{table.name}`" if len(table.shape) > 1 else f"`{table.name}`"
+        if not isinstance(key, Tile):
+            index.append(memory.checked_index(ctx, key, size, what)[0])
+            continue
+        if not (dtype := key.element.kind.type).is_integer:
+            raise ctx.error(f"an index must be an integer, not {describe(key)}", "use .astype(int)")
+        if ctx.checked and dtype.min < 0:
+            memory.checked_index(ctx, calls.call(ctx, lang.min, [key], {}), size, what)
+        if ctx.checked and dtype.max >= ctx.as_python(size):
+            memory.checked_index(ctx, calls.call(ctx, lang.max, [key], {}), size, what)
+        index.append(shaping.reshape(ctx, key, key.shape + (1,) * len(rest)))
+    index += [Tile(rest, Scalar(along, True)) for along in shaping.coordinates(ctx, rest)]
+    return _gather(ctx, table, tuple(index))
+
+
+@builtin(lang.gather, always=True)
+def _gather(ctx: Context, tensor: Any, index: Any, padding: Any = 0, mask: Any = True) -> Any:
+    view, dtype = _tensor(ctx, as_table(ctx, tensor) or tensor)
+    shape, place, wanted = _items(ctx, view, index, mask, padding)
+    (value,) = memory.on_buffer(
+        ctx, view, lambda buffer: [ctx.b.load(buffer, dtype, place, wanted)]
+    )
+    padded = ctx.b.op("select", wanted, value, _stored(ctx, padding, dtype))
+    return shaping.make(ctx, shape, Scalar(padded, ctx.weak_tables.issuperset(view.buffers)))
+
+
+@builtin(lang.scatter, always=True)
+def _scatter(ctx: Context, tensor: Any, index: Any, value: Any, mask: Any = True) -> None:
+    view, dtype = _tensor(ctx, tensor)
+    args = [*_items(ctx, view, index, mask, value)[1:], _stored(ctx, value, dtype)]
+    memory.on_buffer(ctx, view, lambda b: ctx.b.emit("store", args, buffer=memory.writable(ctx, b)))
+
+
+@builtin(lang.atomic_add, always=True)
+def _atomic_add(ctx: Context, tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    view, dtype = _tensor(ctx, tensor)
+    if dtype is BOOL:
+        raise ctx.error("atomic_add() needs a tensor of numbers, not of bools")
+    shape, place, wanted = _items(ctx, view, index, mask, value)
+    args = [place, wanted, _stored(ctx, value, dtype)]
+
+    def add(buffer: Buffer) -> list[Value]:
+        return ctx.b.emit(
+            "atomic", args, [dtype], buffer=memory.writable(ctx, buffer), kind="add", shape=shape
+        )
+
+    (old,) = memory.on_buffer(ctx, view, add)
+    return shaping.make(ctx, shape, Scalar(ctx.b.op("select", wanted, old, 0)))
