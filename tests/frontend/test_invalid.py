@@ -17,7 +17,7 @@ RANK = {"t.ndim": 2}
 
 
 def test_the_kernel_that_holds_the_mistakes_is_valid():
-    source = invalid_kernels.HEADER + "    x[0] = typed(f, x) + p.norm() + body.at.x + TABLE[i]\n"
+    source = invalid_kernels.HEADER + "    x[i] = typed(f, x) + p.norm() + body.at.x + TABLE[i]\n"
     assert any(op.name == "store" for op in lowered(define(source)["kernel"], **RANK).walk())
 
 
