@@ -106,7 +106,7 @@ class _FailsLastFlush:
 
 @atexit.register  # on import, so that it runs after the functions that the program registers
 def _at_exit() -> None:
-    if report_all():
+    if not _finalizers and report_all():  # a forked worker may run this too, ahead of its finalizer
         sys.stderr = _FailsLastFlush(sys.stderr)
 
 

@@ -45,7 +45,7 @@ def offsets_of(code):
     if not any(part in name for part in TRACED):
         return set()
     ops = list(dis.get_instructions(code))
-    lines, found = dict(dis.findlinestarts(code)), set()
+    lines, found = {offset for offset, line in dis.findlinestarts(code) if line}, set()
     for n, op in enumerate(ops[1:], 1):
         names = [later.opname for later in ops[n : n + 4] if later.opname != "SWAP"]
         in_exit = names[:3] == ["LOAD_CONST"] * 3 or "WITH_EXCEPT_START" in names[:2]
@@ -73,10 +73,12 @@ def traced(action, is_wanted, visit):
 
     def enter(frame, *_):
         if is_wanted(frame.f_code) and not is_exempt(frame):
+            frame.f_trace = step  # Python 3.13 needs this before the next line
             frame.f_trace_opcodes, frame.f_trace_lines = True, False
             return step
 
     before = sys.gettrace()
+    sys._getframe().f_trace_opcodes = True  # or Python 3.12 would trace none
     sys.settrace(enter)
     try:
         action()
@@ -237,16 +239,21 @@ x, launch = client.zeros(4, cubepy.i32), add_to.forall(4)
 launch(x, 0), x.numpy()
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
+
+def launch_until_interrupted():
+    global returned
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        launch(x, 1)
+        returned += 1
+        if returned % 10 == 0:
+            x.numpy()
+    time.sleep(0.01)  # the signal may still be on its way
+
 for trial in range(trials):
     before, returned = x.numpy()[0], 0
     try:
-        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 3e-3))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            launch(x, 1)
-            returned += 1
-            if returned % 10 == 0:
-                x.numpy()
-        time.sleep(0.01)  # the signal may still be on its way
+        launch_until_interrupted()
     except KeyboardInterrupt:
         pass
     assert x.numpy()[0] - before in (returned, returned + 1), trial
