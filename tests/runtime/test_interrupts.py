@@ -261,7 +261,7 @@ for trial in range(trials):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
-@pytest.mark.parametrize("count", [200, pytest.param(10_000, marks=pytest.mark.large)])
-def test_real_signals_at_random_times(client, count):
-    done = python("-c", AT_RANDOM, client.name, count)
+@pytest.mark.large
+def test_real_signals_at_random_times(client):
+    done = python("-c", AT_RANDOM, client.name, 10_000)
     assert done.returncode == 0, done.stderr

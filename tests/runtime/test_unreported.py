@@ -93,7 +93,13 @@ caught(cubepy.client().sync)
     assert (done.returncode, done.stderr, done.stdout) == (0, "", "caught\n" * 4)
 
 
-@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
+@pytest.mark.parametrize(
+    "method",
+    [
+        pytest.param(method, marks=[] if method == "fork" else pytest.mark.large)
+        for method in multiprocessing.get_all_start_methods()
+    ],
+)
 def test_a_multiprocessing_child(method, tmp_path):
     text = f"""
 def fine():

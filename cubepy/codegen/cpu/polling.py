@@ -33,7 +33,7 @@ _LONGEST_COUNT = 8  # operations that may be repeated ahead of a nest, to find a
 
 # It saves the caller's registers and touches none of its memory, so that loops lose no speed to it.
 _POLL = f"""
-@{POLL_SYMBOL} = weak dso_local global ptr null
+@{POLL_SYMBOL} = dso_local global ptr null
 define private preserve_mostcc i1 @should_stop(ptr %arguments) nounwind noinline cold
     memory(read, argmem: none, inaccessiblemem: readwrite) {{
   %poll = load ptr, ptr @{POLL_SYMBOL}

@@ -14,49 +14,49 @@ from cubepy.runtime.cpu.pool import core_count
 
 @cube(launch_unchecked=True)
 def while_in_some_lanes(x: Array[u32], n: int):
-    v = x[ABSOLUTE_POS % len(x)]
+    v = x[ABSOLUTE_POS]
     while v % 2 == 1 and n > 1:
         v += 2
-    x[ABSOLUTE_POS % len(x)] = v
+    x[ABSOLUTE_POS] = v
 
 
 @cube(launch=True)
 def one_long_count(x: Array[u32], n: int):
-    v = x[0]
+    v = x[ABSOLUTE_POS]
     for _ in range(n):
         v = (v ^ v >> 3) * 5 + 1
-    x[0] = v
+    x[ABSOLUTE_POS] = v
 
 
 @cube(launch=True)
 def nest_of_constant_counts(x: Array[u32], n: int):
-    v = x[0]
+    v = x[ABSOLUTE_POS]
     if n > 1:
         for _ in range(10_000):
             for _ in range(10_000):
                 for _ in range(10_000):
                     v = (v ^ v >> 3) * 5 + 1
-    x[0] = v
+    x[ABSOLUTE_POS] = v
 
 
 @cube(launch=True)
 def around_a_barrier(x: Array[u32], n: int):
     total = shared(u32, 64)
-    total[UNIT_POS] = x[1]
+    total[UNIT_POS] = x[ABSOLUTE_POS]
     for _ in range(n):
         sync_cube()
         v = total[63 - UNIT_POS]
         sync_cube()
         total[UNIT_POS] = v * 5 + 1
-    x[0] = total[UNIT_POS]
+    x[ABSOLUTE_POS] = total[UNIT_POS]
 
 
 @cube(launch=True)
 def only_the_last_cube(x: Array[u32], n: int):
-    v = x[0]
+    v = x[ABSOLUTE_POS]
     for _ in range(n if CUBE_POS == 999 else 3000):
         v = (v ^ v >> 3) * 5 + 1
-    x[1] = v
+    x[ABSOLUTE_POS] = v
 
 
 @contextlib.contextmanager
@@ -84,8 +84,8 @@ def signal_after(seconds, handler):
 )
 def test_an_endless_kernel_is_stopped_and_the_client_goes_on(kernel, count):
     client = cubepy.client("cpu")
-    x, launch = client.arange(64, u32), kernel[count, 64]
-    launch(client.arange(64, u32), 1)
+    x, launch = client.arange(64 * count, u32), kernel[count, 64]
+    launch(client.arange(64 * count, u32), 1)
     with signal_after(0.05, signal.default_int_handler), pytest.raises(KeyboardInterrupt):
         launch(x, 2**62)
     check_a_long_count(client, 100_003)
