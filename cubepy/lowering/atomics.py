@@ -3,8 +3,9 @@
     old = atomic max @x, i, v   ->   loop: old = x[i]; until (atomic cas @x, i, old, max(old, v))
 
 It prefers such a compare-and-swap loop. Where that is missing and no unit uses the old values, it
-takes a loop of swaps, and otherwise a lock. All of a buffer's atomics are built the same way, since
-those that take a lock would not be atomic with respect to those that do not.
+takes a loop of swaps or, for a sum of integers, of exclusive ors; and otherwise a lock. All of a
+buffer's atomics on one type are built the same way, since those that take a lock would not be
+atomic with respect to those that do not.
 
 CUDA's f32 addition in global memory takes subnormal numbers for zero. That can change a sum only if
 the term is tiny, so tiny terms take the compare-and-swap loop.
@@ -19,13 +20,15 @@ from cubepy.analysis.uses import count_uses
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, f32, i32, u32, u64, unsigned
+from cubepy.ir.types import DType, StructType, f32, i32, u32, u64, unsigned
 from cubepy.lowering.legalize import refusal
+from cubepy.transforms.racing_stores import is_one_item
 
 _LOCKS = 1024
 _BITWISE = ("and", "or", "xor", "load")
 # Half the last place of such a term is above every subnormal, and no sum with it is subnormal.
 _LEAST_SAFE_TERM = 2.0**-100
+_Groups = dict[tuple[Buffer, DType], list[Op]]
 
 
 def has_instruction(op: Op, target: Target) -> bool:
@@ -35,6 +38,8 @@ def has_instruction(op: Op, target: Target) -> bool:
     if target.has("pointers"):
         on_floats = dtype.bits > 16 and (kind not in ("min", "max") or target.has("simd"))
         return on_floats or not dtype.is_float
+    if _is_mixed(op.buffer):
+        return dtype is u32
     if dtype.is_float:
         return (
             dtype is f32
@@ -52,17 +57,30 @@ def _flushes(op: Op, target: Target) -> bool:
 
 
 def _has_64_bits(buffer: Buffer, target: Target) -> bool:
-    return target.has("atomic_i64") and buffer.space == "global"
+    return target.has("atomic_i64") and buffer.space == "global" and not _is_mixed(buffer)
+
+
+def _is_mixed(buffer: Buffer) -> bool:
+    """Whether its items hold several types. Without pointers it is then an array of u32."""
+    items = [buffer.item]
+    for item in items:
+        if not isinstance(item, DType):
+            items += [x for _, x in item.fields] if isinstance(item, StructType) else [item.element]
+    return len({item for item in items if isinstance(item, DType)}) > 1
 
 
 def build_atomics(function: Function, target: Target) -> Function:
-    atomics: dict[Buffer, list[Op]] = defaultdict(list)
+    atomics: _Groups = defaultdict(list)
     for op in function.walk():
         if op.name == "atomic":
-            atomics[op.buffer].append(op)
+            atomics[_group(op)].append(op)
     lacking = {
-        b: ops for b, ops in atomics.items() if not all(has_instruction(op, target) for op in ops)
+        key: ops
+        for key, ops in atomics.items()
+        if not all(has_instruction(op, target) for op in ops)
     }
+    if target.has("simd") and not target.has("export") and _scatters(atomics):
+        function = function.with_buffers(_new_locks())
     if not lacking:
         return function
     expander = _AtomicExpander(function, target, lacking)
@@ -70,8 +88,23 @@ def build_atomics(function: Function, target: Target) -> Function:
     return built.with_buffers(expander.locks["global"]) if "global" in expander.locks else built
 
 
+def _group(op: Op) -> tuple[Buffer, DType]:
+    """Atomics on different types are on different fields of a struct."""
+    return op.buffer, op.result.type
+
+
+def _scatters(atomics: _Groups) -> bool:
+    """Whether a CPU's threads will gather totals for many items, which they apply under locks."""
+    gathered = (op for ops in atomics.values() for op in ops if op.attrs.get("combine") == "thread")
+    return not all(is_one_item(op.args[0]) for op in gathered)
+
+
+def _new_locks() -> Buffer:
+    return Buffer("locks", "global", u32, _LOCKS, alignment=4, written=True)
+
+
 class _AtomicExpander(Rewriter):
-    def __init__(self, function: Function, target: Target, lacking: dict[Buffer, list[Op]]) -> None:
+    def __init__(self, function: Function, target: Target, lacking: _Groups) -> None:
         super().__init__(function)
         self.target, self.lacking = target, lacking
         self.uses = count_uses(function)
@@ -79,7 +112,7 @@ class _AtomicExpander(Rewriter):
 
     def body(self) -> list[Value]:
         b = self.b
-        shared = [ops[0] for buffer, ops in self.lacking.items() if buffer.space == "shared"]
+        shared = [ops[0] for ops in self.lacking.values() if ops[0].buffer.space == "shared"]
         if any(self._expansion(op) == self._locked for op in shared):
             self.locks["shared"] = Buffer("lock", "shared", u32, 1, alignment=4, written=True)
             b.atomic("swap", self.locks["shared"], const(i32, 0), const(u32, 0))
@@ -87,7 +120,7 @@ class _AtomicExpander(Rewriter):
         return super().body()
 
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name != "atomic" or op.buffer not in self.lacking:
+        if op.name != "atomic" or _group(op) not in self.lacking:
             return self.copy(op)
         if self.target.has("pointers") and has_instruction(op, self.target):
             return self.copy(op)
@@ -102,23 +135,28 @@ class _AtomicExpander(Rewriter):
         )
 
     def _expansion(self, op: Op) -> Callable[[Op, Value, list[Value]], Value]:
-        dtype, all_ops = op.result.type, self.lacking[op.buffer]
+        dtype, all_ops = op.result.type, self.lacking[_group(op)]
         kinds = {other.attrs["kind"] for other in all_ops}
         if op.buffer.space == "local":
             return self._load_and_store
         if self.target.has("pointers"):
             return self._compare_and_swap
+        results_unused = len(kinds) == 1 and not any(self.uses[other.result] for other in all_ops)
+        is_integer_sum = results_unused and kinds == {"add"} and dtype.is_integer
         if dtype.bits == 64 and not _has_64_bits(op.buffer, self.target):
-            return self._locked
+            return self._add_by_halves if is_integer_sum else self._locked
+        if dtype is i32 and _is_mixed(op.buffer):
+            return self._integer_atomic
         if kinds <= {"swap", "load"} if dtype.bits >= 32 else kinds <= set(_BITWISE):
             return self._integer_atomic
         # wgpu cannot run a module with a compare-and-swap, so no `+=` may bring one into an export.
         is_portable = op.buffer.updated and self.target.has("export") and "cas" not in kinds
         if self.target.has("atomic_cas") and not is_portable:
             return self._compare_and_swap
-        is_uniform = len(kinds) == 1 and "wide_add" not in kinds
-        results_unused = is_uniform and not any(self.uses[other.result] for other in all_ops)
-        return self._swap_loop if results_unused and dtype.bits >= 32 else self._locked
+        if is_integer_sum:
+            return self._add_by_carries
+        swaps = results_unused and dtype.bits >= 32 and "wide_add" not in kinds
+        return self._swap_loop if swaps else self._locked
 
     def _updated(self, op: Op, old: Value, operands: list[Value]) -> Value:
         kind = op.attrs["kind"]
@@ -171,7 +209,7 @@ class _AtomicExpander(Rewriter):
         )[0]
 
     def _integer_atomic(self, op: Op, index: Value, operands: list[Value]) -> Value:
-        """A swap or a bitwise operation, as the same atomic on the word that holds the item."""
+        """As the same atomic on the unsigned word that holds the item."""
         b, kind, dtype = self.b, op.attrs["kind"], op.result.type
         at, word, shift = self._word(op, index)
         if kind == "load":
@@ -203,6 +241,29 @@ class _AtomicExpander(Rewriter):
         return self._item(
             b.loop(UNBOUNDED, [self._read(op.buffer, at, word)], attempt)[0], shift, dtype
         )
+
+    def _add_by_carries(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """Adds to part of a word without touching the rest: `x + y = (x ^ y) + 2 * (x & y)`."""
+        b, dtype = self.b, op.result.type
+        at, word, shift = self._word(op, index)
+        own_bits = self._placed(const(dtype, -1), word, shift)
+
+        def step(_: Value, carried: list[Value]) -> list[Value]:
+            both = b.op("and", b.atomic("xor", op.buffer, at, carried[0]), carried[0])
+            carries = b.op("and", b.op("shl", both, 1), own_bits)
+            return [b.op("ne", carries, 0), carries]
+
+        b.loop(const(i32, dtype.bits), [self._placed(operands[0], word, shift)], step)
+        return undefined(dtype)
+
+    def _add_by_halves(self, op: Op, index: Value, operands: list[Value]) -> Value:
+        """The unit whose addition wraps the low word carries one into the high word."""
+        b, bits, first = self.b, self._bits(operands[0]), self.b.op("mul", index, 2)
+        low, high = b.cast(bits, u32), b.cast(b.op("shr", bits, 32), u32)
+        total = b.op("add", b.atomic("add", op.buffer, first, low), low)
+        high = b.op("add", high, b.cast(b.op("lt", total, low), u32))
+        b.atomic("add", op.buffer, b.op("add", first, 1), high, mask=b.op("ne", high, 0))
+        return undefined(op.result.type)
 
     def _swap_loop(self, op: Op, index: Value, operands: list[Value]) -> Value:
         """Swaps the unit's value in, and repeats with the displaced one until nothing is lost.
@@ -240,8 +301,7 @@ class _AtomicExpander(Rewriter):
         plane's other lanes to leave the loop, which they never could.
         """
         b, dtype, buffer = self.b, op.result.type, op.buffer
-        fresh = Buffer("locks", "global", u32, _LOCKS, alignment=4, written=True)
-        locks = self.locks.setdefault(buffer.space, fresh)
+        locks = self.locks.setdefault(buffer.space, _new_locks())
         lock = b.op("mod", index, 1 if buffer.aliased else locks.size or 1)
         at, word, shift = self._word(op, index)
         places = [at] if word is u32 else [b.op("add", b.op("mul", at, 2), half) for half in (0, 1)]

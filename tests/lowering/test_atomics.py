@@ -1,3 +1,5 @@
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -115,3 +117,22 @@ def test_an_atomic_out_of_bounds_touches_nothing(client):
     with pytest.raises(IndexError, match="index 3 is out of bounds for `x` with length 3"):
         client.sync()
     assert x.numpy()[3] == 0
+
+
+@pytest.mark.only("wgpu")
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.int64])
+def test_sums_of_integers_need_no_lock(client, dtype, monkeypatch):
+    """A lock could be held for longer than a software driver lets a loop run."""
+
+    @cube(launch=True, optimize=False)
+    def kernel(x: Array, out: Array):
+        cp.atomic_add(out, ABSOLUTE_POS % 3, x[ABSOLUTE_POS])
+
+    features = client._target.features - {"atomic_i64"}
+    monkeypatch.setattr(client, "_target", dataclasses.replace(client._target, features=features))
+    limits = np.iinfo(dtype)
+    x = np.random.default_rng(0).integers(limits.min, limits.max, 30_000, dtype)
+    _, out = run(client, kernel, x, np.zeros(4, dtype), count=300, dim=100)
+    assert out.tolist() == [*x.reshape(-1, 3).sum(axis=0, dtype=dtype).tolist(), 0]
+    (compiled,) = kernel._dispatcher.specialisations()
+    assert "locks" not in [binding.name for binding in compiled.plan.bindings]

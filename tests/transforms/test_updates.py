@@ -23,6 +23,7 @@ from cubepy import (
     f32,
     f64,
     i32,
+    i64,
     plane_sum,
     struct,
     sync_cube,
@@ -92,6 +93,8 @@ class Cell:
     push: Vector[f32, 3]
     visits: i32
     flags: u8
+    total: i64
+    mean: f64
 
 
 def test_rows_vectors_and_fields(client):
@@ -112,6 +115,8 @@ def test_rows_vectors_and_fields(client):
         cell = cells[k]
         cell.visits += 1
         cell.visits += 2
+        cell.total -= 3 << 30
+        cell.mean += 0.25
         cell.flags |= u8(1 << i % 8)
 
     rows, vectors = np.zeros((4, 3), np.float32), np.zeros((4, 3), np.float32)
@@ -122,6 +127,7 @@ def test_rows_vectors_and_fields(client):
     assert np.array_equal(vectors, [*sums, [-80, 40, -80], [0, 120, 360]])
     assert np.array_equal(cells["push"], -sums) and cells["mass"].tolist() == [30, 30]
     assert cells["visits"].tolist() == [180, 180] and cells["flags"].tolist() == [0x55, 0xAA]
+    assert cells["total"].tolist() == [-180 << 30] * 2 and cells["mean"].tolist() == [15, 15]
 
 
 @struct

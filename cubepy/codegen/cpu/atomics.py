@@ -2,11 +2,17 @@
 
 Where the optimiser has marked one to `combine`, a thread adds into a private total, and applies
 that to memory when the index changes or the thread ends.
+
+A scatter's totals are too many to apply with an atomic instruction each. Memory is divided into
+stripes, each with a lock. A thread queues its totals by stripe, and applies a whole queue with
+plain loads and stores under that lock. A thread that runs the whole launch needs none of this.
 """
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from cubepy.analysis.reductions import identity
@@ -17,9 +23,18 @@ from cubepy.codegen.cpu.planes import SimdPlanes
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, unsigned
+from cubepy.ir.types import BOOL, DType, i32, unsigned
 
 _SLOTS = 4096
+_MOST_EVICTIONS = 256  # after these the table holds too few of the items, and terms go past it
+_STRIPES = 64
+_QUEUE_LENGTH = 112  # an odd number of cache lines, so that the queues do not crowd into few sets
+_SPINS = 4096  # for a lock, before the thread supposes that the holder has lost its core
+_BLOCK_BITS = 8  # of the address: blocks of this size belong to the stripes in turn
+_GOLDEN_RATIO = 0x61C88647  # a multiplier that scatters neighbouring numbers
+_LOCK_BYTES = 64  # each lock has a cache line to itself
+
+_Update = Callable[[Op, str, Sequence[str]], str | None]  # of the item at an index
 
 
 class _Total(NamedTuple):
@@ -29,12 +44,22 @@ class _Total(NamedTuple):
     lanes: str
 
 
+class _Queues(NamedTuple):
+    """For each stripe, the totals that wait for its lock."""
+
+    evictions: str  # a variable, which counts them
+    lengths: str
+    indexes: str
+    terms: str
+
+
 class _Table(NamedTuple):
     """The same for many items: a direct-mapped cache, keyed by the low bits of the index."""
 
     op: Op  # one of those that share it
     indexes: str
     totals: str
+    queues: _Queues | None  # None if the launch has no locks
 
 
 def _no_index(op: Op, lanes: int = 0) -> str:
@@ -52,6 +77,8 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         self._uses = count_uses(function)
         self._totals: dict[Op, _Total] = {}
         self._tables: dict[Hashable, _Table] = {}
+        own = (buffer for buffer in function.buffers if buffer.argument is None)
+        self._locks = next((self.bases[buffer] for buffer in own if buffer.name == "locks"), None)
 
     def _combines(self, op: Op) -> str | None:
         scope: str | None = op.attrs.get("combine")
@@ -66,11 +93,26 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 indexes, totals = (
                     f"ptr {self.allocate(_SLOTS * t.itemsize)}" for t in (word, dtype)
                 )
-                self._tables[key] = _Table(op, indexes, totals)
+                self._tables[key] = _Table(op, indexes, totals, self._queues_for(op))
                 kind, empty = type_text(word, self.width), _no_index(op, self.width)
                 with self.counting("i32", "0", str(_SLOTS // self.width)) as (n, _):
                     place = self.let(f"getelementptr {kind}, {indexes}, i32 {n}")
                     self.do(f"store {kind} {empty}, ptr {place}, align 64")
+
+    def _queues_for(self, op: Op) -> _Queues | None:
+        if not self._locks:
+            return None
+        sizes = [4, *(_QUEUE_LENGTH * x.type.itemsize for x in (op.args[0], op.result))]
+        arrays = (f"ptr {self.allocate(_STRIPES * size)}" for size in sizes)
+        queues = _Queues(f"ptr {self.variable('i32')}", *arrays)
+        self.do(f"store i32 0, {queues.evictions}")
+        self.do(f"store <{_STRIPES} x i32> zeroinitializer, {queues.lengths}, align 64")
+        return queues
+
+    def _is_alone(self) -> str:
+        """Whether this call runs all the cubes of the launch."""
+        cubes = self.let(f"mul i64 {self.let('mul i64 %count0, %count1')}, %count2")
+        return self.let(f"icmp eq i64 {self.let('sub i64 %last, %first')}, {cubes}")
 
     def _atomic(self, op: Op) -> None:
         kind, dtype = op.attrs["kind"], op.result.type
@@ -87,9 +129,12 @@ class SimdAtomics(SimdMemory, SimdPlanes):
 
     def _update(self, op: Op, index: str, operands: Sequence[str]) -> str:
         """One atomic on one item. Gives the old value."""
-        dtype, kind, pointer = op.result.type, op.attrs["kind"], self.pointer(op, index)
         if op.buffer.space == "global":
-            return self.atomic_instruction(op, pointer, operands, "")
+            return self.atomic_instruction(op, self.pointer(op, index), operands, "")
+        return self._plain_update(op, index, operands)
+
+    def _plain_update(self, op: Op, index: str, operands: Sequence[str]) -> str:
+        dtype, kind, pointer = op.result.type, op.attrs["kind"], self.pointer(op, index)
         text = type_text(dtype)
         old = self.let(f"freeze {text} {self.let(f'load {text}, {pointer}')}")
         if kind == "cas":
@@ -109,17 +154,94 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         indexes = self.spilled(type_text(index.type), self.indexes(index))
         operands = [self.spilled(type_text(dtype), self.vector(arg)) for arg in op.args[2:]]
         results = self.spilled(type_text(dtype), "zeroinitializer")
-        with self.each_lane(self.mask_with(op.args[1])) as lane:
-            at, *values = (
-                self.let(f"load {type_text(t)}, {self.address(f'ptr {x}', t, 'i32', lane)}")
-                for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
-            )
-            if self._combines(op) == "thread":
-                self._add_to_table(self._tables[_table_key(op)], at, values[0])
-            else:
-                place = self.address(f"ptr {results}", dtype, "i32", lane)
-                self.do(f"store {type_text(dtype)} {self._update(op, at, values)}, {place}")
+        mask = self.mask_with(op.args[1])
+        table = self._tables[_table_key(op)] if self._combines(op) == "thread" else None
+
+        def for_each_lane(update: _Update) -> None:
+            with self.each_lane(mask) as lane:
+                at, *values = (
+                    self._item(t, f"ptr {x}", lane)
+                    for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
+                )
+                old = update(op, at, values)
+                if table is None:
+                    self._set_item(dtype, f"ptr {results}", lane, str(old))
+
+        if table is None:
+            for_each_lane(self._update)
+        else:
+            self._gather_terms(table, for_each_lane)
         self.fetch([(op.result, results)])
+
+    def _gather_terms(self, table: _Table, for_each_lane: Callable[[_Update], None]) -> None:
+        def to_table() -> None:
+            for_each_lane(lambda _, index, terms: self._add_to_table(table, index, terms[0]))
+
+        def to_queues() -> None:
+            for_each_lane(lambda _, index, terms: self._hand_in(table, index, terms[0]))
+
+        def with_others(queues: _Queues) -> None:
+            evictions = self.let(f"load i32, {queues.evictions}")
+            self.either(
+                self.let(f"icmp ult i32 {evictions}, {_MOST_EVICTIONS}"), to_table, to_queues
+            )
+
+        if queues := table.queues:
+            alone = self._is_alone()
+            self.either(
+                alone, lambda: for_each_lane(self._plain_update), lambda: with_others(queues)
+            )
+        else:
+            to_table()
+
+    def _item(self, dtype: DType, array: str, place: str) -> str:
+        return self.let(f"load {type_text(dtype)}, {self.address(array, dtype, 'i32', place)}")
+
+    def _set_item(self, dtype: DType, array: str, place: str, value: str) -> None:
+        self.do(f"store {type_text(dtype)} {value}, {self.address(array, dtype, 'i32', place)}")
+
+    def _stripe(self, op: Op, index: str) -> str:
+        """By its address, so that tensors which overlap agree on it."""
+        address = self.let(f"ptrtoint {self.pointer(op, index)} to i32")
+        return self.let(f"and i32 {self.let(f'lshr i32 {address}, {_BLOCK_BITS}')}, {_STRIPES - 1}")
+
+    @contextmanager
+    def _holding(self, stripe: str) -> Iterator[None]:
+        lock = f"ptr {self.let(f'getelementptr [{_LOCK_BYTES} x i8], {self._locks}, i32 {stripe}')}"
+        with self.forever() as held:
+            was = self.let(f"atomicrmw xchg {lock}, i32 1 acquire, align 4")
+            self.leave_unless(self.let(f"icmp ne i32 {was}, 0"), held, rare=True)
+            with self.counting("i64", "0", None) as (spins, free):
+                now = self.let(f"load atomic i32, {lock} monotonic, align 4")
+                self.leave_unless(self.let(f"icmp ne i32 {now}, 0"), free)
+                if hasattr(os, "sched_yield"):
+                    with self.when(self.let(f"icmp ugt i64 {spins}, {_SPINS}")):
+                        self.call("i32", "sched_yield")
+        yield
+        self.do(f"store atomic i32 0, {lock} release, align 4")
+
+    def _hand_in(self, table: _Table, index: str, term: str) -> None:
+        """Takes a term that has left the table, or has gone past it."""
+        op, queues = table.op, table.queues
+        if queues is None:
+            self._update(op, index, [term])
+            return
+        stripe = self._stripe(op, index)
+        length = self._item(i32, queues.lengths, stripe)
+        place = self.let(f"add i32 {self.let(f'mul i32 {stripe}, {_QUEUE_LENGTH}')}, {length}")
+        self._set_item(op.args[0].type, queues.indexes, place, index)
+        self._set_item(op.result.type, queues.terms, place, term)
+        self._set_item(i32, queues.lengths, stripe, self.let(f"add i32 {length}, 1"))
+        with self.when(self.let(f"icmp eq i32 {length}, {_QUEUE_LENGTH - 1}"), rare=True):
+            self._apply_queue(op, queues, stripe)
+
+    def _apply_queue(self, op: Op, queues: _Queues, stripe: str) -> None:
+        first = self.let(f"mul i32 {stripe}, {_QUEUE_LENGTH}")
+        last = self.let(f"add i32 {first}, {self._item(i32, queues.lengths, stripe)}")
+        with self._holding(stripe), self.counting("i32", first, last) as (place, _):
+            index = self._item(op.args[0].type, queues.indexes, place)
+            self._plain_update(op, index, [self._item(op.result.type, queues.terms, place)])
+        self._set_item(i32, queues.lengths, stripe, "0")
 
     def _defer(self, op: Op, index: str, terms: str) -> None:
         dtype, kind, word = op.result.type, self.kind(op.result), type_text(op.args[0].type)
@@ -143,7 +265,12 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         index = self.let(f"load {word}, ptr {total.item}")
         with self.when(self.let(f"icmp ne {word} {index}, {_no_index(op)}")):
             lanes = self.let(f"load {self.kind(op.result)}, ptr {total.lanes}")
-            self._update(op, index, [self.reduce(op.attrs["kind"], op.result.type, lanes)])
+            term = self.reduce(op.attrs["kind"], op.result.type, lanes)
+            if not self._locks:
+                self._update(op, index, [term])
+                return
+            with self._holding(self._stripe(op, index)):  # a queue's updates are not atomic
+                self._plain_update(op, index, [term])
 
     def _add_to_table(self, table: _Table, index: str, term: str) -> None:
         op, dtype, kind = table.op, table.op.result.type, table.op.attrs["kind"]
@@ -154,7 +281,11 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         last = self.let(f"load {word}, {tag}")
         with self.when(self.let(f"icmp ne {word} {last}, {index}"), rare=True):
             with self.when(self.let(f"icmp ne {word} {last}, {_no_index(op)}")):
-                self._update(op, last, [self.let(f"load {item}, {total}")])
+                self._hand_in(table, last, self.let(f"load {item}, {total}"))
+                if table.queues:
+                    evictions = self.let(f"load i32, {table.queues.evictions}")
+                    more = self.let(f"add i32 {evictions}, 1")
+                    self.do(f"store i32 {more}, {table.queues.evictions}")
             self.do(f"store {word} {index}, {tag}")
             self.do(f"store {item} {constant_text(identity(kind, dtype))}, {total}")
         more = self.combine(kind, dtype, self.let(f"load {item}, {total}"), term)
@@ -172,7 +303,18 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 total = self.address(
                     table.totals, dtype, "i32", self.let(f"add i32 {first}, {lane}")
                 )
-                self._update(table.op, index, [self.let(f"load {type_text(dtype)}, {total}")])
+                self._hand_in(table, index, self.let(f"load {type_text(dtype)}, {total}"))
+        if table.queues:
+            self._apply_queues(table.op, table.queues)
+
+    def _apply_queues(self, op: Op, queues: _Queues) -> None:
+        """Threads start at different stripes, or they would all wait behind the slowest."""
+        mixed = self.let(f"mul i32 {self.let('trunc i64 %first to i32')}, {_GOLDEN_RATIO}")
+        start = self.let(f"lshr i32 {mixed}, 16")
+        with self.counting("i32", "0", str(_STRIPES)) as (n, _):
+            stripe = self.let(f"and i32 {self.let(f'add i32 {start}, {n}')}, {_STRIPES - 1}")
+            with self.when(self.let(f"icmp ne i32 {self._item(i32, queues.lengths, stripe)}, 0")):
+                self._apply_queue(op, queues, stripe)
 
     def flush_atomics(self) -> None:
         """Applies the private totals to memory."""

@@ -60,6 +60,13 @@ class CpuClient(Client):
         self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
         self._uses_host_arrays = type(self)._borrow is CpuClient._borrow
 
+    def _forked(self) -> None:
+        """A thread that the child does not have may hold one of a scatter's locks."""
+        super()._forked()
+        for queue in self._queues:
+            if (locks := queue.buffers.get("locks")) is not None:
+                self._clear(locks._memory)
+
     def _most_cached(self) -> int:
         return min(_memory_size() // 16, 1 << 30)
 

@@ -80,7 +80,9 @@ entry:
   %per_share = load i64, ptr @chunks_per_share
   %chunks = mul i64 %threads, %per_share
   %smaller = udiv i64 %cubes, %chunks
-  %chunk = add i64 %smaller, 1
+  %part = add i64 %smaller, 1
+  %is_single = icmp eq i64 %threads, 1   ; then one call runs them all, and can tell that it does
+  %chunk = select i1 %is_single, i64 %cubes, i64 %part
   br label %try
 try:
   %from = phi i64 [0, %entry], [%to, %alone]
