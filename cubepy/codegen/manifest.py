@@ -9,7 +9,7 @@ import hashlib
 import platform
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,7 @@ from cubepy.ir.nodes import UNBOUNDED, Function, Region
 from cubepy.ir.reports import STATUS_WORDS, Print, StatusWord
 from cubepy.ir.target import Target
 from cubepy.ir.types import f64, scalar_type
+from cubepy.ir.updates import Premise
 from cubepy.lang.types import Tiled, Vector
 
 FORMAT_VERSION = 1
@@ -50,6 +51,7 @@ def manifest(
     arguments: tuple[Argument, ...],
     written: Grid,
     declared: Mapping[str, Json],
+    premises: Iterable[Premise] = (),
 ) -> Json:
     """`written` is the grid that the user wrote; a rewrite may have chosen another.
 
@@ -117,6 +119,9 @@ def manifest(
         "contiguous": any(a.facts.contiguous and not a.flat for a in tensors),
         "written_tensors_may_overlap": any(a.aliased for a in tensors),
     }
+    groups = (premise[1:] for premise in premises if premise[0] in ("distinct", "apart"))
+    if disjoint := [[run_time[position].name for position in group] for group in groups]:
+        result["disjoint"] = disjoint
     return result | {"checksum": checksum(result, program.binary)}
 
 

@@ -287,5 +287,6 @@ def export(request: Request, name: str | None = None) -> CompiledKernel:
         request.arguments,
         request.grid,
         _declarations(request),
+        compiled.premises,
     )
     return CompiledKernel(compiled.program.describe(), compiled.program.binary, description)

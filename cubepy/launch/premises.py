@@ -55,6 +55,13 @@ def _are_apart(a: _Items, b: _Items) -> bool:
     return not have_common_items(Addresses(*a), Addresses(*b))
 
 
+def are_disjoint(*tensors: Any) -> bool:
+    """Whether the items of one tensor are distinct, or those of two are apart."""
+    if len(tensors) == 2:
+        return _are_apart(*map(_items, tensors))
+    return _are_distinct(tensors[0]._shape, tensors[0]._strides)
+
+
 class Answers:
     """For one launch. A `Request` keeps it, so that it compiles alike each time."""
 

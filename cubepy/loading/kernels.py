@@ -23,6 +23,7 @@ from cubepy.launch.launchable import Launchable, Size
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
 from cubepy.launch.parameters import Parameter
+from cubepy.launch.premises import are_disjoint
 from cubepy.launch.runner import Run, runner
 from cubepy.loading.matching import Match, Omitted, describe, not_exported
 from cubepy.loading.module import Module
@@ -135,11 +136,33 @@ class _Modules(Lookup):
                 lambda: True, run, written, Guards(), code, module.dim, program.plan
             )
             self._loaded[form] = found
+        places = {leaf["name"]: n for n, leaf in enumerate(module.leaves)}
+        for names in module.manifest.get("disjoint", ()):
+            group = [places[name] for name in names]
+            if len(group) == 1:
+                may_repeat = not values[group[0]]._layout.contiguous
+            else:
+                may_repeat = all(overlapping >> n & 1 for n in group)
+            if may_repeat:
+                found = found._replace(run=_if_disjoint(found.run, self.name, names, group))
         # The launcher's key only says that the count may be over the limit, so check each launch.
         may_be_over = launcher._geometry.grid(client._target, client.name).folded
         if may_be_over and not found.plan.grid.folded:
             return found._replace(run=_within_limits(found.run, found.plan))
         return found
+
+
+def _if_disjoint(run: Run, kernel: str, names: Sequence[str], leaves: Sequence[int]) -> Run:
+    def checked(launcher: Launcher, *values: Any) -> None:
+        if not are_disjoint(*(values[n] for n in leaves)):
+            what = "` and `".join(names)
+            raise ArgumentValueError(
+                f"the export of {kernel} updates `{what}` with no atomics, so no two of the items "
+                "may overlap: pass a copy, or launch the kernel from its source"
+            )
+        run(launcher, *values)
+
+    return checked
 
 
 def _within_limits(run: Run, plan: LaunchPlan) -> Run:

@@ -5,11 +5,10 @@ top[0] = max(top[0], x[ABSOLUTE_POS])       # all but one of the units' results 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from cubepy.errors import CompileError
 from cubepy.ir.facts import Grid, Slot
-from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, merged_values
 from cubepy.ir.ops import OPS, Effect, is_pure
 from cubepy.ir.types import i64
@@ -17,6 +16,7 @@ from cubepy.ir.updates import Premise, PremiseTest
 
 _ATOMICS = {"fmin": "min", "fmax": "max"}
 _ATOMICS |= {name: name for name in ("add", "sub", "min", "max", "and", "or", "xor")}
+Trips = tuple[Value, ...]  # the trip numbers of the loops around an operation
 Sources = dict[Value, tuple[Value, ...]]  # for each value that a loop carries
 
 
@@ -24,8 +24,8 @@ def refuse_racing_stores(function: Function, holds: PremiseTest | None) -> list[
     """Gives the premises under which such stores are harmless, as in a launch of one unit."""
     premises: list[Premise] = []
     carried: Sources = {}
-    for store in _unconditional_stores(function.body):
-        if not is_one_item(store.args[0]):
+    for store, trips in _unconditional_stores(function.body, ()):
+        if not is_one_item(store.args[0], trips):
             continue
         carried = carried or {
             value: sources
@@ -42,13 +42,13 @@ def refuse_racing_stores(function: Function, holds: PremiseTest | None) -> list[
     return premises
 
 
-def is_one_item(index: Value) -> bool:
-    """Whether all units are sure to agree on an index."""
+def is_one_item(index: Value, trips: Container[Value] = ()) -> bool:
+    """Whether all units are sure to agree on an index, given that they agree on `trips`."""
     pending, seen = [index], set()
     while pending:
         value = pending.pop()
         if (op := value.op) is None:
-            if value.id:
+            if value.id and value not in trips:
                 return False
         elif op not in seen:
             seen.add(op)
@@ -63,13 +63,15 @@ def _is_position(op: Op) -> bool:
     return kind not in (None, "count", "plane_dim")
 
 
-def _unconditional_stores(region: Region) -> Iterator[Op]:
+def _unconditional_stores(region: Region, trips: Trips) -> Iterator[tuple[Op, Trips]]:
+    """Those in loops too, where all units make the same trips."""
     for op in region.ops:
         if op.name == "store" and op.buffer.space == "global" and "update" not in op.attrs:
-            yield op
-        elif op.name == "loop" and op.args[0] is not UNBOUNDED and integer(op.args[0]):
-            if op.regions[0].yields[0] is TRUE:
-                yield from _unconditional_stores(op.regions[0])
+            yield op, trips
+        elif op.name == "loop" and op.args[0] is not UNBOUNDED:
+            (body,) = op.regions
+            if body.yields[0] is TRUE and is_one_item(op.args[0], trips):
+                yield from _unconditional_stores(body, (*trips, body.params[0]))
 
 
 def _inputs(value: Value, carried: Sources) -> Iterator[Op]:

@@ -49,8 +49,8 @@ def settle_updates(
     for store, verdict in find_owners(function, tensors, target.plane, answer).items():
         update: Update = store.attrs.pop("update")
         tested = [] if holds else [x for x in verdict.premises if x[0] == "le"]
-        if holds:
-            decisions.premises.update({premise: holds(premise) for premise in verdict.premises})
+        if holds or not verdict.rival:
+            decisions.premises.update({premise: answer(premise) for premise in verdict.premises})
         b = Builder()
         b.location = store.location
         if verdict.rival or (tested and update.kind == "other"):
@@ -146,8 +146,8 @@ def _make_both(
 def _holds_typically(grid: Grid, premise: Premise) -> bool:
     """Picks the premises that an export should test: those that an everyday launch meets.
 
-    The others are among what it assumes: that the tensors which it updates overlap neither
-    themselves nor each other, and that 64-bit arithmetic on its arguments does not overflow.
+    It assumes the others: that 64-bit arithmetic on its arguments does not overflow, and that the
+    tensors which it updates overlap neither themselves nor each other. Its manifest lists those.
     """
 
     def number(slot: Slot) -> int:

@@ -317,19 +317,25 @@ def test_the_instances_of_a_tile_kernel(client):
         sums[1 + tile.index(0)] += part
 
     x, sums = np.arange(640, dtype=np.int32), np.zeros(41, np.int32)
+    kernel.configure(1, client=client)(x, sums.copy())
     kernel.configure(40, client=client)(x, sums)
     assert sums.tolist() == [x.sum(), *x.reshape(40, 16).sum(axis=1)]
 
 
 EXPORTED = """
 from typing import TypeVar
-from cubepy import ABSOLUTE_POS_X, Array, cube, i32
+from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, Array, Tensor, cube, i32
 T = TypeVar("T")
 
 @cube(launch=True)
 def outer(out: Array[T], x: Array[T], length: i32, pitch: i32):
     for j in range(length):
         out[ABSOLUTE_POS_X * pitch + j] += x[ABSOLUTE_POS_X] * x[j]
+
+@cube(launch=True)
+def both(a: Tensor[i32], b: Array[i32]):
+    a[ABSOLUTE_POS] += 1
+    b[ABSOLUTE_POS] += 1
 """
 
 
@@ -337,23 +343,37 @@ def outer(out: Array[T], x: Array[T], length: i32, pitch: i32):
 def exported(tmp_path_factory):
     root = tmp_path_factory.mktemp("export")
     (root / "source.py").write_text(EXPORTED)
-    types = [f"--spec=T={name}" for name in ("f32", "f16", "i32")]
+    types = [f"--spec=T={name}" for name in ("f32", "f16", "i32")] + ["-Da.ndim=1"]
     done = python("-m", "cubepy", "export", root / "source.py", "-o", root / "aot", *types)
     assert done.returncode == 0, done.stderr
-    return cubepy.load(root / "aot").outer
+    return cubepy.load(root / "aot")
 
 
 @pytest.mark.without("debug")
 @pytest.mark.filterwarnings("ignore:.*ends loops")
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int32])
 def test_an_export_tests_its_premises_itself(client, exported, dtype):
-    assert "atomic_cas" not in str(exported.manifests)
+    assert "atomic_cas" not in str(exported.outer.manifests)
     x = (np.arange(128) % 3).astype(dtype)
     for rows, pitch in [(1, 4), (1, 1), (3, 4)]:
         out, expected = np.zeros(512, dtype), np.zeros(512, dtype)
-        exported.configure((2, rows), 64, client=client)(out, x, 4, pitch)
+        exported.outer.configure((2, rows), 64, client=client)(out, x, 4, pitch)
         np.add.at(expected, np.arange(128)[:, None] * pitch + range(4), rows * np.outer(x, x[:4]))
         assert np.array_equal(out, expected)
+
+
+@pytest.mark.only("cpu")
+def test_an_export_refuses_the_overlaps_that_it_assumes_away(client, exported):
+    launcher, x = exported.both.configure(1, 64, client=client), np.zeros(256, np.int32)
+    launcher(x[:128:2], x[128:192])
+    assert x.sum() == 128
+    for a, named in [
+        (x[1:65], "`a` and `b`"),
+        (np.lib.stride_tricks.as_strided(x[99:], [64], [0]), "`a` with"),
+    ]:
+        with pytest.raises(ValueError, match=named):
+            launcher(a, x[:64])
+    assert x.sum() == 128
 
 
 def test_an_export_of_a_private_update_has_no_atomic():
@@ -390,6 +410,16 @@ def test_a_store_by_every_unit_to_one_item_is_refused(client, how, atomic):
         one_item.configure(1, 1, client=client)(x, top, how)
         with pytest.raises(CompileError, match=rf"(?s)top\[0\] = how.*atomic_{atomic}\(top"):
             several(x, top, how)
+
+
+def test_such_a_store_is_refused_in_a_loop_that_all_units_share(client):
+    @cube(launch=True)
+    def kernel(x: Tensor[i32], tops: Array[i32]):
+        for j in range(len(tops)):
+            tops[j] = max(tops[j], x[ABSOLUTE_POS, j])
+
+    with pytest.raises(CompileError, match="atomic_max"):
+        run(client, kernel, np.ones((2, 3), np.int32), np.zeros(3, np.int32), dim=2)
 
 
 def test_stores_that_are_guarded_or_agree_stay_legal(client):
