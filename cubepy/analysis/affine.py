@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Value
 
-_MOST_TERMS = 8
+_MOST_TERMS = 24
 _MOST_DEPTH = 64
 _LARGEST_MULTIPLE = 1 << 16
 
@@ -86,14 +86,14 @@ class Affine:
         return math.gcd(_LARGEST_MULTIPLE, *parts)
 
     def _multiple_of_term(self, term: Value, depth: int) -> int:
-        if (op := term.op) is None or depth > 4:
+        if (op := term.op) is None or depth > 8:
             return 1
         if op.name == "param":
             multiple: int = op.attrs["slot"].multiple
             return multiple
         if op.name == "cast" and op.args[0].type.is_integer:
             return self.multiple(op.args[0], depth + 1)
-        if op.name in ("mul", "and"):
-            a, b = (self.multiple(arg, depth + 1) for arg in op.args)
-            return a * b if op.name == "mul" else max(a, b)
+        if op.name in ("mul", "and", "min", "max", "select"):
+            a, b = (self.multiple(arg, depth + 1) for arg in op.args[-2:])
+            return a * b if op.name == "mul" else max(a, b) if op.name == "and" else min(a, b)
         return 1

@@ -25,7 +25,7 @@ _OVERHANG = 1 << 16  # how far a span may reach beyond the launch
 _MOST_DEPTH = 200
 
 # For asking only what can be known ahead.
-ANY_SPAN: Span = const(i64, 0), const(i64, 1)
+ANY_SPAN: Span = const(i64, 0), const(i64, (1 << 30) - 1)
 
 
 class Bound(NamedTuple):
@@ -64,6 +64,8 @@ class Box:
         self._fixed: dict[Value, Value | None] = {}
         self._limits: dict[Value, Interval] = {}
         self._bounds: dict[Value, Bound | None] = {}
+        self._unsettled: set[Value] = set()
+        self._guarded: dict[Value, Bound] = {}
         self._holds: dict[tuple[Value, bool], Value | None] = {}
 
     @classmethod
@@ -78,6 +80,13 @@ class Box:
         if value not in self._fixed:
             self._fixed[value] = self._compute(value, depth) if depth <= _MOST_DEPTH else None
         return self._fixed[value]
+
+    def settle(self, condition: Value, truth: Value | None) -> None:
+        """From now on a check's condition has this truth; with None, nothing can be told of it."""
+        if truth is None:
+            self._unsettled.add(condition)
+        elif condition in self._inner:
+            self._fixed[condition] = truth
 
     def _compute(self, value: Value, depth: int) -> Value | None:
         if (op := value.op) is None:
@@ -150,21 +159,27 @@ class Box:
 
     @contextmanager
     def given(self, conditions: Iterable[tuple[Value, bool]]) -> Iterator[None]:
-        """For the code that these conditions guard, where `a < b` lowers the high end of `a`."""
-        b, lowered = self.b, dict[Value, Bound]()
+        """For the code that these conditions guard, where `a < b` narrows both `a` and `b`."""
+        b, outside = self.b, (self._guarded, self._bounds, self._holds)
         for condition, truth in conditions:
-            if (op := condition.op) and op.name in ("lt", "le"):
-                lesser, greater = op.args if truth else op.args[::-1]
-                x, y = lowered.get(lesser) or self.bound(lesser), self.bound(greater)
-                if x and y and x.low is not x.high:
-                    y = self._within(y, (-ROOM, i64.max))
-                    most = b.op("sub", y.high, int((op.name == "lt") == truth))
-                    high = b.op("max", b.op("min", x.high, most), x.low)
-                    lowered[lesser] = x._replace(high=high, needs=b.all([x.needs, y.needs]))
-        outside = self._bounds, self._holds
-        self._bounds, self._holds = self._bounds | lowered, {}
+            if not (op := condition.op) or op.name not in ("lt", "le"):
+                continue
+            lesser, greater = op.args if truth else op.args[::-1]
+            x, y, gap = self.bound(lesser), self.bound(greater), int((op.name == "lt") == truth)
+            if not (x and y):
+                continue
+            self._guarded = dict(self._guarded)
+            if x.low is not x.high:
+                limit = self._within(y, (-ROOM, i64.max))
+                high = b.op("max", b.op("min", x.high, b.op("sub", limit.high, gap)), x.low)
+                self._guarded[lesser] = x._replace(high=high, needs=b.all([x.needs, limit.needs]))
+            if y.low is not y.high:
+                limit = self._within(x, (i64.min, ROOM))
+                low = b.op("min", b.op("max", y.low, b.op("add", limit.low, gap)), y.high)
+                self._guarded[greater] = y._replace(low=low, needs=b.all([y.needs, limit.needs]))
+            self._bounds, self._holds = dict(self._guarded), {}
         yield
-        self._bounds, self._holds = outside
+        self._guarded, self._bounds, self._holds = outside
 
     def bound(self, value: Value, depth: int = 0) -> Bound | None:
         if not value.type.is_integer or depth > _MOST_DEPTH:
@@ -188,6 +203,8 @@ class Box:
             return None
         if self._moves(op):
             return self._position(op)
+        if op.name == "select" and op.args[0] in self._unsettled:
+            return None  # such as the length of a row, which is 0 if its index is out of bounds
         operands = [self.bound(arg, depth) for arg in op.args if arg.type is not BOOL]
         bounds = [operand for operand in operands if operand]
         return self._apply(op, bounds) if bounds and len(bounds) == len(operands) else None

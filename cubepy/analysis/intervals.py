@@ -30,7 +30,7 @@ def unwrapped(op: Op, operands: Sequence[Interval], grid: Grid) -> Interval | No
     if name in ("position", "register"):
         return _position(op.attrs["kind"], op.attrs.get("axis"), grid)
     if name == "param":
-        return _param(op.attrs["slot"], grid)
+        return of_slot(op.attrs["slot"], grid)
     if name == "select":
         chosen = operands[0]
         return union(operands[1], operands[2]) if chosen == (0, 1) else operands[2 - chosen[0]]
@@ -43,6 +43,8 @@ def unwrapped(op: Op, operands: Sequence[Interval], grid: Grid) -> Interval | No
 
 
 def _position(kind: str, axis: int | None, grid: Grid) -> Interval:
+    if axis is not None and axis > 2:  # one that the scheduler has split off another
+        return 0, grid.most_units - 1
     units = grid.units if axis is None else grid.dim[axis]
     cubes = grid.most_cubes
     if grid.covers and grid.rank > 1:  # along the other axes, its cubes may be mostly idle
@@ -58,7 +60,7 @@ def _position(kind: str, axis: int | None, grid: Grid) -> Interval:
     }[kind]
 
 
-def _param(slot: Slot, grid: Grid) -> Interval | None:
+def of_slot(slot: Slot, grid: Grid) -> Interval | None:
     most = SMALL_TENSOR if slot.type is i32 else LARGE
     if slot.kind in ("count", "extent", "cubes"):
         return 1, grid.most_units

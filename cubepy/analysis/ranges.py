@@ -18,7 +18,7 @@ _OPPOSITES = {"lt": "le", "le": "lt", "eq": "ne", "ne": "eq"}  # with the operan
 Comparison = tuple[str, Value, Value]
 
 
-def _parts(condition: Value, truth: bool) -> list[tuple[Value, bool]]:
+def decided_with(condition: Value, truth: bool) -> list[tuple[Value, bool]]:
     """The condition, and those that are decided with it."""
     found = [(condition, truth)]
     for part, holds in found:
@@ -34,7 +34,7 @@ def _parts(condition: Value, truth: bool) -> list[tuple[Value, bool]]:
     return found
 
 
-def _comparison(condition: Value, truth: bool) -> Comparison | None:
+def comparison_of(condition: Value, truth: bool) -> Comparison | None:
     if (op := condition.op) is None or op.name not in _OPPOSITES or op.args[0].type.is_float:
         return None
     a, b = op.args
@@ -43,7 +43,7 @@ def _comparison(condition: Value, truth: bool) -> Comparison | None:
 
 def comparisons_behind(condition: Value, truth: bool) -> list[Comparison]:
     """The comparisons of integers that hold wherever the condition has this truth."""
-    return [found for part in _parts(condition, truth) if (found := _comparison(*part))]
+    return [found for part in decided_with(condition, truth) if (found := comparison_of(*part))]
 
 
 def _after(first: Interval, step: Interval, trips: int) -> Interval:
@@ -210,9 +210,9 @@ class Ranges:
                     least, most = self.of(op.args[1]) if op.name == "add" else (0, 0)
                     bound(op.args[0], low - most, high - least)
 
-        for part, holds in _parts(condition, truth):
+        for part, holds in decided_with(condition, truth):
             bound(part, holds, holds)
-            if comparison := _comparison(part, holds):
+            if comparison := comparison_of(part, holds):
                 for value, low, high in self._implied(*comparison):
                     bound(value, low, high)
         try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from cubepy.ir.nodes import Function, Op, Value, deciders, merged_values
 
@@ -41,3 +41,15 @@ def depending_on(ops: Iterable[Op], seeds: Iterable[Value]) -> set[Value]:
             found.add(value)
             pending += dependents.get(value, ())
     return found
+
+
+def backward_slice(
+    ops: Sequence[Op], wanted: Iterable[Value], given: Container[Value] = ()
+) -> list[Op]:
+    """Those of `ops`, in order, that it takes to compute `wanted` from the `given` values."""
+    needed, found = {value for value in wanted if value not in given}, []
+    for op in reversed(ops):
+        if not needed.isdisjoint(op.results):
+            found.append(op)
+            needed.update(value for value in operands_within(op) if value not in given)
+    return found[::-1]

@@ -9,16 +9,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from cubepy.analysis.work import work
 from cubepy.ir.facts import WIDE_ACCESS, Grid, Slot, Triple
-from cubepy.ir.folding import integer
-from cubepy.ir.nodes import Buffer, Function, Region
+from cubepy.ir.nodes import Buffer, Function
 from cubepy.ir.reports import Fault, Print, Reports
 from cubepy.ir.target import Target
 from cubepy.ir.warpgroups import TensorMap
 from cubepy.support.arithmetic import ceil_div, round_up
 
 PUSH_CONSTANT_BYTES = 128
-_UNKNOWN_TRIPS = 4096
 _KIND_ORDER = (
     "scalar",
     "derived",
@@ -147,7 +146,7 @@ def plan_launch(
         reports.prints,
         target.max_count,
         shared,
-        _cost(function.body) * function.grid.units,
+        work(function.body) * function.grid.units,
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
         _dynamic_bytes(function, target),
@@ -198,15 +197,6 @@ def layout(parameters: Sequence[Binding | Slot]) -> tuple[str, list[int]]:
         offsets.append(struct.calcsize(text))
         text += code
     return text, offsets
-
-
-def _cost(region: Region) -> int:
-    total = 0
-    for op in region.ops:
-        inner = sum(map(_cost, op.regions))
-        trips = integer(op.args[0]) if op.name == "loop" else 1
-        total += 1 + inner * (_UNKNOWN_TRIPS if trips is None or trips >= 1 << 62 else trips)
-    return min(total, 1 << 40)
 
 
 def ascii_name(name: str) -> str:

@@ -8,15 +8,18 @@ from typing import Any
 
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.errors import Location
-from cubepy.ir.facts import Grid, Hint, Slot
+from cubepy.ir.expressions import Term
+from cubepy.ir.facts import Grid, Slot
 from cubepy.ir.notes import Note
 from cubepy.ir.reports import Fault, Field, Print
+from cubepy.ir.schedules import Choice, Factors, Panel, Schedule, Size, SpreadLoop, Staging
 from cubepy.ir.types import DType, type_named
 from cubepy.ir.warpgroups import TensorMap
 
-_RECORDS = LaunchPlan, Grid, Hint, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
+_RECORDS = LaunchPlan, Grid, Term, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
+_SCHEDULES = Choice, Schedule, Size, Factors, SpreadLoop, Staging, Panel
 _MAKERS: dict[str, Any] = {
-    **{cls.__name__: cls for cls in _RECORDS},
+    **{cls.__name__: cls for cls in (*_RECORDS, *_SCHEDULES)},
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
     "DType": type_named,
@@ -31,6 +34,15 @@ def decode(data: bytes) -> tuple[LaunchPlan, list[Note], bytes]:
     head, _, binary = data.partition(b"\n")
     plan, notes = _rebuilt(json.loads(head))
     return plan, list(notes), binary
+
+
+def encode_choice(choice: Choice) -> bytes:
+    return json.dumps(_plain(choice), separators=(",", ":")).encode()
+
+
+def decode_choice(data: bytes) -> Choice:
+    choice: Choice = _rebuilt(json.loads(data))
+    return choice
 
 
 def _plain(thing: Any) -> Any:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.codegen.abi import Program
-from cubepy.ir.facts import Argument, Grid, Variant
+from cubepy.ir.facts import Argument, Grid, Slot
+from cubepy.ir.schedules import Size
 
 if TYPE_CHECKING:
     from cubepy.frontend.core.guards import Guards
@@ -29,6 +30,7 @@ class Options:
     optimize: bool = True
     reassociate: bool = False
     fast_math: bool = False
+    schedule: int = 0  # which of the cost model's best schedules to use; only `@autotune` sets it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Request:
     grid: Grid
     target: Target
     checked: bool
-    variant: Variant | None = None
+    sizes: tuple[tuple[Slot, Size], ...] = ()  # those of the launch that bear on its schedule
     # Answers questions about the launch at hand. An export has none.
     holds: PremiseTest | None = dataclasses.field(default=None, compare=False)
 

@@ -14,14 +14,18 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from cubepy import cache
+from cubepy.analysis.launch_numbers import numbers_that_matter
 from cubepy.codegen.abi import Program
 from cubepy.compiler import Compiled, Request
 from cubepy.ir.facts import TensorArgument, leaves
+from cubepy.ir.schedules import Choice, Sizes
 from cubepy.ir.updates import Decisions
+from cubepy.ir.verifier import verify
 from cubepy.support.locks import new_lock_against_fork
 from cubepy.support.untraced import untraced
 
 if TYPE_CHECKING:
+    from cubepy.compiler.pipeline import Passes
     from cubepy.frontend.core.guards import Guards
     from cubepy.ir.nodes import Function
     from cubepy.ir.notes import Note
@@ -87,78 +91,108 @@ def lower(request: Request, plain_updates: bool = False) -> tuple[Function, Guar
 
 def optimized(request: Request) -> Function:
     """The kernel's IR after the rewrites, before it is lowered for a back end."""
-    from cubepy.compiler.pipeline import rewritten
-
     with _compiling():
-        function = lower(request)[0]
-        as_tiles = function.grid.tiled and not request.options.optimize
-        return function if as_tiles else rewritten(function, request, [])
+        compilation = Compilation(request)
+        as_tiles = request.grid.tiled and not request.options.optimize
+        return compilation.passes.function if as_tiles else compilation.passes.rewritten(None, [])
 
 
-@untraced
 def compile_kernel(request: Request) -> Compiled:
-    compiled = _compiled(request, decisions := Decisions([], {}))
-    return compiled._replace(notes=decisions.notes + compiled.notes, premises=decisions.premises)
+    compilation = Compilation(request)
+    return compilation.compile(compilation.choose(dict(request.sizes)) if request.sizes else None)
 
 
-def _compiled(request: Request, decisions: Decisions) -> Compiled:
-    with _compiling():
-        if request.target.backend == "debug":
-            return _for_interpreter(request, decisions)
-        function, guards = _from_frontend(request, decisions)
-        if request.target.has("export") or request.options.print_ir or not cache._is_on():
-            return _built(function, guards, request)
-        return _through_cache(function, guards, request)
+class Compilation:
+    """A request that has been through the frontend. It can be finished for several sizes."""
 
+    @untraced
+    def __init__(self, request: Request) -> None:
+        target = request.target
+        self.is_interpreted = target.backend == "debug"
+        if self.is_interpreted and target.arch:  # it interprets another back end's rewrites
+            backend, _, arch = target.arch.partition(" ")
+            target = dataclasses.replace(target, backend=backend, arch=arch)
+        self.request = request = dataclasses.replace(request, target=target)
+        self._as_written = target.backend == "debug"
+        with _compiling():
+            checked = dataclasses.replace(request, checked=request.checked or self._as_written)
+            self._decisions = Decisions([], {})
+            self._function, self.guards = _from_frontend(checked, self._decisions)
+            schedules = request.options.optimize and not (self._as_written or target.has("simd"))
+            # The numbers of a launch that its schedule depends on.
+            self.numbers = numbers_that_matter(self._function) if schedules else ()
+            skips_cache = self.is_interpreted or target.has("export") or request.options.print_ir
+            self._key = "" if skips_cache or not cache._is_on() else self._digest()
 
-def _built(function: Function, guards: Guards, request: Request) -> Compiled:
-    from cubepy.compiler.pipeline import build
+    def _digest(self) -> str:
+        """The IR already holds all that helpers, globals and comptime values contribute."""
+        from cubepy.ir.digest import digest
 
-    notes: list[Note] = []
-    with _compiling():
-        program, final = build(_tidied(function, request), request, notes)
-    return Compiled(program, guards, notes, lambda: final)
+        request = self.request
+        facts = leaves(request.arguments), request.options, request.target, request.checked
+        return digest(self._function, *facts)
 
+    @functools.cached_property
+    def passes(self) -> Passes:
+        from cubepy.codegen.interpreted import drop_optional_checks
+        from cubepy.compiler.pipeline import Passes
 
-def _through_cache(function: Function, guards: Guards, request: Request) -> Compiled:
-    """The IR already holds all that helpers, globals and comptime values contribute."""
-    from cubepy.codegen import stored
-    from cubepy.ir.digest import digest
+        if self._as_written and not self.request.checked:
+            drop_optional_checks(self._function)
+        return Passes(_tidied(self._function, self.request), self.request)
 
-    facts = leaves(request.arguments), request.options, request.target, request.checked
-    if data := cache._get(key := f"kernel {digest(function, *facts, request.variant)}"):
-        plan, notes, binary = stored.decode(data)
-        again = functools.cache(lambda: _built(function, guards, request))
-        program = Program(plan, binary, lambda: again().program.describe())
-        return Compiled(program, guards, notes, lambda: again().function)
-    compiled = _built(function, guards, request)
-    cache._put(key, stored.encode(compiled.program.plan, compiled.notes, compiled.program.binary))
-    return compiled
+    @untraced
+    def choose(self, sizes: Sizes) -> Choice:
+        from cubepy.codegen import stored
 
+        key = f"schedule {self._key} {[*sizes.values()]}"
+        if self._key and (data := cache._get(key)):
+            return stored.decode_choice(data)
+        with _compiling():
+            choice = self.passes.choose(sizes)
+        if self._key:
+            cache._put(key, stored.encode_choice(choice))
+        return choice
 
-def _for_interpreter(request: Request, decisions: Decisions) -> Compiled:
-    """Checked and as written, unless the target's `arch` names a back end whose rewrites to run."""
-    from cubepy.codegen.interpreted import drop_optional_checks, interpreted
-    from cubepy.compiler.pipeline import rewritten, with_library
-    from cubepy.ir.verifier import verify
-    from cubepy.tiles.matmul.fusion import fuse_products
-    from cubepy.tiles.pipeline import lower_tiles
+    @untraced
+    def compile(self, choice: Choice | None = None) -> Compiled:
+        """With no choice, the schedule is one for a large launch of unknown sizes."""
+        if self.is_interpreted:
+            compiled = self._for_interpreter(choice)
+        else:
+            compiled = self._through_cache(choice) if self._key else self._built(choice)
+        notes = [*self._decisions.notes, *(choice.notes if choice else ()), *compiled.notes]
+        return compiled._replace(notes=notes, premises=self._decisions.premises)
 
-    target = request.target
-    notes: list[Note] = []
-    if target.arch:
-        backend, _, arch = target.arch.partition(" ")
-        target = dataclasses.replace(target, backend=backend, arch=arch)
-        request = dataclasses.replace(request, target=target)
-        function, guards = _from_frontend(request, decisions)
-        verify(function := rewritten(_tidied(function, request), request, notes))
-    else:
-        function, guards = _from_frontend(dataclasses.replace(request, checked=True), decisions)
-        if not request.checked:
-            drop_optional_checks(function)
-        function = _tidied(function, request)
-        if function.grid.tiled:
-            verify(function := lower_tiles(fuse_products(function), target, notes))
-        function = with_library(function, target)
-    program = interpreted(function, target, request.kernel._function.__globals__)
-    return Compiled(program, guards, notes, lambda: function)
+    def _built(self, choice: Choice | None) -> Compiled:
+        notes: list[Note] = []
+        with _compiling():
+            program, final = self.passes.build(choice, notes)
+        return Compiled(program, self.guards, notes, lambda: final)
+
+    def _through_cache(self, choice: Choice | None) -> Compiled:
+        from cubepy.codegen import stored
+
+        if data := cache._get(key := f"kernel {self._key} {choice and choice.schedule}"):
+            plan, notes, binary = stored.decode(data)
+            again = functools.cache(lambda: self._built(choice))
+            program = Program(plan, binary, lambda: again().program.describe())
+            return Compiled(program, self.guards, notes, lambda: again().function)
+        compiled = self._built(choice)
+        program = compiled.program
+        cache._put(key, stored.encode(program.plan, compiled.notes, program.binary))
+        return compiled
+
+    def _for_interpreter(self, choice: Choice | None) -> Compiled:
+        from cubepy.codegen.interpreted import interpreted
+
+        notes: list[Note] = []
+        with _compiling():
+            passes = self.passes
+            function = (
+                passes.for_debugger(notes) if self._as_written else passes.rewritten(choice, notes)
+            )
+            verify(function)
+            scope = self.request.kernel._function.__globals__
+            program = interpreted(function, self.request.target, scope)
+        return Compiled(program, self.guards, notes, lambda: function)

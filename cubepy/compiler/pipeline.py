@@ -13,6 +13,7 @@ from cubepy.ir.facts import float_type, leaves
 from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
+from cubepy.ir.schedules import Choice, Sizes
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, f32
 from cubepy.ir.verifier import verify
@@ -20,7 +21,8 @@ from cubepy.lowering.legalize import legalize
 from cubepy.lowering.pipeline import lower_for_target
 from cubepy.lowering.wide_types import emulate_wide_types
 from cubepy.lowering.workarounds.rereads import mark_rereads
-from cubepy.schedule.optimize import optimize
+from cubepy.schedule.cpu.optimize import optimize_for_lanes
+from cubepy.schedule.scheduler import Scheduler
 from cubepy.stdlib import find_routine
 from cubepy.tiles.matmul.fusion import fuse_products
 from cubepy.tiles.pipeline import lower_tiles
@@ -46,42 +48,69 @@ def tidied(function: Function, request: Request) -> Function:
     return function
 
 
-def rewritten(function: Function, request: Request, notes: list[Note]) -> Function:
-    target = request.target
-    if function.grid.tiled:
-        function = fuse_products(function)
-    if target.has("fma") or target.has("export"):
-        function = fuse_multiply_add(function)
-    if function.grid.tiled:
-        lowered = refine(lower_tiles(function, target, notes))
-        lowered = lowered if target.has("simd") else merge_accesses(lowered)
-        notes += summarise(function, lowered, target)
-        return lowered
-    function = refine(function)
-    if not request.options.optimize:
+class Passes:
+    """For one request. What does not depend on the schedule is done once."""
+
+    def __init__(self, function: Function, request: Request) -> None:
+        """Takes what `tidied` gives."""
+        self.function, self.request, self.target = function, request, request.target
+        if self.target.has("coherent"):
+            mark_rereads(function, self.target)
+
+    @functools.cached_property
+    def _fused(self) -> Function:
+        function = fuse_products(self.function) if self.function.grid.tiled else self.function
+        if self.target.has("fma") or self.target.has("export"):
+            function = fuse_multiply_add(function)
         return function
-    return optimize(function, target, notes, request.variant)
 
+    @functools.cached_property
+    def scheduler(self) -> Scheduler:
+        return Scheduler(refine(self._fused), self.request.arguments, self.target)
 
-def build(function: Function, request: Request, notes: list[Note]) -> tuple[Program, Function]:
-    """The program, and the IR that the back end made it from."""
-    target = request.target
-    # Another host passes every scalar that the kernel declares, whether or not it is read.
-    declared = function.scalars if target.has("export") else []
-    if target.has("coherent"):
-        mark_rereads(function, target)
-    function, reports = lower_for_target(
-        rewritten(function, request, notes),
-        target,
-        request.arguments,
-        request.checked,
-        functools.partial(_legal, target=target),
-    )
-    verify(function)
-    if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
-        declared = []
-    plan = plan_launch(function, target, reports, declared)
-    return backend_for(target).emit(function, plan, target), function
+    def choose(self, sizes: Sizes) -> Choice:
+        return self.scheduler.choose(sizes, self.request.options.schedule)
+
+    def rewritten(self, choice: Choice | None, notes: list[Note]) -> Function:
+        function, target = self._fused, self.target
+        if function.grid.tiled:
+            lowered = refine(lower_tiles(function, target, notes))
+            lowered = lowered if target.has("simd") else merge_accesses(lowered)
+            notes += summarise(function, lowered, target)
+            return lowered
+        if not self.request.options.optimize:
+            return refine(function)
+        if target.has("simd"):
+            return optimize_for_lanes(refine(function), target, notes)
+        if choice is None:
+            choice = self.choose({})
+            notes += choice.notes
+        return self.scheduler.apply(choice.schedule, notes)
+
+    def for_debugger(self, notes: list[Note]) -> Function:
+        """In the shape written."""
+        function = self.function
+        if function.grid.tiled:
+            verify(function := lower_tiles(fuse_products(function), self.target, notes))
+        return with_library(function, self.target)
+
+    def build(self, choice: Choice | None, notes: list[Note]) -> tuple[Program, Function]:
+        """The program, and the IR that the back end made it from."""
+        target = self.target
+        # Another host passes every scalar that the kernel declares, whether or not it is read.
+        declared = self.function.scalars if target.has("export") else []
+        function, reports = lower_for_target(
+            self.rewritten(choice, notes),
+            target,
+            self.request.arguments,
+            self.request.checked,
+            functools.partial(_legal, target=target),
+        )
+        verify(function)
+        if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
+            declared = []
+        plan = plan_launch(function, target, reports, declared)
+        return backend_for(target).emit(function, plan, target), function
 
 
 def _legal(function: Function, target: Target) -> Function:

@@ -184,10 +184,12 @@ class Builder:
             return make_const(i64, kind == "count")
         return self.op("position", kind=kind, axis=axis)
 
-    def load(self, buffer: Buffer, dtype: DType, index: Value, mask: Value = TRUE) -> Value:
-        key = ("load", buffer, dtype, index, mask := self.known(mask))
+    def load(
+        self, buffer: Buffer, dtype: DType, index: Value, mask: Value = TRUE, **attrs: Any
+    ) -> Value:
+        key = ("load", buffer, dtype, index, mask := self.known(mask), *attrs)
         if (value := self._available.get(key)) is None:
-            (value,) = self.emit("load", [index, mask], [dtype], buffer=buffer)
+            (value,) = self.emit("load", [index, mask], [dtype], buffer=buffer, **attrs)
             if buffer.invariant:
                 self.remember(key, value)
         return value
@@ -284,7 +286,7 @@ class Builder:
             dtype = op.results[0].type if info.is_told_result else None
             return [self._pure(op.name, args, dtype, op.attrs)]
         if op.name == "load" and len(op.results) == 1:
-            return [self.load(op.buffer, op.result.type, *args)]
+            return [self.load(dtype=op.result.type, index=args[0], mask=args[1], **op.attrs)]
         if (op.name == "check" and args[0] is TRUE) or (op.name == "store" and args[1] is FALSE):
             return []
         return self.emit(op.name, args, [value.type for value in op.results], **op.attrs)

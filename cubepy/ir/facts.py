@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cubepy.ir.types import DType, ItemType, StructType, VectorType, f32, f64
+
+if TYPE_CHECKING:
+    from cubepy.ir.expressions import Expression
 
 Triple = tuple[int, int, int]
 Formula = tuple[tuple[Any, ...], ...]  # see `formulas`
@@ -43,8 +46,8 @@ class Grid:
     # In a large launch on several axes, each extent that is short: as it is below EXACTLY_NARROW,
     # and else rounded down to a power of two. 0 says nothing.
     narrow: Triple = (0, 0, 0)
-    hint: Hint | None = None
-    split_by: Slot | int | None = None  # `covers` is of rows this long, cut from the user's X
+    # The cubes to start along each axis, where the scheduler's axes are not the user's.
+    cubes: tuple[Expression, Expression, Expression] | None = None
 
     @property
     def units(self) -> int:
@@ -64,44 +67,6 @@ class Grid:
         if self.covers and self.rank == 1:
             return self.most_units // max(self.covers[0], 1 if self.tiled else self.units)
         return self.most_units // self.units
-
-
-class Hint(NamedTuple):
-    """Names a rewrite that pays only for some sizes, and the numbers by which the host can tell."""
-
-    rewrite: str
-    numbers: tuple[Slot | int, ...]
-
-
-class Split(NamedTuple):
-    """The grid of rows and columns that a flat launch is to run as."""
-
-    dim: Triple
-    folded: bool = False
-    multiple: int = 1  # a power of two that divides all of the hint's numbers
-
-
-class Lanes(NamedTuple):
-    """The threads that are to work on each unit's column, and the units in a cube."""
-
-    number: int
-    across: int
-
-
-class Table(NamedTuple):
-    """The items that a cube is to gather atomics on, and the least units that it is to run."""
-
-    size: int
-    units: int
-
-
-class Length(NamedTuple):
-    """Of the rows that the kernel is to be compiled for."""
-
-    items: int
-
-
-Variant = Split | Lanes | Table | Length  # the host's answer to a `Hint`
 
 
 class TensorFacts(NamedTuple):
@@ -193,8 +158,15 @@ class Slot(NamedTuple):
     formula: Formula = ()
 
     @property
-    def is_integer_of_argument(self) -> bool:
-        return self.kind in ("scalar", "shape", "length") and self.type.is_integer
+    def is_size(self) -> bool:
+        """Whether it is an integer that the host knows before it chooses a program."""
+        kinds = ("scalar", "shape", "length", "stride", "extent", "count")
+        return self.kind in kinds and self.type.is_integer
+
+    @property
+    def number(self) -> Slot:
+        """The slot, less what is known of its value."""
+        return self._replace(multiple=1)
 
     def __repr__(self) -> str:
         if self.formula:

@@ -4,25 +4,11 @@ from __future__ import annotations
 
 import linecache
 import os
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from cubepy.errors import Location
-from cubepy.ir.facts import Hint
-from cubepy.ir.nodes import Function, Op
-
-# The host has a say in these rewrites too.
-SPLIT_POSITION = "split position"
-SPREAD_COLUMNS, FETCH_COLUMNS = "spread columns", "fetch columns"
-TALLY_ATOMICS = "tally atomics"
-SHORT_ROWS = "unroll short rows"
-
-
-class Offer(NamedTuple):
-    """Such a rewrite, ready to be made once the host has answered its hint."""
-
-    hint: Hint
-    take: Callable[[Any], Function]
+from cubepy.ir.nodes import Op
 
 
 class Note(NamedTuple):

@@ -3,8 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from cubepy.ir.facts import Triple
+
+
+class Figures(NamedTuple):
+    """What the scheduler's cost model knows of a GPU. The defaults are those of a large one."""
+
+    processors: int = 128
+    clock: float = 1.75e9  # cycles in a second
+    memory_bytes: float = 1750  # that its memory moves in a cycle
+    cache_bytes: int = 48 << 20  # of its L2 cache
+    threads: int = 2048  # that fit on one multiprocessor
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Target:
     least_plane: int = 1  # where `plane` is None: a plane has at least so many units
     more_shared: int = 0  # bytes that a pass may use beyond `shared_bytes`
     processors: int = 0  # multiprocessors, where that is known
+    figures: Figures = Figures()  # noqa: RUF009
 
     @property
     def most_shared(self) -> int:

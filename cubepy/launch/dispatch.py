@@ -9,18 +9,20 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import Any
 
 from cubepy.compiler import Compiled, Options, Request
-from cubepy.compiler.driver import compile_kernel
+from cubepy.compiler.driver import Compilation, compile_kernel
 from cubepy.errors import ArgumentValueError
-from cubepy.ir.facts import Grid, Hint, ScalarArgument, Slot, leaves
+from cubepy.ir.facts import Grid, ScalarArgument, Slot, leaves
 from cubepy.ir.notes import Explanation
+from cubepy.ir.schedules import Choice, Sizes
 from cubepy.lang.function import CubeFunction
-from cubepy.launch import foreign, variants
+from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
 from cubepy.launch.parameters import as_scalar, describe_arguments, parameters_of
 from cubepy.launch.premises import Answers, Premises
 from cubepy.launch.runner import Run, runner
+from cubepy.launch.sizes import diversion, sizes_of
 from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
@@ -66,22 +68,32 @@ class Dispatcher(Lookup):
         values, on_host, _ = foreign.import_arguments(self._arguments, given)
         lent = HostArrays(foreign.client_for(self._arguments, launcher, values), on_host)
         values = [lent.tensors.get(n, value) for n, value in enumerate(values)]
-        request = self.request(launcher, values)[1]
-        compiled = _compiled(launcher, request)
-        if not (hint := _hint(launcher, compiled)):
-            return Explanation(self.name, compiled.notes)
-        numbers = [self._number(slot, request, values) for slot in hint.numbers]
-        notes = variants.notes_of(request, compiled, hint, launcher._extent, *numbers)
-        return Explanation(self.name, notes)
+        compilation, _, choice = self._chosen(self.request(launcher, values)[1], launcher, values)
+        return Explanation(self.name, _compiled(launcher, compilation, choice).notes)
 
-    def _number(self, slot: Slot | int, request: Request, values: Sequence[Any]) -> int:
-        if isinstance(slot, int):
-            return slot
+    def _chosen(
+        self, request: Request, launcher: Launcher, values: Sequence[Any]
+    ) -> tuple[Compilation, Sizes, Choice | None]:
+        """Attributes are admitted for one program, so the sizes of such a launch do not count."""
+        compilation = Compilation(request)
+        if not compilation.numbers or launcher._attributes is not PLAIN:
+            return compilation, {}, None
+        numbers = [self._number(slot, request, launcher, values) for slot in compilation.numbers]
+        sizes = sizes_of(compilation.numbers, numbers)
+        return compilation, sizes, compilation.choose(sizes)
+
+    def _number(
+        self, slot: Slot, request: Request, launcher: Launcher, values: Sequence[Any]
+    ) -> int:
+        if slot.position < 0:
+            return (launcher._extent if slot.kind == "extent" else launcher._count)[slot.axis]
         given = [v for v, leaf in zip(values, self.leaves, strict=True) if not leaf.is_comptime]
         value, argument = given[slot.position], leaves(request.arguments)[slot.position]
         if isinstance(argument, ScalarArgument):
             return int(as_scalar(value, argument.type, f"`{argument.name}` of {self.name}"))
-        return int(value.size if slot.kind == "length" else value.shape[slot.axis])
+        if slot.kind == "length":
+            return int(value.size)
+        return int((value._shape if slot.kind == "shape" else value._strides)[slot.axis])
 
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
         client = foreign.client_for(self._arguments, launcher, values)
@@ -137,7 +149,9 @@ class Dispatcher(Lookup):
 
     def _compile(self, launcher: Launcher, values: Sequence[Any]) -> Specialisation:
         client, request = self.request(launcher, values)
-        compiled, self._whole.last_request = _compiled(launcher, request), request
+        compilation, sizes, choice = self._chosen(request, launcher, values)
+        compiled = _compiled(launcher, compilation, choice)
+        self._whole.last_request = request = dataclasses.replace(request, sizes=(*sizes.items(),))
         plan, guards = compiled.program.plan, compiled.guards
         written = self._written(plan, values)
         scalars = {
@@ -145,11 +159,11 @@ class Dispatcher(Lookup):
         }
         special = launcher._attributes is not PLAIN
 
-        def run_of(origin: Request, variant: Compiled) -> Run:
-            return runner(client, variant.program, self.leaves, scalars, special, origin)[0]
+        def run_of(other: Compiled, sizes: Sizes) -> Run:
+            origin = dataclasses.replace(request, sizes=(*sizes.items(),))
+            return runner(client, other.program, self.leaves, scalars, special, origin)[0]
 
-        hint = _hint(launcher, compiled)
-        other = variants.diversion(client, request, hint, run_of) if hint else None
+        other = diversion(client, compilation, sizes, choice.schedule, run_of) if choice else None
         premises = (
             Premises(compiled.premises, self._fallback(client)) if compiled.premises else None
         )
@@ -194,14 +208,9 @@ def _grid(launcher: Launcher, client: Client) -> Grid:
     return dataclasses.replace(grid, folded=folded, cluster=cluster, dynamic_shared=shared)
 
 
-def _hint(launcher: Launcher, compiled: Compiled) -> Hint | None:
-    """Attributes are admitted for one program, so a launch that has them keeps to it."""
-    return compiled.program.plan.grid.hint if launcher._attributes is PLAIN else None
-
-
-def _compiled(launcher: Launcher, request: Request) -> Compiled:
+def _compiled(launcher: Launcher, compilation: Compilation, choice: Choice | None) -> Compiled:
     """A launch whose attributes are about its cubes must get them as written."""
-    compiled = compile_kernel(request)
+    compiled, request = compilation.compile(choice), compilation.request
     if launcher._attributes.fixes_shape and compiled.program.plan.grid != request.grid:
         options = dataclasses.replace(request.options, optimize=False, print_ir=False)
         return compile_kernel(dataclasses.replace(request, options=options))

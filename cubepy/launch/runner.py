@@ -18,7 +18,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cubepy.codegen.abi import LaunchPlan, Program
-from cubepy.ir.facts import Slot
+from cubepy.ir.expressions import evaluate, slots_in
+from cubepy.ir.facts import Slot, Triple
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang.types import VectorOf
 from cubepy.launch.binding import refuse_vectors, vector_check
@@ -29,9 +30,16 @@ from cubepy.runtime import waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 
+_KEPT_COUNTS = 256
+
 Run = Callable[..., None]  # takes the launcher and the leaves
-# From the extent and the numbers of the plan's hint, it may give another program to run.
-Diversion = Callable[..., Run | None]
+
+
+class Diversion(NamedTuple):
+    """From these numbers of a launch, `choose` may give another program to run."""
+
+    numbers: Sequence[Slot]
+    choose: Callable[..., Run | None]
 
 
 def runner(
@@ -67,14 +75,14 @@ def runner(
     if premises:
         passed = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
         checks.append(premises.line(at, lambda slot: _passed(slot, at, number), passed, names))
-    if diversion and (hint := plan.grid.hint):
-        names["divert"] = diversion
-        asked = ", ".join(["launcher._extent", *(_passed(x, at, number) for x in hint.numbers)])
+    if diversion:
+        names["divert"] = diversion.choose
+        asked = ", ".join(_passed(slot, at, number) for slot in diversion.numbers)
         given = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
         checks.append(f"if other := divert({asked}): return other({given})")
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
-    lines = [*derived.lines(), *_counting(plan, at), *code.lines]
+    lines = [*derived.lines(), *_counting(plan, at, names), *code.lines]
     whole = code._replace(lines=lines, names=names | derived.names | code.names)
     uses = Uses(tensors, read, written)
     return ordered(client, plan.kernel, len(parameters), checks, uses, whole), code
@@ -99,9 +107,7 @@ def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
     return f"if not ({ready}): {v} = as_scalar({v}, type_{v}, where_{v})"
 
 
-def _passed(slot: Slot | int, at: Sequence[str], program: int) -> str:
-    if isinstance(slot, int):
-        return str(slot)
+def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
     v = at[slot.position] if slot.position >= 0 else ""
     return {
         "scalar": v,
@@ -116,12 +122,19 @@ def _passed(slot: Slot | int, at: Sequence[str], program: int) -> str:
     }[slot.kind]
 
 
-def _counting(plan: LaunchPlan, at: Sequence[str]) -> list[str]:
+def _counting(plan: LaunchPlan, at: Sequence[str], names: dict[str, Any]) -> list[str]:
     """Sets `x, y, z`. A launcher keeps the answer for the plan that it last ran."""
-    if plan.grid.split_by:
-        columns = _passed(plan.grid.split_by, at, 0)
-        extent = f"({columns}, -(-launcher._extent[0] // {columns}), 1)"
-        return [f"x, y, z = plan.dispatch(planned := plan.cubes(launcher._count, {extent}))"]
+    if counts := plan.grid.cubes:
+        slots = [*dict.fromkeys(slot for count in counts for slot in slots_in(count))]
+
+        @functools.lru_cache(_KEPT_COUNTS)
+        def count_cubes(*numbers: int) -> tuple[Triple, int, int, int]:
+            known = dict(zip(slots, numbers, strict=True)).__getitem__
+            x, y, z = (evaluate(count, known) for count in counts)
+            return (x, y, z), *plan.dispatch((x, y, z))
+
+        names["count_cubes"] = count_cubes
+        return [f"planned, x, y, z = count_cubes({', '.join(_passed(x, at, 0) for x in slots)})"]
     if plan.grid.covers is None and not plan.grid.folded:
         return ["x, y, z = planned = launcher._count"]
     return [

@@ -1,18 +1,17 @@
-"""Joins one value from each thread of a group, in cubes that a pass has chosen."""
+"""All-reduce among groups of a cube's threads: by shuffles, then through shared memory."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
-from cubepy.analysis.reductions import identity
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import THREADS, WIDE_ACCESS
-from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Buffer, Value
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.nodes import Buffer, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, DType, i32, u32
 
-_RADIX = 16  # two rounds through shared memory join THREADS values
+_BITS_AT_ONCE = 4  # a thread reads up to 16 other threads' values in one round
 
 
 def share_memory(b: Builder) -> None:
@@ -20,86 +19,78 @@ def share_memory(b: Builder) -> None:
     b.emit("barrier", scope="cube", shared_only=True)
 
 
+def shared_buffer(name: str, dtype: DType, size: int) -> Buffer:
+    return Buffer(name, "shared", dtype, size, alignment=WIDE_ACCESS, written=True)
+
+
 def joined_as(dtype: DType) -> DType:
     """Threads exchange whole words."""
     return u32 if dtype is BOOL else TYPES[f"{dtype.kind}{max(dtype.bits, 32)}"]
 
 
+def known_plane(target: Target) -> int:
+    """So many neighbouring threads are sure to share a plane."""
+    return (target.plane or target.least_plane) if target.has("planes") else 1
+
+
 class Groups:
-    """A cube of `THREADS`, cut into runs of `size`: a power of two that the whole launch shares."""
+    """For a cube of one row, whose number of threads is a power of two."""
 
-    def __init__(self, b: Builder, target: Target, thread: Value, size: Value) -> None:
-        self.b, self.plane = b, (target.plane or target.least_plane) * target.has("planes")
-        self.thread, self.size = b.cast(thread, i32), b.cast(size, i32)
-        self.lane = b.op("and", self.thread, b.op("sub", self.size, 1))
-        self._memory: dict[DType, Buffer] = {}
+    def __init__(self, b: Builder, target: Target, thread: Value, threads: int) -> None:
+        self.b, self.thread, self.threads = b, b.cast(thread, i32), threads
+        self.plane = known_plane(target)
+        self.is_whole_plane = self.plane == target.plane
+        self._memory: dict[tuple[int, DType], Buffer] = {}
 
-    def join(self, kind: str, value: Value) -> Value:
-        """Every thread of the cube must run this. Those of one group all get the same bits."""
-        dtype = value.type
-        wide = joined_as(dtype)
-        if wide not in self._memory:
-            self._memory[wide] = Buffer(
-                "partials", "shared", wide, THREADS, alignment=WIDE_ACCESS, written=True
-            )
-        method = self._by_shuffles if self.plane > 1 else self._through_memory
-        return self.b.cast(method(kind, self.b.cast(value, wide)), dtype)
+    def join(self, kinds: Sequence[str], values: Sequence[Value], bits: int) -> list[Value]:
+        """Joins each value among the threads whose numbers differ only in `bits`.
 
-    def _by_shuffles(self, kind: str, value: Value) -> Value:
-        b, run = self.b, self.plane
-        value = self._butterfly(kind, value, self.size, run)
-        while run < THREADS:
-            across = functools.partial(self._across_runs, kind, value, run)
-            (value,) = b.if_(b.op("lt", run, self.size), across, functools.partial(list, [value]))
-            run *= self.plane
-        return value
+        Every thread of the cube must run this. Those of one group all get the same result.
+        """
+        b = self.b
+        joined = [b.cast(value, joined_as(value.type)) for value in values]
+        each = [1 << n for n in range(self.threads.bit_length()) if bits >> n & 1]
+        for bit in (bit for bit in each if bit < self.plane):
+            joined = [self._butterfly(*pair, bit) for pair in zip(kinds, joined, strict=True)]
+        far = [bit for bit in each if bit >= self.plane]
+        for first in range(0, len(far), _BITS_AT_ONCE):
+            joined = self._through_memory(kinds, joined, far[first : first + _BITS_AT_ONCE])
+        return [b.cast(new, old.type) for new, old in zip(joined, values, strict=True)]
 
-    def _across_runs(self, kind: str, value: Value, run: int) -> list[Value]:
-        """Each `run` of threads has one value. Joins up to a plane of those."""
-        b, memory = self.b, self._memory[value.type]
-        runs, own = (b.op("floordiv", x, run) for x in (self.size, self.thread))
-        runs = b.op("min", runs, self.plane) if run * self.plane < THREADS else runs
-        self._publish(memory, own, value, b.op("eq", b.op("mod", self.thread, run), 0))
-        low_bits = b.op("and", b.op("xor", own, self.thread), b.op("sub", runs, 1))
-        partial = b.load(memory, value.type, b.op("xor", own, low_bits))
-        return [self._butterfly(kind, partial, runs, min(THREADS // run, self.plane))]
+    def all(self, condition: Value, bits: int) -> Value:
+        """`join` for one condition. It takes one vote where `bits` cover a plane."""
+        if self.is_whole_plane and bits & self.plane - 1 == self.plane - 1:
+            (condition,) = self.b.emit("plane_reduce", [condition], [BOOL], kind="and")
+            bits &= -self.plane
+        return self.join(["and"], [condition], bits)[0]
 
-    def _butterfly(self, kind: str, value: Value, lanes: Value, most: int) -> Value:
+    def _butterfly(self, kind: str, value: Value, bit: int) -> Value:
         b, lane = self.b, self.b.op("mod", self.thread, self.plane)
-        for bit in range(min(integer(lanes) or most, most).bit_length() - 1):
-            (other,) = b.emit("plane_shuffle", [value, b.op("xor", lane, 1 << bit)], [value.type])
-            pair = [value, other]
-            if value.type.is_float and kind not in ("add", "mul"):  # they must keep the same zero
-                first = b.op("eq", b.op("and", lane, 1 << bit), 0)
-                pair = [b.op("select", first, *pair), b.op("select", first, *pair[::-1])]
-            value = b.op("select", b.op("lt", 1 << bit, lanes), b.op(kind, *pair), value)
-        return value
+        (other,) = b.emit("plane_shuffle", [value, b.op("xor", lane, bit)], [value.type])
+        pair = [value, other]
+        if value.type.is_float and kind not in ("add", "mul"):  # both must keep the same zero
+            first = b.op("eq", b.op("and", lane, bit), 0)
+            pair = [b.op("select", first, *pair), b.op("select", first, *pair[::-1])]
+        return b.op(kind, *pair)
 
-    def _publish(self, memory: Buffer, index: Value, value: Value, mask: Value) -> None:
-        share_memory(self.b)  # the last join may still be reading
-        self.b.store(memory, index, value, mask)
-        share_memory(self.b)
-
-    def _through_memory(self, kind: str, value: Value) -> Value:
-        """Where planes have no known size, nothing says which threads share one."""
-        b, memory = self.b, self._memory[value.type]
-
-        def joined(first: Value, stride: int) -> Value:
-            terms = []
-            for offset in range(0, min(stride * _RADIX, integer(self.size) or THREADS), stride):
-                inside = b.op("lt", offset, self.size)
-                at = b.op("select", inside, b.op("add", first, offset), first)
-                item = b.load(memory, value.type, at)
-                terms.append(b.op("select", inside, item, identity(kind, value.type)))
-            return functools.reduce(functools.partial(b.op, kind), terms)
-
-        def first_round() -> None:
-            b.if_(
-                b.op("lt", self.lane, _RADIX),
-                lambda: b.store(memory, self.thread, joined(self.thread, _RADIX)),
+    def _through_memory(
+        self, kinds: Sequence[str], values: Sequence[Value], bits: Sequence[int]
+    ) -> list[Value]:
+        b, offsets = self.b, [0]
+        for bit in bits:
+            offsets += [offset + bit for offset in offsets]
+        memories = [
+            self._memory.setdefault((n, x.type), shared_buffer("partials", x.type, self.threads))
+            for n, x in enumerate(values)
+        ]
+        share_memory(b)  # the last join may still be reading
+        for memory, value in zip(memories, values, strict=True):
+            b.store(memory, self.thread, value)
+        share_memory(b)
+        places = [b.op("add", b.op("and", self.thread, ~sum(bits)), n) for n in offsets]
+        return [
+            functools.reduce(
+                functools.partial(b.op, kind), [b.load(memory, value.type, at) for at in places]
             )
-            share_memory(b)
-
-        self._publish(memory, self.thread, value, TRUE)
-        b.if_(b.op("lt", _RADIX, self.size), first_round)
-        return joined(b.op("sub", self.thread, self.lane), 1)
+            for kind, memory, value in zip(kinds, memories, values, strict=True)
+        ]

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Sequence
 
 from cubepy.analysis.affine import Affine
-from cubepy.analysis.steps import Steps
+from cubepy.analysis.dependence import Dependence
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.ops import is_pure
@@ -39,16 +39,21 @@ class _Exposer(Rewriter):
             return bool(first) != bool(second)
         # `i % n` finds a column, and `(i + 1) % n` a neighbour.
         form = self.borders.affine.of(op.args[0])
-        moves = [bool(term.made_by("position")) and factor == 1 for term, factor in form.terms]
-        return not second and moves == [True] and form.constant != 0
+        moving = [(term, factor) for term, factor in form.terms if self.borders.axes(term)]
+        follows = len(moving) == 1 and moving[0][0].made_by("position") and moving[0][1] == 1
+        return not second and bool(follows) and (len(form.terms) > 1 or form.constant != 0)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if not self.is_clamp(op):
             return self.copy(op)
         b, (x, bound) = self.b, self.args(op)
         if op.name == "mod":
-            inside = b.op("and", b.op("le", 0, x), b.op("lt", x, bound))
-            return [b.op("select", inside, x, *self.copy(op))]
+            # `(i + n - 1) % n` is usually `i - 1`.
+            added = self.borders.affine.of(op.args[1]).terms
+            wraps_once = bool(added) and added <= self.borders.affine.of(op.args[0]).terms
+            usual = b.op("sub", x, bound) if wraps_once else x
+            inside = b.all([b.op("le", 0, x), b.op("le", 0, usual), b.op("lt", usual, bound)])
+            return [b.op("select", inside, usual, *self.copy(op))]
         if self.borders.axes(op.args[1]):
             x, bound = bound, x
         inside = b.op("le", x, bound) if op.name == "min" else b.op("le", bound, x)
@@ -59,7 +64,7 @@ class Borders:
     """Tells the bounds that nearly all units pass from patterns such as `i % 2 == 0`."""
 
     def __init__(self, function: Function) -> None:
-        self.moving = [Steps.along_axis(function, axis).moving for axis in range(3)]
+        self.dependence = Dependence(function)
         self._guess_select = functools.cache(self._guess_select)  # type: ignore[method-assign]
         self.total = _accesses(function.body)
         self.affine = Affine(32)
@@ -100,7 +105,7 @@ class Borders:
         return None
 
     def axes(self, value: Value) -> int:
-        return sum(value in moving for moving in self.moving)
+        return self.dependence.axes(value).bit_count()
 
     def _comparisons(self, condition: Value, truth: bool) -> list[tuple[Op, bool]] | None:
         found, pending = [], [(condition, truth)]

@@ -8,12 +8,12 @@ for _ in range(k): ...; at += 2       ->      for trip in range(k): at = first +
 
 from __future__ import annotations
 
-import functools
-from collections import Counter
 from collections.abc import Sequence
 
 from cubepy.analysis.bounds import defined_in
-from cubepy.analysis.steps import Steps
+from cubepy.analysis.polynomials import Polynomials, spell
+from cubepy.analysis.ranges import decided_with
+from cubepy.analysis.uses import depending_on
 from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Value, const
@@ -21,11 +21,6 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import ConditionFolder, Rewriter
 from cubepy.ir.types import i64, u64
 from cubepy.transforms.dead_code import remove_dead_code
-
-_Polynomial = dict[tuple[Value, ...], int]
-_MOST_DEPTH = 4
-_MOST_TERMS = 16
-_MOST_UNROLLED = 500  # operations
 
 
 def count_loops(function: Function) -> Function:
@@ -41,7 +36,8 @@ class _Slices(Rewriter):
 
     def __init__(self, function: Function) -> None:
         super().__init__(function)
-        moving = Steps.along_axis(function, 0).moving
+        ops = list(function.walk())
+        moving = depending_on(ops, [op.result for op in ops if op.name == "position"])
         pending = [op.args[0] for op in function.walk() if op.name == "loop"]
         seen: set[Value] = set()
         self.ends: dict[Op, int] = {}  # a clamp, and which operand it leaves as it is
@@ -64,11 +60,11 @@ class _Slices(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.wraps:
             is_negative, _, end = self.args(op)
-            _assume(self.b, self.b.op("not", is_negative))
+            assume(self.b, self.b.op("not", is_negative))
             return [end]
         if op in self.ends:
             end, limit = self.args(op)[:: -1 if self.ends[op] else 1]
-            _assume(self.b, self.b.op("le", end, limit))
+            assume(self.b, self.b.op("le", end, limit))
             return [end]
         results = self.copy(op)
         if op in self.lengths:
@@ -76,46 +72,58 @@ class _Slices(Rewriter):
         return results
 
 
-def _assume(b: Builder, condition: Value) -> None:
-    b.emit("check", [condition, const(i64, 0), const(i64, 0)], assumed=True)
+def assume(b: Builder, condition: Value) -> None:
+    """A check that is no fault: where it may fail, the code as written must run instead."""
+    if b.known(condition) is not TRUE:
+        b.emit("check", [condition, const(i64, 0), const(i64, 0)], assumed=True)
 
 
 class _Whiles(ConditionFolder):
+    """A `while` tests its condition in the body. So the trip that fails the test comes last."""
+
     def visit(self, op: Op) -> Sequence[Value]:
-        if op.name != "loop" or (slot := _counter(op)) is None:
+        if op.name != "loop" or (test := _counting_test(op)) is None:
             return self.copy(op)
         b, (body,), initial = self.b, op.regions, self.args(op)[1:]
-        test = body.yields[0]
-        assert test.op is not None
-        first, limit = (b.cast(self.get(x), i64) for x in (op.args[slot], test.op.args[1]))
+        counter, slot = test.args[0], body.params.index(test.args[0]) - 1
+        first, limit = (b.cast(x, i64) for x in (initial[slot], self.get(test.args[1])))
         count = b.op("sub", b.op("max", limit, first), first)
 
         def run(truth: Value, trip: Value, carried: list[Value]) -> list[Value]:
-            self.decided[test] = truth
-            yields = self.region(body, [trip, *carried])
-            del self.decided[test]
+            self.decided[test.result], values = truth, list(carried)
+            values[slot] = b.cast(b.op("add", first, trip), counter.type)
+            yields = self.region(body, [trip, *values])
+            del self.decided[test.result]
             return yields
 
-        last = b.loop(count, initial, functools.partial(run, TRUE))
-        return run(FALSE, count, last)[1:]
+        def trip(number: Value, carried: list[Value]) -> list[Value]:
+            go_on, *later = run(TRUE, number, carried[1:])
+            return [go_on, go_on, *later]
+
+        going, *last = b.loop(count, [TRUE, *initial], trip)
+        going = TRUE if body.yields[0] is test.result else going
+        return b.if_(going, lambda: run(FALSE, count, last)[1:], lambda: last)
 
 
-def _counter(loop: Op) -> int | None:
-    """Which carried value a `while` counts up by ones, from a constant to a limit."""
+def _counting_test(loop: Op) -> Op | None:
+    """The `counter < limit` of a `while` that counts up by ones from a constant."""
     (body,) = loop.regions
-    test = body.yields[0].made_by("lt")
-    if loop.args[0] is not UNBOUNDED or test is None or test.args[0] not in body.params[1:]:
-        return None
-    counter, limit = test.args
-    slot = body.params.index(counter)
-    later = body.yields[slot]
-    if (branch := later.made_by("if")) and branch.args[0] is test.result:
-        later = branch.regions[0].yields[branch.results.index(later)]
-    step, first = later.made_by("add"), integer(loop.args[slot])
-    counts = step is not None and step.args[0] is counter and integer(step.args[1]) == 1
-    if not counts or first is None or first < 0 or counter.type is u64:
-        return None
-    return None if limit in defined_in([loop]) else slot
+    going_on = dict(decided_with(body.yields[0], True)) if loop.args[0] is UNBOUNDED else {}
+    for condition, truth in going_on.items():
+        test = condition.made_by("lt")
+        if not truth or test is None or test.args[0] not in body.params[1:]:
+            continue
+        counter, limit = test.args
+        slot = body.params.index(counter)
+        later = body.yields[slot]
+        while (op := later.op) and op.name in ("if", "select") and op.args[0] in going_on:
+            arms = [arm.yields[op.results.index(later)] for arm in op.regions] or op.args[1:]
+            later = arms[not going_on[op.args[0]]]
+        step, first = later.made_by("add"), integer(loop.args[slot])
+        counts = step is not None and step.args[0] is counter and integer(step.args[1]) == 1
+        if counts and first is not None and first >= 0 and counter.type is not u64:
+            return None if limit in defined_in([loop]) else test
+    return None
 
 
 class _Inductions(Rewriter):
@@ -150,56 +158,53 @@ class _Inductions(Rewriter):
         if (product := _one_product(b, span)) is None:
             return count
         if choice and guarded:
-            _assume(b, b.op("or", choice.args[0], b.op("le", product, 0)))
+            assume(b, b.op("or", choice.args[0], b.op("le", product, 0)))
         return product
 
 
 def _one_product(b: Builder, value: Value) -> Value | None:
-    terms = _expanded(value, _MOST_DEPTH)
+    terms = Polynomials(value.type.bits).of(value)
     if len(terms) != 1 or next(iter(terms)) == (value,):
         return None
-    ((values, factor),) = terms.items()
-    first: Value = const(value.type, factor)
-    return functools.reduce(functools.partial(b.op, "mul"), values, first)
+    return spell(b, terms, value.type)
 
 
-def _expanded(value: Value, depth: int) -> _Polynomial:
-    if (number := integer(value)) is not None:
-        return {(): number}
-    if not depth or (op := value.op) is None or op.name not in ("add", "sub", "mul"):
-        return {(value,): 1}
-    left, right = (_expanded(arg, depth - 1) for arg in op.args)
-    terms: Counter[tuple[Value, ...]] = Counter()
-    if op.name == "mul":
-        for x, factor in left.items():
-            for y, other in right.items():
-                terms[tuple(sorted(x + y, key=lambda v: v.id))] += factor * other
-    else:
-        terms.update(left)
-        (terms.update if op.name == "add" else terms.subtract)(right)
-    kept = {values: factor for values, factor in terms.items() if factor}
-    return kept if len(kept) <= _MOST_TERMS else {(value,): 1}
+def restart_extremes(function: Function) -> Function:
+    """`max(row)` starts from the first item and loops over the rest. This loops over them all.
+
+    Its trips then line up with those of other loops over the row, and with wide loads.
+    """
+    loops = [op for op in function.walk() if op.name == "loop" and _skips_first(op)]
+    return remove_dead_code(_Restarter(function, loops).run()) if loops else function
 
 
-def unroll_short_loops(function: Function) -> Function:
-    """So that the taps of a stencil become accesses at constant offsets."""
-    return _Unroller(function).run() if any(map(_is_short, function.walk())) else function
+def _skips_first(loop: Op) -> bool:
+    (body,) = loop.regions
+    users = [op for op in body.ops if body.params[0] in op.args]
+    last = body.yields[-1].op
+    return (
+        len(body.params) == 2
+        and body.yields[0] is TRUE
+        and all(is_pure(op) or op.is_steady_load for op in body.ops)
+        and [(op.name, integer(op.args[-1])) for op in users] == [("add", 1)]
+        and [op for op in body.ops if body.params[1] in op.args] == [last]
+        and bool(last and last.name in ("min", "max"))
+    )
 
 
-def _is_short(op: Op) -> bool:
-    return op.name == "loop" and op.regions[0].yields[0] is TRUE and _size(op) <= _MOST_UNROLLED
+class _Restarter(Rewriter):
+    def __init__(self, function: Function, loops: list[Op]) -> None:
+        super().__init__(function)
+        self.loops = loops
 
-
-def _size(op: Op) -> int:
-    inner = 1 + sum(_size(x) for region in op.regions for x in region.ops)
-    return inner * (max(integer(op.args[0]) or _MOST_UNROLLED, 1) if op.name == "loop" else 1)
-
-
-class _Unroller(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        if not _is_short(op) or (trips := integer(op.args[0])) is None:
+        if op not in self.loops:
             return self.copy(op)
-        carried = self.args(op)[1:]
-        for trip in range(trips):
-            carried = self.region(op.regions[0], [const(op.args[0].type, trip), *carried])[1:]
-        return carried
+        b, (body,), (count, first) = self.b, op.regions, self.args(op)
+
+        def trip(number: Value, carried: list[Value]) -> list[Value]:
+            return self.region(body, [b.op("sub", number, 1), *carried])
+
+        if trip(const(count.type, 0), [first])[1] is not first:  # `max(a, a)` folds to `a`
+            return self.copy(op)
+        return b.loop(b.op("add", count, 1), [first], trip, **op.attrs)

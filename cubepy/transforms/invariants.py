@@ -10,60 +10,76 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.analysis.bounds import defined_in
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
+from cubepy.ir.builder import Builder
+from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.ops import OPS, Effect, is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.transforms.dead_code import remove_dead_code, simplify
 
+_MOST_HELD = 64  # loaded values; more would leave a thread no registers
 
-def hoist_invariants(function: Function) -> Function:
-    """Pure operations only. Drivers do this too; here it lets loops share their indexes."""
+
+def hoist_invariants(function: Function, loads: bool = False) -> Function:
+    """Pure operations and, with `loads`, those of memory that never changes."""
     function = Rewriter(function).run()
-    _hoist(function.body)
+    _hoist(function.body, _MOST_HELD * loads)
     return simplify(function)
 
 
-def _hoist(region: Region) -> None:
-    ops: list[Op] = []
-    for op in region.ops:
+def _hoist(region: Region, most_loads: int) -> None:
+    ops, region.ops = region.ops, []
+    b = Builder(region)
+    for op in ops:
         for inner in op.regions:
-            _hoist(inner)
+            _hoist(inner, most_loads)
         if op.name == "loop":
-            (body,) = op.regions
+            (body,), room = op.regions, most_loads
             changing, kept = set(body.params), []
             for inner_op in body.ops:
-                if is_pure(inner_op) and changing.isdisjoint(inner_op.args):
-                    ops.append(inner_op)
-                else:
+                loads = inner_op.is_steady_load and room > 0
+                if not ((loads or is_pure(inner_op)) and changing.isdisjoint(inner_op.args)):
                     kept.append(inner_op)
                     changing.update(inner_op.results)
+                    continue
+                if loads:  # a loop of no trips may have no valid index
+                    inner_op.args[1] = b.op("and", inner_op.args[1], b.op("lt", 0, op.args[0]))
+                    room -= 1
+                region.ops.append(inner_op)
             body.ops = kept
-        ops.append(op)
-    region.ops = ops
+        region.ops.append(op)
 
 
-def hold_in_registers(function: Function) -> Function:
-    """Carries the items that a loop updates in place. Their indexes must be hoisted already."""
-    if not any(op.name == "loop" and _updated_items(op) for op in function.walk()):
-        return function
-    return remove_dead_code(_Holder(function).run())
+def hold_in_registers(function: Function, despite_checks: bool = False) -> Function:
+    """Carries the items that loops update in place. Their indexes must be hoisted already.
+
+    A fault must leave the earlier trips' stores behind. So loops with checks are left as they are,
+    unless the caller will run a unit that faults again from its start.
+    """
+    while held := {
+        op: stores
+        for op in function.walk()
+        if op.name == "loop" and (stores := _updated_items(op, despite_checks))
+    }:
+        function = hoist_invariants(remove_dead_code(_Holder(function, held).run()))
+    return function
 
 
-def _updated_items(loop: Op) -> list[Op]:
+def _updated_items(loop: Op, despite_checks: bool) -> list[Op]:
     """A store for each buffer that the loop touches at one index alone, on every trip."""
     (body,) = loop.regions
-    inside = list(body.walk())
-    # A fault must leave the earlier trips' stores behind, and other units may be watching.
+    inside = [op for op in body.walk() if not (despite_checks and op.name == "check")]
     if any(OPS[op.name].effects & (Effect.REPORTS | Effect.CONVERGENT) for op in inside):
         return []
     own, plain = defined_in([loop]), set(body.ops)
-    stores = {op.buffer: op for op in body.ops if op.name == "store" and op.args[0] not in own}
+    stores = {
+        op.buffer: op for op in body.ops if op.name == "store" and own.isdisjoint(op.args[:2])
+    }
 
     def same_item(op: Op, store: Op) -> bool:
         return (
             op in plain
             and op.name in ("load", "store")
-            and (op.buffer, op.args[0], op.args[1]) == (store.buffer, store.args[0], TRUE)
+            and (op.buffer, op.args[:2]) == (store.buffer, store.args[:2])
             and [value.type for value in op.moved] == [store.moved[0].type]
         )
 
@@ -77,8 +93,9 @@ def _updated_items(loop: Op) -> list[Op]:
 
 
 class _Holder(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, updated: dict[Op, list[Op]]) -> None:
         super().__init__(function)
+        self.updated = updated
         self.held: dict[object, Value] = {}  # by buffer
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -87,11 +104,13 @@ class _Holder(Rewriter):
         if op.name == "store" and op.buffer in self.held:
             self.held[op.buffer] = self.get(op.args[2])
             return []
-        if op.name != "loop" or not (stores := _updated_items(op)):
+        if not (stores := self.updated.get(op)):
             return self.copy(op)
         b, (count, *initial), own = self.b, self.args(op), len(op.results)
-        runs, buffers = b.op("lt", 0, count), [store.buffer for store in stores]
-        initial += [b.load(s.buffer, s.moved[0].type, self.get(s.args[0]), runs) for s in stores]
+        buffers = [store.buffer for store in stores]
+        masks = [b.op("and", self.get(s.args[1]), b.op("lt", 0, count)) for s in stores]
+        for store, mask in zip(stores, masks, strict=True):
+            initial.append(b.load(store.buffer, store.moved[0].type, self.get(store.args[0]), mask))
 
         def trip(number: Value, carried: list[Value]) -> list[Value]:
             self.held.update(zip(buffers, carried[own:], strict=True))
@@ -99,6 +118,6 @@ class _Holder(Rewriter):
             return yields + [self.held.pop(buffer) for buffer in buffers]
 
         results = b.loop(count, initial, trip, **op.attrs)
-        for store, value in zip(stores, results[own:], strict=True):
-            b.store(store.buffer, self.get(store.args[0]), value, runs)
+        for store, value, mask in zip(stores, results[own:], masks, strict=True):
+            b.store(store.buffer, self.get(store.args[0]), value, mask)
         return results[:own]

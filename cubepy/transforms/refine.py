@@ -12,13 +12,14 @@ from contextlib import nullcontext
 
 from cubepy.analysis.affine import Affine
 from cubepy.analysis.intervals import fits
+from cubepy.analysis.polynomials import Polynomial, spell
 from cubepy.analysis.ranges import Ranges
 from cubepy.analysis.relations import Relations
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import unsigned
+from cubepy.ir.types import i64, unsigned
 from cubepy.transforms.dead_code import remove_dead_code
 
 
@@ -91,9 +92,22 @@ class _Refiner(Rewriter):
                 )
             case "lt" | "le" if op.args[0].type.is_integer and self.relations.proves(op):
                 return TRUE
-            case "add":
-                return self._absolute_position(op.result)
+            case "add" | "sub":
+                return self._cancelled(op) or self._absolute_position(op.result)
         return None
+
+    def _cancelled(self, op: Op) -> Value | None:
+        """`(i + j) - i` as `j`."""
+        if not (op.args[0].id and op.args[1].id) or op.result.type is not i64:
+            return None
+        left, right = (self.affine.of(arg).terms for arg in op.args)
+        form = self.affine.of(op.result)
+        if len(form.terms) == len({term for term, _ in left | right}):
+            return None
+        terms: Polynomial = {(self.get(term),): factor for term, factor in form.terms}
+        if len(terms) < len(form.terms) or not all(term.id for (term,) in terms):
+            return None
+        return spell(self.b, terms | {(): form.constant}, i64)
 
     def _absolute_position(self, value: Value) -> Value | None:
         """`CUBE_POS * CUBE_DIM + UNIT_POS` as the one position that it is."""

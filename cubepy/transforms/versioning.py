@@ -9,27 +9,37 @@ A test that fails only costs time, since the code as written then runs, faults a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.bounds import ANY_SPAN, Box, Span, defined_in
+from cubepy.analysis.ranges import decided_with
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
 from cubepy.ir.rewriter import ConditionFolder
 from cubepy.transforms.dead_code import remove_dead_code
 
 Guess = Callable[[Op], bool | None]  # the way that an `if` or `select` nearly always goes
 
 
+_Premises = tuple[tuple[Value, bool], ...]
+
+
 class _Claim(NamedTuple):
     condition: Value
     truth: bool
-    premises: tuple[tuple[Value, bool], ...]  # it is only claimed under these
+    premises: _Premises  # it is only claimed under these
+    settles: tuple[tuple[Value, Value], ...] = ()  # later claims may rely on these
 
 
 class Forecast:
-    """For `ops`, run by units whose positions differ along the axes in `spread`."""
+    """For `ops`, run by units whose positions differ along the axes in `spread`.
+
+    With `even_loops` it leaves alone the loops whose counts differ within the test's reach, such as
+    `range(i, n)`. Their first and last trips, taken from different units, would fail the test.
+    """
 
     def __init__(
         self,
@@ -38,9 +48,12 @@ class Forecast:
         spread: Sequence[int] = (),
         guess: Guess = lambda op: None,
         reads: bool = False,
+        even_loops: bool = False,
     ) -> None:
         self.grid, self.ops, self._guess, self._reads = grid, ops, guess, reads
+        self._even_loops = even_loops
         self.decided: dict[Value, Value] = {}
+        self.guesses: list[Value] = []  # the decided conditions that are not checks
         self._claims: list[_Claim] = []
         self._trial = Box(Builder(), grid, ops, dict.fromkeys(spread, ANY_SPAN), reads=reads)
         self._visit(ops, (), None)
@@ -48,44 +61,60 @@ class Forecast:
     def __bool__(self) -> bool:
         return bool(self._claims)
 
-    def _visit(
-        self, ops: Sequence[Op], premises: tuple[tuple[Value, bool], ...], own: set[Value] | None
-    ) -> None:
-        """Under premises, only the values in `own`, which exist nowhere else, can be decided."""
-        for op in ops:
-            if op.name == "check":
-                self._claim(_Claim(op.args[0], True, premises), own)
-            elif op.name == "loop":
-                self._visit(op.regions[0].ops, premises, own)
-            elif op.name == "select" and (guess := self._guess(op)) is not None:
-                self._claim(_Claim(op.args[0], guess, premises), own)
-            elif op.name == "if":
-                self._branch(op, premises, own)
+    def _visit(self, ops: Sequence[Op], premises: _Premises | None, own: set[Value] | None) -> None:
+        """Under premises, only the values in `own`, which exist nowhere else, can be decided.
 
-    def _branch(
-        self, op: Op, premises: tuple[tuple[Value, bool], ...], own: set[Value] | None
+        With None for `premises`, a guard that is not understood may be what makes the checks pass.
+        """
+        for op in ops:
+            if op.attrs.get("wished"):  # it must hold even for units that fail the guards
+                common = tuple(x for x in premises or () if self._trial.fixed(x[0]) is not None)
+                self._claim(_Claim(op.args[0], True, common), own if common else None)
+            elif op.name == "loop":
+                if not self._even_loops or self._trial.fixed(op.args[0]) is not None:
+                    self._visit(op.regions[0].ops, premises, own)
+            elif premises is None:
+                for arm in op.regions:
+                    self._visit(arm.ops, None, own)
+            elif op.name == "check":
+                self._claim(_Claim(op.args[0], True, premises), own)
+            elif op.name in ("select", "if"):
+                if op.args[0] not in self.decided and (guess := self._guess(op)) is not None:
+                    self._claim(_Claim(op.args[0], guess, premises), own)
+                    self.guesses += op.args[:1] * (op.args[0] in self.decided)
+                for arm, truth in zip(op.regions, (True, False), strict=False):
+                    self._arm(arm, op.args[0], truth, premises, own)
+
+    def _arm(
+        self, arm: Region, test: Value, truth: bool, premises: _Premises, own: set[Value] | None
     ) -> None:
-        condition, box = op.args[0], self._trial
-        if condition not in self.decided and (guess := self._guess(op)) is not None:
-            self._claim(_Claim(condition, guess, premises), own)
-        for arm, truth in zip(op.regions, (True, False), strict=True):
-            if condition in self.decided:
-                if (self.decided[condition] is TRUE) == truth:
-                    self._visit(arm.ops, premises, own)
-            elif box.fixed(condition) is not None:
-                self._visit(arm.ops, (*premises, (condition, truth)), defined_in(arm.ops))
-            elif not self._may_protect(condition):
+        if test in self.decided:
+            if (self.decided[test] is TRUE) == truth:
                 self._visit(arm.ops, premises, own)
+            return
+        parts = [part for part in decided_with(test, truth) if _is_leaf(*part)]
+        bounding = [part for part in parts if self._may_protect(part[0])]
+        if self._trial.fixed(test) is not None:
+            self._visit(arm.ops, (*premises, (test, truth)), defined_in(arm.ops))
+        elif not bounding:
+            self._visit(arm.ops, premises, own)
+        elif all(part.op and part.op.name in ("lt", "le") for part, _ in bounding):
+            self._visit(arm.ops, (*premises, *bounding), defined_in(arm.ops))
+        else:
+            self._visit(arm.ops, None, own)
 
     def _may_protect(self, condition: Value) -> bool:
-        """Whether it bounds a position or a trip: the checks under it would then fail the test."""
+        """Whether it bounds a position or a trip. `i != j` bounds neither."""
         pending, seen = [condition], {condition}
         while pending:
             if (op := pending.pop().op) and op.name in ("not", "and", "or"):
                 pending += [arg for arg in op.args if arg not in seen]
                 seen.update(op.args)
             elif op and op.name in ("lt", "le", "eq", "ne"):
-                if any(x and x.low is not x.high for x in map(self._trial.bound, op.args)):
+                moving = sum(
+                    bool(x and x.low is not x.high) for x in map(self._trial.bound, op.args)
+                )
+                if moving == 1 or (moving and op.name in ("lt", "le")):
                     return True
         return False
 
@@ -95,15 +124,14 @@ class Forecast:
         if own is not None and claim.condition not in own:
             return
         if self._trial.holds(claim.condition, claim.truth) is None:
+            self._trial.settle(claim.condition, None)
             return
-        self._claims.append(claim)
-        pending = [(claim.condition, claim.truth)]
-        for condition, truth in pending:
+        settles: dict[Value, Value] = {}
+        for condition, truth in decided_with(claim.condition, claim.truth):
             if condition not in self.decided and (own is None or condition in own):
-                self.decided[condition] = TRUE if truth else FALSE
-                op = condition.op
-                if op and op.name in ("not", "and" if truth else "or"):
-                    pending += [(arg, truth != (op.name == "not")) for arg in op.args]
+                settles[condition] = self.decided[condition] = TRUE if truth else FALSE
+                self._trial.settle(condition, settles[condition])
+        self._claims.append(claim._replace(settles=tuple(settles.items())))
 
     def test(
         self,
@@ -113,8 +141,13 @@ class Forecast:
     ) -> Value:
         """Emits the test that, if it passes, makes `decided` true of these positions."""
         box, tests = Box(b, self.grid, self.ops, axes, outer, self._reads), []
-        for condition, truth, premises in self._claims:
-            test = box.holds(condition, truth) or FALSE
+        for premises, claims in itertools.groupby(self._claims, lambda claim: claim.premises):
+            with box.given(premises):
+                test: Value = TRUE
+                for claim in claims:
+                    test = b.op("and", test, box.holds(claim.condition, claim.truth) or FALSE)
+                    for condition, truth in claim.settles:
+                        box.settle(condition, truth)
             for premise, given in premises:
                 test = b.op("or", test, box.holds(premise, not given) or FALSE)
             tests.append(test)
@@ -123,3 +156,8 @@ class Forecast:
     def cleaned(self, function: Function) -> Function:
         """The function as it runs once the test has passed."""
         return remove_dead_code(ConditionFolder(function, self.decided).run())
+
+
+def _is_leaf(condition: Value, truth: bool) -> bool:
+    """Whether `decided_with` does not take the condition apart."""
+    return len(decided_with(condition, truth)) == 1

@@ -19,7 +19,7 @@ from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target, generation
-from cubepy.ir.types import bf16, f32, i64
+from cubepy.ir.types import DType, bf16, f32, i32, i64
 from cubepy.support.arithmetic import ceil_div
 
 _Arm = Callable[[], list[str]]
@@ -39,7 +39,9 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
     only_translate = toolchain.is_huge(source) or _needs_no_optimiser(function)
     arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
-    machine = toolchain.gpu_machine(arch, 0 if only_translate else 3)
+    # The scheduler leaves the choice of instructions, such as `mad`, to LLVM's code generator.
+    least_effort = 0 if function.grid.tiled or toolchain.is_huge(source) else 2
+    machine = toolchain.gpu_machine(arch, least_effort if only_translate else 3)
     module = toolchain.optimized(source, machine, only_translate)
     parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
     parts[::2] = [avoid_ptxas_faults(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
@@ -54,13 +56,14 @@ def _needs_no_optimiser(function: Function) -> bool:
         wide = {op.buffer for op in function.walk() if "aligned" in op.attrs}
         tensors = [buffer for buffer in function.buffers if buffer.argument is not None]
         return not loops and all(b in wide and b.item.itemsize >= 4 for b in tensors)
-    counts = [op.args[0] for op in loops if not op.attrs.get("units")]
-    return bool(function.grid.covers) and not any(n.id or n is UNBOUNDED for n in counts)
+
+    return bool(function.grid.covers) and not any(op.args[0] is UNBOUNDED for op in loops)
 
 
 class _Ptx(Warpgroups):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
+        self._is_scheduled = bool(function.grid.covers) and not function.grid.tiled
         places = shared_places(function)[0]
         align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
         for buffer in function.buffers_in("shared"):
@@ -109,6 +112,8 @@ class _Ptx(Warpgroups):
     def _pointer(self, op: Op) -> str:
         index, dtype, own = op.args[0], op.moved[0].type, op.buffer.window_on
         if own is None:
+            if self._is_scheduled and op.buffer.small and index.type is i32:
+                return self._offset_address(op, dtype)
             base, parts = self.bases[op.buffer], [index]
             # A valid index less a positive constant cannot wrap, so accesses can share the rest.
             if op.buffer.space == "global" and index.op and index.op.name == "add":
@@ -125,6 +130,22 @@ class _Ptx(Warpgroups):
         return f"{remote} " + self.call(
             remote, "llvm.nvvm.mapa.shared.cluster", (space, pointer), ("i32", rank)
         )
+
+    def _offset_address(self, op: Op, dtype: DType) -> str:
+        """An address that accesses at constant offsets share, with no help from LLVM's optimiser.
+
+        A small buffer leaves room below 2^31, so a valid index less such an offset cannot wrap.
+        """
+        base, index, offset = self.bases[op.buffer], op.args[0], 0
+        if (add := index.made_by("add")) and abs(integer(add.args[1]) or 1 << 20) < 1 << 20:
+            index, offset = add.args[0], integer(add.args[1]) or 0
+        if op.buffer.space == "global" and index.id:  # LLVM would take three instructions
+            space, code = base.rpartition(" ")[0], f"mad.wide.s32 $0, $1, {dtype.itemsize}, $2;"
+            call = f'call {space} asm "{code}", "=l,r,l"(i32 {self.get(index)}, {base})'
+            base = f"{space} {self.let(call + ' nounwind readnone')}"
+        else:
+            base = self.address(base, dtype, "i32", self.get(index))
+        return self.address(base, dtype, "i64", str(offset))
 
     def _access(self, op: Op) -> tuple[str, str]:
         """The type that is moved, and the end of the instruction."""

@@ -18,6 +18,7 @@ from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import nearest_arch, ptx_target
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.ir.reports import STATUS_WORDS
+from cubepy.ir.target import Figures
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray
@@ -67,6 +68,19 @@ class _Event:
         self.spare.append(self.handle)
 
 
+def _figures(context: Context) -> Figures:
+    clock, memory_clock = (context.attribute(name) for name in ("CLOCK_RATE", "MEMORY_CLOCK_RATE"))
+    # Memory moves data on both edges of its clock. Devices that share the host's may not say.
+    memory_bytes = 2 * memory_clock * context.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8 / clock
+    return Figures(
+        context.attribute("MULTIPROCESSOR_COUNT"),
+        clock * 1e3,
+        round(memory_bytes) or Figures().memory_bytes,
+        context.attribute("L2_CACHE_SIZE"),
+        context.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+    )
+
+
 class CudaClient(GpuClient):
     _in_order = False
     _attributes = frozenset(["cluster_dim", "cooperative", "raw_attributes"])
@@ -88,6 +102,7 @@ class CudaClient(GpuClient):
         self._reader = Reader(self)
         processors = context.attribute("MULTIPROCESSOR_COUNT")
         target = ptx_target(nearest_arch(*capability), ["host_memory"], processors)
+        target = dataclasses.replace(target, figures=_figures(context))
         if version() < _PASSES_TENSOR_MAPS:
             target = dataclasses.replace(target, features=target.features - {"warpgroups"})
         device = name.partition(b"\0")[0].decode()

@@ -7,10 +7,10 @@ from cubepy.ir.notes import Declined, Note
 from cubepy.ir.target import Target
 from cubepy.schedule.cpu import spread as simd_spread
 from cubepy.schedule.cpu.gangs import form_gangs
+from cubepy.schedule.cpu.row_loops import CountedLoops, Rows
 from cubepy.schedule.cpu.rows import block_rows, row_walkers
 from cubepy.schedule.cpu.speculate import speculate
 from cubepy.schedule.cpu.totals import mark_totals
-from cubepy.schedule.rows import CountedLoops, Rows
 from cubepy.schedule.units import global_accesses, independent_units
 from cubepy.transforms.invariants import hoist_invariants, hold_in_registers
 from cubepy.transforms.refine import refine

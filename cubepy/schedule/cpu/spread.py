@@ -14,15 +14,16 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from cubepy.analysis.reductions import accumulators, identity
+from cubepy.analysis.work import own_work, work
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import FALSE, TRUE, Const, Function, Op, Value, const
 from cubepy.ir.notes import Declined, Note
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
-from cubepy.schedule.blocks import own_work, work
-from cubepy.schedule.rows import Rows
-from cubepy.schedule.units import Together, Unit, global_accesses
+from cubepy.schedule.cpu.row_loops import Rows
+from cubepy.schedule.cpu.side_by_side import SideBySide
+from cubepy.schedule.units import Unit, global_accesses
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.positions import all_units, coordinates, product, unflattened, used_axes
 
@@ -40,6 +41,8 @@ def spread_along_rows(rows: Rows, gangs: Function, notes: list[Note]) -> Functio
     for op in rows.clean.walk():
         if op.name == "atomic":
             raise Declined("all the lanes would repeat this", op)
+        if "buffer" in op.attrs and op.buffer.space == "local":
+            raise Declined("each unit has memory of its own", op)
     rows.check_own_rows()
     rows.check_writes()
     kinds = {loop: _joins(rows, loop) for loop in rows.loops}
@@ -170,7 +173,7 @@ class _Row(Unit):
         return _Lanes(self.plan, [self]).loop(op) if op in self.plan.kinds else super().visit(op)
 
 
-class _Lanes(Together):
+class _Lanes(SideBySide):
     """Units whose row loops each take all the lanes."""
 
     def __init__(self, plan: _Spreader, units: Sequence[_Row]) -> None:

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 
 from cubepy.analysis.affine import Affine
-from cubepy.analysis.bounds import Box, defined_in
+from cubepy.analysis.bounds import Box
 from cubepy.analysis.steps import Steps
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import SHORTEST_ROW, WIDE_ACCESS, Grid, Slot
+from cubepy.ir.facts import SHORTEST_ROW
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.notes import Declined
-from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.schedule.blocks import work
 from cubepy.schedule.units import global_accesses
 from cubepy.transforms.counted_loops import count_loops
 from cubepy.transforms.dead_code import remove_dead_code
@@ -24,39 +22,6 @@ from cubepy.transforms.positions import used_axes
 from cubepy.transforms.versioning import Forecast
 
 _LARGEST_BODY = 400  # operations
-_MOST_WORK = 120  # operations on a trip; with more, the loads are not what takes the time
-
-
-def check_waits_for_memory(loop: Op) -> None:
-    if work(loop.regions[0]) > _MOST_WORK:
-        raise Declined("the loop spends its time on arithmetic", loop)
-
-
-def known_ahead(loop: Op) -> list[Op]:
-    """The operations of the body that need nothing from earlier trips."""
-    (body,) = loop.regions
-    unknown, found = defined_in([loop]) - {body.params[0]}, []
-    for op in body.ops:
-        if (op.is_steady_load or is_pure(op)) and unknown.isdisjoint(op.args):
-            unknown.difference_update(op.results)
-            found.append(op)
-    return found
-
-
-def argument_behind(value: Value) -> Slot | None:
-    """The argument's integer that a value is, at least where that is small and positive."""
-    while op := value.op:
-        if op.name == "param":
-            slot: Slot = op.attrs["slot"]
-            return slot._replace(multiple=1) if slot.is_integer_of_argument else None
-        if op.name != "cast" and (op.name, op.args[-1:]) != ("max", [const(value.type, 0)]):
-            break
-        value = op.args[0]
-    return None
-
-
-def holds_any(op: Op, loops: Container[Op]) -> bool:
-    return any(inner in loops for inner in op.walk())
 
 
 class CountedLoops:
@@ -216,26 +181,3 @@ class Rows:
 
     def test(self, b: Builder, absolute: Sequence[Value]) -> Value:
         return self.forecast.test(b, {axis: (at, at) for axis, at in enumerate(absolute)})
-
-    def cubes(self, threads: int) -> Grid:
-        """Cubes that each take a unit for each thread along X, and one along the other axes."""
-        old = self.function.grid
-        rank = used_axes(old)[-1] + 1
-        return Grid((threads, 1, 1), rank, old.small, folded=old.folded, covers=(threads, 1, 1))
-
-    def is_aligned(self, loop: Op, access: Op, width: int) -> bool:
-        """Whether runs of `width` trips, from the first on, make aligned accesses."""
-        steps, size = self.loops[loop], access.moved[0].type.itemsize
-        needed = min(width * size, WIDE_ACCESS)
-        return steps.alignment(access) >= needed and steps.offset(access) * size % needed == 0
-
-
-def check_nesting(rows: Rows, region: Region) -> None:
-    """All of a cube's threads must come to a loop that they share together."""
-    for op in region.ops:
-        if op not in rows.loops and holds_any(op, rows.loops):
-            ends_early = op.name == "loop" and op.regions[0].yields[0] is not TRUE
-            if ends_early or rows.everywhere(Builder(), op.args[0]) is None:
-                raise Declined(f"units differ here in whether they reach a {rows.LINE} loop", op)
-            for inner in op.regions:
-                check_nesting(rows, inner)

@@ -1,0 +1,26 @@
+"""Rough counts of the instructions that code takes."""
+
+from __future__ import annotations
+
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import UNBOUNDED, Op, Region
+from cubepy.ir.ops import OPS
+
+_MATHS = 25  # a library function such as `exp`
+_UNKNOWN_TRIPS, _MOST = 4096, 1 << 40
+
+
+def work(region: Region) -> int:
+    """For one unit. A loop of unknown length counts as a long one."""
+    total = 0
+    for op in region.ops:
+        inner = sum(map(work, op.regions))
+        if op.name == "loop":
+            trips = None if op.args[0] is UNBOUNDED else integer(op.args[0])
+            inner *= _UNKNOWN_TRIPS if trips is None else max(trips, 0)
+        total += inner + own_work(op)
+    return min(total, _MOST)
+
+
+def own_work(op: Op) -> int:
+    return 1 if OPS[op.name].exact or op.name == "fma" else _MATHS

@@ -1,0 +1,106 @@
+"""Deals with the checks that one test for a whole cube could not decide.
+
+Until a unit first writes, nothing is lost by starting it again. So a check before that only notes
+that it failed, and the thread then runs its units as written, which reports the exact fault:
+
+    check j < n                         check j < n, redo
+    v = load @x, j, j < n       ->      v = load @x, j, j < n
+    store @out, i, v                    barrier scope=commit
+                                        store @out, i, v
+
+A check after a write stays as it is, and from there on the thread runs one unit at a time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.notes import Declined
+from cubepy.ir.rewriter import ConditionFolder, Rewriter
+from cubepy.ir.types import i32, i64
+from cubepy.transforms.dead_code import remove_dead_code
+from cubepy.transforms.versioning import Forecast
+
+
+def is_commit(op: Op) -> bool:
+    """Past it, no {redo} check has failed."""
+    return op.name == "barrier" and op.attrs["scope"] == "commit"
+
+
+def writes_tensor(op: Op) -> bool:
+    return any(x.name in ("store", "atomic") and x.buffer.space == "global" for x in op.walk())
+
+
+def checks_after_writes(function: Function) -> list[Op]:
+    """The operations at the top level, from the first that holds a check after a write."""
+    ops, written = function.body.ops, False
+    for n, op in enumerate(ops):
+        written = written or writes_tensor(op)
+        if written and any(x.name == "check" and "wished" not in x.attrs for x in op.walk()):
+            return ops[n:]
+    return []
+
+
+def test_each_unit_ahead(function: Function) -> Function:
+    """Tests at a unit's start the checks that its own position and loads can decide.
+
+    Such are those of a loop over `range(starts[row], starts[row + 1])`.
+    """
+    in_loops = any(
+        x.name == "check" for op in function.walk() if op.name == "loop" for x in op.walk()
+    )
+    assumes = any(op.attrs.get("segments") for op in function.body.ops)
+    if in_loops or assumes or checks_after_writes(function):
+        if forecast := Forecast(function.grid, function.body.ops, reads=True, even_loops=True):
+            function = _Tested(function, forecast).run()
+    return remove_dead_code(_Unwished(function).run())
+
+
+class _Tested(ConditionFolder):
+    def __init__(self, function: Function, forecast: Forecast) -> None:
+        super().__init__(function, forecast.decided)
+        zero = const(i64, 0)
+        self.b.emit("check", [forecast.test(self.b, {}), zero, zero], assumed=True)
+        self.b.emit("barrier", scope="commit")
+
+
+class _Unwished(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        return [] if op.attrs.get("wished") else self.copy(op)
+
+
+def place_commit(function: Function) -> Function:
+    if not any(op.name == "check" for op in function.walk()):
+        return function
+    late = checks_after_writes(function)
+    if assumed := next((x for op in late for x in op.walk() if x.attrs.get("assumed")), None):
+        raise Declined("the bounds of this loop cannot be tested ahead", assumed)
+    return _Committer(function, late).run()
+
+
+class _Committer(Rewriter):
+    def __init__(self, function: Function, late: list[Op]) -> None:
+        super().__init__(function)
+        self.late, self.redoes, self.pending = late, True, False
+
+    def body(self) -> list[Value]:
+        b, ops = self.b, self.function.body.ops
+        early = ops[: len(ops) - len(self.late)]
+        first_write = next((n for n, op in enumerate(early) if writes_tensor(op)), len(early))
+        self.ops(early[:first_write])
+        if self.pending:
+            b.emit("barrier", scope="commit")
+        self.redoes = False
+        self.ops(early[first_write:])
+        if self.late:
+            always = b.op("ne", b.op("opaque", const(i32, 1)), 0)
+            b.if_(always, lambda: self.ops(self.late), units=True)
+        return []
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "check" and self.redoes:
+            self.pending, zero = True, const(i64, 0)
+            return self.b.emit("check", [self.get(op.args[0]), zero, zero], redo=True)
+        self.pending = self.pending and not is_commit(op)
+        return self.copy(op)

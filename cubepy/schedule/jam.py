@@ -1,0 +1,269 @@
+"""Unroll-and-jam: runs a thread's block of units side by side, one operation at a time.
+
+    for k in range(n):                      for k in range(n):
+        acc += a[i, k] * b[k, j]    ->          a0, a1, b0, b1 = a[i, k], a[i + 1, k], b[k, j], ...
+                                                acc00 += a0 * b0;  acc01 += a0 * b1;  ...
+
+An operation is copied once for each combination of the axes that it depends on. Each unit keeps
+its own order, so arguments may overlap. Units that may disagree on a branch or loop take it apart.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+from cubepy.analysis.affine import Affine
+from cubepy.analysis.dependence import AXES, Dependence
+from cubepy.analysis.polynomials import Polynomials, spell
+from cubepy.analysis.reductions import identity
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.types import BOOL, i32, i64, u32
+from cubepy.schedule import atomics
+from cubepy.schedule.checks import is_commit
+from cubepy.schedule.cubes import Cube
+
+# A unit of the thread is a number with a field for each axis: which of the thread's offsets it has.
+_FIELD = 8
+Units = tuple[int, ...]
+_COMPARES_INDEXES = ("lt", "le", "eq", "ne", "min", "max", "mod", "floordiv", "shr", "and")
+
+
+def unroll_and_jam(function: Function, cube: Cube) -> Value:
+    """Appends the code at the cube's builder. Gives whether it ran to its end: see `checks`."""
+    return _Jam(function, cube).run()
+
+
+@functools.cache
+def _fields(axes: int) -> int:
+    return sum((1 << _FIELD) - 1 << n * _FIELD for n in range(axes.bit_length()) if axes >> n & 1)
+
+
+@functools.lru_cache(1024)
+def _distinct(units: Units, axes: int) -> Units:
+    """One unit for each combination of these axes, with 0 in its other fields."""
+    return tuple(dict.fromkeys(unit & _fields(axes) for unit in units))
+
+
+class _Jam:
+    def __init__(self, function: Function, cube: Cube) -> None:
+        self.function, self.cube, self.b = function, cube, cube.b
+        self.dependence = dependence = Dependence(function)
+        self.offsets = [axis.offsets for axis in cube.schedule.axes]
+        self.values: dict[tuple[Value, int], Value] = {}
+        self.passing: Value = TRUE  # no {redo} check has failed in this thread
+        self.combined = atomics.combinable(function, dependence, cube.schedule.wide_axes)
+        self.counters = atomics.counters(function, dependence, cube.target)
+        meet = any(op.name == "barrier" and not is_commit(op) for op in function.walk())
+        # The threads that must agree on whether to go on. Most schedules need no barrier for that.
+        bits = cube.lane_bits | sum(cube.thread_bits) * bool(self.combined or self.counters or meet)
+        in_plane = min(cube.groups.plane, cube.schedule.threads) - 1
+        self.agreeing = cube.schedule.threads - 1 if bits > in_plane else bits and in_plane
+        self.indexes = _Indexes(cube)
+
+    def run(self) -> Value:
+        choices = itertools.product(*(range(len(offsets)) for offsets in self.offsets[::-1]))
+        units = tuple(sum(x << n * _FIELD for n, x in enumerate(unit[::-1])) for unit in choices)
+        return self._top(self.function.body.ops, units)
+
+    def _top(self, ops: Sequence[Op], units: Units) -> Value:
+        commit = next((n for n, op in enumerate(ops) if is_commit(op)), len(ops))
+        self._ops(ops[:commit], units)
+        if commit == len(ops):
+            return TRUE
+        passed, self.passing = self.passing, TRUE
+        if passed is not TRUE:
+            passed = self.cube.groups.all(passed, self.agreeing)
+        return self.b.if_(passed, lambda: [self._top(ops[commit + 1 :], units)], lambda: [FALSE])[0]
+
+    def get(self, value: Value, unit: int) -> Value:
+        if not value.id:
+            return value
+        return self.b.known(self.values[value, unit & _fields(self.dependence.axes(value))])
+
+    def _each(self, values: Sequence[Value], units: Units) -> list[tuple[int, int]]:
+        """Which value, and for which unit, each copy of these values is."""
+        axes = self.dependence.axes
+        return [(n, unit) for n, x in enumerate(values) for unit in _distinct(units, axes(x))]
+
+    def _ops(self, ops: Sequence[Op], units: Units) -> None:
+        for op in ops:
+            self.b.location = op.location or self.b.location
+            copies = _distinct(units, self.dependence.of_op(op) & AXES)
+            if op.regions:
+                fields = _fields(self.dependence.of_op(op) & AXES)
+                for key in copies:
+                    self._structure(op, tuple(unit for unit in units if unit & fields == key))
+            elif "over" in op.attrs:
+                self._join(op, units)
+            elif op in self.combined:
+                self._combine(op, units)
+            elif op in self.counters:
+                index, masks = self.get(op.args[0], 0), [self.get(op.args[1], x) for x in copies]
+                tickets = atomics.take_tickets(self.cube.groups, op, index, masks)
+                self.values.update(zip(((op.result, x) for x in copies), tickets, strict=True))
+            else:
+                self._copy(op, copies)
+
+    def _copy(self, op: Op, units: Units) -> None:
+        b, copies = self.b, []
+        for unit in units:
+            args = self.indexes.normalised(op, [self.get(arg, unit) for arg in op.args])
+            copies.append((unit, args))
+        if op.name == "store":  # neighbours must be next to one another, to become one wide store
+            lines = defaultdict(list)
+            for unit, args in copies:
+                lines[self.indexes.affine.of(args[0]).terms].append((unit, args))
+            copies = [copy for line in lines.values() for copy in line]
+        results: Sequence[Value]
+        for unit, args in copies:
+            if op.name == "position":
+                axis = op.attrs["axis"]
+                offset = self.offsets[axis][unit >> axis * _FIELD & (1 << _FIELD) - 1]
+                results = [self.cube.position(op.attrs["kind"], axis, offset)]
+            elif op.attrs.get("redo"):
+                self.passing, results = b.op("and", self.passing, args[0]), []
+            elif op.name in ("load", "store") and len(op.moved) == 1:
+                results = _plain_access(self.cube, op, args)
+            else:
+                results = self.indexes.shared_division(op, args) or b.copy(op, args)
+            for old, new in zip(op.results, results, strict=True):
+                self.values[old, unit] = new
+
+    def _structure(self, op: Op, units: Units) -> None:
+        """The units agree on the branch or loop. It carries `passing` as a last value."""
+        b, decider, before = self.b, self.get(op.args[0], units[0]), self.passing
+        results = self._each(op.results, units)
+
+        def run(region: Region, passing: Value) -> list[Value]:
+            self.passing = passing
+            self._ops(region.ops, units)
+            yields = region.yields[op.name == "loop" :]
+            return [*(self.get(yields[n], unit) for n, unit in results), self.passing]
+
+        def trip(number: Value, carried: list[Value]) -> list[Value]:
+            (body,), axes = op.regions, self.dependence.axes
+            self.values[body.params[0], 0] = number
+            for (n, unit), value in zip(results, carried, strict=False):
+                self.values[body.params[n + 1], unit & _fields(axes(body.params[n + 1]))] = value
+            later, go_on = (
+                run(body, carried[-1] if checks else before),
+                self.get(body.yields[0], units[0]),
+            )
+            if op.args[0] is UNBOUNDED:  # it must not run for ever on what a failed check left
+                go_on = b.op("and", go_on, self.passing)
+            return [go_on, *later[: len(carried)]]
+
+        checks = any(inner.attrs.get("redo") for inner in op.walk())
+        attrs = {key: op.attrs[key] for key in ("units", "rare") if key in op.attrs}
+        if op.name == "if":
+            arms = (lambda arm=arm: run(arm, before)[: len(results) + checks] for arm in op.regions)
+            found = b.if_(decider, *arms, **attrs)
+        else:
+            initial = [self.get(op.args[n + 1], unit) for n, unit in results]
+            found = b.loop(decider, initial + [before] * checks, trip, **attrs)
+        self.passing = found[-1] if checks else before
+        for (n, unit), value in zip(results, found, strict=False):
+            self.values[op.results[n], unit] = value
+
+    def _over_cube(self, kind: str, values: Sequence[Value]) -> Value:
+        own = functools.reduce(functools.partial(self.b.op, kind), values)
+        groups, bits = self.cube.groups, self.cube.schedule.threads - 1
+        if own.type is BOOL:  # whether any
+            return self.b.op("not", groups.all(self.b.op("not", own), bits))
+        return groups.join([kind], [own], bits)[0]
+
+    def _join(self, op: Op, units: Units) -> None:
+        if op.attrs["over"] == "cube":
+            values = [self.get(op.args[0], unit) for _, unit in self._each(op.args, units)]
+            self.values[op.result, 0] = self._over_cube(op.attrs["kind"], values)
+            return
+        each = self._each(op.results, units)
+        kinds = [op.attrs["kinds"][n] for n, _ in each]
+        values = [self.get(op.args[n], unit) for n, unit in each]
+        joined = self.cube.groups.join(kinds, values, self.cube.lane_bits)
+        self.values.update(zip(((op.results[n], unit) for n, unit in each), joined, strict=True))
+
+    def _combine(self, op: Op, units: Units) -> None:
+        """One atomic for each item, from the first of the threads whose units share it."""
+        b, cube, kind, shared = self.b, self.cube, op.attrs["kind"], self.combined[op]
+        totals: dict[int, Value] = {}
+        for unit in units:
+            mask, term = (self.get(arg, unit) for arg in op.args[1:])
+            term = b.op("select", mask, term, identity(kind, term.type))
+            item = unit & ~_fields(shared)
+            totals[item] = b.op(kind, totals[item], term) if item in totals else term
+        bits = sum(bits for n, bits in enumerate(cube.thread_bits) if shared >> n & 1)
+        joined = cube.groups.join([kind] * len(totals), [*totals.values()], bits)
+        first = b.op("eq", b.op("and", cube.thread, bits), 0)
+        for unit, total in zip(totals, joined, strict=True):
+            atomics.hand_in(b, op, self.get(op.args[0], unit), total, first)
+
+
+def _plain_access(cube: Cube, op: Op, args: list[Value]) -> list[Value]:
+    """Without the marks that were for the scheduler."""
+    if op.name == "load":
+        return [cube.b.load(op.buffer, op.result.type, *args)]
+    if args[1] is not FALSE:
+        cube.b.store(op.buffer, args[0], args[2], args[1])
+    return []
+
+
+class _Indexes:
+    """Gives equal indexes one spelling, so that the builder shares what is made from them."""
+
+    def __init__(self, cube: Cube) -> None:
+        self.b, self.affine, self.params = cube.b, Affine(32), cube.last_param
+        self.firsts = atoms = set(cube.firsts)
+        self.polynomials = {bits: Polynomials(bits, True, atoms) for bits in (32, 64)}
+        self.sums = {bits: Polynomials(bits, False, atoms) for bits in (32, 64)}
+
+    def normalised(self, op: Op, args: list[Value]) -> list[Value]:
+        if "buffer" in op.attrs and args[0].id:
+            dtype = i32 if op.buffer.small else args[0].type
+            args[0] = spell(self.b, self.polynomials[dtype.bits].of(args[0]), dtype, self.params)
+        elif (
+            op.name == "cast"
+            and op.result.type in (i32, u32)
+            and args[0].type is i64
+            and args[0].id
+        ):
+            if not self.sums[64].of(args[0]).keys() <= {(), *((x,) for x in self.firsts)}:
+                args[0] = spell(self.b, self.polynomials[32].of(args[0]), i32, self.params)
+        elif op.name in _COMPARES_INDEXES and args[0].type in (i32, i64):
+            sums = self.sums[args[0].type.bits]
+            args = [spell(self.b, sums.of(x), x.type) if x.id else x for x in args]
+            if op.name in ("lt", "le"):
+                # If 4 divides `t` and `n`, then `t + 3 < n` is `t < n`.
+                moving = op.name == "le"
+                args[moving] = self._rounded_down(
+                    args[moving], self.affine.multiple(args[not moving])
+                )
+        return args
+
+    def _rounded_down(self, value: Value, multiple: int) -> Value:
+        form = self.affine.of(value)
+        spare = form.constant % math.gcd(self.affine.multiple_of(form.terms), multiple)
+        return self.b.op("sub", value, spare)
+
+    def shared_division(self, op: Op, args: list[Value]) -> list[Value] | None:
+        """`(4 * t + 1) // 8` is `4 * t // 8`, which neighbours then share."""
+        if op.name not in ("floordiv", "mod", "shr", "and") or op.result.type.kind not in "iu":
+            return None
+        b, (value, by) = self.b, args
+        if (number := integer(by)) is None or number <= 0 or value.type.bits < 32:
+            return None
+        divisor = {"shr": 1 << number % value.type.bits, "and": number + 1}.get(op.name, number)
+        if op.name == "and" and divisor & number:
+            return None
+        if (start := self._rounded_down(value, divisor)) is value:
+            return None
+        shared, spare = (
+            b.op(op.name, start, by),
+            self.affine.of(value).constant - self.affine.of(start).constant,
+        )
+        return [b.op("add", shared, spare) if op.name in ("mod", "and") else shared]

@@ -1,0 +1,118 @@
+"""A kernel as a loop nest: a box of units, and the code of one of them in normal form."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+from cubepy.analysis.dependence import Dependence
+from cubepy.ir.expressions import Expression
+from cubepy.ir.facts import Argument, Slot
+from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.schedules import Size
+from cubepy.ir.types import i32, i64
+from cubepy.schedule.borders import Borders, expose_clamps
+from cubepy.schedule.domain import Domain, find_domain, split_axes
+from cubepy.schedule.normal_form import diagonal_guard, normalise
+from cubepy.schedule.speculation import speculate_loads
+from cubepy.transforms.clipped_loops import unclip_loops
+from cubepy.transforms.counted_loops import count_loops
+from cubepy.transforms.dead_code import remove_dead_code
+from cubepy.transforms.positions import used_axes
+from cubepy.transforms.refine import refine
+from cubepy.transforms.versioning import Forecast, Guess
+
+Assumed = tuple[tuple[Slot, Size], ...]
+
+
+class Version:
+    """A unit's code, for the cubes that pass `forecast`'s test."""
+
+    def __init__(self, function: Function, forecast: Forecast) -> None:
+        self.forecast, self.guarded = forecast, forecast.cleaned(function)
+        # The axes along which the cubes at either end fail the test.
+        self.borders = Dependence(function).axes(*forecast.guesses) if forecast.guesses else 0
+        self.guard = diagonal_guard(self.guarded)
+        self.function = normalise(self.guarded)
+
+
+class Nest:
+    def __init__(
+        self, units: Function, domain: Domain, inside: Function, arguments: tuple[Argument, ...]
+    ) -> None:
+        """`units` is the kernel as `independent_units` gives it, and `inside` less its guards."""
+        self.units, self.domain, self.arguments = units, domain, arguments
+        self._inside = inside
+        self._counted = count_loops(unclip_loops(inside)) if _has_loops(inside) else inside
+
+    @classmethod
+    def of(cls, units: Function, assumed: Assumed, arguments: tuple[Argument, ...]) -> Nest:
+        known = dict(assumed)
+        if known:
+            units = refine(_Specialiser(units, known).run())
+        dtype, axes = i32 if units.grid.small else i64, range(used_axes(units.grid)[-1] + 1)
+        extents = [_as_known(Slot("extent", dtype, axis=axis), known) for axis in axes]
+        return cls(units, *find_domain(units, extents), arguments)
+
+    def split(self) -> Nest | None:
+        """The same, with an axis for each part of the positions that the kernel takes apart."""
+        found = split_axes(self.domain, self._inside)
+        return found and Nest(self.units, found[0], refine(found[1]), self.arguments)
+
+    @functools.cached_property
+    def masked(self) -> Version:
+        """For any cube: only checks are tested ahead."""
+        function = speculate_loads(self._counted, self.arguments)
+        return Version(function, self._forecast(function))
+
+    @functools.cached_property
+    def interior(self) -> Version:
+        """For cubes away from the borders, in which guards pass and clamps do nothing."""
+        function = expose_clamps(self._counted)
+        borders = Borders(function)
+        if not any(
+            borders.guess(op) is not None for op in function.walk() if op.name in ("if", "select")
+        ):
+            return self.masked
+        forecast = self._forecast(function, guess=borders.guess)
+        return Version(function, forecast) if forecast.guesses else self.masked
+
+    def _forecast(self, function: Function, guess: Guess = lambda op: None) -> Forecast:
+        axes = range(len(self.domain.axes))
+        return Forecast(function.grid, function.body.ops, axes, guess, even_loops=True)
+
+
+def _has_loops(function: Function) -> bool:
+    return any(op.name == "loop" for op in function.walk())
+
+
+def _as_known(slot: Slot, known: dict[Slot, Size]) -> Expression:
+    if (size := known.get(slot.number)) is None:
+        return slot
+    if size.least == size.most:
+        return size.least
+    return slot._replace(multiple=max(slot.multiple, size.multiple))
+
+
+class _Specialiser(Rewriter):
+    """Compiles for what is known of a launch's number: its value, a factor, or its range."""
+
+    def __init__(self, function: Function, known: dict[Slot, Size]) -> None:
+        super().__init__(function)
+        self.known = known
+
+    def run(self) -> Function:
+        return remove_dead_code(super().run())
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name != "param" or op.attrs["slot"].number not in self.known:
+            return self.copy(op)
+        b, slot, dtype = self.b, op.attrs["slot"], op.result.type
+        found = _as_known(slot, self.known)
+        if not isinstance(found, Slot):
+            return [const(dtype, found)]
+        if slot.kind != "scalar":
+            return [b.param(found)]
+        # It changes nothing, but shows the range.
+        return [b.cast(b.op("max", b.cast(b.param(found), i32), 0), dtype)]

@@ -1,0 +1,184 @@
+"""What a nest allows: which of its loops can be spread or staged, and which atomics aggregated."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cubepy.analysis.dependence import AXES, Dependence
+from cubepy.analysis.uses import count_uses
+from cubepy.ir.nodes import UNBOUNDED, Op
+from cubepy.ir.notes import Declined
+from cubepy.ir.schedules import Factors, Sizes, Staging
+from cubepy.ir.target import Target
+from cubepy.schedule import atomics
+from cubepy.schedule.nest import Nest
+from cubepy.schedule.normal_form import continues
+from cubepy.schedule.segments import counter_of
+from cubepy.schedule.speculation import has_span
+from cubepy.schedule.spread import check_lanes_keep_apart, check_order_is_free
+from cubepy.schedule.stage import cut_loop, for_segments, held_as
+from cubepy.schedule.table import Loop, Table, Work
+
+Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost
+
+
+class Staged(NamedTuple):
+    """A loop's work, once it is cut into producers and a consumer."""
+
+    producers: dict[tuple[int, bool], tuple[Work, Counter[int]]]  # with its values, by their sizes
+    consumer: Work
+    stores: bool
+
+
+class Options:
+    def __init__(self, nest: Nest, sizes: Sizes, target: Target) -> None:
+        self.nest, self.sizes, self.target = nest, sizes, target
+        self.masked = self.interior = Table(nest.masked.function, nest.domain, sizes)
+        self.borders = sum(1 << n for n, axis in enumerate(nest.domain.axes) if axis.low != 0)
+        self.obstacles: list[Declined] = []  # why loops cannot be spread
+        tables = [self.masked]
+        if nest.interior is not nest.masked:
+            self.interior = Table(nest.interior.function, nest.domain, sizes)
+            self.borders |= nest.interior.borders
+            tables.append(self.interior)
+        self.combined: dict[Op, int] = {}
+        self.counters: list[Op] = []
+        self.tabulable: list[Op] = []
+        self.waited_for: list[Op] = []
+        for table in tables:
+            function, dependence = table.function, table.dependence
+            own = [op for op in function.walk() if op.name == "atomic"]
+            self.atomics = len(own)
+            if own:
+                every = (1 << len(nest.domain.axes)) - 1
+                self.combined |= atomics.combinable(function, dependence, every)
+                self.counters += atomics.counters(function, dependence, target)
+                self.tabulable += atomics.tabulable(function, dependence, target)
+                self.waited_for += [op for op in own if count_uses(function)[op.result]]
+        self.tables = len({op.buffer for op in self.tabulable})
+        self.has_local_memory = any(table.function.buffers_in("local") for table in tables)
+        self._staged: dict[tuple[int, int, bool, frozenset[tuple[int, bool]]], Staged] = {}
+
+    def fits(self, axis: int, covered: int) -> bool:
+        """Whether cubes that cover so many units are sure to end where the domain does."""
+        return self.masked.edge_multiples[axis] % covered == 0
+
+    @functools.cached_property
+    def windows(self) -> int:
+        """The axes along which one unit's item is also its neighbour's."""
+        found, accesses = 0, list(self.masked.body.all_accesses())
+        most = max((times for _, times in accesses), default=0)
+        for access in (access for access, times in accesses if times == most or times > 1):
+            steps = [abs(stride) for stride in access.strides.values()]
+            for variable, stride in access.strides.items() if has_span(access.op) else ():
+                found |= variable * bool(access.halo[variable] or steps.count(abs(stride)) > 1)
+        return found & AXES
+
+    def sliding(self, axes: Sequence[Factors]) -> int:
+        """Those of them along which an edge could part a thread's units."""
+        return self.windows & sum(
+            1 << n
+            for n, axis in enumerate(axes)
+            if axis.units > 1 and not self.fits(n, axis.covers)
+            if axis.repeats > 1 or math.gcd(self.masked.edge_multiples[n], 16) % axis.width
+        )
+
+    def spreads(self) -> list[tuple[Chain, ...]]:
+        """The ways to spread: over the outermost loops that allow it, and over the innermost."""
+        found = []
+        for outermost in (True, False) if not self.has_local_memory else ():
+            chains = list(self._chains(self.masked.body, outermost))
+            # A loop that stores may be what makes the lanes meet. Without it the rest may do.
+            for kept in (chains, [x for x in chains if not _writes(x[0].op)]):
+                try:
+                    check_lanes_keep_apart(self.masked.function, [[x.op for x in c] for c in kept])
+                except Declined as declined:
+                    self.obstacles.append(declined)
+                else:
+                    found += [tuple(kept)] if kept and tuple(kept) not in found else []
+                    break
+        return found
+
+    def _chains(self, work: Work, outermost: bool) -> Iterator[Chain]:
+        for loop in (loop for loop in work.loops if loop.together):
+            inner = list(self._chains(loop.body, outermost))
+            chain = [loop]
+            while len(chain) < 3 and (below := chain[-1].body.loops):
+                if not continues(below[0].op, chain[-1].op) or not below[0].together:
+                    break
+                chain.append(below[0])
+            try:
+                if inner and not outermost and len(chain) == 1:
+                    raise Declined("")
+                check_order_is_free(self.masked.function, loop.op)
+                for other in chain[1:]:
+                    check_order_is_free(self.masked.function, other.op)
+            except Declined as declined:
+                self.obstacles += [declined] * bool(declined.reason)
+                yield from inner
+            else:
+                yield tuple(chain)
+
+    @functools.cached_property
+    def stageable(self) -> list[Loop]:
+        return [
+            loop
+            for loop in self.masked.loops.values()
+            if loop.together and loop.op.args[0] is not UNBOUNDED
+            if any(loop.bit in access.strides for access in loop.body.accesses)
+        ]
+
+    def groups(self, loop: Loop, staging: Staging) -> list[tuple[int, bool]]:
+        """The panels that the loop could have: their axes, and whether they hold stores."""
+        if staging.segments:
+            walks = loop.op.attrs.get("segments") and counter_of(loop.op)
+            return [*self.cut(loop, staging, frozenset([(0, False)])).producers] if walks else []
+        every = {(axes, False) for axes in range(1 << len(self.nest.domain.axes))}
+        return [*self.cut(loop, staging, frozenset([*every, (AXES, True)])).producers]
+
+    def staged(self, staging: Staging, loop: Loop) -> Staged | None:
+        groups = frozenset((x.axes, x.stores) for x in staging.panels if x.loop == loop.number)
+        return self.cut(loop, staging, groups) if groups else None
+
+    def cut(self, loop: Loop, staging: Staging, groups: frozenset[tuple[int, bool]]) -> Staged:
+        if (key := (loop.number, staging.level, staging.segments, groups)) not in self._staged:
+            table = self.masked
+            dependence = for_segments(table.function) if staging.segments else table.dependence
+            self._staged[key] = self._cut(loop, staging.level, groups, dependence)
+        return self._staged[key]
+
+    def _cut(
+        self, loop: Loop, level: int, groups: frozenset[tuple[int, bool]], dependence: Dependence
+    ) -> Staged:
+        table, loads = self.masked, {axes for axes, stores in groups if not stores}
+        cut = cut_loop(table.function, loop.op, dependence, level, loads, len(loads) < len(groups))
+        producers = {}
+        for axes, values in cut.operands.items():
+            sizes = Counter(held_as(value.type, self.target).itemsize for value in values)
+            producers[axes, False] = table.work(cut.producer(axes), loop), sizes
+        if cut.stores:
+            sizes = Counter(held_as(op.args[2].type, self.target).itemsize for op in cut.stores)
+            producers[(1 << len(table.extents)) - 1, True] = table.work(cut.stores, loop), sizes
+        consumer = [op for op in cut.consumer if op not in cut.stores and op.name != "loop"]
+        work = table.work([op for op in consumer if not op.regions or not _holds_loop(op)], loop)
+        work.loops = loop.body.loops
+        return Staged(producers, work, bool(cut.stores))
+
+
+def subsets(groups: list[tuple[int, bool]]) -> Iterator[frozenset[tuple[int, bool]]]:
+    """All of them, and all but one or two."""
+    for size in range(len(groups), max(len(groups) - 3, 0), -1):
+        yield from map(frozenset, itertools.combinations(groups, size))
+
+
+def _writes(op: Op) -> bool:
+    return any(inner.name in ("store", "atomic") for inner in op.walk())
+
+
+def _holds_loop(op: Op) -> bool:
+    return any(inner.name == "loop" for inner in op.walk())

@@ -1,0 +1,111 @@
+"""What one entry of the access table costs under a schedule, from where its items lie."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, cast
+
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.schedules import Factors
+from cubepy.schedule.table import Access
+
+SECTOR, LINE, PLANE = 32, 128, 32  # bytes that caches move and look up; threads that access as one
+
+Walk = tuple[float, float]  # a step in bytes, and how many places it visits
+
+
+class Footprint(NamedTuple):
+    segments: float
+    length: float  # of each, in bytes
+
+    def pieces(self, size: int, aligned: int) -> float:
+        """Of `size` bytes, that it touches, if segments start at multiples of `aligned`."""
+        return self.segments * max((self.length + size - min(aligned, size)) / size, 1)
+
+
+def footprint(walks: Iterable[Walk], length: float, gap: float = SECTOR) -> Footprint:
+    """Places that are at most `gap` apart count as one segment."""
+    segments = 1.0
+    for step, count in sorted(walks):
+        if step <= length or step <= gap:
+            length += step * (count - 1)
+        else:
+            segments *= count
+    return Footprint(segments, length)
+
+
+def reached(access: Access, counts: Mapping[int, float]) -> Footprint:
+    """The items that so many values of each variable touch."""
+    key = tuple([counts.get(variable, 1) for variable in access.strides])
+    if (found := access.memo.get(key)) is None:
+        found = access.memo[key] = _reached(access, key)
+    return cast(Footprint, found)
+
+
+def _reached(access: Access, counts: tuple[float, ...]) -> Footprint:
+    size, halo = access.size, access.halo
+    pairs = zip(access.strides.items(), counts, strict=True)
+    walks = [(abs(stride) * size, count, halo[v]) for (v, stride), count in pairs]
+    found = footprint([(step, n + more) for step, n, more in walks], size * (1 + halo[0]))
+    if len(access.offsets) > 1:  # accesses that lie far apart share nothing
+        one = footprint([walk[:2] for walk in walks], size)
+        apart = Footprint(one.segments * len(access.offsets), one.length)
+        return min(found, apart, key=lambda x: x.pieces(SECTOR, size))
+    return found
+
+
+class Requests(NamedTuple):
+    """What a thread issues for one block of its units and trips."""
+
+    instructions: float
+    items: float  # in each, on average
+    lines: float  # that a plane touches with each
+    sectors: float
+
+
+def requests(
+    access: Access, factors: Mapping[int, Factors], plane: Iterable[tuple[int, int]], widest: int
+) -> Requests:
+    """`plane` has the threads of one plane along each variable. `widest` is what masks allow."""
+    own = tuple((v, factors[v]) for v in access.strides if v in factors)
+    key = own, tuple(plane), widest
+    if key not in access.memo:
+        access.memo[key] = _requests(access, dict(own), key[1], widest)
+    return cast(Requests, access.memo[key])
+
+
+def _requests(
+    access: Access, factors: dict[int, Factors], plane: tuple[tuple[int, int], ...], widest: int
+) -> Requests:
+    size, width = access.size, min(max(WIDE_ACCESS // access.size, 1), access.multiple, widest)
+    for variable, step in access.exact.items():
+        run = factors[variable].width if variable in factors else 1
+        width = min(width, step * run & -(step * run))
+        if access.masked & variable:
+            width = 1
+    places, apart = set(access.offsets), 1
+    for variable, factor in factors.items():
+        stride = access.strides[variable]
+        if factor.units == 1:
+            continue
+        if abs(stride) > 1e9 or (len(access.offsets) == 1 and abs(stride) > 256):
+            apart *= factor.units
+        elif variable in access.exact:
+            step = access.exact[variable]
+            places = {(far, near + step * n) for far, near in places for n in factor.offsets}
+        else:
+            places = {(far + int(stride * n), near) for far, near in places for n in factor.offsets}
+    if width == 1:
+        instructions = len({far + near for far, near in places})
+    else:
+        chunks = Counter((far, near // width) for far, near in places)
+        instructions = sum(count.bit_count() for count in chunks.values())
+    items = min(len(places) / instructions, width)
+    walks = [
+        (abs(access.strides[v]) * factors[v].width * size, n) for v, n in plane if v in factors
+    ]
+    aligned = LINE if access.multiple * size >= WIDE_ACCESS and not access.halo[0] else size
+    lines = footprint(walks, items * size, LINE).pieces(LINE, aligned)
+    sectors = footprint(walks, items * size).pieces(SECTOR, aligned)
+    return Requests(instructions * apart, items, min(lines, PLANE), min(sectors, PLANE))
