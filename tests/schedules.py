@@ -7,7 +7,7 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import AS_WRITTEN, Choice
 from cubepy.schedule.model import Estimate, estimate
 from cubepy.schedule.scheduler import Scheduler
-from cubepy.schedule.search import finished
+from cubepy.schedule.search import Candidate, finished
 
 _SLOW = Estimate(1.0, "")  # so slow that the scheduler would compile for the sizes
 
@@ -28,6 +28,11 @@ def forcing(pick):
     with mock.patch.object(Scheduler, "choose", choose):
         with mock.patch("cubepy.cache._is_on", lambda: False):
             yield forced
+
+
+def the_models_best(scheduler, sizes):
+    """What the search finds, even if the launch is too small to gain from it."""
+    return scheduler.ranked(sizes, Candidate(_SLOW, AS_WRITTEN))[0].schedule
 
 
 def at_random(rng, wanted=lambda schedule: True, most_threads=128):

@@ -1,8 +1,10 @@
 """Runs a case through cubepy, and judges the result."""
 
+import contextlib
 import functools
 import linecache
 import math
+import random
 import re
 import traceback
 import warnings
@@ -15,17 +17,14 @@ import numpy as np
 
 import cubepy
 from cubepy.codegen.targets import ptx_target
-from cubepy.compiler import pipeline
-from cubepy.launch import variants
+from cubepy.compiler.pipeline import Passes
 from cubepy.runtime.debug.client import rewriting_client
+from tests import schedules
 from tests.fuzz import edges, oracle, programs, promotions, shapes, tile_oracle, tiles
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate}
-_ANY_SIZE = dict.fromkeys(["FEWEST_UNITS", "FEWEST_ROWS", "FEWEST_COLUMNS"], 1)
-_ANY_SIZE |= {"FEWEST_TRIPS": 0, "UNITS_FOR_AN_ITEM": 0}
-_ONE_IN_TWO = {}, {"FEWEST_SHORT_ROWS": 1, "FEWEST_LONG_CUBES": 0}  # these replace other paths
 
 
 class Variant(NamedTuple):
@@ -143,6 +142,7 @@ class Judge:
     def __init__(self, family, case, counts=None):
         self.family, self.case = family, case
         self.counts = Counter() if counts is None else counts
+        self.forced = []  # the schedules of the last launch
         self._oracle = functools.cache(
             functools.partial((tile_oracle if case.tiled else oracle).run, case)
         )
@@ -174,21 +174,32 @@ class Judge:
             variant = variant._replace(checked=True)
             self.counts["launches that must fault"] += 1
         self.counts[f"{client.name} {variant}"] += 1
-        return compare(expected, faults, execute(self.case, client, variant))
+        with self._scheduling(client, variant):
+            return compare(expected, faults, execute(self.case, client, variant))
 
     def _against_plain(self, client, variant):
         plain = execute(self.case, client, Variant(optimize=False, checked=True))
         faults = set() if isinstance(plain, dict) else {plain}
         variant = Variant(optimize=True, checked=variant.checked or bool(faults))
         self.counts[f"{client.name} {variant}"] += 1
-        with (
-            mock.patch.object(pipeline, "optimize", wraps=pipeline.optimize) as optimize,
-            mock.patch.multiple(variants, **_ANY_SIZE, **_ONE_IN_TWO[len(self.case.source) % 2]),
-        ):
-            found = execute(self.case, client, variant)
-        notes = [note for call in optimize.call_args_list for note in call.args[2]]
+        with self._scheduling(client, variant):
+            failure = compare(plain, faults, execute(self.case, client, variant))
+        return failure and failure._replace(details=f"under {self.forced}\n{failure.details}")
+
+    @contextlib.contextmanager
+    def _scheduling(self, client, variant):
+        """Forces a schedule on a GPU's kernel, and counts the transforms that it gets.
+
+        The choice follows from the launch and not from the source, so it survives shrinking.
+        """
+        sizes = [array.shape for array in self.case.arrays.values()]
+        rng = random.Random(f"{self.case.count} {sizes} {client.name} {variant}")
+        pick = schedules.the_models_best if rng.random() < 0.1 else schedules.at_random(rng)
+        spy = mock.patch.object(Passes, "rewritten", autospec=True, side_effect=Passes.rewritten)
+        with schedules.forcing(pick) as self.forced, spy as rewritten:
+            yield
+        notes = [note for call in rewritten.call_args_list for note in call.args[2]]
         self.counts.update({f"{client.name} fired {n.rewrite}" for n in notes if n.fired})
-        return compare(plain, faults, found)
 
 
 def shrink(family, seed, client, variant, failure, most=200):

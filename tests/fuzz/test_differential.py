@@ -81,8 +81,7 @@ def test_rewrites_change_no_bit(client):
     if client.name.startswith("cpu"):
         assert fired >= {"fill the SIMD lanes", "move rows in blocks", "combine atomics"}
     else:
-        assert fired >= {"re-block", "stage rows", "spread rows", "combine atomics"}
-        assert fired >= {"fetch columns", "tally atomics"}
+        assert fired >= {"unroll and jam", "stage loops", "spread loops", "aggregate atomics"}
 
 
 # What no source can name, since passes make it; and what has no one right result.

@@ -40,5 +40,5 @@ def test_a_kernel_can_be_a_method(client):
 def test_one_method_calls_another_and_is_compiled_once(client, monkeypatch):
     scaler = Scaler(3)
     assert run(client, scaler.twice, ints(2))[0][0] == 19
-    monkeypatch.delattr(dispatch, "compile_kernel")
+    monkeypatch.delattr(dispatch, "Compilation")
     assert run(client, scaler.twice, ints(1))[0][0] == 10

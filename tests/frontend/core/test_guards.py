@@ -173,8 +173,8 @@ def test_an_attribute_of_a_comptime_argument():
 
 
 def test_only_a_change_of_value_compiles_again(monkeypatch):
-    compiled, plain = [], dispatch.compile_kernel
-    monkeypatch.setattr(dispatch, "compile_kernel", lambda r: compiled.append(r) or plain(r))
+    compiled, plain = [], dispatch.Compilation
+    monkeypatch.setattr(dispatch, "Compilation", lambda r: compiled.append(r) or plain(r))
     items = [0.0]
 
     @cube(launch=True)
