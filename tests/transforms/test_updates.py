@@ -433,3 +433,15 @@ def test_stores_that_are_guarded_or_agree_stay_legal(client):
 
     _, out = run(client, kernel, np.arange(4, dtype=np.int32), np.zeros(4, np.int32), dim=4)
     assert out.tolist() == [2, 4, 1, 6]
+
+
+def test_the_rewrites_for_a_gpu_take_the_atomics(gpu):
+    @cube(launch=True)
+    def kernel(x: Array[i32], total: Array[f32], counts: Array[i32]):
+        total[0] += x[ABSOLUTE_POS] * 0.5
+        counts[x[ABSOLUTE_POS]] += 1
+
+    x = RANDOM.integers(0, 9, 5000).astype(np.int32)
+    total, counts = np.zeros(1, np.float32), np.zeros(9, np.int32)
+    kernel.forall(len(x), client=gpu)(x, total, counts)
+    assert total[0] == x.sum() / 2 and np.array_equal(counts, np.bincount(x))
