@@ -12,6 +12,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, DType, i32, u32
 
 _BITS_AT_ONCE = 4  # a thread reads up to 16 other threads' values in one round
+_FEWEST_SHUFFLED = 3  # bits; with fewer it is quicker to read every value
 
 
 def share_memory(b: Builder) -> None:
@@ -53,6 +54,13 @@ class Groups:
         for bit in (bit for bit in each if bit < self.plane):
             joined = [self._butterfly(*pair, bit) for pair in zip(kinds, joined, strict=True)]
         far = [bit for bit in each if bit >= self.plane]
+        near = [bit for bit in each if bit < self.plane]
+        if _FEWEST_SHUFFLED <= len(far) <= len(near):
+            # Each lane of a plane takes another plane's value, and they shuffle again.
+            joined = self._exchange(joined, near, far)
+            for bit in near[: len(far)]:
+                joined = [self._butterfly(*pair, bit) for pair in zip(kinds, joined, strict=True)]
+            far = []
         for first in range(0, len(far), _BITS_AT_ONCE):
             joined = self._through_memory(kinds, joined, far[first : first + _BITS_AT_ONCE])
         return [b.cast(new, old.type) for new, old in zip(joined, values, strict=True)]
@@ -73,20 +81,35 @@ class Groups:
             pair = [b.op("select", first, *pair), b.op("select", first, *pair[::-1])]
         return b.op(kind, *pair)
 
+    def _publish(self, values: Sequence[Value]) -> list[Buffer]:
+        memories = [
+            self._memory.setdefault((n, x.type), shared_buffer("partials", x.type, self.threads))
+            for n, x in enumerate(values)
+        ]
+        share_memory(self.b)  # the last join may still be reading
+        for memory, value in zip(memories, values, strict=True):
+            self.b.store(memory, self.thread, value)
+        share_memory(self.b)
+        return memories
+
+    def _exchange(self, values: Sequence[Value], near: list[int], far: list[int]) -> list[Value]:
+        """The values of the thread whose `far` bits are this one's first `near` bits."""
+        b = self.b
+        place = b.op("and", self.thread, ~sum(far))
+        for own, other in zip(near, far, strict=False):
+            place = b.op("add", place, b.op("mul", b.op("and", self.thread, own), other // own))
+        return [
+            b.load(*pair, place)
+            for pair in zip(self._publish(values), (x.type for x in values), strict=True)
+        ]
+
     def _through_memory(
         self, kinds: Sequence[str], values: Sequence[Value], bits: Sequence[int]
     ) -> list[Value]:
         b, offsets = self.b, [0]
         for bit in bits:
             offsets += [offset + bit for offset in offsets]
-        memories = [
-            self._memory.setdefault((n, x.type), shared_buffer("partials", x.type, self.threads))
-            for n, x in enumerate(values)
-        ]
-        share_memory(b)  # the last join may still be reading
-        for memory, value in zip(memories, values, strict=True):
-            b.store(memory, self.thread, value)
-        share_memory(b)
+        memories = self._publish(values)
         places = [b.op("add", b.op("and", self.thread, ~sum(bits)), n) for n in offsets]
         return [
             functools.reduce(

@@ -13,7 +13,6 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 
 from cubepy.analysis.affine import Affine
@@ -54,6 +53,7 @@ class _Jam:
         self.function, self.cube, self.b = function, cube, cube.b
         self.dependence = dependence = Dependence(function)
         self.offsets = [axis.offsets for axis in cube.schedule.axes]
+        self.jammed = sum(1 << n for n, offsets in enumerate(self.offsets) if len(offsets) > 1)
         self.values: dict[tuple[Value, int], Value] = {}
         self.passing: Value = TRUE  # no {redo} check has failed in this thread
         self.combined = atomics.combinable(function, dependence, cube.schedule.wide_axes)
@@ -114,11 +114,9 @@ class _Jam:
         for unit in units:
             args = self.indexes.normalised(op, [self.get(arg, unit) for arg in op.args])
             copies.append((unit, args))
-        if op.name == "store":  # neighbours must be next to one another, to become one wide store
-            lines = defaultdict(list)
-            for unit, args in copies:
-                lines[self.indexes.affine.of(args[0]).terms].append((unit, args))
-            copies = [copy for line in lines.values() for copy in line]
+        depends = self.dependence.of_op(op)
+        is_own = "buffer" in op.attrs and op.buffer.space == "global" and not op.buffer.invariant
+        is_own = is_own and not op.attrs.get("cooperative") and not self.jammed & ~depends
         results: Sequence[Value]
         for unit, args in copies:
             if op.name == "position":
@@ -128,7 +126,7 @@ class _Jam:
             elif op.attrs.get("redo"):
                 self.passing, results = b.op("and", self.passing, args[0]), []
             elif op.name in ("load", "store") and len(op.moved) == 1:
-                results = _plain_access(self.cube, op, args)
+                results = _plain_access(self.cube, op, args, {"unit": unit} if is_own else {})
             else:
                 results = self.indexes.shared_division(op, args) or b.copy(op, args)
             for old, new in zip(op.results, results, strict=True):
@@ -204,12 +202,12 @@ class _Jam:
             atomics.hand_in(b, op, self.get(op.args[0], unit), total, first)
 
 
-def _plain_access(cube: Cube, op: Op, args: list[Value]) -> list[Value]:
-    """Without the marks that were for the scheduler."""
+def _plain_access(cube: Cube, op: Op, args: list[Value], marks: dict[str, int]) -> list[Value]:
+    """With `marks`, in place of those that were for the scheduler."""
     if op.name == "load":
-        return [cube.b.load(op.buffer, op.result.type, *args)]
+        return [cube.b.load(op.buffer, op.result.type, args[0], args[1], **marks)]
     if args[1] is not FALSE:
-        cube.b.store(op.buffer, args[0], args[2], args[1])
+        cube.b.emit("store", args, buffer=op.buffer, **marks)
     return []
 
 

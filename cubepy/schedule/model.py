@@ -34,11 +34,12 @@ class Costs:
     memory_share: float = 0.93  # of the nominal bandwidth
     segment: float = 12  # bytes that each contiguous piece of memory costs beyond its own
     second_pass: float = 0.5  # of the L2 cache, that can hold a row until a later loop
-    l2_bytes: float = 24  # for each multiprocessor and cycle
+    l2_bytes: float = 40  # for each multiprocessor and cycle
     l2_store: float = 1.0  # a sector that is stored, over one that is loaded
+    partial_store: float = 3.0  # and one that is stored to again
     refetch: float = 0.1  # of the sectors that a cube asks for again, those that L1 has lost
     line: float = 1.0  # cycles of L1 for each line that a plane touches
-    word: float = 0.5  # and for each word that a thread gets, if that is more
+    word: float = 1.0  # and for each word that a thread gets, if that is more
     shared_word: float = 0.5
     scattered_banks: float = 2.5  # cycles for a plane to read anywhere in shared memory
     issue: float = 0.27  # cycles for one instruction of a plane
@@ -65,7 +66,8 @@ class Costs:
     uneven: float = (
         0.3  # how much longer ragged rows take, each time that a plane has twice as many
     )
-    tail: float = 0.3  # of a cube's time, during which the device fills and drains
+    edge: float = 6  # instructions for each of a thread's units, in the version with masks
+    tail: float = 0.2  # of a cube's time, during which the device fills and drains
     few_cubes: float = (
         0.03  # what is lost with one cube on a multiprocessor, whose phases never overlap
     )
@@ -73,12 +75,12 @@ class Costs:
     serial: float = (
         2  # instructions of a unit that runs as written, over those of one in normal form
     )
-    slowest: float = 0.5  # of the slowest cube's time, that the launch waits for
+    slowest: float = 0.3  # of the slowest cube's time, that the launch waits for
     spill: float = 1.0  # the loss for each share of the registers past four fifths
     kept_registers: float = 1.0  # for each item of a row that stays between loops
     staged_registers: float = 1.0  # for each word of a panel that is on its way
-    skew: float = 50  # a ragged row that is so many times the usual length must be expected
-    gathered: float = 1.0  # of the lines and sectors that a gather could touch, those that it does
+    skew: float = 30  # a ragged row that is so many times the usual length must be expected
+    gathered: float = 0.5  # of the lines and sectors that a gather could touch, those that it does
     again: float = 0.15  # of a second pass that hits the L2 cache, what it costs as memory time
     code: float = 6e-5  # the share of time that each copied operation adds, for compiling and fetch
 
@@ -191,6 +193,7 @@ class _Walk:
         for axis in schedule.axes:
             self.copies += [n * axis.units for n in self.copies]
         self.planes = ceil_div(schedule.threads, PLANE)
+        self.issue += COSTS.edge * masked * sum(axis.units for axis in schedule.axes)
         whole = [plan.trips.units for plan in schedule.spread if plan.whole]
         kept = max(whole) * schedule.units * COSTS.kept_registers if len(whole) > 1 else 0
         self.latency = self._work(table.body, schedule.rounds, 1, kept) * schedule.rounds
@@ -289,7 +292,7 @@ class _Walk:
             lost = min(whole * SECTOR / 1e5, 1) if access.is_scattered else costs.refetch
             self.l2 += (own + (asked - own) * lost) * SECTOR
         else:
-            self.l2 += asked * SECTOR * costs.l2_store
+            self.l2 += (own * costs.l2_store + (asked - own) * costs.partial_store) * SECTOR
         at_once = self.covered | {v: f.covers for v, f in self.factors.items() if v > 255}
         everywhere = self.covered | {1 << n: units for n, units in enumerate(self.table.active)}
         total = min(reached(access, everywhere).pieces(SECTOR, SECTOR), whole) * SECTOR

@@ -49,8 +49,7 @@ class _Merger(Rewriter):
                 self.repeats[op] = earlier
                 continue
             for other_key, group in list(groups.items()):
-                member = next(iter(group.values()))
-                ends = offset in group if other_key == key else _must_keep_order(member, op)
+                ends = offset in group if other_key == key else _must_end(group, op)
                 if ends or len(groups) > _MOST_GROUPS:
                     self._split(groups.pop(other_key), order)
             if key:
@@ -93,6 +92,14 @@ class _Merger(Rewriter):
             results = self.b.emit(op.name, args, types, buffer=op.buffer, aligned=True)
             self.values.update(zip(loaded, results, strict=True))
         return [self.values[value] for value in op.results]
+
+
+def _must_end(group: _Group, other: Op) -> bool:
+    """Accesses marked as those of different {unit}s have no order to keep."""
+    if not _must_keep_order(next(iter(group.values())), other):
+        return False
+    unit = other.attrs.get("unit")
+    return unit is None or any(op.attrs.get("unit", unit) == unit for op in group.values())
 
 
 def _must_keep_order(access: Op, other: Op) -> bool:
