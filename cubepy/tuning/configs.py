@@ -19,9 +19,10 @@ from cubepy.launch.launchable import Launchable
 from cubepy.launch.launcher import Launcher
 from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.tile_kernel import TileLauncher
+from cubepy.tuning.schedules import BEST_FEW, RANK
 
 _CUBE_SETTINGS = ("count", "dim", "cluster_dim", "dynamic_shared", "shared_carveout")
-_OPTIONS = tuple(field.name for field in dataclasses.fields(Options) if field.name != "print_ir")
+_OPTIONS = ("optimize", "reassociate", "fast_math")
 
 
 class Size(NamedTuple):
@@ -62,7 +63,7 @@ class Config:
         self._attributes = {name: own[name] for name in _CUBE_SETTINGS[2:] if name in own}
         self._count, self._dim = own.get("grid", own.get("count")), own.get("dim")
         options = {name: own[name] for name in _OPTIONS if name in own}
-        self.options = dataclasses.replace(kernel._options, **options)
+        self.options = dataclasses.replace(kernel._options, **options, schedule=own.get(RANK, 0))
         self.kernel = kernel if self.options == kernel._options else _Variant(kernel, self.options)
 
     def __str__(self) -> str:
@@ -117,6 +118,12 @@ def describe(label: Mapping[str, Any]) -> str:
 def checked_configs(kernel: Kernel, configs: Any) -> tuple[list[Config], list[str]]:
     """The configs, and the parameters that they set."""
     name = kernel.__name__
+    if configs is None:
+        if kernel._is_tiled:
+            raise ArgumentTypeError(
+                f"the tile kernel {name} needs its configs: write @autotune(configs=[...])"
+            )
+        return [Config(kernel, config, ()) for config in BEST_FEW], []
     listed = list(configs) if isinstance(configs, Iterable) else [configs]
     if isinstance(configs, Mapping) or not all(isinstance(config, Mapping) for config in listed):
         raise ArgumentTypeError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, SupportsIndex
+from typing import Any, SupportsIndex, overload
 
 from cubepy.errors import ArgumentTypeError, LaunchError
 from cubepy.ir.notes import Explanation
@@ -89,7 +89,7 @@ class TunedKernel(TunedLauncher):
     def __init__(
         self,
         kernel: Kernel | TileKernel,
-        configs: Iterable[Mapping[str, Any]],
+        configs: Iterable[Mapping[str, Any]] | None,
         key: Key,
         file: str | None,
     ) -> None:
@@ -201,20 +201,31 @@ class TunedKernel(TunedLauncher):
         return f"<@autotune {self._tuner.kernel.__qualname__}: {len(self._tuner.configs)} configs>"
 
 
+@overload
+def autotune(configs: Kernel, /) -> TunedKernel: ...
+@overload
 def autotune(
-    configs: Iterable[Mapping[str, Any]],
+    configs: Iterable[Mapping[str, Any]] | None = None,
     key: Key = None,
     *,
     file: str | os.PathLike[str] | None = None,
-) -> Callable[[Kernel | TileKernel], TunedKernel]:
+) -> Callable[[Kernel | TileKernel], TunedKernel]: ...
+def autotune(
+    configs: Iterable[Mapping[str, Any]] | Kernel | None = None,
+    key: Key = None,
+    *,
+    file: str | os.PathLike[str] | None = None,
+) -> Callable[[Kernel | TileKernel], TunedKernel] | TunedKernel:
     """Above `@cube(launch=True)` or `@tile.kernel`: each launch uses the fastest of `configs`.
 
     A config is a dict of parameters' values and launch settings such as `dim`. The kernel is tuned
     again for each device, set of types and `key`: the names of parameters, or a function of them.
     By default the key is the sizes, rounded up to powers of two. Winners are kept in `file`.
+
+    With no configs, it times the few schedules that the optimiser expects to be the fastest.
     """
-    if callable(configs):
-        raise ArgumentTypeError("@autotune needs its configs: write @autotune(configs=[...])")
+    if isinstance(configs, Kernel) or callable(configs):  # `@autotune`, with no parentheses
+        return autotune(None, key, file=file)(configs)
 
     if not isinstance(file, str | os.PathLike | None):
         raise ArgumentTypeError(f"the file of @autotune must be a path, not {file!r}")

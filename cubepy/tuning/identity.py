@@ -39,10 +39,12 @@ def text_of(function: CubeFunction) -> str:
     return ast.unparse(node)
 
 
-def source_digest(kernel: CubeFunction, options: Options, guards: Guards, given: Any) -> str:
+def source_digest(
+    kernel: CubeFunction, options: Options, guards: Guards, given: Any, *schedule: str
+) -> str:
     """A digest of the kernel, the helpers and globals that it read, and the values `given`."""
     read = sorted({canonical(_described(value)) for value in [*guards.values(), *given]})
-    how = options.optimize, options.reassociate, options.fast_math
+    how = options.optimize, options.reassociate, options.fast_math, *schedule
     return hashlib.sha256(canonical([text_of(kernel), how, read]).encode()).hexdigest()[:16]
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from cubepy.codegen.literals import as_json, canonical
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
+from cubepy.ir import schedules
 from cubepy.kernel import Kernel
 from cubepy.launch import foreign
 from cubepy.launch.binding import binder
@@ -29,6 +30,7 @@ from cubepy.support.locks import new_lock
 from cubepy.tuning import identity
 from cubepy.tuning.configs import Config, Size, checked_configs, describe
 from cubepy.tuning.records import Record, Store, Subject, Trial
+from cubepy.tuning.schedules import Scheduled, schedule_of
 from cubepy.tuning.search import Candidate, failure, reason, search
 
 Key = str | Sequence[str] | Callable[..., Any] | None
@@ -77,6 +79,7 @@ class Tuner:
     def __init__(self, kernel: Kernel, configs: Any, key: Key, file: str | None) -> None:
         self.kernel, self.name, self._file = kernel, kernel.__name__, file
         self.configs, tuned = checked_configs(kernel, configs)
+        self._times_schedules = configs is None
         self._every = inspect.signature(kernel._function).parameters
         free = [p for p in self._every.values() if p.name not in tuned]
         untuned = f"{self.name}.__wrapped__ takes your own values"
@@ -90,7 +93,8 @@ class Tuner:
         self._leaves: list[tuple[str, bool, bool]] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tuner, (self.kernel, [c.given for c in self.configs], self._given_key, self._file)
+        configs = None if self._times_schedules else [config.given for config in self.configs]
+        return Tuner, (self.kernel, configs, self._given_key, self._file)
 
     def sets(self, setting: str) -> bool:
         return setting in self.configs[0].given and setting not in self._every
@@ -126,6 +130,8 @@ class Tuner:
                 facts.append(value if value.__class__ is int else comptime_key(value, name))
             elif value is None:
                 facts.append(name)
+            elif self._times_schedules and isinstance(value, int | np.integer):
+                facts.append(schedules.Size.of(int(value)))
         if not (placed or size.client or size.stream):
             facts.append(devices.client())
         try:
@@ -189,6 +195,8 @@ class Tuner:
         return key
 
     def _decide(self, subject: Subject, queue: Queue, call: _Call) -> Choice:
+        if self._times_schedules and (sizes := call.scheduled(self.configs[0]).key):
+            subject = subject._replace(key=subject.key | {"(sizes)": sizes})
         if (text := canonical(subject)) not in self._ranked:
             store = Store(self._file, subject, identity.text_of(self.kernel))
             record = next((r for r in store.find() if self._is_current(r, call)), None)
@@ -228,12 +236,14 @@ class Tuner:
     def _digest(self, config: Config, call: _Call) -> str:
         code = call.compiled(config).code
         functions = [v for v in [*call.arguments.values(), *config.given.values()] if callable(v)]
-        return identity.source_digest(self.kernel, config.options, code.guards, functions)
+        named = [repr(call.scheduled(config).schedule)] if self._times_schedules else []
+        return identity.source_digest(self.kernel, config.options, code.guards, functions, *named)
 
     def _is_current(self, record: Record, call: _Call) -> bool:
         """Whether the record covers today's configs and code, and its winner is still a config."""
         configs, labels = self._by_label(), [canonical(trial.config) for trial in record.trials]
-        if not (configs.keys() <= set(labels) and labels[0] in configs):
+        covers = self._times_schedules or configs.keys() <= set(labels)
+        if not (covers and labels[0] in configs):
             return False
         try:
             return self._digest(configs[labels[0]], call) == record.source
@@ -242,7 +252,13 @@ class Tuner:
 
     def _search(self, subject: Subject, queue: Queue, call: _Call) -> Record:
         with watching.preparing("tune", self.name, queue.client):
-            seconds, errors = search(self.name, queue, self.configs, call.compiled)
+            configs = self.configs
+            if self._times_schedules:  # there may be fewer schedules than ranks
+                distinct: dict[schedules.Schedule, Config] = {}
+                for config in configs:
+                    distinct.setdefault(call.scheduled(config).schedule, config)
+                configs = [*distinct.values()]
+            seconds, errors = search(self.name, queue, configs, call.compiled)
         trials = [Trial(config.label, float(f"{time:.4g}")) for config, time in seconds.items()]
         trials += [Trial(config.label, None, reason(error)) for config, error in errors.items()]
         return Record(subject, self._digest(next(iter(seconds)), call), tuple(trials))
@@ -262,6 +278,12 @@ class _Call:
     def __init__(self, size: Size, arguments: dict[str, Any], tensors: dict[str, Any]) -> None:
         self.size, self.arguments, self._tensors = size, arguments, tensors
         self._compiled: dict[Config, Candidate | CubeError] = {}
+        self._scheduled: dict[Config, Scheduled] = {}
+
+    def scheduled(self, config: Config) -> Scheduled:
+        if config not in self._scheduled:
+            self._scheduled[config] = schedule_of(*self._launch(config))
+        return self._scheduled[config]
 
     def compiled(self, config: Config) -> Candidate:
         if config not in self._compiled:
@@ -274,6 +296,11 @@ class _Call:
         return found
 
     def _compile(self, config: Config) -> Candidate:
+        launcher, leaves = self._launch(config)
+        dispatcher = cast(Dispatcher, launcher._dispatcher)
+        return Candidate(launcher, leaves, dispatcher.prepare(launcher, leaves))
+
+    def _launch(self, config: Config) -> tuple[Launcher, list[Any]]:
         launcher, values = config.launch_of(self.size, self.arguments)
         dispatcher = cast(Dispatcher, launcher._dispatcher)
         pairs = zip(dispatcher.leaves, dispatcher.flatten(values), strict=True)
@@ -284,7 +311,7 @@ class _Call:
                     f"a config sets `{leaf.name}`, so it must be a cubepy tensor, "
                     f"not {type(value).__name__}"
                 )
-        return Candidate(launcher, leaves, dispatcher.prepare(launcher, leaves))
+        return launcher, leaves
 
 
 def _foreign_form(x: Any) -> Any:

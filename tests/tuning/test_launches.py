@@ -284,7 +284,7 @@ def test_progress_shows_on_a_terminal(client, monkeypatch):
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda: autotune(step), "needs its configs"),
+        (lambda: autotune(print), "goes above @cube"),
         (lambda: autotune(DIMS)(lambda x: x), "goes above @cube"),
         (lambda: autotune([])(step), "are empty"),
         (lambda: autotune({"dim": [32, 64]})(step), "list of dicts"),
