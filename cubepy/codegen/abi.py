@@ -110,6 +110,8 @@ def plan_launch(
 ) -> LaunchPlan:
     """`declared` are slots that have a place whether or not the kernel reads them."""
     used = [op.attrs["slot"] for op in function.walk() if op.name == "param"]
+    maps = tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs))
+    used += [slot for described in maps if described.view for slot in described.view.slots]
     slots = sorted(
         {*used, *declared},
         key=lambda s: (
@@ -150,7 +152,7 @@ def plan_launch(
         target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
         _needs(function),
         _dynamic_bytes(function, target),
-        tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs)),
+        maps,
         number=reports.number,
     )
 

@@ -12,12 +12,21 @@ from cubepy.ir.expressions import Term
 from cubepy.ir.facts import Grid, Slot
 from cubepy.ir.notes import Note
 from cubepy.ir.reports import Fault, Field, Print
-from cubepy.ir.schedules import Choice, Factors, Panel, Schedule, Size, SpreadLoop, Staging
+from cubepy.ir.schedules import (
+    Choice,
+    Factors,
+    Panel,
+    Schedule,
+    Size,
+    SpreadLoop,
+    Staging,
+    TileProduct,
+)
 from cubepy.ir.types import DType, type_named
-from cubepy.ir.warpgroups import TensorMap
+from cubepy.ir.warpgroups import TensorMap, View
 
 _RECORDS = LaunchPlan, Grid, Term, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
-_SCHEDULES = Choice, Schedule, Size, Factors, SpreadLoop, Staging, Panel
+_SCHEDULES = Choice, Schedule, Size, Factors, SpreadLoop, Staging, Panel, TileProduct, View
 _MAKERS: dict[str, Any] = {
     **{cls.__name__: cls for cls in (*_RECORDS, *_SCHEDULES)},
     "tuple": lambda *items: items,

@@ -242,7 +242,7 @@ OPS: dict[str, OpInfo] = {
     # {shape}: the elements at these row-major places.
     "tile_take": OpInfo("T i64* -> T*", effects=Effect.READS),
     # {buffer, shape}: the padding or value; the view's first item; then along each axis the
-    # index of the tile, and the view's length and stride.
+    # index of the tile, and the view's length and stride. A {view} tells the host the same.
     "tile_load": OpInfo("T i64* -> T", effects=Effect.READS),
     "tile_store": OpInfo("T i64* ->", effects=Effect.WRITES),
     # {shape, axes, ordered; combine: a function of two of each}: the tiles, then their identities.

@@ -90,6 +90,15 @@ class Staging(NamedTuple):
     segments: bool = False  # a tile is of the rows of a whole cube, which lie end to end
 
 
+class TileProduct(NamedTuple):
+    """The kernel's loops are matrix products on tensor cores. A cube's units are one tile."""
+
+    rows: int  # an axis
+    columns: int
+    depth: int  # trips at once
+    by_tma: bool  # with Hopper's copy engine and warpgroups
+
+
 class Schedule(NamedTuple):
     """With no axes, the kernel runs in the cubes written."""
 
@@ -109,6 +118,7 @@ class Schedule(NamedTuple):
     rounds: int = 1  # blocks of units that a cube runs one after another
     resident: int = 0  # cubes that must fit on one multiprocessor; 0 leaves it to the driver
     folded: bool = False  # there may be more cubes along an axis than the device allows
+    product: TileProduct | None = None
 
     @property
     def threads(self) -> int:

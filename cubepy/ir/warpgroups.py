@@ -6,8 +6,11 @@ planes, which issue one `wgmma` together. Pickles name `TensorMap` by this modul
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cubepy.ir.expressions import Expression, evaluate, slots_in
+from cubepy.ir.facts import SMALL_TENSOR, Slot
 from cubepy.ir.mma import Instruction
 from cubepy.ir.types import DType
 
@@ -16,6 +19,34 @@ GROUP_ROWS = 64  # of its product; each plane has 16 of them
 PANEL_WIDTHS = (128, 64, 32)
 PANEL_ALIGNMENT = 1024  # the swizzle repeats after so many bytes
 MOST_AXES, LONGEST_BOX = 5, 256
+
+
+class View(NamedTuple):
+    """A strided view of a tensor's memory, which the numbers of a launch decide. All count items.
+
+    The kernel tests that the view is not empty and is within the tensor, before it uses it.
+    """
+
+    offset: Expression
+    shape: tuple[Expression, ...]
+    strides: tuple[Expression, ...]
+
+    @property
+    def slots(self) -> list[Slot]:
+        parts = (self.offset, *self.shape, *self.strides)
+        return [*dict.fromkeys(slot for part in parts for slot in slots_in(part))]
+
+    def in_launch(
+        self, number: Callable[[Slot], int]
+    ) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        """A number that fails the kernel's test gives way to one that the driver accepts."""
+
+        def valid(expression: Expression, least: int) -> int:
+            value = evaluate(expression, number)
+            return value if least <= value <= SMALL_TENSOR else least
+
+        shape, strides = (valid(x, 1) for x in self.shape), (valid(x, 0) for x in self.strides)
+        return valid(self.offset, 0), tuple(shape), tuple(strides)
 
 
 class TensorMap(NamedTuple):
@@ -29,6 +60,7 @@ class TensorMap(NamedTuple):
     type: DType
     axes: tuple[int, ...]  # the tensor's axis of stride 1, then that of the box's rows, the rest
     box: tuple[int, int]  # items along the first two of those; it has one along the rest
+    view: View | None = None  # described in place of the tensor's own shape and strides
 
     @property
     def width(self) -> int:

@@ -13,6 +13,7 @@ from cubepy.schedule import atomics
 from cubepy.schedule.model import Estimate
 from cubepy.schedule.nest import Nest
 from cubepy.schedule.options import Options
+from cubepy.schedule.products.model import describe
 from cubepy.schedule.search import Candidate
 from cubepy.transforms.unrolling import can_unroll
 
@@ -29,6 +30,7 @@ def of_choice(
         notes = [Note(SCHEDULE, False, f"none would gain on the cubes as written; {predicted}")]
     else:
         parts = [f"{best.schedule.threads} threads to a cube", *_factors(nest, best.schedule)]
+        parts = [describe(nest, best.schedule)] if best.schedule.product else parts
         reason = f"{'; '.join(parts)}; {predicted} (as written, {_time(as_written)})"
         notes = [Note(SCHEDULE, True, reason)]
     options.spreads()

@@ -18,6 +18,8 @@ from cubepy.schedule.emit import carry_out
 from cubepy.schedule.model import COSTS, Estimate, estimate
 from cubepy.schedule.nest import Assumed, Nest
 from cubepy.schedule.options import Options
+from cubepy.schedule.products.emit import carry_out_product
+from cubepy.schedule.products.model import tilings
 from cubepy.schedule.search import Candidate, Family, families, search
 from cubepy.schedule.units import independent_units
 from cubepy.transforms.hoist_checks import hoist_checks
@@ -64,7 +66,9 @@ class Scheduler:
         best = found[min(rank, len(found) - 1)]
         nest = self.nest(best.schedule.assumed, best.schedule.split)
         assert nest
-        return Choice(best.schedule, explanation.of_choice(nest, best, as_written, options))
+        obstacles = tilings(self.nest, best.schedule.assumed, sizes, self.target).obstacles
+        notes = explanation.of_choice(nest, best, as_written, options)
+        return Choice(best.schedule, (*notes, *obstacles))
 
     @property
     def _launch_seconds(self) -> float:
@@ -108,8 +112,10 @@ class Scheduler:
 
     def ranked(self, sizes: Sizes, as_written: Candidate) -> list[Candidate]:
         """The best of each family first, so that the first few differ."""
-        climbers = search(self.families(sizes, self.assumed(sizes, as_written.estimate)))
+        assumed = self.assumed(sizes, as_written.estimate)
+        climbers = search(self.families(sizes, assumed))
         each = [climber.best(_KEPT_OF_A_FAMILY) for climber in climbers]
+        each.append(tilings(self.nest, assumed, sizes, self.target).candidates[:_KEPT_OF_A_FAMILY])
         places = [(x.estimate.seconds * 1.05**n, x) for own in each for n, x in enumerate(own)]
         places.append((as_written.estimate.seconds * _LEAST_GAIN, as_written))
         return [candidate for _, candidate in sorted(places, key=lambda place: place[0])]
@@ -133,6 +139,8 @@ class Scheduler:
     def _scheduled(self, schedule: Schedule, notes: list[Note]) -> Function:
         nest = self.nest(schedule.assumed, schedule.split)
         assert nest
+        if schedule.product:
+            return refine(carry_out_product(nest, schedule, self.target, notes))
         function = refine(carry_out(nest, schedule, self.target))
         if not self._fits_device(function):
             raise Declined(_NO_I64)

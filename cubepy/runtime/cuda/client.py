@@ -361,7 +361,10 @@ class CudaClient(GpuClient):
             gap = function.offset_of(len(values)) - struct.calcsize("<" + formats)
             formats += f"{gap}x{MAP_BYTES}s"
             encoders[f"map{n}"], t = encoder(self._context, described), tensors[described.position]
-            values.append(f"map{n}({t}._address, {t}._shape, {t}._strides)")
+            form = [f"{t}._shape", f"{t}._strides"]
+            if described.view:
+                form = [call.numbers[plan.slots.index(slot)] for slot in described.view.slots]
+            values.append(f"map{n}({t}._address, {', '.join(form)})")
         code = function.launch_code(formats, values, dim, call.attributes, plan.dynamic_bytes)
         code.names.update(encoders)
         return code._replace(admit=lambda count, asked: function.admit(count, plan.grid.dim, asked))

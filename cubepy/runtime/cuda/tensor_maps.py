@@ -16,11 +16,14 @@ _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # by size: a copy does not look at t
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _FETCH_128_BYTES = 2
 
-Encoder = Callable[[int, tuple[int, ...], tuple[int, ...]], bytes]
+Encoder = Callable[..., bytes]
 
 
 def encoder(context: Context, described: TensorMap) -> Encoder:
-    """From a tensor's address, shape and strides to its map, which depends on nothing else."""
+    """From a tensor's address, shape and strides to its map, which depends on nothing else.
+
+    For a map of a view, it is from the address and the numbers in `view.slots`.
+    """
     axes, size = described.axes, described.type.itemsize
     words, longs = ctypes.c_uint32 * len(axes), ctypes.c_uint64 * len(axes)
     box, steps = words(*described.box, *[1] * (len(axes) - 2)), words(*[1] * len(axes))
@@ -42,4 +45,13 @@ def encoder(context: Context, described: TensorMap) -> Encoder:
             raise failure(code, f"describe a tensor of shape {shape} and strides {strides}")
         return room.raw[start : start + MAP_BYTES]
 
-    return encode
+    if (view := described.view) is None:
+        return encode
+
+    @functools.lru_cache(_KEPT)
+    def encode_view(address: int, *numbers: int) -> bytes:
+        known = dict(zip(view.slots, map(int, numbers), strict=True))
+        offset, shape, strides = view.in_launch(known.__getitem__)
+        return encode(address + offset * size, shape, strides)
+
+    return encode_view

@@ -168,7 +168,7 @@ class _Run:
         # Barriers that some units were absent from; they are excused if they go on to return.
         self.skipped: list[tuple[Op, Units, Units]] = []
         self.copies: list[_Copy] = []
-        self.hardware = Hardware(batch, memory, findings)
+        self.hardware = Hardware(batch, memory, findings, numbers)
         self.copy_group = np.zeros(batch.size, np.int64)
 
     def kernel(self) -> None:

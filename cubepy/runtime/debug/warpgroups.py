@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Buffer, Op
 from cubepy.ir.types import DType
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, Panels, Wgmma, swizzle_mask
@@ -50,8 +51,11 @@ def _swizzled(addresses: NDArray, width: int) -> NDArray:
 class Hardware:
     """A public method does the operation of its name."""
 
-    def __init__(self, batch: Batch, memory: Memory, findings: Findings) -> None:
+    def __init__(
+        self, batch: Batch, memory: Memory, findings: Findings, numbers: Mapping[Slot, Any]
+    ) -> None:
         self._batch, self._memory, self._findings = batch, memory, findings
+        self._numbers = numbers
         self._barriers: dict[int, _Barrier] = {}
         self._queued: dict[int, deque[tuple[Op, _Step]]] = defaultdict(deque)  # by plane
         self._reading = deque[set[int]]()  # the pieces of each unfinished product
@@ -110,13 +114,21 @@ class Hardware:
         described, storage = op.attrs["map"], self._memory.storage[buffer]
         tensor, (along, down) = storage.tensor, described.box
         assert tensor is not None
-        strides = [tensor.strides[axis] * described.type.itemsize for axis in described.axes]
-        if storage.address % _PIECE or any(s % _PIECE or s < 0 for s in strides[1:]):
+        items, size = storage.view(described.type), described.type.itemsize
+        offset, lengths, steps = 0, tensor.shape, tensor.strides
+        if described.view:
+            offset, lengths, steps = described.view.in_launch(lambda x: int(self._numbers[x]))
+            if offset + np.dot(np.subtract(lengths, 1), steps) >= len(items):
+                self._findings.report(f"the TMA is given a view that leaves `{buffer.name}`")
+        strides = [steps[axis] * size for axis in described.axes]
+        if (storage.address + offset * size) % _PIECE or any(
+            s % _PIECE or s < 0 for s in strides[1:]
+        ):
             self._findings.report(f"the TMA cannot take `{buffer.name}`")
-        shape = [tensor.shape[axis] for axis in described.axes]
+        shape = [lengths[axis] for axis in described.axes]
         if op.name == "tma_store" and shape[0] * described.type.itemsize % _PIECE:
             self._findings.report(f"the TMA writes past the rows of `{buffer.name}`")
-        whole = np.lib.stride_tricks.as_strided(storage.view(described.type), shape, strides)
+        whole = np.lib.stride_tricks.as_strided(items[offset:], shape, strides)
         sizes = along, down, *[1] * (len(corner) - 2)
         part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
         return (part.squeeze(tuple(range(2, part.ndim))) if part.size else np.zeros((0, 0))).T

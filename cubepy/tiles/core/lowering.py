@@ -11,8 +11,10 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from cubepy.analysis.expressions import build
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.builder import Builder
+from cubepy.ir.expressions import ceil_quotient
 from cubepy.ir.facts import Grid
 from cubepy.ir.layouts import Layout
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
@@ -28,6 +30,13 @@ from cubepy.tiles.core.varying_bits import external_operands
 from cubepy.transforms.positions import logical_position
 
 _SHARED_CUBE_UNITS = 256  # in a cube that holds several small instances
+
+
+def instances_along(b: Builder, logical: Grid, axis: int) -> Value:
+    """The launch's extent, unless the scheduler wrote the kernel and counts its instances."""
+    if logical.cubes:
+        return build(b, logical.cubes[axis])
+    return b.launch_param(logical, "extent", axis)
 
 
 def _grid(logical: Grid, target: Target, unit_bits: int, alone: bool) -> Grid:
@@ -52,6 +61,7 @@ def _grid(logical: Grid, target: Target, unit_bits: int, alone: bool) -> Grid:
         folded=folded,
         covers=(instances, 1, 1),
         tiled=True,
+        cubes=logical.cubes and (ceil_quotient(logical.cubes[0], instances), *logical.cubes[1:]),
     )
 
 
@@ -83,7 +93,7 @@ class TileLowering:
         self.index[0] = b.op(
             "add", b.op("mul", self.index[0], self.units.instances), self.units.instance()
         )
-        exists = b.op("lt", self.index[0], b.launch_param(self.grid, "extent", 0))
+        exists = b.op("lt", self.index[0], instances_along(b, self.function.grid, 0))
         b.if_(
             exists if self.units.instances > 1 else TRUE,
             lambda: self._region(self.function.body, []),

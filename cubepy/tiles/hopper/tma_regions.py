@@ -1,12 +1,13 @@
 """Finds the tile loads and stores that the TMA can make, and the tensor map that each needs.
 
 The TMA takes a tensor's descriptor and coordinates, where the IR has an offset and strides. So this
-matches those against the shape and strides of a whole argument.
+matches those against the shape and strides of a whole argument. An access that the scheduler
+wrote has a {view} instead, which is aligned and tells the host what to describe.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.affine import Affine
@@ -15,7 +16,7 @@ from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS, Slot
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Op, Value, const
 from cubepy.ir.types import BOOL, i32, i64
-from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, swizzle_mask
+from cubepy.ir.warpgroups import LONGEST_BOX, MOST_AXES, PANEL_WIDTHS, TensorMap, View, swizzle_mask
 from cubepy.mapping.shared_tiles import SharedLayout
 from cubepy.mapping.unit_groups import dense_weights
 from cubepy.support.arithmetic import ceil_log2, floor_log2
@@ -65,6 +66,8 @@ class TmaRegion(NamedTuple):
 def find_tma_region(access: Op, most_rows: int = LONGEST_BOX) -> TmaRegion | None:
     """`most_rows` is how many rows one copy moves, if the tile has more."""
     buffer, shape, dtype = access.buffer, access.attrs["shape"], access.args[0].type
+    if view := access.attrs.get("view"):
+        return _region_of_view(access, view, most_rows)
     ndim = buffer.mappable_axes
     if not 2 <= ndim <= MOST_AXES or dtype is BOOL or dtype is not buffer.item:
         return None
@@ -88,15 +91,41 @@ def find_tma_region(access: Op, most_rows: int = LONGEST_BOX) -> TmaRegion | Non
             outer.append((own, axis))
     if len(inner) != 1 or len(outer) != 1:
         return None
-    axes = tuple(dict.fromkeys([inner[0][0], outer[0][0], *reversed(range(ndim))]))
+    along = [indexes.get(axis, (const(i64, 0), 1)) for axis in range(ndim)]
+    found = _region(access, along, inner[0], outer[0], most_rows)
+    return found and found._replace(conditions=tuple(conditions))
+
+
+def _region_of_view(access: Op, view: View, most_rows: int) -> TmaRegion | None:
+    """The tile's last two axes are those of the copy."""
+    axes, shape = axes_of(access.args[1:]), access.attrs["shape"]
+    inner, outer = (-1, -2) if view.strides[-1] == 1 else (-2, -1)
+    line = Affine().multiple(axes[inner].length) * access.buffer.item.itemsize
+    if access.name == "tile_store" and line % WIDE_ACCESS:
+        return None
+    indexes = [(axis.tile, size) for axis, size in zip(axes, shape, strict=True)]
+    ends = [(axis % len(axes), axis) for axis in (inner, outer)]
+    return _region(access, indexes, ends[0], ends[1], most_rows)
+
+
+def _region(
+    access: Op,
+    indexes: Sequence[tuple[Value, int]],
+    inner: tuple[int, int],
+    outer: tuple[int, int],
+    most_rows: int,
+) -> TmaRegion | None:
+    """`indexes` are by the tensor's axis. `inner` and `outer` are its axis, and then the tile's."""
+    buffer, dtype = access.buffer, access.args[0].type
+    axes = tuple(dict.fromkeys([inner[0], outer[0], *reversed(range(len(indexes)))]))
     size, rows = indexes[axes[0]][1] * dtype.itemsize, min(indexes[axes[1]][1], most_rows)
     width = next((width for width in PANEL_WIDTHS if size % width == 0), None)
     if width is None or rows % 8 or indexes[axes[1]][1] % rows:
         return None
     assert buffer.argument is not None
-    described = TensorMap(buffer.argument, dtype, axes, (width // dtype.itemsize, rows))
-    along = tuple(indexes.get(axis, (const(i64, 0), 1)) for axis in axes)
-    return TmaRegion(described, inner[0][1], outer[0][1], along, tuple(conditions))
+    box = width // dtype.itemsize, rows
+    described = TensorMap(buffer.argument, dtype, axes, box, access.attrs.get("view"))
+    return TmaRegion(described, inner[1], outer[1], tuple(indexes[axis] for axis in axes), ())
 
 
 def _axis_of(value: Value, kind: str, access: Op) -> int | None:

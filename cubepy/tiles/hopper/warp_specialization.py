@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 from cubepy.analysis.uniformity import varying_values
 from cubepy.errors import CompileError
+from cubepy.ir.expressions import term
 from cubepy.ir.mma import COLUMNS, LANES
 from cubepy.ir.nodes import Const, Function, Op, Region, Value, const, deciders, undefined
 from cubepy.ir.notes import Note
@@ -28,7 +29,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i32, i64, u32
 from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, Wgmma
 from cubepy.mapping.shared_tiles import SharedTile
-from cubepy.tiles.core.lowering import TileLowering
+from cubepy.tiles.core.lowering import TileLowering, instances_along
 from cubepy.tiles.core.varying_bits import external_operands
 from cubepy.tiles.hopper.epilogue import compute_at_stores
 from cubepy.tiles.hopper.layouts import WarpgroupLayouts
@@ -101,6 +102,9 @@ class _SpecializedLowering(TileLowering):
             self.grid = dataclasses.replace(
                 self.grid, rank=1, folded=False, flat=True, cube_limit=most
             )
+            if counts := self.grid.cubes:
+                total = term("mul", term("mul", counts[0], counts[1]), counts[2])
+                self.grid = dataclasses.replace(self.grid, cubes=(term("min", total, most), 1, 1))
         self.units.barrier_units = self.planes * LANES
         self.store_regions = {
             op: region
@@ -178,7 +182,7 @@ class _SpecializedLowering(TileLowering):
         if not self.persistent:
             run()
             return
-        counts = [b.cast(b.launch_param(logical, "extent", a), u32) for a in range(logical.rank)]
+        counts = [b.cast(instances_along(b, logical, a), u32) for a in range(logical.rank)]
         cube, cubes = (b.cast(b.position(self.grid, k, 0), u32) for k in ("cube", "count"))
         total = counts[0]
         for count in counts[1:]:

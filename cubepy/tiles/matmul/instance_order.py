@@ -20,6 +20,7 @@ from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64, u32
+from cubepy.tiles.core.lowering import instances_along
 from cubepy.transforms.dead_code import remove_dead_code
 
 _BANDS = 8, 16  # rows in a band: 16 if the operand that depends on the row is the smaller
@@ -93,6 +94,8 @@ class _Banded(Rewriter):
         x, y, width, height = (
             b.position(grid, kind, axis) for kind in ("absolute", "count") for axis in (0, 1)
         )
+        if grid.cubes:
+            width, height = (instances_along(b, grid, axis) for axis in (0, 1))
         if self.columns is None:
             self.index = self._in_bands(b.op("add", b.op("mul", y, width), x), width, height)
             return super().body()
