@@ -17,7 +17,7 @@ def work(region: Region) -> int:
         inner = sum(map(work, op.regions))
         if op.name == "loop":
             trips = None if op.args[0] is UNBOUNDED else integer(op.args[0])
-            inner *= _UNKNOWN_TRIPS if trips is None else max(trips, 0)
+            inner *= op.attrs.get("most", _UNKNOWN_TRIPS) if trips is None else max(trips, 0)
         total += inner + own_work(op)
     return min(total, _MOST)
 

@@ -48,6 +48,7 @@ class Grid:
     narrow: Triple = (0, 0, 0)
     # The cubes to start along each axis, where the scheduler's axes are not the user's.
     cubes: tuple[Expression, Expression, Expression] | None = None
+    order: tuple[int, ...] = ()  # of the axes as a CPU counts through the cubes, from the fastest
 
     @property
     def units(self) -> int:

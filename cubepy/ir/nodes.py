@@ -9,6 +9,7 @@ A loop runs its body for `trip` in `range(count)`, and stops early once `go_on` 
 results are the last `next`, or `initial` after no trips. A `while` has the count `UNBOUNDED`.
 With {units: True}, each trip runs another of the user's units, so a fault ends only that trip.
 With {streams: True}, each trip moves on through memory, which a back end may fetch ahead.
+With {most: n}, the count is at most `n`.
 """
 
 from __future__ import annotations

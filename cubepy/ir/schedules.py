@@ -1,4 +1,4 @@
-"""A schedule as a value: how a kernel's units and loops are laid over a GPU's threads.
+"""A schedule as a value: how a kernel's units and loops are laid over threads, or SIMD lanes.
 
 `cubepy.schedule` chooses one and carries it out. The same schedule always gives the same code.
 """
@@ -116,6 +116,7 @@ class Schedule(NamedTuple):
     staging: Staging = Staging()
     table: int = 0  # items of each tensor whose atomics a cube gathers in shared memory
     rounds: int = 1  # blocks of units that a cube runs one after another
+    streams: bool = False  # they follow one another along the fastest axis, and not the slowest
     resident: int = 0  # cubes that must fit on one multiprocessor; 0 leaves it to the driver
     folded: bool = False  # there may be more cubes along an axis than the device allows
     product: TileProduct | None = None
@@ -123,6 +124,10 @@ class Schedule(NamedTuple):
     @property
     def threads(self) -> int:
         return self.lanes * math.prod(axis.threads for axis in self.axes)
+
+    @property
+    def rounds_axis(self) -> int:
+        return self.order[0 if self.streams else -1]
 
     @property
     def wide_axes(self) -> int:

@@ -22,7 +22,7 @@ from cubepy.schedule.units import Unit
 
 def reach(schedule: Schedule) -> list[int]:
     """The units that a cube covers along each axis, in all its rounds."""
-    slowest = schedule.order[-1]
+    slowest = schedule.rounds_axis
     return [x.covers * schedule.rounds ** (n == slowest) for n, x in enumerate(schedule.axes)]
 
 
@@ -97,7 +97,7 @@ class Cube:
         return [corners[n] for n in range(len(covered))]
 
     def start_round(self, number: Value) -> None:
-        b, slowest = self.b, self.schedule.order[-1]
+        b, slowest = self.b, self.schedule.rounds_axis
         self.corners = list(self._first_corners)
         onward = b.op("mul", number, self.schedule.axes[slowest].covers)
         self.corners[slowest] = b.op("add", self.corners[slowest], onward)

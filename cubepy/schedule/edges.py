@@ -28,13 +28,19 @@ from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.predication import Predicated
 
 
-def guard_edges(function: Function, nest: Nest, schedule: Schedule) -> Function:
-    return remove_dead_code(_Edges(function, nest, schedule).run())
+def guard_edges(
+    function: Function, nest: Nest, schedule: Schedule, masks_loads: bool = False
+) -> Function:
+    """With `masks_loads`, loads along a sliding axis keep their indexes, as SIMD lanes need."""
+    return remove_dead_code(_Edges(function, nest, schedule, masks_loads).run())
 
 
 class _Edges(Predicated):
-    def __init__(self, function: Function, nest: Nest, schedule: Schedule) -> None:
+    def __init__(
+        self, function: Function, nest: Nest, schedule: Schedule, masks_loads: bool
+    ) -> None:
         super().__init__(function)
+        self.masks_loads = masks_loads
         b, self.dependence = self.b, Dependence(function)
         self.arguments, self.sliding = nest.arguments, schedule.sliding
         self.unknown = 0  # the axes along which the unit may be outside here
@@ -71,11 +77,12 @@ class _Edges(Predicated):
         elif not op.attrs.get("units"):
             depends &= self.sliding
         axes = self.unknown & depends
-        if axes and has_span(op) and op in self.certain:
+        within = axes and has_span(op) and not self.masks_loads
+        if within and op in self.certain:
             index, own = self.args(op)
             return b.copy(op, [nearest_item(b, self.arguments, op, index), own])
         mask = b.all([test for n, test in enumerate(self.inside) if axes >> n & 1])
-        if axes and has_span(op):
+        if within:
             mask = within_tensor(b, self.arguments, op, self.get(op.args[0]))
         outer, self.unknown = self.unknown, self.unknown & ~axes
         if op.name == "loop" and op.args[0] is not UNBOUNDED:

@@ -59,6 +59,8 @@ class _Jam:
         self.combined = atomics.combinable(function, dependence, cube.schedule.wide_axes)
         self.counters = atomics.counters(function, dependence, cube.target)
         meet = any(op.name == "barrier" and not is_commit(op) for op in function.walk())
+        if cube.target.has("simd"):  # its back end combines atomics, and its lanes stay together
+            self.combined, meet = {}, True
         # The threads that must agree on whether to go on. Most schedules need no barrier for that.
         bits = cube.lane_bits | sum(cube.thread_bits) * bool(self.combined or self.counters or meet)
         in_plane = min(cube.groups.plane, cube.schedule.threads) - 1

@@ -29,15 +29,17 @@ Assumed = tuple[tuple[Slot, Size], ...]
 class Version:
     """A unit's code, for the cubes that pass `forecast`'s test."""
 
-    def __init__(self, function: Function, forecast: Forecast) -> None:
+    def __init__(self, function: Function, forecast: Forecast, compact: bool) -> None:
         self.forecast, self.guarded = forecast, forecast.cleaned(function)
         # The axes along which the cubes at either end fail the test.
         self.borders = Dependence(function).axes(*forecast.guesses) if forecast.guesses else 0
         self.guard = diagonal_guard(self.guarded)
-        self.function = normalise(self.guarded)
+        self.function = normalise(self.guarded, compact)
 
 
 class Nest:
+    compact = False  # see `normalise`
+
     def __init__(
         self, units: Function, domain: Domain, inside: Function, arguments: tuple[Argument, ...]
     ) -> None:
@@ -58,13 +60,13 @@ class Nest:
     def split(self) -> Nest | None:
         """The same, with an axis for each part of the positions that the kernel takes apart."""
         found = split_axes(self.domain, self._inside)
-        return found and Nest(self.units, found[0], refine(found[1]), self.arguments)
+        return found and type(self)(self.units, found[0], refine(found[1]), self.arguments)
 
     @functools.cached_property
     def masked(self) -> Version:
         """For any cube: only checks are tested ahead."""
         function = speculate_loads(self._counted, self.arguments)
-        return Version(function, self._forecast(function))
+        return Version(function, self._forecast(function), self.compact)
 
     @functools.cached_property
     def interior(self) -> Version:
@@ -76,7 +78,7 @@ class Nest:
         ):
             return self.masked
         forecast = self._forecast(function, guess=borders.guess)
-        return Version(function, forecast) if forecast.guesses else self.masked
+        return Version(function, forecast, self.compact) if forecast.guesses else self.masked
 
     def _forecast(self, function: Function, guess: Guess = lambda op: None) -> Forecast:
         axes = range(len(self.domain.axes))

@@ -27,13 +27,17 @@ from cubepy.transforms.unrolling import unroll_fully
 
 _SHORT_LOOP, _LONGEST_UNROLLED = 15, 128  # trips
 _MOST_UNROLLED, _MOST_FOR_REGISTERS = 700, 3000  # operations
+_COMPACT_TRIPS, _COMPACT_SIZE = 16, 400
 _LIGHT_BRANCH = 60  # work; a heavier arm is worth skipping where the data allow
 
 
-def normalise(function: Function) -> Function:
-    """Takes a function less what a cube's test decides. Each loop gets a {number}."""
+def normalise(function: Function, compact: bool = False) -> Function:
+    """Takes a function less what a cube's test decides. Each loop gets a {number}.
+
+    `compact` unrolls less, for a CPU: it has few registers, and its local arrays are quick.
+    """
     function = test_each_unit_ahead(mark_segments(function))
-    if loops := set(_short_loops(function.body, None)):
+    if loops := set(_short_loops(function.body, None, compact)):
         function = unroll_fully(function, loops)
     function = restart_extremes(replace_local_arrays(refine(function)))
     if branches := set(_convertible(function)):
@@ -65,10 +69,12 @@ def continues(inner: Op, outer: Op) -> bool:
     )
 
 
-def _short_loops(region: Region, outer: Op | None) -> Iterator[Op]:
+def _short_loops(region: Region, outer: Op | None, compact: bool) -> Iterator[Op]:
     for op in region.ops:
         inside = [
-            x for r in op.regions for x in _short_loops(r, op if op.name == "loop" else outer)
+            x
+            for r in op.regions
+            for x in _short_loops(r, op if op.name == "loop" else outer, compact)
         ]
         yield from inside
         trips = integer(op.args[0]) if op.name == "loop" and not ends_early(op) else None
@@ -81,7 +87,7 @@ def _short_loops(region: Region, outer: Op | None) -> Iterator[Op]:
             nested = outer is not None and not continues(op, outer)
             wanted = trips <= (_LONGEST_UNROLLED if nested else _SHORT_LOOP + bool(outer))
             wanted = wanted and size <= _MOST_UNROLLED * (1 + bool(outer))
-        if wanted:
+        if wanted and not (compact and (trips > _COMPACT_TRIPS or size > _COMPACT_SIZE)):
             yield op
 
 

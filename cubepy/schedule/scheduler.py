@@ -37,6 +37,8 @@ _KEPT_OF_A_FAMILY = 4
 class Scheduler:
     """For one kernel, after `refine`. It keeps what it has analysed for other sizes."""
 
+    nest_type = Nest
+
     def __init__(self, function: Function, arguments: tuple[Argument, ...], target: Target) -> None:
         self.function, self.arguments, self.target = function, arguments, target
         self._nests: dict[tuple[Assumed, bool], Nest | None] = {}
@@ -50,7 +52,9 @@ class Scheduler:
     def nest(self, assumed: Assumed, split: bool) -> Nest | None:
         if (assumed, split) not in self._nests:
             whole = self.nest(assumed, False) if split else None
-            found = whole.split() if whole else Nest.of(self.units, assumed, self.arguments)
+            found = (
+                whole.split() if whole else self.nest_type.of(self.units, assumed, self.arguments)
+            )
             self._nests[assumed, split] = found
         return self._nests[assumed, split]
 

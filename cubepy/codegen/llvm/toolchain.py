@@ -68,12 +68,15 @@ def is_huge(text: str) -> bool:
     return text.count("\n") > _FULLY_OPTIMIZED_LINES
 
 
-def optimized(text: str, machine: Any, quickly: bool = False) -> Any:
+def optimized(text: str, machine: Any, quickly: bool = False, vectorize: bool = False) -> Any:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = False  # cubepy has done both
+    # cubepy has vectorised the code already, unless it runs one unit at a time.
+    tuning.loop_vectorization, tuning.slp_vectorization = vectorize, False
+    if vectorize:
+        tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
     passes = _linear_passes() if quickly or is_huge(text) else builder.getModulePassManager()
     passes.run(module, builder)
