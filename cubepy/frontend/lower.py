@@ -10,21 +10,12 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.errors import CompileError, CubeError
-from cubepy.frontend.builtins import (  # noqa: F401  (importing them registers what they lower)
-    bitcasts,
-    cooperation,
-    cuda,
-    derived_maths,
-    maths,
-    sequences,
-    standard,
-)
+from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (they register handlers)
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import Guards
-from cubepy.frontend.core.values import Integer, Partition, Record, Scalar, View, remade
-from cubepy.frontend.operations import calls, decorators, memory
-from cubepy.frontend.python import statements  # noqa: F401
+from cubepy.frontend.core.values import Integer, Partition, Record, Scalar, View, make_tuple
+from cubepy.frontend.operations import decorators, inlining, memory
 from cubepy.frontend.syntax import FunctionNode
 from cubepy.frontend.tiles import offsets, shaping
 from cubepy.ir.builder import Builder
@@ -65,7 +56,7 @@ def lower_kernel(
     """`bound` gives the type variables that the arguments bind."""
     grid = replace(grid, tiled=kernel._is_tiled)
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
-    frame, node = calls.frame_for(ctx, kernel)
+    frame, node = inlining.frame_for(ctx, kernel)
     frame.bound = bound
     ctx.frame = frame
     ctx.partitions = [] if grid.tiled else None
@@ -107,23 +98,23 @@ def _inline_kernel(
         given = inspect.BoundArguments(inspect.signature(kernel._function), OrderedDict(values))
         bound = ctx.frame.bound
         with ctx.at(node):
-            values = calls.bind_arguments(ctx, outermost, list(given.args), given.kwargs)
-            ctx.frame, node = calls.frame_for(ctx, outermost)
+            values = inlining.bind_arguments(ctx, outermost, list(given.args), given.kwargs)
+            ctx.frame, node = inlining.frame_for(ctx, outermost)
         ctx.frame.bound = bound
     ctx.frame.is_kernel = True
-    calls.inline(ctx, ctx.frame, node, values)
+    inlining.inline(ctx, ctx.frame, node, values)
     ctx.changes.refuse_unread()
 
 
 def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:
     """A function of numbers, as a body with parameters that yields its result."""
     ctx = Context(Builder(Region(types)), Grid(), comptime["target"], f32, checked=False)
-    frame, node = calls.frame_for(ctx, routine)
+    frame, node = inlining.frame_for(ctx, routine)
     ctx.frame = frame
     names = [arg.arg for arg in node.args.args]
     values: dict[str, Any] = dict(zip(names, map(Scalar, ctx.b.region.params), strict=False))
     values |= {name: value for name, value in comptime.items() if name in frame.locals}
-    result = calls.inline(ctx, frame, node, values)
+    result = inlining.inline(ctx, frame, node, values)
     ctx.b.region.yields = [numbers.as_scalar(ctx, result).value]
     return Function(routine.__name__, ctx.b.region)
 
@@ -140,7 +131,7 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     if isinstance(argument, StructArgument):
         pairs = zip(argument.fields, parts_of(declared).values(), strict=True)
         parts = tuple(_argument(ctx, *pair, buffers) for pair in pairs)
-        make = remade if issubclass(argument.cls, tuple) else Record
+        make = make_tuple if issubclass(argument.cls, tuple) else Record
         return make(argument.cls, parts)
     if isinstance(argument, ScalarArgument):
         return _scalar(ctx, argument)

@@ -1,1 +1,16 @@
-"""The functions of Python, NumPy and cubepy that a kernel can call with run-time values."""
+"""The functions of Python, NumPy and cubepy that a kernel can call with run-time values.
+
+Each registers its lowering with `operations.calls.builtin`, under the function that users call.
+"""
+
+from cubepy.frontend.builtins import (  # noqa: F401  (importing each one registers it)
+    bitcasts,
+    cmma,
+    cooperation,
+    cuda,
+    derived_maths,
+    iterables,
+    maths,
+    output,
+    standard,
+)

@@ -7,7 +7,7 @@ from typing import Any
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Record, Scalar, describe
-from cubepy.frontend.operations import records
+from cubepy.frontend.operations import elementwise, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.types import BOOL, DType, VectorType, scalar_type, unsigned
@@ -28,9 +28,7 @@ def bitcast(ctx: Context, dtype: Any, value: Any) -> Any:
         return Record(Vector, tuple(parts))
     if records.is_vector(value) and (given := _bits_of(ctx, value))[0].type.bits != to.bits:
         return _regrouped(ctx, given, to, 1, value)[0]
-    return records.elementwise(
-        ctx, lambda x: _regrouped(ctx, _bits_of(ctx, x), to, 1, x)[0], [value]
-    )
+    return elementwise.apply(ctx, lambda x: _regrouped(ctx, _bits_of(ctx, x), to, 1, x)[0], [value])
 
 
 def _bits_of(ctx: Context, value: Any) -> list[Value]:

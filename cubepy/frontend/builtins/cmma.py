@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Integer, Matrix, Method, Scalar, View, describe
+from cubepy.frontend.core.values import Integer, Scalar, View, describe
 from cubepy.frontend.objects import plane_matrices
-from cubepy.frontend.operations import memory
+from cubepy.frontend.objects.plane_matrices import PlaneMatrix
+from cubepy.frontend.operations import elementwise, memory, records
 from cubepy.frontend.operations.calls import builtin
-from cubepy.frontend.tiles import constructors, shaping
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.layouts import Layout
@@ -28,7 +28,7 @@ _SIZES = (8, 16, 32)
 
 def _shape(ctx: Context, shape: Any) -> Shape:
     what = "the shape of a matrix"
-    if isinstance(shape, Matrix):
+    if isinstance(shape, PlaneMatrix):
         raise ctx.error("a matrix cannot be changed", "make a new one: cmma.fill(m.shape, value)")
     known = ctx.comptime(shape, what)
     pair = known if isinstance(known, tuple | list) and len(known) == 2 else ()
@@ -38,8 +38,8 @@ def _shape(ctx: Context, shape: Any) -> Shape:
     return sizes
 
 
-def _matrix(ctx: Context, value: Any, what: str) -> Matrix:
-    if not isinstance(value, Matrix):
+def _matrix(ctx: Context, value: Any, what: str) -> PlaneMatrix:
+    if not isinstance(value, PlaneMatrix):
         raise ctx.error(
             f"{what} must be a matrix, not {describe(value)}",
             "make one with cmma.load(...) or cmma.fill(...)",
@@ -48,27 +48,15 @@ def _matrix(ctx: Context, value: Any, what: str) -> Matrix:
 
 
 @builtin(lang.fill, always=True)
-def _fill(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> Matrix:
+def _fill(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> PlaneMatrix:
     shape, number = _shape(ctx, shape), numbers.number(ctx, value)
     plane_matrices.require_plane(ctx)
     plane_matrices.require_agreement(ctx, [number], "the value of a matrix")
     element = numbers.as_scalar(
-        ctx, number if dtype is None else constructors.astype(ctx, number, dtype)
+        ctx, number if dtype is None else elementwise.astype(ctx, number, dtype)
     )
     count = sum(len(fragment.elements()) for fragment in plane_matrices.fragments(ctx, shape))
-    return Matrix(shape, (element,) * count)
-
-
-def attribute(ctx: Context, matrix: Matrix, name: str) -> Any:
-    if name == "astype":
-        return Method(constructors.astype, matrix, built_in=True)
-    if name == "copy":
-        return Method(shaping.copy, matrix, built_in=True)
-    if name in ("T", "mT"):
-        plane_matrices.require_plane(ctx)
-        return ctx.aliases.view(plane_matrices.transposed(ctx, matrix), matrix)
-    known = {"shape": matrix.shape, "dtype": matrix.elements[0].value.type}
-    return known.get(name, NotImplemented)
+    return PlaneMatrix(shape, (element,) * count)
 
 
 class _Window(NamedTuple):
@@ -93,7 +81,7 @@ def _window(
         raise ctx.error(
             "a matrix cannot lie in a local array, which only one unit sees", "use shared(...)"
         )
-    index = memory.per_axis(ctx, view, shaping.as_tuple(ctx, index))
+    index = memory.per_axis(ctx, view, records.as_tuple(ctx, index))
     compute, masks = functools.partial(numbers.compute, ctx), [plane_matrices.require_plane(ctx)]
 
     def checked(key: Any, axis: int) -> Integer:
@@ -190,7 +178,7 @@ def _load(
     *,
     stride: Any = None,
     column_major: Any = False,
-) -> Matrix:
+) -> PlaneMatrix:
     shape = _shape(ctx, shape)
     window, given = _window(ctx, source, index, shape, stride, column_major), []
     for fragment in plane_matrices.fragments(ctx, shape):
@@ -229,7 +217,7 @@ def _store(
 
 
 @builtin(lang.mma, always=True)
-def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Matrix:
+def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> PlaneMatrix:
     left, right, start = (_matrix(ctx, x, f"`{n}`") for x, n in ((a, "a"), (b, "b"), (acc, "acc")))
     if left.shape[1] != right.shape[0]:
         raise ctx.error(f"matrices of shapes {left.shape} and {right.shape} cannot be multiplied")
@@ -255,7 +243,7 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Matrix
 
 
 def _by_shuffles(
-    ctx: Context, left: Matrix, right: Matrix, fragment: Layout, sums: Sequence[Value]
+    ctx: Context, left: PlaneMatrix, right: PlaneMatrix, fragment: Layout, sums: Sequence[Value]
 ) -> list[Value]:
     b, dtype, readers, found = ctx.b, sums[0].type, [], list(sums)
     for matrix, kept in ((left, ROWS), (right, COLUMNS)):
@@ -275,8 +263,8 @@ def _by_shuffles(
 def _on_tensor_cores(
     ctx: Context,
     how: Instruction,
-    left: Matrix,
-    right: Matrix,
+    left: PlaneMatrix,
+    right: PlaneMatrix,
     fragment: Layout,
     sums: Sequence[Value],
 ) -> list[Value]:

@@ -9,15 +9,15 @@ from typing import Any
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
-    Matrix,
     Record,
     Scalar,
     View,
     describe,
     is_plain_tuple,
-    remade,
+    make_tuple,
 )
-from cubepy.frontend.operations import memory, operators, records
+from cubepy.frontend.objects.plane_matrices import PlaneMatrix
+from cubepy.frontend.operations import elementwise, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
@@ -56,12 +56,12 @@ for _name in ("cube", "plane", "storage"):
 
 
 def _each_element(ctx: Context, function: Callable[[Any], Scalar], value: Any) -> Any:
-    if isinstance(value, Matrix):
+    if isinstance(value, PlaneMatrix):
         raise ctx.error(
             "a plane operation cannot take a matrix, which the whole plane holds",
             "cmma.store it in shared memory, and read its items there",
         )
-    return records.elementwise(ctx, function, [value])
+    return elementwise.apply(ctx, function, [value])
 
 
 def _across(name: str, attrs: dict[str, Any], ctx: Context, value: Any) -> Any:
@@ -117,7 +117,7 @@ def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
 
     def moved(whole: Any) -> Any:
         if is_plain_tuple(whole):
-            return remade(type(whole), map(moved, whole))
+            return make_tuple(type(whole), map(moved, whole))
         if isinstance(whole, Record):
             return Record(whole.cls, tuple(map(moved, records.fields(ctx, whole))))
         return _each_element(ctx, on_number, whole)
@@ -169,7 +169,7 @@ def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> An
 
     if not isinstance(item, VectorType):
         return update(0, *values)
-    return records.elementwise(ctx, update, [records.make_vector(ctx, range(item.length)), *values])
+    return elementwise.apply(ctx, update, [records.make_vector(ctx, range(item.length)), *values])
 
 
 def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Any:

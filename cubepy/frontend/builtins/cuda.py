@@ -30,23 +30,6 @@ def _require(ctx: Context, feature: str, api: str) -> None:
         raise FeatureNotSupported(f"{api}() needs {needs}\n{where}", api, since)
 
 
-def cluster_position(ctx: Context, name: str) -> Integer:
-    b, cluster = ctx.b, ctx.grid.cluster
-    if name == "CLUSTER_DIM":
-        return math.prod(cluster)
-    result: Integer = 0
-    for axis in (2, 1, 0):
-        cube, count = (Scalar(b.position(ctx.grid, kind, axis), True) for kind in ("cube", "count"))
-        along: Integer = Scalar(b.op("mod", cube.value, cluster[axis]), True)
-        size: Integer = cluster[axis]
-        if name == "CLUSTER_POS":
-            along, size = (
-                numbers.compute(ctx, "floordiv", x, cluster[axis]) for x in (cube, count)
-            )
-        result = numbers.compute(ctx, "add", numbers.compute(ctx, "mul", result, size), along)
-    return result
-
-
 def _in_clusters(ctx: Context, api: str) -> bool:
     """False where a cluster is just its one cube."""
     if math.prod(ctx.grid.cluster) > 1:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.frontend.builtins import math_prelude
 from cubepy.frontend.builtins.maths import on_numbers
 from cubepy.frontend.core import arithmetic, hints, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import INT, Kind, Scalar, Tile, View, class_of, describe
-from cubepy.frontend.objects import prelude
-from cubepy.frontend.operations import attributes, calls, iteration, operators, records
+from cubepy.frontend.operations import attributes, calls, elementwise, iteration, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.operations.decorators import as_kernel_code
 from cubepy.frontend.tiles import tile_prelude
@@ -25,33 +25,38 @@ from cubepy.ir.types import f32, f64, i64, u8, u64
 from cubepy.lang import intrinsics
 
 
-def _follow(ctx: Context, recipe: Callable[..., Any], kind: Kind, *args: Any) -> Any:
+def _inline_sized(ctx: Context, helper: Callable[..., Any], kind: Kind, *args: Any) -> Any:
     """Inlines a recipe on operands of one sized type."""
     sized = [Scalar(numbers.convert(ctx, arg, kind.type)) for arg in args]
-    return calls.call(ctx, as_kernel_code(recipe), sized, {})
+    return calls.call(ctx, as_kernel_code(helper), sized, {})
 
 
-def _on_floats(like: str, recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+def _on_floats(like: str, helper: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
     """It keeps as many bits as the operation `like` would."""
 
     def build(*values: Value) -> Value:
-        result = calls.call(ctx, as_kernel_code(recipe), list(map(Scalar, values)), {})
+        result = calls.call(ctx, as_kernel_code(helper), list(map(Scalar, values)), {})
         return numbers.convert(ctx, result, OPS[like].fixed_result or values[0].type)
 
     return precision.compute(ctx, like, numbers.float_kind(ctx, args), args, build)
 
 
-for _recipe in (prelude.logaddexp, prelude.logaddexp2, prelude.heaviside, prelude.sinc):
-    _function = getattr(np, _recipe.__name__)
-    _lower = functools.partial(_on_floats, "exp", _recipe)
-    on_numbers(_function, count=_recipe.__code__.co_argcount)(_lower)
-on_numbers(math.remainder, count=2)(functools.partial(_on_floats, "mod", prelude.remainder))
+for _helper in (
+    math_prelude.logaddexp,
+    math_prelude.logaddexp2,
+    math_prelude.heaviside,
+    math_prelude.sinc,
+):
+    _function = getattr(np, _helper.__name__)
+    _lower = functools.partial(_on_floats, "exp", _helper)
+    on_numbers(_function, count=_helper.__code__.co_argcount)(_lower)
+on_numbers(math.remainder, count=2)(functools.partial(_on_floats, "mod", math_prelude.remainder))
 
 
 @on_numbers(math.nextafter, np.nextafter, count=2)
 def _nextafter(ctx: Context, x: Any, towards: Any) -> Scalar:
     kind = numbers.float_kind(ctx, (x, towards))
-    return numbers.as_kind(ctx, _follow(ctx, prelude.nextafter, kind, x, towards), kind)
+    return numbers.as_kind(ctx, _inline_sized(ctx, math_prelude.nextafter, kind, x, towards), kind)
 
 
 @on_numbers(math.ldexp, np.ldexp, count=2)
@@ -60,13 +65,13 @@ def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
 
     def build(value: Value) -> Value:
         wide = Scalar(ctx.b.cast(value, f32) if value.type.bits < 32 else value)
-        scaled = calls.call(ctx, as_kernel_code(prelude.ldexp), [wide, exponent], {})
+        scaled = calls.call(ctx, as_kernel_code(math_prelude.ldexp), [wide, exponent], {})
         return numbers.convert(ctx, scaled, value.type)
 
     return precision.compute(ctx, "exp2", numbers.float_kind(ctx, [x]), [x], build)
 
 
-def _in_parts(ctx: Context, recipe: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
+def _in_parts(ctx: Context, helper: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
     """Takes a float apart. That rounds, so a `float` gives all the bits that it has."""
     kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
     is_wide = kind == numbers.FLOAT32 and numbers.has_64_bits(x)
@@ -78,31 +83,31 @@ def _in_parts(ctx: Context, recipe: Callable[..., Any], x: Any) -> tuple[Scalar,
         value = numbers.convert(ctx, part, kind.type)
         return Scalar(value, True, wide=part.value) if is_wide else Scalar(value, kind.weak)
 
-    return tuple(map(result, _follow(ctx, recipe, Kind(f64) if is_wide else kind, x)))
+    return tuple(map(result, _inline_sized(ctx, helper, Kind(f64) if is_wide else kind, x)))
 
 
 @builtin(math.frexp, np.frexp)
 def _frexp(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
-    return _in_parts(ctx, prelude.frexp, x)
+    return _in_parts(ctx, math_prelude.frexp, x)
 
 
 @builtin(math.modf, np.modf)
 def _modf(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
-    return _in_parts(ctx, prelude.modf, x)
+    return _in_parts(ctx, math_prelude.modf, x)
 
 
-def _closeness(ctx: Context, recipe: Callable[..., Any], *args: Any) -> Any:
-    return records.elementwise(ctx, functools.partial(_on_floats, "le", recipe, ctx), args)
+def _closeness(ctx: Context, helper: Callable[..., Any], *args: Any) -> Any:
+    return elementwise.apply(ctx, functools.partial(_on_floats, "le", helper, ctx), args)
 
 
 @builtin(math.isclose)
 def _isclose(ctx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
-    return _closeness(ctx, prelude.isclose, a, b, rel_tol, abs_tol)
+    return _closeness(ctx, math_prelude.isclose, a, b, rel_tol, abs_tol)
 
 
 @builtin(np.isclose)
 def _numpy_isclose(ctx: Context, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
-    return _closeness(ctx, prelude.isclose_to_second, a, b, rtol, atol)
+    return _closeness(ctx, math_prelude.isclose_to_second, a, b, rtol, atol)
 
 
 @builtin(np.nan_to_num)
@@ -125,7 +130,7 @@ def _nan_to_num(
             result = arithmetic.select(ctx, found, replacement, result)
         return result
 
-    return records.elementwise(ctx, finite, [x])
+    return elementwise.apply(ctx, finite, [x])
 
 
 def _integers(ctx: Context, name: str, *args: Any) -> Kind:
@@ -134,22 +139,22 @@ def _integers(ctx: Context, name: str, *args: Any) -> Kind:
     return kind
 
 
-def _on_integers(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
-    kind = _integers(ctx, recipe.__name__, *args)
-    return numbers.as_kind(ctx, _follow(ctx, recipe, kind, *args), kind)
+def _on_integers(helper: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
+    kind = _integers(ctx, helper.__name__, *args)
+    return numbers.as_kind(ctx, _inline_sized(ctx, helper, kind, *args), kind)
 
 
-def _on_any_number_of_ints(recipe: Callable[..., Any], ctx: Context, *args: Any) -> Any:
-    result: Any = int(recipe is prelude.lcm)
+def _on_any_number_of_ints(helper: Callable[..., Any], ctx: Context, *args: Any) -> Any:
+    result: Any = int(helper is math_prelude.lcm)
     for arg in args:
-        wide = numbers.integer(ctx, arg, f"an argument of {recipe.__name__}()")
-        result = _on_integers(recipe, ctx, wide, result)
+        wide = numbers.integer(ctx, arg, f"an argument of {helper.__name__}()")
+        result = _on_integers(helper, ctx, wide, result)
     return result
 
 
-for _recipe in (prelude.gcd, prelude.lcm):
-    on_numbers(getattr(np, _recipe.__name__), count=2)(functools.partial(_on_integers, _recipe))
-    builtin(getattr(math, _recipe.__name__))(functools.partial(_on_any_number_of_ints, _recipe))
+for _helper in (math_prelude.gcd, math_prelude.lcm):
+    on_numbers(getattr(np, _helper.__name__), count=2)(functools.partial(_on_integers, _helper))
+    builtin(getattr(math, _helper.__name__))(functools.partial(_on_any_number_of_ints, _helper))
 
 
 @builtin(pow)
@@ -171,7 +176,7 @@ def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
     wide = [numbers.as_kind(ctx, x, Kind(u64 if kind.type is u64 else i64)) for x in (base, mod)]
     args = [wide[0], numbers.as_kind(ctx, exp, Kind(u64)), wide[1]]
     return numbers.as_kind(
-        ctx, calls.call(ctx, as_kernel_code(prelude.modular_power), args, {}), kind
+        ctx, calls.call(ctx, as_kernel_code(math_prelude.modular_power), args, {}), kind
     )
 
 
@@ -179,7 +184,7 @@ def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
 def _isqrt(ctx: Context, n: Any) -> Any:
     kind = _integers(ctx, "isqrt", n)
     ctx.check(arithmetic.compare(ctx, "le", 0, n).value, "value", "isqrt() of a negative number")
-    return _follow(ctx, prelude.isqrt, kind, n)
+    return _inline_sized(ctx, math_prelude.isqrt, kind, n)
 
 
 @on_numbers(np.bitwise_count)
@@ -209,11 +214,11 @@ def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any
     return calls.call(ctx, attributes.attribute(ctx, items, name), list(args), kwargs)
 
 
-def _on_tile(recipe: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_tile(helper: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(x, Tile):
-        hint = hints.for_call(None, recipe.__name__.removesuffix("_like"))
-        raise ctx.error(f"np.{recipe.__name__}() needs a tile, not {describe(x)}", hint)
-    return calls.call(ctx, as_kernel_code(recipe), [x, *args], kwargs)
+        hint = hints.for_call(None, helper.__name__.removesuffix("_like"))
+        raise ctx.error(f"np.{helper.__name__}() needs a tile, not {describe(x)}", hint)
+    return calls.call(ctx, as_kernel_code(helper), [x, *args], kwargs)
 
 
 for _name in (
@@ -221,5 +226,5 @@ for _name in (
     "reshape ravel squeeze transpose swapaxes"
 ).split():
     builtin(getattr(np, _name))(functools.partial(_as_method, _name))
-for _recipe in tile_prelude.FUNCTIONS:
-    builtin(getattr(np, _recipe.__name__))(functools.partial(_on_tile, _recipe))
+for _helper in tile_prelude.FUNCTIONS:
+    builtin(getattr(np, _helper.__name__))(functools.partial(_on_tile, _helper))

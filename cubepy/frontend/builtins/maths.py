@@ -14,7 +14,7 @@ import numpy as np
 from cubepy.frontend.core import arithmetic, flow, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import INT, Kind, Record, Scalar, Tile, View, describe, is_comptime
-from cubepy.frontend.operations import calls, operators, records
+from cubepy.frontend.operations import calls, elementwise, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
@@ -38,7 +38,7 @@ def on_numbers(
             if len(args) != count:
                 wanted = f"{count} argument{'s' * (count > 1)}"
                 raise ctx.error(f"{functions[0].__name__}() takes {wanted} in a kernel")
-            return records.elementwise(ctx, functools.partial(lower, ctx), args)
+            return elementwise.apply(ctx, functools.partial(lower, ctx), args)
 
         builtin(*functions, always=always)(spread)
         return lower
@@ -160,7 +160,7 @@ on_numbers(math.radians, np.radians, np.deg2rad)(functools.partial(_scaled, math
 @builtin(math.log)
 def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
     if base is None:
-        return records.elementwise(ctx, functools.partial(_as_math_does, "log", ctx), [x])
+        return elementwise.apply(ctx, functools.partial(_as_math_does, "log", ctx), [x])
     divisor, dividend = (
         ctx.python(math.log, n) if is_comptime(n) else _log(ctx, n) for n in (base, x)
     )
@@ -171,7 +171,7 @@ def _log(ctx: Context, x: Any, base: Any = None, /) -> Any:
 def _hypot(ctx: Context, first: Any, /, *others: Any) -> Any:
     result = _as_floats("abs", ctx, numbers.number(ctx, first)) if not others else first
     for other in others:
-        result = records.elementwise(
+        result = elementwise.apply(
             ctx, functools.partial(_as_math_does, "hypot", ctx), (result, other)
         )
     return result
@@ -260,8 +260,8 @@ def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     def on_numbers(truth: Any, x: Any, y: Any) -> Scalar:
         return arithmetic.select(ctx, operators.truth(ctx, truth), x, y)
 
-    if any(isinstance(x, Tile) for x in (condition, a, b)) or operators.numeric(condition, a, b):
-        return records.elementwise(ctx, on_numbers, (condition, a, b))
+    if any(isinstance(x, Tile) for x in (condition, a, b)) or elementwise.accepts(condition, a, b):
+        return elementwise.apply(ctx, on_numbers, (condition, a, b))
     return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
 
 

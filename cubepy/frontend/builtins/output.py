@@ -6,60 +6,21 @@ from typing import Any
 
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
-    Keywords,
+    FString,
     Record,
+    RunTimeDict,
     Scalar,
-    Text,
-    Tile,
-    Unset,
+    Unreadable,
     View,
-    class_of,
     describe,
     is_comptime,
     is_plain_tuple,
 )
-from cubepy.frontend.operations import captured_tensors, records
+from cubepy.frontend.operations import formatting
 from cubepy.frontend.operations.calls import builtin
-from cubepy.frontend.tiles import shaping
 from cubepy.ir.nodes import TRUE, Value
 from cubepy.ir.reports import Field, Print
 from cubepy.ir.types import BOOL, i64, signed
-from cubepy.lang.structs import struct_info
-
-
-def formatted(ctx: Context, value: Any, spec: str = "", conversion: str = "") -> list[Any]:
-    """A value as the parts of a `Text`."""
-    field = Field(spec, conversion)
-    if is_comptime(value):
-        captured_tensors.refuse_reading(ctx, value)
-        return [ctx.python(field.show, value)]
-    if isinstance(value, Scalar):
-        field = Field(spec, conversion, value.weak)
-        ctx.python(field.show, value.value.type(0))
-        return [(field, value)]
-    if isinstance(value, Tile):
-        shown = shaping.shown(ctx, value)
-        return [
-            p
-            for part in shown
-            for p in ([part] if isinstance(part, str) else formatted(ctx, part, spec, conversion))
-        ]
-    if isinstance(value, Text) and not spec:
-        return value.parts
-    if not isinstance(value, tuple | Record) or spec:
-        hint = "print its items one by one" if isinstance(value, View | Record) else ""
-        raise ctx.error(f"cannot print {describe(value)}" + " with a format" * bool(spec), hint)
-    items = list(value) if isinstance(value, tuple) else records.fields(ctx, value)
-    labels, opening, closing = [""] * len(items), "[", "]"
-    info = struct_info(cls := class_of(value))
-    if names := info.fields if info else getattr(cls, "_fields", ()):
-        labels, opening, closing = [f"{n}=" for n in names], f"{cls.__name__}(", ")"
-    elif isinstance(value, tuple):
-        opening, closing = "(", ",)" if len(items) == 1 else ")"
-    parts: list[Any] = [opening]
-    for n, (label, item) in enumerate(zip(labels, items, strict=True)):
-        parts += [", " * (n > 0) + label, *formatted(ctx, item, "", "r" * isinstance(item, str))]
-    return [*parts, closing]
 
 
 def _taken_apart(parts: list[Any]) -> tuple[tuple[str | Field, ...], list[Value]]:
@@ -69,9 +30,9 @@ def _taken_apart(parts: list[Any]) -> tuple[tuple[str | Field, ...], list[Value]
 
 def for_fault(ctx: Context, reason: Any) -> tuple[Print | None, list[Scalar]]:
     """An `assert`'s message, and its numbers' bits, if they fit in the two that a fault carries."""
-    if not isinstance(reason, Text | Scalar):
+    if not isinstance(reason, FString | Scalar):
         return None, []
-    layout, operands = _taken_apart(formatted(ctx, reason))
+    layout, operands = _taken_apart(formatting.formatted(ctx, reason))
     if len(operands) > 2:
         return None, []
 
@@ -89,7 +50,7 @@ def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: A
         raise ctx.error("`sep` and `end` must be comptime strings")
     parts: list[Any] = []
     for n, value in enumerate(values):
-        parts += [(" " if sep is None else sep) * (n > 0), *formatted(ctx, value)]
+        parts += [(" " if sep is None else sep) * (n > 0), *formatting.formatted(ctx, value)]
     parts.append("\n" if end is None else end)
     layout, operands = _taken_apart(parts)
     ctx.b.emit("print", [TRUE, *operands], parts=layout)
@@ -112,7 +73,7 @@ def _breakpoint(ctx: Context) -> None:
             return "view", buffers, value.item, *map(plan, parts)
         if isinstance(value, Record):
             return "record", value.cls, *map(plan, ctx.fields(value))
-        if isinstance(value, Keywords):
+        if isinstance(value, RunTimeDict):
             return "record", dict, *map(plan, value.items.items())
         if type(value) is tuple:
             return "tuple", *map(plan, value)
@@ -123,6 +84,6 @@ def _breakpoint(ctx: Context) -> None:
     variables = {
         name: plan(binding.value)
         for name in sorted(ctx.frame.locals)
-        if (binding := ctx.env.get((ctx.frame, name))) and not isinstance(binding.value, Unset)
+        if (binding := ctx.env.get((ctx.frame, name))) and not isinstance(binding.value, Unreadable)
     }
     ctx.b.emit("breakpoint", operands, variables=variables)

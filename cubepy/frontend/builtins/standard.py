@@ -8,7 +8,6 @@ import dataclasses
 import functools
 import operator
 import typing
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,17 +15,13 @@ import numpy as np
 from cubepy.frontend.core import arithmetic, host_structs, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
     INT,
-    Iteration,
-    Keywords,
-    Matrix,
+    ArrayValue,
     Record,
     Scalar,
     Super,
-    Text,
-    Tile,
-    View,
     class_of,
     describe,
     is_comptime,
@@ -34,17 +29,15 @@ from cubepy.frontend.core.values import (
 from cubepy.frontend.operations import (
     attributes,
     calls,
-    iteration,
+    elementwise,
     operators,
     python_calls,
-    records,
     subscripts,
 )
 from cubepy.frontend.operations.calls import builtin
-from cubepy.ir.types import BOOL, DType, f32, f64
+from cubepy.ir.types import DType, f32, f64
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
-from cubepy.lang.types import Array
 
 
 @builtin(intrinsics.comptime, always=True)
@@ -54,24 +47,14 @@ def _comptime(ctx: Context, value: Any) -> Any:
 
 @builtin(len)
 def _len(ctx: Context, value: Any, /) -> Any:
-    if isinstance(value, Record) and struct_info(value.cls):
-        return calls.call(ctx, attributes.attribute(ctx, value, "__len__"), [], {})
-    if isinstance(value, View | Tile) and value.shape:
-        return value.shape[0]
-    if isinstance(value, Keywords):
-        return len(value.items)
-    if isinstance(value, Record):
-        return len(value.initial)
-    if not isinstance(value, tuple | Iteration) or getattr(value, "once", None) is not None:
-        raise ctx.error(f"{describe(value)} has no len()")
-    return numbers.compute(ctx, "max", iteration.iterate(ctx, value).count, 0)
+    return handlers_of(value).length(ctx, value)
 
 
 @builtin(abs, operator.abs)
 def _abs(ctx: Context, value: Any, /) -> Any:
-    if method := operators.special_method(ctx, value, "abs"):
+    if method := attributes.special_method(ctx, value, "abs"):
         return calls.call(ctx, method, [], {})
-    return records.elementwise(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
+    return elementwise.apply(ctx, lambda x: arithmetic.unary(ctx, "abs", x), [value])
 
 
 @builtin(divmod, np.divmod)
@@ -81,8 +64,8 @@ def _divmod(ctx: Context, a: Any, b: Any, /) -> tuple[Any, Any]:
 
 @builtin(round)
 def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
-    if records.is_vector(number) or isinstance(number, Tile | Matrix):
-        return records.elementwise(ctx, lambda x: _round(ctx, x, ndigits), [number])
+    if handlers_of(number).is_elementwise:
+        return elementwise.apply(ctx, lambda x: _round(ctx, x, ndigits), [number])
     value = numbers.as_scalar(ctx, number)
     kind = value.kind
     if ndigits is None:
@@ -101,7 +84,7 @@ def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
 
 @builtin(int)
 def _int(ctx: Context, value: Any, /) -> Any:
-    return records.elementwise(ctx, lambda x: numbers.as_kind(ctx, x, INT), [value])
+    return elementwise.apply(ctx, lambda x: numbers.as_kind(ctx, x, INT), [value])
 
 
 @builtin(float)
@@ -114,7 +97,7 @@ def _float(ctx: Context, value: Any, /) -> Any:
         wider = kind.type.is_float and kind.type.bits > ctx.float.type.bits
         return numbers.as_kind(ctx, x, kind if wider else ctx.float)
 
-    return records.elementwise(ctx, as_float, [value])
+    return elementwise.apply(ctx, as_float, [value])
 
 
 def _unary_operator(op: ast.unaryop, ctx: Context, value: Any, /) -> Any:
@@ -130,29 +113,14 @@ for _op, _name in operators.PYTHON_NAMES.items():
 def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
     options = classes if isinstance(classes, tuple) else (classes,)
     options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
-    if isinstance(value, Scalar):
-        dtype = value.value.type
-        cls = (float if dtype.is_float else int) if value.weak else dtype.dtype.type
-        if dtype is BOOL:
-            cls = bool
-    else:
-        cls = class_of(value)
-        cls = {View: Array, Iteration: Iterable, Keywords: dict, Text: str}.get(cls, cls)
+    cls = handlers_of(value).python_class(value)
     return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
 
 
 @builtin(type)
 def _type(ctx: Context, value: Any, /) -> Any:
-    if isinstance(value, Scalar):
-        dtype = value.value.type
-        return (
-            (float if dtype.is_float else int) if value.weak else bool if dtype is BOOL else dtype
-        )
-    if isinstance(value, Record) and not records.is_vector(value):
-        return value.cls
-    if not isinstance(value, tuple):
-        raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel")
-    return type(value)
+    """The kinds of value that have a type to give overload this."""
+    raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel")
 
 
 @builtin(typing.cast, always=True)
@@ -207,13 +175,10 @@ def _getitem(ctx: Context, holder: Any, key: Any, /) -> Any:
 
 @builtin(copy.copy, always=True)
 def _copy(ctx: Context, value: Any, /) -> Any:
+    """Records and views overload this. Any other run-time value is immutable."""
     if struct_info(type(value)):
         return Record(type(value), tuple(host_structs.typed_fields(ctx, value)))
-    if isinstance(value, View):
-        raise ctx.error("an array cannot be copied in a kernel", "copy its items in a loop")
-    if isinstance(value, Record):
-        return Record(value.cls, tuple(records.fields(ctx, value)))
-    is_copied = is_comptime(value) or isinstance(value, Tile | Matrix)
+    is_copied = is_comptime(value) or isinstance(value, ArrayValue)
     return ctx.python(copy.copy, value) if is_copied else value
 
 

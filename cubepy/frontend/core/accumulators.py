@@ -21,15 +21,15 @@ from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context, Environment, Key, Path, bound_since
 from cubepy.frontend.core.values import (
     INT,
-    Keywords,
     Kind,
     Method,
     Record,
+    RunTimeDict,
     Scalar,
     Tile,
     is_plain_tuple,
     literal,
-    remade,
+    make_tuple,
 )
 from cubepy.ir.nodes import Const, Value, clock, merged_values
 from cubepy.ir.types import BOOL, f32
@@ -124,7 +124,7 @@ class _Checkpoint:
                 "give the sum a type, as in total = f32(0), or make the iterator a tuple",
             )
         # The limit on size counts the work that is undone too, and so bounds it.
-        vars(ctx).update(self.attributes, steps=ctx.steps, most_size=ctx.most_size)
+        vars(ctx).update(self.attributes, steps=ctx.steps, size_limit=ctx.size_limit)
         ctx.b.roll_back(self.builder)
         del ctx.writes[self.writes :]
         ctx.paths = {"next": Path(self.flag, self.env.copy())}
@@ -143,7 +143,7 @@ def _lists(env: Environment) -> Iterator[Record]:
                 yield value
         elif isinstance(value, tuple):
             pending += value
-        elif isinstance(value, Keywords):
+        elif isinstance(value, RunTimeDict):
             pending += value.items.values()
         elif isinstance(value, Method):
             pending.append(value.receiver)
@@ -242,7 +242,7 @@ def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
             return value
         if way:
             parts = [retyped(x, way[1:]) if n == way[0] else x for n, x in enumerate(value)]
-            return remade(type(value), parts)
+            return make_tuple(type(value), parts)
         if isinstance(value, Tile):
             return ctx.aliases.view(Tile(value.shape, retyped(value.element, ())), value)
         start = numbers.convert(ctx, numbers.number(ctx, value), kind.type)

@@ -11,13 +11,20 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from cubepy.frontend.core.values import Keywords, Matrix, Method, Record, Tile, Unset, remade
+from cubepy.frontend.core.values import (
+    ArrayValue,
+    Method,
+    Record,
+    RunTimeDict,
+    Unreadable,
+    make_tuple,
+)
 from cubepy.lang.types import Vector
 
 if TYPE_CHECKING:
     from cubepy.frontend.core.context import Context, Environment
 
-Array = Tile | Matrix | Record
+Array = ArrayValue | Record
 View = TypeVar("View")
 
 _HINT = "write `a = a + b` there to make a new one, or copy it first with `.copy()`"
@@ -41,7 +48,7 @@ class Extent(NamedTuple):
 
 
 def is_array(value: Any) -> bool:
-    return isinstance(value, Tile | Matrix) or (isinstance(value, Record) and value.cls is Vector)
+    return isinstance(value, ArrayValue) or (isinstance(value, Record) and value.cls is Vector)
 
 
 def _overlap(some: Iterable[Extent], others: Iterable[Extent]) -> bool:
@@ -49,7 +56,7 @@ def _overlap(some: Iterable[Extent], others: Iterable[Extent]) -> bool:
 
 
 def _noun(array: Array) -> str:
-    return "vector" if isinstance(array, Record) else type(array).__name__.lower()
+    return "vector" if isinstance(array, Record) else array.noun
 
 
 class Aliases:
@@ -93,7 +100,7 @@ def held_values(ctx: Context, env: Environment) -> list[Any]:
             pending += ctx.fields(value, env)
         elif isinstance(value, tuple):
             pending += value
-        elif isinstance(value, Keywords):
+        elif isinstance(value, RunTimeDict):
             pending += value.items.values()
         elif isinstance(value, Method):
             pending.append(value.receiver)
@@ -106,7 +113,7 @@ def after_update(ctx: Context, old: Array) -> None:
     held = _held(ctx, ctx.env)
     stale = {array for array in held if _overlap(ctx.aliases.extents(array), extents)}
     message = f"this {_noun(old)} had another name when it was updated in place at {ctx.b.location}"
-    _forget(ctx, stale, Unset(message, _HINT))
+    _invalidate(ctx, stale, Unreadable(message, _HINT))
 
 
 def after_assignment(ctx: Context, vector: Record, index: int) -> None:
@@ -121,34 +128,34 @@ def after_assignment(ctx: Context, vector: Record, index: int) -> None:
         if other is not vector
         if _overlap([x for x in ctx.aliases.extents(other) if is_slice or x.sliced], written)
     }
-    doubt = Unset(
+    unreadable = Unreadable(
         f"this vector shares elements with one that was changed at {ctx.b.location}, "
         "since a slice is a view in NumPy",
         "copy the slice, as in v[:2].copy()",
     )
-    _forget(ctx, stale, doubt)
+    _invalidate(ctx, stale, unreadable)
 
 
-def _forget(ctx: Context, stale: set[Array], doubt: Unset) -> None:
+def _invalidate(ctx: Context, stale: set[Array], unreadable: Unreadable) -> None:
     seen: set[Record] = set()
 
     def without(value: Any) -> Any:
-        if isinstance(value, Tile | Matrix):
-            return doubt if value in stale else value
+        if isinstance(value, ArrayValue):
+            return unreadable if value in stale else value
         if isinstance(value, Record) and value not in seen:
             seen.add(value)
             for index, old in enumerate(ctx.fields(value, ctx.env)):
-                if (new := doubt if value in stale else without(old)) is not old:
+                if (new := unreadable if value in stale else without(old)) is not old:
                     ctx.bind((value, index), new)
         elif isinstance(value, Method):
-            return value if without(value.receiver) is value.receiver else doubt
-        elif isinstance(value, tuple | Keywords):
+            return value if without(value.receiver) is value.receiver else unreadable
+        elif isinstance(value, tuple | RunTimeDict):
             given = value if isinstance(value, tuple) else value.items.values()
             items = list(map(without, given))
             if any(new is not old for new, old in zip(items, given, strict=True)):
                 if isinstance(value, tuple):
-                    return remade(type(value), items)
-                return Keywords(dict(zip(value.items, items, strict=True)))
+                    return make_tuple(type(value), items)
+                return RunTimeDict(dict(zip(value.items, items, strict=True)))
         return value
 
     for key, binding in list(ctx.env.items()) if stale else ():

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from cubepy.frontend.core import numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.numbers import Number
-from cubepy.frontend.core.values import INT, TRUTH, Kind, Scalar
+from cubepy.frontend.core.values import BOOLEAN, INT, Kind, Scalar
 from cubepy.ir.nodes import FALSE, TRUE, Value, const
 from cubepy.ir.types import BOOL, i64, u32, u64
 
@@ -43,8 +43,8 @@ def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
         return apply(ctx, name, numbers.float_kind(ctx, (a, b)), (a, b))
     if name in ("and", "or", "xor"):
         return apply(ctx, name, numbers.promote(ctx, (a, b)), (a, b))
-    if name in ("min", "max") and numbers.promote(ctx, (a, b)) == TRUTH:
-        return apply(ctx, "and" if name == "min" else "or", TRUTH, (a, b))
+    if name in ("min", "max") and numbers.promote(ctx, (a, b)) == BOOLEAN:
+        return apply(ctx, "and" if name == "min" else "or", BOOLEAN, (a, b))
     kind = numbers.arithmetic_kind(ctx, (a, b))
     if name in ("floordiv", "mod") and kind.type is u32 and _is_int(a):
         exact = binary(ctx, name, a, numbers.as_kind(ctx, b, INT))
@@ -132,7 +132,7 @@ def _bounds(value: Number) -> tuple[int, int]:
 def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
     operands = (a, count) if isinstance(count, Scalar) or isinstance(count, float) else (a,)
     kind = numbers.common_kind(ctx, operands) or numbers.kind_of(ctx, a)
-    kind = INT if kind == TRUTH else kind
+    kind = INT if kind == BOOLEAN else kind
     if kind.type.is_float:
         raise ctx.error(f"`{_SYMBOLS[name]}` needs integers, not {kind}")
     b, dtype = ctx.b, kind.type

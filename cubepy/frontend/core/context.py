@@ -16,19 +16,19 @@ from cubepy.frontend.core import limits
 from cubepy.frontend.core.aliases import Aliases
 from cubepy.frontend.core.guards import Guards, is_tensor
 from cubepy.frontend.core.lost_changes import Change, Changes
-from cubepy.frontend.core.may_alias import Choices
+from cubepy.frontend.core.may_alias import MayAlias
 from cubepy.frontend.core.values import (
-    Keywords,
     Kind,
     Partition,
     Record,
+    RunTimeDict,
     Scalar,
     at_run_time,
     describe,
     is_comptime,
     is_plain_tuple,
     literal,
-    remade,
+    make_tuple,
 )
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
@@ -86,7 +86,7 @@ class Frame:
     bound: dict[Any, Any] = field(default_factory=dict)  # type variables
     returns: Any = None  # the declared type
     is_kernel: bool = False
-    stands_at: Location | None = None  # for a recipe: the user's call, which takes the blame
+    reported_at: Location | None = None  # for a recipe: the user's call, which takes the blame
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
@@ -168,21 +168,23 @@ class Context:
         self.partitions: list[Partition] | None = None  # a tile kernel's; None in any other
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.nesting = self.loop_depth = self.call_depth = self.steps = 0
-        self.copies = 1
+        self.unroll_factor = 1  # how many copies of this code the unrolled loops around it make
         self.in_comptime = False  # inside the argument of `comptime(...)`
-        self.most_size = limits.SIZE
+        self.size_limit = limits.SIZE
         self.inlined: set[ast.AST] = set()
         self.allocations: dict[Buffer, Allocation] = {}
         self.tables: dict[Hashable, Buffer] = {}
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
-        self.loop_shapes: dict[Hashable, Any] = {}
-        self.choices = Choices()
+        self.loop_structures: dict[Hashable, Any] = {}
+        self.may_alias = MayAlias()
         self.aliases = Aliases()
         self.changes = Changes()
         self.writes: list[Write] = []
         self.refreshed: dict[Key, int] = {}  # when a copy's field was last loaded again
-        self.walked: list[tuple[Record, int]] = []  # lists that were looped over, and their lengths
+        self.iterated_lists: list[
+            tuple[Record, int]
+        ] = []  # lists that were looped over, and their lengths
         # Python's iterators by id, with the region and loop depth that made each, and if spent.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
@@ -233,8 +235,8 @@ class Context:
 
     def locate(self, node: Node) -> Location:
         frame, line = self.frame, node.lineno
-        if frame.stands_at:
-            return frame.stands_at
+        if frame.reported_at:
+            return frame.reported_at
         text = frame.lines[line - 1]
         end = node.end_col_offset if node.end_lineno == line else None
         file = frame.function.__code__.co_filename
@@ -255,7 +257,7 @@ class Context:
             what = _UNSUPPORTED.get(name, f"this syntax ({name})")
             raise self.error(f"{what} is not supported in a kernel", _HINTS.get(name, ""))
         self.steps += 1
-        if self.steps + self.b.made > self.most_size:
+        if self.steps + self.b.made > self.size_limit:
             raise self.too_large()
         value = handler(self, node)
         self.b.location = outer
@@ -304,10 +306,12 @@ class Context:
         if isinstance(value, Record) and value.cls is list:
             items = [self.as_python(item) for item in self.fields(value)]
             return items if is_comptime(tuple(items)) else value
-        if isinstance(value, Keywords):
+        if isinstance(value, RunTimeDict):
             known = {key: self.as_python(item) for key, item in value.items.items()}
             return known if is_comptime((*known.values(),)) else value
-        return remade(type(value), map(self.as_python, value)) if is_plain_tuple(value) else value
+        return (
+            make_tuple(type(value), map(self.as_python, value)) if is_plain_tuple(value) else value
+        )
 
     def comptime(self, value: Any, what: str) -> Any:
         if is_comptime(known := self.as_python(value)):

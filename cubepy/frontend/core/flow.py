@@ -25,9 +25,9 @@ from cubepy.frontend.core.context import (
     bound_since,
     put,
 )
-from cubepy.frontend.core.flattening import Shape, Side
-from cubepy.frontend.core.values import Closure, Matrix, Record, Unset, describe
-from cubepy.frontend.objects import plane_matrices
+from cubepy.frontend.core.flattening import PathView, Structure
+from cubepy.frontend.core.handlers import Handlers, handlers_of
+from cubepy.frontend.core.values import Closure, Record, Unreadable, describe
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -95,7 +95,7 @@ def only_if(ctx: Context, condition: Value, step: Step) -> Any:
 
 
 def readable(ctx: Context, value: Any, name: str) -> Any:
-    if isinstance(value, Unset):
+    if isinstance(value, Unreadable):
         quoted = name if " " in name else f"`{name}`"
         raise ctx.error(value.message.replace("`{name}`", quoted), value.hint)
     return value
@@ -114,10 +114,10 @@ def rejoin(ctx: Context, kind: str) -> None:
         arms = [(Region(), {"next": Path(TRUE, path.env)}) for path in (stayed, left)]
         left = Path(flag, _merge(ctx, stayed.flag, arms)["next"].env)
     ctx.paths["next"] = left
-    settle(ctx.paths)
+    prune(ctx.paths)
 
 
-def settle(paths: Paths) -> Paths:
+def prune(paths: Paths) -> Paths:
     """A unit is on exactly one path, so a lone path's flag is true."""
     for kind in [kind for kind, path in paths.items() if path.flag is FALSE]:
         if len(paths) > 1:
@@ -136,46 +136,46 @@ def lookup(env: Environment, key: Key) -> Binding | None:
 
 def outlives(key: Key, opened: int) -> bool:
     """False for the fields of a record made in the region, which leave with their record."""
-    return not (isinstance(record := key[0], Record) and record.born > opened)
+    return not (isinstance(record := key[0], Record) and record.created > opened)
 
 
-class Crossing:
+class LiveOut:
     """The variables of one path that leave a region as its results."""
 
-    def __init__(self, side: Side) -> None:
+    def __init__(self, side: PathView) -> None:
         self.ctx, self.env, self.opened = side.ctx, side.env, side.opened
-        self.shapes: dict[Key, tuple[Shape, Location | None]] = {}
+        self.structures: dict[Key, tuple[Structure, Location | None]] = {}
         self._arrays = aliases.Merge(side.ctx)
 
     @classmethod
-    def of(cls, side: Side) -> Crossing:
+    def of(cls, side: PathView) -> LiveOut:
         """Whatever was assigned in the region."""
-        crossing = cls(side)
+        live = cls(side)
         for key in bound_since(side.env, side.opened):
             if outlives(key, side.opened):
                 value, location, _ = side.env[key]
-                crossing.shapes[key] = (side.shape(value), location)
-        return crossing
+                live.structures[key] = (side.structure(value), location)
+        return live
 
-    def leaves(self, side: Side | None) -> list[Value]:
+    def leaves(self, side: PathView | None) -> list[Value]:
         """What one path hands over; with no path, values that nobody will read."""
         found: list[Value] = []
-        for key, (shape, _) in self.shapes.items():
+        for key, (structure, _) in self.structures.items():
             if (
                 side
-                and not isinstance(shape, flattening.Fixed)
+                and not isinstance(structure, flattening.Static)
                 and (binding := lookup(side.env, key))
             ):
                 side.ctx.b.location = binding.location or side.ctx.b.location
-                found += side.leaves(binding.value, shape)
+                found += side.leaves(binding.value, structure)
             else:
-                found += map(undefined, flattening.leaf_types(shape))
+                found += map(undefined, flattening.leaf_types(structure))
         if side:
             self._note_path(side.env)
         return found
 
     def _note_path(self, env: Environment) -> None:
-        for key in self.shapes:
+        for key in self.structures:
             if binding := env.get(key):
                 self.ctx.changes.note_flow(binding.made, (self, key))
         for _, value in self._parts_in(env):  # a new record takes over what it holds
@@ -189,34 +189,35 @@ class Crossing:
 
     def _parts_in(self, env: Environment) -> Iterator[tuple[Hashable, Any]]:
         """Each tuple, record, tile or the like that is made again, and where it is held."""
-        pending: list[tuple[Hashable, Any, Shape]] = [
-            (key, binding.value, shape)
-            for key, (shape, _) in self.shapes.items()
-            if isinstance(shape, flattening.Group) and (binding := lookup(env, key))
+        pending: list[tuple[Hashable, Any, Structure]] = [
+            (key, binding.value, structure)
+            for key, (structure, _) in self.structures.items()
+            if isinstance(structure, flattening.Aggregate) and (binding := lookup(env, key))
         ]
-        for slot, value, shape in pending:
-            if isinstance(shape, flattening.Group):
+        for slot, value, structure in pending:
+            if isinstance(structure, flattening.Aggregate):
                 yield slot, value
                 if isinstance(value, tuple | Record) and not aliases.is_array(value):
                     parts = value if isinstance(value, tuple) else self.ctx.fields(value, env)
-                    pairs = enumerate(zip(parts, shape.parts, strict=True))
+                    pairs = enumerate(zip(parts, structure.parts, strict=True))
                     pending += [((slot, n), *pair) for n, pair in pairs]
 
-    def has_matrix(self) -> bool:
-        return any(isinstance(value, Matrix) for _, value in self._parts_in(self.env))
+    def handlers(self) -> list[Handlers]:
+        """Those of each aggregate that leaves the region."""
+        return [handlers_of(value) for _, value in self._parts_in(self.env)]
 
     def _arrays_in(self, env: Environment) -> aliases.Slots:
         return {slot: value for slot, value in self._parts_in(env) if aliases.is_array(value)}
 
-    def arrive(self, results: Iterator[Value], env: Environment | None = None) -> Environment:
+    def bind_results(self, results: Iterator[Value], env: Environment | None = None) -> Environment:
         """The variables outside the region: these, added to `env` or to those from before it."""
         if env is None:
             env = self.env.copy()
             for key in bound_since(env, self.opened):
                 del env[key]
         made: dict[Hashable, Record] = {}
-        for key, (shape, location) in self.shapes.items():
-            put(env, key, flattening.rebuild(self.ctx, shape, results, made), location)
+        for key, (structure, location) in self.structures.items():
+            put(env, key, flattening.rebuild(self.ctx, structure, results, made), location)
             self.ctx.changes.note_flow((self, key), env[key].made)
         if self._arrays.has_paths:
             self._arrays.finish(self._arrays_in(env))
@@ -227,57 +228,63 @@ class Crossing:
 
 def _merge(ctx: Context, condition: Value, arms: list[tuple[Region, Paths]]) -> Paths:
     opened = arms[0][0].opened
-    crossings: dict[str, Crossing] = {}
+    live_outs: dict[str, LiveOut] = {}
     for kind in dict.fromkeys(kind for _, paths in arms for kind in paths):
-        sides = [Side(ctx, paths[kind].env, opened) if kind in paths else None for _, paths in arms]
+        sides = [
+            PathView(ctx, paths[kind].env, opened) if kind in paths else None for _, paths in arms
+        ]
         present = [side for side in sides if side]
-        crossing = crossings[kind] = _both(*present) if all(sides) else Crossing.of(*present)
+        live = live_outs[kind] = _both(*present) if all(sides) else LiveOut.of(*present)
         for (region, paths), side in zip(arms, sides, strict=True):
             with ctx.b.inside(region):
                 flag = FALSE if side is None else TRUE if len(paths) == 1 else paths[kind].flag
-                region.yields += [flag, *crossing.leaves(side)]
-    chosen = [c for kind, c in crossings.items() if all(kind in paths for _, paths in arms)]
-    if any(crossing.has_matrix() for crossing in chosen):
-        plane_matrices.require_same_choice(ctx, condition)
+                region.yields += [flag, *live.leaves(side)]
+    chosen = [c for kind, c in live_outs.items() if all(kind in paths for _, paths in arms)]
+    for own in dict.fromkeys(own for live in chosen for own in live.handlers()):
+        own.check_merge(ctx, condition)
     results = iter(ctx.b.finish_if(condition, arms[0][0], arms[1][0]))
-    return settle({kind: Path(next(results), c.arrive(results)) for kind, c in crossings.items()})
+    return prune(
+        {kind: Path(next(results), c.bind_results(results)) for kind, c in live_outs.items()}
+    )
 
 
-def _since_parting(one: Side, other: Side) -> list[Key]:
+def _since_parting(one: PathView, other: PathView) -> list[Key]:
     """What one path has bound since the last binding that it shares with the other."""
     own = itertools.takewhile(lambda key: one.env[key] is not other.env.get(key), reversed(one.env))
     return [*own][::-1]
 
 
-def _both(left: Side, right: Side) -> Crossing:
-    crossing = Crossing(left)
+def _both(left: PathView, right: PathView) -> LiveOut:
+    live = LiveOut(left)
     for key in dict.fromkeys(_since_parting(left, right) + _since_parting(right, left)):
         if not outlives(key, left.opened):
             continue
         a, b = lookup(left.env, key), lookup(right.env, key)
-        shape = None
+        structure = None
         if a and b:
-            shape = flattening.join(left.shape(a.value), right.shape(b.value), left, right)
+            structure = flattening.join(
+                left.structure(a.value), right.structure(b.value), left, right
+            )
         location = max(filter(None, (a, b)), key=lambda binding: binding.made).location
-        crossing.shapes[key] = (shape or flattening.fixed(conflict(left.ctx, a, b)), location)
-    return crossing
+        live.structures[key] = (structure or flattening.static(conflict(left.ctx, a, b)), location)
+    return live
 
 
-def skippable(ctx: Context, before: Binding | None, inside: Binding) -> Unset:
+def skippable(ctx: Context, before: Binding | None, inside: Binding) -> Unreadable:
     """Why a variable that only a loop sets cannot be read after it."""
-    is_unset = before and isinstance(before.value, Unset)
+    is_unset = before and isinstance(before.value, Unreadable)
     return conflict(ctx, inside, before if is_unset else None)
 
 
-def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:
+def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
     """Why a variable cannot be read where two paths meet."""
     for binding in (a, b):
-        if binding and isinstance(binding.value, Unset):
+        if binding and isinstance(binding.value, Unreadable):
             return binding.value
     if a is None or b is None:
         binding = a or b
         assert binding is not None
-        return Unset(
+        return Unreadable(
             f"`{{name}}` is not set on every path: it is assigned at {binding.location}, "
             f"which the branch or loop at {ctx.b.location} can skip",
             "give it a value before that",
@@ -294,7 +301,7 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unset:
         return repr(value) if isinstance(value, Enum | str) else describe(value)
 
     first, second = (f"{shown(x.value)} at {x.location or ctx.b.location}" for x in (a, b))
-    return Unset(
+    return Unreadable(
         f"`{{name}}` has no single type or comptime value: it is {first}, and {second}",
         hint,
     )

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from typing import Any
 
 from cubepy.errors import Location
-from cubepy.frontend.core.values import Matrix, Partition, Record, Scalar, Tile, View
+from cubepy.frontend.core.values import Partition, Scalar, Tile, View
 from cubepy.lang import intrinsics, maths
-from cubepy.lang.types import Vector
 
 F_STRING = 'use an f-string, as in f"x = {x}"'
+PARTITION = "use its .load() and .store(...)"
 WHOLE_ARRAYS = "a kernel works on items, not on whole arrays: index it, or loop over it"
 
 _NAMES = {
@@ -70,28 +70,6 @@ _ELEMENT_METHODS = {
     "relu": "write np.maximum(x, 0)",
     "sigmoid": "write 1 / (1 + exp(-x))",
 }
-_TILE_METHODS = {
-    "norm": "write sqrt((x * x).sum(axis))",
-    "unsqueeze": "write x[:, None], or np.expand_dims(x, axis)",
-    "view": "write x.reshape(shape), or bitcast(dtype, x)",
-    "expand": "write tile.broadcast_to(x, shape)",
-    "masked_fill": "write tile.where(mask, value, x)",
-    "softmax": "write e = exp(x - x.max(axis, keepdims=True)), then e / e.sum(axis, keepdims=True)",
-    **dict.fromkeys(["t", "trans"], "write x.T"),
-    **dict.fromkeys(["dot", "mm", "matmul"], "write a @ b"),
-    **{"amax": "write x.max(axis)", "amin": "write x.min(axis)", "clone": "write x.copy()"},
-    **{"numel": "write x.size", "dim": "write x.ndim"},
-}
-_VECTOR_METHODS = {
-    **dict.fromkeys(["norm", "length", "magnitude"], "write length(v)"),
-    **dict.fromkeys(["normalize", "normalized"], "write normalize(v)"),
-    **{"cross": "write cross(a, b)", "norm_sqr": "write dot(v, v)", "clone": "write v.copy()"},
-}
-_VIEW_METHODS = {
-    "norm": "write np.linalg.norm(x)",
-    "stride": "write x.strides[axis]",
-    **{"numel": "write x.size", "dim": "write x.ndim"},
-}
 _POSITION = re.compile(r"\b(?:ABSOLUTE_POS|UNIT_POS|CUBE_POS|CUBE_DIM|CUBE_COUNT)\b")
 
 
@@ -103,16 +81,10 @@ def for_keywords(unknown: Collection[str], parameters: Collection[str]) -> str:
     return ""
 
 
-def for_method(holder: Any, name: str) -> str:
-    """For a method that torch's tensors, Triton's or Taichi's vectors have."""
-    if isinstance(holder, View):
-        return _VIEW_METHODS.get(name, "")
-    is_vector = isinstance(holder, Record) and holder.cls is Vector
-    if not (is_vector or isinstance(holder, Tile | Scalar | Matrix)):
-        return ""
-    own = _VECTOR_METHODS if is_vector else _TILE_METHODS if isinstance(holder, Tile) else {}
+def for_number_method(name: str) -> str:
+    """For a method that torch or Triton applies to each element, such as `x.exp()`."""
     is_function = not name.startswith("_") and name in vars(maths) and name.islower()
-    return own.get(name) or _ELEMENT_METHODS.get(name) or f"write {name}(x, ...)" * is_function
+    return _ELEMENT_METHODS.get(name) or f"write {name}(x, ...)" * is_function
 
 
 def for_axes(value: Any, location: Location | None) -> str:
@@ -160,7 +132,7 @@ def for_tiles(*values: Any) -> str:
     """For a partition or a tensor that is used as if it were a tile."""
     kinds = set(map(type, values))
     if Partition in kinds:
-        return "use its .load() and .store(...)"
+        return PARTITION
     return "use tile.load(...) and tile.store(...)" if {View, Tile} <= kinds else ""
 
 

@@ -18,16 +18,16 @@ from cubepy.frontend.core.context import (
     Paths,
     bound_since,
 )
-from cubepy.frontend.core.flattening import Fixed, Group, Shape, Side
-from cubepy.frontend.core.flow import Crossing, Step
-from cubepy.frontend.core.values import Closure, Iteration, Kind, Record, Scalar, Unset
+from cubepy.frontend.core.flattening import Aggregate, PathView, Static, Structure
+from cubepy.frontend.core.flow import LiveOut, Step
+from cubepy.frontend.core.values import Closure, Iteration, Kind, Record, Scalar, Unreadable
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
 from cubepy.lang.types import Vector
 
 _MOST_ATTEMPTS = 100
 _SAMPLED_SIZE = 20_000
-_REUSED = Unset(
+_REUSED = Unreadable(
     "`{name}` may be an array that an earlier trip of a loop made, but each trip reuses its memory",
     "make the arrays before the loop; two of them can swap",
 )
@@ -46,12 +46,12 @@ def for_each(
         if (trips := integer(count)) is None or trips > 0:
             loop(ctx, node, count, keys, lambda trip: body(items.item(Scalar(trip, True))))
         return
-    total = items.most
+    total = items.max_count
     if total is None:
         total = ctx.comptime_int(items.count, "the length of an unrolled loop")
-    if ctx.copies * total > limits.UNROLLED_COPIES:
+    if ctx.unroll_factor * total > limits.UNROLLED_COPIES:
         raise ctx.error(
-            f"unrolling makes {ctx.copies * total} copies of this loop's body, "
+            f"unrolling makes {ctx.unroll_factor * total} copies of this loop's body, "
             f"past the limit of {limits.UNROLLED_COPIES}",
             "loop over a range at run time",
         )
@@ -64,7 +64,7 @@ def for_each(
         ctx.b.location = location
         # What the copies so far have cost tells early whether all of them can fit.
         spent = ctx.size - start
-        if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.most_size:
+        if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.size_limit:
             raise ctx.too_large()
         if isinstance(items.count, int):
             on_item(trip)
@@ -73,9 +73,9 @@ def for_each(
             flow.branch(ctx, within, lambda: on_item(trip), list)
         flow.rejoin(ctx, "continue")
 
-    outer, ctx.copies = ctx.copies, ctx.copies * max(total, 1)
+    outer, ctx.unroll_factor = ctx.unroll_factor, ctx.unroll_factor * max(total, 1)
     flow.sequence(ctx, (functools.partial(copy, trip) for trip in range(total)))
-    ctx.copies = outer
+    ctx.unroll_factor = outer
 
 
 def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
@@ -121,26 +121,39 @@ def loop(
     keys: list[Key],
     body: Callable[[Value], None],
 ) -> None:
-    entry = Side(ctx, ctx.env, clock())
+    entry = PathView(ctx, ctx.env, clock())
     memo = (node, ctx.frame.caller, _signature(entry, node))
-    carried = Crossing(entry)
-    earlier = ctx.loop_shapes.get(memo, {}) if node else {}
-    named = {key[1]: shape for key, shape in earlier.items() if isinstance(key[0], Frame)}
+    carried = LiveOut(entry)
+    earlier = ctx.loop_structures.get(memo, {}) if node else {}
+    named = {key[1]: structure for key, structure in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
-        if (binding := entry.env.get(key)) and not isinstance(binding.value, Unset):
-            shape = _anonymous(flattening.carried(ctx, entry.chosen(entry.shape(binding.value))))
-            carried.shapes[key] = (_recalled(shape, named.get(key[1])), binding.location)
-    for key, shape in earlier.items():  # the fields that it changed, of records that still exist
-        if isinstance(key[0], Record) and isinstance(shape, Kind) and key[1] < len(key[0].initial):
-            if (binding := flow.lookup(entry.env, key)) and entry.names(key[0]):
-                if flattening.carried(ctx, entry.shape(binding.value)) == shape:
-                    carried.shapes[key] = (shape, binding.location)
+        if (binding := entry.env.get(key)) and not isinstance(binding.value, Unreadable):
+            structure = _without_origins(
+                flattening.carried(ctx, entry.replaceable(entry.structure(binding.value)))
+            )
+            carried.structures[key] = (_as_before(structure, named.get(key[1])), binding.location)
+    for (
+        key,
+        structure,
+    ) in earlier.items():  # the fields that it changed, of records that still exist
+        if (
+            isinstance(key[0], Record)
+            and isinstance(structure, Kind)
+            and key[1] < len(key[0].initial)
+        ):
+            if (binding := flow.lookup(entry.env, key)) and entry.reference_count(key[0]):
+                if flattening.carried(ctx, entry.structure(binding.value)) == structure:
+                    carried.structures[key] = (structure, binding.location)
     ctx.loop_depth += 1
     for _ in range(_MOST_ATTEMPTS):
-        made, choices = ctx.b.made, ctx.choices.known_before(entry.opened)
-        types = [t for shape, _ in carried.shapes.values() for t in flattening.leaf_types(shape)]
+        made, choices = ctx.b.made, ctx.may_alias.known_before(entry.opened)
+        types = [
+            t
+            for structure, _ in carried.structures.values()
+            for t in flattening.leaf_types(structure)
+        ]
         with ctx.nested(), ctx.b.loop_body(count, types) as region:
-            start = carried.arrive(iter(region.params[1:]))
+            start = carried.bind_results(iter(region.params[1:]))
             ctx.paths = {"next": Path(TRUE, start.copy())}
             accumulators.run(ctx, keys, functools.partial(body, region.params[0]))
             flow.rejoin(ctx, "continue")
@@ -148,107 +161,113 @@ def loop(
             break
         widened = _widen(carried, entry, start, ctx.env) | carried.gains_aliases(ctx.env)
         # An earlier statement may have changed a record that only now turns out to be chosen.
-        if not widened and choices == ctx.choices.known_before(entry.opened):
+        if not widened and choices == ctx.may_alias.known_before(entry.opened):
             break
         ctx.b.made = made
     else:
         raise ctx.error("the types of this loop's variables never settle")
     ctx.loop_depth -= 1
-    ctx.loop_shapes[memo] = {key: shape for key, (shape, _) in carried.shapes.items()}
+    ctx.loop_structures[memo] = {
+        key: structure for key, (structure, _) in carried.structures.items()
+    }
     ctx.paths = _close(ctx, count, region, carried, entry)
 
 
-def _widen(carried: Crossing, entry: Side, start: Environment, end_env: Environment) -> bool:
+def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Environment) -> bool:
     """Makes room for what a trip hands to the next. Tells whether anything had to change."""
-    end, changed = Side(entry.ctx, end_env, entry.opened), False
-    for key in dict.fromkeys([*carried.shapes, *bound_since(end_env, entry.opened)]):
+    end, changed = PathView(entry.ctx, end_env, entry.opened), False
+    for key in dict.fromkeys([*carried.structures, *bound_since(end_env, entry.opened)]):
         first, last = flow.lookup(entry.env, key), flow.lookup(end_env, key)
         is_same = start.get(key) is last and not (last and isinstance(last.value, Record))
         if is_same or not flow.outlives(key, entry.opened):
             continue
-        if first is None or isinstance(first.value, Unset):
+        if first is None or isinstance(first.value, Unreadable):
             continue
-        known = key in carried.shapes
-        assumed = carried.shapes[key][0] if known else entry.shape(first.value)
-        if isinstance(assumed, Fixed) and isinstance(assumed.value, Unset):
+        known = key in carried.structures
+        assumed = carried.structures[key][0] if known else entry.structure(first.value)
+        if isinstance(assumed, Static) and isinstance(assumed.value, Unreadable):
             continue
-        start_shape = assumed
-        if last and numbers.as_number(first.value) is not None and not isinstance(assumed, Group):
+        start_structure = assumed
+        if (
+            last
+            and numbers.as_number(first.value) is not None
+            and not isinstance(assumed, Aggregate)
+        ):
             if isinstance(last.value, Record) and last.value.cls is Vector:  # as in `sum(vectors)`
                 length = len(last.value.initial)
-                start_shape = Group((Record, Vector, length), (assumed,) * length)
-        joined = last and flattening.join(start_shape, end.shape(last.value), entry, end)
-        joined = joined and flattening.in_own_types(joined)
+                start_structure = Aggregate((Record, Vector, length), (assumed,) * length)
+        joined = last and flattening.join(start_structure, end.structure(last.value), entry, end)
+        joined = joined and flattening.without_wide(joined)
         if joined and _is_made_afresh(entry, joined):
-            joined = flattening.fixed(_REUSED)
+            joined = flattening.static(_REUSED)
         if joined != assumed or not known:
-            shape = (
-                _anonymous(joined)
+            structure = (
+                _without_origins(joined)
                 if joined
-                else flattening.fixed(flow.conflict(entry.ctx, first, last))
+                else flattening.static(flow.conflict(entry.ctx, first, last))
             )
-            carried.shapes[key], changed = (shape, first.location), True
+            carried.structures[key], changed = (structure, first.location), True
     return changed
 
 
-def _is_made_afresh(entry: Side, shape: Shape) -> bool:
+def _is_made_afresh(entry: PathView, structure: Structure) -> bool:
     """Whether it has a view of memory that the loop's own body allocates."""
-    if not isinstance(shape, Group):
+    if not isinstance(structure, Aggregate):
         return False
-    allocations = filter(None, map(entry.ctx.allocations.get, shape.buffers))
+    allocations = filter(None, map(entry.ctx.allocations.get, structure.buffers))
     fresh = any(allocation.time > entry.opened for allocation in allocations)
-    return fresh or any(_is_made_afresh(entry, part) for part in shape.parts)
+    return fresh or any(_is_made_afresh(entry, part) for part in structure.parts)
 
 
-def _anonymous(shape: Shape) -> Shape:
-    if not isinstance(shape, Group):
-        return shape
-    return replace(shape, parts=tuple(map(_anonymous, shape.parts)), origins=())
+def _without_origins(structure: Structure) -> Structure:
+    if not isinstance(structure, Aggregate):
+        return structure
+    return replace(structure, parts=tuple(map(_without_origins, structure.parts)), origins=())
 
 
-def _close(ctx: Context, count: Value, region: Region, carried: Crossing, entry: Side) -> Paths:
+def _close(ctx: Context, count: Value, region: Region, carried: LiveOut, entry: PathView) -> Paths:
     exits = dict(ctx.paths)
     onward = exits.pop("next", None)
     if count is UNBOUNDED and not exits:
         raise ctx.error("this loop never ends", "leave it with `break` or `return`")
-    end = Side(ctx, onward.env, entry.opened) if onward else None
-    fresh = Crossing.of(end) if end else Crossing(entry)
-    for key in list(fresh.shapes):
-        if key in carried.shapes or isinstance(key[0], Record):
-            del fresh.shapes[key]
+    end = PathView(ctx, onward.env, entry.opened) if onward else None
+    fresh = LiveOut.of(end) if end else LiveOut(entry)
+    for key in list(fresh.structures):
+        if key in carried.structures or isinstance(key[0], Record):
+            del fresh.structures[key]
         elif integer(count) is None and end:  # there may be no trips
             unset = flow.skippable(ctx, entry.env.get(key), end.env[key])
-            fresh.shapes[key] = (flattening.fixed(unset), fresh.shapes[key][1])
-    sides = {kind: Side(ctx, path.env, entry.opened) for kind, path in exits.items()}
-    leaving = {kind: Crossing.of(side) for kind, side in sides.items()}
+            fresh.structures[key] = (flattening.static(unset), fresh.structures[key][1])
+    sides = {kind: PathView(ctx, path.env, entry.opened) for kind, path in exits.items()}
+    leaving = {kind: LiveOut.of(side) for kind, side in sides.items()}
 
     location = ctx.b.location
     initial = carried.leaves(entry) + fresh.leaves(None)
     with ctx.b.inside(region):
         region.yields = [onward.flag if onward else FALSE, *carried.leaves(end), *fresh.leaves(end)]
-        for kind, crossing in leaving.items():
-            initial += [FALSE, *crossing.leaves(None)]
-            region.yields += [exits[kind].flag, *crossing.leaves(sides[kind])]
+        for kind, live in leaving.items():
+            initial += [FALSE, *live.leaves(None)]
+            region.yields += [exits[kind].flag, *live.leaves(sides[kind])]
     ctx.b.location = location
     region.params += [Value(value.type) for value in initial[len(region.params) - 1 :]]
     results = iter(ctx.b.finish_loop(count, initial, region))
 
-    ended = fresh.arrive(results, carried.arrive(results))
-    paths = {kind: Path(next(results), c.arrive(results)) for kind, c in leaving.items()}
+    ended = fresh.bind_results(results, carried.bind_results(results))
+    paths = {kind: Path(next(results), c.bind_results(results)) for kind, c in leaving.items()}
     if count is not UNBOUNDED and (onward or integer(count) is None):
         paths["next"] = Path(ctx.b.all([ctx.b.op("not", p.flag) for p in paths.values()]), ended)
-    return flow.settle(paths)
+    return flow.prune(paths)
 
 
 # An outer loop that is lowered again meets its inner loops again. Starting those from the types
 # that they reached before, with the same types around them, keeps nesting from being exponential.
 
 
-def _signature(entry: Side, node: ast.AST | None) -> Hashable:
+def _signature(entry: PathView, node: ast.AST | None) -> Hashable:
     found = []
     for name in _names_in(node) if node else ():
         binding = entry.env.get((entry.ctx.frame.scope_of(name), name))
-        found.append(binding and _types_only(entry, entry.shape(binding.value)))
+        found.append(binding and _types_only(entry, entry.structure(binding.value)))
     return (*found, *entry.ctx.frame.bound.items())
 
 
@@ -257,17 +276,25 @@ def _names_in(node: ast.AST) -> tuple[str, ...]:
     return tuple({inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)})
 
 
-def _types_only(side: Side, shape: Shape) -> Hashable:
-    if isinstance(shape, Fixed) and isinstance(shape.value, Record):
-        shape = side.opened_up(shape.value)
-    if isinstance(shape, Group):
-        return shape.family, *(_types_only(side, part) for part in shape.parts)
-    if isinstance(shape, Fixed) and isinstance(shape.value, Unset | Closure):
-        return type(shape.value).__name__
-    return flattening.in_own_types(shape)
+def _types_only(side: PathView, structure: Structure) -> Hashable:
+    if isinstance(structure, Static) and isinstance(structure.value, Record):
+        structure = side.expanded(structure.value)
+    if isinstance(structure, Aggregate):
+        return structure.tag, *(_types_only(side, part) for part in structure.parts)
+    if isinstance(structure, Static) and isinstance(structure.value, Unreadable | Closure):
+        return type(structure.value).__name__
+    return flattening.without_wide(structure)
 
 
-def _recalled(shape: Shape, earlier: Shape | None) -> Shape:
-    if isinstance(shape, Group) and isinstance(earlier, Group) and shape.family == earlier.family:
-        return replace(shape, parts=tuple(map(_recalled, shape.parts, earlier.parts)), origins=())
-    return earlier if isinstance(earlier, Kind) and not isinstance(shape, Group) else shape
+def _as_before(structure: Structure, earlier: Structure | None) -> Structure:
+    if (
+        isinstance(structure, Aggregate)
+        and isinstance(earlier, Aggregate)
+        and structure.tag == earlier.tag
+    ):
+        return replace(
+            structure, parts=tuple(map(_as_before, structure.parts, earlier.parts)), origins=()
+        )
+    return (
+        earlier if isinstance(earlier, Kind) and not isinstance(structure, Aggregate) else structure
+    )

@@ -78,7 +78,7 @@ class Changes:
     def is_from_outside(self, value: Any) -> bool:
         if not isinstance(value, Record):
             return False
-        return bool(value.home or value.frozen) or value in self.arguments
+        return bool(value.source or value.frozen) or value in self.arguments
 
     def note_derived(self, binding: Binding, origin: Record) -> None:
         """The binding holds `origin`, or what an update in place made of it."""

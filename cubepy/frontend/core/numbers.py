@@ -12,8 +12,8 @@ import numpy as np
 from cubepy.errors import CompileError
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
+    BOOLEAN,
     INT,
-    TRUTH,
     Integer,
     Kind,
     Record,
@@ -73,14 +73,14 @@ def kind_of(ctx: Context, value: Number) -> Kind:
     """For a literal, the kind that it has once control flow carries it."""
     if isinstance(value, Scalar):
         return value.kind
-    return TRUTH if isinstance(value, bool) else INT if isinstance(value, int) else ctx.float
+    return BOOLEAN if isinstance(value, bool) else INT if isinstance(value, int) else ctx.float
 
 
 def join(a: Kind, b: Kind) -> Kind | None:
     """The kind that holds both, or None for signed with unsigned."""
     if a == b:
         return a
-    a, b = (INT if kind == TRUTH else kind for kind in (a, b))
+    a, b = (INT if kind == BOOLEAN else kind for kind in (a, b))
     if a.type.is_float != b.type.is_float:
         return a if a.type.is_float else b
     if a.weak or b.weak:
@@ -97,7 +97,7 @@ def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
     typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
     if any(isinstance(value, float) for value in values):
         typed = [kind for kind in typed if kind.type.is_float] + [ctx.float]
-    elif len(typed) < len(values) and all(kind == TRUTH for kind in typed):
+    elif len(typed) < len(values) and all(kind == BOOLEAN for kind in typed):
         return INT
     typed.sort(key=lambda kind: (not kind.type.is_float, -kind.type.bits))
     found: Kind | None = typed[0]
@@ -118,7 +118,7 @@ def promote(ctx: Context, values: Sequence[Number]) -> Kind:
 
 def arithmetic_kind(ctx: Context, values: Sequence[Number]) -> Kind:
     kind = promote(ctx, values)
-    return INT if kind == TRUTH else kind
+    return INT if kind == BOOLEAN else kind
 
 
 def float_kind(ctx: Context, values: Sequence[Number]) -> Kind:
@@ -133,7 +133,7 @@ def sum_of_products(
     # Each integer is cast by itself, so one may be signed and the other not.
     floats = a.value.type.is_float or b.value.type.is_float
     kind, inputs = start.kind, arithmetic_kind(ctx, [a, b] if floats else [a])
-    if kind == TRUTH or (inputs.type.is_float and not kind.type.is_float):
+    if kind == BOOLEAN or (inputs.type.is_float and not kind.type.is_float):
         raise ctx.error(f"products of {inputs} cannot be added to a {holder} of {kind}")
     if kind.weak and inputs.type.is_float and inputs.type.bits > kind.type.bits:
         kind = inputs
@@ -204,7 +204,7 @@ def integer(ctx: Context, value: Any, what: str) -> Integer:
         hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
         hint = "use tile.gather(...) or tile.scatter(...)" if isinstance(value, Tile) else hint
         raise ctx.error(f"{what} must be an integer, not {describe(value)}", hint)
-    if isinstance(found, Scalar) and found.written_out and isinstance(found.value, Const):
+    if isinstance(found, Scalar) and found.is_literal and isinstance(found.value, Const):
         return int(found.value.value)
     if isinstance(value, np.integer):
         return int(value)

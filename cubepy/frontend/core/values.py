@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -33,24 +33,39 @@ class Kind(NamedTuple):
         return ("float" if self.type.is_float else "int") if self.weak else self.type.name
 
 
-INT, TRUTH = Kind(i64, True), Kind(BOOL)
+INT, BOOLEAN = Kind(i64, True), Kind(BOOL)
 
 
 class RunTime:
     """Something that Python cannot compute with at compile time."""
+
+    description: ClassVar[str] = "a value"
+
+    def describe(self) -> str:
+        """What it is, for a message."""
+        return self.description
+
+
+class ArrayValue(RunTime):
+    """An array that is immutable here, though NumPy would update it in place: see `aliases`."""
+
+    noun: ClassVar[str]
 
 
 @dataclass(eq=False)
 class Scalar(RunTime):
     value: Value
     weak: bool = False
-    written_out: bool = False  # a cast of a literal, as in `i32(-1)`
+    is_literal: bool = False  # a cast of a literal, as in `i32(-1)`
     wide: Value | None = None  # the same float in a wider type: see `precision`
     factors: tuple[Any, ...] = ()  # the two numbers whose product this 16-bit float is
 
     @property
     def kind(self) -> Kind:
         return Kind(self.value.type, self.weak)
+
+    def describe(self) -> str:
+        return str(self.kind)
 
 
 Integer = int | Scalar
@@ -68,21 +83,22 @@ class View(RunTime):
     shape: tuple[Integer, ...]
     strides: tuple[Integer, ...]
 
+    def describe(self) -> str:
+        rank = "an array" if len(self.shape) == 1 else f"a {len(self.shape)}-D tensor"
+        return f"{rank} of {self.item}"
+
 
 @dataclass(eq=False)
-class Tile(RunTime):
+class Tile(ArrayValue):
     """In the IR its element is one value, which may vary along fewer axes than the shape has."""
 
     shape: tuple[int, ...]
     element: Scalar
 
+    noun = "tile"
 
-@dataclass(eq=False)
-class Matrix(RunTime):
-    """One of `cubepy.cmma`: this unit's share of what its plane holds."""
-
-    shape: tuple[int, ...]
-    elements: tuple[Scalar, ...]
+    def describe(self) -> str:
+        return f"a tile of {self.element.kind} with shape {self.shape}"
 
 
 @dataclass(eq=False)
@@ -92,6 +108,8 @@ class Partition(RunTime):
     view: View
     shape: tuple[int, ...]
 
+    description = "a partition"
+
 
 @dataclass(eq=False)
 class Record(RunTime):
@@ -100,12 +118,16 @@ class Record(RunTime):
     cls: Any  # a `@struct` class, `Vector` or `list`
     initial: tuple[Any, ...]
     # The place, type and byte offset that it was read from. A changed field is written there too.
-    home: tuple[Any, Any, int] | None = None
+    source: tuple[Any, Any, int] | None = None
     loaded: int = 0  # when it was read from there
     frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
     # Where control flow chose between it and another, while it had other names.
-    chosen_at: Location | None = None
-    born: int = field(default_factory=clock)
+    selected_at: Location | None = None
+    created: int = field(default_factory=clock)
+
+    def describe(self) -> str:
+        name: str = self.cls.__name__
+        return f"a {name.lower()} of {len(self.initial)}" if name in ("Vector", "list") else name
 
 
 @dataclass(eq=False)
@@ -115,10 +137,13 @@ class Iteration(RunTime):
     count: Integer
     item: Callable[[Integer], Any]
     unrolled: bool = False
-    idle: Callable[[], Any] | None = None  # the loop variable after no trips
-    once: int | None = None  # for an iterator, which runs out: how many loops it was made inside
+    if_empty: Callable[[], Any] | None = None  # the loop variable after no trips
+    # For an iterator, which can be walked only once: how many loops it was made inside.
+    one_shot_depth: int | None = None
     spent: bool = False
-    most: int | None = None  # a comptime bound on a run-time count, which lets it unroll
+    max_count: int | None = None  # a comptime bound on a run-time count, which lets it unroll
+
+    description = "an iterator"
 
 
 @dataclass(eq=False)
@@ -128,7 +153,9 @@ class Closure(RunTime):
     node: FunctionNode
     frame: Frame
     defaults: dict[str, Any]
-    born: int = field(default_factory=clock)
+    created: int = field(default_factory=clock)
+
+    description = "a function"
 
 
 @dataclass(eq=False)
@@ -137,7 +164,9 @@ class Method(RunTime):
     receiver: Any
     built_in: bool = False  # `function` is the frontend's own, and takes the context first
     name: str = ""  # as the kernel spelt it
-    born: int = field(default_factory=clock)
+    created: int = field(default_factory=clock)
+
+    description = "a method"
 
 
 @dataclass(eq=False)
@@ -147,24 +176,30 @@ class Super(RunTime):
     cls: type
     receiver: Any
 
+    description = "super()"
+
 
 @dataclass(eq=False)
-class Keywords(RunTime):
+class RunTimeDict(RunTime):
     """A dict with run-time values, such as a `**` parameter holds. It cannot change."""
 
     items: dict[Any, Any]
-    born: int = field(default_factory=clock)
+    created: int = field(default_factory=clock)
+
+    description = "a dict"
 
 
 @dataclass(eq=False)
-class Text(RunTime):
+class FString(RunTime):
     """An f-string with run-time numbers in it: text, and `(Field, Scalar)` pairs."""
 
     parts: list[Any]
 
+    description = "a string"
+
 
 @dataclass(eq=False)
-class Unset(RunTime):
+class Unreadable(RunTime):
     """A variable that cannot be read, and why. `{name}` in the message stands for its name."""
 
     message: str
@@ -190,7 +225,7 @@ def is_host_vector(value: Any) -> bool:
     return is_row and 0 < len(value) <= VECTOR_LENGTH and scalar_type(value.dtype) is not None
 
 
-def remade(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
+def make_tuple(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:
     """A tuple or named tuple of these items."""
     made: tuple[Any, ...] = tuple.__new__(like, items)
     return made
@@ -220,45 +255,23 @@ def is_comptime(value: Any) -> bool:
 
 def describe(value: Any) -> str:
     """What a value is, for a message."""
-    if isinstance(value, Scalar):
-        return str(value.kind)
-    if isinstance(value, Tile):
-        return f"a tile of {value.element.kind} with shape {value.shape}"
-    if isinstance(value, Matrix):
-        return f"a matrix of {value.elements[0].kind} with shape {value.shape}"
-    if isinstance(value, View):
-        rank = "an array" if len(value.shape) == 1 else f"a {len(value.shape)}-D tensor"
-        return f"{rank} of {value.item}"
-    if isinstance(value, Record):
-        name = value.cls.__name__
-        return f"a {name.lower()} of {len(value.initial)}" if name in ("Vector", "list") else name
+    if isinstance(value, RunTime):
+        return value.describe()
     if isinstance(value, tuple):
         return type(value).__name__ if hasattr(value, "_fields") else f"a tuple of {len(value)}"
     if isinstance(value, np.ndarray):
         return f"ndarray with shape {value.shape}"
     if isinstance(value, DType | type):
         return f"the type {getattr(value, '__name__', value)}"
-    return _DESCRIPTIONS.get(type(value)) or type(value).__name__
+    if isinstance(value, FunctionType | BuiltinFunctionType):
+        return "a function"
+    return "None" if value is None else type(value).__name__
 
 
-def sort_of(sequence: Any) -> str:
+def noun_of(sequence: Any) -> str:
     """The same, for a message that gives the length by itself."""
     return describe(sequence).partition(" of ")[0]
 
 
 def at_run_time(value: Any) -> str:
     return "a run-time " + describe(value).removeprefix("a ").removeprefix("an ")
-
-
-_DESCRIPTIONS: dict[type, str] = {
-    Iteration: "an iterator",
-    Closure: "a function",
-    Method: "a method",
-    Super: "super()",
-    Keywords: "a dict",
-    Partition: "a partition",
-    Text: "a string",
-    FunctionType: "a function",
-    BuiltinFunctionType: "a function",
-    type(None): "None",
-}

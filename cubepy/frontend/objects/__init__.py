@@ -1,1 +1,22 @@
-"""One file for each kind of value, with its attributes, subscripts and operators."""
+"""One file for each kind of value, with its attributes, subscripts and operators.
+
+Each registers a subclass of `core.handlers.Handlers`. `sequences`, `reductions` and `prelude` hold
+what several kinds share. Tiles have a folder of their own.
+"""
+
+from cubepy.frontend.objects import (  # noqa: F401  (importing each one registers it)
+    comptime,
+    dicts,
+    functions,
+    host_arrays,
+    iterators,
+    lists,
+    plane_matrices,
+    positions,
+    scalars,
+    strings,
+    structs,
+    tuples,
+    vectors,
+    views,
+)

@@ -6,19 +6,37 @@ not say which it is. The copy that nothing uses is dead code.
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Matrix, Scalar
+from cubepy.frontend.core.handlers import Handlers, handles
+from cubepy.frontend.core.values import ArrayValue, Scalar
+from cubepy.frontend.operations import declared_types, elementwise
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, LANES, ROWS
 from cubepy.ir.nodes import TRUE, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of, doubling_runs
 from cubepy.ir.types import BOOL, i32, u64, unsigned
+from cubepy.lang.annotations import Declared
 from cubepy.support.arithmetic import floor_log2
+
+
+@dataclass(eq=False)
+class PlaneMatrix(ArrayValue):
+    """A matrix of `cubepy.cmma`: this unit's share of the elements that its plane holds."""
+
+    shape: tuple[int, ...]
+    elements: tuple[Scalar, ...]
+
+    noun = "matrix"
+
+    def describe(self) -> str:
+        return f"a matrix of {self.elements[0].kind} with shape {self.shape}"
 
 
 def lanes_used(ctx: Context) -> int:
@@ -46,7 +64,7 @@ def fragments(ctx: Context, shape: Shape) -> list[Layout]:
     return [Layout(tuple(bits[count:]), tuple(bits[:count]))]
 
 
-def copies(ctx: Context, matrix: Matrix) -> list[tuple[Layout, list[Value]]]:
+def copies(ctx: Context, matrix: PlaneMatrix) -> list[tuple[Layout, list[Value]]]:
     values = iter(matrix.elements)
     return [
         (fragment, [next(values).value for _ in fragment.elements()])
@@ -97,16 +115,16 @@ def from_copies(
     shape: Shape,
     given: Sequence[tuple[Layout, Sequence[Value]]],
     weak: bool = False,
-) -> Matrix:
+) -> PlaneMatrix:
     """The copies that are not given come from the first that is."""
     values: list[Value] = []
     for wanted in fragments(ctx, shape):
         held, own = next((copy for copy in given if copy[0].lanes == wanted.lanes), given[0])
         values += map(reader(ctx, held, own, wanted.lanes), wanted.elements())
-    return Matrix(shape, tuple(Scalar(value, weak) for value in values))
+    return PlaneMatrix(shape, tuple(Scalar(value, weak) for value in values))
 
 
-def transposed(ctx: Context, matrix: Matrix) -> Matrix:
+def transposed(ctx: Context, matrix: PlaneMatrix) -> PlaneMatrix:
     given = [(_flipped(fragment), values) for fragment, values in copies(ctx, matrix)]
     return from_copies(ctx, matrix.shape[::-1], given, matrix.elements[0].weak)
 
@@ -142,31 +160,79 @@ def require_agreement(ctx: Context, values: Sequence[Any], what: str) -> Value:
     return ctx.check(agreed, "value", f"{what} must be the same for all the units of a plane")
 
 
-def require_same_choice(ctx: Context, condition: Value) -> None:
-    """Each unit holds a share of a matrix, so units that chose differently would mix two."""
-    if ctx.checked and condition.id:
-        every, some = (
-            ctx.b.emit("plane_reduce", [condition], [BOOL], kind=kind)[0] for kind in ("and", "or")
-        )
-        message = "the units of a plane must choose alike between matrices"
-        ctx.check(ctx.b.op("or", every, ctx.b.op("not", some)), "value", message)
+@handles(PlaneMatrix)
+class PlaneMatrixHandlers(Handlers):
+    priority = 2
+    is_elementwise = True
+    carries_wide = False
+    methods = {"astype": elementwise.astype, "copy": elementwise.copy}
 
+    def attribute(self, ctx: Context, matrix: PlaneMatrix, name: str) -> Any:
+        match name:
+            case "T" | "mT":
+                require_plane(ctx)
+                return ctx.aliases.view(transposed(ctx, matrix), matrix)
+            case "shape":
+                return matrix.shape
+            case "dtype":
+                return matrix.elements[0].value.type
+        return super().attribute(ctx, matrix, name)
 
-def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    first, *others = (x for x in operands if isinstance(x, Matrix))
-    if other := next((x for x in others if x.shape != first.shape), None):
-        raise ctx.error(f"matrices of shapes {first.shape} and {other.shape} cannot be combined")
-    require_plane(ctx)
-    require_agreement(ctx, operands, "a number that meets a matrix")
-    columns = [
-        x.elements if isinstance(x, Matrix) else [numbers.number(ctx, x)] * len(first.elements)
-        for x in operands
-    ]
-    results = [function(*row) for row in zip(*columns, strict=True)]
+    def elementwise(
+        self, ctx: Context, function: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        first, *others = (x for x in operands if isinstance(x, PlaneMatrix))
+        if other := next((x for x in others if x.shape != first.shape), None):
+            raise ctx.error(
+                f"matrices of shapes {first.shape} and {other.shape} cannot be combined"
+            )
+        require_plane(ctx)
+        require_agreement(ctx, operands, "a number that meets a matrix")
+        columns = [
+            x.elements
+            if isinstance(x, PlaneMatrix)
+            else [numbers.number(ctx, x)] * len(first.elements)
+            for x in operands
+        ]
+        results = [function(*row) for row in zip(*columns, strict=True)]
 
-    def matrix(elements: Sequence[Any]) -> Matrix:
-        return Matrix(first.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
+        def matrix(elements: Sequence[Any]) -> PlaneMatrix:
+            return PlaneMatrix(first.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
 
-    if isinstance(results[0], tuple):
-        return tuple(map(matrix, zip(*results, strict=True)))
-    return matrix(results)
+        if isinstance(results[0], tuple):
+            return tuple(map(matrix, zip(*results, strict=True)))
+        return matrix(results)
+
+    def operator_hint(self, op: ast.operator | ast.cmpop, a: Any, b: Any) -> str:
+        is_product = isinstance(op, ast.MatMult) and isinstance(a, PlaneMatrix)
+        return "use cmma.mma(a, b, acc)" if is_product else ""
+
+    def conform(
+        self,
+        ctx: Context,
+        matrix: PlaneMatrix,
+        declared: Declared,
+        bound: dict[Any, Any],
+        what: str,
+    ) -> Any:
+        """A function of numbers takes matrices too."""
+        if declared.role != "value":
+            return NotImplemented
+        elements = (declared_types.conform(ctx, x, declared, bound, what) for x in matrix.elements)
+        return PlaneMatrix(matrix.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
+
+    def flatten(self, matrix: PlaneMatrix) -> tuple[Shape, Sequence[Any]]:
+        return matrix.shape, matrix.elements
+
+    def unflatten(self, shape: Shape, parts: tuple[Any, ...]) -> PlaneMatrix:
+        return PlaneMatrix(shape, parts)
+
+    def check_merge(self, ctx: Context, condition: Value) -> None:
+        """Each unit holds a share of a matrix, so units that chose differently would mix two."""
+        if ctx.checked and condition.id:
+            every, some = (
+                ctx.b.emit("plane_reduce", [condition], [BOOL], kind=kind)[0]
+                for kind in ("and", "or")
+            )
+            message = "the units of a plane must choose alike between matrices"
+            ctx.check(ctx.b.op("or", every, ctx.b.op("not", some)), "value", message)

@@ -8,11 +8,10 @@ import numpy as np
 
 from cubepy.frontend.core import flattening, numbers
 from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
     INT,
     Kind,
-    Matrix,
-    Partition,
     Record,
     Scalar,
     Tile,
@@ -35,7 +34,7 @@ def conform_all(
     An f32 comes before a 16-bit float, so that a sum which a helper adds to stays wide.
     """
 
-    def urgency(name: str) -> int:
+    def binding_order(name: str) -> int:
         value = values[name]
         value = value.element if isinstance(value, Tile) else value
         if isinstance(value, View):
@@ -45,7 +44,9 @@ def conform_all(
         )
 
     conformed = dict(values)
-    for name in sorted(values.keys() & declared.keys(), key=lambda name: (urgency(name), name)):
+    for name in sorted(
+        values.keys() & declared.keys(), key=lambda name: (binding_order(name), name)
+    ):
         conformed[name] = conform(ctx, values[name], declared[name], bound, f"`{name}`")
     return conformed
 
@@ -56,15 +57,10 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
         return ctx.comptime(value, what)
     if role in ("any", "tuple") or (optional and value is None):
         return value
-    if role == "partition" and isinstance(value, Partition):
-        return value
-    if role == "value" and isinstance(value, Tile):  # a function of numbers works on tiles too
-        return Tile(
-            value.shape, numbers.as_scalar(ctx, conform(ctx, value.element, declared, bound, what))
-        )
-    if role == "value" and isinstance(value, Matrix):
-        elements = (conform(ctx, x, declared, bound, what) for x in value.elements)
-        return Matrix(value.shape, tuple(numbers.as_scalar(ctx, x) for x in elements))
+    if (
+        found := handlers_of(value).conform(ctx, value, declared, bound, what)
+    ) is not NotImplemented:
+        return found
     expected = describe_type(spelling, bound)
     if role != "value":
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
@@ -97,7 +93,7 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
 
 def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
     """In Python the vector with these elements would be the same object as the one before."""
-    if not flattening.Side(ctx, ctx.env, 0).names(vector):
+    if not flattening.PathView(ctx, ctx.env, 0).reference_count(vector):
         return Record(Vector, tuple(parts))
     kinds = {numbers.kind_of(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, vector)}
     if kinds == {ctx.float} and getattr(parts[0], "kind", None) == Kind(ctx.float.type):
@@ -106,7 +102,7 @@ def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
         return vector
     copy = Record(Vector, tuple(parts), frozen=vector.frozen)
     for record in (vector, copy):
-        ctx.choices.add(record, ctx.b.location)
+        ctx.may_alias.add(record, ctx.b.location)
     return copy
 
 
@@ -141,3 +137,11 @@ def _number(
     if not isinstance(dtype, DType):
         return None
     return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))
+
+
+def conform_as_aliases(
+    ctx: Context, values: dict[str, Any], wanted: dict[str, Declared], bound: dict[Any, Any]
+) -> dict[str, Any]:
+    """In Python an annotation converts nothing, so each is still the object that was given."""
+    found = conform_all(ctx, values, wanted, bound)
+    return {name: ctx.aliases.view(value, values[name]) for name, value in found.items()}

@@ -2,61 +2,27 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
 
 from cubepy.errors import CompileError
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
     Integer,
     Iteration,
-    Keywords,
     Record,
-    RunTime,
     Scalar,
-    View,
     describe,
 )
-from cubepy.frontend.operations import captured_tensors, memory, records
+from cubepy.frontend.operations import records
 from cubepy.ir.nodes import Const, Value
 from cubepy.lang.structs import struct_info
 
 
 def iterate(ctx: Context, value: Any) -> Iteration:
-    if isinstance(value, Iteration):
-        if value.once is not None:
-            if value.spent or value.once < ctx.loop_depth:
-                raise _walked_again(ctx)
-            value.spent = True
-        return replace(value, once=None, spent=False)
-    if isinstance(value, range):
-        return over_range(ctx, value.start, value.stop, value.step)
-    if isinstance(value, np.ndarray) and value.ndim:
-        data = value
-        return Iteration(
-            len(data),
-            lambda n: data[n] if isinstance(n, int) else _row(ctx, memory.table(ctx, data), n),
-        )
-    if isinstance(value, View) and value.shape:
-        return Iteration(value.shape[0], lambda n: _row(ctx, value, n))
-    if isinstance(value, Record) and not struct_info(value.cls):
-        ctx.walked.append((value, len(value.initial)))
-        return Iteration(len(value.initial), functools.partial(_member, ctx, value), True)
-    if isinstance(value, Keywords):
-        value = tuple(value.items)
-    if isinstance(value, RunTime) or not isinstance(value, Iterable):
-        hint = "" if numbers.as_number(value) is None else "write range(...) around it"
-        raise ctx.error(f"cannot loop over {describe(value)}", hint)
-    captured_tensors.refuse_reading(ctx, value)
-    advance(ctx, value, to_end=True)
-    items = ctx.python(lambda: list(itertools.islice(value, limits.UNROLLED_COPIES + 1)))
-    return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
+    return handlers_of(value).iterate(ctx, value)
 
 
 def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
@@ -68,35 +34,16 @@ def advance(ctx: Context, value: Any, to_end: bool) -> None:
     if known := ctx.iterators.get(id(value)):
         _, region, loop_depth, spent = known
         if spent or loop_depth < ctx.loop_depth:
-            raise _walked_again(ctx)
+            raise walked_again(ctx)
         ctx.iterators[id(value)] = (value, region, loop_depth, to_end or region is not ctx.b.region)
 
 
-def _walked_again(ctx: Context) -> CompileError:
+def walked_again(ctx: Context) -> CompileError:
     return ctx.error("an iterator can be walked only once", "make it where it is used")
-
-
-def _member(ctx: Context, record: Record, index: Integer) -> Any:
-    at = ctx.comptime_int(index, "this index")
-    if at >= len(record.initial):
-        raise resized(ctx)
-    return records.field(ctx, record, at)
 
 
 def resized(ctx: Context) -> CompileError:
     return ctx.error("a list's length changes while a loop walks it", "loop over a copy")
-
-
-def _row(ctx: Context, view: View, index: Integer) -> Any:
-    checked, ctx.checked = ctx.checked, False  # the loop keeps it in bounds
-    found = _read(ctx, view, index)
-    ctx.checked = checked
-    return found
-
-
-def _read(ctx: Context, view: View, index: Integer) -> Any:
-    found = memory.subscript(ctx, view, index)
-    return found if isinstance(found, View) else memory.load(ctx, found)
 
 
 def _may_be_huge(bound: Value, depth: int = 4) -> bool:
@@ -146,16 +93,15 @@ def over_range(ctx: Context, start: Integer, stop: Integer, step: Integer) -> It
             )
         return value
 
-    return Iteration(max(count, 0) if isinstance(count, int) else count, item, idle=lambda: start)
+    return Iteration(
+        max(count, 0) if isinstance(count, int) else count, item, if_empty=lambda: start
+    )
 
 
 def unpacked(ctx: Context, value: Any, count: int) -> list[Any]:
-    """The items of something that should have `count`. An array's length may be checked later."""
-    if not (isinstance(value, View) and value.shape and isinstance(value.shape[0], Scalar)):
-        return items_of(ctx, value, describe(value))
-    fits = ctx.b.op("eq", value.shape[0].value, count)
-    ctx.check(fits, "value", f"this unpacks {count} items, but `{value.name}` has another number")
-    return [_read(ctx, value, n) for n in range(count)]
+    """The items of something that should have `count`. An array's length is checked at run time."""
+    items = handlers_of(value).unpack(ctx, value, count)
+    return items_of(ctx, value, describe(value)) if items is None else items
 
 
 def items_of(ctx: Context, value: Any, what: str) -> list[Any]:

@@ -96,7 +96,7 @@ def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Int
     return index, ctx.check(inside, "index", what, written, length)
 
 
-def spelt_out(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
+def expand_index(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
     """The parts of an index, with a slice for each axis that it skips; and how many it names."""
     keys = list(key) if isinstance(key, tuple) else [key]
     given = sum(k is not None and k is not ... for k in keys)
@@ -109,7 +109,7 @@ def spelt_out(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
 
 def subscript(ctx: Context, view: View, key: Any) -> View | Place:
     """NumPy's basic indexing."""
-    keys, given = spelt_out(ctx, key, len(view.shape))
+    keys, given = expand_index(ctx, key, len(view.shape))
     if given > len(view.shape):
         hint = "an Array is flat: declare it as Tensor[...]" if len(view.shape) == 1 else ""
         raise ctx.error(f"{given} indexes are too many for {describe(view)}", hint)
@@ -211,7 +211,7 @@ def members(item: VectorType | StructType) -> list[tuple[ItemType, int]]:
 def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0) -> Any:
     """Loads an item, or with `item` and `byte` one member of it."""
 
-    def read(item: ItemType, byte: int) -> Any:
+    def load_member(item: ItemType, byte: int) -> Any:
         if isinstance(item, DType):
             (value,) = on_buffer(
                 ctx,
@@ -221,11 +221,11 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
                 ],
             )
             return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
-        parts = tuple(read(member, byte + offset) for member, offset in members(item))
+        parts = tuple(load_member(member, byte + offset) for member, offset in members(item))
         cls = item.cls if isinstance(item, StructType) else Vector
         return Record(cls, parts, (place, item, byte), loaded=clock())
 
-    return read(item or place.view.item, byte)
+    return load_member(item or place.view.item, byte)
 
 
 def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
@@ -273,3 +273,31 @@ def store(
         raise ctx.error(f"cannot store {describe(value)} in an array of {item}")
     for part, (member, offset) in zip(parts, members(item), strict=True):
         store(ctx, place, part, member, byte + offset)
+
+
+def axis_of(ctx: Context, axis: Any, rank: int) -> int:
+    number = ctx.comptime_int(axis, "an axis")
+    if not -rank <= number < rank:
+        raise ctx.error(f"there is no axis {number} among {rank}")
+    return number % rank
+
+
+def order_of(ctx: Context, axes: Sequence[Any], rank: int) -> list[int]:
+    order = [axis_of(ctx, axis, rank) for axis in axes]
+    if sorted(order) != list(range(rank)):
+        raise ctx.error(f"{tuple(axes)} is not an order of the axes, of which there are {rank}")
+    return order
+
+
+def read(ctx: Context, view: View, key: Any) -> Any:
+    """`view[key]`: a smaller view, or the item that it loads."""
+    found = subscript(ctx, view, key)
+    return found if isinstance(found, View) else load(ctx, found)
+
+
+def read_in_bounds(ctx: Context, view: View, index: Integer) -> Any:
+    """The same with no check, for an index that a loop keeps in bounds."""
+    checked, ctx.checked = ctx.checked, False
+    found = read(ctx, view, index)
+    ctx.checked = checked
+    return found

@@ -80,7 +80,7 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     ctx.python(ctx.guards.read_by_call, function, [*args, *kwargs.values()])
     is_once_meant = ctx.in_comptime or isinstance(function, BuiltinMethodType | np.ufunc)
     states = None if is_once_meant else _random_states(ctx)
-    result = quietly(ctx, functools.partial(function, **kwargs), *args)
+    result = call_quietly(ctx, functools.partial(function, **kwargs), *args)
     if states and states != _random_states(ctx):
         raise ctx.error(
             f"`{name}` draws random numbers once, at compile time, for every unit and launch",
@@ -122,7 +122,7 @@ def _random_states(ctx: Context) -> list[Any]:
     return list(map(fingerprint, states))
 
 
-def quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:
+def call_quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:
     """Runs Python at compile time. As at run time, NumPy's overflows and NaNs go unremarked."""
     if all(type(arg) is int for arg in args) and isinstance(function, BuiltinMethodType):
         return ctx.python(function, *args)

@@ -10,18 +10,13 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.lost_changes import Change
 from cubepy.frontend.core.values import (
     Kind,
-    Matrix,
     Record,
     Scalar,
-    Tile,
-    Unset,
+    Unreadable,
     class_of,
     describe,
     is_host_vector,
 )
-from cubepy.frontend.objects import plane_matrices
-from cubepy.frontend.tiles import shaping
-from cubepy.ir.types import VectorType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -43,7 +38,7 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
     return Record(Vector, tuple(ctx.python(plain, value) for value in values))
 
 
-def spelt_vectors(operands: Sequence[Any]) -> list[int]:
+def implicit_vectors(operands: Sequence[Any]) -> list[int]:
     """Where the operands are that NumPy would take as vectors too."""
     if _NUMBERS.issuperset(map(type, operands)):
         return []
@@ -60,39 +55,18 @@ def as_vector(ctx: Context, items: Any) -> Record:
     return make_vector(ctx, fields(ctx, items) if isinstance(items, Record) else list(items))
 
 
-def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    """Applies a function of numbers, element by element if there are vectors among them."""
-    if _NUMBERS.issuperset(map(type, operands)):
-        return function(*[numbers.number(ctx, operand) for operand in operands])
-    if any(isinstance(operand, Tile) for operand in operands):
-        return shaping.elementwise(ctx, function, operands)
-    if any(isinstance(operand, Matrix) for operand in operands):
-        return plane_matrices.elementwise(ctx, function, operands)
-    if spelt := spelt_vectors(operands):
-        operands = [as_vector(ctx, x) if n in spelt else x for n, x in enumerate(operands)]
-    lengths = {len(operand.initial) for operand in operands if is_vector(operand)}
-    if not lengths:
-        return function(*(numbers.number(ctx, operand) for operand in operands))
-    if len(lengths) > 1:
-        raise ctx.error(f"vectors of different lengths: {' and '.join(map(str, sorted(lengths)))}")
-    (length,) = lengths
-    columns = [fields(ctx, x) if is_vector(x) else [x] * length for x in operands]
-    rows = zip(*columns, strict=True)
-    return make_vector(ctx, [function(*(numbers.number(ctx, x) for x in row)) for row in rows])
-
-
 def fields(ctx: Context, record: Record) -> list[Any]:
     found = ctx.fields(record)
     for value in found:
-        if isinstance(value, Unset):
+        if isinstance(value, Unreadable):
             flow.readable(ctx, value, f"a field of {describe(record)}")
     return found
 
 
-def field(ctx: Context, record: Record, index: int) -> Any:
+def field(ctx: Context, record: Record, index: int, name: str = "") -> Any:
     binding = ctx.read((record, index))
     value = binding.value if binding else record.initial[index]
-    return flow.readable(ctx, value, f"a field of {describe(record)}")
+    return flow.readable(ctx, value, name or f"a field of {describe(record)}")
 
 
 def field_index(record: Record, name: str) -> int | None:
@@ -123,8 +97,8 @@ def _changeable(ctx: Context, record: Record) -> None:
 
 def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
     _changeable(ctx, record)
-    if record.chosen_at:
-        _cast_doubt(ctx, record, index)
+    if record.selected_at:
+        _invalidate_aliases(ctx, record, index)
     ctx.bind(key := (record, index), value)
     if record in ctx.changes.arguments:
         ctx.note_change(Change(key, ctx.env[key].made))
@@ -132,22 +106,22 @@ def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
         aliases.after_assignment(ctx, record, index)
 
 
-def _cast_doubt(ctx: Context, record: Record, index: int) -> None:
+def _invalidate_aliases(ctx: Context, record: Record, index: int) -> None:
     """Only run time knows which other records are this one, so their field cannot be read."""
-    doubt = Unset(
+    unreadable = Unreadable(
         f"`{{name}}` may or may not have been changed through another name at {ctx.b.location}, "
-        f"since {record.chosen_at} chose between objects at run time, or converted one",
+        f"since {record.selected_at} chose between objects at run time, or converted one",
         "change a copy there, made with copy.copy(...)",
     )
-    ctx.steps += len(ctx.choices.records) // 4
-    for other in ctx.choices.candidates(record):
-        ctx.bind((other, index), doubt)
+    ctx.steps += len(ctx.may_alias.records) // 4
+    for other in ctx.may_alias.candidates(record):
+        ctx.bind((other, index), unreadable)
 
 
 def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
     """Lets Python change a list's length or order, which only compile time can know."""
     _changeable(ctx, record)
-    if record.born < ctx.b.region.opened or record.chosen_at:
+    if record.created < ctx.b.region.opened or record.selected_at:
         raise ctx.error(
             "a list's length and order cannot depend on a run-time branch or loop",
             "unroll the loop, or use a local array and a count",
@@ -163,17 +137,17 @@ def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]
     return result
 
 
-def vector_slice(ctx: Context, vector: Record, key: slice) -> Record:
-    """A copy, which like its vector writes its changes to the tensor that it came from."""
-    places = ctx.python(range(len(vector.initial)).__getitem__, key)
-    part = make_vector(ctx, [field(ctx, vector, index) for index in places])
-    if vector.home and places.step == 1:
-        place, item, byte = vector.home
-        first = byte + places.start * item.element.itemsize
-        part.home = place, VectorType(item.element, len(places)), first
-        part.loaded = vector.loaded
-    elif vector.home:
-        part.frozen = f"it is a slice with a step of an item of `{vector.home[0].view.name}`"
-    elif vector in ctx.changes.arguments:
-        ctx.changes.arguments.add(part)
-    return ctx.aliases.view(part, vector, [places])
+def as_tuple(ctx: Context, value: Any) -> Any:
+    """A list stands for a tuple, where that has an item for each axis or tile."""
+    if isinstance(value, Record) and value.cls is list:
+        return tuple(fields(ctx, value))
+    return tuple(value) if isinstance(value, list) else value
+
+
+def copy(ctx: Context, record: Record, /) -> Record:
+    return Record(record.cls, tuple(fields(ctx, record)))
+
+
+def type_of(ctx: Context, value: Any, /) -> Any:
+    """`type(value)`, for a struct, a list or a tuple."""
+    return class_of(value)

@@ -15,13 +15,13 @@ from typing import Any
 
 from cubepy.frontend.core import aliases
 from cubepy.frontend.core.context import Context, Write
-from cubepy.frontend.core.values import Record, Scalar, Unset
+from cubepy.frontend.core.values import Record, Scalar, Unreadable
 from cubepy.frontend.operations import memory, records
 from cubepy.ir.nodes import clock
 from cubepy.ir.types import DType, StructType
 
 
-class _Outdated(Unset):
+class _Outdated(Unreadable):
     """A field that was changed through another copy of the same item."""
 
 
@@ -32,8 +32,11 @@ def after_change(ctx: Context, record: Record, index: int) -> None:
         "read the item again; or to keep the old value, take copy.copy(...) of the item first",
     )
     for other in aliases.held_values(ctx, ctx.env):
-        if isinstance(other, Record) and other is not record and other.home and record.home:
-            if other.home[0][:2] == record.home[0][:2] and other.home[1:] == record.home[1:]:
+        if isinstance(other, Record) and other is not record and other.source and record.source:
+            if (
+                other.source[0][:2] == record.source[0][:2]
+                and other.source[1:] == record.source[1:]
+            ):
                 ctx.bind((other, index), outdated)
 
 
@@ -63,7 +66,7 @@ def _peek(ctx: Context, node: ast.expr) -> Any:
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return None
     holder = _peek(ctx, node.value)
-    if isinstance(holder, Record) and holder.home:
+    if isinstance(holder, Record) and holder.source:
         return holder
     if isinstance(node, ast.Subscript):
         index = _peek(ctx, node.slice)
@@ -82,9 +85,9 @@ def _field_names(holder: Any) -> tuple[str, ...]:
 
 def refresh(ctx: Context, record: Any) -> None:
     """Loads again those of its numbers that something else may have overwritten."""
-    if not (isinstance(record, Record) and record.home) or record.frozen:
+    if not (isinstance(record, Record) and record.source) or record.frozen:
         return
-    place, item, first = record.home
+    place, item, first = record.source
     writes = []
     for write in reversed(ctx.writes):
         if write.time < record.loaded:
@@ -99,7 +102,7 @@ def refresh(ctx: Context, record: Any) -> None:
             ctx.refreshed[record, index] = clock()
         elif not isinstance(member, DType):
             refresh(ctx, value)
-        elif not isinstance(value, Unset):
+        elif not isinstance(value, Unreadable):
             if stale := [write for write in writes if _may_reach(write, place, first + offset)]:
                 _refuse_if_used(ctx, record, index, value, stale)
                 ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
@@ -121,8 +124,8 @@ def _refuse_if_used(
     ctx: Context, record: Record, index: int, value: Scalar, writes: list[Write]
 ) -> None:
     """It is too late to load again if an earlier statement took the old number."""
-    assert record.home is not None
-    place, key = record.home[0], (record, index)
+    assert record.source is not None
+    place, key = record.source[0], (record, index)
     for write in writes:
         is_same_item = write.place and write.place[:2] == place[:2]
         is_between = ctx.refreshed.get(key, 0) < write.time < ctx.changes.last_read.get(key, 0)
@@ -132,3 +135,16 @@ def _refuse_if_used(
                 f"whose old value is used after the item was overwritten at {write.location}",
                 "read the item again after that line; or to keep the old value, copy it first",
             )
+
+
+def assign_field(ctx: Context, record: Record, index: int, value: Any) -> None:
+    if records.is_vector(record):
+        value = records.as_element(ctx, record, index, value)
+    if record.source and not record.frozen:
+        place, item, byte = record.source
+        member, offset = memory.members(item)[index]
+        memory.store(ctx, place, value, member, byte + offset, through=record)
+        after_change(ctx, record, index)
+        if not isinstance(member, DType):  # it is a copy now, whose changes go to memory too
+            value = memory.load(ctx, place, member, byte + offset)
+    records.set_field(ctx, record, index, value)

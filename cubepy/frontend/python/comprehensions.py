@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend.builtins.sequences import better_by_key, make_dict
+from cubepy.frontend.builtins.iterables import better_by_key
 from cubepy.frontend.core import accumulators, flattening, flow, limits, loops
 from cubepy.frontend.core.context import Context, lowers
 from cubepy.frontend.core.values import Record, Scalar
+from cubepy.frontend.objects import dicts
 from cubepy.frontend.operations import calls, iteration, operators
 from cubepy.frontend.python import names
 from cubepy.frontend.python.conditions import condition
@@ -41,7 +42,7 @@ def _comprehend(
     first = ctx.lower(node.generators[0].iter)
     frame = ctx.frame = replace(outer, locals=own, enclosing=outer, captured=False)
     is_lazy = isinstance(node, ast.GeneratorExp) and not ctx.in_comptime
-    longest = limits.VECTOR_LENGTH if is_lazy else limits.UNROLLED_COPIES // ctx.copies
+    longest = limits.VECTOR_LENGTH if is_lazy else limits.UNROLLED_COPIES // ctx.unroll_factor
 
     def clause(depth: int) -> None:
         if depth == len(node.generators):
@@ -96,7 +97,7 @@ def _dict_comprehension(ctx: Context, node: ast.DictComp) -> Any:
         pairs.append((ctx.lower(node.key), ctx.lower(node.value)))
 
     _comprehend(ctx, node, add, at_compile_time=True)
-    return make_dict(ctx, pairs)
+    return dicts.make_dict(ctx, pairs)
 
 
 @lowers(ast.GeneratorExp)

@@ -14,22 +14,23 @@ from typing import Any, NamedTuple
 
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Closure, Method, Record, RunTime, Scalar, class_of, sort_of
+from cubepy.frontend.core.values import Closure, Method, Record, RunTime, Scalar, class_of, noun_of
 from cubepy.frontend.operations import attributes, memory, records, subscripts
 from cubepy.ir.nodes import Value
 
 
 @dataclass(eq=False)
-class OneOf(RunTime):
+class DynamicRef(RunTime):
     index: Value
     options: list[Any]  # which may be picks themselves
 
     def leaves(self) -> list[Any]:
-        return [y for x in self.options for y in (x.leaves() if isinstance(x, OneOf) else [x])]
+        return [y for x in self.options for y in (x.leaves() if isinstance(x, DynamicRef) else [x])]
 
-    def map(self, step: Callable[[Any], Any]) -> OneOf:
-        return OneOf(
-            self.index, [x.map(step) if isinstance(x, OneOf) else step(x) for x in self.options]
+    def map(self, step: Callable[[Any], Any]) -> DynamicRef:
+        return DynamicRef(
+            self.index,
+            [x.map(step) if isinstance(x, DynamicRef) else step(x) for x in self.options],
         )
 
 
@@ -39,11 +40,11 @@ class Slot(NamedTuple):
     item: Any
 
 
-def each(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
+def apply(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
     """`step(holder)`, for whichever object the holder is."""
-    if not isinstance(holder, OneOf):
+    if not isinstance(holder, DynamicRef):
         return step(holder)
-    return subscripts.pick(ctx, holder.index, holder.options, lambda x: each(ctx, x, step))
+    return subscripts.pick(ctx, holder.index, holder.options, lambda x: apply(ctx, x, step))
 
 
 def lower(ctx: Context, node: ast.expr) -> Any:
@@ -70,22 +71,22 @@ def _attribute(ctx: Context, holder: Any, name: str) -> Any:
         cls = class_of(one)
         return isinstance(inspect.getattr_static(cls, name, None), property)
 
-    if isinstance(holder, OneOf) and not any(map(runs_code, holder.leaves())):
+    if isinstance(holder, DynamicRef) and not any(map(runs_code, holder.leaves())):
         return holder.map(read)
-    return each(ctx, holder, read)
+    return apply(ctx, holder, read)
 
 
 def _item(ctx: Context, holder: Any, key: Any) -> Any:
     if found := slots(ctx, holder, key):
         return found.map(lambda slot: slot.item)
-    return each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+    return apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
 
 
-def slots(ctx: Context, holder: Any, key: Any) -> OneOf | None:
+def slots(ctx: Context, holder: Any, key: Any) -> DynamicRef | None:
     """The `Slot` that `holder[key]` is, if it holds an object that run time picks."""
-    if not (isinstance(key, Scalar) or (isinstance(key, int) and isinstance(holder, OneOf))):
+    if not (isinstance(key, Scalar) or (isinstance(key, int) and isinstance(holder, DynamicRef))):
         return None
-    leaves = holder.leaves() if isinstance(holder, OneOf) else [holder]
+    leaves = holder.leaves() if isinstance(holder, DynamicRef) else [holder]
     lengths = {len(_objects_in(ctx, leaf)) for leaf in leaves}
     if 0 in lengths or len(lengths) > 1:
         return None
@@ -94,13 +95,13 @@ def slots(ctx: Context, holder: Any, key: Any) -> OneOf | None:
         return [Slot(one, n, item) for n, item in enumerate(_objects_in(ctx, one))]
 
     if isinstance(key, int):
-        picked: OneOf = holder.map(lambda one: ctx.python(of(one).__getitem__, key))
+        picked: DynamicRef = holder.map(lambda one: ctx.python(of(one).__getitem__, key))
         return picked
-    at, _ = memory.checked_index(ctx, key, lengths.pop(), sort_of(leaves[0]))
+    at, _ = memory.checked_index(ctx, key, lengths.pop(), noun_of(leaves[0]))
     index = numbers.index_value(ctx, at)
-    if isinstance(holder, OneOf):
-        return holder.map(lambda one: OneOf(index, of(one)))
-    return OneOf(index, of(holder))
+    if isinstance(holder, DynamicRef):
+        return holder.map(lambda one: DynamicRef(index, of(one)))
+    return DynamicRef(index, of(holder))
 
 
 def _objects_in(ctx: Context, sequence: Any) -> list[Any]:

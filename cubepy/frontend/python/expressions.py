@@ -6,12 +6,18 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.frontend.builtins import output
-from cubepy.frontend.builtins.sequences import make_dict
 from cubepy.frontend.core import flow
 from cubepy.frontend.core.context import Context, lowers
-from cubepy.frontend.core.values import Closure, Keywords, Record, Text, is_comptime
-from cubepy.frontend.operations import attributes, calls, iteration, operators, subscripts
+from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, is_comptime
+from cubepy.frontend.objects import dicts
+from cubepy.frontend.operations import (
+    attributes,
+    calls,
+    formatting,
+    iteration,
+    operators,
+    subscripts,
+)
 from cubepy.frontend.python import comprehensions, dynamic_refs, names
 from cubepy.frontend.python.comprehensions import consumed
 from cubepy.frontend.python.conditions import as_value, condition, short_circuit
@@ -26,14 +32,14 @@ def _constant(ctx: Context, node: ast.Constant) -> Any:
 @lowers(ast.Attribute)
 def _attribute(ctx: Context, node: ast.Attribute) -> Any:
     holder = dynamic_refs.lower(ctx, node.value)
-    found = dynamic_refs.each(ctx, holder, lambda one: attributes.attribute(ctx, one, node.attr))
+    found = dynamic_refs.apply(ctx, holder, lambda one: attributes.attribute(ctx, one, node.attr))
     return flow.readable(ctx, found, node.attr)
 
 
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
     holder, key = dynamic_refs.lower(ctx, node.value), ctx.lower(node.slice)
-    found = dynamic_refs.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+    found = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
     return flow.readable(ctx, found, "this item")
 
 
@@ -52,7 +58,7 @@ def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[
     return values
 
 
-def _weighed(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
+def _charged(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
     """Counts nested items towards the kernel's size, since `t = (t, t)` doubles them."""
     pending = [items]
     for group in pending:
@@ -67,12 +73,12 @@ def _weighed(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @lowers(ast.Tuple)
 def _tuple(ctx: Context, node: ast.Tuple) -> tuple[Any, ...]:
-    return _weighed(ctx, tuple(_spread(ctx, node.elts)))
+    return _charged(ctx, tuple(_spread(ctx, node.elts)))
 
 
 @lowers(ast.List)
 def _list(ctx: Context, node: ast.List) -> Record:
-    return Record(list, _weighed(ctx, tuple(_spread(ctx, node.elts))))
+    return Record(list, _charged(ctx, tuple(_spread(ctx, node.elts))))
 
 
 @lowers(ast.Set)
@@ -81,18 +87,20 @@ def _set(ctx: Context, node: ast.Set) -> Any:
 
 
 @lowers(ast.Dict)
-def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any] | Keywords:
+def _dict(ctx: Context, node: ast.Dict) -> dict[Any, Any] | RunTimeDict:
     pairs = []
     for key, value in zip(node.keys, node.values, strict=True):
         if key:
             pairs.append((ctx.lower(key), ctx.lower(value)))
         else:
             pairs += ctx.python(dict, _unpacked(ctx, ctx.lower(value))).items()
-    return make_dict(ctx, pairs)
+    return dicts.make_dict(ctx, pairs)
 
 
 def _unpacked(ctx: Context, value: Any) -> Any:
-    return value.items if isinstance(value, Keywords) else ctx.comptime(value, "what `**` unpacks")
+    return (
+        value.items if isinstance(value, RunTimeDict) else ctx.comptime(value, "what `**` unpacks")
+    )
 
 
 @lowers(ast.BinOp)
@@ -151,8 +159,8 @@ def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda 
         value = ctx.lower(keyword.value)
         more = {keyword.arg: value} if keyword.arg else _unpacked(ctx, value)
         kwargs = ctx.python(lambda known, more: dict(**known, **more), kwargs, more)
-    return dynamic_refs.each(
-        ctx, function, lambda f: use(attributes.from_outside(ctx, calls.call(ctx, f, args, kwargs)))
+    return dynamic_refs.apply(
+        ctx, function, lambda f: use(attributes.capture(ctx, calls.call(ctx, f, args, kwargs)))
     )
 
 
@@ -176,7 +184,7 @@ def _f_string(ctx: Context, node: ast.JoinedStr) -> Any:
                 ctx.comptime(ctx.lower(piece.format_spec), "a format") if piece.format_spec else ""
             )
             conversion = chr(piece.conversion) if piece.conversion > 0 else ""
-            parts += output.formatted(ctx, value, spec, conversion)
+            parts += formatting.formatted(ctx, value, spec, conversion)
         else:
             parts.append(ctx.lower(piece))
-    return "".join(parts) if is_comptime(tuple(parts)) else Text(parts)
+    return "".join(parts) if is_comptime(tuple(parts)) else FString(parts)

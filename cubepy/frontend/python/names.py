@@ -46,7 +46,7 @@ def _name(ctx: Context, node: ast.Name) -> Any:
         raise ctx.error(f"`{name}` is an iterator, which compiling would use up", "make it a tuple")
     if isinstance(value, np.ndarray):
         ctx.table_names.setdefault(id(value), name)
-    return attributes.from_outside(ctx, value)
+    return attributes.capture(ctx, value)
 
 
 def assign(ctx: Context, target: ast.expr, value: Any) -> None:
@@ -59,10 +59,10 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
     elif isinstance(target, ast.Subscript):
         holder, key = dynamic_refs.lower(ctx, target.value), ctx.lower(target.slice)
         with ctx.at(target):
-            dynamic_refs.each(ctx, holder, lambda one: subscripts.set_item(ctx, one, key, value))
+            dynamic_refs.apply(ctx, holder, lambda one: subscripts.set_item(ctx, one, key, value))
     elif isinstance(target, ast.Attribute):
         holder = dynamic_refs.lower(ctx, target.value)
-        dynamic_refs.each(
+        dynamic_refs.apply(
             ctx, holder, lambda one: attributes.set_attribute(ctx, one, target.attr, value)
         )
     else:

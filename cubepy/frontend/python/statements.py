@@ -15,21 +15,22 @@ from cubepy.frontend.core import accumulators, aliases, flow, loops
 from cubepy.frontend.core.context import Context, bound_since, lowers
 from cubepy.frontend.core.lost_changes import Change, Statement
 from cubepy.frontend.core.values import (
-    TRUTH,
+    BOOLEAN,
     Closure,
-    Matrix,
     Method,
     Record,
     Scalar,
-    Unset,
+    Unreadable,
     View,
     is_comptime,
     literal,
 )
+from cubepy.frontend.objects import views
+from cubepy.frontend.objects.plane_matrices import PlaneMatrix
 from cubepy.frontend.operations import (
     attributes,
-    calls,
     declared_types,
+    inlining,
     iteration,
     operators,
     records,
@@ -87,7 +88,7 @@ def _assigns_more(ctx: Context, statement: Statement, began: int) -> bool:
     return any(
         key not in changed and flow.outlives(key, began)
         for key in (bound_since(ctx.env, began) if changed else ())
-        if not isinstance(ctx.env[key].value, Unset)
+        if not isinstance(ctx.env[key].value, Unreadable)
     )
 
 
@@ -110,7 +111,7 @@ def _nothing(ctx: Context, node: ast.stmt) -> None:
 @_may_change
 def _expression(ctx: Context, node: ast.Expr) -> None:
     def discard(value: Any) -> None:
-        if isinstance(value, Matrix):
+        if isinstance(value, PlaneMatrix):
             raise ctx.error(
                 "this makes a new matrix, which is then lost",
                 "assign it: acc = cmma.mma(a, b, acc)",
@@ -160,14 +161,14 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
         if isinstance(old, View) and old.shape:
-            subscripts.fill(ctx, old, operand, update_along)
+            views.assign_all(ctx, old, operand, update_along)
             return
         if records.is_vector(old) and not records.is_vector(holder):
             write_through.before_update(ctx, old)
         marker = updates.Marker(ctx, node.op, old, operand)
         new = operators.binary(ctx, node.op, old, operand, in_place=True)
         began = clock()
-        dynamic_refs.each(ctx, holder, lambda one: put(one, new))
+        dynamic_refs.apply(ctx, holder, lambda one: put(one, new))
         marker.mark(new)
         if not aliases.is_array(old) or records.is_vector(holder):  # `v[:2] += w` does change `v`
             return
@@ -185,7 +186,7 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
 
     def refreshed(node: ast.expr) -> Any:
         holder = dynamic_refs.lower(ctx, node)
-        for one in holder.leaves() if isinstance(holder, dynamic_refs.OneOf) else [holder]:
+        for one in holder.leaves() if isinstance(holder, dynamic_refs.DynamicRef) else [holder]:
             write_through.refresh(ctx, one)
         return holder
 
@@ -194,16 +195,16 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
         holder, key = refreshed(target.value), ctx.lower(target.slice)
         if slot := dynamic_refs.slots(ctx, holder, key):
             operand = ctx.lower(node.value)
-            dynamic_refs.each(
+            dynamic_refs.apply(
                 ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position)
             )
             return
         with ctx.at(target):
-            old = dynamic_refs.each(ctx, holder, lambda one: subscripts.item(ctx, one, key))
+            old = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
         update_item(old, ctx.lower(node.value), holder, key)
     elif isinstance(target, ast.Attribute):
         holder, name = refreshed(target.value), target.attr
-        old = dynamic_refs.each(ctx, holder, lambda one: attributes.attribute(ctx, one, name))
+        old = dynamic_refs.apply(ctx, holder, lambda one: attributes.attribute(ctx, one, name))
         operand = ctx.lower(node.value)
         update(old, operand, holder, lambda one, new: attributes.set_attribute(ctx, one, name, new))
     else:
@@ -218,7 +219,7 @@ def _delete(ctx: Context, node: ast.Delete) -> None:
         if not isinstance(target, ast.Name):
             raise ctx.error("only a name can be deleted in a kernel")
         ctx.lower(target)
-        gone = Unset(f"`{{name}}` was deleted at {ctx.b.location}")
+        gone = Unreadable(f"`{{name}}` was deleted at {ctx.b.location}")
         ctx.bind(names.key_of(ctx, target.id), gone)
 
 
@@ -231,7 +232,7 @@ def _define(ctx: Context, node: ast.FunctionDef) -> None:
 
 @lowers(ast.Return)
 def _return(ctx: Context, node: ast.Return) -> None:
-    calls.leave_with(ctx, ctx.lower(node.value) if node.value else None)
+    inlining.return_value(ctx, ctx.lower(node.value) if node.value else None)
 
 
 @lowers(ast.Break, ast.Continue)
@@ -256,14 +257,14 @@ def _while(ctx: Context, node: ast.While) -> None:
 
 @lowers(ast.For)
 def _for(ctx: Context, node: ast.For) -> None:
-    ctx.walked = []
+    ctx.iterated_lists = []
     with ctx.at(node.iter):
         items = iteration.iterate(ctx, ctx.lower(node.iter))
-    lists = list(ctx.walked)
-    if isinstance(node.target, ast.Name) and items.idle:
+    lists = list(ctx.iterated_lists)
+    if isinstance(node.target, ast.Name) and items.if_empty:
         earlier = ctx.env.get(names.key_of(ctx, node.target.id))
-        if earlier is None or isinstance(earlier.value, Unset):
-            names.assign(ctx, node.target, items.idle())
+        if earlier is None or isinstance(earlier.value, Unreadable):
+            names.assign(ctx, node.target, items.if_empty())
 
     def body(item: Any) -> None:
         names.assign(ctx, node.target, item)
@@ -349,7 +350,7 @@ def _matches(ctx: Context, pattern: ast.pattern, subject: Any, captures: dict[st
             ctx, operators.compare(ctx, ast.Eq(), subject, ctx.lower(pattern.value))
         )
     if isinstance(pattern, ast.MatchSingleton):
-        if isinstance(subject, Scalar) and subject.kind == TRUTH and pattern.value is not None:
+        if isinstance(subject, Scalar) and subject.kind == BOOLEAN and pattern.value is not None:
             return subject.value if pattern.value else ctx.b.op("not", subject.value)
         return (
             TRUE

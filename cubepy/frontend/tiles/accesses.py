@@ -12,7 +12,6 @@ from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     Integer,
-    Method,
     Partition,
     Scalar,
     Tile,
@@ -20,7 +19,7 @@ from cubepy.frontend.core.values import (
     describe,
     is_comptime,
 )
-from cubepy.frontend.operations import calls, memory, operators
+from cubepy.frontend.operations import calls, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
 from cubepy.ir.nodes import Buffer, Value
@@ -54,19 +53,19 @@ def _grid(ctx: Context) -> list[tuple[Integer, Integer]]:
 
 @builtin(lang.index, always=True)
 def _index(ctx: Context, axis: Any) -> Integer:
-    return (grid := _grid(ctx))[shaping.axis_of(ctx, axis, len(grid))][0]
+    return (grid := _grid(ctx))[memory.axis_of(ctx, axis, len(grid))][0]
 
 
 @builtin(lang.count, always=True)
 def _count(ctx: Context, axis: Any) -> Integer:
-    return (grid := _grid(ctx))[shaping.axis_of(ctx, axis, len(grid))][1]
+    return (grid := _grid(ctx))[memory.axis_of(ctx, axis, len(grid))][1]
 
 
 @builtin(lang.num_tiles, always=True)
 def _num_tiles(ctx: Context, tensor: Any, axis: Any, size: Any) -> Integer:
     view = tensor.view if isinstance(tensor, Partition) else _tensor(ctx, tensor)[0]
     (length,) = shaping.as_shape(ctx, ctx.comptime_int(size, "the size of a tile"))
-    return _tiles_along(ctx, view.shape[shaping.axis_of(ctx, axis, len(view.shape))], length)
+    return _tiles_along(ctx, view.shape[memory.axis_of(ctx, axis, len(view.shape))], length)
 
 
 def _tensor(ctx: Context, value: Any) -> tuple[View, DType]:
@@ -84,7 +83,7 @@ def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
     """Where the view starts; then for each axis the tile's index, the length and the stride."""
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
-    given = memory.per_axis(ctx, view, shaping.as_tuple(ctx, index))
+    given = memory.per_axis(ctx, view, records.as_tuple(ctx, index))
     indexes = [numbers.integer(ctx, at, "the index of a tile") for at in given]
     axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
     return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
@@ -135,11 +134,11 @@ def _load_like(ctx: Context, tensor: Any, partition: Any, padding: Any = 0) -> A
     return _load(ctx, view, _own_index(ctx), partition.shape, padding)
 
 
-def _load_own(ctx: Context, partition: Partition, padding: Any = 0) -> Any:
+def load_own(ctx: Context, partition: Partition, padding: Any = 0) -> Any:
     return _load_like(ctx, partition.view, partition, padding)
 
 
-def _store_own(ctx: Context, partition: Partition, value: Any) -> None:
+def store_own(ctx: Context, partition: Partition, value: Any) -> None:
     if isinstance(value := shaping.from_array(ctx, value), Tile):
         value = shaping.broadcast_to(ctx, value, partition.shape)
     else:
@@ -148,18 +147,11 @@ def _store_own(ctx: Context, partition: Partition, value: Any) -> None:
     _store(ctx, partition.view, _own_index(ctx), value)
 
 
-def partition_attribute(partition: Partition, name: str) -> Any:
-    if name in ("load", "store"):
-        return Method(_load_own if name == "load" else _store_own, partition, built_in=True)
-    known = {"shape": partition.shape, "ndim": len(partition.shape), "dtype": partition.view.item}
-    return (known | {"tensor_shape": partition.view.shape}).get(name, NotImplemented)
-
-
 def _items(
     ctx: Context, view: View, index: Any, mask: Any, value: Any
 ) -> tuple[Shape, Value, Value]:
     """The shape of a gather or scatter, each item's place, and whether it is to be touched."""
-    if shaping.as_tuple(ctx, index) is not index:
+    if records.as_tuple(ctx, index) is not index:
         raise ctx.error("the index cannot be a list", "give a tuple, with a tile for each axis")
     given = [*memory.per_axis(ctx, view, index), mask, value]
     *index, mask, value = (shaping.from_array(ctx, operand) for operand in given)

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from cubepy.frontend.core import flow, limits, numbers, precision
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Matrix, Partition, Record, Scalar, Tile, View, describe
-from cubepy.frontend.operations import memory, records
+from cubepy.frontend.core.values import Partition, Record, Scalar, Tile, View, describe
+from cubepy.frontend.operations import memory
 from cubepy.ir.nodes import Const, Value, const
 from cubepy.ir.tiles import Shape, bits_of, is_padded
 from cubepy.ir.types import BOOL, i64
@@ -46,11 +45,6 @@ def make(ctx: Context, shape: Shape, element: Scalar) -> Tile | Scalar:
     return Tile(shape, element) if shape else element
 
 
-def meet_arrays(operands: Sequence[Any]) -> bool:
-    """Whether they are tiles and NumPy arrays, with some of each."""
-    return {type(operand) for operand in operands} == {Tile, np.ndarray}
-
-
 def from_array(ctx: Context, value: Any) -> Any:
     """A comptime NumPy array as a tile, read from a constant table. Anything else stays."""
     if not (isinstance(value, np.ndarray) and value.ndim):
@@ -71,22 +65,6 @@ def as_tile(ctx: Context, value: Any) -> Tile:
     return Tile((), numbers.as_scalar(ctx, value))
 
 
-def copy(ctx: Context, value: Tile | Matrix) -> Tile | Matrix:
-    """One that an update in place of the other leaves readable."""
-    return replace(value)
-
-
-def flatten(ctx: Context, tile: Tile) -> Any:
-    return replace(reshape(ctx, tile, -1))
-
-
-def as_tuple(ctx: Context, value: Any) -> Any:
-    """A list stands for a tuple, where that has an item for each axis or tile."""
-    if isinstance(value, Record) and value.cls is list:
-        return tuple(records.fields(ctx, value))
-    return tuple(value) if isinstance(value, list) else value
-
-
 def common_shape(ctx: Context, operands: Sequence[Any]) -> Shape:
     shapes = [operand.shape for operand in operands if isinstance(operand, Tile)]
     try:
@@ -98,17 +76,6 @@ def common_shape(ctx: Context, operands: Sequence[Any]) -> Shape:
 
 def element(ctx: Context, operand: Any) -> numbers.Number:
     return operand.element if isinstance(operand, Tile) else numbers.number(ctx, operand)
-
-
-def elementwise(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
-    operands = [from_array(ctx, operand) for operand in operands]
-    shape = common_shape(ctx, operands)
-    checked, ctx.checked = ctx.checked, False  # padding would divide by zero
-    result = function(*(element(ctx, operand) for operand in operands))
-    ctx.checked = checked
-    if isinstance(result, tuple):
-        return tuple(make(ctx, shape, numbers.as_scalar(ctx, part)) for part in result)
-    return make(ctx, shape, numbers.as_scalar(ctx, result))
 
 
 def broadcast_to(ctx: Context, value: Any, shape: Shape) -> Tile:
@@ -153,33 +120,19 @@ def take(ctx: Context, tile: Tile, places: Sequence[Value]) -> list[Scalar]:
     )
 
 
-def _relabelled(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) -> Any:
+def _relabel(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) -> Any:
     moved = tile.element
     if moves := tuple((old, new) for old, new in moves if old != new):
         (moved,) = precision.moved(moved, lambda x: [ctx.b.op("tile_relabel", x, moves=moves)])
     return ctx.aliases.view(make(ctx, shape, moved), tile)
 
 
-def axis_of(ctx: Context, axis: Any, rank: int) -> int:
-    number = ctx.comptime_int(axis, "an axis")
-    if not -rank <= number < rank:
-        raise ctx.error(f"there is no axis {number} among {rank}")
-    return number % rank
-
-
-def order_of(ctx: Context, axes: Sequence[Any], rank: int) -> list[int]:
-    order = [axis_of(ctx, axis, rank) for axis in axes]
-    if sorted(order) != list(range(rank)):
-        raise ctx.error(f"{tuple(axes)} is not an order of the axes, of which there are {rank}")
-    return order
-
-
 def permute(ctx: Context, tile: Tile, axes: Sequence[Any]) -> Any:
-    order = order_of(ctx, axes, rank := len(tile.shape))
+    order = memory.order_of(ctx, axes, rank := len(tile.shape))
     moves = [
         ((axis, bit), (order.index(axis + rank) - rank, bit)) for axis, bit in bits_of(tile.shape)
     ]
-    return _relabelled(ctx, tile, tuple(tile.shape[axis] for axis in order), moves)
+    return _relabel(ctx, tile, tuple(tile.shape[axis] for axis in order), moves)
 
 
 def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
@@ -190,7 +143,7 @@ def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
         raise ctx.error(f"a tile of shape {tile.shape} cannot be reshaped to {wanted}") from None
     old, new = ([size for size in sizes if size > 1] for sizes in (tile.shape, shape))
     if old == new or not any(map(is_padded, old + new)):
-        return _relabelled(
+        return _relabel(
             ctx, tile, shape, list(zip(bits_of(tile.shape), bits_of(shape), strict=True))
         )
     (moved,) = take(ctx, tile, [row_major(ctx, coordinates(ctx, shape), shape)])
@@ -199,7 +152,7 @@ def reshape(ctx: Context, tile: Tile, wanted: Any) -> Any:
 
 def subscript(ctx: Context, tile: Tile, key: Any) -> Any:
     """NumPy's basic indexing, with comptime slices."""
-    keys, given = memory.spelt_out(ctx, key, len(tile.shape))
+    keys, given = memory.expand_index(ctx, key, len(tile.shape))
     if given > len(tile.shape) or any(isinstance(k, Tile | Record) for k in keys):
         raise ctx.error(f"a tile of shape {tile.shape} takes one number or slice for each axis")
     sizes, shape, picks = iter(tile.shape), list[int](), list[Any]()
@@ -248,27 +201,12 @@ def place(ctx: Context, key: Any, size: int) -> Value:
     return index.value
 
 
-def shown(ctx: Context, tile: Tile) -> list[Any]:
-    """For `print`: brackets and elements, with the middle of a long axis left out."""
-    parts: list[Any] = []
+def with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
 
-    def rows(axis: int, start: int) -> None:
-        if axis == len(tile.shape):
-            parts.append(const(i64, start))
-            return
-        size, ends = (
-            tile.shape[axis],
-            3 if math.prod(tile.shape) > limits.PRINTED_ELEMENTS else tile.shape[axis],
-        )
-        gap = ", " if axis == len(tile.shape) - 1 else ",\n" + " " * (axis + 1)
-        for n in range(size):
-            if n < ends or n >= size - ends:
-                parts.append(gap if n else "[")
-                rows(axis + 1, start * size + n)
-            elif n == ends:
-                parts.append(gap + "...")
-        parts.append("]")
 
-    rows(0, 0)
-    found = iter(take(ctx, tile, [part for part in parts if isinstance(part, Value)]))
-    return [next(found) if isinstance(part, Value) else part for part in parts]
+def flag(ctx: Context, given: Any, what: str) -> bool:
+    """Not by its truth: NumPy has a dtype where `keepdims` is here."""
+    if not isinstance(known := ctx.comptime(given, what), int | np.integer | np.bool):
+        raise ctx.error(f"{what} must be True or False, not {describe(known)}")
+    return bool(known)

@@ -114,6 +114,6 @@ def triu(x: Any, k: Any = 0) -> Any:
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (mean, var, std, clip, ravel, transpose, swapaxes, squeeze)},
-    **{"any": any_true, "all": all_true, "flatten": ravel},
+    **{"any": any_true, "all": all_true},
 }
 FUNCTIONS: list[Callable[..., Any]] = [expand_dims, full_like, zeros_like, ones_like, tril, triu]

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,16 +18,17 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     Integer,
     Iteration,
-    Keywords,
     Record,
+    RunTimeDict,
     is_comptime,
 )
+from cubepy.frontend.objects import dicts
 from cubepy.frontend.operations import (
     calls,
+    elementwise,
     iteration,
     operators,
     python_calls,
-    records,
     subscripts,
 )
 from cubepy.frontend.operations.calls import builtin
@@ -36,8 +37,8 @@ from cubepy.lang import intrinsics
 
 @builtin(intrinsics.unroll, always=True)
 def _unroll(ctx: Context, items: Any) -> Iteration:
-    once = items.once if isinstance(items, Iteration) else None
-    return dataclasses.replace(iteration.iterate(ctx, items), unrolled=True, once=once)
+    once = items.one_shot_depth if isinstance(items, Iteration) else None
+    return dataclasses.replace(iteration.iterate(ctx, items), unrolled=True, one_shot_depth=once)
 
 
 @builtin(range)
@@ -61,8 +62,8 @@ def _enumerate(ctx: Context, iterable: Any, start: Any = 0) -> Iteration:
         items.count,
         lambda n: (numbers.compute(ctx, "add", first, n), items.item(n)),
         items.unrolled,
-        once=ctx.loop_depth,
-        most=items.most,
+        one_shot_depth=ctx.loop_depth,
+        max_count=items.max_count,
     )
 
 
@@ -77,24 +78,26 @@ def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration:
         ctx.require(same.value, "the arguments of zip() differ in length")
     count = functools.reduce(lambda a, b: numbers.compute(ctx, "min", a, b), counts or [0])
     unrolled = any(items.unrolled for items in each)
-    bounds = [items.count if isinstance(items.count, int) else items.most for items in each]
+    bounds = [items.count if isinstance(items.count, int) else items.max_count for items in each]
     return Iteration(
         count,
         lambda n: tuple(items.item(n) for items in each),
         unrolled,
-        once=ctx.loop_depth,
-        most=min((bound for bound in bounds if bound is not None), default=None),
+        one_shot_depth=ctx.loop_depth,
+        max_count=min((bound for bound in bounds if bound is not None), default=None),
     )
 
 
 @builtin(reversed, always=True)
 def _reversed(ctx: Context, sequence: Any, /) -> Iteration:
-    if isinstance(sequence, Iteration) and sequence.once is not None:
+    if isinstance(sequence, Iteration) and sequence.one_shot_depth is not None:
         raise ctx.error("an iterator cannot be reversed", "reverse what it walks")
     items = iteration.iterate(ctx, sequence)
     last = numbers.compute(ctx, "sub", items.count, 1)
     return dataclasses.replace(
-        items, item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)), once=ctx.loop_depth
+        items,
+        item=lambda n: items.item(numbers.compute(ctx, "sub", last, n)),
+        one_shot_depth=ctx.loop_depth,
     )
 
 
@@ -110,16 +113,10 @@ def _list(ctx: Context, iterable: Any = (), /) -> Record:
 
 @builtin(dict)
 def _dict(ctx: Context, pairs: Any = (), /, **items: Any) -> Any:
-    if isinstance(pairs, Keywords | dict):
-        pairs = tuple((pairs.items if isinstance(pairs, Keywords) else pairs).items())
+    if isinstance(pairs, RunTimeDict | dict):
+        pairs = tuple((pairs.items if isinstance(pairs, RunTimeDict) else pairs).items())
     rows = [iteration.unpacked(ctx, row, 2) for row in iteration.items_of(ctx, pairs, "a dict")]
-    return make_dict(ctx, [*rows, *items.items()])
-
-
-def make_dict(ctx: Context, pairs: Iterable[Any]) -> dict[Any, Any] | Keywords:
-    keyed = [(*(ctx.comptime(key, "a dict's key") for key in row[:1]), *row[1:]) for row in pairs]
-    result: dict[Any, Any] = ctx.python(dict, keyed)
-    return result if is_comptime((*result.values(),)) else Keywords(result)
+    return dicts.make_dict(ctx, [*rows, *items.items()])
 
 
 @builtin(sum)
@@ -152,8 +149,8 @@ def _extreme(name: str, ctx: Context, first: Any, /, *others: Any) -> Any:
         return arithmetic.binary(ctx, name, a, b)
 
     def combine(a: Any, b: Any) -> Any:
-        if operators.numeric(a, b):
-            return records.elementwise(ctx, on_numbers, (a, b))
+        if elementwise.accepts(a, b):
+            return elementwise.apply(ctx, on_numbers, (a, b))
         return _better(ctx, name, lambda x: x, a, b)
 
     items = iteration.iterate(ctx, (first, *others) if others else first)
@@ -174,7 +171,7 @@ def _fold_from_first(ctx: Context, name: str, items: Iteration, combine: Any) ->
         return items.item(numbers.compute(ctx, "add", n, 1))
 
     rest = Iteration(numbers.compute(ctx, "sub", items.count, 1), later, items.unrolled)
-    rest.most = items.most and items.most - 1
+    rest.max_count = items.max_count and items.max_count - 1
     return loops.fold(ctx, rest, start, combine)
 
 
@@ -248,11 +245,11 @@ def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
 
     total = numbers.product(ctx, counts)
     unrolled = isinstance(total, int) and any(items.unrolled for items in each)
-    return Iteration(total, item, unrolled, once=ctx.loop_depth)
+    return Iteration(total, item, unrolled, one_shot_depth=ctx.loop_depth)
 
 
 def _factor(ctx: Context, iterable: Any) -> Iteration:
-    if isinstance(iterable, range) or (isinstance(iterable, Iteration) and iterable.idle):
+    if isinstance(iterable, range) or (isinstance(iterable, Iteration) and iterable.if_empty):
         return iteration.iterate(ctx, iterable)
     items = tuple(iteration.items_of(ctx, iterable, "a factor of product()"))
     return Iteration(len(items), functools.partial(subscripts.item, ctx, items), unrolled=True)

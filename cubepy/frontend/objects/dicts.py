@@ -1,0 +1,59 @@
+"""Dicts with comptime keys and run-time values. They cannot be changed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import Handlers, handles
+from cubepy.frontend.core.values import Iteration, RunTimeDict, is_comptime
+from cubepy.frontend.operations import iteration
+from cubepy.ir.nodes import FALSE, TRUE, Value
+
+
+def make_dict(ctx: Context, pairs: Iterable[Any]) -> dict[Any, Any] | RunTimeDict:
+    keyed = [(*(ctx.comptime(key, "a dict's key") for key in row[:1]), *row[1:]) for row in pairs]
+    result: dict[Any, Any] = ctx.python(dict, keyed)
+    return result if is_comptime((*result.values(),)) else RunTimeDict(result)
+
+
+def _items(ctx: Context, mapping: RunTimeDict) -> tuple[Any, ...]:
+    return tuple(mapping.items.items())
+
+
+def _keys(ctx: Context, mapping: RunTimeDict) -> tuple[Any, ...]:
+    return tuple(mapping.items)
+
+
+def _values(ctx: Context, mapping: RunTimeDict) -> tuple[Any, ...]:
+    return tuple(mapping.items.values())
+
+
+def _get(ctx: Context, mapping: RunTimeDict, key: Any, default: Any = None, /) -> Any:
+    return ctx.python(mapping.items.get, ctx.comptime(key, "a key"), default)
+
+
+@handles(RunTimeDict)
+class DictHandlers(Handlers):
+    methods = {
+        "items": _items,
+        "keys": _keys,
+        "values": _values,
+        "get": _get,
+    }
+
+    def item(self, ctx: Context, mapping: RunTimeDict, key: Any) -> Any:
+        return ctx.python(mapping.items.__getitem__, ctx.comptime(key, "a key"))
+
+    def truth(self, ctx: Context, mapping: RunTimeDict) -> Value:
+        return TRUE if mapping.items else FALSE
+
+    def length(self, ctx: Context, mapping: RunTimeDict) -> int:
+        return len(mapping.items)
+
+    def iterate(self, ctx: Context, mapping: RunTimeDict) -> Iteration:
+        return iteration.iterate(ctx, tuple(mapping.items))
+
+    def python_class(self, mapping: RunTimeDict) -> Any:
+        return dict

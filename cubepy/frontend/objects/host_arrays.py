@@ -1,0 +1,42 @@
+"""NumPy arrays from outside the kernel, which act as constant tables, or as vectors if short."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import handlers_of, handles
+from cubepy.frontend.core.values import Integer, Iteration, is_host_vector
+from cubepy.frontend.objects import vectors
+from cubepy.frontend.objects.comptime import ComptimeHandlers
+from cubepy.frontend.operations import memory, records
+
+
+@handles(np.ndarray)
+class HostArrayHandlers(ComptimeHandlers):
+    priority = vectors.VectorHandlers.priority
+
+    def attribute(self, ctx: Context, array: Any, name: str) -> Any:
+        if name in ("x", "y", "z", "w") and is_host_vector(array):
+            vector = records.as_vector(ctx, array)
+            return handlers_of(vector).attribute(ctx, vector, name)
+        return super().attribute(ctx, array, name)
+
+    def elementwise(
+        self, ctx: Context, function: Callable[..., Any], operands: Sequence[Any]
+    ) -> Any:
+        return vectors.map_elements(ctx, function, operands)
+
+    def iterate(self, ctx: Context, array: Any) -> Iteration:
+        if not array.ndim:
+            return super().iterate(ctx, array)
+
+        def row(n: Integer) -> Any:
+            if isinstance(n, int):
+                return array[n]
+            return memory.read_in_bounds(ctx, memory.table(ctx, array), n)
+
+        return Iteration(len(array), row)

@@ -1,0 +1,62 @@
+"""Applies a function of numbers to each element of vectors, tiles and the like, as a ufunc does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.core import numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import by_priority, handlers_of
+from cubepy.frontend.core.values import INT, Kind, Scalar, describe, is_comptime
+from cubepy.frontend.operations import records
+from cubepy.ir.types import scalar_type
+
+_NUMBERS = frozenset([Scalar, int, float])
+
+
+def apply(ctx: Context, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """The operand of highest priority broadcasts the others, and gives the result its kind."""
+    if _NUMBERS.issuperset(map(type, operands)):
+        return function(*[numbers.number(ctx, operand) for operand in operands])
+    return by_priority(operands)[0].elementwise(ctx, function, operands)
+
+
+def accepts(*operands: Any) -> bool:
+    """Whether an operator on these works element by element."""
+    if _NUMBERS.issuperset(map(type, operands)):
+        return True
+    vectors = () if is_comptime(operands) else records.implicit_vectors(operands)
+    takes_arrays = any(handlers_of(operand).takes_arrays for operand in operands)
+    return all(
+        n in vectors
+        or handlers_of(operand).is_elementwise
+        or numbers.as_number(operand) is not None
+        or (takes_arrays and type(operand) is np.ndarray)
+        for n, operand in enumerate(operands)
+    )
+
+
+def _kind(ctx: Context, dtype: Any) -> Kind:
+    if dtype is int or dtype is float:
+        return INT if dtype is int else ctx.float
+    if (found := scalar_type(dtype)) is None:
+        raise ctx.error(f"expected a type such as f32, found {describe(dtype)}")
+    return Kind(found)
+
+
+def astype(ctx: Context, x: Any, dtype: Any) -> Any:
+    def converted(value: numbers.Number) -> Scalar:
+        if (kind := _kind(ctx, dtype)).weak:
+            return numbers.as_kind(ctx, value, kind)
+        return Scalar(numbers.convert(ctx, value, kind.type))
+
+    return apply(ctx, converted, [x])
+
+
+def copy(ctx: Context, value: Any) -> Any:
+    """`.copy()` of an `ArrayValue`: one that stays readable when the other is updated in place."""
+    return replace(value)

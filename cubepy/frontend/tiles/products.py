@@ -1,0 +1,48 @@
+"""Matrix products of tiles: `tile.mma` and `@`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from cubepy.frontend.core import numbers, precision
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import BOOLEAN, Scalar, Tile
+from cubepy.frontend.operations import elementwise
+from cubepy.frontend.operations.calls import builtin
+from cubepy.frontend.tiles import shaping
+from cubepy.lang import tiles as lang
+
+
+@builtin(lang.mma, always=True)
+def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
+    left, right, start = (shaping.as_tile(ctx, x) for x in (a, b, acc))
+    if min(len(left.shape), len(right.shape)) < 2 or left.shape[-1] != right.shape[-2]:
+        raise ctx.error(f"tiles of shapes {left.shape} and {right.shape} cannot be multiplied")
+    outer = [
+        Tile(shaping.with_size(x.shape, len(x.shape) + axis, 1), x.element)
+        for x, axis in ((left, -1), (right, -2))
+    ]
+    shape = shaping.common_shape(ctx, outer)
+    start = shaping.broadcast_to(ctx, start, shape)
+    kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
+    args = [left.element.value, right.element.value, numbers.convert(ctx, start.element, dtype)]
+    attrs = {"left": left.shape, "right": right.shape, "tf32": shaping.flag(ctx, tf32, "`tf32`")}
+    result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
+    if numbers.is_half(kind):
+        return shaping.make(ctx, shape, precision.unrounded(ctx, result, kind))
+    return shaping.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
+
+
+def matmul(ctx: Context, a: Any, b: Any) -> Any:
+    """`a @ b`: a tile of one axis is a row on the left and a column on the right."""
+    left, right = shaping.as_tile(ctx, a), shaping.as_tile(ctx, b)
+    if not left.shape or not right.shape or left.shape[-1] != right.shape[-2:][0]:
+        raise ctx.error(f"tiles of shapes {left.shape} and {right.shape} cannot be multiplied")
+    row = shaping.reshape(ctx, left, (1, -1)) if len(left.shape) == 1 else left
+    column = shaping.reshape(ctx, right, (-1, 1)) if len(right.shape) == 1 else right
+    zero = numbers.as_kind(ctx, 0, numbers.arithmetic_kind(ctx, [left.element, right.element]))
+    product = _mma(ctx, row, column, zero)
+    if left.element.kind == right.element.kind == BOOLEAN:
+        product = elementwise.astype(ctx, product, bool)
+    *batch, m, n = product.shape
+    return shaping.reshape(ctx, product, (*batch, *[m] * (row is left), *[n] * (column is right)))
