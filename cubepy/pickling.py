@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import syntax
-from cubepy.lang.function import CubeFunction, alone
+from cubepy.lang.function import CubeFunction, bare_wrapper
 from cubepy.lang.source import nested_code
 
 Reduced = str | tuple[Any, ...]
@@ -91,7 +91,7 @@ class _Definition(NamedTuple):
 def _state(function: CubeFunction) -> tuple[dict[str, Any], list[_Definition]]:
     plain, state = function._function, {k: v for k, v in vars(function).items() if k in _KEPT}
     found, names = [], plain.__globals__
-    for python, each in [(plain, function), *((w, alone(w)) for w in _wrappers(function))]:
+    for python, each in [(plain, function), *((w, bare_wrapper(w)) for w in _wrappers(function))]:
         try:
             node, lines = syntax.syntax_of(each)
         except CompileError:

@@ -1,4 +1,4 @@
-"""The frontend's entry points: a kernel, or a routine that stands in for an operation."""
+"""The frontend's entry points. They lower a kernel, or a routine of the standard library."""
 
 from __future__ import annotations
 
@@ -53,7 +53,11 @@ def lower_kernel(
     target: Target,
     checked: bool,
 ) -> tuple[Function, Guards]:
-    """`bound` gives the type variables that the arguments bind."""
+    """Returns the IR, and the guards on the Python values that it was compiled for.
+
+    `bound` has the types that the arguments bind to type variables.
+
+    """
     grid = replace(grid, tiled=kernel._is_tiled)
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
     frame, node = inlining.frame_for(ctx, kernel)
@@ -91,6 +95,7 @@ def lower_kernel(
 def _inline_kernel(
     ctx: Context, kernel: CubeFunction, node: FunctionNode, values: dict[str, Any]
 ) -> None:
+    """If decorators wrap the kernel, the outermost wrapper is what the launch runs."""
     ctx.changes.enter(kernel._function, values.values())
     with ctx.at(node):
         outermost = decorators.compiled_form(ctx, kernel) or kernel
@@ -107,7 +112,7 @@ def _inline_kernel(
 
 
 def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any) -> Function:
-    """A function of numbers, as a body with parameters that yields its result."""
+    """Lowers a function of numbers to a body that has parameters and yields the result."""
     ctx = Context(Builder(Region(types)), Grid(), comptime["target"], f32, checked=False)
     frame, node = inlining.frame_for(ctx, routine)
     ctx.frame = frame
@@ -120,6 +125,7 @@ def lower_routine(routine: CubeFunction, types: Sequence[DType], **comptime: Any
 
 
 def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: list[Buffer]) -> Any:
+    """The value that a parameter has on entry. It appends each tensor's buffer to `buffers`."""
     if isinstance(argument, ComptimeArgument):
         return argument.value
     if isinstance(argument, StructArgument) and argument.cls is Tiled:
@@ -153,7 +159,7 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
 
 
 def _of_vectors(ctx: Context, view: View, length: int, flat: bool) -> View:
-    """The host passes numbers: a whole number of vectors, or a last axis of one vector."""
+    """Regroups a tensor of numbers as vectors: all of it if it is flat, or else its last axis."""
     vectors, last = memory.vectorized(ctx, view, length), numbers.index_value(ctx, view.shape[-1])
     if flat:
         fits = ctx.b.op("eq", ctx.b.op("mod", last, length), 0)
@@ -177,6 +183,7 @@ def _scalar(ctx: Context, argument: ScalarArgument) -> Scalar:
 
 
 def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:
+    """A view whose sizes and strides are launch parameters, with what is known of their factors."""
     facts = argument.facts
 
     def size(kind: str, axis: int = 0, multiple: int = 1) -> Integer:

@@ -129,7 +129,11 @@ def _texts(source: Source, code: CodeType) -> Iterator[str]:
 
 
 def _with_repeated_lines(block: list[str], missing: int) -> Iterator[list[str]]:
-    """The block, and then guesses at its `missing` lines: readline drops a repeat of a line."""
+    """The block, and then guesses at its `missing` lines.
+
+    The prompt's history omits a line that equals the one before, so some lines may need repeating.
+
+    """
     yield block
     choices = itertools.chain.from_iterable(
         itertools.combinations_with_replacement(range(1, len(block)), count)

@@ -45,14 +45,14 @@ class Builder:
         /,
         **attrs: Any,
     ) -> list[Value]:
-        """Appends an operation as it is."""
+        """Appends an operation, with no folding or sharing."""
         op = Op(name, args, types, attrs, regions, self.location)
         self.region.ops.append(op)
         self.made += 1
         return op.results
 
     def op(self, name: str, *operands: Operand, type: DType | None = None, **attrs: Any) -> Value:
-        """A pure operation. Python numbers take the type of the other operands."""
+        """A pure operation, folded or shared. Python numbers take the operands' type."""
         dtype = i64
         for operand in operands[name == "select" :]:
             if isinstance(operand, Value):
@@ -96,10 +96,11 @@ class Builder:
         return self._available.get(value, value) if value.type is BOOL else value
 
     def recalled(self, key: Hashable) -> Value | None:
+        """What `remember` stored for this key, in this region or one around it."""
         return self._available.get(key)
 
     def remember(self, key: Hashable, value: Value) -> None:
-        """For the rest of the current region."""
+        """Stores a value under a key until the current region ends."""
         if key not in self._available:
             self._available[key] = value
             self._scope.append(key)
@@ -219,7 +220,7 @@ class Builder:
         if isinstance(condition := self.known(condition), Const):
             return list((then if condition.value else otherwise)() or ())
         arms = []
-        # A fault's condition extends the chain of all before it, and its arms only yield.
+        # Assuming a fault's condition would walk all earlier checks, for arms that only yield.
         informs = not attrs.get("records_fault")
         for arm, truth in ((then, True), (otherwise, False)):
             with self.inside(Region()) as region:
@@ -232,7 +233,11 @@ class Builder:
     def finish_if(
         self, condition: Value, then: Region, otherwise: Region, /, **attrs: Any
     ) -> list[Value]:
-        """Joins two finished arms. With {rare: True} the first seldom runs, and stays a branch."""
+        """Emits an `if` from two finished arms, or selects if both are short and cheap.
+
+        With any attribute it stays a branch. {rare: True} says that the first arm seldom runs.
+
+        """
         ops = then.ops + otherwise.ops
         cheap = len(ops) <= _SPECULATED_OPS and all(op.name in _CHEAP for op in ops)
         if cheap and not attrs:
@@ -280,7 +285,7 @@ class Builder:
         return self.emit("loop", [count, *initial], [x.type for x in initial], [body], **attrs)
 
     def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
-        """An operation with no regions, again, on other operands."""
+        """Emits an operation that has no regions again, with other operands."""
         info, args = OPS[op.name], [*map(self._available.get, args, args)]
         if info.pure:
             dtype = op.results[0].type if info.is_told_result else None

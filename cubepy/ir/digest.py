@@ -15,7 +15,7 @@ from cubepy.ir.types import DType, StructType
 
 
 def digest(function: Function, *facts: Any) -> str:
-    """The same in any process for functions and facts that compile alike, and for no others."""
+    """A hash that is equal, in any process, just for functions and facts that compile alike."""
     writer = _Writer()
     writer.lines.append(writer.text((function, facts)))
     return hashlib.sha256("\n".join(writer.lines).encode(errors="surrogatepass")).hexdigest()

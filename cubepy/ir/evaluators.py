@@ -57,7 +57,7 @@ def fma(a: Any, b: Any, c: Any) -> Any:
 
 
 def _round_to_odd(nearest: Any, error: Any) -> Any:
-    """Marks an inexact result in its last bit, so that rounding it again rounds once in all."""
+    """Sets the last bit of an inexact result, so that a second rounding gives the correct value."""
     nearest = np.asarray(nearest)
     even = (nearest.view(f"u{nearest.itemsize}") & 1) == 0
     towards = np.copysign(np.inf, error).astype(nearest.dtype)

@@ -19,8 +19,8 @@ Formula = tuple[tuple[Any, ...], ...]  # see `formulas`
 SMALL_GRID = 1 << 30
 SMALL_TENSOR = (1 << 31) - (1 << 20)
 LARGE = 1 << 60
-CLUSTER_WINDOW = 1 << 20  # items between one cube's and the next's in a buffer of a cluster
-EXACTLY_NARROW = 16
+CLUSTER_WINDOW = 1 << 20  # in a cluster's buffer, the items from one cube's part to the next
+EXACTLY_NARROW = 16  # see `Grid.narrow`
 THREADS = 256  # in most of the cubes that the passes choose
 SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
@@ -43,8 +43,8 @@ class Grid:
     resident: int = 0  # cubes that should fit on one multiprocessor; the driver limits registers
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
-    # In a large launch on several axes, each extent that is short: as it is below EXACTLY_NARROW,
-    # and else rounded down to a power of two. 0 says nothing.
+    # For a large launch on several axes, the extent of each short axis, or 0 if it is not known.
+    # It is exact below EXACTLY_NARROW, and otherwise rounded down to a power of two.
     narrow: Triple = (0, 0, 0)
     # The cubes to start along each axis, where the scheduler's axes are not the user's.
     cubes: tuple[Expression, Expression, Expression] | None = None
@@ -71,6 +71,8 @@ class Grid:
 
 
 class TensorFacts(NamedTuple):
+    """What code may assume about a tensor argument. Other facts need another compilation."""
+
     item: ItemType
     ndim: int = 1
     contiguous: bool = False
@@ -81,7 +83,7 @@ class TensorFacts(NamedTuple):
     offset: bool = False  # the first item is not at the start of its binding
     by_columns: bool = False  # the last axis but one has stride 1, and the others are aligned
     forward: bool = False  # no stride is negative
-    whole_pieces: bool = False  # the lines of stride 1 are aligned, and end at such a place too
+    whole_pieces: bool = False  # each line of stride 1 starts and ends at a multiple of 16 bytes
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,7 @@ class Slot(NamedTuple):
 
     Of the argument at `position`: `scalar`, `length`, `shape`, `stride`, `offset`. Of the launch:
     `count` and `extent` (the user's cubes and units), `cubes` (those that run, before folding),
-    `program` (who to blame for a fault). Of its scalar arguments, by a formula: `derived`.
+    `program` (its number in fault reports). Of its scalar arguments, by a formula: `derived`.
     """
 
     kind: str
@@ -166,7 +168,7 @@ class Slot(NamedTuple):
 
     @property
     def number(self) -> Slot:
-        """The slot, less what is known of its value."""
+        """The same slot without its `multiple`, to identify the number itself."""
         return self._replace(multiple=1)
 
     def __repr__(self) -> str:

@@ -129,7 +129,7 @@ def evaluate(formula: Formula, arguments: Sequence[Any]) -> Any:
 
 
 def extended(slot: Slot, dtype: DType, *steps: tuple[Any, ...]) -> Slot:
-    """A slot for a function of a scalar or derived one. Operands count back from their own step."""
+    """A derived slot that applies more steps to a slot. Operand `n` is the value `n` steps back."""
     formula = list(slot.formula or [("argument", slot.type, slot.position)])
     for name, result, *operands in steps:
         places = operands if name == "constant" else [len(formula) - n for n in operands]

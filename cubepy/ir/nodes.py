@@ -113,13 +113,13 @@ class Buffer:
     written: bool = False
     updated: bool = False  # by a `+=` or the like that became an atomic
     invariant: bool = False  # nothing changes it while the kernel runs
-    filled: bool = False  # a pass's own, which it writes before it reads
+    filled: bool = False  # made by a pass, which writes each item before it reads it
     reread: bool = False  # the kernel may read what it has written there
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
-    mappable_axes: int = 0  # of a tensor whose address and strides suit a copy engine
-    whole_pieces: bool = False  # and whose lines are multiples of 16 bytes long
-    keeps_step: bool = False  # others wait on what it counts, so even a faulted unit writes it
-    window_on: Buffer | None = None  # the shared buffer that a cluster's shows for each cube
+    mappable_axes: int = 0  # its rank if its address and strides suit the TMA, or else 0
+    whole_pieces: bool = False  # each line of stride 1 is a multiple of 16 bytes long
+    keeps_step: bool = False  # a counter that others wait on, so even a faulted unit writes it
+    window_on: Buffer | None = None  # for a cluster buffer: the shared one that it maps, by cube
 
     @property
     def bytes(self) -> int:
@@ -165,7 +165,7 @@ class Op:
 
     @property
     def is_steady_load(self) -> bool:
-        """Whether it loads what nothing changes while the kernel runs."""
+        """Whether it loads from an invariant buffer, which nothing writes while the kernel runs."""
         return self.name == "load" and self.buffer.invariant
 
     @property
@@ -205,7 +205,7 @@ def _walk(ops: list[Op]) -> Iterator[Op]:
 
 
 def deciders(op: Op) -> list[Value]:
-    """The values that say which arm of a branch runs, or how many trips a loop makes."""
+    """The values that control an `if` or a `loop`: its condition, or its count and `go_on` flag."""
     return [op.args[0], *op.regions[0].yields[: op.name == "loop"]]
 
 
@@ -223,7 +223,7 @@ def merged_values(op: Op) -> Iterator[tuple[Value, tuple[Value, Value]]]:
 
 @dataclass
 class Function:
-    """A kernel, or a routine that stands in for an operation (then its body has parameters)."""
+    """A kernel, or a routine of the standard library. Only a routine's body has parameters."""
 
     name: str
     body: Region

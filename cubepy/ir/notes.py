@@ -1,4 +1,4 @@
-"""What the optimiser says of each rewrite, for `explain`."""
+"""The notes in which the optimiser reports each rewrite, and the `Explanation` made of them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,9 @@
 """The table of operations: the one place that says what each means.
 
-A signature lists operand types, then results. `T` is one type throughout, among `kinds`; `R` is
-a result type that the operation is told; `index` is i32 or i64; `*` repeats.
+A signature lists operand types, then results. `T` is one type throughout, among `kinds`. `R` is a
+result type that the builder is given, `index` is i32 or i64, and `*` repeats. In the comments,
+{braces} list an operation's attributes.
+
 """
 
 from __future__ import annotations
@@ -51,6 +53,7 @@ class OpInfo:
 
     @functools.cached_property
     def is_told_result(self) -> bool:
+        """Whether the builder must be given the result's type, as for `cast`."""
         return self.results == ["R"]
 
     @functools.cached_property
@@ -152,9 +155,9 @@ OPS: dict[str, OpInfo] = {
     # Both as f16, the first in the low bits.
     "pack_halves": OpInfo("f32 f32 -> u32", "f", exact=False),
     "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),
-    # Its operand, in a way that no driver can see through.
+    # The identity, but drivers cannot optimise across it.
     "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),
-    # {join: or or xor}: a number, with its bits joined to an opaque 0 of their width.
+    # {join: or or xor}: the first operand's bits, joined with a 0 that drivers cannot fold.
     "opaque_bits": OpInfo("T any -> T", "iuf", exact=False),
     # {slot}: a number from the host.
     "param": OpInfo("-> R"),
@@ -189,11 +192,11 @@ OPS: dict[str, OpInfo] = {
     "plane_shuffle": OpInfo("T i32 -> T", effects=Effect.CONVERGENT),
     # A bit for each lane that executes it with a true operand. R is u64, or u32 for the low lanes.
     "plane_ballot": OpInfo("bool -> R", effects=Effect.CONVERGENT),
-    # The same among the lanes that the first operand names, for planes whose lanes drift apart.
+    # Plane operations among the lanes in the first operand's mask, where lanes can diverge.
     "masked_ballot": OpInfo("u32 bool -> u32", effects=Effect.CONVERGENT),
     "masked_shuffle": OpInfo("u32 u32 i32 -> u32", effects=Effect.CONVERGENT),
     "masked_barrier": OpInfo("u32 ->", effects=_MEMORY | Effect.CONVERGENT),
-    # For whole planes, as `ir.mma` describes them. A word of the items, the first lowest.
+    # Matrix instructions, for whole planes: see `ir.mma`. `pack` puts its first item lowest.
     "pack": OpInfo("T* -> u32"),
     # {instruction}: the words of the two factors, then the sums so far.
     "mma": OpInfo("any* -> R*", effects=Effect.CONVERGENT),
@@ -221,16 +224,16 @@ OPS: dict[str, OpInfo] = {
     "mbarrier_init": OpInfo("i32 ->", effects=_MEMORY),
     "mbarrier_arrive": OpInfo("i32 bool ->", effects=_MEMORY),
     "mbarrier_wait": OpInfo("i32 i32 ->", effects=_MEMORY),
-    # {units}: a barrier for the first so many of the cube.
+    # {units}: a barrier for that many units, from the cube's first.
     "partial_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
-    # Two warpgroups take turns at some work. Each names a barrier: its own, then the other's.
+    # Two warpgroups alternate: each waits at its own named barrier, and arrives at the other's.
     "await_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),
     "pass_turn": OpInfo("i32 ->", effects=_MEMORY | Effect.CONVERGENT),
-    # {count, more}: for each unit of the warpgroup, from now on.
+    # {count, more}: raises or lowers the registers of each unit in the warpgroup to `count`.
     "set_registers": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # True in one lane of a whole plane, and always the same one.
     "elect": OpInfo("-> bool", effects=Effect.CONVERGENT),
-    # Its operand, in a way that shows the driver that all the lanes agree on it.
+    # The identity, but it tells the driver that all the lanes have the same value.
     "same_in_plane": OpInfo("i32 -> i32", "i", lambda x: x, Effect.CONVERGENT, exact=False),
     # CUDA's own. {code}: `$0`... are the results, then the operands. {buffer}: an item's address.
     "inline_ptx": OpInfo("any* -> R*", effects=_MEMORY | Effect.CONVERGENT),

@@ -1,4 +1,4 @@
-"""What a kernel can tell the host: faults, and the fields of a `print`."""
+"""How a running kernel reports faults and `print` output, and how the host decodes them."""
 
 from __future__ import annotations
 
@@ -86,9 +86,11 @@ class Print(NamedTuple):
 
 
 class Reports(NamedTuple):
+    """The tables with which the host decodes one program's faults and prints."""
+
     faults: tuple[Fault, ...]
     prints: tuple[Print, ...]
-    number: int = 0  # by which an export names itself in them; cubepy passes its own a number
+    number: int = 0  # an export's fixed program number; other programs get theirs at launch
 
 
 def decode_log(log: np.ndarray[Any, Any], prints_of: Callable[[int], Sequence[Print]]) -> str:

@@ -1,4 +1,4 @@
-"""The mark on the store of `t[i] += v`, and what a compilation may ask about its launch."""
+"""The mark on the store of `t[i] += v`, and the premises that can keep it non-atomic."""
 
 from __future__ import annotations
 
@@ -48,14 +48,14 @@ PremiseTest = Callable[[Premise], bool]
 
 
 class Decisions(NamedTuple):
-    """What became of a kernel's updates, and the answers of the launch that this rests on."""
+    """How each update was compiled, and the premises that this relied on, with their truth."""
 
     notes: list[Note]
     premises: dict[Premise, bool]
 
 
 def as_python(expression: Expression, spell: Callable[[Slot], object]) -> str:
-    """Of an expression or a comparison."""
+    """An expression or a comparison as Python source. `spell` gives the text for a slot."""
     if isinstance(expression, int | Slot):
         return str(expression if isinstance(expression, int) else spell(expression))
     name, *operands = expression

@@ -53,8 +53,8 @@ class CubeFunction:
 
 
 @functools.lru_cache(maxsize=256)
-def alone(wrapper: FunctionType) -> CubeFunction:
-    """A decorator's wrapper itself, without what `functools.wraps` copied onto it."""
+def bare_wrapper(wrapper: FunctionType) -> CubeFunction:
+    """A decorator's wrapper as kernel code of its own, without what `functools.wraps` gave it."""
     bare = FunctionType(
         wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, wrapper.__closure__
     )
@@ -63,7 +63,7 @@ def alone(wrapper: FunctionType) -> CubeFunction:
 
 
 def annotation_scope(owner: Any) -> dict[str, Any]:
-    """The callers' locals that postponed annotations name, which no closure would keep alive."""
+    """The enclosing functions' locals that string annotations name. No closure keeps them alive."""
     try:
         texts = [text for text in inspect.get_annotations(owner).values() if isinstance(text, str)]
     except NameError:

@@ -1,4 +1,4 @@
-"""Maths from float to float. Outside kernels, and on comptime numbers, NumPy computes them."""
+"""The maths functions of kernels. On the host, and for comptime numbers, NumPy computes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The functions of a plane's matrices. `cubepy.cmma` offers them."""
+"""Declares the functions of `cubepy.cmma`, which work on matrices that a plane holds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Where a unit is. The plain forms are linear, with X fastest."""
+"""The built-ins that say where a unit is. With no axis in its name, one is linear, X fastest."""
 
 from __future__ import annotations
 

@@ -48,13 +48,15 @@ def _globals_of(cls: type) -> dict[str, Any]:
 
 
 class StructInfo:
+    """What `@struct` records on a class: its fields' types, and its methods as kernel code."""
+
     def __init__(self, cls: type) -> None:
         self.cls = cls
         self.scope = annotation_scope(cls)
         self.methods = {function: CubeFunction(function) for function in _functions_of(cls)}
 
     def method(self, function: FunctionType) -> CubeFunction | None:
-        """The function as kernel code, if it is a method: the class may have gained it lately."""
+        """The function as kernel code, if it is a method, even one added to the class later."""
         if function not in self.methods and not _is_generated(function):
             if function in _functions_of(self.cls):
                 self.methods[function] = CubeFunction(function)
@@ -69,7 +71,7 @@ class StructInfo:
         return found
 
     def __getstate__(self) -> dict[str, Any]:
-        """The fields go as they mean here, since the receiver may lack their names."""
+        """Pickles the resolved fields, since their annotations may not evaluate elsewhere."""
         return {"cls": self.cls, "methods": self.methods, "fields": self.fields}
 
     @functools.cached_property
@@ -131,7 +133,7 @@ def overridden(cls: type, base: type) -> str | None:
 
 
 def parts_of(whole: Declared) -> dict[str, Declared]:
-    """What a struct, vector or tuple is passed as, by what follows its name: `.mass` or `[1]`."""
+    """The parts of a struct, vector or tuple parameter, keyed by suffix: `.mass` or `[1]`."""
     spelling = whole.type
     if whole.role == "value" and (info := struct_info(spelling)):
         return {f".{name}": field for name, field in info.fields.items()}

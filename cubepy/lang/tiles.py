@@ -1,4 +1,4 @@
-"""The functions of tile kernels. `cubepy.tile` offers them."""
+"""Declares the functions of `cubepy.tile`, which tile kernels call."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def _advice(keywords: Iterable[str]) -> str:
 
 
 def advising(function: Function) -> Function:
-    """Makes a function that is given another library's option say what to write instead."""
+    """Wraps a function so that an option of Triton's or cuTile's gets an error with advice."""
     own = inspect.signature(function).parameters.keys()
 
     @functools.wraps(function)
@@ -46,10 +46,10 @@ def advising(function: Function) -> Function:
 
 
 def vector_check(name: str, length: int, is_flat: bool) -> str:
-    """The generated test that a tensor's shape does not suit vectors of this length."""
+    """Source text that is true if the tensor `name` cannot be read as vectors of this length."""
     if not is_flat:
         return f"{name}._shape[-1] != {length}"
-    # A short last axis is that of other vectors, which would be cut up and mixed.
+    # A last axis of 2 to 4 probably holds vectors of another length, which regrouping would mix.
     others = tuple(n for n in range(2, 5) if n % length)
     return f"{name}.size % {length} or {name}._shape[-1] in {others}" if others else "False"
 
@@ -62,7 +62,11 @@ def refuse_vectors(shape: tuple[int, ...], length: int, is_flat: bool, where: st
 
 
 def binder(name: str, parameters: Sequence[inspect.Parameter], hint: str = "") -> Bind:
-    """It gives a value for each parameter. `inspect` has checked that the names are identifiers."""
+    """Generates a function that returns each parameter's value, in order, for a call's arguments.
+
+    The names are safe to put in source text: `inspect` has checked that they are identifiers.
+
+    """
     plain = [p.replace(default=p.empty, annotation=p.empty) for p in parameters]
     scope: dict[str, Any] = {}
     values = "".join(f"{p.name}, " for p in plain)

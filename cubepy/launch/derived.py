@@ -1,10 +1,13 @@
-"""The lines of a launch that work out its derived numbers, whose formulas are in the plan.
+"""Generates the Python with which a launch computes the formulas of `ir.formulas` on the host.
 
-try:
-    h0 = v1 - v2
-    h1 = h0 if -3.4e38 < h0 < 3.4e38 else overflow()
-except (ArithmeticError, ValueError):
-    h1 = evaluate(formula_h1, (v0, v1, v2))
+The fast lines use Python's own arithmetic. They raise where that could differ from the IR's:
+
+    try:
+        h0 = v1 - v2
+        h1 = h0 if -3.4e38 < h0 < 3.4e38 else overflow()
+    except (ArithmeticError, ValueError):
+        h1 = evaluate(formula_h1, (v0, v1, v2))
+
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class Derived:
         return lines if len(self._computed) <= _CHEAP_LINES else self._remembering(lines)
 
     def _remembering(self, lines: list[str]) -> list[str]:
-        """Skips the lines for the same arguments as last time: the same objects, as 0.0 == -0.0."""
+        """Skips the lines for the last launch's arguments. It uses `is`, since 0.0 == -0.0."""
         steps = (step for slot in self.variables for step in slot.formula)
         read = sorted({self._at[step[2]] for step in steps if step[0] == "argument"})
         results = list(self.variables.values())

@@ -162,6 +162,7 @@ def export_request(
     rewrite: bool,
     forall: bool = False,
 ) -> Request:
+    """The `Request` that a launch would make, with `values` in place of real arguments."""
     name, known = kernel.__name__, value_names(kernel)
     if not isinstance(values, Mapping):
         raise ArgumentTypeError(f"`values` must be a dict by name, not {type(values).__name__}")
@@ -258,7 +259,7 @@ def _tensor(
 
 
 def _declarations(request: Request) -> dict[str, dict[str, Any]]:
-    """What a manifest says of each parameter that the facts of its argument do not."""
+    """What a manifest needs from the signature: defaults, keyword-only flags and vector lengths."""
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     kernel = request.kernel
     defaults = _defaults(kernel)

@@ -84,7 +84,7 @@ _launch_untraced = untraced(launch)
 
 
 def launch_any(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
-    """The same, for values that may all be cubepy's own."""
+    """As `launch`, for values whose arrays may all be cubepy's tensors."""
     if all(values[n].__class__ is Tensor for n in kernel.tensors):
         kernel.launch(launcher, *values)
     else:
@@ -197,6 +197,7 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
 def _in_operator(
     outer: OperatorContext, kernel: Arguments, launcher: Launcher, values: list[Any]
 ) -> None:
+    """The quick path inside a torch operator, which supplies the views."""
     queue, views = outer.client._current.get(), values.copy()
     is_plain = launcher._client in (None, outer.client) and launcher._queue is None
     for n in kernel.tensors:
@@ -244,6 +245,7 @@ def import_arguments(kernel: Arguments, values: Sequence[Any]) -> ImportedArgume
 
 
 def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> None:
+    """The general path: imports any array, copies host arrays in and out, and orders streams."""
     values, on_host, streams = import_arguments(kernel, given)
     client = client_for(kernel, launcher, values)
     queue = _queue_for(client, launcher, len(on_host) < len(kernel.tensors))

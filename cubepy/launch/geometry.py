@@ -21,7 +21,8 @@ _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
 _FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
 _COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
-_WIDE, _WORTH_NARROW = 128, 1 << 12  # units: along an axis that is not short; in a large launch
+_WIDE = 128  # an axis with fewer units is short
+_WORTH_NARROW = 1 << 12  # a launch with fewer units is not specialised for its short axes
 _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
 
@@ -48,6 +49,8 @@ def as_option(dim: Sequence[int]) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Geometry:
+    """The size of one launch: `count` cubes of `dim` units."""
+
     count: Triple
     dim: Triple
     extent: Triple  # the units along each axis
@@ -83,7 +86,7 @@ class Geometry:
         return self.dim, rank, small, self.exact, beyond, self._narrow()
 
     def _narrow(self) -> Triple:
-        """For each short axis of a large launch, its length, or a power of two below; else 0."""
+        """The value of `Grid.narrow`."""
         if (units := math.prod(self.extent)) < _WORTH_NARROW or units == self.extent[0]:
             return 0, 0, 0
         x, y, z = (

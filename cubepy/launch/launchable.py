@@ -1,4 +1,4 @@
-"""The ways to give a kernel its count and dim."""
+"""`Launchable`, the base of all kernels: `kernel[count, dim]`, `forall`, `configure`, `launch`."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ class Launchable:
         return deferred(self._over_tiles, args, kwargs)
 
     def _over_tiles(self, values: Iterable[Any]) -> Launcher:
+        """A launcher with a cube for each tile of the partitions among the values."""
         name = self.__name__
         cuts = {(v.tensor.shape, v.shape) for v in values if isinstance(v, Partition)}
         if not cuts:
@@ -82,6 +83,7 @@ class Launchable:
         return self._kept(geometry, lambda: self.configure(*geometry))
 
     def _kept(self, key: Any, make: Callable[[], Launcher]) -> Launcher:
+        """The cached launcher for `key`, or a new one. An unhashable key is not cached."""
         try:
             return self._launchers[key]
         except TypeError:
@@ -169,6 +171,7 @@ class Launchable:
         )
 
     def _covering(self, extent: Size) -> Geometry:
+        """The geometry for `forall(extent)`."""
         return Geometry.of_units(extent)
 
     def explain(self, count: Size, dim: Size, /, *args: Any, **kwargs: Any) -> Explanation:

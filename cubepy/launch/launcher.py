@@ -23,11 +23,12 @@ _counter = itertools.count()
 
 
 def checks_all() -> bool:
+    """Whether the environment asks for checks even in unchecked launches."""
     return os.environ.get("CUBEPY_CHECKED", "") not in ("", "0")
 
 
 class Dispatch(Protocol):
-    """What takes a launch's arguments from here."""
+    """What a launcher needs from its kernel's dispatcher."""
 
     name: str
     launcher_class: type[Launcher]
@@ -110,5 +111,5 @@ def _unpickled(dispatcher: Dispatch, options: Any, attributes: Attributes | None
 
 
 def launcher_class(launch: Callable[..., None]) -> type[Launcher]:
-    """One whose call is `launch`, with no frame in between."""
+    """A subclass of `Launcher` whose `__call__` is `launch` itself, which saves a Python frame."""
     return type("Launcher", (Launcher,), {"__slots__": (), "__call__": launch})

@@ -1,7 +1,9 @@
-"""Finds the code that is ready for a launch's arguments, and runs it.
+"""Finds the compiled specialisation for a launch's arguments, and runs it.
 
-The path of a warm launch is generated for each kernel, so that it has no loops: read ready fields,
-look up one key, test the guards, call the client.
+A *leaf* is one tensor, number or comptime value among the arguments, once structs and tuples are
+taken apart. The path of a warm launch is generated as Python for each kernel, so it has no loops:
+it builds a key from the leaves, looks that up, tests the guards and calls the client.
+
 """
 
 from __future__ import annotations
@@ -46,7 +48,7 @@ class Specialisation(NamedTuple):
 
 
 class Lookup:
-    """A subclass says where the code comes from."""
+    """One kernel's cache of specialisations. A subclass compiles or loads them, in `_code_for`."""
 
     def __init__(
         self, name: str, parameters: Sequence[Parameter], signature: Sequence[inspect.Parameter]
@@ -76,7 +78,7 @@ class Lookup:
         )
 
     def _source(self) -> str:
-        """Parameter names are identifiers, and nothing else of the user's gets into the text."""
+        """The text of the warm path. Only parameter names come from the user, in quotes."""
         values = [f"_c_{n}" for n in range(len(self.leaves))]
         listed = "".join(f"{value}, " for value in values)
         key = ["_c_launcher._key"]
@@ -129,6 +131,7 @@ class Lookup:
     def flatten(
         self, values: Sequence[Any], parameters: Sequence[Parameter] | None = None
     ) -> list[Any]:
+        """The leaves of the arguments, each checked against the class of its parameter."""
         found = []
         for parameter, value in zip(parameters or self.parameters, values, strict=True):
             if not parameter.fields:
@@ -179,7 +182,7 @@ class Lookup:
         return found
 
     def variant(self, leaves: Sequence[Any]) -> Lookup:
-        """The lookup in which the optional leaves that are None here are comptime."""
+        """The lookup to use for these leaves. Optional ones that are None are comptime in it."""
         return self
 
     def _where(self, parameter: Parameter) -> str:
@@ -188,13 +191,14 @@ class Lookup:
     def _code_for(
         self, client: Client, launcher: Launcher, key: Hashable, values: Sequence[Any]
     ) -> Specialisation:
-        """`key` holds the facts of the arguments."""
+        """The specialisation for these leaves. `key` holds their facts."""
         raise NotImplementedError
 
     @untraced
     def specialise(
         self, launcher: Launcher, key: tuple[Hashable, ...], values: Sequence[Any]
     ) -> Specialisation:
+        """The slow path, for a key that is new or whose guards have failed."""
         client = foreign.client_for(self._arguments, launcher, values)
         client._require_alive()
         attributes = launcher._attributes
@@ -229,7 +233,7 @@ class Lookup:
 
 
 def partition_of(value: Any) -> str:
-    """How to cut it into tiles, for a message."""
+    """How to make a partition from this value, for an error message."""
     is_foreign = hasattr(value, "__dlpack__") and not isinstance(value, Tensor)
     return "cubepy.from_dlpack(x).partition(shape)" if is_foreign else "a tensor.partition(shape)"
 

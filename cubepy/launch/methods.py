@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class BoundKernel(Launchable, functools.partial[None]):
-    """It is a `partial` so that other kernels can call it."""
+    """A kernel with its `self`. It is a `partial`, so that other kernels can call it."""
 
     def __init__(self, kernel: Launchable, instance: object, /) -> None:
         self.__name__, self._allows_unchecked = kernel.__name__, kernel._allows_unchecked

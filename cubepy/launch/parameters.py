@@ -108,7 +108,7 @@ def _parameter(name: str, declared: Declared, absent: Collection[str]) -> Parame
 
 
 def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tuple[Argument, ...]:
-    """The arguments by parameter, from those by leaf."""
+    """Groups the leaves' arguments into one for each parameter."""
     carrier = float_type(leaves.values())
 
     def argument(parameter: Parameter) -> Argument:

@@ -1,9 +1,10 @@
-"""Answers the compiler's questions about a launch, and tests that later ones agree.
+"""Premises: facts about a launch that the compiler relied on, and that later launches must test.
 
-An update such as `out[y * n + x] += v` is a plain load and store only if the launch is at most `n`
-units wide. Such a kernel's launches start with a line like this, and others with none:
+An update such as `out[y * n + x] += v` can be a plain load and store only if the launch is at most
+`n` units wide. The compiler asks that of the first launch, and each later one starts with:
 
     if not (launcher._extent[0] <= v1): return otherwise(launcher, v0, v1)
+
 """
 
 from __future__ import annotations
@@ -41,7 +42,7 @@ def _items(tensor: Any) -> _Items:
 
 @functools.lru_cache(_KEPT_FORMS)
 def _are_distinct(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
-    """Whether each axis steps over all the shorter ones, as it does after any slicing."""
+    """Whether no two items share an address. It holds if each stride spans all smaller ones."""
     reach = 0
     for stride, length in sorted((abs(s), n) for s, n in zip(strides, shape, strict=True) if n > 1):
         if stride <= reach:
@@ -63,7 +64,7 @@ def are_disjoint(*tensors: Any) -> bool:
 
 
 class Answers:
-    """For one launch. A `Request` keeps it, so that it compiles alike each time."""
+    """Tests premises for one launch. A `Request` keeps it, so that it always compiles alike."""
 
     def __init__(
         self,
@@ -106,7 +107,7 @@ class Premises(NamedTuple):
     def line(
         self, at: Sequence[str], spell: Callable[[Slot], str], given: str, names: dict[str, Any]
     ) -> str:
-        """`at` has each run-time argument's variable. It adds what it refers to to `names`."""
+        """The test, in Python. `at` names the arguments, and `names` gains what it calls."""
         names.update(otherwise=self.otherwise, items_of=_items)
         names.update(are_distinct=_are_distinct, are_apart=_are_apart)
 

@@ -1,4 +1,8 @@
-"""What stands in for an operation that a back end lacks, written in cubepy's own language."""
+"""Software routines, written in cubepy's own language, for operations that a back end lacks.
+
+Lowering inlines them. `coefficients` and `gamma_zeros` are generated tables.
+
+"""
 
 from __future__ import annotations
 

@@ -12,8 +12,9 @@ from cubepy.lang.maths import fma, select
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.coefficients import ASIN, ATAN, HALF_PI
 from cubepy.stdlib.division import divide
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
+    abs_bits,
     at_most,
     format_of,
     is_negative,
@@ -23,13 +24,13 @@ from cubepy.stdlib.parts import (
     polynomial,
     quotient,
     root,
-    size_bits,
     times_sign,
 )
 
 
 @helper
 def _quarter_turns_less(count: int, angle: Any, f: Format) -> Any:
+    """`count * pi / 2 - angle`, with pi in two parts."""
     high, low = HALF_PI[f.bits][:2]
     return count * high - (angle - count * low)
 
@@ -67,7 +68,7 @@ def _atan(x: Any, T: DType, target: Target, fast: bool) -> Any:
 @routine("atan2", "f")
 def _atan2(y: Any, x: Any, T: DType, target: Target, fast: bool) -> Any:
     f = format_of(T, target, fast)
-    rise, run = size_bits(y, f), size_bits(x, f)
+    rise, run = abs_bits(y, f), abs_bits(x, f)
     long = max(rise, run)
     t = divide(bitcast(T, min(rise, run)), bitcast(T, max(long, 1)), f)
     angle = keep_tiny(odd_polynomial(t, ATAN[f.bits]), t, f)

@@ -10,20 +10,20 @@ from cubepy.ir.types import DType, i32
 from cubepy.lang.intrinsics import bitcast
 from cubepy.lang.maths import floor, fma, select
 from cubepy.stdlib import helper, routine
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
+    abs_bits,
     approximate,
     format_of,
-    is_beyond,
+    is_finite_nonzero,
     is_negative,
-    is_ordinary,
+    is_outside,
     magnitude,
     nearest,
     quotient,
     reciprocal,
     residual,
     scaled,
-    size_bits,
     split,
     times_sign,
 )
@@ -31,7 +31,7 @@ from cubepy.stdlib.parts import (
 
 @helper
 def _rounded_quotient(a: Any, b: Any, f: Format) -> Any:
-    """Markstein's: from a refined reciprocal, one correction rounds rightly."""
+    """Markstein's division: from a refined reciprocal, one correction rounds correctly."""
     if f.divides or not f.fused:
         return quotient(a, b, f)
     inverse = reciprocal(b, f)
@@ -52,11 +52,11 @@ def _divide_any(a: Any, b: Any, f: Format) -> Any:
     shift = f.U(min(max(3 - exponent, 2), f.bits - 1))
     mantissa = wide + (f.U(1) << shift - 1) - 1 + (wide >> shift & 1) >> shift
     size = (f.U(min(max(exponent, 1), 2 * f.bias + 1) - 1) << f.point) + mantissa
-    # Beside a zero, an infinity or a NaN, any ordinary number acts as 1 does.
-    special = select(is_ordinary(a, f), 1.0, abs(a)) * select(
-        is_ordinary(b, f), 1.0, select(b == 0, math.inf, select(b != b, b, 0.0))
+    # Beside a zero, an infinity or a NaN, any other number acts as 1 does.
+    special = select(is_finite_nonzero(a, f), 1.0, abs(a)) * select(
+        is_finite_nonzero(b, f), 1.0, select(b == 0, math.inf, select(b != b, b, 0.0))
     )
-    both = is_ordinary(a, f) & is_ordinary(b, f)
+    both = is_finite_nonzero(a, f) & is_finite_nonzero(b, f)
     result = select(both, bitcast(f.T, min(size, f.infinity_bits)), special)
     return times_sign(times_sign(result, a, f), b, f)
 
@@ -68,9 +68,11 @@ def divide(a: Any, b: Any, f: Format) -> Any:
         return approximate("div", a, b)
     if f.fast or (f.divides and not f.flushes):
         return a / b
-    reach, top = f.bias // 2 - 1, size_bits(a, f)
+    reach, top = f.bias // 2 - 1, abs_bits(a, f)
     result = select(top == 0, times_sign(a, b, f), _rounded_quotient(a, b, f))
-    if is_beyond(size_bits(b, f), -reach, reach, f) | is_beyond(top, -reach, reach, f) & (top != 0):
+    if is_outside(abs_bits(b, f), -reach, reach, f) | is_outside(top, -reach, reach, f) & (
+        top != 0
+    ):
         result = _divide_any(a, b, f)
     return result
 
@@ -83,18 +85,18 @@ def _div(a: Any, b: Any, T: DType, target: Target) -> Any:
 
 @routine("reciprocal", "f")
 def _reciprocal(one: Any, b: Any, T: DType, target: Target) -> Any:
-    """`1 / b`, whose rare cases take a third of the code that any quotient's do."""
+    """`1 / b`. Its rare cases take a third of the code that those of a general division do."""
     f = format_of(T, target)
     if not f.fused:
         return approximate("div", 1.0, b)
-    size, result = size_bits(b, f), _rounded_quotient(1.0, b, f)
-    if is_beyond(size, 1 - f.bias, f.bias - 2, f):
+    size, result = abs_bits(b, f), _rounded_quotient(1.0, b, f)
+    if is_outside(size, 1 - f.bias, f.bias - 2, f):
         # `y` is `abs(b)` in units of the least subnormal, or else of `1 / f.tiny`.
         is_tiny, down = size < f.tiny_bits, f.bias - 1 << f.point
         y = select(is_tiny, f.T(max(size, 1)), bitcast(f.T, size - down))
         r = _rounded_quotient(1.0, y, f)
         bits = bitcast(f.U, r) + select(is_tiny, f.U(down + (f.point << f.point)), -f.U(down))
-        # Beside 1, a sum rounds where a subnormal does. The correction undoes the first rounding.
+        # Adding 1 rounds at a subnormal's last place. The fma corrects for the double rounding.
         near = r + 1.0
         subnormal = bitcast(f.U, fma(fma(-y, near - 1.0, 1.0), r, near)) - f.one_bits
         bits = select((y > 1) & ~is_tiny, subnormal, min(bits, f.infinity_bits))
@@ -109,7 +111,7 @@ def _long_remainder(a: Any, b: Any, f: Format) -> Any:
     (top, top_k), (bottom, bottom_k) = split(a, f), split(b, f)
     rest = bitcast(f.U, top) & f.tiny_bits - 1 | f.tiny_bits
     divisor = bitcast(f.U, bottom) & f.tiny_bits - 1 | f.tiny_bits
-    both = is_ordinary(a, f) & is_ordinary(b, f)
+    both = is_finite_nonzero(a, f) & is_finite_nonzero(b, f)
     places = select(both, top_k - bottom_k, 0)
     rest = select(rest >= divisor, rest - divisor, rest)
     while places > 0:
@@ -117,7 +119,7 @@ def _long_remainder(a: Any, b: Any, f: Format) -> Any:
         rest = (rest << f.U(step)) % divisor
         places -= step
     result = select(rest == 0, 0.0, scaled(f.T(f.I(rest)), bottom_k - f.point, f))
-    result = select(size_bits(a, f) < size_bits(b, f), a, select(both, result, math.nan))
+    result = select(abs_bits(a, f) < abs_bits(b, f), a, select(both, result, math.nan))
     return select(b != b, b, result)
 
 
@@ -129,7 +131,7 @@ def _remainder(x: Any, y: Any, f: Format) -> Any:
     n, _ = nearest(a, inverse, f)
     rest = residual(a, n, b, f)
     result = select(a < b, a, select(rest < 0, rest + b, rest))
-    if is_beyond(bitcast(f.U, b), -60, 60, f) | ~(n < (2.0**20 if f.single else 2.0**26)):
+    if is_outside(bitcast(f.U, b), -60, 60, f) | ~(n < (2.0**20 if f.single else 2.0**26)):
         result = _long_remainder(a, b, f)
     return result
 
@@ -143,7 +145,7 @@ def _fmod(a: Any, b: Any, T: DType, target: Target) -> Any:
 @helper
 def _overshoots(rest: Any, a: Any, b: Any, f: Format) -> Any:
     """Whether the quotient that was cut towards zero is above its floor."""
-    return (is_negative(a, f) != is_negative(b, f)) & (size_bits(rest, f) != 0)
+    return (is_negative(a, f) != is_negative(b, f)) & (abs_bits(rest, f) != 0)
 
 
 @helper
@@ -153,8 +155,8 @@ def _difference(a: Any, b: Any, f: Format) -> Any:
     if f.flushes:
         if a < 2.0 ** (f.point + 4 - f.bias):
             (top, top_k), (bottom, bottom_k) = split(a, f), split(b, f)
-            gap = top - select(size_bits(b, f) == 0, 0.0, scaled(bottom, bottom_k - top_k, f))
-            result = select((gap > 0) & (size_bits(a, f) != 0), scaled(gap, top_k, f), 0.0)
+            gap = top - select(abs_bits(b, f) == 0, 0.0, scaled(bottom, bottom_k - top_k, f))
+            result = select((gap > 0) & (abs_bits(a, f) != 0), scaled(gap, top_k, f), 0.0)
             result = select(b != b, b, result)
     return result
 
@@ -172,7 +174,7 @@ def _floordiv(a: Any, b: Any, T: DType, target: Target, fast: bool) -> Any:
     """As Python does it: the remainder comes off first, so that the quotient is nearly whole."""
     f = format_of(T, target)
     rest = _remainder(a, b, f)
-    top = select(size_bits(b, f) == 0, a, _difference(magnitude(a, f), rest, f))
+    top = select(abs_bits(b, f) == 0, a, _difference(magnitude(a, f), rest, f))
     q = divide(magnitude(top, f), magnitude(b, f), format_of(T, target, fast))
     q = times_sign(times_sign(q, a, f), b, f)
     q = select(_overshoots(rest, a, b, f), q - 1.0, q)

@@ -11,7 +11,7 @@ from cubepy.ir.types import DType, f32, i32, i64, u32, u64
 from cubepy.lang.intrinsics import bitcast, leading_zeros, mul_hi, primitive, unroll
 from cubepy.lang.maths import select
 from cubepy.stdlib import helper, routine
-from cubepy.stdlib.parts import approximate
+from cubepy.stdlib.float_helpers import approximate
 
 SIGN, HIDDEN = 1 << 63, 1 << 52
 ONE, INFINITY = 1023 << 52, 2047 << 52
@@ -110,7 +110,7 @@ def _mul(a: Any, b: Any) -> Any:
 
 @routine("soft_fma", "u")
 def _fma(a: Any, b: Any, c: Any) -> Any:
-    """It rounds twice, as a device's own may."""
+    """It rounds twice, as Vulkan allows an `fma` to."""
     return _add(_mul(a, b), c)
 
 
@@ -122,7 +122,7 @@ def _digit(rest: Any, dropped: int, factor: Any) -> Any:
 
 @routine("soft_div", "u")
 def _div(a: Any, b: Any) -> Any:
-    """Long division by 15 bits at a time. An f32 guesses each digit, and the next one mends it."""
+    """Long division, 15 bits at a time. An f32 estimates each digit, and the next corrects it."""
     (rest, x_e), (y, y_e) = _normalised(a), _normalised(b)
     factor, q = approximate("div", 2.0**15, f32(i32(y >> 25))), u64(0)
     for _ in unroll(range(4)):
@@ -251,7 +251,7 @@ def _from(x: Any, T: DType) -> Any:
     return u64(negative) << 63 | _rounded(halved, i32(size >= SIGN) + WHOLE)
 
 
-# For a device that lacks 64-bit integers too: what is not a few operations on their halves.
+# For a device that lacks 64-bit integers too: the operations that lowering does not split itself.
 
 
 @routine("soft_cast", "iu")

@@ -11,19 +11,19 @@ from cubepy.lang.maths import fma, select
 from cubepy.stdlib import routine
 from cubepy.stdlib.coefficients import ERF, ERF_TAIL, ERFC
 from cubepy.stdlib.exponentials import exp_of_pair, moderate_exp2
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
+    abs_bits,
     at_most,
-    exact_product,
-    exact_sum,
+    fast_two_sum,
     format_of,
-    ordered_sum,
     polynomial,
     reciprocal,
     residual,
     scaled,
     shifted,
-    size_bits,
     times_sign,
+    two_product,
+    two_sum,
 )
 
 
@@ -37,7 +37,7 @@ def _erf(x: Any, T: DType, target: Target, fast: bool) -> Any:
     result = select(a < 1, near, 1.0 - moderate_exp2(polynomial(t, ERF_TAIL[f.bits]), f))
     if f.flushes and not f.fast:
         # A subnormal's bits are those of the fraction in `1 + t`, and so is what it grows by.
-        size, slope = size_bits(x, f), ERF[f.bits][0]
+        size, slope = abs_bits(x, f), ERF[f.bits][0]
         growth = fma(bitcast(T, size | f.one_bits), slope, 1 - slope)
         result = select(a < f.tiny, bitcast(T, size + bitcast(f.U, growth) - f.one_bits), result)
     return times_sign(result, x, f)
@@ -47,12 +47,12 @@ def _erf(x: Any, T: DType, target: Target, fast: bool) -> Any:
 def _erfc(x: Any, T: DType, target: Target) -> Any:
     f = format_of(T, target)
     a = at_most(abs(x), 10.1 if f.single else 27.3)
-    square, square_low = exact_product(a, a, f)
+    square, square_low = two_product(a, a, f)
     head, tail, k = exp_of_pair(-square, -square_low, f)
     # Near 0 this form of (a - 3) / (a + 3) rounds once.
     p = polynomial(fma(a + a, reciprocal(a + 3.0, f), -1.0), ERFC[f.bits])
-    top, top_low = ordered_sum(head, fma(head + tail, p, tail))
-    bottom, bottom_low = exact_sum(a + a, 1.0)
+    top, top_low = fast_two_sum(head, fma(head + tail, p, tail))
+    bottom, bottom_low = two_sum(a + a, 1.0)
     inverse = reciprocal(bottom, f)
     q = top * inverse
     q = fma(fma(-q, bottom_low, residual(top, q, bottom, f) + top_low), inverse, q)

@@ -11,23 +11,23 @@ from cubepy.lang.intrinsics import bitcast
 from cubepy.lang.maths import fma, select
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.coefficients import EXP, EXP2, EXP2_FAST, EXPM1, LN2, LOG2_E, SINH, TANH
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
     approximate,
     at_least,
     at_most,
+    fast_two_sum,
     format_of,
     nearest,
     odd_polynomial,
     odd_result,
-    ordered_sum,
     polynomial,
+    pow2,
     quotient,
     reciprocal,
     scaled,
     shifted,
     times_tiny,
-    two_to,
 )
 
 _LN2 = math.log(2)
@@ -43,7 +43,7 @@ def _reduced(x: Any, f: Format) -> Any:
 
 @helper
 def _assembled(p: Any, k: Any, x: Any, octave: float, f: Format) -> Any:
-    """`p * 2**k`, the exponential of an `x` of any size. It doubles as `x` grows by `octave`."""
+    """`p * 2**k`, the exponential of `x`, which may be out of range. `octave` is log(2) or 1."""
     result = shifted(p, k, f)
     if not abs(x) < (f.bias - 3) * octave:
         beyond = select(x < 0, 0.0, x + math.inf)
@@ -53,6 +53,7 @@ def _assembled(p: Any, k: Any, x: Any, octave: float, f: Format) -> Any:
 
 @helper
 def _exp_over(x: Any, halvings: int, f: Format) -> Any:
+    """`exp(x) / 2**halvings`."""
     r, k = _reduced(x, f)
     return _assembled(polynomial(r, (1.0, 1.0) + EXP[f.bits]), k - halvings, x, _LN2, f)
 
@@ -63,7 +64,7 @@ def exp_of_pair(high: Any, low: Any, f: Format) -> Any:
     n, k = nearest(high, 1 / _LN2, f)
     exact, rest = fma(n, -LN2[f.bits][0], high), fma(n, -LN2[f.bits][1], low)
     r = exact + rest
-    head, tail = ordered_sum(1.0, exact)
+    head, tail = fast_two_sum(1.0, exact)
     return head, fma(r * r, polynomial(r, EXP[f.bits]), tail + rest), k
 
 
@@ -73,7 +74,7 @@ def moderate_exp2(x: Any, f: Format) -> Any:
     if f.hardware:
         return approximate("exp2", x)
     n, k = nearest(x, 1, f)
-    return polynomial(x - n, (1.0,) + (EXP2_FAST if f.fast else EXP2)[f.bits]) * two_to(k, f)
+    return polynomial(x - n, (1.0,) + (EXP2_FAST if f.fast else EXP2)[f.bits]) * pow2(k, f)
 
 
 @helper
@@ -83,7 +84,7 @@ def fast_exp2(x: Any, f: Format) -> Any:
     # At the two ends the power of two has the bits of 0 and of infinity.
     x = at_most(at_least(x, -126.0), 129.0)
     n, k = nearest(x, 1, f)
-    return polynomial(x - n, (1.0,) + EXP2_FAST[32]) * 2.0 * two_to(k - 1, f)
+    return polynomial(x - n, (1.0,) + EXP2_FAST[32]) * 2.0 * pow2(k - 1, f)
 
 
 @helper
@@ -130,7 +131,7 @@ def _expm1_parts(x: Any, f: Format) -> Any:
 def _expm1(x: Any, T: DType, target: Target) -> Any:
     f = format_of(T, target)
     q, k = _expm1_parts(at_most(at_least(x, -40.0), (f.bias + 1.25) * _LN2), f)
-    half = two_to(k - 1, f)  # the whole power could overflow before the result does
+    half = pow2(k - 1, f)  # the whole power could overflow before the result does
     return select(abs(x) < f.small, x, 2.0 * fma(half, q, half - 0.5))
 
 
@@ -164,6 +165,6 @@ def _tanh(x: Any, T: DType, target: Target, fast: bool) -> Any:
         far = fma(-2.0, reciprocal(approximate("exp2", a * (2 / _LN2)) + 1.0, f), 1.0)
         return odd_result(select(a < 0.65, odd_polynomial(a, TANH[32]), far), x, f)
     q, k = _expm1_parts(at_most(a + a, 40.0), f)
-    power = two_to(k, f)
+    power = pow2(k, f)
     grown = fma(power, q, power - 1.0)
     return odd_result(quotient(grown, grown + 2.0, f), x, f)

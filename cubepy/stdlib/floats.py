@@ -44,7 +44,7 @@ def _fma(a: Any, b: Any, c: Any) -> Any:
 
 @routine("rint", "f")
 def _rint(x: Any, T: DType) -> Any:
-    """From `whole` on floats have no fraction, so adding it rounds."""
+    """Floats from `whole` up have no fraction, so adding it and subtracting it again rounds."""
     whole = 2.0 ** (23 if T is f32 else 52)
     return select(abs(x) < whole, _copysign(abs(x) + whole - whole, x, T), x)
 

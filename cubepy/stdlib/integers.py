@@ -1,4 +1,4 @@
-"""Integer operations, from the few that every device has."""
+"""Integer operations, built from the few that every device has."""
 
 from __future__ import annotations
 
@@ -103,14 +103,14 @@ def _mul_hi(a: Any, b: Any, T: DType, target: Any) -> Any:
 
 
 @helper
-def _unrecognised(x: Any, T: DType) -> Any:
-    """NVIDIA's Vulkan driver knows the idiom of saturation, and gets it wrong for 64 bits."""
+def _hide_from_driver(x: Any, T: DType) -> Any:
+    """NVIDIA's Vulkan driver recognises the saturation idiom, and miscompiles it for 64 bits."""
     return primitive("opaque", T, x) if T.bits == 64 else x
 
 
 @routine("saturating_add", "iu")
 def _saturating_add(a: Any, b: Any, T: DType) -> Any:
-    total = _unrecognised(a + b, T)
+    total = _hide_from_driver(a + b, T)
     if not T.is_signed:
         return select(total < a, T.max, total)
     return select((a ^ total) & (b ^ total) < 0, select(a < 0, T(T.min), T.max), total)
@@ -118,7 +118,7 @@ def _saturating_add(a: Any, b: Any, T: DType) -> Any:
 
 @routine("saturating_sub", "iu")
 def _saturating_sub(a: Any, b: Any, T: DType) -> Any:
-    rest = _unrecognised(a - b, T)
+    rest = _hide_from_driver(a - b, T)
     if not T.is_signed:
         return select(a < b, 0, rest)
     return select((a ^ b) & (a ^ rest) < 0, select(a < 0, T(T.min), T.max), rest)

@@ -11,30 +11,30 @@ from cubepy.lang.intrinsics import bitcast
 from cubepy.lang.maths import fma, select
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.coefficients import ATANH, ATANH_LONG, LN2, LOG, LOG10_2, LOG_FAST, THIRD
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
     approximate,
-    enlarged,
-    exact_product,
+    fast_two_sum,
     format_of,
-    is_beyond,
+    is_outside,
+    keep_branch,
+    normalized,
     odd_result,
-    ordered_sum,
     polynomial,
+    pow2,
     quotient,
     reciprocal,
     residual,
     root,
-    seldom,
     shifted,
-    two_to,
+    two_product,
 )
 
 _LN2 = math.log(2)
 
 
 @helper
-def _octave(x: Any, f: Format) -> Any:
+def _exponent(x: Any, f: Format) -> Any:
     """The `k` that puts a normal `x / 2**k` between the roots of 1/2 and 2."""
     lowest = f.one_bits - int((2 - math.sqrt(2)) * f.tiny_bits)
     return i32(bitcast(f.I, x) - lowest >> f.point)
@@ -52,16 +52,16 @@ def reduced(x: Any, f: Format) -> Any:
     if f.hardware and not f.flushes:  # its own logarithm has those values, and needs no branch
         is_tiny = x < f.tiny
         x = select(is_tiny, x * 2.0**f.point, x)
-        k = _octave(x, f)
+        k = _exponent(x, f)
         e = f.T(select(is_tiny, k - f.point, k))
         return shifted(x, -k, f), select((x > 0) & (x < math.inf), e, approximate("log2", x))
     offset = f.T(-0.0)
     bits = bitcast(f.U, x)
-    if is_beyond(bits, 1 - f.bias, f.bias + 1, f):
-        x, k = enlarged(seldom(x, f), f)
+    if is_outside(bits, 1 - f.bias, f.bias + 1, f):
+        x, k = normalized(keep_branch(x, f), f)
         signed_x = select(bits > f.sign_bit, -x, x)
         offset = select(bits - 1 < f.tiny_bits, f.T(k), _extreme(signed_x, f))
-    k = _octave(x, f)
+    k = _exponent(x, f)
     return shifted(x, -k, f), f.T(k) + offset
 
 
@@ -82,16 +82,16 @@ def log_as_pair(m: Any, e: Any, f: Format) -> Any:
     t, inverse = m - 1.0, reciprocal(m + 1.0, f)
     s = t * inverse
     s_low = residual(fma(-2.0, s, t), s, t, f) * inverse
-    square, square_low = exact_product(s, s, f)
-    cube, cube_low = exact_product(square, s, f)
+    square, square_low = two_product(s, s, f)
+    cube, cube_low = two_product(square, s, f)
     third, third_low = THIRD[f.bits]
-    term, low = exact_product(cube, third, f)
+    term, low = two_product(cube, third, f)
     low = fma(fma(square_low, s, cube_low), third, low)
     low = fma(s_low, fma(square, square, square), low + s_low)
     low = fma(cube, fma(square, polynomial(square, ATANH_LONG[f.bits]), third_low), low)
-    atanh, atanh_low = ordered_sum(s, term)
-    high, high_low = ordered_sum(e * LN2[f.bits][0], 2.0 * atanh)
-    return ordered_sum(high, fma(2.0, atanh_low + low, fma(e, LN2[f.bits][1], high_low)))
+    atanh, atanh_low = fast_two_sum(s, term)
+    high, high_low = fast_two_sum(e * LN2[f.bits][0], 2.0 * atanh)
+    return fast_two_sum(high, fma(2.0, atanh_low + low, fma(e, LN2[f.bits][1], high_low)))
 
 
 @helper
@@ -127,11 +127,11 @@ def _log10(x: Any, T: DType, target: Target, fast: bool) -> Any:
 
 
 @helper
-def _log1p_plus(x: Any, octaves: Any, f: Format) -> Any:
+def _log1p_plus(x: Any, doublings: Any, f: Format) -> Any:
     """`log((1 + x) * 2**octaves)` for a finite `x` above -1, with `1 + x` never rounded."""
-    k = _octave(x + 1.0, f)
-    t = shifted(x, -k, f) + (two_to(-min(k, f.bias - 1), f) - 1.0)
-    return fma(f.T(k + octaves), _LN2, _near_one(t, f))
+    k = _exponent(x + 1.0, f)
+    t = shifted(x, -k, f) + (pow2(-min(k, f.bias - 1), f) - 1.0)
+    return fma(f.T(k + doublings), _LN2, _near_one(t, f))
 
 
 @routine("log1p", "f")

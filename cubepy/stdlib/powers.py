@@ -10,28 +10,28 @@ from cubepy.ir.types import DType
 from cubepy.lang.maths import floor, fma, select
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.exponentials import exp_of_pair, fast_exp2
-from cubepy.stdlib.logarithms import log2, log_as_pair, reduced
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
-    exact_product,
+    abs_bits,
     format_of,
+    is_finite_nonzero,
     is_negative,
-    is_ordinary,
     magnitude,
     scaled,
     shifted,
-    size_bits,
     times_sign,
+    two_product,
 )
+from cubepy.stdlib.logarithms import log2, log_as_pair, reduced
 
 
 @helper
 def _signed(size: Any, x: Any, y: Any, f: Format) -> Any:
     """`x ** y`, from `abs(x) ** y`."""
-    is_whole = size_bits(floor(y), f) == size_bits(y, f)
+    is_whole = abs_bits(floor(y), f) == abs_bits(y, f)
     is_odd = is_whole & (floor(0.5 * y) != 0.5 * y)
-    size = select((size_bits(x, f) == f.one_bits) | (size_bits(y, f) == 0), 1.0, size)
-    is_complex = is_negative(x, f) & is_ordinary(x, f) & ~is_whole
+    size = select((abs_bits(x, f) == f.one_bits) | (abs_bits(y, f) == 0), 1.0, size)
+    is_complex = is_negative(x, f) & is_finite_nonzero(x, f) & ~is_whole
     is_lost = (x == -1) & (y != y)
     return select(is_complex | is_lost, math.nan, select(is_odd, times_sign(size, x, f), size))
 
@@ -47,7 +47,7 @@ def _pow(x: Any, y: Any, T: DType, target: Target, fast: bool) -> Any:
         return result
     m, e = reduced(a, f)
     log, log_low = log_as_pair(m, e, f)
-    z, z_low = exact_product(log, y, f)
+    z, z_low = two_product(log, y, f)
     head, tail, k = exp_of_pair(z, fma(log_low, y, z_low), f)
     result = shifted(head + tail, k, f)
     if is_negative(x, f) | ~(abs(z) < (f.bias - 3) * math.log(2)):

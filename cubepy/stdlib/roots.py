@@ -11,13 +11,14 @@ from cubepy.lang.intrinsics import bitcast
 from cubepy.lang.maths import fma, select, sqrt
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.coefficients import CBRT
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
+    abs_bits,
     approximate,
     format_of,
-    is_beyond,
+    is_finite_nonzero,
     is_negative,
-    is_ordinary,
+    is_outside,
     polynomial,
     quotient,
     reciprocal,
@@ -25,14 +26,13 @@ from cubepy.stdlib.parts import (
     root,
     scaled,
     shifted,
-    size_bits,
     split,
     times_sign,
 )
 
 
 @helper
-def _by_fours(x: Any, f: Format) -> Any:
+def _split_even_exponent(x: Any, f: Format) -> Any:
     """`m` and `k` with `abs(x) = m * 4**k` and `1 <= m < 4`."""
     m, k = split(x, f)
     return shifted(m, k & 1, f), k >> 1
@@ -41,8 +41,8 @@ def _by_fours(x: Any, f: Format) -> Any:
 @helper
 def _or_extreme(value: Any, x: Any, at_zero: Any, at_infinity: Any, f: Format) -> Any:
     """A square root's `value` if `x` is positive and finite."""
-    extreme = select(size_bits(x, f) == 0, at_zero, select(x > 0, at_infinity, math.nan))
-    return select(is_ordinary(x, f) & ~is_negative(x, f), value, extreme)
+    extreme = select(abs_bits(x, f) == 0, at_zero, select(x > 0, at_infinity, math.nan))
+    return select(is_finite_nonzero(x, f) & ~is_negative(x, f), value, extreme)
 
 
 @routine("sqrt", "f")
@@ -51,8 +51,8 @@ def _sqrt(x: Any, T: DType, target: Target) -> Any:
     if not f.fused:
         return approximate("sqrt", x)
     result = root(x, f)
-    if is_beyond(bitcast(f.U, x), -96, 126, f):
-        m, k = _by_fours(x, f)
+    if is_outside(bitcast(f.U, x), -96, 126, f):
+        m, k = _split_even_exponent(x, f)
         result = _or_extreme(shifted(root(m, f), k, f), x, x, x, f)
     return result
 
@@ -74,8 +74,8 @@ def _rsqrt(x: Any, T: DType, target: Target, fast: bool) -> Any:
         result = _inverse_root(select(is_tiny, x * 2.0**24, x), f)
         return select(is_tiny, result * 2.0**12, result)
     result = _inverse_root(x, f)
-    if is_beyond(bitcast(f.U, x), -96, 126, f):
-        m, k = _by_fours(x, f)
+    if is_outside(bitcast(f.U, x), -96, 126, f):
+        m, k = _split_even_exponent(x, f)
         pole = times_sign(f.T(math.inf), x, f)
         result = _or_extreme(shifted(_inverse_root(m, f), -k, f), x, pole, f.T(0), f)
     return result
@@ -93,16 +93,16 @@ def _cbrt(x: Any, T: DType, target: Target) -> Any:
     y = fma(residual(m, y * y, y, f), slope, y)
     if not f.single:
         y = fma(residual(m, y * y, y, f), reciprocal(3.0 * y * y, f), y)
-    return select(is_ordinary(x, f), times_sign(shifted(y, thirds, f), x, f), x)
+    return select(is_finite_nonzero(x, f), times_sign(shifted(y, thirds, f), x, f), x)
 
 
 @routine("hypot", "f")
 def _hypot(x: Any, y: Any, T: DType, target: Target, fast: bool) -> Any:
     f = format_of(T, target, fast)
-    long, short = max(size_bits(x, f), size_bits(y, f)), min(size_bits(x, f), size_bits(y, f))
+    long, short = max(abs_bits(x, f), abs_bits(y, f)), min(abs_bits(x, f), abs_bits(y, f))
     a, b = bitcast(T, long), bitcast(T, short)
     result = root(fma(a, a, b * b), f)
-    if is_beyond(long, 32 - f.bias // 2, f.bias // 2 - 1, f) & (long != 0):
+    if is_outside(long, 32 - f.bias // 2, f.bias // 2 - 1, f) & (long != 0):
         (m, k), (other, other_k) = split(a, f), split(b, f)
         other = select(short == 0, 0.0, shifted(other, max(other_k - k, -40), f))
         result = scaled(root(fma(m, m, other * other), f), k, f)

@@ -22,20 +22,20 @@ from cubepy.stdlib.coefficients import (
     TAN,
     TURNS,
 )
-from cubepy.stdlib.parts import (
+from cubepy.stdlib.float_helpers import (
     Format,
     approximate,
+    fast_two_sum,
     format_of,
     nearest,
     odd_polynomial,
     odd_result,
-    ordered_sum,
     polynomial,
+    pow2,
     quotient,
-    two_to,
 )
 
-# By width and whether products are fused: the angles from which the parts of pi / 2 are too few.
+# The angle from which Cody-Waite reduction is too inexact, by width and by whether fma is fused.
 _LARGE = {(32, True): 2.0**16, (32, False): 2.0**11, (64, True): 2.0**30, (64, False): 2.0**24}
 _TURNS_64 = np.array(TURNS[64], np.uint64)
 
@@ -50,12 +50,12 @@ def _less_quarter_turns(a: Any, n: Any, count: int, f: Format) -> Any:
 
 @helper
 def _reduced(a: Any, f: Format) -> Any:
-    """Cody and Waite's way: `k` quarter turns come off in parts, of which the first are exact."""
+    """Cody-Waite reduction: subtracts `k * pi / 2` in parts, of which the first are exact."""
     n, k = nearest(a, 2 / math.pi, f)
     if f.fused:
         return _less_quarter_turns(a, n, 3, f), k
     third, fourth = HALF_PI_SHORT[f.bits][2:]
-    r, error = ordered_sum(_less_quarter_turns(a, n, 2, f), n * -third)
+    r, error = fast_two_sum(_less_quarter_turns(a, n, 2, f), n * -third)
     return r + fma(n, -fourth, error), k
 
 
@@ -78,7 +78,7 @@ def _joined(high: Any, low: Any, shift: Any, f: Format) -> Any:
 
 @helper
 def _reduced_large(a: Any, f: Format) -> Any:
-    """Payne and Hanek's way: only three words of 1 / (2 pi) bear on the fraction of a turn."""
+    """Payne-Hanek reduction: only three words of 1 / (2 pi) affect the fraction of a turn."""
     U, bits = f.U, bitcast(f.U, a)
     whole = bits & f.tiny_bits - 1 | f.tiny_bits
     place = max(bits >> f.point, f.bias) - (f.bias + f.point - f.bits)
@@ -95,7 +95,7 @@ def _reduced_large(a: Any, f: Format) -> Any:
     sign = U(f.I(high) >> f.bits - 1)
     zeros = leading_zeros(high ^ sign)
     size = mul_hi(_joined(high ^ sign, low ^ sign, zeros, f), U(QUARTER_PI_WORD[f.bits][0]))
-    r = f.T(size) * two_to(1 - f.bits - i32(zeros), f)
+    r = f.T(size) * pow2(1 - f.bits - i32(zeros), f)
     return select(a < math.inf, select(sign != 0, -r, r), math.nan), k
 
 
@@ -119,7 +119,7 @@ def _tangent(r: Any, k: Any, f: Format) -> Any:
 
 @helper
 def _periodic(function: Any, a: Any, f: Format) -> Any:
-    """The common path is whole before the branch, so that a sine and a cosine share it."""
+    """The common path comes before the branch, so that a sine and a cosine can share it."""
     r, k = _reduced(a, f)
     result = function(r, k, f)
     if a >= _LARGE[f.bits, f.fused]:

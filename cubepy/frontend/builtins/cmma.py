@@ -268,7 +268,7 @@ def _on_tensor_cores(
     fragment: Layout,
     sums: Sequence[Value],
 ) -> list[Value]:
-    """Where a matrix is smaller than the instruction, zeros make up the rest."""
+    """Multiplies by `mma` instructions. A matrix that is smaller than one is padded with zeros."""
     b, found = ctx.b, dict(zip(fragment.elements(), sums, strict=True))
 
     def words(side: int, corner: Collection[Bit]) -> list[Value]:

@@ -1,4 +1,4 @@
-"""The functions of `math` and NumPy that `recipes` spells out, and those that reduce vectors."""
+"""The functions of `math` and NumPy that are built from others, mostly in `math_prelude`."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ from cubepy.lang import intrinsics
 
 
 def _inline_sized(ctx: Context, helper: Callable[..., Any], kind: Kind, *args: Any) -> Any:
-    """Inlines a recipe on operands of one sized type."""
+    """Inlines a function of the prelude, on operands converted to one sized type."""
     sized = [Scalar(numbers.convert(ctx, arg, kind.type)) for arg in args]
     return calls.call(ctx, as_kernel_code(helper), sized, {})
 
 
 def _on_floats(like: str, helper: Callable[..., Any], ctx: Context, *args: Any) -> Scalar:
-    """It keeps as many bits as the operation `like` would."""
+    """Inlines a function of floats, in the precision that the operation `like` would keep."""
 
     def build(*values: Value) -> Value:
         result = calls.call(ctx, as_kernel_code(helper), list(map(Scalar, values)), {})
@@ -72,7 +72,7 @@ def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
 
 
 def _in_parts(ctx: Context, helper: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
-    """Takes a float apart. That rounds, so a `float` gives all the bits that it has."""
+    """For `frexp` and `modf`. They magnify rounding errors, so a `float` is taken at 64 bits."""
     kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
     is_wide = kind == numbers.FLOAT32 and numbers.has_64_bits(x)
 

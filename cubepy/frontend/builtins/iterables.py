@@ -194,7 +194,7 @@ def _better(ctx: Context, name: str, key: Callable[[Any], Any], best: Any, other
 
 
 def better_by_key(ctx: Context, name: str, best: Any, other: Any) -> Any:
-    """Of two `(item, key)` pairs."""
+    """The lesser or greater of two `(item, key)` pairs, by key."""
     return _better(ctx, name, operator.itemgetter(1), best, other)
 
 
@@ -230,7 +230,7 @@ builtin(max, always=True)(functools.partial(_min_or_max, "max"))
 
 
 def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
-    """One loop over all combinations. Python reads the items first, so no array takes part."""
+    """One loop over all combinations. Python reads the items first, and so does this."""
     each = [_factor(ctx, iterable) for iterable in iterables]
     each = operators.binary(ctx, ast.Mult(), tuple(each), ctx.comptime_int(repeat, "`repeat`"))
     counts = [numbers.compute(ctx, "max", items.count, 0) for items in each]

@@ -1,4 +1,4 @@
-"""`math`, NumPy's scalar functions and cubepy's own, on numbers and on vectors."""
+"""The elementwise functions of `math`, NumPy and cubepy, and the products of vectors."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Lowering = Callable[..., Any]
 def on_numbers(
     *functions: Any, count: int = 1, always: bool = False
 ) -> Callable[[Lowering], Lowering]:
-    """Registers a function of `count` numbers, which then works on vectors too."""
+    """Registers a built-in of `count` numbers, which takes vectors and tiles element by element."""
 
     def register(lower: Lowering) -> Lowering:
         def spread(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""`print` and `breakpoint`."""
+"""`print`, `breakpoint`, and the message of an `assert`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _taken_apart(parts: list[Any]) -> tuple[tuple[str | Field, ...], list[Value]
 
 
 def for_fault(ctx: Context, reason: Any) -> tuple[Print | None, list[Scalar]]:
-    """An `assert`'s message, and its numbers' bits, if they fit in the two that a fault carries."""
+    """An `assert`'s message, and the bits of its numbers. A fault has room for only two."""
     if not isinstance(reason, FString | Scalar):
         return None, []
     layout, operands = _taken_apart(formatting.formatted(ctx, reason))
@@ -58,7 +58,7 @@ def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: A
 
 @builtin(breakpoint, always=True)
 def _breakpoint(ctx: Context) -> None:
-    """Its `variables` give, for each name, a tagged tree that says how to make it from operands."""
+    """Emits the locals as operands, with a tagged tree for each that tells how to rebuild it."""
     if not ctx.debug:
         return
     operands: list[Value] = []

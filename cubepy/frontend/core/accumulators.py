@@ -1,12 +1,13 @@
-"""The type of a variable that starts as a Python number, and is then updated from itself.
+"""Chooses the type of an accumulator: a variable that starts as a literal and is then added to.
 
     total = 0
     total += x[0]       ->      total = int(0) + x[0]       if x holds u8
                                 total = f32(0) + x[0]       if x holds f16
 
-Left alone, a literal would take the narrow type of what it meets, and the sum would wrap or stall.
-Which variables accumulate, and what they meet, is known only once the code has been lowered. So a
-step that narrows one is undone, and lowered again from the wider start.
+A literal normally takes the type of the other operand, so this sum would wrap, or stop growing.
+Which variables accumulate is known only after the statement has been lowered. So when a statement
+makes one narrow, the lowering rolls back to a checkpoint and tries again from a wider start.
+
 """
 
 from __future__ import annotations
@@ -36,10 +37,10 @@ from cubepy.ir.types import BOOL, f32
 from cubepy.lang.types import Vector
 
 Assignment = TypeVar("Assignment", ast.Assign, ast.AugAssign)
-Place = tuple[Key, tuple[int, ...]]  # a variable or field, and the way to a number within it
+Place = tuple[Key, tuple[int, ...]]  # a variable or field, and the indexes of a number within it
 _NUMBERS = frozenset([Scalar, int, float])
-# These hand on one of their operands, so they never need more bits than it has.
-_CHOICES = frozenset(
+# The result of these is one of their operands, so it needs no more bits than that has.
+_SELECTIONS = frozenset(
     ["select", "min", "max", "fmin", "fmax", "cast", "neg", "abs", "tile_relabel", "tile_take"]
 )
 
@@ -75,7 +76,7 @@ def _updated_names(node: ast.Assign | ast.AugAssign) -> tuple[str, ...]:
 
 
 def run(ctx: Context, keys: Sequence[Key], step: Callable[[], Any]) -> None:
-    """Lowers an assignment or one trip of a loop, which may update these variables."""
+    """Runs `step`, an assignment or one trip of a loop, and widens accumulators among `keys`."""
     if not any(_may_start(ctx.env[key].value) for key in keys if key in ctx.env):
         step()
         return
@@ -89,14 +90,17 @@ def run(ctx: Context, keys: Sequence[Key], step: Callable[[], Any]) -> None:
         before.restore()
         starts = {place: _retype(ctx, place, kind) for place, kind in narrowed.items()}
         step()
-        if not (idle := [place for place in starts if not _accumulates(ctx, place, starts[place])]):
+        if not (
+            unchanged := [place for place in starts if not _accumulates(ctx, place, starts[place])]
+        ):
             return
-        if not (narrowed := {p: kind for p, kind in narrowed.items() if p not in idle}):
+        if not (narrowed := {p: kind for p, kind in narrowed.items() if p not in unchanged}):
             before.restore()
             step()
 
 
 def _may_start(value: Any) -> bool:
+    """Whether it is, or may contain, a Python number that an accumulator starts from."""
     if isinstance(value, Tile):
         value = value.element
     return isinstance(value, Record | tuple) or _is_python_number(value)
@@ -123,7 +127,7 @@ class _Checkpoint:
                 "a narrow sum cannot start from a literal in a step that advances an iterator",
                 "give the sum a type, as in total = f32(0), or make the iterator a tuple",
             )
-        # The limit on size counts the work that is undone too, and so bounds it.
+        # Work that is rolled back still counts towards the size limit, which bounds the retries.
         vars(ctx).update(self.attributes, steps=ctx.steps, size_limit=ctx.size_limit)
         ctx.b.roll_back(self.builder)
         del ctx.writes[self.writes :]
@@ -133,7 +137,7 @@ class _Checkpoint:
 
 
 def _lists(env: Environment) -> Iterator[Record]:
-    """The lists within reach. Unlike all else, their length is not in the environment."""
+    """The lists that variables can reach. A checkpoint saves them, as `env` lacks their lengths."""
     pending, seen = [b.value for b in env.values() if type(b.value) not in _NUMBERS], set()
     for value in pending:
         if isinstance(value, Record) and value.cls is not Vector and value not in seen:
@@ -187,7 +191,7 @@ def _existed(key: Key, before: _Checkpoint) -> bool:
 
 
 def _wider_kind(ctx: Context, old: Any, new: Any) -> Kind | None:
-    """What a run-time loop would carry, if that is not the type that `new` has."""
+    """The wider kind to start from, if a Python number `old` has become the narrow `new`."""
     if not isinstance(new := numbers.as_number(new), Scalar) or new.kind.type is BOOL:
         return None
     if numbers.is_half(new.kind):
@@ -204,7 +208,11 @@ def _narrowed_if_typed(
     step: Callable[[], Any],
     error: CompileError,
 ) -> dict[Place, Kind]:
-    """The same for a step that failed, as `h = h * 33 + byte` does for `h = 5381`."""
+    """As `_narrowed`, for a step that failed because a literal did not fit a narrow type.
+
+    `h = h * 33 + byte` does so for `h = 5381`. If widening does not help, this raises `error`.
+
+    """
     if (dtype := numbers.narrow_type(error)) is None or dtype.bits > 32:
         raise error
     before.restore()
@@ -230,18 +238,18 @@ def _narrowed_if_typed(
 
 
 def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
-    """Gives a Python number this kind, as a value that nothing folds, so that its uses show."""
-    key, way = place
+    """Gives a Python number this kind, by a cast that is never folded, so that its uses show."""
+    key, indexes = place
     binding, made = flow.lookup(ctx.env, key), []
     assert binding
 
-    def retyped(value: Any, way: tuple[int, ...]) -> Any:
+    def retyped(value: Any, indexes: tuple[int, ...]) -> Any:
         if isinstance(value, Record):
-            field = retyped(ctx.fields(value, ctx.env)[way[0]], way[1:])
-            ctx.rebind((value, way[0]), field, binding.location)
+            field = retyped(ctx.fields(value, ctx.env)[indexes[0]], indexes[1:])
+            ctx.rebind((value, indexes[0]), field, binding.location)
             return value
-        if way:
-            parts = [retyped(x, way[1:]) if n == way[0] else x for n, x in enumerate(value)]
+        if indexes:
+            parts = [retyped(x, indexes[1:]) if n == indexes[0] else x for n, x in enumerate(value)]
             return make_tuple(type(value), parts)
         if isinstance(value, Tile):
             return ctx.aliases.view(Tile(value.shape, retyped(value.element, ())), value)
@@ -249,12 +257,13 @@ def _retype(ctx: Context, place: Place, kind: Kind) -> Scalar:
         made.append(Scalar(ctx.b.emit("cast", [start], [kind.type])[0], kind.weak))
         return made[0]
 
-    if (value := retyped(binding.value, way)) is not binding.value:
+    if (value := retyped(binding.value, indexes)) is not binding.value:
         ctx.rebind(key, value, binding.location)
     return made[0]
 
 
 def _accumulates(ctx: Context, place: Place, start: Scalar) -> bool:
+    """Whether the number now at `place` was computed from `start`."""
     for path in ctx.paths.values():
         binding = flow.lookup(path.env, place[0])
         value = binding and binding.value
@@ -270,7 +279,7 @@ def _accumulates(ctx: Context, place: Place, start: Scalar) -> bool:
 
 
 def _is_computed_from(end: Value, start: Value) -> bool:
-    """Whether arithmetic leads from one to the other. A float that is only chosen needs none."""
+    """Whether `end` depends on `start`. For floats that takes arithmetic, not only selection."""
     sources: dict[Value, tuple[Value, Value]] = {}
     pending = [(end, start.type.is_integer)]
     seen = set(pending)
@@ -283,7 +292,7 @@ def _is_computed_from(end: Value, start: Value) -> bool:
         if op and op.regions and value not in sources:
             sources.update(merged_values(op))
         inputs = sources.get(value) or (op.args if op and op.name != "load" else ())
-        computed |= value not in sources and op is not None and op.name not in _CHOICES
+        computed |= value not in sources and op is not None and op.name not in _SELECTIONS
         fresh = {(x, computed) for x in inputs} - seen
         seen |= fresh
         pending += fresh

@@ -1,7 +1,11 @@
-"""Which vectors, tiles and matrices would share memory if they were NumPy arrays.
+"""Tracks which vectors, tiles and matrices would share memory if they were NumPy arrays.
 
-They are values here, so `t += 1` makes a new one, and a slice is a copy. NumPy would show the
-change through every other name for `t`, and through its views. Those become an error to read.
+    u = t
+    t += 1      # NumPy would change `u` too
+
+Here they are immutable values: `t += 1` makes a new one, and a slice is a copy. So that no result
+differs from NumPy's, reading `u`, or any view of `t`, after that line is a compile error.
+
 """
 
 from __future__ import annotations
@@ -60,11 +64,14 @@ def _noun(array: Array) -> str:
 
 
 class Aliases:
+    """For each array, the memory that it would share with others."""
+
     def __init__(self) -> None:
         self._borrowed: dict[Array, frozenset[Extent]] = {}
         self.has_vector_slices = False
 
     def extents(self, array: Array) -> frozenset[Extent]:
+        """All that the array may overlap: its own memory, and what it is a view of."""
         return self._borrowed.get(array, frozenset()) | {Extent(array)}
 
     def slice_of(self, array: Array, ranges: Sequence[range]) -> list[Extent]:
@@ -137,6 +144,7 @@ def after_assignment(ctx: Context, vector: Record, index: int) -> None:
 
 
 def _invalidate(ctx: Context, stale: set[Array], unreadable: Unreadable) -> None:
+    """Makes these arrays unreadable, in every variable and container that holds one."""
     seen: set[Record] = set()
 
     def without(value: Any) -> Any:
@@ -167,7 +175,7 @@ Slots = dict[Hashable, Array]
 
 
 class Merge:
-    """Arrays are made anew where paths meet. This hands on to them what the old ones shared."""
+    """Where paths merge, arrays are rebuilt as new objects. These inherit the old ones' aliases."""
 
     def __init__(self, ctx: Context) -> None:
         self.ctx = ctx
@@ -194,7 +202,7 @@ class Merge:
             self.ctx.aliases.share(array, [*shared.get(slot, ()), *self._left[slot]])
 
     def end_trip(self, entry: Environment, slots: Slots) -> bool:
-        """Tells whether the trip leaves more shared than it began with, and so must be redone."""
+        """Whether the trip ends with more aliases than it began with, and must be lowered again."""
         extents = self.ctx.aliases.extents
         ends = {slot: extents(array) for slot, array in slots.items() if slot in self._trip}
         older = {x.root for array in _held(self.ctx, entry) for x in extents(array)} if ends else ()
@@ -212,7 +220,7 @@ class Merge:
         return bool(found)
 
     def _shared(self, env: Environment, slots: Slots) -> dict[Hashable, list[Extent]]:
-        """Keeps only what another name has too, or the sets would grow with each branch."""
+        """What each slot shares with another name. Keeping more would make the sets grow."""
         if not slots:
             return {}
         aliases, holders = self.ctx.aliases, Counter[object]()

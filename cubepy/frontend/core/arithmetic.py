@@ -27,7 +27,7 @@ def apply(ctx: Context, name: str, kind: Kind, operands: Sequence[Number]) -> Sc
 
 
 def _watch_for_overflow(ctx: Context, name: str, kind: Kind, operands: Sequence[Number]) -> None:
-    """NumPy warns when arithmetic on scalars wraps, and so does the debugger, in a user's code."""
+    """Lets the `debug` client warn when the user's arithmetic wraps, as NumPy's scalars do."""
     is_users = not str(ctx.frame.function.__module__).startswith("cubepy.")
     if is_users and ctx.checked and (name == "mul" or not kind.weak):
         args = [numbers.convert(ctx, operand, kind.type) for operand in operands]
@@ -50,7 +50,7 @@ def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
         exact = binary(ctx, name, a, numbers.as_kind(ctx, b, INT))
         return numbers.as_kind(ctx, exact, kind) if name == "mod" else exact
     if name in ("floordiv", "mod", "min", "max") and kind.type.kind == "u":
-        a, b = (_held_by(ctx, name, x, kind) if _is_int(x) else x for x in (a, b))
+        a, b = (_require_fit(ctx, name, x, kind) if _is_int(x) else x for x in (a, b))
     if name in ("floordiv", "mod") and kind.type.is_integer:
         nonzero = ctx.b.op("ne", numbers.convert(ctx, b, kind.type), 0)
         ctx.check(nonzero, "division", "integer division or modulo by zero")
@@ -61,9 +61,9 @@ def _is_int(value: Number) -> bool:
     return isinstance(value, Scalar) and value.kind == INT
 
 
-def _held_by(ctx: Context, name: str, value: Number, kind: Kind) -> Number:
-    """An `int` on its way into an unsigned type, for an operation that wrapping would spoil."""
-    if name == "max" or (name == "min" and kind.type is u32):  # beyond there it cannot win
+def _require_fit(ctx: Context, name: str, value: Number, kind: Kind) -> Number:
+    """Checks that an `int` fits the unsigned `kind`, where wrapping would change the result."""
+    if name == "max" or (name == "min" and kind.type is u32):  # clamping changes no result
         value = (
             binary(ctx, "max", value, 0) if name == "max" else binary(ctx, "min", value, u32.max)
         )
@@ -116,7 +116,7 @@ def _is_integer(value: Number) -> bool:
 def _compare_with_fraction(
     ctx: Context, name: str, a: Number, b: Number, to_integer: Callable[[float], int]
 ) -> Scalar:
-    """An integer beside a float literal. `n < 2.5` is `n < 3`, which rounds no large `n`."""
+    """Compares an integer with a float literal exactly: `n < 2.5` becomes `n < 3`."""
     if name in ("eq", "ne") and any(isinstance(x, float) and x % 1 for x in (a, b)):
         return Scalar(TRUE if name == "ne" else FALSE)
     a, b = (to_integer(x) if isinstance(x, float) else x for x in (a, b))
@@ -130,6 +130,7 @@ def _bounds(value: Number) -> tuple[int, int]:
 
 
 def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
+    """Python's shift, for any count. The IR's would take the count modulo the width."""
     operands = (a, count) if isinstance(count, Scalar) or isinstance(count, float) else (a,)
     kind = numbers.common_kind(ctx, operands) or numbers.kind_of(ctx, a)
     kind = INT if kind == BOOLEAN else kind
@@ -197,6 +198,7 @@ def _require_whole_power(ctx: Context, base: Number, exponent: Number) -> None:
 
 
 def _by_root(ctx: Context, base: Value, exponent: float) -> Value:
+    """`base ** exponent` for 0.5, 1.5 and their negatives, from a square root."""
     b = ctx.b
     # `pow` takes -inf and -0.0 as positive.
     x = b.op("select", b.op("eq", base, -math.inf), math.inf, b.op("add", base, 0.0))

@@ -1,4 +1,4 @@
-"""The state of one lowering, which every other part of the frontend takes."""
+"""The state of one lowering: the builder, the frames and the variables. All lowering takes it."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Frame:
     bound: dict[Any, Any] = field(default_factory=dict)  # type variables
     returns: Any = None  # the declared type
     is_kernel: bool = False
-    reported_at: Location | None = None  # for a recipe: the user's call, which takes the blame
+    reported_at: Location | None = None  # in a prelude function: the user's call
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
@@ -104,7 +104,7 @@ class Allocation(NamedTuple):
 
 
 class Write(NamedTuple):
-    """A store or an atomic. Only a plain store has the last four."""
+    """A store or an atomic, for `write_through`. Only a plain store has the last four fields."""
 
     time: int
     buffer: Buffer
@@ -115,11 +115,13 @@ class Write(NamedTuple):
     through: Record | None = None  # the copy whose change this is
 
     def has_run(self, ctx: Context) -> bool:
-        """Whether it has on every path to the code that is being lowered."""
+        """Whether it runs on every path to the code that is being lowered."""
         return ctx.b.recalled(("write", self.time)) is not None
 
 
 class Binding(NamedTuple):
+    """A variable's value, with the line that assigned it and the `clock()` at that time."""
+
     value: Any
     location: Location | None
     made: int
@@ -142,7 +144,7 @@ def bound_since(env: Environment, time: int) -> list[Key]:
 
 @dataclass
 class Path:
-    """One way to be at this point: whether a unit is on it, and its variables if so."""
+    """One control-flow path to this point: the condition for being on it, and its variables."""
 
     flag: Value
     env: Environment
@@ -185,7 +187,7 @@ class Context:
         self.iterated_lists: list[
             tuple[Record, int]
         ] = []  # lists that were looped over, and their lengths
-        # Python's iterators by id, with the region and loop depth that made each, and if spent.
+        # Python's iterators by id: each, the region and loop depth it was made in, and `is_spent`.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
@@ -200,19 +202,19 @@ class Context:
             self.changes.note_derived(self.env[key], value)
 
     def rebind(self, key: Key, value: Any, location: Location | None) -> None:
-        """Puts a variable's or field's own value in another form, which is no new assignment."""
+        """Replaces a value with another form of it. Unlike `bind`, this is not an assignment."""
         old = self.env.get(key)
         put(self.env, key, value, location)
         if old:
             self.changes.note_flow(old.made, self.env[key].made)
 
     def read(self, key: Key) -> Binding | None:
-        """The binding of a variable or field that the kernel's code uses."""
+        """Looks up a variable or field for the kernel's code, and records that it was read."""
         self.changes.note_read(key, binding := self.env.get(key))
         return binding
 
     def note_change(self, change: Change) -> None:
-        """A helper's change counts only if all that its caller's statement does is call it."""
+        """For `lost_changes`. A helper's change counts only if the call is a whole statement."""
         statement = self.changes.statement
         is_own = self.frame.function is self.changes.kernel and not self.frame.enclosing
         if statement and (is_own or isinstance(statement.node, ast.Expr)):
@@ -223,7 +225,7 @@ class Context:
         self.b.remember(("write", write.time), TRUE)
 
     def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
-        """With `env` it is the compiler that looks, which does not count as reading them."""
+        """A record's current fields. With `env`, looking does not count as a read by the kernel."""
         find = self.read if env is None else env.get
         return [
             binding.value if (binding := find((record, n))) else value
@@ -231,6 +233,7 @@ class Context:
         ]
 
     def number(self, buffer: Buffer) -> int:
+        """A small integer for the buffer, by which a view selects it at run time."""
         return self._numbers.setdefault(buffer, len(self._numbers))
 
     def locate(self, node: Node) -> Location:
@@ -241,7 +244,7 @@ class Context:
         end = node.end_col_offset if node.end_lineno == line else None
         file = frame.function.__code__.co_filename
         span = (file, line, frame.name, text, node.col_offset, end or 4 * len(text), frame.caller)
-        return tuple.__new__(Location, span)  # the quickest way, and every node comes here
+        return tuple.__new__(Location, span)  # faster than `Location(...)`, on a hot path
 
     @contextmanager
     def at(self, node: Node) -> Iterator[None]:
@@ -299,7 +302,7 @@ class Context:
             raise self.error(f"{type(error).__name__} at compile time: {error}") from error
 
     def as_python(self, value: Any) -> Any:
-        """The value with typed constants and lists as Python's own, wherever they are."""
+        """The value, with typed constants and lists of constants turned into Python's own."""
         if isinstance(value, Scalar) and isinstance(constant := value.value, Const):
             constant = value.wide if value.weak and isinstance(value.wide, Const) else constant
             return constant.value if value.weak else constant.type(constant.value)
@@ -314,6 +317,7 @@ class Context:
         )
 
     def comptime(self, value: Any, what: str) -> Any:
+        """The value as a Python object. If only run time knows it, the error calls it `what`."""
         if is_comptime(known := self.as_python(value)):
             return known
         raise self.error(
@@ -330,7 +334,7 @@ class Context:
     def check(
         self, condition: Value, kind: str, message: str, *numbers: Value, shown: Print | None = None
     ) -> Value:
-        """In a checked kernel, faults unless the condition holds. Gives a mask for what follows."""
+        """In a checked kernel, faults unless the condition holds. Returns an access mask."""
         if not self.checked or condition is TRUE:
             return TRUE
         args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
@@ -338,7 +342,7 @@ class Context:
         return condition
 
     def require(self, condition: Value, message: str) -> None:
-        """Python would raise `ValueError` otherwise. If that is certain, it does not compile."""
+        """As `check`, for a `ValueError`. A condition that is sure to fail is a compile error."""
         if condition is FALSE:
             raise self.error(message)
         self.check(condition, "value", message)

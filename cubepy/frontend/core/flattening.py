@@ -1,4 +1,12 @@
-"""How values cross the edge of a region: taken apart into IR values, joined, and put together."""
+"""Flattens values into IR values, so that an `if` or a loop can yield them, and rebuilds them.
+
+As with JAX's pytrees, a value is a comptime *structure* and a list of *leaves*:
+
+    (2, vector(x, y))   ->   Aggregate(tuple, [Static(2), Aggregate(Vector, [f32, f32])]),  [x, y]
+
+Where two paths meet, `join` finds a structure that holds the values of both.
+
+"""
 
 from __future__ import annotations
 
@@ -46,20 +54,20 @@ class Static:
 
 @dataclass(frozen=True)
 class Aggregate:
-    """A tuple, record or view, made again from its parts."""
+    """A tuple, record, view or the like, which is rebuilt from its parts."""
 
-    tag: tuple[Any, ...]
+    tag: tuple[Any, ...]  # its class, and all else that must match for two to merge
     parts: tuple[Structure, ...]
     buffers: tuple[Buffer, ...] = ()
     frozen: str = ""
     name: str = field(default="", compare=False)
-    origins: tuple[Record, ...] = field(default=(), compare=False)
+    origins: tuple[Record, ...] = field(default=(), compare=False)  # the records that it replaces
     selected_at: Location | None = None
 
 
 @dataclass(frozen=True)
 class WithWide:
-    """A float with a `wide` value. A branch hands on both, but a loop only the narrow one."""
+    """A float with a `Scalar.wide` too. A branch yields both, but a loop only the narrow one."""
 
     kind: Kind
 
@@ -76,7 +84,7 @@ _OUT_OF_SCOPE = Unreadable(
 )
 
 
-# What a variable holds until it has a value, when a flag tells so. It joins with anything.
+# A placeholder that merges with anything, for a variable that a flag guards until it is set.
 NOTHING = object()
 
 
@@ -85,7 +93,7 @@ def static(value: Any) -> Static:
 
 
 class PathView:
-    """The variables of one path, as seen from outside a region that was opened at `opened`."""
+    """The variables of one path, seen from outside a region that was opened at time `opened`."""
 
     def __init__(self, ctx: Context, env: Environment, opened: int) -> None:
         self.ctx, self.env, self.opened = ctx, env, opened
@@ -101,6 +109,7 @@ class PathView:
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
 
     def structure(self, value: Any) -> Structure:
+        """A record that is older than the region is static: its fields merge one by one, by key."""
         if isinstance(value, Scalar):
             return WithWide(value.kind) if value.wide else value.kind
         if isinstance(value, Record):
@@ -123,7 +132,7 @@ class PathView:
         return static(_OUT_OF_SCOPE if gone else value)
 
     def expanded(self, record: Record) -> Aggregate:
-        """A record as its fields, for a new record to take its place."""
+        """A record as an aggregate of its fields, so that a new record can take its place."""
         parts, frozen = tuple(map(self.structure, self.parts(record))), record.frozen
         if record.source and not frozen:
             frozen = (
@@ -140,7 +149,7 @@ class PathView:
         )
 
     def replaceable(self, structure: Structure) -> Structure:
-        """The shape of a value that control flow may put another in place of."""
+        """The structure to use if control flow may put another value in this one's place."""
         if isinstance(structure, Static) and struct_info(cls := type(structure.value)):
             parts = tuple(map(self.structure, self.parts(structure.value)))
             return Aggregate((Record, cls, len(parts)), parts, frozen=host_structs.UNCHANGEABLE)
@@ -173,7 +182,7 @@ class PathView:
         return self._references[record]
 
     def leaves(self, value: Any, structure: Structure) -> list[Value]:
-        """The IR values that carry a value in this structure, converted at the builder."""
+        """The IR values that carry a value in this structure. It emits any casts that they need."""
         if value is NOTHING:
             return list(map(undefined, leaf_types(structure)))
         if isinstance(structure, Kind | WithWide):
@@ -198,7 +207,7 @@ def _holds_values(value: Closure | Method | RunTimeDict) -> bool:
 def _marked(
     ctx: Context, structure: Aggregate, frozen: str, selected_at: Location | None
 ) -> Aggregate:
-    """What a record holds has all of its names, so it is marked too."""
+    """Marks an aggregate and all its parts as frozen, or as selected at run time."""
     selected_at = ctx.may_alias.link(structure.selected_at, selected_at)
     for record in structure.origins:
         ctx.may_alias.add(record, selected_at)
@@ -212,7 +221,7 @@ def _marked(
 
 
 def _broadcast_to_tile(structure: Structure, other: Structure) -> Structure:
-    """A number that meets a tile fills one."""
+    """A number that merges with a tile is broadcast to that tile's shape."""
     if (
         isinstance(structure, Kind | WithWide)
         and isinstance(other, Aggregate)
@@ -223,7 +232,7 @@ def _broadcast_to_tile(structure: Structure, other: Structure) -> Structure:
 
 
 def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structure | None:
-    """A shape that can hold both, if there is one."""
+    """A structure that can hold the values of both, or None."""
     if isinstance(a, Static) and a == b:
         return a
     for structure in (a, b):
@@ -265,7 +274,7 @@ def _join_numbers(a: Kind | WithWide, b: Kind | WithWide) -> Kind | WithWide | N
 
 
 def _merged(ctx: Context, structure: Structure) -> Structure:
-    """A comptime number's shape once control flow merges it with another."""
+    """The run-time type that a comptime number gets when it merges with another."""
     if isinstance(structure, Static) and (number := numbers.as_number(structure.value)) is not None:
         kind = numbers.kind_of(ctx, number)
         return WithWide(kind) if kind == numbers.FLOAT32 else kind
@@ -273,7 +282,7 @@ def _merged(ctx: Context, structure: Structure) -> Structure:
 
 
 def carried(ctx: Context, structure: Structure) -> Structure:
-    """The shape in which a loop hands a value from one trip to the next."""
+    """The structure in which a loop carries a value from one trip to the next."""
     return without_wide(_merged(ctx, structure))
 
 
@@ -294,7 +303,7 @@ def leaf_types(structure: Structure) -> list[DType]:
 def rebuild(
     ctx: Context, structure: Structure, leaves: Iterator[Value], made: dict[Hashable, Record]
 ) -> Any:
-    """A value from its leaves. `made` keeps names that shared a record sharing one."""
+    """Builds a value from its leaves. Through `made`, names that shared a record still do."""
     if isinstance(structure, Kind):
         return Scalar(next(leaves), structure.weak)
     if isinstance(structure, WithWide):

@@ -1,8 +1,10 @@
-"""Branches, and the removal of early exits.
+"""Lowers branches, and turns early exits into structured control flow.
 
-`break`, `continue` and `return` only move the current path under another name. Where paths part,
-each gets a flag and its own variables, and the statements that follow run under the flag of
-"next". So `if i >= n: return` ends as the same IR as `if i < n:` around the rest.
+`ctx.paths` holds one path for each way of reaching the current point. "next" runs the following
+statement. `break`, `continue` and `return` emit nothing: they only rename that path. After a
+branch each path has a flag and its own variables, and later statements run under the flag of
+"next". So `if i >= n: return` gives the same IR as `if i < n:` around the rest.
+
 """
 
 from __future__ import annotations
@@ -32,7 +34,8 @@ from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
 
-# Guards nest this deep, which keeps their facts; later ones follow one another.
+# Early exits nest the rest of a block this deep, so that it can assume their conditions.
+# Any further ones make `if`s that follow one another.
 _NESTED_GUARDS = 8
 
 
@@ -52,6 +55,7 @@ def _sequence(ctx: Context, steps: deque[Step], depth: int) -> None:
 
 
 def _guard(ctx: Context, step: Step) -> None:
+    """Runs a step under the flag of "next", and keeps the other paths as they are."""
     left = {kind: path for kind, path in ctx.paths.items() if kind != "next"}
 
     def have_left() -> None:
@@ -85,7 +89,7 @@ def choose(ctx: Context, condition: Value, then: Step, otherwise: Step) -> Any:
 
 
 def only_if(ctx: Context, condition: Value, step: Step) -> Any:
-    """The value of an expression that is evaluated under a condition. Otherwise it is anything."""
+    """Evaluates an expression only where the condition holds. Elsewhere its value is undefined."""
     key, skipped = (object(), ""), f"skipped {clock()}"
     branch(ctx, condition, lambda: ctx.bind(key, step()), lambda: leave(ctx, skipped))
     if "next" not in ctx.paths:
@@ -95,6 +99,7 @@ def only_if(ctx: Context, condition: Value, step: Step) -> Any:
 
 
 def readable(ctx: Context, value: Any, name: str) -> Any:
+    """The value itself, unless it is `Unreadable`: that is an error, which calls it `name`."""
     if isinstance(value, Unreadable):
         quoted = name if " " in name else f"`{name}`"
         raise ctx.error(value.message.replace("`{name}`", quoted), value.hint)
@@ -102,6 +107,7 @@ def readable(ctx: Context, value: Any, name: str) -> Any:
 
 
 def leave(ctx: Context, kind: str) -> None:
+    """Takes the current units out of "next", until `rejoin` is called with the same `kind`."""
     ctx.paths = {kind: ctx.paths["next"]}
 
 
@@ -118,7 +124,7 @@ def rejoin(ctx: Context, kind: str) -> None:
 
 
 def prune(paths: Paths) -> Paths:
-    """A unit is on exactly one path, so a lone path's flag is true."""
+    """Drops the paths that no unit takes. If only one is left, its flag becomes true."""
     for kind in [kind for kind, path in paths.items() if path.flag is FALSE]:
         if len(paths) > 1:
             del paths[kind]
@@ -135,12 +141,12 @@ def lookup(env: Environment, key: Key) -> Binding | None:
 
 
 def outlives(key: Key, opened: int) -> bool:
-    """False for the fields of a record made in the region, which leave with their record."""
+    """False for a field of a record made in the region: it leaves as part of the record."""
     return not (isinstance(record := key[0], Record) and record.created > opened)
 
 
 class LiveOut:
-    """The variables of one path that leave a region as its results."""
+    """The variables of one path that are live out of a region, and so become its results."""
 
     def __init__(self, side: PathView) -> None:
         self.ctx, self.env, self.opened = side.ctx, side.env, side.opened
@@ -149,7 +155,7 @@ class LiveOut:
 
     @classmethod
     def of(cls, side: PathView) -> LiveOut:
-        """Whatever was assigned in the region."""
+        """All the variables that were assigned in the region."""
         live = cls(side)
         for key in bound_since(side.env, side.opened):
             if outlives(key, side.opened):
@@ -158,7 +164,7 @@ class LiveOut:
         return live
 
     def leaves(self, side: PathView | None) -> list[Value]:
-        """What one path hands over; with no path, values that nobody will read."""
+        """The IR values that one path yields. With no path they are undefined, and never read."""
         found: list[Value] = []
         for key, (structure, _) in self.structures.items():
             if (
@@ -188,7 +194,7 @@ class LiveOut:
         return self._arrays.end_trip(self.env, self._arrays_in(end))
 
     def _parts_in(self, env: Environment) -> Iterator[tuple[Hashable, Any]]:
-        """Each tuple, record, tile or the like that is made again, and where it is held."""
+        """Each aggregate that will be rebuilt, with a key for the place that holds it."""
         pending: list[tuple[Hashable, Any, Structure]] = [
             (key, binding.value, structure)
             for key, (structure, _) in self.structures.items()
@@ -210,7 +216,7 @@ class LiveOut:
         return {slot: value for slot, value in self._parts_in(env) if aliases.is_array(value)}
 
     def bind_results(self, results: Iterator[Value], env: Environment | None = None) -> Environment:
-        """The variables outside the region: these, added to `env` or to those from before it."""
+        """Rebuilds the variables from the region's results, on top of `env` or the earlier ones."""
         if env is None:
             env = self.env.copy()
             for key in bound_since(env, self.opened):
@@ -227,6 +233,7 @@ class LiveOut:
 
 
 def _merge(ctx: Context, condition: Value, arms: list[tuple[Region, Paths]]) -> Paths:
+    """Emits the `if` for two lowered arms, and returns the paths that come out of it."""
     opened = arms[0][0].opened
     live_outs: dict[str, LiveOut] = {}
     for kind in dict.fromkeys(kind for _, paths in arms for kind in paths):
@@ -255,6 +262,7 @@ def _since_parting(one: PathView, other: PathView) -> list[Key]:
 
 
 def _both(left: PathView, right: PathView) -> LiveOut:
+    """The variables to merge, for a path that comes out of both arms."""
     live = LiveOut(left)
     for key in dict.fromkeys(_since_parting(left, right) + _since_parting(right, left)):
         if not outlives(key, left.opened):

@@ -1,4 +1,10 @@
-"""What a compilation read from outside the kernel, so that a launch can tell if it has changed."""
+"""Guards: the Python values that a compilation read, so that a launch can tell if one has changed.
+
+Globals, closure cells and attributes are recorded as the frontend reads them. For plain Python
+that runs at compile time, its bytecode is searched for the names that it could read. `checker`
+then generates one function that compares them all.
+
+"""
 
 from __future__ import annotations
 
@@ -131,7 +137,11 @@ def _arrays_in(value: Any) -> Iterator[np.ndarray[Any, Any]]:
 
 
 def _still_read_only(table: np.ndarray[Any, Any], name: str, scope: dict[str, Any]) -> list[str]:
-    """Tests that it has not changed. A large one is trusted until a launch finds it writable."""
+    """Source text for tests that a read-only array is unchanged. What they name goes in `scope`.
+
+    A small array is compared in full. A large one is trusted until a launch finds it writable.
+
+    """
     scope[name] = table
     if table.nbytes <= _COMPARED_BYTES:
         scope[f"{name}_bytes"] = table.tobytes()
@@ -149,7 +159,7 @@ def _still_read_only(table: np.ndarray[Any, Any], name: str, scope: dict[str, An
 
 
 def is_tensor(value: Any) -> bool:
-    """An array, of cubepy or another library, that can change and is not NumPy's."""
+    """Whether it is a mutable array of cubepy or of another library, other than NumPy."""
     kind = type(value)
     if not hasattr(kind, "__dlpack__") or isinstance(value, np.ndarray):
         return False
@@ -157,12 +167,14 @@ def is_tensor(value: Any) -> bool:
 
 
 def _attribute_of(name: str) -> str:
-    """An expression for it. Python reads `holder.name` faster than it calls `getattr`."""
+    """A template that reads the attribute. `holder.name` is faster than `getattr`."""
     is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
     return f"{{holder}}.{name}" if is_plain else "getattr({holder}, {name})"
 
 
 class _Read(NamedTuple):
+    """One guard: an expression, and the value that it had at compile time."""
+
     what: str
     expression: str  # in terms of `{holder}` and `{name}`
     holder: Any
@@ -274,7 +286,7 @@ class Guards:
         return self._add(f"{owner}.{name}", _attribute_of(name), holder, name, value)
 
     def read_operators(self, value: Any) -> Any:
-        """Indexing, iterating or computing with an object runs its class's code, with no call."""
+        """Guards what its class's special methods read, since operators call them implicitly."""
         if str(type(value).__module__).startswith("cubepy."):
             return value
         if not isinstance(value, (*_PLAIN, float, type)) and self._operators(type(value)):
@@ -341,10 +353,11 @@ class Guards:
         return [*self._reached.values()]
 
     def is_named(self, name: str) -> bool:
-        """Whether that Python has a global or an attribute of this name."""
+        """Whether the Python run at compile time mentions a global or attribute of this name."""
         return name in self._attributes or name in self._globals
 
     def _follow(self, pending: list[Any]) -> None:
+        """Guards all that the user's code could read by name, starting from these objects."""
         known = len(self._reads)
         self._walk(pending)
         names = self._attributes | self._globals
@@ -400,7 +413,7 @@ class Guards:
         return found + self._attributes_of(self._holders, names)
 
     def _attributes_of(self, holders: list[Any], names: set[str]) -> list[Any]:
-        """Runs none of the user's code: of a property, it gives the function."""
+        """Guards these attributes without running the user's code. A property yields its getter."""
         found = []
         for holder, name in itertools.product(holders, sorted(names)):
             static = inspect.getattr_static(holder, name, MISSING)

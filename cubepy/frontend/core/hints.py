@@ -1,4 +1,4 @@
-"""What to write instead, for habits that users bring from NumPy, CUDA and plain Python."""
+"""Hints for error messages: what to write in place of a habit from NumPy, CUDA, Triton or torch."""
 
 from __future__ import annotations
 

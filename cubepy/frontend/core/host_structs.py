@@ -1,4 +1,4 @@
-"""Structs that were made outside the kernel, and so are comptime."""
+"""Reads structs that the host made. They are comptime, but their fields have declared types."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
 
+# Values for `Record.frozen`.
 UNCHANGEABLE = "it may be, or be part of, a comptime struct"
 HOST_VECTOR = "it may be a NumPy array, which is comptime"
 
 
 def attribute(ctx: Context, holder: Any, name: str) -> Any:
-    """An attribute of any comptime object. The host spells a struct's vector as any sequence."""
+    """A guarded attribute of any comptime object. A struct's vector field may hold any sequence."""
     value = ctx.python(ctx.guards.read_attribute, holder, name)
     spelling = _declared_type(ctx, holder, name)
     if not isinstance(spelling, VectorOf):
@@ -31,7 +32,7 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
 
 
 def typed_fields(ctx: Context, struct: Any) -> list[Any]:
-    """Its fields, as those of a struct made in the kernel would be."""
+    """Its fields, converted to their declared types as in a struct that a kernel makes."""
     info = struct_info(type(struct))
     assert info is not None
     return [

@@ -1,4 +1,9 @@
-"""Run-time loops, and the search for the types that their variables settle on."""
+"""Lowers loops, unrolled or at run time.
+
+The types of the variables that a run-time loop carries are a fixed point. The body is lowered with
+the types that they have on entry, and again with wider ones until a trip gives back what it took.
+
+"""
 
 from __future__ import annotations
 
@@ -62,7 +67,7 @@ def for_each(
 
     def copy(trip: int) -> None:
         ctx.b.location = location
-        # What the copies so far have cost tells early whether all of them can fit.
+        # Extrapolate from the copies so far, to refuse a huge loop early.
         spent = ctx.size - start
         if trip > 1 and spent > _SAMPLED_SIZE and start + spent // trip * total > ctx.size_limit:
             raise ctx.too_large()
@@ -79,6 +84,7 @@ def for_each(
 
 
 def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
+    """`functools.reduce`, as a loop in the kernel."""
     key = (object(), "the result")
     ctx.bind(key, start)
 
@@ -121,6 +127,7 @@ def loop(
     keys: list[Key],
     body: Callable[[Value], None],
 ) -> None:
+    """Emits a run-time loop of `count` trips. `keys` are the variables that `body` may assign."""
     entry = PathView(ctx, ctx.env, clock())
     memo = (node, ctx.frame.caller, _signature(entry, node))
     carried = LiveOut(entry)
@@ -160,7 +167,7 @@ def loop(
         if "next" not in ctx.paths:
             break
         widened = _widen(carried, entry, start, ctx.env) | carried.gains_aliases(ctx.env)
-        # An earlier statement may have changed a record that only now turns out to be chosen.
+        # An earlier statement may have changed a record that only now turns out to be aliased.
         if not widened and choices == ctx.may_alias.known_before(entry.opened):
             break
         ctx.b.made = made
@@ -174,7 +181,7 @@ def loop(
 
 
 def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Environment) -> bool:
-    """Makes room for what a trip hands to the next. Tells whether anything had to change."""
+    """Widens the carried structures to hold what a trip yields. Returns whether any changed."""
     end, changed = PathView(entry.ctx, end_env, entry.opened), False
     for key in dict.fromkeys([*carried.structures, *bound_since(end_env, entry.opened)]):
         first, last = flow.lookup(entry.env, key), flow.lookup(end_env, key)
@@ -226,6 +233,7 @@ def _without_origins(structure: Structure) -> Structure:
 
 
 def _close(ctx: Context, count: Value, region: Region, carried: LiveOut, entry: PathView) -> Paths:
+    """Emits the loop operation, and returns the paths that come out of it."""
     exits = dict(ctx.paths)
     onward = exits.pop("next", None)
     if count is UNBOUNDED and not exits:
@@ -287,6 +295,7 @@ def _types_only(side: PathView, structure: Structure) -> Hashable:
 
 
 def _as_before(structure: Structure, earlier: Structure | None) -> Structure:
+    """The structure, with the number types that an earlier lowering of this loop settled on."""
     if (
         isinstance(structure, Aggregate)
         and isinstance(earlier, Aggregate)

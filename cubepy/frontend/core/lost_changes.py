@@ -39,6 +39,8 @@ _NEW_VECTOR = (
 
 
 class Change(NamedTuple):
+    """An assignment that is lost unless the kernel reads it."""
+
     key: Key
     made: int
     is_update: bool = False  # of a vector, as in `v += w`; else of an argument's field
@@ -46,7 +48,7 @@ class Change(NamedTuple):
 
 @dataclass
 class Statement:
-    """One copy of a statement of the kernel's own body."""
+    """One lowering of a statement in the kernel's own body. Unrolling makes several."""
 
     node: ast.stmt
     location: Location | None
@@ -55,6 +57,8 @@ class Statement:
 
 
 class Changes:
+    """The def-use graph of one kernel's bindings, and the changes to look up in it."""
+
     def __init__(self) -> None:
         self.kernel: FunctionType | None = None
         self.arguments: set[Record] = set()
@@ -81,7 +85,7 @@ class Changes:
         return bool(value.source or value.frozen) or value in self.arguments
 
     def note_derived(self, binding: Binding, origin: Record) -> None:
-        """The binding holds `origin`, or what an update in place made of it."""
+        """Records that the binding holds `origin`, or the result of updating that in place."""
         if self.is_from_outside(origin):
             self._from_outside.add(binding.made)
 
@@ -101,7 +105,11 @@ class Changes:
             self._read.add(binding.made)
 
     def add(self, statement: Statement, does_more: bool) -> None:
-        """In `s.n += 1`, which does no more, the old `s.n` counts as read only if the new is."""
+        """Records a lowered statement. `does_more` says that it has other effects too.
+
+        If it has none, as in `s.n += 1`, the old `s.n` counts as read only if the new one is.
+
+        """
         changed = {change.key for change in statement.changes}
         for key, binding in statement.reads:
             if does_more or key not in changed:

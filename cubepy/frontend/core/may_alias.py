@@ -1,4 +1,9 @@
-"""Which records may be one and the same, because run-time control flow chose between them."""
+"""Tracks which records may be the same object, because a run-time condition selected among them.
+
+p = a if c else b
+p.x = 1             # changes `a.x` or `b.x`, so neither can be read afterwards
+
+"""
 
 from __future__ import annotations
 
@@ -7,7 +12,7 @@ from cubepy.frontend.core.values import Record
 
 
 class MayAlias:
-    """Two records may be one if the places that chose them are linked, directly or not."""
+    """A union-find over the source locations that select. Records in one set may be aliases."""
 
     def __init__(self) -> None:
         self.records: list[Record] = []
@@ -19,7 +24,7 @@ class MayAlias:
         return location
 
     def link(self, a: Location | None, b: Location | None) -> Location | None:
-        """Gives one of the two."""
+        """Unites the sets of two locations, either of which may be None. Returns one of them."""
         if a and b and (root := self._root(a)) != (other := self._root(b)):
             self._linked[other] = root
         return a or b
@@ -42,5 +47,5 @@ class MayAlias:
         ]
 
     def known_before(self, time: int) -> tuple[int, int]:
-        """Grows when more is learnt about the records that are older than `time`."""
+        """A version number, which changes when more is learnt about records older than `time`."""
         return len(self._linked), sum(record.created < time for record in self.records)

@@ -1,4 +1,4 @@
-"""The types of numbers: how they join, and how one becomes another."""
+"""Type promotion for numbers, their conversions, and arithmetic on indexes."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def too_narrow(ctx: Context, dtype: DType, message: str, hint: str) -> CompileEr
 
 
 def narrow_type(error: CompileError) -> DType | None:
-    """Of an error that `too_narrow` made."""
+    """The type that was too narrow, if `too_narrow` made this error."""
     return vars(error).get("_narrow_type")
 
 
@@ -54,6 +54,7 @@ def has_64_bits(value: Number) -> bool:
 
 
 def as_number(value: Any) -> Number | None:
+    """The value as a Python number or a `Scalar`, or None if it is not a number."""
     if isinstance(value, Scalar):
         return value
     if (plain := literal(value)) is not None:
@@ -70,7 +71,7 @@ def number(ctx: Context, value: Any) -> Number:
 
 
 def kind_of(ctx: Context, value: Number) -> Kind:
-    """For a literal, the kind that it has once control flow carries it."""
+    """Its type. For a literal, that is the type that it would have as a run-time value."""
     if isinstance(value, Scalar):
         return value.kind
     return BOOLEAN if isinstance(value, bool) else INT if isinstance(value, int) else ctx.float
@@ -93,7 +94,7 @@ def join(a: Kind, b: Kind) -> Kind | None:
 
 
 def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
-    """The kind in which these meet, where literals take the type of the others."""
+    """The promoted type of these numbers, or None. A literal takes the type of the others."""
     typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
     if any(isinstance(value, float) for value in values):
         typed = [kind for kind in typed if kind.type.is_float] + [ctx.float]
@@ -181,7 +182,7 @@ def as_scalar(ctx: Context, value: Any) -> Scalar:
 
 
 def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
-    """The value as a store converts it: within its kind, or from integer to float."""
+    """Converts a value as a store does: never from float to integer, nor from number to bool."""
     found = as_number(value)
     source = None if found is None else kind_of(ctx, found).type
     zero_or_one = isinstance(found, int) and found in (0, 1)

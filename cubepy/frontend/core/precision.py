@@ -65,7 +65,7 @@ def _is_long_integer(value: Number) -> bool:
 
 
 def _term(ctx: Context, value: Number, dtype: DType) -> Value:
-    """A product of 16-bit floats joins a wider sum unrounded, as it would in an `fma`."""
+    """An operand of a sum. A product of 16-bit floats is redone unrounded, as in an `fma`."""
     if not (isinstance(value, Scalar) and value.factors):
         return numbers.convert(ctx, value, dtype)
     return ctx.b.op("mul", *[_term(ctx, factor, dtype) for factor in value.factors])
@@ -87,7 +87,7 @@ def is_unrounded(value: Number) -> bool:
 
 
 def moved(element: Scalar, move: Callable[[Value], Sequence[Value]]) -> list[Scalar]:
-    """The numbers that an operation gives which only rearranges the elements of a tile."""
+    """Applies `move`, which rearranges a tile's elements, to the value and to its wide form."""
     values = move(element.value)
     if not element.wide:
         return [Scalar(value, element.weak) for value in values]

@@ -1,7 +1,8 @@
-"""What a name can hold while a kernel is lowered.
+"""The values that a name can hold while a kernel is lowered.
 
-A comptime value is the Python object itself, and a tuple is a tuple, whatever it holds. The
-classes here are the rest.
+A comptime value is the Python object itself, and a tuple is a Python tuple, whatever it holds. All
+else is a `RunTime`. Only data is defined here: the operations on each class are in `objects`.
+
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 class Kind(NamedTuple):
-    """A number's type in the language. `int` and `float` are weak: they yield to what they meet."""
+    """A number's type. `int` and `float` are weak: they adopt the other operand's."""
 
     type: DType
     weak: bool = False
@@ -54,6 +55,8 @@ class ArrayValue(RunTime):
 
 @dataclass(eq=False)
 class Scalar(RunTime):
+    """A number in the IR."""
+
     value: Value
     weak: bool = False
     is_literal: bool = False  # a cast of a literal, as in `i32(-1)`
@@ -90,7 +93,7 @@ class View(RunTime):
 
 @dataclass(eq=False)
 class Tile(ArrayValue):
-    """In the IR its element is one value, which may vary along fewer axes than the shape has."""
+    """A tile. In the IR it is one value, `element`, which may be broadcast along some axes."""
 
     shape: tuple[int, ...]
     element: Scalar
@@ -113,15 +116,20 @@ class Partition(RunTime):
 
 @dataclass(eq=False)
 class Record(RunTime):
-    """A struct, vector or list. It has an identity; a changed field lives in the environment."""
+    """A mutable object: a struct, vector or list.
+
+    Assigning a field binds the key `(record, index)` in the environment, like a variable. So fields
+    merge at branches as variables do, and `initial` has only the values that it was made with.
+
+    """
 
     cls: Any  # a `@struct` class, `Vector` or `list`
     initial: tuple[Any, ...]
-    # The place, type and byte offset that it was read from. A changed field is written there too.
+    # The place, type and byte offset in memory that it was loaded from: see `write_through`.
     source: tuple[Any, Any, int] | None = None
     loaded: int = 0  # when it was read from there
-    frozen: str = ""  # why a change is refused: it could not reach everywhere that it should
-    # Where control flow chose between it and another, while it had other names.
+    frozen: str = ""  # if it cannot be changed, the reason to give
+    # Where control flow selected it or another, while it had other names: see `may_alias`.
     selected_at: Location | None = None
     created: int = field(default_factory=clock)
 
@@ -160,6 +168,8 @@ class Closure(RunTime):
 
 @dataclass(eq=False)
 class Method(RunTime):
+    """A function that is bound to its receiver."""
+
     function: Any
     receiver: Any
     built_in: bool = False  # `function` is the frontend's own, and takes the context first
@@ -220,7 +230,7 @@ def literal(value: Any) -> bool | int | float | None:
 
 
 def is_host_vector(value: Any) -> bool:
-    """Outside kernels a vector is a NumPy array."""
+    """Whether it is a NumPy array that can stand for a vector."""
     is_row = isinstance(value, np.ndarray) and value.ndim == 1
     return is_row and 0 < len(value) <= VECTOR_LENGTH and scalar_type(value.dtype) is not None
 
@@ -237,7 +247,7 @@ def is_plain_tuple(value: Any) -> bool:
 
 
 def is_named_tuple(cls: Any) -> bool:
-    """A class of them, which is made, measured and indexed as `namedtuple` wrote it."""
+    """Whether it is a named tuple's class that overrides neither construction nor item access."""
     if not (isinstance(cls, type) and issubclass(cls, tuple) and hasattr(cls, "_fields")):
         return False
     maker = next(base for base in cls.__mro__ if "__new__" in vars(base))
@@ -269,7 +279,7 @@ def describe(value: Any) -> str:
 
 
 def noun_of(sequence: Any) -> str:
-    """The same, for a message that gives the length by itself."""
+    """As `describe` with no length, for a message that gives the length itself."""
     return describe(sequence).partition(" of ")[0]
 
 

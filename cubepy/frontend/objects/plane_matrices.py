@@ -1,7 +1,8 @@
-"""A plane's matrices as values: which lane holds each element, and what is done element by element.
+"""The matrices of `cubepy.cmma`, whose elements are spread over the lanes of a plane.
 
-With tensor cores a matrix is held twice, as a left operand and as a right one, so that users need
-not say which it is. The copy that nothing uses is dead code.
+With tensor cores a matrix is held twice, in the layouts of a left and of a right operand, so that
+users need not say which it is. A copy that nothing uses is removed as dead code.
+
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ def _flipped(fragment: Layout) -> Layout:
 
 
 def _as_operand(shape: Shape, summed: int) -> Layout:
-    """With its registers in the order that the instructions take them."""
+    """The layout of a factor that is summed along the axis `summed`, as `mma` takes it."""
     lanes = ((summed, 1), (summed, 2), *((ROWS + COLUMNS - summed, n) for n in range(3)))
     rest = [bit for bit in bits_of(shape) if bit not in lanes]
     rest.sort(key=lambda bit: (bit != (summed, 0), bit != (ROWS, 3)))
@@ -57,7 +58,7 @@ def _as_operand(shape: Shape, summed: int) -> Layout:
 
 
 def fragments(ctx: Context, shape: Shape) -> list[Layout]:
-    """One for each copy."""
+    """The layout of each copy of a matrix."""
     if ctx.target.has("mma"):
         return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
     bits, count = bits_of(shape), floor_log2(lanes_used(ctx))
@@ -65,6 +66,7 @@ def fragments(ctx: Context, shape: Shape) -> list[Layout]:
 
 
 def copies(ctx: Context, matrix: PlaneMatrix) -> list[tuple[Layout, list[Value]]]:
+    """The layout and this lane's values, for each copy."""
     values = iter(matrix.elements)
     return [
         (fragment, [next(values).value for _ in fragment.elements()])
@@ -91,7 +93,12 @@ def lane_part(ctx: Context, lanes: Sequence[Bit | None], weights: dict[Bit, int]
 def reader(
     ctx: Context, held: Layout, values: Sequence[Value], lanes: Sequence[Bit | None]
 ) -> Callable[[Collection[Bit]], Value]:
-    """Fetches the element whose coordinates have the given bits, and those that `lanes` give."""
+    """A function that fetches one element, by a shuffle if another lane holds it.
+
+    Its argument has the element's comptime coordinate bits. `lanes` says which others come from
+    the number of the lane that asks.
+
+    """
     b, weights = ctx.b, {bit: 1 << n for n, bit in enumerate(held.lanes)}
     chosen = [(n, bit) for n, bit in enumerate(lanes) if bit and bit in held.registers]
 
@@ -116,7 +123,7 @@ def from_copies(
     given: Sequence[tuple[Layout, Sequence[Value]]],
     weak: bool = False,
 ) -> PlaneMatrix:
-    """The copies that are not given come from the first that is."""
+    """A matrix from some of its copies. The others are shuffled out of the first."""
     values: list[Value] = []
     for wanted in fragments(ctx, shape):
         held, own = next((copy for copy in given if copy[0].lanes == wanted.lanes), given[0])

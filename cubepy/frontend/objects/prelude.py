@@ -1,7 +1,4 @@
-"""Functions and methods of `math` and NumPy that are made of others. This is kernel code.
-
-`derived_maths` and `methods` check the operands first.
-"""
+"""Methods of arrays, vectors and sequences, written as kernel code that the frontend inlines."""
 
 from __future__ import annotations
 
@@ -32,7 +29,7 @@ def product(items: Any) -> Any:
 
 @as_kernel_code
 def long_sum(wrapped: Any, highs: Any) -> Any:
-    """The sum of 64-bit integers as a `float`, from its low 64 bits and the sum of `item >> 32`."""
+    """The sum of 64-bit integers as a `float`, from the wrapped sum and that of `item >> 32`."""
     lows = wrapped - (highs << 32)
     return select(abs(highs) < 1 << 30, float(wrapped), highs * 2.0**32 + lows)
 

@@ -29,7 +29,7 @@ def _flat(ctx: Context, items: Any) -> Any:
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The method of arrays and vectors that a recipe or one of Python's built-ins spells out."""
+    """Makes a method from a function of the prelude, or from one of Python's built-ins."""
 
     def method(ctx: Context, items: Any) -> Any:
         if isinstance(function, FunctionType):
@@ -58,7 +58,7 @@ def matmul(ctx: Context, op: ast.operator, a: Any, b: Any) -> Any:
 
 
 def _product(ctx: Context, a: Any, b: Any) -> Any:
-    """Of two rows, or of a row and a small matrix."""
+    """The product of two rows, or of a row and a small matrix."""
     ranks = [len(getattr(x, "shape", [0])) for x in (a, b)]
     if sorted(ranks) == [1, 2]:
         matrix, row = (a, b) if ranks[0] == 2 else (attributes.attribute(ctx, b, "T"), a)

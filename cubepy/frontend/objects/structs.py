@@ -60,7 +60,7 @@ def construct(
 
 
 def _post_init(ctx: Context, cls: type) -> CubeFunction | None:
-    """A dataclass that had none when it was made never calls one."""
+    """The `__post_init__` to call. A dataclass that had none when it was made never calls one."""
     return calls.method_named(ctx, cls, "__post_init__") if hasattr(cls, "__post_init__") else None
 
 

@@ -78,7 +78,7 @@ def map_elements(ctx: Context, function: Callable[..., Any], operands: Sequence[
 
 
 def _slice(ctx: Context, vector: Record, key: slice) -> Record:
-    """A copy, which like its vector writes its changes to the tensor that it came from."""
+    """A copy of some elements. Like the vector, it writes through to its tensor."""
     places = ctx.python(range(len(vector.initial)).__getitem__, key)
     part = records.make_vector(ctx, [records.field(ctx, vector, index) for index in places])
     if vector.source and places.step == 1:

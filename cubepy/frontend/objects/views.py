@@ -149,7 +149,7 @@ def _overlaps(ctx: Context, view: View, value: Any) -> bool:
 
 
 def _read_first(ctx: Context, value: Any) -> Any:
-    """The items of the arrays in a value, so that storing one cannot change another."""
+    """Loads all the items of the views in a value, so that a store cannot change a later one."""
     if isinstance(value, View):
         size = memory.size_of(ctx, value)
         if not isinstance(size, int) or size > limits.OVERLAPPING_ITEMS:
@@ -162,7 +162,7 @@ def _read_first(ctx: Context, value: Any) -> Any:
 
 
 def _rank(ctx: Context, value: Any, item: ItemType) -> int:
-    """How many axes a value has, whose items are to be stored as these."""
+    """How many axes a value has, when it is assigned to a view whose items have the type `item`."""
     if isinstance(value, View):
         return len(value.shape)
     if class_of(value) not in (list, Vector) and not isinstance(value, tuple | range):

@@ -1,4 +1,4 @@
-"""Attributes, read and assigned."""
+"""Attributes, read and assigned, and the lookup of members in a user's class."""
 
 from __future__ import annotations
 
@@ -79,6 +79,7 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
 
 
 def special_method(ctx: Context, value: Any, name: str) -> Any:
+    """The bound `__name__` that the user's struct or named tuple defines, or None."""
     cls = class_of(value)
     if struct_info(cls) and calls.method_named(ctx, cls, f"__{name}__"):
         return attribute(ctx, value, f"__{name}__")

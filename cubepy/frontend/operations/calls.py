@@ -1,4 +1,4 @@
-"""Calls: `@cube` functions are inlined, built-ins lowered and structs made."""
+"""Calls, and the registry of built-in functions."""
 
 from __future__ import annotations
 
@@ -40,7 +40,11 @@ _BUILTINS: dict[int, _Builtin] = {}
 
 
 def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handler]:
-    """Registers how to lower these functions. Unless `always`, Python runs a comptime call."""
+    """Registers how to lower calls of these functions, as `lower(ctx, *args, **kwargs)`.
+
+    If all the arguments are comptime then Python runs the function itself, unless `always` is set.
+
+    """
 
     def register(lower: Handler) -> Handler:
         _BUILTINS.update({id(f): _Builtin(f, lower, always) for f in functions})
@@ -50,6 +54,7 @@ def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handle
 
 
 def method_of(cls: Any, function: Any) -> CubeFunction | None:
+    """The function as kernel code, if it has `@cube` or is a method of the struct `cls`."""
     info = struct_info(cls)
     if isinstance(function, CubeFunction):
         return function
@@ -61,7 +66,7 @@ def method_named(ctx: Context, cls: Any, name: str) -> CubeFunction | None:
 
 
 def consumes_at_once(function: Any) -> bool:
-    """Whether a generator that it is given is used up by the time that it returns."""
+    """Whether the function uses up a generator argument before it returns."""
     lazy = any(function is f for f in (zip, enumerate, map, filter, iter, unroll, comptime))
     if isinstance(function, Method):
         return function.built_in
@@ -87,6 +92,7 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
 
 
 def call_method_of(ctx: Context, cls: Any) -> CubeFunction | None:
+    """The `__call__` of a class, if that is kernel code."""
     is_code = method_of(cls, inspect.getattr_static(cls, "__call__", None))
     return is_code and method_named(ctx, cls, "__call__")
 

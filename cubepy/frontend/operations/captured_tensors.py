@@ -1,4 +1,4 @@
-"""Tensors that a kernel names without being passed them, whose items it must not compile in."""
+"""Stops a kernel from reading, at compile time, a tensor that it names but was not passed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from cubepy.frontend.core.guards import is_tensor
 
 
 def refuse_reading(ctx: Context, *values: Any) -> None:
-    """Inside `comptime(...)` the user has asked for it, so each launch compares the items."""
+    """Raises if any value is a tensor. Inside `comptime(...)` it guards the items instead."""
     for tensor in filter(is_tensor, values):
         if not ctx.in_comptime:
             raise ctx.error(

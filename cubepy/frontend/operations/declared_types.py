@@ -1,4 +1,4 @@
-"""Holds a value to an annotation: of a parameter, a result, a local or a struct's field."""
+"""Checks a value against an annotation, and converts it: for parameters, results and fields."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ def conform_all(
 
 
 def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any], what: str) -> Any:
+    """The value in its declared type. It binds type variables in `bound`; errors say `what`."""
     role, spelling, optional = declared
     if role == "comptime":
         return ctx.comptime(value, what)
@@ -92,7 +93,7 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
 
 
 def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
-    """In Python the vector with these elements would be the same object as the one before."""
+    """The vector with converted elements. In Python it is one object, so these are aliases."""
     if not flattening.PathView(ctx, ctx.env, 0).reference_count(vector):
         return Record(Vector, tuple(parts))
     kinds = {numbers.kind_of(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, vector)}
@@ -142,6 +143,6 @@ def _number(
 def conform_as_aliases(
     ctx: Context, values: dict[str, Any], wanted: dict[str, Declared], bound: dict[Any, Any]
 ) -> dict[str, Any]:
-    """In Python an annotation converts nothing, so each is still the object that was given."""
+    """As `conform_all`. An annotation copies nothing, so each result aliases its input."""
     found = conform_all(ctx, values, wanted, bound)
     return {name: ctx.aliases.view(value, values[name]) for name, value in found.items()}

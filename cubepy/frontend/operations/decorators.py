@@ -1,4 +1,4 @@
-"""Other decorators, over and under `@cube`. A wrapper is part of the function: it is compiled."""
+"""Finds the code to inline for a decorated function. Wrappers are compiled along with it."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from typing import Any
 from cubepy.frontend import syntax
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import is_named_tuple
-from cubepy.lang.function import CubeFunction, alone
+from cubepy.lang.function import CubeFunction, bare_wrapper
 
-_CACHE = type(functools.cache(len))  # it changes no result
+_CACHE = type(functools.cache(len))  # such a wrapper changes no result, so it is skipped
 _MOST_WRAPPERS = 64
 
 
 @functools.lru_cache(maxsize=1024)
 def as_kernel_code(function: Any) -> CubeFunction:
-    """A function that kernels can call though it has no `@cube`: a recipe, or a method."""
+    """Lets kernels call a function that has no `@cube`: one of a prelude, or a method."""
     return function if isinstance(function, CubeFunction) else CubeFunction(function)
 
 
@@ -52,14 +52,14 @@ def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:
                     "which cannot be compiled",
                     "a decorator of kernel code must return a Python function",
                 )
-            compiled = compiled if _only_forwards(link, inner) else alone(link)
+            compiled = compiled if _only_forwards(link, inner) else bare_wrapper(link)
         ctx.decorated[id(link)] = (link, compiled)
     return compiled
 
 
 def _only_forwards(wrapper: FunctionType, inner: Any) -> bool:
     """Whether all it does is `return inner(*args, **kwargs)`."""
-    node = syntax.syntax_of(alone(wrapper)).node
+    node = syntax.syntax_of(bare_wrapper(wrapper)).node
     args, names, cells = node.args, wrapper.__code__.co_freevars, wrapper.__closure__ or ()
     if args.args or args.posonlyargs or args.kwonlyargs or not (args.vararg and args.kwarg):
         return False

@@ -24,6 +24,7 @@ signature_of = functools.lru_cache(maxsize=1024)(inspect.signature)
 def bind(
     ctx: Context, name: str, signature: inspect.Signature, args: list[Any], kwargs: dict[str, Any]
 ) -> dict[str, Any]:
+    """Matches arguments to parameters, as Python does, with an error at the user's line."""
     parameters = signature.parameters
     if not kwargs and len(args) == len(parameters):
         if all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.values()):
@@ -71,6 +72,7 @@ def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.Funct
 
 
 def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[str, Any]) -> Any:
+    """Lowers a function's body with its parameters bound to `values`, and returns its result."""
     ctx.steps += limits.CALL_SIZE
     ctx.call_depth += 1
     if ctx.call_depth > limits.CALL_DEPTH:

@@ -1,4 +1,4 @@
-"""What can be looped over, unpacked or indexed as a sequence."""
+"""Iteration: turns any iterable into a count, and a function that gives each item."""
 
 from __future__ import annotations
 
@@ -26,11 +26,16 @@ def iterate(ctx: Context, value: Any) -> Iteration:
 
 
 def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
+    """Records where a Python iterator was made, for `advance`."""
     ctx.iterators.setdefault(id(iterator), (iterator, ctx.b.region, ctx.loop_depth, False))
 
 
 def advance(ctx: Context, value: Any, to_end: bool) -> None:
-    """Python's iterators move at compile time, so run-time control flow must not decide how far."""
+    """Records that a Python iterator is being consumed, and refuses if that cannot be right.
+
+    It advances once, at compile time, so run-time control flow must not decide how far it goes.
+
+    """
     if known := ctx.iterators.get(id(value)):
         _, region, loop_depth, spent = known
         if spent or loop_depth < ctx.loop_depth:

@@ -1,4 +1,4 @@
-"""Arrays and tensors: views of them, and their loads and stores."""
+"""Address arithmetic for views, their bounds checks, and their loads and stores."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Int
 
 
 def expand_index(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
-    """The parts of an index, with a slice for each axis that it skips; and how many it names."""
+    """Expands `...` and missing axes to slices. Returns the parts, and how many axes were given."""
     keys = list(key) if isinstance(key, tuple) else [key]
     given = sum(k is not None and k is not ... for k in keys)
     dots, *more = [n for n, k in enumerate(keys) if k is ...] or [len(keys)]
@@ -185,7 +185,7 @@ def vectorized(ctx: Context, view: View, length: Any) -> View:
 
 
 def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]]) -> list[Value]:
-    """Makes an access to whichever buffer the view is of."""
+    """Runs `access` on the view's buffer, with a branch for each if it may be one of several."""
 
     def among(buffers: Sequence[Buffer]) -> list[Value]:
         if len(buffers) == 1:
@@ -197,6 +197,7 @@ def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]])
 
 
 def scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
+    """The index of a member at `byte` within an item, counted in units of `dtype`."""
     first = ctx.b.op("mul", place.position, buffer.item.itemsize // dtype.itemsize)
     return ctx.b.op("add", first, byte // dtype.itemsize)
 
@@ -229,7 +230,11 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
 
 
 def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
-    """Every write comes through here. `details` are those of a `Write`."""
+    """Records a write to the buffer, and returns it. Every store and atomic must call this.
+
+    `details` are the optional fields of a `Write`.
+
+    """
     if buffer.space == "constant":
         raise ctx.error("a constant table cannot be written", "pass the array as an argument")
     buffer.written = True

@@ -1,4 +1,11 @@
-"""Operators on any values: comptime ones go to Python, structs to their methods."""
+"""Operators on any values. They are tried in this order:
+
+1. Python computes them, if all the operands are comptime.
+2. They apply element by element, to numbers, vectors, tiles and the like.
+3. The user's class defines them, with a method such as `__add__`.
+4. The handlers of an operand's kind define them.
+
+"""
 
 from __future__ import annotations
 
@@ -58,7 +65,7 @@ _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "
 
 
 def _is_for_python(*values: Any) -> bool:
-    """Sized NumPy scalars follow the kernel's rules, not NumPy's, so they do not count."""
+    """Whether Python computes the result. Sized NumPy scalars follow the kernel's rules instead."""
     if not is_comptime(values):
         return False
     sized = any(isinstance(numbers.as_number(value), Scalar) for value in values)
@@ -66,7 +73,11 @@ def _is_for_python(*values: Any) -> bool:
 
 
 def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
-    """What sized comptime numbers make is one too, unless it would pass for a literal."""
+    """Turns a result of comptime operands back into a NumPy scalar, so that it stays comptime.
+
+    An i64 or an f64 stays in the IR, since as a NumPy scalar it would count as a weak literal.
+
+    """
     if isinstance(result, Scalar) and is_comptime(operands):
         known = ctx.as_python(result)
         return (
@@ -117,7 +128,7 @@ def _is_constant_object(value: Any, changed_by: str) -> bool:
 
 
 def as_function(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
-    """As `operator.add` or `np.less` is."""
+    """An operator in the form of a built-in, such as `operator.add` or `np.less`."""
     return compare(ctx, op, a, b) if isinstance(op, ast.cmpop) else binary(ctx, op, a, b)
 
 
@@ -128,6 +139,7 @@ def on_numbers(ctx: Context, op: ast.operator, a: Any, b: Any) -> Any:
 
 
 def refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
+    """Refuses a comptime operation whose result would take too long or too much memory to make."""
     size = 0
     if isinstance(a, int) and isinstance(b, int) and name in ("pow", "shl"):
         size = b * (a.bit_length() - 1 if name == "pow" else a != 0)
@@ -223,7 +235,7 @@ def _compare_numbers(ctx: Context, name: str, a: Any, b: Any) -> Any:
 
 
 def any_item(ctx: Context, iterable: Any, test: Callable[[Any], Value]) -> Any:
-    """Whether an item passes. An iterator may compute its items, so it stops there."""
+    """Whether any item passes the test. An iterator's items may have effects, so it stops early."""
     items = iteration.iterate(ctx, iterable)
     if isinstance(iterable, Iteration):
         return loops.search(ctx, items, test)

@@ -1,4 +1,4 @@
-"""Plain Python, called at compile time, and the calls that would be wrong to make only once."""
+"""Runs plain Python at compile time, and refuses calls that would be wrong to make only once."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def _differs_each_time(function: Any) -> bool:
 
 
 def _random_states(ctx: Context) -> list[Any]:
-    """Of the generators that the user's plain functions can draw from, unless they seed one."""
+    """The states of the random generators that the user's code can reach. Empty if it seeds one."""
     reached = ctx.guards.reached()
     if ctx.guards.is_named("seed"):
         return []
@@ -123,7 +123,7 @@ def _random_states(ctx: Context) -> list[Any]:
 
 
 def call_quietly(ctx: Context, function: Callable[..., Any], *args: Any) -> Any:
-    """Runs Python at compile time. As at run time, NumPy's overflows and NaNs go unremarked."""
+    """Runs Python at compile time with NumPy's warnings off, as they are at run time."""
     if all(type(arg) is int for arg in args) and isinstance(function, BuiltinMethodType):
         return ctx.python(function, *args)
     with np.errstate(all="ignore"):

@@ -39,7 +39,7 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
 
 
 def implicit_vectors(operands: Sequence[Any]) -> list[int]:
-    """Where the operands are that NumPy would take as vectors too."""
+    """The positions of operands that become vectors: NumPy rows, and sequences beside a vector."""
     if _NUMBERS.issuperset(map(type, operands)):
         return []
     sequences = (tuple, list) if any(map(is_vector, operands)) else ()
@@ -76,7 +76,7 @@ def field_index(record: Record, name: str) -> int | None:
 
 
 def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
-    """A value on its way into a vector, which keeps its type as an array does."""
+    """Converts a value that is assigned to a vector's element: like an array, it keeps its type."""
     old = ctx.fields(vector, ctx.env)[index]
     current = numbers.number(ctx, flow.readable(ctx, old, f"a field of {describe(vector)}"))
     kind: Kind = numbers.kind_of(ctx, current)
@@ -107,7 +107,7 @@ def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
 
 
 def _invalidate_aliases(ctx: Context, record: Record, index: int) -> None:
-    """Only run time knows which other records are this one, so their field cannot be read."""
+    """Makes this field unreadable in every record that may be this one."""
     unreadable = Unreadable(
         f"`{{name}}` may or may not have been changed through another name at {ctx.b.location}, "
         f"since {record.selected_at} chose between objects at run time, or converted one",
@@ -119,7 +119,7 @@ def _invalidate_aliases(ctx: Context, record: Record, index: int) -> None:
 
 
 def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
-    """Lets Python change a list's length or order, which only compile time can know."""
+    """Applies `change` to a Python list of the items. Run-time control flow must not enclose it."""
     _changeable(ctx, record)
     if record.created < ctx.b.region.opened or record.selected_at:
         raise ctx.error(
@@ -138,7 +138,7 @@ def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]
 
 
 def as_tuple(ctx: Context, value: Any) -> Any:
-    """A list stands for a tuple, where that has an item for each axis or tile."""
+    """A list as a tuple, for an argument that may be either. Anything else is returned as it is."""
     if isinstance(value, Record) and value.cls is list:
         return tuple(fields(ctx, value))
     return tuple(value) if isinstance(value, list) else value

@@ -29,7 +29,7 @@ def item(ctx: Context, holder: Any, key: Any) -> Any:
 
 
 def is_table(items: Any) -> bool:
-    """Comptime numbers that a run-time index reads from memory, not by comparisons."""
+    """Whether a run-time index reads these numbers from constant memory, and not by branches."""
     if not isinstance(items, tuple | list):
         return isinstance(items, np.ndarray | bytes)
     if len(items) <= _LONGEST_PICK and not (items and type(items[0]) is list):
@@ -42,7 +42,7 @@ def is_table(items: Any) -> bool:
 def pick(
     ctx: Context, index: Value, items: list[Any], use: Callable[[Any], Any], first: int = 0
 ) -> Any:
-    """`use(items[index])`, under a branch for each item."""
+    """`use(items[index])` for a run-time index, by a binary tree of branches."""
     if len(items) == 1:
         return use(items[0])
     half = len(items) // 2

@@ -1,11 +1,13 @@
-"""A struct or vector that was read from a tensor is a copy, which other writes can outdate.
+"""Keeps a struct or vector that was loaded from a tensor consistent with the tensor.
 
-r = x[2]            # a copy, whose changes go to `x` too
-x[2] = 3 * x[2]
-r[0] += 1.0         # must start from the tripled item, or it would undo that store
+    r = x[2]            # a copy in registers
+    x[2] = 3 * x[2]
+    r[0] += 1.0         # writes through to `x`, so it must start from the tripled item
 
-A statement that changes a copy loads it again first. Otherwise a copy outlives a store of the whole
-item, as an object outlives its place in a list, which lets two items swap.
+Assigning a field of such a copy stores it too. Before that, the fields that other writes may have
+made stale are loaded again. A copy that is only read keeps its old value, as an object does when
+its place in a list is reassigned, which is what lets two items swap.
+
 """
 
 from __future__ import annotations
@@ -26,7 +28,7 @@ class _Outdated(Unreadable):
 
 
 def after_change(ctx: Context, record: Record, index: int) -> None:
-    """In Python the other copies of the item would be this object, and would show the change."""
+    """Marks the field stale in other copies of the item. In Python they would all be one object."""
     outdated = _Outdated(
         f"`{{name}}` was read from a tensor before {ctx.b.location} changed it there",
         "read the item again; or to keep the old value, take copy.copy(...) of the item first",
@@ -48,7 +50,7 @@ def before_update(ctx: Context, vector: Record) -> None:
 
 
 def before_assignment(ctx: Context, target: ast.expr) -> None:
-    """The right side runs before the target does, so this finds the copy without running code."""
+    """Refreshes the copy that a target names, before the right side can read it."""
     if isinstance(target, ast.Tuple | ast.List):
         for part in target.elts:
             before_assignment(ctx, part)
@@ -110,7 +112,7 @@ def refresh(ctx: Context, record: Any) -> None:
 
 
 def _may_reach(write: Write, place: memory.Place, byte: int) -> bool:
-    """Items of one array lie whole or not at all on each other, so different members never meet."""
+    """Whether the write may overlap this member. In one array, different members never overlap."""
     if write.place is None:
         return True
     view = write.place.view
@@ -123,7 +125,7 @@ def _may_reach(write: Write, place: memory.Place, byte: int) -> bool:
 def _refuse_if_used(
     ctx: Context, record: Record, index: int, value: Scalar, writes: list[Write]
 ) -> None:
-    """It is too late to load again if an earlier statement took the old number."""
+    """Raises if an earlier statement has read the stale number, since reloading comes too late."""
     assert record.source is not None
     place, key = record.source[0], (record, index)
     for write in writes:
@@ -138,6 +140,7 @@ def _refuse_if_used(
 
 
 def assign_field(ctx: Context, record: Record, index: int, value: Any) -> None:
+    """Assigns a field, in the record and in the tensor that it was loaded from, if any."""
     if records.is_vector(record):
         value = records.as_element(ctx, record, index, value)
     if record.source and not record.frozen:

@@ -109,7 +109,7 @@ def _generator(ctx: Context, node: ast.GeneratorExp) -> None:
 
 
 def consumed(ctx: Context, node: ast.expr) -> Any:
-    """An expression whose items are all taken at once, so that it may be a generator."""
+    """Lowers an expression whose items are all taken at once, so that it may be a generator."""
     if not isinstance(node, ast.GeneratorExp):
         return ctx.lower(node)
     with ctx.at(node):
@@ -117,7 +117,7 @@ def consumed(ctx: Context, node: ast.expr) -> Any:
 
 
 def is_reduced(function: Any, call: ast.Call) -> bool:
-    """Whether it takes a comprehension's items one by one, so that their number may be unknown."""
+    """Whether the call is like `sum(f(x) for x in xs)`, which can be a loop of run-time length."""
     if not (call.args and any(function is reduction for reduction in _REDUCTIONS)):
         return False
     (first, *rest), (positional, keywords) = call.args, _REDUCTIONS[function]
@@ -134,6 +134,7 @@ def is_reduced(function: Any, call: ast.Call) -> bool:
 
 
 def reduced(ctx: Context, function: Any, call: ast.Call) -> Any:
+    """Lowers a call for which `is_reduced` holds, combining each item as it is made."""
     node, *rest = call.args
     assert isinstance(node, ast.GeneratorExp | ast.ListComp)
     given = [*zip(_REDUCTIONS[function][0], rest, strict=False)]

@@ -1,4 +1,4 @@
-"""Tests, as `if`, `while`, `and` and `or` make them."""
+"""Conditions: the tests of `if` and `while`, and short-circuit `and` and `or`."""
 
 from __future__ import annotations
 

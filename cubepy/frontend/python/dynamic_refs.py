@@ -1,7 +1,11 @@
-"""What stands before the last `.`, `[` or `(`, when a run-time index has picked it from a list.
+"""References to an item of a list or tuple that a run-time index selects.
 
-A copy of the picked item would lose a change, as in `rows[i][j] += 1` or `bodies[i].move(v)`. So
-the pick is put off, and the last step is taken under a branch for each item.
+    rows[i][j] += 1
+    bodies[i].move(v)
+
+Selecting the item would copy it, and the change would be lost. So `rows[i]` is kept as a
+`DynamicRef`, and the last step (the assignment or the call) gets a branch for each item.
+
 """
 
 from __future__ import annotations
@@ -21,8 +25,10 @@ from cubepy.ir.nodes import Value
 
 @dataclass(eq=False)
 class DynamicRef(RunTime):
+    """Whichever of `options` the index selects."""
+
     index: Value
-    options: list[Any]  # which may be picks themselves
+    options: list[Any]  # which may be references themselves
 
     def leaves(self) -> list[Any]:
         return [y for x in self.options for y in (x.leaves() if isinstance(x, DynamicRef) else [x])]
@@ -35,20 +41,22 @@ class DynamicRef(RunTime):
 
 
 class Slot(NamedTuple):
+    """An item, and the place that holds it."""
+
     sequence: Any
     position: int
     item: Any
 
 
 def apply(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
-    """`step(holder)`, for whichever object the holder is."""
+    """`step(holder)`. For a `DynamicRef` it runs under a branch for each option."""
     if not isinstance(holder, DynamicRef):
         return step(holder)
     return subscripts.pick(ctx, holder.index, holder.options, lambda x: apply(ctx, x, step))
 
 
 def lower(ctx: Context, node: ast.expr) -> Any:
-    """An expression's value, which may be a `OneOf`."""
+    """Lowers what stands before the last `.`, `[` or `(`. The result may be a `DynamicRef`."""
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return ctx.lower(node)
     ctx.steps += 1
@@ -83,7 +91,7 @@ def _item(ctx: Context, holder: Any, key: Any) -> Any:
 
 
 def slots(ctx: Context, holder: Any, key: Any) -> DynamicRef | None:
-    """The `Slot` that `holder[key]` is, if it holds an object that run time picks."""
+    """`holder[key]` as a reference to `Slot`s, if it selects an object at run time, or None."""
     if not (isinstance(key, Scalar) or (isinstance(key, int) and isinstance(holder, DynamicRef))):
         return None
     leaves = holder.leaves() if isinstance(holder, DynamicRef) else [holder]
@@ -105,7 +113,7 @@ def slots(ctx: Context, holder: Any, key: Any) -> DynamicRef | None:
 
 
 def _objects_in(ctx: Context, sequence: Any) -> list[Any]:
-    """The items of a list or tuple, if a copy of one would not do in its place."""
+    """The items of a list or tuple if any is mutable or callable, and so cannot be copied."""
     if isinstance(sequence, Record) and sequence.cls is list:
         items = ctx.fields(sequence)
     elif isinstance(sequence, tuple | list) and not subscripts.is_table(sequence):

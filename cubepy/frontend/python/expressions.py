@@ -147,7 +147,7 @@ def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
 
 @lowers(ast.Call)
 def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda x: x) -> Any:
-    """`use` takes the result before it is joined with those of other picks from a list."""
+    """Lowers a call. For a `DynamicRef`, `use` gets each branch's result before they are merged."""
     function = dynamic_refs.lower(ctx, node.func)
     if comprehensions.is_reduced(function, node):
         return comprehensions.reduced(ctx, function, node)

@@ -1,4 +1,4 @@
-"""Statements."""
+"""Statements: assignments, branches, loops, `match`, `assert` and the rest."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ def _block(ctx: Context, statements: list[ast.stmt]) -> flow.Step:
 
 
 def _may_change(lower: Callable[[Context, Simple], None]) -> Callable[[Context, Simple], None]:
-    """Notes what a statement of the kernel's own body changes, in case that is never read."""
+    """Wraps the lowering of a statement, to tell `lost_changes` what it reads and changes."""
 
     def noted(ctx: Context, node: Simple) -> None:
         frame, changes = ctx.frame, ctx.changes

@@ -1,4 +1,4 @@
-"""Tiles to and from tensors, and an instance's place in the grid."""
+"""Loads, stores, gathers and scatters of tiles, and an instance's place in the grid."""
 
 from __future__ import annotations
 
@@ -80,7 +80,7 @@ def _tensor(ctx: Context, value: Any) -> tuple[View, DType]:
 
 
 def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
-    """Where the view starts; then for each axis the tile's index, the length and the stride."""
+    """Operands for `tile_load`: the offset, then each axis's tile index, length and stride."""
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
     given = memory.per_axis(ctx, view, records.as_tuple(ctx, index))
@@ -167,7 +167,7 @@ def _items(
 
 
 def as_table(ctx: Context, value: Any) -> View | None:
-    """Comptime numbers as constant memory."""
+    """A view of constant memory with these comptime numbers, or None if they are not such."""
     if isinstance(value, View):
         return value if all(buffer.space == "constant" for buffer in value.buffers) else None
     known = ctx.as_python(value)

@@ -1,4 +1,4 @@
-"""Making tiles and changing their shapes; reductions, scans and matrix products."""
+"""The functions that make tiles, change their shapes, cut them and join them."""
 
 from __future__ import annotations
 

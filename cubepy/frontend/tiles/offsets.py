@@ -62,7 +62,7 @@ def _factor(factors: dict[Value, int], value: Value) -> int:
 
 
 def _factors(function: Function) -> dict[Value, int]:
-    """A number that divides each integer. Merged values start at 0, which everything divides."""
+    """A known divisor of each integer, as a fixed point. All start at 0, which anything divides."""
     ops = list(function.walk())
     factors = {value: 0 for op in ops for value, _ in merged_values(op)}
     factors |= {op.result: 0 for op in ops if op.name in (*_PRESERVING, "mul", "shl", "select")}

@@ -1,4 +1,4 @@
-"""Tiles as values: broadcasting, and the changes of shape that move no data or little."""
+"""Tile shapes and coordinates: broadcasting, reshaping, permuting and subscripts."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def as_shape(ctx: Context, shape: Any) -> Shape:
 
 
 def make(ctx: Context, shape: Shape, element: Scalar) -> Tile | Scalar:
-    """A tile with no axes is a number."""
+    """A tile, within the limit on size. With no axes it is a plain number."""
     require_tile_kernel(ctx)
     if 1 << len(bits_of(shape)) > limits.TILE_ELEMENTS:
         raise ctx.error(
@@ -105,7 +105,7 @@ def coordinates(ctx: Context, shape: Shape) -> list[Value]:
 
 
 def unpadded(ctx: Context, shape: Shape) -> Value:
-    """False for the elements that only round the shape up."""
+    """A mask that is false for the elements that only pad the shape to powers of two."""
     padded = [axis for axis, size in enumerate(shape) if is_padded(size)]
     return ctx.b.all([ctx.b.op("lt", coordinate(ctx, shape, a), shape[a]) for a in padded])
 
@@ -189,6 +189,7 @@ def _indexes_picked(pick: tuple[int, range] | Value, size: int) -> range:
 
 
 def place(ctx: Context, key: Any, size: int) -> Value:
+    """A checked index along one axis of a tile."""
     if (found := numbers.as_number(key)) is not None and numbers.kind_of(ctx, found).type is BOOL:
         raise ctx.error("an index must be an integer, not bool", "write int(...)")
     index = numbers.integer(ctx, key, "an index")
@@ -206,7 +207,7 @@ def with_size(shape: tuple[int, ...], axis: int, size: int) -> tuple[int, ...]:
 
 
 def flag(ctx: Context, given: Any, what: str) -> bool:
-    """Not by its truth: NumPy has a dtype where `keepdims` is here."""
+    """A comptime bool. Other objects are refused, since NumPy takes a dtype in this position."""
     if not isinstance(known := ctx.comptime(given, what), int | np.integer | np.bool):
         raise ctx.error(f"{what} must be True or False, not {describe(known)}")
     return bool(known)

@@ -1,4 +1,4 @@
-"""NumPy's methods and functions that tiles make of their own operations. This is kernel code."""
+"""NumPy's methods and functions for tiles, written as kernel code that the frontend inlines."""
 
 from __future__ import annotations
 

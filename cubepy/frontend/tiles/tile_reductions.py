@@ -72,7 +72,7 @@ def _reduced(ctx: Context, tile: Tile, axes: list[int], keepdims: Any, element: 
 
 
 def _reduction_setup(ctx: Context, name: str, tile: Tile) -> tuple[Kind, Value, Value, Function]:
-    """The result's kind; the elements in the type that they are combined in; identity; combiner."""
+    """The result's kind, the elements widened for combining, the identity, and the combiner."""
     kind = tile.element.kind
     if name in ("add", "mul") and not kind.type.is_float:  # as in NumPy
         kind = Kind(u64) if kind.type.kind == "u" else INT
@@ -86,7 +86,7 @@ def _reduction_setup(ctx: Context, name: str, tile: Tile) -> tuple[Kind, Value, 
 
 
 def _combined(ctx: Context, tile: Tile, result: Value, kind: Kind) -> Scalar:
-    """The result of a reduction or scan, which is rounded no sooner than its elements are."""
+    """The result of a reduction or scan. It keeps 32 bits if the elements had kept theirs."""
     if precision.is_unrounded(tile.element):
         return precision.unrounded(ctx, result, kind)
     return numbers.as_kind(ctx, Scalar(result), kind)
@@ -167,7 +167,11 @@ def _keeping_identity(ctx: Context, function: Function, identity: list[Value]) -
 def _by_function(
     ctx: Context, name: str, x: Any, axis: Any, function: Any, identity: Any
 ) -> tuple[Tile, list[int], list[Scalar]]:
-    """For a tuple of tiles the function takes all the earlier values, then all the later."""
+    """Reduces or scans by the user's function, which is lowered into a `Function` of its own.
+
+    For a tuple of tiles it takes all the earlier values, and then all the later ones.
+
+    """
     given, starts = (
         (x, records.as_tuple(ctx, identity)) if isinstance(x, tuple) else ((x,), (identity,))
     )

@@ -1,4 +1,4 @@
-"""The descriptors that Hopper's copy engine takes, made by the driver and kept for reuse."""
+"""The descriptors that Hopper's TMA takes, made by the driver and kept for reuse."""
 
 from __future__ import annotations
 

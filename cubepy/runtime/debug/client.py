@@ -1,4 +1,4 @@
-"""Tensors in host memory, as on the CPU, and kernels in the interpreter."""
+"""The `debug` client. Its tensors are in host memory, and its kernels run in the interpreter."""
 
 from __future__ import annotations
 

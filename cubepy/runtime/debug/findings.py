@@ -1,4 +1,4 @@
-"""What the interpreter reports, beyond the faults of a checked launch."""
+"""Collects the errors and warnings of one interpreted launch."""
 
 from __future__ import annotations
 

@@ -17,17 +17,17 @@ from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Val
 from cubepy.ir.ops import OPS, synchronises_cube
 from cubepy.ir.reports import Print
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.debug import matrices, overflow, planes, stops
+from cubepy.runtime.debug import breakpoints, matrices, overflow, planes
 from cubepy.runtime.debug.findings import Findings, UndefinedBehavior
 from cubepy.runtime.debug.memory import Memory
 from cubepy.runtime.debug.races import Ordering
 from cubepy.runtime.debug.units import PLANE, Batch, Numbers, Units
-from cubepy.runtime.debug.warpgroups import Hardware
+from cubepy.runtime.debug.warpgroups import AsyncHardware
 from cubepy.runtime.tensor import Tensor
 
 _BATCH_UNITS = 1 << 14
 _BATCH_BYTES = 1 << 26
-_TRIPS_BETWEEN_LOOKS = 64
+_TRIPS_BETWEEN_DEADLOCK_TESTS = 64
 _SHARED_OVERHEAD = 16  # bytes of history for each byte of shared memory, roughly
 # The same functions, but many times quicker on NumPy's scalars.
 _OPERATORS: dict[Any, Callable[..., Any]] = {
@@ -45,7 +45,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
 
 
 class Interpreter:
-    """One program, studied once and launched many times."""
+    """Analyses one program once, and then runs any number of launches of it."""
 
     def __init__(self, program: InterpretedProgram, marks_returns: bool) -> None:
         """Without `marks_returns`, the IR has no `exit`, so any unit may skip a barrier."""
@@ -115,11 +115,12 @@ def _evaluator(op: Op) -> Callable[..., Any] | None:
 
 
 def _accesses(op: Op) -> Iterator[tuple[Buffer, int]]:
+    """Each buffer that the operation touches, with the size of the access in bytes."""
     if op.name == "copy_async":
         yield from ((op.attrs[end], op.attrs["type"].itemsize) for end in ("buffer", "source"))
     elif op.name == "load_matrices":
         yield op.buffer, op.attrs["type"].itemsize
-    elif hasattr(Hardware, op.name):
+    elif hasattr(AsyncHardware, op.name):
         yield from ((op.buffer, WIDE_ACCESS) for _ in op.attrs.keys() & {"buffer"})
     elif "buffer" in op.attrs:
         yield op.buffer, op.moved[0].type.itemsize
@@ -150,7 +151,11 @@ class _Copy(NamedTuple):
 
 
 class _Run:
-    """One batch. A unit that has returned or faulted is no longer `alive`, and does no more."""
+    """Runs one batch. The method `_name` runs the operation `name`.
+
+    A unit that has returned or faulted is no longer `alive`, and does no more.
+
+    """
 
     def __init__(
         self,
@@ -168,7 +173,7 @@ class _Run:
         # Barriers that some units were absent from; they are excused if they go on to return.
         self.skipped: list[tuple[Op, Units, Units]] = []
         self.copies: list[_Copy] = []
-        self.hardware = Hardware(batch, memory, findings, numbers)
+        self.hardware = AsyncHardware(batch, memory, findings, numbers)
         self.copy_group = np.zeros(batch.size, np.int64)
 
     def kernel(self) -> None:
@@ -178,7 +183,7 @@ class _Run:
                 self.alive = self.alive & (batch.position("absolute", axis) < self.numbers[slot])
         if units := batch.everyone.where(self.alive):
             self.region(function.body, units)
-        self._blame_absent(batch.everyone, None)
+        self._report_skipped_barriers(batch.everyone, None)
         self.hardware.finish()
 
     def region(self, region: Region, units: Units) -> list[Numbers] | None:
@@ -229,7 +234,7 @@ class _Run:
                 return results or carried
             before, (go_on, *carried) = carried, yields
             trip += 1
-            if endless and trip % _TRIPS_BETWEEN_LOOKS == 0:
+            if endless and trip % _TRIPS_BETWEEN_DEADLOCK_TESTS == 0:
                 if isinstance(self.findings.first, UndefinedBehavior):
                     self._retire(units)  # what went wrong may keep it from ever ending
                 elif changes == self.memory.changes and self.alive is alive:
@@ -238,7 +243,7 @@ class _Run:
     def _end_if_stuck(
         self, op: Op, units: Units, go_on: Numbers, before: list[Numbers], after: list[Numbers]
     ) -> None:
-        """After a trip that changed no memory."""
+        """Reports a deadlock if a trip that changed no memory also changed no carried value."""
         if units.where(go_on) is not units or op.regions[0].params[0] in self.program.used:
             return
         pairs = zip(before, after, strict=True)
@@ -274,7 +279,7 @@ class _Run:
         if op.attrs["scope"] == "plane":
             self.ordering.sync_plane(op, units)
             return
-        self._blame_absent(units, op)
+        self._report_skipped_barriers(units, op)
         cubes: Any = units.mask.reshape(self.batch.cubes, -1).any(axis=1)
         self.ordering.sync_cube(op, cubes)
         if units.count == self.batch.size or not self.program.marks_returns:
@@ -285,13 +290,13 @@ class _Run:
         if absent:
             self.skipped.append((op, units, absent))
 
-    def _blame_absent(self, units: Units, reached: Op | None) -> None:
-        """These units have come to a barrier, or to the kernel's end, without returning."""
+    def _report_skipped_barriers(self, units: Units, reached: Op | None) -> None:
+        """Reports units that skipped a barrier, and have reached another or the kernel's end."""
         for op, present, absent in self.skipped:
-            if not (guilty := absent.where(units.mask & self.alive)):
+            if not (offenders := absent.where(units.mask & self.alive)):
                 continue
-            in_cube = self.batch.cube == self.batch.cube[guilty.index[0]]
-            came, stayed = (self.batch.names(some.mask & in_cube) for some in (present, guilty))
+            in_cube = self.batch.cube == self.batch.cube[offenders.index[0]]
+            came, stayed = (self.batch.names(some.mask & in_cube) for some in (present, offenders))
             self.findings.report(
                 "a barrier that only some units reach",
                 (f"reached by {came}", op),
@@ -301,12 +306,12 @@ class _Run:
             )
 
     def _fence(self, op: Op, units: Units) -> None:
-        """Atomics are taken to order accesses with or without one."""
+        """Does nothing: the race detector takes atomics to order accesses even with no fence."""
 
     _fence_async_proxy = _prefetch_tensor_map = _set_registers = _fence
 
     def _await_turn(self, op: Op, units: Units, barrier: Numbers) -> None:
-        """Turns order no memory, and here the warpgroups run in step."""
+        """Does nothing: turns order no memory, and here the warpgroups run in step."""
 
     _pass_turn = _await_turn
 
@@ -331,14 +336,16 @@ class _Run:
             return [dtype(0)] * count
         if op.attrs.get("aligned"):
             self.memory.check_alignment(op, op.buffer, dtype, loading, index, count)
-        return [self.memory.load(op, op.buffer, dtype, loading, at) for at in _run(index, count)]
+        return [
+            self.memory.load(op, op.buffer, dtype, loading, at) for at in _consecutive(index, count)
+        ]
 
     def _store(self, op: Op, units: Units, index: Numbers, mask: Numbers, *items: Numbers) -> None:
         if storing := units.where(mask):
             dtype = op.args[2].type
             if op.attrs.get("aligned"):
                 self.memory.check_alignment(op, op.buffer, dtype, storing, index, len(items))
-            for at, item in zip(_run(index, len(items)), items, strict=True):
+            for at, item in zip(_consecutive(index, len(items)), items, strict=True):
                 self.memory.store(op, dtype, storing, at, item)
 
     def _atomic(
@@ -352,7 +359,7 @@ class _Run:
     def _copy_async(
         self, op: Op, units: Units, to: Numbers, mask: Numbers, start: Numbers, *wanted: Numbers
     ) -> None:
-        """It may land at any time from now to the wait, so it counts as a write at both."""
+        """The copy may arrive at any time until its wait, so it counts as a write at both ends."""
         if (copying := units.where(mask)) is None:
             return
         memory, source, dtype, count = self.memory, *map(op.attrs.get, ("source", "type", "count"))
@@ -360,11 +367,11 @@ class _Run:
         memory.check_alignment(op, op.buffer, dtype, copying, to, count)
         memory.check_alignment(op, source, dtype, copying, start, count)
         items: list[Numbers] = []
-        for n, at in enumerate(_run(start, count)):
+        for n, at in enumerate(_consecutive(start, count)):
             reading = copying.where(wanted[0] > n) if wanted else copying
             item = memory.load(op, source, dtype, reading, at) if reading else dtype(0)
             items.append(np.where(reading.mask, item, dtype(0)) if reading else item)
-        for at, item in zip(_run(to, count), items, strict=True):
+        for at, item in zip(_consecutive(to, count), items, strict=True):
             memory.store(op, dtype, copying, at, item)
             memory.forget(op.buffer, dtype, copying, at, op)
         self.copies.append(_Copy(op, copying, self.copy_group, to, items))
@@ -377,7 +384,9 @@ class _Run:
         for copy in copies:
             due = units.mask & (copy.group < self.copy_group - op.attrs["pending"])
             if landing := copy.units.where(due):
-                for at, item in zip(_run(copy.index, len(copy.items)), copy.items, strict=True):
+                for at, item in zip(
+                    _consecutive(copy.index, len(copy.items)), copy.items, strict=True
+                ):
                     self.memory.store(copy.op, copy.op.attrs["type"], landing, at, item)
             if waiting := copy.units.where(~due):
                 self.copies.append(copy._replace(units=waiting))
@@ -407,8 +416,10 @@ class _Run:
         length, naming = WIDE_ACCESS // dtype.itemsize, units.where(self.batch.lane < 8 * count)
         assert naming
         self.memory.check_alignment(op, op.buffer, dtype, naming, index, length)
-        row = [self.memory.load(op, op.buffer, dtype, naming, at) for at in _run(index, length)]
-        return matrices.deal_rows(self.batch, row, count, op.attrs["transposed"])
+        row = [
+            self.memory.load(op, op.buffer, dtype, naming, at) for at in _consecutive(index, length)
+        ]
+        return matrices.load_matrices(self.batch, row, count, op.attrs["transposed"])
 
     def _require_whole_planes(self, op: Op, units: Units) -> None:
         present = np.bincount(units.take(self.batch.plane))
@@ -428,7 +439,7 @@ class _Run:
     def _breakpoint(self, op: Op, units: Units, *operands: Numbers) -> None:
         self.memory.changes += 1  # the user may store
         for unit in units.index.tolist():
-            stops.stop(op, operands, unit, self.memory, self.program.namespace)
+            breakpoints.stop(op, operands, unit, self.memory, self.program.namespace)
 
 
 def _merged(units: Units, theirs: list[Numbers], others: list[Numbers]) -> list[Numbers]:
@@ -436,6 +447,6 @@ def _merged(units: Units, theirs: list[Numbers], others: list[Numbers]) -> list[
     return [a if a is b else np.where(units.mask, a, b) for a, b in pairs]
 
 
-def _run(index: Numbers, count: int) -> list[Numbers]:
+def _consecutive(index: Numbers, count: int) -> list[Numbers]:
     """The indexes of consecutive items."""
     return [index, *(index + n for n in range(1, count))]

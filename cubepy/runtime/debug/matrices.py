@@ -1,4 +1,4 @@
-"""Matrix instructions, worked out from their description. Every lane of a plane takes part."""
+"""Interprets a plane's matrix instructions, from their layouts in `ir.mma`."""
 
 from __future__ import annotations
 
@@ -67,7 +67,9 @@ def multiply(batch: Batch, how: Instruction, operands: Sequence[Numbers]) -> lis
     return _by_unit(batch, exact.astype(how.result_type.dtype))
 
 
-def deal_rows(batch: Batch, row: Sequence[Numbers], count: int, transposed: bool) -> list[Numbers]:
+def load_matrices(
+    batch: Batch, row: Sequence[Numbers], count: int, transposed: bool
+) -> list[Numbers]:
     """What `load_matrices` gives, when each lane has read the 16 bytes at its index."""
     matrices = _by_plane(batch, row).view(np.uint16).reshape(batch.planes, 4, 8, 8)[:, :count]
     if transposed:

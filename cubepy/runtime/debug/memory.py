@@ -79,7 +79,11 @@ def _bits(values: NDArray) -> NDArray:
 
 
 class Memory:
-    """All that a launch can touch. `cells` has each buffer, and its narrowest access in bytes."""
+    """All the memory of one launch.
+
+    `cells` gives each buffer's narrowest access, in bytes. Races are tracked in cells of that size.
+
+    """
 
     def __init__(
         self,
@@ -112,6 +116,7 @@ class Memory:
         self._watch(overlapping)
 
     def _watch(self, group: list[Storage]) -> None:
+        """Gives a group of overlapping tensors one shared history, if any of them is written."""
         if self._ordering is None or not any(storage.buffer.written for storage in group):
             return
         starts = [s.address - s.origin - (group[0].address - group[0].origin) for s in group]
@@ -252,6 +257,7 @@ class Memory:
         changes: NDArray | None = None,
         reads: bool = True,
     ) -> None:
+        """Checks an access for races and for uninitialised memory, and records it."""
         if self._findings.first or (storage.history is None and storage.initialised is None):
             return
         cells, index = _cells(storage, dtype, places), units.index

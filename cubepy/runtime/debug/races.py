@@ -15,7 +15,7 @@ from cubepy.ir.nodes import Op
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug.units import PLANE, Batch, Units
 
-# A time is a count of accesses, then which operation made the last, so that it names its line too.
+# A time has a count of accesses in its high bits. These low bits say which operation made it.
 _SITE_BITS = 24
 _CONFLICTS = {
     "read": ("write", "atomic"),
@@ -26,10 +26,11 @@ _CONFLICTS = {
 
 
 class Ordering:
-    """Which earlier accesses each unit of the current batch is sure to come after.
+    """The happens-before relation: which earlier accesses each unit of the batch is ordered after.
 
     Atomics are judged leniently: what a unit did before an atomic write counts as seen by any unit
     that later uses an atomic's result, whatever their addresses.
+
     """
 
     def __init__(self, units: int, cube_size: int, signals: bool) -> None:
@@ -84,10 +85,11 @@ class Ordering:
                 mates = (ids - batch.lane[index])[rows] + lanes
                 np.maximum.at(self._unit_released, mates, self._lanes[index[rows], lanes])
 
-    def remoteness(self, who: NDArray, when: NDArray, others: NDArray) -> NDArray:
-        """What each access needs to be ordered for a unit of this batch.
+    def barrier_needed(self, who: NDArray, when: NDArray, others: NDArray) -> NDArray:
+        """Which barrier would order each access before the matching unit of `others`.
 
-        0: nothing more; 1: a plane's barrier; 2: a cube's; 3: no barrier will do.
+        0: it is ordered already; 1: a plane's barrier; 2: a cube's; 3: no barrier would.
+
         """
         batch = self.batch
         index = others - batch.id[0]
@@ -124,10 +126,11 @@ class _Layer(NamedTuple):
 
 
 class History:
-    """For each cell and kind of access: the last, and one by another unit.
+    """Shadow memory. For each cell and kind of access it keeps the last, and one by another unit.
 
-    Two are enough, for whoever comes next differs from one of them. The second is the one that is
-    hardest to order with the last.
+    Two are enough, since the next unit to come differs from at least one of them. The second is the
+    one that needs the widest barrier to be ordered with the last.
+
     """
 
     def __init__(self, cells: int, ordering: Ordering) -> None:
@@ -167,9 +170,9 @@ class History:
                 continue
             if len(layers) == 1:
                 layers.append(self._new_layer())
-            second, remoteness = layers[1], self._ordering.remoteness
-            held = remoteness(second.who[cells[at]], second.when[cells[at]], kept[at])
-            at = at[remoteness(who[at], when[at], kept[at]) >= held]
+            second, barrier_needed = layers[1], self._ordering.barrier_needed
+            held = barrier_needed(second.who[cells[at]], second.when[cells[at]], kept[at])
+            at = at[barrier_needed(who[at], when[at], kept[at]) >= held]
             second.who[cells[at]] = who[at]
             second.when[cells[at]] = when[at]
 

@@ -19,7 +19,7 @@ PLANE = 32
 
 
 class Units:
-    """Some of a batch's units; never none."""
+    """A subset of a batch's units. It is never empty: None stands for that."""
 
     def __init__(self, mask: NDArray, count: int) -> None:
         self.mask, self.count = mask, count

@@ -1,7 +1,9 @@
-"""Hopper's copy engine, barriers in memory and warpgroup products, for one cube.
+"""Interprets Hopper's asynchronous operations for one cube: the TMA, mbarriers and `wgmma`.
 
-Work in the background starts as early as it may and ends as late, so that a missing wait shows. A
-plane that meets a closed barrier runs on, and what it does to the engine is queued behind that.
+Background work starts as early as it may and ends as late, so that a missing wait is detected. A
+plane that waits at an mbarrier does not block the interpreter: its later asynchronous operations
+are queued until the barrier's phase ends.
+
 """
 
 from __future__ import annotations
@@ -48,8 +50,8 @@ def _swizzled(addresses: NDArray, width: int) -> NDArray:
     return moved
 
 
-class Hardware:
-    """A public method does the operation of its name."""
+class AsyncHardware:
+    """Each public method runs the IR operation of the same name."""
 
     def __init__(
         self, batch: Batch, memory: Memory, findings: Findings, numbers: Mapping[Slot, Any]
@@ -61,7 +63,8 @@ class Hardware:
         self._reading = deque[set[int]]()  # the pieces of each unfinished product
         self._stores: dict[int, deque[_Step]] = defaultdict(deque)  # by unit
 
-    def _do(self, op: Op, unit: int, step: _Step) -> None:
+    def _enqueue(self, op: Op, unit: int, step: _Step) -> None:
+        """Queues a step behind the plane's earlier ones, then runs every step that can now run."""
         self._queued[unit // PLANE].append((op, step))
         moving = True
         while moving:
@@ -90,7 +93,7 @@ class Hardware:
     def mbarrier_arrive(self, op: Op, units: Units, index: Numbers, mask: Numbers) -> None:
         for unit, at in self._each(units.where(mask), index):
             arrive = functools.partial(self._change, self._barriers[at], 1, op.attrs["bytes"])
-            self._do(op, unit, arrive)
+            self._enqueue(op, unit, arrive)
 
     def _change(self, barrier: _Barrier, arrivals: int, expected: int) -> None:
         barrier.arrived += arrivals
@@ -107,7 +110,7 @@ class Hardware:
 
         waits = {(u // PLANE, *rest) for u, *rest in self._each(units, index, parity)}
         for plane, at, wanted in waits:
-            self._do(op, plane * PLANE, functools.partial(passes, self._barriers[at], wanted))
+            self._enqueue(op, plane * PLANE, functools.partial(passes, self._barriers[at], wanted))
 
     def _box(self, op: Op, buffer: Buffer, corner: Sequence[int]) -> NDArray:
         """The part of the box that is inside the tensor, as a view of it."""
@@ -154,7 +157,7 @@ class Hardware:
             self._change(self._barriers[at], 0, -pieces.size * _PIECE)
 
         for unit, *rest in self._each(units, *numbers):
-            self._do(op, unit, functools.partial(copy, *rest))
+            self._enqueue(op, unit, functools.partial(copy, *rest))
 
     def tma_store(self, op: Op, units: Units, start: Numbers, mask: Numbers, *at: Numbers) -> None:
         def copy(start: int, *corner: int) -> None:

@@ -1,7 +1,8 @@
-"""What the maths routines share: a float's fields, polynomials, and sums that lose nothing.
+"""What the maths routines share: a float's fields, polynomials, and error-free sums and products.
 
-Vulkan devices may take subnormal numbers for zeros, and CPUs are slow with them, so these helpers
-read and make them as integers.
+Vulkan devices may flush subnormal numbers to zero, and CPUs are slow with them, so these helpers
+read and make them as integers. A *pair* is a sum of two floats, `high + low`, for extra precision.
+
 """
 
 from __future__ import annotations
@@ -26,10 +27,11 @@ class Format:
         self.U: Any = unsigned(dtype.bits)
         self.bits = dtype.bits
         self.single = dtype is f32
+        # The bits of the fraction, and the exponent's bias.
         self.point, self.bias = (23, 127) if self.single else (52, 1023)
         self.tiny = 2.0 ** (1 - self.bias)  # the least normal number
-        self.small = 2.0 ** -(self.point + 2)  # beside 1, anything less is lost
-        # A sum with this has no fraction, and its low bits are the other term's integer.
+        self.small = 2.0 ** -(self.point + 2)  # adding anything less to 1 changes nothing
+        # Adding this rounds a number to an integer, which is then in the low bits of the sum.
         self.rounder = 1.5 * 2.0**self.point
 
         self.sign_bit = 1 << self.bits - 1
@@ -39,10 +41,10 @@ class Format:
         self.rounder_bits = 2 * (self.bias + self.point) + 1 << self.point - 1
 
         self.fused = target.has("fma") and (self.single or target.has("f64"))
-        self.flushes = not target.has("strict_floats")
+        self.flushes = not target.has("strict_floats")  # subnormals may be taken for zeros
         self.divides = target.has("exact_division") or not self.single
         self.fast = fast and self.single
-        # Vulkan promises too little of its approximations, but real GPUs are good to 2 ulp.
+        # Whether to use the device's approximations. Vulkan promises little, but GPUs give 2 ulp.
         self.hardware = self.single and target.has("approximations") and (self.fused or fast)
 
 
@@ -57,8 +59,8 @@ def approximate(name: str, *operands: Any) -> Any:
 
 
 @helper
-def seldom(x: Any, f: Format) -> Any:
-    """`x`. A short branch that calls this stays a branch, and costs the common path nothing."""
+def keep_branch(x: Any, f: Format) -> Any:
+    """`x` itself. Calling it stops a short, rare branch from being turned into selects."""
     return primitive("opaque", f.T, x)
 
 
@@ -89,7 +91,7 @@ def at_least(x: Any, limit: Any) -> Any:
 
 
 @helper
-def size_bits(x: Any, f: Format) -> Any:
+def abs_bits(x: Any, f: Format) -> Any:
     """The bits of `abs(x)`, which are in the same order as the numbers."""
     return bitcast(f.U, x) & f.sign_bit - 1
 
@@ -97,7 +99,7 @@ def size_bits(x: Any, f: Format) -> Any:
 @helper
 def magnitude(x: Any, f: Format) -> Any:
     """`abs(x)`, which keeps a subnormal on every device."""
-    return bitcast(f.T, size_bits(x, f)) if f.flushes else abs(x)
+    return bitcast(f.T, abs_bits(x, f)) if f.flushes else abs(x)
 
 
 @helper
@@ -106,19 +108,20 @@ def is_negative(x: Any, f: Format) -> Any:
 
 
 @helper
-def is_ordinary(x: Any, f: Format) -> Any:
+def is_finite_nonzero(x: Any, f: Format) -> Any:
     """Whether it is neither zero, infinite nor NaN."""
-    return size_bits(x, f) - 1 < f.infinity_bits - 1
+    return abs_bits(x, f) - 1 < f.infinity_bits - 1
 
 
 @helper
-def is_beyond(bits: Any, low: int, high: int, f: Format) -> Any:
-    """Whether the number with these bits is anything but `2**low <= x < 2**high`."""
+def is_outside(bits: Any, low: int, high: int, f: Format) -> Any:
+    """Whether the number with these bits is outside `2**low <= x < 2**high`, or is NaN."""
     return bits - (f.bias + low << f.point) >= high - low << f.point
 
 
 @helper
 def times_sign(value: Any, x: Any, f: Format) -> Any:
+    """`value`, negated if the sign bit of `x` is set."""
     return bitcast(f.T, bitcast(f.U, value) ^ bitcast(f.U, x) & f.sign_bit)
 
 
@@ -142,7 +145,7 @@ def nearest(x: Any, factor: Any, f: Format) -> Any:
 
 
 @helper
-def two_to(k: Any, f: Format) -> Any:
+def pow2(k: Any, f: Format) -> Any:
     return bitcast(f.T, f.I(k + f.bias) << f.point)
 
 
@@ -170,9 +173,9 @@ def scaled(x: Any, k: Any, f: Format) -> Any:
 
 
 @helper
-def enlarged(x: Any, f: Format) -> Any:
+def normalized(x: Any, f: Format) -> Any:
     """`y` and `k` with `abs(x) = y * 2**k`, where `y` is not subnormal."""
-    size = size_bits(x, f)
+    size = abs_bits(x, f)
     is_tiny = size < f.tiny_bits
     whole = bitcast(f.T, size | f.bias + f.point << f.point) - 2.0**f.point
     k = select(is_tiny, i32(1 - f.bias - f.point), 0)
@@ -181,22 +184,22 @@ def enlarged(x: Any, f: Format) -> Any:
 
 @helper
 def split(x: Any, f: Format) -> Any:
-    """`m` and `k` with `abs(x) = m * 2**k` and `1 <= m < 2`, for an ordinary `x`."""
-    y, k = enlarged(x, f)
+    """`m` and `k` with `abs(x) = m * 2**k` and `1 <= m < 2`, for a finite `x` that is not zero."""
+    y, k = normalized(x, f)
     bits = bitcast(f.I, y)
     return bitcast(f.T, bits & f.tiny_bits - 1 | f.one_bits), i32(bits >> f.point) - f.bias + k
 
 
 @helper
-def ordered_sum(a: Any, b: Any) -> Any:
-    """The rounded sum and its error, where `abs(a) >= abs(b)` or `a` is 0."""
+def fast_two_sum(a: Any, b: Any) -> Any:
+    """Dekker's Fast2Sum: the rounded sum and its error, where `abs(a) >= abs(b)` or `a` is 0."""
     total = a + b
     return total, b - (total - a)
 
 
 @helper
-def exact_sum(a: Any, b: Any) -> Any:
-    """The rounded sum and its error."""
+def two_sum(a: Any, b: Any) -> Any:
+    """Knuth's TwoSum: the rounded sum and its exact error."""
     total = a + b
     part = total - a
     return total, (a - (total - part)) + (b - part)
@@ -209,8 +212,8 @@ def _halves(x: Any, f: Format) -> Any:
 
 
 @helper
-def exact_product(a: Any, b: Any, f: Format) -> Any:
-    """The rounded product and its error."""
+def two_product(a: Any, b: Any, f: Format) -> Any:
+    """The rounded product and its error, by an `fma` or else by Dekker's splitting."""
     product = a * b
     if f.fused:
         return product, fma(a, b, -product)
@@ -223,7 +226,7 @@ def residual(c: Any, a: Any, b: Any, f: Format) -> Any:
     """`c - a * b`, rounded once, where the two nearly cancel."""
     if f.fused:
         return fma(-a, b, c)
-    product, error = exact_product(a, b, f)
+    product, error = two_product(a, b, f)
     return c - product - error
 
 

@@ -19,7 +19,7 @@ from cubepy.lang.types import Vector
 from cubepy.runtime.debug.memory import Memory
 from cubepy.runtime.debug.units import Batch, Numbers
 
-# The jump back gives a debugger that stops at "the next line" this same line to stop at.
+# Debuggers stop at the next line that runs. The loop's jump makes that the kernel's own line.
 _FRAME = """
 def stop({names}):
     while True:
