@@ -145,7 +145,7 @@ def test_nothing_widens_to_f64_or_is_reordered(client):
     @cube(launch=True)
     def kernel(x: Array[f32]):
         x[1] = (x[0] + 1.0) - x[0]
-        x[2] = x[0] * np.sqrt(0.25) + ABSOLUTE_POS / 3
+        x[2 + ABSOLUTE_POS] = x[0] * np.sqrt(0.25) + ABSOLUTE_POS / 3
 
     assert run(client, kernel, floats(16777216, 9, 9))[0].tolist() == [16777216, 0, 8388608]
     assert not any(value.type is f64 for op in lowered(kernel).walk() for value in op.results)
