@@ -68,6 +68,12 @@ def _interpreter():
     return rewriting_client(ptx_target("sm_90"))
 
 
+@pytest.fixture
+def interpreter():
+    yield _interpreter()
+    _interpreter().sync()
+
+
 @pytest.fixture(params=["interpreter", *(n for n in client_names() if n in ("cuda", "wgpu"))])
 def gpu(request):
     """The GPU rewrites run on the devices present, and in the strict interpreter."""

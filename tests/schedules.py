@@ -5,6 +5,7 @@ from unittest import mock
 
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import AS_WRITTEN, Choice
+from cubepy.schedule.cubes import Cube
 from cubepy.schedule.model import Estimate, estimate
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate, finished
@@ -28,6 +29,11 @@ def forcing(pick):
     with mock.patch.object(Scheduler, "choose", choose):
         with mock.patch("cubepy.cache._is_on", lambda: False):
             yield forced
+
+
+def without_fallback():
+    """Cubes that would run their units as written do nothing."""
+    return mock.patch.object(Cube, "run_as_written", lambda cube: None)
 
 
 def the_models_best(scheduler, sizes):

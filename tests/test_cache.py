@@ -66,13 +66,13 @@ def program(tmp_path):
 @pytest.fixture
 def builds(monkeypatch, client):
     """The kernels that went through the passes for the client, and so did not come from disk."""
-    names, build = [], pipeline.build
+    names, build = [], pipeline.Passes.build
 
-    def counting(function, request, notes):
-        names.extend([function.name] * (request.target is client._target))
-        return build(function, request, notes)
+    def counting(passes, choice, notes):
+        names.extend([passes.function.name] * (passes.target is client._target))
+        return build(passes, choice, notes)
 
-    monkeypatch.setattr(pipeline, "build", counting)
+    monkeypatch.setattr(pipeline.Passes, "build", counting)
     return names
 
 

@@ -71,7 +71,8 @@ class Box:
     @classmethod
     def of_all_units(cls, b: Builder, function: Function) -> Box:
         """What is `fixed` in it, the arguments alone decide."""
-        return cls(b, function.grid, function.body.ops, dict.fromkeys(range(3), ANY_SPAN))
+        axes = (op.attrs["axis"] for op in function.walk() if op.name == "position")
+        return cls(b, function.grid, function.body.ops, dict.fromkeys([0, 1, 2, *axes], ANY_SPAN))
 
     def fixed(self, value: Value, depth: int = 0) -> Value | None:
         """The value, if it is the same throughout the box."""

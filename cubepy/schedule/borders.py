@@ -51,6 +51,7 @@ class _Exposer(Rewriter):
             # `(i + n - 1) % n` is usually `i - 1`.
             added = self.borders.affine.of(op.args[1]).terms
             wraps_once = bool(added) and added <= self.borders.affine.of(op.args[0]).terms
+            wraps_once = wraps_once and x.type.is_signed
             usual = b.op("sub", x, bound) if wraps_once else x
             inside = b.all([b.op("le", 0, x), b.op("le", 0, usual), b.op("lt", usual, bound)])
             return [b.op("select", inside, usual, *self.copy(op))]

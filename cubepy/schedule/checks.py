@@ -9,6 +9,9 @@ that it failed, and the thread then runs its units as written, which reports the
                                         store @out, i, v
 
 A check after a write stays as it is, and from there on the thread runs one unit at a time.
+
+An {assumed} check masks nothing, and the code after it is only safe if it passed. So a commit
+follows it at once.
 """
 
 from __future__ import annotations
@@ -17,6 +20,7 @@ from collections.abc import Sequence
 
 from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.notes import Declined
+from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import ConditionFolder, Rewriter
 from cubepy.ir.types import i32, i64
 from cubepy.transforms.dead_code import remove_dead_code
@@ -50,7 +54,7 @@ def test_each_unit_ahead(function: Function) -> Function:
     in_loops = any(
         x.name == "check" for op in function.walk() if op.name == "loop" for x in op.walk()
     )
-    assumes = any(op.attrs.get("segments") for op in function.body.ops)
+    assumes = any(op.attrs.get("assumed") for op in function.walk())
     if in_loops or assumes or checks_after_writes(function):
         if forecast := Forecast(function.grid, function.body.ops, reads=True, even_loops=True):
             function = _Tested(function, forecast).run()
@@ -74,23 +78,27 @@ def place_commit(function: Function) -> Function:
     if not any(op.name == "check" for op in function.walk()):
         return function
     late = checks_after_writes(function)
-    if assumed := next((x for op in late for x in op.walk() if x.attrs.get("assumed")), None):
-        raise Declined("the bounds of this loop cannot be tested ahead", assumed)
+    early = set(function.body.ops).difference(late)
+    for op in function.walk():
+        if op.attrs.get("assumed") and op not in early:
+            raise Declined("the bounds of this loop cannot be tested ahead", op)
     return _Committer(function, late).run()
 
 
 class _Committer(Rewriter):
     def __init__(self, function: Function, late: list[Op]) -> None:
         super().__init__(function)
-        self.late, self.redoes, self.pending = late, True, False
+        self.late = late
+        self.redoes = True  # nothing has been written yet
+        self.pending = False  # a {redo} check has come since the last commit
+        self.assumes = False  # and it was an assumption
 
     def body(self) -> list[Value]:
         b, ops = self.b, self.function.body.ops
         early = ops[: len(ops) - len(self.late)]
         first_write = next((n for n, op in enumerate(early) if writes_tensor(op)), len(early))
         self.ops(early[:first_write])
-        if self.pending:
-            b.emit("barrier", scope="commit")
+        self._commit()
         self.redoes = False
         self.ops(early[first_write:])
         if self.late:
@@ -101,6 +109,13 @@ class _Committer(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "check" and self.redoes:
             self.pending, zero = True, const(i64, 0)
+            self.assumes = self.assumes or "assumed" in op.attrs
             return self.b.emit("check", [self.get(op.args[0]), zero, zero], redo=True)
-        self.pending = self.pending and not is_commit(op)
-        return self.copy(op)
+        if is_commit(op) or (self.assumes and not is_pure(op)):
+            self._commit()
+        return [] if is_commit(op) else self.copy(op)
+
+    def _commit(self) -> None:
+        if self.pending:
+            self.b.emit("barrier", scope="commit")
+        self.pending = self.assumes = False

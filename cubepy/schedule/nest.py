@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -9,6 +10,7 @@ from cubepy.analysis.dependence import Dependence
 from cubepy.ir.expressions import Expression
 from cubepy.ir.facts import Argument, Slot
 from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.notes import Declined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Size
 from cubepy.ir.types import i32, i64
@@ -16,6 +18,7 @@ from cubepy.schedule.borders import Borders, expose_clamps
 from cubepy.schedule.domain import Domain, find_domain, split_axes
 from cubepy.schedule.normal_form import diagonal_guard, normalise
 from cubepy.schedule.speculation import speculate_loads
+from cubepy.schedule.units import check_units_can_be_jammed
 from cubepy.transforms.clipped_loops import unclip_loops
 from cubepy.transforms.counted_loops import count_loops
 from cubepy.transforms.dead_code import remove_dead_code
@@ -46,16 +49,19 @@ class Nest:
         """`units` is the kernel as `independent_units` gives it, and `inside` less its guards."""
         self.units, self.domain, self.arguments = units, domain, arguments
         self._inside = inside
-        self._counted = count_loops(unclip_loops(inside)) if _has_loops(inside) else inside
 
     @classmethod
     def of(cls, units: Function, assumed: Assumed, arguments: tuple[Argument, ...]) -> Nest:
+        check_units_can_be_jammed(units)
         known = dict(assumed)
         if known:
             units = refine(_Specialiser(units, known).run())
         dtype, axes = i32 if units.grid.small else i64, range(used_axes(units.grid)[-1] + 1)
         extents = [_as_known(Slot("extent", dtype, axis=axis), known) for axis in axes]
-        return cls(units, *find_domain(units, extents), arguments)
+        domain, inside = find_domain(units, extents)
+        if not any(op.name in ("position", "atomic") for op in inside.walk()):
+            raise Declined("every unit that does anything does the same")
+        return cls(units, domain, inside, arguments)
 
     def split(self) -> Nest | None:
         """The same, with an axis for each part of the positions that the kernel takes apart."""
@@ -63,10 +69,26 @@ class Nest:
         return found and type(self)(self.units, found[0], refine(found[1]), self.arguments)
 
     @functools.cached_property
+    def _counted_and_masked(self) -> tuple[Function, Version]:
+        """Loops stay as written if to count them would take assumptions that cannot be tested."""
+
+        def masked(function: Function) -> tuple[Function, Version]:
+            speculated = speculate_loads(function, self.arguments)
+            return function, Version(speculated, self._forecast(speculated), self.compact)
+
+        if _has_loops(self._inside):
+            with contextlib.suppress(Declined):
+                return masked(count_loops(unclip_loops(self._inside)))
+        return masked(self._inside)
+
+    @property
+    def _counted(self) -> Function:
+        return self._counted_and_masked[0]
+
+    @property
     def masked(self) -> Version:
         """For any cube: only checks are tested ahead."""
-        function = speculate_loads(self._counted, self.arguments)
-        return Version(function, self._forecast(function), self.compact)
+        return self._counted_and_masked[1]
 
     @functools.cached_property
     def interior(self) -> Version:

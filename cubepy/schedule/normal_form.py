@@ -13,7 +13,7 @@ from cubepy.analysis.dependence import AXES, LOADED, Dependence, ends_early
 from cubepy.analysis.ranges import comparison_of, decided_with
 from cubepy.analysis.work import work
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import Function, Op, Region
+from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region
 from cubepy.schedule.atomics import total_atomics
 from cubepy.schedule.checks import checks_after_writes, place_commit, test_each_unit_ahead
 from cubepy.schedule.domain import outer_guard
@@ -108,6 +108,19 @@ def _convertible(function: Function) -> Iterator[Op]:
         elif not loops and (cost <= _LIGHT_BRANCH or decided_by & (AXES | LOADED) <= AXES):
             if dependence.variables(op.args[0]):
                 yield op
+    yield from _guards_of_even_loops(function.body, dependence)
+
+
+def _guards_of_even_loops(region: Region, dependence: Dependence) -> Iterator[Op]:
+    """Those such as `if wanted[row]`. Threads can only share a loop that all of them reach."""
+    for op in region.ops:
+        if op.name != "if" or op.attrs or not dependence.axes(op.args[0]):
+            continue
+        counts = [x.args[0] for x in op.walk() if x.name == "loop"]
+        if counts and UNBOUNDED not in counts and not dependence.axes(*counts):
+            yield op
+            for arm in op.regions:
+                yield from _guards_of_even_loops(arm, dependence)
 
 
 def diagonal_guard(function: Function) -> tuple[Op, bool] | None:

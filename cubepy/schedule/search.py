@@ -67,6 +67,9 @@ class Family:
             room //= knobs["threads", n]
             if not options.has_local_memory:
                 knobs["width", n] = knobs["repeats", n] = 1
+        threads = math.prod(n for (name, _), n in knobs.items() if name in ("threads", "lanes"))
+        filler = ("lanes", 0) if levels else ("threads", base.order[0])
+        knobs[filler] *= ceil_div(PLANE, threads)  # a launch of a few units still needs a plane
         spread = {loop for chain in self.chains for loop in chain}
         if any(x.is_unrolled and x not in spread for x in options.masked.loops.values()):
             knobs["unroll", 0] = 4 if self.staged else 1

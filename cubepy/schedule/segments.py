@@ -17,7 +17,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Function, Op, Value
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
-from cubepy.transforms.counted_loops import assume
+from cubepy.transforms.counted_loops import assume, range_span
 
 
 def mark_segments(function: Function) -> Function:
@@ -38,7 +38,7 @@ def counter_of(loop: Op) -> tuple[Value, Value] | None:
 
 def _span(loop: Op) -> Op | None:
     """The subtraction that gives the count. A slice's is kept from being negative."""
-    count, clamp = loop.args[0], loop.args[0].made_by("max")
+    count, clamp = range_span(loop.args[0]), loop.args[0].made_by("max")
     return (clamp.args[0] if clamp and integer(clamp.args[1]) == 0 else count).made_by("sub")
 
 

@@ -202,7 +202,7 @@ class _Point(NamedTuple):
 
 class _StagedLoop:
     def __init__(self, stager: _Stager, loop: Op, panels: list[Panel]) -> None:
-        self.stager, self.b, self.loop, self.panels = stager, stager.b, loop, panels
+        self.stager, self.b, self.loop = stager, stager.b, loop
         self.schedule, self.dependence = stager.schedule, stager.dependence
         staging = self.schedule.staging
         groups, stores = {x.axes for x in panels if not x.stores}, any(x.stores for x in panels)
@@ -211,7 +211,10 @@ class _StagedLoop:
         self.depth, self.own = staging.depth, defined_in([loop])
         self.buffers = 1 if self.cut.stores else staging.buffers
         self.tiles: dict[Value | Op, tuple[Buffer, Layout]] = {}
-        for panel in panels:
+        filled = {*self.cut.operands, *self.cut.checks}
+        # The masks at the edges can leave a panel with nothing to hold.
+        self.panels = [x for x in panels if (self.cut.stores if x.stores else x.axes in filled)]
+        for panel in self.panels:
             for thing in self.cut.stores if panel.stores else self.cut.operands.get(panel.axes, ()):
                 dtype = held_as(
                     (thing.args[2] if isinstance(thing, Op) else thing).type, stager.target
@@ -311,7 +314,8 @@ class _StagedLoop:
         """A value from before the loop, as the unit at another place in the cube has it."""
         if value not in known:
             b, op, depends = self.b, value.op, self.dependence.of(value)
-            if not depends & (AXES | _PRIVATE):
+            # Inside another staged loop, what only that loop's producers need is not at hand.
+            if not depends & (AXES | _PRIVATE) and (not op or value in self.stager.values):
                 known[value] = self.stager.get(value)
             elif op and op.name == "position":
                 axis = op.attrs["axis"]

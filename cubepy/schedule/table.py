@@ -171,7 +171,8 @@ class Table:
     def _loop(self, op: Op, axes: int, share: float, together: bool) -> Loop:
         (body,), count, dependence = op.regions, op.args[0], self.dependence
         most: int | None = self._ranges.of(count)[1]
-        by_data = count is UNBOUNDED or bool(dependence.of(count) & (LOADED | LOOPED))
+        unmasked = choice.args[1] if (choice := count.made_by("select")) else count
+        by_data = count is UNBOUNDED or bool(dependence.of(unmasked) & (LOADED | LOOPED))
         if by_data or (most or 0) >= 1 << 30:
             most = None
         usual = _WHILE_TRIPS if count is UNBOUNDED else _RAGGED_TRIPS if by_data else most

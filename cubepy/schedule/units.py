@@ -1,11 +1,12 @@
-"""What the rewrites that choose their own cubes share. They only change who runs each unit."""
+"""Whether a kernel's units are independent, so that a schedule may choose who runs each."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cubepy.analysis.uses import depending_on
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import Function, Op, Region, Value
+from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value, deciders
 from cubepy.ir.notes import Declined
 from cubepy.ir.ops import OPS, Effect, is_pure
 from cubepy.ir.rewriter import Rewriter
@@ -32,6 +33,15 @@ def independent_units(function: Function) -> Function:
         if op.name in ("print", "breakpoint") or op.attrs.get("kind", "").startswith("cluster"):
             raise Declined("this shows which cube runs a unit, or when", op)
     return remove_dead_code(guard_extent(function, all_positions=True))
+
+
+def check_units_can_be_jammed(units: Function) -> None:
+    """Takes what `independent_units` gives."""
+    ops = list(units.walk())
+    seen = depending_on(ops, [op.result for op in ops if op.name == "atomic"])
+    for op in ops:
+        if op.name == "loop" and op.args[0] is UNBOUNDED and not seen.isdisjoint(deciders(op)):
+            raise Declined("this may wait for another unit, so they cannot share a thread", op)
 
 
 class Unit(Rewriter):

@@ -17,10 +17,11 @@ from cubepy.analysis.polynomials import Polynomial, Polynomials, difference, spe
 from cubepy.ir.nodes import TRUE, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
-from cubepy.transforms.counted_loops import assume
+from cubepy.transforms.counted_loops import assume, range_span
 from cubepy.transforms.refine import refine
 
 _NO_WRAP = 1 << 60
+_FEW_TRIPS = 1 << 16  # so many more trips than were written cost little
 
 
 class _Window(NamedTuple):
@@ -43,7 +44,7 @@ def unclip_loops(function: Function) -> Function:
 
 
 def _window(count: Value, dependence: Dependence, polynomials: Polynomials) -> _Window | None:
-    span = count.made_by("sub")
+    span = range_span(count).made_by("sub")
     end, start = span.args if span else (count, const(i64, 0))
     starts = op.args if (op := start.made_by("max")) else [start]
     ends = op.args if (op := end.made_by("min")) else [end]
@@ -73,7 +74,12 @@ class _Unclipper(Rewriter):
         (first, *starts), (_, *ends) = ([*map(self.get, x)] for x in (window.starts, window.ends))
         for value in map(self.get, window.starts + window.ends):
             assume(b, b.op("and", b.op("lt", -_NO_WRAP, value), b.op("lt", value, _NO_WRAP)))
-        length = {tuple(map(self.get, monomial)): n for monomial, n in window.length.items()}
+        length = spell(b, {tuple(map(self.get, m)): n for m, n in window.length.items()}, i64)
+        # A radius of 10**12 is a way to ask for the whole row, and must not take so many trips.
+        row = b.op("sub", self.get(window.ends[-1]), self.get(window.starts[-1]))
+        assume(
+            b, b.op("or", b.op("le", length, _FEW_TRIPS), b.op("le", length, b.op("mul", row, 2)))
+        )
 
         def trip(number: Value, carried: list[Value]) -> list[Value]:
             counter = b.op("add", first, number)
@@ -87,4 +93,4 @@ class _Unclipper(Rewriter):
             )
             return [TRUE, *results]
 
-        return b.loop(spell(b, length, i64), self.args(op)[1:], trip)
+        return b.loop(length, self.args(op)[1:], trip)

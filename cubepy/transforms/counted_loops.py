@@ -8,10 +8,11 @@ for _ in range(k): ...; at += 2       ->      for trip in range(k): at = first +
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 
 from cubepy.analysis.bounds import defined_in
-from cubepy.analysis.polynomials import Polynomials, spell
+from cubepy.analysis.polynomials import Polynomials, difference, spell
 from cubepy.analysis.ranges import decided_with
 from cubepy.analysis.uses import depending_on
 from cubepy.ir.builder import Builder
@@ -49,13 +50,21 @@ class _Slices(Rewriter):
                 continue
             seen.add(value)
             pending += op.args
-            for end in op.args if op.name == "sub" else ():
-                wrap = end.made_by("select")  # of a negative end
-                clamp = (wrap.args[2] if wrap else end).made_by("min")
-                if clamp and sum(x in moving for x in clamp.args) == 1:
-                    self.ends[clamp] = clamp.args[1] in moving
-                    self.wraps.add(wrap)
-                    self.lengths.add(op)
+            if op.name == "sub":
+                self._find_ends(op, moving)
+
+    def _find_ends(self, length: Op, moving: set[Value]) -> None:
+        """A slice clamps both its ends. Many units reach the `n` of `range(i, min(i + r, n))`."""
+        ends = [
+            (wrap := end.made_by("select"), wrap.args[2] if wrap else end) for end in length.args
+        ]
+        clamps = [(wrap, clamp) for wrap, end in ends if (clamp := end.made_by("min"))]
+        limits = [x for _, clamp in clamps for x in clamp.args if x not in moving]
+        if len(limits) == len(clamps) == 2 and limits[0] is limits[1]:
+            for wrap, clamp in clamps:
+                self.ends[clamp] = clamp.args[1] in moving
+                self.wraps.add(wrap)
+            self.lengths.add(length)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.wraps:
@@ -151,15 +160,32 @@ class _Inductions(Rewriter):
         return after(b.op("max", count, 0), b.loop(count, initial, trip, **op.attrs))
 
     def _cancelled(self, count: Value) -> Value:
-        """The count as one product, if the rest of it cancels."""
-        b, choice = self.b, count.made_by("select")
-        guarded = choice is not None and integer(choice.args[2]) == 0  # against a range that wraps
-        span = choice.args[1] if choice and guarded else count
-        if (product := _one_product(b, span)) is None:
+        """The count without the position or trip that both ends of its range contain."""
+        b, span = self.b, range_span(count)
+        if span is count:
+            return _one_product(b, count) or count
+        ends = count.op and count.op.args[0].op
+        assert ends
+        polynomials, start = Polynomials(count.type.bits), ends.args[0]
+        length = polynomials.of(span)
+        if {*itertools.chain(*polynomials.of(start))} <= {*itertools.chain(*length)}:
             return count
-        if choice and guarded:
-            assume(b, b.op("or", choice.args[0], b.op("le", product, 0)))
-        return product
+        span, half = spell(b, length, count.type), 1 << count.type.bits - 2
+        for value in (start, span):  # their sum cannot wrap
+            assume(b, b.op("and", b.op("lt", -half, value), b.op("lt", value, half)))
+        return span
+
+
+def range_span(count: Value) -> Value:
+    """`end - start`, if the count is `end - start if start < end else 0`. Else the count itself."""
+    choice = count.made_by("select")
+    if not choice or integer(choice.args[2]) != 0 or not count.type.is_signed:
+        return count
+    ends = choice.args[0].made_by("lt")
+    if not ends or ends.args[0].type is not count.type:
+        return count
+    start, end, span = map(Polynomials(count.type.bits).of, (*ends.args, choice.args[1]))
+    return choice.args[1] if span == difference(end, start) else count
 
 
 def _one_product(b: Builder, value: Value) -> Value | None:

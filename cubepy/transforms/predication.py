@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Sequence
 
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, undefined
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, undefined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.transforms.dead_code import remove_dead_code
@@ -48,7 +48,10 @@ class Predicated(Rewriter):
 
 
 def convert_branches(function: Function, flattened: Container[Op]) -> Function:
-    """A loop in `flattened` is run whatever the mask, which then applies inside it."""
+    """A loop in `flattened` is run whatever the mask, which then applies inside it.
+
+    Other counted loops make no trips where the mask is false.
+    """
     return remove_dead_code(_Converter(function, flattened).run())
 
 
@@ -63,6 +66,10 @@ class _Converter(Predicated):
     def visit(self, op: Op) -> Sequence[Value]:
         if op.attrs.get("speculative") or (op.name == "loop" and op in self.flattened):
             return self.copy(op)
+        if op.name == "loop" and op.args[0] is not UNBOUNDED and self.mask is not TRUE:
+            count, *initial = self.args(op)
+            count = self.b.op("select", self.mask, count, 0)
+            return self.masked(TRUE, lambda: self._loop(op, count, initial))
         if op not in self.flattened:
             return super().visit(op)
         b, condition = self.b, self.get(op.args[0])

@@ -102,7 +102,8 @@ class _Refiner(Rewriter):
             return None
         left, right = (self.affine.of(arg).terms for arg in op.args)
         form = self.affine.of(op.result)
-        if len(form.terms) == len({term for term, _ in left | right}):
+        terms_before, terms_after = ({term for term, _ in x} for x in (left | right, form.terms))
+        if not terms_after < terms_before:  # a sum of too many terms counts as one new term
             return None
         terms: Polynomial = {(self.get(term),): factor for term, factor in form.terms}
         if len(terms) < len(form.terms) or not all(term.id for (term,) in terms):

@@ -57,6 +57,9 @@ class Forecast:
         self._claims: list[_Claim] = []
         self._trial = Box(Builder(), grid, ops, dict.fromkeys(spread, ANY_SPAN), reads=reads)
         self._visit(ops, (), None)
+        for op in (inner for outer in ops for inner in outer.walk() if inner.attrs.get("assumed")):
+            if self._trial.fixed(op.args[0]) is not None:  # wherever it stands
+                self._claim(_Claim(op.args[0], True, ()), None)
 
     def __bool__(self) -> bool:
         return bool(self._claims)

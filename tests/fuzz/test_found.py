@@ -23,6 +23,7 @@ from cubepy import (
     sync_plane,
     tile,
     u8,
+    unroll,
 )
 from tests.tools import floats, ints, run
 
@@ -187,3 +188,14 @@ def test_an_argument_shifted_by_31_in_both_arms_of_a_branch(client, n):
 
     (out,) = run(client, shifted, n, np.zeros(4, np.int64), dim=4)
     assert out.tolist() == [*[(np.int64(n) << 31) ^ 5] * 3, np.int64(n) << 31]
+
+
+def test_a_difference_of_many_terms(client):
+    @cube(launch=True)
+    def kernel(x: Array[i64]):
+        total = x[0]
+        for n in unroll(range(1, 40)):
+            total -= x[n]
+        x[0] = total
+
+    assert run(client, kernel, np.arange(40))[0][0] == -780

@@ -2,9 +2,20 @@ import numpy as np
 import pytest
 
 from cubepy import ABSOLUTE_POS, UNIT_POS, Array, cube, f32, i8, i32, shared, sync_cube
-from tests.rewrites import launch, refusal, small_numbers
+from cubepy.ir.schedules import AS_WRITTEN
+from tests.rewrites import refusal, small_numbers
+from tests.schedules import forcing
 
-HOIST = ["hoist checks"]
+
+@pytest.fixture(autouse=True)
+def _in_the_cubes_written():
+    with forcing(lambda scheduler, sizes: AS_WRITTEN):
+        yield
+
+
+def launch(kernel, geometry, *args):
+    assert "hoist checks" in kernel[geometry].explain(*args).fired
+    kernel[geometry](*args)
 
 
 @cube(launch=True)
@@ -18,7 +29,7 @@ def walk(x: Array[f32], out: Array[f32], first: int, step: int, trips: int):
 @pytest.mark.parametrize("first, step, trips", [(0, 1, 20), (19, -1, 20), (1, 6, 4), (99, 1, 0)])
 def test_walks_that_stay_inside(gpu, first, step, trips):
     x, out = small_numbers(20), gpu.zeros(1)
-    launch(walk, (1, 1), gpu.array(x), out, first, step, trips, fires=HOIST)
+    launch(walk, (1, 1), gpu.array(x), out, first, step, trips)
     assert out.numpy()[0] == sum(x[first + j * step] for j in range(trips))
 
 
@@ -52,7 +63,7 @@ def test_a_loop_that_breaks_before_its_end_does_not_fault(gpu):
                 break
 
     out = gpu.zeros(1, np.int32)
-    launch(length, (1, 1), gpu.array(np.int32([5, 6, 7, 0])), out, 100, fires=HOIST)
+    launch(length, (1, 1), gpu.array(np.int32([5, 6, 7, 0])), out, 100)
     assert out.numpy()[0] == 3
 
 
@@ -68,6 +79,6 @@ def test_loops_beside_barriers_are_hoisted_and_gathers_are_explained(gpu):
 
     x, which, out = small_numbers(7), np.arange(40, dtype=np.int32) % 7, gpu.zeros(8)
     args = gpu.array(x), gpu.array(which), out, 5
-    launch(mirrored, (1, 8), *args, fires=HOIST)
+    launch(mirrored, (1, 8), *args)
     assert np.array_equal(out.numpy(), x[which].reshape(5, 8).sum(0)[::-1])
     assert "x[which[" in refusal(mirrored, (1, 8), *args, rewrite="hoist checks")[1]

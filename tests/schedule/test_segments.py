@@ -1,0 +1,77 @@
+"""Rows that lie end to end, as those of a CSR matrix do."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from cubepy import (
+    ABSOLUTE_POS,
+    Array,
+    cube,
+    f32,
+    i32,
+)
+from tests.rewrites import (
+    forall,
+    jammed,
+    launch,
+    normal,
+    staged,
+    traffic,
+)
+
+
+@cube(launch=True)
+def row_sums(starts: Array[i32], columns: Array[i32], x: Array[f32], out: Array[f32]):
+    row, total = ABSOLUTE_POS, 0.0
+    for p in range(starts[row], starts[row + 1]):
+        total += x[columns[p]]
+    out[row] = total
+
+
+def end_to_end(schedule):
+    return schedule.staging.segments
+
+
+def matrix(lengths):
+    starts = np.cumsum([3, *lengths], dtype=np.int32)
+    return starts, np.arange(starts[-1], dtype=np.int32) * 7 % 50, normal(50)
+
+
+def in_order(starts, columns, x):
+    return [sum(x[columns[a:b]], np.float32(0)) for a, b in itertools.pairwise(starts)]
+
+
+@pytest.mark.parametrize("under", [end_to_end, staged, jammed])
+@pytest.mark.parametrize("lengths", [[0] * 8 + [1], [5, 0, 0, 300, 1] * 15])
+def test_uneven_rows_keep_their_bits(gpu, under, lengths):
+    arrays, out = matrix(lengths), gpu.full(len(lengths), 99)
+    launch(row_sums, forall(len(lengths)), *map(gpu.array, arrays), out, under=under)
+    assert out.numpy().tolist() == in_order(*arrays)
+
+
+def test_each_item_is_loaded_once(interpreter):
+    arrays, out = matrix([5, 0, 90, 1] * 20), interpreter.empty(80)
+    with traffic() as counts:
+        launch(row_sums, forall(80), *map(interpreter.array, arrays), out, under=end_to_end)
+        interpreter.sync()
+    assert counts["load columns"] == counts["load x"] == 96 * 20
+
+
+def test_a_row_that_ends_before_it_starts_is_empty(gpu):
+    (starts, columns, x), out = matrix([9] * 70), gpu.full(70, 99)
+    starts[[20, 41]] = 5, 600
+    args = *map(gpu.array, (starts, columns, x)), out
+    launch(row_sums, forall(70), *args, under=end_to_end, falls_back=True)
+    assert out.numpy().tolist() == in_order(starts, columns, x)
+
+
+@pytest.mark.parametrize("wrong", ["starts", "columns"])
+def test_an_index_out_of_bounds_faults(gpu, wrong):
+    starts, columns, x = matrix([9] * 70)
+    {"starts": starts, "columns": columns}[wrong][-1] = 634
+    args = *map(gpu.array, (starts, columns, x)), gpu.empty(70)
+    with pytest.raises(IndexError, match="index 633 " if wrong == "starts" else "index 634 "):
+        launch(row_sums, forall(70), *args, under=end_to_end, falls_back=True)
+        gpu.sync()
