@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import math
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -34,6 +35,7 @@ from cubepy.errors import KernelIndexError
 from cubepy.ir.schedules import AS_WRITTEN
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.schedule.model import Estimate
+from cubepy.schedule.products import emit
 from cubepy.schedule.products.model import tilings
 from tests.schedules import forcing
 from tests.tools import has_cuda, tool
@@ -52,8 +54,11 @@ def gpu(request):
 
 
 @contextlib.contextmanager
-def in_tiles(by_tma, area=64 * 64):
-    """Forces a tile product, which launches this small would not get."""
+def in_tiles(by_tma, area=64 * 64, as_written=False):
+    """Forces a tile product, which launches this small would not get.
+
+    Unless the launch should run `as_written`, that code is left out, so tiles must do the work.
+    """
 
     def pick(scheduler, sizes):
         assumed = scheduler.assumed(sizes, Estimate(1.0, ""))
@@ -62,7 +67,8 @@ def in_tiles(by_tma, area=64 * 64):
         schedules = [candidate.schedule for candidate in found.candidates]
         return next((x for x in schedules if x.units == area), AS_WRITTEN)
 
-    with forcing(pick) as forced:
+    fallback = emit._run_as_written if as_written else lambda *args: None
+    with forcing(pick) as forced, mock.patch.object(emit, "_run_as_written", fallback):
         yield
     assert forced and all(schedule.product.by_tma == by_tma for schedule in forced)
 
@@ -132,7 +138,7 @@ def test_it_touches_only_what_the_kernel_does(gpu):
 def test_a_flat_position_and_flat_arrays(gpu, units):
     a, b, c = (whole(*shape, dtype=bfloat16) for shape in [(66, 88), (88, 72), (66 * 72,)])
     out = gpu.array(c)
-    with in_tiles(True):
+    with in_tiles(True, as_written=units % 72):
         kernel(flat).forall(units)(gpu.array(a), gpu.array(b), out, 72, 88)
     c[:units] = product(a, b).ravel()[:units]
     assert_holds(out, c)
@@ -182,10 +188,62 @@ def test_two_sums_computed_factors_and_a_masked_store(gpu):
     assert_holds(y, np.where(first > 0, first * second + i - j, 0))
 
 
+def test_batches_in_a_flat_position_and_a_factor_that_heads_share(gpu):
+    @kernel
+    def scores(q: Array[f16], keys: Array[f16], out: Array[f32], n: int, depth: int, group: int):
+        rest, j = divmod(ABSOLUTE_POS, n)
+        head, i = divmod(rest, n)
+        dot = 0.0
+        for d in range(depth):
+            dot += f32(q[(head * n + i) * depth + d]) * f32(
+                keys[(head // group * n + j) * depth + d]
+            )
+        out[ABSOLUTE_POS] = dot / math.sqrt(depth)
+
+    q, keys, out = whole(4, 68, 16), whole(2, 68, 16), gpu.zeros((4, 68, 68))
+    with in_tiles(True):
+        scores.forall(out.size)(gpu.array(q), gpu.array(keys), out, 68, 16, 2)
+    assert_holds(out, product(q, keys.repeat(2, 0).transpose(0, 2, 1)) / 4)
+
+
+def test_two_loops_and_outputs_of_other_types_and_shapes(gpu):
+    @kernel
+    def several(x: Tensor[f16], w: Tensor[f16], y: Tensor[i32], ones: Tensor[f16], z: Array[f32]):
+        i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+        gram = sum(f32(x[k, i]) * f32(x[k, j]) for k in range(x.shape[0]))
+        ones[j, i] = 1
+        for k in range(w.shape[1]):
+            gram += f32(w[i, k]) * f32(w[j, k])
+        y[y.shape[0] - 1 - i, j] = i32(gram)
+        if j == i:
+            z[i] = gram
+
+    x, w = whole(66, 72), whole(72, 80)
+    y, ones, z = gpu.zeros((72, 72), i32), gpu.zeros((72, 72), f16), gpu.zeros(72)
+    with in_tiles(True):
+        several.forall((72, 72))(gpu.array(x), gpu.array(w), y, ones, z)
+    gram = product(x.T, x) + product(w, w.T)
+    assert_holds(y, gram[::-1])
+    assert_holds(ones, np.ones((72, 72)))
+    assert_holds(z, gram.diagonal())
+
+
+def test_no_trips_leave_the_first_value(gpu):
+    @kernel
+    def some(a: Tensor[f16], c: Tensor[f32], first: int, last: int):
+        i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+        c[i, j] += sum(f32(a[i, k]) * f32(a[j, k]) for k in range(first, last))
+
+    c = gpu.ones((70, 70))
+    with in_tiles(True, as_written=True):
+        some.forall((70, 70))(gpu.array(whole(70, 72)), c, 160, 72)
+    assert_holds(c, np.ones((70, 70)))
+
+
 @pytest.mark.parametrize("n, by_tma", [(72, True), (67, False)])
 def test_a_fault_is_reported_and_the_other_units_run(gpu, n, by_tma):
     a, b, c = whole(65, 72), whole(72, n), gpu.zeros((66, n), f16)
-    with in_tiles(by_tma), pytest.raises(KernelIndexError, match="65"):
+    with in_tiles(by_tma, as_written=True), pytest.raises(KernelIndexError, match="65"):
         kernel(matmul).forall((n, 66))(gpu.array(a), gpu.array(b), c)
         gpu.sync()
     if gpu.name == "cuda":  # the interpreter stops at the first fault
@@ -244,7 +302,7 @@ def gathered(a: Tensor[f16], b: Tensor[f16], c: Tensor[f16]):
     "launched, reason",
     [
         (cube(launch=True)(matmul), "needs reassociate=True"),
-        (kernel(triangular), "tensor cores"),
+        (kernel(triangular), "no  tensor cores"),
         (kernel(distances), "the products of two f16"),
         (kernel(gathered), "data decide"),
     ],

@@ -49,9 +49,11 @@ def encoder(context: Context, described: TensorMap) -> Encoder:
         return encode
 
     @functools.lru_cache(_KEPT)
+    def evaluated(*numbers: int) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        return view.in_launch(dict(zip(view.slots, map(int, numbers), strict=True)).__getitem__)
+
     def encode_view(address: int, *numbers: int) -> bytes:
-        known = dict(zip(view.slots, map(int, numbers), strict=True))
-        offset, shape, strides = view.in_launch(known.__getitem__)
+        offset, shape, strides = evaluated(*numbers)
         return encode(address + offset * size, shape, strides)
 
     return encode_view

@@ -15,11 +15,12 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
+from cubepy.analysis.bounds import Box
 from cubepy.analysis.expressions import build
 from cubepy.ir.builder import Builder
 from cubepy.ir.expressions import Expression, ceil_quotient, term
 from cubepy.ir.facts import Grid
-from cubepy.ir.nodes import TRUE, Function, Op, Value, const
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.notes import Note
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import TRIPS, Schedule
@@ -48,7 +49,10 @@ def carry_out_product(
         first, end = build(b, axis.low), build(b, axis.high)
         spans[n] = first, b.op("max", b.op("sub", end, 1), 0)
         tests.append(b.op("lt", first, end))
-    tests += [b.op("lt", 0, build(b, loop.trips)) for loop in kernel.products.loops]
+    box = Box(b, nest.units.grid, kernel.products.function.body.ops, spans)
+    for loop in kernel.products.loops:
+        count = box.fixed(loop.op.args[0])
+        tests.append(b.op("lt", 0, count) if count else FALSE)
     tests += [nest.masked.forecast.test(b, spans), *(view.test(b) for view in kernel.views)]
     b.if_(
         b.op("not", b.all(tests)),

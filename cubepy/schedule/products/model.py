@@ -21,7 +21,7 @@ from cubepy.schedule.products.emit import instance_counts
 from cubepy.schedule.products.recognition import (
     ProductLoop,
     Products,
-    has_16_bit_loops,
+    may_hold_products,
     operations_behind,
 )
 from cubepy.schedule.products.views import Strided, lengths_of, strided
@@ -81,8 +81,8 @@ def tilings(
     nest_of: Callable[[Assumed, bool], Nest | None], assumed: Assumed, sizes: Sizes, target: Target
 ) -> Tilings:
     """`nest_of` gives the kernel's nest, with its axes split or not."""
-    whole = nest_of(assumed, False)
-    if not (whole and target.has("mma") and has_16_bit_loops(whole.units)):
+    whole = nest_of((), False)
+    if not (whole and target.has("mma") and may_hold_products(whole.units)):
         return Tilings([], [])
     found, obstacles = list[Candidate](), list[Note]()
     for split in (False, True):

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from cubepy.analysis.dependence import LOOPED, MUTABLE, Dependence, ends_early
 from cubepy.analysis.expressions import expression_of
 from cubepy.ir.expressions import Expression
+from cubepy.ir.folding import integer
 from cubepy.ir.mma import instruction_for
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.notes import Declined
@@ -38,7 +39,7 @@ class Sum(NamedTuple):
 
 class ProductLoop(NamedTuple):
     op: Op
-    trips: Expression
+    trips: Expression  # if there are any
     sums: tuple[Sum, ...]
 
     @property
@@ -46,12 +47,13 @@ class ProductLoop(NamedTuple):
         return self.op.regions[0].params[0]
 
 
-def has_16_bit_loops(function: Function) -> bool:
+def may_hold_products(function: Function) -> bool:
     """A quick test, which spares most kernels the analysis."""
-    loops = (op for op in function.walk() if op.name == "loop")
-    return any(
-        x.name == "cast" and x.args[0].type in (f16, bf16) for op in loops for x in op.walk()
-    )
+    for loop in (op for op in function.walk() if op.name == "loop"):
+        widens = any(op.name == "cast" and op.args[0].type in (f16, bf16) for op in loop.walk())
+        if widens and sum(op.name == "load" for op in loop.walk()) >= 2:
+            return True
+    return False
 
 
 class Products:
@@ -85,10 +87,13 @@ class Products:
         return None
 
     def _loop(self, op: Op) -> ProductLoop:
-        count = None if op.args[0] is UNBOUNDED else expression_of(op.args[0])
-        if count is None or ends_early(op):
+        count = op.args[0]
+        while (choice := count.made_by("select")) and integer(choice.args[2]) == 0:
+            count = choice.args[1]  # as in `range(first, last)`, where `first < last`
+        trips = expression_of(count)
+        if trips is None or count is UNBOUNDED or self.dependence.of_op(op) or ends_early(op):
             raise Declined("the launch's sizes must decide how many trips this loop makes", op)
-        return ProductLoop(op, count, tuple(self._sum(op, n) for n in range(len(op.results))))
+        return ProductLoop(op, trips, tuple(self._sum(op, n) for n in range(len(op.results))))
 
     def _sum(self, loop: Op, n: int) -> Sum:
         (body,), dependence = loop.regions, self.dependence
@@ -139,7 +144,7 @@ def _factors(value: Value) -> list[Value]:
         op = (value := pending.pop()).op
         if op and op.name == "cast" and op.args[0].type in (f16, bf16):
             op = op.args[0].made_by("mul") if value.type is f32 else None
-        if op and op.name == "mul" and (value.type is f32):
+        if op and op.name == "mul" and value.type is f32:
             pending += op.args
         elif op and op.name == "neg" and value.type is f32:
             pending += [op.args[0], const(f32, -1)]

@@ -71,11 +71,12 @@ def lengths_of(domain: Domain) -> dict[int, Expression]:
 
 
 def strided(access: Op, domain: Domain, loop: ProductLoop | None) -> Strided | None:
-    """None unless it has no mask, and the launch's numbers decide its strides."""
+    """None unless it has no mask and runs forward, and the launch's numbers decide its strides."""
     buffer = access.buffer
     if access.args[1] is not TRUE or not buffer.small or buffer.item is not access.moved[0].type:
         return None
     terms: dict[int | None, Expression] = {}
+    forward: set[int | None] = set()
     for monomial, coefficient in Polynomials(32).of(access.args[0]).items():
         variables = [x for factor in monomial if (x := _variable(factor, loop)) is not None]
         fixed = [expression_of(x) for x in monomial if _variable(x, loop) is None]
@@ -84,10 +85,11 @@ def strided(access: Op, domain: Domain, loop: ProductLoop | None) -> Strided | N
             return None
         product = functools.reduce(functools.partial(term, "mul"), [*known, coefficient])
         key = variables[0] if variables else None
+        forward |= {key} if coefficient > 0 else set()
         terms[key] = term("add", product, terms.get(key, 0))
     offset = terms.pop(None, 0)
     strides = {x: stride for x, stride in terms.items() if x is not None}
-    if any(isinstance(stride, int) and stride < 0 for stride in strides.values()):
+    if not forward.issuperset(strides):
         return None
     for variable, stride in strides.items():
         if variable != TRIPS and (low := domain.axes[variable].low) != 0:
