@@ -228,6 +228,30 @@ def test_two_loops_and_outputs_of_other_types_and_shapes(gpu):
     assert_holds(z, gram.diagonal())
 
 
+def into_result(a: Tensor[f16], b: Tensor[f16], c: Tensor[f32]):
+    i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    c[i, j] = 1.0
+    for k in range(a.shape[1]):
+        c[i, j] += a[i, k] * b[k, j]
+
+
+def lower_triangle(a: Tensor[f16], b: Tensor[f16], c: Tensor[f32]):
+    i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    if j <= i:
+        c[i, j] = max(a[i] @ b[:, j] + 1, 0.0)
+
+
+@pytest.mark.parametrize(
+    "function, expected",
+    [(into_result, lambda x: x + 1), (lower_triangle, lambda x: np.tril(np.maximum(x + 1, 0)))],
+)
+def test_a_sum_kept_in_memory_and_a_diagonal_guard(gpu, function, expected):
+    a, b, c = whole(72, 80), whole(80, 72), gpu.zeros((72, 72))
+    with in_tiles(True):
+        kernel(function).forall((72, 72))(gpu.array(a), gpu.array(b), c)
+    assert_holds(c, expected(product(a, b)))
+
+
 def test_no_trips_leave_the_first_value(gpu):
     @kernel
     def some(a: Tensor[f16], c: Tensor[f32], first: int, last: int):
@@ -269,11 +293,20 @@ def compiled(launcher, *args, arch="sm_90"):
     return Compilation.compile(compilation, choice)
 
 
-def test_the_model_chooses_them_for_a_large_product_and_ptxas_takes_it(tmp_path):
+def by_rows(x: Tensor[bf16], weight: Tensor[bf16], y: Tensor[bf16]):
+    y[ABSOLUTE_POS_Y, ABSOLUTE_POS_X] = x[ABSOLUTE_POS_Y] @ weight[ABSOLUTE_POS_X]
+
+
+@pytest.mark.parametrize(
+    "function, extent, numbers", [(flat, 2048 * 2048, (2048, 2048)), (by_rows, (2048, 2048), ())]
+)
+def test_the_model_chooses_them_and_ptxas_keeps_wgmma_asynchronous(
+    tmp_path, function, extent, numbers
+):
     gpu = rewriting_client(ptx_target("sm_90"))
-    a, b, c = (gpu.empty(2048 * 2048, bf16) for _ in range(3))
-    found = compiled(kernel(flat).forall(2048 * 2048), a, b, c, 2048, 2048)
-    assert "a tile product of 128 units along X/ by 256 units along X%" in str(found.notes)
+    tensors = [gpu.empty((2048, 2048), bf16) for _ in range(3)]
+    found = compiled(kernel(function).forall(extent), *tensors, *numbers)
+    assert "a tile product of 128 units along" in str(found.notes)
     plan, text = found.program.plan, found.program.binary
     assert b"wgmma.mma_async" in text and len(plan.tensor_maps) == 3
     assert stored.decode(stored.encode(plan, [], b""))[0] == plan

@@ -19,13 +19,13 @@ from cubepy.analysis.bounds import Box
 from cubepy.analysis.expressions import build
 from cubepy.ir.builder import Builder
 from cubepy.ir.expressions import Expression, ceil_quotient, term
-from cubepy.ir.facts import Grid
+from cubepy.ir.facts import SMALL_TENSOR, Grid
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.notes import Note
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import TRIPS, Schedule
 from cubepy.ir.target import Target
-from cubepy.ir.types import f32, i64
+from cubepy.ir.types import f32, i32, i64
 from cubepy.schedule.domain import Domain
 from cubepy.schedule.nest import Nest
 from cubepy.schedule.products.recognition import ProductLoop, Products, operations_behind
@@ -52,7 +52,7 @@ def carry_out_product(
     box = Box(b, nest.units.grid, kernel.products.function.body.ops, spans)
     for loop in kernel.products.loops:
         count = box.fixed(loop.op.args[0])
-        tests.append(b.op("lt", 0, count) if count else FALSE)
+        tests += [b.op("lt", 0, count), b.op("le", count, SMALL_TENSOR)] if count else [FALSE]
     tests += [nest.masked.forecast.test(b, spans), *(view.test(b) for view in kernel.views)]
     b.if_(
         b.op("not", b.all(tests)),
@@ -100,7 +100,7 @@ class _TileKernel:
     def __init__(self, nest: Nest, schedule: Schedule, products: Products) -> None:
         assert schedule.product
         self.nest, self.domain, self.products, self.b = nest, nest.domain, products, Builder()
-        self.rows, self.columns, depth, _ = schedule.product
+        self.rows, self.columns, depth, self.by_tma = schedule.product
         self.views: list[Strided] = []
         # By variable: how many a tile covers, and which tile this instance has.
         self.sizes = {n: axis.covers for n, axis in enumerate(schedule.axes)} | {TRIPS: depth}
@@ -141,7 +141,11 @@ class _TileKernel:
                 )
             return later
 
-        steps = b.ceil_div(b.op("max", build(b, loop.trips), 1), self.sizes[TRIPS])
+        steps = b.ceil_div(b.op("max", build(b, loop.trips), 0), self.sizes[TRIPS])
+        if self.by_tma and steps.id:
+            # The tile compiler's branch for no trips must stay. If range analysis removed it, LLVM
+            # would add its own, which merges unfinished sums and so serialises `wgmma`.
+            steps = b.cast(b.op("opaque", b.cast(steps, i32)), i64)
         return b.loop(steps, [const(f32, 0)] * len(loop.sums), trip)
 
     def _results(self, around: _OnTiles, loop: ProductLoop, totals: list[Value]) -> list[Value]:

@@ -157,7 +157,7 @@ class _Model:
         )
         engine = _WARPGROUPS if by_tma else _PLANES
         for rows, columns, depth in engine.tiles:
-            if rows * columns * len(self.products.sums) > engine.most_sums:
+            if rows * columns * min(self._live_tiles(), 8) > engine.most_sums:
                 continue
             covered = {self.rows: rows, self.columns: columns}
             axes = tuple(Factors(width=covered.get(n, 1)) for n in range(len(self.lengths)))
@@ -168,6 +168,14 @@ class _Model:
             yield Candidate(
                 self._estimate(engine, covered, depth), schedule._replace(folded=folded)
             )
+
+    def _live_tiles(self) -> int:
+        """In registers at once: the sums, and what the code around them loads for each unit."""
+        both, dependence = 1 << self.rows | 1 << self.columns, self.products.dependence
+        loads = [op for op in self.around if op.name == "load"]
+        return len(self.products.sums) + sum(
+            dependence.axes(x.result) & both == both for x in loads
+        )
 
     def _estimate(self, engine: _Engine, covered: dict[int, int], depth: int) -> Estimate:
         device, (rows, columns) = self.target.figures, covered.values()

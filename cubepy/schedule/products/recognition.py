@@ -24,6 +24,7 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import bf16, f16, f32
+from cubepy.schedule.products.cleaning import forward_stores
 
 _MOST_SUMS = 4  # in one kernel, since all of them stay in registers
 
@@ -60,11 +61,11 @@ class Products:
     """Raises `Declined` unless every loop of the function is made of products."""
 
     def __init__(self, function: Function, target: Target) -> None:
-        self.function, self.target = function, target
-        self.dependence = Dependence(function)
         for op in function.body.ops:
             for inner in op.regions[0].ops if op.name == "loop" else [op]:
                 _require_elementwise(inner, may_store=inner is op)
+        function = forward_stores(function)
+        self.function, self.target, self.dependence = function, target, Dependence(function)
         self.loops = [self._loop(op) for op in function.body.ops if op.name == "loop"]
         self.sums = [each for loop in self.loops for each in loop.sums]
         if not 0 < len(self.sums) <= _MOST_SUMS:
