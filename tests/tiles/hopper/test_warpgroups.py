@@ -37,12 +37,12 @@ def hopper(request, monkeypatch, tmp_path):
         if not has_cuda() or "warpgroups" not in cubepy.client("cuda").properties.features:
             pytest.skip("needs an sm_90 GPU")
         return cubepy.client("cuda")
-    interpret, assembled = driver._for_interpreter, set()
+    interpret, assembled = driver.Compilation._for_interpreter, set()
     is_random = "seed" in request.fixturenames
 
-    def assemble_too(request):
+    def assemble_too(compilation, choice):
         """`ptxas` also says if a product's registers are touched while it runs."""
-        compiled = interpret(request)
+        compiled, request = interpret(compilation, choice), compilation.request
         if compiled.program.plan.tensor_maps and request.kernel not in assembled:
             assembled.add(request.kernel)
             real = dataclasses.replace(request, target=ptx_target("sm_90"))
@@ -54,7 +54,7 @@ def hopper(request, monkeypatch, tmp_path):
             assert done.returncode == 0 and (is_random or not done.stderr), done.stderr
         return compiled
 
-    monkeypatch.setattr(driver, "_for_interpreter", assemble_too)
+    monkeypatch.setattr(driver.Compilation, "_for_interpreter", assemble_too)
     return rewriting_client(ptx_target("sm_90", processors=2))
 
 
