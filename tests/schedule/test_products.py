@@ -270,7 +270,7 @@ def test_a_fault_is_reported_and_the_other_units_run(gpu, n, by_tma):
     with in_tiles(by_tma, as_written=True), pytest.raises(KernelIndexError, match="65"):
         kernel(matmul).forall((n, 66))(gpu.array(a), gpu.array(b), c)
         gpu.sync()
-    if gpu.name == "cuda":  # the interpreter stops at the first fault
+    if gpu.name.startswith("cuda"):  # the interpreter stops at the first fault
         assert_holds(c, np.vstack([product(a, b), np.zeros(n)]))
 
 
