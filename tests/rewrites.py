@@ -63,7 +63,8 @@ def launch(kernel, geometry, *args, under=any_schedule, checked=True, falls_back
         if isinstance(under, Schedule):
             return under
         rng = random.Random(f"{os.environ['PYTEST_CURRENT_TEST']} {geometry} {seed}")
-        found = (at_random(rng, wanted)(scheduler, sizes) for _ in range(20))
+        pickers = (at_random(rng, wanted, operations=300 + 100 * n) for n in range(20))
+        found = (picker(scheduler, sizes) for picker in pickers)
         if not (schedule := next((x for x in found if x.axes), None)):
             raise NoSchedule(f"the kernel allows no schedule that is {under.__name__}")
         return schedule

@@ -5,12 +5,12 @@ from unittest import mock
 
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import AS_WRITTEN, Choice
+from cubepy.schedule import model
 from cubepy.schedule.cubes import Cube
-from cubepy.schedule.model import Estimate, estimate
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate, finished
 
-_SLOW = Estimate(1.0, "")  # so slow that the scheduler would compile for the sizes
+_SLOW = model.Estimate(1.0, "")  # so slow that the scheduler would compile for the sizes
 
 
 @contextlib.contextmanager
@@ -20,10 +20,9 @@ def forcing(pick):
 
     def choose(scheduler, sizes, rank=0):
         try:
-            scheduler.nest((), False)
+            forced.append(pick(scheduler, sizes))
         except Declined as declined:
             return Choice(AS_WRITTEN, (declined.note("schedule"),))
-        forced.append(pick(scheduler, sizes))
         return Choice(forced[-1])
 
     with mock.patch.object(Scheduler, "choose", choose):
@@ -41,27 +40,40 @@ def the_models_best(scheduler, sizes):
     return scheduler.ranked(sizes, Candidate(_SLOW, AS_WRITTEN))[0].schedule
 
 
-def at_random(rng, wanted=lambda schedule: True, most_threads=128):
-    """Picks a family that the kernel allows, and takes a random walk through its sizes."""
+def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
+    """Picks a family that the kernel allows, and takes a random walk through its sizes.
+
+    The limits on a cube's `threads` and on the `operations` of its code keep tests quick.
+    """
+
+    def fits(family, schedule):
+        if not schedule or schedule.threads > threads:
+            return False
+        with mock.patch.object(model, "MOST_OPERATIONS", operations):
+            return bool(model.estimate(family.options, schedule, family.options.target))
+
+    def walk(family):
+        knobs, found = family.start(), None
+        for _ in range(12):  # downwards, until it is within the limits
+            if fits(family, family.schedule(knobs)):
+                break
+            moves = [*family.moves(knobs, pairs=False)]
+            less = [x for x in moves if all(n < knobs[key] for key, n in x.items())]
+            knobs |= rng.choice([x for x in less if family.schedule(knobs | x)] or [{}])
+        for _ in range(rng.randrange(2, 24)):
+            tried = knobs | rng.choice([*family.moves(knobs, pairs=rng.random() < 0.3), {}])
+            if fits(family, schedule := family.schedule(tried)):
+                knobs, found = tried, schedule if wanted(schedule) else found
+        return found and finished(family.options, found)
 
     def pick(scheduler, sizes):
         assumed = scheduler.assumed(sizes, _SLOW) if rng.random() < 0.6 else ()
-        families = scheduler.families(sizes, assumed)
-        rng.shuffle(families)
-        for family in families:
-            knobs, found = family.start(), None
-            for _ in range(rng.randrange(4, 30)):
-                moves = list(family.moves(knobs, pairs=rng.random() < 0.3))
-                tried = knobs | rng.choice(moves) if moves else knobs
-                schedule = family.schedule(tried)
-                fits = schedule and estimate(family.options, schedule, scheduler.target)
-                if schedule and schedule.threads > most_threads:  # only ever fewer
-                    before = family.schedule(knobs)
-                    knobs = tried if not before or schedule.threads < before.threads else knobs
-                elif fits and schedule.units * schedule.unroll <= 64:
-                    knobs = tried
-                    found = finished(family.options, schedule) if wanted(schedule) else found
-            if found:
+        kinds = {}  # few families split or spread, and they should not be picked less often
+        for family in scheduler.families(sizes, assumed):
+            kind = family.base.split, bool(family.chains), bool(family.staged)
+            kinds.setdefault(kind, []).append(family)
+        for families in rng.sample([*kinds.values()], len(kinds)):
+            if found := next(filter(None, map(walk, rng.sample(families, len(families)))), None):
                 return found
         return AS_WRITTEN
 

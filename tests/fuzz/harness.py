@@ -20,11 +20,11 @@ from cubepy.codegen.targets import ptx_target
 from cubepy.compiler.pipeline import Passes
 from cubepy.runtime.debug.client import rewriting_client
 from tests import schedules
-from tests.fuzz import edges, oracle, programs, promotions, shapes, tile_oracle, tiles
+from tests.fuzz import edges, nests, oracle, programs, promotions, shapes, tile_oracle, tiles
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
-FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate}
+FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate, "nests": nests.generate}
 
 
 class Variant(NamedTuple):
@@ -92,7 +92,8 @@ def execute(case, client, variant):
         if not isinstance(fault, cubepy.CubeError):
             raise
         return next(kind for kind in oracle.FAULTS if isinstance(fault, kind))
-    return {name: tensor.numpy() for name, tensor in tensors.items()}
+    arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
+    return arrays | {name: np.sort(x) for name, x in arrays.items() if name.startswith("unordered")}
 
 
 @functools.cache
@@ -149,7 +150,7 @@ class Judge:
 
     def __call__(self, client, variant):
         try:
-            if self.family == "shapes":
+            if self.family in ("shapes", "nests"):
                 return self._against_plain(client, variant)
             return self._against_oracle(client, variant)
         except Exception as error:
@@ -194,7 +195,10 @@ class Judge:
         """
         sizes = [array.shape for array in self.case.arrays.values()]
         rng = random.Random(f"{self.case.count} {sizes} {client.name} {variant}")
-        pick = schedules.the_models_best if rng.random() < 0.1 else schedules.at_random(rng)
+        pick = schedules.at_random(rng, threads=rng.choice((64, 128, 256, 1024)))
+        if client.properties.is_gpu or client.name == "as-cuda":  # others are slow on large code
+            large = schedules.at_random(rng, threads=1024, operations=6000)
+            pick = rng.choice([pick] * 6 + [large, schedules.the_models_best])
         spy = mock.patch.object(Passes, "rewritten", autospec=True, side_effect=Passes.rewritten)
         with schedules.forcing(pick) as self.forced, spy as rewritten:
             yield

@@ -16,14 +16,14 @@ _COMMON = ("f32", "f32", "f32", "i32", "f16", "u8")
 
 
 def generate(seed, cuts=None):
-    return _Shape(seed, cuts or {}).case()
+    return Shape(seed, cuts or {}).case()
 
 
-def _indented(lines):
+def indented(lines):
     return [f"    {line}" for line in lines or ["pass"]]
 
 
-class _Shape(Expressions):
+class Shape(Expressions):
     def __init__(self, seed, cuts):
         super().__init__(seed, cuts)
         self.seed, self.other_form = seed, seed // 8 % 3 == 1
@@ -87,7 +87,7 @@ class _Shape(Expressions):
         self.count = [max(-(-n // d) + spare, 1) for n, d in zip(extent, self.dim, strict=True)]
         self.count = tuple(self.count)
         if self.chance(0.5):
-            return [f"if {inside}:", *_indented(lines)]
+            return [f"if {inside}:", *indented(lines)]
         return [f"if not ({inside}):", "    return", *lines]
 
     def optional(self, probability, make):
@@ -131,7 +131,7 @@ class _Shape(Expressions):
         )
         store = [f"out[i] {self.pick('=', '=', '+=')} {self.value(kind)}"]
         if self.chance(0.2):
-            store = [f"if {self.expression('bool', 1)}:", *_indented(store)]
+            store = [f"if {self.expression('bool', 1)}:", *indented(store)]
         lines += store
         lines += self.optional(0.3, lambda: [f"second[i] = {self.value(other)} + {other}(x[i])"])
         return [f"i = {self.position()}", *self.guarded("i < n", lines, n)]
@@ -166,7 +166,7 @@ class _Shape(Expressions):
         taps = " + ".join(name for name in self.variables if name.startswith("t"))
         lines += [*self.early_return(), f"{out('r', 'c')} = {taps} - {self.value(kind)}"]
         if style == "interior":
-            lines = ["if 0 < r < rows - 1 and 2 <= c < columns - 2:", *_indented(lines)]
+            lines = ["if 0 < r < rows - 1 and 2 <= c < columns - 2:", *indented(lines)]
         return self._on_grid(lines, rows, columns)
 
     def transpose(self):
@@ -232,15 +232,15 @@ class _Shape(Expressions):
         body += self.optional(0.06, lambda: ["if a == 4:", f"    {self.pick('break', 'return')}"])
         body += self.optional(0.1, lambda: ["out[r] += a"])
         body += self.optional(0.1, lambda: [f"{y('r', 'j')} = {self.pick('acc', 'a + 1')}"])
-        loop = [f"for j in range({bounds}):", *_indented(body)]
+        loop = [f"for j in range({bounds}):", *indented(body)]
         around = self.pick(*[None] * 6, "if k > 4:", "for _ in range(rows % 3):", "if r % 5:")
-        lines += [around, *_indented(loop)] if around else loop
+        lines += [around, *indented(loop)] if around else loop
         self.variables |= {"acc": kind, "best": kind}
 
         def second_loop():
             value = "a - best" if self.whole else self.value(kind)
             body = [*loads, f"{y('r', 'j')} = {value}", *["acc += a"] * self.chance(0.5)]
-            return ["for j in range(k):", *_indented(body)]
+            return ["for j in range(k):", *indented(body)]
 
         lines += self.optional(0.4, second_loop)
         zero = " + 0.0" * self.whole  # a reordered sum may give the other zero
@@ -280,7 +280,7 @@ class _Shape(Expressions):
             value = self.pick("a + 5", "a * a", "1") if kind in FLOATS else self.value(kind)
             update = [f"atomic_{operation}({name}, {index}, {value})"]
             around = self.pick(None, None, "if a > 1:", "for _ in range(i % 3):")
-            lines += [around, *_indented(update)] if around else update
+            lines += [around, *indented(update)] if around else update
         lines += self.optional(0.2, lambda: ["y[i] = a + 1"])
         return [f"i = {self.position()}", *self.guarded("i < n", lines, n)]
 
@@ -308,13 +308,16 @@ class _Shape(Expressions):
             index = f"(r % 3, {index})" if len(shape) > 1 else index
             update = [f"atomic_{operation}({name}, {index}, {value})"]
             around = self.pick(None, None, "if a > 1:", "for _ in range(2):")
-            lines += [around, *_indented(update)] if around else update
+            lines += [around, *indented(update)] if around else update
         return self._on_grid(lines, rows, columns)
 
     def case(self):
         shapes = [self.elementwise, self.stencil, self.transpose, self.atomic_sums]
         shapes += [self.row_loops, self.elementwise, self.row_loops, self.ordered_rows]
-        body = "\n".join(_indented(shapes[self.seed % len(shapes)]()))
+        return self.finished(shapes[self.seed % len(shapes)]())
+
+    def finished(self, lines):
+        body = "\n".join(indented(lines))
         if not self.dim:
             body = body.replace("CUBE_POS * CUBE_DIM + UNIT_POS", "ABSOLUTE_POS")
         words = set(re.findall(r"\w+", body))
