@@ -18,6 +18,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cubepy.analysis.dependence import LOADED, Dependence
 from cubepy.ir.nodes import Function, Op, Value, const
 from cubepy.ir.notes import Declined
 from cubepy.ir.ops import is_pure
@@ -51,11 +52,12 @@ def test_each_unit_ahead(function: Function) -> Function:
 
     Such are those of a loop over `range(starts[row], starts[row + 1])`.
     """
-    in_loops = any(
-        x.name == "check" for op in function.walk() if op.name == "loop" for x in op.walk()
-    )
+    loops = [op for op in function.walk() if op.name == "loop"]
+    in_loops = any(x.name == "check" for loop in loops for x in loop.walk())
     assumes = any(op.attrs.get("assumed") for op in function.walk())
-    if in_loops or assumes or checks_after_writes(function):
+    # An `assert` may be all that keeps a loop from running for ever.
+    counted_by_data = loops and Dependence(function).of(*(x.args[0] for x in loops)) & LOADED
+    if in_loops or assumes or counted_by_data or checks_after_writes(function):
         if forecast := Forecast(function.grid, function.body.ops, reads=True, even_loops=True):
             function = _Tested(function, forecast).run()
     return remove_dead_code(_Unwished(function).run())

@@ -1,33 +1,26 @@
-"""Finds the box of units that do any work, and makes axes of the parts of a flat position.
+"""Finds the box of units that do any work: guards on a position become the bounds of its axis.
 
-    if p < total:                       for i < ceil(total / n), j < n:
-        i, j = divmod(p, n)     ->          assume i * n + j < total
-        out[i, j] = ...                     out[i, j] = ...
-
-An assumption is a `check` with {assumed}. A cube in which one may fail runs its units as written.
+if 0 < i < n - 1:       ->      for 1 <= i < min(extent, n - 1):
+    out[i] = ...                    out[i] = ...
 """
 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.affine import Affine
-from cubepy.analysis.dependence import MOST_AXES
 from cubepy.analysis.expressions import build, clamped, expression_of
-from cubepy.analysis.polynomials import Monomial, Polynomials, spell
 from cubepy.analysis.ranges import comparison_of, decided_with
 from cubepy.ir.builder import Builder
-from cubepy.ir.expressions import Expression, ceil_quotient, term
-from cubepy.ir.facts import LARGE, SMALL_GRID, Grid
+from cubepy.ir.expressions import Expression, term
+from cubepy.ir.facts import LARGE, Grid
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.ops import Effect, effects
-from cubepy.ir.rewriter import ConditionFolder, Rewriter
+from cubepy.ir.rewriter import ConditionFolder
 from cubepy.ir.types import i64, u64
-from cubepy.support.arithmetic import is_power_of_two
 from cubepy.transforms.counted_loops import assume
 from cubepy.transforms.dead_code import remove_dead_code
 
@@ -83,24 +76,8 @@ def position(b: Builder, axis: int, kind: str = "absolute") -> Value:
 def find_domain(units: Function, extents: Sequence[Expression]) -> tuple[Domain, Function]:
     """Takes what `independent_units` gives. The result is the code of a unit within the domain."""
     axes = [Axis(name, extent, 0, extent) for name, extent in zip("XYZ", extents, strict=False)]
-    function = _absorb_guards(units, axes)
+    function = absorb_guards(units, axes)
     return Domain(tuple(axes)), function
-
-
-def split_axes(domain: Domain, function: Function) -> tuple[Domain, Function] | None:
-    """None if the kernel divides no position by a number that all units share."""
-    axes, divisions = list(domain.axes), list[Division]()
-    while function.grid.small and len(axes) < MOST_AXES and (found := _divisions(function)):
-        inner, outer = found[0].axis, len(axes)
-        splitter = _Splitter(function, [x for x in found if x.axis == inner], axes[inner], outer)
-        function, old, divisor = remove_dead_code(splitter.run()), axes[inner], splitter.divisor
-        extent = term("min", old.extent, divisor)
-        axes[inner] = Axis(f"{old.name}%", extent, 0, extent)
-        counts = (ceil_quotient(total, divisor) for total in (old.extent, old.high))
-        axes.append(Axis(f"{old.name}/", next(counts), 0, next(counts)))
-        divisions.append(Division(inner, outer, divisor))
-        function = _absorb_guards(function, axes)
-    return (Domain(tuple(axes), tuple(divisions)), function) if divisions else None
 
 
 def outer_guard(function: Function) -> tuple[Op, bool] | None:
@@ -113,15 +90,15 @@ def outer_guard(function: Function) -> tuple[Op, bool] | None:
 
 
 def _acts(op: Op) -> bool:
-    """The scheduler tests for the whole cube those checks that are the same for all units."""
+    """Whether it has an effect. A check that is the same for all units is left to a cube's test."""
     if op.name == "check":
-        compared = op.args[0].op
-        same = compared and all(expression_of(arg) is not None for arg in compared.args)
-        return not (op.attrs.get("assumed") or (same and compared and compared.args))
+        operands = op.args[0].op.args if op.args[0].op else []
+        is_uniform = bool(operands) and None not in map(expression_of, operands)
+        return not (op.attrs.get("assumed") or is_uniform)
     return bool(effects(op) & (Effect.WRITES | Effect.REPORTS))
 
 
-def _absorb_guards(function: Function, axes: list[Axis]) -> Function:
+def absorb_guards(function: Function, axes: list[Axis]) -> Function:
     """Moves guards such as `i < n` out of the code and into `axes`."""
     while guard := outer_guard(function):
         parts = decided_with(guard[0].args[0], guard[1])
@@ -137,11 +114,9 @@ def _absorb_guards(function: Function, axes: list[Axis]) -> Function:
         if not decided:
             break
         folder = ConditionFolder(function, decided)
+        b = folder.b
         for high, last in last_items:
-            assume(
-                folder.b,
-                folder.b.op("le", build(folder.b, high), build(folder.b, term("add", last, 1))),
-            )
+            assume(b, b.op("le", build(b, high), build(b, term("add", last, 1))))
         function = remove_dead_code(folder.run())
     return function
 
@@ -154,7 +129,7 @@ def _drop_end(
 ) -> bool:
     """`i != 0`, and `i != n - 1` on the assumption that the axis ends at `n`."""
     for moving, fixed in (sides, sides[::-1]):
-        shifted, limit = _shifted_position(moving, grid), expression_of(fixed)
+        shifted, limit = shifted_position(moving, grid), expression_of(fixed)
         if not shifted or shifted[1] or limit is None or fixed.type is u64:
             continue
         axis = axes[shifted[0]]
@@ -168,8 +143,9 @@ def _drop_end(
 
 
 def _narrow(axes: list[Axis], grid: Grid, name: str, left: Value, right: Value) -> bool:
+    """Whether `left < right`, or `le` or `eq`, bounds an axis. If so, the axis is changed."""
     for moving, fixed in ((left, right), (right, left)):
-        shifted, limit = _shifted_position(moving, grid), expression_of(fixed)
+        shifted, limit = shifted_position(moving, grid), expression_of(fixed)
         if shifted is None or limit is None or fixed.type is u64:
             continue
         number, shift = shifted
@@ -185,7 +161,7 @@ def _narrow(axes: list[Axis], grid: Grid, name: str, left: Value, right: Value) 
     return False
 
 
-def _shifted_position(value: Value, grid: Grid) -> tuple[int, int] | None:
+def shifted_position(value: Value, grid: Grid) -> tuple[int, int] | None:
     """The axis and the constant, if the value is a position plus a constant and cannot wrap."""
     op, dtype = value.op, value.type
     if op is None or not dtype.is_integer or dtype.bits < (32 if grid.small else 64):
@@ -193,107 +169,7 @@ def _shifted_position(value: Value, grid: Grid) -> tuple[int, int] | None:
     if op.name == "position":
         return op.attrs["axis"], 0
     added = 0 if op.name == "cast" else integer(op.args[1]) if op.name == "add" else None
-    if added is None or not (inner := _shifted_position(op.args[0], grid)):
+    if added is None or not (inner := shifted_position(op.args[0], grid)):
         return None
     shift = inner[1] + added
     return (inner[0], shift) if -_NEAR * dtype.is_signed <= shift < _NEAR else None
-
-
-class _Divides(NamedTuple):
-    """An operation that gives the quotient or remainder of a position."""
-
-    op: Op
-    axis: int
-    divisor: Expression
-    multiple: int  # of the divisor
-    coefficient: int  # the divisor, as a constant times these factors
-    factors: Monomial
-
-
-def _divisions(function: Function) -> list[_Divides]:
-    """From the least divisor, which the others may be multiples of."""
-    found, polynomials = [], Polynomials(32)
-    for op in function.walk():
-        if op.name not in ("floordiv", "mod", "shr", "and"):
-            continue
-        shifted, by = _shifted_position(op.args[0], function.grid), op.args[1]
-        if shifted is None or shifted[1]:
-            continue
-        if (number := integer(by)) is not None:
-            if op.name == "and" and not is_power_of_two(number + 1):
-                continue
-            number = {"shr": 1 << number % by.type.bits, "and": number + 1}.get(op.name, number)
-            if 1 < number < SMALL_GRID:
-                found.append(_Divides(op, shifted[0], number, 1, number, ()))
-        elif op.name in ("floordiv", "mod") and (expression := expression_of(by)) is not None:
-            terms = [*polynomials.of(by).items()]
-            factors, scale = terms[0] if len(terms) == 1 and terms[0][1] > 0 else ((by,), 1)
-            found.append(
-                _Divides(op, shifted[0], expression, Affine().multiple(by), scale, factors)
-            )
-    return sorted(found, key=lambda x: (len(x.factors), x.coefficient))
-
-
-class _Splitter(Rewriter):
-    def __init__(self, function: Function, found: list[_Divides], old: Axis, outer: int) -> None:
-        super().__init__(function)
-        self.first, self.old, self.outer_axis = found[0], old, outer
-        self.divisions = {division.op: division for division in found}
-        # Any divisor gives each unit one place. The code below assumes that it is the kernel's.
-        self.divisor = clamped(self.first.divisor, self.first.multiple, SMALL_GRID, function.grid)
-        self.polynomials = Polynomials(32)
-
-    def body(self) -> list[Value]:
-        b = self.b
-        self.inner, self.outer = position(b, self.first.axis), position(b, self.outer_axis)
-        self.size = build(b, self.divisor)
-        assume(b, b.op("eq", self.size, build(b, self.first.divisor)))
-        self.whole = b.op("add", b.op("mul", self.outer, self.size), self.inner)
-        assume(b, b.op("lt", self.whole, build(b, self.old.high)))
-        if self.old.low != 0:
-            assume(b, b.op("le", build(b, self.old.low), self.whole))
-        return super().body()
-
-    def visit(self, op: Op) -> Sequence[Value]:
-        b = self.b
-        if op.name == "position" and op.attrs["axis"] == self.first.axis:
-            return [self.whole]
-        if op.name == "sub" and self._is_remainder(op):
-            return [b.cast(self.inner, op.result.type)]
-        if op not in self.divisions or (ratio := self._ratio(self.divisions[op])) is None:
-            return self.copy(op)
-        if op.name in ("floordiv", "shr"):
-            found = self.outer if integer(ratio) == 1 else b.op("floordiv", self.outer, ratio)
-        else:
-            rows = b.op("mod", self.outer, ratio)
-            found = b.op("add", b.op("mul", rows, self.size), self.inner)
-        return [b.cast(found, op.result.type)]
-
-    def _is_remainder(self, op: Op) -> bool:
-        """`p - p // n * n`"""
-        grid, product = self.function.grid, op.args[1].made_by("mul")
-        if _shifted_position(op.args[0], grid) != (self.first.axis, 0) or not product:
-            return False
-        for quotient, size in (product.args, product.args[::-1]):
-            while (cast := quotient.made_by("cast")) and quotient.type.bits >= 32:
-                quotient = cast.args[0]
-            division = self.divisions.get(quotient.op) if quotient.op else None
-            if division and division.op.name in ("floordiv", "shr") and size.type.is_integer:
-                spelt = {division.factors: division.coefficient} == self.polynomials.of(size)
-                if spelt and division.divisor == self.first.divisor:
-                    assume(self.b, self.b.op("eq", self.b.cast(self.get(size), i64), self.size))
-                    return expression_of(size) is not None
-        return False
-
-    def _ratio(self, division: _Divides) -> Value | None:
-        """The operation's divisor over the axis's, if that is a whole number."""
-        b, first = self.b, self.first
-        factors = Counter(division.factors)
-        factors.subtract(first.factors)
-        if division.coefficient % first.coefficient or min(factors.values(), default=0) < 0:
-            return None
-        others = tuple(map(self.get, factors.elements()))
-        ratio = spell(b, {others: division.coefficient // first.coefficient}, i64)
-        assume(b, b.op("and", b.op("le", 1, ratio), b.op("le", ratio, SMALL_GRID)))
-        assume(b, b.op("eq", b.op("mul", ratio, self.size), build(b, division.divisor)))
-        return ratio

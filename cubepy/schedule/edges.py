@@ -58,10 +58,8 @@ class _Edges(Predicated):
                 # Whole runs move together, so that they stay neighbours.
                 widths = [x.width for x in schedule.staging.panels if x.along == n]
                 size = math.gcd(axis.multiple, max([factors.width, *widths]), 16)
-                run = b.op(
-                    "min", b.op("floordiv", at, size), b.op("sub", b.op("floordiv", high, size), 1)
-                )
-                run = b.op("max", run, b.op("floordiv", low, size))
+                run, last = b.op("floordiv", at, size), b.op("sub", b.op("floordiv", high, size), 1)
+                run = b.op("max", b.op("min", run, last), b.op("floordiv", low, size))
                 at = b.op("add", b.op("mul", run, size), b.op("mod", at, size))
             self.positions.append(at)
 

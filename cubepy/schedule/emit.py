@@ -24,6 +24,7 @@ from cubepy.schedule.cubes import Cube
 from cubepy.schedule.edges import guard_edges
 from cubepy.schedule.jam import unroll_and_jam
 from cubepy.schedule.nest import Nest, Version
+from cubepy.schedule.privatise import Tables
 from cubepy.schedule.spread import spread_loops, stores_differ
 from cubepy.schedule.stage import stage_loops
 from cubepy.transforms.dead_code import remove_dead_code
@@ -42,13 +43,12 @@ class _Emitter:
         self.nest, self.schedule, self.target = nest, schedule, target
         self.cube = Cube(nest.units, nest.domain, schedule, target)
         self.b = self.cube.b
-        self.tables = atomics.Tables(self.cube.groups, schedule.table)
+        self.tables = Tables(self.cube.groups, schedule.table)
 
     def run(self) -> Function:
         b, schedule, nest = self.b, self.schedule, self.nest
-        wanted = [(nest.interior, False)] * schedule.interior + [
-            (nest.masked, True)
-        ] * schedule.masked
+        wanted = [(nest.interior, False)] if schedule.interior else []
+        wanted += [(nest.masked, True)] if schedule.masked else []
         versions = [
             (version, masked, self._transformed(version, masked)) for version, masked in wanted
         ]
@@ -77,9 +77,12 @@ class _Emitter:
             function = stage_loops(function, schedule, self.target)
         if schedule.lanes > 1 or schedule.spread:
             function = spread_loops(function, schedule)
+        if schedule.unroll == 1:
+            return function
+        # The kernel's own loops, and those over a whole tile. Spread loops are unrolled already.
         loops = [op for op in function.walk() if op.name == "loop" and can_unroll(op)]
         loops = [op for op in loops if "number" in op.attrs or op.attrs.get("tile") == "unrolled"]
-        return strip_mine(function, dict.fromkeys(loops * (schedule.unroll > 1), schedule.unroll))
+        return strip_mine(function, dict.fromkeys(loops, schedule.unroll))
 
     def _first_that_suits(self, versions: list[tuple[Version, bool, Function]]) -> list[Value]:
         """Gives whether the cube's units have run."""
@@ -95,6 +98,7 @@ class _Emitter:
             if version.guard is None:
                 return [jam()]
             (guard, truth), ops = version.guard, version.guarded.body.ops
+            # A cube that lies wholly beyond a diagonal has nothing to do.
             idle = Box(b, function.grid, ops, spans).holds(guard.args[0], not truth) or FALSE
             return b.if_(idle, lambda: [TRUE], lambda: [jam()])
 

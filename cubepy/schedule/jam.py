@@ -12,24 +12,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
-from cubepy.analysis.affine import Affine
 from cubepy.analysis.dependence import AXES, Dependence
-from cubepy.analysis.polynomials import Polynomials, spell
 from cubepy.analysis.reductions import identity
-from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Region, Value
-from cubepy.ir.types import BOOL, i32, i64, u32
+from cubepy.ir.types import BOOL
 from cubepy.schedule import atomics
 from cubepy.schedule.checks import is_commit
 from cubepy.schedule.cubes import Cube
+from cubepy.schedule.indexes import Indexes
+from cubepy.schedule.tickets import take_tickets
 
 # A unit of the thread is a number with a field for each axis: which of the thread's offsets it has.
 _FIELD = 8
 Units = tuple[int, ...]
-_COMPARES_INDEXES = ("lt", "le", "eq", "ne", "min", "max", "mod", "floordiv", "shr", "and")
 
 
 def unroll_and_jam(function: Function, cube: Cube) -> Value:
@@ -48,6 +45,17 @@ def _distinct(units: Units, axes: int) -> Units:
     return tuple(dict.fromkeys(unit & _fields(axes) for unit in units))
 
 
+def _agreeing(cube: Cube, units_cooperate: bool) -> int:
+    """The bits in which the numbers of threads differ, if one's failed check restarts them all.
+
+    They are none, a plane's or the cube's. Only the last needs a barrier.
+    """
+    in_cube = cube.schedule.threads - 1
+    in_plane = in_cube & cube.groups.plane - 1
+    needed = in_cube if units_cooperate else cube.lane_bits
+    return next(bits for bits in (0, in_plane, in_cube) if needed <= bits)
+
+
 class _Jam:
     def __init__(self, function: Function, cube: Cube) -> None:
         self.function, self.cube, self.b = function, cube, cube.b
@@ -61,11 +69,8 @@ class _Jam:
         meet = any(op.name == "barrier" and not is_commit(op) for op in function.walk())
         if cube.target.has("simd"):  # its back end combines atomics, and its lanes stay together
             self.combined, meet = {}, True
-        # The threads that must agree on whether to go on. Most schedules need no barrier for that.
-        bits = cube.lane_bits | sum(cube.thread_bits) * bool(self.combined or self.counters or meet)
-        in_plane = min(cube.groups.plane, cube.schedule.threads) - 1
-        self.agreeing = cube.schedule.threads - 1 if bits > in_plane else bits and in_plane
-        self.indexes = _Indexes(cube)
+        self.agreeing = _agreeing(cube, bool(self.combined or self.counters or meet))
+        self.indexes = Indexes(cube)
 
     def run(self) -> Value:
         choices = itertools.product(*(range(len(offsets)) for offsets in self.offsets[::-1]))
@@ -73,6 +78,7 @@ class _Jam:
         return self._top(self.function.body.ops, units)
 
     def _top(self, ops: Sequence[Op], units: Units) -> Value:
+        """What follows a commit runs only if the checks before it passed."""
         commit = next((n for n, op in enumerate(ops) if is_commit(op)), len(ops))
         self._ops(ops[:commit], units)
         if commit == len(ops):
@@ -106,7 +112,7 @@ class _Jam:
                 self._combine(op, units)
             elif op in self.counters:
                 index, masks = self.get(op.args[0], 0), [self.get(op.args[1], x) for x in copies]
-                tickets = atomics.take_tickets(self.cube.groups, op, index, masks)
+                tickets = take_tickets(self.cube.groups, op, index, masks)
                 self.values.update(zip(((op.result, x) for x in copies), tickets, strict=True))
             else:
                 self._copy(op, copies)
@@ -150,10 +156,8 @@ class _Jam:
             self.values[body.params[0], 0] = number
             for (n, unit), value in zip(results, carried, strict=False):
                 self.values[body.params[n + 1], unit & _fields(axes(body.params[n + 1]))] = value
-            later, go_on = (
-                run(body, carried[-1] if checks else before),
-                self.get(body.yields[0], units[0]),
-            )
+            later = run(body, carried[-1] if checks else before)
+            go_on = self.get(body.yields[0], units[0])
             if op.args[0] is UNBOUNDED:  # it must not run for ever on what a failed check left
                 go_on = b.op("and", go_on, self.passing)
             return [go_on, *later[: len(carried)]]
@@ -178,6 +182,7 @@ class _Jam:
         return groups.join([kind], [own], bits)[0]
 
     def _join(self, op: Op, units: Units) -> None:
+        """A reduction {over} the cube, from `stage`, or over a unit's lanes, from `spread`."""
         if op.attrs["over"] == "cube":
             values = [self.get(op.args[0], unit) for _, unit in self._each(op.args, units)]
             self.values[op.result, 0] = self._over_cube(op.attrs["kind"], values)
@@ -211,59 +216,3 @@ def _plain_access(cube: Cube, op: Op, args: list[Value], marks: dict[str, int]) 
     if args[1] is not FALSE:
         cube.b.emit("store", args, buffer=op.buffer, **marks)
     return []
-
-
-class _Indexes:
-    """Gives equal indexes one spelling, so that the builder shares what is made from them."""
-
-    def __init__(self, cube: Cube) -> None:
-        self.b, self.affine, self.params = cube.b, Affine(32), cube.last_param
-        self.firsts = atoms = set(cube.firsts)
-        self.polynomials = {bits: Polynomials(bits, True, atoms) for bits in (32, 64)}
-        self.sums = {bits: Polynomials(bits, False, atoms) for bits in (32, 64)}
-
-    def normalised(self, op: Op, args: list[Value]) -> list[Value]:
-        if "buffer" in op.attrs and args[0].id:
-            dtype = i32 if op.buffer.small else args[0].type
-            args[0] = spell(self.b, self.polynomials[dtype.bits].of(args[0]), dtype, self.params)
-        elif (
-            op.name == "cast"
-            and op.result.type in (i32, u32)
-            and args[0].type is i64
-            and args[0].id
-        ):
-            if not self.sums[64].of(args[0]).keys() <= {(), *((x,) for x in self.firsts)}:
-                args[0] = spell(self.b, self.polynomials[32].of(args[0]), i32, self.params)
-        elif op.name in _COMPARES_INDEXES and args[0].type in (i32, i64):
-            sums = self.sums[args[0].type.bits]
-            args = [spell(self.b, sums.of(x), x.type) if x.id else x for x in args]
-            if op.name in ("lt", "le"):
-                # If 4 divides `t` and `n`, then `t + 3 < n` is `t < n`.
-                moving = op.name == "le"
-                args[moving] = self._rounded_down(
-                    args[moving], self.affine.multiple(args[not moving])
-                )
-        return args
-
-    def _rounded_down(self, value: Value, multiple: int) -> Value:
-        form = self.affine.of(value)
-        spare = form.constant % math.gcd(self.affine.multiple_of(form.terms), multiple)
-        return self.b.op("sub", value, spare)
-
-    def shared_division(self, op: Op, args: list[Value]) -> list[Value] | None:
-        """`(4 * t + 1) // 8` is `4 * t // 8`, which neighbours then share."""
-        if op.name not in ("floordiv", "mod", "shr", "and") or op.result.type.kind not in "iu":
-            return None
-        b, (value, by) = self.b, args
-        if (number := integer(by)) is None or number <= 0 or value.type.bits < 32:
-            return None
-        divisor = {"shr": 1 << number % value.type.bits, "and": number + 1}.get(op.name, number)
-        if op.name == "and" and divisor & number:
-            return None
-        if (start := self._rounded_down(value, divisor)) is value:
-            return None
-        shared, spare = (
-            b.op(op.name, start, by),
-            self.affine.of(value).constant - self.affine.of(start).constant,
-        )
-        return [b.op("add", shared, spare) if op.name in ("mod", "and") else shared]

@@ -19,7 +19,7 @@ from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule
 from cubepy.ir.target import Target
 from cubepy.schedule.cubes import reach
 from cubepy.schedule.options import Options, Staged
-from cubepy.schedule.stage import Layout
+from cubepy.schedule.panels import Layout
 from cubepy.schedule.table import Access, Loop, Table, Work
 from cubepy.schedule.traffic import LINE, PLANE, SECTOR, Requests, footprint, reached, requests
 from cubepy.support.arithmetic import ceil_div

@@ -15,9 +15,10 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Size
 from cubepy.ir.types import i32, i64
 from cubepy.schedule.borders import Borders, expose_clamps
-from cubepy.schedule.domain import Domain, find_domain, split_axes
+from cubepy.schedule.domain import Domain, find_domain
 from cubepy.schedule.normal_form import diagonal_guard, normalise
 from cubepy.schedule.speculation import speculate_loads
+from cubepy.schedule.split import split_axes
 from cubepy.schedule.units import check_units_can_be_jammed
 from cubepy.transforms.clipped_loops import unclip_loops
 from cubepy.transforms.counted_loops import count_loops

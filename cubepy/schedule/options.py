@@ -16,12 +16,13 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import Factors, Sizes, Staging
 from cubepy.ir.target import Target
 from cubepy.schedule import atomics
+from cubepy.schedule.cuts import cut_loop, for_segments
 from cubepy.schedule.nest import Nest
 from cubepy.schedule.normal_form import continues
+from cubepy.schedule.panels import held_as
 from cubepy.schedule.segments import counter_of
 from cubepy.schedule.speculation import has_span
 from cubepy.schedule.spread import check_lanes_keep_apart, check_order_is_free
-from cubepy.schedule.stage import cut_loop, for_segments, held_as
 from cubepy.schedule.table import Loop, Table, Work
 
 Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost

@@ -72,10 +72,8 @@ def has_span(op: Op) -> bool:
 def within_tensor(b: Builder, arguments: tuple[Argument, ...], load: Op, index: Value) -> Value:
     """Whether the index lies between the tensor's lowest and highest items, so is safe to load."""
     first, last = _span(b, arguments, load)
-    past_first, items = (
-        b.op("sub", b.cast(index, i32), b.cast(first, i32)),
-        b.op("sub", last, first),
-    )
+    past_first = b.op("sub", b.cast(index, i32), b.cast(first, i32))
+    items = b.op("sub", last, first)
     return b.op("lt", b.cast(past_first, u32), b.cast(b.op("add", items, 1), u32))
 
 

@@ -144,3 +144,18 @@ def test_a_slice_past_the_end_loads_nothing_beyond_it(gpu, nested, checked):
     args = gpu.array(x), gpu.array(ends), out, 2
     launch(sums, forall(40), *args, checked=checked, falls_back=True)
     assert out.numpy().tolist() == [x[a:b].sum() + nested * x[b:c].sum() for a, b, c in ends]
+
+
+def test_a_failed_assert_keeps_a_unit_out_of_an_endless_loop(gpu):
+    @cube(launch=True)
+    def churn(trips: Array[int], out: Array[int]):
+        state = 1
+        assert trips[ABSOLUTE_POS] < 100
+        for _ in range(trips[ABSOLUTE_POS]):
+            state = state * 3 + 1
+        out[ABSOLUTE_POS] = state
+
+    args = gpu.array(np.array([5] * 39 + [2**62])), gpu.empty(40, np.int64)
+    with pytest.raises(AssertionError, match="trips"):
+        launch(churn, forall(40), *args, under=jammed, falls_back=True)
+        gpu.sync()

@@ -1,0 +1,81 @@
+"""The shared memory of staged loops: how values are laid out in it, stored and loaded."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from cubepy.ir.builder import Builder
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.nodes import TRUE, Buffer, Value
+from cubepy.ir.schedules import TRIPS, Schedule
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, DType, u32, unsigned
+from cubepy.mapping.groups import shared_buffer
+
+Place = dict[int, Value]  # a unit's offsets in its cube, by axis; under `TRIPS`, a trip's in a tile
+
+
+def held_as(dtype: DType, target: Target) -> DType:
+    """Without pointers, threads that shared a word of a panel would need atomics."""
+    return u32 if dtype is BOOL or (dtype.bits < 32 and not target.has("pointers")) else dtype
+
+
+class Layout(NamedTuple):
+    """Of one value's panel. Its items lie along the units where a thread takes runs of them."""
+
+    sizes: dict[int, int]  # by axis, from the fastest
+    pitch: int  # of the lines along the fastest
+
+    @classmethod
+    def of(cls, schedule: Schedule, axes: int, itemsize: int) -> Layout:
+        own = [n for n in schedule.order if axes >> n & 1]
+        own.sort(key=lambda n: -schedule.axes[n].width)
+        by_units = bool(own) and schedule.axes[own[0]].width > 1
+        order = [*own, TRIPS] if by_units else [TRIPS, *own]
+        sizes = {
+            n: schedule.staging.depth if n == TRIPS else schedule.axes[n].covers for n in order
+        }
+        line, wide = sizes[order[0]], max(WIDE_ACCESS // itemsize, 1)
+        # An odd number of wide accesses in each line puts neighbouring lines in different banks.
+        return cls(sizes, line + wide if own and line % (2 * wide) == 0 else line)
+
+    @property
+    def items(self) -> int:
+        return self.pitch * math.prod([*self.sizes.values()][1:])
+
+    def locate(self, b: Builder, place: Place, buffer: Value) -> Value:
+        total, step = b.op("mul", buffer, self.items), 1
+        for n, (axis, size) in enumerate(self.sizes.items()):
+            total = b.op("add", total, b.op("mul", place[axis], step))
+            step *= size if n else self.pitch
+        return total
+
+
+class Panels:
+    """Loops that come one after another use the same memory."""
+
+    def __init__(self, b: Builder, target: Target) -> None:
+        self.b, self.target = b, target
+        self._memory: dict[tuple[str, int, DType], Buffer] = {}
+
+    def memory(self, name: str, number: int, dtype: DType, items: int) -> Buffer:
+        """For values of this type."""
+        dtype = held_as(dtype, self.target)
+        buffer = self._memory.setdefault((name, number, dtype), shared_buffer(name, dtype, 0))
+        buffer.size = max(buffer.size or 0, items)
+        return buffer
+
+    def put(self, memory: Buffer, index: Value, value: Value, mask: Value, **attrs: bool) -> None:
+        b = self.b
+        if value.type is not memory.item and value.type is not BOOL:
+            value = b.op("bitcast", value, type=unsigned(value.type.bits))
+        assert isinstance(memory.item, DType)
+        b.emit("store", [index, mask, b.cast(value, memory.item)], buffer=memory, **attrs)
+
+    def take(self, memory: Buffer, index: Value, dtype: DType, mask: Value = TRUE) -> Value:
+        assert isinstance(memory.item, DType)
+        b, found = self.b, self.b.load(memory, memory.item, index, mask)
+        if dtype in (memory.item, BOOL):
+            return b.cast(found, dtype)
+        return b.op("bitcast", b.cast(found, unsigned(dtype.bits)), type=dtype)
