@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -79,6 +80,18 @@ class Options:
             for variable, stride in access.strides.items() if has_span(access.op) else ():
                 found |= variable * bool(access.halo[variable] or steps.count(abs(stride)) > 1)
         return found & AXES
+
+    @functools.cached_property
+    def reused(self) -> int:
+        """The axes along which units load the same items in a loop."""
+        loads = [x for x, times in self.masked.body.all_accesses() if times > 1]
+        return functools.reduce(operator.or_, (AXES & ~x.axes for x in loads), 0)
+
+    @functools.cached_property
+    def own_rows(self) -> bool:
+        """Whether some innermost loop loads other items for each unit."""
+        inner = (loop for loop in self.masked.loops.values() if not loop.body.loops)
+        return any(access.axes for loop in inner for access in loop.body.accesses)
 
     def sliding(self, axes: Sequence[Factors]) -> int:
         """Those of them along which an edge could part a thread's units."""
@@ -172,8 +185,8 @@ class Options:
 
 
 def subsets(groups: list[tuple[int, bool]]) -> Iterator[frozenset[tuple[int, bool]]]:
-    """All of them, and all but one or two."""
-    for size in range(len(groups), max(len(groups) - 3, 0), -1):
+    """All of them, and all but one."""
+    for size in range(len(groups), max(len(groups) - 2, 0), -1):
         yield from map(frozenset, itertools.combinations(groups, size))
 
 

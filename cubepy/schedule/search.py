@@ -26,6 +26,7 @@ Knobs = dict[tuple[str, int], int]  # each is a size, under its name and its axi
 _MOST = {"width": 16, "repeats": 32, "unroll": 32, "run": 16, "runs": 16, "depth": 4096}
 _MOST |= {"buffers": 2, "rounds": 64, "threads": 1024, "lanes": 1024}
 _MOST_UNITS, _MOST_COVERED, _LARGEST_TABLE = 128, 1 << 16, 8192
+_MANY_REGISTERS, _LONG_AXIS = 140, 64
 _GAIN = 0.997  # a step must gain more than the model's noise
 
 
@@ -48,9 +49,7 @@ class Family:
         room = min(THREADS, target.max_units)
         levels = max(map(len, self.chains), default=int(bool(self.staged)))
         for level in range(levels):
-            knobs["lanes", level] = (
-                (PLANE if base.lanes_first else 8) if self.chains and not level else 1
-            )
+            knobs["lanes", level] = 1 if level else self._first_lanes()
         if self.chains and base.lanes_first:  # enough to keep a row in registers, if that can be
             longest = max(chain[-1].trips for chain in self.chains)
             knobs["lanes", 0] = min(
@@ -60,13 +59,16 @@ class Family:
         if self.chains:
             knobs |= {("run", 0): 4 if base.lanes_first else 1, ("runs", 0): 4}
         room = max(room // knobs.get(("lanes", 0), 1), 1)
+        blocked = 0 if len(base.order) > 1 else 2
         for n in base.order:
             extent = next_power_of_two(options.masked.active[n])
             last = n == base.order[-1]
             knobs["threads", n] = min(extent, room if last else 16 if self.staged else PLANE, room)
             room //= knobs["threads", n]
             if not options.has_local_memory:
-                knobs["width", n] = knobs["repeats", n] = 1
+                shares = options.reused >> n & 1 and options.masked.active[n] >= _LONG_AXIS
+                knobs["width", n], knobs["repeats", n] = 4 if shares and blocked < 2 else 1, 1
+                blocked += bool(shares)
         threads = math.prod(n for (name, _), n in knobs.items() if name in ("threads", "lanes"))
         filler = ("lanes", 0) if levels else ("threads", base.order[0])
         knobs[filler] *= ceil_div(PLANE, threads)  # a launch of a few units still needs a plane
@@ -74,10 +76,21 @@ class Family:
         if any(x.is_unrolled and x not in spread for x in options.masked.loops.values()):
             knobs["unroll", 0] = 4 if self.staged else 1
         if self.staged:
-            knobs |= {("depth", 0): 1024 if base.staging.segments else 8, ("buffers", 0): 1}
+            depth = 1024 if base.staging.segments else 8 if blocked and len(base.order) > 1 else 64
+            knobs |= {("depth", 0): depth, ("buffers", 0): 2}
         if base.table:
             knobs["rounds", 0] = 8
         return knobs
+
+    def _first_lanes(self) -> int:
+        """Where each unit has a row to itself, other threads help to fetch it."""
+        if self.chains:
+            return 8
+        return (
+            1
+            if len(self.base.order) > 1 or self.base.staging.segments or not self.options.own_rows
+            else 8
+        )
 
     def schedule(self, knobs: Knobs) -> Schedule | None:
         """None if the sizes do not go together."""
@@ -102,9 +115,7 @@ class Family:
             return None
         if max(reach(schedule)) > _MOST_COVERED or 0 < schedule.table < schedule.threads:
             return None
-        if (self.chains and schedule.lanes == 1) or (
-            not schedule.lanes_first and schedule.lanes == 1
-        ):
+        if self.chains and schedule.lanes == 1:
             return None
         if self.staged:
             if knobs["depth", 0] < schedule.unroll or not all(
@@ -152,8 +163,11 @@ class Family:
         threads = [key for key in knobs if key[0] in ("threads", "lanes")]
         units = [key for key in knobs if key[0] in ("width", "repeats", "unroll", "run", "runs")]
         traded = [*itertools.permutations(threads, 2), *itertools.permutations(units, 2)]
-        traded += [(x, y) for x in units for y in threads if x[1] == y[1] or "threads" not in y]
-        traded += [(y, x) for x in units for y in threads if x[1] == y[1] or "threads" not in y]
+        for x, y in itertools.product(units, threads):
+            along_trips = x[0] in ("unroll", "run", "runs")
+            traded += [(x, y), (y, x)] * (
+                y[0] == "lanes" if along_trips else y == ("threads", x[1])
+            )
         traded += [(("depth", 0), y) for y in threads if self.staged]
         for up, down in traded:
             whole = is_power_of_two(knobs[up] * knobs[down])
@@ -196,9 +210,8 @@ def families(options: Options, base: Schedule) -> Iterator[Family]:
         for first in (True, False) if chains else ():
             yield Family(options, shared._replace(lanes_first=first), chains)
         for staging, staged in _stagings(options, loops):
-            for first in (True,) if chains else (True, False):
-                own = shared._replace(lanes_first=first, staging=staging)
-                yield Family(options, own, chains, staged)
+            own = shared._replace(lanes_first=bool(chains), staging=staging)
+            yield Family(options, own, chains, staged)
 
 
 def _stagings(
@@ -248,17 +261,12 @@ class Climber:
         self.family, self.knobs = family, family.start()
         self.scored: dict[Schedule, Estimate | None] = {}
         self.seconds = self.score(self.knobs)
-        if self.seconds == math.inf and ("lanes", 0) in self.knobs:
-            self._try(
-                {
-                    ("lanes", 0): 8,
-                    **{
-                        k: max(n // 8, 1)
-                        for k, n in self.knobs.items()
-                        if k == ("threads", family.base.order[-1])
-                    },
-                }
-            )
+        # If it does not fit, any step that makes it fit is a gain.
+        for key in (("depth", 0), ("lanes", 0)):
+            for _ in range(4 * (key in self.knobs)):
+                if self.seconds == math.inf:
+                    self.knobs[key] = max(self.knobs[key] // 2, 4 if key[0] == "depth" else 1)
+                    self.seconds = self.score(self.knobs)
 
     def score(self, knobs: Knobs) -> float:
         if (schedule := self.family.schedule(knobs)) is None:
@@ -291,10 +299,12 @@ class Climber:
     def best(self, count: int) -> list[Candidate]:
         found = [(estimate, x) for x, estimate in self.scored.items() if estimate]
         best = sorted(found, key=lambda pair: pair[0].seconds)[:count]
-        return [Candidate(estimate, finished(self.family.options, x)) for estimate, x in best]
+        return [
+            Candidate(estimate, finished(self.family.options, x, estimate)) for estimate, x in best
+        ]
 
 
-def finished(options: Options, schedule: Schedule) -> Schedule:
+def finished(options: Options, schedule: Schedule, found: Estimate | None = None) -> Schedule:
     """With what follows from the other choices."""
     nest, target = options.nest, options.target
     counts = cube_counts(nest.domain, schedule)
@@ -302,13 +312,20 @@ def finished(options: Options, schedule: Schedule) -> Schedule:
     folded = any(n > limit for n, limit in zip(most, target.max_count, strict=False))
     if not options.sizes:  # `Grid.folded` holds for cubes that cover at least 16 units along X
         folded = nest.units.grid.folded or (folded and reach(schedule)[0] < 16)
-    return schedule._replace(folded=folded)
+    # Left to itself, the driver saves registers by starting each load just before its use.
+    resident = int(found is not None and found.registers > _MANY_REGISTERS)
+    return schedule._replace(folded=folded, resident=resident)
 
 
 def search(found: list[Family]) -> list[Climber]:
     """From the best. Families that fall far behind are dropped as the climb goes on."""
     climbers = [Climber(family) for family in found]
-    for steps, pairs, behind, most in ((2, False, 4, 12), (3, False, 1.6, 6), (12, True, 1, 0)):
+    for steps, pairs, behind, most in (
+        (1, False, 3, 7),
+        (2, False, 1.4, 4),
+        (3, False, 1.1, 2),
+        (6, True, 1, 0),
+    ):
         for climber in climbers:
             climber.climb(steps, pairs)
         climbers.sort(key=lambda climber: climber.seconds)

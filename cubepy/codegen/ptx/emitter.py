@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
@@ -92,6 +93,19 @@ class _Ptx(Warpgroups):
             traits += f' "nvvm.minctasm"="{resident}"'
         header = f"define ptx_kernel void @{_ENTRY}({self.signature()}) {traits}"
         return self.module(header + lines.function_tag(), lines.metadata())
+
+    @contextmanager
+    def trips(self, loop: Op, stop: str | None) -> Iterator[tuple[str, str]]:
+        """The scheduler has unrolled its loops already, and shared their addresses."""
+        count = loop.args[0]
+        with super().trips(loop, stop) as (trip, end):
+            if self._is_scheduled and count.type is i32:
+                # Else LLVM gives each address a counter of its own, which spills registers.
+                trip = self.let(f'call i32 asm "mov.b32 $0, $1;", "=r,r"(i32 {trip}) nounwind')
+            yield trip, end
+        if self._is_scheduled and count.id:
+            self.globals['!2 = distinct !{!2, !3}\n!3 = !{!"llvm.loop.unroll.disable"}'] = None
+            self.lines[-2] += ", !llvm.loop !2"  # the jump back
 
     def _min(self, op: Op) -> None:
         if not op.result.type.is_float:
