@@ -15,7 +15,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import i64
 from cubepy.schedule import explanation
 from cubepy.schedule.emit import carry_out
-from cubepy.schedule.model import COSTS, Estimate, estimate
+from cubepy.schedule.model import LAUNCH_CYCLES, Estimate, estimate
 from cubepy.schedule.nest import Assumed, Nest
 from cubepy.schedule.options import Options
 from cubepy.schedule.products.emit import carry_out_product
@@ -76,7 +76,7 @@ class Scheduler:
 
     @property
     def _launch_seconds(self) -> float:
-        return COSTS.launch / self.target.figures.clock
+        return LAUNCH_CYCLES / self.target.figures.clock
 
     def assumed(self, sizes: Sizes, as_written: Estimate) -> Assumed:
         """What is worth compiling for, of what the sizes say."""

@@ -249,16 +249,16 @@ def test_large_attention(client, width, causal):
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100"])
 def test_the_products_assemble_for(arch, monkeypatch):
     """The suite hands all PTX to `ptxas`."""
-    target, interpret, texts = ptx_target(arch), driver._for_interpreter, []
+    target, interpret, texts = ptx_target(arch), driver.Compilation._for_interpreter, []
 
-    def compile_too(request):
-        real = driver.compile_kernel(dataclasses.replace(request, target=target))
+    def compile_too(compilation, choice):
+        real = driver.compile_kernel(dataclasses.replace(compilation.request, target=target))
         texts.append(real.program.describe())
-        return interpret(request)
+        return interpret(compilation, choice)
 
     client = rewriting_client(ptx_target(arch, processors=5))
     x = client.ones((1, 1, 64, 16), "f2")
-    monkeypatch.setattr(driver, "_for_interpreter", compile_too)
+    monkeypatch.setattr(driver.Compilation, "_for_interpreter", compile_too)
     assert (kernels.matmul(x[0, 0], x[0, 0].T).numpy() == 16).all()
     assert (kernels.attention(x, x, x).numpy() == 1).all()
     assert [("wgmma" if arch == "sm_90" else "mma.sync") in text for text in texts] == [True] * 2

@@ -15,7 +15,7 @@ from cubepy.ir.nodes import Op, Value
 from cubepy.ir.notes import Declined, Note
 from cubepy.ir.schedules import TRIPS, Factors, Schedule, Sizes, TileProduct
 from cubepy.ir.target import Target
-from cubepy.schedule.model import COSTS, Estimate
+from cubepy.schedule.model import LAUNCH_CYCLES, WEIGHTS, Estimate
 from cubepy.schedule.nest import Assumed, Nest
 from cubepy.schedule.products.emit import instance_counts
 from cubepy.schedule.products.recognition import (
@@ -196,10 +196,12 @@ class _Model:
         bounds = {
             NAME if multiplying > copying else "the L2 cache": ceil_div(tiles, device.processors)
             * each,
-            "memory": moved / device.memory_bytes / COSTS.memory_share,
+            "memory": moved / device.memory_bytes * WEIGHTS.memory,
         }
-        cycles = sum(x**COSTS.smoothness for x in bounds.values()) ** (1 / COSTS.smoothness)
-        return Estimate((COSTS.launch + cycles) / device.clock, max(bounds, key=bounds.__getitem__))
+        cycles = sum(x**WEIGHTS.smoothness for x in bounds.values()) ** (1 / WEIGHTS.smoothness)
+        return Estimate(
+            (LAUNCH_CYCLES + cycles) / device.clock, max(bounds, key=bounds.__getitem__)
+        )
 
     def _units(self, value: Value) -> int:
         """That have different values of it."""

@@ -1,0 +1,435 @@
+"""Counts what one version of a nest's code uses under a schedule: instructions, traffic, registers.
+
+It walks the access table, and builds no code. `model` turns the counts into a time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from cubepy.analysis.dependence import AXES, ends_early
+from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule
+from cubepy.schedule.options import Options, Staged
+from cubepy.schedule.panels import Layout
+from cubepy.schedule.table import Access, Loop, Table, Work
+from cubepy.schedule.traffic import LINE, PLANE, SECTOR, Requests, footprint, reached, requests
+from cubepy.support.arithmetic import ceil_div
+
+# Instructions.
+_PROLOGUE, _TRIP, _BARRIER, _SHUFFLE = 40, 3, 8, 3
+_MASK = 0.8  # to mask an access
+_EDGE = 6  # for each of a thread's units, in the version with masks
+_EXIT = 3  # for a trip that may be the last
+
+# Cycles.
+_MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BARRIER_LATENCY = 620, 380, 25, 65
+_DEPENDENT = 4.5  # between an instruction and one that needs its result
+_ALONE = 1.6  # between any two instructions of one plane
+_LINE = 0.8  # of the L1 cache, for each line that a plane touches
+_WORD, _SHARED_WORD = 1.1, 0.55  # and for each word that a thread gets, if that is more
+_SCATTERED_BANKS = 2.3  # for a plane to read anywhere in shared memory
+_SHARED_ATOMIC = 3
+_ATOMIC = 0.034  # of the whole device, for each sector
+_CONTENDED = 3.5  # between two atomics on one item
+
+# Shares.
+_REFETCHED = 0.06  # of the sectors that a cube asks for again, those that L1 has lost
+_GATHERED = 0.4  # of the lines that a gather could touch, those that it does
+_UNEVEN = 0.3  # added to ragged rows' length, each time that a plane has twice as many
+_SECOND_PASS = 0.55  # of the L2 cache, that can hold rows until a later loop
+_READ_AGAIN = 0.15  # of its time from memory, what a second pass takes from the L2 cache
+
+_MOST_IN_FLIGHT = 44  # words that a thread loads at once
+_MOST_PREFETCHED = 16  # and that it takes from a panel before it uses them
+_PLANE_SCHEDULERS = 4  # of a multiprocessor
+
+
+class _Stream(NamedTuple):
+    """The bytes that an access moves."""
+
+    access: Access
+    of_launch: float
+    of_cube: float
+    contiguous: float  # in one step of a cube
+
+
+class Moved(NamedTuple):
+    """Between the device's memory and its L2 cache, in a launch."""
+
+    bytes: float
+    loaded_segments: float
+    stored_segments: float
+
+
+class Usage:
+    """The counts are for one thread, except where noted."""
+
+    def __init__(
+        self,
+        options: Options,
+        table: Table,
+        schedule: Schedule,
+        masked: bool,
+        as_written: bool = False,
+    ) -> None:
+        self.options, self.table, self.schedule = options, table, schedule
+        self.masked, self.as_written = masked, as_written
+        self.spread = {plan.loop: plan for plan in schedule.spread}
+        self.factors = {1 << n: axis for n, axis in enumerate(schedule.axes)}
+        self.covered: dict[int, float] = {
+            1 << n: min(axis.covers, table.active[n]) for n, axis in enumerate(schedule.axes)
+        }
+        self.copies = [1]  # for each set of axes, how many of a thread's units differ along it
+        for axis in schedule.axes:
+            self.copies += [n * axis.units for n in self.copies]
+        self.planes = ceil_div(schedule.threads, PLANE)
+
+        self.instructions: float = _PROLOGUE + _EDGE * masked * sum(x.units for x in schedule.axes)
+        self.addresses = 0.0  # in global memory
+        self.crowded = 0.0  # issue slots that go unused while few of a cube's planes have work
+        self.l1 = self.l1_shared = 0.0  # a plane's cycles, for global and for shared memory
+        self.loaded = self.stored = self.stored_again = 0.0  # a cube's sectors, through L2
+        self.stored_lines = 0.0  # a cube's
+        self.atomics = 0.0  # cycles of the whole device, for a cube
+        self.longest_row = 0.0  # the latency of a ragged loop of the usual length, alone
+        self.registers, self.shared, self.operations = 0.0, 0, 0
+        self.streams: list[_Stream] = []
+
+        whole = [plan.trips.units for plan in schedule.spread if plan.whole]
+        kept = max(whole) * schedule.units if len(whole) > 1 else 0
+        self.latency = self._work(table.body, schedule.rounds, 1, kept) * schedule.rounds
+        if items := schedule.table * options.tables:
+            self.shared += items * 4
+            self.instructions += 10 * items / schedule.threads
+            self.atomics += items / 2 * _ATOMIC
+            self.latency += 2 * _BARRIER_LATENCY
+
+    def _copies(self, axes: int) -> int:
+        return self.copies[axes & len(self.copies) - 1]
+
+    def _plane(self) -> tuple[tuple[int, int], ...]:
+        """How many of a plane's threads lie along each variable."""
+        schedule, left, found = self.schedule, PLANE, []
+        lanes = [(v, f.threads) for v, f in reversed(self.factors.items()) if v > AXES]
+        lanes.append((0, schedule.lanes // math.prod(n for _, n in lanes)))
+        axes = [(1 << n, schedule.axes[n].threads) for n in schedule.order]
+        for variable, threads in lanes + axes if schedule.lanes_first else axes + lanes:
+            if (count := min(threads, left)) > 1:
+                found.append((variable, count))
+                left //= count
+        return tuple(found)
+
+    def _work(self, work: Work, times: float, trips: int, live: float, chain: float = 0) -> float:
+        """For blocks of so many trips, run so many times. Gives the latency of one block."""
+        plane = self._plane()
+        issue: float = sum(n * self._copies(axes) for axes, n in work.instructions.items()) * trips
+        operations = issue if issue < work.operations * trips * self.copies[-1] else issue / 4
+        wait = words = 0.0
+        for access in work.accesses:
+            made = requests(access, self.factors, plane, self._widest(access))
+            count = made.instructions * self._copies(access.axes & ~sum(access.strides))
+            operations += 3 * count * made.items
+            issue += self._access(access, made, count * access.share, times)
+            if access.op.name == "load":
+                words += count * _words(made.items, access.size)
+                wait = max(wait, self._wait(access, made, count * times))
+            elif access.op.name == "atomic" and access.op in self.options.waited_for:
+                wait += _MEMORY_LATENCY
+        self.operations += round(operations)
+        self.registers = max(self.registers, live + min(words, _MOST_IN_FLIGHT))
+        self.instructions += issue * times
+        latency = wait * math.sqrt(max(words / _MOST_IN_FLIGHT, 1))
+        latency += max(issue * _ALONE, chain * trips * _DEPENDENT)
+        for loop in work.loops:
+            entered = trips * loop.share
+            apart = self._copies(loop.axes)  # such units take the loop one after another
+            latency += self._loop(loop, times * entered, live) * entered * apart
+        return latency
+
+    def _widest(self, access: Access) -> int:
+        """Neighbours can share an access only if they share its mask."""
+        slides = self.masked and access.axes & self.schedule.sliding and access.op.is_steady_load
+        widest = 1 if self.as_written or slides else WIDE_ACCESS
+        for variable in access.exact:
+            if variable <= AXES and self.masked and self.factors[variable].width > 1:
+                axis = variable.bit_length() - 1
+                if not self.options.fits(axis, self.factors[variable].covers):
+                    widest = math.gcd(widest, self.table.edge_multiples[axis])
+        for loop in self.table.loops.values():
+            plan = self.spread.get(loop.number)
+            if plan and plan.whole and loop.bit in access.exact:
+                widest = min(widest, loop.multiple)
+        return widest
+
+    def _access(self, access: Access, made: Requests, count: float, times: float) -> float:
+        """Adds its traffic, and gives its instructions."""
+        op, words = access.op, _words(made.items, access.size)
+        masks = bool(access.masked) + bool(self.masked and access.axes & self.schedule.sliding)
+        masks += self.masked and op.name != "load"
+        issue = count * (1 + _MASK * masks)
+        if op.buffer.space != "global":
+            lines = made.lines * (op.buffer.space == "constant")
+            self.l1_shared += count * times * max(words, lines)
+            return issue
+        self.addresses += count * times
+        if op.name == "atomic":
+            return issue + self._atomic(access, made, count, times)
+        touched = _GATHERED if access.is_scattered else 1
+        self.l1 += count * times * max(made.lines * touched * _LINE, words * _WORD)
+        if op.name == "store":
+            self.stored_lines += count * times * self.planes * made.lines
+        self._stream(access, count * times * self.planes * made.sectors * touched)
+        return issue
+
+    def _stream(self, access: Access, asked: float) -> None:
+        """Adds what a cube moves through L2, given the sectors that its planes ask for."""
+        size, rounds = access.size, self.schedule.rounds
+        whole = self.table.items(access.buffer) * size / SECTOR
+        aligned = SECTOR if access.multiple * size >= WIDE_ACCESS else size
+        own = min(reached(access, self.covered).pieces(SECTOR, aligned), whole, asked / rounds)
+        again = asked - own * rounds
+        if access.op.name == "load":
+            lost = min(whole * SECTOR / 1e5, 1) if access.is_scattered else _REFETCHED
+            self.loaded += own * rounds + again * lost
+        else:
+            self.stored += own * rounds
+            self.stored_again += again
+        at_once = self.covered | {v: f.covers for v, f in self.factors.items() if v > AXES}
+        total = min(reached(access, self._everywhere()).pieces(SECTOR, SECTOR), whole)
+        contiguous = reached(access, at_once).length
+        self.streams.append(_Stream(access, total * SECTOR, own * SECTOR, contiguous))
+
+    def _everywhere(self) -> dict[int, float]:
+        return self.covered | {1 << n: units for n, units in enumerate(self.table.active)}
+
+    def _wait(self, access: Access, made: Requests, count: float) -> float:
+        """The latency of the load that was added last."""
+        if access.buffer.space != "global":
+            return _L1_LATENCY
+        stream, axes = self.streams[-1], zip(self.table.active, self.schedule.axes, strict=True)
+        cubes = math.prod(units / axis.covers for units, axis in axes)
+        from_memory = min(2 * stream.of_launch / (stream.of_cube * max(cubes, 1)), 1)
+        asked = count * self.planes * made.sectors / PLANE
+        missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
+        far = _L2_LATENCY + (_MEMORY_LATENCY - _L2_LATENCY) * from_memory
+        return _L1_LATENCY + far * missed + _MEMORY_LATENCY * max(access.hops - 1, 0)
+
+    def _atomic(self, access: Access, made: Requests, count: float, times: float) -> float:
+        schedule, op = self.schedule, access.op
+        if schedule.table and op in self.options.tabulable:
+            self.l1_shared += count * times * _SHARED_ATOMIC
+            return 3 * count
+        if op in self.options.counters and not self.as_written:
+            self.instructions += 3 * _BARRIER * times
+            self.atomics += times * _CONTENDED
+            return 5 * self.copies[-1]
+        combined = 0 if self.as_written else self.options.combined.get(op, 0)
+        threads = math.prod(x.threads for n, x in enumerate(schedule.axes) if combined >> n & 1)
+        count *= times / self._copies(combined)
+        self.instructions += count * _SHUFFLE * math.log2(threads)
+        of_cube = count * schedule.threads / threads / (1 if self._in_spread() else schedule.lanes)
+        sectors = max(of_cube * made.sectors / PLANE, count)
+        found = reached(access, self._everywhere())
+        items = min(found.segments * found.length / access.size, self.table.items(access.buffer))
+        self.atomics += max(sectors * _ATOMIC, of_cube * _CONTENDED / items)
+        self.l1 += count * made.lines * _LINE
+        self._stream(access, sectors)
+        return self.copies[-1] if combined else 0
+
+    def _in_spread(self) -> bool:
+        return any(v > AXES and factor.threads > 1 for v, factor in self.factors.items())
+
+    def _loop(self, loop: Loop, times: float, live: float) -> float:
+        """Gives its latency."""
+        schedule, plan = self.schedule, self.spread.get(loop.number)
+        live += sum(n * self._copies(axes & ~loop.axes) for axes, n in loop.live.items())
+        trips = loop.trips
+        if loop.by_data:  # a plane waits for its slowest unit
+            units = math.prod(n for v, n in self._plane() if v & loop.axes & AXES)
+            trips *= 1 + _UNEVEN * math.log2(units)
+        joins = plan and loop.op.results and not self._in_spread()
+        unrolled = Factors(1, schedule.unroll if loop.is_unrolled else 1)
+        self.factors[loop.bit] = plan.trips if plan else unrolled
+        self.covered[loop.bit] = loop.trips
+        if staged := self.masked and self.options.staged(schedule.staging, loop):
+            latency = self._staged(loop, staged, trips, times, live)
+        else:
+            latency = self._in_blocks(loop, trips, times, live)
+        del self.factors[loop.bit], self.covered[loop.bit]
+        return latency + (self._join(loop, times) if joins else 0)
+
+    def _in_blocks(self, loop: Loop, trips: float, times: float, live: float) -> float:
+        """A loop that is unrolled, spread over lanes, or neither."""
+        plan, factors = self.spread.get(loop.number), self.factors[loop.bit]
+        blocks = trips / factors.covers
+        if plan and plan.whole:
+            blocks = 1
+        elif plan and blocks < 1:  # only the remainder's loop runs
+            blocks = max(ceil_div(round(trips), 2 * factors.threads * factors.width), 1)
+            factors = self.factors[loop.bit] = factors._replace(repeats=min(factors.repeats, 2))
+        elif loop.multiple % factors.covers:  # the last trips go a few at a time
+            blocks += min(factors.repeats / 4 if plan else (factors.width - 1) / 2, blocks * 2)
+        known, apart = self.operations, self._copies(loop.axes)
+        latency = self._work(loop.body, times * blocks, factors.units, live, _chain(loop))
+        self.operations += (self.operations - known) * (apart - 1)
+        self.instructions += (
+            (_TRIP + _EXIT * ends_early(loop.op) * factors.units) * times * blocks * apart
+        )
+        if loop.by_data:
+            self.longest_row = latency * loop.trips / factors.covers
+        return (latency + _TRIP * _ALONE) * blocks
+
+    def _join(self, loop: Loop, times: float) -> float:
+        """Combining the lanes' partial results. Gives its latency."""
+        schedule, steps = self.schedule, math.log2(self.schedule.lanes)
+        values = sum(self._copies(self.table.dependence.axes(x)) for x in loop.op.results)
+        across_planes = (schedule.lanes if schedule.lanes_first else schedule.threads) > PLANE
+        self.instructions += times * (values * steps * _SHUFFLE + across_planes * 2 * _BARRIER)
+        self.l1_shared += times * values * steps
+        self.shared += across_planes * values * schedule.threads * 4
+        return steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
+
+    def _staged(self, loop: Loop, staged: Staged, trips: float, times: float, live: float) -> float:
+        schedule, staging = self.schedule, self.schedule.staging
+        tiles = trips / staging.depth + 0.5 if loop.by_data else max(trips / staging.depth, 1)
+        if staging.segments:
+            rows = math.prod(x.covers for n, x in enumerate(schedule.axes) if loop.axes >> n & 1)
+            tiles = rows * loop.trips / staging.depth + 0.5
+        buffers = 1 if staged.stores else staging.buffers
+        producing = wait = taking = reading = 0.0
+        shared = 0
+        for panel in (panel for panel in staging.panels if panel.loop == loop.number):
+            work, sizes = staged.producers[panel.axes, panel.stores]
+            issue, own_wait, words = self._produce(loop, panel, work, sizes, times * tiles)
+            producing, wait, live = producing + issue, max(wait, own_wait), live + words
+            for size, values in sizes.items():
+                layout = Layout.of(schedule, panel.axes, size)
+                shared += layout.items * size * values * buffers
+                count, words, cycles = self._take(panel, layout, size)
+                taking, reading = taking + values * count, reading + values * count * cycles
+                live += min(values * count * words, _MOST_PREFETCHED)
+        self.shared = max(self.shared, shared)
+
+        # Lanes that only help to load skip the loop, where they have planes of their own.
+        helpers = not schedule.spread and not schedule.lanes_first
+        consuming = max(1 / schedule.lanes, 1 / self.planes) if helpers else 1.0
+        blocks, before = trips / schedule.unroll, self.instructions
+        runs = times * blocks * consuming
+        block = self._work(staged.consumer, runs, schedule.unroll, live, _chain(loop))
+        self.instructions += runs * (
+            taking + _TRIP / 2 + _EXIT * ends_early(loop.op) * schedule.unroll
+        )
+        idle = max(_PLANE_SCHEDULERS / (self.planes * consuming) - 1, 0) * (consuming < 1)
+        self.crowded += (self.instructions - before) * idle
+        self.operations += round(self.operations * 0.3)  # the last tile has its own code
+        barriers = 3 - buffers + 2 * ends_early(loop.op)
+        self.instructions += times * tiles * (producing + barriers * _BARRIER)
+        self.l1_shared += runs * reading
+
+        block += taking * _ALONE + _L1_LATENCY
+        in_tile = (
+            min(trips, staging.depth) / schedule.unroll if staging.segments else blocks / tiles
+        )
+        consumer, producer = block * in_tile, producing * _ALONE
+        overlapped = max(consumer, producer) if helpers and buffers == 2 else consumer + producer
+        tile = max(overlapped, wait + producer / 2) + barriers * _BARRIER_LATENCY
+        if loop.by_data:
+            full = block * staging.depth / schedule.unroll
+            self.longest_row = (tile - consumer + full) * loop.trips / staging.depth
+        return tile * tiles + wait * (1 + loop.by_data)
+
+    def _take(self, panel: Panel, layout: Layout, size: int) -> tuple[float, float, float]:
+        """A block's reads of one value of a panel: how many, and the words and cycles of each."""
+        schedule, along = self.schedule, next(iter(layout.sizes))
+        run = schedule.unroll if along == TRIPS else schedule.axes[along].width
+        width = 1 if schedule.staging.segments else min(run, WIDE_ACCESS // size)
+        lines = math.prod(n for v, n in self._plane() if v & panel.axes) * width * size / LINE
+        words = _words(width, size)
+        cycles = max(
+            _SCATTERED_BANKS if schedule.staging.segments else lines, words * _SHARED_WORD, 1
+        )
+        return self._copies(panel.axes) * schedule.unroll / width, words, cycles
+
+    def _produce(
+        self, loop: Loop, panel: Panel, work: Work, sizes: Mapping[int, int], tiles: float
+    ) -> tuple[float, float, float]:
+        """For one tile of a panel: a thread's instructions, its wait, and the words it holds."""
+        schedule = self.schedule
+        counts = {loop.bit: schedule.staging.depth}
+        counts |= {1 << n: schedule.axes[n].covers for n in schedule.order if panel.axes >> n & 1}
+        along = loop.bit if panel.along == TRIPS else 1 << panel.along
+        width, total = min(panel.width, counts[along]), math.prod(counts.values())
+        runs = ceil_div(total, schedule.threads * width)
+        busy = max(min(total / (schedule.threads * width), 1), 1 / self.planes)
+        factors, plane, left = {}, [], PLANE
+        for variable in sorted(counts, key=lambda v: v != along):
+            own = width if variable == along else 1
+            threads = max(min(counts[variable] // own, left), 1)
+            factors[variable], left = Factors(threads, own), left // threads
+            plane.append((variable, threads))
+        issue: float = sum(work.instructions.values()) * runs * width
+        self.operations += round(runs * width * (2 * work.operations + 8))
+        wait, words = 0.0, runs * bool(panel.axes) * (1.0 + 2 * loop.by_data)  # its addresses
+        outer = self.factors
+        self.factors = outer | {loop.bit: Factors(1, schedule.staging.depth)}
+        edge = self.table.edge_multiples[panel.along] if along <= AXES else loop.multiple
+        for access in work.accesses:
+            made = requests(access, factors, plane, math.gcd(edge, WIDE_ACCESS))
+            count = made.instructions * runs
+            issue += self._access(access, made, count * busy, tiles) / busy
+            if access.op.name == "load":
+                words += count * _words(made.items, access.size)
+                wait = max(wait, self._wait(access, made, count * tiles))
+        self.factors = outer
+        for size, values in sizes.items():
+            turned = next(iter(Layout.of(schedule, panel.axes, size).sizes)) != panel.along
+            wide = 1 if turned else min(width, WIDE_ACCESS // size)
+            stores = values * runs * width / wide
+            lines = max(footprint([(size * wide, PLANE)], size).length / LINE, 1)
+            issue += stores
+            self.l1_shared += tiles * busy * stores * lines * (1 + turned)
+        return issue * busy, wait, words
+
+    def moved(self, resident_cubes: int, cache_bytes: int) -> Moved:
+        """A tensor that several loops walk is read again, unless registers or L2 still hold it."""
+        held = sum(stream.of_cube for stream in self.streams) * resident_cubes
+        lost = max(min(held / (cache_bytes * _SECOND_PASS), 1) ** 2, _READ_AGAIN)
+        if self.spread and all(plan.whole for plan in self.spread.values()):
+            lost = 0
+        seen = set()
+        total, segments = 0.0, [0.0, 0.0]
+        for access, size, _, contiguous in sorted(self.streams, key=lambda x: -x.of_launch):
+            key = access.buffer, access.op.name
+            size *= (1 + (access.op.name == "atomic")) * (lost if key in seen else 1)
+            seen.add(key)
+            total += size
+            segments[access.op.name != "load"] += size / max(contiguous, SECTOR)
+        return Moved(total, *segments)
+
+
+class OneByOne(Usage):
+    """Cubes at an edge that run their units one after another, as written."""
+
+    def __init__(self, options: Options, schedule: Schedule) -> None:
+        plain = Schedule(tuple(Factors(axis.threads) for axis in schedule.axes), schedule.order)
+        super().__init__(options, options.masked, plain, True)
+        units = schedule.units * schedule.rounds
+        self.instructions *= 2 * units  # they keep their checks
+        self.addresses *= units
+        self.l1 *= units * schedule.axes[schedule.order[0]].width
+        self.loaded *= units
+        self.stored *= units
+        self.latency *= units
+        self.atomics = options.atomics * units * schedule.threads * _ATOMIC
+
+
+def _words(items: float, size: int) -> float:
+    return max(items * size / 4, 1)
+
+
+def _chain(loop: Loop) -> float:
+    """Instructions of a trip that wait for the trip before."""
+    return loop.recurrence + _EXIT * ends_early(loop.op)
