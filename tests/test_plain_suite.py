@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 
 import cubepy
-from benchmarks.plain.suite import CASES, KINDS, SIZES, Trial, WrongResult, select, summary
+from benchmarks.plain.suite import (
+    ALL_CASES,
+    CASES,
+    HELD_OUT,
+    KINDS,
+    SIZES,
+    Trial,
+    WrongResult,
+    select,
+    summary,
+)
 from benchmarks.plain.suite.__main__ import main
 from benchmarks.plain.suite.worker import Worker, spread
 from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Tensor, cube, f32
@@ -20,7 +30,7 @@ QUICK = [_random.choice(select(kinds=[kind])).name for kind in KINDS]
 
 
 def tiny(name, client):
-    return Trial(CASES[name].problem("tiny"), client)
+    return Trial(ALL_CASES[name].problem("tiny"), client)
 
 
 @pytest.mark.parametrize("name", QUICK)
@@ -30,9 +40,9 @@ def test_a_kernel_of_each_kind_is_right(name):
 
 @pytest.mark.large
 @pytest.mark.parametrize("reassociate", [False, True])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_every_kernel_is_right(client, name, reassociate):
-    tiny(name, client).check(CASES[name].kernel(reassociate=reassociate))
+    tiny(name, client).check(ALL_CASES[name].kernel(reassociate=reassociate))
 
 
 @pytest.mark.large
@@ -45,7 +55,7 @@ def test_the_same_loop_in_numba_is_right(name):
 
 
 def test_every_size_has_an_argument_for_each_parameter():
-    for case in CASES.values():
+    for case in ALL_CASES.values():
         for size in SIZES:
             assert len(case.problem(size).args) == case.function.__code__.co_argcount
 
@@ -76,6 +86,20 @@ def test_means_cap_each_kernel_and_weigh_the_kinds():
     assert (found["products"], found["few"], found["overall"]) == pytest.approx((0.5, 0.01, 0.5))
     on_cpu = summary.means(rows, "written", is_gpu=False)["overall"]
     assert on_cpu == pytest.approx(np.cbrt(0.5 * 0.5 * 0.01))
+
+
+def test_held_out_kernels_are_chosen_only_on_request():
+    assert not HELD_OUT.keys() & {case.name for case in select()}
+    chosen = select(group=HELD_OUT)
+    assert len(chosen) == 20
+    assert {case.kind for case in chosen} == {name for name, kind in KINDS.items() if kind.weight}
+
+
+@pytest.mark.parametrize(("held_out", "target"), [(False, "0.65"), (True, "0.55")])
+def test_held_out_kernels_have_their_own_target(held_out, target):
+    run = {"client": "cuda", "device": "a GPU", "one_core": False, "held_out": held_out, "rows": []}
+    text = summary.text(run | {"means": {"written": {"overall": 0.5}}})
+    assert text.split()[-4:] == ["overall", "|", "0.500", target]
 
 
 def test_a_worker_that_dies_is_replaced():

@@ -11,10 +11,30 @@ import importlib
 import pkgutil
 
 from benchmarks.plain.suite import kernels
-from benchmarks.plain.suite.cases import CASES, KINDS, SIZES, Case, Problem, select
+from benchmarks.plain.suite.cases import (
+    ALL_CASES,
+    CASES,
+    HELD_OUT,
+    KINDS,
+    SIZES,
+    Case,
+    Problem,
+    select,
+)
 from benchmarks.plain.suite.trial import Trial, WrongResult
 
-__all__ = ["CASES", "KINDS", "SIZES", "Case", "Problem", "Trial", "WrongResult", "select"]
+__all__ = [
+    "ALL_CASES",
+    "CASES",
+    "HELD_OUT",
+    "KINDS",
+    "SIZES",
+    "Case",
+    "Problem",
+    "Trial",
+    "WrongResult",
+    "select",
+]
 
 for _module in pkgutil.iter_modules(kernels.__path__):
     importlib.import_module(f"{kernels.__name__}.{_module.name}")

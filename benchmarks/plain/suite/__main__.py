@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import cubepy
-from benchmarks.plain.suite import KINDS, SIZES, Case, measure, select, summary
+from benchmarks.plain.suite import CASES, HELD_OUT, KINDS, SIZES, Case, measure, select, summary
 from benchmarks.plain.suite.worker import Worker, WorkerLost, spread
 
 VERSION = 1
@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     add("client", nargs="?", help="cuda, wgpu or cpu; by default, cubepy's own choice")
     add("--only", nargs="+", default=[], metavar="WORD", help="kernels with a word in their name")
     add("--kind", nargs="+", default=[], choices=KINDS, metavar="KIND", help=", ".join(KINDS))
+    add("--held-out", action="store_true", help="the kernels that nothing is tuned on, instead")
     add("--modes", nargs="+", choices=measure.MODES, help="by default, written and reassociated")
     add("--size", choices=SIZES, help="by default, full on a GPU and cpu on the CPU")
     add("--one-core", action="store_true", help="compare with the same loop in Numba")
@@ -62,7 +63,7 @@ def _run(options: argparse.Namespace, cases: list[Case], cache: str) -> dict[str
     print(f"compiled in {time.perf_counter() - start:.0f} s\n{summary.heading(modes)}", flush=True)
 
     run = {"version": VERSION, "client": options.client, "device": device, "size": size}
-    run |= {"one_core": options.one_core, "means": {}, "rows": []}
+    run |= {"one_core": options.one_core, "held_out": options.held_out, "means": {}, "rows": []}
     tasks = [
         (settings, case.name, [mode for mode in modes if "error" not in compiled[case.name, mode]])
         for case in cases
@@ -89,7 +90,7 @@ def main(argv: list[str] | None = None) -> int:
     kinds = options.kind
     if not (kinds or options.only or options.one_core):
         kinds = [name for name, kind in KINDS.items() if kind.weight]
-    if not (cases := select(options.only, kinds)):
+    if not (cases := select(options.only, kinds, HELD_OUT if options.held_out else CASES)):
         parser.error("no kernel has such a name and kind")
     with tempfile.TemporaryDirectory() as cache:
         try:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import math
+from collections import ChainMap
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -172,27 +174,43 @@ class Case:
 
 
 CASES: dict[str, Case] = {}
+HELD_OUT: dict[str, Case] = {}  # only for measuring: nothing may be fitted or tuned on them
+ALL_CASES = ChainMap(CASES, HELD_OUT)
 
 
-def case(kind: str, kernel: Any, /, name: str = "", ragged: bool = False, **sizes: Any) -> Any:
+def _add_to(
+    group: dict[str, Case],
+    kind: str,
+    kernel: Any,
+    /,
+    name: str = "",
+    ragged: bool = False,
+    **sizes: Any,
+) -> Any:
     """Adds a case. It decorates a function that takes the sizes and gives the `Problem`."""
 
     def add(describe: Callable[..., Problem]) -> Callable[..., Problem]:
         new = Case(name or kernel.__name__, kind, kernel.__wrapped__, describe, sizes, ragged)
-        if kind not in KINDS or new.name in CASES:
+        if kind not in KINDS or new.name in ALL_CASES:
             raise ValueError(f"{new.name} has an unknown kind, or the name of another case")
-        CASES[new.name] = new
+        group[new.name] = new
         return describe
 
     return add
 
 
-def select(words: Sequence[str] = (), kinds: Sequence[str] = ()) -> list[Case]:
+case = functools.partial(_add_to, CASES)
+held_out = functools.partial(_add_to, HELD_OUT)
+
+
+def select(
+    words: Sequence[str] = (), kinds: Sequence[str] = (), group: dict[str, Case] = CASES
+) -> list[Case]:
     """The cases with one of the words in their name and of one of the kinds, sorted by kind."""
     return [
         found
         for kind in KINDS
-        for found in CASES.values()
+        for found in group.values()
         if found.kind == kind
         and (not kinds or kind in kinds)
         and (not words or any(word in found.name for word in words))

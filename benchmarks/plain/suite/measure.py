@@ -13,7 +13,7 @@ import numpy as np
 
 import cubepy
 from benchmarks import timing
-from benchmarks.plain.suite import CASES, Case, Trial, WrongResult
+from benchmarks.plain.suite import ALL_CASES, Case, Trial, WrongResult
 from benchmarks.plain.suite.cases import torch
 from benchmarks.plain.suite.trial import to_numpy, torch_device
 from benchmarks.timing import Contender
@@ -57,7 +57,7 @@ def start_compiler(settings: Settings) -> None:
 def compile_case(settings: Settings, name: str, mode: str) -> dict[str, Any]:
     """Fills the caches. A launch that a graph records is compiled and loaded, but does not run."""
     settings.use_cache_of(name)
-    client, case = cubepy.client(settings.client), CASES[name]
+    client, case = cubepy.client(settings.client), ALL_CASES[name]
     problem = case.problem(settings.size)
     args, launcher = problem.empty_args(client), problem.launcher(case.kernel(**MODES[mode]))
     try:
@@ -152,7 +152,7 @@ def _yardstick(settings: Settings, case: Case, trial: Trial) -> Yardstick:
 def time_case(settings: Settings, name: str, modes: list[str]) -> dict[str, Any]:
     """By mode. An error that may have harmed the device is raised, so the process is replaced."""
     settings.use_cache_of(name)
-    client, case = cubepy.client(settings.client), CASES[name]
+    client, case = cubepy.client(settings.client), ALL_CASES[name]
     trial = Trial(case.problem(settings.size), client)
     usual, found = _yardstick(settings, case, trial), {}
     for mode in modes:

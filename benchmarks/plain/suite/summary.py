@@ -11,6 +11,7 @@ from benchmarks.plain.suite.cases import KINDS
 Row = dict[str, Any]  # "name", "kind", "is_ragged", and a dictionary for each mode
 
 _OVERALL_TARGETS = {"written": 0.65, "reassociated": 0.78}
+_HELD_OUT_TARGET = 0.55  # overall, as written, on CUDA
 _WGPU_SHARE, _CPU_TARGET = 0.8, 0.70
 _LEAST_BESIDE_NUMBA, _RAGGED_BESIDE_NUMBA = 0.8, 1.0
 
@@ -58,9 +59,13 @@ def means(rows: list[Row], mode: str, is_gpu: bool) -> dict[str, float]:
     return found
 
 
-def _target(client: str, name: str, mode: str) -> float | None:
-    if mode not in _OVERALL_TARGETS:
+def _target(run: dict[str, Any], name: str, mode: str) -> float | None:
+    client = run["client"]
+    if run["one_core"] or mode not in _OVERALL_TARGETS:
         return None
+    if run.get("held_out"):
+        has_target = client.startswith("cuda") and (name, mode) == ("overall", "written")
+        return _HELD_OUT_TARGET if has_target else None
     if client.startswith("cpu"):
         return _CPU_TARGET if name == "overall" else None
     if client.startswith("wgpu") and name == "products16":
@@ -75,7 +80,7 @@ def _means_table(run: dict[str, Any]) -> list[str]:
     for name in (*KINDS, "overall"):
         cells = []
         for mode, found in run["means"].items():
-            target = None if run["one_core"] else _target(run["client"], name, mode)
+            target = _target(run, name, mode)
             mean = f"{found[name]:.3f}" if name in found else ""
             cells.append(f" |{mean:>13} {f'{target:.2f}' if target else '':>6}")
         if any(name in found for found in run["means"].values()):
@@ -107,7 +112,8 @@ def failures(run: dict[str, Any]) -> list[str]:
 
 def text(run: dict[str, Any]) -> str:
     rows, modes = run["rows"], list(run["means"])
-    lines = [f"{run['client']}: {run['device']}; {len(rows)} kernels", *_means_table(run)]
+    group = "held-out kernels" if run.get("held_out") else "kernels"
+    lines = [f"{run['client']}: {run['device']}; {len(rows)} {group}", *_means_table(run)]
     for mode in modes if run["one_core"] else ():
         lines += _beside_numba(rows, mode)
     firsts = [(r[m]["first_call"], r["name"]) for r in rows for m in modes if "first_call" in r[m]]
