@@ -102,7 +102,7 @@ def anchors(page):
 def test_links_lead_somewhere():
     links = [
         (page, page.parent / path if path else page, anchor)
-        for page in PAGES
+        for page in (*PAGES, ROOT / "CHANGELOG.md")
         for path, anchor in re.findall(
             r"(?<![\w\]])\[[^]\n]+\]\(([\w./-]*)#?([\w-]*)\)",
             re.sub(r"(?s)```.*?```", "", page.read_text("utf-8")),
@@ -115,6 +115,19 @@ def test_links_lead_somewhere():
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
     assert broken == []
+
+
+def test_the_source_files_that_pages_name_exist():
+    """A page may leave out the start of a path, as in `ir/ops.py`."""
+    folders = "benchmarks cubepy examples probes scripts tests".split()
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*.py")]
+    named = {
+        (page.name, path)
+        for page in PAGES
+        for path in re.findall(r"`([a-z_/]+\.py)`", page.read_text("utf-8"))
+    }
+    assert len(named) > 10
+    assert [x for x in named if not any(file.endswith(f"/{x[1]}") for file in files)] == []
 
 
 def test_the_readme_lists_every_page():
