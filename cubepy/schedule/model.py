@@ -19,7 +19,7 @@ from cubepy.schedule.usage import OneByOne, Usage
 from cubepy.support.arithmetic import ceil_div
 
 LAUNCH_CYCLES = 3500
-_MOST_OPERATIONS = 4500  # after unrolling and jamming: more take too long to compile
+MOST_OPERATIONS = 4500  # after unrolling and jamming: more take too long to compile
 _LEAST_REGISTERS, _MOST_REGISTERS = 22, 255  # of a thread
 _REGISTERS, _CUBES = 1 << 16, 32  # of a multiprocessor
 _RESERVED_SHARED = 1024  # bytes, for each cube
@@ -129,7 +129,7 @@ def terms_of(
     registers = _LEAST_REGISTERS + max(x.registers for x in versions)
     most_registers = min(_MOST_REGISTERS, _REGISTERS // schedule.threads)
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
-    too_large = operations > _MOST_OPERATIONS or registers > most_registers
+    too_large = operations > MOST_OPERATIONS or registers > most_registers
     if shared > target.shared_bytes or (too_large and not as_written):
         return None
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
