@@ -102,7 +102,7 @@ class Table:
         self.dependence = Dependence(function)
         typical = (1 << 24, TYPICAL, 256)[min(len(domain.axes), 3) - 1]
         self.bounds = [interval(axis.extent, grid, sizes)[1] for axis in domain.axes]
-        self.extents = [n if n < 1 << 30 or sizes else typical for n in self.bounds]
+        self.extents = [max(n, 1) if n < 1 << 30 or sizes else typical for n in self.bounds]
         tops = [max(interval(axis.high, grid, sizes)[1], 1) for axis in domain.axes]
         self.active = list(map(min, tops, self.extents))
         self._affine = Affine(32)

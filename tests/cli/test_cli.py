@@ -90,7 +90,7 @@ def test_ptx_takes_pointers_then_scalars_then_the_status(scale, tmp_path):
 
 
 def test_rewrite_shows_wide_accesses(scale):
-    arguments = ("dump-ir", scale, "-D", "n=4096", "--unchecked")
+    arguments = ("dump-ir", scale, "-D", "n=16777216", "--unchecked")
     assert "aligned" not in ok(*arguments)
     assert "aligned" in ok(*arguments, "--rewrite")
 

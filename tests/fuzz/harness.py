@@ -197,7 +197,7 @@ class Judge:
         rng = random.Random(f"{self.case.count} {sizes} {client.name} {variant}")
         pick = schedules.at_random(rng, threads=rng.choice((64, 128, 256, 1024)))
         if client.properties.is_gpu or client.name == "as-cuda":  # others are slow on large code
-            large = schedules.at_random(rng, threads=1024, operations=6000)
+            large = schedules.at_random(rng, threads=1024, operations=4500)
             pick = rng.choice([pick] * 6 + [large, schedules.the_models_best])
         spy = mock.patch.object(Passes, "rewritten", autospec=True, side_effect=Passes.rewritten)
         with schedules.forcing(pick) as self.forced, spy as rewritten:

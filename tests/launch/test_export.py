@@ -1,5 +1,6 @@
 """Exports, launched from their manifests alone."""
 
+import random
 import struct
 
 import numpy as np
@@ -19,6 +20,7 @@ from cubepy import (
     u8,
 )
 from cubepy.launch.export import export_request, export_target, values_of
+from tests.schedules import at_random, forcing
 
 FORMATS = {"i32": "i", "u32": "I", "i64": "q", "u64": "Q", "f32": "f", "f64": "d"}
 
@@ -111,7 +113,8 @@ def double(x: Array[F], n: Comptime[int]):
 
 @pytest.mark.parametrize("rewrite", [False, True])
 def test_only_a_rewritten_export_changes_the_count(device, rewrite):
-    compiled = double.compile("spirv", {"n": 5001, "F": cp.f16}, rewrite=rewrite)
+    with forcing(at_random(random.Random(0))):
+        compiled = double.compile("spirv", {"n": 5001, "F": cp.f16}, rewrite=rewrite)
     assert (compiled.manifest["count"] == "as written") == (not rewrite)
     assert rewrite or compiled.manifest["cube_dim"] == [64, 1, 1]
     x = (np.arange(6000) % 999).astype("f2")
