@@ -49,7 +49,7 @@ def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
     def fits(family, schedule):
         if not schedule or schedule.threads > threads:
             return False
-        with mock.patch.object(model, "_MOST_OPERATIONS", operations):
+        with mock.patch.object(model, "MOST_OPERATIONS", operations):
             return bool(model.estimate(family.options, schedule, family.options.target))
 
     def walk(family):
