@@ -11,5 +11,4 @@ Python, and the rest emits IR. Each part imports only from those above it:
     builtins/     the functions of Python, NumPy and cubepy
     python/       statements and expressions
     lower.py      the entry points
-
 """

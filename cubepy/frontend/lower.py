@@ -56,7 +56,6 @@ def lower_kernel(
     """Returns the IR, and the guards on the Python values that it was compiled for.
 
     `bound` has the types that the arguments bind to type variables.
-
     """
     grid = replace(grid, tiled=kernel._is_tiled)
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)

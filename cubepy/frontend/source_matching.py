@@ -132,7 +132,6 @@ def _with_repeated_lines(block: list[str], missing: int) -> Iterator[list[str]]:
     """The block, and then guesses at its `missing` lines.
 
     The prompt's history omits a line that equals the one before, so some lines may need repeating.
-
     """
     yield block
     choices = itertools.chain.from_iterable(

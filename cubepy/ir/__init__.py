@@ -2,5 +2,4 @@
 
 Start with `nodes`, `ops` and `types`. `builder` and `rewriter` make IR; `printer`, `verifier` and
 `digest` read it. The rest is data that several stages share, such as `Target`, `Grid` and layouts.
-
 """

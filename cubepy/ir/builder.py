@@ -236,7 +236,6 @@ class Builder:
         """Emits an `if` from two finished arms, or selects if both are short and cheap.
 
         With any attribute it stays a branch. {rare: True} says that the first arm seldom runs.
-
         """
         ops = then.ops + otherwise.ops
         cheap = len(ops) <= _SPECULATED_OPS and all(op.name in _CHEAP for op in ops)

@@ -3,7 +3,6 @@
 A signature lists operand types, then results. `T` is one type throughout, among `kinds`. `R` is a
 result type that the builder is given, `index` is i32 or i64, and `*` repeats. In the comments,
 {braces} list an operation's attributes.
-
 """
 
 from __future__ import annotations

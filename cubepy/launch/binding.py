@@ -65,7 +65,6 @@ def binder(name: str, parameters: Sequence[inspect.Parameter], hint: str = "") -
     """Generates a function that returns each parameter's value, in order, for a call's arguments.
 
     The names are safe to put in source text: `inspect` has checked that they are identifiers.
-
     """
     plain = [p.replace(default=p.empty, annotation=p.empty) for p in parameters]
     scope: dict[str, Any] = {}

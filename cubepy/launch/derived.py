@@ -7,7 +7,6 @@ The fast lines use Python's own arithmetic. They raise where that could differ f
         h1 = h0 if -3.4e38 < h0 < 3.4e38 else overflow()
     except (ArithmeticError, ValueError):
         h1 = evaluate(formula_h1, (v0, v1, v2))
-
 """
 
 from __future__ import annotations

@@ -3,7 +3,6 @@
 A *leaf* is one tensor, number or comptime value among the arguments, once structs and tuples are
 taken apart. The path of a warm launch is generated as Python for each kernel, so it has no loops:
 it builds a key from the leaves, looks that up, tests the guards and calls the client.
-
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@ An update such as `out[y * n + x] += v` can be a plain load and store only if th
 `n` units wide. The compiler asks that of the first launch, and each later one starts with:
 
     if not (launcher._extent[0] <= v1): return otherwise(launcher, v0, v1)
-
 """
 
 from __future__ import annotations

@@ -1,7 +1,6 @@
 """Software routines, written in cubepy's own language, for operations that a back end lacks.
 
 Lowering inlines them. `coefficients` and `gamma_zeros` are generated tables.
-
 """
 
 from __future__ import annotations

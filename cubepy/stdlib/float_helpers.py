@@ -2,7 +2,6 @@
 
 Vulkan devices may flush subnormal numbers to zero, and CPUs are slow with them, so these helpers
 read and make them as integers. A *pair* is a sum of two floats, `high + low`, for extra precision.
-
 """
 
 from __future__ import annotations

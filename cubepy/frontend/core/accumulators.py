@@ -7,7 +7,6 @@
 A literal normally takes the type of the other operand, so this sum would wrap, or stop growing.
 Which variables accumulate is known only after the statement has been lowered. So when a statement
 makes one narrow, the lowering rolls back to a checkpoint and tries again from a wider start.
-
 """
 
 from __future__ import annotations
@@ -211,7 +210,6 @@ def _narrowed_if_typed(
     """As `_narrowed`, for a step that failed because a literal did not fit a narrow type.
 
     `h = h * 33 + byte` does so for `h = 5381`. If widening does not help, this raises `error`.
-
     """
     if (dtype := numbers.narrow_type(error)) is None or dtype.bits > 32:
         raise error

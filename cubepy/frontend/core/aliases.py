@@ -5,7 +5,6 @@
 
 Here they are immutable values: `t += 1` makes a new one, and a slice is a copy. So that no result
 differs from NumPy's, reading `u`, or any view of `t`, after that line is a compile error.
-
 """
 
 from __future__ import annotations

@@ -5,7 +5,6 @@ As with JAX's pytrees, a value is a comptime *structure* and a list of *leaves*:
     (2, vector(x, y))   ->   Aggregate(tuple, [Static(2), Aggregate(Vector, [f32, f32])]),  [x, y]
 
 Where two paths meet, `join` finds a structure that holds the values of both.
-
 """
 
 from __future__ import annotations

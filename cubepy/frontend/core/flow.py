@@ -4,7 +4,6 @@
 statement. `break`, `continue` and `return` emit nothing: they only rename that path. After a
 branch each path has a flag and its own variables, and later statements run under the flag of
 "next". So `if i >= n: return` gives the same IR as `if i < n:` around the rest.
-
 """
 
 from __future__ import annotations

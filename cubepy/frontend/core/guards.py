@@ -3,7 +3,6 @@
 Globals, closure cells and attributes are recorded as the frontend reads them. For plain Python
 that runs at compile time, its bytecode is searched for the names that it could read. `checker`
 then generates one function that compares them all.
-
 """
 
 from __future__ import annotations
@@ -140,7 +139,6 @@ def _still_read_only(table: np.ndarray[Any, Any], name: str, scope: dict[str, An
     """Source text for tests that a read-only array is unchanged. What they name goes in `scope`.
 
     A small array is compared in full. A large one is trusted until a launch finds it writable.
-
     """
     scope[name] = table
     if table.nbytes <= _COMPARED_BYTES:

@@ -2,7 +2,6 @@
 
 The types of the variables that a run-time loop carries are a fixed point. The body is lowered with
 the types that they have on entry, and again with wider ones until a trip gives back what it took.
-
 """
 
 from __future__ import annotations

@@ -108,7 +108,6 @@ class Changes:
         """Records a lowered statement. `does_more` says that it has other effects too.
 
         If it has none, as in `s.n += 1`, the old `s.n` counts as read only if the new one is.
-
         """
         changed = {change.key for change in statement.changes}
         for key, binding in statement.reads:

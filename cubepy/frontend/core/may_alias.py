@@ -2,7 +2,6 @@
 
 p = a if c else b
 p.x = 1             # changes `a.x` or `b.x`, so neither can be read afterwards
-
 """
 
 from __future__ import annotations

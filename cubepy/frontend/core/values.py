@@ -2,7 +2,6 @@
 
 A comptime value is the Python object itself, and a tuple is a Python tuple, whatever it holds. All
 else is a `RunTime`. Only data is defined here: the operations on each class are in `objects`.
-
 """
 
 from __future__ import annotations
@@ -120,7 +119,6 @@ class Record(RunTime):
 
     Assigning a field binds the key `(record, index)` in the environment, like a variable. So fields
     merge at branches as variables do, and `initial` has only the values that it was made with.
-
     """
 
     cls: Any  # a `@struct` class, `Vector` or `list`

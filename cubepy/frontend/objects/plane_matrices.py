@@ -2,7 +2,6 @@
 
 With tensor cores a matrix is held twice, in the layouts of a left and of a right operand, so that
 users need not say which it is. A copy that nothing uses is removed as dead code.
-
 """
 
 from __future__ import annotations
@@ -97,7 +96,6 @@ def reader(
 
     Its argument has the element's comptime coordinate bits. `lanes` says which others come from
     the number of the lane that asks.
-
     """
     b, weights = ctx.b, {bit: 1 << n for n, bit in enumerate(held.lanes)}
     chosen = [(n, bit) for n, bit in enumerate(lanes) if bit and bit in held.registers]

@@ -43,7 +43,6 @@ def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handle
     """Registers how to lower calls of these functions, as `lower(ctx, *args, **kwargs)`.
 
     If all the arguments are comptime then Python runs the function itself, unless `always` is set.
-
     """
 
     def register(lower: Handler) -> Handler:

@@ -34,7 +34,6 @@ def advance(ctx: Context, value: Any, to_end: bool) -> None:
     """Records that a Python iterator is being consumed, and refuses if that cannot be right.
 
     It advances once, at compile time, so run-time control flow must not decide how far it goes.
-
     """
     if known := ctx.iterators.get(id(value)):
         _, region, loop_depth, spent = known

@@ -233,7 +233,6 @@ def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
     """Records a write to the buffer, and returns it. Every store and atomic must call this.
 
     `details` are the optional fields of a `Write`.
-
     """
     if buffer.space == "constant":
         raise ctx.error("a constant table cannot be written", "pass the array as an argument")

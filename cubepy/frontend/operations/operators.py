@@ -4,7 +4,6 @@
 2. They apply element by element, to numbers, vectors, tiles and the like.
 3. The user's class defines them, with a method such as `__add__`.
 4. The handlers of an operand's kind define them.
-
 """
 
 from __future__ import annotations
@@ -76,7 +75,6 @@ def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
     """Turns a result of comptime operands back into a NumPy scalar, so that it stays comptime.
 
     An i64 or an f64 stays in the IR, since as a NumPy scalar it would count as a weak literal.
-
     """
     if isinstance(result, Scalar) and is_comptime(operands):
         known = ctx.as_python(result)

@@ -7,7 +7,6 @@
 Assigning a field of such a copy stores it too. Before that, the fields that other writes may have
 made stale are loaded again. A copy that is only read keeps its old value, as an object does when
 its place in a list is reassigned, which is what lets two items swap.
-
 """
 
 from __future__ import annotations

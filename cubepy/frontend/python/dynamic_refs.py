@@ -5,7 +5,6 @@
 
 Selecting the item would copy it, and the change would be lost. So `rows[i]` is kept as a
 `DynamicRef`, and the last step (the assignment or the call) gets a branch for each item.
-
 """
 
 from __future__ import annotations

@@ -170,7 +170,6 @@ def _by_function(
     """Reduces or scans by the user's function, which is lowered into a `Function` of its own.
 
     For a tuple of tiles it takes all the earlier values, and then all the later ones.
-
     """
     given, starts = (
         (x, records.as_tuple(ctx, identity)) if isinstance(x, tuple) else ((x,), (identity,))

@@ -2,5 +2,4 @@
 
 Each IR value is a NumPy array with an item for each unit. `interpreter` runs the operations, and
 `memory` and `races` watch the accesses.
-
 """

@@ -154,7 +154,6 @@ class _Run:
     """Runs one batch. The method `_name` runs the operation `name`.
 
     A unit that has returned or faulted is no longer `alive`, and does no more.
-
     """
 
     def __init__(

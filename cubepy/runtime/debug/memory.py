@@ -82,7 +82,6 @@ class Memory:
     """All the memory of one launch.
 
     `cells` gives each buffer's narrowest access, in bytes. Races are tracked in cells of that size.
-
     """
 
     def __init__(

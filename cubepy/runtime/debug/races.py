@@ -30,7 +30,6 @@ class Ordering:
 
     Atomics are judged leniently: what a unit did before an atomic write counts as seen by any unit
     that later uses an atomic's result, whatever their addresses.
-
     """
 
     def __init__(self, units: int, cube_size: int, signals: bool) -> None:
@@ -89,7 +88,6 @@ class Ordering:
         """Which barrier would order each access before the matching unit of `others`.
 
         0: it is ordered already; 1: a plane's barrier; 2: a cube's; 3: no barrier would.
-
         """
         batch = self.batch
         index = others - batch.id[0]
@@ -130,7 +128,6 @@ class History:
 
     Two are enough, since the next unit to come differs from at least one of them. The second is the
     one that needs the widest barrier to be ordered with the last.
-
     """
 
     def __init__(self, cells: int, ordering: Ordering) -> None:

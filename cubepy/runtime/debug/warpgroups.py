@@ -3,7 +3,6 @@
 Background work starts as early as it may and ends as late, so that a missing wait is detected. A
 plane that waits at an mbarrier does not block the interpreter: its later asynchronous operations
 are queued until the barrier's phase ends.
-
 """
 
 from __future__ import annotations
