@@ -6,6 +6,7 @@ from unittest import mock
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import AS_WRITTEN, Choice
 from cubepy.schedule import model
+from cubepy.schedule.cpu.scheduler import CpuScheduler
 from cubepy.schedule.cubes import Cube
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate, finished
@@ -25,7 +26,10 @@ def forcing(pick):
             return Choice(AS_WRITTEN, (declined.note("schedule"),))
         return Choice(forced[-1])
 
-    with mock.patch.object(Scheduler, "choose", choose):
+    with (
+        mock.patch.object(Scheduler, "choose", choose),
+        mock.patch.object(CpuScheduler, "choose", choose),
+    ):
         with mock.patch("cubepy.cache._is_on", lambda: False):
             yield forced
 
@@ -37,7 +41,20 @@ def without_fallback():
 
 def the_models_best(scheduler, sizes):
     """What the search finds, even if the launch is too small to gain from it."""
+    if isinstance(scheduler, CpuScheduler):
+        return scheduler.best(sizes, scheduler.assumed(sizes, _SLOW))[0].schedule
     return scheduler.ranked(sizes, Candidate(_SLOW, AS_WRITTEN))[0].schedule
+
+
+def _on_cpu(rng, wanted, families):
+    """Any value for each knob, short of code that is slow to compile."""
+    for _ in range(200 * bool(families)):
+        family = rng.choice(families)
+        schedule = family.schedule({name: rng.choice(x) for name, x in family.values().items()})
+        size = schedule and schedule.units * schedule.unroll * max(schedule.threads // 16, 1)
+        if schedule and size <= 8 and wanted(schedule):
+            return finished(family.facts.options, schedule)
+    return AS_WRITTEN
 
 
 def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
@@ -68,6 +85,8 @@ def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
 
     def pick(scheduler, sizes):
         assumed = scheduler.assumed(sizes, _SLOW) if rng.random() < 0.6 else ()
+        if isinstance(scheduler, CpuScheduler):
+            return _on_cpu(rng, wanted, scheduler.cpu_families(sizes, assumed))
         kinds = {}  # few families split or spread, and they should not be picked less often
         for family in scheduler.families(sizes, assumed):
             kind = family.base.split, bool(family.chains), bool(family.staged)

@@ -77,6 +77,8 @@ class Dependence:
         if op.name == "position" and op.attrs["kind"] in ("absolute", "offset"):
             axis: int = op.attrs["axis"]
             return 1 << axis
+        if "packed" in op.attrs:  # a copy of what depends on these axes
+            return int(op.attrs["packed"]) | LOADED
         if op.name == "atomic" or (op.name == "load" and op.buffer.space == "local"):
             return AXES | LOADED | MUTABLE
         if op.name == "load":

@@ -16,13 +16,10 @@ _LARGEST_STRIDE = 1 << 15
 
 
 def plane_width(function: Function, target: Target) -> int:
-    """A cube that the optimiser chose is one plane, however wide."""
+    """A cube that the optimiser chose is one plane, of any width from one lane up."""
     assert target.plane
-    return (
-        max(function.grid.units, target.plane)
-        if function.grid.covers and not function.grid.tiled
-        else target.plane
-    )
+    grid = function.grid
+    return grid.units if grid.covers and not grid.tiled else target.plane
 
 
 class Lanes:
@@ -32,7 +29,7 @@ class Lanes:
         self._function, self._width = function, width
         self._ranges: Ranges | None = None
         self._strides: dict[Value, Stride] = {}
-        self._changed = True
+        self._changed = width > 1  # in one lane, everything is uniform
         while self._changed:
             self._changed = False
             self._region(function.body)

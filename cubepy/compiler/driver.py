@@ -118,7 +118,7 @@ class Compilation:
             checked = dataclasses.replace(request, checked=request.checked or self._as_written)
             self._decisions = Decisions([], {})
             self._function, self.guards = _from_frontend(checked, self._decisions)
-            schedules = request.options.optimize and not (self._as_written or target.has("simd"))
+            schedules = request.options.optimize and not self._as_written
             # The numbers of a launch that its schedule depends on.
             self.numbers = numbers_that_matter(self._function) if schedules else ()
             skips_cache = self.is_interpreted or target.has("export") or request.options.print_ir

@@ -21,7 +21,7 @@ from cubepy.lowering.legalize import legalize
 from cubepy.lowering.pipeline import lower_for_target
 from cubepy.lowering.wide_types import emulate_wide_types
 from cubepy.lowering.workarounds.rereads import mark_rereads
-from cubepy.schedule.cpu.optimize import optimize_for_lanes
+from cubepy.schedule.cpu.scheduler import CpuScheduler
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.stdlib import find_routine
 from cubepy.tiles.matmul.fusion import fuse_products
@@ -66,7 +66,8 @@ class Passes:
 
     @functools.cached_property
     def scheduler(self) -> Scheduler:
-        return Scheduler(refine(self._fused), self.request.arguments, self.target)
+        kind = CpuScheduler if self.target.has("simd") else Scheduler
+        return kind(refine(self._fused), self.request.arguments, self.target)
 
     def choose(self, sizes: Sizes) -> Choice:
         return self.scheduler.choose(sizes, self.request.options.schedule)
@@ -80,8 +81,6 @@ class Passes:
             return lowered
         if not self.request.options.optimize:
             return refine(function)
-        if target.has("simd"):
-            return optimize_for_lanes(refine(function), target, notes)
         if choice is None:
             choice = self.choose({})
             notes += choice.notes

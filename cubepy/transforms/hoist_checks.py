@@ -65,7 +65,7 @@ class _Hoister(ConditionFolder):
         # Units that pass the test and units that fail it could not meet at a barrier or a shuffle.
         return (
             not effects(op) & Effect.CONVERGENT
-            and not op.attrs
+            and op.attrs.keys() <= {"number"}
             and (nested or trips is None or trips >= _FEWEST_TRIPS)
             and size <= _LARGEST_LOOP
             and self.versions < _MOST_VERSIONS

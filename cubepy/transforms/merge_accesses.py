@@ -9,6 +9,7 @@ one item become one load too.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Sequence
 
 from cubepy.analysis.affine import Affine
@@ -16,6 +17,7 @@ from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.ops import Effect, effects, is_pure
 from cubepy.ir.rewriter import Rewriter
+from cubepy.support.arithmetic import previous_power_of_two
 from cubepy.transforms.dead_code import remove_dead_code
 
 _Group = dict[int, Op]  # by the constant part of the index
@@ -23,10 +25,10 @@ _MOST_GROUPS = 128  # open at once; each access is compared with them all
 
 
 def merge_accesses(function: Function) -> Function:
-    return remove_dead_code(_Merger(function).run())
+    return remove_dead_code(Merger(function).run())
 
 
-class _Merger(Rewriter):
+class Merger(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__(function)
         self.affine = {True: Affine(32), False: Affine(64)}
@@ -70,14 +72,17 @@ class _Merger(Rewriter):
         for offset in sorted(group):
             if (op := group[offset]) in self.absorbed:
                 continue
-            most = min(WIDE_ACCESS, op.buffer.alignment) // op.moved[0].type.itemsize
-            width = min(most, self.affine[op.buffer.small].multiple(op.args[0]))
-            while width > 1 and not all(offset + n in group for n in range(width)):
-                width //= 2
-            if width > 1:
+            available = next(n for n in itertools.count() if offset + n not in group)
+            if (width := self.run_length(op, available)) > 1:
                 run = [group[offset + n] for n in range(width)]
                 self.absorbed.update(run)
                 self.runs[(min if op.name == "load" else max)(run, key=order.__getitem__)] = run
+
+    def run_length(self, first: Op, available: int) -> int:
+        """How many to merge, of so many consecutive accesses."""
+        most = min(WIDE_ACCESS, first.buffer.alignment) // first.moved[0].type.itemsize
+        aligned = self.affine[first.buffer.small].multiple(first.args[0])
+        return min(most, aligned, previous_power_of_two(available))
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op in self.repeats:

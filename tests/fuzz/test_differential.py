@@ -79,7 +79,7 @@ def test_rewrites_change_no_bit(client):
     counts = check("shapes", range(SHAPES), client)
     fired = {name.partition(" fired ")[2] for name in counts}
     if client.name.startswith("cpu"):
-        assert fired >= {"fill the SIMD lanes", "move rows in blocks", "combine atomics"}
+        assert fired >= {"fill the SIMD lanes", "unroll and jam", "combine atomics"}
     else:
         assert fired >= {"unroll and jam", "stage loops", "spread loops", "aggregate atomics"}
 

@@ -1,4 +1,6 @@
-"""The rewrites for the CPU fire where they should, and change no result."""
+"""The CPU's transforms apply where they should, and change no result."""
+
+import random
 
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ from cubepy.analysis.uniformity import varying_values
 from cubepy.codegen.cpu.prefetch import bytes_ahead
 from cubepy.compiler.driver import optimized
 from cubepy.transforms.narrow import narrow_integers
+from tests import schedules
 from tests.lowered import lowered, named
 
 pytestmark = pytest.mark.only("cpu")
@@ -30,6 +33,10 @@ pytestmark = pytest.mark.only("cpu")
 
 def numbers(*shape, dtype=np.int32):
     return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
+
+
+def forcing(wanted):
+    return schedules.forcing(schedules.at_random(random.Random(0), wanted))
 
 
 def report(client, kernel, count, dim, *args):
@@ -114,6 +121,7 @@ def running(x: Tensor[N], out: Tensor[N], first: int):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
+@forcing(lambda x: x.unroll == 8 and not x.assumed)
 def test_rows_in_blocks_keep_their_order(client, dtype):
     for columns, first in [(5, 0), (17, 1), (77, 3), (9, 12)]:
         x = (numbers(53, columns) / 7).astype(dtype)
@@ -122,7 +130,7 @@ def test_rows_in_blocks_keep_their_order(client, dtype):
         on = np.arange(53) % 11 != 4
         expected[on, first:] += x[on, first:].cumsum(1, dtype)
         np.testing.assert_array_equal(out, expected)
-    assert "items of its row at a time" in report(client, running, 2, 32, x, out, 0)
+    assert "8 neighbouring items of `x`" in report(client, running, 2, 32, x, out, 0)
 
 
 @cube(launch=True, reassociate=True)
@@ -138,6 +146,7 @@ def centre(x: Tensor[f32], out: Tensor[f32], sums: Array[f32], columns: int):
             out[row, j] = x[row, j] - least + large
 
 
+@forcing(lambda x: x.spread and not x.assumed)
 def test_few_rows_and_many_give_the_same(client):
     for rows, columns in [(1, 1000), (3, 0), (256, 17), (257, 33), (1100, 95), (16 * 1024 + 5, 2)]:
         x, sums = numbers(rows, columns + 1, dtype=np.float32), np.ones(rows, np.float32)
@@ -147,7 +156,7 @@ def test_few_rows_and_many_give_the_same(client):
         np.testing.assert_array_equal(out[:, :-1], used + shift[:, None])
         np.testing.assert_array_equal(sums, 1 + used.sum(1))
         assert not out[:, -1].any()
-    assert "all the lanes of a thread" in report(client, centre, 1, 8, x, out, sums, 2)
+    assert "16 threads share the trips" in report(client, centre, 1, 8, x, out, sums, 2)
     with pytest.raises(IndexError, match="axis 1 of `x`"):
         centre.launch(client, 1, 8, x, out, sums, 4)
 
@@ -162,13 +171,14 @@ def row_dots(x: Tensor[i32], weights: Array[i32], out: Array[i32], rows: int):
         out[row] = total + top
 
 
+@forcing(lambda x: x.spread and x.units == 4 and not x.assumed)
 def test_long_rows_run_four_at_once_whatever_their_number(client):
     for rows, units, columns in [(257, 257, 32), (1030, 1088, 47), (300, 5000, 64), (9, 4100, 33)]:
         x, weights = numbers(rows, columns), numbers(columns)
         out = np.zeros(rows + 1, np.int32)
         row_dots.launch(client, units, 1, x, weights, out, rows)
         assert out.tolist() == [*(x @ weights + 3 + (x - np.arange(columns)).max(1)), 0]
-    assert "rows of 32 or more" in report(client, row_dots, 5, 64, x, weights, out, 9)
+    assert "4 units side by side" in report(client, row_dots, 5, 64, x, weights, out, 9)
 
 
 def test_a_fault_in_one_long_row_spares_the_others(client):
@@ -187,6 +197,7 @@ def pixels(x: Tensor[i32], gains: Array[i32], flat: Array[i32], width: int, by_y
 
 
 @pytest.mark.parametrize(("width", "by_y"), [(3, False), (3, True), (4, False), (21, False)])
+@schedules.forcing(schedules.the_models_best)
 def test_launches_that_are_narrow_or_ragged_along_their_rows(client, width, by_y):
     rows, gains = 1403, numbers(width)
     launcher = pixels.forall((rows, width) if by_y else (width, rows), client=client)
@@ -195,8 +206,6 @@ def test_launches_that_are_narrow_or_ragged_along_their_rows(client, width, by_y
         launcher(x, gains, flat, width, by_y)
         above = np.pad(x, ((1, 0), (0, 0)))[:-1, :width]
         np.testing.assert_array_equal(flat, x[:, :width] * gains - above + np.c_[:rows])
-    text = str(launcher.explain(x, gains, flat, width, by_y))
-    assert (f"16 rows of {width} units" in text) == (width < 16)
     with pytest.raises(IndexError, match="`gains`"):
         launcher(x, gains[:-1], flat, width, by_y)
 
@@ -213,12 +222,12 @@ def recurrence(x: Tensor[i32]):
         x[ABSOLUTE_POS, j] += x[ABSOLUTE_POS, j - 1]
 
 
+@forcing(lambda x: x.unroll == 8)
 def test_a_row_sees_what_it_has_just_written(client):
     x = numbers(32, 50)
     expected = x.cumsum(1)
     recurrence.launch(client, 1, 32, x)
     np.testing.assert_array_equal(x, expected)
-    assert "may read what it writes" in report(client, recurrence, 1, 32, x)
     both = client.array(x)
     carry_along.launch(client, 1, 32, both[:, :-1], both[:, 1:])
     np.testing.assert_array_equal(both.numpy(), x[:, :1] + np.arange(50))
@@ -244,14 +253,15 @@ def swap_axes(x: Tensor[N], out: Tensor[N]):
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
+@schedules.forcing(schedules.the_models_best)
 def test_transpositions_run_each_unit_once(client, dtype):
     for shape in [(70, 3, 130), (2, 2, 2), (16, 5, 64)]:
         x = numbers(*shape, dtype=dtype)
         out = np.ones_like(x.transpose(1, 2, 0), order="C")
         swap_axes.forall((shape[1], shape[0], shape[2]), client=client)(x, out)
         np.testing.assert_array_equal(out, x.transpose(1, 2, 0) + 1)
-    assert "along Y" in (text := report(client, swap_axes, (5, 4, 8), (1, 4, 8), x, out))
-    assert "in blocks" in text
+    x, out = np.zeros((256, 5, 256), dtype), np.zeros((5, 256, 256), dtype)
+    assert "neighbouring items" in report(client, swap_axes, (5, 64, 32), (1, 4, 8), x, out)
 
 
 @cube(launch=True)

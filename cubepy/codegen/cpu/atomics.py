@@ -24,6 +24,7 @@ from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, i32, unsigned
+from cubepy.transforms.racing_stores import is_one_item
 
 _SLOTS = 4096
 _MOST_EVICTIONS = 256  # after these the table holds too few of the items, and terms go past it
@@ -84,9 +85,13 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         scope: str | None = op.attrs.get("combine")
         return None if scope is None or self._uses[op.result] else scope
 
+    def _shares_item(self, op: Op) -> bool:
+        """Whether neighbouring units update the same item."""
+        return is_one_item(op.args[0]) if self.width == 1 else self.lanes.uniform(op.args[0])
+
     def prepare_atomics(self) -> None:
         for op in self.function.walk():
-            if self._combines(op) != "thread" or self.lanes.uniform(op.args[0]):
+            if self._combines(op) != "thread" or self._shares_item(op):
                 continue
             if (key := _table_key(op)) not in self._tables:
                 word, dtype = op.args[0].type, op.result.type
@@ -116,7 +121,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
 
     def _atomic(self, op: Op) -> None:
         kind, dtype = op.attrs["kind"], op.result.type
-        if not (self._combines(op) and self.lanes.uniform(op.args[0])):
+        if not (self._combines(op) and self._shares_item(op)):
             self._lane_by_lane(op)
             return
         mask, index = self.mask_with(op.args[1]), self.get(op.args[0])
@@ -244,7 +249,8 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         self._set_item(i32, queues.lengths, stripe, "0")
 
     def _defer(self, op: Op, index: str, terms: str) -> None:
-        dtype, kind, word = op.result.type, self.kind(op.result), type_text(op.args[0].type)
+        dtype, word = op.result.type, type_text(op.args[0].type)
+        kind = type_text(dtype, self.width)
         neutral = constant_text(identity(op.attrs["kind"], dtype), self.width)
         if op not in self._totals:
             self._totals[op] = new = _Total(self.variable(word), self.variable(kind))
@@ -264,7 +270,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         word = type_text(op.args[0].type)
         index = self.let(f"load {word}, ptr {total.item}")
         with self.when(self.let(f"icmp ne {word} {index}, {_no_index(op)}")):
-            lanes = self.let(f"load {self.kind(op.result)}, ptr {total.lanes}")
+            lanes = self.let(f"load {type_text(op.result.type, self.width)}, ptr {total.lanes}")
             term = self.reduce(op.attrs["kind"], op.result.type, lanes)
             if not self._locks:
                 self._update(op, index, [term])

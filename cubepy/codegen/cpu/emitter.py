@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cubepy.analysis.lanes import plane_width
 from cubepy.codegen.abi import LaunchPlan, Program, layout
 from cubepy.codegen.cpu.barriers import SimdCube
 from cubepy.codegen.cpu.polling import work_of
 from cubepy.codegen.llvm import toolchain
-from cubepy.codegen.llvm.writer import is_legal_arithmetic
+from cubepy.codegen.llvm.writer import is_legal_arithmetic, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL
@@ -40,7 +41,7 @@ def _has_any(target: Target, *features: str) -> bool:
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source, features = _Cpu(function, plan, target).text(), frozenset(target.arch.split())
     machine = toolchain.cpu_machine(features, 0 if source.count("\n") > _HUGE_LINES else 2)
-    module = toolchain.optimized(source, machine)
+    module = toolchain.optimized(source, machine, vectorize=plane_width(function, target) == 1)
     text = str(module)
     return Program(plan, machine.emit_object(module), lambda: text)
 
@@ -49,6 +50,10 @@ class _Cpu(SimdCube):
     cube: dict[int, str]  # its position, by axis
 
     def text(self) -> str:
+        for slot, name in self.slots.items():  # so that `0 <= i < n` becomes one comparison
+            if slot.kind in ("length", "shape"):
+                is_size = self.let(f"icmp sge {type_text(slot.type)} {name}, 0")
+                self.call("void", "llvm.assume", ("i1", is_size))
         self.prepare_atomics()
         with self.stoppable(), self._each_cube():
             self.whole_cube()
@@ -88,16 +93,18 @@ class _Cpu(SimdCube):
                 self.cube = {0: x, 1: "0", 2: "0"}
                 yield
             return
-        # Neighbours in memory lie along the axis on which the optimiser laid the lanes.
+        # Neighbours in memory lie along the axis that a cube covers several units of.
         covers = grid.covers if grid.covers and not grid.folded else (1, 1, 1)
         inner, middle, outer = sorted(range(3), key=lambda axis: covers[axis] == 1)
+        if grid.order and not grid.folded:
+            inner, middle, outer = grid.order
         length = f"%count{inner}"
         top, bottom = (self.let(f"udiv i64 {end}, {length}") for end in ("%first", "%last"))
         with self.counting("i64", top, self.let(f"add i64 {bottom}, 1")) as (row, _):
             start = self.let(f"mul i64 {row}, {length}")
             low, high = (self.let(f"sub i64 {end}, {start}") for end in ("%first", "%last"))
             y, z = row, "0"
-            if grid.rank > 2 or grid.folded:
+            if grid.rank > 2 or grid.folded or outer < grid.rank:
                 y, z = (self.let(f"{how} i64 {row}, %count{middle}") for how in ("urem", "udiv"))
             low = self.call("i64", "llvm.smax.i64", ("i64", low), ("i64", "0"))
             high = self.call("i64", "llvm.smin.i64", ("i64", high), ("i64", length))

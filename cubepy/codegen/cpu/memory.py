@@ -17,6 +17,7 @@ from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead
 from cubepy.codegen.cpu.simd import Mask, Simd
 from cubepy.codegen.llvm.emitter import in_memory
 from cubepy.codegen.llvm.writer import suffix, type_text
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.types import BOOL, DType, wrap
 from cubepy.support.arithmetic import round_up
@@ -24,6 +25,7 @@ from cubepy.support.arithmetic import round_up
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4
 _SCALAR_DEPTH = 6
+_SAFE_OFFSET = 1 << 16  # a valid 32-bit index is much further than this from wrapping
 _STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
 
 
@@ -61,6 +63,8 @@ class SimdMemory(Simd):
         if op.buffer.space != "local":
             return Index(dtype, text, stride)
         # The lanes' local arrays are interleaved, so that equal indexes are consecutive.
+        if width == 1:
+            return Index(dtype, text, 0)
         if stride is not None:
             text = self.let(f"mul i{dtype.bits} {text}, {width}")
             return Index(dtype, text, stride * width + 1, width)
@@ -74,9 +78,21 @@ class SimdMemory(Simd):
         return self.ramp(index.type, index.text, index.stride)
 
     def pointer(self, op: Op, index: str, offset: int = 0) -> str:
-        dtype = op.moved[0].type
-        first = self.address(self.base(op), dtype, type_text(op.args[0].type), index)
+        dtype, value = op.moved[0].type, op.args[0]
+        # LLVM cannot know that `i + 1` does not wrap, and would work out each such address anew.
+        if index == self.values.get(value) and (parts := self._split_off_constant(op)):
+            index, offset = self.get(parts[0]), offset + parts[1]
+        first = self.address(self.base(op), dtype, type_text(value.type), index)
         return self.address(first, dtype, "i64", str(offset)) if offset else first
+
+    def _split_off_constant(self, op: Op) -> tuple[Value, int] | None:
+        add = op.args[0].made_by("add")
+        if not add or op.buffer.space != "global" or self.varies(add.args[0]):
+            return None
+        constant = integer(add.args[1])
+        if constant is None or abs(constant) > _SAFE_OFFSET or add.args[0] not in self.values:
+            return None
+        return add.args[0], constant
 
     @functools.cached_property
     def _scratch(self) -> str:
@@ -115,6 +131,8 @@ class SimdMemory(Simd):
             items = self._load_span(op, index, span)
         elif self._is_run(op):
             items = self._load_runs(op)
+        elif self.is_seldom:
+            items = self._load_lane_by_lane(op, index)
         else:
             items = [self._gather(op, index, n) for n in range(len(op.results))]
         for result, item in zip(op.results, items, strict=True):
@@ -132,6 +150,8 @@ class SimdMemory(Simd):
             self._store_span(op, index, span, items)
         elif self._is_run(op):
             self._store_runs(op, items)
+        elif self.is_seldom or (self._is_masked(op) and not self._has_masks(op, scattered=True)):
+            self._store_lane_by_lane(op, index, items)
         else:
             for n, item in enumerate(items):
                 self._scatter(op, index, n, item)
@@ -232,7 +252,13 @@ class SimdMemory(Simd):
             block = self.shuffle(held, size, block, padded, picks)
         if not self._has_masks(op):
             self._store_plainly(op, span, pointer, block)
-        elif mask := self._span_mask(op, span):
+            return
+        whole = functools.partial(self._write, op, kind, block, pointer)
+        if (mask := self._span_mask(op, span)) is None:
+            whole()
+            return
+
+        def masked() -> None:
             self.call(
                 "void",
                 f"llvm.masked.store.{suffix(held, size)}.p0",
@@ -240,8 +266,13 @@ class SimdMemory(Simd):
                 (f"ptr align {held.itemsize}", pointer.removeprefix("ptr ")),
                 (type_text(BOOL, size), mask),
             )
+
+        # AVX2's masked stores take some twenty cycles on AMD's processors.
+        lanes = self.mask_with(op.args[1])
+        if lanes and size == len(items) * width and "avx512f" not in self.features:
+            self.either(self.every(lanes), whole, masked)
         else:
-            self._write(op, kind, block, pointer)
+            masked()
 
     def _load_plainly(self, op: Op, span: _Span, pointer: str) -> str:
         held, used = in_memory(op.result.type), max(map(max, span.places)) + 1
@@ -369,6 +400,37 @@ class SimdMemory(Simd):
         kind, name = type_text(held, width), f"llvm.masked.gather.{suffix(held, width)}.v{width}p0"
         found = self.call(kind, name, *self._scattered(op, index, item), (kind, "zeroinitializer"))
         return self._frozen(op, kind, found)
+
+    def _is_masked(self, op: Op) -> bool:
+        return self.mask is not None or op.args[1] is not TRUE
+
+    def _load_lane_by_lane(self, op: Op, index: Index) -> list[str]:
+        """Slower than a gather, but far shorter where LLVM would spell that out for each lane."""
+        held, word = in_memory(op.result.type), type_text(index.type)
+        kind, indexes = type_text(held), self.spilled(word, self.indexes(index))
+        targets = [self.spilled(kind, "zeroinitializer") for _ in op.results]
+        with self.each_lane(self.mask_with(op.args[1])) as lane:
+            at = self.address(f"ptr {indexes}", index.type, "i32", lane)
+            first = self.let(f"load {word}, {at}")
+            for n, target in enumerate(targets):
+                item = self._read(op, kind, self.pointer(op, first, n * index.step))
+                self.do(f"store {kind} {item}, {self.address(f'ptr {target}', held, 'i32', lane)}")
+        return [self.let(f"load {type_text(held, self.width)}, ptr {x}") for x in targets]
+
+    def _store_lane_by_lane(self, op: Op, index: Index, items: list[str]) -> None:
+        """Takes time only for the lanes that are on."""
+        mask = self.mask_with(op.args[1])
+        held, word = in_memory(op.moved[0].type), type_text(index.type)
+        with self.when(self.any(mask)):
+            indexes = self.spilled(word, self.indexes(index))
+            sources = [self.spilled(type_text(held), item) for item in items]
+            with self.each_lane(mask) as lane:
+                at = self.address(f"ptr {indexes}", index.type, "i32", lane)
+                first = self.let(f"load {word}, {at}")
+                for n, source in enumerate(sources):
+                    kind, at = type_text(held), self.address(f"ptr {source}", held, "i32", lane)
+                    target = self.pointer(op, first, n * index.step)
+                    self._write(op, kind, self.let(f"load {kind}, {at}"), target)
 
     def _scatter(self, op: Op, index: Index, item: int, value: str) -> None:
         held, width = in_memory(op.moved[0].type), self.width

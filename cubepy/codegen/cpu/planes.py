@@ -107,5 +107,5 @@ class SimdPlanes(Simd):
     def _plane_ballot(self, op: Op) -> None:
         bits = self.bits(self.mask_with(op.args[0]))
         self.values[op.result] = self.arithmetic(
-            "cast", unsigned(self.width), op.result.type, [bits]
+            "cast", BOOL if self.width == 1 else unsigned(self.width), op.result.type, [bits]
         )

@@ -19,7 +19,8 @@ def bytes_ahead(function: Function) -> dict[Op, int]:
     tensors = {op.buffer.argument for op in accesses} - {None}
     share = _ALL_AHEAD // (len(tensors) or 1) // LINE * LINE
     found = dict.fromkeys(accesses, min(max(share, _NEAR_AHEAD), _AHEAD))
-    loops = [op for op in ops if op.name == "loop"]
+    # The rounds of a cube move on through memory as the cubes do.
+    loops = [op for op in ops if op.name == "loop" and "most" not in op.attrs]
     once = set(accesses).difference(global_accesses(loops))
     for region in function.regions():
         loads = [op for op in region.ops if op in once and op.name == "load"]

@@ -23,9 +23,13 @@ Mask = str | None  # None while every lane is on
 
 _DUPLICATED_OPS = 2000  # in all, for versions of branches that every lane takes
 _VERSIONED_NEST = 100  # operations; in a larger nest, polling costs little
+_NO_UNROLLING_NUMBER = 100  # of LLVM's metadata
+_NO_UNROLLING = f'!{_NO_UNROLLING_NUMBER} = !{{!"llvm.loop.disable_nonforced"}}'
 
 
 class Simd(Polling):
+    is_seldom = False  # the code now being written seldom runs, so it should be short
+
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, "ptr")
         self.width = width = plane_width(function, target)
@@ -33,8 +37,18 @@ class Simd(Polling):
         self.lanes = Lanes(function, width)
         self.mask: Mask = None
         self.mask_kind = type_text(BOOL, width)
-        self._copy_budget = _DUPLICATED_OPS
+        self._copy_budget, self._rolled_loops, self._is_bulky = _DUPLICATED_OPS, 0, False
         self._seldom = {op.regions[0] for op in function.walk() if op.attrs.get("rare")}
+
+    def loop_back(self, head: str) -> None:
+        if not (self.is_seldom or self._is_bulky):
+            super().loop_back(head)
+            return
+        self.globals[_NO_UNROLLING] = None
+        self._rolled_loops += 1
+        name = f"!{_NO_UNROLLING_NUMBER + self._rolled_loops}"
+        self.globals[f"{name} = distinct !{{{name}, !{_NO_UNROLLING_NUMBER}}}"] = None
+        self.do(f"br label %{head}, !llvm.loop {name}")
 
     def varies(self, value: Value) -> bool:
         return self.lanes.stride(value) is None
@@ -137,12 +151,18 @@ class Simd(Polling):
             self.place(following)
 
     def lowest_lane(self, bits: str) -> str:
+        if self.width == 1:
+            return "0"
         word = unsigned(self.width)
         lane = self.arithmetic("trailing_zeros", word, word, [bits])
         return self.arithmetic("cast", word, i32, [lane])
 
     @contextmanager
     def each_lane(self, mask: Mask) -> Iterator[str]:
+        if self.width == 1:
+            with self.when(self.any(mask)):
+                yield "0"
+            return
         waiting = self.variable(word := f"i{self.width}")
         self.do(f"store {word} {self.bits(mask)}, ptr {waiting}")
         with self.forever() as end:
@@ -189,11 +209,12 @@ class Simd(Polling):
 
     @contextmanager
     def _without_copies(self, seldom: bool) -> Iterator[None]:
-        """Code that seldom runs is not worth a second version."""
+        """Code that seldom runs is not worth a second version, nor unrolling."""
         held = self._copy_budget * seldom
         self._copy_budget -= held
+        outer, self.is_seldom = self.is_seldom, self.is_seldom or seldom
         yield
-        self._copy_budget += held
+        self._copy_budget, self.is_seldom = self._copy_budget + held, outer
 
     def _masked_if(self, op: Op) -> None:
         results, rare = self.variables(op.results), op.attrs.get("rare", False)
@@ -257,10 +278,14 @@ class Simd(Polling):
         self.fetch(results)
 
     def _one_loop(self, op: Op) -> None:
+        # LLVM takes a gather or a transposition for a few instructions, and would unroll it.
+        accesses = (x for x in op.walk() if "buffer" in x.attrs)
+        outer, self._is_bulky = self._is_bulky, any(self.varies(x.args[0]) for x in accesses)
         if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):
             super()._loop(op)
         else:
             self._masked_loop(op)
+        self._is_bulky = outer
 
     def _masked_loop(self, op: Op) -> None:
         (body,), count = op.regions, op.args[0]

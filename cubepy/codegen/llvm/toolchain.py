@@ -75,8 +75,6 @@ def optimized(text: str, machine: Any, quickly: bool = False, vectorize: bool = 
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # cubepy has vectorised the code already, unless it runs one unit at a time.
     tuning.loop_vectorization, tuning.slp_vectorization = vectorize, False
-    if vectorize:
-        tuning.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, tuning)
     passes = _linear_passes() if quickly or is_huge(text) else builder.getModulePassManager()
     passes.run(module, builder)

@@ -143,8 +143,11 @@ class Writer:
         self.jump(head)
         self.place(head)
         yield end
-        self.jump(head)
+        self.loop_back(head)
         self.place(end)
+
+    def loop_back(self, head: str) -> None:
+        self.jump(head)
 
     @contextmanager
     def counting(self, kind: str, start: str, stop: str | None) -> Iterator[tuple[str, str]]:

@@ -15,7 +15,7 @@ import numpy as np
 from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import cpu_target
 from cubepy.errors import OutOfMemoryError
-from cubepy.ir.target import Target
+from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import Backend, Call, LaunchCode
 from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray, bytes_at
@@ -55,7 +55,8 @@ class CpuClient(Client):
 
     def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
         device = f"{platform.machine()}, {core_count()} core{'s' * (core_count() > 1)}"
-        super().__init__(name, target or cpu_target(), device, False, _memory_size())
+        target = dataclasses.replace(target or cpu_target(), figures=Figures(core_count()))
+        super().__init__(name, target, device, False, _memory_size())
         self._workers = Pool()
         self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
         self._uses_host_arrays = type(self)._borrow is CpuClient._borrow

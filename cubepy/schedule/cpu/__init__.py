@@ -1,1 +1,1 @@
-"""The scheduler's transforms for CPUs, whose planes are the SIMD lanes of one thread."""
+"""The scheduler's CPU half: a cube is one plane of SIMD lanes, which runs several rounds."""

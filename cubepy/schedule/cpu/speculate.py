@@ -6,8 +6,7 @@
         load @b, i % w                   as written
 
 Remainders and clamps that do nothing within the cube go too, so that more accesses are consecutive.
-The second version reports any fault exactly as before. A guard around loops over rows stays, so
-that a cube with few rows still runs the first version.
+The second version reports any fault exactly as before.
 """
 
 from __future__ import annotations
@@ -22,9 +21,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.target import Target
 from cubepy.schedule.cpu.bounds import CubeBox
-from cubepy.schedule.cpu.rows import row_walkers
 from cubepy.transforms.dead_code import remove_dead_code
 
 _REWRITE = "test guards and checks once a cube"
@@ -32,13 +29,13 @@ _MOST_OPS, _MOST_OPS_THRICE = 3000, 200
 _MOST_PARTS = 64
 
 
-def speculate(function: Function, target: Target, notes: list[Note]) -> Function:
+def speculate(function: Function, notes: list[Note]) -> Function:
     ops = list(function.walk())
     if len(ops) > _MOST_OPS:
         notes.append(Note(_REWRITE, False, "the kernel is too large to compile twice"))
         return function
     b = Builder()
-    plan = _Plan(function, b, walkers := row_walkers(function, target))
+    plan = _Plan(function, b, set())
     plan.scan(function.body, TRUE)
     if plan.left:
         reason = "this check depends on data, or on a loop's carried values"
@@ -53,7 +50,7 @@ def speculate(function: Function, target: Target, notes: list[Note]) -> Function
         edge.scan(function.body, TRUE)
         edge.choose(Rewriter(function, b).body)
 
-    checks = any(op.name == "check" for op in ops) and not (plan.left or walkers)
+    checks = any(op.name == "check" for op in ops) and not plan.left
     has_edges = checks and len(ops) <= _MOST_OPS_THRICE and function.grid.rank > 1
     plan.choose(at_an_edge if has_edges else Rewriter(function, b).body)
     return remove_dead_code(dataclasses.replace(function, body=b.region))

@@ -23,13 +23,14 @@ _ASSOCIATIVE = ("add", "min", "max", "and", "or", "xor")
 def mark_totals(function: Function, target: Target, notes: list[Note]) -> Function:
     if not any(op.name == "atomic" for op in function.walk()):
         return function
-    return _Marker(function, Lanes(function, plane_width(function, target)), notes).run()
+    return _Marker(function, plane_width(function, target), notes).run()
 
 
 class _Marker(Rewriter):
-    def __init__(self, function: Function, lanes: Lanes, notes: list[Note]) -> None:
+    def __init__(self, function: Function, width: int, notes: list[Note]) -> None:
         super().__init__(function)
-        self.lanes, self.notes, self.uses = lanes, notes, count_uses(function)
+        self.lanes, self.has_lanes = Lanes(function, width), width > 1
+        self.notes, self.uses = notes, count_uses(function)
         self.accesses = [op for op in function.walk() if "buffer" in op.attrs]
 
     def _is_blind(self, op: Op, kind: str) -> bool:
@@ -45,7 +46,7 @@ class _Marker(Rewriter):
             return self.copy(op)
         rivals = [other for other in self.accesses if other.buffer.may_overlap(op.buffer)]
         unseen = op.buffer.space == "global" and all(self._is_blind(x, kind) for x in rivals)
-        if not (unseen or self.lanes.uniform(op.args[0])):
+        if not (unseen or (self.has_lanes and self.lanes.uniform(op.args[0]))):
             return self._leave(op, "the units name different items, which the kernel may read")
         scope = "thread" if unseen else "plane"
         self.notes.append(Note(_REWRITE, True, f"one update for each {scope}", op.location))

@@ -1,0 +1,181 @@
+"""Carries a schedule out on the CPU, with the same transforms as on a GPU.
+
+A cube's rounds share one test, so that the loop over them is as tight as one written by hand:
+
+    if the rounds that lie wholly inside the domain pass their test:    run those
+    if the rest pass theirs:                                            run those, with masks
+    run whatever is left as written
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+from cubepy.analysis.bounds import Box
+from cubepy.analysis.dependence import Dependence
+from cubepy.analysis.expressions import build
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.schedules import Schedule
+from cubepy.ir.target import Target
+from cubepy.ir.types import i64
+from cubepy.mapping.groups import Groups
+from cubepy.schedule.cpu.pack import Panels
+from cubepy.schedule.cpu.tickets import Tickets, reservable
+from cubepy.schedule.cubes import Cube
+from cubepy.schedule.edges import guard_edges
+from cubepy.schedule.jam import unroll_and_jam
+from cubepy.schedule.nest import Nest, Version
+from cubepy.schedule.spread import spread_loops, stores_differ
+from cubepy.transforms.dead_code import remove_dead_code
+from cubepy.transforms.hoist_checks import hoist_checks
+from cubepy.transforms.unrolling import can_unroll, strip_mine
+
+_REDUCED = ("add", "mul", "min", "max", "and", "or")
+
+
+def carry_out(nest: Nest, schedule: Schedule, target: Target) -> Function:
+    return _Emitter(nest, schedule, target).run()
+
+
+class _Plane(Groups):
+    def all(self, condition: Value, bits: int) -> Value:
+        return self.join(["and"], [condition], bits)[0] if bits else condition
+
+    def join(self, kinds: Sequence[str], values: Sequence[Value], bits: int) -> list[Value]:
+        """Unlike shuffles, a reduction tells the back end that the lanes agree on its result."""
+        if not bits or bits != self.threads - 1 or not set(kinds) <= set(_REDUCED):
+            return super().join(kinds, values, bits)
+        pairs = zip(kinds, values, strict=True)
+        return [self.b.emit("plane_reduce", [x], [x.type], kind=kind)[0] for kind, x in pairs]
+
+
+class _ForLanes(Rewriter):
+    """Tells the back end that the lanes are consecutive, and which loops move along a row."""
+
+    def __init__(self, function: Function, schedule: Schedule) -> None:
+        super().__init__(function)
+        self.lanes, self.streams = schedule.threads, schedule.lanes > 1 and schedule.units == 1
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        # A thread's number has only one digit here.
+        if op.name == "and" and (position := op.args[0].made_by("position")):
+            if position.attrs["kind"] == "unit" and integer(op.args[1]) == self.lanes - 1:
+                return [self.get(op.args[0])]
+        if op.name == "loop" and self.streams and can_unroll(op) and not op.attrs:
+            op.attrs = {"streams": True}
+        return self.copy(op)
+
+
+class _Emitter:
+    def __init__(self, nest: Nest, schedule: Schedule, target: Target) -> None:
+        self.nest, self.schedule, self.target = nest, schedule, target
+        target = dataclasses.replace(target, plane=schedule.threads)
+        self.cube = cube = Cube(nest.units, nest.domain, schedule, target)
+        self.b = b = cube.b
+        cube.groups = _Plane(b, target, cube.thread, schedule.threads)
+        self.axis, self.start = schedule.rounds_axis, cube.corners[schedule.rounds_axis]
+        self.bounds = nest.domain.axes[self.axis]
+        self.step = schedule.axes[self.axis].covers
+
+    def run(self) -> Function:
+        b, schedule, nest, cube = self.b, self.schedule, self.nest, self.cube
+        rounds = self._rounds_before(build(b, self.bounds.extent), partly=True, least=1)
+        done = skipped = self._rounds_before(build(b, self.bounds.low), partly=False)
+        if schedule.rounds == 1:
+            done = skipped = const(i64, 0)
+        if schedule.interior:
+            done = self._try(nest.interior, False, done)
+        if schedule.masked:
+            done = self._try(nest.masked, True, done)
+
+        def as_written(trip: Value, _: list[Value]) -> list[Value]:
+            later = b.op("add", b.op("sub", trip, skipped), done)
+            cube.start_round(b.op("select", b.op("lt", trip, skipped), trip, later))
+            cube.run_as_written()
+            return [TRUE]
+
+        left = b.op("min", b.op("add", b.op("sub", rounds, done), skipped), rounds)
+        rest = functools.partial(b.loop, left, [], as_written, units=True, most=1)
+        b.if_(b.op("lt", 0, left), rest, rare=True)
+        order = () if nest.domain.divisions else schedule.order
+        order += tuple(axis for axis in range(3) if axis not in order)
+        grid = dataclasses.replace(cube.grid, order=order)
+        function = dataclasses.replace(nest.units, body=b.region, grid=grid)
+        return remove_dead_code(_ForLanes(function, self.schedule).run())
+
+    def _rounds_before(self, end: Value, partly: bool, least: int = 0) -> Value:
+        """How many of the cube's rounds lie before a position: wholly, or at least `partly`."""
+        b, most = self.b, self.schedule.rounds
+        if most == least:
+            return const(i64, most)
+        units = b.op("min", b.op("max", b.op("sub", end, self.start), 0), most * self.step)
+        return b.ceil_div(units, self.step) if partly else b.op("floordiv", units, self.step)
+
+    def _tickets(self, function: Function) -> Tickets | None:
+        if self.schedule.units > 1 or self.schedule.spread:
+            return None
+        atomic = reservable(function, Dependence(function), self.target)
+        return atomic and Tickets(function, atomic)
+
+    def _with_loops_transformed(self, function: Function) -> Function:
+        schedule = self.schedule
+        if schedule.spread:
+            function = spread_loops(function, schedule)
+        if schedule.threads == schedule.units == 1:  # checks on data, such as a row's number
+            function = hoist_checks(function, [])
+        loops = [op for op in function.walk() if "number" in op.attrs and can_unroll(op)]
+        factors = dict.fromkeys(loops * (schedule.unroll > 1), schedule.unroll)
+        return strip_mine(function, factors)
+
+    def _try(self, version: Version, masked: bool, first: Value) -> Value:
+        """Runs the rounds from `first` on that suit this version. Gives the next round to run."""
+        b, schedule, cube = self.b, self.schedule, self.cube
+        function = version.function
+        if masked:
+            function = guard_edges(function, self.nest, schedule, masks_loads=True)
+        tickets = self._tickets(function)
+        panels = Panels(tickets.taker() if tickets else function, schedule)
+        function = self._with_loops_transformed(panels.reader())
+        high = build(b, self.bounds.high)
+        cube.start_round(first if schedule.rounds > 1 else const(i64, 0))
+        inside, spans = cube.spans(clipped=masked)
+        count: Value = const(i64, 1)
+        if schedule.rounds > 1:
+            end = self._rounds_before(high, partly=masked)
+            count = b.op("max", b.op("sub", end, first), 0)
+            last = b.op("min", b.op("add", self.start, b.op("mul", end, self.step)), high)
+            spans[self.axis] = spans[self.axis][0], b.op("max", b.op("sub", last, 1), 0)
+        pending = b.op("lt", 0, count) if schedule.rounds > 1 else b.op("eq", first, 0)
+
+        def one_round(trip: Value, _: list[Value]) -> list[Value]:
+            number = b.op("add", first, trip) if schedule.rounds > 1 else trip
+            cube.start_round(number)
+            ended = self._round(version, masked, function)
+            return [ended, b.op("add", number, b.cast(ended, i64))]
+
+        def run() -> list[Value]:
+            panels.fill(cube)
+            if tickets:
+                tickets.reserve(cube, first if schedule.rounds > 1 else const(i64, 0), count)
+            return b.loop(count, [first], one_round, units=True, most=schedule.rounds)
+
+        def test_and_run() -> list[Value]:
+            tests = [version.forecast.test(b, spans), panels.fit(b)]
+            tests.append(stores_differ(b, version.function, schedule))
+            return b.if_(b.all(tests), run, lambda: [first])
+
+        return b.if_(b.op("and", pending, inside), test_and_run, lambda: [first])[0]
+
+    def _round(self, version: Version, masked: bool, function: Function) -> Value:
+        """Gives whether it ran to its end. If not, it has written nothing."""
+        b, jam = self.b, functools.partial(unroll_and_jam, function, self.cube)
+        if version.guard is None:
+            return jam()
+        (guard, truth), spans = version.guard, self.cube.spans(clipped=masked)[1]
+        box = Box(b, function.grid, version.guarded.body.ops, spans)
+        idle = box.holds(guard.args[0], not truth) or FALSE
+        return b.if_(idle, lambda: [TRUE], lambda: [jam()])[0]

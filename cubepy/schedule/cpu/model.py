@@ -1,0 +1,333 @@
+"""Predicts how long a schedule takes on a CPU, from the access table. No code is built.
+
+It counts the cycles of one round: arithmetic, loads and stores in the form that the emitter will
+give them, cache lines, the latency of what loops carry, and lanes that wait for one another.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import NamedTuple
+
+from cubepy.analysis.dependence import LOADED, LOOPED, ends_early
+from cubepy.analysis.strides import SCATTERED
+from cubepy.ir.nodes import UNBOUNDED, Op, Value
+from cubepy.ir.schedules import Schedule
+from cubepy.ir.target import Target
+from cubepy.schedule.cpu.pack import Operand, find_operands
+from cubepy.schedule.cpu.runs import LONGEST_RUN, NEAR, SHORTEST_RUN
+from cubepy.schedule.cpu.tickets import reservable
+from cubepy.schedule.cubes import reach
+from cubepy.schedule.model import Estimate
+from cubepy.schedule.options import Options
+from cubepy.schedule.table import Access, Loop, Table, Work
+from cubepy.support.arithmetic import ceil_div
+
+_CLOCK = 3e9
+_LINE, _L1, _L2 = 64, 32 << 10, 512 << 10  # bytes
+
+# In cycles.
+_VECTOR, _SCALAR, _LATENCY = 0.45, 0.33, 3.5  # an instruction
+_LOAD, _STORE, _TRIP, _MISPREDICTION = 0.3, 1.0, 0.5, 15
+_GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 2.0, 9.0, 30  # for each lane
+_TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 4, 20
+_NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2 = 1.5, 9.0, 3.0
+
+# How many more trips a plane makes than its average lane, where data decide: in loops whose counts
+# come from memory, in searches, which end at a hit, and in loops that run until they converge.
+_RAGGED, _SEARCH, _CONVERGING = 3.0, 5.0, 1.3
+_OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
+_CODE = 2500  # cycles' worth of code, which takes a second to compile and must halve the time
+
+
+class Machine(NamedTuple):
+    vector: int  # bytes in a register
+    registers: int
+    threads: int
+
+    @classmethod
+    def of(cls, target: Target) -> Machine:
+        features = target.arch.split()
+        vector = 64 if "avx512f" in features else 32 if "avx2" in features else 16
+        registers = 32 if vector == 64 or "neon" in features else 16
+        return cls(vector, registers, target.figures.processors)
+
+
+class LoopFacts(NamedTuple):
+    divergence: float  # if its lanes disagree on it
+    divisions: int  # of integers, which vectors lack
+    is_vectorised: bool  # by LLVM, if it runs in one lane
+
+
+class Facts:
+    """What the model needs of a nest beyond its tables, whatever the schedule."""
+
+    def __init__(self, options: Options, target: Target) -> None:
+        self.options, self.machine = options, Machine.of(target)
+        tables = dict.fromkeys([options.masked, options.interior])
+        self.loops = {x: _facts_of(table, x) for table in tables for x in table.loops.values()}
+        self.operands: dict[Op, Operand] = {
+            operand.load: operand
+            for table in tables
+            for operand in find_operands(table.function, table.dependence)
+        }
+        self.reserved = {reservable(x.function, x.dependence, target) for x in tables}
+        self.trips = {x.op: x for x in self.loops}
+
+    def depth(self, schedule: Schedule) -> float:
+        """The trips that the schedule's panels would have to hold."""
+        packed = [x for x in self.operands.values() if x.is_packed_by(schedule)]
+        counts = ([self.trips[loop].most for loop in x.loops] for x in packed)
+        return max((math.prod(math.inf if n is None else n for n in x) for x in counts), default=0)
+
+
+def _facts_of(table: Table, loop: Loop) -> LoopFacts:
+    op, (body,) = loop.op, loop.op.regions
+    exits = _conditions(body.yields[0])
+    if not table.dependence.of_op(op) & (LOADED | LOOPED):
+        divergence = _CONVERGING if exits else 1.0
+    elif exits:
+        divergence = _SEARCH if len(exits) + (op.args[0] is not UNBOUNDED) > 1 else _CONVERGING
+    else:
+        divergence = _RAGGED
+    divisions = sum(x.name in ("floordiv", "mod") and bool(x.args[1].id) for x in body.walk())
+    plain = loop.is_unrolled and not ends_early(op) and not any(x.type.is_float for x in op.results)
+    consecutive = all(
+        x.op.name != "atomic" and abs(x.strides.get(loop.bit, 0)) <= 1 for x in loop.body.accesses
+    )
+    return LoopFacts(divergence, divisions, plain and consecutive)
+
+
+def _conditions(value: Value) -> set[Value]:
+    """The comparisons that decide it."""
+    found: set[Value] = set()
+    pending = [value]
+    for part in pending:
+        if (op := part.op) and op.name == "if":
+            place = op.results.index(part)
+            parts = [op.args[0], *(arm.yields[place] for arm in op.regions)]
+        else:
+            parts = op.args if op and op.name in ("and", "or", "not", "select") else []
+        pending += [x for x in parts if x not in pending]
+        if part.id and not parts:
+            found.add(part)
+    return found
+
+
+def estimate(
+    facts: Facts, schedule: Schedule, as_written: bool = False, threads: int = 0
+) -> Estimate:
+    """`as_written` is for planes along X, in which `speculate` does away with the borders."""
+    options, covered = facts.options, reach(schedule)
+    table, nest = options.masked, options.nest
+    blocks = [ceil_div(n, axis.covers) for n, axis in zip(table.active, schedule.axes, strict=True)]
+    cubes = [ceil_div(n, size) for n, size in zip(table.active, covered, strict=True)]
+    inside = float(schedule.interior)
+    for n, axis in enumerate(schedule.axes):
+        if options.borders >> n & 1:
+            inside *= max(1 - 2 / cubes[n], 0)
+        elif not options.fits(n, axis.covers):
+            inside *= 1 - 1 / blocks[n]
+    at_edges, inside = 1 - inside, inside if schedule.masked else 1.0
+    parts = [(_Round(facts, options.interior, schedule, False, as_written), inside)]
+    parts = parts * schedule.interior
+    if schedule.masked:
+        parts.append((_Round(facts, table, schedule, True, as_written), 1 - inside))
+    all_blocks, all_cubes = math.prod(blocks), math.prod(cubes)
+    start = _CUBE * (not as_written) + _DIVISION * max(len(nest.domain.axes) - 3, 0)
+    start += sum(part.packing * share for part, share in parts)
+    cycles = all_blocks * sum(part.cycles * share for part, share in parts) + all_cubes * start
+    if as_written:  # each plane has a test, and those at the edges run with all their checks
+        cycles = (cycles + all_cubes * _TEST) * (1 + 2 * at_edges)
+    threads = threads or facts.machine.threads
+    # Threads help one another, but the last cube to start still has to finish.
+    cycles = max(cycles / threads + cycles / all_cubes * (threads > 1) / 2, cycles / all_cubes)
+    code = sum(part.code for part, _ in parts) / _CODE
+    cycles *= 1 + code / 4 + code**2
+    main = max(parts, key=lambda pair: pair[1])[0]
+    return Estimate(cycles / _CLOCK, max(main.spent, key=main.spent.__getitem__))
+
+
+class _Round:
+    """Of one version of the code, for all the lanes and the units that each runs side by side."""
+
+    def __init__(
+        self, facts: Facts, table: Table, schedule: Schedule, masked: bool, as_written: bool
+    ) -> None:
+        self.facts, self.table, self.schedule = facts, table, schedule
+        self.as_written, self.lanes = as_written, schedule.threads
+        self.vectors = max(self.lanes * 4 / facts.machine.vector, 1)
+        self.spread = {plan.loop: plan.trips for plan in schedule.spread}
+        self.across = 1 << schedule.order[0] if self.lanes > 1 and not self.spread else 0
+        self.jammed = [(1 << n, x.units) for n, x in enumerate(schedule.axes) if x.units > 1]
+        sizes = enumerate(axis.covers for axis in schedule.axes)
+        self.overhang = masked * sum(1 << n for n, size in sizes if not facts.options.fits(n, size))
+        self.copies = functools.cache(self._copies)
+        self.packing = self.code = 0.0
+        self.spent = dict.fromkeys(["arithmetic", "memory", "latency"], 0.0)
+        self.cycles = self._work(table.body, (), 1) + 1
+
+    def _copies(self, axes: int) -> int:
+        return math.prod(units for bit, units in self.jammed if axes & bit)
+
+    def _work(self, work: Work, loops: tuple[Loop, ...], times: float) -> float:
+        """For one trip of the innermost of the loops, which makes so many in a round."""
+        in_lanes = bool(loops) and loops[-1].number in self.spread
+        unroll = self.schedule.unroll if loops and loops[-1].is_unrolled else 1
+        arithmetic = size = 0.0
+        for axes, count in work.instructions.items():
+            cost = _VECTOR * self.vectors if in_lanes or axes & self.across else _SCALAR
+            arithmetic += count * self.copies(axes) * cost
+            size += count * self.copies(axes) * cost / _VECTOR
+        moves = lines = 0.0
+        for access in work.accesses:
+            own, fetched = self._access(access, loops, in_lanes, unroll)
+            moves, lines, size = moves + own, lines + fetched, size + 2 * own
+        self.code += size * unroll
+        self.spent["arithmetic"] += arithmetic * times
+        self.spent["memory"] += (moves + lines) * times
+        inner = sum(self._loop(x, loops, times) * x.share for x in work.loops)
+        return arithmetic + moves + lines + inner
+
+    def _loop(self, loop: Loop, outer: tuple[Loop, ...], times: float) -> float:
+        facts, trips, fixed = self.facts.loops[loop], loop.trips, 2.0
+        if plan := self.spread.get(loop.number):
+            whole = loop.multiple % plan.threads == 0
+            trips = trips / plan.threads + (not whole)
+            fixed += _JOIN * len(loop.op.results) * self.schedule.units * (not outer)
+        body = self._work(loop.body, (*outer, loop), times * trips)
+        unroll = self.schedule.unroll if loop.is_unrolled else 1
+        body += (_TRIP + _SCALAR * sum(self.copies(x.axes) for x in loop.body.accesses)) / unroll
+        if unroll > 1 and loop.multiple % unroll:  # the last trips run one by one
+            fixed += min(unroll / 2, trips) * _GATHER * self.lanes * bool(self.across)
+        deciders = self.table.dependence.of_op(loop.op)
+        if deciders & self.across and not (self.as_written and facts.divergence == 1):
+            trips *= 1 + (facts.divergence - 1) * min(self.lanes / 16, 1.5) ** 0.5
+            body += (2 + len(loop.op.results)) * _VECTOR * self.vectors
+        if self.across:
+            body += facts.divisions * 12 * self.vectors
+        if self.lanes == 1 and facts.is_vectorised and trips >= 8 and self.schedule.units == 1:
+            body /= min(self.facts.machine.vector / 8, trips / 8)
+        fixed += _MISPREDICTION * bool(deciders & LOADED)
+        body += self._spills(loop, bool(plan))
+        waits = loop.recurrence * _LATENCY * min(trips / _OVERLAPPED_TRIPS, 1) * loop.is_unrolled
+        if not any(value.type.is_float for value in loop.op.results):
+            waits /= _LATENCY
+        self.spent["latency"] += max(waits - body, 0) * trips * times
+        return fixed + trips * max(body, waits)
+
+    def _spills(self, loop: Loop, in_lanes: bool) -> float:
+        """Where jammed units carry more than the registers hold."""
+        if not loop.is_unrolled:
+            return 0
+        axes, held = self.table.dependence.axes, 2.0
+        for value in (*loop.op.results, *(x.op.moved[0] for x in loop.body.accesses[:2])):
+            wide = in_lanes or axes(value) & self.across
+            copies = self.copies(axes(value)) if value in loop.op.results else 0.5
+            held += copies * (max(self.vectors * value.type.itemsize / 4, 1) if wide else 1)
+        return max(held - self.facts.machine.registers, 0) * 2 * _STORE
+
+    def _access(
+        self, access: Access, loops: tuple[Loop, ...], in_lanes: bool, unroll: int
+    ) -> tuple[float, float]:
+        """The cycles for its instructions, and for the cache lines that it brings in."""
+        count = len(access.offsets) * self.copies(access.axes) * access.share
+        across = loops[-1].bit if in_lanes else self.across
+        if access.op.name == "atomic":
+            return count * self._atomic(access, across), 0
+        if access.buffer.space != "global":
+            varies = across in access.strides
+            return count * (_GATHER * self.lanes if varies else _VECTOR * self.vectors), 0
+        own = count * self._instructions(access, across, loops, unroll)
+        lines = self._lines(access, across, loops)
+        operand = self.facts.operands.get(access.op) if self.schedule.staging.depth else None
+        if not (operand and operand.is_packed_by(self.schedule)):
+            return own, lines
+        trips = math.prod(self.facts.trips[loop].trips for loop in operand.loops)
+        self.packing += trips * (own + lines + count * _STORE * self.vectors)
+        held = trips * count * self.lanes * 4
+        per_line = 0.2 if held <= _L1 else 0.7 if held <= _L2 / 2 else _NEXT_LINE
+        return count * _LOAD * self.vectors, count * per_line * self.lanes * 4 / _LINE
+
+    def _atomic(self, access: Access, across: int) -> float:
+        options = self.facts.options
+        if access.op in self.facts.reserved and not self.as_written and self.schedule.units == 1:
+            self.packing += _LOCKED * self.facts.machine.threads
+            return self.lanes * _STORE + _MISPREDICTION * min(self.lanes / 8, 1)
+        if access.op in options.waited_for:
+            return self.lanes * _LOCKED
+        if self.lanes == 1:
+            return 2 * _STORE
+        return self.lanes * _ATOMIC if across in access.strides else _VECTOR * self.vectors
+
+    def _instructions(
+        self, access: Access, across: int, loops: tuple[Loop, ...], unroll: int
+    ) -> float:
+        loads, stride = access.op.name == "load", access.strides.get(across, 0)
+        vectors = max(self.vectors * access.size / 4, 1)
+        plain = _LOAD if loads else _STORE
+        if not stride or self.lanes == 1:
+            return plain
+        if self.as_written and abs(stride) < 1 / 32:
+            return plain
+        is_constant = self.as_written or access.exact.get(across) == stride
+        masked = bool((self.overhang | access.masked) & across)
+        if abs(stride) == 1 and is_constant:
+            return vectors * plain * (1 + masked * (1 if access.size >= 4 else 4))
+        run = self._run(access, loops, unroll)
+        if abs(stride) <= NEAR and is_constant:
+            if run >= abs(stride):
+                return vectors * (plain + abs(stride) * _VECTOR)
+            if loads:
+                return vectors * abs(stride) * (plain + 2 * _VECTOR) * (1 + masked)
+        elif run >= SHORTEST_RUN:
+            run = min(run, self.lanes, LONGEST_RUN)
+            return self.vectors * _TRANSPOSE + self.lanes * (plain + _SCALAR * (1 + masked)) / run
+        return self.lanes * (_GATHER if loads else _SCATTER)
+
+    def _run(self, access: Access, loops: tuple[Loop, ...], unroll: int) -> int:
+        """How many neighbouring items a lane moves one after another."""
+        near = sorted({offset for _, offset in access.offsets})
+        run = len(near) if near[-1] - near[0] == len(near) - 1 else 1
+        for bit, units in self.jammed:
+            if access.exact.get(bit) == run and not self.overhang & bit:
+                run *= units
+        if loops and abs(access.exact.get(loops[-1].bit, 0)) == run:
+            rivals = [x for x in loops[-1].body.accesses if x.buffer.may_overlap(access.buffer)]
+            alone = access.buffer.invariant or len(rivals) == 1
+            steady = not access.masked & loops[-1].bit and not loops[-1].axes & self.across
+            if alone and steady and not (ends_early(loops[-1].op) and access.op.name == "store"):
+                run *= unroll
+        return run
+
+    def _lines(self, access: Access, across: int, loops: tuple[Loop, ...]) -> float:
+        """For each trip of the innermost loop, or else each round."""
+        schedule, size = self.schedule, access.size
+        block = [(across, self.lanes), *self.jammed] if across else self.jammed
+        steps = sorted((abs(access.strides.get(bit, 0)) * size, n) for bit, n in block)
+        piece, pieces = float(size), 1.0  # the bytes that lie together, and how many such runs
+        if len(access.offsets) > 1:
+            piece += min(access.halo[0] * size, len(access.offsets) * _LINE)
+        for step, n in steps:
+            if step <= max(piece, _LINE / 2):
+                piece += step * (n - 1)
+            else:
+                pieces *= n
+        if loops:
+            bit, times = loops[-1].bit, self.lanes if across == loops[-1].bit else 1
+        else:
+            axis = schedule.rounds_axis if schedule.rounds > 1 else schedule.order[0]
+            bit, times = 1 << axis, schedule.axes[axis].covers
+        step = abs(access.strides.get(bit, 0)) * size * times
+        whole = self.table.items(access.buffer) * size
+        if step <= max(piece, _LINE):  # the hardware follows some streams
+            crowded = 2 if pieces > 16 else 1
+            return pieces * step / _LINE * _NEXT_LINE * crowded * access.share
+        lines = pieces * math.ceil(piece / _LINE) * access.share
+        if step >= SCATTERED / 1e3:
+            return lines * (whole > _L1) * _FAR_LINE_IN_L2
+        touched = lines * _LINE * math.prod(x.trips for x in loops if x.bit in access.strides)
+        if loops and touched <= _L1 / 2 and not access.axes >> schedule.rounds_axis & 1:
+            return lines * _NEXT_LINE / min(schedule.rounds, 8)
+        return lines * (_FAR_LINE_IN_L2 if loops and touched <= _L2 / 8 else _FAR_LINE)

@@ -1,0 +1,169 @@
+"""Searches for the CPU schedule that the cost model likes best, by coordinate descent.
+
+A `Family` fixes what the lanes lie along: one of the nest's axes, or the trips of some loops.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cubepy.ir.schedules import Factors, Schedule, SpreadLoop, Staging
+from cubepy.schedule.cpu.model import Facts, estimate
+from cubepy.schedule.cpu.runs import NEAR
+from cubepy.schedule.cubes import reach
+from cubepy.schedule.options import Chain
+from cubepy.schedule.search import Candidate, finished
+
+Knobs = Mapping[str, Any]
+_SPREAD_LANES = 16
+_MOST_COVERED, _MOST_UNITS, _LONGEST_PANEL = 1 << 16, 16, 1 << 14
+_GAIN = 0.99  # a step must gain more than the model's noise
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    facts: Facts
+    base: Schedule  # with the choices that are not knobs
+    along: int  # the axis of the lanes, or of neighbouring units if the lanes share loops out
+    chains: tuple[Chain, ...] = ()
+
+    def values(self) -> dict[str, Sequence[Any]]:
+        """Those of each knob. The descent starts from the first."""
+        options, machine = self.facts.options, self.facts.machine
+        table = options.masked
+        axes = [n for n, units in enumerate(table.active) if units > 1]
+        # Units cannot share a loop that they disagree on, nor a local array.
+        ragged = sum({1 << n for x in self.facts.loops for n in axes if x.axes >> n & 1})
+        jammable = [] if options.has_local_memory else [n for n in axes if not ragged >> n & 1]
+        # Which axis the rounds go along, how many units are jammed along it, and whether to pack.
+        blocks = [(self.along, 1, False)]
+        for n in axes:
+            sizes = [1, 2, 4] if self.chains else [1, 2, 3, 4, 6, 8, 12, 16]
+            if n not in jammable or (n == self.along and not self.chains):
+                sizes = [1]
+            packs = [False, True][: 1 + bool(self.facts.operands and not self.chains)]
+            blocks += [(n, x, pack) for x in sizes if x <= table.active[n] for pack in packs]
+        if self.facts.operands and not self.chains:
+            blocks.append((self.along, 1, True))
+        short = [n for n in jammable if n != self.along and table.bounds[n] <= NEAR]
+        unrolls = not self.chains and any(x.is_unrolled for x in table.loops.values())
+        lanes = [16, 1, 8, 32, 64][: 4 + (machine.vector > 32)]
+        return {
+            "block": list(dict.fromkeys(blocks)),
+            "short": [(), *[tuple(short)] * bool(short)],  # axes that each lane takes whole
+            "unroll": [1, 2, 4, 8, 16] if unrolls else [1],
+            "lanes": [_SPREAD_LANES] if self.chains else lanes,
+            "rounds": [16, 1, 4, 64, 256, 1024],
+            "interior": [True, False],
+        }
+
+    def schedule(self, knobs: Knobs) -> Schedule | None:
+        """None if the values do not go together."""
+        options, table = self.facts.options, self.facts.options.masked
+        (blocked, units, packs), lanes = knobs["block"], knobs["lanes"]
+        axes = [Factors()] * len(table.active)
+        for n in knobs["short"]:
+            axes[n] = Factors(width=table.bounds[n])
+        if not self.chains:
+            axes[self.along] = Factors(lanes)
+        if units > 1:
+            axes[blocked] = Factors(width=units)
+        others = [n for n in self._by_closeness() if n not in (self.along, blocked)]
+        streams = blocked == self.along
+        whole = all(options.fits(n, axis.covers) for n, axis in enumerate(axes))
+        schedule = self.base._replace(
+            axes=tuple(axes),
+            order=(self.along, *others, *[blocked] * (not streams)),
+            streams=streams,
+            rounds=1 if packs and streams else knobs["rounds"],
+            interior=knobs["interior"],
+            masked=bool(options.borders) or not (whole and knobs["interior"]),
+            sliding=1 << self.along if lanes > 1 and not self.chains else 0,
+            unroll=knobs["unroll"],
+            lanes=lanes if self.chains else 1,
+            spread=tuple(x for chain in self.chains for x in _spread(chain, lanes, units)),
+        )
+        if max(reach(schedule)) > _MOST_COVERED or schedule.units > _MOST_UNITS:
+            return None
+        if lanes == 1 and schedule.unroll > 1:  # LLVM unrolls and vectorises scalar loops itself
+            return None
+        if not packs:
+            return schedule
+        depth = self.facts.depth(schedule)
+        fits = 0 < depth <= _LONGEST_PANEL and lanes > 1
+        return schedule._replace(staging=Staging(depth=int(depth))) if fits else None
+
+    def _by_closeness(self) -> list[int]:
+        """The axes, from the one along which the items lie closest together."""
+        table = self.facts.options.masked
+        accesses = [access for access, _ in table.body.all_accesses()]
+
+        def distance(axis: int) -> float:
+            return sum(math.log1p(abs(x.strides.get(1 << axis, 0))) for x in accesses)
+
+        return sorted(range(len(table.active)), key=distance)
+
+
+def _spread(chain: Chain, lanes: int, units: int) -> Iterator[SpreadLoop]:
+    """The innermost loop takes all the lanes."""
+    for loop in chain:
+        threads = lanes if loop is chain[-1] else 1
+        whole = loop.most is not None and loop.most <= threads
+        yield SpreadLoop(loop.number, Factors(threads), whole)
+
+
+def families(facts: Facts, base: Schedule) -> Iterator[Family]:
+    table = facts.options.masked
+    axes = [n for n, units in enumerate(table.active) if units > 1] or [0]
+    yield from (Family(facts, base, along) for along in axes)
+    for chains in facts.options.spreads():
+        yield from (Family(facts, base, along, chains) for along in axes)
+
+
+class Descent:
+    def __init__(self, family: Family) -> None:
+        self.family, self.values = family, family.values()
+        self.knobs = {name: values[0] for name, values in self.values.items()}
+        self.best: Candidate | None = None
+        self._tried: set[Schedule] = set()
+        self._try({})
+
+    @property
+    def seconds(self) -> float:
+        return self.best.estimate.seconds if self.best else math.inf
+
+    def _try(self, change: Knobs) -> bool:
+        schedule = self.family.schedule({**self.knobs, **change})
+        if schedule is None or schedule in self._tried:
+            return False
+        self._tried.add(schedule)
+        found = estimate(self.family.facts, schedule)
+        if better := found.seconds < self.seconds * _GAIN:
+            self.knobs, self.best = {**self.knobs, **change}, Candidate(found, schedule)
+        return better
+
+    def sweep(self) -> bool:
+        """Tries every value of each knob in turn. Gives whether any helped."""
+        changes = [{name: value} for name, values in self.values.items() for value in values]
+        # One lane is a poor start for the other knobs, so it is tried last and by itself.
+        scalar = {name: values[0] for name, values in self.values.items()} | {"lanes": 1}
+        changes = [x for x in changes if x != {"lanes": 1} or len(self.values["lanes"]) == 1]
+        return any([self._try(x) for x in changes + [scalar] * (1 in self.values["lanes"])])
+
+
+def search(found: list[Family]) -> list[Candidate]:
+    """The best of each family, from the best. Those that fall far behind are left early."""
+    descents = [Descent(family) for family in found]
+    active = descents
+    for behind in (2.0, 1.3, 1.0):
+        active = [x for x in active if x.sweep()]
+        best = min(x.seconds for x in descents)
+        active = [x for x in active if x.seconds <= best * behind]
+    return [
+        x.best._replace(schedule=finished(x.family.facts.options, x.best.schedule))
+        for x in sorted(descents, key=lambda x: x.seconds)
+        if x.best
+    ]
