@@ -27,7 +27,7 @@ if sys.version_info >= (3, 13):
     _CLOCK_FUNCTION = "PyTime_MonotonicRaw"
     _CLOCK = """
 declare i32 @PyTime_MonotonicRaw(ptr)
-define private i64 @nanoseconds() nounwind {
+define i64 @nanoseconds() nounwind {
   %result = alloca i64
   call i32 @PyTime_MonotonicRaw(ptr %result)
   %now = load i64, ptr %result
@@ -37,7 +37,7 @@ else:
     _CLOCK_FUNCTION = "_PyTime_GetMonotonicClock"
     _CLOCK = """
 declare i64 @_PyTime_GetMonotonicClock()
-define private i64 @nanoseconds() nounwind {
+define i64 @nanoseconds() nounwind {
   %now = call i64 @_PyTime_GetMonotonicClock()
   ret i64 %now
 }"""

@@ -26,8 +26,8 @@ WORTH_THREADS = 1 << 20
 MOST_THREADS = 1024
 
 _LINE = 128  # bytes of each of pool.ll's records
-_HEADER_LINES = 3
-_FROM_CALLING = ("poll_for_stop", "is_stopped", "end_launch")
+_HEADER_LINES = 4
+_FROM_CALLING = ("poll_for_stop", "is_stopped", "end_launch", "nanoseconds")
 _PAUSES = {
     "x86_64": "call void @llvm.x86.sse2.pause()",
     "amd64": "call void @llvm.x86.sse2.pause()",

@@ -66,6 +66,29 @@ def test_workers_sleep_and_all_wake(pool):
         time.sleep(0.05)
 
 
+def test_a_kernel_that_waited_long_for_a_worker_runs_alone_for_a_while():
+    pool, launcher, threads = Pool(2), threading.get_ident(), set()
+    joined, stalls = threading.Event(), True
+
+    def run(*_):
+        threads.add(threading.get_ident())
+        if threading.get_ident() == launcher:
+            assert not stalls or joined.wait(60)
+            time.sleep(0 if stalls else 0.002)  # a worker would have time to join
+        elif stalls:  # as if it had lost its core
+            joined.set()
+            time.sleep(0.5)
+
+    kernel = KERNEL(run)
+    address = ctypes.cast(kernel, ctypes.c_void_p).value
+    pool.run(address, b"", 8)
+    assert len(threads) == 2
+    stalls, start = False, time.monotonic()
+    threads.clear()
+    pool.run(address, b"", 4)
+    assert threads == {launcher} or time.monotonic() - start > 0.15
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_child_has_workers_and_both_exit():
     script = """
