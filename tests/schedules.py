@@ -46,7 +46,7 @@ def the_models_best(scheduler, sizes):
     return scheduler.ranked(sizes, Candidate(_SLOW, AS_WRITTEN))[0].schedule
 
 
-def _on_cpu(rng, wanted, families):
+def on_cpu(rng, wanted, families):
     """Any value for each knob, short of code that is slow to compile."""
     for _ in range(200 * bool(families)):
         family = rng.choice(families)
@@ -86,7 +86,7 @@ def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
     def pick(scheduler, sizes):
         assumed = scheduler.assumed(sizes, _SLOW) if rng.random() < 0.6 else ()
         if isinstance(scheduler, CpuScheduler):
-            return _on_cpu(rng, wanted, scheduler.cpu_families(sizes, assumed))
+            return on_cpu(rng, wanted, scheduler.cpu_families(sizes, assumed))
         kinds = {}  # few families split or spread, and they should not be picked less often
         for family in scheduler.families(sizes, assumed):
             kind = family.base.split, bool(family.chains), bool(family.staged)

@@ -36,7 +36,12 @@ def numbers(*shape, dtype=np.int32):
 
 
 def forcing(wanted):
-    return schedules.forcing(schedules.at_random(random.Random(0), wanted))
+    """One such schedule, for launches of any size."""
+
+    def pick(scheduler, sizes):
+        return schedules.on_cpu(random.Random(0), wanted, scheduler.cpu_families({}, ()))
+
+    return schedules.forcing(pick)
 
 
 def report(client, kernel, count, dim, *args):
@@ -121,7 +126,7 @@ def running(x: Tensor[N], out: Tensor[N], first: int):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32, np.float64])
-@forcing(lambda x: x.unroll == 8 and not x.assumed)
+@forcing(lambda x: x.unroll == 8)
 def test_rows_in_blocks_keep_their_order(client, dtype):
     for columns, first in [(5, 0), (17, 1), (77, 3), (9, 12)]:
         x = (numbers(53, columns) / 7).astype(dtype)
@@ -146,7 +151,7 @@ def centre(x: Tensor[f32], out: Tensor[f32], sums: Array[f32], columns: int):
             out[row, j] = x[row, j] - least + large
 
 
-@forcing(lambda x: x.spread and not x.assumed)
+@forcing(lambda x: x.spread)
 def test_few_rows_and_many_give_the_same(client):
     for rows, columns in [(1, 1000), (3, 0), (256, 17), (257, 33), (1100, 95), (16 * 1024 + 5, 2)]:
         x, sums = numbers(rows, columns + 1, dtype=np.float32), np.ones(rows, np.float32)
@@ -171,7 +176,7 @@ def row_dots(x: Tensor[i32], weights: Array[i32], out: Array[i32], rows: int):
         out[row] = total + top
 
 
-@forcing(lambda x: x.spread and x.units == 4 and not x.assumed)
+@forcing(lambda x: x.spread and x.units == 4)
 def test_long_rows_run_four_at_once_whatever_their_number(client):
     for rows, units, columns in [(257, 257, 32), (1030, 1088, 47), (300, 5000, 64), (9, 4100, 33)]:
         x, weights = numbers(rows, columns), numbers(columns)

@@ -149,6 +149,8 @@ class CpuScheduler(Scheduler):
         if schedule.staging.depth:
             reason = f"a cube copies up to {schedule.staging.depth} trips' operands to a panel"
             notes.append(Note("pack operands", True, reason))
+        if any(buffer.name == "ticket" for buffer in function.buffers_in("shared")):
+            notes.append(Note("reserve tickets", True, "each cube adds to the counter once"))
         transforms = explanation.of_transforms(nest, schedule, self.target)
         notes += (note for note in transforms if note.rewrite != "aggregate atomics")
         return merge_runs(function, self.target, notes)
