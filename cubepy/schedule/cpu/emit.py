@@ -119,7 +119,7 @@ class _Emitter:
         if self.schedule.units > 1 or self.schedule.spread:
             return None
         atomic = reservable(function, Dependence(function), self.target)
-        return atomic and Tickets(function, atomic)
+        return Tickets(function, atomic) if atomic else None
 
     def _with_loops_transformed(self, function: Function) -> Function:
         schedule = self.schedule

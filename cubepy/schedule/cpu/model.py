@@ -135,7 +135,7 @@ def estimate(
     if schedule.masked:
         parts.append((_Round(facts, table, schedule, True, as_written), 1 - inside))
     all_blocks, all_cubes = math.prod(blocks), math.prod(cubes)
-    start = _CUBE * (not as_written) + _DIVISION * max(len(nest.domain.axes) - 3, 0)
+    start: float = _CUBE * (not as_written) + _DIVISION * max(len(nest.domain.axes) - 3, 0)
     start += sum(part.packing * share for part, share in parts)
     cycles = all_blocks * sum(part.cycles * share for part, share in parts) + all_cubes * start
     if as_written:  # each plane has a test, and those at the edges run with all their checks

@@ -74,7 +74,7 @@ class CpuScheduler(Scheduler):
 
     def _facts(self, sizes: Sizes, assumed: Assumed, split: bool) -> Facts | None:
         nest = self.nest(assumed, split)
-        return nest and Facts(Options(nest, sizes, self.target), self.target)
+        return Facts(Options(nest, sizes, self.target), self.target) if nest else None
 
     def _in_planes(self, facts: Facts, threads: int = 0) -> Estimate:
         """What `run_as_written` would take."""
