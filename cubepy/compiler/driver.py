@@ -92,9 +92,9 @@ def lower(request: Request, plain_updates: bool = False) -> tuple[Function, Guar
 def optimized(request: Request) -> Function:
     """The kernel's IR after the rewrites, before it is lowered for a back end."""
     with _compiling():
-        compilation = Compilation(request)
-        as_tiles = request.grid.tiled and not request.options.optimize
-        return compilation.passes.function if as_tiles else compilation.passes.rewritten(None, [])
+        passes = Compilation(request).passes
+        as_tiles = passes.function.grid.tiled and not request.options.optimize
+        return passes.function if as_tiles else passes.rewritten(None, [])
 
 
 def compile_kernel(request: Request) -> Compiled:

@@ -7,6 +7,7 @@ unhidden, and atomics. Each bound is a weighted sum of counts from `usage`, in c
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,11 +32,15 @@ class Terms(NamedTuple):
     memory: float  # cycles at the nominal bandwidth
     loaded_segments: float  # contiguous pieces, over that bandwidth
     stored_segments: float
+    requests: float  # that planes make, over that bandwidth
+    repeats: float  # a cube that lasts longer spreads its accesses further
     loaded_sectors: float  # through the L2 cache
+    loaded_again: float  # that the L1 cache may have lost
     stored_sectors: float
     stored_again: float  # sectors that are stored a part at a time
     stored_lines: float
     l1: float
+    l1_gathered: float
     l1_shared: float
     instructions: float  # of whole planes
     addresses: float
@@ -46,45 +51,62 @@ class Terms(NamedTuple):
     slowest_cube: float
     longest_row: float
     atomics: float
+    # These parts of the bounds overlap with nothing.
+    exposed_atomics: float
+    exposed_latency: float
+    exposed_l1: float
     # These add a share to the whole time.
     tail: float  # the device fills and drains
     few_cubes: float  # whose phases do not overlap
+    waiting: float  # at barriers, with few other cubes to run
     large_cubes: float
     spills: float
-    operations: float  # in thousands: they take time to compile and to fetch
+    operations: float  # the square of their thousands: they take time to compile and to fetch
     masked_operations: float
     units: float  # of a thread
+    staged: float
+    ragged: float  # rows, that a cube stages end to end
     smoothness: float = 1  # its weight is the exponent of the maximum
 
 
 # Fitted to timings on an H100, by `python -m benchmarks.plain.calibrate`.
 WEIGHTS = Terms(
     memory=1,
-    loaded_segments=9,
-    stored_segments=13,
-    loaded_sectors=0.93,
-    stored_sectors=0.62,
-    stored_again=2.7,
-    stored_lines=1.3,
-    l1=0.4,
-    l1_shared=1.2,
-    instructions=0.2,
-    addresses=1.2,
-    crowded=0.099,
-    cubes=30,
-    latency=1.1,
-    waves=360,
-    slowest_cube=0.3,
-    longest_row=20,
-    atomics=1.8,
-    tail=0.11,
-    few_cubes=0.011,
-    large_cubes=0.0069,
-    spills=0.21,
-    operations=0.046,
-    masked_operations=0.082,
-    units=0.0032,
-    smoothness=2.7,
+    loaded_segments=16,
+    stored_segments=24,
+    requests=0.95,
+    repeats=0.058,
+    loaded_sectors=0.88,
+    loaded_again=0.42,
+    stored_sectors=0.52,
+    stored_again=3,
+    stored_lines=1.1,
+    l1=0.59,
+    l1_gathered=0.27,
+    l1_shared=1.1,
+    instructions=0.22,
+    addresses=1.5,
+    crowded=0.093,
+    cubes=48,
+    latency=0.94,
+    waves=400,
+    slowest_cube=0.51,
+    longest_row=190,
+    atomics=0.69,
+    exposed_atomics=0.76,
+    exposed_latency=0.044,
+    exposed_l1=0.039,
+    tail=0.17,
+    few_cubes=0.013,
+    waiting=0.022,
+    large_cubes=0.0081,
+    spills=0.16,
+    operations=0.01,
+    masked_operations=0.096,
+    units=0.0028,
+    staged=0.01,
+    ragged=0.46,
+    smoothness=3.2,
 )
 
 
@@ -107,17 +129,19 @@ def estimate(
 def weigh(terms: Terms, weights: Terms) -> tuple[float, dict[str, float]]:
     """The cycles, and each bound. It only does arithmetic, so calibration can pass arrays."""
     x = Terms(*(term * weight for term, weight in zip(terms, weights, strict=True)))
+    stored = x.stored_sectors + x.stored_again + x.stored_lines
     bounds = {
-        "memory": x.memory + x.loaded_segments + x.stored_segments,
-        "the L2 cache": x.loaded_sectors + x.stored_sectors + x.stored_again + x.stored_lines,
-        "the L1 cache": x.l1 + x.l1_shared,
+        "memory": x.memory + x.loaded_segments + x.stored_segments + x.requests + x.repeats,
+        "the L2 cache": x.loaded_sectors + x.loaded_again + stored,
+        "the L1 cache": x.l1 + x.l1_gathered + x.l1_shared,
         "instructions": x.instructions + x.addresses + x.crowded + x.cubes,
         "latency": x.latency + x.waves + x.slowest_cube + x.longest_row,
         "atomics": x.atomics,
     }
     cycles = sum(bound**x.smoothness for bound in bounds.values()) ** (1 / x.smoothness)
-    lost = x.tail + x.few_cubes + x.large_cubes + x.spills
-    lost += x.operations + x.masked_operations + x.units
+    cycles += x.exposed_atomics + x.exposed_latency + x.exposed_l1
+    lost = x.tail + x.few_cubes + x.waiting + x.large_cubes + x.spills
+    lost += x.operations + x.masked_operations + x.units + x.staged + x.ragged
     return cycles * (1 + lost) + LAUNCH_CYCLES, bounds
 
 
@@ -129,7 +153,8 @@ def terms_of(
     registers = _LEAST_REGISTERS + max(x.registers for x in versions)
     most_registers = min(_MOST_REGISTERS, _REGISTERS // schedule.threads)
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
-    too_large = operations > MOST_OPERATIONS or registers > most_registers
+    copies = schedule.units * schedule.unroll > 1 or len(versions) > 1
+    too_large = (copies and operations > MOST_OPERATIONS) or registers > most_registers
     if shared > target.shared_bytes or (too_large and not as_written):
         return None
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
@@ -151,15 +176,19 @@ def terms_of(
     waves = turns / resident + 0.5 if turns > resident else 1
     through_l2 = max(cubes / device.processors, turns / 3)  # one multiprocessor may take more
     moved = versions[0].moved(min(cubes, resident * device.processors), device.cache_bytes)
+    repeats = math.prod(axis.repeats for axis in schedule.axes)
     terms = Terms(
         memory=moved.bytes / device.memory_bytes,
         loaded_segments=moved.loaded_segments / device.memory_bytes,
         stored_segments=moved.stored_segments / device.memory_bytes,
+        requests=mean("addresses") * planes * cubes / device.memory_bytes,
         loaded_sectors=mean("loaded") * through_l2,
+        loaded_again=mean("loaded_again") * through_l2,
         stored_sectors=mean("stored") * through_l2,
         stored_again=mean("stored_again") * through_l2,
         stored_lines=mean("stored_lines") * through_l2,
         l1=mean("l1") * planes * turns,
+        l1_gathered=mean("l1_gathered") * planes * turns,
         l1_shared=mean("l1_shared") * planes * turns,
         instructions=mean("instructions") * planes * turns,
         addresses=mean("addresses") * planes * turns,
@@ -170,13 +199,20 @@ def terms_of(
         slowest_cube=max(x.latency for _, x in run),
         longest_row=versions[0].longest_row,
         atomics=mean("atomics") * cubes,
+        exposed_atomics=mean("atomics") * cubes,
+        exposed_latency=mean("latency") * waves,
+        exposed_l1=(mean("l1") + mean("l1_shared")) * planes * turns,
         tail=min(resident * device.processors / cubes, 1),
         few_cubes=1 / resident,
+        waiting=versions[0].has_barriers / resident,
         large_cubes=schedule.threads / 1024,
         spills=max(registers / most_registers - 0.8, 0),
-        operations=operations / 1000,
+        operations=(operations / 1000) ** 2,
         masked_operations=masked_operations / 1000,
         units=(schedule.units * schedule.rounds) ** 0.5,
+        repeats=moved.bytes / device.memory_bytes * math.log2(repeats),
+        staged=bool(schedule.staging.panels),
+        ragged=schedule.staging.segments,
     )
     return terms, round(registers)
 

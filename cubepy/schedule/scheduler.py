@@ -28,7 +28,7 @@ from cubepy.transforms.narrow import narrow_integers
 from cubepy.transforms.refine import refine
 
 _LARGEST_KERNEL = 5000  # operations; a schedule copies it several times
-_SHORTEST = 1.5  # times the cost of a launch: a kernel that takes less has nothing to gain
+_SHORTEST = 2.2  # times the cost of a launch: a kernel that takes less has nothing to gain
 _WORTH_SPECIALISING = 4  # and from so many times, compiling for the sizes may pay
 _LEAST_GAIN = 0.95
 _KEPT_OF_A_FAMILY = 4

@@ -91,11 +91,14 @@ class Usage:
         self.addresses = 0.0  # in global memory
         self.crowded = 0.0  # issue slots that go unused while few of a cube's planes have work
         self.l1 = self.l1_shared = 0.0  # a plane's cycles, for global and for shared memory
-        self.loaded = self.stored = self.stored_again = 0.0  # a cube's sectors, through L2
+        self.l1_gathered = 0.0  # and for addresses that data choose
+        self.loaded = self.stored = 0.0  # a cube's sectors, through L2
+        self.loaded_again = self.stored_again = 0.0
         self.stored_lines = 0.0  # a cube's
         self.atomics = 0.0  # cycles of the whole device, for a cube
         self.longest_row = 0.0  # the latency of a ragged loop of the usual length, alone
         self.registers, self.shared, self.operations = 0.0, 0, 0
+        self.has_barriers = bool(schedule.table or schedule.staging.panels)
         self.streams: list[_Stream] = []
 
         whole = [plan.trips.units for plan in schedule.spread if plan.whole]
@@ -178,7 +181,11 @@ class Usage:
         if op.name == "atomic":
             return issue + self._atomic(access, made, count, times)
         touched = _GATHERED if access.is_scattered else 1
-        self.l1 += count * times * max(made.lines * touched * _LINE, words * _WORD)
+        cycles = count * times * max(made.lines * touched * _LINE, words * _WORD)
+        if access.is_scattered:
+            self.l1_gathered += cycles
+        else:
+            self.l1 += cycles
         if op.name == "store":
             self.stored_lines += count * times * self.planes * made.lines
         self._stream(access, count * times * self.planes * made.sectors * touched)
@@ -193,7 +200,8 @@ class Usage:
         again = asked - own * rounds
         if access.op.name == "load":
             lost = min(whole * SECTOR / 1e5, 1) if access.is_scattered else _REFETCHED
-            self.loaded += own * rounds + again * lost
+            self.loaded += own * rounds
+            self.loaded_again += again * lost
         else:
             self.stored += own * rounds
             self.stored_again += again
@@ -223,6 +231,7 @@ class Usage:
             self.l1_shared += count * times * _SHARED_ATOMIC
             return 3 * count
         if op in self.options.counters and not self.as_written:
+            self.has_barriers = True
             self.instructions += 3 * _BARRIER * times
             self.atomics += times * _CONTENDED
             return 5 * self.copies[-1]
@@ -289,6 +298,7 @@ class Usage:
         across_planes = (schedule.lanes if schedule.lanes_first else schedule.threads) > PLANE
         self.instructions += times * (values * steps * _SHUFFLE + across_planes * 2 * _BARRIER)
         self.l1_shared += times * values * steps
+        self.has_barriers |= across_planes
         self.shared += across_planes * values * schedule.threads * 4
         return steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
 

@@ -9,10 +9,9 @@ import pytest
 
 import cubepy
 from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS
-from cubepy.compiler import driver
+from cubepy.compiler import driver, pipeline
 from cubepy.ir import folding
 from cubepy.ir.ops import OPS
-from cubepy.tiles import pipeline as tile_lowering
 from tests.fuzz import edges, harness, oracle, programs
 from tests.fuzz.cases import NUMPY, Case, View
 from tests.tools import python
@@ -101,7 +100,7 @@ def test_the_seeds_reach_every_operation_and_type():
         for op in function.walk():
             reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
             types.update(str(value.type) for value in op.results)
-    with mock.patch.object(tile_lowering, "lower_tiles", wraps=tile_lowering.lower_tiles) as spy:
+    with mock.patch.object(pipeline, "lower_tiles", wraps=pipeline.lower_tiles) as spy:
         check("tiles", range(20), client)
     reached.update(op.name for call in spy.call_args_list for op in call.args[0].walk())
     wanted = {name for name in OPS if not re.fullmatch(f"{_MADE_BY_PASSES}|{_UNDETERMINED}", name)}

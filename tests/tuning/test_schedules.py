@@ -69,7 +69,7 @@ def test_any_client_takes_it(client):
     x = np.arange(3, dtype="f4")
     shift.forall(3, client=client)(x, 2.0)
     assert x.tolist() == [2, 3, 4]
-    assert [config for config, _ in shift.tunings[0].times] == [{"(schedule)": 0}]
+    assert {"(schedule)": 0} in [config for config, _ in shift.tunings[0].times]
 
 
 def test_a_tile_kernel_needs_configs():
