@@ -58,11 +58,11 @@ class _ForLanes(Rewriter):
 
     def __init__(self, function: Function, schedule: Schedule) -> None:
         super().__init__(function)
-        self.lanes, self.streams = schedule.threads, schedule.lanes > 1 and schedule.units == 1
+        self.lanes, self.streams = schedule.threads, schedule.lanes > 1
 
     def visit(self, op: Op) -> Sequence[Value]:
         # A thread's number has only one digit here.
-        if op.name == "and" and (position := op.args[0].made_by("position")):
+        if op.name == "and" and (position := self.get(op.args[0]).made_by("position")):
             if position.attrs["kind"] == "unit" and integer(op.args[1]) == self.lanes - 1:
                 return [self.get(op.args[0])]
         if op.name == "loop" and self.streams and can_unroll(op) and not op.attrs:

@@ -25,13 +25,14 @@ from cubepy.schedule.table import Access, Loop, Table, Work
 from cubepy.support.arithmetic import ceil_div
 
 _CLOCK = 3e9
-_LINE, _L1, _L2 = 64, 32 << 10, 512 << 10  # bytes
+_LINE, _L1, _L2, _L3 = 64, 32 << 10, 512 << 10, 16 << 20  # bytes
+_MEMORY_BYTES = 4  # that one core gets from memory in a cycle
 
 # In cycles.
 _VECTOR, _SCALAR, _LATENCY = 0.45, 0.33, 3.5  # an instruction
 _LOAD, _STORE, _TRIP, _MISPREDICTION = 0.3, 1.0, 0.5, 15
 _GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 2.0, 9.0, 30  # for each lane
-_TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 4, 20
+_TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 2, 20
 _NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2 = 1.5, 9.0, 3.0
 
 # How many more trips a plane makes than its average lane, where data decide: in loops whose counts
@@ -73,6 +74,12 @@ class Facts:
             for operand in find_operands(table.function, table.dependence)
         }
         self.reserved = {reservable(x.function, x.dependence, target) for x in tables}
+        # Cycles for the items that each unit has to itself, if there are too many for the caches.
+        active = options.masked.active
+        axes = sum(1 << n for n, units in enumerate(active) if units > 1)
+        own = [x.size for x in options.masked.body.accesses if axes & ~sum(x.strides) == 0]
+        moved = sum(own) * math.prod(active)
+        self.compulsory = moved / _MEMORY_BYTES if moved > _L3 else 0
         self.trips = {x.op: x for x in self.loops}
 
     def depth(self, schedule: Schedule) -> float:
@@ -140,6 +147,7 @@ def estimate(
     cycles = all_blocks * sum(part.cycles * share for part, share in parts) + all_cubes * start
     if as_written:  # each plane has a test, and those at the edges run with all their checks
         cycles = (cycles + all_cubes * _TEST) * (1 + 2 * at_edges)
+    cycles = math.hypot(cycles, facts.compulsory)
     threads = threads or facts.machine.threads
     # Threads help one another, but the last cube to start still has to finish.
     cycles = max(cycles / threads + cycles / all_cubes * (threads > 1) / 2, cycles / all_cubes)
