@@ -208,7 +208,31 @@ class Box:
             return None  # such as the length of a row, which is 0 if its index is out of bounds
         operands = [self.bound(arg, depth) for arg in op.args if arg.type is not BOOL]
         bounds = [operand for operand in operands if operand]
-        return self._apply(op, bounds) if bounds and len(bounds) == len(operands) else None
+        found = self._apply(op, bounds) if bounds and len(bounds) == len(operands) else None
+        return found and (self._remainder(op, found) or found)
+
+    def _remainder(self, op: Op, loose: Bound) -> Bound | None:
+        """Of `x - x // n * n`. What the `loose` bound needs rules out wrapping, and `n < 1`."""
+        product = op.args[1].made_by("mul") if op.name == "sub" else None
+        for quotient, size in (product.args, product.args[::-1]) if product else ():
+            division = self._uncast(quotient).op
+            if not division or division.name not in ("floordiv", "shr"):
+                continue
+            if self.fixed(quotient) or self._uncast(division.args[0]) is not self._uncast(op.args[0]):
+                continue
+            by, n = self.bound(division.args[1]), self.bound(size)
+            if by and n and n.low is n.high:
+                b, n = self.b, self._within(n, (1, i64.max))
+                divisor = b.op("shl", 1, by.low) if division.name == "shr" else by.low
+                needs = b.all([loose.needs, n.needs, b.op("eq", divisor, n.low)])
+                return Bound(const(i64, 0), b.op("sub", n.low, 1), (0, n.limits[1] - 1), needs)
+        return None
+
+    @staticmethod
+    def _uncast(value: Value) -> Value:
+        while (cast := value.made_by("cast")) and cast.args[0].type.is_integer:
+            value = cast.args[0]
+        return value
 
     def _static_limits(self, value: Value, depth: int) -> Interval:
         """Those of a fixed value, which spare tests at run time."""

@@ -124,7 +124,7 @@ class Table:
         """How many the buffer has, at most."""
         length = Slot("length", i32 if buffer.small else i64, buffer.argument or 0)
         size = self.sizes.get(length) if buffer.argument is not None else None
-        return buffer.size or (size.most if size else 1 << 40)
+        return buffer.size or (max(size.most, 1) if size else 1 << 40)
 
     def work(self, ops: Sequence[Op], within: Loop | None = None) -> Work:
         found, groups = Work(), dict[Hashable, Access]()

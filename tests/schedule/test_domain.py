@@ -212,3 +212,16 @@ def test_a_graph_replays_the_split_kernel(gpu):
     x.copy_from(numbers := small_numbers(40 * 48))
     graph.replay()
     assert np.array_equal(out.numpy(), numbers.reshape(40, 48).T.ravel())
+
+
+@pytest.mark.parametrize("w", [7, 16])
+@pytest.mark.parametrize("known", [False, True])
+def test_a_remainder_that_is_spelt_out_is_known_to_be_in_bounds(gpu, w, known):
+    @cube(launch=True)
+    def repeated(x: Array[f32], out: Array[f32]):
+        n = w if known else len(x)
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS - ABSOLUTE_POS // n * n]
+
+    x, out = normal(w), gpu.empty(500)
+    launch(repeated, forall(500), gpu.array(x), out, under=lambda schedule: not schedule.split)
+    assert np.array_equal(out.numpy(), np.resize(x, 500))
