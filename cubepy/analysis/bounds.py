@@ -218,7 +218,9 @@ class Box:
             division = self._uncast(quotient).op
             if not division or division.name not in ("floordiv", "shr"):
                 continue
-            if self.fixed(quotient) or self._uncast(division.args[0]) is not self._uncast(op.args[0]):
+            if self.fixed(quotient) or self._uncast(division.args[0]) is not self._uncast(
+                op.args[0]
+            ):
                 continue
             by, n = self.bound(division.args[1]), self.bound(size)
             if by and n and n.low is n.high:

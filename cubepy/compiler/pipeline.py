@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from typing import TYPE_CHECKING
 
 from cubepy.codegen import interpreted
@@ -13,7 +14,7 @@ from cubepy.ir.facts import float_type, leaves
 from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
-from cubepy.ir.schedules import Choice, Sizes
+from cubepy.ir.schedules import AS_WRITTEN, Choice, Schedule, Sizes
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, f32
 from cubepy.ir.verifier import verify
@@ -37,6 +38,8 @@ from cubepy.transforms.scalars import place_scalar_arithmetic
 
 if TYPE_CHECKING:
     from cubepy.compiler import Request
+
+SCHEDULER_FAILED = "the scheduler failed on this kernel"
 
 
 def tidied(function: Function, request: Request) -> Function:
@@ -70,7 +73,29 @@ class Passes:
         return kind(refine(self._fused), self.request.arguments, self.target)
 
     def choose(self, sizes: Sizes) -> Choice:
-        return self.scheduler.choose(sizes, self.request.options.schedule)
+        try:
+            return self.scheduler.choose(sizes, self.request.options.schedule)
+        except Exception as error:
+            return Choice(AS_WRITTEN, (self._scheduler_failed(error),))
+
+    def _scheduled(self, schedule: Schedule, notes: list[Note]) -> Function:
+        found: list[Note] = []
+        try:
+            verify(function := self.scheduler.apply(schedule, found))
+        except Exception as error:
+            found = [self._scheduler_failed(error)]
+            function = self.scheduler.apply(AS_WRITTEN, found)
+        notes += found
+        return function
+
+    def _scheduler_failed(self, error: Exception) -> Note:
+        """A schedule only makes a kernel faster, so the kernel can still run without one."""
+        headline = str(error).partition("\n")[0]
+        reason = f"{SCHEDULER_FAILED}, so it runs as written: {type(error).__name__}: {headline}"
+        location = self.request.kernel._location
+        message = f"{self.function.name}: {reason}. This is a bug in cubepy: please report it"
+        warnings.warn_explicit(message, RuntimeWarning, location.file, location.line)
+        return Note("schedule", False, reason)
 
     def rewritten(self, choice: Choice | None, notes: list[Note]) -> Function:
         function, target = self._fused, self.target
@@ -84,7 +109,7 @@ class Passes:
         if choice is None:
             choice = self.choose({})
             notes += choice.notes
-        return self.scheduler.apply(choice.schedule, notes)
+        return self._scheduled(choice.schedule, notes)
 
     def for_debugger(self, notes: list[Note]) -> Function:
         """In the shape written."""

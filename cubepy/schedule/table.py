@@ -217,7 +217,8 @@ class Table:
             self._affine.of(op.args[0]),
             op.moved[0].type.itemsize,
         )
-        strides, exact, rest = dict(linear.strides), {}, []
+        strides = {variable: stride for variable, stride in linear.strides.items() if stride}
+        exact, rest = {}, []
         for term, factor in form.terms:
             own = self._strides.of(term)
             if (

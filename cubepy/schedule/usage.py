@@ -219,7 +219,7 @@ class Usage:
             return _L1_LATENCY
         stream, axes = self.streams[-1], zip(self.table.active, self.schedule.axes, strict=True)
         cubes = math.prod(units / axis.covers for units, axis in axes)
-        from_memory = min(2 * stream.of_launch / (stream.of_cube * max(cubes, 1)), 1)
+        from_memory = min(2 * stream.of_launch / max(stream.of_cube * max(cubes, 1), 1), 1)
         asked = count * self.planes * made.sectors / PLANE
         missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
         far = _L2_LATENCY + (_MEMORY_LATENCY - _L2_LATENCY) * from_memory

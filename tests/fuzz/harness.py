@@ -17,7 +17,7 @@ import numpy as np
 
 import cubepy
 from cubepy.codegen.targets import ptx_target
-from cubepy.compiler.pipeline import Passes
+from cubepy.compiler.pipeline import SCHEDULER_FAILED, Passes
 from cubepy.runtime.debug.client import rewriting_client
 from tests import schedules
 from tests.fuzz import edges, nests, oracle, programs, promotions, shapes, tile_oracle, tiles
@@ -86,6 +86,7 @@ def execute(case, client, variant):
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "overflow encountered in scalar")
+            warnings.filterwarnings("error", f".*{SCHEDULER_FAILED}")
             launcher(*arguments)
             client.sync()
     except oracle.FAULTS as fault:
@@ -157,6 +158,8 @@ class Judge:
             if isinstance(error, cubepy.FeatureNotSupported) and "atomic_cas" in str(error):
                 self.counts[f"{client.name} skipped for atomic_cas"] += 1
                 return None
+            if SCHEDULER_FAILED in str(error):
+                error = error.__context__
             last = traceback.extract_tb(error.__traceback__)[-1]
             headline = re.sub(r"\d+", "#", str(error).partition("\n")[0][:60])
             frames = 0 if isinstance(error, cubepy.CubeError) else -4

@@ -163,3 +163,22 @@ def test_a_kernel_for_one_unit_is_left_alone(interpreter):
         x[0] = 2 * x[0]
 
     assert "the same" in refusal(double, (1, 1), interpreter.ones(1), rewrite="schedule")[0]
+
+
+@pytest.mark.parametrize("step", ["choose", "apply"])
+def test_a_kernel_runs_as_written_if_the_scheduler_fails(gpu, step):
+    def pick(scheduler, sizes):
+        if step == "choose":
+            raise ZeroDivisionError("planted")
+        return Schedule((Factors(32),), order=(5,))
+
+    x, out = small_numbers(100, 3), gpu.empty(100)
+    with forcing(pick), pytest.warns(RuntimeWarning, match="sums: the scheduler failed.*report"):
+        cube(launch=True)(sums._function).forall(100)(gpu.array(x), out, 3)
+    assert np.array_equal(out.numpy(), x.sum(1))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 4096, 4096), (4096, 4096, 0), (4096, 1, 4096)])
+def test_empty_and_thin_launches_get_a_choice(interpreter, m, n, k):
+    args = (interpreter.empty(shape) for shape in [(m, k), (k, n), (m, n)])
+    assert "predicted" in str(product.forall((n, m)).explain(*args))
