@@ -61,7 +61,7 @@ class Scheduler:
     def choose(self, sizes: Sizes, rank: int = 0) -> Choice:
         """The schedule that the model likes best, or with `rank` one of the runners-up."""
         try:
-            as_written, options = self._as_written(sizes)
+            as_written, options = self.as_written(sizes)
             found = [Candidate(as_written, AS_WRITTEN)]
             if as_written.seconds > _SHORTEST * self._launch_seconds:
                 found = self.ranked(sizes, found[0])
@@ -95,7 +95,7 @@ class Scheduler:
                 found.append((slot, Size(0, SMALL_GRID, size.multiple)))
         return tuple(found)
 
-    def _as_written(self, sizes: Sizes) -> tuple[Estimate, Options]:
+    def as_written(self, sizes: Sizes) -> tuple[Estimate, Options]:
         nest = self.nest((), False)
         assert nest
         options, dim = Options(nest, sizes, self.target), self.function.grid.dim

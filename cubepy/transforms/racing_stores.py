@@ -24,6 +24,7 @@ def refuse_racing_stores(function: Function, holds: PremiseTest | None) -> list[
     """Gives the premises under which such stores are harmless, as in a launch of one unit."""
     premises: list[Premise] = []
     carried: Sources = {}
+    seen: set[Value] = set()  # stores often share their inputs
     for store, trips in _unconditional_stores(function.body, ()):
         if not is_one_item(store.args[0], trips):
             continue
@@ -33,7 +34,7 @@ def refuse_racing_stores(function: Function, holds: PremiseTest | None) -> list[
             if op.name == "loop"
             for value, sources in merged_values(op)
         }
-        for op in _inputs(store.args[2], carried):
+        for op in _inputs(store.args[2], carried, seen):
             if op.name in ("position", "register") and _is_position(op):
                 needed = _premises_of_one_value(function.grid, op)
                 if needed is None or (holds and not all(map(holds, needed))):
@@ -74,9 +75,9 @@ def _unconditional_stores(region: Region, trips: Trips) -> Iterator[tuple[Op, Tr
                 yield from _unconditional_stores(body, (*trips, body.params[0]))
 
 
-def _inputs(value: Value, carried: Sources) -> Iterator[Op]:
+def _inputs(value: Value, carried: Sources, seen: set[Value]) -> Iterator[Op]:
     """The operations that a value comes from, short of those whose result a plane may share."""
-    pending, seen = [value], set()
+    pending = [value]
     while pending:
         if (value := pending.pop()) in seen:
             continue
@@ -111,7 +112,7 @@ def _refusal(store: Op) -> CompileError:
     while op and op.name == "cast":
         op = op.args[0].op
     is_update = any(
-        x.name == "load" and x.buffer is store.buffer for x in _inputs(store.args[2], {})
+        x.name == "load" and x.buffer is store.buffer for x in _inputs(store.args[2], {}, set())
     )
     kind = _ATOMICS.get(op.name) if op else None
     if op and op.name == "select" and (test := op.args[0].op) and test.name in ("lt", "le"):
