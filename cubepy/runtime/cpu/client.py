@@ -55,7 +55,9 @@ class CpuClient(Client):
 
     def __init__(self, name: str = "cpu:0", target: Target | None = None) -> None:
         device = f"{platform.machine()}, {core_count()} core{'s' * (core_count() > 1)}"
-        target = dataclasses.replace(target or cpu_target(), figures=Figures(core_count()))
+        target = target or cpu_target()
+        if target.backend == "cpu":
+            target = dataclasses.replace(target, figures=Figures(core_count()))
         super().__init__(name, target, device, False, _memory_size())
         self._workers = Pool()
         self.properties = dataclasses.replace(self.properties, processors=self._workers.threads)
