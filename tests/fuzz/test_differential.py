@@ -83,6 +83,23 @@ def test_rewrites_change_no_bit(client):
         assert fired >= {"unroll and jam", "stage loops", "spread loops", "aggregate atomics"}
 
 
+def test_schedules_change_no_bit_of_a_loop_nest(interpreter):
+    counts = check("nests", range(27), interpreter)
+    fired = {name.partition(" fired ")[2] for name in counts}
+    assert fired >= {"unroll and jam", "stage loops", "compile for sizes"}
+
+
+@pytest.mark.without("debug")
+def test_loop_nests_on_a_device(client):
+    check("nests", range(27, 36), client)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("group", range(8))
+def test_many_loop_nests(gpu, group):
+    check("nests", range(100 + group, 900, 8), gpu)
+
+
 # What no source can name, since passes make it; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
 _MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|mma|load_matrices"

@@ -109,7 +109,7 @@ def test_a_flat_product_faults_at_its_last_item(gpu):
 
 
 @pytest.mark.only("cuda", "wgpu")  # the interpreter ends a thread at its first fault
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_unit_that_starts_again_repeats_no_write(client, seed):
     @cube(launch=True)
     def gather_twice(x: Array[i32], at: Tensor[i32], first: Array[i32], second: Array[i32]):

@@ -71,8 +71,7 @@ def test_three_axes_with_the_contiguous_one_last(gpu):
 
 
 @pytest.mark.parametrize("guard", range(7))
-@pytest.mark.parametrize(("low", "high"), [(3, 190), (-5, 2**40), (70, 20)])
-def test_guards_of_every_form_keep_the_same_units(gpu, guard, low, high):
+def test_guards_of_every_form_keep_the_same_units(gpu, guard):
     forms = [
         lambda i, low, high: low <= i < high,
         lambda i, low, high: not (i - 2 <= low or i + 3 > high),
@@ -103,9 +102,10 @@ def test_guards_of_every_form_keep_the_same_units(gpu, guard, low, high):
         if passes:
             out[i] += 1
 
-    out = gpu.zeros(256, i32)
-    launch(mark, (4, 64), out, low, high, falls_back=guard == 6)
-    assert out.numpy().tolist() == [int(forms[guard](i, low, high)) for i in range(256)]
+    for low, high in [(3, 190), (-5, 2**40), (70, 20)]:
+        out = gpu.zeros(256, i32)
+        launch(mark, (4, 64), out, low, high, falls_back=guard == 6)
+        assert out.numpy().tolist() == [int(forms[guard](i, low, high)) for i in range(256)]
 
 
 def split(schedule):

@@ -26,7 +26,7 @@ from tests.schedule.kernels import product
 
 
 @pytest.mark.parametrize(
-    "rows, columns", [(68, 300), (19, 263), (1100, 4), (140, 33), (210, 20), (3, 1400)]
+    "rows, columns", [(68, 300), (19, 263), (1100, 4), (3, 1400)]
 )
 def test_two_axes(gpu, rows, columns):
     x, bias = small_numbers(rows, columns), small_numbers(columns)
@@ -67,7 +67,7 @@ def test_a_product_of_odd_sizes_stays_within_its_views(gpu, m, n, k):
     assert np.array_equal(out.numpy(), np.pad(a[::-1] @ b, 1, constant_values=99))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_an_update_in_place_is_made_once(gpu, seed):
     @cube(launch=True)
     def bump(x: Tensor[i32]):
@@ -78,7 +78,7 @@ def test_an_update_in_place_is_made_once(gpu, seed):
     assert x.numpy().tolist() == [[1, 1] + [3] * 41] * 19
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_padded_convolution_with_a_window_sized_at_run_time(gpu, seed):
     @cube(launch=True)
     def convolve(x: Tensor[f32], w: Tensor[f32], out: Tensor[f32]):

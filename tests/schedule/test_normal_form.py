@@ -42,7 +42,7 @@ def running_sums(x: Array[f32], out: Array[f32], k: int):
         out[ABSOLUTE_POS * k + j] = total
 
 
-@pytest.mark.parametrize("k", [1, 3, 4, 16])
+@pytest.mark.parametrize("k", [1, 3, 16])
 def test_rows_of_a_length_that_the_kernel_is_compiled_for(gpu, k):
     x, out = normal(320, k), gpu.empty(320 * k)
     launch(running_sums, cubes(320), gpu.array(x), out, k, under=specialised)

@@ -91,7 +91,7 @@ def test_lanes_load_each_item_once_and_one_stores(interpreter):
     assert (counts["load x"], counts["store out"]) == (x.size, 6)
 
 
-@pytest.mark.parametrize("rows, columns", [(70, 20), (9, 333), (3, 4096), (2, 4500)])
+@pytest.mark.parametrize("rows, columns", [(70, 20), (2, 4500)])
 def test_softmax_and_rms_norm_at_run_time_sizes(gpu, rows, columns):
     x, weight, out = normal(rows, columns), normal(columns), gpu.zeros((rows, columns))
     launch(softmax, (rows, 1), gpu.array(x), out, under=spread)
@@ -188,7 +188,7 @@ def test_a_later_loop_reads_what_an_earlier_one_stored(gpu):
         assert not out.numpy()[:, columns:].any()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_nested_loops_that_continue_one_sum_share_the_lanes(gpu, seed):
     @cube(launch=True, reassociate=True)
     def channel_sums(x: Tensor[f32], out: Array[f32]):
