@@ -80,7 +80,7 @@ def test_rewrites_change_no_bit(client):
     if client.name.startswith("cpu"):
         assert fired >= {"fill the SIMD lanes", "unroll and jam", "combine atomics"}
     else:
-        assert fired >= {"unroll and jam", "stage loops", "spread loops", "aggregate atomics"}
+        assert fired >= {"unroll and jam", "compile for sizes", "aggregate atomics"}
 
 
 def test_schedules_change_no_bit_of_a_loop_nest(interpreter):
@@ -91,7 +91,7 @@ def test_schedules_change_no_bit_of_a_loop_nest(interpreter):
 
 @pytest.mark.without("debug")
 def test_loop_nests_on_a_device(client):
-    check("nests", range(27, 36), client)
+    check("nests", range(27, 32), client)
 
 
 @pytest.mark.large

@@ -25,9 +25,7 @@ from tests.rewrites import (
 from tests.schedule.kernels import product
 
 
-@pytest.mark.parametrize(
-    "rows, columns", [(68, 300), (19, 263), (1100, 4), (3, 1400)]
-)
+@pytest.mark.parametrize("rows, columns", [(68, 300), (19, 263), (1100, 4), (3, 1400)])
 def test_two_axes(gpu, rows, columns):
     x, bias = small_numbers(rows, columns), small_numbers(columns)
     out = gpu.zeros((rows, columns))
