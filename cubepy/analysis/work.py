@@ -11,10 +11,10 @@ _UNKNOWN_TRIPS, _MOST = 4096, 1 << 40
 
 
 def work(region: Region) -> int:
-    """For one unit. A loop of unknown length counts as a long one."""
+    """For one unit. A loop of unknown length counts as a long one, and a rare arm as nothing."""
     total = 0
     for op in region.ops:
-        inner = sum(map(work, op.regions))
+        inner = sum(map(work, op.regions[bool(op.attrs.get("rare")) :]))
         if op.name == "loop":
             trips = None if op.args[0] is UNBOUNDED else integer(op.args[0])
             inner *= op.attrs.get("most", _UNKNOWN_TRIPS) if trips is None else max(trips, 0)

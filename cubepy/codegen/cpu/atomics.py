@@ -23,11 +23,12 @@ from cubepy.codegen.cpu.planes import SimdPlanes
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, DType, i32, unsigned
+from cubepy.ir.types import BOOL, DType, i32, u32, unsigned
 from cubepy.transforms.racing_stores import is_one_item
 
 _SLOTS = 4096
 _MOST_EVICTIONS = 256  # after these the table holds too few of the items, and terms go past it
+_TIGHT_LOOP = 60  # operations
 _STRIPES = 64
 _QUEUE_LENGTH = 112  # an odd number of cache lines, so that the queues do not crowd into few sets
 _SPINS = 4096  # for a lock, before the thread supposes that the holder has lost its core
@@ -76,6 +77,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, target)
         self._uses = count_uses(function)
+        self._alone: str | None = None  # what `_is_alone` gives, in a version that knows
         self._totals: dict[Op, _Total] = {}
         self._tables: dict[Hashable, _Table] = {}
         own = (buffer for buffer in function.buffers if buffer.argument is None)
@@ -119,8 +121,29 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         cubes = self.let(f"mul i64 {self.let('mul i64 %count0, %count1')}, %count2")
         return self.let(f"icmp eq i64 {self.let('sub i64 %last, %first')}, {cubes}")
 
+    def _loop(self, op: Op) -> None:
+        """A tight loop of scattered updates gets a version for a thread that is alone."""
+        inside = list(op.walk()) if self._locks and self._alone is None else []
+        scatters = any(self._combines(x) == "thread" and not self._shares_item(x) for x in inside)
+        if self.width > 1 or self.is_seldom or not scatters or len(inside) > _TIGHT_LOOP:
+            super()._loop(op)
+            return
+        results, plain = self.variables(op.results), super()._loop
+
+        def version(alone: str) -> None:
+            self._alone = alone
+            plain(op)
+            self.assign(results, op.results)
+            self._alone = None
+
+        self.either(self._is_alone(), lambda: version("true"), lambda: version("false"))
+        self.fetch(results)
+
     def _atomic(self, op: Op) -> None:
         kind, dtype = op.attrs["kind"], op.result.type
+        if self._is_counter(op):
+            self._count_lanes(op)
+            return
         if not (self._combines(op) and self._shares_item(op)):
             self._lane_by_lane(op)
             return
@@ -131,6 +154,34 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 self._defer(op, index, terms)
             else:
                 self._update(op, index, [self.reduce(kind, dtype, terms)])
+
+    def _is_counter(self, op: Op) -> bool:
+        """Whether each lane adds the same integer to the same item, and uses the old value."""
+        dtype, adds = op.result.type, op.attrs["kind"] == "add" and op.buffer.space != "local"
+        if not (adds and dtype.is_integer and 1 < self.width <= 32 <= dtype.bits):
+            return False
+        return bool(self._uses[op.result]) and self.lanes.uniform(op.args[0], op.args[2])
+
+    def _count_lanes(self, op: Op) -> None:
+        """One update for the plane. A lane's old value counts the lanes before it that are on."""
+        dtype, width, mask = op.result.type, self.width, self.mask_with(op.args[1])
+        bits = self.arithmetic("cast", unsigned(width), u32, [self.bits(mask)])
+
+        def total(votes: str, term: str, lanes: int) -> str:
+            ones = self.arithmetic("count_ones", u32, u32, [votes], lanes)
+            ones = self.arithmetic("cast", u32, dtype, [ones], lanes)
+            return self.arithmetic("mul", dtype, dtype, [ones, term], lanes)
+
+        first = self.variable(type_text(dtype))
+        self.do(f"store {type_text(dtype)} 0, ptr {first}")
+        with self.when(self.any(mask)):
+            old = self._update(op, self.get(op.args[0]), [total(bits, self.get(op.args[2]), 0)])
+            self.do(f"store {type_text(dtype)} {old}, ptr {first}")
+        before = f"<{', '.join(f'i32 {(1 << lane) - 1}' for lane in range(width))}>"
+        votes = self.arithmetic("and", u32, u32, [self.splat(u32, bits), before], width)
+        start = self.splat(dtype, self.let(f"load {type_text(dtype)}, ptr {first}"))
+        earlier = total(votes, self.vector(op.args[2]), width)
+        self.values[op.result] = self.arithmetic("add", dtype, dtype, [start, earlier], width)
 
     def _update(self, op: Op, index: str, operands: Sequence[str]) -> str:
         """One atomic on one item. Gives the old value."""
@@ -192,7 +243,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
             )
 
         if queues := table.queues:
-            alone = self._is_alone()
+            alone = self._alone or self._is_alone()
             self.either(
                 alone, lambda: for_each_lane(self._plain_update), lambda: with_others(queues)
             )

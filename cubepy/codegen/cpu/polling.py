@@ -66,8 +66,9 @@ def work_of(ops: Sequence[Op]) -> Work:
 
 
 def _short_trips(loop: Op, body: Work) -> int | None:
-    """Its count, if that is a constant and the loop is too short to need fuel of its own."""
+    """Its count, or a bound on it, if the loop is too short to need fuel of its own."""
     trips = None if loop.args[0] is UNBOUNDED else integer(loop.args[0])
+    trips = loop.attrs.get("most") if trips is None else trips
     return max(trips, 0) if trips is not None and trips * (body.operations + 1) <= _FUEL else None
 
 
@@ -110,7 +111,7 @@ class Polling(Emitter):
 
     def counts_ahead(self, loop: Op, is_uniform: Callable[[Value], bool]) -> list[Op] | None:
         """What must run for all the nest's counts to be known, if it is one to version."""
-        if self._is_prepaid or not work_of([loop]).has_long_loop:
+        if self._is_prepaid or "most" in loop.attrs or not work_of([loop]).has_long_loop:
             return None
         nest = {loop, *loop.regions[0].walk()}
         defined = {value for op in nest for value in op.results}

@@ -58,7 +58,7 @@ class _ForLanes(Rewriter):
 
     def __init__(self, function: Function, schedule: Schedule) -> None:
         super().__init__(function)
-        self.lanes, self.streams = schedule.threads, schedule.lanes > 1
+        self.lanes, self.streams = schedule.threads, schedule.lanes > 1 and schedule.units == 1
 
     def visit(self, op: Op) -> Sequence[Value]:
         # A thread's number has only one digit here.
@@ -95,17 +95,30 @@ class _Emitter:
         def as_written(trip: Value, _: list[Value]) -> list[Value]:
             later = b.op("add", b.op("sub", trip, skipped), done)
             cube.start_round(b.op("select", b.op("lt", trip, skipped), trip, later))
-            cube.run_as_written()
+            self._one_by_one()
             return [TRUE]
 
         left = b.op("min", b.op("add", b.op("sub", rounds, done), skipped), rounds)
-        rest = functools.partial(b.loop, left, [], as_written, units=True, most=1)
+        rest = functools.partial(b.loop, left, [], as_written, units=True)
         b.if_(b.op("lt", 0, left), rest, rare=True)
         order = () if nest.domain.divisions else schedule.order
         order += tuple(axis for axis in range(3) if axis not in order)
         grid = dataclasses.replace(cube.grid, order=order)
         function = dataclasses.replace(nest.units, body=b.region, grid=grid)
         return remove_dead_code(_ForLanes(function, self.schedule).run())
+
+    def _one_by_one(self) -> None:
+        """The round's units as written. In one lane the code is scalar, and quick to compile."""
+        b, cube, along = self.b, self.cube, self.schedule.order[0]
+        lanes = self.schedule.axes[along].threads
+
+        def one(lane: Value, _: list[Value]) -> list[Value]:
+            cube.firsts[along] = b.op("add", cube.corners[along], lane)
+            cube.run_as_written()
+            return [TRUE]
+
+        is_first = b.op("eq", cube.thread, 0) if lanes > 1 else TRUE
+        b.if_(is_first, lambda: b.loop(const(i64, lanes), [], one, units=True))
 
     def _rounds_before(self, end: Value, partly: bool, least: int = 0) -> Value:
         """How many of the cube's rounds lie before a position: wholly, or at least `partly`."""

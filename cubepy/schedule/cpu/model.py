@@ -31,7 +31,8 @@ _MEMORY_BYTES = 4  # that one core gets from memory in a cycle
 # In cycles.
 _VECTOR, _SCALAR, _LATENCY = 0.45, 0.33, 3.5  # an instruction
 _LOAD, _STORE, _TRIP, _MISPREDICTION = 0.3, 1.0, 0.5, 15
-_GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 2.0, 9.0, 30  # for each lane
+_GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 3.0, 9.0, 12  # for each lane
+_CONTENDED = 50  # more for a locked update, for each other core that makes it too
 _TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 2, 20
 _NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2 = 1.5, 9.0, 3.0
 
@@ -81,6 +82,10 @@ class Facts:
         moved = sum(own) * math.prod(active)
         self.compulsory = moved / _MEMORY_BYTES if moved > _L3 else 0
         self.trips = {x.op: x for x in self.loops}
+
+    def with_memory(self, seconds: float) -> float:
+        """With the wait for memory that no schedule avoids, which overlaps with the work."""
+        return math.hypot(seconds, self.compulsory / _CLOCK / self.machine.threads)
 
     def depth(self, schedule: Schedule) -> float:
         """The trips that the schedule's panels would have to hold."""
@@ -147,12 +152,13 @@ def estimate(
     cycles = all_blocks * sum(part.cycles * share for part, share in parts) + all_cubes * start
     if as_written:  # each plane has a test, and those at the edges run with all their checks
         cycles = (cycles + all_cubes * _TEST) * (1 + 2 * at_edges)
-    cycles = math.hypot(cycles, facts.compulsory)
+    idle = math.prod(table.extents) - math.prod(table.active)  # units that fail the first guards
+    cycles += idle * (_TEST / schedule.threads if as_written else 1)
     threads = threads or facts.machine.threads
     # Threads help one another, but the last cube to start still has to finish.
     cycles = max(cycles / threads + cycles / all_cubes * (threads > 1) / 2, cycles / all_cubes)
     code = sum(part.code for part, _ in parts) / _CODE
-    cycles *= 1 + code / 4 + code**2
+    cycles *= 1 + code / 4 + code**2 + math.log2(schedule.unroll) / 100
     main = max(parts, key=lambda pair: pair[1])[0]
     return Estimate(cycles / _CLOCK, max(main.spent, key=main.spent.__getitem__))
 
@@ -175,6 +181,7 @@ class _Round:
         self.packing = self.code = 0.0
         self.spent = dict.fromkeys(["arithmetic", "memory", "latency"], 0.0)
         self.cycles = self._work(table.body, (), 1) + 1
+        self.cycles += 3 * _VECTOR * self.vectors * bool(self.overhang & self.across)
 
     def _copies(self, axes: int) -> int:
         return math.prod(units for bit, units in self.jammed if axes & bit)
@@ -206,7 +213,9 @@ class _Round:
             fixed += _JOIN * len(loop.op.results) * self.schedule.units * (not outer)
         body = self._work(loop.body, (*outer, loop), times * trips)
         unroll = self.schedule.unroll if loop.is_unrolled else 1
-        body += (_TRIP + _SCALAR * sum(self.copies(x.axes) for x in loop.body.accesses)) / unroll
+        # Jammed units each find their own addresses, which unrolling shares among several trips.
+        addresses = _SCALAR * sum(self.copies(x.axes) for x in loop.body.accesses)
+        body += _TRIP + addresses / (unroll if self.jammed else 1)
         if unroll > 1 and loop.multiple % unroll:  # the last trips run one by one
             fixed += min(unroll / 2, trips) * _GATHER * self.lanes * bool(self.across)
         deciders = self.table.dependence.of_op(loop.op)
@@ -259,12 +268,13 @@ class _Round:
         return count * _LOAD * self.vectors, count * per_line * self.lanes * 4 / _LINE
 
     def _atomic(self, access: Access, across: int) -> float:
-        options = self.facts.options
+        options, threads = self.facts.options, self.facts.machine.threads
+        contended = _LOCKED + _CONTENDED * (threads - 1)  # cores that share a counter take turns
         if access.op in self.facts.reserved and not self.as_written and self.schedule.units == 1:
-            self.packing += _LOCKED * self.facts.machine.threads
-            return self.lanes * _STORE + _MISPREDICTION * min(self.lanes / 8, 1)
+            self.packing += contended
+            return self.vectors * 4 + _MISPREDICTION / 2 if self.lanes > 1 else 2 * _STORE
         if access.op in options.waited_for:
-            return self.lanes * _LOCKED
+            return _LOCKED * self.lanes if access.strides else contended
         if self.lanes == 1:
             return 2 * _STORE
         return self.lanes * _ATOMIC if across in access.strides else _VECTOR * self.vectors
@@ -279,7 +289,7 @@ class _Round:
             return plain
         if self.as_written and abs(stride) < 1 / 32:
             return plain
-        is_constant = self.as_written or access.exact.get(across) == stride
+        is_constant = (self.as_written and stride == 1) or access.exact.get(across) == stride
         masked = bool((self.overhang | access.masked) & across)
         if abs(stride) == 1 and is_constant:
             return vectors * plain * (1 + masked * (1 if access.size >= 4 else 4))
@@ -289,10 +299,12 @@ class _Round:
                 return vectors * (plain + abs(stride) * _VECTOR)
             if loads:
                 return vectors * abs(stride) * (plain + 2 * _VECTOR) * (1 + masked)
-        elif run >= SHORTEST_RUN:
+        elif run >= SHORTEST_RUN and not access.is_scattered:
             run = min(run, self.lanes, LONGEST_RUN)
             return self.vectors * _TRANSPOSE + self.lanes * (plain + _SCALAR * (1 + masked)) / run
-        return self.lanes * (_GATHER if loads else _SCATTER)
+        if loads:
+            return self.lanes * _GATHER
+        return self.lanes * _SCATTER + _MISPREDICTION * bool(access.masked & across)
 
     def _run(self, access: Access, loops: tuple[Loop, ...], unroll: int) -> int:
         """How many neighbouring items a lane moves one after another."""
@@ -325,7 +337,9 @@ class _Round:
         if loops:
             bit, times = loops[-1].bit, self.lanes if across == loops[-1].bit else 1
         else:
-            axis = schedule.rounds_axis if schedule.rounds > 1 else schedule.order[0]
+            order = [schedule.rounds_axis] * (schedule.rounds > 1) + [*schedule.order]
+            long = [n for n in order if self.table.active[n] > schedule.axes[n].covers]
+            axis = (long or order)[0]
             bit, times = 1 << axis, schedule.axes[axis].covers
         step = abs(access.strides.get(bit, 0)) * size * times
         whole = self.table.items(access.buffer) * size

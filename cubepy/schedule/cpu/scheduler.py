@@ -104,7 +104,8 @@ class CpuScheduler(Scheduler):
             facts = known or self._facts(sizes, (), False)
             assert facts
             plain = self._in_planes(facts)
-            place = sum(x.estimate.seconds < plain.seconds * _LEAST_GAIN for x in found)
+            to_beat = facts.with_memory(plain.seconds) * _LEAST_GAIN
+            place = sum(facts.with_memory(x.estimate.seconds) < to_beat for x in found)
             found.insert(place, Candidate(plain, AS_WRITTEN))
         return found
 
@@ -117,7 +118,8 @@ class CpuScheduler(Scheduler):
             assert nest
             axis = nest.domain.axes[schedule.rounds_axis].name
             rounds = f"a cube runs up to {schedule.rounds} rounds along {axis}; "
-            predicted = f"predicted {best.estimate.seconds * 1e3:.3g} ms, " * is_sized
+            seconds = facts.with_memory(best.estimate.seconds)
+            predicted = f"predicted {seconds * 1e3:.3g} ms, " * is_sized
             reason = f"{rounds * (schedule.rounds > 1)}{predicted}{bound}"
             yield Note(explanation.SCHEDULE, True, reason)
         facts.options.spreads()

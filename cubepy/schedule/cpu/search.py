@@ -20,7 +20,7 @@ from cubepy.schedule.search import Candidate, finished
 Knobs = Mapping[str, Any]
 _SPREAD_LANES = 16
 _MOST_COVERED, _MOST_UNITS, _LONGEST_PANEL = 1 << 16, 16, 1 << 14
-_GAIN = 0.99  # a step must gain more than the model's noise
+_GAIN = 0.985  # a step must gain more than the model's noise
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +57,7 @@ class Family:
             "unroll": [1, 2, 4, 8, 16] if unrolls else [1],
             "lanes": [_SPREAD_LANES] if self.chains else lanes,
             "rounds": [16, 1, 4, 64, 256, 1024],
-            "interior": [True, False],
+            "interior": [False, True],
         }
 
     def schedule(self, knobs: Knobs) -> Schedule | None:
@@ -74,13 +74,14 @@ class Family:
         others = [n for n in self._by_closeness() if n not in (self.along, blocked)]
         streams = blocked == self.along
         whole = all(options.fits(n, axis.covers) for n, axis in enumerate(axes))
+        has_edges = bool(options.borders) or not whole
         schedule = self.base._replace(
             axes=tuple(axes),
             order=(self.along, *others, *[blocked] * (not streams)),
             streams=streams,
             rounds=1 if packs and streams else knobs["rounds"],
-            interior=knobs["interior"],
-            masked=bool(options.borders) or not (whole and knobs["interior"]),
+            interior=knobs["interior"] or not has_edges,
+            masked=has_edges,
             sliding=1 << self.along if lanes > 1 and not self.chains else 0,
             unroll=knobs["unroll"],
             lanes=lanes if self.chains else 1,

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from cubepy.analysis.dependence import MUTABLE, Dependence
 from cubepy.analysis.uses import backward_slice
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
+from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32
@@ -78,7 +78,7 @@ class Tickets:
 class _Taker(Rewriter):
     def __init__(self, tickets: Tickets) -> None:
         super().__init__(tickets.function)
-        self.tickets = tickets
+        self.tickets, self.takes = tickets, False
 
     def body(self) -> list[Value]:
         """The rest is under a branch again, so that planes which take no ticket can skip it."""
@@ -89,19 +89,25 @@ class _Taker(Rewriter):
         return []
 
     def _split(self, mask: Value, ops: Sequence[Op]) -> None:
-        def rest() -> None:
+        def rest(takes: bool) -> None:
+            self.takes = takes
             self.ops(ops)
 
-        if mask is TRUE:
-            rest()
-        elif both := mask.made_by("and"):  # an edge's mask, and the kernel's own
+        def taking() -> None:
+            rest(True)
+
+        def idle() -> None:
+            rest(False)
+
+        if both := mask.made_by("and"):  # an edge's mask, and the kernel's own
             first, second = both.args
-            self.b.if_(second, lambda: self.b.if_(first, rest, rest), rest)
+            self.b.if_(second, lambda: self.b.if_(first, taking, idle), idle)
         else:
-            self.b.if_(mask, rest, rest)
+            self.b.if_(mask, taking, idle)
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op is not self.tickets.atomic:
             return self.copy(op)
-        _, mask, term = self.args(op)
-        return [self.b.atomic("add", self.tickets.next, _FIRST, term, mask=mask)]
+        if not self.takes:
+            return [undefined(op.result.type)]
+        return [self.b.atomic("add", self.tickets.next, _FIRST, op.args[2])]
