@@ -149,7 +149,7 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     buffer.mappable_axes = facts.ndim * (
         lines_aligned & facts.aligned & facts.forward & facts.small
     )
-    buffer.whole_pieces = facts.whole_pieces
+    buffer.whole_pieces, buffer.forward = facts.whole_pieces, facts.forward
     buffers.append(buffer)
     view = _tensor(ctx, argument, buffer)
     if isinstance(declared.type, VectorOf) and element:

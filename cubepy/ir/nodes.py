@@ -117,6 +117,7 @@ class Buffer:
     reread: bool = False  # the kernel may read what it has written there
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # its rank if its address and strides suit the TMA, or else 0
+    forward: bool = False  # no item has a negative index
     whole_pieces: bool = False  # each line of stride 1 is a multiple of 16 bytes long
     keeps_step: bool = False  # a counter that others wait on, so even a faulted unit writes it
     window_on: Buffer | None = None  # for a cluster buffer: the shared one that it maps, by cube

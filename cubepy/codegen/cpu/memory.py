@@ -80,19 +80,31 @@ class SimdMemory(Simd):
     def pointer(self, op: Op, index: str, offset: int = 0) -> str:
         dtype, value = op.moved[0].type, op.args[0]
         # LLVM cannot know that `i + 1` does not wrap, and would work out each such address anew.
-        if index == self.values.get(value) and (parts := self._split_off_constant(op)):
-            index, offset = self.get(parts[0]), offset + parts[1]
-        first = self.address(self.base(op), dtype, type_text(value.type), index)
+        terms = self._terms_of_index(op) if index == self.values.get(value) else []
+        first = self.base(op)
+        for term in [*map(self.get, terms)] or [index]:
+            first = self.address(first, dtype, type_text(value.type), term)
         return self.address(first, dtype, "i64", str(offset)) if offset else first
 
-    def _split_off_constant(self, op: Op) -> tuple[Value, int] | None:
+    def _terms_of_index(self, op: Op) -> list[Value]:
+        """The two that it is the sum of, if that sum cannot have wrapped where it is used."""
         add = op.args[0].made_by("add")
-        if not add or op.buffer.space != "global" or self.varies(add.args[0]):
-            return None
-        constant = integer(add.args[1])
-        if constant is None or abs(constant) > _SAFE_OFFSET or add.args[0] not in self.values:
-            return None
-        return add.args[0], constant
+        if not add or op.buffer.space != "global":
+            return []
+        if any(self.varies(x) or (x.id and x not in self.values) for x in add.args):
+            return []
+        if (constant := integer(add.args[1])) is not None:
+            return add.args if abs(constant) <= _SAFE_OFFSET else []
+        # A sum with a trip, which is not negative, could only have wrapped to a negative index.
+        trips = [x for x in add.args if x in self._trips]
+        if trips and op.buffer.forward and self.lanes.uniform(op.args[0]):
+            return sorted(add.args, key=lambda x: x.id)
+        return []
+
+    @functools.cached_property
+    def _trips(self) -> set[Value]:
+        loops = (op for op in self.function.walk() if op.name == "loop")
+        return {op.regions[0].params[0] for op in loops}
 
     @functools.cached_property
     def _scratch(self) -> str:

@@ -21,7 +21,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import i32, i64, u32, unsigned
 from cubepy.mapping.groups import Groups
 from cubepy.schedule.cpu.pack import Panels
 from cubepy.schedule.cpu.tickets import Tickets, reservable
@@ -54,7 +54,7 @@ class _Plane(Groups):
 
 
 class _ForLanes(Rewriter):
-    """Tells the back end that the lanes are consecutive, and which loops move along a row."""
+    """Last touches for the back end: consecutive lanes, loops that stream, scalar divisions."""
 
     def __init__(self, function: Function, schedule: Schedule) -> None:
         super().__init__(function)
@@ -67,7 +67,20 @@ class _ForLanes(Rewriter):
                 return [self.get(op.args[0])]
         if op.name == "loop" and self.streams and can_unroll(op) and not op.attrs:
             op.attrs = {"streams": True}
+        if op.name in ("floordiv", "mod") and self.lanes == 1 and op.args[1].id:
+            if op.result.type in (i32, i64):
+                return self._divide(op)
         return self.copy(op)
+
+    def _divide(self, op: Op) -> list[Value]:
+        """Operands are nearly always small and positive, and then need no mending of signs."""
+        b, (x, y), dtype = self.b, self.args(op), op.result.type
+        bits = b.cast(b.op("or", x, b.op("sub", y, 1)), unsigned(dtype.bits))
+
+        def plainly() -> list[Value]:
+            return [b.cast(b.op(op.name, b.cast(x, u32), b.cast(y, u32)), dtype)]
+
+        return b.if_(b.op("lt", i32.max, bits), lambda: self.copy(op), plainly, rare=True)
 
 
 class _Emitter:

@@ -34,11 +34,12 @@ _LOAD, _STORE, _TRIP, _MISPREDICTION = 0.3, 1.0, 0.5, 15
 _GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 3.0, 9.0, 12  # for each lane
 _CONTENDED = 50  # more for a locked update, for each other core that makes it too
 _TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 2, 20
-_NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2 = 1.5, 9.0, 3.0
+_NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2, _FAR_LINE_IN_MEMORY = 1.5, 9.0, 3.0, 24.0
 
 # How many more trips a plane makes than its average lane, where data decide: in loops whose counts
 # come from memory, in searches, which end at a hit, and in loops that run until they converge.
 _RAGGED, _SEARCH, _CONVERGING = 3.0, 5.0, 1.3
+_EXACT_SIZES = 64
 _OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
 _CODE = 2500  # cycles' worth of code, which takes a second to compile and must halve the time
 
@@ -139,7 +140,7 @@ def estimate(
     for n, axis in enumerate(schedule.axes):
         if options.borders >> n & 1:
             inside *= max(1 - 2 / cubes[n], 0)
-        elif not options.fits(n, axis.covers):
+        elif not options.fits(n, axis.covers) and not _ends_with(table.active[n], axis.covers):
             inside *= 1 - 1 / blocks[n]
     at_edges, inside = 1 - inside, inside if schedule.masked else 1.0
     parts = [(_Round(facts, options.interior, schedule, False, as_written), inside)]
@@ -161,6 +162,11 @@ def estimate(
     cycles *= 1 + code / 4 + code**2 + math.log2(schedule.unroll) / 100
     main = max(parts, key=lambda pair: pair[1])[0]
     return Estimate(cycles / _CLOCK, max(main.spent, key=main.spent.__getitem__))
+
+
+def _ends_with(units: int, covered: int) -> bool:
+    """Whether cubes are likely to end where an axis does. Small sizes are known exactly."""
+    return units <= _EXACT_SIZES and units % covered == 0
 
 
 class _Round:
@@ -292,8 +298,10 @@ class _Round:
         is_constant = (self.as_written and stride == 1) or access.exact.get(across) == stride
         masked = bool((self.overhang | access.masked) & across)
         if abs(stride) == 1 and is_constant:
-            return vectors * plain * (1 + masked * (1 if access.size >= 4 else 4))
+            return vectors * plain * (1 + masked * (1 if access.size >= 4 else 12))
         run = self._run(access, loops, unroll)
+        if masked and abs(stride) <= NEAR:  # the mask must be spread out too
+            plain += 4 * _VECTOR
         if abs(stride) <= NEAR and is_constant:
             if run >= abs(stride):
                 return vectors * (plain + abs(stride) * _VECTOR)
@@ -352,4 +360,6 @@ class _Round:
         touched = lines * _LINE * math.prod(x.trips for x in loops if x.bit in access.strides)
         if loops and touched <= _L1 / 2 and not access.axes >> schedule.rounds_axis & 1:
             return lines * _NEXT_LINE / min(schedule.rounds, 8)
+        if not loops and self.facts.compulsory:
+            return lines * _FAR_LINE_IN_MEMORY
         return lines * (_FAR_LINE_IN_L2 if loops and touched <= _L2 / 8 else _FAR_LINE)

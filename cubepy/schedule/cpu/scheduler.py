@@ -6,6 +6,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
+from cubepy.analysis.dependence import LOADED, Dependence
 from cubepy.analysis.launch_numbers import numbers_that_matter
 from cubepy.ir.nodes import Function
 from cubepy.ir.notes import Declined, Note
@@ -22,7 +23,7 @@ from cubepy.schedule.nest import Assumed, Nest
 from cubepy.schedule.options import Options
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate
-from cubepy.schedule.units import independent_units
+from cubepy.schedule.units import global_accesses, independent_units
 from cubepy.transforms.refine import refine
 
 _LARGEST_KERNEL = 3000  # operations
@@ -38,6 +39,12 @@ class _CompactNest(Nest):
     compact = True
 
 
+def _scatters(function: Function) -> bool:
+    """Whether data choose where it stores."""
+    dependence, accesses = Dependence(function), global_accesses(function.body.ops)
+    return any(op.name == "store" and dependence.of(op.args[0]) & LOADED for op in accesses)
+
+
 class CpuScheduler(Scheduler):
     nest_type = _CompactNest
 
@@ -50,7 +57,7 @@ class CpuScheduler(Scheduler):
         return independent_units(self.function)
 
     def choose(self, sizes: Sizes, rank: int = 0) -> Choice:
-        if not numbers_that_matter(self.function):
+        if not (numbers_that_matter(self.function) or _scatters(self.function)):
             return Choice(AS_WRITTEN)
         try:
             facts = self._facts(sizes, (), False)

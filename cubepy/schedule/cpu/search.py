@@ -32,7 +32,7 @@ class Family:
 
     def values(self) -> dict[str, Sequence[Any]]:
         """Those of each knob. The descent starts from the first."""
-        options, machine = self.facts.options, self.facts.machine
+        options = self.facts.options
         table = options.masked
         axes = [n for n, units in enumerate(table.active) if units > 1]
         # Units cannot share a loop that they disagree on, nor a local array.
@@ -50,7 +50,7 @@ class Family:
             blocks.append((self.along, 1, True))
         short = [n for n in jammable if n != self.along and table.bounds[n] <= NEAR]
         unrolls = not self.chains and any(x.is_unrolled for x in table.loops.values())
-        lanes = [16, 1, 8, 32, 64][: 4 + (machine.vector > 32)]
+        lanes = [16, 1, 8, 32, 64]
         return {
             "block": list(dict.fromkeys(blocks)),
             "short": [(), *[tuple(short)] * bool(short)],  # axes that each lane takes whole

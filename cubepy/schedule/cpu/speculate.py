@@ -35,7 +35,7 @@ def speculate(function: Function, notes: list[Note]) -> Function:
         notes.append(Note(_REWRITE, False, "the kernel is too large to compile twice"))
         return function
     b = Builder()
-    plan = _Plan(function, b, set())
+    plan = _Plan(function, b, keeps_guards=False)
     plan.scan(function.body, TRUE)
     if plan.left:
         reason = "this check depends on data, or on a loop's carried values"
@@ -46,7 +46,7 @@ def speculate(function: Function, notes: list[Note]) -> Function:
 
     def at_an_edge() -> None:
         """On several axes, many cubes hang over an edge: theirs keeps the guards as masks."""
-        edge = _Plan(function, b, set(ops))
+        edge = _Plan(function, b, keeps_guards=True)
         edge.scan(function.body, TRUE)
         edge.choose(Rewriter(function, b).body)
 
@@ -99,12 +99,9 @@ def _made_from(ops: Iterable[Op]) -> set[Op]:
 
 
 class _Plan:
-    """What the usual version takes for granted, and what must hold for it to run.
+    """What the usual version takes for granted, and what must hold for it to run."""
 
-    The guards around the operations in `guarded` stay.
-    """
-
-    def __init__(self, function: Function, b: Builder, guarded: set[Op]) -> None:
+    def __init__(self, function: Function, b: Builder, keeps_guards: bool) -> None:
         self.function, self.b, self.box = function, b, CubeBox(b, function)
         self.needs: list[Value] = []
         self.truths: dict[Op, list[tuple[Value, bool]]] = defaultdict(list)
@@ -113,7 +110,7 @@ class _Plan:
         self.left: list[Op] = []
         self._indexing = _made_from(op for op in function.walk() if "buffer" in op.attrs)
         self._counting = _made_from(op for op in function.walk() if op.name == "loop")
-        self._guarded = guarded
+        self._keeps_guards = keeps_guards
 
     def choose(self, otherwise: Arm) -> None:
         unusual = self.b.op("not", _all_with_least_limits(self.b, self.needs))
@@ -158,7 +155,7 @@ class _Plan:
             self.scan(otherwise, b.op("and", reached, b.op("not", agreed)))
             return
         truth = _work(then) >= _work(otherwise)
-        if not self._guarded.isdisjoint(op.regions[not truth].walk()):
+        if self._keeps_guards and op.regions[not truth].ops:
             with self.box.given(_parts(op.args[0], truth)):
                 self.scan(op.regions[not truth], reached)
             self.scan(op.regions[truth], reached)
