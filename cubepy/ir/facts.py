@@ -20,9 +20,7 @@ SMALL_GRID = 1 << 30
 SMALL_TENSOR = (1 << 31) - (1 << 20)
 LARGE = 1 << 60
 CLUSTER_WINDOW = 1 << 20  # in a cluster's buffer, the items from one cube's part to the next
-EXACTLY_NARROW = 16  # see `Grid.narrow`
 THREADS = 256  # in most of the cubes that the passes choose
-SHORTEST_ROW = 16  # items; the cache serves shorter ones well enough as they are
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
 
 
@@ -43,9 +41,6 @@ class Grid:
     resident: int = 0  # cubes that should fit on one multiprocessor; the driver limits registers
     cluster: Triple = (1, 1, 1)  # cubes in a cluster
     dynamic_shared: int = 0  # bytes; only for targets that must know them when they compile
-    # For a large launch on several axes, the extent of each short axis, or 0 if it is not known.
-    # It is exact below EXACTLY_NARROW, and otherwise rounded down to a power of two.
-    narrow: Triple = (0, 0, 0)
     # The cubes to start along each axis, where the scheduler's axes are not the user's.
     cubes: tuple[Expression, Expression, Expression] | None = None
     order: tuple[int, ...] = ()  # of the axes as a CPU counts through the cubes, from the fastest

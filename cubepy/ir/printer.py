@@ -27,7 +27,6 @@ class _Printer:
             "tiled": grid.tiled,
             "exact": grid.exact,
             "folded": grid.folded,
-            f"narrow={grid.narrow}": any(grid.narrow),
             f"covers={grid.covers}": grid.covers,
             f"cluster={grid.cluster}": grid.cluster != (1, 1, 1),
             f"cube_limit={grid.cube_limit}": grid.cube_limit,

@@ -12,17 +12,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.ir.facts import EXACTLY_NARROW, SMALL_GRID, Grid, Triple
+from cubepy.ir.facts import SMALL_GRID, Grid, Triple
 from cubepy.ir.target import Target
 from cubepy.runtime.operator_context import concrete
-from cubepy.support.arithmetic import ceil_div, previous_power_of_two
+from cubepy.support.arithmetic import ceil_div
 
 _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
 _FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
 _COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
-_WIDE = 128  # an axis with fewer units is short
-_WORTH_NARROW = 1 << 12  # a launch with fewer units is not specialised for its short axes
 _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
 
@@ -83,26 +81,16 @@ class Geometry:
         small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
         most = (max(self.count[0], ceil_div(self.extent[0], _FEWEST_COVERED)), *self.extent[1:])
         beyond = tuple(sum(cubes > limit for limit in _COUNT_LIMITS) for cubes in most)
-        return self.dim, rank, small, self.exact, beyond, self._narrow()
-
-    def _narrow(self) -> Triple:
-        """The value of `Grid.narrow`."""
-        if (units := math.prod(self.extent)) < _WORTH_NARROW or units == self.extent[0]:
-            return 0, 0, 0
-        x, y, z = (
-            n if n < EXACTLY_NARROW else previous_power_of_two(n) if n < _WIDE else 0
-            for n in self.extent
-        )
-        return x, y, z
+        return self.dim, rank, small, self.exact, beyond
 
     def grid(self, target: Target, device: str) -> Grid:
         check_dim(self.dim, target, device)
-        dim, rank, small, exact, beyond, narrow = self.facts()
+        dim, rank, small, exact, beyond = self.facts()
         # More cubes than the device allows along an axis are folded into its other axes.
         folded = any(
             n > (limit >= _MOST_CUBES) for n, limit in zip(beyond, target.max_count, strict=True)
         )
-        return Grid(dim, rank, small, exact, folded, narrow=narrow)
+        return Grid(dim, rank, small, exact, folded)
 
 
 def check_dim(dim: Triple, target: Target, device: str) -> None:

@@ -88,11 +88,11 @@ class Facts:
         """With the wait for memory that no schedule avoids, which overlaps with the work."""
         return math.hypot(seconds, self.compulsory / _CLOCK / self.machine.threads)
 
-    def depth(self, schedule: Schedule) -> float:
-        """The trips that the schedule's panels would have to hold."""
+    def depths(self, schedule: Schedule) -> list[float]:
+        """For each operand that the schedule would pack, the trips that its panel must hold."""
         packed = [x for x in self.operands.values() if x.is_packed_by(schedule)]
         counts = ([self.trips[loop].most for loop in x.loops] for x in packed)
-        return max((math.prod(math.inf if n is None else n for n in x) for x in counts), default=0)
+        return [math.prod(math.inf if n is None else n for n in x) for x in counts]
 
 
 def _facts_of(table: Table, loop: Loop) -> LoopFacts:
@@ -312,7 +312,9 @@ class _Round:
             return self.vectors * _TRANSPOSE + self.lanes * (plain + _SCALAR * (1 + masked)) / run
         if loads:
             return self.lanes * _GATHER
-        return self.lanes * _SCATTER + _MISPREDICTION * bool(access.masked & across)
+        if access.masked & across:  # a loop takes the lanes that are on
+            return self.lanes * _SCATTER + _MISPREDICTION
+        return self.lanes * _SCATTER * (1 + 1.5 * access.is_scattered)
 
     def _run(self, access: Access, loops: tuple[Loop, ...], unroll: int) -> int:
         """How many neighbouring items a lane moves one after another."""

@@ -9,8 +9,8 @@ unrolling a loop along a row, or from units that are jammed along a second axis.
 
 from __future__ import annotations
 
+from cubepy.analysis.affine import Affine
 from cubepy.analysis.lanes import Lanes, plane_width
-from cubepy.analysis.steps import Steps
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
@@ -60,12 +60,13 @@ def unroll_row_loops(function: Function, target: Target) -> Function:
     seldom = {x for op in function.walk() if op.attrs.get("rare") for x in op.regions[0].walk()}
 
     def walks_rows(loop: Op) -> bool:
-        (body,), steps = loop.regions, Steps.along_trips(loop)
+        (body,), affine = loop.regions, Affine(32)
         plain = all(not op.regions and op.name not in ("check", "barrier") for op in body.ops)
         if not plain or len(body.ops) > _LARGEST_BODY or loop in seldom or body.yields[0].id:
             return False
-        walkers = [op for op in global_accesses(body.ops) if steps.of(op) in (1, -1)]
-        strides = [lanes.stride(op.args[0]) for op in walkers]
+        indexes = [op.args[0] for op in global_accesses(body.ops)]
+        walking = [x for x in indexes if abs(affine.of(x).coefficient(body.params[0])) == 1]
+        strides = map(lanes.stride, walking)
         return lanes.uniform(loop.args[0]) and any(x is None or abs(x) > NEAR for x in strides)
 
     return strip_mine(function, dict.fromkeys(filter(walks_rows, loops), _ROW_TRIPS))

@@ -19,7 +19,8 @@ from cubepy.schedule.search import Candidate, finished
 
 Knobs = Mapping[str, Any]
 _SPREAD_LANES = 16
-_MOST_COVERED, _MOST_UNITS, _LONGEST_PANEL = 1 << 16, 16, 1 << 14
+_MOST_COVERED, _MOST_UNITS = 1 << 16, 16
+_MOST_PACKED = 1 << 19  # items in a thread's panels
 _GAIN = 0.985  # a step must gain more than the model's noise
 
 
@@ -93,8 +94,9 @@ class Family:
             return None
         if not packs:
             return schedule
-        depth = self.facts.depth(schedule)
-        fits = 0 < depth <= _LONGEST_PANEL and lanes > 1
+        depths = self.facts.depths(schedule)
+        depth = max(depths, default=0)
+        fits = 0 < depth * len(depths) * lanes <= _MOST_PACKED and lanes > 1
         return schedule._replace(staging=Staging(depth=int(depth))) if fits else None
 
     def _by_closeness(self) -> list[int]:
