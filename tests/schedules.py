@@ -48,7 +48,7 @@ def the_models_best(scheduler, sizes):
 
 def on_cpu(rng, wanted, families):
     """Any value for each knob, short of code that is slow to compile."""
-    for _ in range(200 * bool(families)):
+    for _ in range(1000 * bool(families)):
         family = rng.choice(families)
         schedule = family.schedule({name: rng.choice(x) for name, x in family.values().items()})
         size = schedule and schedule.units * schedule.unroll * max(schedule.threads // 16, 1)

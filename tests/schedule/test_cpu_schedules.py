@@ -16,7 +16,7 @@ _IN_ANY_ORDER = ("compaction", "scatter")
 # A case for each transform, and what its schedule must have.
 TRANSFORMS = {
     "linear_relu": lambda x: x.staging.depth and x.units > 1 and x.rounds > 1,
-    "attention": lambda x: x.staging.depth and x.rounds == 1,
+    "nearest_centre": lambda x: x.staging.depth and x.rounds == 1,
     "conv_flat": lambda x: x.split and x.units > 1 and x.interior,
     "wave_wrapped": lambda x: x.streams and x.interior and x.rounds > 1,
     "to_colour_planes": lambda x: x.split and x.units == 3,
@@ -44,7 +44,11 @@ def compare(name, picks, reassociate=False):
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_each_transform_keeps_the_bits(name):
-    forced = compare(name, [schedules.at_random(random.Random(0), TRANSFORMS[name])])
+    def pick(scheduler, sizes):
+        families = scheduler.cpu_families(sizes, ())
+        return schedules.on_cpu(random.Random(0), TRANSFORMS[name], families)
+
+    forced = compare(name, [pick])
     assert any(schedule.axes for schedule in forced)
 
 

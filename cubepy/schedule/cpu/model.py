@@ -10,7 +10,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from cubepy.analysis.dependence import LOADED, LOOPED, ends_early
+from cubepy.analysis.dependence import LOADED, LOOPED, MUTABLE, ends_early
 from cubepy.analysis.strides import SCATTERED
 from cubepy.ir.nodes import UNBOUNDED, Op, Value
 from cubepy.ir.schedules import Schedule
@@ -312,9 +312,10 @@ class _Round:
             return self.vectors * _TRANSPOSE + self.lanes * (plain + _SCALAR * (1 + masked)) / run
         if loads:
             return self.lanes * _GATHER
-        if access.masked & across:  # a loop takes the lanes that are on
-            return self.lanes * _SCATTER + _MISPREDICTION
-        return self.lanes * _SCATTER * (1 + 1.5 * access.is_scattered)
+        # An index from a table is checked, and leads anywhere. Tickets lead to neighbouring items.
+        by_table = self.table.dependence.of(access.op.args[0]) & (LOADED | MUTABLE) == LOADED
+        uneven = bool(access.masked & across)  # a loop takes the lanes that are on
+        return self.lanes * _SCATTER * (1 + by_table) + _MISPREDICTION * uneven
 
     def _run(self, access: Access, loops: tuple[Loop, ...], unroll: int) -> int:
         """How many neighbouring items a lane moves one after another."""
