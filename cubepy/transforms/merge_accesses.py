@@ -50,9 +50,10 @@ class Merger(Rewriter):
             if op.name == "load" and (earlier := groups.get(key, {}).get(offset)):
                 self.repeats[op] = earlier
                 continue
-            for other_key, group in list(groups.items()):
-                ends = offset in group if other_key == key else _must_end(group, op)
-                if ends or len(groups) > _MOST_GROUPS:
+            if len(groups) > _MOST_GROUPS:
+                self._split(groups.pop(next(iter(groups))), order)
+            for other_key, group in [] if op.is_steady_load else list(groups.items()):
+                if offset in group if other_key == key else _must_end(group, op):
                     self._split(groups.pop(other_key), order)
             if key:
                 groups.setdefault(key, {})[offset] = op

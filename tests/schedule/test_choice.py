@@ -1,6 +1,8 @@
 """Which schedule a launch gets, what `explain` says of it, and where it is kept."""
 
 import dataclasses
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -182,3 +184,20 @@ def test_a_kernel_runs_as_written_if_the_scheduler_fails(gpu, step):
 def test_empty_and_thin_launches_get_a_choice(interpreter, m, n, k):
     args = (interpreter.empty(shape) for shape in [(m, k), (k, n), (m, n)])
     assert "predicted" in str(product.forall((n, m)).explain(*args))
+
+
+def test_a_launch_that_may_compile_again_keeps_no_argument_alive(gpu):
+    launcher, x = cube(launch=True)(sums._function).forall(100), gpu.zeros(2000)
+    for k in (3, 20):
+        launcher(x, gpu.empty(100), k)
+    gpu.sync()
+    memory = weakref.ref(x._memory)
+    del x
+    gc.collect()
+    assert memory() is None
+
+
+@pytest.mark.parametrize("extent", [(2**33,), (2**20, 2**20), (3, 2**31 + 5)])
+def test_a_launch_of_billions_of_units_gets_a_schedule(interpreter, extent):
+    args = (interpreter.empty((512, 512)) for _ in range(3))
+    assert "schedule" in product.forall(extent).explain(*args).fired

@@ -225,3 +225,18 @@ def test_a_remainder_that_is_spelt_out_is_known_to_be_in_bounds(gpu, w, known):
     x, out = normal(w), gpu.empty(500)
     launch(repeated, forall(500), gpu.array(x), out, under=lambda schedule: not schedule.split)
     assert np.array_equal(out.numpy(), np.resize(x, 500))
+
+
+@pytest.mark.only("cuda", "wgpu")
+@pytest.mark.parametrize("flat", [False, True])
+def test_more_cubes_along_an_axis_than_the_device_allows(client, flat):
+    @cube(launch=True)
+    def number(out: Tensor[i32]):
+        i, j = divmod(ABSOLUTE_POS, out.shape[1]) if flat else (ABSOLUTE_POS_Y, ABSOLUTE_POS_X)
+        out[i, j] += i32(i + j)
+
+    rows, out = 70_001, client.zeros((70_001, 3), i32)
+    axes = (Factors(32), Factors(1))
+    one_row = Schedule(axes, (0, 1), split=flat, interior=False, masked=True, folded=True)
+    launch(number, forall(3 * rows) if flat else forall(3, rows), out, under=one_row)
+    assert np.array_equal(out.numpy(), np.arange(rows)[:, None] + np.arange(3))
