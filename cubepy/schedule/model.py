@@ -23,6 +23,7 @@ LAUNCH_CYCLES = 3500
 MOST_OPERATIONS = 4500  # after unrolling and jamming: more take too long to compile
 _LEAST_REGISTERS, _MOST_REGISTERS = 22, 255  # of a thread
 _REGISTERS, _CUBES = 1 << 16, 32  # of a multiprocessor
+_MOST_SHARED = 100 << 10  # bytes of a cube: the L1 cache gets what cubes leave
 _RESERVED_SHARED = 1024  # bytes, for each cube
 
 
@@ -60,6 +61,7 @@ class Terms(NamedTuple):
     few_cubes: float  # whose phases do not overlap
     waiting: float  # at barriers, with few other cubes to run
     large_cubes: float
+    slow_edges: float  # their share of the time for which cubes hold a multiprocessor
     spills: float
     operations: float  # the square of their thousands: they take time to compile and to fetch
     masked_operations: float
@@ -72,41 +74,42 @@ class Terms(NamedTuple):
 # Fitted to timings on an H100, by `python -m benchmarks.plain.calibrate`.
 WEIGHTS = Terms(
     memory=1,
-    loaded_segments=16,
-    stored_segments=24,
-    requests=0.95,
-    repeats=0.058,
-    loaded_sectors=0.88,
-    loaded_again=0.42,
-    stored_sectors=0.52,
-    stored_again=3,
-    stored_lines=1.1,
-    l1=0.59,
-    l1_gathered=0.27,
-    l1_shared=1.1,
-    instructions=0.22,
-    addresses=1.5,
-    crowded=0.093,
-    cubes=48,
-    latency=0.94,
-    waves=400,
-    slowest_cube=0.51,
-    longest_row=190,
-    atomics=0.69,
-    exposed_atomics=0.76,
-    exposed_latency=0.044,
-    exposed_l1=0.039,
-    tail=0.17,
+    loaded_segments=14,
+    stored_segments=17,
+    requests=0.89,
+    repeats=0.073,
+    loaded_sectors=0.7,
+    loaded_again=0.48,
+    stored_sectors=0.55,
+    stored_again=3.2,
+    stored_lines=1,
+    l1=0.58,
+    l1_gathered=0.31,
+    l1_shared=1,
+    instructions=0.21,
+    addresses=1.4,
+    crowded=0.091,
+    cubes=29,
+    latency=0.92,
+    waves=620,
+    slowest_cube=0.43,
+    longest_row=100,
+    atomics=0.6,
+    exposed_atomics=0.56,
+    exposed_latency=0.041,
+    exposed_l1=0.05,
+    tail=0.2,
     few_cubes=0.013,
-    waiting=0.022,
-    large_cubes=0.0081,
-    spills=0.16,
+    waiting=0.018,
+    large_cubes=0.0077,
+    slow_edges=0.27,
+    spills=0.17,
     operations=0.01,
-    masked_operations=0.096,
-    units=0.0028,
-    staged=0.01,
-    ragged=0.46,
-    smoothness=3.2,
+    masked_operations=0.13,
+    units=0.0029,
+    staged=0.0093,
+    ragged=0.21,
+    smoothness=3.1,
 )
 
 
@@ -140,7 +143,7 @@ def weigh(terms: Terms, weights: Terms) -> tuple[float, dict[str, float]]:
     }
     cycles = sum(bound**x.smoothness for bound in bounds.values()) ** (1 / x.smoothness)
     cycles += x.exposed_atomics + x.exposed_latency + x.exposed_l1
-    lost = x.tail + x.few_cubes + x.waiting + x.large_cubes + x.spills
+    lost = x.tail + x.few_cubes + x.waiting + x.large_cubes + x.slow_edges + x.spills
     lost += x.operations + x.masked_operations + x.units + x.staged + x.ragged
     return cycles * (1 + lost) + LAUNCH_CYCLES, bounds
 
@@ -155,7 +158,7 @@ def terms_of(
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
     copies = schedule.units * schedule.unroll > 1 or len(versions) > 1
     too_large = (copies and operations > MOST_OPERATIONS) or registers > most_registers
-    if shared > target.shared_bytes or (too_large and not as_written):
+    if shared > min(target.most_shared, _MOST_SHARED) or (too_large and not as_written):
         return None
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
     threads = min(_REGISTERS / registers, device.threads)
@@ -177,6 +180,7 @@ def terms_of(
     through_l2 = max(cubes / device.processors, turns / 3)  # one multiprocessor may take more
     moved = versions[0].moved(min(cubes, resident * device.processors), device.cache_bytes)
     repeats = math.prod(axis.repeats for axis in schedule.axes)
+    slow_edges = sum(share * x.latency for share, x in run if isinstance(x, OneByOne))
     terms = Terms(
         memory=moved.bytes / device.memory_bytes,
         loaded_segments=moved.loaded_segments / device.memory_bytes,
@@ -206,6 +210,7 @@ def terms_of(
         few_cubes=1 / resident,
         waiting=versions[0].has_barriers / resident,
         large_cubes=schedule.threads / 1024,
+        slow_edges=slow_edges / mean("latency") if slow_edges else 0,
         spills=max(registers / most_registers - 0.8, 0),
         operations=(operations / 1000) ** 2,
         masked_operations=masked_operations / 1000,

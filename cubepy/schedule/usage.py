@@ -26,6 +26,7 @@ _EXIT = 3  # for a trip that may be the last
 
 # Cycles.
 _MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BARRIER_LATENCY = 620, 380, 25, 65
+_COUNTING_LATENCY = 3000  # for a cube's prefix sum, its atomic, and the stores that wait for it
 _DEPENDENT = 4.5  # between an instruction and one that needs its result
 _ALONE = 1.6  # between any two instructions of one plane
 _LINE = 0.8  # of the L1 cache, for each line that a plane touches
@@ -37,13 +38,16 @@ _CONTENDED = 3.5  # between two atomics on one item
 
 # Shares.
 _REFETCHED = 0.06  # of the sectors that a cube asks for again, those that L1 has lost
+_KEPT_IN_L1 = 0.15  # of a small tensor, what a cube loads: earlier cubes left the rest in L1
 _GATHERED = 0.4  # of the lines that a gather could touch, those that it does
+_UNDER_LOAD = 2  # times a load's latency, for a whole tile to arrive
 _UNEVEN = 0.3  # added to ragged rows' length, each time that a plane has twice as many
 _SECOND_PASS = 0.55  # of the L2 cache, that can hold rows until a later loop
 _READ_AGAIN = 0.15  # of its time from memory, what a second pass takes from the L2 cache
 
 _MOST_IN_FLIGHT = 44  # words that a thread loads at once
 _MOST_PREFETCHED = 16  # and that it takes from a panel before it uses them
+_SMALL_TENSOR = 128 << 10  # bytes
 _PLANE_SCHEDULERS = 4  # of a multiprocessor
 
 
@@ -140,7 +144,8 @@ class Usage:
                 words += count * _words(made.items, access.size)
                 wait = max(wait, self._wait(access, made, count * times))
             elif access.op.name == "atomic" and access.op in self.options.waited_for:
-                wait += _MEMORY_LATENCY
+                is_counted = access.op in self.options.counters and not self.as_written
+                wait += _COUNTING_LATENCY if is_counted else _MEMORY_LATENCY
         self.operations += round(operations)
         self.registers = max(self.registers, live + min(words, _MOST_IN_FLIGHT))
         self.instructions += issue * times
@@ -200,7 +205,7 @@ class Usage:
         again = asked - own * rounds
         if access.op.name == "load":
             lost = min(whole * SECTOR / 1e5, 1) if access.is_scattered else _REFETCHED
-            self.loaded += own * rounds
+            self.loaded += own * rounds * (_KEPT_IN_L1 if whole * SECTOR <= _SMALL_TENSOR else 1)
             self.loaded_again += again * lost
         else:
             self.stored += own * rounds
@@ -345,7 +350,7 @@ class Usage:
         )
         consumer, producer = block * in_tile, producing * _ALONE
         overlapped = max(consumer, producer) if helpers and buffers == 2 else consumer + producer
-        tile = max(overlapped, wait + producer / 2) + barriers * _BARRIER_LATENCY
+        tile = max(overlapped, _UNDER_LOAD * wait + producer / 2) + barriers * _BARRIER_LATENCY
         if loop.by_data:
             full = block * staging.depth / schedule.unroll
             self.longest_row = (tile - consumer + full) * loop.trips / staging.depth
@@ -442,4 +447,4 @@ def _words(items: float, size: int) -> float:
 
 def _chain(loop: Loop) -> float:
     """Instructions of a trip that wait for the trip before."""
-    return loop.recurrence + _EXIT * ends_early(loop.op)
+    return loop.recurrence + 3 * _EXIT * ends_early(loop.op)
