@@ -35,11 +35,12 @@ def numbers(*shape, dtype=np.int32):
     return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
 
 
-def forcing(wanted):
-    """One such schedule, for launches of any size."""
+def forcing(wanted, sized=False):
+    """One such schedule, for launches of any size unless it is `sized`."""
 
     def pick(scheduler, sizes):
-        return schedules.on_cpu(random.Random(0), wanted, scheduler.cpu_families({}, ()))
+        families = scheduler.cpu_families(sizes if sized else {}, ())
+        return schedules.on_cpu(random.Random(0), wanted, families)
 
     return schedules.forcing(pick)
 
@@ -249,6 +250,29 @@ def test_rows_shorter_than_a_plane(client, k):
     x = numbers(40, k, dtype=np.float32)
     short_rows.launch(client, 1, 40, x, out := np.zeros_like(x), k)
     np.testing.assert_array_equal(out, x * np.arange(k))
+
+
+@cube(launch_unchecked=True)
+def rows_chosen_by_a_loop(x: Tensor[i32], out: Array[i32], passes: int):
+    row, total = ABSOLUTE_POS, 0
+    for n in range(passes):
+        for j in range(x.shape[1]):
+            total += x[row, j] * (n + 1)
+    chosen = total % x.shape[0]
+    for n in range(passes):
+        for j in range(x.shape[1]):
+            total += x[chosen, j] + n
+    out[row] = total
+
+
+@forcing(lambda x: x.staging.depth, sized=True)
+def test_packing_leaves_alone_what_needs_the_result_of_a_loop(client):
+    x, out = numbers(37, 21), np.zeros(37, np.int32)
+    launcher = rows_chosen_by_a_loop.forall(37, client=client, checked=False)
+    launcher(x, out, 3)
+    first = 6 * x.sum(1)
+    np.testing.assert_array_equal(out, first + 3 * x[first % 37].sum(1) + 3 * 21)
+    assert "yes pack operands" in str(launcher.explain(x, out, 3))
 
 
 @cube(launch=True)

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.bounds import Box
-from cubepy.analysis.dependence import AXES, MUTABLE, Dependence, ends_early
+from cubepy.analysis.dependence import AXES, LOOPED, MUTABLE, Dependence, ends_early
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Region, Value, const, undefined
@@ -59,7 +59,9 @@ def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
                 needs = decided_by | dependence.of_op(op)
                 own = tuple(x for x in loops if needs & dependence.trip[x])
                 counted = all(box.fixed(x.args[0]) is not None for x in own)
-                if own and counted and not needs & MUTABLE and op.result.type is not BOOL:
+                # Packing cuts other loops short, so it would not have their results.
+                is_known = not needs & (MUTABLE | LOOPED)
+                if own and counted and is_known and op.result.type is not BOOL:
                     others = tuple(x for x in loops if x not in own)
                     found.append(Operand(op, needs & AXES, own, others))
 
