@@ -15,6 +15,7 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.cpu.polling import Polling
 from cubepy.codegen.llvm.emitter import Variable
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap
@@ -23,6 +24,7 @@ Mask = str | None  # None while every lane is on
 
 _DUPLICATED_OPS = 2000  # in all, for versions of branches that every lane takes
 _VERSIONED_NEST = 100  # operations; in a larger nest, polling costs little
+_LONG_LOOP = 16  # trips
 _NO_UNROLLING_NUMBER = 100  # of LLVM's metadata
 _NO_UNROLLING = f'!{_NO_UNROLLING_NUMBER} = !{{!"llvm.loop.disable_nonforced"}}'
 
@@ -280,7 +282,11 @@ class Simd(Polling):
     def _one_loop(self, op: Op) -> None:
         # LLVM takes a gather or a transposition for a few instructions, and would unroll it.
         accesses = (x for x in op.walk() if "buffer" in x.attrs)
-        outer, self._is_bulky = self._is_bulky, any(self.varies(x.args[0]) for x in accesses)
+        is_bulky = any(self.varies(x.args[0]) for x in accesses)
+        # And the scheduler has already unrolled what it wanted to of a plane's loops.
+        is_long = (integer(op.args[0]) or 0) > _LONG_LOOP
+        is_bulky |= is_long and self.width > 1 and bool(self.function.grid.order)
+        outer, self._is_bulky = self._is_bulky, is_bulky
         if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):
             super()._loop(op)
         else:

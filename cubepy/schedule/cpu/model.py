@@ -269,6 +269,7 @@ class _Round:
             return own, lines
         trips = math.prod(self.facts.trips[loop].trips for loop in operand.loops)
         self.packing += trips * (own + lines + count * _STORE * self.vectors)
+        self.code += 2 * own
         held = trips * count * self.lanes * 4
         per_line = 0.2 if held <= _L1 else 0.7 if held <= _L2 / 2 else _NEXT_LINE
         return count * _LOAD * self.vectors, count * per_line * self.lanes * 4 / _LINE

@@ -51,7 +51,8 @@ class Family:
             blocks.append((self.along, 1, True))
         short = [n for n in jammable if n != self.along and table.bounds[n] <= NEAR]
         unrolls = not self.chains and any(x.is_unrolled for x in table.loops.values())
-        lanes = [16, 1, 8, 32, 64]
+        widest = max((x.size for x, _ in table.body.all_accesses()), default=4)
+        lanes = [16, 1, 8, 32, 64][: 4 + (64 * widest <= 4 * self.facts.machine.vector)]
         return {
             "block": list(dict.fromkeys(blocks)),
             "short": [(), *[tuple(short)] * bool(short)],  # axes that each lane takes whole
