@@ -17,6 +17,7 @@ from cubepy.codegen.llvm.emitter import Variable
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Undefined, Value
+from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, f64, i32, unsigned, wrap
 
@@ -261,11 +262,8 @@ class Simd(Polling):
             self._one_loop(op)
             return
         self.ops(counts)
-        results, fuel_left, budget = (
-            self.variables(op.results),
-            self.fuel_after(op),
-            self._copy_budget,
-        )
+        results, budget = self.variables(op.results), self._copy_budget
+        fuel_left = self.fuel_after(op)
 
         def version() -> None:
             self._copy_budget = budget
@@ -288,10 +286,23 @@ class Simd(Polling):
         is_bulky |= is_long and self.width > 1 and bool(self.function.grid.order)
         outer, self._is_bulky = self._is_bulky, is_bulky
         if self.lanes.uniform(op.args[0], op.regions[0].yields[0]):
-            super()._loop(op)
+            with self.when(self._has_effect(op)):
+                super()._loop(op)
         else:
             self._masked_loop(op)
         self._is_bulky = outer
+
+    def _has_effect(self, loop: Op) -> str:
+        """The mask that all the loop's stores share, if it does nothing else; or else true.
+
+        Such is the mask of a unit that has not faulted. LLVM would make masked vectors of it.
+        """
+        acting = [x for x in loop.regions[0].walk() if not (is_pure(x) or x.name == "load")]
+        if loop.results or not acting or any(x.name != "store" for x in acting):
+            return "true"
+        mask, *others = {x.args[1] for x in acting}
+        is_shared = not others and 0 < mask.id < loop.regions[0].opened
+        return self.get(mask) if is_shared and self.lanes.uniform(mask) else "true"
 
     def _masked_loop(self, op: Op) -> None:
         (body,), count = op.regions, op.args[0]
