@@ -16,7 +16,7 @@ from cubepy.analysis.uniformity import varying_values
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, const, undefined
-from cubepy.ir.ops import synchronises_cube
+from cubepy.ir.ops import Effect, effects, synchronises_cube
 from cubepy.ir.reports import STATUS_WORDS, Fault, StatusWord
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -106,7 +106,10 @@ class _Lowering(Rewriter):
         if (place := _MASK_OF.get(op.name)) is not None:
             args[place] = b.op("and", args[place], state[0])
             return b.copy(op, args)
-        if not op.regions or not any(inner.name == "check" for inner in op.walk()):
+        if op.name == "loop" and self._might_not_end(op):
+            if args[0] is not UNBOUNDED:  # `_trip` ends the others
+                args[0] = b.op("select", state[0], args[0], const(args[0].type, 0))
+        elif not op.regions or not any(inner.name == "check" for inner in op.walk()):
             return self.copy(op)
         if op.attrs.get("units") or (op in self.last_branch and state[0] is TRUE):
             return self._report_in_regions(op, args)
@@ -119,6 +122,16 @@ class _Lowering(Rewriter):
             )
         self.state = results[len(op.results) :]
         return results[: len(op.results)]
+
+    def _might_not_end(self, loop: Op) -> bool:
+        """For a unit that has faulted before it, and that no other unit waits for in it.
+
+        An `assert` may be all that keeps a count small, and a `while` may need a good value.
+        """
+        if self.state[0] is TRUE or effects(loop) & Effect.CONVERGENT:
+            return False
+        follows_assert = any(fault.kind == "assert" for fault in self.faults)
+        return loop.args[0] is UNBOUNDED or (follows_assert and bool(loop.args[0].id))
 
     def _report_in_regions(self, op: Op, args: list[Value]) -> list[Value]:
         """For a loop or branch whose every trip or arm runs one of the user's units to its end.

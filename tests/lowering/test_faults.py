@@ -1,3 +1,5 @@
+import contextlib
+
 import numpy as np
 import pytest
 
@@ -52,3 +54,48 @@ def test_an_index_is_checked_and_reported_in_full(client, index):
 
     with pytest.raises(IndexError, match=f"index {index} is out of bounds"):
         run(client, kernel, ints(0), np.array([index]))
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("most, item", [(2**62, 5), (5, 2**62)])
+def test_a_unit_that_failed_an_assert_makes_no_trips(client, optimize, most, item):
+    @cube(launch=True, optimize=optimize)
+    def churn(trips: Array[int], most: int, out: Array[int]):
+        state = 1
+        if ABSOLUTE_POS < len(out):
+            assert max(trips[ABSOLUTE_POS], most) < 100, "too many"
+        for _ in range(most):
+            for _ in range(trips[ABSOLUTE_POS]):
+                state = (state * state + 1) % 1009
+        out[ABSOLUTE_POS] = state
+
+    with pytest.raises(AssertionError, match="too many"):
+        churn.forall(40, client=client)(np.array([5] * 39 + [item]), most, np.zeros(40, np.int64))
+
+
+@pytest.mark.parametrize("units, error", [(3, AssertionError), (2, None), (9, AssertionError)])
+def test_a_unit_that_faulted_leaves_a_while_loop_with_no_checks_in_it(client, units, error):
+    @cube(launch=True)
+    def collatz(starts: Array[i32], steps: Array[i32]):
+        n, count = starts[ABSOLUTE_POS], 0
+        assert n > 0
+        while n != 1:
+            n, count = 3 * n + 1 if n & 1 else n >> 1, count + 1
+        steps[ABSOLUTE_POS] = count
+
+    starts, steps = np.array([6, 1] + [0] * 7, np.int32), np.zeros(9, np.int32)
+    with pytest.raises(error) if error else contextlib.nullcontext():
+        collatz.forall(units, client=client)(starts, steps)
+    assert error or steps[:2].tolist() == [8, 0]
+
+
+def test_a_unit_that_read_past_the_end_leaves_a_while_loop(client):
+    @cube(launch=True)
+    def halvings(x: Array[i32], out: Array[i32]):
+        n, count = x[ABSOLUTE_POS], 0
+        while n != 1:
+            n, count = n >> 1, count + 1
+        out[ABSOLUTE_POS] = count
+
+    with pytest.raises(IndexError):
+        halvings.forall(5, client=client)(np.full(4, 8, np.int32), np.zeros(5, np.int32))
