@@ -14,10 +14,7 @@ from benchmarks.plain.calibrate.basic import BASIC
 from benchmarks.plain.suite import CASES, KINDS, Case, Trial
 from benchmarks.plain.suite.cases import torch
 from cubepy.codegen import stored
-from cubepy.ir.facts import Slot
 from cubepy.ir.schedules import Choice, Schedule, Sizes
-from cubepy.ir.types import i32
-from cubepy.launch.sizes import sizes_of
 from cubepy.schedule.model import terms_of
 from cubepy.schedule.options import Options
 from cubepy.schedule.scheduler import Scheduler
@@ -82,14 +79,12 @@ def compiled_samples(
         dispatcher.request(launcher, values)[1], launcher, values
     )
     scheduler = compilation.passes.scheduler
-    # A simple kernel is scheduled once for all sizes, but it is timed at this one.
-    real_sizes = sizes or sizes_of([Slot("extent", i32)], launcher._extent[:1])
     for schedule in draw(scheduler, sizes, rng, count):
         kernel, launcher, values = new_launch()
         with mock.patch.object(Scheduler, "choose", return_value=Choice(schedule)):
             launcher._dispatcher.prepare(launcher, values)
         nest = scheduler.nest(schedule.assumed, schedule.split)
-        terms, _ = terms_of(Options(nest, real_sizes, scheduler.target), schedule, scheduler.target)
+        terms, _ = terms_of(Options(nest, sizes, scheduler.target), schedule, scheduler.target)
         sample = {"name": case.name, "kind": case.kind, "reassociate": reassociate}
         found.append(
             (kernel, sample | {"schedule": stored._plain(schedule), "terms": terms._asdict()})
