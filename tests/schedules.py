@@ -5,9 +5,9 @@ from unittest import mock
 
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import AS_WRITTEN, Choice
-from cubepy.schedule import model
+from cubepy.schedule.costs import model
 from cubepy.schedule.cpu.scheduler import CpuScheduler
-from cubepy.schedule.cubes import Cube
+from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate, finished
 

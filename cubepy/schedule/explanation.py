@@ -9,10 +9,10 @@ from cubepy.ir.facts import Slot, leaves
 from cubepy.ir.notes import Note
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
-from cubepy.schedule import atomics
-from cubepy.schedule.model import Estimate
-from cubepy.schedule.nest import Nest
-from cubepy.schedule.options import Options
+from cubepy.schedule.costs.model import Estimate
+from cubepy.schedule.costs.options import Options
+from cubepy.schedule.nests import atomics
+from cubepy.schedule.nests.nest import Nest
 from cubepy.schedule.products.model import describe
 from cubepy.schedule.search import Candidate
 from cubepy.transforms.unrolling import can_unroll

@@ -14,14 +14,14 @@ from cubepy.ir.schedules import AS_WRITTEN, Choice, Factors, Schedule, Size, Siz
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
 from cubepy.schedule import explanation
-from cubepy.schedule.emit import carry_out
-from cubepy.schedule.model import LAUNCH_CYCLES, Estimate, estimate
-from cubepy.schedule.nest import Assumed, Nest
-from cubepy.schedule.options import Options
+from cubepy.schedule.costs.model import LAUNCH_CYCLES, Estimate, estimate
+from cubepy.schedule.costs.options import Options
+from cubepy.schedule.nests.nest import Assumed, Nest
+from cubepy.schedule.nests.units import independent_units
 from cubepy.schedule.products.emit import carry_out_product
 from cubepy.schedule.products.model import tilings
+from cubepy.schedule.rewrites.emit import carry_out
 from cubepy.schedule.search import Candidate, Family, families, search
-from cubepy.schedule.units import independent_units
 from cubepy.transforms.hoist_checks import hoist_checks
 from cubepy.transforms.merge_accesses import merge_accesses
 from cubepy.transforms.narrow import narrow_integers

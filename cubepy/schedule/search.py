@@ -15,11 +15,11 @@ from typing import NamedTuple
 from cubepy.analysis.expressions import interval
 from cubepy.ir.facts import THREADS, WIDE_ACCESS
 from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule, SpreadLoop, Staging
-from cubepy.schedule.cubes import cube_counts, reach
-from cubepy.schedule.model import Estimate, estimate
-from cubepy.schedule.options import Chain, Options, subsets
-from cubepy.schedule.table import Access, Loop
-from cubepy.schedule.traffic import PLANE
+from cubepy.schedule.costs.model import Estimate, estimate
+from cubepy.schedule.costs.options import Chain, Options, subsets
+from cubepy.schedule.costs.table import Access, Loop
+from cubepy.schedule.costs.traffic import PLANE
+from cubepy.schedule.rewrites.cubes import cube_counts, reach
 from cubepy.support.arithmetic import ceil_div, is_power_of_two, next_power_of_two
 
 Knobs = dict[tuple[str, int], int]  # each is a size, under its name and its axis or level

@@ -25,7 +25,7 @@ from cubepy.ir.updates import Decisions, Expression, Premise, PremiseTest, Updat
 from cubepy.transforms.racing_stores import is_one_item, refuse_racing_stores
 
 if TYPE_CHECKING:
-    from cubepy.analysis.ownership import Verdict
+    from cubepy.analysis.races.ownership import Verdict
 
 NAME = "contended update"
 _TYPICAL_SIZE = 1024
@@ -42,7 +42,7 @@ def settle_updates(
     decisions.premises.update(dict.fromkeys(refuse_racing_stores(function, holds), True))
     if not any("update" in op.attrs for op in function.walk()):
         return
-    from cubepy.analysis.ownership import find_owners  # most kernels never need it
+    from cubepy.analysis.races.ownership import find_owners  # most kernels never need it
 
     answer = holds or functools.partial(_holds_typically, function.grid)
     replaced: dict[Op, list[Op]] = {}

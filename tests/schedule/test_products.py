@@ -34,7 +34,7 @@ from cubepy.compiler.driver import Compilation
 from cubepy.errors import KernelIndexError
 from cubepy.ir.schedules import AS_WRITTEN
 from cubepy.runtime.debug.client import rewriting_client
-from cubepy.schedule.model import Estimate
+from cubepy.schedule.costs.model import Estimate
 from cubepy.schedule.products import emit
 from cubepy.schedule.products.model import tilings
 from tests.schedules import forcing

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.schedule.model import WEIGHTS, Terms, weigh
+from cubepy.schedule.costs.model import WEIGHTS, Terms, weigh
 
 _CLOCK = 1.98e9  # an H100's. Another only shifts every prediction alike.
 _LEAST = {

@@ -15,8 +15,8 @@ from benchmarks.plain.suite import CASES, KINDS, Case, Trial
 from benchmarks.plain.suite.cases import torch
 from cubepy.codegen import stored
 from cubepy.ir.schedules import Choice, Schedule, Sizes
-from cubepy.schedule.model import terms_of
-from cubepy.schedule.options import Options
+from cubepy.schedule.costs.model import terms_of
+from cubepy.schedule.costs.options import Options
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Climber, finished
 

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from cubepy.analysis.affine import Affine
 from cubepy.analysis.uses import depending_on
 from cubepy.ir.nodes import Function, Op, Value
-from cubepy.schedule.units import global_accesses
+from cubepy.schedule.nests.units import global_accesses
 
 LINE, _AHEAD, _NEAR_AHEAD = 64, 1024, 256  # bytes
 _ALL_AHEAD = 2048  # over all streams: a core can wait for only so many lines

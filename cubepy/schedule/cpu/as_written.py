@@ -18,7 +18,7 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.schedule.cpu.runs import merge_runs, unroll_row_loops
 from cubepy.schedule.cpu.speculate import speculate
-from cubepy.schedule.units import cooperation, global_accesses
+from cubepy.schedule.nests.units import cooperation, global_accesses
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.invariants import hoist_invariants, hold_in_registers
 from cubepy.transforms.positions import logical_position, used_axes, within_extent

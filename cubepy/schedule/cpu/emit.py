@@ -25,11 +25,11 @@ from cubepy.ir.types import i32, i64, u32, unsigned
 from cubepy.mapping.groups import Groups
 from cubepy.schedule.cpu.pack import Panels
 from cubepy.schedule.cpu.tickets import Tickets, reservable
-from cubepy.schedule.cubes import Cube
-from cubepy.schedule.edges import guard_edges
-from cubepy.schedule.jam import unroll_and_jam
-from cubepy.schedule.nest import Nest, Version
-from cubepy.schedule.spread import spread_loops, stores_differ
+from cubepy.schedule.nests.nest import Nest, Version
+from cubepy.schedule.rewrites.cubes import Cube
+from cubepy.schedule.rewrites.edges import guard_edges
+from cubepy.schedule.rewrites.jam import unroll_and_jam
+from cubepy.schedule.rewrites.spread import spread_loops, stores_differ
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.hoist_checks import hoist_checks
 from cubepy.transforms.unrolling import can_unroll, strip_mine

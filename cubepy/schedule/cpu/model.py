@@ -15,13 +15,13 @@ from cubepy.analysis.strides import SCATTERED
 from cubepy.ir.nodes import UNBOUNDED, Op, Value
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
+from cubepy.schedule.costs.model import Estimate
+from cubepy.schedule.costs.options import Options
+from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.cpu.pack import Operand, find_operands
 from cubepy.schedule.cpu.runs import LONGEST_RUN, NEAR, SHORTEST_RUN
 from cubepy.schedule.cpu.tickets import reservable
-from cubepy.schedule.cubes import reach
-from cubepy.schedule.model import Estimate
-from cubepy.schedule.options import Options
-from cubepy.schedule.table import Access, Loop, Table, Work
+from cubepy.schedule.rewrites.cubes import reach
 from cubepy.support.arithmetic import ceil_div
 
 _CLOCK = 3e9

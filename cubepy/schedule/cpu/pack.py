@@ -23,7 +23,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.types import BOOL, i64
-from cubepy.schedule.cubes import Cube
+from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.transforms.dead_code import remove_dead_code
 
 

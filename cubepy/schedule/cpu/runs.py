@@ -14,7 +14,7 @@ from cubepy.analysis.lanes import Lanes, plane_width
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
-from cubepy.schedule.units import global_accesses
+from cubepy.schedule.nests.units import global_accesses
 from cubepy.support.arithmetic import previous_power_of_two
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.merge_accesses import Merger

@@ -12,18 +12,18 @@ from cubepy.ir.nodes import Function
 from cubepy.ir.notes import Declined, Note
 from cubepy.ir.schedules import AS_WRITTEN, Choice, Factors, Schedule, Sizes
 from cubepy.schedule import explanation
+from cubepy.schedule.costs.model import Estimate
+from cubepy.schedule.costs.options import Options
 from cubepy.schedule.cpu import search
 from cubepy.schedule.cpu.as_written import FILL_LANES, run_as_written, spin_lock
 from cubepy.schedule.cpu.emit import carry_out
 from cubepy.schedule.cpu.model import Facts, estimate
 from cubepy.schedule.cpu.runs import merge_runs
 from cubepy.schedule.cpu.totals import mark_totals
-from cubepy.schedule.model import Estimate
-from cubepy.schedule.nest import Assumed, Nest
-from cubepy.schedule.options import Options
+from cubepy.schedule.nests.nest import Assumed, Nest
+from cubepy.schedule.nests.units import global_accesses, independent_units
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate
-from cubepy.schedule.units import global_accesses, independent_units
 from cubepy.transforms.refine import refine
 
 _LARGEST_KERNEL = 3000  # operations

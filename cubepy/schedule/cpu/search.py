@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from cubepy.ir.schedules import Factors, Schedule, SpreadLoop, Staging
+from cubepy.schedule.costs.options import Chain
 from cubepy.schedule.cpu.model import Facts, estimate
 from cubepy.schedule.cpu.runs import NEAR
-from cubepy.schedule.cubes import reach
-from cubepy.schedule.options import Chain
+from cubepy.schedule.rewrites.cubes import reach
 from cubepy.schedule.search import Candidate, finished
 
 Knobs = Mapping[str, Any]

@@ -20,9 +20,9 @@ from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32
-from cubepy.schedule.atomics import counters
 from cubepy.schedule.cpu.pack import copy_for_first_unit
-from cubepy.schedule.cubes import Cube
+from cubepy.schedule.nests.atomics import counters
+from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.transforms.dead_code import remove_dead_code
 
 _FIRST = const(i32, 0)

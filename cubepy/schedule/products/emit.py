@@ -26,11 +26,11 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import TRIPS, Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import f32, i32, i64
-from cubepy.schedule.domain import Domain
-from cubepy.schedule.nest import Nest
+from cubepy.schedule.nests.domain import Domain
+from cubepy.schedule.nests.nest import Nest
+from cubepy.schedule.nests.units import Unit
 from cubepy.schedule.products.recognition import ProductLoop, Products, operations_behind
 from cubepy.schedule.products.views import Strided, lengths_of, strided
-from cubepy.schedule.units import Unit
 from cubepy.tiles.pipeline import lower_tiles
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.positions import all_units, coordinates, unflattened

@@ -15,8 +15,8 @@ from cubepy.ir.nodes import Op, Value
 from cubepy.ir.notes import Declined, Note
 from cubepy.ir.schedules import TRIPS, Factors, Schedule, Sizes, TileProduct
 from cubepy.ir.target import Target
-from cubepy.schedule.model import LAUNCH_CYCLES, WEIGHTS, Estimate
-from cubepy.schedule.nest import Assumed, Nest
+from cubepy.schedule.costs.model import LAUNCH_CYCLES, WEIGHTS, Estimate
+from cubepy.schedule.nests.nest import Assumed, Nest
 from cubepy.schedule.products.emit import instance_counts
 from cubepy.schedule.products.recognition import (
     ProductLoop,

@@ -20,7 +20,7 @@ from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Op, Value
 from cubepy.ir.schedules import TRIPS
 from cubepy.ir.warpgroups import MOST_AXES, View
-from cubepy.schedule.domain import Domain
+from cubepy.schedule.nests.domain import Domain
 from cubepy.schedule.products.recognition import ProductLoop
 
 

@@ -17,7 +17,7 @@ from cubepy.analysis.dependence import Dependence, ends_early, known_ahead
 from cubepy.analysis.uses import backward_slice, operands_within
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.types import BOOL
-from cubepy.schedule.segments import counter_of
+from cubepy.schedule.nests.segments import counter_of
 
 
 class Cut(NamedTuple):

@@ -11,9 +11,9 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from cubepy.analysis.executions import Execution
-from cubepy.analysis.inequalities import Polynomial, Variable
-from cubepy.analysis.symbols import ZERO, Symbols
+from cubepy.analysis.races.executions import Execution
+from cubepy.analysis.races.inequalities import Polynomial, Variable
+from cubepy.analysis.races.symbols import ZERO, Symbols
 from cubepy.analysis.uses import depending_on
 from cubepy.ir.facts import LARGE, Slot, TensorArgument
 from cubepy.ir.nodes import Buffer, Op, Value

@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from cubepy.analysis.executions import Execution
-from cubepy.analysis.inequalities import Facts, Polynomial, Variable
+from cubepy.analysis.races.executions import Execution
+from cubepy.analysis.races.inequalities import Facts, Polynomial, Variable
 
 _MOST_DEDUCTIONS = 48
 Name = list[tuple[str, int | None]]  # keys of `Symbols.positions`

@@ -23,12 +23,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from cubepy.analysis.collisions import Collision
-from cubepy.analysis.coordinates import Coordinates, Indexes, exact, fixed_part, pairs
-from cubepy.analysis.executions import Choice, Context, Execution
-from cubepy.analysis.inequalities import Budget, Host, Polynomial, Variable
-from cubepy.analysis.phases import IN_A_CUBE, IN_THE_GRID, Order, order_of
-from cubepy.analysis.symbols import Path, Symbols, expression, paths
+from cubepy.analysis.races.collisions import Collision
+from cubepy.analysis.races.coordinates import Coordinates, Indexes, exact, fixed_part, pairs
+from cubepy.analysis.races.executions import Choice, Context, Execution
+from cubepy.analysis.races.inequalities import Budget, Host, Polynomial, Variable
+from cubepy.analysis.races.phases import IN_A_CUBE, IN_THE_GRID, Order, order_of
+from cubepy.analysis.races.symbols import Path, Symbols, expression, paths
 from cubepy.analysis.uses import depending_on
 from cubepy.ir.facts import TensorArgument
 from cubepy.ir.nodes import Buffer, Function, Op, Value

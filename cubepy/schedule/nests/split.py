@@ -23,7 +23,14 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
-from cubepy.schedule.domain import Axis, Division, Domain, absorb_guards, position, shifted_position
+from cubepy.schedule.nests.domain import (
+    Axis,
+    Division,
+    Domain,
+    absorb_guards,
+    position,
+    shifted_position,
+)
 from cubepy.support.arithmetic import is_power_of_two
 from cubepy.transforms.counted_loops import assume
 from cubepy.transforms.dead_code import remove_dead_code

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.schedules import Factors
-from cubepy.schedule.table import Access
+from cubepy.schedule.costs.table import Access
 
 SECTOR, LINE, PLANE = 32, 128, 32  # bytes that caches move and look up; threads that access as one
 

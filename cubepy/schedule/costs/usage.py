@@ -12,10 +12,18 @@ from typing import NamedTuple
 from cubepy.analysis.dependence import AXES, ends_early
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule
-from cubepy.schedule.options import Options, Staged
-from cubepy.schedule.panels import Layout
-from cubepy.schedule.table import Access, Loop, Table, Work
-from cubepy.schedule.traffic import LINE, PLANE, SECTOR, Requests, footprint, reached, requests
+from cubepy.schedule.costs.options import Options, Staged
+from cubepy.schedule.costs.table import Access, Loop, Table, Work
+from cubepy.schedule.costs.traffic import (
+    LINE,
+    PLANE,
+    SECTOR,
+    Requests,
+    footprint,
+    reached,
+    requests,
+)
+from cubepy.schedule.rewrites.panels import Layout
 from cubepy.support.arithmetic import ceil_div
 
 # Instructions.

@@ -20,7 +20,7 @@ from cubepy.ir.nodes import UNBOUNDED, Buffer, Function, Op, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.schedules import Sizes
 from cubepy.ir.types import f64, i32, i64
-from cubepy.schedule.domain import Domain
+from cubepy.schedule.nests.domain import Domain
 from cubepy.transforms.unrolling import can_unroll
 
 _WHILE_TRIPS, _RAGGED_TRIPS = 32, 32  # where nothing else says

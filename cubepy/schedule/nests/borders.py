@@ -15,7 +15,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.schedule.units import global_accesses
+from cubepy.schedule.nests.units import global_accesses
 
 _FEW_UNITS = 1024
 

@@ -15,7 +15,7 @@ from cubepy.ir.nodes import Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, i32
-from cubepy.schedule.atomics import deferrable, hand_in
+from cubepy.schedule.nests.atomics import deferrable, hand_in
 from cubepy.transforms.local_arrays import replace_local_arrays
 
 _MOST_TOTALS = 32

@@ -8,8 +8,8 @@ import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
-from cubepy.analysis.inequalities import Polynomial, Variable
 from cubepy.analysis.intervals import Interval, unwrapped, whole
+from cubepy.analysis.races.inequalities import Polynomial, Variable
 from cubepy.analysis.ranges import Ranges
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Function, Op, Region, Value

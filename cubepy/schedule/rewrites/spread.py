@@ -27,8 +27,8 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.schedules import Schedule, SpreadLoop
 from cubepy.ir.types import i64
-from cubepy.schedule.atomics import deferrable
-from cubepy.schedule.units import loads_first
+from cubepy.schedule.nests.atomics import deferrable
+from cubepy.schedule.nests.units import loads_first
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.predication import Predicated
 

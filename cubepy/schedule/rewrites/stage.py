@@ -27,10 +27,10 @@ from cubepy.ir.schedules import TRIPS, Panel, Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i64
 from cubepy.mapping.groups import share_memory
-from cubepy.schedule.cuts import cut_loop, for_segments
-from cubepy.schedule.domain import position
-from cubepy.schedule.panels import Layout, Panels, Place, held_as
-from cubepy.schedule.segments import counter_of
+from cubepy.schedule.nests.domain import position
+from cubepy.schedule.nests.segments import counter_of
+from cubepy.schedule.rewrites.cuts import cut_loop, for_segments
+from cubepy.schedule.rewrites.panels import Layout, Panels, Place, held_as
 from cubepy.transforms.dead_code import remove_dead_code
 
 _PRIVATE = MUTABLE | LOOPED  # another thread could not work such a value out

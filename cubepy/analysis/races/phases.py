@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cubepy.analysis.symbols import Path
+from cubepy.analysis.races.symbols import Path
 from cubepy.ir.nodes import Op
 
 # The scopes of the barriers that order the units of one cube, and all those of a launch.

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
-from cubepy.schedule.cubes import reach
-from cubepy.schedule.options import Options
-from cubepy.schedule.traffic import PLANE
-from cubepy.schedule.usage import OneByOne, Usage
+from cubepy.schedule.costs.options import Options
+from cubepy.schedule.costs.traffic import PLANE
+from cubepy.schedule.costs.usage import OneByOne, Usage
+from cubepy.schedule.rewrites.cubes import reach
 from cubepy.support.arithmetic import ceil_div
 
 LAUNCH_CYCLES = 3500

@@ -13,9 +13,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from cubepy.analysis.inequalities import Budget, Facts, Host, Polynomial, Variable
 from cubepy.analysis.intervals import fits
-from cubepy.analysis.symbols import ONE, Path, Symbols
+from cubepy.analysis.races.inequalities import Budget, Facts, Host, Polynomial, Variable
+from cubepy.analysis.races.symbols import ONE, Path, Symbols
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Undefined, Value
 from cubepy.ir.types import BOOL, DType, wrap

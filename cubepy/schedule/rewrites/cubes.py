@@ -16,8 +16,8 @@ from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
 from cubepy.mapping.groups import Groups
-from cubepy.schedule.domain import Domain
-from cubepy.schedule.units import Unit
+from cubepy.schedule.nests.domain import Domain
+from cubepy.schedule.nests.units import Unit
 
 
 def reach(schedule: Schedule) -> list[int]:

@@ -18,11 +18,11 @@ from cubepy.analysis.dependence import AXES, Dependence
 from cubepy.analysis.reductions import identity
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.types import BOOL
-from cubepy.schedule import atomics
-from cubepy.schedule.checks import is_commit
-from cubepy.schedule.cubes import Cube
-from cubepy.schedule.indexes import Indexes
-from cubepy.schedule.tickets import take_tickets
+from cubepy.schedule.nests import atomics
+from cubepy.schedule.nests.checks import is_commit
+from cubepy.schedule.rewrites.cubes import Cube
+from cubepy.schedule.rewrites.indexes import Indexes
+from cubepy.schedule.rewrites.tickets import take_tickets
 
 # A unit of the thread is a number with a field for each axis: which of the thread's offsets it has.
 _FIELD = 8

@@ -16,15 +16,15 @@ from cubepy.ir.nodes import UNBOUNDED, Op
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import Factors, Sizes, Staging
 from cubepy.ir.target import Target
-from cubepy.schedule import atomics
-from cubepy.schedule.cuts import cut_loop, for_segments
-from cubepy.schedule.nest import Nest
-from cubepy.schedule.normal_form import continues
-from cubepy.schedule.panels import held_as
-from cubepy.schedule.segments import counter_of
-from cubepy.schedule.speculation import has_span
-from cubepy.schedule.spread import check_lanes_keep_apart, check_order_is_free
-from cubepy.schedule.table import Loop, Table, Work
+from cubepy.schedule.costs.table import Loop, Table, Work
+from cubepy.schedule.nests import atomics
+from cubepy.schedule.nests.nest import Nest
+from cubepy.schedule.nests.normal_form import continues
+from cubepy.schedule.nests.segments import counter_of
+from cubepy.schedule.nests.speculation import has_span
+from cubepy.schedule.rewrites.cuts import cut_loop, for_segments
+from cubepy.schedule.rewrites.panels import held_as
+from cubepy.schedule.rewrites.spread import check_lanes_keep_apart, check_order_is_free
 
 Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost
 

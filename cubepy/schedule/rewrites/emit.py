@@ -19,14 +19,14 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import i64
-from cubepy.schedule import atomics
-from cubepy.schedule.cubes import Cube
-from cubepy.schedule.edges import guard_edges
-from cubepy.schedule.jam import unroll_and_jam
-from cubepy.schedule.nest import Nest, Version
-from cubepy.schedule.privatise import Tables
-from cubepy.schedule.spread import spread_loops, stores_differ
-from cubepy.schedule.stage import stage_loops
+from cubepy.schedule.nests import atomics
+from cubepy.schedule.nests.nest import Nest, Version
+from cubepy.schedule.rewrites.cubes import Cube
+from cubepy.schedule.rewrites.edges import guard_edges
+from cubepy.schedule.rewrites.jam import unroll_and_jam
+from cubepy.schedule.rewrites.privatise import Tables
+from cubepy.schedule.rewrites.spread import spread_loops, stores_differ
+from cubepy.schedule.rewrites.stage import stage_loops
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.unrolling import can_unroll, strip_mine
 

@@ -21,9 +21,9 @@ from cubepy.analysis.expressions import build
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.schedules import Schedule
-from cubepy.schedule.domain import position
-from cubepy.schedule.nest import Nest
-from cubepy.schedule.speculation import has_span, nearest_item, within_tensor
+from cubepy.schedule.nests.domain import position
+from cubepy.schedule.nests.nest import Nest
+from cubepy.schedule.nests.speculation import has_span, nearest_item, within_tensor
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.predication import Predicated
 

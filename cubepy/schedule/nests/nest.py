@@ -14,12 +14,12 @@ from cubepy.ir.notes import Declined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Size
 from cubepy.ir.types import i32, i64
-from cubepy.schedule.borders import Borders, expose_clamps
-from cubepy.schedule.domain import Domain, find_domain
-from cubepy.schedule.normal_form import diagonal_guard, normalise
-from cubepy.schedule.speculation import speculate_loads
-from cubepy.schedule.split import split_axes
-from cubepy.schedule.units import check_units_can_be_jammed
+from cubepy.schedule.nests.borders import Borders, expose_clamps
+from cubepy.schedule.nests.domain import Domain, find_domain
+from cubepy.schedule.nests.normal_form import diagonal_guard, normalise
+from cubepy.schedule.nests.speculation import speculate_loads
+from cubepy.schedule.nests.split import split_axes
+from cubepy.schedule.nests.units import check_units_can_be_jammed
 from cubepy.transforms.clipped_loops import unclip_loops
 from cubepy.transforms.counted_loops import count_loops
 from cubepy.transforms.dead_code import remove_dead_code

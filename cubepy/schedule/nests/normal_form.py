@@ -14,10 +14,10 @@ from cubepy.analysis.ranges import comparison_of, decided_with
 from cubepy.analysis.work import work
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region
-from cubepy.schedule.checks import checks_after_writes, place_commit, test_each_unit_ahead
-from cubepy.schedule.domain import outer_guard
-from cubepy.schedule.segments import mark_segments
-from cubepy.schedule.totals import total_atomics
+from cubepy.schedule.nests.checks import checks_after_writes, place_commit, test_each_unit_ahead
+from cubepy.schedule.nests.domain import outer_guard
+from cubepy.schedule.nests.segments import mark_segments
+from cubepy.schedule.nests.totals import total_atomics
 from cubepy.transforms.counted_loops import restart_extremes
 from cubepy.transforms.invariants import hoist_invariants, hold_in_registers
 from cubepy.transforms.local_arrays import replace_local_arrays

@@ -15,7 +15,7 @@ from cubepy.ir.nodes import Buffer, Const, Function, Op, Value, const, undefined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, u32, u64
 from cubepy.mapping.groups import Groups, share_memory, shared_buffer
-from cubepy.schedule.atomics import counted_step
+from cubepy.schedule.nests.atomics import counted_step
 
 
 class _Table(NamedTuple):

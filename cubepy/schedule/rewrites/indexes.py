@@ -12,7 +12,7 @@ from cubepy.analysis.polynomials import Polynomials, spell
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Op, Value
 from cubepy.ir.types import DType, i32, i64, u32
-from cubepy.schedule.cubes import Cube
+from cubepy.schedule.rewrites.cubes import Cube
 
 _COMPARES_INDEXES = ("lt", "le", "eq", "ne", "min", "max", "mod", "floordiv", "shr", "and")
 
