@@ -38,7 +38,7 @@ class Bound(NamedTuple):
     spread: int | None = None  # at least `high - low`
 
 
-class Box:
+class SymbolicBounds:
     """The values of `ops`, over all their trips and a span of absolute positions on each axis.
 
     An answer is None where it cannot be known ahead. `outer` translates what is defined before
@@ -69,7 +69,7 @@ class Box:
         self._holds: dict[tuple[Value, bool], Value | None] = {}
 
     @classmethod
-    def of_all_units(cls, b: Builder, function: Function) -> Box:
+    def of_all_units(cls, b: Builder, function: Function) -> SymbolicBounds:
         """What is `fixed` in it, the arguments alone decide."""
         axes = (op.attrs["axis"] for op in function.walk() if op.name == "position")
         return cls(b, function.grid, function.body.ops, dict.fromkeys([0, 1, 2, *axes], ANY_SPAN))

@@ -22,8 +22,9 @@ class Update(NamedTuple):
     warnings: tuple[Op, ...] = ()  # the debugger's, which read the old item
 
 
-# An integer, a `Slot`, or a tuple of one of the names below and its operands. Nothing wraps.
-Expression = Any
+# An integer, a `Slot`, or a tuple of one of the names below and its operands. Unlike an
+# `expressions.Expression`, which the kernel computes too, it is exact: nothing wraps.
+Quantity = Any
 _PYTHON = {
     "add": "({} + {})",
     "mul": "{} * {}",
@@ -38,7 +39,7 @@ _PYTHON = {
 }
 
 # A statement about a launch, which the host can test:
-#   ("le", a, b)        of two expressions
+#   ("le", a, b)        of two quantities
 #   ("fits", a, b)      the same, where it only rules out an overflow of 64 bits
 #   ("distinct", p)     no two items of the tensor at this position have the same address
 #   ("apart", p, q)     the two tensors have no item in common
@@ -54,14 +55,14 @@ class Decisions(NamedTuple):
     premises: dict[Premise, bool]
 
 
-def as_python(expression: Expression, spell: Callable[[Slot], object]) -> str:
-    """An expression or a comparison as Python source. `spell` gives the text for a slot."""
-    if isinstance(expression, int | Slot):
-        return str(expression if isinstance(expression, int) else spell(expression))
-    name, *operands = expression
+def as_python(quantity: Quantity, spell: Callable[[Slot], object]) -> str:
+    """A quantity or a comparison as Python source. `spell` gives the text for a slot."""
+    if isinstance(quantity, int | Slot):
+        return str(quantity if isinstance(quantity, int) else spell(quantity))
+    name, *operands = quantity
     return _PYTHON[name].format(*(as_python(operand, spell) for operand in operands))
 
 
-def evaluate(expression: Expression, number: Callable[[Slot], int]) -> int:
-    result: int = eval(as_python(expression, lambda slot: f"({number(slot):d})"))
+def evaluate(quantity: Quantity, number: Callable[[Slot], int]) -> int:
+    result: int = eval(as_python(quantity, lambda slot: f"({number(slot):d})"))
     return result

@@ -21,7 +21,7 @@ from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, const
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, i64, u8
-from cubepy.ir.updates import Decisions, Expression, Premise, PremiseTest, Update, evaluate
+from cubepy.ir.updates import Decisions, Premise, PremiseTest, Quantity, Update, evaluate
 from cubepy.transforms.racing_stores import is_one_item, refuse_racing_stores
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def _make_both(
     given = (op for op in function.body.ops if op.name == "param")
     numbers = {(s.kind, s.position, s.axis): op.result for op in given if (s := op.attrs["slot"])}
 
-    def spelt(expression: Expression) -> Value:
+    def spelt(expression: Quantity) -> Value:
         if isinstance(expression, int):
             return const(i64, expression)
         if not isinstance(expression, Slot):

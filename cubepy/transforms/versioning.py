@@ -13,7 +13,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from cubepy.analysis.bounds import ANY_SPAN, Box, Span, defined_in
+from cubepy.analysis.bounds import ANY_SPAN, Span, SymbolicBounds, defined_in
 from cubepy.analysis.ranges import decided_with
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import Grid
@@ -55,7 +55,9 @@ class Forecast:
         self.decided: dict[Value, Value] = {}
         self.guesses: list[Value] = []  # the decided conditions that are not checks
         self._claims: list[_Claim] = []
-        self._trial = Box(Builder(), grid, ops, dict.fromkeys(spread, ANY_SPAN), reads=reads)
+        self._trial = SymbolicBounds(
+            Builder(), grid, ops, dict.fromkeys(spread, ANY_SPAN), reads=reads
+        )
         self._visit(ops, (), None)
         for op in (inner for outer in ops for inner in outer.walk() if inner.attrs.get("assumed")):
             if self._trial.fixed(op.args[0]) is not None:  # wherever it stands
@@ -143,7 +145,7 @@ class Forecast:
         outer: Callable[[Value], Value] = lambda value: value,
     ) -> Value:
         """Emits the test that, if it passes, makes `decided` true of these positions."""
-        box, tests = Box(b, self.grid, self.ops, axes, outer, self._reads), []
+        box, tests = SymbolicBounds(b, self.grid, self.ops, axes, outer, self._reads), []
         for premises, claims in itertools.groupby(self._claims, lambda claim: claim.premises):
             with box.given(premises):
                 test: Value = TRUE

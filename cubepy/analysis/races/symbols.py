@@ -14,7 +14,7 @@ from cubepy.analysis.ranges import Ranges
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.types import i64
-from cubepy.ir.updates import Expression
+from cubepy.ir.updates import Quantity
 
 # A rank is an age, then a serial number. The host's numbers are the oldest, then the positions, and
 # then the values in the order of the program, each followed by the functions of it.
@@ -46,7 +46,7 @@ def paths(region: Region, outer: Path = ()) -> Iterable[Path]:
             yield from paths(inner, (*outer, Step(region, place)))
 
 
-def expression(polynomial: Polynomial) -> Expression:
+def expression(polynomial: Polynomial) -> Quantity:
     """For the host, which must know all its variables."""
     terms = []
     for monomial, coefficient in sorted(polynomial.terms.items()):
@@ -78,7 +78,7 @@ class Symbols:
     def _ranges(self) -> Ranges:
         return Ranges(self.function)
 
-    def _new(self, age: int, bounds: Interval, known: Expression = None) -> Variable:
+    def _new(self, age: int, bounds: Interval, known: Quantity = None) -> Variable:
         return Variable(age << _SERIAL_BITS | next(self._serials), bounds, known)
 
     def number(self, slot: Slot, bounds: Interval) -> Polynomial:

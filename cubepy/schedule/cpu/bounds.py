@@ -1,10 +1,10 @@
-"""A `Box` over the units of one cube, which also finds the divisions that they agree on."""
+"""`SymbolicBounds` over one cube, which also finds the divisions that its units agree on."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from cubepy.analysis.bounds import ROOM, Bound, Box
+from cubepy.analysis.bounds import ROOM, Bound, SymbolicBounds
 from cubepy.analysis.intervals import unwrapped, whole
 from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
@@ -22,7 +22,7 @@ class Quotient(NamedTuple):
     needs: Value
 
 
-class CubeBox(Box):
+class CubeBox(SymbolicBounds):
     def __init__(self, b: Builder, function: Function) -> None:
         super().__init__(b, function.grid, function.body.ops, {})
         self.quotients: dict[Op, Quotient] = {}

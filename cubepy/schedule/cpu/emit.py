@@ -13,7 +13,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-from cubepy.analysis.bounds import Box
+from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.dependence import Dependence
 from cubepy.analysis.expressions import build
 from cubepy.ir.folding import integer
@@ -202,6 +202,6 @@ class _Emitter:
         if version.guard is None:
             return jam()
         (guard, truth), spans = version.guard, self.cube.spans(clipped=masked)[1]
-        box = Box(b, function.grid, version.guarded.body.ops, spans)
+        box = SymbolicBounds(b, function.grid, version.guarded.body.ops, spans)
         idle = box.holds(guard.args[0], not truth) or FALSE
         return b.if_(idle, lambda: [TRUE], lambda: [jam()])[0]

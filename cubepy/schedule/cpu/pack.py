@@ -14,7 +14,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cubepy.analysis.bounds import Box
+from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.dependence import AXES, LOOPED, MUTABLE, Dependence, ends_early
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.builder import Builder
@@ -47,7 +47,7 @@ class Operand(NamedTuple):
 
 def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
     found: list[Operand] = []
-    box = Box.of_all_units(Builder(), function)
+    box = SymbolicBounds.of_all_units(Builder(), function)
 
     def visit(region: Region, loops: tuple[Op, ...], decided_by: int) -> None:
         for op in region.ops:
@@ -97,7 +97,7 @@ class Panels:
 
     def fit(self, b: Builder) -> Value:
         """Whether the loops are short enough for the panels."""
-        box, tests = Box.of_all_units(b, self.function), []
+        box, tests = SymbolicBounds.of_all_units(b, self.function), []
         for ops in self.groups.values():
             total: Value = const(i64, 1)
             for loop in self.operands[ops[0]].loops:
@@ -117,7 +117,7 @@ class Panels:
         return remove_dead_code(_Reader(self).run()) if self.operands else self.function
 
 
-def _count(b: Builder, box: Box, loop: Op) -> Value:
+def _count(b: Builder, box: SymbolicBounds, loop: Op) -> Value:
     count = box.fixed(loop.args[0])
     assert count
     return b.cast(count, i64)
@@ -126,7 +126,7 @@ def _count(b: Builder, box: Box, loop: Op) -> Value:
 class _WithPanels(Rewriter):
     def __init__(self, panels: Panels) -> None:
         super().__init__(panels.function)
-        self.panels, box = panels, Box.of_all_units(self.b, panels.function)
+        self.panels, box = panels, SymbolicBounds.of_all_units(self.b, panels.function)
         loops = [loop for operand in panels.operands.values() for loop in operand.loops]
         self.counts = {loop: _count(self.b, box, loop) for loop in loops}
 

@@ -15,7 +15,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from cubepy.analysis.bounds import Box
+from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.expressions import build
 from cubepy.ir.builder import Builder
 from cubepy.ir.expressions import Expression, ceil_quotient, term
@@ -49,7 +49,7 @@ def carry_out_product(
         first, end = build(b, axis.low), build(b, axis.high)
         spans[n] = first, b.op("max", b.op("sub", end, 1), 0)
         tests.append(b.op("lt", first, end))
-    box = Box(b, nest.units.grid, kernel.products.function.body.ops, spans)
+    box = SymbolicBounds(b, nest.units.grid, kernel.products.function.body.ops, spans)
     for loop in kernel.products.loops:
         count = box.fixed(loop.op.args[0])
         tests += [b.op("lt", 0, count), b.op("le", count, SMALL_TENSOR)] if count else [FALSE]

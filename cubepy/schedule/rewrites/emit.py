@@ -12,7 +12,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 
-from cubepy.analysis.bounds import Box
+from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.dependence import Dependence
 from cubepy.ir.nodes import FALSE, TRUE, Function, Value, const
 from cubepy.ir.notes import Declined
@@ -99,7 +99,10 @@ class _Emitter:
                 return [jam()]
             (guard, truth), ops = version.guard, version.guarded.body.ops
             # A cube that lies wholly beyond a diagonal has nothing to do.
-            idle = Box(b, function.grid, ops, spans).holds(guard.args[0], not truth) or FALSE
+            idle = (
+                SymbolicBounds(b, function.grid, ops, spans).holds(guard.args[0], not truth)
+                or FALSE
+            )
             return b.if_(idle, lambda: [TRUE], lambda: [jam()])
 
         return b.if_(b.all(tests), run, lambda: self._first_that_suits(versions[1:]))

@@ -15,7 +15,7 @@ import itertools
 import math
 from collections.abc import Hashable, Sequence
 
-from cubepy.analysis.bounds import Box
+from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.dependence import Dependence, ends_early
 from cubepy.analysis.polynomials import Polynomials, coefficient_of, spell
 from cubepy.analysis.reductions import accumulators, identity
@@ -88,7 +88,7 @@ def _private(function: Function, spread: set[Op], seeds: list[Value]) -> set[Val
 
 def _trips_differ(b: Builder, function: Function, store: Op, chain: Chain) -> Value | None:
     """A test that each trip of the chain stores to another item, if there is such a test."""
-    box, dependence = Box.of_all_units(b, function), Dependence(function)
+    box, dependence = SymbolicBounds.of_all_units(b, function), Dependence(function)
     index, trips = Polynomials(64).of(store.args[0]), [x.regions[0].params[0] for x in chain]
     moving = sum(dependence.trip[loop] for loop in chain)
     if any(x not in trips and dependence.of(x) & moving for monomial in index for x in monomial):
