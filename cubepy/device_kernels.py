@@ -1,4 +1,7 @@
-"""The kernels with which GPU clients fill and copy tensors. `runtime/gpu.py` calls them."""
+"""The kernels with which GPU clients copy tensors and compute `arange`.
+
+`runtime/gpu.py` calls them. They are ordinary `@cube` kernels, so they lie outside the runtime.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +32,7 @@ def _count_up(destination: Array[N]) -> None:
 
 
 def count_up(destination: Tensor[Any]) -> None:
+    """Fills it with 0, 1, 2, and so on."""
     _count_up.forall(destination.size, checked=False)(destination)
 
 

@@ -1,4 +1,7 @@
-"""Tile kernels: one program instance works on whole tiles, and the compiler maps them to units."""
+"""Tile kernels: one program instance works on whole tiles, and the compiler maps them to units.
+
+This module only gathers the public names. `cubepy.tiles` is the compiler for them.
+"""
 
 from numpy import maximum, minimum
 

@@ -1,4 +1,8 @@
-"""`@tile.kernel`, and its launches. Underneath, each instance is a cube of one unit."""
+"""`@tile.kernel`, and its launches.
+
+An instance is one run of the function, as a Triton program is. It is launched as a cube of one
+unit, and the compiler (`cubepy.tiles`) then spreads each instance over many units.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +30,8 @@ from cubepy.runtime.tensor import Partition
 
 
 class _Instances(Kernel):
+    """The ordinary kernel that a `TileKernel` wraps. Its units are the tile kernel's instances."""
+
     _is_tiled = True
 
 
@@ -67,6 +73,7 @@ class TileLauncher:
         )
 
     def _count(self, values: Sequence[Any]) -> Size:
+        """The grid of instances. It checks that the partitions agree, and overlap no argument."""
         if self._grid and PLAIN_ARGUMENTS.issuperset(map(type, values)):
             return self._grid
         name = self._kernel.__name__

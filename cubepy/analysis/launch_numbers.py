@@ -1,4 +1,8 @@
-"""Finds the numbers of a launch that bear on its schedule: extents, trip counts and pitches."""
+"""Finds the launch parameters that a kernel's best schedule depends on.
+
+They are the grid's extents, and the sizes and scalars that give trip counts or scale indexes. The
+launch path (`launch/sizes.py`) reads them at each launch, to pick the program that suits them.
+"""
 
 from __future__ import annotations
 
@@ -12,29 +16,32 @@ _SCALES = ("mul", "floordiv", "mod")
 
 
 def numbers_that_matter(function: Function) -> tuple[Slot, ...]:
-    """None for a map over one axis, which has one good schedule, or if units cooperate."""
+    """Their slots. There are none if the kernel needs no choice of schedule.
+
+    That is so of an elementwise kernel over one axis, and of one whose units cooperate.
+    """
     ops, grid = list(function.walk()), function.grid
     if grid.tiled or any(effects(op) & Effect.CONVERGENT for op in function.body.ops):
         return ()
     dependence = Dependence(function, by_any_position=True)
     accesses = [op for op in ops if "buffer" in op.attrs and op.buffer.space == "global"]
     loops = [op for op in ops if op.name == "loop"]
-    indexing = _behind([op.args[0] for op in accesses])
-    guards = _behind([op.args[0] for op in ops if op.name == "if"])
+    indexing = _backward_slice([op.args[0] for op in accesses])
+    guards = _backward_slice([op.args[0] for op in ops if op.name == "if"])
     scaling = [
         op for op in indexing + guards if op.name in _SCALES and dependence.variables(op.result)
     ]
     divides = any(_divides(op) and dependence.variables(op.result) for op in indexing + guards)
-    chosen = [op for op in accesses if dependence.of(op.args[0]) & LOADED or op.name == "atomic"]
-    if grid.linear and not (loops or divides or any(op.name == "atomic" for op in chosen)):
+    scattered = [op for op in accesses if dependence.of(op.args[0]) & LOADED or op.name == "atomic"]
+    if grid.linear and not (loops or divides or any(op.name == "atomic" for op in scattered)):
         return ()
     limits = [op for op in guards if op.name in ("lt", "le") and dependence.variables(op.result)]
     seeds = [op.args[0] for op in loops]
     seeds += [x for op in scaling + limits * bool(loops) for x in op.args if not dependence.of(x)]
-    slots = [op.attrs["slot"].number for op in _behind(seeds) if op.name == "param"]
+    slots = [op.attrs["slot"].number for op in _backward_slice(seeds) if op.name == "param"]
     slots += [
         Slot("length", i32 if op.buffer.small else i64, op.buffer.argument)
-        for op in chosen
+        for op in scattered
         if op.buffer.argument is not None
     ]
     extents = [
@@ -47,7 +54,7 @@ def _divides(op: Op) -> bool:
     return op.name in ("floordiv", "mod", "shr", "and") and op.result.type.is_integer
 
 
-def _behind(values: list[Value]) -> list[Op]:
+def _backward_slice(values: list[Value]) -> list[Op]:
     """The operations that compute these values, as far back as the loads."""
     found: dict[Op, None] = {}
     for value in values:

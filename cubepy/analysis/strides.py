@@ -1,4 +1,7 @@
-"""Estimates how far each index moves along every axis and loop, for a launch of known sizes."""
+"""Estimates how far each index moves along every axis and loop, for a launch of known sizes.
+
+The strides are guesses for the scheduler's cost model, and prove nothing.
+"""
 
 from __future__ import annotations
 
@@ -53,7 +56,10 @@ class SizedRanges(Ranges):
 
 
 class Strides:
-    """Clamps and wraps count as doing nothing, which is true of most units."""
+    """Approximates each integer as a `Linear`.
+
+    It takes `min`, `max`, `%` and `&` to leave an index unchanged, as they do for most units.
+    """
 
     def __init__(self, function: Function, dependence: Dependence, ranges: SizedRanges) -> None:
         self._dependence, self._ranges = dependence, ranges

@@ -25,6 +25,7 @@ class InterpretedProgram(Program):
 
 
 def is_legal(target: Target, op: Op) -> bool:
+    """False for what the interpreter should not give to NumPy: `stdlib` supplies those."""
     return op.name not in _INACCURATE or op.result.type is not f64
 
 
@@ -35,7 +36,11 @@ def interpreted(function: Function, target: Target, namespace: dict[str, Any]) -
 
 
 def drop_optional_checks(function: Function) -> None:
-    """In place. Unchecked, a division by zero gives 0 and an `assert` is skipped, on any client."""
+    """Removes the checks of divisions and `assert`s, in place, for an unchecked launch.
+
+    The `debug` client always compiles with checks, so that it can report an index out of bounds.
+    But on every client an unchecked division by zero gives 0, and an unchecked `assert` is skipped.
+    """
     for region in [function.body, *(region for op in function.walk() for region in op.regions)]:
         region.ops = [
             op

@@ -1,4 +1,4 @@
-"""The `Target` of each back end, and the back end of each `Target`."""
+"""Builds the `Target` for each kind of device, and finds the back end that compiles for one."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 
 _MODULES = {"spirv": "spirv.emitter", "ptx": "ptx.emitter", "cpu": "cpu.emitter"}
+# The features that both PTX and CPU code always have. `ir.target.FEATURES` explains them.
 _NATIVE = (
     "f64",
     "i64",
@@ -24,11 +25,12 @@ _NATIVE = (
     "exact_division",
     "pointers",
 )
-# Only Mesa's software driver limits loops. It divides exactly but approximates poorly, and without
-# AVX-512 it rounds an f64 within the limits of f32.
+# The features of Mesa's software Vulkan driver, which is known by its limit on loops, and of GPUs.
+# Mesa divides exactly but approximates poorly. Without AVX-512 it rounds an f64 within the limits
+# of f32.
 _IN_SOFTWARE = ("exact_division", "lockstep")
 _IN_HARDWARE = ("approximations", "rounds_doubles")
-# With the KiB of shared memory that a cube can ask for.
+# NVIDIA's compute capabilities, each with the KiB of shared memory that a cube can ask for.
 _GENERATIONS = {70: 96, 72: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227}
 _GENERATIONS |= {100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
 

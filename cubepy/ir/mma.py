@@ -1,7 +1,8 @@
 """A plane's matrix multiply-accumulate instructions, as data: shapes, types and fragments.
 
-A fragment is the `Layout` in which an instruction takes a matrix from the lanes' registers. Factors
-are packed into 32-bit words, with the first element in the lowest bits; f64 is not packed.
+They are PTX's `mma.sync`. A fragment is the `Layout` in which an instruction takes a matrix from
+the lanes' registers. Factors are packed into 32-bit words, with the first element in the lowest
+bits; f64 is not packed.
 """
 
 from __future__ import annotations

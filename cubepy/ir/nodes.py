@@ -29,6 +29,7 @@ from cubepy.ir.facts import Grid, Slot
 from cubepy.ir.types import BOOL, DType, ItemType, i64, wrap
 
 # Ids only grow, so a value made after a region was opened has a larger id than any made before.
+# Constants and `Undefined` have the id 0, so `if value.id` asks whether it is computed at run time.
 clock = itertools.count(1).__next__
 
 

@@ -96,7 +96,7 @@ class TileProduct(NamedTuple):
     rows: int  # an axis
     columns: int
     depth: int  # trips at once
-    by_tma: bool  # with Hopper's copy engine and warpgroups
+    by_tma: bool  # with Hopper's TMA and warpgroups
 
 
 class Schedule(NamedTuple):

@@ -1,4 +1,9 @@
-"""The mark on the store of `t[i] += v`, and the premises that can keep it non-atomic."""
+"""The data with which the compiler decides whether `t[i] += v` needs an atomic.
+
+The frontend marks the store with an `Update`. `transforms.updates` keeps it a plain store if no
+other unit touches the item, and else makes it an atomic. The proof may rest on a `Premise`: a fact
+about the launch's sizes or addresses, which `launch.premises` tests on the host.
+"""
 
 from __future__ import annotations
 

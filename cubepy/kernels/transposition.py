@@ -40,7 +40,11 @@ def _transpose(out: Tensor[T], x: Tensor[T], tile_shape: Comptime[Shape]) -> Non
 
 @functools.lru_cache(1024)
 def _plan(shape: Shape, strides: Shape, side: int) -> tuple[Any, ...] | None:
-    """The views for the kernel, its tile and its grid; None if a plain copy is coalesced."""
+    """The views for the kernel, its tile and its grid; None if a plain copy is coalesced.
+
+    The source's axis of least stride, `close`, is swapped with the last. A tile has `side ** 2`
+    items.
+    """
     axes = merged(zip(shape, strides, strict=True))
     moving = [n for n, (_, stride) in enumerate(axes) if stride]
     last = len(axes) - 1

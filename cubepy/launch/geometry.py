@@ -1,6 +1,6 @@
 """A launch's count and dim: checks them, and finds the few facts that its code is compiled for.
 
-Pickled launchers name this module.
+They are CUDA's `gridDim` and `blockDim`. Users' pickles refer to `Geometry`, so it must stay here.
 """
 
 from __future__ import annotations
@@ -19,7 +19,9 @@ from cubepy.support.arithmetic import ceil_div
 
 _MOST_CUBES = 2**31 - 1  # along an axis
 _MOST_UNITS = 1 << 47
-_FEWEST_COVERED = 16  # no rewrite gives a cube fewer of the user's units along X
+# The compiler may choose smaller cubes than the user's. `Grid.folded` allows for cubes that cover
+# this many units along X; a schedule with smaller ones decides on folding for itself.
+_FEWEST_COVERED = 16
 _COUNT_LIMITS = (65535, _MOST_CUBES)  # every device's limit is one of these, or is treated as one
 _FORALL_DIMS: dict[int, Triple] = {1: (256, 1, 1), 2: (32, 8, 1), 3: (32, 4, 2)}
 
@@ -56,11 +58,13 @@ class Geometry:
 
     @classmethod
     def of_cubes(cls, count: Any, dim: Any) -> Geometry:
+        """For `kernel[count, dim]`."""
         (x, y, z), sizes = as_triple(count, "count", 0), as_triple(dim, "dim", 1)
         return cls((x, y, z), sizes, (x * sizes[0], y * sizes[1], z * sizes[2]))._within_limits()
 
     @classmethod
     def of_units(cls, extent: Any, tile: Any = None) -> Geometry:
+        """For `kernel.forall(extent)`. `tile` is the dim, if the user chose one."""
         x, y, z = as_triple(extent, "the extent", 0)
         dim = as_triple(tile, "dim", 1) if tile else _FORALL_DIMS[3 if z > 1 else 2 if y > 1 else 1]
         return cls(
@@ -76,7 +80,10 @@ class Geometry:
         return self
 
     def facts(self) -> tuple[Any, ...]:
-        """What the code depends on. Launches that agree on these can run the same code."""
+        """What the code depends on. Launches that agree on these can run the same code.
+
+        The last says, for each axis, how many of `_COUNT_LIMITS` its count of cubes may exceed.
+        """
         rank = 3 if self.count[2] > 1 else 2 if self.count[1] > 1 else 1
         small = math.prod(self.count) * math.prod(self.dim) <= SMALL_GRID
         most = (max(self.count[0], ceil_div(self.extent[0], _FEWEST_COVERED)), *self.extent[1:])

@@ -33,7 +33,11 @@ def lower_for_target(
     checked: bool,
     legalize: Callable[[Function], Function],
 ) -> tuple[Function, Reports]:
-    """`legalize` rewrites the operations that the back end has no instruction for."""
+    """Returns the IR for the back end, and the tables that decode its faults and prints.
+
+    `legalize` rewrites the operations that the back end has no instruction for. The caller supplies
+    it, since it inlines routines from `stdlib`, which this folder may not import.
+    """
     if function.fast_math and target.has("approximations"):
         function = approximate(function)
     function = check_loop_limit(function, target)

@@ -1,4 +1,7 @@
-"""For targets without pointers: each buffer becomes an array of one 32- or 64-bit type.
+"""Fits memory accesses to targets that have bindings in place of pointers, such as SPIR-V.
+
+`add_offsets` is for tensors that start inside their bindings, and `bind_atomics_apart` for those
+that need two. `pack_storage` makes each buffer an array of one 32- or 64-bit type:
 
     v: u8 = load @x, i      ->      w: u32 = load @x, i >> 2
                                     v: u8 = cast (w >> 8 * (i & 3))
@@ -16,7 +19,7 @@ from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import BOOL, DType, VectorType, f16, i32, u32, u64, unsigned
 
-_SURE_BINDINGS = 7  # every device has 8, and the scalars may need one
+_GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
 
 
 def add_offsets(function: Function, positions: Sequence[int]) -> Function:
@@ -58,7 +61,7 @@ def bind_atomics_apart(function: Function) -> Function:
     for op in accesses:
         if op.name == "atomic" and op.buffer in wide:
             twins.setdefault(op.buffer, dataclasses.replace(op.buffer))
-    if len(function.buffers) + len(twins) > _SURE_BINDINGS:
+    if len(function.buffers) + len(twins) > _GUARANTEED_BINDINGS:
         return function
     for op in accesses:
         if op.name == "atomic":
@@ -72,6 +75,7 @@ class _Packer(Rewriter):
         self.atomics = {op.buffer: op.result.type for op in function.walk() if op.name == "atomic"}
 
     def _element(self, buffer: Buffer) -> DType:
+        """The type of the array that the buffer becomes."""
         item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
         return self.atomics.get(buffer) or (
             item if isinstance(item, DType) and item.bits >= 32 else u32
@@ -131,6 +135,7 @@ class _Packer(Rewriter):
         return []
 
     def _words(self, items: Sequence[Value]) -> list[Value]:
+        """Packs items into u32 words."""
         b, size = self.b, items[0].type.itemsize
         wide = [op.args[0] for x in items if x.type is f16 and (op := x.made_by("cast"))]
         if len(wide) == len(items) > 1:
@@ -145,6 +150,7 @@ class _Packer(Rewriter):
         return words
 
     def _items(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
+        """Unpacks `count` items from u32 words."""
         b, size, items = self.b, dtype.itemsize, []
         for n in range(count):
             bits = b.op("shr", words[n * size // 4], n * size % 4 * 8)

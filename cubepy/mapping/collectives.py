@@ -24,9 +24,10 @@ _BITS_AT_ONCE = 3  # through shared memory: each unit reads eight partners
 
 
 class Collective:
-    """`combine` emits the operation, which must be associative, on an earlier and a later item.
+    """Emits a reduction or a scan along `axes` of a tile in this layout.
 
-    Unless it is `ordered`, it must be commutative too, and the cheapest bits are combined first.
+    `combine` emits the operation, which must be associative, on an earlier and a later item. Unless
+    it is `ordered`, it must be commutative too, and the cheapest bits are combined first.
     """
 
     def __init__(

@@ -1,4 +1,8 @@
-"""Lazy operations: descriptions of work, which run once, when something asks for the result."""
+"""Lazy operations: descriptions of work, which run once, when something asks for the result.
+
+This is the class behind `kernel.defer(...)` and `cubepy.ops`. It has nothing to do with the IR's
+operations.
+"""
 
 from __future__ import annotations
 
@@ -34,12 +38,13 @@ _claiming = new_lock()
 
 
 class _Arguments(tuple[Any, ...]):
-    """What a lazy launch yields: its arguments in order. The last ones were given by `keywords`."""
+    """A lazy launch's result: its arguments in order. The last ones were given by `keywords`."""
 
     keywords: Sequence[str] = ()
 
 
 def as_yielded(values: tuple[Any, ...], keywords: Sequence[str]) -> tuple[Any, ...]:
+    """A lazy launch's result, which remembers its keywords so that `apply` can pass them on."""
     if not keywords:
         return values
     yielded = _Arguments(values)

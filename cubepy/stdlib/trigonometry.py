@@ -41,7 +41,8 @@ _TURNS_64 = np.array(TURNS[64], np.uint64)
 
 
 @helper
-def _less_quarter_turns(a: Any, n: Any, count: int, f: Format) -> Any:
+def _minus_quarter_turns(a: Any, n: Any, count: int, f: Format) -> Any:
+    """`a - n * pi / 2`, with the first `count` parts of the constant."""
     parts = (HALF_PI if f.fused else HALF_PI_SHORT)[f.bits][:count]
     for place in unroll(range(len(parts))):
         a = fma(n, -parts[place], a)
@@ -53,14 +54,15 @@ def _reduced(a: Any, f: Format) -> Any:
     """Cody-Waite reduction: subtracts `k * pi / 2` in parts, of which the first are exact."""
     n, k = nearest(a, 2 / math.pi, f)
     if f.fused:
-        return _less_quarter_turns(a, n, 3, f), k
+        return _minus_quarter_turns(a, n, 3, f), k
     third, fourth = HALF_PI_SHORT[f.bits][2:]
-    r, error = fast_two_sum(_less_quarter_turns(a, n, 2, f), n * -third)
+    r, error = fast_two_sum(_minus_quarter_turns(a, n, 2, f), n * -third)
     return r + fma(n, -fourth, error), k
 
 
 @helper
 def _turns_word(index: Any, offset: int, f: Format) -> Any:
+    """The word at `index + offset` in the binary expansion of 1 / (2 pi)."""
     if not f.single:
         return _TURNS_64[index + offset]
     # Some drivers copy a table for every unit, whether or not it gets here.
@@ -71,7 +73,7 @@ def _turns_word(index: Any, offset: int, f: Format) -> Any:
 
 
 @helper
-def _joined(high: Any, low: Any, shift: Any, f: Format) -> Any:
+def _funnel_shift(high: Any, low: Any, shift: Any, f: Format) -> Any:
     """The high word, after shifting both left by less than a word."""
     return high << (shift & f.bits - 1) | low >> 1 >> (~shift & f.bits - 1)
 
@@ -85,22 +87,27 @@ def _reduced_large(a: Any, f: Format) -> Any:
     index = i32(place // f.bits)
     w0, w1 = _turns_word(index, 0, f), _turns_word(index, 1, f)
     w2, w3 = _turns_word(index, 2, f), _turns_word(index, 3, f)
-    w0, w1, w2 = _joined(w0, w1, place, f), _joined(w1, w2, place, f), _joined(w2, w3, place, f)
+    w0, w1, w2 = (
+        _funnel_shift(w0, w1, place, f),
+        _funnel_shift(w1, w2, place, f),
+        _funnel_shift(w2, w3, place, f),
+    )
     carried = mul_hi(whole, w2)
     low = whole * w1 + carried
     high = whole * w0 + mul_hi(whole, w1) + U(low < carried)
     k = i32(high + (f.sign_bit >> 2) >> f.bits - 2)
     # What is left is a signed fraction of a quarter turn. Its high word is never all zeros.
-    high, low = _joined(high, low, U(2), f), low << 2
+    high, low = _funnel_shift(high, low, U(2), f), low << 2
     sign = U(f.I(high) >> f.bits - 1)
     zeros = leading_zeros(high ^ sign)
-    size = mul_hi(_joined(high ^ sign, low ^ sign, zeros, f), U(QUARTER_PI_WORD[f.bits][0]))
+    size = mul_hi(_funnel_shift(high ^ sign, low ^ sign, zeros, f), U(QUARTER_PI_WORD[f.bits][0]))
     r = f.T(size) * pow2(1 - f.bits - i32(zeros), f)
     return select(a < math.inf, select(sign != 0, -r, r), math.nan), k
 
 
 @helper
 def _sine(r: Any, k: Any, f: Format) -> Any:
+    """`sin(r + k * pi / 2)`."""
     cosine = polynomial(r * r, (1.0,) + COS[f.bits])
     value = select(k & 1 != 0, cosine, odd_polynomial(r, SIN[f.bits]))
     return bitcast(f.T, bitcast(f.U, value) ^ f.U(k) << f.bits - 2 & f.sign_bit)
@@ -134,7 +141,7 @@ def _fast_sine(x: Any, quarters: int, f: Format) -> Any:
     if f.hardware:
         return approximate("cos" if quarters else "sin", x)
     n, k = nearest(fma(x, 1 / math.pi, 0.5), 1, f) if quarters else nearest(x, 1 / math.pi, f)
-    r = _less_quarter_turns(x, fma(n, 2.0, -quarters), 2 if f.fused else 3, f)
+    r = _minus_quarter_turns(x, fma(n, 2.0, -quarters), 2 if f.fused else 3, f)
     return bitcast(f.T, bitcast(i32, odd_polynomial(r, SIN_FAST[32])) ^ k << 31)
 
 

@@ -1,4 +1,7 @@
-"""The two ways in which torch calls an operator's function: `Running` it, or `Tracing` it."""
+"""The two ways in which torch calls an operator's function: `Running` it, or `Tracing` it.
+
+Both implement `runtime.operator_context.OperatorContext`, which documents their methods.
+"""
 
 from __future__ import annotations
 

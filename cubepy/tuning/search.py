@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
     """A config, compiled for one call."""
 
     launcher: Launcher
-    leaves: Sequence[Any]
+    leaves: Sequence[Any]  # the run-time arguments, with structs taken apart
     code: Specialisation
 
     def run(self) -> None:
@@ -60,7 +60,7 @@ class _Progress:
 def search(
     name: str, queue: Queue, configs: Sequence[Config], compiled: Callable[[Config], Candidate]
 ) -> Outcome:
-    """If no config can run, it raises the first one's error."""
+    """Compiles and times each config. If none can run, it raises the first one's error."""
     waiting.finish(queue)  # so that an earlier launch's fault is not blamed on a config
     progress = _Progress(f"tuning {name} on {queue.client.name}")
     candidates: dict[Config, Candidate] = {}

@@ -23,13 +23,19 @@ from cubepy.ir.types import BOOL, DType, wrap
 from cubepy.support.arithmetic import round_up
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
-_SHORTEST_RUN = 4
-_SCALAR_DEPTH = 6
+_SHORTEST_RUN = 4  # items
+_SCALAR_DEPTH = 6  # of the operations that `_of_lane` repeats in scalar code
 _SAFE_OFFSET = 1 << 16  # a valid 32-bit index is much further than this from wrapping
 _STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
 
 
 class Index(NamedTuple):
+    """An access's index in LLVM IR.
+
+    `text` is lane 0's index, and `stride` the difference from one lane to the next. If `stride` is
+    None, `text` is a vector of every lane's index.
+    """
+
     type: DType
     text: str
     stride: int | None
@@ -37,6 +43,8 @@ class Index(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """A range of memory that holds all the lanes' items, so that one vector access covers it."""
+
     first: int  # from lane 0's index
     size: int
     places: list[list[int]]  # within it, by item and lane
@@ -185,7 +193,10 @@ class SimdMemory(Simd):
                 self._write(op, type_text(in_memory(dtype)), item, self.pointer(op, index.text, n))
 
     def _is_own_row(self, op: Op) -> bool:
-        """The same item of each lane's local array: it is there for the lanes that are off too."""
+        """Whether all lanes access the same item of their local arrays, which are interleaved.
+
+        That is one whole vector, and needs no mask: the lanes that are off have the item too.
+        """
         whole = op.args[1] is TRUE and len(op.moved) == 1
         return whole and op.buffer.space == "local" and self.lanes.uniform(op.args[0])
 
@@ -239,7 +250,7 @@ class SimdMemory(Simd):
         kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
         self._prefetch(op, index, span)
         if not self._has_masks(op):
-            block = self._load_plainly(op, span, pointer)
+            block = self._load_span_unmasked(op, span, pointer)
         elif mask := self._span_mask(op, span):
             block = self.call(
                 kind,
@@ -263,7 +274,7 @@ class SimdMemory(Simd):
             picks = [size + at.index(place) if place in at else place for place in range(size)]
             block = self.shuffle(held, size, block, padded, picks)
         if not self._has_masks(op):
-            self._store_plainly(op, span, pointer, block)
+            self._store_span_unmasked(op, span, pointer, block)
             return
         whole = functools.partial(self._write, op, kind, block, pointer)
         if (mask := self._span_mask(op, span)) is None:
@@ -286,7 +297,8 @@ class SimdMemory(Simd):
         else:
             masked()
 
-    def _load_plainly(self, op: Op, span: _Span, pointer: str) -> str:
+    def _load_span_unmasked(self, op: Op, span: _Span, pointer: str) -> str:
+        """Loads a span without masked instructions: whole if all lanes are on, else by lane."""
         held, used = in_memory(op.result.type), max(map(max, span.places)) + 1
 
         def whole() -> str:
@@ -305,7 +317,7 @@ class SimdMemory(Simd):
         )
         return self.let(f"load {kind}, {copy}")
 
-    def _store_plainly(self, op: Op, span: _Span, pointer: str, block: str) -> None:
+    def _store_span_unmasked(self, op: Op, span: _Span, pointer: str, block: str) -> None:
         kind = type_text(in_memory(op.moved[0].type), span.size)
         if (mask := self.mask_with(op.args[1])) is None:
             self._write(op, kind, block, pointer)
@@ -326,6 +338,7 @@ class SimdMemory(Simd):
             self._write(op, kind, items, self.address(target, dtype, "i32", place))
 
     def _is_run(self, op: Op) -> bool:
+        """Whether each lane accesses enough consecutive items to make a vector of its own."""
         count = len(op.moved)
         return count >= _SHORTEST_RUN and self.width % count == 0 and op.buffer.space != "local"
 

@@ -87,7 +87,11 @@ def _ahead_of(nest: set[Op], defined: set[Value], value: Value) -> list[Op] | No
 
 
 class Polling(Emitter):
-    """The kernel's function has a parameter `%arguments`, and is wrapped in `stoppable`."""
+    """The part of the CPU emitter that writes loops, with their fuel.
+
+    The kernel's function must have a parameter `%arguments`, and its body be written in
+    `stoppable`.
+    """
 
     _is_prepaid = False  # the fuel for the loops now being written has been taken
 
@@ -110,7 +114,11 @@ class Polling(Emitter):
             self.leave_unless(self.let(f"xor i1 {stop}, true"), self._stop)
 
     def counts_ahead(self, loop: Op, is_uniform: Callable[[Value], bool]) -> list[Op] | None:
-        """What must run for all the nest's counts to be known, if it is one to version."""
+        """The operations to run before a nest, so that all its trip counts are known there.
+
+        None if the nest should not be versioned: it is short anyway, or a count cannot be known
+        ahead.
+        """
         if self._is_prepaid or "most" in loop.attrs or not work_of([loop]).has_long_loop:
             return None
         nest = {loop, *loop.regions[0].walk()}
@@ -148,6 +156,7 @@ class Polling(Emitter):
 
     @contextmanager
     def prepaid(self, fuel_left: str) -> Iterator[None]:
+        """Takes a whole nest's fuel at once. The loops written inside take none."""
         self.do(f"store i64 {fuel_left}, ptr {self._fuel}")
         self._is_prepaid = True
         yield

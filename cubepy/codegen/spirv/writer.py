@@ -78,7 +78,7 @@ def held_as(dtype: DType) -> DType:
 
 
 class Writer:
-    """The body of the entry point."""
+    """The base of the SPIR-V emitter. It appends instructions to the entry point's body."""
 
     def __init__(self, target: Target) -> None:
         self.for_export = target.has("export")
@@ -93,9 +93,11 @@ class Writer:
         self.glsl = self.module.define("imports", "ExtInstImport", None, Text("GLSL.std.450"))
 
     def do(self, name: str, *operands: Operand) -> None:
+        """Appends an instruction that has no result."""
         self.code.append((name, None, None, operands))
 
     def let(self, name: str, dtype: DType | Id, *operands: Operand) -> Id:
+        """Appends an instruction, and returns its result."""
         if (kind := self.types.get(dtype)) is None:
             kind = dtype if isinstance(dtype, Id) else self.module.scalar(held_as(dtype))
             self.types[dtype] = kind
@@ -134,6 +136,7 @@ class Writer:
         return value if axis is None else self.let("CompositeExtract", u32, value, axis)
 
     def place(self, label: Id) -> None:
+        """Starts the block with this label."""
         self.code.append(("Label", None, label, ()))
 
     def fork(self, condition: Id, otherwise: Id, end: Id) -> None:

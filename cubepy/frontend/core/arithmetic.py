@@ -190,7 +190,10 @@ def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
 
 
 def _require_whole_power(ctx: Context, base: Number, exponent: Number) -> None:
-    """Python would give a float for `10 ** -k`, but the type cannot depend on the sign of `k`."""
+    """Checks that a power of ints is an int.
+
+    Python would give a float for `10 ** -k`, but the type cannot depend on the sign of `k`.
+    """
     cases = [("le", 0, exponent), ("eq", base, 1), ("eq", base, -1)]
     tests = (compare(ctx, *case).value for case in cases)
     message = "an int cannot be raised to a negative power: make the base a float, as in 10.0 ** k"

@@ -191,6 +191,8 @@ class _Read(NamedTuple):
 
 
 class Guards:
+    """The guards of one compilation. Each `read_` method records what the kernel now depends on."""
+
     def __init__(self) -> None:
         self._reads: dict[Hashable, _Read] = {}
         self._compared: set[int] = set()  # the ids of the values in them
@@ -200,9 +202,9 @@ class Guards:
         self._reached: dict[int, Any] = {}
         self._holders: list[Any] = []
         self._attributes: set[str] = set()
-        self._whole: dict[int, Any] = {}
+        self._whole: dict[int, Any] = {}  # the objects whose attributes are all guarded
         self._globals: set[str] = set()
-        self._by_python: list[Hashable] = []  # the reads that it made first
+        self._by_python: list[Hashable] = []  # the reads that such Python was the first to make
 
     def _add(
         self, what: str, expression: str, holder: Any, name: str, value: Any, is_source: bool = True
@@ -231,6 +233,7 @@ class Guards:
             self.read_contents(function.__self__, f"the object of {function.__name__}")
 
     def read_items(self, tensor: Any) -> None:
+        """Guards a tensor's contents, for compile-time code that takes numbers out of it."""
         self._add("a tensor", "{holder}.tolist()", tensor, "", tensor.tolist(), is_source=False)
 
     def is_redefined(self, names: dict[str, Any], cls: type) -> bool:
@@ -442,6 +445,7 @@ class Guards:
         return "site-packages" not in file and "dist-packages" not in file
 
     def values(self) -> list[Any]:
+        """The values that count towards the kernel's identity in tuning records."""
         return [read.value for read in self._reads.values() if read.is_source]
 
     def changed(self) -> str | None:

@@ -3,7 +3,7 @@
 UNROLLED_COPIES = 16_384  # of one loop body, counting the unrolled loops around it
 # Expressions and statements lowered, and operations made, once all is unrolled and inlined.
 SIZE = 150_000
-SIZE_PER_LINE = 100  # on top of that, so that nothing is too large for being written out
+SIZE_PER_LINE = 100  # is added to that, so that long source alone never passes the limit
 CALL_SIZE = 10  # what inlining a call adds to the size
 CALL_DEPTH = 64
 NESTING = 128  # of run-time branches and loops; each `elif` is one deeper

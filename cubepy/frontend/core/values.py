@@ -125,7 +125,7 @@ class Record(RunTime):
     initial: tuple[Any, ...]
     # The place, type and byte offset in memory that it was loaded from: see `write_through`.
     source: tuple[Any, Any, int] | None = None
-    loaded: int = 0  # when it was read from there
+    loaded: int = 0  # the `clock` when it was read from there
     frozen: str = ""  # if it cannot be changed, the reason to give
     # Where control flow selected it or another, while it had other names: see `may_alias`.
     selected_at: Location | None = None
@@ -138,7 +138,7 @@ class Record(RunTime):
 
 @dataclass(eq=False)
 class Iteration(RunTime):
-    """What a `for` loop walks: `item(trip)` for each trip below `count`."""
+    """What a `for` loop walks: `item(n)` gives the value of trip `n`, for `n` below `count`."""
 
     count: Integer
     item: Callable[[Integer], Any]
@@ -282,4 +282,5 @@ def noun_of(sequence: Any) -> str:
 
 
 def at_run_time(value: Any) -> str:
+    """As `describe`, for a message that stresses it is not comptime: "a run-time f32"."""
     return "a run-time " + describe(value).removeprefix("a ").removeprefix("an ")

@@ -1,4 +1,4 @@
-"""Expressions. Each operand is evaluated once, in Python's order."""
+"""Lowers each kind of expression. Each operand is evaluated once, in Python's order."""
 
 from __future__ import annotations
 
@@ -48,7 +48,8 @@ def _slice(ctx: Context, node: ast.Slice) -> slice:
     return slice(*(part and ctx.lower(part) for part in (node.lower, node.upper, node.step)))
 
 
-def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[Any]:
+def _lower_unpacking(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[Any]:
+    """Lowers a list of expressions, and expands each `*x`. `at_once` allows generators."""
     values = []
     for node in nodes:
         if isinstance(node, ast.Starred):
@@ -58,7 +59,7 @@ def _spread(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[
     return values
 
 
-def _charged(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
+def _count_towards_limit(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
     """Counts nested items towards the kernel's size, since `t = (t, t)` doubles them."""
     pending = [items]
     for group in pending:
@@ -73,17 +74,19 @@ def _charged(ctx: Context, items: tuple[Any, ...]) -> tuple[Any, ...]:
 
 @lowers(ast.Tuple)
 def _tuple(ctx: Context, node: ast.Tuple) -> tuple[Any, ...]:
-    return _charged(ctx, tuple(_spread(ctx, node.elts)))
+    return _count_towards_limit(ctx, tuple(_lower_unpacking(ctx, node.elts)))
 
 
 @lowers(ast.List)
 def _list(ctx: Context, node: ast.List) -> Record:
-    return Record(list, _charged(ctx, tuple(_spread(ctx, node.elts))))
+    return Record(list, _count_towards_limit(ctx, tuple(_lower_unpacking(ctx, node.elts))))
 
 
 @lowers(ast.Set)
 def _set(ctx: Context, node: ast.Set) -> Any:
-    return ctx.python(frozenset, ctx.comptime(tuple(_spread(ctx, node.elts)), "a set's items"))
+    return ctx.python(
+        frozenset, ctx.comptime(tuple(_lower_unpacking(ctx, node.elts)), "a set's items")
+    )
 
 
 @lowers(ast.Dict)
@@ -152,7 +155,7 @@ def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda 
     if comprehensions.is_reduced(function, node):
         return comprehensions.reduced(ctx, function, node)
     demanded, ctx.in_comptime = ctx.in_comptime, ctx.in_comptime or function is comptime
-    args = _spread(ctx, node.args, calls.consumes_at_once(function))
+    args = _lower_unpacking(ctx, node.args, calls.consumes_at_once(function))
     ctx.in_comptime = demanded
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:

@@ -121,6 +121,7 @@ def take(ctx: Context, tile: Tile, places: Sequence[Value]) -> list[Scalar]:
 
 
 def _relabel(ctx: Context, tile: Tile, shape: Shape, moves: Sequence[Any]) -> Any:
+    """Permutes or reshapes without moving data. `moves` pairs old and new coordinate bits."""
     moved = tile.element
     if moves := tuple((old, new) for old, new in moves if old != new):
         (moved,) = precision.moved(moved, lambda x: [ctx.b.op("tile_relabel", x, moves=moves)])

@@ -1,4 +1,4 @@
-"""Loads object files into this process."""
+"""Links native object code into this process, with LLVM's JIT, so that it can be called."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def python_functions(*names: str) -> dict[str, int]:
 
 
 def immortal(thing: T) -> T:
-    """Keeps it past the end of the interpreter."""
+    """Leaks a reference, so that the object is not freed even as the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
     return thing
 

@@ -44,6 +44,7 @@ class HostArrays:
             self._upload(group)
 
     def _adopt(self, n: int, memory: Memory, address: int) -> None:
+        """Makes the tensor for array `n`. If a kernel may not write it, `why` gives the reason."""
         original, array = self.arrays[n], self.usable[n]
         why = "" if original.flags.writeable else "read-only"
         why = why if original.dtype.isnative else "byte-swapped"
@@ -68,7 +69,7 @@ class HostArrays:
         bounds = [_bounds(self.usable[n]) for n in group]
         low, high = bounds[0][0], max(end for _, end in bounds)
         if len(group) == 1 and is_worth_packing(high - low, self.usable[group[0]].nbytes):
-            packed = self.usable[group[0]] = _spaced(self.usable[group[0]])
+            packed = self.usable[group[0]] = _noncontiguous_copy(self.usable[group[0]])
             low, high = _bounds(packed)
         lead = low % WIDE_ACCESS if len(group) > 1 else 0  # keeps each array aligned as it was
         block = self.client.empty(lead + high - low, np.uint8)
@@ -111,7 +112,7 @@ def have_common_items(a: Any, b: Any) -> bool:
 
 
 def _usable(arrays: dict[int, NDArray]) -> dict[int, NDArray]:
-    """Each array, or a copy if it is not regular. One that is given twice is copied once."""
+    """Each array, or a copy if it is not `is_regular`. One that is given twice is copied once."""
     found, copies = dict(arrays), dict[Hashable, NDArray]()
     for n, array in arrays.items():
         if not is_regular(array):
@@ -122,11 +123,18 @@ def _usable(arrays: dict[int, NDArray]) -> dict[int, NDArray]:
 
 def _regular_copy(array: NDArray) -> NDArray:
     dtype = storage_dtype(array.dtype)[0]
-    return np.array(array, dtype, order="C") if array.flags.c_contiguous else _spaced(array)
+    return (
+        np.array(array, dtype, order="C")
+        if array.flags.c_contiguous
+        else _noncontiguous_copy(array)
+    )
 
 
-def _spaced(array: NDArray) -> NDArray:
-    """A compact copy that is no more contiguous than the array, so `Array` still refuses it."""
+def _noncontiguous_copy(array: NDArray) -> NDArray:
+    """A compact copy, with a gap after each item.
+
+    An `Array` parameter refuses an array that is not contiguous, and must refuse its copy too.
+    """
     copy = np.empty((*array.shape, 2), storage_dtype(array.dtype)[0])[..., 0]
     copy[...] = array
     return copy

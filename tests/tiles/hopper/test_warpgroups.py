@@ -127,7 +127,7 @@ def test_rings_wrap_and_cubes_run_several_bands_of_instances(hopper):
         (np.s_[:, :0], np.s_[:0], np.s_[:], ()),
     ],
 )
-def test_views_that_the_copy_engine_cannot_take(hopper, left, right, result, fired):
+def test_views_that_the_tma_cannot_take(hopper, left, right, result, fired):
     a, b = whole(70, 56), whole(56, 40)
     c = hopper.full((70, 40), 77)[result].partition((64, 32))
     args = hopper.array(a)[left], hopper.array(b)[right], 32
