@@ -1,4 +1,7 @@
-"""Integers as sums of multiples of other values, which tells how accesses lie to one another."""
+"""Affine forms: each integer as a constant plus multiples of other values.
+
+Two indexes with the same terms lie a known distance apart.
+"""
 
 from __future__ import annotations
 

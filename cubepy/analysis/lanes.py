@@ -1,4 +1,4 @@
-"""How each value runs across the lanes of a SIMD plane: uniform, strided or varying."""
+"""How each value differs between the lanes of a SIMD plane: uniform, strided or varying."""
 
 from __future__ import annotations
 

@@ -26,8 +26,8 @@ def numbers_that_matter(function: Function) -> tuple[Slot, ...]:
     dependence = Dependence(function, by_any_position=True)
     accesses = [op for op in ops if "buffer" in op.attrs and op.buffer.space == "global"]
     loops = [op for op in ops if op.name == "loop"]
-    indexing = _backward_slice([op.args[0] for op in accesses])
-    guards = _backward_slice([op.args[0] for op in ops if op.name == "if"])
+    indexing = _producers([op.args[0] for op in accesses])
+    guards = _producers([op.args[0] for op in ops if op.name == "if"])
     scaling = [
         op for op in indexing + guards if op.name in _SCALES and dependence.variables(op.result)
     ]
@@ -38,7 +38,7 @@ def numbers_that_matter(function: Function) -> tuple[Slot, ...]:
     limits = [op for op in guards if op.name in ("lt", "le") and dependence.variables(op.result)]
     seeds = [op.args[0] for op in loops]
     seeds += [x for op in scaling + limits * bool(loops) for x in op.args if not dependence.of(x)]
-    slots = [op.attrs["slot"].number for op in _backward_slice(seeds) if op.name == "param"]
+    slots = [op.attrs["slot"].number for op in _producers(seeds) if op.name == "param"]
     slots += [
         Slot("length", i32 if op.buffer.small else i64, op.buffer.argument)
         for op in scattered
@@ -54,7 +54,7 @@ def _divides(op: Op) -> bool:
     return op.name in ("floordiv", "mod", "shr", "and") and op.result.type.is_integer
 
 
-def _backward_slice(values: list[Value]) -> list[Op]:
+def _producers(values: list[Value]) -> list[Op]:
     """The operations that compute these values, as far back as the loads."""
     found: dict[Op, None] = {}
     for value in values:

@@ -1,4 +1,4 @@
-"""Who uses each value."""
+"""Def-use queries: counts of uses, and forward and backward slices."""
 
 from __future__ import annotations
 

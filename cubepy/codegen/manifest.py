@@ -53,9 +53,10 @@ def manifest(
     declared: Mapping[str, Json],
     premises: Iterable[Premise] = (),
 ) -> Json:
-    """`written` is the grid that the user wrote; a rewrite may have chosen another.
+    """The manifest of a program. `written` is the user's grid; a rewrite may have chosen another.
 
-    `declared` has further keys for the signature's entries, by their names.
+    `final` is the IR that the back end was given. `declared` has further keys for the signature's
+    entries, by their names.
     """
     plan, run_time = program.plan, leaves(arguments)
     # A `float` is an f64 if the kernel uses all of its bits.

@@ -1,4 +1,4 @@
-"""Integer expressions of a launch's numbers, which the host and the kernel evaluate alike."""
+"""Integer expressions of a launch's sizes and scalars, which host and kernel evaluate alike."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reads tensors of any clients together."""
+"""`Transaction`: reads several tensors to the host, with one wait for each device."""
 
 from __future__ import annotations
 

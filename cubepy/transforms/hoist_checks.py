@@ -1,4 +1,4 @@
-"""Takes checks out of loops, by testing their first and last trips ahead. See `forecast`."""
+"""Takes checks out of loops, by testing their first and last trips ahead. See `versioning`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""The user's positions, worked out from where a unit lies in the user's grid."""
+"""Computes the positions that the kernel reads, such as `UNIT_POS`, in the grid that was launched.
+
+Passes use this when they choose other cubes than the user's. `guard_extent` is the pass that stops
+the units beyond a launch's extent.
+"""
 
 from __future__ import annotations
 

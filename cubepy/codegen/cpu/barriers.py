@@ -1,8 +1,8 @@
-"""A whole cube on one thread.
+"""Barriers on the CPU, where one thread runs a whole cube.
 
-Barriers split the kernel into phases, each a loop over the cube's planes. A value that lives
-across a barrier is held once if all units agree on it, computed again if that is cheap, and
-otherwise kept in a cell for each plane.
+Barriers split the kernel into phases, each a loop over the cube's planes. A value that lives across
+a barrier is held once if all units agree on it, computed again if that is cheap, and otherwise kept
+in a cell for each plane.
 """
 
 from __future__ import annotations

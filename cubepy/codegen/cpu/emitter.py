@@ -1,4 +1,4 @@
-"""Native code: `void run(arguments, first cube, last cube + 1)`.
+"""The CPU back end's entry points. It emits `void run(arguments, first cube, last cube + 1)`.
 
 `arguments` holds the count as three i64s, then the plan's parameters in their layout. A thread runs
 one cube at a time.

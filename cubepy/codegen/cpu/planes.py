@@ -1,4 +1,4 @@
-"""Plane operations, over the lanes that are on."""
+"""Emits plane operations, such as shuffles and reductions, over the active SIMD lanes."""
 
 from __future__ import annotations
 

@@ -60,7 +60,10 @@ class Emitter(Writer):
                 self.parameters.append((type_text(parameter.type), "", f"%p{n}"))
 
     def is_constant(self, buffer: Buffer) -> bool:
-        """Inline PTX may wait for another kernel, which may write the buffer until then."""
+        """Whether nothing writes the buffer while the kernel runs.
+
+        That is not known if there is inline PTX, which may wait for another kernel that writes it.
+        """
         return buffer.invariant and "inline_ptx" not in self._names
 
     def signature(self) -> str:

@@ -1,4 +1,7 @@
-"""The state of one lowering: the builder, the frames and the variables. All lowering takes it."""
+"""The state of one lowering: the IR builder, the frames of inlined calls, and the variables.
+
+Nearly every function of the frontend takes a `Context`, as `ctx`.
+"""
 
 from __future__ import annotations
 
@@ -86,7 +89,7 @@ class Frame:
     bound: dict[Any, Any] = field(default_factory=dict)  # type variables
     returns: Any = None  # the declared type
     is_kernel: bool = False
-    reported_at: Location | None = None  # in a prelude function: the user's call
+    reported_at: Location | None = None  # in a built-in that is kernel code: the user's call
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
 
@@ -150,7 +153,8 @@ class Path:
     env: Environment
 
 
-# "next" runs the following statement; "break", "continue", "done" and "return" are leaving.
+# By where the path goes: "next" to the following statement, and "break", "continue" and "return"
+# where Python does. "done" leaves a `while` whose test has failed.
 Paths = dict[str, Path]
 
 
@@ -178,16 +182,16 @@ class Context:
         self.tables: dict[Hashable, Buffer] = {}
         self.weak_tables: set[Buffer] = set()  # whose items are `int` or `float`
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
+        # The types that each loop's variables settled on, from which to start if it is met again.
         self.loop_structures: dict[Hashable, Any] = {}
         self.may_alias = MayAlias()
         self.aliases = Aliases()
         self.changes = Changes()
         self.writes: list[Write] = []
         self.refreshed: dict[Key, int] = {}  # when a copy's field was last loaded again
-        self.iterated_lists: list[
-            tuple[Record, int]
-        ] = []  # lists that were looped over, and their lengths
-        # Python's iterators by id: each, the region and loop depth it was made in, and `is_spent`.
+        # The lists that were looped over, and their lengths.
+        self.iterated_lists: list[tuple[Record, int]] = []
+        # By id: a Python iterator, the region and loop depth it was made in, and if it is spent.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}

@@ -39,7 +39,7 @@ class DynamicRef(RunTime):
         )
 
 
-class Slot(NamedTuple):
+class ItemPlace(NamedTuple):
     """An item, and the place that holds it."""
 
     sequence: Any
@@ -90,7 +90,7 @@ def _item(ctx: Context, holder: Any, key: Any) -> Any:
 
 
 def slots(ctx: Context, holder: Any, key: Any) -> DynamicRef | None:
-    """`holder[key]` as a reference to `Slot`s, if it selects an object at run time, or None."""
+    """`holder[key]` as a reference to `ItemPlace`s, if it selects an object at run time."""
     if not (isinstance(key, Scalar) or (isinstance(key, int) and isinstance(holder, DynamicRef))):
         return None
     leaves = holder.leaves() if isinstance(holder, DynamicRef) else [holder]
@@ -98,8 +98,8 @@ def slots(ctx: Context, holder: Any, key: Any) -> DynamicRef | None:
     if 0 in lengths or len(lengths) > 1:
         return None
 
-    def of(one: Any) -> list[Slot]:
-        return [Slot(one, n, item) for n, item in enumerate(_objects_in(ctx, one))]
+    def of(one: Any) -> list[ItemPlace]:
+        return [ItemPlace(one, n, item) for n, item in enumerate(_objects_in(ctx, one))]
 
     if isinstance(key, int):
         picked: DynamicRef = holder.map(lambda one: ctx.python(of(one).__getitem__, key))

@@ -1,4 +1,4 @@
-"""Tensors in host memory, and kernels as native code."""
+"""The `cpu` client. Its tensors are in host memory, and its kernels are native code."""
 
 from __future__ import annotations
 

@@ -48,7 +48,10 @@ class Interpreter:
     """Analyses one program once, and then runs any number of launches of it."""
 
     def __init__(self, program: InterpretedProgram, marks_returns: bool) -> None:
-        """Without `marks_returns`, the IR has no `exit`, so any unit may skip a barrier."""
+        """`marks_returns` says that the IR has an `exit` at each `return`.
+
+        Without those, a unit that misses a barrier may have returned, so that is not reported.
+        """
         self.function, self.namespace = program.function, program.namespace
         self.marks_returns = marks_returns
         ops = list(self.function.walk())
@@ -61,10 +64,11 @@ class Interpreter:
             if isinstance(value, Const | Undefined)
         }
         self.evaluators = {op: found for op in ops if (found := _evaluator(op))}
-        self.cells: dict[Buffer, int] = {}
+        self.cells: dict[Buffer, int] = {}  # each one's narrowest access in bytes: see `Memory`
         for op in ops:
             for buffer, size in _accesses(op):
                 self.cells[buffer] = math.gcd(self.cells.get(buffer, 0), size)
+        # Units can synchronise through an atomic only if they use its result.
         self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
         # Units that will return must do so before the others go past a barrier without them.
         self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}

@@ -1,4 +1,4 @@
-"""Plane operations, over the units that execute them."""
+"""Interprets plane operations, over the units that execute them."""
 
 from __future__ import annotations
 

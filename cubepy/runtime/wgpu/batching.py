@@ -1,9 +1,9 @@
 """Decides when gathered commands are submitted. A submission idles a GPU for some 20 microseconds.
 
-A "load" is enough work to be worth a submission. One that comes alone is submitted at once. Loads
-in quick succession are submitted in batches of 1, 2, 4..., so that the device has earlier ones to
-do meanwhile. A display driver's watchdog kills a batch that takes seconds, so batches grow only
-while waits show that the loads are quick.
+A "load" here is a workload, not a read: enough launches to be worth a submission. One that comes
+alone is submitted at once. Loads in quick succession are submitted in batches of 1, 2, 4..., so
+that the device has earlier ones to do meanwhile. A display driver's watchdog kills a batch that
+takes seconds, so batches grow only while waits show that the loads are quick.
 """
 
 from __future__ import annotations

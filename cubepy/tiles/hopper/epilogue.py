@@ -1,5 +1,4 @@
-"""Computes each element of a result just before it is stored, so that few registers are live at
-once.
+"""Computes each element of a result just before it is stored, which keeps few registers live.
 
     a0 = f x0; a1 = f x1; b0 = g a0; b1 = g a1          a0 = f x0; b0 = g a0; store b0
     store b0; store b1                            ->    a1 = f x1; b1 = g a1; store b1
