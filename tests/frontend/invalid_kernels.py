@@ -123,6 +123,7 @@ MISTAKES = [
     ("some = [j for j in range(3) if x[j] > 0]", "known at compile time"),
     ("some = [a for a, _ in zip(x, pair)]", "known at compile time"),
     ("n[0] = pow(f, 2, 3)", "needs integers"),
+    ("n[0] = pow(n[1], -1, 7)", "no negative power"),
     ("some = {j for j in range(3)}", "not supported"),
     ("some = {f}", "known at compile time"),
     ("some = shared(f32, i)", "known at compile time"),

@@ -164,6 +164,8 @@ def _pow(ctx: Context, base: Any, exp: Any, mod: Any = None) -> Any:
     base, exp, mod = (numbers.number(ctx, x) for x in (base, exp, mod))
     kind = _integers(ctx, "pow", base, mod)
     _integers(ctx, "pow", exp)
+    if isinstance(exp, int) and exp < 0:
+        raise ctx.error("pow() with a modulus takes no negative power in a kernel")
     usable = [
         arithmetic.compare(ctx, "le", 0, exp).value,
         arithmetic.compare(ctx, "ne", mod, 0).value,
