@@ -35,7 +35,7 @@ from cubepy.ir.nodes import Const, Value, clock, merged_values
 from cubepy.ir.types import BOOL, f32
 from cubepy.lang.types import Vector
 
-Assignment = TypeVar("Assignment", ast.Assign, ast.AugAssign)
+Assignment = TypeVar("Assignment", ast.Assign, ast.AugAssign, ast.NamedExpr)
 Place = tuple[Key, tuple[int, ...]]  # a variable or field, and the indexes of a number within it
 _NUMBERS = frozenset([Scalar, int, float])
 # The result of these is one of their operands, so it needs no more bits than that has.
@@ -57,7 +57,7 @@ def watched(
 
 
 @functools.lru_cache(maxsize=4096)
-def _updated_names(node: ast.Assign | ast.AugAssign) -> tuple[str, ...]:
+def _updated_names(node: ast.Assign | ast.AugAssign | ast.NamedExpr) -> tuple[str, ...]:
     """The variables that it both reads and changes, in whole or in part."""
     targets: list[ast.expr] = [*node.targets] if isinstance(node, ast.Assign) else [node.target]
     changed = []

@@ -6,7 +6,7 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.frontend.core import flow
+from cubepy.frontend.core import accumulators, flow
 from cubepy.frontend.core.context import Context, lowers
 from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, is_comptime
 from cubepy.frontend.objects import dicts
@@ -144,8 +144,14 @@ def _conditional(ctx: Context, node: ast.IfExp) -> Any:
 
 @lowers(ast.NamedExpr)
 def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
-    names.assign(ctx, node.target, value := ctx.lower(node.value))
-    return value
+    values = []  # one for each try, as an accumulator may be lowered again from a wider start
+
+    def assign(ctx: Context, node: ast.NamedExpr) -> None:
+        values.append(ctx.lower(node.value))
+        names.assign(ctx, node.target, values[-1])
+
+    accumulators.watched(assign)(ctx, node)
+    return values[-1]
 
 
 @lowers(ast.Call)

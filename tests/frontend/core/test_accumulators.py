@@ -27,6 +27,9 @@ SPELLINGS = [
     "s = vector(START, START)\nfor j in unroll(range(3)): s += vector(x[j], x[j])\ns = s.y",
     "s, seen = START, []\nfor j in unroll(range(3)):\n    t = s + x[j]\n    seen.append(t)\n"
     "    s = t\n_, _, s = seen",
+    "s = START\n(s := s + x[0]), (s := s + x[1]), (s := s + x[2])",
+    "s = START\nsums = [s := s + x[j] for j in range(3)]\ns = sums[-1]",
+    "s = START\ntop = max((s := s + v) for v in x)\ns = top",
     "s = sum((x[j] for j in range(3)), START)",
     "s = sum([x[j] for j in range(3)], START)",
     "s = sum((x[j] for j in range(len(x))), START)",
