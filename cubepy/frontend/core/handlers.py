@@ -125,7 +125,7 @@ class Handlers:
 
     def call(self, ctx: Context, value: Any, args: list[Any], kwargs: dict[str, Any], /) -> Any:
         """`value(*args, **kwargs)`"""
-        raise ctx.error(f"{describe(value)} cannot be called")
+        raise ctx.error(f"{describe(value)} cannot be called", hints.for_calling(ctx.b.location))
 
     def format(self, ctx: Context, value: Any, spec: str, conversion: str, /) -> list[Any]:
         """The value as the parts of an `FString`, for `print`."""

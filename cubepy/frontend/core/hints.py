@@ -95,6 +95,15 @@ def for_axes(value: Any, location: Location | None) -> str:
     return "call it once for each axis" if re.search(r"tile\.(index|count)\(", text) else ""
 
 
+def for_calling(location: Location | None) -> str:
+    """For an attribute that is called, as torch's `x.size(0)` is."""
+    found = re.search(r"\.(size|shape|strides)\(", location.text if location else "")
+    if not found:
+        return ""
+    tuple_name = "strides" if found[1] == "strides" else "shape"
+    return f"`{found[1]}` is an attribute, as in NumPy: for one axis, write x.{tuple_name}[axis]"
+
+
 def for_changing(function: Any) -> str:
     """For a function that draws random numbers, or reads the clock."""
     receiver, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
