@@ -240,3 +240,14 @@ def test_more_cubes_along_an_axis_than_the_device_allows(client, flat):
     one_row = Schedule(axes, (0, 1), split=flat, interior=False, masked=True, folded=True)
     launch(number, forall(3 * rows) if flat else forall(3, rows), out, under=one_row)
     assert np.array_equal(out.numpy(), np.arange(rows)[:, None] + np.arange(3))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_axis_that_the_launch_skips_has_one_unit(gpu, masked):
+    @cube(launch=True)
+    def double(x: Tensor[i32]):
+        x[ABSOLUTE_POS_Z, ABSOLUTE_POS_X] = 2 * x[ABSOLUTE_POS_Z, ABSOLUTE_POS_X]
+
+    block = Schedule((Factors(32), Factors(1, 4), Factors(2)), (0, 1, 2), masked=masked)
+    launch(double, (4, (8, 1, 2)), x := gpu.ones((2, 32), i32), under=block, falls_back=not masked)
+    assert x.numpy().tolist() == [[2] * 32] * 2

@@ -18,6 +18,7 @@ from cubepy.ir.types import i64
 from cubepy.mapping.groups import Groups
 from cubepy.schedule.nests.domain import Domain
 from cubepy.schedule.nests.units import Unit
+from cubepy.transforms.positions import used_axes
 
 
 def reach(schedule: Schedule) -> list[int]:
@@ -142,6 +143,8 @@ class Cube:
                 position[n] = b.op("add", position[n], offset)
                 number = b.op("floordiv", number, axis.units)
             exists, launched = self.domain.as_launched(b, position)
+            for n in sorted({0, 1, 2} - {*used_axes(self.units.grid)}):  # these have no guard
+                exists = b.op("and", exists, b.op("eq", launched[n], 0))
             b.if_(exists, Unit(self.units, b, launched).run_here)
             return [TRUE]
 
