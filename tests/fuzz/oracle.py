@@ -44,11 +44,18 @@ def _as_float(x):
 
 def _on_floats(function, *values):
     """Operations on integers, literals and `float`s."""
+    cancels = function in (operator.add, operator.sub) and _may_cancel(values)
     values = list(map(_as_float, values))
     wide = np.float64(function(*(x.wide for x in values)))
     if all(x.of_arguments for x in values):
         return Float(cast(_launch.float_type, wide), wide, True)
-    return Float(_launch.float_type(function(*(x.value for x in values))), wide)
+    narrow = wide if cancels else function(*(x.value for x in values))
+    return Float(_launch.float_type(narrow), wide)
+
+
+def _may_cancel(values):
+    sized = any(type(x) in (np.int32, np.uint32, np.int64, np.uint64) for x in values)
+    return sized and not any(type(x) is float and abs(x) < 2**24 for x in values)
 
 
 class Outcome(NamedTuple):

@@ -27,6 +27,7 @@ from cubepy.ir.types import BOOL, DType, f32, f64
 _ROUNDINGS = frozenset(["floor", "ceil", "trunc", "rint", "floordiv", "mod", "fmod"])
 # These give the same whether their operands or their result are rounded.
 _EXACT = frozenset(["neg", "abs", "min", "max", "fmin", "fmax", "copysign", "select"])
+_F32_INTEGERS = 1 << 24  # an f32 holds every integer below this
 _PRODUCT_DEPTH = 6  # products of products that are redone for a sum, which bounds the work
 
 Build = Callable[..., Value]  # makes an operation's IR, from operands of any one type
@@ -43,9 +44,10 @@ def compute(
     compares = OPS[name].fixed_result is BOOL
     if kind == FLOAT32 and all(map(numbers.has_64_bits, operands)):
         wide = built_in(f64)
+        cancels = (compares or name in ("add", "sub")) and _may_cancel(operands)
         if compares:
-            return Scalar(wide if is_uniform(ctx, wide) else built_in(f32))
-        rounded = name in _ROUNDINGS or (name not in _EXACT and is_uniform(ctx, wide))
+            return Scalar(wide if cancels or is_uniform(ctx, wide) else built_in(f32))
+        rounded = cancels or name in _ROUNDINGS or (name not in _EXACT and is_uniform(ctx, wide))
         return Scalar(ctx.b.cast(wide, f32) if rounded else built_in(f32), True, wide=wide)
     if numbers.is_half(kind) and any(map(is_unrounded, operands)):
         wide = built_in(f32)
@@ -58,6 +60,16 @@ def compute(
     if name in ("add", "sub") and kind.type in (f32, f64):
         return Scalar(build(*[_term(ctx, operand, kind.type) for operand in operands]), kind.weak)
     return Scalar(built_in(kind.type), kind.weak and not compares)
+
+
+def _may_cancel(operands: Sequence[Number]) -> bool:
+    """Whether both may be too large for an f32's digits, as a timestamp and its origin are.
+
+    An `int` does not count: most are positions, and f64 would slow the kernels that use them.
+    """
+    scalars = [x for x in operands if isinstance(x, Scalar)]
+    sized = any(x.kind.type.is_integer and x.kind.type.bits >= 32 and not x.weak for x in scalars)
+    return sized and all(isinstance(x, Scalar) or abs(x) >= _F32_INTEGERS for x in operands)
 
 
 def _is_long_integer(value: Number) -> bool:

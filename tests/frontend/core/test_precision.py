@@ -116,6 +116,26 @@ def test_scalar_arguments_keep_64_bits(every, where, monkeypatch):
             np.testing.assert_array_equal(out, elapsed_in_python(*arguments))
 
 
+@pytest.mark.parametrize(
+    "item, dtype, t0", [(i64, "i8", 1.7e12), (int, "i8", 1.7e12), (i32, "i4", T0), (u32, "u4", T0)]
+)
+def test_a_timestamp_meets_a_float_in_64_bits(every, item, dtype, t0):
+    @cube(launch=True)
+    def since(times: Array[item], origin: float, out: Tensor[f32]):
+        t = times[ABSOLUTE_POS]
+        results = t - origin, -origin + t, t - t0, f32(t > origin), f32(origin == t)
+        for n, result in enumerate(results):
+            out[n, ABSOLUTE_POS] = result
+
+    times = (t0 + np.array([0, 1, 2, 30, 123456])).astype(dtype)
+    origin = t0 + 1
+    right = [times - origin, times - origin, times - t0, times > origin, times == origin]
+    for client in every:
+        out = np.zeros((5, 5), "f4")
+        since.forall(5, client=client)(times, origin, out)
+        assert out.tolist() == np.array(right).tolist()
+
+
 def test_the_host_gives_what_the_device_would_where_python_raises(client):
     @cube(launch=True)
     def kernel(out: Array[f32], a: float, b: float, n: i32):
