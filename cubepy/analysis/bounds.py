@@ -39,11 +39,12 @@ class Bound(NamedTuple):
 
 
 class SymbolicBounds:
-    """The values of `ops`, over all their trips and a span of absolute positions on each axis.
+    """Emits code that bounds the values of `ops` over a box of units and trips.
 
-    An answer is None where it cannot be known ahead. `outer` translates what is defined before
-    `ops`. With `reads`, it may load ahead what `ops` would load from memory that never changes;
-    its answers then hold only if `needs` all hold too.
+    The box is all the trips of their loops, and a span of absolute positions on each axis. An
+    answer is None where it cannot be known ahead. `outer` translates what is defined before `ops`.
+    With `reads`, it may load ahead what `ops` would load from memory that never changes; its
+    answers then hold only if `needs` all hold too.
     """
 
     def __init__(
@@ -70,7 +71,7 @@ class SymbolicBounds:
 
     @classmethod
     def of_all_units(cls, b: Builder, function: Function) -> SymbolicBounds:
-        """What is `fixed` in it, the arguments alone decide."""
+        """Over the whole launch. So a value that is `fixed` depends on the arguments alone."""
         axes = (op.attrs["axis"] for op in function.walk() if op.name == "position")
         return cls(b, function.grid, function.body.ops, dict.fromkeys([0, 1, 2, *axes], ANY_SPAN))
 

@@ -253,7 +253,9 @@ OPS: dict[str, OpInfo] = {
     # {left, right: shapes; tf32}: the third operand plus the matrix product of the first two.
     "tile_mma": OpInfo("any any any -> R"),
     # {fault}: if the condition is false the unit has no further effect, and the host gets the
-    # fault with the two numbers.
+    # fault with the two numbers. Three kinds have no fault, and never reach a back end: {assumed}
+    # is a fact that a transform relies on, {redo} sends the unit back to the code as written, and
+    # {hint} only asks for a condition to be tested ahead. See `schedule/nests/checks.py`.
     "check": OpInfo("bool index index ->", effects=Effect.REPORTS),
     # {parts}: where the mask is true; each part is text, or a `Field` for the next operand.
     "print": OpInfo("bool any* ->", effects=Effect.REPORTS),

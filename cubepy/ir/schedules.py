@@ -83,6 +83,8 @@ class Panel(NamedTuple):
 
 
 class Staging(NamedTuple):
+    """Which values of which loops pass through shared memory, a tile of trips at a time."""
+
     panels: tuple[Panel, ...] = ()
     depth: int = 0  # trips in a tile
     level: int = 0  # what is staged: 0 loaded items, 1 operands made from them, 2 whole terms
@@ -100,10 +102,10 @@ class TileProduct(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """With no axes, the kernel runs in the cubes written."""
+    """The choices for one kernel. With no axes, it runs as written, in the user's own cubes."""
 
     axes: tuple[Factors, ...] = ()
-    order: tuple[int, ...] = ()  # of the axes in a thread's number, from the fastest
+    order: tuple[int, ...] = ()  # of the axes, from the one along which neighbouring threads lie
     split: bool = False  # positions that the kernel takes apart by division are several axes
     assumed: tuple[tuple[Slot, Size], ...] = ()  # what the code takes for granted of the launch
     interior: bool = True  # there is a version with no masks, for cubes away from the edges
@@ -111,10 +113,10 @@ class Schedule(NamedTuple):
     sliding: int = 0  # a bit for each axis along which a thread's units share a window's items
     unroll: int = 1  # trips at once, of the innermost loops that keep their order
     lanes: int = 1  # threads for each unit
-    lanes_first: bool = True  # they are neighbours, rather than the slowest digit
+    lanes_first: bool = True  # a unit's threads are neighbours, rather than far apart
     spread: tuple[SpreadLoop, ...] = ()
     staging: Staging = Staging()
-    table: int = 0  # items of each tensor whose atomics a cube gathers in shared memory
+    table: int = 0  # items of each tensor that a cube privatises in shared memory, for atomics
     rounds: int = 1  # blocks of units that a cube runs one after another
     streams: bool = False  # they follow one another along the fastest axis, and not the slowest
     resident: int = 0  # cubes that must fit on one multiprocessor; 0 leaves it to the driver

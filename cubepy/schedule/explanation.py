@@ -81,7 +81,7 @@ def of_transforms(nest: Nest, schedule: Schedule, target: Target) -> Iterator[No
             yield Note("unroll loops", True, f"{schedule.unroll} trips at a time", op.location)
     dependence = Dependence(function)
     wide = schedule.wide_axes
-    tabled = atomics.tabulable(function, dependence, target) if schedule.table else []
+    tabled = atomics.privatisable(function, dependence, target) if schedule.table else []
     aggregated = {
         **dict.fromkeys(
             atomics.combinable(function, dependence, wide), "one atomic for each item and cube"

@@ -70,8 +70,8 @@ class Family:
                 knobs["width", n], knobs["repeats", n] = 4 if shares and blocked < 2 else 1, 1
                 blocked += bool(shares)
         threads = math.prod(n for (name, _), n in knobs.items() if name in ("threads", "lanes"))
-        filler = ("lanes", 0) if levels else ("threads", base.order[0])
-        knobs[filler] *= ceil_div(PLANE, threads)  # a launch of a few units still needs a plane
+        widened = ("lanes", 0) if levels else ("threads", base.order[0])
+        knobs[widened] *= ceil_div(PLANE, threads)  # a launch of a few units still needs a plane
         spread = {loop for chain in self.chains for loop in chain}
         if any(x.is_unrolled and x not in spread for x in options.masked.loops.values()):
             knobs["unroll", 0] = 4 if self.staged else 1
@@ -250,12 +250,12 @@ def _orders(options: Options) -> Iterator[tuple[int, ...]]:
 
 
 def _table_size(options: Options) -> int:
-    items = max((options.masked.items(op.buffer) for op in options.tabulable), default=0)
+    items = max((options.masked.items(op.buffer) for op in options.privatisable), default=0)
     return max(next_power_of_two(items), THREADS) if 0 < items <= _LARGEST_TABLE else 0
 
 
 class Climber:
-    """Keeps every schedule that it has scored."""
+    """Hill climbing within one family. It keeps every schedule that it has scored."""
 
     def __init__(self, family: Family) -> None:
         self.family, self.knobs = family, family.start()
@@ -305,7 +305,7 @@ class Climber:
 
 
 def finished(options: Options, schedule: Schedule, found: Estimate | None = None) -> Schedule:
-    """With what follows from the other choices."""
+    """The schedule, with the fields that follow from the others: `folded` and `resident`."""
     nest, target = options.nest, options.target
     counts = cube_counts(nest.domain, schedule)
     most = [interval(count, nest.units.grid, options.sizes)[1] for count in counts]

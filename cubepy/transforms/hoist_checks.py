@@ -10,7 +10,7 @@ from cubepy.ir.notes import Note
 from cubepy.ir.ops import Effect, effects
 from cubepy.ir.rewriter import ConditionFolder
 from cubepy.transforms.dead_code import remove_dead_code
-from cubepy.transforms.versioning import Forecast
+from cubepy.transforms.versioning import Precondition
 
 NAME = "hoist checks"
 _FEWEST_TRIPS = 4  # with fewer, the test costs as much as the checks
@@ -40,9 +40,9 @@ class _Hoister(ConditionFolder):
     def visit(self, op: Op) -> Sequence[Value]:
         if self.as_written or not _is_checked_loop(op) or not self._worth_it(op):
             return self.copy(op)
-        forecast = Forecast(self.function.grid, [op])
+        precondition = Precondition(self.function.grid, [op])
         checks = [x for x in op.walk() if x.name == "check" and x.args[0] not in self.decided]
-        staying = [check for check in checks if check.args[0] not in forecast.decided]
+        staying = [check for check in checks if check.args[0] not in precondition.decided]
         reason = "this check depends on what the loop loads, carries or tests"
         self.notes += [
             Note(NAME, False, reason, check.location)
@@ -54,8 +54,8 @@ class _Hoister(ConditionFolder):
         self.versions += 1
         self.notes.append(Note(NAME, True, "this loop is checked once, ahead", op.location))
         return self.b.if_(
-            forecast.test(self.b, {}, self.get),
-            lambda: self._version(op, self.decided | forecast.decided, as_written=False),
+            precondition.test(self.b, {}, self.get),
+            lambda: self._version(op, self.decided | precondition.decided, as_written=False),
             lambda: self._version(op, self.decided, as_written=True),
         )
 

@@ -34,8 +34,12 @@ class _Claim(NamedTuple):
     settles: tuple[tuple[Value, Value], ...] = ()  # later claims may rely on these
 
 
-class Forecast:
-    """For `ops`, run by units whose positions differ along the axes in `spread`.
+class Precondition:
+    """The test that selects the fast version of some code, and the conditions that it decides.
+
+    The code is `ops`, run by units whose positions differ along the axes in `spread`. `test` emits
+    the test, `decided` has each condition's value if it passes, and `cleaned` gives the fast
+    version. The object is false if it decides nothing.
 
     With `even_loops` it leaves alone the loops whose counts differ within the test's reach, such as
     `range(i, n)`. Their first and last trips, taken from different units, would fail the test.
@@ -72,7 +76,7 @@ class Forecast:
         With None for `premises`, a guard that is not understood may be what makes the checks pass.
         """
         for op in ops:
-            if op.attrs.get("wished"):  # it must hold even for units that fail the guards
+            if op.attrs.get("hint"):  # it must hold even for units that fail the guards
                 common = tuple(x for x in premises or () if self._trial.fixed(x[0]) is not None)
                 self._claim(_Claim(op.args[0], True, common), own if common else None)
             elif op.name == "loop":
@@ -145,18 +149,18 @@ class Forecast:
         outer: Callable[[Value], Value] = lambda value: value,
     ) -> Value:
         """Emits the test that, if it passes, makes `decided` true of these positions."""
-        box, tests = SymbolicBounds(b, self.grid, self.ops, axes, outer, self._reads), []
+        bounds, tests = SymbolicBounds(b, self.grid, self.ops, axes, outer, self._reads), []
         for premises, claims in itertools.groupby(self._claims, lambda claim: claim.premises):
-            with box.given(premises):
+            with bounds.given(premises):
                 test: Value = TRUE
                 for claim in claims:
-                    test = b.op("and", test, box.holds(claim.condition, claim.truth) or FALSE)
+                    test = b.op("and", test, bounds.holds(claim.condition, claim.truth) or FALSE)
                     for condition, truth in claim.settles:
-                        box.settle(condition, truth)
+                        bounds.settle(condition, truth)
             for premise, given in premises:
-                test = b.op("or", test, box.holds(premise, not given) or FALSE)
+                test = b.op("or", test, bounds.holds(premise, not given) or FALSE)
             tests.append(test)
-        return b.all(list(dict.fromkeys(tests + box.needs)))
+        return b.all(list(dict.fromkeys(tests + bounds.needs)))
 
     def cleaned(self, function: Function) -> Function:
         """The function as it runs once the test has passed."""

@@ -38,6 +38,12 @@ class Staged(NamedTuple):
 
 
 class Options:
+    """All that the search and the cost model know of one nest, for one class of sizes.
+
+    `masked` and `interior` are the access tables of its two versions. `borders`, `windows` and
+    `reused` are sets of axes, as bits.
+    """
+
     def __init__(self, nest: Nest, sizes: Sizes, target: Target) -> None:
         self.nest, self.sizes, self.target = nest, sizes, target
         self.masked = self.interior = Table(nest.masked.function, nest.domain, sizes)
@@ -50,7 +56,7 @@ class Options:
             tables.append(self.interior)
         self.combined: dict[Op, int] = {}
         self.counters: list[Op] = []
-        self.tabulable: list[Op] = []
+        self.privatisable: list[Op] = []
         self.waited_for: list[Op] = []
         for table in tables:
             function, dependence = table.function, table.dependence
@@ -60,9 +66,9 @@ class Options:
                 every = (1 << len(nest.domain.axes)) - 1
                 self.combined |= atomics.combinable(function, dependence, every)
                 self.counters += atomics.counters(function, dependence, target)
-                self.tabulable += atomics.tabulable(function, dependence, target)
+                self.privatisable += atomics.privatisable(function, dependence, target)
                 self.waited_for += [op for op in own if count_uses(function)[op.result]]
-        self.tables = len({op.buffer for op in self.tabulable})
+        self.tables = len({op.buffer for op in self.privatisable})
         self.has_local_memory = any(table.function.buffers_in("local") for table in tables)
         self._staged: dict[tuple[int, int, bool, frozenset[tuple[int, bool]]], Staged] = {}
 
@@ -94,7 +100,7 @@ class Options:
         return any(access.axes for loop in inner for access in loop.body.accesses)
 
     def sliding(self, axes: Sequence[Factors]) -> int:
-        """Those of them along which an edge could part a thread's units."""
+        """Those of `windows` along which the domain's edge could fall among one thread's units."""
         return self.windows & sum(
             1 << n
             for n, axis in enumerate(axes)

@@ -57,7 +57,7 @@ class Access:
 
 @dataclass(eq=False)
 class Work:
-    """Of a run of operations, for one unit."""
+    """What one unit computes and moves in a run of operations, such as a loop's body."""
 
     instructions: Counter[int] = dataclasses.field(default_factory=Counter)  # by axes
     accesses: list[Access] = dataclasses.field(default_factory=list)
@@ -97,6 +97,12 @@ class Loop:
 
 
 class Table:
+    """The access table of one version of a nest. `body` is its root.
+
+    By axis, `extents` is the units that are launched, and `active` those below the domain's upper
+    end.
+    """
+
     def __init__(self, function: Function, domain: Domain, sizes: Sizes) -> None:
         self.function, self.sizes, grid = function, sizes, function.grid
         self.dependence = Dependence(function)

@@ -1,4 +1,4 @@
-"""What one entry of the access table costs under a schedule, from where its items lie."""
+"""Counts the sectors, cache lines and instructions that one access takes under a schedule."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ Walk = tuple[float, float]  # a step in bytes, and how many places it visits
 
 
 class Footprint(NamedTuple):
+    """The memory that some accesses touch, as contiguous segments of equal length."""
+
     segments: float
     length: float  # of each, in bytes
 
     def pieces(self, size: int, aligned: int) -> float:
-        """Of `size` bytes, that it touches, if segments start at multiples of `aligned`."""
+        """The blocks of `size` bytes it touches, if segments start at multiples of `aligned`."""
         return self.segments * max((self.length + size - min(aligned, size)) / size, 1)
 
 

@@ -26,13 +26,13 @@ from cubepy.schedule.costs.traffic import (
 from cubepy.schedule.rewrites.panels import Layout
 from cubepy.support.arithmetic import ceil_div
 
-# Instructions.
+# Costs in instructions.
 _PROLOGUE, _TRIP, _BARRIER, _SHUFFLE = 40, 3, 8, 3
 _MASK = 0.8  # to mask an access
 _EDGE = 6  # for each of a thread's units, in the version with masks
 _EXIT = 3  # for a trip that may be the last
 
-# Cycles.
+# Costs in cycles.
 _MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BARRIER_LATENCY = 620, 380, 25, 65
 _COUNTING_LATENCY = 3000  # for a cube's prefix sum, its atomic, and the stores that wait for it
 _DEPENDENT = 4.5  # between an instruction and one that needs its result
@@ -44,7 +44,7 @@ _SHARED_ATOMIC = 3
 _ATOMIC = 0.034  # of the whole device, for each sector
 _CONTENDED = 3.5  # between two atomics on one item
 
-# Shares.
+# Fractions and factors.
 _REFETCHED = 0.06  # of the sectors that a cube asks for again, those that L1 has lost
 _KEPT_IN_L1 = 0.15  # of a small tensor, what a cube loads: earlier cubes left the rest in L1
 _GATHERED = 0.4  # of the lines that a gather could touch, those that it does
@@ -77,7 +77,7 @@ class Moved(NamedTuple):
 
 
 class Usage:
-    """The counts are for one thread, except where noted."""
+    """The counts for one version of the code. They are for one thread, except where noted."""
 
     def __init__(
         self,
@@ -138,7 +138,11 @@ class Usage:
         return tuple(found)
 
     def _work(self, work: Work, times: float, trips: int, live: float, chain: float = 0) -> float:
-        """For blocks of so many trips, run so many times. Gives the latency of one block."""
+        """Counts `work`, done `times` over in blocks of `trips`. Gives the latency of one block.
+
+        `live` is the registers in use around it, and `chain` the instructions of a trip that wait
+        for the trip before.
+        """
         plane = self._plane()
         issue: float = sum(n * self._copies(axes) for axes, n in work.instructions.items()) * trips
         operations = issue if issue < work.operations * trips * self.copies[-1] else issue / 4
@@ -240,7 +244,7 @@ class Usage:
 
     def _atomic(self, access: Access, made: Requests, count: float, times: float) -> float:
         schedule, op = self.schedule, access.op
-        if schedule.table and op in self.options.tabulable:
+        if schedule.table and op in self.options.privatisable:
             self.l1_shared += count * times * _SHARED_ATOMIC
             return 3 * count
         if op in self.options.counters and not self.as_written:
@@ -265,7 +269,7 @@ class Usage:
         return any(v > AXES and factor.threads > 1 for v, factor in self.factors.items())
 
     def _loop(self, loop: Loop, times: float, live: float) -> float:
-        """Gives its latency."""
+        """Counts a loop that is entered `times` over. Gives the latency of one entry."""
         schedule, plan = self.schedule, self.spread.get(loop.number)
         live += sum(n * self._copies(axes & ~loop.axes) for axes, n in loop.live.items())
         trips = loop.trips
@@ -316,6 +320,7 @@ class Usage:
         return steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
 
     def _staged(self, loop: Loop, staged: Staged, trips: float, times: float, live: float) -> float:
+        """As `_loop`, for one whose operands pass through shared memory."""
         schedule, staging = self.schedule, self.schedule.staging
         tiles = trips / staging.depth + 0.5 if loop.by_data else max(trips / staging.depth, 1)
         if staging.segments:

@@ -1,4 +1,4 @@
-"""What a kernel gets when it has no schedule: maps over one axis, and units that cooperate.
+"""The CPU's rewrites for a kernel with no schedule: elementwise, or with units that cooperate.
 
 Independent units are regrouped into planes along X, whatever the size of the cubes written. Then
 `speculate` tests guards and checks once for each cube.

@@ -22,7 +22,7 @@ class Quotient(NamedTuple):
     needs: Value
 
 
-class CubeBox(SymbolicBounds):
+class CubeBounds(SymbolicBounds):
     def __init__(self, b: Builder, function: Function) -> None:
         super().__init__(b, function.grid, function.body.ops, {})
         self.quotients: dict[Op, Quotient] = {}

@@ -190,7 +190,7 @@ class _Emitter:
             return b.loop(count, [first], one_round, units=True, most=schedule.rounds)
 
         def test_and_run() -> list[Value]:
-            tests = [version.forecast.test(b, spans), panels.fit(b)]
+            tests = [version.precondition.test(b, spans), panels.fit(b)]
             tests.append(stores_differ(b, version.function, schedule))
             return b.if_(b.all(tests), run, lambda: [first])
 
@@ -202,6 +202,6 @@ class _Emitter:
         if version.guard is None:
             return jam()
         (guard, truth), spans = version.guard, self.cube.spans(clipped=masked)[1]
-        box = SymbolicBounds(b, function.grid, version.guarded.body.ops, spans)
-        idle = box.holds(guard.args[0], not truth) or FALSE
+        bounds = SymbolicBounds(b, function.grid, version.guarded.body.ops, spans)
+        idle = bounds.holds(guard.args[0], not truth) or FALSE
         return b.if_(idle, lambda: [TRUE], lambda: [jam()])[0]

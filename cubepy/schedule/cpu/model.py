@@ -170,7 +170,7 @@ def _ends_with(units: int, covered: int) -> bool:
 
 
 class _Round:
-    """Of one version of the code, for all the lanes and the units that each runs side by side."""
+    """The cycles of one round of one version of the code, for all its lanes and jammed units."""
 
     def __init__(
         self, facts: Facts, table: Table, schedule: Schedule, masked: bool, as_written: bool

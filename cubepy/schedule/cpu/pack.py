@@ -47,7 +47,7 @@ class Operand(NamedTuple):
 
 def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
     found: list[Operand] = []
-    box = SymbolicBounds.of_all_units(Builder(), function)
+    bounds = SymbolicBounds.of_all_units(Builder(), function)
 
     def visit(region: Region, loops: tuple[Op, ...], decided_by: int) -> None:
         for op in region.ops:
@@ -58,7 +58,7 @@ def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
             elif op.is_steady_load and loops and len(op.results) == 1:
                 needs = decided_by | dependence.of_op(op)
                 own = tuple(x for x in loops if needs & dependence.trip[x])
-                counted = all(box.fixed(x.args[0]) is not None for x in own)
+                counted = all(bounds.fixed(x.args[0]) is not None for x in own)
                 # Packing cuts other loops short, so it would not have their results.
                 is_known = not needs & (MUTABLE | LOOPED)
                 if own and counted and is_known and op.result.type is not BOOL:
@@ -72,7 +72,7 @@ def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
 
 
 class Panels:
-    """For one version of a unit's code. Each holds up to `schedule.staging.depth` trips."""
+    """The panels of one version of a unit's code. Each holds up to `staging.depth` trips."""
 
     def __init__(self, function: Function, schedule: Schedule) -> None:
         self.function, self.depth = function, schedule.staging.depth
@@ -97,11 +97,11 @@ class Panels:
 
     def fit(self, b: Builder) -> Value:
         """Whether the loops are short enough for the panels."""
-        box, tests = SymbolicBounds.of_all_units(b, self.function), []
+        bounds, tests = SymbolicBounds.of_all_units(b, self.function), []
         for ops in self.groups.values():
             total: Value = const(i64, 1)
             for loop in self.operands[ops[0]].loops:
-                count = b.op("max", _count(b, box, loop), 0)
+                count = b.op("max", _count(b, bounds, loop), 0)
                 count = b.op("min", count, self.depth + 1)
                 total = b.op("min", b.op("mul", total, count), self.depth + 1)
             tests.append(b.op("le", total, self.depth))
@@ -110,15 +110,15 @@ class Panels:
     def fill(self, cube: Cube) -> None:
         """Appends the packing at the cube's builder."""
         if self.operands:
-            copy_for_first_unit(remove_dead_code(_Filler(self).run()), cube)
+            copy_for_first_unit(remove_dead_code(_Packer(self).run()), cube)
 
     def reader(self) -> Function:
         """The unit's code, with {packed} loads from the panels."""
         return remove_dead_code(_Reader(self).run()) if self.operands else self.function
 
 
-def _count(b: Builder, box: SymbolicBounds, loop: Op) -> Value:
-    count = box.fixed(loop.args[0])
+def _count(b: Builder, bounds: SymbolicBounds, loop: Op) -> Value:
+    count = bounds.fixed(loop.args[0])
     assert count
     return b.cast(count, i64)
 
@@ -126,9 +126,9 @@ def _count(b: Builder, box: SymbolicBounds, loop: Op) -> Value:
 class _WithPanels(Rewriter):
     def __init__(self, panels: Panels) -> None:
         super().__init__(panels.function)
-        self.panels, box = panels, SymbolicBounds.of_all_units(self.b, panels.function)
+        self.panels, bounds = panels, SymbolicBounds.of_all_units(self.b, panels.function)
         loops = [loop for operand in panels.operands.values() for loop in operand.loops]
-        self.counts = {loop: _count(self.b, box, loop) for loop in loops}
+        self.counts = {loop: _count(self.b, bounds, loop) for loop in loops}
 
     def place(self, op: Op) -> tuple[Buffer, Value]:
         b, (panel, number, pitch) = self.b, self.panels.places[op]
@@ -148,7 +148,7 @@ class _Reader(_WithPanels):
         return [self.b.load(panel, op.result.type, index, TRUE, packed=axes)]
 
 
-class _Filler(_WithPanels):
+class _Packer(_WithPanels):
     """Keeps only what leads to the operands. A loop that none depends on makes one trip."""
 
     def visit(self, op: Op) -> Sequence[Value]:

@@ -84,7 +84,7 @@ class CpuScheduler(Scheduler):
         return Facts(Options(nest, sizes, self.target), self.target) if nest else None
 
     def _in_planes(self, facts: Facts, threads: int = 0) -> Estimate:
-        """What `run_as_written` would take."""
+        """The predicted time of the kernel under `run_as_written`."""
         axes = range(len(facts.options.nest.domain.axes))
         factors = tuple(Factors(1 if n else self.target.plane or 1) for n in axes)
         return estimate(facts, Schedule(factors, tuple(axes), streams=True), True, threads)

@@ -32,7 +32,7 @@ class Family:
     chains: tuple[Chain, ...] = ()
 
     def values(self) -> dict[str, Sequence[Any]]:
-        """Those of each knob. The descent starts from the first."""
+        """The values that each knob can take. The descent starts from the first."""
         options = self.facts.options
         table = options.masked
         axes = [n for n, units in enumerate(table.active) if units > 1]

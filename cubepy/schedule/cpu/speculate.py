@@ -21,7 +21,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Function, Op, Region, Value
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.schedule.cpu.bounds import CubeBox
+from cubepy.schedule.cpu.bounds import CubeBounds
 from cubepy.transforms.dead_code import remove_dead_code
 
 _REWRITE = "test guards and checks once a cube"
@@ -102,7 +102,7 @@ class _Plan:
     """What the usual version takes for granted, and what must hold for it to run."""
 
     def __init__(self, function: Function, b: Builder, keeps_guards: bool) -> None:
-        self.function, self.b, self.box = function, b, CubeBox(b, function)
+        self.function, self.b, self.bounds = function, b, CubeBounds(b, function)
         self.needs: list[Value] = []
         self.truths: dict[Op, list[tuple[Value, bool]]] = defaultdict(list)
         self.choices: dict[Op, Value] = {}  # the operand that a select, min or max gives
@@ -125,9 +125,9 @@ class _Plan:
     def _certain(self, condition: Value, truth: bool) -> Value | None:
         """Not of an `or`, whose parts may each hold in only some lanes."""
         joined = condition.op and condition.op.name in ("and", "or")
-        if joined and not self.box.fixed(condition):
+        if joined and not self.bounds.fixed(condition):
             return None
-        return self.box.holds(condition, truth)
+        return self.bounds.holds(condition, truth)
 
     def _expect(self, op: Op, truth: bool, reached: Value) -> bool:
         parts = list(_parts(op.args[0], truth))
@@ -145,18 +145,20 @@ class _Plan:
                 self._if(op, reached)
             elif op.name == "loop":
                 self.scan(op.regions[0], reached)
-            elif (op in self._indexing or op in self._counting) and not self.box.fixed(op.result):
+            elif (op in self._indexing or op in self._counting) and not self.bounds.fixed(
+                op.result
+            ):
                 self._index(op, reached)
 
     def _if(self, op: Op, reached: Value) -> None:
         b, (then, otherwise) = self.b, op.regions
-        if agreed := self.box.fixed(op.args[0]):
+        if agreed := self.bounds.fixed(op.args[0]):
             self.scan(then, b.op("and", reached, agreed))
             self.scan(otherwise, b.op("and", reached, b.op("not", agreed)))
             return
         truth = _work(then) >= _work(otherwise)
         if self._keeps_guards and op.regions[not truth].ops:
-            with self.box.given(_parts(op.args[0], truth)):
+            with self.bounds.given(_parts(op.args[0], truth)):
                 self.scan(op.regions[not truth], reached)
             self.scan(op.regions[truth], reached)
             return
@@ -165,23 +167,23 @@ class _Plan:
             self.scan(arm, reached)
 
     def _index(self, op: Op, reached: Value) -> None:
-        box = self.box
-        divides = op.name in ("floordiv", "mod", "shr", "and") and box.bound(op.result)
-        if divides and op in box.quotients and self._need(box.quotients[op].needs, reached):
+        bounds = self.bounds
+        divides = op.name in ("floordiv", "mod", "shr", "and") and bounds.bound(op.result)
+        if divides and op in bounds.quotients and self._need(bounds.quotients[op].needs, reached):
             self.divisions.add(op)
         chooses = op.name in ("select", "min", "max") and op.result.type.is_integer
         if not chooses or op not in self._indexing:
             return
         first, second = op.args[-2:]
-        if bool(box.fixed(first)) == bool(box.fixed(second)):
+        if bool(bounds.fixed(first)) == bool(bounds.fixed(second)):
             return
-        moving, fixed = (second, first) if box.fixed(first) else (first, second)
+        moving, fixed = (second, first) if bounds.fixed(first) else (first, second)
         if op.name == "select":
             condition = (
-                None if box.fixed(op.args[0]) else self._certain(op.args[0], moving is first)
+                None if bounds.fixed(op.args[0]) else self._certain(op.args[0], moving is first)
             )
         else:
-            condition = box.ordered("le", *((moving, fixed)[:: 1 if op.name == "min" else -1]))
+            condition = bounds.ordered("le", *((moving, fixed)[:: 1 if op.name == "min" else -1]))
         if self._need(condition, reached):
             self.choices[op] = moving
 
@@ -209,7 +211,7 @@ class _Usual(Rewriter):
             return [self.get(plan.choices[op])]
         if op not in plan.divisions:
             return self.copy(op)
-        quotient, dtype = plan.box.quotients[op], op.result.type
+        quotient, dtype = plan.bounds.quotients[op], op.result.type
         if op.name in ("floordiv", "shr"):
             return [b.cast(quotient.value, dtype)]
         return [b.op("sub", self.get(op.args[0]), b.cast(quotient.multiple, dtype))]

@@ -1,4 +1,4 @@
-"""Lets a cube take all its tickets from a counter at once, as in a compaction.
+"""Makes one atomic for a whole cube, where each unit takes a ticket from a counter.
 
     for each round:                             for each round: wanted += x[i] > 0
         if x[i] > 0:                    ->      next = atomic_add(count, 0, wanted)
@@ -64,6 +64,7 @@ class Tickets:
         b.store(self.next, _FIRST, b.atomic("add", atomic.buffer, index, total, mask=takes), takes)
 
     def _giving(self, value: Value) -> Function:
+        """The part of the unit's code that computes this value, as a function that yields it."""
         b = Builder()
         copier = Rewriter(self.function, b)
         copier.ops(backward_slice(self.function.body.ops, [value]))

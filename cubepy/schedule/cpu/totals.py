@@ -1,8 +1,8 @@
-"""Marks the atomics whose terms the emitter may combine before it touches memory.
+"""Marks the atomics that the CPU back end may combine before it touches memory.
 
 With {combine: plane}, lanes that name the same item make one update. With {combine: thread} a
 thread also keeps totals of its own, for the latest item or a table of them, until its cubes end.
-That needs that nothing in the kernel can see the difference.
+That is allowed only if nothing in the kernel reads those items. `codegen/cpu/atomics.py` does both.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class _Marker(Rewriter):
         self.notes, self.uses = notes, count_uses(function)
         self.accesses = [op for op in function.walk() if "buffer" in op.attrs]
 
-    def _is_blind(self, op: Op, kind: str) -> bool:
+    def _is_write_only(self, op: Op, kind: str) -> bool:
         return op.name == "atomic" and op.attrs["kind"] == kind and not self.uses[op.result]
 
     def visit(self, op: Op) -> Sequence[Value]:
@@ -45,7 +45,7 @@ class _Marker(Rewriter):
         if op.buffer.space == "local" or (dtype.is_float and dtype.bits == 16):
             return self.copy(op)
         rivals = [other for other in self.accesses if other.buffer.may_overlap(op.buffer)]
-        unseen = op.buffer.space == "global" and all(self._is_blind(x, kind) for x in rivals)
+        unseen = op.buffer.space == "global" and all(self._is_write_only(x, kind) for x in rivals)
         if not (unseen or (self.has_lanes and self.lanes.uniform(op.args[0]))):
             return self._leave(op, "the units name different items, which the kernel may read")
         scope = "thread" if unseen else "plane"

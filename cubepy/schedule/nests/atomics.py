@@ -42,8 +42,12 @@ def deferrable(function: Function) -> list[Op]:
     ]
 
 
-def hand_in(b: Builder, op: Op, index: Value, total: Value, mask: Value = TRUE) -> None:
-    """If no unit got as far as the atomic, its index may be out of bounds, so it is skipped."""
+def flush(b: Builder, op: Op, index: Value, total: Value, mask: Value = TRUE) -> None:
+    """Applies a private total to memory, with one atomic like `op`.
+
+    A total that changes nothing is skipped: if no unit reached `op`, its index may be out of
+    bounds.
+    """
     changes = b.op("ne", total, identity(op.attrs["kind"], total.type))
     b.atomic(op.attrs["kind"], op.buffer, index, total, mask=b.op("and", mask, changes))
 
@@ -70,8 +74,8 @@ def counters(function: Function, dependence: Dependence, target: Target) -> list
     ]
 
 
-def tabulable(function: Function, dependence: Dependence, target: Target) -> list[Op]:
-    """The atomics on items that differ from unit to unit, which a table could gather."""
+def privatisable(function: Function, dependence: Dependence, target: Target) -> list[Op]:
+    """The atomics on items that differ from unit to unit, which a shared table could gather."""
     return [
         op
         for op in deferrable(function)

@@ -62,7 +62,10 @@ class _Exposer(Rewriter):
 
 
 class Borders:
-    """Tells the bounds that nearly all units pass from patterns such as `i % 2 == 0`."""
+    """Guesses which way a branch or select goes for the units away from the borders.
+
+    It makes a guess for a bound such as `0 < i`, and none for a pattern such as `i % 2 == 0`.
+    """
 
     def __init__(self, function: Function) -> None:
         self.dependence = Dependence(function)
@@ -80,7 +83,7 @@ class Borders:
         return self._guess_branch(op) if op.name == "if" else self._guess_select(op)
 
     def _guess_select(self, op: Op) -> bool | None:
-        """The side that follows the position."""
+        """For a select in an index: the condition that picks the side which grows with position."""
         condition, *sides = op.args
         if op.result not in self.indexes or not self.axes(condition):
             return None
@@ -106,6 +109,7 @@ class Borders:
         return None
 
     def axes(self, value: Value) -> int:
+        """How many axes the value depends on."""
         return self.dependence.axes(value).bit_count()
 
     def _comparisons(self, condition: Value, truth: bool) -> list[tuple[Op, bool]] | None:
@@ -143,5 +147,6 @@ def _accesses(region: Region) -> int:
 
 
 def _few(comparison: Op, truth: bool) -> bool:
+    """Whether it holds only below a small constant, and so for few units."""
     limit = integer(comparison.args[truth])
     return comparison.name in ("lt", "le") and limit is not None and limit < _FEW_UNITS

@@ -25,7 +25,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import ConditionFolder, Rewriter
 from cubepy.ir.types import i32, i64
 from cubepy.transforms.dead_code import remove_dead_code
-from cubepy.transforms.versioning import Forecast
+from cubepy.transforms.versioning import Precondition
 
 
 def is_commit(op: Op) -> bool:
@@ -42,7 +42,7 @@ def checks_after_writes(function: Function) -> list[Op]:
     ops, written = function.body.ops, False
     for n, op in enumerate(ops):
         written = written or writes_tensor(op)
-        if written and any(x.name == "check" and "wished" not in x.attrs for x in op.walk()):
+        if written and any(x.name == "check" and "hint" not in x.attrs for x in op.walk()):
             return ops[n:]
     return []
 
@@ -58,22 +58,24 @@ def test_each_unit_ahead(function: Function) -> Function:
     # An `assert` may be all that keeps a loop from running for ever.
     counted_by_data = loops and Dependence(function).of(*(x.args[0] for x in loops)) & LOADED
     if in_loops or assumes or counted_by_data or checks_after_writes(function):
-        if forecast := Forecast(function.grid, function.body.ops, reads=True, even_loops=True):
-            function = _Tested(function, forecast).run()
-    return remove_dead_code(_Unwished(function).run())
+        if precondition := Precondition(
+            function.grid, function.body.ops, reads=True, even_loops=True
+        ):
+            function = _Tested(function, precondition).run()
+    return remove_dead_code(_HintRemover(function).run())
 
 
 class _Tested(ConditionFolder):
-    def __init__(self, function: Function, forecast: Forecast) -> None:
-        super().__init__(function, forecast.decided)
+    def __init__(self, function: Function, precondition: Precondition) -> None:
+        super().__init__(function, precondition.decided)
         zero = const(i64, 0)
-        self.b.emit("check", [forecast.test(self.b, {}), zero, zero], assumed=True)
+        self.b.emit("check", [precondition.test(self.b, {}), zero, zero], assumed=True)
         self.b.emit("barrier", scope="commit")
 
 
-class _Unwished(Rewriter):
+class _HintRemover(Rewriter):
     def visit(self, op: Op) -> Sequence[Value]:
-        return [] if op.attrs.get("wished") else self.copy(op)
+        return [] if op.attrs.get("hint") else self.copy(op)
 
 
 def place_commit(function: Function) -> Function:

@@ -25,23 +25,27 @@ from cubepy.transforms.counted_loops import count_loops
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.positions import used_axes
 from cubepy.transforms.refine import refine
-from cubepy.transforms.versioning import Forecast, Guess
+from cubepy.transforms.versioning import Guess, Precondition
 
 Assumed = tuple[tuple[Slot, Size], ...]
 
 
 class Version:
-    """A unit's code, for the cubes that pass `forecast`'s test."""
+    """A unit's code, for the cubes that pass the `precondition`."""
 
-    def __init__(self, function: Function, forecast: Forecast, compact: bool) -> None:
-        self.forecast, self.guarded = forecast, forecast.cleaned(function)
+    def __init__(self, function: Function, precondition: Precondition, compact: bool) -> None:
+        self.precondition, self.guarded = precondition, precondition.cleaned(function)
         # The axes along which the cubes at either end fail the test.
-        self.borders = Dependence(function).axes(*forecast.guesses) if forecast.guesses else 0
+        self.borders = (
+            Dependence(function).axes(*precondition.guesses) if precondition.guesses else 0
+        )
         self.guard = diagonal_guard(self.guarded)
         self.function = normalise(self.guarded, compact)
 
 
 class Nest:
+    """A domain of units, and the two versions of one unit's code: `masked` and `interior`."""
+
     compact = False  # see `normalise`
 
     def __init__(
@@ -75,7 +79,7 @@ class Nest:
 
         def masked(function: Function) -> tuple[Function, Version]:
             speculated = speculate_loads(function, self.arguments)
-            return function, Version(speculated, self._forecast(speculated), self.compact)
+            return function, Version(speculated, self._precondition(speculated), self.compact)
 
         if _has_loops(self._inside):
             with contextlib.suppress(Declined):
@@ -100,12 +104,14 @@ class Nest:
             borders.guess(op) is not None for op in function.walk() if op.name in ("if", "select")
         ):
             return self.masked
-        forecast = self._forecast(function, guess=borders.guess)
-        return Version(function, forecast, self.compact) if forecast.guesses else self.masked
+        precondition = self._precondition(function, guess=borders.guess)
+        return (
+            Version(function, precondition, self.compact) if precondition.guesses else self.masked
+        )
 
-    def _forecast(self, function: Function, guess: Guess = lambda op: None) -> Forecast:
+    def _precondition(self, function: Function, guess: Guess = lambda op: None) -> Precondition:
         axes = range(len(self.domain.axes))
-        return Forecast(function.grid, function.body.ops, axes, guess, even_loops=True)
+        return Precondition(function.grid, function.body.ops, axes, guess, even_loops=True)
 
 
 def _has_loops(function: Function) -> bool:

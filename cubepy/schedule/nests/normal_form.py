@@ -32,9 +32,10 @@ _LIGHT_BRANCH = 60  # work; a heavier arm is worth skipping where the data allow
 
 
 def normalise(function: Function, compact: bool = False) -> Function:
-    """Takes a function less what a cube's test decides. Each loop gets a {number}.
+    """Takes a function from which a `Precondition` has removed the conditions that it decides.
 
-    `compact` unrolls less, for a CPU: it has few registers, and its local arrays are quick.
+    Each loop gets a {number}, by which a schedule names it. `compact` unrolls less, for a CPU: it
+    has few registers, and its local arrays are quick.
     """
     function = test_each_unit_ahead(mark_segments(function))
     if loops := set(_short_loops(function.body, None, compact)):

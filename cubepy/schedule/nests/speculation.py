@@ -21,7 +21,11 @@ from cubepy.ir.types import i32, i64, u32
 
 
 def speculate_loads(function: Function, arguments: tuple[Argument, ...]) -> Function:
-    """Marks them {speculative}. A `check` with {wished} asks for the mask to be tested ahead."""
+    """Marks those loads {speculative}.
+
+    Where the index is likely to be always valid, a `check` with {hint} asks the cube's precondition
+    to test that, so that the load needs no mask.
+    """
     speculator = _Speculator(function, arguments)
     return speculator.run() if speculator.loads else function
 
@@ -58,12 +62,12 @@ class _Speculator(Rewriter):
         else:  # in a form that interval arithmetic can test
             (first, last), wide = _span(b, self.arguments, op), b.cast(index, i64)
             inside = b.op("and", b.op("le", first, wide), b.op("le", wide, last))
-            b.emit("check", [inside, const(i64, 0), const(i64, 0)], wished=True)
+            b.emit("check", [inside, const(i64, 0), const(i64, 0)], hint=True)
         return [b.load(op.buffer, op.result.type, index, inside, speculative=True)]
 
 
 def has_span(op: Op) -> bool:
-    """Whether `within_tensor` applies."""
+    """Whether it is a load for which `within_tensor` can tell if an index is safe."""
     if not op.is_steady_load or op.buffer.argument is None:
         return False
     return op.buffer.small and [value.type for value in op.results] == [op.buffer.item]

@@ -15,7 +15,7 @@ from cubepy.ir.nodes import Buffer, Function, Op, Value, const, undefined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, i32
-from cubepy.schedule.nests.atomics import deferrable, hand_in
+from cubepy.schedule.nests.atomics import deferrable, flush
 from cubepy.transforms.local_arrays import replace_local_arrays
 
 _MOST_TOTALS = 32
@@ -58,7 +58,7 @@ class _Totals(Rewriter):
         for item, op in self.items.items():
             self.ops(self.slices[op])
             b.location = op.location
-            hand_in(b, op, self.get(op.args[0]), b.load(self.totals[item], item[3], _FIRST))
+            flush(b, op, self.get(op.args[0]), b.load(self.totals[item], item[3], _FIRST))
         return yields
 
     def visit(self, op: Op) -> Sequence[Value]:

@@ -36,7 +36,7 @@ def independent_units(function: Function) -> Function:
 
 
 def check_units_can_be_jammed(units: Function) -> None:
-    """Takes what `independent_units` gives."""
+    """Raises `Declined` if a unit may spin on an atomic. Takes `independent_units`' result."""
     ops = list(units.walk())
     seen = depending_on(ops, [op.result for op in ops if op.name == "atomic"])
     for op in ops:

@@ -1,4 +1,4 @@
-"""Removes the accesses that are left when a kernel keeps its sum in the result tensor.
+"""Store-to-load forwarding, for a kernel that keeps its sum in the result tensor.
 
     store @c, i, 0.0
     first = load @c, i, 0 < n

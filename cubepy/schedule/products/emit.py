@@ -49,11 +49,11 @@ def carry_out_product(
         first, end = build(b, axis.low), build(b, axis.high)
         spans[n] = first, b.op("max", b.op("sub", end, 1), 0)
         tests.append(b.op("lt", first, end))
-    box = SymbolicBounds(b, nest.units.grid, kernel.products.function.body.ops, spans)
+    bounds = SymbolicBounds(b, nest.units.grid, kernel.products.function.body.ops, spans)
     for loop in kernel.products.loops:
-        count = box.fixed(loop.op.args[0])
+        count = bounds.fixed(loop.op.args[0])
         tests += [b.op("lt", 0, count), b.op("le", count, SMALL_TENSOR)] if count else [FALSE]
-    tests += [nest.masked.forecast.test(b, spans), *(view.test(b) for view in kernel.views)]
+    tests += [nest.masked.precondition.test(b, spans), *(view.test(b) for view in kernel.views)]
     b.if_(
         b.op("not", b.all(tests)),
         lambda: _run_as_written(b, nest.units, lowered.grid),

@@ -1,4 +1,4 @@
-"""Predicts the time of a product in each size of tile, and says in words which was chosen."""
+"""Lists the tile sizes for a product on the tensor cores, and predicts the time of each."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class _Operand(NamedTuple):
 
     @property
     def direct(self) -> Strided | None:
-        """Its view, if the factor is loaded and no more."""
+        """Its view, if the factor is a plain load, with no arithmetic on it."""
         return self.loads[0] if self.value.made_by("load") and len(self.loads) == 1 else None
 
     @property
@@ -80,7 +80,7 @@ class Tilings(NamedTuple):
 def tilings(
     nest_of: Callable[[Assumed, bool], Nest | None], assumed: Assumed, sizes: Sizes, target: Target
 ) -> Tilings:
-    """`nest_of` gives the kernel's nest, with its axes split or not."""
+    """The schedules that use the tensor cores. `nest_of(assumed, split)` gives the nest."""
     whole = nest_of((), False)
     if not (whole and target.has("mma") and may_hold_products(whole.units)):
         return Tilings([], [])
@@ -142,7 +142,10 @@ class _Model:
         return interval(expression, self.nest.units.grid, self.sizes)
 
     def _most(self, expression: Expression) -> int:
-        """With each number at the top of its class. An interval would overstate a quotient."""
+        """The expression's value when each size is the greatest of its class.
+
+        Interval arithmetic would overstate a quotient.
+        """
         tops = {slot: size._replace(least=size.most) for slot, size in self.sizes.items()}
         most = interval(expression, self.nest.units.grid, tops)[1]
         return max(most, 1) if most < 1 << 30 else TYPICAL
@@ -204,7 +207,7 @@ class _Model:
         )
 
     def _units(self, value: Value) -> int:
-        """That have different values of it."""
+        """How many distinct values the launch has of it, going by the axes that it depends on."""
         axes = self.products.dependence.axes(value)
         return math.prod(n for axis, n in enumerate(self.lengths) if axes >> axis & 1)
 

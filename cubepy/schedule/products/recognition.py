@@ -49,7 +49,7 @@ class ProductLoop(NamedTuple):
 
 
 def may_hold_products(function: Function) -> bool:
-    """A quick test, which spares most kernels the analysis."""
+    """A quick test for a loop with two loads and 16-bit floats. Most kernels fail it."""
     for loop in (op for op in function.walk() if op.name == "loop"):
         widens = any(op.name == "cast" and op.args[0].type in (f16, bf16) for op in loop.walk())
         if widens and sum(op.name == "load" for op in loop.walk()) >= 2:
@@ -58,7 +58,7 @@ def may_hold_products(function: Function) -> bool:
 
 
 class Products:
-    """Raises `Declined` unless every loop of the function is made of products."""
+    """The loops of a function, as sums of products. It raises `Declined` if one is not."""
 
     def __init__(self, function: Function, target: Target) -> None:
         for op in function.body.ops:

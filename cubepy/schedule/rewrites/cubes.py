@@ -35,7 +35,7 @@ def device_axes(domain: Domain, schedule: Schedule) -> list[Sequence[int]]:
 
 
 def cube_counts(domain: Domain, schedule: Schedule) -> list[Expression]:
-    """Along the device's axes."""
+    """How many cubes to launch, along each of the device's axes."""
     along = [ceil_quotient(x.extent, n) for x, n in zip(domain.axes, reach(schedule), strict=True)]
     return [
         functools.reduce(functools.partial(term, "mul"), (along[n] for n in axes))
@@ -44,6 +44,13 @@ def cube_counts(domain: Domain, schedule: Schedule) -> list[Expression]:
 
 
 class Cube:
+    """Emits the code that locates a cube and its threads. The other transforms append to its `b`.
+
+    By axis, `corners` is the cube's first unit, `places` the offset from there of the thread's
+    first unit, and `firsts` their sum. `thread_bits` are the bits of a thread's number that give
+    its place on each axis, and `lane_bits` those that tell one unit's threads apart.
+    """
+
     def __init__(self, units: Function, domain: Domain, schedule: Schedule, target: Target) -> None:
         """`units` is the kernel as `independent_units` gives it."""
         self.units, self.domain, self.schedule, self.target = units, domain, schedule, target
@@ -105,7 +112,7 @@ class Cube:
         self.firsts = [b.op("add", *pair) for pair in zip(self.corners, self.places, strict=True)]
 
     def position(self, kind: str, axis: int, offset: int) -> Value:
-        """Of the thread's unit that lies so far past its first."""
+        """The position of the thread's unit that lies `offset` past its first."""
         if kind in ("unit", "corner"):
             return self.thread if kind == "unit" else self.corners[axis]
         return self.b.op("add", (self.places if kind == "offset" else self.firsts)[axis], offset)

@@ -63,13 +63,13 @@ class _Emitter:
             self.tables.clear()
         b.loop(const(i64, schedule.rounds), [], one_round, units=True)
         if schedule.table:
-            self.tables.hand_in()
+            self.tables.flush()
         return remove_dead_code(dataclasses.replace(nest.units, body=b.region, grid=self.cube.grid))
 
     def _transformed(self, version: Version, masked: bool) -> Function:
         schedule, function = self.schedule, version.function
         if schedule.table:
-            gathered = atomics.tabulable(function, Dependence(function), self.target)
+            gathered = atomics.privatisable(function, Dependence(function), self.target)
             function = self.tables.redirect(function, gathered)
         if masked:
             function = guard_edges(function, self.nest, schedule)
@@ -85,12 +85,12 @@ class _Emitter:
         return strip_mine(function, dict.fromkeys(loops, schedule.unroll))
 
     def _first_that_suits(self, versions: list[tuple[Version, bool, Function]]) -> list[Value]:
-        """Gives whether the cube's units have run."""
+        """Emits each version under its test, in turn. Gives whether one of them ran."""
         if not versions:
             return [FALSE]
         b, (version, masked, function) = self.b, versions[0]
         inside, spans = self.cube.spans(clipped=masked)
-        tests = [inside, version.forecast.test(b, spans)]
+        tests = [inside, version.precondition.test(b, spans)]
         tests.append(stores_differ(b, version.function, self.schedule))
 
         def run() -> list[Value]:

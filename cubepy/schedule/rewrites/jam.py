@@ -5,7 +5,8 @@
                                                 acc00 += a0 * b0;  acc01 += a0 * b1;  ...
 
 An operation is copied once for each combination of the axes that it depends on. Each unit keeps
-its own order, so arguments may overlap. Units that may disagree on a branch or loop take it apart.
+its own order, so arguments may overlap. Units that may disagree on a branch or loop each get a
+copy of it.
 """
 
 from __future__ import annotations
@@ -46,9 +47,9 @@ def _distinct(units: Units, axes: int) -> Units:
 
 
 def _agreeing(cube: Cube, units_cooperate: bool) -> int:
-    """The bits in which the numbers of threads differ, if one's failed check restarts them all.
+    """The group of threads that must all restart if one fails a check, as bits of their numbers.
 
-    They are none, a plane's or the cube's. Only the last needs a barrier.
+    It is one thread, a plane or the cube. Only the last needs a barrier.
     """
     in_cube = cube.schedule.threads - 1
     in_plane = in_cube & cube.groups.plane - 1
@@ -206,7 +207,7 @@ class _Jam:
         joined = cube.groups.join([kind] * len(totals), [*totals.values()], bits)
         first = b.op("eq", b.op("and", cube.thread, bits), 0)
         for unit, total in zip(totals, joined, strict=True):
-            atomics.hand_in(b, op, self.get(op.args[0], unit), total, first)
+            atomics.flush(b, op, self.get(op.args[0], unit), total, first)
 
 
 def _plain_access(cube: Cube, op: Op, args: list[Value], marks: dict[str, int]) -> list[Value]:

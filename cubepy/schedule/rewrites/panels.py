@@ -17,12 +17,18 @@ Place = dict[int, Value]  # a unit's offsets in its cube, by axis; under `TRIPS`
 
 
 def held_as(dtype: DType, target: Target) -> DType:
-    """Without pointers, threads that shared a word of a panel would need atomics."""
+    """The type in which a panel holds values of this type.
+
+    Without pointers it is a whole word, since threads that shared one would need atomics.
+    """
     return u32 if dtype is BOOL or (dtype.bits < 32 and not target.has("pointers")) else dtype
 
 
 class Layout(NamedTuple):
-    """Of one value's panel. Its items lie along the units where a thread takes runs of them."""
+    """Where the items of one value's panel lie.
+
+    The fastest axis is one along which a thread takes a run of units, or else the trips.
+    """
 
     sizes: dict[int, int]  # by axis, from the fastest
     pitch: int  # of the lines along the fastest
@@ -53,7 +59,7 @@ class Layout(NamedTuple):
 
 
 class Panels:
-    """Loops that come one after another use the same memory."""
+    """The shared buffers of all panels. Loops that come one after another reuse them."""
 
     def __init__(self, b: Builder, target: Target) -> None:
         self.b, self.target = b, target

@@ -58,7 +58,7 @@ class Tables:
             self.groups.b.store(buffer, index, table.start)
         share_memory(self.groups.b)
 
-    def hand_in(self) -> None:
+    def flush(self) -> None:
         b = self.groups.b
         share_memory(b)
         for table, buffer, index in self._own_items():

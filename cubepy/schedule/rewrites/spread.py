@@ -88,7 +88,7 @@ def _private(function: Function, spread: set[Op], seeds: list[Value]) -> set[Val
 
 def _trips_differ(b: Builder, function: Function, store: Op, chain: Chain) -> Value | None:
     """A test that each trip of the chain stores to another item, if there is such a test."""
-    box, dependence = SymbolicBounds.of_all_units(b, function), Dependence(function)
+    bounds, dependence = SymbolicBounds.of_all_units(b, function), Dependence(function)
     index, trips = Polynomials(64).of(store.args[0]), [x.regions[0].params[0] for x in chain]
     moving = sum(dependence.trip[loop] for loop in chain)
     if any(x not in trips and dependence.of(x) & moving for monomial in index for x in monomial):
@@ -96,13 +96,13 @@ def _trips_differ(b: Builder, function: Function, store: Op, chain: Chain) -> Va
     steps = []
     for trip in trips:
         factors = coefficient_of(index, trip)
-        known = {m: tuple(filter(None, map(box.fixed, m))) for m in factors}
+        known = {m: tuple(filter(None, map(bounds.fixed, m))) for m in factors}
         if not factors or any(len(m) != len(values) for m, values in known.items()):
             return None
         steps.append(b.op("abs", spell(b, {known[m]: c for m, c in factors.items()}, i64)))
     if len(chain) == 1:
         return b.op("ne", steps[0], 0)
-    counts = [b.cast(count, i64) for loop in chain if (count := box.fixed(loop.args[0]))]
+    counts = [b.cast(count, i64) for loop in chain if (count := bounds.fixed(loop.args[0]))]
     if len(counts) < len(chain) or len(chain) > 3:
         return None
     # In some order of the loops, each one's step is past all that the ones before it reach.
@@ -119,7 +119,7 @@ def _trips_differ(b: Builder, function: Function, store: Op, chain: Chain) -> Va
 
 
 def stores_differ(b: Builder, function: Function, schedule: Schedule) -> Value:
-    """What `check_lanes_keep_apart` left to be tested when the kernel runs."""
+    """Emits the test that no two trips of a spread loop store to the same item."""
     numbers, tests = {spread.loop for spread in schedule.spread}, []
     loops = [op for op in function.walk() if op.attrs.get("number") in numbers]
     for store in (op for op in function.walk() if op.name == "store"):
@@ -136,7 +136,7 @@ def lane_of_thread(b: Builder, schedule: Schedule) -> Value:
 
 
 def spread_loops(function: Function, schedule: Schedule) -> Function:
-    """With no loop to spread, the other lanes only help to fill the staged tiles."""
+    """Spreads the loops that the schedule names. If it names none, the other lanes only stage."""
     return remove_dead_code(_Spreader(function, schedule).run())
 
 
@@ -185,7 +185,7 @@ class _Spreader(Predicated):
         return own or (op.name == "load" and (_is_mutable(op) or op.result in self.private))
 
     def _root(self, loop: Op) -> Sequence[Value]:
-        """What the loop starts from counts once."""
+        """Spreads an outermost loop, and joins the lanes. Only the first has the initial values."""
         b, kinds = self.b, accumulators(loop, reassociate=True)
         starts = [
             b.op("select", self.first, value, identity(kind, value.type))
