@@ -100,6 +100,9 @@ def _name(nest: Nest, slot: Slot) -> str:
     if slot.position < 0:
         return f"the {slot.kind} along {'XYZ'[slot.axis]}"
     name = leaves(nest.arguments)[slot.position].name
-    return {"scalar": name, "shape": f"{name}.shape[{slot.axis}]"}.get(
-        slot.kind, f"{name}.strides[{slot.axis}]"
-    )
+    return {
+        "scalar": name,
+        "length": f"len({name})",
+        "shape": f"{name}.shape[{slot.axis}]",
+        "stride": f"{name}.strides[{slot.axis}]",
+    }[slot.kind]

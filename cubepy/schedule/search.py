@@ -20,7 +20,12 @@ from cubepy.schedule.costs.options import Chain, Options, subsets
 from cubepy.schedule.costs.table import Access, Loop
 from cubepy.schedule.costs.traffic import PLANE
 from cubepy.schedule.rewrites.cubes import cube_counts, reach
-from cubepy.support.arithmetic import ceil_div, is_power_of_two, next_power_of_two
+from cubepy.support.arithmetic import (
+    ceil_div,
+    is_power_of_two,
+    next_power_of_two,
+    previous_power_of_two,
+)
 
 Knobs = dict[tuple[str, int], int]  # each is a size, under its name and its axis or level
 _MOST = {"width": 16, "repeats": 32, "unroll": 32, "run": 16, "runs": 16, "depth": 4096}
@@ -188,7 +193,7 @@ def _spread(chain: Chain, lanes: list[int], knobs: Knobs) -> Iterator[SpreadLoop
         width = 1 if level else knobs["run", 0]
         needed = ceil_div(max(loop.most, 1), threads * width) if loop.most is not None else runs + 1
         yield SpreadLoop(loop.number, Factors(threads, width, min(needed, runs)), needed <= runs)
-        runs = 1 << (runs // needed).bit_length() - 1 if needed <= runs else 1
+        runs = previous_power_of_two(runs // needed) if needed <= runs else 1
 
 
 def families(options: Options, base: Schedule) -> Iterator[Family]:

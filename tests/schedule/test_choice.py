@@ -201,3 +201,12 @@ def test_a_launch_that_may_compile_again_keeps_no_argument_alive(gpu):
 def test_a_launch_of_billions_of_units_gets_a_schedule(interpreter, extent):
     args = (interpreter.empty((512, 512)) for _ in range(3))
     assert "schedule" in product.forall(extent).explain(*args).fired
+
+
+def test_explain_names_the_sizes_that_were_compiled_in(interpreter):
+    @cube(launch=True)
+    def matvec(w: Array[f32], x: Array[f32], out: Array[f32]):
+        out[ABSOLUTE_POS] = sum(w[ABSOLUTE_POS * len(x) + i] * x[i] for i in range(len(x)))
+
+    arrays = (interpreter.empty(n) for n in (32 << 20, 32, 1 << 20))
+    assert "compile for sizes: len(x) = 32" in str(matvec.forall(1 << 20).explain(*arrays))

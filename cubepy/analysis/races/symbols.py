@@ -15,6 +15,7 @@ from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Function, Op, Region, Value
 from cubepy.ir.types import i64
 from cubepy.ir.updates import Quantity
+from cubepy.support.arithmetic import ceil_div
 
 # A rank is an age, then a serial number. The host's numbers are the oldest, then the positions, and
 # then the values in the order of the program, each followed by the functions of it.
@@ -173,7 +174,7 @@ class Symbols:
         units, width = self.grid.units, self.plane
         # Where the driver chooses the width, it also chooses which units make up a plane.
         lane = self._position("unit", min(units, width or units))
-        plane = self._position("unit", -(-units // (width or 1)))
+        plane = self._position("unit", ceil_div(units, width or 1))
         self.positions.update({("lane", None): lane, ("plane", None): plane})
         if width:
             self.definitions.append(self.positions["unit", None] - plane * width - lane)
