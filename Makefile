@@ -30,7 +30,7 @@ test-oldest: system-packages
 # cuda-bindings probes the driver with calls that fail, which are no errors of a kernel.
 sanitize: $(VENV)/.test
 	for tool in memcheck racecheck; do CUBEPY_TEST_CLIENTS=cuda compute-sanitizer --tool $$tool \
-		--error-exitcode 1 --report-api-errors no $(BIN)/python -m pytest -q tests/kernels || exit 1; done
+		--error-exitcode 1 --report-api-errors no $(BIN)/python -m pytest -q tests/kernels tests/schedule -k cuda || exit 1; done
 
 dist: $(VENV)/.test
 	$(BIN)/python -m hatchling build

@@ -8,11 +8,12 @@ import functools
 from cubepy.analysis.expressions import expression_of
 from cubepy.ir.expressions import slots_in
 from cubepy.ir.facts import SMALL_GRID, Argument
-from cubepy.ir.nodes import Function, Op
+from cubepy.ir.nodes import Function, Op, Region
 from cubepy.ir.notes import Declined, Note
+from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.schedules import AS_WRITTEN, Choice, Factors, Schedule, Size, Sizes
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import i64, u64
 from cubepy.schedule import explanation
 from cubepy.schedule.costs.model import LAUNCH_CYCLES, Estimate, estimate
 from cubepy.schedule.costs.options import Options
@@ -148,6 +149,9 @@ class Scheduler:
         function = refine(carry_out(nest, schedule, self.target))
         if not self._fits_device(function):
             raise Declined(_NO_I64)
+        # Through NVIDIA's Vulkan driver such a loop has summed wrongly: see docs/drivers.md.
+        if self.target.backend == "spirv" and _divides_between_barriers(function):
+            raise Declined("on Vulkan, a staged loop may not divide in 64 bits")
         notes += explanation.of_transforms(nest, schedule, self.target)
         return function
 
@@ -158,6 +162,22 @@ class Scheduler:
 
 
 _NO_I64 = "its tests need 64-bit integers, which the device lacks"
+
+
+def _divides_between_barriers(function: Function) -> bool:
+    """Whether a loop with a barrier divides 64-bit integers, even after they are narrowed."""
+
+    def divides(region: Region, in_loop: bool) -> bool:
+        return any(
+            (in_loop and op.name in ("floordiv", "mod") and op.result.type in (i64, u64))
+            or any(
+                divides(inner, in_loop or (op.name == "loop" and synchronises_cube(op)))
+                for inner in op.regions
+            )
+            for op in region.ops
+        )
+
+    return divides(function.body, False) and divides(narrow_integers(function).body, False)
 
 
 def _needs_64_bits(op: Op) -> bool:

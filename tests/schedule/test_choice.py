@@ -210,3 +210,20 @@ def test_explain_names_the_sizes_that_were_compiled_in(interpreter):
 
     arrays = (interpreter.empty(n) for n in (32 << 20, 32, 1 << 20))
     assert "compile for sizes: len(x) = 32" in str(matvec.forall(1 << 20).explain(*arrays))
+
+
+@pytest.mark.only("wgpu")
+def test_vulkan_gets_no_staged_loop_that_divides_in_64_bits(client):
+    @cube(launch=True)
+    def by_channel(x: Array[f32], out: Array[f32], batch: int):
+        total = 0.0
+        for i in range(batch * 1000):
+            total += x[(i // 1000 * len(out) + ABSOLUTE_POS) * 1000 + i % 1000]
+        out[ABSOLUTE_POS] = total
+
+    x, out = np.random.default_rng(0).integers(-8, 9, (20, 500, 1000), "i1"), client.empty(500)
+    args = client.array(x.ravel().astype("f4")), out, 20
+    explanation = by_channel.forall(500).explain(*args)
+    assert "stage loops" not in explanation.fired and "divide in 64 bits" in str(explanation)
+    by_channel.forall(500)(*args)
+    assert out.numpy().tolist() == x.sum((0, 2)).tolist()

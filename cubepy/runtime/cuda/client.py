@@ -65,7 +65,8 @@ class _Event:
         self.handle, self.spare = handle, spare
 
     def __del__(self) -> None:
-        self.spare.append(self.handle)
+        if hasattr(self, "spare"):  # Ctrl-C may have stopped `__init__`
+            self.spare.append(self.handle)
 
 
 def _figures(context: Context) -> Figures:
