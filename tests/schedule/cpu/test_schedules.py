@@ -7,6 +7,7 @@ import pytest
 
 import cubepy
 from benchmarks.plain.suite import CASES, Trial
+from cubepy.ir.schedules import AS_WRITTEN
 from tests import schedules
 
 pytest.importorskip("torch")
@@ -45,6 +46,8 @@ def compare(name, picks, reassociate=False):
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_each_transform_keeps_the_bits(name):
     def pick(scheduler, sizes):
+        if scheduler.target.backend != "cpu":  # the suite compiles some tests for CUDA too
+            return AS_WRITTEN
         families = scheduler.cpu_families(sizes, ())
         return schedules.on_cpu(random.Random(0), TRANSFORMS[name], families)
 
