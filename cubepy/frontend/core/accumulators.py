@@ -22,11 +22,10 @@ from cubepy.frontend.core.context import Context, Environment, Key, Path, bound_
 from cubepy.frontend.core.values import (
     INT,
     Kind,
-    Method,
     Record,
-    RunTimeDict,
     Scalar,
     Tile,
+    contained_values,
     is_plain_tuple,
     literal,
     make_tuple,
@@ -144,12 +143,8 @@ def _lists(env: Environment) -> Iterator[Record]:
             pending += () if _NUMBERS.issuperset(map(type, value.initial)) else value.initial
             if value.cls is list:
                 yield value
-        elif isinstance(value, tuple):
-            pending += value
-        elif isinstance(value, RunTimeDict):
-            pending += value.items.values()
-        elif isinstance(value, Method):
-            pending.append(value.receiver)
+        else:
+            pending += contained_values(value)
 
 
 def _parts(ctx: Context, value: Any, env: Environment) -> list[Any] | None:

@@ -20,6 +20,7 @@ from cubepy.frontend.core.values import (
     Record,
     RunTimeDict,
     Unreadable,
+    contained_values,
     make_tuple,
 )
 from cubepy.lang.types import Vector
@@ -104,12 +105,8 @@ def held_values(ctx: Context, env: Environment) -> list[Any]:
         if isinstance(value, Record) and value.cls is not Vector and value not in seen:
             seen.add(value)
             pending += ctx.fields(value, env)
-        elif isinstance(value, tuple):
-            pending += value
-        elif isinstance(value, RunTimeDict):
-            pending += value.items.values()
-        elif isinstance(value, Method):
-            pending.append(value.receiver)
+        else:
+            pending += contained_values(value)
     return pending
 
 

@@ -32,6 +32,7 @@ from cubepy.frontend.core.values import (
     Tile,
     Unreadable,
     View,
+    contained_values,
     is_comptime,
     is_host_vector,
     is_plain_tuple,
@@ -172,12 +173,8 @@ class PathView:
                 if isinstance(value, Record):
                     self._references[value] += 1
                     pending += self.parts(value) if self._references[value] == 1 else ()
-                elif isinstance(value, tuple):
-                    pending += value
-                elif isinstance(value, RunTimeDict):
-                    pending += value.items.values()
-                elif isinstance(value, Method):
-                    pending.append(value.receiver)
+                else:
+                    pending += contained_values(value)
         return self._references[record]
 
     def leaves(self, value: Any, structure: Structure) -> list[Value]:

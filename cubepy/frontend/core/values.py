@@ -214,6 +214,15 @@ class Unreadable(RunTime):
     hint: str = ""
 
 
+def contained_values(value: Any) -> Iterable[Any]:
+    """A tuple's items, a dict's values or a method's receiver. A record's fields are not here."""
+    if isinstance(value, tuple):
+        return value
+    if isinstance(value, RunTimeDict):
+        return value.items.values()
+    return (value.receiver,) if isinstance(value, Method) else ()
+
+
 def class_of(value: Any) -> Any:
     return value.cls if isinstance(value, Record) else type(value)
 
