@@ -28,17 +28,18 @@ from cubepy.transforms.merge_accesses import merge_accesses
 from cubepy.transforms.narrow import narrow_integers
 from cubepy.transforms.refine import refine
 
-_LARGEST_KERNEL = 5000  # operations; a schedule copies it several times
 _SHORTEST = 2.2  # times the cost of a launch: a kernel that takes less has nothing to gain
 _WORTH_SPECIALISING = 4  # and from so many times, compiling for the sizes may pay
-_LEAST_GAIN = 0.95
+_LEAST_GAIN = 0.95  # a schedule must be predicted to take less than this share of the time
 _KEPT_OF_A_FAMILY = 4
+_RUNNER_UP_PENALTY = 1.05  # for each better schedule of the same family
 
 
 class Scheduler:
     """For one kernel, after `refine`. It keeps what it has analysed for other sizes."""
 
     nest_type = Nest
+    largest_kernel = 5000  # operations; a schedule copies it several times
 
     def __init__(self, function: Function, arguments: tuple[Argument, ...], target: Target) -> None:
         self.function, self.arguments, self.target = function, arguments, target
@@ -46,9 +47,12 @@ class Scheduler:
 
     @functools.cached_property
     def units(self) -> Function:
-        if sum(1 for _ in self.function.walk()) > _LARGEST_KERNEL:
-            raise Declined("the kernel is too large to copy")
+        self._require_schedulable()
         return independent_units(self.function)
+
+    def _require_schedulable(self) -> None:
+        if sum(1 for _ in self.function.walk()) > self.largest_kernel:
+            raise Declined("the kernel is too large to copy")
 
     def nest(self, assumed: Assumed, split: bool) -> Nest | None:
         if (assumed, split) not in self._nests:
@@ -80,9 +84,12 @@ class Scheduler:
         return LAUNCH_CYCLES / self.target.figures.clock
 
     def assumed(self, sizes: Sizes, as_written: Estimate) -> Assumed:
-        """What is worth compiling for, of what the sizes say."""
-        if as_written.seconds < _WORTH_SPECIALISING * self._launch_seconds:
-            return ()
+        """The sizes to specialise on: none, if the launch is too short to repay a compilation."""
+        is_short = as_written.seconds < _WORTH_SPECIALISING * self._launch_seconds
+        return () if is_short else self.useful_sizes(sizes)
+
+    def useful_sizes(self, sizes: Sizes) -> Assumed:
+        """The facts that make code simpler, such as that a filter has 3 taps, or 4 divides `n`."""
         loops, found = [op for op in self.units.walk() if op.name == "loop"], []
         expressions = filter(None, (expression_of(op.args[0]) for op in loops))
         counts = {slot.number for expression in expressions for slot in slots_in(expression)}
@@ -121,7 +128,11 @@ class Scheduler:
         climbers = search(self.families(sizes, assumed))
         each = [climber.best(_KEPT_OF_A_FAMILY) for climber in climbers]
         each.append(tilings(self.nest, assumed, sizes, self.target).candidates[:_KEPT_OF_A_FAMILY])
-        places = [(x.estimate.seconds * 1.05**n, x) for own in each for n, x in enumerate(own)]
+        places = [
+            (x.estimate.seconds * _RUNNER_UP_PENALTY**n, x)
+            for own in each
+            for n, x in enumerate(own)
+        ]
         places.append((as_written.estimate.seconds * _LEAST_GAIN, as_written))
         return [candidate for _, candidate in sorted(places, key=lambda place: place[0])]
 

@@ -31,10 +31,10 @@ class Terms(NamedTuple):
     """What a schedule's time depends on. Counts are for the busiest multiprocessor."""
 
     memory: float  # cycles at the nominal bandwidth
-    loaded_segments: float  # contiguous pieces, over that bandwidth
+    loaded_segments: float  # contiguous pieces of memory, divided by that bandwidth
     stored_segments: float
-    requests: float  # that planes make, over that bandwidth
-    repeats: float  # a cube that lasts longer spreads its accesses further
+    requests: float  # planes' loads and stores, divided by that bandwidth
+    repeats: float  # `memory` again for each doubling of the runs or rows that a thread takes
     loaded_sectors: float  # through the L2 cache
     loaded_again: float  # that the L1 cache may have lost
     stored_sectors: float
@@ -45,12 +45,12 @@ class Terms(NamedTuple):
     l1_shared: float
     instructions: float  # of whole planes
     addresses: float
-    crowded: float
+    crowded: float  # issue slots that go unused while few of a cube's planes have work
     cubes: float
     latency: float  # of all the waves of cubes
     waves: float
     slowest_cube: float
-    longest_row: float
+    longest_row: float  # a ragged row of the usual length; its weight stands for the skew
     atomics: float
     # These parts of the bounds overlap with nothing.
     exposed_atomics: float
@@ -61,13 +61,13 @@ class Terms(NamedTuple):
     few_cubes: float  # whose phases do not overlap
     waiting: float  # at barriers, with few other cubes to run
     large_cubes: float
-    slow_edges: float  # their share of the time for which cubes hold a multiprocessor
+    slow_edges: float  # edge cubes that run unit by unit: their share of all cubes' latency
     spills: float
-    operations: float  # the square of their thousands: they take time to compile and to fetch
+    operations: float  # (IR operations / 1000) ** 2: long code is slow to compile and to fetch
     masked_operations: float
     units: float  # of a thread
     staged: float
-    ragged: float  # rows, that a cube stages end to end
+    ragged: float  # 1 if the cube stages ragged rows end to end
     smoothness: float = 1  # its weight is the exponent of the maximum
 
 
@@ -151,7 +151,7 @@ def weigh(terms: Terms, weights: Terms) -> tuple[float, dict[str, float]]:
 def terms_of(
     options: Options, schedule: Schedule, target: Target, as_written: bool = False
 ) -> tuple[Terms, int] | None:
-    """With a thread's registers. None if the schedule would not fit on the device."""
+    """The terms, and a thread's registers. None if the schedule would not fit on the device."""
     versions, device = _versions(options, schedule, as_written), target.figures
     registers = _LEAST_REGISTERS + max(x.registers for x in versions)
     most_registers = min(_MOST_REGISTERS, _REGISTERS // schedule.threads)
@@ -175,7 +175,7 @@ def terms_of(
     def mean(name: str) -> float:
         return float(sum(share * getattr(x, name) for share, x in run))
 
-    turns = ceil_div(cubes, device.processors)
+    turns = ceil_div(cubes, device.processors)  # cubes that the busiest multiprocessor runs
     waves = turns / resident + 0.5 if turns > resident else 1
     through_l2 = max(cubes / device.processors, turns / 3)  # one multiprocessor may take more
     moved = versions[0].moved(min(cubes, resident * device.processors), device.cache_bytes)

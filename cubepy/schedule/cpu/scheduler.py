@@ -21,12 +21,11 @@ from cubepy.schedule.cpu.model import Facts, estimate
 from cubepy.schedule.cpu.runs import merge_runs
 from cubepy.schedule.cpu.totals import mark_totals
 from cubepy.schedule.nests.nest import Assumed, Nest
-from cubepy.schedule.nests.units import global_accesses, independent_units
+from cubepy.schedule.nests.units import global_accesses
 from cubepy.schedule.scheduler import Scheduler
 from cubepy.schedule.search import Candidate
 from cubepy.transforms.refine import refine
 
-_LARGEST_KERNEL = 3000  # operations
 # Launches that take less than so many seconds on one thread share one program, whatever their
 # sizes, since another would take longer to compile than it could save.
 _BRIEF = 20e-6
@@ -47,14 +46,12 @@ def _scatters(function: Function) -> bool:
 
 class CpuScheduler(Scheduler):
     nest_type = _CompactNest
+    largest_kernel = 3000
 
-    @functools.cached_property
-    def units(self) -> Function:
-        if sum(1 for _ in self.function.walk()) > _LARGEST_KERNEL:
-            raise Declined("the kernel is too large to copy")
+    def _require_schedulable(self) -> None:
+        super()._require_schedulable()
         if op := spin_lock(self.function):
             raise Declined("units wait here for a lock", op)
-        return independent_units(self.function)
 
     def choose(self, sizes: Sizes, rank: int = 0) -> Choice:
         if not (numbers_that_matter(self.function) or _scatters(self.function)):
@@ -63,7 +60,7 @@ class CpuScheduler(Scheduler):
             facts = self._facts(sizes, (), False)
             assert facts
             alone = self._in_planes(facts, threads=1).seconds
-            assumed = self.assumed(sizes, Estimate(1.0, "")) if alone > _WORTH_SPECIALISING else ()
+            assumed = self.useful_sizes(sizes) if alone > _WORTH_SPECIALISING else ()
             found = self._for_any_size if sizes and alone < _BRIEF else []
             if not found or self._on_one_thread(facts, found[0].schedule) > 2 * _BRIEF:
                 found = self.best(sizes, assumed, facts)

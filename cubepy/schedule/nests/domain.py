@@ -40,9 +40,6 @@ class Axis(NamedTuple):
         ends = (self.low, self.high)
         return math.gcd(*(x if isinstance(x, int) else affine.multiple(build(b, x)) for x in ends))
 
-    def is_tiled_by(self, size: int) -> bool:
-        return self.multiple % size == 0
-
 
 class Division(NamedTuple):
     """An axis became `outer * divisor + inner`. The inner part kept its number."""
