@@ -16,6 +16,7 @@ class Figures(NamedTuple):
     memory_bytes: float = 1750  # that its memory moves in a cycle
     cache_bytes: int = 48 << 20  # of its L2 cache
     threads: int = 2048  # that fit on one multiprocessor
+    shared_bytes: int = 228 << 10  # of one multiprocessor
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,10 @@ class Groups:
             joined = self._through_memory(kinds, joined, far[first : first + _BITS_AT_ONCE])
         return [b.cast(new, old.type) for new, old in zip(joined, values, strict=True)]
 
+    def plane_is_whole(self) -> Value:
+        """Whether the running kernel's planes are no wider than is known."""
+        return self.b.op("eq", self.b.op("register", kind="plane_dim"), self.plane)
+
     def all(self, condition: Value, bits: int) -> Value:
         """`join` for one condition. It takes one vote where `bits` cover a plane."""
         if self.is_whole_plane and bits & self.plane - 1 == self.plane - 1:

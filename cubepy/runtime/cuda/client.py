@@ -79,6 +79,7 @@ def _figures(context: Context) -> Figures:
         round(memory_bytes) or Figures().memory_bytes,
         context.attribute("L2_CACHE_SIZE"),
         context.attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        context.attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
     )
 
 

@@ -162,7 +162,7 @@ def terms_of(
         return None
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
     threads = min(_REGISTERS / registers, device.threads)
-    by_shared = target.most_shared / (shared + _RESERVED_SHARED)
+    by_shared = device.shared_bytes / (shared + _RESERVED_SHARED)
     resident = max(int(min(threads / PLANE / planes, by_shared, _CUBES)), 1)
 
     cubes, interior = _cubes(options, schedule, versions[0].table.active)

@@ -17,6 +17,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Const, Function, Op, Value
 from cubepy.ir.target import Target
+from cubepy.mapping.groups import known_plane
 
 _COMMUTATIVE = ("add", "min", "max", "and", "or", "xor")
 
@@ -61,7 +62,7 @@ def combinable(function: Function, dependence: Dependence, axes: int) -> dict[Op
 
 def counters(function: Function, dependence: Dependence, target: Target) -> list[Op]:
     """The atomics by which units take tickets from one counter, as in a compaction."""
-    if not target.has("planes") or target.plane not in (8, 16, 32):
+    if known_plane(target) not in (8, 16, 32):
         return []
     accesses = [op for op in function.walk() if "buffer" in op.attrs]
     return [

@@ -92,6 +92,8 @@ class _Emitter:
         inside, spans = self.cube.spans(clipped=masked)
         tests = [inside, version.precondition.test(b, spans)]
         tests.append(stores_differ(b, version.function, self.schedule))
+        if not self.target.plane and atomics.counters(function, Dependence(function), self.target):
+            tests.append(self.cube.groups.plane_is_whole())  # tickets count a plane's votes
 
         def run() -> list[Value]:
             jam = functools.partial(unroll_and_jam, function, self.cube)
