@@ -18,25 +18,24 @@ from typing import Any, TypeVar
 
 from cubepy.errors import CompileError
 from cubepy.frontend.core import flow, numbers
-from cubepy.frontend.core.context import Context, Environment, Key, Path, bound_since
+from cubepy.frontend.core.checkpoints import Checkpoint
+from cubepy.frontend.core.context import Context, Environment, Key, bound_since
 from cubepy.frontend.core.values import (
     INT,
     Kind,
     Record,
     Scalar,
     Tile,
-    contained_values,
     is_plain_tuple,
     literal,
     make_tuple,
 )
-from cubepy.ir.nodes import Const, Value, clock, merged_values
+from cubepy.ir.nodes import Const, Value, merged_values
 from cubepy.ir.types import BOOL, f32
 from cubepy.lang.types import Vector
 
 Assignment = TypeVar("Assignment", ast.Assign, ast.AugAssign, ast.NamedExpr)
 Place = tuple[Key, tuple[int, ...]]  # a variable or field, and the indexes of a number within it
-_NUMBERS = frozenset([Scalar, int, float])
 # The result of these is one of their operands, so it needs no more bits than that has.
 _SELECTIONS = frozenset(
     ["select", "min", "max", "fmin", "fmax", "cast", "neg", "abs", "tile_relabel", "tile_take"]
@@ -78,7 +77,7 @@ def run(ctx: Context, keys: Sequence[Key], step: Callable[[], Any]) -> None:
     if not any(_may_start(ctx.env[key].value) for key in keys if key in ctx.env):
         step()
         return
-    before = _Checkpoint(ctx)
+    before = Checkpoint(ctx)
     try:
         step()
         narrowed = _narrowed(ctx, before)
@@ -108,52 +107,13 @@ def _is_python_number(value: Any) -> bool:
     return value.weak if isinstance(value, Scalar) else type(literal(value)) in (int, float)
 
 
-class _Checkpoint:
-    """The state of the lowering, to go back to."""
-
-    def __init__(self, ctx: Context) -> None:
-        self.ctx, self.time = ctx, clock()
-        self.attributes, self.builder = vars(ctx).copy(), ctx.b.checkpoint()
-        self.env, self.flag = ctx.env.copy(), ctx.paths["next"].flag
-        self.iterators, self.writes = ctx.iterators.copy(), len(ctx.writes)
-        self.lists = {record: record.initial for record in _lists(self.env)}
-
-    def restore(self) -> None:
-        ctx = self.ctx
-        if any(ctx.iterators[key] is not state for key, state in self.iterators.items()):
-            raise ctx.error(
-                "a narrow sum cannot start from a literal in a step that advances an iterator",
-                "give the sum a type, as in total = f32(0), or make the iterator a tuple",
-            )
-        # Work that is rolled back still counts towards the size limit, which bounds the retries.
-        vars(ctx).update(self.attributes, steps=ctx.steps, size_limit=ctx.size_limit)
-        ctx.b.roll_back(self.builder)
-        del ctx.writes[self.writes :]
-        ctx.paths = {"next": Path(self.flag, self.env.copy())}
-        for record, items in self.lists.items():
-            record.initial = items
-
-
-def _lists(env: Environment) -> Iterator[Record]:
-    """The lists that variables can reach. A checkpoint saves them, as `env` lacks their lengths."""
-    pending, seen = [b.value for b in env.values() if type(b.value) not in _NUMBERS], set()
-    for value in pending:
-        if isinstance(value, Record) and value.cls is not Vector and value not in seen:
-            seen.add(value)
-            pending += () if _NUMBERS.issuperset(map(type, value.initial)) else value.initial
-            if value.cls is list:
-                yield value
-        else:
-            pending += contained_values(value)
-
-
 def _parts(ctx: Context, value: Any, env: Environment) -> list[Any] | None:
     if isinstance(value, Record):
         return ctx.fields(value, env)
     return list(value) if is_plain_tuple(value) else None
 
 
-def _narrowed(ctx: Context, before: _Checkpoint) -> dict[Place, Kind]:
+def _narrowed(ctx: Context, before: Checkpoint) -> dict[Place, Kind]:
     """The Python numbers that have become narrow ones, with the kinds that they should have."""
     found: dict[Place, Kind] = {}
 
@@ -179,7 +139,7 @@ def _narrowed(ctx: Context, before: _Checkpoint) -> dict[Place, Kind]:
     return found
 
 
-def _existed(key: Key, before: _Checkpoint) -> bool:
+def _existed(key: Key, before: Checkpoint) -> bool:
     """False for an item of a list that has changed its length or order since."""
     return key[0] not in before.lists or before.lists[key[0]] is key[0].initial
 
@@ -197,7 +157,7 @@ def _wider_kind(ctx: Context, old: Any, new: Any) -> Kind | None:
 
 def _narrowed_if_typed(
     ctx: Context,
-    before: _Checkpoint,
+    before: Checkpoint,
     keys: Sequence[Key],
     step: Callable[[], Any],
     error: CompileError,
