@@ -20,6 +20,8 @@ from cubepy.support.arithmetic import ceil_div, round_up
 PUSH_CONSTANT_BYTES = 128
 _KIND_ORDER = (
     "scalar",
+    "real",
+    "imag",
     "derived",
     "length",
     "shape",
@@ -115,7 +117,7 @@ def plan_launch(
     slots = sorted(
         {*used, *declared},
         key=lambda s: (
-            s.kind != "scalar",
+            s.kind not in ("scalar", "real", "imag"),
             s.position < 0,
             s.position,
             _KIND_ORDER.index(s.kind),

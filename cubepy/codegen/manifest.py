@@ -60,7 +60,11 @@ def manifest(
     """
     plan, run_time = program.plan, leaves(arguments)
     # A `float` is an f64 if the kernel uses all of its bits.
-    wide = {slot.position for slot in plan.slots if slot.type is f64}
+    wide = {
+        slot.position
+        for slot in plan.slots
+        if slot.type is f64 and slot.kind not in ("real", "imag")
+    }
     result: Json = {
         "format_version": FORMAT_VERSION,
         "name": name,
@@ -194,7 +198,8 @@ def _passed(parameter: Binding | Slot, run_time: list[TensorArgument | ScalarArg
         entry: Json = {"kind": parameter.kind, "type": parameter.type.name}
         if parameter.position >= 0:
             entry["name"] = run_time[parameter.position].name
-        return entry | ({} if parameter.kind in ("scalar", "length") else {"axis": parameter.axis})
+        is_whole = parameter.kind in ("scalar", "real", "imag", "length")
+        return entry | ({} if is_whole else {"axis": parameter.axis})
     access = "read_write" if parameter.writable else "read"
     if parameter.position is None:
         return {"kind": parameter.name, "access": access, "bytes": 4 * parameter.words}

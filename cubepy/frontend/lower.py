@@ -14,7 +14,15 @@ from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (the
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import Guards
-from cubepy.frontend.core.values import Integer, Partition, Record, Scalar, View, make_tuple
+from cubepy.frontend.core.values import (
+    Complex,
+    Integer,
+    Partition,
+    Record,
+    Scalar,
+    View,
+    make_tuple,
+)
 from cubepy.frontend.operations import decorators, inlining, memory
 from cubepy.frontend.syntax import FunctionNode
 from cubepy.frontend.tiles import offsets, shaping
@@ -71,13 +79,18 @@ def lower_kernel(
         _inline_kernel(ctx, kernel, node, values)
     except RecursionError:
         raise ctx.error("this code is nested too deeply to compile") from None
+    except CompileError as error:
+        error.location = error.location or ctx.b.location
+        raise
     except CubeError:
         raise
     except Exception as error:
         raise ctx.error(
             f"{INTERNAL}: {error!r}", "this is a bug in cubepy: please report it"
         ) from error
-    scalars = [_slot(a) for a in leaves(arguments) if isinstance(a, ScalarArgument)]
+    scalars = [
+        slot for a in leaves(arguments) if isinstance(a, ScalarArgument) for slot in _slots(a)
+    ]
     function = Function(kernel.__name__, ctx.b.region, grid, buffers, scalars)
     overwritten = any(buffer.aliased and buffer.written for buffer in buffers)
     for buffer in buffers:
@@ -143,7 +156,7 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     facts = argument.facts
     element = facts.item if isinstance(facts.item, DType) else None
     buffer = Buffer(argument.name, "global", facts.item, argument=argument.position)
-    buffer.alignment = WIDE_ACCESS if facts.aligned else element.itemsize if element else 1
+    buffer.alignment = WIDE_ACCESS if facts.aligned else element.part.itemsize if element else 1
     buffer.small, buffer.aliased = facts.small, argument.aliased
     lines_aligned = facts.by_columns or (facts.unit_stride and facts.rows_aligned)
     buffer.mappable_axes = facts.ndim * (
@@ -169,12 +182,15 @@ def _of_vectors(ctx: Context, view: View, length: int, flat: bool) -> View:
     return replace(vectors, shape=vectors.shape[:-1], strides=vectors.strides[:-1])
 
 
-def _slot(argument: ScalarArgument) -> Slot:
-    return Slot("scalar", carrier(argument.type), argument.position)
+def _slots(argument: ScalarArgument) -> list[Slot]:
+    kinds = ("real", "imag") if argument.type.is_complex else ("scalar",)
+    return [Slot(kind, carrier(argument.type.part), argument.position) for kind in kinds]
 
 
 def _scalar(ctx: Context, argument: ScalarArgument) -> Scalar:
-    slot = _slot(argument)
+    if argument.type.is_complex:
+        return Complex(*(Scalar(ctx.b.param(slot), argument.weak) for slot in _slots(argument)))
+    (slot,) = _slots(argument)
     value = ctx.b.cast(ctx.b.param(slot), argument.type)
     if argument.weak and argument.type is f32:
         return Scalar(value, True, wide=ctx.b.param(slot._replace(type=f64)))

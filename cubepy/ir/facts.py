@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cubepy.ir.types import DType, ItemType, StructType, VectorType, f32, f64
+from cubepy.ir.types import DType, ItemType, StructType, VectorType, c128, f32, f64
 
 if TYPE_CHECKING:
     from cubepy.ir.expressions import Expression
@@ -137,15 +137,16 @@ def float_type(arguments: Iterable[Argument]) -> DType:
             pending += [field for _, field in item.fields]
         elif isinstance(item, VectorType):
             pending.append(item.element)
-    return f64 if f64 in pending else f32
+    return f64 if f64 in pending or c128 in pending else f32
 
 
 class Slot(NamedTuple):
     """A number that the host passes to a kernel.
 
-    Of the argument at `position`: `scalar`, `length`, `shape`, `stride`, `offset`. Of the launch:
-    `count` and `extent` (the user's cubes and units), `cubes` (those that run, before folding),
-    `program` (its number in fault reports). Of its scalar arguments, by a formula: `derived`.
+    Of the argument at `position`: `scalar`, `real`, `imag`, `length`, `shape`, `stride`, `offset`.
+    Of the launch: `count` and `extent` (the user's cubes and units), `cubes` (those that run,
+    before folding), `program` (its number in fault reports). Of its scalar arguments, by a formula:
+    `derived`.
     """
 
     kind: str

@@ -54,10 +54,15 @@ class Field(NamedTuple):
 
     def show(self, value: Any) -> str:
         if self.weak and isinstance(value, np.generic):
-            value = int(value) if value.dtype.kind == "i" else float(str(value))
+            as_python = complex if value.dtype.kind == "c" else float
+            value = int(value) if value.dtype.kind == "i" else as_python(str(value))
         if self.conversion:
             value = {"r": repr, "s": str, "a": ascii}[self.conversion](value)
         return format(value, self.spec) if self.spec else str(value)
+
+
+# It shows nothing itself. The next field is the imaginary part, and shows the whole number.
+REAL_PART = Field(conversion="real")
 
 
 class StatusWord(enum.IntEnum):
@@ -81,8 +86,18 @@ class Print(NamedTuple):
     types: tuple[DType, ...]  # of the fields
 
     def text(self, values: Iterable[Any]) -> str:
-        numbers = iter(values)
-        return "".join(p if isinstance(p, str) else p.show(next(numbers)) for p in self.parts)
+        numbers, real, texts = iter(values), None, []
+        for part in self.parts:
+            if isinstance(part, str):
+                texts.append(part)
+            elif part == REAL_PART:
+                real = next(numbers)
+            elif real is None:
+                texts.append(part.show(next(numbers)))
+            else:
+                whole, real = np.result_type(real, np.complex64).type(real, next(numbers)), None
+                texts.append(part.show(whole))
+        return "".join(texts)
 
 
 class Reports(NamedTuple):

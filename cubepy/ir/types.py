@@ -18,20 +18,26 @@ _LARGEST = {
 
 
 class DType:
-    """A scalar type. Calling one casts."""
+    """A type of number. Calling one casts. In the IR, a complex number is two floats."""
 
     def __init__(self, name: str, kind: str, bits: int) -> None:
-        self.name = name
-        self.kind = kind  # as NumPy's: b, i, u or f
+        self.name = self.__name__ = name
+        self.kind = kind  # as NumPy's: b, i, u, f or c
         self.bits = bits
         self.itemsize = max(bits // 8, 1)
         self.is_float = kind == "f"
         self.is_integer = kind in "iu"
+        self.is_complex = kind == "c"
         self.is_signed = kind == "i"
         self.min: Any = -(1 << bits - 1) if self.is_signed else 0
         self.max: Any = self.min + (1 << bits) - 1
         if self.is_float:
             self.min, self.max = -_LARGEST[name], _LARGEST[name]
+
+    @property
+    def part(self) -> DType:
+        """The type of `.real`."""
+        return TYPES[f"f{self.bits // 2}"] if self.is_complex else self
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -43,8 +49,8 @@ class DType:
             return np.dtype(bfloat16)
         return np.dtype(f"{self.kind}{self.itemsize}")
 
-    def __call__(self, value: Any = 0) -> Any:
-        return self.dtype.type(value)
+    def __call__(self, *value: Any) -> Any:
+        return self.dtype.type(*value or [0])
 
     def __or__(self, other: object) -> Any:
         """For annotations such as `f32 | None`."""
@@ -64,13 +70,22 @@ i8, i16, i32, i64 = (DType(f"i{bits}", "i", bits) for bits in (8, 16, 32, 64))
 u8, u16, u32, u64 = (DType(f"u{bits}", "u", bits) for bits in (8, 16, 32, 64))
 f16, f32, f64 = (DType(f"f{bits}", "f", bits) for bits in (16, 32, 64))
 bf16 = DType("bf16", "f", 16)
+c64, c128 = (DType(f"c{bits}", "c", bits) for bits in (64, 128))
 
+# Those that a value of the IR can have.
 TYPES = {t.name: t for t in (BOOL, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
-_BY_NUMPY_NAME = {t.dtype.name: t for t in TYPES.values() if t is not bf16} | {"bfloat16": bf16}
+NUMBER_TYPES = TYPES | {"c64": c64, "c128": c128}
+_BY_NUMPY_NAME = {t.dtype.name: t for t in NUMBER_TYPES.values() if t is not bf16}
+_BY_NUMPY_NAME["bfloat16"] = bf16
 
 
 def type_named(name: str) -> DType:
-    return TYPES[name]
+    return NUMBER_TYPES[name]
+
+
+def complex_type(part: DType) -> DType:
+    """The least complex type that holds this float."""
+    return c128 if part is f64 else c64
 
 
 @cache

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from cubepy.errors import CompileError
-from cubepy.ir.types import DType, ItemType, VectorType, f32, i64, scalar_type
+from cubepy.ir.types import DType, ItemType, VectorType, c64, f32, i64, scalar_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import COMPTIME, Array, Strided, Tiled, VectorOf
 
@@ -17,8 +17,8 @@ from cubepy.lang.types import COMPTIME, Array, Strided, Tiled, VectorOf
 class Declared(NamedTuple):
     """`role` is array, tensor, partition, value, tuple, comptime, or any (which is not checked).
 
-    `type` is that of the value or of its items: a `DType`, `int`, `float`, a `TypeVar`, a
-    `VectorOf`, a `@struct` class, or None for any. A tuple's is its annotation.
+    `type` is that of the value or of its items: a `DType`, `int`, `float`, `complex`, a
+    `TypeVar`, a `VectorOf`, a `@struct` class, or None for any. A tuple's is its annotation.
     """
 
     role: str
@@ -54,7 +54,12 @@ def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -
         return Declared("array" if issubclass(origin, Array) else "tensor", item.type)
     if dtype := scalar_type(origin):
         return Declared("value", dtype)
-    if origin is int or origin is float or isinstance(origin, TypeVar | VectorOf):
+    if (
+        origin is int
+        or origin is float
+        or origin is complex
+        or isinstance(origin, TypeVar | VectorOf)
+    ):
         return Declared("value", origin)
     return Declared("value", origin) if hasattr(origin, "__cubepy_struct__") else Declared("any")
 
@@ -98,6 +103,8 @@ def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType
         return spelling
     if spelling is int or spelling is float:
         return i64 if spelling is int else f32
+    if spelling is complex:
+        return c64
     if isinstance(spelling, VectorOf):
         element = item_type(spelling.element, bound)
         return VectorType(element, spelling.length) if isinstance(element, DType) else None
@@ -106,7 +113,7 @@ def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType
     return scalar_type(spelling)
 
 
-_FAMILIES = {float: ("f", "a float"), int: ("iu", "an integer"), complex: ("iuf", "a number")}
+_FAMILIES = {float: ("f", "a float"), int: ("iu", "an integer"), complex: ("iufc", "a number")}
 
 
 def describe(spelling: Any, bound: Mapping[Any, Any]) -> str:

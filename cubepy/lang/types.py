@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     bf16: TypeAlias = float
     f32: TypeAlias = float
     f64: TypeAlias = float
+    c64: TypeAlias = complex
+    c128: TypeAlias = complex
     F: TypeAlias = float
     """Any float type, bound from the arguments. `F(x)` casts."""
     I: TypeAlias = int  # noqa: E741
@@ -41,6 +43,7 @@ else:
     i8, i16, i32, i64 = ir.i8, ir.i16, ir.i32, ir.i64
     u8, u16, u32, u64 = ir.u8, ir.u16, ir.u32, ir.u64
     f16, bf16, f32, f64 = ir.f16, ir.bf16, ir.f32, ir.f64
+    c64, c128 = ir.c64, ir.c128
     F = TypeVar("F", bound=float)
     I = TypeVar("I", bound=int)  # noqa: E741
     N = TypeVar("N", bound=complex)

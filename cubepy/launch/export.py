@@ -30,7 +30,7 @@ from cubepy.ir.facts import (
     TensorFacts,
 )
 from cubepy.ir.target import Target
-from cubepy.ir.types import TYPES, f32, i32, scalar_type
+from cubepy.ir.types import NUMBER_TYPES, f32, i32, scalar_type
 from cubepy.lang.annotations import admits, describe, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.types import VectorOf
@@ -220,9 +220,9 @@ def export_request(
 def _choose_type(spelling: Any, key: str, values: Mapping[str, Any], bound: dict[Any, Any]) -> Any:
     given = values.get(key)
     options = (
-        [f32, i32, *TYPES.values()]
+        [f32, i32, *NUMBER_TYPES.values()]
         if given is None
-        else [TYPES.get(given) if isinstance(given, str) else scalar_type(given)]
+        else [NUMBER_TYPES.get(given) if isinstance(given, str) else scalar_type(given)]
     )
     for option in options:
         if option and admits(spelling, option, bound):
@@ -238,7 +238,7 @@ def _tensor(
     spelling, flat = leaf.declared.type, leaf.declared.role == "array"
     if of_vectors := isinstance(spelling, VectorOf):  # as in a launch, the frontend groups them
         spelling = spelling.element
-    open_ended = spelling in (None, int, float)
+    open_ended = spelling in (None, int, float, complex)
     item = (
         _choose_type(spelling, f"{leaf.name}.dtype", values, bound)
         if open_ended

@@ -138,7 +138,7 @@ def _torch_device(index: int) -> tuple[CudaClient, Callable[[int], int]]:
 
 
 def _cached_view(queue: Queue, x: Any) -> Tensor[Any]:
-    key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()
+    key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()
     if (view := queue.views.get(key)) is None:
         view = queue.remember(key, importing.from_torch(x, None))
     return view
@@ -176,7 +176,9 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
             stream = stream_of(index)
             torchs_queue = client._adopt_stream(stream) if stream else client._default
         try:  # the key is `_cached_view`'s, and a hit saves the call
-            view = torchs_queue.views.get((x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg()))
+            view = torchs_queue.views.get(
+                (x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj())
+            )
             views[n] = _cached_view(torchs_queue, x) if view is None else view
         except (RuntimeError, LaunchError):
             return False

@@ -25,7 +25,18 @@ from cubepy.ir.facts import (
     TensorFacts,
     float_type,
 )
-from cubepy.ir.types import BOOL, DType, ItemType, f32, f64, i32, i64, scalar_type
+from cubepy.ir.types import (
+    BOOL,
+    DType,
+    ItemType,
+    c64,
+    complex_type,
+    f32,
+    f64,
+    i32,
+    i64,
+    scalar_type,
+)
 from cubepy.lang.annotations import Declared, admits, declared_parameters, describe, item_type
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import parts_of, struct_info
@@ -118,6 +129,8 @@ def assemble(parameters: Sequence[Parameter], leaves: dict[str, Argument]) -> tu
         leaf = leaves[parameter.name]
         if isinstance(leaf, ScalarArgument) and leaf.weak and leaf.type.is_float:
             return dataclasses.replace(leaf, type=carrier)
+        if isinstance(leaf, ScalarArgument) and leaf.weak and leaf.type.is_complex:
+            return dataclasses.replace(leaf, type=complex_type(carrier))
         return leaf
 
     return tuple(map(argument, parameters))
@@ -213,6 +226,7 @@ def scalar_argument(
             [own] * bool(own)
             + [BOOL] * isinstance(value, bool)
             + [i32, i64] * isinstance(value, int)
+            + [c64] * isinstance(value, complex)
             + [f32, f64]
         )
         if not any(admits(spelling, option, bound) for option in options if option):
@@ -223,18 +237,21 @@ def scalar_argument(
     dtype = item_type(spelling, bound)
     if not isinstance(dtype, DType):
         raise ArgumentTypeError(f"{where} must be a number, but {spelling} is {dtype} here")
-    return ScalarArgument(leaf.name, position, dtype, spelling in (int, float))
+    return ScalarArgument(leaf.name, position, dtype, spelling in (int, float, complex))
 
 
-def as_scalar(value: Any, dtype: DType, where: str) -> int | float:
+def as_scalar(value: Any, dtype: DType, where: str) -> Any:
     """A scalar argument as the Python number to pass, converted as a store would convert it."""
     if isinstance(value, np.ndarray) and value.shape == ():
         value = value[()]
     number: Any = value.item() if isinstance(as_number(value), Scalar) else as_number(value)
     if number is None and hasattr(value, "__index__") and not hasattr(value, "shape"):
         number = operator.index(value)
-    if number is None or (isinstance(number, float) and not dtype.is_float):
-        expected = "a bool" if dtype is BOOL else "a number" if dtype.is_float else "an integer"
+    if number is not None and dtype.is_complex:
+        return complex(*(as_scalar(x, dtype.part, where) for x in (number.real, number.imag)))
+    if not isinstance(number, int | float if dtype.is_float else int):
+        expected = {"b": "a bool", "f": "a number", "c": "a number"}.get(dtype.kind, "an integer")
+        expected = "a real number" if dtype.is_float and number is not None else expected
         raise ArgumentTypeError(f"{where} must be {expected}, not {type(value).__name__}")
     if not dtype.is_float:
         if dtype.min <= number <= dtype.max:

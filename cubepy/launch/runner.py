@@ -93,13 +93,16 @@ def _type_read(plan: LaunchPlan, position: int, dtype: DType) -> DType:
     read = {slot.type for slot in plan.slots if slot.position == position}
     steps = (step for slot in plan.slots for step in slot.formula)
     read |= {step[1] for step in steps if step[0] == "argument" and step[2] == position}
-    return f64 if read == {f64} else dtype
+    return f64 if read == {f64} and not dtype.is_complex else dtype
 
 
 def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
     """`names` must have `where_{v}`."""
     names.update({f"type_{v}": dtype, "as_scalar": as_scalar})
-    if dtype.is_float:
+    if dtype.is_complex:
+        within = f"-3.4e38 < {v}.real < 3.4e38 and -3.4e38 < {v}.imag < 3.4e38"
+        ready = f"{v}.__class__ is complex and {within}"
+    elif dtype.is_float:
         within = {f64: "True", f32: f"-3.4e38 < {v} < 3.4e38"}.get(dtype, "False")
         ready = f"{v}.__class__ is float and {within}"
     else:
@@ -111,6 +114,8 @@ def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
     v = at[slot.position] if slot.position >= 0 else ""
     return {
         "scalar": v,
+        "real": f"{v}.real",
+        "imag": f"{v}.imag",
         "length": f"{v}.size",
         "shape": f"{v}._shape[{slot.axis}]",
         "stride": f"{v}._strides[{slot.axis}]",

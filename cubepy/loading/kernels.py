@@ -14,7 +14,7 @@ from cubepy.codegen.literals import canonical
 from cubepy.codegen.manifest import Json
 from cubepy.errors import ArgumentValueError, LaunchError
 from cubepy.frontend.core.guards import Guards
-from cubepy.ir.types import TYPES
+from cubepy.ir.types import NUMBER_TYPES
 from cubepy.kernel import Kernel
 from cubepy.lang.annotations import Declared
 from cubepy.lang.types import VectorOf
@@ -129,7 +129,9 @@ class _Modules(Lookup):
         if (found := self._loaded.get(form := (module, client, special, *shared))) is None:
             _warn_of_long_loops(module, client)
             program, leaves = module.program(client, shared), [module.leaves[n] for n in at]
-            scalars = {n: TYPES[e["type"]] for n, e in enumerate(leaves) if e["kind"] == "scalar"}
+            scalars = {
+                n: NUMBER_TYPES[e["type"]] for n, e in enumerate(leaves) if e["kind"] == "scalar"
+            }
             with watching.preparing("load", self.name, client):
                 run, code = runner(client, program, self.leaves, scalars, special)
             found = Specialisation(

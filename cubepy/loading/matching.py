@@ -12,7 +12,7 @@ import numpy as np
 from cubepy.codegen.literals import as_json, canonical
 from cubepy.codegen.manifest import item_form
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError, FeatureNotSupported
-from cubepy.ir.types import TYPES
+from cubepy.ir.types import NUMBER_TYPES
 from cubepy.launch.geometry import as_option
 from cubepy.launch.launcher import Launcher
 from cubepy.loading.module import Module
@@ -71,7 +71,7 @@ class Match:
     def _preference(self, module: Module) -> tuple[Any, ...]:
         """A sort key for the modules that can serve the launch. The greatest is used."""
         manifest, pairs = module.manifest, zip(module.leaves, self.values, strict=True)
-        scalars = [(TYPES[leaf["type"]], v) for leaf, v in pairs if leaf["kind"] == "scalar"]
+        scalars = [(NUMBER_TYPES[leaf["type"]], v) for leaf, v in pairs if leaf["kind"] == "scalar"]
         return (
             sum(dtype.dtype == getattr(value, "dtype", None) for dtype, value in scalars),
             sum(dtype.is_float == isinstance(value, float) for dtype, value in scalars),
@@ -93,8 +93,11 @@ class Match:
                 if "ndim" in leaf and value.ndim != leaf["ndim"]:
                     return f"`{leaf['name']}` with {value.ndim} axes"
             elif leaf["kind"] == "scalar" and isinstance(value, float | np.floating):
-                if not TYPES[leaf["type"]].is_float:
+                if NUMBER_TYPES[leaf["type"]].kind not in "fc":
                     return f"a float as `{leaf['name']}`"
+            elif leaf["kind"] == "scalar" and isinstance(value, complex | np.complexfloating):
+                if not NUMBER_TYPES[leaf["type"]].is_complex:
+                    return f"a complex number as `{leaf['name']}`"
         return ""
 
     def _comptime(self, module: Module) -> str:

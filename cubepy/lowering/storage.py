@@ -78,7 +78,7 @@ class _Packer(Rewriter):
         """The type of the array that the buffer becomes."""
         item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
         return self.atomics.get(buffer) or (
-            item if isinstance(item, DType) and item.bits >= 32 else u32
+            item.part if isinstance(item, DType) and item.bits >= 32 else u32
         )
 
     def leaves_alone(self, access: Op) -> bool:

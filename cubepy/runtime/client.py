@@ -26,7 +26,7 @@ from cubepy.errors import (
 from cubepy.ir.facts import Triple
 from cubepy.ir.reports import STATUS_WORDS, Fault, Print
 from cubepy.ir.target import Target
-from cubepy.ir.types import TYPES, f32, i32, scalar_type
+from cubepy.ir.types import BOOL, NUMBER_TYPES, f32, i32, scalar_type
 from cubepy.runtime import devices, operator_context, unreported, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
@@ -98,7 +98,8 @@ class Client(Backend):
     ) -> None:
         self.name = name
         self._target = target
-        lacking = {"f64"} - target.features | ({"i64", "u64"} if not target.has("i64") else set())
+        lacking = set() if target.has("f64") else {"f64", "c128"}
+        lacking |= set() if target.has("i64") else {"i64", "u64"}
         self.properties = Properties(
             device,
             is_gpu,
@@ -107,7 +108,7 @@ class Client(Backend):
             target.max_dim,
             target.shared_bytes,
             max_bytes,
-            frozenset(TYPES.keys() - lacking),
+            frozenset(NUMBER_TYPES.keys() - lacking),
             target.features & _PUBLIC_FEATURES | self._attributes & {"cooperative"},
             target.processors or None,
         )
@@ -354,7 +355,7 @@ class Client(Backend):
     def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
         """0, 1, ... `n - 1`."""
         stored, inner = storage_dtype(dtype)
-        if inner or scalar_type(stored) in (None, TYPES["bool"]):
+        if inner or scalar_type(stored) in (None, BOOL):
             raise ArgumentTypeError(f"arange() needs a number type, not {dtype}")
         try:
             tensor = self.empty(max(operator.index(n), 0), dtype)

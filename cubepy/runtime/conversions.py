@@ -10,18 +10,24 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
-from cubepy.ir.types import BOOL, TYPES, VectorType, scalar_type
+from cubepy.ir.types import BOOL, NUMBER_TYPES, VectorType, scalar_type
 from cubepy.lang.annotations import item_type
 from cubepy.lang.structs import struct_info
 
 NDArray = np.ndarray[Any, Any]
 _Stored = tuple[np.dtype[Any], tuple[int, ...]]
-_KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2}
+_KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _ANY_SIZE = 1 << 60  # `bytes_at` uses this one length, since ctypes makes a class for each
 _BY_TORCH_NAME = {
-    f"torch.{theirs}{TYPES[name].bits}": TYPES[name]
-    for ours, theirs in {"i": "int", "u": "uint", "f": "float", "bf": "bfloat"}.items()
-    for name in TYPES
+    f"torch.{theirs}{NUMBER_TYPES[name].bits}": NUMBER_TYPES[name]
+    for ours, theirs in {
+        "i": "int",
+        "u": "uint",
+        "f": "float",
+        "bf": "bfloat",
+        "c": "complex",
+    }.items()
+    for name in NUMBER_TYPES
     if name.startswith(ours)
 } | {"torch.bool": BOOL}
 _known: dict[Any, _Stored] = {}
@@ -43,7 +49,9 @@ def _storage_dtype(spelling: Any) -> _Stored:
         raise ArgumentTypeError(f"{spelling!r} is 8 bytes to NumPy and 8 bits here: give the type")
     if isinstance(spelling, getattr(sys.modules.get("torch"), "dtype", ())):
         return torch_dtype(spelling), ()
-    item = item_type(spelling) or (TYPES.get(spelling) if isinstance(spelling, str) else None)
+    item = item_type(spelling) or (
+        NUMBER_TYPES.get(spelling) if isinstance(spelling, str) else None
+    )
     if isinstance(item, VectorType):
         return item.element.dtype, (item.length,)
     try:
@@ -54,13 +62,17 @@ def _storage_dtype(spelling: Any) -> _Stored:
         raise ArgumentTypeError(f"{spelling!r} is not a dtype") from None
     dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
     if dtype.hasobject or not (dtype.names or scalar_type(dtype)):
-        raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
+        raise ArgumentTypeError(
+            f"a tensor cannot hold {dtype}; its types are {', '.join(NUMBER_TYPES)}"
+        )
     return dtype, ()
 
 
 def torch_dtype(dtype: Any) -> np.dtype[Any]:
     if (item := _BY_TORCH_NAME.get(str(dtype))) is None:
-        raise ArgumentTypeError(f"a tensor cannot hold {dtype}; its types are {', '.join(TYPES)}")
+        raise ArgumentTypeError(
+            f"a tensor cannot hold {dtype}; its types are {', '.join(NUMBER_TYPES)}"
+        )
     return item.dtype
 
 

@@ -67,7 +67,7 @@ def _shape_facts(
         rows_aligned &= axis == len(shape) - 1 or step % WIDE_ACCESS == 0
         expected *= length
         low, high = low + min(step * (length - 1), 0), high + max(step * (length - 1), 0)
-    scalars = (high - low) // (1 if dtype.names else itemsize)
+    scalars = (high - low) // (1 if dtype.names else itemsize >> (dtype.kind == "c"))
     small = max(scalars, size, *shape, *map(abs, strides)) <= SMALL_TENSOR
     unit_stride = not shape or strides[-1] == 1
     pitches = [stride * itemsize % WIDE_ACCESS for stride in (*strides[:-2], *strides[-1:])]

@@ -110,7 +110,7 @@ class Running(_Call):
             return None
         try:
             address, read_only = x.data_ptr(), storage_of(x) in self.read_only
-            key = address, x.shape, x.stride(), x.dtype, x.is_neg(), read_only
+            key = address, x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj(), read_only
             if (found := queue.views.get(key)) is not None:
                 return found
             dtype = pytorch.described_by_torch(x, None, read_only).dtype

@@ -177,7 +177,7 @@ def test_bad_input_is_named_and_the_client_lives_on(client):
         (TypeError, "`x` of scale.*not NoneType", lambda: launch(None, out)),
         (TypeError, "`out` of scale.*f32.*f64", lambda: launch(x, np.zeros(2))),
         (TypeError, "`x` of scale.*float.*i32", lambda: launch(client.zeros(2, i32), out)),
-        (TypeError, "`x` of scale.*complex", lambda: launch(np.zeros(2, complex), out)),
+        (TypeError, "`x` of scale.*c128", lambda: launch(np.zeros(2, complex), out)),
         (TypeError, "`x` of scale.*mask", lambda: launch(np.ma.array(floats(1, 2)), out)),
         (TypeError, "`factor` of scale.*not str", lambda: launch(x, out, "2")),
         (TypeError, "`factor` of scale.*not Tensor", lambda: launch(x, out, x)),

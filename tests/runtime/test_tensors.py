@@ -97,7 +97,7 @@ def test_bad_calls(client):
         (ValueError, "negative", lambda: client.zeros(-1)),
         (TypeError, "shape", lambda: client.zeros(2.5)),
         (ValueError, "limits", lambda: client.zeros((0, 2**62, 4))),
-        (TypeError, "cannot hold", lambda: client.zeros(1, np.complex64)),
+        (TypeError, "cannot hold", lambda: client.zeros(1, "M8[s]")),
         (TypeError, "cannot hold", lambda: client.array(["text"])),
         (TypeError, "8 bytes to NumPy", lambda: client.zeros(1, "i8")),
         (TypeError, "not a dtype", lambda: client.zeros(1, "f33")),

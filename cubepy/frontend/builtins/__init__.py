@@ -6,6 +6,7 @@ Each registers its lowering with `operations.calls.builtin`, under the function 
 from cubepy.frontend.builtins import (  # noqa: F401  (importing each one registers it)
     bitcasts,
     cmma,
+    complex_maths,
     cooperation,
     cuda,
     derived_maths,

@@ -9,6 +9,7 @@ from typing import Any
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
+    Complex,
     Record,
     Scalar,
     View,
@@ -32,7 +33,9 @@ def _define(name: str, lower: Any, *bound: Any) -> None:
 
 
 def _allocate(space: str, ctx: Context, dtype: Any, shape: Any) -> View:
-    item = ctx.float.type if dtype is float else ctx.python(item_type, dtype, ctx.frame.bound)
+    if dtype is float or dtype is complex:
+        dtype = numbers.kind_of(ctx, dtype()).type
+    item = ctx.python(item_type, dtype, ctx.frame.bound)
     if item is None:
         raise ctx.error(f"{space}() needs a type first, such as f32, not {describe(dtype)}")
     what = f"the shape of {space} memory"
@@ -61,7 +64,14 @@ def _each_element(ctx: Context, function: Callable[[Any], Scalar], value: Any) -
             "a plane operation cannot take a matrix, which the whole plane holds",
             "cmma.store it in shared memory, and read its items there",
         )
-    return elementwise.apply(ctx, function, [value])
+
+    def on_parts(x: numbers.Number) -> Scalar:
+        is_complex = numbers.is_complex(x)
+        return (
+            Complex(*map(function, numbers.as_scalar(ctx, x).parts)) if is_complex else function(x)
+        )
+
+    return elementwise.apply(ctx, on_parts, [value])
 
 
 def _across(name: str, attrs: dict[str, Any], ctx: Context, value: Any) -> Any:
@@ -69,6 +79,13 @@ def _across(name: str, attrs: dict[str, Any], ctx: Context, value: Any) -> Any:
         x = numbers.as_kind(ctx, x, numbers.arithmetic_kind(ctx, [x]))
         return Scalar(ctx.b.emit(name, [x.value], [x.value.type], **attrs)[0], x.weak)
 
+    def refuse_complex(x: numbers.Number) -> numbers.Number:
+        if numbers.is_complex(x):
+            raise ctx.error("a plane can sum complex numbers, but not multiply or order them")
+        return x
+
+    if attrs["kind"] != "add" and not isinstance(value, PlaneMatrix):
+        elementwise.apply(ctx, refuse_complex, [value])
     return _each_element(ctx, on_number, value)
 
 
@@ -150,18 +167,30 @@ def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> An
         raise ctx.error(f"atomic_{name}() needs an array of numbers first, not {describe(array)}")
     if dtype.is_float and name in ("and", "or", "xor"):
         raise ctx.error(f"atomic_{name}() needs integers, not {dtype}")
+    if dtype.is_complex and name not in ("add", "sub"):
+        raise ctx.error(
+            f"atomic_{name}() needs real numbers, not {dtype}",
+            "a complex number is updated a part at a time, which suits only sums",
+        )
     place = memory.subscript(ctx, array, index)
     if isinstance(place, View):
         raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
 
     def update(element: int, *given: Any) -> Scalar:
-        operands = [numbers.stored(ctx, value, dtype, f"an array of {dtype}") for value in given]
+        values = [numbers.as_stored(ctx, value, dtype, f"an array of {dtype}") for value in given]
+        byte = element * dtype.itemsize
+        if not dtype.is_complex:
+            return update_part(byte, dtype, [value.value for value in values])
+        parts = zip((byte, byte + dtype.part.itemsize), values[0].parts, strict=True)
+        return Complex(*(update_part(at, dtype.part, [part.value]) for at, part in parts))
+
+    def update_part(byte: int, dtype: DType, operands: list[Value]) -> Scalar:
         if name == "sub":
             operands = [ctx.b.op("neg", operands[0])]
 
         def access(buffer: Buffer) -> list[Value]:
             kind = {"sub": "add", "store": "swap"}.get(name, name)
-            at = memory.scalar_index(ctx, buffer, place, element * dtype.itemsize, dtype)
+            at = memory.scalar_index(ctx, buffer, place, byte, dtype)
             args, written = [at, place.mask, *operands], memory.writable(ctx, buffer)
             return ctx.b.emit("atomic", args, [dtype], buffer=written, kind=kind)
 

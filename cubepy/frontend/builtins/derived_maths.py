@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.builtins import math_prelude
+from cubepy.frontend.builtins import complex_prelude, math_prelude
 from cubepy.frontend.builtins.maths import on_numbers
 from cubepy.frontend.core import arithmetic, hints, numbers, precision
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import INT, Kind, Scalar, Tile, View, class_of, describe
+from cubepy.frontend.core.values import INT, Complex, Kind, Scalar, Tile, View, class_of, describe
 from cubepy.frontend.operations import attributes, calls, elementwise, iteration, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.operations.decorators import as_kernel_code
@@ -96,18 +96,21 @@ def _modf(ctx: Context, x: Any, /) -> tuple[Scalar, ...]:
     return _in_parts(ctx, math_prelude.modf, x)
 
 
-def _closeness(ctx: Context, helper: Callable[..., Any], *args: Any) -> Any:
-    return elementwise.apply(ctx, functools.partial(_on_floats, "le", helper, ctx), args)
-
-
 @builtin(math.isclose)
 def _isclose(ctx: Context, a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
-    return _closeness(ctx, math_prelude.isclose, a, b, rel_tol, abs_tol)
+    isclose = functools.partial(_on_floats, "le", math_prelude.isclose, ctx)
+    return elementwise.apply(ctx, isclose, [a, b, rel_tol, abs_tol])
 
 
 @builtin(np.isclose)
 def _numpy_isclose(ctx: Context, a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
-    return _closeness(ctx, math_prelude.isclose_to_second, a, b, rtol, atol)
+    def isclose(*args: Any) -> Any:
+        if not any(map(numbers.is_complex, args[:2])):
+            return _on_floats("le", math_prelude.isclose_to_second, ctx, *args)
+        pair = (numbers.as_kind(ctx, z, numbers.promote(ctx, args[:2])) for z in args[:2])
+        return calls.call_prelude(ctx, complex_prelude.isclose_to_second, *pair, *args[2:])
+
+    return elementwise.apply(ctx, isclose, [a, b, rtol, atol])
 
 
 @builtin(np.nan_to_num)
@@ -115,6 +118,8 @@ def _nan_to_num(
     ctx: Context, x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 ) -> Any:
     def finite(value: Any) -> Any:
+        if numbers.is_complex(value):
+            return Complex(*map(finite, numbers.as_scalar(ctx, value).parts))
         if not (kind := numbers.kind_of(ctx, value)).type.is_float:
             return value
         most = float(np.nextafter(kind.type(math.inf), kind.type(0)))

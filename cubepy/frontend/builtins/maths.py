@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import cmath
 import functools
 import inspect
 import math
@@ -13,7 +14,17 @@ import numpy as np
 
 from cubepy.frontend.core import arithmetic, flow, numbers, precision
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import INT, Kind, Record, Scalar, Tile, View, describe, is_comptime
+from cubepy.frontend.core.values import (
+    INT,
+    Complex,
+    Kind,
+    Record,
+    Scalar,
+    Tile,
+    View,
+    describe,
+    is_comptime,
+)
 from cubepy.frontend.operations import calls, elementwise, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import FALSE, TRUE
@@ -23,6 +34,18 @@ from cubepy.lang import intrinsics, maths
 
 Lowering = Callable[..., Any]
 
+_ON_COMPLEX: dict[Any, Lowering] = {}
+
+
+def on_complex(*functions: Any) -> Callable[[Lowering], Lowering]:
+    """Registers what these functions of `on_numbers` do if an operand is complex."""
+
+    def register(lower: Lowering) -> Lowering:
+        _ON_COMPLEX.update(dict.fromkeys(functions, lower))
+        return lower
+
+    return register
+
 
 def on_numbers(
     *functions: Any, count: int = 1, always: bool = False
@@ -30,17 +53,27 @@ def on_numbers(
     """Registers a built-in of `count` numbers, which takes vectors and tiles element by element."""
 
     def register(lower: Lowering) -> Lowering:
-        def spread(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+        def on_elements(function: Any, ctx: Context, *args: Any) -> Any:
+            if not any(map(numbers.is_complex, args)):
+                return lower(ctx, *args)
+            if function in _ON_COMPLEX:
+                return _ON_COMPLEX[function](ctx, *args)
+            name = function.__name__
+            hint = f"write cmath.{name}(...)" if getattr(cmath, name, 0) in _ON_COMPLEX else ""
+            raise ctx.error(f"{name}() needs real numbers, not complex ones", hint or Complex.HINT)
+
+        def spread(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
             if kwargs and inspect.isfunction(functions[0]):
                 args = ctx.python(inspect.signature(functions[0]).bind, *args, **kwargs).args
             elif kwargs:
-                raise ctx.error(f"{functions[0].__name__}() takes no keywords in a kernel")
+                raise ctx.error(f"{function.__name__}() takes no keywords in a kernel")
             if len(args) != count:
                 wanted = f"{count} argument{'s' * (count > 1)}"
-                raise ctx.error(f"{functions[0].__name__}() takes {wanted} in a kernel")
-            return elementwise.apply(ctx, functools.partial(lower, ctx), args)
+                raise ctx.error(f"{function.__name__}() takes {wanted} in a kernel")
+            return elementwise.apply(ctx, functools.partial(on_elements, function, ctx), args)
 
-        builtin(*functions, always=always)(spread)
+        for function in functions:
+            builtin(function, always=always)(functools.partial(spread, function))
         return lower
 
     return register
@@ -136,17 +169,19 @@ def _scaled(factor: float, ctx: Context, x: Any) -> Scalar:
 
 
 for _function, _op in _OPERATORS.items():
-    on_numbers(_function, count=2)(functools.partial(operators.as_function, _op))
+    _lower = functools.partial(operators.as_function, _op)
+    on_complex(_function)(on_numbers(_function, count=2)(_lower))
 for _function, _name in {
     np.negative: "neg",
     np.positive: "pos",
     np.abs: "abs",
     np.invert: "not",
 }.items():
-    on_numbers(_function)(functools.partial(_unary, _name))
+    on_complex(_function)(on_numbers(_function)(functools.partial(_unary, _name)))
 for _name in ("and", "or", "xor", "not"):
     _function = getattr(np, f"logical_{_name}")
-    on_numbers(_function, count=_function.nin)(functools.partial(_logical, _name))
+    _lower = functools.partial(_logical, _name)
+    on_complex(_function)(on_numbers(_function, count=_function.nin)(_lower))
 on_numbers(np.minimum, count=2)(functools.partial(_extreme, "min"))
 on_numbers(np.maximum, count=2)(functools.partial(_extreme, "max"))
 on_numbers(np.fmin, maths.fmin, count=2)(functools.partial(_extreme, "fmin"))
@@ -187,6 +222,7 @@ def _fmod(ctx: Context, a: Any, b: Any) -> Any:
     return arithmetic.select(ctx, overshot, arithmetic.binary(ctx, "sub", floored, b), floored)
 
 
+@on_complex(np.square)
 @on_numbers(np.square)
 def _square(ctx: Context, x: Any) -> Any:
     return arithmetic.binary(ctx, "mul", x, x)
@@ -328,7 +364,9 @@ def _cross(ctx: Context, a: Any, b: Any) -> Any:
 
 @builtin(intrinsics.length, always=True)
 def _length(ctx: Context, v: Any) -> Scalar:
-    return _as_floats("sqrt", ctx, _dot(ctx, v, v))
+    if numbers.is_complex(square := _dot(ctx, v, v)):
+        square = _dot(ctx, calls.call(ctx, np.conjugate, [v], {}), v).real
+    return _as_floats("sqrt", ctx, square)
 
 
 @builtin(intrinsics.normalize, always=True)

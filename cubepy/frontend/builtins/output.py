@@ -6,6 +6,7 @@ from typing import Any
 
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
+    Complex,
     FString,
     Record,
     RunTimeDict,
@@ -64,6 +65,8 @@ def _breakpoint(ctx: Context) -> None:
     operands: list[Value] = []
 
     def plan(value: Any) -> Any:
+        if isinstance(value, Complex):
+            return "complex", complex if value.weak else value.kind.type, *map(plan, value.parts)
         if isinstance(value, Scalar):
             operands.append(value.value)
             return "number", len(operands) - 1, value.weak

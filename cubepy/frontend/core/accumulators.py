@@ -104,7 +104,9 @@ def _may_start(value: Any) -> bool:
 
 
 def _is_python_number(value: Any) -> bool:
-    return value.weak if isinstance(value, Scalar) else type(literal(value)) in (int, float)
+    if isinstance(value, Scalar):
+        return value.weak and not value.kind.type.is_complex
+    return type(literal(value)) in (int, float)
 
 
 def _parts(ctx: Context, value: Any, env: Environment) -> list[Any] | None:
@@ -226,7 +228,7 @@ def _accumulates(ctx: Context, place: Place, start: Scalar) -> bool:
         for end in _parts(ctx, value, path.env) or [value]:
             end = end.element if isinstance(end, Tile) else end
             if isinstance(end, Scalar) and end is not start:
-                if _is_computed_from(end.value, start.value):
+                if any(_is_computed_from(part.value, start.value) for part in end.parts):
                     return True
     return False
 

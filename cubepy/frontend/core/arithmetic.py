@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-from cubepy.frontend.core import numbers, precision
+from cubepy.frontend.core import complex_arithmetic, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.numbers import Number
-from cubepy.frontend.core.values import BOOLEAN, INT, Kind, Scalar
+from cubepy.frontend.core.values import BOOLEAN, INT, Complex, Kind, Scalar
 from cubepy.ir.nodes import FALSE, TRUE, Value, const
 from cubepy.ir.types import BOOL, i64, u32, u64
 
@@ -19,6 +19,10 @@ _OVERFLOWING = ("add", "sub", "mul", "neg", "abs")
 
 def apply(ctx: Context, name: str, kind: Kind, operands: Sequence[Number]) -> Scalar:
     """One IR operation on operands converted to `kind`."""
+    if kind.type.is_complex:
+        return complex_arithmetic.apply(
+            ctx, name, [numbers.as_kind(ctx, x, kind) for x in operands]
+        )
     if kind.type.is_float and name in _SYMBOLS:
         raise ctx.error(f"`{_SYMBOLS[name]}` needs integers, not {kind}")
     if ctx.debug and name in _OVERFLOWING and kind.type.is_integer:
@@ -35,6 +39,8 @@ def _watch_for_overflow(ctx: Context, name: str, kind: Kind, operands: Sequence[
 
 
 def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
+    if numbers.is_complex(a) or numbers.is_complex(b):
+        return complex_arithmetic.apply(ctx, name, (a, b))
     if name in ("shl", "shr"):
         return _shift(ctx, name, a, b)
     if name == "pow":
@@ -82,6 +88,8 @@ def unary(ctx: Context, name: str, a: Number) -> Number:
 
 def compare(ctx: Context, name: str, a: Number, b: Number) -> Scalar:
     """`eq`, `ne`, `lt` or `le`. Integers compare exactly, whatever their types."""
+    if numbers.is_complex(a) or numbers.is_complex(b):
+        return complex_arithmetic.apply(ctx, name, (a, b))
     kinds = [numbers.kind_of(ctx, x) for x in (a, b)]
     if _is_integer(a) and isinstance(b, float) and math.isfinite(b):
         return _compare_with_fraction(ctx, name, a, b, math.ceil if name == "lt" else math.floor)
@@ -126,7 +134,7 @@ def _compare_with_fraction(
 def _bounds(value: Number) -> tuple[int, int]:
     if isinstance(value, Scalar):
         return value.value.type.min, value.value.type.max
-    return int(value), int(value)
+    return int(value.real), int(value.real)
 
 
 def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
@@ -162,6 +170,8 @@ def _shift(ctx: Context, name: str, a: Number, count: Number) -> Scalar:
 
 
 def power(ctx: Context, base: Number, exponent: Number) -> Scalar:
+    if isinstance(exponent, complex | Complex) or numbers.is_complex(base):
+        return complex_arithmetic.apply(ctx, "pow", (base, exponent))
     kind = numbers.arithmetic_kind(ctx, (base, exponent))
     if isinstance(exponent, Scalar):
         if kind.type.is_float and not isinstance(base, Scalar) and base == 2:
@@ -220,5 +230,7 @@ def _by_squaring(ctx: Context, base: Value, exponent: int) -> Value:
 
 def select(ctx: Context, condition: Value, a: Number, b: Number) -> Scalar:
     kind = numbers.promote(ctx, (a, b))
+    if kind.type.is_complex:
+        return complex_arithmetic.select(ctx, condition, a, b)
     choose = functools.partial(ctx.b.op, "select", condition)
     return precision.compute(ctx, "select", kind, (a, b), choose)

@@ -21,6 +21,7 @@ from cubepy.frontend.core.guards import Guards, is_tensor
 from cubepy.frontend.core.lost_changes import Change, Changes
 from cubepy.frontend.core.may_alias import MayAlias
 from cubepy.frontend.core.values import (
+    Complex,
     Kind,
     Partition,
     Record,
@@ -307,6 +308,10 @@ class Context:
 
     def as_python(self, value: Any) -> Any:
         """The value, with typed constants and lists of constants turned into Python's own."""
+        if isinstance(value, Complex):
+            if not is_comptime(parts := self.as_python(value.parts)):
+                return value
+            return complex(*parts) if value.weak else value.kind.type(*parts)
         if isinstance(value, Scalar) and isinstance(constant := value.value, Const):
             constant = value.wide if value.weak and isinstance(value.wide, Const) else constant
             return constant.value if value.weak else constant.type(constant.value)

@@ -21,6 +21,7 @@ from cubepy.frontend.core.guards import fingerprint
 from cubepy.frontend.core.handlers import handlers_of, handlers_of_class
 from cubepy.frontend.core.values import (
     Closure,
+    Complex,
     FString,
     Iteration,
     Kind,
@@ -183,6 +184,8 @@ class PathView:
             return list(map(undefined, leaf_types(structure)))
         if isinstance(structure, Kind | WithWide):
             number = numbers.number(self.ctx, value)
+            if isinstance(structure, Kind) and structure.type.is_complex:
+                return [part.value for part in numbers.as_kind(self.ctx, number, structure).parts]
             return [numbers.convert(self.ctx, number, dtype) for dtype in leaf_types(structure)]
         if isinstance(structure, Static):
             return []
@@ -293,7 +296,9 @@ def leaf_types(structure: Structure) -> list[DType]:
         return [dtype for part in structure.parts for dtype in leaf_types(part)]
     if isinstance(structure, WithWide):
         return [structure.kind.type, structure.wide]
-    return [structure.type] if isinstance(structure, Kind) else []
+    if isinstance(structure, Kind):
+        return [structure.type.part] * (1 + structure.type.is_complex)
+    return []
 
 
 def rebuild(
@@ -301,7 +306,8 @@ def rebuild(
 ) -> Any:
     """Builds a value from its leaves. Through `made`, names that shared a record still do."""
     if isinstance(structure, Kind):
-        return Scalar(next(leaves), structure.weak)
+        real = Scalar(next(leaves), structure.weak)
+        return Complex(real, Scalar(next(leaves), real.weak)) if structure.type.is_complex else real
     if isinstance(structure, WithWide):
         return Scalar(next(leaves), structure.kind.weak, wide=next(leaves))
     if isinstance(structure, Static):

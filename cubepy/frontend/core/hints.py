@@ -34,7 +34,6 @@ _CALLS = {
     **dict.fromkeys(["bin", "hex"], 'use v.bit_count(), or print an f-string such as f"{v:x}"'),
     "deepcopy": "use copy.copy(...), on each struct that is to be copied",
     "filter": "use a generator expression with `if`, or an `if` in the loop",
-    "complex": "kernels have no complex type: use a @struct with operators, or two numbers",
 }
 _OF_TILES = {
     **dict.fromkeys(["dot", "matmul"], "write a @ b, or tile.mma(a, b, acc)"),

@@ -8,7 +8,7 @@ import numpy as np
 
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Record, Scalar, describe
+from cubepy.frontend.core.values import Record, describe
 from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
@@ -50,6 +50,4 @@ def _declared_type(ctx: Context, holder: Any, name: str) -> Any:
 def _typed(ctx: Context, value: Any, spelling: Any, name: str) -> Any:
     if not isinstance(spelling, DType):
         return value
-    return Scalar(
-        numbers.stored(ctx, value, spelling, f"`{name}`, which is declared as {spelling}")
-    )
+    return numbers.as_stored(ctx, value, spelling, f"`{name}`, which is declared as {spelling}")

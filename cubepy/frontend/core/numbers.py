@@ -14,6 +14,7 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     BOOLEAN,
     INT,
+    Complex,
     Integer,
     Kind,
     Record,
@@ -24,9 +25,9 @@ from cubepy.frontend.core.values import (
     literal,
 )
 from cubepy.ir.nodes import Const, Value, const
-from cubepy.ir.types import BOOL, DType, f32, f64, i32, i64, scalar_type, u32, u64
+from cubepy.ir.types import BOOL, DType, complex_type, f32, f64, i32, i64, scalar_type, u32, u64
 
-Number = bool | int | float | Scalar
+Number = bool | int | float | complex | Scalar
 FLOAT32 = Kind(f32, True)  # `float`, in a kernel with no f64 argument
 
 
@@ -46,6 +47,10 @@ def is_half(kind: Kind) -> bool:
     return kind.type.is_float and kind.type.bits < 32
 
 
+def is_complex(value: Any) -> bool:
+    return isinstance(value, complex | Complex)
+
+
 def has_64_bits(value: Number) -> bool:
     """Whether converting it to f64 gives the `float` that Python would have."""
     if not isinstance(value, Scalar):
@@ -59,6 +64,10 @@ def as_number(value: Any) -> Number | None:
         return value
     if (plain := literal(value)) is not None:
         return plain
+    if isinstance(value, complex):
+        return complex(value)
+    if isinstance(value, np.complex64):
+        return Complex(Scalar(const(f32, value.real)), Scalar(const(f32, value.imag)))
     if isinstance(value, np.generic) and (dtype := scalar_type(value.dtype)):
         return Scalar(const(dtype, value.item()))
     return None
@@ -74,13 +83,22 @@ def kind_of(ctx: Context, value: Number) -> Kind:
     """Its type. For a literal, that is the type that it would have as a run-time value."""
     if isinstance(value, Scalar):
         return value.kind
+    if isinstance(value, complex):
+        return _complex_kind(ctx.float)
     return BOOLEAN if isinstance(value, bool) else INT if isinstance(value, int) else ctx.float
+
+
+def _complex_kind(part: Kind) -> Kind:
+    return Kind(complex_type(part.type), part.weak)
 
 
 def join(a: Kind, b: Kind) -> Kind | None:
     """The kind that holds both, or None for signed with unsigned."""
     if a == b:
         return a
+    if a.type.is_complex or b.type.is_complex:
+        part = join(a.part, b.part)
+        return part and _complex_kind(part)
     a, b = (INT if kind == BOOLEAN else kind for kind in (a, b))
     if a.type.is_float != b.type.is_float:
         return a if a.type.is_float else b
@@ -95,6 +113,8 @@ def join(a: Kind, b: Kind) -> Kind | None:
 
 def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
     """The promoted type of these numbers, or None. A literal takes the type of the others."""
+    if any(map(is_complex, values)):
+        return _complex_kind(float_kind(ctx, [_parts(value)[0] for value in values]))
     typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
     if any(isinstance(value, float) for value in values):
         typed = [kind for kind in typed if kind.type.is_float] + [ctx.float]
@@ -105,6 +125,10 @@ def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
     for kind in typed[1:]:
         found = found and join(found, kind)
     return found
+
+
+def _parts(value: Number) -> tuple[Number, Number]:
+    return (value.real, value.imag) if isinstance(value, complex | Complex) else (value, 0.0)
 
 
 def promote(ctx: Context, values: Sequence[Number]) -> Kind:
@@ -123,7 +147,8 @@ def arithmetic_kind(ctx: Context, values: Sequence[Number]) -> Kind:
 
 
 def float_kind(ctx: Context, values: Sequence[Number]) -> Kind:
-    kinds = [kind for value in values if (kind := kind_of(ctx, value)).type.is_float]
+    """The type of their quotient."""
+    kinds = [kind for value in values if (kind := kind_of(ctx, value)).type.kind in "fc"]
     return functools.reduce(lambda a, b: join(a, b) or a, kinds, ctx.float)
 
 
@@ -142,7 +167,13 @@ def sum_of_products(
 
 
 def convert(ctx: Context, value: Number, dtype: DType) -> Value:
-    """The number in another type. A literal must fit."""
+    """The number in another of the IR's types. A literal must fit."""
+    if isinstance(value, complex | Complex) or dtype.is_complex:
+        if dtype is BOOL:
+            return ctx.b.op("or", *(convert(ctx, part, BOOL) for part in _parts(value)))
+        if dtype.is_complex:
+            raise ctx.error(f"this needs a real type, not {dtype}", Complex.HINT)
+        raise ctx.error(f"cannot convert {describe(value)} to {dtype}", Complex.HINT)
     if isinstance(value, Scalar):
         if value.wide and (dtype.is_integer or dtype.bits > value.value.type.bits):
             return ctx.b.cast(value.wide, dtype)
@@ -168,6 +199,8 @@ def shown(value: int | float) -> str:
 
 
 def as_kind(ctx: Context, value: Number, kind: Kind) -> Scalar:
+    if kind.type.is_complex:
+        return Complex(*(as_kind(ctx, part, kind.part) for part in _parts(value)))
     if isinstance(value, Scalar) and (value.wide or value.factors) and value.kind == kind:
         return value
     converted = convert(ctx, value, kind.type)
@@ -189,6 +222,8 @@ def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
     if found is None or source is None:
         hint = "index it, to get one number" if isinstance(value, View | Record) else ""
         hint = "use tile.store(...)" if isinstance(value, Tile) else hint
+    elif source.is_complex:
+        hint = Complex.HINT
     elif source.is_float and dtype.is_integer:
         hint = f"write {dtype}(...) to truncate, or use // to divide integers"
     elif dtype is BOOL and source is not BOOL and not zero_or_one:
@@ -198,9 +233,18 @@ def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
     raise ctx.error(f"cannot store {describe(value)} in {place}", hint)
 
 
+def as_stored(ctx: Context, value: Any, dtype: DType, place: str) -> Scalar:
+    """As `stored`, for any type of number."""
+    if dtype.is_complex and (found := as_number(value)) is not None:
+        return as_kind(ctx, found, Kind(dtype))
+    return Scalar(stored(ctx, value, dtype, place))
+
+
 def integer(ctx: Context, value: Any, what: str) -> Integer:
     """An index, bound or count: a Python `int`, or a run-time one."""
     found = as_number(value)
+    if isinstance(found, complex | Complex):
+        raise ctx.error(f"{what} must be an integer, not {describe(value)}", Complex.HINT)
     if found is None or kind_of(ctx, found).type.is_float:
         hint = "" if found is None else "write int(...) to truncate, or use // to divide integers"
         hint = "use tile.gather(...) or tile.scatter(...)" if isinstance(value, Tile) else hint

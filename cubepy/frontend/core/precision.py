@@ -18,7 +18,7 @@ from collections.abc import Callable, Sequence
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.numbers import FLOAT32, Number
-from cubepy.frontend.core.values import Kind, Scalar
+from cubepy.frontend.core.values import Complex, Kind, Scalar
 from cubepy.ir.nodes import FALSE, TRUE, Value
 from cubepy.ir.ops import OPS, is_pure
 from cubepy.ir.types import BOOL, DType, f32, f64
@@ -100,6 +100,8 @@ def is_unrounded(value: Number) -> bool:
 
 def moved(element: Scalar, move: Callable[[Value], Sequence[Value]]) -> list[Scalar]:
     """Applies `move`, which rearranges a tile's elements, to the value and to its wide form."""
+    if isinstance(element, Complex):
+        return list(map(Complex, moved(element.real, move), moved(element.imag, move)))
     values = move(element.value)
     if not element.wide:
         return [Scalar(value, element.weak) for value in values]

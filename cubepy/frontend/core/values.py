@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cubepy.errors import Location
+from cubepy.errors import CompileError, Location
 from cubepy.frontend.core.limits import VECTOR_LENGTH
 from cubepy.ir.nodes import Buffer, Value, clock
-from cubepy.ir.types import BOOL, DType, ItemType, i64, scalar_type
+from cubepy.ir.types import BOOL, DType, ItemType, complex_type, i64, scalar_type
 
 if TYPE_CHECKING:
     from cubepy.frontend.core.context import Frame
@@ -24,13 +24,19 @@ if TYPE_CHECKING:
 
 
 class Kind(NamedTuple):
-    """A number's type. `int` and `float` are weak: they adopt the other operand's."""
+    """A number's type. `int`, `float` and `complex` are weak: they adopt the other operand's."""
 
     type: DType
     weak: bool = False
 
+    @property
+    def part(self) -> Kind:
+        """The kind of `.real`."""
+        return Kind(self.type.part, self.weak)
+
     def __repr__(self) -> str:
-        return ("float" if self.type.is_float else "int") if self.weak else self.type.name
+        python_name = {"f": "float", "c": "complex"}.get(self.type.kind, "int")
+        return python_name if self.weak else self.type.name
 
 
 INT, BOOLEAN = Kind(i64, True), Kind(BOOL)
@@ -66,8 +72,37 @@ class Scalar(RunTime):
     def kind(self) -> Kind:
         return Kind(self.value.type, self.weak)
 
+    @property
+    def parts(self) -> tuple[Scalar, ...]:
+        """The real numbers that it consists of."""
+        return (self,)
+
     def describe(self) -> str:
         return str(self.kind)
+
+
+class Complex(Scalar):
+    """A complex number: two floats of one kind.
+
+    No one IR value holds it, so code that needs a real number refuses it on reading `value`.
+    """
+
+    HINT = "take its .real, its .imag or its abs()"
+
+    def __init__(self, real: Scalar, imag: Scalar) -> None:
+        self.real, self.imag, self.weak = real, imag, real.weak
+
+    @property
+    def value(self) -> Value:  # type: ignore[override]
+        raise CompileError(f"this needs a real number, not {self.kind}", hint=self.HINT)
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(complex_type(self.real.value.type), self.weak)
+
+    @property
+    def parts(self) -> tuple[Scalar, Scalar]:
+        return self.real, self.imag
 
 
 Integer = int | Scalar

@@ -25,6 +25,7 @@ class VectorHandlers(sequences.RecordSequenceHandlers):
     priority = 1
     is_elementwise = True
     methods = {"astype": scalars.astype, "copy": records.copy, **reductions.METHODS}
+    methods |= scalars.COMPLEX_METHODS
     functions = {copy.copy: records.copy}
     attribute_hints = {
         **dict.fromkeys(["norm", "length", "magnitude"], "write length(v)"),
@@ -36,6 +37,8 @@ class VectorHandlers(sequences.RecordSequenceHandlers):
     def attribute(self, ctx: Context, vector: Record, name: str) -> Any:
         if (index := records.field_index(vector, name)) is not None:
             return records.field(ctx, vector, index, name)
+        if name in scalars.COMPLEX_ATTRIBUTES:
+            return scalars.COMPLEX_ATTRIBUTES[name](ctx, vector)
         if name == "dtype":
             elements = [numbers.number(ctx, x) for x in records.fields(ctx, vector)]
             return numbers.promote(ctx, elements).type
@@ -102,8 +105,8 @@ class VectorTypeHandlers(ComptimeHandlers):
 
 
 def _construct(spelling: VectorOf, ctx: Context, *items: Any) -> Record:
-    if spelling.element is float:
-        spelling = VectorOf(ctx.float.type, spelling.length)
+    if spelling.element is float or spelling.element is complex:
+        spelling = VectorOf(numbers.kind_of(ctx, spelling.element()).type, spelling.length)
     item: Any = ctx.python(item_type, spelling, ctx.frame.bound)
     if item is None or item.length > limits.VECTOR_LENGTH:
         raise ctx.error(

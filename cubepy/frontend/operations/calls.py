@@ -13,6 +13,7 @@ from cubepy.frontend.core import hints, numbers
 from cubepy.frontend.core.context import Context, Handler
 from cubepy.frontend.core.handlers import handlers_of, overload
 from cubepy.frontend.core.values import (
+    Kind,
     Method,
     RunTime,
     Scalar,
@@ -124,7 +125,9 @@ def _mismatch(function: Callable[..., Any], positional: int, *keywords: str) -> 
 
 def cast(dtype: DType, ctx: Context, value: Any = 0, /) -> Any:
     if isinstance(value, str):  # as in f32("inf")
-        value = ctx.python(float if dtype.is_float else int, value)
+        value = ctx.python({"f": float, "c": complex}.get(dtype.kind, int), value)
+    if dtype.is_complex:
+        return elementwise.apply(ctx, lambda x: numbers.as_kind(ctx, x, Kind(dtype)), [value])
     return elementwise.apply(
         ctx, lambda x: Scalar(numbers.convert(ctx, x, dtype), False, is_comptime(x)), [value]
     )

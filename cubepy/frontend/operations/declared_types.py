@@ -111,6 +111,15 @@ def _number(
     ctx: Context, value: numbers.Number, spelling: Any, bound: dict[Any, Any], what: str
 ) -> numbers.Number | None:
     kind = numbers.kind_of(ctx, value)
+    if spelling is complex:
+        is_literal = not isinstance(value, Scalar)
+        return (
+            complex(value)
+            if is_literal
+            else numbers.as_kind(ctx, value, numbers.promote(ctx, (value, 1j)))
+        )
+    if kind.type.is_complex and (spelling is int or spelling is float):
+        return None
     if spelling is int:
         if kind.type.is_float:
             return None
@@ -137,7 +146,7 @@ def _number(
     dtype = ctx.python(item_type, spelling, bound)
     if not isinstance(dtype, DType):
         return None
-    return Scalar(numbers.stored(ctx, value, dtype, f"{what}, which is declared as {dtype}"))
+    return numbers.as_stored(ctx, value, dtype, f"{what}, which is declared as {dtype}")
 
 
 def conform_as_aliases(

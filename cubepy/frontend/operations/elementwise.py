@@ -11,7 +11,7 @@ import numpy as np
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import by_priority, handlers_of
-from cubepy.frontend.core.values import INT, Kind, Scalar, describe, is_comptime
+from cubepy.frontend.core.values import Kind, Scalar, describe, is_comptime
 from cubepy.frontend.operations import records
 from cubepy.ir.types import scalar_type
 
@@ -41,8 +41,8 @@ def accepts(*operands: Any) -> bool:
 
 
 def _kind(ctx: Context, dtype: Any) -> Kind:
-    if dtype is int or dtype is float:
-        return INT if dtype is int else ctx.float
+    if dtype is int or dtype is float or dtype is complex:
+        return numbers.kind_of(ctx, dtype())
     if (found := scalar_type(dtype)) is None:
         raise ctx.error(f"expected a type such as f32, found {describe(dtype)}")
     return Kind(found)
@@ -50,7 +50,7 @@ def _kind(ctx: Context, dtype: Any) -> Kind:
 
 def astype(ctx: Context, x: Any, dtype: Any) -> Any:
     def converted(value: numbers.Number) -> Scalar:
-        if (kind := _kind(ctx, dtype)).weak:
+        if (kind := _kind(ctx, dtype)).weak or kind.type.is_complex:
             return numbers.as_kind(ctx, value, kind)
         return Scalar(numbers.convert(ctx, value, kind.type))
 

@@ -12,11 +12,23 @@ import numpy as np
 from cubepy.frontend.core import host_structs, limits, numbers
 from cubepy.frontend.core.context import Allocation, Context
 from cubepy.frontend.core.guards import fingerprint
-from cubepy.frontend.core.values import Integer, Record, Scalar, View, describe
+from cubepy.frontend.core.values import Complex, Integer, Record, Scalar, View, describe
 from cubepy.frontend.operations import records
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Buffer, Value, clock
-from cubepy.ir.types import BOOL, DType, ItemType, StructType, VectorType, f64, i64, scalar_type
+from cubepy.ir.types import (
+    BOOL,
+    DType,
+    ItemType,
+    StructType,
+    VectorType,
+    c128,
+    complex_type,
+    f32,
+    f64,
+    i64,
+    scalar_type,
+)
 from cubepy.lang.types import Vector
 
 
@@ -50,6 +62,14 @@ def table(ctx: Context, data: Any) -> View:
     dtype = scalar_type(data.dtype)
     if dtype is None:
         raise ctx.error(f"a constant table holds numbers, not {data.dtype}")
+    if dtype.is_complex:
+        pairs = table(ctx, np.stack([data.real, data.imag], -1))
+        item, shape, strides = (
+            complex_type(ctx.float.type if dtype is c128 else f32),
+            pairs.shape,
+            pairs.strides,
+        )
+        return replace(pairs, name=name, item=item, shape=shape[:-1], strides=strides[:-1])
     weak, dtype = dtype in (i64, f64), ctx.float.type if dtype is f64 else dtype
     if not data.size:
         raise ctx.error("an empty array cannot be a constant table")
@@ -213,6 +233,8 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
     """Loads an item, or with `item` and `byte` one member of it."""
 
     def load_member(item: ItemType, byte: int) -> Any:
+        if isinstance(item, DType) and item.is_complex:
+            return Complex(*(load_member(item.part, byte + n * item.part.itemsize) for n in (0, 1)))
         if isinstance(item, DType):
             (value,) = on_buffer(
                 ctx,
@@ -251,6 +273,10 @@ def store(
 ) -> None:
     """Stores an item, or with `item` and `byte` one member of it."""
     item = item or place.view.item
+    if isinstance(item, DType) and item.is_complex:
+        for n, half in enumerate(numbers.as_stored(ctx, value, item, f"an array of {item}").parts):
+            store(ctx, place, half, item.part, byte + n * item.part.itemsize, through)
+        return
     if isinstance(item, DType):
         scalar = numbers.stored(ctx, value, item, f"an array of {item}")
 

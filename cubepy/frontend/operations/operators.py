@@ -26,7 +26,6 @@ from cubepy.frontend.core.values import (
     Scalar,
     describe,
     is_comptime,
-    literal,
 )
 from cubepy.frontend.operations import (
     attributes,
@@ -37,7 +36,7 @@ from cubepy.frontend.operations import (
     python_calls,
 )
 from cubepy.ir.nodes import FALSE, TRUE, Value
-from cubepy.ir.types import BOOL, f64, i64, scalar_type
+from cubepy.ir.types import BOOL, c128, f64, i64, scalar_type
 
 # The IR's name, Python's name and the symbol.
 _BINARY: dict[type, tuple[str, str, str]] = {
@@ -74,15 +73,11 @@ def _is_for_python(*values: Any) -> bool:
 def _kept_comptime(ctx: Context, result: Any, *operands: Any) -> Any:
     """Turns a result of comptime operands back into a NumPy scalar, so that it stays comptime.
 
-    An i64 or an f64 stays in the IR, since as a NumPy scalar it would count as a weak literal.
+    An i64, f64 or c128 stays in the IR, since as a NumPy scalar it would count as a weak literal.
     """
     if isinstance(result, Scalar) and is_comptime(operands):
-        known = ctx.as_python(result)
-        return (
-            result
-            if literal(known) is not None and result.kind.type in (i64, f64) and not result.weak
-            else known
-        )
+        is_default = result.kind.type in (i64, f64, c128) and not result.weak
+        return result if is_default else ctx.as_python(result)
     return result
 
 
@@ -172,7 +167,7 @@ def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
 
 def truth(ctx: Context, value: Any) -> Value:
     if isinstance(value, Scalar):
-        return ctx.b.known(ctx.b.cast(value.value, BOOL))
+        return ctx.b.known(numbers.convert(ctx, value, BOOL))
     if method := attributes.special_method(ctx, value, "bool"):
         return truth(ctx, calls.call(ctx, method, [], {}))
     if method := attributes.special_method(ctx, value, "len"):

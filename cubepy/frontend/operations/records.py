@@ -34,7 +34,7 @@ def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
     kind = numbers.promote(ctx, values)
     if any(isinstance(value, Scalar) for value in values):
         return Record(Vector, tuple(numbers.as_kind(ctx, value, kind) for value in values))
-    plain = float if kind.type.is_float else int if kind.type.is_integer else bool
+    plain = {"b": bool, "i": int, "f": float, "c": complex}[kind.type.kind]
     return Record(Vector, tuple(ctx.python(plain, value) for value in values))
 
 
@@ -84,7 +84,12 @@ def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
         kind = numbers.promote(
             ctx, (numbers.as_kind(ctx, current, kind), numbers.number(ctx, value))
         )
-    return Scalar(numbers.stored(ctx, value, kind.type, f"a vector of {kind}"), kind.weak)
+    stored = numbers.as_stored(ctx, value, kind.type, f"a vector of {kind}")
+    return (
+        numbers.as_kind(ctx, stored, kind)
+        if kind.type.is_complex
+        else Scalar(stored.value, kind.weak)
+    )
 
 
 def _changeable(ctx: Context, record: Record) -> None:

@@ -127,10 +127,11 @@ def _refuse_if_used(
     """Raises if an earlier statement has read the stale number, since reloading comes too late."""
     assert record.source is not None
     place, key = record.source[0], (record, index)
+    held = [part.value for part in value.parts]
     for write in writes:
         is_same_item = write.place and write.place[:2] == place[:2]
         is_between = ctx.refreshed.get(key, 0) < write.time < ctx.changes.last_read.get(key, 0)
-        if is_same_item and is_between and write.value is not value.value and write.has_run(ctx):
+        if is_same_item and is_between and write.value not in held and write.has_run(ctx):
             raise ctx.error(
                 f"this changes a copy of an item of `{place.view.name}`, "
                 f"whose old value is used after the item was overwritten at {write.location}",

@@ -70,14 +70,23 @@ class Marker:
         if found and value.type.is_float:  # the term as the sum took it, which may be wider
             return found
         operand = self.operand
+        first = records.fields(self.ctx, self.old)[0] if records.is_vector(self.old) else self.old
+        is_complex = numbers.is_complex(first)
         if numbers.as_number(operand) is None:
-            operand = records.fields(self.ctx, records.as_vector(self.ctx, operand))[place]
+            operand = records.fields(self.ctx, records.as_vector(self.ctx, operand))[
+                place >> is_complex
+            ]
+        if is_complex:
+            operand = numbers.as_kind(self.ctx, operand, numbers.promote(self.ctx, (operand, 1j)))
+            operand = operand.parts[place % 2]
         return Update(self.kind, _as_term(self.ctx, operand, value.type))
 
 
 def _numbers_in(ctx: Context, value: Any) -> list[Any]:
     if isinstance(value, Record):
         return [x for field in ctx.fields(value, ctx.env) for x in _numbers_in(ctx, field)]
+    if isinstance(value, Scalar):
+        return list(value.parts)
     return [value] if numbers.as_number(value) is not None else []
 
 

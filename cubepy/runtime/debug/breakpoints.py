@@ -93,6 +93,8 @@ class _Unit:
         if tag == "number":
             value = self.operands[parts[0]]
             return value.item() if parts[1] or value.dtype == bool else value
+        if tag == "complex":
+            return parts[0](*map(self.build, parts[1:]))
         if tag == "tuple":
             return tuple(map(self.build, parts))
         if tag == "view":

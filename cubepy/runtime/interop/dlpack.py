@@ -8,19 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.ir.types import TYPES, bf16, scalar_type
+from cubepy.ir.types import NUMBER_TYPES, bf16, scalar_type
 from cubepy.runtime.tensor import contiguous_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15
 VERSION = (1, 0)
 LEGACY_STREAM = 1  # the protocol's number for CUDA's default stream, which is cubepy's too
 _READ_ONLY = 1
-_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _ENCODED = {
     name: (4 if item is bf16 else _CODES[item.kind], 8 * item.itemsize)
-    for name, item in TYPES.items()
+    for name, item in NUMBER_TYPES.items()
 }
-_DECODED = {encoded: TYPES[name] for name, encoded in _ENCODED.items()}
+_DECODED = {encoded: NUMBER_TYPES[name] for name, encoded in _ENCODED.items()}
 
 
 class _Tensor(ctypes.Structure):
@@ -95,14 +95,14 @@ def read(capsule: Any) -> Described:
 
 
 class _Exposed:
-    """Shows the items to NumPy as unsigned integers, since it cannot describe every dtype."""
+    """Shows the items to NumPy as numbers of their size, since it cannot describe every dtype."""
 
     def __init__(self, items: Described) -> None:
         size, self.owner = items.dtype.itemsize, items.owner
         self.__array_interface__ = {
             "version": 3,
             "data": (items.address or id(self), items.read_only),  # empty ones may have no address
-            "typestr": np.dtype(f"u{size}").str,
+            "typestr": np.dtype("c16" if size == 16 else f"u{size}").str,
             "shape": items.shape,
             "strides": tuple(stride * size for stride in items.strides),
         }

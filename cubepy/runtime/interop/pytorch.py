@@ -41,6 +41,8 @@ def described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
         )
     if x.is_neg():
         raise ArgumentValueError("this torch tensor is lazily negated: call .resolve_neg()")
+    if x.is_conj():
+        raise ArgumentValueError("this torch tensor is lazily conjugated: call .resolve_conj()")
     address, dtype = x.data_ptr(), torch_dtype(x.dtype)
     shape, strides = tuple(x.shape), x.stride()
     last = x.storage_offset() + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))

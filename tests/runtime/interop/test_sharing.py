@@ -88,7 +88,7 @@ def test_wgpu_memory_cannot_be_shared(client):
 
 
 def test_what_cannot_be_imported():
-    for bad in (np.zeros(2, ">f4"), np.zeros(2, complex), [1], OnlyDLPack(np.zeros(2, complex))):
+    for bad in (np.zeros(2, ">f4"), np.zeros(2, "M8[s]"), [1]):
         with pytest.raises(cubepy.LaunchError):
             cubepy.from_dlpack(bad)
     frozen = cubepy.from_dlpack(np.frombuffer(bytes(8), np.int32))
@@ -121,7 +121,7 @@ def test_torch_tensors_as_arguments(client):
     assert client.zeros((3, 2)).copy_from(x).numpy().tolist() == x.tolist()
     assert client.array(x, np.float32).numpy().tolist() == x.tolist()
     with pytest.raises(cubepy.LaunchError, match=r"`x` of double.*complex"):
-        double.launch(client, 1, 1, torch.ones(1, 1, dtype=torch.complex64, device=device))
+        double.launch(client, 1, 1, torch.ones(1, 1, dtype=torch.complex32, device=device))
 
 
 @pytest.mark.only("cpu", "cuda")
