@@ -42,6 +42,8 @@ PTX_ARCHS = tuple(f"sm_{number}" for number in _GENERATIONS)
 X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 DEFAULT_ARCH = "sm_75"
 VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "coherent")
+# What code needs to be right once wgpu has translated it for Metal or Direct3D.
+TRANSLATED = ("assumes_no_nan", "planes_of_words", "shallow_expressions")
 
 
 class Backend(Protocol):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import warnings
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from cubepy.codegen import interpreted
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.lower import lower_routine
-from cubepy.ir.facts import float_type, leaves
+from cubepy.ir.facts import THREADS, float_type, leaves
 from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
@@ -20,7 +21,6 @@ from cubepy.ir.types import DType, f32
 from cubepy.ir.verifier import verify
 from cubepy.lowering.legalize import legalize
 from cubepy.lowering.pipeline import lower_for_target
-from cubepy.lowering.wide_types import emulate_wide_types
 from cubepy.lowering.workarounds.rereads import mark_rereads
 from cubepy.schedule.cpu.scheduler import CpuScheduler
 from cubepy.schedule.scheduler import Scheduler
@@ -57,6 +57,8 @@ class Passes:
     def __init__(self, function: Function, request: Request) -> None:
         """Takes what `tidied` gives."""
         self.function, self.request, self.target = function, request, request.target
+        if self.target.has("skips_large_cubes"):  # the passes choose only cubes that surely run
+            self.target = dataclasses.replace(self.target, max_units=THREADS)
         if self.target.has("coherent"):
             mark_rereads(function, self.target)
 
@@ -128,18 +130,14 @@ class Passes:
             target,
             self.request.arguments,
             self.request.checked,
-            functools.partial(_legal, target=target),
+            functools.partial(with_library, target=target),
+            functools.partial(_routine, target=target, fast=False),
         )
         verify(function)
         if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
             declared = []
         plan = plan_launch(function, target, reports, declared)
         return backend_for(target).emit(function, plan, target), function
-
-
-def _legal(function: Function, target: Target) -> Function:
-    library = functools.partial(_routine, target=target, fast=False)
-    return emulate_wide_types(with_library(function, target), target, library)
 
 
 def with_library(function: Function, target: Target) -> Function:

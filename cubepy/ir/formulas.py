@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.ir.facts import Formula, Slot
+from cubepy.ir.facts import Formula
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL, DType, f32, f64, u64
 
@@ -126,12 +126,3 @@ def evaluate(formula: Formula, arguments: Sequence[Any]) -> Any:
                 )
             values.append(dtype(value))
     return values[-1].item()
-
-
-def extended(slot: Slot, dtype: DType, *steps: tuple[Any, ...]) -> Slot:
-    """A derived slot that applies more steps to a slot. Operand `n` is the value `n` steps back."""
-    formula = list(slot.formula or [("argument", slot.type, slot.position)])
-    for name, result, *operands in steps:
-        places = operands if name == "constant" else [len(formula) - n for n in operands]
-        formula.append((name, result, *places))
-    return Slot("derived", dtype, formula=tuple(formula))

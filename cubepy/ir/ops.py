@@ -158,7 +158,7 @@ OPS: dict[str, OpInfo] = {
     "opaque": OpInfo(_UNARY, "iuf", lambda x: x, exact=False),
     # {join: or or xor}: the first operand's bits, joined with a 0 that drivers cannot fold.
     "opaque_bits": OpInfo("T any -> T", "iuf", exact=False),
-    # {slot}: a number from the host.
+    # {slot}: a number from the host. With {word: 0 or 1}, the low or high u32 of a 64-bit one.
     "param": OpInfo("-> R"),
     # {kind: absolute, unit, cube or count; axis: 0, 1, 2, or None for the linear form}
     "position": OpInfo("-> i64"),
@@ -189,7 +189,8 @@ OPS: dict[str, OpInfo] = {
     "plane_scan": OpInfo(_UNARY, "iuf", effects=Effect.CONVERGENT),
     # The value in the given lane, which is within the plane.
     "plane_shuffle": OpInfo("T i32 -> T", effects=Effect.CONVERGENT),
-    # A bit for each lane that executes it with a true operand. R is u64, or u32 for the low lanes.
+    # A bit for each lane that executes it with a true operand. R is u64, or u32 for the low lanes;
+    # with {word: 1}, for the 32 after them.
     "plane_ballot": OpInfo("bool -> R", effects=Effect.CONVERGENT),
     # Plane operations among the lanes in the first operand's mask, where lanes can diverge.
     "masked_ballot": OpInfo("u32 bool -> u32", effects=Effect.CONVERGENT),

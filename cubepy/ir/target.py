@@ -39,6 +39,11 @@ class Target:
     def most_shared(self) -> int:
         return self.shared_bytes + self.more_shared
 
+    @property
+    def computes_f64(self) -> bool:
+        """Whether f64 arithmetic is the device's own. Reading the bits of one needs an i64."""
+        return self.has("f64") and self.has("i64")
+
     def has(self, feature: str) -> bool:
         assert feature in FEATURES, feature
         return feature in self.features
@@ -70,6 +75,12 @@ FEATURES = {
     "lockstep": "planes that a software driver runs in step, with idle lanes to pad each row",
     "rounds_doubles": "`trunc` and `rint` of any f64, in SPIR-V",
     "coherent": "buffers that can be marked as changing while the kernel reads them",
+    "component_stores": "stores by several units to the components of one vector, which all land",
+    "assumes_no_nan": "a driver that may give any answer when it compares NaN",
+    "planes_of_words": "plane operations that take no 64-bit values",
+    "shallow_expressions": "a compiler of source code, which limits how deeply expressions nest",
+    "skips_large_cubes": "a driver that silently skips cubes that need too many registers",
+    "avoids_i64": "devices that may lack 64-bit integers, which are emulated if nothing needs them",
     "push_constants": "scalars that need no buffer",
     "host_memory": "stores that the host sees while the device runs",
     "debugger": "an interpreter that stops in, and reports on, the kernel as it is written",

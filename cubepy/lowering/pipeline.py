@@ -20,8 +20,12 @@ from cubepy.lowering.planes import widen_plane_operations
 from cubepy.lowering.positions import lower_positions
 from cubepy.lowering.prints import lower_prints
 from cubepy.lowering.storage import add_offsets, bind_atomics_apart, pack_storage
+from cubepy.lowering.wide_planes import split_plane_operations
+from cubepy.lowering.wide_types import Library, emulate_wide_types, refuse_f64_tensors
 from cubepy.lowering.workarounds.arithmetic_fences import insert_arithmetic_fences
 from cubepy.lowering.workarounds.loop_limit import check_loop_limit
+from cubepy.lowering.workarounds.nan_comparisons import guard_comparisons
+from cubepy.lowering.workarounds.trial_launch import allow_trial_launch
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.narrow import narrow_integers
 
@@ -32,15 +36,17 @@ def lower_for_target(
     arguments: tuple[Argument, ...],
     checked: bool,
     legalize: Callable[[Function], Function],
+    library: Library,
 ) -> tuple[Function, Reports]:
     """Returns the IR for the back end, and the tables that decode its faults and prints.
 
     `legalize` rewrites the operations that the back end has no instruction for. The caller supplies
-    it, since it inlines routines from `stdlib`, which this folder may not import.
+    it and `library`, since they inline routines from `stdlib`, which this folder may not import.
     """
+    refuse_f64_tensors(function, target)
     if function.fast_math and target.has("approximations"):
         function = approximate(function)
-    function = check_loop_limit(function, target)
+    function = check_loop_limit(split_plane_operations(function, target), target)
     number = _export_number(function) if target.has("export") else 0
     function, faults = lower_checks(function, target, checked and target.has("export"), number)
     function, prints = lower_prints(function, number)
@@ -55,11 +61,15 @@ def lower_for_target(
     function = legalize(lower_positions(function, target))
     if not target.has("pointers"):
         function = pack_storage(function)
-    function = remove_dead_code(function)
+    function = emulate_wide_types(remove_dead_code(function), target, library)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)
     if not target.has("strict_floats"):
         function = insert_arithmetic_fences(function, fused=target.has("fma"))
+    if target.has("assumes_no_nan"):
+        function = guard_comparisons(function)
+    if target.has("skips_large_cubes"):
+        function = allow_trial_launch(function)
     return function, Reports(tuple(faults), tuple(prints), number)
 
 

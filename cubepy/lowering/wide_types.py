@@ -3,24 +3,24 @@
     c: f64 = add a, b       ->      c: u64 = the library's soft_add, inlined, of a and b
     c: u64 = xor a, b       ->      c_low: u32 = xor a_low, b_low;  c_high: u32 = xor a_high, b_high
 
-This covers arithmetic, arguments and all memory but tensors. Any other operation keeps its 64-bit
-type, and the back end then refuses it.
+It runs after the other passes that can make 64-bit values, and leaves none behind. So positions,
+checks, schedules and routines are the same on every device. `narrow_integers` has already moved to
+32 bits whatever fits there.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cubepy.ir import formulas
+from cubepy.errors import FeatureNotSupported
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Function, Op, Region, Value, const
-from cubepy.ir.ops import is_pure
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Const, Function, Op, Region, Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, f64, i32, i64, u32, u64
+from cubepy.lowering.legalize import refusal
 from cubepy.transforms.dead_code import remove_dead_code
 
 # The routine for an operation's name, operand types and result type, legal for the back end.
@@ -28,12 +28,39 @@ Library = Callable[[str, tuple[DType, ...], DType], Function | None]
 Words = tuple[Value, ...]  # what stands for one value
 
 
+def refuse_f64_tensors(function: Function, target: Target) -> None:
+    """Emulating a whole kernel would be very slow, and f64 is often only NumPy's default."""
+    if target.has("f64"):
+        return
+    for op in function.walk():
+        if "buffer" in op.attrs and op.buffer.argument is not None and op.moved[0].type is f64:
+            where = f"\n{op.location.traceback()}" if op.location else ""
+            raise FeatureNotSupported(
+                f"this device does not support f64, and `{op.buffer.name}` holds float64, which is "
+                'NumPy\'s default: use .astype(np.float32), or cubepy.client("cpu")' + where,
+                "f64",
+            )
+
+
 def emulate_wide_types(function: Function, target: Target, library: Library) -> Function:
-    for feature, splitter in (("f64", _Doubles), ("i64", _Longs)):
-        if not target.has(feature):
-            if any(splitter.splits(x.type) for op in function.walk() for x in op.results):
-                function = remove_dead_code(splitter(target, library).run(function))
+    if not target.computes_f64 and _has_values(function, _Doubles):
+        function = remove_dead_code(_Doubles(library).run(function))
+    keeps_i64 = target.has("i64") and (not target.has("avoids_i64") or _needs_i64(function))
+    if not keeps_i64 and _has_values(function, _Longs):
+        function = remove_dead_code(_Longs(library).run(function))
     return function
+
+
+def _has_values(function: Function, splitter: type[_Splitter]) -> bool:
+    values = (x for op in function.walk() for x in (*op.args, *op.results) if x is not UNBOUNDED)
+    return any(splitter.splits(value.type) for value in values)
+
+
+def _needs_i64(function: Function) -> bool:
+    has_wide_atomic = any(
+        op.name == "atomic" and op.result.type.bits == 64 for op in function.walk()
+    )
+    return has_wide_atomic or _has_values(function, _Doubles)
 
 
 class _Splitter:
@@ -42,26 +69,17 @@ class _Splitter:
     word: DType
     count: int
 
-    def __init__(self, target: Target, library: Library) -> None:
-        self.b, self.target, self.library = Builder(), target, library
+    def __init__(self, library: Library) -> None:
+        self.b, self.library = Builder(), library
         self.values: dict[Value, Words] = {}
-        self.buffers: dict[Buffer, Buffer] = {}
         self.in_routine = False
 
     @staticmethod
     def splits(dtype: DType) -> bool:
         raise NotImplementedError
 
-    def split(self, value: Value) -> Words:
-        raise NotImplementedError
-
-    def joined(self, words: Words, dtype: DType) -> Value:
-        raise NotImplementedError
-
-    def param(self, op: Op) -> Words:
-        raise NotImplementedError
-
-    def compute(self, op: Op, args: list[Words]) -> Words | None:
+    def compute(self, op: Op, args: list[Words]) -> Words:
+        """For an operation that does not merely move values."""
         raise NotImplementedError
 
     def run(self, function: Function) -> Function:
@@ -97,47 +115,26 @@ class _Splitter:
         args = list(map(self._get, op.args))
         if op.regions:
             return self._grouped(op.results, self._structure(op, args))
-        if any(self.splits(x.type) for x in (*op.args, *op.results)):
-            if op.name == "select":
-                pairs = zip(args[1], args[2], strict=True)
-                return [tuple(self.b.op("select", *args[0], x, y) for x, y in pairs)]
-            if op.name == "opaque":
-                return args
-            if op.name == "param":
-                if op.attrs["slot"].kind in ("scalar", "derived") and not self.target.has("export"):
-                    return [self.param(op)]
-            elif op.name in ("load", "store") and op.buffer.space != "global":
-                if not self.splits(op.args[0].type):
-                    return self._access(op, args)
-            elif is_pure(op) and op.args and (words := self.compute(op, args)):
-                return [words]
-        whole = [self._whole(words, x.type) for words, x in zip(args, op.args, strict=True)]
-        return [self.split(x) if self.splits(x.type) else (x,) for x in self.b.copy(op, whole)]
+        if not any(self.splits(x.type) for x in (*op.args, *op.results)):
+            return [(x,) for x in self.b.copy(op, _flat(args))]
+        if op.name == "select":
+            return [self._select(args[0][0], *args[1:])]
+        if op.name == "opaque":
+            return args
+        if op.name in ("load", "store"):
+            return self._grouped(op.results, self._access(op, args))
+        return [self.compute(op, args)]
 
-    def _whole(self, words: Words, dtype: DType) -> Value:
-        return self.joined(words, dtype) if self.splits(dtype) else words[0]
+    def _select(self, condition: Value, x: Words, y: Words) -> Words:
+        return tuple(self.b.op("select", condition, *words) for words in zip(x, y, strict=True))
 
-    def _access(self, op: Op, args: list[Words]) -> list[Words]:
+    def _access(self, op: Op, args: list[Words]) -> list[Value]:
+        """A back end with no pointers takes the type of a buffer's items from its accesses."""
         (index,), (mask,), *items = args
-        b, buffer = self.b, self._of_words(op.buffer)
-        first = b.op("mul", index, self.count)
-        places = [b.op("add", first, n) for n in range(self.count * len(op.moved))]
-        if op.name == "load":
-            return self._grouped(op.results, [b.load(buffer, self.word, at, mask) for at in places])
-        for at, word in zip(places, itertools.chain(*items), strict=True):
-            b.store(buffer, at, word, mask)
-        return []
-
-    def _of_words(self, buffer: Buffer) -> Buffer:
-        if not (isinstance(buffer.item, DType) and self.splits(buffer.item)):
-            return buffer
-        if buffer not in self.buffers:
-            size = buffer.size and buffer.size * self.count
-            contents = None if buffer.contents is None else buffer.contents.view(self.word.dtype)
-            self.buffers[buffer] = dataclasses.replace(
-                buffer, item=self.word, size=size, contents=contents
-            )
-        return self.buffers[buffer]
+        is_whole_item = self.count > len(op.moved) and op.buffer.space in ("global", "shared")
+        attrs = op.attrs | ({"aligned": True} if is_whole_item else {})
+        operands = [self.b.op("mul", index, self.count), mask, *_flat(items)]
+        return self.b.emit(op.name, operands, [self.word] * self.count * len(op.results), **attrs)
 
     def _grouped(self, like: Sequence[Value], words: Sequence[Value]) -> list[Words]:
         rest = iter(words)
@@ -145,20 +142,22 @@ class _Splitter:
         return [tuple(next(rest) for _ in range(count)) for count in counts]
 
     def _structure(self, op: Op, args: list[Words]) -> list[Value]:
-        def flat(values: Sequence[Words]) -> list[Value]:
-            return [word for words in values for word in words]
-
         if op.name == "if":
-            then, otherwise = (lambda arm=arm: flat(self._region(arm, [])) for arm in op.regions)
+            then, otherwise = (lambda arm=arm: _flat(self._region(arm, [])) for arm in op.regions)
             return self.b.if_(args[0][0], then, otherwise, **op.attrs)
-        (body,), count = op.regions, op.args[0]
+        return self._loop(op, args[0], _flat(args[1:]))
 
-        def trip(number: Value, carried: list[Value]) -> list[Value]:
-            first = self.split(number) if self.splits(number.type) else (number,)
-            return flat(self._region(body, [first, *self._grouped(op.results, carried)]))
+    def _loop(self, op: Op, count: Words, initial: list[Value]) -> list[Value]:
+        return self.b.loop(
+            count[0], initial, lambda number, rest: self._trip(op, (number,), rest), **op.attrs
+        )
 
-        count = count if count is UNBOUNDED else self._whole(args[0], count.type)
-        return self.b.loop(count, flat(args[1:]), trip, **op.attrs)
+    def _trip(self, op: Op, number: Words, carried: list[Value]) -> list[Value]:
+        return _flat(self._region(op.regions[0], [number, *self._grouped(op.results, carried)]))
+
+
+def _flat(values: Sequence[Words]) -> list[Value]:
+    return [word for words in values for word in words]
 
 
 class _Doubles(_Splitter):
@@ -168,17 +167,10 @@ class _Doubles(_Splitter):
     def splits(dtype: DType) -> bool:
         return dtype is f64
 
-    def split(self, value: Value) -> Words:
-        return (self.b.op("bitcast", value, type=u64),)
-
-    def joined(self, words: Words, dtype: DType) -> Value:
-        return self.b.emit("bitcast", words, [f64])[0]
-
-    def param(self, op: Op) -> Words:
-        return (self.b.param(formulas.extended(op.attrs["slot"], u64, ("bitcast", u64, 1))),)
-
     def compute(self, op: Op, args: list[Words]) -> Words:
         name, result = op.name, u64 if op.result.type is f64 else op.result.type
+        if name == "param":
+            return (self.b.op("param", type=u64, **op.attrs),)
         if name == "bitcast":
             return (self.b.cast(args[0][0], result),)
         if name == "cast":
@@ -195,21 +187,31 @@ class _Longs(_Splitter):
     def splits(dtype: DType) -> bool:
         return dtype in (i64, u64)
 
-    def split(self, value: Value) -> Words:
-        return self.b.cast(value, u32), self.b.cast(self.b.op("shr", value, 32), u32)
+    def _loop(self, op: Op, count: Words, initial: list[Value]) -> list[Value]:
+        """A loop with a 64-bit count becomes a `while` that carries its trip number."""
+        if len(count) == 1:
+            return super()._loop(op, count, initial)
+        b, zero, one = self.b, self._get(const(i64, 0)), self._get(const(i64, 1))
 
-    def joined(self, words: Words, dtype: DType) -> Value:
-        low, high = (self.b.cast(word, dtype) for word in words)
-        return self.b.op("or", low, self.b.op("shl", high, 32))
+        def remains(number: Words) -> Value:
+            return TRUE if op.args[0] is UNBOUNDED else self._less(number, count, i64)
 
-    def param(self, op: Op) -> Words:
-        slot, dtype = op.attrs["slot"], op.result.type
-        shifted = ("constant", dtype, "32"), ("shr", dtype, 2, 1)
-        halves = (formulas.extended(slot, u32, *steps, ("cast", u32, 1)) for steps in ((), shifted))
-        return tuple(map(self.b.param, halves))
+        def trip(_: Value, carried: list[Value]) -> list[Value]:
+            go_on, *later = self._trip(op, tuple(carried[:2]), carried[2:])
+            following = self._sum(tuple(carried[:2]), one)
+            return [b.op("and", go_on, remains(following)), *following, *later]
 
-    def compute(self, op: Op, args: list[Words]) -> Words | None:
-        b, name, source, result = self.b, op.name, op.args[-1].type, op.result.type
+        return b.if_(
+            remains(zero), lambda: b.loop(UNBOUNDED, [*zero, *initial], trip)[2:], lambda: initial
+        )
+
+    def compute(self, op: Op, args: list[Words]) -> Words:
+        b, name, result = self.b, op.name, op.result.type
+        if name == "param":
+            return tuple(b.op(name, type=u32, slot=op.attrs["slot"], word=n) for n in (0, 1))
+        if name == "plane_ballot":
+            return tuple(b.emit(name, args[0], [u32], word=n)[0] for n in (0, 1))
+        source = op.args[-1].type
         zero = (const(u32, 0),) * 2
         x, y = args[0], args[-1]
         match name:
@@ -222,8 +224,7 @@ class _Longs(_Splitter):
             case "and" | "or" | "xor" | "not":
                 return tuple(b.op(name, *words) for words in zip(*args, strict=True))
             case "add":
-                low = b.op("add", x[0], y[0])
-                return low, b.op("add", b.op("add", x[1], y[1]), b.cast(b.op("lt", low, x[0]), u32))
+                return self._sum(x, y)
             case "sub" | "neg":
                 return self._difference(x if name == "sub" else zero, y)
             case "abs":
@@ -243,7 +244,7 @@ class _Longs(_Splitter):
                 return self._select(self._less(x, y, source), *(args if name == "min" else (y, x)))
             case "shl" | "shr":
                 return self._shift(name, x, y[0], source)
-        return None
+        raise refusal(f"{name} on {source}", op, "i64")
 
     def _cast(self, x: Words, source: DType, result: DType) -> Words:
         if self.splits(source):
@@ -254,8 +255,10 @@ class _Longs(_Splitter):
     def _sign(self, word: Value) -> Value:
         return self.b.op("neg", self.b.op("shr", word, 31))
 
-    def _select(self, condition: Value, x: Words, y: Words) -> Words:
-        return tuple(self.b.op("select", condition, *words) for words in zip(x, y, strict=True))
+    def _sum(self, x: Words, y: Words) -> Words:
+        b = self.b
+        low = b.op("add", x[0], y[0])
+        return low, b.op("add", b.op("add", x[1], y[1]), b.cast(b.op("lt", low, x[0]), u32))
 
     def _difference(self, x: Words, y: Words) -> Words:
         b = self.b

@@ -8,7 +8,7 @@ import functools
 from cubepy.analysis.expressions import expression_of
 from cubepy.ir.expressions import slots_in
 from cubepy.ir.facts import SMALL_GRID, Argument
-from cubepy.ir.nodes import Function, Op, Region
+from cubepy.ir.nodes import Function, Region
 from cubepy.ir.notes import Declined, Note
 from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.schedules import AS_WRITTEN, Choice, Factors, Schedule, Size, Sizes
@@ -145,10 +145,7 @@ class Scheduler:
                 notes.append(declined.note(explanation.SCHEDULE))
         found: list[Note] = []
         if (hoisted := hoist_checks(function, found)) is not function:
-            if self._fits_device(hoisted := refine(hoisted)):
-                function = hoisted
-            else:
-                found = [note._replace(fired=False, reason=_NO_I64) for note in found]
+            function = refine(hoisted)
         notes += found
         return merge_accesses(function)
 
@@ -158,21 +155,11 @@ class Scheduler:
         if schedule.product:
             return refine(carry_out_product(nest, schedule, self.target, notes))
         function = refine(carry_out(nest, schedule, self.target))
-        if not self._fits_device(function):
-            raise Declined(_NO_I64)
         # Through NVIDIA's Vulkan driver such a loop has summed wrongly: see docs/drivers.md.
         if self.target.backend == "spirv" and _divides_between_barriers(function):
             raise Declined("on Vulkan, a staged loop may not divide in 64 bits")
         notes += explanation.of_transforms(nest, schedule, self.target)
         return function
-
-    def _fits_device(self, function: Function) -> bool:
-        if self.target.has("i64"):
-            return True
-        return not any(map(_needs_64_bits, narrow_integers(function).walk()))
-
-
-_NO_I64 = "its tests need 64-bit integers, which the device lacks"
 
 
 def _divides_between_barriers(function: Function) -> bool:
@@ -189,8 +176,3 @@ def _divides_between_barriers(function: Function) -> bool:
         )
 
     return divides(function.body, False) and divides(narrow_integers(function).body, False)
-
-
-def _needs_64_bits(op: Op) -> bool:
-    values = op.args + op.results if op.name not in ("position", "cast") else []
-    return any(value.type is i64 and value.id for value in values)

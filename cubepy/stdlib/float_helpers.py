@@ -39,7 +39,7 @@ class Format:
         self.infinity_bits = 2 * self.bias + 1 << self.point
         self.rounder_bits = 2 * (self.bias + self.point) + 1 << self.point - 1
 
-        self.fused = target.has("fma") and (self.single or target.has("f64"))
+        self.fused = target.has("fma") and (self.single or target.computes_f64)
         self.flushes = not target.has("strict_floats")  # subnormals may be taken for zeros
         self.divides = target.has("exact_division") or not self.single
         self.fast = fast and self.single

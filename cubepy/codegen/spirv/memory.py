@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cubepy.codegen.abi import Binding, LaunchPlan, layout
+from cubepy.codegen.abi import Binding, LaunchPlan
+from cubepy.codegen.bindings import items_at_once, scalar_fields, vector_widths
 from cubepy.codegen.spirv.module import Id, Text
 from cubepy.codegen.spirv.writer import Writer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op
@@ -42,19 +43,15 @@ class Memory(Writer):
         super().__init__(target)
         self.plan = plan
         self._arrays: dict[Buffer, _Array] = {}
-        self._widths: dict[Buffer, int] = {}
         accesses = [op for op in function.walk() if "buffer" in op.attrs]
         self._elements = {op.buffer: op.moved[0].type for op in accesses}
-        for op in accesses:
-            width = len(op.moved) if op.attrs.get("aligned") else 1
-            self._widths[op.buffer] = max(self._widths.get(op.buffer, 1), width)
-        self._widths.update((op.buffer, 1) for op in accesses if op.name == "atomic")
+        self._widths = vector_widths(accesses, target)
         tensors = sum(binding.position is not None for binding in plan.bindings)
         in_buffer = bool(plan.slots) and not plan.pushes_slots
         for n, (buffer, binding) in enumerate(zip(function.buffers, plan.bindings, strict=True)):
             self._bind(buffer, binding, n + (in_buffer and n >= tensors))
         if plan.slots:
-            self._declare_slots(tensors)
+            self._declare_slots(function, tensors)
 
     def _block(self, members: list[Id], offsets: list[int], storage: str, name: str) -> Id:
         module = self.module
@@ -86,16 +83,18 @@ class Memory(Writer):
             self.module.decorate(variable, "Aliased")
         self._arrays[buffer] = _Array(variable, "StorageBuffer", element, width)
 
-    def _declare_slots(self, binding: int) -> None:
-        slots = self.plan.slots
+    def _declare_slots(self, function: Function, binding: int) -> None:
+        self._fields = scalar_fields(function, self.plan.slots)
         self._slot_storage = "PushConstant" if self.plan.pushes_slots else "StorageBuffer"
-        members = [self.module.scalar(slot.type) for slot in slots]
-        self._slots = self._block(members, layout(slots)[1], self._slot_storage, "scalars")
+        members = [self.module.scalar(field.type) for field in self._fields.values()]
+        offsets = [field.offset for field in self._fields.values()]
+        self._slots = self._block(members, offsets, self._slot_storage, "scalars")
         if not self.plan.pushes_slots:
             self._number(self._slots, binding, writable=False)
 
     def _param(self, op: Op) -> None:
-        dtype, member = op.result.type, self.number(u32, self.plan.slots.index(op.attrs["slot"]))
+        field = self._fields[op.attrs["slot"], op.attrs.get("word", 0)]
+        dtype, member = field.type, self.number(u32, field.number)
         kind = self.module.pointer(self._slot_storage, self.module.scalar(dtype))
         self.values[op.result] = self.let(
             "Load", dtype, self.let("AccessChain", kind, self._slots, member)
@@ -148,8 +147,8 @@ class Memory(Writer):
             "AccessChain", self.module.pointer(array.storage, kind), array.variable, *path
         )
 
-    def _is_whole(self, op: Op) -> bool:
-        return "aligned" in op.attrs and len(op.moved) == self._array(op.buffer).width
+    def _step(self, op: Op) -> int:
+        return items_at_once(op, self._array(op.buffer).width)
 
     def _masked(self, op: Op, access: Callable[[], list[Id]]) -> None:
         if op.args[1] is TRUE:
@@ -168,29 +167,27 @@ class Memory(Writer):
         dtype, element, count = op.result.type, self._array(op.buffer).element, len(op.results)
 
         def read() -> list[Id]:
-            if self._is_whole(op):
-                items = self.let(
-                    "Load", self.module.vector(dtype, count), self._pointer(op, whole=True)
-                )
-                return [self.let("CompositeExtract", dtype, items, n) for n in range(count)]
+            if (step := self._step(op)) > 1:
+                kind, starts = self.module.vector(dtype, step), range(0, count, step)
+                vectors = [self.let("Load", kind, self._pointer(op, n, whole=True)) for n in starts]
+                return [
+                    self.let("CompositeExtract", dtype, items, n)
+                    for items in vectors
+                    for n in range(step)
+                ]
             loaded = [self.let("Load", element, self._pointer(op, n)) for n in range(count)]
             return [x if element is dtype else self.let("Bitcast", dtype, x) for x in loaded]
 
         self._masked(op, read)
 
     def _store(self, op: Op) -> None:
-        items = [self.get(value) for value in op.moved]
+        items, step = [self.get(value) for value in op.moved], self._step(op)
+        kind = self.module.vector(op.moved[0].type, step)
         with self.when(op.args[1]):
-            if self._is_whole(op):
-                kind = self.module.vector(op.moved[0].type, len(items))
-                self.do(
-                    "Store",
-                    self._pointer(op, whole=True),
-                    self.let("CompositeConstruct", kind, *items),
-                )
-            else:
-                for n, item in enumerate(items):
-                    self.do("Store", self._pointer(op, n), item)
+            for n in range(0, len(items), step):
+                pointer, parts = self._pointer(op, n, whole=step > 1), items[n : n + step]
+                whole = self.let("CompositeConstruct", kind, *parts) if step > 1 else parts[0]
+                self.do("Store", pointer, whole)
 
     def _atomic(self, op: Op) -> None:
         dtype, kind = op.result.type, op.attrs["kind"]

@@ -55,7 +55,8 @@ class Planes(Memory):
             "Ballot", "Ballot", self.module.vector(u32, 4), self._operand(op.args[0])
         )
         bits, high = (
-            self.convert(u32, dtype, self.let("CompositeExtract", u32, words, n)) for n in (0, 1)
+            self.convert(u32, dtype, self.let("CompositeExtract", u32, words, n))
+            for n in (op.attrs.get("word", 0), 1)
         )
         if dtype.bits == 64:
             bits = self.let(

@@ -49,6 +49,7 @@ _EXTENDED = {
     "approx_sqrt": "Sqrt",
     "approx_rsqrt": "InverseSqrt",
 }
+_DEEPEST = 48  # instructions, each of a few brackets. Metal and Direct3D allow 256 open at once.
 _ONLY_U32 = ("count_ones", "reverse_bits", "leading_zeros")
 
 
@@ -89,6 +90,7 @@ class Writer:
         self.types: dict[DType | Id, Id] = {}
         self.values: dict[Value, Id] = {}
         self.locals: list[Instruction] = []
+        self._depths: dict[Id, int] | None = {} if target.has("shallow_expressions") else None
         self.inputs: dict[str, Id] = {}
         self.glsl = self.module.define("imports", "ExtInstImport", None, Text("GLSL.std.450"))
 
@@ -102,7 +104,23 @@ class Writer:
             kind = dtype if isinstance(dtype, Id) else self.module.scalar(held_as(dtype))
             self.types[dtype] = kind
         self.code.append((name, kind, result := self.module.new_id(), operands))
+        if self._depths is not None and name != "Load":
+            return self._kept_shallow(self._depths, result, dtype, operands)
         return result
+
+    def _kept_shallow(
+        self, depths: dict[Id, int], result: Id, dtype: DType | Id, operands: Sequence[Operand]
+    ) -> Id:
+        """The result, passed through a variable if its expression has grown deep.
+
+        naga writes a value that is used once inside the expression that uses it, but names a load.
+        """
+        depth = 1 + max((depths.get(x, 0) for x in operands if isinstance(x, Id)), default=0)
+        if depth < _DEEPEST or isinstance(dtype, Id):
+            depths[result] = depth
+            return result
+        self.do("Store", variable := self.variable(self.types[dtype]), result)
+        return self.let("Load", dtype, variable)
 
     def number(self, dtype: DType, value: float) -> Id:
         if not dtype.is_float or (dtype.bits >= 32 and math.isfinite(value)):

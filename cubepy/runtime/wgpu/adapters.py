@@ -11,14 +11,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cubepy.codegen.targets import spirv_target
+from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
 from cubepy.runtime.backend import NoDevice
 from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
-_NVIDIA = 0x10DE
+_BACKENDS = ("Vulkan", "Metal", "D3D12")  # through Vulkan, wgpu offers the most features
+_NVIDIA, _SWIFTSHADER = 0x10DE, 0x1AE0
+_LEAST_PLANE = 4  # WebGPU's
 _DEVICE_FILES = "/dev/dri/renderD*"
 _starting = new_lock()
 _VULKAN = (
@@ -98,8 +100,24 @@ def _enumerated() -> tuple[list[Any], int]:
     found = [adapter for adapter in found if "GL" not in adapter.info["backend_type"]]
     if not found:
         raise NoDevice(f"wgpu found no adapter: {_DRIVERS.get(sys.platform, _VULKAN)}")
-    found.sort(key=lambda a: _TYPES.index(t) if (t := a.info["adapter_type"]) in _TYPES else 3)
-    return found, os.getpid()
+    return in_order_of_choice(found), os.getpid()
+
+
+def in_order_of_choice(found: list[Any]) -> list[Any]:
+    """Hardware first. A GPU with several drivers, as on Windows, is kept only with the best one."""
+
+    def rank(adapter: Any) -> list[int]:
+        pairs = (adapter.info["adapter_type"], _TYPES), (adapter.info["backend_type"], _BACKENDS)
+        return [names.index(name) if name in names else 3 for name, names in pairs]
+
+    drivers: dict[tuple[int, int], tuple[str, str]] = {}  # by the model of GPU
+
+    def has_first_driver(adapter: Any) -> bool:
+        info = adapter.info
+        driver = info["backend_type"], info["vendor"]  # on Vulkan, `vendor` names the driver
+        return drivers.setdefault((info["vendor_id"], info["device_id"]), driver) == driver
+
+    return [a for a in sorted(found, key=rank) if not is_hardware(a) or has_first_driver(a)]
 
 
 def is_hardware(adapter: Any) -> bool:
@@ -126,20 +144,29 @@ def plane_size(adapter: Any) -> int | None:
         return None
     if vectors := re.fullmatch(r"llvmpipe .*\b(\d+) bits\)", adapter.info["device"]):
         return int(vectors[1]) // 32
-    return 32 if adapter.info["vendor_id"] == _NVIDIA else None
+    return {_NVIDIA: 32, _SWIFTSHADER: 4}.get(adapter.info["vendor_id"])
 
 
 def target_of(adapter: Any) -> Target:
     limits = adapter.limits
     features = {ours for theirs, ours in FEATURES.items() if theirs in adapter.features}
-    if adapter.info["vendor_id"] == _NVIDIA:
-        features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
+    backend = adapter.info["backend_type"]
+    if backend == "Metal" or sys.platform == "darwin":  # where Vulkan too runs on Metal
+        features |= {*TRANSLATED, "skips_large_cubes"}
+    elif backend != "Vulkan":
+        features |= {*TRANSLATED}
+    elif is_hardware(adapter):
+        features.add("component_stores")
+        if adapter.info["vendor_id"] == _NVIDIA:
+            features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
+    if "i64" not in features:
+        features.discard("atomic_i64")
     return spirv_target(
         features,
         max_units=limits["max-compute-invocations-per-workgroup"],
         max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
         max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
-        least_plane=plane_size(adapter) or 1,
+        least_plane=plane_size(adapter) or (_LEAST_PLANE if "planes" in features else 1),
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )

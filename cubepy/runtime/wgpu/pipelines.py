@@ -7,10 +7,12 @@ import weakref
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import wgpu
 
 from cubepy.codegen.abi import Program, layout
-from cubepy.errors import DeviceError, FeatureNotSupported
+from cubepy.errors import ArgumentValueError, DeviceError, FeatureNotSupported
+from cubepy.ir.facts import THREADS, WIDE_ACCESS
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
@@ -63,6 +65,32 @@ class Pipeline:
             self.pipeline = device.create_compute_pipeline(layout=whole, compute=stage)
         except wgpu.GPUError as error:
             raise DeviceError(f"{client.name} refused {plan.kernel}: {error}") from None
+        if "trial" in self.own:
+            self._try_one_cube(len(writable), tensors + self.in_buffer + self.own.index("trial"))
+
+    def _try_one_cube(self, bindings: int, trial: int) -> None:
+        """Raises if the driver would skip this kernel. See `lowering.workarounds.trial_launch`."""
+        device, size = self.device, self.slots.size + WIDE_ACCESS
+        buffers = [device.buffer(size) for _ in range(bindings)]
+        group = device.bind_group(self.layout, [(buffer, 0, size) for buffer in buffers])
+        try:
+            with device.lock:
+                device.write(buffers[trial], 0, np.ones(4, np.uint8))
+                device.use(self.pipeline)
+                lib.wgpuComputePassEncoderSetBindGroup(device.compute, 0, group, 0, ffi.NULL)
+                if self.plan.pushes_slots and self.plan.slots:
+                    zeros = bytes(self.slots.size)
+                    lib.wgpuComputePassEncoderSetImmediates(device.compute, 0, zeros, len(zeros))
+                lib.wgpuComputePassEncoderDispatchWorkgroups(device.compute, 1, 1, 1)
+            (answer,) = device.read([(buffers[trial], 4, 4)])
+        finally:
+            lib.wgpuBindGroupRelease(group)
+            device.release(buffers)
+        if not answer.any():
+            raise ArgumentValueError(
+                f"{self.plan.kernel} needs too many registers for cubes of {self.plan.grid.units} "
+                f"units on {self.client.name}: use a dim of at most {THREADS} units"
+            )
 
     def bind(
         self, key: Hashable, tensors: tuple[Tensor[Any], ...], own: list[Tensor[Any]], slots_at: int

@@ -1,0 +1,59 @@
+"""How the back ends that have no pointers, SPIR-V and WGSL, declare buffers and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from cubepy.codegen.abi import layout
+from cubepy.ir.facts import Slot
+from cubepy.ir.nodes import Buffer, Function, Op
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType, u32
+
+
+def vector_widths(accesses: Sequence[Op], target: Target) -> dict[Buffer, int]:
+    """Each buffer is an array of vectors of this length, so that wide accesses are whole items.
+
+    Metal and WGSL may store a component by rewriting its whole vector, which loses what another
+    unit stores to the others. There no vector is wider than the buffer's narrowest store.
+    """
+    widths: dict[Buffer, int] = {}
+    for op in accesses:
+        widths[op.buffer] = max(widths.get(op.buffer, 1), _aligned_items(op))
+    for op in accesses:
+        if op.name == "atomic" or (op.name == "store" and not target.has("component_stores")):
+            widths[op.buffer] = min(widths[op.buffer], _aligned_items(op))
+    return widths
+
+
+def _aligned_items(op: Op) -> int:
+    return len(op.moved) if op.attrs.get("aligned") else 1
+
+
+def items_at_once(op: Op, width: int) -> int:
+    """How many of an access's items one instruction moves: a whole vector's, or one."""
+    return width if _aligned_items(op) >= width else 1
+
+
+class Field(NamedTuple):
+    """A member of the struct in which the host passes scalars."""
+
+    number: int
+    type: DType
+    offset: int
+
+
+def scalar_fields(function: Function, slots: Sequence[Slot]) -> dict[tuple[Slot, int], Field]:
+    """The members, by slot and word.
+
+    A 64-bit slot that the kernel does not read whole is two u32s, so that it needs no 64-bit type.
+    """
+    params = (op for op in function.walk() if op.name == "param" and "word" not in op.attrs)
+    whole = {op.attrs["slot"]: op.result.type for op in params}
+    fields: dict[tuple[Slot, int], Field] = {}
+    for slot, offset in zip(slots, layout(slots)[1], strict=True):
+        is_split = slot.type.bits == 64 and slot not in whole
+        for word, dtype in enumerate([u32, u32] if is_split else [whole.get(slot, slot.type)]):
+            fields[slot, word] = Field(len(fields), dtype, offset + 4 * word)
+    return fields

@@ -1,0 +1,46 @@
+"""Profiles of the platforms that the tests cannot run on.
+
+A profile is the machine's own adapter, opened with another platform's name, features and limits.
+So it tests what cubepy does for that platform, and says nothing of that platform's drivers.
+"""
+
+import functools
+from unittest import mock
+
+from cubepy.runtime.wgpu import adapters
+from cubepy.runtime.wgpu import client as wgpu_client
+
+_F64, _ATOMIC_I64 = "shader-f64", "shader-int64-atomic-all-ops"
+_OPTIONAL = (_F64, _ATOMIC_I64, "shader-int64", "shader-float32-atomic")
+_PLANES = ("subgroup", "subgroup-barrier")
+_SMALL = {"max-compute-workgroup-storage-size": 16384, "max-compute-invocations-per-workgroup": 256}
+# What its adapter says of itself, the features that it lacks, and its limits.
+PROFILES = {
+    "metal": ({"backend_type": "Metal"}, (_F64, _ATOMIC_I64, "memory-decoration-coherent"), {}),
+    "direct3d": ({"backend_type": "D3D12"}, (*_OPTIONAL, *_PLANES), {}),
+    "mobile": ({}, _OPTIONAL, _SMALL),
+    "unknown planes": ({}, (), {}),
+}
+
+
+class Adapter:
+    def __init__(self, real, info=(), lacking=(), limits=()):
+        self.info = dict(real.info) | dict(info)
+        self.features = set(real.features) - set(lacking)
+        self.limits = dict(real.limits) | dict(limits)
+        self.request_device_sync = real.request_device_sync
+
+
+def open_as(profile, **info):
+    """A new client. Like the real ones, it is not told the size of its planes."""
+    own_info, lacking, limits = PROFILES[profile]
+    adapter = Adapter(adapters.adapters()[0], own_info | info, lacking, limits)
+    with (
+        mock.patch.object(wgpu_client, "adapters", lambda: [adapter]),
+        mock.patch.object(wgpu_client, "plane_size", lambda _: None),
+        mock.patch.object(adapters, "plane_size", lambda _: None),
+    ):
+        return wgpu_client.WgpuClient(0)
+
+
+client_as = functools.cache(open_as)
