@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 from cubepy.frontend.source_matching import FunctionNode, find_definition
 from cubepy.lang.function import CubeFunction
 
-__all__ = ["FunctionNode", "Syntax", "assigned_names", "local_names", "supply", "syntax_of"]
+__all__ = [
+    "FunctionNode",
+    "Syntax",
+    "assigned_names",
+    "local_names",
+    "supply",
+    "syntax_of",
+    "yields",
+]
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -79,3 +87,15 @@ def local_names(node: FunctionNode) -> frozenset[str]:
     parameters = [inner.arg for inner in ast.walk(node.args) if isinstance(inner, ast.arg)]
     outer = [name for line in body if isinstance(line, ast.Nonlocal) for name in line.names]
     return frozenset(parameters + assigned_names(body)).difference(outer)
+
+
+@functools.lru_cache(maxsize=1024)
+def yields(node: ast.AST) -> bool:
+    """Whether a function or loop has a `yield`, other than in a function within it."""
+    pending = list(ast.iter_child_nodes(node))
+    for inner in pending:
+        if isinstance(inner, ast.Yield | ast.YieldFrom):
+            return True
+        if not isinstance(inner, FunctionNode):
+            pending += ast.iter_child_nodes(inner)
+    return False

@@ -11,6 +11,7 @@ from cubepy.frontend.builtins import (  # noqa: F401  (importing each one regist
     cuda,
     derived_maths,
     iterables,
+    lazy,
     maths,
     output,
     standard,

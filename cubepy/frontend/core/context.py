@@ -22,10 +22,13 @@ from cubepy.frontend.core.lost_changes import Change, Changes
 from cubepy.frontend.core.may_alias import MayAlias
 from cubepy.frontend.core.values import (
     Complex,
+    Consumer,
+    Generator,
     Kind,
     Partition,
     Record,
     RunTimeDict,
+    RunTimeForm,
     Scalar,
     at_run_time,
     describe,
@@ -54,13 +57,15 @@ _UNSUPPORTED = {
     "Import": "`import`",
     "ImportFrom": "`import`",
     "ClassDef": "a class definition",
-    "Yield": "`yield`",
-    "YieldFrom": "`yield`",
+    "Yield": "`yield` inside an expression",
+    "YieldFrom": "`yield from` inside an expression",
     "Await": "`await`",
     "SetComp": "a set comprehension",
     "Starred": "`*` in this place",
 }
 _HINTS = {
+    "Yield": "nothing can be sent to a generator: make the `yield` a statement of its own",
+    "YieldFrom": "a generator's result cannot be read: make this a statement of its own",
     "Global": "a kernel reads globals at compile time, and cannot change them",
     "Import": "import it outside the kernel",
     "ImportFrom": "import it outside the kernel",
@@ -93,6 +98,7 @@ class Frame:
     reported_at: Location | None = None  # in a built-in that is kernel code: the user's call
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
+    consumer: Consumer | None = None  # in a generator, what takes its items
 
     def scope_of(self, name: str) -> Frame | None:
         """This frame or the nearest around it that has such a local."""
@@ -176,6 +182,7 @@ class Context:
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.nesting = self.loop_depth = self.call_depth = self.steps = 0
         self.unroll_factor = 1  # how many copies of this code the unrolled loops around it make
+        self.from_end = 0  # how many computed comptime indexes have been negative
         self.in_comptime = False  # inside the argument of `comptime(...)`
         self.size_limit = limits.SIZE
         self.inlined: set[ast.AST] = set()
@@ -194,6 +201,8 @@ class Context:
         self.iterated_lists: list[tuple[Record, int]] = []
         # By id: a Python iterator, the region and loop depth it was made in, and if it is spent.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
+        self.run_time_forms: dict[int, RunTimeForm] = {}  # by id, until the iterator advances
+        self.walked: frozenset[Generator] = frozenset()  # replaced, so that a checkpoint saves it
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
 

@@ -28,7 +28,7 @@ from cubepy.frontend.core.context import (
 )
 from cubepy.frontend.core.flattening import PathView, Structure
 from cubepy.frontend.core.handlers import Handlers, handlers_of
-from cubepy.frontend.core.values import Closure, Record, Unreadable, describe
+from cubepy.frontend.core.values import Closure, Generator, Record, Unreadable, describe
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -301,6 +301,8 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
         hint = "give it a number on every path; a function that ends with no `return` gives None"
     elif isinstance(a.value, Enum | str):
         hint = "at run time, only numbers can vary: use an IntEnum"
+    elif isinstance(a.value, Generator):
+        hint = "choose inside one generator, with a `yield from` in each branch"
     elif isinstance(a.value, Closure) or callable(a.value):
         hint = "call each one in its own branch, or pick it from a tuple, as in (f, g)[i](x)"
 

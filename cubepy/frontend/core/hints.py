@@ -33,7 +33,6 @@ _CALLS = {
     **dict.fromkeys(["zeros", "ones", "empty", "full"], "use local(T, shape), of a comptime shape"),
     **dict.fromkeys(["bin", "hex"], 'use v.bit_count(), or print an f-string such as f"{v:x}"'),
     "deepcopy": "use copy.copy(...), on each struct that is to be copied",
-    "filter": "use a generator expression with `if`, or an `if` in the loop",
 }
 _OF_TILES = {
     **dict.fromkeys(["dot", "matmul"], "write a @ b, or tile.mma(a, b, acc)"),

@@ -7,12 +7,16 @@ the types that they have on entry, and again with wider ones until a trip gives 
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
+from cubepy.errors import CompileError
 from cubepy.frontend.core import accumulators, flattening, flow, limits, numbers
+from cubepy.frontend.core.checkpoints import Checkpoint
 from cubepy.frontend.core.context import (
     Context,
     Environment,
@@ -24,13 +28,24 @@ from cubepy.frontend.core.context import (
 )
 from cubepy.frontend.core.flattening import Aggregate, PathView, Static, Structure
 from cubepy.frontend.core.flow import LiveOut, Step
-from cubepy.frontend.core.values import Closure, Iteration, Kind, Record, Scalar, Unreadable
+from cubepy.frontend.core.values import (
+    Closure,
+    Consumer,
+    Generator,
+    Iteration,
+    Kind,
+    Record,
+    Scalar,
+    Unreadable,
+)
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
 from cubepy.lang.types import Vector
 
 _MOST_ATTEMPTS = 100
 _SAMPLED_SIZE = 20_000
+# A loop over a product stays a loop if it has more trips than this, and would unroll to this size.
+_FEW_TRIPS, _LARGE_SIZE = 4, 2_000
 _REUSED = Unreadable(
     "`{name}` may be an array that an earlier trip of a loop made, but each trip reuses its memory",
     "make the arrays before the loop; two of them can swap",
@@ -40,11 +55,19 @@ _REUSED = Unreadable(
 def for_each(
     ctx: Context,
     node: ast.AST | None,
-    items: Iteration,
+    items: Iteration | Generator,
     keys: list[Key],
     body: Callable[[Any], None],
 ) -> None:
     """Runs `body` on each item. It assigns `keys`, and may leave by "break" or "continue"."""
+    if isinstance(items, Generator):
+
+        def take(item: Any) -> None:
+            accumulators.run(ctx, keys, functools.partial(body, item))
+            flow.rejoin(ctx, "continue")
+
+        items.run(Consumer(take, keys, items.unrolled))
+        return
     if not items.unrolled:
         count = numbers.index_value(ctx, items.count)
         if (trips := integer(count)) is None or trips > 0:
@@ -53,6 +76,10 @@ def for_each(
     total = items.max_count
     if total is None:
         total = ctx.comptime_int(items.count, "the length of an unrolled loop")
+    rolled = items.rolled if total > _FEW_TRIPS else None
+    if rolled and ctx.unroll_factor * total > limits.UNROLLED_COPIES:
+        for_each(ctx, node, rolled(), keys, body)
+        return
     if ctx.unroll_factor * total > limits.UNROLLED_COPIES:
         raise ctx.error(
             f"unrolling makes {ctx.unroll_factor * total} copies of this loop's body, "
@@ -77,12 +104,40 @@ def for_each(
             flow.branch(ctx, within, lambda: on_item(trip), list)
         flow.rejoin(ctx, "continue")
 
+    before = Checkpoint(ctx) if rolled else None
     outer, ctx.unroll_factor = ctx.unroll_factor, ctx.unroll_factor * max(total, 1)
-    flow.sequence(ctx, (functools.partial(copy, trip) for trip in range(total)))
+    steps = [functools.partial(copy, trip) for trip in range(total)]
+    if before and rolled:
+        steps.pop(0)()
+        if (ctx.size - start) * total > _LARGE_SIZE and _may_roll(ctx, before, keys):
+            before.restore()
+            with contextlib.suppress(CompileError):  # the body may need comptime items
+                for_each(ctx, node, rolled(), keys, body)
+                return
+            before.restore()
+            start, ctx.unroll_factor = ctx.size, outer * total
+            steps.insert(0, functools.partial(copy, 0))
+    flow.sequence(ctx, steps)
     ctx.unroll_factor = outer
 
 
-def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def _may_roll(ctx: Context, before: Checkpoint, keys: list[Key]) -> bool:
+    """Whether the trip since `before` would mean the same in a run-time loop.
+
+    Only a comptime index counts from the end, and a comptime counter may size an array later.
+    """
+    pairs = [(before.env.get(key), p.env.get(key)) for p in ctx.paths.values() for key in keys]
+    counts = any(
+        type(old.value) is type(new.value) is int and old.value != new.value
+        for old, new in pairs
+        if old and new
+    )
+    return before.can_restore and ctx.from_end == before.attributes["from_end"] and not counts
+
+
+def fold(
+    ctx: Context, items: Iteration | Generator, start: Any, combine: Callable[[Any, Any], Any]
+) -> Any:
     """`functools.reduce`, as a loop in the kernel."""
     key = (object(), "the result")
     ctx.bind(key, start)
@@ -94,7 +149,7 @@ def fold(ctx: Context, items: Iteration, start: Any, combine: Callable[[Any, Any
     return flow.readable(ctx, ctx.env.pop(key).value, key[1])
 
 
-def search(ctx: Context, items: Iteration, test: Callable[[Any], Value]) -> Any:
+def search(ctx: Context, items: Iteration | Generator, test: Callable[[Any], Value]) -> Any:
     """Whether an item passes the test. The first that does ends the loop."""
     key, found = (object(), "the result"), f"found {clock()}"
     ctx.bind(key, False)
@@ -131,13 +186,16 @@ def loop(
     memo = (node, ctx.frame.caller, _signature(entry, node))
     carried = LiveOut(entry)
     earlier = ctx.loop_structures.get(memo, {}) if node else {}
-    named = {key[1]: structure for key, structure in earlier.items() if isinstance(key[0], Frame)}
+    named = {_variable(key): found for key, found in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
         if (binding := entry.env.get(key)) and not isinstance(binding.value, Unreadable):
             structure = _without_origins(
                 flattening.carried(ctx, entry.replaceable(entry.structure(binding.value)))
             )
-            carried.structures[key] = (_as_before(structure, named.get(key[1])), binding.location)
+            carried.structures[key] = (
+                _as_before(structure, named.get(_variable(key))),
+                binding.location,
+            )
     for (
         key,
         structure,
@@ -270,8 +328,18 @@ def _close(ctx: Context, count: Value, region: Region, carried: LiveOut, entry: 
 # that they reached before, with the same types around them, keeps nesting from being exponential.
 
 
+def _variable(key: Key) -> Hashable:
+    """What identifies a variable when its function is inlined again, in a new frame."""
+    return (key[0].name, key[0].caller, key[1]) if isinstance(key[0], Frame) else key
+
+
 def _signature(entry: PathView, node: ast.AST | None) -> Hashable:
-    found = []
+    found: list[Hashable] = []
+    if entry.ctx.frame.consumer:  # the loop's body takes in code that may name any variable
+        for key, (value, _, _) in entry.env.items():
+            if not isinstance(key[0], Record):
+                found.append((key[1], _types_only(entry, entry.structure(value))))
+        return (frozenset(Counter(found).items()), *entry.ctx.frame.bound.items())
     for name in _names_in(node) if node else ():
         binding = entry.env.get((entry.ctx.frame.scope_of(name), name))
         found.append(binding and _types_only(entry, entry.structure(binding.value)))
@@ -288,7 +356,9 @@ def _types_only(side: PathView, structure: Structure) -> Hashable:
         structure = side.expanded(structure.value)
     if isinstance(structure, Aggregate):
         return structure.tag, *(_types_only(side, part) for part in structure.parts)
-    if isinstance(structure, Static) and isinstance(structure.value, Unreadable | Closure):
+    if isinstance(structure, Static) and isinstance(
+        structure.value, Unreadable | Closure | Generator
+    ):
         return type(structure.value).__name__
     return flattening.without_wide(structure)
 

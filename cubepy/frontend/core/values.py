@@ -183,8 +183,39 @@ class Iteration(RunTime):
     one_shot_depth: int | None = None
     spent: bool = False
     max_count: int | None = None  # a comptime bound on a run-time count, which lets it unroll
+    # The same items from run-time loops, for a body that is too large to unroll.
+    rolled: Callable[[], Iteration | Generator] | None = None
 
     description = "an iterator"
+
+
+class RunTimeForm(NamedTuple):
+    """How to make a Python iterator again as kernel code, should it be too long to unroll."""
+
+    iterator: Any
+    make: Callable[[], Any]
+    is_endless: bool
+    is_product: bool
+
+
+class Consumer(NamedTuple):
+    """What takes a generator's items: the body of a `for` loop, or a step of `sum` or the like."""
+
+    take: Callable[[Any], None]  # lowers it for one item; it may leave by any path
+    keys: list[Any]  # the variables that it may assign
+    unrolled: bool = False  # the generator should unroll its loops of a comptime length
+    is_counted: bool = False  # the number of items must be comptime
+
+
+@dataclass(eq=False)
+class Generator(RunTime):
+    """An iterator whose items come only in order: see `generators`."""
+
+    run: Callable[[Consumer], None]  # lowers its code, with the consumer's at each `yield`
+    loop_depth: int  # how many loops it was made inside
+    unrolled: bool = False
+
+    description = "a generator"
 
 
 @dataclass(eq=False)

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator
 from types import MethodType
 from typing import Any, TypeVar, get_args, get_origin
 
+import numpy as np
+
 from cubepy.frontend.core import hints, host_structs, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
 from cubepy.frontend.core.values import (
     Iteration,
     Method,
+    RunTimeForm,
     describe,
     is_comptime,
     is_named_tuple,
@@ -116,7 +119,32 @@ class ComptimeHandlers(Handlers):
             return calls.call(ctx, method, [function, *args], kwargs)
         if not callable(function):
             return super().call(ctx, function, args, kwargs)
-        return python_calls.call_python(ctx, function, args, kwargs)
+        form = _run_time_form(ctx, function, args, kwargs)
+        result = python_calls.call_python(ctx, function, args, kwargs)
+        if form and isinstance(result, Iterator) and not any(result is x for x in args):
+            ctx.run_time_forms[id(result)] = form._replace(iterator=result)
+        return result
+
+
+def _run_time_form(
+    ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]
+) -> RunTimeForm | None:
+    """How to make this call as kernel code. It must be asked before the call uses its arguments."""
+    if (lower := calls.lowering_of(function)) is None or function is next:
+        return None
+    sources = {id(x): ctx.run_time_forms.get(id(x)) for x in args if isinstance(x, Iterator)}
+    forms = {key: form for key, form in sources.items() if form}
+    if len(forms) < sum(isinstance(x, Iterator) for x in (*args, *kwargs.values())):
+        return None
+
+    def make() -> Any:
+        given = [forms[id(x)].make() if id(x) in forms else x for x in args]
+        return lower(ctx, *given, **kwargs)
+
+    may_stop = function in (itertools.islice, itertools.takewhile, itertools.compress)
+    passes_on = not may_stop and any(form.is_endless for form in forms.values())
+    is_product = function in (itertools.product, np.ndindex)
+    return RunTimeForm(None, make, function is itertools.count or passes_on, is_product)
 
 
 def _class_or_type(value: Any) -> type:

@@ -1,19 +1,20 @@
-"""Ranges, and what `range`, `zip`, `enumerate` and the like make of run-time values."""
+"""Ranges, generators, and what `range`, `zip`, `enumerate` and the like make of run-time values."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from cubepy.frontend.core import numbers
+from cubepy.frontend.core import generators, loops, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
-from cubepy.frontend.core.values import Iteration, Scalar
+from cubepy.frontend.core.values import Generator, Iteration, Scalar
 from cubepy.frontend.objects import sequences
 from cubepy.frontend.objects.comptime import ComptimeHandlers
 from cubepy.frontend.operations import iteration, operators
+from cubepy.ir.nodes import TRUE, Value
 
 
 @handles(Iteration)
@@ -21,7 +22,7 @@ class IterationHandlers(Handlers):
     def iterate(self, ctx: Context, items: Iteration) -> Iteration:
         if items.one_shot_depth is not None:
             if items.spent or items.one_shot_depth < ctx.loop_depth:
-                raise iteration.walked_again(ctx)
+                raise generators.walked_again(ctx)
             items.spent = True
         return replace(items, one_shot_depth=None, spent=False)
 
@@ -35,6 +36,24 @@ class IterationHandlers(Handlers):
 
     def python_class(self, items: Iteration) -> Any:
         return Iterable
+
+
+@handles(Generator)
+class GeneratorHandlers(Handlers):
+    def attribute_hint(self, name: str) -> str:
+        return "a generator is inlined into the one loop that walks it, and cannot be paused"
+
+    def contains(self, ctx: Context, items: Generator, wanted: Any) -> Any:
+        def is_wanted(item: Any) -> Value:
+            return operators.truth(ctx, operators.compare(ctx, ast.Eq(), wanted, item))
+
+        return loops.search(ctx, items, is_wanted)
+
+    def truth(self, ctx: Context, items: Generator) -> Value:
+        return TRUE
+
+    def python_class(self, items: Generator) -> Any:
+        return Iterator
 
 
 @handles(range)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -38,6 +39,12 @@ class _Builtin:
 
 
 _BUILTINS: dict[int, _Builtin] = {}
+# These take a generator's items one by one, so that it may have a run-time length.
+_LAZY: tuple[Any, ...] = (
+    *(zip, enumerate, map, filter, iter, unroll, comptime, functools.reduce, itertools.chain),
+    *(itertools.accumulate, itertools.dropwhile, itertools.filterfalse, itertools.islice),
+    *(itertools.pairwise, itertools.starmap, itertools.takewhile),
+)
 
 
 def builtin(*functions: Any, always: bool = False) -> Callable[[Handler], Handler]:
@@ -67,7 +74,7 @@ def method_named(ctx: Context, cls: Any, name: str) -> CubeFunction | None:
 
 def consumes_at_once(function: Any) -> bool:
     """Whether the function uses up a generator argument before it returns."""
-    lazy = any(function is f for f in (zip, enumerate, map, filter, iter, unroll, comptime))
+    lazy = any(function is f for f in _LAZY)
     if isinstance(function, Method):
         return function.built_in
     return not (lazy or isinstance(function, CubeFunction | RunTime))
@@ -89,6 +96,11 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
     if (dtype := scalar_type(function)) and not known:
         return call_builtin(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
     return handlers_of(function).call(ctx, function, args, kwargs)
+
+
+def lowering_of(function: Any) -> Callable[..., Any] | None:
+    """What `builtin` has registered for the function."""
+    return known.lower if (known := _BUILTINS.get(id(function))) else None
 
 
 def call_method_of(ctx: Context, cls: Any) -> CubeFunction | None:

@@ -8,9 +8,9 @@ import inspect
 from typing import Any
 
 from cubepy.frontend import syntax
-from cubepy.frontend.core import flow, hints, limits
+from cubepy.frontend.core import flow, generators, hints, limits
 from cubepy.frontend.core.context import Context, Frame
-from cubepy.frontend.core.values import Closure, Record, RunTimeDict, is_comptime
+from cubepy.frontend.core.values import Closure, Generator, Record, RunTimeDict, is_comptime
 from cubepy.frontend.operations import declared_types
 from cubepy.lang.annotations import declared_parameters
 from cubepy.lang.function import CubeFunction
@@ -72,7 +72,28 @@ def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.Funct
 
 
 def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[str, Any]) -> Any:
-    """Lowers a function's body with its parameters bound to `values`, and returns its result."""
+    """Lowers a function's body with its parameters bound to `values`, and returns its result.
+
+    The result of a generator function is a generator, and the body is lowered when that is walked.
+    """
+    outer, ctx.frame = ctx.frame, frame
+    with ctx.at(node):
+        if isinstance(node, ast.AsyncFunctionDef):
+            raise ctx.error("a @cube function cannot be `async`")
+        if node.args.kwarg and not is_comptime((*values[node.args.kwarg.arg].values(),)):
+            values[node.args.kwarg.arg] = RunTimeDict(values[node.args.kwarg.arg])
+        for name, value in values.items():
+            ctx.bind((frame, name), value)
+    ctx.frame = outer
+    if syntax.yields(node) and not frame.is_kernel:
+        return generators.make(ctx, frame, lambda _: _lower_body(ctx, frame, node))
+    _lower_body(ctx, frame, node)
+    if frame.is_kernel:
+        return None
+    return flow.readable(ctx, ctx.env.pop((frame, RESULT)).value, f"the result of {frame.name}()")
+
+
+def _lower_body(ctx: Context, frame: Frame, node: syntax.FunctionNode) -> None:
     ctx.steps += limits.CALL_SIZE
     ctx.call_depth += 1
     if ctx.call_depth > limits.CALL_DEPTH:
@@ -85,12 +106,6 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
         ctx.size_limit += limits.SIZE_PER_LINE * ((node.end_lineno or node.lineno) - node.lineno)
     outer, ctx.frame = ctx.frame, frame
     with ctx.at(node):
-        if isinstance(node, ast.AsyncFunctionDef):
-            raise ctx.error("a @cube function cannot be `async`")
-        if node.args.kwarg and not is_comptime((*values[node.args.kwarg.arg].values(),)):
-            values[node.args.kwarg.arg] = RunTimeDict(values[node.args.kwarg.arg])
-        for name, value in values.items():
-            ctx.bind((frame, name), value)
         if isinstance(node, ast.Lambda):
             return_value(ctx, ctx.lower(node.body))
         else:
@@ -99,9 +114,6 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
         flow.rejoin(ctx, RESULT)
     ctx.frame = outer
     ctx.call_depth -= 1
-    if frame.is_kernel:
-        return None
-    return flow.readable(ctx, ctx.env.pop((frame, RESULT)).value, f"the result of {frame.name}()")
 
 
 def _holds_closure(ctx: Context, value: Any) -> bool:
@@ -111,7 +123,7 @@ def _holds_closure(ctx: Context, value: Any) -> bool:
         value = tuple(value.items.values())
     if isinstance(value, tuple):
         return any(_holds_closure(ctx, part) for part in value)
-    return isinstance(value, Closure)
+    return isinstance(value, Closure | Generator)
 
 
 def return_value(ctx: Context, value: Any, at_end: bool = False) -> None:
@@ -123,7 +135,7 @@ def return_value(ctx: Context, value: Any, at_end: bool = False) -> None:
         if ctx.debug and not at_end:
             ctx.b.emit("exit")
         ctx.env.clear()
-    else:
+    elif not frame.consumer:
         if frame.returns and not at_end:
             result = declared_types.conform(ctx, value, frame.returns, frame.bound, "the result")
             value = ctx.aliases.view(result, value)

@@ -3,26 +3,50 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from cubepy.errors import CompileError
-from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core import generators, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
+    Generator,
     Integer,
     Iteration,
     Record,
     Scalar,
     describe,
+    is_comptime,
 )
-from cubepy.frontend.operations import records
-from cubepy.ir.nodes import Const, Value
+from cubepy.frontend.operations import attributes, calls, records
+from cubepy.ir.nodes import UNBOUNDED, Const, Value
 from cubepy.lang.structs import struct_info
 
 
-def iterate(ctx: Context, value: Any) -> Iteration:
-    return handlers_of(value).iterate(ctx, value)
+def walk(ctx: Context, value: Any) -> Iteration | Generator:
+    """What a loop over the value walks, for `loops.for_each`."""
+    if isinstance(value, Generator):
+        return value
+    if not is_comptime(value) and (method := attributes.special_method(ctx, value, "iter")):
+        return walk(ctx, calls.call(ctx, method, [], {}))
+    if (form := ctx.run_time_forms.get(id(value))) is None:
+        return handlers_of(value).iterate(ctx, value)
+    if form.is_endless:
+        advance(ctx, value, to_end=True)
+        return walk(ctx, form.make())
+    items = handlers_of(value).iterate(ctx, value)
+    if isinstance(items.count, int) and items.count > limits.UNROLLED_COPIES:
+        return walk(ctx, form.make())
+    return replace(items, rolled=lambda: form.make().rolled()) if form.is_product else items
+
+
+def iterate(ctx: Context, value: Any, what: str = "this sequence") -> Iteration:
+    """As `walk`, for code that takes the items in any order. A generator runs to its end first."""
+    if isinstance(walked := walk(ctx, value), Iteration):
+        return walked
+    items = generators.collect(ctx, walked, what)
+    return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
 
 
 def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
@@ -35,15 +59,12 @@ def advance(ctx: Context, value: Any, to_end: bool) -> None:
 
     It advances once, at compile time, so run-time control flow must not decide how far it goes.
     """
+    ctx.run_time_forms.pop(id(value), None)
     if known := ctx.iterators.get(id(value)):
         _, region, loop_depth, spent = known
         if spent or loop_depth < ctx.loop_depth:
-            raise walked_again(ctx)
+            raise generators.walked_again(ctx)
         ctx.iterators[id(value)] = (value, region, loop_depth, to_end or region is not ctx.b.region)
-
-
-def walked_again(ctx: Context) -> CompileError:
-    return ctx.error("an iterator can be walked only once", "make it where it is used")
 
 
 def resized(ctx: Context) -> CompileError:
@@ -114,9 +135,25 @@ def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
         return list(value)
     if isinstance(value, Record) and not struct_info(value.cls):
         return records.fields(ctx, value)
-    items = iterate(ctx, value)
+    items = iterate(ctx, value, what)
     count = ctx.comptime_int(items.count, f"the length of {what}")
     if count > limits.UNROLLED_COPIES:
         raise ctx.error(f"{what} has more items than the limit of {limits.UNROLLED_COPIES}")
     ctx.steps += count // 4
     return [items.item(n) for n in range(count)]
+
+
+def endless(ctx: Context, start: Integer, step: Integer) -> Iteration:
+    """`itertools.count` of integers."""
+
+    def item(n: Integer) -> Integer:
+        return numbers.compute(ctx, "add", start, numbers.compute(ctx, "mul", n, step))
+
+    return Iteration(Scalar(UNBOUNDED, True), item, one_shot_depth=ctx.loop_depth)
+
+
+def unrolled(items: Iteration | Generator) -> Iteration | Generator:
+    """The same items, for a loop that must be unrolled."""
+    if isinstance(items, Generator):
+        return replace(items, unrolled=True)
+    return replace(items, unrolled=True, rolled=None)

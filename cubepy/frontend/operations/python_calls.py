@@ -18,6 +18,7 @@ from cubepy.frontend.core import hints, limits
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import DESCRIBING, fingerprint
 from cubepy.frontend.core.values import (
+    Generator,
     Iteration,
     Record,
     at_run_time,
@@ -41,7 +42,8 @@ _INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr)
 
 def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     def plain(value: Any) -> Any:
-        if isinstance(value, Iteration) and isinstance(value.count, int):
+        is_counted = isinstance(value, Iteration) and isinstance(value.count, int)
+        if is_counted or isinstance(value, Generator):
             value = tuple(iteration.items_of(ctx, value, "an iterator"))
         return ctx.as_python(value)
 

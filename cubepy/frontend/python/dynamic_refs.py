@@ -64,10 +64,22 @@ def lower(ctx: Context, node: ast.expr) -> Any:
     if isinstance(node, ast.Attribute):
         found = _attribute(ctx, holder, node.attr)
     else:
-        found = _item(ctx, holder, ctx.lower(node.slice))
+        found = _item(ctx, holder, lower_key(ctx, node.slice))
     found = flow.readable(ctx, found, "this item")
     ctx.b.location = outer
     return found
+
+
+def lower_key(ctx: Context, node: ast.expr) -> Any:
+    """Lowers what stands between the brackets of a subscript."""
+    key = ctx.lower(node)
+    pairs = [(node, key)]
+    if isinstance(node, ast.Tuple) and len(node.elts) == len(key):
+        pairs = [*zip(node.elts, key, strict=True)]
+    for part, value in pairs:
+        if any(type(x) is int and x < 0 for x in (value if type(value) is tuple else [value])):
+            ctx.from_end += any(isinstance(inner, ast.Name) for inner in ast.walk(part))
+    return key
 
 
 def _attribute(ctx: Context, holder: Any, name: str) -> Any:

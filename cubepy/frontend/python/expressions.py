@@ -38,7 +38,7 @@ def _attribute(ctx: Context, node: ast.Attribute) -> Any:
 
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
-    holder, key = dynamic_refs.lower(ctx, node.value), ctx.lower(node.slice)
+    holder, key = dynamic_refs.lower(ctx, node.value), dynamic_refs.lower_key(ctx, node.slice)
     found = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
     return flow.readable(ctx, found, "this item")
 
@@ -158,10 +158,12 @@ def _walrus(ctx: Context, node: ast.NamedExpr) -> Any:
 def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda x: x) -> Any:
     """Lowers a call. For a `DynamicRef`, `use` gets each branch's result before they are merged."""
     function = dynamic_refs.lower(ctx, node.func)
-    if comprehensions.is_reduced(function, node):
-        return comprehensions.reduced(ctx, function, node)
     demanded, ctx.in_comptime = ctx.in_comptime, ctx.in_comptime or function is comptime
-    args = _lower_unpacking(ctx, node.args, calls.consumes_at_once(function))
+    compares_arguments = (function is min or function is max) and len(node.args) > 1
+    args: list[Any] = []
+    if node.args and not compares_arguments:
+        args += filter(None, [comprehensions.reduced(ctx, function, node.args[0])])
+    args += _lower_unpacking(ctx, node.args[len(args) :], calls.consumes_at_once(function))
     ctx.in_comptime = demanded
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:

@@ -57,7 +57,10 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
             value = replace(value, name=target.id)
         ctx.bind(key_of(ctx, target.id), value)
     elif isinstance(target, ast.Subscript):
-        holder, key = dynamic_refs.lower(ctx, target.value), ctx.lower(target.slice)
+        holder, key = (
+            dynamic_refs.lower(ctx, target.value),
+            dynamic_refs.lower_key(ctx, target.slice),
+        )
         with ctx.at(target):
             dynamic_refs.apply(ctx, holder, lambda one: subscripts.set_item(ctx, one, key, value))
     elif isinstance(target, ast.Attribute):

@@ -12,11 +12,13 @@ import numpy as np
 from cubepy.errors import CompileError
 from cubepy.frontend.builtins import output
 from cubepy.frontend.core import accumulators, aliases, flow, loops
-from cubepy.frontend.core.context import Context, bound_since, lowers
+from cubepy.frontend.core.context import Context, Key, bound_since, lowers
 from cubepy.frontend.core.lost_changes import Change, Statement
 from cubepy.frontend.core.values import (
     BOOLEAN,
     Closure,
+    Generator,
+    Iteration,
     Method,
     Record,
     Scalar,
@@ -41,7 +43,7 @@ from cubepy.frontend.python import dynamic_refs, names, updates
 from cubepy.frontend.python.comprehensions import consumed
 from cubepy.frontend.python.conditions import branch_on, condition
 from cubepy.frontend.python.expressions import closure, lower_call
-from cubepy.frontend.syntax import assigned_names
+from cubepy.frontend.syntax import assigned_names, yields
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Value, clock, const
 from cubepy.ir.ops import Effect, effects
 from cubepy.ir.types import i32
@@ -116,7 +118,15 @@ def _expression(ctx: Context, node: ast.Expr) -> None:
                 "this makes a new matrix, which is then lost",
                 "assign it: acc = cmma.mma(a, b, acc)",
             )
+        if isinstance(value, Generator):
+            raise ctx.error(
+                "this makes a generator and never walks it, so none of its code runs",
+                "write `yield from` before it, or loop over it",
+            )
 
+    if isinstance(node.value, ast.Yield | ast.YieldFrom):
+        _yield(ctx, node.value)
+        return
     if isinstance(node.value, ast.Call):
         ctx.steps += 1
         lower_call(ctx, node.value, discard)
@@ -127,6 +137,17 @@ def _expression(ctx: Context, node: ast.Expr) -> None:
             name = ast.unparse(node.value)
             raise ctx.error(f"`{name}` is not called, so this does nothing", f"write {name}()")
     discard(value)
+
+
+def _yield(ctx: Context, node: ast.Yield | ast.YieldFrom) -> None:
+    consumer, value = ctx.frame.consumer, ctx.lower(node.value) if node.value else None
+    if consumer is None:
+        raise ctx.error("a kernel cannot be a generator", "store the items in an array")
+    if isinstance(node, ast.Yield):
+        consumer.take(value)
+    else:
+        items = _for_consumer(ctx, iteration.walk(ctx, value))
+        loops.for_each(ctx, node, items, consumer.keys, consumer.take)
 
 
 @lowers(ast.Assign)
@@ -192,7 +213,7 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
 
     target = node.target
     if isinstance(target, ast.Subscript):
-        holder, key = refreshed(target.value), ctx.lower(target.slice)
+        holder, key = refreshed(target.value), dynamic_refs.lower_key(ctx, target.slice)
         if slot := dynamic_refs.slots(ctx, holder, key):
             operand = ctx.lower(node.value)
             dynamic_refs.apply(
@@ -245,13 +266,25 @@ def _if(ctx: Context, node: ast.If) -> None:
     branch_on(ctx, node.test, _block(ctx, node.body), _block(ctx, node.orelse))
 
 
+def _loop_keys(ctx: Context, node: ast.While | ast.For, head: ast.expr) -> list[Key]:
+    """The variables that a trip may assign. One that yields runs the consumer's code too."""
+    keys = [names.key_of(ctx, name) for name in assigned_names([head, *node.body])]
+    return keys + ctx.frame.consumer.keys if ctx.frame.consumer and yields(node) else keys
+
+
+def _for_consumer(ctx: Context, items: Iteration | Generator) -> Iteration | Generator:
+    """What a generator's own loop walks: unrolled, if the consumer asks and the length allows."""
+    can_unroll = isinstance(items, Generator) or isinstance(items.count, int)
+    asks = ctx.frame.consumer and ctx.frame.consumer.unrolled
+    return iteration.unrolled(items) if asks and can_unroll else items
+
+
 @lowers(ast.While)
 def _while(ctx: Context, node: ast.While) -> None:
     def trip(_: Value) -> None:
         branch_on(ctx, node.test, _block(ctx, node.body), lambda: flow.leave(ctx, "done"))
 
-    keys = [names.key_of(ctx, name) for name in assigned_names([node.test, *node.body])]
-    loops.loop(ctx, node, UNBOUNDED, keys, trip)
+    loops.loop(ctx, node, UNBOUNDED, _loop_keys(ctx, node, node.test), trip)
     loops.finish(ctx, _steps(ctx, node.orelse))
 
 
@@ -259,9 +292,11 @@ def _while(ctx: Context, node: ast.While) -> None:
 def _for(ctx: Context, node: ast.For) -> None:
     ctx.iterated_lists = []
     with ctx.at(node.iter):
-        items = iteration.iterate(ctx, ctx.lower(node.iter))
+        items = iteration.walk(ctx, ctx.lower(node.iter))
+    if ctx.frame.consumer and yields(node):
+        items = _for_consumer(ctx, items)
     lists = list(ctx.iterated_lists)
-    if isinstance(node.target, ast.Name) and items.if_empty:
+    if isinstance(node.target, ast.Name) and isinstance(items, Iteration) and items.if_empty:
         earlier = ctx.env.get(names.key_of(ctx, node.target.id))
         if earlier is None or isinstance(earlier.value, Unreadable):
             names.assign(ctx, node.target, items.if_empty())
@@ -270,8 +305,7 @@ def _for(ctx: Context, node: ast.For) -> None:
         names.assign(ctx, node.target, item)
         _block(ctx, node.body)()
 
-    keys = [names.key_of(ctx, name) for name in assigned_names([node.target, *node.body])]
-    loops.for_each(ctx, node, items, keys, body)
+    loops.for_each(ctx, node, items, _loop_keys(ctx, node, node.target), body)
     if any(len(walked.initial) != length for walked, length in lists):
         raise iteration.resized(ctx)
     loops.finish(ctx, _steps(ctx, node.orelse))
