@@ -1,7 +1,10 @@
 """One suite for every client. All SPIR-V and PTX that a test causes is also checked offline.
 
 CUBEPY_TEST_CLIENTS picks the clients, as in "cuda,wgpu". By default they are all those present,
-and wgpu must be among them.
+and wgpu must be among them. `vulkan` then runs only the tests that name it and those of
+`VULKAN_SHARE`, unless `--large` is given.
+
+With Khronos's validation layer on (see `make test-vulkan`), a test fails if the layer complains.
 """
 
 import dataclasses
@@ -23,6 +26,12 @@ from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.devices import KINDS
 from tests.tools import assemble_ptx, has_cuda, validate_spirv
 
+# What the vulkan client does in its own way. It shares nearly all of its compiler with wgpu.
+VULKAN_SHARE = tuple(
+    f"tests/{name}.py"
+    for name in ("runtime/test_streams", "runtime/test_graphs", "runtime/test_interrupts")
+)
+
 
 @functools.cache
 def client_names():
@@ -41,9 +50,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "without(*names): run on all clients but these")
 
 
+def clients_for(test):
+    named = any(
+        "vulkan" in mark.args and "wgpu" not in mark.args for mark in test.iter_markers("only")
+    )
+    asked = os.environ.get("CUBEPY_TEST_CLIENTS") or test.config.getoption("--large")
+    on_vulkan = named or asked or test.nodeid.startswith(VULKAN_SHARE)
+    return [name for name in client_names() if on_vulkan or name != "vulkan"]
+
+
 def pytest_generate_tests(metafunc):
+    names = clients_for(metafunc.definition)
+    if "gpu" in metafunc.fixturenames:
+        gpus = [name for name in names if name in ("cuda", "vulkan", "wgpu")]
+        metafunc.parametrize("gpu", ["interpreter", *gpus], indirect=True)
     if "client" in metafunc.fixturenames:
-        names = client_names()
         for mark in metafunc.definition.iter_markers():
             if mark.name in ("only", "without"):
                 names = [name for name in names if (name in mark.args) == (mark.name == "only")]
@@ -53,6 +74,14 @@ def pytest_generate_tests(metafunc):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("large") and not item.config.getoption("--large"):
         pytest.skip("large: run with --large")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.when == "call" and report.passed and "Validation Error" in report.capstdout:
+        report.outcome, report.longrepr = "failed", "Vulkan's validation layer complained"
+    return report
 
 
 @pytest.fixture
@@ -74,7 +103,7 @@ def interpreter():
     _interpreter().sync()
 
 
-@pytest.fixture(params=["interpreter", *(n for n in client_names() if n in ("cuda", "wgpu"))])
+@pytest.fixture
 def gpu(request):
     """The GPU rewrites run on the devices present, and in the strict interpreter."""
     found = _interpreter() if request.param == "interpreter" else cubepy.client(request.param)

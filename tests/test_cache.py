@@ -82,7 +82,7 @@ def test_a_new_process_uses_the_cache_until_a_global_or_helper_changes(program, 
     assert program() == "7 compiled"
 
 
-@pytest.mark.only("cuda", "wgpu")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 def test_a_warm_gpu_client_loads_no_compiler(client, program):
     code = """
     slow = ("llvmlite", "cubepy.compiler.pipeline", "cubepy.stdlib", "ml_dtypes")

@@ -75,7 +75,7 @@ device_option = click.option(
     "--device",
     metavar="NAME",
     shell_complete=completer_of(KINDS),
-    help="The default client: cuda, wgpu, cpu or debug.",
+    help="The default client: cuda, vulkan, wgpu, cpu or debug.",
 )
 
 

@@ -84,10 +84,12 @@ def nearest_arch(major: int, minor: int) -> str:
     return f"sm_{usable[-1]}"
 
 
-def spirv_target(features: Iterable[str] = VULKAN_FEATURES, **limits: Any) -> Target:
+def spirv_target(
+    features: Iterable[str] = VULKAN_FEATURES, naga: bool = True, **limits: Any
+) -> Target:
     limits = {"max_dim": (1024, 1024, 64), "max_count": (65535,) * 3} | limits
     own = _IN_SOFTWARE if limits.get("loop_limit") else _IN_HARDWARE
-    return Target("spirv", features=frozenset([*features, *own]), **limits)
+    return Target("spirv", features=frozenset([*features, *own, *["naga"] * naga]), **limits)
 
 
 def cpu_target(level: str | None = None) -> Target:

@@ -56,8 +56,9 @@ def is_cpu(client: Client) -> bool:
     return client.name.startswith("cpu")
 
 
-def is_wgpu(client: Client) -> bool:
-    return client.name.startswith("wgpu")
+def runs_shaders(client: Client) -> bool:
+    """Whether kernels run through a graphics API, which promises less than CUDA does."""
+    return client.name.startswith(("vulkan", "wgpu"))
 
 
 def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:

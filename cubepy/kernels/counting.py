@@ -40,9 +40,9 @@ from cubepy.kernels.calls import (
     Call,
     DType,
     is_cpu,
-    is_wgpu,
     name_of,
     reshaped,
+    runs_shaders,
     working_type,
 )
 from cubepy.kernels.reductions import lines_along, reduce_lines
@@ -248,7 +248,7 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
     (x,), client = call.inputs, call.client
     call.require("x", x.dtype)
     count, edges, *estimator = _checked_bins(call, x, bins, range)
-    if range is None and np.ndim(bins) == 0 and edges.dtype in FLOATS and is_wgpu(client):
+    if range is None and np.ndim(bins) == 0 and edges.dtype in FLOATS and runs_shaders(client):
         # Every item counts, even a subnormal one that the device took for 0 in finding the range.
         edges = np.concatenate([[-np.inf], edges[1:-1], [np.inf]], dtype=edges.dtype)
     result = call.result((count,), np.dtype(np.int64))
@@ -267,7 +267,9 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
             units,
             result,
             flat,
-            client.array(_ranks(edges) if edges.dtype in FLOATS and is_wgpu(client) else edges),
+            client.array(
+                _ranks(edges) if edges.dtype in FLOATS and runs_shaders(client) else edges
+            ),
             shared_bins,
             run,
             trips,

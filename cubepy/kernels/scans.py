@@ -37,7 +37,7 @@ from cubepy import (
     u64,
     unroll,
 )
-from cubepy.kernels.calls import Call, DType, is_cpu, is_wgpu, reshaped, working_type
+from cubepy.kernels.calls import Call, DType, is_cpu, reshaped, runs_shaders, working_type
 from cubepy.kernels.lines import (
     Shape,
     instance_index,
@@ -202,7 +202,7 @@ def _scan_in_one_pass(
 
 def _cubes_can_wait(client: Client) -> bool:
     """Vulkan does not promise that a running cube goes on while another one spins."""
-    return not is_wgpu(client)
+    return not runs_shaders(client)
 
 
 def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:

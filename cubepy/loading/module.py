@@ -199,7 +199,7 @@ class Module:
                 b._replace(name="report") if (b.name, b.position) == ("status", None) else b
                 for b in bindings
             ]
-        if self.manifest["target"] == "spirv":  # wgpu binds a buffer in one way only
+        if client._target.has("naga"):  # wgpu binds a buffer in one way only
             from cubepy.codegen.spirv.binary import for_wgpu
 
             numbers = [n for n, b in enumerate(bindings) if b.position in shared]

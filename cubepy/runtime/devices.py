@@ -26,8 +26,8 @@ T = TypeVar("T")
 
 # Each kind's module has `device_count()` and `open_device(index)`. They raise `NoDevice` if the
 # machine has none of that kind, and `DeviceError` if one cannot be used.
-KINDS = ("cuda", "wgpu", "cpu", "debug")
-_GPUS = ("cuda", "wgpu")
+KINDS = ("cuda", "vulkan", "wgpu", "cpu", "debug")
+_GPUS = ("cuda", "vulkan", "wgpu")
 
 _clients: dict[str, Client] = {}
 _lock = new_lock()
@@ -38,9 +38,10 @@ def _module(kind: str) -> Any:
 
 
 def client(name: str | Client | None = None) -> Client:
-    """The client of a device: `"cuda"`, `"wgpu"`, `"cpu"` or `"debug"`, with an optional `":N"`.
+    """The client of a device: `"cuda"`, `"vulkan"`, `"wgpu"`, `"cpu"` or `"debug"`.
 
-    With no name: `CUBEPY_DEVICE`, else CUDA, else a hardware wgpu adapter, else the CPU.
+    A name may end in `":N"`. With no name: `CUBEPY_DEVICE`, else CUDA, else Vulkan on NVIDIA's
+    driver, else a hardware wgpu adapter, else the CPU.
     """
     if name is None:
         if (outer := operator_context.current.get()) is not None:
@@ -98,6 +99,11 @@ def _gpu_count(kind: str) -> int:
         return 0
 
 
+def _has_default(kind: str) -> bool:
+    """Whether it has a GPU to use unasked. wgpu serves the drivers that `vulkan` is untried on."""
+    return _gpu_count(kind) > 0 and (kind != "vulkan" or _module(kind).is_tested())
+
+
 def _first_usable(use: Callable[[str], T]) -> T:
     """`use(kind)` for the best kind of device that works.
 
@@ -107,7 +113,7 @@ def _first_usable(use: Callable[[str], T]) -> T:
     failures = []
     for kind in (*_GPUS, "cpu"):
         try:
-            if kind == "cpu" or _gpu_count(kind):
+            if kind == "cpu" or _has_default(kind):
                 result = use(kind)
                 break
         except Exception as error:

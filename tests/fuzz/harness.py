@@ -170,7 +170,11 @@ class Judge:
         uses_planes = "plane" in self.case.source.lower()
         expected, faults, subnormal = self._oracle(plane_width(client) if uses_planes else 1)
         adds = re.search(r"atomic_(add|sub)\(\w+_f32", self.case.source)
-        if subnormal and client.properties.is_gpu and (adds or client.name.startswith("wgpu")):
+        if (
+            subnormal
+            and client.properties.is_gpu
+            and (adds or client.name.startswith(("vulkan", "wgpu")))
+        ):
             self.counts[f"{client.name} skipped for a subnormal f32"] += 1
             return None
         variant = variant._replace(optimize=variant.optimize or self.case.tiled)  # no such option

@@ -36,7 +36,7 @@ def check(family, seeds, client):
 def test_random_kernels_match_python(client, group):
     """`debug` runs every seed. Compiling is dear, so each other client takes its own sixth."""
     seeds = SEEDS[group::GROUPS]
-    share = {"cpu": 0, "wgpu": 1, "cuda": 2}.get(client.name.partition(":")[0])
+    share = {"cpu": 0, "wgpu": 1, "cuda": 2, "vulkan": 3}.get(client.name.partition(":")[0])
     check("language", seeds if share is None else seeds[share::6], client)
 
 
@@ -59,7 +59,7 @@ def test_all_pairs_of_operations_on_edge_values(client, group):
     check("edges", range(group, edges.KERNELS, 8), client)
 
 
-@pytest.mark.only("wgpu", "cuda")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 def test_kernels_that_nvidias_drivers_have_got_wrong(client):
     if not client.properties.is_gpu:
         pytest.skip("needs a GPU")

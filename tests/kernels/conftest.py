@@ -3,5 +3,7 @@ import pytest
 
 @pytest.fixture
 def thorough(request, client):
-    if client.name.startswith(("cpu", "wgpu")) and not request.config.getoption("--large"):
+    if client.name.startswith(("cpu", "vulkan", "wgpu")) and not request.config.getoption(
+        "--large"
+    ):
         pytest.skip("compiles many kernels: run with --large")

@@ -156,7 +156,7 @@ def flushing(monkeypatch):
     for name in ("lt", "le"):
         evaluate = functools.partial(flushed, OPS[name].evaluate)
         monkeypatch.setitem(OPS, name, dataclasses.replace(OPS[name], evaluate=evaluate))
-    monkeypatch.setattr(counting, "is_wgpu", lambda client: True)
+    monkeypatch.setattr(counting, "runs_shaders", lambda client: True)
     return rewriting_client(ptx_target("sm_80"))
 
 

@@ -49,7 +49,7 @@ def test_an_offset_past_31_bits(client):
     def kernel(t: Tensor[u8], r: int, c: int):
         t[r, c] = 1
 
-    if client.name.startswith("wgpu"):
+    if client.properties.max_tensor_bytes < 50000**2:
         with pytest.raises(cp.DeviceError, match="2,500,000,000 bytes"):
             client.zeros((50000, 50000), u8)
         return

@@ -70,7 +70,7 @@ def test_values_and_types_pick_the_specialisation(client, aot):
 
 def test_what_a_rewrite_cannot_take_runs_as_written(client, aot):
     data = np.arange(9000, dtype="f4")
-    x, step = client.array(data), 4160 if client.name.startswith("wgpu") else 4099
+    x, step = client.array(data), 4160 if client.name.startswith(("vulkan", "wgpu")) else 4099
     aot.scale[65, 64](x, x)
     aot.scale[(13, 5), 64](x[:4099], x[step:], 1)
     data[:4099] *= 2

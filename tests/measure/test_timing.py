@@ -11,7 +11,9 @@ from tests.runtime.kernels import add_to, slowly_set
 
 
 def trips(client):
-    return {"debug": 300, "wgpu": 60_000}.get(client.name.partition(":")[0], 500_000)
+    return {"debug": 300, "vulkan": 60_000, "wgpu": 60_000}.get(
+        client.name.partition(":")[0], 500_000
+    )
 
 
 def test_more_work_takes_longer_on_the_device_that_ran_it(client):

@@ -5,6 +5,7 @@ import pytest
 import cubepy
 from cubepy.runtime import devices
 from cubepy.runtime.cuda import driver
+from cubepy.runtime.vulkan import client as vulkan
 from cubepy.runtime.wgpu import adapters
 
 
@@ -26,6 +27,7 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "_DEVICE_FILES", str(tmp_path / "nvidia*"))
     monkeypatch.setattr(adapters, "_DEVICE_FILES", str(tmp_path / "render*"))
     monkeypatch.setattr(adapters, "adapters", list)
+    monkeypatch.setattr(vulkan, "adapters", list)
     monkeypatch.delenv("CUBEPY_DEVICE", raising=False)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     return tmp_path

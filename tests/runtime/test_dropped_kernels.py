@@ -21,7 +21,11 @@ def adding(amount):
 def loaded_code(kernel):
     """The object that owns the kernel's code on its device."""
     names = kernel._dispatcher.specialisations()[0].code.names
-    return names.get("library") or names.get("module") or names["bind"].__self__
+    return (
+        names.get("library")
+        or names.get("module")
+        or getattr(bind := names["bind"], "__self__", bind)
+    )
 
 
 @pytest.mark.without("debug")

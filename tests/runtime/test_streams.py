@@ -181,7 +181,7 @@ if not client.name.startswith("cuda"):
 """
 
 
-@pytest.mark.only("cuda", "wgpu")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 def test_a_wait_that_nothing_ends_does_not_hang(client):
     done = python("-c", NEVER_RELEASED, CUBEPY_DEVICE=client.name)
     assert (done.returncode, done.stderr) == (0, "")

@@ -103,7 +103,7 @@ def test_sizes_that_keep_changing_soon_stop_compiling(interpreter):
     assert len(chosen) <= 16
 
 
-@pytest.mark.only("cuda", "wgpu")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 def test_a_choice_and_its_program_come_from_the_disk(client, tmp_path, monkeypatch):
     monkeypatch.setenv("CUBEPY_CACHE_DIR", str(tmp_path))
     monkeypatch.delenv("CUBEPY_CACHE", raising=False)

@@ -27,7 +27,7 @@ def evaluated(client, name, *operands):
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", CASES)
 def test_functions_keep_their_bound_over_the_whole_range(client, name, dtype, pytestconfig):
-    on_lavapipe = client.name.startswith("wgpu") and not client.properties.is_gpu
+    on_lavapipe = client.name.startswith(("vulkan", "wgpu")) and not client.properties.is_gpu
     if on_lavapipe and "gamma" in name and not pytestconfig.getoption("--large"):
         pytest.skip("slow to compile: run with --large")
     samples = 1_000 if client.name.startswith("debug") else 20_000

@@ -263,7 +263,7 @@ def test_a_private_update_compiles_as_the_assignment_does(client, optimize):
 
 @pytest.mark.parametrize(("item", "term"), [(f16, f32), (f32, f64), (f32, f32)])
 def test_an_atomic_update_rounds_once_and_keeps_subnormals(client, item, term):
-    if client.name.startswith("wgpu") and item is term:
+    if client.name.startswith(("vulkan", "wgpu")) and item is term:
         pytest.skip("the device may take subnormals for zero")
 
     @cube(launch=True)

@@ -86,8 +86,18 @@ class _Emitter(Planes):
             "header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values()
         )
         module.append("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
+        if self.controls_floats:
+            self._preserve_special_floats(main)
         module.append("names", "Name", main, Text(function.name))
         return module
+
+    def _preserve_special_floats(self, main: Id) -> None:
+        """Unless it is told, a driver may assume that there is no NaN, infinity or -0.0."""
+        module = self.module
+        module.require("SignedZeroInfNanPreserveCapability")
+        module.extend("SPV_KHR_float_controls")
+        for bits in (32, 64)[: 1 + module.requires("Float64")]:
+            module.append("header", "ExecutionMode", main, "SignedZeroInfNanPreserve", bits)
 
     def ops(self, ops: Sequence[Op]) -> None:
         for op in ops:

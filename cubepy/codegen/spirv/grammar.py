@@ -66,6 +66,7 @@ OPCODES = {
     "ULessThanEqual": 178,
     "SLessThanEqual": 179,
     "FOrdEqual": 180,
+    "FUnordNotEqual": 183,
     "FOrdLessThan": 184,
     "FOrdLessThanEqual": 188,
     "ShiftRightLogical": 194,
@@ -123,12 +124,14 @@ ENUMS = {
     "GroupNonUniformArithmetic": 63,
     "GroupNonUniformBallot": 64,
     "GroupNonUniformShuffle": 65,
+    "SignedZeroInfNanPreserveCapability": 4466,  # an execution mode has the same name
     "AtomicFloat32AddEXT": 6033,
     # Models, modes and controls
     "Logical": 0,
     "GLSL450": 1,
     "GLCompute": 5,
     "LocalSize": 17,
+    "SignedZeroInfNanPreserve": 4461,
     "None": 0,
     "Reduce": 0,
     "InclusiveScan": 1,

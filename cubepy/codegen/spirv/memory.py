@@ -79,7 +79,7 @@ class Memory(Writer):
         self._number(variable, number, binding.writable)
         if binding.coherent:
             self.module.decorate(variable, "Coherent")
-        if self.for_export and buffer.aliased and not buffer.invariant:
+        if (self.for_export or not self.for_naga) and buffer.aliased and not buffer.invariant:
             self.module.decorate(variable, "Aliased")
         self._arrays[buffer] = _Array(variable, "StorageBuffer", element, width)
 
@@ -192,8 +192,7 @@ class Memory(Writer):
     def _atomic(self, op: Op) -> None:
         dtype, kind = op.result.type, op.attrs["kind"]
         name = _ATOMICS.get(kind) or ("S" if dtype.is_signed else "U") + kind.title()
-        # Copies: naga aborts on an operand that an earlier loop made.
-        operands = [self.let("CopyObject", dtype, self.get(arg)) for arg in op.args[2:]]
+        operands = [self.operand(arg) for arg in op.args[2:]]
         relaxed = self.number(u32, 0)
         if kind == "cas":
             name, operands = "CompareExchange", [relaxed, *operands[::-1]]

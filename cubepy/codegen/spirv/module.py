@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import struct
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -71,6 +72,12 @@ class Module:
 
     def require(self, capability: str) -> None:
         self.append("capabilities", "Capability", capability)
+
+    def requires(self, capability: str) -> bool:
+        return ("Capability", None, None, (capability,)) in self.sections["capabilities"]
+
+    def extend(self, extension: str) -> None:
+        self.append("extensions", "Extension", Text(extension))
 
     def decorate(self, target: Id, *decoration: Operand) -> None:
         self.append("decorations", "Decorate", target, *decoration)
@@ -147,7 +154,15 @@ def _words(operand: Number | str) -> tuple[int, ...]:
 
 def _shown(operand: Operand) -> str:
     if isinstance(operand, Number):
-        return float(operand.value).hex() if operand.type.is_float else str(operand.value)
+        return _float_text(operand) if operand.type.is_float else str(operand.value)
     if isinstance(operand, Text):
         return '"' + operand.replace("\\", "\\\\").replace('"', '\\"') + '"'
-    return f"%{operand}" if isinstance(operand, Id) else str(operand)
+    return f"%{operand}" if isinstance(operand, Id) else str(operand).removesuffix("Capability")
+
+
+def _float_text(number: Number) -> str:
+    """SPIR-V's assembly writes an infinity or a NaN with the exponent after the greatest."""
+    value, beyond = float(number.value), 128 if number.type.bits == 32 else 1024
+    if math.isfinite(value):
+        return value.hex()
+    return f"{'-' * (math.copysign(1, value) < 0)}0x1{'.8' * math.isnan(value)}p+{beyond}"

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from cubepy.codegen.spirv.memory import SUBGROUP, Memory
 from cubepy.codegen.spirv.module import Id, Operand
-from cubepy.ir.nodes import Op, Value
+from cubepy.ir.nodes import Op
 from cubepy.ir.types import BOOL, DType, u32
 
 
 class Planes(Memory):
-    def _operand(self, value: Value) -> Id:
-        """A copy: naga aborts on a subgroup operand that an earlier loop made."""
-        return self.let("CopyObject", value.type, self.get(value))
-
     def _subgroup(self, capability: str, name: str, kind: DType | Id, *operands: Operand) -> Id:
         self.module.require("GroupNonUniform" + capability)
         return self.let("GroupNonUniform" + name, kind, self.number(u32, SUBGROUP), *operands)
 
     def _plane_reduce(self, op: Op) -> None:
-        dtype, kind, value = op.result.type, op.attrs["kind"], self._operand(op.args[0])
+        dtype, kind, value = op.result.type, op.attrs["kind"], self.operand(op.args[0])
         if dtype is BOOL:
             self.values[op.result] = self._subgroup(
                 "Vote", "All" if kind == "and" else "Any", BOOL, value
@@ -44,15 +40,15 @@ class Planes(Memory):
 
     def _plane_shuffle(self, op: Op) -> None:
         value, lane = op.args
-        source = self.let("Bitcast", u32, self._operand(lane))
+        source = self.let("Bitcast", u32, self.operand(lane))
         self.values[op.result] = self._subgroup(
-            "Shuffle", "Shuffle", value.type, self._operand(value), source
+            "Shuffle", "Shuffle", value.type, self.operand(value), source
         )
 
     def _plane_ballot(self, op: Op) -> None:
         dtype = op.result.type
         words = self._subgroup(
-            "Ballot", "Ballot", self.module.vector(u32, 4), self._operand(op.args[0])
+            "Ballot", "Ballot", self.module.vector(u32, 4), self.operand(op.args[0])
         )
         bits, high = (
             self.convert(u32, dtype, self.let("CompositeExtract", u32, words, n))

@@ -83,6 +83,8 @@ class Writer:
 
     def __init__(self, target: Target) -> None:
         self.for_export = target.has("export")
+        self.for_naga = target.has("naga")
+        self.controls_floats = target.has("float_controls")
         # Mesa's software driver takes any barrier for the whole cube's. Its SIMD planes need none.
         self.in_lockstep = target.has("lockstep")
         self.module = Module()
@@ -123,7 +125,8 @@ class Writer:
         return self.let("Load", dtype, variable)
 
     def number(self, dtype: DType, value: float) -> Id:
-        if not dtype.is_float or (dtype.bits >= 32 and math.isfinite(value)):
+        is_spelt = math.isfinite(value) or not self.for_naga
+        if not dtype.is_float or (dtype.bits >= 32 and is_spelt):
             return self.module.constant(held_as(dtype), value)
         bits = int(dtype(value).view(f"u{dtype.itemsize}"))
         if dtype.bits == 16:
@@ -136,6 +139,11 @@ class Writer:
         if value.id:
             return self.values[value]
         return self.number(value.type, value.value if isinstance(value, Const) else 0)
+
+    def operand(self, value: Value) -> Id:
+        """For an atomic or a plane operation, on which naga aborts if an earlier loop made it."""
+        made = self.get(value)
+        return self.let("CopyObject", value.type, made) if self.for_naga else made
 
     def variable(self, kind: Id) -> Id:
         """naga turns phis into variables anyway, and is safer with ones that it is given."""
@@ -181,11 +189,15 @@ class Writer:
             instruction := _INSTRUCTIONS[name]["biuf".index(source.kind)]
         ):
             value = self.let(instruction, result, *args)
-            if result.is_float and name != "neg" and self.for_export:  # naga warns, and drops it
+            is_kept = self.controls_floats or self.for_export  # naga warns, and drops it
+            if result.is_float and name not in ("neg", "approx_div") and is_kept:
                 self.module.decorate(value, "NoContraction")
             return value
         if source.is_float and name in _EXTENDED:
-            return self.let("ExtInst", result, self.glsl, _EXTENDED[name], *args)
+            value = self.let("ExtInst", result, self.glsl, _EXTENDED[name], *args)
+            if self.controls_floats and name == "fma":
+                self.module.decorate(value, "NoContraction")
+            return value
         if name == "bitcast" and source.bits >= 32:
             return self.let("Bitcast", result, *args)
         a, b = args[0], args[-1]
@@ -196,6 +208,8 @@ class Writer:
         match name:
             case "select":
                 return self.let("Select", result, *args)
+            case "ne" if not self.for_naga:
+                return self.let("FUnordNotEqual", BOOL, a, b)
             case "ne":  # naga would make the unordered comparison an ordered one
                 return self.let("LogicalNot", BOOL, op("eq", a, b))
             case "neg":

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from cubepy.runtime.client import Client
     from cubepy.runtime.cuda.client import CudaClient
 
-_DEVICE_TYPES = {"cuda": dlpack.CUDA, "wgpu": dlpack.WEBGPU}
+_VULKAN = 7
+_DEVICE_TYPES = {"cuda": dlpack.CUDA, "vulkan": _VULKAN, "wgpu": dlpack.WEBGPU}
 
 
 def dlpack_device(client: Client) -> tuple[int, int]:
@@ -45,8 +46,9 @@ def to_dlpack(
         strides = contiguous_strides(host.shape)
         items = Described(host.ctypes.data, host.dtype, host.shape, strides, False, host)
         return dlpack.write(items, (dlpack.CPU, 0), max_version)
-    if device[0] == dlpack.WEBGPU:
-        raise BufferError("wgpu's memory cannot be shared with other libraries: use .numpy()")
+    if device[0] in (_VULKAN, dlpack.WEBGPU):
+        kind = client.name.partition(":")[0]
+        raise BufferError(f"{kind}'s memory cannot be shared with other libraries: use .numpy()")
     if copy:
         tensor = client.array(tensor)
     steps = [step for step, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1]

@@ -7,14 +7,14 @@ import glob
 import os
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
 from cubepy.runtime.backend import NoDevice
+from cubepy.runtime.drivers import quiet_without_a_display
 from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
@@ -41,20 +41,6 @@ FEATURES = {
     "memory-decoration-coherent": "coherent",
     "immediates": "push_constants",
 }
-
-
-@contextmanager
-def _quiet_without_a_display() -> Iterator[None]:
-    """Mesa looks for Wayland, whose library complains on stderr if it has nowhere to look."""
-    unset = not os.path.isabs(os.environ.get("XDG_RUNTIME_DIR", ""))
-    name = "WAYLAND_DISPLAY" if unset and "WAYLAND_DISPLAY" not in os.environ else ""
-    if name:
-        os.environ[name] = os.path.join(os.devnull, "none")
-    try:
-        yield
-    finally:
-        if name:
-            os.environ.pop(name, None)
 
 
 def _skip_reparsing(ffi: Any) -> None:
@@ -93,7 +79,7 @@ def _enumerated() -> tuple[list[Any], int]:
         raise DeviceError(f"cannot load wgpu ({error}): {cure}") from None
     with suppress(AttributeError):  # it relies on cffi's internals, and only saves time
         _skip_reparsing(_ffi.ffi)
-    with _quiet_without_a_display():
+    with quiet_without_a_display():
         if _helpers._the_instance is None:
             extras.set_instance_extras(backends=["Primary"])
         found = wgpu.gpu.enumerate_adapters_sync()

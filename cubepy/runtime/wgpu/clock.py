@@ -9,24 +9,11 @@ from typing import Any
 import numpy as np
 import wgpu
 
+from cubepy.runtime.batching import Mark
 from cubepy.runtime.wgpu.native import Device, lib
 
 _QUERIES_AT_ONCE = 256
 _RESOLVED_BYTES = 256
-
-
-class Mark:
-    __slots__ = ("batch", "query", "seconds", "spare")
-
-    def __init__(self, batch: int) -> None:
-        self.batch = batch
-        self.query: tuple[Any, int] | None = None
-        self.spare: deque[tuple[Any, int]] | None = None
-        self.seconds: float | None = None
-
-    def __del__(self) -> None:
-        if self.query and self.spare is not None:
-            self.spare.append(self.query)
 
 
 class Clock:

@@ -10,7 +10,6 @@ the two.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 import threading
 from collections import deque
@@ -25,11 +24,11 @@ import wgpu
 from wgpu.backends.wgpu_native._api import GPUShaderModule, error_handler, ffi, lib, libf
 
 from cubepy.errors import DeviceError, OutOfMemoryError
+from cubepy.runtime.batching import BatchingDevice
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.wgpu.batching import Batching
+from cubepy.runtime.drivers import skip_exit_handlers
 from cubepy.support.arithmetic import next_power_of_two
 from cubepy.support.interrupts import atomically, storing
-from cubepy.support.locks import new_lock
 
 __all__ = ["Device", "ffi", "lib"]
 
@@ -63,30 +62,19 @@ _mapped = ffi.callback(
 )
 
 
-def _skip_exit_handlers() -> None:
-    """Skips the C library's exit handlers, since NVIDIA's hang or abort in a forked child."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):  # glibc's; the last to be registered runs first
-        libc.on_exit(libc._exit, None)
-        libc["__cxa_atexit"](libc.fflush, None, None)
-
-
-class Device:
+class Device(BatchingDevice):
     def __init__(self, adapter: Any, features: Sequence[str]) -> None:
+        super().__init__()
         try:
             self.device = adapter.request_device_sync(required_features=list(features))
         except (RuntimeError, wgpu.GPUError) as error:
             raise DeviceError(f"cannot open {adapter.info['device']}: {error}") from None
         self.device._poller.stop()  # each wait here polls for itself
         self.handle, self.queue = self.device._internal, self.device.queue._internal
-        self.lock = new_lock()
         self.encoder: Any = None
         self.compute: Any = None  # the encoder's open compute pass
         self.pipeline: Any = None  # the pipeline that is set in that pass
         self._finished: Any = None  # a command buffer that is yet to be submitted
-        self.load = 0  # a guess at the operations in the encoder
-        self.batching = Batching()
-        self.batch = 1  # which submission the encoder will be
         self.slots_used = 0  # bytes of the buffer of scalar arguments, for this submission
         self._uploaded = 0  # bytes written since the last submission
         self._done = 0  # the latest batch that is known to be done
@@ -96,7 +84,7 @@ class Device:
     def abandon(self) -> None:
         """For a forked child: releasing the device there would wait for threads that are gone."""
         self.device._internal = self.device.queue._internal = self.device._poller = None
-        _skip_exit_handlers()
+        skip_exit_handlers()
 
     def buffer(self, size: int, usage: int = STORAGE) -> Any:
         descriptor = ffi.new("WGPUBufferDescriptor *", {"size": size, "usage": usage})
@@ -165,16 +153,12 @@ class Device:
         self._begin_pass(descriptor)
         self.commands()
 
-    def add_load(self, operations: int, most: int) -> None:
-        self.load += operations
-        if self.load > most:
-            self.loaded()
+    def clear(self, buffer: Any, size: int) -> None:
+        lib.wgpuCommandEncoderClearBuffer(self.commands(), buffer, 0, size)
 
-    def loaded(self) -> None:
-        """The encoder has gained enough work to be worth submitting. Hold the lock."""
-        self.load = 0
-        if self.batching.is_due():
-            self.flush()
+    def copy(self, source: Any, start: int, destination: Any, to: int, size: int) -> None:
+        copy = lib.wgpuCommandEncoderCopyBufferToBuffer
+        copy(self.commands(), source, start, destination, to, size)
 
     def flush(self) -> int:
         """Submits the commands so far, and gives what to wait for."""

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from cubepy.runtime.wgpu.client import WgpuClient
 
 _KEPT_GROUPS = 1024
-_MOST_BATCHED = 256  # launches in one submission
 
 
 def release_groups(groups: dict[Hashable, Any]) -> None:
@@ -112,7 +111,6 @@ class Pipeline:
         key = "".join(f"{tensor}._first, " for tensor in call.tensors)
         tensors = "".join(f"{tensor}, " for tensor in call.tensors)
         slots_at = "slots_at" if self.in_buffer else "0"
-        least = client._batch_load // _MOST_BATCHED
         locked = [
             *[f"slots_at = place_slots({packed})"] * self.in_buffer,
             f"group = groups.get(key := ({key}queue, {slots_at}))",
@@ -122,12 +120,7 @@ class Pipeline:
             *[f"set_immediates(compute, 0, {packed}, {self.slots.size})"]
             * (bool(plan.slots) and plan.pushes_slots),
             "dispatch(compute, x, y, z)",
-            f"device.load += x * y * z * {plan.cost} + {least}",
-            f"if device.load > {client._batch_load}: device.loaded()",
         ]
-        # The queue's buffers are made first, since that takes locks that precede the device's.
-        lines = [f"queue.buffers[{name!r}]" for name in self.own]
-        lines += ["with device.lock:", *(f"    {line}" for line in locked)]
         names = {
             "pack": self.slots.pack,
             "place_slots": client._place_slots,
@@ -141,4 +134,4 @@ class Pipeline:
             "dispatch": lib.wgpuComputePassEncoderDispatchWorkgroups,
             "NULL": ffi.NULL,
         }
-        return LaunchCode(lines, names)
+        return LaunchCode(client._launch_lines(plan, self.own, locked), names)

@@ -30,7 +30,7 @@ def test_taking_floats_apart(client, dtype):
     values = [0.0, 1.0, -3.75, 0.1, info.max, info.smallest_normal, INF, NAN]
     powers = [0.0, 3.0, -2.0, 12.0, -info.maxexp, 2 * info.maxexp - 4, INF]
     rows = [(x, y) for x in values for y in powers]
-    if client.name.startswith("wgpu"):  # Vulkan may flush subnormal results
+    if client.name.startswith(("vulkan", "wgpu")):  # Vulkan may flush subnormal results
         with np.errstate(all="ignore"):
             scaled = [abs(numpys(*np.array(row, dtype))[2]) for row in rows]
         rows = [row for row, v in zip(rows, scaled, strict=True) if not 0 < v < info.tiny]

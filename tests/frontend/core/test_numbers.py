@@ -117,7 +117,7 @@ def test_a_name_takes_the_type_of_each_assignment(client):
 
 
 @pytest.mark.large
-@pytest.mark.without("wgpu", "debug")
+@pytest.mark.without("vulkan", "wgpu", "debug")
 def test_an_offset_past_31_bits(client):
     @cube(launch=True)
     def kernel(t: cubepy.Tensor[u8], r: i32, c: i32):

@@ -196,7 +196,7 @@ def test_an_export_keeps_64_bits_on_the_device(client, tmp_path):
         "def since(out: Array[f32], t: float, t0: float):\n"
         "    out[0], out[1] = t - t0, t\n"
     )
-    target = {"cpu": "cpu", "wgpu": "spirv", "cuda": "ptx"}[client.name.partition(":")[0]]
+    target = client._target.backend
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(source), "--target", target, "-o", str(tmp_path / "out")])
     out = client.zeros(2, f32)
@@ -213,7 +213,7 @@ def test_float_power_is_in_f64(every):
 
 
 def test_a_product_of_tiles_is_not_rounded_until_it_must_be(client):
-    dtype = bf16 if client.name.startswith("wgpu") else f16
+    dtype = bf16 if client.name.startswith(("vulkan", "wgpu")) else f16
 
     @tile.kernel
     def kernel(x: Tensor[dtype], out: Tensor[f32], halve: bool):

@@ -190,7 +190,7 @@ def random_expression(rng, depth):
     return rng.choice(forms).format(a=a, b=b, c=c)
 
 
-@pytest.mark.only("wgpu", "cuda")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_identities_that_floats_lack_are_not_applied(client, dtype, tmp_path):
     count, chosen = (1024, EXPRESSIONS) if dtype is np.float32 else (256, EXPRESSIONS[::4])
@@ -198,7 +198,7 @@ def test_identities_that_floats_lack_are_not_applied(client, dtype, tmp_path):
         assert not mismatches(client, chosen[start : start + 24], dtype, tmp_path, count)
 
 
-@pytest.mark.only("wgpu")
+@pytest.mark.only("vulkan", "wgpu")
 def test_random_expressions_keep_every_bit(client, tmp_path):
     rng = random.Random(0)
     expressions = [random_expression(rng, 3) for _ in range(30)]
@@ -272,7 +272,7 @@ def test_plain_arithmetic_has_no_fence():
     assert "NumWorkgroups" not in plain.compile("spirv").text
 
 
-@pytest.mark.only("wgpu")
+@pytest.mark.only("vulkan", "wgpu")
 def test_halves_that_are_stored_in_pairs_round_to_the_nearest(client):
     @cube(launch=True)
     def halve(x: Array[f32], out: Array[np.float16]):
@@ -298,7 +298,7 @@ def test_fences_hold_where_a_rewrite_hides_a_count_too(client):
     assert not x.any() and total[0] == 24
 
 
-@pytest.mark.only("wgpu")
+@pytest.mark.only("vulkan", "wgpu")
 def test_each_trip_of_an_unrolled_loop_has_its_own_sum(client):
     @cube(launch=True, optimize=False)
     def largest(x: Tensor[f32], out: Array[f32]):

@@ -108,7 +108,7 @@ def test_a_flat_product_faults_at_its_last_item(gpu):
         gpu.sync()
 
 
-@pytest.mark.only("cuda", "wgpu")  # the interpreter ends a thread at its first fault
+@pytest.mark.only("cuda", "vulkan", "wgpu")  # the interpreter ends a thread at its first fault
 @pytest.mark.parametrize("seed", range(2))
 def test_a_unit_that_starts_again_repeats_no_write(client, seed):
     @cube(launch=True)

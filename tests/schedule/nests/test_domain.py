@@ -227,7 +227,7 @@ def test_a_remainder_that_is_spelt_out_is_known_to_be_in_bounds(gpu, w, known):
     assert np.array_equal(out.numpy(), np.resize(x, 500))
 
 
-@pytest.mark.only("cuda", "wgpu")
+@pytest.mark.only("cuda", "vulkan", "wgpu")
 @pytest.mark.parametrize("flat", [False, True])
 def test_more_cubes_along_an_axis_than_the_device_allows(client, flat):
     @cube(launch=True)

@@ -161,7 +161,7 @@ def count(labels: Array[i32], counts: Array[f32]):
     atomic_add(counts, labels[ABSOLUTE_POS], 0.5)
 
 
-@pytest.mark.only("cuda", "wgpu")  # the interpreter ends a thread at its first fault
+@pytest.mark.only("cuda", "vulkan", "wgpu")  # the interpreter ends a thread at its first fault
 @pytest.mark.parametrize("n", [600, 9000])
 def test_a_label_out_of_bounds_faults_and_the_others_count(client, n):
     labels, counts = np.arange(n, dtype=np.int32) % 3, client.zeros(4)

@@ -1,6 +1,6 @@
-"""When wgpu submits its gathered work."""
+"""When wgpu and Vulkan submit their gathered work."""
 
-from cubepy.runtime.wgpu.batching import Batching
+from cubepy.runtime.batching import Batching
 
 
 class Host:

@@ -1,0 +1,14 @@
+"""Clients for the same Vulkan device that do without some of its features."""
+
+import dataclasses
+import functools
+
+from cubepy.runtime.vulkan.adapters import adapters
+from cubepy.runtime.vulkan.client import VulkanClient
+
+
+@functools.cache
+def vulkan_without(*features, **limits):
+    adapter = adapters()[0]
+    lesser = dataclasses.replace(adapter, features=adapter.features - set(features), **limits)
+    return VulkanClient("vulkan:0", lesser)
