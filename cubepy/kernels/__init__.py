@@ -1,7 +1,7 @@
 """Ready-made kernels, written in cubepy, for every client.
 
 Each function takes tensors or other libraries' arrays, and `out=`, and returns a `Tensor`. The
-kernels use only the public language; `calls` alone, which handles arguments, sees into the runtime.
+kernels use only the public language; only `calls` and `plans`, on the host, see into the runtime.
 """
 
 from cubepy.kernels.attention import attention
@@ -15,21 +15,27 @@ from cubepy.kernels.random_numbers import (
     random_uniform,
     random_uniform_at,
 )
-from cubepy.kernels.reductions import argmax, max, sum
+from cubepy.kernels.reductions import argmax, argmin, max, min, sum
 from cubepy.kernels.scans import cumsum
+from cubepy.kernels.selection import flatnonzero, take, topk
 from cubepy.kernels.sorting import argsort, sort
+from cubepy.kernels.sparse import csr_matvec
 from cubepy.kernels.transposition import transpose
 
 __all__ = [
     "argmax",
+    "argmin",
     "argsort",
     "attention",
+    "csr_matvec",
     "cumsum",
+    "flatnonzero",
     "histogram",
     "layer_norm",
     "matmul",
     "matvec",
     "max",
+    "min",
     "random_normal",
     "random_normal_at",
     "random_uniform",
@@ -38,5 +44,7 @@ __all__ = [
     "softmax",
     "sort",
     "sum",
+    "take",
+    "topk",
     "transpose",
 ]

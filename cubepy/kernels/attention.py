@@ -13,9 +13,9 @@ from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import FLOATS, Call, DType, is_aligned, name_of, working_type
 from cubepy.kernels.lines import Shape
+from cubepy.kernels.plans import assign, launch, library_function
 from cubepy.kernels.warpgroup_tilings import has_warpgroups, suits_tma
 from cubepy.support.arithmetic import ceil_div, round_up
-from cubepy.support.untraced import untraced
 
 _WIDEST = 256  # a tile's width, for 16-bit items
 _BLOCKS_IN_A_SUM = 128  # of keys; where there are many, the sum so far is then set aside
@@ -144,7 +144,7 @@ def _checked_scale(call: Call, given: Any) -> float:
     return scale
 
 
-@untraced
+@library_function
 def attention(
     q: Any, k: Any, v: Any, *, causal: bool = False, scale: float | None = None, out: Any = None
 ) -> Tensor[Any]:
@@ -171,7 +171,7 @@ def attention(
     scale = max(q.shape[3], 1) ** -0.5 if scale is None else _checked_scale(call, scale)
     result, value_width = call.result((*q.shape[:3], v.shape[3]), q.dtype), v.shape[3]
     if not (result.size and v.size):
-        result.copy_from(False)
+        assign(result, False)
         return call.finish()
     uses_tma = has_warpgroups(call.client, q.dtype) and all(
         is_aligned(x) and suits_tma(x.strides, x.dtype.itemsize, -1) for x in (q, k, v)
@@ -183,8 +183,15 @@ def attention(
     is_long = is_long and not tilings.on_tensor_cores(call.client, q.dtype, False)
     arguments = size, 2 * 2.0 ** (math.frexp(size)[1] - 1), (*sizes, causal, sign, is_long)
     if value_width <= (most := sizes[3]):
-        start(result, q, k, v, *arguments)
+        launch(start, result, q, k, v, *arguments)
     else:
         for first in range(0, value_width, most):
-            start(result[..., first : first + most], q, k, v[..., first : first + most], *arguments)
+            launch(
+                start,
+                result[..., first : first + most],
+                q,
+                k,
+                v[..., first : first + most],
+                *arguments,
+            )
     return call.finish()

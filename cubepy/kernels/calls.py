@@ -1,6 +1,6 @@
 """What every function of the library does on the host: take its arguments and give its result.
 
-This is the one module of the library that sees inside the runtime.
+Only this module and `plans` see inside the runtime.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
 from cubepy.ir.types import TYPES
+from cubepy.kernels.plans import assign, scratch, unrepeatable
 from cubepy.launch.foreign import borrowed_view
 from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.client import Client
@@ -30,8 +31,10 @@ DType = np.dtype[Any]
 
 _NAMES: dict[DType, str] = {item.dtype: name for name, item in TYPES.items()}
 FLOATS = {item.dtype: None for item in TYPES.values() if item.is_float}.keys()
+INTEGERS = {dtype: None for dtype in _NAMES if dtype.kind in "iu"}.keys()
 EVERY_TYPE = _NAMES.keys()
-_OPTIONAL = ("out", "weight", "bias")  # arguments that may be None
+# The arguments that may be None.
+_OPTIONAL = ("out", "weight", "bias", "residual", "scale", "mask", "lengths", "pages")
 
 
 def working_type(spelling: Any) -> DType:
@@ -61,9 +64,12 @@ def runs_shaders(client: Client) -> bool:
     return client.name.startswith(("vulkan", "wgpu"))
 
 
-def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
-    """A view with any shape and strides, from the first item of `x`. Nothing checks its bounds."""
-    return x if shape == x.shape and strides == x.strides else x._view(shape, strides)
+def view(
+    x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0
+) -> Tensor[Any]:
+    """A view with any shape and strides, from `skip` items on. Nothing checks its bounds."""
+    is_same = shape == x.shape and strides == x.strides and not skip
+    return x if is_same else x._view(shape, strides, skip)
 
 
 def reshaped(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
@@ -96,7 +102,7 @@ class Call:
 
         call = Call("matvec", out, a=a, x=x)
         a, x = call.inputs
-        kernel.launch_unchecked(call.client, count, dim, call.result(shape, dtype), a, x)
+        launch(kernel[count, dim], call.result(shape, dtype), a, x)
         return call.finish()
 
     It runs on the client of the arguments that are on a device, else on `client` or the default.
@@ -150,6 +156,22 @@ class Call:
             why = f"{name_of(first)} and {name_of(second)} have no common type"
             raise self.refuse(why, ArgumentTypeError) from None
 
+    def dtype(self, given: Any, allowed: Collection[DType] = EVERY_TYPE) -> DType:
+        """The argument `dtype=`."""
+        try:
+            dtype = as_dtype(given)
+        except LaunchError as error:
+            raise self.refuse(f"dtype: {error}", type(error)) from None
+        self.require("dtype", dtype, allowed)
+        return dtype
+
+    def integer(self, name: str, given: Any, least: int = 0) -> int:
+        if given.__class__ is bool or not isinstance(given, int | np.integer):
+            raise self.refuse(f"{name} must be an int, not {given!r:.60}", ArgumentTypeError)
+        if given < least:
+            raise self.refuse(f"{name} must be {least} or more, not {given}")
+        return int(given)
+
     def flag(self, name: str, given: Any) -> bool:
         """Only a bool, 0 or 1: a dtype or a mask in the wrong position must not pass for True."""
         if given.__class__ is bool or (
@@ -188,6 +210,7 @@ class Call:
 
     def _imported(self, n: int, x: Any) -> Tensor[Any] | NDArray:
         is_out = self._names[n] == "out"
+        unrepeatable()
         if (passing := borrowed_view(x)) is not None:
             self._lender = x if is_out else None
             return passing
@@ -227,7 +250,7 @@ class Call:
             if out is not None and out._layout.contiguous and not self._overlaps(out, in_place):
                 self._result = out
                 return out
-        self._result = self.client.empty(shape, dtype)
+        self._result = scratch(self.client, shape, dtype)
         return self._result
 
     def _checked_out(self, shape: tuple[int, ...], dtype: DType) -> Tensor[Any] | None:
@@ -270,7 +293,11 @@ class Call:
             self._on_host[...] = result.numpy()
             return result
         if out is not None and out is not result:
-            result = out.copy_from(result)
+            result = assign(out, result)
+        self.wait_if_needed()
+        return result if self._lender is None else importing.from_dlpack(self._lender)
+
+    def wait_if_needed(self) -> None:
+        """Waits for the device, if an argument is on the host or on an unknown stream."""
         if self._waits and not (queue := self.client._current.get()).recording:
             waiting.finish(queue)
-        return result if self._lender is None else importing.from_dlpack(self._lender)

@@ -145,3 +145,8 @@ def along_lines(values: Any, ndim: int) -> Any:
 def launcher(kernel: Any, instances: int | Shape) -> Any:
     """`kernel[instances]`, cached to save the host's time."""
     return kernel[instances]
+
+
+def unchecked(kernel: Any, count: int | Shape, dim: int | Shape) -> Any:
+    """An unchecked launcher of `count` cubes of `dim` units."""
+    return kernel.configure(count, dim, checked=False)

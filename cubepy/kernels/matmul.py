@@ -17,11 +17,11 @@ from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import Call, DType, is_aligned, reshaped, view, working_type
 from cubepy.kernels.lines import Shape, launcher
 from cubepy.kernels.matrix_vector import matvec
+from cubepy.kernels.plans import assign, launch, library_function, scratch
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.warpgroup_tilings import has_warpgroups, suits_tma
 from cubepy.support.arithmetic import ceil_div, round_up
-from cubepy.support.untraced import untraced
 
 Form = tuple[Shape, Shape]  # a view's shape and strides
 Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its address is aligned
@@ -90,13 +90,13 @@ def _copy_for_tma(x: Tensor[Any], summed: int) -> Tensor[Any]:
         x = _transposed(x)
     *batch, rows, length = x.shape
     own = [n if step else 1 for n, step in zip(batch, x.strides, strict=False)]
-    padded = x.client.empty((*own, rows, round_up(length, _LINE_BYTES // size)), x.dtype)
+    padded = scratch(x.client, (*own, rows, round_up(length, _LINE_BYTES // size)), x.dtype)
     shape, grid = (
         (*own, rows, length),
         (ceil_div(length, _COPY_TILE[1]), ceil_div(rows, _COPY_TILE[0])),
     )
     start = launcher(_copy, (*grid, math.prod(own)))
-    start(view(padded, shape, padded.strides), view(x, shape, x.strides))
+    launch(start, view(padded, shape, padded.strides), view(x, shape, x.strides))
     steps = [step * (n > 1) for n, step in zip(own, padded.strides, strict=False)]
     copy = view(padded, x.shape, (*steps, *padded.strides[-2:]))
     return _transposed(copy) if transposes else copy
@@ -188,14 +188,14 @@ def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> No
     a = _copy_for_tma(a, -1) if plan.copies[0] else a
     b = _copy_for_tma(b, -2) if plan.copies[1] else b
     if plan.parts == 1:
-        plan.start(c, a, b, plan.steps, plan.how)
+        launch(plan.start, c, a, b, plan.steps, plan.how)
         return
-    sums = c.client.empty((plan.parts, *c.shape), working_type(c.dtype))
-    plan.start(sums, a, b, plan.steps, plan.how)
+    sums = scratch(c.client, (plan.parts, *c.shape), working_type(c.dtype))
+    launch(plan.start, sums, a, b, plan.steps, plan.how)
     reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), "sum")
 
 
-@untraced
+@library_function
 def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any]:
     """`a @ b`, as in NumPy. Products of 16-bit floats are summed in f32.
 
@@ -218,5 +218,5 @@ def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any
     if result.size and a.size:
         _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))
     else:
-        result.copy_from(False)
+        assign(result, False)
     return call.finish()

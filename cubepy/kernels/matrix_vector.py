@@ -24,10 +24,10 @@ from cubepy.kernels.lines import (
     tiles_of_part,
     with_length,
 )
+from cubepy.kernels.plans import assign, launch, library_function, scratch
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import round_up
-from cubepy.support.untraced import untraced
 
 A = TypeVar("A")
 X = TypeVar("X")
@@ -92,7 +92,7 @@ def _result_form(call: Call, a: Tensor[Any], x: Tensor[Any]) -> tuple[Shape, DTy
     return batch, call.common_type(a.dtype, x.dtype)
 
 
-@untraced
+@library_function
 def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     """`a @ x` for matrices (..., m, k) and vectors (..., k), whose leading axes broadcast."""
     call = Call("matvec", out, a=a, x=x)
@@ -100,7 +100,7 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     batch, dtype = _result_form(call, a, x)
     result = call.result((*batch, a.shape[-2]), dtype)
     if not (result.size and x.size):
-        result.copy_from(False)
+        assign(result, False)
         return call.finish()
     a, x = _batched(a, batch, 2), _batched(x, batch, 1)
     (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
@@ -108,8 +108,10 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
     tile_shape, trips, parts, instances = _plan(call.client, batches, a.shape[1:], dtype)
     shape = (batches, *with_length(a.shape[1:], parts))
-    sums = call.client.empty(shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
-    launcher(_multiply, (instances, batches))(sums, a, x, tile_shape, trips)
+    sums = (
+        scratch(call.client, shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
+    )
+    launch(launcher(_multiply, (instances, batches)), sums, a, x, tile_shape, trips)
     if parts > 1:
         reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), "sum")
     return call.finish()

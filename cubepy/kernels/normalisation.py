@@ -27,8 +27,8 @@ from cubepy.kernels.lines import (
     with_length,
 )
 from cubepy.kernels.moments import Moments, reciprocal, row_moments, scaled_variance
+from cubepy.kernels.plans import launch, library_function, scratch
 from cubepy.kernels.transposition import as_lines
-from cubepy.support.untraced import untraced
 
 W = TypeVar("W")
 B = TypeVar("B")
@@ -231,12 +231,20 @@ def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
     (rows, length), (tile_shape, parts, instances) = x.shape, _plan(call.client, x.shape, x.dtype)
     if parts > 1:
         of_tiles, of_rows = (
-            x.client.empty((len(Moments._fields), rows, n), root_eps.dtype) for n in (parts, 1)
+            scratch(x.client, (len(Moments._fields), rows, n), root_eps.dtype) for n in (parts, 1)
         )
-        launcher(_moments_of_tiles, instances)(of_tiles, x, root_eps, subtracts_mean, tile_shape)
-        _merge_moments.forall(rows, checked=False)(of_rows, of_tiles, tile_shape[1], length)
+        launch(
+            launcher(_moments_of_tiles, instances),
+            of_tiles,
+            x,
+            root_eps,
+            subtracts_mean,
+            tile_shape,
+        )
+        launch(_merge_moments.forall(rows, checked=False), of_rows, of_tiles, tile_shape[1], length)
     fills_tile = subtracts_mean and length == tile_shape[1]
-    launcher(_normalise, instances)(
+    launch(
+        launcher(_normalise, instances),
         reshaped(result, x.shape),
         x,
         x if weight is None else weight,
@@ -249,7 +257,7 @@ def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
     return call.finish()
 
 
-@untraced
+@library_function
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
     """`exp(x) / sum(exp(x))` along an axis, with no overflow."""
     call = Call("softmax", out, x=x)
@@ -262,18 +270,27 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
         tile_shape, parts, instances = _plan(call.client, x.shape, x.dtype)
         if parts > 1:
             of_tiles, (peaks, sums) = (
-                [x.client.empty(with_length(x.shape, n), working_type(x.dtype)) for _ in range(2)]
+                [
+                    scratch(x.client, with_length(x.shape, n), working_type(x.dtype))
+                    for _ in range(2)
+                ]
                 for n in (parts, 1)
             )
-            launcher(_softmax_of_tiles, instances)(*of_tiles, x, tile_shape)
-            _merge_softmax.forall(peaks.size, checked=False)(peaks, sums, *of_tiles)
-        launcher(_softmax, instances)(
-            reshaped(result, x.shape), x, peaks, sums, parts > 1, tile_shape
+            launch(launcher(_softmax_of_tiles, instances), *of_tiles, x, tile_shape)
+            launch(_merge_softmax.forall(peaks.size, checked=False), peaks, sums, *of_tiles)
+        launch(
+            launcher(_softmax, instances),
+            reshaped(result, x.shape),
+            x,
+            peaks,
+            sums,
+            parts > 1,
+            tile_shape,
         )
     return call.finish()
 
 
-@untraced
+@library_function
 def layer_norm(
     x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None
 ) -> Tensor[Any]:
@@ -281,7 +298,7 @@ def layer_norm(
     return _run_norm(Call("layer_norm", out, x=x, weight=weight, bias=bias), eps, True)
 
 
-@untraced
+@library_function
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Tensor[Any]:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis."""
     return _run_norm(Call("rms_norm", out, x=x, weight=weight, bias=None), eps, False)

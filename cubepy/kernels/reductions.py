@@ -1,4 +1,4 @@
-"""`sum`, `max` and `argmax`.
+"""`sum`, `min`, `max`, `argmin` and `argmax`.
 
 Long lines are reduced in parts, and then the parts are. There are no atomics, so the same call
 gives the same bits each time.
@@ -26,8 +26,8 @@ from cubepy.kernels.lines import (
     tiles_of_part,
     with_length,
 )
-from cubepy.kernels.transposition import contiguous, permuted
-from cubepy.support.untraced import untraced
+from cubepy.kernels.plans import assign, launch, library_function, scratch
+from cubepy.kernels.transposition import contiguous, converted, permuted
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -77,28 +77,30 @@ def _reduce(
 
 
 @tile.kernel
-def _find_greatest(
+def _find_extreme(
     places: Tensor[i64],
     tops: Tensor[R],
     x: Tensor[T],
     origins: Tensor[P],
+    kind: Comptime[str],
     is_of_parts: Comptime[bool],
     tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
-    """Finds the greatest item of each part, and its index in the line.
+    """Finds the greatest or least item of each part, and its index in the line.
 
     With `is_of_parts`, `x` is the `tops` of an earlier launch, and `origins` is its `places`.
     """
     outer, part, *inner = instance_index(x, tile_shape, places.shape[1])
-    lowest = _identity("max", x.dtype)
-    best, when = tile.full(tile_shape, lowest, tops.dtype), tile.zeros(tile_shape, i32)
+    worst = _identity(kind, x.dtype)
+    best, when = tile.full(tile_shape, worst, tops.dtype), tile.zeros(tile_shape, i32)
     for along in tiles_of_part(x, tile_shape, part, trips):
-        values = tile.load(x, (outer, along, *inner), tile_shape, lowest).astype(tops.dtype)
-        better = ~(values <= best) & (best == best)  # the first NaN wins
+        values = tile.load(x, (outer, along, *inner), tile_shape, worst).astype(tops.dtype)
+        is_no_better = values <= best if kind == "max" else values >= best
+        better = ~is_no_better & (best == best)  # the first NaN wins
         best = tile.where(better, values, best)
         when = tile.where(better, i32(along - part * trips), when)
-    top = tile.max(best, 1, keepdims=True)
+    top = _operations(kind)[1](best, 1, keepdims=True)
     within = when * tile_shape[1] + along_lines(tile.arange(tile_shape[1], i32), x.ndim)
     first = tile.min(tile.where((best == top) | (best != best), within, _NOWHERE), 1, keepdims=True)
     place = first.astype(int) + part * trips * tile_shape[1]
@@ -114,8 +116,8 @@ def _find_greatest(
 
 def reduce_parts(lines: Tensor[Any], kind: str, dtype: DType, plan: LinePlan) -> Tensor[Any]:
     """One result for each part of each line, wide enough to be combined into `dtype`."""
-    parts = lines.client.empty(with_length(lines.shape, plan.parts), working_type(dtype))
-    launcher(_reduce, plan.instances)(parts, lines, kind, plan.tile_shape, plan.trips)
+    parts = scratch(lines.client, with_length(lines.shape, plan.parts), working_type(dtype))
+    launch(launcher(_reduce, plan.instances), parts, lines, kind, plan.tile_shape, plan.trips)
     return parts
 
 
@@ -137,7 +139,7 @@ def reduce_lines(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
     while (plan := _plan(lines, out.dtype)).parts > 1:
         lines = reduce_parts(lines, kind, out.dtype, plan)
     out = reshaped(out, with_length(lines.shape, 1))
-    launcher(_reduce, plan.instances)(out, lines, kind, plan.tile_shape, plan.trips)
+    launch(launcher(_reduce, plan.instances), out, lines, kind, plan.tile_shape, plan.trips)
 
 
 @functools.lru_cache(1024)
@@ -189,64 +191,89 @@ def _axes(call: Call, axis: Any, several: bool) -> Shape:
     return (call.axis(axis, x.ndim or 1),)[: x.ndim]
 
 
-def _require_items(call: Call, x: Tensor[Any], axes: Shape) -> None:
-    if not x.size and not all(x.shape[axis] for axis in axes):
-        raise call.refuse(f"there is no greatest of no items: x has the shape {x.shape}")
+def terms_of_sum(call: Call, dtype: Any) -> tuple[Tensor[Any], DType]:
+    """The items to add, and the type of their sum. As in NumPy, each is first cast to `dtype`."""
+    (x,) = call.inputs
+    call.require("x", x.dtype)
+    if dtype is None:
+        wide = np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+        return x, wide if x.dtype.kind in "biu" else x.dtype
+    dtype = call.dtype(dtype)
+    # The kernels cast to the working type. For narrow integers that wraps to the same sum.
+    is_rounded = dtype.kind not in "iu" and working_type(dtype) != dtype
+    return converted(x, dtype) if is_rounded else x, dtype
 
 
-def type_of_sums(dtype: DType) -> DType:
-    return dtype if dtype in FLOATS else np.dtype(np.uint64 if dtype.kind == "u" else np.int64)
-
-
-@untraced
-def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
-    """The sum along an axis, several, or all. Integers give 64 bits, as in NumPy."""
+@library_function
+def sum(
+    x: Any, axis: Any = None, keepdims: bool = False, *, dtype: Any = None, out: Any = None
+) -> Tensor[Any]:
+    """The sum along an axis, several, or all. With no `dtype`, integers give 64 bits."""
     call = Call("sum", out, x=x)
-    (x,), axes = call.inputs, _axes(call, axis, several=True)
-    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
-    result = call.result(shape, type_of_sums(x.dtype))
+    axes, (x, dtype) = _axes(call, axis, several=True), terms_of_sum(call, dtype)
+    result = call.result(_reduced_shape(x.shape, axes, call.flag("keepdims", keepdims)), dtype)
     if x.size:
-        reduce_lines(result, lines_along(x, axes), "sum")
+        reduce_lines(result, lines_along(x, axes), "max" if dtype.kind == "b" else "sum")
     else:
-        result.copy_from(0)
+        assign(result, False)
     return call.finish()
 
 
-@untraced
+def _extreme(call: Call, kind: str, axis: Any, keepdims: Any, gives_places: bool) -> Tensor[Any]:
+    (x,), axes = call.inputs, _axes(call, axis, several=not gives_places)
+    if not x.size and not all(x.shape[axis] for axis in axes):
+        word = "greatest" if kind == "max" else "least"
+        raise call.refuse(f"there is no {word} of no items: x has the shape {x.shape}")
+    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
+    result = call.result(shape, _INDEX if gives_places else x.dtype)
+    if x.size and gives_places:
+        _find_places(result, lines_along(x, axes, in_order=True), kind)
+    elif x.size:
+        reduce_lines(result, lines_along(x, axes), kind)
+    return call.finish()
+
+
+@library_function
 def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
     """The greatest item along an axis, several, or all; NaN if there is one."""
-    call = Call("max", out, x=x)
-    (x,), axes = call.inputs, _axes(call, axis, several=True)
-    _require_items(call, x, axes)
-    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
-    result = call.result(shape, x.dtype)
-    if x.size:
-        reduce_lines(result, lines_along(x, axes), "max")
-    return call.finish()
+    return _extreme(Call("max", out, x=x), "max", axis, keepdims, gives_places=False)
 
 
-@untraced
+@library_function
+def min(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
+    """The least item along an axis, several, or all; NaN if there is one."""
+    return _extreme(Call("min", out, x=x), "min", axis, keepdims, gives_places=False)
+
+
+@library_function
 def argmax(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
     """The place of the first greatest item, or of the first NaN. With no axis, in `x` seen flat."""
-    call = Call("argmax", out, x=x)
-    (x,), axes = call.inputs, _axes(call, axis, several=False)
-    _require_items(call, x, axes)
-    shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
-    result = call.result(shape, _INDEX)
-    if x.size:
-        _argmax(result, lines_along(x, axes, in_order=True))
-    return call.finish()
+    return _extreme(Call("argmax", out, x=x), "max", axis, keepdims, gives_places=True)
 
 
-def _argmax(out: Tensor[Any], lines: Tensor[Any]) -> None:
+@library_function
+def argmin(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Tensor[Any]:
+    """The place of the first least item, or of the first NaN. With no axis, in `x` seen flat."""
+    return _extreme(Call("argmin", out, x=x), "min", axis, keepdims, gives_places=True)
+
+
+def _find_places(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
     client, origins = lines.client, lines
     while True:
         tile_shape, trips, parts, instances = plan_lines(client, lines.shape)
         shape = with_length(lines.shape, parts)
-        places = client.empty(shape, _INDEX) if parts > 1 else reshaped(out, shape)
-        tops = client.empty(shape, working_type(lines.dtype))
-        launcher(_find_greatest, instances)(
-            places, tops, lines, origins, origins is not lines, tile_shape, trips
+        places = scratch(client, shape, _INDEX) if parts > 1 else reshaped(out, shape)
+        tops = scratch(client, shape, working_type(lines.dtype))
+        launch(
+            launcher(_find_extreme, instances),
+            places,
+            tops,
+            lines,
+            origins,
+            kind,
+            origins is not lines,
+            tile_shape,
+            trips,
         )
         if parts == 1:
             return

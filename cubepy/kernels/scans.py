@@ -25,7 +25,6 @@ from cubepy import (
     atomic_store,
     bitcast,
     cube,
-    f32,
     plane_broadcast,
     plane_exclusive_sum,
     plane_sum,
@@ -44,12 +43,13 @@ from cubepy.kernels.lines import (
     launcher,
     plan_lines,
     tiles_of_part,
+    unchecked,
     with_length,
 )
-from cubepy.kernels.reductions import reduce_parts, type_of_sums
+from cubepy.kernels.plans import launch, library_function, zeroed
+from cubepy.kernels.reductions import reduce_parts, terms_of_sum
 from cubepy.kernels.transposition import as_lines, contiguous
 from cubepy.support.arithmetic import ceil_div
-from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -149,7 +149,7 @@ def _scan_in_one_pass(
     nodes: int,
 ) -> None:
     """One cube for each block of a row. In each round, a unit takes `run` adjacent items."""
-    dtype: Any = f32 if out.dtype.itemsize < 4 else out.dtype
+    dtype: Any = working_type(out.dtype)
     planes = CUBE_DIM // lanes
     ticket, of_planes, of_blocks = shared(u32, 1), shared(dtype, planes), shared(dtype, 1)
     # Blocks are taken in order, so a cube waits only for those that are running.
@@ -167,7 +167,7 @@ def _scan_in_one_pass(
     else:  # items past the end affect only sums that are not stored
         sums = [x[row, min(at, length - 1)].astype(dtype) for at in places]
 
-    total = dtype(0)
+    total = dtype.type(0)
     for first in unroll(range(0, len(sums), run)):
         for n in unroll(range(first + 1, first + run)):
             sums[n] += sums[n - 1]
@@ -178,7 +178,7 @@ def _scan_in_one_pass(
     if UNIT_POS_PLANE == 0:
         of_planes[PLANE_POS] = total
     sync_cube()
-    before = total = dtype(0)
+    before = total = dtype.type(0)
     for plane in unroll(range(planes)):
         before = select(plane == PLANE_POS, total, before)
         total += of_planes[plane]
@@ -193,11 +193,11 @@ def _scan_in_one_pass(
 
     if is_whole:
         for at, value in zip(places, sums, strict=True):
-            out[row, at] = before + value
+            out[row, at] = (before + value).astype(out.dtype)
     else:
         for at, value in zip(places, sums, strict=True):
             if at < length:
-                out[row, at] = before + value
+                out[row, at] = (before + value).astype(out.dtype)
 
 
 def _cubes_can_wait(client: Client) -> bool:
@@ -213,11 +213,9 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
     widths = [ceil_div(length, units * rounds * run)]
     while widths[-1] > lanes or len(widths) < 2:
         widths.append(ceil_div(widths[-1], lanes))
-    published = client.zeros(1 + count * sum(widths) * dtype.itemsize // 4, u64)
-    _scan_in_one_pass.launch_unchecked(
-        client,
-        count * widths[0],
-        units,
+    published = zeroed(client, 1 + count * sum(widths) * dtype.itemsize // 4, u64)
+    launch(
+        unchecked(_scan_in_one_pass, count * widths[0], units),
         out,
         rows,
         published,
@@ -237,21 +235,26 @@ def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
             return _in_one_pass(out, lines, working_type(out.dtype))
         earlier = reduce_parts(lines, "sum", out.dtype, plan)
         scan_lines(earlier, earlier)
-    launcher(_scan, plan.instances)(
-        out, lines, earlier, plan.parts > 1, plan.tile_shape, plan.trips
+    launch(
+        launcher(_scan, plan.instances),
+        out,
+        lines,
+        earlier,
+        plan.parts > 1,
+        plan.tile_shape,
+        plan.trips,
     )
 
 
-@untraced
-def cumsum(x: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
-    """Running sums along an axis, or of `x` seen flat. Integers give 64 bits, as in NumPy."""
+@library_function
+def cumsum(x: Any, axis: int | None = None, *, dtype: Any = None, out: Any = None) -> Tensor[Any]:
+    """Running sums along an axis, or of `x` seen flat. With no `dtype`, integers give 64 bits."""
     call = Call("cumsum", out, x=x)
-    (x,) = call.inputs
-    call.require("x", x.dtype)
+    x, dtype = terms_of_sum(call, dtype)
     if axis is None or not x.ndim:
         x = reshaped(contiguous(x), (x.size,))
     axis = call.axis(0 if axis is None else axis, x.ndim)
-    result = call.result(x.shape, type_of_sums(x.dtype), in_place=True)
+    result = call.result(x.shape, dtype, in_place=True)
     if x.size:
         lines = as_lines(x, axis)
         scan_lines(reshaped(result, lines.shape), lines)

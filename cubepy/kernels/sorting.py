@@ -41,10 +41,11 @@ from cubepy import (
     unroll,
 )
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
+from cubepy.kernels.lines import unchecked
+from cubepy.kernels.plans import launch, library_function, scratch
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
 from cubepy.support.arithmetic import ceil_div
-from cubepy.support.untraced import untraced
 
 T = TypeVar("T")
 P = TypeVar("P")
@@ -67,7 +68,7 @@ def _bits_of_infinity(dtype: DType) -> int:
 
 
 @cube
-def _key(value: Any) -> Any:
+def key_of(value: Any) -> Any:
     """An unsigned number with NumPy's order: the zeros are equal, and NaNs equal and last."""
     dtype = value.dtype
     wide, sign = u64 if dtype.itemsize == 8 else u32, 1 << 8 * dtype.itemsize - 1
@@ -76,34 +77,41 @@ def _key(value: Any) -> Any:
     bits = wide(bitcast(_unsigned(dtype), value))
     if dtype.kind == "i":
         return bits ^ sign
-    size = min(bits & sign - 1, _bits_of_infinity(dtype) + 1)
-    return select((bits >= sign) & (size <= _bits_of_infinity(dtype)), sign - size, sign + size)
+    size = np.minimum(bits & sign - 1, _bits_of_infinity(dtype) + 1)
+    return np.where((bits >= sign) & (size <= _bits_of_infinity(dtype)), sign - size, sign + size)
 
 
 @cube
-def _digit(value: Any, byte: int) -> Any:
-    return i32(_key(value) >> u32(8 * byte & 8 * value.dtype.itemsize - 1) & _DIGITS - 1)
+def _digit(value: Any, which: tuple[int, bool]) -> Any:
+    """`which` is the number of the key's byte, and whether the order is descending."""
+    byte, descending = which
+    digit = i32(key_of(value) >> u32(8 * byte & 8 * value.dtype.itemsize - 1) & _DIGITS - 1)
+    return _DIGITS - 1 - digit if descending else digit
 
 
 @cube(launch_unchecked=True)
-def _sort_short_rows(out: Tensor[P], x: Tensor[T], gives_places: Comptime[bool]) -> None:
+def _sort_short_rows(
+    out: Tensor[P], x: Tensor[T], gives_places: Comptime[bool], descending: Comptime[bool]
+) -> None:
     row, own = divmod(ABSOLUTE_POS, x.shape[1])
-    key, rank = _key(x[row, own]), 0
+    key, rank = key_of(x[row, own]), 0
     for other in range(x.shape[1]):
-        theirs = _key(x[row, other])
-        rank += (theirs < key) | (theirs == key) & (other < own)
+        theirs = key_of(x[row, other])
+        rank += (theirs > key if descending else theirs < key) | (theirs == key) & (other < own)
     out[row, rank] = own if gives_places else x[row, own]
 
 
 @cube(launch_unchecked=True, optimize=False)
-def _count_by_units(counts: Tensor[u32], x: Tensor[T], byte: int) -> None:
+def _count_by_units(
+    counts: Tensor[u32], x: Tensor[T], byte: int, descending: Comptime[bool]
+) -> None:
     row, block = divmod(ABSOLUTE_POS, counts.shape[2])
     if row >= len(x):
         return
     seen = local(u32, _DIGITS)
     seen[:] = 0
     for value in x[row, block * _BLOCK_OF_A_UNIT :][:_BLOCK_OF_A_UNIT]:
-        seen[_digit(value, byte)] += 1
+        seen[_digit(value, (byte, descending))] += 1
     for digit in range(_DIGITS):
         counts[row, digit, block] = seen[digit]
 
@@ -117,6 +125,7 @@ def _move_by_units(
     ends: Tensor[u32],
     moves: Comptime[tuple[bool, bool, bool]],
     byte: int,
+    descending: Comptime[bool],
 ) -> None:
     stores_items, stores_places, loads_places = moves
     row, block = divmod(ABSOLUTE_POS, ends.shape[2])
@@ -126,7 +135,7 @@ def _move_by_units(
     for digit in range(_DIGITS):
         end[digit] = ends[row, digit, block]
     for at in reversed(range(first, min(first + _BLOCK_OF_A_UNIT, x.shape[1]))):
-        digit = _digit(x[row, at], byte)
+        digit = _digit(x[row, at], (byte, descending))
         end[digit] -= 1
         if stores_items:
             out[row, end[digit]] = x[row, at]
@@ -186,10 +195,10 @@ def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[A
 
 
 @cube
-def _digits(items: list[Any], offsets: list[int], count: int, byte: int) -> list[Any]:
+def _digits(items: list[Any], offsets: list[int], count: int, which: Any) -> list[Any]:
     """Items past the end of the row get the greatest digit, so that they sort last."""
     pairs = zip(items, offsets, strict=True)
-    return [select(offset < count, _digit(item, byte), _DIGITS - 1) for item, offset in pairs]
+    return [select(offset < count, _digit(item, which), _DIGITS - 1) for item, offset in pairs]
 
 
 @cube(launch_unchecked=True)
@@ -197,6 +206,7 @@ def _sort_in_cubes(
     out: Tensor[P],
     x: Tensor[T],
     gives_places: Comptime[bool],
+    descending: Comptime[bool],
     lanes: Comptime[int],
     each: Comptime[int],
 ) -> None:
@@ -205,7 +215,9 @@ def _sort_in_cubes(
     offsets, length = _offsets(lanes, each), x.shape[1]
     items, places = _load_block(x[CUBE_POS], 0, offsets), [i32(offset) for offset in offsets]
     for byte in range(x.dtype.itemsize):
-        ranks = _ranks(_digits(items, offsets, length, byte), counts, of_planes, lanes)
+        ranks = _ranks(
+            _digits(items, offsets, length, (byte, descending)), counts, of_planes, lanes
+        )
         for rank, item, place in zip(ranks, items, places, strict=True):
             staged[rank] = item
             if gives_places:
@@ -220,7 +232,9 @@ def _sort_in_cubes(
 
 
 @cube(launch_unchecked=True)
-def _count_by_cubes(counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte: int) -> None:
+def _count_by_cubes(
+    counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte: int, descending: Comptime[bool]
+) -> None:
     row, block = divmod(CUBE_POS, counts.shape[2])
     seen, first = shared(u32, _DIGITS), block * CUBE_DIM * each
     offsets = [n * CUBE_DIM + UNIT_POS for n in range(each)]
@@ -230,7 +244,7 @@ def _count_by_cubes(counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte
     sync_cube()
     for item, offset in zip(items, offsets, strict=True):
         if offset < x.shape[1] - first:
-            atomic_add(seen, _digit(item, byte), 1)
+            atomic_add(seen, _digit(item, (byte, descending)), 1)
     sync_cube()
     for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
         counts[row, digit, block] = seen[digit]
@@ -247,6 +261,7 @@ def _move_by_cubes(
     lanes: Comptime[int],
     each: Comptime[int],
     byte: int,
+    descending: Comptime[bool],
 ) -> None:
     stores_items, stores_places, loads_places = moves
     size = CUBE_DIM * each
@@ -257,7 +272,7 @@ def _move_by_cubes(
     count, items = min(x.shape[1] - first, size), _load_block(x[row], first, offsets)
     own_digits = [n + UNIT_POS for n in range(0, _DIGITS, CUBE_DIM)]
     own_ends = [ends[row, digit, block] for digit in own_digits]
-    ranks = _ranks(_digits(items, offsets, count, byte), counts, of_planes, lanes)
+    ranks = _ranks(_digits(items, offsets, count, (byte, descending)), counts, of_planes, lanes)
     for rank, item in zip(ranks, items, strict=True):
         staged[rank] = item
     if stores_places:
@@ -274,7 +289,7 @@ def _move_by_cubes(
     # Neighbours in the sorted block mostly go to neighbouring addresses.
     for n in unroll(range(each)):
         offset = n * CUBE_DIM + UNIT_POS
-        target = shifts[_digit(staged[offset], byte)] + u32(offset)
+        target = shifts[_digit(staged[offset], (byte, descending))] + u32(offset)
         if offset < count:
             if stores_items:
                 out[row, target] = staged[offset]
@@ -295,53 +310,67 @@ def _cube_sizes(client: Client, itemsize: int) -> tuple[int, int, int] | None:
     return lanes, units, fitting[0]
 
 
-def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool) -> None:
+def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool, descending: bool) -> None:
     client, (rows, length) = x.client, x.shape
     sizes = _cube_sizes(client, x.dtype.itemsize)
     if length <= (_SHORT if sizes else _DIGITS):
-        _sort_short_rows.forall(x.size, checked=False)(out, x, gives_places)
+        launch(_sort_short_rows.forall(x.size, checked=False), out, x, gives_places, descending)
     elif sizes and length <= sizes[1] * sizes[2]:
         lanes, units, each = sizes
         while each > 4 and length <= units * each // 2:
             each //= 2
         while units > lanes and length <= units * each // 2:
             units //= 2
-        _sort_in_cubes.launch_unchecked(client, rows, units, out, x, gives_places, lanes, each)
+        launch(
+            unchecked(_sort_in_cubes, rows, units), out, x, gives_places, descending, lanes, each
+        )
     else:
-        _sort_in_passes(out, x, gives_places, sizes)
+        _sort_in_passes(out, x, gives_places, descending, sizes)
 
 
 def _sort_in_passes(
-    out: Tensor[Any], x: Tensor[Any], gives_places: bool, sizes: tuple[int, int, int] | None
+    out: Tensor[Any],
+    x: Tensor[Any],
+    gives_places: bool,
+    descending: bool,
+    sizes: tuple[int, int, int] | None,
 ) -> None:
     client, (rows, length), passes = x.client, x.shape, x.dtype.itemsize
     blocks = ceil_div(length, sizes[1] * sizes[2] if sizes else _BLOCK_OF_A_UNIT)
-    counts = client.empty((rows, _DIGITS, blocks), u32)
+    counts = scratch(client, (rows, _DIGITS, blocks), u32)
     in_order = reshaped(counts, (rows, _DIGITS * blocks))
     places = x  # a placeholder: the first pass does not read it
     for byte in range(passes):
         is_last = byte == passes - 1
         moves = (not (gives_places and is_last), gives_places, gives_places and byte > 0)
         # The memory pool reuses the tensors of two passes ago, so these alternate between two.
-        moved = x if not moves[0] else out if is_last else client.empty(x.shape, x.dtype)
-        moved_places = x if not moves[1] else out if is_last else client.empty(x.shape, u32)
+        moved = x if not moves[0] else out if is_last else scratch(client, x.shape, x.dtype)
+        moved_places = x if not moves[1] else out if is_last else scratch(client, x.shape, u32)
         arguments = (moved, moved_places, x, places, counts, moves)
         if sizes:
             lanes, units, each = sizes
-            _count_by_cubes.launch_unchecked(client, rows * blocks, units, counts, x, each, byte)
+            launch(
+                unchecked(_count_by_cubes, rows * blocks, units), counts, x, each, byte, descending
+            )
             scan_lines(in_order, in_order)
-            _move_by_cubes.launch_unchecked(
-                client, rows * blocks, units, *arguments, lanes, each, byte
+            launch(
+                unchecked(_move_by_cubes, rows * blocks, units),
+                *arguments,
+                lanes,
+                each,
+                byte,
+                descending,
             )
         else:
             cubes = ceil_div(rows * blocks, _UNITS_IN_A_CUBE)
-            _count_by_units.launch_unchecked(client, cubes, _UNITS_IN_A_CUBE, counts, x, byte)
+            launch(unchecked(_count_by_units, cubes, _UNITS_IN_A_CUBE), counts, x, byte, descending)
             scan_lines(in_order, in_order)
-            _move_by_units.launch_unchecked(client, cubes, _UNITS_IN_A_CUBE, *arguments, byte)
+            launch(unchecked(_move_by_units, cubes, _UNITS_IN_A_CUBE), *arguments, byte, descending)
         x, places = moved, moved_places if gives_places else moved
 
 
-def _run(call: Call, axis: Any, gives_places: bool) -> Tensor[Any]:
+def _run(call: Call, axis: Any, descending: Any, gives_places: bool) -> Tensor[Any]:
+    descending = call.flag("descending", descending)
     (x,) = call.inputs
     call.require("x", x.dtype)
     if axis is None or (gives_places and not x.ndim):
@@ -354,20 +383,24 @@ def _run(call: Call, axis: Any, gives_places: bool) -> Tensor[Any]:
         order = (*range(axis), *range(axis + 1, x.ndim), axis)
         rows, wanted = as_lines(permuted(x, order), x.ndim - 1), permuted(result, order)
         is_in_rows = x.size == x.shape[axis] or result.strides[axis] == 1
-        found = result if is_in_rows else call.client.empty(wanted.shape, result.dtype)
-        _sort_rows(reshaped(found, rows.shape), rows, gives_places)
+        found = result if is_in_rows else scratch(call.client, wanted.shape, result.dtype)
+        _sort_rows(reshaped(found, rows.shape), rows, gives_places, descending)
         if not is_in_rows:
             copy(result, permuted(found, (*range(axis), x.ndim - 1, *range(axis, x.ndim - 1))))
     return call.finish()
 
 
-@untraced
-def sort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
-    """The items in rising order along an axis, or of `x` seen flat. Stable, with NaN last."""
-    return _run(Call("sort", out, x=x), axis, gives_places=False)
+@library_function
+def sort(
+    x: Any, axis: int | None = -1, *, descending: bool = False, out: Any = None
+) -> Tensor[Any]:
+    """The items in order along an axis, or of `x` seen flat. Stable, with NaN as the greatest."""
+    return _run(Call("sort", out, x=x), axis, descending, gives_places=False)
 
 
-@untraced
-def argsort(x: Any, axis: int | None = -1, *, out: Any = None) -> Tensor[Any]:
+@library_function
+def argsort(
+    x: Any, axis: int | None = -1, *, descending: bool = False, out: Any = None
+) -> Tensor[Any]:
     """The places that `sort` takes its items from. Equal items keep their order."""
-    return _run(Call("argsort", out, x=x), axis, gives_places=True)
+    return _run(Call("argsort", out, x=x), axis, descending, gives_places=True)

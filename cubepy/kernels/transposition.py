@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy import Comptime, Tensor, tile, unroll
+from cubepy import ABSOLUTE_POS, Array, Comptime, Tensor, cube, tile, unroll
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import Call, is_contiguous, is_cpu, reshaped, view
+from cubepy.kernels.calls import Call, DType, is_contiguous, is_cpu, reshaped, view
 from cubepy.kernels.lines import (
     Shape,
     launcher,
@@ -19,7 +19,7 @@ from cubepy.kernels.lines import (
     rounded_up,
     tiles_in,
 )
-from cubepy.support.untraced import untraced
+from cubepy.kernels.plans import assign, launch, library_function, scratch
 
 T = TypeVar("T")
 
@@ -70,14 +70,28 @@ def copy(out: Tensor[Any], x: Tensor[Any]) -> Tensor[Any]:
     """Copies `x` into `out`, which is contiguous, has its shape, and does not overlap it."""
     plan = _plan(x.shape, x.strides, 32 if is_cpu(x.client) else 64) if x.size else None
     if plan is None:
-        return out.copy_from(x)
+        return assign(out, x)
     source, target, tile_shape, instances = plan
-    launcher(_transpose, instances)(view(out, *target), view(x, *source), tile_shape)
+    launch(launcher(_transpose, instances), view(out, *target), view(x, *source), tile_shape)
     return out
 
 
 def contiguous(x: Tensor[Any]) -> Tensor[Any]:
-    return x if is_contiguous(x) else copy(x.client.empty(x.shape, x.dtype), x)
+    return x if is_contiguous(x) else copy(scratch(x.client, x.shape, x.dtype), x)
+
+
+@cube(launch_unchecked=True)
+def _convert(out: Array[Any], x: Array[Any]) -> None:
+    out[ABSOLUTE_POS] = x[ABSOLUTE_POS].astype(out.dtype)
+
+
+def converted(x: Tensor[Any], dtype: DType) -> Tensor[Any]:
+    """`x` if it has that type, and else a contiguous copy that has."""
+    if x.dtype == dtype:
+        return x
+    out = scratch(x.client, x.shape, dtype)
+    launch(_convert.forall(x.size, checked=False), out, contiguous(x))
+    return out
 
 
 def permuted(x: Tensor[Any], axes: Shape) -> Tensor[Any]:
@@ -94,7 +108,7 @@ def as_lines(x: Tensor[Any], axis: int) -> Tensor[Any]:
     return reshaped(contiguous(x), shape)
 
 
-@untraced
+@library_function
 def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
     """A contiguous copy of `x` with its axes in the order `axes`, or else reversed."""
     call = Call("transpose", out, x=x)

@@ -187,3 +187,37 @@ def test_matvec_of_other_types(client, types):
     a, x = numbers((5, 70), types[0]), numbers(70, types[1], seed=1)
     a[2] = 0
     check_matvec(client.array(a), client.array(x), a, x)
+
+
+@thorough
+@pytest.mark.parametrize("axis", [None, 0, 1])
+def test_min_and_argmin(client, axis):
+    x = numbers((3, 700)).round(1)
+    x[1, [5, 90]], x[2] = np.nan, np.inf
+    for given in (x, numbers((3, 700), "u1")):
+        assert_same(kernels.min(client.array(given), axis), given.min(axis))
+        assert_same(kernels.argmin(client.array(given), axis), given.argmin(axis))
+
+
+@thorough
+@pytest.mark.parametrize(
+    ("given", "dtype"),
+    [
+        ("i4", "i1"),
+        ("?", "i4"),
+        ("f2", "f4"),
+        ("f4", "i4"),
+        ("f4", "f2"),
+        ("i1", "?"),
+        ("i2", "f8"),
+    ],
+)
+def test_sums_cast_each_item_to_dtype(client, given, dtype):
+    x = (numbers((2, 40_001 if client.name.startswith(("cpu", "cuda")) else 301)) * 3).astype(given)
+    terms = exact(x.astype(dtype))
+    size = abs(terms.astype("f8")).sum(1)
+    assert_near(
+        kernels.sum(client.array(x), 1, dtype=dtype), terms.sum(1, terms.dtype), dtype, size
+    )
+    found = kernels.cumsum(client.array(x), 1, dtype=dtype)
+    assert_near(found, terms.cumsum(1, terms.dtype), dtype, size[:, None])

@@ -1,0 +1,246 @@
+"""`take`, `flatnonzero` and `topk`: the functions that pick out some of a tensor's items."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from cubepy import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    Array,
+    Comptime,
+    Tensor,
+    bitcast,
+    cube,
+    i32,
+    i64,
+    tile,
+)
+from cubepy.errors import ArgumentIndexError, ArgumentTypeError
+from cubepy.kernels.calls import FLOATS, INTEGERS, Call, is_cpu, reshaped, view
+from cubepy.kernels.lines import launcher, merged, rounded_up
+from cubepy.kernels.plans import launch, library_function, scratch, unrepeatable
+from cubepy.kernels.scans import scan_lines
+from cubepy.kernels.sorting import argsort, key_of, sort
+from cubepy.kernels.transposition import as_lines, contiguous, permuted
+from cubepy.support.arithmetic import ceil_div
+
+_INDEX = np.dtype(np.int64)
+_BLOCK = 4096  # the items that `flatnonzero` counts together
+_SORTED_WHOLE = 4096  # on a GPU, one cube sorts a row of this length
+
+
+@cube
+def _from_start(index: Any, length: int) -> Any:
+    """An index that is out of bounds stays as it is, for the launch's check to name."""
+    if index.dtype.kind == "u":
+        return index
+    return index + length if -length <= index < 0 else index
+
+
+@cube(launch=True)
+def _take(out: Tensor[Any], x: Tensor[Any], indices: Array[Any]) -> None:
+    outer, n, inner = ABSOLUTE_POS_Z, ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    out[outer, n, inner] = x[outer, _from_start(indices[n], x.shape[1]), inner]
+
+
+@cube(launch=True)
+def _take_last(out: Tensor[Any], x: Tensor[Any], indices: Array[Any]) -> None:
+    outer, n = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    out[outer, n] = x[outer, _from_start(indices[n], x.shape[1])]
+
+
+def _around(x: Tensor[Any], axis: int) -> Tensor[Any]:
+    """`x` as (outer, length, inner). It is copied only if its strides do not allow a view."""
+    pairs = [*zip(x.shape, x.strides, strict=True)]
+    outer, inner = (merged(side) or [(1, 0)] for side in (pairs[:axis], pairs[axis + 1 :]))
+    if len(outer) > 1 or len(inner) > 1:
+        return _around(contiguous(x), axis)
+    return view(x, *zip(outer[0], pairs[axis], inner[0], strict=True))
+
+
+@library_function
+def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
+    """The items at `indices` along an axis, or of `x` seen flat. Negative ones count from the end.
+
+    An index out of bounds is an `IndexError` at the next wait for the device.
+    """
+    if isinstance(indices, list | tuple) and not np.size(indices):
+        indices = np.array(indices, _INDEX)  # NumPy would make floats of an empty list
+    call = Call("take", out, x=x, indices=indices)
+    x, indices = call.inputs
+    call.require("x", x.dtype)
+    call.require("indices", indices.dtype, INTEGERS)
+    if axis is None or not x.ndim:
+        x = reshaped(contiguous(x), (x.size,))
+    axis = call.axis(0 if axis is None else axis, x.ndim)
+    result = call.result((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
+    if result.size and not x.size:
+        raise call.refuse(f"axis {axis} of {x.shape} has no items to take", ArgumentIndexError)
+    if result.size:
+        x, indices = _around(x, axis), contiguous(indices)
+        shape = x.shape[0], indices.size, x.shape[2]
+        if shape[2] == 1:
+            shape, x = shape[:2], view(x, x.shape[:2], x.strides[:2])  # type: ignore[assignment]
+        kernel = _take if x.ndim == 3 else _take_last
+        launch(kernel.forall(shape[::-1]), reshaped(result, shape), x, indices)
+    return call.finish()
+
+
+@cube
+def _is_nonzero(values: Any) -> Any:
+    """Floats are tested by their bits, since a device may take subnormal numbers for zero."""
+    if values.dtype not in FLOATS:
+        return values != 0
+    size = values.dtype.itemsize
+    return bitcast(np.dtype(f"u{size}"), values) & (1 << 8 * size - 1) - 1 != 0
+
+
+@tile.kernel(launch_unchecked=True)
+def _count_in_tiles(counts: Tensor[i64], x: Tensor[Any]) -> None:
+    counts[tile.index(0)] = _is_nonzero(tile.load(x, tile.index(0), _BLOCK)).astype(i32).sum()
+
+
+@tile.kernel(launch_unchecked=True)
+def _list_in_tiles(out: Tensor[i64], x: Tensor[Any], ends: Tensor[i64]) -> None:
+    block = tile.index(0)
+    start = ends[block - 1] if block else 0
+    if start < ends[block]:
+        is_kept = _is_nonzero(tile.load(x, block, _BLOCK))
+        ranks = tile.scan(is_kept.astype(i32), 0, np.add, 0)
+        tile.scatter(out, start + ranks - 1, block * _BLOCK + tile.arange(_BLOCK), is_kept)
+
+
+@cube(launch_unchecked=True)
+def _count_by_units(counts: Array[i64], x: Array[Any]) -> None:
+    count = i32(0)
+    for value in x[ABSOLUTE_POS * _BLOCK :][:_BLOCK]:
+        count += i32(_is_nonzero(value))
+    counts[ABSOLUTE_POS] = count
+
+
+@cube(launch_unchecked=True)
+def _list_by_units(out: Array[i64], x: Array[Any], ends: Array[i64]) -> None:
+    """Every index is stored, and the next overwrites it unless it is kept. That saves a branch."""
+    at, index = ends[ABSOLUTE_POS - 1] if ABSOLUTE_POS else 0, ABSOLUTE_POS * _BLOCK
+    end = ends[ABSOLUTE_POS]
+    while at < end and index < len(x):
+        out[at] = index
+        at, index = at + _is_nonzero(x[index]), index + 1
+
+
+@library_function
+def flatnonzero(x: Any, *, out: Any = None) -> Tensor[Any]:
+    """The places of the items that are not zero, in `x` seen flat. It waits to learn how many."""
+    call = Call("flatnonzero", out, x=x)
+    (x,), client = call.inputs, call.client
+    call.require("x", x.dtype)
+    unrepeatable()
+    if not x.size:
+        call.result((0,), _INDEX)
+        return call.finish()
+    x, blocks = reshaped(contiguous(x), (x.size,)), ceil_div(x.size, _BLOCK)
+    if is_cpu(client):
+        count, write = (k.forall(blocks, checked=False) for k in (_count_by_units, _list_by_units))
+    else:
+        count, write = (
+            k.configure(blocks, checked=False) for k in (_count_in_tiles, _list_in_tiles)
+        )
+    ends = scratch(client, blocks, _INDEX)
+    launch(count, ends, x)
+    if blocks > 1:
+        scan_lines(reshaped(ends, (1, blocks)), reshaped(ends, (1, blocks)))
+    result = call.result((view(ends, (), (), blocks - 1).item(),), _INDEX)
+    if result.size:
+        launch(write, result, x, ends)
+    return call.finish()
+
+
+@tile.kernel
+def _greatest_of_chunks(out: Tensor[Any], x: Tensor[Any], shape: Comptime[tuple[int, int]]) -> None:
+    row, group = divmod(tile.index(0), tile.num_tiles(out, 1, shape[0]))
+    size = math.prod(shape)
+    keys = key_of(tile.load(x[row], group, size))
+    keys = tile.where(tile.arange(size, i32) < i32(min(x.shape[1] - group * size, size)), keys, 0)
+    tile.store(out[row], group, keys.reshape(shape).max(1).astype(out.dtype))
+
+
+@cube(launch_unchecked=True)
+def _keys_of_chunks(out: Tensor[Any], x: Tensor[Any], chunks: Tensor[i64]) -> None:
+    """Past the end of a row the keys are 0. No key is less, and ties go to the earlier."""
+    row, n, within = ABSOLUTE_POS_Z, ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    at = chunks[row, n] * out.shape[2] + within
+    out[row, n, within] = key_of(x[row, at]) if at < x.shape[1] else 0
+
+
+@cube(launch_unchecked=True)
+def _places_in_rows(out: Tensor[i64], found: Tensor[i64], chunks: Tensor[i64], width: int) -> None:
+    row, n = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    chunk, within = divmod(found[row, n], width)
+    out[row, n] = chunks[row, chunk] * width + within
+
+
+@cube(launch_unchecked=True)
+def _fetch(values: Tensor[Any], places: Tensor[i64], x: Tensor[Any], found: Tensor[i64]) -> None:
+    """The results are (outer, k, inner). `x` and `found` have a row for each outer and inner."""
+    row, n = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    outer, inner = divmod(row, values.shape[2])
+    values[outer, n, inner], places[outer, n, inner] = x[row, found[row, n]], found[row, n]
+
+
+def _greatest_places(x: Tensor[Any], k: int) -> Tensor[Any]:
+    """The places of the `k` greatest items in each row, in order.
+
+    Cut a row into chunks: those items lie in the `k` chunks whose greatest items are the greatest.
+    So a long row is read once, and leaves two problems of about `sqrt(length * k)` items.
+    """
+    client, (rows, length) = x.client, x.shape
+    width = min(rounded_up(math.isqrt(length // k) // 2 + 1), 1024)
+    if width < 4 or length <= (64 if is_cpu(client) else _SORTED_WHOLE):
+        return argsort(x, descending=True)[:, :k]
+    count, key_type = ceil_div(length, width), np.dtype(f"u{x.dtype.itemsize}")
+    tops, keys = (scratch(client, shape, key_type) for shape in [(rows, count), (rows, k, width)])
+    shape = max((256 if is_cpu(client) else 4096) // width, 1), width
+    launch(launcher(_greatest_of_chunks, rows * ceil_div(count, shape[0])), tops, x, shape)
+    chunks = sort(_greatest_places(tops, k))  # in order of place, so that ties stay in order
+    launch(_keys_of_chunks.forall((width, k, rows), checked=False), keys, x, chunks)
+    found = _greatest_places(reshaped(keys, (rows, k * width)), k)
+    places = scratch(client, (rows, k), _INDEX)
+    launch(_places_in_rows.forall((k, rows), checked=False), places, found, chunks, width)
+    return places
+
+
+@library_function
+def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Tensor[Any], Tensor[Any]]:
+    """The `k` greatest items along an axis, and their places. `out` is a pair too.
+
+    The greatest comes first, NaN is greater than any number, and equal items keep their order.
+    """
+    first = Call("topk", None, x=x)
+    if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
+        raise first.refuse("out must be a pair: the values and the places", ArgumentTypeError)
+    (x,) = first.inputs
+    calls = [Call("topk", part, x=x) for part in out or (None, None)]
+    first.require("x", x.dtype)
+    axis, k = first.axis(axis, x.ndim), first.integer("k", k)
+    if k > x.shape[axis]:
+        raise first.refuse(f"k is {k}, but axis {axis} of {x.shape} has fewer items")
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    values, places = (
+        calls[0].result((*before, k, *after), x.dtype),
+        calls[1].result((*before, k, *after), _INDEX),
+    )
+    if values.size:
+        rows = as_lines(permuted(x, (*range(axis), *range(axis + 1, x.ndim), axis)), x.ndim - 1)
+        shape = math.prod(before), k, math.prod(after)
+        results = reshaped(values, shape), reshaped(places, shape)
+        launch(
+            _fetch.forall((k, len(rows)), checked=False), *results, rows, _greatest_places(rows, k)
+        )
+    first.wait_if_needed()
+    return calls[0].finish(), calls[1].finish()
