@@ -39,6 +39,8 @@ SECTIONS = {
 VALUES = {
     r"[iu]\d+": "Integers. Calling one casts.",
     r"b?f\d+": "Floats. Calling one casts.",
+    r"f8e\dm\d": "Floats that are stored in a byte and computed in `f32`. Calling one casts.",
+    r"c\d+": "Complex numbers. Calling one casts.",
     "[FIN]": "Any float, integer or number type, bound from the arguments.",
     "Comptime": "`Comptime[T]` is a parameter that is known when the kernel compiles.",
     "ABSOLUTE_POS.*": "The unit among all units.",

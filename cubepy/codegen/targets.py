@@ -66,7 +66,7 @@ def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> 
     own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
     own += ["async_copy"] * (number >= 80) + ["clusters"] * (number >= 90)
     own += ["mma"] * (number >= 75) + ["deep_mma"] * (number >= 80)
-    own += ["f64_mma"] * (number in (90, 100))
+    own += ["fp8"] * (number >= 89) + ["f64_mma"] * (number in (90, 100))
     own += ["warpgroups"] * (number == 90 and "export" not in features)
     everything = frozenset([*_NATIVE, *own, *features])
     limits = 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)

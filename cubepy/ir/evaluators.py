@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.ir.types import BOOL, DType, bf16, f64, scalar_type, wrap
+from cubepy.ir.types import BOOL, ML_DTYPES, DType, f64, scalar_type, wrap
 
 Evaluator = Callable[..., Any]
 
@@ -75,10 +75,10 @@ def cast(to: DType, x: Any) -> Any:
         low, high = x <= to.min, x >= float(to.max)
         inside = np.where(low | high | np.isnan(x), 0, x).astype(to.dtype)
         return np.where(high, to(to.max), np.where(low, to(to.min), inside))
-    if to is bf16 and source is f64:
+    if to.name in ML_DTYPES and source is f64:
         nearest = x.astype(np.float32)
         x = _round_to_odd(nearest, x - nearest)
-    elif bf16 in (to, source):
+    elif to.name in ML_DTYPES or source.name in ML_DTYPES:
         x = x.astype(np.float32)
     return x.astype(to.dtype)
 

@@ -7,16 +7,22 @@ bits; f64 is not packed.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from cubepy.ir.layouts import Layout
+from cubepy.ir.nodes import Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
 from cubepy.ir.types import DType, bf16, f16, f32, f64, i8, i32, u8
 from cubepy.support.arithmetic import floor_log2
 
+if TYPE_CHECKING:
+    from cubepy.ir.builder import Builder
+
 LANES = 32
 ROWS, COLUMNS = -2, -1  # as axes
+FP8_SUM_BITS, FP8_DEPTH = 13, 128
 
 
 def set_bits(axis: int, coordinate: int) -> list[Bit]:
@@ -31,7 +37,9 @@ def _bits(axis: int, start: int, stop: int) -> tuple[Bit, ...]:
 class Instruction(NamedTuple):
     """Adds to a matrix of 16 rows and 8 columns the product of two others.
 
-    Factors of f32 count as tf32: their low 13 bits are ignored.
+    Factors of f32 count as tf32: their low 13 bits are ignored. With 8-bit floats, the sums may
+    keep only `FP8_SUM_BITS` of fraction. So such products start from zero, and are added to the
+    true sums after at most `FP8_DEPTH` terms.
     """
 
     left_type: DType
@@ -80,12 +88,21 @@ class Instruction(NamedTuple):
         """How many words of this fragment each lane holds."""
         return 1 << len(factor.registers) - self.packed
 
+    def emit(self, b: Builder, factors: Sequence[Value], sums: Sequence[Value]) -> list[Value]:
+        """The sums, with the product of the factors' words added."""
+        types = [self.result_type] * len(sums)
+        if not self.left_type.is_fp8:
+            return b.emit("mma", [*factors, *sums], types, instruction=self)
+        terms = b.emit("mma", [*factors, *[const(f32, 0)] * len(sums)], types, instruction=self)
+        return [b.op("add", *pair) for pair in zip(sums, terms, strict=True)]
+
 
 def instruction_for(target: Target, left: DType, right: DType, tf32: bool) -> Instruction | None:
     """The target's instruction with the longest summed axis for factors of these types."""
     if target.has("deep_mma"):
         alike = left is right and (left in (f16, bf16) or (left is f32 and tf32))
-        if alike or {left, right} <= {i8, u8}:
+        bytes_ = {left, right} <= {i8, u8} or (left.is_fp8 and right.is_fp8 and target.has("fp8"))
+        if alike or bytes_:
             return Instruction(left, right, 32 // left.itemsize)
     elif target.has("mma") and left is right is f16:
         return Instruction(left, right, 8)

@@ -151,6 +151,8 @@ OPS: dict[str, OpInfo] = {
     # From float to integer, `cast` saturates; `truncate` gives anything when out of range.
     "cast": OpInfo("T -> R", "biuf", ev.cast),
     "truncate": OpInfo("T -> R", "f", ev.cast),
+    # As `cast`, to an 8-bit float. It gives anything for a number that rounds to no finite one.
+    "cast_finite": OpInfo("f32 -> R", "f", exact=False),
     # Both as f16, the first in the low bits.
     "pack_halves": OpInfo("f32 f32 -> u32", "f", exact=False),
     "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),

@@ -69,6 +69,7 @@ FEATURES = {
     "async_copy": "copies into shared memory that run in the background",
     "mma": "a plane's matrix instruction for f16, and `load_matrices`",
     "deep_mma": "matrix instructions for bf16, tf32 and 8-bit integers too, 32 bytes deep",
+    "fp8": "conversions and matrix instructions for 8-bit floats",
     "f64_mma": "a matrix instruction for f64",
     "dynamic_shared": "shared memory whose size only the launch knows",
     "plane_masks": "planes whose lanes can diverge, so that each operation must name its lanes",

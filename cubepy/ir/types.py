@@ -9,12 +9,17 @@ from typing import Any, Union
 
 import numpy as np
 
-_LARGEST = {
-    "f16": 65504.0,
-    "bf16": (2 - 2.0**-7) * 2.0**127,
-    "f32": (2 - 2.0**-23) * 2.0**127,
-    "f64": sys.float_info.max,
+# Each float's bits of fraction, and its greatest finite value.
+_FLOATS = {
+    "f8e4m3": (3, 448.0),
+    "f8e5m2": (2, 57344.0),
+    "f16": (10, 65504.0),
+    "bf16": (7, (2 - 2.0**-7) * 2.0**127),
+    "f32": (23, (2 - 2.0**-23) * 2.0**127),
+    "f64": (52, sys.float_info.max),
 }
+# The types that NumPy lacks, with the names that ml_dtypes and torch give them.
+ML_DTYPES = {"bf16": "bfloat16", "f8e4m3": "float8_e4m3fn", "f8e5m2": "float8_e5m2"}
 
 
 class DType:
@@ -26,13 +31,21 @@ class DType:
         self.bits = bits
         self.itemsize = max(bits // 8, 1)
         self.is_float = kind == "f"
+        self.is_fp8 = self.is_float and bits == 8
         self.is_integer = kind in "iu"
         self.is_complex = kind == "c"
         self.is_signed = kind == "i"
         self.min: Any = -(1 << bits - 1) if self.is_signed else 0
         self.max: Any = self.min + (1 << bits) - 1
         if self.is_float:
-            self.min, self.max = -_LARGEST[name], _LARGEST[name]
+            self.fraction_bits, self.max = _FLOATS[name]
+            self.min = -self.max
+            self.exponent_bias = (1 << bits - self.fraction_bits - 2) - 1
+
+    @property
+    def computed(self) -> DType:
+        """The type of the results of arithmetic on it. An 8-bit float is only for storage."""
+        return f32 if self.is_fp8 else self
 
     @property
     def part(self) -> DType:
@@ -42,11 +55,11 @@ class DType:
     @cached_property
     def dtype(self) -> np.dtype[Any]:
         """NumPy's equivalent. Under this name, NumPy accepts a `DType` wherever it takes one."""
-        if self.name == "bf16":
+        if self.name in ML_DTYPES:
             import ml_dtypes
 
-            bfloat16: type[np.generic] = ml_dtypes.bfloat16
-            return np.dtype(bfloat16)
+            scalar: type[np.generic] = getattr(ml_dtypes, ML_DTYPES[self.name])
+            return np.dtype(scalar)
         return np.dtype(f"{self.kind}{self.itemsize}")
 
     def __call__(self, *value: Any) -> Any:
@@ -70,13 +83,14 @@ i8, i16, i32, i64 = (DType(f"i{bits}", "i", bits) for bits in (8, 16, 32, 64))
 u8, u16, u32, u64 = (DType(f"u{bits}", "u", bits) for bits in (8, 16, 32, 64))
 f16, f32, f64 = (DType(f"f{bits}", "f", bits) for bits in (16, 32, 64))
 bf16 = DType("bf16", "f", 16)
+f8e4m3, f8e5m2 = DType("f8e4m3", "f", 8), DType("f8e5m2", "f", 8)
 c64, c128 = (DType(f"c{bits}", "c", bits) for bits in (64, 128))
 
 # Those that a value of the IR can have.
 TYPES = {t.name: t for t in (BOOL, i8, i16, i32, i64, u8, u16, u32, u64, f16, bf16, f32, f64)}
+TYPES |= {"f8e4m3": f8e4m3, "f8e5m2": f8e5m2}
 NUMBER_TYPES = TYPES | {"c64": c64, "c128": c128}
-_BY_NUMPY_NAME = {t.dtype.name: t for t in NUMBER_TYPES.values() if t is not bf16}
-_BY_NUMPY_NAME["bfloat16"] = bf16
+_BY_NUMPY_NAME = {ML_DTYPES.get(name) or t.dtype.name: t for name, t in NUMBER_TYPES.items()}
 
 
 def type_named(name: str) -> DType:

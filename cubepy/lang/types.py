@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     u16: TypeAlias = int
     u32: TypeAlias = int
     u64: TypeAlias = int
+    f8e4m3: TypeAlias = float
+    f8e5m2: TypeAlias = float
     f16: TypeAlias = float
     bf16: TypeAlias = float
     f32: TypeAlias = float
@@ -43,6 +45,7 @@ else:
     i8, i16, i32, i64 = ir.i8, ir.i16, ir.i32, ir.i64
     u8, u16, u32, u64 = ir.u8, ir.u16, ir.u32, ir.u64
     f16, bf16, f32, f64 = ir.f16, ir.bf16, ir.f32, ir.f64
+    f8e4m3, f8e5m2 = ir.f8e4m3, ir.f8e5m2
     c64, c128 = ir.c64, ir.c128
     F = TypeVar("F", bound=float)
     I = TypeVar("I", bound=int)  # noqa: E741

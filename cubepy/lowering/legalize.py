@@ -69,8 +69,8 @@ class _Legalizer(Rewriter):
     def _through_32_bits(self, op: Op, args: list[Value]) -> Value | None:
         source, result = args[-1].type, op.result.type
         if op.name == "cast":
-            halves = [t for t in (source, result) if t.is_float and t.bits == 16]
-            if not halves or f32 in (source, result) or source is f64:
+            is_narrow = any(t.is_float and t.bits < 32 for t in (source, result))
+            if not is_narrow or f32 in (source, result) or source is f64:
                 return None
             return self._apply("cast", [self._apply("cast", args, f32)], result)
         if _widened(source) is source or op.name in _WIDTH_MATTERS:

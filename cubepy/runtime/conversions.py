@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
-from cubepy.ir.types import BOOL, NUMBER_TYPES, VectorType, scalar_type
+from cubepy.ir.types import ML_DTYPES, NUMBER_TYPES, VectorType, scalar_type
 from cubepy.lang.annotations import item_type
 from cubepy.lang.structs import struct_info
 
@@ -19,17 +19,8 @@ _Stored = tuple[np.dtype[Any], tuple[int, ...]]
 _KIND_RANK = {"b": 0, "i": 1, "u": 1, "f": 2, "c": 3}
 _ANY_SIZE = 1 << 60  # `bytes_at` uses this one length, since ctypes makes a class for each
 _BY_TORCH_NAME = {
-    f"torch.{theirs}{NUMBER_TYPES[name].bits}": NUMBER_TYPES[name]
-    for ours, theirs in {
-        "i": "int",
-        "u": "uint",
-        "f": "float",
-        "bf": "bfloat",
-        "c": "complex",
-    }.items()
-    for name in NUMBER_TYPES
-    if name.startswith(ours)
-} | {"torch.bool": BOOL}
+    f"torch.{ML_DTYPES.get(name) or t.dtype.name}": t for name, t in NUMBER_TYPES.items()
+}
 _known: dict[Any, _Stored] = {}
 
 

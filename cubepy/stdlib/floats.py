@@ -5,7 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, bf16, f16, f32, f64, signed, u16, u32, u64, unsigned
+from cubepy.ir.types import (
+    DType,
+    bf16,
+    f8e4m3,
+    f8e5m2,
+    f16,
+    f32,
+    f64,
+    signed,
+    u8,
+    u16,
+    u32,
+    u64,
+    unsigned,
+)
 from cubepy.lang.intrinsics import bitcast, primitive
 from cubepy.lang.maths import select
 from cubepy.stdlib import helper, routine
@@ -71,6 +85,12 @@ def _cast(x: Any, T: DType, R: DType, target: Target) -> Any:
         return _saturate(x, R)
     if T is f64:
         return R(_round_to_odd(x, R is bf16 and not target.has("strict_floats")))
+    if T is f8e5m2:  # the upper half of an f16
+        return f32(bitcast(f16, u16(bitcast(u8, x)) << 8))
+    if T is f8e4m3:
+        return f32(f16(x)) if target.has("fp8") else _from_e4m3(u32(bitcast(u8, x)))
+    if R.is_fp8:
+        return bitcast(R, u8(_to_fp8(x, R, target.has("fp8"))))
     if T is bf16:
         return bitcast(f32, u32(bitcast(u16, x)) << 16)
     if T is f16:
@@ -87,7 +107,7 @@ def _saturate(x: Any, R: DType) -> Any:
 
 @helper
 def _round_to_odd(x: Any, flushes: bool) -> Any:
-    """An f32 that rounds to 16 bits as the f64 itself would."""
+    """An f32 that rounds to a narrower float as the f64 itself would."""
     nearest = f32(x)
     bits = bitcast(u32, nearest)
     bits = select(abs(f64(nearest)) > abs(x), bits - 1, bits)
@@ -115,6 +135,35 @@ def _to_half(x: Any) -> Any:
     subnormal = bitcast(u32, bitcast(f32, size) + 0.5) - (126 << 23)
     finite = select(size < 113 << 23, subnormal, min(normal, 0x7C00))
     return select(size > 0x7F800000, 0x7E00, finite) | bits >> 16 & 0x8000
+
+
+@helper
+def _to_fp8(x: Any, R: DType, has_instruction: bool) -> Any:
+    """As ml_dtypes rounds. What is too large becomes infinite, or NaN in `f8e4m3`."""
+    bits = bitcast(u32, x)
+    size, dropped = bits & 0x7FFFFFFF, 23 - R.fraction_bits
+    too_large = 0x7F if R is f8e4m3 else 0x7C
+    if has_instruction:
+        finite = u32(bitcast(u8, primitive("cast_finite", R, x)))
+        # The instruction saturates. A tie past the greatest number goes to the even side.
+        finite = select(abs(x) <= 464 if R is f8e4m3 else abs(x) < 61440, finite, too_large)
+    else:
+        rebiased = size - (127 - R.exponent_bias << 23)
+        normal = (rebiased + ((1 << dropped - 1) - 1) + (size >> dropped & 1)) >> dropped
+        # The sum's last place is the least subnormal, so the addition does the rounding.
+        offset = f32(2.0 ** (dropped + 1 - R.exponent_bias))
+        subnormal = bitcast(u32, bitcast(f32, size) + offset) - bitcast(u32, offset)
+        finite = min(normal, too_large)
+        finite = select(size < 128 - R.exponent_bias << 23, subnormal, finite)
+    return (finite if R is f8e4m3 else select(size > 0x7F800000, 0x7E, finite)) | bits >> 24 & 0x80
+
+
+@helper
+def _from_e4m3(bits: Any) -> Any:
+    """Its digits, one place lower, are those of an f16 that is 256 times smaller."""
+    size = bits & 0x7F
+    half = select(size == 0x7F, 0x7E00, size << 7) | (bits & 0x80) << 8
+    return f32(bitcast(f16, u16(half))) * 256.0
 
 
 @helper

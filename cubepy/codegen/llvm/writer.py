@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from cubepy.ir.nodes import Const, Op, Value
-from cubepy.ir.types import BOOL, DType, bf16, f16, f32
+from cubepy.ir.types import BOOL, DType, f16, f32
 
-_FLOATS = {"f16": "half", "bf16": "i16", "f32": "float", "f64": "double"}
+_FLOATS = {"f16": "half", "f32": "float", "f64": "double"}  # other floats are held as bits
 _INSTRUCTIONS = {"add", "sub", "mul", "div", "and", "or", "xor"}
 _FLOAT_INTRINSICS = {"abs": "fabs", "rint": "roundeven"} | {
     name: name for name in ("sqrt", "floor", "ceil", "trunc", "fma", "copysign")
@@ -37,7 +37,7 @@ def is_legal_arithmetic(op: Op, converts_f16: bool) -> bool:
         op.results[0].type if op.results else BOOL,
     )
     if op.name == "cast":
-        if any(t.is_float and t.bits == 16 for t in (source, result)):
+        if any(t.is_float and t.bits < 32 for t in (source, result)):
             return converts_f16 and {source, result} == {f16, f32}
         return result.is_float or not source.is_float
     if source.is_float:
@@ -52,7 +52,7 @@ def type_text(dtype: DType, lanes: int = 0) -> str:
 
 def suffix(dtype: DType, lanes: int = 0) -> str:
     """The type as it appears in an intrinsic's name, such as `v8f32`."""
-    scalar = f"{'f' if dtype.is_float and dtype is not bf16 else 'i'}{dtype.bits}"
+    scalar = f"{'f' if dtype.name in _FLOATS else 'i'}{dtype.bits}"
     return f"v{lanes}{scalar}" if lanes else scalar
 
 
@@ -63,9 +63,9 @@ def number_text(dtype: DType, number: float, lanes: int = 0) -> str:
         return "true" if number else "false"
     if not dtype.is_float:
         return str(number)
-    if dtype.bits == 16:
-        bits = int(dtype(number).view("u2"))
-        return str(bits) if dtype is bf16 else f"0xH{bits:04X}"
+    if dtype.bits < 32:
+        bits = int(dtype(number).view(f"u{dtype.itemsize}"))
+        return f"0xH{bits:04X}" if dtype is f16 else str(bits)
     return "0x" + struct.pack(">d", number).hex().upper()
 
 

@@ -20,7 +20,7 @@ from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target, generation
-from cubepy.ir.types import DType, bf16, f32, i32, i64
+from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i16, i32, i64
 from cubepy.support.arithmetic import ceil_div
 
 _Arm = Callable[[], list[str]]
@@ -28,11 +28,17 @@ _ENTRY = "cubepy_entry"  # renamed at the end: LLVM would take a kernel `sqrt` f
 
 
 def is_legal(target: Target, op: Op) -> bool:
-    if op.name == "atomic" or op.name in INTRINSIC_OPS or op.name in MATRIX_OPS | WARPGROUP_OPS:
+    if (
+        op.name in ("atomic", "cast_finite")
+        or op.name in INTRINSIC_OPS
+        or op.name in MATRIX_OPS | WARPGROUP_OPS
+    ):
         return not op.name.startswith("approx_") or op.result.type is f32
     if generation(target.arch) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
             return True
+    if op.name == "cast" and (op.args[0].type, op.result.type) == (f8e4m3, f16):
+        return target.has("fp8")
     return is_legal_arithmetic(op, converts_f16=True)
 
 
@@ -46,8 +52,15 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     module = toolchain.optimized(source, machine, only_translate)
     parts = re.split(r"(\.file\s.*)", machine.emit_assembly(module))
     parts[::2] = [avoid_ptxas_faults(code.replace(_ENTRY, plan.entry)) for code in parts[::2]]
-    ptx = "".join(parts)
+    ptx = _with_version("".join(parts))
     return Program(plan, ptx.encode("ascii"), lambda: ptx)
+
+
+def _with_version(ptx: str) -> str:
+    """Raises the version for 8-bit floats. Other kernels keep one that more drivers can load."""
+    if not re.search(r"\.e(4m3|5m2)", ptx):
+        return ptx
+    return re.sub(r"(?<=\.version )\d\.\d", lambda old: max(old[0], "8.4"), ptx, count=1)
 
 
 def _needs_no_optimiser(function: Function) -> bool:
@@ -117,11 +130,22 @@ class _Ptx(Warpgroups):
     _max = _min
 
     def _cast(self, op: Op) -> None:
+        if op.args[0].type is f8e4m3:
+            pair = ("i16", self.let(f"zext i8 {self.get(op.args[0])} to i16"))
+            (both,) = self._assembly("cvt.rn.f16x2.e4m3x2 $0, $1;", [pair], [i32], pure=True)
+            low = self.let(f"trunc i32 {both} to i16")
+            self.values[op.result] = self.let(f"bitcast i16 {low} to half")
+            return None
         if op.result.type is not bf16:
             return self.compute(op)
         rounded = self.let(f"fptrunc float {self.get(op.args[0])} to bfloat")
         self.values[op.result] = self.let(f"bitcast bfloat {rounded} to i16")
         return None
+
+    def _cast_finite(self, op: Op) -> None:
+        code = f"cvt.rn.satfinite.{op.result.type.name[2:]}x2.f32 $0, $1, $1;"
+        (both,) = self._assembly(code, self._typed(op.args), [i16], pure=True)
+        self.values[op.result] = self.let(f"trunc i16 {both} to i8")
 
     def _pointer(self, op: Op) -> str:
         index, dtype, own = op.args[0], op.moved[0].type, op.buffer.window_on

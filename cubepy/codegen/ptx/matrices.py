@@ -9,7 +9,7 @@ from cubepy.ir.mma import Instruction
 from cubepy.ir.nodes import Op
 
 MATRIX_OPS = frozenset(["pack", "mma", "load_matrices"])
-_TYPES = {"i8": "s8", "i32": "s32"}
+_TYPES = {"i8": "s8", "i32": "s32", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
 
 
 def _groups(*sizes: int) -> Iterator[str]:

@@ -58,7 +58,7 @@ def is_legal_arithmetic(op: Op) -> bool:
     if name in ("select", "bitcast"):
         return True
     if name == "cast":
-        if any(t.is_float and t.bits == 16 for t in (source, result)):
+        if any(t.is_float and t.bits < 32 for t in (source, result)):
             return source is f16 and result is f32
         return result.is_float or not source.is_float
     if 1 < source.bits < 32 or (name in _ONLY_U32 and source is not u32):
@@ -129,7 +129,7 @@ class Writer:
         if not dtype.is_float or (dtype.bits >= 32 and is_spelt):
             return self.module.constant(held_as(dtype), value)
         bits = int(dtype(value).view(f"u{dtype.itemsize}"))
-        if dtype.bits == 16:
+        if dtype.bits < 32:
             return self.module.constant(u32, bits)
         if dtype is not f32:  # naga refuses NaN and infinite constants
             return self.let("FConvert", dtype, self.number(f32, value))

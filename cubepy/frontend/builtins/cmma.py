@@ -290,7 +290,6 @@ def _on_tensor_cores(
         operands = words(0, rows + set_bits(COLUMNS, step)) + words(
             1, set_bits(ROWS, step) + columns
         )
-        operands += [found.get(place, const(how.result_type, 0)) for place in places]
-        results = b.emit("mma", operands, [how.result_type] * len(places), instruction=how)
+        results = how.emit(b, operands, [found.get(at, const(how.result_type, 0)) for at in places])
         found.update(zip(places, results, strict=True))
     return [found[ones] for ones in fragment.elements()]

@@ -55,6 +55,10 @@ on_numbers(math.remainder, count=2)(functools.partial(_on_floats, "mod", math_pr
 
 @on_numbers(math.nextafter, np.nextafter, count=2)
 def _nextafter(ctx: Context, x: Any, towards: Any) -> Scalar:
+    if any(numbers.kind_of(ctx, value).type.is_fp8 for value in (x, towards)):
+        raise ctx.error(
+            "nextafter() does not take 8-bit floats", "step their bits with bitcast(u8, x)"
+        )
     kind = numbers.float_kind(ctx, (x, towards))
     return numbers.as_kind(ctx, _inline_sized(ctx, math_prelude.nextafter, kind, x, towards), kind)
 
@@ -122,7 +126,7 @@ def _nan_to_num(
             return Complex(*map(finite, numbers.as_scalar(ctx, value).parts))
         if not (kind := numbers.kind_of(ctx, value)).type.is_float:
             return value
-        most = float(np.nextafter(kind.type(math.inf), kind.type(0)))
+        most = kind.type.max
         cases = [
             ("ne", value, nan),
             ("eq", math.inf, most if posinf is None else posinf),

@@ -16,8 +16,7 @@ from cubepy.lang.intrinsics import bitcast, leading_zeros, unroll
 
 def _layout(dtype: DType) -> tuple[Any, int, int]:
     """A float type's integer of the same width, bits of fraction, and exponent bias."""
-    fraction = {"f16": 10, "bf16": 7, "f32": 23, "f64": 52}[dtype.name]
-    return signed(dtype.bits), fraction, (1 << dtype.bits - fraction - 2) - 1
+    return signed(dtype.bits), dtype.fraction_bits, dtype.exponent_bias
 
 
 def ldexp(x: Any, n: Any) -> Any:

@@ -25,7 +25,19 @@ from cubepy.frontend.core.values import (
     literal,
 )
 from cubepy.ir.nodes import Const, Value, const
-from cubepy.ir.types import BOOL, DType, complex_type, f32, f64, i32, i64, scalar_type, u32, u64
+from cubepy.ir.types import (
+    BOOL,
+    DType,
+    complex_type,
+    f8e4m3,
+    f32,
+    f64,
+    i32,
+    i64,
+    scalar_type,
+    u32,
+    u64,
+)
 
 Number = bool | int | float | complex | Scalar
 FLOAT32 = Kind(f32, True)  # `float`, in a kernel with no f64 argument
@@ -44,7 +56,12 @@ def narrow_type(error: CompileError) -> DType | None:
 
 
 def is_half(kind: Kind) -> bool:
-    return kind.type.is_float and kind.type.bits < 32
+    return kind.type.is_float and kind.type.bits == 16
+
+
+def computed(kind: Kind) -> Kind:
+    """The kind that arithmetic takes it for."""
+    return Kind(f32) if kind.type.is_fp8 else kind
 
 
 def is_complex(value: Any) -> bool:
@@ -99,7 +116,9 @@ def join(a: Kind, b: Kind) -> Kind | None:
     if a.type.is_complex or b.type.is_complex:
         part = join(a.part, b.part)
         return part and _complex_kind(part)
-    a, b = (INT if kind == BOOLEAN else kind for kind in (a, b))
+    a, b = (INT if kind == BOOLEAN else computed(kind) for kind in (a, b))
+    if a == b:
+        return a
     if a.type.is_float != b.type.is_float:
         return a if a.type.is_float else b
     if a.weak or b.weak:
@@ -116,6 +135,8 @@ def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
     if any(map(is_complex, values)):
         return _complex_kind(float_kind(ctx, [_parts(value)[0] for value in values]))
     typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
+    if len(typed) < len(values):
+        typed = list(map(computed, typed))
     if any(isinstance(value, float) for value in values):
         typed = [kind for kind in typed if kind.type.is_float] + [ctx.float]
     elif len(typed) < len(values) and all(kind == BOOLEAN for kind in typed):
@@ -143,7 +164,7 @@ def promote(ctx: Context, values: Sequence[Number]) -> Kind:
 
 def arithmetic_kind(ctx: Context, values: Sequence[Number]) -> Kind:
     kind = promote(ctx, values)
-    return INT if kind == BOOLEAN else kind
+    return INT if kind == BOOLEAN else computed(kind)
 
 
 def float_kind(ctx: Context, values: Sequence[Number]) -> Kind:
@@ -158,7 +179,7 @@ def sum_of_products(
     """The type of the result of a matrix product, and the type that it is summed in."""
     # Each integer is cast by itself, so one may be signed and the other not.
     floats = a.value.type.is_float or b.value.type.is_float
-    kind, inputs = start.kind, arithmetic_kind(ctx, [a, b] if floats else [a])
+    kind, inputs = computed(start.kind), arithmetic_kind(ctx, [a, b] if floats else [a])
     if kind == BOOLEAN or (inputs.type.is_float and not kind.type.is_float):
         raise ctx.error(f"products of {inputs} cannot be added to a {holder} of {kind}")
     if kind.weak and inputs.type.is_float and inputs.type.bits > kind.type.bits:
@@ -181,7 +202,8 @@ def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     if dtype.is_float:
         fits = abs(value) <= np.finfo(np.float64).max.item()
         fits = fits and math.isfinite(const(dtype, value).value)
-        fits = fits or (isinstance(value, float) and not math.isfinite(value))
+        if isinstance(value, float) and not math.isfinite(value):
+            fits = math.isnan(value) or dtype is not f8e4m3
     elif isinstance(value, float):
         return ctx.b.cast(const(f64, value), dtype)
     else:

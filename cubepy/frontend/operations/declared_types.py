@@ -20,7 +20,7 @@ from cubepy.frontend.core.values import (
     describe,
 )
 from cubepy.frontend.operations import memory, records
-from cubepy.ir.types import DType, bf16, f16, f32, i32
+from cubepy.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
 from cubepy.lang.types import Vector, VectorOf
@@ -112,12 +112,9 @@ def _number(
 ) -> numbers.Number | None:
     kind = numbers.kind_of(ctx, value)
     if spelling is complex:
-        is_literal = not isinstance(value, Scalar)
-        return (
-            complex(value)
-            if is_literal
-            else numbers.as_kind(ctx, value, numbers.promote(ctx, (value, 1j)))
-        )
+        if not isinstance(value, Scalar):
+            return complex(value)
+        return numbers.as_kind(ctx, value, numbers.promote(ctx, (value, 1j)))
     if kind.type.is_complex and (spelling is int or spelling is float):
         return None
     if spelling is int:
@@ -140,8 +137,8 @@ def _number(
             if not any(admits(spelling, option, bound) for option in options):
                 return None
         elif not kind.weak and kind.type is not bound[spelling]:
-            # A sum of 16-bit floats is an f32, and still passes for one of them.
-            if {kind.type, bound[spelling]} not in ({f32, f16}, {f32, bf16}):
+            # A sum of narrower floats is an f32, and still passes for one of them.
+            if {kind.type, bound[spelling]} not in ({f32, t} for t in (f16, bf16, f8e4m3, f8e5m2)):
                 return None
     dtype = ctx.python(item_type, spelling, bound)
     if not isinstance(dtype, DType):

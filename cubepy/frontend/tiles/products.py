@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from cubepy.frontend.core import numbers, precision
@@ -10,6 +11,8 @@ from cubepy.frontend.core.values import BOOLEAN, Scalar, Tile
 from cubepy.frontend.operations import elementwise
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
+from cubepy.ir.nodes import Value
+from cubepy.ir.types import bf16, f16
 from cubepy.lang import tiles as lang
 
 
@@ -25,12 +28,23 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     shape = shaping.common_shape(ctx, outer)
     start = shaping.broadcast_to(ctx, start, shape)
     kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
-    args = [left.element.value, right.element.value, numbers.convert(ctx, start.element, dtype)]
+    factors = _factors(ctx, left.element.value, right.element.value)
+    args = [*factors, numbers.convert(ctx, start.element, dtype)]
     attrs = {"left": left.shape, "right": right.shape, "tf32": shaping.flag(ctx, tf32, "`tf32`")}
     result = ctx.b.op("tile_mma", *args, type=dtype, **attrs)
     if numbers.is_half(kind):
         return shaping.make(ctx, shape, precision.unrounded(ctx, result, kind))
     return shaping.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
+
+
+def _factors(ctx: Context, *factors: Value) -> Sequence[Value]:
+    """An 8-bit float becomes a 16-bit one, which holds it exactly, if tensor cores need that."""
+    types = {x.type for x in factors if not x.type.is_fp8}
+    if not types and not ctx.target.has("fp8"):
+        types = {f16}
+    if not (ctx.target.has("mma") and types in ({f16}, {bf16})):
+        return factors
+    return [ctx.b.cast(x, *types) for x in factors]
 
 
 def matmul(ctx: Context, a: Any, b: Any) -> Any:

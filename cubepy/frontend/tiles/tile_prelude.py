@@ -24,7 +24,7 @@ def _without(shape: tuple[int, ...], axis: Any) -> Any:
 
 @as_kernel_code
 def _rounded(result: Any, dtype: Any) -> Any:
-    return result.astype(dtype) if dtype.is_float else result
+    return result.astype(dtype.computed) if dtype.is_float else result
 
 
 @as_kernel_code

@@ -73,7 +73,7 @@ def _reduced(ctx: Context, tile: Tile, axes: list[int], keepdims: Any, element: 
 
 def _reduction_setup(ctx: Context, name: str, tile: Tile) -> tuple[Kind, Value, Value, Function]:
     """The result's kind, the elements widened for combining, the identity, and the combiner."""
-    kind = tile.element.kind
+    kind = numbers.computed(tile.element.kind)
     if name in ("add", "mul") and not kind.type.is_float:  # as in NumPy
         kind = Kind(u64) if kind.type.kind == "u" else INT
     dtype = kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from cubepy.ir.layouts import Layout
-from cubepy.ir.mma import COLUMNS, LANES, ROWS, Instruction
+from cubepy.ir.mma import COLUMNS, FP8_SUM_BITS, LANES, ROWS, Instruction
 from cubepy.ir.types import DType
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.debug.units import Batch, Numbers
 
 _TF32_BITS = np.uint32(0xFFFFE000)
+_FP8_SUM_MASK = ~np.uint32((1 << 23 - FP8_SUM_BITS) - 1)
 
 
 def _by_plane(batch: Batch, values: Sequence[Numbers]) -> NDArray:
@@ -63,8 +64,15 @@ def multiply(batch: Batch, how: Instruction, operands: Sequence[Numbers]) -> lis
     right = factor(batch, how.right, how.right_type, operands[first:second])
     rows, columns = coordinates(how.result)
     sums = _by_plane(batch, operands[second:]) + (left @ right)[:, rows, columns]
+    return _by_unit(batch, as_result(how, sums))
+
+
+def as_result(how: Instruction, sums: NDArray) -> NDArray:
+    """Exact sums as the instruction gives them. Those of 8-bit floats are cut short."""
+    if how.left_type.is_fp8:
+        return (sums.astype(np.float32).view(np.uint32) & _FP8_SUM_MASK).view(np.float32)
     exact = sums if how.result_type.is_float else sums.astype(np.int64)
-    return _by_unit(batch, exact.astype(how.result_type.dtype))
+    return exact.astype(how.result_type.dtype)
 
 
 def load_matrices(

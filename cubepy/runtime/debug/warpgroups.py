@@ -130,7 +130,8 @@ class AsyncHardware:
         shape = [lengths[axis] for axis in described.axes]
         if op.name == "tma_store" and shape[0] * described.type.itemsize % _PIECE:
             self._findings.report(f"the TMA writes past the rows of `{buffer.name}`")
-        whole = np.lib.stride_tricks.as_strided(items[offset:], shape, strides)
+        bits = items[offset:].view(f"u{size}")  # `as_strided` does not take f8e5m2
+        whole = np.lib.stride_tricks.as_strided(bits, shape, strides).view(items.dtype)
         sizes = along, down, *[1] * (len(corner) - 2)
         part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
         return (part.squeeze(tuple(range(2, part.ndim))) if part.size else np.zeros((0, 0))).T
@@ -219,8 +220,7 @@ class AsyncHardware:
         for n in range(how.columns // 2):
             total = products[batch.plane, rows[:, n % 4], columns[:, n % 4] + n // 4 * 8]
             total = total + sums[n] if sums else total
-            exact = total if step.result_type.is_float else total.astype(np.int64)
-            found.append(_Unfinished(exact.astype(step.result_type.dtype)))
+            found.append(_Unfinished(matrices.as_result(step, total)))
         return found
 
     def wait_wgmma(self, op: Op, units: Units, *sums: Numbers) -> list[Numbers]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.ir.types import NUMBER_TYPES, bf16, scalar_type
+from cubepy.ir.types import NUMBER_TYPES, scalar_type
 from cubepy.runtime.tensor import contiguous_strides
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15
@@ -16,8 +16,9 @@ VERSION = (1, 0)
 LEGACY_STREAM = 1  # the protocol's number for CUDA's default stream, which is cubepy's too
 _READ_ONLY = 1
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
+_OWN_CODES = {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12}
 _ENCODED = {
-    name: (4 if item is bf16 else _CODES[item.kind], 8 * item.itemsize)
+    name: (_OWN_CODES.get(name) or _CODES[item.kind], 8 * item.itemsize)
     for name, item in NUMBER_TYPES.items()
 }
 _DECODED = {encoded: NUMBER_TYPES[name] for name, encoded in _ENCODED.items()}

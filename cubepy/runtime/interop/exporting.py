@@ -6,7 +6,7 @@ import sys
 from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, cast
 
-from cubepy.ir.types import bf16, scalar_type
+from cubepy.ir.types import ML_DTYPES, scalar_type
 from cubepy.runtime import waiting
 from cubepy.runtime.interop import dlpack
 from cubepy.runtime.interop.dlpack import LEGACY_STREAM, Described
@@ -73,8 +73,8 @@ def _is_called_by_torch() -> bool:
 def cuda_array_interface(tensor: Tensor[Any]) -> dict[str, Any]:
     if dlpack_device(tensor.client)[0] != dlpack.CUDA:
         raise AttributeError(f"a tensor of {tensor.client.name} has no __cuda_array_interface__")
-    if scalar_type(tensor.dtype) is bf16:
-        raise AttributeError("__cuda_array_interface__ cannot describe bf16: use DLPack")
+    if (item := scalar_type(tensor.dtype)) and item.name in ML_DTYPES:
+        raise AttributeError(f"__cuda_array_interface__ cannot describe {item}: use DLPack")
     cast("CudaClient", tensor.client)._share(tensor._memory, None)
     strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
     return {

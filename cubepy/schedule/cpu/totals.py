@@ -42,7 +42,7 @@ class _Marker(Rewriter):
         kind, dtype = op.attrs["kind"], op.result.type
         if self.uses[op.result]:
             return self._leave(op, "the old value is used")
-        if op.buffer.space == "local" or (dtype.is_float and dtype.bits == 16):
+        if op.buffer.space == "local" or (dtype.is_float and dtype.bits < 32):
             return self.copy(op)
         rivals = [other for other in self.accesses if other.buffer.may_overlap(op.buffer)]
         unseen = op.buffer.space == "global" and all(self._is_write_only(x, kind) for x in rivals)

@@ -114,7 +114,7 @@ class WarpgroupPlan:
         (*batch, rows, depth), (*others, _, columns) = op.attrs["left"], op.attrs["right"]
         step = instruction_for(self.target, op.args[0].type, op.args[1].type, op.attrs["tf32"])
         if step is None or step.result_type is not op.result.type:
-            raise Declined("they take f16, bf16 or tf32 summed in f32, and bytes in i32", op)
+            raise Declined("they sum fp8, f16, bf16 or tf32 in f32, and i8 or u8 in i32", op)
         column_step = 8 if step.left_type.is_float else 16
         fits = rows >= GROUP_ROWS and columns <= _MOST_COLUMNS and math.prod(batch + others) == 1
         if not fits or is_padded(rows) or depth % step.depth or columns % column_step:
@@ -202,7 +202,8 @@ class WarpgroupPlan:
             chain = []
             while value.op in self.products and self.uses[value] == 1:
                 assert value.op is not None
-                if self._homes[value.op] is not body or not self.products[value.op].left:
+                step, left, _ = self.products[value.op]
+                if self._homes[value.op] is not body or not left or step.left_type.is_fp8:
                     break
                 chain.append(value.op)
                 value = value.op.args[2]

@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.uniformity import varying_values
 from cubepy.errors import CompileError
 from cubepy.ir.expressions import term
-from cubepy.ir.mma import COLUMNS, LANES
+from cubepy.ir.mma import COLUMNS, FP8_DEPTH, LANES
 from cubepy.ir.nodes import Const, Function, Op, Region, Value, const, deciders, undefined
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
@@ -45,6 +46,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
 _USUAL_PROCESSORS = 132
 _LITTLE_WORK = 64  # operations: more than this between a product and its wait hide its latency
 _FIRST_TURN_BARRIER = 2  # barrier 0 is the whole cube's, and 1 the consumers'
+_PART_COLUMNS = 128  # of a product of 8-bit floats, which take 64 registers beside the sums
 _SLACK_BYTES = 64  # for the alignment of the buffers
 
 
@@ -214,7 +216,12 @@ class _SpecializedLowering(TileLowering):
         for tma_load in self.plan.tma_loads.values():
             if op in tma_load.readers and tma_load not in self.stages:
                 self.stages[tma_load] = self.rings.acquire(tma_load.ring)
-        if op in self.plan.products:
+        if op in self.plan.products and self.plan.products[op].step.left_type.is_fp8:
+            self._wait_for(self.pending)
+            self.registers[op.result] = self._product_in_parts(op)
+            self._take_turns(op)
+            self._release(op)
+        elif op in self.plan.products:
             self.registers[op.result] = self._start_product(op)
             self._take_turns(op)
         elif (tma_load := self.plan.tma_loads.get(op)) and op in tma_load.readers:
@@ -299,6 +306,39 @@ class _SpecializedLowering(TileLowering):
         self.pending.append(_PendingProduct(op, blocks))
         self.busy_since = b.made
         return results
+
+    def _product_in_parts(self, op: Op) -> list[Value]:
+        """For 8-bit floats, which `wgmma` sums in too few bits: see `ir.mma.Instruction`.
+
+        Each part starts from zero, is waited for, and is added to the sums. Meanwhile the other
+        warpgroup keeps the tensor cores busy.
+        """
+        b, (step, left, right) = self.b, self.plan.products[op]
+        (rows, depth), columns = op.attrs["left"][-2:], op.attrs["right"][COLUMNS]
+        start, blocks = op.args[2], rows // (self.plan.groups * GROUP_ROWS)
+        from_zero = isinstance(start, Const) and start.value == 0
+        sums = list(self.fetch(start, self.assignment.operands[op]))
+        in_registers = self.matmuls.operand_layout(op, 0, self.assignment.blocking)
+        items = self.fetch(op.args[0], in_registers) if in_registers else []
+        for block, column, k in itertools.product(
+            range(blocks), range(0, columns, _PART_COLUMNS), range(0, depth, FP8_DEPTH)
+        ):
+            width, steps = min(columns - column, _PART_COLUMNS), min(depth - k, FP8_DEPTH)
+            how = Wgmma(step, width, left and left.panels, right.panels, steps // step.depth)
+            addresses = [
+                b.op("add", self._address(left, block), left.panels.place(0, k))
+                if left
+                else const(i32, 0),
+                b.op("add", self._address(right), right.panels.place(column, k)),
+            ]
+            # A unit holds half as many items of the left factor as the summed axis is long.
+            words = [] if left else b.words(_part(items, block, blocks)[k // 2 :][: steps // 2])
+            types = [step.result_type] * (width // 2)
+            terms = b.emit("wgmma", addresses + words, types, buffer=self.rings.stages, product=how)
+            first = block * len(sums) // blocks + column // 2
+            for n, part in enumerate(b.emit("wait_wgmma", terms, types, pending=0), first):
+                sums[n] = part if from_zero and not k else b.op("add", sums[n], part)
+        return sums
 
     def _address(self, factor: Factor, block: int | None = None) -> Value:
         """The address of a factor in its stage, or of one of the warpgroup's blocks of its rows."""

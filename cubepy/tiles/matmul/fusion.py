@@ -67,6 +67,8 @@ class _Fuser(Rewriter):
             return self.b.copy(relabel, [self._before_widening(relabel.args[0])])[0]
         if (cast := value.made_by("cast")) and cast.args[0].type.bits < value.type.bits:
             narrow = cast.args[0]
-            if narrow.type.kind != "b" and np.can_cast(narrow.type.dtype, value.type.dtype):
+            # Tensor cores sum 8-bit floats in fewer bits, so a kernel may widen them on purpose.
+            is_factor = narrow.type.kind != "b" and not narrow.type.is_fp8
+            if is_factor and np.can_cast(narrow.type.dtype, value.type.dtype):
                 return narrow
         return value

@@ -58,6 +58,10 @@ class Microkernel:
         self.rows, self.columns = along(bits, ROWS), along(bits, COLUMNS)
         self.batch = [bit for bit in bits if bit[0] < ROWS]
 
+    def operand_type(self, side: int) -> DType:
+        """`dtype`, or another type of its size."""
+        return self.dtype
+
     def unit_slice(self, side: int) -> Layout:
         """The elements of an operand that a unit's sums need, at one step along the summed axis."""
         bits = operand_bits(self.product, side)

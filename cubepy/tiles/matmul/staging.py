@@ -89,7 +89,7 @@ class StagedOperand:
         target: Target,
         unit_bits: int,
     ) -> None:
-        self.source, self.load, dtype = source, source.load, microkernel.dtype
+        self.source, self.load, dtype = source, source.load, microkernel.operand_type(side)
         self._loaded_as = {new: old for old, new in source.bit_map.items()}
         bits, dense = bits_of(self.load.attrs["shape"]), _dense_axis(self.load)
         given = [source.bit_map[bit] for bit in sorted(bits, key=lambda bit: bit[0] != dense)]

@@ -10,7 +10,7 @@ from cubepy.ir.nodes import Op, Value
 from cubepy.ir.notes import Declined
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
-from cubepy.ir.types import u32
+from cubepy.ir.types import DType, u32
 from cubepy.mapping.shared_tiles import SharedLayout, SharedTile, swizzled_layout, vector_bits
 from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.tiles.matmul.microkernel import (
@@ -70,6 +70,9 @@ class TensorCores(Microkernel):
             further = along(operand_bits(product, 0), COLUMNS)[len(self._summed) :]
             self.left_in_registers = Layout((*fragments.registers, *further), fragments.units)
 
+    def operand_type(self, side: int) -> DType:
+        return self.instruction.right_type if side else self.instruction.left_type
+
     def _fragments(self, side: int) -> Layout:
         """A plane's operands for one step: each run of registers is one instruction's."""
         fragment, share = (
@@ -106,7 +109,7 @@ class TensorCores(Microkernel):
         reading = self._fragments(side)
         if found := self._ldmatrix_layout(side, order):
             reading = Layout(tuple(order[: vector_bits(self.dtype)]), found[0].units)
-        return swizzled_layout(self.dtype, order, reading)
+        return swizzled_layout(self.operand_type(side), order, reading)
 
     def _words(
         self,
@@ -153,10 +156,6 @@ class TensorCores(Microkernel):
                     ones = [bit for bit in self.layout.ones(first) if bit[0] != SUMMED[side]]
                     start = self._fragments(side).register(ones) >> instruction.packed
                     factors += words[side][start : start + size]
-                sums[first : first + count] = units.b.emit(
-                    "mma",
-                    factors + sums[first : first + count],
-                    [instruction.result_type] * count,
-                    instruction=instruction,
-                )
+                own = slice(first, first + count)
+                sums[own] = instruction.emit(units.b, factors, sums[own])
         return sums
