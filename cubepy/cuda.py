@@ -166,7 +166,6 @@ def driver_entry_point(name: str, flags: int = 0, *, version: int | None = None)
     if not isinstance(name, str) or not (name.isascii() and name.isidentifier()):
         raise ArgumentValueError(f"{name!r} is not the name of a function")
     flags = bounded(flags, "flags", 0, 2)
-    driver.require("entry points")
     wanted = (
         driver.version() if version is None else bounded(version, "version", 0, driver.version())
     )

@@ -15,6 +15,7 @@ import llvmlite.binding as llvm
 from cubepy.ir.target import generation
 
 _FULLY_OPTIMIZED_LINES = 12_000  # LLVM's full pipeline takes time quadratic in the lines
+_PTX_VERSIONS = {90: 80, 100: 87, 103: 88, 110: 90, 120: 87, 121: 88}  # by architecture
 
 
 @functools.cache
@@ -22,10 +23,7 @@ def gpu_machine(arch: str, effort: int) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     # The oldest PTX that has all we use on the architecture, so that older drivers load it.
-    number = generation(arch)
-    version = next(
-        (v for since, v in ((110, 90), (103, 88), (100, 87), (90, 80)) if number >= since), 78
-    )
+    version = _PTX_VERSIONS.get(generation(arch), 78)
     version = 84 if arch == "sm_90a" else version  # for products of signed with unsigned bytes
     target = llvm.Target.from_triple("nvptx64-nvidia-cuda")
     return target.create_target_machine(cpu=arch, features=f"+ptx{version}", opt=effort)

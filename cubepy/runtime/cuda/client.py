@@ -16,13 +16,22 @@ from typing import Any, TypeVar
 
 from cubepy.codegen.abi import Program, layout
 from cubepy.codegen.targets import nearest_arch, ptx_target
-from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.errors import ArgumentTypeError
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.ir.target import Figures
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray
-from cubepy.runtime.cuda.driver import Context, checked, driver, require, version
+from cubepy.runtime.cuda.driver import (
+    Context,
+    checked,
+    current_device,
+    device_of,
+    driver,
+    elapsed_time,
+    require,
+    version,
+)
 from cubepy.runtime.cuda.functions import CudaStream, Function, Module
 from cubepy.runtime.cuda.graphs import NativeReplay
 from cubepy.runtime.cuda.signals import submit_batch
@@ -50,6 +59,11 @@ _HEAD_START = 40_000  # cycles, which is longer than the host takes to queue a t
 
 def device_count() -> int:
     return int(checked(driver().cuDeviceGetCount(), "count CUDA devices"))
+
+
+def device_holding(address: int) -> int:
+    """The GPU of another library's array. An empty one may have no address."""
+    return device_of(address) if address else current_device()
 
 
 def open_device(index: int) -> Client:
@@ -88,7 +102,6 @@ class CudaClient(GpuClient):
     _attributes = frozenset(["cluster_dim", "cooperative", "raw_attributes"])
 
     def __init__(self, index: int) -> None:
-        require("launches")
         context = self._context = Context(index)
         cu = self._cu = context.cu
         self._call = context.call
@@ -203,8 +216,7 @@ class CudaClient(GpuClient):
         self._call("finish the work on the device", self._cu.cuEventSynchronize, mark.handle)
 
     def _elapsed(self, first: _Event, second: _Event) -> float:
-        measure = self._cu.cuEventElapsedTime
-        return float(self._call("time events", measure, first.handle, second.handle)) / 1000
+        return float(self._call("time events", elapsed_time, first.handle, second.handle)) / 1000
 
     def _follow(self, queue: Queue, mark: _Event) -> None:
         self._call("order streams", self._cu.cuStreamWaitEvent, int(queue.handle), mark.handle, 0)
@@ -227,13 +239,6 @@ class CudaClient(GpuClient):
             memory.untracked = True
         if stream not in (None, -1, 0, 1):
             self._fence(0, stream)
-
-    def _device_of(self, address: int) -> int:
-        ordinal = self._cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        code, index = self._context.attempt(self._cu.cuPointerGetAttribute, ordinal, address)
-        if code:
-            raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {code.name}")
-        return int(index)
 
     def _most_cached(self) -> int:
         return int(self._total) // 4
@@ -301,7 +306,6 @@ class CudaClient(GpuClient):
         self._call(f"launch {name}", self._cu.cuLaunchKernel, *launch)
 
     def _batch(self, queue: Queue, batch: list[MemoryOperation]) -> None:
-        require("stream memory operations")
         submit_batch(self, queue, batch)
 
     def _release_backlogs(self) -> bool:

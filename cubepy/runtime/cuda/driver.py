@@ -22,9 +22,7 @@ from cubepy.support.interrupts import with_cleanup
 
 # By feature: the driver's function, and the first CUDA version that has it.
 _SINCE = {
-    "launches": ("cuLaunchKernelEx", 11080),
-    "entry points": ("cuGetProcAddress", 12000),
-    "stream memory operations": ("cuStreamBatchMemOp", 12000),
+    "the bindings": ("cuGetProcAddress_v2", 12000),
     "graphs": ("cuStreamBeginCaptureToGraph", 12030),
     "conditional graphs": ("cuGraphConditionalHandleCreate", 12040),
 }
@@ -87,6 +85,7 @@ def _started() -> tuple[Any, int]:
         absent = code in (_STUB_LIBRARY, _NO_DEVICE) and not _has_gpu()
         kind = NoDevice if absent else DeviceError
         raise kind(f"cannot start the NVIDIA driver ({failed}): {_cure(code)}")
+    require("the bindings")  # they find all the other functions through that one
     try:
         from cuda.bindings import driver as cu
     except ImportError:
@@ -106,7 +105,31 @@ def driver() -> Any:
 
 @functools.cache
 def version() -> int:
-    return int(checked(driver().cuDriverGetVersion(), "read the driver's version"))
+    number = ctypes.c_int()
+    library().cuDriverGetVersion(ctypes.byref(number))
+    return number.value
+
+
+def elapsed_time(first: Any, second: Any) -> tuple[int, float]:
+    """`cuEventElapsedTime`. The bindings call a newer form of it, which came with CUDA 12.8."""
+    milliseconds, events = ctypes.c_float(), (ctypes.c_void_p(int(x)) for x in (first, second))
+    return library().cuEventElapsedTime(ctypes.byref(milliseconds), *events), milliseconds.value
+
+
+def device_of(address: int) -> int:
+    """The number of the GPU that has this memory. It opens none."""
+    cu = driver()
+    ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    code, index = cu.cuPointerGetAttribute(ordinal, address)
+    if code:
+        raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {code.name}")
+    return int(index)
+
+
+def current_device() -> int:
+    """The number of the GPU that this thread is using, or 0 if it uses none."""
+    code, device = driver().cuCtxGetDevice()
+    return 0 if code else int(device)
 
 
 def require(feature: str, found: int | None = None) -> None:
@@ -114,7 +137,8 @@ def require(feature: str, found: int | None = None) -> None:
     if (found := found or version()) < since:
         needed, have = (f"{number // 1000}.{number % 1000 // 10}" for number in (since, found))
         raise FeatureNotSupported(
-            f"{feature} need {api}, from CUDA {needed} on, but this driver has CUDA {have}",
+            f"{feature} need {api}, from CUDA {needed} on, but this driver has CUDA {have}: "
+            "update the NVIDIA driver",
             api,
             needed,
         )

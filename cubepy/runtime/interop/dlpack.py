@@ -14,7 +14,7 @@ from cubepy.runtime.tensor import contiguous_strides
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED, WEBGPU = 1, 2, 3, 13, 15
 VERSION = (1, 0)
 LEGACY_STREAM = 1  # the protocol's number for CUDA's default stream, which is cubepy's too
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2  # flags
 _CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 _OWN_CODES = {"bf16": 4, "f8e4m3": 10, "f8e5m2": 12}
 _ENCODED = {
@@ -114,7 +114,9 @@ def as_array(items: Described) -> np.ndarray[Any, Any]:
     return np.asarray(_Exposed(items)).view(items.dtype)
 
 
-def write(items: Described, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+def write(
+    items: Described, device: tuple[int, int], max_version: tuple[int, int] | None, is_copy: bool
+) -> Any:
     """A capsule. NumPy makes it, since NumPy's deleter is native and safe to call at any time."""
     if (item := scalar_type(items.dtype)) is None:
         raise BufferError(f"DLPack cannot describe items of {items.dtype}")
@@ -123,4 +125,6 @@ def write(items: Described, device: tuple[int, int], max_version: tuple[int, int
     tensor.device_type, tensor.device_id = device
     tensor.code = _ENCODED[item.name][0]
     tensor.data = items.address
+    if is_copy and _is_valid(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_pointer(capsule, b"dltensor_versioned")).flags |= _IS_COPIED
     return capsule

@@ -45,7 +45,7 @@ def to_dlpack(
         host = tensor.numpy()
         strides = contiguous_strides(host.shape)
         items = Described(host.ctypes.data, host.dtype, host.shape, strides, False, host)
-        return dlpack.write(items, (dlpack.CPU, 0), max_version)
+        return dlpack.write(items, (dlpack.CPU, 0), max_version, is_copy=True)
     if device[0] in (_VULKAN, dlpack.WEBGPU):
         kind = client.name.partition(":")[0]
         raise BufferError(f"{kind}'s memory cannot be shared with other libraries: use .numpy()")
@@ -62,7 +62,7 @@ def to_dlpack(
         queue = client._current.get()
         queue.submit(None, writes=(tensor._memory,))
         waiting.finish(queue)
-    return dlpack.write(_described(tensor), device, max_version)
+    return dlpack.write(_described(tensor), device, max_version, is_copy=bool(copy))
 
 
 def _is_called_by_torch() -> bool:

@@ -142,8 +142,7 @@ def _from_interface(x: Any, interface: dict[str, Any]) -> Tensor[Any]:
     if any(step % dtype.itemsize for step in steps):
         raise ArgumentValueError(f"the strides {steps} are not whole items of {dtype}")
     strides = tuple(int(step) // dtype.itemsize for step in steps)
-    client = cuda_client(0)
-    client = cuda_client(client._device_of(address)) if address else client
+    client = cuda_client(devices._module("cuda").device_holding(address))
     items = Described(address, storage_dtype(dtype)[0], shape, strides, read_only, x)
     return _on_cuda(client, items, client._default)
 
