@@ -27,6 +27,7 @@ _KIND_ORDER = (
     "shape",
     "stride",
     "offset",
+    "gap",
     "count",
     "extent",
     "cubes",

@@ -19,7 +19,7 @@ from cubepy.codegen.abi import Program
 from cubepy.compiler import Compiled, Request
 from cubepy.ir.facts import TensorArgument, leaves
 from cubepy.ir.schedules import Choice, Sizes
-from cubepy.ir.updates import Decisions
+from cubepy.ir.updates import Decisions, Premise
 from cubepy.ir.verifier import verify
 from cubepy.support.locks import new_lock_against_fork
 from cubepy.support.untraced import untraced
@@ -54,6 +54,13 @@ def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Funct
     from cubepy.frontend.lower import lower_kernel
     from cubepy.transforms.updates import leave_updates_plain, settle_updates
 
+    def ask(premise: Premise) -> bool | None:
+        """An export has no launch to ask. It assumes that tensors are apart, and says so."""
+        answer = request.holds(premise) if request.holds else premise[0] == "apart" or None
+        if decisions and answer is not None:
+            decisions.premises[premise] = answer
+        return answer
+
     function, guards = lower_kernel(
         request.kernel,
         request.arguments,
@@ -61,6 +68,7 @@ def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Funct
         request.grid,
         request.target,
         request.checked,
+        ask,
     )
     function.fast_math = request.options.fast_math
     function.reassociate = request.options.reassociate or request.options.fast_math

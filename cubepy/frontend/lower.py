@@ -12,6 +12,7 @@ from typing import Any
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (they register handlers)
 from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core.array_state import AskLaunch
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import Guards
 from cubepy.frontend.core.values import (
@@ -60,6 +61,7 @@ def lower_kernel(
     grid: Grid,
     target: Target,
     checked: bool,
+    ask: AskLaunch,
 ) -> tuple[Function, Guards]:
     """Returns the IR, and the guards on the Python values that it was compiled for.
 
@@ -67,6 +69,7 @@ def lower_kernel(
     """
     grid = replace(grid, tiled=kernel._is_tiled)
     ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
+    ctx.arrays.ask = ask
     frame, node = inlining.frame_for(ctx, kernel)
     frame.bound = bound
     ctx.frame = frame

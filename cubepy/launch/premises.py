@@ -92,6 +92,8 @@ class Answers:
         if slot.kind in ("count", "extent"):
             return int(getattr(self._geometry, slot.kind)[slot.axis])
         value = self._values[slot.position]
+        if slot.kind == "gap":
+            return int(self._values[slot.axis].address - value.address)
         if slot.kind in ("shape", "stride"):
             return int((value.shape if slot.kind == "shape" else value.strides)[slot.axis])
         return int(np.prod(value.shape) if slot.kind == "length" else value)

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend.core import limits
 from cubepy.frontend.core.aliases import Aliases
+from cubepy.frontend.core.array_state import ArrayState
 from cubepy.frontend.core.guards import Guards, is_tensor
 from cubepy.frontend.core.lost_changes import Change, Changes
 from cubepy.frontend.core.may_alias import MayAlias
@@ -194,6 +195,7 @@ class Context:
         self.loop_structures: dict[Hashable, Any] = {}
         self.may_alias = MayAlias()
         self.aliases = Aliases()
+        self.arrays = ArrayState()
         self.changes = Changes()
         self.writes: list[Write] = []
         self.refreshed: dict[Key, int] = {}  # when a copy's field was last loaded again

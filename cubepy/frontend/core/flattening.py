@@ -117,9 +117,8 @@ class PathView:
             return static(value) if value.created < self.opened else self.expanded(value)
         if isinstance(value, View):
             parts = tuple(map(self.structure, self.parts(value)))
-            return Aggregate(
-                (View, value.item, len(value.shape)), parts, value.buffers, name=value.name
-            )
+            tag = (View, value.item, len(value.shape), value.unit)
+            return Aggregate(tag, parts, value.buffers, name=value.name)
         if isinstance(value, RunTime) and (flat := (own := handlers_of(value)).flatten(value)):
             whole = Aggregate((type(value), flat[0]), tuple(map(self.structure, flat[1])))
             return whole if own.carries_wide else without_wide(whole)
@@ -314,7 +313,7 @@ def rebuild(
         return structure.value
     parts = tuple(rebuild(ctx, part, leaves, made) for part in structure.parts)
     if structure.tag[0] is View:
-        _, item, ndim = structure.tag
+        _, item, ndim, unit = structure.tag
         which, offset, *sizes = parts
         return View(
             structure.name,
@@ -324,6 +323,7 @@ def rebuild(
             offset,
             (*sizes[:ndim],),
             (*sizes[ndim:],),
+            unit,
         )
     if issubclass(structure.tag[0], tuple):
         return make_tuple(structure.tag[0], parts)

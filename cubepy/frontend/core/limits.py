@@ -11,6 +11,7 @@ LOCAL_BYTES = 64 * 1024  # for each unit
 TABLE_BYTES = 256 * 1024  # for each constant table
 VECTOR_LENGTH = 64
 OVERLAPPING_ITEMS = 256  # of an assignment between views of one array, which are all read first
+COPIED_ITEMS = 1024  # of an array expression that a unit must keep in its own memory
 SORTED_ITEMS = 64  # at run time, where every pair is compared
 COMPTIME_SIZE = 1 << 16  # bits of an integer, or items of a sequence, that an operator makes
 COMPTIME_RANGE = 1 << 22  # items of a range that is handed to Python

@@ -110,7 +110,7 @@ Integer = int | Scalar
 
 @dataclass(eq=False)
 class View(RunTime):
-    """An `Array` or `Tensor`. Offset and strides count the buffer's own items."""
+    """An `Array` or `Tensor`. Offset and strides count the buffer's own items, or `unit`s."""
 
     name: str
     buffers: tuple[Buffer, ...]  # several once control flow has chosen between arrays
@@ -119,6 +119,7 @@ class View(RunTime):
     offset: Integer
     shape: tuple[Integer, ...]
     strides: tuple[Integer, ...]
+    unit: int = 0  # bytes, for a view that looks inside the buffer's items or across them
 
     def describe(self) -> str:
         rank = "an array" if len(self.shape) == 1 else f"a {len(self.shape)}-D tensor"

@@ -40,7 +40,7 @@ def accepts(*operands: Any) -> bool:
     )
 
 
-def _kind(ctx: Context, dtype: Any) -> Kind:
+def kind_named(ctx: Context, dtype: Any) -> Kind:
     if dtype is int or dtype is float or dtype is complex:
         return numbers.kind_of(ctx, dtype())
     if (found := scalar_type(dtype)) is None:
@@ -50,7 +50,7 @@ def _kind(ctx: Context, dtype: Any) -> Kind:
 
 def astype(ctx: Context, x: Any, dtype: Any) -> Any:
     def converted(value: numbers.Number) -> Scalar:
-        if (kind := _kind(ctx, dtype)).weak or kind.type.is_complex:
+        if (kind := kind_named(ctx, dtype)).weak or kind.type.is_complex:
             return numbers.as_kind(ctx, value, kind)
         return Scalar(numbers.convert(ctx, value, kind.type))
 

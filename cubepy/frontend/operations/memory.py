@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.frontend.core import host_structs, limits, numbers
+from cubepy.frontend.core.array_state import Slice
 from cubepy.frontend.core.context import Allocation, Context
 from cubepy.frontend.core.guards import fingerprint
 from cubepy.frontend.core.values import Complex, Integer, Record, Scalar, View, describe
@@ -33,7 +34,7 @@ from cubepy.lang.types import Vector
 
 
 class Place(NamedTuple):
-    """One item of a view. The index counts the buffer's own items."""
+    """One item of a view. The position counts what the view's offset does."""
 
     view: View
     position: Value
@@ -141,7 +142,7 @@ def subscript(ctx: Context, view: View, key: Any) -> View | Place:
             continue
         axis, (size, stride) = next(axes)
         if isinstance(k, slice):
-            first, count, step = _slice(ctx, k, size)
+            first, count, step = sliced(ctx, k, size)
             shape.append(count)
             strides.append(numbers.compute(ctx, "mul", stride, step))
         else:
@@ -152,17 +153,57 @@ def subscript(ctx: Context, view: View, key: Any) -> View | Place:
     mask = ctx.b.all(masks)
     if not shape:
         return Place(view, numbers.index_value(ctx, offset), mask)
+    part = replace(view, offset=offset, shape=(*shape,), strides=(*strides,))
     if mask is not TRUE and all(isinstance(size, int) and size for size in view.shape):
         # Its shape stays comptime. A unit that has faulted stores nothing, and reads the first row.
-        first_row = (numbers.index_value(ctx, x) for x in (offset, view.offset))
-        offset = Scalar(ctx.b.op("select", mask, *first_row), True)
-    elif mask is not TRUE:  # a row out of bounds has no items, so nothing is touched through it
-        shape[0] = Scalar(ctx.b.op("select", mask, numbers.index_value(ctx, shape[0]), 0), True)
-    return replace(view, offset=offset, shape=(*shape,), strides=(*strides,))
+        return replace(part, offset=_if_in_bounds(ctx, mask, offset, view.offset))
+    return guarded(ctx, part, mask)
 
 
-def _slice(ctx: Context, key: slice, size: Integer) -> tuple[Integer, Integer, int]:
-    step = 1 if key.step is None else ctx.comptime_int(key.step, "the step of a slice")
+def _if_in_bounds(ctx: Context, mask: Value, usual: Integer, otherwise: Integer) -> Scalar:
+    """`array_expressions.sizes.unguarded` undoes this, and uses the mask itself."""
+    value, instead = (numbers.index_value(ctx, x) for x in (usual, otherwise))
+    chosen = ctx.b.op("select", mask, value, instead)
+    if (select := chosen.made_by("select")) and select.args == [mask, value, instead]:
+        ctx.b.remember(("in bounds", chosen), value)
+    return Scalar(chosen, True)
+
+
+def guarded(ctx: Context, view: View, mask: Value) -> View:
+    """The view, which has no items if a check has failed, so that nothing is touched through it."""
+    if mask is TRUE:
+        return view
+    return replace(view, shape=(_if_in_bounds(ctx, mask, view.shape[0], 0), *view.shape[1:]))
+
+
+def sliced(ctx: Context, key: slice, size: Integer) -> tuple[Integer, Integer, Integer]:
+    """The first index, the count and the step of a slice, along an axis of this size."""
+    step = ctx.as_python(1 if key.step is None else key.step)
+    step = numbers.integer(ctx, step, "the step of a slice")
+    if isinstance(step, int):
+        start, count = _clamped(ctx, key, size, step)
+    else:
+        ctx.check(ctx.b.op("ne", step.value, 0), "value", "the step of a slice cannot be zero")
+        rises = ctx.b.op("lt", 0, step.value)
+        start, span = (
+            Scalar(ctx.b.op("select", rises, *(numbers.index_value(ctx, x) for x in pair)), True)
+            for pair in zip(*(_clamped(ctx, key, size, way) for way in (1, -1)), strict=True)
+        )
+        stride = Scalar(ctx.b.op("max", ctx.b.op("abs", step.value), 1), True)
+        last = numbers.compute(ctx, "floordiv", numbers.compute(ctx, "sub", span, 1), stride)
+        count = numbers.compute(ctx, "add", last, 1)
+    if isinstance(count, Scalar) and count is not size:
+        cut = Slice(size)
+        if step == 1 and key.stop is not None:
+            bounds = (0 if key.start is None else key.start, key.stop)
+            cut = Slice(size, *(numbers.integer(ctx, x, "the bound of a slice") for x in bounds))
+            if isinstance(start, Scalar):
+                ctx.arrays.starts.setdefault(start.value, []).append(cut)
+        ctx.arrays.lengths.setdefault(count.value, cut)
+    return start, count, step
+
+
+def _clamped(ctx: Context, key: slice, size: Integer, step: int) -> tuple[Integer, Integer]:
     if step == 0:
         raise ctx.error("the step of a slice cannot be zero")
     compute = functools.partial(numbers.compute, ctx)
@@ -184,13 +225,10 @@ def _slice(ctx: Context, key: slice, size: Integer) -> tuple[Integer, Integer, i
     start = clamped(key.start, low if step > 0 else high)
     stop = clamped(key.stop, high if step > 0 else low)
     if key.start is None and key.stop is None and abs(step) == 1:
-        return start, size, step
+        return start, size
     span = compute("sub", stop, start) if step > 0 else compute("sub", start, stop)
-    return (
-        start,
-        compute("max", compute("floordiv", compute("add", span, abs(step) - 1), abs(step)), 0),
-        step,
-    )
+    count = compute("floordiv", compute("add", span, abs(step) - 1), abs(step))
+    return start, compute("max", count, 0)
 
 
 def vectorized(ctx: Context, view: View, length: Any) -> View:
@@ -218,8 +256,28 @@ def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]])
 
 def scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
     """The index of a member at `byte` within an item, counted in units of `dtype`."""
-    first = ctx.b.op("mul", place.position, buffer.item.itemsize // dtype.itemsize)
+    unit = place.view.unit or buffer.item.itemsize
+    first = ctx.b.op("mul", place.position, unit // dtype.itemsize)
     return ctx.b.op("add", first, byte // dtype.itemsize)
+
+
+def unit_of(ctx: Context, view: View) -> Integer:
+    """The bytes that one step of its offset or strides stands for."""
+    unit: Integer = view.unit or view.buffers[0].item.itemsize
+    for buffer in () if view.unit else view.buffers[1:]:
+        if buffer.item.itemsize != unit:
+            chosen = ctx.b.op("eq", numbers.index_value(ctx, view.which), ctx.number(buffer))
+            sizes = (numbers.index_value(ctx, x) for x in (buffer.item.itemsize, unit))
+            unit = Scalar(ctx.b.op("select", chosen, *sizes), True)
+    return unit
+
+
+def in_units(ctx: Context, view: View, unit: int) -> View:
+    """The same view, counted in units of this many bytes. They must divide its own."""
+    if (ratio := numbers.compute(ctx, "floordiv", unit_of(ctx, view), unit)) == 1:
+        return view
+    offset, *strides = (numbers.compute(ctx, "mul", x, ratio) for x in (view.offset, *view.strides))
+    return replace(view, offset=offset, strides=(*strides,), unit=unit)
 
 
 def members(item: VectorType | StructType) -> list[tuple[ItemType, int]]:
