@@ -19,6 +19,7 @@ class CubeFunction:
     __name__: str
     __qualname__: str
     _is_tiled = False
+    _is_plain = False  # it has no decorator
     _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
 
     def __init__(self, function: Any) -> None:
@@ -52,14 +53,16 @@ class CubeFunction:
         return f"<@cube {self.__qualname__}>"
 
 
-@functools.lru_cache(maxsize=256)
-def bare_wrapper(wrapper: FunctionType) -> CubeFunction:
-    """A decorator's wrapper as kernel code of its own, without what `functools.wraps` gave it."""
+def bare_copy(function: FunctionType) -> CubeFunction:
+    """The function as kernel code, without its annotations or what `functools.wraps` gave it."""
     bare = FunctionType(
-        wrapper.__code__, wrapper.__globals__, None, wrapper.__defaults__, wrapper.__closure__
+        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
     )
-    bare.__kwdefaults__ = wrapper.__kwdefaults__
+    bare.__kwdefaults__ = function.__kwdefaults__
     return CubeFunction(bare)
+
+
+bare_wrapper = functools.lru_cache(maxsize=256)(bare_copy)  # for a decorator's wrapper
 
 
 def annotation_scope(owner: Any) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import arithmetic, host_structs, numbers, precision
+from cubepy.frontend.core import arithmetic, flow, host_structs, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING
 from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
     INT,
+    NOT_SET,
     ArrayValue,
     Record,
     Scalar,
@@ -140,7 +141,10 @@ def _hasattr(ctx: Context, holder: Any, name: Any, /) -> bool:
     cls, name = class_of(holder), _attribute_name(ctx, name)
     if is_comptime(holder):
         return bool(python_calls.call_python(ctx, hasattr, [holder, name], {}))
-    if not (struct_info(cls) or isinstance(holder, tuple)):
+    if name in (names := ctx.instance_fields.get(cls, ())):
+        value = ctx.fields(holder)[names.index(name)]
+        return value is not NOT_SET and flow.readable(ctx, value, name) is value
+    if not (struct_info(cls) or cls in ctx.instance_fields or isinstance(holder, tuple)):
         raise ctx.error(f"only a struct can be asked what it has, not {describe(holder)}")
     return hasattr(cls, name) or name in getattr(cls, "__dataclass_fields__", ())
 
@@ -158,8 +162,8 @@ def _super(ctx: Context) -> Super:
     first = ctx.env.get((ctx.frame, code.co_varnames[0])) if code.co_argcount else None
     receiver = first and first.value
     owner: Any = receiver if isinstance(receiver, type) else class_of(receiver)
-    if not (cell and struct_info(owner) and cell.cell_contents in owner.__mro__):
-        raise ctx.error("in a kernel, super() can stand only in the method of a struct")
+    if not (cell and isinstance(owner, type) and cell.cell_contents in owner.__mro__):
+        raise ctx.error("in a kernel, super() can stand only in a method")
     return Super(cell.cell_contents, receiver)
 
 
@@ -185,8 +189,8 @@ def _copy(ctx: Context, value: Any, /) -> Any:
 @builtin(dataclasses.replace)
 def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
     cls = class_of(value)
-    if not struct_info(cls):
-        raise ctx.error(f"replace() needs a struct, not {describe(value)}")
+    if not dataclasses.is_dataclass(cls):
+        raise ctx.error(f"replace() needs a struct or a dataclass, not {describe(value)}")
     names = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in changes]
     kept = {name: attributes.attribute(ctx, value, name) for name in names}
     return calls.call(ctx, cls, [], kept | changes)

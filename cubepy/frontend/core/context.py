@@ -22,6 +22,7 @@ from cubepy.frontend.core.guards import Guards, is_tensor
 from cubepy.frontend.core.lost_changes import Change, Changes
 from cubepy.frontend.core.may_alias import MayAlias
 from cubepy.frontend.core.values import (
+    NOT_SET,
     Complex,
     Consumer,
     Generator,
@@ -99,6 +100,7 @@ class Frame:
     reported_at: Location | None = None  # in a built-in that is kernel code: the user's call
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
+    is_plain: bool = False  # it has no decorator, so its annotations convert nothing
     consumer: Consumer | None = None  # in a generator, what takes its items
 
     def scope_of(self, name: str) -> Frame | None:
@@ -204,6 +206,9 @@ class Context:
         # By id: a Python iterator, the region and loop depth it was made in, and if it is spent.
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.run_time_forms: dict[int, RunTimeForm] = {}  # by id, until the iterator advances
+        self.plain_functions: dict[FunctionType, Any] = {}  # as kernel code
+        self.reads_positions: dict[Hashable, bool] = {}  # by plain function and argument classes
+        self.instance_fields: dict[type, tuple[str, ...]] = {}  # of each plain class that was made
         self.walked: frozenset[Generator] = frozenset()  # replaced, so that a checkpoint saves it
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
@@ -329,12 +334,24 @@ class Context:
         if isinstance(value, Record) and value.cls is list:
             items = [self.as_python(item) for item in self.fields(value)]
             return items if is_comptime(tuple(items)) else value
+        if isinstance(value, Record) and value.cls in self.instance_fields:
+            return self._as_instance(value)
         if isinstance(value, RunTimeDict):
             known = {key: self.as_python(item) for key, item in value.items.items()}
             return known if is_comptime((*known.values(),)) else value
         return (
             make_tuple(type(value), map(self.as_python, value)) if is_plain_tuple(value) else value
         )
+
+    def _as_instance(self, record: Record) -> Any:
+        pairs = zip(self.instance_fields[record.cls], self.fields(record), strict=True)
+        fields = {name: self.as_python(value) for name, value in pairs if value is not NOT_SET}
+        if not is_comptime((*fields.values(),)):
+            return record
+        instance = object.__new__(record.cls)
+        for name, value in fields.items():
+            object.__setattr__(instance, name, value)
+        return instance
 
     def comptime(self, value: Any, what: str) -> Any:
         """The value as a Python object. If only run time knows it, the error calls it `what`."""

@@ -232,6 +232,12 @@ class Guards:
         elif isinstance(function, BuiltinMethodType):
             self.read_contents(function.__self__, f"the object of {function.__name__}")
 
+    def read_code(self, function: FunctionType) -> None:
+        """Guards a plain function that is inlined. A notebook's reloader changes one in place."""
+        for name in ("__code__", "__defaults__", "__kwdefaults__"):
+            what, value = f"{function.__name__}.{name}", getattr(function, name)
+            self._add(what, _attribute_of(name), function, name, value, is_source=False)
+
     def read_items(self, tensor: Any) -> None:
         """Guards a tensor's contents, for compile-time code that takes numbers out of it."""
         self._add("a tensor", "{holder}.tolist()", tensor, "", tensor.tolist(), is_source=False)
@@ -247,12 +253,12 @@ class Guards:
     def read_member(self, cls: type, name: str) -> Any:
         """What a class or its bases define under a name, or None."""
         member, what = inspect.getattr_static(cls, name, None), f"{cls.__name__}.{name}"
-        if not self._is_users(cls):
+        if not self.is_users(cls):
             return member
         if isinstance(member, FunctionType | CubeFunction | property | staticmethod):
             self._add(what, _attribute_of(name), cls, name, getattr(cls, name), is_source=False)
             return member
-        for base in filter(self._is_users, cls.__mro__):
+        for base in filter(self.is_users, cls.__mro__):
             members = self._members.setdefault(base, vars(base))
             if name in members:
                 self._add(what, "{holder}[{name}]", members, name, members[name], is_source=False)
@@ -281,7 +287,7 @@ class Guards:
     def _attribute(self, holder: Any, name: str) -> Any:
         value = getattr(holder, name)
         if isinstance(holder, (*_IMMUTABLE, np.ndarray, list, dict)):
-            if not self._is_users(type(holder)):
+            if not self.is_users(type(holder)):
                 return value
         owner = getattr(holder, "__name__", type(holder).__name__)
         return self._add(f"{owner}.{name}", _attribute_of(name), holder, name, value)
@@ -298,7 +304,7 @@ class Guards:
         return [
             method
             for base in cls.__mro__
-            if self._is_users(base)
+            if self.is_users(base)
             for name, method in vars(base).items()
             if name.startswith("__") and name not in _UNUSED and isinstance(method, FunctionType)
             if method.__qualname__.startswith(base.__qualname__)
@@ -324,7 +330,7 @@ class Guards:
                     self.read_items(tensor)
 
     def _is_users_function(self, function: Any) -> bool:
-        return isinstance(function, FunctionType | MethodType | type) and self._is_users(function)
+        return isinstance(function, FunctionType | MethodType | type) and self.is_users(function)
 
     def _leaves(self, values: list[Any]) -> list[Any]:
         """The values, and all that the containers among them hold."""
@@ -339,7 +345,7 @@ class Guards:
     def read_whole(self, *values: Any) -> None:
         """Guards every attribute of the user's objects, for code that names none."""
         for value in self._leaves([*values]):
-            is_own = type(value) is SimpleNamespace or self._is_users(type(value))
+            is_own = type(value) is SimpleNamespace or self.is_users(type(value))
             if is_own and not isinstance(value, type) and id(value) not in self._whole:
                 self._whole[id(value)] = value
                 slots = inspect.getmembers_static(type(value), inspect.ismemberdescriptor)
@@ -377,7 +383,7 @@ class Guards:
                 continue
             self._reached[id(value)] = value
             if isinstance(value, FunctionType):
-                pending += self._read_by(value) if self._is_users(value) else []
+                pending += self._read_by(value) if self.is_users(value) else []
             elif isinstance(value, MethodType):
                 pending += [value.__func__, value.__self__]
             elif isinstance(value, BuiltinMethodType):
@@ -389,7 +395,7 @@ class Guards:
             elif not isinstance(value, CubeFunction):
                 pending += _parts(value) or ()
                 owner = value if isinstance(value, type | ModuleType) else type(value)
-                if owner is SimpleNamespace or self._is_users(owner):
+                if owner is SimpleNamespace or self.is_users(owner):
                     self._holders.append(value)
                     pending += self._attributes_of([value], self._attributes)
                     pending += self._operators(type(value))
@@ -431,9 +437,9 @@ class Guards:
 
     def _has_library_fallback(self, cls: type) -> bool:
         fallback = getattr(cls, "__getattr__", None)
-        return isinstance(fallback, FunctionType) and not self._is_users(fallback)
+        return isinstance(fallback, FunctionType) and not self.is_users(fallback)
 
-    def _is_users(self, thing: Any) -> bool:
+    def is_users(self, thing: Any) -> bool:
         """Whether a function, class or module is not of an installed library."""
         name = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__
         package = str(name).partition(".")[0]

@@ -29,6 +29,7 @@ from cubepy.frontend.core.values import (
 )
 from cubepy.ir.nodes import Value
 from cubepy.lang.annotations import Declared
+from cubepy.lang.structs import struct_info
 
 
 class Handlers:
@@ -165,7 +166,7 @@ class Handlers:
 Subclass = TypeVar("Subclass", bound=type[Handlers])
 
 _BY_CLASS: dict[type, Handlers] = {}
-_BY_RECORD_CLASS: dict[type, Handlers] = {}  # by `Record.cls`; a struct's class is not among them
+_BY_RECORD_CLASS: dict[type, Handlers] = {}  # by `Record.cls`; `object` stands for plain classes
 _OVERLOADED: set[int] = set()  # the ids of the keys of all `Handlers.functions`
 
 
@@ -181,8 +182,8 @@ def handles(cls: type, *, of: type | None = None) -> Callable[[Subclass], Subcla
 
 
 def handlers_of(value: Any) -> Handlers:
-    if type(value) is Record and value.cls in _BY_RECORD_CLASS:
-        return _BY_RECORD_CLASS[value.cls]
+    if type(value) is Record and not struct_info(value.cls):
+        return _BY_RECORD_CLASS.get(value.cls) or _BY_RECORD_CLASS[object]
     return _BY_CLASS.get(type(value)) or handlers_of_class(type(value))
 
 

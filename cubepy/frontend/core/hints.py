@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import inspect
 import re
@@ -128,10 +127,8 @@ def for_call(function: Any, name: str) -> str:
         return "a kernel cannot launch another: put what they share in a @cube function"
     package = str(getattr(function, "__module__", "")).partition(".")[0]
     if package not in sys.stdlib_module_names and package not in ("numpy", "cubepy", "None"):
-        if inspect.isfunction(function) or inspect.ismethod(function):
-            return "decorate it with @cube"
         if isinstance(function, type):
-            return "decorate it with @struct" + " too" * dataclasses.is_dataclass(function)
+            return "a kernel makes instances only of classes with no __new__, hooks or library base"
     return _CALLS.get(name, "docs/language.md lists what kernels can call")
 
 

@@ -151,13 +151,13 @@ class Partition(RunTime):
 
 @dataclass(eq=False)
 class Record(RunTime):
-    """A mutable object: a struct, vector or list.
+    """A mutable object: a struct, vector or list, or an instance of a plain class.
 
     Assigning a field binds the key `(record, index)` in the environment, like a variable. So fields
     merge at branches as variables do, and `initial` has only the values that it was made with.
     """
 
-    cls: Any  # a `@struct` class, `Vector` or `list`
+    cls: Any  # the user's class, `Vector` or `list`
     initial: tuple[Any, ...]
     # The place, type and byte offset in memory that it was loaded from: see `write_through`.
     source: tuple[Any, Any, int] | None = None
@@ -279,6 +279,9 @@ class Unreadable(RunTime):
 
     message: str
     hint: str = ""
+
+
+NOT_SET = Unreadable("`{name}` is not set by the code that makes this object")
 
 
 def contained_values(value: Any) -> Iterable[Any]:

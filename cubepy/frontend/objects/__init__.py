@@ -9,6 +9,7 @@ from cubepy.frontend.objects import (  # noqa: F401  (importing each one registe
     dicts,
     functions,
     host_arrays,
+    instances,
     iterators,
     lists,
     plane_matrices,

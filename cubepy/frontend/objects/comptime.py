@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable, Iterator
@@ -22,7 +23,7 @@ from cubepy.frontend.core.values import (
     is_named_tuple,
     make_tuple,
 )
-from cubepy.frontend.objects import structs
+from cubepy.frontend.objects import instances, structs
 from cubepy.frontend.operations import (
     attributes,
     calls,
@@ -31,6 +32,7 @@ from cubepy.frontend.operations import (
     inlining,
     iteration,
     memory,
+    plain_calls,
     python_calls,
     subscripts,
 )
@@ -78,6 +80,8 @@ class ComptimeHandlers(Handlers):
 
     def item_at_run_time(self, ctx: Context, value: Any, key: Any, /) -> Any:
         """`value[key]` for a run-time key, where the value cannot be a constant table."""
+        if method := attributes.special_method(ctx, value, "getitem"):
+            return calls.call(ctx, method, [key], {})
         hint = "pass it as an argument" if hasattr(value, "__dlpack__") else ""
         hint = "index a tuple or a NumPy array, or use `match`" if type(value) is dict else hint
         raise ctx.error(f"{describe(value)} cannot be indexed at run time", hint)
@@ -117,6 +121,14 @@ class ComptimeHandlers(Handlers):
             return found[0] if len(found) == 1 else tuple(found)
         if method := calls.call_method_of(ctx, type(function)):
             return calls.call(ctx, method, [function, *args], kwargs)
+        if isinstance(function, MethodType) and decorators.plain_function(function.__func__):
+            return plain_calls.call(ctx, function.__func__, [function.__self__, *args], kwargs)
+        if decorators.plain_function(function) and not calls.lowering_of(function):
+            return plain_calls.call(ctx, function, args, kwargs)
+        if plain_calls.is_plain_class(ctx, cls := get_origin(function) or function):
+            return _instance(ctx, cls, args, kwargs)
+        if method := attributes.special_method(ctx, function, "call"):
+            return calls.call(ctx, method, args, kwargs)
         if not callable(function):
             return super().call(ctx, function, args, kwargs)
         form = _run_time_form(ctx, function, args, kwargs)
@@ -124,6 +136,19 @@ class ComptimeHandlers(Handlers):
         if form and isinstance(result, Iterator) and not any(result is x for x in args):
             ctx.run_time_forms[id(result)] = form._replace(iterator=result)
         return result
+
+
+def _instance(ctx: Context, cls: type, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """An instance of a plain class. Of comptime arguments, Python makes what a kernel cannot."""
+    make = functools.partial(instances.construct, ctx, cls, args, kwargs)
+    if not is_comptime(ctx.as_python((*args, *kwargs.values()))):
+        return make()
+    if not any(isinstance(x, Iterator) for x in args) and not ctx.in_comptime:
+        if (made := plain_calls.changeable(ctx, make, None)) is not None:
+            return made
+    if plain_calls.reads_positions(ctx, cls, (*args, *kwargs.values())):
+        return make()
+    return python_calls.call_python(ctx, cls, args, kwargs)
 
 
 def _run_time_form(

@@ -42,4 +42,5 @@ class ClosureHandlers(Handlers):
         names = syntax.local_names(node)
         frame = Frame(name, outer.function, outer.lines, names, ctx.b.location, outer, outer.bound)
         frame.type_names, frame.reported_at = outer.type_names, outer.reported_at
+        frame.is_plain = outer.is_plain
         return inlining.inline(ctx, frame, node, values)

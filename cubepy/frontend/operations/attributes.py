@@ -21,6 +21,7 @@ from cubepy.frontend.operations import (
     calls,
     decorators,
 )
+from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import struct_info
 
 
@@ -47,7 +48,7 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
 
 
 def class_member(ctx: Context, receiver: Any, name: str, after: type | None = None) -> Any:
-    """What a struct or named tuple gets from its class, or from the bases that follow `after`."""
+    """What an instance gets from its class, or from the bases that follow `after`."""
     cls = receiver if isinstance(receiver, type) else class_of(receiver)
     bases = cls.__mro__[cls.__mro__.index(after) + 1 if after else 0 :]
     if (owner := next((base for base in bases if name in vars(base)), None)) is None:
@@ -55,7 +56,11 @@ def class_member(ctx: Context, receiver: Any, name: str, after: type | None = No
     member = vars(owner)[name]
     ctx.guards.read_member(owner if after else cls, name)
     function = getattr(member, "fget", None) or getattr(member, "__func__", member)
-    method = calls.method_of(cls, function) or decorators.own_method(cls, function)
+    method: Any = calls.method_of(cls, function) or decorators.own_method(cls, function)
+    if method is None and not (struct_info(cls) or issubclass(cls, tuple)):
+        if member is object.__init__:
+            return Method(lambda ctx, receiver: None, receiver, built_in=True, name=name)
+        method = decorators.plain_function(function)
     if method is None:
         if isinstance(member, cached_property) or (issubclass(cls, tuple) and callable(function)):
             return NotImplemented
@@ -72,20 +77,25 @@ def set_attribute(ctx: Context, holder: Any, name: str, value: Any) -> None:
     if handlers_of(holder).set_attribute(ctx, holder, name, value):
         return
     member = ctx.guards.read_member(cls := class_of(holder), name)
-    if not (setter := calls.method_of(cls, getattr(member, "fset", None))):
+    setter: Any = calls.method_of(cls, fset := getattr(member, "fset", None))
+    if not (setter := setter or (not is_comptime(holder) and decorators.plain_function(fset))):
         hint = "a kernel cannot change comptime objects" if is_comptime(holder) else ""
         raise ctx.error(f"cannot assign to the attribute `{name}` of {describe(holder)}", hint)
     calls.call(ctx, setter, [holder, value], {})
 
 
 def special_method(ctx: Context, value: Any, name: str) -> Any:
-    """The bound `__name__` that the user's struct or named tuple defines, or None."""
+    """The bound `__name__` that the user's class defines, or None."""
     cls = class_of(value)
     if struct_info(cls) and calls.method_named(ctx, cls, f"__{name}__"):
         return attribute(ctx, value, f"__{name}__")
     if isinstance(value, tuple):
         method = decorators.own_method(cls, ctx.guards.read_member(cls, f"__{name}__"))
         return method and Method(method, value)
+    if cls in ctx.instance_fields or (is_comptime(value) and ctx.guards.is_users(cls)):
+        member = ctx.guards.read_member(cls, f"__{name}__")
+        if isinstance(member, CubeFunction) or decorators.plain_function(member):
+            return Method(member, value)
     return None
 
 

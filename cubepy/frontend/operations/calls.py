@@ -77,6 +77,7 @@ def consumes_at_once(function: Any) -> bool:
     lazy = any(function is f for f in _LAZY)
     if isinstance(function, Method):
         return function.built_in
+    lazy |= bool(decorators.plain_function(getattr(function, "__func__", function)))
     return not (lazy or isinstance(function, CubeFunction | RunTime))
 
 

@@ -15,6 +15,8 @@ from cubepy.lang.function import CubeFunction, bare_wrapper
 
 _CACHE = type(functools.cache(len))  # such a wrapper changes no result, so it is skipped
 _MOST_WRAPPERS = 64
+_MADE = "__create_fn__"  # `dataclass` wrote the function, which has no source
+_NEVER_INLINED = frozenset(["cubepy", "numpy", "random", "secrets", "uuid", "enum", "dataclasses"])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -28,6 +30,16 @@ def own_method(cls: Any, function: Any) -> CubeFunction | None:
     is_own = isinstance(function, FunctionType) and function.__globals__ is not vars(collections)
     is_own |= isinstance(function, CubeFunction)
     return as_kernel_code(function) if is_own and is_named_tuple(cls) else None
+
+
+def plain_function(function: Any) -> FunctionType | None:
+    """The Python function that a call runs, if it has no `@cube` and kernels may inline it."""
+    if isinstance(function, _CACHE):
+        function = function.__wrapped__
+    if not isinstance(function, FunctionType) or function.__code__.co_qualname.startswith(_MADE):
+        return None
+    package = str(function.__globals__.get("__name__")).partition(".")[0]
+    return None if package in _NEVER_INLINED else function
 
 
 def compiled_form(ctx: Context, function: Any) -> CubeFunction | None:

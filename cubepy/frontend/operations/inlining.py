@@ -56,7 +56,7 @@ def call_function(
     gathered = [arg.arg for arg in (node.args.vararg, node.args.kwarg) if arg]
     single = {name: value for name, value in parameters.items() if name not in gathered}
     values = declared_types.conform_as_aliases(ctx, values, single, frame.bound)
-    frame.bound = ctx.frame.bound | frame.bound
+    frame.bound = {} if frame.is_plain else ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")
     return inline(ctx, frame, node, values)
 
@@ -65,7 +65,7 @@ def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.Funct
     node, lines = syntax.syntax_of(function)
     names = syntax.local_names(node)
     frame = Frame(function.__name__, function._function, lines, names, ctx.b.location)
-    frame.type_names = function._annotation_scope
+    frame.type_names, frame.is_plain = function._annotation_scope, function._is_plain
     if str(function.__module__).startswith("cubepy.frontend."):
         frame.reported_at = ctx.b.location
     return frame, node

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cubepy.errors import CompileError
+from cubepy.errors import CompileError, CubeError
 from cubepy.frontend.core import generators, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of
@@ -21,7 +21,7 @@ from cubepy.frontend.core.values import (
 )
 from cubepy.frontend.operations import attributes, calls, records
 from cubepy.ir.nodes import UNBOUNDED, Const, Value
-from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Vector
 
 
 def walk(ctx: Context, value: Any) -> Iteration | Generator:
@@ -35,7 +35,12 @@ def walk(ctx: Context, value: Any) -> Iteration | Generator:
     if form.is_endless:
         advance(ctx, value, to_end=True)
         return walk(ctx, form.make())
-    items = handlers_of(value).iterate(ctx, value)
+    try:
+        items = handlers_of(value).iterate(ctx, value)
+    except CompileError as error:
+        if not needs_kernel(error):
+            raise
+        return walk(ctx, form.make())
     if isinstance(items.count, int) and items.count > limits.UNROLLED_COPIES:
         return walk(ctx, form.make())
     return replace(items, rolled=lambda: form.make().rolled()) if form.is_product else items
@@ -47,6 +52,11 @@ def iterate(ctx: Context, value: Any, what: str = "this sequence") -> Iteration:
         return walked
     items = generators.collect(ctx, walked, what)
     return Iteration(len(items), lambda n: items[ctx.comptime_int(n, "this index")], True)
+
+
+def needs_kernel(error: CompileError) -> bool:
+    """Whether Python failed at compile time on a function that only kernels can call."""
+    return type(error.__context__) is CubeError
 
 
 def note_made(ctx: Context, iterator: Iterator[Any]) -> None:
@@ -133,7 +143,7 @@ def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
     """All the items of something whose length is known at compile time."""
     if isinstance(value, tuple):
         return list(value)
-    if isinstance(value, Record) and not struct_info(value.cls):
+    if isinstance(value, Record) and value.cls in (list, Vector):
         return records.fields(ctx, value)
     items = iterate(ctx, value, what)
     count = ctx.comptime_int(items.count, f"the length of {what}")

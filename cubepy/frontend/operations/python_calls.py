@@ -40,13 +40,16 @@ _SOURCES_OF_CHANGE = ("random", "_random", "secrets", "uuid", "time", "numpy.ran
 _INTROSPECTION = (eval, exec, globals, locals, input, setattr, delattr)
 
 
-def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    def plain(value: Any) -> Any:
-        is_counted = isinstance(value, Iteration) and isinstance(value.count, int)
-        if is_counted or isinstance(value, Generator):
-            value = tuple(iteration.items_of(ctx, value, "an iterator"))
-        return ctx.as_python(value)
+def as_argument(ctx: Context, value: Any) -> Any:
+    """What Python is given for a value: a copy of a list or the like, and an iterator's items."""
+    is_counted = isinstance(value, Iteration) and isinstance(value.count, int)
+    if is_counted or isinstance(value, Generator):
+        value = tuple(iteration.items_of(ctx, value, "an iterator"))
+    return ctx.as_python(value)
 
+
+def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    plain = functools.partial(as_argument, ctx)
     name = getattr(function, "__name__", describe(function))
     lists = [value for value in args if isinstance(value, Record)]
     args, kwargs = list(map(plain, args)), {key: plain(value) for key, value in kwargs.items()}

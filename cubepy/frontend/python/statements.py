@@ -169,6 +169,9 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
         return
     write_through.before_assignment(ctx, node.target)
     value, frame = ctx.lower(node.value), ctx.frame
+    if frame.is_plain:
+        names.assign(ctx, node.target, value)
+        return
     annotation = ctx.comptime(ctx.lower(node.annotation), "an annotation")
     wanted = ctx.python(read_annotation, annotation, frame.function.__globals__, frame.type_names)
     what = f"`{ast.unparse(node.target)}`"

@@ -1,0 +1,181 @@
+"""Calls of Python functions that have no decorator.
+
+Python runs one at compile time if it can. If it is given a run-time value, uses what only a kernel
+has, or changes an object that the kernel made, then it is inlined as a `@cube` function is.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import CompileError
+from cubepy.frontend import syntax
+from cubepy.frontend.core import hints
+from cubepy.frontend.core.checkpoints import Checkpoint
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.guards import MISSING, Guards, fingerprint
+from cubepy.frontend.core.values import (
+    Generator,
+    Iteration,
+    RunTimeForm,
+    at_run_time,
+    class_of,
+    is_comptime,
+)
+from cubepy.frontend.operations import decorators, inlining, iteration, python_calls
+from cubepy.lang import positions
+from cubepy.lang.function import bare_copy
+
+_POSITIONS = [name for name, x in vars(positions).items() if isinstance(x, positions.Position)]
+_SHORT_LIST = 8  # a longer list of numbers is better kept as a constant table
+
+
+def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """`function` is one for which `decorators.plain_function` finds code."""
+    plain = decorators.plain_function(function)
+    assert plain is not None
+
+    def inlined() -> Any:
+        return inline(ctx, plain, args, kwargs)
+
+    given = (*args, *kwargs.values())
+    is_generator = inspect.isgeneratorfunction(plain)
+    if is_generator and not is_comptime(given) and not ctx.in_comptime:
+        return inlined()  # it may change its arguments long after the call
+    if (result := _run_by_python(ctx, function, args, kwargs)) is MISSING:
+        return inlined()
+    if is_generator and not any(isinstance(x, Iterator) for x in given):
+        ctx.run_time_forms[id(result)] = RunTimeForm(result, inlined, False, False)
+    return changeable(ctx, inlined, result) if _may_be_changed(ctx, result) else result
+
+
+def inline(ctx: Context, function: FunctionType, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    is_users, location = ctx.guards.is_users(function), ctx.b.location
+    if (compiled := ctx.plain_functions.get(function)) is None:
+        compiled = ctx.plain_functions[function] = bare_copy(function)
+        compiled._is_plain = True
+        ctx.guards.read_code(function)
+    try:
+        syntax.supply(function.__code__, syntax.syntax_of(compiled))
+        return inlining.call_function(ctx, compiled, args, kwargs)
+    except CompileError as error:
+        given = [x for x in (*args, *kwargs.values()) if not is_comptime(x)]
+        if error.location and not error.location.text and not error.location.caller:
+            raise CompileError(error.message, location, error.hint) from None  # it has no source
+        if is_users or not given:
+            raise
+        name = function.__name__
+        message = f"`{name}` runs only at compile time, but is given {at_run_time(given[0])}"
+        raise CompileError(message, location, hints.for_call(function, name)) from error
+
+
+def changeable(ctx: Context, make: Callable[[], Any], otherwise: Any) -> Any:
+    """What `make` lowers, which the kernel can change, if that is comptime; or else `otherwise`."""
+    before = Checkpoint(ctx)
+    with contextlib.suppress(CompileError):
+        if is_comptime(ctx.as_python(made := make())):
+            return made
+    before.restore()
+    return otherwise
+
+
+def _may_be_changed(ctx: Context, result: Any) -> bool:
+    """Whether a helper's result is an object that a kernel may go on to change."""
+    if isinstance(result, tuple):
+        return any(_may_be_changed(ctx, item) for item in result)
+    if ctx.in_comptime:
+        return False
+    return len(result) <= _SHORT_LIST if type(result) is list else is_plain_class(ctx, type(result))
+
+
+def is_plain_class(ctx: Context, cls: Any) -> bool:
+    """Whether it is the user's class, and its instances are no more than their attributes."""
+    if not isinstance(cls, type) or not ctx.guards.is_users(cls):
+        return False
+    bases = [base for base in cls.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
+    hooks = ("__new__", "__getattr__", "__getattribute__", "__del__", "__cubepy_struct__")
+    has_hook = any(name in vars(base) for base in bases for name in hooks)
+    has_hook |= bool(decorators.plain_function(cls.__setattr__))
+    return all(map(ctx.guards.is_users, bases)) and not has_hook and not issubclass(cls, type)
+
+
+def _run_by_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """The call's result at compile time, or MISSING if it must be inlined."""
+    given = (*args, *kwargs.values())
+    lazy = [x for x in given if isinstance(x, Generator | Iteration)]
+    if not all(x in lazy or is_comptime(ctx.as_python(x)) for x in given if not is_comptime(x)):
+        return MISSING
+    if reads_positions(ctx, function, given):
+        return MISSING
+    before = Checkpoint(ctx) if lazy else None
+    result, known = MISSING, []
+    with contextlib.suppress(CompileError):
+        known = [python_calls.as_argument(ctx, _unspent(x)) for x in given]
+    if len(known) == len(given) and is_comptime((*known,)):
+        copies = [copy for copy, x in zip(known, given, strict=True) if not is_comptime(x)]
+        was = [_contents(ctx, copy) for copy in copies]
+        named = dict(zip(kwargs, known[len(args) :], strict=True))
+        try:
+            result = python_calls.call_python(ctx, function, known[: len(args)], named)
+        except CompileError as error:
+            if not iteration.needs_kernel(error) and was == [_contents(ctx, x) for x in copies]:
+                raise
+        if was != [_contents(ctx, copy) for copy in copies] or _shares(ctx, result, copies):
+            result = MISSING
+    if before and result is MISSING:
+        before.restore()
+    return result
+
+
+def reads_positions(ctx: Context, function: Any, given: tuple[Any, ...]) -> bool:
+    """Whether it could read a position. In Python, `UNIT_POS == 0` would just be false."""
+    key: Hashable = (function, *(x if inspect.isfunction(x) else class_of(x) for x in given))
+    if key not in ctx.reads_positions:
+        seen = Guards()
+        ctx.python(seen.read_by_call, function, [*map(ctx.as_python, given)])
+        reaches = any(isinstance(x, positions.Position) for x in seen.reached())
+        ctx.reads_positions[key] = reaches or any(map(seen.is_named, _POSITIONS))
+    return ctx.reads_positions[key]
+
+
+def _unspent(value: Any) -> Any:
+    """A copy of an iterator, so that walking it leaves the original for the inlined call."""
+    return replace(value) if isinstance(value, Iteration) else value
+
+
+def _objects_in(ctx: Context, value: Any) -> list[Any]:
+    """The value, and all that it holds in containers and attributes."""
+    found, seen = [value], {id(value)}
+    for holder in found:
+        parts: Any = holder.values() if isinstance(holder, dict) else ()
+        if isinstance(holder, list | tuple):
+            parts = holder
+        elif is_plain_class(ctx, type(holder)):
+            names = [*getattr(holder, "__dict__", ()), *ctx.instance_fields.get(type(holder), ())]
+            parts = [getattr(holder, name, None) for name in names]
+        found += [x for x in parts if id(x) not in seen or _is_immutable(ctx, x)]
+        seen.update(map(id, parts))
+    return found
+
+
+def _is_immutable(ctx: Context, value: Any) -> bool:
+    is_container = isinstance(value, list | dict | np.ndarray)
+    return not (is_container or is_plain_class(ctx, type(value)))
+
+
+def _contents(ctx: Context, value: Any) -> list[Hashable]:
+    return [fingerprint(x) for x in _objects_in(ctx, value)]
+
+
+def _shares(ctx: Context, result: Any, copies: list[Any]) -> bool:
+    """Whether the result holds one of the copies that Python was given for the kernel's objects."""
+    own = {id(x) for copy in copies for x in _objects_in(ctx, copy) if not _is_immutable(ctx, x)}
+    held = _objects_in(ctx, result) if own else []
+    return any(id(x) in own or (isinstance(x, np.ndarray) and id(x.base) in own) for x in held)
