@@ -26,7 +26,8 @@ from typing import Any, NamedTuple
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import syntax
-from cubepy.lang.function import CubeFunction, bare_wrapper
+from cubepy.frontend.core.guards import Guards
+from cubepy.lang.function import CubeFunction, bare_copy
 from cubepy.lang.source import nested_code
 
 Reduced = str | tuple[Any, ...]
@@ -91,18 +92,29 @@ class _Definition(NamedTuple):
 def _state(function: CubeFunction) -> tuple[dict[str, Any], list[_Definition]]:
     plain, state = function._function, {k: v for k, v in vars(function).items() if k in _KEPT}
     found, names = [], plain.__globals__
-    for python, each in [(plain, function), *((w, bare_wrapper(w)) for w in _wrappers(function))]:
+    others = dict.fromkeys([*_wrappers(function), *_plain_helpers(plain)])
+    for python, each in [(plain, function), *((other, bare_copy(other)) for other in others)]:
         try:
             node, lines = syntax.syntax_of(each)
         except CompileError:
             if each is function and type(function) is not CubeFunction:
                 raise
-            continue  # a struct's method or a wrapper that perhaps no kernel calls
+            continue  # a method, wrapper or helper that perhaps no kernel calls
         own = [""] * (node.lineno - 1) + lines[node.lineno - 1 : node.end_lineno]
         found.append(_Definition(python, each._location.file, syntax.Syntax(node, own)))
     wanted = [name for each in found for name in _names_in_annotations(each.tree.node)]
     scope = {name: names[name] for name in wanted if name in names}
     return state | {"_annotation_scope": scope | function._annotation_scope}, found
+
+
+def _plain_helpers(function: FunctionType) -> list[FunctionType]:
+    """The undecorated functions and methods that it may inline, and that go by value with it."""
+    return [
+        helper
+        for helper in Guards.reaching(function).reached()
+        if isinstance(helper, FunctionType) and helper is not function and not by_name(helper)
+        if helper.__module__ in _SCRIPTS or helper.__globals__ is function.__globals__
+    ]
 
 
 def _restore(function: CubeFunction, state: tuple[dict[str, Any], list[_Definition]]) -> None:

@@ -58,12 +58,19 @@ def factorial(n: Comptime[int]):
 def on_the_host(n):
     return math.comb(n, 2)
 
+class Place:
+    def __init__(self, at):
+        self.at = at
+
+def undecorated(at):
+    return TABLE[Place(at).at]
+
 def make(closed):
     @cube(launch_unchecked=True)
     def kernel(x: Array[Item], line: Line, mode: Comptime[Mode] = Mode.PLAIN):
         wide: Wide = x[0]
         x[0] = wide * wide // 100000
-        x[1] = GAIN * closed + TABLE[x[1]]
+        x[1] = GAIN * closed + undecorated(x[1])
         x[2] = i32(line.at(3.0) + Line(1.0, 0.0).at(1.0))
         x[3] = over(1) + under(1) + factorial(4) + on_the_host(5)
         x[4] = -1 if mode is Mode.NEGATED else 1

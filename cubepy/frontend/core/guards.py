@@ -355,6 +355,13 @@ class Guards:
                         self._add(what, _attribute_of(name), value, name, found, is_source=False)
                         self.read_whole(found)
 
+    @classmethod
+    def reaching(cls, *values: Any) -> Guards:
+        """New guards on all that the user's code could get at from these, to ask what that is."""
+        guards = cls()
+        guards._walk([*values])
+        return guards
+
     def reached(self) -> list[Any]:
         """All that Python which has run at compile time can get at."""
         return [*self._reached.values()]

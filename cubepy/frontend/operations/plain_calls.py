@@ -138,8 +138,7 @@ def reads_positions(ctx: Context, function: Any, given: tuple[Any, ...]) -> bool
     """Whether it could read a position. In Python, `UNIT_POS == 0` would just be false."""
     key: Hashable = (function, *(x if inspect.isfunction(x) else class_of(x) for x in given))
     if key not in ctx.reads_positions:
-        seen = Guards()
-        ctx.python(seen.read_by_call, function, [*map(ctx.as_python, given)])
+        seen = ctx.python(Guards.reaching, function, *map(ctx.as_python, given))
         reaches = any(isinstance(x, positions.Position) for x in seen.reached())
         ctx.reads_positions[key] = reaches or any(map(seen.is_named, _POSITIONS))
     return ctx.reads_positions[key]

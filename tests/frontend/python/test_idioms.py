@@ -362,7 +362,7 @@ class Plain:
         ("v = vector(1, 2)\nlift(v, 1)\nx[0] = v.y", "through another name"),
         ("x[0] = len(Padded(i, i))", "its own __new__, __len__"),
         ("x[0] = Watched(x[1]).value", "its own __setattr__"),
-        ("x[0] = Plain(x[1]).value", "decorate it with @struct"),
+        ("x[0] = Plain(x[1]).other", "has no attribute `other`"),
         ("x[0] = copy.deepcopy(vector(i, i)).x", r"use copy\.copy"),
         ("shade = Shade.DARK if i else Shade.LIGHT", r"(?s)Shade\.DARK.*use an IntEnum"),
         ("v = LIGHT\nfor j in range(i): v *= x[j]", r"(?s)comptime NumPy array.*a = a \* b"),
@@ -370,7 +370,7 @@ class Plain:
         ("x[0] = local(f32, 2) @ vector(1, 2, 3)", "differ in length"),
         ("x[:2] = x[:2] + x[2:4]", "not on whole arrays"),
         ("x[0] = sorted([x[j] for j in range(300)])[0]", "past the limit of 64"),
-        ("x[0] = super().real", "only in the method of a struct"),
+        ("x[0] = super().real", "only in a method"),
     ],
 )
 def test_what_cannot_mean_the_same_is_refused(lines, message):
