@@ -75,6 +75,7 @@ from cubepy.lang.intrinsics import (
     unroll,
     vector,
 )
+from cubepy.lang.linalg import polar
 from cubepy.lang.maths import (
     acos,
     asin,
@@ -136,6 +137,7 @@ from cubepy.lang.types import (
     Comptime,
     F,
     I,
+    Matrix,
     N,
     Vector,
     bf16,
@@ -231,6 +233,7 @@ __all__ = [
     "Kernel",
     "LaunchError",
     "Launcher",
+    "Matrix",
     "N",
     "Operation",
     "Partition",
@@ -326,6 +329,7 @@ __all__ = [
     "plane_shuffle_up",
     "plane_shuffle_xor",
     "plane_sum",
+    "polar",
     "profile",
     "release_next_kernel",
     "reverse_bits",

@@ -11,7 +11,7 @@ from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (they register handlers)
-from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core import limits, numbers, placement
 from cubepy.frontend.core.array_state import AskLaunch
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import Guards
@@ -43,11 +43,11 @@ from cubepy.ir.facts import (
 from cubepy.ir.nodes import Buffer, Function, Region
 from cubepy.ir.ops import needs_planes
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, carrier, f32, f64, i32, i64
+from cubepy.ir.types import DType, VectorType, carrier, f32, f64, i32, i64
 from cubepy.lang.annotations import Declared, declared_parameters
 from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import parts_of
-from cubepy.lang.types import Tiled, VectorOf
+from cubepy.lang.types import Tiled, Vector, VectorOf
 from cubepy.support.arithmetic import round_up
 
 INTERNAL = "internal error while compiling this line"
@@ -68,8 +68,19 @@ def lower_kernel(
     `bound` has the types that the arguments bind to type variables.
     """
     grid = replace(grid, tiled=kernel._is_tiled)
-    ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
-    ctx.arrays.ask = ask
+
+    def attempt(placed: placement.Placement) -> tuple[Function, Guards]:
+        ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
+        ctx.placement, ctx.arrays.ask = placed, ask
+        return _lower(ctx, kernel, arguments, bound)
+
+    return placement.settle(attempt)
+
+
+def _lower(
+    ctx: Context, kernel: CubeFunction, arguments: tuple[Argument, ...], bound: dict[Any, Any]
+) -> tuple[Function, Guards]:
+    grid, target, checked = ctx.grid, ctx.target, ctx.checked
     frame, node = inlining.frame_for(ctx, kernel)
     frame.bound = bound
     ctx.frame = frame
@@ -95,6 +106,7 @@ def lower_kernel(
         slot for a in leaves(arguments) if isinstance(a, ScalarArgument) for slot in _slots(a)
     ]
     function = Function(kernel.__name__, ctx.b.region, grid, buffers, scalars)
+    ctx.placement.note_writes(write.buffer for write in ctx.writes)
     overwritten = any(buffer.aliased and buffer.written for buffer in buffers)
     for buffer in buffers:
         buffer.invariant = not buffer.written and not (buffer.aliased and overwritten)
@@ -152,6 +164,9 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     if isinstance(argument, StructArgument):
         pairs = zip(argument.fields, parts_of(declared).values(), strict=True)
         parts = tuple(_argument(ctx, *pair, buffers) for pair in pairs)
+        if argument.cls is Vector and declared.type.columns:
+            elements = tuple(x for row in parts for x in row.initial)
+            return Record(Vector, elements, shape=declared.type.shape)
         make = make_tuple if issubclass(argument.cls, tuple) else Record
         return make(argument.cls, parts)
     if isinstance(argument, ScalarArgument):
@@ -169,20 +184,37 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     buffers.append(buffer)
     view = _tensor(ctx, argument, buffer)
     if isinstance(declared.type, VectorOf) and element:
-        return _of_vectors(ctx, view, declared.type.length, argument.flat)
+        return _of_vectors(ctx, view, declared.type, argument.flat)
     return view
 
 
-def _of_vectors(ctx: Context, view: View, length: int, flat: bool) -> View:
-    """Regroups a tensor of numbers as vectors: all of it if it is flat, or else its last axis."""
-    vectors, last = memory.vectorized(ctx, view, length), numbers.index_value(ctx, view.shape[-1])
+def _of_vectors(ctx: Context, view: View, spelling: VectorOf, flat: bool) -> View:
+    """Regroups a tensor of numbers: all of it if it is flat, or else its last axis or two."""
+    assert isinstance(view.item, DType)
+    item, length = VectorType(view.item, spelling.length, spelling.columns), spelling.length
+    most = limits.ARRAY_ELEMENTS if spelling.columns else limits.VECTOR_LENGTH
+    if length > most:
+        what = "matrix" if spelling.columns else "vector"
+        raise ctx.error(f"a {what} has 1 to {most} elements, not {length}")
+    sizes, rank = [numbers.index_value(ctx, size) for size in view.shape], len(item.shape)
     if flat:
-        fits = ctx.b.op("eq", ctx.b.op("mod", last, length), 0)
+        fits = ctx.b.op("eq", ctx.b.op("mod", sizes[0], length), 0)
         ctx.check(fits, "value", f"the size of `{view.name}` is not a multiple of {length}")
-        return vectors
-    fits = ctx.b.op("eq", last, length)
-    ctx.check(fits, "value", f"the last axis of `{view.name}` is not {length} long")
-    return replace(vectors, shape=vectors.shape[:-1], strides=vectors.strides[:-1])
+        count = numbers.compute(ctx, "floordiv", view.shape[0], length)
+        return replace(view, item=item, shape=(count,), strides=(length,))
+    if len(sizes) < rank or ctx.as_python(view.strides[-1]) != 1:
+        raise ctx.error(
+            f"`{view.name}` needs {rank} axes for {item}, of which the last is contiguous"
+        )
+    fits = ctx.b.op("eq", sizes[-1], item.shape[-1])
+    ctx.check(fits, "value", f"the last axis of `{view.name}` is not {item.shape[-1]} long")
+    if spelling.columns and item.shape[0] > 1:
+        step = numbers.index_value(ctx, view.strides[-2])
+        fits = ctx.b.all(
+            [ctx.b.op("eq", *x) for x in zip((sizes[-2], step), item.shape, strict=True)]
+        )
+        ctx.check(fits, "value", f"the last two axes of `{view.name}` are not a contiguous {item}")
+    return replace(view, item=item, shape=view.shape[:-rank], strides=view.strides[:-rank])
 
 
 def _slots(argument: ScalarArgument) -> list[Slot]:

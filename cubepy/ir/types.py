@@ -139,10 +139,15 @@ def scalar_type(spelling: object) -> DType | None:
 
 @dataclass(frozen=True)
 class VectorType:
-    """`length` numbers of one type, with no padding."""
+    """`length` numbers of one type, with no padding. With `columns`, a matrix's, row by row."""
 
     element: DType
     length: int
+    columns: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length // self.columns, self.columns) if self.columns else (self.length,)
 
     @property
     def itemsize(self) -> int:
@@ -150,10 +155,11 @@ class VectorType:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype((self.element.dtype, (self.length,)))
+        return np.dtype((self.element.dtype, self.shape))
 
     def __repr__(self) -> str:
-        return f"Vector[{self.element}, {self.length}]"
+        name = "Matrix" if self.columns else "Vector"
+        return f"{name}[{self.element}, {', '.join(map(str, self.shape))}]"
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,9 @@ def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType
         return c64
     if isinstance(spelling, VectorOf):
         element = item_type(spelling.element, bound)
-        return VectorType(element, spelling.length) if isinstance(element, DType) else None
+        if not isinstance(element, DType):
+            return None
+        return VectorType(element, spelling.length, spelling.columns)
     if isinstance(spelling, type) and hasattr(spelling, "__cubepy_struct__"):
         return typing.cast(ItemType, spelling.__cubepy_struct__.item_type)
     return scalar_type(spelling)
@@ -140,7 +142,7 @@ def admits(spelling: Any, item: ItemType, bound: dict[Any, Any]) -> bool:
     if isinstance(spelling, type) and spelling in _FAMILIES:
         return isinstance(item, DType) and item.kind in _FAMILIES[spelling][0]
     if isinstance(spelling, VectorOf):
-        if not isinstance(item, VectorType) or item.length != spelling.length:
+        if not isinstance(item, VectorType) or item.shape != spelling.shape:
             return False
         return admits(spelling.element, item.element, bound)
     return item_type(spelling) == item

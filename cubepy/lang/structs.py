@@ -138,7 +138,8 @@ def parts_of(whole: Declared) -> dict[str, Declared]:
     if whole.role == "value" and (info := struct_info(spelling)):
         return {f".{name}": field for name, field in info.fields.items()}
     if whole.role == "value" and isinstance(spelling, VectorOf):
-        return {f"[{n}]": Declared("value", spelling.element) for n in range(spelling.length)}
+        row = VectorOf(spelling.element, spelling.columns) if spelling.columns else spelling.element
+        return {f"[{n}]": Declared("value", row) for n in range(spelling.shape[0])}
     if whole.role != "tuple" or ... in (items := typing.get_args(spelling)):
         return {}
     if not hasattr(spelling, "_fields"):

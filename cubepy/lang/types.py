@@ -103,7 +103,23 @@ if TYPE_CHECKING:
     # Python's types cannot take a bare number, as `Vector[f32, 3]` does, unless they are `Any`.
     Vector: Any
     """`Vector[T, n]` is `n` numbers of type `T`; calling it makes one."""
+    Matrix: Any
+    """`Matrix[T, rows, columns]` is so many numbers of type `T`; calling it makes one."""
 else:
+
+    class Matrix:
+        """`Matrix[T, rows, columns]` is so many numbers of type `T`; calling it makes one."""
+
+        def __class_getitem__(cls, key):
+            shape = key[1:] if isinstance(key, tuple) and len(key) == 3 else [None]
+            if not all(isinstance(size, int | np.integer) and size > 0 for size in shape):
+                raise ArgumentTypeError(
+                    "write Matrix[type, rows, columns], as in Matrix[f32, 3, 3]"
+                )
+            return VectorOf(key[0], int(shape[0]) * int(shape[1]), int(shape[1]))
+
+        def __new__(cls, *items):
+            raise ArgumentTypeError("write Matrix[type, rows, columns](...), or np.array(...)")
 
     class Vector:
         """`Vector[T, n]` is `n` numbers of type `T`; calling it makes one."""
@@ -120,10 +136,15 @@ else:
 
 @dataclass(frozen=True, repr=False)
 class VectorOf:
-    """`Vector[element, length]`, whose element may still be generic."""
+    """`Vector[element, length]`, or with `columns` a `Matrix`. The element may still be generic."""
 
     element: Any
-    length: int
+    length: int  # the count of all its numbers
+    columns: int = 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length // self.columns, self.columns) if self.columns else (self.length,)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -131,11 +152,13 @@ class VectorOf:
         element = ir.scalar_type(self.element)
         if element is None:
             raise ArgumentTypeError(f"outside a kernel, {self} needs a sized type such as f32")
-        return ir.VectorType(element, self.length).dtype
+        return ir.VectorType(element, self.length, self.columns).dtype
 
     def __call__(self, *items: Any) -> np.ndarray[Any, Any]:
-        """Outside kernels a vector is a NumPy array."""
-        return np.full(self.length, items[0] if len(items) == 1 else items or 0, self.dtype.base)
+        """Outside kernels a vector or a matrix is a NumPy array."""
+        given = np.hstack(items) if len(items) > 1 else np.asarray(items[0] if items else 0)
+        given = given.reshape(self.shape) if given.ndim == 1 < given.size else given
+        return np.full(self.shape, given, self.dtype.base)
 
     def __or__(self, other: object) -> Any:
         """For annotations such as `Vector[f32, 3] | None`."""
@@ -144,4 +167,5 @@ class VectorOf:
     __ror__ = __or__
 
     def __repr__(self) -> str:
-        return f"Vector[{getattr(self.element, '__name__', self.element)}, {self.length}]"
+        name, sizes = "Matrix" if self.columns else "Vector", ", ".join(map(str, self.shape))
+        return f"{name}[{getattr(self.element, '__name__', self.element)}, {sizes}]"

@@ -145,8 +145,9 @@ class Lookup:
                 found += [value.tensor, value.shape]
             elif parameter.fields[0].name.endswith("]"):
                 count, is_sequence = len(parameter.fields), isinstance(value, (tuple, Sequence))
-                if ((len(value),) if is_sequence else getattr(value, "shape", ())) != (count,):
-                    what = "numbers" if parameter.cls is Vector else "items"
+                if ((len(value),) if is_sequence else getattr(value, "shape", ())[:1]) != (count,):
+                    what = "rows" if parameter.fields[0].fields else "numbers"
+                    what = what if parameter.cls is Vector else "items"
                     raise ArgumentTypeError(f"{where} must be a sequence of {count} {what}")
                 found += self.flatten(list(value), parameter.fields)
             elif declared is not None and not isinstance(value, declared):

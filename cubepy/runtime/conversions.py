@@ -44,7 +44,7 @@ def _storage_dtype(spelling: Any) -> _Stored:
         NUMBER_TYPES.get(spelling) if isinstance(spelling, str) else None
     )
     if isinstance(item, VectorType):
-        return item.element.dtype, (item.length,)
+        return item.element.dtype, item.shape
     try:
         if spelling is None:
             raise TypeError

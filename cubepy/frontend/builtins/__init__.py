@@ -4,6 +4,7 @@ Each registers its lowering with `operations.calls.builtin`, under the function 
 """
 
 from cubepy.frontend.builtins import (  # noqa: F401  (importing each one registers it)
+    array_constructors,
     bitcasts,
     cmma,
     complex_maths,
@@ -12,6 +13,7 @@ from cubepy.frontend.builtins import (  # noqa: F401  (importing each one regist
     derived_maths,
     iterables,
     lazy,
+    linalg,
     maths,
     output,
     standard,

@@ -25,7 +25,7 @@ def bitcast(ctx: Context, dtype: Any, value: Any) -> Any:
         raise ctx.error(f"expected a type such as f32 or u32, found {describe(dtype)}")
     if isinstance(to, VectorType):
         parts = _regrouped(ctx, _bits_of(ctx, value), to.element, to.length, value)
-        return Record(Vector, tuple(parts))
+        return Record(Vector, tuple(parts), shape=to.shape)
     if records.is_vector(value) and (given := _bits_of(ctx, value))[0].type.bits != to.bits:
         return _regrouped(ctx, given, to, 1, value)[0]
     return elementwise.apply(ctx, lambda x: _regrouped(ctx, _bits_of(ctx, x), to, 1, x)[0], [value])

@@ -136,7 +136,9 @@ def _shuffle(ctx: Context, value: Any, by: Any, relation: str | None) -> Any:
         if is_plain_tuple(whole):
             return make_tuple(type(whole), map(moved, whole))
         if isinstance(whole, Record):
-            return Record(whole.cls, tuple(map(moved, records.fields(ctx, whole))))
+            return Record(
+                whole.cls, tuple(map(moved, records.fields(ctx, whole))), shape=whole.shape
+            )
         return _each_element(ctx, on_number, whole)
 
     return moved(value)
@@ -198,7 +200,9 @@ def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> An
 
     if not isinstance(item, VectorType):
         return update(0, *values)
-    return elementwise.apply(ctx, update, [records.make_vector(ctx, range(item.length)), *values])
+    return elementwise.apply(
+        ctx, update, [records.make_array(ctx, item.shape, range(item.length), False), *values]
+    )
 
 
 def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Any:

@@ -346,22 +346,6 @@ def _matmul(ctx: Context, a: Any, b: Any, /) -> Any:
     return operators.binary(ctx, ast.MatMult(), a, b)
 
 
-@builtin(intrinsics.cross, always=True)
-@builtin(np.cross)
-def _cross(ctx: Context, a: Any, b: Any) -> Any:
-    x, y = (records.fields(ctx, records.as_vector(ctx, v)) for v in (a, b))
-    if len(x) != 3 or len(y) != 3:
-        raise ctx.error("cross() needs two vectors of 3")
-
-    def turned(items: list[Any], by: int) -> Record:
-        return records.make_vector(ctx, items[by:] + items[:by])
-
-    first = operators.binary(ctx, ast.Mult(), turned(x, 1), turned(y, 2))
-    return operators.binary(
-        ctx, ast.Sub(), first, operators.binary(ctx, ast.Mult(), turned(x, 2), turned(y, 1))
-    )
-
-
 @builtin(intrinsics.length, always=True)
 def _length(ctx: Context, v: Any) -> Scalar:
     if numbers.is_complex(square := _dot(ctx, v, v)):

@@ -74,6 +74,8 @@ def _breakpoint(ctx: Context) -> None:
             buffers = {ctx.number(buffer): buffer for buffer in value.buffers}
             parts = (value.which, value.offset, value.shape, value.strides)
             return "view", buffers, value.item, *map(plan, parts)
+        if isinstance(value, Record) and value.shape:
+            return "array", value.shape, *map(plan, ctx.fields(value))
         if isinstance(value, Record):
             return "record", value.cls, *map(plan, ctx.fields(value))
         if isinstance(value, RunTimeDict):

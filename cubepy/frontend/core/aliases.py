@@ -3,8 +3,8 @@
     u = t
     t += 1      # NumPy would change `u` too
 
-Here they are immutable values: `t += 1` makes a new one, and a slice is a copy. So that no result
-differs from NumPy's, reading `u`, or any view of `t`, after that line is a compile error.
+Here they are values: `t += 1` makes a new one, and a branch or loop yields a copy. So that no
+result differs from NumPy's, reading `u`, or any view of `t`, after that line is a compile error.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Extent(NamedTuple):
 
     root: object
     sliced: Array | None = None  # the array whose axes `ranges` are of
-    ranges: tuple[range, ...] = ()
+    ranges: tuple[Sequence[int], ...] = ()
     merge: Hashable = None  # it holds only on one of the paths that meet there
     path: int = 0
 
@@ -60,7 +60,9 @@ def _overlap(some: Iterable[Extent], others: Iterable[Extent]) -> bool:
 
 
 def _noun(array: Array) -> str:
-    return "vector" if isinstance(array, Record) else array.noun
+    if isinstance(array, Record):
+        return "vector" if len(array.shape) == 1 else "matrix"
+    return array.noun
 
 
 class Aliases:
@@ -68,13 +70,14 @@ class Aliases:
 
     def __init__(self) -> None:
         self._borrowed: dict[Array, frozenset[Extent]] = {}
-        self.has_vector_slices = False
+        # Until there are both, a change to one vector cannot leave another out of date.
+        self.has_parts = self.has_copies = False
 
     def extents(self, array: Array) -> frozenset[Extent]:
         """All that the array may overlap: its own memory, and what it is a view of."""
         return self._borrowed.get(array, frozenset()) | {Extent(array)}
 
-    def slice_of(self, array: Array, ranges: Sequence[range]) -> list[Extent]:
+    def slice_of(self, array: Array, ranges: Sequence[Sequence[int]]) -> list[Extent]:
         return [
             extent if extent.sliced else extent._replace(sliced=array, ranges=tuple(ranges))
             for extent in self.extents(array)
@@ -82,13 +85,17 @@ class Aliases:
 
     def share(self, array: Array, extents: Iterable[Extent]) -> None:
         self._borrowed[array] = self._borrowed.get(array, frozenset()).union(extents)
+        self.has_copies |= isinstance(array, Record) and bool(self._borrowed[array])
+
+    def note_part(self, view: Record, root: Record, places: Sequence[int]) -> None:
+        """Notes a view of a vector or matrix, which has the very elements of its root."""
+        self._borrowed[view], self.has_parts = frozenset(self.slice_of(root, [(*places,)])), True
 
     def view(self, view: View, base: Any, ranges: Sequence[range] | None = None) -> View:
         """Notes that NumPy would make `view` a view of `base`, or of these indexes of it."""
         made: Any = view
         if made is not base and is_array(made) and is_array(base):
             self.share(made, self.extents(base) if ranges is None else self.slice_of(base, ranges))
-            self.has_vector_slices |= ranges is not None and isinstance(made, Record)
         return view
 
 
@@ -119,20 +126,19 @@ def after_update(ctx: Context, old: Array) -> None:
     _invalidate(ctx, stale, Unreadable(message, _HINT))
 
 
-def after_assignment(ctx: Context, vector: Record, index: int) -> None:
-    """After `v[index] = x`, neither its base nor its slices with that element can be read."""
-    if not ctx.aliases.has_vector_slices:
+def after_assignment(ctx: Context, root: Record, places: Sequence[int]) -> None:
+    """After `v[places] = x`, a copy that stands for a view of those elements cannot be read."""
+    if not (ctx.aliases.has_parts and ctx.aliases.has_copies):
         return
-    written = ctx.aliases.slice_of(vector, [range(index, index + 1)])
-    is_slice = any(extent.sliced for extent in ctx.aliases.extents(vector))
+    written = ctx.aliases.slice_of(root, [places])
     stale = {
         other
         for other in _held(ctx, ctx.env)
-        if other is not vector
-        if _overlap([x for x in ctx.aliases.extents(other) if is_slice or x.sliced], written)
+        if getattr(other, "root", other) is not root
+        if _overlap(ctx.aliases.extents(other), written)
     }
     unreadable = Unreadable(
-        f"this vector shares elements with one that was changed at {ctx.b.location}, "
+        f"this vector may share elements with one that was changed at {ctx.b.location}, "
         "since a slice is a view in NumPy",
         "copy the slice, as in v[:2].copy()",
     )
@@ -150,7 +156,7 @@ def _invalidate(ctx: Context, stale: set[Array], unreadable: Unreadable) -> None
             seen.add(value)
             for index, old in enumerate(ctx.fields(value, ctx.env)):
                 if (new := unreadable if value in stale else without(old)) is not old:
-                    ctx.bind((value, index), new)
+                    ctx.bind(value.key(index), new)
         elif isinstance(value, Method):
             return value if without(value.receiver) is value.receiver else unreadable
         elif isinstance(value, tuple | RunTimeDict):

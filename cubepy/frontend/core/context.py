@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.frontend.core import limits
 from cubepy.frontend.core.aliases import Aliases
@@ -21,6 +23,7 @@ from cubepy.frontend.core.array_state import ArrayState
 from cubepy.frontend.core.guards import Guards, is_tensor
 from cubepy.frontend.core.lost_changes import Change, Changes
 from cubepy.frontend.core.may_alias import MayAlias
+from cubepy.frontend.core.placement import Placement
 from cubepy.frontend.core.values import (
     NOT_SET,
     Complex,
@@ -32,6 +35,7 @@ from cubepy.frontend.core.values import (
     RunTimeDict,
     RunTimeForm,
     Scalar,
+    Unreadable,
     at_run_time,
     describe,
     is_comptime,
@@ -72,6 +76,11 @@ _HINTS = {
     "Import": "import it outside the kernel",
     "ImportFrom": "import it outside the kernel",
 }
+
+_OUTDATED = Unreadable(
+    "this view was selected by a run-time index, and its array has changed since",
+    "index the array again",
+)
 
 
 def lowers(*nodes: type) -> Callable[[Handler], Handler]:
@@ -195,6 +204,7 @@ class Context:
         self.table_names: dict[int, str] = {}  # by the id of a NumPy array
         # The types that each loop's variables settled on, from which to start if it is met again.
         self.loop_structures: dict[Hashable, Any] = {}
+        self.placement = Placement()
         self.may_alias = MayAlias()
         self.aliases = Aliases()
         self.arrays = ArrayState()
@@ -248,6 +258,12 @@ class Context:
     def fields(self, record: Record, env: Environment | None = None) -> list[Any]:
         """A record's current fields. With `env`, looking does not count as a read by the kernel."""
         find = self.read if env is None else env.get
+        if part := record.part:
+            if part.offset is None:
+                pairs = zip(part.places.ravel().tolist(), record.initial, strict=True)
+                return [b.value if (b := find((part.root, n))) else value for n, value in pairs]
+            is_current = all(map(operator.is_, self.fields(part.root, env), part.seen))
+            return list(record.initial) if is_current else [_OUTDATED] * len(record.initial)
         return [
             binding.value if (binding := find((record, n))) else value
             for n, value in enumerate(record.initial)
@@ -323,7 +339,7 @@ class Context:
             raise self.error(f"{type(error).__name__} at compile time: {error}") from error
 
     def as_python(self, value: Any) -> Any:
-        """The value, with typed constants and lists of constants turned into Python's own."""
+        """The value, with typed constants, and lists and own arrays of them, as Python's own."""
         if isinstance(value, Complex):
             if not is_comptime(parts := self.as_python(value.parts)):
                 return value
@@ -336,6 +352,13 @@ class Context:
             return items if is_comptime(tuple(items)) else value
         if isinstance(value, Record) and value.cls in self.instance_fields:
             return self._as_instance(value)
+        if isinstance(value, Record) and value.is_own:
+            items = []
+            for item in self.fields(value):
+                items.append(self.as_python(item))
+                if not is_comptime(items[-1]):
+                    return value
+            return np.array(items).reshape(value.shape)
         if isinstance(value, RunTimeDict):
             known = {key: self.as_python(item) for key, item in value.items.items()}
             return known if is_comptime((*known.values(),)) else value

@@ -64,6 +64,8 @@ class Aggregate:
     name: str = field(default="", compare=False)
     origins: tuple[Record, ...] = field(default=(), compare=False)  # the records that it replaces
     selected_at: Location | None = None
+    is_own: bool = False
+    sites: frozenset[Hashable] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class PathView:
             return list(flat[1])
         if struct_info(type(value)):
             return host_structs.typed_fields(self.ctx, value)
+        if is_host_vector(value):
+            return list(value.flat)
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
 
     def structure(self, value: Any) -> Structure:
@@ -133,29 +137,32 @@ class PathView:
 
     def expanded(self, record: Record) -> Aggregate:
         """A record as an aggregate of its fields, so that a new record can take its place."""
-        parts, frozen = tuple(map(self.structure, self.parts(record))), record.frozen
-        if record.source and not frozen:
+        parts, frozen = tuple(map(self.structure, self.parts(record))), record.root.frozen
+        if (source := record.root.source) and not frozen:
             frozen = (
-                f"it was read from `{record.source[0].view.name}`, but after the branch or loop at "
+                f"it was read from `{source[0].view.name}`, but after the branch or loop at "
                 f"{self.ctx.b.location} it may be another"
             )
-        tag = (Record, record.cls, len(parts))
+        tag = (Record, record.cls, len(parts), record.shape)
         return Aggregate(
             tag,
             parts,
             frozen=frozen,
             origins=(record,),
             selected_at=record.selected_at,
+            is_own=record.is_own,
+            sites=record.sites,
         )
 
     def replaceable(self, structure: Structure) -> Structure:
         """The structure to use if control flow may put another value in this one's place."""
         if isinstance(structure, Static) and struct_info(cls := type(structure.value)):
             parts = tuple(map(self.structure, self.parts(structure.value)))
-            return Aggregate((Record, cls, len(parts)), parts, frozen=host_structs.UNCHANGEABLE)
+            return Aggregate((Record, cls, len(parts), ()), parts, frozen=host_structs.UNCHANGEABLE)
         if isinstance(structure, Static) and is_host_vector(structure.value):
-            parts = tuple(map(static, structure.value))
-            return Aggregate((Record, Vector, len(parts)), parts, frozen=host_structs.HOST_VECTOR)
+            parts = tuple(map(static, structure.value.flat))
+            tag = (Record, Vector, len(parts), structure.value.shape)
+            return Aggregate(tag, parts, is_own=True)
         if isinstance(structure, Static) and isinstance(structure.value, Record):
             structure = self.expanded(structure.value)
         if isinstance(structure, Aggregate) and any(
@@ -255,6 +262,8 @@ def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structu
         a.frozen or b.frozen,
         a.name,
         a.origins + b.origins,
+        is_own=a.is_own and b.is_own,
+        sites=a.sites and b.sites and a.sites | b.sites,
     )
     selected_at = left.ctx.may_alias.link(a.selected_at, b.selected_at)
     return (
@@ -328,7 +337,8 @@ def rebuild(
     if issubclass(structure.tag[0], tuple):
         return make_tuple(structure.tag[0], parts)
     if structure.tag[0] is Record:
-        record = Record(structure.tag[1], parts, frozen=structure.frozen)
+        record = Record(structure.tag[1], parts, frozen=structure.frozen, shape=structure.tag[3])
+        record.is_own, record.sites = structure.is_own, structure.sites
         ctx.may_alias.add(record, structure.selected_at)
         return made.setdefault(structure.origins, record) if len(structure.origins) == 1 else record
     return handlers_of_class(structure.tag[0]).unflatten(structure.tag[1], parts)

@@ -16,6 +16,8 @@ import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import numpy as np
+
 from cubepy.frontend.core import hints, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
@@ -167,6 +169,8 @@ Subclass = TypeVar("Subclass", bound=type[Handlers])
 
 _BY_CLASS: dict[type, Handlers] = {}
 _BY_RECORD_CLASS: dict[type, Handlers] = {}  # by `Record.cls`; `object` stands for plain classes
+# These take their arrays in a sequence.
+_JOINING = (np.concatenate, np.stack, np.hstack, np.vstack, np.column_stack, np.block)
 _OVERLOADED: set[int] = set()  # the ids of the keys of all `Handlers.functions`
 
 
@@ -201,9 +205,16 @@ def overload(function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     """What the kind of one of the arguments puts in place of `function`, if anything."""
     if id(function) not in _OVERLOADED or is_comptime((*args,)):
         return None
-    return next(
-        (own.functions[function] for own in by_priority(args) if function in own.functions), None
-    )
+    kinds = by_priority(args)
+    if function in _JOINING and class_of(first := args[0]) in (tuple, list):
+        kinds = by_priority(_nested_items(first))
+    return next((own.functions[function] for own in kinds if function in own.functions), None)
+
+
+def _nested_items(value: Any) -> list[Any]:
+    if class_of(value) not in (tuple, list):
+        return [value]
+    return [x for part in getattr(value, "initial", value) for x in _nested_items(part)]
 
 
 handles(RunTime)(Handlers)

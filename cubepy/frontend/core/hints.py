@@ -28,8 +28,6 @@ _NAMES = {
 }
 _CALLS = {
     **dict.fromkeys(["str", "repr", "format"], F_STRING),
-    **dict.fromkeys(["array", "asarray"], "use vector(...), a list, or local(T, shape)"),
-    **dict.fromkeys(["zeros", "ones", "empty", "full"], "use local(T, shape), of a comptime shape"),
     **dict.fromkeys(["bin", "hex"], 'use v.bit_count(), or print an f-string such as f"{v:x}"'),
     "deepcopy": "use copy.copy(...), on each struct that is to be copied",
 }

@@ -13,9 +13,8 @@ from cubepy.ir.types import DType
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector, VectorOf
 
-# Values for `Record.frozen`.
+# A value for `Record.frozen`.
 UNCHANGEABLE = "it may be, or be part of, a comptime struct"
-HOST_VECTOR = "it may be a NumPy array, which is comptime"
 
 
 def attribute(ctx: Context, holder: Any, name: str) -> Any:
@@ -24,11 +23,11 @@ def attribute(ctx: Context, holder: Any, name: str) -> Any:
     spelling = _declared_type(ctx, holder, name)
     if not isinstance(spelling, VectorOf):
         return value
-    items = list(value) if isinstance(value, tuple | list | np.ndarray) else []
-    if len(items) != spelling.length:
+    items = np.array(value if isinstance(value, tuple | list | np.ndarray) else [], object)
+    if items.shape != spelling.shape:
         raise ctx.error(f"`{name}` is declared as {spelling}, but this is {describe(value)}")
-    elements = [_typed(ctx, numbers.number(ctx, x), spelling.element, name) for x in items]
-    return Record(Vector, tuple(elements), frozen=UNCHANGEABLE)
+    elements = [_typed(ctx, numbers.number(ctx, x), spelling.element, name) for x in items.flat]
+    return Record(Vector, tuple(elements), frozen=UNCHANGEABLE, shape=spelling.shape)
 
 
 def typed_fields(ctx: Context, struct: Any) -> list[Any]:

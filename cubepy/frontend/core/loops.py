@@ -189,6 +189,8 @@ def loop(
     named = {_variable(key): found for key, found in earlier.items() if isinstance(key[0], Frame)}
     for key in keys:
         if (binding := entry.env.get(key)) and not isinstance(binding.value, Unreadable):
+            if node and _changes_in_place(binding.value) and key[1] not in _rebound_names(node):
+                continue
             structure = _without_origins(
                 flattening.carried(ctx, entry.replaceable(entry.structure(binding.value)))
             )
@@ -237,6 +239,19 @@ def loop(
     ctx.paths = _close(ctx, count, region, carried, entry)
 
 
+def _changes_in_place(value: Any) -> bool:
+    """Whether `+=` leaves a variable with this very object, so that only its fields are carried."""
+    return isinstance(value, Record) and (value.is_own or value.part is not None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rebound_names(node: ast.AST) -> frozenset[str]:
+    """Those that it assigns, other than by `+=` and the like."""
+    updated = {inner.target for inner in ast.walk(node) if isinstance(inner, ast.AugAssign)}
+    names = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x not in updated)
+    return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
+
+
 def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Environment) -> bool:
     """Widens the carried structures to hold what a trip yields. Returns whether any changed."""
     end, changed = PathView(entry.ctx, end_env, entry.opened), False
@@ -258,8 +273,8 @@ def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Envir
             and not isinstance(assumed, Aggregate)
         ):
             if isinstance(last.value, Record) and last.value.cls is Vector:  # as in `sum(vectors)`
-                length = len(last.value.initial)
-                start_structure = Aggregate((Record, Vector, length), (assumed,) * length)
+                tag = (Record, Vector, len(last.value.initial), last.value.shape)
+                start_structure = Aggregate(tag, (assumed,) * tag[2], is_own=last.value.is_own)
         joined = last and flattening.join(start_structure, end.structure(last.value), entry, end)
         joined = joined and flattening.without_wide(joined)
         if joined and _is_made_afresh(entry, joined):

@@ -6,7 +6,7 @@ else is a `RunTime`. Only data is defined here: the operations on each class are
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import numpy as np
 
 from cubepy.errors import CompileError, Location
-from cubepy.frontend.core.limits import VECTOR_LENGTH
-from cubepy.ir.nodes import Buffer, Value, clock
+from cubepy.frontend.core.limits import ARRAY_ELEMENTS
+from cubepy.ir.nodes import TRUE, Buffer, Value, clock
 from cubepy.ir.types import BOOL, DType, ItemType, complex_type, i64, scalar_type
+from cubepy.lang.types import Vector
 
 if TYPE_CHECKING:
     from cubepy.frontend.core.context import Frame
@@ -149,9 +150,20 @@ class Partition(RunTime):
     description = "a partition"
 
 
+class Part(NamedTuple):
+    """Some elements of an array in registers, as an index selects them: see `array_parts`."""
+
+    root: Record
+    places: np.ndarray[Any, Any]  # among the root's elements
+    offset: Value | None = None  # what run-time indexes add to each place
+    offsets: tuple[int, ...] = (0,)  # the values that it may have
+    mask: Value = TRUE  # whether those indexes are within bounds
+    seen: tuple[Any, ...] = ()  # the root's elements when they were last selected by the offset
+
+
 @dataclass(eq=False)
 class Record(RunTime):
-    """A mutable object: a struct, vector or list, or an instance of a plain class.
+    """A mutable object: a list, an instance of a user's class, or an array (`Vector`) of any rank.
 
     Assigning a field binds the key `(record, index)` in the environment, like a variable. So fields
     merge at branches as variables do, and `initial` has only the values that it was made with.
@@ -166,8 +178,29 @@ class Record(RunTime):
     # Where control flow selected it or another, while it had other names: see `may_alias`.
     selected_at: Location | None = None
     created: int = field(default_factory=clock)
+    # The rest is for arrays, whose fields are their elements, row by row.
+    shape: tuple[int, ...] = ()
+    part: Part | None = None  # makes it a view, whose fields are those of another array
+    is_own: bool = False  # NumPy's functions made it, so `+=` changes it in place
+    sites: frozenset[Hashable] = frozenset()  # see `placement`
+
+    def __post_init__(self) -> None:
+        if self.cls is Vector and not self.shape:
+            self.shape = (len(self.initial),)
+
+    @property
+    def root(self) -> Record:
+        return self.part.root if self.part else self
+
+    def key(self, index: int) -> tuple[Record, int]:
+        """A field's key in the environment."""
+        return (self.part.root, int(self.part.places.flat[index])) if self.part else (self, index)
 
     def describe(self) -> str:
+        if len(self.shape) == 2:
+            return f"a matrix of {self.shape[0]}x{self.shape[1]}"
+        if len(self.shape) > 2:
+            return f"an array of shape {self.shape}"
         name: str = self.cls.__name__
         return f"a {name.lower()} of {len(self.initial)}" if name in ("Vector", "list") else name
 
@@ -307,9 +340,9 @@ def literal(value: Any) -> bool | int | float | None:
 
 
 def is_host_vector(value: Any) -> bool:
-    """Whether it is a NumPy array that can stand for a vector."""
-    is_row = isinstance(value, np.ndarray) and value.ndim == 1
-    return is_row and 0 < len(value) <= VECTOR_LENGTH and scalar_type(value.dtype) is not None
+    """Whether it is a NumPy array that can stand for a vector or a matrix."""
+    has_axes = isinstance(value, np.ndarray) and value.ndim > 0
+    return has_axes and 0 < value.size <= ARRAY_ELEMENTS and scalar_type(value.dtype) is not None
 
 
 def make_tuple(like: type[Any], items: Iterable[Any]) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ import numpy as np
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of, handles
 from cubepy.frontend.core.values import Integer, Iteration, is_host_vector
-from cubepy.frontend.objects import vectors
+from cubepy.frontend.objects import products, vectors
 from cubepy.frontend.objects.comptime import ComptimeHandlers
-from cubepy.frontend.operations import memory, records
+from cubepy.frontend.operations import memory, own_arrays, records
 
 
 @handles(np.ndarray)
@@ -20,10 +21,18 @@ class HostArrayHandlers(ComptimeHandlers):
     priority = vectors.VectorHandlers.priority
 
     def attribute(self, ctx: Context, array: Any, name: str) -> Any:
-        if name in ("x", "y", "z", "w") and is_host_vector(array):
+        if name in ("x", "y", "z", "w") and is_host_vector(array) and array.ndim == 1:
             vector = records.as_vector(ctx, array)
             return handlers_of(vector).attribute(ctx, vector, name)
+        if name in ("fill", "sort", "put"):
+            raise own_arrays.unchangeable(ctx, array)
         return super().attribute(ctx, array, name)
+
+    def set_item(self, ctx: Context, array: Any, key: Any, new: Any) -> None:
+        raise own_arrays.unchangeable(ctx, array)
+
+    def binary(self, ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool) -> Any:
+        return products.matmul(ctx, a, b) if isinstance(op, ast.MatMult) else NotImplemented
 
     def elementwise(
         self, ctx: Context, function: Callable[..., Any], operands: Sequence[Any]

@@ -1,4 +1,4 @@
-"""What tuples, lists and vectors share: subscripts, `+` and `*`, comparison and searching."""
+"""What tuples and lists share: subscripts, `+` and `*`, comparison and searching."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from cubepy.frontend.operations import (
 
 
 class RecordSequenceHandlers(Handlers):
-    """The base for lists and vectors, whose items are the fields of a `Record`."""
+    """The base for lists, whose items are the fields of a `Record`."""
 
     print_hint = "print its items one by one"
 
@@ -71,8 +71,7 @@ def _member(ctx: Context, record: Record, index: Integer) -> Any:
 
 
 def _set_slice(ctx: Context, record: Record, places: range, value: Any) -> None:
-    spread = records.is_vector(record) and numbers.as_number(value) is not None
-    parts = [value] * len(places) if spread else iteration.unpacked(ctx, value, len(places))
+    parts = iteration.unpacked(ctx, value, len(places))
     if len(parts) != len(places):
         raise ctx.error(subscripts.UNEQUAL_SIDES)
     for index, part in zip(places, parts, strict=True):

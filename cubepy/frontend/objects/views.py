@@ -97,7 +97,7 @@ class ViewHandlers(Handlers):
             case "mT":
                 return attributes.last_axes_swapped(ctx, view)
             case "dtype" if isinstance(view.item, VectorType):
-                return VectorOf(view.item.element, view.item.length)
+                return VectorOf(view.item.element, view.item.length, view.item.columns)
             case "dtype":
                 return view.item.cls if isinstance(view.item, StructType) else view.item
         return super().attribute(ctx, view, name)

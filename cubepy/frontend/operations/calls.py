@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -10,6 +11,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
+
+from cubepy.errors import CompileError
 from cubepy.frontend.core import hints, numbers
 from cubepy.frontend.core.context import Context, Handler
 from cubepy.frontend.core.handlers import handlers_of, overload
@@ -24,6 +28,7 @@ from cubepy.frontend.operations import (
     decorators,
     elementwise,
     inlining,
+    own_arrays,
 )
 from cubepy.ir.types import DType, scalar_type
 from cubepy.lang.function import CubeFunction
@@ -89,6 +94,10 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
     if compiled := decorators.compiled_form(ctx, function):
         return inlining.call_function(ctx, compiled, args, kwargs)
+    if _is_numpys(function) and own_arrays.are_constant(ctx, (*args, *kwargs.values())):
+        # In a loop, a later statement may yet change the array, so an error is not final.
+        with contextlib.suppress(CompileError):
+            return handlers_of(function).call(ctx, function, args, kwargs)
     if lower := overload(function, args):
         return call_builtin(ctx, function.__name__, lower, args, kwargs)
     known = _BUILTINS.get(id(function))
@@ -102,6 +111,13 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
 def lowering_of(function: Any) -> Callable[..., Any] | None:
     """What `builtin` has registered for the function."""
     return known.lower if (known := _BUILTINS.get(id(function))) else None
+
+
+def _is_numpys(function: Any) -> bool:
+    """Whether it is one of NumPy's functions whose result depends on its arguments alone."""
+    is_own = str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
+    known = _BUILTINS.get(id(function))
+    return (is_own or isinstance(function, np.ufunc)) and not (known and known.always)
 
 
 def call_method_of(ctx: Context, cls: Any) -> CubeFunction | None:

@@ -18,8 +18,9 @@ from cubepy.frontend.core.values import (
     View,
     class_of,
     describe,
+    is_host_vector,
 )
-from cubepy.frontend.operations import memory, records
+from cubepy.frontend.operations import array_parts, memory, records
 from cubepy.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
@@ -64,14 +65,19 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
         return found
     expected = describe_type(spelling, bound)
     if role != "value":
+        if records.is_vector(value) and value.is_own and role != "partition":
+            if ctx.python(admits, spelling, records.kind_of(ctx, value).type, bound):
+                is_flat = role == "array" and len(value.shape) > 1
+                return array_parts.rearranged(ctx, value, np.ravel) if is_flat else value
         view = memory.table(ctx, value) if isinstance(value, np.ndarray) else value
         if isinstance(view, View) and ctx.python(admits, spelling, view.item, bound):
             return view
         expected = f"an array of {expected}" if spelling else "an array"
     elif isinstance(spelling, VectorOf):
-        if isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.ndim == 1):
-            value = records.make_vector(ctx, list(value))
-        if records.is_vector(value) and len(value.initial) == spelling.length:
+        if isinstance(value, tuple) or is_host_vector(value):
+            value = records.as_vector(ctx, value)
+            value.is_own = False
+        if records.is_vector(value) and value.shape == spelling.shape:
             element, given = Declared("value", spelling.element), records.fields(ctx, value)
             parts = [conform(ctx, part, element, bound, what) for part in given]
             same = all(
@@ -94,14 +100,17 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
 
 def _converted(ctx: Context, vector: Record, parts: list[Any]) -> Record:
     """The vector with converted elements. In Python it is one object, so these are aliases."""
-    if not flattening.PathView(ctx, ctx.env, 0).reference_count(vector):
-        return Record(Vector, tuple(parts))
+    copy = Record(Vector, tuple(parts), shape=vector.shape, is_own=vector.is_own)
+    if not flattening.PathView(ctx, ctx.env, 0).reference_count(vector.root):
+        return copy
     kinds = {numbers.kind_of(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, vector)}
-    if kinds == {ctx.float} and getattr(parts[0], "kind", None) == Kind(ctx.float.type):
-        for index, part in enumerate(parts):  # no more is lost than if a loop had carried it
-            ctx.bind((vector, index), part)
-        return vector
-    copy = Record(Vector, tuple(parts), frozen=vector.frozen)
+    is_selected = vector.part is not None and vector.part.offset is not None
+    if kinds <= {ctx.float, Kind(ctx.float.type)} and not is_selected:
+        if getattr(parts[0], "kind", None) == Kind(ctx.float.type):
+            for index, part in enumerate(parts):  # no more is lost than if a loop had carried it
+                ctx.bind(vector.key(index), part)
+            return vector
+    copy.frozen = vector.root.frozen
     for record in (vector, copy):
         ctx.may_alias.add(record, ctx.b.location)
     return copy

@@ -143,7 +143,7 @@ def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
     """All the items of something whose length is known at compile time."""
     if isinstance(value, tuple):
         return list(value)
-    if isinstance(value, Record) and value.cls in (list, Vector):
+    if isinstance(value, Record) and value.cls in (list, Vector) and len(value.shape) < 2:
         return records.fields(ctx, value)
     items = iterate(ctx, value, what)
     count = ctx.comptime_int(items.count, f"the length of {what}")

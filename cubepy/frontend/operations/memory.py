@@ -13,7 +13,7 @@ from cubepy.frontend.core import host_structs, limits, numbers
 from cubepy.frontend.core.array_state import Slice
 from cubepy.frontend.core.context import Allocation, Context
 from cubepy.frontend.core.guards import fingerprint
-from cubepy.frontend.core.values import Complex, Integer, Record, Scalar, View, describe
+from cubepy.frontend.core.values import Complex, Integer, Record, Scalar, View, class_of, describe
 from cubepy.frontend.operations import records
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Buffer, Value, clock
@@ -119,7 +119,7 @@ def checked_index(ctx: Context, key: Any, size: Integer, what: str) -> tuple[Int
 
 def expand_index(ctx: Context, key: Any, rank: int) -> tuple[list[Any], int]:
     """Expands `...` and missing axes to slices. Returns the parts, and how many axes were given."""
-    keys = list(key) if isinstance(key, tuple) else [key]
+    keys = list(records.as_indexes(ctx, key, rank))
     given = sum(k is not None and k is not ... for k in keys)
     dots, *more = [n for n, k in enumerate(keys) if k is ...] or [len(keys)]
     if more:
@@ -304,7 +304,8 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
             return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
         parts = tuple(load_member(member, byte + offset) for member, offset in members(item))
         cls = item.cls if isinstance(item, StructType) else Vector
-        return Record(cls, parts, (place, item, byte), loaded=clock())
+        shape = item.shape if isinstance(item, VectorType) else ()
+        return Record(cls, parts, (place, item, byte), loaded=clock(), shape=shape)
 
     return load_member(item or place.view.item, byte)
 
@@ -346,17 +347,19 @@ def store(
 
         on_buffer(ctx, place.view, write)
         return
-    cls = item.cls if isinstance(item, StructType) else Vector
     parts: Sequence[Any] = ()
-    if isinstance(value, Record) and value.cls is cls:
-        parts = records.fields(ctx, value)
-    elif isinstance(item, StructType):
-        if isinstance(value, item.cls):
+    if isinstance(item, StructType):
+        if isinstance(value, Record) and value.cls is item.cls:
+            parts = records.fields(ctx, value)
+        elif isinstance(value, item.cls):
             parts = host_structs.typed_fields(ctx, value)
-    elif isinstance(value, np.ndarray) and value.ndim == 1:
-        parts = list(value)
-    elif isinstance(value, tuple) or numbers.as_number(value) is not None:
-        parts = value if isinstance(value, tuple) else [value] * item.length
+    elif numbers.as_number(value) is not None:
+        parts = [value] * item.length
+    elif isinstance(value, tuple) and len(item.shape) == 1:
+        parts = value
+    elif class_of(value) in (Vector, np.ndarray, tuple, list):
+        array = records.as_vector(ctx, value)
+        parts = records.fields(ctx, array) if array.shape == item.shape else ()
     if len(parts) != len(members(item)):
         raise ctx.error(f"cannot store {describe(value)} in an array of {item}")
     for part, (member, offset) in zip(parts, members(item), strict=True):

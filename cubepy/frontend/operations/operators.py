@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import arithmetic, host_structs, limits, loops, numbers
+from cubepy.frontend.core import arithmetic, limits, loops, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import by_priority, handlers_of
 from cubepy.frontend.core.values import (
@@ -26,14 +26,18 @@ from cubepy.frontend.core.values import (
     Scalar,
     describe,
     is_comptime,
+    is_host_vector,
 )
 from cubepy.frontend.operations import (
+    array_parts,
     attributes,
     calls,
     captured_tensors,
     elementwise,
     iteration,
+    own_arrays,
     python_calls,
+    records,
 )
 from cubepy.ir.nodes import FALSE, TRUE, Value
 from cubepy.ir.types import BOOL, c128, f64, i64, scalar_type
@@ -94,13 +98,17 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     name, python_name, symbol = _BINARY[type(op)]
     if isinstance(a, Scalar) and isinstance(b, Scalar) and name:
         return arithmetic.binary(ctx, name, a, b)
-    if in_place and _is_constant_object(a, f"__i{python_name}__"):
-        what = describe(a) if is_comptime(a) else "NumPy array, which this vector may be"
-        raise ctx.error(f"a kernel cannot change a comptime {what}", f"write a = a {symbol} b")
-    if _is_for_python(a, b):
+    if in_place and records.is_vector(a) and (a.is_own or a.part):
+        return _update_in_place(ctx, op, a, b)
+    if in_place and is_comptime(a) and hasattr(a, f"__i{python_name}__") and not is_host_vector(a):
+        if isinstance(a, np.ndarray):
+            raise own_arrays.unchangeable(ctx, a)
+        message = f"a kernel cannot change a comptime {describe(a)}"
+        raise ctx.error(message, f"write a = a {symbol} b")
+    if _is_for_python(a, b) or own_arrays.are_constant(ctx, (a, b)):
         refuse_huge(ctx, name, a, b)
         captured_tensors.refuse_reading(ctx, a, b)
-        return python_calls.call_quietly(ctx, getattr(operator, f"__{python_name}__"), a, b)
+        return _by_python(ctx, getattr(operator, f"__{python_name}__"), a, b)
     if elementwise.accepts(a, b) and name:
         result = elementwise.apply(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
         return _kept_comptime(ctx, result, a, b)
@@ -114,10 +122,27 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
 
 
-def _is_constant_object(value: Any, changed_by: str) -> bool:
-    if isinstance(value, Record):
-        return value.frozen == host_structs.HOST_VECTOR
-    return is_comptime(value) and hasattr(value, changed_by)
+def _by_python(ctx: Context, function: Callable[..., Any], *operands: Any) -> Any:
+    if not any(isinstance(operand, Record | np.ndarray) for operand in operands):
+        return python_calls.call_quietly(ctx, function, *operands)
+
+    def run(values: list[Any]) -> Any:
+        return python_calls.call_quietly(ctx, function, *map(ctx.as_python, values))
+
+    return own_arrays.by_numpy(ctx, run, operands)
+
+
+def _update_in_place(ctx: Context, op: ast.operator, array: Record, operand: Any) -> Record:
+    """`array += operand`, as NumPy does it: the elements change, and keep their type."""
+    old = array
+    if array.is_own and not own_arrays.are_constant(ctx, (array, operand)):
+        elements = [own_arrays.widened(ctx, x) for x in records.fields(ctx, array)]
+        old = records.make_array(ctx, array.shape, elements)
+    new = records.as_vector(ctx, binary(ctx, op, old, operand))
+    if new.shape != array.shape:
+        raise ctx.error(f"this gives {describe(new)}, which cannot update {describe(array)}")
+    array_parts.write(ctx, array_parts.whole(array), records.fields(ctx, new))
+    return array
 
 
 def as_function(op: ast.operator | ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
@@ -151,9 +176,9 @@ def refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:
 
 def unary(ctx: Context, op: ast.unaryop, value: Any) -> Any:
     name, python_name = _UNARY[type(op)]
-    if _is_for_python(value):
+    if _is_for_python(value) or own_arrays.are_constant(ctx, (value,)):
         captured_tensors.refuse_reading(ctx, value)
-        return ctx.python(getattr(operator, python_name), value)
+        return _by_python(ctx, getattr(operator, python_name), value)
     if method := attributes.special_method(ctx, value, python_name):
         return calls.call(ctx, method, [], {})
     if (result := handlers_of(value).unary(ctx, op, value)) is not NotImplemented:
@@ -192,10 +217,10 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
             raise ctx.error("`is` can compare a run-time value only with None", "use ==")
         return a is b
     name = _COMPARE[type(op)]
-    if _is_for_python(a, b):
+    if _is_for_python(a, b) or own_arrays.are_constant(ctx, (a, b)):
         captured_tensors.refuse_reading(ctx, a, b)
         ctx.guards.read_whole(*(x for x in (a, b) if dataclasses.is_dataclass(x)))
-        return ctx.python(getattr(operator, name), a, b)
+        return _by_python(ctx, getattr(operator, name), a, b)
     if elementwise.accepts(a, b):
         if name in ("gt", "ge"):
             name, a, b = _MIRRORED[name], b, a

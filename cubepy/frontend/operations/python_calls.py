@@ -25,7 +25,7 @@ from cubepy.frontend.core.values import (
     describe,
     is_comptime,
 )
-from cubepy.frontend.operations import captured_tensors, iteration
+from cubepy.frontend.operations import captured_tensors, iteration, own_arrays
 
 # Methods that would change a comptime object once, at compile time, and not as the kernel runs.
 _MUTATORS = frozenset(
@@ -49,6 +49,21 @@ def as_argument(ctx: Context, value: Any) -> Any:
 
 
 def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    given = [*args, *kwargs.values()]
+
+    def run(values: list[Any]) -> Any:
+        named = dict(zip(kwargs, values[len(args) :], strict=True))
+        changeable = {id(new) for old, new in zip(given, values, strict=True) if new is not old}
+        return _call(ctx, function, values[: len(args)], named, changeable)
+
+    return own_arrays.by_numpy(ctx, run, given)
+
+
+def _call(
+    ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any], changeable: set[int]
+) -> Any:
+    """`changeable` has the ids of the arrays that stand for the unit's own."""
+
     plain = functools.partial(as_argument, ctx)
     name = getattr(function, "__name__", describe(function))
     lists = [value for value in args if isinstance(value, Record)]
@@ -79,6 +94,7 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     if name not in DESCRIBING and function is not getattr and not inspect.isfunction(function):
         captured_tensors.refuse_reading(ctx, *given)
     watched = [x for x in given if isinstance(x, np.ndarray) or (lists and isinstance(x, list))]
+    watched = [x for x in watched if id(x) not in changeable]
     before = list(map(fingerprint, watched))
     for value in given:
         iteration.advance(ctx, value, to_end=False)

@@ -1,21 +1,26 @@
-"""Structs, vectors and lists: making them, and reading and changing their fields."""
+"""Structs, lists and arrays in registers: making them, and reading and changing their fields."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from cubepy.frontend.core import aliases, flow, limits, numbers
+import numpy as np
+
+from cubepy.frontend.core import arithmetic, flow, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.lost_changes import Change
 from cubepy.frontend.core.values import (
     Kind,
+    Part,
     Record,
     Scalar,
     Unreadable,
     class_of,
     describe,
     is_host_vector,
+    literal,
 )
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
@@ -24,22 +29,52 @@ _NUMBERS = frozenset([Scalar, int, float])
 
 
 def is_vector(value: Any) -> bool:
+    """Whether it is an array in registers, of any rank."""
     return isinstance(value, Record) and value.cls is Vector
+
+
+def check_size(ctx: Context, shape: tuple[int, ...]) -> None:
+    if not 0 < (size := math.prod(shape)) <= limits.ARRAY_ELEMENTS:
+        raise ctx.error(
+            f"an array in registers has 1 to {limits.ARRAY_ELEMENTS} elements, not {size}"
+        )
+
+
+def within_limits(ctx: Context, array: Record) -> Record:
+    check_size(ctx, array.shape)
+    return array
 
 
 def make_vector(ctx: Context, items: Sequence[Any]) -> Record:
     if not 0 < len(items) <= limits.VECTOR_LENGTH:
         raise ctx.error(f"a vector has 1 to {limits.VECTOR_LENGTH} elements, not {len(items)}")
+    return make_array(ctx, (len(items),), items, is_own=False)
+
+
+def make_array(
+    ctx: Context, shape: Sequence[int], items: Sequence[Any], is_own: bool = True
+) -> Record:
+    """An array of these numbers, row by row, in their common type."""
+    check_size(ctx, shape := tuple(shape))
     values = [numbers.number(ctx, item) for item in items]
     kind = numbers.promote(ctx, values)
     if any(isinstance(value, Scalar) for value in values):
-        return Record(Vector, tuple(numbers.as_kind(ctx, value, kind) for value in values))
+        elements = tuple(numbers.as_kind(ctx, value, kind) for value in values)
+        return Record(Vector, elements, shape=shape, is_own=is_own)
     plain = {"b": bool, "i": int, "f": float, "c": complex}[kind.type.kind]
-    return Record(Vector, tuple(ctx.python(plain, value) for value in values))
+    literals = tuple(ctx.python(plain, value) for value in values)
+    return Record(Vector, literals, shape=shape, is_own=is_own)
+
+
+def kind_of(ctx: Context, array: Any) -> Kind:
+    """The type of an array's elements."""
+    return numbers.promote(
+        ctx, [numbers.number(ctx, x) for x in fields(ctx, as_vector(ctx, array))]
+    )
 
 
 def implicit_vectors(operands: Sequence[Any]) -> list[int]:
-    """The positions of operands that become vectors: NumPy rows, and sequences beside a vector."""
+    """The positions of operands that become vectors: NumPy's, and sequences beside a vector."""
     if _NUMBERS.issuperset(map(type, operands)):
         return []
     sequences = (tuple, list) if any(map(is_vector, operands)) else ()
@@ -47,39 +82,78 @@ def implicit_vectors(operands: Sequence[Any]) -> list[int]:
 
 
 def as_vector(ctx: Context, items: Any) -> Record:
-    """A vector itself, or one of the numbers in a tuple, list or NumPy array."""
+    """An array in registers itself, or one of the numbers in a NumPy array or nested sequences."""
     if is_vector(items):
         return cast(Record, items)
-    if not (is_host_vector(items) or class_of(items) in (tuple, list)):
+    if is_host_vector(items):
+        return make_array(ctx, items.shape, list(items.flat))
+    if not (isinstance(items, tuple) or class_of(items) is list):
         raise ctx.error(f"expected a vector, found {describe(items)}")
-    return make_vector(ctx, fields(ctx, items) if isinstance(items, Record) else list(items))
+    rows = as_tuple(ctx, items)
+    if not any(class_of(row) in (Vector, np.ndarray, tuple, list) for row in rows):
+        return make_array(ctx, (len(rows),), rows)
+    arrays = [as_vector(ctx, row) for row in rows]
+    if other := next((array for array in arrays if array.shape != arrays[0].shape), None):
+        raise ctx.error(f"an array's rows differ in shape: {arrays[0].shape} and {other.shape}")
+    elements = [x for array in arrays for x in fields(ctx, array)]
+    return make_array(ctx, (len(rows), *arrays[0].shape), elements)
+
+
+def as_indexes(ctx: Context, key: Any, rank: int) -> tuple[Any, ...]:
+    """The parts of a subscript. A `Vector` of integers gives an index for each of several axes."""
+    if is_vector(key) and not key.is_own and len(key.shape) == 1 and 1 < key.shape[0] <= rank:
+        if kind_of(ctx, key).type.is_integer:
+            return tuple(fields(ctx, key))
+    return key if isinstance(key, tuple) else (key,)
 
 
 def fields(ctx: Context, record: Record) -> list[Any]:
     found = ctx.fields(record)
+    if (part := record.part) and part.offset is not None and isinstance(found[0], Unreadable):
+        return [selected(ctx, part, place, part.offsets) for place in part.places.ravel().tolist()]
     for value in found:
         if isinstance(value, Unreadable):
             flow.readable(ctx, value, f"a field of {describe(record)}")
     return found
 
 
+def selected(ctx: Context, part: Part, place: int, offsets: Sequence[int]) -> Scalar:
+    """The element at `place` and a run-time offset, which is one of `offsets`."""
+    assert part.offset is not None
+    if len(offsets) == 1:
+        return numbers.as_scalar(ctx, field(ctx, part.root, place + offsets[0]))
+    half = len(offsets) // 2
+    low, high = (selected(ctx, part, place, some) for some in (offsets[:half], offsets[half:]))
+    return arithmetic.select(ctx, ctx.b.op("lt", part.offset, offsets[half]), low, high)
+
+
 def field(ctx: Context, record: Record, index: int, name: str = "") -> Any:
-    binding = ctx.read((record, index))
+    if record.part and record.part.offset is not None:
+        return fields(ctx, record)[index]
+    binding = ctx.read(record.key(index))
     value = binding.value if binding else record.initial[index]
-    return flow.readable(ctx, value, name or f"a field of {describe(record)}")
+    if isinstance(value, Unreadable):
+        flow.readable(ctx, value, name or f"a field of {describe(record)}")
+    return value
 
 
 def field_index(record: Record, name: str) -> int | None:
     info = struct_info(record.cls)
-    names = list(info.fields) if info else list("xyzw"[: len(record.initial)] * is_vector(record))
+    names = (
+        list(info.fields)
+        if info
+        else list("xyzw"[: len(record.initial)] * (len(record.shape) == 1))
+    )
     return names.index(name) if name in names else None
 
 
 def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
     """Converts a value that is assigned to a vector's element: like an array, it keeps its type."""
-    old = ctx.fields(vector, ctx.env)[index]
+    old = (flow.lookup(ctx.env, (vector, index)) or [None])[0]
     current = numbers.number(ctx, flow.readable(ctx, old, f"a field of {describe(vector)}"))
     kind: Kind = numbers.kind_of(ctx, current)
+    if kind.weak and vector.is_own:
+        return _as_own_element(ctx, kind, value)
     if kind.weak:
         kind = numbers.promote(
             ctx, (numbers.as_kind(ctx, current, kind), numbers.number(ctx, value))
@@ -90,6 +164,17 @@ def as_element(ctx: Context, vector: Record, index: int, value: Any) -> Any:
         if kind.type.is_complex
         else Scalar(stored.value, kind.weak)
     )
+
+
+def _as_own_element(ctx: Context, kind: Kind, value: Any) -> Any:
+    """In an own array of `int` or `float`, a value is never narrowed, and a literal stays one."""
+    stored = numbers.as_stored(ctx, value, kind.type, f"an array of {kind}")
+    given = numbers.kind_of(ctx, number := numbers.number(ctx, value))
+    if literal(value) is not None and not kind.type.is_complex:
+        return (np.float64 if kind.type.is_float else np.int64)(value)
+    if given.weak or given.type.is_integer or kind.type.is_integer:
+        return numbers.as_kind(ctx, number, kind)
+    return number if given.type.part.bits > kind.type.part.bits else stored
 
 
 def _changeable(ctx: Context, record: Record) -> None:
@@ -107,8 +192,6 @@ def set_field(ctx: Context, record: Record, index: int, value: Any) -> None:
     ctx.bind(key := (record, index), value)
     if record in ctx.changes.arguments:
         ctx.note_change(Change(key, ctx.env[key].made))
-    if is_vector(record):
-        aliases.after_assignment(ctx, record, index)
 
 
 def _invalidate_aliases(ctx: Context, record: Record, index: int) -> None:
@@ -120,7 +203,7 @@ def _invalidate_aliases(ctx: Context, record: Record, index: int) -> None:
     )
     ctx.steps += len(ctx.may_alias.records) // 4
     for other in ctx.may_alias.candidates(record):
-        ctx.bind((other, index), unreadable)
+        ctx.bind(other.key(index), unreadable)
 
 
 def change_list(ctx: Context, record: Record, change: Callable[[list[Any]], Any]) -> Any:
@@ -150,7 +233,7 @@ def as_tuple(ctx: Context, value: Any) -> Any:
 
 
 def copy(ctx: Context, record: Record, /) -> Record:
-    return Record(record.cls, tuple(fields(ctx, record)))
+    return Record(record.cls, tuple(fields(ctx, record)), shape=record.shape, is_own=record.is_own)
 
 
 def type_of(ctx: Context, value: Any, /) -> Any:

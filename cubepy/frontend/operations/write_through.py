@@ -44,7 +44,7 @@ def after_change(ctx: Context, record: Record, index: int) -> None:
 def before_update(ctx: Context, vector: Record) -> None:
     """For `v += w`, which is refused after a store to the item: either value could be meant."""
     for index in range(len(vector.initial)):
-        ctx.read((vector, index))
+        ctx.read(vector.key(index))
     refresh(ctx, vector)
 
 
@@ -67,7 +67,7 @@ def _peek(ctx: Context, node: ast.expr) -> Any:
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return None
     holder = _peek(ctx, node.value)
-    if isinstance(holder, Record) and holder.source:
+    if isinstance(holder, Record) and (holder.source or records.is_vector(holder)):
         return holder
     if isinstance(node, ast.Subscript):
         index = _peek(ctx, node.slice)
@@ -86,6 +86,7 @@ def _field_names(holder: Any) -> tuple[str, ...]:
 
 def refresh(ctx: Context, record: Any) -> None:
     """Loads again those of its numbers that something else may have overwritten."""
+    record = record.root if isinstance(record, Record) else record
     if not (isinstance(record, Record) and record.source) or record.frozen:
         return
     place, item, first = record.source
@@ -108,6 +109,20 @@ def refresh(ctx: Context, record: Any) -> None:
                 _refuse_if_used(ctx, record, index, value, stale)
                 ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
                 ctx.refreshed[record, index] = clock()
+
+
+def may_read_again(ctx: Context, record: Record) -> bool:
+    """Whether the tensor is sure to hold the copy's numbers still, wherever this code runs."""
+    assert record.source is not None
+    buffers = record.source[0].view.buffers
+    times = [w.time for w in ctx.writes if any(map(w.buffer.may_overlap, buffers))]
+    held = aliases.held_values(ctx, ctx.env)
+    if not any(isinstance(value, Record) and value.root is record for value in held):
+        return record.loaded > max([ctx.b.region.opened, *times])
+    if times or any(buffer.name in ctx.placement.written for buffer in buffers):
+        return False
+    ctx.placement.reread.update(buffers)
+    return True
 
 
 def _may_reach(write: Write, place: memory.Place, byte: int) -> bool:

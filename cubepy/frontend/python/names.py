@@ -15,7 +15,7 @@ from cubepy.frontend.core import flow, hints, numbers
 from cubepy.frontend.core.context import Context, Key, lowers
 from cubepy.frontend.core.guards import MISSING
 from cubepy.frontend.core.values import Record, View, describe
-from cubepy.frontend.operations import attributes, iteration, subscripts
+from cubepy.frontend.operations import attributes, iteration, own_arrays, subscripts
 from cubepy.frontend.python import dynamic_refs
 
 
@@ -51,6 +51,7 @@ def _name(ctx: Context, node: ast.Name) -> Any:
 
 def assign(ctx: Context, target: ast.expr, value: Any) -> None:
     if isinstance(target, ast.Name):
+        value = own_arrays.named(ctx, value)
         if isinstance(value, View) and value.name in ("shared", "local", "table"):
             if len(value.buffers) == 1 and value.buffers[0].name == value.name:
                 value.buffers[0].name = target.id

@@ -35,6 +35,7 @@ from cubepy.frontend.operations import (
     inlining,
     iteration,
     operators,
+    own_arrays,
     records,
     subscripts,
     write_through,
@@ -189,12 +190,14 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
             return
         if records.is_vector(old) and not records.is_vector(holder):
             write_through.before_update(ctx, old)
+        if own_arrays.is_own(holder) and literal(old) is not None and isinstance(operand, Scalar):
+            old = own_arrays.widened(ctx, old)
         marker = updates.Marker(ctx, node.op, old, operand)
         new = operators.binary(ctx, node.op, old, operand, in_place=True)
         began = clock()
         dynamic_refs.apply(ctx, holder, lambda one: put(one, new))
         marker.mark(new)
-        if not aliases.is_array(old) or records.is_vector(holder):  # `v[:2] += w` does change `v`
+        if not aliases.is_array(old) or new is old or records.is_vector(holder):
             return
         for key in bound_since(ctx.env, began) if records.is_vector(old) else ():
             if ctx.env[key].value is new and not ctx.changes.is_from_outside(key[0]):

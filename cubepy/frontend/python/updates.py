@@ -13,7 +13,7 @@ from typing import Any
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Record, Scalar
-from cubepy.frontend.operations import records
+from cubepy.frontend.operations import array_parts, records
 from cubepy.ir.nodes import Buffer, Op, Value, const, deciders, merged_values
 from cubepy.ir.types import DType
 from cubepy.ir.updates import Update
@@ -73,9 +73,7 @@ class Marker:
         first = records.fields(self.ctx, self.old)[0] if records.is_vector(self.old) else self.old
         is_complex = numbers.is_complex(first)
         if numbers.as_number(operand) is None:
-            operand = records.fields(self.ctx, records.as_vector(self.ctx, operand))[
-                place >> is_complex
-            ]
+            operand = array_parts.broadcast(self.ctx, operand, self.old.shape)[place >> is_complex]
         if is_complex:
             operand = numbers.as_kind(self.ctx, operand, numbers.promote(self.ctx, (operand, 1j)))
             operand = operand.parts[place % 2]
@@ -84,7 +82,8 @@ class Marker:
 
 def _numbers_in(ctx: Context, value: Any) -> list[Any]:
     if isinstance(value, Record):
-        return [x for field in ctx.fields(value, ctx.env) for x in _numbers_in(ctx, field)]
+        fields = records.fields(ctx, value) if value.part else ctx.fields(value, ctx.env)
+        return [x for field in fields for x in _numbers_in(ctx, field)]
     if isinstance(value, Scalar):
         return list(value.parts)
     return [value] if numbers.as_number(value) is not None else []

@@ -15,7 +15,6 @@ import numpy as np
 
 from cubepy.errors import Location
 from cubepy.ir.nodes import Op
-from cubepy.lang.types import Vector
 from cubepy.runtime.debug.memory import Memory
 from cubepy.runtime.debug.units import Batch, Numbers
 
@@ -100,8 +99,8 @@ class _Unit:
         if tag == "view":
             return self._view(parts[0], parts[1], *map(self.build, parts[2:]))
         cls, fields = parts[0], [self.build(part) for part in parts[1:]]
-        if cls is Vector:
-            return np.array(fields)
+        if tag == "array":
+            return np.array(fields).reshape(parts[0])
         if not dataclasses.is_dataclass(cls):
             return getattr(cls, "_make", cls)(fields)
         record: Any = object.__new__(cast(type, cls))

@@ -77,7 +77,6 @@ def with_state(body):
         ("q = x[1]\nfor j in range(n):\n    q += v", 2),
         ("q = x[0] if n else x[1]\nq += 1", 1),
         ("q = ws[0].at\nq += 1", 1),
-        ("q = x[1][:2]\nq += 1", 1),
         ("q = x[1]\nq += 1\nx[1] = q\nq += 1", 3),
         ("both = [x[0], x[1]]\nboth[0] *= 2", 1),
         ("double(x[1])", 0),
@@ -208,9 +207,8 @@ SHARED = [
     "r = t * 0\nfor j in range(n):\n    t += 1\n    if j == 0:\n        r = t",
     "r, u = t * 0, t * 0\nfor j in range(n):\n    t += 1\n    r = r + t - u\n    u = t",
     "r = t[:1]\nt += 1",
-    "u = t[:1]\nu += 1\nr = t",
-    "u, r = t[:2], t[1:2]\nu += 1",
 ]
+THROUGH_SLICES = ["u = t[:1]\nu += 1\nr = t", "u, r = t[:2], t[1:2]\nu += 1"]
 APART = [
     "u = t\nt += 1\nr = t",
     "r = t\nt = t + 1\nr = r * t",
@@ -224,7 +222,9 @@ APART = [
 ]
 
 
-@pytest.mark.parametrize("body", [*SHARED, "r = t.T\nt += 1", "u = t.reshape(16)\nu += 1\nr = t"])
+@pytest.mark.parametrize(
+    "body", [*SHARED, *THROUGH_SLICES, "r = t.T\nt += 1", "u = t.reshape(16)\nu += 1\nr = t"]
+)
 def test_another_name_for_a_tile_that_was_updated_in_place_is_refused(body):
     with pytest.raises(CompileError, match="another name"):
         lowered(on_tiles(body)._kernel, **{"x.ndim": 2})
@@ -232,8 +232,7 @@ def test_another_name_for_a_tile_that_was_updated_in_place_is_refused(body):
 
 @pytest.mark.parametrize(
     "body",
-    [body.replace("bumped(t) + t", "t\ndouble(t)") for body in SHARED]
-    + ["r = t[:2]\nt[1] = 5", "u = t[:2]\nu[1] = 5\nr = t"],
+    [body.replace("bumped(t) + t", "t\ndouble(t)") for body in SHARED],
 )
 def test_another_name_for_a_vector_that_was_changed_in_place_is_refused(body):
     with pytest.raises(CompileError, match=r"another name|shares elements"):
@@ -251,7 +250,16 @@ def test_updates_of_tiles_that_share_nothing_are_numpys(client, body):
 
 
 @pytest.mark.only("debug")
-@pytest.mark.parametrize("body", [*APART, "r = t[:2]\nt[2] = 5", "t[:2] += t[2:]\nr = t"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        *APART,
+        *THROUGH_SLICES,
+        "r = t[:2]\nt[1] = 5",
+        "u = t[:2]\nu[1] = 5\nr = t",
+        "t[:2] += t[2:]\nr = t",
+    ],
+)
 def test_updates_of_vectors_that_share_nothing_are_numpys(client, body):
     x = floats(1, 2, 3, 4)
     (found,) = run(client, on_vectors(body), x, 3)

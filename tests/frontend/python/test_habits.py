@@ -196,7 +196,6 @@ def test_an_assert_shows_its_numbers(client):
         ("if i > 2: exit()", "`return` ends the unit"),
         ("queue.append(1)", "cannot change a comptime deque"),
         ("x[threadIdx.x] = 1", "cubepy's name is UNIT_POS_X"),
-        ("np.zeros(4)[i] = 1", r"local\(T, shape\)"),
         ("x[i] = tensor[i]", "pass it as an argument"),
         ("atomic_add(x[0], 1)", r"write atomic_add\(\w+, index, value\)"),
         ("print('%d' % i)", "use an f-string"),

@@ -1,0 +1,123 @@
+"""Linear algebra on arrays of a comptime shape: `np.linalg`, `polar`, and products of vectors."""
+
+from __future__ import annotations
+
+import ast
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.builtins import linalg_forms
+from cubepy.frontend.core import numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import Kind, Record, describe, make_tuple
+from cubepy.frontend.objects import array_functions, products
+from cubepy.frontend.operations import calls, decorators, elementwise, operators, records
+from cubepy.frontend.operations.calls import builtin
+from cubepy.ir.types import f32
+from cubepy.lang import intrinsics, linalg
+from cubepy.lang.types import Vector
+
+
+def _as_matrix(ctx: Context, name: str, value: Any, is_square: bool) -> Record:
+    matrix = array_functions.as_array(ctx, value)
+    if len(matrix.shape) != 2 or (is_square and matrix.shape[0] != matrix.shape[1]):
+        raise ctx.error(f"{name}() needs a {'square ' * is_square}matrix, not {describe(matrix)}")
+    return matrix
+
+
+def _run(
+    ctx: Context, form: Callable[..., Any], arrays: list[Record], *args: Any, **kw: Any
+) -> Any:
+    """Inlines a routine, on arrays of one float type. Those of 16 bits are worked on as f32."""
+    kinds = [records.kind_of(ctx, array) for array in arrays]
+    if any(kind.type.kind == "c" for kind in kinds):
+        raise ctx.error(f"in a kernel, {form.__name__}() needs real numbers")
+    floats = [kind for kind in kinds if kind.type.is_float] or [ctx.float]
+    kind = functools.reduce(lambda a, b: numbers.join(a, b) or a, floats)
+    working = Kind(f32) if numbers.is_half(kind) else Kind(kind.type)
+
+    def converted(array: Record) -> Record:
+        items = (numbers.number(ctx, x) for x in records.fields(ctx, array))
+        elements = tuple(numbers.as_kind(ctx, x, working) for x in items)
+        return Record(Vector, elements, shape=array.shape, is_own=True)
+
+    def rounded(result: Any) -> Any:
+        if isinstance(result, tuple):
+            return make_tuple(type(result), map(rounded, result))
+        return elementwise.astype(ctx, result, kind.type)
+
+    given = [*map(converted, arrays), *args]
+    checked, ctx.checked = ctx.checked, False  # the routines' indexes are within bounds
+    result = calls.call(ctx, decorators.as_kernel_code(form), given, kw)
+    ctx.checked = checked
+    return rounded(result) if numbers.is_half(kind) else result
+
+
+def _of_matrix(form: Any, is_square: bool, ctx: Context, a: Any, *args: Any, **kwargs: Any) -> Any:
+    matrix = _as_matrix(ctx, form.__name__, a, is_square)
+    if form is not linalg_forms.pinv:
+        args = ctx.comptime(args, f"an option of {form.__name__}()")
+        kwargs = {name: ctx.comptime(value, f"`{name}`") for name, value in kwargs.items()}
+    return _run(ctx, form, [matrix], *args, **kwargs)
+
+
+for _forms, _is_square in ((linalg_forms.OF_SQUARE, True), (linalg_forms.OF_ANY_SHAPE, False)):
+    for _form in _forms:
+        _function = getattr(linalg, _form.__name__, None) or getattr(np.linalg, _form.__name__)
+        builtin(_function)(functools.partial(_of_matrix, _form, _is_square))
+
+
+@builtin(np.linalg.solve)
+def _solve(ctx: Context, a: Any, b: Any) -> Any:
+    matrix = _as_matrix(ctx, "solve", a, True)
+    is_vector = len(array_functions.shape_of(b)) == 1
+    sides = array_functions.as_array(ctx, b, matrix.shape[:1] if is_vector else ())
+    if len(sides.shape) > 2 or sides.shape[0] != matrix.shape[0]:
+        raise ctx.error(f"solve() cannot take {describe(sides)} with {describe(matrix)}")
+    return _run(ctx, linalg_forms.solve, [matrix, sides])
+
+
+@builtin(np.linalg.matrix_power)
+def _matrix_power(ctx: Context, a: Any, n: Any) -> Any:
+    matrix, power = _as_matrix(ctx, "matrix_power", a, True), ctx.comptime_int(n, "the power")
+    return calls.call_prelude(ctx, linalg_forms.matrix_power, matrix, power)
+
+
+@builtin(np.outer, np.linalg.outer)
+def _outer(ctx: Context, a: Any, b: Any) -> Any:
+    arrays = [array_functions.as_array(ctx, x) for x in (a, b)]
+    x, y = ([numbers.number(ctx, item) for item in records.fields(ctx, side)] for side in arrays)
+    records.check_size(ctx, shape := (len(x), len(y)))
+    items = [products.sum_of_products(ctx, [(p, q)]) for p in x for q in y]
+    return records.make_array(ctx, shape, items, _are_own(a, b))
+
+
+def _are_own(*operands: Any) -> bool:
+    return all(x.is_own for x in operands if records.is_vector(x))
+
+
+@builtin(intrinsics.cross, always=True)
+@builtin(np.cross, np.linalg.cross)
+def _cross(ctx: Context, a: Any, b: Any) -> Any:
+    """Of two vectors of 2 it is a number. A length that only run time knows must be the other's."""
+    known = [ctx.as_python(array_functions.shape_of(x)) for x in (a, b)]
+    length = 2 if (2,) in known else 3
+    sides = [array_functions.as_array(ctx, x, (length,)) for x in (a, b)]
+    if any(side.shape not in ((2,), (3,)) for side in sides):
+        raise ctx.error("cross() needs two vectors of 3, or of 2")
+    x, y = ([numbers.number(ctx, item) for item in records.fields(ctx, side)] for side in sides)
+
+    def component(i: int, j: int) -> Any:
+        first, second = (
+            products.sum_of_products(ctx, [(x[p], y[q])]) if p < len(x) and q < len(y) else 0
+            for p, q in ((i, j), (j, i))
+        )
+        return operators.binary(ctx, ast.Sub(), first, second)
+
+    if len(x) == len(y) == 2:
+        return component(0, 1)
+    items = [component(1, 2), component(2, 0), component(0, 1)]
+    return records.make_array(ctx, (3,), items, _are_own(a, b))

@@ -1,0 +1,83 @@
+"""NumPy's functions of small arrays that are made of others, written as kernel code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from cubepy.frontend.operations.decorators import as_kernel_code
+from cubepy.lang.intrinsics import unroll
+
+
+@as_kernel_code
+def _along(function: Any, a: Any, axis: Any) -> Any:
+    """Applies a function of a vector, which gives as many numbers, along one axis."""
+    if axis is None or a.ndim == 1:
+        assert axis in (None, 0, -1), "a vector has only the axis 0"
+        return np.array(function(a.ravel()))
+    lines = a.swapaxes(axis, -1)
+    found = np.array([function(line) for line in lines.reshape(-1, lines.shape[-1])])
+    return found.reshape(lines.shape).swapaxes(axis, -1).copy()
+
+
+@as_kernel_code
+def _sorted(line: Any) -> Any:
+    return sorted(line, key=lambda x: (x != x, x))  # NaN comes last
+
+
+@as_kernel_code
+def _order(line: Any) -> Any:
+    return sorted(range(len(line)), key=lambda n: (line[n] != line[n], line[n]))
+
+
+def sort(a: Any, axis: Any = -1) -> Any:
+    return _along(_sorted, a, axis)
+
+
+def sort_in_place(a: Any, axis: Any = -1) -> None:
+    a[...] = _along(_sorted, a, axis)
+
+
+def argsort(a: Any, axis: Any = -1) -> Any:
+    return _along(_order, a, axis)
+
+
+def cumsum(a: Any, axis: Any = None) -> Any:
+    def running(line: Any) -> Any:
+        sums = [line[:1].sum()]
+        for x in line[1:] if len(line) > 1 else ():
+            sums.append(sums[-1] + x)
+        return sums
+
+    return _along(running, a, axis)
+
+
+def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    lines = a.swapaxes(axis, 0)
+    for _ in unroll(range(n)):
+        lines = lines[1:] != lines[:-1] if a.dtype == bool else lines[1:] - lines[:-1]
+    return lines.swapaxes(axis, 0)
+
+
+def trace(a: Any, offset: int = 0) -> Any:
+    return a.diagonal(offset).sum() if a.ndim == 2 else a.diagonal(offset).sum(-1)
+
+
+def fill_diagonal(a: Any, val: Any) -> None:
+    steps = list(range(min(a.shape)))
+    a[(steps,) * a.ndim] = val
+
+
+def array_equal(a1: Any, a2: Any) -> Any:
+    other = np.asarray(a2)
+    return a1.shape == other.shape and (a1 == other).all()
+
+
+def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    return np.isclose(a, b, rtol, atol).all()
+
+
+METHODS: list[Callable[..., Any]] = [argsort, cumsum, trace]
+FUNCTIONS: list[Callable[..., Any]] = [*METHODS, sort, diff, fill_diagonal, array_equal, allclose]
