@@ -26,6 +26,7 @@ from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.devices import KINDS
 from tests.tools import assemble_ptx, has_cuda, validate_spirv
 
+GPUS = ("cuda", "vulkan", "wgpu")
 # What the vulkan client does in its own way. It shares nearly all of its compiler with wgpu.
 VULKAN_SHARE = tuple(
     f"tests/{name}.py"
@@ -50,21 +51,21 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "without(*names): run on all clients but these")
 
 
-def clients_for(test):
-    named = any(
-        "vulkan" in mark.args and "wgpu" not in mark.args for mark in test.iter_markers("only")
-    )
-    asked = os.environ.get("CUBEPY_TEST_CLIENTS") or test.config.getoption("--large")
-    on_vulkan = named or asked or test.nodeid.startswith(VULKAN_SHARE)
-    return [name for name in client_names() if on_vulkan or name != "vulkan"]
+def pytest_collection_modifyitems(config, items):
+    def is_wanted(test):
+        parameters = test.callspec.params if hasattr(test, "callspec") else {}
+        if "vulkan" not in (parameters.get("client"), parameters.get("gpu")):
+            return True
+        named = any("wgpu" not in mark.args for mark in test.iter_markers("only"))
+        return named or test.nodeid.startswith(VULKAN_SHARE)
+
+    if not (os.environ.get("CUBEPY_TEST_CLIENTS") or config.getoption("--large")):
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_generate_tests(metafunc):
-    names = clients_for(metafunc.definition)
-    if "gpu" in metafunc.fixturenames:
-        gpus = [name for name in names if name in ("cuda", "vulkan", "wgpu")]
-        metafunc.parametrize("gpu", ["interpreter", *gpus], indirect=True)
     if "client" in metafunc.fixturenames:
+        names = client_names()
         for mark in metafunc.definition.iter_markers():
             if mark.name in ("only", "without"):
                 names = [name for name in names if (name in mark.args) == (mark.name == "only")]
@@ -103,7 +104,7 @@ def interpreter():
     _interpreter().sync()
 
 
-@pytest.fixture
+@pytest.fixture(params=["interpreter", *filter(GPUS.__contains__, client_names())])
 def gpu(request):
     """The GPU rewrites run on the devices present, and in the strict interpreter."""
     found = _interpreter() if request.param == "interpreter" else cubepy.client(request.param)
