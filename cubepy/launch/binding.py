@@ -45,19 +45,30 @@ def advising(function: Function) -> Function:
     return cast(Function, checked)
 
 
-def vector_check(name: str, length: int, is_flat: bool) -> str:
-    """Source text that is true if the tensor `name` cannot be read as vectors of this length."""
+def vector_check(name: str, item: tuple[int, ...], is_flat: bool) -> str:
+    """Source text that is true if the tensor `name` cannot be read as items of this shape."""
+    length, shape = math.prod(item), f"{name}._shape"
+    if not is_flat and len(item) == 1:
+        return f"{shape}[-1] != {length}"
     if not is_flat:
-        return f"{name}._shape[-1] != {length}"
+        is_padded = f" or {name}.size and {name}._strides[-2] != {item[1]}" * (item[0] > 1)
+        return f"{shape}[-2:] != {item}{is_padded}"
     # A last axis of 2 to 4 probably holds vectors of another length, which regrouping would mix.
-    others = tuple(n for n in range(2, 5) if n % length)
-    return f"{name}.size % {length} or {name}._shape[-1] in {others}" if others else "False"
+    others = tuple(n for n in range(2, 5) if n % length and n != item[-1])
+    tests = [f"{name}.size % {length}"] * (length > 1)
+    tests += [f"{shape} and {shape}[-1] in {others}"] * bool(others)
+    if len(item) > 1:  # and three axes probably hold matrices
+        tests.append(f"len({shape}) > 2 and {shape}[-2:] != {item} and {shape}[-1] != {length}")
+    return " or ".join(tests) or "False"
 
 
-def refuse_vectors(shape: tuple[int, ...], length: int, is_flat: bool, where: str) -> None:
-    message = f"{where} holds vectors of {length}, but has shape {shape}"
-    if is_flat and not math.prod(shape) % length:
+def refuse_vectors(shape: tuple[int, ...], item: tuple[int, ...], is_flat: bool, where: str) -> None:
+    held = f"vectors of {item[0]}" if len(item) == 1 else f"matrices of {item[0]}x{item[1]}"
+    message = f"{where} holds {held}, but has shape {shape}"
+    if is_flat and not math.prod(shape) % math.prod(item):
         message += ": pass it with .reshape(-1) if its rows are meant to be regrouped"
+    elif shape[-2:] == item:
+        message = f"{where} holds {held}, so its last two axes must be contiguous"
     raise ArgumentValueError(message)
 
 

@@ -69,8 +69,8 @@ def runner(
         if position in scalars:
             checks.append(scalar_check(v, _type_read(plan, position, scalars[position]), names))
         elif isinstance(vector := leaf.declared.type, VectorOf) and type(vector.length) is int:
-            wrong = vector_check(v, vector.length, is_flat := leaf.declared.role == "array")
-            checks.append(f"if {wrong}: refuse({v}.shape, {vector.length}, {is_flat}, where_{v})")
+            wrong = vector_check(v, vector.shape, is_flat := leaf.declared.role == "array")
+            checks.append(f"if {wrong}: refuse({v}.shape, {vector.shape}, {is_flat}, where_{v})")
             names["refuse"] = refuse_vectors
     if premises:
         passed = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
@@ -112,6 +112,8 @@ def scalar_check(v: str, dtype: DType, names: dict[str, Any]) -> str:
 
 def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
     v = at[slot.position] if slot.position >= 0 else ""
+    if slot.kind == "gap":
+        return f"({at[slot.axis]}._address - {v}._address)"
     return {
         "scalar": v,
         "real": f"{v}.real",
