@@ -79,6 +79,7 @@ class TensorFacts(NamedTuple):
     by_columns: bool = False  # the last axis but one has stride 1, and the others are aligned
     forward: bool = False  # no stride is negative
     whole_pieces: bool = False  # each line of stride 1 starts and ends at a multiple of 16 bytes
+    addressed: bool = False  # it is too large for a binding, so its offset is its whole address
 
 
 @dataclass(frozen=True)

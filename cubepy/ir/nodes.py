@@ -116,6 +116,7 @@ class Buffer:
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # made by a pass, which writes each item before it reads it
     reread: bool = False  # the kernel may read what it has written there
+    addressed: bool = False  # too large for a binding: once lowered, its indexes count from 0x0
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # its rank if its address and strides suit the TMA, or else 0
     forward: bool = False  # no item has a negative index

@@ -211,9 +211,8 @@ def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]
     rows_aligned = layout.rows_aligned or declared.role == "array"
     order = layout.by_columns, layout.forward, layout.whole_pieces
     order = order if declared.role == "tensor" else (False, True, False)
-    return TensorFacts(
-        item, *shape, layout.aligned, rows_aligned, layout.small, layout.offset, *order
-    )
+    sizes = layout.small, layout.offset
+    return TensorFacts(item, *shape, layout.aligned, rows_aligned, *sizes, *order, layout.addressed)
 
 
 def scalar_argument(

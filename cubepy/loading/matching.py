@@ -171,6 +171,8 @@ def _broken_assumption(
         return "must be contiguous"
     if not layout.small:
         return f"is over its limit of {assumes['max_items']} items"
+    if layout.addressed:
+        return "is larger than the device can bind, and an export takes no addresses"
     if layout.offset:
         return "is a view that starts where wgpu cannot bind it: pass a copy"
     if assumes["alignment"] and not (

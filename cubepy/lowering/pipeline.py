@@ -52,15 +52,13 @@ def lower_for_target(
     function, prints = lower_prints(function, number)
     function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
     tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
-    function = add_offsets(
-        narrow_integers(function), [a.position for a in tensors if a.facts.offset]
-    )
+    function = add_offsets(narrow_integers(function), tensors)
     function = build_atomics(function, target)
     if target.has("plane_masks"):
         function = mask_plane_operations(function)
     function = legalize(lower_positions(function, target))
     if not target.has("pointers"):
-        function = pack_storage(function)
+        function = pack_storage(function, target)
     function = emulate_wide_types(remove_dead_code(function), target, library)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)

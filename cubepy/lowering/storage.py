@@ -6,29 +6,37 @@ that need two. `pack_storage` makes each buffer an array of one 32- or 64-bit ty
     v: u8 = load @x, i      ->      w: u32 = load @x, i >> 2
                                     v: u8 = cast (w >> 8 * (i & 3))
 
-A store to part of a word is an atomic `and` and an atomic `or`, as other units own the rest.
+A store to part of a word is an atomic `and` and an atomic `or`, as other units own the rest. Where
+the target has `narrow_storage`, a tensor's narrow items are instead moved as they are: {bytes}.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
-from cubepy.ir.facts import Slot
+from cubepy.ir.facts import Slot, TensorArgument
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import BOOL, DType, VectorType, f16, i32, u32, u64, unsigned
+from cubepy.ir.target import Target
+from cubepy.ir.types import BOOL, DType, VectorType, f16, i32, i64, u32, u64, unsigned
 
 _GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
 
 
-def add_offsets(function: Function, positions: Sequence[int]) -> Function:
-    """Adds a run-time offset to accesses of these arguments, which start inside their bindings."""
-    return _Offsets(function, positions).run() if positions else function
+def add_offsets(function: Function, tensors: Sequence[TensorArgument]) -> Function:
+    """Adds a run-time offset to accesses of the tensors that start inside their bindings.
+
+    For one that is too large for a binding, the offset is its address.
+    """
+    facts = {tensor.position: tensor.facts for tensor in tensors if tensor.facts.offset}
+    for buffer in function.buffers:
+        buffer.addressed = buffer.argument in facts and facts[buffer.argument].addressed
+    return _Offsets(function, facts).run() if facts else function
 
 
 class _Offsets(Rewriter):
-    def __init__(self, function: Function, positions: Sequence[int]) -> None:
+    def __init__(self, function: Function, positions: Collection[int]) -> None:
         super().__init__(function)
         self.positions = positions
 
@@ -37,14 +45,15 @@ class _Offsets(Rewriter):
         if position is None or position not in self.positions:
             return self.copy(op)
         b, (index, *rest) = self.b, self.args(op)
-        offset = b.param(Slot("offset", u32, position))
+        offset = b.param(Slot("offset", u64 if op.buffer.addressed else u32, position))
+        index = b.cast(index, i64) if op.buffer.addressed else index
         items = b.cast(b.op("floordiv", offset, op.moved[0].type.itemsize), index.type)
         return b.copy(op, [b.op("add", index, items), *rest])
 
 
-def pack_storage(function: Function) -> Function:
-    packer = _Packer(function)
-    accesses = (op for op in function.walk() if "buffer" in op.attrs)
+def pack_storage(function: Function, target: Target) -> Function:
+    packer = _Packer(function, target)
+    accesses = (op for op in function.walk() if "buffer" in op.attrs or op.name == "pack")
     return function if all(map(packer.leaves_alone, accesses)) else packer.run()
 
 
@@ -59,7 +68,7 @@ def bind_atomics_apart(function: Function) -> Function:
     }
     twins: dict[Buffer, Buffer] = {}
     for op in accesses:
-        if op.name == "atomic" and op.buffer in wide:
+        if op.name == "atomic" and op.buffer in wide and not op.buffer.addressed:
             twins.setdefault(op.buffer, dataclasses.replace(op.buffer))
     if len(function.buffers) + len(twins) > _GUARANTEED_BINDINGS:
         return function
@@ -69,9 +78,22 @@ def bind_atomics_apart(function: Function) -> Function:
     return function.with_buffers(*twins.values())
 
 
+def _unpacked_from(parts: Sequence[Value]) -> Value | None:
+    """The word whose parts these are, all of them and in order, if there is one."""
+    width, casts = parts[0].type.bits, [part.made_by("cast") for part in parts]
+    if len(parts) * width != 32 or not casts[0] or (word := casts[0].args[0]).type is not u32:
+        return None
+    for n, cast in enumerate(casts[1:], 1):
+        shift = cast and cast.args[0].made_by("shr")
+        if not shift or shift.args != [word, const(u32, n * width)]:
+            return None
+    return word
+
+
 class _Packer(Rewriter):
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, target: Target) -> None:
         super().__init__(function)
+        self.has_narrow = target.has("narrow_storage")
         self.atomics = {op.buffer: op.result.type for op in function.walk() if op.name == "atomic"}
 
     def _element(self, buffer: Buffer) -> DType:
@@ -82,18 +104,31 @@ class _Packer(Rewriter):
         )
 
     def leaves_alone(self, access: Op) -> bool:
+        if access.name in ("pack", "load_matrices") or access.buffer.addressed:
+            return False
         return access.args[0].type is i32 and access.moved[0].type is self._element(access.buffer)
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "pack":
+            return self._words(self.args(op))
         if "buffer" not in op.attrs:
             return self.copy(op)
+        if op.name == "load_matrices":
+            each, index = 4 // op.attrs["instruction"].dtype.itemsize, self.get(op.args[0])
+            word = self.b.op("floordiv", self.b.cast(index, u32), each)
+            return self.b.copy(op, [self.b.cast(word, i32)])
         b, buffer, dtype, element = self.b, op.buffer, op.moved[0].type, self._element(op.buffer)
         index, mask, *values = self.args(op)
+        signed = i64 if buffer.addressed else i32
         if dtype.bits == element.bits:
-            args = [b.cast(index, i32), mask, *(b.op("bitcast", x, type=element) for x in values)]
+            args = [
+                b.cast(index, signed),
+                mask,
+                *(b.op("bitcast", x, type=element) for x in values),
+            ]
             results = b.emit(op.name, args, [element] * len(op.results), **op.attrs)
             return [b.op("bitcast", result, type=dtype) for result in results]
-        index = b.cast(index, u32)
+        index = b.cast(index, unsigned(signed.bits))
         size = dtype.itemsize * len(op.moved)
         if size >= 4:
             first = (
@@ -101,7 +136,7 @@ class _Packer(Rewriter):
                 if dtype.bits >= 32
                 else b.op("floordiv", index, 4 // dtype.itemsize)
             )
-            args = [b.cast(first, i32), mask]
+            args = [b.cast(first, signed), mask]
             attrs = (
                 {"buffer": buffer, "aligned": True}
                 if size > 4 and "aligned" in op.attrs
@@ -112,8 +147,15 @@ class _Packer(Rewriter):
             return self._items(
                 b.emit("load", args, [u32] * (size // 4), **attrs), dtype, len(op.moved)
             )
-        word = b.cast(b.op("floordiv", index, 4 // dtype.itemsize), i32)
-        shift = b.op("mul", b.op("mod", index, 4 // dtype.itemsize), 8 * dtype.itemsize)
+        if self.has_narrow and buffer.space == "global":
+            args = [b.cast(b.op("floordiv", index, len(op.moved)), signed), mask]
+            if op.name == "store":
+                return b.emit("store", args + self._words(values), buffer=buffer, bytes=size)
+            loaded = b.emit("load", args, [u32], buffer=buffer, bytes=size)
+            return self._items(loaded, dtype, len(op.moved))
+        word = b.cast(b.op("floordiv", index, 4 // dtype.itemsize), signed)
+        place = b.cast(b.op("mod", index, 4 // dtype.itemsize), u32)
+        shift = b.op("mul", place, 8 * dtype.itemsize)
         if op.name == "load":
             return self._items(
                 [b.op("shr", b.load(buffer, u32, word, mask), shift)], dtype, len(op.moved)
@@ -143,11 +185,14 @@ class _Packer(Rewriter):
         bits = [x if x.type is BOOL else b.op("bitcast", x, type=unsigned(8 * size)) for x in items]
         if size == 8:
             return [b.cast(b.op("shr", value, shift), u32) for value in bits for shift in (0, 32)]
-        words: list[Value] = []
+        words = [_unpacked_from(bits[n : n + 4 // size]) for n in range(0, len(bits), 4 // size)]
+        if all(words):
+            return [*filter(None, words)]
+        packed: list[Value] = []
         for n, value in enumerate(bits):
             placed = b.op("shl", b.cast(value, u32), n * size % 4 * 8)
-            words.append(b.op("or", words.pop(), placed) if n * size % 4 else placed)
-        return words
+            packed.append(b.op("or", packed.pop(), placed) if n * size % 4 else placed)
+        return packed
 
     def _items(self, words: Sequence[Value], dtype: DType, count: int) -> list[Value]:
         """Unpacks `count` items from u32 words."""

@@ -154,6 +154,10 @@ class Backend(abc.ABC):
         """Bytes from the start of the tensor's binding to its first item."""
         return 0
 
+    def _is_addressed(self, tensor: Tensor[Any]) -> bool:
+        """Whether it is too large for a binding. Its `_offset` is then its whole address."""
+        return False
+
     def _data_ptr(self, tensor: Tensor[Any]) -> int:
         return tensor._address
 

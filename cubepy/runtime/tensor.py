@@ -45,6 +45,7 @@ class Layout(NamedTuple):
     whole_pieces: bool  # each row, or column if `by_columns`, is a whole number of 16-byte pieces
     aligned: bool  # its first item is
     offset: bool  # its first item is not at the start of its binding, as can happen on wgpu
+    addressed: bool  # it is too large for a binding, so kernels reach it by its address
     read_only: str  # the reason; empty if it can be written
 
 
@@ -144,6 +145,7 @@ class Tensor(Strided, Generic[T]):
             form,
             address % WIDE_ACCESS == 0,
             client._offset(self) != 0,
+            client._is_addressed(self),
             read_only or memory.read_only,
         )
         self._key, self._layout = _layouts.get(facts) or _layouts.setdefault(

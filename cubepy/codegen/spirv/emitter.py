@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.codegen.spirv.matrices import Matrices, adopt_vulkan_memory_model
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
-from cubepy.codegen.spirv.planes import Planes
 from cubepy.codegen.spirv.writer import held_as, is_legal_arithmetic
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
@@ -25,10 +25,11 @@ _BUILT_INS = {
     "plane_dim": "SubgroupSize",
 }
 _ORDERS_SHARED, _ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
+_PUBLISHES = 0x2000 | 0x4000  # makes writes available and visible, which GLSL's model implies
 
 
 def is_legal(target: Target, op: Op) -> bool:
-    if not is_pure(op) or not op.args:
+    if not is_pure(op) or not op.args or op.name == "pack":  # `pack_storage` rewrites that
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
         return target.has("exact_division")
@@ -65,7 +66,7 @@ def _on_changing_tensor(op: Op) -> bool:
     return "buffer" in op.attrs and op.buffer.argument is not None and not op.buffer.invariant
 
 
-class _Emitter(Planes):
+class _Emitter(Matrices):
     """A method `_name(op)` emits the operation of that name. `arithmetic` emits all the others."""
 
     def module_for(self, function: Function) -> Module:
@@ -81,7 +82,11 @@ class _Emitter(Planes):
         self.do("Return")
         self.do("FunctionEnd")
         self.code[2:2] = self.locals
-        module.append("header", "MemoryModel", "Logical", "GLSL450")
+        if self.has_matrices:
+            adopt_vulkan_memory_model(module)
+        has_addresses = module.requires("PhysicalStorageBufferAddresses")
+        models = "PhysicalStorageBuffer64" if has_addresses else "Logical"
+        module.append("header", "MemoryModel", models, "Vulkan" if self.has_matrices else "GLSL450")
         module.append(
             "header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values()
         )
@@ -144,7 +149,7 @@ class _Emitter(Planes):
         reach = DEVICE if scope == "storage" else waiting
         # naga turns any barrier that orders buffers into a slow fence for the whole device.
         on_buffers = scope == "storage" or (self.orders_buffers and not op.attrs.get("shared_only"))
-        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers
+        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers | _PUBLISHES * self.has_matrices
         if scope == "plane" and self.in_lockstep:
             return
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, semantics)))

@@ -6,11 +6,12 @@ import ctypes
 import dataclasses
 import functools
 import os
+import sys
 from typing import Any
 
-from cubepy.codegen.targets import spirv_target
+from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
-from cubepy.ir.target import Target
+from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import NoDevice
 from cubepy.runtime.drivers import quiet_without_a_display, skip_exit_handlers
 from cubepy.runtime.vulkan import api
@@ -47,6 +48,7 @@ _STRUCTURES = {
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": "VK_KHR_shader_bfloat16",
 }
+_MEMORY_MODEL = ["vulkanMemoryModel", "vulkanMemoryModelDeviceScope"]
 # What cubepy can use, each with the members of those structures that must all be true for it.
 _NEEDS = {
     "timeline": ["timelineSemaphore"],
@@ -58,7 +60,7 @@ _NEEDS = {
     "addresses": ["bufferDeviceAddress", "shaderInt64"],
     "wide_planes": ["shaderSubgroupExtendedTypes"],
     "plane_control": ["subgroupSizeControl", "computeFullSubgroups"],
-    "matrices": ["cooperativeMatrix", "vulkanMemoryModel", "shaderFloat16", "shaderInt8"],
+    "matrices": ["cooperativeMatrix", "shaderFloat16", "shaderInt8", *_MEMORY_MODEL],
     "bf16_matrices": ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
 }
 _OF_TARGETS = {"f64", "i64", "atomic_f32", "atomic_i64", "narrow_storage", "addresses", "planes"}
@@ -73,6 +75,8 @@ class Adapter:
     name: str
     kind: int
     driver: int
+    driver_version: str
+    processors: int  # 0 if unknown
     limits: Any
     features: frozenset[str]  # the keys of `_NEEDS`, `planes` and `special_floats`
     planes: tuple[int, int]  # the least and the greatest size of a subgroup
@@ -109,6 +113,8 @@ class Adapter:
         features = {"atomic_cas", "coherent", "push_constants", *self.features & _OF_TARGETS}
         if "special_floats" in self.features:
             features.add("float_controls")
+        # On a Mac, Vulkan runs on Metal.
+        features |= {*TRANSLATED} if sys.platform == "darwin" else {"component_stores"}
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
         units = limits.maxComputeWorkGroupInvocations
@@ -116,6 +122,8 @@ class Adapter:
             features,
             naga=False,
             plane=plane,
+            processors=self.processors,
+            figures=Figures(self.processors or Figures().processors),
             max_units=min(units, self.most_planes * plane)
             if plane and self.chooses_plane
             else units,
@@ -209,8 +217,10 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
     v11, v12 = new("VkPhysicalDeviceVulkan11Properties"), new("VkPhysicalDeviceVulkan12Properties")
     sizes = new("VkPhysicalDeviceSubgroupSizeControlProperties")
     buffers = new("VkPhysicalDeviceMaintenance4Properties")
+    cores = new("VkPhysicalDeviceShaderSMBuiltinsPropertiesNV")
     chain = [new("VkPhysicalDeviceProperties2"), v11, v12]
     chain += [sizes] * ("VK_EXT_subgroup_size_control" in extensions)
+    chain += [cores] * ("VK_NV_shader_sm_builtins" in extensions)
     chain += [buffers] * (general.apiVersion >= _VERSION_1_3)
     vk.vkGetPhysicalDeviceProperties2(handle, ctypes.byref(chained(chain)))
     compute = api.VK_SHADER_STAGE_COMPUTE_BIT
@@ -234,6 +244,8 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
         general.deviceName.decode(errors="replace"),
         general.deviceType,
         v12.driverID,
+        b" ".join([v12.driverName, v12.driverInfo]).decode(errors="replace"),
+        cores.shaderSMCount,
         general.limits,
         frozenset(features),
         (sizes.minSubgroupSize or 1, sizes.maxSubgroupSize or v11.subgroupSize),

@@ -15,6 +15,13 @@ VK_BUFFER_USAGE_TRANSFER_DST_BIT = 2
 VK_BUFFER_USAGE_TRANSFER_SRC_BIT = 1
 VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT = 1
 VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT = 2
+VK_COMPONENT_TYPE_BFLOAT16_KHR = 1000141000
+VK_COMPONENT_TYPE_FLOAT16_KHR = 0
+VK_COMPONENT_TYPE_FLOAT32_KHR = 1
+VK_COMPONENT_TYPE_SINT32_KHR = 5
+VK_COMPONENT_TYPE_SINT8_KHR = 3
+VK_COMPONENT_TYPE_UINT32_KHR = 9
+VK_COMPONENT_TYPE_UINT8_KHR = 7
 VK_DESCRIPTOR_TYPE_STORAGE_BUFFER = 7
 VK_DRIVER_ID_MESA_LLVMPIPE = 13
 VK_DRIVER_ID_NVIDIA_PROPRIETARY = 4
@@ -41,6 +48,7 @@ VK_QUERY_RESULT_64_BIT = 1
 VK_QUERY_RESULT_WAIT_BIT = 2
 VK_QUERY_TYPE_TIMESTAMP = 2
 VK_QUEUE_COMPUTE_BIT = 2
+VK_SCOPE_SUBGROUP_KHR = 3
 VK_SEMAPHORE_TYPE_TIMELINE = 1
 VK_SHADER_STAGE_COMPUTE_BIT = 32
 VK_SUBGROUP_FEATURE_ARITHMETIC_BIT = 4
@@ -101,6 +109,11 @@ STRUCTURES: dict[str, tuple[int | None, str]] = {
         29,
         "sType:i32 pNext:pointer flags:u32 stage:VkPipelineShaderStageCreateInfo layout:u64 "
         "basePipelineHandle:u64 basePipelineIndex:i32",
+    ),
+    "VkCooperativeMatrixPropertiesKHR": (
+        1000506001,
+        "sType:i32 pNext:pointer MSize:u32 NSize:u32 KSize:u32 AType:i32 BType:i32 CType:i32 "
+        "ResultType:i32 saturatingAccumulation:u32 scope:i32",
     ),
     "VkDescriptorBufferInfo": (
         None,
@@ -203,6 +216,10 @@ STRUCTURES: dict[str, tuple[int | None, str]] = {
         1000141000,
         "sType:i32 pNext:pointer shaderBFloat16Type:u32 shaderBFloat16DotProduct:u32 "
         "shaderBFloat16CooperativeMatrix:u32",
+    ),
+    "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": (
+        1000154001,
+        "sType:i32 pNext:pointer shaderSMCount:u32 shaderWarpsPerSM:u32",
     ),
     "VkPhysicalDeviceSubgroupSizeControlFeatures": (
         1000225002,
@@ -495,6 +512,7 @@ COMMANDS = {
     "vkGetDeviceProcAddr": "pointer pointer pointer",
     "vkGetDeviceQueue": "void pointer u32 u32 pointer",
     "vkGetInstanceProcAddr": "pointer pointer pointer",
+    "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR": "i32 pointer pointer pointer",
     "vkGetPhysicalDeviceFeatures2": "void pointer pointer",
     "vkGetPhysicalDeviceMemoryProperties": "void pointer pointer",
     "vkGetPhysicalDeviceProperties": "void pointer pointer",

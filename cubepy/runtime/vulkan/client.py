@@ -52,16 +52,19 @@ class VulkanClient(BufferClient):
 
     def __init__(self, name: str, adapter: Adapter) -> None:
         self._adapter, device = adapter, Device(adapter)
+        self._driver = adapter.driver_version
+        self._is_tried = adapter.is_nvidia or adapter.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE
         self._pipelines: set[Pipeline] = set()
         self._dropped: deque[Pipeline] = deque()  # whose launch code is gone
         self._largest_binding = adapter.largest_binding & -_WHOLE_BLOCKS
         most = adapter.largest_allocation & -_WHOLE_BLOCKS
+        target = adapter.target()
         super().__init__(
             name,
-            adapter.target(),
+            target,
             adapter.name,
             adapter.is_hardware,
-            min(most, self._largest_binding),
+            most if "addresses" in adapter.features else min(most, self._largest_binding),
             device,
             Clock(device),
             max(adapter.limits.minStorageBufferOffsetAlignment, WIDE_ACCESS),
@@ -69,6 +72,16 @@ class VulkanClient(BufferClient):
 
     def _most_cached(self) -> int:
         return self._adapter.memory_bytes // 2
+
+    def _is_addressed(self, tensor: Tensor[Any]) -> bool:
+        start = tensor._first - tensor._first % self._alignment
+        return tensor._last - start > self._largest_binding
+
+    def _offset(self, tensor: Tensor[Any]) -> int:
+        if not self._is_addressed(tensor):
+            return super()._offset(tensor)
+        region: Region = tensor._memory.handle[0]
+        return region.address + tensor._address - tensor._memory.address
 
     def _binding(self, tensor: Tensor[Any]) -> tuple[Any, int, int]:
         buffer, start, size = super()._binding(tensor)

@@ -1,0 +1,118 @@
+"""Narrow storage, addresses and the fixed size of planes, each beside its fallback."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import cubepy
+from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_add, atomic_max, cube, f32, i32, kernels, u8
+from cubepy.codegen.spirv import emitter
+from tests.runtime.vulkan.variants import vulkan_without
+
+pytestmark = pytest.mark.only("vulkan")
+SMALL_BINDINGS = {"largest_binding": 1024}  # so that small tensors are reached by their addresses
+VARIANTS = {
+    "native": ((), {}),
+    "words": (("narrow_storage",), {}),
+    "addressed": ((), SMALL_BINDINGS),
+    "addressed words": (("narrow_storage",), SMALL_BINDINGS),
+}
+
+
+@pytest.fixture(params=VARIANTS)
+def variant(client, request):
+    features, limits = VARIANTS[request.param]
+    return vulkan_without(*features, **limits)
+
+
+@pytest.fixture
+def emitted(monkeypatch):
+    """The text of each module that is emitted."""
+    texts, emit = [], emitter.emit
+
+    def noting(*args):
+        texts.append((program := emit(*args)).describe())
+        return program
+
+    monkeypatch.setattr(emitter, "emit", noting)
+    return texts
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.bool_, ml_dtypes.bfloat16, np.float64])
+def test_views_are_copied_without_touching_their_neighbours(variant, dtype, emitted):
+    @cube(launch=True)
+    def move(x: Tensor[dtype], out: Tensor[dtype]):
+        out[ABSOLUTE_POS] = x[ABSOLUTE_POS]
+
+    data = (np.arange(4001) % 101 * (np.arange(4001) % 3)).astype(dtype)
+    for source, target in [np.s_[:3999, :3999], np.s_[:0:-2, 1:2001]]:
+        expected = np.ones(4001, dtype)
+        x, out = variant.array(data), variant.array(expected)
+        move.forall(len(data[source]))(x[source], out[target])
+        expected[target] = data[source]
+        np.testing.assert_array_equal(out.numpy(), expected)
+    is_narrow, text = data.itemsize < 4, "".join(emitted)
+    assert ("BitAccess" in text) == (is_narrow and variant._target.has("narrow_storage"))
+    assert ("ConvertUToPtr" in text) == (variant._largest_binding == 1024)
+
+
+def test_atomics_rereads_and_faults(variant):
+    @cube(launch=True)
+    def tally(keys: Array[i32], counts: Array[u8], sums: Array[f32], tops: Array[np.int64]):
+        key = keys[ABSOLUTE_POS]
+        atomic_add(counts, key, 1)
+        atomic_add(sums, key, 0.5)
+        atomic_max(tops, key, ABSOLUTE_POS << 32)
+
+    @cube(launch=True)
+    def running_sum(x: Array[np.uint16]):
+        for j in range(1, len(x)):
+            x[j] += x[j - 1]
+
+    keys = np.random.default_rng(0).integers(0, 1500, 4096, np.int32)
+    counts, sums, tops = (variant.zeros(1501, dtype)[1:] for dtype in (u8, f32, np.int64))
+    tally.forall(4096)(variant.array(keys), counts, sums, tops)
+    np.maximum.at(expected := np.zeros(1500, np.int64), keys, np.arange(4096) << 32)
+    np.testing.assert_array_equal(tops.numpy(), expected)
+    np.testing.assert_array_equal(counts.numpy(), np.bincount(keys, minlength=1500))
+    np.testing.assert_array_equal(sums.numpy(), np.bincount(keys, minlength=1500) / 2)
+    running_sum[1, 1](x := variant.arange(900, np.uint16))
+    np.testing.assert_array_equal(x.numpy(), np.arange(900).cumsum().astype(np.uint16))
+    with pytest.raises(IndexError, match="1500"):
+        tally.forall(4096)(variant.full(4096, 1500, i32), counts, sums, tops)
+        variant.sync()
+
+
+def test_the_library_takes_addressed_tensors(client):
+    own, a = vulkan_without(**SMALL_BINDINGS), np.arange(48 * 40, dtype="f4").reshape(48, 40) % 7
+    np.testing.assert_array_equal(kernels.matmul(x := own.array(a), x.T).numpy(), a @ a.T)
+    assert kernels.sum(x).item() == a.sum()
+
+
+def test_a_tensor_past_the_devices_largest_binding(client):
+    @cube(launch=True)
+    def mark(x: Array[i32], at: int):
+        x[at] += x[0] + 2
+
+    count = client._largest_binding // 4 + 1024
+    x = client.zeros(count, i32)
+    x[:1].copy_from(5)
+    mark[1, 1](x, count - 2)
+    assert x[-3:].tolist() == [0, 7, 0]
+    del x
+    client.empty_cache()
+    with pytest.raises(cubepy.DeviceError, match="its limit for a tensor"):
+        vulkan_without("addresses").empty(count, i32)
+
+
+def test_a_device_with_no_optional_feature(client):
+    own = vulkan_without(*sorted(client._adapter.features - {"timeline"}))
+    assert own.properties.plane_size is None and "planes" not in own.properties.features
+
+    @cube(launch=True)
+    def total(x: Array[u8], out: Array[f32]):
+        x[ABSOLUTE_POS] += 1
+        atomic_add(out, 0, f32(x[ABSOLUTE_POS]))
+
+    total.forall(99)(own.arange(99, u8), out := own.zeros(1))
+    assert out.item() == sum(range(100))
