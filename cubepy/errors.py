@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import builtins
+import functools
 import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -142,3 +144,26 @@ class KernelAssertionError(CubeError, AssertionError):
 
 class KernelValueError(CubeError, ValueError):
     """A checked kernel did what Python answers with `ValueError`, such as `range(0, 9, 0)`."""
+
+
+class _KernelException(CubeError):
+    """The base of the classes that `kernel_error` makes."""
+
+    __str__ = BaseException.__str__  # a KeyError would show its message in quotes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _made_again, (type(self).__bases__[1].__name__, *self.args)
+
+
+@functools.cache
+def kernel_error(name: str) -> type[CubeError]:
+    """What a checked kernel raises for the built-in exception of this name: a subclass of it."""
+    own: type[CubeError] | None = globals().get(f"Kernel{name}")
+    base = getattr(builtins, name, None)
+    if not (isinstance(base, type) and issubclass(base, Exception)):
+        base = RuntimeError
+    return own or type(f"Kernel{base.__name__}", (_KernelException, base), {})
+
+
+def _made_again(name: str, *args: Any) -> CubeError:
+    return kernel_error(name)(*args)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from cubepy.frontend.core.values import (
     View,
     make_tuple,
 )
+from cubepy.frontend.core.variants import MayBeUnset
 from cubepy.frontend.operations import decorators, inlining, memory
 from cubepy.frontend.syntax import FunctionNode
 from cubepy.frontend.tiles import offsets, shaping
@@ -68,11 +69,16 @@ def lower_kernel(
     `bound` has the types that the arguments bind to type variables.
     """
     grid = replace(grid, tiled=kernel._is_tiled)
+    maybe_unset: set[Hashable] = set()
 
     def attempt(placed: placement.Placement) -> tuple[Function, Guards]:
-        ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
-        ctx.placement, ctx.arrays.ask = placed, ask
-        return _lower(ctx, kernel, arguments, bound)
+        while True:
+            ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
+            ctx.placement, ctx.arrays.ask, ctx.maybe_unset = placed, ask, frozenset(maybe_unset)
+            try:
+                return _lower(ctx, kernel, arguments, bound)
+            except MayBeUnset as found:
+                maybe_unset.add(found.variable)
 
     return placement.settle(attempt)
 
@@ -96,7 +102,7 @@ def _lower(
     except CompileError as error:
         error.location = error.location or ctx.b.location
         raise
-    except CubeError:
+    except (CubeError, MayBeUnset):
         raise
     except Exception as error:
         raise ctx.error(

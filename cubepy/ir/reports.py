@@ -28,6 +28,7 @@ class Fault(NamedTuple):
     message: str  # for an index, what was indexed
     location: Location | None
     shown: Print | None = None  # the rest of the message, with the bits of the two numbers in it
+    exception: str = ""  # for an "assert" that stands for another built-in exception, its name
 
     def error(self, kernel: str, first: int, second: int) -> CubeError:
         message = self.message
@@ -39,10 +40,13 @@ class Fault(NamedTuple):
                 np.frombuffer(np.int64(bits).tobytes(), dtype.dtype, 1)[0] for bits, dtype in pairs
             )
         where = f"\n{self.location.traceback()}" if self.location else ""
-        return _ERRORS[self.kind](f"{message}, in kernel {kernel}{where}")
+        cls = errors.kernel_error(self.exception) if self.exception else _ERRORS[self.kind]
+        return cls(f"{message}, in kernel {kernel}{where}")
 
     def __repr__(self) -> str:
-        return f"{self.kind} {self.message!r}" + (f" {self.shown}" if self.shown else "")
+        return f"{self.exception or self.kind} {self.message!r}" + (
+            f" {self.shown}" if self.shown else ""
+        )
 
 
 class Field(NamedTuple):

@@ -62,7 +62,9 @@ def vector_check(name: str, item: tuple[int, ...], is_flat: bool) -> str:
     return " or ".join(tests) or "False"
 
 
-def refuse_vectors(shape: tuple[int, ...], item: tuple[int, ...], is_flat: bool, where: str) -> None:
+def refuse_vectors(
+    shape: tuple[int, ...], item: tuple[int, ...], is_flat: bool, where: str
+) -> None:
     held = f"vectors of {item[0]}" if len(item) == 1 else f"matrices of {item[0]}x{item[1]}"
     message = f"{where} holds {held}, but has shape {shape}"
     if is_flat and not math.prod(shape) % math.prod(item):

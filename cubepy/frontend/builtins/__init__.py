@@ -16,5 +16,6 @@ from cubepy.frontend.builtins import (  # noqa: F401  (importing each one regist
     linalg,
     maths,
     output,
+    searches,
     standard,
 )

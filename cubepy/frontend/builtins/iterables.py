@@ -99,6 +99,7 @@ def _zip(ctx: Context, *iterables: Any, strict: Any = False) -> Iteration | Gene
     count = _zip_indexed(ctx, indexed, strict).count if indexed else None
     ahead = _zip_indexed(ctx, indexed[:at], False).count if at and not strict else None
 
+    @calls.takes_variants
     def row(ctx: Context, _: None, n: Integer, item: Any) -> tuple[Any, ...]:
         return tuple(
             item if isinstance(items, Generator) else _item_at(ctx, items, n) for items in each
@@ -254,6 +255,7 @@ def _fold_generator(
 
 
 @builtin(next)
+@calls.takes_variants
 def _next(ctx: Context, iterator: Any, default: Any = MISSING, /) -> Any:
     if isinstance(iterator, Iterator):  # only the default is a run-time value
         found = python_calls.call_python(ctx, next, [iterator, MISSING], {})
@@ -291,6 +293,7 @@ def _fold_from_first(
 
 
 @builtin(functools.reduce)
+@calls.takes_variants
 def _reduce(ctx: Context, function: Any, iterable: Any, /, *initial: Any) -> Any:
     def combine(a: Any, b: Any) -> Any:
         return calls.call(ctx, function, [a, b], {})

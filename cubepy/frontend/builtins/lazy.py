@@ -14,6 +14,7 @@ from cubepy.frontend.operations import calls, decorators, iteration
 from cubepy.frontend.operations.calls import builtin
 
 
+@calls.takes_variants
 def _inline(generator: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
     return calls.call(ctx, decorators.as_kernel_code(generator), list(args), kwargs)
 

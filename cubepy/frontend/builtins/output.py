@@ -1,4 +1,4 @@
-"""`print`, `breakpoint`, and the message of an `assert`."""
+"""`print` and `breakpoint`."""
 
 from __future__ import annotations
 
@@ -7,45 +7,23 @@ from typing import Any
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     Complex,
-    FString,
     Record,
     RunTimeDict,
     Scalar,
     Unreadable,
+    Variant,
     View,
     describe,
     is_comptime,
     is_plain_tuple,
 )
-from cubepy.frontend.operations import formatting
+from cubepy.frontend.operations import calls, choices, formatting
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import TRUE, Value
-from cubepy.ir.reports import Field, Print
-from cubepy.ir.types import BOOL, i64, signed
-
-
-def _taken_apart(parts: list[Any]) -> tuple[tuple[str | Field, ...], list[Value]]:
-    layout = tuple(part[0] if isinstance(part, tuple) else part for part in parts if part)
-    return layout, [part[1].value for part in parts if isinstance(part, tuple)]
-
-
-def for_fault(ctx: Context, reason: Any) -> tuple[Print | None, list[Scalar]]:
-    """An `assert`'s message, and the bits of its numbers. A fault has room for only two."""
-    if not isinstance(reason, FString | Scalar):
-        return None, []
-    layout, operands = _taken_apart(formatting.formatted(ctx, reason))
-    if len(operands) > 2:
-        return None, []
-
-    def bits(value: Value) -> Scalar:
-        if value.type is not BOOL:
-            value = ctx.b.op("bitcast", value, type=signed(value.type.bits))
-        return Scalar(ctx.b.cast(value, i64))
-
-    return Print(layout, tuple(x.type for x in operands)), list(map(bits, operands))
 
 
 @builtin(print, always=True)
+@calls.takes_variants
 def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: Any = False) -> None:
     if not all(isinstance(text, str | None) for text in (sep, end)):
         raise ctx.error("`sep` and `end` must be comptime strings")
@@ -53,8 +31,18 @@ def _print(ctx: Context, *values: Any, sep: Any = " ", end: Any = "\n", flush: A
     for n, value in enumerate(values):
         parts += [(" " if sep is None else sep) * (n > 0), *formatting.formatted(ctx, value)]
     parts.append("\n" if end is None else end)
-    layout, operands = _taken_apart(parts)
-    ctx.b.emit("print", [TRUE, *operands], parts=layout)
+    _emit(ctx, parts)
+
+
+def _emit(ctx: Context, parts: list[Any]) -> None:
+    """One record in the log, so that no other unit's text comes between the parts."""
+    at = next((n for n, part in enumerate(parts) if isinstance(part, Variant)), None)
+    if at is None:
+        layout, operands = formatting.taken_apart(parts)
+        ctx.b.emit("print", [TRUE, *operands], parts=layout)
+    else:
+        before, after = parts[:at], parts[at + 1 :]
+        choices.each(ctx, parts[at], lambda text: _emit(ctx, before + text.parts + after))
 
 
 @builtin(breakpoint, always=True)

@@ -12,7 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import arithmetic, flow, host_structs, numbers, precision
+from cubepy.frontend.builtins import search_prelude
+from cubepy.frontend.core import arithmetic, flow, host_structs, numbers, plain_classes, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING
 from cubepy.frontend.core.handlers import handlers_of
@@ -23,6 +24,7 @@ from cubepy.frontend.core.values import (
     Record,
     Scalar,
     Super,
+    Variant,
     class_of,
     describe,
     is_comptime,
@@ -30,6 +32,7 @@ from cubepy.frontend.core.values import (
 from cubepy.frontend.operations import (
     attributes,
     calls,
+    choices,
     elementwise,
     operators,
     python_calls,
@@ -42,6 +45,7 @@ from cubepy.lang.structs import struct_info
 
 
 @builtin(intrinsics.comptime, always=True)
+@calls.takes_variants
 def _comptime(ctx: Context, value: Any) -> Any:
     return ctx.comptime(value, "the argument of comptime()")
 
@@ -72,15 +76,11 @@ def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
     if ndigits is None:
         whole = arithmetic.apply(ctx, "rint", kind, [value]) if kind.type.is_float else value
         return numbers.as_kind(ctx, whole, INT)
-    digits = ctx.comptime_int(ndigits, "`ndigits`")
-    if not kind.type.is_float:
-        if digits < 0:
-            raise ctx.error("an integer cannot be rounded to tens at run time", "use // and *")
-        return value
-    there, back = ("mul", "div") if digits >= 0 else ("div", "mul")
-    scale = ctx.python(pow, 10.0, abs(digits))
-    scaled = arithmetic.apply(ctx, there, kind, [value, scale])
-    return arithmetic.apply(ctx, back, kind, [arithmetic.apply(ctx, "rint", kind, [scaled]), scale])
+    digits = numbers.integer(ctx, ctx.as_python(ndigits), "`ndigits`")
+    if kind.type.is_float:
+        return calls.call_prelude(ctx, search_prelude.round_float, value, digits, kind.weak)
+    whole = numbers.as_kind(ctx, value, INT) if kind.type.kind == "b" else value
+    return calls.call_prelude(ctx, search_prelude.round_integer, whole, digits)
 
 
 @builtin(int)
@@ -105,13 +105,25 @@ def _unary_operator(op: ast.unaryop, ctx: Context, value: Any, /) -> Any:
     return operators.unary(ctx, op, value)
 
 
+def _equality(op: ast.cmpop, ctx: Context, a: Any, b: Any, /) -> Any:
+    return operators.compare(ctx, op, a, b)
+
+
 for _op, _name in operators.PYTHON_NAMES.items():
     _lowering = _unary_operator if issubclass(_op, ast.unaryop) else operators.as_function
     builtin(getattr(operator, f"__{_name}__"), always=True)(functools.partial(_lowering, _op()))
+for _op, _function in ((ast.Eq, operator.eq), (ast.NotEq, operator.ne)):
+    builtin(_function, always=True)(functools.partial(calls.takes_variants(_equality), _op()))
 
 
 @builtin(isinstance)
-def _isinstance(ctx: Context, value: Any, classes: Any, /) -> bool:
+@calls.takes_variants
+def _isinstance(ctx: Context, value: Any, classes: Any, /) -> Any:
+    if isinstance(value, Variant):
+        truth = choices.holds(
+            ctx, value, lambda x: operators.truth(ctx, _isinstance(ctx, x, classes))
+        )
+        return choices.as_bool(truth)
     options = classes if isinstance(classes, tuple) else (classes,)
     options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
     cls = handlers_of(value).python_class(value)
@@ -125,11 +137,13 @@ def _type(ctx: Context, value: Any, /) -> Any:
 
 
 @builtin(typing.cast, always=True)
+@calls.takes_variants
 def _cast(ctx: Context, typ: Any, val: Any) -> Any:
     return val
 
 
 @builtin(getattr)
+@calls.takes_variants
 def _getattr(ctx: Context, holder: Any, name: Any, default: Any = MISSING, /) -> Any:
     if default is not MISSING and not _hasattr(ctx, holder, name):
         return default
@@ -178,8 +192,13 @@ def _getitem(ctx: Context, holder: Any, key: Any, /) -> Any:
 
 
 @builtin(copy.copy, always=True)
+@calls.takes_variants
 def _copy(ctx: Context, value: Any, /) -> Any:
     """Records and views overload this. Any other run-time value is immutable."""
+    if isinstance(value, Variant):
+        return choices.each(ctx, value, lambda one: calls.call(ctx, copy.copy, [one], {}))
+    if plain_classes.has_fields(ctx, value) and not hasattr(value, "__copy__"):
+        return Record(type(value), tuple(plain_classes.fields(ctx, value)))
     if struct_info(type(value)):
         return Record(type(value), tuple(host_structs.typed_fields(ctx, value)))
     is_copied = is_comptime(value) or isinstance(value, ArrayValue)
@@ -197,5 +216,6 @@ def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
 
 
 @builtin(bool)
+@calls.takes_variants
 def _bool(ctx: Context, value: Any, /) -> Scalar:
     return Scalar(operators.truth(ctx, value))

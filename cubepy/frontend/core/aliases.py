@@ -20,6 +20,7 @@ from cubepy.frontend.core.values import (
     Record,
     RunTimeDict,
     Unreadable,
+    Variant,
     contained_values,
     make_tuple,
 )
@@ -157,6 +158,9 @@ def _invalidate(ctx: Context, stale: set[Array], unreadable: Unreadable) -> None
             for index, old in enumerate(ctx.fields(value, ctx.env)):
                 if (new := unreadable if value in stale else without(old)) is not old:
                     ctx.bind(value.key(index), new)
+        elif isinstance(value, Variant):
+            is_stale = any([without(option) is not option for option in value.options])
+            return unreadable if is_stale else value
         elif isinstance(value, Method):
             return value if without(value.receiver) is value.receiver else unreadable
         elif isinstance(value, tuple | RunTimeDict):

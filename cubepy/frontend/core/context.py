@@ -112,6 +112,10 @@ class Frame:
     is_plain: bool = False  # it has no decorator, so its annotations convert nothing
     consumer: Consumer | None = None  # in a generator, what takes its items
 
+    def variable(self, name: str) -> Hashable:
+        """What identifies a local in every call of this function."""
+        return self.function.__code__, self.name, name
+
     def scope_of(self, name: str) -> Frame | None:
         """This frame or the nearest around it that has such a local."""
         frame: Frame | None = self
@@ -219,6 +223,11 @@ class Context:
         self.plain_functions: dict[FunctionType, Any] = {}  # as kernel code
         self.reads_positions: dict[Hashable, bool] = {}  # by plain function and argument classes
         self.instance_fields: dict[type, tuple[str, ...]] = {}  # of each plain class that was made
+        self.maybe_unset: frozenset[Hashable] = frozenset()  # see `variants.MayBeUnset`
+        self.ruled_out_by: dict[Value, list[Value]] = {}  # a flag, and tests that make it false
+        # Whether a loop's variable is still None or unset, and the errors that may be due to that.
+        self.is_first_trip = False
+        self.deferred_errors: tuple[CompileError, ...] = ()
         self.walked: frozenset[Generator] = frozenset()  # replaced, so that a checkpoint saves it
         self.decorated: dict[int, Any] = {}  # by id: plain functions to compile, for their wrappers
         self._numbers: dict[Buffer, int] = {}
@@ -400,6 +409,19 @@ class Context:
         args = [condition, *(numbers or [make_const(i32, 0)] * 2)]
         self.b.emit("check", args, fault=Fault(kind, message, self.b.location, shown))
         return condition
+
+    def raise_unless(
+        self,
+        condition: Value,
+        exception: type[Exception],
+        message: str,
+        *numbers: Value,
+        shown: Print | None = None,
+    ) -> None:
+        """As an `assert`, but the launch raises one of Python's other built-in exceptions."""
+        if self.checked and (condition := self.b.known(condition)) is not TRUE:
+            fault = Fault("assert", message, self.b.location, shown, exception.__name__)
+            self.b.emit("check", [condition, *(numbers or [make_const(i32, 0)] * 2)], fault=fault)
 
     def require(self, condition: Value, message: str) -> None:
         """As `check`, for a `ValueError`. A condition that is sure to fail is a compile error."""

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from cubepy.errors import Location
-from cubepy.frontend.core import host_structs, numbers
+from cubepy.frontend.core import host_structs, numbers, plain_classes, variants
 from cubepy.frontend.core.context import Context, Environment
 from cubepy.frontend.core.guards import fingerprint
 from cubepy.frontend.core.handlers import handlers_of, handlers_of_class
 from cubepy.frontend.core.values import (
+    BOOLEAN,
     Closure,
     Complex,
     FString,
@@ -32,6 +33,7 @@ from cubepy.frontend.core.values import (
     Scalar,
     Tile,
     Unreadable,
+    Variant,
     View,
     contained_values,
     is_comptime,
@@ -111,6 +113,8 @@ class PathView:
             return host_structs.typed_fields(self.ctx, value)
         if is_host_vector(value):
             return list(value.flat)
+        if plain_classes.has_fields(self.ctx, value):
+            return plain_classes.fields(self.ctx, value)
         return self.ctx.fields(value, self.env) if isinstance(value, Record) else list(value)
 
     def structure(self, value: Any) -> Structure:
@@ -156,7 +160,10 @@ class PathView:
 
     def replaceable(self, structure: Structure) -> Structure:
         """The structure to use if control flow may put another value in this one's place."""
-        if isinstance(structure, Static) and struct_info(cls := type(structure.value)):
+        if isinstance(structure, Static) and (
+            struct_info(cls := type(structure.value))
+            or plain_classes.has_fields(self.ctx, structure.value)
+        ):
             parts = tuple(map(self.structure, self.parts(structure.value)))
             return Aggregate((Record, cls, len(parts), ()), parts, frozen=host_structs.UNCHANGEABLE)
         if isinstance(structure, Static) and is_host_vector(structure.value):
@@ -195,12 +202,17 @@ class PathView:
             return [numbers.convert(self.ctx, number, dtype) for dtype in leaf_types(structure)]
         if isinstance(structure, Static):
             return []
-        spread = numbers.as_number(value) is not None  # it has joined a vector or a tile
-        parts = [value] * len(structure.parts) if spread else self.parts(value)
-        pairs = zip(parts, structure.parts, strict=True)
+        pairs = zip(self.parts_for(value, structure), structure.parts, strict=True)
         return [
             leaf for part, part_structure in pairs for leaf in self.leaves(part, part_structure)
         ]
+
+    def parts_for(self, value: Any, structure: Aggregate) -> list[Any]:
+        """A part of the value for each part of a structure that it has joined."""
+        if structure.tag[0] is Variant:
+            return variants.aligned(self.ctx, value, structure.tag[1], NOTHING)
+        spread = numbers.as_number(value) is not None  # it has joined a vector or a tile
+        return [value] * len(structure.parts) if spread else self.parts(value)
 
 
 def _holds_values(value: Closure | Method | RunTimeDict) -> bool:
@@ -246,6 +258,9 @@ def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structu
     for one, other, side in ((a, b, right), (b, a, left)):
         if isinstance(one, Static) and one.value is NOTHING:
             return side.replaceable(other)
+    mine, theirs = _options(left.ctx, a), _options(left.ctx, b)
+    if len(mine | theirs) > 1:
+        return _join_options(mine, theirs, left, right)
     a, b = _merged(left.ctx, left.replaceable(a)), _merged(left.ctx, right.replaceable(b))
     if isinstance(a, Kind | WithWide) and isinstance(b, Kind | WithWide):
         return _join_numbers(a, b)
@@ -271,6 +286,38 @@ def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structu
         if joined.frozen or selected_at
         else joined
     )
+
+
+def _options(ctx: Context, structure: Structure) -> dict[Hashable, Structure]:
+    """By key, the options of a variant. Any other structure is one option."""
+    if isinstance(structure, Static):
+        return {variants.key_of(ctx, structure.value): structure}
+    if not isinstance(structure, Aggregate):
+        return {variants.ORDINARY: structure}
+    cls, detail, *_ = structure.tag
+    if cls is Variant:
+        return dict(zip(detail, structure.parts[len(detail) :], strict=True))
+    return {variants.key_of_class(ctx, detail if cls is Record else cls): structure}
+
+
+def _join_options(
+    a: dict[Hashable, Structure], b: dict[Hashable, Structure], left: PathView, right: PathView
+) -> Structure | None:
+    """A variant with the options of both, or None."""
+    others = [key for key in a | b if key not in variants.ABSENT]
+    if variants.ORDINARY in others and len(others) > 1:
+        return None
+    keys, parts = (*(key for key in variants.ABSENT if key in a | b), *others), []
+    for key in keys:
+        if key in a and key in b:
+            part = join(a[key], b[key], left, right)
+        else:
+            part, side = (a[key], left) if key in a else (b[key], right)
+            part = side.replaceable(part) if isinstance(part, Aggregate) else part
+        if part is None or (isinstance(part, Static) and isinstance(part.value, Unreadable)):
+            return part
+        parts.append(part)
+    return Aggregate((Variant, keys), (*[BOOLEAN] * len(keys), *parts))
 
 
 def _join_numbers(a: Kind | WithWide, b: Kind | WithWide) -> Kind | WithWide | None:

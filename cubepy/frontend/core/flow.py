@@ -14,8 +14,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
 from typing import Any
 
-from cubepy.errors import Location
-from cubepy.frontend.core import aliases, flattening
+from cubepy.errors import CompileError, Location
+from cubepy.frontend.core import aliases, flattening, numbers, variants
 from cubepy.frontend.core.context import (
     Binding,
     Context,
@@ -26,9 +26,9 @@ from cubepy.frontend.core.context import (
     bound_since,
     put,
 )
-from cubepy.frontend.core.flattening import PathView, Structure
+from cubepy.frontend.core.flattening import NOTHING, PathView, Structure
 from cubepy.frontend.core.handlers import Handlers, handlers_of
-from cubepy.frontend.core.values import Closure, Generator, Record, Unreadable, describe
+from cubepy.frontend.core.values import Closure, Generator, Record, Unreadable, Variant, describe
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -70,12 +70,20 @@ def branch(ctx: Context, condition: Value, then: Step, otherwise: Step) -> None:
         ctx.paths = {"next": Path(TRUE, before)}
         (then if condition.value else otherwise)()
         return
-    arms = []
+    arms: list[tuple[Region, Paths]] = []
     for step, truth in ((then, True), (otherwise, False)):
-        with ctx.nested(), ctx.b.inside(Region()) as region:
-            ctx.b.assume(condition, truth)
-            ctx.paths = {"next": Path(TRUE, before.copy())}
-            step()
+        region, state = Region(), vars(ctx).copy() if ctx.is_first_trip else None
+        try:
+            with ctx.nested(), ctx.b.inside(region):
+                ctx.b.assume(condition, truth)
+                ctx.paths = {"next": Path(TRUE, before.copy())}
+                step()
+        except CompileError as error:
+            if state is None or numbers.narrow_type(error) or (arms and not arms[0][1]):
+                raise
+            # Only later trips may take this arm, when a variable is no longer None: see `loops`.
+            vars(ctx).update(state, steps=ctx.steps, paths={})
+            ctx.deferred_errors += (error,)
         arms.append((region, ctx.paths))
     ctx.paths = _merge(ctx, condition, arms)
 
@@ -201,8 +209,13 @@ class LiveOut:
         ]
         for slot, value, structure in pending:
             if isinstance(structure, flattening.Aggregate):
-                yield slot, value
-                if isinstance(value, tuple | Record) and not aliases.is_array(value):
+                if structure.tag[0] is not Variant:
+                    yield slot, value
+                if structure.tag[0] is Variant:
+                    options = variants.aligned(self.ctx, value, structure.tag[1], NOTHING)
+                    pairs = enumerate(zip(options, structure.parts, strict=True))
+                    pending += [((slot, n), *pair) for n, pair in pairs if pair[0] is not NOTHING]
+                elif isinstance(value, tuple | Record) and not aliases.is_array(value):
                     parts = value if isinstance(value, tuple) else self.ctx.fields(value, env)
                     pairs = enumerate(zip(parts, structure.parts, strict=True))
                     pending += [((slot, n), *pair) for n, pair in pairs]
@@ -295,12 +308,11 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
             f"`{{name}}` is not set on every path: it is assigned at {binding.location}, "
             f"which the branch or loop at {ctx.b.location} can skip",
             "give it a value before that",
+            is_unset=True,
         )
     hint = "cast both to one type, or use two names"
-    if a.value is None or b.value is None:
-        hint = "give it a number on every path; a function that ends with no `return` gives None"
-    elif isinstance(a.value, Enum | str):
-        hint = "at run time, only numbers can vary: use an IntEnum"
+    if isinstance(a.value, Enum | str) or isinstance(b.value, Enum | str):
+        hint = "a string or an enum's member can alternate only with others, or with None"
     elif isinstance(a.value, Generator):
         hint = "choose inside one generator, with a `yield from` in each branch"
     elif isinstance(a.value, Closure) or callable(a.value):

@@ -201,9 +201,13 @@ def by_priority(operands: Sequence[Any]) -> list[Handlers]:
     return sorted(dict.fromkeys(map(handlers_of, operands)), key=lambda own: -own.priority)
 
 
+def is_overloaded(function: Any) -> bool:
+    return id(function) in _OVERLOADED
+
+
 def overload(function: Any, args: Sequence[Any]) -> Callable[..., Any] | None:
     """What the kind of one of the arguments puts in place of `function`, if anything."""
-    if id(function) not in _OVERLOADED or is_comptime((*args,)):
+    if not is_overloaded(function) or is_comptime((*args,)):
         return None
     kinds = by_priority(args)
     if function in _JOINING and class_of(first := args[0]) in (tuple, list):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import inspect
 import re
 import sys
@@ -115,8 +114,6 @@ def for_call(function: Any, name: str) -> str:
     """For a Python function that was given a run-time value."""
     if isinstance(getattr(function, "__self__", None), list):
         return "a kernel cannot change a list from outside it"
-    if isinstance(function, enum.EnumType):
-        return "at run time an IntEnum's member is a plain number: compare the number with it"
     if isinstance(function, type) and issubclass(function, tuple):
         return "a named tuple with its own __new__, __len__, __iter__ or __getitem__ is comptime"
     if str(getattr(function, "__module__", "")).startswith("cubepy.kernels"):

@@ -2,6 +2,7 @@
 
 The types of the variables that a run-time loop carries are a fixed point. The body is lowered with
 the types that they have on entry, and again with wider ones until a trip gives back what it took.
+A variable that starts as None has no type yet, so an error in a branch waits for the last attempt.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ from cubepy.frontend.core.context import (
 from cubepy.frontend.core.flattening import Aggregate, PathView, Static, Structure
 from cubepy.frontend.core.flow import LiveOut, Step
 from cubepy.frontend.core.values import (
+    UNSET,
     Closure,
     Consumer,
     Generator,
@@ -211,7 +213,9 @@ def loop(
                 if flattening.carried(ctx, entry.structure(binding.value)) == structure:
                     carried.structures[key] = (structure, binding.location)
     ctx.loop_depth += 1
+    in_first_trip, errors = ctx.is_first_trip, ctx.deferred_errors
     for _ in range(_MOST_ATTEMPTS):
+        ctx.is_first_trip, ctx.deferred_errors = in_first_trip or _has_absent(carried), errors
         made, choices = ctx.b.made, ctx.may_alias.known_before(entry.opened)
         types = [
             t
@@ -233,6 +237,9 @@ def loop(
     else:
         raise ctx.error("the types of this loop's variables never settle")
     ctx.loop_depth -= 1
+    ctx.is_first_trip = in_first_trip
+    if ctx.deferred_errors and not in_first_trip:
+        raise ctx.deferred_errors[0]
     ctx.loop_structures[memo] = {
         key: structure for key, (structure, _) in carried.structures.items()
     }
@@ -250,6 +257,12 @@ def _rebound_names(node: ast.AST) -> frozenset[str]:
     updated = {inner.target for inner in ast.walk(node) if isinstance(inner, ast.AugAssign)}
     names = (x for x in ast.walk(node) if isinstance(x, ast.Name) and x not in updated)
     return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
+
+
+def _has_absent(carried: LiveOut) -> bool:
+    """Whether a variable is None or unset at the start of each trip, as far as is known yet."""
+    statics = [s.value for s, _ in carried.structures.values() if isinstance(s, Static)]
+    return any(value is None or value is UNSET for value in statics)
 
 
 def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Environment) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import CompileError
+from cubepy.frontend.core import variants
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     BOOLEAN,
@@ -91,7 +92,7 @@ def as_number(value: Any) -> Number | None:
 
 
 def number(ctx: Context, value: Any) -> Number:
-    if (found := as_number(value)) is None:
+    if (found := as_number(value := variants.present(ctx, value))) is None:
         raise ctx.error(f"expected a number, found {describe(value)}")
     return found
 
@@ -238,7 +239,7 @@ def as_scalar(ctx: Context, value: Any) -> Scalar:
 
 def stored(ctx: Context, value: Any, dtype: DType, place: str) -> Value:
     """Converts a value as a store does: never from float to integer, nor from number to bool."""
-    found = as_number(value)
+    found = as_number(value := variants.present(ctx, value))
     source = None if found is None else kind_of(ctx, found).type
     zero_or_one = isinstance(found, int) and found in (0, 1)
     if found is None or source is None:
@@ -264,7 +265,7 @@ def as_stored(ctx: Context, value: Any, dtype: DType, place: str) -> Scalar:
 
 def integer(ctx: Context, value: Any, what: str) -> Integer:
     """An index, bound or count: a Python `int`, or a run-time one."""
-    found = as_number(value)
+    found = as_number(value := variants.present(ctx, value))
     if isinstance(found, complex | Complex):
         raise ctx.error(f"{what} must be an integer, not {describe(value)}", Complex.HINT)
     if found is None or kind_of(ctx, found).type.is_float:

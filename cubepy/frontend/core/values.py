@@ -312,17 +312,35 @@ class Unreadable(RunTime):
 
     message: str
     hint: str = ""
+    is_unset: bool = False  # some path does not assign it
+
+
+UNSET = object()  # the option of a `Variant` in which its variable has no value
+
+
+@dataclass(eq=False)
+class Variant(RunTime):
+    """One of several values with no common type, such as None or a number: see `variants`."""
+
+    keys: tuple[Hashable, ...]  # what tells the options apart
+    flags: tuple[Scalar, ...]  # exactly one is true
+    options: tuple[Any, ...]
+
+    def describe(self) -> str:
+        return " or ".join(dict.fromkeys(describe(x) for x in self.options if x is not UNSET))
 
 
 NOT_SET = Unreadable("`{name}` is not set by the code that makes this object")
 
 
 def contained_values(value: Any) -> Iterable[Any]:
-    """A tuple's items, a dict's values or a method's receiver. A record's fields are not here."""
+    """What a tuple, dict, variant or method holds. A record's fields are not here."""
     if isinstance(value, tuple):
         return value
     if isinstance(value, RunTimeDict):
         return value.items.values()
+    if isinstance(value, Variant):
+        return value.options
     return (value.receiver,) if isinstance(value, Method) else ()
 
 

@@ -18,6 +18,7 @@ from cubepy.frontend.objects import (  # noqa: F401  (importing each one registe
     strings,
     structs,
     tuples,
+    unions,
     vectors,
     views,
 )

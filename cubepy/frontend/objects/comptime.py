@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from types import MethodType
 from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
 
-from cubepy.frontend.core import hints, host_structs, limits, numbers
+from cubepy.frontend.core import hints, host_structs, limits, numbers, plain_classes
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
 from cubepy.frontend.core.values import (
     Iteration,
     Method,
     RunTimeForm,
+    Variant,
     describe,
     is_comptime,
     is_named_tuple,
@@ -28,9 +30,11 @@ from cubepy.frontend.operations import (
     attributes,
     calls,
     captured_tensors,
+    choices,
     decorators,
     inlining,
     iteration,
+    lookups,
     memory,
     plain_calls,
     python_calls,
@@ -83,8 +87,16 @@ class ComptimeHandlers(Handlers):
         if method := attributes.special_method(ctx, value, "getitem"):
             return calls.call(ctx, method, [key], {})
         hint = "pass it as an argument" if hasattr(value, "__dlpack__") else ""
-        hint = "index a tuple or a NumPy array, or use `match`" if type(value) is dict else hint
+        if isinstance(value, Mapping):
+            return lookups.value_at(ctx, value, key)
         raise ctx.error(f"{describe(value)} cannot be indexed at run time", hint)
+
+    def contains(self, ctx: Context, value: Any, wanted: Any) -> Any:
+        if isinstance(value, Mapping):
+            return lookups.contains(ctx, value, wanted)
+        if isinstance(value, set | frozenset) and all(type(x) is int for x in value):
+            return lookups.contains(ctx, dict.fromkeys(value), wanted)
+        return NotImplemented
 
     def set_item(self, ctx: Context, value: Any, key: Any, new: Any) -> None:
         is_array = isinstance(value, list) or hasattr(value, "__dlpack__")
@@ -125,12 +137,19 @@ class ComptimeHandlers(Handlers):
             return plain_calls.call(ctx, function.__func__, [function.__self__, *args], kwargs)
         if decorators.plain_function(function) and not calls.lowering_of(function):
             return plain_calls.call(ctx, function, args, kwargs)
-        if plain_calls.is_plain_class(ctx, cls := get_origin(function) or function):
+        if plain_classes.is_plain_class(ctx, cls := get_origin(function) or function):
             return _instance(ctx, cls, args, kwargs)
         if method := attributes.special_method(ctx, function, "call"):
             return calls.call(ctx, method, args, kwargs)
         if not callable(function):
             return super().call(ctx, function, args, kwargs)
+        if lookups.is_get(function) and not is_comptime(ctx.as_python((*args,))):
+            return calls.call_builtin(ctx, "get", lookups.get, [function.__self__, *args], kwargs)
+        if isinstance(function, enum.EnumType) and len(args) == 1 and not is_comptime((*args,)):
+            return lookups.member_of(ctx, function, args[0])
+        if any(isinstance(x, Variant) for x in args):
+            again = functools.partial(calls.call, ctx, function, kwargs=kwargs)
+            return choices.each_combination(ctx, args, again, takes_none=True)
         form = _run_time_form(ctx, function, args, kwargs)
         result = python_calls.call_python(ctx, function, args, kwargs)
         if form and isinstance(result, Iterator) and not any(result is x for x in args):

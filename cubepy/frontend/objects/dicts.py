@@ -8,7 +8,7 @@ from typing import Any
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
 from cubepy.frontend.core.values import Iteration, RunTimeDict, is_comptime
-from cubepy.frontend.operations import iteration
+from cubepy.frontend.operations import iteration, lookups
 from cubepy.ir.nodes import FALSE, TRUE, Value
 
 
@@ -30,21 +30,22 @@ def _values(ctx: Context, mapping: RunTimeDict) -> tuple[Any, ...]:
     return tuple(mapping.items.values())
 
 
-def _get(ctx: Context, mapping: RunTimeDict, key: Any, default: Any = None, /) -> Any:
-    return ctx.python(mapping.items.get, ctx.comptime(key, "a key"), default)
-
-
 @handles(RunTimeDict)
 class DictHandlers(Handlers):
     methods = {
         "items": _items,
         "keys": _keys,
         "values": _values,
-        "get": _get,
+        "get": lookups.get,
     }
 
     def item(self, ctx: Context, mapping: RunTimeDict, key: Any) -> Any:
-        return ctx.python(mapping.items.__getitem__, ctx.comptime(key, "a key"))
+        if is_comptime(known := ctx.as_python(key)):
+            return ctx.python(mapping.items.__getitem__, known)
+        return lookups.value_at(ctx, mapping.items, key)
+
+    def contains(self, ctx: Context, mapping: RunTimeDict, key: Any) -> Any:
+        return lookups.contains(ctx, mapping.items, key)
 
     def truth(self, ctx: Context, mapping: RunTimeDict) -> Value:
         return TRUE if mapping.items else FALSE

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -9,16 +10,19 @@ from cubepy.frontend import syntax
 from cubepy.frontend.core.context import Context, Frame
 from cubepy.frontend.core.handlers import Handlers, handles
 from cubepy.frontend.core.values import Closure, Method
-from cubepy.frontend.operations import calls, inlining
+from cubepy.frontend.operations import calls, choices, inlining
 
 
 @handles(Method)
 class MethodHandlers(Handlers):
     def call(self, ctx: Context, method: Method, args: list[Any], kwargs: dict[str, Any]) -> Any:
         args = [method.receiver, *args]
-        if method.built_in:
-            return calls.call_builtin(ctx, method.name, method.function, args, kwargs)
-        return calls.call(ctx, method.function, args, kwargs)
+        if not method.built_in:
+            return calls.call(ctx, method.function, args, kwargs)
+        call = functools.partial(calls.call_builtin, ctx, method.name, method.function)
+        if hasattr(method.function, "takes_variants"):
+            return call(args, kwargs)
+        return choices.each_combination(ctx, args, lambda each: call(each, kwargs))
 
 
 @handles(Closure)

@@ -1,7 +1,6 @@
 """Instances of plain classes and dataclasses that a kernel makes. Each is a `Record`.
 
-Its fields are a dataclass's own, and each attribute that a method assigns. Unlike a struct's, they
-have no declared types.
+Unlike a struct's, its fields have no declared types.
 """
 
 from __future__ import annotations
@@ -9,12 +8,12 @@ from __future__ import annotations
 import ast
 import copy
 import dataclasses
-import dis
 import inspect
 from typing import Any
 
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
+from cubepy.frontend.core.plain_classes import declared_fields, field_names
 from cubepy.frontend.core.values import NOT_SET, Iteration, Record, class_of, describe, is_comptime
 from cubepy.frontend.objects import sequences
 from cubepy.frontend.operations import (
@@ -28,39 +27,21 @@ from cubepy.frontend.operations import (
 )
 from cubepy.ir.nodes import TRUE, Value
 from cubepy.lang.function import CubeFunction
-from cubepy.lang.source import nested_code
-
-
-def _field_names(cls: type) -> tuple[str, ...]:
-    names = [field.name for field in _declared(cls)]
-    for member in (member for base in cls.__mro__[:-1] for member in vars(base).values()):
-        function = getattr(member, "fset", None) or getattr(member, "_function", member)
-        function = inspect.unwrap(function) if inspect.isfunction(function) else None
-        for code in nested_code(function.__code__) if function else ():
-            names += [s.argval for s in dis.get_instructions(code) if s.opname == "STORE_ATTR"]
-    is_property = [isinstance(inspect.getattr_static(cls, n, None), property) for n in names]
-    return tuple(dict.fromkeys(n for n, skip in zip(names, is_property, strict=True) if not skip))
-
-
-def _declared(cls: Any) -> tuple[dataclasses.Field[Any], ...]:
-    return dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
 
 
 def construct(ctx: Context, cls: Any, args: list[Any], kwargs: dict[str, Any]) -> Record:
-    if cls not in ctx.instance_fields:
-        ctx.instance_fields[cls] = _field_names(cls)
     if inspect.isabstract(cls):
         raise ctx.error(f"{cls.__name__} is abstract, so it has no instances")
-    names, init = ctx.instance_fields[cls], ctx.guards.read_member(cls, "__init__")
+    names, init = field_names(ctx, cls), ctx.guards.read_member(cls, "__init__")
     defaults = {name: ctx.guards.read_member(cls, name) for name in names if hasattr(cls, name)}
     values = {name: x for name, x in defaults.items() if not hasattr(type(x), "__get__")}
     if isinstance(init, CubeFunction) or decorators.plain_function(init):
         record = Record(cls, tuple(values.get(name, NOT_SET) for name in names))
         calls.call(ctx, init, [record, *args], kwargs)
         return record
-    signature = inlining.signature_of(cls) if _declared(cls) else inspect.Signature()
+    signature = inlining.signature_of(cls) if declared_fields(cls) else inspect.Signature()
     given = inlining.bind(ctx, cls.__name__, signature, args, kwargs)
-    for field in _declared(cls):
+    for field in declared_fields(cls):
         name, factory = field.name, field.default_factory
         is_given = name in given and given[name] is not signature.parameters[name].default
         if callable(factory) and not is_given:
@@ -69,7 +50,7 @@ def construct(ctx: Context, cls: Any, args: list[Any], kwargs: dict[str, Any]) -
             values[name] = given.get(name, field.default)
         given.pop(name, None)
     record = Record(cls, tuple(values.get(name, NOT_SET) for name in names))
-    if _declared(cls) and (finish := attributes.special_method(ctx, record, "post_init")):
+    if declared_fields(cls) and (finish := attributes.special_method(ctx, record, "post_init")):
         calls.call(ctx, finish, [*given.values()], {})
     return record
 
@@ -104,7 +85,7 @@ class InstanceHandlers(Handlers):
     def set_attribute(self, ctx: Context, instance: Record, name: str, new: Any) -> bool:
         if name not in (names := ctx.instance_fields[instance.cls]):
             return False
-        if _declared(instance.cls) and instance.cls.__dataclass_params__.frozen:
+        if declared_fields(instance.cls) and instance.cls.__dataclass_params__.frozen:
             raise ctx.error(f"cannot assign to `{name}`: {describe(instance)} is frozen")
         records.set_field(ctx, instance, names.index(name), new)
         return True
@@ -129,12 +110,12 @@ class InstanceHandlers(Handlers):
     def compare(self, ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
         """What `dataclass` generates. One of the two may be a comptime instance."""
         cls = class_of(a)
-        if isinstance(op, ast.NotEq) or cls is not class_of(b) or not _declared(cls):
+        if isinstance(op, ast.NotEq) or cls is not class_of(b) or not declared_fields(cls):
             return NotImplemented
         options = cls.__dataclass_params__
         if not (options.eq if isinstance(op, ast.Eq) else options.order):
             return NotImplemented
-        names = [field.name for field in _declared(cls) if field.compare]
+        names = [field.name for field in declared_fields(cls) if field.compare]
         x, y = ([attributes.attribute(ctx, one, name) for name in names] for one in (a, b))
         return sequences.compare(ctx, op, x, y)
 
@@ -147,8 +128,8 @@ class InstanceHandlers(Handlers):
         for name in ("repr",) if conversion in ("r", "a") else ("str", "repr"):
             if not spec and attributes.special_method(ctx, instance, name):
                 return formatting.formatted(ctx, _special(ctx, instance, name))
-        if spec or not _declared(instance.cls):
+        if spec or not declared_fields(instance.cls):
             return super().format(ctx, instance, spec, conversion)
-        names = [field.name for field in _declared(instance.cls) if field.repr]
+        names = [field.name for field in declared_fields(instance.cls) if field.repr]
         fields = [attributes.attribute(ctx, instance, name) for name in names]
         return formatting.listed(ctx, f"{instance.cls.__qualname__}(", fields, ")", names)

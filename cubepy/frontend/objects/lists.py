@@ -15,6 +15,7 @@ from cubepy.frontend.operations import calls, iteration, records
 from cubepy.ir.nodes import FALSE, TRUE, Value
 
 
+@calls.takes_variants
 def _append(ctx: Context, items: Record, value: Any, /) -> None:
     records.change_list(ctx, items, lambda plain: plain.append(value))
 
@@ -24,6 +25,7 @@ def _extend(ctx: Context, items: Record, iterable: Any, /) -> None:
     records.change_list(ctx, items, lambda plain: plain.extend(more))
 
 
+@calls.takes_variants
 def _insert(ctx: Context, items: Record, index: Any, value: Any, /) -> None:
     at = ctx.comptime_int(index, "the index")
     records.change_list(ctx, items, lambda plain: plain.insert(at, value))

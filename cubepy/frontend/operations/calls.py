@@ -16,15 +16,17 @@ import numpy as np
 from cubepy.errors import CompileError
 from cubepy.frontend.core import hints, numbers
 from cubepy.frontend.core.context import Context, Handler
-from cubepy.frontend.core.handlers import handlers_of, overload
+from cubepy.frontend.core.handlers import handlers_of, is_overloaded, overload
 from cubepy.frontend.core.values import (
     Kind,
     Method,
     RunTime,
     Scalar,
+    Variant,
     is_comptime,
 )
 from cubepy.frontend.operations import (
+    choices,
     decorators,
     elementwise,
     inlining,
@@ -98,6 +100,8 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         # In a loop, a later statement may yet change the array, so an error is not final.
         with contextlib.suppress(CompileError):
             return handlers_of(function).call(ctx, function, args, kwargs)
+    if any(isinstance(x, Variant) for x in args) and _needs_one_kind(function):
+        return choices.each_combination(ctx, args, lambda each: call(ctx, function, each, kwargs))
     if lower := overload(function, args):
         return call_builtin(ctx, function.__name__, lower, args, kwargs)
     known = _BUILTINS.get(id(function))
@@ -106,6 +110,18 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
     if (dtype := scalar_type(function)) and not known:
         return call_builtin(ctx, dtype.name, functools.partial(cast, dtype), args, kwargs)
     return handlers_of(function).call(ctx, function, args, kwargs)
+
+
+def takes_variants(lower: Handler) -> Handler:
+    """Marks a built-in that is given a `Variant` as it is. Any other gets each option but None."""
+    vars(lower)["takes_variants"] = True
+    return lower
+
+
+def _needs_one_kind(function: Any) -> bool:
+    if lower := lowering_of(function):
+        return not hasattr(getattr(lower, "func", lower), "takes_variants")
+    return bool(scalar_type(function)) or is_overloaded(function)
 
 
 def lowering_of(function: Any) -> Callable[..., Any] | None:

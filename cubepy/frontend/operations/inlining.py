@@ -10,7 +10,16 @@ from typing import Any
 from cubepy.frontend import syntax
 from cubepy.frontend.core import flow, generators, hints, limits
 from cubepy.frontend.core.context import Context, Frame
-from cubepy.frontend.core.values import Closure, Generator, Record, RunTimeDict, is_comptime
+from cubepy.frontend.core.values import (
+    UNSET,
+    Closure,
+    Generator,
+    Record,
+    RunTimeDict,
+    Variant,
+    contained_values,
+    is_comptime,
+)
 from cubepy.frontend.operations import declared_types
 from cubepy.lang.annotations import declared_parameters
 from cubepy.lang.function import CubeFunction
@@ -82,6 +91,9 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
             raise ctx.error("a @cube function cannot be `async`")
         if node.args.kwarg and not is_comptime((*values[node.args.kwarg.arg].values(),)):
             values[node.args.kwarg.arg] = RunTimeDict(values[node.args.kwarg.arg])
+        for name in sorted(frame.locals - values.keys()) if ctx.maybe_unset else ():
+            if frame.variable(name) in ctx.maybe_unset:
+                ctx.bind((frame, name), UNSET)
         for name, value in values.items():
             ctx.bind((frame, name), value)
     ctx.frame = outer
@@ -119,8 +131,8 @@ def _lower_body(ctx: Context, frame: Frame, node: syntax.FunctionNode) -> None:
 def _holds_closure(ctx: Context, value: Any) -> bool:
     if isinstance(value, Record):
         value = tuple(ctx.fields(value))
-    elif isinstance(value, RunTimeDict):
-        value = tuple(value.items.values())
+    elif isinstance(value, RunTimeDict | Variant):
+        value = tuple(contained_values(value))
     if isinstance(value, tuple):
         return any(_holds_closure(ctx, part) for part in value)
     return isinstance(value, Closure | Generator)

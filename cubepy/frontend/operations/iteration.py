@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from cubepy.errors import CompileError, CubeError
-from cubepy.frontend.core import generators, limits, numbers
+from cubepy.frontend.core import generators, limits, numbers, variants
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
@@ -26,7 +26,7 @@ from cubepy.lang.types import Vector
 
 def walk(ctx: Context, value: Any) -> Iteration | Generator:
     """What a loop over the value walks, for `loops.for_each`."""
-    if isinstance(value, Generator):
+    if isinstance(value := variants.present(ctx, value), Generator):
         return value
     if not is_comptime(value) and (method := attributes.special_method(ctx, value, "iter")):
         return walk(ctx, calls.call(ctx, method, [], {}))

@@ -21,6 +21,7 @@ from cubepy.frontend.core import hints
 from cubepy.frontend.core.checkpoints import Checkpoint
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING, Guards, fingerprint
+from cubepy.frontend.core.plain_classes import is_plain_class
 from cubepy.frontend.core.values import (
     Generator,
     Iteration,
@@ -93,17 +94,6 @@ def _may_be_changed(ctx: Context, result: Any) -> bool:
     if ctx.in_comptime:
         return False
     return len(result) <= _SHORT_LIST if type(result) is list else is_plain_class(ctx, type(result))
-
-
-def is_plain_class(ctx: Context, cls: Any) -> bool:
-    """Whether it is the user's class, and its instances are no more than their attributes."""
-    if not isinstance(cls, type) or not ctx.guards.is_users(cls):
-        return False
-    bases = [base for base in cls.__mro__[:-1] if base.__module__ not in ("abc", "typing")]
-    hooks = ("__new__", "__getattr__", "__getattribute__", "__del__", "__cubepy_struct__")
-    has_hook = any(name in vars(base) for base in bases for name in hooks)
-    has_hook |= bool(decorators.plain_function(cls.__setattr__))
-    return all(map(ctx.guards.is_users, bases)) and not has_hook and not issubclass(cls, type)
 
 
 def _run_by_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

@@ -12,9 +12,9 @@ from cubepy.frontend.core import flow, generators, limits, loops
 from cubepy.frontend.core.context import Context, lowers
 from cubepy.frontend.core.values import Consumer, Generator, Iteration, Record, Scalar
 from cubepy.frontend.objects import dicts
-from cubepy.frontend.operations import iteration
+from cubepy.frontend.operations import choices, iteration
 from cubepy.frontend.python import names
-from cubepy.frontend.python.conditions import as_value, condition
+from cubepy.frontend.python.conditions import condition
 from cubepy.frontend.syntax import assigned_names
 
 Comprehension = ast.ListComp | ast.GeneratorExp | ast.DictComp
@@ -107,5 +107,5 @@ def reduced(ctx: Context, function: Any, node: ast.expr) -> Generator | None:
         return None
     element = node.elt
     if function in (any, all):
-        return _generator(ctx, node, lambda: as_value(condition(ctx, element)))
+        return _generator(ctx, node, lambda: choices.as_bool(condition(ctx, element)))
     return _generator(ctx, node, lambda: ctx.lower(element))

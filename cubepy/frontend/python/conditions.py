@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import ast
 import functools
+from enum import ReprEnum
 from typing import Any
 
-from cubepy.frontend.core import flow
+from cubepy.frontend.core import flow, variants
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Scalar
-from cubepy.frontend.operations import operators
+from cubepy.frontend.core.values import Scalar, Variant
+from cubepy.frontend.objects import unions
+from cubepy.frontend.operations import choices, operators
 from cubepy.frontend.syntax import assigned_names
-from cubepy.ir.nodes import Const, Value, clock
-
-
-def as_value(truth: Value) -> Any:
-    return truth.value if isinstance(truth, Const) else Scalar(truth)
+from cubepy.ir.nodes import Value, clock
 
 
 def condition(ctx: Context, node: ast.expr) -> Value:
@@ -23,7 +21,7 @@ def condition(ctx: Context, node: ast.expr) -> Value:
     with ctx.at(node):
         if not isinstance(node, ast.BoolOp):
             return operators.truth(ctx, ctx.lower(node))
-        steps = [lambda part=part: as_value(condition(ctx, part)) for part in node.values]
+        steps = [lambda part=part: choices.as_bool(condition(ctx, part)) for part in node.values]
         return operators.truth(ctx, short_circuit(ctx, isinstance(node.op, ast.And), steps))
 
 
@@ -46,6 +44,15 @@ def short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:
         truth = operators.truth(ctx, value)
         if isinstance(value, Scalar) and value.value is truth:
             value = not is_and  # all that it can be where it is kept
-        arms = (step, lambda value=value: value)
+        arms = (step, lambda value=value: variants.narrowed(ctx, value))
         value = flow.choose(ctx, truth, *(arms if is_and else arms[::-1]))
     return value
+
+
+def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
+    if isinstance(a, Variant) or isinstance(b, Variant):
+        return unions.compare(ctx, op, a, b)
+    is_member = isinstance(a, ReprEnum) or isinstance(b, ReprEnum)  # at run time, a plain number
+    if is_member and isinstance(op, ast.Is | ast.IsNot) and Scalar in (type(a), type(b)):
+        op = ast.Eq() if isinstance(op, ast.Is) else ast.NotEq()
+    return operators.compare(ctx, op, a, b)

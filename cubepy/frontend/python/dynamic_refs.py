@@ -10,16 +10,34 @@ Selecting the item would copy it, and the change would be lost. So `rows[i]` is 
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cubepy.frontend.core import flow, numbers
+import numpy as np
+
+from cubepy.frontend.core import flow, numbers, variants
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Closure, Method, Record, RunTime, Scalar, class_of, noun_of
-from cubepy.frontend.operations import attributes, memory, records, subscripts
-from cubepy.ir.nodes import Value
+from cubepy.frontend.core.plain_classes import is_plain_class
+from cubepy.frontend.core.values import (
+    BOOLEAN,
+    Closure,
+    Method,
+    Record,
+    RunTime,
+    RunTimeDict,
+    Scalar,
+    Variant,
+    View,
+    class_of,
+    is_comptime,
+    noun_of,
+)
+from cubepy.frontend.operations import attributes, lookups, memory, records, subscripts
+from cubepy.ir.nodes import Value, const
+from cubepy.ir.types import i64
 
 
 @dataclass(eq=False)
@@ -54,23 +72,39 @@ def apply(ctx: Context, holder: Any, step: Callable[[Any], Any]) -> Any:
     return subscripts.pick(ctx, holder.index, holder.options, lambda x: apply(ctx, x, step))
 
 
-def lower(ctx: Context, node: ast.expr) -> Any:
+def lower(ctx: Context, node: ast.expr, if_none: type[Exception] = TypeError) -> Any:
     """Lowers what stands before the last `.`, `[` or `(`. The result may be a `DynamicRef`."""
+    found = _lower(ctx, node)
+    if isinstance(found, DynamicRef):
+        if not any(isinstance(x, Variant) for x in found.leaves()):
+            return found
+        found = apply(ctx, found, lambda one: one)
+    if not isinstance(found := variants.present(ctx, found, if_none), Variant):
+        return found
+    index: Value = const(i64, 0)
+    for n, flag in enumerate(found.flags):
+        index = ctx.b.op("select", flag.value, n, index)
+    return DynamicRef(index, list(found.options))
+
+
+def _lower(ctx: Context, node: ast.expr) -> Any:
     if not isinstance(node, ast.Attribute | ast.Subscript):
         return ctx.lower(node)
     ctx.steps += 1
     outer, ctx.b.location = ctx.b.location, ctx.locate(node)
-    holder = lower(ctx, node.value)
+    holder = lower(
+        ctx, node.value, AttributeError if isinstance(node, ast.Attribute) else TypeError
+    )
     if isinstance(node, ast.Attribute):
         found = _attribute(ctx, holder, node.attr)
     else:
-        found = _item(ctx, holder, lower_key(ctx, node.slice))
+        found = _item(ctx, holder, lower_key(ctx, node.slice, holder))
     found = flow.readable(ctx, found, "this item")
     ctx.b.location = outer
     return found
 
 
-def lower_key(ctx: Context, node: ast.expr) -> Any:
+def lower_key(ctx: Context, node: ast.expr, holder: Any) -> Any:
     """Lowers what stands between the brackets of a subscript."""
     key = ctx.lower(node)
     pairs = [(node, key)]
@@ -79,6 +113,19 @@ def lower_key(ctx: Context, node: ast.expr) -> Any:
     for part, value in pairs:
         if any(type(x) is int and x < 0 for x in (value if type(value) is tuple else [value])):
             ctx.from_end += any(isinstance(inner, ast.Name) for inner in ast.walk(part))
+    sample = holder.leaves()[0] if isinstance(holder, DynamicRef) else holder
+    if isinstance(sample, RunTimeDict | Mapping):
+        return key
+    is_sequence = issubclass(class_of(sample), tuple | list | range | bytes)
+    if (
+        is_sequence
+        and isinstance(key := variants.present(ctx, key), Scalar)
+        and key.kind == BOOLEAN
+    ):
+        return numbers.integer(ctx, key, "an index")  # but to NumPy, a bool is a mask
+    if isinstance(sample, View | np.ndarray):
+        present = functools.partial(variants.present, ctx)
+        return tuple(map(present, key)) if type(key) is tuple else present(key)
     return key
 
 
@@ -96,6 +143,11 @@ def _attribute(ctx: Context, holder: Any, name: str) -> Any:
 
 
 def _item(ctx: Context, holder: Any, key: Any) -> Any:
+    mapping = holder.items if isinstance(holder, RunTimeDict) else holder
+    if type(mapping) is dict and not is_comptime(ctx.as_python(key)):
+        if _objects_in(ctx, [*mapping.values()]):
+            index, values = lookups.checked_position(ctx, mapping, key)
+            return DynamicRef(numbers.index_value(ctx, index), values)
     if found := slots(ctx, holder, key):
         return found.map(lambda slot: slot.item)
     return apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
@@ -131,6 +183,11 @@ def _objects_in(ctx: Context, sequence: Any) -> list[Any]:
         items = list(sequence)
     else:
         return []
-    if not any(isinstance(x, Record | list | Closure | Method) or callable(x) for x in items):
+    if not any(
+        isinstance(x, Record | list | Closure | Method)
+        or callable(x)
+        or is_plain_class(ctx, type(x))
+        for x in items
+    ):
         return []
     return records.fields(ctx, sequence) if isinstance(sequence, Record) else items

@@ -6,13 +6,14 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.frontend.core import accumulators, flow
+from cubepy.frontend.core import accumulators, flow, variants
 from cubepy.frontend.core.context import Context, lowers
 from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, is_comptime
 from cubepy.frontend.objects import dicts
 from cubepy.frontend.operations import (
     attributes,
     calls,
+    choices,
     formatting,
     iteration,
     operators,
@@ -20,7 +21,7 @@ from cubepy.frontend.operations import (
 )
 from cubepy.frontend.python import comprehensions, dynamic_refs, names
 from cubepy.frontend.python.comprehensions import consumed
-from cubepy.frontend.python.conditions import as_value, condition, short_circuit
+from cubepy.frontend.python.conditions import compare, condition, short_circuit
 from cubepy.lang.intrinsics import comptime
 
 
@@ -31,14 +32,15 @@ def _constant(ctx: Context, node: ast.Constant) -> Any:
 
 @lowers(ast.Attribute)
 def _attribute(ctx: Context, node: ast.Attribute) -> Any:
-    holder = dynamic_refs.lower(ctx, node.value)
+    holder = dynamic_refs.lower(ctx, node.value, AttributeError)
     found = dynamic_refs.apply(ctx, holder, lambda one: attributes.attribute(ctx, one, node.attr))
-    return flow.readable(ctx, found, node.attr)
+    return variants.narrowed(ctx, flow.readable(ctx, found, node.attr))
 
 
 @lowers(ast.Subscript)
 def _subscript(ctx: Context, node: ast.Subscript) -> Any:
-    holder, key = dynamic_refs.lower(ctx, node.value), dynamic_refs.lower_key(ctx, node.slice)
+    holder = dynamic_refs.lower(ctx, node.value)
+    key = dynamic_refs.lower_key(ctx, node.slice, holder)
     found = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))
     return flow.readable(ctx, found, "this item")
 
@@ -108,13 +110,14 @@ def _unpacked(ctx: Context, value: Any) -> Any:
 
 @lowers(ast.BinOp)
 def _binary(ctx: Context, node: ast.BinOp) -> Any:
-    return operators.binary(ctx, node.op, ctx.lower(node.left), ctx.lower(node.right))
+    a, b = ctx.lower(node.left), ctx.lower(node.right)
+    return operators.binary(ctx, node.op, variants.present(ctx, a), variants.present(ctx, b))
 
 
 @lowers(ast.UnaryOp)
 def _unary(ctx: Context, node: ast.UnaryOp) -> Any:
     if isinstance(node.op, ast.Not):
-        return as_value(ctx.b.op("not", condition(ctx, node.operand)))
+        return choices.as_bool(ctx.b.op("not", condition(ctx, node.operand)))
     return operators.unary(ctx, node.op, ctx.lower(node.operand))
 
 
@@ -128,7 +131,7 @@ def _boolean(ctx: Context, node: ast.BoolOp) -> Any:
 def _compare(ctx: Context, node: ast.Compare) -> Any:
     def chain(left: Any, link: int) -> Any:
         right = ctx.lower(node.comparators[link])
-        result = operators.compare(ctx, node.ops[link], left, right)
+        result = compare(ctx, node.ops[link], left, right)
         if link + 1 == len(node.ops):
             return result
         return short_circuit(ctx, True, [lambda: result, lambda: chain(right, link + 1)])

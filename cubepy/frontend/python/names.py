@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import flow, hints, numbers
-from cubepy.frontend.core.context import Context, Key, lowers
+from cubepy.frontend.core import flow, hints, numbers, variants
+from cubepy.frontend.core.context import Context, Frame, Key, lowers
 from cubepy.frontend.core.guards import MISSING
-from cubepy.frontend.core.values import Record, View, describe
-from cubepy.frontend.operations import attributes, iteration, own_arrays, subscripts
+from cubepy.frontend.core.values import UNSET, Record, Unreadable, Variant, View, describe
+from cubepy.frontend.operations import attributes, choices, iteration, own_arrays, subscripts
 from cubepy.frontend.python import dynamic_refs
 
 
@@ -29,9 +29,7 @@ def key_of(ctx: Context, name: str) -> Key:
 def _name(ctx: Context, node: ast.Name) -> Any:
     name = node.id
     if frame := ctx.frame.scope_of(name):
-        if (binding := ctx.read((frame, name))) is None:
-            raise ctx.error(f"`{name}` is read before it is assigned", "give it a value first")
-        return flow.readable(ctx, binding.value, name)
+        return _local(ctx, frame, name)
     function = ctx.frame.function
     if name in (free := function.__code__.co_freevars) and function.__closure__:
         value = ctx.python(ctx.guards.read_cell, function.__closure__[free.index(name)], name)
@@ -49,6 +47,19 @@ def _name(ctx: Context, node: ast.Name) -> Any:
     return attributes.capture(ctx, value)
 
 
+def _local(ctx: Context, frame: Frame, name: str) -> Any:
+    binding = ctx.read((frame, name))
+    value, message = binding.value if binding else UNSET, f"`{name}` is read before it is assigned"
+    may_be_set = value.is_unset if isinstance(value, Unreadable) else not binding and ctx.loop_depth
+    if may_be_set and frame.variable(name) not in ctx.maybe_unset:
+        raise variants.MayBeUnset(frame.variable(name))
+    if isinstance(value, Variant):
+        value = variants.without(ctx, value, UNSET, UnboundLocalError, message)
+    if value is UNSET:
+        raise ctx.error(message, "give it a value first")
+    return flow.readable(ctx, value, name)
+
+
 def assign(ctx: Context, target: ast.expr, value: Any) -> None:
     if isinstance(target, ast.Name):
         value = own_arrays.named(ctx, value)
@@ -58,20 +69,20 @@ def assign(ctx: Context, target: ast.expr, value: Any) -> None:
             value = replace(value, name=target.id)
         ctx.bind(key_of(ctx, target.id), value)
     elif isinstance(target, ast.Subscript):
-        holder, key = (
-            dynamic_refs.lower(ctx, target.value),
-            dynamic_refs.lower_key(ctx, target.slice),
-        )
+        holder = dynamic_refs.lower(ctx, target.value)
+        key = dynamic_refs.lower_key(ctx, target.slice, holder)
+        if isinstance(holder, View):
+            value = variants.present(ctx, value)
         with ctx.at(target):
             dynamic_refs.apply(ctx, holder, lambda one: subscripts.set_item(ctx, one, key, value))
     elif isinstance(target, ast.Attribute):
-        holder = dynamic_refs.lower(ctx, target.value)
+        holder = dynamic_refs.lower(ctx, target.value, AttributeError)
         dynamic_refs.apply(
             ctx, holder, lambda one: attributes.set_attribute(ctx, one, target.attr, value)
         )
     else:
         assert isinstance(target, ast.Tuple | ast.List)
-        _unpack(ctx, target.elts, value)
+        choices.each_present(ctx, value, lambda one: _unpack(ctx, target.elts, one))
 
 
 def _unpack(ctx: Context, targets: list[ast.expr], value: Any) -> None:

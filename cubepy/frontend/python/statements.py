@@ -1,4 +1,4 @@
-"""Statements: assignments, branches, loops, `match`, `assert` and the rest."""
+"""Statements: assignments, branches, loops, `yield` and `return`."""
 
 from __future__ import annotations
 
@@ -7,25 +7,17 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
-
-from cubepy.errors import CompileError
-from cubepy.frontend.builtins import output
-from cubepy.frontend.core import accumulators, aliases, flow, loops
+from cubepy.frontend.core import accumulators, aliases, flow, loops, variants
 from cubepy.frontend.core.context import Context, Key, bound_since, lowers
 from cubepy.frontend.core.lost_changes import Change, Statement
 from cubepy.frontend.core.values import (
-    BOOLEAN,
+    UNSET,
     Closure,
     Generator,
     Iteration,
     Method,
-    Record,
-    Scalar,
     Unreadable,
     View,
-    is_comptime,
-    literal,
 )
 from cubepy.frontend.objects import views
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
@@ -42,19 +34,14 @@ from cubepy.frontend.operations import (
 )
 from cubepy.frontend.python import dynamic_refs, names, updates
 from cubepy.frontend.python.comprehensions import consumed
-from cubepy.frontend.python.conditions import branch_on, condition
+from cubepy.frontend.python.conditions import branch_on
 from cubepy.frontend.python.expressions import closure, lower_call
 from cubepy.frontend.syntax import assigned_names, yields
-from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Value, clock, const
+from cubepy.ir.nodes import UNBOUNDED, Op, Value, clock
 from cubepy.ir.ops import Effect, effects
-from cubepy.ir.types import i32
 from cubepy.lang.annotations import declared as read_annotation
 
 Simple = TypeVar("Simple", bound=ast.stmt)
-
-
-class _FailedAssertion(CompileError, AssertionError):
-    """An `assert` that every launch would fail."""
 
 
 def _steps(ctx: Context, statements: list[ast.stmt]) -> list[flow.Step]:
@@ -185,6 +172,7 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 @accumulators.watched
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
+        old, operand = variants.present(ctx, old), variants.present(ctx, operand)
         if isinstance(old, View) and old.shape:
             views.assign_all(ctx, old, operand, update_along)
             return
@@ -219,7 +207,8 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
 
     target = node.target
     if isinstance(target, ast.Subscript):
-        holder, key = refreshed(target.value), dynamic_refs.lower_key(ctx, target.slice)
+        holder = refreshed(target.value)
+        key = dynamic_refs.lower_key(ctx, target.slice, holder)
         if slot := dynamic_refs.slots(ctx, holder, key):
             operand = ctx.lower(node.value)
             dynamic_refs.apply(
@@ -304,7 +293,7 @@ def _for(ctx: Context, node: ast.For) -> None:
     lists = list(ctx.iterated_lists)
     if isinstance(node.target, ast.Name) and isinstance(items, Iteration) and items.if_empty:
         earlier = ctx.env.get(names.key_of(ctx, node.target.id))
-        if earlier is None or isinstance(earlier.value, Unreadable):
+        if earlier is None or earlier.value is UNSET or isinstance(earlier.value, Unreadable):
             names.assign(ctx, node.target, items.if_empty())
 
     def body(item: Any) -> None:
@@ -315,102 +304,3 @@ def _for(ctx: Context, node: ast.For) -> None:
     if any(len(walked.initial) != length for walked, length in lists):
         raise iteration.resized(ctx)
     loops.finish(ctx, _steps(ctx, node.orelse))
-
-
-@lowers(ast.Assert)
-def _assert(ctx: Context, node: ast.Assert) -> None:
-    if (holds := condition(ctx, node.test)) is TRUE:
-        return
-    message = f"assert {ast.unparse(node.test)} failed"
-    shown, nothing = None, (Scalar(const(i32, 0)),) * 2
-
-    def add_reason() -> tuple[Scalar, ...]:
-        nonlocal message, shown
-        if not node.msg:
-            return nothing
-        reason = ctx.as_python(ctx.lower(node.msg))
-        if is_comptime(reason):
-            message += f": {ctx.python(str, reason)}"
-            return nothing
-        shown, bits = output.for_fault(ctx, reason)
-        message += ": " if shown else f": {ast.unparse(node.msg)}"
-        return (*bits, *nothing)[:2]
-
-    numbers = flow.choose(ctx, holds, lambda: nothing, add_reason)
-    if holds is FALSE and ctx.nesting == 0:
-        raise _FailedAssertion(
-            message + (ast.unparse(node.msg) if node.msg and shown else ""), ctx.b.location
-        )
-    ctx.check(holds, "assert", message, *(x.value for x in numbers if shown), shown=shown)
-
-
-@lowers(ast.Raise)
-def _raise(ctx: Context, node: ast.Raise) -> None:
-    """Stops the compilation, which is what a `raise` under a comptime branch is for."""
-    hint = "a `raise` stops the compilation; to fail at run time, use `assert condition, message`"
-    try:
-        error = ctx.lower(node.exc) if node.exc else None
-    except CompileError as cause:
-        raise CompileError(cause.message, cause.location, hint) from None
-    if isinstance(error, type) and issubclass(error, BaseException):
-        error = ctx.python(error)
-    if not isinstance(error, BaseException):
-        raise ctx.error("`raise` needs an exception", hint)
-    message = ": ".join(filter(None, [type(error).__name__, ctx.python(str, error)]))
-    raise ctx.error(message, hint if ctx.nesting else "") from error
-
-
-@lowers(ast.Match)
-def _match(ctx: Context, node: ast.Match) -> None:
-    subject = ctx.lower(node.subject)
-
-    # Cases follow one another, and a unit that has matched leaves them, so they do not nest.
-    matched = f"matched {node.lineno}"
-
-    def attempt(case: ast.match_case) -> None:
-        def run() -> None:
-            flow.sequence(ctx, [*_steps(ctx, case.body), lambda: flow.leave(ctx, matched)])
-
-        def guarded() -> None:
-            for name, value in captures.items():
-                ctx.bind(names.key_of(ctx, name), value)
-            flow.branch(ctx, condition(ctx, case.guard) if case.guard else TRUE, run, list)
-
-        captures: dict[str, Any] = {}
-        with ctx.at(case.pattern):
-            flow.branch(ctx, _matches(ctx, case.pattern, subject, captures), guarded, list)
-
-    flow.sequence(ctx, [functools.partial(attempt, case) for case in node.cases])
-    flow.rejoin(ctx, matched)
-
-
-def _matches(ctx: Context, pattern: ast.pattern, subject: Any, captures: dict[str, Any]) -> Value:
-    if isinstance(pattern, ast.MatchValue):
-        return operators.truth(
-            ctx, operators.compare(ctx, ast.Eq(), subject, ctx.lower(pattern.value))
-        )
-    if isinstance(pattern, ast.MatchSingleton):
-        if isinstance(subject, Scalar) and subject.kind == BOOLEAN and pattern.value is not None:
-            return subject.value if pattern.value else ctx.b.op("not", subject.value)
-        return (
-            TRUE
-            if (literal(subject) if isinstance(subject, np.bool_) else subject) is pattern.value
-            else FALSE
-        )
-    if isinstance(pattern, ast.MatchOr) and not assigned_names([pattern]):
-        tests = [_matches(ctx, option, subject, captures) for option in pattern.patterns]
-        return functools.reduce(lambda a, b: ctx.b.op("or", a, b), tests)
-    if isinstance(pattern, ast.MatchAs):
-        if pattern.name:
-            captures[pattern.name] = subject
-        return _matches(ctx, pattern.pattern, subject, captures) if pattern.pattern else TRUE
-    if isinstance(pattern, ast.MatchSequence):
-        items = (
-            ctx.fields(subject) if isinstance(subject, Record) and subject.cls is list else subject
-        )
-        if not any(isinstance(part, ast.MatchStar) for part in pattern.patterns):
-            if not isinstance(items, tuple | list) or len(items) != len(pattern.patterns):
-                return FALSE
-            pairs = zip(pattern.patterns, items, strict=True)
-            return ctx.b.all([_matches(ctx, part, item, captures) for part, item in pairs])
-    raise ctx.error("this pattern is not supported in a kernel", "match on numbers, `|` and `_`")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, Array, CompileError, Comptime, cube, f32, i32, unroll
+from cubepy import ABSOLUTE_POS, Array, Comptime, cube, f32, i32, unroll
 from tests.frontend.tools import agrees
 from tests.tools import floats, ints, run
 
@@ -139,7 +139,7 @@ def test_match(client):
     assert run(client, kernel, ints(0, 1, 2, 3), dim=4)[0].tolist() == [10, 20, 20, 30]
 
 
-def test_a_variable_that_a_path_leaves_unset_names_both_lines(client):
+def test_a_variable_that_a_path_leaves_unset_faults_where_it_is_read(client):
     @cube(launch=True)
     def kernel(x: Array[i32], out: Array[i32]):
         if x[0] > 0:
@@ -147,9 +147,9 @@ def test_a_variable_that_a_path_leaves_unset_names_both_lines(client):
         out[0] = v
 
     first = kernel.__wrapped__.__code__.co_firstlineno
-    with pytest.raises(CompileError, match=f"py:{first + 3}") as caught:
-        run(client, kernel, ints(1), ints(0))
-    assert caught.value.line == first + 4
+    run(client, kernel, ints(1), ints(0))
+    with pytest.raises(UnboundLocalError, match=f"py:{first + 4}"):
+        run(client, kernel, ints(0), ints(0))
 
 
 def searches(x, i):

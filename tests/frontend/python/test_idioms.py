@@ -364,7 +364,7 @@ class Plain:
         ("x[0] = Watched(x[1]).value", "its own __setattr__"),
         ("x[0] = Plain(x[1]).other", "has no attribute `other`"),
         ("x[0] = copy.deepcopy([i, i])[0]", r"use copy\.copy"),
-        ("shade = Shade.DARK if i else Shade.LIGHT", r"(?s)Shade\.DARK.*use an IntEnum"),
+        ("shade = Shade.DARK if i else 1", r"(?s)Shade\.DARK.*only with others"),
         ("x[0] = [1, 2].index(3)", "no such item"),
         ("x[0] = local(f32, 2) @ vector(1, 2, 3)", "differ in length"),
         ("x[:2] = x[:2] + x[2:4]", "not on whole arrays"),
