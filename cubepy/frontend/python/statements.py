@@ -16,8 +16,10 @@ from cubepy.frontend.core.values import (
     Generator,
     Iteration,
     Method,
+    Scalar,
     Unreadable,
     View,
+    literal,
 )
 from cubepy.frontend.objects import views
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
