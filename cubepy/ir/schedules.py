@@ -13,7 +13,8 @@ from cubepy.ir.facts import Slot
 from cubepy.ir.notes import Note
 from cubepy.support.arithmetic import next_power_of_two
 
-TRIPS = -1  # stands for a loop's trips where an axis is expected
+# Where an axis is expected, these stand for a loop's trips, and for the items of a run.
+TRIPS, ITEMS = -1, -2
 _ALWAYS_EXACT, _ALSO_EXACT = 64, (80, 96, 128)
 _LARGEST_MULTIPLE = 16
 
@@ -77,9 +78,10 @@ class Panel(NamedTuple):
 
     loop: int
     axes: int  # a bit for each
-    along: int  # neighbouring threads fetch neighbours along this axis, or along `TRIPS`
+    along: int  # neighbouring threads fetch neighbours along this axis, `TRIPS` or `ITEMS`
     width: int  # and each takes so many at once
     stores: bool = False  # it holds results on their way out, and not operands
+    run: int = 1  # each value is so many consecutive items, which threads share out too
 
 
 class Staging(NamedTuple):
@@ -90,6 +92,7 @@ class Staging(NamedTuple):
     level: int = 0  # what is staged: 0 loaded items, 1 operands made from them, 2 whole terms
     buffers: int = 1
     segments: bool = False  # a tile is of the rows of a whole cube, which lie end to end
+    runs: bool = False  # consecutive items that one trip loads stay together
 
 
 class TileProduct(NamedTuple):

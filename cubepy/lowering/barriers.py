@@ -14,6 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cubepy.analysis.uniformity import differs_in_cube, varying_values
+from cubepy.analysis.uses import depending_on
 from cubepy.ir.facts import Grid
 from cubepy.ir.nodes import (
     TRUE,
@@ -37,9 +38,21 @@ def converge_barriers(function: Function) -> Function:
         return function
     around = [op for op in function.walk() if op.regions and synchronises_cube(op)]
     conditions = [value for op in around for value in deciders(op) if value.id]
-    if not conditions or (varying := varying_values(function)).isdisjoint(conditions):
+    if not conditions or (varying := _varying(function)).isdisjoint(conditions):
         return function
     return _Converger(function, varying).run()
+
+
+def _varying(function: Function) -> set[Value]:
+    """An operation marked {uniform} gives all units the same, whatever its operands."""
+    ops = [op for op in function.walk() if "uniform" not in op.attrs]
+    return depending_on(ops, [value for op in ops if differs_in_cube(op) for value in op.results])
+
+
+def _differs_if_idle(op: Op) -> bool:
+    """An idle unit skips loads and whole branches, so it does not have their results."""
+    is_skipped = not (is_pure(op) or synchronises_cube(op))
+    return differs_in_cube(op) or is_skipped or "uniform" in op.attrs
 
 
 class _Converger(Rewriter):
@@ -47,11 +60,7 @@ class _Converger(Rewriter):
         super().__init__(function)
         self.active: Value = TRUE
         self.varying = varying
-        # An idle unit skips loads and whole branches, so it does not have their results.
-        self.varying_if_idle = varying_values(
-            function,
-            lambda op: differs_in_cube(op) or not (is_pure(op) or synchronises_cube(op)),
-        )
+        self.varying_if_idle = varying_values(function, _differs_if_idle)
         self.votes = Buffer("votes", "shared", u32, 2, alignment=4, written=True)
 
     def _uniform(self, *values: Value) -> bool:

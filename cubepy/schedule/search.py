@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from cubepy.analysis.expressions import interval
 from cubepy.ir.facts import THREADS, WIDE_ACCESS
-from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule, SpreadLoop, Staging
+from cubepy.ir.schedules import ITEMS, TRIPS, Factors, Panel, Schedule, SpreadLoop, Staging
 from cubepy.schedule.costs.model import Estimate, estimate
-from cubepy.schedule.costs.options import Chain, Options, subsets
+from cubepy.schedule.costs.options import RUN, Chain, Options, subsets
 from cubepy.schedule.costs.table import Access, Loop
 from cubepy.schedule.costs.traffic import PLANE
 from cubepy.schedule.rewrites.cubes import cube_counts, reach
@@ -32,6 +32,7 @@ _MOST = {"width": 16, "repeats": 32, "unroll": 32, "run": 16, "runs": 16, "depth
 _MOST |= {"buffers": 2, "rounds": 64, "threads": 1024, "lanes": 1024}
 _MOST_UNITS, _MOST_COVERED, _LARGEST_TABLE = 128, 1 << 16, 8192
 _MANY_REGISTERS, _LONG_AXIS = 140, 64
+_WAYS_TO_SHRINK = (("depth",), ("lanes",), ("width", "unroll"), ("depth", "width", "unroll"))
 _GAIN = 0.997  # a step must gain more than the model's noise
 
 
@@ -82,6 +83,7 @@ class Family:
             knobs["unroll", 0] = 4 if self.staged else 1
         if self.staged:
             depth = 1024 if base.staging.segments else 8 if blocked and len(base.order) > 1 else 64
+            depth = 8 if base.staging.runs else depth
             knobs |= {("depth", 0): depth, ("buffers", 0): 2}
         if base.table:
             knobs["rounds", 0] = 8
@@ -138,7 +140,11 @@ class Family:
         """A panel is filled along whatever is closest together in its tensors."""
         table = self.options.masked
         staged = self.options.cut(loop, self.base.staging, groups)
-        for (axes, stores), (work, _) in staged.producers.items():
+        for (axes, stores, run), (work, _) in staged.producers.items():
+            if run > 1:
+                width = math.gcd(run, *(_widest(x, RUN) for x in work.accesses if RUN in x.exact))
+                yield Panel(loop.number, axes, ITEMS, width, run=run)
+                continue
             variables = {loop.bit: TRIPS} | {1 << n: n for n in self.base.order if axes >> n & 1}
             moving = [x for x in work.accesses if loop.bit in x.strides]
             bit = min(
@@ -224,8 +230,8 @@ def _stagings(
 ) -> Iterator[tuple[Staging, tuple[tuple[Loop, frozenset[tuple[int, bool]]], ...]]]:
     """Those that differ in what they stage."""
     seen = set()
-    for segments, level in itertools.product((False, True), range(3) if loops else ()):
-        staging = Staging(level=level, segments=segments)
+    kinds = [Staging(level=n, segments=x) for x in (False, True) for n in range(3)]
+    for staging in (*kinds, Staging(runs=True)) if loops else ():
         groups = {loop: options.groups(loop, staging) for loop in loops}
         for chosen in subsets(sorted({group for own in groups.values() for group in own})):
             staged = tuple((x, own) for x in loops if (own := chosen.intersection(groups[x])))
@@ -233,8 +239,8 @@ def _stagings(
             work = tuple(
                 (tuple(x.producers), round(sum(x.consumer.instructions.values()))) for x in cuts
             )
-            if (segments, work) not in seen:
-                seen.add((segments, work))
+            if (staging.segments, work) not in seen:
+                seen.add((staging.segments, work))
                 yield staging, staged
 
 
@@ -266,12 +272,20 @@ class Climber:
         self.family, self.knobs = family, family.start()
         self.scored: dict[Schedule, Estimate | None] = {}
         self.seconds = self.score(self.knobs)
-        # If it does not fit, any step that makes it fit is a gain.
-        for key in (("depth", 0), ("lanes", 0)):
-            for _ in range(4 * (key in self.knobs)):
-                if self.seconds == math.inf:
-                    self.knobs[key] = max(self.knobs[key] // 2, 4 if key[0] == "depth" else 1)
-                    self.seconds = self.score(self.knobs)
+        if self.seconds == math.inf:  # any step that makes it fit is a gain
+            smaller = [self._shrunk(names) for names in _WAYS_TO_SHRINK]
+            self.knobs = min(smaller, key=self.score)
+            self.seconds = self.score(self.knobs)
+
+    def _shrunk(self, names: tuple[str, ...]) -> Knobs:
+        """Halves the sizes with these names until the schedule fits, or they can go no lower."""
+        knobs, least = self.knobs, {"depth": 4}
+        while self.score(knobs) == math.inf:
+            own = ((key, size) for key, size in knobs.items() if key[0] in names)
+            if not (change := {key: n // 2 for key, n in own if n > least.get(key[0], 1)}):
+                break
+            knobs = knobs | change
+        return knobs
 
     def score(self, knobs: Knobs) -> float:
         if (schedule := self.family.schedule(knobs)) is None:

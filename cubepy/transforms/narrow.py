@@ -14,7 +14,7 @@ from cubepy.analysis.ranges import Ranges
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value, merged_values
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.types import i32, i64
+from cubepy.ir.types import i32, i64, u32
 from cubepy.transforms.dead_code import remove_dead_code
 
 # The low bits of their results depend only on the low bits of their operands.
@@ -98,6 +98,8 @@ class _Narrower(Rewriter):
             return self.b.if_(self.get(op.args[0]), then, otherwise, **op.attrs)
         if op.name == "loop":
             return self._narrow_loop(op)
+        if op.name == "and" and (within := self._within(op)):
+            return [within]
         modular = self._is_modular(op)
         args = [
             self._operand(arg, op.result not in self.wide if modular else self._low_bits_do(op, n))
@@ -110,6 +112,16 @@ class _Narrower(Rewriter):
         ):
             return [self.b.op("shr", args[0], min(count, 31))]
         return self.b.copy(op, args)
+
+    def _within(self, op: Op) -> Value | None:
+        """`0 <= i and i < n` as one unsigned comparison, if both are 32-bit and `n` is a length."""
+        low, high = op.args[0].made_by("le"), op.args[1].made_by("lt")
+        if not (low and high and integer(low.args[0]) == 0 and low.args[1] is high.args[0]):
+            return None
+        bounds = self.ranges.operands[high]
+        if not all(fits(bound, i32) for bound in bounds) or bounds[1][0] < 0:
+            return None
+        return self.b.op("lt", *(self.b.cast(self.get(x), u32) for x in high.args))
 
     def _narrow_loop(self, op: Op) -> Sequence[Value]:
         (body,) = op.regions

@@ -7,7 +7,7 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.dependence import AXES, Dependence
@@ -22,19 +22,22 @@ from cubepy.schedule.nests.nest import Nest
 from cubepy.schedule.nests.normal_form import continues
 from cubepy.schedule.nests.segments import counter_of
 from cubepy.schedule.nests.speculation import has_span
-from cubepy.schedule.rewrites.cuts import cut_loop, for_segments
+from cubepy.schedule.rewrites.cuts import cut_loop, for_segments, joined_terms
 from cubepy.schedule.rewrites.panels import held_as
 from cubepy.schedule.rewrites.spread import check_lanes_keep_apart, check_order_is_free
 
+RUN = 1 << 200  # the variable that walks a staged run's items; no loop has this bit
 Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost
 
 
 class Staged(NamedTuple):
     """A loop's work, once it is cut into producers and a consumer."""
 
-    producers: dict[tuple[int, bool], tuple[Work, Counter[int]]]  # with its values, by their sizes
+    # By a panel's axes, whether it holds stores, and its runs' length; with its values, by size.
+    producers: dict[tuple[int, bool, int], tuple[Work, Counter[int]]]
     consumer: Work
     stores: bool
+    chunked: bool  # the consumer only joins terms, in any order
 
 
 class Options:
@@ -70,7 +73,7 @@ class Options:
                 self.waited_for += [op for op in own if count_uses(function)[op.result]]
         self.tables = len({op.buffer for op in self.privatisable})
         self.has_local_memory = any(table.function.buffers_in("local") for table in tables)
-        self._staged: dict[tuple[int, int, bool, frozenset[tuple[int, bool]]], Staged] = {}
+        self._staged: dict[Hashable, Staged] = {}
 
     def fits(self, axis: int, covered: int) -> bool:
         """Whether cubes that cover so many units are sure to end where the domain does."""
@@ -155,39 +158,53 @@ class Options:
 
     def groups(self, loop: Loop, staging: Staging) -> list[tuple[int, bool]]:
         """The panels that the loop could have: their axes, and whether they hold stores."""
+        every = {(axes, False) for axes in range(1 << len(self.nest.domain.axes))} | {(AXES, True)}
         if staging.segments:
-            walks = loop.op.attrs.get("segments") and counter_of(loop.op)
-            return [*self.cut(loop, staging, frozenset([(0, False)])).producers] if walks else []
-        every = {(axes, False) for axes in range(1 << len(self.nest.domain.axes))}
-        return [*self.cut(loop, staging, frozenset([*every, (AXES, True)])).producers]
+            if not (loop.op.attrs.get("segments") and counter_of(loop.op)):
+                return []
+            every = {(0, False)}
+        producers = self.cut(loop, staging, frozenset(every)).producers
+        return list(dict.fromkeys(key[:2] for key in producers))
 
     def staged(self, staging: Staging, loop: Loop) -> Staged | None:
         groups = frozenset((x.axes, x.stores) for x in staging.panels if x.loop == loop.number)
         return self.cut(loop, staging, groups) if groups else None
 
     def cut(self, loop: Loop, staging: Staging, groups: frozenset[tuple[int, bool]]) -> Staged:
-        if (key := (loop.number, staging.level, staging.segments, groups)) not in self._staged:
+        key = loop.number, staging.level, staging.segments, staging.runs, groups
+        if key not in self._staged:
             table = self.masked
             dependence = for_segments(table.function) if staging.segments else table.dependence
-            self._staged[key] = self._cut(loop, staging.level, groups, dependence)
+            self._staged[key] = self._cut(loop, staging, groups, dependence)
         return self._staged[key]
 
     def _cut(
-        self, loop: Loop, level: int, groups: frozenset[tuple[int, bool]], dependence: Dependence
+        self,
+        loop: Loop,
+        staging: Staging,
+        groups: frozenset[tuple[int, bool]],
+        dependence: Dependence,
     ) -> Staged:
         table, loads = self.masked, {axes for axes, stores in groups if not stores}
-        cut = cut_loop(table.function, loop.op, dependence, level, loads, len(loads) < len(groups))
+        cut = cut_loop(
+            table.function, loop.op, dependence, staging, loads, len(loads) < len(groups)
+        )
         producers = {}
-        for axes, values in cut.operands.items():
+        for (axes, run), values in cut.operands.items():
             sizes = Counter(held_as(value.type, self.target).itemsize for value in values)
-            producers[axes, False] = table.work(cut.producer(axes), loop), sizes
+            work = table.work(cut.producer((axes, run)), loop)
+            for access in work.accesses:
+                if access.op.result in cut.runs and run > 1:
+                    access.strides[RUN] = access.exact[RUN] = 1
+                    access.halo[RUN] = 0
+            producers[axes, False, run] = work, sizes
         if cut.stores:
             sizes = Counter(held_as(op.args[2].type, self.target).itemsize for op in cut.stores)
-            producers[(1 << len(table.extents)) - 1, True] = table.work(cut.stores, loop), sizes
+            producers[(1 << len(table.extents)) - 1, True, 1] = table.work(cut.stores, loop), sizes
         consumer = [op for op in cut.consumer if op not in cut.stores and op.name != "loop"]
         work = table.work([op for op in consumer if not op.regions or not _holds_loop(op)], loop)
         work.loops = loop.body.loops
-        return Staged(producers, work, bool(cut.stores))
+        return Staged(producers, work, bool(cut.stores), bool(joined_terms(loop.op, cut)))
 
 
 def subsets(groups: list[tuple[int, bool]]) -> Iterator[frozenset[tuple[int, bool]]]:

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from cubepy.analysis.dependence import AXES, ends_early
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.ir.schedules import TRIPS, Factors, Panel, Schedule
-from cubepy.schedule.costs.options import Options, Staged
+from cubepy.ir.schedules import ITEMS, TRIPS, Factors, Panel, Schedule
+from cubepy.schedule.costs.options import RUN, Options, Staged
 from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.costs.traffic import (
     LINE,
@@ -23,8 +23,9 @@ from cubepy.schedule.costs.traffic import (
     reached,
     requests,
 )
+from cubepy.schedule.rewrites.cuts import CHUNK
 from cubepy.schedule.rewrites.panels import Layout
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 # Costs in instructions.
 _PROLOGUE, _TRIP, _BARRIER, _SHUFFLE = 40, 3, 8, 3
@@ -330,20 +331,22 @@ class Usage:
         producing = wait = taking = reading = 0.0
         shared = 0
         for panel in (panel for panel in staging.panels if panel.loop == loop.number):
-            work, sizes = staged.producers[panel.axes, panel.stores]
+            work, sizes = staged.producers[panel.axes, panel.stores, panel.run]
             issue, own_wait, words = self._produce(loop, panel, work, sizes, times * tiles)
             producing, wait, live = producing + issue, max(wait, own_wait), live + words
             for size, values in sizes.items():
-                layout = Layout.of(schedule, panel.axes, size)
+                layout = Layout.of(schedule, panel, size)
                 shared += layout.items * size * values * buffers
                 count, words, cycles = self._take(panel, layout, size)
                 taking, reading = taking + values * count, reading + values * count * cycles
                 live += min(values * count * words, _MOST_PREFETCHED)
-        self.shared = max(self.shared, shared)
+        self.shared = max(self.shared, shared + staged.chunked * shared // CHUNK)
 
         # Lanes that only help to load skip the loop, where they have planes of their own.
         helpers = not schedule.spread and not schedule.lanes_first
         consuming = max(1 / schedule.lanes, 1 / self.planes) if helpers else 1.0
+        if staged.chunked:  # whole chunks, and the single terms at either end
+            trips = min(trips, trips / CHUNK + 1.5 * CHUNK)
         blocks, before = trips / schedule.unroll, self.instructions
         runs = times * blocks * consuming
         block = self._work(staged.consumer, runs, schedule.unroll, live, _chain(loop))
@@ -353,7 +356,7 @@ class Usage:
         idle = max(_PLANE_SCHEDULERS / (self.planes * consuming) - 1, 0) * (consuming < 1)
         self.crowded += (self.instructions - before) * idle
         self.operations += round(self.operations * 0.3)  # the last tile has its own code
-        barriers = 3 - buffers + 2 * ends_early(loop.op)
+        barriers = 3 - buffers + 2 * ends_early(loop.op) + staged.chunked
         self.instructions += times * tiles * (producing + barriers * _BARRIER)
         self.l1_shared += runs * reading
 
@@ -365,30 +368,34 @@ class Usage:
         overlapped = max(consumer, producer) if helpers and buffers == 2 else consumer + producer
         tile = max(overlapped, _UNDER_LOAD * wait + producer / 2) + barriers * _BARRIER_LATENCY
         if loop.by_data:
-            full = block * staging.depth / schedule.unroll
+            full = block * staging.depth / schedule.unroll / (CHUNK if staged.chunked else 1)
             self.longest_row = (tile - consumer + full) * loop.trips / staging.depth
         return tile * tiles + wait * (1 + loop.by_data)
 
     def _take(self, panel: Panel, layout: Layout, size: int) -> tuple[float, float, float]:
         """A block's reads of one value of a panel: how many, and the words and cycles of each."""
         schedule, along = self.schedule, next(iter(layout.sizes))
-        run = schedule.unroll if along == TRIPS else schedule.axes[along].width
+        run = {TRIPS: schedule.unroll, ITEMS: panel.run}.get(along) or schedule.axes[along].width
         width = 1 if schedule.staging.segments else min(run, WIDE_ACCESS // size)
         lines = math.prod(n for v, n in self._plane() if v & panel.axes) * width * size / LINE
+        if along == ITEMS:  # threads whose units lie evenly apart meet in the same banks
+            lines *= max(
+                (self.factors[v].width for v, _ in self._plane() if v & panel.axes), default=1
+            )
         words = _words(width, size)
         cycles = max(
             _SCATTERED_BANKS if schedule.staging.segments else lines, words * _SHARED_WORD, 1
         )
-        return self._copies(panel.axes) * schedule.unroll / width, words, cycles
+        return self._copies(panel.axes) * schedule.unroll * panel.run / width, words, cycles
 
     def _produce(
         self, loop: Loop, panel: Panel, work: Work, sizes: Mapping[int, int], tiles: float
     ) -> tuple[float, float, float]:
         """For one tile of a panel: a thread's instructions, its wait, and the words it holds."""
         schedule = self.schedule
-        counts = {loop.bit: schedule.staging.depth}
+        counts = {RUN: next_power_of_two(panel.run), loop.bit: schedule.staging.depth}
         counts |= {1 << n: schedule.axes[n].covers for n in schedule.order if panel.axes >> n & 1}
-        along = loop.bit if panel.along == TRIPS else 1 << panel.along
+        along = {TRIPS: loop.bit, ITEMS: RUN}.get(panel.along) or 1 << panel.along
         width, total = min(panel.width, counts[along]), math.prod(counts.values())
         runs = ceil_div(total, schedule.threads * width)
         busy = max(min(total / (schedule.threads * width), 1), 1 / self.planes)
@@ -402,8 +409,13 @@ class Usage:
         self.operations += round(runs * width * (2 * work.operations + 8))
         wait, words = 0.0, runs * bool(panel.axes) * (1.0 + 2 * loop.by_data)  # its addresses
         outer = self.factors
-        self.factors = outer | {loop.bit: Factors(1, schedule.staging.depth)}
-        edge = self.table.edge_multiples[panel.along] if along <= AXES else loop.multiple
+        self.factors = outer | {
+            loop.bit: Factors(1, schedule.staging.depth),
+            RUN: Factors(1, panel.run),
+        }
+        self.covered[RUN] = panel.run
+        edge = {loop.bit: loop.multiple, RUN: width}.get(along)
+        edge = edge or self.table.edge_multiples[panel.along]
         for access in work.accesses:
             made = requests(access, factors, plane, math.gcd(edge, WIDE_ACCESS))
             count = made.instructions * runs
@@ -413,7 +425,7 @@ class Usage:
                 wait = max(wait, self._wait(access, made, count * tiles))
         self.factors = outer
         for size, values in sizes.items():
-            turned = next(iter(Layout.of(schedule, panel.axes, size).sizes)) != panel.along
+            turned = next(iter(Layout.of(schedule, panel, size).sizes)) != panel.along
             wide = 1 if turned else min(width, WIDE_ACCESS // size)
             stores = values * runs * width / wide
             lines = max(footprint([(size * wide, PLANE)], size).length / LINE, 1)

@@ -16,7 +16,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region
 from cubepy.schedule.nests.checks import checks_after_writes, place_commit, test_each_unit_ahead
 from cubepy.schedule.nests.domain import outer_guard
-from cubepy.schedule.nests.segments import mark_segments
+from cubepy.schedule.nests.segments import mark_segments, separate_terms
 from cubepy.schedule.nests.totals import total_atomics
 from cubepy.transforms.counted_loops import restart_extremes
 from cubepy.transforms.invariants import hoist_invariants, hold_in_registers
@@ -48,7 +48,7 @@ def normalise(function: Function, compact: bool = False) -> Function:
         # Moving a write later is safe only if a fault would then start the unit again.
         deferred = hold_in_registers(total_atomics(function), despite_checks=True)
         function = hold_in_registers(function) if checks_after_writes(deferred) else deferred
-    function = place_commit(function)
+    function = place_commit(function if compact else separate_terms(function))
     numbers = itertools.count()
     for op in function.walk():
         if op.name == "loop":

@@ -8,13 +8,16 @@ uneven the rows are.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 
 from cubepy.analysis.affine import Affine
 from cubepy.analysis.dependence import ends_early
+from cubepy.analysis.reductions import accumulators, identity
 from cubepy.analysis.uses import operands_within
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Function, Op, Value
+from cubepy.ir.notes import Declined
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64
 from cubepy.transforms.counted_loops import assume, range_span
@@ -24,6 +27,19 @@ def mark_segments(function: Function) -> Function:
     """Such a loop gets {segments}, and may take it that no segment ends before it starts."""
     loops = [op for op in function.body.ops if op.name == "loop" and _walks_segment(op)]
     return _Marker(function, loops).run() if loops else function
+
+
+def separate_terms(function: Function) -> Function:
+    """Each trip of such a loop makes its terms and then joins them, if their order cannot matter.
+
+    The loop gets {terms}.
+    """
+    kinds = {}
+    for op in function.body.ops:
+        if op.attrs.get("segments") and op.results:
+            with contextlib.suppress(Declined):
+                kinds[op] = accumulators(op, function.reassociate)
+    return _Separator(function, kinds).run() if kinds else function
 
 
 def counter_of(loop: Op) -> tuple[Value, Value] | None:
@@ -80,3 +96,21 @@ class _Marker(Rewriter):
             lambda trip, carried: self.region(op.regions[0], [trip, *carried]),
             segments=True,
         )
+
+
+class _Separator(Rewriter):
+    def __init__(self, function: Function, kinds: dict[Op, list[str]]) -> None:
+        super().__init__(function)
+        self.kinds = kinds
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if not (kinds := self.kinds.get(op)):
+            return self.copy(op)
+        b, (count, *initial) = self.b, self.args(op)
+
+        def trip(number: Value, totals: list[Value]) -> list[Value]:
+            nothing = map(identity, kinds, (total.type for total in totals))
+            going, *terms = self.region(op.regions[0], [number, *nothing])
+            return [going, *map(b.op, kinds, totals, terms)]
+
+        return b.loop(count, initial, trip, **op.attrs, terms=True)

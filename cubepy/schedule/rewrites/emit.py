@@ -26,7 +26,8 @@ from cubepy.schedule.rewrites.edges import guard_edges
 from cubepy.schedule.rewrites.jam import unroll_and_jam
 from cubepy.schedule.rewrites.privatise import Tables
 from cubepy.schedule.rewrites.spread import spread_loops, stores_differ
-from cubepy.schedule.rewrites.stage import stage_loops
+from cubepy.schedule.rewrites.stage import StagedLoop, stage_loops
+from cubepy.schedule.rewrites.stage_segments import StagedSegments
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.unrolling import can_unroll, strip_mine
 
@@ -74,7 +75,8 @@ class _Emitter:
         if masked:
             function = guard_edges(function, self.nest, schedule)
         if schedule.staging.panels:
-            function = stage_loops(function, schedule, self.target)
+            kind = StagedSegments if schedule.staging.segments else StagedLoop
+            function = stage_loops(function, schedule, self.target, kind)
         if schedule.lanes > 1 or schedule.spread:
             function = spread_loops(function, schedule)
         if schedule.unroll == 1:

@@ -19,6 +19,7 @@ from cubepy.analysis.dependence import AXES, Dependence
 from cubepy.analysis.reductions import identity
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.types import BOOL
+from cubepy.mapping.groups import joined_as
 from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.checks import is_commit
 from cubepy.schedule.rewrites.cubes import Cube
@@ -71,7 +72,7 @@ class _Jam:
         if cube.target.has("simd"):  # its back end combines atomics, and its lanes stay together
             self.combined, meet = {}, True
         self.agreeing = _agreeing(cube, bool(self.combined or self.counters or meet))
-        self.indexes = Indexes(cube)
+        self.indexes, self.in_cube = Indexes(cube), cube.schedule.threads - 1
 
     def run(self) -> Value:
         choices = itertools.product(*(range(len(offsets)) for offsets in self.offsets[::-1]))
@@ -87,6 +88,7 @@ class _Jam:
         passed, self.passing = self.passing, TRUE
         if passed is not TRUE:
             passed = self.cube.groups.all(passed, self.agreeing)
+            passed = self._uniform(passed) if self.agreeing == self.in_cube else passed
         return self.b.if_(passed, lambda: [self._top(ops[commit + 1 :], units)], lambda: [FALSE])[0]
 
     def get(self, value: Value, unit: int) -> Value:
@@ -177,10 +179,17 @@ class _Jam:
 
     def _over_cube(self, kind: str, values: Sequence[Value]) -> Value:
         own = functools.reduce(functools.partial(self.b.op, kind), values)
-        groups, bits = self.cube.groups, self.cube.schedule.threads - 1
+        groups, bits = self.cube.groups, self.in_cube
         if own.type is BOOL:  # whether any
-            return self.b.op("not", groups.all(self.b.op("not", own), bits))
-        return groups.join([kind], [own], bits)[0]
+            return self.b.op("not", self._uniform(groups.all(self.b.op("not", own), bits)))
+        return self._uniform(groups.join([kind], [own], bits)[0])
+
+    def _uniform(self, value: Value) -> Value:
+        """Marks what the whole cube has agreed on, so that it can guard barriers at no cost."""
+        if self.cube.target.has("simd"):
+            return value
+        word = self.b.cast(value, joined_as(value.type))
+        return self.b.cast(self.b.op("opaque", word, uniform=True), value.type)
 
     def _join(self, op: Op, units: Units) -> None:
         """A reduction {over} the cube, from `stage`, or over a unit's lanes, from `spread`."""

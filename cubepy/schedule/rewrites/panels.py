@@ -8,12 +8,14 @@ from typing import NamedTuple
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import TRUE, Buffer, Value
-from cubepy.ir.schedules import TRIPS, Schedule
+from cubepy.ir.schedules import ITEMS, TRIPS, Panel, Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, u32, unsigned
 from cubepy.mapping.groups import shared_buffer
+from cubepy.support.arithmetic import ceil_div
 
-Place = dict[int, Value]  # a unit's offsets in its cube, by axis; under `TRIPS`, a trip's in a tile
+# A unit's offsets in its cube, by axis; under `TRIPS` a trip's in a tile, and `ITEMS` in a run.
+Place = dict[int, Value]
 
 
 def held_as(dtype: DType, target: Target) -> DType:
@@ -27,22 +29,24 @@ def held_as(dtype: DType, target: Target) -> DType:
 class Layout(NamedTuple):
     """Where the items of one value's panel lie.
 
-    The fastest axis is one along which a thread takes a run of units, or else the trips.
+    The fastest axis is a run's items, or one along which a thread takes several units, or else the
+    trips.
     """
 
     sizes: dict[int, int]  # by axis, from the fastest
     pitch: int  # of the lines along the fastest
 
     @classmethod
-    def of(cls, schedule: Schedule, axes: int, itemsize: int) -> Layout:
-        own = [n for n in schedule.order if axes >> n & 1]
-        own.sort(key=lambda n: -schedule.axes[n].width)
-        by_units = bool(own) and schedule.axes[own[0]].width > 1
-        order = [*own, TRIPS] if by_units else [TRIPS, *own]
-        sizes = {
-            n: schedule.staging.depth if n == TRIPS else schedule.axes[n].covers for n in order
-        }
-        line, wide = sizes[order[0]], max(WIDE_ACCESS // itemsize, 1)
+    def of(cls, schedule: Schedule, panel: Panel, itemsize: int) -> Layout:
+        own, wide = [n for n in schedule.order if panel.axes >> n & 1], WIDE_ACCESS // itemsize
+        if panel.run > 1:
+            order = [ITEMS, *own, TRIPS]
+        else:
+            own.sort(key=lambda n: -schedule.axes[n].width)
+            order = [*own, TRIPS] if own and schedule.axes[own[0]].width > 1 else [TRIPS, *own]
+        lengths = {n: schedule.axes[n].covers for n in own}
+        lengths |= {TRIPS: schedule.staging.depth, ITEMS: ceil_div(panel.run, wide) * wide}
+        sizes, line = {n: lengths[n] for n in order}, lengths[order[0]]
         # An odd number of wide accesses in each line puts neighbouring lines in different banks.
         return cls(sizes, line + wide if own and line % (2 * wide) == 0 else line)
 

@@ -7,7 +7,8 @@
 
 Any thread can produce any unit's value that needs nothing from earlier trips, so loads are
 coalesced, and made once for the cube. Each unit still consumes its own in order, so no bit changes.
-Results that a loop stores can leave through a panel in the same way.
+Results that a loop stores can leave through a panel in the same way. Where one trip loads a run of
+consecutive items, as in `q @ k[j]`, the threads can share those out too.
 """
 
 from __future__ import annotations
@@ -19,32 +20,37 @@ from typing import NamedTuple
 from cubepy.analysis.affine import Affine
 from cubepy.analysis.bounds import defined_in
 from cubepy.analysis.dependence import AXES, LOOPED, MUTABLE, Dependence, ends_early
-from cubepy.analysis.uses import backward_slice
+from cubepy.analysis.uses import backward_slice, operands_within
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
-from cubepy.ir.schedules import TRIPS, Panel, Schedule
+from cubepy.ir.schedules import ITEMS, TRIPS, Panel, Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i64
 from cubepy.mapping.groups import share_memory
 from cubepy.schedule.nests.domain import position
-from cubepy.schedule.nests.segments import counter_of
 from cubepy.schedule.rewrites.cuts import cut_loop, for_segments
 from cubepy.schedule.rewrites.panels import Layout, Panels, Place, held_as
+from cubepy.support.arithmetic import next_power_of_two
 from cubepy.transforms.dead_code import remove_dead_code
 
 _PRIVATE = MUTABLE | LOOPED  # another thread could not work such a value out
 
 
-def stage_loops(function: Function, schedule: Schedule, target: Target) -> Function:
+def stage_loops(
+    function: Function, schedule: Schedule, target: Target, kind: type[StagedLoop]
+) -> Function:
     """The loops that consume a tile get {tile}. Stores that any thread makes are {cooperative}."""
-    return remove_dead_code(_Stager(function, schedule, target).run())
+    return remove_dead_code(_Stager(function, schedule, target, kind).run())
 
 
 class _Stager(Rewriter):
-    def __init__(self, function: Function, schedule: Schedule, target: Target) -> None:
+    def __init__(
+        self, function: Function, schedule: Schedule, target: Target, kind: type[StagedLoop]
+    ) -> None:
         super().__init__(function)
         self.schedule, self.target, self.dependence = schedule, target, Dependence(function)
+        self.kind = kind
         self.thread = self.b.op("position", kind="unit", axis=0)
         self.nesting = 0  # staged loops around here, whose panels are in use
         self.shared = Panels(self.b, target)
@@ -53,9 +59,8 @@ class _Stager(Rewriter):
         panels = [x for x in self.schedule.staging.panels if x.loop == op.attrs.get("number")]
         if not panels:
             return self.copy(op)
-        kind = _StagedSegments if self.schedule.staging.segments else _StagedLoop
         self.nesting += 1
-        results = kind(self, op, panels).run()
+        results = self.kind(self, op, panels).run()
         self.nesting -= 1
         return results
 
@@ -106,7 +111,7 @@ class _OtherUnits:
         return self._published[value]
 
 
-class _Point(NamedTuple):
+class Point(NamedTuple):
     """A place in a panel that this thread fills or empties in every tile."""
 
     panel: Panel
@@ -116,32 +121,33 @@ class _Point(NamedTuple):
     values: dict[Value, Value]  # from before the loop, as the unit there has them
 
 
-class _StagedLoop:
+class StagedLoop:
     def __init__(self, stager: _Stager, loop: Op, panels: list[Panel]) -> None:
         self.stager, self.b, self.loop, self.shared = stager, stager.b, loop, stager.shared
         self.schedule, self.dependence = stager.schedule, stager.dependence
         staging = self.schedule.staging
         groups, stores = {x.axes for x in panels if not x.stores}, any(x.stores for x in panels)
         dependence = for_segments(stager.function) if staging.segments else self.dependence
-        self.cut = cut_loop(stager.function, loop, dependence, staging.level, groups, stores)
+        self.cut = cut_loop(stager.function, loop, dependence, staging, groups, stores)
         self.depth, self.own = staging.depth, defined_in([loop])
         self.buffers = 1 if self.cut.stores else staging.buffers
         self.tiles: dict[Value | Op, tuple[Buffer, Layout]] = {}  # by operand or store
-        filled = {*self.cut.operands, *self.cut.checks}
-        # The masks at the edges can leave a panel with nothing to hold.
-        self.panels = [x for x in panels if (self.cut.stores if x.stores else x.axes in filled)]
+        self.panels = [x for x in panels if x.stores and self.cut.stores]
         for panel in self.panels:
-            if panel.stores:
-                for store in self.cut.stores:
-                    self._allot(store, store.args[2].type, panel)
-            else:
-                for value in self.cut.operands.get(panel.axes, ()):
-                    self._allot(value, value.type, panel)
+            for store in self.cut.stores:
+                self._allot(store, store.args[2].type, panel)
+        # The masks at the edges can empty one of the schedule's panels, or break up its runs.
+        planned = {(x.axes, x.run): x for x in panels if not x.stores}
+        for axes, run in self.cut.keys:
+            narrow = Panel(panels[0].loop, axes, ITEMS if run > 1 else TRIPS, 1, run=run)
+            self.panels.append(panel := planned.get((axes, run), narrow))
+            for value in self.cut.operands.get((axes, run), ()):
+                self._allot(value, value.type, panel)
         self.units = _OtherUnits(stager)
 
     def _allot(self, owner: Value | Op, dtype: DType, panel: Panel) -> None:
         stager = self.stager
-        layout = Layout.of(self.schedule, panel.axes, held_as(dtype, stager.target).itemsize)
+        layout = Layout.of(self.schedule, panel, held_as(dtype, stager.target).itemsize)
         name, items = f"panel{stager.nesting}", layout.items * self.buffers
         self.tiles[owner] = stager.shared.memory(name, len(self.tiles), dtype, items), layout
 
@@ -193,10 +199,10 @@ class _StagedLoop:
     def _work(self, panel: Panel) -> list[Op]:
         """What a thread computes at each of its points."""
         if not panel.stores:
-            return self.cut.producer(panel.axes)
+            return self.cut.producer((panel.axes, panel.run))
         return backward_slice(self.cut.ahead, [x for op in self.cut.stores for x in op.args[:2]])
 
-    def _points(self, panel: Panel) -> list[_Point]:
+    def _points(self, panel: Panel) -> list[Point]:
         b, count = self.b, self.loop.args[0]
         used = [x for op in self._work(panel) for x in op.args]
         used += [x for op in self.cut.stores for x in op.args[:2]] if panel.stores else []
@@ -208,15 +214,17 @@ class _StagedLoop:
             for value in outer:
                 self.units.value(value, place, values)
             trips = self.units.value(count, place, values) if has_own_count else self.longest
-            points.append(_Point(panel, place, exists, b.cast(trips, i64), values))
+            points.append(Point(panel, place, exists, b.cast(trips, i64), values))
         return points
 
     def _places(self, panel: Panel) -> Iterator[tuple[Place, Value]]:
         """This thread's. Neighbouring threads take neighbouring runs along `panel.along`."""
         b, schedule, thread = self.b, self.schedule, self.stager.thread
         axes = [n for n in schedule.order if panel.axes >> n & 1]
-        order = sorted([TRIPS, *axes], key=lambda n: n != panel.along)
-        sizes = [self.depth if n == TRIPS else schedule.axes[n].covers for n in order]
+        lengths = {ITEMS: next_power_of_two(panel.run), TRIPS: self.depth}
+        lengths |= {n: schedule.axes[n].covers for n in axes}
+        order = sorted(lengths, key=lambda n: n != panel.along)
+        sizes = [lengths[n] for n in order]
         width = min(panel.width, sizes[0])
         total, step = math.prod(sizes), schedule.threads * width
         exists = b.op("lt", thread, total // width) if total < step else TRUE
@@ -229,46 +237,56 @@ class _StagedLoop:
                 start = digit if below < step and below * size > width else const(i64, 0)
                 place[axis] = b.op("add", start, number // below % size)
                 below *= size
-            yield place, exists
+            if panel.run == lengths[ITEMS]:
+                yield place, exists
+            else:  # `width` divides the run's length, so neighbours share this mask
+                first = b.op("sub", place[ITEMS], number % width)
+                yield place, b.op("and", exists, b.op("lt", first, panel.run))
 
     def _at(
-        self, point: _Point, tile: Value, loaded: dict[Value, Value] | None = None
+        self, point: Point, tile: Value, loaded: dict[Value, Value] | None = None
     ) -> tuple[dict[Value, Value], Value]:
         """The producer's values at a point of a tile, and whether some unit makes that trip."""
         b = self.b
         trip = b.op("add", b.op("mul", tile, self.depth), point.place[TRIPS])
-        wanted = b.op("and", point.exists, b.op("lt", trip, point.trips))
+        wanted = b.op("and", point.exists, self._is_made(point, tile, trip))
         values = point.values | self._counters(trip) | (loaded or {})
         for op in self._work(point.panel):
             if op.result not in values:
                 args = [values[arg] for arg in op.args]
                 if op.name == "load":
                     args[1] = b.op("and", args[1], wanted)
+                if point.panel.run > 1 and op.result in self.cut.runs:
+                    args[0] = b.op("add", args[0], b.cast(point.place[ITEMS], args[0].type))
                 values.update(zip(op.results, b.copy(op, args), strict=True))
         return values, wanted
 
-    def _loads(self, point: _Point) -> list[Value]:
+    def _is_made(self, point: Point, tile: Value, trip: Value) -> Value:
+        return self.b.op("lt", trip, point.trips)
+
+    def _loads(self, point: Point) -> list[Value]:
         return [op.result for op in self._work(point.panel) if op.name == "load"]
 
-    def _fetch(self, points: list[_Point], tile: Value) -> list[Value]:
+    def _fetch(self, points: list[Point], tile: Value) -> list[Value]:
         """Only loads are kept: to compute from them now would be to wait for them."""
         found = [(self._at(point, tile)[0], self._loads(point)) for point in points]
         return [values[load] for values, loads in found for load in loads]
 
-    def _fill(self, points: list[_Point], tile: Value, buffer: Value, fetched: list[Value]) -> None:
+    def _fill(self, points: list[Point], tile: Value, buffer: Value, fetched: list[Value]) -> None:
         b, items, zero = self.b, iter(fetched), const(i64, 0)
         for point in points:
             loaded = {value: next(items) for value in self._loads(point)}
             values, wanted = self._at(point, tile, loaded)
-            for op in self.cut.checks.get(point.panel.axes, ()):
+            key = point.panel.axes, point.panel.run
+            for op in self.cut.checks.get(key, ()):
                 passes = b.op("or", values[op.args[0]], b.op("not", wanted))
                 b.copy(op, [passes, zero, zero])
-            for value in self.cut.operands.get(point.panel.axes, ()):
+            for value in self.cut.operands.get(key, ()):
                 memory, layout = self.tiles[value]
                 index = layout.locate(b, point.place, buffer)
                 self.shared.put(memory, index, values[value], point.exists, cooperative=True)
 
-    def _drain(self, point: _Point, tile: Value) -> None:
+    def _drain(self, point: Point, tile: Value) -> None:
         b, (values, wanted) = self.b, self._at(point, tile)
         for op in self.cut.stores:
             memory, layout = self.tiles[op]
@@ -281,22 +299,37 @@ class _StagedLoop:
         """`carried` starts with whether the unit is still in the loop."""
         b, stager, (body,) = self.b, self.stager, self.loop.regions
         first, in_tile, left = self._own_part(b.op("mul", tile, self.depth))
+        sources = {
+            value: (operand, n)
+            for operands in self.cut.operands.values()
+            for operand in operands
+            for n, value in enumerate(self.cut.runs.get(operand, [operand]))
+        }
 
         def trip(number: Value, values: list[Value]) -> list[Value]:
             place = self.units.here | {TRIPS: b.op("add", in_tile, number)}
             whole = b.cast(b.op("add", first, number), body.params[0].type)
             stager.values.update(zip(body.params, [whole, *values[1:]], strict=True))
-            for value, (memory, layout) in self.tiles.items():
-                if isinstance(value, Value):
-                    index = layout.locate(b, place, buffer)
-                    stager.values[value] = self.shared.take(memory, index, value.type)
+            waiting = dict(sources)
+
+            def take(values: Sequence[Value]) -> None:
+                for value in values:
+                    if source := waiting.pop(value, None):
+                        memory, layout = self.tiles[source[0]]
+                        index = layout.locate(b, place | {ITEMS: const(i64, source[1])}, buffer)
+                        stager.values[value] = self.shared.take(memory, index, value.type)
+
+            # A run's items are read as they are needed, since there can be too many to hold.
+            take([x for x in self.tiles if isinstance(x, Value) and x not in self.cut.runs])
             for op in self.cut.consumer:
+                take(operands_within(op))
                 if op in self.tiles:
                     memory, layout = self.tiles[op]
                     index = layout.locate(b, place, buffer)
                     self.shared.put(memory, index, stager.get(op.args[2]), TRUE)
                 else:
                     stager.ops([op])
+            take(body.yields)
             going, *later = map(stager.get, body.yields)
             return [going, going, *later]
 
@@ -312,32 +345,3 @@ class _StagedLoop:
         return b.if_(
             b.op("eq", left, self.depth), full, lambda: b.loop(left, carried, trip, tile="last")
         )
-
-
-class _StagedSegments(_StagedLoop):
-    """The cube's trips run from its first row's start to its last row's end. See `segments`."""
-
-    def _trips_of_cube(self) -> Value:
-        b, found = self.b, counter_of(self.loop)
-        assert found
-        self.counter, start = found
-        first: Place = {n: const(i64, 0) for n in self.units.here}
-        last: Place = {n: const(i64, self.schedule.axes[n].covers - 1) for n in self.units.here}
-        self.low, self.start = self.units.value(start, first, {}), self.stager.get(start)
-        end = b.op("add", *(self.units.value(x, last, {}) for x in (start, self.loop.args[0])))
-        return b.op("max", b.op("sub", end, self.low), 0)
-
-    def _work(self, panel: Panel) -> list[Op]:
-        return self.cut.producer(panel.axes, [self.counter])
-
-    def _counters(self, trip: Value) -> dict[Value, Value]:
-        return {self.counter: self.b.op("add", self.low, trip)}
-
-    def _own_part(self, first: Value) -> tuple[Value, Value, Value]:
-        b = self.b
-        start = b.op("sub", b.op("sub", self.start, self.low), first)
-        begin, end = (
-            b.op("min", b.op("max", x, 0), self.depth)
-            for x in (start, b.op("add", start, self.count))
-        )
-        return b.op("sub", begin, start), begin, b.op("max", b.op("sub", end, begin), 0)

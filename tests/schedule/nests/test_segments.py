@@ -17,6 +17,7 @@ from tests.rewrites import (
     jammed,
     launch,
     normal,
+    small_numbers,
     staged,
     traffic,
 )
@@ -49,6 +50,32 @@ def test_uneven_rows_keep_their_bits(gpu, under, lengths):
     arrays, out = matrix(lengths), gpu.full(len(lengths), 99)
     launch(row_sums, forall(len(lengths)), *map(gpu.array, arrays), out, under=under)
     assert out.numpy().tolist() == in_order(*arrays)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_terms_whose_order_is_free_are_joined_in_chunks(gpu, seed):
+    @cube(launch=True, reassociate=True)
+    def summaries(starts: Array[i32], x: Array[f32], totals: Array[f32], tops: Array[f32]):
+        row, total, top = ABSOLUTE_POS, 1.0, -5.0
+        for p in range(starts[row], starts[row + 1]):
+            if x[p] != 3:
+                total -= x[p] * x[p]
+            top = max(top, x[p])
+        totals[row], tops[row] = total, top
+
+    def chunked(schedule):
+        return end_to_end(schedule) and schedule.staging.level > 0
+
+    starts = matrix([7, 0, 8, 9, 1100, 16, 1, 15, 17, 24] * 4)[0]
+    x, totals, tops = small_numbers(starts[-1]), gpu.empty(40), gpu.empty(40)
+    args = gpu.array(starts), gpu.array(x), totals, tops
+    with traffic() as counts:
+        launch(summaries, forall(40), *args, under=chunked, seed=seed)
+        found = totals.numpy().tolist(), tops.numpy().tolist()
+    rows = [x[a:b] for a, b in itertools.pairwise(starts)]
+    assert found[0] == [1 - np.square(row[row != 3]).sum() for row in rows]
+    assert found[1] == [row.max(initial=-5) for row in rows]
+    assert counts["load chunks"] or not counts  # only the interpreter counts
 
 
 def test_each_item_is_loaded_once(interpreter):

@@ -12,6 +12,7 @@ from cubepy import (
     ABSOLUTE_POS_X,
     ABSOLUTE_POS_Y,
     Array,
+    Comptime,
     F,
     Tensor,
     cube,
@@ -65,6 +66,25 @@ def test_loads_operands_or_whole_terms_are_staged(gpu, level):
     args = gpu.array(x), gpu.array(y), out
     launch(distances, forall(21, 10), *args, under=lambda s: staged(s) and s.staging.level == level)
     assert np.array_equal(out.numpy(), np.cumsum(abs(x.clip(max=0.5)[:, None] - y), 2)[..., -1])
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 16), (np.float32, 18), (np.int8, 20)])
+def test_the_items_that_one_trip_loads_are_shared_out_too(gpu, dtype, depth):
+    @cube(launch=True)
+    def best_match(queries: Tensor, keys: Tensor, out: Tensor[f32], depth: Comptime[int]):
+        i, head, best = ABSOLUTE_POS_X, ABSOLUTE_POS_Y, -1e9
+        for j in range(keys.shape[1]):
+            score = 0.0
+            for d in range(depth):
+                score += f32(queries[i, d]) * f32(keys[head, j, d])
+            best = max(best, score)
+        out[head, i] = best
+
+    queries, keys = small_numbers(45, depth, dtype=dtype), small_numbers(3, 21, depth, dtype=dtype)
+    args = gpu.array(queries), gpu.array(keys), (out := gpu.empty((3, 45))), depth
+    schedule = launch(best_match, forall(45, 3), *args, under=lambda s: s.staging.runs)
+    assert [panel.run for panel in schedule.staging.panels] == [depth]
+    assert np.array_equal(out.numpy(), (keys @ queries.T.astype("f4")).max(1))
 
 
 def test_a_column_in_order_keeps_its_bits(gpu):
