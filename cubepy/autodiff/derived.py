@@ -1,0 +1,169 @@
+"""A kernel that differentiation has made, and its specialisation for the tensors of a launch.
+
+Its arguments are those of the original, at the same positions, and then its `extras`. Until it is
+specialised, every change to a shadow is an atomic. Those on items that the compiler proves to be
+one unit's own then become plain loads and stores.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from cubepy.analysis.races.ownership import find_owners
+from cubepy.ir.facts import WIDE_ACCESS, ScalarArgument, TensorArgument
+from cubepy.ir.nodes import Buffer, Function, Op, Value, undefined
+from cubepy.ir.notes import Note
+from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.target import Target
+from cubepy.ir.types import DType
+from cubepy.ir.updates import Decisions, Premise, PremiseTest, Update
+
+Leaves = Sequence[TensorArgument | ScalarArgument]
+
+
+class Part(NamedTuple):
+    """The numbers of one type in the tensor that is the argument at `position`."""
+
+    position: int
+    type: DType
+
+
+class Extra(NamedTuple):
+    """An argument that the original kernel does not have."""
+
+    role: str  # log, reached, shadow, final or scratch
+    part: Part | None = None  # of a shadow or a final, whose it is; of scratch, its number and type
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Derived:
+    function: Function
+    original: Leaves
+    extras: tuple[Extra, ...]
+    is_guarded: bool  # it already stops the units beyond the launch's extent
+
+    @property
+    def bound(self) -> set[int]:
+        """The positions of the tensors whose items it touches."""
+        return {buffer.argument or 0 for buffer in self.function.buffers_in("global")}
+
+    def specialised(
+        self, arguments: Leaves, target: Target, holds: PremiseTest, decisions: Decisions
+    ) -> Function:
+        """A copy that the passes may change."""
+        function = Rewriter(self.function).run()
+        copies = _buffers_for(function, arguments)
+        for op in function.walk():
+            if "buffer" in op.attrs:
+                op.attrs = {
+                    k: copies[v] if isinstance(v, Buffer) else v for k, v in op.attrs.items()
+                }
+        function.buffers = sorted(function.buffers_in("global"), key=lambda x: x.argument or 0)
+        own = {op for op in function.walk() if op.name == "atomic" and op.buffer.space == "local"}
+        own = {op for op in own if op.attrs["kind"] in ("add", "swap")}
+        if not function.grid.tiled:
+            own |= self._own_items(function, target, holds, decisions)
+        return _PlainUpdates(function, own).run() if own else function
+
+    def _own_items(
+        self, function: Function, target: Target, holds: PremiseTest, decisions: Decisions
+    ) -> set[Op]:
+        """A shadow is indexed as its tensor is, so the proof is made as for updates of that."""
+        extras = enumerate(self.extras, len(self.original))
+        parts = {n: x.part for n, x in extras if x.role == "shadow" and x.part}
+        shadows: dict[int, list[int]] = {}
+        for n, part in parts.items():
+            shadows.setdefault(part.position, []).append(n)
+        tensors = {x.position: x for x in self.original if isinstance(x, TensorArgument)}
+        stand_ins = {
+            buffer: dataclasses.replace(
+                buffer, argument=part.position, item=tensors[part.position].facts.item
+            )
+            for buffer in function.buffers
+            if (part := parts.get(buffer.argument or 0))
+        }
+        stores = {
+            op: Op(
+                "store",
+                [*op.args[:2], undefined(parts[op.buffer.argument or 0].type)],
+                (),
+                {"buffer": stand_ins[op.buffer], "update": Update("other")},
+                (),
+                op.location,
+            )
+            for op in function.walk()
+            if op.name == "atomic" and op.buffer in stand_ins
+        }
+        if not stores:
+            return set()
+
+        def of_shadows(premise: Premise) -> Premise:
+            if premise[0] in ("le", "fits"):
+                return premise
+            return premise[0], *(shadows[position][0] for position in premise[1:])
+
+        def answer(premise: Premise) -> bool:
+            is_of_two = premise[0] in ("apart", "same")
+            if is_of_two and any(len(shadows[position]) > 1 for position in premise[1:]):
+                return False
+            return holds(of_shadows(premise))
+
+        before = {region: region.ops for region in function.regions()}
+        for region, ops in before.items():
+            region.ops = [stores.get(op, op) for op in ops]
+        verdicts = find_owners(function, list(tensors.values()), target.plane, answer)
+        for region, ops in before.items():
+            region.ops = ops
+        own = {op for op, store in stores.items() if verdicts[store].rival is None}
+        for op, store in stores.items():
+            if op in own:
+                premises = verdicts[store].premises
+                decisions.premises.update({of_shadows(x): answer(x) for x in premises})
+            else:
+                op.buffer.updated = True
+                reason = (
+                    f"several units may add to this item of `{op.buffer.name}`: it is an atomic"
+                )
+                decisions.notes.append(Note("contended update", True, reason, op.location))
+        return own
+
+
+def _buffers_for(function: Function, arguments: Leaves) -> Mapping[Buffer, Buffer]:
+    accesses = [op for op in function.walk() if "buffer" in op.attrs]
+    written = {op.buffer for op in accesses if op.name in ("store", "atomic")}
+    written |= {op.buffer for op in accesses if op.name == "address" and op.buffer.written}
+    named = [x for op in accesses for x in op.attrs.values() if isinstance(x, Buffer)]
+    named += [buffer.window_on for buffer in named if buffer.window_on]
+    copies = {buffer: dataclasses.replace(buffer) for buffer in named}
+    tensors = [(old, new) for old, new in copies.items() if new.argument is not None]
+    for old, new in tensors:
+        argument = arguments[old.argument or 0]
+        assert isinstance(argument, TensorArgument)
+        facts, new.aliased, new.written = argument.facts, argument.aliased, old in written
+        least = new.item.part.itemsize if isinstance(new.item, DType) else 1
+        new.alignment, new.small = WIDE_ACCESS if facts.aligned else least, facts.small
+        new.forward = facts.forward
+    is_overwritten = any(new.aliased and new.written for _, new in tensors)
+    for _, new in tensors:
+        new.invariant = not new.written and not (new.aliased and is_overwritten)
+    for new in copies.values():
+        new.window_on = new.window_on and copies[new.window_on]
+    return copies
+
+
+class _PlainUpdates(Rewriter):
+    def __init__(self, function: Function, own: set[Op]) -> None:
+        super().__init__(function)
+        self.own = own
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op not in self.own:
+            return self.copy(op)
+        b, (index, mask, value) = self.b, self.args(op)
+        old = b.load(op.buffer, value.type, index, mask)
+        b.store(
+            op.buffer, index, b.op("add", old, value) if op.attrs["kind"] == "add" else value, mask
+        )
+        return [old]

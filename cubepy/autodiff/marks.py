@@ -1,0 +1,84 @@
+"""Expands `grad` and `jacobian`, and removes the operations that only guide differentiation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cubepy.autodiff import rules
+from cubepy.autodiff.activity import Flow
+from cubepy.autodiff.forward import Forward
+from cubepy.autodiff.replay import is_repeatable
+from cubepy.autodiff.reverse import Reverse
+from cubepy.ir.nodes import Function, Op, Value, const
+from cubepy.ir.ops import OPS, Effect
+from cubepy.ir.rewriter import Rewriter
+from cubepy.transforms.dead_code import remove_dead_code
+
+_TRANSPARENT = ("stop_gradient", "rule_input", "observed")
+
+
+def expand_derivatives(function: Function) -> Function:
+    """Replaces each `derivative` with the code that computes it, from the innermost."""
+    if not any(op.name in ("derivative", "custom_rule") for op in function.walk()):
+        return function
+    return _Expander(function).run()
+
+
+class _Expander(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "custom_rule":
+            attrs = op.attrs | {"rule": expand_derivatives(op.attrs["rule"])}
+            return self.b.emit(op.name, self.args(op), [x.type for x in op.results], **attrs)
+        if op.name != "derivative":
+            return self.copy(op)
+        rows = self._jacobian(expand_derivatives(op.attrs["of"]), self.args(op), op.attrs["inputs"])
+        entries = [entry for row in rows for entry in row]
+        return [self.b.cast(x, result.type) for x, result in zip(entries, op.results, strict=True)]
+
+    def _jacobian(self, f: Function, args: list[Value], count: int) -> Sequence[Sequence[Value]]:
+        inputs, outputs, ops = f.body.params[:count], f.body.yields, list(f.walk())
+        active = Flow(f).active(inputs, outputs)
+        is_straight = all(
+            op.name != "loop" and (is_repeatable(op) or OPS[op.name].effects == Effect.REPORTS)
+            for op in ops
+        )
+        has_rule = any(op.name == "custom_rule" for op in ops)
+        if not (is_straight and (has_rule or len(outputs) <= count)):
+            forward = Forward(f, self.b, active)
+            return list(zip(*(forward.along(args, n) for n in range(count)), strict=True))
+        reverse, rows = Reverse(f, self.b, active, {}, {}), []
+        for output in outputs:
+            seed = const(rules.working_type(output.type), 1)
+            found = reverse.region(f.body, args, [(output, seed)])
+            rows.append([found.get(x) or const(x.type, 0) for x in inputs])
+        return rows
+
+
+def strip_marks(function: Function) -> Function:
+    """Leaves only what the later passes know."""
+    return remove_dead_code(_Stripper(remove_dead_code(function)).run())
+
+
+class _Stripper(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        b, args = self.b, self.args(op)
+        if op.name in _TRANSPARENT or op.name == "custom_rule":
+            return args[: len(op.results)]
+        if op.name == "chain":
+            return [b.op("select", self._vanishes(op), 0, b.op("mul", *args))]
+        for side in (1, 0) if op.name == "add" else ():
+            # In this form the product still fuses with the sum, under a predicate.
+            if term := op.args[side].made_by("chain"):
+                grown = b.op("add", args[1 - side], b.op("mul", *self.args(term)))
+                return [b.op("select", self._vanishes(term), args[1 - side], grown)]
+        if "site" in op.attrs:
+            assert op.name != "unlogged", (
+                f"the adjoint needs a value that is not saved: {op.location}"
+            )
+            attrs = {key: value for key, value in op.attrs.items() if key != "site"}
+            return b.emit(op.name, args, [x.type for x in op.results], **attrs)
+        return self.copy(op)
+
+    def _vanishes(self, chain: Op) -> Value:
+        tests = [self.b.op("eq", x, 0) for x in self.args(chain)]
+        return self.b.op("or", *tests) if chain.attrs.get("either") else tests[0]

@@ -1,0 +1,121 @@
+"""The backward pass over a tape: from seeds for its targets to the gradients of its sources."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.gradients import arithmetic
+from cubepy.gradients.arithmetic import Field, field_of, fields_of
+from cubepy.gradients.entries import Obstacle, keys_of, trace_all
+from cubepy.gradients.recorder import TapeRecorder
+from cubepy.gradients.shadows import Shadows
+from cubepy.gradients.storages import Place
+from cubepy.ir.types import f32
+from cubepy.runtime import recording
+from cubepy.runtime.interop.importing import from_dlpack, offers_memory
+from cubepy.runtime.tensor import Partition, Tensor
+
+
+def gradient(
+    recorder: TapeRecorder, target: Any, sources: Sequence[Any], seed: Any
+) -> list[Tensor[Any]]:
+    """`Tape.gradient`."""
+    if len(recorder.segments) > 1:
+        raise LaunchError("gradient() cannot be called inside a checkpoint of the same tape")
+    current = recording.current()
+    with recording.paused():
+        target = _tensor(target, "the target")
+        tensors = [_tensor(source, f"source {n}") for n, source in enumerate(sources)]
+        weights = _seed(target, seed)
+        recorder.notice_changes()
+        seeds = [(recorder.storages.place(target), weights)]
+        found = pull_back(recorder, seeds, [*map(recorder.storages.place, tensors)])
+        for other in current.chain() if current else ():
+            if isinstance(other, TapeRecorder):
+                _refuse_second_derivative(other, [target, *tensors, weights], found)
+        return found
+
+
+def _refuse_second_derivative(
+    recorder: TapeRecorder, given: list[Tensor[Any]], found: list[Tensor[Any]]
+) -> None:
+    """A gradient may depend on all that its own target does, which this recorder has seen too."""
+    reads, writes = ([*map(recorder.storages.place, each)] for each in (given, found))
+    reason = "a tape cannot differentiate a gradient that a tape has computed"
+    recorder.add(Obstacle(reads, writes, reason, "use grad() in a kernel for the inner derivative"))
+
+
+def _floats(dtype: np.dtype[Any] | None) -> list[Field]:
+    assert dtype is not None
+    return [field for field in fields_of(dtype) if field.type.is_float]
+
+
+def _tensor(value: Any, what: str) -> Tensor[Any]:
+    value = value.tensor if isinstance(value, Partition) else value
+    if not offers_memory(value):
+        is_number = isinstance(value, int | float | complex | np.generic)
+        hint = ": keep the number in a tensor, and pass that to the kernel" * is_number
+        raise ArgumentTypeError(
+            f"{what} must be a tensor or an array, not {type(value).__name__}{hint}"
+        )
+    tensor = from_dlpack(value)
+    if not _floats(tensor.dtype):
+        raise ArgumentTypeError(f"{what} holds {tensor.dtype}, but only floats have gradients")
+    return tensor
+
+
+def _seed(target: Tensor[Any], seed: Any) -> Tensor[Any]:
+    if seed is None:
+        if target.size != 1 or len(fields := fields_of(target.dtype)) > 1 or fields[0].shape:
+            raise ArgumentValueError(
+                f"a target of shape {target.shape} and type {target.dtype} is not one real number, "
+                "so it needs a seed of its shape"
+            )
+        seed = np.ones(target.shape)
+    elif offers_memory(seed) and not isinstance(seed, np.ndarray):
+        seed = from_dlpack(seed)
+    if np.shape(seed) != target.shape and not (target.size == 1 and np.ndim(seed) == 0):
+        raise ArgumentValueError(
+            f"the seed must have the target's shape {target.shape}, not {np.shape(seed)}"
+        )
+    if isinstance(seed, Tensor) and seed.client is target.client and seed.shape == target.shape:
+        if seed.dtype == target.dtype or (_is_real(seed.dtype) and _is_real(target.dtype)):
+            return seed
+    dtype = f32.dtype if _is_real(target.dtype) and target.dtype.itemsize < 4 else target.dtype
+    return target.client.empty(target.shape, dtype).copy_from(seed)
+
+
+def _is_real(dtype: np.dtype[Any]) -> bool:
+    return not dtype.names and dtype.kind != "c" and bool(_floats(dtype))
+
+
+def pull_back(
+    recorder: TapeRecorder, seeds: Sequence[tuple[Place, Tensor[Any]]], sources: Sequence[Place]
+) -> list[Tensor[Any]]:
+    """Each seed is on its target's client, and has its shape."""
+    wanted = {key for key in keys_of(sources) if key.type.is_float}
+    segment, varied = recorder.segments[0], set(wanted)
+    steps, shadows = trace_all(segment.entries, varied, wanted), Shadows(wanted)
+    for place, seed in seeds:
+        for field, given in zip(_floats(place.dtype), _floats(seed.dtype), strict=True):
+            if place.key(field.type) in varied and seed.size:
+                arithmetic.add(shadows.field(place, field), field_of(seed, given))
+    for number, backward in steps:
+        backward(shadows, segment.data[number])
+    return [_gradient_of(place, shadows) for place in sources]
+
+
+def _gradient_of(place: Place, shadows: Shadows) -> Tensor[Any]:
+    """One of 8-bit floats is an `f32`, since it would seldom fit."""
+    assert place.dtype is not None
+    dtype = f32.dtype if place.dtype.itemsize == 1 else place.dtype
+    fields = [x for x in _floats(place.dtype) if shadows.has(place.key(x.type))]
+    result = place.client.zeros(place.shape, dtype)
+    for field in fields if result.size else ():
+        own = result if dtype != place.dtype else field_of(result, field)
+        arithmetic.convert(own, shadows.field(place, field))
+    return result

@@ -1,0 +1,135 @@
+"""Compiles and launches the kernels that differentiation derives, as any others are."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cubepy.autodiff.adjoint import Differentiable
+from cubepy.autodiff.derived import Derived
+from cubepy.compiler import Request
+from cubepy.compiler.driver import differentiable
+from cubepy.ir.expressions import Expression, evaluate
+from cubepy.ir.facts import ScalarArgument, Slot, TensorArgument, TensorFacts
+from cubepy.ir.types import scalar_type, u8
+from cubepy.lang.annotations import Declared
+from cubepy.launch.dispatch import Dispatcher
+from cubepy.launch.launcher import Launcher
+from cubepy.launch.lookup import overlaps
+from cubepy.launch.parameters import Parameter
+from cubepy.launch.premises import Answers
+from cubepy.runtime.attributes import PLAIN
+from cubepy.runtime.client import Client
+from cubepy.runtime.memory import Memory
+from cubepy.runtime.tensor import Tensor
+
+
+class Recordable:
+    """One compiled form of a kernel, with all that has been derived from it."""
+
+    def __init__(self, origin: Request) -> None:
+        self.origin = origin
+        found, guards = differentiable(origin)
+        self.code: Differentiable = found
+        self._is_current = guards.checker()
+        self._dispatchers: dict[Derived, _DerivedDispatcher] = {}
+
+    @classmethod
+    def of(cls, origin: Request) -> Recordable:
+        """A hand-written rule may read globals that the kernel's own guards do not cover."""
+        found: Recordable | None = origin.memo.get("recordable")
+        if found is None or not found._is_current():
+            found = origin.memo["recordable"] = cls(origin)
+        return found
+
+    def evaluate(self, expression: Expression, launcher: Launcher, values: Sequence[Any]) -> int:
+        def number(slot: Slot) -> int:
+            if slot.position < 0:
+                return (launcher._extent if slot.kind == "extent" else launcher._count)[slot.axis]
+            value = values[slot.position]
+            if slot.kind in ("shape", "stride"):
+                return int((value.shape if slot.kind == "shape" else value.strides)[slot.axis])
+            return int(value.size if slot.kind == "length" else value)
+
+        return evaluate(expression, number)
+
+    def launch(
+        self, derived: Derived, like: Launcher, client: Client, values: Sequence[Any]
+    ) -> None:
+        """With the geometry of `like`, on the current stream. It takes the extras too."""
+        if (dispatcher := self._dispatchers.get(derived)) is None:
+            dispatcher = self._dispatchers[derived] = _DerivedDispatcher(self.origin, derived)
+        attributes = like._attributes if like._attributes.fixes_shape else PLAIN
+        launcher = Launcher(dispatcher, like._geometry, client, like._checked, None, attributes)
+        dispatcher._arguments.launch(launcher, *values)
+
+
+def hollow(tensor: Tensor[Any]) -> Tensor[Any]:
+    """A tensor's shape and strides alone, for a kernel that does not touch its items."""
+    memory = Memory(None, tensor._memory.address, 0)
+    made = Tensor[Any](
+        tensor.client, memory, tensor._address, tensor.dtype, tensor.shape, tensor.strides
+    )
+    made._reach = 0, 0
+    return made
+
+
+class _DerivedDispatcher(Dispatcher):
+    def __init__(self, origin: Request, derived: Derived) -> None:
+        self.origin, self.derived = origin, derived
+        super().__init__(origin.kernel, dataclasses.replace(origin.options, schedule=0))
+        self.name = derived.function.name
+
+    def _declared(
+        self, kernel: Any, absent: Any
+    ) -> tuple[Sequence[Parameter], list[inspect.Parameter]]:
+        parameters = [
+            Parameter(
+                x.name, Declared("value", x.type) if isinstance(x, ScalarArgument) else _TENSOR
+            )
+            for x in self.derived.original
+        ]
+        parameters += [Parameter(extra.role, _TENSOR) for extra in self.derived.extras]
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        return parameters, [inspect.Parameter(f"a{n}", kind) for n in range(len(parameters))]
+
+    def _warn_if_churning(self, changed: str | None) -> None:
+        """The original kernel does that."""
+
+    def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
+        assert launcher._client
+        aliased = overlaps(values, self._tensors)
+        original: Mapping[int, Any] = dict(enumerate(self.derived.original))
+        arguments = tuple(
+            _described(leaf.name, n, value, original.get(n), bool(aliased >> n & 1))
+            if leaf.is_tensor
+            else original[n]
+            for n, (leaf, value) in enumerate(zip(self.leaves, values, strict=True))
+        )
+        request = dataclasses.replace(
+            self.origin,
+            options=self.options,
+            arguments=arguments,
+            sizes=(),
+            holds=Answers(launcher._geometry, arguments, values),
+            derived=self.derived,
+        )
+        return launcher._client, request
+
+
+_TENSOR = Declared("tensor")
+
+
+def _described(
+    name: str, position: int, tensor: Tensor[Any], like: TensorArgument | None, aliased: bool
+) -> TensorArgument:
+    layout = tensor._layout
+    if like:
+        facts = like.facts._replace(aligned=layout.aligned, offset=layout.offset)
+        return dataclasses.replace(like, facts=facts, aliased=aliased)
+    item = scalar_type(layout.dtype) or u8  # an extra that is not used may be any tensor
+    facts = TensorFacts(item, layout.ndim, layout.contiguous, layout.unit_stride, layout.aligned)
+    facts = facts._replace(small=layout.small, offset=layout.offset, forward=layout.forward)
+    return TensorArgument(name, position, facts, False, aliased)

@@ -1,0 +1,291 @@
+"""Runs each step and turns it into an entry. It also notices changes that were no step.
+
+Memory that another library can reach, such as a NumPy array's, may change at any time. So a copy
+of it is kept, and compared with it before each use.
+"""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import sys
+import zlib
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import GradientError, Location, OutOfMemoryError
+from cubepy.gradients import arithmetic, saved
+from cubepy.gradients.dispatch import Recordable, hollow
+from cubepy.gradients.entries import Assignment, Entry, KernelLaunch, LaunchData, Obstacle
+from cubepy.gradients.saved import Saved, form_of
+from cubepy.gradients.storages import Place, Storage, Storages
+from cubepy.ir.types import i32, u32
+from cubepy.runtime import devices, recording
+from cubepy.runtime.client import Client
+from cubepy.runtime.interop import importing
+from cubepy.runtime.memory import Memory, Pooled, allocation_count
+from cubepy.runtime.tensor import Tensor
+
+Tensors = Sequence[Tensor[Any]]
+
+
+def callers_location() -> Location | None:
+    """The line outside cubepy and torch that led here."""
+    frame: Any = sys._getframe(1)
+    while frame:
+        module = str(frame.f_globals.get("__name__", "cubepy"))
+        if module.partition(".")[0] not in ("cubepy", "torch", "contextlib"):
+            file, line = frame.f_code.co_filename, frame.f_lineno
+            text = linecache.getline(file, line).rstrip()
+            return Location(file, line, frame.f_code.co_name, text, 0, len(text.encode()))
+        frame = frame.f_back
+    return None
+
+
+class Segment:
+    """The entries of a tape, or of one checkpoint on it."""
+
+    def __init__(self, saves: bool, is_checkpoint: bool) -> None:
+        self.saves, self.is_checkpoint = saves, is_checkpoint
+        self.entries: list[Entry] = []
+        self.data: list[Any] = []
+        self.began = allocation_count()
+        self.written: set[Storage] = set()
+        # In a checkpoint: older tensors, as they were when it first read them or wrote them.
+        self.inputs: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
+        self.overwritten: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
+
+    def is_older(self, memory: Memory) -> bool:
+        return not isinstance(memory, Pooled) or memory.number < self.began
+
+
+class TapeRecorder(recording.Recorder):
+    def __init__(self, segment: Segment | None = None) -> None:
+        self.storages = Storages()
+        self.segments = [segment or Segment(saves=True, is_checkpoint=False)]
+        self._mirrors: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
+
+    def add(self, entry: Entry, data: Any = None) -> None:
+        segment = self.segments[-1]
+        entry.location = entry.location or callers_location()
+        segment.entries.append(entry)
+        segment.data.append(data)
+
+    def save(self, tensor: Tensor[Any]) -> Saved:
+        mirror = self._mirrors.get(form_of(tensor)) if tensor._memory.is_exposed else None
+        return mirror[1] if mirror else saved.save(tensor)
+
+    def before(self, reads: Tensors, writes: Tensors) -> Sequence[int | None]:
+        """Call it before a step. It returns the step's `checksums`."""
+        self.notice_changes([*reads, *writes])
+        for segment in self.segments:
+            if segment.is_checkpoint:
+                kept = segment.overwritten if segment.saves else segment.inputs
+                for tensor in writes if segment.saves else reads:
+                    if segment.is_older(tensor._memory) and form_of(tensor) not in kept:
+                        kept[form_of(tensor)] = tensor, self.save(tensor)
+        return list(map(self._checksum, reads)) if self.segments[-1].is_checkpoint else ()
+
+    def _checksum(self, tensor: Tensor[Any]) -> int | None:
+        is_on_host = tensor._memory.is_exposed and tensor.client._has_host_addresses
+        if is_on_host and self.storages.place(tensor).storage not in self.segments[-1].written:
+            return zlib.crc32(arithmetic.on_host(tensor).tobytes())
+        return None
+
+    def after(self, writes: Tensors) -> None:
+        for segment in self.segments:
+            if segment.is_checkpoint:
+                segment.written.update(self.storages.place(x).storage for x in writes)
+        for form in self._mirrored(writes):
+            self._mirror(self._mirrors[form][0])
+
+    def _mirrored(self, tensors: Tensors) -> list[Hashable]:
+        spans = [(x._first, x._last) for x in tensors if x._memory.is_exposed]
+        return [
+            form
+            for form, (known, _) in (self._mirrors.items() if spans else ())
+            if any(first < known._last and known._first < last for first, last in spans)
+        ]
+
+    def _mirror(self, tensor: Tensor[Any]) -> None:
+        self._mirrors[form_of(tensor)] = tensor, Saved(tensor).copy()
+
+    def notice_changes(self, tensors: Tensors | None = None) -> None:
+        """In the memory of these tensors, or in all."""
+        for form in list(self._mirrors) if tensors is None else self._mirrored(tensors):
+            tensor, known = self._mirrors[form]
+            if saved.is_in_graph(tensor.client):
+                continue
+            if not arithmetic.have_same_bits(tensor, known.items):
+                reason = (
+                    "a tensor that the gradient flows through was changed before this line, by "
+                    "something that the tape cannot see"
+                )
+                hint = "change it with a kernel or copy_from, or outside the tape's block"
+                self.add(Obstacle([], [self.storages.place(tensor)], reason, hint))
+                self._mirror(tensor)
+        for tensor in tensors or ():
+            if tensor._memory.is_exposed and tensor.size and form_of(tensor) not in self._mirrors:
+                self._mirror(tensor)
+
+    def exposing(self, tensor: Tensor[Any]) -> None:
+        if self.storages.knows(tensor._memory) and tensor.size:
+            tensor._memory.expose()
+            self.storages.place(tensor)
+            self.notice_changes([tensor])
+
+    def close(self) -> None:
+        self.notice_changes()
+        self._mirrors.clear()
+
+    def overhear(self, step: Any) -> None:
+        what = step.what if isinstance(step, recording.Opaque) else "work"
+        reason = f"the gradient would flow through {what} of another thread or task"
+        hint = "a tape records only the thread that began it; use .sync() for a lazy operation"
+        self._obstacle(*touched_by(step), reason, hint)
+
+    def _obstacle(self, reads: Iterable[Any], writes: Iterable[Any], *words: str) -> None:
+        def place(x: Any) -> Place:
+            return self.storages.place(x) if isinstance(x, Tensor) else self.storages.whole(*x)
+
+        self.add(Obstacle([*map(place, reads)], [*map(place, writes)], *words))
+
+    def record(self, step: Any) -> Any:
+        chain = [recorder for recorder in self.chain() if isinstance(recorder, TapeRecorder)]
+        if isinstance(step, recording.Launch) and step.origin is not None:
+            return _record_launch(chain, step)
+        if isinstance(step, recording.Copy):
+            return _record_copy(chain, step)
+        if not isinstance(step, recording.Launch | recording.Opaque):
+            return step.record(chain)
+        reads, writes = touched_by(step)
+        tensors = [[x for x in each if isinstance(x, Tensor)] for each in (reads, writes)]
+        for recorder in chain:
+            if len(tensors[1]) < len(writes) and recorder.segments[-1].is_checkpoint:
+                raise GradientError("a checkpoint cannot replay a graph", callers_location())
+            recorder.before(*tensors)
+        result = step.run()
+        what = (
+            step.what if isinstance(step, recording.Opaque) else f"{step.name}, which has no source"
+        )
+        for recorder in chain:
+            recorder._obstacle(reads, writes, f"the gradient would flow through {what}")
+            recorder.after(tensors[1])
+        return result
+
+
+def touched_by(step: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """What it reads and writes: tensors, or pairs of a client and a whole allocation."""
+    if isinstance(step, recording.Copy):
+        source = _as_tensor(step.source)
+        return [source] * (source is not None), [step.destination] * (step.destination is not None)
+    if isinstance(step, recording.Launch) and step.origin is None:
+        return [*step.reads, *step.writes], step.writes
+    return step.reads, step.writes
+
+
+def _as_tensor(data: Any) -> Tensor[Any] | None:
+    """Data from the host may be a source too."""
+    if isinstance(data, np.ndarray) and importing.is_shareable(data):
+        if any(field.type.is_float for field in arithmetic.fields_of(data.dtype)):
+            return importing.view_of(devices.client("cpu"), data, data)
+    return data if isinstance(data, Tensor) else None
+
+
+def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
+    reads, writes = touched_by(step)
+    if isinstance(step.source, list | tuple) and _holds_tensors(step.source):
+        reason = "a tape cannot follow tensors into a list"
+        raise GradientError(reason, callers_location(), "copy each one, as in out[n] = tensor")
+    checksums = [recorder.before(reads, writes) for recorder in chain]
+    for tensor in writes:
+        saved.about_to_write(tensor)
+    result = step.run()
+    destination: Tensor[Any] = result if step.destination is None else step.destination
+    for recorder, found in zip(chain, checksums, strict=True):
+        memory = destination._memory
+        is_new = not (recorder.segments[0].is_older(memory) or recorder.storages.knows(memory))
+        source = recorder.storages.place(reads[0]) if reads else None
+        entry = Assignment(recorder.storages.place(destination), source, is_new)
+        if recorder.segments[-1].is_checkpoint and not reads:
+            found = [zlib.crc32(np.asarray(step.source).tobytes())]
+        entry.checksums = found
+        recorder.add(entry)
+        recorder.after([destination])
+    return result
+
+
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    return any(
+        isinstance(x, Tensor) or (isinstance(x, list | tuple) and _holds_tensors(x)) for x in items
+    )
+
+
+def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
+    kernel = Recordable.of(step.origin)
+    code, values = kernel.code, list(step.values)
+    used = {n: values[n] for n in sorted({x.position for x in code.reads | code.writes})}
+    if not used:
+        step.run()
+        return
+    # A checkpoint must put back what an atomic adds to, though the adjoint never reads it.
+    reads, writes = [*dict.fromkeys(step.reads)], step.writes
+    checksums = [recorder.before(reads, writes) for recorder in chain]
+    saving = [recorder for recorder in chain if recorder.segments[-1].saves]
+    kept = {recorder: {n: recorder.save(values[n]) for n in code.saved} for recorder in saving}
+    for tensor in writes:
+        saved.about_to_write(tensor)
+    log = _run_logging(kernel, step, values) if saving and code.layout else step.run()
+    outlines = [hollow(x) if isinstance(x, Tensor) else x for x in values]
+    for recorder, found in zip(chain, checksums, strict=True):
+        recorder.after(writes)
+        places = {n: recorder.storages.place(tensor) for n, tensor in used.items()}
+        entry = KernelLaunch(kernel, step.launcher, outlines, places)
+        entry.checksums = found
+        finals = {n: recorder.save(values[n]) for n in code.finals if recorder in kept}
+        recorder.add(entry, LaunchData(kept[recorder], finals, log) if recorder in kept else None)
+
+
+def _run_logging(kernel: Recordable, step: recording.Launch, values: list[Any]) -> Tensor[Any]:
+    """Launches the version of the kernel that writes a log, and returns that."""
+    layout, launcher = kernel.code.layout, step.launcher
+    assert layout
+    client = next(x.client for x in values if isinstance(x, Tensor))
+    units = kernel.evaluate(layout.units, launcher, values)
+    run: Callable[[list[Any]], None]
+    run = functools.partial(kernel.launch, kernel.code.logging, launcher, client)
+    if layout.words is not None:
+        log = _new_log(client, step, kernel.evaluate(layout.words, launcher, values) * units)
+        run([*values, log, hollow(log)])
+        return log
+    if saved.is_in_graph(client):
+        raise GradientError(
+            f"what {step.name} must save for its gradient depends on its data, and a graph cannot "
+            "wait to find out how much",
+            kernel.origin.kernel._location,
+            "give its loops counts that the launch's arguments decide",
+        )
+    earlier = [(tensor, Saved(tensor).copy()) for tensor in step.writes]
+    log = client.empty(1, u32)
+    while True:
+        run([*values, log, reached := client.zeros(1, u32)])
+        words = reached.item()
+        if 1 < log.size and words * units <= log.size:
+            return log
+        for tensor, items in earlier:
+            tensor.copy_from(items.items)
+        # If it did not fit in what was measured, the need varies from run to run.
+        words = 1 << 62 if words == i32.max else words if log.size == 1 else 2 * words
+        log = _new_log(client, step, words * units)
+
+
+def _new_log(client: Client, step: recording.Launch, words: int) -> Tensor[Any]:
+    try:
+        return client.empty(max(words, 2), u32)
+    except OutOfMemoryError as error:
+        raise OutOfMemoryError(
+            f"{step.name} must save what it reads from memory that it changes, for its gradient: "
+            f"{error}"
+        ) from None

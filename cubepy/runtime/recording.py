@@ -1,0 +1,133 @@
+"""Lets tapes see launches and copies, at no cost to a launch while there is none.
+
+`cubepy.gradients` implements `Recorder`. A recorder is *current* in the context that began it, and
+there it runs each step itself. It is only told of the steps of other threads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from cubepy.runtime import watching
+
+if TYPE_CHECKING:
+    from cubepy.runtime.client import Client
+    from cubepy.runtime.memory import Memory
+    from cubepy.runtime.tensor import Tensor
+
+
+class Launch(NamedTuple):
+    name: str
+    origin: Any  # the request that its code was compiled for; None if it came compiled
+    launcher: Any
+    values: Sequence[Any]  # its run-time arguments, flattened
+    reads: Sequence[Tensor[Any]]
+    writes: Sequence[Tensor[Any]]
+    run: Callable[[], Any]
+
+
+class Copy(NamedTuple):
+    destination: Tensor[Any] | None  # None if `run` makes it, and returns it
+    source: Any  # a tensor, or data on the host
+    run: Callable[[], Any]
+
+
+class Opaque(NamedTuple):
+    """Work that has no derivative. It may touch any part of its allocations."""
+
+    what: str
+    reads: Sequence[tuple[Client, Memory]]
+    writes: Sequence[tuple[Client, Memory]]
+    run: Callable[[], Any]
+
+
+Step = Launch | Copy | Opaque
+
+
+class Recorder(watching.Watcher):
+    outer: Recorder | None = None  # the one that was current when it began
+
+    def record(self, step: Any) -> Any:
+        """Runs the step, and returns what that does."""
+        raise NotImplementedError
+
+    def overhear(self, step: Any) -> None:
+        """A step is about to run where this recorder is not current."""
+
+    def claims(self, step: Any) -> bool:
+        """Whether it should record this step, for which no recorder is current."""
+        return False
+
+    def exposing(self, tensor: Tensor[Any]) -> None:
+        """Another library is about to get the tensor's memory."""
+
+    def chain(self) -> list[Recorder]:
+        """It and those around it, which record the same steps."""
+        return [self, *(self.outer.chain() if self.outer else ())]
+
+
+recorders: list[Recorder] = []  # all that are open, in any thread
+_PAUSED = Recorder()
+_current: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+
+
+def current() -> Recorder | None:
+    """A task may outlive the recorder that it began under."""
+    recorder = _current.get()
+    while recorder and recorder not in recorders:
+        recorder = recorder.outer
+    return recorder
+
+
+def is_listening() -> bool:
+    """Whether a step here and now must go through `submit`. Test `recorders` first, for speed."""
+    return _current.get() is not _PAUSED and not watching.is_preparing()
+
+
+def submit(step: Any) -> Any:
+    """Runs the step, and shows it to every recorder."""
+    others, own = recorders.copy(), current()
+    with paused():
+        own = own or next((recorder for recorder in others if recorder.claims(step)), None)
+        for recorder in others:
+            if not (own and recorder in own.chain()):
+                recorder.overhear(step)
+        return own.record(step) if own else step.run()
+
+
+def expose(tensor: Tensor[Any]) -> None:
+    """From now on, the tensor's memory may change with no word to cubepy."""
+    if recorders and is_listening():
+        with paused():
+            for recorder in recorders.copy():
+                recorder.exposing(tensor)
+    tensor._memory.expose()
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    with making_current(_PAUSED):
+        yield
+
+
+@contextmanager
+def making_current(recorder: Recorder | None) -> Iterator[None]:
+    token = _current.set(recorder)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+@contextmanager
+def listening(recorder: Recorder) -> Iterator[None]:
+    """Within the block, launches take the path that tells recorders of them."""
+    recorders.append(recorder)
+    try:
+        with watching.watch(recorder):
+            yield
+    finally:
+        recorders.remove(recorder)
