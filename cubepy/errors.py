@@ -87,6 +87,10 @@ class CompileError(CubeError):
         return "\n".join(parts)
 
 
+class GradientError(CompileError):
+    """A gradient that would flow through something with no derivative. It points at that line."""
+
+
 class LaunchError(CubeError):
     """A launch, or a call on a client or tensor, that was given something wrong."""
 

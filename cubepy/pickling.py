@@ -37,7 +37,7 @@ _SCRIPTS = ("__main__", "__mp_main__")
 _PATHS = ("", "._kernel", ".__wrapped__", ".__wrapped__._kernel")
 _KEPT = (
     *("__module__", "__name__", "__qualname__", "__doc__", "__wrapped__"),
-    *("_function", "_options", "_allows_unchecked"),
+    *("_function", "_options", "_allows_unchecked", "_rule"),
 )
 _INTERPRETER = os.urandom(8)  # a process id alone may also be another machine's
 

@@ -14,6 +14,7 @@ from cubepy.ir.facts import Argument, Grid, Slot
 from cubepy.ir.schedules import Size
 
 if TYPE_CHECKING:
+    from cubepy.autodiff.derived import Derived
     from cubepy.frontend.core.guards import Guards
     from cubepy.ir.nodes import Function
     from cubepy.ir.notes import Note
@@ -47,6 +48,9 @@ class Request:
     sizes: tuple[tuple[Slot, Size], ...] = ()  # those of the launch that bear on its schedule
     # Answers questions about the launch at hand. An export has none.
     holds: PremiseTest | None = dataclasses.field(default=None, compare=False)
+    derived: Derived | None = None  # code made from the kernel's, to compile in its place
+    # For what others work out from this request, and want to live as long as it does.
+    memo: dict[str, Any] = dataclasses.field(default_factory=dict, init=False, compare=False)
 
 
 class Compiled(NamedTuple):

@@ -25,6 +25,7 @@ from cubepy.support.locks import new_lock_against_fork
 from cubepy.support.untraced import untraced
 
 if TYPE_CHECKING:
+    from cubepy.autodiff.adjoint import Differentiable
     from cubepy.compiler.pipeline import Passes
     from cubepy.frontend.core.guards import Guards
     from cubepy.ir.nodes import Function
@@ -49,10 +50,18 @@ def _compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Function, Guards]:
+def _from_frontend(
+    request: Request, decisions: Decisions | None, derivative_order: int = 0
+) -> tuple[Function, Guards]:
     """With no `decisions` to add to, every update stays a plain load and store."""
+    from cubepy.frontend.core.guards import Guards
     from cubepy.frontend.lower import lower_kernel
     from cubepy.transforms.updates import leave_updates_plain, settle_updates
+
+    if derived := request.derived:
+        assert request.holds and decisions
+        facts = leaves(request.arguments), request.target, request.holds, decisions
+        return derived.specialised(*facts), Guards()
 
     def ask(premise: Premise) -> bool | None:
         """An export has no launch to ask. It assumes that tensors are apart, and says so."""
@@ -69,6 +78,7 @@ def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Funct
         request.target,
         request.checked,
         ask,
+        derivative_order,
     )
     function.fast_math = request.options.fast_math
     function.reassociate = request.options.reassociate or request.options.fast_math
@@ -77,6 +87,11 @@ def _from_frontend(request: Request, decisions: Decisions | None) -> tuple[Funct
     else:
         tensors = [x for x in leaves(request.arguments) if isinstance(x, TensorArgument)]
         settle_updates(function, tensors, request.target, request.holds, decisions)
+    if any(op.name == "derivative" for op in function.walk()):
+        from cubepy.autodiff.marks import expand_derivatives, strip_marks
+
+        function = expand_derivatives(function)
+        function = function if derivative_order else strip_marks(function)
     return function, guards
 
 
@@ -97,6 +112,32 @@ def lower(request: Request, plain_updates: bool = False) -> tuple[Function, Guar
         return _tidied(function, request), guards
 
 
+@untraced
+def differentiable(request: Request) -> tuple[Differentiable, Guards]:
+    """The kernel in the form from which its adjoints are derived."""
+    from cubepy.autodiff.adjoint import Differentiable
+    from cubepy.autodiff.marks import expand_derivatives
+
+    request = _for_back_end(request)
+    checked = request.checked or request.target.backend == "debug"
+    with _compiling():
+        checked_request = dataclasses.replace(request, checked=checked)
+        function, guards = _from_frontend(checked_request, Decisions([], {}), derivative_order=1)
+        function = expand_derivatives(function)  # those within rules
+        return Differentiable(
+            function, leaves(request.arguments), request.target, _compiling
+        ), guards
+
+
+def _for_back_end(request: Request) -> Request:
+    """The interpreter may be asked to run another back end's rewrites."""
+    target = request.target
+    if target.backend == "debug" and target.arch:
+        backend, _, arch = target.arch.partition(" ")
+        target = dataclasses.replace(target, backend=backend, arch=arch)
+    return dataclasses.replace(request, target=target)
+
+
 def optimized(request: Request) -> Function:
     """The kernel's IR after the rewrites, before it is lowered for a back end."""
     with _compiling():
@@ -115,12 +156,9 @@ class Compilation:
 
     @untraced
     def __init__(self, request: Request) -> None:
+        self.is_interpreted = request.target.backend == "debug"
+        self.request = request = _for_back_end(request)
         target = request.target
-        self.is_interpreted = target.backend == "debug"
-        if self.is_interpreted and target.arch:  # it interprets another back end's rewrites
-            backend, _, arch = target.arch.partition(" ")
-            target = dataclasses.replace(target, backend=backend, arch=arch)
-        self.request = request = dataclasses.replace(request, target=target)
         self._as_written = target.backend == "debug"
         with _compiling():
             checked = dataclasses.replace(request, checked=request.checked or self._as_written)

@@ -63,6 +63,7 @@ def lower_kernel(
     target: Target,
     checked: bool,
     ask: AskLaunch,
+    derivative_order: int = 0,
 ) -> tuple[Function, Guards]:
     """Returns the IR, and the guards on the Python values that it was compiled for.
 
@@ -75,6 +76,7 @@ def lower_kernel(
         while True:
             ctx = Context(Builder(), grid, target, float_type(leaves(arguments)), checked)
             ctx.placement, ctx.arrays.ask, ctx.maybe_unset = placed, ask, frozenset(maybe_unset)
+            ctx.derivative_order = derivative_order
             try:
                 return _lower(ctx, kernel, arguments, bound)
             except MayBeUnset as found:

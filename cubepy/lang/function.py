@@ -7,10 +7,12 @@ import inspect
 import re
 import sys
 from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from cubepy.errors import CompileError, CubeError, Location
 from cubepy.lang.source import source_candidates
+
+Rule = TypeVar("Rule")
 
 
 class CubeFunction:
@@ -21,6 +23,7 @@ class CubeFunction:
     _is_tiled = False
     _is_plain = False  # it has no decorator
     _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
+    _rule: CubeFunction | None = None
 
     def __init__(self, function: Any) -> None:
         plain = inspect.unwrap(function)
@@ -35,6 +38,14 @@ class CubeFunction:
     def _location(self) -> Location:
         code = self._function.__code__
         return Location(code.co_filename, code.co_firstlineno, code.co_name)
+
+    def vjp(self, rule: Rule) -> Rule:
+        """Gives the function a hand-written derivative, which takes the place of its body's.
+
+        `rule(cotangent, *args)` is kernel code. It returns a cotangent for each argument.
+        """
+        self._rule = rule if isinstance(rule, CubeFunction) else CubeFunction(rule)
+        return rule
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise CubeError(f"{self.__name__} is a @cube function: only a kernel can call it")

@@ -19,7 +19,7 @@ from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import Lookup, Specialisation, overlaps
-from cubepy.launch.parameters import as_scalar, describe_arguments, parameters_of
+from cubepy.launch.parameters import Parameter, as_scalar, describe_arguments, parameters_of
 from cubepy.launch.premises import Answers, Premises
 from cubepy.launch.runner import Run, runner
 from cubepy.launch.sizes import diversion, sizes_of
@@ -42,14 +42,19 @@ class Dispatcher(Lookup):
         whole: Dispatcher | None = None,
     ) -> None:
         """With `absent`, it is the variant of `whole` for launches that give those leaves None."""
-        signature = [*inspect.signature(kernel._function).parameters.values()]
-        super().__init__(kernel.__name__, parameters_of(kernel, absent), signature)
+        super().__init__(kernel.__name__, *self._declared(kernel, absent))
         self.kernel, self.options = kernel, options
         self.last_request: Request | None = None
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
         self._whole = whole or self
         self._variants: dict[tuple[str, ...], Dispatcher] = {(): self}
+
+    def _declared(
+        self, kernel: CubeFunction, absent: Collection[str]
+    ) -> tuple[Sequence[Parameter], list[inspect.Parameter]]:
+        signature = [*inspect.signature(kernel._function).parameters.values()]
+        return parameters_of(kernel, absent), signature
 
     def variant(self, leaves: Sequence[Any]) -> Dispatcher:
         absent = tuple([self.leaves[n].name for n in self._optional if leaves[n] is None])

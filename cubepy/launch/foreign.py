@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
-from cubepy.runtime import devices, operator_context, waiting
+from cubepy.runtime import devices, operator_context, recording, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, refuse_masked, storage_dtype
 from cubepy.runtime.interop import importing, pytorch
@@ -70,8 +70,12 @@ def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
     """Launches with values of which at least one array is not a cubepy tensor."""
     if is_traced():
         return _launch_untraced(kernel, launcher, values)
-    if (outer := operator_context.current.get()) is not None:
-        return None if outer.skips_launch() else _in_operator(outer, kernel, launcher, values)
+    if (outer := operator_context.current.get()) is not None and outer.skips_launch():
+        return None
+    if recording.recorders:  # a tape needs views that keep their memory alive
+        return _on_anything(kernel, launcher, values)
+    if outer is not None:
+        return _in_operator(outer, kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
             quick = _on_numpy if kind is np.ndarray else _on_torch
@@ -150,6 +154,8 @@ def borrowed_view(x: Any) -> Tensor[Any] | None:
     It is safe if work that starts now goes to torch's stream.
     """
     if not (pytorch.is_torch(x) and x.is_cuda) or operator_context.current.get() is not None:
+        return None
+    if recording.recorders:
         return None
     client, stream_of = _torch_device(index := x.get_device())
     queue = client._adopt_stream(stream_of(index))
@@ -261,6 +267,7 @@ def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> Non
         for stream in others:
             cuda._fence(stream, queue.handle)
         arrays = HostArrays(client, on_host)
+        arrays.record_uploads()
         tensors = [arrays.tensors.get(n, value) for n, value in enumerate(values)]
         return arrays, kernel.launch(launcher, *tensors).written
 
@@ -275,6 +282,7 @@ def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> Non
                 pytorch.mark_written(given[n])
         # A library whose stream is unknown can be ordered only by waiting.
         if on_host or (None in streams and not queue.recording):
+            arrays.record_downloads(written)
             arrays.finish(written)
 
     queue.run(start)

@@ -26,7 +26,7 @@ from cubepy.launch.binding import refuse_vectors, vector_check
 from cubepy.launch.derived import Derived
 from cubepy.launch.parameters import Parameter, as_scalar
 from cubepy.launch.premises import Premises
-from cubepy.runtime import waiting, watching
+from cubepy.runtime import recording, waiting, watching
 from cubepy.runtime.backend import Call, LaunchCode
 from cubepy.runtime.client import Client
 
@@ -84,7 +84,7 @@ def runner(
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
     lines = [*derived.lines(), *_counting(plan, at, names), *code.lines]
     whole = code._replace(lines=lines, names=names | derived.names | code.names)
-    uses = Uses(tensors, read, written)
+    uses = Uses(tensors, read, written, at)
     return ordered(client, plan.kernel, len(parameters), checks, uses, whole), code
 
 
@@ -158,6 +158,7 @@ class Uses(NamedTuple):
     all: Sequence[str]
     read: Sequence[str]
     written: Sequence[str]
+    arguments: Sequence[str] = ()  # and of its numbers too, in order
 
 
 def ordered(
@@ -168,7 +169,8 @@ def ordered(
     owned = [f"{v}._memory.{'owner' if v in uses.written else 'reader'} is epoch" for v in uses.all]
     reads = "".join(f"{v}._memory, " for v in uses.all if v not in uses.written)
     writes = "".join(f"{v}._memory, " for v in uses.written)
-    moved = ", ".join(f"({''.join(f'{v}, ' for v in names)})" for names in uses[1:])
+    moved = ", ".join(f"({''.join(f'{v}, ' for v in names)})" for names in uses[1:3])
+    arguments = "".join(f"{v}, " for v in uses.arguments)
     first = [
         *(f"    {line}" for line in checks),
         "    queue = current()",
@@ -193,6 +195,9 @@ def ordered(
         f"    queue.submit(partial(start, {head}), ({reads}), ({writes}))",
         f"def run_watched({head}):",
         *first,
+        "    if recording.recorders and recording.is_listening():",
+        f"        facts = kernel_name, origin, launcher, ({arguments}), {moved}",
+        f"        return recording.submit(recording.Launch(*facts, partial(run, {head})))",
         f"    launched = watching.Launched(kernel_name, launcher._count, {moved}, origin)",
         f"    work = watching.watched(queue, launched, partial(start, {head}))",
         f"    queue.submit(work, ({reads}), ({writes}))",
@@ -203,6 +208,7 @@ def ordered(
         "current": client._current.get,
         "partial": functools.partial,
         "raise_known_fault": waiting.raise_known_fault,
+        "recording": recording,
         "watching": watching,
         "kernel_name": name,
     }

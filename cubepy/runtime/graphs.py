@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -13,7 +13,7 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, FeatureNotSupported, LaunchError
 from cubepy.lang.structs import struct
 from cubepy.lang.types import Array, u32
-from cubepy.runtime import waiting, watching
+from cubepy.runtime import recording, waiting, watching
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import NEVER, Queue, Work
 from cubepy.runtime.tensor import Tensor
@@ -87,6 +87,7 @@ class Graph:
         self._token: Token[Queue] | None = None
         self._replay: Replay | None = None
         self._defaults: list[tuple[Conditional, int]] = []
+        self._hidden = ExitStack()
 
     def __enter__(self) -> Graph:
         if self._recorder is not None:
@@ -95,6 +96,7 @@ class Graph:
         self.client._current.get().refuse_while_recording("the recording of another graph")
         self._recorder = _Recorder(self.client)
         self._token = self.client._current.set(self._recorder)
+        self._hidden.enter_context(recording.paused())  # nothing runs, so a tape outside sees none
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:
@@ -109,6 +111,7 @@ class Graph:
         finally:
             self.client._current.reset(token)
             self._token, recorder.open = None, False
+            self._hidden.close()
         nodes, self._reads, self._writes = recorder.nodes, [*recorder.reads], [*recorder.writes]
         self._nodes = nodes  # keeps the code and the tensors alive
         recorder.nodes, recorder.reads, recorder.writes = [], {}, {}
@@ -143,6 +146,8 @@ class Graph:
     @contextmanager
     def _branch(self, handle: Conditional, what: str, loops: bool) -> Iterator[None]:
         recorder = self._recording(what)
+        if recording.current():
+            raise LaunchError(f"a tape cannot record a graph's {what}: put the tape inside it")
         if not isinstance(handle, Conditional):
             raise ArgumentTypeError(f"{what} needs a conditional handle, not {handle!r}")
         if not any(handle is own for own, _ in self._defaults):
@@ -168,6 +173,13 @@ class Graph:
         queue.refuse_while_recording("the replay of another graph")
         if queue.report[waiting.FAULT]:
             waiting.raise_known_fault(queue)
+        if recording.recorders and recording.is_listening():
+            reads, writes = (
+                [(self.client, x) for x in each] for each in (self._reads, self._writes)
+            )
+            what = "the replay of a graph, which a tape cannot look into"
+            recording.submit(recording.Opaque(what, reads + writes, writes, self.replay))
+            return
         work = watching.watched(queue, watching.Launched("(graph)"), replay)
         queue.submit(work, self._reads, self._writes)
 

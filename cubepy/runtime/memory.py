@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 _SMALLEST = 512
 _COARSEST = 2 << 20
 
+allocation_count = itertools.count().__next__  # it only grows, so it tells which memory is older
+
 
 class Memory:
     """One allocation, and its last uses. `handle` keeps it alive, and is the client's to choose."""
@@ -31,7 +34,7 @@ class Memory:
     def __init__(self, handle: Any, address: int, size: int, read_only: str = "") -> None:
         self.handle, self.address, self.size = handle, address, size
         self.read_only = read_only  # the reason, for a message; empty if it can be written
-        self.on_write: Callable[[], None] | None = None  # tells the library that it came from
+        self.on_write: Callable[[], None] | None = None  # tells torch, or a tape that saved it
         self.writer: Epoch | None = None  # of the last work that may have written it
         self.readers: tuple[Epoch, ...] = ()  # of reads since then, one for each queue
         self.owner: Epoch | None = None  # work in this epoch may write it with no more ordering
@@ -42,6 +45,11 @@ class Memory:
         self.is_semaphore = False
         self.posted: dict[int, int] | None = None  # by address, the last `write_value` started
         self.signal: Any = None  # the mark after the last launch or copy that wrote it
+
+    is_exposed = True  # something other than cubepy may write it
+
+    def expose(self) -> None:
+        """Another library is given its address."""
 
     def uses(self) -> tuple[Epoch, ...]:
         return (self.writer, *self.readers) if self.writer else self.readers
@@ -58,10 +66,16 @@ class Block(NamedTuple):
     size: int
 
 
-class _Pooled(Memory):
-    __slots__ = ("block", "pool")
+class Pooled(Memory):
+    __slots__ = ("block", "is_exposed", "number", "pool")
     block: Block
     pool: Pool
+    number: int  # from `allocation_count`
+
+    def expose(self) -> None:
+        if self.on_write is not None:  # a tape copies what it still needs
+            self.on_write()
+        self.is_exposed = True
 
     def __del__(self) -> None:
         if hasattr(self, "pool"):  # unless its making was interrupted
@@ -126,7 +140,7 @@ class Pool:
             finally:
                 self._keeps_all = False
 
-    def give_back(self, memory: _Pooled) -> None:
+    def give_back(self, memory: Pooled) -> None:
         """The collector calls this at any moment, so it takes no lock and calls no driver."""
         block, uses = memory.block, memory.uses()
         if self.client._blocks_free_themselves and self._cached + block.size > self.most_cached:
@@ -149,9 +163,10 @@ class Pool:
             if reused := self._reuse(rounded, queue):
                 self._cached -= rounded
             block, writer = reused or (self._new(rounded, size), None)
-        memory = _Pooled(block.handle, block.address, size)
+        memory = Pooled(block.handle, block.address, size)
         memory.block, memory.writer, memory.pool = block, writer, self
         memory.owner = memory.reader = writer
+        memory.is_exposed, memory.number = False, allocation_count()
         return memory
 
     def _reuse(self, size: int, queue: Queue) -> tuple[Block, Epoch | None] | None:

@@ -18,6 +18,7 @@ from cubepy.errors import ArgumentIndexError, ArgumentTypeError, ArgumentValueEr
 from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.types import scalar_type
 from cubepy.lang.types import Strided, Tiled
+from cubepy.runtime import recording
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.devices import as_client
 from cubepy.runtime.memory import Memory
@@ -181,7 +182,9 @@ class Tensor(Strided, Generic[T]):
     @property
     def data_ptr(self) -> int:
         """The address of the first item, where the device has addresses."""
-        return self.client._data_ptr(self)
+        address = self.client._data_ptr(self)
+        recording.expose(self)
+        return address
 
     def numpy(self) -> NDArray:
         """A copy on the host, once earlier work is done."""
@@ -283,7 +286,7 @@ class Tensor(Strided, Generic[T]):
     def to(self, client: Client | str) -> Tensor[T]:
         """This tensor if it is on that client, else a copy there."""
         other = as_client(client)
-        return self if other is self.client else other.array(self.numpy())
+        return self if other is self.client else other.array(self)
 
     def _view(self, shape: tuple[int, ...], strides: tuple[int, ...], items: int = 0) -> Tensor[T]:
         """A view whose first item is that many items on. Nothing checks that it is in bounds."""

@@ -11,6 +11,7 @@ from cubepy.frontend.builtins import (  # noqa: F401  (importing each one regist
     cooperation,
     cuda,
     derived_maths,
+    gradients,
     iterables,
     lazy,
     linalg,

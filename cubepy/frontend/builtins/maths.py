@@ -277,18 +277,24 @@ def _isfinite(ctx: Context, x: Any) -> Scalar:
 def _clip(
     ctx: Context, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
-    bounds = (np.maximum, a_min), (np.maximum, min), (np.minimum, a_max), (np.minimum, max)
-    for extreme, bound in bounds:
-        a = a if bound is None else calls.call(ctx, extreme, [a, bound], {})
+    for name, bound in ("max", a_min), ("max", min), ("min", a_max), ("min", max):
+        if bound is not None:
+            a = elementwise.apply(ctx, functools.partial(_limited, name, ctx), [a, bound])
     return a
+
+
+def _limited(name: str, ctx: Context, x: Any, limit: Any) -> Any:
+    """`max` or `min`, except that at a tie all the gradient goes to `x`, as in torch's `clamp`."""
+    result = _extreme(name, ctx, x, limit)
+    if not (ctx.derivative_order and numbers.kind_of(ctx, result).type.is_float):
+        return result
+    return arithmetic.select(ctx, arithmetic.compare(ctx, "eq", x, limit).value, x, result)
 
 
 @on_numbers(maths.clamp, count=3)
 def _clamp(ctx: Context, x: Any, low: Any, high: Any) -> Any:
     kind = numbers.promote(ctx, (x, low, high))
-    return arithmetic.binary(
-        ctx, "min", arithmetic.binary(ctx, "max", numbers.as_kind(ctx, x, kind), low), high
-    )
+    return _limited("min", ctx, _limited("max", ctx, numbers.as_kind(ctx, x, kind), low), high)
 
 
 @builtin(maths.select, np.where)

@@ -200,6 +200,7 @@ class Context:
         self.unroll_factor = 1  # how many copies of this code the unrolled loops around it make
         self.from_end = 0  # how many computed comptime indexes have been negative
         self.in_comptime = False  # inside the argument of `comptime(...)`
+        self.derivative_order = 0  # how many times this code will be differentiated
         self.size_limit = limits.SIZE
         self.inlined: set[ast.AST] = set()
         self.allocations: dict[Buffer, Allocation] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+from collections import OrderedDict
 from typing import Any
 
 from cubepy.frontend import syntax
@@ -20,7 +21,7 @@ from cubepy.frontend.core.values import (
     contained_values,
     is_comptime,
 )
-from cubepy.frontend.operations import declared_types
+from cubepy.frontend.operations import declared_types, differentiation
 from cubepy.lang.annotations import declared_parameters
 from cubepy.lang.function import CubeFunction
 
@@ -67,7 +68,15 @@ def call_function(
     values = declared_types.conform_as_aliases(ctx, values, single, frame.bound)
     frame.bound = {} if frame.is_plain else ctx.frame.bound | frame.bound
     frame.returns = parameters.get("return")
-    return inline(ctx, frame, node, values)
+    if not (ctx.derivative_order and (rule := ctx.guards.read_attribute(function, "_rule"))):
+        return inline(ctx, frame, node, values)
+
+    def call_rule(cotangent: Any, given: dict[str, Any]) -> Any:
+        bound = inspect.BoundArguments(signature_of(function._function), OrderedDict(given))
+        return call_function(ctx, rule, [cotangent, *bound.args], bound.kwargs)
+
+    body = functools.partial(inline, ctx, frame, node)
+    return differentiation.call_with_rule(ctx, function.__name__, values, body, call_rule)
 
 
 def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.FunctionNode]:

@@ -7,7 +7,7 @@ from traceback import walk_stack
 from typing import TYPE_CHECKING, Any, cast
 
 from cubepy.ir.types import ML_DTYPES, scalar_type
-from cubepy.runtime import waiting
+from cubepy.runtime import recording, waiting
 from cubepy.runtime.interop import dlpack
 from cubepy.runtime.interop.dlpack import LEGACY_STREAM, Described
 from cubepy.runtime.tensor import Tensor, contiguous_strides
@@ -54,6 +54,7 @@ def to_dlpack(
     steps = [step for step, n in zip(tensor.strides, tensor.shape, strict=True) if n > 1]
     if min(steps, default=0) < 0 and _is_called_by_torch():  # it would abort the process
         raise BufferError("torch cannot take a tensor with negative strides: use .contiguous()")
+    recording.expose(tensor)
     if device[0] == dlpack.CUDA:
         foreign = tensor._memory.foreign  # all work on the memory is already ordered with it
         if foreign is None or foreign.backlog or int(foreign.handle) != stream:
@@ -75,6 +76,7 @@ def cuda_array_interface(tensor: Tensor[Any]) -> dict[str, Any]:
         raise AttributeError(f"a tensor of {tensor.client.name} has no __cuda_array_interface__")
     if (item := scalar_type(tensor.dtype)) and item.name in ML_DTYPES:
         raise AttributeError(f"__cuda_array_interface__ cannot describe {item}: use DLPack")
+    recording.expose(tensor)
     cast("CudaClient", tensor.client)._share(tensor._memory, None)
     strides = tuple(stride * tensor.dtype.itemsize for stride in tensor.strides)
     return {

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
+from cubepy.errors import ArgumentValueError
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.runtime import waiting
+from cubepy.runtime import recording, waiting
 from cubepy.runtime.conversions import NDArray, is_worth_packing, storage_dtype
-from cubepy.runtime.interop.importing import is_regular
+from cubepy.runtime.interop.importing import from_dlpack, is_regular
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor
@@ -41,7 +42,32 @@ class HostArrays:
             if memory := client._borrow(array):
                 self._adopt(n, memory, memory.address)
         for group in _overlapping({n: a for n, a in self.usable.items() if n not in self.tensors}):
-            self._upload(group)
+            with recording.paused():
+                self._upload(group)
+
+    def record_uploads(self) -> None:
+        """Tells a tape which array each of the device's copies came from."""
+        if not (recording.recorders and recording.is_listening()):
+            return
+        if self._irregular and recording.current():
+            raise ArgumentValueError(
+                "a tape cannot follow an array that is misaligned or byte-swapped: pass a copy"
+            )
+        for n in self.copied:
+            tensor, array = self.tensors[n], self.arrays[n]
+            span = tensor._last - tensor._first
+            if self.usable[n] is array and (array.nbytes > span or 0 in array.strides):
+                # It repeats its items, so the copy is one of the addresses that it covers.
+                array = _bytes_from_lowest(array, span).view(array.dtype)
+                form = array.dtype, array.shape, (1,)
+                tensor = Tensor(self.client, tensor._memory, tensor._first, *form)
+            recording.submit(recording.Copy(tensor, array, lambda: None))
+
+    def record_downloads(self, written: Collection[int]) -> None:
+        """Copies the results back in a way that a tape sees."""
+        for n in self.copied if recording.recorders and recording.current() else ():
+            if n in written and recording.is_listening():
+                from_dlpack(self.arrays[n]).copy_from(self.tensors[n])
 
     def _adopt(self, n: int, memory: Memory, address: int) -> None:
         """Makes the tensor for array `n`. If a kernel may not write it, `why` gives the reason."""

@@ -72,6 +72,15 @@ def offers_memory(x: Any) -> bool:
     return hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
 
 
+def is_shareable(array: NDArray) -> bool:
+    """Whether `from_dlpack` takes it."""
+    try:
+        storage_dtype(array.dtype)
+    except CubeError:
+        return False
+    return is_regular(array) and not isinstance(array, np.ma.MaskedArray)
+
+
 def is_regular(array: NDArray) -> bool:
     """Whether a kernel can use it as it is: aligned, with strides of whole items, not swapped."""
     size = max(array.itemsize, 1)
