@@ -111,6 +111,8 @@ class Flow:
             for source in op.args[first : first + op.attrs["inputs"]]:
                 for result in op.results:
                     self._link(source, result)
+            for source, result in zip(op.args, op.results, strict=False):
+                self._forward[source].append(result)  # only so that `active` can refuse it
         elif name == "rule_input":
             self._rule_inputs.add(op.result)
             reason = "this function has a rule, but also writes memory that needs a gradient"

@@ -18,6 +18,7 @@ from collections.abc import Container, Sequence
 
 from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.expressions import build, expression_of
+from cubepy.autodiff.preparation import cooperates
 from cubepy.ir.expressions import Expression, ceil_quotient, term
 from cubepy.ir.facts import Grid, Slot
 from cubepy.ir.folding import integer
@@ -39,7 +40,8 @@ class Layout:
         self.log = Buffer(LOG, "global", u32, argument=position)
         self.reached = Buffer("its size", "global", u32, argument=position + 1)
         self.words = self.size(function.body)  # for each unit; None if only the kernel can tell
-        self.widths = [_width(self.grid, axis) for axis in range(used_axes(self.grid)[-1] + 1)]
+        axes = range(used_axes(self.grid)[-1] + 1)
+        self.widths = [_width(self.grid, axis, cooperates(function)) for axis in axes]
         self.units = functools.reduce(functools.partial(term, "mul"), self.widths)
 
     def size(self, code: Region | Op) -> Expression | None:
@@ -72,12 +74,12 @@ def _combined(name: str, sizes: Sequence[Expression | None]) -> Expression | Non
     return functools.reduce(lambda so_far, size: term(name, size, so_far), others, start)
 
 
-def _width(grid: Grid, axis: int) -> Expression:
+def _width(grid: Grid, axis: int, in_whole_cubes: bool) -> Expression:
     """How many units may run along an axis."""
     extent = Slot("extent", i32 if grid.small else i64, axis=axis)
-    if grid.covers is None:
+    if not in_whole_cubes:
         return extent
-    return term("mul", ceil_quotient(extent, grid.covers[axis]), grid.dim[axis])
+    return term("mul", ceil_quotient(extent, (grid.covers or grid.dim)[axis]), grid.dim[axis])
 
 
 class _WithCursor(Rewriter):

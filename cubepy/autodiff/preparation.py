@@ -22,6 +22,12 @@ from cubepy.transforms.positions import guard_extent
 _MATRIX_HARDWARE = frozenset(["mma", "deep_mma", "f64_mma", "warpgroups", "async_copy"])
 
 
+def cooperates(function: Function) -> bool:
+    """Whether whole cubes must run, even beyond the launch's extent."""
+    has_barriers = any(map(synchronises_cube, function.body.ops))
+    return function.grid.tiled or has_barriers or bool(function.buffers_in("shared"))
+
+
 def prepared(function: Function, target: Target) -> tuple[Function, bool]:
     """The kernel for units, with a number on each `site` that cannot be repeated.
 
@@ -29,10 +35,7 @@ def prepared(function: Function, target: Target) -> tuple[Function, bool]:
     must still reach barriers, or help to clear shared memory.
     """
     function = simplify(function)
-    cooperates = bool(function.buffers_in("shared")) or any(
-        map(synchronises_cube, function.body.ops)
-    )
-    is_guarded = cooperates or function.grid.tiled
+    is_guarded = cooperates(function)
     if is_guarded and function.grid.exact:
         function = guard_extent(function)
     if function.grid.tiled:
