@@ -6,11 +6,15 @@ that to memory when the index changes or the thread ends.
 A scatter's totals are too many to apply with an atomic instruction each. Memory is divided into
 stripes, each with a lock. A thread queues its totals by stripe, and applies a whole queue with
 plain loads and stores under that lock. A thread that runs the whole launch needs none of this.
+
+Updates that follow one another, as those of a vector's elements do, share one loop over the lanes.
 """
 
 from __future__ import annotations
 
+import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -21,7 +25,9 @@ from cubepy.codegen.abi import LaunchPlan
 from cubepy.codegen.cpu.memory import SimdMemory
 from cubepy.codegen.cpu.planes import SimdPlanes
 from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
-from cubepy.ir.nodes import Function, Op
+from cubepy.ir.folding import integer
+from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, i32, u32, unsigned
 from cubepy.transforms.racing_stores import is_one_item
@@ -29,6 +35,7 @@ from cubepy.transforms.racing_stores import is_one_item
 _SLOTS = 4096
 _MOST_EVICTIONS = 256  # after these the table holds too few of the items, and terms go past it
 _TIGHT_LOOP = 60  # operations
+_MOST_INLINED = 8  # updates of one table; more of them call one copy of its code
 _STRIPES = 64
 _QUEUE_LENGTH = 112  # an odd number of cache lines, so that the queues do not crowd into few sets
 _SPINS = 4096  # for a lock, before the thread supposes that the holder has lost its core
@@ -36,7 +43,7 @@ _BLOCK_BITS = 8  # of the address: blocks of this size belong to the stripes in 
 _GOLDEN_RATIO = 0x61C88647  # a multiplier that scatters neighbouring numbers
 _LOCK_BYTES = 64  # each lock has a cache line to itself
 
-_Update = Callable[[Op, str, Sequence[str]], str | None]  # of the item at an index
+_Update = Callable[[str, str], object]  # adds a term to the item at an index
 
 
 class _Total(NamedTuple):
@@ -73,6 +80,12 @@ def _table_key(op: Op) -> Hashable:
     return op.buffer, op.attrs["kind"], op.result.type, op.args[0].type
 
 
+def _base_and_offset(index: Value) -> tuple[Value, int]:
+    add = index.made_by("add")
+    offset = integer(add.args[1]) if add else None
+    return (add.args[0], offset) if add and offset is not None else (index, 0)
+
+
 class SimdAtomics(SimdMemory, SimdPlanes):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, target)
@@ -80,6 +93,8 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         self._alone: str | None = None  # what `_is_alone` gives, in a version that knows
         self._totals: dict[Op, _Total] = {}
         self._tables: dict[Hashable, _Table] = {}
+        self._outlined: dict[Hashable, _Update] = {}
+        self._batches: dict[Op, list[Op]] = {}  # for each scatter, those that are emitted with it
         own = (buffer for buffer in function.buffers if buffer.argument is None)
         self._locks = next((self.bases[buffer] for buffer in own if buffer.name == "locks"), None)
 
@@ -91,10 +106,12 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         """Whether neighbouring units update the same item."""
         return is_one_item(op.args[0]) if self.width == 1 else self.lanes.uniform(op.args[0])
 
+    def _is_scatter(self, op: Op) -> bool:
+        return self._combines(op) == "thread" and not self._shares_item(op)
+
     def prepare_atomics(self) -> None:
-        for op in self.function.walk():
-            if self._combines(op) != "thread" or self._shares_item(op):
-                continue
+        scatters = list(filter(self._is_scatter, self.function.walk()))
+        for op in scatters:
             if (key := _table_key(op)) not in self._tables:
                 word, dtype = op.args[0].type, op.result.type
                 indexes, totals = (
@@ -105,6 +122,41 @@ class SimdAtomics(SimdMemory, SimdPlanes):
                 with self.counting("i32", "0", str(_SLOTS // self.width)) as (n, _):
                     place = self.let(f"getelementptr {kind}, {indexes}, i32 {n}")
                     self.do(f"store {kind} {empty}, ptr {place}, align 64")
+        for key, count in Counter(map(_table_key, scatters)).items():
+            if count > _MOST_INLINED:
+                self._outlined[key] = self._outline(self._tables[key])
+
+    def ops(self, ops: Sequence[Op]) -> None:
+        batch: list[Op] = []
+        for op in ops if self._tables else ():
+            if self._is_scatter(op):
+                if batch and (_table_key(op), op.args[1]) != (
+                    _table_key(batch[0]),
+                    batch[0].args[1],
+                ):
+                    batch = []
+                batch.append(op)
+                self._batches[op] = batch
+            elif op.regions or not is_pure(op):
+                batch = []
+        super().ops(ops)
+
+    def _outline(self, table: _Table) -> _Update:
+        """Writes a function that takes a term while other threads run, and gives a call of it."""
+        op, name = table.op, f"scatter{len(self._outlined)}"
+        types = type_text(op.args[0].type), type_text(op.result.type)
+        pointers = [self.base(op), table.indexes, table.totals]
+        pointers += [str(self._locks), *table.queues] if table.queues else []
+        outer, self.entry, self.lines = (self.entry, self.lines, self.block), [], []
+        self._with_others(table, lambda update: update("%index", "%term"))
+        body = "\n".join([*self.entry, *self.lines, "ret void"])
+        self.entry, self.lines, self.block = outer
+
+        def call(index: str, term: str) -> str:
+            return f"void @{name}({', '.join(pointers)}, {types[0]} {index}, {types[1]} {term})"
+
+        self.globals[f"define private {call('%index', '%term')} noinline {{\n{body}\n}}"] = None
+        return lambda index, term: self.do(f"call {call(index, term)}")
 
     def _queues_for(self, op: Op) -> _Queues | None:
         if not self._locks:
@@ -124,7 +176,7 @@ class SimdAtomics(SimdMemory, SimdPlanes):
     def _loop(self, op: Op) -> None:
         """A tight loop of scattered updates gets a version for a thread that is alone."""
         inside = list(op.walk()) if self._locks and self._alone is None else []
-        scatters = any(self._combines(x) == "thread" and not self._shares_item(x) for x in inside)
+        scatters = any(map(self._is_scatter, inside))
         if self.width > 1 or self.is_seldom or not scatters or len(inside) > _TIGHT_LOOP:
             super()._loop(op)
             return
@@ -143,6 +195,10 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         kind, dtype = op.attrs["kind"], op.result.type
         if self._is_counter(op):
             self._count_lanes(op)
+            return
+        if self._is_scatter(op):
+            if op is self._batches[op][-1]:
+                self._update_batch(self._batches[op])
             return
         if not (self._combines(op) and self._shares_item(op)):
             self._lane_by_lane(op)
@@ -210,43 +266,56 @@ class SimdAtomics(SimdMemory, SimdPlanes):
         indexes = self.spilled(type_text(index.type), self.indexes(index))
         operands = [self.spilled(type_text(dtype), self.vector(arg)) for arg in op.args[2:]]
         results = self.spilled(type_text(dtype), "zeroinitializer")
-        mask = self.mask_with(op.args[1])
-        table = self._tables[_table_key(op)] if self._combines(op) == "thread" else None
-
-        def for_each_lane(update: _Update) -> None:
-            with self.each_lane(mask) as lane:
-                at, *values = (
-                    self._item(t, f"ptr {x}", lane)
-                    for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
-                )
-                old = update(op, at, values)
-                if table is None:
-                    self._set_item(dtype, f"ptr {results}", lane, str(old))
-
-        if table is None:
-            for_each_lane(self._update)
-        else:
-            self._gather_terms(table, for_each_lane)
+        with self.each_lane(self.mask_with(op.args[1])) as lane:
+            at, *values = (
+                self._item(t, f"ptr {x}", lane)
+                for t, x in [(index.type, indexes), *((dtype, x) for x in operands)]
+            )
+            self._set_item(dtype, f"ptr {results}", lane, self._update(op, at, values))
         self.fetch([(op.result, results)])
 
-    def _gather_terms(self, table: _Table, for_each_lane: Callable[[_Update], None]) -> None:
+    def _update_batch(self, batch: list[Op]) -> None:
+        """Updates of one table, under one mask, with nothing but arithmetic between them."""
+        first, places = batch[0], [_base_and_offset(op.args[0]) for op in batch]
+        table, word = self._tables[key := _table_key(first)], first.args[0].type
+        if self.width == 1:
+            places = [(op.args[0], 0) for op in batch]
+        needed = dict.fromkeys([*(base for base, _ in places), *(op.args[2] for op in batch)])
+        arrays = {x: f"ptr {self.spilled(type_text(x.type), self.vector(x))}" for x in needed}
+        mask = self.mask_with(first.args[1])
+
+        def for_each_term(update: _Update) -> None:
+            with self.each_lane(mask) as lane:
+                own = {x: self._item(x.type, array, lane) for x, array in arrays.items()}
+                for op, (base, offset) in zip(batch, places, strict=True):
+                    index = self.let(f"add {type_text(word)} {own[base]}, {offset}")
+                    update(index, own[op.args[2]])
+
+        def plainly() -> None:
+            for_each_term(lambda index, term: self._plain_update(first, index, [term]))
+
+        def with_others() -> None:
+            if key in self._outlined:
+                for_each_term(self._outlined[key])
+            else:
+                self._with_others(table, for_each_term)
+
+        if table.queues:
+            self.either(self._alone or self._is_alone(), plainly, with_others)
+        else:
+            with_others()
+
+    def _with_others(self, table: _Table, for_each_term: Callable[[_Update], object]) -> None:
         def to_table() -> None:
-            for_each_lane(lambda _, index, terms: self._add_to_table(table, index, terms[0]))
+            for_each_term(functools.partial(self._add_to_table, table))
 
         def to_queues() -> None:
-            for_each_lane(lambda _, index, terms: self._hand_in(table, index, terms[0]))
+            for_each_term(functools.partial(self._hand_in, table))
 
-        def with_others(queues: _Queues) -> None:
-            evictions = self.let(f"load i32, {queues.evictions}")
-            self.either(
-                self.let(f"icmp ult i32 {evictions}, {_MOST_EVICTIONS}"), to_table, to_queues
-            )
-
-        if queues := table.queues:
-            alone = self._alone or self._is_alone()
-            self.either(
-                alone, lambda: for_each_lane(self._plain_update), lambda: with_others(queues)
-            )
+        if table.queues:
+            evictions = self.let(f"load i32, {table.queues.evictions}")
+            is_few = self.let(f"icmp ult i32 {evictions}, {_MOST_EVICTIONS}")
+            self.either(is_few, to_table, to_queues)
         else:
             to_table()
 

@@ -40,6 +40,7 @@ _NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2, _FAR_LINE_IN_MEMORY = 1.5, 9.0, 3.0, 24.
 # come from memory, in searches, which end at a hit, and in loops that run until they converge.
 _RAGGED, _SEARCH, _CONVERGING = 3.0, 5.0, 1.3
 _EXACT_SIZES = 64
+_LONGEST_BATCH = 12  # of atomics
 _OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
 _CODE = 2500  # cycles' worth of code, which takes a second to compile and must halve the time
 
@@ -101,7 +102,10 @@ def _facts_of(table: Table, loop: Loop) -> LoopFacts:
     if not table.dependence.of_op(op) & (LOADED | LOOPED):
         divergence = _CONVERGING if exits else 1.0
     elif exits:
-        divergence = _SEARCH if len(exits) + (op.args[0] is not UNBOUNDED) > 1 else _CONVERGING
+        is_search = len(exits) + (op.args[0] is not UNBOUNDED) > 1
+        is_iteration = any(x.type.is_float for x in op.results)  # if it reads nothing new
+        is_iteration &= not any(x.name == "load" for x in body.walk())
+        divergence = _SEARCH if is_search and not is_iteration else _CONVERGING
     else:
         divergence = _RAGGED
     divisions = sum(x.name in ("floordiv", "mod") and bool(x.args[1].id) for x in body.walk())
@@ -284,7 +288,10 @@ class _Round:
             return _LOCKED * self.lanes if access.strides else contended
         if self.lanes == 1:
             return 2 * _STORE
-        return self.lanes * _ATOMIC if across in access.strides else _VECTOR * self.vectors
+        if across not in access.strides:
+            return _VECTOR * self.vectors
+        together = min(len(access.offsets), _LONGEST_BATCH)  # they share the loop over the lanes
+        return self.lanes * (2 * _STORE + (_ATOMIC - 2 * _STORE) / together)
 
     def _instructions(
         self, access: Access, across: int, loops: tuple[Loop, ...], unroll: int
