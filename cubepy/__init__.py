@@ -172,6 +172,7 @@ from cubepy.runtime.tensor import Partition, Tensor
 from cubepy.runtime.transaction import Transaction
 from cubepy.tuning.decorator import TunedKernel, autotune
 from cubepy.tuning.tuner import Tuning
+from cubepy.ufuncs import Ufunc, ufunc
 
 __version__ = "0.1.0"
 
@@ -244,6 +245,7 @@ __all__ = [
     "Transaction",
     "TunedKernel",
     "Tuning",
+    "Ufunc",
     "Vector",
     "acos",
     "asin",
@@ -356,6 +358,7 @@ __all__ = [
     "u16",
     "u32",
     "u64",
+    "ufunc",
     "unroll",
     "vector",
     "wait_for_previous_kernel",

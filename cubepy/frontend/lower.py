@@ -11,6 +11,7 @@ from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (they register handlers)
+from cubepy.frontend.array_expressions import staleness
 from cubepy.frontend.core import limits, numbers, placement
 from cubepy.frontend.core.array_state import AskLaunch
 from cubepy.frontend.core.context import Context
@@ -99,6 +100,7 @@ def _lower(
         values = {a.name: _argument(ctx, a, declared.get(a.name, _ANY), buffers) for a in arguments}
     try:
         _inline_kernel(ctx, kernel, node, values)
+        staleness.refuse_stale(ctx)
     except RecursionError:
         raise ctx.error("this code is nested too deeply to compile") from None
     except CompileError as error:

@@ -21,6 +21,7 @@ class CubeFunction:
     __name__: str
     __qualname__: str
     _is_tiled = False
+    _is_elementwise = False  # a ufunc, which takes arrays item by item
     _is_plain = False  # it has no decorator
     _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
     _rule: CubeFunction | None = None

@@ -33,6 +33,9 @@ from cubepy.ir.nodes import Value
 from cubepy.lang.annotations import Declared
 from cubepy.lang.structs import struct_info
 
+# Lowers `holder[key] += operand`, with the statement's own operator.
+Update = Callable[[Context, Any, Any, Any], None]
+
 
 class Handlers:
     """The operations on one kind of value. An instance has no state."""
@@ -84,6 +87,16 @@ class Handlers:
         """`value[key] = new`"""
         raise ctx.error(f"cannot assign to an item of {describe(value)}", self.index_hint)
 
+    def update(self, ctx: Context, value: Any, operand: Any, each: Update, /) -> bool:
+        """`value += operand` for an array in memory, by `each` on every item. False for others."""
+        return False
+
+    def update_item(
+        self, ctx: Context, value: Any, key: Any, operand: Callable[[], Any], each: Update, /
+    ) -> bool:
+        """`value[key] += operand()`, if that is not to read the item, update it and assign it."""
+        return False
+
     def binary(self, ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool, /) -> Any:
         """`a op b` with this kind on either side, or NotImplemented. `elementwise` comes first."""
         return NotImplemented
@@ -122,8 +135,11 @@ class Handlers:
         hint = "" if numbers.as_number(value) is None else "write range(...) around it"
         raise ctx.error(f"cannot loop over {describe(value)}", hint)
 
-    def unpack(self, ctx: Context, value: Any, count: int, /) -> list[Any] | None:
-        """The items for `a, b = value` if only run time knows the length, or else None."""
+    def unpack(self, ctx: Context, value: Any, count: int | None, /) -> list[Any] | None:
+        """The items for `a, b = value` if only run time knows the length, or else None.
+
+        With no `count`, they are as many as the value should have, as `x[i:i + 3]` has three.
+        """
         return None
 
     def call(self, ctx: Context, value: Any, args: list[Any], kwargs: dict[str, Any], /) -> Any:

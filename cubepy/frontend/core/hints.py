@@ -14,7 +14,6 @@ from cubepy.lang import intrinsics, maths
 
 F_STRING = 'use an f-string, as in f"x = {x}"'
 PARTITION = "use its .load() and .store(...)"
-WHOLE_ARRAYS = "a kernel works on items, not on whole arrays: index it, or loop over it"
 
 _NAMES = {
     "threadIdx": "UNIT_POS_X",

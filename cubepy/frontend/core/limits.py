@@ -12,7 +12,6 @@ TABLE_BYTES = 256 * 1024  # for each constant table
 VECTOR_LENGTH = 64
 ARRAY_ELEMENTS = 256  # of a matrix, or any other array in registers
 SELECTED_ELEMENTS = 16  # a larger own array goes to memory if it is indexed at run time
-OVERLAPPING_ITEMS = 256  # of an assignment between views of one array, which are all read first
 COPIED_ITEMS = 1024  # of an array expression that a unit must keep in its own memory
 SORTED_ITEMS = 64  # at run time, where every pair is compared
 COMPTIME_SIZE = 1 << 16  # bits of an integer, or items of a sequence, that an operator makes

@@ -1,6 +1,6 @@
 """One file for each kind of value, with its attributes, subscripts and operators.
 
-Each registers a subclass of `core.handlers.Handlers`. `sequences`, `reductions` and `prelude` hold
+Each registers a subclass of `core.handlers.Handlers`. `sequences` and `prelude` hold
 what several kinds share. Tiles have a folder of their own.
 """
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.frontend.array_expressions import reductions
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
@@ -23,7 +24,7 @@ from cubepy.frontend.core.values import (
     describe,
     is_comptime,
 )
-from cubepy.frontend.objects import array_functions, products, reductions, scalars
+from cubepy.frontend.objects import array_functions, products, scalars
 from cubepy.frontend.objects.comptime import ComptimeHandlers
 from cubepy.frontend.operations import (
     array_parts,
@@ -46,7 +47,7 @@ class VectorHandlers(Handlers):
     is_elementwise = True
     methods = {**reductions.METHODS, **array_functions.METHODS, **scalars.COMPLEX_METHODS}
     functions = {
-        **getattr(reductions, "FUNCTIONS", {}),
+        **reductions.FUNCTIONS,
         **array_functions.FUNCTIONS,
         copy.copy: array_functions.METHODS["copy"],
         copy.deepcopy: array_functions.METHODS["copy"],

@@ -1,79 +1,76 @@
-"""Views: an `Array` or `Tensor`, or part of one. `operations.memory` makes their accesses."""
+"""Views and array expressions. `operations.memory` makes a view's accesses, and
+`array_expressions` the loops over whole arrays.
+"""
 
 from __future__ import annotations
 
 import ast
 import copy
 import functools
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import hints, limits, loops, numbers
+from cubepy.frontend.array_expressions import (
+    assignment,
+    functions,
+    indexing,
+    nests,
+    operands,
+    products,
+    reductions,
+    shaping,
+    sizes,
+)
+from cubepy.frontend.array_expressions.expression import Expression, kind_of
+from cubepy.frontend.core import flow, hints, limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.handlers import Handlers, handles
-from cubepy.frontend.core.values import Iteration, Record, Scalar, View, class_of
-from cubepy.frontend.objects import reductions
-from cubepy.frontend.operations import attributes, iteration, memory, operators, records, subscripts
-from cubepy.ir.types import ItemType, StructType, VectorType
-from cubepy.lang.types import Array, Vector, VectorOf
+from cubepy.frontend.core.handlers import Handlers, Update, handles
+from cubepy.frontend.core.values import Integer, Iteration, RunTime, Scalar, View, describe
+from cubepy.frontend.objects import scalars
+from cubepy.frontend.operations import attributes, calls, elementwise, memory, operators, subscripts
+from cubepy.ir.types import StructType, VectorType
+from cubepy.lang import maths
+from cubepy.lang.annotations import Declared, admits
+from cubepy.lang.types import Array, VectorOf
 
 
-def _reshape(ctx: Context, view: View, /, *shape: Any) -> View:
-    if len(view.shape) != 1:
-        raise ctx.error("only an array of one axis can be reshaped in a kernel")
-    given = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
-    sizes = [numbers.integer(ctx, size, "a size") for size in given]
-    if -1 in sizes:
-        others = numbers.product(ctx, [size for size in sizes if size != -1])
-        others = numbers.compute(ctx, "max", others, 1)
-        sizes[sizes.index(-1)] = numbers.compute(ctx, "floordiv", view.shape[0], others)
-    length, total = (
-        numbers.index_value(ctx, x) for x in (view.shape[0], numbers.product(ctx, sizes))
-    )
-    tests = [ctx.b.op("le", 0, numbers.index_value(ctx, size)) for size in sizes]
-    tests.append(ctx.b.op("eq", total, length))
-    for size in sizes:  # or a product that wraps could seem to fit
-        within = ctx.b.op("le", numbers.index_value(ctx, size), length)
-        tests.append(ctx.b.op("or", within, ctx.b.op("eq", length, 0)))
-    ctx.require(ctx.b.all(tests), f"this shape does not fit the length of `{view.name}`")
-    strides = [
-        numbers.product(ctx, [view.strides[0], *sizes[axis + 1 :]]) for axis in range(len(sizes))
-    ]
-    return replace(view, shape=(*sizes,), strides=(*strides,))
+def _fill(ctx: Context, array: Any, value: Any, /) -> None:
+    subscripts.set_item(ctx, array, ..., numbers.number(ctx, value))
 
 
-def _transpose(ctx: Context, view: View, /, *axes: Any) -> View:
-    given = iteration.items_of(ctx, axes[0], "the axes") if _is_sequence(axes) else axes
-    order = memory.order_of(ctx, given or range(len(view.shape))[::-1], len(view.shape))
-    shape, strides = (tuple(each[axis] for axis in order) for each in (view.shape, view.strides))
-    return replace(view, shape=shape, strides=strides)
+def _numpy(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    return calls.call(ctx, function, list(args), kwargs)
 
 
-def _is_sequence(axes: tuple[Any, ...]) -> bool:
-    return len(axes) == 1 and numbers.as_number(axes[0]) is None
+def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
+    """Unlike `np.where`, it chooses between two views themselves, and so can be written through."""
+    if isinstance(a, View) and isinstance(b, View) and not operands.is_array(condition):
+        return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
+    return calls.call(ctx, np.where, [condition, a, b], {})
 
 
-def _fill(ctx: Context, view: View, value: Any, /) -> None:
-    subscripts.set_item(ctx, view, ..., numbers.number(ctx, value))
+class ArrayHandlers(Handlers):
+    """What views and expressions share."""
 
-
-def _refuse_copy(ctx: Context, view: View, /) -> None:
-    raise ctx.error("an array cannot be copied in a kernel", "copy its items in a loop")
-
-
-@handles(View)
-class ViewHandlers(Handlers):
+    priority = 5
+    is_elementwise = takes_arrays = True
     methods = {
-        "reshape": _reshape,
-        "transpose": _transpose,
-        "fill": _fill,
-        "vectorized": memory.vectorized,
         **reductions.METHODS,
+        **scalars.COMPLEX_METHODS,
+        **{name: functools.partial(_numpy, getattr(np, name)) for name in ("clip", "round")},
+        **{name: getattr(shaping, name) for name in ("reshape", "ravel", "flatten", "transpose")},
+        **{name: getattr(shaping, name) for name in ("swapaxes", "squeeze", "diagonal")},
+        "trace": functions.trace,
+        "take": functions.take,
+        "astype": elementwise.astype,
+        "copy": nests.copied,
+        "dot": products.dot,
+        "fill": _fill,
     }
-    functions = {copy.copy: _refuse_copy}
+    functions = {**functions.FUNCTIONS, copy.copy: nests.copied, maths.select: _select}
     attribute_hints = {
         "norm": "write np.linalg.norm(x)",
         "stride": "write x.strides[axis]",
@@ -82,20 +79,81 @@ class ViewHandlers(Handlers):
     truth_hint = "use any(...) or all(...)"
     print_hint = "print its items one by one"
 
+    def attribute(self, ctx: Context, array: Any, name: str) -> Any:
+        match name:
+            case "shape":
+                return array.shape
+            case "ndim":
+                return len(array.shape)
+            case "size":
+                return numbers.product(ctx, array.shape)
+            case "T":
+                return shaping.transpose(ctx, array)
+            case "mT":
+                return attributes.last_axes_swapped(ctx, array)
+            case "real" | "imag":
+                return functions.part(name, ctx, array)
+        return super().attribute(ctx, array, name)
+
+    def elementwise(self, ctx: Context, function: Callable[..., Any], values: Sequence[Any]) -> Any:
+        if ctx.partitions is not None:
+            whole = describe(next(filter(operands.is_lazy, values)))
+            message = f"a tile kernel computes with tiles, and this cannot be used on {whole}"
+            raise ctx.error(message, hints.for_tiles(*values) or "use tile.load(...)")
+        return nests.elementwise(ctx, function, values)
+
+    def binary(self, ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool) -> Any:
+        if not all(operands.is_array(x) or numbers.as_number(x) is not None for x in (a, b)):
+            return NotImplemented
+        if isinstance(op, ast.MatMult):
+            return products.matmul(ctx, a, b)
+        return self.elementwise(ctx, functools.partial(operators.on_numbers, ctx, op), (a, b))
+
+    def compare(self, ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
+        if not (operands.is_array(a) and operands.is_array(b)):
+            return NotImplemented
+        return self.elementwise(ctx, functools.partial(operators.compare, ctx, op), (a, b))
+
+    def operator_hint(self, op: ast.operator | ast.cmpop, a: Any, b: Any) -> str:
+        return hints.for_tiles(a, b)
+
+    def contains(self, ctx: Context, array: Any, wanted: Any) -> Any:
+        return reductions.METHODS["any"](ctx, operators.compare(ctx, ast.Eq(), array, wanted))
+
+    def length(self, ctx: Context, array: Any) -> Any:
+        return array.shape[0] if array.shape else super().length(ctx, array)
+
+    def unpack(self, ctx: Context, array: Any, count: int | None) -> list[Any] | None:
+        if not (array.shape and isinstance(length := array.shape[0], Scalar)):
+            return None
+        if count is None and (count := sizes.expected(ctx, length)) is None:
+            return None
+        if count > limits.UNROLLED_COPIES:
+            return None
+        message = f"this unpacks {count} items, but {shaping.name_of(array)} has another number"
+        ctx.check(ctx.b.op("eq", length.value, count), "value", message)
+        return [self.item(ctx, array, n) for n in range(count)]
+
+    def python_class(self, array: Any) -> Any:
+        return Array
+
+
+@handles(View)
+class ViewHandlers(ArrayHandlers):
+    methods = {
+        **ArrayHandlers.methods,
+        "vectorized": memory.vectorized,
+        "view": functions.reinterpreted,
+    }
+
     def attribute(self, ctx: Context, view: View, name: str) -> Any:
         match name:
-            case "shape" | "strides":
-                return getattr(view, name)
-            case "ndim":
-                return len(view.shape)
-            case "size":
-                return memory.size_of(ctx, view)
+            case "strides":
+                return view.strides
             case "itemsize":
                 return view.item.itemsize
-            case "T":
-                return replace(view, shape=view.shape[::-1], strides=view.strides[::-1])
-            case "mT":
-                return attributes.last_axes_swapped(ctx, view)
+            case "flat":
+                return shaping.as_row(ctx, operands.as_numbers(ctx, view)) or Flat(view)
             case "dtype" if isinstance(view.item, VectorType):
                 return VectorOf(view.item.element, view.item.length, view.item.columns)
             case "dtype":
@@ -103,92 +161,131 @@ class ViewHandlers(Handlers):
         return super().attribute(ctx, view, name)
 
     def item(self, ctx: Context, view: View, key: Any) -> Any:
+        if isinstance(key, str):
+            return functions.field(ctx, view, key)
+        if indexing.is_advanced(ctx, key, len(view.shape)):
+            return indexing.gather(ctx, view, key)
         return memory.read(ctx, view, key)
 
     def set_item(self, ctx: Context, view: View, key: Any, new: Any) -> None:
-        if isinstance(found := memory.subscript(ctx, view, key), View):
-            assign_all(ctx, found, new)
+        if isinstance(key, str):
+            assignment.assign(ctx, functions.field(ctx, view, key), new)
+        elif indexing.is_advanced(ctx, key, len(view.shape)):
+            indexing.scatter(ctx, view, key, new)
+        elif isinstance(found := memory.subscript(ctx, view, key), View):
+            assignment.assign(ctx, found, new)
         else:
-            memory.store(ctx, found, new)
+            assignment.store_item(ctx, found, new)
 
-    def binary(self, ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool) -> Any:
-        return reductions.matmul(ctx, op, a, b)
+    def update(self, ctx: Context, view: View, operand: Any, each: Update) -> bool:
+        assignment.assign(ctx, view, operand, each)
+        return True
 
-    def operator_hint(self, op: ast.operator | ast.cmpop, a: Any, b: Any) -> str:
-        for_tiles = hints.for_tiles(a, b) if isinstance(op, ast.operator) else ""
-        return for_tiles or hints.WHOLE_ARRAYS
-
-    def contains(self, ctx: Context, view: View, wanted: Any) -> Any:
-        return operators.any_equal(ctx, view, wanted)
-
-    def length(self, ctx: Context, view: View) -> Any:
-        return view.shape[0] if view.shape else super().length(ctx, view)
+    def update_item(
+        self, ctx: Context, view: View, key: Any, operand: Callable[[], Any], each: Update
+    ) -> bool:
+        if is_advanced := indexing.is_advanced(ctx, key, len(view.shape)):
+            indexing.scatter(ctx, view, key, operand(), each)
+        return is_advanced
 
     def iterate(self, ctx: Context, view: View) -> Iteration:
         if not view.shape:
             return super().iterate(ctx, view)
         return Iteration(view.shape[0], functools.partial(memory.read_in_bounds, ctx, view))
 
-    def unpack(self, ctx: Context, view: View, count: int) -> list[Any] | None:
-        if not (view.shape and isinstance(view.shape[0], Scalar)):
-            return None
-        fits = ctx.b.op("eq", view.shape[0].value, count)
-        message = f"this unpacks {count} items, but `{view.name}` has another number"
-        ctx.check(fits, "value", message)
-        return [memory.read(ctx, view, n) for n in range(count)]
 
-    def python_class(self, view: View) -> Any:
-        return Array
+@handles(Expression)
+class ExpressionHandlers(ArrayHandlers):
+    def attribute(self, ctx: Context, array: Expression, name: str) -> Any:
+        if name == "dtype":
+            return kind_of(ctx, array).type
+        if name == "flat":
+            return shaping.ravel(ctx, array)
+        return super().attribute(ctx, array, name)
 
+    def item(self, ctx: Context, array: Expression, key: Any) -> Any:
+        if indexing.is_advanced(ctx, key, len(array.shape)):
+            return indexing.gather(ctx, array, key)
+        return shaping.as_view_of(ctx, indexing.basic(ctx, operands.used(ctx, array), key), array)
 
-def _overlaps(ctx: Context, view: View, value: Any) -> bool:
-    if isinstance(value, View):
-        return any(a.may_overlap(b) for a in view.buffers for b in value.buffers)
-    parts = ctx.fields(value) if isinstance(value, Record) else value
-    return isinstance(parts, tuple | list) and any(_overlaps(ctx, view, x) for x in parts)
+    def set_item(self, ctx: Context, array: Expression, key: Any, new: Any) -> None:
+        raise operands.needs_memory(ctx, array, "this array expression cannot be changed")
 
+    def update(self, ctx: Context, array: Expression, operand: Any, each: Update) -> bool:
+        """In memory, if it fits. Else it is replaced, as a vector is, unless it is part of one."""
+        if array.is_part or (array.site and nests.capacity(ctx, array)):
+            self.set_item(ctx, array, ..., operand)
+        return False
 
-def _read_first(ctx: Context, value: Any) -> Any:
-    """Loads all the items of the views in a value, so that a store cannot change a later one."""
-    if isinstance(value, View):
-        size = memory.size_of(ctx, value)
-        if not isinstance(size, int) or size > limits.OVERLAPPING_ITEMS:
-            raise ctx.error(
-                "an array cannot be assigned to one that it may overlap", "copy the items in a loop"
-            )
-    elif not (isinstance(value, tuple) or class_of(value) is list):
-        return value
-    return tuple(_read_first(ctx, x) for x in iteration.items_of(ctx, value, "an array"))
+    def iterate(self, ctx: Context, array: Expression) -> Iteration:
+        count = array.shape[0]
+        if isinstance(count, Scalar):
+            count = sizes.compute(ctx, "select", array.mask, count, 0)
+        return Iteration(count, functools.partial(self.item, ctx, array))
 
-
-def _rank(ctx: Context, value: Any, item: ItemType) -> int:
-    """How many axes a value has, when it is assigned to a view whose items have the type `item`."""
-    if isinstance(value, View):
-        return len(value.shape)
-    if class_of(value) not in (list, Vector) and not isinstance(value, tuple | range):
-        return 0
-    parts = records.fields(ctx, value) if isinstance(value, Record) else value
-    if isinstance(item, VectorType) and records.is_vector(value):
-        return 0
-    return 1 + (_rank(ctx, parts[0], item) if parts else 0)
+    def conform(
+        self, ctx: Context, array: Expression, declared: Declared, bound: dict[Any, Any], what: str
+    ) -> Any:
+        is_array = declared.role in ("array", "tensor") and numbers.as_number(array.sample)
+        if is_array and ctx.python(admits, declared.type, kind_of(ctx, array).type, bound):
+            return array
+        return NotImplemented
 
 
-def assign_all(
-    ctx: Context,
-    view: View,
-    value: Any,
-    put: Callable[[Context, View, Any, Any], None] = subscripts.set_item,
-) -> None:
-    """`x[a:b] = value`, where the value is one item for all, or has an item for each."""
-    count = numbers.index_value(ctx, view.shape[0])
-    if isinstance(value, np.ndarray):
-        value = memory.table(ctx, value)
-    if _overlaps(ctx, view, value):
-        value = _read_first(ctx, value)
-    if _rank(ctx, value, view.item) < len(view.shape):
-        return loops.loop(ctx, None, count, [], lambda n: put(ctx, view, Scalar(n, True), value))
-    items = iteration.iterate(ctx, value)
-    same = ctx.b.op("eq", count, numbers.index_value(ctx, items.count))
-    ctx.require(same, subscripts.UNEQUAL_SIDES)
-    numbered = replace(items, item=lambda n: (n, items.item(n)))
-    return loops.for_each(ctx, None, numbered, [], lambda pair: put(ctx, view, *pair))
+@handles(memory.Place)
+class PlaceHandlers(Handlers):
+    """An assignment to a view passes each item to the code for `t[i] += v` as `place[()]`."""
+
+    def item(self, ctx: Context, place: memory.Place, key: Any) -> Any:
+        return memory.load(ctx, place)
+
+    def set_item(self, ctx: Context, place: memory.Place, key: Any, new: Any) -> None:
+        memory.store(ctx, place, new)
+
+
+@dataclass(eq=False)
+class Flat(RunTime):
+    """`view.flat`, where no single stride reaches all the items."""
+
+    view: View
+
+    description = "a flat iterator"
+
+
+@handles(Flat)
+class FlatHandlers(Handlers):
+    index_hint = "give it one integer, or use .ravel()"
+
+    def _numbers(self, ctx: Context, flat: Flat, key: Any) -> tuple[View, tuple[Integer, ...]]:
+        view = operands.as_numbers(ctx, flat.view)
+        at, _ = memory.checked_index(ctx, key, memory.size_of(ctx, view), f"`{view.name}.flat`")
+        return view, shaping.unravelled(ctx, at, view.shape)
+
+    def item(self, ctx: Context, flat: Flat, key: Any) -> Any:
+        if numbers.as_number(key) is None:
+            return subscripts.item(ctx, shaping.flatten(ctx, flat.view), key)
+        return memory.read(ctx, *self._numbers(ctx, flat, key))
+
+    def set_item(self, ctx: Context, flat: Flat, key: Any, new: Any) -> None:
+        if numbers.as_number(key) is None:
+            super().set_item(ctx, flat, key, new)
+        subscripts.set_item(ctx, *self._numbers(ctx, flat, key), new)
+
+    def update_item(
+        self, ctx: Context, flat: Flat, key: Any, operand: Callable[[], Any], each: Update
+    ) -> bool:
+        if is_item := numbers.as_number(key) is not None:
+            each(ctx, *self._numbers(ctx, flat, key), operand())
+        return is_item
+
+    def length(self, ctx: Context, flat: Flat) -> Integer:
+        return memory.size_of(ctx, operands.as_numbers(ctx, flat.view))
+
+    def iterate(self, ctx: Context, flat: Flat) -> Iteration:
+        return Iteration(self.length(ctx, flat), functools.partial(self.item, ctx, flat))
+
+    def flatten(self, flat: Flat) -> tuple[Hashable, Sequence[Any]]:
+        return None, [flat.view]
+
+    def unflatten(self, key: Any, parts: tuple[Any, ...]) -> Flat:
+        return Flat(*parts)

@@ -95,6 +95,10 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         ctx.guards.read_bound(function)
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
     if compiled := decorators.compiled_form(ctx, function):
+        if compiled._is_elementwise:
+            return elementwise.call_ufunc(
+                ctx, functools.partial(inlining.call_function, ctx, compiled), args, kwargs
+            )
         return inlining.call_function(ctx, compiled, args, kwargs)
     if _is_numpys(function) and own_arrays.are_constant(ctx, (*args, *kwargs.values())):
         # In a loop, a later statement may yet change the array, so an error is not final.

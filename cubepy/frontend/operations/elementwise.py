@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -60,3 +61,27 @@ def astype(ctx: Context, x: Any, dtype: Any) -> Any:
 def copy(ctx: Context, value: Any) -> Any:
     """`.copy()` of an `ArrayValue`: one that stays readable when the other is updated in place."""
     return replace(value)
+
+
+def call_ufunc(
+    ctx: Context, inline: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Calls a user's ufunc, by `inline(args, kwargs)`. On arrays, each result is mapped alone."""
+    values = [*args, *kwargs.values()]
+    arrays = [n for n, value in enumerate(values) if handlers_of(value).is_elementwise]
+    if not arrays:
+        return inline(args, kwargs)
+    places = [n for n, x in enumerate(values) if n in arrays or type(x) is np.ndarray]
+    counts: list[int | None] = []
+
+    def result(which: int, *items: Any) -> Any:
+        given = [items[places.index(n)] if n in places else x for n, x in enumerate(values)]
+        found = inline(given[: len(args)], dict(zip(kwargs, given[len(args) :], strict=True)))
+        counts.append(len(found) if isinstance(found, tuple) else None)
+        return numbers.as_scalar(ctx, found[which] if isinstance(found, tuple) else found)
+
+    def mapped(which: int) -> Any:
+        return apply(ctx, functools.partial(result, which), [values[n] for n in places])
+
+    first = mapped(0)
+    return first if counts[0] is None else (first, *map(mapped, range(1, counts[0])))

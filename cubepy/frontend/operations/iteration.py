@@ -145,6 +145,8 @@ def items_of(ctx: Context, value: Any, what: str) -> list[Any]:
         return list(value)
     if isinstance(value, Record) and value.cls in (list, Vector) and len(value.shape) < 2:
         return records.fields(ctx, value)
+    if (found := handlers_of(value).unpack(ctx, value, None)) is not None:
+        return found
     items = iterate(ctx, value, what)
     count = ctx.comptime_int(items.count, f"the length of {what}")
     if count > limits.UNROLLED_COPIES:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from cubepy.frontend.core import accumulators, aliases, flow, loops, variants
 from cubepy.frontend.core.context import Context, Key, bound_since, lowers
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.lost_changes import Change, Statement
 from cubepy.frontend.core.values import (
     UNSET,
@@ -18,10 +19,8 @@ from cubepy.frontend.core.values import (
     Method,
     Scalar,
     Unreadable,
-    View,
     literal,
 )
-from cubepy.frontend.objects import views
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
 from cubepy.frontend.operations import (
     attributes,
@@ -175,8 +174,7 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
         old, operand = variants.present(ctx, old), variants.present(ctx, operand)
-        if isinstance(old, View) and old.shape:
-            views.assign_all(ctx, old, operand, update_along)
+        if handlers_of(old).update(ctx, old, operand, update_along):
             return
         if records.is_vector(old) and not records.is_vector(holder):
             write_through.before_update(ctx, old)
@@ -198,8 +196,8 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update_item(old: Any, operand: Any, holder: Any, key: Any) -> None:
         update(old, operand, holder, lambda one, new: subscripts.set_item(ctx, one, key, new))
 
-    def update_along(ctx: Context, view: View, index: Any, operand: Any) -> None:
-        update_item(subscripts.item(ctx, view, index), operand, view, index)
+    def update_along(ctx: Context, holder: Any, key: Any, operand: Any) -> None:
+        update_item(subscripts.item(ctx, holder, key), operand, holder, key)
 
     def refreshed(node: ast.expr) -> Any:
         holder = dynamic_refs.lower(ctx, node)
@@ -216,6 +214,9 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
             dynamic_refs.apply(
                 ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position)
             )
+            return
+        right_side = functools.partial(ctx.lower, node.value)
+        if handlers_of(holder).update_item(ctx, holder, key, right_side, update_along):
             return
         with ctx.at(target):
             old = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))

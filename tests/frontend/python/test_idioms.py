@@ -367,7 +367,6 @@ class Plain:
         ("shade = Shade.DARK if i else 1", r"(?s)Shade\.DARK.*only with others"),
         ("x[0] = [1, 2].index(3)", "no such item"),
         ("x[0] = local(f32, 2) @ vector(1, 2, 3)", "differ in length"),
-        ("x[:2] = x[:2] + x[2:4]", "not on whole arrays"),
         ("x[0] = sorted([x[j] for j in range(300)])[0]", "past the limit of 64"),
         ("x[0] = super().real", "only in a method"),
     ],

@@ -1,0 +1,284 @@
+"""Subscripts of expressions, and NumPy's advanced indexing: `x[col[a:b]]`, `a[[0, 1]] = ...`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy.frontend.array_expressions import assignment, nests, operands, overlap, shaping, sizes
+from cubepy.frontend.array_expressions.expression import (
+    Axis,
+    Expression,
+    Index,
+    Link,
+    Shape,
+    broadcast,
+    follow,
+    item_at,
+    kind_of,
+    make,
+    position,
+    rearranged,
+    require_same,
+)
+from cubepy.frontend.core import flow, numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import Integer, Scalar, View, describe
+from cubepy.frontend.operations import memory, operators, subscripts
+from cubepy.ir.nodes import Value
+from cubepy.ir.types import BOOL
+
+
+def is_advanced(ctx: Context, key: Any, rank: int) -> bool:
+    """Whether an array is among the indexes."""
+    keys, _ = memory.expand_index(ctx, key, rank)
+    return any(map(operands.is_array, keys))
+
+
+def basic(ctx: Context, array: Expression, key: Any) -> Expression:
+    """As `memory.subscript`, for an expression."""
+    keys, given = memory.expand_index(ctx, key, len(array.shape))
+    if given > len(array.shape):
+        raise ctx.error(f"{given} indexes are too many for {describe(array)}")
+    shape, axes, masks = list[Integer](), list[Axis](), []
+    for part in keys:
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            start, count, step = memory.sliced(ctx, part, array.shape[len(axes)])
+            axes.append(Axis(len(shape), start, step))
+            shape.append(sizes.usual(ctx, count))
+        else:
+            what = f"axis {len(axes)} of this array expression"
+            at, mask = memory.checked_index(ctx, part, array.shape[len(axes)], what)
+            axes.append(Axis(None, at))
+            masks.append(mask)
+    return rearranged(ctx, array, shape, (*axes,), ctx.b.all(masks))
+
+
+class _Selection(NamedTuple):
+    """What an index with arrays selects from `base`."""
+
+    base: Expression
+    shape: Shape
+    axes: tuple[Axis | None, ...]  # of the base; None where an array gives the index
+    indexes: list[Link]  # those arrays
+    mask: Value
+    name: str
+
+    def locate(self, ctx: Context, index: Index, mask: Value) -> tuple[Index, Value]:
+        arrays, found = iter(self.indexes), []
+        for n, (axis, size) in enumerate(zip(self.axes, self.base.shape, strict=True)):
+            if axis is None:
+                what = f"axis {n} of {self.name}" if len(self.axes) > 1 else self.name
+                wanted = follow(ctx, next(arrays), index, mask)
+                at, inside = memory.checked_index(ctx, wanted, sizes.usual(ctx, size), what)
+                mask = ctx.b.op("and", mask, inside)
+                found.append(at)
+            else:
+                found.append(position(ctx, axis, index) or 0)
+        return (*found,), mask
+
+
+def _index_array(ctx: Context, key: Any, size: Integer) -> Expression:
+    """As elsewhere in a kernel, only a comptime index counts from the end."""
+    known = ctx.as_python(key)
+    if isinstance(known, list | tuple | range | np.ndarray | int):
+        data = ctx.python(np.asarray, known) if not operands.is_lazy(known) else None
+        if data is not None and data.dtype.kind == "i" and (data < 0).any():
+            ends = [operands.of(ctx, x) for x in (data, data < 0, size)]
+            return operands.mapped(ctx, lambda at, back, n: _wrapped(ctx, at, back, n), *ends)
+    array = operands.of_operand(ctx, key)
+    if (kind := kind_of(ctx, array)).type is BOOL:
+        raise ctx.error(
+            "the length of what a mask selects is known only after a loop",
+            "write np.where(mask, x, 0), or pass where=mask to the reduction",
+        )
+    if not kind.type.is_integer and nests.comptime_size(array) != 0:
+        raise ctx.error(f"an index must be an integer, not {describe(key)}")
+    return array
+
+
+def _wrapped(ctx: Context, at: Any, back: Any, size: Any) -> Integer:
+    extra = sizes.op(ctx, "select", operators.truth(ctx, back), size, 0)
+    return sizes.compute(ctx, "add", numbers.integer(ctx, at, "an index"), extra)
+
+
+def _select(ctx: Context, holder: View | Expression, key: Any) -> _Selection:
+    base = operands.of(ctx, holder)
+    keys, given = memory.expand_index(ctx, key, len(holder.shape))
+    if given > len(base.shape):
+        raise ctx.error(f"{given} indexes are too many for {describe(holder)}")
+    chosen = [n for n, part in enumerate(keys) if part is not None and not isinstance(part, slice)]
+    written = key if isinstance(key, tuple) else (key,)
+    marks = "".join("s" if x is None or x is ... or isinstance(x, slice) else "a" for x in written)
+    base = basic(ctx, base, tuple(slice(None) if n in chosen else x for n, x in enumerate(keys)))
+    arrays = [_index_array(ctx, keys[n], base.shape[n]) for n in chosen]
+    common, links, mask = broadcast(ctx, arrays)
+    # As in NumPy, the arrays' axes come first if a slice stands between two of them.
+    first = 0 if "s" in marks.strip("s") else chosen[0]
+    kept = [n for n in range(len(base.shape)) if n not in chosen]
+    shape = [base.shape[n] for n in kept]
+    shape[first:first] = common
+    places = {n: k + len(common) * (k >= first) for k, n in enumerate(kept)}
+    axes = tuple(Axis(places[n]) if n in places else None for n in range(len(base.shape)))
+    links = [Link(source, tuple(_moved(axis, first) for axis in own)) for source, own in links]
+    return _Selection(base, (*shape,), axes, links, mask, shaping.name_of(holder))
+
+
+def _moved(axis: Axis | None, by: int) -> Axis | None:
+    return axis if axis is None or axis.along is None else axis._replace(along=axis.along + by)
+
+
+def _gathered(ctx: Context, chosen: _Selection) -> Expression:
+    def item(index: Index, mask: Value) -> Any:
+        return item_at(ctx, chosen.base, *chosen.locate(ctx, index, mask))
+
+    links = [Link(chosen.base, chosen.axes), *chosen.indexes]
+    return make(ctx, chosen.shape, item, chosen.base.sample, links, chosen.mask)
+
+
+def gather(ctx: Context, holder: View | Expression, key: Any) -> Any:
+    return nests.result(ctx, _gathered(ctx, _select(ctx, holder, key)))
+
+
+def _is_mask(ctx: Context, key: Any) -> bool:
+    is_array = operands.is_array(key) and not isinstance(key, tuple)
+    return is_array and kind_of(ctx, operands.of(ctx, key)).type is BOOL
+
+
+def scatter(
+    ctx: Context, view: View, key: Any, value: Any, put: assignment.Put | None = None
+) -> None:
+    """`view[key] = value`. Where indexes repeat, the last one wins, as in NumPy."""
+    if _is_mask(ctx, key):
+        _assign_where(ctx, view, operands.of(ctx, key), value, put or subscripts.set_item)
+        return
+    if put:
+        raise ctx.error(
+            "NumPy updates an item only once, however often an array of indexes names it",
+            "write a loop over the indexes, which updates it each time",
+        )
+    source = operands.of(ctx, value, promoted=False)
+    chosen = _select(ctx, view, key)
+    target = _gathered(ctx, chosen)
+    ((leaf, cut),) = chosen.base.links
+    plain = leaf.view
+    assert plain
+
+    def address(index: Index, mask: Value) -> Any:
+        at, mask = chosen.locate(ctx, index, mask)
+        place = operands.place_of(
+            ctx, plain, tuple((x and position(ctx, x, at)) or 0 for x in cut), mask
+        )
+        return Scalar(place.position, True), Scalar(place.mask)
+
+    def store(index: Index, mask: Value, found: Any) -> None:
+        item, (at, inside) = found
+        memory.store(ctx, memory.Place(plain, at.value, inside.value), item)
+
+    source = assignment.fitted(ctx, source, chosen.shape, target)
+    links = [Link(source, tuple(map(Axis, range(len(chosen.shape))))), *chosen.indexes]
+    both = make(ctx, chosen.shape, lambda *x: (item_at(ctx, source, *x), address(*x)), None, links)
+    if not assignment.reads_from(ctx, both, plain):
+        assignment.in_a_loop(ctx, both, store, range(len(both.shape)))
+    elif (outer := _independent_axes(ctx, chosen, both, plain)) is not None:
+        _by_columns(ctx, both, outer, store)
+    else:
+        _from_copies(ctx, view, key, source, chosen)
+
+
+def _independent_axes(
+    ctx: Context, chosen: _Selection, both: Expression, plain: View
+) -> list[int] | None:
+    """The axes of run-time length, if no index along them reads what another stores."""
+    outer = [n for n, size in enumerate(both.shape) if not isinstance(size, int)]
+    inner = [size for size in both.shape if isinstance(size, int)]
+    if np.prod(inner) > 64:
+        return None
+    if not outer:
+        return outer
+    stored = next(
+        axes for part, axes in overlap.parts_of(ctx, _gathered(ctx, chosen)) if part.view is plain
+    )
+
+    def is_same(a: Integer, b: Integer) -> bool:
+        return sizes.difference(ctx, a, b) == 0
+
+    for part, axes in overlap.parts_of(ctx, both):
+        if not (part.view and assignment.reads_from(ctx, part, plain)):
+            continue
+        pairs = zip(
+            (part.view.offset, *part.view.strides), (plain.offset, *plain.strides), strict=False
+        )
+        if len(axes) != len(stored) or part.view.buffers != plain.buffers or len(plain.buffers) > 1:
+            return None
+        if part.view.item != plain.item or not all(is_same(a, b) for a, b in pairs):
+            return None
+        for n in outer:
+            found = [(x, y) for x, y in zip(stored, axes, strict=True) if x and x.along == n]
+            if not any(
+                y and y.along == n and is_same(x.start, y.start) and is_same(x.step, y.step)
+                for x, y in found
+            ):
+                return None
+    return outer
+
+
+def _by_columns(
+    ctx: Context, both: Expression, outer: Sequence[int], store: assignment.Store
+) -> None:
+    """Loops along `outer`, and in each trip reads all the items of the other axes first."""
+    inner = [n for n in range(len(both.shape)) if n not in outer]
+
+    def step(_: None, index: Index, mask: Value) -> None:
+        indexes = []
+        for rest in nests.all_indexes([both.shape[n] for n in inner]):
+            given = dict(zip(inner, rest, strict=True))
+            indexes.append(tuple(given.get(n, at) for n, at in enumerate(index)))
+        for at, item in [(at, item_at(ctx, both, at, mask)) for at in indexes]:
+            store(at, mask, item)
+
+    nests.walk(ctx, both, outer, None, step)
+
+
+def _from_copies(
+    ctx: Context, view: View, key: Any, source: Expression, chosen: _Selection
+) -> None:
+    """Scatters again, from copies of the values and indexes that the stores could change."""
+
+    def copy(value: Any) -> Any:
+        if not operands.is_lazy(value):
+            return value
+        if not assignment.reads_from(ctx, array := operands.of(ctx, value), view):
+            return value
+        return nests.in_memory(ctx, array) or assignment.refuse(ctx, view.name)
+
+    keys = tuple(map(copy, key)) if isinstance(key, tuple) else copy(key)
+    scatter(ctx, view, keys, copy(source))
+
+
+def _assign_where(
+    ctx: Context, view: View, wanted: Expression, value: Any, put: assignment.Put
+) -> None:
+    """`x[x < 0] = 0`"""
+    if operands.is_array(value):
+        raise ctx.error(
+            "only one number can be assigned to what a mask selects",
+            "write x[...] = np.where(mask, values, x)",
+        )
+    target = operands.of(ctx, view)
+    message = f"this mask has another shape than `{view.name}`"
+    if len(wanted.shape) > len(target.shape):
+        raise ctx.error(message)
+    windows = wanted.windows + target.windows
+    pairs = zip(wanted.shape, target.shape, strict=False)
+    fits = ctx.b.all([require_same(ctx, a, b, windows, message) for a, b in pairs])
+    spread = rearranged(ctx, wanted, target.shape, tuple(map(Axis, range(len(wanted.shape)))), fits)
+
+    def put_if(ctx: Context, place: Any, key: Any, is_wanted: Any) -> None:
+        flow.branch(ctx, operators.truth(ctx, is_wanted), lambda: put(ctx, place, key, value), list)
+
+    assignment.assign(ctx, view, spread, put_if)

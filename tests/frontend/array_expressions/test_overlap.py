@@ -1,0 +1,79 @@
+"""Assignments whose two sides overlap. `long` and `wide` are too large for a unit to copy."""
+
+import numpy as np
+import pytest
+
+from cubepy import ABSOLUTE_POS, CompileError, Tensor, cube, f32
+from tests.frontend.array_expressions.against_numpy import agrees, launched, whole_numbers
+
+CASES = [
+    "a[0] = a[1]; a[i] += a[j]; a[0, 2:5] = a[0, 1:4]; a[:, i] = a[:, j]",
+    "a[[0, 1]] = a[[1, 0]]; wide[[i, j]] = wide[[j, i]]; wide[:, [0, 1]] = wide[:, [1, 0]] * 2",
+    "best = np.zeros(40, f32); best[:] = long[:40]; best[j + 1:] = best[j:-1]; long[:40] = best",
+    "long[1:] = long[:-1]",
+    "long[:-j] = long[j:] * 2 + long[:-j]",
+    "long[n[0] % 5:][:1090] += long[n[1] % 5:][:1090]",
+    "long[::-1][j:] = long[::-1][:-j]",
+    "long[:550] = long[::2]; long[::2] = 1 * long[:550]",
+    "long[:] = long[::-1]",
+    "long[1:] += long[:-1][::-1]",
+    "long[i:1050] = long[1050 + j:i + j:-1]",
+    "wide[1:, :-1] = wide[:-1, 1:]",
+    "wide.T[1:] -= wide.T[:-1]",
+    "wide[:] = wide[::-1, ::-1]; wide[:] = wide[:, ::-1]; wide[1:] = wide[:-1, ::-1]",
+    "wide[:, 1:] += wide[:, 1:].T",
+    "wide -= wide[0]; wide[:] = wide[-1] + wide",
+    "wide[j:, j:] -= np.outer(wide[j:, i], wide[i, j:])",
+    "a -= a.max(axis=1, keepdims=True); b -= b.max(axis=0)",
+    "x[1:-1] = x[:-2] + x[2:]; sq[:] = sq @ sq; sq[i] += sq[:, j]; y[1:] = y[col]",
+    "col[col] = col[::-1]; x[x[::-1] > 0] = -1; a -= a[2]",
+    "p, q = a[0], b[0]\nfor _ in range(j):\n    q[1:-1] = p[:-2] + p[2:]\n    p, q = q, p",
+    "small.view(u16)[0, 1:] = small[0, :3]",
+]
+
+
+@pytest.mark.parametrize("body", CASES)
+def test_it_gives_numpys_result(body):
+    agrees("debug", body)
+
+
+@pytest.mark.without("debug")
+def test_a_share_of_them_when_compiled(client):
+    for n, body in enumerate(CASES[len(client.name) % 4 :: 4]):
+        agrees(client, body, checked=n % 2 == 0)
+
+
+@pytest.mark.large
+@pytest.mark.without("debug")
+@pytest.mark.parametrize("body", CASES)
+def test_all_of_them_when_compiled(client, body):
+    agrees(client, body)
+
+
+def test_arguments_that_are_the_same_memory(client):
+    @cube(launch=True)
+    def doubled(x: Tensor[f32], out: Tensor[f32]):
+        out[ABSOLUTE_POS] = 2 * x[ABSOLUTE_POS]
+
+    every = np.s_[:]
+    for read, written in [
+        (every, every),
+        (np.s_[1:], np.s_[:-1]),
+        (np.s_[:-1], np.s_[1:]),
+        (np.s_[::-1], every),
+        (np.s_[::2], np.s_[1::2]),
+    ][: 2 if client.name.startswith("debug") else None]:
+        t = client.array(data := whole_numbers(2, 1100))
+        doubled.forall(2)(t[:, read], t[:, written])
+        data[:, written] = 2 * data[:, read]
+        np.testing.assert_array_equal(t.numpy(), data)
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_any_other_overlap_of_a_large_size_is_refused(checked):
+    with pytest.raises(CompileError, match="overlaps `long`"):
+        launched("cpu", "long[1:-1] = long[:-2] + long[2:]", checked)
+    body = "long[n[0]:][:1090] = long[n[1]:][:1090] + long[n[2]:][:1090]"
+    agrees("cpu", body, checked, n=np.array([0, 1, 2], np.int32))
+    with pytest.raises(ValueError, match="overlaps `long`"):
+        launched("cpu", body, checked, n=np.array([1, 0, 2], np.int32))
