@@ -143,6 +143,8 @@ OPS: dict[str, OpInfo] = {
     "mul_hi": OpInfo(_BINARY, "iu", ev.mul_hi, commutative=True),
     "saturating_add": OpInfo(_BINARY, "iu", ev.saturating_add, commutative=True),
     "saturating_sub": OpInfo(_BINARY, "iu", ev.saturating_sub),
+    # {types: i8 or u8, for each word}: the dot product of the words' bytes, plus the third operand.
+    "dot4": OpInfo("u32 u32 i32 -> i32", "i"),
     "eq": OpInfo(_COMPARE, "iuf", np.equal, commutative=True),
     "ne": OpInfo(_COMPARE, "iuf", np.not_equal, commutative=True),
     "lt": OpInfo(_COMPARE, "iuf", np.less),
@@ -170,9 +172,9 @@ OPS: dict[str, OpInfo] = {
     # anything. With {aligned: True} the address is a multiple of the size of all the items.
     "load": OpInfo("index bool -> R*", effects=Effect.READS),
     "store": OpInfo("index bool T* ->", effects=Effect.WRITES),
-    # {buffer; kind: add, min, max, and, or, xor, swap, load or cas}: gives the old value. `load`
-    # has no operand after the mask, and `cas` has the expected value, then the new one.
-    # `wide_add` adds a float that is wider than the item, and rounds once.
+    # {buffer; kind: add, min, max, fmin, fmax, and, or, xor, swap, load or cas}: gives the old
+    # value. `load` has no operand after the mask, and `cas` has the expected value, then the new
+    # one. `wide_add` adds a float that is wider than the item, and rounds once.
     "atomic": OpInfo("index bool T* -> R", "iuf", effects=_MEMORY),
     # {buffer, source; type; count}: starts to copy 4, 8 or 16 aligned bytes, from the second index
     # of the global `source` to the first of the shared `buffer`. A fourth operand says how many of
@@ -184,7 +186,7 @@ OPS: dict[str, OpInfo] = {
     # {scope: plane, cube, storage (the cube, after a fence), cluster or grid; shared_only}
     "barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # The whole device sees the unit's earlier accesses before its later ones.
-    "fence": OpInfo("->", effects=_MEMORY),
+    "fence": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # Over the units of the plane that execute it. {kind: add, mul, min, max, and or or}
     "plane_reduce": OpInfo(_UNARY, effects=Effect.CONVERGENT),
     # {kind: add or mul; inclusive}

@@ -60,6 +60,26 @@ def sync_storage() -> None:
 
 
 @kernel_only
+def sync_cube_count(condition: Any) -> int:
+    """As `sync_cube`, and gives the number of the cube's units in which the condition holds."""
+
+
+@kernel_only
+def sync_cube_and(condition: Any) -> bool:
+    """As `sync_cube`, and tells whether the condition holds in all units that make this call."""
+
+
+@kernel_only
+def sync_cube_or(condition: Any) -> bool:
+    """As `sync_cube`, and tells whether the condition holds in any unit that makes this call."""
+
+
+@kernel_only
+def memory_fence() -> None:
+    """The whole device sees this unit's earlier accesses to memory before its later ones."""
+
+
+@kernel_only
 def plane_sum(value: Any) -> Any:
     """The sum of `value` over the plane's units that make this call."""
 
@@ -162,6 +182,16 @@ def atomic_min(array: Any, index: Any, value: Any) -> Any:
 @kernel_only
 def atomic_max(array: Any, index: Any, value: Any) -> Any:
     """Keeps the greater of `value` and `array[index]` in one step, and gives the old item."""
+
+
+@kernel_only
+def atomic_fmin(array: Any, index: Any, value: Any) -> Any:
+    """As `atomic_min`, but a number is kept in preference to NaN, as by `np.fmin`."""
+
+
+@kernel_only
+def atomic_fmax(array: Any, index: Any, value: Any) -> Any:
+    """As `atomic_max`, but a number is kept in preference to NaN, as by `np.fmax`."""
 
 
 @kernel_only

@@ -56,6 +56,66 @@ def atomic_add(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
 
 
 @kernel_only
+def atomic_sub(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Subtracts from the items at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_min(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Keeps the lesser of `value` and each item at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_max(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Keeps the greater of `value` and each item at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_fmin(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """As `atomic_min`, but a number is kept in preference to NaN."""
+
+
+@kernel_only
+def atomic_fmax(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """As `atomic_max`, but a number is kept in preference to NaN."""
+
+
+@kernel_only
+def atomic_and(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Ands `value` into the items at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_or(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Ors `value` into the items at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_xor(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Xors `value` into the items at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_swap(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Puts `value` in the items at `index`, and gives the old items."""
+
+
+@kernel_only
+def atomic_store(tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    """Writes items that other instances may be using, and gives the old items."""
+
+
+@kernel_only
+def atomic_load(tensor: Any, index: Any, mask: Any = True) -> Any:
+    """Reads items that other instances may be changing."""
+
+
+@kernel_only
+def atomic_cas(tensor: Any, index: Any, expected: Any, value: Any, mask: Any = True) -> Any:
+    """Puts `value` in the items whose bits are `expected`'s, and gives the old items."""
+
+
+@kernel_only
 def zeros(shape: Shape, dtype: Any = float) -> Any:
     """A tile of zeros."""
 

@@ -33,7 +33,7 @@ _Groups = dict[tuple[Buffer, DType], list[Op]]
 
 def has_instruction(op: Op, target: Target) -> bool:
     dtype, kind = op.result.type, op.attrs["kind"]
-    if op.buffer.space == "local" or kind == "wide_add" or _flushes(op, target):
+    if op.buffer.space == "local" or kind in ("wide_add", "fmin", "fmax") or _flushes(op, target):
         return False
     if target.has("pointers"):
         on_floats = dtype.bits > 16 and (kind not in ("min", "max") or target.has("simd"))
@@ -287,9 +287,11 @@ class _AtomicExpander(Rewriter):
                     displaced,
                 ]
             displaced = swap(held)
-            better = b.op("lt", *((displaced, held) if kind == "min" else (held, displaced)))
-            only_nan = b.op("and", b.op("ne", displaced, displaced), b.op("eq", held, held))
-            return [b.op("or", better, only_nan), displaced]
+            better = b.op("lt", *((displaced, held) if "min" in kind else (held, displaced)))
+            # NaN beats a number in `min` and `max`, and loses to one in `fmin` and `fmax`.
+            nan, number = (held, displaced) if kind in ("fmin", "fmax") else (displaced, held)
+            by_nan = b.op("and", b.op("ne", nan, nan), b.op("eq", number, number))
+            return [b.op("or", better, by_nan), displaced]
 
         b.loop(UNBOUNDED, operands, step)
         return undefined(dtype)

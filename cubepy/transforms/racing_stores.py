@@ -14,8 +14,7 @@ from cubepy.ir.ops import OPS, Effect, is_pure
 from cubepy.ir.types import i64
 from cubepy.ir.updates import Premise, PremiseTest
 
-_ATOMICS = {"fmin": "min", "fmax": "max"}
-_ATOMICS |= {name: name for name in ("add", "sub", "min", "max", "and", "or", "xor")}
+_ATOMICS = ("add", "sub", "min", "max", "fmin", "fmax", "and", "or", "xor")
 Trips = tuple[Value, ...]  # the trip numbers of the loops around an operation
 Sources = dict[Value, tuple[Value, ...]]  # for each value that a loop carries
 
@@ -114,7 +113,7 @@ def _refusal(store: Op) -> CompileError:
     is_update = any(
         x.name == "load" and x.buffer is store.buffer for x in _inputs(store.args[2], {}, set())
     )
-    kind = _ATOMICS.get(op.name) if op else None
+    kind = op.name if op and op.name in _ATOMICS else None
     if op and op.name == "select" and (test := op.args[0].op) and test.name in ("lt", "le"):
         first, second = (x.made_by("load") for x in (test.args[0], op.args[1]))
         keeps_lesser = op.args[1] is test.args[0] or (

@@ -76,7 +76,10 @@ class SimdCube(SimdAtomics):
     def _barrier(self, op: Op) -> None:
         """A plane's lanes run in step, and a cube's planes on one thread."""
         if op.attrs["scope"] == "storage":
-            self.do("fence acq_rel")
+            self._fence(op)
+
+    def _fence(self, op: Op) -> None:
+        self.do("fence seq_cst")
 
     def _is_cube_uniform(self, value: Value) -> bool:
         return value not in self._differing and self.lanes.uniform(value)

@@ -48,6 +48,7 @@ class Emitter(Writer):
                 self.bases[buffer] = f"{global_pointer} %p{n}"
                 alone = not buffer.aliased and not self._names & {
                     "barrier",
+                    "fence",
                     "masked_barrier",
                     "atomic",
                     "inline_ptx",

@@ -24,7 +24,7 @@ _FLOAT_OPS = frozenset(
     ["add", "sub", "mul", "div", "neg", "eq", "ne", "lt", "le", "truncate", *_FLOAT_INTRINSICS]
 )
 _ANY_TYPE = frozenset(
-    ["select", "bitcast", "opaque", "param", "register", "load", "store", "barrier"]
+    ["select", "bitcast", "opaque", "param", "register", "load", "store", "barrier", "fence"]
 )
 
 

@@ -227,6 +227,7 @@ class _Ptx(Warpgroups):
             lambda: [self.let(f"load {kind}, {source}{traits}")],
             lambda: ["zeroinitializer"],
         )
+        self.loaded[op] = items
         for n, result in enumerate(op.results):
             item = (
                 self.let(f"extractelement {kind} {items}, i32 {n}")

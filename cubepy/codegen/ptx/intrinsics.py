@@ -30,7 +30,7 @@ _APPROXIMATIONS = {
     "approx_div": "div.approx.ftz",
 }
 INTRINSIC_OPS = frozenset(
-    ["masked_ballot", "masked_shuffle", "masked_barrier", "fence", "inline_ptx"]
+    ["masked_ballot", "masked_shuffle", "masked_barrier", "fence", "inline_ptx", "dot4"]
     + ["address", "copy_async", "commit_copies", "wait_copies", *_APPROXIMATIONS]
 )
 
@@ -83,6 +83,12 @@ class Intrinsics(Emitter):
             )
         else:
             super().compute(op)
+
+    def _dot4(self, op: Op) -> None:
+        types = ".".join("s32" if dtype.is_signed else "u32" for dtype in op.attrs["types"])
+        (self.values[op.result],) = self._assembly(
+            f"dp4a.{types} $0, $1, $2, $3;", self._typed(op.args), [op.result.type], pure=True
+        )
 
     def _inline_ptx(self, op: Op) -> None:
         results = self._assembly(

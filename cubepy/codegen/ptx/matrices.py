@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from cubepy.codegen.ptx.intrinsics import Intrinsics
@@ -29,7 +30,23 @@ def matrix_types(how: Instruction) -> list[str]:
 
 
 class Matrices(Intrinsics):
+    @functools.cached_property
+    def loaded(self) -> dict[Op, str]:
+        """The vector that each load gave."""
+        return {}
+
     def _pack(self, op: Op) -> None:
+        """LLVM would take the items of a wide load apart, and join them again."""
+        load, count = op.args[0].op, len(op.args)
+        if load and load in self.loaded and not len(load.results) % count:
+            word, words = load.results.index(op.args[0]) // count, len(load.results) // count
+            if load.results[word * count :][:count] == op.args:
+                items = f"<{len(load.results)} x {self.kind(op.args[0])}> {self.loaded[load]}"
+                whole = self.let(f"bitcast {items} to <{words} x i32>")
+                self.values[op.result] = self.let(
+                    f"extractelement <{words} x i32> {whole}, i32 {word}"
+                )
+                return
         kind, packed = f"<{len(op.args)} x {self.kind(op.args[0])}>", "poison"
         for n, (item, value) in enumerate(self._typed(op.args)):
             packed = self.let(f"insertelement {kind} {packed}, {item} {value}, i32 {n}")

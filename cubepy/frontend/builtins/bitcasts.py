@@ -6,8 +6,8 @@ from typing import Any
 
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Record, Scalar, describe
-from cubepy.frontend.operations import elementwise, records
+from cubepy.frontend.core.values import Complex, Record, Scalar, describe
+from cubepy.frontend.operations import attributes, elementwise, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.types import BOOL, DType, VectorType, scalar_type, unsigned
@@ -26,18 +26,21 @@ def bitcast(ctx: Context, dtype: Any, value: Any) -> Any:
     if isinstance(to, VectorType):
         parts = _regrouped(ctx, _bits_of(ctx, value), to.element, to.length, value)
         return Record(Vector, tuple(parts), shape=to.shape)
-    if records.is_vector(value) and (given := _bits_of(ctx, value))[0].type.bits != to.bits:
-        return _regrouped(ctx, given, to, 1, value)[0]
+    if records.is_vector(value) and attributes.attribute(ctx, value, "dtype").bits != to.bits:
+        return _regrouped(ctx, _bits_of(ctx, value), to, 1, value)[0]
     return elementwise.apply(ctx, lambda x: _regrouped(ctx, _bits_of(ctx, x), to, 1, x)[0], [value])
 
 
 def _bits_of(ctx: Context, value: Any) -> list[Value]:
     parts = records.fields(ctx, value) if records.is_vector(value) else [value]
-    return [numbers.as_scalar(ctx, part).value for part in parts]
+    return [half.value for part in parts for half in numbers.as_scalar(ctx, part).parts]
 
 
 def _regrouped(ctx: Context, given: list[Value], to: DType, count: int, whole: Any) -> list[Scalar]:
     """The first element has the lowest bits, as in memory."""
+    if to.is_complex:
+        parts = _regrouped(ctx, given, to.part, 2 * count, whole)
+        return list(map(Complex, parts[::2], parts[1::2]))
     b, width = ctx.b, given[0].type.bits
     if to is BOOL or given[0].type is BOOL:
         raise ctx.error("a bool cannot be bitcast", "compare with 0, or cast it")

@@ -18,9 +18,9 @@ from cubepy.frontend.core.values import (
     make_tuple,
 )
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
-from cubepy.frontend.operations import elementwise, memory, operators, records
+from cubepy.frontend.operations import atomics, elementwise, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
-from cubepy.ir.nodes import Buffer, Value, const
+from cubepy.ir.nodes import Value, const
 from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
 from cubepy.lang import intrinsics
 from cubepy.lang.annotations import item_type
@@ -56,6 +56,45 @@ for _name in ("shared", "local"):
     _define(_name, _allocate, _name)
 for _name in ("cube", "plane", "storage"):
     _define(f"sync_{_name}", _barrier, _name)
+
+
+@builtin(intrinsics.memory_fence, always=True)
+def _memory_fence(ctx: Context) -> None:
+    """Without fences it is a barrier, which lowering lifts out of the branches around it."""
+    if ctx.partitions is not None:
+        raise ctx.error("a tile kernel has no units, so no fences", "write a @cube kernel")
+    ctx.b.emit("fence" if ctx.target.has("fence") else "barrier", scope="storage")
+
+
+def _count_in_cube(ctx: Context, holds: Value) -> Value:
+    """Every unit clears the counter, since any one of them may have returned."""
+    b, first = ctx.b, const(i64, 0)
+    if (key := "the barriers' counter") not in ctx.tables:
+        (ctx.tables[key],) = memory.allocate(ctx, "shared", i32, [1]).buffers
+    counter = memory.writable(ctx, ctx.tables[key])
+    b.store(counter, first, const(i32, 0))
+    _barrier("cube", ctx)
+    b.atomic("add", counter, first, const(i32, 1), mask=holds)
+    b.emit("barrier", scope="cube", shared_only=True)
+    count = b.load(counter, i32, first)
+    b.emit("barrier", scope="cube", shared_only=True)  # before the next call clears it
+    return count
+
+
+@builtin(intrinsics.sync_cube_count, always=True)
+def _sync_cube_count(ctx: Context, condition: Any) -> Scalar:
+    return Scalar(ctx.b.cast(_count_in_cube(ctx, operators.truth(ctx, condition)), i64), True)
+
+
+@builtin(intrinsics.sync_cube_and, always=True)
+def _sync_cube_and(ctx: Context, condition: Any) -> Scalar:
+    fails = ctx.b.op("not", operators.truth(ctx, condition))
+    return Scalar(ctx.b.op("eq", _count_in_cube(ctx, fails), 0))
+
+
+@builtin(intrinsics.sync_cube_or, always=True)
+def _sync_cube_or(ctx: Context, condition: Any) -> Scalar:
+    return Scalar(ctx.b.op("ne", _count_in_cube(ctx, operators.truth(ctx, condition)), 0))
 
 
 def _each_element(ctx: Context, function: Callable[[Any], Scalar], value: Any) -> Any:
@@ -167,36 +206,13 @@ def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> An
     dtype = item.element if isinstance(item, VectorType) and name != "cas" else item
     if not isinstance(dtype, DType) or dtype is BOOL:
         raise ctx.error(f"atomic_{name}() needs an array of numbers first, not {describe(array)}")
-    if dtype.is_float and name in ("and", "or", "xor"):
-        raise ctx.error(f"atomic_{name}() needs integers, not {dtype}")
-    if dtype.is_complex and name not in ("add", "sub"):
-        raise ctx.error(
-            f"atomic_{name}() needs real numbers, not {dtype}",
-            "a complex number is updated a part at a time, which suits only sums",
-        )
+    atomics.check_type(ctx, name, dtype)
     place = memory.subscript(ctx, array, index)
     if isinstance(place, View):
         raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
 
     def update(element: int, *given: Any) -> Scalar:
-        values = [numbers.as_stored(ctx, value, dtype, f"an array of {dtype}") for value in given]
-        byte = element * dtype.itemsize
-        if not dtype.is_complex:
-            return update_part(byte, dtype, [value.value for value in values])
-        parts = zip((byte, byte + dtype.part.itemsize), values[0].parts, strict=True)
-        return Complex(*(update_part(at, dtype.part, [part.value]) for at, part in parts))
-
-    def update_part(byte: int, dtype: DType, operands: list[Value]) -> Scalar:
-        if name == "sub":
-            operands = [ctx.b.op("neg", operands[0])]
-
-        def access(buffer: Buffer) -> list[Value]:
-            kind = {"sub": "add", "store": "swap"}.get(name, name)
-            at = memory.scalar_index(ctx, buffer, place, byte, dtype)
-            args, written = [at, place.mask, *operands], memory.writable(ctx, buffer)
-            return ctx.b.emit("atomic", args, [dtype], buffer=written, kind=kind)
-
-        return Scalar(memory.on_buffer(ctx, array, access)[0])
+        return atomics.emit(ctx, name, place, dtype, element * dtype.itemsize, given)
 
     if not isinstance(item, VectorType):
         return update(0, *values)
@@ -209,7 +225,7 @@ def _update(name: str, ctx: Context, array: Any, index: Any, value: Any) -> Any:
     return _atomic(name, ctx, array, index, value)
 
 
-for _name in ("add", "sub", "min", "max", "and", "or", "xor", "swap", "store"):
+for _name in atomics.UPDATES:
     _define(f"atomic_{_name}", _update, _name)
 
 

@@ -69,6 +69,11 @@ def is_complex(value: Any) -> bool:
     return isinstance(value, complex | Complex)
 
 
+def from_parts(real: Scalar, imag: Scalar | None = None) -> Scalar:
+    """The inverse of `Scalar.parts`."""
+    return real if imag is None else Complex(real, imag)
+
+
 def has_64_bits(value: Number) -> bool:
     """Whether converting it to f64 gives the `float` that Python would have."""
     if not isinstance(value, Scalar):

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.core import numbers
+from cubepy.frontend.core import arithmetic, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     Integer,
@@ -19,12 +19,12 @@ from cubepy.frontend.core.values import (
     describe,
     is_comptime,
 )
-from cubepy.frontend.operations import calls, memory, operators, records
+from cubepy.frontend.operations import atomics, calls, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
-from cubepy.ir.nodes import Buffer, Value
+from cubepy.ir.nodes import TRUE, Buffer, Value
 from cubepy.ir.tiles import Shape
-from cubepy.ir.types import BOOL, DType
+from cubepy.ir.types import DType
 from cubepy.lang import tiles as lang
 
 
@@ -79,27 +79,43 @@ def _tensor(ctx: Context, value: Any) -> tuple[View, DType]:
     return value, value.item
 
 
-def _window(ctx: Context, view: View, index: Any, shape: Shape) -> list[Value]:
-    """Operands for `tile_load`: the offset, then each axis's tile index, length and stride."""
+def _window(
+    ctx: Context, buffer: Buffer, view: View, index: Any, shape: Shape, part: int
+) -> list[Value]:
+    """Operands for `tile_load`: the offset, then each axis's tile index, length and stride.
+
+    For complex items they pick the real or the imaginary `part`, and count floats.
+    """
     if len(shape) != len(view.shape):
         raise ctx.error(f"`{view.name}` has {len(view.shape)} axes, but the tile has shape {shape}")
     given = memory.per_axis(ctx, view, records.as_tuple(ctx, index))
     indexes = [numbers.integer(ctx, at, "the index of a tile") for at in given]
-    axes = itertools.chain(*zip(indexes, view.shape, view.strides, strict=True))
-    return [numbers.index_value(ctx, number) for number in (view.offset, *axes)]
+    dtype = _tensor(ctx, view)[1].part
+
+    def scaled(count: Integer, byte: int = 0) -> Value:
+        place = memory.Place(view, numbers.index_value(ctx, count), TRUE)
+        return memory.scalar_index(ctx, buffer, place, byte, dtype)
+
+    operands = [scaled(view.offset, part * dtype.itemsize)]
+    for at, length, stride in zip(indexes, view.shape, view.strides, strict=True):
+        operands += [numbers.index_value(ctx, at), numbers.index_value(ctx, length), scaled(stride)]
+    return operands
 
 
 @builtin(lang.load, always=True)
 def _load(ctx: Context, tensor: Any, index: Any, shape: Any, padding: Any = 0) -> Any:
     (view, dtype), shape = _tensor(ctx, tensor), shaping.as_shape(ctx, shape)
-    args = [
-        numbers.stored(ctx, padding, dtype, f"a tile of {dtype}"),
-        *_window(ctx, view, index, shape),
-    ]
-    (value,) = memory.on_buffer(
-        ctx, view, lambda b: ctx.b.emit("tile_load", args, [dtype], buffer=b, shape=shape)
-    )
-    return shaping.make(ctx, shape, Scalar(value))
+    paddings = numbers.as_stored(ctx, padding, dtype, f"a tile of {dtype}").parts
+
+    def load(buffer: Buffer) -> list[Value]:
+        found = []
+        for n, part in enumerate(paddings):
+            args = [part.value, *_window(ctx, buffer, view, index, shape, n)]
+            found += ctx.b.emit("tile_load", args, [dtype.part], buffer=buffer, shape=shape)
+        return found
+
+    parts = map(Scalar, memory.on_buffer(ctx, view, load))
+    return shaping.make(ctx, shape, numbers.from_parts(*parts))
 
 
 @builtin(lang.store, always=True)
@@ -107,17 +123,20 @@ def _store(ctx: Context, tensor: Any, index: Any, value: Any) -> None:
     (view, dtype), value = _tensor(ctx, tensor), shaping.from_array(ctx, value)
     shape = value.shape if isinstance(value, Tile) else ()
     shape = (1,) * (len(view.shape) - len(shape)) + shape
-    args = [_stored(ctx, value, dtype), *_window(ctx, view, index, shape)]
-    memory.on_buffer(
-        ctx,
-        view,
-        lambda b: ctx.b.emit("tile_store", args, buffer=memory.writable(ctx, b), shape=shape),
-    )
+    parts = _stored(ctx, value, dtype).parts
+
+    def store(buffer: Buffer) -> list[Value]:
+        for n, part in enumerate(parts):
+            args = [part.value, *_window(ctx, buffer, view, index, shape, n)]
+            ctx.b.emit("tile_store", args, buffer=memory.writable(ctx, buffer), shape=shape)
+        return []
+
+    memory.on_buffer(ctx, view, store)
 
 
-def _stored(ctx: Context, value: Any, dtype: DType) -> Value:
+def _stored(ctx: Context, value: Any, dtype: DType) -> Scalar:
     element = shaping.element(ctx, shaping.from_array(ctx, value))
-    return numbers.stored(ctx, element, dtype, f"an array of {dtype}")
+    return numbers.as_stored(ctx, element, dtype, f"an array of {dtype}")
 
 
 def _own_index(ctx: Context) -> tuple[Integer, ...]:
@@ -143,19 +162,19 @@ def store_own(ctx: Context, partition: Partition, value: Any) -> None:
         value = shaping.broadcast_to(ctx, value, partition.shape)
     else:
         dtype = _tensor(ctx, partition.view)[1]
-        value = Tile(partition.shape, Scalar(_stored(ctx, value, dtype)))
+        value = Tile(partition.shape, _stored(ctx, value, dtype))
     _store(ctx, partition.view, _own_index(ctx), value)
 
 
 def _items(
-    ctx: Context, view: View, index: Any, mask: Any, value: Any
-) -> tuple[Shape, Value, Value]:
-    """The shape of a gather or scatter, each item's place, and whether it is to be touched."""
+    ctx: Context, view: View, index: Any, mask: Any, *values: Any
+) -> tuple[Shape, memory.Place]:
+    """The shape of a gather or scatter, and each item's place, with whether to touch it."""
     if records.as_tuple(ctx, index) is not index:
         raise ctx.error("the index cannot be a list", "give a tuple, with a tile for each axis")
-    given = [*memory.per_axis(ctx, view, index), mask, value]
-    *index, mask, value = (shaping.from_array(ctx, operand) for operand in given)
-    shape, b = shaping.common_shape(ctx, [*index, mask, value]), ctx.b
+    *index, mask = (shaping.from_array(ctx, x) for x in (*memory.per_axis(ctx, view, index), mask))
+    operands = [*index, mask, *(shaping.from_array(ctx, value) for value in values)]
+    shape, b = shaping.common_shape(ctx, operands), ctx.b
     place = numbers.index_value(ctx, view.offset)
     conditions = [shaping.unpadded(ctx, shape), operators.truth(ctx, shaping.element(ctx, mask))]
     for along, *sizes in zip(index, view.shape, view.strides, strict=True):
@@ -163,7 +182,7 @@ def _items(
         at = numbers.index_value(ctx, numbers.integer(ctx, shaping.element(ctx, along), "an index"))
         conditions += [b.op("le", 0, at), b.op("lt", at, length)]
         place = b.op("add", place, b.op("mul", at, stride))
-    return shape, place, b.all(conditions)
+    return shape, memory.Place(view, place, b.all(conditions))
 
 
 def as_table(ctx: Context, value: Any) -> View | None:
@@ -201,33 +220,44 @@ def looked_up(ctx: Context, table: View, keys: Sequence[Any]) -> Any:
 @builtin(lang.gather, always=True)
 def _gather(ctx: Context, tensor: Any, index: Any, padding: Any = 0, mask: Any = True) -> Any:
     view, dtype = _tensor(ctx, as_table(ctx, tensor) or tensor)
-    shape, place, wanted = _items(ctx, view, index, mask, padding)
-    (value,) = memory.on_buffer(
-        ctx, view, lambda buffer: [ctx.b.load(buffer, dtype, place, wanted)]
-    )
-    padded = ctx.b.op("select", wanted, value, _stored(ctx, padding, dtype))
-    return shaping.make(ctx, shape, Scalar(padded, ctx.weak_tables.issuperset(view.buffers)))
+    shape, place = _items(ctx, view, index, mask, padding)
+    loaded = memory.load(ctx, place)
+    pairs = zip(loaded.parts, _stored(ctx, padding, dtype).parts, strict=True)
+    parts = (Scalar(ctx.b.op("select", place.mask, x.value, y.value), x.weak) for x, y in pairs)
+    return shaping.make(ctx, shape, numbers.from_parts(*parts))
 
 
 @builtin(lang.scatter, always=True)
 def _scatter(ctx: Context, tensor: Any, index: Any, value: Any, mask: Any = True) -> None:
     view, dtype = _tensor(ctx, tensor)
-    args = [*_items(ctx, view, index, mask, value)[1:], _stored(ctx, value, dtype)]
-    memory.on_buffer(ctx, view, lambda b: ctx.b.emit("store", args, buffer=memory.writable(ctx, b)))
+    memory.store(ctx, _items(ctx, view, index, mask, value)[1], _stored(ctx, value, dtype))
 
 
-@builtin(lang.atomic_add, always=True)
-def _atomic_add(ctx: Context, tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+def _atomic(name: str, ctx: Context, tensor: Any, index: Any, mask: Any, *values: Any) -> Any:
+    """An item that is masked, or outside the tensor, gives 0."""
     view, dtype = _tensor(ctx, tensor)
-    if dtype is BOOL:
-        raise ctx.error("atomic_add() needs a tensor of numbers, not of bools")
-    shape, place, wanted = _items(ctx, view, index, mask, value)
-    args = [place, wanted, _stored(ctx, value, dtype)]
+    atomics.check_type(ctx, name, dtype)
+    shape, place = _items(ctx, view, index, mask, *values)
+    operands = [_stored(ctx, value, dtype) for value in values]
+    old = atomics.emit(ctx, name, place, dtype, 0, operands, shape=shape)
+    return shaping.make(ctx, shape, arithmetic.select(ctx, place.mask, old, _stored(ctx, 0, dtype)))
 
-    def add(buffer: Buffer) -> list[Value]:
-        return ctx.b.emit(
-            "atomic", args, [dtype], buffer=memory.writable(ctx, buffer), kind="add", shape=shape
-        )
 
-    (old,) = memory.on_buffer(ctx, view, add)
-    return shaping.make(ctx, shape, Scalar(ctx.b.op("select", wanted, old, 0)))
+def _update(name: str, ctx: Context, tensor: Any, index: Any, value: Any, mask: Any = True) -> Any:
+    return _atomic(name, ctx, tensor, index, mask, value)
+
+
+for _name in atomics.UPDATES:
+    builtin(getattr(lang, f"atomic_{_name}"), always=True)(functools.partial(_update, _name))
+
+
+@builtin(lang.atomic_load, always=True)
+def _atomic_load(ctx: Context, tensor: Any, index: Any, mask: Any = True) -> Any:
+    return _atomic("load", ctx, tensor, index, mask)
+
+
+@builtin(lang.atomic_cas, always=True)
+def _atomic_cas(
+    ctx: Context, tensor: Any, index: Any, expected: Any, value: Any, mask: Any = True
+) -> Any:
+    return _atomic("cas", ctx, tensor, index, mask, expected, value)

@@ -7,8 +7,8 @@ from typing import Any
 
 from cubepy.frontend.core import numbers, precision
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import BOOLEAN, Scalar, Tile
-from cubepy.frontend.operations import elementwise
+from cubepy.frontend.core.values import BOOLEAN, Complex, Scalar, Tile
+from cubepy.frontend.operations import calls, elementwise
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
 from cubepy.ir.nodes import Value
@@ -27,6 +27,10 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     ]
     shape = shaping.common_shape(ctx, outer)
     start = shaping.broadcast_to(ctx, start, shape)
+    if isinstance(start.element, Complex):
+        return calls.call_prelude(ctx, _complex_mma, left, right, start, tf32)
+    if numbers.is_complex(left.element) or numbers.is_complex(right.element):
+        raise ctx.error(f"complex products cannot be added to a tile of {start.element.kind}")
     kind, dtype = numbers.sum_of_products(ctx, left.element, right.element, start.element, "tile")
     factors = _factors(ctx, left.element.value, right.element.value)
     args = [*factors, numbers.convert(ctx, start.element, dtype)]
@@ -35,6 +39,17 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> Any:
     if numbers.is_half(kind):
         return shaping.make(ctx, shape, precision.unrounded(ctx, result, kind))
     return shaping.make(ctx, shape, numbers.as_kind(ctx, Scalar(result), kind))
+
+
+def _complex_mma(a: Any, b: Any, acc: Any, tf32: Any) -> Any:
+    real, imag = lang.mma(a.real, b.real, acc.real, tf32=tf32), acc.imag
+    if a.dtype.is_complex:
+        imag = lang.mma(a.imag, b.real, imag, tf32=tf32)
+    if b.dtype.is_complex:
+        imag = lang.mma(a.real, b.imag, imag, tf32=tf32)
+    if a.dtype.is_complex and b.dtype.is_complex:
+        real = lang.mma(-a.imag, b.imag, real, tf32=tf32)
+    return complex(real, imag)
 
 
 def _factors(ctx: Context, *factors: Value) -> Sequence[Value]:

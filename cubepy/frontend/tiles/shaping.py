@@ -50,8 +50,9 @@ def from_array(ctx: Context, value: Any) -> Any:
     if not (isinstance(value, np.ndarray) and value.ndim):
         return value
     shape = as_shape(ctx, value.shape)
-    place = row_major(ctx, coordinates(ctx, shape), shape)
-    inside = memory.Place(memory.table(ctx, value), place, unpadded(ctx, shape))
+    table, number = memory.table(ctx, value), row_major(ctx, coordinates(ctx, shape), shape)
+    place = ctx.b.op("mul", number, numbers.index_value(ctx, table.strides[-1]))
+    inside = memory.Place(table, place, unpadded(ctx, shape))
     return make(ctx, shape, memory.load(ctx, inside))
 
 

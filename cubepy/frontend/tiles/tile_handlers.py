@@ -11,8 +11,9 @@ from typing import Any
 from cubepy.frontend.core import hints, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
-from cubepy.frontend.core.values import Method, Partition, Tile
-from cubepy.frontend.operations import attributes, declared_types, elementwise, formatting
+from cubepy.frontend.core.values import Method, Partition, Tile, describe
+from cubepy.frontend.objects import scalars
+from cubepy.frontend.operations import attributes, calls, declared_types, elementwise, formatting
 from cubepy.frontend.operations.decorators import as_kernel_code
 from cubepy.frontend.tiles import (
     accesses,
@@ -24,12 +25,22 @@ from cubepy.frontend.tiles import (
 )
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.tiles import Shape
-from cubepy.ir.types import i64
+from cubepy.ir.types import i64, scalar_type
 from cubepy.lang.annotations import Declared
 
 
 def _flatten(ctx: Context, tile: Tile) -> Any:
     return replace(shaping.reshape(ctx, tile, -1))
+
+
+def _view(ctx: Context, tile: Tile, dtype: Any, *more: Any) -> Any:
+    """As NumPy's: a type of another size changes the length of the last axis."""
+    if more or (to := scalar_type(dtype)) is None:
+        hint = "to change the shape, write x.reshape(shape)"
+        raise ctx.error(f"view() needs one type, such as u32, not {describe(dtype)}", hint)
+    if (size := tile.shape[-1] * tile.element.kind.type.itemsize) % to.itemsize:
+        raise ctx.error(f"the rows of {describe(tile)} have {size} bytes: no whole number of {to}")
+    return ctx.aliases.view(calls.call_prelude(ctx, tile_prelude.view, tile, to), tile)
 
 
 @handles(Tile)
@@ -43,12 +54,13 @@ class TileHandlers(Handlers):
         "flatten": _flatten,
         "reshape": constructors.reshape,
         "permute": constructors.permute,
+        "view": _view,
+        **scalars.COMPLEX_METHODS,
         **tile_reductions.METHODS,
     }
     attribute_hints = {
         "norm": "write sqrt((x * x).sum(axis))",
         "unsqueeze": "write x[:, None], or np.expand_dims(x, axis)",
-        "view": "write x.reshape(shape), or bitcast(dtype, x)",
         "expand": "write tile.broadcast_to(x, shape)",
         "masked_fill": "write tile.where(mask, value, x)",
         "softmax": "write e = exp(x - x.max(axis, keepdims=True)), "
@@ -69,11 +81,13 @@ class TileHandlers(Handlers):
             case "size":
                 return math.prod(tile.shape)
             case "dtype":
-                return tile.element.value.type
+                return tile.element.kind.type
             case "T":
                 return shaping.permute(ctx, tile, range(len(tile.shape))[::-1])
             case "mT":
                 return attributes.last_axes_swapped(ctx, tile)
+        if name in scalars.COMPLEX_ATTRIBUTES:
+            return ctx.aliases.view(scalars.COMPLEX_ATTRIBUTES[name](ctx, tile), tile)
         if helper := tile_prelude.METHODS.get(name):
             return Method(as_kernel_code(helper), tile)
         return super().attribute(ctx, tile, name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from cubepy.frontend.objects.prelude import accumulator, long_sum
 from cubepy.frontend.operations.decorators import as_kernel_code
-from cubepy.ir.types import u64
+from cubepy.ir.types import BOOL, u64, unsigned
 from cubepy.lang import tiles
+from cubepy.lang.intrinsics import bitcast
 
 
 def _changed(shape: tuple[int, ...], function: Any, *args: Any) -> Any:
@@ -29,7 +31,7 @@ def _rounded(result: Any, dtype: Any) -> Any:
 
 @as_kernel_code
 def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
-    sums = x.astype(accumulator(x.dtype)).sum(axis, keepdims=True)
+    sums = (x if x.dtype.is_complex else x.astype(accumulator(x.dtype))).sum(axis, keepdims=True)
     if x.dtype.is_integer and x.dtype.bits == 64:
         sums = long_sum(sums, (x >> 32).sum(axis, keepdims=True))
     means = sums / (x.size // sums.size)
@@ -38,10 +40,11 @@ def mean(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
 
 @as_kernel_code
 def _variance(x: Any, axis: Any, ddof: Any, keepdims: bool) -> Any:
-    wide = x.astype(accumulator(x.dtype))
-    if not x.dtype.is_float:  # exact distances from the least, which a `float` holds far better
+    wide = x if x.dtype.is_complex else x.astype(accumulator(x.dtype))
+    if x.dtype.kind in "biu":  # exact distances from the least, which a `float` holds far better
         wide = (wide - wide.min(axis, keepdims=True)).astype(u64).astype(float)
-    squares = ((wide - mean(wide, axis, True)) ** 2).sum(axis, keepdims=True)
+    offsets = wide - mean(wide, axis, True)
+    squares = (offsets * offsets.conj()).real.sum(axis, keepdims=True)
     return (squares / max(x.size // squares.size - ddof, 0)).sum(axis, keepdims=keepdims)
 
 
@@ -79,6 +82,37 @@ def swapaxes(x: Any, axis1: int, axis2: int) -> Any:
 
 def squeeze(x: Any, axis: Any = None) -> Any:
     return x.reshape(_changed(x.shape, np.squeeze, axis))
+
+
+@as_kernel_code
+def view(x: Any, dtype: Any) -> Any:
+    """The first element has the lowest bits, as in memory."""
+    if x.dtype.is_complex:
+        parts = tiles.where(tiles.arange(2) == 0, x.real[..., None], x.imag[..., None])
+        return _view_of_reals(parts.reshape(*x.shape[:-1], -1), dtype)
+    return _view_of_reals(x, dtype)
+
+
+@as_kernel_code
+def _view_of_reals(x: Any, dtype: Any) -> Any:
+    rows, old, new = x.shape[:-1], unsigned(8 * x.dtype.itemsize), unsigned(8 * dtype.part.itemsize)
+    bits = x.astype(old) if x.dtype is BOOL else bitcast(old, x)
+    if old.bits > new.bits:
+        shifts = tiles.arange(old.bits // new.bits, old) * new.bits
+        bits = (bits[..., None] >> shifts).astype(new).reshape(*rows, -1)
+    elif old.bits < new.bits:
+        shifts = tiles.arange(new.bits // old.bits, new) * old.bits
+        bits = _joined(bits.reshape(*rows, -1, len(shifts)).astype(new) << shifts)
+    if dtype.is_complex:
+        pairs, is_real = bits.reshape(*rows, -1, 2), tiles.arange(2) == 0
+        real, imag = _joined(pairs * is_real), _joined(pairs * ~is_real)
+        return complex(bitcast(dtype.part, real), bitcast(dtype.part, imag))
+    return bits != 0 if dtype is BOOL else bitcast(dtype, bits)
+
+
+@as_kernel_code
+def _joined(bits: Any) -> Any:
+    return tiles.reduce(bits, -1, operator.or_, 0)
 
 
 def expand_dims(x: Any, axis: Any) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
 from cubepy.frontend.core import numbers, precision
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import INT, Kind, Scalar, Tile
+from cubepy.frontend.core.values import INT, Complex, Kind, Scalar, Tile
 from cubepy.frontend.operations import calls, memory, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
@@ -74,6 +75,8 @@ def _reduced(ctx: Context, tile: Tile, axes: list[int], keepdims: Any, element: 
 def _reduction_setup(ctx: Context, name: str, tile: Tile) -> tuple[Kind, Value, Value, Function]:
     """The result's kind, the elements widened for combining, the identity, and the combiner."""
     kind = numbers.computed(tile.element.kind)
+    if kind.type.is_complex:
+        raise ctx.error(f"{name}() needs real numbers, not {kind}", Complex.HINT)
     if name in ("add", "mul") and not kind.type.is_float:  # as in NumPy
         kind = Kind(u64) if kind.type.kind == "u" else INT
     dtype = kind.type if kind.type.bits >= 32 else f32 if kind.type.is_float else i32
@@ -94,6 +97,9 @@ def _combined(ctx: Context, tile: Tile, result: Value, kind: Kind) -> Scalar:
 
 def _reduction(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: Any = False) -> Any:
     axes = _axes(ctx, tile := shaping.as_tile(ctx, x), axis)
+    if isinstance(tile.element, Complex) and name in ("add", "mul"):
+        function = operator.add if name == "add" else operator.mul
+        return _reduce(ctx, tile, axis, function, int(name == "mul"), keepdims)
     kind, value, identity, combine = _reduction_setup(ctx, name, tile)
     (result,) = _along(ctx, "tile_reduce", tile.shape, axes, [value], [identity], combine)
     return _reduced(ctx, tile, axes, keepdims, _combined(ctx, tile, result, kind))
@@ -129,6 +135,8 @@ def _arg_extreme(name: str, ctx: Context, x: Any, axis: Any = None, keepdims: An
 def _cumsum(ctx: Context, x: Any, axis: Any = None) -> Any:
     tile = shaping.as_tile(ctx, x)
     tile = shaping.reshape(ctx, tile, -1) if axis is None else tile
+    if isinstance(tile.element, Complex):
+        return _scan(ctx, tile, 0 if axis is None else axis, operator.add, 0)
     kind, value, identity, combine = _reduction_setup(ctx, "add", tile)
     axes = [memory.axis_of(ctx, 0 if axis is None else axis, len(tile.shape))]
     (result,) = _along(ctx, "tile_scan", tile.shape, axes, [value], [identity], combine)
@@ -179,21 +187,28 @@ def _by_function(
         raise ctx.error("give one identity for each tile")
     shape = shaping.common_shape(ctx, given)
     elements = [each.element for each in given]
-    types = [element.value.type for element in elements]
+    values = [part.value for element in elements for part in element.parts]
+    types = [value.type for value in values]
+
+    def as_elements(flat: Iterable[Value]) -> list[Scalar]:
+        rest = iter(flat)
+        return [
+            numbers.from_parts(*(Scalar(next(rest), e.weak) for _ in e.parts)) for e in elements
+        ]
+
+    def as_values(found: Sequence[Any]) -> list[Value]:
+        pairs = zip(found, (element.kind.type for element in elements), strict=True)
+        stored = (numbers.as_stored(ctx, each, t, f"a tile of {t}") for each, t in pairs)
+        return [part.value for number in stored for part in number.parts]
+
     outer, ctx.b = ctx.b, Builder(Region(types * 2))
     region, ctx.b.location, checked, ctx.checked = ctx.b.region, outer.location, ctx.checked, False
-    result = calls.call(
-        ctx,
-        function,
-        [Scalar(p, e.weak) for p, e in zip(region.params, elements * 2, strict=True)],
-        {},
-    )
+    earlier, later = as_elements(region.params), as_elements(region.params[len(types) :])
+    result = calls.call(ctx, function, [*earlier, *later], {})
     results = result if isinstance(result, tuple) else (result,)
-    if len(results) != len(types):
-        raise ctx.error(f"the function must give {len(types)} values, not {len(results)}")
-    region.yields = [
-        numbers.stored(ctx, r, t, f"a tile of {t}") for r, t in zip(results, types, strict=True)
-    ]
+    if len(results) != len(elements):
+        raise ctx.error(f"the function must give {len(elements)} values, not {len(results)}")
+    region.yields = as_values(results)
     ctx.b, ctx.checked = outer, checked
     used = [
         arg
@@ -205,13 +220,14 @@ def _by_function(
         map(effects, region.ops)
     ):
         raise ctx.error("the function can compute only with its arguments and comptime values")
-    identities = [
-        numbers.stored(ctx, s, t, f"a tile of {t}") for s, t in zip(starts, types, strict=True)
-    ]
+    identities = as_values(starts)
     axes = _axes(ctx, tile := Tile(shape, elements[0]), axis)
     combine = _keeping_identity(ctx, Function("combine", region), identities)
-    found = _along(ctx, name, shape, axes, [e.value for e in elements], identities, combine, True)
-    return tile, axes, [Scalar(value, e.weak) for value, e in zip(found, elements, strict=True)]
+    return (
+        tile,
+        axes,
+        as_elements(_along(ctx, name, shape, axes, values, identities, combine, True)),
+    )
 
 
 @builtin(lang.reduce, always=True)

@@ -21,7 +21,9 @@ from cubepy.runtime.waiting import hold_fault
 _FEATURES = frozenset(
     ["f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "strict_floats", "pointers"]
 )
-_TARGET = Target("debug", features=_FEATURES | {"debugger"}, plane=PLANE, shared_bytes=256 * 1024)
+_TARGET = Target(
+    "debug", features=_FEATURES | {"debugger", "fence"}, plane=PLANE, shared_bytes=256 * 1024
+)
 
 
 def device_count() -> int:

@@ -406,6 +406,15 @@ class _Run:
     def _plane_shuffle(self, op: Op, units: Units, value: Numbers, lane: Numbers) -> list[Numbers]:
         return [planes.shuffle(self.batch, units, op, value, lane, self.findings)]
 
+    def _dot4(self, op: Op, units: Units, a: Numbers, b: Numbers, total: Numbers) -> list[Numbers]:
+        for shift in range(0, 32, 8):
+            x, y = (
+                (word >> shift).astype(t.dtype)
+                for word, t in zip((a, b), op.attrs["types"], strict=True)
+            )
+            total = total + x.astype(np.int32) * y.astype(np.int32)
+        return [total]
+
     def _pack(self, op: Op, units: Units, *items: Numbers) -> list[Numbers]:
         return [matrices.pack(self.batch, items)]
 
