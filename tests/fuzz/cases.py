@@ -53,6 +53,7 @@ class Case:
     arguments: list  # views and scalars
     nodes: list[tuple[int, int]] = field(default_factory=list)  # (number, ways to cut it)
     tiled: bool = False  # then `count` is the grid
+    oracle: Callable | None = None  # in place of `oracle.run`
 
     def bind(self, arrays, partition=lambda tensor, shape: tensor.partition(shape)):
         def value(view):

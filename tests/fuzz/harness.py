@@ -20,11 +20,22 @@ from cubepy.codegen.targets import ptx_target
 from cubepy.compiler.pipeline import SCHEDULER_FAILED, Passes
 from cubepy.runtime.debug.client import rewriting_client
 from tests import schedules
-from tests.fuzz import edges, nests, oracle, programs, promotions, shapes, tile_oracle, tiles
+from tests.fuzz import (
+    edges,
+    nests,
+    number_types,
+    oracle,
+    programs,
+    promotions,
+    shapes,
+    tile_oracle,
+    tiles,
+)
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate, "nests": nests.generate}
+FAMILIES["number_types"] = number_types.generate
 
 
 class Variant(NamedTuple):
@@ -112,6 +123,10 @@ def differences(expected, found, ulps=0):
     """Where two arrays differ. All NaNs are alike; with no `ulps`, zeros keep their sign."""
     if expected.dtype.kind in "biu":
         return expected != found
+    if expected.dtype.kind == "c":  # the error of either part is measured against the whole
+        allowed = 2 * ulps * np.finfo(expected.dtype).eps * abs(expected)
+        differs = differences(expected.real, found.real) | differences(expected.imag, found.imag)
+        return differs & ~(abs(expected - found) < allowed)
     with np.errstate(all="ignore"):
         a, b = expected.astype(np.float64), found.astype(np.float64)
         same = (a == b) & (np.signbit(a) == np.signbit(b)) | np.isnan(a) & np.isnan(b)
@@ -146,7 +161,7 @@ class Judge:
         self.counts = Counter() if counts is None else counts
         self.forced = []  # the schedules of the last launch
         self._oracle = functools.cache(
-            functools.partial((tile_oracle if case.tiled else oracle).run, case)
+            functools.partial(case.oracle or (tile_oracle if case.tiled else oracle).run, case)
         )
 
     def __call__(self, client, variant):

@@ -114,7 +114,7 @@ def main():
     add("--seeds", metavar="A:B", help="from A, up to but not B; 0:100, or all of the edges' grid")
     add("--clients", default="cpu,wgpu,debug")
     add("--jobs", type=int, default=1)
-    families = "language", "promotions", "edges", "shapes", "nests", "tiles"
+    families = "language", "promotions", "edges", "shapes", "nests", "tiles", "number_types"
     add("--family", choices=families, default="language")
     add("--all-variants", action="store_true", help="all four on each client, not one in turn")
     add("--shrink", type=int, default=5, metavar="N", help="shrink the first N failures")

@@ -48,6 +48,11 @@ def test_random_promotions_match_python(client):
     )
 
 
+def test_random_complex_numbers_and_8_bit_floats_match_numpy(client):
+    seeds = {"debug": range(12), "cpu": [12]}.get(client.name[:-2], [13])
+    check("number_types", seeds, client)
+
+
 def test_some_pairs_of_operations_on_edge_values(client):
     first, step = {"debug": (0, 47), "cpu": (10, 157)}.get(client.name[:-2], (30, 157))
     check("edges", range(first, edges.KERNELS, step), client)
@@ -102,7 +107,7 @@ def test_many_loop_nests(gpu, group):
 
 # What no source can name, since passes make it; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
-_MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|mma|load_matrices"
+_MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|cast_finite|dot4|mma|load_matrices"
 _MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 
