@@ -261,5 +261,5 @@ def as_scalar(value: Any, dtype: DType, where: str) -> Any:
         with np.errstate(over="ignore"):
             if math.isfinite(rounded := float(dtype(float(number)))):
                 # The launch rounds an f32 as it packs it, and a `float` may need its other bits.
-                return rounded if dtype.bits == 16 else float(number)
+                return rounded if dtype.bits < 32 else float(number)
     raise ArgumentValueError(f"{where} is {shown(number)}, which does not fit in {dtype}")

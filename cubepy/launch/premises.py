@@ -76,7 +76,7 @@ class Answers:
         for n, (argument, value) in enumerate(zip(arguments, values, strict=True)):
             if isinstance(argument, TensorArgument):
                 self._values[n] = _items(value)
-            elif not argument.type.is_float:
+            elif argument.type.kind in "biu":
                 with contextlib.suppress(CubeError):  # the launch itself says what is wrong
                     self._values[n] = as_scalar(value, argument.type, argument.name)
 

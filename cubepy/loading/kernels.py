@@ -64,7 +64,10 @@ def _default(entry: Json) -> Any:
     if (fields := entry.get("fields")) and fields[0]["name"].endswith("]"):  # a vector or tuple
         return tuple(map(_default, fields)) if all("default" in f for f in fields) else empty
     default = entry.get("default", empty)
-    return float(default) if isinstance(default, str) else default  # infinite, or NaN
+    if not isinstance(default, str):
+        return default
+    # JSON has no complex number, infinity or NaN, so these are the number's `repr`.
+    return complex(default[max(default.find("("), 0) :]) if "j" in default else float(default)
 
 
 def _signature(entries: list[Json]) -> list[inspect.Parameter]:

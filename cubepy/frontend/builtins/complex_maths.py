@@ -17,7 +17,7 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.numbers import Number
 from cubepy.frontend.core.values import Complex, Kind, Scalar
 from cubepy.frontend.objects import scalars
-from cubepy.frontend.operations import calls, elementwise
+from cubepy.frontend.operations import attributes, calls, elementwise
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.types import DType, c64, c128
 
@@ -130,6 +130,11 @@ def _has_imaginary_part(relation: str, ctx: Context, z: Any, /) -> Any:
 
 builtin(np.iscomplex)(functools.partial(_has_imaginary_part, "ne"))
 builtin(np.isreal)(functools.partial(_has_imaginary_part, "eq"))
+
+
+@builtin(np.iscomplexobj)
+def _iscomplexobj(ctx: Context, x: Any, /) -> bool:
+    return bool(getattr(attributes.attribute(ctx, x, "dtype"), "is_complex", False))
 
 
 @on_complex(np.rint)

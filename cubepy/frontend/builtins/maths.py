@@ -126,7 +126,13 @@ for _name in _ROUNDINGS:
 
 @builtin(np.round, np.around)
 def _round(ctx: Context, a: Any, decimals: Any = 0) -> Any:
-    return calls.call(ctx, round, [a, decimals], {})
+    def on_parts(x: Any) -> Any:
+        if not numbers.is_complex(x):
+            return calls.call(ctx, round, [x, decimals], {})
+        z = numbers.as_scalar(ctx, x)
+        return Complex(*(numbers.as_kind(ctx, on_parts(part), z.kind.part) for part in z.parts))
+
+    return elementwise.apply(ctx, on_parts, [a])
 
 
 _OPERATORS: dict[Any, ast.operator | ast.cmpop] = {

@@ -72,7 +72,8 @@ def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
     if handlers_of(number).is_elementwise:
         return elementwise.apply(ctx, lambda x: _round(ctx, x, ndigits), [number])
     value = numbers.as_scalar(ctx, number)
-    kind = value.kind
+    if (kind := value.kind).type.is_complex:
+        raise ctx.error(f"round() needs a real number, not {kind}", "np.round rounds both parts")
     if ndigits is None:
         whole = arithmetic.apply(ctx, "rint", kind, [value]) if kind.type.is_float else value
         return numbers.as_kind(ctx, whole, INT)

@@ -42,7 +42,7 @@ def short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:
     value = steps[0]()
     for step in steps[1:]:
         truth = operators.truth(ctx, value)
-        if isinstance(value, Scalar) and value.value is truth:
+        if isinstance(value, Scalar) and value.parts[0].value is truth:
             value = not is_and  # all that it can be where it is kept
         arms = (step, lambda value=value: variants.narrowed(ctx, value))
         value = flow.choose(ctx, truth, *(arms if is_and else arms[::-1]))

@@ -32,7 +32,7 @@ from cubepy import (
     unroll,
 )
 from tests.frontend.tools import define, lowered
-from tests.tools import run
+from tests.tools import python, run
 
 BOTH = pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 UFUNCS = (np.exp, np.exp2, np.expm1, np.log, np.log2, np.log10, np.log1p, np.sqrt, np.sign)
@@ -95,6 +95,7 @@ def operators(z, w):
             np.angle(z, deg=True),
         ),
         *(complex(z.imag, w.real), complex(z, w), np.square(z), np.reciprocal(z), np.rint(z * 9)),
+        *(np.round(z * 9, 1), z or 1, (z - z) or 5j, np.iscomplexobj(z), np.iscomplexobj(z.imag)),
         *(z == w, z != z, z == z.real, bool(z), np.isclose(z, z * (1 + 1e-6)), np.iscomplex(z)),
         *(z if z.real > 0 else 1.5, np.where(w.real > 0, z, 2j), sum([z, w, 1]), np.multiply(z, w)),
         *(cmath.exp(z), cmath.sqrt(z.real), cmath.log(z, 2 + w), cmath.rect(*cmath.polar(z))),
@@ -279,7 +280,7 @@ def test_print(client, capfd):
         ("out[0] = math.exp(z).real", r"cmath\.exp"),
         ("out[0] = np.floor(z).real", "needs real numbers"),
         ("out[z] = 1", "must be an integer"),
-        ("out[0] = bitcast(f64, z) + round(z)", "real number|c64"),
+        ("zs[0] = round(z, 2)", "np.round"),
         ("atomic_max(zs, 0, z)", "needs real numbers"),
         ("zs[0] = plane_prod(z)", "not multiply"),
         ("z.real = 1.0", "cannot assign"),
@@ -304,6 +305,22 @@ def test_arguments_that_do_not_fit(client):
         kernel[1, 1](out, 1e60j, 1)
     with pytest.raises(TypeError, match="cannot copy c128"):
         client.zeros(1, f32).copy_from(np.ones(1, complex))
+
+
+@pytest.mark.only("cpu")
+def test_an_export(client, tmp_path):
+    (source := tmp_path / "turns.py").write_text(
+        "from cubepy import *\n"
+        "@cube(launch=True)\n"
+        "def turn(x: Array[N], by: N, shift: complex = 1 + 2j):\n"
+        "    x[0] = x[0] * by + shift\n"
+    )
+    options = "-D", "N=c128", "--target", "cpu", "--cube-dim", "1", "--checked"
+    done = python("-m", "cubepy", "export", source, "-o", tmp_path / "out", *options)
+    assert done.returncode == 0, done.stderr
+    x = np.array([3 + 0.1j])
+    cubepy.load(tmp_path / "out").turn.launch(client, 1, 1, x, 1j)
+    assert x == (3 + 0.1j) * 1j + (1 + 2j)
 
 
 @BOTH
