@@ -75,7 +75,7 @@ class Kernel(Launchable, _Decorated):
 
     def compile(
         self,
-        target: Literal["spirv", "ptx", "cpu"],
+        target: Literal["spirv", "wgsl", "ptx", "cpu"],
         values: Mapping[str, Any] | None = None,
         *,
         cube_dim: Size = 64,

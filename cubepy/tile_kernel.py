@@ -147,7 +147,7 @@ class TileKernel(TileLaunchable):
 
     def compile(
         self,
-        target: Literal["spirv", "ptx", "cpu"],
+        target: Literal["spirv", "wgsl", "ptx", "cpu"],
         values: Mapping[str, Any] | None = None,
         *,
         arch: str | None = None,

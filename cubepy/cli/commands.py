@@ -70,6 +70,14 @@ def dump_spirv(selection: Selection, **options: Any) -> None:
     _dump("spirv", selection, **options)
 
 
+@main.command("dump-wgsl")
+@dump_options
+@click.option("--subgroups", is_flag=True, help="Use the device's planes, and do not emulate them.")
+def dump_wgsl(selection: Selection, subgroups: bool, **options: Any) -> None:
+    """Print or write the WGSL of a file's kernels."""
+    _dump("wgsl", selection, arch="subgroups" if subgroups else None, **options)
+
+
 @main.command("dump-ptx")
 @dump_options
 @click.option(
@@ -105,7 +113,7 @@ def dump_ir(selection: Selection, **options: Any) -> None:
     "targets",
     multiple=True,
     type=click.Choice(list(SUFFIXES)),
-    help="It may be repeated.  [default: all]",
+    help="It may be repeated.  [default: all but wgsl]",
 )
 @click.option(
     "--arch",

@@ -18,7 +18,7 @@ from cubepy.ir.printer import print_function
 from cubepy.launch import export
 
 _SUFFIXES = SUFFIXES | {"ir": ".ir"}
-_COMMENTS = {"spirv": ";", "ptx": "//", "ir": "#"}
+_COMMENTS = {"spirv": ";", "wgsl": "//", "ptx": "//", "ir": "#"}
 
 
 class Dump(NamedTuple):
@@ -29,7 +29,7 @@ class Dump(NamedTuple):
 def dump(
     form: str, selection: Selection, checked: bool | None, rewrite: bool, arch: str | None = None
 ) -> list[Dump]:
-    target, dumps = export.export_target("spirv" if form == "spirv" else "ptx", arch), []
+    target, dumps = export.export_target("ptx" if form == "ir" else form, arch), []
     for name, one in numbered(specialisations(selection, as_launched=selection.launched)):
         request = one.request(target, checked, rewrite)
         if form == "ir":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import sys
@@ -20,6 +21,7 @@ from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_targe
 from cubepy.launch.geometry import as_option
 
 _LAVAPIPE_LOOP_LIMIT = 65535
+_LOADABLE = ("spirv", "ptx", "cpu")  # by `cubepy.load`
 
 
 class _Platform(NamedTuple):
@@ -44,7 +46,7 @@ def _platforms(targets: Sequence[str], archs: Sequence[str]) -> list[_Platform]:
     if unused := [arch for target in named.keys() - (targets or named) for arch in named[target]]:
         raise ArgumentValueError(f"--arch {unused[0]} is for a target that --target leaves out")
     found = []
-    for target in dict.fromkeys(targets or SUFFIXES):
+    for target in dict.fromkeys(targets or _LOADABLE):
         if chosen := named.get(target):
             found += [_Platform(target, arch, True) for arch in dict.fromkeys(chosen)]
         else:
@@ -65,7 +67,7 @@ def _compiled(
     one: Specialisation, platform: _Platform, checked: bool, rewrite: bool
 ) -> CompiledKernel:
     target = export_target(*platform[:2])
-    if checked and platform.target == "spirv":
+    if checked and platform.target in ("spirv", "wgsl"):
         # The module may be loaded on a driver that ends long loops silently. With this limit, a
         # kernel that has such loops ends with a few instructions that turn that into a fault.
         target = dataclasses.replace(target, loop_limit=_LAVAPIPE_LOOP_LIMIT)
@@ -88,8 +90,20 @@ def _modules(
     checks = dict.fromkeys([usual, True]) if checked is None else [checked]
     for is_checked, is_rewritten in itertools.product(checks, dict.fromkeys([False, rewrite])):
         parts = [stem, "rewritten" * is_rewritten, "checked" * (is_checked and len(checks) > 1)]
-        name = ".".join(filter(None, [*parts, platform.arch])) + SUFFIXES[platform.target]
-        yield name, _compiled(one, platform, is_checked, is_rewritten)
+        for arch, compiled in _by_arch(one, platform, is_checked, is_rewritten).items():
+            yield ".".join(filter(None, [*parts, arch])) + SUFFIXES[platform.target], compiled
+
+
+def _by_arch(
+    one: Specialisation, platform: _Platform, checked: bool, rewrite: bool
+) -> dict[str | None, CompiledKernel]:
+    """WGSL that emulates planes gets a second module, which uses the device's own."""
+    found = {platform.arch: _compiled(one, platform, checked, rewrite)}
+    if platform.target == "wgsl" and found[None].manifest["shared_bytes"]:
+        with contextlib.suppress(FeatureNotSupported):  # WGSL has no barrier for a subgroup
+            faster = _compiled(one, platform._replace(arch="subgroups"), checked, rewrite)
+            found |= {"subgroups": faster} if faster.manifest["features"] else {}
+    return found
 
 
 def _with_forall(

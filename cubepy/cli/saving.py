@@ -6,7 +6,8 @@ It replaces only what cubepy wrote, and all the files change together or not at 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from importlib import resources
 from pathlib import Path
 
 from cubepy.codegen.manifest import SUFFIXES
@@ -16,6 +17,7 @@ from cubepy.loading import journal
 from cubepy.loading.module import code_beside, read_manifest
 
 Modules = Mapping[str, CompiledKernel]  # by the name of the code's file
+_ES_MODULE, _WGSL_INDEX = "cubepy.mjs", "wgsl-modules.json"
 
 
 def save_export(folder: Path, modules: Modules) -> tuple[list[str], list[str]]:
@@ -28,8 +30,24 @@ def save_export(folder: Path, modules: Modules) -> tuple[list[str], list[str]]:
         present = journal.current_files(folder)
         files = _contents(modules, present)
         removals = [name for name in _earlier_files(modules, present) if name not in files]
+        files |= _for_browsers(present.keys() - set(removals) | files.keys(), present)
         journal.commit(folder, files, removals)
     return list(files), removals
+
+
+def _for_browsers(names: Collection[str], present: Mapping[str, Path]) -> dict[str, bytes]:
+    """The ES module and the list of WGSL modules, for a folder that will hold these files."""
+    stems = {name.removesuffix(".wgsl") for name in names if name.endswith(".wgsl")}
+    stems = {stem for stem in stems if f"{stem}.json" in names}
+    if not stems and _WGSL_INDEX not in present:
+        return {}
+    script = resources.files("cubepy.codegen.wgsl").joinpath(_ES_MODULE).read_bytes()
+    if _ES_MODULE in present and b"`cubepy export" not in present[_ES_MODULE].read_bytes()[:100]:
+        raise ArgumentValueError(
+            f"this would replace {present[_ES_MODULE]}, which cubepy did not write: "
+            "remove it, or write somewhere else"
+        )
+    return {_ES_MODULE: script, _WGSL_INDEX: (json.dumps(sorted(stems), indent=2) + "\n").encode()}
 
 
 def save_dump(folder: Path, modules: Modules, *, spares_exports: bool) -> list[Path]:

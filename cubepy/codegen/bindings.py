@@ -1,4 +1,4 @@
-"""How the back ends that have no pointers, SPIR-V and WGSL, declare buffers and scalars."""
+"""What SPIR-V and WGSL, which have bindings in place of pointers, decide in the same way."""
 
 from __future__ import annotations
 
@@ -57,3 +57,34 @@ def scalar_fields(function: Function, slots: Sequence[Slot]) -> dict[tuple[Slot,
         for word, dtype in enumerate([u32, u32] if is_split else [whole.get(slot, slot.type)]):
             fields[slot, word] = Field(len(fields), dtype, offset + 4 * word)
     return fields
+
+
+def barriers_order_buffers(function: Function) -> bool:
+    """False if each access to a tensor that changes comes after the last barrier."""
+    touched = False
+    for op in function.walk():
+        if op.name == "loop" and any(inner.name == "barrier" for inner in op.walk()):
+            touched |= any(map(_on_changing_tensor, op.walk()))
+        if op.name == "barrier" and touched:
+            return True
+        touched |= _on_changing_tensor(op)
+    return False
+
+
+def _on_changing_tensor(op: Op) -> bool:
+    return "buffer" in op.attrs and op.buffer.argument is not None and not op.buffer.invariant
+
+
+def shifts_an_argument(op: Op) -> bool:
+    """Whether it shifts or divides a kernel's argument by a constant, and so must be opaque.
+
+    NVIDIA's Vulkan driver otherwise takes `x + (argument >> c)` to be the same in each trip of an
+    unrolled loop, even though x changes.
+    """
+    if op.name not in ("shr", "floordiv") or op.args[1].id:
+        return False
+    source = op.args[0]
+    while cast := source.made_by("cast") or source.made_by("bitcast"):
+        source = cast.args[0]
+    register = source.made_by("register")
+    return bool(source.made_by("param") or (register and register.attrs["kind"] == "count"))

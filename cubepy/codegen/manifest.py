@@ -39,7 +39,7 @@ from cubepy.ir.updates import Premise
 from cubepy.lang.types import Tiled, Vector
 
 FORMAT_VERSION = 1
-SUFFIXES = {"spirv": ".spv", "ptx": ".ptx", "cpu": ".o"}
+SUFFIXES = {"spirv": ".spv", "wgsl": ".wgsl", "ptx": ".ptx", "cpu": ".o"}
 Json = dict[str, Any]
 
 
@@ -70,7 +70,9 @@ def manifest(
         "name": name,
         "kernel": plan.kernel,
         "target": target.backend,
-        "entry_point": {"spirv": "main", "cpu": "run"}.get(target.backend, plan.entry),
+        "entry_point": {"spirv": "main", "wgsl": "main", "cpu": "run"}.get(
+            target.backend, plan.entry
+        ),
         **_requirements(program, target),
         "signature": [_parameter(argument, declared, wide) for argument in arguments],
         "comptime": _comptime(arguments),
@@ -89,7 +91,9 @@ def manifest(
         "cost": plan.cost,
         "most_trips": _most_trips(final.body),
     }
-    if target.backend == "spirv":
+    if target.backend == "spirv" and target.has("assumes_no_nan"):
+        result["portable"] = True
+    if not target.has("pointers"):
         buffers = [_passed(binding, run_time) for binding in plan.bindings]
         if plan.slots:
             offsets = layout(plan.slots)[1]
@@ -120,7 +124,7 @@ def manifest(
         "max_items": SMALL_TENSOR,
         "count_axes": plan.grid.rank,
         "alignment": WIDE_ACCESS if aligned else None,
-        "size_multiple": (WIDE_ACCESS if aligned else 4) if target.backend == "spirv" else 1,
+        "size_multiple": 1 if target.has("pointers") else WIDE_ACCESS if aligned else 4,
         "contiguous": any(a.facts.contiguous and not a.flat for a in tensors),
         "written_tensors_may_overlap": any(a.aliased for a in tensors),
     }
@@ -131,9 +135,9 @@ def manifest(
 
 
 def checksum(description: Json, binary: bytes) -> str:
-    """Neither the layout of the JSON nor the line ends of PTX count, since tools change both."""
+    """Neither the layout of the JSON nor the line ends of text count, since tools change both."""
     fields = {key: value for key, value in description.items() if key != "checksum"}
-    code = binary.replace(b"\r\n", b"\n") if description["target"] == "ptx" else binary
+    code = binary.replace(b"\r\n", b"\n") if description["target"] in ("ptx", "wgsl") else binary
     return hashlib.sha256(canonical(fields).encode() + code).hexdigest()
 
 
@@ -146,6 +150,8 @@ def _requirements(program: Program, target: Target) -> Json:
         from cubepy.codegen.spirv.binary import features_used
 
         return {"features": features_used(program.binary)}
+    if target.backend == "wgsl":
+        return {"features": ["subgroups"] * (b"\nenable subgroups;" in program.binary)}
     if target.backend == "cpu":
         return {"arch": this_platform(), "features": target.arch.split()}
     named = re.search(rb"^\.target (\w+)", program.binary, re.MULTILINE)

@@ -12,7 +12,6 @@ from cubepy.errors import FeatureNotSupported
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
 
-_MODULES = {"spirv": "spirv.emitter", "ptx": "ptx.emitter", "cpu": "cpu.emitter"}
 # The features that both PTX and CPU code always have. `ir.target.FEATURES` explains them.
 _NATIVE = (
     "f64",
@@ -41,6 +40,8 @@ _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 PTX_ARCHS = tuple(f"sm_{number}" for number in _GENERATIONS)
 X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
 DEFAULT_ARCH = "sm_75"
+# What every WebGPU device has, then most, then some; less room for rounding and a vote.
+WGSL_SHARED_BYTES = tuple((kibibytes << 10) - 256 for kibibytes in (16, 32, 48))
 VULKAN_FEATURES = ("f64", "i64", "planes", "atomic_cas", "atomic_f32", "atomic_i64", "coherent")
 # What code needs to be right once wgpu has translated it for Metal or Direct3D.
 TRANSLATED = ("assumes_no_nan", "planes_of_words", "shallow_expressions")
@@ -53,7 +54,7 @@ class Backend(Protocol):
 
 def backend_for(target: Target) -> Backend:
     """Loaded on first use, so that importing cubepy loads no LLVM."""
-    module: Any = importlib.import_module(f"cubepy.codegen.{_MODULES[target.backend]}")
+    module: Any = importlib.import_module(f"cubepy.codegen.{target.backend}.emitter")
     return module  # type: ignore[no-any-return]
 
 
@@ -90,6 +91,13 @@ def spirv_target(
     limits = {"max_dim": (1024, 1024, 64), "max_count": (65535,) * 3} | limits
     own = _IN_SOFTWARE if limits.get("loop_limit") else _IN_HARDWARE
     return Target("spirv", features=frozenset([*features, *own, *["naga"] * naga]), **limits)
+
+
+def wgsl_target(subgroups: bool = False) -> Target:
+    """For any WebGPU device. A kernel that itself asks for more is allowed `WGSL_SHARED_BYTES`."""
+    features = ["export", "atomic_cas", "coherent", "approximations", *TRANSLATED]
+    limits = None, 1024, (1024, 1024, 64), (65535,) * 3, WGSL_SHARED_BYTES[0]
+    return Target("wgsl", "", frozenset(features + ["planes"] * subgroups), *limits)
 
 
 def cpu_target(level: str | None = None) -> Target:

@@ -134,7 +134,7 @@ class Passes:
             functools.partial(_routine, target=target, fast=False),
         )
         verify(function)
-        if target.backend == "spirv" and not any(op.name == "param" for op in function.walk()):
+        if not target.has("pointers") and not any(op.name == "param" for op in function.walk()):
             declared = []
         plan = plan_launch(function, target, reports, declared)
         return backend_for(target).emit(function, plan, target), function

@@ -21,7 +21,7 @@ class Figures(NamedTuple):
 
 @dataclass(frozen=True)
 class Target:
-    backend: str  # which emitter: spirv, ptx, cpu or debug
+    backend: str  # which emitter: spirv, wgsl, ptx, cpu or debug
     arch: str = ""
     features: frozenset[str] = frozenset()  # `FEATURES` below
     plane: int | None = None  # units in a plane; None where only the running kernel knows

@@ -1,9 +1,9 @@
 """`sort` and `argsort`: stable radix sorts, a byte at a time from the least significant.
 
 A pass counts the digits in each block of a row, scans the counts, and scatters the items. On a GPU
-a cube takes a block, and ranks its items with ballots; a row of one block is sorted entirely in
-shared memory. On the CPU, or without plane operations, one unit takes a block. In the shortest rows
-there are no passes: each item finds its place by counting the items that sort before it.
+a cube takes a block, and `ranking` ranks its items; a row of one block is sorted entirely in shared
+memory. On the CPU one unit takes a block. In the shortest rows there are no passes: each item finds
+its place by counting the items that sort before it.
 """
 
 from __future__ import annotations
@@ -17,25 +17,18 @@ from cubepy import (
     ABSOLUTE_POS,
     CUBE_DIM,
     CUBE_POS,
-    PLANE_POS,
     UNIT_POS,
-    UNIT_POS_PLANE,
     Client,
     Comptime,
     Tensor,
     atomic_add,
     bitcast,
-    count_ones,
     cube,
     i32,
     local,
-    plane_ballot,
-    plane_inclusive_sum,
-    plane_shuffle,
     select,
     shared,
     sync_cube,
-    trailing_zeros,
     u32,
     u64,
     unroll,
@@ -43,6 +36,14 @@ from cubepy import (
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped
 from cubepy.kernels.lines import unchecked
 from cubepy.kernels.plans import launch, library_function, scratch
+from cubepy.kernels.ranking import (
+    DIGITS,
+    Grouping,
+    group_and_lane,
+    grouping_of,
+    ranks,
+    shared_bytes,
+)
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.transposition import as_lines, contiguous, copy, permuted
 from cubepy.support.arithmetic import ceil_div
@@ -51,8 +52,9 @@ T = TypeVar("T")
 P = TypeVar("P")
 Q = TypeVar("Q")
 
-_DIGITS = 256
-_PLANES = 8
+_Sizes = tuple[Grouping, int, int]
+
+_GROUPS = 8  # in a cube
 _SHORT = 64  # items in a row
 _BLOCK_OF_A_UNIT = 4096
 _UNITS_IN_A_CUBE = 16  # where each unit takes a block: few, so that there are cubes for all cores
@@ -85,8 +87,8 @@ def key_of(value: Any) -> Any:
 def _digit(value: Any, which: tuple[int, bool]) -> Any:
     """`which` is the number of the key's byte, and whether the order is descending."""
     byte, descending = which
-    digit = i32(key_of(value) >> u32(8 * byte & 8 * value.dtype.itemsize - 1) & _DIGITS - 1)
-    return _DIGITS - 1 - digit if descending else digit
+    digit = i32(key_of(value) >> u32(8 * byte & 8 * value.dtype.itemsize - 1) & DIGITS - 1)
+    return DIGITS - 1 - digit if descending else digit
 
 
 @cube(launch_unchecked=True)
@@ -108,11 +110,11 @@ def _count_by_units(
     row, block = divmod(ABSOLUTE_POS, counts.shape[2])
     if row >= len(x):
         return
-    seen = local(u32, _DIGITS)
+    seen = local(u32, DIGITS)
     seen[:] = 0
     for value in x[row, block * _BLOCK_OF_A_UNIT :][:_BLOCK_OF_A_UNIT]:
         seen[_digit(value, (byte, descending))] += 1
-    for digit in range(_DIGITS):
+    for digit in range(DIGITS):
         counts[row, digit, block] = seen[digit]
 
 
@@ -131,8 +133,8 @@ def _move_by_units(
     row, block = divmod(ABSOLUTE_POS, ends.shape[2])
     if row >= len(x):
         return
-    end, first = local(u32, _DIGITS), block * _BLOCK_OF_A_UNIT
-    for digit in range(_DIGITS):
+    end, first = local(u32, DIGITS), block * _BLOCK_OF_A_UNIT
+    for digit in range(DIGITS):
         end[digit] = ends[row, digit, block]
     for at in reversed(range(first, min(first + _BLOCK_OF_A_UNIT, x.shape[1]))):
         digit = _digit(x[row, at], (byte, descending))
@@ -144,9 +146,10 @@ def _move_by_units(
 
 
 @cube
-def _offsets(lanes: int, each: int) -> list[int]:
-    """This unit's offsets in the block. A plane's are contiguous, which keeps the sort stable."""
-    return [(PLANE_POS * each + n) * lanes + UNIT_POS_PLANE for n in range(each)]
+def _offsets(grouping: Any, each: int) -> list[int]:
+    """This unit's offsets in the block. A group's are contiguous, which keeps the sort stable."""
+    group, lane = group_and_lane(grouping)
+    return [(group * each + n) * grouping.lanes + lane for n in range(each)]
 
 
 @cube
@@ -158,47 +161,10 @@ def _load_block(row: Any, first: int, offsets: list[int]) -> list[Any]:
 
 
 @cube
-def _ranks(digits: list[Any], counts: Any, of_planes: Any, lanes: int) -> list[Any]:
-    """Each item's place in the block sorted by digit. `counts[0]` ends with each digit's start."""
-    planes, mask = counts.shape[0], u64 if lanes > 32 else u32
-    for n in unroll(range(_DIGITS // lanes)):
-        counts[PLANE_POS, n * lanes + UNIT_POS_PLANE] = 0
-    sync_cube()
-    ranks, lower_lanes = [], (mask(1) << UNIT_POS_PLANE) - 1
-    for digit in digits:
-        same_digit = mask((1 << lanes) - 1)
-        for bit in unroll(range(8)):
-            is_set = digit & 1 << bit != 0
-            same_digit &= mask(plane_ballot(is_set)) ^ select(is_set, mask(0), ~mask(0))
-        before = i32(0)
-        if same_digit & lower_lanes == 0:
-            before = atomic_add(counts, (PLANE_POS, digit), i32(count_ones(same_digit)))
-        before = plane_shuffle(before, trailing_zeros(same_digit) & lanes - 1)
-        ranks.append(before + i32(count_ones(same_digit & lower_lanes)))
-    sync_cube()
-
-    each = _DIGITS // CUBE_DIM
-    own = [(plane, UNIT_POS * each + n) for n in range(each) for plane in range(planes)]
-    found = [counts[at] for at in own]
-    up_to_here = plane_inclusive_sum(i32(sum(found)))
-    if UNIT_POS_PLANE == lanes - 1:
-        of_planes[PLANE_POS] = up_to_here
-    sync_cube()
-    start = up_to_here - i32(sum(found))
-    for plane in unroll(range(planes - 1)):
-        start += select(plane < PLANE_POS, of_planes[plane], 0)
-    for at, count in zip(own, found, strict=True):
-        counts[at] = start
-        start += count
-    sync_cube()
-    return [rank + counts[PLANE_POS, digit] for rank, digit in zip(ranks, digits, strict=True)]
-
-
-@cube
 def _digits(items: list[Any], offsets: list[int], count: int, which: Any) -> list[Any]:
     """Items past the end of the row get the greatest digit, so that they sort last."""
     pairs = zip(items, offsets, strict=True)
-    return [select(offset < count, _digit(item, which), _DIGITS - 1) for item, offset in pairs]
+    return [select(offset < count, _digit(item, which), DIGITS - 1) for item, offset in pairs]
 
 
 @cube(launch_unchecked=True)
@@ -207,18 +173,16 @@ def _sort_in_cubes(
     x: Tensor[T],
     gives_places: Comptime[bool],
     descending: Comptime[bool],
-    lanes: Comptime[int],
+    grouping: Comptime[Grouping],
     each: Comptime[int],
 ) -> None:
-    counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
+    counts = shared(i32, (CUBE_DIM // grouping.lanes, DIGITS))
     staged, staged_places = shared(x.dtype, CUBE_DIM * each), shared(i32, CUBE_DIM * each)
-    offsets, length = _offsets(lanes, each), x.shape[1]
+    offsets, length = _offsets(grouping, each), x.shape[1]
     items, places = _load_block(x[CUBE_POS], 0, offsets), [i32(offset) for offset in offsets]
     for byte in range(x.dtype.itemsize):
-        ranks = _ranks(
-            _digits(items, offsets, length, (byte, descending)), counts, of_planes, lanes
-        )
-        for rank, item, place in zip(ranks, items, places, strict=True):
+        ranked = ranks(_digits(items, offsets, length, (byte, descending)), counts, grouping)
+        for rank, item, place in zip(ranked, items, places, strict=True):
             staged[rank] = item
             if gives_places:
                 staged_places[rank] = place
@@ -236,17 +200,17 @@ def _count_by_cubes(
     counts: Tensor[u32], x: Tensor[T], each: Comptime[int], byte: int, descending: Comptime[bool]
 ) -> None:
     row, block = divmod(CUBE_POS, counts.shape[2])
-    seen, first = shared(u32, _DIGITS), block * CUBE_DIM * each
+    seen, first = shared(u32, DIGITS), block * CUBE_DIM * each
     offsets = [n * CUBE_DIM + UNIT_POS for n in range(each)]
     items = _load_block(x[row], first, offsets)
-    for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
+    for digit in range(UNIT_POS, DIGITS, CUBE_DIM):
         seen[digit] = 0
     sync_cube()
     for item, offset in zip(items, offsets, strict=True):
         if offset < x.shape[1] - first:
             atomic_add(seen, _digit(item, (byte, descending)), 1)
     sync_cube()
-    for digit in range(UNIT_POS, _DIGITS, CUBE_DIM):
+    for digit in range(UNIT_POS, DIGITS, CUBE_DIM):
         counts[row, digit, block] = seen[digit]
 
 
@@ -258,22 +222,22 @@ def _move_by_cubes(
     places: Tensor[P],
     ends: Tensor[u32],
     moves: Comptime[tuple[bool, bool, bool]],
-    lanes: Comptime[int],
+    grouping: Comptime[Grouping],
     each: Comptime[int],
     byte: int,
     descending: Comptime[bool],
 ) -> None:
     stores_items, stores_places, loads_places = moves
     size = CUBE_DIM * each
-    counts, of_planes = shared(i32, (CUBE_DIM // lanes, _DIGITS)), shared(i32, CUBE_DIM // lanes)
-    staged, staged_places, shifts = shared(x.dtype, size), shared(u32, size), shared(u32, _DIGITS)
+    counts = shared(i32, (CUBE_DIM // grouping.lanes, DIGITS))
+    staged, staged_places, shifts = shared(x.dtype, size), shared(u32, size), shared(u32, DIGITS)
     row, block = divmod(CUBE_POS, ends.shape[2])
-    first, offsets = block * size, _offsets(lanes, each)
+    first, offsets = block * size, _offsets(grouping, each)
     count, items = min(x.shape[1] - first, size), _load_block(x[row], first, offsets)
-    own_digits = [n + UNIT_POS for n in range(0, _DIGITS, CUBE_DIM)]
+    own_digits = [n + UNIT_POS for n in range(0, DIGITS, CUBE_DIM)]
     own_ends = [ends[row, digit, block] for digit in own_digits]
-    ranks = _ranks(_digits(items, offsets, count, (byte, descending)), counts, of_planes, lanes)
-    for rank, item in zip(ranks, items, strict=True):
+    ranked = ranks(_digits(items, offsets, count, (byte, descending)), counts, grouping)
+    for rank, item in zip(ranked, items, strict=True):
         staged[rank] = item
     if stores_places:
         came_from = (
@@ -281,10 +245,10 @@ def _move_by_cubes(
             if loads_places
             else [first + s for s in offsets]
         )
-        for rank, place in zip(ranks, came_from, strict=True):
+        for rank, place in zip(ranked, came_from, strict=True):
             staged_places[rank] = place
     for digit, end in zip(own_digits, own_ends, strict=True):
-        shifts[digit] = end - u32(counts[0, digit + 1] if digit + 1 < _DIGITS else count)
+        shifts[digit] = end - u32(counts[0, digit + 1] if digit + 1 < DIGITS else count)
     sync_cube()
     # Neighbours in the sorted block mostly go to neighbouring addresses.
     for n in unroll(range(each)):
@@ -298,31 +262,32 @@ def _move_by_cubes(
 
 
 @functools.lru_cache(256)
-def _cube_sizes(client: Client, itemsize: int) -> tuple[int, int, int] | None:
-    """(lanes in a plane, units in a cube, items for a unit), or None if a unit takes a block."""
-    limits = client.properties
-    lanes = limits.plane_size
-    if is_cpu(client) or not lanes or lanes > 64 or "planes" not in limits.features:
+def _cube_sizes(client: Client, itemsize: int) -> _Sizes | None:
+    """The groups, the units in a cube and the items for a unit; or None if a unit takes a block."""
+    if is_cpu(client):
         return None
-    units = min(lanes * _PLANES, _DIGITS)
-    room = limits.max_shared_bytes - 4 * _DIGITS * (units // lanes + 2)
+    grouping, most = grouping_of(client), client.properties.max_shared_bytes
+    units = min(grouping.lanes * _GROUPS, DIGITS, client.properties.max_units)
+    while shared_bytes(grouping, units) > most // 2:
+        units //= 2
+    room = most - shared_bytes(grouping, units) - 4 * DIGITS
     fitting = [n for n in (16, 8, 4, 2, 1) if units * n * (max(itemsize, 4) + 4) <= room]
-    return lanes, units, fitting[0]
+    return grouping, units, fitting[0]
 
 
 def _sort_rows(out: Tensor[Any], x: Tensor[Any], gives_places: bool, descending: bool) -> None:
     client, (rows, length) = x.client, x.shape
     sizes = _cube_sizes(client, x.dtype.itemsize)
-    if length <= (_SHORT if sizes else _DIGITS):
+    if length <= (_SHORT if sizes else DIGITS):
         launch(_sort_short_rows.forall(x.size, checked=False), out, x, gives_places, descending)
     elif sizes and length <= sizes[1] * sizes[2]:
-        lanes, units, each = sizes
+        grouping, units, each = sizes
         while each > 4 and length <= units * each // 2:
             each //= 2
-        while units > lanes and length <= units * each // 2:
+        while units > grouping.lanes and length <= units * each // 2:
             units //= 2
         launch(
-            unchecked(_sort_in_cubes, rows, units), out, x, gives_places, descending, lanes, each
+            unchecked(_sort_in_cubes, rows, units), out, x, gives_places, descending, grouping, each
         )
     else:
         _sort_in_passes(out, x, gives_places, descending, sizes)
@@ -333,12 +298,12 @@ def _sort_in_passes(
     x: Tensor[Any],
     gives_places: bool,
     descending: bool,
-    sizes: tuple[int, int, int] | None,
+    sizes: _Sizes | None,
 ) -> None:
     client, (rows, length), passes = x.client, x.shape, x.dtype.itemsize
     blocks = ceil_div(length, sizes[1] * sizes[2] if sizes else _BLOCK_OF_A_UNIT)
-    counts = scratch(client, (rows, _DIGITS, blocks), u32)
-    in_order = reshaped(counts, (rows, _DIGITS * blocks))
+    counts = scratch(client, (rows, DIGITS, blocks), u32)
+    in_order = reshaped(counts, (rows, DIGITS * blocks))
     places = x  # a placeholder: the first pass does not read it
     for byte in range(passes):
         is_last = byte == passes - 1
@@ -348,7 +313,7 @@ def _sort_in_passes(
         moved_places = x if not moves[1] else out if is_last else scratch(client, x.shape, u32)
         arguments = (moved, moved_places, x, places, counts, moves)
         if sizes:
-            lanes, units, each = sizes
+            grouping, units, each = sizes
             launch(
                 unchecked(_count_by_cubes, rows * blocks, units), counts, x, each, byte, descending
             )
@@ -356,7 +321,7 @@ def _sort_in_passes(
             launch(
                 unchecked(_move_by_cubes, rows * blocks, units),
                 *arguments,
-                lanes,
+                grouping,
                 each,
                 byte,
                 descending,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
@@ -12,22 +13,27 @@ from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import manifest, this_platform
 from cubepy.codegen.targets import (
     DEFAULT_ARCH,
+    TRANSLATED,
     VULKAN_FEATURES,
+    WGSL_SHARED_BYTES,
     X86_LEVELS,
     cpu_target,
     ptx_target,
     spirv_target,
+    wgsl_target,
 )
-from cubepy.compiler import Options, Request
+from cubepy.compiler import Compiled, Options, Request
 from cubepy.compiler.driver import compile_kernel
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError
 from cubepy.ir.facts import (
+    THREADS,
     Argument,
     ComptimeArgument,
     Grid,
     StructArgument,
     TensorArgument,
     TensorFacts,
+    Triple,
 )
 from cubepy.ir.target import Target
 from cubepy.ir.types import NUMBER_TYPES, f32, i32, scalar_type
@@ -50,9 +56,9 @@ class CompiledKernel:
     """What `kernel.compile` gives."""
 
     text: str
-    """SPIR-V assembly, PTX or LLVM IR."""
+    """SPIR-V assembly, WGSL, PTX or LLVM IR."""
     binary: bytes
-    """SPIR-V words, PTX or an object file."""
+    """SPIR-V words, WGSL, PTX or an object file."""
     manifest: dict[str, Any]
     """How to launch it, ready for `json.dump`."""
 
@@ -62,11 +68,15 @@ def export_target(name: str, arch: str | None) -> Target:
         raise ArgumentTypeError(f"`arch` is a name such as 'sm_90', not {arch!r}")
     if name == "ptx":
         return ptx_target(arch or DEFAULT_ARCH, ["export"])
+    if name == "wgsl":
+        if arch not in (None, "subgroups"):
+            raise ArgumentValueError(f"the only `arch` of wgsl is 'subgroups', not {arch!r}")
+        return wgsl_target(subgroups=bool(arch))
     if name not in ("spirv", "cpu"):
-        raise ArgumentValueError(f"unknown target {name!r}: choose from spirv, ptx, cpu")
+        raise ArgumentValueError(f"unknown target {name!r}: choose from spirv, ptx, cpu, wgsl")
     if name == "spirv":  # NoContraction is enough for Vulkan, but hosts on wgpu lose it
         if arch is not None:
-            raise ArgumentValueError("`arch` applies only to the targets ptx and cpu")
+            raise ArgumentValueError("`arch` applies only to the targets ptx, cpu and wgsl")
         return spirv_target([*VULKAN_FEATURES, "export"])
     if arch not in (None, *cpu_archs()):
         raise ArgumentValueError(f"unknown CPU {arch!r}: choose from {', '.join(cpu_archs())}")
@@ -194,12 +204,11 @@ def export_request(
                 leaf.name, checked_comptime(where, leaf.declared.type, values[leaf.name])
             )
         elif leaf.is_tensor:
-            found[leaf.name] = _tensor(leaf, run_time.index(leaf.name), values, bound, rewrite)
+            tensor = _tensor(leaf, run_time.index(leaf.name), values, bound, rewrite)
+            may_overlap = tensor.aliased and target.backend != "wgsl"  # which WebGPU forbids
+            found[leaf.name] = dataclasses.replace(tensor, aliased=may_overlap)
         else:
             found[leaf.name] = scalar_argument(leaf, run_time.index(leaf.name), None, bound, where)
-    if rewrite and target.backend == "ptx":  # and so with tensor maps, which other exports lack
-        own = ptx_target(target.arch).features
-        target = dataclasses.replace(target, features=target.features | own)
     dim = as_triple(cube_dim, "cube_dim", 1)
     check_dim(dim, target, target.backend)
     rank = max(axis + 1 for axis in range(3) if axis == 0 or dim[axis] > 1) if rewrite else 3
@@ -211,10 +220,22 @@ def export_request(
         options,
         assemble(parameters_of(kernel, absent), found),
         bound,
-        Grid(dim, rank, exact=forall),
-        target,
+        Grid(dim, rank, exact=forall, folded=forall and target.backend == "wgsl"),
+        _fitted(target, dim, rewrite),
         checked,
     )
+
+
+def _fitted(target: Target, dim: Triple, rewrite: bool) -> Target:
+    """The target of one module."""
+    if target.backend == "wgsl":  # the compiler's own cubes must suit any device
+        return dataclasses.replace(target, max_units=max(math.prod(dim), THREADS))
+    added: Collection[str] = ()
+    if target.backend == "ptx" and rewrite:  # and so with tensor maps, which other exports lack
+        added = ptx_target(target.arch).features
+    elif target.backend == "spirv" and not rewrite:  # it also serves wgpu on Metal and Direct3D
+        added = (*TRANSLATED, "avoids_i64")
+    return dataclasses.replace(target, features=target.features | {*added})
 
 
 def _choose_type(spelling: Any, key: str, values: Mapping[str, Any], bound: dict[Any, Any]) -> Any:
@@ -277,9 +298,22 @@ def _declarations(request: Request) -> dict[str, dict[str, Any]]:
     return found
 
 
+def _compiled(request: Request) -> Compiled:
+    """WGSL keeps to the shared memory of any device, unless the kernel cannot do without more."""
+    target = request.target
+    larger = [size for size in WGSL_SHARED_BYTES if size > target.shared_bytes]
+    try:
+        return compile_kernel(request)
+    except CompileError as error:
+        if target.backend != "wgsl" or not larger or "shared memory" not in error.message:
+            raise
+    target = dataclasses.replace(target, shared_bytes=larger[0])
+    return _compiled(dataclasses.replace(request, target=target))
+
+
 def export(request: Request, name: str | None = None) -> CompiledKernel:
     """`name` is the one that `cubepy.load` will give it."""
-    compiled, kernel = compile_kernel(request), request.kernel
+    compiled, kernel = _compiled(request), request.kernel
     description = manifest(
         name or kernel.__name__,
         compiled.program,

@@ -60,7 +60,8 @@ class Match:
     def _refusal(self, name: str, test: Any, modules: Sequence[Module], reasons: list[str]) -> str:
         if test == self._device:
             own = [m.manifest["target"] == self.client._target.backend for m in modules]
-            why = reasons[own.index(True) if any(own) else 0]
+            portable = [n for n, m in enumerate(modules) if own[n] and "portable" in m.manifest]
+            why = reasons[portable[0] if portable else own.index(True) if any(own) else 0]
             return f"the export of {name} cannot run on {self.client.name}: {why}"
         if test in (self._types, self._comptime):
             return not_exported(name, reasons[0], modules)

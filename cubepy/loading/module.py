@@ -12,7 +12,7 @@ from typing import Any
 from cubepy.codegen.abi import Binding, LaunchPlan, Program
 from cubepy.codegen.manifest import FORMAT_VERSION, SUFFIXES, Json, checksum, this_platform
 from cubepy.errors import FormatError, Location
-from cubepy.ir.facts import Grid, Slot, Triple
+from cubepy.ir.facts import THREADS, Grid, Slot, Triple
 from cubepy.ir.reports import Fault, Field, Print
 from cubepy.ir.target import generation
 from cubepy.ir.types import TYPES
@@ -111,7 +111,7 @@ class Module:
         """`operator.index` guards the numbers that are written into the launcher's Python code."""
         manifest, bindings, slots, maps = self.manifest, [], [], []
         run_time = [leaf["name"] for leaf in self.leaves if leaf["kind"] != "comptime"]
-        for entry in flat(manifest["bindings" if manifest["target"] == "spirv" else "parameters"]):
+        for entry in flat(manifest["bindings" if "bindings" in manifest else "parameters"]):
             position = run_time.index(entry["name"]) if "name" in entry else None
             if entry["kind"] == "tensor_map":
                 assert position is not None
@@ -181,6 +181,8 @@ class Module:
                 return f"its PTX is for {arch}: export it with --arch sm_{own}"
         if target.backend == "cpu" and manifest["arch"] != this_platform():
             return f"its code is for {manifest['arch']}: export it on {this_platform()}"
+        if target.has("assumes_no_nan") and "portable" not in manifest:
+            return "its SPIR-V is for Vulkan alone: export it again, with this version of cubepy"
         has = target.arch.split() if target.backend == "cpu" else target.features
         if lacking := [feature for feature in manifest["features"] if feature not in has]:
             return f"it needs {', '.join(lacking[:6])}, which the device lacks"
@@ -189,6 +191,8 @@ class Module:
         dim = self.plan.grid.dim
         if self.plan.grid.units > target.max_units or any(map(operator.gt, dim, target.max_dim)):
             return f"its cubes of {dim} are over the device's limit"
+        if target.has("skips_large_cubes") and self.plan.grid.units > THREADS:
+            return f"the driver may skip cubes of over {THREADS} units: export it with smaller ones"
         return ""
 
     def program(self, client: Client, shared: Collection[int]) -> Program:

@@ -19,6 +19,7 @@ from cubepy.lowering.plane_masks import mask_plane_operations
 from cubepy.lowering.planes import widen_plane_operations
 from cubepy.lowering.positions import lower_positions
 from cubepy.lowering.prints import lower_prints
+from cubepy.lowering.shared_planes import emulate_planes
 from cubepy.lowering.storage import add_offsets, bind_atomics_apart, pack_storage
 from cubepy.lowering.wide_planes import split_plane_operations
 from cubepy.lowering.wide_types import Library, emulate_wide_types, refuse_f64_tensors
@@ -46,7 +47,8 @@ def lower_for_target(
     refuse_f64_tensors(function, target)
     if function.fast_math and target.has("approximations"):
         function = approximate(function)
-    function = check_loop_limit(split_plane_operations(function, target), target)
+    function = split_plane_operations(emulate_planes(function, target), target)
+    function = check_loop_limit(function, target)
     number = _export_number(function) if target.has("export") else 0
     function, faults = lower_checks(function, target, checked and target.has("export"), number)
     function, prints = lower_prints(function, number)
@@ -62,12 +64,12 @@ def lower_for_target(
     function = emulate_wide_types(remove_dead_code(function), target, library)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)
-    if not target.has("strict_floats"):
-        function = insert_arithmetic_fences(function, fused=target.has("fma"))
     if target.has("assumes_no_nan"):
         function = guard_comparisons(function)
     if target.has("skips_large_cubes"):
         function = allow_trial_launch(function)
+    if not target.has("strict_floats"):
+        function = insert_arithmetic_fences(function, fused=target.has("fma"))
     return function, Reports(tuple(faults), tuple(prints), number)
 
 

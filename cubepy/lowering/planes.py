@@ -10,22 +10,17 @@ from collections.abc import Callable, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Value
-from cubepy.ir.ops import needs_planes
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, u32, u64
-from cubepy.lowering.legalize import refusal
 
 _CROSS_LANE = ("plane_reduce", "plane_scan", "plane_shuffle")
 
 
 def widen_plane_operations(function: Function, target: Target) -> Function:
-    ops = [op for op in function.walk() if needs_planes(op)]
-    if ops and not target.has("planes"):
-        raise refusal("plane operations", ops[0], "planes")
     changes = any(
         op.name in _CROSS_LANE and (op.result.type.bits != 32 or _drops_nan(op, target))
-        for op in ops
+        for op in function.walk()
     )
     return _Widener(function, target).run() if changes else function
 

@@ -9,8 +9,9 @@ and all operations on an f64, visit the lanes in turn.
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import TRUE, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -21,8 +22,6 @@ _PARTS = ((0, 0xFFFF), (16, 0xFFFF), (32, 0xFFFFFFFF))
 
 
 def split_plane_operations(function: Function, target: Target) -> Function:
-    if not target.has("planes"):  # they will be refused
-        return function
     lacking = {op for op in function.walk() if _is_lacking(op, target)}
     return _Splitter(function, lacking).run() if lacking else function
 
@@ -68,18 +67,35 @@ class _Splitter(Rewriter):
         return b.op("or", b.op("shl", b.cast(high, dtype), 32), b.cast(low, dtype))
 
     def _lane_by_lane(self, op: Op, value: Value) -> Value:
-        b, kind, inclusive = self.b, op.attrs["kind"], op.attrs.get("inclusive")
+        b = self.b
         (present,) = b.emit("plane_ballot", [TRUE], [u64])
-        own_lane = b.op("register", kind="lane")
+        lane, lanes = (b.op("register", kind=kind) for kind in ("lane", "plane_dim"))
 
-        def take(lane: Value, carried: list[Value]) -> list[Value]:
-            (other,) = b.emit("plane_shuffle", [value, lane], [value.type])
-            counts = b.op("ne", b.op("and", b.op("shr", present, b.cast(lane, u64)), 1), 0)
-            if inclusive is not None:
-                counts = b.op("and", counts, b.op("le" if inclusive else "lt", lane, own_lane))
-            return [TRUE, b.op("select", counts, b.op(kind, carried[0], other), carried[0])]
+        def of_lane(other: Value) -> Value:
+            return b.emit("plane_shuffle", [value, other], [value.type])[0]
 
-        # Adding -0.0 changes nothing, but the sum of no items is 0.0.
-        identities = {"add": 0.0 if inclusive is False else -0.0, "mul": 1}
-        first = const(value.type, identities[kind]) if kind in identities else value
-        return b.loop(b.op("register", kind="plane_dim"), [first], take)[0]
+        return over_lanes(b, op, value, present, lane, lanes, of_lane)
+
+
+def over_lanes(
+    b: Builder,
+    op: Op,
+    value: Value,
+    present: Value,
+    own_lane: Value,
+    lanes: Value,
+    of_lane: Callable[[Value], Value],
+) -> Value:
+    """A reduction or scan, as a loop over the lanes. `present` has a bit for each that counts."""
+    kind, inclusive = op.attrs["kind"], op.attrs.get("inclusive")
+
+    def take(lane: Value, carried: list[Value]) -> list[Value]:
+        counts = b.op("ne", b.op("and", b.op("shr", present, b.cast(lane, present.type)), 1), 0)
+        if inclusive is not None:
+            counts = b.op("and", counts, b.op("le" if inclusive else "lt", lane, own_lane))
+        return [TRUE, b.op("select", counts, b.op(kind, carried[0], of_lane(lane)), carried[0])]
+
+    # Adding -0.0 changes nothing, but the sum of no items is 0.0.
+    identities = {"add": 0.0 if inclusive is False else -0.0, "mul": 1}
+    first = const(value.type, identities[kind]) if kind in identities else value
+    return b.loop(lanes, [first], take)[0]

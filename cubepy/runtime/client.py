@@ -99,7 +99,6 @@ class Client(Backend):
         self.name = name
         self._target = target
         lacking = set() if target.has("f64") else {"f64", "c128"}
-        lacking |= set() if target.has("i64") else {"i64", "u64"}
         self.properties = Properties(
             device,
             is_gpu,

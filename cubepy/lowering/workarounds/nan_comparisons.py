@@ -37,8 +37,6 @@ class _Guard(Rewriter):
         return [b.op("and", answer, ordered)]
 
     def _is_number(self, value: Value) -> Value:
-        while fence := value.made_by("opaque_bits"):
-            value = fence.args[0]
         if isinstance(value, Const):
             return FALSE if math.isnan(value.value) else TRUE
         b, bits = self.b, unsigned(value.type.bits)
