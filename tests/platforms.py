@@ -4,9 +4,17 @@ A profile is the machine's own adapter, opened with another platform's name, fea
 So it tests what cubepy does for that platform, and says nothing of that platform's drivers.
 """
 
+import contextlib
+import dataclasses
 import functools
+import sys
 from unittest import mock
 
+import numpy as np
+
+from cubepy.codegen.targets import spirv_target
+from cubepy.runtime.debug import planes
+from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.wgpu import adapters
 from cubepy.runtime.wgpu import client as wgpu_client
 
@@ -44,3 +52,27 @@ def open_as(profile, **info):
 
 
 client_as = functools.cache(open_as)
+
+
+def _ballot_of_64(batch, units, op, value):
+    bits = np.packbits(planes._by_lane(batch, units, value, False), axis=1, bitorder="little")
+    return bits.view("<u8")[batch.plane, 0].astype(op.result.type.dtype)
+
+
+@contextlib.contextmanager
+def interpreter_with_planes(size, known):
+    """The strict interpreter, on the code for a Vulkan device whose planes have that size."""
+    modules = [m for name, m in sys.modules.items() if name.startswith("cubepy.runtime.debug.")]
+    with contextlib.ExitStack() as stack:
+        for module in (module for module in modules if hasattr(module, "PLANE")):
+            stack.enter_context(mock.patch.object(module, "PLANE", size))
+        if size == 64:
+            stack.enter_context(mock.patch.object(planes, "ballot", _ballot_of_64))
+        target = spirv_target(least_plane=size if known else 4, shared_bytes=32768)
+        client = rewriting_client.__wrapped__(target)
+        client.name = "wgpu:interpreted"  # so that the library takes its paths for a GPU
+        client.properties = dataclasses.replace(
+            client.properties, plane_size=size if known else None
+        )
+        yield client
+        client.sync()

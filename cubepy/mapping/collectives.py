@@ -15,7 +15,9 @@ from cubepy.ir.layouts import Layout
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.tiles import Bit
 from cubepy.ir.types import i32
+from cubepy.mapping.groups import for_any_plane
 from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.support.arithmetic import floor_log2
 
 Item = list[Value]  # one element of each of the tiles that are combined together
 Items = dict[int, Item]  # by register
@@ -75,8 +77,27 @@ class Collective:
             found = self.units.partners(flat, step)
         return {r: [each[n * width :][:width] for each in found] for n, r in enumerate(items)}
 
+    def _for_any_plane(self, emit: Callable[[], list[Item]]) -> list[Item]:
+        units, left = self.units, []
+        known, pending = units.lane_bits, units.unsynchronised
+
+        def version(plane: int) -> list[Value]:
+            units.lane_bits, units.unsynchronised = floor_log2(plane), list(pending)
+            results = [value for item in emit() for value in item]
+            left.extend(units.unsynchronised)
+            return results
+
+        bits = sum(1 << n for n, bit in enumerate(self.layout.units) if bit in self.bits)
+        flat = for_any_plane(self.b, units.target, bits, version)
+        units.lane_bits, units.unsynchronised = known, left
+        width = len(self.identity)
+        return [list(flat[n : n + width]) for n in range(0, len(flat), width)]
+
     def reduce(self, items: Items) -> list[Item]:
         """Every unit gets the results, in the registers that the other axes leave."""
+        return self._for_any_plane(lambda: self._reduce(items))
+
+    def _reduce(self, items: Items) -> list[Item]:
         bits = self.bits
         if not self.ordered:
             bits = sorted(
@@ -96,6 +117,9 @@ class Collective:
 
     def scan(self, items: Items) -> list[Item]:
         """An inclusive scan, in the same layout."""
+        return self._for_any_plane(lambda: self._scan(items))
+
+    def _scan(self, items: Items) -> list[Item]:
         before = self._exclusive_scan(items, self.bits)
         return [self._combine(before[r], item) for r, item in items.items()]
 

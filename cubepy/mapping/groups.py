@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
@@ -12,6 +12,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, DType, i32, u32
 
 _BITS_AT_ONCE = 4  # a thread reads up to 16 other threads' values in one round
+_USUAL_PLANE = 32
 _FEWEST_SHUFFLED = 3  # bits; with fewer it is quicker to read every value
 
 
@@ -34,12 +35,28 @@ def known_plane(target: Target) -> int:
     return (target.plane or target.least_plane) if target.has("planes") else 1
 
 
+def for_any_plane(
+    b: Builder, target: Target, bits: int, emit: Callable[[int], Sequence[Value]]
+) -> Sequence[Value]:
+    """`emit(plane)`, for code that joins threads whose numbers differ in `bits`.
+
+    Most GPUs have planes of 32 or more, though few say so before a kernel runs. Where that would
+    save trips through shared memory, there is a version for them too. The driver keeps just one.
+    """
+    plane = known_plane(target)
+    may_be_wider = plane > 1 and not target.plane and not target.has("lockstep")
+    if not (may_be_wider and bits & _USUAL_PLANE - 1 & -plane):
+        return emit(plane)
+    is_wide = b.op("le", _USUAL_PLANE, b.op("register", kind="plane_dim"))
+    return b.if_(is_wide, lambda: emit(_USUAL_PLANE), lambda: emit(plane))
+
+
 class Groups:
     """For a cube of one row, whose number of threads is a power of two."""
 
     def __init__(self, b: Builder, target: Target, thread: Value, threads: int) -> None:
         self.b, self.thread, self.threads = b, b.cast(thread, i32), threads
-        self.plane = known_plane(target)
+        self.target, self.plane = target, known_plane(target)
         self.is_whole_plane = self.plane == target.plane
         self._memory: dict[tuple[int, DType], Buffer] = {}
 
@@ -48,18 +65,24 @@ class Groups:
 
         Every thread of the cube must run this. Those of one group all get the same result.
         """
+        join = functools.partial(self._join, kinds, values, bits)
+        return list(for_any_plane(self.b, self.target, bits, join))
+
+    def _join(
+        self, kinds: Sequence[str], values: Sequence[Value], bits: int, plane: int
+    ) -> list[Value]:
         b = self.b
         joined = [b.cast(value, joined_as(value.type)) for value in values]
         each = [1 << n for n in range(self.threads.bit_length()) if bits >> n & 1]
-        for bit in (bit for bit in each if bit < self.plane):
-            joined = [self._butterfly(*pair, bit) for pair in zip(kinds, joined, strict=True)]
-        far = [bit for bit in each if bit >= self.plane]
-        near = [bit for bit in each if bit < self.plane]
+        for bit in (bit for bit in each if bit < plane):
+            joined = [self._butterfly(*x, bit, plane) for x in zip(kinds, joined, strict=True)]
+        far = [bit for bit in each if bit >= plane]
+        near = [bit for bit in each if bit < plane]
         if _FEWEST_SHUFFLED <= len(far) <= len(near):
             # Each lane of a plane takes another plane's value, and they shuffle again.
             joined = self._exchange(joined, near, far)
             for bit in near[: len(far)]:
-                joined = [self._butterfly(*pair, bit) for pair in zip(kinds, joined, strict=True)]
+                joined = [self._butterfly(*x, bit, plane) for x in zip(kinds, joined, strict=True)]
             far = []
         for first in range(0, len(far), _BITS_AT_ONCE):
             joined = self._through_memory(kinds, joined, far[first : first + _BITS_AT_ONCE])
@@ -76,8 +99,8 @@ class Groups:
             bits &= -self.plane
         return self.join(["and"], [condition], bits)[0]
 
-    def _butterfly(self, kind: str, value: Value, bit: int) -> Value:
-        b, lane = self.b, self.b.op("mod", self.thread, self.plane)
+    def _butterfly(self, kind: str, value: Value, bit: int, plane: int) -> Value:
+        b, lane = self.b, self.b.op("mod", self.thread, plane)
         (other,) = b.emit("plane_shuffle", [value, b.op("xor", lane, bit)], [value.type])
         pair = [value, other]
         if value.type.is_float and kind not in ("add", "mul"):  # both must keep the same zero

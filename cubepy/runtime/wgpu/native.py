@@ -145,12 +145,18 @@ class Device(BatchingDevice):
         lib.wgpuComputePassEncoderSetPipeline(self.compute, pipeline._internal)
         self.pipeline = pipeline
 
-    def timestamp(self, queries: Any, index: int) -> None:
-        """Adds an empty pass that writes the device's time to a query. Hold the lock."""
+    def timestamp(self, queries: Any, index: int, filler: Any = None) -> None:
+        """Adds a pass that writes the device's time to a query. Hold the lock.
+
+        It runs one cube of the pipeline `filler`, or is empty.
+        """
         fields = (ffi.NULL, queries._internal, lib.WGPU_QUERY_SET_INDEX_UNDEFINED, index)
         writes = ffi.new("WGPUPassTimestampWrites *", fields)
         descriptor = ffi.new("WGPUComputePassDescriptor *", {"timestampWrites": writes})
         self._begin_pass(descriptor)
+        if filler:
+            self.use(filler)
+            lib.wgpuComputePassEncoderDispatchWorkgroups(self.compute, 1, 1, 1)
         self.commands()
 
     def clear(self, buffer: Any, size: int) -> None:
