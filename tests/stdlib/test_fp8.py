@@ -11,6 +11,8 @@ from cubepy import (
     ABSOLUTE_POS,
     Array,
     F,
+    Matrix,
+    Tensor,
     Vector,
     atomic_add,
     atomic_max,
@@ -115,6 +117,24 @@ def test_arithmetic_is_in_f32(client, fp8):
     )
     np.testing.assert_allclose(out.T, right, 1e-6, 1e-30)
     assert list(narrow) == list(np.where(i % 2, a / 3 + b, a).astype(fp8))
+
+
+@pytest.mark.only("debug")
+def test_reductions_and_helpers_keep_f32(client):
+    @cube
+    def added(item: F, total: F):
+        return total + item
+
+    @cube(launch=True)
+    def kernel(x: Tensor[f8e4m3], out: Array[f32]):
+        m = Matrix[f8e4m3, 2, 2](x)
+        out[:4] = x.sum(), x[0].prod(), x.mean(), x[0] @ x[1]
+        out[4:] = m.sum(0)[0], np.trace(m), np.linalg.det(m), added(x[0, 0], f32(0.01))
+
+    x = np.array([[448, 3], [1.125, 9]], np.float32)
+    right = x.sum(), x[0].prod(), x.mean(), x[0] @ x[1], 449.125, 457, np.linalg.det(x), 448.01
+    out = run(client, kernel, x.astype(f8e4m3), np.zeros(8, np.float32))[1]
+    np.testing.assert_allclose(out, right, 1e-6)
 
 
 @struct

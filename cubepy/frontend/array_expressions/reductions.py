@@ -152,7 +152,7 @@ def accumulator(kind: Kind) -> Kind:
     """The type in which these are summed: NumPy's for integers, and at least 32 bits for floats."""
     if _is_exact(kind):
         return kind if kind.weak else Kind(prelude.accumulator(kind.type))
-    return Kind(f32) if numbers.is_half(kind) else kind
+    return Kind(f32) if numbers.is_half(kind) else numbers.computed(kind)
 
 
 def _accumulate(
@@ -167,7 +167,7 @@ def _accumulate(
     where: Any = True,
 ) -> Any:
     over = Reduction(ctx, a, axis, keepdims, where)
-    kind = over.kind if dtype is None else elementwise.kind_named(ctx, dtype)
+    kind = numbers.computed(over.kind) if dtype is None else elementwise.kind_named(ctx, dtype)
     source = over.array if dtype is None else over.cast(over.array, kind)
     total = over.total(source, accumulator(kind), name)
     if initial is not None:

@@ -35,7 +35,7 @@ def _run(
     kinds = [records.kind_of(ctx, array) for array in arrays]
     if any(kind.type.kind == "c" for kind in kinds):
         raise ctx.error(f"in a kernel, {form.__name__}() needs real numbers")
-    floats = [kind for kind in kinds if kind.type.is_float] or [ctx.float]
+    floats = [numbers.computed(kind) for kind in kinds if kind.type.is_float] or [ctx.float]
     kind = functools.reduce(lambda a, b: numbers.join(a, b) or a, floats)
     working = Kind(f32) if numbers.is_half(kind) else Kind(kind.type)
 

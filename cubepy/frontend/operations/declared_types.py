@@ -32,7 +32,7 @@ def conform_all(
 ) -> dict[str, Any]:
     """Arrays bind the type variables first, then typed numbers; literals take what is bound.
 
-    An f32 comes before a 16-bit float, so that a sum which a helper adds to stays wide.
+    An f32 comes before a narrower float, so that a sum which a helper adds to stays wide.
     """
 
     def binding_order(name: str) -> int:
@@ -40,9 +40,9 @@ def conform_all(
         value = value.element if isinstance(value, Tile) else value
         if isinstance(value, View):
             return 0
-        return (
-            1 + numbers.is_half(value.kind) if isinstance(value, Scalar) and not value.weak else 3
-        )
+        if not isinstance(value, Scalar) or value.weak:
+            return 3
+        return 1 + (value.kind.type.is_float and value.kind.type.bits < 32)
 
     conformed = dict(values)
     for name in sorted(

@@ -13,6 +13,7 @@ from cubepy import (
     ABSOLUTE_POS,
     UNIT_POS,
     Array,
+    Matrix,
     N,
     Tensor,
     Vector,
@@ -216,6 +217,24 @@ def test_arguments_fields_vectors_and_tables(client):
     np.testing.assert_allclose(found["pair"], waves["pair"].conj() * 1j + [3, 4j], 1e-6)
     totals = [x[i, :i] @ TWIDDLES[:i] + (x[i, i - 1].real if i else 1j) for i in range(4)]
     np.testing.assert_allclose(after[:, 0], np.add(totals, 9 - 1j), 1e-6)
+
+
+@pytest.mark.only("debug", "cpu")
+def test_matrices_array_expressions_and_ufuncs(client):
+    def results(a, m):
+        own = np.zeros(2, complex)
+        own[1] = a[0].real @ a[1].imag
+        own += np.array([[0, -1j], [1j, 0]]) @ m.conj().T @ a[1]
+        return own[0], own[1], np.vdot(a[0], a[1]), np.linalg.norm(a - 1j), a.var(), np.trace(m @ m)
+
+    @cube(launch=True)
+    def kernel(a: Tensor[c64], out: Array[c64]):
+        out[:] = results(a, Matrix[c64, 2, 2](a))
+
+    a = random(4).reshape(2, 2)
+    np.testing.assert_allclose(run(client, kernel, a, random(6))[1], results(a, a), 1e-5)
+    turned = cubepy.ufunc(lambda z, angle: z * cmath.exp(1j * angle))(client.array(a), 0.5)
+    np.testing.assert_allclose(turned.numpy(), a * cmath.exp(0.5j), 1e-5)
 
 
 @BOTH
