@@ -4,7 +4,15 @@ BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev
 
-.PHONY: demo test test-oldest sanitize lint dist bench system-packages
+# Debian's lavapipe has no cooperative matrices, and its tools do not know them. conda-forge's do.
+MAMBA := $(shell command -v micromamba)
+MESA := $(abspath $(VENV))/mesa
+VALIDATED := PATH="$(MESA)/bin:$$PATH" LD_LIBRARY_PATH=$(MESA)/lib CUBEPY_TEST_CLIENTS=vulkan \
+	VK_ICD_FILENAMES=$(MESA)/share/vulkan/icd.d/lvp_icd.$(shell uname -m).json \
+	VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
+	VK_KHRONOS_VALIDATION_VALIDATE_SYNC=true
+
+.PHONY: demo test test-vulkan test-oldest sanitize lint dist bench system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/python probes/elementwise.py
@@ -12,10 +20,15 @@ demo: $(VENV)/.base
 	$(BIN)/python -m benchmarks.probes
 
 # torch is large, so its tests skip unless you ask for it: make test WITH=torch
-test: lint system-packages
+test: lint system-packages $(if $(MAMBA),$(MESA)/.installed)
 	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
 	$(BIN)/python -m compileall -q cubepy
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(if $(MAMBA),--ignore tests/runtime/vulkan)
+	$(if $(MAMBA),$(VALIDATED) $(BIN)/python -m pytest -q -n 2 tests/runtime/vulkan)
+
+# The whole suite on the vulkan client, with Khronos's validation layer. It needs micromamba.
+test-vulkan: $(VENV)/.test system-packages $(MESA)/.installed
+	$(VALIDATED) $(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal -k vulkan
 
 # The same tests, with each of cubepy's own dependencies at its lower bound.
 # They go in last, since the linters, which do not run here, want newer ones.
@@ -53,7 +66,11 @@ $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
-# The tests run wgpu on Mesa's lavapipe, and check all SPIR-V with spirv-val.
+$(MESA)/.installed: | $(VENV)/.base
+	micromamba create -y -q -p $(MESA) -c conda-forge 'mesa-lavapipe>=26' 'spirv-tools>=2026' vulkan-validation-layers
+	touch $@
+
+# The tests run vulkan and wgpu on Mesa's lavapipe, and check all SPIR-V with spirv-val.
 system-packages:
 ifeq ($(shell command -v apt-get),)
 	@command -v spirv-val >/dev/null || { echo "Install SPIRV-Tools and a Vulkan driver first."; exit 1; }

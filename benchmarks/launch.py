@@ -1,6 +1,6 @@
 """What the host pays: for a launch, for reading many tensors, and to reach a first result.
 
-    python -m benchmarks.launch [--clients cuda,wgpu,cpu] [--only launch,read,start]
+    python -m benchmarks.launch [--clients cuda,vulkan,wgpu,cpu] [--only launch,read,start]
 
 Peers that are not installed are left out.
 """
@@ -177,6 +177,16 @@ def launch_on_wgpu(client: cubepy.Client) -> None:
     )
 
 
+def launch_on_vulkan(client: cubepy.Client) -> None:
+    peer = cubepy.client("wgpu")
+    calls = {"cubepy": ours_on(client), "cubepy through wgpu": ours_on(peer)}
+    report(
+        f"a warm launch on {client.name}, with its share of a submission, us",
+        microseconds(calls, lambda: (client.sync(), peer.sync()), 520),
+        ("cubepy", "cubepy through wgpu", 1),
+    )
+
+
 def read_many(client: cubepy.Client) -> None:
     tensors = [client.full(16, n) for n in range(100)]
     assert all((array == n).all() for n, array in enumerate(client.read(*tensors)))
@@ -245,7 +255,7 @@ def first_result(client: cubepy.Client) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--clients", default="cuda,wgpu,cpu")
+    parser.add_argument("--clients", default="cuda,vulkan,wgpu,cpu")
     parser.add_argument("--only", default="launch,read,start")
     options = parser.parse_args(arguments)
     for name in options.clients.split(","):
@@ -254,7 +264,8 @@ def main(arguments: list[str] | None = None) -> None:
         except cubepy.DeviceError as error:
             print(f"{name}: skipped: {error}")
             continue
-        launch = {"cuda": launch_on_cuda, "wgpu": launch_on_wgpu}.get(name[:4], launch_on_cpu)
+        on_gpus = {"cuda": launch_on_cuda, "vulkan": launch_on_vulkan, "wgpu": launch_on_wgpu}
+        launch = on_gpus.get(name.partition(":")[0], launch_on_cpu)
         parts = {"launch": launch, "read": read_many, "start": first_result}
         for part in options.only.split(","):
             parts[part](client)

@@ -25,7 +25,7 @@ from benchmarks.timing import Contender, on_gpu
 
 ROWS, WIDTH, SIDE = 65536, 4096, 16384
 WARPS = (4, 8)
-TARGETS = {"cuda": 0.97, "wgpu": 0.80}
+TARGETS = {"cuda": 0.97, "vulkan": 0.87, "wgpu": 0.80}
 
 
 class Row(NamedTuple):

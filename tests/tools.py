@@ -44,7 +44,15 @@ def run_tool(name, *args, data=b""):
 
 
 def validate_spirv(binary):
-    run_tool("spirv-val", "--target-env", "vulkan1.1", data=binary)
+    if b"SPV_KHR_cooperative_matrix" not in binary or spirv_val_knows_matrices():
+        run_tool("spirv-val", "--target-env", "vulkan1.1", data=binary)
+
+
+@functools.cache
+def spirv_val_knows_matrices():
+    """Debian's does not, but conda-forge's does. Those of bf16 came in 2025."""
+    version = subprocess.run([tool("spirv-val"), "--version"], capture_output=True).stdout
+    return any(year >= b"2026" for year in re.findall(rb"(\d{4})\.", version))
 
 
 def assemble_ptx(text):

@@ -14,7 +14,7 @@ from cubepy.ir.layouts import Layout
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import Bit
-from cubepy.ir.types import DType, bf16, f16, f32, f64, i8, i32, u8
+from cubepy.ir.types import NUMBER_TYPES, DType, bf16, f16, f32, f64, i8, i32, u8
 from cubepy.support.arithmetic import floor_log2
 
 if TYPE_CHECKING:
@@ -114,3 +114,9 @@ def plane_instruction(target: Target, left: DType, right: DType, tf32: bool) -> 
     if left is right is f64 and target.has("f64_mma"):
         return Instruction(f64, f64, 8)
     return instruction_for(target, left, right, tf32)
+
+
+def tensor_core_types(target: Target) -> list[DType]:
+    """The types of which the tensor cores multiply two matrices without being asked for tf32."""
+    on_cuda = [x for x in NUMBER_TYPES.values() if plane_instruction(target, x, x, False)]
+    return on_cuda + [how.dtype for how in target.matrices]

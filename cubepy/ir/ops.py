@@ -206,6 +206,8 @@ OPS: dict[str, OpInfo] = {
     "mma": OpInfo("any* -> R*", effects=Effect.CONVERGENT),
     # {buffer, type, transposed}: one, two or four 8 x 8 matrices of 16-bit items, each a word in
     # every lane, in row-major order. Lane 8m + r gives the aligned index of row r of matrix m.
+    # With {buffer, instruction, role, stride, transposed}: one of `ir.cooperative`'s factors, in
+    # words. Every lane gives the aligned index of its first item.
     "load_matrices": OpInfo("index -> u32*", effects=Effect.READS | Effect.CONVERGENT),
     # Hopper's, as `ir.warpgroups` describes them. Shared buffers are indexed in bytes.
     # {buffer, product}: starts a product, from the places of the two factors, the words of a left

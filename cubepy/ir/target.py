@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from cubepy.ir.cooperative import CooperativeProduct
 from cubepy.ir.facts import Triple
 
 
@@ -34,6 +35,11 @@ class Target:
     more_shared: int = 0  # bytes that a pass may use beyond `shared_bytes`
     processors: int = 0  # multiprocessors, where that is known
     figures: Figures = Figures()  # noqa: RUF009
+    matrices: tuple[CooperativeProduct, ...] = ()  # Vulkan's tensor cores, at most one for a type
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.has("mma") or bool(self.matrices)
 
     @property
     def most_shared(self) -> int:

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from cubepy import Client
-from cubepy.kernels.calls import DType, is_cpu
+from cubepy.kernels.calls import DType, is_cpu, runs_shaders
 
 Tiling = tuple[int, int, int]  # rows, columns, and the step along the summed axis
 Choices = dict[Tiling, float]  # each one's relative speed, when its tiles fill the device
@@ -21,6 +21,7 @@ _VECTORS: Choices = {(128, 128, 128): 1, (64, 64, 128): 0.7, (8, 64, 128): 0.3, 
 # The steps of these are in bytes, not items.
 _TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.88, (64, 64, 128): 0.7}
 _TENSOR_CORES |= {(16, 64, 256): 0.2, (64, 16, 256): 0.2}
+_NUMPY_NAMES = {"f16": "float16", "bf16": "bfloat16", "i8": "int8", "u8": "uint8"}
 
 
 def processors_of(client: Client) -> int:
@@ -28,8 +29,8 @@ def processors_of(client: Client) -> int:
 
 
 def on_tensor_cores(client: Client, dtype: DType, tf32: bool) -> bool:
-    if "inline_ptx" not in client.properties.features:
-        return False
+    if "inline_ptx" not in (device := client.properties).features:
+        return device.is_gpu and dtype.name in map(_NUMPY_NAMES.get, device.tensor_core_types)
     return dtype.name in ("float16", "bfloat16", "int8", "uint8") or (tf32 and dtype == np.float32)
 
 
@@ -77,5 +78,6 @@ def matmul_tiling(
 def attention_tiling(client: Client, dtype: DType, width: int) -> tuple[int, int]:
     """The queries of an instance, and the keys that it takes at a step."""
     if on_tensor_cores(client, dtype, False):
-        return 64, 64 if width <= 128 else 32
+        # Through Vulkan, two stages of keys and values must fit in 48 KiB of shared memory.
+        return 64, 64 if width <= (64 if runs_shaders(client) else 128) else 32
     return (64, 64) if is_cpu(client) else (32, 32)

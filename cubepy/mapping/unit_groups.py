@@ -127,9 +127,12 @@ class UnitGroup:
             self.b.emit("barrier", scope="cube")
         self.unsynchronised = []
 
-    def scratch(self, dtype: DType, size: int) -> Scratch:
-        """Shared memory for one exchange. It reuses the memory of earlier exchanges."""
-        if dtype is BOOL or (dtype.bits < 32 and not self.target.has("pointers")):
+    def scratch(self, dtype: DType, size: int, exact: bool = False) -> Scratch:
+        """Shared memory for one exchange. It reuses the memory of earlier exchanges.
+
+        Unless `exact`, narrow items are widened where storing one would take atomics.
+        """
+        if dtype is BOOL or (dtype.bits < 32 and not (exact or self.target.has("pointers"))):
             dtype = TYPES["f32" if dtype.is_float else "i32"]
         buffer = self._scratch.setdefault(
             dtype, Buffer("scratch", "shared", dtype, 0, alignment=WIDE_ACCESS, written=True)

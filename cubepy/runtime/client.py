@@ -24,6 +24,7 @@ from cubepy.errors import (
     OutOfMemoryError,
 )
 from cubepy.ir.facts import Triple
+from cubepy.ir.mma import tensor_core_types
 from cubepy.ir.reports import STATUS_WORDS, Fault, Print
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, NUMBER_TYPES, f32, i32, scalar_type
@@ -77,6 +78,7 @@ class Properties:
     types: frozenset[str]  # that kernels can compute in
     features: frozenset[str]
     processors: int | None  # a GPU's multiprocessors or the CPU's threads; None if unknown
+    tensor_core_types: frozenset[str] = frozenset()  # whose matrix products run on tensor cores
 
 
 class Messages(NamedTuple):
@@ -110,6 +112,7 @@ class Client(Backend):
             frozenset(NUMBER_TYPES.keys() - lacking),
             target.features & _PUBLIC_FEATURES | self._attributes & {"cooperative"},
             target.processors or None,
+            frozenset(dtype.name for dtype in tensor_core_types(target)),
         )
         self._lock = new_lock()
         self._lost = ""  # why it can no longer be used

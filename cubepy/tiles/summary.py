@@ -32,5 +32,5 @@ def summarise(tiled: Function, lowered: Function, target: Target) -> Iterator[No
     for product in (op for op in tiled.walk() if op.name == "tile_mma"):
         fired, types = product.location in on_cores, [arg.type for arg in product.args[:2]]
         why = f"{types[0]} by {types[1]} " + ("runs on them" if fired else "runs in registers")
-        why += "; this device has none" * (not target.has("mma"))
+        why += "; this device has none" * (not target.has_tensor_cores)
         yield Note("tensor cores", fired, why, product.location)

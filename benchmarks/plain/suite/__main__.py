@@ -23,7 +23,7 @@ _THREAD_COUNTS = ("CUBEPY_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m benchmarks.plain.suite", description=__doc__)
     add = parser.add_argument
-    add("client", nargs="?", help="cuda, wgpu or cpu; by default, cubepy's own choice")
+    add("client", nargs="?", help="cuda, vulkan, wgpu or cpu; by default, cubepy's own choice")
     add("--only", nargs="+", default=[], metavar="WORD", help="kernels with a word in their name")
     add("--kind", nargs="+", default=[], choices=KINDS, metavar="KIND", help=", ".join(KINDS))
     add("--held-out", action="store_true", help="the kernels that nothing is tuned on, instead")

@@ -162,7 +162,8 @@ def time_case(settings: Settings, name: str, modes: list[str]) -> dict[str, Any]
             found[mode] = {"error": f"{type(error).__name__}: {error}"}
             continue
         seconds, yardstick = _seconds(settings, Contender(run, client.sync)), usual
-        if (case.kind, mode) == ("products16", "reassociated") and client.name.startswith("cuda"):
+        on_cores = "f16" in client.properties.tensor_core_types
+        if (case.kind, mode) == ("products16", "reassociated") and on_cores:
             yardstick = _library(settings, trial)._replace(name="tensor cores")
         found[mode] = {
             "seconds": seconds,

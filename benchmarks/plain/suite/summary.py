@@ -12,7 +12,8 @@ Row = dict[str, Any]  # "name", "kind", "is_ragged", and a dictionary for each m
 
 _OVERALL_TARGETS = {"written": 0.65, "reassociated": 0.78}
 _HELD_OUT_TARGET = 0.55  # overall, as written, on CUDA
-_WGPU_SHARE, _CPU_TARGET = 0.8, 0.70
+_SHARES = {"vulkan": 0.9, "wgpu": 0.8}  # of the targets for CUDA
+_CPU_TARGET = 0.70
 _LEAST_BESIDE_NUMBA, _RAGGED_BESIDE_NUMBA = 0.8, 1.0
 
 
@@ -72,7 +73,7 @@ def _target(run: dict[str, Any], name: str, mode: str) -> float | None:
         mode = "written"  # it has no tensor cores
     overall = name == "overall"
     target = _OVERALL_TARGETS[mode] if overall else KINDS[name].targets[mode == "reassociated"]
-    return target and target * (_WGPU_SHARE if client.startswith("wgpu") else 1)
+    return target and target * _SHARES.get(client.partition(":")[0], 1)
 
 
 def _means_table(run: dict[str, Any]) -> list[str]:

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+from cubepy.frontend.builtins import cooperative
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Scalar, View, describe
@@ -235,6 +236,11 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> PlaneM
     how = plane_instruction(ctx.target, first, second, bool(ctx.comptime(tf32, "`tf32`")))
     if how and how.result_type is dtype:
         on_cores = functools.partial(_on_tensor_cores, ctx, how, left, right, fragment, sums)
+        found = ctx.b.if_(whole, on_cores, sums.copy)
+    elif product := cooperative.suited_product(ctx, left, right, dtype):
+        on_cores = functools.partial(
+            cooperative.multiply, ctx, product, left, right, fragment, sums
+        )
         found = ctx.b.if_(whole, on_cores, sums.copy)
     else:
         found = _by_shuffles(ctx, left, right, fragment, sums)

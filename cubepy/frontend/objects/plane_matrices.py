@@ -25,6 +25,8 @@ from cubepy.ir.types import BOOL, i32, u64, unsigned
 from cubepy.lang.annotations import Declared
 from cubepy.support.arithmetic import floor_log2
 
+_LEAST_BITS = bits_of((8, 8))  # every matrix has these
+
 
 @dataclass(eq=False)
 class PlaneMatrix(ArrayValue):
@@ -61,6 +63,10 @@ def fragments(ctx: Context, shape: Shape) -> list[Layout]:
     if ctx.target.has("mma"):
         return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
     bits, count = bits_of(shape), floor_log2(lanes_used(ctx))
+    # A copy for each way in which the first cooperative product spreads a matrix over the lanes.
+    spreads = [layout.lanes for how in ctx.target.matrices[:1] for layout in how.layouts[::-1]]
+    if fitting := [lanes for lanes in dict.fromkeys(spreads) if set(lanes) <= {*_LEAST_BITS}]:
+        return [Layout(tuple(x for x in bits if x not in lanes), lanes) for lanes in fitting]
     return [Layout(tuple(bits[count:]), tuple(bits[:count]))]
 
 

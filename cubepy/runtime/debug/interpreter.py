@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy.codegen.interpreted import EXTENT, InterpretedProgram
+from cubepy.ir.cooperative import CooperativeProduct
 from cubepy.ir.facts import WIDE_ACCESS, Slot, Triple
 from cubepy.ir.nodes import UNBOUNDED, Buffer, Const, Op, Region, Undefined, Value
 from cubepy.ir.ops import OPS, synchronises_cube
@@ -416,15 +417,19 @@ class _Run:
         return [total]
 
     def _pack(self, op: Op, units: Units, *items: Numbers) -> list[Numbers]:
-        return [matrices.pack(self.batch, items)]
+        return matrices.words(self.batch, items)
 
     def _mma(self, op: Op, units: Units, *operands: Numbers) -> list[Numbers]:
         self._require_whole_planes(op, units)
-        return matrices.multiply(self.batch, op.attrs["instruction"], operands)
+        if isinstance(how := op.attrs["instruction"], CooperativeProduct):
+            return matrices.multiply_cooperatively(self.batch, how, operands)
+        return matrices.multiply(self.batch, how, operands)
 
     def _load_matrices(self, op: Op, units: Units, index: Numbers) -> list[Numbers]:
         self._require_whole_planes(op, units)
         dtype, count = op.attrs["type"], len(op.results)
+        if "role" in op.attrs:
+            return self._load_factor(op, units, index)
         length, naming = WIDE_ACCESS // dtype.itemsize, units.where(self.batch.lane < 8 * count)
         assert naming
         self.memory.check_alignment(op, op.buffer, dtype, naming, index, length)
@@ -432,6 +437,19 @@ class _Run:
             self.memory.load(op, op.buffer, dtype, naming, at) for at in _consecutive(index, length)
         ]
         return matrices.load_matrices(self.batch, row, count, op.attrs["transposed"])
+
+    def _load_factor(self, op: Op, units: Units, index: Numbers) -> list[Numbers]:
+        """A cooperative matrix."""
+        dtype, stride = op.attrs["type"], op.attrs["stride"]
+        for start in (index, index + stride):
+            self.memory.check_alignment(
+                op, op.buffer, dtype, units, start, WIDE_ACCESS // dtype.itemsize
+            )
+        places = matrices.coordinates(op.attrs["instruction"].layouts[op.attrs["role"]])
+        lines, along = places[:: -1 if op.attrs["transposed"] else 1]
+        offsets = (lines * stride + along)[self.batch.lane].T
+        items = [self.memory.load(op, op.buffer, dtype, units, index + at) for at in offsets]
+        return matrices.words(self.batch, items)
 
     def _require_whole_planes(self, op: Op, units: Units) -> None:
         present = np.bincount(units.take(self.batch.plane))

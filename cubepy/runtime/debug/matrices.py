@@ -1,4 +1,4 @@
-"""Interprets a plane's matrix instructions, from their layouts in `ir.mma`."""
+"""Interprets a plane's matrix instructions, by their layouts in `ir.mma` or `ir.cooperative`."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cubepy.ir.cooperative import LEFT, RESULT, RIGHT, CooperativeProduct
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, FP8_SUM_BITS, LANES, ROWS, Instruction
 from cubepy.ir.types import DType
@@ -27,10 +28,6 @@ def _by_plane(batch: Batch, values: Sequence[Numbers]) -> NDArray:
 
 def _by_unit(batch: Batch, values: NDArray) -> list[Numbers]:
     return list(values[batch.plane, batch.lane].T)
-
-
-def pack(batch: Batch, items: Sequence[Numbers]) -> Numbers:
-    return _by_unit(batch, _by_plane(batch, items).view(np.uint32))[0]
 
 
 @functools.cache
@@ -65,6 +62,22 @@ def multiply(batch: Batch, how: Instruction, operands: Sequence[Numbers]) -> lis
     rows, columns = coordinates(how.result)
     sums = _by_plane(batch, operands[second:]) + (left @ right)[:, rows, columns]
     return _by_unit(batch, as_result(how, sums))
+
+
+def multiply_cooperatively(
+    batch: Batch, how: CooperativeProduct, operands: Sequence[Numbers]
+) -> list[Numbers]:
+    first, second = how.values(LEFT), how.values(LEFT) + how.values(RIGHT)
+    left = factor(batch, how.layouts[LEFT], how.dtype, operands[:first])
+    right = factor(batch, how.layouts[RIGHT], how.dtype, operands[first:second])
+    rows, columns = coordinates(how.layouts[RESULT])
+    sums = _by_plane(batch, operands[second:]) + (left @ right)[:, rows, columns]
+    exact = sums if how.result_type.is_float else sums.astype(np.int64)
+    return _by_unit(batch, exact.astype(how.result_type.dtype))
+
+
+def words(batch: Batch, items: Sequence[Numbers]) -> list[Numbers]:
+    return _by_unit(batch, _by_plane(batch, items).view(np.uint32))
 
 
 def as_result(how: Instruction, sums: NDArray) -> NDArray:

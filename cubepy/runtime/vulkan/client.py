@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import functools
 import struct
 import weakref
@@ -59,6 +60,10 @@ class VulkanClient(BufferClient):
         self._largest_binding = adapter.largest_binding & -_WHOLE_BLOCKS
         most = adapter.largest_allocation & -_WHOLE_BLOCKS
         target = adapter.target()
+        if "matrices" in adapter.features:
+            from cubepy.runtime.vulkan.matrices import find_products  # it loads the back end
+
+            target = dataclasses.replace(target, matrices=find_products(device, target))
         super().__init__(
             name,
             target,

@@ -82,7 +82,7 @@ def tilings(
 ) -> Tilings:
     """The schedules that use the tensor cores. `nest_of(assumed, split)` gives the nest."""
     whole = nest_of((), False)
-    if not (whole and target.has("mma") and may_hold_products(whole.units)):
+    if not (whole and target.has_tensor_cores and may_hold_products(whole.units)):
         return Tilings([], [])
     found, obstacles = list[Candidate](), list[Note]()
     for split in (False, True):

@@ -18,7 +18,7 @@ from cubepy.analysis.dependence import LOOPED, MUTABLE, Dependence, ends_early
 from cubepy.analysis.expressions import expression_of
 from cubepy.ir.expressions import Expression
 from cubepy.ir.folding import integer
-from cubepy.ir.mma import instruction_for
+from cubepy.ir.mma import tensor_core_types
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.notes import Declined
 from cubepy.ir.ops import is_pure
@@ -105,7 +105,7 @@ class Products:
         narrow += [x for x in moving if not x.made_by("cast")]
         if not (len(narrow) == 2 and narrow[0].type is narrow[1].type in (f16, bf16)):
             raise Declined("they sum in f32 the products of two f16, or of two bf16", loop)
-        if not instruction_for(self.target, narrow[0].type, narrow[1].type, False):
+        if narrow[0].type not in tensor_core_types(self.target):
             raise Declined(f"this device has none for {narrow[0].type}", loop)
         behind = {arg for op in operations_behind(*narrow) for arg in op.args}
         if dependence.of(*narrow) & (MUTABLE | LOOPED) or not behind.isdisjoint(body.params[1:]):

@@ -260,7 +260,7 @@ class TileLowering:
 
     def _tile_load(self, op: Op) -> list[list[Value]]:
         layout, padding = self.layout(op.result), self.scalar(op.args[0])
-        packs = self.units.target.has("mma")
+        packs = self.units.target.has_tensor_cores
         return [load_tile(self.units, op, self.window(op), layout, padding, packs)]
 
     def _tile_store(self, op: Op) -> list[list[Value]]:

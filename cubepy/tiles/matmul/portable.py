@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from cubepy.analysis.uniformity import varying_values
+from cubepy.ir.cooperative import CooperativeProduct
 from cubepy.ir.layouts import LANE_BITS, Layout
 from cubepy.ir.mma import Instruction
 from cubepy.ir.nodes import Function, Op, Value, const
@@ -22,6 +23,7 @@ from cubepy.support.arithmetic import ceil_log2, floor_log2
 from cubepy.tiles.core.lowering import TileLowering
 from cubepy.tiles.core.matmul_interface import LoopHooks, MatmulLowering
 from cubepy.tiles.core.varying_bits import VaryingBits, product_bits
+from cubepy.tiles.matmul.cooperative import CooperativeMatrices, cooperative_product_of
 from cubepy.tiles.matmul.microkernel import (
     SUMMED,
     Microkernel,
@@ -49,11 +51,13 @@ class PortableMatmul(MatmulLowering):
     ) -> None:
         self.target = target
         self.notes: list[Note] = []
-        self.instructions: dict[Op, Instruction] = {}
-        for op in products if target.has("mma") else ():
+        self.instructions: dict[Op, Instruction | CooperativeProduct] = {}
+        for op in products if target.has_tensor_cores else ():
+            find = cooperative_product_of if target.matrices else instruction_of
             try:
-                how = self.instructions[op] = instruction_of(op, target)
-                self.notes.append(Note(_NAME, True, f"mma.sync, {how}", op.location))
+                how = self.instructions[op] = find(op, target)
+                kind = "cooperative matrices" if target.matrices else "mma.sync"
+                self.notes.append(Note(_NAME, True, f"{kind}, {how}", op.location))
             except Declined as declined:
                 self.notes.append(declined.note(_NAME))
         self.blocking = blocking or self._blocking(function, products)
@@ -94,7 +98,9 @@ class PortableMatmul(MatmulLowering):
     def _microkernel(self, product: Op, by_rows: bool, chained: bool) -> Microkernel:
         if self.target.has("simd"):
             return VectorBlocks(product, self.target, self.unit_bits, by_rows)
-        if how := self.instructions.get(product):
+        if isinstance(how := self.instructions.get(product), CooperativeProduct):
+            return CooperativeMatrices(product, how, self.unit_bits, by_rows)
+        if how:
             return TensorCores(product, how, self.unit_bits, by_rows, chained)
         return RegisterBlocks(product, self.target, self.unit_bits)
 
@@ -178,7 +184,7 @@ def _rounds(
         size = sum(each.size for each in shared_layouts.values())
         if size * microkernel.dtype.itemsize * units.instances <= units.scratch_budget:
             break
-    scratch, tiles = units.scratch(microkernel.dtype, size), {}
+    scratch, tiles = units.scratch(microkernel.dtype, size, exact=True), {}
     start = scratch.start
     for side, shared_layout in shared_layouts.items():
         tiles[side] = SharedTile(units, scratch.buffer, shared_layout, start)

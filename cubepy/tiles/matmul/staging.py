@@ -56,7 +56,7 @@ class RegisterLoad:
         bits, dense = floor_log2(max(4 // self.dtype.itemsize, 1)), _dense_axis(load)
         whole = layout.registers[:bits] == tuple((dense, n) for n in range(bits))
         aligned = dense is not None and _aligned_bits(load, dense) >= bits > 0
-        self._in_words = target.has("mma") and whole and aligned and self.dtype is not BOOL
+        self._in_words = target.has_tensor_cores and whole and aligned and self.dtype is not BOOL
         self.count = layout.size >> bits * self._in_words
 
     def start(self, units: UnitGroup, window: Window) -> list[Value]:

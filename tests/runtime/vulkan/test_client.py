@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import itertools
+import os
 import random
 
 import numpy as np
@@ -160,3 +161,15 @@ print(os.wait()[1], x.tolist())
 def test_a_forked_child_is_refused_and_the_parent_goes_on(client):
     child, parent = python("-c", FORKING).stdout.splitlines()
     assert "forked child" in child and parent == "0 [0.0, 0.0, 0.0, 0.0]"
+
+
+MISUSE = """
+import cubepy
+device = cubepy.client("vulkan")._device
+device.copy(buffer := device.buffer(256), 0, buffer, 4, 64)  # the two ranges overlap
+"""
+
+
+@pytest.mark.skipif("validation" not in os.environ.get("VK_INSTANCE_LAYERS", ""), reason="no layer")
+def test_the_validation_layer_is_heard(client):
+    assert "Validation Error" in python("-c", MISUSE).stdout
