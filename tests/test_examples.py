@@ -14,6 +14,7 @@ SIZES = {
     "mandelbrot": 30,
     "matmul": 18,
     "nbody": 37,
+    "path_tracer": 10,
     "prefix_sum": 1001,
     "reduction": 5001,
     "transformer": 11,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,9 +45,8 @@ class Fault(NamedTuple):
         return cls(f"{message}, in kernel {kernel}{where}")
 
     def __repr__(self) -> str:
-        return f"{self.exception or self.kind} {self.message!r}" + (
-            f" {self.shown}" if self.shown else ""
-        )
+        shown = f" {self.shown}" if self.shown else ""
+        return f"{self.exception or self.kind} {self.message!r}{shown}"
 
 
 class Field(NamedTuple):
@@ -67,6 +67,9 @@ class Field(NamedTuple):
 
 # It shows nothing itself. The next field is the imaginary part, and shows the whole number.
 REAL_PART = Field(conversion="real")
+# An array is the length of each axis, then the items to show and any padding.
+AXIS, ITEM = Field(conversion="axis"), Field(conversion="item")
+PRINTED_ITEMS = 64
 
 
 class StatusWord(enum.IntEnum):
@@ -91,17 +94,44 @@ class Print(NamedTuple):
 
     def text(self, values: Iterable[Any]) -> str:
         numbers, real, texts = iter(values), None, []
-        for part in self.parts:
+        shape: list[int] = []
+        items: list[Any] = []
+        for part in (*self.parts, ""):
+            if shape and part != ITEM and (items if part == AXIS else part != REAL_PART):
+                texts.append(_array_text(shape, items))
+                shape, items = [], []
             if isinstance(part, str):
                 texts.append(part)
-            elif part == REAL_PART:
-                real = next(numbers)
-            elif real is None:
-                texts.append(part.show(next(numbers)))
+                continue
+            value = next(numbers)
+            if real is not None:
+                value, real = np.result_type(real, np.complex64).type(real, value), None
+            if part == REAL_PART:
+                real = value
+            elif part == AXIS:
+                shape.append(int(value))
+            elif part == ITEM:
+                items.append(value)
             else:
-                whole, real = np.result_type(real, np.complex64).type(real, next(numbers)), None
-                texts.append(part.show(whole))
+                texts.append(part.show(value))
         return "".join(texts)
+
+
+def edge_items(rank: int) -> int:
+    """How many items `print` shows at each end of an axis, if it cannot show the whole array."""
+    return next((n for n in (3, 2, 1) if (2 * n) ** rank <= PRINTED_ITEMS), 0)
+
+
+def _array_text(shape: list[int], items: list[Any]) -> str:
+    if (size := math.prod(shape)) <= PRINTED_ITEMS:
+        return np.array2string(np.array(items[:size]).reshape(shape), threshold=PRINTED_ITEMS)
+    edge = edge_items(len(shape))
+    shown = [min(length, 2 * edge) for length in shape]
+    array = np.array(items[: math.prod(shown)]).reshape(shown)
+    for axis, length in enumerate(shape):  # a middle item, for NumPy to leave out
+        if length > 2 * edge:
+            array = np.insert(array, edge, array.flat[0], axis)
+    return np.array2string(array, threshold=0, edgeitems=edge)
 
 
 class Reports(NamedTuple):

@@ -350,7 +350,7 @@ builtin(max, always=True)(functools.partial(_min_or_max, "max"))
 @builtin(itertools.product)
 def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
     """One loop over all combinations. Python reads the items first, and so does this."""
-    each = [_factor(ctx, iterable) for iterable in iterables]
+    each = [factor(ctx, iterable) for iterable in iterables]
     each = operators.binary(ctx, ast.Mult(), tuple(each), ctx.comptime_int(repeat, "`repeat`"))
     counts = [numbers.compute(ctx, "max", items.count, 0) for items in each]
 
@@ -372,10 +372,11 @@ def _product(ctx: Context, *iterables: Any, repeat: Any = 1) -> Iteration:
     return Iteration(total, item, unrolled, one_shot_depth=ctx.loop_depth, rolled=nested)
 
 
-def _factor(ctx: Context, iterable: Any) -> Iteration:
+def factor(ctx: Context, iterable: Any) -> Iteration:
+    """The items as they are now, for any index: a range's, or a comptime number of others."""
     if isinstance(iterable, range) or (isinstance(iterable, Iteration) and iterable.if_empty):
         return iteration.iterate(ctx, iterable)
-    items = tuple(iteration.items_of(ctx, iterable, "a factor of product()"))
+    items = tuple(iteration.items_of(ctx, iterable, "what `itertools` combines"))
     return Iteration(len(items), functools.partial(subscripts.item, ctx, items), unrolled=True)
 
 

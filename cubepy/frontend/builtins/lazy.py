@@ -6,12 +6,14 @@ import functools
 import itertools
 from typing import Any
 
-from cubepy.frontend.builtins import lazy_prelude
+from cubepy.frontend.builtins import iterables, lazy_prelude
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING
+from cubepy.frontend.core.values import Method
 from cubepy.frontend.operations import calls, decorators, iteration
 from cubepy.frontend.operations.calls import builtin
+from cubepy.ir.nodes import FALSE, TRUE
 
 
 @calls.takes_variants
@@ -20,9 +22,23 @@ def _inline(generator: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
 
 
 builtin(filter)(functools.partial(_inline, lazy_prelude.kept))
-_NAMES = "accumulate chain compress dropwhile filterfalse pairwise repeat starmap takewhile"
+_NAMES = "accumulate chain compress cycle dropwhile filterfalse pairwise repeat starmap takewhile"
 for _name in _NAMES.split():
     builtin(getattr(itertools, _name))(functools.partial(_inline, getattr(lazy_prelude, _name)))
+
+
+builtin(calls.FROM_ITERABLE)(functools.partial(_inline, lazy_prelude.flattened))
+
+
+def _combinations(gap: int, ctx: Context, iterable: Any, r: Any) -> Any:
+    items, length = iterables.factor(ctx, iterable), ctx.comptime_int(r, "`r`")
+    ctx.require(TRUE if length >= 0 else FALSE, "`r` must not be negative")
+    item = Method(lambda ctx, _, n: items.item(n), None, built_in=True)
+    return calls.call_prelude(ctx, lazy_prelude.combinations, items.count, item, length, gap)
+
+
+builtin(itertools.combinations)(functools.partial(_combinations, 1))
+builtin(itertools.combinations_with_replacement)(functools.partial(_combinations, 0))
 
 
 @builtin(iter)

@@ -23,6 +23,26 @@ def product(factors: Any, chosen: Any) -> Any:
             yield from product(factors[1:], (*chosen, item))
 
 
+@as_kernel_code
+def combinations(count: Any, item: Any, r: Any, gap: Any, first: Any = 0, chosen: Any = ()) -> Any:
+    if r == 0:
+        yield chosen
+    else:
+        for n in range(first, count):
+            yield from combinations(count, item, r - 1, gap, n + gap, (*chosen, item(n)))
+
+
+def flattened(iterables: Any, /) -> Any:
+    for items in iterables:
+        yield from items
+
+
+def cycle(iterable: Any, /) -> Any:
+    items = tuple(iterable)
+    while items:
+        yield from items
+
+
 def numbered(items: Any, n: Any) -> Any:
     for item in items:
         yield n, item

@@ -48,12 +48,19 @@ def _sorts_before(a: Any, b: Any) -> Any:
     return (a < b) | ((b != b) & (a == a))  # NaN comes last
 
 
+@as_kernel_code
 def searchsorted(a: Any, v: Any, is_left: Any, sorter: Any) -> Any:
     def is_before(n: Any) -> Any:
         item = a[n if sorter is None else sorter[n]]
         return _sorts_before(item, v) if is_left else not _sorts_before(v, item)
 
     return first_not(is_before, 0, len(a))
+
+
+def digitize(x: Any, bins: Any, is_left: Any) -> Any:
+    if len(bins) > 1 and bins[-1] < bins[0]:
+        return len(bins) - searchsorted(bins[::-1], x, is_left, None)
+    return searchsorted(bins, x, is_left, None)
 
 
 def interp(x: Any, xp: Any, fp: Any, left: Any, right: Any) -> Any:

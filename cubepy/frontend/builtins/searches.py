@@ -39,6 +39,14 @@ def _searchsorted(ctx: Context, a: Any, v: Any, side: Any = "left", sorter: Any 
     )
 
 
+@builtin(np.digitize)
+def _digitize(ctx: Context, x: Any, bins: Any, right: Any = False) -> Any:
+    is_left = ctx.python(bool, ctx.comptime(right, "`right`"))
+    return elementwise.apply(
+        ctx, lambda v: calls.call_prelude(ctx, prelude.digitize, v, bins, is_left), [x]
+    )
+
+
 @builtin(np.interp)
 def _interp(ctx: Context, x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Any:
     return elementwise.apply(

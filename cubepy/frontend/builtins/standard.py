@@ -28,12 +28,14 @@ from cubepy.frontend.core.values import (
     class_of,
     describe,
     is_comptime,
+    make_tuple,
 )
 from cubepy.frontend.operations import (
     attributes,
     calls,
     choices,
     elementwise,
+    iteration,
     operators,
     python_calls,
     subscripts,
@@ -206,10 +208,15 @@ def _copy(ctx: Context, value: Any, /) -> Any:
     return ctx.python(copy.copy, value) if is_copied else value
 
 
+def _is_dataclass(value: Any) -> bool:
+    is_users = isinstance(value, Record) or is_comptime(value)  # `Scalar` is a dataclass too
+    return is_users and dataclasses.is_dataclass(class_of(value))
+
+
 @builtin(dataclasses.replace)
 def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
     cls = class_of(value)
-    if not dataclasses.is_dataclass(cls):
+    if not _is_dataclass(value):
         raise ctx.error(f"replace() needs a struct or a dataclass, not {describe(value)}")
     names = [f.name for f in dataclasses.fields(cls) if f.init and f.name not in changes]
     kept = {name: attributes.attribute(ctx, value, name) for name in names}
@@ -220,3 +227,20 @@ def _replace(ctx: Context, value: Any, /, **changes: Any) -> Any:
 @calls.takes_variants
 def _bool(ctx: Context, value: Any, /) -> Scalar:
     return Scalar(operators.truth(ctx, value))
+
+
+@builtin(dataclasses.astuple)
+def _astuple(ctx: Context, obj: Any) -> Any:
+    def converted(value: Any) -> Any:
+        cls = class_of(value)
+        if _is_dataclass(value):
+            names = [field.name for field in dataclasses.fields(cls)]
+            return tuple(converted(attributes.attribute(ctx, value, name)) for name in names)
+        if cls is list or isinstance(value, tuple):
+            items = tuple(map(converted, iteration.items_of(ctx, value, "a field")))
+            return Record(list, items) if cls is list else make_tuple(cls, items)
+        return calls.call(ctx, copy.copy, [value], {})
+
+    if not _is_dataclass(obj):
+        raise ctx.error(f"astuple() needs a struct or a dataclass, not {describe(obj)}")
+    return converted(obj)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
 
+from cubepy.errors import CompileError
 from cubepy.frontend.core.context import Context, Environment, Path
 from cubepy.frontend.core.values import Record, Scalar, contained_values
 from cubepy.ir.nodes import clock
@@ -26,6 +29,15 @@ class Checkpoint:
     def can_restore(self) -> bool:
         """False once an older Python iterator has advanced, which nothing can undo."""
         return all(self.ctx.iterators[key] is state for key, state in self.iterators.items())
+
+    def attempt(self, step: Callable[[], Any], otherwise: Any = None) -> Any:
+        """What `step` gives. If it cannot be lowered, this goes back, and gives `otherwise`."""
+        with contextlib.suppress(CompileError):
+            result = step()
+            if self.ctx.deferred_errors == self.attributes["deferred_errors"]:
+                return result
+        self.restore()
+        return otherwise
 
     def restore(self) -> None:
         ctx = self.ctx

@@ -198,7 +198,7 @@ class Context:
         self.paths: Paths = {"next": Path(TRUE, {})}
         self.nesting = self.loop_depth = self.call_depth = self.steps = 0
         self.unroll_factor = 1  # how many copies of this code the unrolled loops around it make
-        self.from_end = 0  # how many computed comptime indexes have been negative
+        self.from_end = 0  # how many computed comptime indexes might count from the end
         self.in_comptime = False  # inside the argument of `comptime(...)`
         self.derivative_order = 0  # how many times this code will be differentiated
         self.size_limit = limits.SIZE
@@ -222,7 +222,7 @@ class Context:
         self.iterators: dict[int, tuple[Any, Region, int, bool]] = {}
         self.run_time_forms: dict[int, RunTimeForm] = {}  # by id, until the iterator advances
         self.plain_functions: dict[FunctionType, Any] = {}  # as kernel code
-        self.reads_positions: dict[Hashable, bool] = {}  # by plain function and argument classes
+        self.reach: dict[Hashable, Guards] = {}  # by plain function and argument classes
         self.instance_fields: dict[type, tuple[str, ...]] = {}  # of each plain class that was made
         self.maybe_unset: frozenset[Hashable] = frozenset()  # see `variants.MayBeUnset`
         self.ruled_out_by: dict[Value, list[Value]] = {}  # a flag, and tests that make it false

@@ -8,15 +8,13 @@ A variable that starts as None has no type yet, so an error in a branch waits fo
 from __future__ import annotations
 
 import ast
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
-from cubepy.errors import CompileError
-from cubepy.frontend.core import accumulators, flattening, flow, limits, numbers
+from cubepy.frontend.core import accumulators, aliases, flattening, flow, limits, numbers
 from cubepy.frontend.core.checkpoints import Checkpoint
 from cubepy.frontend.core.context import (
     Context,
@@ -113,10 +111,8 @@ def for_each(
         steps.pop(0)()
         if (ctx.size - start) * total > _LARGE_SIZE and _may_roll(ctx, before, keys):
             before.restore()
-            with contextlib.suppress(CompileError):  # the body may need comptime items
-                for_each(ctx, node, rolled(), keys, body)
-                return
-            before.restore()
+            if before.attempt(lambda: for_each(ctx, node, rolled(), keys, body), False) is None:
+                return  # else the body needs comptime items
             start, ctx.unroll_factor = ctx.size, outer * total
             steps.insert(0, functools.partial(copy, 0))
     flow.sequence(ctx, steps)
@@ -260,8 +256,12 @@ def _rebound_names(node: ast.AST) -> frozenset[str]:
 
 
 def _has_absent(carried: LiveOut) -> bool:
-    """Whether a variable is None or unset at the start of each trip, as far as is known yet."""
+    """Whether a variable or an attribute is None or unset at the start of the first trip."""
     statics = [s.value for s, _ in carried.structures.values() if isinstance(s, Static)]
+    ctx = carried.ctx
+    for value in aliases.held_values(ctx, carried.env) if ctx.instance_fields else ():
+        if isinstance(value, Record) and value.cls in ctx.instance_fields:
+            statics += ctx.fields(value, carried.env)
     return any(value is None or value is UNSET for value in statics)
 
 

@@ -13,18 +13,31 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from enum import Enum
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
+
+import numpy as np
 
 from cubepy.frontend.core import plain_classes
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import UNSET, Record, Scalar, Variant, is_named_tuple, literal
+from cubepy.frontend.core.values import (
+    UNSET,
+    Closure,
+    Record,
+    Scalar,
+    Variant,
+    is_named_tuple,
+    literal,
+)
 from cubepy.ir.nodes import FALSE, TRUE, Value
+from cubepy.lang.function import CubeFunction
 from cubepy.lang.structs import struct_info
 
 # The keys of options. Beside None and UNSET, a variant has either one ORDINARY option, or any
-# number of the others: strings, members of enums, and instances of the user's classes.
+# number of the others: strings, functions, members of enums, and instances of the user's classes.
 ABSENT = (("is", UNSET), ("is", None))
 ORDINARY = "ordinary"
+_BY_IDENTITY = (Enum, str, FunctionType, BuiltinFunctionType, CubeFunction, Closure, np.ufunc)
 
 
 class MayBeUnset(Exception):
@@ -42,7 +55,7 @@ def key_of(ctx: Context, value: Any) -> Hashable:
     if (
         value is None
         or value is UNSET
-        or (isinstance(value, Enum | str) and literal(value) is None)
+        or (isinstance(value, _BY_IDENTITY) and literal(value) is None)
     ):
         return "is", value
     return key_of_class(ctx, value.cls if isinstance(value, Record) else type(value))

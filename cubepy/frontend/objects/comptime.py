@@ -145,6 +145,9 @@ class ComptimeHandlers(Handlers):
             return super().call(ctx, function, args, kwargs)
         if lookups.is_get(function) and not is_comptime(ctx.as_python((*args,))):
             return calls.call_builtin(ctx, "get", lookups.get, [function.__self__, *args], kwargs)
+        if isinstance(array := getattr(function, "__self__", None), np.ndarray):
+            if function.__name__ == "searchsorted":
+                return calls.call(ctx, np.searchsorted, [array, *args], kwargs)
         if isinstance(function, enum.EnumType) and len(args) == 1 and not is_comptime((*args,)):
             return lookups.member_of(ctx, function, args[0])
         if any(isinstance(x, Variant) for x in args):

@@ -90,6 +90,8 @@ class ScalarHandlers(Handlers):
     def attribute(self, ctx: Context, number: Scalar, name: str) -> Any:
         if name in COMPLEX_ATTRIBUTES:
             return COMPLEX_ATTRIBUTES[name](ctx, number)
+        if name == "value" and number.kind.type.is_integer:  # it may be an `IntEnum`'s member
+            return numbers.integer(ctx, number, "the value")
         return number.kind.type if name == "dtype" else super().attribute(ctx, number, name)
 
     def attribute_hint(self, name: str) -> str:

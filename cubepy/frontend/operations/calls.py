@@ -8,7 +8,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,7 @@ class _Builtin:
 
 
 _BUILTINS: dict[int, _Builtin] = {}
+FROM_ITERABLE = itertools.chain.from_iterable  # each look-up of it would make a new object
 # These take a generator's items one by one, so that it may have a run-time length.
 _LAZY: tuple[Any, ...] = (
     *(zip, enumerate, map, filter, iter, unroll, comptime, functools.reduce, itertools.chain),
@@ -79,9 +80,13 @@ def method_named(ctx: Context, cls: Any, name: str) -> CubeFunction | None:
     return method_of(cls, ctx.guards.read_member(cls, name))
 
 
+def _is_from_iterable(function: Any) -> bool:
+    return isinstance(function, BuiltinMethodType) and function == FROM_ITERABLE
+
+
 def consumes_at_once(function: Any) -> bool:
     """Whether the function uses up a generator argument before it returns."""
-    lazy = any(function is f for f in _LAZY)
+    lazy = any(function is f for f in _LAZY) or _is_from_iterable(function)
     if isinstance(function, Method):
         return function.built_in
     lazy |= bool(decorators.plain_function(getattr(function, "__func__", function)))
@@ -94,6 +99,8 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
     if isinstance(function, functools.partial):
         ctx.guards.read_bound(function)
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
+    if _is_from_iterable(function):
+        function = FROM_ITERABLE
     if compiled := decorators.compiled_form(ctx, function):
         if compiled._is_elementwise:
             return elementwise.call_ufunc(

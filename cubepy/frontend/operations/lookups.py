@@ -13,7 +13,15 @@ from typing import Any
 
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Integer, RunTimeDict, Scalar, Variant, describe, is_comptime
+from cubepy.frontend.core.values import (
+    Integer,
+    RunTimeDict,
+    Scalar,
+    Variant,
+    at_run_time,
+    describe,
+    is_comptime,
+)
 from cubepy.frontend.operations import (
     attributes,
     calls,
@@ -75,8 +83,6 @@ def require(ctx: Context, found: Value, key: Any, exception: type[Exception], me
     """Faults unless the key was found. The message ends with it, if it is made of few numbers."""
     shown, bits = formatting.for_fault(ctx, key)
     text = message + (": " if shown else "")
-    if found is FALSE:
-        raise ctx.error(f"{exception.__name__}: {message}: {describe(key)}")
     ctx.raise_unless(found, exception, text, *bits, shown=shown)
 
 
@@ -95,6 +101,8 @@ def checked_position(
 ) -> tuple[Integer, list[Any]]:
     if getattr(mapping, "default_factory", hasattr(mapping, "__missing__")):
         raise ctx.error(f"{describe(mapping)} has `__missing__`, so its keys must be comptime")
+    if not mapping or (isinstance(key, Scalar) and all(isinstance(x, str) for x in mapping)):
+        raise ctx.error(f"the dict has no such key as {at_run_time(key)}")
     found, index, values = position(ctx, mapping, key)
     require(ctx, found, key, KeyError, "the dict has no such key")
     return index, values

@@ -7,6 +7,7 @@ has, or changes an object that the kernel made, then it is inlined as a `@cube` 
 from __future__ import annotations
 
 import contextlib
+import dis
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
@@ -50,6 +51,9 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
     is_generator = inspect.isgeneratorfunction(plain)
     if is_generator and not is_comptime(given) and not ctx.in_comptime:
         return inlined()  # it may change its arguments long after the call
+    if not (ctx.in_comptime or is_generator) and _is_for_its_effect(ctx, plain, given):
+        if (result := changeable(ctx, inlined, MISSING)) is not MISSING:
+            return result
     if (result := _run_by_python(ctx, function, args, kwargs)) is MISSING:
         return inlined()
     if is_generator and not any(isinstance(x, Iterator) for x in given):
@@ -80,11 +84,20 @@ def inline(ctx: Context, function: FunctionType, args: list[Any], kwargs: dict[s
 def changeable(ctx: Context, make: Callable[[], Any], otherwise: Any) -> Any:
     """What `make` lowers, which the kernel can change, if that is comptime; or else `otherwise`."""
     before = Checkpoint(ctx)
-    with contextlib.suppress(CompileError):
-        if is_comptime(ctx.as_python(made := make())):
-            return made
+    if (made := before.attempt(make, MISSING)) is not MISSING and is_comptime(ctx.as_python(made)):
+        return made
     before.restore()
     return otherwise
+
+
+def _is_for_its_effect(ctx: Context, function: FunctionType, given: tuple[Any, ...]) -> bool:
+    """Whether it prints or only raises, which each unit should do, and not the compiler."""
+    if not is_comptime(given) or any(isinstance(x, Iterator) for x in given):
+        return False
+    if _reach(ctx, function, given).is_named("print"):
+        return True
+    steps = dis.get_instructions(function) if ctx.nesting else None
+    return steps is not None and not any(step.opname.startswith("RETURN") for step in steps)
 
 
 def _may_be_changed(ctx: Context, result: Any) -> bool:
@@ -126,12 +139,17 @@ def _run_by_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[st
 
 def reads_positions(ctx: Context, function: Any, given: tuple[Any, ...]) -> bool:
     """Whether it could read a position. In Python, `UNIT_POS == 0` would just be false."""
-    key: Hashable = (function, *(x if inspect.isfunction(x) else class_of(x) for x in given))
-    if key not in ctx.reads_positions:
-        seen = ctx.python(Guards.reaching, function, *map(ctx.as_python, given))
-        reaches = any(isinstance(x, positions.Position) for x in seen.reached())
-        ctx.reads_positions[key] = reaches or any(map(seen.is_named, _POSITIONS))
-    return ctx.reads_positions[key]
+    seen = _reach(ctx, function, given)
+    reaches = any(isinstance(x, positions.Position) for x in seen.reached())
+    return reaches or any(map(seen.is_named, _POSITIONS))
+
+
+def _reach(ctx: Context, function: Any, given: tuple[Any, ...]) -> Guards:
+    """All that the call could get at by name."""
+    key = (function, *(x if inspect.isfunction(x) else class_of(x) for x in given))
+    if key not in ctx.reach:
+        ctx.reach[key] = ctx.python(Guards.reaching, function, *map(ctx.as_python, given))
+    return ctx.reach[key]
 
 
 def _unspent(value: Any) -> Any:

@@ -39,6 +39,8 @@ from cubepy.frontend.operations import attributes, lookups, memory, records, sub
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.types import i64
 
+_NEGATING = {ast.Sub, ast.USub, ast.Invert}
+
 
 @dataclass(eq=False)
 class DynamicRef(RunTime):
@@ -111,8 +113,9 @@ def lower_key(ctx: Context, node: ast.expr, holder: Any) -> Any:
     if isinstance(node, ast.Tuple) and len(node.elts) == len(key):
         pairs = [*zip(node.elts, key, strict=True)]
     for part, value in pairs:
-        if any(type(x) is int and x < 0 for x in (value if type(value) is tuple else [value])):
-            ctx.from_end += any(isinstance(inner, ast.Name) for inner in ast.walk(part))
+        if known := [x for x in (value if type(value) is tuple else [value]) if type(x) is int]:
+            syntax = {type(inner) for inner in ast.walk(part)}
+            ctx.from_end += ast.Name in syntax and (min(known) < 0 or bool(syntax & _NEGATING))
     sample = holder.leaves()[0] if isinstance(holder, DynamicRef) else holder
     if isinstance(sample, RunTimeDict | Mapping):
         return key

@@ -50,7 +50,7 @@ def _name(ctx: Context, node: ast.Name) -> Any:
 def _local(ctx: Context, frame: Frame, name: str) -> Any:
     binding = ctx.read((frame, name))
     value, message = binding.value if binding else UNSET, f"`{name}` is read before it is assigned"
-    may_be_set = value.is_unset if isinstance(value, Unreadable) else not binding and ctx.loop_depth
+    may_be_set = value.is_unset if isinstance(value, Unreadable) else binding is None
     if may_be_set and frame.variable(name) not in ctx.maybe_unset:
         raise variants.MayBeUnset(frame.variable(name))
     if isinstance(value, Variant):

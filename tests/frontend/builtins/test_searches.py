@@ -49,6 +49,7 @@ def test_floats(interpreter):
     def function(x):
         curves = np.interp(x, POINTS, VALUES), np.interp(x, (0, 4), [1, x], left=-7, right=9)
         places = np.searchsorted(POINTS, x), np.searchsorted((1.0, np.nan), x, side="right")
+        places += np.digitize(x, POINTS[::-1]), np.digitize(x, [0, 1, 2], right=True)
         return *curves, *places, np.polyval(POINTS, x), math.dist((x, 1), (2, 5))
 
     rows = [-3, -1, 0.25, 0.5, 1, 2, 3, 8, 9, np.nan]

@@ -147,6 +147,10 @@ BODIES = {
             sum(itertools.accumulate(collatz(a))),
             sum(itertools.accumulate(evens(a), max, initial=b)),
             sum(itertools.starmap(operator.mul, enumerate(evens(a)))),
+            sum(i * j for i, j in itertools.combinations(range(a), 2)),
+            sum(map(sum, itertools.combinations_with_replacement((a, b, 1), 2))),
+            sum(itertools.chain.from_iterable(evens(k) for k in range(a))),
+            sum(k * sign for k, sign in zip(range(a), itertools.cycle((1, -1)))),
             sum(itertools.compress(collatz(a), (1, 0, b))),
             sum(itertools.filterfalse(lambda k: k % 4, evens(a))),
         )
@@ -159,6 +163,8 @@ BODIES = {
                 break
         for n, (i, j) in enumerate(itertools.product((-1, 0, 1), range(9))):
             t = (t * 3 + n + w[i] * j + sum(a * n + i for n in range(12))) % 1009
+        for i, j in np.ndindex(3, 9):
+            t = (t * 3 + w[-i] * j + sum(a * n + i for n in range(12))) % 1009
         for i, j in np.ndindex(4, 4):
             seen.append(i + j + sum(a * n + i for n in range(20)))
         return t, *seen

@@ -128,7 +128,15 @@ def instances(a, b):
     other.add(a)
     q = dataclasses.replace(p, y=b)
     tests = p < q, p == ORIGIN + p, isinstance(p, Point), hasattr(other, "step")
-    return p.size, q.size, *tests, tally.total, *tally.bins, other.total, kept.total
+    return (
+        *dataclasses.astuple(p),
+        q.size,
+        *tests,
+        tally.total,
+        *tally.bins,
+        other.total,
+        kept.total,
+    )
 
 
 def methods(a, b):
@@ -237,3 +245,16 @@ def test_a_mistake_in_a_helper_is_shown_at_its_line():
     with pytest.raises(CompileError, match="`try` is not supported") as caught:
         lowered(names["kernel"])
     assert [place.line for place in caught.value.location.chain()] == [2, 5]
+
+
+def test_a_helper_prints_for_each_unit_and_not_once_for_the_compiler(interpreter, capsys):
+    def greet():
+        print("hello")
+
+    @cube(launch=True)
+    def kernel():
+        greet()
+
+    kernel.launch(interpreter, 1, 3)
+    interpreter.sync()
+    assert capsys.readouterr().out == "hello\n" * 3

@@ -90,7 +90,13 @@ def unset(a, b):
         large = b
     for k in range(a + 1):
         square = k * k
-    return last if a > 1 else 0, large if b > 2 else 0, square
+    while b >= 0:
+        step, b = b, b - 2
+    box = Box(None, 0)
+    for k in range(a):
+        box.height += k - box.width if k else 0
+        box.width = k * k
+    return last if a > 1 else 0, large if step > 2 else 0, square, step, box.height
 
 
 def enums(a, b):
@@ -103,7 +109,7 @@ def enums(a, b):
             cost += 100
     level, side, word = Level(a % 3), Side(b % 2), "few" if a < 3 else "many"
     tests = state in (State.BUSY, State.DONE), state.name == "DONE", level is Level.HIGH
-    return cost, *tests, side is Side.LEFT, side.value, word == "few", word.count("a")
+    return cost + level.value, *tests, side is Side.LEFT, side.value, word == "few", word.count("a")
 
 
 def shape_of(a, b):
@@ -142,10 +148,15 @@ def root(n):
     return math.isqrt(n)
 
 
+def fail(message):
+    raise ValueError(message)
+
+
 def guarded(a, b):
     if a > 100:
         raise NotImplementedError
-    return (root(a + b),)
+    function = root if a > b else abs
+    return function(a + b), a if b < 50 else fail("too large")
 
 
 @pytest.mark.parametrize("function", [optional, unset, enums, classes, guarded])
