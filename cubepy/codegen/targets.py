@@ -23,6 +23,7 @@ _NATIVE = (
     "strict_floats",
     "exact_division",
     "pointers",
+    "fence",
 )
 # The features of Mesa's software Vulkan driver, which is known by its limit on loops, and of GPUs.
 # Mesa divides exactly but approximates poorly. Without AVX-512 it rounds an f64 within the limits
@@ -64,7 +65,7 @@ def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> 
     if number not in _GENERATIONS or (arch.endswith("a") and number < 90):
         known = ", ".join(PTX_ARCHS)
         raise FeatureNotSupported(f"unknown architecture {arch!r}: choose from {known}", "arch")
-    own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared"]
+    own = ["fma", "approximations", "plane_masks", "inline_ptx", "dynamic_shared", "dot4"]
     own += ["async_copy"] * (number >= 80) + ["clusters"] * (number >= 90)
     own += ["mma"] * (number >= 75) + ["deep_mma"] * (number >= 80)
     own += ["fp8"] * (number >= 89) + ["f64_mma"] * (number in (90, 100))

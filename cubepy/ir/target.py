@@ -62,6 +62,8 @@ FEATURES = {
     "atomic_cas": "the result of a compare-and-swap",
     "atomic_f32": "float addition as one atomic instruction",
     "atomic_i64": "64-bit atomics",
+    "fence": "a memory fence that is not also a barrier",
+    "dot4": "an instruction for the dot product of four bytes with four others",
     "fma": "a multiply-add that is sure to round once",
     "rounds_halves": "an instruction that rounds f32 to the nearest f16",
     "strict_floats": "float arithmetic that the driver leaves as written",

@@ -27,6 +27,7 @@ from cubepy.lowering.workarounds.arithmetic_fences import insert_arithmetic_fenc
 from cubepy.lowering.workarounds.loop_limit import check_loop_limit
 from cubepy.lowering.workarounds.nan_comparisons import guard_comparisons
 from cubepy.lowering.workarounds.trial_launch import allow_trial_launch
+from cubepy.transforms.byte_dots import fuse_dot_sums
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.narrow import narrow_integers
 
@@ -55,7 +56,7 @@ def lower_for_target(
     function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
     tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
     function = add_offsets(narrow_integers(function), tensors)
-    function = build_atomics(function, target)
+    function = build_atomics(fuse_dot_sums(function), target)
     if target.has("plane_masks"):
         function = mask_plane_operations(function)
     function = legalize(lower_positions(function, target))

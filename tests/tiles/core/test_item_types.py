@@ -117,6 +117,7 @@ def test_compare_and_swap(client):
         ("(tile.load(x, 0, 4) * 1j).max()", "needs real numbers"),
         ("tile.mma(tile.ones((2, 2), c64), tile.ones((2, 2)), 0.0)", "complex products"),
         ("tile.atomic_or(x, tile.arange(4), 1)", "needs integers"),
+        ("memory_fence()", "no fences"),
     ],
 )
 def test_mistakes(line, message):

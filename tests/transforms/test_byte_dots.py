@@ -1,0 +1,82 @@
+"""Sums of products of bytes, which CUDA gives to `dp4a`."""
+
+import numpy as np
+import pytest
+
+from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Tensor, cube, i8, i32, u8
+from tests.frontend.tools import define
+
+KERNEL = """
+@cube(launch=True)
+def kernel(a: Tensor, b: Tensor, out: Tensor):
+    x, y, s = a[ABSOLUTE_POS], b[ABSOLUTE_POS], out[ABSOLUTE_POS]
+    {}
+    out[ABSOLUTE_POS] = s
+"""
+LOOP = "for k in range(len(x)): "
+
+
+def wide(a, b):
+    return a.astype(int) * b
+
+
+# What is written, the types of `a`, `b` and `out`, each row's terms, and whether `dp4a` fits.
+CASES = [
+    (LOOP + "s += i32(x[k]) * y[k]", "i1 i1 i4", wide, True),
+    (LOOP + "s -= int(x[k]) * int(y[k])", "u1 i1 i8", lambda a, b: -wide(a, b), True),
+    (LOOP + "s = u32(x[k]) * y[k] + s + 1", "u1 u1 u4", lambda a, b: wide(a, b) + 1, True),
+    (LOOP + "s += i16(x[k]) * y[k]", "i1 u1 i8", wide, True),
+    (LOOP + "s += x[k] * y[k]", "i1 i1 i1", wide, True),
+    (LOOP + "s += x[k] * y[k]", "i1 i1 i4", np.multiply, False),
+    (LOOP + "s += i16(x[k]) * y[k]", "u1 u1 i4", lambda a, b: a.astype("i2") * b, False),
+    (LOOP + "s += u32(i32(x[k]) * y[k])", "i1 i1 u8", lambda a, b: wide(a, b).astype("u4"), False),
+    ("s += sum(int(p) * q for p, q in zip(x, y))", "i1 u1 i4", wide, True),
+    (
+        "s += x.vectorized(9)[0].astype(i32) @ y.vectorized(9)[0]",
+        "i1 i1 i4",
+        lambda a, b: wide(a, b)[:, :9],
+        True,
+    ),
+    (
+        "s += sum(i32(x[k]) * w for k, w in enumerate((3, -5, -7, 9, 11)))",
+        "u1 u1 i4",
+        lambda a, b: wide(a[:, :5], np.array([3, -5, -7, 9, 11])),
+        True,
+    ),
+]
+
+
+@pytest.mark.parametrize(("line", "types", "terms", "fits"), CASES, ids=range(len(CASES)))
+def test_any_spelling(interpreter, line, types, terms, fits):
+    kernel, types = define(KERNEL.format(line))["kernel"], list(map(np.dtype, types.split()))
+    a, b = (np.random.default_rng(n).integers(0, 256, (5, 39)).astype(types[n]) for n in (0, 1))
+    out = np.ones(5, types[2])
+    kernel.forall(5, client=interpreter)(a, b, out)
+    np.testing.assert_array_equal(out, (1 + terms(a, b).sum(1)).astype(types[2]))
+    values = {f"{name}.dtype": dtype for name, dtype in zip(("a", "b", "out"), types, strict=True)}
+    values |= {"a.ndim": 2, "b.ndim": 2, "out.ndim": 1}
+    assert ("dp4a" in kernel.compile("ptx", values, rewrite=True).text) == fits
+
+
+@cube(launch=True)
+def product(a: Tensor[i8], b: Tensor[u8], out: Tensor[i32]):
+    i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X
+    out[i, j] = sum(i32(a[i, k]) * b[j, k] for k in range(a.shape[1]))
+
+
+@pytest.mark.parametrize("depth", [3, 208, 211])
+def test_a_matrix_product(gpu, depth):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(0, 256, (40, 224)).astype(dtype) for dtype in (i8, u8))
+    out = gpu.zeros((40, 40), i32)
+    product.forall((40, 40))(gpu.array(a)[:, :depth], gpu.array(b)[:, :depth], out)
+    np.testing.assert_array_equal(out.numpy(), a[:, :depth].astype(int) @ b[:, :depth].T)
+
+
+def test_a_fault_is_still_reported(gpu):
+    @cube(launch=True)
+    def kernel(a: Tensor[i8], out: Tensor[i32], n: int):
+        out[ABSOLUTE_POS] = sum(i32(a[k]) * a[k] for k in range(n))
+
+    with pytest.raises(IndexError, match="index 10 is out of bounds"):
+        kernel.forall(1, client=gpu)(np.ones(10, i8), np.ones(1, i32), 12)
