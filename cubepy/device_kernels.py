@@ -1,6 +1,6 @@
-"""The kernels with which GPU clients copy tensors and compute `arange`.
+"""The kernels with which GPU clients copy tensors and compute `arange`, and that of `astype`.
 
-`runtime/gpu.py` calls them. They are ordinary `@cube` kernels, so they lie outside the runtime.
+The runtime calls them. They are ordinary `@cube` kernels, so they lie outside the runtime.
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.ir.types import DType, scalar_type
 from cubepy.kernel import cube
 from cubepy.lang.intrinsics import unroll
 from cubepy.lang.positions import ABSOLUTE_POS
-from cubepy.lang.types import Array, I, N
+from cubepy.lang.types import Array, Comptime, I, N
 from cubepy.runtime.tensor import Tensor
+from cubepy.ufuncs import ufunc
 
 
 @cube(launch_unchecked=True)
@@ -29,6 +31,16 @@ def _copy(destination: Tensor[I], source: Tensor[I]) -> None:
 @cube(launch_unchecked=True)
 def _count_up(destination: Array[N]) -> None:
     destination[ABSOLUTE_POS] = ABSOLUTE_POS
+
+
+@ufunc
+def astype(x: Any, dtype: Comptime[DType]) -> Any:
+    return dtype(x if dtype.kind in "bc" else x.real)
+
+
+def converted(source: Tensor[Any], dtype: np.dtype[Any]) -> Tensor[Any]:
+    result: Tensor[Any] = astype(source, scalar_type(dtype))
+    return result
 
 
 def count_up(destination: Tensor[Any]) -> None:

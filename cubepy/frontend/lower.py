@@ -11,7 +11,7 @@ from typing import Any
 
 from cubepy.errors import CompileError, CubeError
 from cubepy.frontend import builtins, objects, python, tiles  # noqa: F401  (they register handlers)
-from cubepy.frontend.array_expressions import staleness
+from cubepy.frontend.array_expressions import loaded_numbers, staleness
 from cubepy.frontend.core import limits, numbers, placement
 from cubepy.frontend.core.array_state import AskLaunch
 from cubepy.frontend.core.context import Context
@@ -101,6 +101,7 @@ def _lower(
     try:
         _inline_kernel(ctx, kernel, node, values)
         staleness.refuse_stale(ctx)
+        loaded_numbers.refuse_overwritten(ctx, buffers)
     except RecursionError:
         raise ctx.error("this code is nested too deeply to compile") from None
     except CompileError as error:
@@ -192,7 +193,9 @@ def _argument(ctx: Context, argument: Argument, declared: Declared, buffers: lis
     )
     buffer.whole_pieces, buffer.forward = facts.whole_pieces, facts.forward
     buffers.append(buffer)
-    view = _tensor(ctx, argument, buffer)
+    view = ctx.arrays.arguments[buffer] = _tensor(ctx, argument, buffer)
+    if declared.role == "value":
+        return loaded_numbers.load(ctx, view, declared)
     if isinstance(declared.type, VectorOf) and element:
         return _of_vectors(ctx, view, declared.type, argument.flat)
     return view

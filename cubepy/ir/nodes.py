@@ -112,6 +112,7 @@ class Buffer:
     small: bool = True  # every index fits in 31 bits
     aliased: bool = False  # it may overlap the other aliased buffers
     written: bool = False
+    retyped: bool = False  # by `view(dtype)`, so that accesses of any type may overlap
     updated: bool = False  # by a `+=` or the like that became an atomic
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # made by a pass, which writes each item before it reads it

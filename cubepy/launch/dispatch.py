@@ -6,7 +6,9 @@ import dataclasses
 import inspect
 import warnings
 from collections.abc import Collection, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from cubepy.compiler import Compiled, Options, Request
 from cubepy.compiler.driver import Compilation, compile_kernel
@@ -14,6 +16,7 @@ from cubepy.errors import ArgumentValueError
 from cubepy.ir.facts import Grid, ScalarArgument, Slot, leaves
 from cubepy.ir.notes import Explanation
 from cubepy.ir.schedules import Choice, Sizes
+from cubepy.lang.annotations import Declared
 from cubepy.lang.function import CubeFunction
 from cubepy.launch import foreign
 from cubepy.launch.attributes import check_support
@@ -27,6 +30,7 @@ from cubepy.runtime import watching
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
 from cubepy.runtime.interop.host_arrays import HostArrays
+from cubepy.runtime.interop.importing import offers_memory
 from cubepy.support.untraced import untraced
 
 _RECOMPILES_BEFORE_WARNING = 32
@@ -40,15 +44,20 @@ class Dispatcher(Lookup):
         options: Options,
         absent: Collection[str] = (),
         whole: Dispatcher | None = None,
+        loaded: Collection[str] = (),
     ) -> None:
-        """With `absent`, it is the variant of `whole` for launches that give those leaves None."""
-        super().__init__(kernel.__name__, *self._declared(kernel, absent))
+        """A variant of `whole` is for launches that give the leaves in `absent` None, and the
+        numbers in `loaded` tensors with no axes.
+        """
+        parameters, signature = self._declared(kernel, absent)
+        parameters = [_as_loaded(parameter, loaded) for parameter in parameters]
+        super().__init__(kernel.__name__, parameters, signature)
         self.kernel, self.options = kernel, options
         self.last_request: Request | None = None
         self._all: dict[Hashable, list[Specialisation]] = {}
         self._compilations = 0
         self._whole = whole or self
-        self._variants: dict[tuple[str, ...], Dispatcher] = {(): self}
+        self._variants: dict[Hashable, Dispatcher] = {((), ()): self}
 
     def _declared(
         self, kernel: CubeFunction, absent: Collection[str]
@@ -58,9 +67,10 @@ class Dispatcher(Lookup):
 
     def variant(self, leaves: Sequence[Any]) -> Dispatcher:
         absent = tuple([self.leaves[n].name for n in self._optional if leaves[n] is None])
-        if (found := self._variants.get(absent)) is None:
-            made = Dispatcher(self.kernel, self.options, absent, self)
-            found = self._variants.setdefault(absent, made)
+        loaded = tuple([self.leaves[n].name for n in self._numbers if _holds_a_number(leaves[n])])
+        if (found := self._variants.get((absent, loaded))) is None:
+            made = Dispatcher(self.kernel, self.options, absent, self, loaded)
+            found = self._variants.setdefault((absent, loaded), made)
         return found
 
     def explain(
@@ -194,6 +204,21 @@ class Dispatcher(Lookup):
             found[0].run(launcher, *values)
 
         return run
+
+
+def _holds_a_number(x: Any) -> bool:
+    """Whether it is a tensor with no axes. NumPy's are read on the host, as numbers are."""
+    return getattr(x, "ndim", None) == 0 and not isinstance(x, np.ndarray) and offers_memory(x)
+
+
+def _as_loaded(parameter: Parameter, loaded: Collection[str]) -> Parameter:
+    """The parameter, with a tensor in place of each number that `loaded` names."""
+    if parameter.name in loaded:
+        spelling = parameter.declared.type
+        return Parameter(
+            parameter.name, Declared("tensor", spelling if isinstance(spelling, TypeVar) else None)
+        )
+    return parameter._replace(fields=tuple(_as_loaded(field, loaded) for field in parameter.fields))
 
 
 def _grid(launcher: Launcher, client: Client) -> Grid:

@@ -34,6 +34,7 @@ from cubepy.support.untraced import untraced
 
 _KEPT_READY = 4096
 _PAIRWISE_TENSORS = 6
+_NUMBERS = frozenset([bool, int, float, complex, *np.sctypeDict.values()])
 
 
 class Specialisation(NamedTuple):
@@ -57,6 +58,7 @@ class Lookup:
         self.bind = binder(name, signature)
         self._tensors = [n for n, leaf in enumerate(self.leaves) if leaf.is_tensor]
         self._optional = [n for n, leaf in enumerate(self.leaves) if leaf.declared.optional]
+        self._numbers = [n for n, x in enumerate(self.leaves) if not (x.is_tensor or x.is_comptime)]
         self._latest: dict[Hashable, Specialisation] = {}
         self._lock = new_lock()
         scope: dict[str, Any] = {
@@ -66,6 +68,7 @@ class Lookup:
             "_c_key": comptime_key,
             "_c_overlaps": overlaps,
             "_c_int": int,
+            "_c_numbers": _NUMBERS,
             "_c_foreign": foreign.launch,
             "_c_any": foreign.launch_any,
         }
@@ -111,9 +114,11 @@ class Lookup:
             "    args = _c_self.bind(args, kwargs)",
             f"({listed}) = {'_c_self.flatten(args)' if has_fields else 'args'}",
         ]
-        if self._optional:
+        unusual = [f"_c_{n} is None" for n in self._optional if n not in self._numbers]
+        unusual += [f"_c_{n}.__class__ not in _c_numbers" for n in self._numbers]
+        if unusual:
             first += [
-                f"if {' or '.join(f'_c_{n} is None' for n in self._optional)}:",
+                f"if {' or '.join(unusual)}:",
                 f"    _c_all = [{listed}]",
                 "    return _c_any(_c_self.variant(_c_all)._arguments, _c_launcher, _c_all)",
             ]
@@ -182,7 +187,7 @@ class Lookup:
         return found
 
     def variant(self, leaves: Sequence[Any]) -> Lookup:
-        """The lookup to use for these leaves. Optional ones that are None are comptime in it."""
+        """The lookup to use for these leaves, if some are None or are tensors given for numbers."""
         return self
 
     def _where(self, parameter: Parameter) -> str:

@@ -66,7 +66,7 @@ def _is_mixed(buffer: Buffer) -> bool:
     for item in items:
         if not isinstance(item, DType):
             items += [x for _, x in item.fields] if isinstance(item, StructType) else [item.element]
-    return len({item.part for item in items if isinstance(item, DType)}) > 1
+    return buffer.retyped or len({item.part for item in items if isinstance(item, DType)}) > 1
 
 
 def build_atomics(function: Function, target: Target) -> Function:

@@ -98,6 +98,8 @@ class _Packer(Rewriter):
 
     def _element(self, buffer: Buffer) -> DType:
         """The type of the array that the buffer becomes."""
+        if buffer.retyped:
+            return u32
         item = buffer.item.element if isinstance(buffer.item, VectorType) else buffer.item
         return self.atomics.get(buffer) or (
             item.part if isinstance(item, DType) and item.bits >= 32 else u32

@@ -8,7 +8,7 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -19,7 +19,7 @@ from cubepy.ir.facts import SMALL_TENSOR, WIDE_ACCESS
 from cubepy.ir.types import scalar_type
 from cubepy.lang.types import Strided, Tiled
 from cubepy.runtime import recording
-from cubepy.runtime.conversions import NDArray
+from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
 from cubepy.runtime.devices import as_client
 from cubepy.runtime.memory import Memory
 from cubepy.support.arithmetic import ceil_div
@@ -101,6 +101,20 @@ def as_shape(shape: Any) -> tuple[int, ...]:
         return tuple(map(operator.index, shape if np.iterable(shape) else [shape]))
     except TypeError:
         raise ArgumentTypeError(f"a shape is an int or a tuple of ints, not {shape!r}") from None
+
+
+def _item_dtype(spelling: Any) -> np.dtype[Any]:
+    dtype, inner = storage_dtype(spelling)
+    if inner:
+        raise ArgumentTypeError(f"expected a number type, not {spelling}")
+    return dtype
+
+
+def _alignment(dtype: np.dtype[Any]) -> int:
+    """That of its widest number. NumPy's own figure is 1 for a struct with explicit offsets."""
+    if dtype.fields:
+        return max(_alignment(field[0].base) for field in dtype.fields.values())
+    return dtype.itemsize >> (dtype.kind == "c")
 
 
 def _on_host(comparison: str) -> Any:
@@ -277,6 +291,69 @@ class Tensor(Strided, Generic[T]):
         self.client._copy_into(self, data)
         return self
 
+    def fill(self, value: Any) -> None:
+        """Sets every item to a number, converted as NumPy's `fill` does."""
+        data = value if isinstance(value, Tensor) else host_array(value, self._dtype)
+        if data.ndim:
+            raise ArgumentValueError(f"fill() takes one value, not shape {data.shape}")
+        self.copy_from(data.astype(self._dtype) if data.dtype != self._dtype else data)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> Tensor[Any]:
+        """A copy whose items are converted, on the device. Floats become integers by truncation."""
+        from cubepy import device_kernels
+
+        if (wanted := _item_dtype(dtype)) == self._dtype:
+            return self.client.array(self) if copy else self
+        if not (scalar_type(wanted) and scalar_type(self._dtype)):
+            raise ArgumentTypeError(f"cannot convert items of {self._dtype} to {wanted}")
+        return device_kernels.converted(self, wanted)
+
+    def view(self, dtype: Any) -> Tensor[Any]:
+        """The same bytes as items of another type. If its size differs, so does the last axis."""
+        wanted, inner = storage_dtype(dtype)
+        old, new = self._dtype.itemsize, wanted.itemsize * math.prod(inner)
+        shape, strides = self._shape, [stride * old for stride in self._strides]
+        if old != new:
+            why = ""
+            if not shape:
+                why = "it has no axes"
+            elif strides[-1] != old and shape[-1] != 1 and self.size:
+                why = "its last axis is not contiguous"
+            elif shape[-1] * old % new:
+                why = f"its last axis is no multiple of {new} bytes"
+            if why:
+                raise ArgumentValueError(f"cannot view {self!r} as {wanted}: {why}")
+            shape, strides[-1] = (*shape[:-1], shape[-1] * old // new), new
+        return self._retyped(wanted, inner, shape, strides)
+
+    def _retyped(
+        self,
+        dtype: np.dtype[Any],
+        inner: tuple[int, ...],
+        shape: tuple[int, ...],
+        pitches: Sequence[int],
+        skip: int = 0,
+    ) -> Tensor[Any]:
+        """A view of other items, each with the axes `inner`. `pitches` and `skip` are in bytes."""
+        size, address = dtype.itemsize, self._address + skip * (self.size > 0)
+        used = [pitch for n, pitch in zip(shape, pitches, strict=True) if n > 1]
+        if self.size and (address % _alignment(dtype) or any(pitch % size for pitch in used)):
+            raise ArgumentValueError(
+                f"cannot view {self!r} as {dtype}: the items would not lie at multiples of "
+                f"{size} bytes. View a contiguous copy"
+            )
+        strides = (*(pitch // size for pitch in pitches), *contiguous_strides(inner))
+        read_only = self._layout.read_only
+        return self.__class__(
+            self.client, self._memory, address, dtype, shape + inner, strides, read_only
+        )
+
+    def _field(self, name: str) -> Tensor[Any]:
+        if (field := (self._dtype.fields or {}).get(name)) is None:
+            raise ArgumentValueError(f"{self!r} has no field {name!r}")
+        pitches = [stride * self._dtype.itemsize for stride in self._strides]
+        return self._retyped(field[0].base, field[0].shape, self._shape, pitches, field[1])
+
     def contiguous(self) -> Tensor[T]:
         """This tensor if its items lie in order with no gaps, else such a copy."""
         if self._layout.contiguous:
@@ -344,7 +421,9 @@ class Tensor(Strided, Generic[T]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        """NumPy's basic indexing. It gives a view, even of one item."""
+        """NumPy's basic indexing. It gives a view: even of one item, or of a struct's field."""
+        if isinstance(key, str):
+            return self._field(key)
         keys = key if isinstance(key, tuple) else (key,)
         for part in keys:
             basic = part is None or part is ... or isinstance(part, slice | int | np.integer)

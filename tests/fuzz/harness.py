@@ -30,12 +30,13 @@ from tests.fuzz import (
     shapes,
     tile_oracle,
     tiles,
+    views,
 )
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate, "nests": nests.generate}
-FAMILIES["number_types"] = number_types.generate
+FAMILIES |= {"number_types": number_types.generate, "views": views.generate}
 
 
 class Variant(NamedTuple):

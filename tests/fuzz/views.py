@@ -177,7 +177,7 @@ def generate(seed, cuts=()):
     head = f"def kernel({tensors}zero: int):"
     source = "\n    ".join([f"@kernel_options()\n{head}", *body]) + "\n"
     nodes = [(n, 1) for n in range(len(lines)) if n not in cuts]
-    return Case(source, (units,), None, arrays, [*views, View("all_s"), 0], nodes)
+    return Case(source, (units,), None, arrays, [*views, View("all_s"), 0], nodes, oracle=run)
 
 
 class _CopyFirst(ast.NodeTransformer):

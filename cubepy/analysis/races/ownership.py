@@ -156,7 +156,8 @@ class _Prover:
         a, b = first[-1].op, second[-1].op
         if (key := frozenset((a, b))) in self.outcomes:
             return self.outcomes[key]
-        if a.buffer is b.buffer and _size(a) != _size(b) and isinstance(a.buffer.item, StructType):
+        has_fields = isinstance(a.buffer.item, StructType) and not a.buffer.retyped
+        if a.buffer is b.buffer and _size(a) != _size(b) and has_fields:
             return _Outcome(True)  # two different fields
         self.steps_left = max(self.steps_left - 1, 0)
         by_axis, asked = self._is_by_axis(a.buffer)

@@ -15,7 +15,7 @@ from cubepy.frontend.array_expressions import nests, operands, products, reducti
 from cubepy.frontend.array_expressions.expression import Expression, kind_of
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import View, describe
+from cubepy.frontend.core.values import Integer, View, describe
 from cubepy.frontend.operations import (
     attributes,
     calls,
@@ -25,7 +25,10 @@ from cubepy.frontend.operations import (
     operators,
     subscripts,
 )
+from cubepy.ir.facts import SMALL_TENSOR
+from cubepy.ir.nodes import TRUE, Buffer
 from cubepy.ir.types import BOOL, DType, StructType, VectorType, scalar_type
+from cubepy.lang import intrinsics
 
 
 def reinterpreted(ctx: Context, view: View, dtype: Any, /) -> View:
@@ -46,6 +49,9 @@ def reinterpreted(ctx: Context, view: View, dtype: Any, /) -> View:
             "pass it as a tensor of that type",
         )
     unit = new.part.itemsize
+    for buffer in view.buffers if new is not view.item else ():
+        buffer.retyped = True
+        buffer.small = buffer.small and _is_small(ctx, buffer, unit)
     in_bytes = memory.in_units(ctx, view, 1)
     shape, strides, tests = list(view.shape), list(in_bytes.strides), []
     if old != size:
@@ -66,6 +72,18 @@ def reinterpreted(ctx: Context, view: View, dtype: Any, /) -> View:
     found = replace(view, item=new, offset=offset, shape=(*shape,), strides=(*strides,), unit=unit)
     fits = ctx.b.all([test for test, _ in tests])
     return memory.guarded(ctx, found, fits) if ctx.checked and shape else found
+
+
+def _is_small(ctx: Context, buffer: Buffer, unit: int) -> bool:
+    """Whether its indexes still fit in 31 bits when they count units of this many bytes."""
+    if (whole := ctx.arrays.arguments.get(buffer)) is None or unit >= buffer.item.itemsize:
+        return True
+    span: Integer = 1
+    for size, stride in zip(whole.shape, whole.strides, strict=True):
+        span = sizes.compute(
+            ctx, "add", span, sizes.op(ctx, "mul", size, sizes.op(ctx, "abs", stride))
+        )
+    return sizes.holds(ctx, "le", span, SMALL_TENSOR * unit // buffer.item.itemsize) is TRUE
 
 
 def _divides(ctx: Context, divisor: int, size: Any) -> Any:
@@ -182,9 +200,14 @@ def _reshape(ctx: Context, a: Any, shape: Any) -> Any:
     return shaping.reshape(ctx, a, shape)
 
 
+def _normalize(ctx: Context, v: Any, /) -> Any:
+    return operators.binary(ctx, ast.Div(), v, reductions.norm(ctx, v))
+
+
 calls.builtin(np.arange)(_arange)
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **reductions.FUNCTIONS,
+    **{getattr(np, name): method for name, method in reductions.RUNNING.items()},
     **{
         getattr(np, x): getattr(products, x)
         for x in ("matmul", "dot", "inner", "outer", "allclose")
@@ -196,7 +219,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, x): functools.partial(_attribute, x) for x in ("shape", "size", "ndim")},
     **{np.transpose: _transpose, np.reshape: _reshape, np.trace: trace, np.take: take},
     **{np.array: _array, np.copy: nests.copied, np.asarray: _asarray, np.diff: _diff},
-    **{np.full_like: _full_like, np.vdot: _vdot},
+    **{np.full_like: _full_like, np.vdot: _vdot, intrinsics.normalize: _normalize},
+    **{intrinsics.length: reductions.norm, intrinsics.dot: products.dot},
     np.zeros_like: functools.partial(_filled_like, 0),
     np.empty_like: functools.partial(_filled_like, 0),
     np.ones_like: functools.partial(_filled_like, 1),

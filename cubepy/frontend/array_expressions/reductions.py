@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import nests, operands, prelude, sizes
+from cubepy.frontend.array_expressions import nests, operands, prelude, shaping, sizes
 from cubepy.frontend.array_expressions.expression import (
     Axis,
     Expression,
@@ -25,7 +25,7 @@ from cubepy.frontend.array_expressions.expression import (
     make,
     require,
 )
-from cubepy.frontend.core import arithmetic, flow, numbers
+from cubepy.frontend.core import arithmetic, flow, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Kind, Scalar, describe
 from cubepy.frontend.operations import calls, elementwise, memory, operators, records
@@ -178,6 +178,34 @@ def _accumulate(
     return over.result(over.cast(total, accumulator(kind) if keeps_wide else kind))
 
 
+def _running(name: str, ctx: Context, a: Any, axis: Any = None, dtype: Any = None) -> Any:
+    """`cumsum` and `cumprod`, in the unit's own memory."""
+    array = operands.of(ctx, a) if axis is not None else shaping.flat(ctx, operands.of(ctx, a))
+    over = Reduction(ctx, array, axis or 0)
+    kind = over.kind if dtype is None else elementwise.kind_named(ctx, dtype)
+    wide, (along,) = accumulator(kind), over.axes
+    kept = wide if dtype is None and (_is_exact(kind) or kind.type.is_fp8) else kind
+    if (copy := nests.in_memory(ctx, over.cast(array, kept))) is None:
+        raise ctx.error(
+            f"a kernel keeps running totals only of up to {limits.COPIED_ITEMS} items",
+            "write the loop, and store each total in an array",
+        )
+
+    def step(total: Any, index: Index, mask: Value) -> Any:
+        place = operands.place_of(ctx, copy, index, mask)
+        item = numbers.as_kind(ctx, memory.load(ctx, place), wide)
+        memory.store(ctx, place, total := arithmetic.binary(ctx, name, total, item))
+        return total
+
+    def line(_: None, index: Index, mask: Value) -> None:
+        start = numbers.as_kind(ctx, int(name == "mul"), wide)
+        nests.walk(ctx, items, [along], start, step, index, mask)
+
+    items = operands.constant(ctx, array.shape, 0, array.mask)
+    nests.walk(ctx, items, [n for n in range(len(array.shape)) if n != along], None, line)
+    return copy
+
+
 def _mean_of(over: Reduction, array: Expression, keeps_axes: bool | None = None) -> Expression:
     """In the accumulator's type, or for integers as a `float`."""
     ctx, kind, count = over.ctx, kind_of(over.ctx, array), over.count(keeps_axes)
@@ -275,7 +303,7 @@ def _furthest(name: str, kind: Kind) -> Any:
 def _ordered_kind(ctx: Context, name: str, array: Expression) -> Kind:
     if (kind := kind_of(ctx, array)).type.kind not in "biuf":
         raise ctx.error(f"{name}() needs numbers that have an order, not {kind}")
-    return Kind(f32) if kind.type.is_float and kind.type.bits < 16 else kind
+    return Kind(f32) if kind.type.is_fp8 else kind
 
 
 def _extreme_of(over: Reduction, name: str, array: Expression, initial: Any = None) -> Expression:
@@ -401,6 +429,10 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{"arg" + name: functools.partial(_place_of, name) for name in ("min", "max")},
     "any": functools.partial(_logical, "or"),
     "all": functools.partial(_logical, "and"),
+}
+RUNNING = {
+    "cumsum": functools.partial(_running, "add"),
+    "cumprod": functools.partial(_running, "mul"),
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{getattr(np, name): method for name, method in METHODS.items()},

@@ -59,6 +59,7 @@ class ArrayHandlers(Handlers):
     is_elementwise = takes_arrays = True
     methods = {
         **reductions.METHODS,
+        **reductions.RUNNING,
         **scalars.COMPLEX_METHODS,
         **{name: functools.partial(_numpy, getattr(np, name)) for name in ("clip", "round")},
         **{name: getattr(shaping, name) for name in ("reshape", "ravel", "flatten", "transpose")},

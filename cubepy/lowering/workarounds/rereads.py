@@ -28,7 +28,7 @@ def mark_rereads(function: Function, target: Target) -> None:
         note_writes(function.walk())  # other cubes may be ahead of this one
     elif not target.has("export"):
         # wgpu drops `Aliased`, so nothing else orders the accesses through two bindings.
-        written.update(buffer for buffer in changing if buffer.aliased or buffer.item.itemsize < 4)
+        written.update(x for x in changing if x.aliased or x.retyped or x.item.itemsize < 4)
     for op in function.walk():
         note_writes(op.walk() if op.name == "loop" else [op])
         if op.attrs.get("buffer") in written and effects(op) == Effect.READS:

@@ -89,7 +89,7 @@ def widest_run(op: Op, offset: Value, strides: Sequence[Value]) -> int:
     if not strides or integer(strides[-1]) != 1:
         return 1
     starts = map(Affine(32 if op.buffer.small else 64).multiple, [offset, *strides[:-1]])
-    aligned = max(min(op.buffer.alignment, WIDE_ACCESS) // op.buffer.item.itemsize, 1)
+    aligned = max(min(op.buffer.alignment, WIDE_ACCESS) // op.args[0].type.itemsize, 1)
     return math.gcd(aligned, op.attrs["shape"][-1], *starts)
 
 

@@ -42,6 +42,7 @@ REDUCTIONS = [
     "out[0, :2] = x[:0].sum(), x[:0].max(initial=-1); x[2] = x[4] = np.nan; out[1, 0] = x.argmax()",
     "norm = np.linalg.norm; out[0, :4] = norm(a[i] - b[j]), norm(a), norm(x, 1), norm(n, np.inf)",
     "norm = np.linalg.norm; out[0] = norm(a, axis=0); y[:3] = norm(a, 1), norm(x, 3), norm(x, 0)",
+    "out[0] = x.cumsum(); out[1:6] = np.cumsum(a, axis=0); out[6, :6] = n[:6].cumprod()",
     "m = np.array([[i, 2], [j, -4]]); out[0, :2] = m.sum(0); out[1, :2] = m.argmax(1) + m.std()",
 ]
 PRODUCTS = [
@@ -190,6 +191,7 @@ def test_the_same_bytes_as_another_type(client):
         n[:2] = small[2].view(i16)[1:3]
         x.view(i32)[j] ^= 1 << 22
         y.view(u8)[4 * i + 3] = x.view(u16)[3] >> 8
+        small.view(f32)[3, 1] = 1.5
         y[0] = half.view(u16)[i] + small[0, 4:].view(u32)[0] % 9
         """,
     )
@@ -251,3 +253,22 @@ def test_it_has_the_operations_of_the_loop_written_out(expression, loop):
         return sorted(op.name for op in driver.lower(request)[0].walk())
 
     assert operations(expression) == operations(loop)
+
+
+def test_units_share_words_that_they_see_as_other_types(client):
+    @cube(launch=True)
+    def count(words: Array[f32], source: Array[cubepy.u8]):
+        words.view(cubepy.u8)[ABSOLUTE_POS + 8] = source.view(cubepy.u16)[ABSOLUTE_POS] >> 8
+        words.view(i32)[0] += 1
+        words[1] += 0.5
+
+    @cubepy.tile.kernel
+    def halves(out: cubepy.tile.Partition[cubepy.u16], source: Tensor[cubepy.u8]):
+        out.store(cubepy.tile.load(source.view(cubepy.u16), cubepy.tile.index(0), 32))
+
+    words, source = np.zeros(18, np.float32), np.arange(128, dtype=np.uint8)
+    count.forall(64, client=client)(words, source)
+    assert (words.view(np.int32)[0], words[1]) == (64, 32)
+    np.testing.assert_array_equal(words.view(np.uint8)[8:], source[1::2])
+    halves((out := client.zeros(64, cubepy.u16)).partition(32), client.array(source))
+    np.testing.assert_array_equal(out.numpy(), source.view(np.uint16))
