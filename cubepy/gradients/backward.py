@@ -99,11 +99,11 @@ def pull_back(
     """Each seed is on its target's client, and has its shape."""
     wanted = {key for key in keys_of(sources) if key.type.is_float}
     segment, varied = recorder.segments[0], set(wanted)
-    steps, shadows = trace_all(segment.entries, varied, wanted), Shadows(wanted)
+    steps, shadows = trace_all(segment.entries, varied, wanted), Shadows()
     for place, seed in seeds:
         for field, given in zip(_floats(place.dtype), _floats(seed.dtype), strict=True):
             if place.key(field.type) in varied and seed.size:
-                arithmetic.add(shadows.field(place, field), field_of(seed, given))
+                shadows.add(place, field, field_of(seed, given))
     for number, backward in steps:
         backward(shadows, segment.data[number])
     return [_gradient_of(place, shadows) for place in sources]
@@ -112,10 +112,13 @@ def pull_back(
 def _gradient_of(place: Place, shadows: Shadows) -> Tensor[Any]:
     """One of 8-bit floats is an `f32`, since it would seldom fit."""
     assert place.dtype is not None
+    if (taken := shadows.take(place)) is not None:
+        return taken
     dtype = f32.dtype if place.dtype.itemsize == 1 else place.dtype
     fields = [x for x in _floats(place.dtype) if shadows.has(place.key(x.type))]
-    result = place.client.zeros(place.shape, dtype)
+    is_complete = len(fields) == len(fields_of(place.dtype))
+    result = (place.client.empty if is_complete else place.client.zeros)(place.shape, dtype)
     for field in fields if result.size else ():
         own = result if dtype != place.dtype else field_of(result, field)
-        arithmetic.convert(own, shadows.field(place, field))
+        arithmetic.convert(own, shadows.field(place, field, writes=False))
     return result

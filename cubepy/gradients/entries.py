@@ -154,7 +154,7 @@ class Assignment(Entry):
                         raise GradientError(reason, self.location)
                     useful.add(source.key(to.type))
                 if shadows.has(key):
-                    term = shadows.field(destination, field)
+                    term = shadows.field(destination, field, writes=False)
                     is_apart = (is_whole or key not in before) and key != source.key(to.type)
                     terms.append((field, to, term if is_apart else term.client.array(term)))
             for field, _ in self._pairs():
@@ -167,6 +167,9 @@ class Assignment(Entry):
             shadows.useful |= useful
             for field, to, term in terms:
                 assert source
+                if (source.shape, to.shape) == (destination.shape, field.shape):
+                    shadows.add(source, to, term.to(source.client))
+                    continue
                 total = shadows.field(source, to)
                 if len(field.shape) != len(to.shape):  # between real and complex numbers
                     total, term = (total, term[..., 0]) if field.shape else (total[..., 0], term)

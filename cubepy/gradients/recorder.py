@@ -7,6 +7,7 @@ of it is kept, and compared with it before each use.
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import sys
 import zlib
@@ -29,6 +30,7 @@ from cubepy.runtime.memory import Memory, Pooled, allocation_count
 from cubepy.runtime.tensor import Tensor
 
 Tensors = Sequence[Tensor[Any]]
+Checksums = Sequence[int | None]
 
 
 def callers_location() -> Location | None:
@@ -77,7 +79,11 @@ class TapeRecorder(recording.Recorder):
         mirror = self._mirrors.get(form_of(tensor)) if tensor._memory.is_exposed else None
         return mirror[1] if mirror else saved.save(tensor)
 
-    def before(self, reads: Tensors, writes: Tensors) -> Sequence[int | None]:
+    def about_to_write(self, tensor: Tensor[Any]) -> None:
+        """Call it after all that the step needs has been saved."""
+        saved.about_to_write(tensor)
+
+    def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> Checksums:
         """Call it before a step. It returns the step's `checksums`."""
         self.notice_changes([*reads, *writes])
         for segment in self.segments:
@@ -165,7 +171,7 @@ class TapeRecorder(recording.Recorder):
         for recorder in chain:
             if len(tensors[1]) < len(writes) and recorder.segments[-1].is_checkpoint:
                 raise GradientError("a checkpoint cannot replay a graph", callers_location())
-            recorder.before(*tensors)
+            recorder.before(*tensors, is_launch=True)
         result = step.run()
         what = (
             step.what if isinstance(step, recording.Opaque) else f"{step.name}, which has no source"
@@ -200,8 +206,8 @@ def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
         reason = "a tape cannot follow tensors into a list"
         raise GradientError(reason, callers_location(), "copy each one, as in out[n] = tensor")
     checksums = [recorder.before(reads, writes) for recorder in chain]
-    for tensor in writes:
-        saved.about_to_write(tensor)
+    for recorder, tensor in itertools.product(chain, writes):
+        recorder.about_to_write(tensor)
     result = step.run()
     destination: Tensor[Any] = result if step.destination is None else step.destination
     for recorder, found in zip(chain, checksums, strict=True):
@@ -232,11 +238,11 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         return
     # A checkpoint must put back what an atomic adds to, though the adjoint never reads it.
     reads, writes = [*dict.fromkeys(step.reads)], step.writes
-    checksums = [recorder.before(reads, writes) for recorder in chain]
+    checksums = [recorder.before(reads, writes, is_launch=True) for recorder in chain]
     saving = [recorder for recorder in chain if recorder.segments[-1].saves]
     kept = {recorder: {n: recorder.save(values[n]) for n in code.saved} for recorder in saving}
-    for tensor in writes:
-        saved.about_to_write(tensor)
+    for recorder, tensor in itertools.product(chain, writes):
+        recorder.about_to_write(tensor)
     log = _run_logging(kernel, step, values) if saving and code.layout else step.run()
     outlines = [hollow(x) if isinstance(x, Tensor) else x for x in values]
     for recorder, found in zip(chain, checksums, strict=True):

@@ -1,65 +1,125 @@
-"""The cotangents of one backward pass. Each storage has a shadow for each type of float in it."""
+"""The cotangents of one backward pass. Each storage has a shadow for each type of float in it.
+
+A shadow is made when something is first added to it. If that term is all of it, the term becomes
+the shadow, with no copy. One that is *borrowed* so, such as the seed, is copied before a change.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
 from cubepy.autodiff.rules import working_type
-from cubepy.gradients.arithmetic import Field, field_layout
+from cubepy.gradients import arithmetic
+from cubepy.gradients.arithmetic import Field, field_layout, fields_of
 from cubepy.gradients.storages import Key, Place
-from cubepy.ir.types import DType
+from cubepy.ir.types import DType, complex_type
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.arithmetic import ceil_div
 
 
 class Shadows:
-    def __init__(self, sources: set[Key]) -> None:
-        self.sources = sources
+    def __init__(self) -> None:
         self.useful: set[Key] = set()  # the target depends on these, integers among them
         self._flat: dict[Key, Tensor[Any]] = {}  # one that is absent is zero
+        self._borrowed: set[Key] = set()
 
     def has(self, key: Key) -> bool:
         return key in self._flat
 
     def drop(self, key: Key) -> None:
         self.useful.discard(key)
+        self._borrowed.discard(key)
         self._flat.pop(key, None)
 
-    def field(self, place: Place, field: Field) -> Tensor[Any]:
+    def is_new_and_whole(self, place: Place, dtype: DType) -> bool:
+        """Whether the place is all of a shadow that is still zero."""
+        assert place.dtype is not None
+        is_uniform = all(field.type is dtype for field in fields_of(place.dtype))
+        return is_uniform and place.fills_storage and not self.has(place.key(dtype))
+
+    def leave_unset(self, place: Place, dtype: DType) -> None:
+        """Makes a shadow without clearing it. The caller writes all of the place."""
+        key = place.key(dtype)
+        self._flat[key] = place.client.empty(_length(key), working_type(dtype))
+
+    def field(self, place: Place, field: Field, writes: bool = True) -> Tensor[Any]:
         """The cotangents of one field of a tensor's items."""
         assert place.dtype is not None
         key, client, dtype = place.key(field.type), place.client, working_type(field.type)
-        origin, size = key.storage.origin, field.type.itemsize
         if key not in self._flat:
-            self._flat[key] = client.zeros(ceil_div(key.storage.high - origin, size), dtype)
+            self._flat[key] = client.zeros(_length(key), dtype)
+        elif writes and key in self._borrowed:
+            self._flat[key] = self._flat[key].client.array(self._flat[key])
+            self._borrowed.remove(key)
         flat = self._flat[key]
         self.useful.add(key)
         memory = flat._memory
         if flat.client is not client:  # two clients that share the host's memory
             memory = Memory(flat, memory.address, memory.size)
-        address = flat._address + (place.address + field.offset - origin) // size * dtype.itemsize
+        first = (place.address + field.offset - key.storage.origin) // field.type.itemsize
         layout = field_layout(place.dtype, place.shape, place.strides, field)
-        return Tensor(client, memory, address, dtype.dtype, *layout)
+        return Tensor(client, memory, flat._address + first * dtype.itemsize, dtype.dtype, *layout)
 
-    def for_kernel(self, place: Place, dtype: DType) -> Tensor[Any]:
+    def for_kernel(self, place: Place, dtype: DType, writes: bool = True) -> Tensor[Any]:
         """A view that takes the same indexes as the tensor does, for its numbers of one type."""
         assert place.dtype is not None
         count = place.dtype.itemsize // dtype.itemsize
-        return self.field(place, Field(0, dtype, (count,) * (count > 1)))
+        return self.field(place, Field(0, dtype, (count,) * (count > 1)), writes)
+
+    def whole(self, place: Place) -> Tensor[Any]:
+        """For reading: the cotangents of a contiguous tensor of numbers, complex ones as such."""
+        assert place.dtype is not None
+        (field,) = fields_of(place.dtype)
+        found = self.field(place, field, writes=False)
+        dtype = complex_type(field.type).dtype if field.shape else found.dtype
+        return Tensor(found.client, found._memory, found._address, dtype, *place[4:6])
+
+    def take(self, place: Place) -> Tensor[Any] | None:
+        """The shadow itself, if it can serve as the place's gradient. It is then only borrowed."""
+        assert place.dtype is not None
+        field, *others = fields_of(place.dtype)
+        key = place.key(field.type)
+        if others or place.dtype.names or field.type.bits < 32 or not place.fills_storage:
+            return None
+        if not self.has(key) or key in self._borrowed:
+            return None
+        if not (found := self.whole(place))._layout.contiguous:
+            return None
+        self._borrowed.add(key)
+        return found
+
+    def add(self, place: Place, field: Field, term: Tensor[Any], is_spare: bool = False) -> None:
+        """Adds a term of the field's shape. If it `is_spare`, nothing else will use it."""
+        assert place.dtype is not None
+        key, storage = place.key(field.type), place.storage.root
+        if len(fields_of(place.dtype)) > 1 or not self.is_new_and_whole(place, field.type):
+            arithmetic.add(self.field(place, field), term)
+            return
+        layout = field_layout(place.dtype, place.shape, place.strides, field)
+        is_alike = (term.shape, term.strides) == layout and term._layout.contiguous
+        is_alike &= term.client is place.client and term.dtype == working_type(field.type).dtype
+        if is_alike and storage.origin == storage.low:
+            self._flat[key] = term.reshape(-1)
+            self.useful.add(key)
+            self._borrowed |= set() if is_spare else {key}
+        else:
+            self.leave_unset(place, field.type)
+            arithmetic.convert(self.field(place, field), term)
 
     def depends_on(self, place: Place, key: Key) -> bool:
         """Whether the target may depend on what is there. It waits for the device if it can."""
         if key not in self.useful:
             return False
-        flat = self._flat.get(key)
+        flat, size = self._flat.get(key), key.type.itemsize
         if flat is None or flat.client._current.get().recording:
             return True
-        if place.dtype is not None and place.dtype.itemsize % key.type.itemsize == 0:
-            return bool(self.for_kernel(place, key.type).numpy().any())
-        first, last = (x - key.storage.origin for x in (place.first, place.last))
-        if place.dtype is None:
-            return bool(flat.numpy().any())
-        return bool(
-            flat[first // key.type.itemsize : ceil_div(last, key.type.itemsize)].numpy().any()
-        )
+        if place.dtype is not None and place.dtype.itemsize % size == 0:
+            return bool(self.for_kernel(place, key.type, writes=False).numpy().any())
+        span = (key.storage.low, key.storage.high) if place.dtype is None else place[6:8]
+        first, last = (address - key.storage.origin for address in span)
+        return bool(flat[first // size : ceil_div(last, size)].numpy().any())
+
+
+def _length(key: Key) -> int:
+    return ceil_div(key.storage.high - key.storage.origin, key.type.itemsize)

@@ -99,6 +99,10 @@ class Storages:
         self._kept: dict[tuple[Client | None, int, int], Memory] = {}
         self._lock = new_lock()
 
+    def release(self) -> None:
+        """No more tensors will be placed, so no memory has to be kept."""
+        self._kept.clear()
+
     def knows(self, memory: Memory) -> bool:
         return memory in self._own
 

@@ -177,6 +177,8 @@ def _on_torch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
             continue
         if not (isinstance(x, plain) and x.is_cuda):
             return False
+        if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+            return False
         if torchs_queue is None:
             client, stream_of = _torch_device(index := x.get_device())
             stream = stream_of(index)
@@ -211,7 +213,8 @@ def _in_operator(
     for n in kernel.tensors:
         if (x := values[n]).__class__ is Tensor:
             continue
-        if not is_plain or (view := outer.view(x, queue)) is None:
+        needs_gradient = getattr(x, "requires_grad", False) and pytorch.wants_gradient([x])
+        if needs_gradient or not is_plain or (view := outer.view(x, queue)) is None:
             return _on_anything(kernel, launcher, values)
         views[n] = view
     for n in kernel.launch(launcher, *views).written:
@@ -254,6 +257,9 @@ def import_arguments(kernel: Arguments, values: Sequence[Any]) -> ImportedArgume
 
 def _on_anything(kernel: Arguments, launcher: Launcher, given: list[Any]) -> None:
     """The general path: imports any array, copies host arrays in and out, and orders streams."""
+    if pytorch.wants_gradient(given):
+        pytorch.autograd().record(functools.partial(_on_anything, kernel, launcher), given)
+        return
     values, on_host, streams = import_arguments(kernel, given)
     client = client_for(kernel, launcher, values)
     queue = _queue_for(client, launcher, len(on_host) < len(kernel.tensors))

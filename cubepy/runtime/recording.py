@@ -6,8 +6,10 @@ there it runs each step itself. It is only told of the steps of other threads.
 
 from __future__ import annotations
 
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +35,7 @@ class Copy(NamedTuple):
     destination: Tensor[Any] | None  # None if `run` makes it, and returns it
     source: Any  # a tensor, or data on the host
     run: Callable[[], Any]
+    is_done: bool = False  # a launch has already uploaded an array that is its argument
 
 
 class Opaque(NamedTuple):
@@ -70,6 +73,8 @@ class Recorder(watching.Watcher):
 
 
 recorders: list[Recorder] = []  # all that are open, in any thread
+_holds = Counter[Recorder]()
+_blocks: dict[Recorder, ExitStack] = {}
 _PAUSED = Recorder()
 _current: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
 
@@ -131,3 +136,19 @@ def listening(recorder: Recorder) -> Iterator[None]:
             yield
     finally:
         recorders.remove(recorder)
+
+
+def listen_while(recorder: Recorder, thing: object) -> None:
+    """The same, for as long as `thing` lives."""
+    block = ExitStack()
+    if not _holds[recorder]:
+        block.enter_context(listening(recorder))
+        _blocks[recorder] = block
+    _holds[recorder] += 1
+    weakref.finalize(thing, _let_go, recorder).atexit = False
+
+
+def _let_go(recorder: Recorder) -> None:
+    _holds[recorder] -= 1
+    if not _holds[recorder]:
+        _blocks.pop(recorder).close()

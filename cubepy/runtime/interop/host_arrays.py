@@ -61,7 +61,7 @@ class HostArrays:
                 array = _bytes_from_lowest(array, span).view(array.dtype)
                 form = array.dtype, array.shape, (1,)
                 tensor = Tensor(self.client, tensor._memory, tensor._first, *form)
-            recording.submit(recording.Copy(tensor, array, lambda: None))
+            recording.submit(recording.Copy(tensor, array, lambda: None, is_done=True))
 
     def record_downloads(self, written: Collection[int]) -> None:
         """Copies the results back in a way that a tape sees."""

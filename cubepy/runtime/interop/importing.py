@@ -10,10 +10,10 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, CubeError
 from cubepy.runtime import devices, operator_context
 from cubepy.runtime.conversions import NDArray, storage_dtype
-from cubepy.runtime.interop import dlpack
+from cubepy.runtime.interop import dlpack, pytorch
 from cubepy.runtime.interop.dlpack import LEGACY_STREAM as LEGACY_STREAM
 from cubepy.runtime.interop.dlpack import Described
-from cubepy.runtime.interop.pytorch import described_by_torch, is_torch, mark_written, torch_streams
+from cubepy.runtime.interop.pytorch import described_by_torch, is_torch, torch_streams
 from cubepy.runtime.memory import Imported, Memory
 from cubepy.runtime.queues import Queue
 from cubepy.runtime.tensor import Tensor, contiguous_strides
@@ -38,6 +38,13 @@ def from_dlpack(x: Any) -> Tensor[Any]:
     """
     if isinstance(x, Tensor):
         return x
+    view = _shared(x)
+    if is_torch(x) and x.requires_grad and not operator_context.is_tracing():
+        pytorch.autograd().links.watch(view._memory)
+    return view
+
+
+def _shared(x: Any) -> Tensor[Any]:
     found, stream = (x, None) if isinstance(x, np.ndarray) else imported(x)
     if isinstance(found, Tensor):
         if stream not in (None, LEGACY_STREAM):
@@ -56,7 +63,7 @@ def from_dlpack(x: Any) -> Tensor[Any]:
 def _linked(view: Tensor[Any], x: Any) -> Tensor[Any]:
     """If `x` is torch's, it makes every write through the view known to autograd."""
     if is_torch(x):
-        view._memory.on_write = functools.partial(mark_written, x)
+        view._memory.on_write = pytorch.Owner(x)
     return view
 
 

@@ -6,11 +6,13 @@ torch is never imported here. Whoever has one of its tensors has imported it alr
 from __future__ import annotations
 
 import functools
+import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from cubepy.errors import ArgumentValueError, LaunchError
+from cubepy.runtime import recording
 from cubepy.runtime.conversions import torch_dtype
 from cubepy.runtime.interop.dlpack import Described
 
@@ -49,6 +51,41 @@ def described_by_torch(x: Any, owner: Any, read_only: bool) -> Described:
     if all(shape) and not (address and last * dtype.itemsize < x.untyped_storage().nbytes()):
         raise ArgumentValueError("this torch tensor's storage has been freed, or is too small")
     return Described(address, dtype, shape, strides, read_only, owner)
+
+
+class Owner:
+    """The `on_write` of memory that belongs to one of torch's tensors."""
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    def __call__(self) -> None:
+        mark_written(self.tensor)
+
+
+def wants_gradient(values: Sequence[Any]) -> bool:
+    """Whether autograd should record a call with these arguments."""
+    if (torch := sys.modules.get("torch")) is None or not recording.is_listening():
+        return False
+    is_on, functorch = torch.is_grad_enabled(), torch._C._functorch
+    for x in values:
+        if isinstance(x, torch.Tensor) and (
+            (is_on and x.requires_grad) or functorch.is_gradtrackingtensor(x) or _has_tangent(x)
+        ):
+            return True
+    links = sys.modules.get("cubepy.torch.links")
+    return bool(links and links.wants_gradient(values))
+
+
+def _has_tangent(x: Any) -> bool:
+    """Forward mode is refused, by torch itself, once the call is recorded."""
+    forward_ad = sys.modules["torch"].autograd.forward_ad
+    return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None)
+
+
+def autograd() -> Any:
+    """The module that records calls. It imports torch, so it is loaded only when it is needed."""
+    return importlib.import_module("cubepy.torch.autograd")
 
 
 def mark_written(x: Any) -> None:

@@ -1,0 +1,256 @@
+"""The derivatives of the library's functions, for tapes and for autograd.
+
+A rule takes the result's cotangent `g`, the names of the arguments whose gradients are `wanted`,
+and the call's arguments by name. Some are written out. Others differentiate a plain version of the
+function, from `plain_versions`.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cubepy import ABSOLUTE_POS, Tape, Tensor, cube, kernels, ufunc
+from cubepy.gradients.calls import Rule
+from cubepy.kernels import plain_versions
+from cubepy.kernels.plain_versions import around, widened
+
+Gradients = dict[str, Tensor[Any]]
+Names = Collection[str]
+G, P = TypeVar("G"), TypeVar("P")
+
+# These give integers, or depend on no tensor.
+RULES = dict.fromkeys(
+    "argmax argmin argsort flatnonzero histogram random_normal random_uniform dequantize".split(),
+    Rule(None),
+)
+
+
+def _rule(*functions: str, inputs: str = "x", saved: str = "") -> Callable[[Any], Any]:
+    def register(backward: Any) -> Any:
+        for name in functions:
+            own = functools.partial(backward, name) if len(functions) > 1 else backward
+            RULES[name] = Rule(own, inputs.split(), saved.split())
+        return backward
+
+    return register
+
+
+def _broadcast(x: Tensor[Any], shape: Sequence[int]) -> Tensor[Any]:
+    return x._view(tuple(shape), np.broadcast_to(x._dummy(), shape).strides)
+
+
+def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
+    given = range(ndim) if axis is None or not ndim else np.atleast_1d(axis).tolist()
+    return tuple(n % ndim for n in given)
+
+
+def _with_kept_axes(reduced: Tensor[Any], x: Tensor[Any], axis: Any) -> Tensor[Any]:
+    axes = _axes(axis, x.ndim)
+    return reduced.reshape([1 if n in axes else size for n, size in enumerate(x.shape)])
+
+
+def _summed_to(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
+    """Undoes broadcasting."""
+    padded = (1,) * (x.ndim - len(shape)) + shape
+    axes = tuple(n for n, size in enumerate(padded) if size != x.shape[n])
+    return (kernels.sum(x, axes) if axes else x).reshape(shape)
+
+
+def _flipped(x: Tensor[Any], axis: int) -> Tensor[Any]:
+    flipped: Tensor[Any] = x[(slice(None),) * (axis % x.ndim) + (slice(None, None, -1),)]
+    return flipped
+
+
+@_rule("sum")
+def _sum(g: Tensor[Any], wanted: Names, x: Tensor[Any], axis: Any, **_: Any) -> Gradients:
+    return {"x": _broadcast(_with_kept_axes(g, x, axis), x.shape)}
+
+
+@ufunc
+def _is_tie(x: Any, best: Any) -> Any:
+    return np.int32(x == best or x != x)
+
+
+@ufunc
+def _share(g: Any, is_tie: Any, ties: Any) -> Any:
+    return g / g.dtype(ties) if is_tie else g.dtype(0)
+
+
+@_rule("max", "min", saved="x result")
+def _extreme(
+    name: str, g: Tensor[Any], wanted: Names, x: Any, axis: Any, result: Any, **_: Any
+) -> Gradients:
+    is_tie = _is_tie(x, _with_kept_axes(result, x, axis))
+    ties = kernels.sum(is_tie, _axes(axis, x.ndim), keepdims=True, dtype=np.int32)
+    return {"x": _share(_with_kept_axes(g, x, axis), is_tie, ties)}
+
+
+@_rule("cumsum")
+def _cumsum(g: Tensor[Any], wanted: Names, x: Tensor[Any], axis: Any, **_: Any) -> Gradients:
+    axis = axis or 0
+    return {"x": _flipped(kernels.cumsum(_flipped(g, axis), axis), axis).reshape(x.shape)}
+
+
+@_rule("transpose")
+def _transpose(g: Tensor[Any], wanted: Names, x: Tensor[Any], axes: Any, **_: Any) -> Gradients:
+    return {"x": kernels.transpose(g, None if axes is None else np.argsort(_axes(axes, x.ndim)).tolist())}
+
+
+def _product(a: Tensor[Any], b: Tensor[Any], factors: np.dtype[Any], like: Any) -> Tensor[Any]:
+    """As torch does, it multiplies in the type of the factors. It sums in that of `like`."""
+    factors = like.dtype if factors.itemsize < 2 or factors.kind in "iub" else factors
+    a, b = (x if x.dtype == factors else x.astype(factors) for x in (a, b))
+    return kernels.matmul(a, b, dtype=like.dtype)
+
+
+@_rule("matmul", inputs="a b", saved="a b")
+def _matmul(g: Tensor[Any], wanted: Names, a: Any, b: Any, **_: Any) -> Gradients:
+    left, right, found = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b, {}
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    g = g.reshape(*batch, left.shape[-2], right.shape[-1])
+    factors = a.dtype if a.dtype == b.dtype else g.dtype
+    if "a" in wanted:
+        found["a"] = _summed_to(_product(g, right.mT, factors, g), left.shape).reshape(a.shape)
+    if "b" in wanted:
+        if right.ndim == 2:  # one product for the whole batch
+            rows = math.prod(g.shape[:-1])
+            left, g = left.reshape(rows, left.shape[-1]), g.reshape(rows, g.shape[-1])
+        found["b"] = _summed_to(_product(left.mT, g, factors, g), right.shape).reshape(b.shape)
+    return found
+
+
+@_rule("matvec", inputs="a x", saved="a x")
+def _matvec(g: Tensor[Any], wanted: Names, a: Any, x: Any, **_: Any) -> Gradients:
+    names = [name for name, own in (("a", "a"), ("b", "x")) if own in wanted]
+    found = _matmul(g, names, a, x[..., None])
+    return found | ({"x": found["b"][..., 0]} if "b" in found else {})
+
+
+@ufunc
+def _times(g: Any, y: Any) -> Any:
+    return g * y if g != 0 else g
+
+
+@ufunc
+def _softmax_slope(g: Any, y: Any, mean: Any) -> Any:
+    return g.dtype(0) if g == mean else (g - mean) * y
+
+
+@_rule("softmax", saved="result")
+def _softmax(g: Tensor[Any], wanted: Names, axis: int, result: Any, **_: Any) -> Gradients:
+    return {"x": _softmax_slope(g, result, kernels.sum(_times(g, result), axis, keepdims=True))}
+
+
+@cube(launch=True)
+def _put_back(out: Tensor[G], places: Tensor[P], g: Tensor[G]) -> None:
+    line, inner = divmod(ABSOLUTE_POS, g.shape[2])
+    outer, along = divmod(line, g.shape[1])
+    out[outer, places[outer, along, inner], inner] = g[outer, along, inner]
+
+
+def _unpicked(g: Tensor[Any], places: Tensor[Any], x: Tensor[Any], axis: int | None) -> Gradients:
+    out = g.client.zeros(x.shape, g.dtype)
+    _put_back.forall(g.size)(*(around(each, axis) for each in (out, places, g)))
+    return {"x": out}
+
+
+@_rule("sort", saved="x")
+def _sort(g: Tensor[Any], wanted: Names, x: Any, axis: Any, descending: bool, **_: Any) -> Gradients:
+    return _unpicked(g, kernels.argsort(x, axis, descending=descending), x, axis)
+
+
+@_rule("topk", saved="result1")
+def _topk(g: Tensor[Any], wanted: Names, x: Any, axis: int, result1: Any, **_: Any) -> Gradients:
+    return _unpicked(g, result1, x, axis)
+
+
+@cube(launch=True)
+def _add_back(out: Tensor[G], indices: Tensor[P], g: Tensor[G]) -> None:
+    line, inner = divmod(ABSOLUTE_POS, g.shape[2])
+    outer, along = divmod(line, g.shape[1])
+    place = int(indices[along])
+    out[outer, place + out.shape[1] if place < 0 else place, inner] += g[outer, along, inner]
+
+
+@_rule("take", saved="indices")
+def _take(g: Tensor[Any], wanted: Names, x: Any, indices: Any, axis: Any, **_: Any) -> Gradients:
+    lines = around(out := g.client.zeros(x.shape, g.dtype), axis)
+    if not isinstance(indices, Tensor):
+        indices = g.client.array(indices)
+    g = g.reshape(len(lines), indices.size, lines.shape[2])
+    _add_back.forall(g.size)(lines, indices.reshape(-1), g)
+    return {"x": out}
+
+
+_OPPOSITE_NORMS = {None: "forward", "backward": "forward", "ortho": "ortho", "forward": "backward"}
+
+
+@ufunc
+def _real_part(z: Any) -> Any:
+    return z.real
+
+
+def _fitted(found: Tensor[Any], x: Tensor[Any]) -> Gradients:
+    """Undoes the cutting or padding of `x`, and its conversion to complex numbers."""
+    found = found if x.dtype.kind == "c" else _real_part(found)
+    if found.shape != x.shape:
+        common = tuple(map(slice, map(min, found.shape, x.shape)))
+        (padded := found.client.zeros(x.shape, found.dtype))[common] = found[common]
+        found = padded
+    return {"x": found}
+
+
+@_rule("fft", "ifft", "fftn", "ifftn")
+def _fourier(name: str, g: Tensor[Any], wanted: Names, x: Any, norm: Any, **given: Any) -> Gradients:
+    """The adjoint is the inverse transform, with the opposite scaling."""
+    axes = [given["axis"]] if "axis" in given else given["axes"]
+    if axes is None and given["s"] is not None:
+        axes = range(-len(given["s"]), 0)
+    inverse = kernels.fftn if name.startswith("i") else kernels.ifftn
+    return _fitted(inverse(g, None, None if axes is None else [*axes], _OPPOSITE_NORMS[norm]), x)
+
+
+@_rule("rfft")
+def _rfft(g: Any, wanted: Names, x: Any, n: Any, axis: int, norm: Any, **_: Any) -> Gradients:
+    return _fitted(kernels.ifft(g, n or x.shape[axis], axis, _OPPOSITE_NORMS[norm]), x)
+
+
+@ufunc
+def _doubled(z: Any) -> Any:
+    return z + z
+
+
+@_rule("irfft")
+def _irfft(g: Any, wanted: Names, x: Any, axis: int, norm: Any, **_: Any) -> Gradients:
+    found = kernels.rfft(g, None, axis, _OPPOSITE_NORMS[norm])
+    mirrored = around(found, axis)[:, 1 : (g.shape[axis] + 1) // 2]  # these stand for two each
+    _doubled(mirrored, out=mirrored)
+    return _fitted(found, x)
+
+
+def _by_differentiating(
+    plain: Callable[..., Tensor[Any]], g: Tensor[Any], wanted: Names, **arguments: Any
+) -> Gradients:
+    # Each source gets memory of its own, in which its gradient is also added up in 32 bits.
+    sources = {name: widened(arguments[name], copy=True) for name in wanted}
+    with Tape() as tape:
+        result = plain(**arguments | sources)
+    return dict(zip(sources, tape.gradient(result, [*sources.values()], g), strict=True))
+
+
+for _name, (_inputs, _others) in {
+    "layer_norm": ("x weight bias", ""),
+    "rms_norm": ("x weight", ""),
+    "csr_matvec": ("data x", "indptr indices"),
+    "grouped_matmul": ("x w", "offsets"),
+    "conv2d": ("x w bias", ""),
+    "linear": ("x w bias residual scale", ""),
+    "attention": ("q k v mask", "lengths pages"),
+}.items():
+    _backward = functools.partial(_by_differentiating, getattr(plain_versions, _name))
+    _rule(_name, inputs=_inputs, saved=f"{_inputs} {_others}")(_backward)
