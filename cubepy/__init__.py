@@ -10,8 +10,10 @@ from cubepy.errors import (
     DeviceError,
     FeatureNotSupported,
     FormatError,
+    GradientError,
     LaunchError,
 )
+from cubepy.gradients.tape import Tape
 from cubepy.kernel import Kernel, cube
 from cubepy.lang.cuda import (
     CLUSTER_DIM,
@@ -24,6 +26,7 @@ from cubepy.lang.cuda import (
     sync_grid,
     wait_for_previous_kernel,
 )
+from cubepy.lang.gradients import grad, jacobian, stop_gradient
 from cubepy.lang.intrinsics import (
     atomic_add,
     atomic_and,
@@ -235,6 +238,7 @@ __all__ = [
     "F",
     "FeatureNotSupported",
     "FormatError",
+    "GradientError",
     "Graph",
     "I",
     "Kernel",
@@ -246,6 +250,7 @@ __all__ = [
     "Partition",
     "Profile",
     "Stream",
+    "Tape",
     "Tensor",
     "Timing",
     "Transaction",
@@ -305,11 +310,13 @@ __all__ = [
     "fmax",
     "fmin",
     "from_dlpack",
+    "grad",
     "i8",
     "i16",
     "i32",
     "i64",
     "inline_ptx",
+    "jacobian",
     "kernels",
     "leading_zeros",
     "length",
@@ -352,6 +359,7 @@ __all__ = [
     "sin",
     "sinh",
     "sqrt",
+    "stop_gradient",
     "struct",
     "sync_cluster",
     "sync_cube",

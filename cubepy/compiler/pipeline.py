@@ -45,7 +45,8 @@ SCHEDULER_FAILED = "the scheduler failed on this kernel"
 
 def tidied(function: Function, request: Request) -> Function:
     """The frontend's IR, still in the shape written."""
-    function = simplify(guard_extent(function) if function.grid.exact else function)
+    needs_guard = function.grid.exact and not (request.derived and request.derived.is_guarded)
+    function = simplify(guard_extent(function) if needs_guard else function)
     if float_type(leaves(request.arguments)) is f32:
         function = place_scalar_arithmetic(function, request.target)
     verify(function)
@@ -104,6 +105,8 @@ class Passes:
 
     def rewritten(self, choice: Choice | None, notes: list[Note]) -> Function:
         function, target = self._fused, self.target
+        if function.grid.covers:  # it is derived from a tile kernel, and already made of units
+            return refine(function) if target.has("simd") else merge_accesses(refine(function))
         if function.grid.tiled:
             lowered = refine(lower_tiles(function, target, notes))
             lowered = lowered if target.has("simd") else merge_accesses(lowered)
@@ -119,7 +122,7 @@ class Passes:
     def for_debugger(self, notes: list[Note]) -> Function:
         """In the shape written."""
         function = self.function
-        if function.grid.tiled:
+        if function.grid.tiled and not function.grid.covers:
             verify(function := lower_tiles(fuse_products(function), self.target, notes))
         return with_library(function, self.target)
 

@@ -271,6 +271,22 @@ OPS: dict[str, OpInfo] = {
     "breakpoint": OpInfo("any* ->", effects=Effect.REPORTS),
     # {of: add, sub, mul, neg or abs}: the debugger warns if that wraps for these operands.
     "warn_of_overflow": OpInfo("T* ->", "iu", effects=Effect.REPORTS),
+    # For `autodiff` alone, which removes them before any other pass.
+    # The identity, with no derivative; and the same at the entry of a helper that has a rule.
+    "stop_gradient": OpInfo(_UNARY, "iuf", exact=False),
+    "rule_input": OpInfo(_UNARY, "iuf", exact=False),
+    # {rule, inputs, own}: gives its first operands, a helper's results. Then come the helper's
+    # `inputs`, and what the rule captures. The rule takes cotangents in the place of the results.
+    "custom_rule": OpInfo("any* -> R*", effects=Effect.READS),
+    # {of, inputs}: the Jacobian, by rows, of a function of the operands by its first `inputs`.
+    "derivative": OpInfo("any* -> R*", effects=Effect.READS),
+    # A product that is 0 if its first operand is, or with {either} if one is.
+    "chain": OpInfo(_BINARY, "iuf", exact=False),
+    # The second operand, which is the first as a log has saved it.
+    "logged": OpInfo(_BINARY, exact=False),
+    # {site}: the identity, whose value must be saved; and a value that has not been.
+    "observed": OpInfo(_UNARY, effects=Effect.READS),
+    "unlogged": OpInfo("-> R*", effects=Effect.READS),
     # See `nodes`. They have the effects of what they hold.
     "if": OpInfo("bool -> R*"),
     "loop": OpInfo("index any* -> R*"),

@@ -5,11 +5,12 @@ It is written in terms of the few methods of `Backend`, which each kind of devic
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -28,7 +29,7 @@ from cubepy.ir.mma import tensor_core_types
 from cubepy.ir.reports import STATUS_WORDS, Fault, Print
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, NUMBER_TYPES, f32, i32, scalar_type
-from cubepy.runtime import devices, operator_context, unreported, waiting
+from cubepy.runtime import devices, operator_context, recording, unreported, waiting
 from cubepy.runtime.backend import Backend
 from cubepy.runtime.conversions import (
     NDArray,
@@ -351,8 +352,11 @@ class Client(Backend):
     @untraced
     def full(self, shape: Any, value: Any, dtype: Any = f32) -> Tensor[Any]:
         """A tensor with `value` in every item."""
+        value = _unwrapped(value)
+        if recording.recorders and recording.is_listening():
+            return _recorded(None, value, functools.partial(self.full, shape, value, dtype))
         tensor = self.empty(shape, dtype)
-        return tensor.copy_from(host_array(_unwrapped(value), tensor.dtype))
+        return tensor.copy_from(host_array(value, tensor.dtype))
 
     def arange(self, n: int, dtype: Any = i32) -> Tensor[Any]:
         """0, 1, ... `n - 1`."""
@@ -371,8 +375,12 @@ class Client(Backend):
         """A copy of `data` on the device. With no dtype it has NumPy's."""
         stored, inner = (None, ()) if dtype is None else storage_dtype(dtype)
         data = _unwrapped(data)
+        if recording.recorders and recording.is_listening():
+            return _recorded(None, data, functools.partial(self.array, data, dtype))
         here = isinstance(data, Tensor) and data.client is self
-        source = data if here and stored in (None, data.dtype) else host_array(data, stored)
+        source = (
+            data if here and (stored is None or stored == data.dtype) else host_array(data, stored)
+        )
         if inner and source.shape[-1:] != inner:
             raise ArgumentValueError(f"{dtype} needs a last axis of {inner[0]}, not {source.shape}")
         return self.empty(source.shape, source.dtype).copy_from(source)
@@ -386,6 +394,9 @@ class Client(Backend):
         if why := destination._layout.read_only:
             raise ArgumentValueError(f"cannot write to this tensor: it is {why}")
         data = _unwrapped(data)
+        if recording.recorders and recording.is_listening():
+            _recorded(destination, data, functools.partial(destination.copy_from, data))
+            return
         here = isinstance(data, Tensor) and data.client is self and data.dtype == destination.dtype
         source: Any = data if here else converted(data, destination.dtype)
         if source.shape != destination.shape:
@@ -444,6 +455,13 @@ class Client(Backend):
             self._upload(memory, start, result)
 
         self._current.get().submit(copy, (source._memory,), (memory,))
+
+
+def _recorded(
+    destination: Tensor[Any] | None, source: Any, run: Callable[[], Tensor[Any]]
+) -> Tensor[Any]:
+    made: Tensor[Any] = recording.submit(recording.Copy(destination, source, run))
+    return made
 
 
 def _unwrapped(data: Any) -> Any:
