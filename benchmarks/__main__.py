@@ -11,6 +11,7 @@ NEEDS = {
     "probes": (),
     "plain": (),
     "plain.suite": ("torch",),
+    "material_points": (),
     "launch": (),
     "tools": (),
     "compile_time": (),

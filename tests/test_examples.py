@@ -12,6 +12,7 @@ from tests.tools import ROOT, python
 SIZES = {
     "histogram": 5001,
     "mandelbrot": 30,
+    "material_points": 50,
     "matmul": 18,
     "nbody": 37,
     "path_tracer": 10,

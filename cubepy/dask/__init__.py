@@ -219,7 +219,11 @@ def _check_cuts(
         )
     for name in names if whole.ndim else ():
         if isinstance(vector := parameters[name].declared.type, VectorOf):
-            if any(cut % vector.length for cut in (*whole.chunks[-1][:-1], *reaches[-1])):
+            step = vector.length if whole.shape[-1] % vector.length == 0 else vector.shape[-1]
+            cuts = [cut % step for cut in (*whole.chunks[-1][:-1], *reaches[-1])]
+            if vector.columns and whole.ndim > 1 and whole.shape[-2:] == vector.shape:
+                cuts += [*whole.chunks[-2][:-1], *reaches[-2]]
+            if any(cuts):
                 raise ArgumentValueError(
                     f"the last axis's chunks or depth cut through the vectors of `{name}`"
                 )

@@ -70,7 +70,7 @@ class _Writer:
             self.region(thing)
             return "region"
         if isinstance(thing, StructType):
-            return self.text((thing.cls.__name__, thing.fields))
+            return self.text((thing.cls.__name__, thing.fields, str(thing.layout)))
         if dataclasses.is_dataclass(type(thing)):
             return self.text([getattr(thing, field.name) for field in dataclasses.fields(thing)])
         return repr(thing)

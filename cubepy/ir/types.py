@@ -164,13 +164,19 @@ class VectorType:
 
 @dataclass(frozen=True)
 class StructType:
-    """A `@struct` class of numbers, laid out as C and NumPy's `align=True` would."""
+    """A `@struct` class or a tuple of numbers. By default it is laid out as C would."""
 
     cls: type
     fields: tuple[tuple[str, ItemType], ...]
+    layout: np.dtype[Any] | None = None  # another layout of the same fields, such as a packed one
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
+        if self.layout is not None:
+            return self.layout
+        kinds = {item for _, item in self.fields}
+        if self.cls is tuple and len(kinds) == 1 and isinstance(only := kinds.pop(), DType):
+            return np.dtype((only.dtype, (len(self.fields),)))
         return np.dtype([(name, item.dtype) for name, item in self.fields], align=True)
 
     @property
@@ -178,7 +184,8 @@ class StructType:
         return self.dtype.itemsize
 
     def offset(self, name: str) -> int:
-        assert self.dtype.fields is not None
+        if self.dtype.fields is None:
+            return [*dict(self.fields)].index(name) * self.dtype.base.itemsize
         return self.dtype.fields[name][1]
 
     def __repr__(self) -> str:

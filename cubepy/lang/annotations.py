@@ -8,17 +8,21 @@ import typing
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from cubepy.errors import CompileError
-from cubepy.ir.types import DType, ItemType, VectorType, c64, f32, i64, scalar_type
+from cubepy.ir.types import DType, ItemType, StructType, VectorType, c64, f32, i64, scalar_type
 from cubepy.lang.function import CubeFunction
+from cubepy.lang.records import record_type
 from cubepy.lang.types import COMPTIME, Array, Strided, Tiled, VectorOf
 
 
 class Declared(NamedTuple):
-    """`role` is array, tensor, partition, value, tuple, comptime, or any (which is not checked).
+    """`role` is array, tensor, partition, value, tuple, comptime, enum, or any (unchecked).
 
     `type` is that of the value or of its items: a `DType`, `int`, `float`, `complex`, a
-    `TypeVar`, a `VectorOf`, a `@struct` class, or None for any. A tuple's is its annotation.
+    `TypeVar`, a `VectorOf`, a `@struct` class, a NumPy record's dtype, or None for any. A tuple's
+    is its annotation.
     """
 
     role: str
@@ -29,13 +33,18 @@ class Declared(NamedTuple):
         return Declared(self.role) if self.role == "comptime" else self._replace(optional=True)
 
 
-def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Declared:
+def evaluated(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Any:
     while isinstance(annotation, str | typing.ForwardRef):
         text = annotation if isinstance(annotation, str) else annotation.__forward_arg__
         try:
             annotation = eval(text, names, dict(scope))
         except Exception as error:
             raise CompileError(f"cannot evaluate the annotation `{text}`: {error}") from None
+    return annotation
+
+
+def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -> Declared:
+    annotation = evaluated(annotation, names, scope)
     origin, args = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if COMPTIME in getattr(annotation, "__metadata__", ()):
         return Declared("comptime", args[0])
@@ -52,6 +61,8 @@ def declared(annotation: Any, names: dict[str, Any], scope: Mapping[str, Any]) -
         if issubclass(origin, Tiled):
             return Declared("partition", item.type)
         return Declared("array" if issubclass(origin, Array) else "tensor", item.type)
+    if isinstance(origin, np.dtype) and origin.names:
+        return Declared("value", origin)
     if dtype := scalar_type(origin):
         return Declared("value", dtype)
     if (
@@ -112,7 +123,7 @@ def item_type(spelling: Any, bound: Mapping[Any, Any] | None = None) -> ItemType
         return VectorType(element, spelling.length, spelling.columns)
     if isinstance(spelling, type) and hasattr(spelling, "__cubepy_struct__"):
         return typing.cast(ItemType, spelling.__cubepy_struct__.item_type)
-    return scalar_type(spelling)
+    return record_type(spelling) or scalar_type(spelling)
 
 
 _FAMILIES = {float: ("f", "a float"), int: ("iu", "an integer"), complex: ("iufc", "a number")}
@@ -145,4 +156,6 @@ def admits(spelling: Any, item: ItemType, bound: dict[Any, Any]) -> bool:
         if not isinstance(item, VectorType) or item.shape != spelling.shape:
             return False
         return admits(spelling.element, item.element, bound)
+    if isinstance(item, StructType) and isinstance(wanted := item_type(spelling), StructType):
+        return wanted.cls is item.cls
     return item_type(spelling) == item

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import functools
 import inspect
 import sys
@@ -13,8 +14,8 @@ from typing import Any, TypeVar, dataclass_transform
 import numpy as np
 
 from cubepy.errors import CompileError
-from cubepy.ir.types import ItemType, StructType
-from cubepy.lang.annotations import Declared, declared, item_type
+from cubepy.ir.types import ItemType, StructType, i32, i64
+from cubepy.lang.annotations import Declared, declared, evaluated, item_type
 from cubepy.lang.function import CubeFunction, annotation_scope
 from cubepy.lang.types import VectorOf
 
@@ -66,9 +67,18 @@ class StructInfo:
     def fields(self) -> dict[str, Declared]:
         found = {}
         for field in dataclasses.fields(self.cls):
-            own = declared(field.type, _globals_of(self.cls), self.scope)
+            own = self._declared(field.type)
             found[field.name] = own.or_none() if field.default is None else own
         return found
+
+    def _declared(self, annotation: Any) -> Declared:
+        """Unlike a helper's parameter, a field can be an `IntEnum`, which is kept as an integer."""
+        annotation = evaluated(annotation, _globals_of(self.cls), self.scope)
+        if isinstance(annotation, enum.EnumType) and issubclass(annotation, int):
+            members = list(map(int, annotation.__members__.values()))
+            fits = i32.min <= min(members, default=0) and max(members, default=0) <= i32.max
+            return Declared("enum", i32 if fits else i64)
+        return declared(annotation, _globals_of(self.cls), self.scope)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickles the resolved fields, since their annotations may not evaluate elsewhere."""
@@ -79,14 +89,27 @@ class StructInfo:
         """The layout as a tensor's item."""
         fields: list[tuple[str, ItemType]] = []
         for name, field in self.fields.items():
-            item = item_type(field.type) if field.role == "value" and not field.optional else None
-            if item is None:
+            if (item := _stored_as(field)) is None:
                 raise CompileError(
                     f"{self.cls.__name__} cannot be a tensor's item: its field `{name}` is not a "
-                    "number, vector or struct of one fixed type"
+                    "number, vector, matrix, tuple or struct of one fixed type"
                 )
             fields.append((name, item))
         return StructType(self.cls, tuple(fields))
+
+
+def _stored_as(field: Declared) -> ItemType | None:
+    if field.optional or field.role not in ("value", "enum", "tuple"):
+        return None
+    if field.role != "tuple":
+        return item_type(field.type)
+    is_named = hasattr(field.type, "_fields")
+    parts = [(name, _stored_as(part)) for name, part in parts_of(field).items()]
+    items = [
+        (name[1:] if is_named else f"f{n}", item) for n, (name, item) in enumerate(parts) if item
+    ]
+    is_definite = 0 < len(items) == len(parts)
+    return StructType(field.type if is_named else tuple, tuple(items)) if is_definite else None
 
 
 class _Layout:
@@ -136,7 +159,10 @@ def parts_of(whole: Declared) -> dict[str, Declared]:
     """The parts of a struct, vector or tuple parameter, keyed by suffix: `.mass` or `[1]`."""
     spelling = whole.type
     if whole.role == "value" and (info := struct_info(spelling)):
-        return {f".{name}": field for name, field in info.fields.items()}
+        return {
+            f".{name}": field._replace(role="value") if field.role == "enum" else field
+            for name, field in info.fields.items()
+        }
     if whole.role == "value" and isinstance(spelling, VectorOf):
         row = VectorOf(spelling.element, spelling.columns) if spelling.columns else spelling.element
         return {f"[{n}]": Declared("value", row) for n in range(spelling.shape[0])}

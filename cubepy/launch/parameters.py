@@ -39,6 +39,7 @@ from cubepy.ir.types import (
 )
 from cubepy.lang.annotations import Declared, admits, declared_parameters, describe, item_type
 from cubepy.lang.function import CubeFunction
+from cubepy.lang.records import laid_out_as, record_type
 from cubepy.lang.structs import parts_of, struct_info
 from cubepy.lang.types import Tiled, Vector, VectorOf
 from cubepy.runtime.tensor import Layout
@@ -188,15 +189,17 @@ def _facts(where: str, declared: Declared, layout: Layout, bound: dict[Any, Any]
         if declared.role == "tensor" and not (layout.ndim and layout.unit_stride):
             raise ArgumentValueError(f"{where} holds vectors, so its last axis must be contiguous")
         declared = declared._replace(type=declared.type.element)
-    item: ItemType | None = scalar_type(layout.dtype)
-    if (info := struct_info(declared.type)) and layout.dtype == info.item_type.dtype:
-        item = info.item_type
+    item: ItemType | None = scalar_type(layout.dtype) or record_type(layout.dtype)
+    wanted = item_type(declared.type) if struct_info(declared.type) else record_type(declared.type)
+    if wanted:
+        item = laid_out_as(wanted, layout.dtype) or item
     if item is None or not admits(declared.type, item, bound):
-        expected = describe(declared.type, bound) if declared.type else "numbers"
-        if info:
-            expected += f", whose dtype is {info.item_type.dtype}"
+        expected = describe(declared.type, bound) if declared.type is not None else "numbers"
+        if wanted and struct_info(declared.type):
+            expected += f", whose dtype is {wanted.dtype}"
         raise ArgumentTypeError(
-            f"{where} needs items of {expected}, but is given {item or layout.dtype}"
+            f"{where} needs items of {expected}, "
+            f"but is given {scalar_type(layout.dtype) or layout.dtype}"
         )
     if declared.role == "array" and not layout.contiguous:
         raise ArgumentValueError(

@@ -53,7 +53,7 @@ def settle_updates(
             decisions.premises.update({premise: answer(premise) for premise in verdict.premises})
         b = Builder()
         b.location = store.location
-        if verdict.rival or (tested and update.kind == "other"):
+        if verdict.rival or (tested and update.kind in ("other", "misaligned")):
             _make_atomic(b, store, update)
             replaced |= {op: [] for op in update.warnings} | {store: b.region.ops}
         elif tested:
@@ -86,6 +86,13 @@ def _make_atomic(b: Builder, store: Op, update: Update) -> None:
     index, mask, value = store.args
     if update.kind == "unchanged":
         return
+    if update.kind == "misaligned":
+        raise CompileError(
+            f"another unit may update this item of `{store.buffer.name}`, and no atomic reaches a "
+            "field that a packed record misaligns",
+            store.location,
+            "make the dtype with align=True; if the indexes differ, write t[i] = t[i] + v",
+        )
     if (term := update.term) is None:
         raise CompileError(
             f"another unit may update this item of `{store.buffer.name}`, and no atomic does what "

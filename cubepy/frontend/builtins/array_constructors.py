@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.builtins import derived_maths  # noqa: F401  (its `*_like` are replaced here)
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import INT, Kind, Tile, View, describe, is_comptime
+from cubepy.frontend.core.values import INT, Kind, Tile, describe, is_comptime
 from cubepy.frontend.objects import array_functions
 from cubepy.frontend.operations import (
     array_parts,
@@ -55,9 +54,6 @@ def _array(ctx: Context, object: Any, dtype: Any = None, *, copy: Any = True) ->
         return _asarray(ctx, object, dtype)
     if numbers.as_number(object) is not None:
         return _converted(ctx, object, kind) if kind else object
-    if isinstance(object, View) and is_comptime(ctx.as_python(object.shape)):
-        if not kind and scalar_type(object.item):
-            return own_arrays.from_view(ctx, object)
     array = array_functions.as_array(ctx, object)
     items = [_converted(ctx, x, kind) if kind else x for x in records.fields(ctx, array)]
     return own_arrays.made(ctx, array.shape, items)

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from cubepy.frontend.array_expressions import sizes
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
@@ -18,10 +23,10 @@ from cubepy.frontend.core.values import (
     make_tuple,
 )
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
-from cubepy.frontend.operations import atomics, elementwise, memory, operators, records
+from cubepy.frontend.operations import array_parts, atomics, elementwise, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import Value, const
-from cubepy.ir.types import BOOL, DType, VectorType, i32, i64, u64
+from cubepy.ir.types import BOOL, DType, StructType, VectorType, i32, i64, u64
 from cubepy.lang import intrinsics
 from cubepy.lang.annotations import item_type
 
@@ -40,12 +45,12 @@ def _allocate(space: str, ctx: Context, dtype: Any, shape: Any) -> View:
         raise ctx.error(f"{space}() needs a type first, such as f32, not {describe(dtype)}")
     what = f"the shape of {space} memory"
     shape = ctx.comptime(shape, what)
-    sizes = [
+    lengths = [
         ctx.comptime_int(n, what) for n in (shape if isinstance(shape, tuple | list) else [shape])
     ]
-    if not sizes or min(sizes) < 1:
+    if not lengths or min(lengths) < 1:
         raise ctx.error(f"{what} must be positive, not {shape}")
-    return memory.allocate(ctx, space, item, sizes)
+    return memory.allocate(ctx, space, item, lengths)
 
 
 def _barrier(scope: str, ctx: Context) -> None:
@@ -201,15 +206,51 @@ _define("plane_shuffle_up", _shuffle_along, "sub")
 _define("plane_shuffle_down", _shuffle_along, "add")
 
 
+def _elements_in_memory(ctx: Context, array: Record) -> View:
+    """The memory that a vector or matrix was read from, as a view of numbers."""
+    assert array.source
+    place, item, byte = array.source
+    size, view = item.element.itemsize, place.view
+    position = ctx.b.op("select", place.mask, place.position, 0)
+    unit = math.gcd(size, byte, *(view.unit or buffer.item.itemsize for buffer in view.buffers))
+    view = memory.in_units(ctx, replace(view, offset=Scalar(position, True), strides=()), unit)
+    strides = (item.columns * size // unit, size // unit)[-len(item.shape) :]
+    offset = numbers.compute(ctx, "add", view.offset, byte // unit)
+    return replace(
+        view, item=item.element, offset=offset, shape=item.shape, strides=strides, unit=unit
+    )
+
+
+def _on_each(name: str, ctx: Context, part: View, values: tuple[Any, ...]) -> Record:
+    """An atomic on each number of a small part of an array, such as a field that is a vector."""
+    given = values[0].shape if values and records.is_vector(values[0]) else ()
+    known = [sizes.expected(ctx, size) for size in part.shape]
+    shape = given if None in known else tuple(size or 0 for size in known)
+    if len(shape) != len(known) or not isinstance(part.item, DType) or name == "cas":
+        raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
+    for size, wanted in zip(part.shape, shape, strict=True):
+        same = ctx.b.op("eq", numbers.index_value(ctx, size), wanted)
+        ctx.require(same, f"atomic_{name}() is given {wanted} numbers for a row of another length")
+    records.check_size(ctx, shape)
+    columns = [array_parts.broadcast(ctx, value, shape) for value in values]
+    rows = zip(np.ndindex(shape), *columns, strict=True)
+    return records.make_array(ctx, shape, [_atomic(name, ctx, part, *row) for row in rows])
+
+
 def _atomic(name: str, ctx: Context, array: Any, index: Any, *values: Any) -> Any:
+    if records.is_vector(array) and array.source:  # as in `atomic_add(bodies[i].force, 0, f)`
+        array = _elements_in_memory(ctx, array)
     item = array.item if isinstance(array, View) else None
     dtype = item.element if isinstance(item, VectorType) and name != "cas" else item
     if not isinstance(dtype, DType) or dtype is BOOL:
-        raise ctx.error(f"atomic_{name}() needs an array of numbers first, not {describe(array)}")
+        hint = f'name a field, as in atomic_{name}(x["mass"], ...)' * isinstance(item, StructType)
+        raise ctx.error(
+            f"atomic_{name}() needs an array of numbers first, not {describe(array)}", hint
+        )
     atomics.check_type(ctx, name, dtype)
     place = memory.subscript(ctx, array, index)
     if isinstance(place, View):
-        raise ctx.error(f"atomic_{name}() needs an index for each axis", "pass a tuple of them")
+        return _on_each(name, ctx, place, values)
 
     def update(element: int, *given: Any) -> Scalar:
         return atomics.emit(ctx, name, place, dtype, element * dtype.itemsize, given)

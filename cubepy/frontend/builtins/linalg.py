@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.frontend.array_expressions import sizes
 from cubepy.frontend.builtins import linalg_forms
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
@@ -32,7 +33,7 @@ def _run(
     ctx: Context, form: Callable[..., Any], arrays: list[Record], *args: Any, **kw: Any
 ) -> Any:
     """Inlines a routine, on arrays of one float type. Those of 16 bits are worked on as f32."""
-    kinds = [records.kind_of(ctx, array) for array in arrays]
+    kinds = [numbers.computed(records.kind_of(ctx, array)) for array in arrays]
     if any(kind.type.kind == "c" for kind in kinds):
         raise ctx.error(f"in a kernel, {form.__name__}() needs real numbers")
     floats = [numbers.computed(kind) for kind in kinds if kind.type.is_float] or [ctx.float]
@@ -103,8 +104,8 @@ def _are_own(*operands: Any) -> bool:
 @builtin(np.cross, np.linalg.cross)
 def _cross(ctx: Context, a: Any, b: Any) -> Any:
     """Of two vectors of 2 it is a number. A length that only run time knows must be the other's."""
-    known = [ctx.as_python(array_functions.shape_of(x)) for x in (a, b)]
-    length = 2 if (2,) in known else 3
+    known = [sizes.expected(ctx, size) for x in (a, b) for size in array_functions.shape_of(x)]
+    length = 2 if 2 in known else 3
     sides = [array_functions.as_array(ctx, x, (length,)) for x in (a, b)]
     if any(side.shape not in ((2,), (3,)) for side in sides):
         raise ctx.error("cross() needs two vectors of 3, or of 2")

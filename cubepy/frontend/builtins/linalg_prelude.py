@@ -52,6 +52,12 @@ def _scratch(a: Any, values: Any) -> Any:
 
 
 @as_kernel_code
+def _loaded(scratch: Any) -> Any:
+    """A copy in registers."""
+    return np.array([*scratch])
+
+
+@as_kernel_code
 def _exponent(x: Any) -> Any:
     """That of the power of two at or below `abs(x)`, kept to where its reciprocal is normal."""
     bits, fraction, bias = _format(x.dtype)
@@ -150,7 +156,7 @@ def solve(a: Any, b: Any) -> Any:
         for j in _steps(a, k + 1, n):
             x = x - rows[k, j] * vector(*rows[j, n:])
         rows[k, n:] = x / rows[k, k] if len(x) == 1 else x * (1 / rows[k, k])
-    return np.array(rows[:, n:])
+    return _loaded(rows[:, n:])
 
 
 @as_kernel_code
@@ -162,7 +168,7 @@ def cholesky(a: Any) -> Any:
             for k in _steps(a, j):
                 rest -= lower[i, k] * lower[j, k]
             lower[i, j] = np.sqrt(rest) if i == j else rest / lower[j, j]
-    return np.tril(np.array(lower))
+    return np.tril(_loaded(lower))
 
 
 # Householder reflections
@@ -203,7 +209,7 @@ def qr(a: Any) -> Any:
     columns = _scratch(a, (a * vector(*[down for down, _ in scales])).T)
     q = _scratch(a, np.eye(len(a)))
     _reflect(a, columns, q)
-    return np.array(q), np.triu(np.array(columns).T * vector(*[up for _, up in scales]))
+    return _loaded(q), np.triu(_loaded(columns).T * vector(*[up for _, up in scales]))
 
 
 # Jacobi rotations
@@ -272,7 +278,7 @@ def eigh(a: Any) -> Any:
     values = _scratch(a, np.array([[m[k, k]] for k in range(n)]))
     _sort_rows(a, values, vectors)
     columns = np.array([vector(*row) * _drift(row) for row in unroll(vectors)]).T
-    return np.array(values[:, 0]) * up, columns.copy()
+    return _loaded(values[:, 0]) * up, columns.copy()
 
 
 @as_kernel_code
@@ -311,7 +317,7 @@ def svd(a: Any) -> Any:
         size = abs(columns[k, k]) * drift * up
         values.append(min(size, values[-1]) if k else size)  # rounding may have disturbed a tie
         rows.append(vector(*vh[k]) * np.copysign(drift, columns[k, k]))
-    return np.array(u), np.array(values), np.array(rows)
+    return _loaded(u), np.array(values), np.array(rows)
 
 
 @as_kernel_code

@@ -203,7 +203,7 @@ def handles(cls: type, *, of: type | None = None) -> Callable[[Subclass], Subcla
 
 def handlers_of(value: Any) -> Handlers:
     if type(value) is Record and not struct_info(value.cls):
-        return _BY_RECORD_CLASS.get(value.cls) or _BY_RECORD_CLASS[object]
+        return next(_BY_RECORD_CLASS[x] for x in value.cls.__mro__ if x in _BY_RECORD_CLASS)
     return _BY_CLASS.get(type(value)) or handlers_of_class(type(value))
 
 

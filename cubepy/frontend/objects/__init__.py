@@ -12,6 +12,7 @@ from cubepy.frontend.objects import (  # noqa: F401  (importing each one registe
     instances,
     iterators,
     lists,
+    numpy_records,
     plane_matrices,
     positions,
     scalars,

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from cubepy.frontend.array_expressions import sizes
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Iteration, Record, Tile, class_of, describe, is_comptime
+from cubepy.frontend.core.values import Iteration, Record, Tile, class_of, describe
 from cubepy.frontend.objects import array_prelude, scalars
 from cubepy.frontend.operations import (
     array_parts,
@@ -41,7 +42,7 @@ def as_array(ctx: Context, value: Any, expected: tuple[int, ...] = ()) -> Record
     rank = len(shape_of(value) or expected)
     if rank > len(expected):
         for size in value.shape[: rank - len(expected)]:
-            if not is_comptime(ctx.as_python(size)):
+            if sizes.expected(ctx, size) is None:
                 raise ctx.error(
                     f"the shape of {describe(value)} must be known at compile time here",
                     "give it one, as in Vector[f32, 3](t[i]) or Matrix[f32, 3, 3](t[i])",

@@ -62,7 +62,7 @@ def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
 
 
 def trace(a: Any, offset: int = 0) -> Any:
-    return a.diagonal(offset).sum() if a.ndim == 2 else a.diagonal(offset).sum(-1)
+    return a.diagonal(offset).sum(-1)
 
 
 def fill_diagonal(a: Any, val: Any) -> None:

@@ -107,10 +107,15 @@ class StructHandlers(Handlers):
         return True
 
     def item(self, ctx: Context, struct: Record, key: Any) -> Any:
+        if isinstance(key, str) and not hasattr(struct.cls, "__getitem__"):  # as in NumPy
+            return attributes.attribute(ctx, struct, key)
         return _call_special(ctx, struct, "__getitem__", key)
 
     def set_item(self, ctx: Context, struct: Record, key: Any, new: Any) -> None:
-        _call_special(ctx, struct, "__setitem__", key, new)
+        if isinstance(key, str) and not hasattr(struct.cls, "__setitem__"):
+            attributes.set_attribute(ctx, struct, key, new)
+        else:
+            _call_special(ctx, struct, "__setitem__", key, new)
 
     def length(self, ctx: Context, struct: Record) -> Any:
         return _call_special(ctx, struct, "__len__")

@@ -24,6 +24,7 @@ from cubepy.frontend.operations import array_parts, memory, records
 from cubepy.ir.types import DType, bf16, f8e4m3, f8e5m2, f16, f32, i32
 from cubepy.lang.annotations import Declared, admits, item_type
 from cubepy.lang.annotations import describe as describe_type
+from cubepy.lang.records import record_type
 from cubepy.lang.types import Vector, VectorOf
 
 
@@ -57,7 +58,7 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
     role, spelling, optional = declared
     if role == "comptime":
         return ctx.comptime(value, what)
-    if role in ("any", "tuple") or (optional and value is None):
+    if role in ("any", "tuple", "enum") or (optional and value is None):
         return value
     if (
         found := handlers_of(value).conform(ctx, value, declared, bound, what)
@@ -85,8 +86,9 @@ def conform(ctx: Context, value: Any, declared: Declared, bound: dict[Any, Any],
                 for a, b in zip(given, parts, strict=True)
             )
             return value if same else _converted(ctx, value, parts)
-    elif hasattr(spelling, "__cubepy_struct__"):
-        if issubclass(class_of(value), spelling):
+    elif hasattr(spelling, "__cubepy_struct__") or isinstance(spelling, np.dtype):
+        record = record_type(spelling)
+        if issubclass(class_of(value), record.cls if record else spelling):
             return value
     elif (number := numbers.as_number(value)) is not None:
         if (conformed := _number(ctx, number, spelling, bound, what)) is not None:

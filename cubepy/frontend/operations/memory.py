@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,10 +14,19 @@ from cubepy.frontend.core import host_structs, limits, numbers
 from cubepy.frontend.core.array_state import Slice
 from cubepy.frontend.core.context import Allocation, Context
 from cubepy.frontend.core.guards import fingerprint
-from cubepy.frontend.core.values import Complex, Integer, Record, Scalar, View, class_of, describe
+from cubepy.frontend.core.values import (
+    Complex,
+    Integer,
+    Record,
+    Scalar,
+    View,
+    class_of,
+    describe,
+    make_tuple,
+)
 from cubepy.frontend.operations import records
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.ir.nodes import TRUE, Buffer, Value, clock
+from cubepy.ir.nodes import TRUE, Buffer, Value, clock, const
 from cubepy.ir.types import (
     BOOL,
     DType,
@@ -29,7 +39,9 @@ from cubepy.ir.types import (
     f64,
     i64,
     scalar_type,
+    unsigned,
 )
+from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
 
@@ -257,6 +269,11 @@ def on_buffer(ctx: Context, view: View, access: Callable[[Buffer], list[Value]])
 def scalar_index(ctx: Context, buffer: Buffer, place: Place, byte: int, dtype: DType) -> Value:
     """The index of a member at `byte` within an item, counted in units of `dtype`."""
     unit = place.view.unit or buffer.item.itemsize
+    if unit % dtype.itemsize or byte % dtype.itemsize:
+        raise ctx.error(
+            f"this needs an aligned {dtype}, but the items of `{place.view.name}` are packed",
+            "make their dtype with align=True",
+        )
     first = ctx.b.op("mul", place.position, unit // dtype.itemsize)
     return ctx.b.op("add", first, byte // dtype.itemsize)
 
@@ -280,6 +297,13 @@ def in_units(ctx: Context, view: View, unit: int) -> View:
     return replace(view, offset=offset, strides=(*strides,), unit=unit)
 
 
+def piece_of(place: Place, byte: int, dtype: DType) -> DType:
+    """The type in which a number is moved: a narrower one, if a packed record misaligns it."""
+    units = (place.view.unit or buffer.item.itemsize for buffer in place.view.buffers)
+    size = math.gcd(dtype.itemsize, byte, *units)
+    return dtype if size == dtype.itemsize else unsigned(8 * size)
+
+
 def members(item: VectorType | StructType) -> list[tuple[ItemType, int]]:
     """The type and byte offset of each element or field."""
     if isinstance(item, VectorType):
@@ -293,6 +317,12 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
     def load_member(item: ItemType, byte: int) -> Any:
         if isinstance(item, DType) and item.is_complex:
             return Complex(*(load_member(item.part, byte + n * item.part.itemsize) for n in (0, 1)))
+        if isinstance(item, DType) and (piece := piece_of(place, byte, item)) is not item:
+            bits: Value = const(unsigned(item.bits), 0)
+            for at in range(0, item.itemsize, piece.itemsize):
+                part = ctx.b.cast(load_member(piece, byte + at).value, bits.type)
+                bits = ctx.b.op("or", bits, ctx.b.op("shl", part, 8 * at))
+            return Scalar(ctx.b.op("bitcast", bits, type=item))
         if isinstance(item, DType):
             (value,) = on_buffer(
                 ctx,
@@ -304,6 +334,8 @@ def load(ctx: Context, place: Place, item: ItemType | None = None, byte: int = 0
             return Scalar(value, ctx.weak_tables.issuperset(place.view.buffers))
         parts = tuple(load_member(member, byte + offset) for member, offset in members(item))
         cls = item.cls if isinstance(item, StructType) else Vector
+        if issubclass(cls, tuple):
+            return make_tuple(cls, parts)
         shape = item.shape if isinstance(item, VectorType) else ()
         return Record(cls, parts, (place, item, byte), loaded=clock(), shape=shape)
 
@@ -338,6 +370,12 @@ def store(
         return
     if isinstance(item, DType):
         scalar = numbers.stored(ctx, value, item, f"an array of {item}")
+        if (piece := piece_of(place, byte, item)) is not item:
+            bits = ctx.b.op("bitcast", scalar, type=unsigned(item.bits))
+            for at in range(0, item.itemsize, piece.itemsize):
+                part = Scalar(ctx.b.cast(ctx.b.op("shr", bits, 8 * at), piece))
+                store(ctx, place, part, piece, byte + at, through)
+            return
 
         def write(buffer: Buffer) -> list[Value]:
             index = scalar_index(ctx, buffer, place, byte, item)
@@ -351,6 +389,8 @@ def store(
     if isinstance(item, StructType):
         if isinstance(value, Record) and value.cls is item.cls:
             parts = records.fields(ctx, value)
+        elif isinstance(value, tuple) and not struct_info(item.cls):
+            parts = value
         elif isinstance(value, item.cls):
             parts = host_structs.typed_fields(ctx, value)
     elif numbers.as_number(value) is not None:

@@ -8,14 +8,13 @@ One that is large, or that run-time indexes reach, is a view of local memory: se
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cubepy.errors import CompileError
-from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
     INT,
@@ -70,20 +69,6 @@ def allocate(ctx: Context, kind: Kind, shape: tuple[int, ...]) -> View:
     view = memory.allocate(ctx, "local", kind.type, shape)
     if kind == INT:
         ctx.weak_tables.update(view.buffers)
-    return view
-
-
-def from_view(ctx: Context, source: Any, kind: Kind | None = None) -> Any:
-    """A copy of a view of numbers, or of an expression, whose shape is comptime."""
-    sizes = (ctx.comptime_int(size, "the shape of a copy") for size in source.shape)
-    shape = tuple(sizes)
-    if math.prod(shape) <= limits.ARRAY_ELEMENTS:
-        items = [subscripts.item(ctx, source, at) for at in np.ndindex(shape)]
-        items = [numbers.as_kind(ctx, x, kind) for x in items] if kind else items
-        return made(ctx, shape, records.fields(ctx, records.make_array(ctx, shape, items)))
-    first = numbers.number(ctx, subscripts.item(ctx, source, (0,) * len(shape)))
-    view = allocate(ctx, kind or numbers.kind_of(ctx, first), shape)
-    subscripts.set_item(ctx, view, ..., source)
     return view
 
 

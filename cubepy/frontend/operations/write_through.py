@@ -102,6 +102,9 @@ def refresh(ctx: Context, record: Any) -> None:
         if isinstance(value, _Outdated):
             ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
             ctx.refreshed[record, index] = clock()
+        elif isinstance(value, tuple):
+            if writes:
+                ctx.bind((record, index), memory.load(ctx, place, member, first + offset))
         elif not isinstance(member, DType):
             refresh(ctx, value)
         elif not isinstance(value, Unreadable):
@@ -114,7 +117,10 @@ def refresh(ctx: Context, record: Any) -> None:
 def may_read_again(ctx: Context, record: Record) -> bool:
     """Whether the tensor is sure to hold the copy's numbers still, wherever this code runs."""
     assert record.source is not None
-    buffers = record.source[0].view.buffers
+    place, item, byte = record.source
+    if memory.piece_of(place, byte, item.element.part) is not item.element.part:
+        return False
+    buffers = place.view.buffers
     times = [w.time for w in ctx.writes if any(map(w.buffer.may_overlap, buffers))]
     held = aliases.held_values(ctx, ctx.env)
     if not any(isinstance(value, Record) and value.root is record for value in held):

@@ -45,9 +45,7 @@ class Marker:
             else:
                 place = self._written_back(op, new)
             if place is not None:
-                op.attrs["update"] = self._update(op.args[2], place, new)._replace(
-                    warnings=warnings
-                )
+                op.attrs["update"] = self._update(op, place, new)._replace(warnings=warnings)
 
     def _written_back(self, store: Op, new: Any) -> int | None:
         """Which number a `__setitem__` or a property's setter stores where it was loaded from."""
@@ -58,8 +56,14 @@ class Marker:
                 return place if _uncast(store.args[2]) in _forms(after) else None
         return None
 
-    def _update(self, value: Value, place: int, new: Any) -> Update:
+    def _update(self, store: Op, place: int, new: Any) -> Update:
         assert self.kind
+        value, may_be_packed = store.args[2], getattr(store.buffer.item, "layout", None) is not None
+        if (
+            may_be_packed
+            and value.type.bits < numbers.kind_of(self.ctx, self.olds[place]).type.bits
+        ):
+            return Update("misaligned")
         found = _as_update(value, self.olds[place])
         if isinstance(self.old, Record) and not records.is_vector(self.old):
             # `__iadd__` has made its changes through the copy that it returns.
@@ -84,6 +88,8 @@ def _numbers_in(ctx: Context, value: Any) -> list[Any]:
     if isinstance(value, Record):
         fields = records.fields(ctx, value) if value.part else ctx.fields(value, ctx.env)
         return [x for field in fields for x in _numbers_in(ctx, field)]
+    if isinstance(value, tuple):
+        return [x for item in value for x in _numbers_in(ctx, item)]
     if isinstance(value, Scalar):
         return list(value.parts)
     return [value] if numbers.as_number(value) is not None else []

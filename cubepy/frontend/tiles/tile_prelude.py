@@ -124,14 +124,6 @@ def full_like(x: Any, fill_value: Any, dtype: Any = None) -> Any:
     return tiles.full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
-def zeros_like(x: Any, dtype: Any = None) -> Any:
-    return full_like(x, 0, dtype)
-
-
-def ones_like(x: Any, dtype: Any = None) -> Any:
-    return full_like(x, 1, dtype)
-
-
 @as_kernel_code
 def _diagonal(x: Any) -> Any:
     rows, columns = (x.shape * 2)[-2:]
@@ -150,4 +142,4 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (mean, var, std, clip, ravel, transpose, swapaxes, squeeze)},
     **{"any": any_true, "all": all_true},
 }
-FUNCTIONS: list[Callable[..., Any]] = [expand_dims, full_like, zeros_like, ones_like, tril, triu]
+FUNCTIONS: list[Callable[..., Any]] = [expand_dims, tril, triu]
