@@ -1,9 +1,9 @@
-"""Sums of products of bytes, which CUDA gives to `dp4a`."""
+"""Sums of products of bytes, which CUDA gives to `dp4a` and Vulkan to `OpSDot`."""
 
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Tensor, cube, i8, i32, u8
+from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Array, Tensor, cube, i8, i32, u8
 from tests.frontend.tools import define
 
 KERNEL = """
@@ -56,6 +56,20 @@ def test_any_spelling(interpreter, line, types, terms, fits):
     values = {f"{name}.dtype": dtype for name, dtype in zip(("a", "b", "out"), types, strict=True)}
     values |= {"a.ndim": 2, "b.ndim": 2, "out.ndim": 1}
     assert ("dp4a" in kernel.compile("ptx", values, rewrite=True).text) == fits
+
+
+@pytest.mark.only("cuda", "vulkan")
+@pytest.mark.parametrize("types", ["i1 i1", "i1 u1", "u1 i1", "u1 u1"])
+def test_each_instruction_on_a_device(client, types):
+    @cube(launch=True)
+    def kernel(a: Array, b: Array, out: Array[i32]):
+        x, y = a.vectorized(8)[ABSOLUTE_POS], b.vectorized(8)[ABSOLUTE_POS]
+        out[ABSOLUTE_POS] = x.astype(i32) @ y
+
+    random, out = np.random.default_rng(0), np.zeros(64, np.int32)
+    a, b = (random.integers(0, 256, (64, 8)).astype(dtype) for dtype in types.split())
+    kernel.forall(64, client=client)(a, b, out)
+    np.testing.assert_array_equal(out, wide(a, b).sum(1))
 
 
 @cube(launch=True)

@@ -29,7 +29,9 @@ _PUBLISHES = 0x2000 | 0x4000  # makes writes available and visible, which GLSL's
 
 
 def is_legal(target: Target, op: Op) -> bool:
-    if not is_pure(op) or not op.args or op.name == "pack":  # `pack_storage` rewrites that
+    if (
+        not is_pure(op) or not op.args or op.name in ("dot4", "pack")
+    ):  # `pack_storage` rewrites packs
         return True
     if op.name in ("div", "sqrt") and op.result.type is f32:
         return target.has("exact_division")
@@ -153,6 +155,25 @@ class _Emitter(Matrices):
         if scope == "plane" and self.in_lockstep:
             return
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, semantics)))
+
+    def _fence(self, op: Op) -> None:
+        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS | _PUBLISHES * self.has_matrices
+        self.do("MemoryBarrier", self.number(u32, DEVICE), self.number(u32, semantics))
+
+    def _dot4(self, op: Op) -> None:
+        self.module.require("DotProduct")
+        self.module.require("DotProductInput4x8BitPacked")
+        self.module.extend("SPV_KHR_integer_dot_product")
+        (first, second), (a, b, start) = op.attrs["types"], map(self.get, op.args)
+        words = (a, b) if first.is_signed else (b, a)  # `SUDot` takes the signed one first
+        if first.is_signed or second.is_signed:
+            name = "SDot" if first is second else "SUDot"
+            dot = self.let(name, i32, *words, "PackedVectorFormat4x8Bit")
+        else:
+            dot = self.let(
+                "Bitcast", i32, self.let("UDot", u32, *words, "PackedVectorFormat4x8Bit")
+            )
+        self.values[op.result] = self.let("IAdd", i32, dot, start)
 
     def _variables(self, values: Sequence[Value]) -> list[Id]:
         return [self.variable(self.module.scalar(held_as(value.type))) for value in values]

@@ -45,6 +45,7 @@ _STRUCTURES = {
     "VkPhysicalDeviceVulkan12Features": "",
     "VkPhysicalDeviceSubgroupSizeControlFeatures": "VK_EXT_subgroup_size_control",
     "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": "VK_EXT_shader_atomic_float",
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": "VK_KHR_shader_integer_dot_product",
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": "VK_KHR_shader_bfloat16",
 }
@@ -58,12 +59,14 @@ _NEEDS = {
     "atomic_i64": ["shaderInt64", "shaderBufferInt64Atomics"],
     "narrow_storage": ["storageBuffer8BitAccess", "storageBuffer16BitAccess"],
     "addresses": ["bufferDeviceAddress", "shaderInt64"],
+    "dot4": ["shaderIntegerDotProduct"],
     "wide_planes": ["shaderSubgroupExtendedTypes"],
     "plane_control": ["subgroupSizeControl", "computeFullSubgroups"],
     "matrices": ["cooperativeMatrix", "shaderFloat16", "shaderInt8", *_MEMORY_MODEL],
     "bf16_matrices": ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
 }
 _OF_TARGETS = {"f64", "i64", "atomic_f32", "atomic_i64", "narrow_storage", "addresses", "planes"}
+_OF_TARGETS |= {"dot4"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +113,13 @@ class Adapter:
 
     def target(self) -> Target:
         limits, plane = self.limits, self.plane
-        features = {"atomic_cas", "coherent", "push_constants", *self.features & _OF_TARGETS}
+        features = {
+            "atomic_cas",
+            "coherent",
+            "fence",
+            "push_constants",
+            *self.features & _OF_TARGETS,
+        }
         if "special_floats" in self.features:
             features.add("float_controls")
         # On a Mac, Vulkan runs on Metal.

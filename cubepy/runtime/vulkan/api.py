@@ -217,6 +217,10 @@ STRUCTURES: dict[str, tuple[int | None, str]] = {
         "sType:i32 pNext:pointer shaderBFloat16Type:u32 shaderBFloat16DotProduct:u32 "
         "shaderBFloat16CooperativeMatrix:u32",
     ),
+    "VkPhysicalDeviceShaderIntegerDotProductFeatures": (
+        1000280000,
+        "sType:i32 pNext:pointer shaderIntegerDotProduct:u32",
+    ),
     "VkPhysicalDeviceShaderSMBuiltinsPropertiesNV": (
         1000154001,
         "sType:i32 pNext:pointer shaderSMCount:u32 shaderWarpsPerSM:u32",
