@@ -16,6 +16,7 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 from cubepy.ir.facts import Slot, TensorArgument
+from cubepy.ir.folding import fold
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -112,7 +113,8 @@ class _Packer(Rewriter):
 
     def visit(self, op: Op) -> Sequence[Value]:
         if op.name == "pack":
-            return self._words(self.args(op))
+            whole = fold(self.b, "pack", self.args(op), u32)  # the word that they were loaded in
+            return [whole] if whole else self._words(self.args(op))
         if "buffer" not in op.attrs:
             return self.copy(op)
         if op.name == "load_matrices":

@@ -221,6 +221,9 @@ class Tensor(Strided, Generic[T]):
     def __float__(self) -> float:
         return float(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
     def tolist(self) -> Any:
         """The items as nested lists of Python numbers, once earlier work is done."""
         return self.numpy().tolist()

@@ -346,6 +346,7 @@ def test_an_export(client, tmp_path):
 def test_tensors(client, dtype):
     x = random(12, dtype).reshape(3, 4)
     np.testing.assert_array_equal(client.array(x).T.contiguous().numpy(), x.T)
+    assert complex(client.array(x)[1, 2]) == x[1, 2]
     assert list(client.arange(3, dtype).numpy()) == [0, 1, 2]
     assert list(client.full(2, 1 - 2j, dtype).numpy()) == [1 - 2j] * 2
 
