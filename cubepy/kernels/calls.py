@@ -301,3 +301,12 @@ class Call:
         """Waits for the device, if an argument is on the host or on an unknown stream."""
         if self._waits and not (queue := self.client._current.get()).recording:
             waiting.finish(queue)
+
+
+def broadcast(call: Call, name: str, x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
+    """A view of an argument, with that shape."""
+    pairs = [*zip(x.shape[::-1], shape[::-1], strict=False)]
+    if x.ndim > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
+        raise call.refuse(f"{name} has the shape {x.shape}, which does not broadcast to {shape}")
+    steps = [step * (n == wanted) for (n, wanted), step in zip(pairs[::-1], x.strides, strict=True)]
+    return view(x, shape, (*[0] * (len(shape) - x.ndim), *steps))

@@ -1,4 +1,17 @@
+import dataclasses
+
 import pytest
+
+from cubepy.codegen.targets import ptx_target
+from cubepy.runtime.debug.client import rewriting_client
+
+
+@pytest.fixture
+def hopper():
+    """A client that interprets what the compiler makes for sm_90."""
+    client = rewriting_client(ptx_target("sm_90", processors=3))
+    client.properties = dataclasses.replace(client.properties, processors=3)
+    return client
 
 
 @pytest.fixture

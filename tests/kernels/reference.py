@@ -59,3 +59,17 @@ VIEWS = {
     "one plane": lambda x: x[:, 2],
     "stepped": lambda x: x[None, 1, ::2, ::3],
 }
+
+
+def attention_weights(q, k, causal=False, scale=None, mask=None, lengths=None, window=None):
+    """The softmax of the scores. A query that sees no key has none."""
+    k, (m, n) = k.repeat(q.shape[1] // k.shape[1], 1), (q.shape[2], k.shape[2])
+    scores = q @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
+    lengths = np.reshape(n if lengths is None else lengths, (-1, 1, 1, 1))
+    own = np.arange(m)[:, None] + (lengths - m) * (causal == "end") if causal else lengths - 1
+    key = np.arange(n)
+    is_seen = (key < lengths) & (key <= own) & (key > own - (window or m + n))
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    weights = np.where(is_seen, np.exp(scores), 0)
+    return weights / np.maximum(weights.sum(3, keepdims=True), 1e-300)

@@ -1,4 +1,4 @@
-"""`matmul` and `attention`. The client `hopper` interprets what the compiler makes for sm_90."""
+"""`matmul` and `attention`."""
 
 import dataclasses
 
@@ -23,13 +23,6 @@ from tests.kernels.reference import (
     numbers,
     thorough,
 )
-
-
-@pytest.fixture
-def hopper():
-    client = rewriting_client(ptx_target("sm_90", processors=3))
-    client.properties = dataclasses.replace(client.properties, processors=3)
-    return client
 
 
 def check_matmul(client, a, b, left=lambda x: x, right=lambda x: x, roundings=8, **options):
@@ -268,7 +261,7 @@ def test_attention_refuses():
     x = numbers((1, 2, 3, 4))
     for arguments, options, error, message in [
         ((x, x, x[0]), {}, ValueError, r"not \(1, 2, 3, 4\), \(1, 2, 3, 4\) and \(2, 3, 4\)"),
-        ((x, x[:, :1], x[:, :1]), {}, ValueError, "must have the shapes"),
+        ((x[:, :1], x, x), {}, ValueError, "1 heads must be a multiple of k's 2"),
         ((x, x, x.astype("f2")), {}, TypeError, "one type"),
         ([x.astype("i4")] * 3, {}, TypeError, "not i32"),
         ((x, x, x), {"scale": "1"}, TypeError, "scale must be a number"),
@@ -289,7 +282,7 @@ def test_long_sums_of_equal_terms_stay_accurate(client):
 @thorough
 def test_attention_that_sets_its_sum_aside(client, monkeypatch):
     monkeypatch.setattr(tilings, "longest_sum", lambda dtype: 64)
-    q, k, v = numbers((1, 1, 3, 8)), *numbers((2, 1, 1, 300, 8), seed=1)
+    q, k, v = numbers((1, 1, 33, 8)), *numbers((2, 1, 1, 300, 8), seed=1)
     k[0, 0, 0] = 3 * q[0, 0, 0]  # the greatest score comes last, and rescales what was set aside
     weights = np.exp(q.astype("f8") @ k.mT / 8**0.5)
     found = kernels.attention(*map(client.array, (q, k, v))).numpy()

@@ -1,0 +1,274 @@
+"""Attention in general: masks, windows, lengths and pages, and few queries with many keys.
+
+Where the queries would not fill the device, the keys are split among instances, as in
+Flash-Decoding, and a second launch combines their results. Query heads that share a head of keys
+are then taken as more rows of one head, so that the keys are read once.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from cubepy import Comptime, F, Tensor, cube, exp, tile
+from cubepy.kernels import tilings, warpgroup_tilings
+from cubepy.kernels.calls import is_cpu, reshaped, view, working_type
+from cubepy.kernels.dense_attention import tile_widths, uses_tma, value_pieces
+from cubepy.kernels.lines import launcher, merged, rounded_up
+from cubepy.kernels.plans import launch, scratch
+from cubepy.kernels.transposition import contiguous
+from cubepy.support.arithmetic import ceil_div
+
+_FEW_QUERIES = 32
+_FEWEST_KEYS = 256  # that are worth an instance of their own
+_INSTANCES_FOR_A_PROCESSOR = 8
+_PARTS_AT_A_TIME = 16
+
+
+class Visibility(NamedTuple):
+    """Which keys each query sees. `mask` has four axes, of which the last is not broadcast."""
+
+    causal: Comptime[str]  # "", "start" or "end"
+    queries: int
+    window: int | None
+    mask: Tensor[Any] | None
+    lengths: Tensor[Any] | None
+    pages: Tensor[Any] | None
+
+
+class _Sizes(NamedTuple):
+    rows: int  # queries for an instance
+    step: int  # keys at a time
+    width: int
+    value_width: int
+    in_pieces: bool  # a query is wider than `width`
+    page: int  # its length, or 0
+    is_folded: bool  # the rows are the queries of several heads
+    mask_rows: int  # 1 if all queries have the same mask
+
+
+@cube
+def length_of(visible: Any, item: int, capacity: int) -> int:
+    if visible.lengths is None:
+        return capacity
+    length = int(visible.lengths[item])
+    assert 0 <= length <= capacity, (
+        f"attention: a length is {length}, but there are {capacity} keys"
+    )
+    return length
+
+
+@cube
+def keys_seen(visible: Any, query: Any, length: int) -> tuple[Any, Any]:
+    """The start and the end of the keys that a query, or a tile of them, sees."""
+    end: Any = length
+    if visible.causal:
+        end = query + 1 + (length - visible.queries if visible.causal == "end" else 0)
+    return 0 if visible.window is None else end - visible.window, tile.minimum(end, length)
+
+
+@cube
+def with_mask(scores: Any, mask: Any) -> Any:
+    if mask.dtype.kind == "b":
+        return tile.where(mask, scores, -math.inf)
+    return scores + mask.astype(scores.dtype)
+
+
+@cube
+def _block_of(key: int, sizes: Any) -> int:
+    """Each page starts a new block."""
+    if not sizes.page:
+        return key // sizes.step
+    page, within = divmod(key, sizes.page)
+    return page * ceil_div(sizes.page, sizes.step) + within // sizes.step
+
+
+@cube
+def _product(left: Any, right: Any, acc: Any) -> Any:
+    """`acc + left @ right`. For one row, a sum of products saves staging `right`."""
+    if left.shape[0] > 1:
+        return tile.mma(left, right, acc)
+    return acc + (left.astype(acc.dtype).T * right.astype(acc.dtype)).sum(axis=0, keepdims=True)
+
+
+@tile.kernel(fast_math=True)
+def _attend(
+    out: Tensor[Any],
+    totals: Tensor[Any] | None,
+    q: Tensor[F],
+    k: Tensor[F],
+    v: Tensor[F],
+    visible: Visibility,
+    scale: float,
+    how: Comptime[tuple[Any, ...]],
+) -> None:
+    """`out` has a first axis for the parts of the keys, and `totals` a second.
+
+    That gets each query's greatest score and then its sum of weights, to combine the parts by.
+    """
+    sizes, dtype, parts = _Sizes(*how), working_type(q.dtype), len(out)
+    rows, step, width, value_width = sizes[:4]
+    row, part = divmod(tile.count(0) - 1 - tile.index(0), parts)
+    item, head = tile.index(2), tile.index(1)
+    key_head = head // (q.shape[1] // k.shape[1])
+    capacity = visible.pages.shape[1] * sizes.page if visible.pages is not None else k.shape[2]
+    length = length_of(visible, item, capacity)
+    query = row * rows + tile.arange(rows)[:, None]
+    ends = row * rows, min((row + 1) * rows, visible.queries) - 1
+    if sizes.is_folded:
+        query, ends = query % visible.queries, (0, visible.queries - 1)
+    low, high = keys_seen(visible, query, length)
+    start, end = (
+        max(keys_seen(visible, ends[0], length)[0], 0),
+        keys_seen(visible, ends[1], length)[1],
+    )
+    first = _block_of(start, sizes)
+    count = _block_of(end - 1, sizes) + 1 - first if start < end else 0
+    share = (count + parts - 1) // parts
+
+    queries = tile.load(q[item, head], (row, 0), (rows, width))
+    peak, total = tile.full((rows, 1), -math.inf, dtype), tile.zeros((rows, 1), dtype)
+    acc = tile.zeros((rows, value_width), dtype)
+    for block in range(first + part * share, first + min((part + 1) * share, count)):
+        source, base, within = item, 0, block
+        if visible.pages is not None:
+            page, within = divmod(block, ceil_div(sizes.page, step))
+            source, base = int(visible.pages[item, page]), page * sizes.page
+        keys, values = k[source, key_head], v[source, key_head]
+        if visible.lengths is not None:  # a weight of 0 would not hide a NaN
+            values = values[: length - base]
+        scores = tile.zeros((rows, step), dtype)
+        scores = _product(queries, tile.load(keys, (within, 0), (step, width)).T, scores)
+        for piece in range(1, tile.num_tiles(q, 3, width) if sizes.in_pieces else 1):
+            more = tile.load(q[item, head], (row, piece), (rows, width))
+            scores = _product(more, tile.load(keys, (within, piece), (step, width)).T, scores)
+        scores *= scale
+        if visible.mask is not None:
+            mask = visible.mask[item, head, :, base:]
+            index = (row if sizes.mask_rows > 1 else 0, within)
+            scores = with_mask(scores, tile.load(mask, index, (sizes.mask_rows, step)))
+        key = within * step + tile.arange(step)
+        is_seen = key < high - base
+        if visible.window is not None:
+            is_seen = is_seen & (key >= low - base)
+        if sizes.page % step:
+            is_seen = is_seen & (key < sizes.page)
+        scores = tile.where(is_seen, scores, -math.inf)
+        higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
+        shift = tile.where(higher == -math.inf, 0, higher)
+        weights, rescale = exp(scores - shift), exp(peak - shift)
+        peak, total = higher, total * rescale + weights.sum(axis=1, keepdims=True)
+        block_of_values = tile.load(values, (within, 0), (step, value_width))
+        acc = _product(weights.astype(F), block_of_values, acc * rescale)
+    acc = tile.where(total == 0, 0, acc * (1 / total))
+    tile.store(out[part, item, head], (row, 0), acc.astype(out.dtype))
+    if totals is not None:
+        tile.store(totals[0, part, item, head], row, peak.reshape(rows))
+        tile.store(totals[1, part, item, head], row, total.reshape(rows))
+
+
+@tile.kernel
+def _combine(
+    out: Tensor[Any], parts: Tensor[Any], totals: Tensor[Any], shape: Comptime[tuple[int, int]]
+) -> None:
+    """An instance for each query and piece of its result."""
+    query, piece, count = tile.index(0), tile.index(1), tile.num_tiles(parts, 0, shape[0])
+    peaks, sums = totals[0, :, query], totals[1, :, query]
+    highest = tile.full(shape[0], -math.inf, parts.dtype)
+    for n in range(count):
+        highest = tile.maximum(highest, tile.load(peaks, n, shape[0], -math.inf))
+    shift = 0 if (peak := highest.max()) == -math.inf else peak
+    acc, total = tile.zeros(shape, parts.dtype), tile.zeros(shape[0], parts.dtype)
+    for n in range(count):
+        weights = exp(tile.load(peaks, n, shape[0], -math.inf) - shift) * tile.load(
+            sums, n, shape[0]
+        )
+        acc += weights[:, None] * tile.load(parts[:, query], (n, piece), shape)
+        total += weights
+    whole = total.sum()
+    tile.store(
+        out[query], piece, (acc.sum(axis=0) * (0 if whole == 0 else 1 / whole)).astype(out.dtype)
+    )
+
+
+def has_few_queries(q: Tensor[Any]) -> bool:
+    return q.shape[2] <= _FEW_QUERIES
+
+
+def _folded(x: Tensor[Any], group: int) -> Tensor[Any] | None:
+    """A view in which each group of heads is one head with more rows, if the strides allow one."""
+    (batch, heads, length, width), steps = x.shape, x.strides
+    rows = merged([(group, steps[1]), (length, steps[2])]) or [(1, 0)]
+    if len(rows) > 1:
+        return None
+    shape = batch, heads // group, group * length, width
+    return view(x, shape, (steps[0], steps[1] * group, rows[0][1], steps[3]))
+
+
+def _tiling(q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], visible: Visibility) -> tuple[int, ...]:
+    """The rows, the step and the two widths."""
+    client, (batch, heads, length, _) = q.client, q.shape
+    is_sliced = visible.lengths is not None or visible.pages is not None
+    widths = tile_widths(
+        q, v, with_tma := length > _FEW_QUERIES and not is_sliced and uses_tma(q, k, v)
+    )
+    if with_tma:
+        rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
+    else:
+        rows, step = tilings.attention_tiling(client, q.dtype, max(widths))
+        fewest = 16 if tilings.on_tensor_cores(client, q.dtype, False) else 1
+        rows = min(rows, max(rounded_up(length, 4), fewest))
+    if visible.pages is not None:
+        step = min(step, max(rounded_up(k.shape[2]), 16))
+    return rows, step, *widths
+
+
+def _parts(q: Tensor[Any], instances: int, keys: int) -> int:
+    """How many instances are to share a query's keys."""
+    client = q.client
+    wanted = tilings.processors_of(client) * (1 if is_cpu(client) else _INSTANCES_FOR_A_PROCESSOR)
+    parts = max(min(wanted // instances, keys // _FEWEST_KEYS), 1)
+    if not has_few_queries(q) and instances >= tilings.processors_of(client):
+        parts = 1
+    if tilings.on_tensor_cores(client, q.dtype, False):
+        return parts
+    return max(parts, ceil_div(keys, tilings.longest_sum(q.dtype)))
+
+
+def attend(
+    out: Tensor[Any],
+    q: Tensor[Any],
+    k: Tensor[Any],
+    v: Tensor[Any],
+    scale: float,
+    visible: Visibility,
+) -> None:
+    client, group, mask = q.client, q.shape[1] // k.shape[1], visible.mask
+    is_folded = group > 1 and has_few_queries(q)
+    if is_folded := is_folded and (mask is None or _folded(mask, group) is not None):
+        folded = _folded(q, group)
+        q = _folded(contiguous(q), group) if folded is None else folded  # type: ignore[assignment]
+        mask = None if mask is None else _folded(mask, group)
+    (batch, heads, length, width), (rows, step, *widths) = q.shape, _tiling(q, k, v, visible)
+    page = 0 if visible.pages is None else k.shape[2]
+    keys = k.shape[2] if visible.pages is None else page * visible.pages.shape[1]
+    keys = keys if visible.window is None else min(keys, visible.window + rows)
+    parts = _parts(q, batch * heads * ceil_div(length, rows), keys)
+    shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
+    found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
+    totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None
+    mask_rows = rows if mask is not None and mask.strides[2] else 1
+    how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows
+    start = launcher(_attend, (ceil_div(length, rows) * parts, heads, batch))
+    for piece, values in value_pieces(found, v, widths[1]):
+        launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
+    if totals is not None:
+        flat = batch * heads * length, v.shape[3]
+        tile_shape = _PARTS_AT_A_TIME if parts > 4 else 4, min(rounded_up(flat[1]), 128)
+        launch(
+            launcher(_combine, (flat[0], ceil_div(flat[1], tile_shape[1]))),
+            reshaped(out, flat),
+            reshaped(found, (parts, *flat)),
+            reshaped(totals, (2, parts, flat[0])),
+            tile_shape,
+        )
