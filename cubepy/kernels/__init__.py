@@ -5,10 +5,16 @@ kernels use only the public language; only `calls` and `plans`, on the host, see
 """
 
 from cubepy.kernels.attention import attention
+from cubepy.kernels.convolution import conv2d
 from cubepy.kernels.counting import histogram
+from cubepy.kernels.fourier import fft, fftn, ifft, ifftn, irfft, rfft
+from cubepy.kernels.grouped_matmul import grouped_matmul
+from cubepy.kernels.hash_grid import HashGrid
+from cubepy.kernels.linear import linear
 from cubepy.kernels.matmul import matmul
 from cubepy.kernels.matrix_vector import matvec
 from cubepy.kernels.normalisation import layer_norm, rms_norm, softmax
+from cubepy.kernels.quantization import Quantized, dequantize, quantize
 from cubepy.kernels.random_numbers import (
     random_normal,
     random_normal_at,
@@ -23,23 +29,36 @@ from cubepy.kernels.sparse import csr_matvec
 from cubepy.kernels.transposition import transpose
 
 __all__ = [
+    "HashGrid",
+    "Quantized",
     "argmax",
     "argmin",
     "argsort",
     "attention",
+    "conv2d",
     "csr_matvec",
     "cumsum",
+    "dequantize",
+    "fft",
+    "fftn",
     "flatnonzero",
+    "grouped_matmul",
     "histogram",
+    "ifft",
+    "ifftn",
+    "irfft",
     "layer_norm",
+    "linear",
     "matmul",
     "matvec",
     "max",
     "min",
+    "quantize",
     "random_normal",
     "random_normal_at",
     "random_uniform",
     "random_uniform_at",
+    "rfft",
     "rms_norm",
     "softmax",
     "sort",

@@ -17,22 +17,27 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
-from cubepy.ir.types import TYPES
+from cubepy.ir.types import NUMBER_TYPES, TYPES
 from cubepy.kernels.plans import assign, scratch, unrepeatable
 from cubepy.launch.foreign import borrowed_view
 from cubepy.runtime import devices, operator_context, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
+from cubepy.runtime.devices import as_client as as_client
 from cubepy.runtime.interop import importing, pytorch
 from cubepy.runtime.tensor import Tensor, contiguous_strides, repeats_items
 from cubepy.runtime.tensor import as_shape as as_shape
 
 DType = np.dtype[Any]
 
-_NAMES: dict[DType, str] = {item.dtype: name for name, item in TYPES.items()}
-FLOATS = {item.dtype: None for item in TYPES.values() if item.is_float}.keys()
+_NAMES: dict[DType, str] = {item.dtype: name for name, item in NUMBER_TYPES.items()}
+COMPLEX = {dtype: None for dtype in _NAMES if dtype.kind == "c"}.keys()
 INTEGERS = {dtype: None for dtype in _NAMES if dtype.kind in "iu"}.keys()
-EVERY_TYPE = _NAMES.keys()
+FLOATS = {item.dtype: None for item in TYPES.values() if item.is_float and item.bits > 8}.keys()
+# 8-bit floats are for storage and for the factors of products. Most functions take the other types.
+BYTE_FLOATS = {item.dtype: None for item in TYPES.values() if item.is_fp8}.keys()
+EVERY_TYPE = {item.dtype: None for item in TYPES.values() if not item.is_fp8}.keys()
+FACTORS, FLOAT_FACTORS = [*EVERY_TYPE, *BYTE_FLOATS], [*FLOATS, *BYTE_FLOATS]
 # The arguments that may be None.
 _OPTIONAL = ("out", "weight", "bias", "residual", "scale", "mask", "lengths", "pages")
 
@@ -41,7 +46,7 @@ def working_type(spelling: Any) -> DType:
     """The type of 32 bits or more in which to compute with such items."""
     if (dtype := as_dtype(spelling)).itemsize >= 4:
         return dtype
-    return np.dtype(np.float32 if dtype in FLOATS else np.int32)
+    return np.dtype(np.float32 if dtype in FLOAT_FACTORS else np.int32)
 
 
 def name_of(dtype: DType) -> str:
@@ -72,6 +77,19 @@ def view(
     return x if is_same else x._view(shape, strides, skip)
 
 
+def as_words(data: Tensor[Any], most: int) -> Tensor[Any]:
+    """Contiguous bytes as one axis of the widest unsigned words, up to `most` bytes, that fit."""
+    size = math.gcd(most, data.size, data._address)
+    return retyped(data, np.dtype(f"u{size}"), (data.size // size,), (1,))
+
+
+def retyped(
+    x: Tensor[Any], dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Tensor[Any]:
+    """As `view`, with items of another type."""
+    return x.__class__(x.client, x._memory, x._address, dtype, shape, strides, x._layout.read_only)
+
+
 def reshaped(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
     """A quicker `reshape`, for a contiguous tensor and a shape of its size."""
     return x if shape == x.shape and 1 not in shape else view(x, shape, _dense_strides(shape))
@@ -82,6 +100,15 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """An axis of one item gets a stride of 0, so that a single row counts as aligned."""
     steps = contiguous_strides(shape)
     return (*(step * (n > 1) for n, step in zip(shape, steps[:-1], strict=False)), *steps[-1:])
+
+
+def constant_table(client: Client, items: NDArray) -> Tensor[Any]:
+    """A tensor for later calls to share. It is filled now, even while a graph is being recorded."""
+    token = operator_context.current.set(None)  # it must outlive any operator of torch's
+    try:
+        return client._staged(items)
+    finally:
+        operator_context.current.reset(token)
 
 
 def is_contiguous(x: Tensor[Any]) -> bool:
@@ -150,6 +177,9 @@ class Call:
             )
 
     def common_type(self, first: DType, second: DType) -> DType:
+        if first != second and (first in BYTE_FLOATS or second in BYTE_FLOATS):
+            first, second = (second, first) if first in BYTE_FLOATS else (first, second)
+            return first if first in FLOATS else np.dtype(np.float32)
         try:
             return np.promote_types(first, second)
         except TypeError:
@@ -239,12 +269,21 @@ class Call:
             return importing.from_dlpack(x)
         return self.client.array(x)
 
-    def result(self, shape: tuple[int, ...], dtype: DType, in_place: bool = False) -> Tensor[Any]:
+    def result(
+        self,
+        shape: tuple[int, ...],
+        dtype: DType,
+        in_place: bool = False,
+        order: tuple[int, ...] | None = None,
+    ) -> Tensor[Any]:
         """A contiguous tensor that overlaps no input: `out` if that will do, else a new one.
 
-        With `in_place` it may also be the very same items as the first input.
+        With `in_place` it may also be the very same items as the first input. With `order`, it
+        is contiguous once its axes are put in that order.
         """
         out = self._out
+        if order is not None:
+            return self._result_in_order(shape, dtype, order)
         if out is not None:
             out = self._checked_out(shape, dtype)
             if out is not None and out._layout.contiguous and not self._overlaps(out, in_place):
@@ -252,6 +291,16 @@ class Call:
                 return out
         self._result = scratch(self.client, shape, dtype)
         return self._result
+
+    def _result_in_order(
+        self, shape: tuple[int, ...], dtype: DType, order: tuple[int, ...]
+    ) -> Tensor[Any]:
+        out = None if self._out is None else self._checked_out(shape, dtype)
+        if out is None or not is_contiguous(out.transpose(order)) or self._overlaps(out, False):
+            out = scratch(self.client, [shape[axis] for axis in order], dtype)
+            out = out.transpose(np.argsort(order))
+        self._result = out
+        return out
 
     def _checked_out(self, shape: tuple[int, ...], dtype: DType) -> Tensor[Any] | None:
         out = self._out

@@ -6,6 +6,7 @@ among instances (split-K). On Hopper it may first copy a factor, so that TMA can
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -13,10 +14,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy import Client, Comptime, Tensor, cube, tile, unroll
+from cubepy.errors import ArgumentTypeError, CompileError
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import Call, DType, is_aligned, reshaped, view, working_type
+from cubepy.kernels.calls import (
+    BYTE_FLOATS,
+    FACTORS,
+    FLOAT_FACTORS,
+    FLOATS,
+    Call,
+    DType,
+    is_aligned,
+    is_contiguous,
+    name_of,
+    reshaped,
+    view,
+    working_type,
+)
+from cubepy.kernels.epilogues import NOTHING, Epilogue, finish, finished_tile
 from cubepy.kernels.lines import Shape, launcher
-from cubepy.kernels.matrix_vector import matvec
+from cubepy.kernels.matrix_vector import multiply_vectors
 from cubepy.kernels.plans import assign, launch, library_function, scratch
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.tilings import processors_of
@@ -38,6 +54,7 @@ def _matmul(
     c: Tensor[Any],
     a: Tensor[Any],
     b: Tensor[Any],
+    epilogue: Epilogue,
     steps: int,
     how: Comptime[tuple[int, int, int, str, bool, bool]],
 ) -> None:
@@ -56,14 +73,23 @@ def _matmul(
         left = tile.load(a, (*batch, i, first + k), (*ones, rows, step)).reshape(rows, step)
         right = tile.load(b, (*batch, first + k, j), (*ones, step, columns)).reshape(step, columns)
         left, right = (right.T, left.T) if transposes else (left, right)
-        acc = tile.mma(left.astype(np.dtype(dtype)), right.astype(np.dtype(dtype)), acc, tf32=tf32)
-    tile.store(c, (*place, i, j), (acc.T if transposes else acc).astype(c.dtype))
+        acc = tile.mma(*as_factors(left, right, np.dtype(dtype)), acc, tf32=tf32)
+    acc = finished_tile(acc.T if transposes else acc, epilogue, i, j)
+    tile.store(c, (*place, i, j), acc.astype(c.dtype))
 
 
 @tile.kernel(launch_unchecked=True)
 def _copy(out: Tensor[Any], x: Tensor[Any]) -> None:
     place = (*_unravel(x.shape[:-2], tile.index(2)), tile.index(1), tile.index(0))
     tile.store(out, place, tile.load(x, place, (1,) * (x.ndim - 2) + _COPY_TILE))
+
+
+@cube
+def as_factors(left: Any, right: Any, dtype: DType) -> tuple[Any, Any]:
+    """Both in that type, unless both are 8-bit floats, which tensor cores take in any mix."""
+    if left.dtype in BYTE_FLOATS and right.dtype in BYTE_FLOATS and dtype.itemsize < 8:
+        return left, right
+    return left.astype(dtype), right.astype(dtype)
 
 
 @cube
@@ -134,7 +160,7 @@ class _Plan(NamedTuple):
     """All that follows from the factors' shapes, strides and types."""
 
     shape: Shape
-    dtype: DType
+    dtype: DType  # of the factors
     forms: list[Form]
     copies: list[bool]  # for each factor: whether to copy it first, for TMA
     start: Any  # the launcher, or None to use `matvec`
@@ -144,12 +170,13 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Plan:
+def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b: Factor) -> _Plan:
     (a_type, a_is_aligned), (b_type, b_is_aligned) = a[2:], b[2:]
     shape, *forms = _forms(a[:2], b[:2])
     (*lengths, m, n), k, copies = forms[0][0], forms[1][0][-1], [False, False]
-    batch = math.prod(lengths)
-    if uses_tma := a_type == b_type and has_warpgroups(client, dtype, tf32):
+    batch, are_bytes = math.prod(lengths), BYTE_FLOATS >= {a_type, b_type} and dtype.itemsize < 8
+    dtype = a_type if are_bytes else dtype
+    if uses_tma := (are_bytes or a_type == b_type) and has_warpgroups(client, dtype, tf32):
         ready = [
             a_is_aligned and suits_tma(forms[1][1], dtype.itemsize, -1),
             b_is_aligned and suits_tma(forms[2][1], dtype.itemsize, -2),
@@ -170,7 +197,7 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
         idle = processors_of(client) // (batch * ceil_div(m, rows) * ceil_div(n, columns))
         parts = max(min(idle, k // _LEAST_PART), 1)
-    parts = max(parts, ceil_div(k, tilings.longest_sum(dtype)))
+    parts = max(parts, ceil_div(k, min(map(tilings.longest_sum, (dtype, result)))))
     start = _matmul.configure(
         (ceil_div(n, columns), ceil_div(m, rows), batch * parts), checked=False
     )
@@ -178,45 +205,84 @@ def _plan(client: Client, tf32: bool, dtype: DType, a: Factor, b: Factor) -> _Pl
     return _Plan(shape, dtype, forms, copies, start, parts, ceil_div(k, step * parts), how)
 
 
-def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> None:
-    if plan.start is None:
-        if c.shape[-1] == 1:
-            matvec(a, b[..., 0], out=c[..., 0])
-        else:
-            matvec(_transposed(b), a[..., 0, :], out=c[..., 0, :])
-        return
+def _plan_for(a: Tensor[Any], b: Tensor[Any], factors: DType, result: DType, tf32: bool) -> _Plan:
+    left, right = ((x.shape, x.strides, x.dtype, is_aligned(x)) for x in (a, b))
+    return _plan(a.client, tf32, factors, result, left, right)
+
+
+def _launch(
+    plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any], epilogue: Epilogue
+) -> None:
     a = _copy_for_tma(a, -1) if plan.copies[0] else a
     b = _copy_for_tma(b, -2) if plan.copies[1] else b
-    if plan.parts == 1:
-        launch(plan.start, c, a, b, plan.steps, plan.how)
-        return
-    sums = scratch(c.client, (plan.parts, *c.shape), working_type(c.dtype))
-    launch(plan.start, sums, a, b, plan.steps, plan.how)
-    reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), "sum")
+    launch(plan.start, c, a, b, epilogue, plan.steps, plan.how)
+
+
+def _multiply(plan: _Plan, c: Tensor[Any], a: Tensor[Any], b: Tensor[Any]) -> None:
+    if not (c.size and a.size):
+        assign(c, False)
+    elif plan.start is None and c.shape[-1] == 1:
+        multiply_vectors(c[..., 0], a, b[..., 0], plan.dtype)
+    elif plan.start is None:
+        multiply_vectors(c[..., 0, :], _transposed(b), a[..., 0, :], plan.dtype)
+    elif plan.parts == 1:
+        _launch(plan, c, a, b, NOTHING)
+    else:
+        sums = scratch(c.client, (plan.parts, *c.shape), working_type(plan.dtype))
+        _launch(plan, sums, a, b, NOTHING)
+        reduce_lines(c, reshaped(sums, (1, plan.parts, c.size)), "sum")
+
+
+def multiply_matrices(
+    c: Tensor[Any], a: Tensor[Any], b: Tensor[Any], factors: DType, epilogue: Epilogue
+) -> None:
+    """`a @ b` and then the epilogue, for single matrices. `c` may have any strides."""
+    plan = _plan_for(a, b, factors, c.dtype, tf32=False)
+    # An activation that branches on its argument cannot take a tile, and gets a launch of its own.
+    with contextlib.suppress(*[CompileError] * (epilogue.activation is not None)):
+        if plan.start is not None and plan.parts == 1:
+            return _launch(plan, c, a, b, epilogue)
+        if plan.start is None and a.size and len(c) == 1 and is_contiguous(c):
+            return multiply_vectors(c[0], b.T, a[0], factors, epilogue)
+    sums = scratch(c.client, (plan.parts, *c.shape), working_type(factors))
+    if plan.parts > 1:
+        _launch(plan, sums, a, b, NOTHING)
+    else:
+        _multiply(plan, sums[0], a, b)
+    finish(c, sums, epilogue)
+
+
+def product_types(call: Call, names: tuple[str, str], dtype: Any) -> tuple[DType, DType]:
+    """The type in which to multiply the call's first two inputs, and that of the result."""
+    for name, x in zip(names, call.inputs, strict=False):
+        call.require(name, x.dtype, FACTORS)
+    factors = call.common_type(call.inputs[0].dtype, call.inputs[1].dtype)
+    if dtype is None or (dtype := call.dtype(dtype, FACTORS)) == factors:
+        return factors, factors
+    if dtype.kind == "b" or (factors in FLOAT_FACTORS and dtype not in FLOAT_FACTORS):
+        why = f"a product of {name_of(factors)} cannot have the type {name_of(dtype)}"
+        raise call.refuse(why, ArgumentTypeError)
+    usual, asked = working_type(factors), working_type(dtype)
+    is_enough = (usual in FLOATS) == (asked in FLOATS) and usual.itemsize >= asked.itemsize
+    return factors if is_enough else asked, dtype
 
 
 @library_function
-def matmul(a: Any, b: Any, *, tf32: bool = False, out: Any = None) -> Tensor[Any]:
-    """`a @ b`, as in NumPy. Products of 16-bit floats are summed in f32.
+def matmul(
+    a: Any, b: Any, *, dtype: Any = None, tf32: bool = False, out: Any = None
+) -> Tensor[Any]:
+    """`a @ b`, as in NumPy. Narrow factors are summed in 32 bits, which `dtype` can keep.
 
     With `tf32`, a GPU may cut f32 factors to 10 bits of fraction, to use its tensor cores.
     """
     call = Call("matmul", out, a=a, b=b)
-    a, b = call.inputs
-    call.require("a", a.dtype)
-    call.require("b", b.dtype)
+    (a, b), (factors, dtype) = call.inputs, product_types(call, ("a", "b"), dtype)
     if not a.shape or not b.shape or a.shape[-1] != b.shape[-2:][0]:
         raise call.refuse(f"shapes {a.shape} and {b.shape} cannot be multiplied")
     for x, y in zip(a.shape[-3::-1], b.shape[-3::-1], strict=False):
         if 1 not in (x, y) and x != y:
             raise call.refuse(f"the leading axes of {a.shape} and {b.shape} do not broadcast")
-    left = a.shape, a.strides, a.dtype, is_aligned(a)
-    right = b.shape, b.strides, b.dtype, is_aligned(b)
-    dtype = call.common_type(a.dtype, b.dtype)
-    plan = _plan(call.client, call.flag("tf32", tf32), dtype, left, right)
-    result, forms = call.result(plan.shape, plan.dtype), plan.forms
-    if result.size and a.size:
-        _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))
-    else:
-        assign(result, False)
+    plan = _plan_for(a, b, factors, dtype, call.flag("tf32", tf32))
+    result, forms = call.result(plan.shape, dtype), plan.forms
+    _multiply(plan, view(result, *forms[0]), view(a, *forms[1]), view(b, *forms[2]))
     return call.finish()

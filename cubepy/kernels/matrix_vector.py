@@ -10,6 +10,7 @@ import numpy as np
 
 from cubepy import Client, Comptime, Tensor, tile
 from cubepy.kernels.calls import Call, DType, reshaped, view, working_type
+from cubepy.kernels.epilogues import NOTHING, Epilogue, finish, finished_tile
 from cubepy.kernels.lines import (
     LinePlan,
     Shape,
@@ -39,11 +40,13 @@ def _multiply(
     out: Tensor[R],
     a: Tensor[A],
     x: Tensor[X],
+    epilogue: Epilogue,
+    dtype: Comptime[DType],
     tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
     """For each item of a batch: the lines of `a`, each times `x`."""
-    batch, dtype = tile.index(1), working_type(out.dtype)
+    batch = tile.index(1)
     lines, factors = a[batch], x[batch]
     outer, part, *inner = instance_index(lines, tile_shape, out.shape[2])
     sums = partly_reduced(tile.zeros(tile_shape, dtype), tile.sum, a)
@@ -51,9 +54,12 @@ def _multiply(
         weights = along_lines(tile.load(factors, along, tile_shape[1]), lines.ndim).astype(dtype)
         products = tile.load(lines, (outer, along, *inner), tile_shape).astype(dtype) * weights
         sums += partly_reduced(products, tile.sum, a)
-    tile.store(
-        out[batch], (outer, part, *inner), tile.sum(sums, 1, keepdims=True).astype(out.dtype)
-    )
+    totals = tile.sum(sums, 1, keepdims=True)
+    if inner:
+        totals = finished_tile(totals[:, 0], epilogue, 0, inner[0])[:, None]
+    else:
+        totals = finished_tile(totals.T, epilogue, 0, outer).T
+    tile.store(out[batch], (outer, part, *inner), totals.astype(out.dtype))
 
 
 @functools.lru_cache(1024)
@@ -78,6 +84,31 @@ def _batched(x: Tensor[Any], batch: Shape, own: int) -> Tensor[Any]:
     return reshaped(contiguous(whole), (math.prod(batch), *shape))
 
 
+def multiply_vectors(
+    out: Tensor[Any], a: Tensor[Any], x: Tensor[Any], dtype: DType, epilogue: Epilogue = NOTHING
+) -> None:
+    """`out` is contiguous, and the factors' type is `dtype`. An epilogue takes `out` as one row."""
+    client, batch, working = out.client, out.shape[:-1], working_type(dtype)
+    a, x = _batched(a, batch, 2), _batched(x, batch, 1)
+    (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
+    if m > 1 and 0 < abs(row_step) < abs(step):
+        a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
+    tile_shape, trips, parts, instances = _plan(client, batches, a.shape[1:], dtype)
+    shape, start = (
+        (batches, *with_length(a.shape[1:], parts)),
+        launcher(_multiply, (instances, batches)),
+    )
+    if parts == 1:
+        return launch(start, reshaped(out, shape), a, x, epilogue, working, tile_shape, trips)
+    sums = scratch(client, shape, working)
+    launch(start, sums, a, x, NOTHING, working, tile_shape, trips)
+    if epilogue is NOTHING:
+        reduce_lines(out, reshaped(sums, (batches * shape[1], *shape[2:])), "sum")
+    else:
+        by_parts = view(sums, (parts, 1, m), (m, 0, 1) if sums.ndim == 4 else (1, 0, parts))
+        finish(reshaped(out, (1, m)), by_parts, epilogue)
+
+
 def _result_form(call: Call, a: Tensor[Any], x: Tensor[Any]) -> tuple[Shape, DType]:
     call.require("a", a.dtype)
     call.require("x", x.dtype)
@@ -99,19 +130,8 @@ def matvec(a: Any, x: Any, *, out: Any = None) -> Tensor[Any]:
     a, x = call.inputs
     batch, dtype = _result_form(call, a, x)
     result = call.result((*batch, a.shape[-2]), dtype)
-    if not (result.size and x.size):
+    if result.size and x.size:
+        multiply_vectors(result, a, x, dtype)
+    else:
         assign(result, False)
-        return call.finish()
-    a, x = _batched(a, batch, 2), _batched(x, batch, 1)
-    (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
-    if m > 1 and 0 < abs(row_step) < abs(step):
-        a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
-    tile_shape, trips, parts, instances = _plan(call.client, batches, a.shape[1:], dtype)
-    shape = (batches, *with_length(a.shape[1:], parts))
-    sums = (
-        scratch(call.client, shape, working_type(dtype)) if parts > 1 else reshaped(result, shape)
-    )
-    launch(launcher(_multiply, (instances, batches)), sums, a, x, tile_shape, trips)
-    if parts > 1:
-        reduce_lines(result, reshaped(sums, (batches * shape[1], *shape[2:])), "sum")
     return call.finish()

@@ -34,6 +34,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _KEPT_PLANS = 512  # for each function
+_KEPT_BYTES = 1 << 18  # of a table that a plan may keep alive
 _COARSEST_ALIGNMENT = 256  # that any client's code depends on
 _PLAIN = frozenset([bool, int, str, type(None), type])
 
@@ -41,10 +42,10 @@ _recording: ContextVar[Plan | None] = ContextVar("library call", default=None)
 
 
 class Packed:
-    """An argument that is a tensor, `data`, and some hashable facts about it."""
+    """An argument that is a tensor, `_data`, and some hashable facts about it."""
 
-    data: Any
-    _facts: Hashable
+    _data: Any
+    _facts: Any
 
 
 class _View(NamedTuple):
@@ -79,7 +80,7 @@ class Plan:
         self._steps: list[_Allocation | _Step] = []
         self._guards: list[Callable[[], bool]] = []
         self._places = [_place(x) for x in tensors]
-        self._displaced: set[int] = set()  # the bases of views that start elsewhere
+        self._displaced: set[int] = set()  # bases of views with another start or type
         self._result: Any = None
         # Launches are compiled for whether their arguments overlap.
         self._distances = {
@@ -126,7 +127,7 @@ class Plan:
             return _View(same[-1], None)
         for number, base in bases:
             if base.first <= place.first and place.last <= base.last:
-                if (base.address, base.first) != (place.address, place.first):
+                if (*base[:2], base.form[0]) != (*place[:2], place.form[0]):
                     self._displaced.add(number)
                 return _View(number, (place.address - base.address, *place.form))
         self.is_repeatable = False
@@ -273,7 +274,7 @@ def library_function(function: Callable[P, R]) -> Callable[P, R]:
             if kind is not Tensor:
                 if isinstance(x, Packed):
                     key.append(x._facts)
-                    x = x.data
+                    x = x._data
                 elif hasattr(kind, "__dlpack__"):
                     return call_on_views(args, kwargs)
                 else:
@@ -335,7 +336,9 @@ def assign(out: Tensor[Any], x: Any) -> Tensor[Any]:
 
 def kept(table: Tensor[Any]) -> Tensor[Any]:
     """Marks a tensor that depends only on the call's shapes and options, and is never written."""
-    if plan := _recording.get():
+    if table.nbytes > _KEPT_BYTES:
+        unrepeatable()
+    elif plan := _recording.get():
         plan.keep(table)
     return table
 

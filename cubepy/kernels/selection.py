@@ -22,12 +22,12 @@ from cubepy import (
     tile,
 )
 from cubepy.errors import ArgumentIndexError, ArgumentTypeError
-from cubepy.kernels.calls import FLOATS, INTEGERS, Call, is_cpu, reshaped, view
-from cubepy.kernels.lines import launcher, merged, rounded_up
+from cubepy.kernels.calls import COMPLEX, FACTORS, FLOATS, INTEGERS, Call, is_cpu, reshaped, view
+from cubepy.kernels.lines import launcher, rounded_up
 from cubepy.kernels.plans import launch, library_function, scratch, unrepeatable
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.sorting import argsort, key_of, sort
-from cubepy.kernels.transposition import as_lines, contiguous, permuted
+from cubepy.kernels.transposition import around, as_lines, contiguous, permuted
 from cubepy.support.arithmetic import ceil_div
 
 _INDEX = np.dtype(np.int64)
@@ -55,15 +55,6 @@ def _take_last(out: Tensor[Any], x: Tensor[Any], indices: Array[Any]) -> None:
     out[outer, n] = x[outer, _from_start(indices[n], x.shape[1])]
 
 
-def _around(x: Tensor[Any], axis: int) -> Tensor[Any]:
-    """`x` as (outer, length, inner). It is copied only if its strides do not allow a view."""
-    pairs = [*zip(x.shape, x.strides, strict=True)]
-    outer, inner = (merged(side) or [(1, 0)] for side in (pairs[:axis], pairs[axis + 1 :]))
-    if len(outer) > 1 or len(inner) > 1:
-        return _around(contiguous(x), axis)
-    return view(x, *zip(outer[0], pairs[axis], inner[0], strict=True))
-
-
 @library_function
 def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> Tensor[Any]:
     """The items at `indices` along an axis, or of `x` seen flat. Negative ones count from the end.
@@ -74,7 +65,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
         indices = np.array(indices, _INDEX)  # NumPy would make floats of an empty list
     call = Call("take", out, x=x, indices=indices)
     x, indices = call.inputs
-    call.require("x", x.dtype)
+    call.require("x", x.dtype, [*FACTORS, *COMPLEX])
     call.require("indices", indices.dtype, INTEGERS)
     if axis is None or not x.ndim:
         x = reshaped(contiguous(x), (x.size,))
@@ -83,10 +74,8 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
     if result.size and not x.size:
         raise call.refuse(f"axis {axis} of {x.shape} has no items to take", ArgumentIndexError)
     if result.size:
-        x, indices = _around(x, axis), contiguous(indices)
-        shape = x.shape[0], indices.size, x.shape[2]
-        if shape[2] == 1:
-            shape, x = shape[:2], view(x, x.shape[:2], x.strides[:2])  # type: ignore[assignment]
+        x, indices = around(x, axis), contiguous(indices)
+        shape = (len(x), indices.size, *x.shape[2:])
         kernel = _take if x.ndim == 3 else _take_last
         launch(kernel.forall(shape[::-1]), reshaped(result, shape), x, indices)
     return call.finish()

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from cubepy import Client
-from cubepy.kernels.calls import DType, is_cpu, runs_shaders
+from cubepy.kernels.calls import BYTE_FLOATS, DType, is_cpu, runs_shaders
 
 Tiling = tuple[int, int, int]  # rows, columns, and the step along the summed axis
 Choices = dict[Tiling, float]  # each one's relative speed, when its tiles fill the device
@@ -31,7 +31,11 @@ def processors_of(client: Client) -> int:
 def on_tensor_cores(client: Client, dtype: DType, tf32: bool) -> bool:
     if "inline_ptx" not in (device := client.properties).features:
         return device.is_gpu and dtype.name in map(_NUMPY_NAMES.get, device.tensor_core_types)
-    return dtype.name in ("float16", "bfloat16", "int8", "uint8") or (tf32 and dtype == np.float32)
+    return (
+        dtype.name in ("float16", "bfloat16", "int8", "uint8")
+        or dtype in BYTE_FLOATS
+        or (tf32 and dtype == np.float32)
+    )
 
 
 def longest_sum(dtype: DType) -> int:

@@ -10,7 +10,16 @@ import numpy as np
 
 from cubepy import ABSOLUTE_POS, Array, Comptime, Tensor, cube, tile, unroll
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import Call, DType, is_contiguous, is_cpu, reshaped, view
+from cubepy.kernels.calls import (
+    COMPLEX,
+    FACTORS,
+    Call,
+    DType,
+    is_contiguous,
+    is_cpu,
+    reshaped,
+    view,
+)
 from cubepy.kernels.lines import (
     Shape,
     launcher,
@@ -69,7 +78,7 @@ def _plan(shape: Shape, strides: Shape, side: int) -> tuple[Any, ...] | None:
 def copy(out: Tensor[Any], x: Tensor[Any]) -> Tensor[Any]:
     """Copies `x` into `out`, which is contiguous, has its shape, and does not overlap it."""
     plan = _plan(x.shape, x.strides, 32 if is_cpu(x.client) else 64) if x.size else None
-    if plan is None:
+    if plan is None or x.dtype in COMPLEX:  # tiles hold no complex numbers
         return assign(out, x)
     source, target, tile_shape, instances = plan
     launch(launcher(_transpose, instances), view(out, *target), view(x, *source), tile_shape)
@@ -98,6 +107,15 @@ def permuted(x: Tensor[Any], axes: Shape) -> Tensor[Any]:
     return view(x, tuple(x.shape[n] for n in axes), tuple(x.strides[n] for n in axes))
 
 
+def around(x: Tensor[Any], axis: int) -> Tensor[Any]:
+    """`x` as (outer, length) or (outer, length, inner). It is copied only if no view will do."""
+    pairs = [*zip(x.shape, x.strides, strict=True)]
+    outer, inner = merged(pairs[:axis]) or [(1, 0)], merged(pairs[axis + 1 :])
+    if len(outer) > 1 or len(inner) > 1:
+        return around(contiguous(x), axis)
+    return view(x, *zip(*outer, pairs[axis], *inner, strict=True))
+
+
 def as_lines(x: Tensor[Any], axis: int) -> Tensor[Any]:
     """`x` as rows or columns (see `lines`). It is copied unless contiguous, or rows with gaps."""
     shape = lines_of(x.shape, axis)
@@ -113,7 +131,7 @@ def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
     """A contiguous copy of `x` with its axes in the order `axes`, or else reversed."""
     call = Call("transpose", out, x=x)
     (x,) = call.inputs
-    call.require("x", x.dtype)
+    call.require("x", x.dtype, [*FACTORS, *COMPLEX])
     if axes is None:
         x = x.T
     elif not np.iterable(axes):

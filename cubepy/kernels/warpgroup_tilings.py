@@ -25,7 +25,7 @@ _BYTES_READ = 45  # from the device's memory, in one unit of time
 @functools.cache
 def has_warpgroups(client: Client, dtype: DType, tf32: bool = False) -> bool:
     name = name_of(dtype)
-    is_taken = name in ("f16", "bf16", "i8", "u8") or (tf32 and name == "f32")
+    is_taken = name in ("f16", "bf16", "i8", "u8", "f8e4m3", "f8e5m2") or (tf32 and name == "f32")
     return is_taken and "warpgroups" in client.properties.features
 
 
@@ -37,7 +37,9 @@ def suits_tma(strides: Shape, size: int, summed: int) -> bool:
     return pitches.pop(unit) == 1 and all(n >= 0 and n * size % 16 == 0 for n in pitches)
 
 
-def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[Tiling, int]:
+def matmul_tiling(
+    client: Client, dtype: DType, shape: Shape, k: int, may_split: bool = True
+) -> tuple[Tiling, int]:
     """The tile and the number of split-K parts that a cost model expects to be the fastest."""
     (*lengths, m, n), processors = shape, processors_of(client)
     steps, choices = ceil_div(k * dtype.itemsize, _STEP_BYTES), {}
@@ -50,7 +52,7 @@ def matmul_tiling(client: Client, dtype: DType, shape: Shape, k: int) -> tuple[T
         if tiles > processors and rows + columns < 256:  # small tiles lose speed over many waves
             each += each // 6
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize
-        for parts in {1, max(min(processors // tiles, steps), 1)}:
+        for parts in {1, max(min(processors // tiles, steps) * may_split, 1)}:
             work = ceil_div(tiles, processors) * ceil_div(steps, parts) * each
             adding = (_LAUNCH_COST + parts * math.prod(shape) // 4) * (parts > 1)
             choices[tiling, parts] = max(work, reading) + adding, work

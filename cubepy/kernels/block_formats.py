@@ -1,0 +1,132 @@
+"""GGUF's block formats, described once for the kernels that read and write them.
+
+A row of weights is cut into blocks. Each weight is `scale * level - minimum`. Its level is
+`code - zero`, and its code a small unsigned integer. In every format, a *run* of 16 adjacent
+weights shares its scale, and keeps each field of its codes in 16 adjacent bytes, at one shift. A
+*piece* is two runs, its *sides*, which share bytes where the format packs two codes in one.
+
+The functions here take a piece's number within its block, which may be known only at run time or be
+a tile, and a comptime side. They read memory through `block(offset, size)`, which gives 1, 2 or 4
+bytes as a `u32`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cubepy import bitcast, cube, f16, f32, i8, u16
+
+RUN = 16
+PIECE = 2 * RUN
+
+
+class Run(NamedTuple):
+    column: Any  # of its first weight, within the block
+    fields: Any  # from the lowest bits up: each one's byte offset, shift and number of bits
+
+
+class Format(NamedTuple):
+    items: int  # weights in a block
+    size: int  # bytes in a block
+    zero: int
+    run: Any  # (piece, side) -> Run
+    scales: Any  # (block, piece, side) -> the scale, and the minimum or None
+    is_signed: bool = False  # a code is stored with its top bit flipped
+
+
+@cube
+def _half(bits: Any) -> Any:
+    return bitcast(f16, bits.astype(u16)).astype(f32)
+
+
+@cube
+def _one_scale(block: Any, piece: Any, side: int) -> Any:
+    return _half(block(0, 2)), None
+
+
+@cube
+def _q8_0_run(piece: Any, side: int) -> Run:
+    return Run(RUN * side, [(2 + RUN * side, 0, 8)])
+
+
+@cube
+def _q4_0_run(piece: Any, side: int) -> Run:
+    return Run(RUN * side, [(2, 4 * side, 4)])
+
+
+@cube
+def _q4_k_run(piece: Any, side: int) -> Run:
+    return Run(64 * (piece >> 1) + 32 * side + RUN * (piece & 1), [(16 + RUN * piece, 4 * side, 4)])
+
+
+@cube
+def _q5_k_run(piece: Any, side: int) -> Run:
+    fields = [(48 + RUN * piece, 4 * side, 4), (16 + RUN * (piece & 1), (piece & 6) + side, 1)]
+    return Run(_q4_k_run(piece, side).column, fields)
+
+
+@cube
+def _six_bit_scales(block: Any, piece: Any, side: int) -> Any:
+    """Each 32 weights have a 6-bit multiple of each of two halves.
+
+    Those of the first four such groups are the low bits of bytes 4 to 7 and 8 to 11. The last four
+    have their low bits in bytes 12 to 15, and their top two in the bits that the first left free.
+    """
+    halves, scales, minima, rest = [block(offset, 4) for offset in (0, 4, 8, 12)]
+    six_bits = [
+        np.where(piece < 4, first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030)
+        for first, low in ((scales, rest), (minima, rest >> 4))
+    ]
+    scale, minimum = [(word >> 8 * ((piece & 2) + side) & 63).astype(f32) for word in six_bits]
+    return _half(halves) * scale, _half(halves >> 16) * minimum
+
+
+@cube
+def _q6_k_run(piece: Any, side: int) -> Run:
+    top = 128 + 32 * (piece >> 2) + RUN * (piece & 1), (piece & 2) + 4 * side, 2
+    column = 128 * (piece >> 2) + 64 * side + RUN * (piece & 3)
+    return Run(column, [(RUN * piece, 4 * side, 4), top])
+
+
+@cube
+def _q6_k_scales(block: Any, piece: Any, side: int) -> Any:
+    multiple = block(192 + 8 * (piece >> 2) + 4 * side + (piece & 3), 1).astype(i8)
+    return _half(block(208, 2)) * multiple.astype(f32), None
+
+
+FORMATS = {
+    "Q8_0": Format(32, 34, 128, _q8_0_run, _one_scale, is_signed=True),
+    "Q4_0": Format(32, 18, 8, _q4_0_run, _one_scale),
+    "Q4_K": Format(256, 144, 0, _q4_k_run, _six_bit_scales),
+    "Q5_K": Format(256, 176, 0, _q5_k_run, _six_bit_scales),
+    "Q6_K": Format(256, 210, 32, _q6_k_run, _q6_k_scales),
+}
+
+
+@cube
+def codes_of(format: Any, run: Any, fields: Any, ones: int) -> Any:
+    """Joins the bytes, or words, that hold each field. `ones` has a 1 in each of their bytes."""
+    codes: Any = 0
+    position = 0
+    for (_, shift, bits), field in zip(run.fields, fields, strict=True):
+        codes, position = (
+            codes | (field >> shift & ones * ((1 << bits) - 1)) << position,
+            position + bits,
+        )
+    return codes ^ ones * 128 if format.is_signed else codes
+
+
+@cube
+def levels_of(format: Any, codes: Any) -> list[Any]:
+    """`code - zero` as an `f32`, for each of a word's four codes.
+
+    A GPU converts integers to floats slowly. So the code is put among the low bits of a power of
+    two's significand, which makes it an addend, and that power is subtracted again.
+    """
+    return [
+        bitcast(f32, half & 255 << shift | 150 - shift << 23) - ((1 << 23 - shift) + format.zero)
+        for half in (codes, codes >> 16)
+        for shift in (0, 8)
+    ]

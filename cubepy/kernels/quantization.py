@@ -1,0 +1,315 @@
+"""`Quantized`, `quantize` and `dequantize`: weights in GGUF's block formats."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from cubepy import (
+    ABSOLUTE_POS,
+    CUBE_POS,
+    UNIT_POS,
+    Array,
+    Client,
+    Comptime,
+    Tensor,
+    bitcast,
+    clamp,
+    cube,
+    f16,
+    f32,
+    i32,
+    local,
+    u8,
+    u16,
+    u32,
+    unroll,
+)
+from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, codes_of, levels_of
+from cubepy.kernels.calls import FLOATS, Call, as_client, as_shape, as_words, is_cpu
+from cubepy.kernels.lines import unchecked
+from cubepy.kernels.plans import Packed, launch, library_function
+from cubepy.kernels.transposition import contiguous
+from cubepy.support.arithmetic import ceil_div
+
+
+def _data_shape(function: str, format: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    if not isinstance(format, str) or format not in FORMATS:
+        choices = ", ".join(FORMATS)
+        raise ArgumentValueError(f"{function}: format must be one of {choices}, not {format!r:.60}")
+    items, size = FORMATS[format][:2]
+    if not shape or min(shape) < 0 or shape[-1] % items:
+        raise ArgumentValueError(
+            f"{function}: {format} needs a last axis that is a multiple of {items}, unlike {shape}"
+        )
+    return (*shape[:-1], shape[-1] // items * size)
+
+
+class Quantized(Packed):
+    """A tensor of `shape` in one of GGUF's formats: "Q8_0", "Q4_0", "Q4_K", "Q5_K" or "Q6_K".
+
+    `data` holds its bytes as a GGUF file does, in a tensor or array of `u8` of any shape. It is not
+    copied. `shape` is in NumPy's order, so the blocks run along its last axis.
+    """
+
+    def __init__(self, data: Any, format: str, shape: Any) -> None:
+        shape = as_shape(shape)
+        needed = math.prod(_data_shape("Quantized", format, shape))
+        if isinstance(data, bytes | bytearray | memoryview):
+            data = np.frombuffer(data, np.uint8)
+        if not str(getattr(data, "dtype", "")).endswith("uint8"):
+            given = getattr(data, "dtype", type(data).__name__)
+            raise ArgumentTypeError(f"Quantized: data must be an array of u8, not {given}")
+        if (size := math.prod(data.shape)) != needed:
+            raise ArgumentValueError(
+                f"Quantized: {format} of the shape {shape} takes {needed:,} bytes, not {size:,}"
+            )
+        self._data, self._facts = data, (format, shape)
+
+    @property
+    def data(self) -> Any:
+        """The bytes."""
+        return self._data
+
+    @property
+    def format(self) -> str:
+        """The format's name."""
+        return self._facts[0]  # type: ignore[no-any-return]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the weights."""
+        return self._facts[1]  # type: ignore[no-any-return]
+
+    def to(self, client: Client | str) -> Quantized:
+        """The same weights, with their bytes on that client."""
+        data, client = self._data, as_client(client)
+        moved = data.to(client) if isinstance(data, Tensor) else client.array(data)
+        return Quantized(moved, *self._facts)
+
+    def __repr__(self) -> str:
+        return f"Quantized(format={self.format!r}, shape={self.shape})"
+
+
+def readable(data: Tensor[Any]) -> Tensor[Any]:
+    """The bytes with one axis, as the widest words that their address and number allow.
+
+    The CPU gets bytes, since each of its lanes takes one.
+    """
+    return as_words(contiguous(data), 1 if is_cpu(data.client) else 4)
+
+
+@cube
+def read(load: Any, width: int, at: Any, size: int, alignment: int) -> Any:
+    """The `size` bytes from `at`, as a `u32`. `load(n)` gives the `n`th word of `width` bytes."""
+    if width <= min(size, alignment):
+        first = at >> width // 2
+        return sum(load(first + n).astype(u32) << 8 * width * n for n in range(size // width))
+    shift = (8 * (at & width - 1)).astype(u32)
+    low = load(at >> width // 2).astype(u32) >> shift
+    if size <= alignment:
+        return low & (1 << 8 * size) - 1
+    return np.where(shift == 0, low, low | load(at + 2 >> 2) << 16)  # it is aligned to 2 of 4
+
+
+@cube
+def block_at(format: Any, load: Any, width: int, start: Any) -> Any:
+    """The reader that a format's functions take, for the block at byte `start`."""
+    alignment = math.gcd(format.size, 4)
+    return lambda offset, size: read(load, width, start + offset, size, min(alignment, size))
+
+
+@cube
+def run_of_words(format: Any, words: Any, start: int, run: Any) -> list[Any]:
+    """The 16 levels of a run, for the block at byte `start`."""
+    width, fields = words.dtype.itemsize, []
+    for offset, _, _ in run.fields:
+        at = start + offset
+        if width < 4:
+            fields.append([read(lambda n: words[n], width, at + n, 4, 2) for n in range(0, RUN, 4)])
+        elif format.size % 16 == 0:
+            fields.append([*words.vectorized(4)[at >> 4]])
+        else:  # it starts at a word or halfway through one
+            found = [*[words[(at >> 2) + n] for n in range(4)], words[at + RUN - 2 >> 2]]
+            pairs = itertools.pairwise(found)
+            fields.append([np.where(at & 2 == 0, a, a >> 16 | b << 16) for a, b in pairs])
+    codes = [codes_of(format, run, [field[n] for field in fields], 0x01010101) for n in range(4)]
+    return [level for word in codes for level in levels_of(format, word)]
+
+
+@cube
+def level_of_byte(format: Any, data: Any, start: int, run: Any, n: int) -> Any:
+    """The level of a run's `n`th weight."""
+    fields = [data[start + offset + n] for offset, _, _ in run.fields]
+    if format.is_signed:
+        return f32(bitcast(np.int8, fields[0]))
+    return f32(i32(codes_of(format, run, [u32(field) for field in fields], 1)) - format.zero)
+
+
+@cube
+def weight_of(level: Any, scale: Any, minimum: Any) -> Any:
+    return scale * level if minimum is None else scale * level - minimum
+
+
+@cube(launch_unchecked=True)
+def _dequantize(out: Array[Any], words: Array[Any], name: Comptime[str]) -> None:
+    """A unit for each piece."""
+    format = FORMATS[name]
+    number, piece = divmod(ABSOLUTE_POS, format.items // PIECE)
+    start = number * format.size
+    block = block_at(format, lambda n: words[n], words.dtype.itemsize, start)
+    for side in unroll(range(2)):
+        run, scales = format.run(piece, side), format.scales(block, piece, side)
+        for n, level in enumerate(run_of_words(format, words, start, run)):
+            out[number * format.items + run.column + n] = weight_of(level, *scales)
+
+
+@cube(launch_unchecked=True)
+def _dequantize_in_lanes(out: Array[Any], data: Array[u8], name: Comptime[str], each: int) -> None:
+    """A cube of 16 units takes `each` blocks, and a run at a time."""
+    format = FORMATS[name]
+    for number in range(CUBE_POS * each, min((CUBE_POS + 1) * each, len(out) // format.items)):
+        start = number * format.size
+        block = block_at(format, lambda n: data[n], 1, start)
+        for piece, side in unroll(np.ndindex(format.items // PIECE, 2)):
+            run = format.run(piece, side)
+            level = level_of_byte(format, data, start, run, UNIT_POS)
+            value = weight_of(level, *format.scales(block, piece, side))
+            out[number * format.items + run.column + UNIT_POS] = value
+
+
+def dequantize_into(out: Tensor[Any], data: Tensor[Any], name: str) -> None:
+    words, each = readable(data), 8192 // FORMATS[name].items
+    if is_cpu(out.client):
+        launch(
+            unchecked(_dequantize_in_lanes, ceil_div(out.size, 8192), RUN), out, words, name, each
+        )
+    else:
+        launch(_dequantize.forall(out.size // PIECE, checked=False), out, words, name)
+
+
+@library_function
+def dequantize(w: Quantized, *, dtype: Any = f32, out: Any = None) -> Tensor[Any]:
+    """The weights as floats. In `f32` they are exact."""
+    if not isinstance(w, Quantized):
+        raise ArgumentTypeError(f"dequantize: w must be a Quantized, not {type(w).__name__}")
+    call = Call("dequantize", out, w=w.data)
+    result = call.result(w.shape, call.dtype(dtype, FLOATS))
+    if result.size:
+        dequantize_into(result, call.inputs[0], w.format)
+    return call.finish()
+
+
+@cube
+def _ratio(value: Any, scale: Any) -> Any:
+    return 0 if scale == 0 else value / scale
+
+
+@cube
+def _store_half(packed: Any, offset: int, value: Any) -> Any:
+    """Stores an `f16` and gives it. A subnormal one is rounded away from 0, so that codes fit."""
+    bits = bitcast(u16, f16(value))
+    if abs(value) < 2**-14:
+        bits = u16(math.ceil(abs(value) * 2**24)) | u16(0x8000 if value < 0 else 0)
+    packed[offset], packed[offset + 1] = u8(bits), u8(bits >> 8)
+    return f32(bitcast(f16, bits))
+
+
+@cube
+def _ends(values: Any) -> tuple[Any, Any]:
+    """The least and the greatest of the values and 0."""
+    low = high = f32(0)
+    for value in values:
+        low, high = min(low, f32(value)), max(high, f32(value))
+    return low, high
+
+
+@cube
+def _furthest(low: Any, high: Any) -> Any:
+    return low if -low > high else high
+
+
+@cube
+def _choose_one_scale(format: Any, values: Any, packed: Any, scales: Any, minima: Any) -> None:
+    """In Q4_0 the weight furthest from 0 gets the level -8, which has no opposite."""
+    furthest = _furthest(*_ends(values))
+    scale = abs(furthest) / 127 if format.is_signed else furthest / -format.zero
+    scales[:] = _store_half(packed, 0, scale)
+
+
+@cube
+def _choose_six_bit_scales(format: Any, values: Any, packed: Any, scales: Any, minima: Any) -> None:
+    top = (1 << sum(bits for _, _, bits in format.run(0, 0).fields)) - 1
+    ends = [_ends(values[32 * n :][:32]) for n in range(8)]
+    step = _store_half(packed, 2, max(-low for low, _ in ends) / 63)
+    below = [min(math.ceil(_ratio(-low, step)), 63) for low, _ in ends]
+    wanted = [(high + step * m) / top for (_, high), m in zip(ends, below, strict=True)]
+    unit = _store_half(packed, 0, max(wanted) / 63)
+    sizes = [clamp(math.ceil(_ratio(scale, unit) - 0.25), 1, 63) for scale in wanted]
+    for n in unroll(range(8)):
+        scales[2 * n : 2 * n + 2], minima[2 * n : 2 * n + 2] = unit * sizes[n], step * below[n]
+    for n in unroll(range(4)):
+        packed[4 + n] = sizes[n] | sizes[n + 4] >> 4 << 6
+        packed[8 + n] = below[n] | below[n + 4] >> 4 << 6
+        packed[12 + n] = sizes[n + 4] & 15 | (below[n + 4] & 15) << 4
+
+
+@cube
+def _choose_byte_scales(format: Any, values: Any, packed: Any, scales: Any, minima: Any) -> None:
+    for n in range(len(scales)):
+        scales[n] = _furthest(*_ends(values[RUN * n :][:RUN])) / -format.zero
+    unit = _store_half(packed, 208, abs(_furthest(*_ends(scales))) / 127)
+    for n in range(len(scales)):
+        size = clamp(math.ceil(_ratio(abs(scales[n]), unit) - 0.25), 1, 127)
+        multiple = -size if scales[n] < 0 else size
+        packed[192 + n], scales[n] = multiple, unit * multiple
+
+
+_CHOOSERS = {
+    "Q8_0": _choose_one_scale,
+    "Q4_0": _choose_one_scale,
+    "Q4_K": _choose_six_bit_scales,
+    "Q5_K": _choose_six_bit_scales,
+    "Q6_K": _choose_byte_scales,
+}
+
+
+@cube(launch_unchecked=True, optimize=False)
+def _quantize(out: Array[u8], x: Array[Any], name: Comptime[str]) -> None:
+    """A unit for each block. It chooses each run's scale and minimum, then the codes."""
+    format = FORMATS[name]
+    values, packed = x[ABSOLUTE_POS * format.items :][: format.items], local(u8, format.size)
+    scales, minima = local(f32, format.items // RUN), local(f32, format.items // RUN)
+    packed[:], minima[:] = 0, 0
+    _CHOOSERS[name](format, values, packed, scales, minima)
+    for piece in range(format.items // PIECE):
+        for side in unroll(range(2)):
+            run = format.run(piece, side)
+            top = (1 << sum(bits for _, _, bits in run.fields)) - 1
+            scale, minimum = scales[run.column // RUN], minima[run.column // RUN]
+            for n in range(RUN):
+                level = round(_ratio(f32(values[run.column + n]) + minimum, scale))
+                code = (
+                    clamp(level, -format.zero, top - format.zero) + format.zero
+                ) ^ 128 * format.is_signed
+                for offset, shift, bits in run.fields:
+                    packed[offset + n] |= u8((code & (1 << bits) - 1) << shift)
+                    code >>= bits
+    for n in range(format.size):
+        out[ABSOLUTE_POS * format.size + n] = packed[n]
+
+
+def quantize(x: Any, format: str) -> Quantized:
+    """`x` in one of GGUF's formats. An infinite, NaN or huge item spoils its block."""
+    call = Call("quantize", None, x=x)
+    (x,) = call.inputs
+    call.require("x", x.dtype, FLOATS)
+    data = call.result(_data_shape("quantize", format, x.shape), np.dtype(np.uint8))
+    if x.size:
+        blocks = x.size // FORMATS[format].items
+        launch(_quantize.forall(blocks, checked=False), data, contiguous(x), format)
+    return Quantized(call.finish(), format, x.shape)

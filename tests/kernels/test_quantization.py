@@ -1,0 +1,120 @@
+"""GGUF's block formats, against the `gguf` package."""
+
+import numpy as np
+import pytest
+
+from cubepy import kernels
+from tests.kernels.reference import BF16, assert_near, assert_same, exact, numbers, thorough
+
+gguf = pytest.importorskip("gguf")
+
+# Each format's offsets of f16 scales, and the greatest error that `quantize` may make on normal
+# numbers, as a root mean square.
+FORMATS = {
+    "Q8_0": ([0], 0.006),
+    "Q4_0": ([0], 0.09),
+    "Q4_K": ([0, 2], 0.085),
+    "Q5_K": ([0, 2], 0.042),
+    "Q6_K": ([208], 0.02),
+}
+each_format = pytest.mark.parametrize("name", FORMATS)
+
+
+def unpacked(data, name):
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[name])
+
+
+def random_blocks(name, rows, blocks):
+    """Bytes, and the weights that they stand for."""
+    size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]][1]
+    data = numbers((rows, blocks, size), "u1")
+    for at in FORMATS[name][0]:
+        data[..., at : at + 2] = (numbers((rows, blocks, 1), "f2", at) / 256).view("u1")
+    return data, unpacked(data.reshape(rows, -1), name)
+
+
+def check_linear(client, name, inputs, dtype="f4", rows=7, blocks=3, skip=0, rounds_weights=False):
+    data, w = random_blocks(name, rows, blocks)
+    x, bias = numbers((inputs, w.shape[1]), dtype), numbers(rows, dtype, 1)
+    on_device = client.array(np.concatenate([np.zeros(skip, "u1"), data.ravel()]))[skip:]
+    found = kernels.linear(client.array(x), kernels.Quantized(on_device, name, w.shape), bias)
+    w = (w.astype(dtype) if rounds_weights else w).astype(float)
+    size = abs(exact(x)) @ (abs(w) + abs(w).max()).T + abs(exact(bias))
+    assert_near(found, exact(x) @ w.T + exact(bias), dtype, size)
+
+
+def test_a_quantised_layer(client):
+    check_linear(client, "Q4_K", 3)
+
+
+@thorough
+@each_format
+def test_dequantize_is_exact(client, name):
+    data, w = random_blocks(name, 2, 3)
+    assert_same(kernels.dequantize(kernels.Quantized(client.array(data), name, w.shape)), w)
+
+
+@thorough
+@each_format
+@pytest.mark.parametrize(("inputs", "rows"), [(1, 10), (2, 3)])
+def test_few_rows(client, name, inputs, rows):
+    check_linear(client, name, inputs, "f2", rows, 35 if name.endswith("0") else 5)
+
+
+@thorough
+@pytest.mark.parametrize(("name", "skip"), [("Q8_0", 1), ("Q4_K", 2), ("Q5_K", 4)])
+def test_bytes_at_any_address(client, name, skip):
+    check_linear(client, name, 1, skip=skip)
+
+
+@pytest.mark.only("cpu", "cuda")
+def test_many_rows(client):
+    check_linear(client, "Q6_K", 70, rows=1100, blocks=4)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.large) for n in FORMATS])
+def test_on_tensor_cores(hopper, name):
+    check_linear(hopper, name, 9, BF16, 66, 5 if "K" in name else 9, rounds_weights=True)
+
+
+@pytest.mark.only("cuda")
+@each_format
+@pytest.mark.parametrize("inputs", [5, 33, 200])
+def test_on_real_tensor_cores(client, name, inputs):
+    check_linear(client, name, inputs, "f2", 333, 11, rounds_weights=True)
+
+
+@thorough
+@each_format
+def test_quantize(client, name):
+    x = numbers((8, 512))
+    x[1], x[2], x[3], x[4], x[5, 7] = 0, x[2] * 1e-4, x[3] * 1e3, abs(x[4]), np.nan
+    w = kernels.quantize(client.array(x), name)
+    assert (w.format, w.shape) == (name, x.shape)
+    found = unpacked(w.data.numpy(), name)
+    assert np.isnan(found[5, 7]) and not found[1].any()
+    found[5, :256] = x[5, :256] = 0
+    errors, sizes = (np.sqrt((t**2).mean(1)) for t in (found - x, x))
+    assert (errors <= FORMATS[name][1] * sizes * [1.1, 1, 1.5, 1.1, 1.1, 1.1, 1.1, 1.1]).all()
+
+
+@pytest.mark.only("cpu")
+def test_empty_weights(client):
+    w = kernels.quantize(client.zeros((3, 0)), "Q8_0")
+    assert kernels.dequantize(w).shape == (3, 0)
+    assert kernels.linear(client.zeros((2, 0)), w, client.ones(3)).tolist() == [[1] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: kernels.Quantized(bytes(34), "Q8_1", (32,)), ValueError, "one of Q8_0, Q4_0"),
+        (lambda: kernels.Quantized(bytes(34), "Q8_0", (2, 32)), ValueError, "68 bytes, not 34"),
+        (lambda: kernels.Quantized(np.zeros(34), "Q8_0", 32), TypeError, "u8, not float64"),
+        (lambda: kernels.quantize(np.zeros(32), "Q4_K"), ValueError, "a multiple of 256"),
+        (lambda: kernels.dequantize(np.zeros(32)), TypeError, "must be a Quantized"),
+    ],
+)
+def test_mistakes(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
