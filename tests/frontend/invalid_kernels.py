@@ -152,7 +152,7 @@ MISTAKES = [
     ("del x[0]", "only a name"),
     ("atomic_add(f, 0, 1)", "needs an array"),
     ("atomic_or(x, 0, 1)", "needs integers"),
-    ("print(x)", "cannot print"),
+    ("print(ps)", "cannot print"),
     ("print(f'{f:d}')", "format"),
 ]
 

@@ -22,6 +22,7 @@ from cubepy.runtime.debug.client import rewriting_client
 from tests import schedules
 from tests.fuzz import (
     edges,
+    idioms,
     nests,
     number_types,
     oracle,
@@ -34,9 +35,11 @@ from tests.fuzz import (
 )
 
 ULPS = 5  # for the `near_` outputs: the library's 4, and 1 for the oracle's own rounding
+FAULTS = (*oracle.FAULTS, *idioms.FAULTS)
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate, "nests": nests.generate}
 FAMILIES |= {"number_types": number_types.generate, "views": views.generate}
+FAMILIES |= {"idioms": idioms.generate}
 
 
 class Variant(NamedTuple):
@@ -101,10 +104,10 @@ def execute(case, client, variant):
             warnings.filterwarnings("error", f".*{SCHEDULER_FAILED}")
             launcher(*arguments)
             client.sync()
-    except oracle.FAULTS as fault:
+    except FAULTS as fault:
         if not isinstance(fault, cubepy.CubeError):
             raise
-        return next(kind for kind in oracle.FAULTS if isinstance(fault, kind))
+        return next(kind for kind in FAULTS if isinstance(fault, kind))
     arrays = {name: tensor.numpy() for name, tensor in tensors.items()}
     return arrays | {name: np.sort(x) for name, x in arrays.items() if name.startswith("unordered")}
 
@@ -173,6 +176,9 @@ class Judge:
         except Exception as error:
             if isinstance(error, cubepy.FeatureNotSupported) and "atomic_cas" in str(error):
                 self.counts[f"{client.name} skipped for atomic_cas"] += 1
+                return None
+            if self.family == "idioms" and idioms.is_sure_to_fail(error):
+                self.counts["refused, as sure to fail where it is reached"] += 1
                 return None
             if SCHEDULER_FAILED in str(error):
                 error = error.__context__

@@ -4,14 +4,14 @@ They compute on small `int`s and have no decorators, so CPython itself runs them
 """
 
 import random
+import re
 
 import numpy as np
 
 from tests.fuzz.cases import Case, View
 
 UNITS, SLOTS = 12, 4
-# What is sure to fail wherever it is reached is refused when the kernel compiles.
-REFUSALS = r"\bNone(Type)?\b|before it is assigned|KeyError at compile time"
+FAULTS = (ValueError, TypeError, KeyError, AttributeError, UnboundLocalError)
 
 _HEADER = """\
 import bisect, dataclasses, enum, itertools
@@ -56,7 +56,14 @@ def generate(seed, cuts=None):
     source = program.text()
     x = np.array([program.rng.randint(0, 9) for _ in range(2 * UNITS)], np.int32).reshape(-1, 2)
     arrays = {"x": x, "out": np.zeros((UNITS, SLOTS), np.int32)}
-    return Case(source + _KERNEL, (UNITS,), None, arrays, [View("x"), View("out")], program.nodes)
+    arguments = [View("x"), View("out")]
+    return Case(source + _KERNEL, (UNITS,), None, arrays, arguments, program.nodes, oracle=run)
+
+
+def is_sure_to_fail(error):
+    """Whether it is the refusal of a line that would raise wherever it was reached."""
+    causes = r"\bNone(Type)?\b|before it is assigned|KeyError at compile time"
+    return type(error).__name__ == "CompileError" and re.search(causes, error.message)
 
 
 def run(case, plane_width):
@@ -66,7 +73,7 @@ def run(case, plane_width):
     for row, (a, b) in zip(out, case.arrays["x"].tolist(), strict=True):
         try:
             row[:] = names["program"](a, b)
-        except (ValueError, TypeError, KeyError, AttributeError, UnboundLocalError) as error:
+        except FAULTS as error:
             faults.add(type(error))
     return case.arrays | {"out": out}, faults, False
 

@@ -53,6 +53,12 @@ def test_random_complex_numbers_and_8_bit_floats_match_numpy(client):
     check("number_types", seeds, client)
 
 
+def test_random_idioms_match_python(client):
+    seeds = {"debug": range(30), "cpu": range(30, 32)}.get(client.name[:-2], range(32, 34))
+    counts = check("idioms", seeds, client)
+    assert counts["refused, as sure to fail where it is reached"] <= len(seeds) // 10
+
+
 def test_some_pairs_of_operations_on_edge_values(client):
     first, step = {"debug": (0, 47), "cpu": (10, 157)}.get(client.name[:-2], (30, 157))
     check("edges", range(first, edges.KERNELS, step), client)

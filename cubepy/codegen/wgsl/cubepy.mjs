@@ -243,7 +243,7 @@ export class Client {
         at += type.endsWith("64") ? 2 : 1;
         return value;
       });
-      text += parts.map((part) => (typeof part === "string" ? part : shown(values.shift(), part))).join("");
+      text += printedLine(parts, values);
     }
     if (word(0) > word(1)) text += "cubepy: the rest of the output was dropped\n";
     if (text) this.print(text.replace(/\n$/, ""));
@@ -567,6 +567,41 @@ function smallFloat(bits, exponentBits, fractionBits) {
   // With four bits of exponent there is no infinity, and only one NaN.
   if (field === top && (exponentBits > 4 || fraction === scale - 1)) return fraction ? NaN : sign * Infinity;
   return sign * (fraction / scale + (field > 0)) * 2 ** (Math.max(field, 1) - (top >> 1));
+}
+
+/** One `print`. An array is the length of each axis, then the items to show, then any padding. */
+function printedLine(parts, values) {
+  let text = "", shape = [], items = [], real = "";
+  for (const part of [...parts, ""]) {
+    const kind = part.conversion;
+    if (shape.length && kind !== "item" && (kind === "axis" ? items.length : kind !== "real")) {
+      text += shownArray(shape, items);
+      [shape, items] = [[], []];
+    }
+    if (typeof part === "string") text += part;
+    else if (kind === "axis") shape.push(Number(values.shift()));
+    else if (kind === "real") real = shown(values.shift(), part);
+    else {
+      const number = real + shown(values.shift(), part);
+      if (kind === "item") items.push(number);
+      else text += number;
+      real = "";
+    }
+  }
+  return text;
+}
+
+/** Past 64 items, the log holds only the ends of each axis. */
+function shownArray(shape, items) {
+  const isWhole = shape.reduce((a, b) => a * b) <= 64;
+  const edge = isWhole ? Infinity : [3, 2, 1].find((n) => (2 * n) ** shape.length <= 64);
+  const along = (axis) => {
+    if (axis === shape.length) return items.shift();
+    const row = Array.from({ length: Math.min(shape[axis], 2 * edge) }, () => along(axis + 1));
+    if (shape[axis] > 2 * edge) row.splice(edge, 0, "...");
+    return `[${row.join(" ")}]`;
+  };
+  return shape.includes(0) ? "[]" : along(0);
 }
 
 /** Of Python's formats, only a precision such as `.3f` is applied. */

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import operator
 import typing
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -88,11 +89,16 @@ def _round(ctx: Context, number: Any, ndigits: Any = None) -> Any:
 
 @builtin(int)
 def _int(ctx: Context, value: Any, /) -> Any:
+    if method := attributes.special_method(ctx, value, "int"):
+        return calls.call(ctx, method, [], {})
     return elementwise.apply(ctx, lambda x: numbers.as_kind(ctx, x, INT), [value])
 
 
 @builtin(float)
 def _float(ctx: Context, value: Any, /) -> Any:
+    if method := attributes.special_method(ctx, value, "float"):
+        return calls.call(ctx, method, [], {})
+
     def as_float(x: Any) -> Scalar:
         kind = numbers.kind_of(ctx, x)
         if isinstance(x, Scalar) and not x.wide and ctx.float.type is f32:
@@ -119,14 +125,15 @@ for _op, _function in ((ast.Eq, operator.eq), (ast.NotEq, operator.ne)):
     builtin(_function, always=True)(functools.partial(calls.takes_variants(_equality), _op()))
 
 
+def _test_each(ctx: Context, variant: Variant, test: Callable[[Any], Any]) -> Any:
+    return choices.as_bool(choices.holds(ctx, variant, lambda x: operators.truth(ctx, test(x))))
+
+
 @builtin(isinstance)
 @calls.takes_variants
 def _isinstance(ctx: Context, value: Any, classes: Any, /) -> Any:
     if isinstance(value, Variant):
-        truth = choices.holds(
-            ctx, value, lambda x: operators.truth(ctx, _isinstance(ctx, x, classes))
-        )
-        return choices.as_bool(truth)
+        return _test_each(ctx, value, lambda option: _isinstance(ctx, option, classes))
     options = classes if isinstance(classes, tuple) else (classes,)
     options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
     cls = handlers_of(value).python_class(value)
@@ -134,9 +141,10 @@ def _isinstance(ctx: Context, value: Any, classes: Any, /) -> Any:
 
 
 @builtin(type)
+@calls.takes_variants
 def _type(ctx: Context, value: Any, /) -> Any:
     """The kinds of value that have a type to give overload this."""
-    raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel")
+    raise ctx.error(f"type() cannot be asked of {describe(value)} in a kernel", "use isinstance")
 
 
 @builtin(typing.cast, always=True)
@@ -148,13 +156,18 @@ def _cast(ctx: Context, typ: Any, val: Any) -> Any:
 @builtin(getattr)
 @calls.takes_variants
 def _getattr(ctx: Context, holder: Any, name: Any, default: Any = MISSING, /) -> Any:
+    if isinstance(holder, Variant) and default is not MISSING:
+        return choices.each(ctx, holder, lambda option: _getattr(ctx, option, name, default))
     if default is not MISSING and not _hasattr(ctx, holder, name):
         return default
     return attributes.attribute(ctx, holder, _attribute_name(ctx, name))
 
 
 @builtin(hasattr)
-def _hasattr(ctx: Context, holder: Any, name: Any, /) -> bool:
+@calls.takes_variants
+def _hasattr(ctx: Context, holder: Any, name: Any, /) -> Any:
+    if isinstance(holder, Variant):
+        return _test_each(ctx, holder, lambda option: _hasattr(ctx, option, name))
     cls, name = class_of(holder), _attribute_name(ctx, name)
     if is_comptime(holder):
         return bool(python_calls.call_python(ctx, hasattr, [holder, name], {}))

@@ -257,7 +257,7 @@ def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structu
             return structure
     for one, other, side in ((a, b, right), (b, a, left)):
         if isinstance(one, Static) and one.value is NOTHING:
-            return side.replaceable(other)
+            return other if isinstance(other, Static) else side.replaceable(other)
     mine, theirs = _options(left.ctx, a), _options(left.ctx, b)
     if len(mine | theirs) > 1:
         return _join_options(mine, theirs, left, right)

@@ -117,6 +117,8 @@ def for_call(function: Any, name: str) -> str:
         return "a named tuple with its own __new__, __len__, __iter__ or __getitem__ is comptime"
     if str(getattr(function, "__module__", "")).startswith("cubepy.kernels"):
         return "cubepy.kernels launches kernels, so only the host can call it"
+    if hasattr(function, "py_func"):
+        return "take Numba's decorator off it, or call its `.py_func`"
     if hasattr(function, "defer"):
         return "a kernel cannot launch another: put what they share in a @cube function"
     package = str(getattr(function, "__module__", "")).partition(".")[0]

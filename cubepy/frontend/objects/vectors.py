@@ -153,6 +153,8 @@ class VectorHandlers(Handlers):
             return formatting.formatted(ctx, ctx.as_python(array), spec, conversion)
         if spec:
             return super().format(ctx, array, spec, conversion)
+        if array.is_own or len(array.shape) > 1:
+            return formatting.array(ctx, array.shape, functools.partial(self.item, ctx, array))
         return formatting.listed(ctx, "[", iteration.items_of(ctx, array, "an array"), "]")
 
     def python_class(self, array: Record) -> Any:

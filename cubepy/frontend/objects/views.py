@@ -30,7 +30,15 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, Update, handles
 from cubepy.frontend.core.values import Integer, Iteration, RunTime, Scalar, View, describe
 from cubepy.frontend.objects import scalars
-from cubepy.frontend.operations import attributes, calls, elementwise, memory, operators, subscripts
+from cubepy.frontend.operations import (
+    attributes,
+    calls,
+    elementwise,
+    formatting,
+    memory,
+    operators,
+    subscripts,
+)
 from cubepy.ir.types import StructType, VectorType
 from cubepy.lang import maths
 from cubepy.lang.annotations import Declared, admits
@@ -64,6 +72,7 @@ class ArrayHandlers(Handlers):
         **{name: functools.partial(_numpy, getattr(np, name)) for name in ("clip", "round")},
         **{name: getattr(shaping, name) for name in ("reshape", "ravel", "flatten", "transpose")},
         **{name: getattr(shaping, name) for name in ("swapaxes", "squeeze", "diagonal")},
+        "searchsorted": functools.partial(_numpy, np.searchsorted),
         "trace": functions.trace,
         "take": functions.take,
         "astype": elementwise.astype,
@@ -120,6 +129,20 @@ class ArrayHandlers(Handlers):
 
     def contains(self, ctx: Context, array: Any, wanted: Any) -> Any:
         return reductions.METHODS["any"](ctx, operators.compare(ctx, ast.Eq(), array, wanted))
+
+    def format(self, ctx: Context, array: Any, spec: str, conversion: str) -> list[Any]:
+        item = getattr(array, "item", None)
+        if spec or isinstance(item, StructType):
+            return super().format(ctx, array, spec, conversion)
+        inner, rank = item.dtype.shape if item else (), len(array.shape)
+
+        def number(index: tuple[Any, ...]) -> Any:
+            found = subscripts.item(ctx, array, index[:rank])
+            return subscripts.item(ctx, found, index[rank:]) if inner else found
+
+        if not (rank or inner):
+            return formatting.formatted(ctx, number(()))
+        return formatting.array(ctx, (*array.shape, *inner), number)
 
     def length(self, ctx: Context, array: Any) -> Any:
         return array.shape[0] if array.shape else super().length(ctx, array)

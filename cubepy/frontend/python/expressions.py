@@ -6,9 +6,9 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from cubepy.frontend.core import accumulators, flow, variants
+from cubepy.frontend.core import accumulators, flow, numbers, variants
 from cubepy.frontend.core.context import Context, lowers
-from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, is_comptime
+from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, Variant, is_comptime
 from cubepy.frontend.objects import dicts
 from cubepy.frontend.operations import (
     attributes,
@@ -23,6 +23,8 @@ from cubepy.frontend.python import comprehensions, dynamic_refs, names
 from cubepy.frontend.python.comprehensions import consumed
 from cubepy.frontend.python.conditions import compare, condition, short_circuit
 from cubepy.lang.intrinsics import comptime
+
+_FAR = 1 << 62  # past the end of any array
 
 
 @lowers(ast.Constant)
@@ -47,7 +49,19 @@ def _subscript(ctx: Context, node: ast.Subscript) -> Any:
 
 @lowers(ast.Slice)
 def _slice(ctx: Context, node: ast.Slice) -> slice:
-    return slice(*(part and ctx.lower(part) for part in (node.lower, node.upper, node.step)))
+    start, stop, step = (part and ctx.lower(part) for part in (node.lower, node.upper, node.step))
+
+    def bound(value: Any, forward: int, backward: int) -> Any:
+        """A bound that may be None, as a number that means the same."""
+        if not isinstance(value, Variant):
+            return value
+        direction = 1 if step is None else ctx.comptime_int(step, "the step, beside such a bound,")
+        end = forward if direction > 0 else backward
+        return choices.each(
+            ctx, value, lambda x: end if x is None else numbers.integer(ctx, x, "a bound")
+        )
+
+    return slice(bound(start, 0, _FAR), bound(stop, _FAR, -_FAR), step)
 
 
 def _lower_unpacking(ctx: Context, nodes: list[ast.expr], at_once: bool = False) -> list[Any]:

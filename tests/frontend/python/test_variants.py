@@ -241,3 +241,18 @@ def test_mistakes_are_still_refused(lines, message):
     header = "@cube(launch=True)\ndef kernel(x: Array[f32], n: int):\n    "
     with pytest.raises(CompileError, match=message):
         lowered(define(header + "\n    ".join(lines))["kernel"])
+
+
+def test_a_bound_of_a_slice_may_be_none(interpreter):
+    def sums(x):
+        n = x[0] if x[0] > 1 else None
+        return x[n:].sum(), x[:n].sum(), x[n::-1].sum(), x[:n:-2].sum()
+
+    @cube(launch=True)
+    def kernel(x: Array[i32], out: Array[i32]):
+        out[:] = sums(x)
+
+    for first in 0, 2:
+        x, out = np.array([first, 10, 100, 1000, 10000], np.int32), np.zeros(4, np.int32)
+        kernel.launch(interpreter, 1, 1, x, out)
+        assert tuple(out) == sums(x)
