@@ -22,6 +22,7 @@ def measure(part: str, ready: Iterable[Case]) -> list[Row]:
     clock, rows = timing.on_cpu if part == "cpu" else timing.on_gpu, []
     for case in ready:
         seconds = clock({"cubepy": case.ours, **case.peers})
+        seconds |= {"roofline": case.roofline} if case.roofline else {}
         facts = {key: getattr(case, key) for key in ("amount", "unit", "group")}
         rows.append(
             {"work": case.work, "part": part, "device": device, **facts}

@@ -18,3 +18,4 @@ class Case(NamedTuple):
     amount: float  # bytes, or floating-point operations
     unit: str = "GB/s"  # or TFLOP/s
     group: str = ""  # the rows of a group are judged by their geometric mean
+    roofline: float = 0  # seconds for its bytes at the memory's measured speed, if that is its peer

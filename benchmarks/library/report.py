@@ -15,6 +15,8 @@ PARTS = {
     "matrices": ("matrices", "cases"),
     "f32": ("f32", "gpu_cases"),
     "memory": ("memory", "cases"),
+    "serving": ("serving", "cases"),
+    "science": ("science", "cases"),
     "cpu": ("f32", "cpu_cases"),
 }
 _BETWEEN_MARKS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)

@@ -67,7 +67,9 @@ def _taped(
     """The results go to new tensors, and are then copied to `outs`."""
 
     def run(given: list[Any], by_rule: bool) -> Any:
-        out = {} if given[0] is None and not is_pair else {"out": (*given,) if is_pair else given[0]}
+        out = (
+            {} if given[0] is None and not is_pair else {"out": (*given,) if is_pair else given[0]}
+        )
         if by_rule and rule:
             return _by_rule(function, rule, args, kwargs | out)
         return function(*args, **kwargs, **out)

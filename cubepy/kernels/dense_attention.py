@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy import Comptime, F, Tensor, cube, exp2, log2, tile
+from cubepy import Comptime, F, Tensor, cube, exp2, tile
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import is_aligned, working_type
 from cubepy.kernels.lines import launcher
@@ -78,7 +78,6 @@ def _softmax_step(scores: Any, scales: Any, visible: Any, state: Any) -> Any:
 @tile.kernel(fast_math=True)
 def _attention(
     out: Tensor[F],
-    totals: Tensor[Any] | None,
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
@@ -124,8 +123,6 @@ def _attention(
     acc = tile.mma(weights, _block(v, key_head, (0, 0), step, value_width), acc)
     acc = acc + earlier if sizes.is_long else acc
     tile.store(out, (*head, row, 0), (acc * (1 / state[2])).astype(F))
-    if totals is not None:
-        tile.store(totals[head], row, (state[1] + log2(state[2])).reshape(rows))
 
 
 def uses_tma(*tensors: Tensor[Any]) -> bool:
@@ -147,12 +144,8 @@ def attend_densely(
     v: Tensor[Any],
     scale: float,
     offset: int | None,
-    totals: Tensor[Any] | None = None,
 ) -> None:
-    """Query `i` sees the keys up to `i + offset`, which is 0 or more; or all, if that is None.
-
-    `totals` gets each query's `log2(sum(exp(scores)))`, which the backward pass needs.
-    """
+    """Query `i` sees the keys up to `i + offset`, which is 0 or more; or all, if that is None."""
     client, (batch, heads, length, _) = q.client, q.shape
     widths = tile_widths(q, v, with_tma := uses_tma(q, k, v))
     if with_tma:
@@ -168,7 +161,7 @@ def attend_densely(
     scales = size, 2 * 2.0 ** (math.frexp(size)[1] - 1)
     start = launcher(_attention, (ceil_div(length, rows), heads, batch))
     for piece, values in value_pieces(out, v, widths[1]):
-        launch(start, piece, totals, q, k, values, *scales, offset or 0, heads // k.shape[1], how)
+        launch(start, piece, q, k, values, *scales, offset or 0, heads // k.shape[1], how)
 
 
 def value_pieces(out: Tensor[Any], v: Tensor[Any], width: int) -> list[tuple[Any, Any]]:

@@ -98,7 +98,11 @@ def _cumsum(g: Tensor[Any], wanted: Names, x: Tensor[Any], axis: Any, **_: Any) 
 
 @_rule("transpose")
 def _transpose(g: Tensor[Any], wanted: Names, x: Tensor[Any], axes: Any, **_: Any) -> Gradients:
-    return {"x": kernels.transpose(g, None if axes is None else np.argsort(_axes(axes, x.ndim)).tolist())}
+    return {
+        "x": kernels.transpose(
+            g, None if axes is None else np.argsort(_axes(axes, x.ndim)).tolist()
+        )
+    }
 
 
 def _product(a: Tensor[Any], b: Tensor[Any], factors: np.dtype[Any], like: Any) -> Tensor[Any]:
@@ -160,7 +164,9 @@ def _unpicked(g: Tensor[Any], places: Tensor[Any], x: Tensor[Any], axis: int | N
 
 
 @_rule("sort", saved="x")
-def _sort(g: Tensor[Any], wanted: Names, x: Any, axis: Any, descending: bool, **_: Any) -> Gradients:
+def _sort(
+    g: Tensor[Any], wanted: Names, x: Any, axis: Any, descending: bool, **_: Any
+) -> Gradients:
     return _unpicked(g, kernels.argsort(x, axis, descending=descending), x, axis)
 
 
@@ -206,7 +212,9 @@ def _fitted(found: Tensor[Any], x: Tensor[Any]) -> Gradients:
 
 
 @_rule("fft", "ifft", "fftn", "ifftn")
-def _fourier(name: str, g: Tensor[Any], wanted: Names, x: Any, norm: Any, **given: Any) -> Gradients:
+def _fourier(
+    name: str, g: Tensor[Any], wanted: Names, x: Any, norm: Any, **given: Any
+) -> Gradients:
     """The adjoint is the inverse transform, with the opposite scaling."""
     axes = [given["axis"]] if "axis" in given else given["axes"]
     if axes is None and given["s"] is not None:

@@ -145,7 +145,9 @@ def conv2d(
     strides, gaps = (np.broadcast_to(each, 2) for each in (stride, dilation))
     if isinstance(padding, str):
         padding = gaps * (np.array(w.shape[2:]) - 1) // 2 * (padding == "same")
-    steps = tuple(zip(*(np.broadcast_to(x, 2).tolist() for x in (strides, padding, gaps)), strict=True))
+    steps = tuple(
+        zip(*(np.broadcast_to(x, 2).tolist() for x in (strides, padding, gaps)), strict=True)
+    )
     results, x = (out, x) if x.ndim == 4 else (out[None], x[None])
     extent = results.shape[3], results.shape[2], len(results) * len(w)
     _convolve.forall(extent)(results, x, w, bias, steps, len(w) // groups)
@@ -226,7 +228,9 @@ def attention(q: Any, k: Any, v: Any, mask: Any, lengths: Any, pages: Any, **giv
     for out, source in zip(own, (k, v), strict=True):
         _own_keys.forall((out.shape[3], keys, items * shared_heads))(out, source, lengths, pages)
     grouped = items, shared_heads, heads // shared_heads * queries
-    scores = kernels.matmul(q.reshape(*grouped, width), own[0].mT).reshape(items, heads, queries, keys)
+    scores = kernels.matmul(q.reshape(*grouped, width), own[0].mT).reshape(
+        items, heads, queries, keys
+    )
     if mask is not None:
         mask = mask._view(scores.shape, np.broadcast_to(mask._dummy(), scores.shape).strides)
     scale = 1 / math.sqrt(width) if given["scale"] is None else float(given["scale"])

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
+from cubepy.kernels.attention_gradients import attention_backward
 from tests.kernels.reference import BF16, assert_near, attention_weights, exact, numbers, thorough
 
 
@@ -92,6 +93,61 @@ def test_a_mask_of_the_least_float_is_added_like_any_other(client):
     q, k, v = (client.array(numbers((1, 1, n, 8), seed=n)) for n in (1, 600, 600))
     found = kernels.attention(q, k, v, mask=np.full(600, np.finfo("f4").min))
     np.testing.assert_allclose(found.numpy()[0, 0, 0], v.numpy()[0, 0].mean(0), atol=1e-6)
+
+
+def check_gradients(client, sizes, dtype="f4", **options):
+    batch, heads, key_heads, m, n, width = sizes
+    q, seed = numbers((2, batch, heads, m, width), dtype)
+    k, v = numbers((2, batch, key_heads, n, width), dtype, 1)
+    p, group = attention_weights(exact(q), exact(k), **options), heads // key_heads
+    keys, values = (exact(x).repeat(group, 1) for x in (k, v))
+    d_weights = exact(seed) @ values.mT
+    d_scores = p * (d_weights - (p * d_weights).sum(3, keepdims=True))
+    d_scores *= options.get("scale", width**-0.5)
+    shared = [
+        x.reshape(batch, -1, group, n, width).sum(2)
+        for x in (d_scores.mT @ exact(q), p.mT @ exact(seed))
+    ]
+    for item, length in enumerate(options.get("lengths", [])):
+        k[item, :, length:] = v[item, :, length:] = np.nan
+    tensors = map(client.array, (q, k, v, (p @ values).astype(dtype), seed))
+    for found, expected in zip(
+        attention_backward(*tensors, **options), [d_scores @ keys, *shared], strict=True
+    ):
+        bound = (
+            8
+            * float(ml_dtypes.finfo(dtype).eps)
+            * abs(expected).max()
+            * (4 if dtype == "f4" else 0.25)
+        )
+        np.testing.assert_allclose(exact(found.numpy()), expected, atol=bound)
+
+
+@thorough
+@pytest.mark.parametrize(
+    "name",
+    [
+        "groups",
+        "end, with more queries than keys",
+        "end and lengths",
+        "window",
+        "window of one query",
+        "added mask",
+    ],
+)
+def test_gradients(client, name):
+    check_gradients(client, CASES[name][0], **CASES[name][1])
+
+
+@pytest.mark.large
+def test_gradients_on_warpgroups(hopper):
+    check_gradients(hopper, (1, 2, 1, 150, 200, 32), BF16, causal=True)
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize("causal", [False, True])
+def test_gradients_of_a_real_models_sizes(client, causal):
+    check_gradients(client, (2, 4, 2, 700, 700, 128), BF16, causal=causal)
 
 
 X = np.ones((1, 2, 3, 4), "f4")
