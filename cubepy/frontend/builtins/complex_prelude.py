@@ -49,12 +49,18 @@ def _growth(x: Any) -> Any:
     return select(is_large, x - math.copysign(step, x), x), is_large, math.exp(step)
 
 
+@as_kernel_code
+def _cosine(z: Any) -> Any:
+    """Of the imaginary part. An infinite real part keeps the result infinite, whatever that is."""
+    return select(math.isinf(z.real) & ~math.isfinite(z.imag), 1.0, math.cos(z.imag))
+
+
 def exp(z: Any) -> Any:
     reduced, is_large, boost = _growth(z.real)
     is_large = is_large & (z.real > 0)
     size, boost = math.exp(select(is_large, reduced, z.real)), select(is_large, boost, 1.0)
-    angle = select((z.real == -math.inf) & ~math.isfinite(z.imag), 0.0, z.imag)
-    return complex(size * math.cos(angle) * boost, _times(size, math.sin(angle)) * boost)
+    sine = select((z.real == -math.inf) & ~math.isfinite(z.imag), 0.0, math.sin(z.imag))
+    return complex(size * _cosine(z) * boost, _times(size, sine) * boost)
 
 
 def exp2(z: Any) -> Any:
@@ -117,7 +123,7 @@ def sqrt(z: Any) -> Any:
 def sinh(z: Any) -> Any:
     x, is_large, boost = _growth(z.real)
     odd, even, boost = _hyperbolic(x, is_large, boost)
-    return complex(_times(math.cos(z.imag), odd) * boost, _times(even, math.sin(z.imag)) * boost)
+    return complex(_times(_cosine(z), odd) * boost, _times(even, math.sin(z.imag)) * boost)
 
 
 def cosh(z: Any) -> Any:
@@ -125,7 +131,7 @@ def cosh(z: Any) -> Any:
     odd, even, boost = _hyperbolic(x, is_large, boost)
     sine = math.sin(z.imag)
     imag = select(odd == 0, _times(sine, odd), _times(odd, sine))
-    return complex(even * math.cos(z.imag) * boost, imag * boost)
+    return complex(even * _cosine(z) * boost, imag * boost)
 
 
 @as_kernel_code

@@ -165,6 +165,16 @@ def test_the_ends_of_the_range(client, dtype):
     assert_close(found, right, 8, z)
 
 
+@pytest.mark.only("debug", "cuda")
+def test_infinite_and_nan_parts(client):
+    functions = [f for f in UFUNCS if f not in (np.exp2, np.expm1)]  # C has no rule for those two
+    z = grid([0, 1, np.inf, np.nan], np.complex64)
+    found, right = on_items(client, lambda z: [f(z) for f in functions], z)
+    for parts in (found.view(np.float32), right.view(np.float32)):
+        parts[np.isinf(parts)] = np.inf  # C leaves the signs of some open
+    assert_close(found, right, 8, z)
+
+
 @BOTH
 def test_division_neither_overflows_nor_underflows(client, dtype):
     limits = np.finfo(dtype)
