@@ -53,6 +53,10 @@ def test_mypy_passes_the_examples_and_sees_a_kernels_types(tmp_path):
         "    x[0] = bodies[0].weight\n"
         "    x[x[0]] = 1\n"
         "kernel.lanch\n"
+        "from cubepy import c64, f8e4m3\n"
+        "@cube(launch=True)\n"
+        "def turn(z: Array[c64], x: Array[f8e4m3]) -> None:\n"
+        "    z[0] = c64(x[0], 1) * z[1].conjugate() + z[2].imag\n"
     )
     done = python("-m", "mypy", "--strict", "--follow-imports=silent", "examples", mistaken)
     errors = re.findall(r"(\w+)\.py:(\d+): error", done.stdout)

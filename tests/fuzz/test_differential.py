@@ -185,6 +185,13 @@ def test_a_planted_fault_is_found_and_shrunk(monkeypatch):
     assert len(small.source) < len(programs.generate(seed).source) / 2
 
 
+def test_a_planted_fault_in_complex_arithmetic_is_found(monkeypatch):
+    monkeypatch.setenv("CUBEPY_CACHE", "0")
+    monkeypatch.setitem(folding.RULES, "neg", lambda b, dtype, x: b.op("sub", 0, x))  # loses -0.0
+    with pytest.raises(AssertionError, match="wrong result"):
+        check("number_types", range(12), cubepy.client("debug"))
+
+
 def test_floats_are_compared_by_their_bits_or_in_ulps():
     expected = np.array([1, 1, 0, np.nan, np.inf, 1], np.float32)
     found = np.array([1 + 5 * 2**-23, 1 + 6 * 2**-23, -0.0, np.nan, 3e38, np.nan], np.float32)
