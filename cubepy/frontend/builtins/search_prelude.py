@@ -92,7 +92,8 @@ def polyval(p: Any, x: Any) -> Any:
 
 
 def unravel_index(index: Any, shape: Any) -> Any:
-    rest, places = int(index), ()
+    rest = int(index)
+    places: Any = ()
     if rest < 0 or rest >= math.prod(shape):
         raise ValueError(f"index {rest} is out of bounds for a size of {math.prod(shape)}")
     for size in shape[:0:-1]:

@@ -367,7 +367,7 @@ def _signature(entry: PathView, node: ast.AST | None) -> Hashable:
         for key, (value, _, _) in entry.env.items():
             if not isinstance(key[0], Record):
                 found.append((key[1], _types_only(entry, entry.structure(value))))
-        return (frozenset(Counter(found).items()), *entry.ctx.frame.bound.items())
+        found = [frozenset(Counter(found).items())]
     for name in _names_in(node) if node else ():
         binding = entry.env.get((entry.ctx.frame.scope_of(name), name))
         found.append(binding and _types_only(entry, entry.structure(binding.value)))

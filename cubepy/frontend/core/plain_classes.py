@@ -20,7 +20,7 @@ def is_plain_class(ctx: Context, cls: Any) -> bool:
     hooks = ("__new__", "__getattr__", "__getattribute__", "__del__", "__cubepy_struct__")
     has_hook = any(name in vars(base) for base in bases for name in hooks)
     is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-    has_hook |= cls.__setattr__ is not object.__setattr__ and not is_frozen
+    has_hook |= any("__setattr__" in vars(base) for base in bases) and not is_frozen
     return all(map(ctx.guards.is_users, bases)) and not has_hook and not issubclass(cls, type)
 
 

@@ -112,8 +112,8 @@ def _rest(variant: Variant) -> str:
 def aligned(ctx: Context, value: Any, keys: tuple[Hashable, ...], nothing: Any) -> list[Any]:
     """A flag for each key, then an option for each. `nothing` stands for those it lacks."""
     flags: tuple[Scalar | bool, ...] = (True,)
-    options = (value,)
+    options: tuple[Any, ...] = (value,)
     if isinstance(value, Variant):
-        flags, options = value.flags, value.options  # type: ignore[assignment]
+        flags, options = value.flags, value.options
     own = {key_of(ctx, x): (flag, x) for flag, x in zip(flags, options, strict=True)}
     return [own.get(key, (False, nothing))[side] for side in (0, 1) for key in keys]

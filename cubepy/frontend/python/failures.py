@@ -77,9 +77,8 @@ def _exception(ctx: Context, node: ast.expr | None) -> tuple[type, Any, str]:
                 return cls, args[0] if len(args) == 1 else args, source
             error = ctx.python(cls, *args)
             return cls, error, ctx.python(str, error)
-    error = ctx.lower(node) if node else None
-    if _is_exception_class(error):
-        error = ctx.python(error)
+    given: Any = ctx.lower(node) if node else None
+    error = ctx.python(given) if _is_exception_class(given) else given
     if not isinstance(error, BaseException):
         raise ctx.error("`raise` needs an exception")
     return type(error), error, ctx.python(str, error)

@@ -102,7 +102,8 @@ def _first(
         holds = _matches(ctx, pattern, subject, own)
         return missed if holds is FALSE else (Scalar(holds), *(own[name] for name in wanted))
 
-    missed, result = (Scalar(FALSE), *[NOTHING] * len(wanted)), FALSE
+    missed = (Scalar(FALSE), *[NOTHING] * len(wanted))
+    result: Value = FALSE
     values = missed[1:]
     for applies, pattern, subject in attempts:
         step = functools.partial(attempt, pattern, subject)
