@@ -27,7 +27,7 @@ _ARITHMETIC = frozenset(
     ["add", "sub", "mul", "neg", "abs", "min", "max", "floordiv", "mod", "shr", "select"]
     + ["and", "or", "not", "eq", "ne", "lt", "le"]
 )
-_LAUNCH_NUMBERS = ("shape", "length", "stride", "scalar", "gap")
+_LAUNCH_NUMBERS = ("shape", "length", "stride", "scalar", "gap", "extent")
 _LARGEST_QUANTITY = 400  # operations, which each launch evaluates
 _DEEPEST = 24  # operations that are looked through
 _MOST_TERMS = 32
@@ -277,14 +277,32 @@ def _window_length(ctx: Context, cut: Slice) -> Integer | None:
     return length if is_uniform(ctx, length) else None
 
 
+def _holds_in_all_units(ctx: Context, a: Integer, b: Integer) -> bool:
+    """Whether the launch shows that `a <= b`, where the two may be linear in the position."""
+    least: Integer = 0
+    for factors, n in terms_of(ctx, compute(ctx, "sub", b, a)).items():
+        moving = [x.op for x in factors if x.op and x.op.name == "position"]
+        term = from_terms(ctx, {tuple(x for x in factors if x.op not in moving): n})
+        if moving:
+            kind, axis = moving[0].attrs["kind"], moving[0].attrs["axis"]
+            if len(moving) > 1 or kind != "absolute" or axis is None or ctx.grid.tiled:
+                return False
+            last = op(ctx, "sub", ctx.b.launch_param(ctx.grid, "extent", axis), 1)
+            term = compute(ctx, "mul", op(ctx, "min", term, 0), last)
+        least = compute(ctx, "add", least, term)
+    return holds(ctx, "le", 0, least) is TRUE
+
+
 def _is_inside(ctx: Context, cut: Slice) -> Value:
     """Whether it is a window that its axis does not clamp."""
     if (length := _window_length(ctx, cut)) is None:
         return FALSE
     assert cut.start is not None and cut.stop is not None
     (size,), _ = unguarded(ctx, [cut.axis_size])
-    tests = [(0, length), (0, cut.start), (cut.stop, usual(ctx, size)), (cut.start, cut.stop)]
-    return decided(ctx, ctx.b.all([op(ctx, "le", *pair) for pair in tests]))
+    pairs = [(0, length), (0, cut.start), (cut.stop, usual(ctx, size)), (cut.start, cut.stop)]
+    if all(_holds_in_all_units(ctx, *pair) for pair in pairs):
+        return TRUE
+    return decided(ctx, ctx.b.all([op(ctx, "le", *pair) for pair in pairs]))
 
 
 def windows_in(ctx: Context, sizes: Iterable[Integer]) -> tuple[Slice, ...]:

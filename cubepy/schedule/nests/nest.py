@@ -25,6 +25,7 @@ from cubepy.transforms.counted_loops import count_loops
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.positions import used_axes
 from cubepy.transforms.refine import refine
+from cubepy.transforms.slice_bounds import unclamp_slices
 from cubepy.transforms.versioning import Guess, Precondition
 
 Assumed = tuple[tuple[Slot, Size], ...]
@@ -83,7 +84,7 @@ class Nest:
 
         if _has_loops(self._inside):
             with contextlib.suppress(Declined):
-                return masked(count_loops(unclip_loops(self._inside)))
+                return masked(count_loops(unclip_loops(unclamp_slices(self._inside))))
         return masked(self._inside)
 
     @property
