@@ -12,6 +12,7 @@ NEEDS = {
     "plain": (),
     "plain.suite": ("torch",),
     "material_points": (),
+    "arrays": ("torch",),
     "launch": (),
     "tools": (),
     "compile_time": (),

@@ -1,7 +1,7 @@
 """Launches whose arguments include arrays of other libraries, such as NumPy's or torch's.
 
 Each array is replaced by a cubepy tensor, and the launch starts again. `_on_anything` can do that
-for any array. The common cases have quicker paths: NumPy's arrays on the CPU, torch's tensors on
+for any array. The common cases have quicker paths: arrays on the CPU, torch's tensors on
 CUDA, and either within a torch operator. Those use views that each queue caches by address and
 layout. Such a view does not keep its memory alive, and need not: the launch has ended, or is in
 order with torch's stream, before the memory can be used for anything else.
@@ -78,7 +78,8 @@ def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
         return _in_operator(outer, kernel, launcher, values)
     for n in kernel.tensors:
         if (kind := values[n].__class__) is not Tensor:
-            quick = _on_numpy if kind is np.ndarray else _on_torch
+            on_host = kind is np.ndarray or getattr(values[n], "is_cpu", False)
+            quick = _on_host if on_host else _on_torch
             if not quick(kernel, launcher, values):
                 _on_anything(kernel, launcher, values)
             return
@@ -89,10 +90,15 @@ _launch_untraced = untraced(launch)
 
 def launch_any(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
     """As `launch`, for values whose arrays may all be cubepy's tensors."""
-    if all(values[n].__class__ is Tensor for n in kernel.tensors):
-        kernel.launch(launcher, *values)
-    else:
-        launch(kernel, launcher, values)
+    for n in kernel.tensors:
+        if values[n].__class__ is not Tensor:
+            return launch(kernel, launcher, values)
+    kernel.launch(launcher, *values)
+
+
+def address_of(array: NDArray) -> int:
+    """`array.ctypes.data`, but quicker."""
+    return _word_at(id(array) + _DATA_FIELD).value
 
 
 def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queue:
@@ -105,13 +111,31 @@ def _queue_for(client: Client, launcher: Launcher, shares_tensors: bool) -> Queu
     return queue if shares_tensors else client._synchronous_queue()
 
 
-def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
-    """The quick path for NumPy's arrays on the CPU. It returns False if it does not apply."""
-    client, shares = launcher._client, False
+def _is_plain_on_host(x: Any) -> bool:
+    """Whether it is one of torch's tensors on the CPU, and autograd need not see it read."""
+    if (torch := sys.modules.get("torch")) is None or x.__class__ is not torch.Tensor:
+        return False
+    return bool(x.is_cpu) and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def _host_view(client: Client, queue: Queue, x: Any) -> Tensor[Any] | None:
+    try:
+        key = x.data_ptr(), x.shape, x.stride(), x.dtype, x.is_neg(), x.is_conj()
+        if (view := queue.views.get(key)) is None:
+            if importing.is_regular(array := importing.from_torch_on_host(x)):
+                view = queue.remember(key, importing.view_of(client, array, None))
+    except (RuntimeError, LaunchError):
+        return None
+    return view
+
+
+def _on_host(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
+    """The quick path for NumPy's and torch's arrays on the CPU. False if it does not apply."""
+    client, shares, has_torch = launcher._client, False, False
     for n in kernel.tensors:
         if (kind := values[n].__class__) is Tensor:
             client, shares = client or values[n].client, True
-        elif kind is not np.ndarray:
+        elif kind is not np.ndarray and not (has_torch := _is_plain_on_host(values[n])):
             return False
     client = client or devices.client()
     if not client._uses_host_arrays or client._held:
@@ -120,17 +144,24 @@ def _on_numpy(kernel: Arguments, launcher: Launcher, values: list[Any]) -> bool:
         return False
     views, known = values.copy(), queue.views
     for n in kernel.tensors:
-        if (x := values[n]).__class__ is not Tensor:
+        if (x := values[n]).__class__ is np.ndarray:
             key = _word_at(id(x) + _DATA_FIELD).value, x.shape, x.strides, x.dtype, x.flags.num
             if (view := known.get(key)) is None:
                 if not importing.is_regular(x):
                     return False
                 view = queue.remember(key, importing.view_of(client, _checked(kernel, n, x), None))
             views[n] = view
+        elif x.__class__ is not Tensor:
+            views[n] = _host_view(client, queue, x)
+            if views[n] is None:
+                return False
     if queue is client._current.get():
-        kernel.launch(launcher, *views)
+        launched = kernel.launch(launcher, *views)
     else:
-        queue.run(lambda: kernel.launch(launcher, *views))
+        launched = queue.run(lambda: kernel.launch(launcher, *views))
+    for n in launched.written if has_torch else ():
+        if pytorch.is_torch(values[n]):
+            pytorch.mark_written(values[n])
     if queue.report[waiting.FAULT] or queue.upstream or queue.buffers:
         waiting.finish(queue)
     return True

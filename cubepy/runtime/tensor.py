@@ -240,10 +240,11 @@ class Tensor(Strided, Generic[T]):
     __hash__ = object.__hash__
 
     def _no_arithmetic(self, *_: object) -> NoReturn:
-        raise ArgumentTypeError("a tensor has no arithmetic: use a kernel, or .numpy()")
+        raise ArgumentTypeError("a tensor has no arithmetic: use a kernel, a ufunc, or .numpy()")
 
-    __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = __neg__ = _no_arithmetic
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = _no_arithmetic
+    if not TYPE_CHECKING:  # in a kernel it has
+        __add__ = __sub__ = __mul__ = __truediv__ = __pow__ = __matmul__ = _no_arithmetic
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __neg__ = _no_arithmetic
 
     def to_host(self) -> Operation[NDArray]:
         """A lazy operation that gives `.numpy()`."""
@@ -352,7 +353,7 @@ class Tensor(Strided, Generic[T]):
         )
 
     def _field(self, name: str) -> Tensor[Any]:
-        if (field := (self._dtype.fields or {}).get(name)) is None:
+        if not self._dtype.fields or (field := self._dtype.fields.get(name)) is None:
             raise ArgumentValueError(f"{self!r} has no field {name!r}")
         pitches = [stride * self._dtype.itemsize for stride in self._strides]
         return self._retyped(field[0].base, field[0].shape, self._shape, pitches, field[1])

@@ -11,7 +11,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, overload
+from typing import Annotated, Any, overload
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from cubepy.errors import ArgumentTypeError, ArgumentValueError, CompileError, L
 from cubepy.ir.types import DType, f64, scalar_type
 from cubepy.kernel import Helper, Kernel
 from cubepy.lang.annotations import declared_parameters
-from cubepy.lang.types import Array, Comptime
+from cubepy.lang.types import COMPTIME, Array
 from cubepy.launch import foreign
 from cubepy.launch.lookup import comptime_key
 from cubepy.runtime import devices, operator_context
@@ -203,7 +203,7 @@ class _Plan:
     def _type_of(self, x: Any) -> Any:
         """The annotation of one item of it."""
         if x is None or isinstance(x, _Constant):
-            return Comptime[Any]
+            return Annotated[Any, COMPTIME]
         if x.__class__ in _NUMBERS:
             return x.__class__
         dtype = library.dtype(x) if (library := library_of(x)) else x.dtype
@@ -268,14 +268,15 @@ class _Plan:
             self.narrow[0].min <= values[n] <= self.narrow[0].max for n in self.ints
         ):
             makers = self.makers[1]
-        twins: tuple[int, ...] | None = ()
+        twins: tuple[int, ...] = ()
         if not self.given:
             values[self.count :] = [make() for make in makers]
         else:
             for n, make in enumerate(makers, self.count):
                 values[n] = make() if values[n] is None else values[n]
-            if (twins := self._twins(values)) is None:
+            if (found := self._twins(values)) is None:
                 return self._through_copies(values)
+            twins = found
         if 0 not in self.shape:
             if (launch := self._launches.get(twins)) is None:
                 launch = self._launches[twins] = self._launch_for(twins)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from cubepy.launch.foreign import address_of
 from cubepy.runtime import devices
 from cubepy.runtime.conversions import as_torch_dtype, storage_dtype, torch_dtype
 from cubepy.runtime.interop import pytorch
@@ -44,9 +45,7 @@ def _tensor_maker(like: Tensor[Any] | None, form: Form, dtype: DType) -> Maker:
 
 def _array_maker(_: Any, form: Form, dtype: DType) -> Maker:
     strides = [stride * dtype.itemsize for stride in form.strides]
-    return functools.partial(
-        np.ndarray, form.shape, dtype, strides=strides if all(form.shape) else None
-    )
+    return lambda: np.ndarray(form.shape, dtype, strides=strides if all(form.shape) else None)
 
 
 def _torch_maker(like: Any, form: Form, dtype: DType) -> Maker:
@@ -74,7 +73,7 @@ NUMPY = Library(
     1,
     lambda x: Form(x.shape, tuple(stride // x.itemsize for stride in x.strides)),
     lambda x: storage_dtype(x.dtype)[0],
-    lambda x: x.__array_interface__["data"][0],
+    address_of,
     lambda x, shape, strides: as_strided(x, shape, [stride * x.itemsize for stride in strides]),
     _array_maker,
 )

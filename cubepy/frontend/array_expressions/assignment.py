@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from cubepy.errors import CompileError
 from cubepy.frontend.array_expressions import nests, operands, overlap, sizes
 from cubepy.frontend.array_expressions.expression import (
     Axis,
@@ -34,10 +35,6 @@ Put = Callable[[Context, Any, Any, Any], None]
 Store = Callable[[Index, Value, Any], None]  # takes an index, the mask and the item
 
 _READ_FIRST = 16  # items, which wait in registers
-_OVERLAPS = (
-    "the right side overlaps `{}`, and no order of a loop would read each item before it is "
-    f"overwritten. A kernel copies it first only if it has at most {limits.COPIED_ITEMS} items"
-)
 
 
 def fitted(ctx: Context, source: Expression, shape: Shape, target: Expression) -> Expression:
@@ -116,7 +113,9 @@ def _by_plan(ctx: Context, plan: overlap.Plan, source: Expression, store: Store,
         if rest:
             flow.branch(ctx, rest[0][0], rest[0][1], lambda: attempt(rest[1:]))
         elif not through_a_copy(ctx, source, store):
-            refuse(ctx, name, FALSE if ways else None)
+            if not ways:
+                raise overlap_error(ctx, name)
+            _fail(ctx, overlap_error(ctx, name))
 
     attempt(ways)
 
@@ -129,13 +128,19 @@ def through_a_copy(ctx: Context, source: Expression, store: Store) -> bool:
     return True
 
 
-def refuse(ctx: Context, name: str, unless: Value | None = None) -> None:
-    """Refuses an overlap now, or at run time. Even an unchecked launch makes that test."""
-    hint = "store the right side in another array first"
-    if unless is None:
-        raise ctx.error(_OVERLAPS.format(name), hint)
-    fault = Fault("value", f"{_OVERLAPS.format(name)}: {hint}", ctx.b.location, None)
-    ctx.b.emit("check", [unless, const(i32, 0), const(i32, 0)], fault=fault)
+def overlap_error(ctx: Context, name: str) -> CompileError:
+    return ctx.error(
+        f"the right side overlaps `{name}`, and no order of a loop would read each item before it "
+        "is overwritten",
+        "store the right side in another array first: a kernel makes its own copy only of up to "
+        f"{limits.COPIED_ITEMS} items",
+    )
+
+
+def _fail(ctx: Context, error: CompileError) -> None:
+    """Raises the error as a fault, even in an unchecked launch."""
+    fault = Fault("value", f"{error.message}: {error.hint}", ctx.b.location, None)
+    ctx.b.emit("check", [FALSE, const(i32, 0), const(i32, 0)], fault=fault)
 
 
 def _in_pairs(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import assignment, nests, operands, overlap, shaping, sizes
+from cubepy.frontend.array_expressions import assignment, nests, operands, shaping, sizes
 from cubepy.frontend.array_expressions.expression import (
     Axis,
     Expression,
@@ -19,6 +19,7 @@ from cubepy.frontend.array_expressions.expression import (
     item_at,
     kind_of,
     make,
+    parts_of,
     position,
     rearranged,
     require_same,
@@ -201,13 +202,13 @@ def _independent_axes(
     if not outer:
         return outer
     stored = next(
-        axes for part, axes in overlap.parts_of(ctx, _gathered(ctx, chosen)) if part.view is plain
+        axes for part, axes in parts_of(ctx, _gathered(ctx, chosen)) if part.view is plain
     )
 
     def is_same(a: Integer, b: Integer) -> bool:
         return sizes.difference(ctx, a, b) == 0
 
-    for part, axes in overlap.parts_of(ctx, both):
+    for part, axes in parts_of(ctx, both):
         if not (part.view and assignment.reads_from(ctx, part, plain)):
             continue
         pairs = zip(
@@ -254,7 +255,9 @@ def _from_copies(
             return value
         if not assignment.reads_from(ctx, array := operands.of(ctx, value), view):
             return value
-        return nests.in_memory(ctx, array) or assignment.refuse(ctx, view.name)
+        if (copy := nests.in_memory(ctx, array)) is None:
+            raise assignment.overlap_error(ctx, view.name)
+        return copy
 
     keys = tuple(map(copy, key)) if isinstance(key, tuple) else copy(key)
     scatter(ctx, view, keys, copy(source))

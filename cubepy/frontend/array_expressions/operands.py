@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -130,7 +130,7 @@ def _of_table(ctx: Context, data: np.ndarray[Any, Any]) -> Expression:
 
     def item(index: Index, mask: Value) -> Any:
         if all(isinstance(at, int) for at in index):
-            return data[index] if data.size else data.dtype.type(0)
+            return data[cast(tuple[int, ...], index)] if data.size else data.dtype.type(0)
         return memory.load(ctx, place_of(ctx, memory.table(ctx, data), index, mask))
 
     is_short = data.size <= 16

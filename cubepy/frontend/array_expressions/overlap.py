@@ -120,7 +120,7 @@ class _Geometry:
         def renamed(value: Value) -> Value | None:
             if (slot := _slot_of(value)) is None or slot.position != theirs:
                 return None
-            return ctx.b.cast(ctx.b.param(slot._replace(position=own)), i64)
+            return ctx.b.cast(ctx.b.param(slot._replace(position=own or 0)), i64)
 
         def rebased(size: Integer) -> Integer:
             if is_twin and isinstance(size, Scalar):
@@ -134,7 +134,7 @@ class _Geometry:
         ctx, target = self.ctx, self.target
         if view is target or self._is_twin(view):
             return start, FALSE
-        related = FALSE
+        related: Value = FALSE
         for own, other in itertools.product(target.buffers, view.buffers):
             if may_share(ctx, own, other):
                 pairs = (target, own), (view, other)

@@ -200,10 +200,9 @@ def diagonal(ctx: Context, holder: View | Expression, offset: Any = 0) -> Any:
         numbers.compute(ctx, "max", numbers.compute(ctx, "mul", shift, s), 0) for s in (-1, 1)
     ]
     square = subscripts.item(ctx, holder, tuple(slice(start, None) for start in starts))
+    length = sizes.compute(ctx, "min", *square.shape)
     if isinstance(square, View):
-        length, stride = (
-            numbers.compute(ctx, *x) for x in (("min", *square.shape), ("add", *square.strides))
+        return replace(
+            square, shape=(length,), strides=(sizes.compute(ctx, "add", *square.strides),)
         )
-        return replace(square, shape=(length,), strides=(stride,))
-    length = numbers.compute(ctx, "min", *square.shape)
     return as_view_of(ctx, expression.rearranged(ctx, square, [length], (Axis(0), Axis(0))), holder)

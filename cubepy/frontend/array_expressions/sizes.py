@@ -47,7 +47,10 @@ def compute(ctx: Context, name: str, *operands: Integer | Value) -> Integer:
 
 
 def any_of(ctx: Context, conditions: Iterable[Value]) -> Value:
-    return functools.reduce(functools.partial(op, ctx, "or"), conditions, FALSE)
+    found: Value = FALSE
+    for condition in conditions:
+        found = ctx.b.op("or", found, condition)
+    return found
 
 
 def _inputs(value: Value) -> list[Value]:
@@ -217,8 +220,8 @@ def terms_of(ctx: Context, size: Integer) -> Terms:
 def from_terms(ctx: Context, terms: Terms) -> Integer:
     total: Value = const(i64, 0)
     for factors in sorted(terms, key=lambda factors: [-factor.id for factor in factors]):
-        product = functools.reduce(functools.partial(op, ctx, "mul"), factors, const(i64, 1))
-        total = ctx.b.op("add", total, ctx.b.op("mul", product, terms[factors]))
+        product = op(ctx, "mul", numbers.product(ctx, [*map(as_integer, factors)]), terms[factors])
+        total = ctx.b.op("add", total, product)
     return as_integer(total)
 
 
