@@ -56,7 +56,9 @@ def custom_op(
         raise ArgumentValueError(
             f'with backward="auto", {name} can have no setup_context and no mutates_args'
         )
-    if not all(x is None or callable(x) for x in (backward != "auto" and backward or None, setup_context)):
+    if not all(
+        x is None or callable(x) for x in (backward != "auto" and backward or None, setup_context)
+    ):
         raise ArgumentTypeError(
             f'the backward and setup_context of {name} must be functions, or backward="auto"'
         )

@@ -72,7 +72,10 @@ class _Call:
         if self.escapes:
             links.spoil(inputs, self.location)
         pairs = zip(self.meanings, outputs, strict=False)
-        floats, others = iter([x for m, x in pairs if m is None]), iter(outputs[len(self.meanings) :])
+        floats, others = (
+            iter([x for m, x in pairs if m is None]),
+            iter(outputs[len(self.meanings) :]),
+        )
         results = _mapped(self.results, lambda x: next(floats if _is_float(x) else others))
         del self.run, self.roots, self.own, self.linked, self.results, self.meanings
         return results
@@ -128,7 +131,9 @@ class _Call:
                 else:
                     self.escapes = True
         # An array of NumPy's or of another library has no place in torch's graph.
-        self.escapes |= any(not varied.isdisjoint(x.keys) for x in recorder.foreign_writes(self.own))
+        self.escapes |= any(
+            not varied.isdisjoint(x.keys) for x in recorder.foreign_writes(self.own)
+        )
         return outputs
 
     def backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -141,7 +146,9 @@ class _Call:
                 return pull_back(self.recorder, seeds, [*self.sources.values()])
 
         with recording.paused():
-            found = dict(zip(self.sources, _as_operator(pulled, [g for _, g in given]), strict=True))
+            found = dict(
+                zip(self.sources, _as_operator(pulled, [g for _, g in given]), strict=True)
+            )
         return [found[n].to(x) if n in found else None for n, x in enumerate(self.devices)]
 
 

@@ -13,7 +13,12 @@ from cubepy.runtime import operator_context
 from cubepy.runtime.tensor import Tensor
 from cubepy.torch.autograd import to_torch
 
-_AUTOGRAD_KEYS = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+_AUTOGRAD_KEYS = (
+    "AutogradFunctionality",
+    "AutogradOther",
+    "AutogradNestedTensor",
+    "ADInplaceOrView",
+)
 
 
 def save_arguments(
@@ -91,7 +96,9 @@ def _gradients(
             if used
             else map(torch.zeros_like, sources)
         )
-    return list(_each(lambda _: next(found).detach().contiguous(), arguments, needs, lambda _: None))
+    return list(
+        _each(lambda _: next(found).detach().contiguous(), arguments, needs, lambda _: None)
+    )
 
 
 def _random_state(device: torch.device) -> tuple[bytes, int]:

@@ -39,7 +39,10 @@ class _Versioned(Saved):
     def __init__(self, tensor: Tensor[Any], owner: torch.Tensor) -> None:
         super().__init__(tensor)
         self.owner: Any = owner
-        self.location, self.readers = callers_location(), _pending.setdefault(storage_of(owner), _Readers())
+        self.location, self.readers = (
+            callers_location(),
+            _pending.setdefault(storage_of(owner), _Readers()),
+        )
         self.readers.saved.add(self)
         self.version = -1 if owner.is_inference() else owner._version
 

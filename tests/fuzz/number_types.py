@@ -37,9 +37,17 @@ def kernel(a: Tensor[c64], b: Array[{T}], x: Array[f32], k: Array[i32], shift: {
     u, v, w, pair = a[i], b[i], {start}, Pair(a[0], b[1])
     g, h = p[i], q[i]
 """
+# `+ 0` drops the sign of a zero where NumPy and Python themselves differ on it.
 _COMPLEX = [
     *("({z} + {z})", "({z} - {z})", "({z} * {z})", "(-{z})", "({z} * {r})", "({r} - {z})"),
-    *("({r} * {z})", "({z} + {r})", "({z} ** 2)", "{z}.conjugate()", "np.conj({z})", "c64({z})"),
+    *(
+        "({r} * {z})",
+        "({z} + {r})",
+        "({z} ** 2 + 0)",
+        "{z}.conjugate()",
+        "np.conj({z})",
+        "c64({z})",
+    ),
     *("complex({r}, {r})", "({r} * 1j)", "({z} * (1 - 2j))", "np.square({z})", "T({z})"),
     *("({z} if {c} else {z})", "({z} * 2 / DIVISORS[k[i] % 5] * 2 + 0)", "({z} * 4 / -2 + 0)"),
     *("(vector({z}, {z}) * 1j)[k[i] % 2]", "sum([{z}, {r}, {z}])", "T(np.where({c}, {z}, {r}))"),
@@ -61,7 +69,7 @@ _STATEMENTS = [
     "while ({v}.real < 3) & ({v}.imag > -9):\n    {v} += 1 - 1j",
     "pair.first = c64(small({z}))",
     "pair.second -= small({z})",
-    "out[i, {number}] = {z}",
+    *["out[i, {number}] = {z}", "out[i, {number}] = {z}.conjugate() - {z1}"] * 3,
     "out[i, {number}] += {z}",
     "totals[k[i] % 3] {sign}= small({z})",
     "totals[3] {sign}= {r}",
