@@ -103,7 +103,8 @@ def radiance(origin: Vec, direction: Vec, random: Random) -> Vec:
     for _ in range(BOUNCES):
         nearest = min(hits(origin, direction), key=lambda hit: hit[0], default=None)
         if nearest is None:
-            return weight * (HORIZON + (ZENITH - HORIZON) * math.sqrt(abs(direction[1])))
+            sky: Vec = HORIZON + (ZENITH - HORIZON) * math.sqrt(abs(direction[1]))
+            return weight * sky
         t, sphere = nearest
         weight = weight * sphere.colour
         if sphere.finish is Finish.LAMP:

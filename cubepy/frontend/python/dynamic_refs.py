@@ -114,7 +114,7 @@ def lower_key(ctx: Context, node: ast.expr, holder: Any) -> Any:
         pairs = [*zip(node.elts, key, strict=True)]
     for part, value in pairs:
         if known := [x for x in (value if type(value) is tuple else [value]) if type(x) is int]:
-            syntax = {type(inner) for inner in ast.walk(part)}
+            syntax = _kinds_of_syntax(part)
             ctx.from_end += ast.Name in syntax and (min(known) < 0 or bool(syntax & _NEGATING))
     sample = holder.leaves()[0] if isinstance(holder, DynamicRef) else holder
     if isinstance(sample, RunTimeDict | Mapping):
@@ -130,6 +130,11 @@ def lower_key(ctx: Context, node: ast.expr, holder: Any) -> Any:
         present = functools.partial(variants.present, ctx)
         return tuple(map(present, key)) if type(key) is tuple else present(key)
     return key
+
+
+@functools.lru_cache(maxsize=4096)
+def _kinds_of_syntax(node: ast.expr) -> frozenset[type]:
+    return frozenset(map(type, ast.walk(node)))
 
 
 def _attribute(ctx: Context, holder: Any, name: str) -> Any:

@@ -13,6 +13,7 @@ from tests.frontend.tools import agrees
 SMALL, DENSE = {1: 10, 4: 40, -2: 7, "other": 0}, {k: k * k for k in range(-5, 30)}
 SPARSE, PAIRS = {k**3: k for k in range(12, -3, -1)}, {(0, 1): 5, (4, 0): 6}
 COUNTS, EDGES = collections.Counter([1, 1, 8]), [-1, 0, 0, 1, 4, 4, 4, 8, 20, 27]
+KEYS = [-2, -1, 0, 1, 2, 4, 8, 26, 27]
 STEPS = {0: abs, 1: lambda v: v + 1}
 POINTS, VALUES = np.array([-1.0, 0.5, 0.5, 2, 8]), np.array([3.0, 1, 2, np.inf, 5])
 
@@ -40,9 +41,14 @@ def counting(k):
 
 
 @pytest.mark.parametrize("function", [in_dicts, in_sequences, counting])
-def test_integers(client, function):
-    rows = [-2, -1, 0, 1, 2, 4, 8, 26, 27]
-    agrees(client, function, rows, np.int64, oracle=lambda k: function(int(k)))
+def test_integers(interpreter, function):
+    agrees(interpreter, function, KEYS, np.int64, oracle=lambda k: function(int(k)))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("function", [in_dicts, in_sequences, counting])
+def test_integers_on_every_client(client, function):
+    agrees(client, function, KEYS, np.int64, oracle=lambda k: function(int(k)))
 
 
 def test_floats(interpreter):

@@ -145,8 +145,8 @@ def methods(a, b):
 
 
 @pytest.mark.parametrize("function", [functions, instances, methods])
-def test_it_gives_what_python_gives(client, function):
-    agrees(client, function, ROWS, np.int64, oracle=lambda a, b: function(int(a), int(b)))
+def test_it_gives_what_python_gives(interpreter, function):
+    agrees(interpreter, function, ROWS, np.int64, oracle=lambda a, b: function(int(a), int(b)))
 
 
 def test_a_librarys_function_is_inlined_if_it_can_be(interpreter):
