@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
-DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev
+DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev chromium
 
 # Debian's lavapipe has no cooperative matrices, and its tools do not know them. conda-forge's do.
 MAMBA := $(shell command -v micromamba)
@@ -71,6 +71,7 @@ $(MESA)/.installed: | $(VENV)/.base
 	touch $@
 
 # The tests run vulkan and wgpu on Mesa's lavapipe, and check all SPIR-V with spirv-val.
+# Chromium runs WGSL, and brings SwiftShader.
 system-packages:
 ifeq ($(shell command -v apt-get),)
 	@command -v spirv-val >/dev/null || { echo "Install SPIRV-Tools and a Vulkan driver first."; exit 1; }

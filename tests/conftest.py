@@ -22,9 +22,12 @@ from cubepy.codegen.targets import ptx_target
 from cubepy.compiler import driver
 from cubepy.frontend.lower import INTERNAL
 from cubepy.launch.dispatch import Dispatcher
+from cubepy.runtime import devices
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.devices import KINDS
+from tests.platforms import PROFILES, client_as
 from tests.tools import assemble_ptx, has_cuda, validate_spirv
+from tests.web.client import HOSTS, web_client
 
 GPUS = ("cuda", "vulkan", "wgpu")
 # What the vulkan client does in its own way. It shares nearly all of its compiler with wgpu.
@@ -43,6 +46,17 @@ def client_names():
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="run the tests marked large too")
+    parser.addoption(
+        "--as",
+        choices=[*PROFILES, *HOSTS],
+        help="in the place of wgpu, use a platform's profile, or WGSL in a JavaScript host",
+    )
+
+
+def pytest_sessionstart(session):
+    if name := session.config.getoption("--as"):
+        stand_in = web_client(name) if name in HOSTS else client_as(name)
+        devices._clients["wgpu"] = devices._clients["wgpu:0"] = stand_in
 
 
 def pytest_configure(config):
@@ -77,9 +91,17 @@ def pytest_runtest_setup(item):
         pytest.skip("large: run with --large")
 
 
+def _is_for_lack_of_f64(test, error):
+    clients = [test.funcargs[name] for name in ("client", "gpu") if name in test.funcargs]
+    is_refusal = isinstance(error, cubepy.FeatureNotSupported) and error.api == "f64"
+    return is_refusal and any("f64" not in client.properties.types for client in clients)
+
+
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport():
+def pytest_runtest_makereport(item, call):
     report = yield
+    if call.excinfo and _is_for_lack_of_f64(item, call.excinfo.value):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "the device lacks f64")
     if report.when == "call" and report.passed and "Validation Error" in report.capstdout:
         report.outcome, report.longrepr = "failed", "Vulkan's validation layer complained"
     return report

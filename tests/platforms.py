@@ -54,9 +54,11 @@ def open_as(profile, **info):
 client_as = functools.cache(open_as)
 
 
-def _ballot_of_64(batch, units, op, value):
-    bits = np.packbits(planes._by_lane(batch, units, value, False), axis=1, bitorder="little")
-    return bits.view("<u8")[batch.plane, 0].astype(op.result.type.dtype)
+def _ballot(batch, units, op, value):
+    """The interpreter's own is for 32 lanes."""
+    votes = planes._by_lane(batch, units, value, False)
+    bits = (votes << np.arange(votes.shape[1], dtype=np.uint64)).sum(1)
+    return bits[batch.plane].astype(op.result.type.dtype)
 
 
 @contextlib.contextmanager
@@ -66,8 +68,7 @@ def interpreter_with_planes(size, known):
     with contextlib.ExitStack() as stack:
         for module in (module for module in modules if hasattr(module, "PLANE")):
             stack.enter_context(mock.patch.object(module, "PLANE", size))
-        if size == 64:
-            stack.enter_context(mock.patch.object(planes, "ballot", _ballot_of_64))
+        stack.enter_context(mock.patch.object(planes, "ballot", _ballot))
         target = spirv_target(least_plane=size if known else 4, shared_bytes=32768)
         client = rewriting_client.__wrapped__(target)
         client.name = "wgpu:interpreted"  # so that the library takes its paths for a GPU

@@ -31,7 +31,7 @@ from cubepy.codegen.targets import DEFAULT_ARCH, PTX_ARCHS
 from cubepy.errors import CubeError
 from cubepy.launch.export import cpu_archs
 from cubepy.runtime import unreported
-from cubepy.runtime.devices import Finding, survey
+from cubepy.runtime.devices import KINDS, Finding, survey
 
 
 class _Commands(click.Group):
@@ -209,6 +209,19 @@ def devices(as_json: bool) -> None:
     for finding in findings:
         about = finding.client.properties.name if finding.client else f"missing: {finding.problem}"
         click.echo(f"{finding.name:8} {about}{' (default)' * _is_default(finding)}")
+
+
+@main.command()
+@click.argument("device", required=False, shell_complete=completer_of(KINDS))
+def check(device: str | None) -> None:
+    """Test a device against NumPy, and print a report for a bug.
+
+    It takes about a minute, and exits with 1 if anything fails.
+    """
+    from cubepy.cli.checking import check_device  # here, since it imports the whole library
+
+    if not check_device(device, click.echo):
+        sys.exit(1)
 
 
 @main.group()

@@ -233,6 +233,7 @@ def _reports(plan: LaunchPlan) -> Json:
                     "where": str(fault.location),
                     "calls": _calls(fault.location),
                 }
+                | ({"exception": fault.exception} if fault.exception else {})
                 for n, fault in enumerate(plan.faults, 1)
             ],
         }

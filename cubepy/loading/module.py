@@ -218,7 +218,7 @@ def _fault(entry: Json) -> Fault:
     location = None
     for place in entry["calls"][::-1]:
         location = Location(**place, caller=location)
-    return Fault(entry["kind"], entry["message"], location)
+    return Fault(entry["kind"], entry["message"], location, None, entry.get("exception", ""))
 
 
 def _print(entry: Json) -> Print:

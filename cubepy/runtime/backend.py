@@ -62,6 +62,7 @@ class Backend(abc.ABC):
     _has_host_addresses: ClassVar[bool] = True  # its tensors lie in the host's memory
     _upload_unit: ClassVar[int] = 1  # `_upload` needs a start and size that are multiples of it
     _attributes: ClassVar[frozenset[str]] = frozenset()  # the launch attributes that it honours
+    _driver = ""  # its name and version
 
     @abc.abstractmethod
     def _new_block(self, size: int) -> Block:
@@ -141,6 +142,10 @@ class Backend(abc.ABC):
     def _outside_capture(self, work: Callable[[], T]) -> T:
         """Does cubepy's own set-up, which must not spoil a graph that torch may be capturing."""
         return work()
+
+    def _check_driver(self) -> None:
+        """Raises `DeviceError` if the driver gives wrong results. No kernel has run yet."""
+        return
 
     def _require(self, feature: str) -> None:
         """Raises `FeatureNotSupported` if the driver is too old for it."""

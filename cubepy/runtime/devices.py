@@ -84,11 +84,18 @@ def _named(name: str) -> Client:
     kind, index = parse_name(name)
     canonical = f"{kind}:{index or 0}"
     if canonical not in _clients:
-        module = _module(kind)
-        if (index or 0) >= (count := module.device_count()):
-            raise DeviceError(f"there is no device {name!r}: {kind} has {count}")
-        _clients[canonical] = module.open_device(index or 0)
+        (opened := open_unchecked(name))._check_driver()
+        _clients[canonical] = opened
     return _clients[canonical]
+
+
+def open_unchecked(name: str) -> Client:
+    """A new client, whose driver has not been checked."""
+    kind, index = parse_name(name)
+    module = _module(kind)
+    if (index or 0) >= (count := module.device_count()):
+        raise DeviceError(f"there is no device {name!r}: {kind} has {count}")
+    return cast("Client", module.open_device(index or 0))
 
 
 def _gpu_count(kind: str) -> int:

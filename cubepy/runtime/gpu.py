@@ -1,4 +1,4 @@
-"""What the GPU clients have in common: they fill and copy tensors with kernels.
+"""What the GPU clients have in common: they copy tensors, and check drivers, with kernels.
 
 Those kernels are written with `@cube` and launched like any other, so this is the one module of
 the runtime that imports from above it. That makes no circle: the code that launches kernels knows
@@ -17,6 +17,13 @@ from cubepy.runtime.tensor import Tensor
 
 class GpuClient(Client):
     _has_host_addresses = False
+    _is_tried = True  # cubepy's tests have run on this driver
+
+    def _check_driver(self) -> None:
+        if not self._is_tried:
+            from cubepy import driver_checks
+
+            driver_checks.check_once(self)
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
         device_kernels.count_up(tensor)

@@ -177,6 +177,9 @@ class Judge:
             if isinstance(error, cubepy.FeatureNotSupported) and "atomic_cas" in str(error):
                 self.counts[f"{client.name} skipped for atomic_cas"] += 1
                 return None
+            if getattr(error, "api", "") == "f64" and "f64" not in client.properties.types:
+                self.counts[f"{client.name} skipped for f64"] += 1
+                return None
             if self.family == "idioms" and idioms.is_sure_to_fail(error):
                 self.counts["refused, as sure to fail where it is reached"] += 1
                 return None

@@ -65,9 +65,11 @@ class Host:
 
     def _command(self, address):
         if self.name == "deno":
+            import deno
+
             allowed = f"--allow-net={address}", f"--allow-import={address}"
             return [
-                tool("deno"),
+                deno.find_deno_bin(),
                 "run",
                 "--unstable-webgpu",
                 *allowed,

@@ -120,6 +120,7 @@ class CudaClient(GpuClient):
         target = dataclasses.replace(target, figures=_figures(context))
         if version() < _PASSES_TENSOR_MAPS:
             target = dataclasses.replace(target, features=target.features - {"warpgroups"})
+        self._driver = f"CUDA {version() // 1000}.{version() % 1000 // 10}, as {target.arch}"
         device = name.partition(b"\0")[0].decode()
         super().__init__(f"cuda:{index}", target, device, True, self._total)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import glob
 import os
+import platform
 import re
 import sys
 from contextlib import suppress
@@ -122,6 +123,24 @@ def hardware_count() -> int:
             "check that this user may open that file"
         )
     return count
+
+
+def driver_of(adapter: Any) -> str:
+    """Text that changes with the driver. Metal gives no version, and comes with the system."""
+    import wgpu
+
+    names = (adapter.info[key] for key in ("backend_type", "vendor", "description"))
+    system = f"{platform.system()} {platform.release()}"
+    return f"{' '.join(filter(None, names))}, through wgpu {wgpu.__version__} on {system}"
+
+
+def is_tried(adapter: Any) -> bool:
+    """Whether the tests have run on its driver: NVIDIA's, lavapipe or SwiftShader, on Vulkan."""
+    info = adapter.info
+    # Asked for wider vectors than the CPU has, lavapipe misreports its planes.
+    is_lavapipe = bool(re.fullmatch(r"llvmpipe .*\b(128|256|512) bits\)", info["device"]))
+    is_known = is_lavapipe or info["vendor_id"] in (_NVIDIA, _SWIFTSHADER)
+    return is_known and info["backend_type"] == "Vulkan"
 
 
 def plane_size(adapter: Any) -> int | None:

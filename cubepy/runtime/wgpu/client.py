@@ -15,7 +15,15 @@ from cubepy.runtime.buffers import BufferClient
 from cubepy.runtime.client import Client
 from cubepy.runtime.memory import Block
 from cubepy.runtime.tensor import Tensor
-from cubepy.runtime.wgpu.adapters import FEATURES, adapters, is_hardware, plane_size, target_of
+from cubepy.runtime.wgpu.adapters import (
+    FEATURES,
+    adapters,
+    driver_of,
+    is_hardware,
+    is_tried,
+    plane_size,
+    target_of,
+)
 from cubepy.runtime.wgpu.adapters import hardware_count as hardware_count
 from cubepy.support.arithmetic import round_up
 
@@ -42,6 +50,7 @@ class WgpuClient(BufferClient):
         from cubepy.runtime.wgpu import clock, native  # they import wgpu, which is slow
 
         adapter = adapters()[index]
+        self._driver, self._is_tried = driver_of(adapter), is_tried(adapter)
         limits = self._limits = adapter.limits
         features = [name for name in (*FEATURES, _TIMESTAMPS) if name in adapter.features]
         device = native.Device(adapter, features)

@@ -7,6 +7,7 @@ import pytest
 
 import cubepy
 from cubepy import ABSOLUTE_POS, Array, F, Tensor, cube, i32
+from cubepy.runtime.interop import dlpack
 from tests.runtime.kernels import add_to, copy, slow_trips, slowly_set
 
 
@@ -194,3 +195,9 @@ def test_torch_captures_a_launch_in_its_own_graph(client):
     graph.replay()
     graph.replay()
     assert x.tolist() == [21] * 4
+
+
+def test_a_dlpack_copy_says_that_it_is_one():
+    x = cubepy.client("cpu").ones(4)
+    capsules = [x.__dlpack__(max_version=(1, 0), copy=copy) for copy in (None, True)]
+    assert [dlpack._contents(capsule)[1] for capsule in capsules] == [0, 2]
