@@ -221,9 +221,9 @@ def test_a_known_fault_stops_the_next_launch(client):
     client.default_stream.record().sync()
     with pytest.raises(IndexError):
         add_to[1, 1](x, 10)
-        assert client.name.startswith("wgpu")  # where only a read can know
+        assert client.name.startswith(("vulkan", "wgpu"))  # where only a read can know
         client.sync()
-    assert x.item() == (11 if client.name.startswith("wgpu") else 1)
+    assert x.item() == (11 if client.name.startswith(("vulkan", "wgpu")) else 1)
 
 
 @pytest.mark.parametrize("name", ["tpu", "cpu:1", "cpu:x", "wgpu:99"])

@@ -229,8 +229,8 @@ def test_other_files_and_other_line_ends_do_no_harm(copy):
 
 
 def test_a_device_that_lacks_what_a_module_needs_refuses_it(client, copy):
-    edit(copy / "scale.json", True, features=["atomic_cas"])
+    edit(copy / "scale.json", True, features=["clusters"])
     edit(copy / "scale.sm_75.json", True, arch="sm_121a")
     edit(copy / "scale.x86-64-v2.json", True, features=["sse99"])
-    with pytest.raises(FeatureNotSupported, match=r"atomic_cas|sm_121a|sse99|code is for"):
+    with pytest.raises(FeatureNotSupported, match=r"clusters|sm_121a|sse99|code is for"):
         cubepy.load(copy).scale.forall(1, client=client)(np.zeros((1, 2), "f4"), 1)

@@ -1,5 +1,6 @@
 """Products on cooperative matrices. Debian's lavapipe has none, but conda-forge's has."""
 
+import dataclasses
 import functools
 import os
 
@@ -10,12 +11,15 @@ import pytest
 import cubepy
 from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Comptime, Tensor, cmma, cube, f32, kernels, tile
 from cubepy.codegen.targets import VULKAN_FEATURES, spirv_target
+from cubepy.compiler.driver import compile_kernel
 from cubepy.ir.cooperative import CooperativeProduct
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, ROWS, Instruction
 from cubepy.ir.types import scalar_type
+from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.vulkan.matrices import linear_layout
+from tests.tools import spirv_val_knows_matrices, validate_spirv
 
 TYPES = [np.float16, ml_dtypes.bfloat16, np.int8, np.uint8]
 
@@ -132,8 +136,10 @@ def test_cmma(device, dtype, sizes):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_librarys_attention(device, causal):
+def test_the_librarys_attention(device, causal, pytestconfig):
     require(device, np.float16)
+    if device._target.loop_limit and not pytestconfig.getoption("--large"):
+        pytest.skip("lavapipe is slow to compile it: run with --large")
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 70, 32)).astype("f2")
     found = kernels.attention(*map(device.array, (q, k, v)), causal=causal).numpy()
     scores = q.astype("f8") @ k.astype("f8").mT / np.sqrt(32)
@@ -156,3 +162,24 @@ def test_a_plain_loop(device):
     product.forall((256, 128))(*args)
     np.testing.assert_array_equal(args[2].numpy(), a.astype("f4") @ b.astype("f4"))
     assert "a tile product" in str(product.forall((256, 128)).explain(*args))
+
+
+@pytest.mark.parametrize("dtype", TYPES[1:3])
+def test_the_code_for_nvidias_shapes_is_valid(dtype, monkeypatch):
+    """lavapipe has neither bf16 nor these shapes."""
+    if not spirv_val_knows_matrices():
+        pytest.skip("needs a newer spirv-val")
+
+    @tile.kernel
+    def square(x: Tensor[dtype], out: Tensor[dtype]):
+        a, b = tile.load(x, (0, 0), (32, 32)), tile.load(x, (0, 1), (32, 32))
+        tile.store(out, (0, 0), (a @ b).astype(dtype))
+
+    requests, plain = [], Dispatcher.request
+    monkeypatch.setattr(
+        Dispatcher, "request", lambda *x: requests.append(plain(*x)) or requests[-1]
+    )
+    square[1](*[rewriting_client(nvidia_target()).zeros((64, 64), dtype) for _ in range(2)])
+    program = compile_kernel(dataclasses.replace(requests[0][1], target=nvidia_target())).program
+    assert "OpCooperativeMatrixMulAddKHR" in program.describe()
+    validate_spirv(program.binary)
