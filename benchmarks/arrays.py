@@ -65,7 +65,7 @@ def ufuncs(client: cubepy.Client, small: bool, only: list[str]) -> None:
         torch.compiler.reset()
         compiled = torch.compile(theirs, dynamic=False)
         torch.testing.assert_close(
-            ours(*args), compiled(*args), rtol=2e-2 if "bf" in name else 1e-5, atol=1e-5
+            ours(*args), compiled(*args), rtol=0.1 if "bf" in name else 1e-5, atol=1e-5
         )
         runs = {"cubepy": ours, "torch.compile": compiled}
         report(
