@@ -119,14 +119,9 @@ def codes_of(format: Any, run: Any, fields: Any, ones: int) -> Any:
 
 
 @cube
-def levels_of(format: Any, codes: Any) -> list[Any]:
-    """`code - zero` as an `f32`, for each of a word's four codes.
+def bytes_of(codes: Any) -> list[tuple[Any, float]]:
+    """Each of a word's four codes, as an `f32` and a power of two to multiply that by.
 
-    A GPU converts integers to floats slowly. So the code is put among the low bits of a power of
-    two's significand, which makes it an addend, and that power is subtracted again.
+    The caller folds the power into a factor that many codes share, which saves shifting each.
     """
-    return [
-        bitcast(f32, half & 255 << shift | 150 - shift << 23) - ((1 << 23 - shift) + format.zero)
-        for half in (codes, codes >> 16)
-        for shift in (0, 8)
-    ]
+    return [((codes & 255 << 8 * n).astype(f32), 256.0**-n) for n in range(4)]

@@ -11,7 +11,19 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z, Comptime, F, Tensor, cube, tile
+import numpy as np
+
+from cubepy import (
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
+    Comptime,
+    F,
+    N,
+    Tensor,
+    cube,
+    tile,
+)
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import (
@@ -21,6 +33,7 @@ from cubepy.kernels.calls import (
     is_contiguous,
     name_of,
     reshaped,
+    retyped,
     view,
     working_type,
 )
@@ -102,8 +115,8 @@ def _directly(
 
 @cube(launch_unchecked=True)
 def _pack_input(
-    out: Tensor[F],
-    x: Tensor[F],
+    out: Tensor[N],
+    x: Tensor[N],
     axes: Comptime[tuple[Axis, Axis]],
     folded_taps: Comptime[int],
     channels: Comptime[int],
@@ -119,7 +132,7 @@ def _pack_input(
     tap, c = divmod(ABSOLUTE_POS_X, channels) if folded_taps > 1 else (0, ABSOLUTE_POS_X)
     i = i * down.stride + row_phase - down.padding
     j = column * across.stride + column_phase + tap * across.dilation - across.padding
-    value = F(0)
+    value = N(0)
     if image < len(x) and 0 <= i < x.shape[2] and 0 <= j < x.shape[3]:
         value = x[image, group * channels + c, i, j]
     out[group, row_phase, column_phase, row, column, ABSOLUTE_POS_X] = value
@@ -183,6 +196,13 @@ def _filter_by_taps(w: Tensor[Any], groups: int, folded_taps: int) -> Tensor[Any
     return view(packed, (groups, taps, each, length), (each * taps * pitch, pitch, taps * pitch, 1))
 
 
+def _in_words(x: Tensor[Any], axis: int, each: int) -> Tensor[Any]:
+    """A view in which `each` neighbours along the axis are one 64-bit item, for a quicker copy."""
+    shape = tuple(n // each if at == axis else n for at, n in enumerate(x.shape))
+    strides = tuple(n if at == axis else n // each for at, n in enumerate(x.strides))
+    return retyped(x, np.dtype(np.uint64), shape, strides)
+
+
 def _by_products(
     out: Tensor[Any], x: Tensor[Any], w: Tensor[Any], bias: Tensor[Any] | None, axes: list[Axis]
 ) -> None:
@@ -193,10 +213,19 @@ def _by_products(
     pitch, rows = round_up(length, 16 // dtype.itemsize), len(x) * down.pitch + down.shift + 1
     shape = groups, down.phases, across.phases, rows, across.pitch
     packed = scratch(client, (*shape, pitch), dtype)
+    target, source, each = packed, x, 8 // dtype.itemsize
+    if (
+        is_aligned(x)
+        and x.strides[1] == 1
+        and not any(n % each for n in (channels, x.strides[0], *x.strides[2:]))
+    ):
+        target, source = _in_words(packed, 5, each), _in_words(x, 1, each)
+    else:
+        each = 1
     start = _pack_input.forall(
-        (length, across.pitch, packed.size // pitch // across.pitch), checked=False
+        (length // each, across.pitch, packed.size // pitch // across.pitch), checked=False
     )
-    launch(start, packed, x, _geometry(unfolded), folded_taps, channels, down.pitch)
+    launch(start, target, source, _geometry(unfolded), folded_taps, channels // each, down.pitch)
 
     pixels, shifts = (
         len(x) * down.pitch * across.pitch,

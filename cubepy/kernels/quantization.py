@@ -29,7 +29,7 @@ from cubepy import (
     unroll,
 )
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, codes_of, levels_of
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, bytes_of, codes_of
 from cubepy.kernels.calls import FLOATS, Call, as_client, as_shape, as_words, is_cpu
 from cubepy.kernels.lines import unchecked
 from cubepy.kernels.plans import Packed, launch, library_function
@@ -119,13 +119,15 @@ def read(load: Any, width: int, at: Any, size: int, alignment: int) -> Any:
 @cube
 def block_at(format: Any, load: Any, width: int, start: Any) -> Any:
     """The reader that a format's functions take, for the block at byte `start`."""
+    if width == 4 and format.size % 16 == 0:  # so written, the loads of adjacent words merge
+        return lambda offset, size: load((start >> 4) * 4 + offset // 4)
     alignment = math.gcd(format.size, 4)
     return lambda offset, size: read(load, width, start + offset, size, min(alignment, size))
 
 
 @cube
 def run_of_words(format: Any, words: Any, start: int, run: Any) -> list[Any]:
-    """The 16 levels of a run, for the block at byte `start`."""
+    """The 16 codes of a run, as `bytes_of` gives them, for the block at byte `start`."""
     width, fields = words.dtype.itemsize, []
     for offset, _, _ in run.fields:
         at = start + offset
@@ -138,7 +140,7 @@ def run_of_words(format: Any, words: Any, start: int, run: Any) -> list[Any]:
             pairs = itertools.pairwise(found)
             fields.append([np.where(at & 2 == 0, a, a >> 16 | b << 16) for a, b in pairs])
     codes = [codes_of(format, run, [field[n] for field in fields], 0x01010101) for n in range(4)]
-    return [level for word in codes for level in levels_of(format, word)]
+    return [pair for word in codes for pair in bytes_of(word)]
 
 
 @cube
@@ -164,7 +166,8 @@ def _dequantize(out: Array[Any], words: Array[Any], name: Comptime[str]) -> None
     block = block_at(format, lambda n: words[n], words.dtype.itemsize, start)
     for side in unroll(range(2)):
         run, scales = format.run(piece, side), format.scales(block, piece, side)
-        for n, level in enumerate(run_of_words(format, words, start, run)):
+        for n, (code, power) in enumerate(run_of_words(format, words, start, run)):
+            level = code * power - format.zero
             out[number * format.items + run.column + n] = weight_of(level, *scales)
 
 

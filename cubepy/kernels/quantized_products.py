@@ -35,7 +35,7 @@ from cubepy import (
     unroll,
 )
 from cubepy.kernels import tilings
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, codes_of, levels_of
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, bytes_of, codes_of
 from cubepy.kernels.calls import is_cpu, reshaped, runs_shaders, working_type
 from cubepy.kernels.epilogues import Epilogue, finish, finished_item
 from cubepy.kernels.lines import rounded_up, unchecked
@@ -88,12 +88,13 @@ def _by_pieces(
                 start = starts[n] + number * format.size
                 block = block_at(format, lambda n: words[n], words.dtype.itemsize, start)
                 scale, minimum = format.scales(block, piece, side)
-                levels = run_of_words(format, words, start, run)
+                codes = run_of_words(format, words, start, run)
                 for m in unroll(range(inputs)):
-                    total = sum(level * xs[m][i] for i, level in enumerate(levels))
-                    sums[m * rows + n] += scale * total
-                    if minimum is not None:
-                        sums[m * rows + n] -= minimum * xs[m].sum()
+                    total = sum(code * (power * xs[m][i]) for i, (code, power) in enumerate(codes))
+                    if minimum is None:
+                        sums[m * rows + n] += scale * (total - format.zero * xs[m].sum())
+                    else:
+                        sums[m * rows + n] += scale * total - minimum * xs[m].sum()
     # Through shared memory, since a plane may have any width. The odd length avoids bank conflicts.
     shares = shared(dtype, (CUBE_DIM_Y, len(sums), CUBE_DIM_X + 1))
     for n, share in enumerate(sums):
@@ -185,16 +186,17 @@ def _on_tensor_cores(
         start = (row * (pieces // each) + number) * format.size
         for side in unroll(range(2)):
             run = format.run(piece, side)
-            scales = format.scales(block_at(format, load, width, start), piece, side)
+            scale, minimum = format.scales(block_at(format, load, width, start), piece, side)
             alignment = min(format.size & -format.size, 4)
             fields = [
                 read(load, width, start + at + 4 * word, 4, alignment) for at, _, _ in run.fields
             ]
-            for byte, level in enumerate(
-                levels_of(format, codes_of(format, run, fields, 0x01010101))
+            offset = scale * format.zero if minimum is None else minimum
+            for byte, (code, power) in enumerate(
+                bytes_of(codes_of(format, run, fields, 0x01010101))
             ):
                 factors = tile.load(x, (0, 8 * n + 4 * side + byte), (inputs, 4 * step))
-                acc = tile.mma(weight_of(level, *scales).astype(F), factors.T, acc)
+                acc = tile.mma((code * (scale * power) - offset).astype(F), factors.T, acc)
     tile.store(sums[part], (0, tile.index(0)), acc.T)
 
 

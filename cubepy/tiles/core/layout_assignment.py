@@ -2,8 +2,9 @@
 
 Reductions, products and stores are anchors: each fixes the layout of its operands, and that layout
 propagates to the values that they are computed from. A load takes its user's layout if that is
-coalesced. A tile that depends only on coordinates and scalars, such as an `arange`, gets no layout:
-it is rematerialized (computed again) in whichever layout each user wants.
+coalesced, and a gather of rows takes the blocked one. A tile that depends only on coordinates and
+scalars, such as an `arange`, gets no layout: it is rematerialized (computed again) in whichever
+layout each user wants.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from cubepy.ir.types import i32
 from cubepy.mapping.blocking import Blocking, is_coalesced
 from cubepy.mapping.shared_tiles import vector_bits
 from cubepy.support.arithmetic import floor_log2
+from cubepy.tiles.core.gathers import gathers_rows
 from cubepy.tiles.core.global_memory import widest_run
 from cubepy.tiles.core.matmul_interface import MatmulLowering
 from cubepy.tiles.core.varying_bits import Bits, VaryingBits, external_operands
@@ -123,6 +125,8 @@ class LayoutAssignment(VaryingBits):
                 self._anchor(op, args[:1] if op.name == "tile_take" else args, known)
                 if op.name != "tile_take":
                     self.layouts.update((v, known.within(self.bits(v))) for v in op.results)
+            elif not known and gathers_rows(op):
+                self._propagate(op.result, self.blocking.layout(bits))
             elif known and op.results:
                 self._propagate(op.result, known)
 

@@ -23,6 +23,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
 from cubepy.mapping.collectives import Collective
 from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.tiles.core.gathers import aligned_runs, in_runs
 from cubepy.tiles.core.global_memory import Window, load_tile, store_tile, window_of
 from cubepy.tiles.core.layout_assignment import LayoutAssignment
 from cubepy.tiles.core.matmul_interface import MatmulLowering
@@ -268,13 +269,32 @@ class TileLowering:
         store_tile(self.units, op, self.window(op), layout, self.fetch(op.args[0], layout))
         return []
 
+    def _each_item(self, op: Op, layout: Layout, is_allowed: Value = TRUE) -> list[Value]:
+        """A load, store or atomic for each register."""
+        b, attrs = self.b, {k: v for k, v in op.attrs.items() if k != "shape"}
+        indexes, masks, *values = (self.fetch(arg, layout) for arg in op.args)
+        masks, types = (
+            [b.op("and", mask, is_allowed) for mask in masks],
+            [x.type for x in op.results],
+        )
+
+        def access(masks: Sequence[Value]) -> list[Value]:
+            items = zip(indexes, masks, *values, strict=True)
+            return [x for item in items for x in b.emit(op.name, [*item], types, **attrs)]
+
+        runs = None if op.name == "atomic" else aligned_runs(op, indexes)
+        return in_runs(b, runs, masks, access) if runs else access(masks)
+
+    def _load(self, op: Op) -> list[list[Value]]:
+        layout = self.layout(op.results[0])
+        if len(op.results) > 1 or layout.size == 1:
+            return self._elementwise(op, layout)
+        return [self._each_item(op, layout)]
+
     def _store(self, op: Op) -> list[list[Value]]:
         """Stores and atomics happen once for each element, however many units hold it."""
-        b, layout = self.b, self.assignment.operands[op]
-        attrs, owns = {k: v for k, v in op.attrs.items() if k != "shape"}, self.units.owns(layout)
-        types, found = [result.type for result in op.results], []
-        for index, mask, *values in zip(*(self.fetch(arg, layout) for arg in op.args), strict=True):
-            found += b.emit(op.name, [index, b.op("and", mask, owns), *values], types, **attrs)
+        layout = self.assignment.operands[op]
+        found = self._each_item(op, layout, self.units.owns(layout))
         if found and None in layout.units and op.result in self.uses:
             found = self.units.from_owners(found, layout)
         return [found] * len(op.results)
