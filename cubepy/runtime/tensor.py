@@ -330,6 +330,23 @@ class Tensor(Strided, Generic[T]):
             shape, strides[-1] = (*shape[:-1], shape[-1] * old // new), new
         return self._retyped(wanted, inner, shape, strides)
 
+    @property
+    def real(self) -> Tensor[Any]:
+        """A view of the real parts of complex items. Any other tensor is its own real part."""
+        return self._part(0) if self._dtype.kind == "c" else self
+
+    @property
+    def imag(self) -> Tensor[Any]:
+        """A view of the imaginary parts of complex items."""
+        if self._dtype.kind != "c":
+            raise AttributeError(f"{self!r} is not complex, so it has no `imag`")
+        return self._part(1)
+
+    def _part(self, number: int) -> Tensor[Any]:
+        part = np.finfo(self._dtype).dtype
+        pitches = [stride * self._dtype.itemsize for stride in self._strides]
+        return self._retyped(part, (), self._shape, pitches, number * part.itemsize)
+
     def _retyped(
         self,
         dtype: np.dtype[Any],

@@ -31,14 +31,13 @@ from tests.tools import assemble_ptx, run
 BOTH = pytest.mark.parametrize("fp8", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2])
 
 
-@cube(launch=True)
 def convert(x: Array, out: Array):
     out[ABSOLUTE_POS] = out.dtype(x[ABSOLUTE_POS])
 
 
 def converted(client, x, dtype):
     out = np.zeros(len(x), dtype)
-    convert.forall(len(x), client=client)(x, out)
+    cube(convert, launch=True).forall(len(x), client=client)(x, out)
     return out
 
 
@@ -187,7 +186,7 @@ def test_torch_and_dlpack(client, fp8):
     dtype, device = getattr(torch, np.dtype(fp8).name), client.name.partition(":")[0]
     x = torch.linspace(-400, 400, 99, device=device)
     out = torch.empty(99, dtype=dtype, device=device)
-    convert.forall(99)(x, out)
+    cube(convert, launch=True).forall(99)(x, out)
     assert torch.equal(out.float(), x.to(dtype).float())
     tensor = cubepy.from_dlpack(out)
     assert tensor.dtype == fp8 and torch.from_dlpack(tensor).dtype == dtype

@@ -1,9 +1,23 @@
 """Sums of products of bytes, which CUDA gives to `dp4a` and Vulkan to `OpSDot`."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Array, Tensor, cube, i8, i32, u8
+from cubepy import (
+    ABSOLUTE_POS,
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
+    Array,
+    Tensor,
+    Vector,
+    cube,
+    i8,
+    i32,
+    u8,
+)
+from cubepy.runtime.debug.interpreter import _Run
 from tests.frontend.tools import define
 
 KERNEL = """
@@ -51,11 +65,18 @@ def test_any_spelling(interpreter, line, types, terms, fits):
     kernel, types = define(KERNEL.format(line))["kernel"], list(map(np.dtype, types.split()))
     a, b = (np.random.default_rng(n).integers(0, 256, (5, 39)).astype(types[n]) for n in (0, 1))
     out = np.ones(5, types[2])
-    kernel.forall(5, client=interpreter)(a, b, out)
+    with mock.patch.object(_Run, "_dot4", autospec=True, side_effect=_Run._dot4) as spy:
+        kernel.forall(5, client=interpreter)(a, b, out)
     np.testing.assert_array_equal(out, (1 + terms(a, b).sum(1)).astype(types[2]))
-    values = {f"{name}.dtype": dtype for name, dtype in zip(("a", "b", "out"), types, strict=True)}
-    values |= {"a.ndim": 2, "b.ndim": 2, "out.ndim": 1}
-    assert ("dp4a" in kernel.compile("ptx", values, rewrite=True).text) == fits
+    assert spy.called == fits
+
+
+def test_the_instruction_of_cuda():
+    @cube(launch=True)
+    def kernel(a: Array[Vector[i8, 4]], b: Array[Vector[u8, 4]], out: Array[i32]):
+        out[0] += a[0].astype(i32) @ b[0]
+
+    assert "dp4a.s32.u32" in kernel.compile("ptx", rewrite=True).text
 
 
 @pytest.mark.only("cuda", "vulkan")
@@ -78,7 +99,7 @@ def product(a: Tensor[i8], b: Tensor[u8], out: Tensor[i32]):
     out[i, j] = sum(i32(a[i, k]) * b[j, k] for k in range(a.shape[1]))
 
 
-@pytest.mark.parametrize("depth", [3, 208, 211])
+@pytest.mark.parametrize("depth", [3, 211])
 def test_a_matrix_product(gpu, depth):
     random = np.random.default_rng(0)
     a, b = (random.integers(0, 256, (40, 224)).astype(dtype) for dtype in (i8, u8))

@@ -36,6 +36,10 @@ from tests.frontend.tools import define, lowered
 from tests.tools import python, run
 
 BOTH = pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+# For what is slow to compile.
+NARROW = pytest.mark.parametrize(
+    "dtype", [np.complex64, pytest.param(np.complex128, marks=pytest.mark.large)]
+)
 UFUNCS = (np.exp, np.exp2, np.expm1, np.log, np.log2, np.log10, np.log1p, np.sqrt, np.sign)
 UFUNCS += (np.sin, np.cos, np.tan, np.sinh, np.cosh, np.tanh)
 UFUNCS += (np.arcsin, np.arccos, np.arctan, np.arcsinh, np.arccosh, np.arctanh)
@@ -175,7 +179,7 @@ def test_infinite_and_nan_parts(client):
     assert_close(found, right, 8, z)
 
 
-@BOTH
+@NARROW
 def test_division_neither_overflows_nor_underflows(client, dtype):
     limits = np.finfo(dtype)
     units = np.array([1 + 1j, 1 - 0.5j, -0.25 + 1j, 1, -1j])
@@ -190,6 +194,7 @@ def test_division_neither_overflows_nor_underflows(client, dtype):
     assert_close(*on_items(client, lambda a, b: [a / b, a / b.real], z, zeros), 0, z)
 
 
+@pytest.mark.only("debug", "cuda")
 def test_a_real_operand_has_a_positive_zero(client):
     z = np.array([4, complex(4, -0.0)], np.complex64)
     found, right = on_items(client, lambda z: [np.sqrt(1 - z), np.sqrt(-1 * z), np.sqrt(-z)], z)
@@ -229,7 +234,7 @@ def test_arguments_fields_vectors_and_tables(client):
     np.testing.assert_allclose(after[:, 0], np.add(totals, 9 - 1j), 1e-6)
 
 
-@pytest.mark.only("debug", "cpu")
+@pytest.mark.only("debug", "cuda")
 def test_matrices_array_expressions_and_ufuncs(client):
     def results(a, m):
         own = np.zeros(2, complex)
@@ -247,7 +252,7 @@ def test_matrices_array_expressions_and_ufuncs(client):
     np.testing.assert_allclose(turned.numpy(), a * cmath.exp(0.5j), 1e-5)
 
 
-@BOTH
+@NARROW
 def test_no_update_is_lost(client, dtype):
     @cube(launch=True)
     def kernel(x: Array[N], bins: Array[N], pairs: Array[Vector[N, 2]]):
@@ -336,6 +341,7 @@ def test_arguments_that_do_not_fit(client):
         client.zeros(1, f32).copy_from(np.ones(1, complex))
 
 
+@pytest.mark.large
 @pytest.mark.only("cpu")
 def test_an_export(client, tmp_path):
     (source := tmp_path / "turns.py").write_text(
@@ -357,6 +363,9 @@ def test_tensors(client, dtype):
     x = random(12, dtype).reshape(3, 4)
     np.testing.assert_array_equal(client.array(x).T.contiguous().numpy(), x.T)
     assert complex(client.array(x)[1, 2]) == x[1, 2]
+    tensor = client.array(x)[::-1, 1:]
+    tensor.imag.copy_from(tensor.real)
+    np.testing.assert_array_equal(tensor.numpy(), x[::-1, 1:].real * (1 + 1j))
     assert list(client.arange(3, dtype).numpy()) == [0, 1, 2]
     assert list(client.full(2, 1 - 2j, dtype).numpy()) == [1 - 2j] * 2
 

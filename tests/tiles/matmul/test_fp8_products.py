@@ -43,7 +43,7 @@ def check(client, types, shape, step, how="plain", k=512):
         ((f8e5m2, f8e4m3), (256, 64), 128, "scaled"),
         ((f8e4m3, f8e5m2), (64, 144), 128, "computed"),
         ((f8e5m2, f8e5m2), (64, 16), 256, "computed"),
-        ((f8e5m2, f8e5m2), (64, 16), 256, "scaled"),
+        pytest.param((f8e5m2, f8e5m2), (64, 16), 256, "scaled", marks=pytest.mark.large),
     ],
     ids=str,
 )
