@@ -25,7 +25,7 @@ G, P = TypeVar("G"), TypeVar("P")
 
 # These give integers, or depend on no tensor.
 RULES = dict.fromkeys(
-    "argmax argmin argsort flatnonzero histogram random_normal random_uniform dequantize".split(),
+    "argmax argmin argsort flatnonzero histogram dequantize".split(),
     Rule(None),
 )
 

@@ -1,0 +1,178 @@
+"""Launches and library calls that PyTorch's autograd records."""
+
+import math
+
+import numpy as np
+import pytest
+
+import cubepy
+from cubepy import ABSOLUTE_POS, Array, F, GradientError, Tensor, cube, kernels
+
+torch = pytest.importorskip("torch")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu_client(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setenv("CUBEPY_DEVICE", "cpu")
+
+
+@cube(launch=True)
+def scaled_sine(x: Tensor[F], w: Tensor[F], out: Tensor[F]):
+    out[ABSOLUTE_POS] = math.sin(x[ABSOLUTE_POS]) * w[ABSOLUTE_POS]
+
+
+@cube(launch=True)
+def descend(w: Array[F], slope: Array[F]):
+    w[ABSOLUTE_POS] -= slope[ABSOLUTE_POS]
+
+
+def leaf(*shape):
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.rand(shape, dtype=torch.float64, generator=generator).to(DEVICE).requires_grad_()
+
+
+def launched(x, w, out=None):
+    out = torch.empty(len(x), dtype=x.dtype, device=x.device) if out is None else out
+    scaled_sine.forall(len(x))(x, w, out)
+    return out
+
+
+def in_torch(x, w, out=None):
+    return x.sin() * w if out is None else out.copy_(x.clone().sin() * w.clone())
+
+
+def plain(f, x):
+    return f(x[0], x[1] * 2)
+
+
+def overlapping(f, x):
+    return f(x[0, 1:], x[0, :-1]) + f(x[:, 0], x[:, 1]).sum() + f(x[1, 1:], x[1, 1:].detach())
+
+
+def broadcast(f, x):
+    return f(x[0], x[1, :1].expand(4))
+
+
+def in_place(f, x):
+    state, other = x * 1, torch.zeros_like(x[0])
+    for _ in range(2):
+        f(state[0], state[1], other)
+        f(other, other, state[0])
+    f(state[:, 1], state[:, 2], state[:, 0])
+    f(state[1], state[1], state[1])
+    return state
+
+
+def overwritten_by_constants(f, x):
+    state = x * x
+    f(x[0].detach(), x[1].detach(), state[0])
+    return state
+
+
+@pytest.mark.parametrize(
+    "program", [plain, overlapping, broadcast, in_place, overwritten_by_constants]
+)
+def test_gradients_are_torchs_own(program):
+    x = leaf(2, 4)
+    found, expected = (program(f, x) for f in (launched, in_torch))
+    torch.testing.assert_close(found, expected)
+    seed = torch.rand_like(found)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, seed) for y in (found, expected)))
+
+
+def test_gradcheck_and_func_grad():
+    x, w = leaf(3), leaf(1, 3)[0].detach().requires_grad_()
+    assert torch.autograd.gradcheck(launched, (x, w))
+    for program in (plain, in_place):
+        found, expected = (
+            torch.func.grad(lambda x, f=f, program=program: program(f, x).sum())(leaf(2, 4).detach())
+            for f in (launched, in_torch)
+        )
+        torch.testing.assert_close(found, expected)
+
+
+def test_other_derivatives_are_refused():
+    x = leaf(3)
+    (slope,) = torch.autograd.grad(launched(x, x).sum() + (x * x).sum(), x, create_graph=True)
+    with pytest.raises(GradientError, match="second derivative"):
+        slope.sum().backward()
+    first = torch.func.grad(lambda x: launched(x, x).sum())
+    with pytest.raises(GradientError, match="second derivative"):
+        torch.func.grad(lambda x: first(x).sum())(x.detach())
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+        launched(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())
+
+
+def test_a_step_of_an_optimiser_is_not_recorded_but_is_noticed():
+    w = leaf(3)
+    before, out = w.detach().clone(), launched(w, w)
+    descend.forall(3)(w, torch.ones_like(w))
+    assert w.is_leaf and torch.equal(w, before - 1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+    with torch.no_grad():
+        assert not launched(w, w).requires_grad
+
+
+def test_a_value_may_pass_through_cubepys_tensors():
+    x, client = leaf(3), cubepy.client(DEVICE)
+    first, second, out = client.empty(3, "f8"), client.empty(3, "f8"), torch.empty_like(x)
+    scaled_sine.forall(3)(cubepy.from_dlpack(x), cubepy.from_dlpack(x), first)
+    scaled_sine.forall(3)(first, client.array(first), second)
+    scaled_sine.forall(3)(second, x, out)
+    middle = in_torch(x, x)
+    expected = in_torch(in_torch(middle, middle), x)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, expected)))
+    del first, second
+    assert not cubepy.runtime.recording.recorders  # so later launches cost no more
+
+
+def test_a_value_that_comes_back_as_a_constant_is_an_error_once():
+    x = leaf(3)
+    scaled_sine.forall(3)(x, x, middle := cubepy.client(DEVICE).empty(3, "f8"))
+    loss = (torch.from_dlpack(middle) * x).sum()
+    with pytest.raises(GradientError, match="left autograd's graph"):
+        loss.backward()
+    with torch.no_grad():
+        constant = torch.from_dlpack(middle)
+    torch.testing.assert_close(torch.autograd.grad((constant * x).sum(), x)[0], constant)
+
+
+def test_a_library_call_gives_torchs_tensor_only_when_it_is_recorded():
+    x, out = leaf(2, 4), torch.empty(2, dtype=torch.float64, device=DEVICE)
+    assert isinstance(kernels.softmax(x.detach()), cubepy.Tensor)
+    assert kernels.sum(kernels.softmax(x) * x, 1, out=out) is out
+    expected = (x.softmax(1) * x).sum(1)
+    torch.testing.assert_close(*(torch.autograd.grad(y[0], x) for y in (out, expected)))
+
+
+def test_a_tape_and_autograd_together():
+    x = leaf(1)
+    with cubepy.Tape() as tape:
+        out = launched(x, x)
+    expected = x.sin() + x * x.cos()
+    torch.testing.assert_close(torch.autograd.grad(out, x)[0], expected)
+    np.testing.assert_allclose(tape.gradient(out, [x])[0].numpy(), expected.detach().cpu())
+
+
+@pytest.fixture(scope="module")
+def operator():
+    @cubepy.torch.custom_op("cubepy_tests::derived", backward="auto")
+    def derived(x: torch.Tensor, w: torch.Tensor, factor: float = 1.0) -> torch.Tensor:
+        return launched(x * factor, w).exp()
+
+    return derived
+
+
+def test_a_derived_backward(operator):
+    x, w = leaf(3), leaf(1, 3)[0].detach()
+    assert torch.autograd.gradcheck(operator, (x, w.clone().requires_grad_()))
+    expected = torch.autograd.grad(in_torch(2 * x, w).exp().sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(operator(x, w, 2.0).sum(), x), expected)
+    compiled = torch.compile(lambda x: operator(x, w, 2.0).sum(), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(torch.autograd.grad(compiled(x), x), expected)
+    (slope,) = torch.autograd.grad(operator(x, w).sum(), x, create_graph=True)
+    with pytest.raises(cubepy.LaunchError, match="cannot be differentiated"):
+        slope.sum().backward()

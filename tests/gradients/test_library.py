@@ -1,0 +1,130 @@
+"""The library's gradients, against torch's for the same functions."""
+
+import math
+
+import numpy as np
+import pytest
+
+from cubepy import Tape, cube, kernels
+from tests.gradients.checking import floats, weights
+
+torch = pytest.importorskip("torch")
+functional = torch.nn.functional
+
+ROWS, COLUMNS = np.array([0, 2, 2, 5], "i4"), np.array([0, 3, 1, 1, 2], "i4")
+PAGES, LENGTHS = np.array([[2, 0], [1, 1]], "i4"), np.array([5, 3], "i4")
+
+
+@cube
+def squash(x):
+    return math.tanh(x / 4)
+
+
+def sparse_product(data, x):
+    terms = data * x[COLUMNS]
+    return torch.stack([terms[a:b].sum() for a, b in zip(ROWS, ROWS[1:], strict=False)])
+
+
+def paged(q, k, v):
+    k, v = (x[PAGES].transpose(1, 2).flatten(2, 3) for x in (k, v))
+    last = torch.tensor(LENGTHS)[:, None, None, None] - 2 + torch.arange(2)[:, None]
+    seen = (torch.arange(6) <= last) & (torch.arange(6) > last - 3)
+    return functional.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+
+def case(function, peer, *shapes, large=True):
+    marks = [pytest.mark.large] * large
+    return pytest.param(function, peer, shapes, marks=marks, id=function.__code__.co_names[1])
+
+
+CASES = [
+    case(lambda x: kernels.sum(x, (0, 2)), lambda x: x.sum((0, 2)), (2, 3, 4), large=False),
+    case(lambda x: kernels.max(x, 0), lambda x: x.amax(0), (3, 4)),
+    case(lambda x: kernels.min(x), lambda x: x.min(), (3, 4)),
+    case(lambda x: kernels.cumsum(x, -2), lambda x: x.cumsum(-2), (3, 4)),
+    case(lambda x: kernels.cumsum(x), lambda x: x.flatten().cumsum(0), (3, 4)),
+    case(lambda x: kernels.transpose(x, (1, 2, 0)), lambda x: x.permute(1, 2, 0), (2, 3, 4)),
+    case(lambda a, b: kernels.matmul(a, b), torch.matmul, (2, 3, 4), (4, 5), large=False),
+    case(lambda a, b: kernels.matmul(a, b), torch.matmul, (4,), (2, 4, 5)),
+    case(lambda a, b: kernels.matmul(a, b), torch.matmul, (2, 1, 3, 4), (3, 4, 2)),
+    case(lambda a: kernels.matmul(a, a), lambda a: a @ a, (3, 3)),
+    case(lambda a, x: kernels.matvec(a, x), torch.matmul, (2, 3, 4), (4,)),
+    case(lambda x: kernels.softmax(x, 0, out=x), lambda x: x.softmax(0), (3, 4)),
+    case(
+        lambda x, w, b: kernels.layer_norm(x, w, b),
+        lambda x, w, b: functional.layer_norm(x, (5,), w, b),
+        *((2, 3, 5), (5,), (5,)),
+        large=False,
+    ),
+    case(lambda x: kernels.rms_norm(x), lambda x: functional.rms_norm(x, (5,), eps=1e-6), (3, 5)),
+    case(lambda x: kernels.sort(x, 0, descending=True), lambda x: x.sort(0, True)[0], (5, 2)),
+    case(lambda x: kernels.topk(x, 2)[0], lambda x: x.topk(2)[0], (2, 5)),
+    case(lambda x: kernels.take(x, [[0, -1], [0, 1]], 1), lambda x: x[:, [[0, -1], [0, 1]],], (2, 3)),
+    case(lambda d, x: kernels.csr_matvec(ROWS, COLUMNS, d, x), sparse_product, (5,), (4,)),
+    case(
+        lambda x, w: kernels.grouped_matmul(x, w, ROWS),
+        lambda x, w: torch.cat([x[:2] @ w[0], x[2:5] @ w[2], x[5:] @ w[0] * 0]),
+        *((6, 3), (3, 3, 2)),
+    ),
+    case(
+        lambda x, w, b: kernels.conv2d(x, w, b, stride=(2, 1), padding=1, dilation=2, groups=2),
+        lambda x, w, b: functional.conv2d(x, w, b, (2, 1), 1, 2, 2),
+        *((2, 4, 7, 6), (6, 2, 3, 2), (6,)),
+    ),
+    case(
+        lambda x, w, b, r, s: kernels.linear(x, w, b, activation=squash, residual=r, scale=s),
+        lambda x, w, b, r, s: ((x @ w.T * s + b) / 4).tanh() + r,
+        *((2, 3, 4), (5, 4), (5,), (3, 5), (5,)),
+    ),
+    case(
+        lambda q, k, v, m: kernels.attention(q, k, v, mask=m),
+        functional.scaled_dot_product_attention,
+        *((2, 2, 3, 16), (2, 2, 5, 16), (2, 2, 5, 16), (3, 5)),
+    ),
+    case(
+        lambda q, k, v: kernels.attention(
+            q, k, v, causal="end", lengths=LENGTHS, pages=PAGES, window=3
+        ),
+        paged,
+        *((2, 4, 2, 16), (3, 2, 3, 16), (3, 2, 3, 16)),
+    ),
+    case(
+        lambda x: kernels.irfft(kernels.fft(x, 6, 0, "ortho"), 7),
+        lambda x: torch.fft.irfft(torch.fft.fft(x, 6, 0, "ortho"), 7),
+        (5, 3),
+    ),
+    case(
+        lambda x: kernels.irfft(kernels.ifftn(kernels.rfft(x, 6))),
+        lambda x: torch.fft.irfft(torch.fft.ifftn(torch.fft.rfft(x, 6))),
+        (3, 8),
+    ),
+]
+
+
+@pytest.mark.only("cpu", "cuda")
+@pytest.mark.parametrize(("function", "peer", "shapes"), CASES)
+def test_against_torch(client, function, peer, shapes):
+    arrays = [floats(*shape, seed=n) for n, shape in enumerate(shapes)]
+    tensors = list(map(client.array, arrays))
+    with Tape() as tape:
+        result = function(*tensors)
+    found = tape.gradient(result, tensors, weights(result.shape))
+    leaves = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
+    expected = torch.autograd.grad(peer(*leaves), leaves, torch.tensor(weights(result.shape)))
+    for a, b in zip(found, expected, strict=True):
+        np.testing.assert_allclose(a, b, 1e-3, 1e-4)
+
+
+def test_every_function_has_a_rule():
+    from cubepy.kernels.gradients import RULES
+
+    functions = {name for name in kernels.__all__ if hasattr(getattr(kernels, name), "__code__")}
+    assert functions - RULES.keys() <= {"quantize"}
+
+
+@pytest.mark.without("debug")
+def test_arrays_on_the_host(client):
+    x, out = floats(3, 4), np.empty(3, "f4")
+    with Tape() as tape:
+        kernels.matvec(x, client.ones(4), out=out)
+    np.testing.assert_allclose(tape.gradient(out[1:2], [x])[0], [[0] * 4, [1] * 4, [0] * 4])
