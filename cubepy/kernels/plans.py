@@ -17,6 +17,7 @@ and `assign`, and must not depend on its tensors' items. One that has to calls `
 from __future__ import annotations
 
 import functools
+import importlib
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -26,7 +27,9 @@ import numpy as np
 
 from cubepy.launch.foreign import borrowed_view
 from cubepy.launch.launcher import Launcher
+from cubepy.runtime import recording
 from cubepy.runtime.client import Client
+from cubepy.runtime.interop import pytorch
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.untraced import untraced
 
@@ -265,6 +268,8 @@ def library_function(function: Callable[P, R]) -> Callable[P, R]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if _recording.get() is not None:  # its launches belong to the plan of its caller
             return plain(*args, **kwargs)
+        if recording.recorders and recording.is_listening():
+            return for_gradients(args, kwargs)
         key: list[Any] = [*kwargs]
         tensors = []
         for x in (*args, *kwargs.values()) if kwargs else args:
@@ -291,8 +296,16 @@ def library_function(function: Callable[P, R]) -> Callable[P, R]:
             return result
         return record(facts, tensors, args, kwargs) if tensors else plain(*args, **kwargs)
 
+    def for_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        from cubepy.gradients import calls
+
+        rules = importlib.import_module("cubepy.kernels.gradients").RULES
+        return calls.call(plain, rules.get(function.__name__), args, kwargs)
+
     def call_on_views(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """torch's CUDA tensors can be read through cached views, and so be planned for too."""
+        if pytorch.wants_gradient([*args, *kwargs.values()]):
+            return for_gradients(args, kwargs)
         views = []
         for name, x in [*enumerate(args), *kwargs.items()]:
             if x.__class__ is not Tensor and hasattr(x.__class__, "__dlpack__"):

@@ -56,9 +56,8 @@ def custom_op(
         raise ArgumentValueError(
             f'with backward="auto", {name} can have no setup_context and no mutates_args'
         )
-    if not all(
-        x is None or callable(x) for x in (backward != "auto" and backward or None, setup_context)
-    ):
+    functions = (setup_context,) if backward == "auto" else (backward, setup_context)
+    if not all(given is None or callable(given) for given in functions):
         raise ArgumentTypeError(
             f'the backward and setup_context of {name} must be functions, or backward="auto"'
         )

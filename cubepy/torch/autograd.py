@@ -118,7 +118,8 @@ class _Call:
         trace_all(recorder.segments[0].entries, varied := set(wanted), wanted)
         outputs, self.escapes = [], False
         for n in sorted(recorder.written):
-            if _is_float(plain[n]) and not varied.isdisjoint(place(views[n]).keys) or self.needs[n]:
+            is_varied = _is_float(plain[n]) and not varied.isdisjoint(place(views[n]).keys)
+            if is_varied or self.needs[n]:
                 self._add_target(views[n], n)
                 outputs.append(plain[n].new_empty(()).expand(plain[n].shape))
         changed: set[Memory] = recorder.changed | {x._memory for x in made}

@@ -37,7 +37,7 @@ class Link(NamedTuple):
         return Tensor(self.client, memory, memory.address, self.dtype, shape, (1,))
 
 
-listener: recording.Recorder  # `autograd` sets it
+listener = recording.Recorder()  # `autograd` puts its own here
 _links: weakref.WeakKeyDictionary[Memory, Link] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Memory] = weakref.WeakSet()
 _spoilt: dict[int, Any] = {}  # the hooks that `spoil` has set, by the id of their tensor

@@ -87,7 +87,9 @@ def test_gradcheck_and_func_grad():
     assert torch.autograd.gradcheck(launched, (x, w))
     for program in (plain, in_place):
         found, expected = (
-            torch.func.grad(lambda x, f=f, program=program: program(f, x).sum())(leaf(2, 4).detach())
+            torch.func.grad(lambda x, f=f, program=program: program(f, x).sum())(
+                leaf(2, 4).detach()
+            )
             for f in (launched, in_torch)
         )
         torch.testing.assert_close(found, expected)
@@ -171,7 +173,9 @@ def test_a_derived_backward(operator):
     assert torch.autograd.gradcheck(operator, (x, w.clone().requires_grad_()))
     expected = torch.autograd.grad(in_torch(2 * x, w).exp().sum(), x)
     torch.testing.assert_close(torch.autograd.grad(operator(x, w, 2.0).sum(), x), expected)
-    compiled = torch.compile(lambda x: operator(x, w, 2.0).sum(), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(
+        lambda x: operator(x, w, 2.0).sum(), backend="aot_eager", fullgraph=True
+    )
     torch.testing.assert_close(torch.autograd.grad(compiled(x), x), expected)
     (slope,) = torch.autograd.grad(operator(x, w).sum(), x, create_graph=True)
     with pytest.raises(cubepy.LaunchError, match="cannot be differentiated"):

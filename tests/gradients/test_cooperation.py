@@ -51,7 +51,13 @@ def test_a_reduction_in_shared_memory(client):
         tree_product[2, 16](x, out)
         return out
 
-    check(client, program, floats(27), floats(2), reference=lambda x, _: [x[:16].prod(), x[16:].prod()])
+    check(
+        client,
+        program,
+        floats(27),
+        floats(2),
+        reference=lambda x, _: [x[:16].prod(), x[16:].prod()],
+    )
 
 
 @cube(launch=True)

@@ -64,7 +64,9 @@ def test_derivatives_nest_and_a_tape_goes_through_them(client):
     expected = [np.sin(2 * x), 2 * np.cos(2 * x), 20 * x**3, x * 0 + 1, 3 * x + x * x]
     np.testing.assert_allclose(out.numpy().T, expected, 1e-5, 1e-6)
     slopes = [tape.gradient(out[:, n], [given], np.ones(3))[0].numpy() for n in range(3)]
-    np.testing.assert_allclose(slopes, [2 * np.cos(2 * x), -4 * np.sin(2 * x), 60 * x * x], 1e-5, 1e-6)
+    np.testing.assert_allclose(
+        slopes, [2 * np.cos(2 * x), -4 * np.sin(2 * x), 60 * x * x], 1e-5, 1e-6
+    )
 
 
 @struct

@@ -92,7 +92,9 @@ def recurrence(x: Array[F], counts: Array[i32], out: Array[F]):
 
 
 def test_loops_on_either_side_of_each_checkpoint(client):
-    counts = np.array([0, -3, 1, 31, 32, 33, 64, 65, 200 if client.name == "debug:0" else 1100], "i4")
+    counts = np.array(
+        [0, -3, 1, 31, 32, 33, 64, 65, 200 if client.name == "debug:0" else 1100], "i4"
+    )
     check_kernel(client, recurrence, 9, floats(9), counts, floats(9), tolerance=2e-3)
 
 

@@ -1,5 +1,6 @@
 """The library's gradients, against torch's for the same functions."""
 
+import itertools
 import math
 
 import numpy as np
@@ -22,7 +23,7 @@ def squash(x):
 
 def sparse_product(data, x):
     terms = data * x[COLUMNS]
-    return torch.stack([terms[a:b].sum() for a, b in zip(ROWS, ROWS[1:], strict=False)])
+    return torch.stack([terms[a:b].sum() for a, b in itertools.pairwise(ROWS)])
 
 
 def paged(q, k, v):
@@ -59,7 +60,14 @@ CASES = [
     case(lambda x: kernels.rms_norm(x), lambda x: functional.rms_norm(x, (5,), eps=1e-6), (3, 5)),
     case(lambda x: kernels.sort(x, 0, descending=True), lambda x: x.sort(0, True)[0], (5, 2)),
     case(lambda x: kernels.topk(x, 2)[0], lambda x: x.topk(2)[0], (2, 5)),
-    case(lambda x: kernels.take(x, [[0, -1], [0, 1]], 1), lambda x: x[:, [[0, -1], [0, 1]],], (2, 3)),
+    case(
+        lambda x: kernels.take(x, [[0, -1], [0, 1]], 1),
+        lambda x: x[
+            :,
+            [[0, -1], [0, 1]],
+        ],
+        (2, 3),
+    ),
     case(lambda d, x: kernels.csr_matvec(ROWS, COLUMNS, d, x), sparse_product, (5,), (4,)),
     case(
         lambda x, w: kernels.grouped_matmul(x, w, ROWS),
@@ -116,10 +124,11 @@ def test_against_torch(client, function, peer, shapes):
 
 
 def test_every_function_has_a_rule():
+    """The kernels of the others are differentiated, and give constants."""
     from cubepy.kernels.gradients import RULES
 
     functions = {name for name in kernels.__all__ if hasattr(getattr(kernels, name), "__code__")}
-    assert functions - RULES.keys() <= {"quantize"}
+    assert functions - RULES.keys() == {"quantize", "random_normal", "random_uniform"}
 
 
 @pytest.mark.without("debug")

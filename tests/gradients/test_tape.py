@@ -149,7 +149,7 @@ def test_a_change_that_the_tape_cannot_follow_is_refused(client, change):
         change(client, middle)
         square.forall(1)(middle, out)
         square.forall(1)(y, other)
-    with pytest.raises(GradientError, match="cannot see|another thread|graph|bits") as caught:
+    with pytest.raises(GradientError, match=r"cannot see|another thread|graph|bits") as caught:
         tape.gradient(out, [x])
     assert caught.value.file == __file__
     assert [g.item() for g in tape.gradient(other, [x, y])] == [0, 6]

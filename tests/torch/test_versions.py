@@ -86,7 +86,7 @@ def test_so_does_every_other_write(client, x, how, monkeypatch):
     check(client, x, SHARED[how])
 
 
-def test_a_gradient_through_an_overwritten_value_is_refused(client, x):
+def test_a_gradient_through_an_overwritten_value_is_that_of_the_new_one(client, x):
     w = x.requires_grad_()
     y = w + 1
     before = y.sum()
@@ -94,8 +94,8 @@ def test_a_gradient_through_an_overwritten_value_is_refused(client, x):
     assert y.tolist() == [8] * 4
     before.backward()
     assert w.grad.tolist() == [1] * 4
-    with pytest.raises(cubepy.LaunchError, match="tensor that cubepy overwrote"):
-        y.sum().backward()
+    y.sum().backward()
+    assert w.grad.tolist() == [3] * 4
 
 
 def test_parameters_and_inference_tensors_can_be_written(client, x):
