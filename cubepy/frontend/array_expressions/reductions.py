@@ -398,6 +398,9 @@ def norm(ctx: Context, x: Any, ord: Any = None, axis: Any = None, keepdims: Any 
         return _as_result(
             over, over.map(lambda s: calls.call(ctx, np.sqrt, [s], {}), total), over.kind
         )
+    if order in (2, -2, "nuc") and rank == len(over.array.shape) == 2 and keepdims is False:
+        method = {2: np.max, -2: np.min, "nuc": np.sum}[order]
+        return calls.call(ctx, method, [calls.call(ctx, np.linalg.svdvals, [x], {})], {})
     if isinstance(order, str) or (rank == 2 and abs(order) not in (1, math.inf)):
         raise ctx.error(f"a kernel has no norm of order {order!r}", "take it from np.linalg.svd")
     wide = ctx.float if _is_exact(over.kind) else accumulator(over.kind)

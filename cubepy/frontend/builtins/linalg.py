@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.array_expressions import sizes
-from cubepy.frontend.builtins import linalg_forms
+from cubepy.frontend.builtins import linalg_forms, linalg_gradients  # noqa: F401  (it adds rules)
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Kind, Record, describe, make_tuple
 from cubepy.frontend.objects import array_functions, products
-from cubepy.frontend.operations import calls, decorators, elementwise, operators, records
+from cubepy.frontend.operations import calls, decorators, elementwise, iteration, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.types import f32
 from cubepy.lang import intrinsics, linalg
@@ -34,9 +34,9 @@ def _run(
 ) -> Any:
     """Inlines a routine, on arrays of one float type. Those of 16 bits are worked on as f32."""
     kinds = [numbers.computed(records.kind_of(ctx, array)) for array in arrays]
-    if any(kind.type.kind == "c" for kind in kinds):
+    if form not in linalg_forms.OF_COMPLEX and any(kind.type.is_complex for kind in kinds):
         raise ctx.error(f"in a kernel, {form.__name__}() needs real numbers")
-    floats = [numbers.computed(kind) for kind in kinds if kind.type.is_float] or [ctx.float]
+    floats = [numbers.computed(kind) for kind in kinds if kind.type.kind in "fc"] or [ctx.float]
     kind = functools.reduce(lambda a, b: numbers.join(a, b) or a, floats)
     working = Kind(f32) if numbers.is_half(kind) else Kind(kind.type)
 
@@ -57,9 +57,19 @@ def _run(
     return rounded(result) if numbers.is_half(kind) else result
 
 
+def _stacked(ctx: Context, results: list[Any]) -> Any:
+    if isinstance(results[0], tuple):
+        parts = (_stacked(ctx, list(part)) for part in zip(*results, strict=True))
+        return make_tuple(type(results[0]), parts)
+    return records.as_vector(ctx, tuple(results))
+
+
 def _of_matrix(form: Any, is_square: bool, ctx: Context, a: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(array_functions.shape_of(a)) > 2:
+        stack = iteration.items_of(ctx, a, "a stack of matrices")
+        return _stacked(ctx, [_of_matrix(form, is_square, ctx, x, *args, **kwargs) for x in stack])
     matrix = _as_matrix(ctx, form.__name__, a, is_square)
-    if form is not linalg_forms.pinv:
+    if form not in linalg_forms.WITH_TOLERANCE:
         args = ctx.comptime(args, f"an option of {form.__name__}()")
         kwargs = {name: ctx.comptime(value, f"`{name}`") for name, value in kwargs.items()}
     return _run(ctx, form, [matrix], *args, **kwargs)
@@ -87,17 +97,28 @@ def _matrix_power(ctx: Context, a: Any, n: Any) -> Any:
     return calls.call_prelude(ctx, linalg_forms.matrix_power, matrix, power)
 
 
-@builtin(np.outer, np.linalg.outer)
-def _outer(ctx: Context, a: Any, b: Any) -> Any:
-    arrays = [array_functions.as_array(ctx, x) for x in (a, b)]
-    x, y = ([numbers.number(ctx, item) for item in records.fields(ctx, side)] for side in arrays)
-    records.check_size(ctx, shape := (len(x), len(y)))
-    items = [products.sum_of_products(ctx, [(p, q)]) for p in x for q in y]
-    return records.make_array(ctx, shape, items, _are_own(a, b))
+def _product(function: Any, ctx: Context, a: Any, b: Any, /, *args: Any, **kwargs: Any) -> Any:
+    given, options = array_functions.options(ctx, function.__name__, args, kwargs)
+    sides = [array_functions.as_array(ctx, x) for x in (a, b)]
+    return products.by_numpy(ctx, lambda x, y: function(x, y, *given, **options), sides)
 
 
-def _are_own(*operands: Any) -> bool:
-    return all(x.is_own for x in operands if records.is_vector(x))
+for _function in (np.outer, np.linalg.outer, np.inner, np.kron, np.tensordot, np.convolve):
+    builtin(_function)(functools.partial(_product, _function))
+
+
+@builtin(np.einsum)
+def _einsum(ctx: Context, subscripts: Any, /, *operands: Any, optimize: Any = False) -> Any:
+    if not isinstance(subscripts, str):
+        raise ctx.error("in a kernel, einsum() takes a comptime string first")
+    arrays = [array_functions.as_array(ctx, x) for x in operands]
+    return products.by_numpy(ctx, functools.partial(np.einsum, subscripts), arrays)
+
+
+@builtin(np.linalg.multi_dot)
+def _multi_dot(ctx: Context, arrays: Any) -> Any:
+    given = [array_functions.as_array(ctx, x) for x in iteration.items_of(ctx, arrays, "the list")]
+    return products.by_numpy(ctx, lambda *factors: np.linalg.multi_dot(factors), given)
 
 
 @builtin(intrinsics.cross, always=True)
@@ -109,11 +130,11 @@ def _cross(ctx: Context, a: Any, b: Any) -> Any:
     sides = [array_functions.as_array(ctx, x, (length,)) for x in (a, b)]
     if any(side.shape not in ((2,), (3,)) for side in sides):
         raise ctx.error("cross() needs two vectors of 3, or of 2")
-    x, y = ([numbers.number(ctx, item) for item in records.fields(ctx, side)] for side in sides)
+    x, y = (records.fields(ctx, side) for side in sides)
 
     def component(i: int, j: int) -> Any:
         first, second = (
-            products.sum_of_products(ctx, [(x[p], y[q])]) if p < len(x) and q < len(y) else 0
+            operators.binary(ctx, ast.Mult(), x[p], y[q]) if p < len(x) and q < len(y) else 0
             for p, q in ((i, j), (j, i))
         )
         return operators.binary(ctx, ast.Sub(), first, second)
@@ -121,4 +142,4 @@ def _cross(ctx: Context, a: Any, b: Any) -> Any:
     if len(x) == len(y) == 2:
         return component(0, 1)
     items = [component(1, 2), component(2, 0), component(0, 1)]
-    return records.make_array(ctx, (3,), items, _are_own(a, b))
+    return records.make_array(ctx, (3,), items, all(side.is_own for side in sides))

@@ -33,7 +33,7 @@ class SlogdetResult(NamedTuple):
 
 
 def det(a: Any) -> Any:
-    return routines.det(a)
+    return routines.det(a) if a.dtype.is_complex else routines.real_det(a)
 
 
 def slogdet(a: Any) -> Any:
@@ -94,6 +94,20 @@ def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Any:
     return vh.T * np.where(is_kept, 1 / np.where(is_kept, s, 1), 0) @ u.T
 
 
+def matrix_rank(A: Any, tol: Any = None) -> Any:
+    s = np.linalg.svdvals(A)
+    return (s > (s[0] * (max(A.shape) * np.finfo(A.dtype).eps) if tol is None else tol)).sum()
+
+
+def cond(x: Any, p: Any = None) -> Any:
+    if p in (None, 2, -2):
+        s = np.linalg.svdvals(x)
+        ratio = s[-1] / s[0] if p == -2 else s[0] / s[-1]
+    else:
+        ratio = np.linalg.norm(x, p) * np.linalg.norm(np.linalg.inv(x), p)
+    return np.where(np.isnan(ratio) & ~np.isnan(x).any(), np.inf, ratio)
+
+
 def polar(a: Any, side: str = "right") -> Any:
     if side not in ("left", "right"):
         raise ValueError("side must be 'left' or 'right'")
@@ -114,4 +128,6 @@ def matrix_power(a: Any, n: int) -> Any:
 
 
 OF_SQUARE: list[Callable[..., Any]] = [det, slogdet, inv, cholesky, eigh, eigvalsh]
-OF_ANY_SHAPE: list[Callable[..., Any]] = [qr, svd, svdvals, pinv, polar]
+OF_ANY_SHAPE: list[Callable[..., Any]] = [qr, svd, svdvals, pinv, matrix_rank, cond, polar]
+OF_COMPLEX: list[Callable[..., Any]] = [det, inv, solve]
+WITH_TOLERANCE: list[Callable[..., Any]] = [pinv, matrix_rank]  # which need not be comptime

@@ -1,7 +1,7 @@
 """The decompositions of small matrices, written as kernel code.
 
-Each takes a matrix of f32 or f64, which `linalg` has checked. Up to 4x4 the loops unroll and all
-stays in registers; the same code runs as loops over local memory for a larger one.
+Each takes a matrix of 32- or 64-bit floats, which `linalg` has checked. Up to 4x4 the loops unroll
+and all stays in registers; the same code runs as loops over local memory for a larger one.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import numpy as np
 
 from cubepy.frontend.operations.decorators import as_kernel_code
 from cubepy.ir.types import DType, signed
+from cubepy.lang.gradients import stop_gradient
 from cubepy.lang.intrinsics import bitcast, local, unroll, vector
 from cubepy.lang.maths import rsqrt, select
 
@@ -23,7 +24,7 @@ _MOST_SWEEPS = 30  # Jacobi's method takes about 4 for 3x3, and 8 for 12x12
 def _format(dtype: DType) -> tuple[Any, int, int]:
     """A float type's integer of the same width, its bits of fraction, and its exponent's bias."""
     info = np.finfo(dtype.dtype)
-    return signed(dtype.bits), int(info.nmant), int(info.maxexp) - 1
+    return signed(dtype.part.bits), int(info.nmant), int(info.maxexp) - 1
 
 
 def _epsilon(dtype: DType) -> float:
@@ -58,16 +59,22 @@ def _loaded(scratch: Any) -> Any:
 
 
 @as_kernel_code
+def _size(x: Any) -> Any:
+    """`abs(x)`, or for a complex number something near it that costs less."""
+    return np.maximum(abs(x.real), abs(x.imag)) if x.dtype.is_complex else abs(x)
+
+
+@as_kernel_code
 def _exponent(x: Any) -> Any:
     """That of the power of two at or below `abs(x)`, kept to where its reciprocal is normal."""
     bits, fraction, bias = _format(x.dtype)
-    return min(max((bitcast(bits, abs(x)) >> fraction) - bias, 1 - bias), bias - 1)
+    return min(max((bitcast(bits, stop_gradient(_size(x))) >> fraction) - bias, 1 - bias), bias - 1)
 
 
 @as_kernel_code
 def _power_of_two(dtype: Any, exponent: Any) -> Any:
     _, fraction, bias = _format(dtype)
-    return bitcast(dtype, (exponent + bias) << fraction)
+    return bitcast(dtype.part, (exponent + bias) << fraction)
 
 
 @as_kernel_code
@@ -90,7 +97,7 @@ def _swap_rows(condition: Any, rows: Any, i: Any, j: Any) -> None:
 def _headroom(a: Any) -> Any:
     """The exponent of a factor that keeps elimination from either end of the floats' range."""
     bits, fraction, bias = _format(a.dtype)
-    largest, edge = max(abs(a).flat), 2.0 ** (bias - fraction)
+    largest, edge = max(_size(a).flat), 2.0 ** (bias - fraction)
     return select(largest > edge, bits(-fraction), select(largest < 1 / edge, bits(fraction), 0))
 
 
@@ -103,7 +110,7 @@ def _eliminate(a: Any, rows: Any) -> Any:
     n, is_odd = len(a), False
     for k in _steps(a, n - 1):
         for i in _steps(a, k + 1, n):
-            is_larger = abs(rows[i, k]) > abs(rows[k, k])
+            is_larger = _size(rows[i, k]) > _size(rows[k, k])
             _swap_rows(is_larger, rows, k, i)
             is_odd = is_odd != is_larger
         pivot = select(rows[k, k] == 0, 1, rows[k, k])
@@ -132,6 +139,12 @@ def det(a: Any) -> Any:
     exponent = min(max(exponent, -most), most)
     half = exponent >> 1
     return fraction * _power_of_two(a.dtype, half) * _power_of_two(a.dtype, exponent - half)
+
+
+@as_kernel_code
+def real_det(a: Any) -> Any:
+    """The same, with a rule for its derivative."""
+    return det(a)
 
 
 @as_kernel_code

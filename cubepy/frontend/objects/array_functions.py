@@ -15,6 +15,7 @@ from cubepy.frontend.core.values import Iteration, Record, Tile, class_of, descr
 from cubepy.frontend.objects import array_prelude, scalars
 from cubepy.frontend.operations import (
     array_parts,
+    attributes,
     calls,
     decorators,
     iteration,
@@ -56,15 +57,15 @@ def as_array(ctx: Context, value: Any, expected: tuple[int, ...] = ()) -> Record
     return records.as_vector(ctx, tuple(parts))
 
 
-def _options(ctx: Context, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def options(ctx: Context, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     known = [ctx.comptime(x, f"an argument of {name}()") for x in (*args, *kwargs.values())]
     return known[: len(args)], dict(zip(kwargs, known[len(args) :], strict=True))
 
 
 def _rearrange(function: Any, ctx: Context, array: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given, options = _options(ctx, function.__name__, args, kwargs)
+    given, named = options(ctx, function.__name__, args, kwargs)
     array = as_array(ctx, array)
-    return array_parts.rearranged(ctx, array, lambda places: function(places, *given, **options))
+    return array_parts.rearranged(ctx, array, lambda places: function(places, *given, **named))
 
 
 class _Pool:
@@ -90,8 +91,8 @@ class _Pool:
 
 
 def _join(function: Any, ctx: Context, arrays: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given, options = _options(ctx, function.__name__, args, kwargs)
-    if "dtype" in options or "out" in options:
+    given, named = options(ctx, function.__name__, args, kwargs)
+    if "dtype" in named or "out" in named:
         raise ctx.error(f"in a kernel, {function.__name__}() takes no `dtype` or `out`")
     pool = _Pool(ctx)
 
@@ -101,13 +102,37 @@ def _join(function: Any, ctx: Context, arrays: Any, /, *args: Any, **kwargs: Any
         return pool.add(value)
 
     return pool.arranged(
-        function, added(arrays, -1 if function is np.block else 1), *given, **options
+        function, added(arrays, -1 if function is np.block else 1), *given, **named
     )
 
 
 def _append(ctx: Context, arr: Any, values: Any, axis: Any = None) -> Any:
     pool = _Pool(ctx)
     return pool.arranged(np.append, pool.add(arr), pool.add(values), ctx.comptime(axis, "`axis`"))
+
+
+def _pad(
+    ctx: Context,
+    array: Any,
+    pad_width: Any,
+    mode: Any = "constant",
+    *,
+    constant_values: Any = False,
+) -> Any:
+    if mode not in ("constant", "edge", "wrap", "reflect", "symmetric"):
+        raise ctx.error("in a kernel, pad() can only repeat elements or add a constant")
+    pool, widths = _Pool(ctx), ctx.comptime(pad_width, "`pad_width`")
+    places, kind = pool.add(array), records.kind_of(ctx, as_array(ctx, array))
+    pool.items[0] = numbers.as_kind(ctx, numbers.number(ctx, constant_values), kind)
+    return pool.arranged(np.pad, places, widths, mode)
+
+
+def _item(ctx: Context, array: Record, /, *index: Any) -> Any:
+    if not index and len(array.initial) > 1:
+        raise ctx.error(f"item() of {describe(array)} needs an index")
+    flat = array_parts.rearranged(ctx, array, np.ravel)
+    found = subscripts.item(ctx, *((array, index) if len(index) > 1 else (flat, index or 0)))
+    return calls.call(ctx, attributes.attribute(ctx, numbers.as_scalar(ctx, found), "item"), [], {})
 
 
 def _with_zeros(function: Any, ctx: Context, array: Any, /, k: Any = 0) -> Any:
@@ -163,7 +188,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{n: functools.partial(_rearrange, getattr(np.ndarray, n)) for n in _MOVING_METHODS},
     **{n: functools.partial(_as_function, getattr(np, n)) for n in ("clip", "round", "dot")},
     **{f.__name__: functools.partial(_kernel_code, f) for f in array_prelude.METHODS},
-    **{"copy": _copy, "astype": _astype, "fill": _fill, "tolist": _tolist},
+    **{"copy": _copy, "astype": _astype, "fill": _fill, "tolist": _tolist, "item": _item},
     "sort": functools.partial(_kernel_code, array_prelude.sort_in_place),
 }
 FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -178,4 +203,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
         getattr(np, f.__name__): functools.partial(_kernel_code, f) for f in array_prelude.FUNCTIONS
     },
     np.append: _append,
+    np.pad: _pad,
 }
+# Those that serve for a small part of a tensor too, since they neither change it nor give a view.
+_COPYING = "repeat tile roll delete tril triu sort argsort median append pad array_equal".split()
+COPYING = {f: FUNCTIONS[f] for f in (getattr(np, name) for name in _COPYING + _JOINING)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,14 @@ def _order(line: Any) -> Any:
     return sorted(range(len(line)), key=lambda n: (line[n] != line[n], line[n]))
 
 
+@as_kernel_code
+def _running(combine: Any, first: Any, line: Any) -> Any:
+    totals = [first]
+    for x in list(line)[1:]:
+        totals.append(combine(totals[-1], x))
+    return totals
+
+
 def sort(a: Any, axis: Any = -1) -> Any:
     return _along(_sorted, a, axis)
 
@@ -45,13 +54,31 @@ def argsort(a: Any, axis: Any = -1) -> Any:
 
 
 def cumsum(a: Any, axis: Any = None) -> Any:
-    def running(line: Any) -> Any:
-        sums = [line[:1].sum()]
-        for x in line[1:] if len(line) > 1 else ():
-            sums.append(sums[-1] + x)
-        return sums
+    return _along(lambda line: _running(operator.add, line[:1].sum(), line), a, axis)
 
-    return _along(running, a, axis)
+
+def cumprod(a: Any, axis: Any = None) -> Any:
+    return _along(lambda line: _running(operator.mul, line[:1].prod(), line), a, axis)
+
+
+def median(a: Any, axis: Any = None) -> Any:
+    lines = np.moveaxis(np.sort(a, axis), axis or 0, 0)
+    middle = lines[(len(lines) - 1) // 2 : len(lines) // 2 + 1].mean(0)
+    return np.where(np.isnan(lines[-1]), lines[-1], middle)
+
+
+def take(a: Any, indices: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return a.ravel()[np.array(indices)]
+    return a[(*[slice(None)] * (axis % a.ndim), np.array(indices))]
+
+
+def vdot(a: Any, b: Any) -> Any:
+    return a.conj().ravel() @ np.ravel(b)
+
+
+def copyto(dst: Any, src: Any) -> None:
+    dst[...] = src
 
 
 def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
@@ -79,5 +106,6 @@ def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
     return np.isclose(a, b, rtol, atol).all()
 
 
-METHODS: list[Callable[..., Any]] = [argsort, cumsum, trace]
-FUNCTIONS: list[Callable[..., Any]] = [*METHODS, sort, diff, fill_diagonal, array_equal, allclose]
+METHODS: list[Callable[..., Any]] = [argsort, cumsum, cumprod, take, trace]
+FUNCTIONS: list[Callable[..., Any]] = [*METHODS, sort, median, diff, copyto, fill_diagonal]
+FUNCTIONS += [vdot, array_equal, allclose]

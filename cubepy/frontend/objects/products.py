@@ -1,61 +1,70 @@
-"""Products of vectors and matrices in registers."""
+"""Products of vectors and matrices in registers.
+
+NumPy itself multiplies arrays of objects, whose operators emit the arithmetic. So every product has
+NumPy's rules for axes and broadcasting.
+"""
 
 from __future__ import annotations
 
 import ast
-import functools
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Record, class_of, describe
+from cubepy.frontend.core.values import BOOLEAN, Record, class_of, describe
 from cubepy.frontend.operations import operators, records
 from cubepy.lang.types import Vector
 
-_ADD, _MULTIPLY = ast.Add(), ast.Mult()
+
+class _Term:
+    """A number, as an item of an array of objects."""
+
+    def __init__(self, ctx: Context, number: Any) -> None:
+        self.ctx, self.number = ctx, number
+
+    def _with(self, op: ast.operator, other: Any) -> _Term:
+        if self.ctx.size > self.ctx.size_limit:
+            raise self.ctx.too_large()
+        return _Term(self.ctx, operators.on_numbers(self.ctx, op, self.number, other.number))
+
+    def __add__(self, other: Any) -> _Term:
+        return self._with(ast.Add(), other) if isinstance(other, _Term) else self  # a first 0
+
+    def __mul__(self, other: Any) -> _Term:
+        return self._with(ast.Mult(), other) if isinstance(other, _Term) else self  # a first 1
+
+    __radd__, __rmul__ = __add__, __mul__
 
 
-def sum_of_products(ctx: Context, pairs: Iterable[tuple[Any, Any]]) -> Any:
-    terms = (operators.on_numbers(ctx, _MULTIPLY, a, b) for a, b in pairs)
-    return functools.reduce(functools.partial(operators.on_numbers, ctx, _ADD), terms)
+def by_numpy(ctx: Context, function: Callable[..., Any], arrays: Sequence[Record]) -> Any:
+    """`function(*arrays)`, which may only add and multiply their elements."""
+    operands = []
+    for array in arrays:
+        terms = [_Term(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, array)]
+        operands.append(np.array(terms, object).reshape(array.shape))
+    found = np.asarray(ctx.python(function, *operands), object)
+    items = [x.number if isinstance(x, _Term) else x for x in found.flat]
+    if all(records.kind_of(ctx, array) == BOOLEAN for array in arrays):  # as in NumPy
+        items = [operators.compare(ctx, ast.NotEq(), item, 0) for item in items]
+    if not found.ndim:
+        return items[0]
+    return records.make_array(ctx, found.shape, items, all(array.is_own for array in arrays))
 
 
 def matmul(ctx: Context, a: Any, b: Any) -> Any:
     """`a @ b`, with NumPy's rules for vectors and for stacks of matrices; or NotImplemented."""
     if not all(class_of(x) in (Vector, np.ndarray, tuple, list) for x in (a, b)):
         return NotImplemented
-    is_own = all(x.is_own for x in (a, b) if records.is_vector(x))
     a, b = records.as_vector(ctx, a), records.as_vector(ctx, b)
-    try:
-        shape, sums = _plan(a.shape, b.shape)
-    except ValueError:
-        if len(a.shape) == len(b.shape) == 1:
-            lengths = " and ".join(map(str, sorted(a.shape + b.shape)))
-            raise ctx.error(f"vectors of different lengths: {lengths}") from None
-        raise ctx.error(
-            f"`@` cannot be used on {describe(a)} and {describe(b)}",
-            "the first needs as many columns as the second has rows",
-        ) from None
-    records.check_size(ctx, shape)
-    x, y = (_numbers(ctx, side) for side in (a, b))
-    items = [sum_of_products(ctx, ((x[i], y[j]) for i, j in pairs)) for pairs in sums]
-    return records.make_array(ctx, shape, items, is_own) if shape else items[0]
-
-
-def _numbers(ctx: Context, array: Record) -> list[Any]:
-    return [numbers.number(ctx, x) for x in records.fields(ctx, array)]
-
-
-@functools.lru_cache(maxsize=64)
-def _plan(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[tuple[int, ...], list[Any]]:
-    """The product's shape, and for each element the pairs of places whose products it adds."""
-    shape = np.shape(np.zeros(a) @ np.zeros(b))
-    rows, columns = (np.arange(functools.reduce(operator.mul, s)).reshape(s) for s in (a, b))
-    rows = np.atleast_2d(rows)[..., :, None, :]
-    columns = (columns[None] if len(b) == 1 else columns.swapaxes(-1, -2))[..., None, :, :]
-    pairs = np.stack(np.broadcast_arrays(rows, columns), axis=-1)
-    return shape, pairs.reshape(-1, a[-1], 2).tolist()
+    if a.shape[-1] == b.shape[-min(len(b.shape), 2)]:
+        return by_numpy(ctx, np.matmul, (a, b))
+    if len(a.shape) == len(b.shape) == 1:
+        lengths = " and ".join(map(str, sorted(a.shape + b.shape)))
+        raise ctx.error(f"vectors of different lengths: {lengths}")
+    raise ctx.error(
+        f"`@` cannot be used on {describe(a)} and {describe(b)}",
+        "the first needs as many columns as the second has rows",
+    )

@@ -23,6 +23,7 @@ from cubepy.frontend.core.values import (
     class_of,
     describe,
     is_comptime,
+    is_host_vector,
 )
 from cubepy.frontend.objects import array_functions, products, scalars
 from cubepy.frontend.objects.comptime import ComptimeHandlers
@@ -141,6 +142,8 @@ class VectorHandlers(Handlers):
         return calls.call(ctx, any, [tuple(records.fields(ctx, same))], {})
 
     def binary(self, ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool) -> Any:
+        if any(type(x) is np.ndarray and not is_host_vector(x) for x in (a, b)):
+            return NotImplemented
         return products.matmul(ctx, a, b) if isinstance(op, ast.MatMult) else NotImplemented
 
     def elementwise(

@@ -29,7 +29,7 @@ from cubepy.frontend.core import flow, hints, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, Update, handles
 from cubepy.frontend.core.values import Integer, Iteration, RunTime, Scalar, View, describe
-from cubepy.frontend.objects import scalars
+from cubepy.frontend.objects import array_functions, scalars
 from cubepy.frontend.operations import (
     attributes,
     calls,
@@ -80,7 +80,12 @@ class ArrayHandlers(Handlers):
         "dot": products.dot,
         "fill": _fill,
     }
-    functions = {**functions.FUNCTIONS, copy.copy: nests.copied, maths.select: _select}
+    functions = {
+        **array_functions.COPYING,
+        **functions.FUNCTIONS,
+        copy.copy: nests.copied,
+        maths.select: _select,
+    }
     attribute_hints = {
         "norm": "write np.linalg.norm(x)",
         "stride": "write x.strides[axis]",

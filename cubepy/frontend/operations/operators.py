@@ -105,7 +105,7 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
             raise own_arrays.unchangeable(ctx, a)
         message = f"a kernel cannot change a comptime {describe(a)}"
         raise ctx.error(message, f"write a = a {symbol} b")
-    if _is_for_python(a, b) or own_arrays.are_constant(ctx, (a, b)):
+    if _is_for_python(a, b) or _are_constant_arrays(ctx, a, b):
         refuse_huge(ctx, name, a, b)
         captured_tensors.refuse_reading(ctx, a, b)
         return _by_python(ctx, getattr(operator, f"__{python_name}__"), a, b)
@@ -120,6 +120,10 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
             return result
     hint = _hint(op, a, b)
     raise ctx.error(f"`{symbol}` cannot be used on {describe(a)} and {describe(b)}", hint)
+
+
+def _are_constant_arrays(ctx: Context, *operands: Any) -> bool:
+    return any(map(own_arrays.is_own, operands)) and own_arrays.are_constant(ctx, operands)
 
 
 def _by_python(ctx: Context, function: Callable[..., Any], *operands: Any) -> Any:
@@ -217,7 +221,7 @@ def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
             raise ctx.error("`is` can compare a run-time value only with None", "use ==")
         return a is b
     name = _COMPARE[type(op)]
-    if _is_for_python(a, b) or own_arrays.are_constant(ctx, (a, b)):
+    if _is_for_python(a, b) or _are_constant_arrays(ctx, a, b):
         captured_tensors.refuse_reading(ctx, a, b)
         ctx.guards.read_whole(*(x for x in (a, b) if dataclasses.is_dataclass(x)))
         return _by_python(ctx, getattr(operator, name), a, b)

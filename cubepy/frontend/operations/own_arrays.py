@@ -114,8 +114,17 @@ def named(ctx: Context, value: Any) -> Any:
     """What a variable gets when it is assigned `value`: of a global array, the unit's own copy."""
     if is_host_vector(value):
         return from_numpy(ctx, value)
-    if is_own(value) and not (value.sites or value.part or value.selected_at or value.frozen):
+    if not records.is_vector(value) or value.sites or value.part or value.selected_at:
+        return value
+    if value.is_own and not value.frozen:
         return placed(ctx, value)
+    # A `Vector` of integers must stay one, since as an index it means something else.
+    if not ctx.changes.is_from_outside(value):
+        first = numbers.as_number(value.initial[0])
+        if len(value.shape) > 1 or (
+            first is not None and numbers.kind_of(ctx, first).type.is_float
+        ):
+            return placed(ctx, value)
     return value
 
 

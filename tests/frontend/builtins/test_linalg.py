@@ -209,3 +209,76 @@ def test_4x4_stays_in_registers():
 
     kernel = kernel_for(everything, (4, 4))
     assert not lowered(kernel, **{"matrices.ndim": 3, "out.ndim": 2}).buffers_in("local")
+
+
+def test_complex_elimination():
+    def eliminate(a):
+        z, linalg = a + 1j * a.T[::-1], np.linalg
+        found = linalg.det(z), linalg.inv(z), linalg.solve(z, a[0])
+        return [x.real for x in found] + [x.imag for x in found]
+
+    matrices = np.random.default_rng(2).normal(size=(5, 3, 3))
+    found = run(cubepy.client("debug"), eliminate, matrices)
+    for n, matrix in enumerate(matrices):
+        for ours, right in zip(found, eliminate(matrix), strict=True):
+            assert_allclose(ours[n], right, 1e-9, 1e-12)
+
+
+def weighted(*arrays):
+    return sum((x * np.cos(np.arange(x.size)).reshape(x.shape)).sum() for x in arrays)
+
+
+def of_svd(a):
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    return weighted(u * u, s, vh * vh, u @ vh)
+
+
+def of_eigh(a):
+    values, vectors = np.linalg.eigh(a)
+    return weighted(values, vectors * vectors)
+
+
+def of_polar(a):
+    return weighted(*polar(a))
+
+
+def of_rotation(a):
+    u, s, vh = np.linalg.svd(a)
+    return weighted(u @ vh) + s.prod()
+
+
+def of_det(a):
+    return np.linalg.det(a)
+
+
+def of_the_rest(a):
+    linalg = np.linalg
+    return weighted(linalg.inv(a), *linalg.qr(a), linalg.cholesky(a @ a.T)) + linalg.slogdet(a)[1]
+
+
+def random_matrix(*shape):
+    return np.random.default_rng(3).normal(size=shape)
+
+
+@pytest.mark.parametrize(
+    ("function", "matrix"),
+    [
+        (of_svd, random_matrix(3, 2)),
+        (of_eigh, random_matrix(3, 3)),
+        (of_polar, random_matrix(2, 3)),
+        (of_polar, random_matrix(3, 2)),
+        (of_polar, np.eye(2)),
+        (of_rotation, np.linalg.qr(random_matrix(3, 3))[0]),
+        (of_det, random_matrix(3, 3) * [0, 1, 1]),
+        (of_the_rest, random_matrix(2, 2)),
+        pytest.param(of_det, random_matrix(5, 5) * [1, 0, 1, 1, 1], marks=pytest.mark.large),
+        pytest.param(of_svd, random_matrix(5, 6), marks=pytest.mark.large),
+        pytest.param(of_the_rest, random_matrix(5, 5), marks=pytest.mark.large),
+    ],
+)
+def test_gradients_match_differences(function, matrix):
+    kernel = kernel_for(lambda a: (cubepy.grad(function)(a),), matrix.shape)
+    out, steps = np.zeros((1, matrix.size)), 1e-6 * np.eye(matrix.size).reshape(-1, *matrix.shape)
+    kernel.forall(1, client="debug")(matrix[None].copy(), out)
+    right = [(function(matrix + step) - function(matrix - step)) / 2e-6 for step in steps]
+    assert_allclose(out[0], right, 1e-5, 1e-7)
