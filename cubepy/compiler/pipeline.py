@@ -28,7 +28,6 @@ from cubepy.stdlib import find_routine
 from cubepy.tiles.matmul.fusion import fuse_products
 from cubepy.tiles.pipeline import lower_tiles
 from cubepy.tiles.summary import summarise
-from cubepy.transforms.byte_dots import form_byte_dots
 from cubepy.transforms.dead_code import remove_dead_code, simplify
 from cubepy.transforms.fuse import fuse_multiply_add
 from cubepy.transforms.merge_accesses import merge_accesses
@@ -74,9 +73,7 @@ class Passes:
     @functools.cached_property
     def scheduler(self) -> Scheduler:
         kind = CpuScheduler if self.target.has("simd") else Scheduler
-        function = refine(self._fused)
-        function = form_byte_dots(function) if self.target.has("dot4") else function
-        return kind(function, self.request.arguments, self.target)
+        return kind(refine(self._fused), self.request.arguments, self.target)
 
     def choose(self, sizes: Sizes) -> Choice:
         try:

@@ -17,12 +17,13 @@ from cubepy.ir.types import i64, u64
 from cubepy.schedule import explanation
 from cubepy.schedule.costs.model import LAUNCH_CYCLES, Estimate, estimate
 from cubepy.schedule.costs.options import Options
-from cubepy.schedule.nests.nest import Assumed, Nest
+from cubepy.schedule.nests.nest import Assumed, ByteDotNest, Nest
 from cubepy.schedule.nests.units import independent_units
 from cubepy.schedule.products.emit import carry_out_product
 from cubepy.schedule.products.model import tilings
 from cubepy.schedule.rewrites.emit import carry_out
 from cubepy.schedule.search import Candidate, Family, families, search
+from cubepy.transforms.byte_dots import form_byte_dots
 from cubepy.transforms.hoist_checks import hoist_checks
 from cubepy.transforms.merge_accesses import merge_accesses
 from cubepy.transforms.narrow import narrow_integers
@@ -43,6 +44,8 @@ class Scheduler:
 
     def __init__(self, function: Function, arguments: tuple[Argument, ...], target: Target) -> None:
         self.function, self.arguments, self.target = function, arguments, target
+        if target.has("dot4"):
+            self.nest_type = ByteDotNest
         self._nests: dict[tuple[Assumed, bool], Nest | None] = {}
 
     @functools.cached_property
@@ -147,7 +150,7 @@ class Scheduler:
         if (hoisted := hoist_checks(function, found)) is not function:
             function = refine(hoisted)
         notes += found
-        return merge_accesses(function)
+        return merge_accesses(form_byte_dots(function) if self.target.has("dot4") else function)
 
     def _scheduled(self, schedule: Schedule, notes: list[Note]) -> Function:
         nest = self.nest(schedule.assumed, schedule.split)

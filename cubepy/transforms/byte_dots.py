@@ -4,8 +4,8 @@
         s += i32(a[k]) * i32(b[k])    ->        s += dot4(pack(a[k], ...), pack(b[k], ...), 0)
                                             the last n % 4 trips, as written
 
-This comes before the scheduler, which then loads, stages and shares whole words. The sum stays an
-`add`, so that the scheduler can spread it; `fuse_dot_sums` later makes it the third operand.
+It is part of the scheduler's normal form, so whole words are loaded, staged and shared. The sum
+stays an `add`, which can be spread; `fuse_dot_sums` later makes it the third operand.
 """
 
 from __future__ import annotations
@@ -95,7 +95,9 @@ class _Sums:
     def gains_by_unrolling(self, loop: Op) -> bool:
         """Whether a trip adds products to a carried sum, in a number that fills no `dot4`."""
         trips, (body,) = integer(loop.args[0]), loop.regions
-        if not can_unroll(loop) or ends_early(loop) or (trips is not None and trips < _BYTES):
+        if not can_unroll(loop) or ends_early(loop) or loop.attrs.get("segments"):
+            return False
+        if trips is not None and trips < _BYTES:
             return False
         for before, after in zip(body.params[1:], body.yields[1:], strict=True):
             if after.op and self.is_sum(after.op):

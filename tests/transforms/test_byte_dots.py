@@ -1,5 +1,6 @@
 """Sums of products of bytes, which CUDA gives to `dp4a` and Vulkan to `OpSDot`."""
 
+import random
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from cubepy import (
     u8,
 )
 from cubepy.runtime.debug.interpreter import _Run
+from tests import schedules
 from tests.frontend.tools import define
 
 KERNEL = """
@@ -44,6 +46,7 @@ CASES = [
     (LOOP + "s += x[k] * y[k]", "i1 i1 i4", np.multiply, False),
     (LOOP + "s += i16(x[k]) * y[k]", "u1 u1 i4", lambda a, b: a.astype("i2") * b, False),
     (LOOP + "s += u32(i32(x[k]) * y[k])", "i1 i1 u8", lambda a, b: wide(a, b).astype("u4"), False),
+    ("s += x.astype(i32) @ y", "i1 i1 i4", wide, True),
     ("s += sum(int(p) * q for p, q in zip(x, y))", "i1 u1 i4", wide, True),
     (
         "s += x.vectorized(9)[0].astype(i32) @ y.vectorized(9)[0]",
@@ -87,8 +90,8 @@ def test_each_instruction_on_a_device(client, types):
         x, y = a.vectorized(8)[ABSOLUTE_POS], b.vectorized(8)[ABSOLUTE_POS]
         out[ABSOLUTE_POS] = x.astype(i32) @ y
 
-    random, out = np.random.default_rng(0), np.zeros(64, np.int32)
-    a, b = (random.integers(0, 256, (64, 8)).astype(dtype) for dtype in types.split())
+    rng, out = np.random.default_rng(0), np.zeros(64, np.int32)
+    a, b = (rng.integers(0, 256, (64, 8)).astype(dtype) for dtype in types.split())
     kernel.forall(64, client=client)(a, b, out)
     np.testing.assert_array_equal(out, wide(a, b).sum(1))
 
@@ -101,11 +104,39 @@ def product(a: Tensor[i8], b: Tensor[u8], out: Tensor[i32]):
 
 @pytest.mark.parametrize("depth", [3, 211])
 def test_a_matrix_product(gpu, depth):
-    random = np.random.default_rng(0)
-    a, b = (random.integers(0, 256, (40, 224)).astype(dtype) for dtype in (i8, u8))
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(0, 256, (40, 224)).astype(dtype) for dtype in (i8, u8))
     out = gpu.zeros((40, 40), i32)
     product.forall((40, 40))(gpu.array(a)[:, :depth], gpu.array(b)[:, :depth], out)
     np.testing.assert_array_equal(out.numpy(), a[:, :depth].astype(int) @ b[:, :depth].T)
+
+
+def filtered(x: Tensor[i8], taps: Tensor[i8], out: Tensor[i32]):
+    """Three spellings that the scheduler's normal form makes alike, with guards at the borders."""
+    i, k, total = ABSOLUTE_POS, 0, 0
+    while k < len(taps):
+        total += int(x[min(max(i + k - 2, 0), len(x) - 1)]) * taps[k]
+        k += 1
+    for k in range(len(taps)):
+        if i + k < len(x):
+            total -= int(x[i + k]) * x[i + k]
+    out[i] = total
+    for k in range(len(taps)):
+        out[i] += i32(taps[k]) * taps[k]
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.large) for n in range(2, 24))]
+)
+def test_under_any_schedule(interpreter, seed):
+    length = (3, 18, 20, 37)[seed % 4 - 2]
+    x, taps = (np.random.default_rng(n).integers(-128, 128, n, np.int8) for n in (150, length))
+    out, wide_x = np.zeros(150, np.int32), x.astype(int)
+    with schedules.forcing(schedules.at_random(random.Random(seed), threads=64)):
+        cube(filtered, launch=True).forall(150, client=interpreter)(x, taps, out)
+    right = np.correlate(np.pad(wide_x, (2, length - 3), "edge"), taps)
+    right -= np.correlate(np.pad(wide_x**2, (0, length - 1)), np.ones(length, int))
+    np.testing.assert_array_equal(out, right + wide(taps, taps).sum())
 
 
 def test_a_fault_is_still_reported(gpu):

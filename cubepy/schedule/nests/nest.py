@@ -34,20 +34,20 @@ Assumed = tuple[tuple[Slot, Size], ...]
 class Version:
     """A unit's code, for the cubes that pass the `precondition`."""
 
-    def __init__(self, function: Function, precondition: Precondition, compact: bool) -> None:
+    def __init__(self, function: Function, precondition: Precondition, nest: Nest) -> None:
         self.precondition, self.guarded = precondition, precondition.cleaned(function)
         # The axes along which the cubes at either end fail the test.
         self.borders = (
             Dependence(function).axes(*precondition.guesses) if precondition.guesses else 0
         )
         self.guard = diagonal_guard(self.guarded)
-        self.function = normalise(self.guarded, compact)
+        self.function = normalise(self.guarded, nest.compact, nest.byte_dots)
 
 
 class Nest:
     """A domain of units, and the two versions of one unit's code: `masked` and `interior`."""
 
-    compact = False  # see `normalise`
+    compact = byte_dots = False  # see `normalise`
 
     def __init__(
         self, units: Function, domain: Domain, inside: Function, arguments: tuple[Argument, ...]
@@ -80,7 +80,7 @@ class Nest:
 
         def masked(function: Function) -> tuple[Function, Version]:
             speculated = speculate_loads(function, self.arguments)
-            return function, Version(speculated, self._precondition(speculated), self.compact)
+            return function, Version(speculated, self._precondition(speculated), self)
 
         if _has_loops(self._inside):
             with contextlib.suppress(Declined):
@@ -106,13 +106,15 @@ class Nest:
         ):
             return self.masked
         precondition = self._precondition(function, guess=borders.guess)
-        return (
-            Version(function, precondition, self.compact) if precondition.guesses else self.masked
-        )
+        return Version(function, precondition, self) if precondition.guesses else self.masked
 
     def _precondition(self, function: Function, guess: Guess = lambda op: None) -> Precondition:
         axes = range(len(self.domain.axes))
         return Precondition(function.grid, function.body.ops, axes, guess, even_loops=True)
+
+
+class ByteDotNest(Nest):
+    byte_dots = True
 
 
 def _has_loops(function: Function) -> bool:

@@ -18,6 +18,7 @@ from cubepy.schedule.nests.checks import checks_after_writes, place_commit, test
 from cubepy.schedule.nests.domain import outer_guard
 from cubepy.schedule.nests.segments import mark_segments, separate_terms
 from cubepy.schedule.nests.totals import total_atomics
+from cubepy.transforms.byte_dots import form_byte_dots
 from cubepy.transforms.counted_loops import restart_extremes
 from cubepy.transforms.invariants import hoist_invariants, hold_in_registers
 from cubepy.transforms.local_arrays import replace_local_arrays
@@ -31,11 +32,11 @@ _COMPACT_TRIPS, _COMPACT_SIZE = 16, 400
 _LIGHT_BRANCH = 60  # work; a heavier arm is worth skipping where the data allow
 
 
-def normalise(function: Function, compact: bool = False) -> Function:
+def normalise(function: Function, compact: bool = False, byte_dots: bool = False) -> Function:
     """Takes a function from which a `Precondition` has removed the conditions that it decides.
 
     Each loop gets a {number}, by which a schedule names it. `compact` unrolls less, for a CPU: it
-    has few registers, and its local arrays are quick.
+    has few registers, and its local arrays are quick. `byte_dots` is for a target with `dot4`.
     """
     function = test_each_unit_ahead(mark_segments(function))
     if loops := set(_short_loops(function.body, None, compact)):
@@ -48,6 +49,7 @@ def normalise(function: Function, compact: bool = False) -> Function:
         # Moving a write later is safe only if a fault would then start the unit again.
         deferred = hold_in_registers(total_atomics(function), despite_checks=True)
         function = hold_in_registers(function) if checks_after_writes(deferred) else deferred
+    function = form_byte_dots(function) if byte_dots else function
     function = place_commit(function if compact else separate_terms(function))
     numbers = itertools.count()
     for op in function.walk():
