@@ -160,9 +160,11 @@ def _requirements(program: Program, target: Target) -> Json:
 
 
 def item_form(dtype: np.dtype[Any]) -> Any:
-    """A type's name, or the layout of a struct or of a vector within one."""
+    """A type's name, or the layout of a struct or of a vector or matrix within one."""
     if dtype.subdtype:
-        return {"type": item_form(dtype.subdtype[0]), "length": dtype.subdtype[1][0]}
+        element, shape = dtype.subdtype
+        columns = {"columns": shape[-1]} if len(shape) > 1 else {}
+        return {"type": item_form(element), "length": dtype.itemsize // element.itemsize} | columns
     if dtype.fields is None:
         return str(scalar_type(dtype) or dtype)
     fields = [

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import manifest, this_platform
 from cubepy.codegen.targets import (
@@ -284,15 +286,19 @@ def _declarations(request: Request) -> dict[str, dict[str, Any]]:
     found: dict[str, dict[str, Any]] = defaultdict(dict)
     kernel = request.kernel
     defaults = _defaults(kernel)
-    for name, default in list(defaults.items()):
-        if isinstance(default, tuple | list):
-            defaults |= {f"{name}[{n}]": item for n, item in enumerate(default)}
+    pending = list(defaults.items())
+    for name, default in pending:
+        if isinstance(default, tuple | list) or (isinstance(default, np.ndarray) and default.ndim):
+            pending += [(f"{name}[{n}]", item) for n, item in enumerate(default)]
+    defaults = dict(pending)
     for name, parameter in inspect.signature(kernel._function).parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY:
             found[name]["keyword_only"] = True
     for leaf in _leaves(kernel, _absent(kernel, values_of(request))):
         if leaf.is_tensor and isinstance(leaf.declared.type, VectorOf):
             found[leaf.name]["vector"] = leaf.declared.type.length
+            if leaf.declared.type.columns:
+                found[leaf.name]["columns"] = leaf.declared.type.columns
         elif not leaf.is_tensor and leaf.name in defaults:
             found[leaf.name]["default"] = as_json(defaults[leaf.name])
     return found

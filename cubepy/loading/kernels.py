@@ -38,7 +38,8 @@ _ANY_NUMBER = TypeVar("_ANY_NUMBER")  # the class of such an argument helps to p
 def _parameter(entry: Json) -> Parameter:
     kind, fields = entry["kind"], tuple(map(_parameter, entry.get("fields", ())))
     length = len(fields) if kind == "vector" else entry.get("vector")
-    spelling = VectorOf(None, operator.index(length)) if length else None
+    columns = operator.index(entry.get("columns", 0))
+    spelling = VectorOf(None, operator.index(length), columns) if length else None
     role = "value" if kind in ("scalar", "struct", "vector") else kind
     declared = Declared(role, _ANY_NUMBER if kind == "scalar" else spelling, "optional" in entry)
     return Parameter(entry["name"], declared, fields)
@@ -57,12 +58,16 @@ def _merged_signature(signatures: Sequence[list[Json]]) -> list[Json]:
     return merged
 
 
+def _has_default(entry: Json) -> bool:
+    return all(map(_has_default, entry["fields"])) if "fields" in entry else "default" in entry
+
+
 def _default(entry: Json) -> Any:
     empty = inspect.Parameter.empty
     if entry["kind"] == "comptime":
         return Omitted(canonical(entry["default"]) if "default" in entry else None)
     if (fields := entry.get("fields")) and fields[0]["name"].endswith("]"):  # a vector or tuple
-        return tuple(map(_default, fields)) if all("default" in f for f in fields) else empty
+        return tuple(map(_default, fields)) if all(map(_has_default, fields)) else empty
     default = entry.get("default", empty)
     if not isinstance(default, str):
         return default

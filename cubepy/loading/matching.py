@@ -194,6 +194,8 @@ def _has_whole_lines(layout: Layout, transposed: bool) -> bool:
 def _item(form: Any) -> str:
     if isinstance(form, str):
         return form
+    if columns := form.get("columns"):
+        return f"Matrix[{_item(form['type'])}, {form['length'] // columns}, {columns}]"
     if "length" in form:
         return f"Vector[{_item(form['type'])}, {form['length']}]"
     return "{" + ", ".join(f"{f['name']}: {_item(f['type'])}" for f in form["fields"]) + "}"
@@ -209,7 +211,7 @@ def describe(module: Module) -> str:
         elif kind == "scalar":
             parts.append(f"{name}: {leaf['type']}")
         else:
-            item = {"type": leaf["type"], "length": leaf["vector"]} if "vector" in leaf else None
+            item = leaf | {"length": leaf["vector"]} if "vector" in leaf else None
             axes = f" {leaf['ndim']}-D" if "ndim" in leaf else ""
             parts.append(f"{name}: {kind.title()}[{_item(item or leaf['type'])}]{axes}")
     return f"{module.name}({', '.join(parts)})"

@@ -23,6 +23,7 @@ from tests import schedules
 from tests.fuzz import (
     edges,
     idioms,
+    matrices,
     nests,
     number_types,
     oracle,
@@ -39,7 +40,7 @@ FAULTS = (*oracle.FAULTS, *idioms.FAULTS)
 FAMILIES = {"language": programs.generate, "shapes": shapes.generate, "tiles": tiles.generate}
 FAMILIES |= {"promotions": promotions.generate, "edges": edges.generate, "nests": nests.generate}
 FAMILIES |= {"number_types": number_types.generate, "views": views.generate}
-FAMILIES |= {"idioms": idioms.generate}
+FAMILIES |= {"matrices": matrices.generate, "idioms": idioms.generate}
 
 
 class Variant(NamedTuple):
@@ -182,6 +183,9 @@ class Judge:
                 return None
             if self.family == "idioms" and idioms.is_sure_to_fail(error):
                 self.counts["refused, as sure to fail where it is reached"] += 1
+                return None
+            if self.family == "matrices" and re.search(matrices.REFUSALS, str(error)):
+                self.counts["refused for an alias"] += 1
                 return None
             if SCHEDULER_FAILED in str(error):
                 error = error.__context__

@@ -115,7 +115,7 @@ def main():
     add("--clients", default="cpu,wgpu,debug")
     add("--jobs", type=int, default=1)
     families = "language", "promotions", "edges", "shapes", "nests", "tiles", "number_types"
-    families += ("views", "idioms")
+    families += ("views", "matrices", "idioms")
     add("--family", choices=families, default="language")
     add("--all-variants", action="store_true", help="all four on each client, not one in turn")
     add("--shrink", type=int, default=5, metavar="N", help="shrink the first N failures")

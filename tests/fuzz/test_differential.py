@@ -82,6 +82,10 @@ def test_random_array_expressions_match_numpy(client):
     check("views", {"debug": range(12), "cpu": [12]}.get(client.name[:-2], [13]), client)
 
 
+def test_random_programs_on_matrices_match_numpy(client):
+    check("matrices", {"debug": range(12), "cpu": [12]}.get(client.name[:-2], [13]), client)
+
+
 def test_random_tile_kernels_match_numpy(client):
     check(
         "tiles", {"debug": range(60), "cpu": range(4)}.get(client.name[:-2], range(8, 16)), client

@@ -424,7 +424,7 @@ function asNumber({ name, type, default: usual }, value) {
   return whole;
 }
 
-function asTensor({ name, kind, type, ndim, vector }, tensor) {
+function asTensor({ name, kind, type, ndim, vector, columns }, tensor) {
   if (!(tensor instanceof Tensor)) {
     throw new TypeError(`\`${name}\` must be a tensor: make one with array(), zeros() or wrap()`);
   }
@@ -436,7 +436,9 @@ function asTensor({ name, kind, type, ndim, vector }, tensor) {
   if (kind === "tensor" && tensor.shape.length !== ndim) {
     throw new TypeError(`\`${name}\` was exported with ${ndim} axes, not ${tensor.shape.length}`);
   }
-  if (vector && (kind === "array" ? tensor.size % vector : tensor.shape.at(-1) !== vector)) {
+  const item = columns ? [vector / columns, columns] : [vector];
+  const isMisshapen = `${tensor.shape.slice(-item.length)}` !== `${item}`;
+  if (vector && (kind === "array" ? tensor.size % vector : isMisshapen)) {
     throw new RangeError(`\`${name}\` holds vectors of ${vector}, unlike the shape ${tensor.shape}`);
   }
   return tensor;

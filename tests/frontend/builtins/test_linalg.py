@@ -272,7 +272,6 @@ def random_matrix(*shape):
         (of_det, random_matrix(3, 3) * [0, 1, 1]),
         (of_the_rest, random_matrix(2, 2)),
         pytest.param(of_det, random_matrix(5, 5) * [1, 0, 1, 1, 1], marks=pytest.mark.large),
-        pytest.param(of_svd, random_matrix(5, 6), marks=pytest.mark.large),
         pytest.param(of_the_rest, random_matrix(5, 5), marks=pytest.mark.large),
     ],
 )

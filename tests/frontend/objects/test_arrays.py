@@ -25,6 +25,7 @@ from cubepy.compiler import Options, driver
 from cubepy.launch.export import export_request, export_target
 from cubepy.transforms.dead_code import simplify
 from tests.frontend.tools import agrees, define, lowered
+from tests.tools import python
 
 mat2, mat3, mat23 = Matrix[f32, 2, 2], Matrix[f32, 3, 3], Matrix[f32, 2, 3]
 vec3, vec4 = Vector[f32, 3], Vector[f32, 4]
@@ -351,3 +352,24 @@ def test_a_copy_keeps_its_value_when_a_later_trip_overwrites_the_item(client):
     out = np.zeros(3, f32)
     kernel.forall(1, client=client)(vec3(1, 2, 3), out)
     assert out.tolist() == [1, 2, 3]
+
+
+@pytest.mark.only("wgpu")
+def test_an_export_takes_matrices(client, tmp_path):
+    (source := tmp_path / "turns.py").write_text(
+        "from cubepy import *\n"
+        "mat = Matrix[f32, 2, 3]\n"
+        "@struct\n"
+        "class Item:\n"
+        "    m: mat\n"
+        "@cube(launch=True)\n"
+        "def turn(a: Array[mat], b: Tensor[mat], c: Array[Item], by: mat = mat(2)):\n"
+        "    a[ABSOLUTE_POS] = b[ABSOLUTE_POS] * by + c[ABSOLUTE_POS].m\n"
+    )
+    options = ["--target", "spirv", "--checked", "--spec", "b.ndim=3", "-o", tmp_path / "out"]
+    done = python("-m", "cubepy", "export", source, *options)
+    assert done.returncode == 0, done.stderr
+    a, b = np.zeros(2, mat23), np.arange(12, dtype=f32).reshape(2, 2, 3)
+    c = np.ones(2, [("m", f32, (2, 3))])
+    cubepy.load(tmp_path / "out").turn.forall(2, client=client)(a, b, c)
+    np.testing.assert_array_equal(a, 2 * b + 1)
