@@ -77,7 +77,7 @@ class _Writer:
             f"np.zeros({shape}, {dtype})",
             f"np.full({shape}, {self.number()}, {dtype})",
             f"np.arange({size}, dtype={dtype}).reshape({shape})",
-            f"np.array([x[u, n] for n in range({size})]).reshape({shape})",
+            f"np.array([x[u, n % 25] for n in range({size})]).reshape({shape})",
         ]
         if len(shape) == 2:
             options.append(f"np.eye({shape[0]}, {shape[1]}, dtype={dtype})")
@@ -129,7 +129,7 @@ class _Writer:
         target, shape = self.target()
         value = self.value(shape[rng.choice([0, 0, len(shape) // 2, len(shape)]) :])
         if operator := rng.choice(["", "", "+", "-"]):
-            return [f"{target} {operator}= {value}"]
+            return [f"{target}{'[...]' * target.endswith('.T')} {operator}= {value}"]
         return [f"{target}{'[...]' * bool(shape)} = {value}"]
 
 
