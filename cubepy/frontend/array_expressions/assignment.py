@@ -24,8 +24,8 @@ from cubepy.frontend.array_expressions.expression import (
 )
 from cubepy.frontend.core import flow, limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Integer, Scalar, View
-from cubepy.frontend.operations import memory, subscripts
+from cubepy.frontend.core.values import Integer, Record, Scalar, View
+from cubepy.frontend.operations import memory, records, subscripts
 from cubepy.ir.nodes import FALSE, TRUE, Value, const
 from cubepy.ir.reports import Fault
 from cubepy.ir.types import VectorType, i32
@@ -50,6 +50,12 @@ def fitted(ctx: Context, source: Expression, shape: Shape, target: Expression) -
     whole.windows += target.windows
     whole.unrolls = target.unrolls
     return whole
+
+
+def in_registers(ctx: Context, value: Any, shape: tuple[int, ...]) -> Record:
+    """A view or expression that is assigned to part of a vector or matrix, in that part's shape."""
+    source = fitted(ctx, operands.of(ctx, value), shape, operands.constant(ctx, shape, 0))
+    return records.make_array(ctx, shape, nests.items_at(ctx, source, nests.all_indexes(shape)))
 
 
 def assign(ctx: Context, view: View, value: Any, put: Put = subscripts.set_item) -> None:

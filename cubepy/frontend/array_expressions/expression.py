@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
-from cubepy.errors import Location
 from cubepy.frontend.array_expressions import sizes
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.array_state import Slice
@@ -57,7 +56,6 @@ class Expression(ArrayValue):
     view: View | None = None  # that it loads from
     has_loop: bool = False  # an item takes a loop of its own
     unrolls: tuple[int, ...] = ()  # the axes along which only a comptime index is cheap
-    site: Location | None = field(default=None, init=False)  # where a copy could stand for it
     is_part: bool = field(default=False, init=False)  # NumPy would make it a view of another
 
     noun = "array expression"

@@ -11,9 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import nests, operands, products, reductions, shaping, sizes
+from cubepy.frontend.array_expressions import (
+    joining,
+    nests,
+    operands,
+    products,
+    reductions,
+    shaping,
+    sizes,
+)
 from cubepy.frontend.array_expressions.expression import Expression, kind_of
-from cubepy.frontend.core import numbers
+from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, View, describe
 from cubepy.frontend.operations import (
@@ -200,6 +208,51 @@ def _reshape(ctx: Context, a: Any, shape: Any) -> Any:
     return shaping.reshape(ctx, a, shape)
 
 
+def _copyto(ctx: Context, dst: Any, src: Any) -> None:
+    subscripts.set_item(ctx, dst, ..., src)
+
+
+def _average(ctx: Context, a: Any, axis: Any = None, weights: Any = None) -> Any:
+    total = reductions.METHODS["sum"]
+    if weights is None:
+        return reductions.METHODS["mean"](ctx, a, axis)
+    array, given = operands.of_operand(ctx, a), operands.of_operand(ctx, weights)
+    if axis is not None and len(given.shape) == 1:
+        along = memory.axis_of(ctx, axis, len(array.shape))
+        given = operands.with_axes(ctx, given, [along], len(array.shape))
+    elif len(given.shape) != len(array.shape):
+        raise ctx.error("the weights must have the array's axes, or only the one given as `axis`")
+    spread = shaping.broadcast_to(ctx, given, array.shape)
+    weighted = operators.binary(ctx, ast.Mult(), array, spread)
+    return operators.binary(ctx, ast.Div(), total(ctx, weighted, axis), total(ctx, spread, axis))
+
+
+def _without_nan(name: str, ctx: Context, a: Any, axis: Any = None, **options: Any) -> Any:
+    """`np.nansum` and its like."""
+    is_number = operators.compare(ctx, ast.Eq(), a, a)
+    if name not in ("min", "max"):
+        return reductions.METHODS[name](ctx, a, axis, where=is_number, **options)
+    worst = reductions.furthest(name, kind := numbers.computed(kind_of(ctx, operands.of(ctx, a))))
+    found = reductions.METHODS[name](
+        ctx, calls.call(ctx, np.where, [is_number, a, worst], {}), axis, **options
+    )
+    if not kind.type.is_float:
+        return found
+    some = reductions.METHODS["any"](ctx, is_number, axis, keepdims=options.get("keepdims", False))
+    return calls.call(ctx, np.where, [some, found, math.nan], {})
+
+
+def _array_equal(ctx: Context, a1: Any, a2: Any) -> Any:
+    x, y = (operands.of_operand(ctx, side) for side in (a1, a2))
+    if len(x.shape) != len(y.shape):
+        return False
+    same = ctx.b.all([sizes.are_equal(ctx, *pair) for pair in zip(x.shape, y.shape, strict=True)])
+    every = reductions.METHODS["all"]
+    return flow.choose(
+        ctx, same, lambda: every(ctx, operators.compare(ctx, ast.Eq(), a1, a2)), lambda: False
+    )
+
+
 def _normalize(ctx: Context, v: Any, /) -> Any:
     return operators.binary(ctx, ast.Div(), v, reductions.norm(ctx, v))
 
@@ -221,6 +274,12 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{np.array: _array, np.copy: nests.copied, np.asarray: _asarray, np.diff: _diff},
     **{np.full_like: _full_like, np.vdot: _vdot, intrinsics.normalize: _normalize},
     **{intrinsics.length: reductions.norm, intrinsics.dot: products.dot},
+    **{getattr(np, x): getattr(joining, x) for x in ("concatenate", "stack", "roll")},
+    **{np.copyto: _copyto, np.average: _average, np.array_equal: _array_equal},
+    **{
+        getattr(np, "nan" + name): functools.partial(_without_nan, name)
+        for name in "sum prod mean var std min max".split()
+    },
     np.zeros_like: functools.partial(_filled_like, 0),
     np.empty_like: functools.partial(_filled_like, 0),
     np.ones_like: functools.partial(_filled_like, 1),

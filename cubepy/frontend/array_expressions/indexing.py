@@ -24,12 +24,14 @@ from cubepy.frontend.array_expressions.expression import (
     rearranged,
     require_same,
 )
+from cubepy.frontend.array_expressions.selections import Selection
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Integer, Scalar, View, describe
+from cubepy.frontend.core.values import Integer, Scalar, View, class_of, describe
 from cubepy.frontend.operations import memory, operators, subscripts
 from cubepy.ir.nodes import Value
 from cubepy.ir.types import BOOL
+from cubepy.lang.structs import struct_info
 
 
 def is_advanced(ctx: Context, key: Any, rank: int) -> bool:
@@ -59,7 +61,7 @@ def basic(ctx: Context, array: Expression, key: Any) -> Expression:
     return rearranged(ctx, array, shape, (*axes,), ctx.b.all(masks))
 
 
-class _Selection(NamedTuple):
+class _Gather(NamedTuple):
     """What an index with arrays selects from `base`."""
 
     base: Expression
@@ -93,10 +95,7 @@ def _index_array(ctx: Context, key: Any, size: Integer) -> Expression:
             return operands.mapped(ctx, lambda at, back, n: _wrapped(ctx, at, back, n), *ends)
     array = operands.of_operand(ctx, key)
     if (kind := kind_of(ctx, array)).type is BOOL:
-        raise ctx.error(
-            "the length of what a mask selects is known only after a loop",
-            "write np.where(mask, x, 0), or pass where=mask to the reduction",
-        )
+        raise ctx.error("in a kernel, a mask must be the only index", "write np.where(mask, x, 0)")
     if not kind.type.is_integer and nests.comptime_size(array) != 0:
         raise ctx.error(f"an index must be an integer, not {describe(key)}")
     return array
@@ -107,7 +106,7 @@ def _wrapped(ctx: Context, at: Any, back: Any, size: Any) -> Integer:
     return sizes.compute(ctx, "add", numbers.integer(ctx, at, "an index"), extra)
 
 
-def _select(ctx: Context, holder: View | Expression, key: Any) -> _Selection:
+def _select(ctx: Context, holder: View | Expression, key: Any) -> _Gather:
     base = operands.of(ctx, holder)
     keys, given = memory.expand_index(ctx, key, len(holder.shape))
     if given > len(base.shape):
@@ -126,14 +125,14 @@ def _select(ctx: Context, holder: View | Expression, key: Any) -> _Selection:
     places = {n: k + len(common) * (k >= first) for k, n in enumerate(kept)}
     axes = tuple(Axis(places[n]) if n in places else None for n in range(len(base.shape)))
     links = [Link(source, tuple(_moved(axis, first) for axis in own)) for source, own in links]
-    return _Selection(base, (*shape,), axes, links, mask, shaping.name_of(holder))
+    return _Gather(base, (*shape,), axes, links, mask, shaping.name_of(holder))
 
 
 def _moved(axis: Axis | None, by: int) -> Axis | None:
     return axis if axis is None or axis.along is None else axis._replace(along=axis.along + by)
 
 
-def _gathered(ctx: Context, chosen: _Selection) -> Expression:
+def _gathered(ctx: Context, chosen: _Gather) -> Expression:
     def item(index: Index, mask: Value) -> Any:
         return item_at(ctx, chosen.base, *chosen.locate(ctx, index, mask))
 
@@ -142,6 +141,9 @@ def _gathered(ctx: Context, chosen: _Selection) -> Expression:
 
 
 def gather(ctx: Context, holder: View | Expression, key: Any) -> Any:
+    if _is_mask(ctx, key):
+        array, wanted = operands.of(ctx, holder), operands.of(ctx, key)
+        return Selection(array, _spread(ctx, wanted, holder, array), len(wanted.shape))
     return nests.result(ctx, _gathered(ctx, _select(ctx, holder, key)))
 
 
@@ -192,7 +194,7 @@ def scatter(
 
 
 def _independent_axes(
-    ctx: Context, chosen: _Selection, both: Expression, plain: View
+    ctx: Context, chosen: _Gather, both: Expression, plain: View
 ) -> list[int] | None:
     """The axes of run-time length, if no index along them reads what another stores."""
     outer = [n for n, size in enumerate(both.shape) if not isinstance(size, int)]
@@ -245,9 +247,7 @@ def _by_columns(
     nests.walk(ctx, both, outer, None, step)
 
 
-def _from_copies(
-    ctx: Context, view: View, key: Any, source: Expression, chosen: _Selection
-) -> None:
+def _from_copies(ctx: Context, view: View, key: Any, source: Expression, chosen: _Gather) -> None:
     """Scatters again, from copies of the values and indexes that the stores could change."""
 
     def copy(value: Any) -> Any:
@@ -263,23 +263,28 @@ def _from_copies(
     scatter(ctx, view, keys, copy(source))
 
 
+def _spread(
+    ctx: Context, wanted: Expression, holder: View | Expression, array: Expression
+) -> Expression:
+    """A mask for the first axes of the array, repeated along the others."""
+    message = f"this mask has another shape than {shaping.name_of(holder)}"
+    if len(wanted.shape) > len(array.shape):
+        raise ctx.error(message)
+    pairs, windows = zip(wanted.shape, array.shape, strict=False), wanted.windows + array.windows
+    fits = ctx.b.all([require_same(ctx, a, b, windows, message) for a, b in pairs])
+    return rearranged(ctx, wanted, array.shape, tuple(map(Axis, range(len(wanted.shape)))), fits)
+
+
 def _assign_where(
     ctx: Context, view: View, wanted: Expression, value: Any, put: assignment.Put
 ) -> None:
     """`x[x < 0] = 0`"""
-    if operands.is_array(value):
+    if numbers.as_number(value) is None and not struct_info(class_of(value)):
         raise ctx.error(
             "only one number can be assigned to what a mask selects",
             "write x[...] = np.where(mask, values, x)",
         )
-    target = operands.of(ctx, view)
-    message = f"this mask has another shape than `{view.name}`"
-    if len(wanted.shape) > len(target.shape):
-        raise ctx.error(message)
-    windows = wanted.windows + target.windows
-    pairs = zip(wanted.shape, target.shape, strict=False)
-    fits = ctx.b.all([require_same(ctx, a, b, windows, message) for a, b in pairs])
-    spread = rearranged(ctx, wanted, target.shape, tuple(map(Axis, range(len(wanted.shape)))), fits)
+    spread = _spread(ctx, wanted, view, operands.of(ctx, view))
 
     def put_if(ctx: Context, place: Any, key: Any, is_wanted: Any) -> None:
         flow.branch(ctx, operators.truth(ctx, is_wanted), lambda: put(ctx, place, key, value), list)

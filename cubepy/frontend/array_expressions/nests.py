@@ -20,7 +20,7 @@ from cubepy.frontend.core import flow, limits, loops, numbers
 from cubepy.frontend.core.array_state import Slice
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Iteration, Record, View
-from cubepy.frontend.operations import memory, records
+from cubepy.frontend.operations import memory, own_arrays, records
 from cubepy.ir.nodes import TRUE, Value
 from cubepy.ir.types import ItemType, StructType
 from cubepy.lang.structs import struct_info
@@ -154,7 +154,8 @@ def result(
     if is_new and is_numbers and 0 < (comptime_size(array) or 0) <= most:
         shape = cast(tuple[int, ...], array.shape)
         items = items_at(ctx, array, all_indexes(shape))
-        return records.make_array(ctx, shape, items, all(vector.is_own for vector in vectors))
+        found = records.make_array(ctx, shape, items, all(vector.is_own for vector in vectors))
+        return own_arrays.named(ctx, found)
     if is_new and ctx.b.location in ctx.placement.in_memory and (copy := in_memory(ctx, array)):
         return copy
     array.site, array.is_part = ctx.b.location if is_new else None, not is_new

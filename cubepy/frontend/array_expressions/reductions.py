@@ -289,7 +289,7 @@ def _spread(
     return _as_result(over, over.map(finish, total, over.count(), operands.of(ctx, ddof)), kind)
 
 
-def _furthest(name: str, kind: Kind) -> Any:
+def furthest(name: str, kind: Kind) -> Any:
     """What a `min` or `max` starts from."""
     if kind.type.is_float:
         return math.inf if name == "min" else -math.inf
@@ -308,7 +308,7 @@ def _ordered_kind(ctx: Context, name: str, array: Expression) -> Kind:
 
 def _extreme_of(over: Reduction, name: str, array: Expression, initial: Any = None) -> Expression:
     ctx, kind = over.ctx, _ordered_kind(over.ctx, name, array)
-    first = _furthest(name, kind) if initial is None else numbers.number(ctx, initial)
+    first = furthest(name, kind) if initial is None else numbers.number(ctx, initial)
 
     def combine(best: Any, item: Any, _: Index) -> Any:
         return arithmetic.binary(
@@ -366,7 +366,7 @@ def _place_of(name: str, ctx: Context, a: Any, axis: Any = None, *, keepdims: An
         )
         return arithmetic.select(ctx, wins, new, old), arithmetic.select(ctx, wins, flat, best[1])
 
-    start = numbers.as_kind(ctx, _furthest(name, kind), kind), numbers.as_scalar(ctx, 0)
+    start = numbers.as_kind(ctx, furthest(name, kind), kind), numbers.as_scalar(ctx, 0)
     return over.result(over.fold(over.array, start, combine, lambda best: best[1], in_order=True))
 
 

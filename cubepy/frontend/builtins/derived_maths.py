@@ -14,6 +14,7 @@ from cubepy.frontend.builtins import complex_prelude, math_prelude
 from cubepy.frontend.builtins.maths import on_numbers
 from cubepy.frontend.core import arithmetic, hints, numbers, precision
 from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import INT, Complex, Kind, Scalar, Tile, View, class_of, describe
 from cubepy.frontend.operations import attributes, calls, elementwise, iteration, operators, records
 from cubepy.frontend.operations.calls import builtin
@@ -77,6 +78,9 @@ def _ldexp(ctx: Context, x: Any, n: Any) -> Scalar:
 
 def _in_parts(ctx: Context, helper: Callable[..., Any], x: Any) -> tuple[Scalar, ...]:
     """For `frexp` and `modf`. They magnify rounding errors, so a `float` is taken at 64 bits."""
+    if handlers_of(x).is_elementwise:
+        parts = (lambda item, n=n: _in_parts(ctx, helper, item)[n] for n in (0, 1))
+        return tuple(elementwise.apply(ctx, part, [x]) for part in parts)
     kind = numbers.float_kind(ctx, [x := numbers.number(ctx, x)])
     is_wide = kind == numbers.FLOAT32 and numbers.has_64_bits(x)
 

@@ -25,7 +25,7 @@ from cubepy.frontend.core.values import (
     describe,
     is_comptime,
 )
-from cubepy.frontend.operations import calls, elementwise, operators, records
+from cubepy.frontend.operations import calls, elementwise, operators, records, subscripts
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.nodes import FALSE, TRUE
 from cubepy.ir.ops import OPS
@@ -63,6 +63,9 @@ def on_numbers(
             raise ctx.error(f"{name}() needs real numbers, not complex ones", hint or Complex.HINT)
 
         def spread(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+            if isinstance(function, np.ufunc) and (out := kwargs.pop("out", None)) is not None:
+                subscripts.set_item(ctx, out, ..., spread(function, ctx, *args, **kwargs))
+                return out
             if kwargs and inspect.isfunction(functions[0]):
                 args = ctx.python(inspect.signature(functions[0]).bind, *args, **kwargs).args
             elif kwargs:

@@ -28,7 +28,16 @@ from cubepy.frontend.core.context import (
 )
 from cubepy.frontend.core.flattening import NOTHING, PathView, Structure
 from cubepy.frontend.core.handlers import Handlers, handlers_of
-from cubepy.frontend.core.values import Closure, Generator, Record, Unreadable, Variant, describe
+from cubepy.frontend.core.values import (
+    ArrayValue,
+    Closure,
+    Generator,
+    Record,
+    Unreadable,
+    Variant,
+    View,
+    describe,
+)
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
 
 Step = Callable[[], Any]
@@ -108,6 +117,7 @@ def only_if(ctx: Context, condition: Value, step: Step) -> Any:
 def readable(ctx: Context, value: Any, name: str) -> Any:
     """The value itself, unless it is `Unreadable`: that is an error, which calls it `name`."""
     if isinstance(value, Unreadable):
+        ctx.placement.needed.update(value.sites)
         quoted = name if " " in name else f"`{name}`"
         raise ctx.error(value.message.replace("`{name}`", quoted), value.hint)
     return value
@@ -311,8 +321,12 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
             is_unset=True,
         )
     hint = "cast both to one type, or use two names"
+    arrays = [x.value for x in (a, b) if isinstance(x.value, ArrayValue)]
+    sites = tuple(array.site for array in arrays if array.site)
     if isinstance(a.value, Enum | str) or isinstance(b.value, Enum | str):
         hint = "a string or an enum's member can alternate only with others, or with None"
+    elif sites or (numbers.as_number(a.value) is not None and isinstance(b.value, View)):
+        hint = "change one array in place, as in total += row, or reduce with .sum(axis=0)"
     elif isinstance(a.value, Generator):
         hint = "choose inside one generator, with a `yield from` in each branch"
     elif isinstance(a.value, Closure) or callable(a.value):
@@ -325,4 +339,5 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
     return Unreadable(
         f"`{{name}}` has no single type or comptime value: it is {first}, and {second}",
         hint,
+        sites=sites,
     )

@@ -57,6 +57,7 @@ class ArrayValue(RunTime):
     """An array that is immutable here, though NumPy would update it in place: see `aliases`."""
 
     noun: ClassVar[str]
+    site: Location | None = None  # what made it, if that could put it in memory: see `placement`
 
 
 @dataclass(eq=False)
@@ -313,6 +314,7 @@ class Unreadable(RunTime):
     message: str
     hint: str = ""
     is_unset: bool = False  # some path does not assign it
+    sites: tuple[Location, ...] = ()  # it could be read if the arrays made there were in memory
 
 
 UNSET = object()  # the option of a `Variant` in which its variable has no value

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import reductions
+from cubepy.frontend.array_expressions import assignment, reductions
+from cubepy.frontend.array_expressions.operands import is_lazy
 from cubepy.frontend.core import limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, handles
@@ -189,6 +190,8 @@ def _gathered(
     for k in keys:
         if isinstance(k, slice) and not is_comptime(ctx.as_python((k.start, k.stop, k.step))):
             raise own_arrays.need_memory(ctx, array, "a slice with run-time bounds")
+        if is_lazy(k):
+            raise own_arrays.need_memory(ctx, array, "a view or an expression as an index")
         if _is_mask(ctx, k):
             raise ctx.error(
                 "the shape of this selection is known only at run time", "use np.where(mask, a, b)"
@@ -207,9 +210,11 @@ def _as_operand(ctx: Context, value: Any) -> Any:
 
 
 def _of_shape(ctx: Context, value: Any, shape: tuple[int, ...]) -> Any:
-    """A value to assign. A view of run-time shape is checked to have the last axes of `shape`."""
+    """A value to assign. A view or expression of run-time shape is broadcast to `shape`."""
     if numbers.as_number(value) is not None or class_of(value) in (Vector, np.ndarray):
         return value
+    if is_lazy(value) and shape:
+        return assignment.in_registers(ctx, value, shape)
     return array_functions.as_array(ctx, value, shape)
 
 

@@ -37,6 +37,7 @@ from cubepy.frontend.operations import (
     formatting,
     memory,
     operators,
+    records,
     subscripts,
 )
 from cubepy.ir.types import StructType, VectorType
@@ -47,6 +48,15 @@ from cubepy.lang.types import Array, VectorOf
 
 def _fill(ctx: Context, array: Any, value: Any, /) -> None:
     subscripts.set_item(ctx, array, ..., numbers.number(ctx, value))
+
+
+def _item(ctx: Context, array: Any, /, *index: Any) -> Any:
+    if not index:
+        fits = sizes.op(ctx, "eq", numbers.product(ctx, array.shape), 1)
+        ctx.require(fits, "item() needs an array of one item")
+    holder = attributes.attribute(ctx, array, "flat") if len(index) < 2 else array
+    number = subscripts.item(ctx, holder, index if len(index) > 1 else (*index, 0)[0])
+    return calls.call(ctx, attributes.attribute(ctx, number, "item"), [], {})
 
 
 def _numpy(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +89,8 @@ class ArrayHandlers(Handlers):
         "copy": nests.copied,
         "dot": products.dot,
         "fill": _fill,
+        "item": _item,
+        "tolist": array_functions.METHODS["tolist"],
     }
     functions = {
         **array_functions.COPYING,
@@ -109,6 +121,11 @@ class ArrayHandlers(Handlers):
             case "real" | "imag":
                 return functions.part(name, ctx, array)
         return super().attribute(ctx, array, name)
+
+    def index_into(self, ctx: Context, container: Any, key: Any) -> Any:
+        if not (isinstance(container, np.ndarray) or records.is_vector(container)):
+            return NotImplemented
+        return indexing.gather(ctx, operands.of(ctx, container), key)
 
     def elementwise(self, ctx: Context, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         if ctx.partitions is not None:

@@ -12,6 +12,7 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import (
     ArrayValue,
+    View,
 )
 from cubepy.ir.nodes import Value
 from cubepy.ir.types import i64
@@ -22,7 +23,7 @@ UNEQUAL_SIDES = "the two sides of this assignment differ in length"
 
 def item(ctx: Context, holder: Any, key: Any) -> Any:
     for part in key if isinstance(key, tuple) else (key,):
-        if isinstance(part, ArrayValue):
+        if isinstance(part, ArrayValue | View):
             if (found := handlers_of(part).index_into(ctx, holder, key)) is not NotImplemented:
                 return found
     return handlers_of(holder).item(ctx, holder, key)

@@ -19,6 +19,7 @@ from cubepy.frontend.core.values import (
     Method,
     Scalar,
     Unreadable,
+    View,
     literal,
 )
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
@@ -174,6 +175,9 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 def _augmented(ctx: Context, node: ast.AugAssign) -> None:
     def update(old: Any, operand: Any, holder: Any, put: Callable[[Any, Any], None]) -> None:
         old, operand = variants.present(ctx, old), variants.present(ctx, operand)
+        if isinstance(old, View) and isinstance(node.op, ast.MatMult):
+            subscripts.set_item(ctx, old, ..., operators.binary(ctx, node.op, old, operand))
+            return
         if handlers_of(old).update(ctx, old, operand, update_along):
             return
         if records.is_vector(old) and not records.is_vector(holder):

@@ -27,6 +27,9 @@ ARITHMETIC = [
     "for k, v in enumerate(x * y):\n    out[0, k] = v\np, q = x[:2] + 1\nout[1, 0] = p * q",
     "out[:2] = (x, y * 2); out[2] = range(7); out[3] = a[None, None, 2]",
     "out[0, 0] = (y[2] in x * 2) + 2 * (y[2] in y)",
+    "np.add(x, y, out=out[0]); np.copyto(out[1], x); out[2], out[3] = np.modf(x / 4)",
+    "out[0] = np.roll(x, j - 5) + np.concatenate([x[j:], n[:j]]); out[:, 5:] = np.stack([x, y], 1)",
+    "v = np.zeros(3, f32); v[:] = x[j:j + i]; out[0, :3] = v; out[1, :6] = v[col % 3] + x.item(j)",
     "out[0, :3] = np.cross(a[0, :3], a[1, :3]); out[1, :3] = sorted(x[j:j + 3])",
 ]
 REDUCTIONS = [
@@ -43,12 +46,16 @@ REDUCTIONS = [
     "norm = np.linalg.norm; out[0, :4] = norm(a[i] - b[j]), norm(a), norm(x, 1), norm(n, np.inf)",
     "norm = np.linalg.norm; out[0] = norm(a, axis=0); y[:3] = norm(a, 1), norm(x, 3), norm(x, 0)",
     "out[0] = x.cumsum(); out[1:6] = np.cumsum(a, axis=0); out[6, :6] = n[:6].cumprod()",
+    "out[0, :4] = x[x > 0].mean(), a[a < b].max(), len(x[y > 0]), np.sum(a[b[:, 0] > 0])",
+    "x[j] = np.nan; out[0, :3] = np.nansum(x), np.nanmax(x), np.nanmin(x[j:])",
+    "out[0] = np.average(a, 0, abs(y[:5]) + 1); x[0] = np.array_equal(x, x + 0)",
     "m = np.array([[i, 2], [j, -4]]); out[0, :2] = m.sum(0); out[1, :2] = m.argmax(1) + m.std()",
 ]
 PRODUCTS = [
     "out[0, 0] = x[col[i:j]] @ y[i:j]; out[0, 1] = (x[col[i:]] * y[:5]).sum()",
     "out[:5, :5] = a @ b.T; out[5, :5] = a @ x; out[6] = a[:, 0] @ (b + 1)",
     "out[:3, :5] = cube3 @ x; out[4] = np.dot(a.T, b @ y); out[5, 0] = np.vdot(a, b)",
+    "sq @= sq.T",
     "out[:] = np.outer(x, y); out[0, :2] = np.array([[1, 2, 3], [4, i, 6]]) @ x[:3]",
 ]
 INDEXING = [
@@ -68,6 +75,7 @@ NAMED = [
     "d = x * 2\nfor k in range(j):\n    out[k] = d\n    x[k] += 1",
     "d = x + y; e = d; d += 1; d[i] = 0; d[2:][1:] *= 2; out[0] = e",
     "total = np.zeros_like(x)\nfor row in a:\n    total += row\nout[0] = total",
+    "d = x * 2\nif i > 0:\n    d = y * 3\nout[0] = d + (x + 1 if j > 5 else y)",
     "e = np.exp(x - x.max()); x[:] = e / e.sum()",
     "d = long + 1; d *= 2; out[0, 0] = d.sum(); long[0] = 3",
     "d = long * 2\nif i > 5:\n    long[0] = 1\nelse:\n    out[0, 0] = d.sum()",
@@ -210,7 +218,9 @@ def test_the_same_bytes_as_another_type(client):
         ("out[0, 0] = small[0, i:5].view(u32)[0]", ValueError, "multiples of 4 bytes"),
         ("out[0, 0] = a.T.view(u8)[0, 0]", ValueError, "not contiguous"),
         ("out[0, :3] = x[:3] + local(f32, 4)", CompileError, r"shapes \(3,\) and \(4,\)"),
-        ("out[0, 0] = x[x > 0].sum()", CompileError, "np.where"),
+        ("out[0, 0] = (x[x > 0] * 2).sum()", CompileError, "np.where"),
+        ("out[0, 0] = x[x > 99].max()", ValueError, "empty"),
+        ("out[0] = sum(a)", CompileError, r"sum\(axis=0\)"),
         ("x[col] += 1", CompileError, "only once"),
         ("n[:] = x / 2", CompileError, "cannot store f32"),
         ("out[0, 0] = 1 if x > 0 else 2", CompileError, "neither true nor false"),
