@@ -10,8 +10,9 @@ from cubepy import Tensor
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, INTEGERS, Call, broadcast, name_of
 from cubepy.kernels.dense_attention import attend_densely
-from cubepy.kernels.masked_attention import Visibility, attend, has_few_queries
+from cubepy.kernels.masked_attention import attend, has_few_queries
 from cubepy.kernels.plans import assign, library_function
+from cubepy.kernels.visibility import Visibility
 
 _MOST_SCALE = 1e37  # between this and its inverse, the kernels' scales are normal f32 numbers
 

@@ -18,9 +18,9 @@ from cubepy.kernels.attention import checked_scale, checked_visibility
 from cubepy.kernels.calls import Call, runs_shaders, working_type
 from cubepy.kernels.dense_attention import uses_tma
 from cubepy.kernels.lines import launcher
-from cubepy.kernels.masked_attention import Visibility, keys_seen, length_of, with_mask
 from cubepy.kernels.plans import launch, library_function, scratch, zeroed
 from cubepy.kernels.transposition import contiguous
+from cubepy.kernels.visibility import Visibility, keys_seen, length_of, with_mask
 from cubepy.support.arithmetic import ceil_div, round_up
 
 _WIDEST = 128

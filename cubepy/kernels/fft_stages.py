@@ -118,69 +118,101 @@ def _offset(butterfly: Any, number: int, stage: Any) -> Any:
 
 
 @cube
+def _butterfly(b: Any, number: int, load: Any, keep: Any, twiddles: Any, stage: Any) -> None:
+    """The `b`th of pass `number`. `load` and `keep` take an item's number and its place."""
+    radices, start = stage.radices, _offset(b, number, stage)
+    places = [start + t * stage.pitches[1 + number] for t in range(radices[number])]
+    first, later = (
+        sum(math.prod(radices[n:]) for n in range(number)),
+        math.prod(radices[number + 1 :]),
+    )
+    for u, value in enumerate(transformed([load(t, at) for t, at in enumerate(places)])):
+        keep(
+            u,
+            places[u],
+            value * twiddles[first + u * later + b % later] if u and later > 1 else value,
+        )
+
+
+@cube
+def _twiddled(value: Any, tables: Any, b: Any, u: Any, p: int, stage: Any) -> Any:
+    """For the stage that follows. Two small tables stand for one as large as the data."""
+    return value * (tables[1][b, p] * tables[2][u, p]) if stage.rest > 1 else value
+
+
+@cube
 def _pass(out: Any, x: Any, store: Any, tables: Any, ends: Any, stage: Any, number: int) -> None:
-    radices, (twiddles, of_butterflies, of_digits) = stage.radices, tables
-    length, radix, is_last = math.prod(radices), radices[number], number == len(radices) - 1
-    count, later = length // radix, math.prod(radices[number + 1 :])
-    line, place, worker = ABSOLUTE_POS, 0, 0
-    if stage.lines:
-        if stage.across[is_last]:
-            worker, place = divmod(i32(UNIT_POS), stage.lines)
-        else:
-            place, worker = divmod(i32(UNIT_POS), stage.workers)
-        # Units past the last line repeat it, and store nothing.
-        line = CUBE_POS * stage.lines + place
-    lines = len(x) * stage.rest * stage.done * (x.shape[2] if x.ndim == 3 else 1)
-    is_wanted, line = (line < lines, min(line, lines - 1)) if stage.lines else (True, line)
-    (source, p, q), target = _line(x, line, stage), _line(out, line, stage)[0]
-    first_twiddle = sum(math.prod(radices[n:]) for n in range(number))
-
-    def butterfly(b: Any) -> None:
-        start = place * stage.pitches[0] + _offset(b, number, stage)
-        kept_at = [start + t * stage.pitches[1 + number] for t in range(radix)]
-        if number == 0:
-            places = [((b + t * count) * stage.rest + p) * stage.done + q for t in range(radix)]
-            values = transformed([_read(source, at, ends, stage) for at in places])
-        else:
-            values = transformed([store[at] for at in kept_at])
-        for u, value in enumerate(values):
-            if not is_last:
-                factor = twiddles[first_twiddle + u * later + b % later]
-                store[kept_at[u]] = value * factor if u else value
-            elif is_wanted:
-                if stage.rest > 1:
-                    value = value * (
-                        of_butterflies[b, p] * of_digits[u, p] if u else of_butterflies[b, p]
-                    )
-                _write(target, (p * length + b + u * count) * stage.done + q, value, ends, stage)
-
-    if not stage.lines:
-        for b in range(count):
-            butterfly(b)
+    """The first pass reads the input, and the last writes the output."""
+    length, is_last = math.prod(stage.radices), number == len(stage.radices) - 1
+    count = length // stage.radices[number]
+    if stage.across[is_last]:
+        worker, place = divmod(i32(UNIT_POS), stage.lines)
     else:
-        for first in unroll(range(0, count, stage.workers)):
-            if first + stage.workers <= count or first + worker < count:
-                butterfly(first + worker)
-        if not is_last:
-            sync_cube()
+        place, worker = divmod(i32(UNIT_POS), stage.workers)
+    # Units past the last line repeat it, and store nothing.
+    lines = len(x) * stage.rest * stage.done * (x.shape[2] if x.ndim == 3 else 1)
+    line, own = CUBE_POS * stage.lines + place, place * stage.pitches[0]
+    (source, p, q), (target, _, _) = (_line(t, min(line, lines - 1), stage) for t in (x, out))
+    for first in unroll(range(0, count, stage.workers)):
+        b = first + worker
+
+        def load(t: int, at: Any, b: Any = b) -> Any:
+            if number:
+                return store[own + at]
+            return _read(source, ((b + t * count) * stage.rest + p) * stage.done + q, ends, stage)
+
+        def keep(u: int, at: Any, value: Any, b: Any = b) -> None:
+            if not is_last:
+                store[own + at] = value
+            elif line < lines:
+                at = (p * length + b + u * count) * stage.done + q
+                _write(target, at, _twiddled(value, tables, b, u, p, stage), ends, stage)
+
+        if first + stage.workers <= count or b < count:
+            _butterfly(b, number, load, keep, tables[0], stage)
+    if not is_last:
+        sync_cube()
 
 
 @cube(launch_unchecked=True)
-def _transform_lines(
+def _transform_in_cubes(
     out: Tensor[Any],
     x: Tensor[Any],
     tables: tuple[Array[Any], Tensor[Any], Tensor[Any]],
     ends: Ends,
     stage: Comptime[_Stage],
 ) -> None:
-    if not stage.lines:
-        store = local(stage.dtype, stage.pitches[0])
-    elif stage.is_dynamic:
-        store = dynamic_shared(stage.dtype)
-    else:
-        store = shared(stage.dtype, stage.lines * stage.pitches[0])
+    size = stage.lines * stage.pitches[0]
+    store = dynamic_shared(stage.dtype) if stage.is_dynamic else shared(stage.dtype, size)
     for number in unroll(range(len(stage.radices))):
         _pass(out, x, store, tables, ends, stage, number)
+
+
+@cube(launch_unchecked=True)
+def _transform_in_lanes(
+    out: Tensor[Any],
+    x: Tensor[Any],
+    tables: tuple[Array[Any], Tensor[Any], Tensor[Any]],
+    ends: Ends,
+    stage: Comptime[_Stage],
+) -> None:
+    """A unit for each line. Loops of their own read and write it, and so move it in blocks."""
+    length, last = math.prod(stage.radices), len(stage.radices) - 1
+    (source, p, q), (target, _, _) = (_line(t, ABSOLUTE_POS, stage) for t in (x, out))
+    store, count = local(stage.dtype, length), length // stage.radices[last]
+
+    def keep(u: int, at: int, value: Any) -> None:
+        store[at] = value
+
+    for t in range(length):
+        store[t] = _read(source, (t * stage.rest + p) * stage.done + q, ends, stage)
+    for number in unroll(range(last + 1)):
+        for b in range(length // stage.radices[number]):
+            _butterfly(b, number, lambda t, at: store[at], keep, tables[0], stage)
+    for k in range(length):
+        u, b = divmod(k, count)
+        value = _twiddled(store[_offset(b, last, stage) + u], tables, b, u, p, stage)
+        _write(target, (p * length + k) * stage.done + q, value, ends, stage)
 
 
 def prime_factors(n: int) -> list[int]:
@@ -317,9 +349,9 @@ def transform(out: Tensor[Any], x: Tensor[Any], n: int, dtype: DType, ends: Ends
         if rest == 1:
             own = own._replace(real=ends.real, imag=ends.imag, after=ends.after)
         total = count * rest * done
-        start = _transform_lines.forall(total, checked=False)
+        start = _transform_in_lanes.forall(total, checked=False)
         if lines:
-            start = _transform_lines.configure(
+            start = _transform_in_cubes.configure(
                 ceil_div(total, lines),
                 lines * workers,
                 checked=False,

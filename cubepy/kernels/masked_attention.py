@@ -13,27 +13,18 @@ from typing import Any, NamedTuple
 from cubepy import Comptime, F, Tensor, cube, exp, tile
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import is_cpu, reshaped, view, working_type
+from cubepy.kernels.cpu_decoding import attend_by_lanes, suits_lanes
 from cubepy.kernels.dense_attention import tile_widths, uses_tma, value_pieces
 from cubepy.kernels.lines import launcher, merged, rounded_up
 from cubepy.kernels.plans import launch, scratch
 from cubepy.kernels.transposition import contiguous
+from cubepy.kernels.visibility import Visibility, keys_seen, length_of, with_mask
 from cubepy.support.arithmetic import ceil_div
 
 _FEW_QUERIES = 32
 _FEWEST_KEYS = 256  # that are worth an instance of their own
 _INSTANCES_FOR_A_PROCESSOR = 8
 _PARTS_AT_A_TIME = 16
-
-
-class Visibility(NamedTuple):
-    """Which keys each query sees. `mask` has four axes, of which the last is not broadcast."""
-
-    causal: Comptime[str]  # "", "start" or "end"
-    queries: int
-    window: int | None
-    mask: Tensor[Any] | None
-    lengths: Tensor[Any] | None
-    pages: Tensor[Any] | None
 
 
 class _Sizes(NamedTuple):
@@ -45,33 +36,6 @@ class _Sizes(NamedTuple):
     page: int  # its length, or 0
     is_folded: bool  # the rows are the queries of several heads
     mask_rows: int  # 1 if all queries have the same mask
-
-
-@cube
-def length_of(visible: Any, item: int, capacity: int) -> int:
-    if visible.lengths is None:
-        return capacity
-    length = int(visible.lengths[item])
-    assert 0 <= length <= capacity, (
-        f"attention: a length is {length}, but there are {capacity} keys"
-    )
-    return length
-
-
-@cube
-def keys_seen(visible: Any, query: Any, length: int) -> tuple[Any, Any]:
-    """The start and the end of the keys that a query, or a tile of them, sees."""
-    end: Any = length
-    if visible.causal:
-        end = query + 1 + (length - visible.queries if visible.causal == "end" else 0)
-    return 0 if visible.window is None else end - visible.window, tile.minimum(end, length)
-
-
-@cube
-def with_mask(scores: Any, mask: Any) -> Any:
-    if mask.dtype.kind == "b":
-        return tile.where(mask, scores, -math.inf)
-    return scores + mask.astype(scores.dtype)
 
 
 @cube
@@ -244,7 +208,8 @@ def attend(
     visible: Visibility,
 ) -> None:
     client, group, mask = q.client, q.shape[1] // k.shape[1], visible.mask
-    is_folded = group > 1 and has_few_queries(q)
+    by_lanes = suits_lanes(q, v)
+    is_folded = group > 1 and has_few_queries(q) and not by_lanes
     if is_folded := is_folded and (mask is None or _folded(mask, group) is not None):
         folded = _folded(q, group)
         q = _folded(contiguous(q), group) if folded is None else folded  # type: ignore[assignment]
@@ -253,15 +218,18 @@ def attend(
     page = 0 if visible.pages is None else k.shape[2]
     keys = k.shape[2] if visible.pages is None else page * visible.pages.shape[1]
     keys = keys if visible.window is None else min(keys, visible.window + rows)
-    parts = _parts(q, batch * heads * ceil_div(length, rows), keys)
+    parts = _parts(q, batch * heads * ceil_div(length, 1 if by_lanes else rows), keys)
     shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
     found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
     totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None
-    mask_rows = rows if mask is not None and mask.strides[2] else 1
-    how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows
-    start = launcher(_attend, (ceil_div(length, rows) * parts, heads, batch))
-    for piece, values in value_pieces(found, v, widths[1]):
-        launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
+    if by_lanes:
+        attend_by_lanes(found, totals, q, k, v, visible, scale)
+    else:
+        mask_rows = rows if mask is not None and mask.strides[2] else 1
+        how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows
+        start = launcher(_attend, (ceil_div(length, rows) * parts, heads, batch))
+        for piece, values in value_pieces(found, v, widths[1]):
+            launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
     if totals is not None:
         flat = batch * heads * length, v.shape[3]
         tile_shape = _PARTS_AT_A_TIME if parts > 4 else 4, min(rounded_up(flat[1]), 128)

@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
 from cubepy import (
     ABSOLUTE_POS_X,
     ABSOLUTE_POS_Y,
@@ -56,6 +54,7 @@ from cubepy.support.arithmetic import ceil_div
 _FEW_ROWS = 4
 _MOST_FUSED_ROWS = 64
 _UNITS_FOR_A_ROW = 32
+_ROWS_FOR_A_UNIT = 4  # of weights, which share its loads of `x`
 _TILE = 64, 8  # rows of weights, and pieces of each, for tensor cores
 _UNPACKED_BYTES = {True: 4 << 20, False: 120 << 20}  # at a time, on the CPU and elsewhere
 
@@ -114,31 +113,31 @@ def _by_runs(
     epilogue: Epilogue,
     name: Comptime[str],
     inputs: Comptime[int],
-    rows: Comptime[int],
     pieces: int,
 ) -> None:
-    """For the CPU: a cube is one plane, whose 16 lanes take the weights of a run."""
+    """For the CPU: a cube of one plane takes a row, and its 16 lanes the weights of a run."""
     format, dtype = FORMATS[name], working_type(x.dtype)
-    each, first = format.items // PIECE, CUBE_POS * rows
-    starts = [
-        min(first + n, out.shape[1] - 1) * (pieces // each * format.size) for n in range(rows)
-    ]
-    sums = [dtype.type(0) for _ in range(inputs * rows)]
+    each = format.items // PIECE
+    sums = [dtype.type(0) for _ in range(inputs)]
     for number in range(pieces // each):
-        for piece, n in unroll(np.ndindex(each, rows)):
-            start = starts[n] + number * format.size
-            block = block_at(format, lambda n: data[n], 1, start)
-            for side in unroll(range(2)):
-                run = format.run(piece, side)
-                level = level_of_byte(format, data, start, run, UNIT_POS)
-                weight = weight_of(level, *format.scales(block, piece, side))
-                at = number * format.items + run.column + UNIT_POS
-                for m in unroll(range(inputs)):
-                    sums[m * rows + n] += weight * x[m * pieces * PIECE + at].astype(dtype)
-    for m, n in unroll(np.ndindex(inputs, rows)):
-        total = plane_sum(sums[m * rows + n])
-        if UNIT_POS == 0 and first + n < out.shape[1]:
-            out[m, first + n] = finished_item(total, epilogue, m, first + n)
+        start = (CUBE_POS * (pieces // each) + number) * format.size
+        block = block_at(format, lambda n: data[n], 1, start)
+        for piece in unroll(range(each)):
+            runs = [format.run(piece, side) for side in range(2)]
+            scales = [format.scales(block, piece, side) for side in range(2)]
+            levels = [level_of_byte(format, data, start, run, UNIT_POS) for run in runs]
+            for m in unroll(range(inputs)):
+                at = m * pieces * PIECE + number * format.items + UNIT_POS
+                xs = [x[at + run.column].astype(dtype) for run in runs]
+                if each == 1:  # both runs have one scale
+                    sums[m] += scales[0][0] * (levels[0] * xs[0] + levels[1] * xs[1])
+                else:
+                    weights = [weight_of(levels[side], *scales[side]) for side in range(2)]
+                    sums[m] += weights[0] * xs[0] + weights[1] * xs[1]
+    for m in unroll(range(inputs)):
+        total = plane_sum(sums[m])
+        if UNIT_POS == 0:
+            out[m, CUBE_POS] = finished_item(total, epilogue, m, CUBE_POS)
 
 
 @cube(launch_unchecked=True)
@@ -203,15 +202,13 @@ def _on_tensor_cores(
 def _with_few_rows(
     out: Tensor[Any], x: Tensor[Any], data: Tensor[Any], name: str, epilogue: Epilogue
 ) -> None:
-    (inputs, outputs), rows = out.shape, max(4 // len(out), 2)
+    (inputs, outputs), pieces = out.shape, x.shape[1] // PIECE
+    arguments = out, contiguous(x), readable(data), epilogue, name, inputs
     if is_cpu(x.client):
-        rows = max(4 * PIECE // FORMATS[name].items // inputs, 1)  # a block's code is unrolled
-        start = unchecked(_by_runs, ceil_div(outputs, rows), RUN)
-    else:
-        start = unchecked(_by_pieces, ceil_div(outputs, 2 * rows), (_UNITS_FOR_A_ROW, 2))
-    launch(
-        start, out, contiguous(x), readable(data), epilogue, name, inputs, rows, x.shape[1] // PIECE
-    )
+        return launch(unchecked(_by_runs, outputs, RUN), *arguments, pieces)
+    rows = max(_ROWS_FOR_A_UNIT // inputs, 2)
+    start = unchecked(_by_pieces, ceil_div(outputs, 2 * rows), (_UNITS_FOR_A_ROW, 2))
+    return launch(start, *arguments, rows, pieces)
 
 
 def _fused(

@@ -20,18 +20,22 @@ from cubepy import (
     Array,
     Comptime,
     Tensor,
+    atomic_store,
     cube,
     i32,
     shared,
     sync_cube,
     tile,
+    u64,
     unroll,
 )
 from cubepy.kernels.calls import INTEGERS, Call, is_cpu, working_type
 from cubepy.kernels.lines import launcher
-from cubepy.kernels.plans import launch, library_function, scratch
+from cubepy.kernels.plans import launch, library_function, scratch, zeroed
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div
+
+_Matrix = tuple[Array[Any], Array[Any], Array[Any]]  # indptr, indices and data
 
 _UNITS = 128
 _EACH = 8  # products for a unit
@@ -52,15 +56,29 @@ def _product(matrix: Any, x: Array[Any], at: int, dtype: Any) -> Any:
     return data[at].astype(dtype) * x[indices[at]].astype(dtype)
 
 
-@cube(launch=True)
-def _by_rows(
-    out: Array[Any], matrix: tuple[Array[Any], Array[Any], Array[Any]], x: Array[Any]
-) -> None:
-    dtype = working_type(out.dtype)
-    total = dtype.type(0)
-    for at in range(*_items_of(matrix[0], ABSOLUTE_POS, len(matrix[2]))):
+@cube(launch_unchecked=True)
+def _by_rows(out: Array[Any], is_malformed: Array[i32], matrix: _Matrix, x: Array[Any]) -> None:
+    """It skips whatever is out of bounds, and leaves a flag. That is quicker than checks."""
+    (indptr, indices, data), dtype = matrix, working_type(out.dtype)
+    start, end, total = int(indptr[ABSOLUTE_POS]), int(indptr[ABSOLUTE_POS + 1]), dtype.type(0)
+    is_valid = 0 <= start <= end <= len(data)
+    for at in range(start, end if is_valid else start):
+        if u64(int(indices[at])) >= u64(len(x)):
+            is_valid = False
+            break
         total += _product(matrix, x, at, dtype)
+    if not is_valid:
+        atomic_store(is_malformed, 0, 1)
     out[ABSOLUTE_POS] = total.astype(out.dtype)
+
+
+@cube(launch=True)
+def _report(is_malformed: Array[i32], matrix: _Matrix, x: Array[Any]) -> None:
+    """Goes through a malformed matrix again, with checks."""
+    indptr, indices, data = matrix
+    for row in range(len(indptr) - 1 if is_malformed[0] else 0):
+        for at in range(*_items_of(indptr, row, len(data))):
+            x[indices[at]]
 
 
 @cube(launch=True)
@@ -103,7 +121,7 @@ def _by_stretches(
     out: Array[Any],
     heads: Array[Any],
     tails: Array[Any],
-    matrix: tuple[Array[Any], Array[Any], Array[Any]],
+    matrix: _Matrix,
     x: Array[Any],
     first_rows: Array[Any],
 ) -> None:
@@ -182,7 +200,9 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     result = call.result((rows,), call.common_type(data.dtype, x.dtype))
     matrix, x = (*map(contiguous, (indptr, indices, data)),), contiguous(x)
     if is_cpu(client) or not (data.size and rows):
-        launch(_by_rows.forall(rows), result, matrix, x)
+        is_malformed = zeroed(client, 1, i32)
+        launch(_by_rows.forall(rows, checked=False), result, is_malformed, matrix, x)
+        launch(_report.forall(1), is_malformed, matrix, x)
         return call.finish()
     stretches = ceil_div(rows + data.size, _STRETCH)
     first_rows = scratch(client, stretches + 1, np.int64)
