@@ -247,6 +247,10 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
     types = memory.memoryTypes[: memory.memoryTypeCount]
     own = next(t for t in types if t.propertyFlags & api.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT)
     heap = memory.memoryHeaps[own.heapIndex].size
+    largest = min(heap, buffers.maxBufferSize or v11.maxMemoryAllocationSize)
+    # A larger allocation than that limit may fail, but need not. NVIDIA's limit is 4 GiB.
+    if v12.driverID != api.VK_DRIVER_ID_NVIDIA_PROPRIETARY:
+        largest = min(largest, v11.maxMemoryAllocationSize)
     return Adapter(
         vk,
         handle,
@@ -263,6 +267,6 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
         families[computing[0]].timestampValidBits,
         tuple(each.propertyFlags for each in types),
         heap,
-        min(heap, v11.maxMemoryAllocationSize, buffers.maxBufferSize or heap),
+        largest,
         min(general.limits.maxStorageBufferRange, _LARGEST_BINDING),
     )
