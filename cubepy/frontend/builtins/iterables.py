@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.builtins import lazy_prelude
-from cubepy.frontend.core import arithmetic, flattening, flow, limits, loops, numbers
+from cubepy.frontend.core import arithmetic, flow, limits, loops, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.guards import MISSING
 from cubepy.frontend.core.values import (
+    NOTHING,
     Generator,
     Integer,
     Iteration,
@@ -226,7 +227,7 @@ def _fold_generator(
 ) -> Any:
     """Combines the items from the first on. With no `combine`, the first ends the walk."""
     result, seen = (object(), "the result"), (object(), "whether it has an item")
-    ctx.bind(result, flattening.NOTHING)
+    ctx.bind(result, NOTHING)
     ctx.bind(seen, False)
     found = f"found {clock()}"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-from cubepy.frontend.core.flattening import NOTHING
+from cubepy.frontend.core.values import NOTHING
 from cubepy.frontend.operations.decorators import as_kernel_code
 
 

@@ -22,6 +22,7 @@ from cubepy.frontend.core.values import (
     INT,
     NOT_SET,
     ArrayValue,
+    Method,
     Record,
     Scalar,
     Super,
@@ -257,3 +258,16 @@ def _astuple(ctx: Context, obj: Any) -> Any:
     if not _is_dataclass(obj):
         raise ctx.error(f"astuple() needs a struct or a dataclass, not {describe(obj)}")
     return converted(obj)
+
+
+@builtin(functools.partial)
+@calls.takes_variants
+def _partial(ctx: Context, function: Any, /, *args: Any, **keywords: Any) -> Any:
+    def call(ctx: Context, bound: Any, /, *more: Any, **others: Any) -> Any:
+        function, args, values = bound
+        return calls.call(
+            ctx, function, [*args, *more], dict(zip(keywords, values, strict=True)) | others
+        )
+
+    held = function, args, (*keywords.values(),)
+    return Method(calls.takes_variants(call), held, built_in=True, name="partial")

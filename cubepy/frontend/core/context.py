@@ -110,6 +110,10 @@ class Frame:
     captured: bool = False  # a function was defined in it, which may outlive the call
     type_names: dict[str, Any] = field(default_factory=dict)  # seen only by annotations
     is_plain: bool = False  # it has no decorator, so its annotations convert nothing
+    # For `raise`: the depth of run-time control flow at the call, and its tests so far.
+    nesting: int = 0
+    has_comptime_test: bool = False
+    has_run_time_test: bool = False
     consumer: Consumer | None = None  # in a generator, what takes its items
 
     def variable(self, name: str) -> Hashable:
@@ -226,7 +230,7 @@ class Context:
         self.instance_fields: dict[type, tuple[str, ...]] = {}  # of each plain class that was made
         self.maybe_unset: frozenset[Hashable] = frozenset()  # see `variants.MayBeUnset`
         self.ruled_out_by: dict[Value, list[Value]] = {}  # a flag, and tests that make it false
-        # Whether a loop's variable is still None or unset, and the errors that may be due to that.
+        # Whether a loop may know only its first trip's values, and the errors that may come of it.
         self.is_first_trip = False
         self.deferred_errors: tuple[CompileError, ...] = ()
         self.walked: frozenset[Generator] = frozenset()  # replaced, so that a checkpoint saves it

@@ -21,6 +21,7 @@ from cubepy.frontend.core.guards import fingerprint
 from cubepy.frontend.core.handlers import handlers_of, handlers_of_class
 from cubepy.frontend.core.values import (
     BOOLEAN,
+    NOTHING,
     Closure,
     Complex,
     FString,
@@ -87,10 +88,6 @@ _OUT_OF_SCOPE = Unreadable(
     "`{name}` holds an iterator, function or string that was made inside a branch or loop",
     "make it where it is used",
 )
-
-
-# A placeholder that merges with anything, for a variable that a flag guards until it is set.
-NOTHING = object()
 
 
 def static(value: Any) -> Static:
@@ -210,7 +207,7 @@ class PathView:
     def parts_for(self, value: Any, structure: Aggregate) -> list[Any]:
         """A part of the value for each part of a structure that it has joined."""
         if structure.tag[0] is Variant:
-            return variants.aligned(self.ctx, value, structure.tag[1], NOTHING)
+            return variants.aligned(self.ctx, value, structure.tag[1])
         spread = numbers.as_number(value) is not None  # it has joined a vector or a tile
         return [value] * len(structure.parts) if spread else self.parts(value)
 

@@ -26,9 +26,10 @@ from cubepy.frontend.core.context import (
     bound_since,
     put,
 )
-from cubepy.frontend.core.flattening import NOTHING, PathView, Structure
+from cubepy.frontend.core.flattening import PathView, Structure
 from cubepy.frontend.core.handlers import Handlers, handlers_of
 from cubepy.frontend.core.values import (
+    NOTHING,
     ArrayValue,
     Closure,
     Generator,
@@ -222,7 +223,7 @@ class LiveOut:
                 if structure.tag[0] is not Variant:
                     yield slot, value
                 if structure.tag[0] is Variant:
-                    options = variants.aligned(self.ctx, value, structure.tag[1], NOTHING)
+                    options = variants.aligned(self.ctx, value, structure.tag[1])
                     pairs = enumerate(zip(options, structure.parts, strict=True))
                     pending += [((slot, n), *pair) for n, pair in pairs if pair[0] is not NOTHING]
                 elif isinstance(value, tuple | Record) and not aliases.is_array(value):

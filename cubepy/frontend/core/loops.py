@@ -2,7 +2,8 @@
 
 The types of the variables that a run-time loop carries are a fixed point. The body is lowered with
 the types that they have on entry, and again with wider ones until a trip gives back what it took.
-A variable that starts as None has no type yet, so an error in a branch waits for the last attempt.
+A variable that starts as None has no type yet, and an attribute that starts as 0 is still comptime.
+So an error in a branch, which perhaps only later trips take, waits for the last attempt.
 """
 
 from __future__ import annotations
@@ -211,7 +212,7 @@ def loop(
     ctx.loop_depth += 1
     in_first_trip, errors = ctx.is_first_trip, ctx.deferred_errors
     for _ in range(_MOST_ATTEMPTS):
-        ctx.is_first_trip, ctx.deferred_errors = in_first_trip or _has_absent(carried), errors
+        ctx.is_first_trip, ctx.deferred_errors = in_first_trip or _may_gain_types(carried), errors
         made, choices = ctx.b.made, ctx.may_alias.known_before(entry.opened)
         types = [
             t
@@ -255,14 +256,14 @@ def _rebound_names(node: ast.AST) -> frozenset[str]:
     return frozenset(name.id for name in names if isinstance(name.ctx, ast.Store))
 
 
-def _has_absent(carried: LiveOut) -> bool:
-    """Whether a variable or an attribute is None or unset at the start of the first trip."""
+def _may_gain_types(carried: LiveOut) -> bool:
+    """Whether a variable is None or unset so far, or an instance may have comptime attributes."""
     statics = [s.value for s, _ in carried.structures.values() if isinstance(s, Static)]
+    if any(value is None or value is UNSET for value in statics):
+        return True
     ctx = carried.ctx
-    for value in aliases.held_values(ctx, carried.env) if ctx.instance_fields else ():
-        if isinstance(value, Record) and value.cls in ctx.instance_fields:
-            statics += ctx.fields(value, carried.env)
-    return any(value is None or value is UNSET for value in statics)
+    held = aliases.held_values(ctx, carried.env) if ctx.instance_fields else ()
+    return any(isinstance(x, Record) and x.cls in ctx.instance_fields for x in held)
 
 
 def _widen(carried: LiveOut, entry: PathView, start: Environment, end_env: Environment) -> bool:

@@ -317,6 +317,9 @@ class Unreadable(RunTime):
     sites: tuple[Location, ...] = ()  # it could be read if the arrays made there were in memory
 
 
+# A placeholder that merges with anything: for a variable that a flag guards until it is set, and
+# for the result of a call that is sure to raise.
+NOTHING = object()
 UNSET = object()  # the option of a `Variant` in which its variable has no value
 
 

@@ -21,6 +21,7 @@ import numpy as np
 from cubepy.frontend.core import plain_classes
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import (
+    NOTHING,
     UNSET,
     Closure,
     Record,
@@ -101,7 +102,7 @@ def without(ctx: Context, value: Any, absent: Any, exception: type[Exception], m
 def present(ctx: Context, value: Any, exception: type[Exception] = TypeError) -> Any:
     """The value, for a use that Python refuses None with this exception."""
     if not isinstance(value, Variant):
-        return value
+        return 0 if value is NOTHING else value  # a unit that has raised may use any number
     return without(ctx, value, None, exception, f"this value is None, but must be {_rest(value)}")
 
 
@@ -109,11 +110,11 @@ def _rest(variant: Variant) -> str:
     return variant.describe().removeprefix("None or ")
 
 
-def aligned(ctx: Context, value: Any, keys: tuple[Hashable, ...], nothing: Any) -> list[Any]:
-    """A flag for each key, then an option for each. `nothing` stands for those it lacks."""
+def aligned(ctx: Context, value: Any, keys: tuple[Hashable, ...]) -> list[Any]:
+    """A flag for each key, then an option for each. NOTHING stands for those it lacks."""
     flags: tuple[Scalar | bool, ...] = (True,)
     options: tuple[Any, ...] = (value,)
     if isinstance(value, Variant):
         flags, options = value.flags, value.options
     own = {key_of(ctx, x): (flag, x) for flag, x in zip(flags, options, strict=True)}
-    return [own.get(key, (False, nothing))[side] for side in (0, 1) for key in keys]
+    return [own.get(key, (False, NOTHING))[side] for side in (0, 1) for key in keys]

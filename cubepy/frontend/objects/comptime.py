@@ -18,6 +18,7 @@ from cubepy.frontend.core.handlers import Handlers, handles
 from cubepy.frontend.core.values import (
     Iteration,
     Method,
+    Record,
     RunTimeForm,
     Variant,
     describe,
@@ -170,6 +171,8 @@ def _instance(ctx: Context, cls: type, args: list[Any], kwargs: dict[str, Any]) 
             return made
     if plain_calls.reads_positions(ctx, cls, (*args, *kwargs.values())):
         return make()
+    for record in (x for x in (*args, *kwargs.values()) if isinstance(x, Record)):
+        record.frozen = record.frozen or f"a comptime {cls.__name__} may hold a copy of it"
     return python_calls.call_python(ctx, cls, args, kwargs)
 
 

@@ -8,9 +8,16 @@ from typing import Any
 
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.flattening import NOTHING
 from cubepy.frontend.core.handlers import handlers_of
-from cubepy.frontend.core.values import Complex, FString, Integer, Scalar, Variant, is_comptime
+from cubepy.frontend.core.values import (
+    NOTHING,
+    Complex,
+    FString,
+    Integer,
+    Scalar,
+    Variant,
+    is_comptime,
+)
 from cubepy.frontend.operations import captured_tensors
 from cubepy.ir import reports
 from cubepy.ir.folding import integer

@@ -125,7 +125,7 @@ def _lower_body(ctx: Context, frame: Frame, node: syntax.FunctionNode) -> None:
     if node not in ctx.inlined:
         ctx.inlined.add(node)
         ctx.size_limit += limits.SIZE_PER_LINE * ((node.end_lineno or node.lineno) - node.lineno)
-    outer, ctx.frame = ctx.frame, frame
+    outer, ctx.frame, frame.nesting = ctx.frame, frame, ctx.nesting
     with ctx.at(node):
         if isinstance(node, ast.Lambda):
             return_value(ctx, ctx.lower(node.body))

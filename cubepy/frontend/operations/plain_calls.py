@@ -11,7 +11,8 @@ import dis
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
-from types import FunctionType
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,12 @@ from cubepy.frontend.core.values import (
     class_of,
     is_comptime,
 )
-from cubepy.frontend.operations import decorators, inlining, iteration, python_calls
+from cubepy.frontend.operations import decorators, inlining, iteration, own_arrays, python_calls
 from cubepy.lang import positions
 from cubepy.lang.function import bare_copy
 
 _POSITIONS = [name for name, x in vars(positions).items() if isinstance(x, positions.Position)]
+_SMALL_DICT = 256
 _SHORT_LIST = 8  # a longer list of numbers is better kept as a constant table
 
 
@@ -125,16 +127,26 @@ def _run_by_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[st
         copies = [copy for copy, x in zip(known, given, strict=True) if not is_comptime(x)]
         was = [_contents(ctx, copy) for copy in copies]
         named = dict(zip(kwargs, known[len(args) :], strict=True))
+        is_once = ctx.in_comptime or not ctx.nesting
+        state = {} if is_once else _numbers_held(ctx, [x for x in given if is_comptime(x)])
         try:
-            result = python_calls.call_python(ctx, function, known[: len(args)], named)
+            result = python_calls.run_python(ctx, function, known[: len(args)], named, set())
         except CompileError as error:
             if not iteration.needs_kernel(error) and was == [_contents(ctx, x) for x in copies]:
                 raise
-        if was != [_contents(ctx, copy) for copy in copies] or _shares(ctx, result, copies):
+        now = _numbers_held(ctx, [x for x in given if is_comptime(x)]) if state else {}
+        if any(now.get(place) != number for place, number in state.items()):
+            raise ctx.error(
+                f"`{function.__name__}` changes a comptime object once, at compile time, "
+                "and not each time that a unit gets here",
+                "make the object in the kernel; or write comptime(...) around the call",
+            )
+        is_changed = was != [_contents(ctx, copy) for copy in copies]
+        if is_changed or _shares(ctx, result, copies) or (copies and _may_hold_on(result)):
             result = MISSING
     if before and result is MISSING:
         before.restore()
-    return result
+    return own_arrays.from_numpy(ctx, result, own_arrays.has_f64(ctx, given))
 
 
 def reads_positions(ctx: Context, function: Any, given: tuple[Any, ...]) -> bool:
@@ -177,12 +189,32 @@ def _is_immutable(ctx: Context, value: Any) -> bool:
     return not (is_container or is_plain_class(ctx, type(value)))
 
 
+def _numbers_held(ctx: Context, values: list[Any]) -> dict[Hashable, Hashable]:
+    """The numbers in their attributes and small dicts, by place. A memo only adds to those."""
+    found: dict[Hashable, Hashable] = {}
+    for value in values:
+        items = getattr(value, "__dict__", {}) if is_plain_class(ctx, type(value)) else value
+        if isinstance(items, dict) and len(items) <= _SMALL_DICT:
+            numbers = {k: x for k, x in items.items() if isinstance(x, int | float | np.number)}
+            found |= {(id(value), key): fingerprint(x) for key, x in numbers.items()}
+    return found
+
+
 def _contents(ctx: Context, value: Any) -> list[Hashable]:
     return [fingerprint(x) for x in _objects_in(ctx, value)]
 
 
+def _may_hold_on(result: Any) -> bool:
+    """Whether it could keep an argument, to read or change it after the call."""
+    parts = result if isinstance(result, tuple) else (result,)
+    return any(isinstance(x, Iterator | FunctionType | MethodType | partial) for x in parts)
+
+
 def _shares(ctx: Context, result: Any, copies: list[Any]) -> bool:
     """Whether the result holds one of the copies that Python was given for the kernel's objects."""
-    own = {id(x) for copy in copies for x in _objects_in(ctx, copy) if not _is_immutable(ctx, x)}
+    own = [x for copy in copies for x in _objects_in(ctx, copy) if not _is_immutable(ctx, x)]
     held = _objects_in(ctx, result) if own else []
-    return any(id(x) in own or (isinstance(x, np.ndarray) and id(x.base) in own) for x in held)
+    if not set(map(id, own)).isdisjoint(map(id, held)):
+        return True
+    arrays, views = ([x for x in group if isinstance(x, np.ndarray)] for group in (own, held))
+    return any(np.may_share_memory(array, view) for array in arrays for view in views)

@@ -54,16 +54,15 @@ def call_python(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, 
     def run(values: list[Any]) -> Any:
         named = dict(zip(kwargs, values[len(args) :], strict=True))
         changeable = {id(new) for old, new in zip(given, values, strict=True) if new is not old}
-        return _call(ctx, function, values[: len(args)], named, changeable)
+        return run_python(ctx, function, values[: len(args)], named, changeable)
 
     return own_arrays.by_numpy(ctx, run, given)
 
 
-def _call(
+def run_python(
     ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any], changeable: set[int]
 ) -> Any:
-    """`changeable` has the ids of the arrays that stand for the unit's own."""
-
+    """Python's own result. `changeable` has the ids of the arrays that stand for the unit's own."""
     plain = functools.partial(as_argument, ctx)
     name = getattr(function, "__name__", describe(function))
     lists = [value for value in args if isinstance(value, Record)]

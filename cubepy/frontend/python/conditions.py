@@ -9,7 +9,7 @@ from typing import Any
 
 from cubepy.frontend.core import flow, variants
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Scalar, Variant
+from cubepy.frontend.core.values import Scalar, Variant, is_comptime
 from cubepy.frontend.objects import unions
 from cubepy.frontend.operations import choices, operators
 from cubepy.frontend.syntax import assigned_names
@@ -20,9 +20,16 @@ def condition(ctx: Context, node: ast.expr) -> Value:
     """An expression of which only the truth matters, so that its operands need no common type."""
     with ctx.at(node):
         if not isinstance(node, ast.BoolOp):
-            return operators.truth(ctx, ctx.lower(node))
+            note_test(ctx, value := ctx.lower(node))
+            return operators.truth(ctx, value)
         steps = [lambda part=part: choices.as_bool(condition(ctx, part)) for part in node.values]
         return operators.truth(ctx, short_circuit(ctx, isinstance(node.op, ast.And), steps))
+
+
+def note_test(ctx: Context, value: Any) -> None:
+    """Records whether a branch tests a run-time value, even one that is known in this place."""
+    ctx.frame.has_comptime_test |= is_comptime(value)
+    ctx.frame.has_run_time_test |= not is_comptime(value)
 
 
 def branch_on(ctx: Context, test: ast.expr, then: flow.Step, otherwise: flow.Step) -> None:

@@ -8,7 +8,15 @@ from typing import Any
 
 from cubepy.frontend.core import accumulators, flow, numbers, variants
 from cubepy.frontend.core.context import Context, lowers
-from cubepy.frontend.core.values import Closure, FString, Record, RunTimeDict, Variant, is_comptime
+from cubepy.frontend.core.values import (
+    NOTHING,
+    Closure,
+    FString,
+    Record,
+    RunTimeDict,
+    Variant,
+    is_comptime,
+)
 from cubepy.frontend.objects import dicts
 from cubepy.frontend.operations import (
     attributes,
@@ -181,6 +189,7 @@ def lower_call(ctx: Context, node: ast.Call, use: Callable[[Any], Any] = lambda 
     if node.args and not compares_arguments:
         args += filter(None, [comprehensions.reduced(ctx, function, node.args[0])])
     args += _lower_unpacking(ctx, node.args[len(args) :], calls.consumes_at_once(function))
+    args = [0 if arg is NOTHING else arg for arg in args]  # from a call that has raised
     ctx.in_comptime = demanded
     kwargs: dict[str, Any] = {}
     for keyword in node.keywords:

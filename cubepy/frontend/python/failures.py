@@ -9,8 +9,7 @@ from typing import Any
 from cubepy.errors import CompileError
 from cubepy.frontend.core import flow
 from cubepy.frontend.core.context import Context, lowers
-from cubepy.frontend.core.flattening import NOTHING
-from cubepy.frontend.core.values import Scalar, is_comptime
+from cubepy.frontend.core.values import NOTHING, Scalar, is_comptime
 from cubepy.frontend.operations import formatting, inlining
 from cubepy.frontend.python.conditions import condition
 from cubepy.ir.nodes import FALSE, TRUE, const
@@ -55,7 +54,7 @@ def _assert(ctx: Context, node: ast.Assert) -> None:
 def _raise(ctx: Context, node: ast.Raise) -> None:
     cls, reason, text = _exception(ctx, node.exc)
     is_own = str(ctx.frame.function.__module__).startswith("cubepy.")  # it refuses an argument
-    if ctx.nesting == 0 or (is_own and is_comptime(reason)):
+    if ctx.nesting == 0 or _is_decided_at_compile_time(ctx) or (is_own and is_comptime(reason)):
         cause = reason if isinstance(reason, BaseException) else None
         raise ctx.error(": ".join(filter(None, [cls.__name__, text]))) from cause
     shown, bits = formatting.for_fault(ctx, reason)
@@ -65,6 +64,12 @@ def _raise(ctx: Context, node: ast.Raise) -> None:
     # A unit that has faulted has no further effect, so leaving this one function is enough.
     is_kernel = ctx.frame.is_kernel
     inlining.return_value(ctx, None if is_kernel else NOTHING, at_end=not is_kernel)
+
+
+def _is_decided_at_compile_time(ctx: Context) -> bool:
+    """Whether only comptime tests of this function lead here, as when it refuses an option."""
+    frame = ctx.frame
+    return frame.has_comptime_test and not frame.has_run_time_test and ctx.nesting == frame.nesting
 
 
 def _exception(ctx: Context, node: ast.expr | None) -> tuple[type, Any, str]:

@@ -11,9 +11,9 @@ import numpy as np
 
 from cubepy.frontend.core import flow, variants
 from cubepy.frontend.core.context import Context, lowers
-from cubepy.frontend.core.flattening import NOTHING
 from cubepy.frontend.core.values import (
     BOOLEAN,
+    NOTHING,
     Record,
     RunTimeDict,
     Scalar,
@@ -23,7 +23,7 @@ from cubepy.frontend.core.values import (
 )
 from cubepy.frontend.operations import attributes, calls, operators, records
 from cubepy.frontend.python import names
-from cubepy.frontend.python.conditions import compare, condition
+from cubepy.frontend.python.conditions import compare, condition, note_test
 from cubepy.frontend.syntax import assigned_names
 from cubepy.ir.nodes import FALSE, TRUE, Value, clock
 from cubepy.ir.types import DType
@@ -35,7 +35,7 @@ _MATCH_THEMSELVES = (bool, bytes, dict, float, frozenset, int, list, set, str, t
 
 @lowers(ast.Match)
 def _match(ctx: Context, node: ast.Match) -> None:
-    subject = ctx.lower(node.subject)
+    note_test(ctx, subject := ctx.lower(node.subject))
 
     # Cases follow one another, and a unit that has matched leaves them, so they do not nest.
     matched = f"matched {clock()}"

@@ -41,6 +41,14 @@ def naturals():
         yield (n := n + 1)
 
 
+def head(array):
+    return array[:2]
+
+
+def reader(items):
+    return lambda: items[1]
+
+
 def bump(items):
     items[0] += 1
     return items
@@ -103,6 +111,31 @@ class Shifted(Line):
         return super().__call__(x) + self.shift
 
 
+class Stack:
+    def __init__(self):
+        self.items, self.size = np.zeros(9, np.int64), 0
+
+    def push(self, v):
+        self.items[self.size] = v
+        self.size += 1
+
+    def pop(self):
+        if self.size == 0:
+            raise IndexError("pop from an empty stack")
+        self.size -= 1
+        return self.items[self.size]
+
+
+def stacked(a, b):
+    stack, total = Stack(), 0
+    for k in range(a):
+        if k % 3 == 2:
+            total += 12 // stack.size + stack.pop()
+        else:
+            stack.push(k + b)
+    return total, stack.size
+
+
 def new_tally():
     return Tally()
 
@@ -113,7 +146,12 @@ ROWS = [(a, b) for a in (0, 1, 4, 9) for b in (0, 3, 6)]
 
 def functions(a, b):
     items = [1, 2]
-    bump(bump(items))[1] = a
+    bump(bump(items))[1] = 4
+    numbers = np.arange(3)
+    head(numbers)[1] = b
+    last = reader(items)
+    items[1] += 1
+    items += [numbers[1], last()]
     root = next(n for n in naturals() if n * n > a)
     return *gcd(a, b), *gcd(a), triangle(a), SQUARE(b), *items, root
 
@@ -140,11 +178,11 @@ def instances(a, b):
 
 
 def methods(a, b):
-    line = Shifted(a, b)
+    line = functools.partial(Shifted, shift=b)(a)
     return STEEP(a), STEEP[b], line(3), line[2], sum(line), sum(Line(3)), (ORIGIN + Point(a)).y
 
 
-@pytest.mark.parametrize("function", [functions, instances, methods])
+@pytest.mark.parametrize("function", [functions, instances, methods, stacked])
 def test_it_gives_what_python_gives(interpreter, function):
     agrees(interpreter, function, ROWS, np.int64, oracle=lambda a, b: function(int(a), int(b)))
 
@@ -258,3 +296,15 @@ def test_a_helper_prints_for_each_unit_and_not_once_for_the_compiler(interpreter
     kernel.launch(interpreter, 1, 3)
     interpreter.sync()
     assert capsys.readouterr().out == "hello\n" * 3
+
+
+def test_a_change_that_only_the_compiler_would_make_is_refused():
+    tally = Tally()
+
+    @cube(launch=True)
+    def kernel(x: Array[i32]):
+        for k in range(len(x)):
+            x[k] = tally.add(1).total
+
+    with pytest.raises(CompileError, match="changes a comptime object once"):
+        lowered(kernel)

@@ -155,6 +155,8 @@ def fail(message):
 def guarded(a, b):
     if a > 100:
         raise NotImplementedError
+    if a < 0:
+        b = abs(root(a)) + 1
     function = root if a > b else abs
     return function(a + b), a if b < 50 else fail("too large")
 
