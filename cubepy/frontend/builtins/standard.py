@@ -40,6 +40,7 @@ from cubepy.frontend.operations import (
     iteration,
     operators,
     python_calls,
+    records,
     subscripts,
 )
 from cubepy.frontend.operations.calls import builtin
@@ -271,3 +272,13 @@ def _partial(ctx: Context, function: Any, /, *args: Any, **keywords: Any) -> Any
 
     held = function, args, (*keywords.values(),)
     return Method(calls.takes_variants(call), held, built_in=True, name="partial")
+
+
+@builtin(object.__setattr__, always=True)
+@calls.takes_variants
+def _setattr(ctx: Context, instance: Any, name: Any, value: Any, /) -> None:
+    """How a frozen dataclass sets a field in its `__post_init__`."""
+    names = ctx.instance_fields.get(class_of(instance), ()) if isinstance(instance, Record) else ()
+    if _attribute_name(ctx, name) not in names:
+        raise ctx.error(f"cannot assign to the attribute `{name}` of {describe(instance)}")
+    records.set_field(ctx, instance, names.index(name), value)

@@ -59,6 +59,9 @@ class Point:
     x: int
     y: int = 5
 
+    def __post_init__(self):
+        object.__setattr__(self, "y", self.y % 4)
+
     def __add__(self, other):
         return Point(self.x + other.x, self.y + other.y)
 
