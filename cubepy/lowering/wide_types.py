@@ -218,7 +218,7 @@ class _Longs(_Splitter):
             case "cast" | "truncate" if source.is_float or result.is_float:
                 return self.inline(f"soft_{name}", [source], result, args)
             case "floordiv" | "mod":
-                return self.inline(f"soft_{name}", [source] * 2, result, args)
+                return self.inline(name, [source] * 2, result, args)
             case "cast" | "bitcast":
                 return self._cast(x, source, result)
             case "and" | "or" | "xor" | "not":

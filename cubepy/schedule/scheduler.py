@@ -8,12 +8,10 @@ import functools
 from cubepy.analysis.expressions import expression_of
 from cubepy.ir.expressions import slots_in
 from cubepy.ir.facts import SMALL_GRID, Argument
-from cubepy.ir.nodes import Function, Region
+from cubepy.ir.nodes import Function
 from cubepy.ir.notes import Declined, Note
-from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.schedules import AS_WRITTEN, Choice, Factors, Schedule, Size, Sizes
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64, u64
 from cubepy.schedule import explanation
 from cubepy.schedule.costs.model import LAUNCH_CYCLES, Estimate, estimate
 from cubepy.schedule.costs.options import Options
@@ -26,7 +24,6 @@ from cubepy.schedule.search import Candidate, Family, families, search
 from cubepy.transforms.byte_dots import form_byte_dots
 from cubepy.transforms.hoist_checks import hoist_checks
 from cubepy.transforms.merge_accesses import merge_accesses
-from cubepy.transforms.narrow import narrow_integers
 from cubepy.transforms.refine import refine
 
 _SHORTEST = 2.2  # times the cost of a launch: a kernel that takes less has nothing to gain
@@ -158,24 +155,5 @@ class Scheduler:
         if schedule.product:
             return refine(carry_out_product(nest, schedule, self.target, notes))
         function = refine(carry_out(nest, schedule, self.target))
-        # Through NVIDIA's Vulkan driver such a loop has summed wrongly: see docs/drivers.md.
-        if self.target.backend == "spirv" and _divides_between_barriers(function):
-            raise Declined("on Vulkan, a staged loop may not divide in 64 bits")
         notes += explanation.of_transforms(nest, schedule, self.target)
         return function
-
-
-def _divides_between_barriers(function: Function) -> bool:
-    """Whether a loop with a barrier divides 64-bit integers, even after they are narrowed."""
-
-    def divides(region: Region, in_loop: bool) -> bool:
-        return any(
-            (in_loop and op.name in ("floordiv", "mod") and op.result.type in (i64, u64))
-            or any(
-                divides(inner, in_loop or (op.name == "loop" and synchronises_cube(op)))
-                for inner in op.regions
-            )
-            for op in region.ops
-        )
-
-    return divides(function.body, False) and divides(narrow_integers(function).body, False)

@@ -52,6 +52,8 @@ def helper(function: Any) -> Any:
 
 def find_routine(name: str, dtype: DType) -> CubeFunction | None:
     module = _FLOAT_MODULES.get(name, "floats") if dtype.is_float else "integers"
+    if dtype.kind == "u" and name in ("floordiv", "mod"):
+        module = "long_division"
     module = "doubles" if name.startswith("soft_") else module
     importlib.import_module(f"{__name__}.{module}")
     return _ROUTINES.get((name, dtype.kind))

@@ -212,8 +212,10 @@ def test_explain_names_the_sizes_that_were_compiled_in(interpreter):
     assert "compile for sizes: len(x) = 32" in str(matvec.forall(1 << 20).explain(*arrays))
 
 
-@pytest.mark.only("wgpu")
-def test_vulkan_gets_no_staged_loop_that_divides_in_64_bits(client):
+@pytest.mark.only("wgpu", "vulkan")
+def test_a_staged_loop_may_divide_in_64_bits(client):
+    """NVIDIA's Vulkan driver has miscompiled this."""
+
     @cube(launch=True)
     def by_channel(x: Array[f32], out: Array[f32], batch: int):
         total = 0.0
@@ -223,7 +225,6 @@ def test_vulkan_gets_no_staged_loop_that_divides_in_64_bits(client):
 
     x, out = np.random.default_rng(0).integers(-8, 9, (20, 500, 1000), "i1"), client.empty(500)
     args = client.array(x.ravel().astype("f4")), out, 20
-    explanation = by_channel.forall(500).explain(*args)
-    assert "stage loops" not in explanation.fired and "divide in 64 bits" in str(explanation)
+    assert "stage loops" in by_channel.forall(500).explain(*args).fired
     by_channel.forall(500)(*args)
     assert out.numpy().tolist() == x.sum((0, 2)).tolist()

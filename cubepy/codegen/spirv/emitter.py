@@ -39,6 +39,8 @@ def is_legal(target: Target, op: Op) -> bool:
         return target.has("rounds_halves")
     if op.name in ("trunc", "rint") and op.result.type is f64:
         return target.has("rounds_doubles")
+    if op.name in ("floordiv", "mod") and op.result.type.bits == 64:
+        return False  # NVIDIA's driver miscompiles the code around its own routine for these
     return is_legal_arithmetic(op)
 
 

@@ -20,6 +20,7 @@ from cubepy.ir.nodes import Const, Function, Op, Value, const, merged_values
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import BOOL, unsigned
+from cubepy.lowering.workarounds.sum_chains import chain_sums
 
 
 class _Origin:
@@ -60,6 +61,7 @@ _COMPARISONS = ("eq", "ne", "lt", "le")
 
 def insert_arithmetic_fences(function: Function, fused: bool) -> Function:
     """`fused` says that the driver keeps an `fma` whole."""
+    function = chain_sums(function) if fused else function
     ops = list(function.walk())
     if not any(op.name in _MAKES or op.name in _COMPARISONS for op in ops):
         return function
