@@ -20,7 +20,7 @@ from cubepy.runtime.backend import Backend, Call, LaunchCode
 from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.cpu.calling import as_builtin, load_kernel
-from cubepy.runtime.cpu.pool import WORTH_THREADS, Pool, core_count
+from cubepy.runtime.cpu.pool import CHUNKS, WORTH_THREADS, Pool, core_count
 from cubepy.runtime.memory import Block, Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.arithmetic import ceil_div
@@ -125,10 +125,12 @@ class CpuClient(Client):
         ]
         values = ["x", "y", "z", *(f"{t}._address" for t in call.tensors), *call.numbers, *own]
         fewest_shared = max(ceil_div(WORTH_THREADS, max(plan.cost, 1)), 2)
+        # Each chunk of a scatter has private totals to clear and apply.
+        chunks = 1 if any(b.name == "locks" for b in plan.bindings[len(call.tensors) :]) else CHUNKS
         lines = [
             f"arguments = pack({', '.join(values)})",
             f"if (cubes := x * y * z) < {fewest_shared}: run_here(arguments)",
-            f"else: run_on_all({address}, arguments, cubes)",
+            f"else: run_on_all({address}, arguments, cubes, {chunks})",
         ]
         names = {
             "pack": struct.Struct("<qqq" + layout(plan.parameters)[0][1:]).pack,

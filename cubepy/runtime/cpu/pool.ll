@@ -17,7 +17,6 @@
 ; of their address), the slots
 %Pool = type { %Job, %Counter, %Counter, [16 x i64], [0 x %Slot] }
 
-@chunks_per_share = private constant i64 32
 @spins = private constant i64 4000       ; some 50 to 200 microseconds
 @nap_microseconds = private constant i64 50
 @alone_for_each_lost = private constant double 16.0
@@ -66,15 +65,15 @@ done:
 }
 
 ; Call it with the GIL. If a signal handler raises meanwhile, it returns with that exception set.
-define void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes) nounwind {
+define void @launch(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes, i64 %per_share) nounwind {
   %thread = call ptr @PyEval_SaveThread()
-  call void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes)
+  call void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes, i64 %per_share)
   call void @PyEval_RestoreThread(ptr %thread)
   call zeroext i1 @end_launch(ptr %arguments)
   ret void
 }
 
-define private void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes) nounwind {
+define private void @share_out(ptr %pool, ptr %kernel, ptr %arguments, i64 %cubes, i64 %per_share) nounwind {
 entry:
   %kernel.at = getelementptr %Job, ptr %pool, i64 0, i32 1
   %arguments.at = getelementptr %Job, ptr %pool, i64 0, i32 2
@@ -84,7 +83,6 @@ entry:
   %owned.at = getelementptr %Pool, ptr %pool, i64 0, i32 2
   %lock.at = getelementptr %Pool, ptr %pool, i64 0, i32 4, i64 0, i32 6
   %threads = load i64, ptr %threads.at
-  %per_share = load i64, ptr @chunks_per_share
   %chunks = mul i64 %threads, %per_share
   %smaller = udiv i64 %cubes, %chunks
   %part = add i64 %smaller, 1

@@ -24,6 +24,7 @@ from cubepy.support.locks import after_fork
 # `LaunchPlan.cost` times cubes, below which one thread is done before the others could help.
 WORTH_THREADS = 1 << 20
 MOST_THREADS = 1024
+CHUNKS = 32  # in each thread's share of the cubes, so that those who finish early can take some
 
 _LINE = 128  # bytes of each of pool.ll's records
 _HEADER_LINES = 4
@@ -83,9 +84,9 @@ class Pool:
 
     def _reset(self) -> None:
         self._starting = threading.Lock()
-        self._launch: Callable[[int, bytes, int], None] | None = None
+        self._launch: Callable[[int, bytes, int, int], None] | None = None
 
-    def _start(self) -> Callable[[int, bytes, int], None]:
+    def _start(self) -> Callable[[int, bytes, int, int], None]:
         with self._starting:
             if self._launch is None:
                 library, size = _library(), (_HEADER_LINES + self.threads + 1) * _LINE
@@ -96,10 +97,11 @@ class Pool:
                 if not start(library.address("start"))(state, self.threads):
                     raise MemoryError("cannot make the locks of the CPU's threads")
                 # So does this, which then releases the GIL itself, so that it can raise.
-                launch = ctypes.PYFUNCTYPE(None, _POINTER, _POINTER, ctypes.c_char_p, _NUMBER)
+                types = _POINTER, _POINTER, ctypes.c_char_p, _NUMBER, _NUMBER
+                launch = ctypes.PYFUNCTYPE(None, *types)
                 self._launch = functools.partial(launch(library.address("launch")), state)
             return self._launch
 
-    def run(self, kernel: int, arguments: bytes, cubes: int) -> None:
+    def run(self, kernel: int, arguments: bytes, cubes: int, chunks: int = CHUNKS) -> None:
         """Calls `kernel(arguments, first, last)` on ranges that cover the cubes, with no GIL."""
-        (self._launch or self._start())(kernel, arguments, cubes)
+        (self._launch or self._start())(kernel, arguments, cubes, chunks)

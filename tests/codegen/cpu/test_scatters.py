@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_max, cube, f32, i32
+from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_max, cube, f32, f64, i32
 from cubepy.compiler import driver
 from cubepy.runtime.cpu.client import CpuClient
 
@@ -40,6 +40,20 @@ def test_no_update_is_lost(threaded, bins):
     np.maximum.at(greatest, index, np.arange(UNITS, dtype=np.int32))
     assert np.array_equal(sums, counts + 2 * counts[::-1] + UNITS * (np.arange(bins) == 0))
     assert np.array_equal(tops, greatest)
+
+
+@pytest.mark.parametrize("step", [1, -2])
+def test_a_tensor_may_be_wider_than_a_threads_copy_and_have_gaps(threaded, step):
+    @cube(launch=True)
+    def count(index: Array[i32], counts: Tensor[f64]):
+        counts[index[ABSOLUTE_POS]] += 1
+
+    index = np.random.default_rng(0).normal(2e6, 3e5, UNITS).astype(np.int32)
+    memory = np.full(4_000_000 * abs(step), -0.0)
+    count.forall(UNITS, client=threaded)(index, memory[::step])
+    expected = np.bincount(index, minlength=4_000_000)
+    assert np.array_equal(memory[::step], expected)
+    assert np.signbit(memory).sum() == memory.size - np.count_nonzero(expected)
 
 
 def test_the_only_atomic_instruction_takes_a_lock(threaded):
