@@ -40,8 +40,8 @@ class Binding(NamedTuple):
     """A buffer: the tensor at `position` among the flattened arguments, or cubepy's own by name.
 
     Its own are u32s that start as zeros: `status` and `report` (see `StatusWord`), `log` (see
-    `decode_log`), `locks` (for atomics; all launches can share it), and `arrivals` (for
-    `sync_grid`; one launch at a time may use it).
+    `decode_log`), `locks` (for atomics; all launches can share it), `arrivals` (for `sync_grid`)
+    and `totals` (for cubes that share a loop). One launch at a time may use the last two.
     """
 
     name: str

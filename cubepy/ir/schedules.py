@@ -118,6 +118,7 @@ class Schedule(NamedTuple):
     lanes: int = 1  # threads for each unit
     lanes_first: bool = True  # a unit's threads are neighbours, rather than far apart
     spread: tuple[SpreadLoop, ...] = ()
+    parts: int = 1  # cubes that share the one spread loop of the same units
     staging: Staging = Staging()
     table: int = 0  # items of each tensor that a cube privatises in shared memory, for atomics
     rounds: int = 1  # blocks of units that a cube runs one after another

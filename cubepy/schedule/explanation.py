@@ -71,6 +71,8 @@ def of_transforms(nest: Nest, schedule: Schedule, target: Target) -> Iterator[No
             reason = (
                 f"{trips.threads} threads share the trips, and each takes {trips.units} at once"
             )
+            if schedule.parts > 1 and op in function.body.ops:
+                reason = f"in each of {schedule.parts} cubes, {reason}"
             yield Note("spread loops", True, reason, op.location)
         elif any(panel.loop == op.attrs["number"] for panel in staging.panels):
             reason = f"{_STAGED[staging.level]} go through shared memory"

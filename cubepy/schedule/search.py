@@ -29,10 +29,16 @@ from cubepy.support.arithmetic import (
 
 Knobs = dict[tuple[str, int], int]  # each is a size, under its name and its axis or level
 _MOST = {"width": 16, "repeats": 32, "unroll": 32, "run": 16, "runs": 16, "depth": 4096}
-_MOST |= {"buffers": 2, "rounds": 64, "threads": 1024, "lanes": 1024}
+_MOST |= {"buffers": 2, "rounds": 64, "threads": 1024, "lanes": 1024, "parts": 512}
 _MOST_UNITS, _MOST_COVERED, _LARGEST_TABLE = 128, 1 << 16, 8192
-_MANY_REGISTERS, _LONG_AXIS = 140, 64
-_WAYS_TO_SHRINK = (("depth",), ("lanes",), ("width", "unroll"), ("depth", "width", "unroll"))
+_FEW_REGISTERS, _MANY_REGISTERS, _LONG_AXIS = 70, 140, 64
+_USUAL_THREADS = 512  # on a multiprocessor, if each has as many registers as that range needs
+_WAYS_TO_SHRINK = (
+    ("depth",),
+    ("lanes",),
+    ("width", "unroll"),
+    ("depth", "width", "unroll", "threads"),
+)
 _GAIN = 0.997  # a step must gain more than the model's noise
 
 
@@ -47,6 +53,7 @@ class Family:
     base: Schedule  # with the choices that are not sizes
     chains: tuple[Chain, ...] = ()
     staged: tuple[tuple[Loop, frozenset[tuple[int, bool]]], ...] = ()
+    in_parts: bool = False  # several cubes share the loop
 
     def start(self) -> Knobs:
         """Cubes of a usual size, in which a thread has one unit."""
@@ -87,6 +94,12 @@ class Family:
             knobs |= {("depth", 0): depth, ("buffers", 0): 2}
         if base.table:
             knobs["rounds", 0] = 8
+        if self.in_parts:
+            each = enumerate(options.masked.active)
+            groups = math.prod(ceil_div(units, knobs["threads", n]) for n, units in each)
+            parts = next_power_of_two(2 * target.figures.processors // groups)
+            knobs["parts", 0] = min(max(parts, 2), int(self.chains[0][0].trips), _MOST["parts"])
+            knobs["parts", 0] = previous_power_of_two(knobs["parts", 0])
         return knobs
 
     def _first_lanes(self) -> int:
@@ -112,6 +125,7 @@ class Family:
             unroll=get(("unroll", 0), 1),
             lanes=math.prod(lanes),
             spread=tuple(x for chain in self.chains for x in _spread(chain, lanes, knobs)),
+            parts=get(("parts", 0), 1),
             rounds=get(("rounds", 0), 1),
             sliding=options.sliding(axes)
             if self.base.masked and not self.base.staging.segments
@@ -123,6 +137,8 @@ class Family:
         if max(reach(schedule)) > _MOST_COVERED or 0 < schedule.table < schedule.threads:
             return None
         if self.chains and schedule.lanes == 1:
+            return None
+        if self.in_parts and not options.has_room_for_parts(schedule, self.chains[0][0]):
             return None
         if self.staged:
             if knobs["depth", 0] < schedule.unroll or not all(
@@ -180,6 +196,8 @@ class Family:
                 y[0] == "lanes" if along_trips else y == ("threads", x[1])
             )
         traded += [(("depth", 0), y) for y in threads if self.staged]
+        for y in threads * self.in_parts:
+            traded += [(("parts", 0), y), (y, ("parts", 0))]
         for up, down in traded:
             whole = is_power_of_two(knobs[up] * knobs[down])
             if whole and knobs[down] > 1 and 2 * knobs[up] <= _MOST[up[0]]:
@@ -220,6 +238,8 @@ def families(options: Options, base: Schedule) -> Iterator[Family]:
         loops = [loop for loop in options.stageable if loop.op not in spread]
         for first in (True, False) if chains else ():
             yield Family(options, shared._replace(lanes_first=first), chains)
+            if options.allows_parts(chains):
+                yield Family(options, shared._replace(lanes_first=first), chains, in_parts=True)
         for staging, staged in _stagings(options, loops):
             own = shared._replace(lanes_first=bool(chains), staging=staging)
             yield Family(options, own, chains, staged)
@@ -331,8 +351,13 @@ def finished(options: Options, schedule: Schedule, found: Estimate | None = None
     folded = any(n > limit for n, limit in zip(most, target.max_count, strict=False))
     if not options.sizes:  # `Grid.folded` holds for cubes that cover at least 16 units along X
         folded = nest.units.grid.folded or (folded and reach(schedule)[0] < 16)
-    # Left to itself, the driver saves registers by starting each load just before its use.
-    resident = int(found is not None and found.registers > _MANY_REGISTERS)
+    # Left to itself, the driver may save registers by starting each load just before its use, or
+    # take a few more than let a further cube fit.
+    registers, resident = found.registers if found else 0, 0
+    if registers > _MANY_REGISTERS:
+        resident = 1
+    elif registers > _FEW_REGISTERS:
+        resident = _USUAL_THREADS // schedule.threads
     return schedule._replace(folded=folded, resident=resident)
 
 

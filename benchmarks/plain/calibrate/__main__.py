@@ -18,6 +18,7 @@ def main() -> None:
     add("file", type=Path, help="to write, with a line for each schedule")
     add("--only", nargs="+", default=[], metavar="WORD", help="kernels with a word in their name")
     add("--schedules", type=int, default=12, help="for each kernel")
+    add("--client", default="cuda")
     add("--seed", default="0")
     add("--jobs", type=int, default=12, help="processes that compile")
     commands.add_parser("fit", help="print the weights").add_argument("files", nargs="+", type=Path)
@@ -27,7 +28,7 @@ def main() -> None:
 
         with options.file.open("w") as file:
             for sample in timed_samples(
-                options.only, options.schedules, options.seed, options.jobs
+                options.client, options.only, options.schedules, options.seed, options.jobs
             ):
                 print(json.dumps(sample), file=file, flush=True)
     else:

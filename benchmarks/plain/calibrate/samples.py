@@ -1,7 +1,8 @@
-"""Draws schedules around the model's choice for each kernel, and checks and times them on CUDA."""
+"""Draws schedules around the model's choice for each kernel, and checks and times them."""
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import random
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ from cubepy.schedule.search import Climber, finished
 
 _REORDERED_KINDS = ("rows", "few", "csr", "csr_skewed")  # `reassociate` changes their schedules
 _WORST = 2.0  # times the best prediction: schedules that look slower teach little
-_SECONDS = 0.004  # for each timing
+_SECONDS = 0.003  # for each timing
 _gpu_lock: Any = None  # processes compile side by side, and time one after another
 
 
@@ -92,15 +93,16 @@ def compiled_samples(
     return found
 
 
-def _timed(task: tuple[str, bool, int, str]) -> list[dict[str, Any]]:
+def _timed(kind: str, task: tuple[str, bool, int, str]) -> list[dict[str, Any]]:
     name, reassociate, count, _ = task
-    client, case = cubepy.client("cuda"), _launches()[name, reassociate]
+    client, case = cubepy.client(kind), _launches()[name, reassociate]
     samples = compiled_samples(client, case, reassociate, random.Random(str(task)), count)
     with _gpu_lock:
         trial = Trial(case.problem("full"), client)
         for kernel, sample in samples[:1] + samples:  # the first timing wakes the device
             run = timing.Contender(trial.check(kernel), client.sync)
-            sample["seconds"] = timing.briefly_on_gpu(run, _SECONDS)
+            # The others' contexts take the device for a moment whenever they load a program.
+            sample["seconds"] = min(timing.briefly_on_gpu(run, _SECONDS) for _ in range(2))
         trial = run = None
         torch.cuda.empty_cache()
         client.empty_cache()
@@ -108,7 +110,7 @@ def _timed(task: tuple[str, bool, int, str]) -> list[dict[str, Any]]:
 
 
 def timed_samples(
-    words: Sequence[str], count: int, seed: str, jobs: int
+    kind: str, words: Sequence[str], count: int, seed: str, jobs: int
 ) -> Iterator[dict[str, Any]]:
     tasks = [
         (name, mode, count, seed)
@@ -118,5 +120,5 @@ def timed_samples(
     random.Random(seed).shuffle(tasks)  # so that long compilations overlap with long timings
     context = multiprocessing.get_context("spawn")
     with context.Pool(jobs, _start, (context.Lock(),)) as pool:
-        for samples in pool.imap_unordered(_timed, tasks):
+        for samples in pool.imap_unordered(functools.partial(_timed, kind), tasks):
             yield from samples

@@ -136,6 +136,12 @@ class _Ptx(Warpgroups):
             low = self.let(f"trunc i32 {both} to i16")
             self.values[op.result] = self.let(f"bitcast i16 {low} to half")
             return None
+        if (source := op.args[0].type).is_integer and source.bits < 32 and op.result.type is f32:
+            # From 32 bits this is several times as fast, but LLVM would choose the narrow form.
+            wide = ("i32", self.arithmetic("cast", source, i32, [self.get(op.args[0])]))
+            code = "cvt.rn.f32.s32 $0, $1;"
+            (self.values[op.result],) = self._assembly(code, [wide], [f32], pure=True)
+            return None
         if op.result.type is not bf16:
             return self.compute(op)
         rounded = self.let(f"fptrunc float {self.get(op.args[0])} to bfloat")

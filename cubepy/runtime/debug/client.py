@@ -11,7 +11,7 @@ from cubepy.codegen.interpreted import InterpretedProgram
 from cubepy.errors import OutOfMemoryError
 from cubepy.ir.facts import Triple
 from cubepy.ir.target import Target
-from cubepy.runtime.backend import Launch
+from cubepy.runtime.backend import Call, Launch, LaunchCode
 from cubepy.runtime.client import Client
 from cubepy.runtime.cpu.client import CpuClient
 from cubepy.runtime.debug.interpreter import Interpreter
@@ -51,6 +51,10 @@ class DebugClient(CpuClient):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__(name, target)
         self.properties = dataclasses.replace(self.properties, name="interpreter")
+
+    def _launch_code(self, program: Program, call: Call) -> LaunchCode:
+        own = [f"queue.buffers[{x.name!r}]" for x in program.plan.bindings[len(call.tensors) :]]
+        return super()._launch_code(program, call._replace(tensors=[*call.tensors, *own]))
 
     def _load(self, program: Program) -> Launch:
         assert isinstance(program, InterpretedProgram)

@@ -231,7 +231,7 @@ def _versions(options: Options, schedule: Schedule, as_written: bool) -> list[Us
 
 def _cubes(options: Options, schedule: Schedule, active: Sequence[int]) -> tuple[int, float]:
     """How many there are, and the share of them that touches no edge."""
-    cubes, interior = 1, 1.0
+    cubes, interior = schedule.parts, 1.0
     for n, (units, covered) in enumerate(zip(active, reach(schedule), strict=True)):
         count = ceil_div(units, covered)
         edges = 2 if options.borders >> n & 1 else int(covered > 1 and not options.fits(n, covered))

@@ -14,17 +14,24 @@ from cubepy.analysis.dependence import AXES, Dependence
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.nodes import UNBOUNDED, Op
 from cubepy.ir.notes import Declined
-from cubepy.ir.schedules import Factors, Sizes, Staging
+from cubepy.ir.schedules import Factors, Schedule, Sizes, Staging
 from cubepy.ir.target import Target
 from cubepy.schedule.costs.table import Loop, Table, Work
+from cubepy.schedule.costs.traffic import PLANE
 from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.nest import Nest
 from cubepy.schedule.nests.normal_form import continues
 from cubepy.schedule.nests.segments import counter_of
 from cubepy.schedule.nests.speculation import has_span
+from cubepy.schedule.rewrites.cubes import MOST_PART_WORDS, MOST_SHARING_CUBES
 from cubepy.schedule.rewrites.cuts import cut_loop, for_segments, joined_terms
 from cubepy.schedule.rewrites.panels import held_as
-from cubepy.schedule.rewrites.spread import check_lanes_keep_apart, check_order_is_free
+from cubepy.schedule.rewrites.spread import (
+    can_be_shared_by_cubes,
+    check_lanes_keep_apart,
+    check_order_is_free,
+)
+from cubepy.support.arithmetic import ceil_div
 
 RUN = 1 << 200  # the variable that walks a staged run's items; no loop has this bit
 Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost
@@ -146,6 +153,20 @@ class Options:
                 yield from inner
             else:
                 yield tuple(chain)
+
+    def allows_parts(self, chains: tuple[Chain, ...]) -> bool:
+        """Whether cubes can share the loop. They need not if the units alone fill the device."""
+        few = math.prod(self.masked.active) <= MOST_SHARING_CUBES * PLANE // 2
+        if len(chains) != 1 or not few or self.target.has("export") or not self.sizes:
+            return False
+        return can_be_shared_by_cubes(self.masked.function, [loop.op for loop in chains[0]])
+
+    def has_room_for_parts(self, schedule: Schedule, loop: Loop) -> bool:
+        """Whether the cubes' results fit in their buffer, with one more for their checks."""
+        units = [axis.covers for axis in schedule.axes]
+        groups = math.prod(map(ceil_div, self.masked.bounds, units))
+        words = math.prod(units) * (1 + sum(ceil_div(x.type.itemsize, 4) for x in loop.op.results))
+        return 1 < schedule.parts <= MOST_SHARING_CUBES // groups and words <= MOST_PART_WORDS
 
     @functools.cached_property
     def stageable(self) -> list[Loop]:

@@ -95,6 +95,7 @@ class Usage:
         self.covered: dict[int, float] = {
             1 << n: min(axis.covers, table.active[n]) for n, axis in enumerate(schedule.axes)
         }
+        self.all_trips: dict[int, float] = {}  # of the loops around here, in all parts
         self.copies = [1]  # for each set of axes, how many of a thread's units differ along it
         for axis in schedule.axes:
             self.copies += [n * axis.units for n in self.copies]
@@ -229,14 +230,15 @@ class Usage:
         self.streams.append(_Stream(access, total * SECTOR, own * SECTOR, contiguous))
 
     def _everywhere(self) -> dict[int, float]:
-        return self.covered | {1 << n: units for n, units in enumerate(self.table.active)}
+        launched = {1 << n: units for n, units in enumerate(self.table.active)}
+        return self.covered | self.all_trips | launched
 
     def _wait(self, access: Access, made: Requests, count: float) -> float:
         """The latency of the load that was added last."""
         if access.buffer.space != "global":
             return _L1_LATENCY
         stream, axes = self.streams[-1], zip(self.table.active, self.schedule.axes, strict=True)
-        cubes = math.prod(units / axis.covers for units, axis in axes)
+        cubes = self.schedule.parts * math.prod(units / axis.covers for units, axis in axes)
         from_memory = min(2 * stream.of_launch / max(stream.of_cube * max(cubes, 1), 1), 1)
         asked = count * self.planes * made.sectors / PLANE
         missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
@@ -280,12 +282,15 @@ class Usage:
         joins = plan and loop.op.results and not self._in_spread()
         unrolled = Factors(1, schedule.unroll if loop.is_unrolled else 1)
         self.factors[loop.bit] = plan.trips if plan else unrolled
-        self.covered[loop.bit] = loop.trips
+        self.covered[loop.bit] = self.all_trips[loop.bit] = loop.trips
+        if joins and plan and schedule.parts > 1:
+            share = ceil_div(ceil_div(round(trips), schedule.parts), plan.trips.covers)
+            trips = self.covered[loop.bit] = min(share * plan.trips.covers, trips)
         if staged := self.masked and self.options.staged(schedule.staging, loop):
             latency = self._staged(loop, staged, trips, times, live)
         else:
             latency = self._in_blocks(loop, trips, times, live)
-        del self.factors[loop.bit], self.covered[loop.bit]
+        del self.factors[loop.bit], self.covered[loop.bit], self.all_trips[loop.bit]
         return latency + (self._join(loop, times) if joins else 0)
 
     def _in_blocks(self, loop: Loop, trips: float, times: float, live: float) -> float:
@@ -318,7 +323,11 @@ class Usage:
         self.l1_shared += times * values * steps
         self.has_barriers |= across_planes
         self.shared += across_planes * values * schedule.threads * 4
-        return steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
+        latency = steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
+        if schedule.parts == 1:
+            return latency
+        # Two atomics and their joins, and then the last cube reads the parts and joins again.
+        return 4 * latency + (2 + ceil_div(schedule.parts, schedule.lanes)) * _MEMORY_LATENCY
 
     def _staged(self, loop: Loop, staged: Staged, trips: float, times: float, live: float) -> float:
         """As `_loop`, for one whose operands pass through shared memory."""

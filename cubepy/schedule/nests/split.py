@@ -18,7 +18,7 @@ from cubepy.analysis.dependence import MOST_AXES
 from cubepy.analysis.expressions import build, clamped, expression_of
 from cubepy.analysis.polynomials import Monomial, Polynomials, spell
 from cubepy.ir.expressions import Expression, ceil_quotient, term
-from cubepy.ir.facts import SMALL_GRID
+from cubepy.ir.facts import SMALL_GRID, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.ir.rewriter import Rewriter
@@ -35,6 +35,8 @@ from cubepy.support.arithmetic import is_power_of_two
 from cubepy.transforms.counted_loops import assume
 from cubepy.transforms.dead_code import remove_dead_code
 
+_LONG_ROW = 1 << 12
+
 
 def split_axes(domain: Domain, function: Function) -> tuple[Domain, Function] | None:
     """None if the kernel divides no position by a number that all units share."""
@@ -43,13 +45,20 @@ def split_axes(domain: Domain, function: Function) -> tuple[Domain, Function] | 
         inner, outer = found[0].axis, len(axes)
         splitter = _Splitter(function, [x for x in found if x.axis == inner], axes[inner], outer)
         function, old, divisor = remove_dead_code(splitter.run()), axes[inner], splitter.divisor
-        extent = term("min", old.extent, divisor)
+        extent = _row_length(old.extent, divisor)
         axes[inner] = Axis(f"{old.name}%", extent, 0, extent)
         counts = (ceil_quotient(total, divisor) for total in (old.extent, old.high))
         axes.append(Axis(f"{old.name}/", next(counts), 0, next(counts)))
         divisions.append(Division(inner, outer, divisor))
         function = absorb_guards(function, axes)
     return (Domain(tuple(axes), tuple(divisions)), function) if divisions else None
+
+
+def _row_length(units: Expression, divisor: Expression) -> Expression:
+    """The divisor, unless it is far more than the units. Wide accesses need to know its factors."""
+    if isinstance(divisor, int) and divisor <= _LONG_ROW:
+        return divisor
+    return term("min", term("mul", ceil_quotient(units, WIDE_ACCESS), WIDE_ACCESS), divisor)
 
 
 class _Divides(NamedTuple):

@@ -11,14 +11,17 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.expressions import Expression, ceil_quotient, term
 from cubepy.ir.facts import Grid
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, Function, Value, clock, const
+from cubepy.ir.nodes import TRUE, Buffer, Function, Value, clock, const
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import i64, u32
 from cubepy.mapping.groups import Groups
 from cubepy.schedule.nests.domain import Domain
 from cubepy.schedule.nests.units import Unit
 from cubepy.transforms.positions import used_axes
+
+# Where cubes share a loop: how many a launch may have, and the words that each may leave.
+MOST_SHARING_CUBES, MOST_PART_WORDS = 1024, 255
 
 
 def reach(schedule: Schedule) -> list[int]:
@@ -37,10 +40,11 @@ def device_axes(domain: Domain, schedule: Schedule) -> list[Sequence[int]]:
 def cube_counts(domain: Domain, schedule: Schedule) -> list[Expression]:
     """How many cubes to launch, along each of the device's axes."""
     along = [ceil_quotient(x.extent, n) for x, n in zip(domain.axes, reach(schedule), strict=True)]
-    return [
+    x, *others = (
         functools.reduce(functools.partial(term, "mul"), (along[n] for n in axes))
         for axes in device_axes(domain, schedule)
-    ]
+    )
+    return [term("mul", x, schedule.parts), *others]
 
 
 class Cube:
@@ -48,7 +52,8 @@ class Cube:
 
     By axis, `corners` is the cube's first unit, `places` the offset from there of the thread's
     first unit, and `firsts` their sum. `thread_bits` are the bits of a thread's number that give
-    its place on each axis, and `lane_bits` those that tell one unit's threads apart.
+    its place on each axis, and `lane_bits` those that tell one unit's threads apart. `part` tells
+    apart the cubes that have the same units.
     """
 
     def __init__(self, units: Function, domain: Domain, schedule: Schedule, target: Target) -> None:
@@ -72,6 +77,11 @@ class Cube:
             self.places[n] = b.op("mul", digit, axis.width)
             self.thread_bits[n], below = (axis.threads - 1) * below, below * axis.threads
         self.lane_bits = schedule.threads - 1 - sum(self.thread_bits)
+        self.part = b.op("mod", b.position(self.grid, "cube", 0), schedule.parts)
+        self.is_helper = b.op("ne", self.part, 0)
+        # A counter for each group of such cubes, which the last one clears; then each cube's words.
+        words = MOST_SHARING_CUBES * (1 + MOST_PART_WORDS)
+        self.totals = Buffer("totals", "global", u32, words, alignment=4, written=True)
         self._first_corners = self._corners()
         self.start_round(const(i64, 0))
 
@@ -79,28 +89,29 @@ class Cube:
         domain, schedule, covered = self.domain, self.schedule, reach(self.schedule)
         along = device_axes(domain, schedule)
         x, y, z = (*(covered[axes[0]] if len(axes) == 1 else 1 for axes in along), 1, 1)[:3]
-        counts = (*cube_counts(domain, schedule), 1, 1)
+        counts, is_shared = (*cube_counts(domain, schedule), 1, 1), schedule.parts > 1
         return Grid(
             (schedule.threads, 1, 1),
             len(along),
             self.units.grid.small,
             folded=schedule.folded,
-            covers=(x, y, z),
+            covers=(1 if is_shared else x, y, z),
             resident=schedule.resident,
-            cubes=(counts[0], counts[1], counts[2]) if domain.divisions else None,
+            cubes=(counts[0], counts[1], counts[2]) if domain.divisions or is_shared else None,
         )
 
     def _corners(self) -> list[Value]:
         b, covered, corners = self.b, reach(self.schedule), {}
         for device_axis, axes in enumerate(device_axes(self.domain, self.schedule)):
             rest = b.position(self.grid, "cube", device_axis)
+            rest = rest if device_axis else b.op("floordiv", rest, self.schedule.parts)
             for n in axes:
                 count = build(b, ceil_quotient(self.domain.axes[n].extent, covered[n]))
                 own = rest if n == axes[-1] else b.op("mod", rest, count)
                 rest, corners[n] = b.op("floordiv", rest, count), b.op("mul", own, covered[n])
                 if integer(count) == 1:
                     corners[n] = const(i64, 0)
-                elif len(axes) > 1:  # for range analysis alone
+                elif len(axes) > 1 or self.schedule.parts > 1:  # for range analysis alone
                     corners[n] = b.op("min", corners[n], self.units.grid.most_units)
         return [corners[n] for n in range(len(covered))]
 
@@ -113,8 +124,8 @@ class Cube:
 
     def position(self, kind: str, axis: int, offset: int) -> Value:
         """The position of the thread's unit that lies `offset` past its first."""
-        if kind in ("unit", "corner"):
-            return self.thread if kind == "unit" else self.corners[axis]
+        if kind in ("unit", "part", "corner"):
+            return {"unit": self.thread, "part": self.part}.get(kind) or self.corners[axis]
         return self.b.op("add", (self.places if kind == "offset" else self.firsts)[axis], offset)
 
     def spans(self, clipped: bool) -> tuple[Value, dict[int, Span]]:

@@ -87,7 +87,7 @@ def _runs(values: list[Value], ahead: list[Op]) -> Iterator[list[Value]]:
     # A run's producer loads other items than the first, so no index may depend on that one.
     indexing = set(backward_slice(ahead, [arg for op in loads for arg in op.args]))
     affine, rows = Affine(), defaultdict[Hashable, dict[int, Value]](dict)
-    for op in (op for op in loads if op not in indexing):
+    for op in (op for op in loads if op not in indexing and op.result.type.bits >= 16):
         index = affine.of(op.args[0])
         rows[op.buffer, op.result.type, op.args[1], index.terms][index.constant] = op.result
     for row in rows.values():

@@ -21,7 +21,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import i64
 from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.nest import Nest, Version
-from cubepy.schedule.rewrites.cubes import Cube
+from cubepy.schedule.rewrites.cubes import MOST_SHARING_CUBES, Cube
 from cubepy.schedule.rewrites.edges import guard_edges
 from cubepy.schedule.rewrites.jam import unroll_and_jam
 from cubepy.schedule.rewrites.privatise import Tables
@@ -65,7 +65,8 @@ class _Emitter:
         b.loop(const(i64, schedule.rounds), [], one_round, units=True)
         if schedule.table:
             self.tables.flush()
-        return remove_dead_code(dataclasses.replace(nest.units, body=b.region, grid=self.cube.grid))
+        function = dataclasses.replace(nest.units, body=b.region, grid=self.cube.grid)
+        return remove_dead_code(function.with_buffers(*[self.cube.totals] * (schedule.parts > 1)))
 
     def _transformed(self, version: Version, masked: bool) -> Function:
         schedule, function = self.schedule, version.function
@@ -89,11 +90,13 @@ class _Emitter:
     def _first_that_suits(self, versions: list[tuple[Version, bool, Function]]) -> list[Value]:
         """Emits each version under its test, in turn. Gives whether one of them ran."""
         if not versions:
-            return [FALSE]
+            return [self.cube.is_helper]
         b, (version, masked, function) = self.b, versions[0]
         inside, spans = self.cube.spans(clipped=masked)
         tests = [inside, version.precondition.test(b, spans)]
         tests.append(stores_differ(b, version.function, self.schedule))
+        if self.schedule.parts > 1:
+            tests.append(b.op("le", b.position(self.cube.grid, "count", None), MOST_SHARING_CUBES))
         if not self.target.plane and atomics.counters(function, Dependence(function), self.target):
             tests.append(self.cube.groups.plane_is_whole())  # tickets count a plane's votes
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cubepy.analysis.dependence import AXES, Dependence
 from cubepy.analysis.reductions import identity
@@ -24,6 +24,7 @@ from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.checks import is_commit
 from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.schedule.rewrites.indexes import Indexes
+from cubepy.schedule.rewrites.parts import Parts
 from cubepy.schedule.rewrites.tickets import take_tickets
 
 # A unit of the thread is a number with a field for each axis: which of the thread's offsets it has.
@@ -71,7 +72,9 @@ class _Jam:
         meet = any(op.name == "barrier" and not is_commit(op) for op in function.walk())
         if cube.target.has("simd"):  # its back end combines atomics, and its lanes stay together
             self.combined, meet = {}, True
-        self.agreeing = _agreeing(cube, bool(self.combined or self.counters or meet))
+        # Of the cubes that share a loop, only one may run its units as written.
+        is_shared, self.done_on_failure = cube.schedule.parts > 1, cube.is_helper
+        self.agreeing = _agreeing(cube, bool(self.combined or self.counters or meet or is_shared))
         self.indexes, self.in_cube = Indexes(cube), cube.schedule.threads - 1
 
     def run(self) -> Value:
@@ -81,15 +84,37 @@ class _Jam:
 
     def _top(self, ops: Sequence[Op], units: Units) -> Value:
         """What follows a commit runs only if the checks before it passed."""
-        commit = next((n for n, op in enumerate(ops) if is_commit(op)), len(ops))
-        self._ops(ops[:commit], units)
-        if commit == len(ops):
+        b, cube = self.b, self.cube
+        stop = next((n for n, op in enumerate(ops) if is_commit(op) or self._joins_cubes(op)), None)
+        self._ops(ops[:stop], units)
+        if stop is None:
             return TRUE
-        passed, self.passing = self.passing, TRUE
+        rest = functools.partial(self._top, ops[stop + 1 :], units)
+        if not is_commit(ops[stop]):
+            return self._join_cubes(ops[stop], units, rest)
+        passed, self.passing, done = self.passing, TRUE, self.done_on_failure
         if passed is not TRUE:
-            passed = self.cube.groups.all(passed, self.agreeing)
+            passed = cube.groups.all(passed, self.agreeing)
             passed = self._uniform(passed) if self.agreeing == self.in_cube else passed
-        return self.b.if_(passed, lambda: [self._top(ops[commit + 1 :], units)], lambda: [FALSE])[0]
+        return b.if_(passed, lambda: [rest()], lambda: [done])[0]
+
+    def _joins_cubes(self, op: Op) -> bool:
+        return op.attrs.get("over") == "lanes" and self.cube.schedule.parts > 1
+
+    def _join_cubes(self, op: Op, units: Units, rest: Callable[[], Value]) -> Value:
+        """The last cube of a group takes over the others' results, and their failed checks."""
+        b, cube, each = self.b, self.cube, self._each(op.results, units)
+        kinds = [op.attrs["kinds"][n] for n, _ in each] + ["and"] * (self.passing is not TRUE)
+        values = [*(self.get(op.args[n], unit) for n, unit in each), self.passing][: len(kinds)]
+        parts = Parts(cube, cube.groups.join(kinds, values, cube.lane_bits))
+
+        def go_on() -> list[Value]:
+            joined = [*parts.joined(kinds), TRUE]
+            self.values.update(zip(((op.results[n], x) for n, x in each), joined, strict=False))
+            self.passing, self.done_on_failure = joined[len(each)], FALSE
+            return [rest()]
+
+        return b.if_(self._uniform(parts.arrive()), go_on, lambda: [TRUE])[0]
 
     def get(self, value: Value, unit: int) -> Value:
         if not value.id:

@@ -28,6 +28,7 @@ from cubepy.ir.ops import synchronises_cube
 from cubepy.ir.schedules import Schedule, SpreadLoop
 from cubepy.ir.types import i64
 from cubepy.schedule.nests.atomics import deferrable
+from cubepy.schedule.nests.domain import position
 from cubepy.schedule.nests.units import loads_first
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.predication import Predicated
@@ -118,6 +119,17 @@ def _trips_differ(b: Builder, function: Function, store: Op, chain: Chain) -> Va
     return b.all([some_order, *small])
 
 
+def can_be_shared_by_cubes(function: Function, chain: Chain) -> bool:
+    """Only one cube of a group goes on after the loop, so the loop must do nearly all the work."""
+    ops, loop = function.body.ops, chain[0]
+    if loop not in ops or not loop.results:
+        return False
+    before = [op for top in ops[: ops.index(loop) + 1] for op in top.walk()]
+    after = [op for top in ops[ops.index(loop) + 1 :] for op in top.walk()]
+    writes = any(op.name in ("store", "atomic") for op in before)
+    return not writes and not any(op.name == "loop" for op in after)
+
+
 def stores_differ(b: Builder, function: Function, schedule: Schedule) -> Value:
     """Emits the test that no two trips of a spread loop store to the same item."""
     numbers, tests = {spread.loop for spread in schedule.spread}, []
@@ -128,8 +140,7 @@ def stores_differ(b: Builder, function: Function, schedule: Schedule) -> Value:
     return b.all(tests)
 
 
-def lane_of_thread(b: Builder, schedule: Schedule) -> Value:
-    thread = b.op("position", kind="unit", axis=0)
+def lane_of_thread(b: Builder, schedule: Schedule, thread: Value) -> Value:
     if schedule.lanes_first:
         return b.op("mod", thread, schedule.lanes)
     return b.op("floordiv", thread, schedule.threads // schedule.lanes)
@@ -154,13 +165,14 @@ class _Spreader(Predicated):
         }
         seeds = [value for op in self.alone for value in op.results]
         self.private = _private(function, self.inside | set(self.plans), seeds)
-        self.lane = lane_of_thread(self.b, schedule)
+        self.lane = lane_of_thread(self.b, schedule, position(self.b, 0, "unit"))
+        self.parts = schedule.parts
         self.first = self.b.op("eq", self.lane, 0)
 
     def visit(self, op: Op) -> Sequence[Value]:
         b = self.b
         if op in self.plans:
-            return self._share(op) if op in self.inside else self._root(op)
+            return self._inner(op) if op in self.inside else self._root(op)
         if op.attrs.get("over") == "cube" and op.args[0] in self.private:
             value = self.get(op.args[0])
             return b.copy(
@@ -187,27 +199,37 @@ class _Spreader(Predicated):
     def _root(self, loop: Op) -> Sequence[Value]:
         """Spreads an outermost loop, and joins the lanes. Only the first has the initial values."""
         b, kinds = self.b, accumulators(loop, reassociate=True)
+        count, *initial = self.args(loop)
+        count, first = b.op("max", b.cast(count, i64), 0), self.first
+        start: Value = const(i64, 0)
+        if self.parts > 1:  # each cube takes as many whole blocks
+            part, block = position(b, 0, "part"), self.plans[loop].trips.covers
+            share = b.op("mul", b.ceil_div(count, block * self.parts), block)
+            start, first = b.op("mul", part, share), b.op("and", first, b.op("eq", part, 0))
+            count = b.op("min", b.op("max", b.op("sub", count, start), 0), share)
         starts = [
-            b.op("select", self.first, value, identity(kind, value.type))
-            for kind, value in zip(kinds, self.args(loop)[1:], strict=True)
+            b.op("select", first, value, identity(kind, value.type))
+            for kind, value in zip(kinds, initial, strict=True)
         ]
-        partial = self._share(loop, starts)
+        partial = self._share(loop, start, count, starts)
         types = [value.type for value in partial]
         return b.emit("plane_reduce", partial, types, over="lanes", kinds=kinds) if partial else []
 
-    def _share(self, loop: Op, carried: list[Value] | None = None) -> list[Value]:
-        """This lane's trips: whole blocks that need no masks, and then the rest."""
-        b, plan = self.b, self.plans[loop]
+    def _inner(self, loop: Op) -> Sequence[Value]:
         count, *initial = self.args(loop)
-        carried = initial if carried is None else carried
-        count, trips = b.op("max", b.cast(count, i64), 0), plan.trips
+        count = self.b.op("max", self.b.cast(count, i64), 0)
+        return self._share(loop, const(i64, 0), count, initial)
+
+    def _share(self, loop: Op, start: Value, count: Value, carried: list[Value]) -> list[Value]:
+        """This lane's share of so many trips: whole blocks that need no masks, then the rest."""
+        b, plan, trips = self.b, self.plans[loop], self.plans[loop].trips
         inner = math.prod(
             self.plans[x].trips.threads for x in loop.regions[0].walk() if x in self.plans
         )
         lane = b.op("mod", b.op("floordiv", self.lane, inner), trips.threads)
-        own = b.op("mul", lane, trips.width)
+        own, end = b.op("add", start, b.op("mul", lane, trips.width)), b.op("add", start, count)
         if plan.whole:
-            return self._block(loop, plan, own, count, carried)
+            return self._block(loop, plan, own, end, carried)
 
         def whole(number: Value, values: list[Value]) -> list[Value]:
             first = b.op("add", b.op("mul", number, trips.covers), own)
@@ -218,7 +240,7 @@ class _Spreader(Predicated):
 
         def partial(number: Value, values: list[Value]) -> list[Value]:
             first = b.op("add", b.op("add", done, b.op("mul", number, last.trips.covers)), own)
-            return [TRUE, *self._block(loop, last, first, count, values)]
+            return [TRUE, *self._block(loop, last, first, end, values)]
 
         carried = b.loop(b.op("floordiv", count, trips.covers), carried, whole)
         return b.loop(b.ceil_div(rest, last.trips.covers), carried, partial)

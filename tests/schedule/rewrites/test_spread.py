@@ -43,6 +43,46 @@ def test_lanes_share_a_column_that_may_be_reordered(gpu, rows, columns):
     assert out.numpy().tolist() == [*x.sum(0), 99]
 
 
+def in_parts(parts, lanes=16, **more):
+    loop = SpreadLoop(0, Factors(lanes, 2, 2))
+    fields = {"interior": False, "masked": True, "lanes": lanes, "spread": (loop,), **more}
+    return Schedule((Factors(64 // lanes, 2),), (0,), parts=parts, **fields)
+
+
+@cube(launch=True, reassociate=True)
+def summaries(x: Tensor[f32], rows: Array[i32], totals: Array[f32], counts: Array[int]):
+    column, total, count = ABSOLUTE_POS, 0.5, 2**40
+    for row in rows:
+        total += x[row, column]
+        count += x[row, column] > 0
+    totals[column] += total
+    counts[column] = count
+
+
+@pytest.mark.parametrize(
+    ("trips", "columns", "schedule"),
+    [(1531, 11, in_parts(4)), (700, 1, in_parts(8, 4, lanes_first=False)), (9, 3, in_parts(2, 64))],
+)
+def test_cubes_share_the_loop_of_a_few_units(gpu, trips, columns, schedule):
+    x, rows = small_numbers(50, columns), np.arange(trips, dtype=np.int32) * 7 % 50
+    totals, counts = gpu.full(columns, 1), gpu.empty(columns, np.int64)
+    args = gpu.array(x), gpu.array(rows), totals, counts
+    for _ in range(2):  # the first launch must leave the counters clear
+        launch(summaries, forall(columns), *args, under=schedule)
+    assert totals.numpy().tolist() == [*2 * x[rows].sum(0) + 2]
+    assert counts.numpy().tolist() == [*(x[rows] > 0).sum(0) + 2**40]
+
+
+@pytest.mark.parametrize("place", [0, 699])
+def test_a_fault_in_any_cubes_part_is_raised(gpu, place):
+    rows = np.zeros(700, np.int32)
+    rows[place] = 77
+    args = gpu.zeros((50, 3)), gpu.array(rows), gpu.zeros(3), gpu.empty(3, np.int64)
+    with pytest.raises(IndexError, match="index 77 "):
+        launch(summaries, forall(3), *args, under=in_parts(4), falls_back=True)
+        gpu.sync()
+
+
 def test_a_start_counts_once_and_a_second_loop_sees_the_first_ones_result(gpu):
     @cube(launch=True)
     def near_the_top(x: Array[f32], counts: Array[i32], rows: int):

@@ -68,7 +68,7 @@ def test_loads_operands_or_whole_terms_are_staged(gpu, level):
     assert np.array_equal(out.numpy(), np.cumsum(abs(x.clip(max=0.5)[:, None] - y), 2)[..., -1])
 
 
-@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 16), (np.float32, 18), (np.int8, 20)])
+@pytest.mark.parametrize(("dtype", "depth"), [(np.float32, 16), (np.float32, 18), (np.int16, 20)])
 def test_the_items_that_one_trip_loads_are_shared_out_too(gpu, dtype, depth):
     @cube(launch=True)
     def best_match(queries: Tensor, keys: Tensor, out: Tensor[f32], depth: Comptime[int]):
