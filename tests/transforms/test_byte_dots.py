@@ -32,6 +32,10 @@ def kernel(a: Tensor, b: Tensor, out: Tensor):
 LOOP = "for k in range(len(x)): "
 
 
+def watching_dots():
+    return mock.patch.object(_Run, "_dot4", autospec=True, side_effect=_Run._dot4)
+
+
 def wide(a, b):
     return a.astype(int) * b
 
@@ -68,7 +72,7 @@ def test_any_spelling(interpreter, line, types, terms, fits):
     kernel, types = define(KERNEL.format(line))["kernel"], list(map(np.dtype, types.split()))
     a, b = (np.random.default_rng(n).integers(0, 256, (5, 39)).astype(types[n]) for n in (0, 1))
     out = np.ones(5, types[2])
-    with mock.patch.object(_Run, "_dot4", autospec=True, side_effect=_Run._dot4) as spy:
+    with watching_dots() as spy:
         kernel.forall(5, client=interpreter)(a, b, out)
     np.testing.assert_array_equal(out, (1 + terms(a, b).sum(1)).astype(types[2]))
     assert spy.called == fits
@@ -137,6 +141,15 @@ def test_under_any_schedule(interpreter, seed):
     right = np.correlate(np.pad(wide_x, (2, length - 3), "edge"), taps)
     right -= np.correlate(np.pad(wide_x**2, (0, length - 1)), np.ones(length, int))
     np.testing.assert_array_equal(out, right + wide(taps, taps).sum())
+
+
+def test_a_scheduled_loop_of_whole_words_does_not_fall_back(interpreter):
+    """The code as written, which runs where a test made ahead fails, has no `dot4`."""
+    kernel = define(KERNEL.format(LOOP + "s += i32(x[k]) * y[k]"))["kernel"]
+    a, out = np.full((64, 32), -3, np.int8), np.zeros(64, np.int32)
+    with watching_dots() as spy, schedules.forcing(schedules.the_models_best):
+        kernel.forall(64, client=interpreter)(a, a, out)
+    assert spy.called and (out == 9 * 32).all()
 
 
 def test_a_fault_is_still_reported(gpu):
