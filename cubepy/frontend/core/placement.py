@@ -9,6 +9,7 @@ lowered again with those in memory.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
@@ -27,10 +28,16 @@ class Placement:
         self.preferred: set[Hashable] = set()  # those whose arrays would be slow there
         # By id: each NumPy array that is too large for registers, and the site that made it.
         self.large: dict[int, tuple[Any, Hashable]] = {}
+        self.tables: dict[Buffer, set[Hashable]] = defaultdict(set)  # the sites of those in each
         # The buffers from which a copied item was read again, which is right only if the kernel
         # never writes them; and those that it has turned out to write.
         self.reread: set[Buffer] = set()
         self.written: set[str] = set()
+
+    def site_of(self, array: Any) -> Hashable:
+        """Where the kernel made this large array, or the one that it is a view of; or None."""
+        found = self.large.get(id(array)) or self.large.get(id(array.base))
+        return found and found[1]
 
     def note_writes(self, buffers: Iterable[Buffer]) -> None:
         for buffer in set(buffers):
@@ -47,14 +54,16 @@ def settle(lower: Callable[[Placement], Result]) -> Result:
     while True:
         placement.in_memory, written = wanted(), len(placement.written)
         placement.large.clear()
+        placement.tables.clear()
         placement.reread.clear()
         try:
             result = lower(placement)
         except CompileError:
             if wanted() == placement.in_memory:
+                if not (follows_preferences and placement.preferred):
+                    raise
                 follows_preferences = False
-            if wanted() == placement.in_memory:
-                raise
+                placement.needed.clear()  # some were needed only beside the preferred ones
         else:
             if wanted() == placement.in_memory and len(placement.written) == written:
                 return result

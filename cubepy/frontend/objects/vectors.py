@@ -13,9 +13,9 @@ import numpy as np
 
 from cubepy.frontend.array_expressions import assignment, reductions
 from cubepy.frontend.array_expressions.operands import is_lazy
-from cubepy.frontend.core import limits, numbers
+from cubepy.frontend.core import flow, limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.handlers import Handlers, handles
+from cubepy.frontend.core.handlers import Handlers, Update, handles
 from cubepy.frontend.core.values import (
     Integer,
     Iteration,
@@ -85,7 +85,9 @@ class VectorHandlers(Handlers):
             case "flat":
                 return array_parts.rearranged(ctx, array, np.ravel)
             case "real" | "imag":
-                return scalars.COMPLEX_ATTRIBUTES[name](ctx, array)
+                if name == "real" and not records.kind_of(ctx, array).type.is_complex:
+                    return array
+                return own_arrays.as_alias(ctx, scalars.COMPLEX_ATTRIBUTES[name](ctx, array), array)
         if array.is_own and callable(getattr(np.ndarray, name, None)):
             return Method(functools.partial(_own_method, name), array, built_in=True, name=name)
         return super().attribute(ctx, array, name)
@@ -110,10 +112,8 @@ class VectorHandlers(Handlers):
 
     def set_item(self, ctx: Context, array: Record, key: Any, new: Any) -> None:
         if _is_mask(ctx, key) and numbers.as_number(new) is not None:
-            mask = records.as_vector(ctx, key)
+            mask = _as_mask(ctx, key, array)
             spread = (..., *[None] * (len(array.shape) - len(mask.shape)))
-            if mask.shape != array.shape[: len(mask.shape)]:
-                raise ctx.error(f"a mask of shape {mask.shape} does not fit {describe(array)}")
             key, new = (
                 ...,
                 calls.call(ctx, np.where, [self.item(ctx, mask, spread), new, array], {}),
@@ -127,6 +127,17 @@ class VectorHandlers(Handlers):
         values = array_parts.broadcast(ctx, _of_shape(ctx, new, shape), shape) if size else []
         for n, part in enumerate(parts):
             array_parts.write(ctx, part, values[n * size : (n + 1) * size])
+
+    def update_item(
+        self, ctx: Context, array: Record, key: Any, operand: Callable[[], Any], each: Update
+    ) -> bool:
+        if not _is_mask(ctx, key):
+            return False
+        mask, term = _as_mask(ctx, key, array), numbers.number(ctx, operand())
+        for at, chosen in zip(np.ndindex(mask.shape), records.fields(ctx, mask), strict=True):
+            update = functools.partial(each, ctx, array, at, term)
+            flow.branch(ctx, operators.truth(ctx, chosen), update, list)
+        return True
 
     def length(self, ctx: Context, array: Record) -> int:
         return array.shape[0]
@@ -180,6 +191,13 @@ def _is_index_array(ctx: Context, key: Any) -> bool:
 
 def _is_mask(ctx: Context, key: Any) -> bool:
     return _is_index_array(ctx, key) and records.kind_of(ctx, key).type is BOOL
+
+
+def _as_mask(ctx: Context, key: Any, array: Record) -> Record:
+    mask = records.as_vector(ctx, key)
+    if mask.shape != array.shape[: len(mask.shape)]:
+        raise ctx.error(f"a mask of shape {mask.shape} does not fit {describe(array)}")
+    return mask
 
 
 def _gathered(

@@ -16,7 +16,15 @@ import numpy as np
 
 from cubepy.frontend.core import aliases, arithmetic, limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Complex, Part, Record, Scalar, describe, is_comptime
+from cubepy.frontend.core.values import (
+    BOOLEAN,
+    Complex,
+    Part,
+    Record,
+    Scalar,
+    describe,
+    is_comptime,
+)
 from cubepy.frontend.operations import memory, records, write_through
 from cubepy.ir.nodes import Buffer, Const, Value
 from cubepy.lang.types import Vector
@@ -56,7 +64,9 @@ def index(ctx: Context, array: Record, key: Any) -> Part:
 
 def _plain(ctx: Context, key: Any) -> Any:
     """One part of a key, as NumPy takes it, or a run-time integer."""
-    if numbers.as_number(key) is not None:
+    if (number := numbers.as_number(key)) is not None:
+        if numbers.kind_of(ctx, number) == BOOLEAN:
+            raise ctx.error("an index must be an integer, not bool", "write int(...)")
         at = numbers.integer(ctx, key, "an index")
         is_known = isinstance(at, Scalar) and isinstance(at.value, Const) and at.value.value >= 0
         return ctx.as_python(at) if is_known else at

@@ -100,6 +100,8 @@ def table(ctx: Context, data: Any) -> View:
         buffer.contents = contents
         if weak:
             ctx.weak_tables.add(buffer)
+    if site := ctx.placement.site_of(data):
+        ctx.placement.tables[buffer].add(site)
     return replace(whole(ctx, buffer, data.shape), name=name)
 
 
@@ -348,6 +350,7 @@ def writable(ctx: Context, buffer: Buffer, *details: Any) -> Buffer:
     `details` are the optional fields of a `Write`.
     """
     if buffer.space == "constant":
+        ctx.placement.needed |= ctx.placement.tables[buffer]
         raise ctx.error("a constant table cannot be written", "pass the array as an argument")
     buffer.written = True
     ctx.note_write(buffer, *details)

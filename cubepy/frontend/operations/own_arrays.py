@@ -83,7 +83,11 @@ def from_numpy(ctx: Context, value: Any, keeps_f64: bool = False) -> Any:
         return make_tuple(type(value), (from_numpy(ctx, part, keeps_f64) for part in value))
     if keeps_f64 and type(value) is np.float64:
         return numbers.as_kind(ctx, float(value), Kind(f64))
-    if type(value) is not np.ndarray or not (value.ndim and value.size) or _site_of(ctx, value):
+    if (
+        type(value) is not np.ndarray
+        or not (value.ndim and value.size)
+        or ctx.placement.site_of(value)
+    ):
         return value
     if (dtype := scalar_type(value.dtype)) is None:
         return value
@@ -101,13 +105,6 @@ def from_numpy(ctx: Context, value: Any, keeps_f64: bool = False) -> Any:
     is_uniform = value.tobytes() == first.tobytes() * value.size
     subscripts.set_item(ctx, view, ..., first if is_uniform else value)
     return view
-
-
-def _site_of(ctx: Context, array: np.ndarray[Any, Any]) -> Any:
-    """Where the kernel made this large array, or the one that it is a view of; or None."""
-    large = ctx.placement.large
-    found = large.get(id(array)) or large.get(id(array.base))
-    return found and found[1]
 
 
 def named(ctx: Context, value: Any) -> Any:
@@ -130,7 +127,7 @@ def named(ctx: Context, value: Any) -> Any:
 
 def unchangeable(ctx: Context, array: np.ndarray[Any, Any]) -> CompileError:
     """The error for a change to a NumPy array. If the kernel made it, it will move to memory."""
-    if site := _site_of(ctx, array):
+    if site := ctx.placement.site_of(array):
         ctx.placement.needed.add(site)
     return ctx.error(
         f"a kernel cannot change a comptime {describe(array)}",
@@ -193,12 +190,16 @@ def by_numpy(ctx: Context, run: Callable[[list[Any]], Any], values: Sequence[Any
     def returned(value: Any) -> Any:
         if is_plain_tuple(value) and roots:
             return make_tuple(type(value), map(returned, value))
+        if type(value) is list and any(type(part) is np.ndarray for part in value) and roots:
+            return Record(list, tuple(map(returned, value)))
         for root, data in roots.items() if type(value) is np.ndarray and value.size else ():
             if value is data:
                 return root
             if np.may_share_memory(value, data) and value.dtype == data.dtype:
                 first = (value.ctypes.data - data.ctypes.data) // data.itemsize
                 return array_parts.rearranged(ctx, root, lambda p: _strided(p, first, value))  # noqa: B023
+            if np.may_share_memory(value, data):
+                return as_alias(ctx, from_numpy(ctx, value.copy()), root)
         return from_numpy(ctx, value, keeps_f64)
 
     keeps_f64 = has_f64(ctx, values)
@@ -207,6 +208,16 @@ def by_numpy(ctx: Context, run: Callable[[list[Any]], Any], values: Sequence[Any
         if data.tobytes() != before[root]:
             array_parts.write(ctx, array_parts.whole(root), list(data.flat))
     return returned(result)
+
+
+def as_alias(ctx: Context, copy: Any, of: Record) -> Any:
+    """Notes that NumPy would give a view. A change to either then makes the other unreadable."""
+    if records.is_vector(copy):
+        ctx.aliases.share(copy, ctx.aliases.extents(of))
+        ctx.aliases.has_parts = True
+        if of.root.source:
+            copy.frozen = f"it is a copy of part of an item of `{of.root.source[0].view.name}`"
+    return copy
 
 
 def _strided(data: np.ndarray[Any, Any], first: int, like: np.ndarray[Any, Any]) -> Any:

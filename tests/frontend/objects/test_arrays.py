@@ -78,6 +78,9 @@ def views_share_elements(i, j, x):
     for line in m:
         line *= 2
     m.reshape(-1)[4] -= 1
+    halves = np.split(still := np.zeros(2), 2)
+    still.real[0] = x
+    m[2, 0] = halves[0][0]
     m[0], m[1] = m[1], m[0]  # both rows end up the same in NumPy
     return (*m.flat, *row, *column, *flipped[0])
 
@@ -91,6 +94,7 @@ def run_time_indexes(i, j, x):
     row[0] = -1
     m[[i, j]] = m[[j, i]]
     m[m > 50] = 50
+    m[m[:, 0] < 1] -= 3
     return (*m.flat, *row, m[j, i], *m[:, i], *m[np.array([i, j]), 1])
 
 
@@ -139,7 +143,17 @@ def in_memory(i, j, x):
     large[i * 300] = x
     head = large[:2]
     head[1] = 9
+    wide = np.zeros((20, 20))
+    wide[i] += x
+    large[1] += wide[1, 5]
     return (*[alias[n] for n in range(8)], large[0], large[1], large[600], grid[i, j])
+
+
+def more_products(i, j, x):
+    m = np.array([[x, 1], [j, i]])
+    made = [np.einsum("ij,kj->ik", m, m), np.kron(m, m[0]), np.tensordot(m, m, 1), np.inner(m, m)]
+    made += [np.linalg.multi_dot([m, m, m.T]), (m > 0) @ (m > 1), np.pad(m, 1), np.median(m, 0)]
+    return (*[item for array in made for item in array.flat], *np.cumprod(m), np.vdot(m, m))
 
 
 def rebound_in_a_loop(i, j, x):
@@ -180,7 +194,7 @@ def typed_constructors(i, j, x):
 
 CASES = [products, constructors, rearrangements, views_share_elements, run_time_indexes, overlaps]
 CASES += [in_place, carried, in_memory, rebound_in_a_loop, still_comptime, keeps_its_type]
-CASES += [typed_constructors]
+CASES += [more_products, typed_constructors]
 
 
 @pytest.mark.parametrize("function", CASES)
@@ -304,6 +318,9 @@ def kernel_of(body):
         ("a = np.eye(2); r = a[0] if n else a[1]; r[0] = 5; x[0] = a[0, 0]", "may share"),
         ("a = np.eye(2); r = a[0] if n else a[1]; a[0] = 5; x[0] = r[0]", "may share"),
         ("a = np.ones(2); b = a if n else a * 2; b += 1; x[0] = a[0]", "may or may not"),
+        ("a = np.zeros(2, f32); b = a.view(i32); a[0] = 1; x[0] = b[0]", "may share"),
+        ("a = np.ones(2) * x[0] * 1j; a.imag[0] = 1; x[0] = a[0].imag", "may share"),
+        ("x[0] = ms[0][0][n > 0]", "not bool"),
         ("x[0] = np.linalg.det(ms[0][:2])", "needs a square matrix"),
         ("x[0] = np.linalg.det(x.reshape(n, n))", "must be known at compile time"),
     ],
