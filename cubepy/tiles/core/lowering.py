@@ -80,6 +80,8 @@ class TileLowering:
         left = min(target.shared_bytes, target.most_shared - matmuls.shared_bytes)
         target = dataclasses.replace(target, shared_bytes=left)
         budget = target.shared_bytes // 8 if low_memory else target.shared_bytes * 3 // 4
+        if target.matrices and matmuls.shared_bytes:
+            budget //= 2  # narrow factors have a scratch buffer of their own, beside the others'
         self.units = UnitGroup(
             self.b, self.grid, target, self.assignment.blocking.unit_bits, budget
         )

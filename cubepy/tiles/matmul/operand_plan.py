@@ -104,7 +104,8 @@ class OperandPlan:
                 key: operand for key, operand in self.staged.items() if self.loop_of[key[0]]
             }
         uses_scratch = any((op, 1) not in self.staged for op in self.microkernels)
-        room = self.target.most_shared - (_AMPLE_SCRATCH if uses_scratch else _LEAST_SCRATCH)
+        ample = self.target.most_shared // 4 if self.target.matrices else _AMPLE_SCRATCH
+        room = self.target.most_shared - (ample if uses_scratch else _LEAST_SCRATCH)
         if sum(operand.bytes for operand in self.staged.values()) > room:
             self.staged = {}
         stages = dict.fromkeys(self.staged.values(), 1)

@@ -192,7 +192,8 @@ class StagedOperand:
 
     def _read(self, units: UnitGroup, window: Window, layout: Layout) -> list[Value]:
         b, layout, run = units.b, layout.renamed(self._loaded_as), 1 << self._run_bits
-        by_items = functools.partial(load_tile, units, self.load, window, layout, self.load.args[0])
+        padding, packs = self.load.args[0], bool(units.target.matrices)
+        by_items = functools.partial(load_tile, units, self.load, window, layout, padding, packs)
         if run == 1 or not units.target.has("simd"):  # a later pass merges a GPU's
             return by_items()
         (places, _, whole), types = (
