@@ -12,7 +12,7 @@ from unittest import mock
 
 import numpy as np
 
-from cubepy.codegen.targets import spirv_target
+from cubepy.codegen.targets import VULKAN_FEATURES, spirv_target
 from cubepy.runtime.debug import planes
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.wgpu import adapters
@@ -69,7 +69,11 @@ def interpreter_with_planes(size, known):
         for module in (module for module in modules if hasattr(module, "PLANE")):
             stack.enter_context(mock.patch.object(module, "PLANE", size))
         stack.enter_context(mock.patch.object(planes, "ballot", _ballot))
-        target = spirv_target(least_plane=size if known else 4, shared_bytes=32768)
+        target = spirv_target(
+            [*VULKAN_FEATURES, *["least_planes"] * known],
+            least_plane=size if known else 4,
+            shared_bytes=32768,
+        )
         client = rewriting_client.__wrapped__(target)
         client.name = "wgpu:interpreted"  # so that the library takes its paths for a GPU
         client.properties = dataclasses.replace(

@@ -18,6 +18,7 @@ class Figures(NamedTuple):
     cache_bytes: int = 48 << 20  # of its L2 cache
     threads: int = 2048  # that fit on one multiprocessor
     shared_bytes: int = 228 << 10  # of one multiprocessor
+    compiled_share: float = 1  # what its driver can compile, of the largest code that is allowed
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ FEATURES = {
     "coherent": "buffers that can be marked as changing while the kernel reads them",
     "component_stores": "stores by several units to the components of one vector, which all land",
     "assumes_no_nan": "a driver that may give any answer when it compares NaN",
+    "least_planes": "planes that are known to have just `least_plane` units",
     "planes_of_words": "plane operations that take no 64-bit values",
     "shallow_expressions": "a compiler of source code, which limits how deeply expressions nest",
     "skips_large_cubes": "a driver that silently skips cubes that need too many registers",

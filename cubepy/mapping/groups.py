@@ -44,7 +44,7 @@ def for_any_plane(
     save trips through shared memory, there is a version for them too. The driver keeps just one.
     """
     plane = known_plane(target)
-    may_be_wider = plane > 1 and not target.plane and not target.has("lockstep")
+    may_be_wider = plane > 1 and not target.plane and not target.has("least_planes")
     if not (may_be_wider and bits & _USUAL_PLANE - 1 & -plane):
         return emit(plane)
     is_wide = b.op("le", _USUAL_PLANE, b.op("register", kind="plane_dim"))

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, i32
-from cubepy.lang.intrinsics import bitcast
+from cubepy.ir.types import DType, f32, i32
+from cubepy.lang.intrinsics import bitcast, primitive
 from cubepy.lang.maths import floor, fma, select
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.float_helpers import (
@@ -30,10 +30,29 @@ from cubepy.stdlib.float_helpers import (
 
 
 @helper
+def _quotient_by_integers(a: Any, b: Any, f: Format) -> Any:
+    """Corrects an estimate by its exact remainder, which is small enough to fit an i32.
+
+    The operands and the quotient must be normal. No such quotient lies halfway between two floats.
+    """
+    x, y, fraction = bitcast(i32, a), bitcast(i32, b), f.tiny_bits - 1
+    top, bottom = x & fraction | f.tiny_bits, y & fraction | f.tiny_bits
+    is_less = i32(top < bottom)
+    top, inverse = top + top * is_less, approximate("div", 1.0, f32(bottom))
+    q = primitive("truncate", i32, f32(top) * (inverse * 2.0**f.point))
+    q += nearest(f32((top << f.point) - q * bottom), inverse, f)[1]
+    twice_rest = 2 * ((top << f.point) - q * bottom)
+    q += i32(twice_rest > bottom) - i32(twice_rest < -bottom)
+    return bitcast(f32, (x & ~fraction) - (y & ~fraction) + (f.bias - 1 - is_less << f.point) + q)
+
+
+@helper
 def _rounded_quotient(a: Any, b: Any, f: Format) -> Any:
     """Markstein's division: from a refined reciprocal, one correction rounds correctly."""
-    if f.divides or not f.fused:
+    if f.divides:
         return quotient(a, b, f)
+    if not f.fused:
+        return _quotient_by_integers(a, b, f)
     inverse = reciprocal(b, f)
     inverse = fma(fma(-b, inverse, 1.0), inverse, inverse)
     estimate = a * inverse
@@ -79,8 +98,7 @@ def divide(a: Any, b: Any, f: Format) -> Any:
 
 @routine("div", "f")
 def _div(a: Any, b: Any, T: DType, target: Target) -> Any:
-    f = format_of(T, target)
-    return divide(a, b, f) if f.fused else approximate("div", a, b)
+    return divide(a, b, format_of(T, target))
 
 
 @routine("reciprocal", "f")
@@ -88,7 +106,7 @@ def _reciprocal(one: Any, b: Any, T: DType, target: Target) -> Any:
     """`1 / b`. Its rare cases take a third of the code that those of a general division do."""
     f = format_of(T, target)
     if not f.fused:
-        return approximate("div", 1.0, b)
+        return divide(one, b, f)
     size, result = abs_bits(b, f), _rounded_quotient(1.0, b, f)
     if is_outside(size, 1 - f.bias, f.bias - 2, f):
         # `y` is `abs(b)` in units of the least subnormal, or else of `1 / f.tiny`.

@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, i32, u32
-from cubepy.lang.intrinsics import bitcast
+from cubepy.ir.types import DType, f32, i32, u32
+from cubepy.lang.intrinsics import bitcast, primitive
 from cubepy.lang.maths import fma, select, sqrt
 from cubepy.stdlib import helper, routine
 from cubepy.stdlib.coefficients import CBRT
@@ -19,6 +19,7 @@ from cubepy.stdlib.float_helpers import (
     is_finite_nonzero,
     is_negative,
     is_outside,
+    nearest,
     polynomial,
     quotient,
     reciprocal,
@@ -45,15 +46,29 @@ def _or_extreme(value: Any, x: Any, at_zero: Any, at_infinity: Any, f: Format) -
     return select(is_finite_nonzero(x, f) & ~is_negative(x, f), value, extreme)
 
 
+@helper
+def _rounded_root(x: Any, f: Format) -> Any:
+    """Of a normal number. With no sure `fma`, an estimate's exact remainder is found in an i32."""
+    if f.fused:
+        return root(x, f)
+    bits = bitcast(i32, x)
+    field = bits >> f.point
+    m = (bits & f.tiny_bits - 1 | f.tiny_bits) * (2 - (field & 1))
+    inverse = approximate("rsqrt", square := f32(m) * 2.0**f.point)
+    q = primitive("truncate", i32, square * inverse)
+    q += nearest(f32((m << f.point) - q * q), 0.5 * inverse, f)[1]
+    rest = (m << f.point) - q * q
+    q += i32(rest > q) - i32(rest <= -q)
+    return bitcast(f32, ((field + f.bias >> 1) - 1 << f.point) + q)
+
+
 @routine("sqrt", "f")
 def _sqrt(x: Any, T: DType, target: Target) -> Any:
     f = format_of(T, target)
-    if not f.fused:
-        return approximate("sqrt", x)
-    result = root(x, f)
+    result = _rounded_root(x, f)
     if is_outside(bitcast(f.U, x), -96, 126, f):
         m, k = _split_even_exponent(x, f)
-        result = _or_extreme(shifted(root(m, f), k, f), x, x, x, f)
+        result = _or_extreme(shifted(_rounded_root(m, f), k, f), x, x, x, f)
     return result
 
 

@@ -96,7 +96,7 @@ def test_shuffles_positions_and_votes(client, width):
     right = [
         np.where(lane >= 2, u - 2, u) * 10 + 1,
         np.where(lane + 3 < width, u + 3, u) << 33,
-        u ^ 5,
+        np.where(lane ^ 5 < width, u ^ 5, u),
         first + 3,
         np.where(2 * lane < width, first + 2 * lane, u) % 3 == 0,
         u,

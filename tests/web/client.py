@@ -28,7 +28,9 @@ class WebClient(CpuClient):
         limits = {"max_units": 256, "loop_limit": 65535 if name == "deno" else None}
         target = dataclasses.replace(wgsl_target(subgroups), **limits)
         # An export refuses tensors of f64. Emulating them lets all the fuzzer's kernels run.
-        target = dataclasses.replace(target, features=target.features | {"f64"})
+        # Both hosts' drivers approximate more coarsely than the tests of `fast_math` allow.
+        features = target.features - {"approximations"} | {"f64"}
+        target = dataclasses.replace(target, features=features)
         super().__init__(f"wgpu:{name}", target)
         self.properties = dataclasses.replace(self.properties, is_gpu=True, processors=None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import glob
 import os
@@ -13,7 +14,7 @@ from typing import Any
 
 from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
-from cubepy.ir.target import Target
+from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import NoDevice
 from cubepy.runtime.drivers import quiet_without_a_display
 from cubepy.support.locks import new_lock
@@ -166,7 +167,9 @@ def target_of(adapter: Any) -> Target:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
     if "i64" not in features:
         features.discard("atomic_i64")
-    return spirv_target(
+    if plane_size(adapter):
+        features.add("least_planes")
+    target = spirv_target(
         features,
         max_units=limits["max-compute-invocations-per-workgroup"],
         max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
@@ -174,4 +177,10 @@ def target_of(adapter: Any) -> Target:
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         least_plane=plane_size(adapter) or (_LEAST_PLANE if "planes" in features else 1),
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
+    )
+    if adapter.info["vendor_id"] != _SWIFTSHADER:
+        return target
+    # Its approximations are as coarse as Vulkan allows, and a large kernel exhausts its compiler.
+    return dataclasses.replace(
+        target, features=target.features - {"approximations"}, figures=Figures(compiled_share=0.15)
     )

@@ -157,7 +157,8 @@ def terms_of(
     most_registers = min(_MOST_REGISTERS, _REGISTERS // schedule.threads)
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
     copies = schedule.units * schedule.unroll > 1 or len(versions) > 1
-    too_large = (copies and operations > MOST_OPERATIONS) or registers > most_registers
+    most_operations = MOST_OPERATIONS * device.compiled_share
+    too_large = (copies and operations > most_operations) or registers > most_registers
     if shared > min(target.most_shared, _MOST_SHARED) or (too_large and not as_written):
         return None
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
