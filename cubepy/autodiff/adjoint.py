@@ -4,30 +4,56 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from cubepy.analysis.uses import count_uses
+from cubepy.autodiff.accesses import Access, Accesses, footprint
 from cubepy.autodiff.activity import Cell, Flow, Node
 from cubepy.autodiff.derived import Derived, Extra, Leaves, Part
+from cubepy.autodiff.fusion import fuse_loops
 from cubepy.autodiff.liveness import prune
 from cubepy.autodiff.logs import LOG, Layout, LogReader, LogWriter
 from cubepy.autodiff.marks import strip_marks
+from cubepy.autodiff.plans import GRID_NUMBERS, Plan, Planner
 from cubepy.autodiff.preparation import prepared, sums_as_atomics
 from cubepy.autodiff.reverse import Reverse
 from cubepy.autodiff.shadows import clear, shadow_of
 from cubepy.ir.builder import Builder
-from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.facts import Slot, TensorArgument
+from cubepy.ir.nodes import Buffer, Function
+from cubepy.ir.ops import Effect, effects
 from cubepy.ir.target import Target
+from cubepy.ir.types import i32
 
 Parts = frozenset[Part]
+_NONE = Parts()
 _LOG = Extra("log"), Extra("reached")
+_KEPT_PLANS = 256
+
+
+class Question(NamedTuple):
+    """All that the adjoint of one launch depends on."""
+
+    sources: Parts  # what is varied once the launch has run
+    targets: Parts  # what the launch writes that is useful
+    stale: Parts  # what was varied before, so that an overwritten item's cotangent must be zeroed
+    sizes: tuple[tuple[Part, int], ...]  # of the parts that fill a storage, and share it with none
+    new: Parts  # those whose shadows are still zero
+    distinct: frozenset[int]  # the positions of the tensors that do not repeat their items
+    numbers: tuple[int, ...]  # the value of each of `Differentiable.slots`
+
+
+class Answer(NamedTuple):
+    plan: Plan
+    erased: Parts  # all their items were overwritten, so their shadows are to be dropped
 
 
 class _Draft(NamedTuple):
     function: Function
     extras: tuple[Extra, ...]
+    shadows: dict[Cell, Buffer]
 
 
 class Differentiable:
@@ -43,28 +69,30 @@ class Differentiable:
         """Whatever it derives later, it derives inside `compiling()`."""
         self.arguments, self._compiling = arguments, compiling
         self._written, self._is_guarded = prepared(function, target)
-        self._summed = self._function = sums_as_atomics(self._written)
-        self._flow = Flow(self._function)
+        self._function = summed = sums_as_atomics(self._written)
+        self._flow = Flow(summed)
         self.reads, self.writes = _parts(self._flow.reads), _parts(self._flow.writes)
-        self.varied, self.useful = functools.cache(self._varied), functools.cache(self._useful)
-        self.adjoint = functools.cache(self._adjoint)
-        uses, ops = count_uses(self._function), self._function.walk()
-        self.racing_atomic = next((x for x in ops if x.name == "atomic" and _races(x, uses)), None)
+        # After this, a second launch from the same tensors may do something else.
+        uses, atomics = count_uses(summed), (op for op in summed.walk() if op.name == "atomic")
+        races = (op for op in atomics if op.buffer.space != "local" and op.result in uses)
+        self.racing_atomic = next(races, None)
         self.layout: Layout | None = None
-        survey = self._survey()
-        sites: set[int] = set()
+        survey, sites = self._survey(), set[int]()
         while found := {op.attrs["site"] for op in survey.function.walk() if op.name == "unlogged"}:
             assert sites.isdisjoint(found)
             sites |= found
-            self.layout = Layout(self._summed, sites, len(arguments))
+            self.layout = Layout(summed, sites, len(arguments))
             self.layout.log.invariant = True
-            self._function = LogReader(self._summed, self.layout).run()
+            self._function = LogReader(summed, self.layout).run()
             self._flow = Flow(self._function)
             survey = self._survey()
         bound = {buffer.argument or 0 for buffer in survey.function.buffers_in("global")}
         # The tensors that an adjoint may read: as they were before the launch, and after it.
         self.saved = sorted(position for position in bound if position < len(arguments))
         self.finals = [x.part.position for x in survey.extras if x.role == "final" and x.part]
+        self.varied, self.useful = functools.cache(self._varied), functools.cache(self._useful)
+        self.adjoint = functools.lru_cache(_KEPT_PLANS)(self._adjoint)
+        self._planners = functools.cache(self._planner)
 
     @functools.cached_property
     def logging(self) -> Derived:
@@ -74,6 +102,17 @@ class Differentiable:
         with self._compiling():
             function = strip_marks(LogWriter(self._written, layout).run())
         return Derived(function, self.arguments, _LOG, self._is_guarded)
+
+    @functools.cached_property
+    def slots(self) -> list[Slot]:
+        """The numbers of a launch that its adjoint's plan may depend on."""
+        found = [op.attrs["slot"] for op in self._function.walk() if op.name == "param"]
+        found += [Slot(kind, i32, axis=axis) for kind, axis in GRID_NUMBERS]
+        for x in self.arguments:
+            for axis in range(x.facts.ndim) if isinstance(x, TensorArgument) else ():
+                kinds = ["length"] if getattr(x, "flat", False) else ["shape", "stride"]
+                found += [Slot(kind, i32, x.position, axis) for kind in kinds]
+        return list({_name(slot): slot for slot in found if slot.is_size}.values())
 
     def _cells(self, parts: Parts) -> list[Cell]:
         cells = dict.fromkeys([*self._flow.reads, *self._flow.writes])
@@ -91,25 +130,62 @@ class Differentiable:
         flow, cells = self._flow, self._cells(self.reads | self.writes)
         floats = [cell for cell in cells if cell.type.is_float]
         active = flow.varied(floats) & flow.useful(x for x in floats if x in flow.writes)
-        return self._draft({node for node in active if node.type.is_float})
+        return self._draft({node for node in active if node.type.is_float}, _NONE, _NONE)
 
-    def _adjoint(self, sources: Parts, targets: Parts) -> Derived:
+    @functools.cached_property
+    def _stores(self) -> dict[Part, list[Access] | None]:
+        """Of the tensors that the kernel only stores to."""
+        accesses, flow, found = Accesses(self._function), self._flow, {}
+        for cell, ops in flow.writes.items() if not self._is_guarded else ():
+            is_alone = cell not in flow.reads and not cell.buffer.aliased
+            if is_alone and all(op.name == "store" for op in ops):
+                found.update(dict.fromkeys(_parts([cell]), accesses.of(cell.buffer)))
+        return found
+
+    def _adjoint(self, question: Question) -> Answer:
         """Raises `GradientError` if a gradient would flow through what has no derivative."""
-        with self._compiling():
-            draft = self._draft(self._flow.active(self._cells(sources), self._cells(targets)))
-            function = strip_marks(draft.function)
-        name = f"{function.name}_adjoint"
-        function = dataclasses.replace(function, name=name, reassociate=True)
-        return Derived(function, self.arguments, draft.extras, self._is_guarded)
+        known = dict(zip(map(_name, self.slots), question.numbers, strict=True))
 
-    def _draft(self, active: set[Node]) -> _Draft:
+        def number(slot: Slot) -> int:
+            return known[_name(slot)]
+
+        sizes = dict(question.sizes)
+        with self._compiling():
+            stores = {x: footprint(self._stores.get(x), number) for x in question.targets}
+            once = Parts(part for part, found in stores.items() if found.is_injective)
+            erased = Parts(part for part in once if stores[part].covered == sizes.get(part))
+            cleared = once & question.stale - erased
+            planner = self._planners(question.sources, question.targets, once, cleared)
+            new = {part: size for part, size in sizes.items() if part in question.new}
+            return Answer(planner.plan(number, new, question.distinct), erased)
+
+    def _planner(self, sources: Parts, targets: Parts, once: Parts, cleared: Parts) -> Planner:
+        active = self._flow.active(self._cells(sources), self._cells(targets))
+        function, extras, shadows = self._draft(active, once, cleared)
+        changed = {op.buffer for op in function.walk() if op.name == "atomic"}
+        summed = {}
+        for cell, shadow in shadows.items():
+            for part in _parts([cell]):
+                # Zeroing an item that has been read is no change to what any unit reads.
+                shadow.invariant = shadow not in changed and not cell.buffer.aliased
+                if shadow in changed and cell.buffer.invariant:
+                    summed[shadow] = part
+        if self._is_guarded or any(effects(op) & Effect.CONVERGENT for op in function.body.ops):
+            summed = {}
+        else:
+            tensors = {x: self.arguments[part.position] for x, part in summed.items()}
+            function = fuse_loops(function, tensors, function.reassociate)
+        function = dataclasses.replace(function, name=f"{function.name}_adjoint", reassociate=True)
+        return Planner(Derived(function, self.arguments, extras, self._is_guarded), summed)
+
+    def _draft(self, active: set[Node], once: Parts, cleared: Parts) -> _Draft:
         function, flow, extras = self._function, self._flow, list(_LOG if self.layout else ())
         cells = [x for x in dict.fromkeys([*flow.reads, *flow.writes]) if x in active]
         shadows = {cell: shadow_of(cell) for cell in cells if cell.type.is_float}
         finals = {}
         for cell, shadow in shadows.items():
             for part in _parts([cell]):
-                shadow.argument = len(self.arguments) + len(extras)
+                shadow.argument, shadow.small = len(self.arguments) + len(extras), cell.buffer.small
                 extras.append(Extra("shadow", part))
                 if any(op.attrs.get("kind") in ("min", "max") for op in flow.writes.get(cell, ())):
                     position = len(self.arguments) + len(extras)
@@ -117,18 +193,16 @@ class Differentiable:
                     extras.append(Extra("final", part))
         b = Builder()
         clear(b, function.grid, shadows.values())
-        Reverse(function, b, active, shadows, finals).region(function.body, [], [])
-        return _Draft(prune(dataclasses.replace(function, body=b.region)), tuple(extras))
+        written_once = {cell: bool(_parts([cell]) & cleared) for cell in self._cells(once)}
+        Reverse(function, b, active, shadows, finals, written_once).region(function.body, [], [])
+        return _Draft(prune(dataclasses.replace(function, body=b.region)), tuple(extras), shadows)
 
 
-def _races(atomic: Op, uses: Container[Value]) -> bool:
-    """Whether a second launch from the same tensors may do something else."""
-    return atomic.buffer.space != "local" and atomic.result in uses
+def _name(slot: Slot) -> tuple[str, int, int]:
+    return slot.kind, slot.position, slot.axis
 
 
 def _parts(nodes: Iterable[Node]) -> Parts:
     """Of the kernel's own tensors."""
     cells = (node for node in nodes if isinstance(node, Cell) and node.buffer.name != LOG)
-    return frozenset(
-        Part(x.buffer.argument, x.type) for x in cells if x.buffer.argument is not None
-    )
+    return Parts(Part(x.buffer.argument, x.type) for x in cells if x.buffer.argument is not None)

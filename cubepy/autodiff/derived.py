@@ -8,11 +8,14 @@ one unit's own then become plain loads and stores.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from cubepy.analysis.dependence import LOADED, Dependence
+from cubepy.analysis.polynomials import Polynomials
 from cubepy.analysis.races.ownership import find_owners
-from cubepy.ir.facts import WIDE_ACCESS, ScalarArgument, TensorArgument
+from cubepy.ir.facts import WIDE_ACCESS, Grid, ScalarArgument, TensorArgument
 from cubepy.ir.nodes import Buffer, Function, Op, Value, undefined
 from cubepy.ir.notes import Note
 from cubepy.ir.rewriter import Rewriter
@@ -33,8 +36,8 @@ class Part(NamedTuple):
 class Extra(NamedTuple):
     """An argument that the original kernel does not have."""
 
-    role: str  # log, reached, shadow, final or scratch
-    part: Part | None = None  # of a shadow or a final, whose it is; of scratch, its number and type
+    role: str  # log, reached, shadow, final, scratch or number
+    part: Part | None = None  # of a shadow or a final, whose it is; of scratch, its type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,17 +46,31 @@ class Derived:
     original: Leaves
     extras: tuple[Extra, ...]
     is_guarded: bool  # it already stops the units beyond the launch's extent
+    has_own_grid: bool = False  # it is a gather, with a unit for each item of a tensor
 
-    @property
+    @functools.cached_property
     def bound(self) -> set[int]:
         """The positions of the tensors whose items it touches."""
         return {buffer.argument or 0 for buffer in self.function.buffers_in("global")}
 
+    @functools.cached_property
+    def written(self) -> set[int]:
+        writes = (op for op in self.function.walk() if op.name in ("store", "atomic"))
+        return {op.buffer.argument for op in writes if op.buffer.argument is not None}
+
     def specialised(
-        self, arguments: Leaves, target: Target, holds: PremiseTest, decisions: Decisions
+        self,
+        grid: Grid,
+        arguments: Leaves,
+        target: Target,
+        holds: PremiseTest,
+        decisions: Decisions,
     ) -> Function:
-        """A copy that the passes may change."""
-        function = Rewriter(self.function).run()
+        """A copy that the passes may change. `grid` is that of the launch."""
+        function = self.function
+        function = _OnGrid(
+            dataclasses.replace(function, grid=grid) if self.has_own_grid else function
+        ).run()
         copies = _buffers_for(function, arguments)
         for op in function.walk():
             if "buffer" in op.attrs:
@@ -77,12 +94,15 @@ class Derived:
         for n, part in parts.items():
             shadows.setdefault(part.position, []).append(n)
         tensors = {x.position: x for x in self.original if isinstance(x, TensorArgument)}
+        hopeless = _surely_shared(function)
+        for buffer in hopeless:
+            buffer.updated = True
         stand_ins = {
             buffer: dataclasses.replace(
                 buffer, argument=part.position, item=tensors[part.position].facts.item
             )
             for buffer in function.buffers
-            if (part := parts.get(buffer.argument or 0))
+            if (part := parts.get(buffer.argument or 0)) and buffer not in hopeless
         }
         stores = {
             op: Op(
@@ -130,6 +150,22 @@ class Derived:
         return own
 
 
+def _surely_shared(function: Function) -> set[Buffer]:
+    """Those with an atomic whose index has no term of the position, and all that overlap them.
+
+    A proof for those would fail, and only after a long search.
+    """
+    dependence, polynomials = Dependence(function, by_any_position=True), Polynomials(32)
+    atomics = [op for op in function.walk() if op.name == "atomic" and op.buffer.space == "global"]
+
+    def follows_position(op: Op) -> bool:
+        atoms = (x for monomial in polynomials.of(op.args[0]) for x in monomial)
+        return any(dependence.axes(x) and not dependence.of(x) & LOADED for x in atoms)
+
+    found = {op.buffer for op in atomics if not follows_position(op)}
+    return {op.buffer for op in atomics if any(map(op.buffer.may_overlap, found))}
+
+
 def _buffers_for(function: Function, arguments: Leaves) -> Mapping[Buffer, Buffer]:
     accesses = [op for op in function.walk() if "buffer" in op.attrs]
     written = {op.buffer for op in accesses if op.name in ("store", "atomic")}
@@ -151,6 +187,13 @@ def _buffers_for(function: Function, arguments: Leaves) -> Mapping[Buffer, Buffe
     for new in copies.values():
         new.window_on = new.window_on and copies[new.window_on]
     return copies
+
+
+class _OnGrid(Rewriter):
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "position" and op.attrs["kind"] == "item":
+            return [self.b.position(self.function.grid, "absolute", op.attrs["axis"])]
+        return self.copy(op)
 
 
 class _PlainUpdates(Rewriter):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from cubepy.analysis.bounds import defined_in
 from cubepy.analysis.uses import operands_within
@@ -56,17 +56,19 @@ def prune(function: Function) -> Function:
     live.update(param for region in function.regions() for param in region.params)
     for region in function.regions():
         kept, masks = set(region.ops), _mask_parts(region)
-        region.ops = [
-            op
-            for op in before[region]
-            if op in kept
-            or (
-                op.name == "check"
-                and op.args[0] in masks
-                and all(x in live or not x.id for x in op.args)
-            )
-        ]
+        region.ops = []
+        for op in before[region]:
+            guards = op.name == "check" and op.args[0] in masks
+            if op in kept or (guards and all(x in live or not x.id for x in op.args)):
+                region.ops.append(op)
+                masks -= set(op.args[:guards])  # once is enough
     return function
+
+
+def is_checked(mask: Value, conditions: Container[Value]) -> bool:
+    """Whether a unit faults if the mask is false, given the conditions that it checks."""
+    both = mask.made_by("and")
+    return mask in conditions or bool(both and all(is_checked(x, conditions) for x in both.args))
 
 
 def _mask_parts(region: Region) -> set[Value]:

@@ -14,13 +14,14 @@ and the kernel also reports how far it got, so that the host can make the log la
 from __future__ import annotations
 
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.expressions import build, expression_of
 from cubepy.autodiff.preparation import cooperates
+from cubepy.ir.builder import Builder
 from cubepy.ir.expressions import Expression, ceil_quotient, term
-from cubepy.ir.facts import Grid, Slot
+from cubepy.ir.facts import Slot
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import Buffer, Function, Op, Region, Value, const
 from cubepy.ir.rewriter import Rewriter
@@ -36,13 +37,11 @@ class Layout:
 
     def __init__(self, function: Function, sites: Container[int], position: int) -> None:
         """The log is the argument at `position`, and the report of its size is the next."""
-        self.sites, self.grid, self._sizes = sites, function.grid, dict[Op, Expression | None]()
+        self.sites, self._sizes = sites, dict[Op, Expression | None]()
         self.log = Buffer(LOG, "global", u32, argument=position)
         self.reached = Buffer("its size", "global", u32, argument=position + 1)
         self.words = self.size(function.body)  # for each unit; None if only the kernel can tell
-        axes = range(used_axes(self.grid)[-1] + 1)
-        self.widths = [_width(self.grid, axis, cooperates(function)) for axis in axes]
-        self.units = functools.reduce(functools.partial(term, "mul"), self.widths)
+        self.units = unit_count(function)
 
     def size(self, code: Region | Op) -> Expression | None:
         if isinstance(code, Region):
@@ -74,12 +73,28 @@ def _combined(name: str, sizes: Sequence[Expression | None]) -> Expression | Non
     return functools.reduce(lambda so_far, size: term(name, size, so_far), others, start)
 
 
-def _width(grid: Grid, axis: int, in_whole_cubes: bool) -> Expression:
-    """How many units may run along an axis."""
-    extent = Slot("extent", i32 if grid.small else i64, axis=axis)
-    if not in_whole_cubes:
-        return extent
-    return term("mul", ceil_quotient(extent, (grid.covers or grid.dim)[axis]), grid.dim[axis])
+def _widths(function: Function) -> list[Expression]:
+    """How many units may run along each axis."""
+    grid, found = function.grid, list[Expression]()
+    for axis in range(used_axes(grid)[-1] + 1):
+        extent = Slot("extent", i32 if grid.small else i64, axis=axis)
+        cubes = ceil_quotient(extent, (grid.covers or grid.dim)[axis])
+        found.append(term("mul", cubes, grid.dim[axis]) if cooperates(function) else extent)
+    return found
+
+
+def unit_count(function: Function) -> Expression:
+    return functools.reduce(functools.partial(term, "mul"), _widths(function))
+
+
+def unit_number(
+    b: Builder, function: Function, absolute: Callable[[int], Value]
+) -> tuple[Value, Value]:
+    """`unit_count`, and which of them is at this position."""
+    unit: Value = const(i64, 0)
+    for axis, width in reversed(list(enumerate(_widths(function)))):
+        unit = b.op("add", b.op("mul", unit, build(b, width)), absolute(axis))
+    return build(b, unit_count(function)), unit
 
 
 class _WithCursor(Rewriter):
@@ -89,11 +104,8 @@ class _WithCursor(Rewriter):
         self.cursor: Value = const(i64, 0)
 
     def body(self) -> list[Value]:
-        b, grid = self.b, self.function.grid
-        self.units, self.unit = build(b, self.layout.units), self.cursor
-        for axis, width in reversed(list(enumerate(self.layout.widths))):
-            before = b.op("mul", self.unit, build(b, width))
-            self.unit = b.op("add", before, b.position(grid, "absolute", axis))
+        position = functools.partial(self.b.position, self.function.grid, "absolute")
+        self.units, self.unit = unit_number(self.b, self.function, position)
         return super().body()
 
     def next_word(self) -> Value:

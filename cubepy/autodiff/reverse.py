@@ -11,11 +11,11 @@ further effect. Dead code removal then drops whatever was recomputed for nothing
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from cubepy.autodiff import rules
 from cubepy.autodiff.activity import Cell, Node, cell_of
-from cubepy.autodiff.liveness import free_values
+from cubepy.autodiff.liveness import free_values, is_checked
 from cubepy.autodiff.loops import LoopAdjoint
 from cubepy.autodiff.planes import plane_adjoint
 from cubepy.autodiff.replay import Replay, is_repeatable
@@ -36,14 +36,16 @@ class Reverse:
         active: set[Node],
         shadows: Mapping[Cell, Buffer],
         finals: Mapping[Cell, Buffer],
-        written_once: Container[Cell] = (),
+        written_once: Mapping[Cell, bool] = {},
     ) -> None:
         """`finals` have what the launch left in the tensors that take atomic minima or maxima.
 
-        The shadows of those that are `written_once` are only read.
+        No item of the cells that are `written_once` is stored twice, so their shadows need no
+        atomic. With each comes whether its items must be zeroed.
         """
         self.b, self.replay, self.active = b, Replay(function, b), active
         self.shadows, self.finals, self.written_once = shadows, finals, written_once
+        self._checked = {op.args[0] for op in function.walk() if op.name == "check"}
         # For a running `max` or `min`: the carried value, the term, and the term's share.
         self.extremes: dict[Op, tuple[Value, Value, Callable[[Value], Value]]] = {}
 
@@ -162,9 +164,13 @@ class Reverse:
                 mask = b.op("and", mask, b.op("eq", value, final))
             if kind in ("add", "wide_add") or cell in self.written_once:
                 share = b.load(shadow, dtype, index, mask)
+                if self.written_once.get(cell):
+                    b.store(shadow, index, zero, mask)
             else:
                 share = b.atomic("swap", shadow, index, zero, mask=mask)
-            self.add(cotangents, operand, b.op("select", mask, share, zero))
+            if kind in ("min", "max") or not is_checked(op.args[1], self._checked):
+                share = b.op("select", mask, share, zero)
+            self.add(cotangents, operand, share)
 
     def _custom_rule(self, op: Op, cotangents: Cotangents) -> None:
         given = [cotangents.get(x) or const(rules.working_type(x.type), 0) for x in op.results]

@@ -61,7 +61,7 @@ def _from_frontend(
     if derived := request.derived:
         assert request.holds and decisions
         facts = leaves(request.arguments), request.target, request.holds, decisions
-        return derived.specialised(*facts), Guards()
+        return derived.specialised(request.grid, *facts), Guards()
 
     def ask(premise: Premise) -> bool | None:
         """An export has no launch to ask. It assumes that tensors are apart, and says so."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,19 +12,21 @@ from cubepy.autodiff.adjoint import Differentiable
 from cubepy.autodiff.derived import Derived
 from cubepy.compiler import Request
 from cubepy.compiler.driver import differentiable
-from cubepy.ir.expressions import Expression, evaluate
 from cubepy.ir.facts import ScalarArgument, Slot, TensorArgument, TensorFacts
-from cubepy.ir.types import scalar_type, u8
+from cubepy.ir.types import i32, scalar_type, u8
 from cubepy.lang.annotations import Declared
 from cubepy.launch.dispatch import Dispatcher
+from cubepy.launch.geometry import Geometry
 from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import overlaps
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.premises import Answers
-from cubepy.runtime.attributes import PLAIN
+from cubepy.runtime.attributes import PLAIN, Attributes
 from cubepy.runtime.client import Client
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
+
+_KEPT_LAUNCHERS = 64
 
 
 class Recordable:
@@ -44,26 +47,32 @@ class Recordable:
             found = origin.memo["recordable"] = cls(origin)
         return found
 
-    def evaluate(self, expression: Expression, launcher: Launcher, values: Sequence[Any]) -> int:
-        def number(slot: Slot) -> int:
-            if slot.position < 0:
-                return (launcher._extent if slot.kind == "extent" else launcher._count)[slot.axis]
-            value = values[slot.position]
-            if slot.kind in ("shape", "stride"):
-                return int((value.shape if slot.kind == "shape" else value.strides)[slot.axis])
-            return int(value.size if slot.kind == "length" else value)
-
-        return evaluate(expression, number)
-
     def launch(
-        self, derived: Derived, like: Launcher, client: Client, values: Sequence[Any]
+        self,
+        derived: Derived,
+        like: Launcher,
+        client: Client,
+        values: Sequence[Any],
+        extent: tuple[int, ...] | None = None,
     ) -> None:
-        """With the geometry of `like`, on the current stream. It takes the extras too."""
+        """On the current stream, over `extent` or else as `like` does. It takes the extras too."""
         if (dispatcher := self._dispatchers.get(derived)) is None:
             dispatcher = self._dispatchers[derived] = _DerivedDispatcher(self.origin, derived)
-        attributes = like._attributes if like._attributes.fixes_shape else PLAIN
-        launcher = Launcher(dispatcher, like._geometry, client, like._checked, None, attributes)
+        geometry, attributes = like._geometry, like._attributes
+        if extent or not attributes.fixes_shape:
+            geometry, attributes = Geometry.of_units(extent) if extent else geometry, PLAIN
+        launcher = dispatcher._launcher(geometry, client, like._checked, attributes)
         dispatcher._arguments.launch(launcher, *values)
+
+
+def number_of(slot: Slot, launcher: Launcher, values: Sequence[Any]) -> int:
+    """What a launch passes for a slot that `is_size`."""
+    if slot.position < 0:
+        return (launcher._extent if slot.kind == "extent" else launcher._count)[slot.axis]
+    value = values[slot.position]
+    if slot.kind in ("shape", "stride"):
+        return int((value._shape if slot.kind == "shape" else value._strides)[slot.axis])
+    return int(value.size if slot.kind == "length" else value)
 
 
 def hollow(tensor: Tensor[Any]) -> Tensor[Any]:
@@ -81,6 +90,12 @@ class _DerivedDispatcher(Dispatcher):
         self.origin, self.derived = origin, derived
         super().__init__(origin.kernel, dataclasses.replace(origin.options, schedule=0))
         self.name = derived.function.name
+        self._launcher = functools.lru_cache(_KEPT_LAUNCHERS)(self._new_launcher)
+
+    def _new_launcher(
+        self, geometry: Geometry, client: Client, checked: bool, attributes: Attributes
+    ) -> Launcher:
+        return Launcher(self, geometry, client, checked, None, attributes)
 
     def _declared(
         self, kernel: Any, absent: Any
@@ -91,7 +106,10 @@ class _DerivedDispatcher(Dispatcher):
             )
             for x in self.derived.original
         ]
-        parameters += [Parameter(extra.role, _TENSOR) for extra in self.derived.extras]
+        for role, _ in self.derived.extras:
+            parameters.append(
+                Parameter(role, Declared("value", i32) if role == "number" else _TENSOR)
+            )
         kind = inspect.Parameter.POSITIONAL_ONLY
         return parameters, [inspect.Parameter(f"a{n}", kind) for n in range(len(parameters))]
 
@@ -100,18 +118,20 @@ class _DerivedDispatcher(Dispatcher):
 
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
         assert launcher._client
+        grid = launcher._geometry.grid(launcher._client._target, launcher._client.name)
         aliased = overlaps(values, self._tensors)
         original: Mapping[int, Any] = dict(enumerate(self.derived.original))
         arguments = tuple(
             _described(leaf.name, n, value, original.get(n), bool(aliased >> n & 1))
             if leaf.is_tensor
-            else original[n]
+            else original.get(n) or ScalarArgument(leaf.name, n, i32, False)
             for n, (leaf, value) in enumerate(zip(self.leaves, values, strict=True))
         )
         request = dataclasses.replace(
             self.origin,
             options=self.options,
             arguments=arguments,
+            grid=grid if self.derived.has_own_grid else self.origin.grid,
             sizes=(),
             holds=Answers(launcher._geometry, arguments, values),
             derived=self.derived,

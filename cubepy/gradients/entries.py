@@ -10,20 +10,24 @@ because a checkpoint keeps the first, and makes the second again.
 from __future__ import annotations
 
 import abc
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cubepy.autodiff.adjoint import Parts, Question
 from cubepy.autodiff.derived import Part
+from cubepy.autodiff.plans import Plan
 from cubepy.errors import GradientError, Location
 from cubepy.gradients import arithmetic
 from cubepy.gradients.arithmetic import Field, fields_of
-from cubepy.gradients.dispatch import Recordable
+from cubepy.gradients.dispatch import Recordable, number_of
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Key, Place
 from cubepy.launch.launcher import Launcher
+from cubepy.launch.premises import are_disjoint
 from cubepy.runtime.tensor import Tensor
 
 Backward = Callable[[Shadows, Any], None]  # takes the entry's data too
@@ -217,29 +221,57 @@ class KernelLaunch(Entry):
         after = among(varied)
 
         def backward(shadows: Shadows, data: LaunchData) -> None:
+            dropped = after - before
             if targets := among(shadows.useful) & after & code.writes:
-                self._run_adjoint(after, targets, shadows, data)
+                answer = code.adjoint(self._question(after, targets, before, keys, shadows))
+                self._run(answer.plan, shadows, data)
                 shadows.useful.update(keys[part] for part in code.useful(targets) & after)
-            for part in after - before:
+                dropped |= answer.erased
+            for part in dropped:
                 shadows.drop(keys[part])
 
         return backward
 
-    def _run_adjoint(
-        self, sources: frozenset[Part], targets: frozenset[Part], shadows: Shadows, data: LaunchData
-    ) -> None:
-        derived = self.kernel.code.adjoint(sources, targets)
-        if not (bound := derived.bound):
-            return
-        values = [data.saved[n].tensor() if n in bound else x for n, x in enumerate(self.values)]
-        nothing = next(x for x in self.values if isinstance(x, Tensor))
-        for role, part in derived.extras:
-            if len(values) not in bound:
-                values.append(nothing)
-            elif part is None:
-                values.append(data.log)
-            elif role == "final":
-                values.append(data.finals[part.position].tensor())
-            else:
-                values.append(shadows.for_kernel(self.places[part.position], part.type))
-        self.kernel.launch(derived, self.launcher, nothing.client, values)
+    def _question(
+        self, sources: Parts, targets: Parts, stale: Parts, keys: dict[Part, Key], shadows: Shadows
+    ) -> Question:
+        sizes, users = [], Counter(keys.values())
+        for part in sorted(sources, key=lambda part: (part.position, part.type.name)):
+            place = self.places[part.position]
+            if users[keys[part]] == 1 and place.fills_storage and place.holds_only(part.type):
+                sizes.append((part, (place.last - place.first) // part.type.itemsize))
+        new = frozenset(part for part, _ in sizes if not shadows.has(keys[part]))
+        distinct = frozenset(n for n in self.places if are_disjoint(self.values[n]))
+        numbers = (number_of(x, self.launcher, self.values) for x in self.kernel.code.slots)
+        return Question(sources, targets, stale & targets, (*sizes,), new, distinct, (*numbers,))
+
+    def _run(self, plan: Plan, shadows: Shadows, data: LaunchData) -> None:
+        nothing, launcher = next(x for x in self.values if isinstance(x, Tensor)), self.launcher
+        for part in plan.unset:
+            shadows.leave_unset(self.places[part.position], part.type)
+        scratch = None
+        for derived, extent in plan.kernels:
+            bound, numbers = derived.bound, iter([*launcher._extent, *launcher._count])
+            values = [
+                data.saved[n].tensor() if n in bound else x for n, x in enumerate(self.values)
+            ]
+            for n, (role, part) in enumerate(derived.extras, len(values)):
+                if role == "number":
+                    values.append(next(numbers))
+                elif n not in bound:
+                    values.append(nothing)
+                elif part is None:
+                    values.append(data.log)
+                elif role == "final":
+                    values.append(data.finals[part.position].tensor())
+                elif role == "scratch":
+                    scratch = (
+                        nothing.client.empty(plan.scratch, part.type)
+                        if scratch is None
+                        else scratch
+                    )
+                    values.append(scratch)
+                else:
+                    place = self.places[part.position]
+                    values.append(shadows.for_kernel(place, part.type, n in derived.written))
+            self.kernel.launch(derived, launcher, nothing.client, values, extent)

@@ -18,10 +18,11 @@ import numpy as np
 
 from cubepy.errors import GradientError, Location, OutOfMemoryError
 from cubepy.gradients import arithmetic, saved
-from cubepy.gradients.dispatch import Recordable, hollow
+from cubepy.gradients.dispatch import Recordable, hollow, number_of
 from cubepy.gradients.entries import Assignment, Entry, KernelLaunch, LaunchData, Obstacle
 from cubepy.gradients.saved import Saved, form_of
 from cubepy.gradients.storages import Place, Storage, Storages
+from cubepy.ir.expressions import evaluate
 from cubepy.ir.types import i32, u32
 from cubepy.runtime import devices, recording
 from cubepy.runtime.client import Client
@@ -259,11 +260,12 @@ def _run_logging(kernel: Recordable, step: recording.Launch, values: list[Any]) 
     layout, launcher = kernel.code.layout, step.launcher
     assert layout
     client = next(x.client for x in values if isinstance(x, Tensor))
-    units = kernel.evaluate(layout.units, launcher, values)
+    number = functools.partial(number_of, launcher=launcher, values=values)
+    units = evaluate(layout.units, number)
     run: Callable[[list[Any]], None]
     run = functools.partial(kernel.launch, kernel.code.logging, launcher, client)
     if layout.words is not None:
-        log = _new_log(client, step, kernel.evaluate(layout.words, launcher, values) * units)
+        log = _new_log(client, step, evaluate(layout.words, number) * units)
         run([*values, log, hollow(log)])
         return log
     if saved.is_in_graph(client):

@@ -34,9 +34,7 @@ class Shadows:
 
     def is_new_and_whole(self, place: Place, dtype: DType) -> bool:
         """Whether the place is all of a shadow that is still zero."""
-        assert place.dtype is not None
-        is_uniform = all(field.type is dtype for field in fields_of(place.dtype))
-        return is_uniform and place.fills_storage and not self.has(place.key(dtype))
+        return place.holds_only(dtype) and place.fills_storage and not self.has(place.key(dtype))
 
     def leave_unset(self, place: Place, dtype: DType) -> None:
         """Makes a shadow without clearing it. The caller writes all of the place."""

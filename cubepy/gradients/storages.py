@@ -78,6 +78,9 @@ class Place(NamedTuple):
             return set(map(self.key, self.storage.root.types))
         return {self.key(field.type) for field in fields_of(self.dtype)}
 
+    def holds_only(self, dtype: DType) -> bool:
+        return self.dtype is not None and all(x.type is dtype for x in fields_of(self.dtype))
+
     @property
     def fills_storage(self) -> bool:
         """Whether it has each byte of its storage exactly once."""

@@ -254,11 +254,11 @@ def is_float(x):
     return isinstance(x, np.ndarray) and x.dtype.kind == "f"
 
 
-def taped(program, arrays, client, seed, **options):
+def taped(program, arrays, client, seed, in_one_cube=False):
     """The same as `reference`, from cubepy. `seed` makes the seed from the target's shape."""
     tensors = [client.array(x) if isinstance(x, np.ndarray) else x for x in arrays]
     with cubepy.Tape() as tape:
-        target = program(lambda kernel, extent: kernel.forall(extent, **options), *tensors)
+        target = program(lambda k, size: k[1, size] if in_one_cube else k.forall(size), *tensors)
     sources = [tensor for tensor, x in zip(tensors, arrays, strict=True) if is_float(x)]
     found = tape.gradient(target, sources, seed(target.shape))
     return target.numpy(), [x.numpy() for x in found]
