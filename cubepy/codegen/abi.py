@@ -113,6 +113,7 @@ def plan_launch(
 ) -> LaunchPlan:
     """`declared` are slots that have a place whether or not the kernel reads them."""
     used = [op.attrs["slot"] for op in function.walk() if op.name == "param"]
+    used += [buffer.address for buffer in function.buffers if buffer.addressed]
     maps = tuple(dict.fromkeys(op.attrs["map"] for op in function.walk() if "map" in op.attrs))
     used += [slot for described in maps if described.view for slot in described.view.slots]
     slots = sorted(

@@ -9,7 +9,7 @@ from cubepy.codegen.abi import layout
 from cubepy.ir.facts import Slot
 from cubepy.ir.nodes import Buffer, Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, u32
+from cubepy.ir.types import DType, u32, u64
 
 
 def vector_widths(accesses: Sequence[Op], target: Target) -> dict[Buffer, int]:
@@ -51,6 +51,7 @@ def scalar_fields(function: Function, slots: Sequence[Slot]) -> dict[tuple[Slot,
     """
     params = (op for op in function.walk() if op.name == "param" and "word" not in op.attrs)
     whole = {op.attrs["slot"]: op.result.type for op in params}
+    whole |= {buffer.address: u64 for buffer in function.buffers if buffer.addressed}
     fields: dict[tuple[Slot, int], Field] = {}
     for slot, offset in zip(slots, layout(slots)[1], strict=True):
         is_split = slot.type.bits == 64 and slot not in whole

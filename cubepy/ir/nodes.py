@@ -26,7 +26,7 @@ import numpy as np
 
 from cubepy.errors import Location
 from cubepy.ir.facts import Grid, Slot
-from cubepy.ir.types import BOOL, DType, ItemType, i64, wrap
+from cubepy.ir.types import BOOL, DType, ItemType, i64, u64, wrap
 
 # Ids only grow, so a value made after a region was opened has a larger id than any made before.
 # Constants and `Undefined` have the id 0, so `if value.id` asks whether it is computed at run time.
@@ -117,7 +117,7 @@ class Buffer:
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # made by a pass, which writes each item before it reads it
     reread: bool = False  # the kernel may read what it has written there
-    addressed: bool = False  # too large for a binding: once lowered, its indexes count from 0x0
+    addressed: bool = False  # too large for a binding: SPIR-V reaches it by its address
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # its rank if its address and strides suit the TMA, or else 0
     forward: bool = False  # no item has a negative index
@@ -129,6 +129,12 @@ class Buffer:
     def bytes(self) -> int:
         """0 where only the launch knows."""
         return (self.size or 0) * self.item.itemsize
+
+    @property
+    def address(self) -> Slot:
+        """Of the first item, if it is `addressed`."""
+        assert self.argument is not None
+        return Slot("offset", u64, self.argument)
 
     def may_overlap(self, other: Buffer) -> bool:
         return self is other or (self.aliased and other.aliased)

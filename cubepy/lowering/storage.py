@@ -15,12 +15,13 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from cubepy.ir.facts import Slot, TensorArgument
+from cubepy.ir.facts import WIDE_ACCESS, Slot, TensorArgument
 from cubepy.ir.folding import fold
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, DType, VectorType, f16, i32, i64, u32, u64, unsigned
+from cubepy.support.arithmetic import floor_log2
 
 _GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
 
@@ -28,12 +29,15 @@ _GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
 def add_offsets(function: Function, tensors: Sequence[TensorArgument]) -> Function:
     """Adds a run-time offset to accesses of the tensors that start inside their bindings.
 
-    For one that is too large for a binding, the offset is its address.
+    One that is `addressed` has no binding. Its indexes count from its address, rounded down to a
+    wide access, and may be negative.
     """
-    facts = {tensor.position: tensor.facts for tensor in tensors if tensor.facts.offset}
+    addressed = {tensor.position for tensor in tensors if tensor.facts.addressed}
     for buffer in function.buffers:
-        buffer.addressed = buffer.argument in facts and facts[buffer.argument].addressed
-    return _Offsets(function, facts).run() if facts else function
+        buffer.addressed = buffer.argument in addressed
+    facts = {tensor.position: tensor.facts for tensor in tensors}
+    inside = [n for n, x in facts.items() if (not x.aligned if x.addressed else x.offset)]
+    return _Offsets(function, inside).run() if inside else function
 
 
 class _Offsets(Rewriter):
@@ -46,8 +50,10 @@ class _Offsets(Rewriter):
         if position is None or position not in self.positions:
             return self.copy(op)
         b, (index, *rest) = self.b, self.args(op)
-        offset = b.param(Slot("offset", u64 if op.buffer.addressed else u32, position))
-        index = b.cast(index, i64) if op.buffer.addressed else index
+        if op.buffer.addressed:
+            offset = b.op("and", b.cast(b.param(op.buffer.address), u32), WIDE_ACCESS - 1)
+        else:
+            offset = b.param(Slot("offset", u32, position))
         items = b.cast(b.op("floordiv", offset, op.moved[0].type.itemsize), index.type)
         return b.copy(op, [b.op("add", index, items), *rest])
 
@@ -123,7 +129,8 @@ class _Packer(Rewriter):
             return self.b.copy(op, [self.b.cast(word, i32)])
         b, buffer, dtype, element = self.b, op.buffer, op.moved[0].type, self._element(op.buffer)
         index, mask, *values = self.args(op)
-        signed = i64 if buffer.addressed else i32
+        is_far = buffer.addressed and (not buffer.small or dtype.bits > element.bits)
+        signed = i64 if is_far else i32
         if dtype.bits == element.bits:
             args = [
                 b.cast(index, signed),
@@ -132,13 +139,17 @@ class _Packer(Rewriter):
             ]
             results = b.emit(op.name, args, [element] * len(op.results), **op.attrs)
             return [b.op("bitcast", result, type=dtype) for result in results]
-        index = b.cast(index, unsigned(signed.bits))
+        index = b.cast(index, signed if buffer.addressed else u32)
+
+        def divided(count: int) -> Value:
+            return b.cast(b.op("shr", index, floor_log2(count)), signed)
+
         size = dtype.itemsize * len(op.moved)
         if size >= 4:
             first = (
                 b.op("mul", index, dtype.itemsize // 4)
                 if dtype.bits >= 32
-                else b.op("floordiv", index, 4 // dtype.itemsize)
+                else divided(4 // dtype.itemsize)
             )
             args = [b.cast(first, signed), mask]
             attrs = (
@@ -152,13 +163,13 @@ class _Packer(Rewriter):
                 b.emit("load", args, [u32] * (size // 4), **attrs), dtype, len(op.moved)
             )
         if self.has_narrow and buffer.space == "global":
-            args = [b.cast(b.op("floordiv", index, len(op.moved)), signed), mask]
+            args = [divided(len(op.moved)), mask]
             if op.name == "store":
                 return b.emit("store", args + self._words(values), buffer=buffer, bytes=size)
             loaded = b.emit("load", args, [u32], buffer=buffer, bytes=size)
             return self._items(loaded, dtype, len(op.moved))
-        word = b.cast(b.op("floordiv", index, 4 // dtype.itemsize), signed)
-        place = b.cast(b.op("mod", index, 4 // dtype.itemsize), u32)
+        word = divided(4 // dtype.itemsize)
+        place = b.cast(b.op("and", index, 4 // dtype.itemsize - 1), u32)
         shift = b.op("mul", place, 8 * dtype.itemsize)
         if op.name == "load":
             return self._items(

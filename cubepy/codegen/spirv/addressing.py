@@ -1,8 +1,8 @@
 """Two further ways to reach a tensor: by items of 8 or 16 bits, and by its address.
 
 An access with {bytes} moves that many, in the low bits of a u32, through a second variable on the
-tensor's binding. An `addressed` tensor is too large for a binding. Its indexes count from address
-0, so each access makes a pointer from its index alone.
+tensor's binding. An `addressed` tensor is too large for a binding. The host passes its address, and
+each access makes a pointer from that.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from __future__ import annotations
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.codegen.spirv.module import Id, Operand
 from cubepy.codegen.spirv.planes import Planes
+from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.nodes import Buffer, Function, Op
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, i64, u32, u64, unsigned
@@ -25,6 +26,7 @@ class Addressing(Planes):
             if "bytes" in op.attrs and "buffer" in op.attrs and not op.buffer.addressed:
                 self._sizes.setdefault(op.buffer, set()).add(op.attrs["bytes"])
         self._narrow: dict[tuple[Buffer, int], Id] = {}
+        self._constant_blocks: dict[Id, Id] = {}
         super().__init__(function, plan, target)
 
     def _bind(self, buffer: Buffer, binding: Binding, number: int) -> None:
@@ -61,12 +63,34 @@ class Addressing(Planes):
         """A pointer to `kind`, for an access whose index counts items of `size` bytes."""
         self.module.require("PhysicalStorageBufferAddresses")
         self.module.extend("SPV_KHR_physical_storage_buffer")
-        assert op.args[0].type is i64
-        index = self.let("Bitcast", u64, self.get(op.args[0]))
+        index = self.get(op.args[0])
+        if op.args[0].type is not i64:
+            index = self.let("SConvert", i64, index)
+        offset = self.let("IMul", u64, self.let("Bitcast", u64, index), self.number(u64, size))
+        address = self.let("IAdd", u64, self._base(op.buffer), offset)
         if item:
-            index = self.let("IAdd", u64, index, self.number(u64, item))
-        address = self.let("IMul", u64, index, self.number(u64, size))
-        return self.let("ConvertUToPtr", self.module.pointer(_PHYSICAL, kind), address)
+            address = self.let("IAdd", u64, address, self.number(u64, item * size))
+        pointer = self.module.pointer(_PHYSICAL, kind)
+        if not op.buffer.invariant:
+            return self.let("ConvertUToPtr", pointer, address)
+        block = self.let("ConvertUToPtr", self._constant_block(kind), address)
+        return self.let("AccessChain", pointer, block, self.number(u32, 0))
+
+    def _base(self, buffer: Buffer) -> Id:
+        member = self.number(u32, self._fields[buffer.address, 0].number)
+        kind = self.module.pointer(self._slot_storage, self.module.scalar(u64))
+        address = self.let("Load", u64, self.let("AccessChain", kind, self._slots, member))
+        return self.let("BitwiseAnd", u64, address, self.number(u64, 2**64 - WIDE_ACCESS))
+
+    def _constant_block(self, kind: Id) -> Id:
+        """The type of a pointer to one value that nothing writes. Only a member can say that."""
+        if kind not in self._constant_blocks:
+            block = self.module.define("globals", "TypeStruct", None, kind)
+            self.module.decorate(block, "Block")
+            for decoration in (("Offset", 0), ("NonWritable",)):
+                self.module.append("decorations", "MemberDecorate", block, 0, *decoration)
+            self._constant_blocks[kind] = self.module.pointer(_PHYSICAL, block)
+        return self._constant_blocks[kind]
 
     def _places(self, op: Op) -> tuple[Id, int, list[tuple[Id, tuple[Operand, ...]]]]:
         """The type that each instruction moves, its items, and each one's pointer and operands."""
