@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.core import plain_classes
-from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.context import Context, Frame
 from cubepy.frontend.core.values import (
     NOTHING,
     UNSET,
@@ -38,6 +38,7 @@ from cubepy.lang.structs import struct_info
 # number of the others: strings, functions, members of enums, and instances of the user's classes.
 ABSENT = (("is", UNSET), ("is", None))
 ORDINARY = "ordinary"
+_ALL_NAMES, _FEW_STARTS = "*", 8
 _BY_IDENTITY = (Enum, str, FunctionType, BuiltinFunctionType, CubeFunction, Closure, np.ufunc)
 
 
@@ -49,6 +50,16 @@ class MayBeUnset(Exception):
 
     def __init__(self, variable: Hashable) -> None:
         self.variable = variable
+
+
+def has_flag(ctx: Context, frame: Frame, name: str) -> bool:
+    """Whether this lowering tracks if the variable is set."""
+    return not ctx.maybe_unset.isdisjoint(map(frame.variable, (name, _ALL_NAMES)))
+
+
+def needs_flag(ctx: Context, frame: Frame, name: str) -> MayBeUnset:
+    """After a few new starts, all of a function's variables get flags, which bounds the time."""
+    return MayBeUnset(frame.variable(name if len(ctx.maybe_unset) < _FEW_STARTS else _ALL_NAMES))
 
 
 def key_of(ctx: Context, value: Any) -> Hashable:

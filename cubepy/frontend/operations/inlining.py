@@ -9,7 +9,7 @@ from collections import OrderedDict
 from typing import Any
 
 from cubepy.frontend import syntax
-from cubepy.frontend.core import flow, generators, hints, limits
+from cubepy.frontend.core import flow, generators, hints, limits, variants
 from cubepy.frontend.core.context import Context, Frame
 from cubepy.frontend.core.values import (
     UNSET,
@@ -101,7 +101,7 @@ def inline(ctx: Context, frame: Frame, node: syntax.FunctionNode, values: dict[s
         if node.args.kwarg and not is_comptime((*values[node.args.kwarg.arg].values(),)):
             values[node.args.kwarg.arg] = RunTimeDict(values[node.args.kwarg.arg])
         for name in sorted(frame.locals - values.keys()) if ctx.maybe_unset else ():
-            if frame.variable(name) in ctx.maybe_unset:
+            if variants.has_flag(ctx, frame, name):
                 ctx.bind((frame, name), UNSET)
         for name, value in values.items():
             ctx.bind((frame, name), value)

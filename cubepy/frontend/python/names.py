@@ -51,8 +51,8 @@ def _local(ctx: Context, frame: Frame, name: str) -> Any:
     binding = ctx.read((frame, name))
     value, message = binding.value if binding else UNSET, f"`{name}` is read before it is assigned"
     may_be_set = value.is_unset if isinstance(value, Unreadable) else binding is None
-    if may_be_set and frame.variable(name) not in ctx.maybe_unset:
-        raise variants.MayBeUnset(frame.variable(name))
+    if may_be_set and not variants.has_flag(ctx, frame, name):
+        raise variants.needs_flag(ctx, frame, name)
     if isinstance(value, Variant):
         value = variants.without(ctx, value, UNSET, UnboundLocalError, message)
     if value is UNSET:

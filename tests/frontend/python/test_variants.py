@@ -258,3 +258,10 @@ def test_a_bound_of_a_slice_may_be_none(interpreter):
         x, out = np.array([first, 10, 100, 1000, 10000], np.int32), np.zeros(4, np.int32)
         kernel.launch(interpreter, 1, 1, x, out)
         assert tuple(out) == sums(x)
+
+
+def test_many_names_that_may_be_unset(interpreter):
+    lines = [f"if a > 0: v{n} = a + {n}" for n in range(40)]
+    total = " + ".join(f"v{n}" for n in range(40))
+    source = "\n    ".join(["def function(a):", *lines, f"return ({total} if a > 0 else -1,)"])
+    agrees(interpreter, define(source)["function"], [0, 3])
