@@ -84,7 +84,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
 @cube
 def _is_nonzero(values: Any) -> Any:
     """Floats are tested by their bits, since a device may take subnormal numbers for zero."""
-    if values.dtype not in FLOATS:
+    if np.dtype(values.dtype) not in FLOATS:
         return values != 0
     size = values.dtype.itemsize
     return bitcast(np.dtype(f"u{size}"), values) & (1 << 8 * size - 1) - 1 != 0
