@@ -87,7 +87,10 @@ def briefly_on_gpu(contender: Contender, seconds: float) -> float:
     once = _batch(contender, 1)
     if once > seconds:
         return once
-    calls = min(max(round(seconds / 3 / once), 1), 1000)
+    calls = 1
+    for _ in range(2):  # a single call's time is mostly that of the wait
+        calls = min(max(round(seconds / 3 / once), 1), 1000)
+        once = _batch(contender, min(calls, 8)) / min(calls, 8)
     return statistics.median(_batch(contender, calls) / calls for _ in range(3))
 
 

@@ -89,7 +89,12 @@ def at_random(rng, wanted=lambda schedule: True, threads=128, operations=1500):
             return on_cpu(rng, wanted, scheduler.cpu_families(sizes, assumed))
         kinds = {}  # few families split or spread, and they should not be picked less often
         for family in scheduler.families(sizes, assumed):
-            kind = family.base.split, bool(family.chains), bool(family.staged)
+            kind = (
+                family.base.split,
+                bool(family.chains),
+                bool(family.staged),
+                family.base.exchanges,
+            )
             kinds.setdefault(kind, []).append(family)
         for families in rng.sample([*kinds.values()], len(kinds)):
             if found := next(filter(None, map(walk, rng.sample(families, len(families)))), None):

@@ -5,6 +5,7 @@ The strides are guesses for the scheduler's cost model, and prove nothing.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from cubepy.analysis.dependence import Dependence
@@ -39,14 +40,14 @@ class SizedRanges(Ranges):
     """Range analysis for the launches of these sizes, whose units lie within `extents`."""
 
     def __init__(self, function: Function, sizes: Sizes, extents: list[int]) -> None:
-        self._sizes, self._extents = sizes, extents
+        self._sizes, self.extents = sizes, extents
         super().__init__(function)
 
     def _compute(self, op: Op, operands: list[Interval]) -> Interval | None:
         if op.name == "param" and (size := self._sizes.get(op.attrs["slot"].number)):
             return size.least, size.most
         if op.name == "position":
-            return 0, self._extents[op.attrs["axis"]] - 1
+            return 0, self.extents[op.attrs["axis"]] - 1
         return super()._compute(op, operands)
 
     def typical(self, value: Value) -> int:
@@ -85,6 +86,11 @@ class Strides:
     def _derive(self, op: Op) -> Linear | None:
         if op.name == "position":
             return Linear(0, {1 << op.attrs["axis"]: 1})
+        if op.name == "atomic" and op.attrs["kind"] == "add":  # a counter gives neighbours tickets
+            extents = self._ranges.extents
+            is_counter = integer(op.args[2]) and not self._dependence.variables(op.args[0])
+            flat = {1 << n: math.prod(extents[:n]) for n in range(len(extents))}
+            return Linear(0, dict(flat)) if is_counter else None
         if op.regions or op.name == "load" or not op.args[-1].type.is_integer:
             return None
         x, y = self.of(op.args[-2:][0]), self.of(op.args[-1])

@@ -76,12 +76,13 @@ class SpreadLoop(NamedTuple):
 class Panel(NamedTuple):
     """The values of a loop that depend on the same axes, and pass through shared memory."""
 
-    loop: int
+    loop: int | None
     axes: int  # a bit for each
     along: int  # neighbouring threads fetch neighbours along this axis, `TRIPS` or `ITEMS`
     width: int  # and each takes so many at once
     stores: bool = False  # it holds results on their way out, and not operands
     run: int = 1  # each value is so many consecutive items, which threads share out too
+    tensor: int = -1  # with no `loop`, the argument whose load it turns round
 
 
 class Staging(NamedTuple):
@@ -130,6 +131,11 @@ class Schedule(NamedTuple):
     @property
     def threads(self) -> int:
         return self.lanes * math.prod(axis.threads for axis in self.axes)
+
+    @property
+    def exchanges(self) -> bool:
+        """Whether its panels hold tiles of tensors, and not a loop's operands."""
+        return any(panel.loop is None for panel in self.staging.panels)
 
     @property
     def rounds_axis(self) -> int:

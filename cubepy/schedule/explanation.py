@@ -64,6 +64,9 @@ def of_transforms(nest: Nest, schedule: Schedule, target: Target) -> Iterator[No
         yield Note("split axes", True, f"quotients (/) and remainders (%) are axes: {names}")
     if schedule.units > 1:
         yield Note("unroll and jam", True, f"each thread runs {schedule.units} units side by side")
+    for panel in schedule.staging.panels * schedule.exchanges:
+        name, axis = leaves(nest.arguments)[panel.tensor].name, nest.domain.axes[panel.along].name
+        yield Note("exchange loads", True, f"`{name}` is read along {axis}, into shared memory")
     spread = {plan.loop: plan.trips for plan in schedule.spread}
     staging = schedule.staging
     for op in (op for op in function.walk() if op.name == "loop"):

@@ -106,7 +106,7 @@ class Scheduler:
     def as_written(self, sizes: Sizes) -> tuple[Estimate, Options]:
         nest = self.nest((), False)
         assert nest
-        options, dim = Options(nest, sizes, self.target), self.function.grid.dim
+        options, dim = Options(nest, sizes, self.target, interior=False), self.function.grid.dim
         axes = tuple(map(Factors, dim[: len(nest.domain.axes)]))
         schedule = Schedule(axes, tuple(range(len(axes))), interior=False, masked=True)
         found = estimate(options, schedule, self.target, as_written=True)

@@ -82,6 +82,10 @@ class Family:
                 shares = options.reused >> n & 1 and options.masked.active[n] >= _LONG_AXIS
                 knobs["width", n], knobs["repeats", n] = 4 if shares and blocked < 2 else 1, 1
                 blocked += bool(shares)
+        if base.exchanges:  # square tiles
+            along = base.staging.panels[0].along
+            knobs = dict.fromkeys(knobs, 1) | {("threads", base.order[0]): PLANE}
+            knobs |= {("threads", along): 4, ("width", along): PLANE // 4}
         threads = math.prod(n for (name, _), n in knobs.items() if name in ("threads", "lanes"))
         widened = ("lanes", 0) if levels else ("threads", base.order[0])
         knobs[widened] *= ceil_div(PLANE, threads)  # a launch of a few units still needs a plane
@@ -140,10 +144,10 @@ class Family:
             return None
         if self.in_parts and not options.has_room_for_parts(schedule, self.chains[0][0]):
             return None
+        if (self.staged or schedule.exchanges) and not all(is_power_of_two(x.covers) for x in axes):
+            return None
         if self.staged:
-            if knobs["depth", 0] < schedule.unroll or not all(
-                is_power_of_two(x.covers) for x in axes
-            ):
+            if knobs["depth", 0] < schedule.unroll:
                 return None
             panels = tuple(x for loop, groups in self.staged for x in self._panels(loop, groups))
             staging = self.base.staging._replace(
@@ -232,6 +236,12 @@ def families(options: Options, base: Schedule) -> Iterator[Family]:
             yield Family(
                 options, base._replace(order=order, interior=interior, masked=masked, table=table)
             )
+    for order in orders if not options.has_local_memory else ():
+        if panels := tuple(_exchanged(options, order[0])):
+            staging = Staging(panels, depth=1)
+            yield Family(
+                options, base._replace(order=order, interior=False, masked=True, staging=staging)
+            )
     for order, chains in itertools.product(orders, [(), *options.spreads()]):
         shared = base._replace(order=order, interior=False, masked=True)
         spread = {op for chain in chains for op in chain[0].op.walk()}
@@ -243,6 +253,14 @@ def families(options: Options, base: Schedule) -> Iterator[Family]:
         for staging, staged in _stagings(options, loops):
             own = shared._replace(lanes_first=bool(chains), staging=staging)
             yield Family(options, own, chains, staged)
+
+
+def _exchanged(options: Options, fastest: int) -> Iterator[Panel]:
+    for access, axis in options.crossing(fastest).items():
+        wide = _widest(access, 1 << axis) if 1 << axis in access.exact else 1
+        width = math.gcd(wide, options.masked.edge_multiples[axis])
+        if (tensor := access.buffer.argument) is not None:
+            yield Panel(None, access.axes, axis, width, tensor=tensor)
 
 
 def _stagings(

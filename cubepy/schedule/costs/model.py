@@ -14,6 +14,7 @@ from typing import NamedTuple
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
 from cubepy.schedule.costs.options import Options
+from cubepy.schedule.costs.staged_usage import StagedUsage
 from cubepy.schedule.costs.traffic import PLANE
 from cubepy.schedule.costs.usage import OneByOne, Usage
 from cubepy.schedule.rewrites.cubes import reach
@@ -226,8 +227,9 @@ def terms_of(
 def _versions(options: Options, schedule: Schedule, as_written: bool) -> list[Usage]:
     if as_written:  # it keeps its checks, and its compiler unrolls its loops a little
         return [Usage(options, options.masked, schedule._replace(unroll=4), True, as_written)]
-    found = [Usage(options, options.interior, schedule, False)] if schedule.interior else []
-    return found + ([Usage(options, options.masked, schedule, True)] if schedule.masked else [])
+    kind = StagedUsage if schedule.staging.panels else Usage
+    found = [kind(options, options.interior, schedule, False)] if schedule.interior else []
+    return found + ([kind(options, options.masked, schedule, True)] if schedule.masked else [])
 
 
 def _cubes(options: Options, schedule: Schedule, active: Sequence[int]) -> tuple[int, float]:

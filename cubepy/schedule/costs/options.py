@@ -16,8 +16,7 @@ from cubepy.ir.nodes import UNBOUNDED, Op
 from cubepy.ir.notes import Declined
 from cubepy.ir.schedules import Factors, Schedule, Sizes, Staging
 from cubepy.ir.target import Target
-from cubepy.schedule.costs.table import Loop, Table, Work
-from cubepy.schedule.costs.traffic import PLANE
+from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.nest import Nest
 from cubepy.schedule.nests.normal_form import continues
@@ -25,6 +24,7 @@ from cubepy.schedule.nests.segments import counter_of
 from cubepy.schedule.nests.speculation import has_span
 from cubepy.schedule.rewrites.cubes import MOST_PART_WORDS, MOST_SHARING_CUBES
 from cubepy.schedule.rewrites.cuts import cut_loop, for_segments, joined_terms
+from cubepy.schedule.rewrites.exchange import can_exchange
 from cubepy.schedule.rewrites.panels import held_as
 from cubepy.schedule.rewrites.spread import (
     can_be_shared_by_cubes,
@@ -33,6 +33,8 @@ from cubepy.schedule.rewrites.spread import (
 )
 from cubepy.support.arithmetic import ceil_div
 
+_FAR = 8  # items
+_FEW_UNITS = 4  # for each multiprocessor
 RUN = 1 << 200  # the variable that walks a staged run's items; no loop has this bit
 Chain = tuple[Loop, ...]  # loops that continue one another, from the outermost
 
@@ -54,13 +56,14 @@ class Options:
     `reused` are sets of axes, as bits.
     """
 
-    def __init__(self, nest: Nest, sizes: Sizes, target: Target) -> None:
+    def __init__(self, nest: Nest, sizes: Sizes, target: Target, interior: bool = True) -> None:
+        """Without `interior` it saves the time of analysing that version."""
         self.nest, self.sizes, self.target = nest, sizes, target
         self.masked = self.interior = Table(nest.masked.function, nest.domain, sizes)
         self.borders = sum(1 << n for n, axis in enumerate(nest.domain.axes) if axis.low != 0)
         self.obstacles: list[Declined] = []  # why loops cannot be spread
         tables = [self.masked]
-        if nest.interior is not nest.masked:
+        if interior and nest.interior is not nest.masked:
             self.interior = Table(nest.interior.function, nest.domain, sizes)
             self.borders |= nest.interior.borders
             tables.append(self.interior)
@@ -154,9 +157,19 @@ class Options:
             else:
                 yield tuple(chain)
 
+    def crossing(self, fastest: int) -> dict[Access, int]:
+        """The loads that neighbours along this axis make far apart, and their own closest axes."""
+        table, found = self.masked, {}
+        for access in table.body.accesses:
+            steps = {v.bit_length() - 1: abs(x) for v, x in access.strides.items()}
+            close = [n for n, step in steps.items() if step == 1 and table.active[n] >= _FAR]
+            if close and steps.get(fastest, 0) >= _FAR and can_exchange(table.function, access.op):
+                found[access] = close[0]
+        return found
+
     def allows_parts(self, chains: tuple[Chain, ...]) -> bool:
         """Whether cubes can share the loop. They need not if the units alone fill the device."""
-        few = math.prod(self.masked.active) <= MOST_SHARING_CUBES * PLANE // 2
+        few = math.prod(self.masked.active) <= _FEW_UNITS * self.target.figures.processors
         if len(chains) != 1 or not few or self.target.has("export") or not self.sizes:
             return False
         return can_be_shared_by_cubes(self.masked.function, [loop.op for loop in chains[0]])

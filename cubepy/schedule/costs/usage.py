@@ -6,41 +6,35 @@ It walks the access table, and builds no code. `model` turns the counts into a t
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from cubepy.analysis.dependence import AXES, ends_early
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.ir.schedules import ITEMS, TRIPS, Factors, Panel, Schedule
-from cubepy.schedule.costs.options import RUN, Options, Staged
+from cubepy.ir.schedules import Factors, Schedule
+from cubepy.schedule.costs.options import Options
 from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.costs.traffic import (
-    LINE,
     PLANE,
     SECTOR,
     Requests,
-    footprint,
     reached,
     requests,
 )
-from cubepy.schedule.rewrites.cuts import CHUNK
-from cubepy.schedule.rewrites.panels import Layout
-from cubepy.support.arithmetic import ceil_div, next_power_of_two
+from cubepy.support.arithmetic import ceil_div
 
 # Costs in instructions.
-_PROLOGUE, _TRIP, _BARRIER, _SHUFFLE = 40, 3, 8, 3
+_PROLOGUE, TRIP, BARRIER, _SHUFFLE = 40, 3, 8, 3
 _MASK = 0.8  # to mask an access
 _EDGE = 6  # for each of a thread's units, in the version with masks
-_EXIT = 3  # for a trip that may be the last
+EXIT = 3  # for a trip that may be the last
 
 # Costs in cycles.
-_MEMORY_LATENCY, _L2_LATENCY, _L1_LATENCY, _BARRIER_LATENCY = 620, 380, 25, 65
-_COUNTING_LATENCY = 3000  # for a cube's prefix sum, its atomic, and the stores that wait for it
+_MEMORY_LATENCY, _L2_LATENCY, L1_LATENCY, BARRIER_LATENCY = 620, 380, 25, 65
+_COUNTING_LATENCY = 5000  # for a cube's prefix sum, its atomic, and the stores that wait for it
 _DEPENDENT = 4.5  # between an instruction and one that needs its result
-_ALONE = 1.6  # between any two instructions of one plane
+ALONE = 1.6  # between any two instructions of one plane
 _LINE = 0.8  # of the L1 cache, for each line that a plane touches
-_WORD, _SHARED_WORD = 1.1, 0.55  # and for each word that a thread gets, if that is more
-_SCATTERED_BANKS = 2.3  # for a plane to read anywhere in shared memory
+_WORD = 1.1  # and for each word that a thread gets, if that is more
 _SHARED_ATOMIC = 3
 _ATOMIC = 0.034  # of the whole device, for each sector
 _CONTENDED = 3.5  # between two atomics on one item
@@ -49,15 +43,12 @@ _CONTENDED = 3.5  # between two atomics on one item
 _REFETCHED = 0.06  # of the sectors that a cube asks for again, those that L1 has lost
 _KEPT_IN_L1 = 0.15  # of a small tensor, what a cube loads: earlier cubes left the rest in L1
 _GATHERED = 0.4  # of the lines that a gather could touch, those that it does
-_UNDER_LOAD = 2  # times a load's latency, for a whole tile to arrive
 _UNEVEN = 0.3  # added to ragged rows' length, each time that a plane has twice as many
 _SECOND_PASS = 0.55  # of the L2 cache, that can hold rows until a later loop
 _READ_AGAIN = 0.15  # of its time from memory, what a second pass takes from the L2 cache
 
 _MOST_IN_FLIGHT = 44  # words that a thread loads at once
-_MOST_PREFETCHED = 16  # and that it takes from a panel before it uses them
 _SMALL_TENSOR = 128 << 10  # bytes
-_PLANE_SCHEDULERS = 4  # of a multiprocessor
 
 
 class _Stream(NamedTuple):
@@ -122,7 +113,7 @@ class Usage:
             self.shared += items * 4
             self.instructions += 10 * items / schedule.threads
             self.atomics += items / 2 * _ATOMIC
-            self.latency += 2 * _BARRIER_LATENCY
+            self.latency += 2 * BARRIER_LATENCY
 
     def _copies(self, axes: int) -> int:
         return self.copies[axes & len(self.copies) - 1]
@@ -155,7 +146,7 @@ class Usage:
             operations += 3 * count * made.items
             issue += self._access(access, made, count * access.share, times)
             if access.op.name == "load":
-                words += count * _words(made.items, access.size)
+                words += count * words_in(made.items, access.size)
                 wait = max(wait, self._wait(access, made, count * times))
             elif access.op.name == "atomic" and access.op in self.options.waited_for:
                 is_counted = access.op in self.options.counters and not self.as_written
@@ -164,7 +155,7 @@ class Usage:
         self.registers = max(self.registers, live + min(words, _MOST_IN_FLIGHT))
         self.instructions += issue * times
         latency = wait * math.sqrt(max(words / _MOST_IN_FLIGHT, 1))
-        latency += max(issue * _ALONE, chain * trips * _DEPENDENT)
+        latency += max(issue * ALONE, chain * trips * _DEPENDENT)
         for loop in work.loops:
             entered = trips * loop.share
             apart = self._copies(loop.axes)  # such units take the loop one after another
@@ -188,7 +179,7 @@ class Usage:
 
     def _access(self, access: Access, made: Requests, count: float, times: float) -> float:
         """Adds its traffic, and gives its instructions."""
-        op, words = access.op, _words(made.items, access.size)
+        op, words = access.op, words_in(made.items, access.size)
         masks = bool(access.masked) + bool(self.masked and access.axes & self.schedule.sliding)
         masks += self.masked and op.name != "load"
         issue = count * (1 + _MASK * masks)
@@ -236,14 +227,14 @@ class Usage:
     def _wait(self, access: Access, made: Requests, count: float) -> float:
         """The latency of the load that was added last."""
         if access.buffer.space != "global":
-            return _L1_LATENCY
+            return L1_LATENCY
         stream, axes = self.streams[-1], zip(self.table.active, self.schedule.axes, strict=True)
         cubes = self.schedule.parts * math.prod(units / axis.covers for units, axis in axes)
         from_memory = min(2 * stream.of_launch / max(stream.of_cube * max(cubes, 1), 1), 1)
         asked = count * self.planes * made.sectors / PLANE
         missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
         far = _L2_LATENCY + (_MEMORY_LATENCY - _L2_LATENCY) * from_memory
-        return _L1_LATENCY + far * missed + _MEMORY_LATENCY * max(access.hops - 1, 0)
+        return L1_LATENCY + far * missed + _MEMORY_LATENCY * max(access.hops - 1, 0)
 
     def _atomic(self, access: Access, made: Requests, count: float, times: float) -> float:
         schedule, op = self.schedule, access.op
@@ -252,7 +243,7 @@ class Usage:
             return 3 * count
         if op in self.options.counters and not self.as_written:
             self.has_barriers = True
-            self.instructions += 3 * _BARRIER * times
+            self.instructions += 3 * BARRIER * times
             self.atomics += times * _CONTENDED
             return 5 * self.copies[-1]
         combined = 0 if self.as_written else self.options.combined.get(op, 0)
@@ -286,10 +277,7 @@ class Usage:
         if joins and plan and schedule.parts > 1:
             share = ceil_div(ceil_div(round(trips), schedule.parts), plan.trips.covers)
             trips = self.covered[loop.bit] = min(share * plan.trips.covers, trips)
-        if staged := self.masked and self.options.staged(schedule.staging, loop):
-            latency = self._staged(loop, staged, trips, times, live)
-        else:
-            latency = self._in_blocks(loop, trips, times, live)
+        latency = self._in_blocks(loop, trips, times, live)
         del self.factors[loop.bit], self.covered[loop.bit], self.all_trips[loop.bit]
         return latency + (self._join(loop, times) if joins else 0)
 
@@ -305,142 +293,29 @@ class Usage:
         elif loop.multiple % factors.covers:  # the last trips go a few at a time
             blocks += min(factors.repeats / 4 if plan else (factors.width - 1) / 2, blocks * 2)
         known, apart = self.operations, self._copies(loop.axes)
-        latency = self._work(loop.body, times * blocks, factors.units, live, _chain(loop))
+        latency = self._work(loop.body, times * blocks, factors.units, live, recurrence(loop))
         self.operations += (self.operations - known) * (apart - 1)
         self.instructions += (
-            (_TRIP + _EXIT * ends_early(loop.op) * factors.units) * times * blocks * apart
+            (TRIP + EXIT * ends_early(loop.op) * factors.units) * times * blocks * apart
         )
         if loop.by_data:
             self.longest_row = latency * loop.trips / factors.covers
-        return (latency + _TRIP * _ALONE) * blocks
+        return (latency + TRIP * ALONE) * blocks
 
     def _join(self, loop: Loop, times: float) -> float:
         """Combining the lanes' partial results. Gives its latency."""
         schedule, steps = self.schedule, math.log2(self.schedule.lanes)
         values = sum(self._copies(self.table.dependence.axes(x)) for x in loop.op.results)
         across_planes = (schedule.lanes if schedule.lanes_first else schedule.threads) > PLANE
-        self.instructions += times * (values * steps * _SHUFFLE + across_planes * 2 * _BARRIER)
+        self.instructions += times * (values * steps * _SHUFFLE + across_planes * 2 * BARRIER)
         self.l1_shared += times * values * steps
         self.has_barriers |= across_planes
         self.shared += across_planes * values * schedule.threads * 4
-        latency = steps * _L1_LATENCY + across_planes * 2 * _BARRIER_LATENCY
+        latency = steps * L1_LATENCY + across_planes * 2 * BARRIER_LATENCY
         if schedule.parts == 1:
             return latency
         # Two atomics and their joins, and then the last cube reads the parts and joins again.
         return 4 * latency + (2 + ceil_div(schedule.parts, schedule.lanes)) * _MEMORY_LATENCY
-
-    def _staged(self, loop: Loop, staged: Staged, trips: float, times: float, live: float) -> float:
-        """As `_loop`, for one whose operands pass through shared memory."""
-        schedule, staging = self.schedule, self.schedule.staging
-        tiles = trips / staging.depth + 0.5 if loop.by_data else max(trips / staging.depth, 1)
-        if staging.segments:
-            rows = math.prod(x.covers for n, x in enumerate(schedule.axes) if loop.axes >> n & 1)
-            tiles = rows * loop.trips / staging.depth + 0.5
-        buffers = 1 if staged.stores else staging.buffers
-        producing = wait = taking = reading = 0.0
-        shared = 0
-        for panel in (panel for panel in staging.panels if panel.loop == loop.number):
-            work, sizes = staged.producers[panel.axes, panel.stores, panel.run]
-            issue, own_wait, words = self._produce(loop, panel, work, sizes, times * tiles)
-            producing, wait, live = producing + issue, max(wait, own_wait), live + words
-            for size, values in sizes.items():
-                layout = Layout.of(schedule, panel, size)
-                shared += layout.items * size * values * buffers
-                count, words, cycles = self._take(panel, layout, size)
-                taking, reading = taking + values * count, reading + values * count * cycles
-                live += min(values * count * words, _MOST_PREFETCHED)
-        self.shared = max(self.shared, shared + staged.chunked * shared // CHUNK)
-
-        # Lanes that only help to load skip the loop, where they have planes of their own.
-        helpers = not schedule.spread and not schedule.lanes_first
-        consuming = max(1 / schedule.lanes, 1 / self.planes) if helpers else 1.0
-        if staged.chunked:  # whole chunks, and the single terms at either end
-            trips = min(trips, trips / CHUNK + 1.5 * CHUNK)
-        blocks, before = trips / schedule.unroll, self.instructions
-        runs = times * blocks * consuming
-        block = self._work(staged.consumer, runs, schedule.unroll, live, _chain(loop))
-        self.instructions += runs * (
-            taking + _TRIP / 2 + _EXIT * ends_early(loop.op) * schedule.unroll
-        )
-        idle = max(_PLANE_SCHEDULERS / (self.planes * consuming) - 1, 0) * (consuming < 1)
-        self.crowded += (self.instructions - before) * idle
-        self.operations += round(self.operations * 0.3)  # the last tile has its own code
-        barriers = 3 - buffers + 2 * ends_early(loop.op) + staged.chunked
-        self.instructions += times * tiles * (producing + barriers * _BARRIER)
-        self.l1_shared += runs * reading
-
-        block += taking * _ALONE + _L1_LATENCY
-        in_tile = (
-            min(trips, staging.depth) / schedule.unroll if staging.segments else blocks / tiles
-        )
-        consumer, producer = block * in_tile, producing * _ALONE
-        overlapped = max(consumer, producer) if helpers and buffers == 2 else consumer + producer
-        tile = max(overlapped, _UNDER_LOAD * wait + producer / 2) + barriers * _BARRIER_LATENCY
-        if loop.by_data:
-            full = block * staging.depth / schedule.unroll / (CHUNK if staged.chunked else 1)
-            self.longest_row = (tile - consumer + full) * loop.trips / staging.depth
-        return tile * tiles + wait * (1 + loop.by_data)
-
-    def _take(self, panel: Panel, layout: Layout, size: int) -> tuple[float, float, float]:
-        """A block's reads of one value of a panel: how many, and the words and cycles of each."""
-        schedule, along = self.schedule, next(iter(layout.sizes))
-        run = {TRIPS: schedule.unroll, ITEMS: panel.run}.get(along) or schedule.axes[along].width
-        width = 1 if schedule.staging.segments else min(run, WIDE_ACCESS // size)
-        lines = math.prod(n for v, n in self._plane() if v & panel.axes) * width * size / LINE
-        if along == ITEMS:  # threads whose units lie evenly apart meet in the same banks
-            lines *= max(
-                (self.factors[v].width for v, _ in self._plane() if v & panel.axes), default=1
-            )
-        words = _words(width, size)
-        cycles = max(
-            _SCATTERED_BANKS if schedule.staging.segments else lines, words * _SHARED_WORD, 1
-        )
-        return self._copies(panel.axes) * schedule.unroll * panel.run / width, words, cycles
-
-    def _produce(
-        self, loop: Loop, panel: Panel, work: Work, sizes: Mapping[int, int], tiles: float
-    ) -> tuple[float, float, float]:
-        """For one tile of a panel: a thread's instructions, its wait, and the words it holds."""
-        schedule = self.schedule
-        counts = {RUN: next_power_of_two(panel.run), loop.bit: schedule.staging.depth}
-        counts |= {1 << n: schedule.axes[n].covers for n in schedule.order if panel.axes >> n & 1}
-        along = {TRIPS: loop.bit, ITEMS: RUN}.get(panel.along) or 1 << panel.along
-        width, total = min(panel.width, counts[along]), math.prod(counts.values())
-        runs = ceil_div(total, schedule.threads * width)
-        busy = max(min(total / (schedule.threads * width), 1), 1 / self.planes)
-        factors, plane, left = {}, [], PLANE
-        for variable in sorted(counts, key=lambda v: v != along):
-            own = width if variable == along else 1
-            threads = max(min(counts[variable] // own, left), 1)
-            factors[variable], left = Factors(threads, own), left // threads
-            plane.append((variable, threads))
-        issue: float = sum(work.instructions.values()) * runs * width
-        self.operations += round(runs * width * (2 * work.operations + 8))
-        wait, words = 0.0, runs * bool(panel.axes) * (1.0 + 2 * loop.by_data)  # its addresses
-        outer = self.factors
-        self.factors = outer | {
-            loop.bit: Factors(1, schedule.staging.depth),
-            RUN: Factors(1, panel.run),
-        }
-        self.covered[RUN] = panel.run
-        edge = {loop.bit: loop.multiple, RUN: width}.get(along)
-        edge = edge or self.table.edge_multiples[panel.along]
-        for access in work.accesses:
-            made = requests(access, factors, plane, math.gcd(edge, WIDE_ACCESS))
-            count = made.instructions * runs
-            issue += self._access(access, made, count * busy, tiles) / busy
-            if access.op.name == "load":
-                words += count * _words(made.items, access.size)
-                wait = max(wait, self._wait(access, made, count * tiles))
-        self.factors = outer
-        for size, values in sizes.items():
-            turned = next(iter(Layout.of(schedule, panel, size).sizes)) != panel.along
-            wide = 1 if turned else min(width, WIDE_ACCESS // size)
-            stores = values * runs * width / wide
-            lines = max(footprint([(size * wide, PLANE)], size).length / LINE, 1)
-            issue += stores
-            self.l1_shared += tiles * busy * stores * lines * (1 + turned)
-        return issue * busy, wait, words
 
     def moved(self, resident_cubes: int, cache_bytes: int) -> Moved:
         """A tensor that several loops walk is read again, unless registers or L2 still hold it."""
@@ -471,14 +346,17 @@ class OneByOne(Usage):
         self.l1 *= units * schedule.axes[schedule.order[0]].width
         self.loaded *= units
         self.stored *= units
-        self.latency *= units
+        # Its loops are not unrolled, so each trip waits for its own loads.
+        loads = sum(len(x.offsets) * n for x, n in self.table.body.all_accesses())
+        has_loops = any(op.name == "loop" for op in options.nest.units.walk())
+        self.latency = units * max(self.latency, has_loops * loads * _L2_LATENCY / 2)
         self.atomics = options.atomics * units * schedule.threads * _ATOMIC
 
 
-def _words(items: float, size: int) -> float:
+def words_in(items: float, size: int) -> float:
     return max(items * size / 4, 1)
 
 
-def _chain(loop: Loop) -> float:
+def recurrence(loop: Loop) -> float:
     """Instructions of a trip that wait for the trip before."""
-    return loop.recurrence + 3 * _EXIT * ends_early(loop.op)
+    return loop.recurrence + 3 * EXIT * ends_early(loop.op)

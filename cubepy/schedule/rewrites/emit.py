@@ -23,6 +23,7 @@ from cubepy.schedule.nests import atomics
 from cubepy.schedule.nests.nest import Nest, Version
 from cubepy.schedule.rewrites.cubes import MOST_SHARING_CUBES, Cube
 from cubepy.schedule.rewrites.edges import guard_edges
+from cubepy.schedule.rewrites.exchange import exchange_loads
 from cubepy.schedule.rewrites.jam import unroll_and_jam
 from cubepy.schedule.rewrites.privatise import Tables
 from cubepy.schedule.rewrites.spread import spread_loops, stores_differ
@@ -75,7 +76,9 @@ class _Emitter:
             function = self.tables.redirect(function, gathered)
         if masked:
             function = guard_edges(function, self.nest, schedule)
-        if schedule.staging.panels:
+        if schedule.exchanges:
+            function = exchange_loads(function, schedule, self.target)
+        elif schedule.staging.panels:
             kind = StagedSegments if schedule.staging.segments else StagedLoop
             function = stage_loops(function, schedule, self.target, kind)
         if schedule.lanes > 1 or schedule.spread:

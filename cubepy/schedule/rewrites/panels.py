@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
-from cubepy.ir.nodes import TRUE, Buffer, Value
+from cubepy.ir.nodes import TRUE, Buffer, Value, const
 from cubepy.ir.schedules import ITEMS, TRIPS, Panel, Schedule
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, DType, u32, unsigned
+from cubepy.ir.types import BOOL, DType, i64, u32, unsigned
 from cubepy.mapping.groups import shared_buffer
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 # A unit's offsets in its cube, by axis; under `TRIPS` a trip's in a tile, and `ITEMS` in a run.
 Place = dict[int, Value]
@@ -39,6 +40,9 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, schedule: Schedule, panel: Panel, itemsize: int) -> Layout:
         own, wide = [n for n in schedule.order if panel.axes >> n & 1], WIDE_ACCESS // itemsize
+        if panel.loop is None:  # an odd number of words in a line, to be read either way
+            sizes = {n: schedule.axes[n].covers for n in own}
+            return cls(sizes, sizes[own[0]] + max(4 // itemsize, 1))
         if panel.run > 1:
             order = [ITEMS, *own, TRIPS]
         else:
@@ -60,6 +64,34 @@ class Layout(NamedTuple):
             total = b.op("add", total, b.op("mul", place[axis], step))
             step *= size if n else self.pitch
         return total
+
+
+def places(
+    b: Builder, schedule: Schedule, thread: Value, panel: Panel
+) -> Iterator[tuple[Place, Value]]:
+    """Those that a thread fills, and whether each exists. Neighbours lie along `panel.along`."""
+    axes = [n for n in schedule.order if panel.axes >> n & 1]
+    lengths = {ITEMS: next_power_of_two(panel.run), TRIPS: schedule.staging.depth}
+    lengths |= {n: schedule.axes[n].covers for n in axes}
+    order = sorted(lengths, key=lambda n: n != panel.along)
+    sizes = [lengths[n] for n in order]
+    width = min(panel.width, sizes[0])
+    total, step = math.prod(sizes), schedule.threads * width
+    exists = b.op("lt", thread, total // width) if total < step else TRUE
+    # The sizes are powers of two, so a thread's start and a number past it share no bits, and
+    # their digits can be added one by one.
+    for number in (first + n for first in range(0, total, step) for n in range(width)):
+        place, below = {}, 1
+        for axis, size in zip(order, sizes, strict=True):
+            digit = b.op("mod", b.op("floordiv", b.op("mul", thread, width), below), size)
+            start = digit if below < step and below * size > width else const(i64, 0)
+            place[axis] = b.op("add", start, number // below % size)
+            below *= size
+        if panel.run == lengths[ITEMS]:
+            yield place, exists
+        else:  # `width` divides the run's length, so neighbours share this mask
+            first = b.op("sub", place[ITEMS], number % width)
+            yield place, b.op("and", exists, b.op("lt", first, panel.run))
 
 
 class Panels:

@@ -14,7 +14,7 @@ consecutive items, as in `q @ k[j]`, the threads can share those out too.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from cubepy.analysis.affine import Affine
@@ -30,8 +30,7 @@ from cubepy.ir.types import DType, i64
 from cubepy.mapping.groups import share_memory
 from cubepy.schedule.nests.domain import position
 from cubepy.schedule.rewrites.cuts import cut_loop, for_segments
-from cubepy.schedule.rewrites.panels import Layout, Panels, Place, held_as
-from cubepy.support.arithmetic import next_power_of_two
+from cubepy.schedule.rewrites.panels import Layout, Panels, Place, held_as, places
 from cubepy.transforms.dead_code import remove_dead_code
 
 _PRIVATE = MUTABLE | LOOPED  # another thread could not work such a value out
@@ -41,19 +40,26 @@ def stage_loops(
     function: Function, schedule: Schedule, target: Target, kind: type[StagedLoop]
 ) -> Function:
     """The loops that consume a tile get {tile}. Stores that any thread makes are {cooperative}."""
-    return remove_dead_code(_Stager(function, schedule, target, kind).run())
+    return remove_dead_code(_LoopStager(function, schedule, target, kind).run())
 
 
-class _Stager(Rewriter):
-    def __init__(
-        self, function: Function, schedule: Schedule, target: Target, kind: type[StagedLoop]
-    ) -> None:
+class Stager(Rewriter):
+    """The base of the passes that fill panels."""
+
+    def __init__(self, function: Function, schedule: Schedule, target: Target) -> None:
         super().__init__(function)
         self.schedule, self.target, self.dependence = schedule, target, Dependence(function)
-        self.kind = kind
         self.thread = self.b.op("position", kind="unit", axis=0)
         self.nesting = 0  # staged loops around here, whose panels are in use
         self.shared = Panels(self.b, target)
+
+
+class _LoopStager(Stager):
+    def __init__(
+        self, function: Function, schedule: Schedule, target: Target, kind: type[StagedLoop]
+    ) -> None:
+        super().__init__(function, schedule, target)
+        self.kind = kind
 
     def visit(self, op: Op) -> Sequence[Value]:
         panels = [x for x in self.schedule.staging.panels if x.loop == op.attrs.get("number")]
@@ -65,10 +71,10 @@ class _Stager(Rewriter):
         return results
 
 
-class _OtherUnits:
+class OtherUnits:
     """Gives the values from before a loop as any of the cube's units has them."""
 
-    def __init__(self, stager: _Stager) -> None:
+    def __init__(self, stager: Stager) -> None:
         self.stager, self.b, self.axes = stager, stager.b, stager.schedule.axes
         self.here: Place = {n: position(self.b, n, "offset") for n in stager.schedule.order}
         self._published: dict[Value, Buffer] = {}
@@ -122,7 +128,7 @@ class Point(NamedTuple):
 
 
 class StagedLoop:
-    def __init__(self, stager: _Stager, loop: Op, panels: list[Panel]) -> None:
+    def __init__(self, stager: Stager, loop: Op, panels: list[Panel]) -> None:
         self.stager, self.b, self.loop, self.shared = stager, stager.b, loop, stager.shared
         self.schedule, self.dependence = stager.schedule, stager.dependence
         staging = self.schedule.staging
@@ -143,7 +149,7 @@ class StagedLoop:
             self.panels.append(panel := planned.get((axes, run), narrow))
             for value in self.cut.operands.get((axes, run), ()):
                 self._allot(value, value.type, panel)
-        self.units = _OtherUnits(stager)
+        self.units = OtherUnits(stager)
 
     def _allot(self, owner: Value | Op, dtype: DType, panel: Panel) -> None:
         stager = self.stager
@@ -209,39 +215,13 @@ class StagedLoop:
         outer = [x for x in dict.fromkeys(used) if x not in self.own]
         has_own_count = panel.stores or self.dependence.axes(count) & panel.axes
         points = []
-        for place, exists in self._places(panel):
+        for place, exists in places(b, self.schedule, self.stager.thread, panel):
             values: dict[Value, Value] = {}
             for value in outer:
                 self.units.value(value, place, values)
             trips = self.units.value(count, place, values) if has_own_count else self.longest
             points.append(Point(panel, place, exists, b.cast(trips, i64), values))
         return points
-
-    def _places(self, panel: Panel) -> Iterator[tuple[Place, Value]]:
-        """This thread's. Neighbouring threads take neighbouring runs along `panel.along`."""
-        b, schedule, thread = self.b, self.schedule, self.stager.thread
-        axes = [n for n in schedule.order if panel.axes >> n & 1]
-        lengths = {ITEMS: next_power_of_two(panel.run), TRIPS: self.depth}
-        lengths |= {n: schedule.axes[n].covers for n in axes}
-        order = sorted(lengths, key=lambda n: n != panel.along)
-        sizes = [lengths[n] for n in order]
-        width = min(panel.width, sizes[0])
-        total, step = math.prod(sizes), schedule.threads * width
-        exists = b.op("lt", thread, total // width) if total < step else TRUE
-        # The sizes are powers of two, so a thread's start and a number past it share no bits, and
-        # their digits can be added one by one.
-        for number in (first + n for first in range(0, total, step) for n in range(width)):
-            place, below = {}, 1
-            for axis, size in zip(order, sizes, strict=True):
-                digit = b.op("mod", b.op("floordiv", b.op("mul", thread, width), below), size)
-                start = digit if below < step and below * size > width else const(i64, 0)
-                place[axis] = b.op("add", start, number // below % size)
-                below *= size
-            if panel.run == lengths[ITEMS]:
-                yield place, exists
-            else:  # `width` divides the run's length, so neighbours share this mask
-                first = b.op("sub", place[ITEMS], number % width)
-                yield place, b.op("and", exists, b.op("lt", first, panel.run))
 
     def _at(
         self, point: Point, tile: Value, loaded: dict[Value, Value] | None = None

@@ -11,6 +11,7 @@ from cubepy import (
     ABSOLUTE_POS,
     ABSOLUTE_POS_X,
     ABSOLUTE_POS_Y,
+    ABSOLUTE_POS_Z,
     Array,
     Comptime,
     F,
@@ -85,6 +86,20 @@ def test_the_items_that_one_trip_loads_are_shared_out_too(gpu, dtype, depth):
     schedule = launch(best_match, forall(45, 3), *args, under=lambda s: s.staging.runs)
     assert [panel.run for panel in schedule.staging.panels] == [depth]
     assert np.array_equal(out.numpy(), (keys @ queries.T.astype("f4")).max(1))
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [(np.float32, (3, 37, 45)), (np.int8, (1, 64, 48))])
+def test_a_load_that_crosses_the_stores_is_turned_round(gpu, dtype, shape):
+    @cube(launch=True)
+    def turn(x: Tensor, bias: Array, out: Tensor):
+        i, j, n = ABSOLUTE_POS_X, ABSOLUTE_POS_Y, ABSOLUTE_POS_Z
+        if i > 0:
+            out[n, j, i] = x[n, i, j] + bias[j]
+
+    x, bias = small_numbers(*shape, dtype=dtype), small_numbers(shape[2], dtype=dtype)
+    args = gpu.array(x), gpu.array(bias), (out := gpu.zeros(x.mT.shape, dtype))
+    launch(turn, forall(*shape[1:], shape[0]), *args, under=lambda s: s.exchanges)
+    assert np.array_equal(out.numpy(), (x + bias).mT * (np.arange(shape[1]) > 0))
 
 
 def test_a_column_in_order_keeps_its_bits(gpu):
