@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
+_NARROWEST_ROW, _WIDEST_ROW = 64, 4096
 
 
 class Form(NamedTuple):
@@ -74,6 +75,11 @@ def loops_for(
         if loops and loops[-1][1] == [n * step for step in steps]:
             n *= loops.pop()[0]
         loops.append((n, steps))
+    if len(loops) == 1 and not {0, 1}.issuperset(loops[0][1]):
+        # The scheduler compiles for a launch's strides only if it has more than one axis.
+        (n, steps), width = loops[0], math.gcd(loops[0][0], _WIDEST_ROW)
+        if n > width >= _NARROWEST_ROW:
+            loops = [(n // width, [width * step for step in steps]), (width, steps)]
     accesses = []
     for k, form in enumerate(forms):
         used = tuple(loop for loop, (_, steps) in enumerate(loops) if steps[k])

@@ -69,9 +69,11 @@ def test_the_loops_reach_each_item_of_each_operand():
             assert found == np.broadcast_to(x, shape).transpose(order).ravel().tolist()
 
 
-def test_many_axes_that_do_not_merge():
+def test_axes_that_do_not_merge_and_one_that_is_split():
     a, b = normal(2, 1, 3, 1, 2), normal(4, 1, 5, 1)
     np.testing.assert_array_equal(add(a, b), a + b)
+    long = normal(384)
+    np.testing.assert_array_equal(add(long[::-2], long[:192]), long[::-2] + long[:192])
 
 
 def test_the_result_is_of_the_arguments_library():

@@ -24,8 +24,12 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Scalar, View
 from cubepy.frontend.operations import memory
 from cubepy.ir.facts import Slot
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, Buffer, Value
 from cubepy.ir.types import i64
+
+# For each axis of a read: the target's axis that it follows, and whether it does so backwards.
+Mirror = tuple[tuple[int, bool], ...]
 
 
 class _Access(NamedTuple):
@@ -244,26 +248,24 @@ class _Geometry:
 
         return order, TRUE if nested(self.bounds) is TRUE else nested(self.shape)
 
-    def mirror(self, read: _Access) -> tuple[tuple[int, bool], ...] | None:
-        """For each axis, the target's axis that the read follows along it, and if backwards."""
-        own, found = self.stored.strides, []
-        for axis, stride in enumerate(read.strides):
-            options = itertools.product(sorted(range(len(own)), key=axis.__ne__), (False, True))
-            for other, backwards in options:
-                if (
-                    self.holds("eq", stride, self.compute("mul", own[other], 1 - 2 * backwards))
-                    is TRUE
-                ):
-                    found.append((other, backwards))
-                    break
-        is_whole = (
-            len(found) == len(own)
-            and not read.free
-            and self.minus(read.high, self.stored.high) == 0
+    def _follows(self, stride: Integer, axis: int, backwards: bool) -> Value:
+        return self.holds(
+            "eq", stride, self.compute("mul", self.stored.strides[axis], 1 - 2 * backwards)
         )
-        if not is_whole or any(found[other] != (n, back) for n, (other, back) in enumerate(found)):
+
+    def mirror(self, read: _Access) -> Mirror | None:
+        """How it would follow the target, if none of its axes turned out to be broadcast."""
+        axes, found = range(len(self.shape)), list[tuple[int, bool]]()
+        for axis, stride in enumerate(read.strides):
+            usual = sizes.substituted(self.ctx, numbers.index_value(self.ctx, stride), _unstretched)
+            options = itertools.product(sorted(axes, key=axis.__ne__), (False, True))
+            found += [x for x in options if self._follows(sizes.as_integer(usual), *x) is TRUE][:1]
+        if len(axes) == 1 and not found and self._follows(read.strides[0], 0, True).id:
+            found = [(0, True)]  # its step is known only at run time
+        if len(found) < len(axes) or read.free or self.minus(read.high, self.stored.high) != 0:
             return None
-        return None if found == [(n, False) for n in range(len(own))] else (*found,)
+        is_own_inverse = all(found[other] == (n, back) for n, (other, back) in enumerate(found))
+        return (*found,) if is_own_inverse and found != [(n, False) for n in axes] else None
 
     def in_pairs(self, reads: Sequence[_Access], apart: Sequence[Value]) -> InPairs | None:
         mirrors = [self.mirror(read) for read in reads]
@@ -286,7 +288,8 @@ class _Geometry:
             )
         for read, is_apart, other_mirror in zip(reads, apart, mirrors, strict=True):
             same = self.holds("eq", read.start, first.start) if other_mirror == mirror else FALSE
-            tests.append(self.op("or", same, is_apart))
+            steps = [self._follows(x, *way) for x, way in zip(read.strides, mirror, strict=True)]
+            tests.append(self.op("or", self.ctx.b.all([same, *steps]), is_apart))
 
         def partner(index: Index) -> Index:
             return tuple(
@@ -295,6 +298,12 @@ class _Geometry:
             )
 
         return InPairs(self.ctx.b.all([is_exact, *tests]), partner)
+
+
+def _unstretched(value: Value) -> Value | None:
+    """1 for the step along an axis that is broadcast only if its size is 1."""
+    step = value.made_by("select")
+    return step.args[2] if step and [*map(integer, step.args[1:])] == [0, 1] else None
 
 
 def _slot_of(value: Value) -> Slot | None:

@@ -18,6 +18,7 @@ CASES = [
     "long[:] = long[::-1]",
     "long[1:] += long[:-1][::-1]",
     "long[i:1050] = long[1050 + j:i + j:-1]",
+    "p, q = col[4], 1090 + col[0]; long[p:q] = long[q - 1:p - 1:-1]; long[p:] = long[:0:-col[4]]",
     "wide[1:, :-1] = wide[:-1, 1:]",
     "wide.T[1:] -= wide.T[:-1]",
     "wide[:] = wide[::-1, ::-1]; wide[:] = wide[:, ::-1]; wide[1:] = wide[:-1, ::-1]",
