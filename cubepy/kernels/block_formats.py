@@ -5,16 +5,14 @@ A row of weights is cut into blocks. Each weight is `scale * level - minimum`. I
 weights shares its scale, and keeps each field of its codes in 16 adjacent bytes, at one shift. A
 *piece* is two runs, its *sides*, which share bytes where the format packs two codes in one.
 
-The functions here take a piece's number within its block, which may be known only at run time or be
-a tile, and a comptime side. They read memory through `block(offset, size)`, which gives 1, 2 or 4
+The functions here take a piece's number within its block, which may be known only at run time,
+and a comptime side. They read memory through `block(offset, size)`, which gives 1, 2 or 4
 bytes as a `u32`.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from cubepy import bitcast, cube, f16, f32, i8, u16
 
@@ -76,7 +74,7 @@ def _six_bit_scales(block: Any, piece: Any, side: int) -> Any:
     """
     halves, scales, minima, rest = [block(offset, 4) for offset in (0, 4, 8, 12)]
     six_bits = [
-        np.where(piece < 4, first & 0x3F3F3F3F, low & 0x0F0F0F0F | first >> 2 & 0x30303030)
+        first & 0x3F3F3F3F if piece < 4 else low & 0x0F0F0F0F | first >> 2 & 0x30303030
         for first, low in ((scales, rest), (minima, rest >> 4))
     ]
     scale, minimum = [(word >> 8 * ((piece & 2) + side) & 63).astype(f32) for word in six_bits]
@@ -119,9 +117,6 @@ def codes_of(format: Any, run: Any, fields: Any, ones: int) -> Any:
 
 
 @cube
-def bytes_of(codes: Any) -> list[tuple[Any, float]]:
-    """Each of a word's four codes, as an `f32` and a power of two to multiply that by.
-
-    The caller folds the power into a factor that many codes share, which saves shifting each.
-    """
-    return [((codes & 255 << 8 * n).astype(f32), 256.0**-n) for n in range(4)]
+def bytes_of(codes: Any) -> list[Any]:
+    """A word's four codes, as floats."""
+    return [f32(codes >> 8 * n & 255) for n in range(4)]

@@ -357,5 +357,11 @@ def broadcast(call: Call, name: str, x: Tensor[Any], shape: tuple[int, ...]) -> 
     pairs = [*zip(x.shape[::-1], shape[::-1], strict=False)]
     if x.ndim > len(shape) or any(n not in (1, wanted) for n, wanted in pairs):
         raise call.refuse(f"{name} has the shape {x.shape}, which does not broadcast to {shape}")
-    steps = [step * (n == wanted) for (n, wanted), step in zip(pairs[::-1], x.strides, strict=True)]
+    return stretched(x, shape)
+
+
+def stretched(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
+    """As `np.broadcast_to`, for a shape that is known to suit."""
+    wanted = shape[len(shape) - x.ndim :]
+    steps = [step * (n == m) for n, m, step in zip(x.shape, wanted, x.strides, strict=True)]
     return view(x, shape, (*[0] * (len(shape) - x.ndim), *steps))

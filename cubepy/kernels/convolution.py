@@ -23,6 +23,8 @@ from cubepy import (
     Tensor,
     cube,
     tile,
+    u32,
+    u64,
 )
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels import tilings, warpgroup_tilings
@@ -154,26 +156,30 @@ def _multiply(
     pitches: tuple[int, int],
     axes: Comptime[tuple[Axis, Axis]],
     tiling: Comptime[tuple[int, int, int]],
+    steps: Comptime[int],
+    index: Comptime[Any],
 ) -> None:
-    """`x` is (groups * phases, shifts, pixels, channels), `w` is (groups, taps, outputs, channels),
-    and `out` is (groups, images, rows, columns, outputs).
+    """`x` is (groups * phases, shifts down, shifts across, pixels, channels).
+
+    `w` is (groups, taps, outputs, channels), and `out` is (groups, images, rows, columns, outputs).
+    `index` is a type that can count the pixels.
     """
     (rows, columns, step), (down, across) = tiling, axes
     j, i, group = tile.index(0), tile.index(1), tile.index(2)
-    phases, steps = [_packing(axis).phases for axis in axes], tile.num_tiles(x, 3, step)
+    phases = [_packing(axis).phases for axis in axes]
     acc = tile.zeros((rows, columns), working_type(x.dtype))
-    for n in range(down.taps * across.taps * steps):
+    for n in range(w.shape[1] * steps):  # with a constant count, ptxas runs the products in turn
         tap, k = divmod(n, steps)
         rows_on, row_phase = divmod(tap // across.taps * down.dilation, down.stride)
         columns_on, column_phase = divmod(tap % across.taps * across.dilation, across.stride)
         phase = (group * phases[0] + row_phase) * phases[1] + column_phase
-        left = tile.load(x, (phase, rows_on * pitches[1] + columns_on, i, k), (1, 1, rows, step))
+        left = tile.load(x, (phase, rows_on, columns_on, i, k), (1, 1, 1, rows, step))
         right = tile.load(w, (group, tap, j, k), (1, 1, columns, step))
         acc = tile.mma(left.reshape(rows, step), right.reshape(columns, step).T, acc)
     if bias is not None:
         acc += tile.load(bias[group], j, columns).astype(acc.dtype)
-    rest, column = divmod(i * rows + tile.arange(rows)[:, None], pitches[1])
-    place = (*divmod(rest, pitches[0]), column, j * columns + tile.arange(columns))
+    rest, column = divmod(index(i * rows) + tile.arange(rows, index)[:, None], index(pitches[1]))
+    place = (*divmod(rest, index(pitches[0])), column, j * columns + tile.arange(columns))
     tile.scatter(out[group], place, acc.astype(F))
 
 
@@ -227,14 +233,11 @@ def _by_products(
     )
     launch(start, target, source, _geometry(unfolded), folded_taps, channels // each, down.pitch)
 
-    pixels, shifts = (
-        len(x) * down.pitch * across.pitch,
-        down.shift * across.pitch + across.shift + 1,
-    )
+    pixels, row_step = len(x) * down.pitch * across.pitch, across.pitch * pitch
     shifted = view(
         packed,
-        (groups * down.phases * across.phases, shifts, pixels, length),
-        (rows * across.pitch * pitch, pitch, pitch, 1),
+        (groups * down.phases * across.phases, down.shift + 1, across.shift + 1, pixels, length),
+        (rows * row_step, row_step, pitch, pitch, 1),
     )
     w, outputs = _filter_by_taps(w, groups, folded_taps), len(w) // groups
     if has_warpgroups(client, dtype):
@@ -252,7 +255,8 @@ def _by_products(
     start = _multiply.configure(
         (ceil_div(outputs, tiling[1]), ceil_div(pixels, tiling[0]), groups), checked=False
     )
-    launch(start, out, shifted, w, bias, (down.pitch, across.pitch), _geometry(axes), tiling)
+    how = _geometry(axes), tiling, ceil_div(length, tiling[2]), u32 if pixels < 2**31 else u64
+    launch(start, out, shifted, w, bias, (down.pitch, across.pitch), *how)
 
 
 def _convolve(
@@ -293,7 +297,7 @@ def _pair(call: Call, name: str, given: Any, least: int) -> list[int]:
     return [call.integer(name, n, least) for n in (both[0], both[-1])]
 
 
-def _axes(
+def axes_of(
     call: Call, x: Tensor[Any], w: Tensor[Any], stride: Any, padding: Any, dilation: Any
 ) -> list[Axis]:
     strides, dilations = _pair(call, "stride", stride, 1), _pair(call, "dilation", dilation, 1)
@@ -350,7 +354,7 @@ def conv2d(
         if bias.shape != w.shape[:1]:
             raise call.refuse(f"bias must have the shape {w.shape[:1]}, not {bias.shape}")
     images = x if x.ndim == 4 else x[None]
-    axes = _axes(call, images, w, stride, padding, dilation)
+    axes = axes_of(call, images, w, stride, padding, dilation)
     shape = (*x.shape[:-3], len(w), axes[0].results, axes[1].results)
     channels_last = x.ndim == 4 and x.strides[1] == 1 and not is_contiguous(x)
     result = call.result(shape, x.dtype, order=_CHANNELS_LAST if channels_last else None)

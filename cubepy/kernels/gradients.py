@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,7 +17,11 @@ import numpy as np
 from cubepy import ABSOLUTE_POS, Tape, Tensor, cube, kernels, ufunc
 from cubepy.gradients.calls import Rule
 from cubepy.kernels import plain_versions
+from cubepy.kernels.attention_gradients import attention_backward, is_fused
+from cubepy.kernels.calls import stretched
+from cubepy.kernels.convolution_gradients import of_filter, of_input
 from cubepy.kernels.plain_versions import around, widened
+from cubepy.kernels.transposition import converted
 
 Gradients = dict[str, Tensor[Any]]
 Names = Collection[str]
@@ -38,10 +42,6 @@ def _rule(*functions: str, inputs: str = "x", saved: str = "") -> Callable[[Any]
         return backward
 
     return register
-
-
-def _broadcast(x: Tensor[Any], shape: Sequence[int]) -> Tensor[Any]:
-    return x._view(tuple(shape), np.broadcast_to(x._dummy(), shape).strides)
 
 
 def _axes(axis: Any, ndim: int) -> tuple[int, ...]:
@@ -68,7 +68,7 @@ def _flipped(x: Tensor[Any], axis: int) -> Tensor[Any]:
 
 @_rule("sum")
 def _sum(g: Tensor[Any], wanted: Names, x: Tensor[Any], axis: Any, **_: Any) -> Gradients:
-    return {"x": _broadcast(_with_kept_axes(g, x, axis), x.shape)}
+    return {"x": stretched(_with_kept_axes(g, x, axis), x.shape)}
 
 
 @ufunc
@@ -251,14 +251,55 @@ def _by_differentiating(
     return dict(zip(sources, tape.gradient(result, [*sources.values()], g), strict=True))
 
 
+@_rule("attention", inputs="q k v mask", saved="q k v mask lengths pages result")
+def _attention(g: Tensor[Any], wanted: Names, **given: Any) -> Gradients:
+    q, k, v, result = (given[name] for name in ("q", "k", "v", "result"))
+    if "mask" in wanted or not is_fused(q, v, given["pages"]):
+        return _by_differentiating(plain_versions.attention, g, wanted, **given)
+    options = {name: given[name] for name in ("causal", "scale", "mask", "lengths", "window")}
+    found = attention_backward(q, k, v, result, converted(g, q.dtype), **options)
+    return {name: converted(x, g.dtype) for name, x in zip("qkv", found, strict=True)}
+
+
+@_rule("linear", inputs="x w bias residual scale", saved="x w bias scale")
+def _linear(g: Tensor[Any], wanted: Names, x: Any, w: Any, **given: Any) -> Gradients:
+    found = {"residual": _summed_to(g, given["residual"].shape)} if "residual" in wanted else {}
+    factors = x.dtype if x.dtype.itemsize > 1 else g.dtype
+    w = w if isinstance(w, Tensor) else kernels.dequantize(w, dtype=factors)
+    if given["activation"] is not None or given["scale"] is not None:
+        # The product was not kept, so it is computed again.
+        product = kernels.linear(x, w, dtype=g.dtype)
+        names = ["product", *(name for name in ("bias", "scale") if name in wanted)]
+        found |= _by_differentiating(plain_versions.epilogue, g, names, product=product, **given)
+        g = found.pop("product")
+    elif "bias" in wanted:
+        found["bias"] = _summed_to(g, given["bias"].shape)
+    rows = converted(g, factors).reshape(math.prod(g.shape[:-1]), len(w))
+    if "x" in wanted:
+        found["x"] = _product(rows, w, factors, g).reshape(x.shape)
+    if "w" in wanted:
+        found["w"] = _product(rows.T, x.reshape(len(rows), w.shape[1]), factors, g)
+    return found
+
+
+@_rule("conv2d", inputs="x w bias", saved="x w")
+def _conv2d(g: Tensor[Any], wanted: Names, x: Any, w: Any, **given: Any) -> Gradients:
+    seeds, images = (g, x) if x.ndim == 4 else (g[None], x[None])
+    options = [given[name] for name in ("stride", "padding", "dilation", "groups")]
+    found = {"bias": kernels.sum(seeds, (0, 2, 3))} if "bias" in wanted else {}
+    seeds = converted(seeds, x.dtype)
+    if "x" in wanted:
+        found["x"] = converted(of_input(seeds, images, w, *options), g.dtype).reshape(x.shape)
+    if "w" in wanted:
+        found["w"] = of_filter(seeds, images, w, *options)
+    return found
+
+
 for _name, (_inputs, _others) in {
     "layer_norm": ("x weight bias", ""),
     "rms_norm": ("x weight", ""),
     "csr_matvec": ("data x", "indptr indices"),
     "grouped_matmul": ("x w", "offsets"),
-    "conv2d": ("x w bias", ""),
-    "linear": ("x w bias residual scale", ""),
-    "attention": ("q k v mask", "lengths pages"),
 }.items():
     _backward = functools.partial(_by_differentiating, getattr(plain_versions, _name))
     _rule(_name, inputs=_inputs, saved=f"{_inputs} {_others}")(_backward)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from cubepy import Comptime, F, Tensor, cube, exp, tile
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import is_cpu, reshaped, view, working_type
+from cubepy.kernels.calls import is_cpu, reshaped, runs_shaders, view, working_type
 from cubepy.kernels.cpu_decoding import attend_by_lanes, suits_lanes
 from cubepy.kernels.dense_attention import tile_widths, uses_tma, value_pieces
 from cubepy.kernels.lines import launcher, merged, rounded_up
@@ -22,8 +22,9 @@ from cubepy.kernels.visibility import Visibility, keys_seen, length_of, with_mas
 from cubepy.support.arithmetic import ceil_div
 
 _FEW_QUERIES = 32
-_FEWEST_KEYS = 256  # that are worth an instance of their own
-_INSTANCES_FOR_A_PROCESSOR = 8
+_FEWEST_KEYS = 128  # that are worth an instance of their own
+_INSTANCES_FOR_A_PROCESSOR = 4
+_KEYS_IN_A_TILE = 64
 _PARTS_AT_A_TIME = 16
 
 
@@ -36,6 +37,7 @@ class _Sizes(NamedTuple):
     page: int  # its length, or 0
     is_folded: bool  # the rows are the queries of several heads
     mask_rows: int  # 1 if all queries have the same mask
+    heads: int  # for an instance; more than 1 only if each has a head of keys to itself
 
 
 @cube
@@ -50,9 +52,9 @@ def _block_of(key: int, sizes: Any) -> int:
 @cube
 def _product(left: Any, right: Any, acc: Any) -> Any:
     """`acc + left @ right`. For one row, a sum of products saves staging `right`."""
-    if left.shape[0] > 1:
+    if left.shape[1] > 1:
         return tile.mma(left, right, acc)
-    return acc + (left.astype(acc.dtype).T * right.astype(acc.dtype)).sum(axis=0, keepdims=True)
+    return acc + (left.astype(acc.dtype).mT * right.astype(acc.dtype)).sum(axis=1, keepdims=True)
 
 
 @tile.kernel(fast_math=True)
@@ -71,7 +73,7 @@ def _attend(
     That gets each query's greatest score and then its sum of weights, to combine the parts by.
     """
     sizes, dtype, parts = _Sizes(*how), working_type(q.dtype), len(out)
-    rows, step, width, value_width = sizes[:4]
+    (rows, step, width, value_width), heads = sizes[:4], sizes.heads
     row, part = divmod(tile.count(0) - 1 - tile.index(0), parts)
     item, head = tile.index(2), tile.index(1)
     key_head = head // (q.shape[1] // k.shape[1])
@@ -90,27 +92,31 @@ def _attend(
     count = _block_of(end - 1, sizes) + 1 - first if start < end else 0
     share = (count + parts - 1) // parts
 
-    queries = tile.load(q[item, head], (row, 0), (rows, width))
-    peak, total = tile.full((rows, 1), -math.inf, dtype), tile.zeros((rows, 1), dtype)
-    acc = tile.zeros((rows, value_width), dtype)
+    queries = tile.load(q[item], (head, row, 0), (heads, rows, width))
+    peak, total = tile.full((heads, rows, 1), -math.inf, dtype), tile.zeros((heads, rows, 1), dtype)
+    acc = tile.zeros((heads, rows, value_width), dtype)
     for block in range(first + part * share, first + min((part + 1) * share, count)):
         source, base, within = item, 0, block
         if visible.pages is not None:
             page, within = divmod(block, ceil_div(sizes.page, step))
             source, base = int(visible.pages[item, page]), page * sizes.page
-        keys, values = k[source, key_head], v[source, key_head]
+        keys, values = k[source], v[source]
         if visible.lengths is not None:  # a weight of 0 would not hide a NaN
-            values = values[: length - base]
-        scores = tile.zeros((rows, step), dtype)
-        scores = _product(queries, tile.load(keys, (within, 0), (step, width)).T, scores)
+            values = values[:, : length - base]
+        scores = tile.zeros((heads, rows, step), dtype)
+        scores = _product(
+            queries, tile.load(keys, (key_head, within, 0), (heads, step, width)).mT, scores
+        )
         for piece in range(1, tile.num_tiles(q, 3, width) if sizes.in_pieces else 1):
-            more = tile.load(q[item, head], (row, piece), (rows, width))
-            scores = _product(more, tile.load(keys, (within, piece), (step, width)).T, scores)
+            more = tile.load(q[item], (head, row, piece), queries.shape)
+            scores = _product(
+                more, tile.load(keys, (key_head, within, piece), (heads, step, width)).mT, scores
+            )
         scores *= scale
         if visible.mask is not None:
-            mask = visible.mask[item, head, :, base:]
-            index = (row if sizes.mask_rows > 1 else 0, within)
-            scores = with_mask(scores, tile.load(mask, index, (sizes.mask_rows, step)))
+            mask = visible.mask[item, :, :, base:]
+            index = (head, row if sizes.mask_rows > 1 else 0, within)
+            scores = with_mask(scores, tile.load(mask, index, (heads, sizes.mask_rows, step)))
         key = within * step + tile.arange(step)
         is_seen = key < high - base
         if visible.window is not None:
@@ -118,17 +124,17 @@ def _attend(
         if sizes.page % step:
             is_seen = is_seen & (key < sizes.page)
         scores = tile.where(is_seen, scores, -math.inf)
-        higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
+        higher = tile.maximum(peak, scores.max(axis=2, keepdims=True))
         shift = tile.where(higher == -math.inf, 0, higher)
         weights, rescale = exp(scores - shift), exp(peak - shift)
-        peak, total = higher, total * rescale + weights.sum(axis=1, keepdims=True)
-        block_of_values = tile.load(values, (within, 0), (step, value_width))
+        peak, total = higher, total * rescale + weights.sum(axis=2, keepdims=True)
+        block_of_values = tile.load(values, (key_head, within, 0), (heads, step, value_width))
         acc = _product(weights.astype(F), block_of_values, acc * rescale)
     acc = tile.where(total == 0, 0, acc * (1 / total))
-    tile.store(out[part, item, head], (row, 0), acc.astype(out.dtype))
+    tile.store(out[part, item], (head, row, 0), acc.astype(out.dtype))
     if totals is not None:
-        tile.store(totals[0, part, item, head], row, peak.reshape(rows))
-        tile.store(totals[1, part, item, head], row, total.reshape(rows))
+        tile.store(totals[0, part, item], (head, row), peak.reshape(heads, rows))
+        tile.store(totals[1, part, item], (head, row), total.reshape(heads, rows))
 
 
 @tile.kernel
@@ -218,7 +224,10 @@ def attend(
     page = 0 if visible.pages is None else k.shape[2]
     keys = k.shape[2] if visible.pages is None else page * visible.pages.shape[1]
     keys = keys if visible.window is None else min(keys, visible.window + rows)
-    parts = _parts(q, batch * heads * ceil_div(length, 1 if by_lanes else rows), keys)
+    # Short pages make small tiles, so an instance takes those of several heads.
+    is_own = heads == k.shape[1] and rows == 16 and not (by_lanes or runs_shaders(client))
+    together = math.gcd(heads, max(_KEYS_IN_A_TILE // step, 1)) if is_own and page else 1
+    parts = _parts(q, batch * heads // together * ceil_div(length, 1 if by_lanes else rows), keys)
     shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
     found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
     totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None
@@ -226,8 +235,8 @@ def attend(
         attend_by_lanes(found, totals, q, k, v, visible, scale)
     else:
         mask_rows = rows if mask is not None and mask.strides[2] else 1
-        how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows
-        start = launcher(_attend, (ceil_div(length, rows) * parts, heads, batch))
+        how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows, together
+        start = launcher(_attend, (ceil_div(length, rows) * parts, heads // together, batch))
         for piece, values in value_pieces(found, v, widths[1]):
             launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
     if totals is not None:

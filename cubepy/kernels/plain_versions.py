@@ -24,7 +24,7 @@ from cubepy import (
     stop_gradient,
     ufunc,
 )
-from cubepy.kernels.calls import working_type
+from cubepy.kernels.calls import stretched, working_type
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -116,60 +116,20 @@ def _grouped(out: Tensor[F], x: Tensor[A], w: Tensor[B], offsets: Tensor[C], omi
         out[row, column] = total
 
 
-@cube(launch=True, reassociate=True)
-def _convolve(
-    out: Tensor[F],
-    x: Tensor[A],
-    w: Tensor[B],
-    bias: Tensor[C] | None,
-    steps: Comptime[tuple[tuple[int, int, int], ...]],
-    outputs_in_group: int,
-) -> None:
-    (image, channel), i, j = divmod(ABSOLUTE_POS_Z, len(w)), ABSOLUTE_POS_Y, ABSOLUTE_POS_X
-    (down, above, row_gap), (across, left, column_gap) = steps
-    first = channel // outputs_in_group * w.shape[1]
-    total = F(0) if bias is None else F(bias[channel])
-    for c in range(w.shape[1]):
-        for r in range(w.shape[2]):
-            for s in range(w.shape[3]):
-                row, column = i * down - above + r * row_gap, j * across - left + s * column_gap
-                if 0 <= row < x.shape[2] and 0 <= column < x.shape[3]:
-                    total += F(x[image, first + c, row, column]) * F(w[channel, c, r, s])
-    out[image, channel, i, j] = total
-
-
-def conv2d(
-    x: Any, w: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int, **given: Any
-) -> Any:
-    out = x.client.empty(given["result"].shape, working_type(x.dtype))
-    strides, gaps = (np.broadcast_to(each, 2) for each in (stride, dilation))
-    if isinstance(padding, str):
-        padding = gaps * (np.array(w.shape[2:]) - 1) // 2 * (padding == "same")
-    steps = tuple(
-        zip(*(np.broadcast_to(x, 2).tolist() for x in (strides, padding, gaps)), strict=True)
-    )
-    results, x = (out, x) if x.ndim == 4 else (out[None], x[None])
-    extent = results.shape[3], results.shape[2], len(results) * len(w)
-    _convolve.forall(extent)(results, x, w, bias, steps, len(w) // groups)
-    return out
-
-
 @functools.lru_cache(64)
-def _epilogue(activation: Any) -> Any:
+def _activated(activation: Any) -> Any:
     @ufunc
-    def epilogue(product: Any, scale: Any, bias: Any, residual: Any) -> Any:
+    def activated(product: Any, scale: Any, bias: Any) -> Any:
         value = product * product.dtype(scale) + product.dtype(bias)
-        value = value if activation is None else activation(value)
-        return product.dtype(value) + product.dtype(residual)
+        return product.dtype(value if activation is None else activation(value))
 
-    return epilogue
+    return activated
 
 
-def linear(x: Any, w: Any, bias: Any, activation: Any, residual: Any, scale: Any, **_: Any) -> Any:
-    x, w = widened(x), widened(w) if isinstance(w, Tensor) else kernels.dequantize(w)
-    product = kernels.matmul(x, w.T)
-    terms = (0.0 if term is None else term for term in (bias, residual))
-    return _epilogue(activation)(product, 1.0 if scale is None else scale, *terms)
+def epilogue(product: Any, bias: Any, activation: Any, scale: Any, **_: Any) -> Any:
+    """What `linear` does to its product, before it adds the residual."""
+    terms = 1.0 if scale is None else scale, 0.0 if bias is None else bias
+    return _activated(activation)(product, *terms)
 
 
 @cube(launch=True)
@@ -200,11 +160,11 @@ def _weights(
     item, head, query = ABSOLUTE_POS_Z, ABSOLUTE_POS_Y, ABSOLUTE_POS_X
     keys = scores.shape[3]
     end = keys if lengths is None else min(int(lengths[item]), keys)
-    own = query + end - scores.shape[2] if causal == "end" else query
+    own = query + end - scores.shape[2] if causal == "end" else query if causal else end - 1
 
     def score(key: int) -> Any:
         value = scores[item, head, query, key] * F(scale)
-        is_seen = key < end and (not causal or own - window < key <= own)
+        is_seen = key < end and own - window < key <= own
         if mask is not None and mask.dtype == np.bool:
             is_seen = is_seen and mask[item, head, query, key]
         elif mask is not None:
@@ -232,7 +192,7 @@ def attention(q: Any, k: Any, v: Any, mask: Any, lengths: Any, pages: Any, **giv
         items, heads, queries, keys
     )
     if mask is not None:
-        mask = mask._view(scores.shape, np.broadcast_to(mask._dummy(), scores.shape).strides)
+        mask = stretched(mask, scores.shape)
     scale = 1 / math.sqrt(width) if given["scale"] is None else float(given["scale"])
     options = scale, given["causal"], given["window"] or keys + queries
     weights = q.client.empty(scores.shape, q.dtype)

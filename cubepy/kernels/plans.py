@@ -6,7 +6,7 @@ allocation and launch in a `Plan`. Later ones run Python that is generated from 
     def replay(t0):
         if not is_current0(): return None
         memory = new_memory(400)
-        t1 = Tensor(client, memory, memory.address, dtype, shape, strides)
+        t1 = placed(form1, memory, memory.address)
         run0(launcher0, t1, t0, ...)
         return t1
 
@@ -19,6 +19,7 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -30,6 +31,7 @@ from cubepy.launch.launcher import Launcher
 from cubepy.runtime import recording
 from cubepy.runtime.client import Client
 from cubepy.runtime.interop import pytorch
+from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.untraced import untraced
 
@@ -37,7 +39,6 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _KEPT_PLANS = 512  # for each function
-_KEPT_BYTES = 1 << 18  # of a table that a plan may keep alive
 _COARSEST_ALIGNMENT = 256  # that any client's code depends on
 _PLAIN = frozenset([bool, int, str, type(None), type])
 
@@ -55,7 +56,8 @@ class _View(NamedTuple):
     """A tensor, in terms of one of a plan's arguments, allocations or tables."""
 
     base: int
-    form: tuple[Any, ...] | None  # bytes from the base, type, shape and strides; None for the base
+    form: tuple[Any, ...] | None = None  # for `_placed`; None for the base itself
+    distance: int = 0  # in bytes
 
 
 class _Allocation(NamedTuple):
@@ -70,7 +72,7 @@ class _Step(NamedTuple):
 
 
 class Plan:
-    """What one call did. It keeps none of the call's tensors alive, apart from tables."""
+    """What one call did. It keeps none of the call's tensors alive."""
 
     def __init__(self, tensors: Sequence[Tensor[Any]]) -> None:
         self.is_repeatable = True
@@ -79,7 +81,7 @@ class Plan:
         # By the id of each `Memory`: the tensors in it that others are views of, and their numbers.
         self._bases: dict[int, list[tuple[int, _Place]]] = {}
         self._numbers = itertools.count()
-        self._tables: dict[int, Tensor[Any]] = {}
+        self._tables: dict[int, weakref.ref[Tensor[Any]]] = {}
         self._steps: list[_Allocation | _Step] = []
         self._guards: list[Callable[[], bool]] = []
         self._places = [_place(x) for x in tensors]
@@ -95,11 +97,11 @@ class Plan:
 
     def allocated(self, x: Tensor[Any]) -> None:
         self._bases[id(x._memory)] = [(number := next(self._numbers), _place(x))]
-        self._steps.append(_Allocation(number, x.nbytes, (x.dtype, x.shape, x.strides)))
+        self._steps.append(_Allocation(number, x.nbytes, _form(x)))
 
     def keep(self, table: Tensor[Any]) -> None:
         self._bases[id(table._memory)] = [(number := next(self._numbers), _place(table))]
-        self._tables[number] = table
+        self._tables[number] = weakref.ref(table)
 
     def called(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
         self._steps.append(_Step(function, [*map(self._described, arguments)]))
@@ -127,18 +129,19 @@ class Plan:
         place, bases = _place(x), self._bases.get(id(x._memory), [])
         # The last argument is `out`, which a function returns itself.
         if same := [number for number, base in bases if base == place]:
-            return _View(same[-1], None)
+            return _View(same[-1])
         for number, base in bases:
             if base.first <= place.first and place.last <= base.last:
                 if (*base[:2], base.form[0]) != (*place[:2], place.form[0]):
                     self._displaced.add(number)
-                return _View(number, (place.address - base.address, *place.form))
+                return _View(number, _form(x), place.address - base.address)
         self.is_repeatable = False
         return None
 
     def _conditions(self, constant: Callable[[Any], str]) -> list[str]:
         """All that a replay needs besides equal shapes, strides, types and options."""
         found = [f"{constant(guard)}()" for guard in self._guards]
+        found += [f"(t{n} := {constant(table)}()) is not None" for n, table in self._tables.items()]
         for (m, n), distance in self._distances.items():
             if distance is None:
                 found.append(f"(high{m} <= low{n} or high{n} <= low{m})")
@@ -160,21 +163,18 @@ class Plan:
         def text(x: Any) -> str:
             if not isinstance(x, _View):
                 return constant(x)
-            base = constant(self._tables[x.base]) if x.base in self._tables else f"t{x.base}"
             if x.form is None:
-                return base
-            moved, *form = map(constant, x.form)
-            return f"Tensor(client, {base}._memory, {base}._address + {moved}, {', '.join(form)})"
+                return f"t{x.base}"
+            address = f"t{x.base}._address + {constant(x.distance)}"
+            return f"placed({constant(x.form)}, t{x.base}._memory, {address})"
 
         lines = [f"low{n}, high{n} = t{n}._reach" for n in range(self._count)]
         lines.append(f"if not ({' and '.join(self._conditions(constant)) or True}): return None")
         for step, dead in zip(self._steps, self._last_uses(), strict=True):
             if isinstance(step, _Allocation):
-                lines.append(f"t{step.base} = client._new_memory({constant(step.size)})")
-                form = ", ".join(map(constant, step.form))
-                lines.append(
-                    f"t{step.base} = Tensor(client, t{step.base}, t{step.base}.address, {form})"
-                )
+                new = f"t{step.base}"
+                lines.append(f"{new} = client._new_memory({constant(step.size)})")
+                lines.append(f"{new} = placed({constant(step.form)}, {new}, {new}.address)")
             else:
                 lines.append(f"{constant(step.function)}({', '.join(map(text, step.arguments))})")
             lines += [f"del t{number}" for number in dead]
@@ -210,6 +210,20 @@ def _place(x: Tensor[Any]) -> _Place:
     return _Place(x._address, x._first, x._last, (x._dtype, x._shape, x._strides))
 
 
+def _form(x: Tensor[Any]) -> tuple[Any, ...]:
+    facts = x.client, x._dtype, x._shape, x._strides, x.size, x._key, x._layout
+    return *facts, x._first - x._address, x._last - x._address
+
+
+def _placed(form: tuple[Any, ...], memory: Memory, address: int) -> Tensor[Any]:
+    """A tensor like the one that `form` came from. That saves working out its layout."""
+    x: Tensor[Any] = object.__new__(Tensor)
+    x.client, x._dtype, x._shape, x._strides, x.size, x._key, x._layout, low, high = form
+    x._memory, x._address, x._first, x._last = memory, address, address + low, address + high
+    x._reach = x.client._reach(x)
+    return x
+
+
 def _distance(a: Tensor[Any], b: Tensor[Any]) -> tuple[int, bool] | None:
     """None if a launch would take the two to be apart."""
     if a._reach[1] <= b._reach[0] or b._reach[1] <= a._reach[0]:
@@ -228,7 +242,7 @@ def _factory(constants: int, tensors: int, lines: tuple[str, ...]) -> Callable[.
             "    return replay",
         ]
     )
-    scope: dict[str, Any] = {"Tensor": Tensor}
+    scope: dict[str, Any] = {"placed": _placed}
     exec(compile(source, "<library call>", "exec"), scope)
     return scope["make"]  # type: ignore[no-any-return]
 
@@ -348,10 +362,8 @@ def assign(out: Tensor[Any], x: Any) -> Tensor[Any]:
 
 
 def kept(table: Tensor[Any]) -> Tensor[Any]:
-    """Marks a tensor that depends only on the call's shapes and options, and is never written."""
-    if table.nbytes > _KEPT_BYTES:
-        unrepeatable()
-    elif plan := _recording.get():
+    """Marks a cached tensor that depends only on the call's shapes and options."""
+    if plan := _recording.get():
         plan.keep(table)
     return table
 

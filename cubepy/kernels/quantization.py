@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
@@ -26,6 +25,7 @@ from cubepy import (
     u8,
     u16,
     u32,
+    u64,
     unroll,
 )
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
@@ -58,22 +58,27 @@ class Quantized(Packed):
 
     def __init__(self, data: Any, format: str, shape: Any) -> None:
         shape = as_shape(shape)
-        needed = math.prod(_data_shape("Quantized", format, shape))
-        if isinstance(data, bytes | bytearray | memoryview):
-            data = np.frombuffer(data, np.uint8)
-        if not str(getattr(data, "dtype", "")).endswith("uint8"):
-            given = getattr(data, "dtype", type(data).__name__)
-            raise ArgumentTypeError(f"Quantized: data must be an array of u8, not {given}")
-        if (size := math.prod(data.shape)) != needed:
-            raise ArgumentValueError(
-                f"Quantized: {format} of the shape {shape} takes {needed:,} bytes, not {size:,}"
-            )
-        self._data, self._facts = data, (format, shape)
+        self._needed = math.prod(_data_shape("Quantized", format, shape))
+        self._facts, self.data = (format, shape), data
 
     @property
     def data(self) -> Any:
         """The bytes."""
         return self._data
+
+    @data.setter
+    def data(self, data: Any) -> None:
+        if isinstance(data, bytes | bytearray | memoryview):
+            data = np.frombuffer(data, np.uint8)
+        if not str(getattr(data, "dtype", "")).endswith("uint8"):
+            given = getattr(data, "dtype", type(data).__name__)
+            raise ArgumentTypeError(f"Quantized: data must be an array of u8, not {given}")
+        if (size := math.prod(data.shape)) != self._needed:
+            raise ArgumentValueError(
+                f"Quantized: {self.format} of the shape {self.shape} takes {self._needed:,} bytes, "
+                f"not {size:,}"
+            )
+        self._data = data
 
     @property
     def format(self) -> str:
@@ -104,43 +109,41 @@ def readable(data: Tensor[Any]) -> Tensor[Any]:
 
 
 @cube
-def read(load: Any, width: int, at: Any, size: int, alignment: int) -> Any:
-    """The `size` bytes from `at`, as a `u32`. `load(n)` gives the `n`th word of `width` bytes."""
-    if width <= min(size, alignment):
-        first = at >> width // 2
-        return sum(load(first + n).astype(u32) << 8 * width * n for n in range(size // width))
-    shift = (8 * (at & width - 1)).astype(u32)
-    low = load(at >> width // 2).astype(u32) >> shift
-    if size <= alignment:
-        return low & (1 << 8 * size) - 1
-    return np.where(shift == 0, low, low | load(at + 2 >> 2) << 16)  # it is aligned to 2 of 4
+def _joined(words: Any, at: int, size: int) -> Any:
+    """The `size` bytes from byte `at`, as a `u32`. They are whole words, or lie within one."""
+    width = words.dtype.itemsize
+    first = at >> width // 2
+    if width <= size:
+        return sum(u32(words[first + n]) << 8 * width * n for n in range(size // width))
+    return u32(words[first]) >> u32(8 * (at & width - 1)) & (1 << 8 * size) - 1
 
 
 @cube
-def block_at(format: Any, load: Any, width: int, start: Any) -> Any:
+def block_at(format: Any, words: Any, start: int) -> Any:
     """The reader that a format's functions take, for the block at byte `start`."""
-    if width == 4 and format.size % 16 == 0:  # so written, the loads of adjacent words merge
-        return lambda offset, size: load((start >> 4) * 4 + offset // 4)
-    alignment = math.gcd(format.size, 4)
-    return lambda offset, size: read(load, width, start + offset, size, min(alignment, size))
+    if words.dtype.itemsize == 4 and format.size % 16 == 0:
+        return lambda offset, size: words.vectorized(4)[start >> 4][offset // 4]
+    return lambda offset, size: _joined(words, start + offset, size)
 
 
 @cube
-def run_of_words(format: Any, words: Any, start: int, run: Any) -> list[Any]:
-    """The 16 codes of a run, as `bytes_of` gives them, for the block at byte `start`."""
-    width, fields = words.dtype.itemsize, []
+def codes_of_run(
+    format: Any, words: Any, start: int, run: Any, first: int, count: int
+) -> list[Any]:
+    """`count` of a run's codes from the `first`, as floats, for the block at byte `start`."""
+    fields = []
     for offset, _, _ in run.fields:
-        at = start + offset
-        if width < 4:
-            fields.append([read(lambda n: words[n], width, at + n, 4, 2) for n in range(0, RUN, 4)])
+        at = start + offset + first
+        if words.dtype.itemsize < 4:
+            fields.append([_joined(words, at + n, 4) for n in range(0, count, 4)])
         elif format.size % 16 == 0:
-            fields.append([*words.vectorized(4)[at >> 4]])
+            fields.append([*words.vectorized(count // 4)[at // count]])
         else:  # it starts at a word or halfway through one
-            found = [*[words[(at >> 2) + n] for n in range(4)], words[at + RUN - 2 >> 2]]
-            pairs = itertools.pairwise(found)
-            fields.append([np.where(at & 2 == 0, a, a >> 16 | b << 16) for a, b in pairs])
-    codes = [codes_of(format, run, [field[n] for field in fields], 0x01010101) for n in range(4)]
-    return [pair for word in codes for pair in bytes_of(word)]
+            found = [*[words[(at >> 2) + n] for n in range(count // 4)], words[at + count - 2 >> 2]]
+            pairs = [u64(found[n]) | u64(found[n + 1]) << 32 for n in range(count // 4)]
+            fields.append([u32(pair >> u64(8 * (at & 2))) for pair in pairs])
+    joined = [codes_of(format, run, parts, 0x01010101) for parts in zip(*fields, strict=True)]
+    return [code for word in joined for code in bytes_of(word)]
 
 
 @cube
@@ -159,16 +162,19 @@ def weight_of(level: Any, scale: Any, minimum: Any) -> Any:
 
 @cube(launch_unchecked=True)
 def _dequantize(out: Array[Any], words: Array[Any], name: Comptime[str]) -> None:
-    """A unit for each piece."""
-    format = FORMATS[name]
-    number, piece = divmod(ABSOLUTE_POS, format.items // PIECE)
+    """A unit stores 16 bytes of each side of a piece, so that a plane's stores fill sectors."""
+    format, count = FORMATS[name], max(16 // out.dtype.itemsize, 4)
+    rest, part = divmod(ABSOLUTE_POS, RUN // count)
+    number, piece = divmod(rest, format.items // PIECE)
     start = number * format.size
-    block = block_at(format, lambda n: words[n], words.dtype.itemsize, start)
     for side in unroll(range(2)):
-        run, scales = format.run(piece, side), format.scales(block, piece, side)
-        for n, (code, power) in enumerate(run_of_words(format, words, start, run)):
-            level = code * power - format.zero
-            out[number * format.items + run.column + n] = weight_of(level, *scales)
+        run, scales = (
+            format.run(piece, side),
+            format.scales(block_at(format, words, start), piece, side),
+        )
+        first = number * format.items + run.column + part * count
+        for n, code in enumerate(codes_of_run(format, words, start, run, part * count, count)):
+            out[first + n] = weight_of(code - format.zero, *scales)
 
 
 @cube(launch_unchecked=True)
@@ -177,7 +183,7 @@ def _dequantize_in_lanes(out: Array[Any], data: Array[u8], name: Comptime[str], 
     format = FORMATS[name]
     for number in range(CUBE_POS * each, min((CUBE_POS + 1) * each, len(out) // format.items)):
         start = number * format.size
-        block = block_at(format, lambda n: data[n], 1, start)
+        block = block_at(format, data, start)
         for piece, side in unroll(np.ndindex(format.items // PIECE, 2)):
             run = format.run(piece, side)
             level = level_of_byte(format, data, start, run, UNIT_POS)
@@ -192,7 +198,12 @@ def dequantize_into(out: Tensor[Any], data: Tensor[Any], name: str) -> None:
             unchecked(_dequantize_in_lanes, ceil_div(out.size, 8192), RUN), out, words, name, each
         )
     else:
-        launch(_dequantize.forall(out.size // PIECE, checked=False), out, words, name)
+        launch(
+            _dequantize.forall(out.size // max(32 // out.dtype.itemsize, 8), checked=False),
+            out,
+            words,
+            name,
+        )
 
 
 @library_function

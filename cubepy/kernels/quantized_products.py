@@ -2,7 +2,8 @@
 
 With a few rows of activations, the time goes in reading the weights, so they are unpacked in
 registers: by one kernel on a GPU, and by another on the CPU. With up to 64 rows they are unpacked
-into the factors of tensor cores. With more, unpacking them into memory first costs little.
+into shared memory, for tensor cores. With more, unpacking them into global memory first costs
+little.
 """
 
 from __future__ import annotations
@@ -10,11 +11,13 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy import (
-    ABSOLUTE_POS_X,
-    ABSOLUTE_POS_Y,
+    CUBE_DIM,
     CUBE_DIM_X,
     CUBE_DIM_Y,
     CUBE_POS,
+    CUBE_POS_X,
+    CUBE_POS_Y,
+    PLANE_POS,
     UNIT_POS,
     UNIT_POS_X,
     UNIT_POS_Y,
@@ -22,30 +25,32 @@ from cubepy import (
     Comptime,
     F,
     Tensor,
+    Vector,
+    cmma,
     cube,
     f32,
+    fma,
     i32,
     plane_sum,
+    select,
     shared,
     sync_cube,
-    tile,
     u8,
     unroll,
 )
 from cubepy.kernels import tilings
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, bytes_of, codes_of
-from cubepy.kernels.calls import is_cpu, reshaped, runs_shaders, working_type
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
+from cubepy.kernels.calls import is_cpu, reshaped, working_type
 from cubepy.kernels.epilogues import Epilogue, finish, finished_item
 from cubepy.kernels.lines import rounded_up, unchecked
 from cubepy.kernels.matmul import multiply_matrices
 from cubepy.kernels.plans import launch, scratch
 from cubepy.kernels.quantization import (
     block_at,
+    codes_of_run,
     dequantize_into,
     level_of_byte,
-    read,
     readable,
-    run_of_words,
     weight_of,
 )
 from cubepy.kernels.transposition import contiguous
@@ -55,7 +60,9 @@ _FEW_ROWS = 4
 _MOST_FUSED_ROWS = 64
 _UNITS_FOR_A_ROW = 32
 _ROWS_FOR_A_UNIT = 4  # of weights, which share its loads of `x`
-_TILE = 64, 8  # rows of weights, and pieces of each, for tensor cores
+_TILE = 64, 4  # rows of weights, and pieces of each, for tensor cores
+_LANES = 32  # in a plane, for that kernel
+_CUBES_FOR_A_PROCESSOR = 8
 _UNPACKED_BYTES = {True: 4 << 20, False: 120 << 20}  # at a time, on the CPU and elsewhere
 
 
@@ -85,11 +92,11 @@ def _by_pieces(
             xs = [x.vectorized(RUN)[2 * m * pieces + at].astype(dtype) for m in range(inputs)]
             for n in unroll(range(rows)):
                 start = starts[n] + number * format.size
-                block = block_at(format, lambda n: words[n], words.dtype.itemsize, start)
+                block = block_at(format, words, start)
                 scale, minimum = format.scales(block, piece, side)
-                codes = run_of_words(format, words, start, run)
+                codes = codes_of_run(format, words, start, run, 0, RUN)
                 for m in unroll(range(inputs)):
-                    total = sum(code * (power * xs[m][i]) for i, (code, power) in enumerate(codes))
+                    total = sum(code * xs[m][i] for i, code in enumerate(codes))
                     if minimum is None:
                         sums[m * rows + n] += scale * (total - format.zero * xs[m].sum())
                     else:
@@ -121,7 +128,7 @@ def _by_runs(
     sums = [dtype.type(0) for _ in range(inputs)]
     for number in range(pieces // each):
         start = (CUBE_POS * (pieces // each) + number) * format.size
-        block = block_at(format, lambda n: data[n], 1, start)
+        block = block_at(format, data, start)
         for piece in unroll(range(each)):
             runs = [format.run(piece, side) for side in range(2)]
             scales = [format.scales(block, piece, side) for side in range(2)]
@@ -141,62 +148,60 @@ def _by_runs(
 
 
 @cube(launch_unchecked=True)
-def _reorder(out: Tensor[F], x: Tensor[F], name: Comptime[str]) -> None:
-    """Puts the columns of `x` in the order in which `_on_tensor_cores` unpacks the weights."""
-    format, row = FORMATS[name], ABSOLUTE_POS_Y
-    step, rest = divmod(ABSOLUTE_POS_X, PIECE * _TILE[1])
-    (side, byte), (within, word) = (
-        divmod(rest // (4 * _TILE[1]), 4),
-        divmod(rest % (4 * _TILE[1]), 4),
-    )
-    number, piece = divmod(step * _TILE[1] + within, format.items // PIECE)
-    first = format.run(piece, 1).column if side else format.run(piece, 0).column
-    column = number * format.items + first + 4 * word + byte
-    out[row, ABSOLUTE_POS_X] = x[row, column] if column < x.shape[1] else 0
-
-
-@tile.kernel(launch_unchecked=True)
 def _on_tensor_cores(
     sums: Tensor[f32],
-    x: Tensor[F],
-    words: Tensor[Any],
+    x: Array[F],
+    words: Array[Any],
     name: Comptime[str],
     inputs: Comptime[int],
     pieces: int,
+    last_row: int,
 ) -> None:
-    """The weights are the left factor, which may come from registers. `sums` has an axis of parts.
+    """A cube unpacks a tile of weights into shared memory, and each plane takes 16 of its rows.
 
-    A tile holds words of codes, and each of a word's eight weights goes to a product of its own.
+    `sums` has a first axis for parts of the rows' length, and is padded to whole tiles.
     """
-    format, (rows, step), part = FORMATS[name], _TILE, tile.index(1)
-    each, width = format.items // PIECE, words.dtype.itemsize
-    row = tile.minimum(tile.index(0) * rows + tile.arange(rows)[:, None], sums.shape[2] - 1)
-    within, word = tile.arange(4 * step, i32)[None] >> 2, tile.arange(4 * step, i32)[None] & 3
-    piece, steps = within & each - 1, (pieces + step - 1) // step
-    share = (steps + len(sums) - 1) // len(sums)
-    acc = tile.zeros((rows, inputs), f32)
-
-    def load(at: Any) -> Any:
-        return tile.gather(words, at)
-
+    format, (rows, step), part = FORMATS[name], _TILE, CUBE_POS_Y
+    each, width, steps = format.items // PIECE, step * PIECE, (pieces + step - 1) // step
+    # The rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
+    weights, factors = shared(F, (rows, width + 8)), shared(F, (inputs, width + 8))
+    share, side_of_x = (steps + len(sums) - 1) // len(sums), min(inputs, 16)
+    accs = [cmma.fill((16, side_of_x), 0.0, f32) for _ in range(inputs // side_of_x)]
+    own_rows = [n + UNIT_POS // step for n in range(0, rows, CUBE_DIM // step)]
+    own_eights = [divmod(n + UNIT_POS, width // 8) for n in range(0, inputs * width // 8, CUBE_DIM)]
     for n in range(part * share, min((part + 1) * share, steps)):
-        # Past the end of a row it repeats the last block, where `x` is 0.
-        number = tile.minimum(n * (step // each) + within // each, pieces // each - 1)
-        start = (row * (pieces // each) + number) * format.size
-        for side in unroll(range(2)):
-            run = format.run(piece, side)
-            scale, minimum = format.scales(block_at(format, load, width, start), piece, side)
-            alignment = min(format.size & -format.size, 4)
-            fields = [
-                read(load, width, start + at + 4 * word, 4, alignment) for at, _, _ in run.fields
+        # Past the end of a row, the last piece is read again, and `x` is taken as 0.
+        number, piece = divmod(min(n * step + UNIT_POS % step, pieces - 1), each)
+        eights = []
+        for m, at in own_eights:
+            at += n * (width // 8)
+            eight = x.vectorized(8)[min(m * pieces * 4 + at, len(x) // 8 - 1)]
+            eights.append(select(at < pieces * 4, eight, F(0)))
+        for row in own_rows:
+            start = (
+                min(CUBE_POS_X * rows + row, last_row) * (pieces // each) + number
+            ) * format.size
+            for side in unroll(range(2)):
+                run = format.run(i32(piece), side)
+                scale, minimum = format.scales(block_at(format, words, start), i32(piece), side)
+                offset = scale * format.zero if minimum is None else minimum
+                codes = codes_of_run(format, words, start, run, 0, RUN)
+                first = (UNIT_POS % step // each * format.items + run.column) % width // 8
+                for half in unroll(range(2)):
+                    unpacked = [F(fma(scale, code, -offset)) for code in codes[8 * half :][:8]]
+                    weights[row].vectorized(8)[first + half] = Vector[F, 8](*unpacked)
+        for (m, at), eight in zip(own_eights, eights, strict=True):
+            factors[m].vectorized(8)[at] = eight
+        sync_cube()
+        for k in unroll(range(0, width, 16)):
+            left = cmma.load(weights, (16 * PLANE_POS, k), (16, 16))
+            rights = [
+                cmma.load(factors.T, (k, m), (16, side_of_x)) for m in range(0, inputs, side_of_x)
             ]
-            offset = scale * format.zero if minimum is None else minimum
-            for byte, (code, power) in enumerate(
-                bytes_of(codes_of(format, run, fields, 0x01010101))
-            ):
-                factors = tile.load(x, (0, 8 * n + 4 * side + byte), (inputs, 4 * step))
-                acc = tile.mma((code * (scale * power) - offset).astype(F), factors.T, acc)
-    tile.store(sums[part], (0, tile.index(0)), acc.T)
+            accs = [cmma.mma(left, right, acc) for right, acc in zip(rights, accs, strict=True)]
+        sync_cube()
+    for m, acc in enumerate(accs):
+        cmma.store(sums[part].T, (CUBE_POS_X * rows + 16 * PLANE_POS, m * side_of_x), acc)
 
 
 def _with_few_rows(
@@ -216,13 +221,20 @@ def _fused(
 ) -> None:
     client, (inputs, outputs), pieces = x.client, out.shape, x.shape[1] // PIECE
     steps, tiles = ceil_div(pieces, _TILE[1]), ceil_div(outputs, _TILE[0])
-    reordered = scratch(client, (inputs, steps * _TILE[1] * PIECE), x.dtype)
-    launch(_reorder.forall(reordered.shape[::-1], checked=False), reordered, x, name)
-    parts = min(max(8 * tilings.processors_of(client) // tiles, 1), ceil_div(steps, 4))
-    sums = scratch(client, (parts, inputs, outputs), f32)
-    start = _on_tensor_cores.configure((tiles, parts), checked=False)
-    launch(start, sums, reordered, readable(data), name, max(rounded_up(inputs), 16), pieces)
+    parts = min(
+        max(_CUBES_FOR_A_PROCESSOR * tilings.processors_of(client) // tiles, 1), ceil_div(steps, 4)
+    )
+    padded = max(rounded_up(inputs), 8)
+    sums = scratch(client, (parts, padded, tiles * _TILE[0]), f32)
+    start = unchecked(_on_tensor_cores, (tiles, parts), _TILE[0] // 16 * _LANES)
+    launch(start, sums, contiguous(x), readable(data), name, padded, pieces, outputs - 1)
     finish(out, sums, epilogue)
+
+
+def _has_tensor_cores(x: Tensor[Any]) -> bool:
+    limits = x.client.properties
+    has_room = limits.plane_size == _LANES and limits.max_shared_bytes >= 40 << 10
+    return has_room and x.dtype.itemsize == 2 and tilings.on_tensor_cores(x.client, x.dtype, False)
 
 
 def multiply_quantized(
@@ -232,12 +244,7 @@ def multiply_quantized(
     client, (inputs, outputs), length = x.client, out.shape, x.shape[1]
     if inputs <= _FEW_ROWS:
         return _with_few_rows(out, x, data, name, epilogue)
-    if (
-        inputs <= _MOST_FUSED_ROWS
-        and x.dtype.itemsize == 2
-        and not runs_shaders(client)
-        and tilings.on_tensor_cores(client, x.dtype, False)
-    ):
+    if inputs <= _MOST_FUSED_ROWS and _has_tensor_cores(x):
         return _fused(out, x, data, name, epilogue)
     data = reshaped(contiguous(data), (outputs, data.size // outputs))
     most = max(_UNPACKED_BYTES[is_cpu(client)] // (256 * length * x.dtype.itemsize), 1) * 256

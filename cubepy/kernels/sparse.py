@@ -14,23 +14,26 @@ import numpy as np
 
 from cubepy import (
     ABSOLUTE_POS,
-    CUBE_DIM,
     CUBE_POS,
     UNIT_POS,
     Array,
-    Comptime,
+    I,
     Tensor,
+    atomic_max,
     atomic_store,
+    clamp,
     cube,
     i32,
+    i64,
     shared,
     sync_cube,
     tile,
+    u32,
     u64,
     unroll,
 )
 from cubepy.kernels.calls import INTEGERS, Call, is_cpu, working_type
-from cubepy.kernels.lines import launcher
+from cubepy.kernels.lines import launcher, unchecked
 from cubepy.kernels.plans import launch, library_function, scratch, zeroed
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div
@@ -81,17 +84,19 @@ def _report(is_malformed: Array[i32], matrix: _Matrix, x: Array[Any]) -> None:
             x[indices[at]]
 
 
-@cube(launch=True)
-def _find_first_rows(first_rows: Array[Any], indptr: Array[Any]) -> None:
+@cube(launch_unchecked=True)
+def _find_first_rows(first_rows: Array[I], malformed: Array[i32], indptr: Array[Any]) -> None:
     """How many rows end before each stretch. The mark of row `r` is at `indptr[r + 1] + r`."""
     low, high = 0, len(indptr) - 1
     while low < high:
         middle = (low + high) // 2
-        is_before = int(indptr[middle + 1]) + middle < ABSOLUTE_POS * _STRETCH
+        is_before = int(indptr[middle + 1]) < ABSOLUTE_POS * _STRETCH - middle
         low, high = (middle + 1, high) if is_before else (low, middle)
     # Whatever `indptr` holds, every row must fall to some cube, which checks it.
     is_last = ABSOLUTE_POS == len(first_rows) - 1
     first_rows[ABSOLUTE_POS] = len(indptr) - 1 if is_last else low if ABSOLUTE_POS else 0
+    if is_last:
+        malformed[0] = -1
 
 
 @cube
@@ -116,50 +121,73 @@ def _sum_between(products: Any, groups: Any, start: Any, end: Any) -> Any:
     return total
 
 
-@cube(launch=True)
+@cube
+def _stretch(matrix: Any, first_rows: Any, number: int) -> tuple[Any, ...]:
+    """Its first and last row, its first item, and the run of its items that some row has."""
+    indptr, count, index = matrix[0], len(matrix[2]), first_rows.dtype
+    first_row, last_row = first_rows[number], first_rows[number + 1]
+    base = index(number * _STRETCH) - first_row
+    start, end = (index(clamp(int(indptr[at]), 0, count)) for at in (0, -1))
+    end = min(end, base + _STRETCH + first_row - last_row)
+    return first_row, last_row, base, _within(start - base), _within(end - base)
+
+
+@cube
+def _within(offset: Any) -> Any:
+    return i32(clamp(offset, 0, _STRETCH))
+
+
+@cube(launch_unchecked=True)
 def _by_stretches(
     out: Array[Any],
     heads: Array[Any],
     tails: Array[Any],
+    malformed: Array[i32],
     matrix: _Matrix,
     x: Array[Any],
-    first_rows: Array[Any],
+    first_rows: Array[I],
 ) -> None:
-    """Its share of its first row goes to `heads`, and of a row that goes on past it to `tails`."""
-    indptr, dtype, count = matrix[0], heads.dtype, len(matrix[2])
+    """Its share of its first row goes to `heads`, and of a row that goes on past it to `tails`.
+
+    It skips whatever is out of bounds, and leaves its number in `malformed`.
+    """
+    (indptr, indices, data), dtype, unit = matrix, heads.dtype, i32(UNIT_POS)
     products, groups = shared(dtype, _spread(_STRETCH)), shared(dtype, _UNITS)
-    first_row, last_row = first_rows[CUBE_POS], first_rows[CUBE_POS + 1]
-    base = CUBE_POS * _STRETCH - first_row
-
-    def within(at: int) -> Any:
-        return i32(min(max(at - base, 0), _STRETCH))
-
-    low = within(max(int(indptr[0]), 0))
-    high = within(min((CUBE_POS + 1) * _STRETCH - last_row, int(indptr[-1]), count))
+    first_row, last_row, base, low, high = _stretch(matrix, first_rows, CUBE_POS)
+    is_valid, unsigned = True, u32 if indices.dtype.itemsize <= 4 else u64
     if low < high:
         # Units past the ends repeat an item, so that no branch keeps the loads from overlapping.
-        places = [i32(n * CUBE_DIM + UNIT_POS) for n in range(_EACH)]
-        found = [_product(matrix, x, base + min(max(n, low), high - 1), dtype) for n in places]
-        for n, product in zip(places, found, strict=True):
-            products[_spread(n)] = product
+        places = [base + clamp(n * _UNITS + unit, low, high - 1) for n in range(_EACH)]
+        columns = [unsigned(indices[at]) for at in places]
+        last = unsigned(min(len(x) - 1, min(np.iinfo(indices.dtype).max, 2**62)))
+        for n, (at, column) in enumerate(zip(places, columns, strict=True)):
+            product = data[at].astype(dtype) * x[min(column, last)].astype(dtype)
+            products[_spread(unit) + _spread(n * _UNITS)] = product
+        is_valid = max(columns) <= last
     sync_cube()
     if low < high:
-        total = dtype(0)
-        for n in unroll(range(_EACH)):
-            total += products[_spread(UNIT_POS * _EACH + n)]
-        groups[UNIT_POS] = total
+        groups[unit] = sum(products[_spread(unit * _EACH) + n] for n in unroll(range(_EACH)))
     sync_cube()
-    for row in range(first_row + UNIT_POS, last_row + 1, CUBE_DIM):
-        start, end = count, count
+    row = first_row + unit
+    while row <= last_row:
+        start = end = len(data)
         if row < len(out):
-            start, end = _items_of(indptr, row, count)
-        total = _sum_between(products, groups, max(within(start), low), min(within(end), high))
+            start, end = int(indptr[row]), int(indptr[row + 1])
+        total = dtype(0)
+        if 0 <= start <= end <= len(data):
+            ends = max(_within(I(start) - base), low), min(_within(I(end) - base), high)
+            total = _sum_between(products, groups, *ends)
+        else:
+            is_valid = False
         if row == last_row:
             tails[CUBE_POS] = total
         elif row == first_row:
             heads[CUBE_POS] = total
         else:
             out[row] = total.astype(out.dtype)
+        row += _UNITS
+    if not is_valid:
+        atomic_max(malformed, 0, i32(CUBE_POS))
 
 
 @tile.kernel
@@ -167,17 +195,29 @@ def _finish_first_rows(
     out: Tensor[Any],
     heads: Tensor[Any],
     tails: Tensor[Any],
-    indptr: Tensor[Any],
-    first_rows: Tensor[Any],
-    width: Comptime[int],
+    malformed: Array[i32],
+    matrix: _Matrix,
+    x: Array[Any],
+    first_rows: Array[I],
 ) -> None:
-    stretch = tile.index(0)
-    if (row := first_rows[stretch]) < first_rows[stretch + 1]:
-        sums = tile.zeros(width, heads.dtype)
-        for first in range(max(int(indptr[row]) + row, 0) // _STRETCH, stretch, width):
-            earlier = first + tile.arange(width)
-            sums += tile.gather(tails, earlier, mask=earlier < stretch)
-        out[row] = (sums.sum() + heads[stretch]).astype(out.dtype)
+    """A stretch that is malformed is also gone through again, with checks."""
+    (indptr, indices, data), stretch = matrix, tile.index(0)
+    if stretch == malformed[0]:
+        first_row, last_row, base, low, high = _stretch(matrix, first_rows, stretch)
+        for row in range(first_row, min(last_row + 1, len(out))):
+            _items_of(indptr, row, len(data))
+        for at in range(base + low, base + high):
+            x[indices[at]]
+    if (row := int(first_rows[stretch])) < first_rows[stretch + 1]:
+        first, total = max(int(indptr[row]) + row, 0) // _STRETCH, heads[stretch]
+        if first == stretch - 1:
+            total += tails[first]
+        elif first < stretch:
+            sums = tile.zeros(_CARRIES, heads.dtype)
+            for some in range(first, stretch, _CARRIES):
+                sums += tile.load(tails[some:stretch], 0, _CARRIES)
+            total += sums.sum().astype(heads.dtype)
+        out[row] = total.astype(out.dtype)
 
 
 @library_function
@@ -199,16 +239,19 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     client, rows = call.client, indptr.size - 1
     result = call.result((rows,), call.common_type(data.dtype, x.dtype))
     matrix, x = (*map(contiguous, (indptr, indices, data)),), contiguous(x)
-    if is_cpu(client) or not (data.size and rows):
+    if is_cpu(client) or not (data.size and rows and x.size):
         is_malformed = zeroed(client, 1, i32)
         launch(_by_rows.forall(rows, checked=False), result, is_malformed, matrix, x)
         launch(_report.forall(1), is_malformed, matrix, x)
         return call.finish()
     stretches = ceil_div(rows + data.size, _STRETCH)
-    first_rows = scratch(client, stretches + 1, np.int64)
+    first_rows = scratch(client, stretches + 1, i32 if stretches * _STRETCH < 2**30 else i64)
+    malformed = scratch(client, 1, i32)
     heads, tails = (scratch(client, stretches, working_type(result.dtype)) for _ in range(2))
-    launch(_find_first_rows.forall(stretches + 1), first_rows, matrix[0])
-    launch(_by_stretches[stretches, _UNITS], result, heads, tails, matrix, x, first_rows)
-    finish = launcher(_finish_first_rows, stretches)
-    launch(finish, result, heads, tails, matrix[0], first_rows, _CARRIES)
+    launch(_find_first_rows.forall(stretches + 1, checked=False), first_rows, malformed, matrix[0])
+    for start in (
+        unchecked(_by_stretches, stretches, _UNITS),
+        launcher(_finish_first_rows, stretches),
+    ):
+        launch(start, result, heads, tails, malformed, matrix, x, first_rows)
     return call.finish()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -102,6 +103,7 @@ class MemoryUsage(NamedTuple):
     """For reuse."""
 
 
+@functools.lru_cache(1024)
 def size_class(size: int) -> int:
     """The size of the block to use. There are eight for each doubling, so little is wasted."""
     step = min(max(1 << max(size.bit_length() - 4, 0), _SMALLEST), _COARSEST)
@@ -153,9 +155,12 @@ class Pool:
             if memory.foreign:
                 uses += (memory.foreign.epoch,)
             # Not `any(...)`: Python 3.14 crashes on that in its last collection, at exit.
-            queues = {epoch.queue for epoch in uses}
-            queue = queues.pop() if len(queues) == 1 else None
-            self._free[block.size].setdefault(queue, deque()).append((block, uses))
+            queue = uses[0].queue if uses else None
+            for epoch in uses:
+                queue = queue if epoch.queue is queue else None
+            if (free := self._free[block.size].get(queue)) is None:
+                free = self._free[block.size].setdefault(queue, deque())
+            free.append((block, uses))
 
     def allocate(self, size: int, queue: Queue) -> Memory:
         rounded = min(size_class(size), self.client.properties.max_tensor_bytes)

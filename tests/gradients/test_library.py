@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 
-from cubepy import Tape, cube, kernels
+from cubepy import ABSOLUTE_POS, Tape, Tensor, cube, f32, kernels
 from tests.gradients.checking import floats, weights
 
 torch = pytest.importorskip("torch")
@@ -80,6 +80,17 @@ CASES = [
         *((2, 4, 7, 6), (6, 2, 3, 2), (6,)),
     ),
     case(
+        lambda x, w: kernels.conv2d(x, w, stride=3, padding=(4, 0)),
+        lambda x, w: functional.conv2d(x, w, None, 3, (4, 0)),
+        *((9, 7, 8), (8, 9, 2, 3)),
+    ),
+    case(lambda x, w, b: kernels.linear(x, w, b), functional.linear, (3, 4), (5, 4), (5,)),
+    case(
+        lambda q, k, v: kernels.attention(q, k, v, causal=True),
+        lambda *x: functional.scaled_dot_product_attention(*x, is_causal=True, enable_gqa=True),
+        *((2, 4, 5, 8), (2, 2, 5, 8), (2, 2, 5, 6)),
+    ),
+    case(
         lambda x, w, b, r, s: kernels.linear(x, w, b, activation=squash, residual=r, scale=s),
         lambda x, w, b, r, s: ((x @ w.T * s + b) / 4).tanh() + r,
         *((2, 3, 4), (5, 4), (5,), (3, 5), (5,)),
@@ -121,6 +132,33 @@ def test_against_torch(client, function, peer, shapes):
     expected = torch.autograd.grad(peer(*leaves), leaves, torch.tensor(weights(result.shape)))
     for a, b in zip(found, expected, strict=True):
         np.testing.assert_allclose(a, b, 1e-3, 1e-4)
+
+
+@pytest.mark.large
+@pytest.mark.only("cpu", "cuda")
+def test_a_16_bit_layer_with_quantised_weights(client):
+    x, w = client.array(floats(2, 32), "f2"), kernels.quantize(client.array(floats(3, 32)), "Q8_0")
+    with Tape() as tape:
+        y = kernels.linear(x, w, activation=squash)
+    (found,) = tape.gradient(y, [x], np.ones(y.shape, "f2"))
+    matrix = kernels.dequantize(w).numpy()
+    slopes = (1 - np.tanh(x.numpy() @ matrix.T / 4) ** 2) / 4
+    np.testing.assert_allclose(found.numpy(), slopes @ matrix, atol=5e-3)
+
+
+@cube(launch=True)
+def squared_distances(out: Tensor[f32], points: Tensor[f32], grid: kernels.HashGrid):
+    i = ABSOLUTE_POS
+    out[i] = sum((points[i, 0] - points[j, 0]) ** 2 for j in grid.near(points[i]))
+
+
+@pytest.mark.large
+@pytest.mark.only("cpu", "cuda")
+def test_a_sum_over_neighbours(client):
+    points, out = client.array([[0], [1], [2.5], [9]], "f4"), client.empty(4)
+    with Tape() as tape:
+        squared_distances.forall(4)(out, points, kernels.HashGrid(points, 2))
+    assert tape.gradient(out, [points], np.ones(4, "f4"))[0].tolist() == [[-4], [-2], [6], [0]]
 
 
 def test_every_function_has_a_rule():

@@ -20,7 +20,7 @@ from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.target import Target, generation
-from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i16, i32, i64
+from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i8, i16, i32, i64, u32
 from cubepy.support.arithmetic import ceil_div
 
 _Arm = Callable[[], list[str]]
@@ -72,6 +72,24 @@ def _needs_no_optimiser(function: Function) -> bool:
         return not loops and all(b in wide and b.item.itemsize >= 4 for b in tensors)
 
     return bool(function.grid.covers) and not any(op.args[0] is UNBOUNDED for op in loops)
+
+
+def _byte_of(value: Value) -> tuple[Value, int] | None:
+    """If an integer is one byte of some word: that word, and the byte's number."""
+    if not value.type.is_integer or value.type.bits > 32:
+        return None
+    masked, narrowed, shifted = (value.made_by(name) for name in ("and", "cast", "shr"))
+    mask = integer(masked.args[1]) if masked else None
+    if value.type.bits == 8:
+        value = narrowed.args[0] if narrowed and narrowed.args[0].type in (i32, u32) else value
+    elif masked and mask is not None and 0 <= mask <= 255:
+        value = masked.args[0] if mask == 255 else value
+    elif not (shifted and value.type is u32 and integer(shifted.args[1]) == 24):
+        return None
+    shifted = value.made_by("shr") if value.type.bits == 32 else None
+    if shifted and (count := integer(shifted.args[1])) in (8, 16, 24):
+        return shifted.args[0], count // 8
+    return value, 0
 
 
 class _Ptx(Warpgroups):
@@ -129,7 +147,22 @@ class _Ptx(Warpgroups):
 
     _max = _min
 
+    def _byte_as_float(self, word: Value, number: int, is_signed: bool) -> str:
+        """Puts a byte in the significand of 2^23, and subtracts that. A conversion is slower."""
+        bits = (
+            self.arithmetic("cast", word.type, u32, [self.get(word)])
+            if word.type.bits != 32
+            else self.get(word)
+        )
+        bits = self.let(f"xor i32 {bits}, {0x80808080 - 2**32}") if is_signed else bits
+        operands = [("i32", str(x)) for x in (bits, 0x4B000000, 0x7440 + number)]
+        biased = self.let(f"bitcast i32 {self.call('i32', 'llvm.nvvm.prmt', *operands)} to float")
+        return self.let(f"fsub float {biased}, {2.0**23 + 128 * is_signed}")
+
     def _cast(self, op: Op) -> None:
+        if op.result.type is f32 and (byte := _byte_of(op.args[0])):
+            self.values[op.result] = self._byte_as_float(*byte, op.args[0].type is i8)
+            return None
         if op.args[0].type is f8e4m3:
             pair = ("i16", self.let(f"zext i8 {self.get(op.args[0])} to i16"))
             (both,) = self._assembly("cvt.rn.f16x2.e4m3x2 $0, $1;", [pair], [i32], pure=True)
