@@ -23,7 +23,10 @@ SIZES = {
 
 
 def test_every_example_is_run():
-    assert sorted(path.stem for path in (ROOT / "examples").glob("*.py")) == sorted(SIZES)
+    """`generate` has tests of its own, among the library's."""
+    assert sorted(path.stem for path in (ROOT / "examples").glob("*.py")) == sorted(
+        [*SIZES, "generate"]
+    )
 
 
 @pytest.mark.parametrize("name", SIZES)

@@ -96,19 +96,24 @@ class HashGrid:
     _starts: Array[i32]  # of each bucket's points
     _steps: tuple[int, int]
     _cells_in_one: float
-    radius: float
-    dimensions: Comptime[int]
+    _radius: float
+    _dimensions: Comptime[int]
 
     def __init__(self, points: Any, radius: float) -> None:
         _build(self, points, radius)
+
+    @property
+    def radius(self) -> float:
+        """The greatest distance at which `near` finds a point."""
+        return self._radius
 
     def near(self, p: Any) -> Iterator[int]:
         """In a kernel: the number of each point within the radius of `p`, or at it, once.
 
         `p` is a vector, a tuple or a row of a tensor. The order is the same on every client.
         """
-        assert len(p) == self.dimensions, f"this grid's points have {self.dimensions} coordinates"
-        dtype, dimensions, count = self._points.dtype, self.dimensions, len(self._order)
+        assert len(p) == self._dimensions, f"this grid's points have {self._dimensions} coordinates"
+        dtype, dimensions, count = self._points.dtype, self._dimensions, len(self._order)
         p = [dtype(p[axis]) for axis in range(dimensions)]
         second, third = (self._steps[n] if dimensions > n + 1 else 0 for n in range(2))
         corner = _bucket(p, dimensions, self._cells_in_one, self._steps) - 1 - second - third
@@ -119,7 +124,7 @@ class HashGrid:
                 gaps = [
                     self._points[at * dimensions + axis] - p[axis] for axis in range(dimensions)
                 ]
-                if sum(gap * gap for gap in gaps) <= self.radius * self.radius:
+                if sum(gap * gap for gap in gaps) <= self._radius * self._radius:
                     yield int(self._order[at])
 
 
@@ -138,7 +143,7 @@ def _build(grid: HashGrid, points: Any, radius: Any) -> None:
     if not 2 * least <= (radius := call.number("radius", radius)) <= most / 2:
         raise call.refuse(f"radius must be from {2 * least:.1e} to {most / 2:.1e}, not {radius}")
     size = max(rounded_up(count), _FEWEST_BUCKETS)
-    grid.radius, grid.dimensions = radius, dimensions
+    grid._radius, grid._dimensions = radius, dimensions
     grid._steps, grid._cells_in_one = _steps(size), 1 / (radius * _MARGIN)
     buckets = scratch(client, count, u32)
     arguments = dimensions, grid._cells_in_one, grid._steps, size
