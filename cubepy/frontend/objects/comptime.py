@@ -81,7 +81,9 @@ class ComptimeHandlers(Handlers):
         if not is_comptime(known := ctx.as_python(key)):
             return self.item_at_run_time(ctx, value, key)
         captured_tensors.refuse_reading(ctx, value, known)
-        return attributes.capture(ctx, ctx.python(lambda: value[known]))
+        return attributes.capture(
+            ctx, ctx.python(lambda: value[lookups.as_spelled_in(value, known)])
+        )
 
     def item_at_run_time(self, ctx: Context, value: Any, key: Any, /) -> Any:
         """`value[key]` for a run-time key, where the value cannot be a constant table."""
@@ -146,6 +148,8 @@ class ComptimeHandlers(Handlers):
             return super().call(ctx, function, args, kwargs)
         if lookups.is_get(function) and not is_comptime(ctx.as_python((*args,))):
             return calls.call_builtin(ctx, "get", lookups.get, [function.__self__, *args], kwargs)
+        if lookups.is_get(function) and args:
+            args = [lookups.as_spelled_in(function.__self__, args[0]), *args[1:]]
         if isinstance(array := getattr(function, "__self__", None), np.ndarray):
             if function.__name__ == "searchsorted":
                 return calls.call(ctx, np.searchsorted, [array, *args], kwargs)

@@ -41,7 +41,9 @@ class DictHandlers(Handlers):
 
     def item(self, ctx: Context, mapping: RunTimeDict, key: Any) -> Any:
         if is_comptime(known := ctx.as_python(key)):
-            return ctx.python(mapping.items.__getitem__, known)
+            return ctx.python(
+                mapping.items.__getitem__, lookups.as_spelled_in(mapping.items, known)
+            )
         return lookups.value_at(ctx, mapping.items, key)
 
     def contains(self, ctx: Context, mapping: RunTimeDict, key: Any) -> Any:

@@ -31,9 +31,16 @@ from cubepy.frontend.operations import (
     subscripts,
 )
 from cubepy.ir.nodes import FALSE, Value
-from cubepy.ir.types import i64
+from cubepy.ir.types import i64, scalar_type
 
 _LONGEST_CHAIN = 8  # of comparisons; more integer keys than this are searched by halves
+
+
+def as_spelled_in(container: Any, key: Any) -> Any:
+    """The key as a dict has it: `f32` and `np.float32` are one type, with two hashes."""
+    if isinstance(container, Mapping) and (dtype := scalar_type(key)):
+        return next((known for known in container if scalar_type(known) is dtype), key)
+    return key
 
 
 def position(
@@ -118,7 +125,7 @@ def is_get(function: Any) -> bool:
 def get(ctx: Context, mapping: Any, key: Any, default: Any = None, /) -> Any:
     items = mapping.items if isinstance(mapping, RunTimeDict) else mapping
     if is_comptime(known := ctx.as_python(key)):
-        return ctx.python(items.get, known, default)
+        return ctx.python(items.get, as_spelled_in(items, known), default)
     found, index, values = position(ctx, items, key)
     return flow.choose(ctx, found, lambda: subscripts.item(ctx, values, index), lambda: default)
 

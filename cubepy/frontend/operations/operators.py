@@ -11,7 +11,7 @@ from __future__ import annotations
 import ast
 import dataclasses
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -270,7 +270,7 @@ def _contains(ctx: Context, container: Any, value: Any) -> Any:
     if method := attributes.special_method(ctx, container, "contains"):
         return Scalar(truth(ctx, calls.call(ctx, method, [value], {})))
     container = ctx.as_python(container)
-    if isinstance(container, tuple | list) and scalar_type(value):
+    if isinstance(container, Mapping | Set | tuple | list) and scalar_type(value):
         return any(scalar_type(item) is scalar_type(value) for item in container)
     if is_comptime((container, value)):
         if isinstance(container, range) and not isinstance(value, int):

@@ -332,3 +332,18 @@ def test_sized_comptime_numbers_keep_their_types_and_stay_comptime(client):
 
     right = [-56, tenth * tenth, 2, 7, 10]
     assert run(client, kernel, np.zeros(5, np.float32))[0].tolist() == right
+
+
+def test_a_type_is_found_among_keys_however_they_spell_it(client):
+    sizes, halves = {np.dtype("f4"): 4, np.int32: 5}, {np.dtype("f4"), np.float16}
+
+    @cube(launch=True)
+    def looks_up(x: Array[f32], out: Array[i32]):
+        out[0] = x.dtype in halves and x.dtype in sizes and x.dtype in sizes.keys()
+        out[1] = out.dtype in halves or f64 in sizes
+        out[2] = sizes[x.dtype]
+        out[3] = sizes.get(out.dtype, 0) + sizes.get(f64, 10)
+        out[4] = i32({np.float32: x[0]}[x.dtype])
+
+    _, out = run(client, looks_up, floats(7), np.zeros(5, np.int32))
+    assert out.tolist() == [1, 0, 4, 15, 7]
