@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeAlias, TypeVar, Union, overload
 
 import numpy as np
@@ -13,6 +14,7 @@ from cubepy.ir import types as ir
 from cubepy.lang.array_operations import ArrayOperations
 
 T = TypeVar("T")
+_Selection: TypeAlias = Sized | EllipsisType | np.integer[Any] | None  # an index, but no float
 
 COMPTIME = "cubepy.Comptime"
 Comptime: TypeAlias = Annotated[T, COMPTIME]
@@ -77,9 +79,9 @@ class Array(ArrayOperations, Generic[T]):
         @overload
         def __getitem__(self, index: slice) -> Array[T]: ...
         @overload
+        def __getitem__(self, index: _Selection) -> Any: ...
         def __getitem__(self, index: Any) -> Any: ...
-        def __getitem__(self, index: Any) -> Any: ...
-        def __setitem__(self, index: Any, value: Any) -> None: ...
+        def __setitem__(self, index: int | slice | _Selection, value: Any) -> None: ...
         def vectorized(self, length: int) -> Array[Any]:
             """The same memory as an array of vectors. Items that fill no vector are left out."""
 
