@@ -47,7 +47,9 @@ _NUMBERS = np.arange(_UNITS, dtype=np.int32)
 def _run(client: Client, kernel: Any, *arrays: Any, cubes: int = 1, dim: int = _UNITS) -> Any:
     """The last array after a launch. The kernel is made anew, since the target may have changed."""
     tensors = [client.array(array) for array in arrays]
-    cube(launch=True)(kernel).launch(client, cubes, dim, *tensors)
+    cube(launch_unchecked=True)(kernel).configure(cubes, dim, client=client, checked=False)(
+        *tensors
+    )
     return tensors[-1].numpy()
 
 
@@ -156,11 +158,18 @@ def _loops(client: Client) -> bool:
             total += out[u, j]
             if j == u % 11:
                 break
+        trips = i32(0)
+        while True:
+            total, trips = total + out[u, trips + 1], trips + 1
+            if trips > u % 7:
+                break
         out[u, 0] = total
 
     x = np.arange(_UNITS * 16, dtype=np.int32).reshape(_UNITS, 16)
     expected = x.cumsum(1)
-    expected[:, 0] = expected.cumsum(1)[_NUMBERS, _NUMBERS % 11]
+    sums = expected.cumsum(1)
+    later = sums[_NUMBERS, _NUMBERS % 7 + 1] - sums[:, 0]
+    expected[:, 0] = sums[_NUMBERS, _NUMBERS % 11] + later
     return np.array_equal(_run(client, kernel, x), expected)
 
 
@@ -192,7 +201,7 @@ class Behaviour(NamedTuple):
 
 # In this order, since a check may rely on those before it.
 BEHAVIOURS = {
-    "loops": Behaviour(_loops),
+    "loops": Behaviour(_loops, added=("exits_at_top",)),
     "long loops": Behaviour(_long_loops, changes=(("loop_limit", _LAVAPIPE_LOOP_LIMIT),)),
     "64-bit integers": Behaviour(_long_integers, ("i64", "atomic_i64")),
     "neighbouring stores": Behaviour(_neighbouring_stores, ("component_stores", "narrow_storage")),

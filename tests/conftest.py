@@ -11,6 +11,7 @@ import dataclasses
 import functools
 import gc
 import os
+import re
 import zlib
 
 import pytest
@@ -91,17 +92,19 @@ def pytest_runtest_setup(item):
         pytest.skip("large: run with --large")
 
 
-def _is_for_lack_of_f64(test, error):
+def _is_for_lack_of_a_type(test, error):
     clients = [test.funcargs[name] for name in ("client", "gpu") if name in test.funcargs]
-    is_refusal = isinstance(error, cubepy.FeatureNotSupported) and error.api == "f64"
+    is_refusal = isinstance(error, cubepy.FeatureNotSupported) and re.search(
+        "support f64|i64, which the device lacks", str(error)
+    )
     return is_refusal and any("f64" not in client.properties.types for client in clients)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item, call):
     report = yield
-    if call.excinfo and _is_for_lack_of_f64(item, call.excinfo.value):
-        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "the device lacks f64")
+    if call.excinfo and _is_for_lack_of_a_type(item, call.excinfo.value):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, "the device lacks a type")
     if report.when == "call" and report.passed and "Validation Error" in report.capstdout:
         report.outcome, report.longrepr = "failed", "Vulkan's validation layer complained"
     return report

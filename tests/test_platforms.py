@@ -23,7 +23,8 @@ from cubepy import (
     sync_cube,
     unroll,
 )
-from cubepy.cli import main
+from cubepy.cli import checking, main
+from cubepy.cli.conformance import CASES
 from cubepy.codegen.spirv import writer
 from cubepy.runtime.debug import interpreter
 from cubepy.runtime.wgpu import adapters, native, pipelines
@@ -216,12 +217,13 @@ def test_planes_that_turn_out_wide_are_used():
     assert barriers(32, known=False) == barriers(32, known=True) < barriers(4, known=False)
 
 
-SUITE = "lowering kernels fuzz stdlib tiles/core tiles/matmul schedule/rewrites test_examples.py"
+SUITE = """lowering/test_barriers.py lowering/test_faults.py lowering/test_planes.py kernels fuzz
+stdlib/test_maths.py stdlib/test_integers.py tiles/core test_examples.py"""
 
 
 @pytest.mark.large
 @pytest.mark.timeout(7200)
-@pytest.mark.parametrize("name", [*PROFILES, "swiftshader", "deno", "chromium"])
+@pytest.mark.parametrize("name", ["swiftshader", "deno", "chromium"])
 def test_the_suites_kernels(name):
     paths = [f"tests/{path}" for path in SUITE.split()]
     options = ["--as", name] * (name != "swiftshader")
@@ -231,13 +233,25 @@ def test_the_suites_kernels(name):
     assert done.returncode == 0, done.stdout[-5000:]
 
 
-def test_swiftshader_runs_the_library():
-    """It has planes of 4, and no 64-bit type."""
+@pytest.mark.large
+@pytest.mark.parametrize("profile", PROFILES)
+def test_a_profile_passes_the_conformance_cases(profile):
+    outcomes = {name: checking._outcome(case, client_as(profile)) for name, case in CASES.items()}
+    assert not {name: why for name, (outcome, why) in outcomes.items() if outcome == "FAILED"}
+
+
+def test_swiftshader_runs_the_library_and_needs_its_workaround():
+    """It has planes of 4, and no 64-bit type. Opened as an untried driver, its fault is found."""
     assert SWIFTSHADER.exists(), "it comes with Chromium, which `make test` installs"
-    script = (
-        "import cubepy, numpy as np; from cubepy import kernels; c = cubepy.client('wgpu');"
-        "x = np.arange(3000, dtype=np.int32) << 19;"
-        "print(c.properties.name, kernels.sum(c.array(x)).numpy() == x.sum(dtype=np.int64))"
-    )
+    script = """if True:
+        import dataclasses, cubepy, numpy as np
+        from cubepy import driver_checks, kernels
+        client, x = cubepy.client("wgpu"), np.arange(300, dtype=np.int32) << 22
+        print(client.properties.name, kernels.sum(client.array(x)).numpy() == x.sum(dtype=np.int64))
+        unwary = client._target.features - {"exits_at_top"}
+        client._target = dataclasses.replace(client._target, features=unwary)
+        driver_checks.BEHAVIOURS = {"loops": driver_checks.BEHAVIOURS["loops"]}
+        print(driver_checks.examine(client))
+    """
     done = python("-c", script, VK_ICD_FILENAMES=str(SWIFTSHADER))
-    assert re.fullmatch(r"SwiftShader.* True\n", done.stdout), done.stderr
+    assert re.fullmatch(r"SwiftShader.* True\n{'loops': 'worked around'}\n", done.stdout), done

@@ -91,6 +91,7 @@ FEATURES = {
     "coherent": "buffers that can be marked as changing while the kernel reads them",
     "component_stores": "stores by several units to the components of one vector, which all land",
     "assumes_no_nan": "a driver that may give any answer when it compares NaN",
+    "exits_at_top": "a driver that is right only about loops whose one way out is at the top",
     "least_planes": "planes that are known to have just `least_plane` units",
     "planes_of_words": "plane operations that take no 64-bit values",
     "shallow_expressions": "a compiler of source code, which limits how deeply expressions nest",

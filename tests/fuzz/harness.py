@@ -178,8 +178,9 @@ class Judge:
             if isinstance(error, cubepy.FeatureNotSupported) and "atomic_cas" in str(error):
                 self.counts[f"{client.name} skipped for atomic_cas"] += 1
                 return None
-            if getattr(error, "api", "") == "f64" and "f64" not in client.properties.types:
-                self.counts[f"{client.name} skipped for f64"] += 1
+            lacking = getattr(error, "api", "")
+            if lacking in ("f64", "buffers") and "f64" not in client.properties.types:
+                self.counts[f"{client.name} skipped for {lacking}"] += 1
                 return None
             if self.family == "idioms" and idioms.is_sure_to_fail(error):
                 self.counts["refused, as sure to fail where it is reached"] += 1
@@ -201,7 +202,7 @@ class Judge:
         adds = re.search(r"atomic_(add|sub)\(\w+_f32", self.case.source)
         if (
             subnormal
-            and client.properties.is_gpu
+            and (client.properties.is_gpu or "SwiftShader" in client.properties.name)
             and (adds or client.name.startswith(("vulkan", "wgpu")))
         ):
             self.counts[f"{client.name} skipped for a subnormal f32"] += 1

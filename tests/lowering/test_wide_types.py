@@ -7,6 +7,7 @@ import cubepy
 from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Tensor, cube, i32, i64, u64
 from tests.platforms import client_as
 from tests.tools import run
+from tests.web.client import web_client
 
 
 def operands(dtype):
@@ -65,8 +66,15 @@ def test_a_fault_reports_all_of_its_index():
         run(client_as("direct3d"), kernel, np.zeros(4, np.int32), 2**32 + 1)
 
 
-@pytest.mark.parametrize("profile", ["mobile", "direct3d"], ids=["own planes", "emulated planes"])
-def test_plane_operations_take_in_the_units_that_execute_them(profile):
+DEVICES = {
+    "own planes": lambda: client_as("mobile"),
+    "emulated planes": lambda: client_as("direct3d"),
+    "WGSL's subgroups": lambda: web_client("chromium", subgroups=True),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_plane_operations_take_in_the_units_that_execute_them(device):
     @cube(launch=True)
     def kernel(x: Array[i64], out: Tensor[i64]):
         u, v = UNIT_POS, x[UNIT_POS]
@@ -77,7 +85,7 @@ def test_plane_operations_take_in_the_units_that_execute_them(profile):
             out[5, u], out[6, u] = cubepy.plane_inclusive_prod(v), cubepy.plane_ballot(v > 0)
 
     x = np.random.default_rng(0).integers(-(2**33), 2**33, 64)
-    _, out = run(client_as(profile), kernel, x, np.zeros((7, 64), np.int64), dim=64)
+    _, out = run(DEVICES[device](), kernel, x, np.zeros((7, 64), np.int64), dim=64)
     for plane in np.arange(64).reshape(-1, out[0, 0]):
         v = x[units := plane[plane % 3 > 0]]
         ballot = sum(1 << int(u - plane[0]) for u in units[v > 0])

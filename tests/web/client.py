@@ -18,7 +18,7 @@ from cubepy.runtime.conversions import bytes_at
 from cubepy.runtime.cpu.client import CpuClient
 from tests.web.hosts import host
 
-HOSTS = ("deno", "chromium")
+HOSTS = {"deno": "Deno on lavapipe", "chromium": "Chromium on SwiftShader"}
 
 
 class WebClient(CpuClient):
@@ -32,7 +32,7 @@ class WebClient(CpuClient):
         features = target.features - {"approximations"} | {"f64"}
         target = dataclasses.replace(target, features=features)
         super().__init__(f"wgpu:{name}", target)
-        self.properties = dataclasses.replace(self.properties, is_gpu=True, processors=None)
+        self.properties = dataclasses.replace(self.properties, name=HOSTS[name], processors=None)
 
     def _offset(self, tensor):
         return tensor._address - (tensor._first & -16)

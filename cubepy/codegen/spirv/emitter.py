@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan, Program
+from cubepy.codegen.bindings import barriers_order_buffers, shifts_an_argument
 from cubepy.codegen.spirv.matrices import Matrices, adopt_vulkan_memory_model
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
@@ -54,29 +55,13 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, module.binary(), module.text)
 
 
-def _barriers_order_buffers(function: Function) -> bool:
-    """False if each access to a tensor that changes comes after the last barrier."""
-    touched = False
-    for op in function.walk():
-        if op.name == "loop" and any(inner.name == "barrier" for inner in op.walk()):
-            touched |= any(map(_on_changing_tensor, op.walk()))
-        if op.name == "barrier" and touched:
-            return True
-        touched |= _on_changing_tensor(op)
-    return False
-
-
-def _on_changing_tensor(op: Op) -> bool:
-    return "buffer" in op.attrs and op.buffer.argument is not None and not op.buffer.invariant
-
-
 class _Emitter(Matrices):
     """A method `_name(op)` emits the operation of that name. `arithmetic` emits all the others."""
 
     def module_for(self, function: Function) -> Module:
         module = self.module
         module.require("Shader")
-        self.orders_buffers = _barriers_order_buffers(function)
+        self.orders_buffers = barriers_order_buffers(function)
         void = module.declare("TypeVoid", None)
         main = module.define(
             "code", "Function", void, "None", module.declare("TypeFunction", None, void)
@@ -117,17 +102,9 @@ class _Emitter(Matrices):
                 self.values[result] = self.arithmetic(op.name, op.args[-1].type, result.type, args)
 
     def _shr(self, op: Op) -> None:
-        """Makes a shifted or divided kernel argument opaque.
-
-        NVIDIA's compiler otherwise takes `x + (argument >> c)` to be the same in each trip of an
-        unrolled loop, even though x changes.
-        """
-        dtype, source = op.result.type, op.args[0]
+        dtype = op.result.type
         shifted = self.arithmetic(op.name, dtype, dtype, [self.get(arg) for arg in op.args])
-        while cast := source.made_by("cast") or source.made_by("bitcast"):
-            source = cast.args[0]
-        is_count = (register := source.made_by("register")) and register.attrs["kind"] == "count"
-        if (source.made_by("param") or is_count) and not op.args[1].id:
+        if shifts_an_argument(op):
             shifted = self._xor_unknown_zero(dtype, shifted, for_branch=True)
         self.values[op.result] = shifted
 
@@ -217,9 +194,9 @@ class _Emitter(Matrices):
         carried, counter = self._variables(op.results), self._variables([trip] * counted)
         self._assign(carried, op.args[1:])
         self._assign(counter, [const(trip.type, 0)] * counted)
-        # Unless its one way out is at the top, lavapipe gives a lane that left early the values of
-        # the plane's last trip. NVIDIA's compiler has crashed on that shape, so it gets a `break`.
-        exits_by_flag = go_on is not TRUE and (self.in_lockstep or self.for_export)
+        # Unless its one way out is at the top, lavapipe and SwiftShader may give a lane that left
+        # early another trip's values. NVIDIA's compiler has crashed on that shape.
+        exits_by_flag = go_on is not TRUE and self.exits_at_top
         flag = self._variables([go_on] * exits_by_flag)
         self._assign(flag, [TRUE] * len(flag))
         head, start, again, end = (self.module.new_id() for _ in range(4))

@@ -87,6 +87,7 @@ class Writer:
         self.controls_floats = target.has("float_controls")
         # Mesa's software driver takes any barrier for the whole cube's. Its SIMD planes need none.
         self.in_lockstep = target.has("lockstep")
+        self.exits_at_top = any(map(target.has, ("exits_at_top", "lockstep", "export")))
         self.module = Module()
         self.code = self.module.sections["code"]
         self.types: dict[DType | Id, Id] = {}

@@ -137,8 +137,7 @@ export class Client {
   /** A tensor with a copy of a typed array. For structs, give their bytes and `type: "struct"`. */
   array(data, { shape, type } = {}) {
     if (!ArrayBuffer.isView(data)) throw new TypeError("array() takes a typed array");
-    const Kind = data instanceof Uint8ClampedArray ? Uint8Array : data.constructor;
-    type ??= [...TYPES].find(([, [candidate]]) => candidate === Kind)?.[0];
+    type ??= [...TYPES].find(([, [candidate]]) => data instanceof candidate)?.[0] ?? "u8";
     if (type === "struct") {
       if (!shape) throw new TypeError("a tensor of structs needs a shape");
       const buffer = this.#allocate(data.byteLength);
@@ -405,8 +404,14 @@ function canonical(value) {
   return JSON.stringify(value, (_, x) => (isRecord(x) ? inOrder(x) : typeof x === "bigint" ? Number(x) : x));
 }
 
+/** A default that JSON cannot hold, from Python's text for it: `-inf`, `nan` or `(1+2j)`. */
+function parsed(text) {
+  const parts = text.match(/-?(inf|nan|[\d.]+(e[+-]\d+)?)/g).map((part) => Number(part.replace("inf", "Infinity")));
+  return text.includes("j") ? [0, ...parts].slice(-2) : parts[0];
+}
+
 function asNumber({ name, type, default: usual }, value) {
-  value ??= typeof usual === "string" ? Number(usual.replace("inf", "Infinity")) : usual;
+  value ??= typeof usual === "string" ? parsed(usual) : usual;
   if (type.startsWith("c")) {
     const parts = Array.isArray(value) ? value : [value, 0];
     return parts.map((part) => asNumber({ name, type: "f64" }, part));
@@ -459,7 +464,7 @@ function planFor(manifest, values, extent, client) {
   let cubes = count;
   if (manifest.count !== "as written") {
     cubes = (manifest.flat ? [product(extent), 1, 1] : extent).map((n, axis) => Math.ceil(n / covers[axis]));
-    cubes[0] = Math.min(cubes[0], manifest.cube_limit ?? Infinity);
+    cubes[0] = Math.min(cubes[0], manifest.cube_limit || Infinity);
   }
   const most = client.device.limits.maxComputeWorkgroupsPerDimension;
   let dispatch = cubes;

@@ -180,7 +180,6 @@ def target_of(adapter: Any) -> Target:
     )
     if adapter.info["vendor_id"] != _SWIFTSHADER:
         return target
-    # Its approximations are as coarse as Vulkan allows, and a large kernel exhausts its compiler.
-    return dataclasses.replace(
-        target, features=target.features - {"approximations"}, figures=Figures(compiled_share=0.15)
-    )
+    # See "SwiftShader" in docs/drivers.md.
+    own = target.features - {"approximations"} | {"exits_at_top"}
+    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.15))

@@ -6,8 +6,10 @@ from cubepy import (
     UNIT_POS,
     Array,
     Comptime,
+    Matrix,
     Tensor,
     Vector,
+    c64,
     cube,
     f32,
     i32,
@@ -42,6 +44,12 @@ def gather(out: Array[i64], x: Tensor[i64], row: int):
 def weigh(out: Array[f32], bodies: Array[Body], extra: Body, shift: Vector[f32, 2]):
     body = bodies[ABSOLUTE_POS]
     out[ABSOLUTE_POS] = body.mass * body.tag + extra.mass * extra.tag + shift[1]
+
+
+@cube(launch=True)
+def turn(m: Array[Matrix[f32, 2, 2]], z: Array[c64], by: Matrix[f32, 2, 2], factor: c64 = 1 - 2j):
+    if ABSOLUTE_POS == 0:
+        m[0], z[0] = m[0] @ by, z[0] * factor
 
 
 @cube(launch=True)

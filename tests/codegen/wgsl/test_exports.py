@@ -72,6 +72,16 @@ def test_launches_give_what_the_python_means(js):
     assert found[5] == [2 * n for n in range(45)]
 
 
+def test_matrices_and_complex_numbers(js):
+    found = js("""
+        const m = gpu.array(new Float32Array([1, 2, 3, 4]), { shape: [1, 2, 2] });
+        const z = gpu.array(new Float32Array([1, 1]), { type: "c64" });
+        kernels.turn.launch(1, 64, { m, z, by: [[0, 1], [2, 0]] });
+        return [...await m.read(), ...await z.read()];
+    """)
+    assert found == [4, 1, 8, 3, 3, -1]
+
+
 def test_forall_passes_the_limit_on_cubes_along_an_axis(js):
     found = js("""
         const x = gpu.array(new Float32Array([1, 1, 1, 1]));

@@ -13,6 +13,7 @@ from cubepy import UNIT_POS, Array, cube, f32, i32, kernels, shared, sync_cube
 from tests.fuzz.test_differential import check
 from tests.test_examples import SIZES
 from tests.tools import ROOT, run
+from tests.web import hosts
 from tests.web.client import web_client
 
 BOTH = ["deno", pytest.param("chromium", marks=pytest.mark.large)]
@@ -61,6 +62,26 @@ def test_chromium_accepts_barriers_that_memory_decides_and_constants_that_overfl
     x, flags = run(web_client("chromium"), kernel, np.ones(11, "f4"), np.int32([1, 0, 0]), dim=8)
     np.testing.assert_array_equal(x, [2, 4] * 4 + [np.inf, np.nan, 0])
     assert np.signbit(x[10]) and flags[2] == -1
+
+
+def test_fast_math_takes_the_devices_approximations():
+    @cube(launch=True, fast_math=True)
+    def kernel(x: Array[f32]):
+        v = x[UNIT_POS]
+        x[UNIT_POS] = np.exp(v) / np.sqrt(v) + np.log(v) + np.sin(v) * np.cos(v) + cubepy.rsqrt(v)
+
+    compiled, v = kernel.compile("wgsl", cube_dim=4), np.float32([0.5, 1, 2, 3])
+    assert all(f"{name}(" in compiled.text for name in ("exp2", "log2", "sin", "inverseSqrt"))
+    script = """
+        const { Client, requestDevice } = await import("/cubepy/cubepy.mjs");
+        const gpu = new Client(await requestDevice()), x = gpu.array(new Float32Array(input.x));
+        gpu.add(input).launch(1, 4, { x });
+        return [...await x.read()];
+    """
+    given = {"manifest": compiled.manifest, "code": compiled.text, "x": v.tolist()}
+    found = (running := hosts.host("chromium")).run(running.new_folder(), script, given)
+    expected = np.exp(v) / np.sqrt(v) + np.log(v) + np.sin(v) * np.cos(v) + v**-0.5
+    np.testing.assert_allclose(found, expected, 1e-3)
 
 
 def test_nesting_past_a_browsers_limit_is_refused_at_its_line(tmp_path):
