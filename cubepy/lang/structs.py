@@ -74,7 +74,7 @@ class StructInfo:
     def _declared(self, annotation: Any) -> Declared:
         """Unlike a helper's parameter, a field can be an `IntEnum`, which is kept as an integer."""
         annotation = evaluated(annotation, _globals_of(self.cls), self.scope)
-        if isinstance(annotation, enum.EnumType) and issubclass(annotation, int):
+        if isinstance(annotation, type) and issubclass(annotation, enum.IntEnum | enum.IntFlag):
             members = list(map(int, annotation.__members__.values()))
             fits = i32.min <= min(members, default=0) and max(members, default=0) <= i32.max
             return Declared("enum", i32 if fits else i64)

@@ -132,5 +132,5 @@ for _function in (np.zeros, np.ones):
 builtin(np.zeros_like)(functools.partial(_like, 0))
 builtin(np.ones_like)(functools.partial(_like, 1))
 builtin(np.diag)(array_functions.diag)
-for _function in (np.sort, np.argsort, np.median, np.trace):  # of a list or a tuple
-    builtin(_function)(array_functions.FUNCTIONS[_function])
+for _name in ("sort", "argsort", "median", "trace"):  # of a list or a tuple
+    builtin(getattr(np, _name))(array_functions.FUNCTIONS[getattr(np, _name)])

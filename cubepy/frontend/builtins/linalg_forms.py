@@ -67,7 +67,7 @@ def eigh(a: Any, UPLO: str = "L") -> Any:
     return EighResult(*routines.eigh(symmetric))
 
 
-def eigvalsh(a: Any, UPLO: str = "L") -> Any:
+def eigvalsh(a: Any, UPLO: Any = "L") -> Any:
     return np.linalg.eigh(a, UPLO)[0]
 
 

@@ -324,7 +324,8 @@ def svd(a: Any) -> Any:
     _sort_rows(a, keys, columns, vh)
     u = _scratch(a, np.eye(len(a)))
     _reflect(a, columns, u)
-    values, rows = [], []
+    values: list[Any] = []
+    rows = []
     for k in unroll(range(n)):
         drift = _drift(vh[k])
         size = abs(columns[k, k]) * drift * up
