@@ -85,9 +85,28 @@ def _scales(values: Any) -> Any:
 
 
 @as_kernel_code
+def _mix_rows(rows: Any, i: Any, j: Any, mix: Any) -> None:
+    """Replaces two rows with `mix` of them. In memory a loop does it, to keep the code short."""
+    if isinstance(rows, np.ndarray):
+        rows[i], rows[j] = mix(vector(*rows[i]), vector(*rows[j]))
+    else:
+        for k in range(rows.shape[1]):
+            rows[i, k], rows[j, k] = mix(rows[i, k], rows[j, k])
+
+
+@as_kernel_code
+def _dot(rows: Any, i: Any, j: Any) -> Any:
+    if isinstance(rows, np.ndarray):
+        return rows[i] @ rows[j]
+    return sum((rows[i, k] * rows[j, k] for k in range(rows.shape[1])), rows.dtype(0))
+
+
+@as_kernel_code
 def _swap_rows(condition: Any, rows: Any, i: Any, j: Any) -> None:
-    x, y = vector(*rows[i]), vector(*rows[j])
-    rows[i], rows[j] = select(condition, y, x), select(condition, x, y)
+    if isinstance(rows, np.ndarray):
+        _mix_rows(rows, i, j, lambda x, y: (select(condition, y, x), select(condition, x, y)))
+    elif condition:
+        _mix_rows(rows, i, j, lambda x, y: (y, x))
 
 
 # Gaussian elimination
@@ -115,7 +134,9 @@ def _eliminate(a: Any, rows: Any) -> Any:
             is_odd = is_odd != is_larger
         pivot = select(rows[k, k] == 0, 1, rows[k, k])
         for i in _steps(a, k + 1, n):
-            rows[i] = vector(*rows[i]) - rows[i, k] / pivot * vector(*rows[k])
+            factor = rows[i, k] / pivot
+            for j in _steps(a, k + 1, rows.shape[1]):
+                rows[i, j] -= factor * rows[k, j]
     return is_odd
 
 
@@ -165,10 +186,12 @@ def solve(a: Any, b: Any) -> Any:
         rows[:, :n], rows[:, n:] = left, right
     _eliminate(a, rows)
     for k in _steps(a, n - 1, -1, -1):
-        x = vector(*rows[k, n:])
-        for j in _steps(a, k + 1, n):
-            x = x - rows[k, j] * vector(*rows[j, n:])
-        rows[k, n:] = x / rows[k, k] if len(x) == 1 else x * (1 / rows[k, k])
+        reciprocal = 1 / rows[k, k]
+        for column in _steps(a, n, rows.shape[1]):
+            x = rows[k, column]
+            for j in _steps(a, k + 1, n):
+                x -= rows[k, j] * rows[j, column]
+            rows[k, column] = x / rows[k, k] if b.shape[1] == 1 else x * reciprocal
     return _loaded(rows[:, n:])
 
 
@@ -239,8 +262,7 @@ def _rotation(first: Any, second: Any, coupling: Any) -> Any:
 
 @as_kernel_code
 def _rotate_rows(rows: Any, p: Any, q: Any, c: Any, s: Any) -> None:
-    x, y = vector(*rows[p]), vector(*rows[q])
-    rows[p], rows[q] = c * x - s * y, s * x + c * y
+    _mix_rows(rows, p, q, lambda x, y: (c * x - s * y, s * x + c * y))
 
 
 @as_kernel_code
@@ -251,10 +273,9 @@ def _is_coupled(a: Any, first: Any, second: Any, coupling: Any) -> Any:
 
 
 @as_kernel_code
-def _drift(row: Any) -> Any:
+def _drift(rows: Any, k: Any) -> Any:
     """The factor that brings a row back to length 1, after the roundings of its rotations."""
-    x = vector(*row)
-    return 1.5 - 0.5 * (x @ x)
+    return 1.5 - 0.5 * _dot(rows, k, k)
 
 
 @as_kernel_code
@@ -287,11 +308,15 @@ def eigh(a: Any) -> Any:
                 _rotate_rows(m, p, q, c, s)
                 _rotate_rows(vectors, p, q, c, s)
                 m[p, p], m[q, q], m[p, q], m[q, p] = first, second, 0, 0
-                m[:, p], m[:, q] = vector(*m[p]), vector(*m[q])
-    values = _scratch(a, np.array([[m[k, k]] for k in range(n)]))
+                for k in _steps(a, n):
+                    m[k, p], m[k, q] = m[p, k], m[q, k]
+    values = _scratch(a, np.zeros((n, 1)))
+    for k in _steps(a, n):
+        values[k, 0], drift = m[k, k] * up, _drift(vectors, k)
+        for j in _steps(a, n):
+            vectors[k, j] *= drift
     _sort_rows(a, values, vectors)
-    columns = np.array([vector(*row) * _drift(row) for row in unroll(vectors)]).T
-    return _loaded(values[:, 0]) * up, columns.copy()
+    return _loaded(values[:, 0]), _loaded(vectors).T.copy()
 
 
 @as_kernel_code
@@ -305,8 +330,7 @@ def svd(a: Any) -> Any:
     columns, vh = _scratch(a, (a * down).T), _scratch(a, np.eye(n))
 
     def products(p: Any, q: Any) -> Any:
-        x, y = vector(*columns[p]), vector(*columns[q])
-        return x @ x, y @ y, x @ y
+        return _dot(columns, p, p), _dot(columns, q, q), _dot(columns, p, q)
 
     for _ in range(_MOST_SWEEPS):
         is_coupled = False
@@ -320,18 +344,20 @@ def svd(a: Any) -> Any:
                 c, s = _rotation(*products(p, q))
                 _rotate_rows(columns, p, q, c, s)
                 _rotate_rows(vh, p, q, c, s)
-    keys = _scratch(a, np.array([[-products(k, k)[0]] for k in range(n)]))
-    _sort_rows(a, keys, columns, vh)
+    values = _scratch(a, np.zeros((n, 1)))
+    for k in _steps(a, n):
+        values[k, 0] = -_dot(columns, k, k)
+    _sort_rows(a, values, columns, vh)
     u = _scratch(a, np.eye(len(a)))
     _reflect(a, columns, u)
-    values: list[Any] = []
-    rows = []
-    for k in unroll(range(n)):
-        drift = _drift(vh[k])
-        size = abs(columns[k, k]) * drift * up
-        values.append(min(size, values[-1]) if k else size)  # rounding may have disturbed a tie
-        rows.append(vector(*vh[k]) * np.copysign(drift, columns[k, k]))
-    return _loaded(u), np.array(values), np.array(rows)
+    previous = a.dtype(math.inf)
+    for k in _steps(a, n):
+        drift = _drift(vh, k)
+        # Rounding may have disturbed the order of a tie.
+        values[k, 0] = previous = min(abs(columns[k, k]) * drift * up, previous)
+        for j in _steps(a, n):
+            vh[k, j] *= np.copysign(drift, columns[k, k])
+    return _loaded(u), _loaded(values[:, 0]), _loaded(vh)
 
 
 @as_kernel_code
