@@ -159,6 +159,16 @@ def test_kernels_call_it_on_numbers_and_on_arrays():
     assert out.tolist() == [[0, 1, 7, 8, 16, 111]]
 
 
+def test_tile_kernels_call_it_on_tiles():
+    @cubepy.tile.kernel
+    def kernel(out: cubepy.tile.Partition[f32], x: Tensor[f32]):
+        out.store(swish(cubepy.tile.load(x, 0, 8), 2.0))
+
+    client, x = cubepy.client("debug"), normal(8)
+    kernel((out := client.zeros(8)).partition(8), client.array(x))
+    np.testing.assert_allclose(out.numpy(), x / (1 + np.exp(-2 * x)), rtol=1e-5)
+
+
 def test_it_pickles():
     @ufunc
     def twice(x):

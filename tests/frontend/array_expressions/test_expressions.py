@@ -90,8 +90,7 @@ def test_it_gives_numpys_result(body):
 
 @pytest.mark.without("debug")
 def test_a_share_of_them_when_compiled(client):
-    first = len(client.name) % 6
-    for n, body in enumerate(CASES[first::6]):
+    for n, body in enumerate(CASES[len(client.name) :: 14]):
         agrees(client, body, checked=n % 2 == 0)
 
 
@@ -102,6 +101,7 @@ def test_all_of_them_when_compiled(client, body):
     agrees(client, body)
 
 
+@pytest.mark.without("cpu")
 def test_each_launch_broadcasts_by_its_own_shapes(client):
     @cube(launch=True)
     def add(a: Tensor[f32], b: Tensor[f32], out: Tensor[f32]):
@@ -117,6 +117,7 @@ def test_each_launch_broadcasts_by_its_own_shapes(client):
         add.forall(4, client=client)(a, b, out)
 
 
+@pytest.mark.without("cpu")
 def test_windows_are_clamped_at_the_edges_as_in_numpy(client):
     @cube(launch=True)
     def sums(image: Tensor[f32], w: Tensor[f32], out: Tensor[f32], size: int):

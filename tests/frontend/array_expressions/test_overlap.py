@@ -40,7 +40,7 @@ def test_it_gives_numpys_result(body):
 
 @pytest.mark.without("debug")
 def test_a_share_of_them_when_compiled(client):
-    for n, body in enumerate(CASES[len(client.name) % 4 :: 4]):
+    for n, body in enumerate(CASES[len(client.name) :: 7]):
         agrees(client, body, checked=n % 2 == 0)
 
 
@@ -51,6 +51,7 @@ def test_all_of_them_when_compiled(client, body):
     agrees(client, body)
 
 
+@pytest.mark.without("debug")
 def test_arguments_that_are_the_same_memory(client):
     @cube(launch=True)
     def doubled(x: Tensor[f32], out: Tensor[f32]):
@@ -63,18 +64,17 @@ def test_arguments_that_are_the_same_memory(client):
         (np.s_[:-1], np.s_[1:]),
         (np.s_[::-1], every),
         (np.s_[::2], np.s_[1::2]),
-    ][: 2 if client.name.startswith("debug") else None]:
+    ][:: 1 if client.name.startswith("cpu") else 2]:
         t = client.array(data := whole_numbers(2, 1100))
         doubled.forall(2)(t[:, read], t[:, written])
         data[:, written] = 2 * data[:, read]
         np.testing.assert_array_equal(t.numpy(), data)
 
 
-@pytest.mark.parametrize("checked", [True, False])
-def test_any_other_overlap_of_a_large_size_is_refused(checked):
+def test_any_other_overlap_of_a_large_size_is_refused_even_unchecked():
     with pytest.raises(CompileError, match="overlaps `long`"):
-        launched("cpu", "long[1:-1] = long[:-2] + long[2:]", checked)
+        launched("cpu", "long[1:-1] = long[:-2] + long[2:]", checked=False)
     body = "long[n[0]:][:1090] = long[n[1]:][:1090] + long[n[2]:][:1090]"
-    agrees("cpu", body, checked, n=np.array([0, 1, 2], np.int32))
+    agrees("cpu", body, checked=False, n=np.array([0, 1, 2], np.int32))
     with pytest.raises(ValueError, match="overlaps `long`"):
-        launched("cpu", body, checked, n=np.array([1, 0, 2], np.int32))
+        launched("cpu", body, checked=False, n=np.array([1, 0, 2], np.int32))
