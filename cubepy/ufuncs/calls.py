@@ -164,7 +164,10 @@ class _Plan:
         self.types = [self._type_of(x) for x in values]
         self.constants = {n: x.value for n, x in enumerate(args) if isinstance(x, _Constant)}
         self.shape = self._broadcast_shape()
-        first = max(self.libraries, key=lambda n: self.libraries[n].rank, default=None)
+        ranks = {
+            n: (x.rank, getattr(values[n], "is_cuda", False)) for n, x in self.libraries.items()
+        }
+        first = max(ranks, key=ranks.__getitem__, default=None)
         like, library = (
             (None, libraries.CUBEPY) if first is None else (values[first], self.libraries[first])
         )

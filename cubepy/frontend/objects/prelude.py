@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.frontend.array_expressions.prelude import accumulator as accumulator
-from cubepy.frontend.array_expressions.prelude import long_sum as long_sum
-
 
 def count(items: Any, value: Any) -> Any:
     return sum(item == value for item in items)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.objects.prelude import accumulator, long_sum
+from cubepy.frontend.array_expressions.prelude import accumulator, long_sum
 from cubepy.frontend.operations.decorators import as_kernel_code
 from cubepy.ir.types import BOOL, u64, unsigned
 from cubepy.lang import tiles
