@@ -49,11 +49,15 @@ def add_positions(x: Tensor[F], table: Tensor[F], length: Array[i64]) -> None:
 
 
 @cube(launch=True)
-def remember(cache: Tensor[F], qkv: Tensor[F], length: Array[i64]) -> None:
-    """`cache` is (keys or values, heads, positions, width), and `qkv` (rows, 3, heads, width)."""
+def split(
+    q: Tensor[F], keys: Tensor[F], values: Tensor[F], qkv: Tensor[F], length: Array[i64]
+) -> None:
+    """Cuts the rows of `qkv` into heads, and adds their keys and values to the cache."""
     row, head, n = ABSOLUTE_POS_Z, ABSOLUTE_POS_Y, ABSOLUTE_POS_X
-    for side in range(2):
-        cache[side, head, length[0] - len(qkv) + row, n] = qkv[row, 1 + side, head, n]
+    position, parts = length[0] - len(qkv) + row, qkv[row].reshape(3, q.shape[1], -1)
+    q[0, head, row, n] = parts[0, head, n]
+    keys[0, head, position, n] = parts[1, head, n]
+    values[0, head, position, n] = parts[2, head, n]
 
 
 @cube(launch=True)
@@ -78,8 +82,11 @@ class GPT2:
             self.weights[name] = kernels.quantize(tensor, format) if is_quantised else tensor
         self.capacity, self.width = weights["wpe.weight"].shape
         layers = sum(name.endswith("ln_1.weight") for name in weights)
-        shape = 2, heads, self.capacity, self.width // heads
-        self.caches = [client.empty(shape, self.dtype) for _ in range(layers)]
+        shape = 1, heads, self.capacity, self.width // heads
+        self.caches = [
+            (client.empty(shape, self.dtype), client.empty(shape, self.dtype))
+            for _ in range(layers)
+        ]
 
     def _pair(self, name: str) -> tuple[Any, Any]:
         return self.weights[f"{name}.weight"], self.weights[f"{name}.bias"]
@@ -95,13 +102,12 @@ class GPT2:
         """Of the token after `tokens`, which end a text of `length[0]`. The cache has the rest."""
         x, rows = self._embedded(tokens), len(tokens)
         add_positions.forall((self.width, rows))(x, self.weights["wpe.weight"], length)
-        for n, cache in enumerate(self.caches):
+        q = self.client.empty((1, self.heads, rows, self.width // self.heads), self.dtype)
+        for n, (keys, values) in enumerate(self.caches):
             normed = kernels.layer_norm(x, *self._pair(f"h.{n}.ln_1"))
             qkv = kernels.linear(normed, *self._pair(f"h.{n}.attn.c_attn"))
-            qkv = qkv.reshape(rows, 3, self.heads, -1)
-            remember.forall((qkv.shape[3], self.heads, rows))(cache, qkv, length)
-            q = qkv.transpose(1, 2, 0, 3)[:1]
-            heads = kernels.attention(q, cache[:1], cache[1:], causal="end", lengths=length)
+            split.forall((q.shape[3], self.heads, rows))(q, keys, values, qkv, length)
+            heads = kernels.attention(q, keys, values, causal="end", lengths=length)
             joined = heads.transpose(0, 2, 1, 3).reshape(rows, -1)
             x = kernels.linear(joined, *self._pair(f"h.{n}.attn.c_proj"), residual=x)
             normed = kernels.layer_norm(x, *self._pair(f"h.{n}.ln_2"))

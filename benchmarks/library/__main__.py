@@ -1,4 +1,4 @@
-"""`cubepy.kernels` beside its peers. All parts but `cpu` need an NVIDIA GPU, torch and Triton."""
+"""`cubepy.kernels` beside its peers. The parts without `cpu` need an NVIDIA GPU and torch."""
 
 from __future__ import annotations
 
@@ -18,8 +18,9 @@ def cases(part: str) -> Iterable[Case]:
 
 
 def measure(part: str, ready: Iterable[Case]) -> list[Row]:
-    device = cubepy.client("cpu" if part == "cpu" else "cuda").properties.name
-    clock, rows = timing.on_cpu if part == "cpu" else timing.on_gpu, []
+    is_cpu = part.startswith("cpu")
+    device = cubepy.client("cpu" if is_cpu else "cuda").properties.name
+    clock, rows = timing.on_cpu if is_cpu else timing.on_gpu, []
     for case in ready:
         seconds = clock({"cubepy": case.ours, **case.peers})
         seconds |= {"roofline": case.roofline} if case.roofline else {}

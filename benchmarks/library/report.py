@@ -17,7 +17,10 @@ PARTS = {
     "memory": ("memory", "cases"),
     "serving": ("serving", "cases"),
     "science": ("science", "cases"),
+    "tokens": ("tokens", "gpu_cases"),
     "cpu": ("f32", "cpu_cases"),
+    "cpu-science": ("cpu_science", "cases"),
+    "cpu-tokens": ("tokens", "cpu_cases"),
 }
 _BETWEEN_MARKS = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _UNITS = {"GB/s": 1e9, "TFLOP/s": 1e12}

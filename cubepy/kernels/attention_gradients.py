@@ -203,7 +203,7 @@ def attention_backward(
     hides = bool(visible.causal or k.shape[2] % tiles[0][1]) or any(
         x is not None for x in visible[2:]
     )
-    first, second = (_Sizes(*shape, *widths, hides) for shape in tiles)
+    first, second = (_Sizes(*shape, widths[0], widths[1], hides) for shape in tiles)
     start = launcher(_of_queries, (ceil_div(length, first.rows), heads, batch))
     launch(start, dq, rows_of, q, k, v, result, seed, visible, scale, first)
     start = launcher(_of_keys, (ceil_div(k.shape[2], second.rows), k.shape[1], batch))

@@ -69,12 +69,9 @@ def runs_shaders(client: Client) -> bool:
     return client.name.startswith(("vulkan", "wgpu"))
 
 
-def view(
-    x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...], skip: int = 0
-) -> Tensor[Any]:
-    """A view with any shape and strides, from `skip` items on. Nothing checks its bounds."""
-    is_same = shape == x.shape and strides == x.strides and not skip
-    return x if is_same else x._view(shape, strides, skip)
+def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
+    """A view with any shape and strides, from the first item of `x`. Nothing checks its bounds."""
+    return x if shape == x.shape and strides == x.strides else x._view(shape, strides)
 
 
 def as_words(data: Tensor[Any], most: int) -> Tensor[Any]:

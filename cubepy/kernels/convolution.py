@@ -252,11 +252,11 @@ def _by_products(
     )
     if bias is not None:
         bias = view(bias, (groups, outputs), (outputs * bias.strides[0], bias.strides[0]))
-    start = _multiply.configure(
+    products = _multiply.configure(
         (ceil_div(outputs, tiling[1]), ceil_div(pixels, tiling[0]), groups), checked=False
     )
     how = _geometry(axes), tiling, ceil_div(length, tiling[2]), u32 if pixels < 2**31 else u64
-    launch(start, out, shifted, w, bias, (down.pitch, across.pitch), *how)
+    launch(products, out, shifted, w, bias, (down.pitch, across.pitch), *how)
 
 
 def _convolve(

@@ -18,7 +18,8 @@ class Epilogue(NamedTuple):
     residual: Tensor[Any] | None = None
 
     def of_columns(self, columns: slice) -> Epilogue:
-        return Epilogue(*(x[..., columns] if isinstance(x, Tensor) else x for x in self))
+        fields: list[Any] = [x[..., columns] if isinstance(x, Tensor) else x for x in self]
+        return Epilogue(*fields)
 
 
 NOTHING = Epilogue()

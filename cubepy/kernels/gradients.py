@@ -25,7 +25,8 @@ from cubepy.kernels.transposition import converted
 
 Gradients = dict[str, Tensor[Any]]
 Names = Collection[str]
-G, P = TypeVar("G"), TypeVar("P")
+G = TypeVar("G")
+P = TypeVar("P")
 
 # These give integers, or depend on no tensor.
 RULES = dict.fromkeys(
@@ -131,7 +132,7 @@ def _matmul(g: Tensor[Any], wanted: Names, a: Any, b: Any, **_: Any) -> Gradient
 @_rule("matvec", inputs="a x", saved="a x")
 def _matvec(g: Tensor[Any], wanted: Names, a: Any, x: Any, **_: Any) -> Gradients:
     names = [name for name, own in (("a", "a"), ("b", "x")) if own in wanted]
-    found = _matmul(g, names, a, x[..., None])
+    found: Gradients = _matmul(g, names, a, x[..., None])
     return found | ({"x": found["b"][..., 0]} if "b" in found else {})
 
 

@@ -16,7 +16,21 @@ from typing import Any
 
 import numpy as np
 
-from cubepy import ABSOLUTE_POS, Array, Comptime, Tensor, cube, f64, i32, i64, struct, u32, unroll
+from cubepy import (
+    ABSOLUTE_POS,
+    Array,
+    Comptime,
+    Tensor,
+    cube,
+    dot,
+    f64,
+    i32,
+    i64,
+    struct,
+    u32,
+    unroll,
+    vector,
+)
 from cubepy.kernels.calls import FLOATS, Call, reshaped, working_type
 from cubepy.kernels.lines import rounded_up
 from cubepy.kernels.plans import launch, scratch, zeroed
@@ -107,29 +121,34 @@ class HashGrid:
         """The greatest distance at which `near` finds a point."""
         return self._radius
 
+    @property
+    def order(self) -> Any:
+        """The points' numbers, with neighbours together. Searches are quickest in this order."""
+        return self._order
+
     def near(self, p: Any) -> Iterator[int]:
         """In a kernel: the number of each point within the radius of `p`, or at it, once.
 
         `p` is a vector, a tuple or a row of a tensor. The order is the same on every client.
         """
         assert len(p) == self._dimensions, f"this grid's points have {self._dimensions} coordinates"
-        dtype, dimensions, count = self._points.dtype, self._dimensions, len(self._order)
-        p = [dtype(p[axis]) for axis in range(dimensions)]
+        dtype, dimensions, count = self._points.dtype, self._dimensions, i32(len(self._order))
+        p = vector(*[dtype(p[axis]) for axis in range(dimensions)])
         second, third = (self._steps[n] if dimensions > n + 1 else 0 for n in range(2))
         corner = _bucket(p, dimensions, self._cells_in_one, self._steps) - 1 - second - third
+        points = self._points.vectorized(dimensions)
         for run in range(3 ** (dimensions - 1)):
             bucket = corner + run % 3 * second + run // 3 * third & len(self._starts) - 4
-            for n in range(self._starts[bucket], self._starts[bucket + 3]):
-                at = n - count if n >= count else n
-                gaps = [
-                    self._points[at * dimensions + axis] - p[axis] for axis in range(dimensions)
-                ]
-                if sum(gap * gap for gap in gaps) <= self._radius * self._radius:
-                    yield int(self._order[at])
+            at, end = self._starts[bucket], self._starts[bucket + 3]
+            while at < end:
+                own = at - count if at >= count else at
+                gaps, at = points[own] - p, at + 1
+                if dot(gaps, gaps) <= self._radius * self._radius:
+                    yield int(self._order[own])
 
 
 @untraced
-def _build(grid: HashGrid, points: Any, radius: Any) -> None:
+def _build(grid: Any, points: Any, radius: Any) -> None:
     call = Call("HashGrid", None, points=points)
     (points,), client = call.inputs, call.client
     call.require("points", points.dtype, FLOATS)

@@ -41,7 +41,7 @@ class _Sizes(NamedTuple):
 
 
 @cube
-def _block_of(key: int, sizes: Any) -> int:
+def _block_of(key: int, sizes: _Sizes) -> int:
     """Each page starts a new block."""
     if not sizes.page:
         return key // sizes.step

@@ -247,7 +247,7 @@ def _factory(constants: int, tensors: int, lines: tuple[str, ...]) -> Callable[.
     return scope["make"]  # type: ignore[no-any-return]
 
 
-def _fact(option: Any) -> Hashable:
+def _fact(option: Any) -> Any:
     """Equal only for options that act alike. It raises `TypeError` for any that may change."""
     if option.__class__ is tuple:
         return tuple(map(_fact, option))

@@ -134,6 +134,8 @@ def flatnonzero(x: Any, *, out: Any = None) -> Tensor[Any]:
         call.result((0,), _INDEX)
         return call.finish()
     x, blocks = reshaped(contiguous(x), (x.size,)), ceil_div(x.size, _BLOCK)
+    count: Any
+    write: Any
     if is_cpu(client):
         count, write = (k.forall(blocks, checked=False) for k in (_count_by_units, _list_by_units))
     else:
@@ -144,7 +146,7 @@ def flatnonzero(x: Any, *, out: Any = None) -> Tensor[Any]:
     launch(count, ends, x)
     if blocks > 1:
         scan_lines(reshaped(ends, (1, blocks)), reshaped(ends, (1, blocks)))
-    result = call.result((view(ends, (), (), blocks - 1).item(),), _INDEX)
+    result = call.result((ends[-1].item(),), _INDEX)
     if result.size:
         launch(write, result, x, ends)
     return call.finish()
@@ -191,7 +193,7 @@ def _greatest_places(x: Tensor[Any], k: int) -> Tensor[Any]:
     client, (rows, length) = x.client, x.shape
     width = min(rounded_up(math.isqrt(length // k) // 2 + 1), 1024)
     if width < 4 or length <= (64 if is_cpu(client) else _SORTED_WHOLE):
-        return argsort(x, descending=True)[:, :k]
+        return view(argsort(x, descending=True), (rows, k), (length, 1))
     count, key_type = ceil_div(length, width), np.dtype(f"u{x.dtype.itemsize}")
     tops, keys = (scratch(client, shape, key_type) for shape in [(rows, count), (rows, k, width)])
     shape = max((256 if is_cpu(client) else 4096) // width, 1), width

@@ -85,6 +85,12 @@ def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@functools.lru_cache(4096)
+def _with_every_length(shape: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[int, ...]:
+    """The new shape of a `reshape`, in which NumPy has checked the size and replaced a -1."""
+    return np.broadcast_to(_NOWHERE[0], shape).reshape(wanted, copy=False).shape
+
+
 def repeats_items(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     """Whether it is broadcast along an axis."""
     if 0 not in strides or 0 in shape:
@@ -411,6 +417,9 @@ class Tensor(Strided, Generic[T]):
 
     def transpose(self, *axes: Any) -> Tensor[Any]:
         """A view with its axes in that order, or reversed, as NumPy's."""
+        if _INT.issuperset(map(type, axes)) and sorted(axes) == [*range(len(self._shape))]:
+            shape, strides = self._shape, self._strides
+            return self._view((*[shape[n] for n in axes],), (*[strides[n] for n in axes],))
         try:
             view = self._dummy().transpose(*axes)
         except (TypeError, ValueError) as error:
@@ -421,7 +430,7 @@ class Tensor(Strided, Generic[T]):
         """A view where the strides allow one, else a copy. One length may be -1."""
         wanted = as_shape(shape[0] if len(shape) == 1 else shape)
         try:
-            wanted = np.broadcast_to(_NOWHERE[0], self.shape).reshape(wanted, copy=False).shape
+            wanted = _with_every_length(self._shape, wanted)
         except ValueError as error:
             raise ArgumentValueError(f"cannot reshape {self.shape} to {wanted}: {error}") from None
         if not self._layout.contiguous:
@@ -518,4 +527,5 @@ class Partition(Tiled, Generic[T]):
         return self.tensor.to_host()
 
 
+_INT = frozenset([int])
 _NOWHERE = np.zeros(1, np.uint8)

@@ -2,12 +2,15 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import cubepy
 from cubepy import cube, kernels
 from tests.kernels.reference import BF16, assert_near, exact, numbers, thorough
+
+E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
 
 @cube
@@ -96,6 +99,18 @@ def test_matmul_gives_the_type_asked_for(client, rows, given, dtype):
     found = kernels.matmul(client.array(a), client.array(b), dtype=np.dtype(dtype))
     a, b = a.astype(float), b.astype(float)
     assert_near(found, a @ b, dtype, abs(a) @ abs(b))
+
+
+@thorough
+@pytest.mark.parametrize("rows", [1, 19])
+def test_8_bit_floats(client, rows):
+    x, w = numbers((rows, 70)).astype(E4M3), numbers((21, 70), seed=1).astype(E5M2)
+    expected, size = (f(x.astype(float)) @ f(w.astype(float)).T for f in (np.array, abs))
+    left, right = client.array(x), client.array(w)
+    assert_near(kernels.matmul(left, right.T, dtype=cubepy.f32), expected, "f4", size, 2000)
+    assert_near(kernels.linear(left, right, scale=0.5), expected / 2, "f4", size, 2000)
+    assert_near(kernels.linear(client.array(x.astype("f2")), right), expected, "f2", size)
+    assert kernels.matmul(left, left.T).dtype == E4M3
 
 
 def check_groups(client, offsets, rows, dtype="f4", k=24, n=40, first=0):
