@@ -1,11 +1,9 @@
 """Times gradients: `python -m benchmarks.gradients TABLE [CLIENT] [--size N] [--only NAME...]`.
 
-| table    | what it compares                                                         | it needs     |
-| -------- | ------------------------------------------------------------------------ | ------------ |
-| `plain`  | the backward pass with the forward launch, for `plain/kernels.py`        |              |
-| `torch`  | derived backward passes with torch's own                                 | torch        |
-| `peers`  | forward and backward together, with Warp's and Taichi's, on the CPU      | Warp, Taichi |
-| `memory` | the bytes that a long loop and a long tape take, with checkpoints or not |              |
+- `plain`: the backward pass over the forward launch, for `plain/kernels.py`.
+- `torch`: derived backward passes beside torch's own.
+- `peers`: forward and backward together, beside Warp's and Taichi's, on the CPU.
+- `memory`: what a long loop and a long tape take, with checkpoints and without.
 
 Times are of whole calls of `tape.gradient`, from the host, and include making the results.
 """

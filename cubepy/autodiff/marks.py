@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 from cubepy.autodiff import rules
-from cubepy.autodiff.activity import Flow
+from cubepy.autodiff.activity import Cell, Flow, Node
 from cubepy.autodiff.forward import Forward
 from cubepy.autodiff.replay import is_repeatable
 from cubepy.autodiff.reverse import Reverse
-from cubepy.ir.nodes import Function, Op, Value, const
-from cubepy.ir.ops import OPS, Effect
+from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.transforms.dead_code import remove_dead_code
 
@@ -36,22 +36,35 @@ class _Expander(Rewriter):
         return [self.b.cast(x, result.type) for x, result in zip(entries, op.results, strict=True)]
 
     def _jacobian(self, f: Function, args: list[Value], count: int) -> Sequence[Sequence[Value]]:
-        inputs, outputs, ops = f.body.params[:count], f.body.yields, list(f.walk())
+        inputs, outputs = f.body.params[:count], f.body.yields
         active = Flow(f).active(inputs, outputs)
-        is_straight = all(
-            op.name != "loop" and (is_repeatable(op) or OPS[op.name].effects == Effect.REPORTS)
-            for op in ops
-        )
-        has_rule = any(op.name == "custom_rule" for op in ops)
-        if not (is_straight and (has_rule or len(outputs) <= count)):
+        has_rule = any(op.name == "custom_rule" for op in f.walk())
+        if not (_needs_no_tape(f, active) and (has_rule or len(outputs) <= count)):
             forward = Forward(f, self.b, active)
             return list(zip(*(forward.along(args, n) for n in range(count)), strict=True))
         reverse, rows = Reverse(f, self.b, active, {}, {}), []
+        reverse.replay = Rewriter(f, self.b)
+        reverse.replay.region(f.body, args)
         for output in outputs:
             seed = const(rules.working_type(output.type), 1)
-            found = reverse.region(f.body, args, [(output, seed)])
+            found = reverse.backwards(f.body, [(output, seed)])
             rows.append([found.get(x) or const(x.type, 0) for x in inputs])
         return rows
+
+
+def _needs_no_tape(f: Function, active: set[Node]) -> bool:
+    """Whether the gradient enters no loop or array, and only branches that can run again."""
+
+    def arrays(ops: Iterable[Op]) -> Counter[Buffer]:
+        return Counter(op.buffer for op in ops if "buffer" in op.attrs and not is_repeatable(op))
+
+    everywhere = arrays(f.walk())
+    for op in f.walk():
+        if op.regions and not active.isdisjoint(op.results):
+            shares_array = any(count < everywhere[x] for x, count in arrays(op.walk()).items())
+            if op.name == "loop" or shares_array:
+                return False
+    return not any(isinstance(node, Cell) for node in active)
 
 
 def strip_marks(function: Function) -> Function:

@@ -43,7 +43,8 @@ class Reverse:
         No item of the cells that are `written_once` is stored twice, so their shadows need no
         atomic. With each comes whether its items must be zeroed.
         """
-        self.b, self.replay, self.active = b, Replay(function, b), active
+        self.b, self.active = b, active
+        self.replay: Rewriter = Replay(function, b)
         self.shadows, self.finals, self.written_once = shadows, finals, written_once
         self._checked = {op.args[0] for op in function.walk() if op.name == "check"}
         # For a running `max` or `min`: the carried value, the term, and the term's share.
@@ -54,6 +55,10 @@ class Reverse:
     ) -> Cotangents:
         """Emits the adjoint. `seeds` are values that the region yields, with their cotangents."""
         self.replay.region(region, params)
+        return self.backwards(region, seeds)
+
+    def backwards(self, region: Region, seeds: Iterable[tuple[Value, Value]]) -> Cotangents:
+        """The same, for a region that has just been replayed."""
         cotangents: Cotangents = {}
         for value, seed in seeds:
             self.add(cotangents, value, seed)
