@@ -4,6 +4,7 @@ The kernel is a gated recurrence: each unit runs one channel of one sequence thr
 """
 
 import math
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, F, Tensor, cube
 
 
 @cube(launch=True)
-def recur(inputs: Tensor[F], gates: Tensor[F], states: Tensor[F]):
+def recur(inputs: Tensor[F], gates: Tensor[F], states: Tensor[F]) -> None:
     item, channel, state = ABSOLUTE_POS_Y, ABSOLUTE_POS_X, 0.0
     for t in range(inputs.shape[1]):
         keep = 1 / (1 + math.exp(-gates[item, t, channel]))
@@ -19,27 +20,28 @@ def recur(inputs: Tensor[F], gates: Tensor[F], states: Tensor[F]):
         states[item, t, channel] = state
 
 
-class Model(torch.nn.Module):
-    def __init__(self, width=16):
+class Model(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    def __init__(self, width: int = 16) -> None:
         super().__init__()
         self.inputs, self.gates = torch.nn.Linear(2, width), torch.nn.Linear(2, width)
         self.readout = torch.nn.Linear(width, 1)
 
-    def forward(self, x):
+    def forward(self, x: Any) -> Any:
         inputs = self.inputs(x)
         states = torch.empty_like(inputs)
-        recur.forall((inputs.shape[2], len(x)))(inputs, self.gates(x), states)  # autograd records it
+        # Autograd records this launch, as it does torch's own operators.
+        recur.forall((inputs.shape[2], len(x)))(inputs, self.gates(x), states)
         return self.readout(states[:, -1])[:, 0]
 
 
-def batch(size, device, length=12):
+def batch(size: int, device: str, length: int = 12) -> tuple[Any, Any]:
     """Sequences of numbers, of which one is marked. The task is to remember that one."""
     values, marked = torch.rand(size, length) * 2 - 1, torch.randint(length, (size,))
     marks = torch.nn.functional.one_hot(marked, length).float()
     return torch.stack([values, marks], 2).to(device), (values * marks).sum(1).to(device)
 
 
-def main(steps=300):
+def main(steps: int = 300) -> None:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = Model().to(device)

@@ -10,6 +10,7 @@ from tests.tools import ROOT, python
 
 # Small, and no multiple of a cube.
 SIZES = {
+    "fit_velocity": 2,
     "histogram": 5001,
     "mandelbrot": 30,
     "material_points": 50,
@@ -25,7 +26,7 @@ SIZES = {
 def test_every_example_is_run():
     """`generate` has tests of its own, among the library's."""
     assert sorted(path.stem for path in (ROOT / "examples").glob("*.py")) == sorted(
-        [*SIZES, "generate"]
+        [*SIZES, "generate", "train_through_kernel"]
     )
 
 
@@ -33,6 +34,11 @@ def test_every_example_is_run():
 def test_an_example_agrees_with_numpy(client, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(ROOT / "examples" / f"{name}.py"))["main"](client, SIZES[name])
+
+
+def test_a_model_learns_through_a_kernel():
+    pytest.importorskip("torch")
+    runpy.run_path(str(ROOT / "examples" / "train_through_kernel.py"))["main"](150)
 
 
 def test_the_picture_is_a_png(tmp_path):

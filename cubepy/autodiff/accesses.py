@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.expressions import expression_of
@@ -26,9 +26,31 @@ from cubepy.ir.types import i32, i64
 from cubepy.support.arithmetic import is_power_of_two
 from cubepy.transforms.positions import used_axes
 
+T = TypeVar("T")
 Numbers = Callable[[Slot], int]
 Path = tuple[tuple[Op, Region], ...]  # the branches and loops around an operation, outermost first
+_KEPT_ANSWERS = 1024
 _LIMIT = 1 << 31  # the polynomials hold modulo 2 ** 32, and so exactly for sums within this
+
+
+class ByNumbers(Generic[T]):
+    """Caches a function of a launch's numbers, by those that it has ever read."""
+
+    def __init__(self, function: Callable[[Numbers], T]) -> None:
+        self._function = function
+        self._known: tuple[tuple[Slot, ...], dict[tuple[int, ...], T]] = (), {}
+
+    def __call__(self, numbers: Numbers) -> T:
+        slots, answers = self._known
+        if (key := tuple(map(numbers, slots))) in answers:
+            return answers[key]
+        read = dict(zip(slots, key, strict=True))
+        answer = self._function(lambda slot: read.setdefault(slot, numbers(slot)))
+        if len(read) > len(slots) or len(answers) >= _KEPT_ANSWERS:
+            answers = {}
+        answers[tuple(read.values())] = answer
+        self._known = tuple(read), answers
+        return answer
 
 
 class NotLinear(Exception):

@@ -9,32 +9,30 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from cubepy.analysis.uses import count_uses
-from cubepy.autodiff.accesses import Access, Accesses, footprint
+from cubepy.autodiff.accesses import Access, Accesses, ByNumbers, Numbers, footprint
 from cubepy.autodiff.activity import Cell, Flow, Node
 from cubepy.autodiff.derived import Derived, Extra, Leaves, Part
 from cubepy.autodiff.fusion import fuse_loops
 from cubepy.autodiff.liveness import prune
 from cubepy.autodiff.logs import LOG, Layout, LogReader, LogWriter
 from cubepy.autodiff.marks import strip_marks
-from cubepy.autodiff.plans import GRID_NUMBERS, Plan, Planner
+from cubepy.autodiff.plans import Plan, Planner
 from cubepy.autodiff.preparation import prepared, sums_as_atomics
 from cubepy.autodiff.reverse import Reverse
 from cubepy.autodiff.shadows import clear, shadow_of
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import Slot, TensorArgument
 from cubepy.ir.nodes import Buffer, Function
 from cubepy.ir.ops import Effect, effects
 from cubepy.ir.target import Target
-from cubepy.ir.types import i32
 
 Parts = frozenset[Part]
 _NONE = Parts()
 _LOG = Extra("log"), Extra("reached")
-_KEPT_PLANS = 256
+_KEPT_QUESTIONS = 256
 
 
 class Question(NamedTuple):
-    """All that the adjoint of one launch depends on."""
+    """All that the adjoint of one launch depends on, besides its numbers."""
 
     sources: Parts  # what is varied once the launch has run
     targets: Parts  # what the launch writes that is useful
@@ -42,7 +40,6 @@ class Question(NamedTuple):
     sizes: tuple[tuple[Part, int], ...]  # of the parts that fill a storage, and share it with none
     new: Parts  # those whose shadows are still zero
     distinct: frozenset[int]  # the positions of the tensors that do not repeat their items
-    numbers: tuple[int, ...]  # the value of each of `Differentiable.slots`
 
 
 class Answer(NamedTuple):
@@ -91,7 +88,9 @@ class Differentiable:
         self.saved = sorted(position for position in bound if position < len(arguments))
         self.finals = [x.part.position for x in survey.extras if x.role == "final" and x.part]
         self.varied, self.useful = functools.cache(self._varied), functools.cache(self._useful)
-        self.adjoint = functools.lru_cache(_KEPT_PLANS)(self._adjoint)
+        self._answers = functools.lru_cache(_KEPT_QUESTIONS)(
+            lambda question: ByNumbers(functools.partial(self._answer, question))
+        )
         self._planners = functools.cache(self._planner)
 
     @functools.cached_property
@@ -103,16 +102,9 @@ class Differentiable:
             function = strip_marks(LogWriter(self._written, layout).run())
         return Derived(function, self.arguments, _LOG, self._is_guarded)
 
-    @functools.cached_property
-    def slots(self) -> list[Slot]:
-        """The numbers of a launch that its adjoint's plan may depend on."""
-        found = [op.attrs["slot"] for op in self._function.walk() if op.name == "param"]
-        found += [Slot(kind, i32, axis=axis) for kind, axis in GRID_NUMBERS]
-        for x in self.arguments:
-            for axis in range(x.facts.ndim) if isinstance(x, TensorArgument) else ():
-                kinds = ["length"] if getattr(x, "flat", False) else ["shape", "stride"]
-                found += [Slot(kind, i32, x.position, axis) for kind in kinds]
-        return list({_name(slot): slot for slot in found if slot.is_size}.values())
+    def adjoint(self, question: Question, numbers: Numbers) -> Answer:
+        """Raises `GradientError` if a gradient would flow through what has no derivative."""
+        return self._answers(question)(numbers)
 
     def _cells(self, parts: Parts) -> list[Cell]:
         cells = dict.fromkeys([*self._flow.reads, *self._flow.writes])
@@ -142,13 +134,7 @@ class Differentiable:
                 found.update(dict.fromkeys(_parts([cell]), accesses.of(cell.buffer)))
         return found
 
-    def _adjoint(self, question: Question) -> Answer:
-        """Raises `GradientError` if a gradient would flow through what has no derivative."""
-        known = dict(zip(map(_name, self.slots), question.numbers, strict=True))
-
-        def number(slot: Slot) -> int:
-            return known[_name(slot)]
-
+    def _answer(self, question: Question, number: Numbers) -> Answer:
         sizes = dict(question.sizes)
         with self._compiling():
             stores = {x: footprint(self._stores.get(x), number) for x in question.targets}
@@ -196,10 +182,6 @@ class Differentiable:
         written_once = {cell: bool(_parts([cell]) & cleared) for cell in self._cells(once)}
         Reverse(function, b, active, shadows, finals, written_once).region(function.body, [], [])
         return _Draft(prune(dataclasses.replace(function, body=b.region)), tuple(extras), shadows)
-
-
-def _name(slot: Slot) -> tuple[str, int, int]:
-    return slot.kind, slot.position, slot.axis
 
 
 def _parts(nodes: Iterable[Node]) -> Parts:

@@ -36,7 +36,7 @@ class Part(NamedTuple):
 class Extra(NamedTuple):
     """An argument that the original kernel does not have."""
 
-    role: str  # log, reached, shadow, final, scratch or number
+    role: str  # log, reached, shadow, final, scratch, or last the `numbers` of a grid
     part: Part | None = None  # of a shadow or a final, whose it is; of scratch, its type
 
 

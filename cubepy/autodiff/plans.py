@@ -137,7 +137,7 @@ class Planner:
             body = gather(function, targets, self._accesses.axes, scratch.load)
             scatter = targets[0].scatter
             made = _GridAsArguments(dataclasses.replace(function, body=body), position + 1).run()
-            numbers = (Extra("number"),) * len(GRID_NUMBERS)
+            numbers = (Extra("numbers"),)
             suffix = "".join(f"_{x.scatter.tensor.name}" for x in targets)
             found.append(
                 (derived(made, suffix, extras=extras + numbers, has_own_grid=True), scatter)

@@ -41,11 +41,11 @@ def prepared(function: Function, target: Target) -> tuple[Function, bool]:
     if function.grid.tiled:
         plain = dataclasses.replace(target, features=target.features - _MATRIX_HARDWARE)
         function = lower_tiles(fuse_products(function), plain, [])
-    # A barrier that all units reach can be run backwards.
-    if (converged := converge_barriers(function)) is not function:
-        for region in converged.regions():
-            region.ops = [op for op in region.ops if op.name != "exit"]
-    function = remove_dead_code(_Observer(replace_local_arrays(converged)).run())
+    # A barrier that all units reach can be run backwards. No unit may leave before the end.
+    function = converge_barriers(function)
+    for region in function.regions():
+        region.ops = [op for op in region.ops if op.name != "exit"]
+    function = remove_dead_code(_Observer(replace_local_arrays(function)).run())
     sites = (op for op in function.walk() if op.results and not is_repeatable(op))
     for number, op in enumerate(sites):
         op.attrs = op.attrs | {"site": number}

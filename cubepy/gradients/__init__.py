@@ -7,7 +7,10 @@
 | `saved`      | what a tensor held, copied only if something is about to change it  |
 | `shadows`    | the cotangents of a backward pass                                   |
 | `dispatch`   | compiles and launches the kernels that differentiation derives      |
-| `entries`    | one kind of entry for each kind of step, with its backward pass     |
+| `entries`    | what a tape keeps of a step; the entries for copies and obstacles   |
+| `launches`   | the entry for a launch of a kernel                                  |
+| `calls`      | that for a call of a library function, which has a rule             |
 | `recorder`   | turns steps into entries, and notices changes that were no step     |
-| `tape`       | the public class, and checkpoints                                   |
+| `backward`   | the backward pass; `checkpoints` runs parts of the program again    |
+| `tape`       | the public class                                                    |
 """

@@ -13,7 +13,7 @@ from cubepy.kernel import cube
 from cubepy.lang.intrinsics import unroll
 from cubepy.lang.positions import ABSOLUTE_POS
 from cubepy.lang.types import Array, I, u32
-from cubepy.runtime.client import host_view
+from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.tensor import Tensor
 
@@ -41,6 +41,7 @@ def fields_of(dtype: np.dtype[Any]) -> tuple[Field, ...]:
     return (Field(0, number.part, (2,) * number.is_complex),)
 
 
+@functools.lru_cache(1024)
 def field_layout(
     dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], field: Field
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -48,6 +49,12 @@ def field_layout(
     scale = dtype.itemsize // field.type.itemsize
     inner = (math.prod(field.shape[axis + 1 :]) for axis in range(len(field.shape)))
     return shape + field.shape, (*(stride * scale for stride in strides), *inner)
+
+
+def new_flat(client: Client, length: int, dtype: DType) -> Tensor[Any]:
+    """A quicker `client.empty(length, dtype)`."""
+    memory = client._new_memory(length * dtype.itemsize)
+    return Tensor(client, memory, memory.address, dtype.dtype, (length,), (1,))
 
 
 def field_of(tensor: Tensor[Any], field: Field) -> Tensor[Any]:

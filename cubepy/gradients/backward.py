@@ -31,6 +31,13 @@ def gradient(
         target = _tensor(target, "the target")
         tensors = [_tensor(source, f"source {n}") for n, source in enumerate(sources)]
         weights = _seed(target, seed)
+        for n, (given, tensor) in enumerate(zip(sources, tensors, strict=True)):
+            is_number = isinstance(given, np.ndarray) and not given.ndim
+            if is_number and not recorder.storages.place(tensor).storage.is_used:
+                raise ArgumentTypeError(
+                    f"source {n} is a NumPy array with no axes, which a launch takes as a plain "
+                    "number: pass client.array(...) of it instead"
+                )
         recorder.notice_changes()
         seeds = [(recorder.storages.place(target), weights)]
         found = pull_back(recorder, seeds, [*map(recorder.storages.place, tensors)])

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 from cubepy.errors import GradientError
-from cubepy.gradients.entries import Backward, Entry, KernelLaunch, Obstacle, trace_all
+from cubepy.gradients.entries import Backward, Entry, Obstacle, trace_all
+from cubepy.gradients.launches import KernelLaunch
 from cubepy.gradients.recorder import Segment, TapeRecorder
 from cubepy.gradients.saved import Saved, save
 from cubepy.gradients.shadows import Shadows
@@ -47,7 +48,7 @@ class _Checkpoint(Entry):
 
     def _backward(self, steps: list[tuple[int, Backward]], shadows: Shadows, data: _Data) -> None:
         for entry in self.entries:
-            if isinstance(entry, KernelLaunch) and (atomic := entry.kernel.code.racing_atomic):
+            if isinstance(entry, KernelLaunch) and (atomic := entry.site.kernel.code.racing_atomic):
                 raise GradientError(
                     "what this atomic returns depends on the order of the units, so a checkpoint "
                     "cannot repeat it",

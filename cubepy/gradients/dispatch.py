@@ -8,10 +8,13 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from cubepy.autodiff.accesses import ByNumbers, Numbers
 from cubepy.autodiff.adjoint import Differentiable
 from cubepy.autodiff.derived import Derived
+from cubepy.autodiff.plans import GRID_NUMBERS
 from cubepy.compiler import Request
 from cubepy.compiler.driver import differentiable
+from cubepy.ir.expressions import evaluate
 from cubepy.ir.facts import ScalarArgument, Slot, TensorArgument, TensorFacts
 from cubepy.ir.types import i32, scalar_type, u8
 from cubepy.lang.annotations import Declared
@@ -21,7 +24,7 @@ from cubepy.launch.launcher import Launcher
 from cubepy.launch.lookup import overlaps
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.premises import Answers
-from cubepy.runtime.attributes import PLAIN, Attributes
+from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.client import Client
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
@@ -37,6 +40,7 @@ class Recordable:
         found, guards = differentiable(origin)
         self.code: Differentiable = found
         self._is_current = guards.checker()
+        self.log_size = ByNumbers(self._log_size)
         self._dispatchers: dict[Derived, _DerivedDispatcher] = {}
 
     @classmethod
@@ -46,6 +50,11 @@ class Recordable:
         if found is None or not found._is_current():
             found = origin.memo["recordable"] = cls(origin)
         return found
+
+    def _log_size(self, number: Numbers) -> int:
+        layout = self.code.layout
+        assert layout and layout.words is not None
+        return evaluate(layout.words, number) * evaluate(layout.units, number)
 
     def launch(
         self,
@@ -58,14 +67,11 @@ class Recordable:
         """On the current stream, over `extent` or else as `like` does. It takes the extras too."""
         if (dispatcher := self._dispatchers.get(derived)) is None:
             dispatcher = self._dispatchers[derived] = _DerivedDispatcher(self.origin, derived)
-        geometry, attributes = like._geometry, like._attributes
-        if extent or not attributes.fixes_shape:
-            geometry, attributes = Geometry.of_units(extent) if extent else geometry, PLAIN
-        launcher = dispatcher._launcher(geometry, client, like._checked, attributes)
+        launcher = dispatcher._launcher(like, client, extent)
         dispatcher._arguments.launch(launcher, *values)
 
 
-def number_of(slot: Slot, launcher: Launcher, values: Sequence[Any]) -> int:
+def number_of(launcher: Launcher, values: Sequence[Any], slot: Slot) -> int:
     """What a launch passes for a slot that `is_size`."""
     if slot.position < 0:
         return (launcher._extent if slot.kind == "extent" else launcher._count)[slot.axis]
@@ -78,7 +84,7 @@ def number_of(slot: Slot, launcher: Launcher, values: Sequence[Any]) -> int:
 def hollow(tensor: Tensor[Any]) -> Tensor[Any]:
     """A tensor's shape and strides alone, for a kernel that does not touch its items."""
     memory = Memory(None, tensor._memory.address, 0)
-    made = Tensor[Any](
+    made: Tensor[Any] = Tensor(
         tensor.client, memory, tensor._address, tensor.dtype, tensor.shape, tensor.strides
     )
     made._reach = 0, 0
@@ -93,9 +99,11 @@ class _DerivedDispatcher(Dispatcher):
         self._launcher = functools.lru_cache(_KEPT_LAUNCHERS)(self._new_launcher)
 
     def _new_launcher(
-        self, geometry: Geometry, client: Client, checked: bool, attributes: Attributes
+        self, like: Launcher, client: Client, extent: tuple[int, ...] | None
     ) -> Launcher:
-        return Launcher(self, geometry, client, checked, None, attributes)
+        geometry = Geometry.of_units(extent) if extent else like._geometry
+        attributes = like._attributes if like._attributes.fixes_shape and not extent else PLAIN
+        return Launcher(self, geometry, client, like._checked, None, attributes)
 
     def _declared(
         self, kernel: Any, absent: Any
@@ -107,9 +115,8 @@ class _DerivedDispatcher(Dispatcher):
             for x in self.derived.original
         ]
         for role, _ in self.derived.extras:
-            parameters.append(
-                Parameter(role, Declared("value", i32) if role == "number" else _TENSOR)
-            )
+            numbers = [Parameter(role, Declared("value", i32))] * len(GRID_NUMBERS)
+            parameters += numbers if role == "numbers" else [Parameter(role, _TENSOR)]
         kind = inspect.Parameter.POSITIONAL_ONLY
         return parameters, [inspect.Parameter(f"a{n}", kind) for n in range(len(parameters))]
 

@@ -10,24 +10,17 @@ because a checkpoint keeps the first, and makes the second again.
 from __future__ import annotations
 
 import abc
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from cubepy.autodiff.adjoint import Parts, Question
-from cubepy.autodiff.derived import Part
-from cubepy.autodiff.plans import Plan
 from cubepy.errors import GradientError, Location
 from cubepy.gradients import arithmetic
 from cubepy.gradients.arithmetic import Field, fields_of
-from cubepy.gradients.dispatch import Recordable, number_of
-from cubepy.gradients.saved import Saved
+from cubepy.gradients.callers import Caller, location_of
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Key, Place
-from cubepy.launch.launcher import Launcher
-from cubepy.launch.premises import are_disjoint
 from cubepy.runtime.tensor import Tensor
 
 Backward = Callable[[Shadows, Any], None]  # takes the entry's data too
@@ -36,8 +29,12 @@ Backward = Callable[[Shadows, Any], None]  # takes the entry's data too
 class Entry(abc.ABC):
     reads: Sequence[Place] = ()
     writes: Sequence[Place] = ()
-    location: Location | None = None  # of the host's code
+    caller: Caller | None = None
     checksums: Sequence[int | None] = ()  # of what it read from the host, within a checkpoint
+
+    @property
+    def location(self) -> Location | None:
+        return location_of(self.caller)
 
     @abc.abstractmethod
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
@@ -186,92 +183,3 @@ def _broadcast(tensor: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
     while tensor.ndim > len(shape):
         tensor = tensor[0, ...]
     return tensor._view(shape, np.broadcast_to(tensor._dummy(), shape).strides)
-
-
-class LaunchData(NamedTuple):
-    saved: dict[int, Saved]  # by position: tensors as they were before the launch
-    finals: dict[int, Saved]  # and as it left them
-    log: Tensor[Any] | None
-
-
-class KernelLaunch(Entry):
-    def __init__(
-        self, kernel: Recordable, launcher: Launcher, values: list[Any], places: dict[int, Place]
-    ) -> None:
-        """`values` are by position, with hollow tensors."""
-        self.kernel, self.launcher, self.values, self.places = kernel, launcher, values, places
-        self.reads = [places[n] for n in sorted({part.position for part in kernel.code.reads})]
-        self.writes = [places[n] for n in sorted({part.position for part in kernel.code.writes})]
-
-    def signature(self) -> Hashable:
-        numbers = tuple(repr(x) for x in self.values if not isinstance(x, Tensor))
-        return super().signature(), self.kernel, self.launcher._geometry, numbers
-
-    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
-        code = self.kernel.code
-        keys = {x: self.places[x.position].key(x.type) for x in code.reads | code.writes}
-
-        def among(wanted: set[Key]) -> frozenset[Part]:
-            return frozenset(part for part, key in keys.items() if key in wanted)
-
-        before = among(varied)
-        if not (changed := code.varied(before)):
-            return None
-        varied.update(keys[part] for part in changed)
-        after = among(varied)
-
-        def backward(shadows: Shadows, data: LaunchData) -> None:
-            dropped = after - before
-            if targets := among(shadows.useful) & after & code.writes:
-                answer = code.adjoint(self._question(after, targets, before, keys, shadows))
-                self._run(answer.plan, shadows, data)
-                shadows.useful.update(keys[part] for part in code.useful(targets) & after)
-                dropped |= answer.erased
-            for part in dropped:
-                shadows.drop(keys[part])
-
-        return backward
-
-    def _question(
-        self, sources: Parts, targets: Parts, stale: Parts, keys: dict[Part, Key], shadows: Shadows
-    ) -> Question:
-        sizes, users = [], Counter(keys.values())
-        for part in sorted(sources, key=lambda part: (part.position, part.type.name)):
-            place = self.places[part.position]
-            if users[keys[part]] == 1 and place.fills_storage and place.holds_only(part.type):
-                sizes.append((part, (place.last - place.first) // part.type.itemsize))
-        new = frozenset(part for part, _ in sizes if not shadows.has(keys[part]))
-        distinct = frozenset(n for n in self.places if are_disjoint(self.values[n]))
-        numbers = (number_of(x, self.launcher, self.values) for x in self.kernel.code.slots)
-        return Question(sources, targets, stale & targets, (*sizes,), new, distinct, (*numbers,))
-
-    def _run(self, plan: Plan, shadows: Shadows, data: LaunchData) -> None:
-        nothing, launcher = next(x for x in self.values if isinstance(x, Tensor)), self.launcher
-        for part in plan.unset:
-            shadows.leave_unset(self.places[part.position], part.type)
-        scratch = None
-        for derived, extent in plan.kernels:
-            bound, numbers = derived.bound, iter([*launcher._extent, *launcher._count])
-            values = [
-                data.saved[n].tensor() if n in bound else x for n, x in enumerate(self.values)
-            ]
-            for n, (role, part) in enumerate(derived.extras, len(values)):
-                if role == "number":
-                    values.append(next(numbers))
-                elif n not in bound:
-                    values.append(nothing)
-                elif part is None:
-                    values.append(data.log)
-                elif role == "final":
-                    values.append(data.finals[part.position].tensor())
-                elif role == "scratch":
-                    scratch = (
-                        nothing.client.empty(plan.scratch, part.type)
-                        if scratch is None
-                        else scratch
-                    )
-                    values.append(scratch)
-                else:
-                    place = self.places[part.position]
-                    values.append(shadows.for_kernel(place, part.type, n in derived.written))
-            self.kernel.launch(derived, launcher, nothing.client, values, extent)

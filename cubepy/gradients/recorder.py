@@ -6,45 +6,28 @@ of it is kept, and compared with it before each use.
 
 from __future__ import annotations
 
-import functools
 import itertools
-import linecache
-import sys
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from cubepy.errors import GradientError, Location, OutOfMemoryError
+from cubepy.errors import GradientError
 from cubepy.gradients import arithmetic, saved
-from cubepy.gradients.dispatch import Recordable, hollow, number_of
-from cubepy.gradients.entries import Assignment, Entry, KernelLaunch, LaunchData, Obstacle
+from cubepy.gradients.callers import caller, callers_location
+from cubepy.gradients.dispatch import Recordable
+from cubepy.gradients.entries import Assignment, Entry, Obstacle
+from cubepy.gradients.launches import KernelLaunch, LaunchData, Site, run_logging
 from cubepy.gradients.saved import Saved, form_of
 from cubepy.gradients.storages import Place, Storage, Storages
-from cubepy.ir.expressions import evaluate
-from cubepy.ir.types import i32, u32
 from cubepy.runtime import devices, recording
-from cubepy.runtime.client import Client
 from cubepy.runtime.interop import importing
 from cubepy.runtime.memory import Memory, Pooled, allocation_count
 from cubepy.runtime.tensor import Tensor
 
 Tensors = Sequence[Tensor[Any]]
 Checksums = Sequence[int | None]
-
-
-def callers_location() -> Location | None:
-    """The line outside cubepy and torch that led here."""
-    frame: Any = sys._getframe(1)
-    while frame:
-        module = str(frame.f_globals.get("__name__", "cubepy"))
-        if module.partition(".")[0] not in ("cubepy", "torch", "contextlib"):
-            file, line = frame.f_code.co_filename, frame.f_lineno
-            text = linecache.getline(file, line).rstrip()
-            return Location(file, line, frame.f_code.co_name, text, 0, len(text.encode()))
-        frame = frame.f_back
-    return None
 
 
 class Segment:
@@ -68,13 +51,27 @@ class TapeRecorder(recording.Recorder):
     def __init__(self, segment: Segment | None = None) -> None:
         self.storages = Storages()
         self.segments = [segment or Segment(saves=True, is_checkpoint=False)]
+        self._sites: dict[Hashable, Site] = {}
         self._mirrors: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
 
     def add(self, entry: Entry, data: Any = None) -> None:
         segment = self.segments[-1]
-        entry.location = entry.location or callers_location()
+        entry.caller = caller()
+        for place in entry.reads if self._mirrors else ():
+            place.storage.root.is_used = True
         segment.entries.append(entry)
         segment.data.append(data)
+
+    def site(self, kernel: Recordable, step: recording.Launch) -> Site:
+        """Each allocation has a number of its own, so no later tensor is taken for an earlier."""
+        key: list[Any] = [kernel, step.launcher]
+        for x in step.values:
+            if x.__class__ is Tensor:
+                if x._memory.is_exposed:
+                    return Site(kernel, step, self.storages)
+                key += x._memory.number, x._address, x._key, x._shape, x._strides
+        found = self._sites.get(facts := tuple(key))
+        return found or self._sites.setdefault(facts, Site(kernel, step, self.storages))
 
     def save(self, tensor: Tensor[Any]) -> Saved:
         mirror = self._mirrors.get(form_of(tensor)) if tensor._memory.is_exposed else None
@@ -86,7 +83,8 @@ class TapeRecorder(recording.Recorder):
 
     def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> Checksums:
         """Call it before a step. It returns the step's `checksums`."""
-        self.notice_changes([*reads, *writes])
+        if exposed := [x for x in (*reads, *writes) if x._memory.is_exposed]:
+            self.notice_changes(exposed)
         for segment in self.segments:
             if segment.is_checkpoint:
                 kept = segment.overwritten if segment.saves else segment.inputs
@@ -105,7 +103,7 @@ class TapeRecorder(recording.Recorder):
         for segment in self.segments:
             if segment.is_checkpoint:
                 segment.written.update(self.storages.place(x).storage for x in writes)
-        for form in self._mirrored(writes):
+        for form in self._mirrored(writes) if self._mirrors else ():
             self._mirror(self._mirrors[form][0])
 
     def _mirrored(self, tensors: Tensors) -> list[Hashable]:
@@ -146,6 +144,7 @@ class TapeRecorder(recording.Recorder):
     def close(self) -> None:
         self.notice_changes()
         self._mirrors.clear()
+        self._sites.clear()
 
     def overhear(self, step: Any) -> None:
         what = step.what if isinstance(step, recording.Opaque) else "work"
@@ -231,69 +230,24 @@ def _holds_tensors(items: Sequence[Any]) -> bool:
 
 
 def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
-    kernel = Recordable.of(step.origin)
-    code, values = kernel.code, list(step.values)
-    used = {n: values[n] for n in sorted({x.position for x in code.reads | code.writes})}
-    if not used:
+    kernel, values, reads, writes = Recordable.of(step.origin), step.values, step.reads, step.writes
+    if not (code := kernel.code).writes:
         step.run()
         return
-    # A checkpoint must put back what an atomic adds to, though the adjoint never reads it.
-    reads, writes = [*dict.fromkeys(step.reads)], step.writes
-    checksums = [recorder.before(reads, writes, is_launch=True) for recorder in chain]
-    saving = [recorder for recorder in chain if recorder.segments[-1].saves]
-    kept = {recorder: {n: recorder.save(values[n]) for n in code.saved} for recorder in saving}
+    started, logs = [], False
+    for recorder in chain:
+        checksums, kept = recorder.before(reads, writes, is_launch=True), None
+        if recorder.segments[-1].saves:
+            kept, logs = {n: recorder.save(values[n]) for n in code.saved}, code.layout is not None
+        started.append((recorder, recorder.site(kernel, step), checksums, kept))
     for recorder, tensor in itertools.product(chain, writes):
         recorder.about_to_write(tensor)
-    log = _run_logging(kernel, step, values) if saving and code.layout else step.run()
-    outlines = [hollow(x) if isinstance(x, Tensor) else x for x in values]
-    for recorder, found in zip(chain, checksums, strict=True):
+    log = run_logging(started[0][1], step) if logs else step.run()
+    for recorder, site, checksums, kept in started:
         recorder.after(writes)
-        places = {n: recorder.storages.place(tensor) for n, tensor in used.items()}
-        entry = KernelLaunch(kernel, step.launcher, outlines, places)
-        entry.checksums = found
-        finals = {n: recorder.save(values[n]) for n in code.finals if recorder in kept}
-        recorder.add(entry, LaunchData(kept[recorder], finals, log) if recorder in kept else None)
-
-
-def _run_logging(kernel: Recordable, step: recording.Launch, values: list[Any]) -> Tensor[Any]:
-    """Launches the version of the kernel that writes a log, and returns that."""
-    layout, launcher = kernel.code.layout, step.launcher
-    assert layout
-    client = next(x.client for x in values if isinstance(x, Tensor))
-    number = functools.partial(number_of, launcher=launcher, values=values)
-    units = evaluate(layout.units, number)
-    run: Callable[[list[Any]], None]
-    run = functools.partial(kernel.launch, kernel.code.logging, launcher, client)
-    if layout.words is not None:
-        log = _new_log(client, step, evaluate(layout.words, number) * units)
-        run([*values, log, hollow(log)])
-        return log
-    if saved.is_in_graph(client):
-        raise GradientError(
-            f"what {step.name} must save for its gradient depends on its data, and a graph cannot "
-            "wait to find out how much",
-            kernel.origin.kernel._location,
-            "give its loops counts that the launch's arguments decide",
-        )
-    earlier = [(tensor, Saved(tensor).copy()) for tensor in step.writes]
-    log = client.empty(1, u32)
-    while True:
-        run([*values, log, reached := client.zeros(1, u32)])
-        words = reached.item()
-        if 1 < log.size and words * units <= log.size:
-            return log
-        for tensor, items in earlier:
-            tensor.copy_from(items.items)
-        # If it did not fit in what was measured, the need varies from run to run.
-        words = 1 << 62 if words == i32.max else words if log.size == 1 else 2 * words
-        log = _new_log(client, step, words * units)
-
-
-def _new_log(client: Client, step: recording.Launch, words: int) -> Tensor[Any]:
-    try:
-        return client.empty(max(words, 2), u32)
-    except OutOfMemoryError as error:
-        raise OutOfMemoryError(
-            f"{step.name} must save what it reads from memory that it changes, for its gradient: "
-            f"{error}"
-        ) from None
+        (entry := KernelLaunch(site, values)).checksums = checksums
+        if kept is None:
+            recorder.add(entry)
+        else:
+            finals = {n: recorder.save(values[n]) for n in code.finals}
+            recorder.add(entry, LaunchData(kept, finals, log))

@@ -10,8 +10,6 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-import numpy as np
-
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.runtime import recording, watching
 from cubepy.runtime.client import Client
@@ -38,8 +36,9 @@ class Saved:
         if not self.is_copy:
             items = self.items
             has_gaps = self._span[1] - self._span[0] > 2 * items.nbytes
-            with recording.paused():
-                self.items = items.client.array(items) if has_gaps else self._laid_out()
+            self.items = recording.unseen(
+                lambda: items.client.array(items) if has_gaps else self._laid_out()
+            )
             self.is_copy = True
         return self
 
@@ -57,13 +56,14 @@ class Saved:
     def _laid_out(self) -> Tensor[Any]:
         items, (low, high) = self.items, self._span
         before = -low + (self._lead + low) % WIDE_ACCESS
-        block = items.client.empty(before + high, np.uint8)
+        client, memory = items.client, items.client._new_memory(before + high)
         form = items.dtype, items.shape, self._strides
-        copy = Tensor[Any](items.client, block._memory, block._address + before, *form)
-        once = tuple(slice(None) if stride else slice(1) for stride in self._strides)
-        (copy[once] if 0 in self._strides else copy).copy_from(
-            items[once] if 0 in self._strides else items
-        )
+        copy: Tensor[Any] = Tensor(client, memory, memory.address + before, *form)
+        if 0 in self._strides:
+            once = tuple(slice(None) if stride else slice(1) for stride in self._strides)
+            copy[once] = items[once]
+        elif items.size:
+            client._copy(copy, items)
         return copy
 
 

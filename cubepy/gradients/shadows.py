@@ -10,7 +10,7 @@ from typing import Any
 
 from cubepy.autodiff.rules import working_type
 from cubepy.gradients import arithmetic
-from cubepy.gradients.arithmetic import Field, field_layout, fields_of
+from cubepy.gradients.arithmetic import Field, field_layout, fields_of, new_flat
 from cubepy.gradients.storages import Key, Place
 from cubepy.ir.types import DType, complex_type
 from cubepy.runtime.memory import Memory
@@ -39,7 +39,7 @@ class Shadows:
     def leave_unset(self, place: Place, dtype: DType) -> None:
         """Makes a shadow without clearing it. The caller writes all of the place."""
         key = place.key(dtype)
-        self._flat[key] = place.client.empty(_length(key), working_type(dtype))
+        self._flat[key] = new_flat(place.client, _length(key), working_type(dtype))
 
     def field(self, place: Place, field: Field, writes: bool = True) -> Tensor[Any]:
         """The cotangents of one field of a tensor's items."""

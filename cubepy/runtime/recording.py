@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cubepy.runtime import watching
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from cubepy.runtime.client import Client
     from cubepy.runtime.memory import Memory
     from cubepy.runtime.tensor import Tensor
+
+T = TypeVar("T")
 
 
 class Launch(NamedTuple):
@@ -94,13 +96,26 @@ def is_listening() -> bool:
 
 def submit(step: Any) -> Any:
     """Runs the step, and shows it to every recorder."""
-    others, own = recorders.copy(), current()
-    with paused():
-        own = own or next((recorder for recorder in others if recorder.claims(step)), None)
-        for recorder in others:
-            if not (own and recorder in own.chain()):
-                recorder.overhear(step)
+    own, token = current(), _current.set(_PAUSED)
+    try:
+        if own is None or len(recorders) > 1:
+            others = recorders.copy()
+            own = own or next((recorder for recorder in others if recorder.claims(step)), None)
+            for recorder in others:
+                if not (own and recorder in own.chain()):
+                    recorder.overhear(step)
         return own.record(step) if own else step.run()
+    finally:
+        _current.reset(token)
+
+
+def unseen(work: Callable[[], T]) -> T:
+    """A quicker `with paused()`."""
+    token = _current.set(_PAUSED)
+    try:
+        return work()
+    finally:
+        _current.reset(token)
 
 
 def expose(tensor: Tensor[Any]) -> None:

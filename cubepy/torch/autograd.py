@@ -13,8 +13,8 @@ import torch
 
 from cubepy.errors import GradientError
 from cubepy.gradients.backward import pull_back
+from cubepy.gradients.callers import callers_location
 from cubepy.gradients.entries import trace_all
-from cubepy.gradients.recorder import callers_location
 from cubepy.gradients.storages import Place
 from cubepy.runtime import operator_context, recording
 from cubepy.runtime.conversions import as_torch_dtype

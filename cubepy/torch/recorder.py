@@ -10,7 +10,8 @@ import torch
 
 from cubepy.errors import GradientError, Location
 from cubepy.gradients import saved
-from cubepy.gradients.recorder import TapeRecorder, Tensors, callers_location
+from cubepy.gradients.callers import callers_location
+from cubepy.gradients.recorder import TapeRecorder, Tensors
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.storages import Place
 from cubepy.runtime import recording

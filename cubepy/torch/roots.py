@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cubepy.errors import GradientError
-from cubepy.gradients.recorder import callers_location
+from cubepy.gradients.callers import callers_location
 from cubepy.launch.premises import are_disjoint
 from cubepy.runtime.tensor import Tensor
 from cubepy.torch import links

@@ -137,7 +137,7 @@ def by_a_graph(client, middle):
 
 
 def by_another_type(client, middle):
-    middle.view("u4").copy_from(0)
+    middle.view("u4").copy_from(1 << 30)
 
 
 @pytest.mark.only("cpu")
