@@ -173,7 +173,9 @@ def table(seconds, size, only):
         items = np.random.default_rng(0).random((1, particles) if name == "chain" else shape, "f4")
         runs = [make(name, items, shape) for make in (in_cubepy, in_warp, in_taichi)]
         expected = runs[0]().numpy()
-        check = functools.partial(np.testing.assert_allclose, desired=expected, rtol=1e-3, atol=1e-4)
+        check = functools.partial(
+            np.testing.assert_allclose, desired=expected, rtol=1e-3, atol=1e-4
+        )
         check(runs[1]().numpy())
         check(runs[2]().to_numpy())
         times = (f"{seconds(run, lambda: None) * 1e3:.1f}" for run in runs)

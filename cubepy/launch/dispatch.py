@@ -182,8 +182,9 @@ class Dispatcher(Lookup):
         premises = (
             Premises(compiled.premises, self._fallback(client)) if compiled.premises else None
         )
+        lent = [n for n in self._tensors if values[n]._memory.notice]
         run, code = runner(
-            client, compiled.program, self.leaves, scalars, special, request, other, premises
+            client, compiled.program, self.leaves, scalars, special, request, other, premises, lent
         )
         return Specialisation(guards.checker(), run, written, guards, code, request.grid.dim, plan)
 

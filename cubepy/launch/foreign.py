@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from cubepy.launch.launcher import Launcher
     from cubepy.runtime.cuda.client import CudaClient
 
+_FORWARD_AD = "torch.autograd.forward_ad"
 _word_at = ctypes.c_size_t.from_address
 # Where an ndarray holds its data pointer. NumPy's C interface fixes that, and `.ctypes` is slow.
 _DATA_FIELD = object.__basicsize__
@@ -72,7 +73,8 @@ def launch(kernel: Arguments, launcher: Launcher, values: list[Any]) -> None:
         return _launch_untraced(kernel, launcher, values)
     if (outer := operator_context.current.get()) is not None and outer.skips_launch():
         return None
-    if recording.recorders:  # a tape needs views that keep their memory alive
+    # A tape needs views that keep their memory alive, and the quick paths look for no tangent.
+    if recording.recorders or getattr(sys.modules.get(_FORWARD_AD), "_current_level", -1) >= 0:
         return _on_anything(kernel, launcher, values)
     if outer is not None:
         return _in_operator(outer, kernel, launcher, values)

@@ -51,8 +51,12 @@ def runner(
     origin: object = None,
     diversion: Diversion | None = None,
     premises: Premises | None = None,
+    lent: Sequence[int] = (),
 ) -> tuple[Run, LaunchCode]:
-    """`scalars` are by position. Watchers are told of `origin`, which the program was made from."""
+    """`scalars` are by position. Watchers are told of `origin`, which the program was made from.
+
+    The `lent` leaves are views of torch's tensors, which may come to need a gradient.
+    """
     plan = program.plan
     at = [f"v{n}" for n, leaf in enumerate(parameters) if not leaf.is_comptime]
     number = client._register(plan)
@@ -62,7 +66,8 @@ def runner(
     numbers = [derived.variables.get(slot) or _passed(slot, at, number) for slot in plan.slots]
     code = client._launch_code(program, Call(tensors, numbers, has_attributes))
     names: dict[str, Any] = {"plan": plan, "offset_of": client._offset, "origin": origin}
-    checks = []
+    again = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
+    checks = [f"if recording.notice(v{n}): return run({again})" for n in lent]
     for position, v in enumerate(at):
         leaf = parameters[int(v[1:])]
         names[f"where_{v}"] = f"`{leaf.name}` of {plan.kernel}"
@@ -73,13 +78,11 @@ def runner(
             checks.append(f"if {wrong}: refuse({v}.shape, {vector.shape}, {is_flat}, where_{v})")
             names["refuse"] = refuse_vectors
     if premises:
-        passed = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
-        checks.append(premises.line(at, lambda slot: _passed(slot, at, number), passed, names))
+        checks.append(premises.line(at, lambda slot: _passed(slot, at, number), again, names))
     if diversion:
         names["divert"] = diversion.choose
         asked = ", ".join(_passed(slot, at, number) for slot in diversion.numbers)
-        given = ", ".join(["launcher", *(f"v{n}" for n in range(len(parameters)))])
-        checks.append(f"if other := divert({asked}): return other({given})")
+        checks.append(f"if other := divert({asked}): return other({again})")
     written = [v for v, binding in zip(tensors, bound, strict=True) if binding.writes]
     read = [v for v, binding in zip(tensors, bound, strict=True) if binding.reads]
     lines = [*derived.lines(), *_counting(plan, at, names), *code.lines]

@@ -394,6 +394,7 @@ class Client(Backend):
         if why := destination._layout.read_only:
             raise ArgumentValueError(f"cannot write to this tensor: it is {why}")
         data = _unwrapped(data)
+        recording.notice(destination)
         if recording.recorders and recording.is_listening():
             _recorded(destination, data, functools.partial(destination.copy_from, data))
             return
@@ -466,6 +467,8 @@ def _recorded(
 
 def _unwrapped(data: Any) -> Any:
     """Another library's array as a tensor, and anything else as it is."""
+    if isinstance(data, Tensor):
+        recording.notice(data)
     if isinstance(data, (Tensor, np.ndarray, int, float)):
         return data
     if not any(hasattr(type(data), name) for name in ("__dlpack__", "__cuda_array_interface__")):

@@ -27,7 +27,7 @@ class Memory:
     """One allocation, and its last uses. `handle` keeps it alive, and is the client's to choose."""
 
     __slots__ = (
-        *("__weakref__", "address", "handle", "on_write", "read_only", "size"),
+        *("__weakref__", "address", "handle", "notice", "on_write", "read_only", "size"),
         *("foreign", "owner", "reader", "readers", "untracked", "writer"),
         *("is_semaphore", "posted", "signal"),
     )
@@ -36,6 +36,8 @@ class Memory:
         self.handle, self.address, self.size = handle, address, size
         self.read_only = read_only  # the reason, for a message; empty if it can be written
         self.on_write: Callable[[], None] | None = None  # tells torch, or a tape that saved it
+        # If it is torch's: call this before a use. See `interop.pytorch.Owner.notice`.
+        self.notice: Callable[[Memory], bool] | None = None
         self.writer: Epoch | None = None  # of the last work that may have written it
         self.readers: tuple[Epoch, ...] = ()  # of reads since then, one for each queue
         self.owner: Epoch | None = None  # work in this epoch may write it with no more ordering

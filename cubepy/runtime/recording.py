@@ -118,8 +118,15 @@ def unseen(work: Callable[[], T]) -> T:
         _current.reset(token)
 
 
+def notice(tensor: Tensor[Any]) -> bool:
+    """Call it before a step. It returns True if that has opened a recorder."""
+    memory = tensor._memory
+    return memory.notice is not None and memory.notice(memory)
+
+
 def expose(tensor: Tensor[Any]) -> None:
     """From now on, the tensor's memory may change with no word to cubepy."""
+    notice(tensor)
     if recorders and is_listening():
         with paused():
             for recorder in recorders.copy():

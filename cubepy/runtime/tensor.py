@@ -162,6 +162,7 @@ class Tensor(Strided, Generic[T]):
         self._first, self._last = address + low, address + high  # the bytes that it spans
         self._reach = client._reach(self)  # another argument in this range overlaps it
         facts = (
+            memory.notice is None,  # launches on the others have one more test
             client,
             form,
             address % WIDE_ACCESS == 0,
@@ -170,7 +171,7 @@ class Tensor(Strided, Generic[T]):
             read_only or memory.read_only,
         )
         self._key, self._layout = _layouts.get(facts) or _layouts.setdefault(
-            facts, (next(_counter), Layout(client, *form, *facts[2:]))
+            facts, (next(_counter), Layout(client, *form, *facts[3:]))
         )
 
     # Unlike NumPy's, these cannot be set: the bounds checks of launches rely on them.

@@ -131,6 +131,15 @@ def test_a_value_may_pass_through_cubepys_tensors():
     assert not cubepy.runtime.recording.recorders  # so later launches cost no more
 
 
+def test_a_view_may_be_made_before_its_tensor_needs_a_gradient():
+    x, out = leaf(3).detach(), torch.empty(3, dtype=torch.float64, device=DEVICE)
+    views = cubepy.from_dlpack(x)[:], cubepy.from_dlpack(x), cubepy.from_dlpack(out)
+    scaled_sine.forall(3)(*views)
+    x.requires_grad_()
+    scaled_sine.forall(3)(*views)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (out, in_torch(x, x))))
+
+
 def test_a_value_that_comes_back_as_a_constant_is_an_error_once():
     x = leaf(3)
     scaled_sine.forall(3)(x, x, middle := cubepy.client(DEVICE).empty(3, "f8"))

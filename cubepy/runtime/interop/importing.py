@@ -38,8 +38,11 @@ def from_dlpack(x: Any) -> Tensor[Any]:
     if isinstance(x, Tensor):
         return x
     view = _shared(x)
-    if is_torch(x) and x.requires_grad and not operator_context.is_tracing():
-        pytorch.autograd().links.watch(view._memory)
+    if isinstance(owner := (memory := view._memory).on_write, pytorch.Owner):
+        memory.notice = owner.notice
+        view = view._view(view.shape, view.strides)  # with the key that says so
+        if not operator_context.is_tracing():
+            owner.notice(memory)
     return view
 
 

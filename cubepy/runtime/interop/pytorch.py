@@ -15,6 +15,7 @@ from cubepy.errors import ArgumentValueError, LaunchError
 from cubepy.runtime import recording
 from cubepy.runtime.conversions import torch_dtype
 from cubepy.runtime.interop.dlpack import Described
+from cubepy.runtime.memory import Memory
 
 
 def is_torch(x: Any) -> bool:
@@ -57,10 +58,23 @@ class Owner:
     """The `on_write` of memory that belongs to one of torch's tensors."""
 
     def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
+        self.tensor, self.is_watched = tensor, False
 
     def __call__(self) -> None:
         mark_written(self.tensor)
+
+    def notice(self, memory: Memory) -> bool:
+        """Before each use, since a tensor can come to need a gradient at any time.
+
+        It returns True if autograd has only now begun to watch the memory.
+        """
+        if self.is_watched or not self.tensor.requires_grad:
+            return False
+        if not (sys.modules["torch"].is_grad_enabled() and recording.is_listening()):
+            return False
+        self.is_watched = True
+        autograd().links.watch(memory)
+        return True
 
 
 def wants_gradient(values: Sequence[Any]) -> bool:
