@@ -14,10 +14,13 @@ from cubepy import (
     Tensor,
     Vector,
     cube,
+    f32,
     i8,
     i32,
     u8,
 )
+from cubepy.codegen.targets import ptx_target
+from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.debug.interpreter import _Run
 from tests import schedules
 from tests.frontend.tools import define
@@ -150,6 +153,23 @@ def test_a_scheduled_loop_of_whole_words_does_not_fall_back(interpreter):
     with watching_dots() as spy, schedules.forcing(schedules.the_models_best):
         kernel.forall(64, client=interpreter)(a, a, out)
     assert spy.called and (out == 9 * 32).all()
+
+
+def test_the_terms_of_scaled_blocks_are_staged():
+    """The model knows that a trip's bytes are loaded together."""
+
+    @cube(launch=True)
+    def kernel(a: Tensor[i8], x: Tensor[i8], scale: Tensor[f32], out: Tensor[f32]):
+        row, total = ABSOLUTE_POS, 0.0
+        for n in range(len(x) // 32):
+            s = sum(i32(a[row, n * 32 + j]) * x[n * 32 + j] for j in range(32))
+            total += scale[row, n] * s
+        out[row] = total
+
+    client = rewriting_client(ptx_target("sm_90", processors=132))
+    a, scale = client.empty((4096, 4096), i8), client.empty((4096, 128), f32)
+    explained = kernel.forall(4096).explain(a, a[0], scale, client.empty(4096, f32))
+    assert "terms go through shared memory" in str(explained)
 
 
 def test_a_fault_is_still_reported(gpu):

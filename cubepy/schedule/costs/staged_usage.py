@@ -160,7 +160,9 @@ class StagedUsage(Usage):
         edge = {trip: loop.multiple if loop else 1, RUN: width}.get(along)
         edge = edge or self.table.edge_multiples[panel.along]
         for access in work.accesses:
-            made = requests(access, factors, plane, math.gcd(edge, WIDE_ACCESS))
+            # The bytes of one trip have one mask, so they are loaded together.
+            together = access.exact.get(along, 1) if access.size == 1 else 1
+            made = requests(access, factors, plane, math.gcd(edge * together, WIDE_ACCESS))
             count = made.instructions * runs
             issue += self._access(access, made, count * busy, tiles) / busy
             if access.op.name == "load":
