@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.errors import FeatureNotSupported
 from cubepy.ir.nodes import Function, Op
-from cubepy.ir.target import Target
+from cubepy.ir.target import Figures, Target
 
 # The features that both PTX and CPU code always have. `ir.target.FEATURES` explains them.
 _NATIVE = (
@@ -73,7 +73,9 @@ def ptx_target(arch: str, features: Iterable[str] = (), processors: int = 0) -> 
     everything = frozenset([*_NATIVE, *own, *features])
     limits = 32, 1024, (1024, 1024, 64), (2**31 - 1, 65535, 65535)
     more = _GENERATIONS[number] * 1024 - Target.shared_bytes
-    return Target("ptx", arch, everything, *limits, more_shared=more, processors=processors)
+    sizes: dict[str, Any] = {"more_shared": more, "processors": processors}
+    figures = Figures(shared_bytes=Target.shared_bytes + more)
+    return Target("ptx", arch, everything, *limits, **sizes, figures=figures)
 
 
 def nearest_arch(major: int, minor: int) -> str:

@@ -17,7 +17,7 @@ class Figures(NamedTuple):
     memory_bytes: float = 1750  # that its memory moves in a cycle
     cache_bytes: int = 48 << 20  # of its L2 cache
     threads: int = 2048  # that fit on one multiprocessor
-    shared_bytes: int = 228 << 10  # of one multiprocessor
+    shared_bytes: int = 64 << 10  # of one multiprocessor; NVIDIA's Vulkan driver gives no more
     compiled_share: float = 1  # what its driver can compile, of the largest code that is allowed
 
 

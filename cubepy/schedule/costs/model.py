@@ -182,6 +182,7 @@ def terms_of(
     through_l2 = max(cubes / device.processors, turns / 3)  # one multiprocessor may take more
     moved = versions[0].moved(min(cubes, resident * device.processors), device.cache_bytes)
     repeats = schedule.units if schedule.spread else math.prod(x.repeats for x in schedule.axes)
+    repeats = 1 if options.counters else repeats  # tickets keep a thread's stores together
     slow_edges = sum(share * x.latency for share, x in run if isinstance(x, OneByOne))
     terms = Terms(
         memory=moved.bytes / device.memory_bytes,

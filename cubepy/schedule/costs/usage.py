@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from cubepy.analysis.dependence import AXES, ends_early
+from cubepy.analysis.dependence import AXES, MUTABLE, ends_early
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.schedules import Factors, Schedule
 from cubepy.schedule.costs.options import Options
@@ -141,7 +141,7 @@ class Usage:
         operations = issue if issue < work.operations * trips * self.copies[-1] else issue / 4
         wait = words = 0.0
         for access in work.accesses:
-            made = requests(access, self.factors, plane, self._widest(access))
+            made = requests(access, self._factors_of(access), plane, self._widest(access))
             count = made.instructions * self._copies(access.axes & ~sum(access.strides))
             operations += 3 * count * made.items
             issue += self._access(access, made, count * access.share, times)
@@ -161,6 +161,12 @@ class Usage:
             apart = self._copies(loop.axes)  # such units take the loop one after another
             latency += self._loop(loop, times * entered, live) * entered * apart
         return latency
+
+    def _factors_of(self, access: Access) -> Mapping[int, Factors]:
+        """Neighbouring threads get neighbouring tickets, wherever their units lie."""
+        if not (self.options.counters and self.table.dependence.of(access.op.args[0]) & MUTABLE):
+            return self.factors
+        return {v: Factors(x.threads, 1, x.units) if v <= AXES else x for v, x in self.factors.items()}
 
     def _widest(self, access: Access) -> int:
         """Neighbours can share an access only if they share its mask."""
@@ -245,6 +251,8 @@ class Usage:
             self.has_barriers = True
             self.instructions += 3 * BARRIER * times
             self.atomics += times * _CONTENDED
+            # Each unit's item, mask and rank wait for the tickets, and one thread adds up the planes'.
+            self.registers = max(self.registers, 3 * self.copies[-1] + self.planes)
             return 5 * self.copies[-1]
         combined = 0 if self.as_written else self.options.combined.get(op, 0)
         threads = math.prod(x.threads for n, x in enumerate(schedule.axes) if combined >> n & 1)

@@ -84,8 +84,8 @@ class StagedSegments(StagedLoop):
         head_end = b.op("min", b.op("mul", first, CHUNK), end)
         tail = b.op("max", b.op("mul", last, CHUNK), head_end)
         totals = join(chunks, first, last, carried[1:], "unrolled")
-        for part in ((begin, head_end), (tail, end)):
-            totals = join(panels, *(b.op("add", base, x) for x in part), totals, "last")
+        for low, high in ((begin, head_end), (tail, end)):
+            totals = join(panels, b.op("add", base, low), b.op("add", base, high), totals, "last")
         return [TRUE, *totals]
 
     def _chunks(self, number: int, kind: str, term: Value, base: Value) -> Buffer:
