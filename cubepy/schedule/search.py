@@ -37,7 +37,7 @@ _WAYS_TO_SHRINK = (
     ("depth",),
     ("lanes",),
     ("width", "unroll"),
-    ("depth", "width", "unroll", "threads"),
+    ("depth", "width", "unroll"),
 )
 _GAIN = 0.997  # a step must gain more than the model's noise
 
@@ -82,6 +82,8 @@ class Family:
                 shares = options.reused >> n & 1 and options.masked.active[n] >= _LONG_AXIS
                 knobs["width", n], knobs["repeats", n] = 4 if shares and blocked < 2 else 1, 1
                 blocked += bool(shares)
+        if base.staging.runs and (sharing := [n for n in base.order if options.reused >> n & 1]):
+            knobs |= {("threads", n): 2 * PLANE if n == sharing[0] else 1 for n in base.order}
         if base.exchanges:  # square tiles
             along = base.staging.panels[0].along
             knobs = dict.fromkeys(knobs, 1) | {("threads", base.order[0]): PLANE}

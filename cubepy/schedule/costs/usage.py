@@ -6,6 +6,7 @@ It walks the access table, and builds no code. `model` turns the counts into a t
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from cubepy.analysis.dependence import AXES, MUTABLE, ends_early
@@ -24,13 +25,14 @@ from cubepy.support.arithmetic import ceil_div
 
 # Costs in instructions.
 _PROLOGUE, TRIP, BARRIER, _SHUFFLE = 40, 3, 8, 3
+_TICKET = 14  # for a unit's vote and rank
 _MASK = 0.8  # to mask an access
 _EDGE = 6  # for each of a thread's units, in the version with masks
 EXIT = 3  # for a trip that may be the last
 
 # Costs in cycles.
 _MEMORY_LATENCY, _L2_LATENCY, L1_LATENCY, BARRIER_LATENCY = 620, 380, 25, 65
-_COUNTING_LATENCY = 5000  # for a cube's prefix sum, its atomic, and the stores that wait for it
+_COUNTING_LATENCY = 4000  # for a cube's prefix sum, its atomic, and the stores that wait for it
 _DEPENDENT = 4.5  # between an instruction and one that needs its result
 ALONE = 1.6  # between any two instructions of one plane
 _LINE = 0.8  # of the L1 cache, for each line that a plane touches
@@ -166,7 +168,9 @@ class Usage:
         """Neighbouring threads get neighbouring tickets, wherever their units lie."""
         if not (self.options.counters and self.table.dependence.of(access.op.args[0]) & MUTABLE):
             return self.factors
-        return {v: Factors(x.threads, 1, x.units) if v <= AXES else x for v, x in self.factors.items()}
+        return {
+            v: Factors(x.threads, 1, x.units) if v <= AXES else x for v, x in self.factors.items()
+        }
 
     def _widest(self, access: Access) -> int:
         """Neighbours can share an access only if they share its mask."""
@@ -251,9 +255,11 @@ class Usage:
             self.has_barriers = True
             self.instructions += 3 * BARRIER * times
             self.atomics += times * _CONTENDED
-            # Each unit's item, mask and rank wait for the tickets, and one thread adds up the planes'.
-            self.registers = max(self.registers, 3 * self.copies[-1] + self.planes)
-            return 5 * self.copies[-1]
+            # Units' items, masks and ranks wait for the tickets, as do the planes' counts.
+            self.registers = max(
+                self.registers, (3 + 2 * self.masked) * self.copies[-1] + self.planes
+            )
+            return _TICKET * self.copies[-1]
         combined = 0 if self.as_written else self.options.combined.get(op, 0)
         threads = math.prod(x.threads for n, x in enumerate(schedule.axes) if combined >> n & 1)
         count *= times / self._copies(combined)
