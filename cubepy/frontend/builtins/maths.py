@@ -286,6 +286,8 @@ def _isfinite(ctx: Context, x: Any) -> Scalar:
 def _clip(
     ctx: Context, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
 ) -> Any:
+    if isinstance(a, View) and all(bound is None for bound in (a_min, a_max, min, max)):
+        return calls.call(ctx, np.copy, [a], {})
     for name, bound in ("max", a_min), ("max", min), ("min", a_max), ("min", max):
         if bound is not None:
             a = elementwise.apply(ctx, functools.partial(_limited, name, ctx), [a, bound])

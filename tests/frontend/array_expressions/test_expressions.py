@@ -76,6 +76,7 @@ NAMED = [
     "d = x + y; e = d; d += 1; d[i] = 0; d[2:][1:] *= 2; out[0] = e",
     "total = np.zeros_like(x)\nfor row in a:\n    total += row\nout[0] = total",
     "d = x * 2\nif i > 0:\n    d = y * 3\nout[0] = d + (x + 1 if j > 5 else y)",
+    "c = np.clip(x, None, None); c[0] = 50; same = np.asarray(x); same[1] = 50; out[0] = c",
     "e = np.exp(x - x.max()); x[:] = e / e.sum()",
     "d = long + 1; d *= 2; out[0, 0] = d.sum(); long[0] = 3",
     "d = long * 2\nif i > 5:\n    long[0] = 1\nelse:\n    out[0, 0] = d.sum()",
