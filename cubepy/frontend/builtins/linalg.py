@@ -13,6 +13,7 @@ from cubepy.frontend.array_expressions import sizes
 from cubepy.frontend.builtins import linalg_forms, linalg_gradients  # noqa: F401  (it adds rules)
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.placement import Placement
 from cubepy.frontend.core.values import Kind, Record, describe, make_tuple
 from cubepy.frontend.objects import array_functions, products
 from cubepy.frontend.operations import calls, decorators, elementwise, iteration, operators, records
@@ -45,16 +46,21 @@ def _run(
         elements = tuple(numbers.as_kind(ctx, x, working) for x in items)
         return Record(Vector, elements, shape=array.shape, is_own=True)
 
-    def rounded(result: Any) -> Any:
+    def finished(result: Any) -> Any:
         if isinstance(result, tuple):
-            return make_tuple(type(result), map(rounded, result))
-        return elementwise.astype(ctx, result, kind.type)
+            return make_tuple(type(result), map(finished, result))
+        if records.is_vector(result):
+            result.sites = frozenset()  # it gets one from the name that it is given
+        return elementwise.astype(ctx, result, kind.type) if numbers.is_half(kind) else result
 
-    given = [*map(converted, arrays), *args]
-    checked, ctx.checked = ctx.checked, False  # the routines' indexes are within bounds
-    result = calls.call(ctx, decorators.as_kernel_code(form), given, kw)
-    ctx.checked = checked
-    return rounded(result) if numbers.is_half(kind) else result
+    # The routines' indexes are within bounds, and their arrays are meant for registers.
+    outer = ctx.checked, ctx.placement
+    ctx.checked, ctx.placement = False, Placement()
+    try:
+        given = [*map(converted, arrays), *args]
+        return finished(calls.call(ctx, decorators.as_kernel_code(form), given, kw))
+    finally:
+        ctx.checked, ctx.placement = outer
 
 
 def _stacked(ctx: Context, results: list[Any]) -> Any:

@@ -1,7 +1,8 @@
 """The decompositions of small matrices, written as kernel code.
 
-Each takes a matrix of 32- or 64-bit floats, which `linalg` has checked. Up to 4x4 the loops unroll
-and all stays in registers; the same code runs as loops over local memory for a larger one.
+Each takes a matrix of 32- or 64-bit floats, which `linalg` has checked. Up to 4x4 the steps are
+unrolled. A larger matrix takes a loop, whose body works on all of it under masks. So no size needs
+local memory, which some drivers are very slow to compile.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import numpy as np
 from cubepy.frontend.operations.decorators import as_kernel_code
 from cubepy.ir.types import DType, signed
 from cubepy.lang.gradients import stop_gradient
-from cubepy.lang.intrinsics import bitcast, local, unroll, vector
+from cubepy.lang.intrinsics import bitcast, unroll
 from cubepy.lang.maths import rsqrt, select
 
 _LARGEST_UNROLLED = 4
@@ -37,25 +38,13 @@ def _negligible(dtype: DType) -> float:
 
 
 @as_kernel_code
-def _steps(a: Any, *bounds: Any) -> Any:
-    """A range, which unrolls if the matrix `a` is small."""
-    return unroll(range(*bounds)) if max(a.shape) <= _LARGEST_UNROLLED else range(*bounds)
+def _is_small(a: Any) -> Any:
+    return max(a.shape) <= _LARGEST_UNROLLED
 
 
 @as_kernel_code
-def _scratch(a: Any, values: Any) -> Any:
-    """A copy of `values` that the `_steps` of `a` can index."""
-    if max(a.shape) <= _LARGEST_UNROLLED:
-        return np.array(values, a.dtype)
-    copy = local(a.dtype, values.shape)
-    copy[...] = values
-    return copy
-
-
-@as_kernel_code
-def _loaded(scratch: Any) -> Any:
-    """A copy in registers."""
-    return np.array([*scratch])
+def _identity(a: Any, size: Any) -> Any:
+    return np.array([[a.dtype(i == j) for j in range(size)] for i in range(size)])
 
 
 @as_kernel_code
@@ -85,28 +74,8 @@ def _scales(values: Any) -> Any:
 
 
 @as_kernel_code
-def _mix_rows(rows: Any, i: Any, j: Any, mix: Any) -> None:
-    """Replaces two rows with `mix` of them. In memory a loop does it, to keep the code short."""
-    if isinstance(rows, np.ndarray):
-        rows[i], rows[j] = mix(vector(*rows[i]), vector(*rows[j]))
-    else:
-        for k in range(rows.shape[1]):
-            rows[i, k], rows[j, k] = mix(rows[i, k], rows[j, k])
-
-
-@as_kernel_code
-def _dot(rows: Any, i: Any, j: Any) -> Any:
-    if isinstance(rows, np.ndarray):
-        return rows[i] @ rows[j]
-    return sum((rows[i, k] * rows[j, k] for k in range(rows.shape[1])), rows.dtype(0))
-
-
-@as_kernel_code
 def _swap_rows(condition: Any, rows: Any, i: Any, j: Any) -> None:
-    if isinstance(rows, np.ndarray):
-        _mix_rows(rows, i, j, lambda x, y: (select(condition, y, x), select(condition, x, y)))
-    elif condition:
-        _mix_rows(rows, i, j, lambda x, y: (y, x))
+    rows[i], rows[j] = select(condition, rows[j], rows[i]), select(condition, rows[i], rows[j])
 
 
 # Gaussian elimination
@@ -121,22 +90,27 @@ def _headroom(a: Any) -> Any:
 
 
 @as_kernel_code
-def _eliminate(a: Any, rows: Any) -> Any:
-    """Makes the square at the left of `rows` upper triangular, with partial pivoting.
+def _eliminate(a: Any, b: Any) -> Any:
+    """Makes `a` upper triangular with partial pivoting, and does the same to the rows of `b`.
 
     Returns whether it swapped rows an odd number of times. What is below the diagonal is stale.
     """
-    n, is_odd = len(a), False
-    for k in _steps(a, n - 1):
-        for i in _steps(a, k + 1, n):
-            is_larger = _size(rows[i, k]) > _size(rows[k, k])
-            _swap_rows(is_larger, rows, k, i)
-            is_odd = is_odd != is_larger
-        pivot = select(rows[k, k] == 0, 1, rows[k, k])
-        for i in _steps(a, k + 1, n):
-            factor = rows[i, k] / pivot
-            for j in _steps(a, k + 1, rows.shape[1]):
-                rows[i, j] -= factor * rows[k, j]
+    n, is_odd, places = len(a), False, np.arange(len(a))
+    for k in unroll(range(n - 1)) if _is_small(a) else range(n - 1):
+        if _is_small(a):
+            for i in unroll(range(k + 1, n)):
+                is_larger = _size(a[i, k]) > _size(a[k, k])
+                _swap_rows(is_larger, a, k, i)
+                _swap_rows(is_larger, b, k, i)
+                is_odd = is_odd != is_larger
+        else:
+            best = np.where(places < k, -1, _size(a[:, k])).argmax()
+            for rows in (a, b):
+                rows[best], rows[k] = rows[k].copy(), rows[best].copy()
+            is_odd = is_odd != (best != k)
+        factors = a[:, k] / select(a[k, k] == 0, 1, a[k, k])
+        for rows in (a, b):
+            rows[...] = np.where(places[:, None] > k, rows - np.outer(factors, rows[k]), rows)
     return is_odd
 
 
@@ -144,11 +118,12 @@ def _eliminate(a: Any, rows: Any) -> Any:
 def _determinant(a: Any) -> Any:
     """As a fraction and an exponent, so that no partial product overflows."""
     shift = _headroom(a)
-    rows = _scratch(a, a * _power_of_two(a.dtype, shift))
-    fraction, exponent = select(_eliminate(a, rows), a.dtype(-1), 1), -len(a) * shift
-    for k in _steps(a, len(a)):
-        own = _exponent(rows[k, k])
-        fraction *= rows[k, k] * _power_of_two(a.dtype, -own)
+    rows = a * _power_of_two(a.dtype, shift)
+    is_odd = _eliminate(rows, rows[:, :1].copy())
+    fraction, exponent = select(is_odd, a.dtype(-1), 1), -len(a) * shift
+    for pivot in rows.diagonal():
+        own = _exponent(pivot)
+        fraction *= pivot * _power_of_two(a.dtype, -own)
         exponent += own
     return fraction, exponent
 
@@ -178,33 +153,23 @@ def slogdet(a: Any) -> Any:
 def solve(a: Any, b: Any) -> Any:
     """`b` is a matrix."""
     n, scale = len(a), _power_of_two(a.dtype, _headroom(a))
-    left, right = a * scale, b * scale
-    if n <= _LARGEST_UNROLLED:
-        rows = np.hstack((left, right))
-    else:  # side by side, they may be more than registers hold
-        rows = local(a.dtype, (n, n + b.shape[1]))
-        rows[:, :n], rows[:, n:] = left, right
-    _eliminate(a, rows)
-    for k in _steps(a, n - 1, -1, -1):
-        reciprocal = 1 / rows[k, k]
-        for column in _steps(a, n, rows.shape[1]):
-            x = rows[k, column]
-            for j in _steps(a, k + 1, n):
-                x -= rows[k, j] * rows[j, column]
-            rows[k, column] = x / rows[k, k] if b.shape[1] == 1 else x * reciprocal
-    return _loaded(rows[:, n:])
+    upper, x, places = a * scale, b * scale, np.arange(n)[:, None]
+    _eliminate(upper, x)
+    for k in unroll(range(n - 1, -1, -1)) if _is_small(a) else range(n - 1, -1, -1):
+        row = x[k] / upper[k, k] if b.shape[1] == 1 else x[k] * (1 / upper[k, k])
+        x = np.where(places < k, x - np.outer(upper[:, k], row), np.where(places == k, row, x))
+    return x
 
 
 @as_kernel_code
 def cholesky(a: Any) -> Any:
-    lower = _scratch(a, a)
-    for i in _steps(a, len(a)):
-        for j in _steps(a, i + 1):
-            rest = lower[i, j]
-            for k in _steps(a, j):
-                rest -= lower[i, k] * lower[j, k]
-            lower[i, j] = np.sqrt(rest) if i == j else rest / lower[j, j]
-    return np.tril(_loaded(lower))
+    lower, places = a.copy(), np.arange(len(a))
+    for k in unroll(range(len(a))) if _is_small(a) else range(len(a)):
+        root = np.sqrt(lower[k, k])
+        column = np.where(places > k, lower[:, k] / root, root)
+        rest = np.where(places > k, lower - np.outer(column, column), lower)
+        lower = np.tril(np.where(places == k, column[:, None], rest))
+    return lower
 
 
 # Householder reflections
@@ -217,24 +182,19 @@ def _reflect(a: Any, columns: Any, basis: Any) -> None:
     Both are given by their columns, which are scaled to be near 1. What is below the diagonal is
     stale.
     """
-    count, length = columns.shape
-    for k in _steps(a, min(count, length - 1)):
-        head, tail = columns[k, k], a.dtype(0)
-        for i in _steps(a, k + 1, length):
-            tail += columns[k, i] * columns[k, i]
+    (count, length), places = columns.shape, np.arange(columns.shape[1])
+    steps = range(min(count, length - 1))
+    for k in unroll(steps) if _is_small(a) else steps:
+        first = k if _is_small(a) else 0  # the axes before `k` are left out, or else masked
+        head, below = columns[k, k], np.where(places > k, columns[k], 0)
+        tail = below[first + 1 :] @ below[first + 1 :]
         is_done = tail < _negligible(a.dtype) ** 2 / _epsilon(a.dtype)
         norm = np.copysign(np.sqrt(select(is_done, 1, head * head + tail)), head)
-        lead = head + norm
-        weight = select(is_done, 0, 1 / (norm * lead))
-        for rows, first in ((columns, k + 1), (basis, 0)):
-            for j in _steps(a, first, len(rows)):
-                along = lead * rows[j, k]
-                for i in _steps(a, k + 1, length):
-                    along += columns[k, i] * rows[j, i]
-                along *= weight
-                rows[j, k] -= along * lead
-                for i in _steps(a, k + 1, length):
-                    rows[j, i] -= along * columns[k, i]
+        normal = np.where(places == k, head + norm, below)[first:]
+        weight = select(is_done, 0, 1 / (norm * (head + norm)))
+        basis[:, first:] -= np.outer(basis[:, first:] @ normal * weight, normal)
+        reflected = columns[:, first:] - np.outer(columns[:, first:] @ normal * weight, normal)
+        columns[:, first:] = np.where(np.arange(count)[:, None] > k, reflected, columns[:, first:])
         columns[k, k] = select(is_done, head, -norm)
 
 
@@ -242,10 +202,9 @@ def _reflect(a: Any, columns: Any, basis: Any) -> None:
 def qr(a: Any) -> Any:
     """The complete form."""
     scales = [_scales(column) for column in a.T]
-    columns = _scratch(a, (a * vector(*[down for down, _ in scales])).T)
-    q = _scratch(a, np.eye(len(a)))
+    columns, q = (a * np.array([down for down, _ in scales])).T.copy(), _identity(a, len(a))
     _reflect(a, columns, q)
-    return _loaded(q), np.triu(_loaded(columns).T * vector(*[up for _, up in scales]))
+    return q, np.triu(columns.T * np.array([up for _, up in scales]))
 
 
 # Jacobi rotations
@@ -262,7 +221,7 @@ def _rotation(first: Any, second: Any, coupling: Any) -> Any:
 
 @as_kernel_code
 def _rotate_rows(rows: Any, p: Any, q: Any, c: Any, s: Any) -> None:
-    _mix_rows(rows, p, q, lambda x, y: (c * x - s * y, s * x + c * y))
+    rows[p], rows[q] = c * rows[p] - s * rows[q], s * rows[p] + c * rows[q]
 
 
 @as_kernel_code
@@ -272,51 +231,86 @@ def _is_coupled(a: Any, first: Any, second: Any, coupling: Any) -> Any:
     return coupling * coupling > max(a.shape) * epsilon**2 * abs(first * second) + epsilon**4
 
 
+def _tournament(n: int) -> tuple[int, tuple[int, ...]]:
+    """How many rounds it takes for all pairs to meet, and how the rows move after each.
+
+    In a round the first row meets the last, the second the last but one, and so on.
+    """
+    return (n, (n - 1, *range(n - 1))) if n % 2 else (n - 1, (0, n - 1, *range(1, n - 1)))
+
+
 @as_kernel_code
-def _drift(rows: Any, k: Any) -> Any:
-    """The factor that brings a row back to length 1, after the roundings of its rotations."""
-    return 1.5 - 0.5 * _dot(rows, k, k)
+def _diagonalise(a: Any, m: Any, vectors: Any, is_two_sided: Any) -> None:
+    """Rotates pairs of rows of `m` and `vectors`, until those of `m` are orthogonal.
+
+    If it is two-sided then `m` is symmetric, its columns turn too, and it ends diagonal.
+    """
+    n = len(m)
+
+    def block(p: Any, q: Any) -> Any:
+        if is_two_sided:
+            return m[p, p], m[q, q], m[p, q]
+        return m[p] @ m[p], m[q] @ m[q], m[p] @ m[q]
+
+    def rotate(p: Any, q: Any) -> None:
+        first, second, coupling = block(p, q)
+        c, s = _rotation(first, second, coupling)
+        _rotate_rows(m, p, q, c, s)
+        _rotate_rows(vectors, p, q, c, s)
+        if is_two_sided:
+            moved = s / c * coupling
+            m[p, p], m[q, q], m[p, q], m[q, p] = first - moved, second + moved, 0, 0
+            m[:, p], m[:, q] = m[p].copy(), m[q].copy()
+
+    for _ in range(_MOST_SWEEPS):
+        is_coupled = False
+        if _is_small(a):
+            pairs = [(p, q) for p in range(n) for q in range(p + 1, n)]
+            for p, q in pairs:
+                is_coupled |= _is_coupled(a, *block(p, q))
+            if not is_coupled:
+                break
+            for p, q in pairs:
+                rotate(p, q)
+        else:
+            rounds, order = _tournament(n)
+            for _ in range(rounds):
+                for p in unroll(range(n // 2)):
+                    is_coupled |= _is_coupled(a, *block(p, n - 1 - p))
+                    rotate(p, n - 1 - p)
+                m[...] = m[np.array(order)][:, np.array(order) if is_two_sided else slice(None)]
+                vectors[...] = vectors[np.array(order)]
+            if not is_coupled:
+                break
+
+
+@as_kernel_code
+def _drift(rows: Any) -> Any:
+    """The factors that bring rows back to length 1, after the roundings of their rotations."""
+    return np.array([1.5 - 0.5 * (row @ row) for row in rows])
 
 
 @as_kernel_code
 def _sort_rows(a: Any, keys: Any, *matrices: Any) -> None:
-    """Into the rising order of `keys`, which has one column."""
-    for end in _steps(a, len(keys) - 1, 0, -1):
-        for k in _steps(a, end):
-            is_wrong = keys[k + 1, 0] < keys[k, 0]
-            for rows in (keys, *matrices):
-                _swap_rows(is_wrong, rows, k, k + 1)
+    """Into the rising order of `keys`, by swapping neighbours at even and odd places in turn."""
+    n = len(keys)
+    for _ in (0,) if _is_small(a) else range((n + 1) // 2):
+        for turn in unroll(range(n if _is_small(a) else 2)):
+            for k in unroll(range(turn % 2, n - 1, 2)):
+                is_wrong = keys[k + 1] < keys[k]
+                for rows in (keys, *matrices):
+                    _swap_rows(is_wrong, rows, k, k + 1)
 
 
 @as_kernel_code
 def eigh(a: Any) -> Any:
     """`a` is symmetric."""
-    n, (down, up) = len(a), _scales(a)
-    m, vectors = _scratch(a, a * down), _scratch(a, np.eye(n))
-    for _ in range(_MOST_SWEEPS):
-        is_coupled = False
-        for p in _steps(a, n - 1):
-            for q in _steps(a, p + 1, n):
-                is_coupled |= _is_coupled(a, m[p, p], m[q, q], m[p, q])
-        if not is_coupled:
-            break
-        for p in _steps(a, n - 1):
-            for q in _steps(a, p + 1, n):
-                c, s = _rotation(m[p, p], m[q, q], m[p, q])
-                moved = s / c * m[p, q]
-                first, second = m[p, p] - moved, m[q, q] + moved
-                _rotate_rows(m, p, q, c, s)
-                _rotate_rows(vectors, p, q, c, s)
-                m[p, p], m[q, q], m[p, q], m[q, p] = first, second, 0, 0
-                for k in _steps(a, n):
-                    m[k, p], m[k, q] = m[p, k], m[q, k]
-    values = _scratch(a, np.zeros((n, 1)))
-    for k in _steps(a, n):
-        values[k, 0], drift = m[k, k] * up, _drift(vectors, k)
-        for j in _steps(a, n):
-            vectors[k, j] *= drift
+    down, up = _scales(a)
+    m, vectors = a * down, _identity(a, len(a))
+    _diagonalise(a, m, vectors, True)
+    values = m.diagonal() * up
     _sort_rows(a, values, vectors)
-    return _loaded(values[:, 0]), _loaded(vectors).T.copy()
+    return values, vectors.T * _drift(vectors)
 
 
 @as_kernel_code
@@ -326,38 +320,16 @@ def svd(a: Any) -> Any:
     Rotations make the columns orthogonal (one-sided Jacobi). Reflections then give `u`, which is so
     orthogonal even where columns are zero.
     """
-    n, (down, up) = a.shape[1], _scales(a)
-    columns, vh = _scratch(a, (a * down).T), _scratch(a, np.eye(n))
-
-    def products(p: Any, q: Any) -> Any:
-        return _dot(columns, p, p), _dot(columns, q, q), _dot(columns, p, q)
-
-    for _ in range(_MOST_SWEEPS):
-        is_coupled = False
-        for p in _steps(a, n - 1):
-            for q in _steps(a, p + 1, n):
-                is_coupled |= _is_coupled(a, *products(p, q))
-        if not is_coupled:
-            break
-        for p in _steps(a, n - 1):
-            for q in _steps(a, p + 1, n):
-                c, s = _rotation(*products(p, q))
-                _rotate_rows(columns, p, q, c, s)
-                _rotate_rows(vh, p, q, c, s)
-    values = _scratch(a, np.zeros((n, 1)))
-    for k in _steps(a, n):
-        values[k, 0] = -_dot(columns, k, k)
-    _sort_rows(a, values, columns, vh)
-    u = _scratch(a, np.eye(len(a)))
+    down, up = _scales(a)
+    columns, vh, u = a.T * down, _identity(a, a.shape[1]), _identity(a, len(a))
+    _diagonalise(a, columns, vh, False)
+    _sort_rows(a, np.array([-(column @ column) for column in columns]), columns, vh)
     _reflect(a, columns, u)
-    previous = a.dtype(math.inf)
-    for k in _steps(a, n):
-        drift = _drift(vh, k)
-        # Rounding may have disturbed the order of a tie.
-        values[k, 0] = previous = min(abs(columns[k, k]) * drift * up, previous)
-        for j in _steps(a, n):
-            vh[k, j] *= np.copysign(drift, columns[k, k])
-    return _loaded(u), _loaded(values[:, 0]), _loaded(vh)
+    drift, diagonal = _drift(vh), columns.diagonal()
+    values = abs(diagonal) * drift * up
+    for k in unroll(range(1, len(values))):  # rounding may have disturbed the order of a tie
+        values[k] = min(values[k], values[k - 1])
+    return u, values, vh * np.copysign(drift, diagonal)[:, None]
 
 
 @as_kernel_code
