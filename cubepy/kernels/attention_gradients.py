@@ -62,7 +62,7 @@ def _of_queries(
     scale: float,
     sizes: Comptime[_Sizes],
 ) -> None:
-    """`rows_of` gets each query's greatest score, the log of its sum of weights, and its delta."""
+    """`rows_of` gets the log of each query's normaliser, in two terms, and its delta."""
     (rows, step, width, value_width, _), dtype = sizes, working_type(q.dtype)
     row, head, item = tile.count(0) - 1 - tile.index(0), tile.index(1), tile.index(2)
     length = length_of(visible, item, k.shape[2])
@@ -93,6 +93,8 @@ def _of_queries(
         peak, total = higher, total * rescale + weights.sum(axis=1, keepdims=True)
         acc = tile.mma((weights * (d_weights - delta)).astype(F), some_keys, acc * rescale)
     is_empty = total == 0
+    # A mask may add numbers so large that the logarithm would be lost in their sum.
+    peak = peak + log(total) if visible.mask is None else peak
     tile.store(dq[item, head], (row, 0), (acc * tile.where(is_empty, 0, scale / total)).astype(F))
     for n, numbers in enumerate(
         [tile.where(is_empty, 0, peak), tile.where(is_empty, 0, log(total)), delta]
@@ -110,6 +112,16 @@ def _queries_that_see(visible: Any, first: int, last: int, length: int) -> tuple
         if visible.window is not None:
             end = min(last - offset + visible.window, end)
     return start, end if first < length else 0
+
+
+@cube
+def _of_rows(rows_of: Any, block: int, step: int, visible: Any) -> list[Any]:
+    """What to subtract from some queries' scores, in one or two terms, and then their deltas."""
+    first = tile.load(rows_of[0], block, step, math.inf)
+    return [
+        first,
+        *[tile.load(rows_of[n], block, step) for n in range(1 + (visible.mask is None), 3)],
+    ]
 
 
 @tile.kernel(fast_math=True)
@@ -141,12 +153,12 @@ def _of_keys(
     first, zeros = start // step, tile.zeros((rows, step), dtype)
     of_keys, of_values = tile.zeros(keys.shape, dtype), tile.zeros(values.shape, dtype)
     for head in range(key_head * group, (key_head + 1) * group):
+        ahead = _of_rows(rows_of[:, item, head], first, step, visible)
         for block in range(first, (end + step - 1) // step):
             queries = tile.load(q[item, head], (block, 0), (step, width))
             seeds = tile.load(d_out[item, head], (block, 0), (step, value_width))
             scores, d_weights = tile.mma(keys, queries.T, zeros), tile.mma(values, seeds.T, zeros)
-            peak = tile.load(rows_of[0, item, head], block, step, math.inf)
-            log_total, delta = [tile.load(rows_of[n, item, head], block, step) for n in (1, 2)]
+            *offsets, delta = ahead
             scores *= scale
             if visible.mask is not None:
                 mask = tile.load(visible.mask[item, head], (block, row), (step, rows))
@@ -154,13 +166,14 @@ def _of_keys(
             if sizes.hides_keys:
                 key = row * rows + tile.arange(rows)[:, None]
                 scores = _hidden(scores, visible, block * step + tile.arange(step), key, length)
-            # A mask may add numbers so large that the logarithm would be lost beside them.
-            exponents = (
-                scores - (peak + log_total) if visible.mask is None else scores - peak - log_total
-            )
-            weights = exp(exponents)
+            for offset in offsets:
+                scores = scores - offset
+            weights = exp(scores)
             of_values = tile.mma(weights.astype(F), seeds, of_values)
             of_keys = tile.mma((weights * (d_weights - delta)).astype(F), queries, of_keys)
+            ahead = _of_rows(
+                rows_of[:, item, head], block + 1, step, visible
+            )  # during the products
     tile.store(dk[item, key_head], (row, 0), (of_keys * scale).astype(F))
     tile.store(dv[item, key_head], (row, 0), of_values.astype(F))
 

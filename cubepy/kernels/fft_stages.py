@@ -44,6 +44,7 @@ from cubepy.support.arithmetic import ceil_div
 GREATEST_PRIME = 13  # that has a butterfly of its own
 
 _UNITS = 128  # in a cube, unless its lines need more
+_LOCAL_BYTES = 32 << 10  # of a line on the CPU, so that those of a plane fit the L2 cache
 _HOPPER_BYTES = 160 << 10  # of shared memory, which a launch has to ask for
 
 
@@ -260,7 +261,9 @@ def _shared_bytes(client: Client) -> int:
 def _lengths(client: Client, dtype: DType, n: int, count: int, is_across: bool) -> list[int]:
     """That of each stage's lines. `count` is the number of sequences."""
     if is_cpu(client):
-        return _even_factors(n, 1024 if count >= 8 and n <= 1024 else 256 if n > 256 else 64)
+        return _even_factors(
+            n, n if count >= 8 and n * dtype.itemsize <= _LOCAL_BYTES else 256 if n > 256 else 64
+        )
     items = _shared_bytes(client) // dtype.itemsize * 4 // 5  # with room for the gaps
     return [n] if n <= items and not is_across else _even_factors(n, min(items // 8, 1024))
 

@@ -44,6 +44,7 @@ Factor = tuple[Shape, Shape, DType, bool]  # with its type, and whether its addr
 
 _LEAST_PART = 4096  # the shortest part of the summed axis that is worth an instance
 _WORTH_A_COPY = 128, 1 << 27  # the least uses of each item, and multiplications in all
+_WORTH_ALIGNING = 2048  # uses of each item, to copy a factor whose rows straddle sectors
 _LINE_BYTES = 128
 _FEW_ROWS = 32
 _COPY_TILE = 64, 64
@@ -191,7 +192,14 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
     transposes = uses_tma and m <= _FEW_ROWS < n
     if uses_tma:
         sides = (*lengths, n, m) if transposes else (*lengths, m, n)
-        (rows, columns, step), parts = warpgroup_tilings.matmul_tiling(client, dtype, sides, k)
+        straddle = [max(forms[1 + side][1][-2:]) * dtype.itemsize % 32 > 0 for side in (0, 1)]
+        for side in (0, 1):
+            copies[side] |= straddle[side] and uses[side] >= _WORTH_ALIGNING
+        slow = [straddle[side] and not copies[side] for side in ((1, 0) if transposes else (0, 1))]
+        tiling, parts = warpgroup_tilings.matmul_tiling(
+            client, dtype, sides, k, True, (slow[0], slow[1])
+        )
+        rows, columns, step = tiling
         rows, columns = (columns, rows) if transposes else (rows, columns)
     else:
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)

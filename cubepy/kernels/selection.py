@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,17 @@ from cubepy import (
     Comptime,
     Tensor,
     bitcast,
+    count_ones,
     cube,
     i32,
     i64,
     tile,
+    trailing_zeros,
+    u32,
 )
 from cubepy.errors import ArgumentIndexError, ArgumentTypeError
 from cubepy.kernels.calls import COMPLEX, FACTORS, FLOATS, INTEGERS, Call, is_cpu, reshaped, view
-from cubepy.kernels.lines import launcher, rounded_up
+from cubepy.kernels.lines import launcher, rounded_up, tile_items
 from cubepy.kernels.plans import launch, library_function, scratch, unrepeatable
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.sorting import argsort, key_of, sort
@@ -31,7 +35,6 @@ from cubepy.kernels.transposition import around, as_lines, contiguous, permuted
 from cubepy.support.arithmetic import ceil_div
 
 _INDEX = np.dtype(np.int64)
-_BLOCK = 4096  # the items that `flatnonzero` counts together
 _SORTED_WHOLE = 4096  # on a GPU, one cube sorts a row of this length
 
 
@@ -91,64 +94,58 @@ def _is_nonzero(values: Any) -> Any:
 
 
 @tile.kernel(launch_unchecked=True)
-def _count_in_tiles(counts: Tensor[i64], x: Tensor[Any]) -> None:
-    counts[tile.index(0)] = _is_nonzero(tile.load(x, tile.index(0), _BLOCK)).astype(i32).sum()
-
-
-@tile.kernel(launch_unchecked=True)
-def _list_in_tiles(out: Tensor[i64], x: Tensor[Any], ends: Tensor[i64]) -> None:
-    block = tile.index(0)
-    start = ends[block - 1] if block else 0
-    if start < ends[block]:
-        is_kept = _is_nonzero(tile.load(x, block, _BLOCK))
-        ranks = tile.scan(is_kept.astype(i32), 0, np.add, 0)
-        tile.scatter(out, start + ranks - 1, block * _BLOCK + tile.arange(_BLOCK), is_kept)
+def _mark(words: Tensor[u32], counts: Tensor[i64], x: Tensor[Any], height: Comptime[int]) -> None:
+    """A word for each 32 items, with a bit for each that is not zero."""
+    marks = _is_nonzero(tile.load(x, tile.index(0), 32 * height)).reshape(height, 32)
+    found = tile.reduce(marks.astype(u32) << tile.arange(32, u32), 1, operator.or_, 0)
+    tile.store(words, tile.index(0), found)
+    tile.store(counts, tile.index(0), count_ones(found).astype(i64))
 
 
 @cube(launch_unchecked=True)
-def _count_by_units(counts: Array[i64], x: Array[Any]) -> None:
-    count = i32(0)
-    for value in x[ABSOLUTE_POS * _BLOCK :][:_BLOCK]:
-        count += i32(_is_nonzero(value))
-    counts[ABSOLUTE_POS] = count
+def _list_by_bits(out: Array[i64], words: Array[u32], ends: Array[i64]) -> None:
+    from_here = words[ABSOLUTE_POS >> 5] >> u32(ABSOLUTE_POS & 31)
+    if from_here & 1:
+        out[ends[ABSOLUTE_POS >> 5] - count_ones(from_here)] = ABSOLUTE_POS
 
 
 @cube(launch_unchecked=True)
-def _list_by_units(out: Array[i64], x: Array[Any], ends: Array[i64]) -> None:
-    """Every index is stored, and the next overwrites it unless it is kept. That saves a branch."""
-    at, index = ends[ABSOLUTE_POS - 1] if ABSOLUTE_POS else 0, ABSOLUTE_POS * _BLOCK
-    end = ends[ABSOLUTE_POS]
-    while at < end and index < len(x):
-        out[at] = index
-        at, index = at + _is_nonzero(x[index]), index + 1
+def _list_by_words(out: Array[i64], words: Array[u32], ends: Array[i64]) -> None:
+    """For the CPU, where a store under a mask costs as much as one that is made."""
+    word, end = words[ABSOLUTE_POS], ends[ABSOLUTE_POS]
+    for at in range(end - count_ones(word), end):
+        out[at] = 32 * ABSOLUTE_POS + trailing_zeros(word)
+        word &= word - 1
+
+
+def _marks(x: Tensor[Any]) -> tuple[Tensor[Any], Tensor[Any]]:
+    """The words, and how many bits are set up to the end of each."""
+    client, count = x.client, ceil_div(x.size, 32)
+    words, ends, height = (
+        scratch(client, count, u32),
+        scratch(client, count, i64),
+        tile_items(client) // 32,
+    )
+    start = _mark.configure(ceil_div(count, height), checked=False)
+    launch(start, words, ends, reshaped(contiguous(x), (x.size,)), height)
+    scan_lines(*[reshaped(ends, (1, count))] * 2)
+    return words, ends
 
 
 @library_function
 def flatnonzero(x: Any, *, out: Any = None) -> Tensor[Any]:
     """The places of the items that are not zero, in `x` seen flat. It waits to learn how many."""
     call = Call("flatnonzero", out, x=x)
-    (x,), client = call.inputs, call.client
+    (x,) = call.inputs
     call.require("x", x.dtype)
     unrepeatable()
     if not x.size:
         call.result((0,), _INDEX)
         return call.finish()
-    x, blocks = reshaped(contiguous(x), (x.size,)), ceil_div(x.size, _BLOCK)
-    count: Any
-    write: Any
-    if is_cpu(client):
-        count, write = (k.forall(blocks, checked=False) for k in (_count_by_units, _list_by_units))
-    else:
-        count, write = (
-            k.configure(blocks, checked=False) for k in (_count_in_tiles, _list_in_tiles)
-        )
-    ends = scratch(client, blocks, _INDEX)
-    launch(count, ends, x)
-    if blocks > 1:
-        scan_lines(reshaped(ends, (1, blocks)), reshaped(ends, (1, blocks)))
-    result = call.result((ends[-1].item(),), _INDEX)
-    if result.size:
-        launch(write, result, x, ends)
+    words, ends = _marks(x)
+    kernel, units = (_list_by_words, len(words)) if is_cpu(x.client) else (_list_by_bits, x.size)
+    if (result := call.result((ends[-1].item(),), _INDEX)).size:
+        launch(kernel.forall(units, checked=False), result, words, ends)
     return call.finish()
 
 

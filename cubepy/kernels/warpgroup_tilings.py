@@ -14,6 +14,7 @@ from cubepy.support.arithmetic import ceil_div
 
 _ROWS = 128, 64
 _COLUMNS = 256, 192, 128, 96, 64, 32, 16
+_FINER = (160,)  # these gain only where copying the right factor sets the pace
 _STEP_BYTES = 128
 # Costs on an H100. The unit, some 16 ps, is the time to advance one item of the result by one step.
 _READ_COST = 24  # for the tensor cores to read one row of a factor's tile
@@ -38,17 +39,25 @@ def suits_tma(strides: Shape, size: int, summed: int) -> bool:
 
 
 def matmul_tiling(
-    client: Client, dtype: DType, shape: Shape, k: int, may_split: bool = True
+    client: Client,
+    dtype: DType,
+    shape: Shape,
+    k: int,
+    may_split: bool = True,
+    straddle: tuple[bool, bool] = (False, False),
 ) -> tuple[Tiling, int]:
-    """The tile and the number of split-K parts that a cost model expects to be the fastest."""
+    """The tile and the number of split-K parts that a cost model expects to be the fastest.
+
+    For each factor, `straddle` says whether its rows straddle the cache's sectors of 32 bytes,
+    which makes them twice as slow to copy.
+    """
     (*lengths, m, n), processors = shape, processors_of(client)
     steps, choices = ceil_div(k * dtype.itemsize, _STEP_BYTES), {}
     reading = math.prod(lengths) * (m + n) * k * dtype.itemsize // _BYTES_READ
-    # Rows that straddle the cache's sectors take twice as long to copy.
-    copy_cost = _COPY_COST * (1 + (k * dtype.itemsize % 32 > 0))
-    for rows, columns in itertools.product(_ROWS, _COLUMNS):
+    for rows, columns in itertools.product(_ROWS, _COLUMNS + _FINER * straddle[1]):
         tiles = math.prod(lengths) * ceil_div(m, rows) * ceil_div(n, columns)
-        each = max(rows * columns + _READ_COST * (rows + columns), copy_cost * (rows + columns))
+        copying = _COPY_COST * (rows * (1 + straddle[0]) + columns * (1 + straddle[1]))
+        each = max(rows * columns + _READ_COST * (rows + columns), copying)
         if tiles > processors and rows + columns < 256:  # small tiles lose speed over many waves
             each += each // 6
         tiling = rows, columns, _STEP_BYTES * (1 + (rows + columns <= 128)) // dtype.itemsize

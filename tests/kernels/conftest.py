@@ -15,6 +15,14 @@ def hopper():
 
 
 @pytest.fixture
+def exhaustive(request, client):
+    """It runs on `cuda`, and on the clients that `reference.usually_on` has named."""
+    names = getattr(request.function, "usual_clients", ())
+    if not client.name.startswith(("cuda", *names)) and not request.config.getoption("--large"):
+        pytest.skip("one of many cases that each compile kernels: run with --large")
+
+
+@pytest.fixture
 def thorough(request, client):
     if client.name.startswith(("cpu", "vulkan", "wgpu")) and not request.config.getoption(
         "--large"

@@ -11,6 +11,7 @@ F32 = np.dtype("f4")
 
 # Each shape of tile and each type is a compilation. These tests always run on `debug` and `cuda`.
 thorough = pytest.mark.usefixtures("thorough")
+exhaustive = pytest.mark.usefixtures("exhaustive")  # and these always on `cuda`
 
 
 def numbers(shape, dtype=F32, seed=0):
@@ -73,3 +74,13 @@ def attention_weights(q, k, causal=False, scale=None, mask=None, lengths=None, w
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     weights = np.where(is_seen, np.exp(scores), 0)
     return weights / np.maximum(weights.sum(3, keepdims=True), 1e-300)
+
+
+def usually_on(*names):
+    """Runs a test on these clients and `cuda`, and with --large on all."""
+
+    def mark(test):
+        test.usual_clients = names
+        return exhaustive(test)
+
+    return mark

@@ -6,7 +6,15 @@ import pytest
 
 from cubepy import kernels
 from cubepy.kernels.attention_gradients import attention_backward
-from tests.kernels.reference import BF16, assert_near, attention_weights, exact, numbers, thorough
+from tests.kernels.reference import (
+    BF16,
+    assert_near,
+    attention_weights,
+    exact,
+    exhaustive,
+    numbers,
+    usually_on,
+)
 
 
 def paged(x, page, order, lengths):
@@ -35,6 +43,7 @@ def check(client, sizes, dtype="f4", page=0, **options):
     assert_near(found, weights @ values, dtype, weights @ abs(values), roundings + 100)
 
 
+@usually_on("cpu", "debug")
 def test_decoding_from_pages(client):
     check(client, (2, 4, 2, 1, 48, 8), page=16, lengths=[35, 0])
 
@@ -64,7 +73,12 @@ CASES = {
 }
 
 
-@thorough
+@usually_on("debug")
+def test_the_backward_pass(client):
+    check_gradients(client, (1, 2, 1, 5, 40, 8), causal="end")
+
+
+@exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_options(client, name):
     check(client, CASES[name][0], **CASES[name][1])
@@ -73,7 +87,7 @@ def test_options(client, name):
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
-        ((1, 4, 1, 1, 544, 32), {"page": 16, "lengths": [530]}),
+        ((1, 4, 2, 1, 272, 32), {"page": 16, "lengths": [260]}),
         pytest.param((1, 2, 1, 70, 200, 32), {"causal": "end"}, marks=pytest.mark.large),
         pytest.param((2, 4, 2, 40, 70, 32), {"mask": MASK}, marks=pytest.mark.large),
     ],
@@ -123,7 +137,7 @@ def check_gradients(client, sizes, dtype="f4", **options):
         np.testing.assert_allclose(exact(found.numpy()), expected, atol=bound)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     "name",
     [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
-from tests.kernels.reference import BF16, assert_near, exact, numbers, thorough
+from tests.kernels.reference import BF16, assert_near, exact, exhaustive, numbers, usually_on
 
 
 def convolved(x, w, stride=1, padding=0, dilation=1, groups=1):
@@ -40,11 +40,12 @@ def check(client, shape, w_shape, dtype="f4", channels_last=False, has_bias=True
     assert not found.size or (found.strides[1] == 1) == channels_last
 
 
+@usually_on("debug")
 def test_conv2d(client):
     check(client, (2, 17, 7, 6), (9, 17, 3, 2), stride=(2, 1), padding=1)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     ("shape", "w_shape", "options"),
     [

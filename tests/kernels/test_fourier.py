@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
-from tests.kernels.reference import numbers, thorough
+from tests.kernels.reference import exhaustive, numbers, usually_on
 
 
 def signal(shape, dtype="c8"):
@@ -21,17 +21,18 @@ def check(client, name, x, *arguments, view=lambda x: x, **options):
     )
 
 
+@usually_on("cpu", "debug", "wgpu")
 def test_fft(client):
     check(client, "fft", signal((9, 24)))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("n", [1, 2, 13, 17, 77, 360, 512, 20_480])
 def test_any_length(client, n):
     check(client, "ifft", signal((3 if n < 1000 else 1, n)))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     ("name", "x", "options"),
     [

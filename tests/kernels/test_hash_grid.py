@@ -5,7 +5,7 @@ import pytest
 
 from cubepy import ABSOLUTE_POS, Tensor, cube, i32
 from cubepy.kernels import HashGrid, hash_grid
-from tests.kernels.reference import numbers, thorough
+from tests.kernels.reference import exhaustive, numbers, usually_on
 
 
 @cube(launch=True)
@@ -24,19 +24,20 @@ def check(client, points, radius, places=None):
     return expected
 
 
+@usually_on("cpu")
 def test_each_neighbour_is_found_once(client):
     points = numbers((150, 3))
     points[:4] = [np.nan, 0, 0], [0, np.inf, 0], [1e30, -1e30, 0], [1e30, -1e30, 0.25]
     assert check(client, points, 0.75).sum() > 900
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(("dimensions", "dtype"), [(1, "f4"), (2, "f8"), (3, "f2")])
 def test_points_at_the_very_radius_count(client, dimensions, dtype):
     check(client, (numbers((70, dimensions)) * 4).round().astype(dtype), 3)
 
 
-@thorough
+@exhaustive
 def test_far_from_the_origin_and_with_few_points(client):
     check(client, (numbers((99, 3)) * 2 + 3e6).astype("f4"), 0.8)
     for count in (0, 1):

@@ -8,7 +8,7 @@ import pytest
 
 import cubepy
 from cubepy import cube, kernels
-from tests.kernels.reference import BF16, assert_near, exact, numbers, thorough
+from tests.kernels.reference import BF16, assert_near, exact, exhaustive, numbers, usually_on
 
 E4M3, E5M2 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 
@@ -44,11 +44,12 @@ def check_linear(client, shape, n, dtype="f4", activation=silu, w_type=None, by_
     assert_near(found, expected, dtype, abs(x) @ abs(w.T) * scale + abs(bias) + abs(residual), 16)
 
 
+@usually_on("debug")
 def test_linear(client):
     check_linear(client, (2, 9, 35), 37)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     ("shape", "n", "options"),
     [
@@ -75,7 +76,7 @@ def test_linear_on_warpgroups(hopper, rows):
     check_linear(hopper, (rows, 64), 72, BF16)
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_a_layer_adds_to_its_residual_in_place_and_sees_changed_globals(client):
     slope = 2
 
@@ -89,7 +90,7 @@ def test_a_layer_adds_to_its_residual_in_place_and_sees_changed_globals(client):
     assert total.tolist() == [[33, 33]]
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("rows", [1, 19])
 @pytest.mark.parametrize(
     ("given", "dtype"), [("i1", "i4"), ("u1", "f4"), ("f2", "f4"), ("f4", "f8")]
@@ -101,7 +102,7 @@ def test_matmul_gives_the_type_asked_for(client, rows, given, dtype):
     assert_near(found, a @ b, dtype, abs(a) @ abs(b))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("rows", [1, 19])
 def test_8_bit_floats(client, rows):
     x, w = numbers((rows, 70)).astype(E4M3), numbers((21, 70), seed=1).astype(E5M2)
@@ -124,11 +125,12 @@ def check_groups(client, offsets, rows, dtype="f4", k=24, n=40, first=0):
     assert_near(out, expected, dtype, size)
 
 
+@usually_on("debug")
 def test_grouped_matmul(client):
     check_groups(client, [3, 3, 4, 140, 140, 150], 155)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(("offsets", "rows"), [([0, 64, 128], 128), ([0, 0], 0), ([0, 0, 0], 5)])
 def test_offsets_may_be_the_ends_of_the_runs(client, offsets, rows):
     check_groups(client, offsets, rows, first=1)
@@ -142,7 +144,7 @@ def test_grouped_matmul_on_warpgroups(hopper):
 X = np.ones((2, 3), "f4")
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [

@@ -38,8 +38,8 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_replay_makes_the_same_launches_on_new_tensors(client, name, monkeypatch, request):
-    if client.name != "cpu:0" and name != "argmin of a view":
-        request.getfixturevalue("thorough")
+    if (client.name, name) not in [("cpu:0", "sum in parts"), ("wgpu:0", "argmin of a view")]:
+        request.getfixturevalue("exhaustive")
     ours, theirs = CALLS[name]
     shape = (3, 1501) if client.name == "debug:0" else (7, 5003)
     arrays = [numbers(shape, "i2", seed) for seed in range(3)]
@@ -52,7 +52,7 @@ def test_a_replay_makes_the_same_launches_on_new_tensors(client, name, monkeypat
         assert_same(found, theirs(x))
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_a_plan_is_not_used_when_the_arguments_overlap_differently(client):
     data = numbers(48, "i8") >> 8
     for source, target in [(0, 16), (0, 16), (0, 0), (0, 8), (8, 0), (0, 0), (0, 32), (2, 4)]:
@@ -63,7 +63,7 @@ def test_a_plan_is_not_used_when_the_arguments_overlap_differently(client):
         assert_same(x, expected)
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_views_of_one_tensor_are_told_apart(client):
     data = numbers((4, 6, 6), "i4") >> 20
     x = client.array(data)
@@ -71,7 +71,7 @@ def test_views_of_one_tensor_are_told_apart(client):
         assert_same(kernels.matvec(x[:, a], x[0, b]), data[:, a] @ data[0, b])
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_options_that_are_only_equal_do_not_share_a_plan(client):
     x = client.ones((2, 3))
     kernels.sum(x, 1), kernels.sum(x, (1,))
@@ -80,11 +80,11 @@ def test_options_that_are_only_equal_do_not_share_a_plan(client):
             kernels.sum(x, axis)
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_a_plan_keeps_no_tensor_alive(client):
     x = client.ones((5, 11))
     results = [kernels.sum(x, 1) for _ in range(3)]
-    assert len({result.data_ptr for result in results}) == 3
+    assert len({result._address for result in results}) == 3
     memories = [weakref.ref(t._memory) for t in (x, *results)]
     del x, results
     gc.collect()

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
-from tests.kernels.reference import BF16, assert_near, assert_same, exact, numbers, thorough
+from tests.kernels.reference import (
+    BF16,
+    assert_near,
+    assert_same,
+    exact,
+    exhaustive,
+    numbers,
+    usually_on,
+)
 
 gguf = pytest.importorskip("gguf")
 
@@ -43,30 +51,32 @@ def check_linear(client, name, inputs, dtype="f4", rows=7, blocks=3, skip=0, rou
     assert_near(found, exact(x) @ w.T + exact(bias), dtype, size)
 
 
+@usually_on("debug")
 def test_a_quantised_layer(client):
     check_linear(client, "Q4_K", 3)
 
 
-@thorough
+@usually_on("debug")
 @each_format
 def test_dequantize_is_exact(client, name):
     data, w = random_blocks(name, 2, 3)
     assert_same(kernels.dequantize(kernels.Quantized(client.array(data), name, w.shape)), w)
 
 
-@thorough
+@exhaustive
 @each_format
 @pytest.mark.parametrize(("inputs", "rows"), [(1, 10), (2, 3)])
 def test_few_rows(client, name, inputs, rows):
     check_linear(client, name, inputs, "f2", rows, 35 if name.endswith("0") else 5)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(("name", "skip"), [("Q8_0", 1), ("Q4_K", 2), ("Q5_K", 4)])
 def test_bytes_at_any_address(client, name, skip):
     check_linear(client, name, 1, skip=skip)
 
 
+@exhaustive
 @pytest.mark.only("cpu", "cuda")
 def test_many_rows(client):
     check_linear(client, "Q6_K", 70, rows=1100, blocks=4)
@@ -84,7 +94,7 @@ def test_on_real_tensor_cores(client, name, inputs):
     check_linear(client, name, inputs, "f2", 333, 11, rounds_weights=True)
 
 
-@thorough
+@exhaustive
 @each_format
 def test_quantize(client, name):
     x = numbers((8, 512))

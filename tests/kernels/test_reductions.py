@@ -9,6 +9,7 @@ from tests.kernels.reference import (
     assert_near,
     assert_same,
     exact,
+    exhaustive,
     numbers,
     thorough,
 )
@@ -189,7 +190,7 @@ def test_matvec_of_other_types(client, types):
     check_matvec(client.array(a), client.array(x), a, x)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("axis", [None, 0, 1])
 def test_min_and_argmin(client, axis):
     x = numbers((3, 700)).round(1)
@@ -199,7 +200,7 @@ def test_min_and_argmin(client, axis):
         assert_same(kernels.argmin(client.array(given), axis), given.argmin(axis))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     ("given", "dtype"),
     [

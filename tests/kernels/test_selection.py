@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
-from tests.kernels.reference import BF16, assert_same, exact, numbers, thorough
+from tests.kernels.reference import BF16, assert_same, exact, exhaustive, numbers, usually_on
 
 SPECIAL = np.array([0.0, np.nan, -0.0, np.inf, 1e-45, -np.inf, -np.nan, 1, -1e-45, 0, 1], "f4")
 
@@ -15,12 +15,13 @@ def descending_order(x, axis=-1):
     return x.shape[axis] - 1 - np.flip(backwards, axis)
 
 
+@usually_on("cpu", "debug")
 def test_take(client):
     x, indices = numbers((4, 9, 5)), np.array([[8, -9, 0], [3, 3, -1]])
     assert_same(kernels.take(client.array(x), indices, 1), np.take(x, indices, 1))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("axis", [None, 0, 1, -1])
 @pytest.mark.parametrize("indices", [[], 2, np.array([3, 0, 3], "u1"), np.array([[-4], [1]], "i1")])
 def test_take_along_each_axis_of_a_view(client, axis, indices):
@@ -35,13 +36,14 @@ def test_take_refuses_an_index_out_of_bounds(client, index):
         kernels.take(client.ones(5), [0, index]).numpy()
 
 
+@usually_on("cpu", "debug")
 def test_flatnonzero(client):
     x = np.where(numbers(9001) > 1, np.resize(SPECIAL, 9001), np.float32(0))
     x[4096:8192] = 0
     assert_same(kernels.flatnonzero(client.array(x)), np.flatnonzero(x))
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     "x",
     [
@@ -64,11 +66,12 @@ def check_topk(client, x, k, axis=-1):
     assert_same(values, np.take_along_axis(x, expected, axis))
 
 
+@usually_on("debug")
 def test_topk_of_special_values(client):
     check_topk(client, SPECIAL, 9)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(
     ("shape", "dtype", "k", "axis"),
     [
@@ -85,6 +88,7 @@ def test_topk_keeps_ties_in_order(client, shape, dtype, k, axis):
     check_topk(client, numbers(shape, dtype), k, axis)
 
 
+@exhaustive
 @pytest.mark.only("cpu", "cuda")
 def test_topk_of_a_long_row(client):
     x = numbers(300_007)
@@ -100,7 +104,7 @@ def test_topk_fills_out(client):
     assert (out[0].tolist(), out[1].tolist()) == ([3, 2], [1, 2])
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("length", [11, 300, 4400])
 def test_descending_sorts_are_stable(client, length):
     x = np.resize(SPECIAL, (2, length)).astype("f2")

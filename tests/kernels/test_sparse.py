@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cubepy import kernels
-from tests.kernels.reference import assert_near, exact, numbers, thorough
+from tests.kernels.reference import assert_near, exact, exhaustive, numbers, usually_on
 
 
 def check(client, lengths, dtype="f4", index_type="i4", unused=0):
@@ -20,27 +20,29 @@ def check(client, lengths, dtype="f4", index_type="i4", unused=0):
     assert_near(found, expected, dtype, np.array([abs(row).sum() for row in rows]), 32)
 
 
+@usually_on("cpu", "debug")
 def test_rows_of_very_different_lengths(client):
     check(client, [0, 3, 2500, *[0] * 1100, 1, 40, *[7] * 200, 1021, 0])
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize("lengths", [[], [0], [1], [1023], [1024], [1023, 1023, 0]], ids=str)
 def test_rows_that_end_at_the_edge_of_a_cube(client, lengths):
     check(client, lengths)
 
 
-@thorough
+@exhaustive
 @pytest.mark.parametrize(("dtype", "index_type"), [("f8", "i8"), ("f2", "u2"), ("i4", "u4")])
 def test_types(client, dtype, index_type):
     check(client, [5, 0, 1500, 33], dtype, index_type)
 
 
-@thorough
+@exhaustive
 def test_indptr_may_leave_items_out_at_each_end(client):
     check(client, [5, 0, 900, 33], unused=1500)
 
 
+@usually_on("cpu", "debug")
 @pytest.mark.parametrize(
     ("indptr", "indices", "error", "message"),
     [
