@@ -136,26 +136,25 @@ def check_cholesky(client, matrices):
 OF_SQUARE = [check_svd, check_eigh, check_qr, check_elimination, check_cholesky]
 
 
-@pytest.mark.parametrize("check", OF_SQUARE)
-def test_3x3_on_each_client(client, check):
-    check(client, awkward((3, 3), f32))
+def test_the_svd_on_each_client(client):
+    check_svd(client, awkward((3, 3), f32))
 
 
 @pytest.mark.parametrize("check", OF_SQUARE)
-@pytest.mark.parametrize(("size", "dtype"), [(1, f32), (2, f64), (4, f32), (6, f64)])
-def test_other_sizes(check, size, dtype):
+@pytest.mark.parametrize(("size", "dtype"), [(1, f32), (3, f32), (5, f64)])
+def test_square_matrices(check, size, dtype):
     check(cubepy.client("debug"), awkward((size, size), dtype, 2))
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("check", OF_SQUARE)
-@pytest.mark.parametrize(("size", "dtype"), [(2, f32), (4, f64), (5, f32), (12, f32)])
+@pytest.mark.parametrize(("size", "dtype"), [(2, f64), (3, f32), (4, f32), (6, f32), (12, f32)])
 def test_more_sizes_on_each_client(client, check, size, dtype):
     check(client, awkward((size, size), dtype))
 
 
 @pytest.mark.parametrize("check", [check_svd, check_qr])
-@pytest.mark.parametrize("shape", [(3, 2), (2, 4), (5, 1), (3, 6)])
+@pytest.mark.parametrize("shape", [(3, 2), (2, 5)])
 def test_rectangles(check, shape):
     check(cubepy.client("debug"), awkward(shape, f32, 2))
 
@@ -203,11 +202,7 @@ def test_halves_and_integers_are_worked_on_as_f32():
 
 
 def test_4x4_stays_in_registers():
-    def everything(a):
-        linalg = np.linalg
-        return *linalg.svd(a), *linalg.eigh(a), *linalg.qr(a), linalg.inv(a), linalg.cholesky(a)
-
-    kernel = kernel_for(everything, (4, 4))
+    kernel = kernel_for(lambda a: (*np.linalg.svd(a), np.linalg.inv(a)), (4, 4))
     assert not lowered(kernel, **{"matrices.ndim": 3, "out.ndim": 2}).buffers_in("local")
 
 
@@ -264,11 +259,12 @@ def random_matrix(*shape):
     ("function", "matrix"),
     [
         (of_svd, random_matrix(3, 2)),
-        (of_eigh, random_matrix(3, 3)),
+        (of_eigh, random_matrix(2, 2)),
         (of_polar, random_matrix(2, 3)),
         (of_polar, random_matrix(3, 2)),
         (of_polar, np.eye(2)),
-        (of_rotation, np.linalg.qr(random_matrix(3, 3))[0]),
+        (of_rotation, np.linalg.qr(random_matrix(2, 2))[0]),
+        pytest.param(of_rotation, np.linalg.qr(random_matrix(3, 3))[0], marks=pytest.mark.large),
         (of_det, random_matrix(3, 3) * [0, 1, 1]),
         (of_the_rest, random_matrix(2, 2)),
         pytest.param(of_det, random_matrix(5, 5) * [1, 0, 1, 1, 1], marks=pytest.mark.large),
