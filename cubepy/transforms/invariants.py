@@ -7,7 +7,8 @@ loop k with j:                          a = load @out, r, 0 < k
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from cubepy.analysis.bounds import defined_in
 from cubepy.ir.builder import Builder
@@ -92,13 +93,30 @@ def _updated_items(loop: Op, despite_checks: bool) -> list[Op]:
     ]
 
 
+def _starting_stores(function: Function, updated: dict[Op, list[Op]]) -> Iterator[tuple[Op, Op]]:
+    """Pairs a loop's store with one that sets its item just before the loop, as `y[i] = 0` does.
+
+    The store after the loop then does the work of both.
+    """
+    for region in function.regions():
+        acting = [op for op in region.ops if not (is_pure(op) or op.is_steady_load)]
+        for last, loop in itertools.pairwise(acting):
+            for store in updated.get(loop, ()) if last.name == "store" else ():
+                same = (last.buffer, last.args[:2]) == (store.buffer, store.args[:2])
+                if same and [x.type for x in last.moved] == [store.moved[0].type]:
+                    yield store, last
+
+
 class _Holder(Rewriter):
     def __init__(self, function: Function, updated: dict[Op, list[Op]]) -> None:
         super().__init__(function)
         self.updated = updated
         self.held: dict[object, Value] = {}  # by buffer
+        self.starts = dict(_starting_stores(function, updated))
 
     def visit(self, op: Op) -> Sequence[Value]:
+        if op in self.starts.values():
+            return []
         if op.name == "load" and op.buffer in self.held:
             return [self.held[op.buffer]]
         if op.name == "store" and op.buffer in self.held:
@@ -109,8 +127,13 @@ class _Holder(Rewriter):
         b, (count, *initial), own = self.b, self.args(op), len(op.results)
         buffers = [store.buffer for store in stores]
         masks = [b.op("and", self.get(s.args[1]), b.op("lt", 0, count)) for s in stores]
-        for store, mask in zip(stores, masks, strict=True):
-            initial.append(b.load(store.buffer, store.moved[0].type, self.get(store.args[0]), mask))
+        for n, store in enumerate(stores):
+            if start := self.starts.get(store):
+                masks[n] = self.get(store.args[1])
+                initial.append(self.get(start.args[2]))
+            else:
+                index = self.get(store.args[0])
+                initial.append(b.load(store.buffer, store.moved[0].type, index, masks[n]))
 
         def trip(number: Value, carried: list[Value]) -> list[Value]:
             self.held.update(zip(buffers, carried[own:], strict=True))

@@ -159,9 +159,13 @@ def terms_of(
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
     copies = schedule.units * schedule.unroll > 1 or len(versions) > 1
     most_operations = MOST_OPERATIONS * device.compiled_share
-    too_large = (copies and operations > most_operations) or registers > most_registers
+    # One unit may need more registers than there are. It then spills less than it would as written.
+    may_spill = not copies and most_registers == _MOST_REGISTERS
+    too_large = registers > most_registers * (1 + may_spill)
+    too_large |= copies and operations > most_operations
     if shared > min(target.most_shared, _MOST_SHARED) or (too_large and not as_written):
         return None
+    spills = max(registers / most_registers - 0.8, 0)
     registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
     threads = min(_REGISTERS / registers, device.threads)
     by_shared = device.shared_bytes / (shared + _RESERVED_SHARED)
@@ -214,7 +218,7 @@ def terms_of(
         waiting=versions[0].has_barriers / resident,
         large_cubes=schedule.threads / 1024,
         slow_edges=slow_edges / mean("latency") if slow_edges else 0,
-        spills=max(registers / most_registers - 0.8, 0),
+        spills=min(spills, 0.2) if as_written else spills,
         operations=(operations / 1000) ** 2,
         masked_operations=masked_operations / 1000,
         units=(schedule.units * schedule.rounds) ** 0.5,

@@ -25,6 +25,7 @@ from cubepy.schedule.nests.speculation import has_span
 from cubepy.schedule.rewrites.cubes import MOST_PART_WORDS, MOST_SHARING_CUBES
 from cubepy.schedule.rewrites.cuts import cut_loop, for_segments, joined_terms
 from cubepy.schedule.rewrites.exchange import can_exchange
+from cubepy.schedule.rewrites.extremes import search_in
 from cubepy.schedule.rewrites.panels import held_as
 from cubepy.schedule.rewrites.spread import (
     can_be_shared_by_cubes,
@@ -148,7 +149,8 @@ class Options:
             try:
                 if inner and not outermost and len(chain) == 1:
                     raise Declined("")
-                check_order_is_free(self.masked.function, loop.op)
+                if not self._can_rank(loop):
+                    check_order_is_free(self.masked.function, loop.op)
                 for other in chain[1:]:
                     check_order_is_free(self.masked.function, other.op)
             except Declined as declined:
@@ -156,6 +158,11 @@ class Options:
                 yield from inner
             else:
                 yield tuple(chain)
+
+    def _can_rank(self, loop: Loop) -> bool:
+        if self.target.has("simd"):  # its lanes have no quick 64-bit minimum
+            return False
+        return bool(search_in(self.masked.function, loop.op))
 
     def crossing(self, fastest: int) -> dict[Access, int]:
         """The loads that neighbours along this axis make far apart, and their own closest axes."""
@@ -178,7 +185,9 @@ class Options:
         """Whether the cubes' results fit in their buffer, with one more for their checks."""
         units = [axis.covers for axis in schedule.axes]
         groups = math.prod(map(ceil_div, self.masked.bounds, units))
-        words = math.prod(units) * (1 + sum(ceil_div(x.type.itemsize, 4) for x in loop.op.results))
+        words = math.prod(units) * (
+            1 + max(sum(ceil_div(x.type.itemsize, 4) for x in loop.op.results), 2)
+        )
         return 1 < schedule.parts <= MOST_SHARING_CUBES // groups and words <= MOST_PART_WORDS
 
     @functools.cached_property

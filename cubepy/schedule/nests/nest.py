@@ -65,7 +65,7 @@ class Nest:
         dtype, axes = i32 if units.grid.small else i64, range(used_axes(units.grid)[-1] + 1)
         extents = [_as_known(Slot("extent", dtype, axis=axis), known) for axis in axes]
         domain, inside = find_domain(units, extents)
-        if not any(op.name in ("position", "atomic") for op in inside.walk()):
+        if not any(op.name in ("position", "atomic", "loop") for op in inside.walk()):
             raise Declined("every unit that does anything does the same")
         return cls(units, domain, inside, arguments)
 

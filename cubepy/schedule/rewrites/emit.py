@@ -24,6 +24,7 @@ from cubepy.schedule.nests.nest import Nest, Version
 from cubepy.schedule.rewrites.cubes import MOST_SHARING_CUBES, Cube
 from cubepy.schedule.rewrites.edges import guard_edges
 from cubepy.schedule.rewrites.exchange import exchange_loads
+from cubepy.schedule.rewrites.extremes import rank_searches
 from cubepy.schedule.rewrites.jam import unroll_and_jam
 from cubepy.schedule.rewrites.privatise import Tables
 from cubepy.schedule.rewrites.spread import spread_loops, stores_differ
@@ -76,6 +77,7 @@ class _Emitter:
             function = self.tables.redirect(function, gathered)
         if masked:
             function = guard_edges(function, self.nest, schedule)
+        function = rank_searches(function, {plan.loop for plan in schedule.spread})
         if schedule.exchanges:
             function = exchange_loads(function, schedule, self.target)
         elif schedule.staging.panels:

@@ -78,6 +78,18 @@ def test_terms_whose_order_is_free_are_joined_in_chunks(gpu, seed):
     assert counts["load chunks"] or not counts  # only the interpreter counts
 
 
+def test_a_total_may_be_kept_in_the_output(gpu):
+    @cube(launch=True)
+    def in_place(starts: Array[i32], columns: Array[i32], x: Array[f32], out: Array[f32]):
+        out[ABSOLUTE_POS] = 0
+        for p in range(starts[ABSOLUTE_POS], starts[ABSOLUTE_POS + 1]):
+            out[ABSOLUTE_POS] += x[columns[p]]
+
+    arrays, out = matrix([5, 0, 90, 1] * 10), gpu.full(40, 99)
+    launch(in_place, forall(40), *map(gpu.array, arrays), out, under=end_to_end)
+    assert out.numpy().tolist() == in_order(*arrays)
+
+
 def test_each_item_is_loaded_once(interpreter):
     arrays, out = matrix([5, 0, 90, 1] * 20), interpreter.empty(80)
     with traffic() as counts:

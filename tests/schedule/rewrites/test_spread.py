@@ -1,6 +1,7 @@
 """A unit's threads share the trips of loops whose order cannot matter."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -81,6 +82,43 @@ def test_a_fault_in_any_cubes_part_is_raised(gpu, place):
     with pytest.raises(IndexError, match="index 77 "):
         launch(summaries, forall(3), *args, under=in_parts(4), falls_back=True)
         gpu.sync()
+
+
+@pytest.mark.parametrize(
+    ("better", "dtype"),
+    [(operator.lt, np.float32), (operator.ge, np.float32), (operator.gt, np.int8)],
+)
+def test_lanes_share_a_search_for_the_best_trip(gpu, better, dtype):
+    def search(row, start):
+        best, place = start, -1
+        for j in range(len(row)):
+            if better(row[j], best):
+                best, place = row[j], j
+        return best, place
+
+    @cube(launch=True)
+    def searches(x: Tensor, starts: Array, bests: Array, places: Array[i32]):
+        i = ABSOLUTE_POS
+        bests[i], places[i] = search(x[i], starts[i])
+
+    x, starts = small_numbers(6, 301, dtype=dtype), np.array([0, 0, 0, 1, -9, 9], dtype)
+    if dtype == np.float32:
+        x[1], x[2, ::2], x[3] = np.nan, np.nan, np.where(x[3] > 0, 0.0, -0.0)
+    bests, places = gpu.empty(6, dtype), gpu.empty(6, i32)
+    launch(searches, forall(6), gpu.array(x), gpu.array(starts), bests, places, under=spread)
+    right = [*zip(*map(search, x, starts), strict=True)]
+    assert bests.numpy().tobytes() == np.array(right[0], dtype).tobytes()
+    assert places.numpy().tolist() == [*right[1]]
+
+
+def test_one_units_long_loop_is_spread(gpu):
+    @cube(launch=True)
+    def count(x: Array[f32], out: Array[i32]):
+        out[0] = sum(v > 0 for v in x)
+
+    x, out = small_numbers(1000), gpu.empty(1, i32)
+    launch(count, forall(1), gpu.array(x), out, under=spread)
+    assert out.numpy()[0] == (x > 0).sum()
 
 
 def test_a_start_counts_once_and_a_second_loop_sees_the_first_ones_result(gpu):
