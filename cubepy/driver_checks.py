@@ -19,7 +19,6 @@ import numpy as np
 from cubepy import cache
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.ir.target import Target
-from cubepy.ir.types import f32, i32, i64, u8, u32, u64
 from cubepy.kernel import cube
 from cubepy.lang.intrinsics import (
     atomic_add,
@@ -33,7 +32,7 @@ from cubepy.lang.intrinsics import (
     sync_cube,
 )
 from cubepy.lang.positions import ABSOLUTE_POS, PLANE_DIM, PLANE_POS, UNIT_POS, UNIT_POS_PLANE
-from cubepy.lang.types import Array
+from cubepy.lang.types import Array, f32, i32, i64, u8, u32, u64
 from cubepy.runtime import watching
 from cubepy.runtime.client import Client
 from cubepy.runtime.tensor import Tensor

@@ -100,7 +100,11 @@ def wgsl_target(subgroups: bool = False) -> Target:
     """For any WebGPU device. A kernel that itself asks for more is allowed `WGSL_SHARED_BYTES`."""
     features = ["export", "atomic_cas", "coherent", "approximations", *TRANSLATED]
     limits = None, 1024, (1024, 1024, 64), (65535,) * 3, WGSL_SHARED_BYTES[0]
-    return Target("wgsl", "", frozenset(features + ["planes"] * subgroups), *limits)
+    # A browser compiles at each visit, and perhaps for SwiftShader, which large code exhausts.
+    figures = Figures(compiled_share=0.2)
+    return Target(
+        "wgsl", "", frozenset(features + ["planes"] * subgroups), *limits, figures=figures
+    )
 
 
 def cpu_target(level: str | None = None) -> Target:

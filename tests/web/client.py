@@ -31,7 +31,7 @@ class WebClient(CpuClient):
         # Both hosts' drivers approximate more coarsely than the tests of `fast_math` allow.
         features = target.features - {"approximations"} | {"f64"}
         target = dataclasses.replace(target, features=features)
-        super().__init__(f"wgpu:{name}", target)
+        super().__init__("wgpu:0", target)
         self.properties = dataclasses.replace(self.properties, name=HOSTS[name], processors=None)
 
     def _offset(self, tensor):
