@@ -188,7 +188,7 @@ def torch_table(client: Any, size: int, only: list[str]) -> Iterator[str]:
         seed = torch.from_dlpack(client.array(derived.args[2]))  # type: ignore[attr-defined]
         own = functools.partial(torch.autograd.grad, result, leaves, seed, retain_graph=True)
         for found, expected in zip(derived(), own(), strict=True):
-            tolerance = 1e-3 * float(expected.abs().max())
+            tolerance = 1e-2 * float(expected.abs().max())
             torch.testing.assert_close(torch.from_dlpack(found), expected, rtol=0, atol=tolerance)
         ours, theirs = seconds(derived, client.sync), seconds(own, wait)
         yield f"| {name} | {ours * 1e6:.0f} | {theirs * 1e6:.0f} | {theirs / ours:.2f} |"

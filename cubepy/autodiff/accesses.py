@@ -68,7 +68,7 @@ class Split(NamedTuple):
 class Access(NamedTuple):
     op: Op
     path: Path
-    index: Polynomial  # in the variables, and in values that the launch's numbers decide
+    place: Polynomial  # the index, in the variables and in values that the launch's numbers decide
     ranges: dict[Value, Expression]  # of every variable, those that are split too
     splits: dict[Value, Split]
     parts: dict[Value, Value]  # the variable that each quotient or remainder in the code is
@@ -80,7 +80,7 @@ class Access(NamedTuple):
 
     def coefficient(self, variable: Value | None, of: Polynomial | None = None) -> Polynomial:
         """With None, what no variable multiplies."""
-        terms = (self.index if of is None else of).items()
+        terms = (self.place if of is None else of).items()
         if variable is None:
             return {m: c for m, c in terms if self.ranges.keys().isdisjoint(m)}
         return {tuple(x for x in m if x is not variable): c for m, c in terms if variable in m}
@@ -89,8 +89,9 @@ class Access(NamedTuple):
 def as_expression(polynomial: Polynomial) -> Expression:
     total: Expression = 0
     for monomial, coefficient in polynomial.items():
-        factors = [expression_of(x) or 0 for x in monomial]
-        product = functools.reduce(lambda a, b: term("mul", b, a), factors, coefficient)
+        product: Expression = coefficient
+        for factor in monomial:
+            product = term("mul", expression_of(factor) or 0, product)
         total = term("add", product, total)
     return total
 
@@ -107,7 +108,7 @@ class Accesses:
 
     def __init__(self, function: Function) -> None:
         self.function, self.polynomials = function, Polynomials(32)
-        self.axes = [Value(i64) for _ in range(3)]
+        self.axes: list[Value] = [Value(i64) for _ in range(3)]
         self._splits: dict[tuple[Value, Expression], Split] = {}
 
     def of(self, buffer: Buffer) -> list[Access] | None:
@@ -128,7 +129,8 @@ class Accesses:
 
 class _Reader:
     def __init__(self, accesses: Accesses, op: Op, path: Path) -> None:
-        self.accesses, self.op, self.path = accesses, op, path
+        self.accesses: Accesses = accesses
+        self.op, self.path = op, path
         self.grid = accesses.function.grid
         self.roots: dict[Value, Expression] = {
             accesses.axes[axis]: Slot("extent", i32, axis=axis) for axis in used_axes(self.grid)
@@ -177,12 +179,14 @@ class _Reader:
         if (op := atom.op) is None:
             raise NotLinear
         if op.name == "position" and (axis := op.attrs["axis"]) is not None:
-            whole, kind = self.accesses.axes[axis], op.attrs["kind"]
+            whole: Value = self.accesses.axes[axis]
+            kind = op.attrs["kind"]
             if kind == "absolute":
                 return whole
             if kind == "count":
                 raise NotLinear
-            is_quotient, divisor = kind == "cube", const(i64, self.grid.dim[axis])
+            divisor: Value = const(i64, self.grid.dim[axis])
+            is_quotient = kind == "cube"
         else:
             is_quotient, divisor = _division(op)
             whole = self._variable(self._only_atom(op.args[0]), may_split)

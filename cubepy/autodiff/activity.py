@@ -175,7 +175,7 @@ class Flow:
         for value in op.args[2:]:
             self._link(value, cell)
         if kind == "cas":
-            for source in (cell, *op.args[2:]):
+            for source in list[Node]([cell, *op.args[2:]]):
                 self._refuse(source, cell, op, "atomic_cas has no derivative")
 
     def _link_cells(self) -> None:

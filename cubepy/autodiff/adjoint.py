@@ -127,7 +127,8 @@ class Differentiable:
     @functools.cached_property
     def _stores(self) -> dict[Part, list[Access] | None]:
         """Of the tensors that the kernel only stores to."""
-        accesses, flow, found = Accesses(self._function), self._flow, {}
+        accesses, flow = Accesses(self._function), self._flow
+        found: dict[Part, list[Access] | None] = {}
         for cell, ops in flow.writes.items() if not self._is_guarded else ():
             is_alone = cell not in flow.reads and not cell.buffer.aliased
             if is_alone and all(op.name == "store" for op in ops):

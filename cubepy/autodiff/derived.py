@@ -91,8 +91,8 @@ class Derived:
         extras = enumerate(self.extras, len(self.original))
         parts = {n: x.part for n, x in extras if x.role == "shadow" and x.part}
         shadows: dict[int, list[int]] = {}
-        for n, part in parts.items():
-            shadows.setdefault(part.position, []).append(n)
+        for n, (position, _) in parts.items():
+            shadows.setdefault(position, []).append(n)
         tensors = {x.position: x for x in self.original if isinstance(x, TensorArgument)}
         hopeless = _surely_shared(function)
         for buffer in hopeless:

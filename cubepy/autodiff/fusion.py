@@ -73,11 +73,11 @@ class _Factorer(Rewriter):
         results = b.loop(count, initial + zeros, trip, **op.attrs)
         inside = defined_in([op])
         self.ops([x for x in body.ops if is_pure(x) and x.result in inside - self.varying])
-        found = [initial[n] if n in terms else x for n, x in enumerate(results[:own])]
+        sums = [initial[n] if n in terms else x for n, x in enumerate(results[:own])]
         for (n, factor, _), result in zip(flat, results[own:], strict=True):
             term = b.op("chain", result, factor(), either=True) if factor else result
-            found[n] = total(b, found[n], term)
-        return found
+            sums[n] = total(b, sums[n], term)
+        return sums
 
     def _split(self, value: Value, seen: set[Value]) -> list[tuple[Lazy | None, Lazy | None]]:
         """The value as a sum of products, each of what the loop leaves alone and of the rest."""
@@ -185,7 +185,7 @@ class _Fuser(Rewriter):
             group = [loop for loop in loops if loop.args[0] is count]
 
             def trip(number: Value, carried: Values, group: list[Op] = group) -> Values:
-                given, later = iter(carried), [TRUE]
+                given, later = iter(carried), list[Value]([TRUE])
                 for loop in group:
                     (body,) = loop.regions
                     self.values.update(

@@ -75,7 +75,7 @@ class Scatter:
 
     def _by_axis(self, access: Access) -> list[Polynomial]:
         found: list[Polynomial] = [{} for _ in self.shape]
-        for monomial, coefficient in access.index.items():
+        for monomial, coefficient in access.place.items():
             strides = [x for x in monomial if self._axis_of(x) is not None]
             axis = self._axis_of(strides[0]) if strides else self._unit
             if len(strides) > 1 or axis is None:
@@ -238,7 +238,7 @@ def _store(
 
 def _stride(scatter: Scatter, axis: int) -> Slot:
     """As the original kernel has it, with what is known of its factors."""
-    atoms = (x for access in scatter.accesses for monomial in access.index for x in monomial)
+    atoms = (x for access in scatter.accesses for monomial in access.place for x in monomial)
     known = (x.op.attrs["slot"] for x in atoms if x.op and scatter._axis_of(x) == axis)
     return next(known, Slot("stride", i32, scatter.tensor.position, axis))
 

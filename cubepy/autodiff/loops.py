@@ -158,32 +158,27 @@ class LoopAdjoint:
 
         So it needs no checkpoints. The term must give the same bits each time that it is computed.
         """
-        b, found = self.b, {}
-        uses = count_uses(Function("", self.body))
+        uses, found = count_uses(Function("", self.body)), {}
         for place, n in enumerate(self.active):
             op, param = self.yields[n].op, self.params[n]
             if not op or op.name not in ("min", "max") or param not in op.args:
                 continue
             term = op.args[op.args[0] is param]
-            if uses[param] > 1 or uses[op.result] > 1 or not self._is_reproducible(term):
-                continue
-            best, dtype = self.replay.get(self.loop.results[n]), later[place].type
-
-            def wins(x: Value, best: Value = best) -> Value:
-                return b.op("or", b.op("eq", x, best), b.op("ne", x, x))
-
-            def tie(term: Value = term, wins: Callable[[Value], Value] = wins) -> Value:
-                return b.cast(wins(self.replay.get(term)), i32)
-
-            ties = self._summed(b.cast(wins(self.initial[n]), i32), tie)
-            each = b.op("div", later[place], b.cast(ties, dtype))
-
-            def share(x: Value, each: Value = each, wins: Callable[[Value], Value] = wins) -> Value:
-                return b.op("select", wins(x), each, const(each.type, 0))
-
-            found[n] = share
-            self.reverse.extremes[op] = param, term, share
+            if uses[param] == uses[op.result] == 1 and self._is_reproducible(term):
+                found[n] = self._share_of_ties(n, term, later[place])
+                self.reverse.extremes[op] = param, term, found[n]
         return found
+
+    def _share_of_ties(self, n: int, term: Value, cotangent: Value) -> Callable[[Value], Value]:
+        b, best = self.b, self.replay.get(self.loop.results[n])
+
+        def wins(x: Value) -> Value:
+            return b.op("or", b.op("eq", x, best), b.op("ne", x, x))
+
+        first = b.cast(wins(self.initial[n]), i32)
+        ties = self._summed(first, lambda: b.cast(wins(self.replay.get(term)), i32))
+        each = b.op("div", cotangent, b.cast(ties, cotangent.type))
+        return lambda x: b.op("select", wins(x), each, const(each.type, 0))
 
     def _is_reproducible(self, term: Value) -> bool:
         """Not if it has a sum that may be reordered, or that may or may not become an `fma`."""

@@ -110,7 +110,7 @@ class Planner:
                 first.add(shadow)
         kernels, saved = self._kernels(tuple(map(tuple, gathers.values())), frozenset(first))
         return Plan(
-            [(x, scatter and scatter.extent(numbers)) for x, scatter in kernels],
+            [(x, scatter.extent(numbers) if scatter else None) for x, scatter in kernels],
             frozenset(self.summed[shadow] for shadow in first),
             saved and saved * evaluate(unit_count(self.function), numbers),
         )
@@ -128,7 +128,9 @@ class Planner:
 
         def derived(made: Function, suffix: str, **changes: Any) -> Derived:
             made = dataclasses.replace(strip_marks(prune(made)), name=function.name + suffix)
-            return dataclasses.replace(draft, function=made, **{"extras": extras} | changes)
+            return dataclasses.replace(
+                dataclasses.replace(draft, function=made, extras=extras), **changes
+            )
 
         found: list[tuple[Derived, Scatter | None]]
         found = [(derived(_Main(function, scratch, moved, first).run(), ""), None)]
@@ -152,7 +154,7 @@ class _Scratch(NamedTuple):
     values: list[Value]
     function: Function
 
-    def index(self, b: Builder, value: Value, absolute: Callable[[int], Value]) -> Value:
+    def place(self, b: Builder, value: Value, absolute: Callable[[int], Value]) -> Value:
         units, unit = unit_number(b, self.function, absolute)
         return b.op("add", b.op("mul", units, self.values.index(value)), unit)
 
@@ -160,7 +162,7 @@ class _Scratch(NamedTuple):
         if value not in self.values:
             return None
         dtype: Any = self.buffer.item
-        return b.cast(b.load(self.buffer, dtype, self.index(b, value, absolute)), value.type)
+        return b.cast(b.load(self.buffer, dtype, self.place(b, value, absolute)), value.type)
 
 
 def _is_clearing(op: Op) -> bool:
@@ -188,7 +190,7 @@ class _Main(Rewriter):
                 position = functools.partial(b.position, self.function.grid, "absolute")
                 dtype: Any = self.scratch.buffer.item
                 b.store(
-                    self.scratch.buffer, self.scratch.index(b, old, position), b.cast(new, dtype)
+                    self.scratch.buffer, self.scratch.place(b, old, position), b.cast(new, dtype)
                 )
         return results
 

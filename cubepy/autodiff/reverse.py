@@ -185,7 +185,9 @@ class Reverse:
             self.add(cotangents, value, share)
 
 
-def apply_rule(b: Builder, op: Op, args: Sequence[Value], cotangents: list[Value]) -> list[Value]:
+def apply_rule(
+    b: Builder, op: Op, args: Sequence[Value], cotangents: Sequence[Value]
+) -> list[Value]:
     """Inlines a hand-written rule. Cotangents that are all 0 give 0, whatever it makes of them."""
     rule: Function = op.attrs["rule"]
     for inner in rule.walk():

@@ -17,7 +17,8 @@ from cubepy.runtime.client import Client, host_view
 from cubepy.runtime.conversions import NDArray, bytes_at
 from cubepy.runtime.tensor import Tensor
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 class Field(NamedTuple):

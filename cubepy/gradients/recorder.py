@@ -67,7 +67,7 @@ class TapeRecorder(recording.Recorder):
         key: list[Any] = [kernel, step.launcher]
         for x in step.values:
             if x.__class__ is Tensor:
-                if x._memory.is_exposed:
+                if not isinstance(x._memory, Pooled) or x._memory.is_exposed:
                     return Site(kernel, step, self.storages)
                 key += x._memory.number, x._address, x._key, x._shape, x._strides
         found = self._sites.get(facts := tuple(key))
@@ -171,7 +171,7 @@ class TapeRecorder(recording.Recorder):
         for recorder in chain:
             if len(tensors[1]) < len(writes) and recorder.segments[-1].is_checkpoint:
                 raise GradientError("a checkpoint cannot replay a graph", callers_location())
-            recorder.before(*tensors, is_launch=True)
+            recorder.before(tensors[0], tensors[1], is_launch=True)
         result = step.run()
         what = (
             step.what if isinstance(step, recording.Opaque) else f"{step.name}, which has no source"

@@ -188,7 +188,7 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
         if all(grad is None for grad in grads):
-            return (None,) * ctx.count
+            return (None,) * int(ctx.count)
         (tie,), call = ctx.saved_tensors, ctx.call
         found = _Adjoint.apply(call, tie, *grads[: len(call.targets)])
         if not torch._C._autograd._get_current_graph_task_keep_graph():

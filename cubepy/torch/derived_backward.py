@@ -37,9 +37,9 @@ def derived_backward(name: str, function: Callable[..., Any]) -> Callable[..., A
         # torch leaves out the arguments at the end that have their default values.
         needs = [*ctx.needs_input_grad, *[False] * len(arguments)][: len(arguments)]
         if operator_context.is_tracing():
-            found = map(_shapes, arguments, needs)
+            found = list(map(_shapes, arguments, needs))
         else:
-            found = iter(_gradients(name, function, arguments, ctx.keywords, needs, grads))
+            found = _gradients(name, function, arguments, ctx.keywords, needs, grads)
         return tuple(found)[: len(ctx.needs_input_grad)]
 
     return backward

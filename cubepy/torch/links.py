@@ -52,7 +52,7 @@ def in_graph(memory: Memory) -> torch.Tensor | None:
     """What stands for this memory, if that needs a gradient."""
     if isinstance(owner := memory.on_write, Owner):
         return owner.tensor if owner.tensor.requires_grad else None
-    return link.placeholder if (link := _links.get(memory)) else None
+    return found.placeholder if (found := _links.get(memory)) else None
 
 
 def wants_gradient(values: Iterable[Any]) -> bool:

@@ -1,8 +1,13 @@
 """Compares a tape's gradients with those of dual numbers."""
 
 import numpy as np
+import pytest
 
+from cubepy.runtime.devices import KINDS
 from tests.fuzz import duals
+
+# See `conftest.py`: a test that names its clients runs on them without --large.
+everywhere = pytest.mark.only(*KINDS)
 
 
 def floats(*shape, seed=0, low=0.5, high=1.5, dtype=np.float32):

@@ -158,14 +158,13 @@ def clip_cotangent(cotangent, x):
     return np.minimum(cotangent, 1)
 
 
-@pytest.mark.only("cpu", "cuda")
 def test_a_rule_for_tiles(client):
     with Tape() as tape:
         rule_in_tiles[1](x := client.array(floats(8)), out := client.empty(8))
     np.testing.assert_allclose(tape.gradient(out, [x], np.ones(8))[0], np.minimum(floats(8), 1))
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_a_rule_travels_with_its_helper_and_can_come_late(client):
     @cube
     def double(x):
@@ -201,7 +200,7 @@ def hidden_input(x: Array[f32], table: Array[f32], out: Array[f32]):
     out[0] = looks_up(x[0], table)
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 def test_a_rule_does_not_hide_what_its_function_loads(client):
     x, table, out = client.full(1, 2), client.full(1, 3), client.empty(1)
     with Tape() as tape:
@@ -217,7 +216,7 @@ def stores(v, x):
     return v
 
 
-@pytest.mark.only("cpu")
+@pytest.mark.only("debug")
 @pytest.mark.parametrize(
     ("use", "message"),
     [

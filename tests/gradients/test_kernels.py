@@ -77,7 +77,7 @@ def every_function(x: Array[F], y: Array[F], out: Tensor[F]):
         out[ABSOLUTE_POS, n] = value
 
 
-@pytest.mark.only("cpu", "cuda")
+@pytest.mark.only("debug", "cuda")
 def test_the_slope_of_every_function(client):
     x, y = floats(7, low=0.2, high=0.8, dtype="f8"), floats(7, low=1.1, high=2, dtype="f8")
     check_kernel(client, every_function, 7, x, y, np.zeros((7, 44)), tolerance=1e-8)
@@ -267,7 +267,6 @@ def kinks(x: Array[F], out: Array[F]):
     out[5] = cubepy.clamp(x[0], 0, 1) + np.clip(x[2], 0, 1)
 
 
-@pytest.mark.only("cpu", "cuda")
 def test_ties_and_kinks_follow_torch(client):
     x, out = client.array([1, 1, 0, 1], f32), client.empty(6)
     with Tape() as tape:

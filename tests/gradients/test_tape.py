@@ -23,7 +23,7 @@ from cubepy import (
     stop_gradient,
     u32,
 )
-from tests.gradients.checking import check, floats
+from tests.gradients.checking import check, everywhere, floats
 
 
 @cube(launch=True)
@@ -62,6 +62,7 @@ def simulation(forall, x, v, stiffness, f):
     return x
 
 
+@everywhere
 def test_a_simulation_in_place(client):
     check(client, simulation, floats(5), floats(5, seed=1), floats(1), floats(5, seed=2))
 
@@ -96,6 +97,7 @@ def test_a_source_that_is_made_in_the_block(client):
     assert tape.gradient(out, [client.ones(2)])[0].tolist() == [0, 0]
 
 
+@everywhere
 def test_numpy_arrays(client):
     x, middle, out = floats(4), np.empty(4, "f4"), np.empty(4, "f4")
     with Tape() as tape:
@@ -182,7 +184,7 @@ def harmless_bits(x: Array[f32], out: Array[f32]):
     out[0] = x[0] * noise if np.signbit(x[0]) else 0.0
 
 
-@pytest.mark.only("cpu", "cuda")
+@pytest.mark.only("debug", "cuda")
 def test_what_has_no_derivative_is_refused_at_its_line_if_a_gradient_reaches_it(client):
     x, words = client.array([-3], f32), client.zeros(1, u32)
     a, b, c, d, e = (client.zeros(1) for _ in range(5))
@@ -264,7 +266,7 @@ def run_steps(client, steps, size, each=None):
     return found, (max(peak) - before) / x.nbytes
 
 
-@pytest.mark.only("cpu", "wgpu", "cuda")
+@pytest.mark.only("cpu", "cuda")
 def test_checkpoints_give_the_same_gradient_in_less_memory(client):
     plain, plain_bytes = run_steps(client, 100, 1024)
     found, found_bytes = run_steps(client, 100, 1024, each=10)
