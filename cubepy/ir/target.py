@@ -69,6 +69,7 @@ FEATURES = {
     "rounds_halves": "an instruction that rounds f32 to the nearest f16",
     "strict_floats": "float arithmetic that the driver leaves as written",
     "float_controls": "SPIR-V that can ask the driver to keep NaN, infinities and the sign of zero",
+    "obeys_controls": "a driver that has been seen to obey `float_controls` and `NoContraction`",
     "naga": "SPIR-V that may pass through wgpu's translator, and so must avoid its faults",
     "narrow_storage": "loads and stores of 8 and 16 bits in a tensor, in SPIR-V",
     "addresses": "tensors that SPIR-V reaches by their addresses, if a binding is too small",

@@ -70,7 +70,9 @@ def lower_for_target(
     if target.has("skips_large_cubes"):
         function = allow_trial_launch(function)
     if not target.has("strict_floats"):
-        function = insert_arithmetic_fences(function, fused=target.has("fma"))
+        function = insert_arithmetic_fences(
+            function, target.has("fma"), target.has("obeys_controls")
+        )
     return function, Reports(tuple(faults), tuple(prints), number)
 
 

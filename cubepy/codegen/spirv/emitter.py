@@ -38,6 +38,8 @@ def is_legal(target: Target, op: Op) -> bool:
         return target.has("exact_division")
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
         return target.has("rounds_halves")
+    if op.name in ("min", "max") and op.result.type is f32:
+        return target.has("obeys_controls")
     if op.name in ("trunc", "rint") and op.result.type is f64:
         return target.has("rounds_doubles")
     if op.name in ("floordiv", "mod") and op.result.type.bits == 64:
@@ -202,7 +204,10 @@ class _Emitter(Matrices):
         head, start, again, end = (self.module.new_id() for _ in range(4))
         self.do("Branch", head)
         self.place(head)
-        self.do("LoopMerge", end, again, "None")
+        # If it unrolled a pipelined product, NVIDIA's compiler would move each trip's stores to
+        # shared memory ahead of the last trip's products, and so wait for the loads.
+        is_pipelined = {"mma", "barrier"} <= {inner.name for inner in body.ops}
+        self.do("LoopMerge", end, again, "DontUnroll" if is_pipelined else "None")
         self.do("Branch", start)
         self.place(start)
         if flag:

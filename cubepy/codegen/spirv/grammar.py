@@ -56,6 +56,7 @@ OPCODES = {
     "UDiv": 134,
     "FDiv": 136,
     "UMod": 137,
+    "IsNan": 156,
     "LogicalNotEqual": 165,
     "LogicalOr": 166,
     "LogicalAnd": 167,
@@ -158,6 +159,7 @@ ENUMS = {
     "LocalSize": 17,
     "SignedZeroInfNanPreserve": 4461,
     "None": 0,
+    "DontUnroll": 2,
     "Reduce": 0,
     "InclusiveScan": 1,
     "ExclusiveScan": 2,
@@ -203,4 +205,6 @@ ENUMS = {
     "PackHalf2x16": 58,
     "UnpackHalf2x16": 62,
     "FindUMsb": 75,
+    "NMin": 79,
+    "NMax": 80,
 }

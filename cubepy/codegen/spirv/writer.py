@@ -221,6 +221,10 @@ class Writer:
                 )
             case "abs":
                 return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
+            case "min" | "max" if source.is_float:  # the instruction alone would drop a NaN
+                is_nan = self.let("LogicalOr", BOOL, *(self.let("IsNan", BOOL, x) for x in args))
+                value = self.let("ExtInst", source, self.glsl, "N" + name.title(), a, b)
+                return op("select", is_nan, self.number(source, math.nan), value)
             case "min" | "max":
                 return op("select", op("lt", a, b), *(args if name == "min" else args[::-1]))
             case "shl" | "shr":

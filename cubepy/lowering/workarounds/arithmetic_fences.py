@@ -57,15 +57,20 @@ _MAKES = {
     for name in names.split()
 }
 _COMPARISONS = ("eq", "ne", "lt", "le")
+_UNMARKED = (*_COMPARISONS, "cast", "truncate")
 
 
-def insert_arithmetic_fences(function: Function, fused: bool) -> Function:
-    """`fused` says that the driver keeps an `fma` whole."""
+def insert_arithmetic_fences(function: Function, fused: bool, obedient: bool = False) -> Function:
+    """`fused` says that the driver keeps an `fma` whole.
+
+    An `obedient` one keeps the arithmetic that is marked `NoContraction`. Comparisons and
+    conversions cannot be marked, so they still get their fences.
+    """
     function = chain_sums(function) if fused else function
     ops = list(function.walk())
     if not any(op.name in _MAKES or op.name in _COMPARISONS for op in ops):
         return function
-    return _Fencer(function, ops, fused).run()
+    return _Fencer(function, ops, fused, obedient).run()
 
 
 def _origins(ops: list[Op]) -> dict[Hashable, int]:
@@ -84,7 +89,7 @@ def _origins(ops: list[Op]) -> dict[Hashable, int]:
                 for now, first in starts
                 if first in foldable or not (first.id or _is_special(first))
             )
-        elif op.name in ("neg", "abs", "select"):
+        elif op.name in ("neg", "abs", "select", "min", "max"):
             for arg in op.args[op.name == "select" :]:
                 flows[arg].append(op.result)
             if op.name == "abs" and op.result.type.is_float:
@@ -166,9 +171,9 @@ def _is_special(value: Value) -> bool:
 
 
 class _Fencer(Rewriter):
-    def __init__(self, function: Function, ops: list[Op], fused: bool) -> None:
+    def __init__(self, function: Function, ops: list[Op], fused: bool, obedient: bool) -> None:
         super().__init__(function)
-        self.fused = fused
+        self.fused, self.obedient = fused, obedient
         self.origins = _origins(ops)
         self.uses = count_uses(function) if fused else Counter()
         self.min_max_tests = _min_max_tests(ops)
@@ -186,7 +191,7 @@ class _Fencer(Rewriter):
         if not is_pure(op):
             if op.name != "store" or op.buffer in self.read:
                 return self.copy(op)
-        elif _is_on_floats(op):
+        elif _is_on_floats(op) and (not self.obedient or op.name in _UNMARKED):
             return self._arithmetic(op)
         return self.b.copy(op, [*map(self.values.get, op.args, op.args)])
 

@@ -126,6 +126,7 @@ class Adapter:
         features |= {*TRANSLATED} if sys.platform == "darwin" else {"component_stores"}
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
+            features |= {"obeys_controls"} if "float_controls" in features else set()
         units = limits.maxComputeWorkGroupInvocations
         return spirv_target(
             features,

@@ -30,6 +30,7 @@ from cubepy.tiles.core.matmul_interface import MatmulLowering
 from cubepy.tiles.core.varying_bits import external_operands
 from cubepy.transforms.positions import logical_position
 
+_SMALL_SCRATCH = 4608  # bytes
 _SHARED_CUBE_UNITS = 256  # in a cube that holds several small instances
 
 
@@ -81,7 +82,8 @@ class TileLowering:
         target = dataclasses.replace(target, shared_bytes=left)
         budget = target.shared_bytes // 8 if low_memory else target.shared_bytes * 3 // 4
         if target.matrices and matmuls.shared_bytes:
-            budget //= 2  # narrow factors have a scratch buffer of their own, beside the others'
+            # Narrow factors have a scratch buffer beside the others', and two cubes should fit.
+            budget = min(budget // 2, _SMALL_SCRATCH)
         self.units = UnitGroup(
             self.b, self.grid, target, self.assignment.blocking.unit_bits, budget
         )

@@ -25,7 +25,12 @@ from cubepy.tiles.core.varying_bits import product_bits
 from cubepy.tiles.matmul.direct_loads import find_direct_load
 from cubepy.tiles.matmul.lookahead import Lookahead
 from cubepy.tiles.matmul.microkernel import Microkernel, operand_bits
-from cubepy.tiles.matmul.software_pipelining import CombinedHooks, RegisterPrefetch, SharedPipeline
+from cubepy.tiles.matmul.software_pipelining import (
+    CarriedPipeline,
+    CombinedHooks,
+    RegisterPrefetch,
+    SharedPipeline,
+)
 from cubepy.tiles.matmul.staging import SPARE_REGISTER_BITS, StagedOperand, wait_for_operands
 
 _NAME = "load ahead"
@@ -105,7 +110,8 @@ class OperandPlan:
             }
         uses_scratch = any((op, 1) not in self.staged for op in self.microkernels)
         ample = self.target.most_shared // 4 if self.target.matrices else _AMPLE_SCRATCH
-        room = self.target.most_shared - (ample if uses_scratch else _LEAST_SCRATCH)
+        reserved = ample if uses_scratch else _LEAST_SCRATCH
+        room = self.target.most_shared - reserved
         if sum(operand.bytes for operand in self.staged.values()) > room:
             self.staged = {}
         stages = dict.fromkeys(self.staged.values(), 1)
@@ -128,7 +134,10 @@ class OperandPlan:
             count = 1 + (room // 2 - taken()) // each
             count = count if count >= 2 else 1 + (room - taken()) // each
             count = min(count, _MOST_STAGES if all(operand.is_async for operand in operands) else 2)
-            if count >= 2:
+            if self.target.matrices:  # a second stage only saves a barrier, so it must cost no cube
+                two_cubes = min(room, self.target.figures.shared_bytes // 2 - reserved)
+                count = 1 + (taken() + each <= two_cubes)
+            if count >= 2 or self.target.matrices:
                 self.pipelines[loop] = lookahead, operands, count
                 stages.update(dict.fromkeys(operands, count))
         for operand, count in stages.items():
@@ -178,9 +187,8 @@ class OperandPlan:
             if lookahead.loop is loop
         }
         self._prefetches |= prefetches
-        pipelines = (
-            [SharedPipeline(lowering, *self.pipelines[loop])] if loop in self.pipelines else []
-        )
+        kind = CarriedPipeline if self.target.matrices else SharedPipeline
+        pipelines = [kind(lowering, *self.pipelines[loop])] if loop in self.pipelines else []
         return CombinedHooks([*pipelines, *prefetches.values()])
 
     def fetch(self, lowering: TileLowering, load: Op) -> None:

@@ -99,6 +99,37 @@ class SharedPipeline(_LookaheadHooks):
         return self.state
 
 
+class CarriedPipeline(SharedPipeline):
+    """Each trip stores the tiles that the last one loaded, loads the next, and then multiplies.
+
+    The tiles wait in registers from one trip to the next, so one stage is enough, at the cost of a
+    second barrier. And no compiler can move the stores ahead of the products that hide the loads.
+    """
+
+    def _carried(self) -> list[Value]:
+        return [*itertools.chain(*self._waiting), *self.state]
+
+    def enter(self) -> list[Value]:
+        self.units.barrier()  # an earlier run of the loop may still be reading
+        self._start(const(i64, 0))
+        return self._carried()
+
+    def begin_trip(self, number: Value, carried: Sequence[Value]) -> None:
+        values = iter(carried)
+        self._waiting = [list(itertools.islice(values, len(own))) for own in self._waiting]
+        self.state = list(values)
+        if self.stages == 1:
+            self.units.barrier()
+        self._finish(number)
+        self.units.barrier()
+        for operand in self.staged:
+            operand.stage = self._stage(number)
+        self._start(self.b.op("add", number, 1))
+
+    def end_trip(self, number: Value, carried: Sequence[Value]) -> list[Value]:
+        return self._carried()
+
+
 class RegisterPrefetch(_LookaheadHooks):
     """Each trip loads the next trip's tiles into registers. `user` is the product they are for."""
 

@@ -1,5 +1,7 @@
 """Narrow storage, addresses and the fixed size of planes, each beside its fallback."""
 
+import dataclasses
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import cubepy
 from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_add, atomic_max, cube, f32, i32, kernels, u8
 from cubepy.codegen.spirv import emitter
+from cubepy.runtime.vulkan.adapters import Adapter
+from cubepy.runtime.vulkan.client import VulkanClient
 from tests.runtime.vulkan.variants import vulkan_without
 
 pytestmark = pytest.mark.only("vulkan")
@@ -116,3 +120,23 @@ def test_a_device_with_no_optional_feature(client):
 
     total.forall(99)(own.arange(99, u8), out := own.zeros(1))
     assert out.item() == sum(range(100))
+
+
+def test_the_code_for_a_driver_that_obeys_float_controls(client, emitted, monkeypatch):
+    """lavapipe does not obey them wholly, but does in this kernel."""
+    target = client._target
+    obedient = dataclasses.replace(target, features=target.features | {"obeys_controls"})
+    monkeypatch.setattr(Adapter, "target", lambda _: obedient)
+    own = VulkanClient("vulkan:0", client._adapter)
+
+    @cube(launch=True)
+    def kernel(x: Array[f32], y: Array[f32], out: Tensor[f32]):
+        a, b = x[ABSOLUTE_POS], y[ABSOLUTE_POS]
+        out[0, ABSOLUTE_POS], out[1, ABSOLUTE_POS] = np.minimum(a, b), np.maximum(a, b)
+        out[2, ABSOLUTE_POS] = (a + b) - a
+
+    x, y = (a.ravel() for a in np.meshgrid(*[np.float32([np.nan, -np.inf, 1, 2**25])] * 2))
+    kernel.forall(16)(own.array(x), own.array(y), out := own.zeros((3, 16)))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(out.numpy(), [np.minimum(x, y), np.maximum(x, y), x + y - x])
+    assert "NMin" in emitted[-1] and "OpBitwiseOr" not in emitted[-1]

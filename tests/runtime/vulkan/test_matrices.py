@@ -77,7 +77,11 @@ def fired(explanation):
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     ("shape", "sizes", "transposed"),
-    [((32, 32, 32), (64, 96, 128), False), ((32, 16, 32), (50, 35, 77), True)],
+    [
+        ((32, 32, 32), (64, 96, 128), False),
+        ((64, 128, 64), (64, 128, 192), False),
+        ((32, 16, 32), (50, 35, 77), True),
+    ],
 )
 def test_a_tile_product(device, dtype, shape, sizes, transposed):
     total, (bm, bn, bk), (m, n, k) = require(device, dtype), shape, sizes
