@@ -202,7 +202,14 @@ def test_arrays_follow_numpy(function):
     agrees(cubepy.client("debug"), function, ROWS, result=np.float64)
 
 
-@pytest.mark.parametrize("function", [run_time_indexes, in_memory])
+def short_histogram(i, j, x):
+    counts = np.zeros(20, i32)
+    counts[5 * i + j] += x
+    counts[i + 1 :] = counts[i:-1]
+    return counts[5 * i + j + 1], counts[0]
+
+
+@pytest.mark.parametrize("function", [run_time_indexes, short_histogram])
 def test_run_time_indexes_on_each_client(client, function):
     agrees(client, function, ROWS, result=np.float32)
 
