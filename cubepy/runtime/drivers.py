@@ -1,11 +1,14 @@
-"""What a process must do once it loads Vulkan's drivers, whether itself or through wgpu."""
+"""What Vulkan's drivers need, whether cubepy loads them itself or through wgpu."""
 
 from __future__ import annotations
 
 import ctypes
+import dataclasses
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from cubepy.ir.target import Figures, Target
 
 
 @contextmanager
@@ -28,3 +31,9 @@ def skip_exit_handlers() -> None:
     if hasattr(libc, "on_exit"):  # glibc's; the last to be registered runs first
         libc.on_exit(libc._exit, None)
         libc["__cxa_atexit"](libc.fflush, None, None)
+
+
+def for_swiftshader(target: Target) -> Target:
+    """See "SwiftShader" in docs/drivers.md."""
+    own = target.features - {"approximations"} | {"exits_at_top"}
+    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.15))

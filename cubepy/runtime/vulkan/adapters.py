@@ -13,7 +13,7 @@ from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import NoDevice
-from cubepy.runtime.drivers import quiet_without_a_display, skip_exit_handlers
+from cubepy.runtime.drivers import for_swiftshader, quiet_without_a_display, skip_exit_handlers
 from cubepy.runtime.vulkan import api
 from cubepy.runtime.vulkan.loader import INSTALL, Commands, chained, check, load, new
 from cubepy.support.locks import after_fork, new_lock
@@ -128,7 +128,7 @@ class Adapter:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
             features |= {"obeys_controls"} if "float_controls" in features else set()
         units = limits.maxComputeWorkGroupInvocations
-        return spirv_target(
+        target = spirv_target(
             features,
             naga=False,
             plane=plane,
@@ -143,6 +143,8 @@ class Adapter:
             least_plane=plane or (self.planes[0] if "planes" in self.features else 1),
             loop_limit=65535 if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE else None,
         )
+        is_swiftshader = self.driver == api.VK_DRIVER_ID_GOOGLE_SWIFTSHADER
+        return for_swiftshader(target) if is_swiftshader else target
 
     def enabling(self) -> tuple[Any, list[str]]:
         """The chain of structures that turns its features on, and the extensions that they need."""

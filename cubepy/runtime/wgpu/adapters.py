@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import glob
 import os
@@ -14,9 +13,9 @@ from typing import Any
 
 from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
-from cubepy.ir.target import Figures, Target
+from cubepy.ir.target import Target
 from cubepy.runtime.backend import NoDevice
-from cubepy.runtime.drivers import quiet_without_a_display
+from cubepy.runtime.drivers import for_swiftshader, quiet_without_a_display
 from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
@@ -178,8 +177,4 @@ def target_of(adapter: Any) -> Target:
         least_plane=plane_size(adapter) or (_LEAST_PLANE if "planes" in features else 1),
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )
-    if adapter.info["vendor_id"] != _SWIFTSHADER:
-        return target
-    # See "SwiftShader" in docs/drivers.md.
-    own = target.features - {"approximations"} | {"exits_at_top"}
-    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.15))
+    return for_swiftshader(target) if adapter.info["vendor_id"] == _SWIFTSHADER else target
