@@ -18,6 +18,7 @@ from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.expressions import expression_of
 from cubepy.analysis.polynomials import Polynomial, Polynomials
 from cubepy.analysis.ranges import comparison_of, decided_with
+from cubepy.autodiff.liveness import checked_conditions, is_checked
 from cubepy.ir.expressions import Expression, ceil_quotient, evaluate, term
 from cubepy.ir.facts import Slot
 from cubepy.ir.folding import integer
@@ -109,6 +110,7 @@ class Accesses:
     def __init__(self, function: Function) -> None:
         self.function, self.polynomials = function, Polynomials(32)
         self.axes: list[Value] = [Value(i64) for _ in range(3)]
+        self.checked = checked_conditions(function)
         self._splits: dict[tuple[Value, Expression], Split] = {}
 
     def of(self, buffer: Buffer) -> list[Access] | None:
@@ -144,7 +146,8 @@ class _Reader:
         self.parts: dict[Value, Value] = {}
 
     def read(self) -> Access:
-        if len(self.op.moved) != 1:
+        # A mask that no check stands behind is a guard of another kind.
+        if len(self.op.moved) != 1 or not is_checked(self.op.args[1], self.accesses.checked):
             raise NotLinear
         index = self.accesses.polynomials.of(self.op.args[0])
         atoms = dict.fromkeys(x for monomial in index for x in monomial)

@@ -15,7 +15,7 @@ from cubepy.analysis.bounds import defined_in
 from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.polynomials import Polynomials, difference
 from cubepy.analysis.uses import backward_slice, count_uses, depending_on, operands_within
-from cubepy.autodiff.liveness import prune
+from cubepy.autodiff.liveness import checked_conditions, is_checked, prune
 from cubepy.autodiff.replay import is_repeatable
 from cubepy.autodiff.rules import total
 from cubepy.ir.facts import ScalarArgument, TensorArgument
@@ -230,6 +230,7 @@ class _Merger(Rewriter):
     def __init__(self, function: Function, summed: Summed) -> None:
         super().__init__(function)
         self.summed, self.polynomials = summed, Polynomials(32)
+        self.checked = checked_conditions(function)
         self.joined: dict[Op, list[Op]] = defaultdict(list)  # by the sum that they have joined
         for region in function.regions():
             sums = [op for op in region.ops if _is_sum(op, summed)]
@@ -268,6 +269,7 @@ class _Merger(Rewriter):
         start = difference(other, {(trip,): 1})
         return (
             is_whole
+            and all(is_checked(op.args[1], self.checked) for op in (point, each))
             and point.buffer.small
             and tensor.facts.item.itemsize <= point.result.type.itemsize
             and all(map(has_stride, start))

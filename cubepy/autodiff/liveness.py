@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable
 
 from cubepy.analysis.bounds import defined_in
 from cubepy.analysis.uses import operands_within
-from cubepy.ir.nodes import Function, Op, Region, Value, deciders, merged_values
+from cubepy.ir.nodes import TRUE, Function, Op, Region, Value, deciders, merged_values
 from cubepy.ir.ops import OPS, Effect
 from cubepy.transforms.dead_code import remove_dead_code
 
@@ -65,10 +65,15 @@ def prune(function: Function) -> Function:
     return function
 
 
+def checked_conditions(function: Function) -> set[Value]:
+    return {op.args[0] for op in function.walk() if op.name == "check"}
+
+
 def is_checked(mask: Value, conditions: Container[Value]) -> bool:
     """Whether a unit faults if the mask is false, given the conditions that it checks."""
     both = mask.made_by("and")
-    return mask in conditions or bool(both and all(is_checked(x, conditions) for x in both.args))
+    is_whole = mask is TRUE or mask in conditions
+    return is_whole or bool(both and all(is_checked(x, conditions) for x in both.args))
 
 
 def _mask_parts(region: Region) -> set[Value]:

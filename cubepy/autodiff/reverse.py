@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from cubepy.autodiff import rules
 from cubepy.autodiff.activity import Cell, Node, cell_of
-from cubepy.autodiff.liveness import free_values, is_checked
+from cubepy.autodiff.liveness import checked_conditions, free_values, is_checked
 from cubepy.autodiff.loops import LoopAdjoint
 from cubepy.autodiff.planes import plane_adjoint
 from cubepy.autodiff.replay import Replay, is_repeatable
@@ -46,7 +46,7 @@ class Reverse:
         self.b, self.active = b, active
         self.replay: Rewriter = Replay(function, b)
         self.shadows, self.finals, self.written_once = shadows, finals, written_once
-        self._checked = {op.args[0] for op in function.walk() if op.name == "check"}
+        self._checked = checked_conditions(function)
         # For a running `max` or `min`: the carried value, the term, and the term's share.
         self.extremes: dict[Op, tuple[Value, Value, Callable[[Value], Value]]] = {}
 

@@ -14,7 +14,7 @@ from cubepy.errors import CubeError
 from cubepy.gradients.arithmetic import field_of, fields_of
 from cubepy.gradients.dispatch import hollow
 from cubepy.gradients.entries import Backward, Entry
-from cubepy.gradients.recorder import TapeRecorder
+from cubepy.gradients.recorder import TapeRecorder, refuse_tensors_in
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Key, Place
@@ -107,7 +107,10 @@ def _by_rule(
         bound = _signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         given = bound.arguments
-        names = [x for x in dict.fromkeys([*rule.inputs, *rule.saved]) if given.get(x) is not None]
+        # A checkpoint must put back all that the call reads, whether or not its rule does.
+        read = (name for name, x in given.items() if name != "out" and importing.offers_memory(x))
+        names = [*dict.fromkeys([*rule.inputs, *rule.saved, *read])]
+        names = [name for name in names if given.get(name) is not None]
         arrays = {name: _imported(given[name]) for name in names}
     except (TypeError, ValueError):
         return function(*args, **kwargs)  # which says what is wrong
@@ -119,12 +122,14 @@ def _by_rule(
             x = importing.from_dlpack(x) if is_shared else client.array(x)
         given[name] = x
     tensors = [given[name] for name in names if isinstance(given[name], Tensor)]
+    tensors += [x.data for x in given.values() if _is_packed(x)]
     run = functools.partial(function, *bound.args, **bound.kwargs)
     return recording.submit(_Step(function.__name__, rule, given, tensors, (), run))
 
 
 def _imported(x: Any) -> Any:
     if isinstance(x, list | tuple):
+        refuse_tensors_in(x)
         return np.asarray(x)
     is_foreign = importing.offers_memory(x) and not isinstance(x, np.ndarray)
     return importing.imported(x)[0] if is_foreign else x
@@ -201,10 +206,12 @@ class _Call(Entry):
                 if field:
                     arguments[name].data = saved.tensor()
             found = self.rule.backward(cotangent, wanted.keys(), **arguments)
+            others = (x for x in (cotangent, *arguments.values()) if isinstance(x, Tensor))
+            memories = [x._memory for x in (*others, *map(found.__getitem__, wanted))]
             for name, place in wanted.items():
                 assert place.dtype is not None
                 term = found[name]
-                is_spare = term._memory is not cotangent._memory
+                is_spare = memories.count(term._memory) == 1
                 term = field_of(term, fields_of(term.dtype)[0])
                 shadows.add(place, fields_of(place.dtype)[0], term, is_spare)
 

@@ -202,9 +202,7 @@ def _as_tensor(data: Any) -> Tensor[Any] | None:
 
 def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
     reads, writes = touched_by(step)
-    if isinstance(step.source, list | tuple) and _holds_tensors(step.source):
-        reason = "a tape cannot follow tensors into a list"
-        raise GradientError(reason, callers_location(), "copy each one, as in out[n] = tensor")
+    refuse_tensors_in(step.source)
     checksums = [recorder.before(reads, writes) for recorder in chain]
     for recorder, tensor in itertools.product(chain, writes):
         recorder.about_to_write(tensor)
@@ -223,10 +221,13 @@ def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
     return result
 
 
-def _holds_tensors(items: Sequence[Any]) -> bool:
-    return any(
-        isinstance(x, Tensor) or (isinstance(x, list | tuple) and _holds_tensors(x)) for x in items
-    )
+def refuse_tensors_in(data: Any) -> None:
+    """NumPy would read them on the host, where they become constants."""
+    for item in data if isinstance(data, list | tuple) else ():
+        if isinstance(item, Tensor):
+            reason = "a tape cannot follow tensors into a list"
+            raise GradientError(reason, callers_location(), "copy each one, as in out[n] = tensor")
+        refuse_tensors_in(item)
 
 
 def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:

@@ -292,6 +292,12 @@ class Tensor(Strided, Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return self.client.array, (self.numpy(),)
 
+    def __deepcopy__(self, memo: object = None) -> Tensor[T]:
+        """On the device, where a tape can follow it."""
+        return self.client.array(self)
+
+    __copy__ = __deepcopy__
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise ArgumentValueError("a tensor becomes a NumPy array only by a copy")

@@ -1,5 +1,6 @@
 """Gradients across launches and copies: what is saved, what is refused, and checkpoints."""
 
+import copy
 import math
 import threading
 
@@ -20,6 +21,7 @@ from cubepy import (
     bitcast,
     cube,
     f32,
+    kernels,
     stop_gradient,
     u32,
 )
@@ -295,3 +297,14 @@ def test_a_checkpoint_that_does_something_else_the_second_time_is_refused(client
         tape.checkpoint(lambda: forces.forall(3)(x, noise.random(1, "f4"), f))
     with pytest.raises(GradientError, match="did not do the same"):
         tape.gradient(f[0], [x])
+
+
+@pytest.mark.only("debug")
+def test_a_checkpoint_puts_back_what_a_call_with_no_gradient_reads(client):
+    x, keys = client.array([2, 3], f32), client.array([0, 1], f32)
+    with Tape() as tape:
+        out = tape.checkpoint(lambda: kernels.take(copy.deepcopy(x), kernels.argmax(keys)))
+        keys.copy_from([1, 0])
+    assert tape.gradient(out, [x])[0].tolist() == [0, 1]
+    with Tape(), pytest.raises(GradientError, match="into a list"):
+        kernels.sum([x, x])
