@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, GradientError, LaunchError
 from cubepy.gradients import arithmetic
 from cubepy.gradients.arithmetic import Field, field_of, fields_of
-from cubepy.gradients.entries import Obstacle, keys_of, trace_all
+from cubepy.gradients.callers import callers_location
+from cubepy.gradients.entries import Assignment, Entry, Obstacle, keys_of, trace_all
 from cubepy.gradients.recorder import TapeRecorder
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Place
@@ -39,12 +40,43 @@ def gradient(
                     "number: pass client.array(...) of it instead"
                 )
         recorder.notice_changes()
-        seeds = [(recorder.storages.place(target), weights)]
-        found = pull_back(recorder, seeds, [*map(recorder.storages.place, tensors)])
+        place, *places = map(recorder.storages.place, (target, *tensors))
+        _check_ends(recorder, target, tensors)
+        found = pull_back(recorder, [(place, weights)], places)
         for other in current.chain() if current else ():
             if isinstance(other, TapeRecorder):
                 _refuse_second_derivative(other, [target, *tensors, weights], found)
         return found
+
+
+def _check_ends(recorder: TapeRecorder, target: Tensor[Any], sources: list[Tensor[Any]]) -> None:
+    """Refuses the mistakes that would otherwise give a gradient of zeros."""
+    segment, place = recorder.segments[0], recorder.storages.place
+
+    def first_use(tensor: Tensor[Any]) -> Entry | None:
+        storage = place(tensor).storage.root
+        for step in (step for entry in segment.entries for step in entry.steps()):
+            if any(x.storage.root is storage for x in (*step.reads, *step.writes)):
+                return step
+        return None
+
+    is_a_source = any(place(x).storage.root is place(target).storage.root for x in sources)
+    if target.size and not is_a_source and not first_use(target):
+        raise GradientError(
+            "nothing that the tape recorded has used the target",
+            callers_location(),
+            "compute it within the tape's block, by kernels or the library",
+        )
+    for n, source in enumerate(sources):
+        if segment.is_older(source._memory) or not (step := first_use(source)):
+            continue
+        is_read = any(x.storage.root is place(source).storage.root for x in step.reads)
+        if not (is_read or isinstance(step, Assignment)):
+            raise GradientError(
+                f"source {n} is computed here, and did not exist when the tape's block began",
+                step.location,
+                "compute it before the block",
+            )
 
 
 def _refuse_second_derivative(

@@ -149,7 +149,8 @@ class _Step(NamedTuple):
     run: Callable[[], Any]
 
     def record(self, chain: list[TapeRecorder]) -> Any:
-        checksums = [recorder.before(self.reads, ()) for recorder in chain]
+        for recorder in chain:
+            recorder.before(self.reads, ())
         result = self.run()
         results = list(result) if isinstance(result, tuple) else [result]
         given = {name: x for name, x in self.arguments.items() if name != "out"}
@@ -157,12 +158,11 @@ class _Step(NamedTuple):
         tensors = {name: x for name, x in given.items() if isinstance(x, Tensor)}
         outlines = given | {name: hollow(x) for name, x in tensors.items()}
         tensors |= {f"{name}.data": x.data for name, x in given.items() if _is_packed(x)}
-        for recorder, found in zip(chain, checksums, strict=True):
+        for recorder in chain:
             recorder.after(results)
             place = recorder.storages.place
             inputs = {name: place(tensors[name]) for name in self.rule.inputs if name in tensors}
             entry = _Call(self.name, self.rule, outlines, inputs, [*map(place, results)])
-            entry.checksums = found
             names = self.rule.saved if recorder.segments[-1].saves else ()
             saved = {key: x for key, x in tensors.items() if key.partition(".")[0] in names}
             recorder.add(entry, {key: recorder.save(x) for key, x in saved.items()})

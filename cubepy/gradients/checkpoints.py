@@ -23,6 +23,7 @@ Contents = list[tuple[Tensor[Any], Saved]]
 class _Data(NamedTuple):
     function: Callable[[], Any]
     inputs: Contents
+    fingerprint: list[int | None]
 
 
 def checkpoint(recorder: TapeRecorder, function: Callable[[], T]) -> T:
@@ -31,13 +32,16 @@ def checkpoint(recorder: TapeRecorder, function: Callable[[], T]) -> T:
         return function()
     finally:
         recorder.segments.pop()
-        data = _Data(function, [*segment.inputs.values()])
+        data = _Data(function, [*segment.inputs.values()], segment.fingerprint)
         recorder.add(_Checkpoint(segment.entries), data if recorder.segments[-1].saves else None)
 
 
 class _Checkpoint(Entry):
     def __init__(self, entries: list[Entry]) -> None:
         self.entries = entries
+
+    def steps(self) -> Iterable[Entry]:
+        return (step for entry in self.entries for step in entry.steps())
 
     def signature(self) -> Hashable:
         return tuple(entry.signature() for _, entry in _steps(self.entries))
@@ -57,11 +61,12 @@ class _Checkpoint(Entry):
                 )
         again = _run_again(data)
         first, second = _steps(self.entries), _steps(again.entries)
-        if len(first) != len(second) or not all(map(_are_alike, first, second)):
+        is_alike = self.signature() == _Checkpoint(again.entries).signature()
+        if not (is_alike and _agree(data.fingerprint, again.fingerprint)):
             raise GradientError(
                 "this checkpoint's function did not do the same when it ran again",
                 self.location,
-                "pass it what varies, such as the step's number, as arguments",
+                "pass it what varies, such as its tensors and the step's number, as arguments",
             )
         saved = {old: again.data[new] for (old, _), (new, _) in zip(first, second, strict=True)}
         del again
@@ -74,10 +79,9 @@ def _steps(entries: list[Entry]) -> list[tuple[int, Entry]]:
     return [(n, entry) for n, entry in enumerate(entries) if not isinstance(entry, Obstacle)]
 
 
-def _are_alike(first: tuple[int, Entry], second: tuple[int, Entry]) -> bool:
-    pairs = zip(first[1].checksums, second[1].checksums, strict=False)
-    same_data = all(a is None or b is None or a == b for a, b in pairs)
-    return same_data and first[1].signature() == second[1].signature()
+def _agree(first: list[int | None], second: list[int | None]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return len(first) == len(second) and all(a is None or b is None or a == b for a, b in pairs)
 
 
 def _run_again(data: _Data) -> Segment:

@@ -30,7 +30,6 @@ class Entry(abc.ABC):
     reads: Sequence[Place] = ()
     writes: Sequence[Place] = ()
     caller: Caller | None = None
-    checksums: Sequence[int | None] = ()  # of what it read from the host, within a checkpoint
 
     @property
     def location(self) -> Location | None:
@@ -39,6 +38,10 @@ class Entry(abc.ABC):
     @abc.abstractmethod
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
         """Updates what depends on the sources. It returns None if the entry has no part in that."""
+
+    def steps(self) -> Iterable[Entry]:
+        """Itself, or those that it is made of."""
+        return [self]
 
     def signature(self) -> Hashable:
         """What must be the same when a checkpoint's function runs again."""

@@ -27,7 +27,6 @@ from cubepy.runtime.memory import Memory, Pooled, allocation_count
 from cubepy.runtime.tensor import Tensor
 
 Tensors = Sequence[Tensor[Any]]
-Checksums = Sequence[int | None]
 
 
 class Segment:
@@ -42,6 +41,9 @@ class Segment:
         # In a checkpoint: older tensors, as they were when it first read them or wrote them.
         self.inputs: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
         self.overwritten: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
+        # The tensors and the host's data that it used, to compare with those of its second run.
+        self.fingerprint: list[int | None] = []
+        self.order: dict[int, int] = {}  # of each allocation's first use, by its number
 
     def is_older(self, memory: Memory) -> bool:
         return not isinstance(memory, Pooled) or memory.number < self.began
@@ -81,8 +83,8 @@ class TapeRecorder(recording.Recorder):
         """Call it after all that the step needs has been saved."""
         saved.about_to_write(tensor)
 
-    def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> Checksums:
-        """Call it before a step. It returns the step's `checksums`."""
+    def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> None:
+        """Call it before a step."""
         if exposed := [x for x in (*reads, *writes) if x._memory.is_exposed]:
             self.notice_changes(exposed)
         for segment in self.segments:
@@ -91,13 +93,29 @@ class TapeRecorder(recording.Recorder):
                 for tensor in writes if segment.saves else reads:
                     if segment.is_older(tensor._memory) and form_of(tensor) not in kept:
                         kept[form_of(tensor)] = tensor, self.save(tensor)
-        return list(map(self._checksum, reads)) if self.segments[-1].is_checkpoint else ()
+                for n, tensor in enumerate((*reads, *writes)):
+                    segment.fingerprint += self._identity(segment, tensor, is_read=n < len(reads))
 
-    def _checksum(self, tensor: Tensor[Any]) -> int | None:
-        is_on_host = tensor._memory.is_exposed and tensor.client._has_host_addresses
-        if is_on_host and self.storages.place(tensor).storage not in self.segments[-1].written:
-            return zlib.crc32(arithmetic.on_host(tensor).tobytes())
-        return None
+    def _identity(self, segment: Segment, tensor: Tensor[Any], is_read: bool) -> list[int | None]:
+        """Which items a checkpoint uses. What may rightly differ when it runs again is None.
+
+        Another library's array may be made anew each time, so one on the host goes by its contents.
+        """
+        memory, storage = tensor._memory, self.storages.place(tensor).storage
+        is_input = is_read and memory.is_exposed and storage not in segment.written
+        checksum = None
+        if is_input and tensor.client._has_host_addresses:
+            checksum = zlib.crc32(arithmetic.on_host(tensor).tobytes())
+        if not isinstance(memory, Pooled):
+            return [
+                checksum,
+                tensor._address if is_input and checksum is None else None,
+                None,
+                None,
+            ]
+        order = segment.order.setdefault(memory.number, len(segment.order))
+        number = memory.number if segment.is_older(memory) else None
+        return [checksum, number, order, tensor._address - memory.address]
 
     def after(self, writes: Tensors) -> None:
         for segment in self.segments:
@@ -203,19 +221,20 @@ def _as_tensor(data: Any) -> Tensor[Any] | None:
 def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
     reads, writes = touched_by(step)
     refuse_tensors_in(step.source)
-    checksums = [recorder.before(reads, writes) for recorder in chain]
+    for recorder in chain:
+        recorder.before(reads, writes)
     for recorder, tensor in itertools.product(chain, writes):
         recorder.about_to_write(tensor)
     result = step.run()
     destination: Tensor[Any] = result if step.destination is None else step.destination
-    for recorder, found in zip(chain, checksums, strict=True):
+    for recorder in chain:
         memory = destination._memory
         is_new = not (recorder.segments[0].is_older(memory) or recorder.storages.knows(memory))
         source = recorder.storages.place(reads[0]) if reads else None
         entry = Assignment(recorder.storages.place(destination), source, is_new)
-        if recorder.segments[-1].is_checkpoint and not reads:
-            found = [zlib.crc32(np.asarray(step.source).tobytes())]
-        entry.checksums = found
+        for segment in recorder.segments:
+            if segment.is_checkpoint and not reads:
+                segment.fingerprint.append(zlib.crc32(np.asarray(step.source).tobytes()))
         recorder.add(entry)
         recorder.after([destination])
     return result
@@ -237,16 +256,17 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         return
     started, logs = [], False
     for recorder in chain:
-        checksums, kept = recorder.before(reads, writes, is_launch=True), None
+        recorder.before(reads, writes, is_launch=True)
+        kept = None
         if recorder.segments[-1].saves:
             kept, logs = {n: recorder.save(values[n]) for n in code.saved}, code.layout is not None
-        started.append((recorder, recorder.site(kernel, step), checksums, kept))
+        started.append((recorder, recorder.site(kernel, step), kept))
     for recorder, tensor in itertools.product(chain, writes):
         recorder.about_to_write(tensor)
     log = run_logging(started[0][1], step) if logs else step.run()
-    for recorder, site, checksums, kept in started:
+    for recorder, site, kept in started:
         recorder.after(writes)
-        (entry := KernelLaunch(site, values)).checksums = checksums
+        entry = KernelLaunch(site, values)
         if kept is None:
             recorder.add(entry)
         else:

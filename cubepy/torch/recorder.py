@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -104,7 +103,7 @@ class AutogradRecorder(TapeRecorder):
                 self._uploads[step.destination._memory] = root
         return super().record(step)
 
-    def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> Sequence[None]:
+    def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> None:
         for tensor in writes:
             root = self._root(tensor)
             meant = self._uploads.get(tensor._memory) if root is None and is_launch else root
@@ -117,7 +116,6 @@ class AutogradRecorder(TapeRecorder):
             else:
                 self.changed.add(tensor._memory)
                 self._foreign += [tensor] * tensor._memory.is_exposed
-        return ()
 
     def save(self, tensor: Tensor[Any]) -> Saved:
         if (root := self._root(tensor)) is None or root in self.written:

@@ -95,7 +95,8 @@ def test_conversions_and_moves_between_clients(client):
 def test_a_source_that_is_made_in_the_block(client):
     with Tape() as tape:
         square.forall(1)(x := client.array([3], f32), out := client.empty(1))
-    assert tape.gradient(out, [x, out])[0].item() == 6
+        advance.forall(1)(out, v := client.zeros(1), x)
+    np.testing.assert_allclose([g.item() for g in tape.gradient(out, [x, v])], [6.01, 0.1], 1e-6)
     assert tape.gradient(out, [client.ones(2)])[0].tolist() == [0, 0]
 
 
@@ -297,6 +298,42 @@ def test_a_checkpoint_that_does_something_else_the_second_time_is_refused(client
         tape.checkpoint(lambda: forces.forall(3)(x, noise.random(1, "f4"), f))
     with pytest.raises(GradientError, match="did not do the same"):
         tape.gradient(f[0], [x])
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.parametrize("is_nested", [False, True])
+@pytest.mark.parametrize("change", ["swap", "replace", "next row"])
+def test_a_checkpoint_that_finds_other_tensors_the_second_time_is_refused(
+    client, change, is_nested
+):
+    rows = client.full((4, 4), 1.1)
+    x = rows[0] if change == "next row" else client.full(4, 1.1)
+    state = [x, *([rows[1], rows[2], rows[3]] if change == "next row" else [client.empty(4)])]
+
+    def step():
+        square.forall(4)(*state[:2])
+        first = state.pop(0)
+        state.append(client.empty(4) if change == "replace" else first)
+
+    with Tape() as tape:
+        for _ in range(3):
+            tape.checkpoint(*[tape.checkpoint] * is_nested, step)
+    with pytest.raises(GradientError, match="did not do the same"):
+        tape.gradient(state[0][0], [x])
+
+
+@pytest.mark.only("cpu")
+def test_a_target_from_outside_the_block_and_a_source_from_within_are_refused(client):
+    x, out = client.array([3], f32), client.empty(1)
+    with Tape() as tape:
+        square.forall(1)(x, between := client.empty(1))
+        square.forall(1)(between, out)
+    for late in (client.array(out), out.numpy()):
+        with pytest.raises(GradientError, match="has used the target"):
+            tape.gradient(late, [x])
+    with pytest.raises(GradientError, match="source 1 is computed here") as caught:
+        tape.gradient(out, [x, between])
+    assert "between :=" in caught.value.location.text
 
 
 @pytest.mark.only("debug")
