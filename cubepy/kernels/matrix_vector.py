@@ -8,9 +8,20 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cubepy import Client, Comptime, Tensor, tile
-from cubepy.kernels.calls import Call, DType, reshaped, view, working_type
-from cubepy.kernels.epilogues import NOTHING, Epilogue, finish, finished_tile
+from cubepy import (
+    CUBE_COUNT_X,
+    CUBE_POS_X,
+    CUBE_POS_Y,
+    UNIT_POS,
+    Client,
+    Comptime,
+    Tensor,
+    cube,
+    plane_sum,
+    tile,
+)
+from cubepy.kernels.calls import Call, DType, is_cpu, reshaped, view, working_type
+from cubepy.kernels.epilogues import NOTHING, Epilogue, finish, finished_item, finished_tile
 from cubepy.kernels.lines import (
     LinePlan,
     Shape,
@@ -23,16 +34,21 @@ from cubepy.kernels.lines import (
     tile_for_lines,
     tile_items,
     tiles_of_part,
+    unchecked,
     with_length,
 )
 from cubepy.kernels.plans import assign, launch, library_function, scratch
 from cubepy.kernels.reductions import reduce_lines
 from cubepy.kernels.transposition import contiguous
-from cubepy.support.arithmetic import round_up
+from cubepy.support.arithmetic import ceil_div, round_up
 
 A = TypeVar("A")
 X = TypeVar("X")
 R = TypeVar("R")
+
+_LANES = 16
+_STREAMS = 4
+_LONGEST_IN_LANES = 4096  # bounds the rounding error of a lane's running sum
 
 
 @tile.kernel
@@ -60,6 +76,34 @@ def _multiply(
     else:
         totals = finished_tile(totals.T, epilogue, 0, outer).T
     tile.store(out[batch], (outer, part, *inner), totals.astype(out.dtype))
+
+
+@cube(launch_unchecked=True)
+def _multiply_in_lanes(
+    out: Tensor[R], a: Tensor[A], x: Tensor[X], epilogue: Epilogue, dtype: Comptime[DType]
+) -> None:
+    """For the CPU: a cube is one plane, whose lanes lie along a few rows.
+
+    Those are far apart, so that each continues a long stream that the processor prefetches.
+    """
+    matrix, factors, length = a[CUBE_POS_Y], x[CUBE_POS_Y], a.shape[2]
+    rows = [CUBE_POS_X + n * CUBE_COUNT_X for n in range(_STREAMS)]
+
+    def added(sums: list[Any], at: int) -> list[Any]:
+        terms = [matrix[min(row, len(matrix) - 1), at].astype(dtype) for row in rows]
+        return [
+            total + term * factors[at].astype(dtype)
+            for total, term in zip(sums, terms, strict=True)
+        ]
+
+    sums = [dtype.type(0) for _ in rows]
+    for n in range(length // _LANES):
+        sums = added(sums, n * _LANES + UNIT_POS)
+    if (last := length // _LANES * _LANES + UNIT_POS) < length:
+        sums = added(sums, last)
+    for row, total in zip(rows, [plane_sum(share) for share in sums], strict=True):
+        if UNIT_POS == 0 and row < len(matrix):
+            out[CUBE_POS_Y, row] = out.dtype(finished_item(total, epilogue, 0, row))
 
 
 @functools.lru_cache(1024)
@@ -91,6 +135,9 @@ def multiply_vectors(
     client, batch, working = out.client, out.shape[:-1], working_type(dtype)
     a, x = _batched(a, batch, 2), _batched(x, batch, 1)
     (batches, m, k), (batch_step, row_step, step) = a.shape, a.strides
+    if is_cpu(client) and step == 1 and m >= _STREAMS and _LANES <= k <= _LONGEST_IN_LANES:
+        start = unchecked(_multiply_in_lanes, (ceil_div(m, _STREAMS), batches), _LANES)
+        return launch(start, reshaped(out, (batches, m)), a, x, epilogue, working)
     if m > 1 and 0 < abs(row_step) < abs(step):
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
     tile_shape, trips, parts, instances = _plan(client, batches, a.shape[1:], dtype)

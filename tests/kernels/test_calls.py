@@ -138,7 +138,7 @@ MISTAKES = [
     (lambda: kernels.sort(np.float32(1)), np.exceptions.AxisError, "tensor of 0 axes"),
     (lambda: kernels.sum("text"), TypeError, "sum: x: expected a tensor"),
     (lambda: kernels.sum(None), TypeError, "sum: x: expected a tensor"),
-    (lambda: kernels.sum(X.astype(complex)), TypeError, "not complex128"),
+    (lambda: kernels.sum(X.astype(complex)), TypeError, "not c128"),
     (lambda: kernels.sum(np.zeros(2, "f4,f4")), TypeError, "x must have one of the types"),
     (lambda: kernels.sum(np.ma.array(X)), TypeError, "masked"),
     (lambda: kernels.sum(X, out=X), ValueError, r"out must have the shape \(\), not \(2, 3\)"),
