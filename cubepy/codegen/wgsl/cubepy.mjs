@@ -98,12 +98,13 @@ export class Tensor {
 
   /** Replaces the items with those of a typed array, after the launches so far. */
   write(data) {
+    checkItems(data, this.type);
     if (data.byteLength !== this.bytes) {
       throw new RangeError(`this tensor has ${this.bytes} bytes, not ${data.byteLength}`);
     }
     const words = new Uint8Array(roundUp(this.bytes, 4));
     words.set(new Uint8Array(data.buffer, data.byteOffset, data.byteLength));
-    this.client.device.queue.writeBuffer(this.buffer, 0, words);
+    if (words.length) this.client.device.queue.writeBuffer(this.buffer, 0, words); // Deno crashes on none
     return this;
   }
 
@@ -136,8 +137,8 @@ export class Client {
 
   /** A tensor with a copy of a typed array. For structs, give their bytes and `type: "struct"`. */
   array(data, { shape, type } = {}) {
-    if (!ArrayBuffer.isView(data)) throw new TypeError("array() takes a typed array");
     type ??= [...TYPES].find(([, [candidate]]) => data instanceof candidate)?.[0] ?? "u8";
+    checkItems(data, type);
     if (type === "struct") {
       if (!shape) throw new TypeError("a tensor of structs needs a shape");
       const buffer = this.#allocate(data.byteLength);
@@ -377,7 +378,7 @@ function bind(manifest, args) {
       const [tensor, tile] = Array.isArray(value) ? value : [value];
       for (const field of fields) take(field, isTensor(field) ? tensor : tile);
     } else if (fields) {
-      if (Array.isArray(value) && value.length !== fields.length) {
+      if ((Array.isArray(value) || ArrayBuffer.isView(value)) && value.length !== fields.length) {
         throw new TypeError(`\`${name}\` has ${fields.length} parts, not ${value.length}`);
       }
       for (const field of fields) take(field, value?.[field.name.slice(name.length).replace(/[.[\]]/g, "")]);
@@ -533,6 +534,21 @@ function packed(fields, plan) {
     else data.setBigUint64(offset, BigInt.asUintN(64, BigInt(number)), true);
   }
   return data.buffer;
+}
+
+/** Bytes are copied as they are, so numbers of another type would silently become other numbers. */
+function checkItems(data, type) {
+  if (!ArrayBuffer.isView(data)) {
+    throw new TypeError(`the items must be a typed array, not ${data?.constructor?.name ?? data}`);
+  }
+  if (data instanceof DataView || !TYPES.has(type)) return;
+  const [Kind] = TYPES.get(type);
+  const Other = { f16: Uint16Array, u8: Uint8ClampedArray }[type] ?? Kind;
+  if (!(data instanceof Kind || data instanceof Other)) {
+    throw new TypeError(
+      `a tensor of ${type} takes a ${Kind.name}, or its bytes in a DataView, not this ${data.constructor.name}`,
+    );
+  }
 }
 
 function itemBytes(type) {

@@ -72,6 +72,10 @@ def test_launches_give_what_the_python_means(js):
     assert found[5] == [2 * n for n in range(45)]
 
 
+def test_a_tensor_may_be_empty(js):
+    assert js("return [...await gpu.array(new Float32Array(0)).read()];") == []
+
+
 def test_matrices_and_complex_numbers(js):
     found = js("""
         const m = gpu.array(new Float32Array([1, 2, 3, 4]), { shape: [1, 2, 2] });
@@ -129,6 +133,9 @@ MISTAKES = {
     "scale.launch(1, 64, { x: longs })": "exported for f32, not this i64",
     "scale.launch(1, 64, { x, by: '2' })": "`by` must be a number",
     "scale.launch(-1, 64, { x })": "count must be whole numbers",
+    "scale.launch(1, 64, { x: x.write(new Int32Array(100)) })": "not this Int32Array",
+    "scale.launch(1, 64, { x: x.write([1]) })": "a typed array, not Array",
+    "scale.launch(1, 64, { x: gpu.array(new Float64Array(1), { type: 'f32' }) })": "a Float32Array",
     "gather.launch(1, 64, { out: longs, x: longs, row: 0 })": "no other argument in its buffer",
     "gather.launch(1, 64, { out: longs, x: gpu.zeros(4, 'i64'), row: 0 })": "with 2 axes, not 1",
     "gather.launch(1, 64, { out: longs, x: longs, row: 0.5 })": "cannot hold 0.5",
