@@ -9,6 +9,7 @@ import numpy as np
 from cubepy import Tensor
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import FLOATS, INTEGERS, Call, broadcast, name_of
+from cubepy.kernels.cpu_decoding import check_lengths_and_pages
 from cubepy.kernels.dense_attention import attend_densely
 from cubepy.kernels.masked_attention import attend, has_few_queries
 from cubepy.kernels.plans import assign, library_function
@@ -112,6 +113,7 @@ def attention(
     visible, (q, k, v) = checked_visibility(call, causal, window), call.inputs[:3]
     scale, result = checked_scale(call, scale), call.result((*q.shape[:3], v.shape[3]), q.dtype)
     if not (result.size and v.size):
+        check_lengths_and_pages(k, visible, len(q))
         assign(result, False)
     elif is_dense(q, k, visible):
         attend_densely(result, q, k, v, scale, offset_of(k, visible))

@@ -57,7 +57,7 @@ def _check(k: Tensor[Any], visible: Visibility) -> None:
     """Reports wrong lengths and pages. Checks would take most of the main kernel's time."""
     item, page = ABSOLUTE_POS, k.shape[2]
     length = length_of(visible, item, _capacity(visible, page))
-    if visible.pages is not None:
+    if visible.pages is not None and length > 0:
         first = max(keys_seen(visible, 0, length)[0], 0) // page
         end = keys_seen(visible, visible.queries - 1, length)[1]
         for number in visible.pages[item, first : (max(end, 0) + page - 1) // page]:
@@ -117,6 +117,11 @@ def _attend_by_lanes(
         totals[:, part, item, head, query] = peak, total
 
 
+def check_lengths_and_pages(k: Tensor[Any], visible: Visibility, batch: int) -> None:
+    if visible.lengths is not None or visible.pages is not None:
+        launch(_check.forall(batch), k, visible)
+
+
 def suits_lanes(q: Tensor[Any], v: Tensor[Any]) -> bool:
     is_narrow = max(q.shape[3], v.shape[3]) <= _WIDEST
     return is_cpu(q.client) and q.shape[2] <= _MOST_QUERIES and is_narrow
@@ -133,7 +138,6 @@ def attend_by_lanes(
 ) -> None:
     """`out` and `totals` have an axis for the parts of the keys, as in `masked_attention`."""
     parts, batch, heads, queries, _ = out.shape
-    if visible.lengths is not None or visible.pages is not None:
-        launch(_check.forall(batch), k, visible)
+    check_lengths_and_pages(k, visible, batch)
     start = unchecked(_attend_by_lanes, (queries * parts, heads, batch), _LANES)
     launch(start, out, totals, q, k, v, visible, scale, (q.shape[3], v.shape[3]))

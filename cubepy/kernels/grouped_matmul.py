@@ -40,7 +40,9 @@ def _assign_tiles(
     """For each instance: its tile, its matrix or -1, and the start and the end of its rows."""
     if ABSOLUTE_POS < groups + 2:
         start, end = _rows_of(offsets, ABSOLUTE_POS, groups, count)
-        assert start <= end, f"grouped_matmul: offsets must rise from 0 to {count}, unlike {end}"
+        assert start <= end, (
+            f"grouped_matmul: offsets must rise from 0 to {count}, but {start} comes before {end}"
+        )
     low, high = 0, groups + 1
     while low < high:
         middle = (low + high + 1) // 2

@@ -187,3 +187,10 @@ X = np.ones((1, 2, 3, 4), "f4")
 def test_mistakes(client, options, error, message):
     with pytest.raises(error, match=message):
         kernels.attention(*[client.array(X)] * 3, **options).numpy()
+
+
+def test_lengths_and_pages_are_checked_although_there_are_no_keys(client):
+    q, pool = client.ones((1, 1, 1, 8)), client.ones((0, 1, 4, 8))
+    assert not kernels.attention(q, pool, pool, pages=[[3]], lengths=[0]).numpy().any()
+    with pytest.raises(IndexError, match="index 3"):
+        kernels.attention(q, pool, pool, pages=[[3]], lengths=[2]).numpy()
