@@ -103,7 +103,7 @@ def _multiply_in_lanes(
         sums = added(sums, last)
     for row, total in zip(rows, [plane_sum(share) for share in sums], strict=True):
         if UNIT_POS == 0 and row < len(matrix):
-            out[CUBE_POS_Y, row] = out.dtype(finished_item(total, epilogue, 0, row))
+            out[CUBE_POS_Y, row] = finished_item(total, epilogue, 0, row).astype(out.dtype)
 
 
 @functools.lru_cache(1024)
