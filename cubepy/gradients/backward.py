@@ -42,7 +42,8 @@ def gradient(
         recorder.notice_changes()
         place, *places = map(recorder.storages.place, (target, *tensors))
         _check_ends(recorder, target, tensors)
-        found = pull_back(recorder, [(place, weights)], places)
+        shadows = pull_back(recorder, [(place, weights)], places)
+        found = [gradient_of(source, shadows) for source in places]
         for other in current.chain() if current else ():
             if isinstance(other, TapeRecorder):
                 _refuse_second_derivative(other, [target, *tensors, weights], found)
@@ -134,7 +135,7 @@ def _is_real(dtype: np.dtype[Any]) -> bool:
 
 def pull_back(
     recorder: TapeRecorder, seeds: Sequence[tuple[Place, Tensor[Any]]], sources: Sequence[Place]
-) -> list[Tensor[Any]]:
+) -> Shadows:
     """Each seed is on its target's client, and has its shape."""
     wanted = {key for key in keys_of(sources) if key.type.is_float}
     segment, varied = recorder.segments[0], set(wanted)
@@ -145,10 +146,10 @@ def pull_back(
                 shadows.add(place, field, field_of(seed, given))
     for number, backward in steps:
         backward(shadows, segment.data[number])
-    return [_gradient_of(place, shadows) for place in sources]
+    return shadows
 
 
-def _gradient_of(place: Place, shadows: Shadows) -> Tensor[Any]:
+def gradient_of(place: Place, shadows: Shadows) -> Tensor[Any]:
     """One of 8-bit floats is an `f32`, since it would seldom fit."""
     assert place.dtype is not None
     if (taken := shadows.take(place)) is not None:

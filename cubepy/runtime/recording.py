@@ -98,13 +98,18 @@ def submit(step: Any) -> Any:
     """Runs the step, and shows it to every recorder."""
     own, token = current(), _current.set(_PAUSED)
     try:
-        if own is None or len(recorders) > 1:
-            others = recorders.copy()
-            own = own or next((recorder for recorder in others if recorder.claims(step)), None)
+        if own and len(recorders) <= 1:
+            return own.record(step)
+        everyone = recorders.copy()
+        own = own or next((recorder for recorder in everyone if recorder.claims(step)), None)
+        others = [recorder for recorder in everyone if not (own and recorder in own.chain())]
+        for recorder in others:
+            recorder.overhear(step)
+        result = own.record(step) if own else step.run()
+        if isinstance(step, Copy) and step.destination is None:
             for recorder in others:
-                if not (own and recorder in own.chain()):
-                    recorder.overhear(step)
-        return own.record(step) if own else step.run()
+                recorder.overhear(step._replace(destination=result))
+        return result
     finally:
         _current.reset(token)
 

@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
 from cubepy.torch.backward import register_backward
-from cubepy.torch.derived_backward import derived_backward, save_arguments
+from cubepy.torch.derived_backward import DerivedOperator, derived_backward, save_arguments
 from cubepy.torch.operators import define
 
 __all__ = ["custom_op"]
@@ -73,6 +73,7 @@ def custom_op(
             register_backward, name, operator.register_autograd
         )
         if backward == "auto":
+            operator.__class__ = DerivedOperator
             derived = derived_backward(name, function)
             operator.register_autograd(derived, setup_context=save_arguments)
         elif backward:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from cubepy.errors import GradientError
-from cubepy.gradients.backward import pull_back
+from cubepy.gradients.backward import gradient_of, pull_back
 from cubepy.gradients.callers import callers_location
 from cubepy.gradients.entries import trace_all
 from cubepy.gradients.storages import Place
@@ -140,16 +140,23 @@ class _Call:
     def backward(self, grads: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
         given = [(x, g.detach()) for x, g in zip(self.targets, grads, strict=True) if g is not None]
 
+        numbers: list[int] = []
+
         def pulled() -> list[Tensor[Any]]:
             with recording.paused():
                 seeds = [(x, from_dlpack(g.resolve_conj().resolve_neg())) for x, g in given]
                 seeds = [(x, seed.to(x.client)) for x, seed in seeds]
-                return pull_back(self.recorder, seeds, [*self.sources.values()])
+                shadows = pull_back(self.recorder, seeds, [*self.sources.values()])
+                # What was wholly overwritten gets None, so that its history need not be there.
+                written = {key for x in self.targets for key in x.keys}
+                for n, source in self.sources.items():
+                    if written.isdisjoint(source.keys) or any(map(shadows.has, source.keys)):
+                        numbers.append(n)
+                return [gradient_of(self.sources[n], shadows) for n in numbers]
 
         with recording.paused():
-            found = dict(
-                zip(self.sources, _as_operator(pulled, [g for _, g in given]), strict=True)
-            )
+            gradients = _as_operator(pulled, [g for _, g in given])
+        found = dict(zip(numbers, gradients, strict=True))
         return [found[n].to(x) if n in found else None for n, x in enumerate(self.devices)]
 
 
@@ -172,6 +179,14 @@ def _mapped(results: Any, function: Callable[[Any], Any], kind: type = torch.Ten
     return function(results) if isinstance(results, kind) else results
 
 
+class FreedError(GradientError, RuntimeError):
+    """As torch's own error for this is a `RuntimeError`."""
+
+
+class UnsupportedError(GradientError, NotImplementedError):
+    """The same."""
+
+
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
     """Its first output ties the gradients to the graph, so that a second derivative is noticed."""
 
@@ -181,14 +196,29 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        ctx.call, ctx.count = inputs[0], len(inputs)
+        ctx.call, ctx.count, ctx.location = inputs[0], len(inputs), inputs[0].location
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(output[0])
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> NoReturn:
+        raise UnsupportedError("autograd has no forward mode for a launch", ctx.location)
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, call: _Call, *_: Any) -> NoReturn:
+        raise UnsupportedError("a recorded launch cannot run under vmap", call.location)
 
     @staticmethod
     def backward(ctx: Any, _: Any, *grads: Any) -> tuple[Any, ...]:
         if all(grad is None for grad in grads):
             return (None,) * int(ctx.count)
+        if ctx.call is None:
+            raise FreedError(
+                "Trying to backward through this launch a second time",
+                ctx.location,
+                "if its output is reused, call detach_() on it between steps; otherwise pass "
+                "retain_graph=True",
+            )
         (tie,), call = ctx.saved_tensors, ctx.call
         found = _Adjoint.apply(call, tie, *grads[: len(call.targets)])
         if not torch._C._autograd._get_current_graph_task_keep_graph():
@@ -204,6 +234,17 @@ class _Adjoint(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.location = inputs[0].location
+
+    @staticmethod
+    def vmap(info: Any, axes: Any, call: _Call, *tensors: Any) -> tuple[Any, Any]:
+        """A backward pass for each seed, as `torch.func.jacrev` asks."""
+        pairs = list(zip(tensors, axes[1:], strict=True))
+        rows = [
+            _Adjoint.apply(call, *(x if axis is None else x.select(axis, n) for x, axis in pairs))
+            for n in range(info.batch_size)
+        ]
+        found = [None if x[0] is None else torch.stack(x) for x in zip(*rows, strict=True)]
+        return tuple(found), tuple(None if x is None else 0 for x in found)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> NoReturn:
@@ -237,7 +278,7 @@ class _Assigned(torch.autograd.Function):  # type: ignore[misc]
 def to_torch(tensor: Tensor[Any], device: torch.device) -> torch.Tensor:
     """A copy, which keeps its place in torch's graph."""
     copy = torch.empty(tensor.shape, dtype=as_torch_dtype(tensor.dtype), device=device)
-    from_dlpack(copy).copy_from(tensor)
+    record(lambda x: from_dlpack(x[0]).copy_from(x[1]), [copy, tensor], gives_torch=False)
     return copy
 
 

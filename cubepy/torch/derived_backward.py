@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from cubepy.errors import GradientError
 from cubepy.runtime import operator_context
+from cubepy.runtime.interop.pytorch import is_transformed
 from cubepy.runtime.tensor import Tensor
 from cubepy.torch.autograd import to_torch
 
@@ -19,6 +20,23 @@ _AUTOGRAD_KEYS = (
     "AutogradNestedTensor",
     "ADInplaceOrView",
 )
+
+
+class DerivedOperator(torch.library.CustomOpDef):  # type: ignore[misc]
+    """torch's operators fail under `torch.func.grad`, and drop tangents. So there it is inlined."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and _is_in_a_transform():
+            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            if any(map(is_transformed, tensors)):
+                results = self._init_fn.__wrapped__(*args, **kwargs)
+                return tree_map_only(Tensor, lambda x: to_torch(x, tensors[0].device), results)
+        return self._opoverload(*args, **kwargs)
+
+
+def _is_in_a_transform() -> bool:
+    is_forward = torch.autograd.forward_ad._current_level >= 0
+    return bool(is_forward or torch._C._are_functorch_transforms_active())
 
 
 def save_arguments(

@@ -41,6 +41,7 @@ listener = recording.Recorder()  # `autograd` puts its own here
 _links: weakref.WeakKeyDictionary[Memory, Link] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Memory] = weakref.WeakSet()
 _spoilt: dict[int, Any] = {}  # the hooks that `spoil` has set, by the id of their tensor
+_node_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 of = _links.get
 
 
@@ -103,20 +104,26 @@ def spoil(tensors: Sequence[torch.Tensor], location: Location | None) -> None:
     def refuse(_: Any) -> None:
         while _spoilt:
             _spoilt.popitem()[1].remove()
+        for hooks in list(_node_hooks.values()):
+            hooks.clear()
         raise error
 
-    for leaf in _leaves(tensors):
+    # Only a tensor's hook runs for the inputs of `autograd.grad`, so each node gets this one's.
+    carrier = torch.empty(0, requires_grad=True)
+    carrier.register_hook(refuse)
+    _node_hooks[id(carrier._backward_hooks)] = carrier._backward_hooks
+    leaves = [x for x in tensors if x.requires_grad and x.grad_fn is None]
+    pending = [x.grad_fn for x in tensors]
+    while pending:
+        if (node := pending.pop()) is None or node.metadata.get(__name__):
+            continue
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        else:
+            node.metadata[__name__] = carrier._backward_hooks
+            node._register_hook_dict(carrier)
+            pending += [earlier for earlier, _ in node.next_functions]
+    for leaf in leaves:
         if id(leaf) not in _spoilt:
             _spoilt[id(leaf)] = leaf.register_hook(refuse)
             weakref.finalize(leaf, _spoilt.pop, id(leaf), None)
-
-
-def _leaves(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    found = [x for x in tensors if x.requires_grad and x.grad_fn is None]
-    pending, seen = [x.grad_fn for x in tensors], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            pending += [earlier for earlier, _ in node.next_functions]
-            found += [node.variable] if hasattr(node, "variable") else []
-    return found

@@ -41,6 +41,10 @@ def _repeats_items(x: torch.Tensor) -> bool:
     return not (x.is_contiguous() or are_disjoint(_Form(x)))
 
 
+def _is_tangled(group: list[torch.Tensor]) -> bool:
+    return len(group) > 1 or (group[0].requires_grad and _repeats_items(group[0]))
+
+
 class Roots:
     def __init__(self, values: Sequence[Any], may_copy: bool) -> None:
         self._values = values
@@ -53,11 +57,16 @@ class Roots:
         self.linked = [x._memory for x in values if isinstance(x, Tensor) and links.owner_of(x)]
         fixed = {id(x.tensor): x.tensor for x in owners if x}
         given = fixed | {id(x): x for x in values if isinstance(x, torch.Tensor)}
-        for group in _overlapping(list(given.values())):
-            is_tangled = len(group) > 1 or (group[0].requires_grad and _repeats_items(group[0]))
-            if not is_tangled:
+
+        def needs_base(group: list[torch.Tensor]) -> bool:
+            return _is_tangled(group) and not (may_copy and fixed.keys().isdisjoint(map(id, group)))
+
+        # A base may reach further arguments, which then belong to its group.
+        bases = map(_common_base, filter(needs_base, _overlapping(list(given.values()))))
+        for group in _overlapping([*given.values(), *bases]):
+            if not _is_tangled(group):
                 self._add(group[0], group)
-            elif may_copy and all(id(x) not in fixed for x in group):
+            elif not needs_base(group):
                 for x in group:
                     self.copies.add(len(self.tensors))
                     self._add(x.clone(memory_format=torch.contiguous_format), [x])

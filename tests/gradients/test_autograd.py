@@ -189,3 +189,42 @@ def test_a_derived_backward(operator):
     (slope,) = torch.autograd.grad(operator(x, w).sum(), x, create_graph=True)
     with pytest.raises(cubepy.LaunchError, match="cannot be differentiated"):
         slope.sum().backward()
+
+
+def test_a_written_view_whose_base_reaches_another_argument():
+    x = leaf(4)
+    y = x * 1
+    launched(y[:2], y[2:], y[:2])
+    expected = torch.autograd.grad((x[:2].sin() * x[2:] + x[2:]).sum(), x)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), expected)
+
+
+def test_an_output_may_be_reused_if_it_is_wholly_overwritten():
+    x = leaf(4)
+    out = torch.empty_like(x)
+    for _ in range(2):
+        (found,) = torch.autograd.grad(launched(x, x, out).sum(), x)
+        torch.testing.assert_close(found, x.sin() + x * x.cos())
+    with pytest.raises(GradientError, match="detach_"):
+        launched(x[:2], x[:2], out[:2])
+        out.sum().backward()
+
+
+def test_an_export_spoils_the_gradient_of_an_earlier_result():
+    y = leaf(4) * 2
+    z = y + 1
+    own = cubepy.from_dlpack(z).client.empty(4, "f8")
+    escaped = torch.from_dlpack(launched(z, z, own))
+    with pytest.raises(GradientError, match="left autograd's graph"):
+        torch.autograd.grad((escaped + y).sum(), y)
+
+
+def test_torch_func_on_a_derived_operator():
+    @cubepy.torch.custom_op("gradients::transformed", backward="auto")
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return launched(x, x)
+
+    x = leaf(4).detach()
+    torch.testing.assert_close(torch.func.jacrev(operator)(x), (x.sin() + x * x.cos()).diag())
+    with pytest.raises(GradientError, match="forward mode"):
+        torch.func.jvp(operator, (x,), (x,))

@@ -135,6 +135,14 @@ def by_a_thread(client, middle):
     thread.join()
 
 
+def by_a_threads_copy(client, middle):
+    copies = []
+    thread = threading.Thread(target=lambda: copies.append(client.array(middle)))
+    thread.start()
+    thread.join()
+    middle.copy_from(copies[0])
+
+
 def by_a_graph(client, middle):
     with client.graph() as graph:
         square.forall(1)(middle, middle)
@@ -146,7 +154,9 @@ def by_another_type(client, middle):
 
 
 @pytest.mark.only("cpu")
-@pytest.mark.parametrize("change", [by_numpy, by_a_thread, by_a_graph, by_another_type])
+@pytest.mark.parametrize(
+    "change", [by_numpy, by_a_thread, by_a_threads_copy, by_a_graph, by_another_type]
+)
 def test_a_change_that_the_tape_cannot_follow_is_refused(client, change):
     x, y, middle, out, other = (client.full(1, 3) for _ in range(5))
     with Tape() as tape:
@@ -345,3 +355,15 @@ def test_a_checkpoint_puts_back_what_a_call_with_no_gradient_reads(client):
     assert tape.gradient(out, [x])[0].tolist() == [0, 1]
     with Tape(), pytest.raises(GradientError, match="into a list"):
         kernels.sum([x, x])
+
+
+@cube(launch=True)
+def at_a_tie(x: Array[f32], out: Array[f32]):
+    out[0] = np.logaddexp(x[0], x[1]) + np.logaddexp2(x[0], x[1])
+
+
+def test_a_smooth_function_has_no_kink_at_a_tie(client):
+    x, out = client.ones(2), client.zeros(1)
+    with Tape() as tape:
+        at_a_tie.forall(1)(x, out)
+    np.testing.assert_allclose(tape.gradient(out, [x])[0].numpy(), 1, rtol=1e-5)

@@ -72,11 +72,13 @@ def remainder(x: Any, y: Any) -> Any:
 
 
 def logaddexp(a: Any, b: Any) -> Any:
-    return a + math.log(2) if a == b else max(a, b) + math.log1p(math.exp(-abs(a - b)))
+    high, low = a if a > b else b, b if a > b else a  # with no kink at a tie, for derivatives
+    return a if a == b and math.isinf(a) else high + math.log1p(math.exp(low - high))
 
 
 def logaddexp2(a: Any, b: Any) -> Any:
-    return a + 1 if a == b else max(a, b) + math.log1p(np.exp2(-abs(a - b))) / math.log(2)
+    high, low = a if a > b else b, b if a > b else a
+    return a if a == b and math.isinf(a) else high + math.log1p(np.exp2(low - high)) / math.log(2)
 
 
 def heaviside(x: Any, at_zero: Any) -> Any:
@@ -84,7 +86,8 @@ def heaviside(x: Any, at_zero: Any) -> Any:
 
 
 def sinc(x: Any) -> Any:
-    return 1.0 if x == 0 else math.sin(math.pi * x) / (math.pi * x)
+    angle = math.pi * x
+    return 1 - angle * angle / 6 if x == 0 else math.sin(angle) / angle  # 1, with its curvature
 
 
 def isclose(a: Any, b: Any, relative: Any, absolute: Any) -> Any:

@@ -81,19 +81,20 @@ def wants_gradient(values: Sequence[Any]) -> bool:
     """Whether autograd should record a call with these arguments."""
     if (torch := sys.modules.get("torch")) is None or not recording.is_listening():
         return False
-    is_on, functorch = torch.is_grad_enabled(), torch._C._functorch
+    is_on = torch.is_grad_enabled()
     for x in values:
-        if isinstance(x, torch.Tensor) and (
-            (is_on and x.requires_grad) or functorch.is_gradtrackingtensor(x) or _has_tangent(x)
-        ):
+        if isinstance(x, torch.Tensor) and ((is_on and x.requires_grad) or is_transformed(x)):
             return True
     links = sys.modules.get("cubepy.torch.links")
     return bool(links and links.wants_gradient(values))
 
 
-def _has_tangent(x: Any) -> bool:
-    """Forward mode is refused, by torch itself, once the call is recorded."""
-    forward_ad = sys.modules["torch"].autograd.forward_ad
+def is_transformed(x: Any) -> bool:
+    """By `torch.func.grad`; or by forward mode, which is refused once the call is recorded."""
+    torch = sys.modules["torch"]
+    if torch._C._functorch.is_gradtrackingtensor(x):
+        return True
+    forward_ad = torch.autograd.forward_ad
     return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None)
 
 
