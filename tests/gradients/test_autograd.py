@@ -103,7 +103,7 @@ def test_other_derivatives_are_refused():
     first = torch.func.grad(lambda x: launched(x, x).sum())
     with pytest.raises(GradientError, match="second derivative"):
         torch.func.grad(lambda x: first(x).sum())(x.detach())
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(GradientError, match="forward"):
         launched(torch.autograd.forward_ad.make_dual(x.detach(), x.detach()), x.detach())
 
 

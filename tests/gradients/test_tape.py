@@ -360,10 +360,11 @@ def test_a_checkpoint_puts_back_what_a_call_with_no_gradient_reads(client):
 @cube(launch=True)
 def at_a_tie(x: Array[f32], out: Array[f32]):
     out[0] = np.logaddexp(x[0], x[1]) + np.logaddexp2(x[0], x[1])
+    out[0] += math.modf(x[2])[0] + math.remainder(x[3], 2) + np.sinc(x[3])
 
 
-def test_a_smooth_function_has_no_kink_at_a_tie(client):
-    x, out = client.ones(2), client.zeros(1)
+def test_a_smooth_function_has_no_kink_where_its_code_has(client):
+    x, out = client.array([1, 1, 0, 0], f32), client.zeros(1)
     with Tape() as tape:
         at_a_tie.forall(1)(x, out)
     np.testing.assert_allclose(tape.gradient(out, [x])[0].numpy(), 1, rtol=1e-5)

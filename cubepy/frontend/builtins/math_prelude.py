@@ -45,7 +45,8 @@ def frexp(x: Any) -> Any:
 
 def modf(x: Any) -> Any:
     whole = np.trunc(x)
-    return math.copysign(0.0 if math.isinf(x) else x - whole, x), whole
+    part = math.copysign(0.0 if math.isinf(x) else x - whole, x)
+    return x if x == 0 else part, whole  # `copysign` has no slope at 0
 
 
 def nextafter(x: Any, towards: Any) -> Any:
@@ -68,7 +69,8 @@ def remainder(x: Any, y: Any) -> Any:
     over = math.fmod(size, step)
     under = step - over
     tie_rounds_up = over == under and math.fmod(size, 2 * step) >= step
-    return (-under if over > under or tie_rounds_up else over) * math.copysign(1.0, x)
+    found = (-under if over > under or tie_rounds_up else over) * math.copysign(1.0, x)
+    return x if x == 0 and step > 0 else found  # `abs` has no slope at 0
 
 
 def logaddexp(a: Any, b: Any) -> Any:
