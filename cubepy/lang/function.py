@@ -24,6 +24,7 @@ class CubeFunction:
     _is_elementwise = False  # a ufunc, which takes arrays item by item
     _is_plain = False  # it has no decorator
     _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
+    _reported_at: Location | None = None  # what errors name, in place of its own lines
     _rule: CubeFunction | None = None
 
     def __init__(self, function: Any) -> None:

@@ -42,6 +42,7 @@ def _named(body: Any, function: CubeFunction, wiring: Wiring, options: Options) 
     body.__annotations__ = {"given": tuple[wiring.annotations]}  # type: ignore[name-defined]
     kernel = Kernel(body, options, unchecked=False)
     kernel.__name__ = kernel.__qualname__ = function.__name__
+    kernel._reported_at = function._location
     return kernel
 
 
@@ -97,11 +98,18 @@ def results_of(
     reads, keywords, seen = wiring.reads, wiring.keywords, list[Any]()
     count, record = len(reads) - len(keywords), _Recorder(seen)
 
+    refusal = f"the ufunc {function.__name__} must return a number, or a tuple of numbers"
+
     def probe(given: Any) -> None:
+        def kind_of(x: Any) -> Any:
+            if x is None:  # if only run time knows that, the launch raises
+                raise TypeError(refusal)
+            return isinstance(x, _NUMBERS) and type(x)
+
         args = [given[x.leaf] for x in reads]
         found = function(*args[:count], **dict(zip(keywords, args[count:], strict=True)))
         items = found if isinstance(found, tuple) else (found,)
-        record(isinstance(found, tuple), *[isinstance(x, _NUMBERS) and type(x) for x in items])
+        record(isinstance(found, tuple), *[kind_of(x) for x in items])
 
     kernel = _named(probe, function, wiring, Options())
     arguments, bound = describe_arguments(function.__name__, parameters_of(kernel), values, 0)
@@ -109,8 +117,7 @@ def results_of(
     _, guards = lower(request, plain_updates=True)
     is_tuple, *kinds = seen
     if not (kinds and all(kinds)):
-        message = f"the ufunc {function.__name__} must return a number, or a tuple of numbers"
-        raise CompileError(message, function._location)
+        raise CompileError(refusal, function._location)
     real = float_type(leaves(arguments))
     python = {bool: BOOL, int: i64, float: real, complex: complex_type(real)}
     types = tuple(python.get(kind) or scalar_type(kind) or i64 for kind in kinds)

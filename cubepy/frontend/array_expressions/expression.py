@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
 from cubepy.frontend.array_expressions import sizes
@@ -198,11 +198,6 @@ def parts_of(ctx: Context, array: Expression) -> Iterator[Link]:
             yield Link(part, axes)
             for source, own in part.links:
                 pending.append(Link(source, tuple(_through(ctx, axis, axes) for axis in own)))
-
-
-def usual_view(ctx: Context, view: View) -> View:
-    offset, *shape = (sizes.usual(ctx, n) for n in (view.offset, *view.shape))
-    return replace(view, offset=offset, shape=(*shape,))
 
 
 # Broadcasting

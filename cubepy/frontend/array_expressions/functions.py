@@ -23,7 +23,7 @@ from cubepy.frontend.array_expressions import (
 from cubepy.frontend.array_expressions.expression import Expression, kind_of
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import Integer, View, describe
+from cubepy.frontend.core.values import INT, Integer, View, describe
 from cubepy.frontend.operations import (
     attributes,
     calls,
@@ -208,6 +208,10 @@ def _reshape(ctx: Context, a: Any, shape: Any) -> Any:
     return shaping.reshape(ctx, a, shape)
 
 
+def _flip_along(axis: int, ctx: Context, m: Any) -> Any:
+    return shaping.flip(ctx, m, axis)
+
+
 def _copyto(ctx: Context, dst: Any, src: Any) -> None:
     subscripts.set_item(ctx, dst, ..., src)
 
@@ -222,6 +226,8 @@ def _average(ctx: Context, a: Any, axis: Any = None, weights: Any = None) -> Any
         given = operands.with_axes(ctx, given, [along], len(array.shape))
     elif len(given.shape) != len(array.shape):
         raise ctx.error("the weights must have the array's axes, or only the one given as `axis`")
+    if not kind_of(ctx, given).type.is_float:  # or its products could wrap
+        given = operands.mapped(ctx, lambda x: numbers.as_kind(ctx, x, INT), given)
     spread = shaping.broadcast_to(ctx, given, array.shape)
     weighted = operators.binary(ctx, ast.Mult(), array, spread)
     return operators.binary(ctx, ast.Div(), total(ctx, weighted, axis), total(ctx, spread, axis))
@@ -258,8 +264,17 @@ def _normalize(ctx: Context, v: Any, /) -> Any:
 
 
 calls.builtin(np.arange)(_arange)
-FUNCTIONS: dict[Any, Callable[..., Any]] = {
+# These serve for arrays in registers too.
+STATISTICS: dict[Any, Callable[..., Any]] = {
     **reductions.FUNCTIONS,
+    **{
+        getattr(np, "nan" + name): functools.partial(_without_nan, name)
+        for name in "sum prod mean var std min max".split()
+    },
+    np.average: _average,
+}
+FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    **STATISTICS,
     **{getattr(np, name): method for name, method in reductions.RUNNING.items()},
     **{
         getattr(np, x): getattr(products, x)
@@ -275,11 +290,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     **{np.full_like: _full_like, np.vdot: _vdot, intrinsics.normalize: _normalize},
     **{intrinsics.length: reductions.norm, intrinsics.dot: products.dot},
     **{getattr(np, x): getattr(joining, x) for x in ("concatenate", "stack", "roll")},
-    **{np.copyto: _copyto, np.average: _average, np.array_equal: _array_equal},
-    **{
-        getattr(np, "nan" + name): functools.partial(_without_nan, name)
-        for name in "sum prod mean var std min max".split()
-    },
+    **{np.copyto: _copyto, np.array_equal: _array_equal},
+    **{np.fliplr: functools.partial(_flip_along, 1), np.flipud: functools.partial(_flip_along, 0)},
     np.zeros_like: functools.partial(_filled_like, 0),
     np.empty_like: functools.partial(_filled_like, 0),
     np.ones_like: functools.partial(_filled_like, 1),

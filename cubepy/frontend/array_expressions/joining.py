@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from cubepy.frontend.array_expressions import nests, operands, shaping, sizes
 from cubepy.frontend.array_expressions.expression import (
     Axis,
@@ -20,8 +22,8 @@ from cubepy.frontend.array_expressions.expression import (
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer
-from cubepy.frontend.operations import iteration, memory
-from cubepy.ir.nodes import Value
+from cubepy.frontend.operations import iteration, memory, records
+from cubepy.ir.nodes import TRUE, Value
 
 
 def _anywhere_along(array: Expression, axis: int) -> Link:
@@ -76,9 +78,17 @@ def stack(ctx: Context, arrays: Any, /, axis: Any = 0) -> Any:
 
 def roll(ctx: Context, a: Any, shift: Any, axis: Any = None) -> Any:
     array = operands.of(ctx, a)
-    if axis is None and len(array.shape) > 1:
-        raise ctx.error("in a kernel, roll() of several axes needs `axis`")
-    along = memory.axis_of(ctx, axis or 0, len(array.shape))
+    given = (records.as_tuple(ctx, x) for x in (shift, 0 if axis is None else axis))
+    shifts, axes = (x if isinstance(x, tuple) else (x,) for x in given)
+    rolled = shaping.flat(ctx, array) if axis is None else array
+    for n, k in ctx.python(np.broadcast, range(len(shifts)), range(len(axes))):
+        rolled = _rolled(ctx, rolled, shifts[n], memory.axis_of(ctx, axes[k], len(rolled.shape)))
+    if len(rolled.shape) != len(array.shape):
+        rolled = shaping.reshaped(ctx, rolled, array.shape, TRUE)
+    return nests.result(ctx, rolled, [a])
+
+
+def _rolled(ctx: Context, array: Expression, shift: Any, along: int) -> Expression:
     length = array.shape[along]
     by = sizes.op(
         ctx, "mod", numbers.integer(ctx, shift, "the shift"), sizes.op(ctx, "max", length, 1)
@@ -89,6 +99,4 @@ def roll(ctx: Context, a: Any, shift: Any, axis: Any = None) -> Any:
         wrap = sizes.op(ctx, "select", sizes.op(ctx, "lt", at, 0), length, 0)
         return item_at(ctx, array, _moved(index, along, sizes.compute(ctx, "add", at, wrap)), mask)
 
-    return nests.result(
-        ctx, make(ctx, array.shape, item, array.sample, [_anywhere_along(array, along)])
-    )
+    return make(ctx, array.shape, item, array.sample, [_anywhere_along(array, along)])

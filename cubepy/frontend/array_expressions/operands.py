@@ -68,7 +68,8 @@ def of(ctx: Context, value: Any, promoted: bool = True) -> Expression:
     if any(map(is_array, items)):
         return _stacked(ctx, [of(ctx, item, promoted) for item in items], promoted)
     if promoted and items:
-        kind = numbers.promote(ctx, found := [numbers.number(ctx, item) for item in items])
+        found = [numbers.number(ctx, item) for item in records.joined(ctx, items)]
+        kind = numbers.promote(ctx, found)
         items = [numbers.as_kind(ctx, item, kind) for item in found]
     return _of_items(ctx, (len(items),), items)
 
@@ -153,7 +154,7 @@ def _of_items(ctx: Context, shape: Sequence[int], items: Sequence[Any]) -> Expre
             flat = sizes.compute(ctx, "add", sizes.op(ctx, "mul", flat, size), at)
         return _chosen(ctx, flat, items, lambda x: x) if math.prod(shape) else 0
 
-    sample = items[0] if items else 0.0
+    sample = records.as_typed(ctx, items[0]) if items else 0.0
     return make(ctx, shape, item, sample, unrolls=tuple(range(len(shape))))
 
 
@@ -198,7 +199,9 @@ def mapped(ctx: Context, function: Callable[..., Any], *arrays: Expression) -> E
     shape, links, mask = broadcast(ctx, arrays)
 
     def applied(items: Sequence[Any]) -> Any:
-        return function(*(numbers.number(ctx, item) for item in items))
+        pairs = zip(items, arrays, strict=True)
+        typed = (records.as_typed(ctx, item) if array.shape else item for item, array in pairs)
+        return function(*(numbers.number(ctx, item) for item in typed))
 
     for array in arrays:
         kind_of(ctx, array)

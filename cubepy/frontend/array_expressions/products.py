@@ -19,7 +19,7 @@ from cubepy.frontend.array_expressions.expression import (
 )
 from cubepy.frontend.core import arithmetic, limits, numbers
 from cubepy.frontend.core.context import Context
-from cubepy.frontend.core.values import describe
+from cubepy.frontend.core.values import BOOLEAN, describe
 from cubepy.frontend.operations import calls, operators
 
 
@@ -52,8 +52,12 @@ def matmul(ctx: Context, a: Any, b: Any, /) -> Any:
     right = [*stack, *[1] * rows, *y.shape[-1:] * columns, length]
     last = [Axis(len(right) - 1), Axis(len(right) - 2)][: 1 + columns]
     y = rearranged(ctx, y, right, (*straight(len(stack)), *last), fits)
-    kind = numbers.arithmetic_kind(ctx, [numbers.number(ctx, side.sample) for side in (x, y)])
-    wide = reductions.accumulator(kind) if kind.type.is_float else kind
+    samples = [numbers.number(ctx, side.sample) for side in (x, y)]
+    wide = kind = numbers.arithmetic_kind(ctx, samples)
+    if kind.type.is_float:
+        wide = reductions.accumulator(kind)
+    elif numbers.promote(ctx, samples) == BOOLEAN:
+        kind = BOOLEAN
 
     def product(p: Any, q: Any) -> Any:
         return arithmetic.binary(ctx, "mul", *(numbers.as_kind(ctx, n, wide) for n in (p, q)))

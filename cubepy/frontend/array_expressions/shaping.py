@@ -50,7 +50,7 @@ def unravelled(ctx: Context, flat: Integer, shape: Sequence[Integer]) -> Index:
     return (flat, *index[::-1])[: len(shape)]
 
 
-def _reshaped(ctx: Context, array: Expression, shape: Sequence[Integer], mask: Value) -> Expression:
+def reshaped(ctx: Context, array: Expression, shape: Sequence[Integer], mask: Value) -> Expression:
     def item(index: Index, mask: Value) -> Any:
         flat: Integer = 0
         for at, size in zip(index, shape, strict=True):
@@ -65,7 +65,7 @@ def _reshaped(ctx: Context, array: Expression, shape: Sequence[Integer], mask: V
 def flat(ctx: Context, array: Expression) -> Expression:
     if len(array.shape) == 1:
         return array
-    return _reshaped(ctx, array, [numbers.product(ctx, array.shape)], TRUE)
+    return reshaped(ctx, array, [numbers.product(ctx, array.shape)], TRUE)
 
 
 def as_row(ctx: Context, view: View) -> View | None:
@@ -111,7 +111,7 @@ def reshape(ctx: Context, holder: View | Expression, /, *shape: Any) -> Any:
         return memory.guarded(ctx, replace(row, shape=(*new,), strides=(*strides,)), fits)
     array = operands.of(ctx, holder)
     new, fits = _new_shape(ctx, numbers.product(ctx, array.shape), given, name)
-    return as_view_of(ctx, _reshaped(ctx, array, new, fits), holder)
+    return as_view_of(ctx, reshaped(ctx, array, new, fits), holder)
 
 
 def ravel(ctx: Context, holder: View | Expression, /) -> Any:
@@ -124,7 +124,7 @@ def ravel(ctx: Context, holder: View | Expression, /) -> Any:
         if not is_dense.id:
             return flatten(ctx, row)
     array = operands.of(ctx, holder)
-    return as_view_of(ctx, _reshaped(ctx, array, [numbers.product(ctx, array.shape)], TRUE), holder)
+    return as_view_of(ctx, reshaped(ctx, array, [numbers.product(ctx, array.shape)], TRUE), holder)
 
 
 def flatten(ctx: Context, holder: View | Expression, /) -> Any:

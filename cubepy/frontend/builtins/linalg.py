@@ -136,7 +136,8 @@ def _cross(ctx: Context, a: Any, b: Any) -> Any:
     sides = [array_functions.as_array(ctx, x, (length,)) for x in (a, b)]
     if any(side.shape not in ((2,), (3,)) for side in sides):
         raise ctx.error("cross() needs two vectors of 3, or of 2")
-    x, y = (records.fields(ctx, side) for side in sides)
+    both = records.joined(ctx, [x for side in sides for x in records.fields(ctx, side)])
+    x, y = both[: sides[0].shape[0]], both[sides[0].shape[0] :]
 
     def component(i: int, j: int) -> Any:
         first, second = (

@@ -47,6 +47,7 @@ from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.types import DType, f32, f64
 from cubepy.lang import intrinsics
 from cubepy.lang.structs import struct_info
+from cubepy.lang.types import Array, Vector
 
 
 @builtin(intrinsics.comptime, always=True)
@@ -138,8 +139,10 @@ def _isinstance(ctx: Context, value: Any, classes: Any, /) -> Any:
         return _test_each(ctx, value, lambda option: _isinstance(ctx, option, classes))
     options = classes if isinstance(classes, tuple) else (classes,)
     options = tuple(x.dtype.type if isinstance(x, DType) else x for x in options)
-    cls = handlers_of(value).python_class(value)
-    return bool(ctx.python(issubclass, cls, ctx.comptime(options, "the type")))
+    cls, wanted = handlers_of(value).python_class(value), ctx.comptime(options, "the type")
+    # Where the host runs the same code, these are NumPy's arrays.
+    known = (cls, np.ndarray) if cls is Array or cls is Vector else (cls,)
+    return any(ctx.python(issubclass, one, wanted) for one in known)
 
 
 @builtin(type)

@@ -37,9 +37,11 @@ from cubepy.frontend.core.values import (
     Unreadable,
     Variant,
     View,
+    class_of,
     describe,
 )
 from cubepy.ir.nodes import FALSE, TRUE, Const, Region, Value, clock, undefined
+from cubepy.lang.types import Vector
 
 Step = Callable[[], Any]
 
@@ -327,7 +329,12 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
     if isinstance(a.value, Enum | str) or isinstance(b.value, Enum | str):
         hint = "a string or an enum's member can alternate only with others, or with None"
     elif sites or (numbers.as_number(a.value) is not None and isinstance(b.value, View)):
-        hint = "change one array in place, as in total += row, or reduce with .sum(axis=0)"
+        hint = (
+            "change one array in place, as in total += row or p[:] = r + p, "
+            "or reduce with .sum(axis=0)"
+        )
+    elif {class_of(a.value), class_of(b.value)} == {View, Vector}:
+        hint = "make both vectors, as in Vector[f32, 3](t[i]), or assign in place, as in p[:] = v"
     elif isinstance(a.value, Generator):
         hint = "choose inside one generator, with a `yield from` in each branch"
     elif isinstance(a.value, Closure) or callable(a.value):

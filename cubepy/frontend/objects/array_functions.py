@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import sizes
+from cubepy.frontend.array_expressions import operands, shaping, sizes
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Iteration, Record, Tile, class_of, describe
@@ -46,7 +46,7 @@ def as_array(ctx: Context, value: Any, expected: tuple[int, ...] = ()) -> Record
             if sizes.expected(ctx, size) is None:
                 raise ctx.error(
                     f"the shape of {describe(value)} must be known at compile time here",
-                    "give it one, as in Vector[f32, 3](t[i]) or Matrix[f32, 3, 3](t[i])",
+                    "give it one, as in t[i, :3], Vector[f32, 3](t[i]) or Matrix[f32, 3, 3](t[i])",
                 )
     expected = expected[max(len(expected) - rank, 0) :]
     if expected and len(expected) == rank and not isinstance(value, Iteration):
@@ -86,7 +86,10 @@ class _Pool:
 
     def arranged(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         places = self.ctx.python(function, *args, **kwargs)
-        items = [self.items[n] for n in places.ravel().tolist()]
+        pool = [self.items[0], *records.joined(self.ctx, self.items[1:])]
+        if pool[0] is False and any(map(records.is_narrow_integer, pool)):
+            pool[0] = 0  # a literal, so that it takes the others' type
+        items = [pool[n] for n in places.ravel().tolist()]
         return records.make_array(self.ctx, places.shape, items, self.is_own)
 
 
@@ -141,6 +144,8 @@ def _with_zeros(function: Any, ctx: Context, array: Any, /, k: Any = 0) -> Any:
 
 
 def diag(ctx: Context, v: Any, k: Any = 0) -> Any:
+    if operands.is_lazy(v) and len(v.shape) > 1:
+        return shaping.diagonal(ctx, v, k)
     if len((array := as_array(ctx, v)).shape) > 1:
         return _rearrange(np.diag, ctx, array, k)
     pool = _Pool(ctx)
@@ -173,7 +178,7 @@ def _kernel_code(helper: Any, ctx: Context, array: Any, /, *args: Any, **kwargs:
     return calls.call(ctx, function, [as_array(ctx, array), *args], kwargs)
 
 
-def _as_function(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+def as_function(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
     return calls.call(ctx, function, list(args), kwargs)
 
 
@@ -186,7 +191,7 @@ _JOINING = "concatenate stack hstack vstack column_stack block".split()
 
 METHODS: dict[str, Callable[..., Any]] = {
     **{n: functools.partial(_rearrange, getattr(np.ndarray, n)) for n in _MOVING_METHODS},
-    **{n: functools.partial(_as_function, getattr(np, n)) for n in ("clip", "round", "dot")},
+    **{n: functools.partial(as_function, getattr(np, n)) for n in ("clip", "round", "dot")},
     **{f.__name__: functools.partial(_kernel_code, f) for f in array_prelude.METHODS},
     **{"copy": _copy, "astype": _astype, "fill": _fill, "tolist": _tolist, "item": _item},
     "sort": functools.partial(_kernel_code, array_prelude.sort_in_place),

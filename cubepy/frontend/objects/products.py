@@ -42,8 +42,9 @@ class _Term:
 def by_numpy(ctx: Context, function: Callable[..., Any], arrays: Sequence[Record]) -> Any:
     """`function(*arrays)`, which may only add and multiply their elements."""
     operands = []
+    elements = iter(records.joined(ctx, [x for a in arrays for x in records.fields(ctx, a)]))
     for array in arrays:
-        terms = [_Term(ctx, numbers.number(ctx, x)) for x in records.fields(ctx, array)]
+        terms = [_Term(ctx, numbers.number(ctx, next(elements))) for _ in array.initial]
         operands.append(np.array(terms, object).reshape(array.shape))
     found = np.asarray(ctx.python(function, *operands), object)
     items = [x.number if isinstance(x, _Term) else x for x in found.flat]

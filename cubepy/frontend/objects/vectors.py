@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import assignment, reductions
-from cubepy.frontend.array_expressions.operands import is_lazy
+from cubepy.frontend.array_expressions import assignment, indexing, reductions
+from cubepy.frontend.array_expressions import functions as on_views
+from cubepy.frontend.array_expressions import operands as lazy
 from cubepy.frontend.core import flow, limits, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import Handlers, Update, handles
@@ -43,14 +44,20 @@ from cubepy.lang.annotations import item_type
 from cubepy.lang.types import Vector, VectorOf
 
 
+def _roll(ctx: Context, a: Any, shift: Any, axis: Any = None) -> Any:
+    table = array_functions if is_comptime(ctx.as_python(shift)) else on_views
+    return table.FUNCTIONS[np.roll](ctx, a, shift, axis)
+
+
 @handles(Record, of=Vector)
 class VectorHandlers(Handlers):
     priority = 1
     is_elementwise = True
     methods = {**reductions.METHODS, **array_functions.METHODS, **scalars.COMPLEX_METHODS}
     functions = {
-        **reductions.FUNCTIONS,
+        **on_views.STATISTICS,
         **array_functions.FUNCTIONS,
+        np.roll: _roll,
         copy.copy: array_functions.METHODS["copy"],
         copy.deepcopy: array_functions.METHODS["copy"],
     }
@@ -61,7 +68,7 @@ class VectorHandlers(Handlers):
         **dict.fromkeys(["determinant", "det"], "write np.linalg.det(m)"),
         **dict.fromkeys(["outer_product", "outer"], "write np.outer(a, b)"),
         **{"cross": "write cross(a, b)", "norm_sqr": "write dot(v, v)", "clone": "write v.copy()"},
-        **{"cast": "write v.astype(T)"},
+        **{"cast": "write v.astype(T)", "view": "write bitcast(T, v), which gives a copy"},
     }
     truth_hint = "use any(...) or all(...)"
     print_hint = "print its items one by one"
@@ -100,6 +107,8 @@ class VectorHandlers(Handlers):
     def item(self, ctx: Context, array: Record, key: Any) -> Any:
         if type(key) is int and len(array.shape) == 1 and 0 <= key < len(array.initial):
             return records.field(ctx, array, key)
+        if _is_mask(ctx, key) or _has_indexes_after_slice(ctx, key):
+            return indexing.gather(ctx, lazy.of(ctx, array), key)
         if gathered := _gathered(ctx, array, key):
             shape, keys = gathered
             parts = [array_parts.index(ctx, array, one) for one in keys]
@@ -181,7 +190,8 @@ def _own_method(name: str, ctx: Context, array: Record, /, *args: Any, **kwargs:
     if own_arrays.are_constant(ctx, [array, *args, *kwargs.values()]):
         return python_calls.call_python(ctx, getattr(np.ndarray, name), [array, *args], kwargs)
     if name not in VectorHandlers.methods:
-        raise ctx.error(f"{describe(array)} has no method `{name}` at run time")
+        hint = VectorHandlers.attribute_hints.get(name, "")
+        raise ctx.error(f"{describe(array)} has no method `{name}` at run time", hint)
     return calls.call_builtin(ctx, name, VectorHandlers.methods[name], [array, *args], kwargs)
 
 
@@ -191,6 +201,17 @@ def _is_index_array(ctx: Context, key: Any) -> bool:
 
 def _is_mask(ctx: Context, key: Any) -> bool:
     return _is_index_array(ctx, key) and records.kind_of(ctx, key).type is BOOL
+
+
+def _takes_no_index(key: Any) -> bool:
+    return isinstance(key, slice) or key is None or key is ...
+
+
+def _has_indexes_after_slice(ctx: Context, key: Any) -> bool:
+    """As in `m[:, order]`, where only run time knows `order`."""
+    keys = key if isinstance(key, tuple) else ()
+    count = sum(not _takes_no_index(k) for k in keys)
+    return any(map(_takes_no_index, keys[:count])) and any(_is_index_array(ctx, k) for k in keys)
 
 
 def _as_mask(ctx: Context, key: Any, array: Record) -> Record:
@@ -208,7 +229,7 @@ def _gathered(
     for k in keys:
         if isinstance(k, slice) and not is_comptime(ctx.as_python((k.start, k.stop, k.step))):
             raise own_arrays.need_memory(ctx, array, "a slice with run-time bounds")
-        if is_lazy(k):
+        if lazy.is_lazy(k):
             raise own_arrays.need_memory(ctx, array, "a view or an expression as an index")
         if _is_mask(ctx, k):
             raise ctx.error(
@@ -216,9 +237,9 @@ def _gathered(
             )
     if not any(_is_index_array(ctx, k) for k in keys):
         return None if isinstance(key, tuple) or len(keys) == 1 else ((), [keys])
-    count = sum(not (isinstance(k, slice) or k is None or k is ...) for k in keys)
-    if any(isinstance(k, slice) or k is None or k is ... for k in keys[:count]):
+    if _has_indexes_after_slice(ctx, keys):
         raise own_arrays.need_memory(ctx, array, "an array of run-time indexes after a slice")
+    count = sum(not _takes_no_index(k) for k in keys)
     shape, columns = _broadcast(ctx, [_as_operand(ctx, k) for k in keys[:count]])
     return shape, [(*indexes, *keys[count:]) for indexes in zip(*columns, strict=True)]
 
@@ -231,7 +252,7 @@ def _of_shape(ctx: Context, value: Any, shape: tuple[int, ...]) -> Any:
     """A value to assign. A view or expression of run-time shape is broadcast to `shape`."""
     if numbers.as_number(value) is not None or class_of(value) in (Vector, np.ndarray):
         return value
-    if is_lazy(value) and shape:
+    if lazy.is_lazy(value) and shape:
         return assignment.in_registers(ctx, value, shape)
     return array_functions.as_array(ctx, value, shape)
 
@@ -261,6 +282,11 @@ def map_elements(ctx: Context, function: Callable[..., Any], operands: Sequence[
     if not any(map(records.is_vector, operands)):
         return function(*operands)
     shape, columns = _broadcast(ctx, operands)
+    if any(records.is_narrow_integer(column[0]) for column in columns):
+        columns = [
+            [records.as_typed(ctx, x) for x in column] if records.is_vector(operand) else column
+            for operand, column in zip(operands, columns, strict=True)
+        ]
     rows = zip(*columns, strict=True)
     results = [function(*(numbers.number(ctx, x) for x in row)) for row in rows]
     return records.make_array(ctx, shape, results, all(array.is_own for array in given))

@@ -46,8 +46,8 @@ from cubepy.lang.annotations import Declared, admits
 from cubepy.lang.types import Array, VectorOf
 
 
-def _fill(ctx: Context, array: Any, value: Any, /) -> None:
-    subscripts.set_item(ctx, array, ..., numbers.number(ctx, value))
+def _sort(ctx: Context, array: Any, /, axis: Any = -1) -> None:
+    subscripts.set_item(ctx, array, ..., calls.call(ctx, np.sort, [array, axis], {}))
 
 
 def _item(ctx: Context, array: Any, /, *index: Any) -> Any:
@@ -59,15 +59,38 @@ def _item(ctx: Context, array: Any, /, *index: Any) -> Any:
     return calls.call(ctx, attributes.attribute(ctx, number, "item"), [], {})
 
 
-def _numpy(function: Any, ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
-    return calls.call(ctx, function, list(args), kwargs)
-
-
 def _select(ctx: Context, condition: Any, a: Any, b: Any) -> Any:
     """Unlike `np.where`, it chooses between two views themselves, and so can be written through."""
     if isinstance(a, View) and isinstance(b, View) and not operands.is_array(condition):
         return flow.choose(ctx, operators.truth(ctx, condition), lambda: a, lambda: b)
     return calls.call(ctx, np.where, [condition, a, b], {})
+
+
+def _as_numpy_sees(ctx: Context, value: Any) -> Any:
+    return operands.as_numbers(ctx, value) if isinstance(value, View) else value
+
+
+def _on_numbers(name: str, lower: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives the function an array of vectors or matrices as one of numbers, with their axes too."""
+
+    def lowered(ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+        return calls.call_builtin(ctx, name, lower, [_as_numpy_sees(ctx, x) for x in args], kwargs)
+
+    return lowered
+
+
+def _indexed(ctx: Context, view: View, key: Any) -> View:
+    """The view that a key indexes. In `points[i, 0]`, the last index is a vector's."""
+    if isinstance(view.item, VectorType) and isinstance(key, tuple):
+        if memory.expand_index(ctx, key, len(view.shape))[1] > len(view.shape):
+            return operands.as_numbers(ctx, view)
+    return view
+
+
+_METHODS: dict[str, Callable[..., Any]] = {
+    **{x: getattr(shaping, x) for x in ("ravel", "flatten", "swapaxes", "squeeze", "diagonal")},
+    **{"trace": functions.trace, "take": functions.take, "item": _item},
+}
 
 
 class ArrayHandlers(Handlers):
@@ -79,22 +102,25 @@ class ArrayHandlers(Handlers):
         **reductions.METHODS,
         **reductions.RUNNING,
         **scalars.COMPLEX_METHODS,
-        **{name: functools.partial(_numpy, getattr(np, name)) for name in ("clip", "round")},
-        **{name: getattr(shaping, name) for name in ("reshape", "ravel", "flatten", "transpose")},
-        **{name: getattr(shaping, name) for name in ("swapaxes", "squeeze", "diagonal")},
-        "searchsorted": functools.partial(_numpy, np.searchsorted),
-        "trace": functions.trace,
-        "take": functions.take,
+        **{name: _on_numbers(name, method) for name, method in _METHODS.items()},
+        **{
+            name: functools.partial(array_functions.as_function, getattr(np, name))
+            for name in ("clip", "round", "searchsorted", "argsort", "repeat")
+        },
+        "reshape": shaping.reshape,
+        "transpose": shaping.transpose,
+        "sort": _sort,
         "astype": elementwise.astype,
         "copy": nests.copied,
         "dot": products.dot,
-        "fill": _fill,
-        "item": _item,
+        "fill": array_functions.METHODS["fill"],
         "tolist": array_functions.METHODS["tolist"],
     }
     functions = {
-        **array_functions.COPYING,
-        **functions.FUNCTIONS,
+        **{
+            function: _on_numbers(function.__name__, lower)
+            for function, lower in (array_functions.COPYING | functions.FUNCTIONS).items()
+        },
         copy.copy: nests.copied,
         maths.select: _select,
     }
@@ -114,6 +140,8 @@ class ArrayHandlers(Handlers):
                 return len(array.shape)
             case "size":
                 return numbers.product(ctx, array.shape)
+            case "T" if len(array.shape) == 1:
+                return shaping.transpose(ctx, _as_numpy_sees(ctx, array))
             case "T":
                 return shaping.transpose(ctx, array)
             case "mT":
@@ -121,6 +149,16 @@ class ArrayHandlers(Handlers):
             case "real" | "imag":
                 return functions.part(name, ctx, array)
         return super().attribute(ctx, array, name)
+
+    def set_attribute(self, ctx: Context, array: Any, name: str, new: Any) -> bool:
+        is_part = name == "real" or (
+            name == "imag" and kind_of(ctx, operands.of(ctx, array)).type.is_complex
+        )
+        if is_part and isinstance(array, Expression):
+            raise operands.needs_memory(ctx, array, "this array expression cannot be changed")
+        if is_part:
+            subscripts.set_item(ctx, functions.part(name, ctx, array), ..., new)
+        return is_part
 
     def index_into(self, ctx: Context, container: Any, key: Any) -> Any:
         if not (isinstance(container, np.ndarray) or records.is_vector(container)):
@@ -209,11 +247,13 @@ class ViewHandlers(ArrayHandlers):
     def item(self, ctx: Context, view: View, key: Any) -> Any:
         if isinstance(key, str):
             return functions.field(ctx, view, key)
+        view = _indexed(ctx, view, key)
         if indexing.is_advanced(ctx, key, len(view.shape)):
             return indexing.gather(ctx, view, key)
         return memory.read(ctx, view, key)
 
     def set_item(self, ctx: Context, view: View, key: Any, new: Any) -> None:
+        view = _indexed(ctx, view, key)
         if isinstance(key, str):
             assignment.assign(ctx, functions.field(ctx, view, key), new)
         elif indexing.is_advanced(ctx, key, len(view.shape)):
@@ -230,6 +270,7 @@ class ViewHandlers(ArrayHandlers):
     def update_item(
         self, ctx: Context, view: View, key: Any, operand: Callable[[], Any], each: Update
     ) -> bool:
+        view = _indexed(ctx, view, key)
         if is_advanced := indexing.is_advanced(ctx, key, len(view.shape)):
             indexing.scatter(ctx, view, key, operand(), each)
         return is_advanced

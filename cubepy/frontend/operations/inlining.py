@@ -84,8 +84,8 @@ def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.Funct
     names = syntax.local_names(node)
     frame = Frame(function.__name__, function._function, lines, names, ctx.b.location)
     frame.type_names, frame.is_plain = function._annotation_scope, function._is_plain
-    if str(function.__module__).startswith("cubepy.frontend."):
-        frame.reported_at = ctx.b.location
+    is_built_in = str(function.__module__).startswith("cubepy.frontend.")
+    frame.reported_at = ctx.b.location if is_built_in else function._reported_at
     return frame, node
 
 

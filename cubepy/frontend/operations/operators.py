@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Mapping, Set
 from typing import Any
@@ -110,7 +111,8 @@ def binary(ctx: Context, op: ast.operator, a: Any, b: Any, in_place: bool = Fals
         captured_tensors.refuse_reading(ctx, a, b)
         return _by_python(ctx, getattr(operator, f"__{python_name}__"), a, b)
     if elementwise.accepts(a, b) and name:
-        result = elementwise.apply(ctx, lambda x, y: on_numbers(ctx, op, x, y), (a, b))
+        each = _beside_int64 if np.int64 in (type(a), type(b)) else on_numbers
+        result = elementwise.apply(ctx, functools.partial(each, ctx, op), (a, b))
         return _kept_comptime(ctx, result, a, b)
     attempts = [(a, "i" + python_name, b), (a, python_name, b), (b, "r" + python_name, a)]
     if (result := _by_special_methods(ctx, *attempts[not in_place :])) is not NotImplemented:
@@ -158,6 +160,13 @@ def on_numbers(ctx: Context, op: ast.operator, a: Any, b: Any) -> Any:
     if _is_for_python(a, b):
         return binary(ctx, op, a, b)
     return arithmetic.binary(ctx, _BINARY[type(op)][0], a, b)
+
+
+def _beside_int64(ctx: Context, op: ast.operator, *pair: Any) -> Any:
+    """In `pixel * WEIGHTS[1]`, the table's item is an `int`, as it is for a run-time index."""
+    if any(records.is_narrow_integer(x, bits=16) for x in pair):
+        pair = tuple(records.as_typed(ctx, x) for x in pair)
+    return on_numbers(ctx, op, *pair)
 
 
 def refuse_huge(ctx: Context, name: str, a: Any, b: Any) -> None:

@@ -22,6 +22,7 @@ from cubepy.frontend.core.values import (
     is_host_vector,
     literal,
 )
+from cubepy.ir.types import i64
 from cubepy.lang.structs import struct_info
 from cubepy.lang.types import Vector
 
@@ -63,7 +64,27 @@ def make_array(
         return Record(Vector, elements, shape=shape, is_own=is_own)
     plain = {"b": bool, "i": int, "f": float, "c": complex}[kind.type.kind]
     literals = tuple(ctx.python(plain, value) for value in values)
+    if is_own and plain is int and all(i64.min <= x <= i64.max for x in literals):
+        literals = tuple(map(np.int64, literals))  # as the items of a global array are
     return Record(Vector, literals, shape=shape, is_own=is_own)
+
+
+def is_narrow_integer(value: Any, bits: int = 32) -> bool:
+    """Whether it is an integer of a sized type that has at most so many bits."""
+    x = numbers.as_number(value)
+    return isinstance(x, Scalar) and x.kind.type.is_integer and x.kind.type.bits <= bits
+
+
+def as_typed(ctx: Context, element: Any) -> Any:
+    """A comptime integer in an array is an `int`. As a literal it would adopt a narrower type."""
+    return numbers.as_scalar(ctx, element) if type(literal(element)) is int else element
+
+
+def joined(ctx: Context, elements: Sequence[Any]) -> Sequence[Any]:
+    """Numbers that NumPy makes one array of, as in `np.array([byte, 300])`."""
+    if any(map(is_narrow_integer, elements)):
+        return [as_typed(ctx, x) for x in elements]
+    return elements
 
 
 def kind_of(ctx: Context, array: Any) -> Kind:
@@ -91,12 +112,12 @@ def as_vector(ctx: Context, items: Any) -> Record:
         raise ctx.error(f"expected a vector, found {describe(items)}")
     rows = as_tuple(ctx, items)
     if not any(class_of(row) in (Vector, np.ndarray, tuple, list) for row in rows):
-        return make_array(ctx, (len(rows),), rows)
+        return make_array(ctx, (len(rows),), joined(ctx, rows))
     arrays = [as_vector(ctx, row) for row in rows]
     if other := next((array for array in arrays if array.shape != arrays[0].shape), None):
         raise ctx.error(f"an array's rows differ in shape: {arrays[0].shape} and {other.shape}")
     elements = [x for array in arrays for x in fields(ctx, array)]
-    return make_array(ctx, (len(rows), *arrays[0].shape), elements)
+    return make_array(ctx, (len(rows), *arrays[0].shape), joined(ctx, elements))
 
 
 def as_indexes(ctx: Context, key: Any, rank: int) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,9 +11,10 @@ from typing import Any
 
 from cubepy.frontend.core import flow, generators, limits, loops
 from cubepy.frontend.core.context import Context, lowers
+from cubepy.frontend.core.handlers import handlers_of
 from cubepy.frontend.core.values import Consumer, Generator, Iteration, Record, Scalar
 from cubepy.frontend.objects import dicts
-from cubepy.frontend.operations import choices, iteration
+from cubepy.frontend.operations import choices, iteration, subscripts
 from cubepy.frontend.python import names
 from cubepy.frontend.python.conditions import condition
 from cubepy.frontend.syntax import assigned_names
@@ -36,10 +38,12 @@ def _generator(ctx: Context, node: Comprehension, element: Callable[[], Any]) ->
         generator = node.generators[depth]
         if generator.is_async:
             raise ctx.error("`async for` is not supported in a kernel")
-        items = iteration.walk(ctx, ctx.lower(generator.iter) if depth else first)
+        items = iteration.walk(ctx, source := ctx.lower(generator.iter) if depth else first)
         unrolled = consumer.unrolled
         if isinstance(items, Iteration):
             if consumer.is_counted:
+                if known := handlers_of(source).unpack(ctx, source, None):  # as of `x[i:i + 3]`
+                    items = Iteration(len(known), functools.partial(subscripts.item, ctx, source))
                 ctx.comptime(items.count, "the length of a comprehension")
             most = limits.VECTOR_LENGTH if is_lazy else limits.UNROLLED_COPIES // ctx.unroll_factor
             is_short = isinstance(items.count, int) and (unrolled or items.count <= most)

@@ -9,7 +9,7 @@ import numpy as np
 from cubepy.frontend.core import arithmetic, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Scalar, Tile
-from cubepy.frontend.operations import elementwise, iteration, memory, operators, records
+from cubepy.frontend.operations import calls, elementwise, iteration, memory, operators, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
 from cubepy.lang import tiles as lang
@@ -102,6 +102,9 @@ def _parts(ctx: Context, given: Any) -> list[Tile]:
 
 @builtin(np.stack)
 def _stack(ctx: Context, arrays: Any, axis: Any = 0) -> Any:
+    if ctx.partitions is None:  # of numbers, since arrays have overloads
+        memory.axis_of(ctx, axis, 1)
+        return calls.call(ctx, np.array, [arrays], {})
     parts = _parts(ctx, arrays)
     shape = parts[0].shape
     if other := next((part for part in parts if part.shape != shape), None):

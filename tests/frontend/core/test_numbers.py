@@ -286,13 +286,15 @@ def test_bitcast(client):
 
 # `n` is an `int`, `x` a `float` and `c` a bool; the others are named for their types.
 PROMOTIONS = {
-    "i8": ["a_i8 + 1", "a_i8 * a_i8", "-a_i8", "a_i8 >> 1", "a_i8 ** 2", "a_i8 + np.arange(2)[1]"],
+    "i8": ["a_i8 + 1", "a_i8 * a_i8", "-a_i8", "a_i8 >> 1", "a_i8 ** 2"],
+    "i32": ["a_i32 + np.arange(2)[1]"],
     "i16": ["a_i8 + a_i16", "a_u8 + a_i16", "a_i8 + np.int16(1)", "a_i8 if c else a_i16"],
     "u32": ["a_u32 + n", "a_u8 + a_u32", "a_u32 + True", "a_u32 if c else 0", "a_u32 & 0xFFFFFFFF"],
     "i64": ["a_u32 + a_i64", "a_i64 + n"],
     "u64": ["a_u64 + n", "a_u64 + a_u8", "a_u64 + 2**63"],
     "int": ["n + a_i32", "n + a_u8", "c + c", "-c", "1 if c else 2", "a_i8 if c else 0"]
-    + ["math.floor(a_f16)", "round(a_f32)", "int(a_u8)", "len(out)", "ABSOLUTE_POS"],
+    + ["math.floor(a_f16)", "round(a_f32)", "int(a_u8)", "len(out)", "ABSOLUTE_POS"]
+    + ["a_i8 + np.arange(2)[1]", "(a_i32 * np.arange(2))[1]"],
     "f16": ["a_f16 * 0.1", "a_f16 + x", "a_f16 + a_i64", "a_f16 / n", "math.sqrt(a_f16)"]
     + ["a_f16 if c else 0", "np.floor(a_f16)", "floor(a_f16)", "min(a_f16, 1)"],
     "f32": ["a_f16 + a_f32", "a_f16 + a_bf16", "a_f32 + a_u64", "a_f16 * np.float32(2)"],
