@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.builtins import complex_prelude
+from cubepy.frontend.builtins import complex_gradients, complex_prelude  # noqa: F401  (rules)
 from cubepy.frontend.builtins.maths import on_complex, on_numbers
 from cubepy.frontend.core import arithmetic, numbers
 from cubepy.frontend.core.context import Context

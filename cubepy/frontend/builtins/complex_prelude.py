@@ -55,6 +55,7 @@ def _cosine(z: Any) -> Any:
     return select(math.isinf(z.real) & ~math.isfinite(z.imag), 1.0, math.cos(z.imag))
 
 
+@as_kernel_code
 def exp(z: Any) -> Any:
     reduced, is_large, boost = _growth(z.real)
     is_large = is_large & (z.real > 0)
@@ -67,16 +68,19 @@ def exp2(z: Any) -> Any:
     return cmath.rect(np.exp2(z.real), z.imag * math.log(2))
 
 
+@as_kernel_code
 def expm1(z: Any) -> Any:
     half, whole = math.sin(z.imag / 2), cmath.exp(z)
     near_zero = math.expm1(z.real) * math.cos(z.imag) - 2 * half * half
     return complex(select(z.real < 1, near_zero, whole.real - 1), whole.imag)
 
 
+@as_kernel_code
 def rect(r: Any, phi: Any) -> Any:
     return complex(r * math.cos(phi), _times(r, math.sin(phi)))
 
 
+@as_kernel_code
 def log(z: Any) -> Any:
     tiny, most, eps = _limits(z.real.dtype)
     large, small = np.fmax(abs(z.real), abs(z.imag)), np.minimum(abs(z.real), abs(z.imag))
@@ -98,6 +102,7 @@ def log10(z: Any) -> Any:
     return complex(w.real / math.log(10), w.imag / math.log(10))
 
 
+@as_kernel_code
 def log1p(z: Any) -> Any:
     x, y = z.real, z.imag
     w = cmath.log(complex(1 + x, y))
@@ -106,6 +111,7 @@ def log1p(z: Any) -> Any:
     )
 
 
+@as_kernel_code
 def sqrt(z: Any) -> Any:
     tiny, most, eps = _limits(z.real.dtype)
     large = np.fmax(abs(z.real), abs(z.imag))
@@ -120,12 +126,14 @@ def sqrt(z: Any) -> Any:
     return complex(select(is_infinite, math.inf, real), imag)
 
 
+@as_kernel_code
 def sinh(z: Any) -> Any:
     x, is_large, boost = _growth(z.real)
     odd, even, boost = _hyperbolic(x, is_large, boost)
     return complex(_times(_cosine(z), odd) * boost, _times(even, math.sin(z.imag)) * boost)
 
 
+@as_kernel_code
 def cosh(z: Any) -> Any:
     x, is_large, boost = _growth(z.real)
     odd, even, boost = _hyperbolic(x, is_large, boost)
@@ -142,6 +150,7 @@ def _hyperbolic(x: Any, is_large: Any, boost: Any) -> Any:
     return odd, select(is_large, half, math.cosh(x)), select(is_large, boost, 1.0)
 
 
+@as_kernel_code
 def tanh(z: Any) -> Any:
     x, y = z.real, z.imag
     tangent, sine = math.tan(y), math.sinh(x)
@@ -177,6 +186,7 @@ def _log_of_twice(z: Any) -> Any:
     return math.log(math.hypot(z.real / 2, z.imag / 2)) + 2 * math.log(2)
 
 
+@as_kernel_code
 def asinh(z: Any) -> Any:
     x, y = z.real, z.imag
     a, b = cmath.sqrt(complex(1 + y, -x)), cmath.sqrt(complex(1 - y, x))
@@ -186,11 +196,13 @@ def asinh(z: Any) -> Any:
     return select(_is_far(z), far, near)
 
 
+@as_kernel_code
 def acosh(z: Any) -> Any:
     w = cmath.acos(z)
     return complex(abs(w.imag), math.copysign(w.real, z.imag))
 
 
+@as_kernel_code
 def acos(z: Any) -> Any:
     x, y = z.real, z.imag
     a, b = cmath.sqrt(complex(1 - x, -y)), cmath.sqrt(complex(1 + x, y))
@@ -200,6 +212,7 @@ def acos(z: Any) -> Any:
     return select(_is_far(z), far, near)
 
 
+@as_kernel_code
 def atanh(z: Any) -> Any:
     x, y = abs(z.real), abs(z.imag)
     gap = math.hypot(1 - x, y)

@@ -87,11 +87,9 @@ def svdvals(a: Any) -> Any:
 
 
 def pinv(a: Any, rcond: Any = None, *, rtol: Any = None) -> Any:
-    u, s, vh = np.linalg.svd(a, full_matrices=False)
     # NumPy's default of 1e-15 suits f64, in which it works on an f32 matrix too.
     default = 1e-15 if a.dtype.bits == 64 else max(a.shape) * 2.0**-23
-    is_kept = s > (rcond if rcond is not None else rtol if rtol is not None else default) * s[0]
-    return vh.T * np.where(is_kept, 1 / np.where(is_kept, s, 1), 0) @ u.T
+    return routines.pinv(a, rcond if rcond is not None else rtol if rtol is not None else default)
 
 
 def matrix_rank(A: Any, tol: Any = None) -> Any:

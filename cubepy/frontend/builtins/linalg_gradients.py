@@ -30,6 +30,17 @@ def _over_gaps(turns: Any, values: Any, size: Any) -> Any:
     )
 
 
+@as_kernel_code
+def _unknown(values: Any, of_values: Any, size: Any) -> Any:
+    """NaN, as in torch, where equal values have unequal cotangents and the vectors have some too.
+
+    So it is for `u * f(s) @ vh`, whose derivative there cannot be found from the cotangents.
+    """
+    least = 1e-3 * (abs(of_values).max() + size / abs(values).max())
+    is_unknown = (values == values[:, None]) & (abs(of_values - of_values[:, None]) > least)
+    return np.where(is_unknown & (size > 0), values.dtype(np.nan), 0)
+
+
 @routines.svd.vjp
 @as_kernel_code
 def _svd(cotangents: Any, a: Any) -> Any:
@@ -37,7 +48,7 @@ def _svd(cotangents: Any, a: Any) -> Any:
     left, right = u.T @ of_u, vh @ of_vh.T
     size = abs(left).max() + abs(right).max()
     left, right = left - left.T, right - right.T
-    together = _over_gaps(left[:n, :n] + right, s, size)
+    together = _over_gaps(left[:n, :n] + right, s, size) + _unknown(s, of_s, size)
     inner = np.diag(of_s) + (together + _divided(left[:n, :n] - right, s + s[:, None])) / 2
     if len(a) > n:
         inner = np.vstack((inner, _divided(left[n:, :n], s)))
@@ -49,8 +60,40 @@ def _svd(cotangents: Any, a: Any) -> Any:
 def _eigh(cotangents: Any, a: Any) -> Any:
     (values, vectors), (of_values, of_vectors) = routines.eigh(a), cotangents
     turns = vectors.T @ of_vectors
-    inner = np.diag(of_values) + _over_gaps(turns - turns.T, values, abs(turns).max()) / 2
-    return (vectors @ inner @ vectors.T,)
+    size = abs(turns).max()
+    inner = _over_gaps(turns - turns.T, values, size) / 2 + _unknown(values, of_values, size)
+    return (vectors @ (np.diag(of_values) + inner) @ vectors.T,)
+
+
+@routines.qr.vjp
+@as_kernel_code
+def _qr(cotangents: Any, a: Any) -> Any:
+    """It holds too where a column is already zero below the diagonal, and is not reflected."""
+    (q, r), of_q, inner = routines.qr(a), cotangents[0], np.triu(cotangents[1])
+    turns, steps = q.T @ of_q - inner @ r.T, min(len(a) - 1, a.shape[1])
+    if steps:
+        below = np.tril(turns - turns.T, -1)[:, :steps]
+        inner[:, :steps] += routines.solve(r[:steps, :steps].copy(), below.T.copy()).T
+    return (q @ inner,)
+
+
+@routines.pinv.vjp
+@as_kernel_code
+def _pinv(cotangent: Any, a: Any, tolerance: Any) -> Any:
+    """It divides only by gaps between a value that is kept and one that is dropped."""
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    f, turns = routines.reciprocals(s, tolerance), u.T @ cotangent.T @ vh.T
+    both = np.outer(f, f)
+    slopes = np.where(both != 0, -both, _divided(f - f[:, None], s - s[:, None]))
+    inner = slopes * (turns + turns.T) + _divided(f + f[:, None], s + s[:, None]) * (
+        turns - turns.T
+    )
+    found = u @ inner @ vh / 2
+    if a.shape[0] > a.shape[1]:
+        found = found + (cotangent.T @ vh.T - u @ turns) * (f * f) @ vh
+    elif a.shape[0] < a.shape[1]:
+        found = found + u * (f * f) @ (u.T @ cotangent.T - turns @ vh)
+    return found, None
 
 
 @routines.polar.vjp

@@ -337,3 +337,16 @@ def polar(a: Any) -> Any:
     u, s, vh = np.linalg.svd(a, full_matrices=False)
     stretch = vh.T * s @ vh
     return u @ vh, np.where(np.tri(len(stretch), dtype=bool), stretch, stretch.T)
+
+
+@as_kernel_code
+def reciprocals(s: Any, tolerance: Any) -> Any:
+    """Of falling singular values, with zeros for those that are too small."""
+    is_kept = s > tolerance * s[0]
+    return np.where(is_kept, 1 / np.where(is_kept, s, 1), 0)
+
+
+@as_kernel_code
+def pinv(a: Any, tolerance: Any) -> Any:
+    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    return vh.T * reciprocals(s, tolerance) @ u.T

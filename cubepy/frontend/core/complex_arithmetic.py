@@ -176,10 +176,23 @@ class _Arithmetic:
         else:
             logarithm, phase = self.multiply(_Pair(op("log", radius), angle), exponent)
             size = op("exp", logarithm)
-        imag = self.where(self.test("eq", phase, 0.0), phase, op("mul", size, op("sin", phase)))
-        result = _Pair(op("mul", size, op("cos", phase)), imag)
+        is_finite = self.test("lt", size, math.inf)
+        keeps_zero = b.all([self.test("eq", phase, 0.0), b.op("not", is_finite)])
+        imag = self.where(keeps_zero, phase, op("mul", size, op("sin", phase)))
+        result = general = _Pair(op("mul", size, op("cos", phase)), imag)
         is_positive = self.test("lt", 0.0, exponent.real)
         of_zero = self.choose(is_positive, self.constant(0.0), self.constant(math.nan, math.nan))
         result = self.choose(self.test("eq", radius, 0.0), of_zero, result)
         is_one = b.all([self.test("eq", part, 0.0) for part in exponent])
-        return self.choose(is_one, self.constant(1.0), result)
+        result = self.choose(is_one, self.constant(1.0), result)
+        if self.ctx.derivative_order:  # the same values, from formulas that have the right slopes
+            is_plain = b.all(
+                [is_one, self.test("lt", 0.0, radius), self.test("lt", radius, math.inf)]
+            )
+            is_base = [
+                self.test("eq", x, y)
+                for x, y in zip((radius, *exponent), (0.0, 1.0, 0.0), strict=True)
+            ]
+            for condition, z in ((is_plain, general), (b.all(is_base), base)):
+                result = self.choose(condition, _Pair(*(op("add", x, 0.0) for x in z)), result)
+        return result

@@ -242,6 +242,15 @@ def of_rotation(a):
     return weighted(u @ vh) + s.prod()
 
 
+def of_pinv(a):
+    return weighted(np.linalg.pinv(a))
+
+
+def of_qr(a):
+    q, r = np.linalg.qr(a)
+    return weighted(q @ r, r * r)
+
+
 def of_det(a):
     return np.linalg.det(a)
 
@@ -265,6 +274,9 @@ def random_matrix(*shape):
         (of_polar, np.eye(2)),
         (of_rotation, np.linalg.qr(random_matrix(2, 2))[0]),
         pytest.param(of_rotation, np.linalg.qr(random_matrix(3, 3))[0], marks=pytest.mark.large),
+        (of_pinv, np.eye(2, 3)),
+        (of_pinv, random_matrix(3, 2)),
+        (of_qr, np.eye(3, 2)),
         (of_det, random_matrix(3, 3) * [0, 1, 1]),
         (of_the_rest, random_matrix(2, 2)),
         pytest.param(of_det, random_matrix(5, 5) * [1, 0, 1, 1, 1], marks=pytest.mark.large),
@@ -277,3 +289,13 @@ def test_gradients_match_differences(function, matrix):
     kernel.forall(1, client="debug")(matrix[None].copy(), out)
     right = [(function(matrix + step) - function(matrix - step)) / 2e-6 for step in steps]
     assert_allclose(out[0], right, 1e-5, 1e-7)
+
+
+def test_a_function_of_repeated_eigenvalues_has_no_finite_wrong_gradient():
+    def of_square(a):
+        values, vectors = np.linalg.eigh(a)
+        return weighted(vectors * values**2 @ vectors.T)
+
+    kernel, out = kernel_for(lambda a: (cubepy.grad(of_square)(a),), (2, 2)), np.zeros((1, 4))
+    kernel.forall(1, client="debug")(np.eye(2)[None], out)
+    assert np.isnan(out[0, 2])
