@@ -127,6 +127,7 @@ class Schedule(NamedTuple):
     resident: int = 0  # cubes that must fit on one multiprocessor; 0 leaves it to the driver
     folded: bool = False  # there may be more cubes along an axis than the device allows
     product: TileProduct | None = None
+    fused: int = 1  # trips of an outer loop that share its inner loops, on a CPU
 
     @property
     def threads(self) -> int:

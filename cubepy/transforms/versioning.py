@@ -114,6 +114,8 @@ class Precondition:
 
     def _may_protect(self, condition: Value) -> bool:
         """Whether it bounds a position or a trip. `i != j` bounds neither."""
+        if _leaves_out_one_point(condition):
+            return False
         pending, seen = [condition], {condition}
         while pending:
             if (op := pending.pop().op) and op.name in ("not", "and", "or"):
@@ -165,6 +167,12 @@ class Precondition:
     def cleaned(self, function: Function) -> Function:
         """The function as it runs once the test has passed."""
         return remove_dead_code(ConditionFolder(function, self.decided).run())
+
+
+def _leaves_out_one_point(condition: Value) -> bool:
+    """Such as a window's centre, by `dy != 0 or dx != 0`. Both still reach their extremes."""
+    op = condition.made_by("or") or condition.made_by("and")
+    return op is not None and all(x.made_by("ne" if op.name == "or" else "eq") for x in op.args)
 
 
 def _is_leaf(condition: Value, truth: bool) -> bool:

@@ -16,13 +16,14 @@ from typing import NamedTuple
 from cubepy.analysis.reductions import identity
 from cubepy.analysis.uses import count_uses
 from cubepy.codegen.abi import LaunchPlan
-from cubepy.codegen.cpu.scatters import Copy, SimdScatters
-from cubepy.codegen.llvm.writer import constant_text, number_text, type_text
+from cubepy.codegen.cpu.scatters import Copy, Places, SimdScatters
+from cubepy.codegen.cpu.simd import Mask
+from cubepy.codegen.llvm.writer import constant_text, number_text, suffix, type_text
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.nodes import TRUE, Function, Op, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import u32, unsigned
+from cubepy.ir.types import i64
 from cubepy.transforms.racing_stores import is_one_item
 
 _TIGHT_LOOP = 60  # operations
@@ -118,9 +119,6 @@ class SimdAtomics(SimdScatters):
 
     def _atomic(self, op: Op) -> None:
         kind, dtype = op.attrs["kind"], op.result.type
-        if self._is_counter(op):
-            self._count_lanes(op)
-            return
         if self._is_scatter(op):
             if op is self._batches[op][-1]:
                 self._update_batch(self._batches[op])
@@ -135,34 +133,6 @@ class SimdAtomics(SimdScatters):
                 self._defer(op, index, terms)
             else:
                 self._update(op, index, [self.reduce(kind, dtype, terms)])
-
-    def _is_counter(self, op: Op) -> bool:
-        """Whether each lane adds the same integer to the same item, and uses the old value."""
-        dtype, adds = op.result.type, op.attrs["kind"] == "add" and op.buffer.space != "local"
-        if not (adds and dtype.is_integer and 1 < self.width <= 32 <= dtype.bits):
-            return False
-        return bool(self._uses[op.result]) and self.lanes.uniform(op.args[0], op.args[2])
-
-    def _count_lanes(self, op: Op) -> None:
-        """One update for the plane. A lane's old value counts the lanes before it that are on."""
-        dtype, width, mask = op.result.type, self.width, self.mask_with(op.args[1])
-        bits = self.arithmetic("cast", unsigned(width), u32, [self.bits(mask)])
-
-        def total(votes: str, term: str, lanes: int) -> str:
-            ones = self.arithmetic("count_ones", u32, u32, [votes], lanes)
-            ones = self.arithmetic("cast", u32, dtype, [ones], lanes)
-            return self.arithmetic("mul", dtype, dtype, [ones, term], lanes)
-
-        first = self.variable(type_text(dtype))
-        self.do(f"store {type_text(dtype)} 0, ptr {first}")
-        with self.when(self.any(mask)):
-            old = self._update(op, self.get(op.args[0]), [total(bits, self.get(op.args[2]), 0)])
-            self.do(f"store {type_text(dtype)} {old}, ptr {first}")
-        before = f"<{', '.join(f'i32 {(1 << lane) - 1}' for lane in range(width))}>"
-        votes = self.arithmetic("and", u32, u32, [self.splat(u32, bits), before], width)
-        start = self.splat(dtype, self.let(f"load {type_text(dtype)}, ptr {first}"))
-        earlier = total(votes, self.vector(op.args[2]), width)
-        self.values[op.result] = self.arithmetic("add", dtype, dtype, [start, earlier], width)
 
     def _update(self, op: Op, index: str, operands: Sequence[str]) -> str:
         """One atomic on one item. Gives the old value."""
@@ -185,6 +155,56 @@ class SimdAtomics(SimdScatters):
 
     def _update_batch(self, batch: list[Op]) -> None:
         """Updates of one copy, under one mask, with nothing but arithmetic between them."""
+        if self.width == 1 or self.is_seldom or len(batch) > 1:
+            self._update_by_lane(batch)
+            return
+        (op,) = batch
+        copy, mask = self._copies[_copy_key(op)], self.mask_with(op.args[1])
+        places = self.places(copy, op, self._is_alone() if self._locks else "false")
+        outside = self.any(self.both(mask, places.outside))
+        is_row, is_slow = self.lanes.stride(op.args[0]) == 1, outside
+        if is_row:
+            is_slow = self.let(f"or i1 {is_slow}, {self._wraps(op, places)}")
+        if mask and not (is_row and "avx512bw" in self.features):  # other masks are slow
+            is_slow = self.let(f"select i1 {self.every(mask)}, i1 {is_slow}, i1 true")
+            mask = None
+        update = self._update_row if is_row else self._update_unrolled
+        self.either(
+            is_slow,
+            lambda: self._update_by_lane(batch),
+            lambda: update(op, places, mask),
+            rare=True,
+        )
+
+    def _wraps(self, op: Op, places: Places) -> str:
+        """Whether consecutive items fall at both ends of the copy's memory."""
+        first, last = (self.extract(i64, places.offsets, str(n)) for n in (0, self.width - 1))
+        size = (self.width - 1) * op.result.type.itemsize
+        return self.let(f"icmp ne i64 {self.let(f'sub i64 {last}, {first}')}, {size}")
+
+    def _place(self, places: Places, lane: int) -> str:
+        offset = self.extract(i64, places.offsets, str(lane))
+        return self.let(f"getelementptr i8, ptr {places.memory}, i64 {offset}")
+
+    def _update_row(self, op: Op, places: Places, lanes: Mask) -> None:
+        dtype, width = op.result.type, self.width
+        kind, name = type_text(dtype, width), f"{suffix(dtype, width)}.p0"
+        items = f"ptr align {dtype.itemsize}", self._place(places, 0)
+        mask = self.mask_kind, lanes or self.vector(TRUE)
+        old = self.call(kind, f"llvm.masked.load.{name}", items, mask, (kind, "zeroinitializer"))
+        new = self.combine(op.attrs["kind"], dtype, old, self.vector(op.args[2]), width)
+        self.call("void", f"llvm.masked.store.{name}", (kind, new), items, mask)
+
+    def _update_unrolled(self, op: Op, places: Places, _: Mask) -> None:
+        """The addresses come from registers, so no load has to wait to learn where a store goes."""
+        dtype, terms = op.result.type, self.vector(op.args[2])
+        for lane in range(self.width):
+            item, term = self._place(places, lane), self.extract(dtype, terms, str(lane))
+            old = self.let(f"load {type_text(dtype)}, ptr {item}")
+            new = self.combine(op.attrs["kind"], dtype, old, term)
+            self.do(f"store {type_text(dtype)} {new}, ptr {item}")
+
+    def _update_by_lane(self, batch: list[Op]) -> None:
         first, places = batch[0], [_base_and_offset(op.args[0]) for op in batch]
         copy, word = self._copies[_copy_key(first)], first.args[0].type
         if self.width == 1:

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from cubepy.analysis.uniformity import varying_values
 from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan
-from cubepy.codegen.cpu.atomics import SimdAtomics
+from cubepy.codegen.cpu.compaction import SimdCompaction
 from cubepy.codegen.llvm.emitter import byte_size
 from cubepy.ir.nodes import UNBOUNDED, Function, Op, Region, Value
 from cubepy.ir.ops import synchronises_cube
@@ -26,7 +26,7 @@ _RECOMPUTED_OPS = 8
 _CHEAP = frozenset(["register", "add", "sub", "mul", "shl", "shr", "and", "cast", "lt", "le", "eq"])
 
 
-class SimdCube(SimdAtomics):
+class SimdCube(SimdCompaction):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, target)
         width = self.width

@@ -13,13 +13,13 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead
+from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead, run_bytes_ahead, scalar_bytes_ahead
 from cubepy.codegen.cpu.simd import Mask, Simd
 from cubepy.codegen.llvm.emitter import in_memory
-from cubepy.codegen.llvm.writer import suffix, type_text
+from cubepy.codegen.llvm.writer import number_text, suffix, type_text
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Op, Value
-from cubepy.ir.types import BOOL, DType, wrap
+from cubepy.ir.types import BOOL, DType, u8, u32, wrap
 from cubepy.support.arithmetic import round_up
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
@@ -120,7 +120,9 @@ class SimdMemory(Simd):
         return self.variable(f"[{self.width} x i64]", 64)
 
     def _or_scratch(self, wanted: str, pointer: str) -> str:
-        return "ptr " + self.let(f"select i1 {wanted}, {pointer}, ptr {self._scratch}")
+        """LLVM may make a branch of this. In one lane, the mask is mostly a check's, and true."""
+        is_off, weights = self.let(f"xor i1 {wanted}, true"), ", !prof !1" * (self.width == 1)
+        return "ptr " + self.let(f"select i1 {is_off}, ptr {self._scratch}, {pointer}{weights}")
 
     def _has_masks(self, op: Op, scattered: bool = False) -> bool:
         """Whether the CPU can mask this access. If not, LLVM would branch for every item."""
@@ -167,7 +169,7 @@ class SimdMemory(Simd):
         if self._is_own_row(op):
             self._store_own_row(op, self.pointer(op, index.text), items[0])
         elif span := self._span(op, index):
-            self._store_span(op, index, span, items)
+            self._store_span(op, index, span, items, self.mask_with(op.args[1]))
         elif self._is_run(op):
             self._store_runs(op, items)
         elif self.is_seldom or (self._is_masked(op) and not self._has_masks(op, scattered=True)):
@@ -179,6 +181,7 @@ class SimdMemory(Simd):
     def _load_uniform(self, op: Op, index: Index) -> list[str]:
         mask, kind = op.args[1], type_text(in_memory(op.result.type))
         pointers = [self.pointer(op, index.text, n) for n in range(len(op.results))]
+        self._prefetch_scalar(op, index)
         if mask is not TRUE:
             wanted = self.get(mask) if self.lanes.uniform(mask) else self.any(self.mask_with(mask))
             pointers = [self._or_scratch(wanted, pointer) for pointer in pointers]
@@ -188,6 +191,7 @@ class SimdMemory(Simd):
         dtype, mask = op.moved[0].type, self.mask_with(op.args[1])
         with self.when("true" if op.args[1] is TRUE else self.any(mask)):
             lane = self.lowest_lane(self.bits(mask))
+            self._prefetch_scalar(op, index)
             for n, value in enumerate(op.moved):
                 item = self.to_memory(dtype, self.in_lane(value, lane))
                 self._write(op, type_text(in_memory(dtype)), item, self.pointer(op, index.text, n))
@@ -223,8 +227,7 @@ class SimdMemory(Simd):
         places = [[lane * stride + n - first for lane in range(self.width)] for n in range(count)]
         return _Span(first, abs(stride) * self.width, places)
 
-    def _span_mask(self, op: Op, span: _Span) -> Mask:
-        mask = self.mask_with(op.args[1])
+    def _span_mask(self, span: _Span, mask: Mask) -> Mask:
         lane_at = {place: lane for item in span.places for lane, place in enumerate(item)}
         if mask is None and len(lane_at) == span.size:
             return None
@@ -237,13 +240,28 @@ class SimdMemory(Simd):
             return
         size = op.moved[0].type.itemsize
         for byte in range(ahead, ahead + span.size * size, LINE):
-            pointer = self.pointer(op, index.text, byte // size).removeprefix("ptr ")
-            to_read_and_keep = ("i32", "0"), ("i32", "3"), ("i32", "1")
-            self.call("void", "llvm.prefetch.p0", ("ptr", pointer), *to_read_and_keep)
+            self._prefetch_line(op, self.pointer(op, index.text, byte // size))
+
+    def _prefetch_line(self, op: Op, pointer: str) -> None:
+        to_write, to_keep = ("i32", str(int(op.name == "store"))), [("i32", "3"), ("i32", "1")]
+        self.call("void", "llvm.prefetch.p0", ("ptr", pointer[len("ptr ") :]), to_write, *to_keep)
+
+    def _prefetch_scalar(self, op: Op, index: Index) -> None:
+        if (ahead := self._scalar_streams.get(op)) is not None:
+            size = op.moved[0].type.itemsize
+            self._prefetch_line(op, self.pointer(op, index.text, ahead // size))
+
+    @functools.cached_property
+    def _scalar_streams(self) -> dict[Op, int]:
+        return scalar_bytes_ahead(self.function) if self.width == 1 else {}
 
     @functools.cached_property
     def _streams(self) -> dict[Op, int]:
         return bytes_ahead(self.function)
+
+    @functools.cached_property
+    def _run_streams(self) -> dict[Op, int]:
+        return run_bytes_ahead(self.function)
 
     def _load_span(self, op: Op, index: Index, span: _Span) -> list[str]:
         held, size = in_memory(op.result.type), span.size
@@ -251,7 +269,7 @@ class SimdMemory(Simd):
         self._prefetch(op, index, span)
         if not self._has_masks(op):
             block = self._load_span_unmasked(op, span, pointer)
-        elif mask := self._span_mask(op, span):
+        elif mask := self._span_mask(span, self.mask_with(op.args[1])):
             block = self.call(
                 kind,
                 f"llvm.masked.load.{suffix(held, size)}.p0",
@@ -264,7 +282,7 @@ class SimdMemory(Simd):
             block = self._read(op, kind, pointer)
         return [self.shuffle(held, size, block, "poison", picks) for picks in span.places]
 
-    def _store_span(self, op: Op, index: Index, span: _Span, items: list[str]) -> None:
+    def _store_span(self, op: Op, index: Index, span: _Span, items: list[str], lanes: Mask) -> None:
         held, size, width = in_memory(op.moved[0].type), span.size, self.width
         kind, pointer = type_text(held, size), self.pointer(op, index.text, span.first)
         self._prefetch(op, index, span)
@@ -277,7 +295,7 @@ class SimdMemory(Simd):
             self._store_span_unmasked(op, span, pointer, block)
             return
         whole = functools.partial(self._write, op, kind, block, pointer)
-        if (mask := self._span_mask(op, span)) is None:
+        if (mask := self._span_mask(span, lanes)) is None:
             whole()
             return
 
@@ -291,7 +309,6 @@ class SimdMemory(Simd):
             )
 
         # AVX2's masked stores take some twenty cycles on AMD's processors.
-        lanes = self.mask_with(op.args[1])
         if lanes and size == len(items) * width and "avx512f" not in self.features:
             self.either(self.every(lanes), whole, masked)
         else:
@@ -379,9 +396,20 @@ class SimdMemory(Simd):
 
     def _load_runs(self, op: Op) -> list[str]:
         held, count = in_memory(op.result.type), len(op.results)
-        kind = type_text(held, count)
-        runs = [self._read(op, kind, pointer) for pointer in self._run_pointers(op)]
-        rows = []
+        pointers = self._run_pointers(op)
+        if ahead := self._run_streams.get(op):
+            for pointer in pointers:
+                self._prefetch_line(op, self.address(pointer, u8, "i64", str(ahead)))
+        if held.itemsize > 1:
+            return self._read_columns(op, held, count, pointers)
+        # Bytes are transposed four to a word, which takes far fewer shuffles.
+        words, kind = self._read_columns(op, u32, count // 4, pointers), type_text(u32, self.width)
+        shifts = [number_text(u32, 8 * n, self.width) for n in range(4)]
+        shifted = [self.let(f"lshr {kind} {word}, {shift}") for word in words for shift in shifts]
+        return [self.arithmetic("cast", u32, held, [x], self.width) for x in shifted]
+
+    def _read_columns(self, op: Op, held: DType, count: int, pointers: list[str]) -> list[str]:
+        runs, rows = [self._read(op, type_text(held, count), pointer) for pointer in pointers], []
         for n in range(count):
             parts, size = runs[n::count], count
             while len(parts) > 1:

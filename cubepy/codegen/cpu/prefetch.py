@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 
 from cubepy.analysis.affine import Affine
+from cubepy.analysis.dependence import ends_early
 from cubepy.analysis.uses import depending_on
 from cubepy.ir.nodes import Function, Op, Value
 from cubepy.schedule.nests.units import global_accesses
 
 LINE, _AHEAD, _NEAR_AHEAD = 64, 1024, 256  # bytes
 _ALL_AHEAD = 2048  # over all streams: a core can wait for only so many lines
+_MOST_SCALAR_ACCESSES = 6  # in a loop that has room for a prefetch beside each load
 
 
 def bytes_ahead(function: Function) -> dict[Op, int]:
@@ -34,6 +36,51 @@ def bytes_ahead(function: Function) -> dict[Op, int]:
         found.update(dict.fromkeys(global_accesses([loop]), ahead))
     seldom = {x for op in ops if op.attrs.get("rare") for x in op.regions[0].walk()}
     return {op: ahead for op, ahead in found.items() if op not in seldom}
+
+
+def _in_innermost_loops(function: Function) -> Iterator[tuple[Op, list[Op]]]:
+    """Each such loop that does not seldom run, with its accesses."""
+    ops = list(function.walk())
+    seldom = {x for op in ops if op.attrs.get("rare") for x in op.regions[0].walk()}
+    for loop in (op for op in ops if op.name == "loop" and op not in seldom):
+        inside = (op for op in loop.regions[0].walk() if op not in seldom)
+        if not any(op.name == "loop" for op in inside):
+            yield loop, [op for op in global_accesses([loop]) if op not in seldom]
+
+
+def run_bytes_ahead(function: Function) -> dict[Op, int]:
+    """For loads by which each lane walks along a row of its own, half a line or more at a time."""
+    found, affine = {}, Affine(32)
+    for loop, accesses in _in_innermost_loops(function):
+        by_data = depending_on(loop.regions[0].walk(), [x for op in accesses for x in op.results])
+        gathers = any(op.args[0] in by_data for op in accesses)  # and so has no loads to spare
+        for op in () if gathers else accesses:
+            step = affine.of(op.args[0]).coefficient(loop.regions[0].params[0])
+            if step == len(op.moved) and step * op.moved[0].type.itemsize >= LINE // 2:
+                found[op] = _NEAR_AHEAD
+    return found
+
+
+def scalar_bytes_ahead(function: Function) -> dict[Op, int]:
+    """For one lane, in the loops that LLVM cannot vectorise: a prefetch would stop it in others.
+
+    Stores leave the core in order, so each to an item that data choose would wait for its line in
+    turn. A prefetch of the item itself lets those waits overlap.
+    """
+    found, affine = dict[Op, int](), Affine(32)
+    for loop, accesses in _in_innermost_loops(function):
+        (body,) = loop.regions
+        moving = depending_on(body.walk(), body.params)
+        loaded = [x for op in accesses for x in op.results if x in moving]
+        by_data = depending_on(body.walk(), loaded)
+        scattered = [op for op in accesses if op.args[0] in by_data]
+        found |= {op: 0 for op in scattered if op.name == "store"}
+        is_search = ends_early(loop) and not loop.attrs.get("units")
+        is_serial = scattered or is_search
+        for op in accesses if is_serial and len(accesses) <= _MOST_SCALAR_ACCESSES else ():
+            if op.name == "load" and affine.of(op.args[0]).coefficient(body.params[0]) == 1:
+                found[op] = _AHEAD
+    return found
 
 
 def _is_count(op: Op) -> bool:

@@ -5,6 +5,9 @@ A cube's rounds share one test, so that the loop over them is as tight as one wr
     if the rounds that lie wholly inside the domain pass their test:    run those
     if the rest pass theirs:                                            run those, with masks
     run whatever is left as written
+
+Where windows reach past the ends of the rounds' axis, that is done for the first rounds, the middle
+ones and the last ones in turn.
 """
 
 from __future__ import annotations
@@ -23,8 +26,11 @@ from cubepy.ir.schedules import Schedule
 from cubepy.ir.target import Target
 from cubepy.ir.types import i32, i64, u32, unsigned
 from cubepy.mapping.groups import Groups
+from cubepy.schedule.cpu.fuse import fuse_trips
 from cubepy.schedule.cpu.pack import Panels
 from cubepy.schedule.cpu.tickets import Tickets, reservable
+from cubepy.schedule.cpu.uneven import run_in_blocks
+from cubepy.schedule.cpu.widen import widen_ahead
 from cubepy.schedule.nests.nest import Nest, Version
 from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.schedule.rewrites.edges import guard_edges
@@ -35,6 +41,15 @@ from cubepy.transforms.hoist_checks import hoist_checks
 from cubepy.transforms.unrolling import can_unroll, strip_mine
 
 _REDUCED = ("add", "mul", "min", "max", "and", "or")
+BORDER = 4  # units at either end of an axis, whose windows are likely to reach past it
+
+
+def peels_ends(nest: Nest, schedule: Schedule) -> bool:
+    """Whether a cube's rounds at the ends of their axis are tested apart from the others."""
+    if not schedule.interior or schedule.rounds == 1 or schedule.staging.depth:
+        return False
+    axis = schedule.rounds_axis
+    return bool(nest.interior.borders >> axis & 1 or nest.domain.axes[axis].low != 0)
 
 
 def carry_out(nest: Nest, schedule: Schedule, target: Target) -> Function:
@@ -97,28 +112,54 @@ class _Emitter:
     def run(self) -> Function:
         b, schedule, nest, cube = self.b, self.schedule, self.nest, self.cube
         rounds = self._rounds_before(build(b, self.bounds.extent), partly=True, least=1)
-        done = skipped = self._rounds_before(build(b, self.bounds.low), partly=False)
-        if schedule.rounds == 1:
-            done = skipped = const(i64, 0)
-        if schedule.interior:
-            done = self._try(nest.interior, False, done)
-        if schedule.masked:
-            done = self._try(nest.masked, True, done)
-
-        def as_written(trip: Value, _: list[Value]) -> list[Value]:
-            later = b.op("add", b.op("sub", trip, skipped), done)
-            cube.start_round(b.op("select", b.op("lt", trip, skipped), trip, later))
-            self._one_by_one()
-            return [TRUE]
-
-        left = b.op("min", b.op("add", b.op("sub", rounds, done), skipped), rounds)
-        rest = functools.partial(b.loop, left, [], as_written, units=True)
-        b.if_(b.op("lt", 0, left), rest, rare=True)
+        if peels_ends(nest, schedule):
+            self._in_three_parts(rounds)
+        else:
+            self._run_rounds(const(i64, 0), rounds)
         order = () if nest.domain.divisions else schedule.order
         order += tuple(axis for axis in range(3) if axis not in order)
         grid = dataclasses.replace(cube.grid, order=order)
         function = dataclasses.replace(nest.units, body=b.region, grid=grid)
         return remove_dead_code(_ForLanes(function, self.schedule).run())
+
+    def _in_three_parts(self, rounds: Value) -> None:
+        """The rounds near either end of the axis are tested apart, so that the others can pass."""
+        b, low, high = self.b, build(self.b, self.bounds.low), build(self.b, self.bounds.high)
+        head = b.op("min", self._rounds_before(b.op("add", low, BORDER), partly=True), rounds)
+        tail = self._rounds_before(b.op("sub", high, BORDER), partly=False)
+        tail = b.op("min", b.op("max", tail, head), rounds)
+
+        def part(_: Value, carried: list[Value]) -> list[Value]:
+            (first,) = carried
+            stop = b.op("select", b.op("lt", first, tail), tail, rounds)
+            stop = b.op("select", b.op("lt", first, head), head, stop)
+            first = b.op("min", b.op("max", first, 0), rounds)  # for range analysis alone
+            self._run_rounds(first, stop, is_part=True)
+            return [b.op("lt", stop, rounds), stop]
+
+        b.loop(const(i64, 3), [const(i64, 0)], part, units=True, most=3)
+
+    def _run_rounds(self, first: Value, stop: Value, is_part: bool = False) -> None:
+        b, schedule, nest, cube = self.b, self.schedule, self.nest, self.cube
+        done = self._rounds_before(build(b, self.bounds.low), partly=False)
+        done = b.op("min", b.op("max", done, first), stop) if is_part else done
+        done = skipped = done if schedule.rounds > 1 else const(i64, 0)
+        if schedule.interior:
+            done = self._try(nest.interior, False, done, stop if is_part else None)
+        if schedule.masked:
+            done = self._try(nest.masked, True, done, stop if is_part else None)
+
+        def as_written(trip: Value, _: list[Value]) -> list[Value]:
+            trip = b.op("add", first, trip)
+            later = b.op("add", b.op("sub", trip, skipped), done)
+            cube.start_round(b.op("select", b.op("lt", trip, skipped), trip, later))
+            self._one_by_one()
+            return [TRUE]
+
+        left = b.op("min", b.op("add", b.op("sub", stop, done), skipped), stop)
+        left = b.op("sub", left, first)
+        rest = functools.partial(b.loop, left, [], as_written, units=True)
+        b.if_(b.op("lt", 0, left), rest, rare=True)
 
     def _one_by_one(self) -> None:
         """The round's units as written. In one lane the code is scalar, and quick to compile."""
@@ -153,11 +194,13 @@ class _Emitter:
             function = spread_loops(function, schedule)
         if schedule.threads == schedule.units == 1:  # checks on data, such as a row's number
             function = hoist_checks(function, [])
+        function = run_in_blocks(function, schedule, self.nest.arguments)
+        function = fuse_trips(widen_ahead(function, schedule), schedule.fused)
         loops = [op for op in function.walk() if "number" in op.attrs and can_unroll(op)]
         factors = dict.fromkeys(loops * (schedule.unroll > 1), schedule.unroll)
         return strip_mine(function, factors)
 
-    def _try(self, version: Version, masked: bool, first: Value) -> Value:
+    def _try(self, version: Version, masked: bool, first: Value, stop: Value | None) -> Value:
         """Runs the rounds from `first` on that suit this version. Gives the next round to run."""
         b, schedule, cube = self.b, self.schedule, self.cube
         function = version.function
@@ -172,6 +215,7 @@ class _Emitter:
         count: Value = const(i64, 1)
         if schedule.rounds > 1:
             end = self._rounds_before(high, partly=masked)
+            end = b.op("min", end, stop) if stop else end
             count = b.op("max", b.op("sub", end, first), 0)
             last = b.op("min", b.op("add", self.start, b.op("mul", end, self.step)), high)
             spans[self.axis] = spans[self.axis][0], b.op("max", b.op("sub", last, 1), 0)

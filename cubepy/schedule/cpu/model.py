@@ -18,9 +18,12 @@ from cubepy.ir.target import Target
 from cubepy.schedule.costs.model import Estimate
 from cubepy.schedule.costs.options import Options
 from cubepy.schedule.costs.table import Access, Loop, Table, Work
+from cubepy.schedule.cpu.emit import BORDER, peels_ends
+from cubepy.schedule.cpu.fuse import fusable
 from cubepy.schedule.cpu.pack import Operand, find_operands
 from cubepy.schedule.cpu.runs import LONGEST_RUN, NEAR, SHORTEST_RUN
 from cubepy.schedule.cpu.tickets import reservable
+from cubepy.schedule.cpu.uneven import suits, uneven_loops
 from cubepy.schedule.rewrites.cubes import reach
 from cubepy.support.arithmetic import ceil_div
 
@@ -30,15 +33,18 @@ _MEMORY_BYTES = 4  # that one core gets from memory in a cycle
 
 # In cycles.
 _VECTOR, _SCALAR, _LATENCY = 0.45, 0.33, 3.5  # an instruction
-_LOAD, _STORE, _TRIP, _MISPREDICTION = 0.3, 1.0, 0.5, 15
+_LOAD, _STORE, _ADDRESS, _TRIP, _MISPREDICTION = 0.3, 1.0, 1.0, 0.5, 15
 _GATHER, _SCATTER, _ATOMIC, _LOCKED = 1.3, 3.0, 9.0, 12  # for each lane
+_QUICK_GATHER, _SLOW_GATHER = 0.7, 6.0  # the same, with a mask and a check, in an uneven loop
 _CONTENDED = 50  # more for a locked update, for each other core that makes it too
+_QUEUED = 8  # times that, where a cube reserves tickets: short cubes would queue for the counter
 _TRANSPOSE, _JOIN, _CUBE, _TEST, _DIVISION = 2.0, 14, 40, 2, 20
 _NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2, _FAR_LINE_IN_MEMORY = 1.5, 9.0, 3.0, 24.0
 
 # How many more trips a plane makes than its average lane, where data decide: in loops whose counts
 # come from memory, in searches, which end at a hit, and in loops that run until they converge.
 _RAGGED, _SEARCH, _CONVERGING = 3.0, 5.0, 1.3
+_IN_BLOCKS = 1.2  # the same, where scalar code takes over from the last few lanes
 _EXACT_SIZES = 64
 _LONGEST_BATCH = 12  # of atomics
 _OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
@@ -49,13 +55,16 @@ class Machine(NamedTuple):
     vector: int  # bytes in a register
     registers: int
     threads: int
+    has_quick_gathers: bool  # Intel's with AVX-512. Only AMD's processors have SSE4a.
 
     @classmethod
     def of(cls, target: Target) -> Machine:
         features = target.arch.split()
         vector = 64 if "avx512f" in features else 32 if "avx2" in features else 16
         registers = 32 if vector == 64 or "neon" in features else 16
-        return cls(vector, registers, target.figures.processors)
+        return cls(
+            vector, registers, target.figures.processors, vector == 64 and "sse4a" not in features
+        )
 
 
 class LoopFacts(NamedTuple):
@@ -76,7 +85,22 @@ class Facts:
             for table in tables
             for operand in find_operands(table.function, table.dependence)
         }
+        self.fused = {  # by inner loop, the variable of the outer one whose trips can share it
+            inner: table.dependence.trip[outer]
+            for table in tables
+            for outer, loops in fusable(table.function, table.dependence).items()
+            for inner in loops
+        }
         self.reserved = {reservable(x.function, x.dependence, target) for x in tables}
+        self.uneven = [  # by the axis of the lanes
+            {
+                loop: walks
+                for table in tables
+                for loop, walks in uneven_loops(table.function, table.dependence, axis).items()
+            }
+            for axis in range(len(options.masked.active))
+        ]
+        self.takes_tickets = any(self.reserved)
         # Cycles for the items that each unit has to itself, if there are too many for the caches.
         active = options.masked.active
         axes = sum(1 << n for n, units in enumerate(active) if units > 1)
@@ -142,7 +166,9 @@ def estimate(
     cubes = [ceil_div(n, size) for n, size in zip(table.active, covered, strict=True)]
     inside = float(schedule.interior)
     for n, axis in enumerate(schedule.axes):
-        if options.borders >> n & 1:
+        if n == schedule.rounds_axis and peels_ends(nest, schedule):
+            inside *= max(1 - (2 * ceil_div(BORDER, axis.covers) + 0.5) / blocks[n], 0)
+        elif options.borders >> n & 1:
             inside *= max(1 - 2 / cubes[n], 0)
         elif not options.fits(n, axis.covers) and not _ends_with(table.active[n], axis.covers):
             inside *= 1 - 1 / blocks[n]
@@ -156,7 +182,8 @@ def estimate(
     start += sum(part.packing * share for part, share in parts)
     cycles = all_blocks * sum(part.cycles * share for part, share in parts) + all_cubes * start
     if as_written:  # each plane has a test, and those at the edges run with all their checks
-        cycles = (cycles + all_cubes * _TEST) * (1 + 2 * at_edges)
+        addresses = sum(len(x.offsets) for x in options.interior.body.accesses) * (len(blocks) > 1)
+        cycles = (cycles + all_cubes * (_TEST + addresses * _ADDRESS)) * (1 + 2 * at_edges)
     idle = math.prod(table.extents) - math.prod(table.active)  # units that fail the first guards
     cycles += idle * (_TEST / schedule.threads if as_written else 1)
     threads = threads or facts.machine.threads
@@ -187,6 +214,7 @@ class _Round:
         self.jammed = [(1 << n, x.units) for n, x in enumerate(schedule.axes) if x.units > 1]
         sizes = enumerate(axis.covers for axis in schedule.axes)
         self.overhang = masked * sum(1 << n for n, size in sizes if not facts.options.fits(n, size))
+        self.uneven = facts.uneven[schedule.order[0]] if suits(schedule) else {}
         self.copies = functools.cache(self._copies)
         self.packing = self.code = 0.0
         self.spent = dict.fromkeys(["arithmetic", "memory", "latency"], 0.0)
@@ -208,8 +236,11 @@ class _Round:
         moves = lines = 0.0
         for access in work.accesses:
             own, fetched = self._access(access, loops, in_lanes, unroll)
+            if loops and self.facts.fused.get(loops[-1].op, 0) & ~sum(access.strides):
+                own, fetched = own / self.schedule.fused, fetched / self.schedule.fused
             moves, lines, size = moves + own, lines + fetched, size + 2 * own
-        self.code += size * unroll
+        is_fused = any(x.bit in self.facts.fused.values() for x in loops)
+        self.code += size * unroll * (self.schedule.fused if is_fused else 1)
         self.spent["arithmetic"] += arithmetic * times
         self.spent["memory"] += (moves + lines) * times
         inner = sum(self._loop(x, loops, times) * x.share for x in work.loops)
@@ -225,11 +256,16 @@ class _Round:
         unroll = self.schedule.unroll if loop.is_unrolled else 1
         # Jammed units each find their own addresses, which unrolling shares among several trips.
         addresses = _SCALAR * sum(self.copies(x.axes) for x in loop.body.accesses)
-        body += _TRIP + addresses / (unroll if self.jammed else 1)
-        if unroll > 1 and loop.multiple % unroll:  # the last trips run one by one
+        fused = self.schedule.fused if loop.op in self.facts.fused else 1
+        body += (_TRIP + addresses / (unroll if self.jammed else 1)) / fused
+        if (
+            unroll > 1 and loop.multiple % unroll and loop.op not in self.uneven
+        ):  # the last trips run one by one
             fixed += min(unroll / 2, trips) * _GATHER * self.lanes * bool(self.across)
         deciders = self.table.dependence.of_op(loop.op)
-        if deciders & self.across and not (self.as_written and facts.divergence == 1):
+        if loop.op in self.uneven:
+            trips, fixed = trips * _IN_BLOCKS + unroll / 4, fixed + 2 * _MISPREDICTION
+        elif deciders & self.across and not (self.as_written and facts.divergence == 1):
             trips *= 1 + (facts.divergence - 1) * min(self.lanes / 16, 1.5) ** 0.5
             body += (2 + len(loop.op.results)) * _VECTOR * self.vectors
         if self.across:
@@ -237,23 +273,30 @@ class _Round:
         if self.lanes == 1 and facts.is_vectorised and trips >= 8 and self.schedule.units == 1:
             body /= min(self.facts.machine.vector / 8, trips / 8)
         fixed += _MISPREDICTION * bool(deciders & LOADED)
-        body += self._spills(loop, bool(plan))
+        body += self._spills(loop, bool(plan), fused) / fused
         waits = loop.recurrence * _LATENCY * min(trips / _OVERLAPPED_TRIPS, 1) * loop.is_unrolled
+        waits /= fused
         if not any(value.type.is_float for value in loop.op.results):
             waits /= _LATENCY
         self.spent["latency"] += max(waits - body, 0) * trips * times
         return fixed + trips * max(body, waits)
 
-    def _spills(self, loop: Loop, in_lanes: bool) -> float:
+    def _spills(self, loop: Loop, in_lanes: bool, fused: int) -> float:
         """Where jammed units carry more than the registers hold."""
         if not loop.is_unrolled:
             return 0
         axes, held = self.table.dependence.axes, 2.0
         for value in (*loop.op.results, *(x.op.moved[0] for x in loop.body.accesses[:2])):
             wide = in_lanes or axes(value) & self.across
-            copies = self.copies(axes(value)) if value in loop.op.results else 0.5
+            copies = self.copies(axes(value)) * fused if value in loop.op.results else 0.5
             held += copies * (max(self.vectors * value.type.itemsize / 4, 1) if wide else 1)
-        return max(held - self.facts.machine.registers, 0) * 2 * _STORE
+        registers, operands = self.facts.machine.registers, 0.0
+        if fused > 1:  # what each trip brings to the loop is only loaded again
+            brought = loop.live.total() - len(loop.op.results)
+            operands = brought * fused * self.vectors * self.schedule.units
+        reloads = min(max(held + operands - registers, 0), operands)
+        updates = max(loop.recurrence, 1) if self.jammed else 1
+        return max(held - registers, 0) * 2 * _STORE * updates + reloads * _LOAD
 
     def _access(
         self, access: Access, loops: tuple[Loop, ...], in_lanes: bool, unroll: int
@@ -265,7 +308,8 @@ class _Round:
             return count * self._atomic(access, across), 0
         if access.buffer.space != "global":
             varies = across in access.strides
-            return count * (_GATHER * self.lanes if varies else _VECTOR * self.vectors), 0
+            plain = _VECTOR if access.op.name == "load" else _STORE
+            return count * (_GATHER * self.lanes if varies else plain * self.vectors), 0
         own = count * self._instructions(access, across, loops, unroll)
         lines = self._lines(access, across, loops)
         operand = self.facts.operands.get(access.op) if self.schedule.staging.depth else None
@@ -282,14 +326,19 @@ class _Round:
         options, threads = self.facts.options, self.facts.machine.threads
         contended = _LOCKED + _CONTENDED * (threads - 1)  # cores that share a counter take turns
         if access.op in self.facts.reserved and not self.as_written and self.schedule.units == 1:
-            self.packing += contended
+            self.packing += contended * _QUEUED
             return self.vectors * 4 + _MISPREDICTION / 2 if self.lanes > 1 else 2 * _STORE
         if access.op in options.waited_for:
             return _LOCKED * self.lanes if access.strides else contended
         if self.lanes == 1:
-            return 2 * _STORE
+            return _ATOMIC
         if across not in access.strides:
             return _VECTOR * self.vectors
+        if len(access.offsets) == 1 and self.schedule.units == 1:
+            if access.exact.get(across) == 1 and access.size >= 4:  # a row is one update
+                return self.vectors * 4 * _STORE
+            if not access.masked:
+                return self.lanes * 3 * _STORE
         together = min(len(access.offsets), _LONGEST_BATCH)  # they share the loop over the lanes
         return self.lanes * (2 * _STORE + (_ATOMIC - 2 * _STORE) / together)
 
@@ -301,12 +350,19 @@ class _Round:
         plain = _LOAD if loads else _STORE
         if not stride or self.lanes == 1:
             return plain
+        if loops and (walks := self.uneven.get(loops[-1].op)):
+            if access.op in walks:
+                return self.vectors * _TRANSPOSE + self.lanes * (plain + 2 * _SCALAR) / unroll
+            return self.lanes * (
+                _QUICK_GATHER if self.facts.machine.has_quick_gathers else _SLOW_GATHER
+            )
         if self.as_written and abs(stride) < 1 / 32:
             return plain
         is_constant = (self.as_written and stride == 1) or access.exact.get(across) == stride
         masked = bool((self.overhang | access.masked) & across)
         if abs(stride) == 1 and is_constant:
-            return vectors * plain * (1 + masked * (1 if access.size >= 4 else 12))
+            has_masks = access.size >= 4 or self.facts.machine.vector == 64
+            return vectors * plain * (1 + masked * (1 if has_masks else 12))
         run = self._run(access, loops, unroll)
         if masked and abs(stride) <= NEAR:  # the mask must be spread out too
             plain += 4 * _VECTOR
@@ -322,6 +378,9 @@ class _Round:
             return self.lanes * _GATHER
         # An index from a table is checked, and leads anywhere. Tickets lead to neighbouring items.
         by_table = self.table.dependence.of(access.op.args[0]) & (LOADED | MUTABLE) == LOADED
+        compresses = self.facts.machine.vector == 64 and self.lanes == 16 and access.size >= 4
+        if compresses and self.facts.takes_tickets and not by_table:
+            return vectors * 4 * _STORE
         uneven = bool(access.masked & across)  # a loop takes the lanes that are on
         return self.lanes * _SCATTER * (1 + by_table) + _MISPREDICTION * uneven
 

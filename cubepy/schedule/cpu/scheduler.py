@@ -20,6 +20,7 @@ from cubepy.schedule.cpu.emit import carry_out
 from cubepy.schedule.cpu.model import Facts, estimate
 from cubepy.schedule.cpu.runs import merge_runs
 from cubepy.schedule.cpu.totals import mark_totals
+from cubepy.schedule.cpu.uneven import suits, uneven_loops
 from cubepy.schedule.nests.nest import Assumed, Nest
 from cubepy.schedule.nests.units import global_accesses
 from cubepy.schedule.scheduler import Scheduler
@@ -155,6 +156,13 @@ class CpuScheduler(Scheduler):
         if schedule.staging.depth:
             reason = f"a cube copies up to {schedule.staging.depth} trips' operands to a panel"
             notes.append(Note("pack operands", True, reason))
+        unit = nest.masked.function
+        if suits(schedule) and uneven_loops(unit, Dependence(unit), schedule.order[0]):
+            reason = "lanes run blocks of trips while enough have some left, then one by one"
+            notes.append(Note("share uneven loops", True, reason))
+        if schedule.fused > 1:
+            reason = f"{schedule.fused} trips of an outer loop share its inner loops"
+            notes.append(Note("fuse trips", True, reason))
         if any(buffer.name == "ticket" for buffer in function.buffers_in("shared")):
             notes.append(Note("reserve tickets", True, "each cube adds to the counter once"))
         transforms = explanation.of_transforms(nest, schedule, self.target)

@@ -58,6 +58,7 @@ class Family:
             "short": [(), *[tuple(short)] * bool(short)],  # axes that each lane takes whole
             "unroll": [1, 2, 4, 8, 16] if unrolls else [1],
             "lanes": [_SPREAD_LANES] if self.chains else lanes,
+            "fused": [1, 2, 4] if self.facts.fused and not self.chains else [1],
             "rounds": [16, 1, 4, 64, 256, 1024],
             "interior": [False, True],
         }
@@ -86,6 +87,7 @@ class Family:
             masked=has_edges,
             sliding=1 << self.along if lanes > 1 and not self.chains else 0,
             unroll=knobs["unroll"],
+            fused=knobs["fused"],
             lanes=lanes if self.chains else 1,
             spread=tuple(x for chain in self.chains for x in _spread(chain, lanes, units)),
         )
@@ -155,7 +157,8 @@ class Descent:
         # One lane is a poor start for the other knobs, so it is tried last and by itself.
         scalar = {name: values[0] for name, values in self.values.items()} | {"lanes": 1}
         changes = [x for x in changes if x != {"lanes": 1} or len(self.values["lanes"]) == 1]
-        return any([self._try(x) for x in changes + [scalar] * (1 in self.values["lanes"])])
+        scalars = [scalar, scalar | {"rounds": 1}] * (1 in self.values["lanes"])
+        return any([self._try(x) for x in changes + scalars])
 
 
 def search(found: list[Family]) -> list[Candidate]:

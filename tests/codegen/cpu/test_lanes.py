@@ -322,3 +322,19 @@ def test_no_cpu_needs_a_library_call(host, machine, dtype, monkeypatch):
         dataclasses.replace(requests[0], target=target_of(machine), checked=False)
     )
     assert undefined_symbols(compiled.program.binary) == {b"malloc", b"free"}
+
+
+@pytest.mark.parametrize(("dtype", "counter"), [("f4", "i4"), ("f8", "i8")])
+def test_avx512_compresses_the_items_that_tickets_place(host, dtype, counter):
+    @cube(launch=True)
+    def keep(x: Array[F], kept: Array[F], count: Array[N]):
+        if x[ABSOLUTE_POS] > 0:
+            kept[cubepy.atomic_add(count, 0, 1)] = x[ABSOLUTE_POS]
+
+    launcher, tensors = (
+        keep.forall(64),
+        [host.array(np.ones(64, t)) for t in (dtype, dtype, counter)],
+    )
+    request = launcher._dispatcher.request(launcher, tensors)[1]
+    compiled = compile_kernel(dataclasses.replace(request, target=target_of("avx512")))
+    assert "vector.compress" in compiled.program.describe()

@@ -26,6 +26,8 @@ TRANSFORMS = {
     "embedding_bag": lambda x: x.threads == 1,
     "keep_alive": lambda x: x.rounds > 1 and x.threads > 1,
     "scatter_max": lambda x: x.threads == 1,
+    "matmul_by_rows": lambda x: x.fused == 4 and x.threads == 1,
+    "life": lambda x: x.interior and x.streams and x.rounds > 1 and x.threads == 8,
 }
 
 
