@@ -1,6 +1,7 @@
 """Narrow storage, addresses and the fixed size of planes, each beside its fallback."""
 
 import dataclasses
+import functools
 
 import ml_dtypes
 import numpy as np
@@ -10,10 +11,10 @@ import cubepy
 from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_add, atomic_max, cube, f32, i32, kernels, u8
 from cubepy.codegen.spirv import emitter
 from cubepy.runtime.vulkan.adapters import Adapter
-from cubepy.runtime.vulkan.client import VulkanClient
 from tests.runtime.vulkan.variants import vulkan_without
 
 pytestmark = pytest.mark.only("vulkan")
+large = functools.partial(pytest.param, marks=pytest.mark.large)
 SMALL_BINDINGS = {"largest_binding": 1024}  # so that small tensors are reached by their addresses
 VARIANTS = {
     "native": ((), {}),
@@ -42,7 +43,9 @@ def emitted(monkeypatch):
     return texts
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.bool_, ml_dtypes.bfloat16, np.float64])
+@pytest.mark.parametrize(
+    "dtype", [np.int8, ml_dtypes.bfloat16, *map(large, [np.bool_, np.float64])]
+)
 def test_views_are_copied_without_touching_their_neighbours(variant, dtype, emitted):
     @cube(launch=True)
     def move(x: Tensor[dtype], out: Tensor[dtype]):
@@ -127,7 +130,7 @@ def test_the_code_for_a_driver_that_obeys_float_controls(client, emitted, monkey
     target = client._target
     obedient = dataclasses.replace(target, features=target.features | {"obeys_controls"})
     monkeypatch.setattr(Adapter, "target", lambda _: obedient)
-    own = VulkanClient("vulkan:0", client._adapter)
+    own = vulkan_without.__wrapped__()
 
     @cube(launch=True)
     def kernel(x: Array[f32], y: Array[f32], out: Tensor[f32]):

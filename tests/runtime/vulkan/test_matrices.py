@@ -58,6 +58,12 @@ def device(request):
     found.sync()
 
 
+@pytest.fixture
+def slow_on_lavapipe(device, pytestconfig):
+    if device._target.loop_limit and not pytestconfig.getoption("--large"):
+        pytest.skip("lavapipe is slow to compile it: run with --large")
+
+
 def require(device, dtype):
     if scalar_type(dtype).name not in device.properties.tensor_core_types:
         pytest.skip("the device has no cooperative matrices of this type")
@@ -83,7 +89,9 @@ def fired(explanation):
         ((32, 16, 32), (50, 35, 77), True),
     ],
 )
-def test_a_tile_product(device, dtype, shape, sizes, transposed):
+def test_a_tile_product(device, dtype, shape, sizes, transposed, request):
+    if shape[0] > 32 or (transposed and dtype is np.uint8):
+        request.getfixturevalue("slow_on_lavapipe")
     total, (bm, bn, bk), (m, n, k) = require(device, dtype), shape, sizes
 
     @tile.kernel
@@ -140,10 +148,8 @@ def test_cmma(device, dtype, sizes):
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_the_librarys_attention(device, causal, pytestconfig):
+def test_the_librarys_attention(device, causal, slow_on_lavapipe):
     require(device, np.float16)
-    if device._target.loop_limit and not pytestconfig.getoption("--large"):
-        pytest.skip("lavapipe is slow to compile it: run with --large")
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 70, 32)).astype("f2")
     found = kernels.attention(*map(device.array, (q, k, v)), causal=causal).numpy()
     scores = q.astype("f8") @ k.astype("f8").mT / np.sqrt(32)
@@ -151,7 +157,7 @@ def test_the_librarys_attention(device, causal, pytestconfig):
     np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ v, atol=3e-3)
 
 
-def test_a_plain_loop(device):
+def test_a_plain_loop(device, slow_on_lavapipe):
     require(device, np.float16)
 
     @cube(launch=True, reassociate=True)

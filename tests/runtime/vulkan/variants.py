@@ -10,5 +10,6 @@ from cubepy.runtime.vulkan.client import VulkanClient
 @functools.cache
 def vulkan_without(*features, **limits):
     adapter = adapters()[0]
-    lesser = dataclasses.replace(adapter, features=adapter.features - set(features), **limits)
+    kept = adapter.features - {*features, "matrices"}  # finding those takes a launch
+    lesser = dataclasses.replace(adapter, features=kept, **limits)
     return VulkanClient("vulkan:0", lesser)
