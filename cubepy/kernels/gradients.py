@@ -202,14 +202,18 @@ def _real_part(z: Any) -> Any:
     return z.real
 
 
+def _resized(found: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
+    """Cut, or padded with zeros."""
+    if found.shape == shape:
+        return found
+    common = tuple(map(slice, map(min, found.shape, shape)))
+    (padded := found.client.zeros(shape, found.dtype))[common] = found[common]
+    return padded
+
+
 def _fitted(found: Tensor[Any], x: Tensor[Any]) -> Gradients:
     """Undoes the cutting or padding of `x`, and its conversion to complex numbers."""
-    found = found if x.dtype.kind == "c" else _real_part(found)
-    if found.shape != x.shape:
-        common = tuple(map(slice, map(min, found.shape, x.shape)))
-        (padded := found.client.zeros(x.shape, found.dtype))[common] = found[common]
-        found = padded
-    return {"x": found}
+    return {"x": _resized(found if x.dtype.kind == "c" else _real_part(found), x.shape)}
 
 
 @_rule("fft", "ifft", "fftn", "ifftn")
@@ -217,11 +221,17 @@ def _fourier(
     name: str, g: Tensor[Any], wanted: Names, x: Any, norm: Any, **given: Any
 ) -> Gradients:
     """The adjoint is the inverse transform, with the opposite scaling."""
-    axes = [given["axis"]] if "axis" in given else given["axes"]
-    if axes is None and given["s"] is not None:
-        axes = range(-len(given["s"]), 0)
-    inverse = kernels.fftn if name.startswith("i") else kernels.ifftn
-    return _fitted(inverse(g, None, None if axes is None else [*axes], _OPPOSITE_NORMS[norm]), x)
+    axes, lengths = given.get("axis", given.get("axes")), given.get("s")
+    if axes is None and lengths is not None:
+        axes = range(-len(lengths), 0)
+    inverse, axes = kernels.fft if name.startswith("i") else kernels.ifft, _axes(axes, x.ndim)
+    for n, axis in enumerate(axes):
+        g = inverse(g, None, axis, _OPPOSITE_NORMS[norm])
+        if lengths is not None and axis in axes[n + 1 :]:  # a repeated axis had another length
+            length = lengths[axes.index(axis, n + 1)]
+            length = x.shape[axis] if length in (None, -1) else length
+            g = _resized(g, (*g.shape[:axis], length, *g.shape[axis + 1 :]))
+    return _fitted(g, x)
 
 
 @_rule("rfft")

@@ -64,12 +64,11 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
 
     An index out of bounds is an `IndexError` at the next wait for the device.
     """
-    if isinstance(indices, list | tuple) and not np.size(indices):
-        indices = np.array(indices, _INDEX)  # NumPy would make floats of an empty list
     call = Call("take", out, x=x, indices=indices)
     x, indices = call.inputs
     call.require("x", x.dtype, [*FACTORS, *COMPLEX])
-    call.require("indices", indices.dtype, INTEGERS)
+    if indices.size:  # an empty list becomes an array of floats
+        call.require("indices", indices.dtype, INTEGERS)
     if axis is None or not x.ndim:
         x = reshaped(contiguous(x), (x.size,))
     axis = call.axis(0 if axis is None else axis, x.ndim)

@@ -117,6 +117,11 @@ CASES = [
         lambda x: torch.fft.irfft(torch.fft.ifftn(torch.fft.rfft(x, 6))),
         (3, 8),
     ),
+    case(
+        lambda x: kernels.irfft(kernels.fftn(x, (4, 2), (1, 1)), 4),
+        lambda x: torch.fft.irfft(torch.fft.fft(torch.fft.fft(x, 2), 4), 4),
+        (2, 4),
+    ),
 ]
 
 
@@ -175,3 +180,11 @@ def test_arrays_on_the_host(client):
     with Tape() as tape:
         kernels.matvec(x, client.ones(4), out=out)
     np.testing.assert_allclose(tape.gradient(out[1:2], [x])[0], [[0] * 4, [1] * 4, [0] * 4])
+
+
+@pytest.mark.only("cpu")
+def test_taking_an_empty_list(client):
+    x = client.ones(3)
+    with Tape() as tape:
+        taken = kernels.take(x, [])
+    assert tape.gradient(taken, [x], np.ones(0, "f4"))[0].tolist() == [0, 0, 0]
