@@ -119,10 +119,11 @@ def test_many_loop_nests(gpu, group):
     check("nests", range(100 + group, 900, 8), gpu)
 
 
-# What no source can name, since passes make it; and what has no one right result.
+# What passes make, and what `fuzz.gradients` covers; and what has no one right result.
 _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_copies|address"
 _MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|cast_finite|dot4|mma|load_matrices"
 _MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
+_MADE_BY_PASSES += r"|stop_gradient|rule_input|custom_rule|derivative|chain|(un)?logged|observed"
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 
 

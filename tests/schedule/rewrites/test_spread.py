@@ -283,12 +283,12 @@ def test_nested_loops_that_continue_one_sum_share_the_lanes(gpu, seed):
 
 
 @cube(launch=True, reassociate=True)
-def argmax(x: Tensor[f32], out: Tensor[f32]):
-    top, at = -math.inf, 0
+def records(x: Tensor[f32], out: Tensor[f32]):
+    top, count = -math.inf, 0
     for j in range(x.shape[1]):
         if x[ABSOLUTE_POS, j] > top:
-            top, at = x[ABSOLUTE_POS, j], j
-    out[ABSOLUTE_POS, 0] = at
+            top, count = x[ABSOLUTE_POS, j], count + 1
+    out[ABSOLUTE_POS, 0] = count
 
 
 @cube(launch=True, reassociate=True)
@@ -332,7 +332,7 @@ def _capped(row):
 @pytest.mark.parametrize(
     "kernel, column, expected",
     [
-        (argmax, 0, lambda x: x.argmax(1)),
+        (records, 0, lambda x: [len(set(row)) for row in np.maximum.accumulate(x, 1)]),
         (decay, 0, lambda x: x[:, 1::2].sum(1) - x[:, ::2].sum(1)),
         (scan_in_memory, -1, lambda x: x[:, 1:].sum(1)),
         (capped, 0, lambda x: list(map(_capped, x))),
