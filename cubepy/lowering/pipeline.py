@@ -24,6 +24,7 @@ from cubepy.lowering.storage import add_offsets, bind_atomics_apart, pack_storag
 from cubepy.lowering.wide_planes import split_plane_operations
 from cubepy.lowering.wide_types import Library, emulate_wide_types, refuse_f64_tensors
 from cubepy.lowering.workarounds.arithmetic_fences import insert_arithmetic_fences
+from cubepy.lowering.workarounds.local_stores import copy_local_indexes
 from cubepy.lowering.workarounds.loop_limit import check_loop_limit
 from cubepy.lowering.workarounds.nan_comparisons import guard_comparisons
 from cubepy.lowering.workarounds.trial_launch import allow_trial_launch
@@ -65,6 +66,8 @@ def lower_for_target(
     function = emulate_wide_types(remove_dead_code(function), target, library)
     if not target.has("pointers") and not target.has("export"):
         function = bind_atomics_apart(function)
+    if target.has("lockstep") or (target.has("export") and not target.has("pointers")):
+        function = copy_local_indexes(function)
     if target.has("assumes_no_nan"):
         function = guard_comparisons(function)
     if target.has("skips_large_cubes"):
