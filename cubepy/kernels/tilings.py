@@ -17,6 +17,12 @@ _USUAL_PROCESSORS = 32
 _NARROW: Choices = {(32, 32, 32): 0.4, (16, 64, 32): 0.3, (64, 16, 32): 0.3}
 _MULTIPLY_ADDS: Choices = {(64, 128, 16): 0.9, (64, 64, 16): 0.83, **_NARROW}
 _VULKAN: Choices = {(64, 64, 16): 0.9, **_NARROW}
+_COOPERATIVE: Choices = {
+    (128, 128, 64): 1,
+    (64, 64, 64): 0.73,
+    (16, 64, 64): 0.2,
+    (64, 16, 64): 0.2,
+}
 _VECTORS: Choices = {(128, 128, 128): 1, (64, 64, 128): 0.7, (8, 64, 128): 0.3, (64, 16, 128): 0.4}
 # The steps of these are in bytes, not items.
 _TENSOR_CORES: Choices = {(128, 128, 64): 1, (64, 128, 64): 0.88, (64, 64, 128): 0.7}
@@ -49,6 +55,8 @@ def longest_sum(dtype: DType) -> int:
 
 def _choices(client: Client, dtype: DType, tf32: bool) -> Choices:
     device, wide = client.properties, dtype.itemsize > 4
+    if on_tensor_cores(client, dtype, tf32) and runs_shaders(client):
+        return _COOPERATIVE
     if on_tensor_cores(client, dtype, tf32):
         return {(m, n, k // dtype.itemsize): speed for (m, n, k), speed in _TENSOR_CORES.items()}
     if is_cpu(client):
@@ -79,9 +87,16 @@ def matmul_tiling(
     return rows, columns, min(step, 32) if k <= 32 else step
 
 
-def attention_tiling(client: Client, dtype: DType, width: int) -> tuple[int, int]:
-    """The queries of an instance, and the keys that it takes at a step."""
+def attention_tiling(client: Client, dtype: DType, width: int, queries: int = 0) -> tuple[int, int]:
+    """The queries of an instance, and the keys that it takes at a step.
+
+    A caller that can take 128 queries at once says how many a head has.
+    """
     if on_tensor_cores(client, dtype, False):
-        # Through Vulkan, two stages of keys and values must fit in 48 KiB of shared memory.
-        return 64, 64 if width <= (64 if runs_shaders(client) else 128) else 32
+        if not runs_shaders(client):
+            return 64, 64 if width <= 128 else 32
+        # Vulkan has little shared memory for more cubes, so each cube shares its keys more widely.
+        if queries > 64 and width <= 128:
+            return 128, 32 if width <= 64 else 64
+        return 64, 64 if width <= 64 else 32
     return (64, 64) if is_cpu(client) else (32, 32)

@@ -16,6 +16,7 @@ from cubepy.ir.cooperative import CooperativeProduct
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, ROWS, Instruction
 from cubepy.ir.types import scalar_type
+from cubepy.kernels import tilings
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.vulkan.matrices import linear_layout
@@ -193,3 +194,19 @@ def test_the_code_for_nvidias_shapes_is_valid(dtype, monkeypatch):
     program = compile_kernel(dataclasses.replace(requests[0][1], target=nvidia_target())).program
     assert "OpCooperativeMatrixMulAddKHR" in program.describe()
     validate_spirv(program.binary)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("width", [64, 128])
+def test_the_librarys_tilings_for_a_gpu(width, monkeypatch):
+    device = rewriting_client(dataclasses.replace(nvidia_target(), processors=1))
+    monkeypatch.setattr(device, "properties", dataclasses.replace(device.properties, is_gpu=True))
+    monkeypatch.setattr(tilings, "runs_shaders", lambda client: True)
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 150, width)).astype("f2")
+    found = kernels.attention(*map(device.array, (q, k, v)), causal=True).numpy()
+    weights = np.exp(q.astype("f8") @ k.astype("f8").mT / np.sqrt(width)) * np.tri(150)
+    np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ v, atol=3e-3)
+    for rows, dtype in [(128, np.float16), (128, np.int8), (9, np.float16)]:
+        a, b = numbers((rows, 200), dtype, 0) // 8, numbers((200, width), dtype, 1) // 8
+        found = kernels.matmul(device.array(a), device.array(b)).numpy()
+        np.testing.assert_array_equal(found, (a.astype(int) @ b.astype(int)).astype(found.dtype))
