@@ -4,6 +4,7 @@ Each registers its lowering with `operations.calls.builtin`, under the function 
 """
 
 from cubepy.frontend.builtins import (  # noqa: F401  (importing each one registers it)
+    array_calls,
     array_constructors,
     bitcasts,
     cmma,

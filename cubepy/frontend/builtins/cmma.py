@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from cubepy.frontend.builtins import cooperative
+from cubepy.frontend.builtins import cmma_vulkan
 from cubepy.frontend.core import numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Scalar, View, describe
@@ -237,9 +237,9 @@ def _mma(ctx: Context, a: Any, b: Any, acc: Any, *, tf32: Any = False) -> PlaneM
     if how and how.result_type is dtype:
         on_cores = functools.partial(_on_tensor_cores, ctx, how, left, right, fragment, sums)
         found = ctx.b.if_(whole, on_cores, sums.copy)
-    elif product := cooperative.suited_product(ctx, left, right, dtype):
+    elif product := cmma_vulkan.suited_product(ctx, left, right, dtype):
         on_cores = functools.partial(
-            cooperative.multiply, ctx, product, left, right, fragment, sums
+            cmma_vulkan.multiply, ctx, product, left, right, fragment, sums
         )
         found = ctx.b.if_(whole, on_cores, sums.copy)
     else:

@@ -10,29 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.frontend.array_expressions import expression, operands
 from cubepy.frontend.builtins import complex_prelude, math_prelude
 from cubepy.frontend.builtins.maths import on_numbers
-from cubepy.frontend.core import arithmetic, hints, numbers, precision
+from cubepy.frontend.core import arithmetic, numbers, precision
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.handlers import handlers_of
-from cubepy.frontend.core.values import INT, Complex, Kind, Scalar, Tile, View, class_of, describe
+from cubepy.frontend.core.values import INT, Complex, Kind, Scalar
 from cubepy.frontend.operations import (
-    attributes,
     calls,
     elementwise,
-    iteration,
     operators,
-    records,
-    subscripts,
 )
 from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.operations.decorators import as_kernel_code
-from cubepy.frontend.tiles import tile_prelude
 from cubepy.ir.nodes import Value
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import f32, f64, i64, u8, u64
-from cubepy.lang import intrinsics
 
 
 def _inline_sized(ctx: Context, helper: Callable[..., Any], kind: Kind, *args: Any) -> Any:
@@ -216,57 +209,3 @@ def _bitwise_count(ctx: Context, n: Any) -> Scalar:
     kind = _integers(ctx, "bitwise_count", n)
     ones = arithmetic.apply(ctx, "count_ones", kind, [arithmetic.unary(ctx, "abs", n)])
     return numbers.as_kind(ctx, ones, Kind(u8))
-
-
-@builtin(math.dist)
-def _dist(ctx: Context, p: Any, q: Any, /) -> Any:
-    def point(x: Any) -> Any:
-        return x if operands.is_array(x) else tuple(iteration.items_of(ctx, x, "a point"))
-
-    both = operands.of(ctx, (point(p), point(q)))
-    if len(both.shape) != 2:
-        raise ctx.error("dist() needs two sequences of numbers")
-    if not expression.kind_of(ctx, both).type.is_float:  # or their difference could wrap
-        both = operands.mapped(ctx, lambda x: numbers.as_kind(ctx, x, INT), both)
-    a, b = (subscripts.item(ctx, both, n) for n in range(2))
-    if records.is_vector(offsets := operators.binary(ctx, ast.Sub(), a, b)):
-        return calls.call(ctx, math.hypot, records.fields(ctx, offsets), {})
-    return calls.call(ctx, functools.reduce, [math.hypot, offsets, 0.0], {})
-
-
-@builtin(np.linalg.norm)
-def _norm(ctx: Context, v: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if class_of(v) in (tuple, list):
-        return calls.call(ctx, np.linalg.norm, [_as_array(ctx, v), *args], kwargs)
-    return calls.call(ctx, intrinsics.length, [v, *args], kwargs)
-
-
-def _as_array(ctx: Context, items: Any) -> Any:
-    """A tuple or a list, as NumPy's functions take it."""
-    if any(map(operands.is_lazy, records.as_tuple(ctx, items))):
-        return calls.call(ctx, np.stack, [items], {})
-    return records.as_vector(ctx, items)
-
-
-def _as_method(name: str, ctx: Context, items: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if class_of(items) in (tuple, list):
-        items = _as_array(ctx, items)
-    elif not (isinstance(items, View | Tile) or records.is_vector(items)):
-        raise ctx.error(f"np.{name}() needs a vector, an array or a tile, not {describe(items)}")
-    return calls.call(ctx, attributes.attribute(ctx, items, name), list(args), kwargs)
-
-
-def _on_tile(helper: Callable[..., Any], ctx: Context, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not isinstance(x, Tile):
-        hint = hints.for_call(None, helper.__name__.removesuffix("_like"))
-        raise ctx.error(f"np.{helper.__name__}() needs a tile, not {describe(x)}", hint)
-    return calls.call(ctx, as_kernel_code(helper), [x, *args], kwargs)
-
-
-for _name in (
-    "sum prod mean var std min max argmin argmax any all cumsum "
-    "reshape ravel squeeze transpose swapaxes"
-).split():
-    builtin(getattr(np, _name))(functools.partial(_as_method, _name))
-for _helper in tile_prelude.FUNCTIONS:
-    builtin(getattr(np, _helper.__name__))(functools.partial(_on_tile, _helper))

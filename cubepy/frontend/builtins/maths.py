@@ -1,4 +1,4 @@
-"""The elementwise functions of `math`, NumPy and cubepy, and the products of vectors."""
+"""The elementwise functions of `math`, NumPy and cubepy."""
 
 from __future__ import annotations
 
@@ -346,31 +346,3 @@ def _primitive(ctx: Context, name: str, dtype: Any, *operands: Any) -> Scalar:
 @builtin(intrinsics.vector, always=True)
 def _vector(ctx: Context, *items: Any) -> Record:
     return records.make_vector(ctx, items)
-
-
-@builtin(intrinsics.dot, always=True)
-@builtin(np.dot)
-def _dot(ctx: Context, a: Any, b: Any) -> Any:
-    def operand(x: Any) -> Any:
-        has_axes = isinstance(x, View | Tile | np.ndarray) and len(x.shape) <= 2
-        return x if has_axes else records.as_vector(ctx, x)
-
-    return operators.binary(ctx, ast.MatMult(), operand(a), operand(b))
-
-
-@builtin(np.matmul)
-def _matmul(ctx: Context, a: Any, b: Any, /) -> Any:
-    return operators.binary(ctx, ast.MatMult(), a, b)
-
-
-@builtin(intrinsics.length, always=True)
-def _length(ctx: Context, v: Any) -> Scalar:
-    if numbers.is_complex(square := _dot(ctx, v, v)):
-        square = _dot(ctx, calls.call(ctx, np.conjugate, [v], {}), v).real
-    return _as_floats("sqrt", ctx, square)
-
-
-@builtin(intrinsics.normalize, always=True)
-def _normalize(ctx: Context, v: Any) -> Any:
-    v = records.as_vector(ctx, v) if isinstance(v, tuple) else v
-    return operators.binary(ctx, ast.Div(), v, _length(ctx, v))

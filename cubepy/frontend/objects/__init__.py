@@ -19,7 +19,7 @@ from cubepy.frontend.objects import (  # noqa: F401  (importing each one registe
     strings,
     structs,
     tuples,
-    unions,
+    variant_handlers,
     vectors,
     views,
 )

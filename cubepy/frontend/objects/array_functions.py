@@ -211,5 +211,5 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     np.pad: _pad,
 }
 # Those that serve for a small part of a tensor too, since they neither change it nor give a view.
-_COPYING = "repeat tile roll delete tril triu sort argsort median append pad array_equal".split()
+_COPYING = "repeat tile roll delete tril triu sort argsort median append pad".split()
 COPYING = {f: FUNCTIONS[f] for f in (getattr(np, name) for name in _COPYING + _JOINING)}

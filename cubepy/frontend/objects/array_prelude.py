@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.operations.decorators import as_kernel_code
-from cubepy.lang.intrinsics import unroll
 
 
 @as_kernel_code
@@ -73,21 +72,6 @@ def take(a: Any, indices: Any, axis: Any = None) -> Any:
     return a[(*[slice(None)] * (axis % a.ndim), np.array(indices))]
 
 
-def vdot(a: Any, b: Any) -> Any:
-    return a.conj().ravel() @ np.ravel(b)
-
-
-def copyto(dst: Any, src: Any) -> None:
-    dst[...] = src
-
-
-def diff(a: Any, n: int = 1, axis: int = -1) -> Any:
-    lines = a.swapaxes(axis, 0)
-    for _ in unroll(range(n)):
-        lines = lines[1:] != lines[:-1] if a.dtype == bool else lines[1:] - lines[:-1]
-    return lines.swapaxes(axis, 0)
-
-
 def trace(a: Any, offset: int = 0) -> Any:
     return a.diagonal(offset).sum(-1)
 
@@ -97,15 +81,5 @@ def fill_diagonal(a: Any, val: Any) -> None:
     a[(steps,) * a.ndim] = val
 
 
-def array_equal(a1: Any, a2: Any) -> Any:
-    other = np.asarray(a2)
-    return a1.shape == other.shape and (a1 == other).all()
-
-
-def allclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
-    return np.isclose(a, b, rtol, atol).all()
-
-
 METHODS: list[Callable[..., Any]] = [argsort, cumsum, cumprod, take, trace]
-FUNCTIONS: list[Callable[..., Any]] = [*METHODS, sort, median, diff, copyto, fill_diagonal]
-FUNCTIONS += [vdot, array_equal, allclose]
+FUNCTIONS: list[Callable[..., Any]] = [*METHODS, sort, median, fill_diagonal]

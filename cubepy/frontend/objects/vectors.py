@@ -55,7 +55,7 @@ class VectorHandlers(Handlers):
     is_elementwise = True
     methods = {**reductions.METHODS, **array_functions.METHODS, **scalars.COMPLEX_METHODS}
     functions = {
-        **on_views.STATISTICS,
+        **on_views.FOR_ANY_ARRAY,
         **array_functions.FUNCTIONS,
         np.roll: _roll,
         copy.copy: array_functions.METHODS["copy"],

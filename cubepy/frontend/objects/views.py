@@ -21,6 +21,7 @@ from cubepy.frontend.array_expressions import (
     operands,
     products,
     reductions,
+    reinterpreting,
     shaping,
     sizes,
 )
@@ -147,7 +148,7 @@ class ArrayHandlers(Handlers):
             case "mT":
                 return attributes.last_axes_swapped(ctx, array)
             case "real" | "imag":
-                return functions.part(name, ctx, array)
+                return reinterpreting.part(name, ctx, array)
         return super().attribute(ctx, array, name)
 
     def set_attribute(self, ctx: Context, array: Any, name: str, new: Any) -> bool:
@@ -157,7 +158,7 @@ class ArrayHandlers(Handlers):
         if is_part and isinstance(array, Expression):
             raise operands.needs_memory(ctx, array, "this array expression cannot be changed")
         if is_part:
-            subscripts.set_item(ctx, functions.part(name, ctx, array), ..., new)
+            subscripts.set_item(ctx, reinterpreting.part(name, ctx, array), ..., new)
         return is_part
 
     def index_into(self, ctx: Context, container: Any, key: Any) -> Any:
@@ -227,7 +228,7 @@ class ViewHandlers(ArrayHandlers):
     methods = {
         **ArrayHandlers.methods,
         "vectorized": memory.vectorized,
-        "view": functions.reinterpreted,
+        "view": reinterpreting.reinterpreted,
     }
 
     def attribute(self, ctx: Context, view: View, name: str) -> Any:
@@ -246,7 +247,7 @@ class ViewHandlers(ArrayHandlers):
 
     def item(self, ctx: Context, view: View, key: Any) -> Any:
         if isinstance(key, str):
-            return functions.field(ctx, view, key)
+            return reinterpreting.field(ctx, view, key)
         view = _indexed(ctx, view, key)
         if indexing.is_advanced(ctx, key, len(view.shape)):
             return indexing.gather(ctx, view, key)
@@ -255,7 +256,7 @@ class ViewHandlers(ArrayHandlers):
     def set_item(self, ctx: Context, view: View, key: Any, new: Any) -> None:
         view = _indexed(ctx, view, key)
         if isinstance(key, str):
-            assignment.assign(ctx, functions.field(ctx, view, key), new)
+            assignment.assign(ctx, reinterpreting.field(ctx, view, key), new)
         elif indexing.is_advanced(ctx, key, len(view.shape)):
             indexing.scatter(ctx, view, key, new)
         elif isinstance(found := memory.subscript(ctx, view, key), View):

@@ -10,7 +10,7 @@ from typing import Any
 from cubepy.frontend.core import flow, variants
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Scalar, Variant, is_comptime
-from cubepy.frontend.objects import unions
+from cubepy.frontend.objects import variant_handlers
 from cubepy.frontend.operations import choices, operators
 from cubepy.frontend.syntax import assigned_names
 from cubepy.ir.nodes import Value, clock
@@ -58,7 +58,7 @@ def short_circuit(ctx: Context, is_and: bool, steps: list[Any]) -> Any:
 
 def compare(ctx: Context, op: ast.cmpop, a: Any, b: Any) -> Any:
     if isinstance(a, Variant) or isinstance(b, Variant):
-        return unions.compare(ctx, op, a, b)
+        return variant_handlers.compare(ctx, op, a, b)
     is_member = isinstance(a, ReprEnum) or isinstance(b, ReprEnum)  # at run time, a plain number
     if is_member and isinstance(op, ast.Is | ast.IsNot) and Scalar in (type(a), type(b)):
         op = ast.Eq() if isinstance(op, ast.Is) else ast.NotEq()
