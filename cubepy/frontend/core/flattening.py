@@ -245,6 +245,14 @@ def _broadcast_to_tile(structure: Structure, other: Structure) -> Structure:
     return structure
 
 
+def _zero_as_vector(structure: Structure, other: Structure) -> Structure:
+    """A zero that merges with a vector fills one, as when a branch skips a sum's first term."""
+    if isinstance(other, Aggregate) and other.tag[:2] == (Record, Vector):
+        if structure in (static(0), static(0.0)):
+            return Aggregate(other.tag, (structure,) * len(other.parts), is_own=other.is_own)
+    return structure
+
+
 def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structure | None:
     """A structure that can hold the values of both, or None."""
     if isinstance(a, Static) and a == b:
@@ -258,7 +266,8 @@ def join(a: Structure, b: Structure, left: PathView, right: PathView) -> Structu
     mine, theirs = _options(left.ctx, a), _options(left.ctx, b)
     if len(mine | theirs) > 1:
         return _join_options(mine, theirs, left, right)
-    a, b = _merged(left.ctx, left.replaceable(a)), _merged(left.ctx, right.replaceable(b))
+    a, b = left.replaceable(a), right.replaceable(b)
+    a, b = _merged(left.ctx, _zero_as_vector(a, b)), _merged(left.ctx, _zero_as_vector(b, a))
     if isinstance(a, Kind | WithWide) and isinstance(b, Kind | WithWide):
         return _join_numbers(a, b)
     a, b = _broadcast_to_tile(a, b), _broadcast_to_tile(b, a)

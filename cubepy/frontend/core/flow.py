@@ -326,14 +326,18 @@ def conflict(ctx: Context, a: Binding | None, b: Binding | None) -> Unreadable:
     hint = "cast both to one type, or use two names"
     arrays = [x.value for x in (a, b) if isinstance(x.value, ArrayValue)]
     sites = tuple(array.site for array in arrays if array.site)
+    classes = {class_of(a.value), class_of(b.value)}
+    has_number = any(numbers.as_number(x.value) is not None for x in (a, b))
     if isinstance(a.value, Enum | str) or isinstance(b.value, Enum | str):
         hint = "a string or an enum's member can alternate only with others, or with None"
-    elif sites or (numbers.as_number(a.value) is not None and isinstance(b.value, View)):
+    elif has_number and Vector in classes:
+        hint = "make both vectors, as in total = np.zeros(3)"
+    elif sites or (has_number and View in classes):
         hint = (
             "change one array in place, as in total += row or p[:] = r + p, "
             "or reduce with .sum(axis=0)"
         )
-    elif {class_of(a.value), class_of(b.value)} == {View, Vector}:
+    elif classes == {View, Vector}:
         hint = "make both vectors, as in Vector[f32, 3](t[i]), or assign in place, as in p[:] = v"
     elif isinstance(a.value, Generator):
         hint = "choose inside one generator, with a `yield from` in each branch"

@@ -53,6 +53,20 @@ def test_a_filter_of_bytes(client):
     agrees(client, weights + whole + items)
 
 
+def test_a_sum_of_vectors_may_skip_terms(debug):
+    sums = """
+        def others():
+            for p in range(len(a)):
+                for q in range(p):
+                    if q != i:
+                        yield Vector[f32, 3](a[p, q : q + 3])
+        out[0, :3] = sum(others())
+        out[1, :3] = sum(np.array([x[k], y[k], 1]) for k in range(5) if k > i)
+        out[2, :3] = np.array([x[0], y[0], 1]) if i > j else 0
+    """
+    agrees(debug, sums)
+
+
 def test_the_parts_of_a_complex_view_can_be_assigned(debug):
     z = (whole_numbers(7) + 1j).astype(np.complex64)
     agrees(debug, "z.imag = x; z.real += 1; e = z * 2; e.real = y; z[:] = e", z=z)
