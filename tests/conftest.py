@@ -13,6 +13,7 @@ import gc
 import os
 import re
 import zlib
+from collections import defaultdict
 
 import pytest
 
@@ -30,6 +31,7 @@ from tests.platforms import PROFILES, client_as
 from tests.tools import assemble_ptx, has_cuda, validate_spirv
 from tests.web.client import HOSTS, web_client
 
+TAKING_TURNS = ("cpu", "debug", "wgpu")
 GPUS = ("cuda", "vulkan", "wgpu")
 # What the vulkan client does in its own way. It shares nearly all of its compiler with wgpu.
 VULKAN_SHARE = tuple(
@@ -66,16 +68,35 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "without(*names): run on all clients but these")
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_wanted(test):
-        parameters = test.callspec.params if hasattr(test, "callspec") else {}
-        if "vulkan" not in (parameters.get("client"), parameters.get("gpu")):
-            return True
-        named = any("wgpu" not in mark.args for mark in test.iter_markers("only"))
-        return named or test.nodeid.startswith(VULKAN_SHARE)
+def _parameters(test):
+    return test.callspec.params if hasattr(test, "callspec") else {}
 
+
+def _is_in_vulkans_share(test):
+    if "vulkan" not in (_parameters(test).get("client"), _parameters(test).get("gpu")):
+        return True
+    named = any("wgpu" not in mark.args for mark in test.iter_markers("only"))
+    return named or test.nodeid.startswith(VULKAN_SHARE)
+
+
+def _out_of_turn(tests):
+    """Where a test has several cases, the clients that need no GPU take them in turn."""
+    cases = defaultdict(lambda: defaultdict(list))
+    for test in tests:
+        if _parameters(test).get("client") in TAKING_TURNS:
+            cases[test.path, test.originalname][_parameters(test)["client"]].append(test)
+    for (_, name), by_client in cases.items():
+        counts = {len(own) for own in by_client.values()}
+        if len(counts) == 1 and min(counts) >= len(by_client):
+            for turn, client in enumerate(sorted(by_client), zlib.crc32(name.encode())):
+                own = enumerate(by_client[client])
+                yield from (test for n, test in own if (n - turn) % len(by_client))
+
+
+def pytest_collection_modifyitems(config, items):
     if not (os.environ.get("CUBEPY_TEST_CLIENTS") or config.getoption("--large")):
-        items[:] = filter(is_wanted, items)
+        left_out = set(_out_of_turn(items))
+        items[:] = [x for x in items if x not in left_out and _is_in_vulkans_share(x)]
 
 
 def pytest_generate_tests(metafunc):

@@ -104,8 +104,8 @@ class Family:
             each = enumerate(options.masked.active)
             groups = math.prod(ceil_div(units, knobs["threads", n]) for n, units in each)
             parts = next_power_of_two(2 * target.figures.processors // groups)
-            knobs["parts", 0] = min(max(parts, 2), int(self.chains[0][0].trips), _MOST["parts"])
-            knobs["parts", 0] = previous_power_of_two(knobs["parts", 0])
+            most = min(int(self.chains[0][0].trips), _MOST["parts"])
+            knobs["parts", 0] = previous_power_of_two(max(min(parts, most), 2))
         return knobs
 
     def _first_lanes(self) -> int:
