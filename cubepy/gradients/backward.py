@@ -18,6 +18,7 @@ from cubepy.gradients.storages import Place
 from cubepy.ir.types import f32
 from cubepy.runtime import recording
 from cubepy.runtime.interop.importing import from_dlpack, offers_memory
+from cubepy.runtime.memory import Pooled
 from cubepy.runtime.tensor import Partition, Tensor
 
 
@@ -32,13 +33,6 @@ def gradient(
         target = _tensor(target, "the target")
         tensors = [_tensor(source, f"source {n}") for n, source in enumerate(sources)]
         weights = _seed(target, seed)
-        for n, (given, tensor) in enumerate(zip(sources, tensors, strict=True)):
-            is_number = isinstance(given, np.ndarray) and not given.ndim
-            if is_number and not recorder.storages.place(tensor).storage.is_used:
-                raise ArgumentTypeError(
-                    f"source {n} is a NumPy array with no axes, which a launch takes as a plain "
-                    "number: pass client.array(...) of it instead"
-                )
         recorder.notice_changes()
         place, *places = map(recorder.storages.place, (target, *tensors))
         _check_ends(recorder, target, tensors)
@@ -69,6 +63,15 @@ def _check_ends(recorder: TapeRecorder, target: Tensor[Any], sources: list[Tenso
             "compute it within the tape's block, by kernels or the library",
         )
     for n, source in enumerate(sources):
+        is_target = place(source).storage.root is place(target).storage.root
+        is_foreign = source.size and not isinstance(source._memory, Pooled)
+        if is_foreign and not is_target and not first_use(source):
+            raise GradientError(
+                f"source {n} is another library's array, which no launch has taken as a tensor",
+                callers_location(),
+                "a NumPy array is a constant as a global, or when passed for a number, vector or "
+                "matrix: pass client.array(...) of it instead",
+            )
         if segment.is_older(source._memory) or not (step := first_use(source)):
             continue
         is_read = any(x.storage.root is place(source).storage.root for x in step.reads)

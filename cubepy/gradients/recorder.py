@@ -59,8 +59,6 @@ class TapeRecorder(recording.Recorder):
     def add(self, entry: Entry, data: Any = None) -> None:
         segment = self.segments[-1]
         entry.caller = caller()
-        for place in entry.reads if self._mirrors else ():
-            place.storage.root.is_used = True
         segment.entries.append(entry)
         segment.data.append(data)
 

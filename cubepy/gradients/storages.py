@@ -29,7 +29,6 @@ class Storage:
         self.low, self.high = low, high
         self.types: set[DType] = set()  # of the numbers that it has been used for
         self.field_types: set[DType] = set()  # those that lie side by side in structs
-        self.is_used = False  # a step has read it; kept only for memory that others can reach
         self._merged_into: Storage | None = None
 
     @property
@@ -48,7 +47,6 @@ class Storage:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.types |= other.types
         self.field_types |= other.field_types
-        self.is_used |= other.is_used
         other._merged_into = self
 
 

@@ -347,6 +347,22 @@ def test_a_target_from_outside_the_block_and_a_source_from_within_are_refused(cl
 
 
 @pytest.mark.only("debug")
+def test_an_array_that_is_passed_by_value_is_refused_as_a_source(client):
+    @cube(launch=True)
+    def fall(x: Array[f32], dt: f32, gravity: cubepy.Vector[f32, 2]):
+        x[0] += dt * gravity[1]
+
+    x, dt, gravity = client.zeros(1), np.array(2, "f4"), np.ones(2, "f4")
+    with Tape() as tape:
+        fall.forall(1)(x, dt, gravity)
+        fall.forall(1)(x, dt, on_device := client.ones(2))
+    assert tape.gradient(x, [on_device])[0].tolist() == [0, 2]
+    for source in (dt, gravity):
+        with pytest.raises(GradientError, match="no launch has taken as a tensor"):
+            tape.gradient(x, [source])
+
+
+@pytest.mark.only("debug")
 def test_a_checkpoint_puts_back_what_a_call_with_no_gradient_reads(client):
     x, keys = client.array([2, 3], f32), client.array([0, 1], f32)
     with Tape() as tape:
