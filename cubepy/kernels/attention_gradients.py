@@ -24,7 +24,7 @@ from cubepy.kernels.visibility import Visibility, keys_seen, length_of, with_mas
 from cubepy.support.arithmetic import ceil_div, round_up
 
 _WIDEST = 128
-_ON_WARPGROUPS = (128, 128), (128, 32)  # the rows and the step of each kernel
+_ON_WARPGROUPS = (128, 128), (128, 64)  # the rows and the step of each kernel
 
 
 class _Sizes(NamedTuple):

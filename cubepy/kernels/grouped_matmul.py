@@ -41,7 +41,7 @@ def _assign_tiles(
     if ABSOLUTE_POS < groups + 2:
         start, end = _rows_of(offsets, ABSOLUTE_POS, groups, count)
         assert start <= end, (
-            f"grouped_matmul: offsets must rise from 0 to {count}, but {start} comes before {end}"
+            f"grouped_matmul: offsets must rise from 0 to len(x), but {start} comes before {end}"
         )
     low, high = 0, groups + 1
     while low < high:

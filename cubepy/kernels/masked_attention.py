@@ -23,7 +23,7 @@ from cubepy.support.arithmetic import ceil_div
 
 _FEW_QUERIES = 32
 _FEWEST_KEYS = 128  # that are worth an instance of their own
-_INSTANCES_FOR_A_PROCESSOR = 4
+_INSTANCES_FOR_A_PROCESSOR = 4  # half as many if each takes several heads
 _KEYS_IN_A_TILE = 64
 _PARTS_AT_A_TIME = 16
 
@@ -193,11 +193,11 @@ def _tiling(q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], visible: Visibility)
     return rows, step, *widths
 
 
-def _parts(q: Tensor[Any], instances: int, keys: int) -> int:
+def _parts(q: Tensor[Any], instances: int, keys: int, together: int) -> int:
     """How many instances are to share a query's keys."""
     client = q.client
     wanted = tilings.processors_of(client) * (1 if is_cpu(client) else _INSTANCES_FOR_A_PROCESSOR)
-    parts = max(min(wanted // instances, keys // _FEWEST_KEYS), 1)
+    parts = max(min(wanted // min(together, 2) // instances, keys // _FEWEST_KEYS), 1)
     if not has_few_queries(q) and instances >= tilings.processors_of(client):
         parts = 1
     if tilings.on_tensor_cores(client, q.dtype, False):
@@ -227,7 +227,9 @@ def attend(
     # Short pages make small tiles, so an instance takes those of several heads.
     is_own = heads == k.shape[1] and rows == 16 and not (by_lanes or runs_shaders(client))
     together = math.gcd(heads, max(_KEYS_IN_A_TILE // step, 1)) if is_own and page else 1
-    parts = _parts(q, batch * heads // together * ceil_div(length, 1 if by_lanes else rows), keys)
+    parts = _parts(
+        q, batch * heads // together * ceil_div(length, 1 if by_lanes else rows), keys, together
+    )
     shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
     found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
     totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None

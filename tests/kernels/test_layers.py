@@ -161,8 +161,16 @@ X = np.ones((2, 3), "f4")
         ),
         (lambda x: kernels.grouped_matmul(x, x.T[None], [0, 1, 2]), ValueError, r"shape \(2,\)"),
         (lambda x: kernels.grouped_matmul(x, x.T[None], [2, 1]), AssertionError, "must rise"),
-        (lambda x: kernels.grouped_matmul(x, x.T[None], [0, 3]), AssertionError, "from 0 to 2"),
-        (lambda x: kernels.grouped_matmul(x, x.T[None], [-1, 2]), AssertionError, "from 0 to 2"),
+        (
+            lambda x: kernels.grouped_matmul(x, x.T[None], [0, 3]),
+            AssertionError,
+            "3 comes before 2",
+        ),
+        (
+            lambda x: kernels.grouped_matmul(x, x.T[None], [-1, 2]),
+            AssertionError,
+            "0 comes before -1",
+        ),
     ],
 )
 def test_mistakes(client, call, error, message):
