@@ -199,7 +199,9 @@ def bare(x):
     return out + 1
 
 
-def test_a_bare_launch_or_library_call_breaks_the_graph(client, device):
+def test_a_bare_launch_or_library_call_breaks_the_graph(client, device, monkeypatch):
+    monkeypatch.setenv("CUBEPY_DEVICE", client.name)  # where a call on the host's arrays runs
+
     def both(x):
         sums = cubepy.kernels.cumsum(cubepy.from_dlpack(bare(x)))
         return torch.from_dlpack(sums) + torch.from_dlpack(cubepy.kernels.max(x * 3))
