@@ -11,8 +11,10 @@ import sys
 from unittest import mock
 
 import numpy as np
+import pytest
 
 from cubepy.codegen.targets import VULKAN_FEATURES, spirv_target
+from cubepy.errors import DeviceError
 from cubepy.runtime.debug import planes
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.runtime.wgpu import adapters
@@ -42,7 +44,11 @@ class Adapter:
 def open_as(profile, **info):
     """A new client. Like the real ones, it is not told the size of its planes."""
     own_info, lacking, limits = PROFILES[profile]
-    adapter = Adapter(adapters.adapters()[0], own_info | info, lacking, limits)
+    try:
+        real = adapters.adapters()[0]
+    except DeviceError as error:
+        pytest.skip(f"needs a wgpu adapter: {error}")
+    adapter = Adapter(real, own_info | info, lacking, limits)
     with (
         mock.patch.object(wgpu_client, "adapters", lambda: [adapter]),
         mock.patch.object(wgpu_client, "plane_size", lambda _: None),

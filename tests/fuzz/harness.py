@@ -179,7 +179,7 @@ class Judge:
                 self.counts[f"{client.name} skipped for atomic_cas"] += 1
                 return None
             lacking = getattr(error, "api", "")
-            if lacking in ("f64", "buffers") and "f64" not in client.properties.types:
+            if lacking == "buffers" or (lacking == "f64" and "f64" not in client.properties.types):
                 self.counts[f"{client.name} skipped for {lacking}"] += 1
                 return None
             if self.family == "idioms" and idioms.is_sure_to_fail(error):

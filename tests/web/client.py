@@ -13,12 +13,14 @@ import numpy as np
 
 from cubepy.codegen.abi import layout
 from cubepy.codegen.targets import wgsl_target
+from cubepy.errors import FeatureNotSupported
 from cubepy.ir.reports import STATUS_WORDS
 from cubepy.runtime.conversions import bytes_at
 from cubepy.runtime.cpu.client import CpuClient
 from tests.web.hosts import host
 
 HOSTS = {"deno": "Deno on lavapipe", "chromium": "Chromium on SwiftShader"}
+_MOST_BUFFERS = 10  # Chromium's limit
 
 
 class WebClient(CpuClient):
@@ -40,6 +42,9 @@ class WebClient(CpuClient):
     def _load(self, program):
         plan, code = program.plan, program.binary.decode()
         count = sum(binding.position is not None for binding in plan.bindings)
+
+        if len(plan.bindings) + bool(plan.slots) > _MOST_BUFFERS:
+            raise FeatureNotSupported(f"{plan.kernel} needs too many buffers", "buffers")
 
         def launch(cubes, *values):
             queue = self._current.get()

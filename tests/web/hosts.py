@@ -3,6 +3,7 @@
 import atexit
 import functools
 import http.server
+import importlib.util
 import json
 import os
 import queue
@@ -11,6 +12,8 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+
+import pytest
 
 from tests.tools import ROOT, tool
 
@@ -45,6 +48,8 @@ class Host:
     """`name` is deno or chromium. It serves the files in `folder`."""
 
     def __init__(self, name):
+        if not (importlib.util.find_spec("deno") if name == "deno" else shutil.which(name)):
+            pytest.skip(f"needs {name}, which `make test` installs")
         self.name, self.jobs, self.outcomes = name, queue.Queue(), queue.Queue()
         self._scratch = Path(tempfile.mkdtemp())
         self.folder = shutil.copytree(Path(__file__).parent, self._scratch / "served")

@@ -118,12 +118,14 @@ def elapsed_time(first: Any, second: Any) -> tuple[int, float]:
 
 def device_of(address: int) -> int:
     """The number of the GPU that has this memory. It opens none."""
-    cu = driver()
-    ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-    code, index = cu.cuPointerGetAttribute(ordinal, address)
-    if code:
-        raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {code.name}")
-    return int(index)
+    cu, index = driver(), ctypes.c_int()
+    ordinal = int(cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL)
+    if code := library().cuPointerGetAttribute(
+        ctypes.byref(index), ordinal, ctypes.c_uint64(address)
+    ):
+        name = cu.CUresult(code).name
+        raise ArgumentValueError(f"{address:#x} is not an address of CUDA's: {name}")
+    return index.value
 
 
 def current_device() -> int:

@@ -5,7 +5,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jsonschema
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -162,7 +161,7 @@ def test_mistakes_are_refused_by_name(js):
 
 
 def test_the_folder_lists_its_modules_and_python_still_loads_it(exported, tmp_path):
-    schema = json.loads(command("schema"))
+    jsonschema, schema = pytest.importorskip("jsonschema"), json.loads(command("schema"))
     names = json.loads((exported / "wgsl-modules.json").read_text())
     assert {"planes", "planes.subgroups", "scale.rewritten", "gather"} <= {*names}
     for name in names:

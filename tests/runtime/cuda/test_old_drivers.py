@@ -11,15 +11,13 @@ from tests.tools import python, tool
 
 # It has a function only if the bindings ask for a form of it that its version has.
 STAND_IN = r"""
-#include <string.h>
 int cuInit(int flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = VERSION; return 0; }
 int cuEventElapsedTime(float *ms, char *first, char *second) { *ms = second - first; return 0; }
-static int on_gpu_3(int *data, int attribute, unsigned long long address) { *data = 3; return 0; }
+int cuPointerGetAttribute(int *data, int which, long address) { *data = 3; return which != 9; }
 #if VERSION >= 12000
 int cuGetProcAddress_v2(const char *name, void **found, int since, long flags, int *status) {
-    void *function = strcmp(name, "cuPointerGetAttribute") ? (void *)cuInit : (void *)on_gpu_3;
-    *found = since > VERSION ? 0 : function;
+    *found = since > VERSION ? 0 : (void *)cuInit;
     return 0;
 }
 #endif
