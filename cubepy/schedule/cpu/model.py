@@ -55,16 +55,15 @@ class Machine(NamedTuple):
     vector: int  # bytes in a register
     registers: int
     threads: int
-    has_quick_gathers: bool  # Intel's with AVX-512. Only AMD's processors have SSE4a.
+    has_quick_gathers: bool
 
     @classmethod
     def of(cls, target: Target) -> Machine:
         features = target.arch.split()
         vector = 64 if "avx512f" in features else 32 if "avx2" in features else 16
         registers = 32 if vector == 64 or "neon" in features else 16
-        return cls(
-            vector, registers, target.figures.processors, vector == 64 and "sse4a" not in features
-        )
+        # Intel's since Sapphire Rapids. AMD's gathers are slow, and microcode slows older Intel's.
+        return cls(vector, registers, target.figures.processors, "avx512fp16" in features)
 
 
 class LoopFacts(NamedTuple):
@@ -330,8 +329,8 @@ class _Round:
             return self.vectors * 4 + _MISPREDICTION / 2 if self.lanes > 1 else 2 * _STORE
         if access.op in options.waited_for:
             return _LOCKED * self.lanes if access.strides else contended
-        if self.lanes == 1:
-            return _ATOMIC
+        if self.lanes == 1:  # with other threads, it must test that its own copy has the item
+            return _ATOMIC if threads > 1 else _STORE
         if across not in access.strides:
             return _VECTOR * self.vectors
         if len(access.offsets) == 1 and self.schedule.units == 1:

@@ -1,13 +1,17 @@
 """Any schedule that the CPU may choose gives the bits of the kernel as written."""
 
+import os
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import cubepy
 from benchmarks.plain.suite import CASES, Trial
+from cubepy.codegen.targets import cpu_target
 from cubepy.ir.schedules import AS_WRITTEN
+from cubepy.runtime.cpu.client import CpuClient
 from tests import schedules
 
 pytest.importorskip("torch")
@@ -70,8 +74,9 @@ def test_lanes_along_the_row_are_right(name):
 
 
 def chosen(name, reassociate=False):
-    """The explanation for the case at the size that is timed. Nothing runs."""
-    case, client = CASES[name], cubepy.client("cpu")
+    """The explanation for the case at the size that is timed, on two AVX2 cores. Nothing runs."""
+    with mock.patch.dict(os.environ, CUBEPY_THREADS="2"):
+        case, client = CASES[name], CpuClient(target=cpu_target("x86-64-v3"))
     problem = case.problem("cpu")
     launcher = problem.launcher(case.kernel(reassociate=reassociate), client=client)
     return str(launcher.explain(*problem.empty_args(client)))
@@ -82,6 +87,8 @@ def chosen(name, reassociate=False):
     [
         ("spmv_power_law", ["one unit at a time"]),
         ("is_prime", ["one unit at a time"]),
+        ("first_above", ["yes share uneven loops"]),
+        ("matmul_by_rows", ["yes fuse trips"]),
         ("linear_relu", ["yes pack operands", "yes unroll and jam"]),
         ("reverse_axes", ["yes split axes", "neighbouring items"]),
     ],
