@@ -69,7 +69,8 @@ def on_numbers(
             if kwargs and inspect.isfunction(functions[0]):
                 args = ctx.python(inspect.signature(functions[0]).bind, *args, **kwargs).args
             elif kwargs:
-                raise ctx.error(f"{function.__name__}() takes no keywords in a kernel")
+                other = " but `out`" * isinstance(function, np.ufunc)
+                raise ctx.error(f"{function.__name__}() takes no keywords{other} in a kernel")
             if len(args) != count:
                 wanted = f"{count} argument{'s' * (count > 1)}"
                 raise ctx.error(f"{function.__name__}() takes {wanted} in a kernel")
@@ -284,8 +285,18 @@ def _isfinite(ctx: Context, x: Any) -> Scalar:
 
 @builtin(np.clip)
 def _clip(
-    ctx: Context, a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None
+    ctx: Context,
+    a: Any,
+    a_min: Any = None,
+    a_max: Any = None,
+    out: Any = None,
+    *,
+    min: Any = None,
+    max: Any = None,
 ) -> Any:
+    if out is not None:
+        subscripts.set_item(ctx, out, ..., _clip(ctx, a, a_min, a_max, min=min, max=max))
+        return out
     if isinstance(a, View) and all(bound is None for bound in (a_min, a_max, min, max)):
         return calls.call(ctx, np.copy, [a], {})
     for name, bound in ("max", a_min), ("max", min), ("min", a_max), ("min", max):

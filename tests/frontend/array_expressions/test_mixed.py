@@ -27,6 +27,7 @@ OF_EITHER_KIND = [
     "d = np.diag(sq); sq[0, 0] = 99; out[0, :4] = d; x[:4].sort(); out[1] = np.fliplr(a)[0]",
     "out[0] = np.max([x, y], axis=0); out[1, :2] = np.stack([x[0], y[0]])",
     "out[0, :3] = [2 * v for v in x[i:i + 3]]; out[1, 0] = math.dist(x, y)",
+    "v = x[:3] * 2; np.clip(v, -3, 3, out=v); out[0, :3] = v; np.clip(x[::-1], y, None, x)",
     "out[0, :3] = [isinstance(v, np.ndarray) for v in (x, x + 1, x[0])]",
 ]
 
