@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from contextvars import copy_context
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from cubepy.errors import ArgumentTypeError, LaunchError
@@ -42,8 +43,7 @@ class Tape:
     def __exit__(self, kind: object, *exception: object) -> None:
         assert self._recorder
         self._block.close()
-        with recording.paused():
-            self._recorder.close()
+        recording.unseen(self._recorder.close)
 
     @untraced
     def gradient(self, target: Any, sources: Sequence[Any], seed: Any = None) -> list[Tensor[Any]]:
@@ -60,7 +60,8 @@ class Tape:
             raise ArgumentTypeError(
                 f"sources must be a list of tensors, not {type(sources).__name__}: write [x]"
             )
-        return gradient(self._recorder, target, sources, seed)
+        # In a copy of the context, so that Ctrl-C cannot leave recording paused.
+        return copy_context().run(gradient, self._recorder, target, sources, seed)
 
     def checkpoint(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         """Calls `function(*args)` now, and again in the backward pass, instead of saving for it.

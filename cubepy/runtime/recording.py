@@ -6,6 +6,7 @@ there it runs each step itself. It is only told of the steps of other threads.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cubepy.runtime import watching
+from cubepy.support.interrupts import with_value
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
@@ -96,31 +98,28 @@ def is_listening() -> bool:
 
 def submit(step: Any) -> Any:
     """Runs the step, and shows it to every recorder."""
-    own, token = current(), _current.set(_PAUSED)
-    try:
-        if own and len(recorders) <= 1:
-            return own.record(step)
-        everyone = recorders.copy()
-        own = own or next((recorder for recorder in everyone if recorder.claims(step)), None)
-        others = [recorder for recorder in everyone if not (own and recorder in own.chain())]
+    own = current()
+    return unseen(lambda: _show(step, own))
+
+
+def _show(step: Any, own: Recorder | None) -> Any:
+    if own and len(recorders) <= 1:
+        return own.record(step)
+    everyone = recorders.copy()
+    own = own or next((recorder for recorder in everyone if recorder.claims(step)), None)
+    others = [recorder for recorder in everyone if not (own and recorder in own.chain())]
+    for recorder in others:
+        recorder.overhear(step)
+    result = own.record(step) if own else step.run()
+    if isinstance(step, Copy) and step.destination is None:
         for recorder in others:
-            recorder.overhear(step)
-        result = own.record(step) if own else step.run()
-        if isinstance(step, Copy) and step.destination is None:
-            for recorder in others:
-                recorder.overhear(step._replace(destination=result))
-        return result
-    finally:
-        _current.reset(token)
+            recorder.overhear(step._replace(destination=result))
+    return result
 
 
 def unseen(work: Callable[[], T]) -> T:
-    """A quicker `with paused()`."""
-    token = _current.set(_PAUSED)
-    try:
-        return work()
-    finally:
-        _current.reset(token)
+    """As `with paused()`, but Ctrl-C cannot leave it paused, which would hide later launches."""
+    return with_value(_current, _PAUSED, work)
 
 
 def notice(tensor: Tensor[Any]) -> bool:
@@ -133,9 +132,8 @@ def expose(tensor: Tensor[Any]) -> None:
     """From now on, the tensor's memory may change with no word to cubepy."""
     notice(tensor)
     if recorders and is_listening():
-        with paused():
-            for recorder in recorders.copy():
-                recorder.exposing(tensor)
+        for recorder in recorders.copy():
+            unseen(functools.partial(recorder.exposing, tensor))
     tensor._memory.expose()
 
 

@@ -143,19 +143,17 @@ class _Call:
         numbers: list[int] = []
 
         def pulled() -> list[Tensor[Any]]:
-            with recording.paused():
-                seeds = [(x, from_dlpack(g.resolve_conj().resolve_neg())) for x, g in given]
-                seeds = [(x, seed.to(x.client)) for x, seed in seeds]
-                shadows = pull_back(self.recorder, seeds, [*self.sources.values()])
-                # What was wholly overwritten gets None, so that its history need not be there.
-                written = {key for x in self.targets for key in x.keys}
-                for n, source in self.sources.items():
-                    if written.isdisjoint(source.keys) or any(map(shadows.has, source.keys)):
-                        numbers.append(n)
-                return [gradient_of(self.sources[n], shadows) for n in numbers]
+            seeds = [(x, from_dlpack(g.resolve_conj().resolve_neg())) for x, g in given]
+            seeds = [(x, seed.to(x.client)) for x, seed in seeds]
+            shadows = pull_back(self.recorder, seeds, [*self.sources.values()])
+            # What was wholly overwritten gets None, so that its history need not be there.
+            written = {key for x in self.targets for key in x.keys}
+            for n, source in self.sources.items():
+                if written.isdisjoint(source.keys) or any(map(shadows.has, source.keys)):
+                    numbers.append(n)
+            return [gradient_of(self.sources[n], shadows) for n in numbers]
 
-        with recording.paused():
-            gradients = _as_operator(pulled, [g for _, g in given])
+        gradients = recording.unseen(lambda: _as_operator(pulled, [g for _, g in given]))
         found = dict(zip(numbers, gradients, strict=True))
         return [found[n].to(x) if n in found else None for n, x in enumerate(self.devices)]
 

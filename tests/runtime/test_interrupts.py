@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 
 from cubepy import ABSOLUTE_POS, Array, cube, i32, u32, wait_value, write_value
+from cubepy.runtime import recording
 from cubepy.support import locks
 from tests.runtime.kernels import add_to, copy
 from tests.tools import python
@@ -120,6 +121,7 @@ def trials(client):
             point = functools.partial(interrupt_at, code, offset, visit)
             yield lambda action, point=point: landed.append(point(action))
             assert client._current.get() is client._default
+            assert recording.is_listening()
             assert not any(lock._is_owned() for lock in locks._locks)
     assert sum(landed) > max(len(landed) / 2, 15)
 

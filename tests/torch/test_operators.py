@@ -204,7 +204,7 @@ def test_a_bare_launch_or_library_call_breaks_the_graph(client, device, monkeypa
 
     def both(x):
         sums = cubepy.kernels.cumsum(cubepy.from_dlpack(bare(x)))
-        return torch.from_dlpack(sums) + torch.from_dlpack(cubepy.kernels.max(x * 3))
+        return torch.from_dlpack(sums) + torch.from_dlpack(cubepy.kernels.max(x * 3)).to(device)
 
     compiled = torch.compile(both, backend="eager")
     for x in torch.randn(2, 3, device=device):

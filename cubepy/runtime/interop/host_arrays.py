@@ -6,6 +6,7 @@ one, so that the kernel sees the same aliasing. Written arrays are copied back a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -42,8 +43,7 @@ class HostArrays:
             if memory := client._borrow(array):
                 self._adopt(n, memory, memory.address)
         for group in _overlapping({n: a for n, a in self.usable.items() if n not in self.tensors}):
-            with recording.paused():
-                self._upload(group)
+            recording.unseen(functools.partial(self._upload, group))
 
     def record_uploads(self) -> None:
         """Tells a tape which array each of the device's copies came from."""
