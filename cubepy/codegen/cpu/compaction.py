@@ -98,9 +98,11 @@ class SimdCompaction(SimdAtomics):
     def _store(self, op: Op) -> None:
         """Whether the indexes do follow one another is tested, since some lanes may have left."""
         dtype, word, width = op.moved[0].type, op.args[0].type, self.width
-        plainly, is_wide = super()._store, dtype.itemsize >= 4 and op.buffer.space == "global"
-        can_compress = "avx512f" in self.features and width == _COMPRESSED
-        suits = self._steps and is_wide and can_compress and not self.is_seldom
+        plainly, is_global = super()._store, op.buffer.space == "global"
+        # LLVM compresses more than a register through the stack, with a misaligned store.
+        is_one_register = width == _COMPRESSED and dtype.bits == word.bits == 32
+        can_compress = "avx512f" in self.features and is_one_register
+        suits = self._steps and is_global and can_compress and not self.is_seldom
         stride = self._likely_stride(op.args[0]) if suits else 0
         if stride <= 0 or not (span := self._span(op, Index(word, "", stride))):
             plainly(op)

@@ -377,7 +377,7 @@ class _Round:
             return self.lanes * _GATHER
         # An index from a table is checked, and leads anywhere. Tickets lead to neighbouring items.
         by_table = self.table.dependence.of(access.op.args[0]) & (LOADED | MUTABLE) == LOADED
-        compresses = self.facts.machine.vector == 64 and self.lanes == 16 and access.size >= 4
+        compresses = self.facts.machine.vector == 64 and self.lanes == 16 and access.size == 4
         if compresses and self.facts.takes_tickets and not by_table:
             return vectors * 4 * _STORE
         uneven = bool(access.masked & across)  # a loop takes the lanes that are on

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import struct
 
 import numpy as np
@@ -324,7 +325,7 @@ def test_no_cpu_needs_a_library_call(host, machine, dtype, monkeypatch):
     assert undefined_symbols(compiled.program.binary) == {b"malloc", b"free"}
 
 
-@pytest.mark.parametrize(("dtype", "counter"), [("f4", "i4"), ("f8", "i8")])
+@pytest.mark.parametrize(("dtype", "counter"), [("f4", "i4"), ("f8", "i4"), ("f8", "i8")])
 def test_avx512_compresses_the_items_that_tickets_place(host, dtype, counter):
     @cube(launch=True)
     def keep(x: Array[F], kept: Array[F], count: Array[N]):
@@ -337,4 +338,5 @@ def test_avx512_compresses_the_items_that_tickets_place(host, dtype, counter):
     )
     request = launcher._dispatcher.request(launcher, tensors)[1]
     compiled = compile_kernel(dataclasses.replace(request, target=target_of("avx512")))
-    assert "vector.compress" in compiled.program.describe()
+    used = set(re.findall(r"vector\.compress\.(\w+)", compiled.program.describe()))
+    assert used == ({"v16i32"} if dtype == "f4" else set())  # LLVM's code for wider ones faults
