@@ -29,6 +29,7 @@ from cubepy.codegen.spirv import writer
 from cubepy.runtime.debug import interpreter
 from cubepy.runtime.wgpu import adapters, native, pipelines
 from tests.platforms import PROFILES, client_as, interpreter_with_planes, open_as
+from tests.rewrites import forall, launch, small_numbers
 from tests.tools import python, run
 
 SWIFTSHADER = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
@@ -202,6 +203,22 @@ def test_the_library_suits_planes_of_any_size(size, known):
         found = kernels.argsort(client.array(x)).numpy()
         np.testing.assert_array_equal(found, x.argsort(kind="stable"))
         np.testing.assert_array_equal(kernels.cumsum(client.array(x), 1).numpy(), x.cumsum(1))
+
+
+@pytest.mark.parametrize("size", [8, 64])
+def test_a_shared_loop_suits_planes_that_are_wider_than_is_known(size):
+    @cube(launch=True)
+    def row_sums(out: Array[i32], x: Tensor[i32]):
+        total = i32(0)
+        for j in range(x.shape[1]):
+            total += x[ABSOLUTE_POS, j]
+        out[ABSOLUTE_POS] = total
+
+    x = small_numbers(5, 200, dtype=np.int32)
+    with interpreter_with_planes(size, known=False) as client:
+        out = client.zeros(5, i32)
+        launch(row_sums, forall(5), out, client.array(x), under=lambda found: found.lanes >= 32)
+        np.testing.assert_array_equal(out.numpy(), x.sum(1))
 
 
 def test_planes_that_turn_out_wide_are_used():

@@ -269,6 +269,7 @@ def _sorts(client: Client) -> None:
     _same("argsort", kernels.argsort(client.array(x)), x.argsort(kind="stable"))
     rows = x[:9000].reshape(9, -1)
     _same("sort", kernels.sort(client.array(rows)), np.sort(rows))
+    _same("a short sort", kernels.sort(client.array(x[:50])), np.sort(x[:50]))
 
 
 def _timing(client: Client) -> None:

@@ -100,7 +100,13 @@ class Groups:
         return self.join(["and"], [condition], bits)[0]
 
     def _butterfly(self, kind: str, value: Value, bit: int, plane: int) -> Value:
-        b, lane = self.b, self.b.op("mod", self.thread, plane)
+        b = self.b
+        # A shuffle counts lanes from the start of the real plane, which may be wider than `plane`.
+        lane = (
+            b.op("mod", self.thread, plane)
+            if self.is_whole_plane
+            else b.op("register", kind="lane")
+        )
         (other,) = b.emit("plane_shuffle", [value, b.op("xor", lane, bit)], [value.type])
         pair = [value, other]
         if value.type.is_float and kind not in ("add", "mul"):  # both must keep the same zero
