@@ -33,7 +33,7 @@ class SlogdetResult(NamedTuple):
 
 
 def det(a: Any) -> Any:
-    return routines.det(a) if a.dtype.is_complex else routines.real_det(a)
+    return routines.det(a)
 
 
 def slogdet(a: Any) -> Any:

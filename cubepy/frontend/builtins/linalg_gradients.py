@@ -113,7 +113,7 @@ def _polar(cotangents: Any, a: Any) -> Any:
     return (found,)
 
 
-@routines.real_det.vjp
+@routines.det.vjp
 @as_kernel_code
 def _det(cotangent: Any, a: Any) -> Any:
     """The matrix of cofactors, which a singular matrix has too."""
@@ -124,8 +124,10 @@ def _det(cotangent: Any, a: Any) -> Any:
         cofactors = np.array([[a[1, 1], -a[1, 0]], [-a[0, 1], a[0, 0]]])
     elif n == 3:
         cofactors = np.array([np.cross(a[k - 2], a[k - 1]) for k in (0, 1, 2)])
+    elif a.dtype.is_complex:  # `svd` is only for real ones; if it is singular, this is not finite
+        cofactors = routines.det(a) * np.linalg.inv(a).T
     else:
         u, s, vh = routines.svd(a)
         others = np.where(np.eye(n, dtype=bool), 1, s).prod(1)
         cofactors = np.sign(routines.det(u @ vh)) * (u * others @ vh)
-    return (cotangent * cofactors,)
+    return (cotangent * np.conj(cofactors),)

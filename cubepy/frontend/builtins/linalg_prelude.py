@@ -138,12 +138,6 @@ def det(a: Any) -> Any:
 
 
 @as_kernel_code
-def real_det(a: Any) -> Any:
-    """The same, with a rule for its derivative."""
-    return det(a)
-
-
-@as_kernel_code
 def slogdet(a: Any) -> Any:
     fraction, exponent = _determinant(a)
     return np.sign(fraction), np.log(abs(fraction)) + exponent * a.dtype(math.log(2))
