@@ -85,6 +85,7 @@ def test_matrices_and_complex_numbers(js):
     assert found == [4, 1, 8, 3, 3, -1]
 
 
+@pytest.mark.large
 def test_forall_passes_the_limit_on_cubes_along_an_axis(js):
     found = js("""
         const x = gpu.array(new Float32Array([1, 1, 1, 1]));
