@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from cubepy.frontend.core import hints, limits, numbers
 from cubepy.frontend.core.context import Context
@@ -22,6 +25,7 @@ from cubepy.frontend.tiles import (
     shaping,
     tile_prelude,
     tile_reductions,
+    tile_sorting,
 )
 from cubepy.ir.nodes import Value, const
 from cubepy.ir.tiles import Shape
@@ -43,6 +47,10 @@ def _view(ctx: Context, tile: Tile, dtype: Any, *more: Any) -> Any:
     return ctx.aliases.view(calls.call_prelude(ctx, tile_prelude.view, tile, to), tile)
 
 
+def _inline(helper: Callable[..., Any], ctx: Context, /, *args: Any, **kwargs: Any) -> Any:
+    return calls.call(ctx, as_kernel_code(helper), list(args), kwargs)
+
+
 @handles(Tile)
 class TileHandlers(Handlers):
     priority = 3
@@ -57,6 +65,10 @@ class TileHandlers(Handlers):
         "view": _view,
         **scalars.COMPLEX_METHODS,
         **tile_reductions.METHODS,
+    }
+    functions = {
+        np.sort: functools.partial(_inline, tile_sorting.sort),
+        np.argsort: functools.partial(_inline, tile_sorting.argsort),
     }
     attribute_hints = {
         "norm": "write sqrt((x * x).sum(axis))",

@@ -10,7 +10,6 @@ import numpy as np
 
 from cubepy.frontend.array_expressions.prelude import accumulator, long_sum
 from cubepy.frontend.operations.decorators import as_kernel_code
-from cubepy.frontend.tiles.tile_sorting import argsort, sort
 from cubepy.ir.types import BOOL, u64, unsigned
 from cubepy.lang import tiles
 from cubepy.lang.intrinsics import bitcast
@@ -143,4 +142,4 @@ METHODS: dict[str, Callable[..., Any]] = {
     **{f.__name__: f for f in (mean, var, std, clip, ravel, transpose, swapaxes, squeeze)},
     **{"any": any_true, "all": all_true},
 }
-FUNCTIONS: list[Callable[..., Any]] = [expand_dims, tril, triu, sort, argsort]
+FUNCTIONS: list[Callable[..., Any]] = [expand_dims, tril, triu]
