@@ -133,7 +133,7 @@ class HashGrid:
         """
         assert len(p) == self._dimensions, f"this grid's points have {self._dimensions} coordinates"
         dtype, dimensions, count = self._points.dtype, self._dimensions, i32(len(self._order))
-        p = vector(*[dtype(p[axis]) for axis in range(dimensions)])
+        p = vector(*[dtype.type(p[axis]) for axis in range(dimensions)])
         second, third = (self._steps[n] if dimensions > n + 1 else 0 for n in range(2))
         corner = _bucket(p, dimensions, self._cells_in_one, self._steps) - 1 - second - third
         points = self._points.vectorized(dimensions)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from cubepy import ABSOLUTE_POS, Tensor, cube, i32
+from cubepy.errors import CubeError
 from cubepy.kernels import HashGrid, hash_grid
 from tests.kernels.reference import exhaustive, numbers, usually_on
 
@@ -68,3 +69,9 @@ def test_a_place_needs_as_many_coordinates_as_the_points(client):
             client.zeros((1, 1), i32), HashGrid(client.ones((1, 3)), 1), client.ones((1, 2))
         )
         client.sync()
+
+
+@pytest.mark.only("cpu")
+def test_a_search_on_the_host_says_that_it_needs_a_kernel(client):
+    with pytest.raises(CubeError, match="only a kernel can call it"):
+        next(HashGrid(client.ones((1, 2)), 1).near((0.0, 0.0)))
