@@ -71,6 +71,9 @@ class Recorder(watching.Watcher):
     def exposing(self, tensor: Tensor[Any]) -> None:
         """Another library is about to get the tensor's memory."""
 
+    def copying_out(self, tensor: Tensor[Any]) -> None:
+        """The user is about to get the tensor's items as an array."""
+
     def chain(self) -> list[Recorder]:
         """It and those around it, which record the same steps."""
         return [self, *(self.outer.chain() if self.outer else ())]
@@ -135,6 +138,12 @@ def expose(tensor: Tensor[Any]) -> None:
         for recorder in recorders.copy():
             unseen(functools.partial(recorder.exposing, tensor))
     tensor._memory.expose()
+
+
+def copy_out(tensor: Tensor[Any]) -> None:
+    notice(tensor)
+    for recorder in recorders.copy() if recorders and is_listening() else ():
+        recorder.copying_out(tensor)
 
 
 @contextmanager

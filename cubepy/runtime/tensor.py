@@ -130,7 +130,7 @@ def _on_host(comparison: str) -> Any:
         """Reads the items, and answers as NumPy does."""
         if not (isinstance(other, numbers.Number | list | tuple) or hasattr(other, "__array__")):
             return NotImplemented
-        return getattr(operator, comparison)(tensor.numpy(), other)
+        return getattr(operator, comparison)(tensor._items(), other)
 
     return compare
 
@@ -209,13 +209,18 @@ class Tensor(Strided, Generic[T]):
 
     def numpy(self) -> NDArray:
         """A copy on the host, once earlier work is done."""
+        recording.copy_out(self)
+        return self._items()
+
+    def _items(self) -> NDArray:
+        """The same, for a look that no gradient is expected to flow through."""
         return self.client.read(self)[0]
 
     def item(self) -> Any:
         """The only item, as a Python number, once earlier work is done."""
         if self.size != 1:
             raise ArgumentValueError(f"item() needs a tensor of one item, not shape {self.shape}")
-        return self.numpy().item()
+        return self._items().item()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -233,7 +238,7 @@ class Tensor(Strided, Generic[T]):
 
     def tolist(self) -> Any:
         """The items as nested lists of Python numbers, once earlier work is done."""
-        return self.numpy().tolist()
+        return self._items().tolist()
 
     def __format__(self, spec: str) -> str:
         if spec and self.size != 1:
@@ -241,7 +246,7 @@ class Tensor(Strided, Generic[T]):
         return format(self.item(), spec) if spec else str(self)
 
     def __contains__(self, value: Any) -> bool:
-        return value in self.numpy()
+        return value in self._items()
 
     __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = map(_on_host, "eq ne lt le gt ge".split())
     __hash__ = object.__hash__
@@ -498,7 +503,7 @@ class Tensor(Strided, Generic[T]):
 def _items_as_text(tensor: Tensor[Any], prefix: str) -> str:
     options = np.get_printoptions()
     if tensor.size <= options["threshold"]:
-        return np.array2string(tensor.numpy(), separator=", ", prefix=prefix)
+        return np.array2string(tensor._items(), separator=", ", prefix=prefix)
     # NumPy prints only the corners, so one item along each axis can stand for all between.
     edge = max(options["edgeitems"], 1)
     shown = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], tensor.dtype)

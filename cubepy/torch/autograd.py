@@ -299,6 +299,8 @@ class _Listener(recording.Recorder):
         if torch.is_grad_enabled() and (held := links.in_graph(tensor._memory)) is not None:
             links.spoil([held], callers_location())
 
+    copying_out = exposing
+
 
 def _tensors_of(step: Any) -> list[Any]:
     if isinstance(step, recording.Launch):

@@ -164,7 +164,7 @@ def _copy(tensor: Tensor[Any]) -> Any:
     try:
         return tensor.client.array(tensor)
     except OutOfMemoryError:
-        return tensor.numpy()
+        return tensor.client.read(tensor)[0]
 
 
 @contextlib.contextmanager

@@ -210,11 +210,21 @@ def test_an_output_may_be_reused_if_it_is_wholly_overwritten():
         out.sum().backward()
 
 
-def test_an_export_spoils_the_gradient_of_an_earlier_result():
+def test_a_look_at_the_items_leaves_the_gradient_alone():
+    x = leaf(4)
+    own = launched(x, x, cubepy.from_dlpack(x).client.empty(4, "f8"))
+    assert own.tolist()[0] == own[0].item() and str(own)
+    with torch.no_grad():
+        own.numpy()
+    assert torch.autograd.grad(x.sum(), x)[0].tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("leave", [torch.from_dlpack, lambda t: leaf(4).new_tensor(t.numpy())])
+def test_an_export_spoils_the_gradient_of_an_earlier_result(leave):
     y = leaf(4) * 2
     z = y + 1
     own = cubepy.from_dlpack(z).client.empty(4, "f8")
-    escaped = torch.from_dlpack(launched(z, z, own))
+    escaped = leave(launched(z, z, own))
     with pytest.raises(GradientError, match="left autograd's graph"):
         torch.autograd.grad((escaped + y).sum(), y)
 
