@@ -48,7 +48,7 @@ def in_order(starts, columns, x):
 @pytest.mark.parametrize("lengths", [[0] * 8 + [1], [5, 0, 0, 300, 1] * 15])
 def test_uneven_rows_keep_their_bits(gpu, under, lengths):
     arrays, out = matrix(lengths), gpu.full(len(lengths), 99)
-    launch(row_sums, forall(len(lengths)), *map(gpu.array, arrays), out, under=under)
+    launch(row_sums, forall(len(lengths)), *map(gpu.array, arrays), out, under=under, seed=1)
     assert out.numpy().tolist() == in_order(*arrays)
 
 
