@@ -5,14 +5,14 @@ installed, `python fit_velocity.py loss.png` also plots the loss.
 """
 
 import sys
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 import cubepy
 from cubepy import ABSOLUTE_POS, Array, Client, Vector, cube, f32, length, vector
 
-vec2 = Vector[f32, 2]
+vec2: TypeAlias = Vector[f32, 2]
 STEPS, DT, GRAVITY, DRAG, GROUND = 200, 0.01, 9.8, 0.05, 400.0
 
 
@@ -45,7 +45,7 @@ def fit(client: Client, target: tuple[float, float], rounds: int) -> tuple[Any, 
 
 
 def plot(losses: list[float], path: str) -> None:
-    from matplotlib.figure import Figure
+    from matplotlib.figure import Figure  # type: ignore[import-not-found, unused-ignore]
 
     figure = Figure(figsize=(5, 3), layout="constrained")
     axes = figure.subplots()

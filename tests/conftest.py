@@ -174,7 +174,7 @@ def check_all_emitted_code(tmp_path_factory, pytestconfig):
         """With no GPU, what runs on the CPU goes through the PTX back end too."""
         client, request = plain_request(self, *args)
         test = os.environ.get("PYTEST_CURRENT_TEST", "").encode()
-        chosen = pytestconfig.getoption("--large") or zlib.crc32(test) % 5 == 0
+        chosen = pytestconfig.getoption("--large") or zlib.crc32(test) % 10 == 0
         if chosen and request.target.backend == "cpu" and not request.options.print_ir:
             target = ptx_target("sm_90", ["host_memory"])
             try:

@@ -22,7 +22,7 @@ from cubepy.ir.nodes import Buffer, Function, Value, const
 from cubepy.ir.reports import Reports
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of
-from cubepy.ir.types import bf16, f16, i8, i32, u8, u32
+from cubepy.ir.types import DType, bf16, f16, i8, i32, u8, u32
 from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.vulkan import api
 from cubepy.runtime.vulkan.adapters import Adapter
@@ -77,9 +77,20 @@ def _matrices(how: CooperativeProduct) -> list[tuple[int, NDArray]]:
     left, right = np.zeros((2, _PITCH, _PITCH), int)
     left[:, 0], left[:, 1], right[0], right[1] = rows[:, 0], 1, _PITCH, columns[0]
     loaded = [(role, each) for role in (LEFT, RIGHT) for each in (rows, columns)]
-    return [
-        (role, x.astype(how.dtype.dtype)) for role, x in (*loaded, (LEFT, left), (RIGHT, right))
-    ]
+    return [(role, _encoded(x, how.dtype)) for role, x in (*loaded, (LEFT, left), (RIGHT, right))]
+
+
+def _encoded(values: NDArray, dtype: DType) -> NDArray:
+    """A bf16 is the upper half of an f32, which spares every client the import of ml_dtypes."""
+    if dtype is bf16:
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(dtype.dtype)
+
+
+def _decoded(words: NDArray, dtype: DType) -> NDArray:
+    if dtype is bf16:
+        return (words.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(float)
+    return words.view(dtype.dtype).astype(float)
 
 
 def _probe(products: Sequence[CooperativeProduct]) -> tuple[Function, NDArray, int]:
@@ -133,7 +144,7 @@ def _with_layouts(how: CooperativeProduct, answers: Iterator[NDArray]) -> Cooper
     def items(role: int) -> NDArray:
         """By lane and register."""
         words = np.stack([next(answers) for _ in range(how.values(role))], axis=1)
-        return words.view((how.result_type if role == RESULT else how.dtype).dtype).astype(float)
+        return _decoded(words, how.result_type if role == RESULT else how.dtype)
 
     places = [items(role) * _PITCH + items(role) for role in (LEFT, RIGHT)] + [items(RESULT) / 2]
     layouts = [linear_layout(each, how.shape(role)) for role, each in enumerate(places)]

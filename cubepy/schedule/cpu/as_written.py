@@ -79,11 +79,15 @@ def _overwrites(op: Op) -> bool:
 
 
 def _widening(planes: Function, width: int) -> int:
-    """How many times more lanes a map of narrow items needs to fill a register."""
+    """How many times more lanes pay, where there are registers and masks to spare."""
     ops = list(planes.walk())
-    if len(ops) > _WIDENED_OPS or planes.buffers_in("local") or any(x.name == "loop" for x in ops):
+    if len(ops) > _WIDENED_OPS or planes.buffers_in("local"):
         return 1
-    lanes = Lanes(planes, width)
+    lanes, loops = Lanes(planes, width), [op for op in ops if op.name == "loop"]
+    if loops:  # while each trip waits for the last one's result, a second vector comes for free
+        waits = any(result.type.is_float for loop in loops for result in loop.results)
+        return 2 if waits and all(lanes.uniform(x.args[0]) for x in global_accesses(loops)) else 1
+    # Narrow items need more lanes to fill a register.
     moving = [op for op in global_accesses(planes.body.ops) if not lanes.uniform(op.args[0])]
     if any(lanes.stride(op.args[0]) != 1 for op in moving):
         return 1

@@ -421,7 +421,9 @@ class _Round:
         step = abs(access.strides.get(bit, 0)) * size * times
         whole = self.table.items(access.buffer) * size
         if step <= max(piece, _LINE):  # the hardware follows some streams
-            crowded = 2 if pieces > 16 else 1
+            # Jammed units do not prefetch their rows, which costs a Xeon more than jamming gains.
+            is_unfetched = bool(self.spread) and self.facts.machine.vector == 64 and whole > _L3
+            crowded = 2 if pieces > (1 if is_unfetched else 16) else 1
             return pieces * step / _LINE * _NEXT_LINE * crowded * access.share
         lines = pieces * math.ceil(piece / _LINE) * access.share
         if step >= SCATTERED / 1e3:

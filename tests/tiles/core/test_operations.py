@@ -200,7 +200,9 @@ def test_matrix_products(client, left, right, dtype):
 
 
 @pytest.mark.without("cpu")
-def test_tiles_larger_than_shared_memory_go_in_rounds(client):
+def test_tiles_larger_than_shared_memory_go_in_rounds(client, pytestconfig):
+    if client.name.startswith("wgpu") and not pytestconfig.getoption("--large"):
+        pytest.skip("lavapipe takes half a minute to compile it: run with --large")
     a, b = small((64, 100)), small((100, 64))
     check(client, lambda a, b: a @ b, a @ b, a, b)
     a = RNG.standard_normal((128, 128), np.float32)
