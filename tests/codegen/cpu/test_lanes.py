@@ -41,8 +41,11 @@ from cubepy import (
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.targets import cpu_target
 from cubepy.compiler.driver import compile_kernel
+from cubepy.ir.schedules import AS_WRITTEN, Choice
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.cpu import client as cpu_client
+from cubepy.schedule.cpu import as_written
+from cubepy.schedule.cpu.scheduler import CpuScheduler
 from tests.tools import run
 
 MACHINES = {
@@ -340,3 +343,23 @@ def test_avx512_compresses_the_items_that_tickets_place(host, dtype, counter):
     compiled = compile_kernel(dataclasses.replace(request, target=target_of("avx512")))
     used = set(re.findall(r"vector\.compress\.(\w+)", compiled.program.describe()))
     assert used == ({"v16i32"} if dtype == "f4" else set())  # LLVM's code for wider ones faults
+
+
+def test_avx512_gives_a_loop_that_waits_twice_the_lanes(host, monkeypatch):
+    @cube(launch=True)
+    def halvings(x: Array[f32], out: Array[i32]):
+        value, steps = x[ABSOLUTE_POS], 0
+        while value > 1:
+            value, steps = value / 2, steps + 1
+        out[ABSOLUTE_POS] = steps
+
+    in_planes = as_written._in_planes
+    monkeypatch.setattr(
+        as_written, "_in_planes", lambda f, _, notes: in_planes(f, target_of("avx512"), notes)
+    )
+    monkeypatch.setattr(CpuScheduler, "choose", lambda *_: Choice(AS_WRITTEN))
+    x, out = np.arange(1, 102, dtype="f4"), np.zeros(101, "i4")
+    launcher = halvings.forall(len(x), client=host)
+    launcher(x, out)
+    assert "32 units along X" in str(launcher.explain(x, out))
+    assert out.tolist() == np.ceil(np.log2(x)).tolist()

@@ -19,10 +19,17 @@ from cubepy.ir.types import scalar_type
 from cubepy.kernels import tilings
 from cubepy.launch.dispatch import Dispatcher
 from cubepy.runtime.debug.client import rewriting_client
-from cubepy.runtime.vulkan.matrices import linear_layout
+from cubepy.runtime.vulkan.matrices import _decoded, _encoded, linear_layout
 from tests.tools import spirv_val_knows_matrices, validate_spirv
 
 TYPES = [np.float16, ml_dtypes.bfloat16, np.int8, np.uint8]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_the_probes_numbers_have_numpys_bits(dtype):
+    numbers, item = np.arange(64), scalar_type(np.dtype(dtype))
+    assert _encoded(numbers, item).tobytes() == numbers.astype(dtype).tobytes()
+    assert _decoded(numbers.astype(dtype).view("u4"), item).tolist() == numbers.tolist()
 
 
 def test_a_layout_is_read_from_the_places_of_the_elements():
