@@ -8,9 +8,23 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_leaves
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.torch.autograd import UnsupportedError
 from cubepy.torch.calls import Running, Tracing
+
+
+class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
+    """Refuses forward mode, in which torch would give an operator's results tangents of zero."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
+            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+            if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+                raise UnsupportedError(f"autograd has no forward mode for {self._qualname}")
+        return self._opoverload(*args, **kwargs)
 
 
 def define(
@@ -43,4 +57,5 @@ def define(
         name, run, mutates_args=mutated, device_types=device_types, schema=schema
     )
     operator.register_fake(trace)
+    operator.__class__ = Operator
     return operator

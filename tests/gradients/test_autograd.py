@@ -229,6 +229,19 @@ def test_an_export_spoils_the_gradient_of_an_earlier_result(leave):
         torch.autograd.grad((escaped + y).sum(), y)
 
 
+@pytest.mark.parametrize("backward", [None, lambda _, grad: grad])
+def test_forward_mode_is_refused_only_where_a_tangent_enters_an_operator(backward):
+    @cubepy.torch.custom_op(f"gradients::forward_{bool(backward)}", backward=backward)
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return launched(x, x)
+
+    x, constant = leaf(4).detach(), leaf(4).detach()
+    with pytest.raises(GradientError, match="forward mode"):
+        torch.func.jvp(operator, (x,), (x,))
+    _, tangent = torch.func.jvp(lambda y: y * operator(constant), (x,), (x,))
+    torch.testing.assert_close(tangent, x * constant * constant.sin())
+
+
 def test_torch_func_on_a_derived_operator():
     @cubepy.torch.custom_op("gradients::transformed", backward="auto")
     def operator(x: torch.Tensor) -> torch.Tensor:
