@@ -15,7 +15,7 @@ from cubepy.support.arithmetic import next_power_of_two
 
 # Where an axis is expected, these stand for a loop's trips, and for the items of a run.
 TRIPS, ITEMS = -1, -2
-_ALWAYS_EXACT, _ALSO_EXACT = 64, (80, 96, 128)
+ALWAYS_EXACT, _ALSO_EXACT = 64, (80, 96, 128)
 _LARGEST_MULTIPLE = 16
 
 
@@ -29,13 +29,13 @@ class Size(NamedTuple):
     @classmethod
     def of(cls, number: int, exactly: bool = True) -> Size:
         """Small numbers as they are, and others to within half an octave."""
-        if exactly and (0 <= number <= _ALWAYS_EXACT or number in _ALSO_EXACT):
+        if exactly and (0 <= number <= ALWAYS_EXACT or number in _ALSO_EXACT):
             return cls(number, number)
         multiple = math.gcd(number, _LARGEST_MULTIPLE) if exactly and number % 4 == 0 else 1
-        top = next_power_of_two(max(abs(number), _ALWAYS_EXACT))
+        top = next_power_of_two(max(abs(number), ALWAYS_EXACT))
         middle = top * 3 // 4
         low, high = (top // 2 + 1, middle) if abs(number) <= middle else (middle + 1, top)
-        if top == _ALWAYS_EXACT:
+        if top == ALWAYS_EXACT:
             low, high = 0, top
         return cls(low, high, multiple) if number >= 0 else cls(-high, -low, multiple)
 

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
+from cubepy.runtime.interop.pytorch import has_tangent
 from cubepy.torch.autograd import UnsupportedError
 from cubepy.torch.calls import Running, Tracing
 
@@ -22,7 +23,7 @@ class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
             tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-            if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            if any(map(has_tangent, tensors)):
                 raise UnsupportedError(f"autograd has no forward mode for {self._qualname}")
         return self._opoverload(*args, **kwargs)
 

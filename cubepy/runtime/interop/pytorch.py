@@ -91,10 +91,11 @@ def wants_gradient(values: Sequence[Any]) -> bool:
 
 def is_transformed(x: Any) -> bool:
     """By `torch.func.grad`; or by forward mode, which is refused once the call is recorded."""
-    torch = sys.modules["torch"]
-    if torch._C._functorch.is_gradtrackingtensor(x):
-        return True
-    forward_ad = torch.autograd.forward_ad
+    return sys.modules["torch"]._C._functorch.is_gradtrackingtensor(x) or has_tangent(x)
+
+
+def has_tangent(x: Any) -> bool:
+    forward_ad = sys.modules["torch"].autograd.forward_ad
     return bool(forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None)
 
 

@@ -79,12 +79,12 @@ def _overwrites(op: Op) -> bool:
 
 
 def _widening(planes: Function, width: int) -> int:
-    """How many times more lanes pay, where there are registers and masks to spare."""
+    """The factor by which to widen the planes, given AVX-512's registers and masks."""
     ops = list(planes.walk())
     if len(ops) > _WIDENED_OPS or planes.buffers_in("local"):
         return 1
     lanes, loops = Lanes(planes, width), [op for op in ops if op.name == "loop"]
-    if loops:  # while each trip waits for the last one's result, a second vector comes for free
+    if loops:  # a second vector hides the latency of the floats that a loop carries
         waits = any(result.type.is_float for loop in loops for result in loop.results)
         return 2 if waits and all(lanes.uniform(x.args[0]) for x in global_accesses(loops)) else 1
     # Narrow items need more lanes to fill a register.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from cubepy.analysis.dependence import LOADED, LOOPED, MUTABLE, ends_early
 from cubepy.analysis.strides import SCATTERED
 from cubepy.ir.nodes import UNBOUNDED, Op, Value
-from cubepy.ir.schedules import Schedule
+from cubepy.ir.schedules import ALWAYS_EXACT, Schedule
 from cubepy.ir.target import Target
 from cubepy.schedule.costs.model import Estimate
 from cubepy.schedule.costs.options import Options
@@ -23,7 +23,7 @@ from cubepy.schedule.cpu.fuse import fusable
 from cubepy.schedule.cpu.pack import Operand, find_operands
 from cubepy.schedule.cpu.runs import LONGEST_RUN, NEAR, SHORTEST_RUN
 from cubepy.schedule.cpu.tickets import reservable
-from cubepy.schedule.cpu.uneven import suits, uneven_loops
+from cubepy.schedule.cpu.uneven import allows_blocks, uneven_loops
 from cubepy.schedule.rewrites.cubes import reach
 from cubepy.support.arithmetic import ceil_div
 
@@ -45,7 +45,6 @@ _NEXT_LINE, _FAR_LINE, _FAR_LINE_IN_L2, _FAR_LINE_IN_MEMORY = 1.5, 9.0, 3.0, 24.
 # come from memory, in searches, which end at a hit, and in loops that run until they converge.
 _RAGGED, _SEARCH, _CONVERGING = 3.0, 5.0, 1.3
 _IN_BLOCKS = 1.2  # the same, where scalar code takes over from the last few lanes
-_EXACT_SIZES = 64
 _LONGEST_BATCH = 12  # of atomics
 _OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
 _CODE = 2500  # cycles' worth of code, which takes a second to compile and must halve the time
@@ -126,7 +125,8 @@ def _facts_of(table: Table, loop: Loop) -> LoopFacts:
         divergence = _CONVERGING if exits else 1.0
     elif exits:
         is_search = len(exits) + (op.args[0] is not UNBOUNDED) > 1
-        is_iteration = any(x.type.is_float for x in op.results)  # if it reads nothing new
+        # A loop that carries floats and loads nothing, such as Mandelbrot's, runs to convergence.
+        is_iteration = any(x.type.is_float for x in op.results)
         is_iteration &= not any(x.name == "load" for x in body.walk())
         divergence = _SEARCH if is_search and not is_iteration else _CONVERGING
     else:
@@ -196,7 +196,7 @@ def estimate(
 
 def _ends_with(units: int, covered: int) -> bool:
     """Whether cubes are likely to end where an axis does. Small sizes are known exactly."""
-    return units <= _EXACT_SIZES and units % covered == 0
+    return units <= ALWAYS_EXACT and units % covered == 0
 
 
 class _Round:
@@ -213,7 +213,7 @@ class _Round:
         self.jammed = [(1 << n, x.units) for n, x in enumerate(schedule.axes) if x.units > 1]
         sizes = enumerate(axis.covers for axis in schedule.axes)
         self.overhang = masked * sum(1 << n for n, size in sizes if not facts.options.fits(n, size))
-        self.uneven = facts.uneven[schedule.order[0]] if suits(schedule) else {}
+        self.uneven = facts.uneven[schedule.order[0]] if allows_blocks(schedule) else {}
         self.copies = functools.cache(self._copies)
         self.packing = self.code = 0.0
         self.spent = dict.fromkeys(["arithmetic", "memory", "latency"], 0.0)
@@ -257,9 +257,8 @@ class _Round:
         addresses = _SCALAR * sum(self.copies(x.axes) for x in loop.body.accesses)
         fused = self.schedule.fused if loop.op in self.facts.fused else 1
         body += (_TRIP + addresses / (unroll if self.jammed else 1)) / fused
-        if (
-            unroll > 1 and loop.multiple % unroll and loop.op not in self.uneven
-        ):  # the last trips run one by one
+        if unroll > 1 and loop.multiple % unroll and loop.op not in self.uneven:
+            # The last trips run one by one.
             fixed += min(unroll / 2, trips) * _GATHER * self.lanes * bool(self.across)
         deciders = self.table.dependence.of_op(loop.op)
         if loop.op in self.uneven:
@@ -421,9 +420,10 @@ class _Round:
         step = abs(access.strides.get(bit, 0)) * size * times
         whole = self.table.items(access.buffer) * size
         if step <= max(piece, _LINE):  # the hardware follows some streams
-            # Jammed units do not prefetch their rows, which costs a Xeon more than jamming gains.
-            is_unfetched = bool(self.spread) and self.facts.machine.vector == 64 and whole > _L3
-            crowded = 2 if pieces > (1 if is_unfetched else 16) else 1
+            # A spread loop prefetches its row only if no units are jammed. On a Xeon that
+            # is worth more than jamming, for data that the caches cannot hold.
+            needs_prefetch = bool(self.spread) and self.facts.machine.vector == 64 and whole > _L3
+            crowded = 2 if pieces > (1 if needs_prefetch else 16) else 1
             return pieces * step / _LINE * _NEXT_LINE * crowded * access.share
         lines = pieces * math.ceil(piece / _LINE) * access.share
         if step >= SCATTERED / 1e3:

@@ -20,7 +20,7 @@ from cubepy.schedule.cpu.emit import carry_out
 from cubepy.schedule.cpu.model import Facts, estimate
 from cubepy.schedule.cpu.runs import merge_runs
 from cubepy.schedule.cpu.totals import mark_totals
-from cubepy.schedule.cpu.uneven import suits, uneven_loops
+from cubepy.schedule.cpu.uneven import allows_blocks, uneven_loops
 from cubepy.schedule.nests.nest import Assumed, Nest
 from cubepy.schedule.nests.units import global_accesses
 from cubepy.schedule.scheduler import Scheduler
@@ -157,7 +157,7 @@ class CpuScheduler(Scheduler):
             reason = f"a cube copies up to {schedule.staging.depth} trips' operands to a panel"
             notes.append(Note("pack operands", True, reason))
         unit = nest.masked.function
-        if suits(schedule) and uneven_loops(unit, Dependence(unit), schedule.order[0]):
+        if allows_blocks(schedule) and uneven_loops(unit, Dependence(unit), schedule.order[0]):
             reason = "lanes run blocks of trips while enough have some left, then one by one"
             notes.append(Note("share uneven loops", True, reason))
         if schedule.fused > 1:

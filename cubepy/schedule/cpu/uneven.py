@@ -31,7 +31,8 @@ _SHORTEST_BLOCK, _LARGEST_BODY = 8, 40  # trips; operations
 _MOST_IN_BLOCKS = 1 << 30  # trips, so that lanes can count them in 32 bits
 
 
-def suits(schedule: Schedule) -> bool:
+def allows_blocks(schedule: Schedule) -> bool:
+    """Whether uneven loops can run in blocks of `schedule.unroll` trips."""
     is_plain = schedule.units == 1 and not schedule.spread and not schedule.staging.depth
     return is_plain and schedule.unroll >= _SHORTEST_BLOCK and schedule.threads >= schedule.unroll
 
@@ -71,7 +72,9 @@ def run_in_blocks(
     function: Function, schedule: Schedule, arguments: tuple[Argument, ...]
 ) -> Function:
     found = (
-        uneven_loops(function, Dependence(function), schedule.order[0]) if suits(schedule) else {}
+        uneven_loops(function, Dependence(function), schedule.order[0])
+        if allows_blocks(schedule)
+        else {}
     )
     return (
         remove_dead_code(_Blocks(function, found, schedule, arguments).run()) if found else function

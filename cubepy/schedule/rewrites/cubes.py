@@ -78,7 +78,8 @@ class Cube:
             self.thread_bits[n], below = (axis.threads - 1) * below, below * axis.threads
         self.lane_bits = schedule.threads - 1 - sum(self.thread_bits)
         self.part = b.op("mod", b.position(self.grid, "cube", 0), schedule.parts)
-        self.is_helper = b.op("ne", self.part, 0)
+        # If a test fails, part 0 runs the units as written, and the later parts do nothing.
+        self.is_later_part = b.op("ne", self.part, 0)
         # A counter for each group of such cubes, which the last one clears; then each cube's words.
         words = MOST_SHARING_CUBES * (1 + MOST_PART_WORDS)
         self.totals = Buffer("totals", "global", u32, words, alignment=4, written=True)

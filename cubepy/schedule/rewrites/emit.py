@@ -95,7 +95,7 @@ class _Emitter:
     def _first_that_suits(self, versions: list[tuple[Version, bool, Function]]) -> list[Value]:
         """Emits each version under its test, in turn. Gives whether one of them ran."""
         if not versions:
-            return [self.cube.is_helper]
+            return [self.cube.is_later_part]
         b, (version, masked, function) = self.b, versions[0]
         inside, spans = self.cube.spans(clipped=masked)
         tests = [inside, version.precondition.test(b, spans)]

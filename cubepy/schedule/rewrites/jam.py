@@ -73,7 +73,7 @@ class _Jam:
         if cube.target.has("simd"):  # its back end combines atomics, and its lanes stay together
             self.combined, meet = {}, True
         # Of the cubes that share a loop, only one may run its units as written.
-        is_shared, self.done_on_failure = cube.schedule.parts > 1, cube.is_helper
+        is_shared, self.done_on_failure = cube.schedule.parts > 1, cube.is_later_part
         self.agreeing = _agreeing(cube, bool(self.combined or self.counters or meet or is_shared))
         self.indexes, self.in_cube = Indexes(cube), cube.schedule.threads - 1
 
