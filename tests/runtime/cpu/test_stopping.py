@@ -1,6 +1,7 @@
 """Ctrl-C stops a kernel that runs too long on the CPU."""
 
 import contextlib
+import gc
 import signal
 import threading
 
@@ -63,10 +64,12 @@ def only_the_last_cube(x: Array[u32], n: int):
 def signal_after(seconds, handler):
     before = signal.signal(signal.SIGINT, handler)
     timer = threading.Timer(seconds, signal.raise_signal, [signal.SIGINT])
+    gc.disable()  # CPython ignores an exception that a signal raises in a weak reference's callback
     timer.start()
     try:
         yield
     finally:
+        gc.enable()
         timer.join()
         signal.signal(signal.SIGINT, before)
 
