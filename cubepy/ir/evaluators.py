@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -39,16 +38,20 @@ def _exact_fma(a: float, b: float, c: float) -> float:
         return a * b + c
     if not math.isfinite(c):
         return c
-    total = Fraction(a) * Fraction(b) + Fraction(c)
+    (p, q), (r, s), (t, u) = (float(x).as_integer_ratio() for x in (a, b, c))
+    total = p * r * u + t * q * s
     try:
-        return float(total) if total else a * b + c
+        return total / (q * s * u) if total else a * b + c  # Python rounds this quotient correctly
     except OverflowError:
         return math.inf if total > 0 else -math.inf
 
 
+_exact_fmas = np.frompyfunc(_exact_fma, 3, 1)
+
+
 def fma(a: Any, b: Any, c: Any) -> Any:
     if a.dtype == np.float64:
-        return np.vectorize(_exact_fma, otypes=[np.float64])(a, b, c)
+        return np.asarray(_exact_fmas(a, b, c), np.float64)
     product, addend = np.float64(a) * np.float64(b), np.float64(c)
     total = product + addend
     part = total - product

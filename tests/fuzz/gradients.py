@@ -9,7 +9,7 @@ transposed and fused. Each is launched several times, between copies and fills.
 
 import argparse
 import collections
-import concurrent.futures
+import functools
 import linecache
 import multiprocessing
 import random
@@ -312,23 +312,27 @@ def trial(seed, client_name):
     return "right", ""
 
 
+def _numbered_trial(seed, client_name):
+    return seed, *trial(seed, client_name)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="0:100")
+    parser.add_argument("--seeds", default="0:100", help="start:stop, or start:stop:step")
     parser.add_argument("--client", default="debug")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--log", type=argparse.FileType("a"), help="gets each seed's outcome")
     options = parser.parse_args()
     seeds, counts = range(*map(int, options.seeds.split(":"))), collections.Counter()
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(
-        options.jobs, context, max_tasks_per_child=500
-    ) as pool:
-        outcomes = pool.map(trial, seeds, [options.client] * len(seeds))
-        for seed, (outcome, details) in zip(seeds, outcomes, strict=True):
+    run = functools.partial(_numbered_trial, client_name=options.client)
+    with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=300) as pool:
+        for seed, outcome, details in pool.imap_unordered(run, seeds):
             counts[outcome] += 1
+            if options.log:
+                print("seed", seed, options.client, outcome, file=options.log, flush=True)
             if details:
                 print(f"seed {seed}: {outcome}\n{details}", flush=True)
-            if counts.total() % 250 == 0 or seed == seeds[-1]:
+            if counts.total() % 250 == 0 or counts.total() == len(seeds):
                 print(dict(counts), flush=True)
     return int(bool(counts["wrong"] or counts["failed"]))
 

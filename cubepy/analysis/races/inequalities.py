@@ -9,6 +9,7 @@ depend only on numbers that the host knows, and then it can become a premise of 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -37,15 +38,17 @@ Monomial = tuple[Variable, ...]  # in order of rank
 class Polynomial:
     """With integer coefficients. Nothing in it wraps."""
 
-    __slots__ = ("_hash", "terms", "variables")
+    __slots__ = ("_bounds", "_hash", "terms", "variables")
 
     def __init__(self, terms: Iterable[tuple[Monomial, int]] = ()) -> None:
         total: dict[Monomial, int] = {}
         for monomial, coefficient in terms:
             total[monomial] = total.get(monomial, 0) + coefficient
-        self.terms = {monomial: factor for monomial, factor in total.items() if factor}
-        self.variables = {variable for monomial in self.terms for variable in monomial}
+        if 0 in total.values():
+            total = {monomial: factor for monomial, factor in total.items() if factor}
+        self.terms, self.variables = total, set(itertools.chain(*total))
         self._hash: int | None = None
+        self._bounds: Interval | None = None
 
     @staticmethod
     def of(value: Polynomial | int) -> Polynomial:
@@ -134,6 +137,8 @@ class Polynomial:
         return self if factor < 2 else Polynomial((m, c // factor) for m, c in self.terms.items())
 
     def bounds(self) -> Interval:
+        if self._bounds:
+            return self._bounds
         least = most = 0
         for monomial, factor in self.terms.items():
             low = high = factor
@@ -142,7 +147,8 @@ class Polynomial:
                 corners = low * a, low * b, high * a, high * b
                 low, high = min(corners), max(corners)
             least, most = least + low, most + high
-        return least, most
+        self._bounds = least, most
+        return self._bounds
 
 
 def _degree_order(monomial: Monomial) -> tuple[int, Monomial]:
@@ -266,6 +272,9 @@ def _cancelled(
 ) -> Iterator[Polynomial]:
     """What must hold for the goal to follow, if the fact is to remove `factor * variable`."""
     own = fact.coefficient(variable)
+    if own.constant and factor.constant and own.constant * factor.constant < 0:
+        yield Polynomial.of(-1)  # the fact bounds the variable on the wrong side
+        return
     times, rest = divmod(factor, own)
     if not rest:
         yield times
