@@ -92,6 +92,14 @@ def test_a_warm_gpu_client_loads_no_compiler(client, program):
     assert program(code=code, device=client.name) == "18 []"
 
 
+def test_the_library_imports_ml_dtypes_only_for_its_types(program):
+    code = """
+    from cubepy import kernels
+    print(kernels.sum(np.ones(3, np.float32)).numpy(), "ml_dtypes" in sys.modules)
+    """
+    assert program(code=code) == "3.0 False"
+
+
 def test_a_change_to_cubepy_itself_is_a_miss(program, tmp_path):
     shutil.copytree(ROOT / "cubepy", tmp_path / "cubepy")  # the script's folder comes first
     assert program() == "18 compiled"

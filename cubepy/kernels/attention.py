@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
-
 from cubepy import Tensor
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import FLOATS, INTEGERS, Call, broadcast, name_of
+from cubepy.kernels.calls import BOOLS, FLOATS, INTEGERS, Call, broadcast, name_of
 from cubepy.kernels.cpu_decoding import check_lengths_and_pages
 from cubepy.kernels.dense_attention import attend_densely
 from cubepy.kernels.masked_attention import attend, has_few_queries
@@ -70,7 +68,7 @@ def checked_visibility(call: Call, causal: Any, window: Any) -> Visibility:
                 'window counts back from each query, so it needs causal=True or "end"'
             )
     if mask is not None:
-        call.require("mask", mask.dtype, [np.dtype(bool), *FLOATS])
+        call.require("mask", mask.dtype, BOOLS | FLOATS)
         keys = k.shape[2] * (1 if pages is None else pages.shape[1])
         mask = broadcast(call, "mask", mask, (*q.shape[:3], keys))
     is_needless = kind == "end" and q.shape[2] == 1

@@ -11,13 +11,14 @@ import math
 import numbers
 import operator
 import sys
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
-from cubepy.ir.types import NUMBER_TYPES, TYPES
+from cubepy.ir import types
+from cubepy.ir.types import TYPES
 from cubepy.kernels.plans import assign, scratch, unrepeatable
 from cubepy.launch.foreign import borrowed_view
 from cubepy.runtime import devices, operator_context, waiting
@@ -30,14 +31,40 @@ from cubepy.runtime.tensor import as_shape as as_shape
 
 DType = np.dtype[Any]
 
-_NAMES: dict[DType, str] = {item.dtype: name for name, item in NUMBER_TYPES.items()}
-COMPLEX = {dtype: None for dtype in _NAMES if dtype.kind == "c"}.keys()
-INTEGERS = {dtype: None for dtype in _NAMES if dtype.kind in "iu"}.keys()
-FLOATS = {item.dtype: None for item in TYPES.values() if item.is_float and item.bits > 8}.keys()
+
+@functools.cache
+def _item_type(dtype: DType) -> types.DType | None:
+    item = types.scalar_type(dtype)
+    return item if item and item.dtype == dtype else None  # its bytes may be in another order
+
+
+class Types(Collection[DType]):
+    """Some of NumPy's types. Only listing them imports ml_dtypes, which can take a second."""
+
+    def __init__(self, items: Iterable[types.DType]) -> None:
+        self._items = dict.fromkeys(items)
+
+    def __contains__(self, dtype: object) -> bool:
+        return _item_type(dtype) in self._items
+
+    def __iter__(self) -> Iterator[DType]:
+        return (item.dtype for item in self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __or__(self, other: Types) -> Types:
+        return Types(self._items | other._items)
+
+
+BOOLS = Types([types.BOOL])
+COMPLEX = Types([types.c64, types.c128])
+INTEGERS = Types(item for item in TYPES.values() if item.is_integer)
+FLOATS = Types(item for item in TYPES.values() if item.is_float and item.bits > 8)
 # 8-bit floats are for storage and for the factors of products. Most functions take the other types.
-BYTE_FLOATS = {item.dtype: None for item in TYPES.values() if item.is_fp8}.keys()
-EVERY_TYPE = {item.dtype: None for item in TYPES.values() if not item.is_fp8}.keys()
-FACTORS, FLOAT_FACTORS = [*EVERY_TYPE, *BYTE_FLOATS], [*FLOATS, *BYTE_FLOATS]
+BYTE_FLOATS = Types(item for item in TYPES.values() if item.is_fp8)
+EVERY_TYPE = BOOLS | INTEGERS | FLOATS
+FACTORS, FLOAT_FACTORS = EVERY_TYPE | BYTE_FLOATS, FLOATS | BYTE_FLOATS
 # The arguments that may be None.
 _OPTIONAL = ("out", "weight", "bias", "residual", "scale", "mask", "lengths", "pages")
 
@@ -50,7 +77,14 @@ def working_type(spelling: Any) -> DType:
 
 
 def name_of(dtype: DType) -> str:
-    return _NAMES.get(dtype) or str(dtype)
+    return str(_item_type(dtype) or dtype)
+
+
+def fraction_bits(dtype: DType) -> int:
+    """Of one of `FLOATS`."""
+    item = _item_type(dtype)
+    assert item
+    return item.fraction_bits
 
 
 def as_dtype(spelling: Any) -> DType:

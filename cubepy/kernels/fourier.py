@@ -54,7 +54,7 @@ def _along(out: Tensor[Any], x: Tensor[Any], axis: int, n: int, ends: Ends) -> N
 
 def _complex_type(call: Call, allows_complex: bool = True) -> DType:
     dtype = call.inputs[0].dtype
-    call.require("x", dtype, [*EVERY_TYPE, *COMPLEX] if allows_complex else EVERY_TYPE)
+    call.require("x", dtype, EVERY_TYPE | COMPLEX if allows_complex else EVERY_TYPE)
     is_single = dtype == np.complex64 or (dtype in FLOATS and dtype.itemsize < 8)
     return np.dtype(np.complex64 if is_single else np.complex128)
 

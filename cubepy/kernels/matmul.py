@@ -175,7 +175,8 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
     (a_type, a_is_aligned), (b_type, b_is_aligned) = a[2:], b[2:]
     shape, *forms = _forms(a[:2], b[:2])
     (*lengths, m, n), k, copies = forms[0][0], forms[1][0][-1], [False, False]
-    batch, are_bytes = math.prod(lengths), BYTE_FLOATS >= {a_type, b_type} and dtype.itemsize < 8
+    batch = math.prod(lengths)
+    are_bytes = a_type in BYTE_FLOATS and b_type in BYTE_FLOATS and dtype.itemsize < 8
     dtype = a_type if are_bytes else dtype
     if uses_tma := (are_bytes or a_type == b_type) and has_warpgroups(client, dtype, tf32):
         ready = [

@@ -14,7 +14,6 @@ import operator
 from decimal import Decimal
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from cubepy import (
@@ -38,7 +37,7 @@ from cubepy import (
     unroll,
 )
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import FLOATS, Call, as_dtype, as_shape
+from cubepy.kernels.calls import FLOATS, Call, as_dtype, as_shape, fraction_bits
 from cubepy.support.arithmetic import ceil_div
 from cubepy.support.untraced import untraced
 
@@ -84,7 +83,7 @@ def _float_type(dtype: Any) -> Any:
 
 def _precision(dtype: Any) -> int:
     """The bits of the significand."""
-    return int(ml_dtypes.finfo(dtype).nmant) + 1
+    return fraction_bits(dtype) + 1
 
 
 @cube

@@ -131,7 +131,7 @@ def transpose(x: Any, axes: Any = None, *, out: Any = None) -> Tensor[Any]:
     """A contiguous copy of `x` with its axes in the order `axes`, or else reversed."""
     call = Call("transpose", out, x=x)
     (x,) = call.inputs
-    call.require("x", x.dtype, [*FACTORS, *COMPLEX])
+    call.require("x", x.dtype, FACTORS | COMPLEX)
     if axes is None:
         x = x.T
     elif not np.iterable(axes):
