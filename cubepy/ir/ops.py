@@ -230,6 +230,8 @@ OPS: dict[str, OpInfo] = {
     "mbarrier_init": OpInfo("i32 ->", effects=_MEMORY),
     "mbarrier_arrive": OpInfo("i32 bool ->", effects=_MEMORY),
     "mbarrier_wait": OpInfo("i32 i32 ->", effects=_MEMORY),
+    # {buffer}: one arrival, once the unit's `copy_async`s with {to_stage} so far have finished.
+    "arrive_after_copies": OpInfo("i32 ->", effects=_MEMORY),
     # {units}: a barrier for that many units, from the cube's first.
     "partial_barrier": OpInfo("->", effects=_MEMORY | Effect.CONVERGENT),
     # Two warpgroups alternate: each waits at its own named barrier, and arrives at the other's.
