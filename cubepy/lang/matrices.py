@@ -36,6 +36,15 @@ def fill(shape: tuple[int, int], value: Any, dtype: Any = None) -> Any:
 
 
 @kernel_only
+def from_units(rows: Any) -> Any:
+    """A matrix of numbers that the 32 units of a plane have computed, with no trip through memory.
+
+    Each unit gives 1, 2 or 4 rows of 2, 4 or 8 numbers. Unit `u`'s `rows[i][j]` becomes the element
+    in row `8 * i + u // 4` and column `8 * (j // 2) + 2 * (u % 4) + j % 2`.
+    """
+
+
+@kernel_only
 def mma(a: Any, b: Any, acc: Any, *, tf32: bool = False) -> Any:
     """`acc + a @ b`, in the type of `acc`.
 

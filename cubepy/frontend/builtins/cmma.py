@@ -13,12 +13,12 @@ from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Scalar, View, describe
 from cubepy.frontend.objects import plane_matrices
 from cubepy.frontend.objects.plane_matrices import PlaneMatrix
-from cubepy.frontend.operations import elementwise, memory, records
+from cubepy.frontend.operations import elementwise, iteration, memory, records
 from cubepy.frontend.operations.calls import builtin
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.layouts import Layout
-from cubepy.ir.mma import COLUMNS, ROWS, Instruction, plane_instruction, set_bits
+from cubepy.ir.mma import COLUMNS, LANES, ROWS, Instruction, plane_instruction, set_bits
 from cubepy.ir.nodes import Buffer, Value, const
 from cubepy.ir.tiles import Bit, Shape, bits_of
 from cubepy.ir.types import DType, i64, u32
@@ -58,6 +58,32 @@ def _fill(ctx: Context, shape: Any, value: Any, dtype: Any = None) -> PlaneMatri
     )
     count = sum(len(fragment.elements()) for fragment in plane_matrices.fragments(ctx, shape))
     return PlaneMatrix(shape, (element,) * count)
+
+
+@builtin(lang.from_units, always=True)
+def _from_units(ctx: Context, rows: Any) -> PlaneMatrix:
+    table = [
+        [numbers.number(ctx, x) for x in iteration.items_of(ctx, row, "a row of a matrix")]
+        for row in iteration.items_of(ctx, rows, "the rows of a matrix")
+    ]
+    lengths = [len(row) for row in table]
+    shape = 8 * len(table), 4 * max(lengths, default=0)
+    if len(set(lengths)) != 1 or not set(shape) <= set(_SIZES):
+        raise ctx.error(
+            f"each unit must give 1, 2 or 4 rows, all of 2, 4 or 8 numbers, not rows of {lengths}"
+        )
+    plane_matrices.require_plane(ctx)
+    if plane_matrices.lanes_used(ctx) != LANES:
+        raise ctx.error(
+            f"cmma.from_units needs planes of {LANES} units, which this device does not promise",
+            "store the numbers in a shared array, and use cmma.load",
+        )
+    kind = numbers.promote(ctx, [x for row in table for x in row])
+    fragment, values = plane_matrices.as_operand(shape, COLUMNS), []
+    for ones in fragment.elements():
+        row, column = (sum(1 << n for a, n in ones if a == axis) for axis in (ROWS, COLUMNS))
+        values.append(numbers.as_kind(ctx, table[row // 8][column // 4 + column % 2], kind).value)
+    return plane_matrices.from_copies(ctx, shape, [(fragment, values)], kind.weak)
 
 
 class _Window(NamedTuple):

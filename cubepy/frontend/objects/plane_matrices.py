@@ -50,7 +50,7 @@ def _flipped(fragment: Layout) -> Layout:
     return fragment.renamed({(a, n): (ROWS + COLUMNS - a, n) for a, n in fragment.bits})
 
 
-def _as_operand(shape: Shape, summed: int) -> Layout:
+def as_operand(shape: Shape, summed: int) -> Layout:
     """The layout of a factor that is summed along the axis `summed`, as `mma` takes it."""
     lanes = ((summed, 1), (summed, 2), *((ROWS + COLUMNS - summed, n) for n in range(3)))
     rest = [bit for bit in bits_of(shape) if bit not in lanes]
@@ -61,7 +61,7 @@ def _as_operand(shape: Shape, summed: int) -> Layout:
 def fragments(ctx: Context, shape: Shape) -> list[Layout]:
     """The layout of each copy of a matrix."""
     if ctx.target.has("mma"):
-        return [_as_operand(shape, COLUMNS), _as_operand(shape, ROWS)]
+        return [as_operand(shape, COLUMNS), as_operand(shape, ROWS)]
     bits, count = bits_of(shape), floor_log2(lanes_used(ctx))
     # A copy for each way in which the first cooperative product spreads a matrix over the lanes.
     spreads = [layout.lanes for how in ctx.target.matrices[:1] for layout in how.layouts[::-1]]

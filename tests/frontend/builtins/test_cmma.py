@@ -159,6 +159,35 @@ def test_the_same_on_emulated_tensor_cores(device):
     check_chains(device)
 
 
+@cube(launch=True)
+def computed(a: Tensor[f16], b: Tensor[f16], direct: Tensor[f16], out: Tensor[f32]):
+    row, quarter = divmod(UNIT_POS, 4)
+    left = cmma.from_units([a[row + n].vectorized(4)[quarter] * 2 for n in (0, 8)])
+    right = cmma.from_units([b[row].vectorized(4)[quarter]]).T
+    cmma.store(direct, (0, 0), left)
+    cmma.store(out, (0, 0), cmma.mma(left, right, cmma.fill((16, 8), 0.0)))
+
+
+def check_from_units(client):
+    a, b = small_numbers(16, 16, dtype=np.float16), small_numbers(8, 16, dtype=np.float16, seed=1)
+    *_, direct, found = run(client, computed, a, b, a * 0, np.zeros((16, 8), np.float32), dim=32)
+    np.testing.assert_array_equal(found, 2 * a.astype(float) @ b.T.astype(float))
+    columns = [8 * (j // 2) + 2 * u + j % 2 for u in range(4) for j in range(4)]
+    np.testing.assert_array_equal(direct[:, columns], 2 * a)
+
+
+def test_a_matrix_from_the_numbers_of_its_units(client):
+    try:
+        check_from_units(client)
+    except CompileError as error:
+        assert "needs planes of 32 units" in str(error) and client.properties.plane_size != 32
+
+
+@emulated
+def test_the_numbers_of_units_on_emulated_tensor_cores(device):
+    check_from_units(device)
+
+
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100"])
 def test_each_architecture_uses_what_it_has(arch):
     text = through_shared.compile("ptx", cube_dim=32, arch=arch).text
@@ -259,6 +288,11 @@ def _(x, flat, m):
 @mistake("cannot lie in a local array")
 def _(x, flat, m):
     cmma.store(cubepy.local(f32, (8, 16)), [0, 0], m.mT)
+
+
+@mistake("1, 2 or 4 rows, all of 2, 4 or 8 numbers")
+def _(x, flat, m):
+    return cmma.from_units([[1.0, 2.0], [3.0]])
 
 
 @mistake("cannot be indexed")
