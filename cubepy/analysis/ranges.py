@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from cubepy.analysis.intervals import Interval, fits, union, unwrapped, whole
 from cubepy.ir.nodes import FALSE, TRUE, Const, Function, Op, Region, Undefined, Value
-from cubepy.ir.ops import is_pure
+from cubepy.ir.ops import OPS
 from cubepy.ir.types import DType, i32
 
 _ROUNDS = 6  # before carried values that still grow are given up on
@@ -85,19 +85,26 @@ class Ranges:
         if (found := self._now.get(value)) is not None:
             return found
         if isinstance(value, Const) and not value.type.is_float:
-            return int(value.value), int(value.value)
-        return whole(value.type)
+            found = self._now[value] = int(value.value), int(value.value)
+            return found
+        return value.type.min, value.type.max
 
     def _region(self, region: Region) -> None:
+        now = self._now
         for op in region.ops:
-            operands = self.operands[op] = list(map(self.of, op.args))
+            operands, earlier = [], self.operands.get(op)
+            for arg in op.args:
+                operands.append(now[arg] if arg in now else self.of(arg))
+            self.operands[op] = operands
             if op.name == "if":
                 self._if(op)
             elif op.name == "loop":
                 self._loop(op, operands[0])
-            elif is_pure(op) and not (result := op.results[0]).type.is_float:
+            elif OPS[op.name].pure and not (result := op.result).type.is_float:
+                if operands == earlier and op.name != "select":  # as in the last round
+                    continue
                 found = self._compute(op, operands)
-                self._now[result] = found or whole(result.type)
+                now[result] = found or whole(result.type)
                 (self.exact.add if found else self.exact.discard)(op)
 
     def _compute(self, op: Op, operands: list[Interval]) -> Interval | None:

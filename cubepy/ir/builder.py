@@ -9,7 +9,7 @@ from typing import Any
 from cubepy.errors import Location
 from cubepy.ir.facts import Grid, Slot
 from cubepy.ir.folding import RULES, fold, integer
-from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, Value
+from cubepy.ir.nodes import FALSE, TRUE, Buffer, Const, Op, Region, Undefined, Value, clock
 from cubepy.ir.nodes import const as make_const
 from cubepy.ir.nodes import undefined as make_undefined
 from cubepy.ir.ops import OPS
@@ -19,6 +19,7 @@ Operand = Value | int | float
 Arm = Callable[[], Sequence[Value] | None]
 Body = Callable[[Value, list[Value]], Sequence[Value]]
 
+_new = object.__new__
 # An `if` of this many cheap operations costs more as a branch than as selects.
 _SPECULATED_OPS = 12
 _CHEAP = frozenset(
@@ -54,7 +55,7 @@ class Builder:
     def op(self, name: str, *operands: Operand, type: DType | None = None, **attrs: Any) -> Value:
         """A pure operation, folded or shared. Python numbers take the operands' type."""
         dtype = i64
-        for operand in operands[name == "select" :]:
+        for operand in operands[1:] if name == "select" else operands:
             if isinstance(operand, Value):
                 dtype = operand.type
                 break
@@ -63,12 +64,15 @@ class Builder:
             if not isinstance(operand, Value):
                 operand = make_const(dtype, operand)
             args.append(self._available.get(operand, operand) if operand.type is BOOL else operand)
-        return self._pure(name, args, type, attrs)
+        return self.pure(name, args, type, attrs)
 
-    def _pure(
+    def pure(
         self, name: str, args: list[Value], type: DType | None, attrs: dict[str, Any]
     ) -> Value:
-        """Every pass comes through here for most operations, so it makes few calls."""
+        """As `op`, for operands that are `known`. It keeps the list.
+
+        Every pass comes through here for most operations, so it makes few calls.
+        """
         info, available, value = OPS[name], self._available, None
         if type is None:
             type = info.fixed_result or args[-1].type
@@ -81,13 +85,21 @@ class Builder:
             elif rule := RULES.get(name):
                 value = rule(self, type, *args)
         if value is None:
-            key = (name, type, *args, *attrs.values()) if attrs else (name, type, *args)
+            key: Hashable
+            if attrs:
+                key = (name, type, *args, *attrs.values())
+            else:
+                key = (name, type, args[0], args[1]) if len(args) == 2 else (name, type, *args)
             if (value := available.get(key)) is None:
-                op = Op(name, args, (type,), attrs, (), self.location)
+                op, value = _new(Op), _new(Value)  # their constructors take twice as long
+                op.name, op.args, op.attrs = name, args, attrs
+                op.result, op.results = value, [value]
+                op.regions, op.location = (), self.location
+                value.type, value.op, value.id = type, op, clock()
                 self.region.ops.append(op)
                 self.made += 1
                 self._scope.append(key)
-                value = available[key] = op.results[0]
+                available[key] = value
                 return value
         return available.get(value, value) if type is BOOL else value
 
@@ -285,10 +297,12 @@ class Builder:
 
     def copy(self, op: Op, args: Sequence[Value]) -> list[Value]:
         """Emits an operation that has no regions again, with other operands."""
-        info, args = OPS[op.name], [*map(self._available.get, args, args)]
+        info, given, args = OPS[op.name], args, []
+        for arg in given:
+            args.append(self._available.get(arg, arg) if arg.type is BOOL else arg)
         if info.pure:
-            dtype = op.results[0].type if info.is_told_result else None
-            return [self._pure(op.name, args, dtype, op.attrs)]
+            dtype = op.result.type if info.is_told_result else None
+            return [self.pure(op.name, args, dtype, op.attrs)]
         if op.name == "load" and len(op.results) == 1:
             return [self.load(dtype=op.result.type, index=args[0], mask=args[1], **op.attrs)]
         if (op.name == "check" and args[0] is TRUE) or (op.name == "store" and args[1] is FALSE):

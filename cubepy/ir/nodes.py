@@ -72,8 +72,8 @@ _undefined: dict[DType, Undefined] = {}
 
 def const(dtype: DType, value: Any) -> Const:
     """The constant nearest to `value`: integers wrap and floats round."""
-    if type(value) is int and -1 <= value <= 256:
-        return _small_constant(dtype, value)
+    if type(value) is int or (type(value) is float and value):  # 0.0 equals -0.0
+        return _recent_constant(dtype, value)
     return _constant(dtype, value)
 
 
@@ -88,7 +88,7 @@ def _constant(dtype: DType, value: Any) -> Const:
     return _constants.get((dtype, key)) or _constants.setdefault((dtype, key), Const(dtype, value))
 
 
-_small_constant = functools.cache(_constant)
+_recent_constant = functools.lru_cache(4096, typed=True)(_constant)
 
 
 def undefined(dtype: DType) -> Undefined:
@@ -143,7 +143,7 @@ class Buffer:
 class Op:
     """One operation. `ops.OPS` says what each name means."""
 
-    __slots__ = ("args", "attrs", "location", "name", "regions", "results")
+    __slots__ = ("args", "attrs", "location", "name", "regions", "result", "results")
 
     def __init__(
         self,
@@ -157,16 +157,18 @@ class Op:
         self.name = name
         self.args = list(args)
         if len(types) == 1:
-            self.results = [Value(types[0], self)]
+            self.result = result = Value(types[0], self)  # the first, if there is any
+            self.results = [result]
         else:
-            self.results = list(map(Value, types, itertools.repeat(self)))
+            self.set_results(list(map(Value, types, itertools.repeat(self))))
         self.attrs = attrs
         self.regions = regions
         self.location = location
 
-    @property
-    def result(self) -> Value:
-        return self.results[0]
+    def set_results(self, results: list[Value]) -> None:
+        self.results = results
+        if results:
+            self.result = results[0]
 
     @property
     def buffer(self) -> Buffer:
@@ -185,7 +187,7 @@ class Op:
 
     def walk(self) -> Iterator[Op]:
         """This operation and all those inside it."""
-        return _walk([self])
+        return iter(_flattened([self], []) if self.regions else (self,))
 
 
 class Region:
@@ -201,17 +203,16 @@ class Region:
 
     def walk(self) -> Iterator[Op]:
         """Every operation inside, in the order written."""
-        return _walk(self.ops)
+        return iter(_flattened(self.ops, []))
 
 
-def _walk(ops: list[Op]) -> Iterator[Op]:
-    pending = ops[::-1]
-    while pending:
-        op = pending.pop()
-        yield op
+def _flattened(ops: list[Op], found: list[Op]) -> list[Op]:
+    for op in ops:
+        found.append(op)
         if op.regions:
-            for region in reversed(op.regions):
-                pending += reversed(region.ops)
+            for region in op.regions:
+                _flattened(region.ops, found)
+    return found
 
 
 def deciders(op: Op) -> list[Value]:
@@ -245,6 +246,10 @@ class Function:
 
     def walk(self) -> Iterator[Op]:
         return self.body.walk()
+
+    def has(self, name: str) -> bool:
+        """Whether any operation has this name."""
+        return name in [op.name for op in self.walk()]
 
     def regions(self) -> list[Region]:
         return [self.body, *(region for op in self.walk() for region in op.regions)]

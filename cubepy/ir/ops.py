@@ -8,7 +8,6 @@ result type that the builder is given, `index` is i32 or i64, and `*` repeats. I
 from __future__ import annotations
 
 import enum
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +27,7 @@ class Effect(enum.IntFlag):
     REPORTS = 8  # a fault, output or a stop in the debugger
 
 
-@dataclass(frozen=True)
+@dataclass
 class OpInfo:
     signature: str
     kinds: str = "biuf"
@@ -38,26 +37,12 @@ class OpInfo:
     commutative: bool = False
     exact: bool = True  # every target gives the evaluator's bits, so it can be folded
 
-    @functools.cached_property
-    def operands(self) -> list[str]:
-        return self.signature.partition("->")[0].split()
-
-    @functools.cached_property
-    def results(self) -> list[str]:
-        return self.signature.partition("->")[2].split()
-
-    @functools.cached_property
-    def fixed_result(self) -> DType | None:
-        return TYPES.get(self.results[0])
-
-    @functools.cached_property
-    def is_told_result(self) -> bool:
-        """Whether the builder must be given the result's type, as for `cast`."""
-        return self.results == ["R"]
-
-    @functools.cached_property
-    def pure(self) -> bool:
-        return not self.effects
+    def __post_init__(self) -> None:
+        self.operands, self.results = (side.split() for side in self.signature.split("->"))
+        self.fixed_result: DType | None = TYPES.get(self.results[0]) if self.results else None
+        # Whether the builder must be given the result's type, as for `cast`.
+        self.is_told_result = self.results == ["R"]
+        self.pure = not self.effects
 
 
 _UNARY, _BINARY, _COMPARE = "T -> T", "T T -> T", "T T -> bool"
@@ -301,9 +286,9 @@ def is_pure(op: Op) -> bool:
 
 
 def effects(op: Op) -> Effect:
-    found = Effect.NONE
-    for inner in op.walk():
-        if not (info := OPS[inner.name]).pure:
+    found = OPS[op.name].effects
+    for name in {inner.name for inner in op.walk()} if op.regions else ():
+        if not (info := OPS[name]).pure:
             found |= info.effects
     return found
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Region, Value
+from cubepy.ir.ops import OPS
 from cubepy.ir.types import BOOL
 
 
@@ -32,7 +33,7 @@ class Rewriter:
         return self.b.known(new) if new.type is BOOL else new
 
     def args(self, op: Op) -> list[Value]:
-        return list(map(self.get, op.args))
+        return [self.get(arg) for arg in op.args]
 
     def region(self, region: Region, params: Sequence[Value] = ()) -> list[Value]:
         """Appends a region's operations at the builder, and gives what it yields."""
@@ -46,7 +47,7 @@ class Rewriter:
             b.location = op.location or b.location
             results = visit(op)
             if len(op.results) == 1 == len(results):
-                values[op.results[0]] = results[0]
+                values[op.result] = results[0]
             else:
                 values.update(zip(op.results, results, strict=True))
 
@@ -56,9 +57,14 @@ class Rewriter:
     def copy(self, op: Op) -> Sequence[Value]:
         if op.regions:
             return self._structure(op, self.args(op))
-        if self._gets_plainly:  # a faster `self.args(op)`: the builder applies known conditions
-            return self.b.copy(op, [*map(self.values.get, op.args, op.args)])
-        return self.b.copy(op, self.args(op))
+        b, info = self.b, OPS[op.name]
+        if not (info.pure and self._gets_plainly):
+            return b.copy(op, self.args(op))
+        args = []  # the same with fewer calls, since most of a compilation's time goes here
+        for arg in op.args:
+            arg = self.values.get(arg, arg)
+            args.append(b.known(arg) if arg.type is BOOL else arg)
+        return [b.pure(op.name, args, op.result.type if info.is_told_result else None, op.attrs)]
 
     def _structure(self, op: Op, args: list[Value]) -> Sequence[Value]:
         if op.name == "loop":

@@ -38,6 +38,7 @@ def _region(region: Region, visible: set[Value]) -> None:
     for op in region.ops:
         if not visible.issuperset(op.args):
             _in_scope(op.name, op.args, visible)
+            visible.update(op.args)  # the constants among them
         _check_signature(op.name, tuple(map(_type, op.args)), tuple(map(_type, op.results)))
         if op.regions or op.name in ("if", "loop"):
             _structure(op)

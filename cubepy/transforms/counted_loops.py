@@ -26,7 +26,8 @@ from cubepy.transforms.dead_code import remove_dead_code
 
 def count_loops(function: Function) -> Function:
     """The result stands for the function only where no check fails, and it may add checks."""
-    function = remove_dead_code(_Whiles(function).run())
+    if any(op.name == "loop" and _counting_test(op) for op in function.walk()):
+        function = remove_dead_code(_Whiles(function).run())
     if (slices := _Slices(function)).ends:
         function = slices.run()
     return remove_dead_code(_Inductions(function).run())

@@ -84,4 +84,4 @@ def _drop_results(op: Op, live: set[Value | Op]) -> None:
     else:
         for arm in op.regions:
             arm.yields = [arm.yields[n] for n in kept]
-    op.results = [op.results[n] for n in kept]
+    op.set_results([op.results[n] for n in kept])

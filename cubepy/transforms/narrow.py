@@ -40,7 +40,9 @@ class _Narrower(Rewriter):
             if self._is_modular(op):
                 inputs[op.result] = op.args
             else:
-                pending += [x for n, x in enumerate(op.args) if not self._low_bits_do(op, n)]
+                for n, x in enumerate(op.args):
+                    if x.type is i64 and not self._low_bits_do(op, n):
+                        pending.append(x)
         while pending:
             value = pending.pop()
             if (
@@ -100,6 +102,11 @@ class _Narrower(Rewriter):
             return self._narrow_loop(op)
         if op.name == "and" and (within := self._within(op)):
             return [within]
+        for arg in op.args:
+            if arg.type is i64:
+                break
+        else:
+            return self.copy(op)
         modular = self._is_modular(op)
         args = [
             self._operand(arg, op.result not in self.wide if modular else self._low_bits_do(op, n))

@@ -17,7 +17,7 @@ from cubepy.analysis.ranges import Ranges
 from cubepy.analysis.relations import Relations
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
-from cubepy.ir.ops import is_pure
+from cubepy.ir.ops import OPS
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64, unsigned
 from cubepy.transforms.dead_code import remove_dead_code
@@ -47,7 +47,7 @@ class _Refiner(Rewriter):
             return self._at_most_once(op)
         if op.name == "loop" and op.args[0] is UNBOUNDED:
             return self._counting_back(op)
-        if not is_pure(op) or op.result.type.is_float:
+        if op.regions or not OPS[op.name].pure or op.result.type.is_float:
             return self.copy(op)
         low, high = self.ranges.of(op.result)
         if low == high:
@@ -76,19 +76,19 @@ class _Refiner(Rewriter):
         return results
 
     def _simpler(self, op: Op) -> Value | None:
-        args, bounds, dtype = self.args(op), self.ranges.operands[op], op.result.type
+        bounds, dtype = self.ranges.operands[op], op.result.type
         match op.name:
             case "min" | "max" if bounds[0][1] <= bounds[1][0] or bounds[1][1] <= bounds[0][0]:
-                return args[(bounds[0][1] <= bounds[1][0]) == (op.name == "max")]
+                return self.get(op.args[(bounds[0][1] <= bounds[1][0]) == (op.name == "max")])
             case "abs" if bounds[0][0] >= 0:
-                return args[0]
+                return self.get(op.args[0])
             case "mod" if bounds[0][0] >= 0 and bounds[0][1] < bounds[1][0]:
-                return args[0]
+                return self.get(op.args[0])
             case "floordiv" | "mod" if dtype.is_signed and min(bounds[0][0], bounds[1][0]) >= 0:
                 narrow = all(fits(bound, unsigned(32)) for bound in bounds) and dtype.bits > 32
                 plain = unsigned(32 if narrow else dtype.bits)
                 return self.b.cast(
-                    self.b.op(op.name, *(self.b.cast(x, plain) for x in args)), dtype
+                    self.b.op(op.name, *(self.b.cast(x, plain) for x in self.args(op))), dtype
                 )
             case "lt" | "le" if op.args[0].type.is_integer and self.relations.proves(op):
                 return TRUE
@@ -100,8 +100,10 @@ class _Refiner(Rewriter):
         """`(i + j) - i` as `j`."""
         if not (op.args[0].id and op.args[1].id) or op.result.type is not i64:
             return None
-        left, right = (self.affine.of(arg).terms for arg in op.args)
+        left, right = self.affine.of(op.args[0]).terms, self.affine.of(op.args[1]).terms
         form = self.affine.of(op.result)
+        if len(form.terms) == len(left) + len(right):
+            return None
         terms_before, terms_after = ({term for term, _ in x} for x in (left | right, form.terms))
         if not terms_after < terms_before:  # a sum of too many terms counts as one new term
             return None
@@ -113,12 +115,14 @@ class _Refiner(Rewriter):
     def _absolute_position(self, value: Value) -> Value | None:
         """`CUBE_POS * CUBE_DIM + UNIT_POS` as the one position that it is."""
         form, grid = self.affine.of(value), self.function.grid
+        if len(form.terms) != 2:
+            return None
         found = {
             (op.attrs["kind"], op.attrs["axis"]): factor
             for term, factor in form.terms
             if (op := term.made_by("position"))
         }
-        for axis in range(3) if len(form.terms) == 2 else ():
+        for axis in range(3) if found else ():
             if (factor := found.get(("unit", axis))) and found.get(
                 ("cube", axis)
             ) == factor * grid.dim[axis]:

@@ -62,7 +62,9 @@ def test_each_unit_ahead(function: Function) -> Function:
             function.grid, function.body.ops, reads=True, even_loops=True
         ):
             function = _Tested(function, precondition).run()
-    return remove_dead_code(_HintRemover(function).run())
+    if any("hint" in op.attrs for op in function.walk()):
+        function = _HintRemover(function).run()
+    return remove_dead_code(function)
 
 
 class _Tested(ConditionFolder):

@@ -13,12 +13,14 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.transforms.dead_code import remove_dead_code
 from cubepy.transforms.positions import guard_extent
 
+_CONVERGENT = frozenset(name for name, info in OPS.items() if info.effects & Effect.CONVERGENT)
+
 
 def cooperation(function: Function) -> Op | None:
     """The first operation by which units depend on the cube or plane that they run in."""
     for op in function.walk():
         shares = "buffer" in op.attrs and op.buffer.space == "shared"
-        if shares or op.name == "register" or OPS[op.name].effects & Effect.CONVERGENT:
+        if shares or op.name == "register" or op.name in _CONVERGENT:
             return op
     return None
 
