@@ -100,3 +100,13 @@ class Affine:
             a, b = (self.multiple(arg, depth + 1) for arg in op.args[-2:])
             return a * b if op.name == "mul" else max(a, b) if op.name == "and" else min(a, b)
         return 1
+
+
+def constant_offset(index: Value) -> tuple[Value, int]:
+    """An index into a small buffer, as a value and a constant that is added to it.
+
+    Such a buffer leaves room below 2^31, so a valid index less this constant cannot wrap.
+    """
+    add = index.made_by("add")
+    offset = (add and integer(add.args[1])) or 0
+    return (add.args[0], offset) if add and 0 < abs(offset) < 1 << 20 else (index, 0)

@@ -17,7 +17,6 @@ from cubepy.ir.target import Target
 from cubepy.ir.warpgroups import TensorMap
 from cubepy.support.arithmetic import ceil_div, round_up
 
-PUSH_CONSTANT_BYTES = 128
 _KIND_ORDER = (
     "scalar",
     "real",
@@ -27,6 +26,7 @@ _KIND_ORDER = (
     "shape",
     "stride",
     "offset",
+    "address",
     "gap",
     "count",
     "extent",
@@ -153,7 +153,7 @@ def plan_launch(
         target.max_count,
         shared,
         work(function.body) * function.grid.units,
-        target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= PUSH_CONSTANT_BYTES,
+        target.has("push_constants") and struct.calcsize(layout(slots)[0]) <= target.pushed_bytes,
         _needs(function),
         _dynamic_bytes(function, target),
         maps,

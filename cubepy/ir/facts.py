@@ -79,7 +79,7 @@ class TensorFacts(NamedTuple):
     by_columns: bool = False  # the last axis but one has stride 1, and the others are aligned
     forward: bool = False  # no stride is negative
     whole_pieces: bool = False  # each line of stride 1 starts and ends at a multiple of 16 bytes
-    addressed: bool = False  # it is too large for a binding, so its offset is its whole address
+    addressed: bool = False  # it is too large for a binding
 
 
 @dataclass(frozen=True)
@@ -144,10 +144,10 @@ def float_type(arguments: Iterable[Argument]) -> DType:
 class Slot(NamedTuple):
     """A number that the host passes to a kernel.
 
-    Of the argument at `position`: `scalar`, `real`, `imag`, `length`, `shape`, `stride`, `offset`.
-    Of the launch: `count` and `extent` (the user's cubes and units), `cubes` (those that run,
-    before folding), `program` (its number in fault reports). Of its scalar arguments, by a formula:
-    `derived`.
+    Of the argument at `position`: `scalar`, `real`, `imag`, `length`, `shape`, `stride`, `offset`,
+    `address`. Of the launch: `count` and `extent` (the user's cubes and units), `cubes` (those that
+    run, before folding), `program` (its number in fault reports). Of its scalar arguments, by a
+    formula: `derived`.
     """
 
     kind: str

@@ -117,7 +117,7 @@ class Buffer:
     invariant: bool = False  # nothing changes it while the kernel runs
     filled: bool = False  # made by a pass, which writes each item before it reads it
     reread: bool = False  # the kernel may read what it has written there
-    addressed: bool = False  # too large for a binding: SPIR-V reaches it by its address
+    addressed: bool = False  # SPIR-V reaches it by its address, and not through a binding
     contents: np.ndarray[Any, Any] | None = None  # of a constant table
     mappable_axes: int = 0  # its rank if its address and strides suit the TMA, or else 0
     forward: bool = False  # no item has a negative index
@@ -134,7 +134,7 @@ class Buffer:
     def address(self) -> Slot:
         """Of the first item, if it is `addressed`."""
         assert self.argument is not None
-        return Slot("offset", u64, self.argument)
+        return Slot("address", u64, self.argument)
 
     def may_overlap(self, other: Buffer) -> bool:
         return self is other or (self.aliased and other.aliased)

@@ -31,6 +31,7 @@ class Target:
     max_dim: Triple = (1024, 1024, 1024)
     max_count: Triple = (2**31 - 1,) * 3
     shared_bytes: int = 48 * 1024
+    pushed_bytes: int = 128  # of scalars, with `push_constants`; more go in a buffer
     loop_limit: int | None = None  # trips after which the driver silently ends every loop
     least_plane: int = 1  # where `plane` is None: a plane has at least so many units
     more_shared: int = 0  # bytes that a pass may use beyond `shared_bytes`
@@ -73,6 +74,7 @@ FEATURES = {
     "naga": "SPIR-V that may pass through wgpu's translator, and so must avoid its faults",
     "narrow_storage": "loads and stores of 8 and 16 bits in a tensor, in SPIR-V",
     "addresses": "tensors that SPIR-V reaches by their addresses, if a binding is too small",
+    "prefers_addresses": "a driver that checks each access through a binding, which is slower",
     "pointers": "memory that can be read at any address, as any type",
     "exact_division": "float division and square roots that round correctly",
     "approximations": "the `approx_` operations",

@@ -125,6 +125,7 @@ def _passed(slot: Slot, at: Sequence[str], program: int) -> str:
         "shape": f"{v}._shape[{slot.axis}]",
         "stride": f"{v}._strides[{slot.axis}]",
         "offset": f"offset_of({v})",
+        "address": f"{v}._address",
         "count": f"launcher._count[{slot.axis}]",
         "extent": f"launcher._extent[{slot.axis}]",
         "cubes": f"planned[{slot.axis}]",

@@ -56,7 +56,7 @@ def lower_for_target(
     function, prints = lower_prints(function, number)
     function = widen_plane_operations(lower_grid_barriers(converge_barriers(function)), target)
     tensors = [a for a in leaves(arguments) if isinstance(a, TensorArgument)]
-    function = add_offsets(narrow_integers(function), tensors)
+    function = add_offsets(narrow_integers(function), tensors, target)
     function = build_atomics(fuse_dot_sums(function), target)
     if target.has("plane_masks"):
         function = mask_plane_operations(function)

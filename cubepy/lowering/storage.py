@@ -15,6 +15,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
+from cubepy.analysis.affine import constant_offset
 from cubepy.ir.facts import WIDE_ACCESS, Slot, TensorArgument
 from cubepy.ir.folding import fold
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
@@ -26,17 +27,19 @@ from cubepy.support.arithmetic import floor_log2
 _GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
 
 
-def add_offsets(function: Function, tensors: Sequence[TensorArgument]) -> Function:
+def add_offsets(function: Function, tensors: Sequence[TensorArgument], target: Target) -> Function:
     """Adds a run-time offset to accesses of the tensors that start inside their bindings.
 
     One that is `addressed` has no binding. Its indexes count from its address, rounded down to a
     wide access, and may be negative.
     """
-    addressed = {tensor.position for tensor in tensors if tensor.facts.addressed}
+    facts = {tensor.position: tensor.facts for tensor in tensors}
+    addressed = {n for n, x in facts.items() if x.addressed}
+    if target.has("prefers_addresses"):  # but only a binding can be `Coherent`
+        addressed |= facts.keys() - {x.argument for x in function.buffers if x.reread}
     for buffer in function.buffers:
         buffer.addressed = buffer.argument in addressed
-    facts = {tensor.position: tensor.facts for tensor in tensors}
-    inside = [n for n, x in facts.items() if (not x.aligned if x.addressed else x.offset)]
+    inside = [n for n, x in facts.items() if (not x.aligned if n in addressed else x.offset)]
     return _Offsets(function, inside).run() if inside else function
 
 
@@ -125,8 +128,7 @@ class _Packer(Rewriter):
             return self.copy(op)
         if op.name == "load_matrices":
             each, index = 4 // op.attrs["instruction"].dtype.itemsize, self.get(op.args[0])
-            word = self.b.op("floordiv", self.b.cast(index, u32), each)
-            return self.b.copy(op, [self.b.cast(word, i32)])
+            return self.b.copy(op, [self._divided(index, each)])
         b, buffer, dtype, element = self.b, op.buffer, op.moved[0].type, self._element(op.buffer)
         index, mask, *values = self.args(op)
         is_far = buffer.addressed and (not buffer.small or dtype.bits > element.bits)
@@ -142,6 +144,8 @@ class _Packer(Rewriter):
         index = b.cast(index, signed if buffer.addressed else u32)
 
         def divided(count: int) -> Value:
+            if buffer.small and not is_far:
+                return self._divided(self.get(op.args[0]), count)
             return b.cast(b.op("shr", index, floor_log2(count)), signed)
 
         size = dtype.itemsize * len(op.moved)
@@ -190,6 +194,12 @@ class _Packer(Rewriter):
             b.atomic("and", buffer, word, b.op("or", kept, bits), mask=mask)
             b.atomic("or", buffer, word, bits, mask=mask)
         return []
+
+    def _divided(self, index: Value, count: int) -> Value:
+        """An index into a small buffer. A constant term stays last, for the access to absorb."""
+        b, (rest, offset) = self.b, constant_offset(index := self.b.cast(index, i32))
+        near = b.op("add", rest, offset % count) if offset else index
+        return b.op("add", b.op("shr", near, floor_log2(count)), offset // count)
 
     def _words(self, items: Sequence[Value]) -> list[Value]:
         """Packs items into u32 words."""

@@ -160,7 +160,7 @@ class Backend(abc.ABC):
         return 0
 
     def _is_addressed(self, tensor: Tensor[Any]) -> bool:
-        """Whether it is too large for a binding. Its `_offset` is then its whole address."""
+        """Whether it is too large for a binding, so that a kernel must be given its address."""
         return False
 
     def _data_ptr(self, tensor: Tensor[Any]) -> int:

@@ -27,7 +27,7 @@ _MOST_BATCHED = 256  # commands in one load
 
 
 class BufferClient(GpuClient):
-    """A block's handle is the device's buffer and its size. Its address is made up."""
+    """A block's handle is the device's buffer and its size. Its address may be made up."""
 
     _reports_to_host = False
     _upload_unit = 4

@@ -1,8 +1,8 @@
 """Two further ways to reach a tensor: by items of 8 or 16 bits, and by its address.
 
 An access with {bytes} moves that many, in the low bits of a u32, through a second variable on the
-tensor's binding. An `addressed` tensor is too large for a binding. The host passes its address, and
-each access makes a pointer from that.
+tensor's binding. An `addressed` tensor has no binding. The host passes its address, and each access
+makes a pointer from that.
 """
 
 from __future__ import annotations
@@ -63,13 +63,12 @@ class Addressing(Planes):
         """A pointer to `kind`, for an access whose index counts items of `size` bytes."""
         self.module.require("PhysicalStorageBufferAddresses")
         self.module.extend("SPV_KHR_physical_storage_buffer")
-        index = self.get(op.args[0])
-        if op.args[0].type is not i64:
-            index = self.let("SConvert", i64, index)
-        offset = self.let("IMul", u64, self.let("Bitcast", u64, index), self.number(u64, size))
+        index, constant = self._split(op)
+        wide = self.get(index) if index.type is i64 else self.let("SConvert", i64, self.get(index))
+        offset = self.let("Bitcast", u64, self.let("IMul", i64, wide, self.number(i64, size)))
         address = self.let("IAdd", u64, self._base(op.buffer), offset)
-        if item:
-            address = self.let("IAdd", u64, address, self.number(u64, item * size))
+        if further := (constant + item) * size:
+            address = self.let("IAdd", u64, address, self.number(u64, further % 2**64))
         pointer = self.module.pointer(_PHYSICAL, kind)
         if not op.buffer.invariant:
             return self.let("ConvertUToPtr", pointer, address)
@@ -80,6 +79,8 @@ class Addressing(Planes):
         member = self.number(u32, self._fields[buffer.address, 0].number)
         kind = self.module.pointer(self._slot_storage, self.module.scalar(u64))
         address = self.let("Load", u64, self.let("AccessChain", kind, self._slots, member))
+        if buffer.alignment >= WIDE_ACCESS:
+            return address
         return self.let("BitwiseAnd", u64, address, self.number(u64, 2**64 - WIDE_ACCESS))
 
     def _constant_block(self, kind: Id) -> Id:

@@ -10,13 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cubepy.analysis.affine import constant_offset
 from cubepy.codegen.abi import Binding, LaunchPlan
 from cubepy.codegen.bindings import items_at_once, scalar_fields, vector_widths
 from cubepy.codegen.spirv.module import Id, Text
 from cubepy.codegen.spirv.writer import Writer
-from cubepy.ir.nodes import TRUE, Buffer, Function, Op
+from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value
 from cubepy.ir.target import Target
-from cubepy.ir.types import DType, u32, unsigned
+from cubepy.ir.types import DType, i32, u32, unsigned
 from cubepy.support.arithmetic import ceil_div, floor_log2
 
 DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
@@ -46,9 +47,11 @@ class Memory(Writer):
         accesses = [op for op in function.walk() if "buffer" in op.attrs]
         self._elements = {op.buffer: op.moved[0].type for op in accesses}
         self._widths = vector_widths(accesses, target)
-        tensors = sum(binding.position is not None for binding in plan.bindings)
+        pairs = zip(function.buffers, plan.bindings, strict=True)
+        bound = [(buffer, binding) for buffer, binding in pairs if not buffer.addressed]
+        tensors = sum(binding.position is not None for _, binding in bound)
         in_buffer = bool(plan.slots) and not plan.pushes_slots
-        for n, (buffer, binding) in enumerate(zip(function.buffers, plan.bindings, strict=True)):
+        for n, (buffer, binding) in enumerate(bound):
             self._bind(buffer, binding, n + (in_buffer and n >= tensors))
         if plan.slots:
             self._declare_slots(function, tensors)
@@ -127,25 +130,30 @@ class Memory(Writer):
 
     def _pointer(self, op: Op, item: int = 0, whole: bool = False) -> Id:
         """Made at each use: naga refuses a pointer that outlives the loop that made it."""
-        array, index = (
-            self._array(op.buffer),
-            self.convert(op.args[0].type, u32, self.get(op.args[0])),
-        )
-        if item:
-            index = self.let("IAdd", u32, index, self.number(u32, item))
-        path = [index]
-        if array.width > 1:
-            path = [
-                self.let("ShiftRightLogical", u32, index, self.number(u32, floor_log2(array.width)))
-            ]
-            if not whole:
-                path.append(self.let("BitwiseAnd", u32, index, self.number(u32, array.width - 1)))
+        array, (index, offset) = self._array(op.buffer), self._split(op)
+        if array.width == 1 or op.args[0].type is not i32:
+            index, offset = op.args[0], 0
+        rows, offset = divmod(offset + item, array.width)
+        path = [self._plus(self.convert(index.type, u32, self.get(index)), offset)]
+        if array.width > 1:  # the shift is signed, since only the whole index cannot be negative
+            bits, last = (self.number(u32, n) for n in (floor_log2(array.width), array.width - 1))
+            shifted = self.let("ShiftRightArithmetic", i32, self.same_bits(u32, i32, path[0]), bits)
+            within = [] if whole else [self.let("BitwiseAnd", u32, path[0], last)]
+            path = [self.same_bits(i32, u32, shifted), *within]
+        path[0] = self._plus(path[0], rows)
         if array.storage == "StorageBuffer":
             path.insert(0, self.number(u32, 0))
         kind = self.module.vector(array.element, array.width if whole else 1)
         return self.let(
             "AccessChain", self.module.pointer(array.storage, kind), array.variable, *path
         )
+
+    def _split(self, op: Op) -> tuple[Value, int]:
+        """The index and its constant term, apart, so that accesses can share the rest."""
+        return constant_offset(op.args[0]) if op.buffer.small else (op.args[0], 0)
+
+    def _plus(self, index: Id, offset: int) -> Id:
+        return self.let("IAdd", u32, index, self.number(u32, offset % 2**32)) if offset else index
 
     def _step(self, op: Op) -> int:
         return items_at_once(op, self._array(op.buffer).width)

@@ -127,6 +127,7 @@ class Adapter:
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
             features |= {"obeys_controls"} if "float_controls" in features else set()
+            features |= {"prefers_addresses"} if "addresses" in features else set()
         units = limits.maxComputeWorkGroupInvocations
         target = spirv_target(
             features,
@@ -140,6 +141,7 @@ class Adapter:
             max_dim=tuple(limits.maxComputeWorkGroupSize),
             max_count=tuple(map(min, limits.maxComputeWorkGroupCount, _MOST_CUBES)),
             shared_bytes=limits.maxComputeSharedMemorySize,
+            pushed_bytes=limits.maxPushConstantsSize,
             least_plane=plane or (self.planes[0] if "planes" in self.features else 1),
             loop_limit=65535 if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE else None,
         )

@@ -82,11 +82,11 @@ class VulkanClient(BufferClient):
         start = tensor._first - tensor._first % self._alignment
         return tensor._last - start > self._largest_binding
 
-    def _offset(self, tensor: Tensor[Any]) -> int:
-        if not self._is_addressed(tensor):
-            return super()._offset(tensor)
-        region: Region = tensor._memory.handle[0]
-        return region.address + tensor._address - tensor._memory.address
+    def _new_block(self, size: int) -> Block:
+        if "addresses" not in self._adapter.features:
+            return super()._new_block(size)
+        region = self._device.buffer(size)
+        return Block((region, size), region.address, size)
 
     def _binding(self, tensor: Tensor[Any]) -> tuple[Any, int, int]:
         buffer, start, size = super()._binding(tensor)
@@ -117,12 +117,15 @@ class VulkanClient(BufferClient):
         slots = struct.Struct(layout(plan.slots)[0])
         pushes = bool(plan.slots) and plan.pushes_slots
         in_buffer = bool(plan.slots) and not pushes
-        self._check_limits(plan.kernel, bindings := len(plan.bindings) + in_buffer, slots.size)
+        addressed = {slot.position for slot in plan.slots if slot.kind == "address"}
+        pairs = zip(call.tensors, plan.bindings, strict=False)
+        bound = [tensor for tensor, binding in pairs if binding.position not in addressed]
+        own = [binding.name for binding in plan.bindings[len(call.tensors) :]]
+        self._check_limits(plan.kernel, bindings := len(bound) + len(own) + in_buffer, slots.size)
         whole_planes = plan.grid.dim[0] % (self._target.plane or plan.grid.units + 1) == 0
         pipeline = Pipeline(
             device, plan.kernel, program.binary, bindings, slots.size * pushes, whole_planes
         )
-        own = [binding.name for binding in plan.bindings[len(call.tensors) :]]
 
         def bind(key: Hashable, tensors: tuple[Tensor[Any], ...], queue: Queue) -> Any:
             ranges = [*map(self._binding, (*tensors, *(queue.buffers[name] for name in own)))]
@@ -136,15 +139,16 @@ class VulkanClient(BufferClient):
             self._destroy_dropped()
             self._pipelines.add(pipeline)
         packed = f"pack({', '.join(call.numbers)})"
-        key = "".join(f"{tensor}._first, " for tensor in call.tensors)
-        tensors = "".join(f"{tensor}, " for tensor in call.tensors)
+        key = "".join(f"{tensor}._first, " for tensor in bound)
+        tensors = "".join(f"{tensor}, " for tensor in bound)
         point = api.VK_PIPELINE_BIND_POINT_COMPUTE
+        finding = f"bound = sets.get(key := ({key}queue,)) or bind(key, ({tensors}), queue)"
         locked = [
-            f"bound = sets.get(key := ({key}queue,)) or bind(key, ({tensors}), queue)",
+            *[finding] * (bindings > 0),
             *[f"device.update(slot_buffer, 0, {packed})"] * in_buffer,
             f"if device.pipeline is not pipeline: device.use(pipeline, {pipeline.handle})",
             "barrier(commands := device.commands, *between_commands)",
-            f"bind_sets(commands, {point}, layout, 0, 1, bound, 0, None)",
+            *[f"bind_sets(commands, {point}, layout, 0, 1, bound, 0, None)"] * (bindings > 0),
             *[f"push(commands, layout, {COMPUTE}, 0, {slots.size}, {packed})"] * pushes,
             "dispatch(commands, x, y, z)",
         ]
