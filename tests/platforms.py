@@ -7,17 +7,19 @@ So it tests what cubepy does for that platform, and says nothing of that platfor
 import contextlib
 import dataclasses
 import functools
+import re
 import sys
 from unittest import mock
 
 import numpy as np
 import pytest
 
+from cubepy.codegen.spirv import writer
 from cubepy.codegen.targets import VULKAN_FEATURES, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.runtime.debug import planes
 from cubepy.runtime.debug.client import rewriting_client
-from cubepy.runtime.wgpu import adapters
+from cubepy.runtime.wgpu import adapters, native, pipelines
 from cubepy.runtime.wgpu import client as wgpu_client
 
 _F64, _ATOMIC_I64 = "shader-f64", "shader-int64-atomic-all-ops"
@@ -58,6 +60,68 @@ def open_as(profile, **info):
 
 
 client_as = functools.cache(open_as)
+
+
+def watch_modules(monkeypatch):
+    """A list that gets the text of each SPIR-V module that wgpu is given."""
+    texts, load = [], pipelines.Pipeline.__init__
+
+    def recording(self, client, program, tensors):
+        texts.append(program.describe())
+        load(self, client, program, tensors)
+
+    monkeypatch.setattr(pipelines.Pipeline, "__init__", recording)
+    return texts
+
+
+def stores_a_component(text):
+    """Whether it stores through a pointer that goes past an array of vectors into one of them."""
+    made = {line[0]: line[2:] for line in map(str.split, text.splitlines()) if "=" in line}
+    for pointer in re.findall(r"OpStore (%\d+)", text):
+        if made[pointer][0] == "OpAccessChain":
+            _, _, variable, *path = made[pointer]
+            kind = made[made[variable][1]][2]
+            for _ in path[:-1]:
+                kind = made[kind][1]
+            if made[kind][0] == "OpTypeVector":
+                return True
+    return False
+
+
+def deepest_expression(text):
+    depths = {}
+    for result, name, rest in re.findall(r"(%\d+) = Op(\w+) %\d+(.*)", text):
+        depths[result] = (name != "Load") * (
+            1 + max([0, *(depths.get(x, 0) for x in rest.split())])
+        )
+    return max(depths.values())
+
+
+def has_planes_of_longs(text):
+    kinds = re.findall(r"OpGroupNonUniform\w+ (%\d+)", text)
+    return not set(kinds).isdisjoint(re.findall(r"(%\d+) = OpTypeInt 64", text))
+
+
+def compare_carelessly(monkeypatch):
+    """Has the driver take NaN for less than any number, as fast maths would let it."""
+    plain = writer.Writer.arithmetic
+
+    def careless(self, name, source, result, args):
+        if name == "lt" and source.is_float:
+            return self.let("LogicalNot", result, plain(self, "le", source, result, args[::-1]))
+        return plain(self, name, source, result, args)
+
+    monkeypatch.setattr(writer.Writer, "arithmetic", careless)
+
+
+def skip_launches(monkeypatch):
+    """Has the driver silently skip each launch, as Metal does one that has too many registers."""
+
+    class Skipping:
+        def __getattr__(self, name):
+            return (lambda *_: None) if "Dispatch" in name else getattr(native.lib, name)
+
+    monkeypatch.setattr(pipelines, "lib", Skipping())
 
 
 def _ballot(batch, units, op, value):

@@ -25,10 +25,20 @@ from cubepy import (
 )
 from cubepy.cli import checking, main
 from cubepy.cli.conformance import CASES
-from cubepy.codegen.spirv import writer
 from cubepy.runtime.debug import interpreter
-from cubepy.runtime.wgpu import adapters, native, pipelines
-from tests.platforms import PROFILES, client_as, interpreter_with_planes, open_as
+from cubepy.runtime.wgpu import adapters, native
+from tests.platforms import (
+    PROFILES,
+    client_as,
+    compare_carelessly,
+    deepest_expression,
+    has_planes_of_longs,
+    interpreter_with_planes,
+    open_as,
+    skip_launches,
+    stores_a_component,
+    watch_modules,
+)
 from tests.rewrites import forall, launch, small_numbers
 from tests.tools import python, run
 
@@ -38,29 +48,7 @@ needs_chromium = pytest.mark.skipif(not SWIFTSHADER.exists(), reason="needs Debi
 
 @pytest.fixture
 def modules(monkeypatch):
-    """The text of each SPIR-V module that wgpu is given."""
-    texts, load = [], pipelines.Pipeline.__init__
-
-    def recording(self, client, program, tensors):
-        texts.append(program.describe())
-        load(self, client, program, tensors)
-
-    monkeypatch.setattr(pipelines.Pipeline, "__init__", recording)
-    return texts
-
-
-def stores_a_component(text):
-    """Whether it stores through a pointer that goes past an array of vectors into one of them."""
-    made = {line[0]: line[2:] for line in map(str.split, text.splitlines()) if "=" in line}
-    for pointer in re.findall(r"OpStore (%\d+)", text):
-        if made[pointer][0] == "OpAccessChain":
-            _, _, variable, *path = made[pointer]
-            kind = made[made[variable][1]][2]
-            for _ in path[:-1]:
-                kind = made[kind][1]
-            if made[kind][0] == "OpTypeVector":
-                return True
-    return False
+    return watch_modules(monkeypatch)
 
 
 @cube(launch=True)
@@ -82,18 +70,11 @@ def test_only_a_vulkan_gpu_stores_to_a_component_of_a_vector(modules):
 
 
 def test_comparisons_with_nan_do_not_rely_on_the_driver(monkeypatch):
-    """Here the driver takes NaN for less than any number, as fast maths would let it."""
-    plain = writer.Writer.arithmetic
-
-    def careless(self, name, source, result, args):
-        if name == "lt" and source.is_float:
-            return self.let("LogicalNot", result, plain(self, "le", source, result, args[::-1]))
-        return plain(self, name, source, result, args)
 
     def kernel(x: Array[f32], out: Array[i32]):
         out[UNIT_POS] = x[UNIT_POS] < x[0]
 
-    monkeypatch.setattr(writer.Writer, "arithmetic", careless)
+    compare_carelessly(monkeypatch)
     monkeypatch.setenv("CUBEPY_CACHE", "0")
     x, kernel = np.float32([1, np.nan, 0, np.inf, -np.inf]), cube(launch=True)(kernel)
     for profile, is_right in ("metal", True), ("unknown planes", False):
@@ -112,13 +93,7 @@ def test_metal_gets_shallow_expressions_and_planes_of_words(modules):
     x = np.arange(169, dtype=np.int32).reshape(13, 13)
     _, out = run(client_as("metal"), kernel, x, np.zeros(4, np.int64), dim=4)
     assert out.tolist() == [n * int(x.sum()) << 20 for n in (1, 2, 3, 4)]
-    depths, longs = {}, re.findall(r"(%\d+) = OpTypeInt 64", modules[0])
-    for result, name, kind, rest in re.findall(r"(%\d+) = Op(\w+) (%\d+)(.*)", modules[0]):
-        depths[result] = (name != "Load") * (
-            1 + max([0, *(depths.get(x, 0) for x in rest.split())])
-        )
-        assert not (name.startswith("GroupNonUniform") and kind in longs)
-    assert max(depths.values()) < 64
+    assert deepest_expression(modules[0]) < 64 and not has_planes_of_longs(modules[0])
 
 
 def test_a_cube_that_metal_would_skip_is_an_error(monkeypatch):
@@ -128,11 +103,7 @@ def test_a_cube_that_metal_would_skip_is_an_error(monkeypatch):
     x, client = np.zeros(512, np.float32), client_as("metal")
     assert (run(client, cube(launch=True, optimize=False)(kernel), x, dim=512)[0] == 1).all()
 
-    class Skipping:
-        def __getattr__(self, name):
-            return (lambda *_: None) if "Dispatch" in name else getattr(native.lib, name)
-
-    monkeypatch.setattr(pipelines, "lib", Skipping())
+    skip_launches(monkeypatch)
     with pytest.raises(ValueError, match="too many registers for cubes of 512"):
         run(client, cube(launch=True, optimize=False)(kernel), x, dim=512)
 
@@ -175,8 +146,6 @@ def test_an_export_serves_a_device_with_no_64_bit_integers(tmp_path):
     x = np.arange(128).reshape(2, 64) << 40
     out, _ = run(client_as("direct3d"), cubepy.load(tmp_path).gather, x[0], x, 1, dim=64)
     np.testing.assert_array_equal(out, x[1] + 1)
-    older = cubepy.load(Path(__file__).parent / "loading/version1").scale
-    assert all(module.why_not_on(client_as("metal")) for module in older._modules.modules)
 
 
 def test_a_gpu_with_two_drivers_is_listed_once():

@@ -11,10 +11,11 @@ from cubepy.codegen import interpreted
 from cubepy.codegen.abi import Program, plan_launch
 from cubepy.codegen.targets import backend_for
 from cubepy.frontend.lower import lower_routine
-from cubepy.ir.facts import THREADS, float_type, leaves
+from cubepy.ir.facts import THREADS, Argument, float_type, leaves
 from cubepy.ir.nodes import Function, Op, const
 from cubepy.ir.notes import Note
 from cubepy.ir.ops import is_pure
+from cubepy.ir.reports import Reports
 from cubepy.ir.schedules import AS_WRITTEN, Choice, Schedule, Sizes
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, f32
@@ -128,19 +129,24 @@ class Passes:
         target = self.target
         # Another host passes every scalar that the kernel declares, whether or not it is read.
         declared = self.function.scalars if target.has("export") else []
-        function, reports = lower_for_target(
-            self.rewritten(choice, notes),
-            target,
-            self.request.arguments,
-            self.request.checked,
-            functools.partial(with_library, target=target),
-            functools.partial(_routine, target=target, fast=False),
+        function, reports = lowered_for(
+            self.rewritten(choice, notes), target, self.request.arguments, self.request.checked
         )
-        verify(function)
         if not target.has("pointers") and not any(op.name == "param" for op in function.walk()):
             declared = []
         plan = plan_launch(function, target, reports, declared)
         return backend_for(target).emit(function, plan, target), function
+
+
+def lowered_for(
+    function: Function, target: Target, arguments: tuple[Argument, ...], checked: bool
+) -> tuple[Function, Reports]:
+    """`lower_for_target`, with the routines of `stdlib`."""
+    legalized = functools.partial(with_library, target=target)
+    library = functools.partial(_routine, target=target, fast=False)
+    function, reports = lower_for_target(function, target, arguments, checked, legalized, library)
+    verify(function)
+    return function, reports
 
 
 def with_library(function: Function, target: Target) -> Function:

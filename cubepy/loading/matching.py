@@ -60,8 +60,7 @@ class Match:
     def _refusal(self, name: str, test: Any, modules: Sequence[Module], reasons: list[str]) -> str:
         if test == self._device:
             own = [m.manifest["target"] == self.client._target.backend for m in modules]
-            portable = [n for n, m in enumerate(modules) if own[n] and "portable" in m.manifest]
-            why = reasons[portable[0] if portable else own.index(True) if any(own) else 0]
+            why = reasons[own.index(True) if any(own) else 0]
             return f"the export of {name} cannot run on {self.client.name}: {why}"
         if test in (self._types, self._comptime):
             return not_exported(name, reasons[0], modules)
@@ -78,6 +77,7 @@ class Match:
             sum(dtype.is_float == isinstance(value, float) for dtype, value in scalars),
             not module.may_be_cut_short(self.client),
             manifest["checked"] == self.launcher._checked,
+            not module.emulates_planes(self.client),
             not manifest["assumes"]["written_tensors_may_overlap"],
             module.generation,
             not manifest["forall"],

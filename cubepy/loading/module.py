@@ -14,12 +14,14 @@ from cubepy.codegen.manifest import FORMAT_VERSION, SUFFIXES, Json, checksum, th
 from cubepy.errors import FormatError, Location
 from cubepy.ir.facts import THREADS, Grid, Slot, Triple
 from cubepy.ir.reports import Fault, Field, Print
-from cubepy.ir.target import generation
+from cubepy.ir.target import Target, generation
 from cubepy.ir.types import TYPES
 from cubepy.ir.warpgroups import TensorMap
 from cubepy.runtime.client import Client
 
 _MOST_BYTES = 256 << 20
+# What a SPIR-V module can be migrated to do without.
+_EMULATED = ("i64", "f64", "planes", "atomic_f32", "atomic_i64", "coherent")
 
 
 def _contents(path: Path) -> bytes:
@@ -181,22 +183,35 @@ class Module:
                 return f"its PTX is for {arch}: export it with --arch sm_{own}"
         if target.backend == "cpu" and manifest["arch"] != this_platform():
             return f"its code is for {manifest['arch']}: export it on {this_platform()}"
-        if target.has("assumes_no_nan") and "portable" not in manifest:
-            return "its SPIR-V is for Vulkan alone: export it again, with this version of cubepy"
-        has = target.arch.split() if target.backend == "cpu" else target.features
-        if lacking := [feature for feature in manifest["features"] if feature not in has]:
+        if lacking := [x for x in self._lacking(target) if x not in _EMULATED]:
             return f"it needs {', '.join(lacking[:6])}, which the device lacks"
         if self.plan.shared_bytes > (most := target.shared_bytes + target.more_shared):
             return f"it needs {self.plan.shared_bytes} bytes of shared memory; the limit is {most}"
         dim = self.plan.grid.dim
         if self.plan.grid.units > target.max_units or any(map(operator.gt, dim, target.max_dim)):
             return f"its cubes of {dim} are over the device's limit"
-        if target.has("skips_large_cubes") and self.plan.grid.units > THREADS:
-            return f"the driver may skip cubes of over {THREADS} units: export it with smaller ones"
         return ""
+
+    def _lacking(self, target: Target) -> list[str]:
+        has = target.arch.split() if target.backend == "cpu" else target.features
+        return [feature for feature in self.manifest["features"] if feature not in has]
+
+    def emulates_planes(self, client: Client) -> bool:
+        return "planes" in self._lacking(client._target)
+
+    def _needs_migration(self, target: Target) -> bool:
+        is_unsafe = target.has("assumes_no_nan") and "portable" not in self.manifest
+        needs_trial = target.has("skips_large_cubes") and self.plan.grid.units > THREADS
+        return target.backend == "spirv" and (
+            is_unsafe or needs_trial or any(self._lacking(target))
+        )
 
     def program(self, client: Client, shared: Collection[int]) -> Program:
         """`shared` has the positions of tensors that overlap a written one."""
+        if self._needs_migration(client._target):
+            from cubepy.compiler.migration import migrate  # it loads the compiler
+
+            return migrate(Program(self.plan, self.binary, str), client._target, shared)
         binary, bindings = self.binary, list(self.plan.bindings)
         if client._target.has("host_memory"):  # the host then sees a fault without asking
             bindings = [

@@ -17,7 +17,7 @@ _FEATURES = {
 } | {number: "planes" for name, number in ENUMS.items() if name.startswith("GroupNonUniform")}
 
 
-def _instructions(binary: bytes) -> Iterator[tuple[int, list[int]]]:
+def instructions(binary: bytes) -> Iterator[tuple[int, list[int]]]:
     """Each one's opcode, and all its words."""
     words, at = np.frombuffer(binary, "<u4").tolist(), _HEADER_WORDS
     while at < len(words):
@@ -29,7 +29,7 @@ def _instructions(binary: bytes) -> Iterator[tuple[int, list[int]]]:
 def features_used(binary: bytes) -> list[str]:
     """In the names of `Target.features`."""
     found = set()
-    for opcode, words in _instructions(binary):
+    for opcode, words in instructions(binary):
         if opcode == OPCODES["Capability"] and words[1] in _FEATURES:
             found.add(_FEATURES[words[1]])
         elif opcode == OPCODES["AtomicCompareExchange"]:
@@ -41,7 +41,7 @@ def features_used(binary: bytes) -> list[str]:
 
 def for_wgpu(binary: bytes, writable: Collection[int]) -> bytes:
     """Without the decorations that naga warns of, nor `NonWritable` on these bindings."""
-    listed, decorate = list(_instructions(binary)), OPCODES["Decorate"]
+    listed, decorate = list(instructions(binary)), OPCODES["Decorate"]
     decorations = [words[1:] for opcode, words in listed if opcode == decorate]
     freed = [d[0] for d in decorations if d[1] == ENUMS["Binding"] and d[2] in writable]
 

@@ -17,7 +17,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, f16, f32, f64, i32, u32
 from cubepy.lowering.legalize import refusal
 
-_BUILT_INS = {
+BUILT_INS = {
     "unit": "LocalInvocationId",
     "cube": "WorkgroupId",
     "count": "NumWorkgroups",
@@ -25,7 +25,7 @@ _BUILT_INS = {
     "plane": "SubgroupId",
     "plane_dim": "SubgroupSize",
 }
-_ORDERS_SHARED, _ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
+_ORDERS_SHARED, ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
 _PUBLISHES = 0x2000 | 0x4000  # makes writes available and visible, which GLSL's model implies
 
 
@@ -123,7 +123,7 @@ class _Emitter(Matrices):
         if (axis := op.attrs.get("axis")) is None:
             self.module.require("GroupNonUniform")
         self.values[op.result] = self.let(
-            "Bitcast", i32, self.built_in(_BUILT_INS[op.attrs["kind"]], axis)
+            "Bitcast", i32, self.built_in(BUILT_INS[op.attrs["kind"]], axis)
         )
 
     def _barrier(self, op: Op) -> None:
@@ -132,13 +132,13 @@ class _Emitter(Matrices):
         reach = DEVICE if scope == "storage" else waiting
         # naga turns any barrier that orders buffers into a slow fence for the whole device.
         on_buffers = scope == "storage" or (self.orders_buffers and not op.attrs.get("shared_only"))
-        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS * on_buffers | _PUBLISHES * self.has_matrices
+        semantics = _ORDERS_SHARED | ORDERS_BUFFERS * on_buffers | _PUBLISHES * self.has_matrices
         if scope == "plane" and self.in_lockstep:
             return
         self.do("ControlBarrier", *(self.number(u32, n) for n in (waiting, reach, semantics)))
 
     def _fence(self, op: Op) -> None:
-        semantics = _ORDERS_SHARED | _ORDERS_BUFFERS | _PUBLISHES * self.has_matrices
+        semantics = _ORDERS_SHARED | ORDERS_BUFFERS | _PUBLISHES * self.has_matrices
         self.do("MemoryBarrier", self.number(u32, DEVICE), self.number(u32, semantics))
 
     def _dot4(self, op: Op) -> None:

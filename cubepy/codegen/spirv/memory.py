@@ -21,8 +21,8 @@ from cubepy.ir.types import DType, i32, u32, unsigned
 from cubepy.support.arithmetic import ceil_div, floor_log2
 
 DEVICE, WORKGROUP, SUBGROUP = 1, 2, 3  # scopes
-
-_ATOMICS = {
+SPACES = {"shared": "Workgroup", "local": "Function", "constant": "Private"}
+ATOMICS = {
     "add": "IAdd",
     "and": "And",
     "or": "Or",
@@ -118,7 +118,7 @@ class Memory(Writer):
         kind = module.declare(
             "TypeArray", None, module.vector(element, width), module.constant(u32, length)
         )
-        storage = {"shared": "Workgroup", "local": "Function", "constant": "Private"}[buffer.space]
+        storage = SPACES[buffer.space]
         if storage == "Function":
             variable = self.variable(kind)
         else:
@@ -199,7 +199,7 @@ class Memory(Writer):
 
     def _atomic(self, op: Op) -> None:
         dtype, kind = op.result.type, op.attrs["kind"]
-        name = _ATOMICS.get(kind) or ("S" if dtype.is_signed else "U") + kind.title()
+        name = ATOMICS.get(kind) or ("S" if dtype.is_signed else "U") + kind.title()
         operands = [self.operand(arg) for arg in op.args[2:]]
         relaxed = self.number(u32, 0)
         if kind == "cas":

@@ -16,7 +16,7 @@ from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, i64, u32, unsigned
 
 # By the kind of the operands: bool, signed, unsigned, float.
-_INSTRUCTIONS = {
+INSTRUCTIONS = {
     "add": ("", "IAdd", "IAdd", "FAdd"),
     "sub": ("", "ISub", "ISub", "FSub"),
     "mul": ("", "IMul", "IMul", "FMul"),
@@ -34,7 +34,7 @@ _INSTRUCTIONS = {
     "count_ones": ("", "", "BitCount", ""),
     "reverse_bits": ("", "", "BitReverse", ""),
 }
-_EXTENDED = {
+EXTENDED = {
     "abs": "FAbs",
     "sqrt": "Sqrt",
     "floor": "Floor",
@@ -63,10 +63,10 @@ def is_legal_arithmetic(op: Op) -> bool:
         return result.is_float or not source.is_float
     if 1 < source.bits < 32 or (name in _ONLY_U32 and source is not u32):
         return False
-    if name in _INSTRUCTIONS or name == "opaque":
+    if name in INSTRUCTIONS or name == "opaque":
         return True
     if source.is_float:
-        return name in _EXTENDED or name == "truncate"
+        return name in EXTENDED or name == "truncate"
     divides = name in ("floordiv", "mod") and not source.is_signed
     return divides or name in ("abs", "min", "max", "shl", "shr", "leading_zeros")
 
@@ -186,16 +186,14 @@ class Writer:
 
     def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
         """A pure operation. `source` is the type of its last operand."""
-        if name in _INSTRUCTIONS and (
-            instruction := _INSTRUCTIONS[name]["biuf".index(source.kind)]
-        ):
+        if name in INSTRUCTIONS and (instruction := INSTRUCTIONS[name]["biuf".index(source.kind)]):
             value = self.let(instruction, result, *args)
             is_kept = self.controls_floats or self.for_export  # naga warns, and drops it
             if result.is_float and name not in ("neg", "approx_div") and is_kept:
                 self.module.decorate(value, "NoContraction")
             return value
-        if source.is_float and name in _EXTENDED:
-            value = self.let("ExtInst", result, self.glsl, _EXTENDED[name], *args)
+        if source.is_float and name in EXTENDED:
+            value = self.let("ExtInst", result, self.glsl, EXTENDED[name], *args)
             if self.controls_floats and name == "fma":
                 self.module.decorate(value, "NoContraction")
             return value
