@@ -38,6 +38,7 @@ ALONE = 1.6  # between any two instructions of one plane
 _LINE = 0.8  # of the L1 cache, for each line that a plane touches
 _WORD = 1.1  # and for each word that a thread gets, if that is more
 _SHARED_ATOMIC = 3
+_ATOMIC_LOOP = 60  # operations, for an atomic that the device has no instruction for
 _ATOMIC = 0.034  # of the whole device, for each sector
 _CONTENDED = 3.5  # between two atomics on one item
 
@@ -145,7 +146,7 @@ class Usage:
         for access in work.accesses:
             made = requests(access, self._factors_of(access), plane, self._widest(access))
             count = made.instructions * self._copies(access.axes & ~sum(access.strides))
-            operations += 3 * count * made.items
+            operations += (_ATOMIC_LOOP if self._is_loop(access) else 3) * count * made.items
             issue += self._access(access, made, count * access.share, times)
             if access.op.name == "load":
                 words += count * words_in(made.items, access.size)
@@ -245,6 +246,14 @@ class Usage:
         missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
         far = _L2_LATENCY + (_MEMORY_LATENCY - _L2_LATENCY) * from_memory
         return L1_LATENCY + far * missed + _MEMORY_LATENCY * max(access.hops - 1, 0)
+
+    def _is_loop(self, access: Access) -> bool:
+        """Whether it is an atomic on floats that a shader must build from a loop."""
+        op, target = access.op, self.options.target
+        if op.name != "atomic" or not op.result.type.is_float or target.has("pointers"):
+            return False
+        in_table = bool(self.schedule.table) and op in self.options.privatisable
+        return in_table or not target.has("atomic_f32")
 
     def _atomic(self, access: Access, made: Requests, count: float, times: float) -> float:
         schedule, op = self.schedule, access.op
