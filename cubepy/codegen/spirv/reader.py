@@ -50,11 +50,11 @@ class _Items(NamedTuple):
 
 
 class _Place(NamedTuple):
-    """A pointer to `count` items of a buffer. With no index, it is the buffer's variable."""
+    """A pointer to so many `items` of a buffer. With no `start`, it is the buffer's variable."""
 
     buffer: Buffer
     width: int  # of the vectors that the buffer is an array of
-    index: Value | None = None
+    start: Value | None = None
     items: int = 1
 
 
@@ -247,7 +247,7 @@ class _Reader:
             return
         place = self.defined[pointer]
         items = stored if place.items > 1 else [stored]
-        self.b.emit("store", [place.index, TRUE, *items], **_attributes(place))
+        self.b.emit("store", [place.start, TRUE, *items], **_attributes(place))
 
     def _load(self, pointer: int) -> Any:
         if pointer in self.variables:
@@ -255,8 +255,8 @@ class _Reader:
         if not isinstance(place := self.defined[pointer], _Place):
             return place()
         item = place.buffer.item
-        assert place.index and isinstance(item, DType)
-        items = self.b.emit("load", [place.index, TRUE], [item] * place.items, **_attributes(place))
+        assert place.start and isinstance(item, DType)
+        items = self.b.emit("load", [place.start, TRUE], [item] * place.items, **_attributes(place))
         return items if place.items > 1 else items[0]
 
     def _pointer(self, base: Any, path: list[Value]) -> Any:
@@ -265,8 +265,8 @@ class _Reader:
         b, (row, *within) = self.b, path[base.buffer.space == "global" :]
         index = b.op("mul", b.cast(row, i32), base.width)
         if within:
-            return base._replace(index=b.op("add", index, b.cast(within[0], i32)))
-        return base._replace(index=index, items=base.width)
+            return base._replace(start=b.op("add", index, b.cast(within[0], i32)))
+        return base._replace(start=index, items=base.width)
 
     def _result(self, name: str, kind: Any, words: list[int]) -> Any:
         b, defined = self.b, self.defined
@@ -285,7 +285,7 @@ class _Reader:
             return args
         if name.startswith("Atomic"):
             what = _ATOMICS[name.removeprefix("Atomic")]
-            operands = [args[0].index, TRUE, *(args[:3:-1] if what == "cas" else args[3:])]
+            operands = [args[0].start, TRUE, *(args[:3:-1] if what == "cas" else args[3:])]
             return b.emit("atomic", operands, [kind], buffer=args[0].buffer, kind=what)[0]
         if name in _CONVERSIONS:
             return args[0] if args[0].type is kind else b.op(_CONVERSIONS[name], *args, type=kind)
