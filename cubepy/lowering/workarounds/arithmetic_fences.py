@@ -66,7 +66,7 @@ def insert_arithmetic_fences(function: Function, fused: bool, obedient: bool = F
     An `obedient` one keeps the arithmetic that is marked `NoContraction`. Comparisons and
     conversions cannot be marked, so they still get their fences.
     """
-    function = chain_sums(function) if fused and not obedient else function
+    function = chain_sums(function) if fused else function
     ops = list(function.walk())
     if not any(op.name in _MAKES or op.name in _COMPARISONS for op in ops):
         return function

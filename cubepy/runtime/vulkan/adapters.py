@@ -127,7 +127,6 @@ class Adapter:
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
             features |= {"obeys_controls"} if "float_controls" in features else set()
-            features |= {"prefers_addresses"} if "addresses" in features else set()
         units = limits.maxComputeWorkGroupInvocations
         target = spirv_target(
             features,
