@@ -124,6 +124,16 @@ def plane_width(client):
     return int(out[0])
 
 
+@functools.cache
+def flushes_subnormals(client):
+    @cubepy.cube(launch=True)
+    def square(x: cubepy.Array[cubepy.f32]):
+        x[0] *= x[0]
+
+    square.launch(client, 1, 1, x := np.float32([2.0**-70]))
+    return not x[0]
+
+
 def differences(expected, found, ulps=0):
     """Where two arrays differ. All NaNs are alike; with no `ulps`, zeros keep their sign."""
     if expected.dtype.kind in "biu":
@@ -200,11 +210,7 @@ class Judge:
         uses_planes = "plane" in self.case.source.lower()
         expected, faults, subnormal = self._oracle(plane_width(client) if uses_planes else 1)
         adds = re.search(r"atomic_(add|sub)\(\w+_f32", self.case.source)
-        if (
-            subnormal
-            and (client.properties.is_gpu or "SwiftShader" in client.properties.name)
-            and (adds or client.name.startswith(("vulkan", "wgpu")))
-        ):
+        if subnormal and (flushes_subnormals(client) or (adds and client.properties.is_gpu)):
             self.counts[f"{client.name} skipped for a subnormal f32"] += 1
             return None
         variant = variant._replace(optimize=variant.optimize or self.case.tiled)  # no such option
