@@ -9,6 +9,7 @@
 | `checkpoints` | runs a loop backwards in constant memory                                    |
 | `reverse`     | reverse mode, which recomputes what it needs; with `replay` and `loops`     |
 | `forward`     | forward mode                                                                |
+| `limits`      | the derivatives of `svd` and `eigh` where their values repeat               |
 | `marks`       | expands `grad` and `jacobian`, and removes the marks that guide all this    |
 | `preparation` | brings a kernel into the form that reverse mode takes                       |
 | `logs`        | saves what cannot be recomputed, during the forward launch                  |

@@ -60,10 +60,10 @@ class Flow:
         self._refuse_unordered_memory(function)
 
     def varied(self, sources: Iterable[Node]) -> set[Node]:
-        return _reached(self._forward, sources)
+        return reached(self._forward, sources)
 
     def useful(self, targets: Iterable[Node]) -> set[Node]:
-        return _reached(self._backward, targets)
+        return reached(self._backward, targets)
 
     def active(self, sources: Iterable[Node], targets: Iterable[Node]) -> set[Node]:
         """Raises `GradientError` if the flow between them meets something with no derivative."""
@@ -72,7 +72,7 @@ class Flow:
         for source, sink, op, reason, hint in self._obstacles:
             if source in varied and sink in useful:
                 raise GradientError(reason, op.location, hint)
-        outside_rules = _reached(self._forward, sources, self._rule_inputs) if self._rules else ()
+        outside_rules = reached(self._forward, sources, self._rule_inputs) if self._rules else ()
         for op in self._rules:
             results = op.args[: len(op.results)]
             if not useful.isdisjoint(op.results) and any(x in outside_rules for x in results):
@@ -231,7 +231,7 @@ def _no_derivative(op: Op) -> str:
     return _BITS if has_integers or op.name == "bitcast" else f"`{op.name}` has no derivative"
 
 
-def _reached(
+def reached(
     edges: Mapping[Node, list[Node]], seeds: Iterable[Node], cut: Iterable[Node] = ()
 ) -> set[Node]:
     found, pending = set(cut), list(seeds)

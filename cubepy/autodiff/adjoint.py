@@ -13,6 +13,7 @@ from cubepy.autodiff.accesses import Access, Accesses, ByNumbers, Numbers, footp
 from cubepy.autodiff.activity import Cell, Flow, Node
 from cubepy.autodiff.derived import Derived, Extra, Leaves, Part
 from cubepy.autodiff.fusion import fuse_loops
+from cubepy.autodiff.limits import expand_limits
 from cubepy.autodiff.liveness import prune
 from cubepy.autodiff.logs import LOG, Layout, LogReader, LogWriter
 from cubepy.autodiff.marks import strip_marks
@@ -182,7 +183,8 @@ class Differentiable:
         clear(b, function.grid, shadows.values())
         written_once = {cell: bool(_parts([cell]) & cleared) for cell in self._cells(once)}
         Reverse(function, b, active, shadows, finals, written_once).region(function.body, [], [])
-        return _Draft(prune(dataclasses.replace(function, body=b.region)), tuple(extras), shadows)
+        adjoint = prune(dataclasses.replace(function, body=b.region))
+        return _Draft(prune(expand_limits(adjoint)), tuple(extras), shadows)
 
 
 def _parts(nodes: Iterable[Node]) -> Parts:

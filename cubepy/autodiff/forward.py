@@ -44,7 +44,7 @@ class Forward(Rewriter):
         if op.name in ("load", "store", "atomic"):
             self._access(op, args)
         elif op.name == "custom_rule" and not self.active.isdisjoint(op.results):
-            self._custom_rule(op, args)
+            self._custom_rule(op, args, results)
         elif op.results and op.result in self.active:
             self.tangents[op.result] = self._derived(op, args)
         return results
@@ -71,13 +71,13 @@ class Forward(Rewriter):
         elif op.attrs["kind"] != "load":
             b.atomic(op.attrs["kind"], shadow, index, self.tangent(op.args[2]), mask=mask)
 
-    def _custom_rule(self, op: Op, args: list[Value]) -> None:
+    def _custom_rule(self, op: Op, args: list[Value], results: Sequence[Value]) -> None:
         """A rule is linear in its cotangent, so a unit cotangent gives a row of the Jacobian."""
         b, inputs = self.b, op.args[len(op.results) :][: op.attrs["inputs"]]
         for result in filter(self.active.__contains__, op.results):
             unit = [const(rules.working_type(x.type), x is result) for x in op.results]
             found: Value = const(rules.working_type(result.type), 0)
-            for x, slope in zip(inputs, apply_rule(b, op, args, unit), strict=True):
+            for x, slope in zip(inputs, apply_rule(b, op, args, results, unit), strict=True):
                 term = rules.scaled(b, op, self.tangent(x), b.cast(slope, self.tangent(x).type))
                 found = rules.total(b, found, b.cast(term, found.type))
             self.tangents[result] = found

@@ -8,10 +8,13 @@ from collections.abc import Iterable, Sequence
 from cubepy.autodiff import rules
 from cubepy.autodiff.activity import Cell, Flow, Node
 from cubepy.autodiff.forward import Forward
+from cubepy.autodiff.limits import expand_limits
 from cubepy.autodiff.replay import is_repeatable
 from cubepy.autodiff.reverse import Reverse
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
+from cubepy.ir.reports import Fault
 from cubepy.ir.rewriter import Rewriter
+from cubepy.ir.types import i32
 from cubepy.transforms.dead_code import remove_dead_code
 
 _TRANSPARENT = ("stop_gradient", "rule_input", "observed")
@@ -21,7 +24,7 @@ def expand_derivatives(function: Function) -> Function:
     """Replaces each `derivative` with the code that computes it, from the innermost."""
     if not any(op.name in ("derivative", "custom_rule") for op in function.walk()):
         return function
-    return _Expander(function).run()
+    return expand_limits(_Expander(function).run())
 
 
 class _Expander(Rewriter):
@@ -77,6 +80,12 @@ class _Stripper(Rewriter):
         b, args = self.b, self.args(op)
         if op.name in _TRANSPARENT or op.name == "custom_rule":
             return args[: len(op.results)]
+        if op.name == "refusable":
+            fault = Fault("gradient", op.attrs["reason"], op.location)
+            if not b.recalled(key := (fault, args[1])):
+                b.emit("check", [b.op("eq", args[1], 0), *[const(i32, 0)] * 2], fault=fault)
+                b.remember(key, args[1])
+            return args[:1]
         if op.name == "chain":
             return [b.op("select", self._vanishes(op), 0, b.op("mul", *args))]
         for side in (1, 0) if op.name == "add" else ():

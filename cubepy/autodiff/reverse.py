@@ -180,13 +180,27 @@ class Reverse:
     def _custom_rule(self, op: Op, cotangents: Cotangents) -> None:
         given = [cotangents.get(x) or const(rules.working_type(x.type), 0) for x in op.results]
         inputs = op.args[len(given) :][: op.attrs["inputs"]]
-        shares = apply_rule(self.b, op, self.replay.args(op), given)
+        results = list(map(self.replay.get, op.results))
+        shares = apply_rule(self.b, op, self.replay.args(op), results, given)
         for value, share in zip(inputs, shares, strict=True):
             self.add(cotangents, value, share)
 
 
+class _RuleInliner(Rewriter):
+    """Tells each `tie_slope` which decomposition it is for."""
+
+    def __init__(self, op: Op, b: Builder) -> None:
+        super().__init__(op.attrs["rule"], b)
+        self.tag = op.attrs.get("tag")
+
+    def visit(self, op: Op) -> Sequence[Value]:
+        if op.name == "tie_slope":
+            return [self.b.op(op.name, *self.args(op), tag=self.tag, **op.attrs)]
+        return self.copy(op)
+
+
 def apply_rule(
-    b: Builder, op: Op, args: Sequence[Value], cotangents: Sequence[Value]
+    b: Builder, op: Op, args: Sequence[Value], results: Sequence[Value], cotangents: Sequence[Value]
 ) -> list[Value]:
     """Inlines a hand-written rule. Cotangents that are all 0 give 0, whatever it makes of them."""
     rule: Function = op.attrs["rule"]
@@ -197,7 +211,8 @@ def apply_rule(
                 f"the rule of {rule.name}() may use no memory that changes, but its own arrays",
                 inner.location,
             )
-    shares = Rewriter(rule, b).region(rule.body, [*cotangents, *args[len(cotangents) :]])
+    params = [*cotangents, *(results if "tag" in op.attrs else ()), *args[len(results) :]]
+    shares = _RuleInliner(op, b).region(rule.body, params)
     is_idle = b.all([b.op("eq", x, 0) for x in cotangents])
     spoilt = [b.op("and", is_idle, b.op("ne", x, x)) for x in shares]
     return [b.op("select", bad, 0, x) for bad, x in zip(spoilt, shares, strict=True)]

@@ -16,7 +16,7 @@ from cubepy.ir.types import DType, f32
 # These give a constant between their jumps, so nothing flows through them.
 STEPS = frozenset(["floor", "ceil", "trunc", "rint", "floordiv", "truncate", "stop_gradient"])
 # The derivative of each of these is that of its first operand.
-IDENTITIES = frozenset(["cast", "opaque", "observed", "logged"])
+IDENTITIES = frozenset(["cast", "opaque", "observed", "logged", "refusable"])
 # A slope of 0 means that these discard the operand, so it wins over an infinite cotangent.
 _SELECTORS = frozenset(["min", "max", "fmin", "fmax", "abs", "copysign", "hypot"])
 

@@ -264,7 +264,12 @@ OPS: dict[str, OpInfo] = {
     "rule_input": OpInfo(_UNARY, "iuf", exact=False),
     # {rule, inputs, own}: gives its first operands, a helper's results. Then come the helper's
     # `inputs`, and what the rule captures. The rule takes cotangents in the place of the results.
+    # With {tag, values} it is a decomposition's, and takes the results too, after the cotangents.
     "custom_rule": OpInfo("any* -> R*", effects=Effect.READS),
+    # {tag, kind}: a derivative by the values of that decomposition; see `autodiff/limits.py`.
+    "tie_slope": OpInfo(_UNARY, "f", exact=False),
+    # {reason}: the first operand. If that is used, the unit faults unless the second is 0.
+    "refusable": OpInfo(_BINARY, "f", exact=False),
     # {of, inputs}: the Jacobian, by rows, of a function of the operands by its first `inputs`.
     "derivative": OpInfo("any* -> R*", effects=Effect.READS),
     # A product that is 0 if its first operand is, or with {either} if one is.

@@ -19,6 +19,7 @@ _ERRORS: dict[str, type[CubeError]] = {
     "assert": errors.KernelAssertionError,
     "value": errors.KernelValueError,
     "device": errors.DeviceError,
+    "gradient": errors.GradientError,
 }
 
 

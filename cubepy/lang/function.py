@@ -26,6 +26,7 @@ class CubeFunction:
     _is_trusted = False  # cubepy's own, at the top of a module: its text needs no checking
     _reported_at: Location | None = None  # what errors name, in place of its own lines
     _rule: CubeFunction | None = None
+    _values_at: int | None = None  # of a decomposition: which result has values that may repeat
 
     def __init__(self, function: Any) -> None:
         plain = inspect.unwrap(function)

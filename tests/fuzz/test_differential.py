@@ -124,6 +124,7 @@ _MADE_BY_PASSES = r"approx_.*|masked_.*|truncate|opaque|fence|copy_async|\w+_cop
 _MADE_BY_PASSES += r"|opaque_bits|pack|pack_halves|cast_finite|dot4|mma|load_matrices"
 _MADE_BY_PASSES += "|" + "|".join(WARPGROUP_OPS)
 _MADE_BY_PASSES += r"|stop_gradient|rule_input|custom_rule|derivative|chain|(un)?logged|observed"
+_MADE_BY_PASSES += r"|tie_slope|refusable"
 _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 
 

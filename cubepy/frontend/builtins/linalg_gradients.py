@@ -7,8 +7,53 @@ from typing import Any
 import numpy as np
 
 from cubepy.frontend.builtins import linalg_prelude as routines
+from cubepy.frontend.core import numbers
+from cubepy.frontend.core.context import Context
+from cubepy.frontend.core.values import Scalar
+from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.operations.decorators import as_kernel_code
+from cubepy.frontend.operations.differentiation import map_leaves, with_run_time_floats
 from cubepy.lang.gradients import stop_gradient
+from cubepy.lang.intrinsics import kernel_only
+from cubepy.lang.maths import select
+
+_TIED = (
+    "the values of this decomposition repeat, so its vectors have no derivative. A function "
+    "that does not depend on which vectors are chosen, such as `u * f(s) @ vh`, has one: compute "
+    "it here, without storing the factors in between"
+)
+_FREE_COLUMNS = (
+    "the target depends on which columns complete this basis, and that choice has no derivative"
+)
+# In units of rounding: the least gap that is worth dividing by, and the most error of a sum.
+_LEAST_GAP, _MOST_ERROR = 128, 1024
+
+
+@kernel_only
+def _slope(array: Any, kind: str) -> Any:
+    """Its derivative as the decomposition's values move apart: see `autodiff/limits.py`."""
+
+
+@kernel_only
+def _unless(is_refused: Any, reason: str, array: Any) -> Any:
+    """The array, or a `GradientError` from the launch."""
+
+
+@builtin(_slope, always=True)
+def _lower_slope(ctx: Context, array: Any, kind: str) -> Any:
+    def slope(x: Scalar) -> Scalar:
+        return Scalar(ctx.b.op("tie_slope", x.value, kind=kind))
+
+    return map_leaves(ctx, slope, with_run_time_floats(ctx, array))
+
+
+@builtin(_unless, always=True)
+def _lower_unless(ctx: Context, is_refused: Any, reason: str, array: Any) -> Any:
+    def refusable(x: Scalar) -> Scalar:
+        flag = numbers.convert(ctx, numbers.number(ctx, is_refused), x.value.type)
+        return Scalar(ctx.b.op("refusable", x.value, flag, reason=reason))
+
+    return map_leaves(ctx, refusable, with_run_time_floats(ctx, array))
 
 
 @as_kernel_code
@@ -18,51 +63,84 @@ def _divided(top: Any, bottom: Any) -> Any:
 
 
 @as_kernel_code
-def _over_gaps(turns: Any, values: Any, size: Any) -> Any:
-    """Divides by the gaps between the values.
-
-    Turns that cancel but for rounding, beside terms of this size, count as none. So it is for
-    `u @ vh`, and a small gap would magnify that error.
-    """
-    is_rounding = abs(turns) <= 8 * np.finfo(turns.dtype).eps * size
-    return _divided(
-        turns - stop_gradient(np.where(is_rounding, turns, 0)), values - values[:, None]
-    )
+def _sizes(terms: Any, values: Any) -> Any:
+    """Of the values, of the terms, and of the terms' slopes, second slopes and probes."""
+    slopes = _slope(terms, "first")
+    arrays = terms, slopes, _slope(slopes, "second"), _slope(terms, "probe")
+    return stop_gradient((_slope(values, "first")[-1], *[abs(x).max() for x in arrays]))
 
 
 @as_kernel_code
-def _unknown(values: Any, of_values: Any, size: Any) -> Any:
-    """NaN, as in torch, where equal values have unequal cotangents and the vectors have some too.
+def _quotient(top: Any, gap: Any, sizes: Any) -> Any:
+    """`top / gap`, or its limit where both are so small that rounding would spoil it."""
+    (scale, size, steepness, curvature, probed), eps = sizes, np.finfo(top.dtype).eps
+    slope, step = _slope(top, "first"), _slope(gap, "first")
+    # L'Hôpital's rule, to second order, so that the limit has the right derivative too.
+    bend = _slope(slope, "second") - _slope(step, "second") * slope / step
+    limit = (slope - gap * bend / (2 * step)) / step
 
-    So it is for `u * f(s) @ vh`, whose derivative there cannot be found from the cotangents.
-    """
-    least = 1e-3 * (abs(of_values).max() + size / abs(values).max())
-    is_unknown = (values == values[:, None]) & (abs(of_values - of_values[:, None]) > least)
-    return np.where(is_unknown & (size > 0), values.dtype(np.nan), 0)
+    distance, rounding = abs(gap) / scale, eps * (size + steepness)
+    is_straight = (gap == 0) | (distance * curvature <= 0.05 * (size + steepness))
+    is_tied = (distance <= _LEAST_GAP * eps) & is_straight
+    change, near = distance * steepness, eps ** (1 / 3)
+    is_near = (distance <= near) | ((change > 0) & (change <= near * size))
+    agrees = abs(top - gap * limit) <= 16 * rounding  # it may not, if a kink lies in the gap
+
+    error = _MOST_ERROR * (rounding + eps * probed)
+    turns_freely = (abs(top) <= error) & (abs(_slope(top, "probe")) <= error)
+    is_lost = (gap == 0) | (abs(top) <= _LEAST_GAP * eps * size)
+    is_refused = is_tied & (not turns_freely) & is_lost & (size > 0)
+    takes_limit = select(is_tied, turns_freely, is_near & is_straight & agrees)
+    # A top that is all rounding, as for `u @ vh`, counts as 0, since a small gap would magnify it.
+    plain = _divided(top - stop_gradient(select(abs(top) <= 8 * eps * size, top, 0)), gap)
+    return _unless(is_refused, _TIED, select(takes_limit, limit, plain))
+
+
+@as_kernel_code
+def _quotients(tops: Any, gaps: Any, sizes: Any) -> Any:
+    """Above the diagonal, with zeros elsewhere."""
+    found = np.zeros_like(tops)
+    for i, j in np.ndindex(tops.shape):
+        if i < j:
+            found[i, j] = _quotient(tops[i, j], gaps[i, j], sizes)
+    return found
+
+
+@as_kernel_code
+def _unless_turned(turns: Any, size: Any, found: Any) -> Any:
+    """`turns` are the cotangents of rotations among the columns that only complete a basis."""
+    is_turned = abs(turns).max() > _MOST_ERROR * np.finfo(turns.dtype).eps * size
+    return _unless(is_turned, _FREE_COLUMNS, found)
+
+
+routines.svd._values_at, routines.eigh._values_at = 1, 0
 
 
 @routines.svd.vjp
 @as_kernel_code
-def _svd(cotangents: Any, a: Any) -> Any:
-    (u, s, vh), (of_u, of_s, of_vh), n = routines.svd(a), cotangents, a.shape[1]
+def _svd(given: Any, a: Any) -> Any:
+    ((of_u, of_s, of_vh), (u, s, vh)), n = given, a.shape[1]
     left, right = u.T @ of_u, vh @ of_vh.T
-    size = abs(left).max() + abs(right).max()
+    sizes = _sizes(np.append(left, right), s)
     left, right = left - left.T, right - right.T
-    together = _over_gaps(left[:n, :n] + right, s, size) + _unknown(s, of_s, size)
-    inner = np.diag(of_s) + (together + _divided(left[:n, :n] - right, s + s[:, None])) / 2
+    together = _quotients(left[:n, :n] + right, s - s[:, None], sizes)
+    opposed = _quotients(left[:n, :n] - right, s + s[:, None], sizes)
+    inner = np.diag(of_s) + (together + together.T + opposed - opposed.T) / 2
     if len(a) > n:
-        inner = np.vstack((inner, _divided(left[n:, :n], s)))
+        below = [[_quotient(row[j], s[j], sizes) for j in range(n)] for row in left[n:]]
+        inner = np.vstack((inner, np.array(below)))
+    if len(a) > n + 1:
+        inner = _unless_turned(left[n:, n:], sizes[1], inner)
     return (u @ inner @ vh,)
 
 
 @routines.eigh.vjp
 @as_kernel_code
-def _eigh(cotangents: Any, a: Any) -> Any:
-    (values, vectors), (of_values, of_vectors) = routines.eigh(a), cotangents
+def _eigh(given: Any, a: Any) -> Any:
+    (of_values, of_vectors), (values, vectors) = given
     turns = vectors.T @ of_vectors
-    size = abs(turns).max()
-    inner = _over_gaps(turns - turns.T, values, size) / 2 + _unknown(values, of_values, size)
-    return (vectors @ (np.diag(of_values) + inner) @ vectors.T,)
+    inner = _quotients(turns - turns.T, values - values[:, None], _sizes(turns, values)) / 2
+    return (vectors @ (np.diag(of_values) + inner + inner.T) @ vectors.T,)
 
 
 @routines.qr.vjp
@@ -74,6 +152,8 @@ def _qr(cotangents: Any, a: Any) -> Any:
     if steps:
         below = np.tril(turns - turns.T, -1)[:, :steps]
         inner[:, :steps] += routines.solve(r[:steps, :steps].copy(), below.T.copy()).T
+    if len(a) > steps + 1:
+        inner = _unless_turned((turns - turns.T)[steps:, steps:], abs(turns).max(), inner)
     return (q @ inner,)
 
 

@@ -116,8 +116,12 @@ def call_with_rule(
     values: dict[str, Any],
     body: Callable[[dict[str, Any]], Any],
     rule: Callable[[Any, dict[str, Any]], Any],
+    values_at: int | None,
 ) -> Any:
-    """`body(values)`, whose derivative is `rule(cotangent, values)`."""
+    """`body(values)`, whose derivative is `rule(cotangent, values)`.
+
+    A decomposition has its values in `result[values_at]`. Its rule gets `(cotangent, result)`.
+    """
 
     def copied(leaf: Any) -> Any:
         return marked(ctx, "rule_input", leaf) if is_float(leaf) else leaf
@@ -133,7 +137,8 @@ def call_with_rule(
         return result
 
     def lower_rule(params: list[Value]) -> list[Value]:
-        found = rule(with_floats(ctx, result, params[: len(outputs)]), before)
+        form = result if values_at is None else (result, result)
+        found = rule(with_floats(ctx, form, params), before)
         arguments = tuple(before.values())
         is_bare = len(arguments) == 1 and not (isinstance(found, tuple) and len(found) == 1)
         found = (found,) if is_bare else found
@@ -145,12 +150,16 @@ def call_with_rule(
             )
         return _cotangents(ctx, name, arguments, found)
 
-    types = [x.type if x.type.bits >= 32 else f32 for x in outputs] + [x.type for x in inputs]
+    types = [x.type if x.type.bits >= 32 else f32 for x in outputs]
+    types += [x.type for x in (inputs if values_at is None else outputs + inputs)]
     earlier = set(ctx.allocations)
     ctx.derivative_order -= 1
     function, captured = set_apart(ctx, name, types, lower_rule)
     ctx.derivative_order += 1
     attrs = {"rule": function, "inputs": len(inputs), "own": frozenset(ctx.allocations) - earlier}
+    if values_at is not None:
+        first, last = (len(floats_in(ctx, result[:n])) for n in (values_at, values_at + 1))
+        attrs |= {"tag": object(), "values": range(first, last)}
     operands = [*outputs, *inputs, *captured]
     results = ctx.b.emit("custom_rule", operands, [x.type for x in outputs], **attrs)
     return with_floats(ctx, result, results)

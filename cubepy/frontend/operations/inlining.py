@@ -76,7 +76,9 @@ def call_function(
         return call_function(ctx, rule, [cotangent, *bound.args], bound.kwargs)
 
     body = functools.partial(inline, ctx, frame, node)
-    return differentiation.call_with_rule(ctx, function.__name__, values, body, call_rule)
+    return differentiation.call_with_rule(
+        ctx, function.__name__, values, body, call_rule, function._values_at
+    )
 
 
 def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.FunctionNode]:

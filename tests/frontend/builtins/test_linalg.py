@@ -295,13 +295,3 @@ def test_gradients_match_differences(function, matrix):
     kernel.forall(1, client="debug")(matrix[None].copy(), out)
     right = [(function(matrix + step) - function(matrix - step)) / 2e-6 for step in steps]
     assert_allclose(out[0], right, 1e-5, 1e-7)
-
-
-def test_a_function_of_repeated_eigenvalues_has_no_finite_wrong_gradient():
-    def of_square(a):
-        values, vectors = np.linalg.eigh(a)
-        return weighted(vectors * values**2 @ vectors.T)
-
-    kernel, out = kernel_for(lambda a: (cubepy.grad(of_square)(a),), (2, 2)), np.zeros((1, 4))
-    kernel.forall(1, client="debug")(np.eye(2)[None], out)
-    assert np.isnan(out[0, 2])
