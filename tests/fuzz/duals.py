@@ -21,6 +21,7 @@ class Margin:
     """How close the run came to a jump or a kink, and the largest number that it met."""
 
     least, largest = math.inf, 0.0
+    rounding = 0.0  # if set, each result gets a relative error of up to this much
 
     @classmethod
     def reset(cls):
@@ -38,6 +39,8 @@ class Dual:
 
     def __init__(self, value, slope=0.0):
         self.value, self.slope = float(value), slope
+        if Margin.rounding and self.value % 1:
+            self.value *= 1 + Margin.rounding * math.sin(1e9 * self.value)
         Margin.largest = max(Margin.largest, abs(self.value), np.abs(slope).max())
 
     def _binary(function):

@@ -15,6 +15,7 @@ import multiprocessing
 import random
 import sys
 import traceback
+from unittest import mock
 
 import numpy as np
 
@@ -295,21 +296,33 @@ def trial(seed, client_name):
         return "refused", f"{source}{error}"
     except Exception:
         return "failed", source + traceback.format_exc()
+    tolerance = 1e-7 if is_wide else 2e-3
+
+    def reference(rounding):
+        with np.errstate(all="ignore"), mock.patch.object(duals.Margin, "rounding", rounding):
+            target, slopes = duals.reference(names["program"], arrays, weights(value.shape))
+        return [target, *slopes]
+
     try:
-        with np.errstate(all="ignore"):
-            expected_value, expected = duals.reference(
-                names["program"], arrays, weights(value.shape)
-            )
+        expected, margin = reference(0.0), duals.Margin
+        # Near a jump, or where errors grow large, two right computations may disagree.
+        if margin.least < tolerance or not margin.largest < (1e5 if is_wide else 300):
+            return "unsure", ""
+        if not (difference := _difference([value, *found], expected, tolerance)):
+            return "right", ""
+        # A chaotic loop does so even where no source feeds it, and so no slope shows it.
+        if _difference(reference(float(np.finfo(value.dtype).eps)), expected, tolerance / 2):
+            return "unsure", ""
     except (OverflowError, ValueError):
         return "unsure", ""
-    # Near a jump, or where errors grow large, two right computations may disagree.
-    tolerance, margin = 1e-7 if is_wide else 2e-3, duals.Margin
-    if margin.least < tolerance or not margin.largest < (1e5 if is_wide else 300):
-        return "unsure", ""
-    for a, b in zip([value, *found], [expected_value, *expected], strict=True):
+    return "wrong", source + difference
+
+
+def _difference(found, expected, tolerance):
+    for a, b in zip(found, expected, strict=True):
         if not np.allclose(a, b, tolerance, tolerance * max(np.abs(b).max(), 1)):
-            return "wrong", f"{source}found:\n{a}\nexpected:\n{b}"
-    return "right", ""
+            return f"found:\n{a}\nexpected:\n{b}"
+    return ""
 
 
 def _numbered_trial(seed, client_name):
