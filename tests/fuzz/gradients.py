@@ -1,10 +1,6 @@
-"""Differentiates random kernels, and compares with dual numbers in CPython.
+"""Differentiates random kernels, and compares with an oracle that runs their Python in CPython.
 
-    python -m tests.fuzz.gradients --seeds 0:1000 --client debug --jobs 4
-
-Even seeds give *programs*: branches, loops with every way out, local arrays, gathers, atomics and
-tensors that are read back. Odd seeds give *nests*: loops over linear indexes, whose adjoints are
-transposed and fused. Each is launched several times, between copies and fills.
+python -m tests.fuzz.gradients --seeds 0:1000 --client debug --jobs 4 --kinds program nest
 """
 
 import argparse
@@ -12,310 +8,100 @@ import collections
 import functools
 import linecache
 import multiprocessing
-import random
 import sys
 import traceback
+import types
 from unittest import mock
 
 import numpy as np
 
 import cubepy
-from tests.fuzz import duals
+from tests.fuzz import differences, duals
+from tests.fuzz.gradient_algebra import Algebra, Cooperation
+from tests.fuzz.gradient_programs import Nest, Program
 
+KINDS = {kind.__name__.lower(): kind for kind in (Program, Nest, Algebra, Cooperation)}
 HEADER = """import math
 from cubepy import *
-
+from cubepy import kernels
+REAL, COMPLEX = {}
 """
-UNARY = [
-    *"math.sin({}) math.cos({}) math.tanh({}) math.atan({}) math.erf({}) abs({}) -({})".split(),
-    *"math.asinh({}) math.exp(math.sin({})) math.log1p(abs({})) stop_gradient({})".split(),
-    *"math.sqrt(1+({})**2) math.log(2+math.cos({})) ({})**2 ({})%0.7".split(),
-]
-BINARY = [
-    *"({}+{}) ({}-{}) ({}*{}) ({}*{}) ({}/(1.5+math.sin({}))) max({},{}) min({},{})".split(),
-    *"math.atan2({},1+abs({})) math.hypot({},1+abs({})) (1+abs({}))**math.sin({})".split(),
-]
 
 
-class Writer:
-    def __init__(self, seed):
-        self.random, self.lines, self.depth, self.names = random.Random(seed), [], 1, 0
-        self.choice, self.between = self.random.choice, self.random.randint
-
-    def chance(self, share):
-        return self.random.random() < share
-
-    def line(self, text):
-        self.lines.append("    " * self.depth + text)
-
-    def name(self, prefix):
-        self.names += 1
-        return f"{prefix}{self.names}"
-
-    def formula(self, leaf, depth):
-        if depth <= 0 or self.chance(0.2):
-            return leaf()
-        form = self.choice(UNARY if self.chance(0.35) else BINARY)
-        return form.format(*(self.formula(leaf, depth - 1) for _ in range(form.count("{}"))))
-
-
-class Program(Writer):
-    """Unit `i` may read any item of `x`, and use row `i` of `own` and of `out`."""
-
-    def write(self):
-        self.counters, self.budget, self.loops = ["i"], self.between(4, 11), 0
-        self.has_array = self.chance(0.4)
-        self.line("i = ABSOLUTE_POS")
-        self.line("a, b, c = x[i], own[i, 0], F(0.5)")
-        if self.has_array:
-            self.line("spare = local(F, 3)")
-            self.line("for j in range(3):")
-            self.line("    spare[j] = x[j] * 0.5")
-        while self.budget > 0:
-            self.statement()
-        self.line("out[i, 0] = a + b * c")
-        parameters = "x: Array[F], places: Array[i32], n: int, own: Tensor[F], out: Tensor[F]"
-        return "\n".join(
-            [
-                "@cube",
-                "def helper(p, q):",
-                "    for _ in range(3):",
-                "        if p > q:",
-                "            return p * q",
-                "        p = p + math.cos(q) ** 2",
-                "    return p - q",
-                f"@cube(launch=True, reassociate={self.chance(0.3)})",
-                f"def kernel({parameters}, totals: Array[F]):",
-                *self.lines,
-                "def program(forall, x, places, own, out, totals):",
-                *(f"    {line}" for line in self.launches()),
-            ]
-        )
-
-    def launches(self):
-        trips = self.choice([0, 1, 2, 3, 3, 4, 5, 70 if self.loops == 1 else 2])
-        yield f"forall(kernel, 3)(x, places, {trips}, own, out, totals)"
-        if self.chance(0.5):
-            yield self.choice(["x[1:4] = out[:, 0]", "x[:3] = totals", "own[1] = 0.25", "x[0] = 1"])
-            yield f"forall(kernel, 3)(x, places, {trips}, out, own, totals)"
-        yield "out[:, 1] = totals" if self.chance(0.5) else "out[0] = own[2]"
-        yield f"return {self.choice(['out', 'out', 'out', 'own'])}"
-
-    def arrays(self, floats):
-        places = np.array([self.between(0, 4) for _ in range(5)], "i4")
-        return [floats(5), places, floats(3, 3), floats(3, 3), floats(3)]
-
-    def index(self, size):
-        k, other = self.choice(self.counters), self.choice(self.counters)
-        forms = [f"{k} % {size}", f"({k} + 2 * {other} + 1) % {size}", f"places[{k} % 5] % {size}"]
-        return self.choice([*forms, str(self.between(0, size - 1))])
-
-    def leaf(self):
-        forms = ["a", "b", "c", "a", "b", f"x[{self.index(5)}]", f"x[{self.index(5)}]", "F(0.3)"]
-        forms += [f"own[i, {self.index(3)}]"] + [f"spare[{self.index(3)}]"] * 2 * self.has_array
-        if self.chance(0.06):
-            return self.choice([f"helper({self.leaf()}, {self.leaf()})", f"F({self.counters[-1]})"])
-        return self.choice(forms)
-
-    def value(self):
-        found = self.formula(self.leaf, self.between(1, 2))
-        if self.chance(0.12):
-            found = f"({found} if {self.condition()} else {self.leaf()})"
-        # Within loops values stay small, so that rounding errors do.
-        return f"math.sin({found})" if len(self.counters) > 1 and self.chance(0.7) else found
-
-    def condition(self):
-        forms = [f"{self.leaf()} > {self.leaf()} + 0.1", f"{self.index(3)} == 1", "a < 0.9"]
-        joined = f"{self.choice(forms)} {self.choice(['and', 'or'])} {self.choice(forms)}"
-        return self.choice([*forms, joined])
-
-    def block(self, head, counter=None):
-        self.line(head)
-        self.depth += 1
-        self.counters += [counter] * bool(counter)
-        if head.startswith("while"):
-            self.line(f"{counter} += 1")
-        for _ in range(self.between(1, 3)):
-            self.statement()
-        self.counters = self.counters[: len(self.counters) - bool(counter)]
-        self.depth -= 1
-
-    def statement(self):
-        self.budget -= 1
-        kind, v, k = self.random.random(), self.choice("abc"), self.name("k")
-        may_nest = self.depth < 4 and self.budget > 0
-        if kind < 0.14 and may_nest:
-            self.block(f"if {self.condition()}:")
-            if self.chance(0.5):
-                self.block("else:")
-        elif kind < 0.34 and may_nest:
-            self.loops += 1
-            if self.chance(0.3):
-                self.line(f"{k} = 0")
-                self.block(f"while {k} < n and ({k} < 1 or {self.condition()}):", k)
-            else:
-                counts = ["n", "n", "3", "i + 1", "places[i]", "n, 0, -1", "i, n + 2, 2"]
-                self.block(f"for {k} in range({self.choice(counts)}):", k)
-        elif kind < 0.42 and self.depth > 1:
-            self.line(f"if {self.condition()}:")
-            ways = ["return", *["break", "continue"] * 2 * (len(self.counters) > 1)]
-            self.line(f"    {self.choice(ways)}")
-        elif kind < 0.62:
-            places = [f"own[i, {self.index(3)}]", f"out[i, {self.index(3)}]"]
-            places += [f"spare[{self.index(3)}]"] * 2 * self.has_array
-            self.line(f"{self.choice(places)} {self.choice(['=', '=', '+=', '*='])} {self.value()}")
-        elif kind < 0.69:
-            forms = ["totals[{}] += {}", "totals[{}] -= {}", "atomic_add(totals, {}, {})"]
-            self.line(self.choice(forms).format(self.index(3), self.value()))
-        else:
-            forms = ["{0} = {1}", "{0} += {1}", "{0} += {1}", "{0} *= {1}", "{0} = max({0}, {1})"]
-            self.line(self.choice(forms).format(v, self.value()))
-
-
-class Nest(Writer):
-    """Unit `(i, j)` reads `p`, `q` and `flat` at linear indexes, and writes its part of `out`."""
-
-    SIDE = 12
-
-    def write(self):
-        self.shape = h, w, trips = self.between(1, 4), self.between(1, 4), self.between(1, 3)
-        self.variables, self.values, self.is_flat = {"i": h, "j": w}, [], self.chance(0.4)
-        self.is_snug = self.chance(0.4)  # the tensors have just the items that are used
-        self.line(
-            "i, j = ABSOLUTE_POS // w, ABSOLUTE_POS % w"
-            if self.is_flat
-            else "i, j = ABSOLUTE_POS_Y, ABSOLUTE_POS_X"
-        )
-        if self.chance(0.3):
-            self.line(f"if {self.guard()}:")
-            self.depth += 1
-        for _ in range(self.between(0, 3)):
-            self.reduction()
-        target, sign = (
-            self.choice(["out[i, j, {}]", "out[h - 1 - i, j, {}]"]),
-            "+=" if self.chance(0.2) else "=",
-        )
-        if self.chance(0.5):
-            self.line("for k in range(n):")
-            self.variables["k"] = trips
-            self.line(f"    {target.format('k')} {sign} {self.formula(self.leaf, 2)}")
-        else:
-            for k in range(self.between(1, trips)):
-                self.line(f"{target.format(k)} {sign} {self.formula(self.leaf, 2)}")
-        parameters = "p: Tensor[F], q: Tensor[F], flat: Array[F], out: Tensor[F]"
-        launch = (
-            f"forall(kernel, {h * w if self.is_flat else (w, h)})({{}}, out, {h}, {w}, {trips})"
-        )
-        steps = [launch.format(self.choice(["p, q, flat", "p, q, flat", "p, p, flat"]))]
-        if self.chance(0.3):
-            steps += ["p[:1, :1] = out[:1, :1, 0]", launch.format("p, q, flat")]
-        return "\n".join(
-            [
-                f"@cube(launch=True, reassociate={self.chance(0.6)})",
-                f"def kernel({parameters}, h: int, w: int, n: int):",
-                *self.lines,
-                "def program(forall, p, q, flat, out):",
-                *(f"    {step}" for step in steps),
-                "    return out",
-            ]
-        )
-
-    def arrays(self, floats):
-        h, w, trips = self.shape
-        if self.is_snug:
-            return [floats(h, w), floats(h, w), floats(h * w * trips), floats(h, w, trips)]
-        side = self.SIDE
-        return [floats(side, side), floats(side, side), floats(60), floats(h, w, trips)]
-
-    def guard(self):
-        name = self.choice(list(self.variables))
-        return self.choice([f"{name} < 2", f"0 < {name}", f"{name} != j + 1", "i < h - 1"])
-
-    def coordinate(self):
-        a, b = (self.choice(list(self.variables)) for _ in range(2))
-        forms = [a, a, a, f"{a} + 1", f"{a} + {b}", f"2 * {a} + {b}", f"8 - {a}", f"4 + {a} - {b}"]
-        return self.choice([*forms, f"{a} // 2", f"{a} % 2", "3", f"{a} * 3 + 2"])
-
-    def leaf(self):
-        if self.values and self.chance(0.35):
-            return self.choice(self.values)
-        k = "k" if "k" in self.variables else "0"
-        if self.is_snug:
-            forms = ["p[i, j]", "q[i, j]", "q[h - 1 - i, j]", "p[i, 0]", "q[0, j]", "flat[j]"]
-            return self.choice(
-                [*forms, *[f"flat[(i * w + j) * n + {k}]"] * 3, f"flat[{k} * h + i]"]
-            )
-        if self.chance(0.3):
-            forms = [
-                f"i * n + {k}",
-                f"{k} * w + j",
-                "i * w + j + 1",
-                f"3 * j + {self.between(0, 2)}",
-            ]
-            return f"flat[{self.choice([*forms, self.coordinate(), f'(i * w + j) * n + {k}'])}]"
-        return f"{self.choice('pq')}[{self.coordinate()}, {self.coordinate()}]"
-
-    def reduction(self):
-        name, is_sum = self.name("s"), self.chance(0.75)
-        self.line(f"{name} = F({0 if is_sum else -9})")
-        depth, variables = self.depth, dict(self.variables)
-        for variable in "km"[: 1 + self.chance(0.25)]:
-            self.line(f"for {variable} in range(n):")
-            self.variables[variable], self.depth = self.shape[2], self.depth + 1
-        if self.chance(0.2):
-            self.line(f"if {self.choice([self.guard(), f'{self.leaf()} > 0.9'])}:")
-            self.depth += 1
-        term = self.choice([f"{self.leaf()} * {self.leaf()}", self.formula(self.leaf, 2)])
-        self.line(f"{name} += {term}" if is_sum else f"{name} = max({name}, {term})")
-        self.depth, self.variables = depth, variables
-        self.values.append(name)
-
-
-def generate(seed, dtype):
-    """The source, and the arrays for its `program`."""
-    writer, numbers = (Program, Nest)[seed % 2](seed), np.random.default_rng(seed)
-    source = HEADER + writer.write() + "\n"
-    return source, writer.arrays(lambda *shape: numbers.uniform(0.3, 1.5, shape).astype(dtype))
-
-
-def trial(seed, client_name):
+def trial(seed, client_name, kinds=tuple(KINDS)):
     """`right`, `refused`, `wrong` or `failed`, with details; or `unsure`, if the oracle is."""
     client = cubepy.client(client_name)
-    is_wide = "f64" in client.properties.types and seed % 8 < 6
-    source, arrays = generate(seed, np.float64 if is_wide else np.float32)
+    is_wide = "f64" in client.properties.types and seed // len(kinds) % 4 < 3
+    writer, numbers = KINDS[kinds[seed % len(kinds)]](seed), np.random.default_rng(seed)
+    source = HEADER.format("f64, c128" if is_wide else "f32, c64") + writer.write() + "\n"
+    dtype = np.float64 if is_wide else np.float32
+    arrays = writer.arrays(lambda *shape: numbers.uniform(0.3, 1.5, shape).astype(dtype))
     file, names = f"<gradient {seed}>", {"__name__": "fuzzed"}
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), names)
-
-    def weights(shape):
-        return np.random.default_rng(seed).uniform(-1, 1, shape)
-
+    compare = _with_duals if isinstance(writer, Program | Nest) else _with_differences
     try:
-        value, found = duals.taped(names["program"], arrays, client, weights, seed % 10 > 1)
+        exec(compile(source, file, "exec"), names)
+        difference = compare(source, names["program"], arrays, client, seed, is_wide)
     except cubepy.GradientError as error:
         return "refused", f"{source}{error}"
     except Exception:
         return "failed", source + traceback.format_exc()
-    tolerance = 1e-7 if is_wide else 2e-3
+    if difference is None:
+        return "unsure", ""
+    return ("wrong", source + difference) if difference else ("right", "")
+
+
+def _with_duals(source, program, arrays, client, seed, is_wide):
+    """How the gradients differ, as text; or None if the oracle is unsure."""
+
+    def weights(shape):
+        return np.random.default_rng(seed).uniform(-1, 1, shape)
 
     def reference(rounding):
         with np.errstate(all="ignore"), mock.patch.object(duals.Margin, "rounding", rounding):
-            target, slopes = duals.reference(names["program"], arrays, weights(value.shape))
+            target, slopes = duals.reference(program, arrays, weights(value.shape))
         return [target, *slopes]
 
+    value, found = duals.taped(program, arrays, client, weights, seed % 10 > 1)
+    tolerance, margin = 1e-7 if is_wide else 2e-3, duals.Margin
     try:
-        expected, margin = reference(0.0), duals.Margin
+        expected = reference(0.0)
         # Near a jump, or where errors grow large, two right computations may disagree.
         if margin.least < tolerance or not margin.largest < (1e5 if is_wide else 300):
-            return "unsure", ""
-        if not (difference := _difference([value, *found], expected, tolerance)):
-            return "right", ""
+            return None
+        difference = _difference([value, *found], expected, tolerance)
         # A chaotic loop does so even where no source feeds it, and so no slope shows it.
-        if _difference(reference(float(np.finfo(value.dtype).eps)), expected, tolerance / 2):
-            return "unsure", ""
+        rounding = float(np.finfo(value.dtype).eps)
+        is_chaotic = difference and _difference(reference(rounding), expected, tolerance / 2)
     except (OverflowError, ValueError):
-        return "unsure", ""
-    return "wrong", source + difference
+        return None
+    return None if is_chaotic else difference
+
+
+def _with_differences(source, program, arrays, client, seed, is_wide):
+    """The same, for the slope along one random direction in each source."""
+    tensors, numbers = list(map(client.array, arrays)), np.random.default_rng(seed)
+    with cubepy.Tape() as tape:
+        run = types.SimpleNamespace(launch=lambda k, *size: k[size], checkpoint=tape.checkpoint)
+        target = program(run, *tensors)
+    value, floats = target.numpy(), differences.as_floats
+    weights = numbers.uniform(-1, 1, floats(value).size).astype(floats(value).dtype)
+    found = tape.gradient(target, tensors, weights.view(value.dtype).reshape(value.shape))
+    directions = [numbers.uniform(-1, 1, floats(x).size) for x in arrays]
+    slopes = [floats(x.numpy()) @ along for x, along in zip(found, directions, strict=True)]
+    with np.errstate(all="ignore"):
+        expected, right = differences.reference(
+            source, [*map(_widened, arrays)], weights, directions
+        )
+    if None in right or not np.abs(right).max() < 300:
+        return None
+    return _difference([floats(value), slopes], [expected, right], 1e-5 if is_wide else 2e-3)
+
+
+def _widened(array):
+    if not (names := array.dtype.names):
+        return array.astype(np.result_type(array, np.float64))
+    return array.astype([(name, np.float64, array.dtype[name].shape) for name in names])
 
 
 def _difference(found, expected, tolerance):
@@ -325,8 +111,8 @@ def _difference(found, expected, tolerance):
     return ""
 
 
-def _numbered_trial(seed, client_name):
-    return seed, *trial(seed, client_name)
+def _numbered_trial(client_name, kinds, seed):
+    return seed, *trial(seed, client_name, kinds)
 
 
 def main():
@@ -334,15 +120,17 @@ def main():
     parser.add_argument("--seeds", default="0:100", help="start:stop, or start:stop:step")
     parser.add_argument("--client", default="debug")
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=[*KINDS], help="taken in turn")
     parser.add_argument("--log", type=argparse.FileType("a"), help="gets each seed's outcome")
     options = parser.parse_args()
     seeds, counts = range(*map(int, options.seeds.split(":"))), collections.Counter()
-    run = functools.partial(_numbered_trial, client_name=options.client)
+    run = functools.partial(_numbered_trial, options.client, options.kinds)
     with multiprocessing.get_context("spawn").Pool(options.jobs, maxtasksperchild=300) as pool:
         for seed, outcome, details in pool.imap_unordered(run, seeds):
             counts[outcome] += 1
             if options.log:
-                print("seed", seed, options.client, outcome, file=options.log, flush=True)
+                kind = options.kinds[seed % len(options.kinds)]
+                print("seed", seed, options.client, outcome, kind, file=options.log, flush=True)
             if details:
                 print(f"seed {seed}: {outcome}\n{details}", flush=True)
             if counts.total() % 250 == 0 or counts.total() == len(seeds):
