@@ -131,7 +131,10 @@ class Schedule(NamedTuple):
 
     @property
     def threads(self) -> int:
-        return self.lanes * math.prod(axis.threads for axis in self.axes)
+        threads = self.lanes
+        for axis in self.axes:
+            threads *= axis.threads
+        return threads
 
     @property
     def exchanges(self) -> bool:
@@ -150,7 +153,10 @@ class Schedule(NamedTuple):
     @property
     def units(self) -> int:
         """That one thread runs side by side."""
-        return math.prod(axis.units for axis in self.axes)
+        units = 1
+        for axis in self.axes:
+            units *= axis.width * axis.repeats
+        return units
 
 
 AS_WRITTEN = Schedule()

@@ -6,6 +6,7 @@ Within one, hill climbing doubles and halves the sizes until the prediction stop
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -151,12 +152,15 @@ class Family:
         if self.staged:
             if knobs["depth", 0] < schedule.unroll:
                 return None
-            panels = tuple(x for loop, groups in self.staged for x in self._panels(loop, groups))
             staging = self.base.staging._replace(
-                panels=panels, depth=knobs["depth", 0], buffers=knobs["buffers", 0]
+                panels=self._all_panels, depth=knobs["depth", 0], buffers=knobs["buffers", 0]
             )
             schedule = schedule._replace(staging=staging)
         return schedule
+
+    @functools.cached_property
+    def _all_panels(self) -> tuple[Panel, ...]:
+        return tuple(x for loop, groups in self.staged for x in self._panels(loop, groups))
 
     def _panels(self, loop: Loop, groups: frozenset[tuple[int, bool]]) -> Iterator[Panel]:
         """A panel is filled along whatever is closest together in its tensors."""
@@ -311,6 +315,7 @@ class Climber:
     def __init__(self, family: Family) -> None:
         self.family, self.knobs = family, family.start()
         self.scored: dict[Schedule, Estimate | None] = {}
+        self._seconds: dict[tuple[int, ...], float] = {}  # by the knobs, which keep their order
         self.seconds = self.score(self.knobs)
         if self.seconds == math.inf:  # any step that makes it fit is a gain
             smaller = [self._shrunk(names) for names in _WAYS_TO_SHRINK]
@@ -328,12 +333,13 @@ class Climber:
         return knobs
 
     def score(self, knobs: Knobs) -> float:
-        if (schedule := self.family.schedule(knobs)) is None:
-            return math.inf
-        if schedule not in self.scored:
-            options = self.family.options
-            self.scored[schedule] = estimate(options, schedule, options.target)
-        return found.seconds if (found := self.scored[schedule]) else math.inf
+        if (key := tuple(knobs.values())) not in self._seconds:
+            schedule, options = self.family.schedule(knobs), self.family.options
+            if schedule and schedule not in self.scored:
+                self.scored[schedule] = estimate(options, schedule, options.target)
+            found = self.scored[schedule] if schedule else None
+            self._seconds[key] = found.seconds if found else math.inf
+        return self._seconds[key]
 
     def _try(self, change: Knobs) -> bool:
         seconds = self.score(self.knobs | change)

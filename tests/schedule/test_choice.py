@@ -20,9 +20,10 @@ from cubepy import (
     i32,
     sync_cube,
 )
-from cubepy.codegen.targets import spirv_target
+from cubepy.codegen.targets import ptx_target, spirv_target
 from cubepy.compiler import driver, pipeline
 from cubepy.ir.schedules import Factors, Schedule, Size
+from cubepy.schedule.costs.model import MOST_OPERATIONS
 from probes.elementwise import dsl_mul
 from tests.rewrites import (
     forall,
@@ -228,3 +229,15 @@ def test_a_staged_loop_may_divide_in_64_bits(client):
     assert "stage loops" in by_channel.forall(500).explain(*args).fired
     by_channel.forall(500)(*args)
     assert out.numpy().tolist() == x.sum((0, 2)).tolist()
+
+
+def test_a_schedule_is_never_too_large_to_compile():
+    """The loops depend on no position, yet each unit at an edge needs its own masked copy."""
+
+    @cube(launch=True)
+    def kernel(x: Array[f32]):
+        x[:2] = sum(pair * pair for pair in x.vectorized(2))
+
+    request = kernel._dispatcher.request(kernel[1, 1], [cubepy.client("cpu").empty(4)])[1]
+    function = driver.optimized(dataclasses.replace(request, target=ptx_target("sm_90")))
+    assert function.grid.covers and len([*function.walk()]) < MOST_OPERATIONS

@@ -73,8 +73,16 @@ def constant_text(value: Value, lanes: int = 0) -> str:
     return number_text(value.type, value.value if isinstance(value, Const) else 0, lanes)
 
 
+def _literal(operand: str) -> int:
+    """The value of an integer constant that is not negative, or of a vector of them. Else -1."""
+    digits = operand.rpartition(" ")[2].rstrip(")")
+    return int(digits) if digits.isdecimal() else -1
+
+
 class Writer:
     """The text of one function, and of what it declares."""
+
+    result_attributes = ""  # of each call's integer
 
     def __init__(self) -> None:
         self.globals: dict[str, None] = {}
@@ -106,7 +114,8 @@ class Writer:
     def call(self, result: str, function: str, *args: tuple[str, str]) -> str:
         kinds = ", ".join(kind.split(" align")[0] for kind, _ in args)
         self.globals[f"declare {result} @{function}({kinds})"] = None
-        call = f"call {result} @{function}({', '.join(map(' '.join, args))})"
+        attributes = self.result_attributes * (result in ("i32", "i64"))
+        call = f"call {attributes}{result} @{function}({', '.join(map(' '.join, args))})"
         if result != "void":
             return self.let(call)
         self.do(call)
@@ -194,13 +203,18 @@ class Writer:
             case "not":
                 return self.let(f"xor {kind} {a}, {number(-1)}")
             case "shl" | "shr":
-                count = self.let(f"and {kind} {b}, {number(source.bits - 1)}")
+                count = b
+                if not 0 <= _literal(b) < source.bits:
+                    count = self.let(f"and {kind} {b}, {number(source.bits - 1)}")
                 shift = "shl" if name == "shl" else "ashr" if source.is_signed else "lshr"
                 return self.let(f"{shift} {kind} {a}, {count}")
             case "floordiv" | "mod":
+                divide = f"{'urem' if name == 'mod' else 'udiv'} {kind} {a}"
+                if _literal(b) > 0:
+                    return self.let(f"{divide}, {b}")
                 zero = self.arithmetic("eq", source, BOOL, [b, number(0)], lanes)
                 divisor = self.arithmetic("select", source, source, [zero, number(1), b], lanes)
-                value = self.let(f"{'urem' if name == 'mod' else 'udiv'} {kind} {a}, {divisor}")
+                value = self.let(f"{divide}, {divisor}")
                 return self.arithmetic("select", source, source, [zero, number(0), value], lanes)
             case "eq" | "ne" | "lt" | "le":
                 if source.is_float:

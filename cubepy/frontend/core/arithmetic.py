@@ -14,6 +14,7 @@ from cubepy.ir.nodes import FALSE, TRUE, Value, const
 from cubepy.ir.types import BOOL, i64, u32, u64
 
 _SYMBOLS = {"and": "&", "or": "|", "xor": "^", "not": "~", "shl": "<<", "shr": ">>"}
+_RING = frozenset(["add", "sub", "mul"])  # on floats of one type, most of what matrices do
 _OVERFLOWING = ("add", "sub", "mul", "neg", "abs")
 
 
@@ -39,6 +40,8 @@ def _watch_for_overflow(ctx: Context, name: str, kind: Kind, operands: Sequence[
 
 
 def binary(ctx: Context, name: str, a: Number, b: Number) -> Number:
+    if name in _RING and (dtype := numbers.plain_float(a)) and numbers.plain_float(b) is dtype:
+        return Scalar(ctx.b.op(name, a.value, b.value))  # type: ignore[union-attr]
     if numbers.is_complex(a) or numbers.is_complex(b):
         return complex_arithmetic.apply(ctx, name, (a, b))
     if name in ("shl", "shr"):

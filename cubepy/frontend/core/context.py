@@ -165,7 +165,7 @@ Environment = dict[Key, Binding]
 
 def put(env: Environment, key: Key, value: Any, location: Location | None) -> None:
     env.pop(key, None)
-    env[key] = Binding(value, location, clock())
+    env[key] = tuple.__new__(Binding, (value, location, clock()))  # faster than `Binding(...)`
 
 
 def bound_since(env: Environment, time: int) -> list[Key]:

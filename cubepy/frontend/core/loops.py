@@ -40,13 +40,14 @@ from cubepy.frontend.core.values import (
     Unreadable,
 )
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Region, Value, clock
+from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Op, Region, Value, clock
 from cubepy.lang.types import Vector
 
 _MOST_ATTEMPTS = 100
 _SAMPLED_SIZE = 20_000
-# A loop over a product stays a loop if it has more trips than this, and would unroll to this size.
+# A loop that can be `rolled` is, if it has more trips than this, and would unroll to this size.
 _FEW_TRIPS, _LARGE_SIZE = 4, 2_000
+_INDEX_ARITHMETIC = frozenset(["add", "sub", "mul", "lt", "le", "and", "cast"])
 _REUSED = Unreadable(
     "`{name}` may be an array that an earlier trip of a loop made, but each trip reuses its memory",
     "make the arrays before the loop; two of them can swap",
@@ -78,10 +79,10 @@ def for_each(
     if total is None:
         total = ctx.comptime_int(items.count, "the length of an unrolled loop")
     rolled = items.rolled if total > _FEW_TRIPS else None
-    if rolled and ctx.unroll_factor * total > limits.UNROLLED_COPIES:
-        for_each(ctx, node, rolled(), keys, body)
-        return
     if ctx.unroll_factor * total > limits.UNROLLED_COPIES:
+        if rolled:
+            for_each(ctx, node, rolled(), keys, body)
+            return
         raise ctx.error(
             f"unrolling makes {ctx.unroll_factor * total} copies of this loop's body, "
             f"past the limit of {limits.UNROLLED_COPIES}",
@@ -110,9 +111,13 @@ def for_each(
     steps = [functools.partial(copy, trip) for trip in range(total)]
     if before and rolled:
         steps.pop(0)()
-        if (ctx.size - start) * total > _LARGE_SIZE and _may_roll(ctx, before, keys):
+        large = _LARGE_SIZE // 2 if items.rolls_for_indexes else _LARGE_SIZE
+        if (ctx.size - start) * total > large and _may_roll(ctx, before, keys):
             before.restore()
-            if before.attempt(lambda: for_each(ctx, node, rolled(), keys, body), False) is None:
+            roll = functools.partial(for_each, ctx, node, rolled(), keys, body)
+            if items.rolls_for_indexes:
+                roll = functools.partial(_only_for_indexes, ctx, roll)
+            if before.attempt(roll, False) is None:
                 return  # else the body needs comptime items
             start, ctx.unroll_factor = ctx.size, outer * total
             steps.insert(0, functools.partial(copy, 0))
@@ -132,6 +137,41 @@ def _may_roll(ctx: Context, before: Checkpoint, keys: list[Key]) -> bool:
         if old and new
     )
     return before.can_restore and ctx.from_end == before.attributes["from_end"] and not counts
+
+
+def _only_for_indexes(ctx: Context, roll: Step) -> None:
+    """Lowers a loop, and raises unless comptime trips would have made no difference to it."""
+    placement, start = ctx.placement, len(ctx.b.region.ops)
+    needed, preferred = placement.needed.copy(), placement.preferred.copy()
+    try:
+        roll()
+        is_placed_alike = (needed, preferred) == (placement.needed, placement.preferred)
+        if not (is_placed_alike and _trips_only_index(ctx.b.region.ops[start:])):
+            raise ctx.error("this loop needs comptime items")
+    finally:
+        placement.needed, placement.preferred = needed, preferred
+
+
+def _trips_only_index(ops: list[Op]) -> bool:
+    """Whether the loops load from tensors, and use their trips' numbers for nothing else.
+
+    Python computes with comptime numbers more exactly, and a negative one counts from the end.
+    """
+    from_trips: set[Value] = set()  # and from constants alone
+    loads = False
+    for op in (inner for outer in ops for inner in outer.walk()):
+        if op.name == "loop" and not op.args[0].id:
+            from_trips.add(op.regions[0].params[0])
+        loads |= (is_load := op.name == "load" and op.buffer.space == "global")
+        if from_trips.isdisjoint(op.args) or is_load or op.name == "check":
+            continue
+        if op.name not in _INDEX_ARITHMETIC or op.result.type.is_float:
+            return False
+        if all(x in from_trips or not x.id for x in op.args):
+            if op.name == "sub" or any((integer(x) or 0) < 0 for x in op.args):
+                return False
+            from_trips.add(op.result)
+    return loads
 
 
 def fold(

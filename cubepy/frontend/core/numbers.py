@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ from cubepy.ir.types import (
 
 Number = bool | int | float | complex | Scalar
 FLOAT32 = Kind(f32, True)  # `float`, in a kernel with no f64 argument
+_COMPLEX = (complex, Complex)
+_MOST_F64 = sys.float_info.max
 
 
 def too_narrow(ctx: Context, dtype: DType, message: str, hint: str) -> CompileError:
@@ -66,7 +69,14 @@ def computed(kind: Kind) -> Kind:
 
 
 def is_complex(value: Any) -> bool:
-    return isinstance(value, complex | Complex)
+    return isinstance(value, _COMPLEX)
+
+
+def plain_float(value: Any) -> DType | None:
+    """Its type, if it is an f32 or f64 for which no rule of promotion or precision matters."""
+    if type(value) is Scalar and not (value.weak or value.wide or value.factors):
+        return dtype if (dtype := value.value.type) is f32 or dtype is f64 else None
+    return None
 
 
 def from_parts(real: Scalar, imag: Scalar | None = None) -> Scalar:
@@ -97,6 +107,8 @@ def as_number(value: Any) -> Number | None:
 
 
 def number(ctx: Context, value: Any) -> Number:
+    if type(value) is Scalar:
+        return value
     if (found := as_number(value := variants.present(ctx, value))) is None:
         raise ctx.error(f"expected a number, found {describe(value)}")
     return found
@@ -138,6 +150,9 @@ def join(a: Kind, b: Kind) -> Kind | None:
 
 def common_kind(ctx: Context, values: Sequence[Number]) -> Kind | None:
     """The promoted type of these numbers, or None. A literal takes the type of the others."""
+    if len(values) == 2 and type(a := values[0]) is Scalar is type(b := values[1]):
+        if a.weak == b.weak and a.value.type is b.value.type:
+            return a.kind
     if any(map(is_complex, values)):
         return _complex_kind(float_kind(ctx, [_parts(value)[0] for value in values]))
     typed = [kind_of(ctx, value) for value in values if isinstance(value, Scalar | bool)]
@@ -195,7 +210,7 @@ def sum_of_products(
 
 def convert(ctx: Context, value: Number, dtype: DType) -> Value:
     """The number in another of the IR's types. A literal must fit."""
-    if isinstance(value, complex | Complex) or dtype.is_complex:
+    if dtype.is_complex or isinstance(value, _COMPLEX):
         if dtype is BOOL:
             return ctx.b.op("or", *(convert(ctx, part, BOOL) for part in _parts(value)))
         if dtype.is_complex:
@@ -206,7 +221,7 @@ def convert(ctx: Context, value: Number, dtype: DType) -> Value:
             return ctx.b.cast(value.wide, dtype)
         return ctx.b.cast(value.value, dtype)
     if dtype.is_float:
-        fits = abs(value) <= np.finfo(np.float64).max.item()
+        fits = abs(value) <= _MOST_F64
         fits = fits and math.isfinite(const(dtype, value).value)
         if isinstance(value, float) and not math.isfinite(value):
             fits = math.isnan(value) or dtype is not f8e4m3

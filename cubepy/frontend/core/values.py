@@ -6,6 +6,7 @@ else is a `RunTime`. Only data is defined here: the operations on each class are
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, FunctionType
@@ -41,6 +42,7 @@ class Kind(NamedTuple):
 
 
 INT, BOOLEAN = Kind(i64, True), Kind(BOOL)
+_kind = functools.cache(Kind)  # several times as fast as making one
 
 
 class RunTime:
@@ -72,7 +74,7 @@ class Scalar(RunTime):
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.value.type, self.weak)
+        return _kind(self.value.type, self.weak)
 
     @property
     def parts(self) -> tuple[Scalar, ...]:
@@ -220,6 +222,7 @@ class Iteration(RunTime):
     max_count: int | None = None  # a comptime bound on a run-time count, which lets it unroll
     # The same items from run-time loops, for a body that is too large to unroll.
     rolled: Callable[[], Iteration | Generator] | None = None
+    rolls_for_indexes: bool = False  # use `rolled` only if the items do nothing but index tensors
 
     description = "an iterator"
 

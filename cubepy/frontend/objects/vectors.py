@@ -288,7 +288,7 @@ def map_elements(ctx: Context, function: Callable[..., Any], operands: Sequence[
             for operand, column in zip(operands, columns, strict=True)
         ]
     rows = zip(*columns, strict=True)
-    results = [function(*(numbers.number(ctx, x) for x in row)) for row in rows]
+    results = [function(*[numbers.number(ctx, x) for x in row]) for row in rows]
     return records.make_array(ctx, shape, results, all(array.is_own for array in given))
 
 

@@ -62,6 +62,9 @@ def _generator(ctx: Context, node: Comprehension, element: Callable[[], Any]) ->
             filtered(generator.ifs)
 
         walked = iteration.unrolled(items) if unrolled else items
+        is_reduced = not (consumer.keys or consumer.unrolled or consumer.is_counted)
+        if unrolled and is_reduced and isinstance(items, Iteration) and not items.unrolled:
+            walked = replace(items, unrolled=True, rolled=lambda: items, rolls_for_indexes=True)
         return loops.for_each(ctx, node, walked, consumer.keys, body)
 
     def produce(consumer: Consumer) -> None:

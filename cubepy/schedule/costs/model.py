@@ -7,7 +7,9 @@ unhidden, and atomics. Each bound is a weighted sum of counts from `usage`, in c
 
 from __future__ import annotations
 
+import copy
 import math
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -132,7 +134,7 @@ def estimate(
 
 def weigh(terms: Terms, weights: Terms) -> tuple[float, dict[str, float]]:
     """The cycles, and each bound. It only does arithmetic, so calibration can pass arrays."""
-    x = Terms(*(term * weight for term, weight in zip(terms, weights, strict=True)))
+    x = Terms._make(map(operator.mul, terms, weights))
     stored = x.stored_sectors + x.stored_again + x.stored_lines
     bounds = {
         "memory": x.memory + x.loaded_segments + x.stored_segments + x.requests + x.repeats,
@@ -142,7 +144,8 @@ def weigh(terms: Terms, weights: Terms) -> tuple[float, dict[str, float]]:
         "latency": x.latency + x.waves + x.slowest_cube + x.longest_row,
         "atomics": x.atomics,
     }
-    cycles = sum(bound**x.smoothness for bound in bounds.values()) ** (1 / x.smoothness)
+    power = x.smoothness
+    cycles = sum([bound**power for bound in bounds.values()]) ** (1 / power)
     cycles += x.exposed_atomics + x.exposed_latency + x.exposed_l1
     lost = x.tail + x.few_cubes + x.waiting + x.large_cubes + x.slow_edges + x.spills
     lost += x.operations + x.masked_operations + x.units + x.staged + x.ragged
@@ -155,18 +158,20 @@ def terms_of(
     """The terms, and a thread's registers. None if the schedule would not fit on the device."""
     versions, device = _versions(options, schedule, as_written), target.figures
     registers = _LEAST_REGISTERS + max(x.registers for x in versions)
-    most_registers = min(_MOST_REGISTERS, _REGISTERS // schedule.threads)
+    cube_threads, units = schedule.threads, schedule.units
+    most_registers = min(_MOST_REGISTERS, _REGISTERS // cube_threads)
     shared, operations = max(x.shared for x in versions), sum(x.operations for x in versions)
-    copies = schedule.units * schedule.unroll > 1 or len(versions) > 1
+    copies = units * schedule.unroll > 1 or len(versions) > 1
     most_operations = MOST_OPERATIONS * device.compiled_share
     # One unit may need more registers than there are. It then spills less than it would as written.
     may_spill = not copies and most_registers == _MOST_REGISTERS
     too_large = registers > most_registers * (1 + may_spill)
-    too_large |= copies and operations > most_operations
+    # `operations` is fitted, and can be far too low. The exact count bounds what it lets through.
+    too_large |= copies and max(operations, sum(x.copied for x in versions)) > most_operations
     if shared > min(target.most_shared, _MOST_SHARED) or (too_large and not as_written):
         return None
     spills = max(registers / most_registers - 0.8, 0)
-    registers, planes = min(registers, most_registers), ceil_div(schedule.threads, PLANE)
+    registers, planes = min(registers, most_registers), ceil_div(cube_threads, PLANE)
     threads = min(_REGISTERS / registers, device.threads)
     by_shared = device.shared_bytes / (shared + _RESERVED_SHARED)
     resident = max(int(min(threads / PLANE / planes, by_shared, _CUBES)), 1)
@@ -177,56 +182,64 @@ def terms_of(
     if len(versions) < len(shares):
         versions.append(OneByOne(options, schedule))
     run = [(share, x) for share, x in zip(shares, versions, strict=True) if share]
-
-    def mean(name: str) -> float:
-        return float(sum(share * getattr(x, name) for share, x in run))
+    mean = _mean(run)
 
     turns = ceil_div(cubes, device.processors)  # cubes that the busiest multiprocessor runs
     waves = turns / resident + 0.5 if turns > resident else 1
     through_l2 = max(cubes / device.processors, turns / 3)  # one multiprocessor may take more
     moved = versions[0].moved(min(cubes, resident * device.processors), device.cache_bytes)
-    repeats = schedule.units if schedule.spread else math.prod(x.repeats for x in schedule.axes)
+    repeats = units if schedule.spread else math.prod(x.repeats for x in schedule.axes)
     repeats = 1 if options.counters else repeats  # tickets keep a thread's stores together
     slow_edges = sum(share * x.latency for share, x in run if isinstance(x, OneByOne))
     terms = Terms(
         memory=moved.bytes / device.memory_bytes,
         loaded_segments=moved.loaded_segments / device.memory_bytes,
         stored_segments=moved.stored_segments / device.memory_bytes,
-        requests=mean("addresses") * planes * cubes / device.memory_bytes,
-        loaded_sectors=mean("loaded") * through_l2,
-        loaded_again=mean("loaded_again") * through_l2,
-        stored_sectors=mean("stored") * through_l2,
-        stored_again=mean("stored_again") * through_l2,
-        stored_lines=mean("stored_lines") * through_l2,
-        l1=mean("l1") * planes * turns,
-        l1_gathered=mean("l1_gathered") * planes * turns,
-        l1_shared=mean("l1_shared") * planes * turns,
-        instructions=mean("instructions") * planes * turns,
-        addresses=mean("addresses") * planes * turns,
-        crowded=mean("crowded") * planes * turns,
+        requests=mean.addresses * planes * cubes / device.memory_bytes,
+        loaded_sectors=mean.loaded * through_l2,
+        loaded_again=mean.loaded_again * through_l2,
+        stored_sectors=mean.stored * through_l2,
+        stored_again=mean.stored_again * through_l2,
+        stored_lines=mean.stored_lines * through_l2,
+        l1=mean.l1 * planes * turns,
+        l1_gathered=mean.l1_gathered * planes * turns,
+        l1_shared=mean.l1_shared * planes * turns,
+        instructions=mean.instructions * planes * turns,
+        addresses=mean.addresses * planes * turns,
+        crowded=mean.crowded * planes * turns,
         cubes=turns,
-        latency=mean("latency") * waves,
+        latency=mean.latency * waves,
         waves=waves,
         slowest_cube=max(x.latency for _, x in run),
         longest_row=versions[0].longest_row,
-        atomics=mean("atomics") * cubes,
-        exposed_atomics=mean("atomics") * cubes,
-        exposed_latency=mean("latency") * waves,
-        exposed_l1=(mean("l1") + mean("l1_shared")) * planes * turns,
+        atomics=mean.atomics * cubes,
+        exposed_atomics=mean.atomics * cubes,
+        exposed_latency=mean.latency * waves,
+        exposed_l1=(mean.l1 + mean.l1_shared) * planes * turns,
         tail=min(resident * device.processors / cubes, 1),
         few_cubes=1 / resident,
         waiting=versions[0].has_barriers / resident,
-        large_cubes=schedule.threads / 1024,
-        slow_edges=slow_edges / mean("latency") if slow_edges else 0,
+        large_cubes=cube_threads / 1024,
+        slow_edges=slow_edges / mean.latency if slow_edges else 0,
         spills=min(spills, 0.2) if as_written else spills,
         operations=(operations / 1000) ** 2,
         masked_operations=masked_operations / 1000,
-        units=(schedule.units * schedule.rounds) ** 0.5,
+        units=(units * schedule.rounds) ** 0.5,
         repeats=moved.bytes / device.memory_bytes * math.log2(repeats),
         staged=bool(schedule.staging.panels),
         ragged=schedule.staging.segments,
     )
     return terms, round(registers)
+
+
+def _mean(run: list[tuple[float, Usage]]) -> Usage:
+    """The first version, with the counts of an average cube. Each comes with its share of cubes."""
+    if len(run) == 1:
+        return run[0][1]
+    mean = copy.copy(run[0][1])
+    for name in Usage.AVERAGED:
+        setattr(mean, name, sum([share * getattr(x, name) for share, x in run]))
+    return mean
 
 
 def _versions(options: Options, schedule: Schedule, as_written: bool) -> list[Usage]:

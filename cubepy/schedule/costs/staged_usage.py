@@ -162,7 +162,7 @@ class StagedUsage(Usage):
         for access in work.accesses:
             # The bytes of one trip have one mask, so they are loaded together.
             together = access.exact.get(along, 1) if access.size == 1 else 1
-            made = requests(access, factors, plane, math.gcd(edge * together, WIDE_ACCESS))
+            made = requests(access, factors, tuple(plane), math.gcd(edge * together, WIDE_ACCESS))
             count = made.instructions * runs
             issue += self._access(access, made, count * busy, tiles) / busy
             if access.op.name == "load":

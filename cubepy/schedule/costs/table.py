@@ -8,6 +8,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from cubepy.analysis.affine import Affine
 from cubepy.analysis.dependence import AXES, LOADED, LOOPED, MUTABLE, Dependence, ends_early
@@ -34,6 +35,8 @@ class Access:
     """Loads, stores or atomics of one buffer, whose indexes differ by constants."""
 
     op: Op  # the first of them
+    buffer: Buffer
+    items: int  # that the buffer has, at most
     size: int  # of an item, in bytes
     strides: dict[int, float]  # in items, by variable
     exact: dict[int, int]  # those that are constants, whatever the sizes
@@ -44,11 +47,7 @@ class Access:
     hops: int  # the loads that must arrive one after another, this one included
     share: float  # of the units that reach it
     halo: dict[int, float] = dataclasses.field(default_factory=dict)  # by variable; 0 is the rest
-    memo: dict[Hashable, tuple[float, ...]] = dataclasses.field(default_factory=dict)
-
-    @property
-    def buffer(self) -> Buffer:
-        return self.op.buffer
+    memo: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # for `traffic`
 
     @functools.cached_property
     def is_scattered(self) -> bool:
@@ -63,6 +62,8 @@ class Work:
     accesses: list[Access] = dataclasses.field(default_factory=list)
     loops: list[Loop] = dataclasses.field(default_factory=list)
     operations: int = 0  # that the compiler must handle for it
+    # The same by axes, which include `MUTABLE` if they depend on what the kernel may write.
+    copied: Counter[int] = dataclasses.field(default_factory=Counter)
 
     def all_accesses(self, times: float = 1) -> Iterator[tuple[Access, float]]:
         """Those of its loops too, each with how often a unit makes it."""
@@ -90,7 +91,7 @@ class Loop:
     def is_unrolled(self) -> bool:
         return can_unroll(self.op)
 
-    @property
+    @functools.cached_property
     def number(self) -> int:
         number: int = self.op.attrs["number"]
         return number
@@ -159,6 +160,8 @@ class Table:
             depends = self.dependence.of_op(op)
             own = axes | depends & AXES
             work.operations += 1
+            if "buffer" in op.attrs or not op.results or op.result in self._computed:
+                work.copied[own | depends & MUTABLE] += 1
             if op.name == "if":
                 work.instructions[own] += 2
                 # Planes take both arms of a branch that data decide.
@@ -245,8 +248,9 @@ class Table:
         offset = linear.constant - form.constant, form.constant
         if (access := groups.get(key)) is None:
             hops = self._hops[op.result] if op.name == "load" else 0
+            items = self.items(op.buffer)
             access = groups[key] = Access(
-                op, size, strides, exact, multiple, [], axes, 0, hops, share
+                op, op.buffer, items, size, strides, exact, multiple, [], axes, 0, hops, share
             )
         if offset not in access.offsets or not op.is_steady_load:
             access.offsets.append(offset)

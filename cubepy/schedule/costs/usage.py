@@ -5,6 +5,7 @@ It walks the access table, and builds no code. `model` turns the counts into a t
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.costs.traffic import (
     PLANE,
     SECTOR,
+    Plane,
     Requests,
     reached,
     requests,
@@ -74,6 +76,12 @@ class Moved(NamedTuple):
 class Usage:
     """The counts for one version of the code. They are for one thread, except where noted."""
 
+    # The counts that the model averages over the cubes, where those run different versions.
+    AVERAGED = (
+        *("instructions", "addresses", "crowded", "l1", "l1_shared", "l1_gathered", "atomics"),
+        *("loaded", "loaded_again", "stored", "stored_again", "stored_lines", "latency"),
+    )
+
     def __init__(
         self,
         options: Options,
@@ -85,17 +93,22 @@ class Usage:
         self.options, self.table, self.schedule = options, table, schedule
         self.masked, self.as_written = masked, as_written
         self.spread = {plan.loop: plan for plan in schedule.spread}
-        self.factors = {1 << n: axis for n, axis in enumerate(schedule.axes)}
-        self.covered: dict[int, float] = {
-            1 << n: min(axis.covers, table.active[n]) for n, axis in enumerate(schedule.axes)
-        }
+        self.factors: dict[int, Factors] = {}
+        self.covered: dict[int, float] = {}  # by a cube
+        self.launched: dict[int, float] = {}
         self.all_trips: dict[int, float] = {}  # of the loops around here, in all parts
         self.copies = [1]  # for each set of axes, how many of a thread's units differ along it
-        for axis in schedule.axes:
-            self.copies += [n * axis.units for n in self.copies]
+        edges, cubes = 0, 1.0
+        for n, axis in enumerate(schedule.axes):
+            units, covers, active = axis.units, axis.covers, table.active[n]
+            self.factors[1 << n], self.launched[1 << n] = axis, active
+            self.covered[1 << n] = min(covers, active)
+            self.copies += self.copies if units == 1 else [x * units for x in self.copies]
+            edges, cubes = edges + units, cubes * (active / covers)
+        self.cubes = max(schedule.parts * cubes, 1)
         self.planes = ceil_div(schedule.threads, PLANE)
 
-        self.instructions: float = _PROLOGUE + _EDGE * masked * sum(x.units for x in schedule.axes)
+        self.instructions: float = _PROLOGUE + _EDGE * masked * edges
         self.addresses = 0.0  # in global memory
         self.crowded = 0.0  # issue slots that go unused while few of a cube's planes have work
         self.l1 = self.l1_shared = 0.0  # a plane's cycles, for global and for shared memory
@@ -106,6 +119,7 @@ class Usage:
         self.atomics = 0.0  # cycles of the whole device, for a cube
         self.longest_row = 0.0  # the latency of a ragged loop of the usual length, alone
         self.registers, self.shared, self.operations = 0.0, 0, 0
+        self.copied = 0  # operations that unrolling and jamming make, without their addresses
         self.has_barriers = bool(schedule.table or schedule.staging.panels)
         self.streams: list[_Stream] = []
 
@@ -121,14 +135,21 @@ class Usage:
     def _copies(self, axes: int) -> int:
         return self.copies[axes & len(self.copies) - 1]
 
-    def _plane(self) -> tuple[tuple[int, int], ...]:
-        """How many of a plane's threads lie along each variable."""
+    @functools.cached_property
+    def _overhanging(self) -> int:
+        """The axes along which a cube may reach past the domain's end."""
+        axes = enumerate(self.schedule.axes)
+        return sum(1 << n for n, axis in axes if not self.options.fits(n, axis.covers))
+
+    def _plane(self) -> Plane:
         schedule, left, found = self.schedule, PLANE, []
-        lanes = [(v, f.threads) for v, f in reversed(self.factors.items()) if v > AXES]
-        lanes.append((0, schedule.lanes // math.prod(n for _, n in lanes)))
+        lanes = []
+        if schedule.lanes > 1 or self.spread:
+            lanes = [(v, f.threads) for v, f in reversed(self.factors.items()) if v > AXES]
+            lanes.append((0, schedule.lanes // math.prod([n for _, n in lanes])))
         axes = [(1 << n, schedule.axes[n].threads) for n in schedule.order]
         for variable, threads in lanes + axes if schedule.lanes_first else axes + lanes:
-            if (count := min(threads, left)) > 1:
+            if threads > 1 and (count := min(threads, left)) > 1:
                 found.append((variable, count))
                 left //= count
         return tuple(found)
@@ -139,9 +160,16 @@ class Usage:
         `live` is the registers in use around it, and `chain` the instructions of a trip that wait
         for the trip before.
         """
-        plane = self._plane()
-        issue: float = sum(n * self._copies(axes) for axes, n in work.instructions.items()) * trips
+        plane = self._plane() if work.accesses else ()
+        issue: float = 0
+        for axes, n in work.instructions.items():
+            issue += n * self._copies(axes)
+        issue *= trips
         operations = issue if issue < work.operations * trips * self.copies[-1] else issue / 4
+        for axes, n in work.copied.items():
+            # Each unit has its own mask for what the kernel may write: see `guard_edges`.
+            axes |= self._overhanging if self.masked and axes & MUTABLE else 0
+            self.copied += n * trips * self._copies(axes)
         wait = words = 0.0
         for access in work.accesses:
             made = requests(access, self._factors_of(access), plane, self._widest(access))
@@ -182,7 +210,7 @@ class Usage:
                 axis = variable.bit_length() - 1
                 if not self.options.fits(axis, self.factors[variable].covers):
                     widest = math.gcd(widest, self.table.edge_multiples[axis])
-        for loop in self.table.loops.values():
+        for loop in self.table.loops.values() if self.spread else ():
             plan = self.spread.get(loop.number)
             if plan and plan.whole and loop.bit in access.exact:
                 widest = min(widest, loop.multiple)
@@ -194,8 +222,8 @@ class Usage:
         masks = bool(access.masked) + bool(self.masked and access.axes & self.schedule.sliding)
         masks += self.masked and op.name != "load"
         issue = count * (1 + _MASK * masks)
-        if op.buffer.space != "global":
-            lines = made.lines * (op.buffer.space == "constant")
+        if access.buffer.space != "global":
+            lines = made.lines * (access.buffer.space == "constant")
             self.l1_shared += count * times * max(words, lines)
             return issue
         self.addresses += count * times
@@ -215,7 +243,7 @@ class Usage:
     def _stream(self, access: Access, asked: float) -> None:
         """Adds what a cube moves through L2, given the sectors that its planes ask for."""
         size, rounds = access.size, self.schedule.rounds
-        whole = self.table.items(access.buffer) * size / SECTOR
+        whole = access.items * size / SECTOR
         aligned = SECTOR if access.multiple * size >= WIDE_ACCESS else size
         own = min(reached(access, self.covered).pieces(SECTOR, aligned), whole, asked / rounds)
         again = asked - own * rounds
@@ -226,22 +254,23 @@ class Usage:
         else:
             self.stored += own * rounds
             self.stored_again += again
-        at_once = self.covered | {v: f.covers for v, f in self.factors.items() if v > AXES}
+        at_once = self.covered.copy()
+        for variable in access.strides:
+            if variable > AXES and variable in self.factors:
+                at_once[variable] = self.factors[variable].covers
         total = min(reached(access, self._everywhere()).pieces(SECTOR, SECTOR), whole)
         contiguous = reached(access, at_once).length
         self.streams.append(_Stream(access, total * SECTOR, own * SECTOR, contiguous))
 
     def _everywhere(self) -> dict[int, float]:
-        launched = {1 << n: units for n, units in enumerate(self.table.active)}
-        return self.covered | self.all_trips | launched
+        return {**self.covered, **self.all_trips, **self.launched}
 
     def _wait(self, access: Access, made: Requests, count: float) -> float:
         """The latency of the load that was added last."""
         if access.buffer.space != "global":
             return L1_LATENCY
-        stream, axes = self.streams[-1], zip(self.table.active, self.schedule.axes, strict=True)
-        cubes = self.schedule.parts * math.prod(units / axis.covers for units, axis in axes)
-        from_memory = min(2 * stream.of_launch / max(stream.of_cube * max(cubes, 1), 1), 1)
+        stream = self.streams[-1]
+        from_memory = min(2 * stream.of_launch / max(stream.of_cube * self.cubes, 1), 1)
         asked = count * self.planes * made.sectors / PLANE
         missed = min(stream.of_cube / SECTOR / max(asked, 1), 1)
         far = _L2_LATENCY + (_MEMORY_LATENCY - _L2_LATENCY) * from_memory
@@ -276,7 +305,7 @@ class Usage:
         of_cube = count * schedule.threads / threads / (1 if self._in_spread() else schedule.lanes)
         sectors = max(of_cube * made.sectors / PLANE, count)
         found = reached(access, self._everywhere())
-        items = min(found.segments * found.length / access.size, self.table.items(access.buffer))
+        items = min(found.segments * found.length / access.size, access.items)
         self.atomics += max(sectors * _ATOMIC, of_cube * _CONTENDED / items)
         self.l1 += count * made.lines * _LINE
         self._stream(access, sectors)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from cubepy import CompileError
+from cubepy import ABSOLUTE_POS, Array, CompileError, Tensor, cube, i32
 from tests.frontend.tools import agrees, define, lowered
+from tests.tools import run
 
 HELPERS = """
 @cube
@@ -208,6 +209,40 @@ def test_a_product_with_a_large_body_stays_a_loop():
         assert count(kernel_of(f"for i, j, k in {items}:", large), "store") == 1
         assert count(kernel_of(f"for i, j, k in unroll({items}):", large), "store") == 27
         assert count(kernel_of(f"for i, j, k in {items}:", "    x[i + j] = k"), "store") == 27
+
+
+@pytest.mark.parametrize(
+    ("term", "loads"),
+    [
+        ("x[n + k] * x[2 * k]", 2),
+        ("x[n + k] * x[k] if n + k < len(x) else 0", 2),
+        ("x[n + k] * x[n - k] * 0.9**k", 128),  # Python's power, of a comptime `k`
+        ("x[n + k] * x[n - k] * k", 128),
+        ("x[n + k] * x[n - k] if k else 0", 126),
+        ("x[n + k] * x[2 * k] * weights[k]", 128),
+        ("x[n + k] * x[k * step + 5]", 128),  # it comes to count from the end
+    ],
+)
+def test_a_long_reduction_stays_a_loop_if_its_variable_only_indexes_tensors(term, loads):
+    setup = "step, weights = -1, np.zeros(64, f32) + n"
+    kernel = kernel_of(setup, f"x[0] = sum({term} for k in range(64))")
+    assert count(kernel, "load") == loads
+    assert not lowered(kernel).buffers_in("local")
+
+
+def test_a_reduction_that_stays_a_loop_gives_what_python_gives(client):
+    @cube(launch=True)
+    def kernel(x: Tensor[i32], out: Array[i32]):
+        i = ABSOLUTE_POS
+        window = (x[i + r, s] * x[r, s] for r in range(8) for s in range(8) if i + r < len(x))
+        out[2 * i] = sum(window)
+        out[2 * i + 1] = max(x[i, k] * x[0, k] - x[1, k] for k in range(40))
+
+    x = np.random.default_rng(0).integers(-9, 9, (10, 40), np.int32)
+    sums = [(x[i : i + 8, :8] * x[: min(8, 10 - i), :8]).sum() for i in range(10)]
+    right = np.stack([sums, (x * x[0] - x[1]).max(axis=1)], axis=1).ravel()
+    assert run(client, kernel, x, np.zeros(20, np.int32), dim=10)[1].tolist() == right.tolist()
+    assert sum(op.name == "loop" for op in lowered(kernel, **{"x.ndim": 2}).walk()) == 2
 
 
 @pytest.mark.parametrize(
