@@ -54,6 +54,29 @@ class _NotDifferentiable(torch.autograd.Function):  # type: ignore[misc]
         )
 
 
+class _Anchor(torch.autograd.Function):  # type: ignore[misc]
+    """Stands for tensors in autograd's graph, without keeping their items."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0)
+
+
+def _with_anchor(setup_context: Callable[..., None]) -> Callable[..., None]:
+    """A gradient depends on the operator's inputs, even if they were saved in some other form."""
+
+    def setup(ctx: Any, inputs: tuple[Any, ...], **others: Any) -> None:
+        setup_context(ctx=ctx, inputs=inputs, **others)
+        saved = set(map(id, ctx.to_save or ()))
+        tensors = (x for x in tree_leaves(inputs) if isinstance(x, torch.Tensor))
+        rest = [x for x in tensors if x.requires_grad and id(x) not in saved]
+        if rest and not (_get_current_dispatch_mode() or any(map(has_no_memory, rest))):
+            with torch.enable_grad():
+                ctx._pt_anchors = [_Anchor.apply(*rest)]
+
+    return setup
+
+
 def register_backward(
     name: str,
     register: Callable[..., None],
@@ -83,6 +106,7 @@ def register_backward(
             results = running.call(backward, args, {})
             if not (running.was_used and torch.is_grad_enabled()):
                 return results
+            tensors += getattr(ctx, "_pt_anchors", ())
             return tree_map_only(
                 torch.Tensor, lambda x: _NotDifferentiable.apply(what, x, *tensors), results
             )
@@ -93,7 +117,7 @@ def register_backward(
         found = iter(opaque(*_packed(what, (state, grads))))
         return tree_map_only(torch.Tensor, lambda _: next(found), fakes)
 
-    register(run, setup_context=setup_context or _save_tensors)
+    register(run, setup_context=_with_anchor(setup_context) if setup_context else _save_tensors)
 
 
 def _save_tensors(ctx: Any, inputs: tuple[Any, ...], **_: Any) -> None:

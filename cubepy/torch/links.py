@@ -7,6 +7,7 @@ While there is any such link, launches on cubepy's tensors are looked at too.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class Link(NamedTuple):
 listener = recording.Recorder()  # `autograd` puts its own here
 _links: weakref.WeakKeyDictionary[Memory, Link] = weakref.WeakKeyDictionary()
 _watched: weakref.WeakSet[Memory] = weakref.WeakSet()
-_spoilt: dict[int, Any] = {}  # the hooks that `spoil` has set, by the id of their tensor
+_spoilt: dict[int, Any] = {}  # by the id of a leaf: the handle of its hook, and the hook
 _node_hooks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 of = _links.get
 
@@ -88,6 +89,28 @@ def link(items: Tensor[Any], placeholder: torch.Tensor) -> None:
     watch(memory)
 
 
+@functools.cache
+def _check_requested_inputs() -> None:
+    """Makes a backward pass run the hooks of `spoil` for the inputs that it is asked about.
+
+    torch runs none for an input that the graph does not reach, and `materialize_grads` then gives
+    it zeros. It has no hook for the start of a pass, so this wraps the function that starts one.
+    """
+    start = torch.autograd._engine_run_backward
+
+    @functools.wraps(start)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        for x in args[4] if len(args) > 4 else ():
+            if id(x) in _spoilt:
+                _spoilt[id(x)][1](None)
+            if node := getattr(x, "grad_fn", None):
+                for refuse in list(node.metadata.get(__name__, {}).values()):
+                    refuse(None)
+        return start(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = checked
+
+
 def spoil(tensors: Sequence[torch.Tensor], location: Location | None) -> None:
     """A value that depends on these has left the graph, and may come back as a constant.
 
@@ -103,11 +126,12 @@ def spoil(tensors: Sequence[torch.Tensor], location: Location | None) -> None:
 
     def refuse(_: Any) -> None:
         while _spoilt:
-            _spoilt.popitem()[1].remove()
+            _spoilt.popitem()[1][0].remove()
         for hooks in list(_node_hooks.values()):
             hooks.clear()
         raise error
 
+    _check_requested_inputs()
     # Only a tensor's hook runs for the inputs of `autograd.grad`, so each node gets this one's.
     carrier = torch.empty(0, requires_grad=True)
     carrier.register_hook(refuse)
@@ -125,5 +149,5 @@ def spoil(tensors: Sequence[torch.Tensor], location: Location | None) -> None:
             pending += [earlier for earlier, _ in node.next_functions]
     for leaf in leaves:
         if id(leaf) not in _spoilt:
-            _spoilt[id(leaf)] = leaf.register_hook(refuse)
+            _spoilt[id(leaf)] = leaf.register_hook(refuse), refuse
             weakref.finalize(leaf, _spoilt.pop, id(leaf), None)

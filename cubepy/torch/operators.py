@@ -17,15 +17,18 @@ from cubepy.torch.autograd import UnsupportedError
 from cubepy.torch.calls import Running, Tracing
 
 
-class Operator(torch.library.CustomOpDef):  # type: ignore[misc]
-    """Refuses forward mode, in which torch would give an operator's results tangents of zero."""
+def _refuse_forward_mode(name: str, operator: torch.library.CustomOpDef) -> None:
+    """torch would give the results tangents of zero. This is in its dispatcher, for `torch.ops`."""
+    as_usual = torch._library.autograd.make_autograd_impl(operator._opoverload, operator)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and forward_ad._current_level >= 0:
-            tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-            if any(map(has_tangent, tensors)):
-                raise UnsupportedError(f"autograd has no forward mode for {self._qualname}")
-        return self._opoverload(*args, **kwargs)
+    def with_autograd(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if forward_ad._current_level >= 0:
+            if any(has_tangent(x) for x in tree_leaves(args) if isinstance(x, torch.Tensor)):
+                raise UnsupportedError(f"autograd has no forward mode for {name}")
+        return as_usual(keys, *args, **kwargs)
+
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        operator._lib.impl(operator._name, with_autograd, key, with_keyset=True)
 
 
 def define(
@@ -58,5 +61,5 @@ def define(
         name, run, mutates_args=mutated, device_types=device_types, schema=schema
     )
     operator.register_fake(trace)
-    operator.__class__ = Operator
+    _refuse_forward_mode(name, operator)
     return operator

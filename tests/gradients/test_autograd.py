@@ -229,6 +229,29 @@ def test_an_export_spoils_the_gradient_of_an_earlier_result(leave):
         torch.autograd.grad((escaped + y).sum(), y)
 
 
+@pytest.mark.parametrize("source", [lambda x: x, lambda x: x * 2])
+def test_an_input_that_the_loss_reaches_only_through_an_export_gets_no_zeros(source):
+    x, other = source(leaf(4)), leaf(4)
+    escaped = torch.from_dlpack(launched(x, x, cubepy.from_dlpack(x).client.empty(4, "f8")))
+    with pytest.raises(GradientError, match="left autograd's graph"):
+        torch.autograd.grad((escaped + other).sum(), x, materialize_grads=True)
+
+
+def test_a_second_derivative_is_refused_whatever_the_operator_has_saved():
+    @cubepy.torch.custom_op(
+        "gradients::saves_a_copy",
+        backward=lambda ctx, grad: launched(grad.contiguous(), ctx.saved_tensors[0]),
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0] + 1),
+    )
+    def operator(x: torch.Tensor) -> torch.Tensor:
+        return launched(x, x)
+
+    x = leaf(4)
+    (slope,) = torch.autograd.grad((operator(x) + x * x).sum(), x, create_graph=True)
+    with pytest.raises(cubepy.LaunchError, match="cannot be differentiated"):
+        torch.autograd.grad(slope.sum(), x, materialize_grads=True)
+
+
 @pytest.mark.parametrize("backward", [None, lambda _, grad: grad])
 def test_forward_mode_is_refused_only_where_a_tangent_enters_an_operator(backward):
     @cubepy.torch.custom_op(f"gradients::forward_{bool(backward)}", backward=backward)
@@ -236,8 +259,9 @@ def test_forward_mode_is_refused_only_where_a_tangent_enters_an_operator(backwar
         return launched(x, x)
 
     x, constant = leaf(4).detach(), leaf(4).detach()
-    with pytest.raises(GradientError, match="forward mode"):
-        torch.func.jvp(operator, (x,), (x,))
+    for function in (operator, getattr(torch.ops.gradients, f"forward_{bool(backward)}")):
+        with pytest.raises(GradientError, match="forward mode"):
+            torch.func.jvp(function, (x,), (x,))
     _, tangent = torch.func.jvp(lambda y: y * operator(constant), (x,), (x,))
     torch.testing.assert_close(tangent, x * constant * constant.sin())
 
