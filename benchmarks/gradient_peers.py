@@ -167,10 +167,10 @@ def table(seconds, size, only):
     side, small, particles = math.isqrt(size), round(size**0.375), size // 256
     shapes = {"activation": (side, side), "stencil": (side, side), "product": (small, small)}
     yield "| program | cubepy, ms | Warp | Taichi |\n| --- | --: | --: | --: |"
-    for name, shape in (shapes | {"chain": (STEPS, particles)}).items():
+    for name, shape in [*shapes.items(), ("chain", (STEPS, particles)), ("chain", (STEPS, 64))]:
         if only and name not in only:
             continue
-        items = np.random.default_rng(0).random((1, particles) if name == "chain" else shape, "f4")
+        items = np.random.default_rng(0).random((1, shape[1]) if name == "chain" else shape, "f4")
         runs = [make(name, items, shape) for make in (in_cubepy, in_warp, in_taichi)]
         expected = runs[0]().numpy()
         check = functools.partial(

@@ -103,9 +103,9 @@ class Differentiable:
             function = strip_marks(LogWriter(self._written, layout).run())
         return Derived(function, self.arguments, _LOG, self._is_guarded)
 
-    def adjoint(self, question: Question, numbers: Numbers) -> Answer:
-        """Raises `GradientError` if a gradient would flow through what has no derivative."""
-        return self._answers(question)(numbers)
+    def adjoint(self, question: Question) -> Callable[[Numbers], Answer]:
+        """That raises `GradientError` if a gradient would flow through what has no derivative."""
+        return self._answers(question)
 
     def _cells(self, parts: Parts) -> list[Cell]:
         cells = dict.fromkeys([*self._flow.reads, *self._flow.writes])

@@ -10,6 +10,8 @@
 | `entries`    | what a tape keeps of a step; the entries for copies and obstacles   |
 | `launches`   | the entry for a launch of a kernel                                  |
 | `calls`      | that for a call of a library function, which has a rule             |
+| `host`       | those for values that leave for the host, and floats that come back |
+| `new_arrays` | which of NumPy's arrays were made within a tape's block             |
 | `recorder`   | turns steps into entries, and notices changes that were no step     |
 | `backward`   | the backward pass; `checkpoints` runs parts of the program again    |
 | `tape`       | the public class                                                    |

@@ -14,6 +14,7 @@ from cubepy.errors import CubeError
 from cubepy.gradients.arithmetic import field_of, fields_of
 from cubepy.gradients.dispatch import hollow
 from cubepy.gradients.entries import Backward, Entry
+from cubepy.gradients.host import floats_in
 from cubepy.gradients.recorder import TapeRecorder, refuse_tensors_in
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.shadows import Shadows
@@ -105,6 +106,7 @@ def _by_rule(
 ) -> Any:
     try:
         bound = _signature(function).bind(*args, **kwargs)
+        options = [x for x in bound.arguments.values() if not importing.offers_memory(x)]
         bound.apply_defaults()
         given = bound.arguments
         # A checkpoint must put back all that the call reads, whether or not its rule does.
@@ -123,8 +125,9 @@ def _by_rule(
         given[name] = x
     tensors = [given[name] for name in names if isinstance(given[name], Tensor)]
     tensors += [x.data for x in given.values() if _is_packed(x)]
+    floats = floats_in([x for x in options if not _is_packed(x)], bound)
     run = functools.partial(function, *bound.args, **bound.kwargs)
-    return recording.submit(_Step(function.__name__, rule, given, tensors, (), run))
+    return recording.submit(_Step(function.__name__, rule, given, floats, tensors, (), run))
 
 
 def _imported(x: Any) -> Any:
@@ -144,6 +147,7 @@ class _Step(NamedTuple):
     name: str
     rule: Rule
     arguments: dict[str, Any]
+    floats: list[object]  # from the host
     reads: Sequence[Tensor[Any]]
     writes: Sequence[Tensor[Any]]
     run: Callable[[], Any]
@@ -166,6 +170,7 @@ class _Step(NamedTuple):
             names = self.rule.saved if recorder.segments[-1].saves else ()
             saved = {key: x for key, x in tensors.items() if key.partition(".")[0] in names}
             recorder.add(entry, {key: recorder.save(x) for key, x in saved.items()})
+            recorder.arrive(self.floats, entry.writes)
         return result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from cubepy.autodiff.accesses import ByNumbers, Numbers
@@ -14,8 +14,18 @@ from cubepy.autodiff.derived import Derived
 from cubepy.autodiff.plans import GRID_NUMBERS
 from cubepy.compiler import Request
 from cubepy.compiler.driver import differentiable
+from cubepy.gradients.host import floats_in
 from cubepy.ir.expressions import evaluate
-from cubepy.ir.facts import ScalarArgument, Slot, TensorArgument, TensorFacts
+from cubepy.ir.facts import (
+    Argument,
+    ComptimeArgument,
+    ScalarArgument,
+    Slot,
+    StructArgument,
+    TensorArgument,
+    TensorFacts,
+    leaves,
+)
 from cubepy.ir.types import i32, scalar_type, u8
 from cubepy.lang.annotations import Declared
 from cubepy.launch.dispatch import Dispatcher
@@ -40,6 +50,11 @@ class Recordable:
         found, guards = differentiable(origin)
         self.code: Differentiable = found
         self._is_current = guards.checker()
+        given = [x.value for x in _with_fields(origin.arguments) if isinstance(x, ComptimeArgument)]
+        self._constants = floats_in([*given, *guards.everything()], self)
+        scalars = (x for x in leaves(origin.arguments) if isinstance(x, ScalarArgument))
+        self._float_arguments = [x.position for x in scalars if x.type.kind in "fc"]
+        self.takes_floats = bool(self._constants or self._float_arguments)
         self.log_size = ByNumbers(self._log_size)
         self._dispatchers: dict[Derived, _DerivedDispatcher] = {}
 
@@ -50,6 +65,10 @@ class Recordable:
         if found is None or not found._is_current():
             found = origin.memo["recordable"] = cls(origin)
         return found
+
+    def floats(self, values: Sequence[Any]) -> list[object]:
+        """Those that a launch takes from the host, at compile time too."""
+        return [*self._constants, *map(values.__getitem__, self._float_arguments)]
 
     def _log_size(self, number: Numbers) -> int:
         layout = self.code.layout
@@ -69,6 +88,11 @@ class Recordable:
             dispatcher = self._dispatchers[derived] = _DerivedDispatcher(self.origin, derived)
         launcher = dispatcher._launcher(like, client, extent)
         dispatcher._arguments.launch(launcher, *values)
+
+
+def _with_fields(arguments: Sequence[Argument]) -> Iterator[Argument]:
+    for x in arguments:
+        yield from _with_fields(x.fields) if isinstance(x, StructArgument) else [x]
 
 
 def number_of(launcher: Launcher, values: Sequence[Any], slot: Slot) -> int:
@@ -120,13 +144,16 @@ class _DerivedDispatcher(Dispatcher):
         kind = inspect.Parameter.POSITIONAL_ONLY
         return parameters, [inspect.Parameter(f"a{n}", kind) for n in range(len(parameters))]
 
+    def _touched(self) -> list[int]:
+        return [n for n in self._tensors if n in self.derived.bound]
+
     def _warn_if_churning(self, changed: str | None) -> None:
         """The original kernel does that."""
 
     def request(self, launcher: Launcher, values: Sequence[Any]) -> tuple[Client, Request]:
         assert launcher._client
         grid = launcher._geometry.grid(launcher._client._target, launcher._client.name)
-        aliased = overlaps(values, self._tensors)
+        aliased = overlaps(values, self._touched())
         original: Mapping[int, Any] = dict(enumerate(self.derived.original))
         arguments = tuple(
             _described(leaf.name, n, value, original.get(n), bool(aliased >> n & 1))

@@ -58,9 +58,13 @@ def trace_all(
     """The backward steps, from the last, each with the number of its entry."""
     found = []
     for number, entry in enumerate(entries):
-        for each in (*_reinterpretations(entry, varied), entry):
-            if backward := each.trace(varied, sources):
-                found.append((number, backward))
+        for place in (*entry.reads, *entry.writes):
+            if len(place.storage.root.types) > 1:
+                for each in _reinterpretations(entry, varied):
+                    found.append((number, each.trace(varied, sources)))
+                break
+        if backward := entry.trace(varied, sources):
+            found.append((number, backward))
     return found[::-1]
 
 
@@ -78,10 +82,10 @@ class Obstacle(Entry):
         is_read = not varied.isdisjoint(keys_of(self.reads))
         affected = [(x, key) for x in self.writes for key in x.keys if is_read or key in varied]
         varied.update(key for _, key in affected)
-        return _refusing(affected, GradientError(self.reason, self.location, self.hint))
+        return refusing(affected, GradientError(self.reason, self.location, self.hint))
 
 
-def _refusing(affected: Sequence[tuple[Place, Key]], error: GradientError) -> Backward:
+def refusing(affected: Sequence[tuple[Place, Key]], error: GradientError) -> Backward:
     def backward(shadows: Shadows, _: Any) -> None:
         if any(shadows.depends_on(place, key) for place, key in affected):
             raise error
@@ -101,15 +105,14 @@ class _Reinterpretation(Entry):
 
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward:
         varied.update(key for _, key in self.affected)
-        return _refusing(self.affected, self.error)
+        return refusing(self.affected, self.error)
 
 
-def _reinterpretations(entry: Entry, varied: set[Key]) -> list[Entry]:
-    found: list[Entry] = []
+def _reinterpretations(entry: Entry, varied: set[Key]) -> list[_Reinterpretation]:
+    found = []
     for places, is_written in ((entry.writes, True), (entry.reads, False)):
         for place in places:
-            storage = place.storage.root
-            if len(storage.types) == 1:
+            if len((storage := place.storage.root).types) == 1:
                 continue
             own = {key.type for key in place.keys}
             for dtype in storage.types - own:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from cubepy.errors import GradientError
-from cubepy.gradients import arithmetic, saved
-from cubepy.gradients.callers import caller, callers_location
+from cubepy.gradients import arithmetic, host, saved
+from cubepy.gradients.callers import Caller, caller, callers_location
 from cubepy.gradients.dispatch import Recordable
 from cubepy.gradients.entries import Assignment, Entry, Obstacle
-from cubepy.gradients.launches import KernelLaunch, LaunchData, Site, run_logging
+from cubepy.gradients.host import Host
+from cubepy.gradients.launches import KernelLaunch, Site, run_logging
 from cubepy.gradients.saved import Saved, form_of
 from cubepy.gradients.storages import Place, Storage, Storages
 from cubepy.runtime import devices, recording
@@ -27,6 +28,7 @@ from cubepy.runtime.memory import Memory, Pooled, allocation_count
 from cubepy.runtime.tensor import Tensor
 
 Tensors = Sequence[Tensor[Any]]
+_FRAMES_OF_A_STEP = 4  # at least, between `record` and the code that made the launch
 
 
 class Segment:
@@ -50,15 +52,18 @@ class Segment:
 
 
 class TapeRecorder(recording.Recorder):
-    def __init__(self, segment: Segment | None = None) -> None:
-        self.storages = Storages()
+    def __init__(self, segment: Segment | None = None, host: Host | None = None) -> None:
+        """It needs a `host` only if the user's code runs between its steps, as on a tape."""
+        self.storages, self.host = Storages(), host
         self.segments = [segment or Segment(saves=True, is_checkpoint=False)]
         self._sites: dict[Hashable, Site] = {}
         self._mirrors: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
 
-    def add(self, entry: Entry, data: Any = None) -> None:
+    def add(self, entry: Entry | None, data: Any = None, place: Caller | None = None) -> None:
+        if entry is None:
+            return
         segment = self.segments[-1]
-        entry.caller = caller()
+        entry.caller = place or caller()
         segment.entries.append(entry)
         segment.data.append(data)
 
@@ -67,9 +72,9 @@ class TapeRecorder(recording.Recorder):
         key: list[Any] = [kernel, step.launcher]
         for x in step.values:
             if x.__class__ is Tensor:
-                if not isinstance(x._memory, Pooled) or x._memory.is_exposed:
+                if not isinstance(memory := x._memory, Pooled) or memory.is_exposed:
                     return Site(kernel, step, self.storages)
-                key += x._memory.number, x._address, x._key, x._shape, x._strides
+                key += memory.number, x._address, x._key, x._shape, x._strides
         found = self._sites.get(facts := tuple(key))
         return found or self._sites.setdefault(facts, Site(kernel, step, self.storages))
 
@@ -84,6 +89,7 @@ class TapeRecorder(recording.Recorder):
     def before(self, reads: Tensors, writes: Tensors, is_launch: bool = False) -> None:
         """Call it before a step."""
         if exposed := [x for x in (*reads, *writes) if x._memory.is_exposed]:
+            self._notice_first_uses(exposed, writes)
             self.notice_changes(exposed)
         for segment in self.segments:
             if segment.is_checkpoint:
@@ -93,6 +99,29 @@ class TapeRecorder(recording.Recorder):
                         kept[form_of(tensor)] = tensor, self.save(tensor)
                 for n, tensor in enumerate((*reads, *writes)):
                     segment.fingerprint += self._identity(segment, tensor, is_read=n < len(reads))
+
+    def _notice_first_uses(self, tensors: Tensors, writes: Tensors) -> None:
+        for tensor in tensors if self.host else ():
+            spans = (self._mirrors[form][0] for form in self._mirrored([tensor]))
+            if not any(x._first <= tensor._first and tensor._last <= x._last for x in spans):
+                assert self.host
+                is_written = any(x is tensor for x in writes)
+                self.add(self.host.first_use(tensor, self.storages.place(tensor), is_written))
+
+    def arrive(self, floats: Iterable[object], writes: Sequence[Place]) -> None:
+        """Call it after adding a step that took these floats from the host."""
+        if self.host:
+            self.add(self.host.arrival(floats, writes))
+
+    def reading(self, tensor: Tensor[Any]) -> None:
+        if self.host and tensor.size:
+            has_gradient = host.in_place(self.storages.place(tensor))
+            self.add(self.host.departure(has_gradient, "the host gets"))
+
+    def torch_reads(self, first: int, last: int) -> None:
+        """One of torch's operators has read these addresses."""
+        assert self.host
+        self.add(self.host.departure(host.in_span(first, last), "torch computes with"))
 
     def _identity(self, segment: Segment, tensor: Tensor[Any], is_read: bool) -> list[int | None]:
         """Which items a checkpoint uses. What may rightly differ when it runs again is None.
@@ -146,12 +175,14 @@ class TapeRecorder(recording.Recorder):
                 )
                 hint = "change it with a kernel or copy_from, or outside the tape's block"
                 self.add(Obstacle([], [self.storages.place(tensor)], reason, hint))
+                self.arrive([object()], [self.storages.place(tensor)])
                 self._mirror(tensor)
         for tensor in tensors or ():
             if tensor._memory.is_exposed and tensor.size and form_of(tensor) not in self._mirrors:
                 self._mirror(tensor)
 
     def exposing(self, tensor: Tensor[Any]) -> None:
+        self.reading(tensor)
         if self.storages.knows(tensor._memory) and tensor.size:
             tensor._memory.expose()
             self.storages.place(tensor)
@@ -172,10 +203,11 @@ class TapeRecorder(recording.Recorder):
         def place(x: Any) -> Place:
             return self.storages.place(x) if isinstance(x, Tensor) else self.storages.whole(*x)
 
-        self.add(Obstacle([*map(place, reads)], [*map(place, writes)], *words))
+        self.add(obstacle := Obstacle([*map(place, reads)], [*map(place, writes)], *words))
+        self.arrive([obstacle], obstacle.writes)
 
     def record(self, step: Any) -> Any:
-        chain = [recorder for recorder in self.chain() if isinstance(recorder, TapeRecorder)]
+        chain = [x for x in self.chain() if isinstance(x, TapeRecorder)] if self.outer else [self]
         if isinstance(step, recording.Launch) and step.origin is not None:
             return _record_launch(chain, step)
         if isinstance(step, recording.Copy):
@@ -228,12 +260,13 @@ def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
     for recorder in chain:
         memory = destination._memory
         is_new = not (recorder.segments[0].is_older(memory) or recorder.storages.knows(memory))
-        source = recorder.storages.place(reads[0]) if reads else None
+        source = recorder.storages.place(reads[0]) if reads and not step.is_constant else None
         entry = Assignment(recorder.storages.place(destination), source, is_new)
         for segment in recorder.segments:
             if segment.is_checkpoint and not reads:
                 segment.fingerprint.append(zlib.crc32(np.asarray(step.source).tobytes()))
         recorder.add(entry)
+        recorder.arrive([] if reads else host.floats_in(step.source, entry), entry.writes)
         recorder.after([destination])
     return result
 
@@ -254,19 +287,29 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         return
     started, logs = [], False
     for recorder in chain:
-        recorder.before(reads, writes, is_launch=True)
-        kept = None
+        site, kept = recorder.site(kernel, step), None
+        # A tape has nothing to look for in cubepy's own memory, outside a checkpoint.
+        is_simple = site.is_private and recorder.host and len(recorder.segments) == 1
+        if not is_simple:
+            recorder.before(reads, writes, is_launch=True)
         if recorder.segments[-1].saves:
-            kept, logs = {n: recorder.save(values[n]) for n in code.saved}, code.layout is not None
-        started.append((recorder, recorder.site(kernel, step), kept))
-    for recorder, tensor in itertools.product(chain, writes):
-        recorder.about_to_write(tensor)
+            kept, logs = {}, code.layout is not None
+            for n in code.saved:
+                kept[n] = recorder.save(values[n])
+        started.append((recorder, site, kept, is_simple))
+    for recorder in chain:
+        for tensor in writes:
+            recorder.about_to_write(tensor)
     log = run_logging(started[0][1], step) if logs else step.run()
-    for recorder, site, kept in started:
-        recorder.after(writes)
-        entry = KernelLaunch(site, values)
-        if kept is None:
-            recorder.add(entry)
-        else:
-            finals = {n: recorder.save(values[n]) for n in code.finals}
-            recorder.add(entry, LaunchData(kept, finals, log))
+    place = caller(_FRAMES_OF_A_STEP)
+    for recorder, site, kept, is_simple in started:
+        if not is_simple:
+            recorder.after(writes)
+        finals = {}
+        for n in () if kept is None else code.finals:
+            finals[n] = recorder.save(values[n])
+        recorder.add(
+            KernelLaunch(site, values), None if kept is None else (kept, finals, log), place
+        )
+        if kernel.takes_floats:
+            recorder.arrive(kernel.floats(values), site.writes)

@@ -6,6 +6,7 @@ library. Memory that others can reach is copied at once.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -17,7 +18,7 @@ from cubepy.runtime.tensor import Tensor
 
 
 def form_of(tensor: Tensor[Any]) -> Hashable:
-    return tensor.client, tensor._address, tensor.dtype, tensor.shape, tensor.strides
+    return tensor.client, tensor._address, tensor._dtype, tensor._shape, tensor._strides
 
 
 def is_in_graph(client: Client) -> bool:
@@ -29,16 +30,15 @@ class Saved:
         self.items, self.is_copy = tensor, False
         self._lead = tensor._address % WIDE_ACCESS
         self._span = tensor._first - tensor._address, tensor._last - tensor._address
-        self._strides = tensor.strides
+        self._strides = tensor._strides
 
     def copy(self) -> Saved:
         """Stops depending on the original. A copy has no gaps, unless they are small."""
         if not self.is_copy:
             items = self.items
             has_gaps = self._span[1] - self._span[0] > 2 * items.nbytes
-            self.items = recording.unseen(
-                lambda: items.client.array(items) if has_gaps else self._laid_out()
-            )
+            copy = functools.partial(items.client.array, items) if has_gaps else self._laid_out
+            self.items = recording.unseen(copy) if recording.is_listening() else copy()
             self.is_copy = True
         return self
 
@@ -67,19 +67,16 @@ class Saved:
         return copy
 
 
-class _Pending:
-    """The `on_write` of an allocation, of which some views are saved but not yet copied."""
-
-    def __init__(self) -> None:
-        self.saved: weakref.WeakValueDictionary[Hashable, Saved] = weakref.WeakValueDictionary()
+class _Pending(dict[Hashable, weakref.ref[Saved]]):
+    """The `on_write` of an allocation: those of its views that are saved but not yet copied."""
 
     def __call__(self) -> None:
-        for saved in list(self.saved.values()):
-            memory = saved.items._memory
-            if not saved.is_copy:
+        for reference in list(self.values()):
+            if (saved := reference()) and not saved.is_copy:
+                memory = saved.items._memory
                 saved.copy()
                 memory.on_write = None
-        self.saved.clear()
+        self.clear()
 
 
 def save(tensor: Tensor[Any]) -> Saved:
@@ -89,8 +86,9 @@ def save(tensor: Tensor[Any]) -> Saved:
         return Saved(tensor).copy()
     if not isinstance(pending := memory.on_write, _Pending):
         pending = memory.on_write = _Pending()
-    found = pending.saved.get(form := form_of(tensor))
-    return found or pending.saved.setdefault(form, Saved(tensor))
+    if not ((reference := pending.get(form := form_of(tensor))) and (found := reference())):
+        pending[form] = weakref.ref(found := Saved(tensor))
+    return found
 
 
 def about_to_write(tensor: Tensor[Any]) -> None:

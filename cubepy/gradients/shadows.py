@@ -6,6 +6,7 @@ the shadow, with no copy. One that is *borrowed* so, such as the seed, is copied
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from cubepy.autodiff.rules import working_type
@@ -13,6 +14,7 @@ from cubepy.gradients import arithmetic
 from cubepy.gradients.arithmetic import Field, field_layout, fields_of, new_flat
 from cubepy.gradients.storages import Key, Place
 from cubepy.ir.types import DType, complex_type
+from cubepy.runtime.client import Client
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.arithmetic import ceil_div
@@ -23,6 +25,8 @@ class Shadows:
         self.useful: set[Key] = set()  # the target depends on these, integers among them
         self._flat: dict[Key, Tensor[Any]] = {}  # one that is absent is zero
         self._borrowed: set[Key] = set()
+        # For each shadow, the views of it that kernels have taken, by their address and form.
+        self._views: dict[Key, dict[Hashable, Tensor[Any]]] = {}
 
     def has(self, key: Key) -> bool:
         return key in self._flat
@@ -31,24 +35,30 @@ class Shadows:
         self.useful.discard(key)
         self._borrowed.discard(key)
         self._flat.pop(key, None)
+        self._views.pop(key, None)
+
+    def state_of(self, keys: Collection[Key]) -> tuple[bool, ...]:
+        return (*map(self.useful.__contains__, keys), *map(self._flat.__contains__, keys))
+
+    def _set(self, key: Key, flat: Tensor[Any]) -> None:
+        self._flat[key], self._views[key] = flat, {}
 
     def is_new_and_whole(self, place: Place, dtype: DType) -> bool:
         """Whether the place is all of a shadow that is still zero."""
         return place.holds_only(dtype) and place.fills_storage and not self.has(place.key(dtype))
 
-    def leave_unset(self, place: Place, dtype: DType) -> None:
-        """Makes a shadow without clearing it. The caller writes all of the place."""
-        key = place.key(dtype)
-        self._flat[key] = new_flat(place.client, _length(key), working_type(dtype))
+    def leave_unset(self, client: Client, key: Key) -> None:
+        """Makes a shadow without clearing it. The caller writes all of its storage."""
+        self._set(key, new_flat(client, _length(key), working_type(key.type)))
 
     def field(self, place: Place, field: Field, writes: bool = True) -> Tensor[Any]:
         """The cotangents of one field of a tensor's items."""
         assert place.dtype is not None
         key, client, dtype = place.key(field.type), place.client, working_type(field.type)
         if key not in self._flat:
-            self._flat[key] = client.zeros(_length(key), dtype)
+            self._set(key, client.zeros(_length(key), dtype))
         elif writes and key in self._borrowed:
-            self._flat[key] = self._flat[key].client.array(self._flat[key])
+            self._set(key, self._flat[key].client.array(self._flat[key]))
             self._borrowed.remove(key)
         flat = self._flat[key]
         self.useful.add(key)
@@ -57,13 +67,21 @@ class Shadows:
             memory = Memory(flat, memory.address, memory.size)
         first = (place.address + field.offset - key.storage.origin) // field.type.itemsize
         layout = field_layout(place.dtype, place.shape, place.strides, field)
+        if not first and layout == (flat._shape, (1,)) and flat.client is client:
+            return flat
         return Tensor(client, memory, flat._address + first * dtype.itemsize, dtype.dtype, *layout)
 
-    def for_kernel(self, place: Place, dtype: DType, writes: bool = True) -> Tensor[Any]:
+    def for_kernel(self, place: Place, key: Key, writes: bool = True) -> Tensor[Any]:
         """A view that takes the same indexes as the tensor does, for its numbers of one type."""
+        views, form = self._views.get(key), place[1:6]
+        if views and form in views and not (writes and key in self._borrowed):
+            self.useful.add(key)
+            return views[form]
         assert place.dtype is not None
-        count = place.dtype.itemsize // dtype.itemsize
-        return self.field(place, Field(0, dtype, (count,) * (count > 1)), writes)
+        count = place.dtype.itemsize // key.type.itemsize
+        view = self.field(place, Field(0, key.type, (count,) * (count > 1)), writes)
+        self._views[key][form] = view
+        return view
 
     def whole(self, place: Place) -> Tensor[Any]:
         """For reading: the cotangents of a contiguous tensor of numbers, complex ones as such."""
@@ -98,11 +116,11 @@ class Shadows:
         is_alike = (term.shape, term.strides) == layout and term._layout.contiguous
         is_alike &= term.client is place.client and term.dtype == working_type(field.type).dtype
         if is_alike and storage.origin == storage.low:
-            self._flat[key] = term.reshape(-1)
+            self._set(key, term.reshape(-1))
             self.useful.add(key)
             self._borrowed |= set() if is_spare else {key}
         else:
-            self.leave_unset(place, field.type)
+            self.leave_unset(place.client, key)
             arithmetic.convert(self.field(place, field), term)
 
     def depends_on(self, place: Place, key: Key) -> bool:
@@ -113,7 +131,7 @@ class Shadows:
         if flat is None or flat.client._current.get().recording:
             return True
         if place.dtype is not None and place.dtype.itemsize % size == 0:
-            return bool(self.for_kernel(place, key.type, writes=False).numpy().any())
+            return bool(self.for_kernel(place, key, writes=False).numpy().any())
         span = (key.storage.low, key.storage.high) if place.dtype is None else place[6:8]
         first, last = (address - key.storage.origin for address in span)
         return bool(flat[first // size : ceil_div(last, size)].numpy().any())

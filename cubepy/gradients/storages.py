@@ -29,14 +29,9 @@ class Storage:
         self.low, self.high = low, high
         self.types: set[DType] = set()  # of the numbers that it has been used for
         self.field_types: set[DType] = set()  # those that lie side by side in structs
-        self._merged_into: Storage | None = None
-
-    @property
-    def root(self) -> Storage:
-        storage = self
-        while storage._merged_into:
-            storage = storage._merged_into
-        return storage
+        self.is_exposed = False  # another library can reach it
+        self.root = self  # the one that it has been merged into
+        self._merged: list[Storage] = []
 
     @property
     def origin(self) -> int:
@@ -47,7 +42,10 @@ class Storage:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.types |= other.types
         self.field_types |= other.field_types
-        other._merged_into = self
+        for each in (other, *other._merged):
+            each.root = self
+            self._merged.append(each)
+        other._merged.clear()
 
 
 class Key(NamedTuple):
@@ -141,5 +139,5 @@ class Storages:
             first, *others = dict.fromkeys([*known[start:end], storage])
             for other in others:
                 first.absorb(other)
-            known[start:end] = [first]
+            known[start:end], first.is_exposed = [first], True
             return first

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from cubepy.errors import ArgumentTypeError, LaunchError
 from cubepy.runtime import recording
+from cubepy.runtime.interop import pytorch
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.untraced import untraced
 
@@ -30,14 +31,21 @@ class Tape:
         self._block = ExitStack()
 
     def __enter__(self) -> Tape:
+        from cubepy.gradients import new_arrays
+        from cubepy.gradients.host import Host
         from cubepy.gradients.recorder import TapeRecorder
 
         if self._recorder is not None:
             raise LaunchError("a tape records one block: make another with cubepy.Tape()")
-        recorder = self._recorder = TapeRecorder()
+        recorder = self._recorder = TapeRecorder(host=(host := Host()))
         recorder.outer = recording.current()
         self._block.enter_context(recording.listening(recorder))
         self._block.enter_context(recording.making_current(recorder))
+        host.marks = {self._block.enter_context(new_arrays.marking())}
+        for outer in recorder.chain():
+            if isinstance(outer, TapeRecorder) and outer.host:
+                outer.host.marks |= host.marks
+        self._block.enter_context(pytorch.telling_of_reads(recorder.torch_reads))
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextvars
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
+
+import numpy as np
 
 from cubepy.lang.intrinsics import kernel_only
 
@@ -12,8 +16,15 @@ T = TypeVar("T")
 
 
 def stop_gradient(value: T) -> T:
-    """`value`, as a constant: no gradient flows through it."""
-    return value
+    """`value`, as a constant: no gradient flows through it. On the host, a tensor is copied."""
+    given: Any = value
+    if isinstance(given, np.ndarray):
+        given = contextvars.Context().run(given.copy, "K")  # so a tape takes it for an older array
+    elif hasattr(given, "_as_constant"):
+        given = given._as_constant()
+    elif isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+        given = given.detach().clone()
+    return cast(T, given)
 
 
 def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0) -> Callable[..., Any]:

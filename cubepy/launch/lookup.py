@@ -79,6 +79,10 @@ class Lookup:
             self._tensors, lambda n: self._where(self.leaves[n]), scope["launch_leaves"]
         )
 
+    def _touched(self) -> list[int]:
+        """The tensors for which it matters whether they overlap."""
+        return self._tensors
+
     def _source(self) -> str:
         """The text of the warm path. Only parameter names come from the user, in quotes."""
         values = [f"_c_{n}" for n in range(len(self.leaves))]
@@ -93,14 +97,13 @@ class Lookup:
                 )
             elif isinstance(leaf.declared.type, TypeVar):
                 key.append(f"{value}.__class__")
-        pairs = itertools.combinations(self._tensors, 2)
+        touched = self._touched()
+        pairs = itertools.combinations(touched, 2)
         tests = [f"_c_low{a} < _c_high{b} and _c_low{b} < _c_high{a}" for a, b in pairs]
-        overlap = (
-            (" or ".join(tests) or "False") if len(self._tensors) <= _PAIRWISE_TENSORS else "True"
-        )
-        key.append(f"_c_overlaps(({listed}), {self._tensors}) if {overlap} else 0")
+        overlap = (" or ".join(tests) or "False") if len(touched) <= _PAIRWISE_TENSORS else "True"
+        key.append(f"_c_overlaps(({listed}), {touched}) if {overlap} else 0")
         run = [
-            *(f"_c_low{n}, _c_high{n} = _c_{n}._reach" for n in self._tensors),
+            *(f"_c_low{n}, _c_high{n} = _c_{n}._reach" for n in touched),
             f"_c_found = _c_latest.get(_c_facts := ({', '.join(key)}))",
             "if _c_found is None or not _c_found[0]():",
             f"    _c_found = _c_self.specialise(_c_launcher, _c_facts, ({listed}))",

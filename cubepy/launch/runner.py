@@ -14,6 +14,7 @@ def run(launcher, v0, v1):
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -202,6 +203,7 @@ def ordered(
         "    if recording.recorders and recording.is_listening():",
         f"        facts = kernel_name, origin, launcher, ({arguments}), {moved}",
         f"        return recording.submit(recording.Launch(*facts, partial(run, {head})))",
+        f"    if not watching.observers: return run_plainly({head})",
         f"    launched = watching.Launched(kernel_name, launcher._count, {moved}, origin)",
         f"    work = watching.watched(queue, launched, partial(start, {head}))",
         f"    queue.submit(work, ({reads}), ({writes}))",
@@ -218,5 +220,6 @@ def ordered(
     }
     exec(compile("\n".join(lines), f"<launch of {name}>", "exec"), scope)
     run: Run = scope["run"]
+    scope["run_plainly"] = types.FunctionType(scope["run"].__code__, scope)
     watching.pair(run, scope["run_watched"])
     return run

@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from cubepy.runtime import watching
@@ -40,6 +40,7 @@ class Copy(NamedTuple):
     source: Any  # a tensor, or data on the host
     run: Callable[[], Any]
     is_done: bool = False  # a launch has already uploaded an array that is its argument
+    is_constant: bool = False  # no gradient flows through it
 
 
 class Opaque(NamedTuple):
@@ -55,6 +56,7 @@ Step = Launch | Copy | Opaque
 
 
 class Recorder(watching.Watcher):
+    observes = False
     outer: Recorder | None = None  # the one that was current when it began
 
     def record(self, step: Any) -> Any:
@@ -73,6 +75,9 @@ class Recorder(watching.Watcher):
 
     def copying_out(self, tensor: Tensor[Any]) -> None:
         """The user is about to get the tensor's items as an array."""
+
+    def reading(self, tensor: Tensor[Any]) -> None:
+        """The host is about to get its items in any form, as a number too."""
 
     def chain(self) -> list[Recorder]:
         """It and those around it, which record the same steps."""
@@ -101,8 +106,9 @@ def is_listening() -> bool:
 
 def submit(step: Any) -> Any:
     """Runs the step, and shows it to every recorder."""
-    own = current()
-    return unseen(lambda: _show(step, own))
+    own, context = current(), copy_context()
+    context.run(_current.set, _PAUSED)  # as `unseen` does, in fewer calls
+    return context.run(_show, step, own)
 
 
 def _show(step: Any, own: Recorder | None) -> Any:
@@ -144,6 +150,12 @@ def copy_out(tensor: Tensor[Any]) -> None:
     notice(tensor)
     for recorder in recorders.copy() if recorders and is_listening() else ():
         recorder.copying_out(tensor)
+
+
+def read(tensors: Sequence[Tensor[Any]]) -> None:
+    for recorder in recorders.copy() if is_listening() else ():
+        for tensor in tensors:
+            recorder.reading(tensor)
 
 
 @contextmanager

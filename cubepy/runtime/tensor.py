@@ -210,25 +210,33 @@ class Tensor(Strided, Generic[T]):
     def numpy(self) -> NDArray:
         """A copy on the host, once earlier work is done."""
         recording.copy_out(self)
-        return self._items()
+        return self.client.read(self)[0]
 
     def _items(self) -> NDArray:
-        """The same, for a look that no gradient is expected to flow through."""
-        return self.client.read(self)[0]
+        """The same, for text, a comparison or an integer, which no gradient can flow through."""
+        return recording.unseen(lambda: self.client.read(self)[0])
+
+    def _as_constant(self) -> Tensor[T]:
+        """A copy, for `stop_gradient`."""
+        copy = functools.partial(self.client.array, self)
+        if recording.current() and recording.is_listening():
+            found: Tensor[T] = recording.submit(recording.Copy(None, self, copy, is_constant=True))
+            return found
+        return recording.unseen(copy)
 
     def item(self) -> Any:
         """The only item, as a Python number, once earlier work is done."""
         if self.size != 1:
             raise ArgumentValueError(f"item() needs a tensor of one item, not shape {self.shape}")
-        return self._items().item()
+        return self.client.read(self)[0].item()
 
     def __bool__(self) -> bool:
         if self.size != 1:
             raise ArgumentValueError(f"a tensor of shape {self.shape} is neither true nor false")
-        return bool(self.item())
+        return bool(recording.unseen(self.item))
 
     def __int__(self) -> int:
-        return int(self.item())
+        return int(recording.unseen(self.item))
 
     def __float__(self) -> float:
         return float(self.item())
@@ -238,12 +246,12 @@ class Tensor(Strided, Generic[T]):
 
     def tolist(self) -> Any:
         """The items as nested lists of Python numbers, once earlier work is done."""
-        return self._items().tolist()
+        return self.client.read(self)[0].tolist()
 
     def __format__(self, spec: str) -> str:
         if spec and self.size != 1:
             raise ArgumentTypeError(f"only a tensor of one item takes a format, not {self!r}")
-        return format(self.item(), spec) if spec else str(self)
+        return format(recording.unseen(self.item), spec) if spec else str(self)
 
     def __contains__(self, value: Any) -> bool:
         return value in self._items()
@@ -318,7 +326,10 @@ class Tensor(Strided, Generic[T]):
         data = value if isinstance(value, Tensor) else host_array(value, self._dtype)
         if data.ndim:
             raise ArgumentValueError(f"fill() takes one value, not shape {data.shape}")
-        self.copy_from(data.astype(self._dtype) if data.dtype != self._dtype else data)
+        if recording.recorders and recording.is_listening() and isinstance(value, int | float):
+            recording.submit(recording.Copy(self, value, lambda: self.copy_from(data)))
+        else:
+            self.copy_from(data.astype(self._dtype) if data.dtype != self._dtype else data)
 
     def astype(self, dtype: Any, *, copy: bool = True) -> Tensor[Any]:
         """A copy whose items are converted, on the device. Floats become integers by truncation."""
@@ -509,7 +520,7 @@ def _items_as_text(tensor: Tensor[Any], prefix: str) -> str:
     shown = np.zeros([min(n, 2 * edge + 1) for n in tensor.shape], tensor.dtype)
     ends = [[np.s_[:edge], np.s_[-edge:]] if n > 2 * edge else [np.s_[:]] for n in tensor.shape]
     corners = list(itertools.product(*ends))
-    found = tensor.client.read(*(tensor[corner] for corner in corners))
+    found = recording.unseen(lambda: tensor.client.read(*(tensor[corner] for corner in corners)))
     for corner, items in zip(corners, found, strict=True):
         shown[corner] = items
     return np.array2string(shown, separator=", ", prefix=prefix, threshold=0)

@@ -33,6 +33,8 @@ class Launched(NamedTuple):
 class Watcher:
     """A subclass overrides the events that it wants."""
 
+    observes = True  # if not, it only has launches look for recorders
+
     def asked(self, launched: Launched) -> None:
         """A launch has been made, which may only be recorded into a graph."""
 
@@ -45,6 +47,7 @@ class Watcher:
 
 
 _watchers: list[Watcher] = []
+observers: list[Watcher] = []  # those that want the events of launches
 _codes: weakref.WeakKeyDictionary[Any, tuple[CodeType, CodeType]] = weakref.WeakKeyDictionary()
 _lock = new_lock()
 _hidden = ContextVar("hidden", default=False)
@@ -67,12 +70,14 @@ def watch(watcher: Watcher) -> Iterator[None]:
     """Within the block, the watcher sees the launches of every thread."""
     with _lock:
         _watchers.append(watcher)
+        observers[:] = [x for x in _watchers if x.observes]
         _swap()
     try:
         yield
     finally:
         with _lock:
             _watchers.remove(watcher)
+            observers[:] = [x for x in _watchers if x.observes]
             _swap()
 
 
@@ -83,7 +88,7 @@ def is_preparing() -> bool:
 
 def watched(queue: Queue, launched: Launched, work: Work) -> Work:
     """Tells the watchers of a launch, and gives its work as they have wrapped it."""
-    for watcher in () if _hidden.get() else _watchers.copy():
+    for watcher in () if _hidden.get() else observers.copy():
         watcher.asked(launched)
         if not is_recording(queue):
             work = watcher.launching(queue, launched, work)

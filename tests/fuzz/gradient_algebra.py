@@ -39,7 +39,7 @@ FORMS = {
         polar(regular(<M>))[0] np.linalg.qr(regular(<M>))[0] np.einsum('ij,kj->ik',<M>,<M>)
         of_singular_values(regular(<M>),np.log) of_eigenvalues(<M>,np.sin)""",
     "Z": """(<Z>*<Z>) (<Z>+<S>) (<Z>/(<Z>*0.1+4)) np.exp(1j*<S>) <Z>.conjugate() np.sqrt(<Z>+5)
-        np.log(<Z>+5) np.sin(<Z>*0.3) (<S>+1j*<S>) (<Z>)**2 np.tanh(<Z>*0.1)""",
+        np.log(<Z>+5) np.sin(<Z>*0.3) (<S>+1j*<S>) ((<Z>)**2) np.tanh(<Z>*0.1)""",
     "R": "(<R>*<S>) (<R>+<R>) (<R>*<R>) np.sin(<R>) (<R>-<R>.mean()) <R>[::-1] (table@table[k%4])",
 }
 LEAVES = {

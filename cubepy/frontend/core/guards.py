@@ -461,6 +461,10 @@ class Guards:
         """The values that count towards the kernel's identity in tuning records."""
         return [read.value for read in self._reads.values() if read.is_source]
 
+    def everything(self) -> list[Any]:
+        """All the values that the code was compiled for."""
+        return [read.value for read in self._reads.values()]
+
     def changed(self) -> str | None:
         """The name of something that no longer has the value that was compiled."""
         stale = (r.what for r in self._reads.values() if r.again().fingerprint != r.fingerprint)

@@ -99,11 +99,13 @@ class CpuClient(Client):
         )
 
     def _copy(self, destination: Tensor[Any], source: Tensor[Any]) -> None:
-        self._current.get().submit(
-            lambda: np.copyto(_as_array(destination), _as_array(source)),
-            (source._memory,),
-            (destination._memory,),
-        )
+        def copy() -> None:
+            if destination._layout.contiguous and source._layout.contiguous:
+                ctypes.memmove(destination._address, source._address, source.nbytes)
+            else:
+                np.copyto(_as_array(destination), _as_array(source))
+
+        self._current.get().submit(copy, (source._memory,), (destination._memory,))
 
     def _count_up(self, tensor: Tensor[Any]) -> None:
         def count() -> None:

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 from cubepy.errors import ArgumentValueError, LaunchError
@@ -16,6 +18,11 @@ from cubepy.runtime import recording
 from cubepy.runtime.conversions import torch_dtype
 from cubepy.runtime.interop.dlpack import Described
 from cubepy.runtime.memory import Memory
+
+# Names of torch's functions.
+_SHAPES_ONLY = re.compile(r"__get__|\w+_like|new_(empty|zeros|ones|full)|requires_grad_|detach_")
+_IN_PLACE = re.compile(r"\w*[^_]_|__i(add|sub|mul|truediv|div|pow)__")
+_TO_PYTHON = frozenset("item tolist numpy __array__ __float__ __complex__ __dlpack__".split())
 
 
 def is_torch(x: Any) -> bool:
@@ -102,6 +109,49 @@ def has_tangent(x: Any) -> bool:
 def autograd() -> Any:
     """The module that records calls. It imports torch, so it is loaded only when it is needed."""
     return importlib.import_module("cubepy.torch.autograd")
+
+
+def telling_of_reads(listener: Callable[[int, int], None]) -> AbstractContextManager[object]:
+    """Within the block, it gets the addresses that the user's calls of torch compute from."""
+    return _read_watcher()(listener) if "torch" in sys.modules else nullcontext()
+
+
+@functools.cache
+def _read_watcher() -> Any:
+    torch = sys.modules["torch"]
+
+    def storages(values: Any) -> dict[int, Any]:
+        """The tensors of floats among them, by the address of their storage."""
+        tensors = (x for x in torch.utils._pytree.tree_leaves(values) if type(x) in plain)
+        floats = (x for x in tensors if x.is_floating_point() or x.is_complex())
+        return {x.untyped_storage().data_ptr(): x for x in floats if torch._C._has_storage(x)}
+
+    class ReadWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
+        def __init__(self, listener: Callable[[int, int], None]) -> None:
+            super().__init__()
+            self.listener = listener
+
+        def __torch_function__(self, function: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+            name, kw = getattr(function, "__name__", ""), kw or {}
+            if torch.compiler.is_compiling() or _SHAPES_ONLY.fullmatch(name) or _is_own_call():
+                return function(*args, **kw)
+            result, given = function(*args, **kw), storages((args, kw))
+            writes = name == "__setitem__" or "out" in kw or _IN_PLACE.fullmatch(name)
+            leaves = name in _TO_PYTHON or storages(result).keys() - given.keys()
+            for address, x in given.items() if writes or leaves else ():
+                self.listener(address, address + x.untyped_storage().nbytes())
+            return result
+
+    plain = torch.Tensor, torch.nn.Parameter
+    return ReadWatcher
+
+
+def _is_own_call() -> bool:
+    """Whether cubepy has called torch, as it does to import or to copy a tensor."""
+    frame: Any = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+        frame = frame.f_back
+    return bool(frame.f_globals.get("__name__", "").startswith("cubepy."))
 
 
 def mark_written(x: Any) -> None:

@@ -1,0 +1,171 @@
+"""Refuses a gradient that may flow through the host, where Python, NumPy or torch computes.
+
+    scale = x.item()            a `Departure`: something that has a gradient leaves the tape's sight
+    k(y, 2 * scale)             an `Arrival`: a float that may have been made from it comes back
+
+Each alone is harmless, as when a loop keeps its frames or is passed its time. A float cannot have
+been made from a departure if the tape has seen the very same object before, or if it is a literal.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+import types
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cubepy.errors import GradientError
+from cubepy.gradients import new_arrays
+from cubepy.gradients.arithmetic import on_host
+from cubepy.gradients.callers import users_frames
+from cubepy.gradients.entries import Backward, Obstacle, keys_of, refusing
+from cubepy.gradients.storages import Key, Place, Storage
+from cubepy.ir.types import f32
+from cubepy.runtime.tensor import Tensor
+
+_AS_CONSTANT = (
+    "do that work in a kernel or a ufunc, and pass the tensor itself. If it is only to be looked "
+    "at, or is meant as a constant, use cubepy.stop_gradient(x) in the place of x"
+)
+# Nothing of these kinds can hold a float that a kernel would compute with.
+_HARMLESS = (
+    *(
+        int,
+        str,
+        bytes,
+        type(None),
+        enum.Enum,
+        np.integer,
+        np.bool_,
+        np.dtype,
+    ),
+    *(types.ModuleType, types.CodeType),
+)
+
+
+def floats_in(value: Any, otherwise: object) -> list[object]:
+    """Its floats. If it may have some that can change, the object `otherwise` stands for them."""
+    if isinstance(value, float | complex | np.inexact):
+        return [value]
+    if isinstance(value, tuple | list):
+        return [x for part in value for x in floats_in(part, otherwise)]
+    is_integers = isinstance(value, np.ndarray) and value.dtype.kind in "biu"
+    is_own = type(value).__module__.startswith("cubepy.")  # a type, a position or a tensor
+    is_harmless = is_integers or is_own or isinstance(value, _HARMLESS) or callable(value)
+    return [] if is_harmless else [otherwise]
+
+
+class Host:
+    """What one tape knows of its traffic with the host."""
+
+    def __init__(self) -> None:
+        self.departures = 0
+        self.marks: set[str] = set()  # of the arrays that NumPy has made within the block
+        self.key = Key(Storage(0, 0), f32)  # it is varied once a gradient has departed
+        self.first: Departure | None = None  # the one that made it so, in the present trace
+        self._seen: dict[int, tuple[object, int]] = {}  # by id, with the departures before that
+
+    def see(self, floats: Iterable[object]) -> int:
+        """How many departures there had been when the newest of these first appeared."""
+        seen, now = self._seen, self.departures
+        return max([seen.setdefault(id(x), (x, now))[1] for x in floats], default=0)
+
+    def departure(self, has_gradient: Callable[[set[Key]], bool], how: str) -> Departure:
+        if not self.departures:  # the floats that the program has so far
+            scopes = [vars(math), vars(np)]
+            scopes += [x for frame in users_frames() for x in (frame.f_globals, frame.f_locals)]
+            self.see(x for scope in scopes for x in list(scope.values()) if isinstance(x, float))
+        found = Departure(self, has_gradient, how)
+        self.departures += 1
+        return found
+
+    def arrival(self, floats: Iterable[object], writes: Sequence[Place]) -> Arrival | None:
+        """For a step that has just used these floats."""
+        if not self.see(floats := list(floats)):
+            return None
+        literals = (x for frame in users_frames() for x in floats_in(frame.f_code.co_consts, None))
+        self._seen.update({id(x): (x, 0) for x in literals})
+        return Arrival(self, writes, count) if (count := self.see(floats)) else None
+
+    def first_use(self, tensor: Tensor[Any], place: Place, is_written: bool) -> Arrival | None:
+        """For another library's array. Zeros that are then written are taken for an output."""
+        is_new = new_arrays.mark_of(tensor._memory.handle) in self.marks
+        if not (is_new or self.departures):
+            return None
+        if (
+            is_written
+            and tensor.client._has_host_addresses
+            and not on_host(tensor).tobytes().strip(b"\0")
+        ):
+            return None
+        return (NewArray if is_new else Arrival)(self, [place], self.departures)
+
+
+class Departure(Obstacle):
+    def __init__(self, host: Host, has_gradient: Callable[[set[Key]], bool], how: str) -> None:
+        reason = (
+            f"{how} something that has a gradient, and floats that may have been made from it come "
+            "back from the host afterwards, so the gradient could lack a part"
+        )
+        super().__init__([], [], reason, _AS_CONSTANT)
+        self.host, self.has_gradient, self.number = host, has_gradient, host.departures
+
+    def trace(self, varied: set[Key], sources: set[Key]) -> None:
+        if self.host.key not in varied and self.has_gradient(varied):
+            varied.add(self.host.key)
+            self.host.first = self
+
+
+def in_place(place: Place) -> Callable[[set[Key]], bool]:
+    return lambda varied: any(key.type.is_float for key in place.keys & varied)
+
+
+def in_span(first: int, last: int) -> Callable[[set[Key]], bool]:
+    """For another library's memory, which need not be kept alive if it is only an address."""
+
+    def overlaps(storage: Storage) -> bool:
+        return storage.is_exposed and storage.low < last and first < storage.high
+
+    return lambda varied: any(overlaps(key.storage) for key in varied)
+
+
+class Arrival(Obstacle):
+    def __init__(self, host: Host, writes: Sequence[Place], departures: int) -> None:
+        """What it `writes` may have been made from any of the first `departures`."""
+        super().__init__([], writes, "")
+        self.host, self.departures = host, departures
+
+    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
+        first = self.host.first
+        if self.host.key not in varied or not first or first.number >= self.departures:
+            return None
+        back = f" (one does at line {self.location.line})" if self.location else ""
+        return self._refusing(
+            varied, GradientError(first.reason + back, first.location, first.hint)
+        )
+
+    def _refusing(self, varied: set[Key], error: GradientError) -> Backward:
+        affected = [(x, key) for x in self.writes for key in x.keys if key.type.is_float]
+        varied.update(key for _, key in affected)
+        return refusing(affected, error)
+
+
+class NewArray(Arrival):
+    """NumPy made it within the block, perhaps from memory that it reads with no word to cubepy."""
+
+    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
+        own = keys_of(self.writes)
+        others = varied - (sources if own & sources else own)
+        if not any(key.storage.is_exposed and key.type.is_float for key in others):
+            return super().trace(varied, sources)
+        error = GradientError(
+            "NumPy made this array within the tape's block, perhaps from one that has a gradient, "
+            "and the tape cannot see into NumPy",
+            self.location,
+            "do that work in a kernel or a ufunc. If it is a constant, make it before the block, "
+            "or pass cubepy.stop_gradient(array)",
+        )
+        return self._refusing(varied, error)
