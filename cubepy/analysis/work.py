@@ -8,6 +8,7 @@ from cubepy.ir.ops import OPS
 
 _MATHS = 25  # a library function such as `exp`
 _UNKNOWN_TRIPS, _MOST = 4096, 1 << 40
+_TIGHT_TRIP, _BRIEF_LOOP = 100, 1000
 
 
 def work(region: Region) -> int:
@@ -20,6 +21,18 @@ def work(region: Region) -> int:
             inner *= op.attrs.get("most", _UNKNOWN_TRIPS) if trips is None else max(trips, 0)
         total += inner + own_work(op)
     return min(total, _MOST)
+
+
+def has_tight_loop(region: Region) -> bool:
+    """Whether a unit may spend long in a loop whose trips do little, other than in a rare arm."""
+    for op in region.ops:
+        if any(map(has_tight_loop, op.regions[bool(op.attrs.get("rare")) :])):
+            return True
+        if op.name == "loop" and (trip := work(op.regions[0])) < _TIGHT_TRIP:
+            trips = op.attrs.get("most") if op.args[0].id else integer(op.args[0])
+            if trips is None or trips * trip > _BRIEF_LOOP:
+                return True
+    return False
 
 
 def own_work(op: Op) -> int:

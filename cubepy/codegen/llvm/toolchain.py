@@ -15,6 +15,10 @@ import llvmlite.binding as llvm
 from cubepy.ir.target import generation
 
 _FULLY_OPTIMIZED_LINES = 12_000  # LLVM's full pipeline takes time quadratic in the lines
+_LONG_LINES = 2500
+# The few that are needed, all of which take time linear in the code's size.
+_LINEAR_PASSES = ("always_inliner", "sroa", "dead_code_elimination")
+_LOCAL_PASSES = ("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
 _PTX_VERSIONS = {90: 80, 100: 87, 103: 88, 110: 90, 120: 87, 121: 88}  # by architecture
 
 
@@ -66,7 +70,13 @@ def is_huge(text: str) -> bool:
     return text.count("\n") > _FULLY_OPTIMIZED_LINES
 
 
-def optimized(text: str, machine: Any, quickly: bool = False, vectorize: bool = False) -> Any:
+def optimized(
+    text: str, machine: Any, quickly: bool = False, vectorize: bool = False, for_loops: bool = True
+) -> Any:
+    """Without `for_loops`, long code is spared the passes that only shorten a loop's own overhead.
+
+    Those take most of the full pipeline's time.
+    """
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
@@ -74,7 +84,12 @@ def optimized(text: str, machine: Any, quickly: bool = False, vectorize: bool = 
     # cubepy has vectorised the code already, unless it runs one unit at a time.
     tuning.loop_vectorization, tuning.slp_vectorization = vectorize, False
     builder = llvm.create_pass_builder(machine, tuning)
-    passes = _linear_passes() if quickly or is_huge(text) else builder.getModulePassManager()
+    if quickly or is_huge(text):
+        passes = _pipeline(_LINEAR_PASSES)
+    elif not for_loops and text.count("\n") > _LONG_LINES:
+        passes = _pipeline(_LOCAL_PASSES)
+    else:
+        passes = builder.getModulePassManager()
     passes.run(module, builder)
     # llvmlite's class inherits an empty `_dispose` ahead of this one, and would leak 100 KB.
     llvm.newpassmanagers.NewPassManager._dispose(passes)
@@ -82,10 +97,8 @@ def optimized(text: str, machine: Any, quickly: bool = False, vectorize: bool = 
     return module
 
 
-def _linear_passes() -> Any:
-    """The few passes that are needed, all of which take time linear in the code's size."""
+def _pipeline(names: tuple[str, ...]) -> Any:
     passes = llvm.create_new_module_pass_manager()
-    passes.add_always_inliner_pass()
-    passes.add_sroa_pass()
-    passes.add_dead_code_elimination_pass()
+    for name in names:
+        getattr(passes, f"add_{name}_pass")()
     return passes

@@ -26,6 +26,7 @@ from cubepy.transforms.refine import refine
 
 FILL_LANES = "fill the SIMD lanes"
 _WIDENED_OPS = 200  # in a larger kernel, a wider plane would run out of registers
+_NARROWED_OPS = 1500  # and past this, a second register for each value only doubles the code
 
 
 def run_as_written(function: Function, target: Target, notes: list[Note]) -> Function:
@@ -50,7 +51,10 @@ def _in_planes(function: Function, target: Target, notes: list[Note]) -> Functio
     if sees_cubes and function.grid.dim[0] % target.plane == 0:
         notes.append(Note(FILL_LANES, False, "the cubes as written fill them"))
         return function
-    planes = _Regrouper(function, width := target.plane).run()
+    width = target.plane
+    if "avx512f" not in target.arch and sum(1 for _ in function.walk()) > _NARROWED_OPS:
+        width //= 2
+    planes = _Regrouper(function, width).run()
     if "avx512bw" in target.arch and (more := _widening(planes, width)) > 1:
         planes = _Regrouper(function, width := width * more).run()
     notes.append(Note(FILL_LANES, True, f"{width} units along X run as the lanes of one thread"))
