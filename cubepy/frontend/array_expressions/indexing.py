@@ -23,15 +23,18 @@ from cubepy.frontend.array_expressions.expression import (
     position,
     rearranged,
     require_same,
+    without_warnings,
 )
 from cubepy.frontend.array_expressions.selections import Selection
 from cubepy.frontend.core import flow, numbers
 from cubepy.frontend.core.context import Context
 from cubepy.frontend.core.values import Integer, Scalar, View, class_of, describe
 from cubepy.frontend.operations import memory, operators, subscripts
-from cubepy.ir.nodes import Value
+from cubepy.ir.nodes import FALSE, Value
 from cubepy.ir.types import BOOL
 from cubepy.lang.structs import struct_info
+
+_MOST_UPDATED = 64  # indexes in `x[indexes] += v`, where every pair is compared
 
 
 def is_advanced(ctx: Context, key: Any, rank: int) -> bool:
@@ -70,6 +73,12 @@ class _Gather(NamedTuple):
     indexes: list[Link]  # those arrays
     mask: Value
     name: str
+
+    @property
+    def axes_of_arrays(self) -> list[int]:
+        """Those of the result that the arrays of indexes make."""
+        sliced = {axis.along for axis in self.axes if axis}
+        return [n for n in range(len(self.shape)) if n not in sliced]
 
     def locate(self, ctx: Context, index: Index, mask: Value) -> tuple[Index, Value]:
         arrays, found = iter(self.indexes), []
@@ -155,15 +164,13 @@ def _is_mask(ctx: Context, key: Any) -> bool:
 def scatter(
     ctx: Context, view: View, key: Any, value: Any, put: assignment.Put | None = None
 ) -> None:
-    """`view[key] = value`. Where indexes repeat, the last one wins, as in NumPy."""
+    """`view[key] = value`, or with `put` an update such as `+=`.
+
+    Where indexes repeat, only the last one counts, as in NumPy.
+    """
     if _is_mask(ctx, key):
         _assign_where(ctx, view, operands.of(ctx, key), value, put or subscripts.set_item)
         return
-    if put:
-        raise ctx.error(
-            "NumPy updates an item only once, however often an array of indexes names it",
-            "write a loop over the indexes, which updates it each time",
-        )
     source = operands.of(ctx, value, promoted=False)
     chosen = _select(ctx, view, key)
     target = _gathered(ctx, chosen)
@@ -180,17 +187,57 @@ def scatter(
 
     def store(index: Index, mask: Value, found: Any) -> None:
         item, (at, inside) = found
-        memory.store(ctx, memory.Place(plain, at.value, inside.value), item)
+        place = memory.Place(plain, at.value, inside.value)
+        if put is None:
+            memory.store(ctx, place, item)
+            return
+        with without_warnings(ctx):
+            repeats = _is_named_again(ctx, chosen, index, mask)
+            flow.branch(ctx, repeats, list, lambda: put(ctx, place, (), item))
 
     source = assignment.fitted(ctx, source, chosen.shape, target)
     links = [Link(source, tuple(map(Axis, range(len(chosen.shape))))), *chosen.indexes]
     both = make(ctx, chosen.shape, lambda *x: (item_at(ctx, source, *x), address(*x)), None, links)
     if not assignment.reads_from(ctx, both, plain):
         assignment.in_a_loop(ctx, both, store, range(len(both.shape)))
+    elif put and any(assignment.reads_from(ctx, x.source, plain) for x in chosen.indexes):
+        _from_copies(ctx, view, key, source, put)  # the search for repeats reads them again
     elif (outer := _independent_axes(ctx, chosen, both, plain)) is not None:
         _by_columns(ctx, both, outer, store)
     else:
-        _from_copies(ctx, view, key, source, chosen)
+        _from_copies(ctx, view, key, source, put)
+
+
+def _is_named_again(ctx: Context, chosen: _Gather, index: Index, mask: Value) -> Value:
+    """Whether a later entry of the arrays of indexes names the same item."""
+    axes = chosen.axes_of_arrays
+    shape = [size if n in axes else 1 for n, size in enumerate(chosen.shape)]
+    entries = make(ctx, shape, lambda *_: 0, 0, chosen.indexes)
+    if not 0 < (nests.capacity(ctx, entries) or 0) <= _MOST_UPDATED:
+        raise ctx.error(
+            "NumPy updates an item only once, however often an array of indexes names it, and a "
+            f"kernel looks for repeats among at most {_MOST_UPDATED} indexes",
+            "write a loop over the indexes, which updates it each time",
+        )
+
+    def located(at: Index, mask: Value) -> tuple[Integer, Index]:
+        rank: Integer = 0
+        for n in axes:
+            before = numbers.compute(ctx, "mul", rank, sizes.usual(ctx, shape[n]))
+            rank = numbers.compute(ctx, "add", before, at[n])
+        return rank, chosen.locate(ctx, at, mask)[0]
+
+    rank, own = located(index, mask)
+
+    def step(found: Scalar, at: Index, mask: Value) -> Scalar:
+        other_rank, other = located(at, mask)
+        same = [sizes.op(ctx, "eq", *pair) for pair in zip(own, other, strict=True)]
+        is_repeat = ctx.b.all([sizes.op(ctx, "lt", rank, other_rank), *same])
+        return Scalar(ctx.b.op("or", found.value, is_repeat))
+
+    start = tuple(None if n in axes else at for n, at in enumerate(index))
+    found: Scalar = nests.walk(ctx, entries, axes, Scalar(FALSE), step, start, mask)
+    return found.value
 
 
 def _independent_axes(
@@ -247,7 +294,9 @@ def _by_columns(
     nests.walk(ctx, both, outer, None, step)
 
 
-def _from_copies(ctx: Context, view: View, key: Any, source: Expression, chosen: _Gather) -> None:
+def _from_copies(
+    ctx: Context, view: View, key: Any, source: Expression, put: assignment.Put | None
+) -> None:
     """Scatters again, from copies of the values and indexes that the stores could change."""
 
     def copy(value: Any) -> Any:
@@ -260,7 +309,7 @@ def _from_copies(ctx: Context, view: View, key: Any, source: Expression, chosen:
         return copy
 
     keys = tuple(map(copy, key)) if isinstance(key, tuple) else copy(key)
-    scatter(ctx, view, keys, copy(source))
+    scatter(ctx, view, keys, copy(source), put)
 
 
 def _spread(

@@ -223,7 +223,7 @@ def test_the_same_bytes_as_another_type(client):
         ("out[0, 0] = (x[x > 0] * 2).sum()", CompileError, "np.where"),
         ("out[0, 0] = x[x > 99].max()", ValueError, "empty"),
         ("out[0] = sum(a)", CompileError, r"sum\(axis=0\)"),
-        ("x[col] += 1", CompileError, "only once"),
+        ("x[long.astype(i32) % 7] += 1", CompileError, "only once"),
         ("n[:] = x / 2", CompileError, "cannot store f32"),
         ("out[0, 0] = 1 if x > 0 else 2", CompileError, "neither true nor false"),
         ("out[0, 0] = a.sum(axis=2)", CompileError, "no axis 2"),

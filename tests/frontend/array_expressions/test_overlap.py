@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cubepy import ABSOLUTE_POS, CompileError, Tensor, cube, f32
+from cubepy import ABSOLUTE_POS, CompileError, Tensor, cube, f32, i32
 from tests.frontend.array_expressions.against_numpy import agrees, launched, whole_numbers
 
 CASES = [
@@ -29,6 +29,9 @@ CASES = [
     "x[1:-1] = x[:-2] + x[2:]; sq[:] = sq @ sq; sq[i] += sq[:, j]; y[1:] = y[col]",
     "col[col] = col[::-1]; x[x[::-1] > 0] = -1; a -= a[2]",
     "p, q = a[0], b[0]\nfor _ in range(j):\n    q[1:-1] = p[:-2] + p[2:]\n    p, q = q, p",
+    "a[[0, 1]] += x; a[[i, j, 1], 2:] *= b[:3, 2:]; x[col] += y[:6]",
+    "b[[0, -1, 4], [2, 1, 1]] -= y[:3]; n[[j, i, 3]] ^= n[:3]",
+    "wide[[i, j]] += wide[[j, i]]; col[col] += col; x[col[:4].reshape(2, 2) // 2] -= x[:2]",
     "small.view(u16)[0, 1:] = small[0, :3]",
 ]
 
@@ -49,6 +52,19 @@ def test_a_share_of_them_when_compiled(client):
 @pytest.mark.parametrize("body", CASES)
 def test_all_of_them_when_compiled(client, body):
     agrees(client, body)
+
+
+def test_units_that_update_the_same_rows_lose_nothing(client):
+    @cube(launch=True)
+    def assemble(corners: Tensor[i32], pushes: Tensor[f32], forces: Tensor[f32]):
+        forces[corners[ABSOLUTE_POS]] += pushes[ABSOLUTE_POS]
+
+    corners, pushes = whole_numbers(200, 3, dtype=np.int32) % 5, whole_numbers(200, 3, 2)
+    found, right = np.zeros((2, 5, 2), np.float32)
+    assemble.forall(200, client=client)(corners, pushes, found)
+    for own, push in zip(corners, pushes, strict=True):
+        right[own] += push
+    np.testing.assert_array_equal(found, right)
 
 
 @pytest.mark.without("debug")
