@@ -45,7 +45,8 @@ def is_legal(target: Target, op: Op) -> bool:
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source = _Ptx(function, plan).text()
     only_translate = toolchain.is_huge(source) or _needs_no_optimiser(function)
-    arch = target.arch.rstrip("a") + "a" if plan.tensor_maps else target.arch
+    has_wgmma = any(op.name == "wgmma" for op in function.walk())
+    arch = target.arch.rstrip("a") + "a" if has_wgmma or plan.tensor_maps else target.arch
     # The scheduler leaves the choice of instructions, such as `mad`, to LLVM's code generator.
     least_effort = 0 if function.grid.tiled or toolchain.is_huge(source) else 2
     machine = toolchain.gpu_machine(arch, least_effort if only_translate else 3)
