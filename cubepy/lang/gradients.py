@@ -22,7 +22,7 @@ def stop_gradient(value: T) -> T:
         given = contextvars.Context().run(given.copy, "K")  # so a tape takes it for an older array
     elif hasattr(given, "_as_constant"):
         given = given._as_constant()
-    elif isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+    elif (torch := sys.modules.get("torch")) and torch.is_tensor(given):
         given = given.detach().clone()
     return cast(T, given)
 
