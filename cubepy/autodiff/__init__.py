@@ -8,7 +8,7 @@
 | `planes`      | the adjoints of plane operations                                            |
 | `checkpoints` | runs a loop backwards in constant memory                                    |
 | `reverse`     | reverse mode, which recomputes what it needs; with `replay` and `loops`     |
-| `forward`     | forward mode                                                                |
+| `forward`     | forward mode; `linearity` says which hand-written rules suit it             |
 | `limits`      | the derivatives of `svd` and `eigh` where their values repeat               |
 | `marks`       | expands `grad` and `jacobian`, and removes the marks that guide all this    |
 | `preparation` | brings a kernel into the form that reverse mode takes                       |

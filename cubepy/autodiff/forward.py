@@ -12,8 +12,10 @@ from collections.abc import Sequence
 
 from cubepy.autodiff import rules
 from cubepy.autodiff.activity import Cell, Node, cell_of
+from cubepy.autodiff.linearity import is_linear
 from cubepy.autodiff.reverse import apply_rule
 from cubepy.autodiff.shadows import shadow_of
+from cubepy.errors import GradientError
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Op, Region, Value, const
 from cubepy.ir.rewriter import Rewriter
@@ -72,7 +74,15 @@ class Forward(Rewriter):
             b.atomic(op.attrs["kind"], shadow, index, self.tangent(op.args[2]), mask=mask)
 
     def _custom_rule(self, op: Op, args: list[Value], results: Sequence[Value]) -> None:
-        """A rule is linear in its cotangent, so a unit cotangent gives a row of the Jacobian."""
+        """If a rule is linear in its cotangent, a unit cotangent gives a row of the Jacobian."""
+        rule = op.attrs["rule"]
+        if not (op.attrs["is_built_in"] or is_linear(rule, rule.body.params[: len(results)])):
+            raise GradientError(
+                f"the rule of {rule.name}() is not linear in its cotangent, and it must be where "
+                "grad() or jacobian() goes through a loop or a local array",
+                op.location,
+                "unroll the loop, or use a Tape",
+            )
         b, inputs = self.b, op.args[len(op.results) :][: op.attrs["inputs"]]
         for result in filter(self.active.__contains__, op.results):
             unit = [const(rules.working_type(x.type), x is result) for x in op.results]

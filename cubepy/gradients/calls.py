@@ -19,6 +19,7 @@ from cubepy.gradients.recorder import TapeRecorder, refuse_tensors_in
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Key, Place
+from cubepy.lang.gradients import stop_gradient
 from cubepy.runtime import devices, recording
 from cubepy.runtime.interop import importing, pytorch
 from cubepy.runtime.tensor import Tensor
@@ -133,7 +134,7 @@ def _by_rule(
 def _imported(x: Any) -> Any:
     if isinstance(x, list | tuple):
         refuse_tensors_in(x)
-        return np.asarray(x)
+        return stop_gradient(np.asarray(x))
     is_foreign = importing.offers_memory(x) and not isinstance(x, np.ndarray)
     return importing.imported(x)[0] if is_foreign else x
 
@@ -164,6 +165,7 @@ class _Step(NamedTuple):
         tensors |= {f"{name}.data": x.data for name, x in given.items() if _is_packed(x)}
         for recorder in chain:
             recorder.after(results)
+            recorder.notice_changes([x for x in results if x._memory.is_exposed])
             place = recorder.storages.place
             inputs = {name: place(tensors[name]) for name in self.rule.inputs if name in tensors}
             entry = _Call(self.name, self.rule, outlines, inputs, [*map(place, results)])

@@ -14,7 +14,7 @@ from cubepy.autodiff.derived import Derived
 from cubepy.autodiff.plans import GRID_NUMBERS
 from cubepy.compiler import Request
 from cubepy.compiler.driver import differentiable
-from cubepy.gradients.host import floats_in
+from cubepy.gradients.host import arrays_in, floats_in
 from cubepy.ir.expressions import evaluate
 from cubepy.ir.facts import (
     Argument,
@@ -51,7 +51,8 @@ class Recordable:
         self.code: Differentiable = found
         self._is_current = guards.checker()
         given = [x.value for x in _with_fields(origin.arguments) if isinstance(x, ComptimeArgument)]
-        self._constants = floats_in([*given, *guards.everything()], self)
+        self._constants = floats_in(given := given + guards.everything(), self)
+        self.tables = list(arrays_in(given))
         scalars = (x for x in leaves(origin.arguments) if isinstance(x, ScalarArgument))
         self._float_arguments = [x.position for x in scalars if x.type.kind in "fc"]
         self.takes_floats = bool(self._constants or self._float_arguments)

@@ -12,10 +12,11 @@ from __future__ import annotations
 import enum
 import math
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from cubepy.errors import GradientError
 from cubepy.gradients import new_arrays
@@ -24,6 +25,7 @@ from cubepy.gradients.callers import users_frames
 from cubepy.gradients.entries import Backward, Obstacle, keys_of, refusing
 from cubepy.gradients.storages import Key, Place, Storage
 from cubepy.ir.types import f32
+from cubepy.runtime.conversions import NDArray
 from cubepy.runtime.tensor import Tensor
 
 _AS_CONSTANT = (
@@ -56,6 +58,13 @@ def floats_in(value: Any, otherwise: object) -> list[object]:
     is_own = type(value).__module__.startswith("cubepy.")  # a type, a position or a tensor
     is_harmless = is_integers or is_own or isinstance(value, _HARMLESS) or callable(value)
     return [] if is_harmless else [otherwise]
+
+
+def arrays_in(value: Any) -> Iterator[NDArray]:
+    if isinstance(value, np.ndarray) and value.size and floats_in(value, value):
+        yield value
+    for part in value if isinstance(value, tuple | list) else ():
+        yield from arrays_in(part)
 
 
 class Host:
@@ -169,3 +178,17 @@ class NewArray(Arrival):
             "or pass cubepy.stop_gradient(array)",
         )
         return self._refusing(varied, error)
+
+
+class Tables(Arrival):
+    """The launch was compiled for the contents of these arrays."""
+
+    def __init__(self, host: Host, writes: Sequence[Place], arrays: Sequence[NDArray]) -> None:
+        super().__init__(host, writes, 0)
+        self.arrays = arrays
+
+    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
+        if not any(in_span(*byte_bounds(x))(varied) for x in self.arrays):
+            return None
+        reason = "this kernel reads an array that has a gradient as a global or a comptime value"
+        return self._refusing(varied, GradientError(reason, self.location, "pass it as a tensor"))

@@ -118,10 +118,9 @@ class TapeRecorder(recording.Recorder):
             has_gradient = host.in_place(self.storages.place(tensor))
             self.add(self.host.departure(has_gradient, "the host gets"))
 
-    def torch_reads(self, first: int, last: int) -> None:
-        """One of torch's operators has read these addresses."""
-        assert self.host
-        self.add(self.host.departure(host.in_span(first, last), "torch computes with"))
+    def reading_addresses(self, first: int, last: int, how: str) -> None:
+        if self.host:
+            self.add(self.host.departure(host.in_span(first, last), how))
 
     def _identity(self, segment: Segment, tensor: Tensor[Any], is_read: bool) -> list[int | None]:
         """Which items a checkpoint uses. What may rightly differ when it runs again is None.
@@ -313,3 +312,5 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         )
         if kernel.takes_floats:
             recorder.arrive(kernel.floats(values), site.writes)
+            if kernel.tables and recorder.host:
+                recorder.add(host.Tables(recorder.host, site.writes, kernel.tables), None, place)

@@ -25,6 +25,7 @@ from cubepy.launch.binding import binder
 from cubepy.launch.launcher import Launcher, launcher_class
 from cubepy.launch.parameters import Parameter
 from cubepy.launch.runner import Run
+from cubepy.runtime import recording
 from cubepy.runtime.attributes import PLAIN
 from cubepy.runtime.backend import LaunchCode
 from cubepy.runtime.client import Client
@@ -157,6 +158,8 @@ class Lookup:
                     what = "rows" if parameter.fields[0].fields else "numbers"
                     what = what if parameter.cls is Vector else "items"
                     raise ArgumentTypeError(f"{where} must be a sequence of {count} {what}")
+                if recording.recorders and isinstance(value, np.ndarray):
+                    recording.read_by_value(value)
                 found += self.flatten(list(value), parameter.fields)
             elif declared is not None and not isinstance(value, declared):
                 raise ArgumentTypeError(

@@ -14,11 +14,14 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from numpy.lib.array_utils import byte_bounds
+
 from cubepy.runtime import watching
 from cubepy.support.interrupts import with_value
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
+    from cubepy.runtime.conversions import NDArray
     from cubepy.runtime.memory import Memory
     from cubepy.runtime.tensor import Tensor
 
@@ -78,6 +81,9 @@ class Recorder(watching.Watcher):
 
     def reading(self, tensor: Tensor[Any]) -> None:
         """The host is about to get its items in any form, as a number too."""
+
+    def reading_addresses(self, first: int, last: int, how: str) -> None:
+        """The same for another library's memory. `how` begins a message: "torch computes with"."""
 
     def chain(self) -> list[Recorder]:
         """It and those around it, which record the same steps."""
@@ -156,6 +162,11 @@ def read(tensors: Sequence[Tensor[Any]]) -> None:
     for recorder in recorders.copy() if is_listening() else ():
         for tensor in tensors:
             recorder.reading(tensor)
+
+
+def read_by_value(array: NDArray) -> None:
+    for recorder in recorders.copy() if is_listening() and array.size else ():
+        recorder.reading_addresses(*byte_bounds(array), "this passes by value")
 
 
 @contextmanager

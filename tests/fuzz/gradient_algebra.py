@@ -36,7 +36,8 @@ FORMS = {
         np.sort(<V>)""",
     "M": """(<M>@<M>) (<M>-<M>) (<M>*<S>) <M>.T np.outer(<V>,<V>) np.diag(<V>) np.tanh(<M>)
         np.linalg.inv(regular(<M>)) np.linalg.cholesky(regular(0*w)+np.outer(u,u)) np.triu(<M>)
-        polar(regular(<M>))[0] np.linalg.qr(regular(<M>))[0] np.einsum('ij,kj->ik',<M>,<M>)
+        polar(regular(<M>))[0] (np.linalg.qr(regular(<M>))[0]**2)
+        np.einsum('ij,kj->ik',<M>,<M>)
         of_singular_values(regular(<M>),np.log) of_eigenvalues(<M>,np.sin)""",
     "Z": """(<Z>*<Z>) (<Z>+<S>) (<Z>/(<Z>*0.1+4)) np.exp(1j*<S>) <Z>.conjugate() np.sqrt(<Z>+5)
         np.log(<Z>+5) np.sin(<Z>*0.3) (<S>+1j*<S>) ((<Z>)**2) np.tanh(<Z>*0.1)""",

@@ -130,6 +130,32 @@ def test_numpy_s_outputs_constants_and_older_arrays_are_taken(client):
         assert tape.gradient(out, [x], np.ones(3))[0].tolist() == [6] * 3
 
 
+def test_the_library_takes_numpy_s_arrays(client):
+    x, out = floats(3), np.empty(3, "f4")
+    with Tape() as tape:
+        loss = kernels.sum(kernels.cumsum(x, out=out))
+    assert tape.gradient(loss, [x])[0].tolist() == [3, 2, 1]
+
+
+def test_a_source_that_is_also_a_global_or_passed_by_value_is_refused(client):
+    x, first, second = floats(3), client.empty(1), client.empty(1)
+
+    @cube(launch=True)
+    def reads_it_twice(tensor: Array[f32], out: Array[f32]):
+        out[0] = tensor[0] * x[1]
+
+    @cube(launch=True)
+    def takes_it_twice(tensor: Array[f32], vector: cubepy.Vector[f32, 3], out: Array[f32]):
+        out[0] = tensor[0] * vector[1]
+
+    with Tape() as tape:
+        reads_it_twice.forall(1)(x, first)
+        takes_it_twice.forall(1)(x, x, second)
+    for target, reason in ((first, "as a global"), (second, "passes by value")):
+        with pytest.raises(GradientError, match=reason):
+            tape.gradient(target, [x])
+
+
 def test_numpy_s_work_on_a_shared_tensor_is_refused():
     x, out = (cubepy.client("cpu").ones(3) for _ in range(2))
     view = np.from_dlpack(x)

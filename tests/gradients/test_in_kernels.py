@@ -238,3 +238,34 @@ def test_mistakes(client, use, message):
     with pytest.raises(CompileError, match=message) as caught:
         kernel.forall(1)(client.ones(1))
     assert caught.value.file == __file__
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        (lambda g, x: g * x - g / 4 if x > 0 else 0, 3 * 1.75),
+        (lambda g, x: min(g, 1), None),
+        (lambda g, x: g + 1, None),
+        (lambda g, x: g if g > 0 else 0, None),
+    ],
+)
+def test_a_rule_must_be_linear_where_grad_goes_through_a_loop(client, rule, expected):
+    marked = cube(lambda x: x)
+    marked.vjp(rule)
+
+    def repeated(x, trips):
+        y, total = marked(x), 0.0
+        for _ in range(trips):
+            total += y
+        return total
+
+    @cube(launch=True)
+    def slope(x: Array[f32], trips: int):
+        x[0] = grad(repeated)(x[0], trips)
+
+    if expected:
+        slope.forall(1)(x := client.full(1, 2.0), 3)
+        assert x.item() == expected
+    else:
+        with pytest.raises(GradientError, match="not linear"):
+            slope.forall(1)(client.ones(1), 3)

@@ -29,6 +29,7 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Function, Region, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, f32
+from cubepy.lang.function import CubeFunction
 
 
 def parts_of(ctx: Context, value: Any) -> Sequence[Any] | None:
@@ -112,16 +113,16 @@ def set_apart(
 
 def call_with_rule(
     ctx: Context,
-    name: str,
+    helper: CubeFunction,
     values: dict[str, Any],
     body: Callable[[dict[str, Any]], Any],
     rule: Callable[[Any, dict[str, Any]], Any],
-    values_at: int | None,
 ) -> Any:
     """`body(values)`, whose derivative is `rule(cotangent, values)`.
 
-    A decomposition has its values in `result[values_at]`. Its rule gets `(cotangent, result)`.
+    The rule of a decomposition, which has `_values_at`, gets `(cotangent, result)` instead.
     """
+    name, values_at = helper.__name__, helper._values_at
 
     def copied(leaf: Any) -> Any:
         return marked(ctx, "rule_input", leaf) if is_float(leaf) else leaf
@@ -157,6 +158,7 @@ def call_with_rule(
     function, captured = set_apart(ctx, name, types, lower_rule)
     ctx.derivative_order += 1
     attrs = {"rule": function, "inputs": len(inputs), "own": frozenset(ctx.allocations) - earlier}
+    attrs["is_built_in"] = str(helper.__module__).startswith("cubepy.frontend.")
     if values_at is not None:
         first, last = (len(floats_in(ctx, result[:n])) for n in (values_at, values_at + 1))
         attrs |= {"tag": object(), "values": range(first, last)}

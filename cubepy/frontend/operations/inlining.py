@@ -76,9 +76,7 @@ def call_function(
         return call_function(ctx, rule, [cotangent, *bound.args], bound.kwargs)
 
     body = functools.partial(inline, ctx, frame, node)
-    return differentiation.call_with_rule(
-        ctx, function.__name__, values, body, call_rule, function._values_at
-    )
+    return differentiation.call_with_rule(ctx, function, values, body, call_rule)
 
 
 def frame_for(ctx: Context, function: CubeFunction) -> tuple[Frame, syntax.FunctionNode]:

@@ -111,7 +111,7 @@ def autograd() -> Any:
     return importlib.import_module("cubepy.torch.autograd")
 
 
-def telling_of_reads(listener: Callable[[int, int], None]) -> AbstractContextManager[object]:
+def telling_of_reads(listener: Callable[[int, int, str], None]) -> AbstractContextManager[object]:
     """Within the block, it gets the addresses that the user's calls of torch compute from."""
     return _read_watcher()(listener) if "torch" in sys.modules else nullcontext()
 
@@ -127,7 +127,7 @@ def _read_watcher() -> Any:
         return {x.untyped_storage().data_ptr(): x for x in floats if torch._C._has_storage(x)}
 
     class ReadWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
-        def __init__(self, listener: Callable[[int, int], None]) -> None:
+        def __init__(self, listener: Callable[[int, int, str], None]) -> None:
             super().__init__()
             self.listener = listener
 
@@ -139,7 +139,9 @@ def _read_watcher() -> Any:
             writes = name == "__setitem__" or "out" in kw or _IN_PLACE.fullmatch(name)
             leaves = name in _TO_PYTHON or storages(result).keys() - given.keys()
             for address, x in given.items() if writes or leaves else ():
-                self.listener(address, address + x.untyped_storage().nbytes())
+                self.listener(
+                    address, address + x.untyped_storage().nbytes(), "torch computes with"
+                )
             return result
 
     plain = torch.Tensor, torch.nn.Parameter
