@@ -193,6 +193,29 @@ def _polar(cotangents: Any, a: Any) -> Any:
     return (found,)
 
 
+@routines.solve.vjp
+@as_kernel_code
+def _solve(cotangent: Any, a: Any, b: Any) -> Any:
+    of_b = routines.solve(np.conj(a.T), cotangent)
+    return -of_b @ np.conj(routines.solve(a, b).T), of_b
+
+
+@routines.cholesky.vjp
+@as_kernel_code
+def _cholesky(cotangent: Any, a: Any) -> Any:
+    """For the lower triangle, which is all that it reads."""
+    lower, halves = routines.cholesky(a), np.tri(len(a)) - np.eye(len(a)) / 2
+    inverse = np.linalg.inv(lower)
+    found = inverse.T @ (lower.T @ cotangent * halves.astype(a.dtype)) @ inverse
+    return ((found + found.T) * halves.astype(a.dtype),)
+
+
+@routines.slogdet.vjp
+@as_kernel_code
+def _slogdet(cotangents: Any, a: Any) -> Any:
+    return (cotangents[1] * np.linalg.inv(a).T,)
+
+
 @routines.det.vjp
 @as_kernel_code
 def _det(cotangent: Any, a: Any) -> Any:

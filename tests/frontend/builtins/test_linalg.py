@@ -259,6 +259,11 @@ def of_complex_det(a):
     return (np.linalg.det(a * (1 + 2j) + 1j * a * a) * (2 - 1j)).real
 
 
+def of_complex_solve(a):
+    z = a * (1 + 2j) + 1j * a * a
+    return (weighted(np.linalg.solve(z, z[0] ** 2)) * (2 - 1j)).real
+
+
 def of_the_rest(a):
     linalg = np.linalg
     return weighted(linalg.inv(a), *linalg.qr(a), linalg.cholesky(a @ a.T)) + linalg.slogdet(a)[1]
@@ -285,6 +290,7 @@ def random_matrix(*shape):
         (of_complex_det, random_matrix(3, 3) * [0, 1, 1]),
         pytest.param(of_complex_det, random_matrix(4, 4), marks=pytest.mark.large),
         (of_the_rest, random_matrix(2, 2)),
+        (of_complex_solve, random_matrix(2, 2)),
         pytest.param(of_det, random_matrix(5, 5) * [1, 0, 1, 1, 1], marks=pytest.mark.large),
         pytest.param(of_the_rest, random_matrix(5, 5), marks=pytest.mark.large),
     ],
