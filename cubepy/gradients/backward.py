@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from cubepy.gradients import arithmetic
 from cubepy.gradients.arithmetic import Field, field_of, fields_of
 from cubepy.gradients.callers import callers_location
 from cubepy.gradients.entries import Assignment, Entry, Obstacle, keys_of, trace_all
-from cubepy.gradients.recorder import TapeRecorder
+from cubepy.gradients.recorder import Segment, TapeRecorder
 from cubepy.gradients.shadows import Shadows
 from cubepy.gradients.storages import Place
 from cubepy.ir.types import f32
@@ -35,7 +35,7 @@ def gradient(
         weights = _seed(target, seed)
         recorder.notice_changes()
         place, *places = map(recorder.storages.place, (target, *tensors))
-        _check_ends(recorder, target, tensors)
+        _check_ends(recorder.segments[0], place, [*zip(tensors, places, strict=True)])
         shadows = pull_back(recorder, [(place, weights)], places)
         found = [gradient_of(source, shadows) for source in places]
         for other in current.chain() if current else ():
@@ -44,37 +44,36 @@ def gradient(
         return found
 
 
-def _check_ends(recorder: TapeRecorder, target: Tensor[Any], sources: list[Tensor[Any]]) -> None:
+def _check_ends(segment: Segment, target: Place, sources: list[tuple[Tensor[Any], Place]]) -> None:
     """Refuses the mistakes that would otherwise give a gradient of zeros."""
-    segment, place = recorder.segments[0], recorder.storages.place
 
-    def first_use(tensor: Tensor[Any]) -> Entry | None:
-        storage = place(tensor).storage.root
-        for step in (step for entry in segment.entries for step in entry.steps()):
+    def use_of(place: Place, entries: Iterable[Entry] = segment.entries) -> Entry | None:
+        storage = place.storage.root
+        for step in (step for entry in entries for step in entry.steps()):
             if any(x.storage.root is storage for x in (*step.reads, *step.writes)):
                 return step
         return None
 
-    is_a_source = any(place(x).storage.root is place(target).storage.root for x in sources)
-    if target.size and not is_a_source and not first_use(target):
+    is_a_source = any(x.storage.root is target.storage.root for _, x in sources)
+    if all(target.shape) and not is_a_source and not use_of(target, reversed(segment.entries)):
         raise GradientError(
             "nothing that the tape recorded has used the target",
             callers_location(),
             "compute it within the tape's block, by kernels or the library",
         )
-    for n, source in enumerate(sources):
-        is_target = place(source).storage.root is place(target).storage.root
+    for n, (source, place) in enumerate(sources):
+        is_target = place.storage.root is target.storage.root
         is_foreign = source.size and not isinstance(source._memory, Pooled)
-        if is_foreign and not is_target and not first_use(source):
+        if is_foreign and not is_target and not use_of(place):
             raise GradientError(
                 f"source {n} is another library's array, which no launch has taken as a tensor",
                 callers_location(),
                 "a NumPy array is a constant as a global, or when passed for a number, vector or "
                 "matrix: pass client.array(...) of it instead",
             )
-        if segment.is_older(source._memory) or not (step := first_use(source)):
+        if segment.is_older(source._memory) or not (step := use_of(place)):
             continue
-        is_read = any(x.storage.root is place(source).storage.root for x in step.reads)
+        is_read = any(x.storage.root is place.storage.root for x in step.reads)
         if not (is_read or isinstance(step, Assignment)):
             raise GradientError(
                 f"source {n} is computed here, and did not exist when the tape's block began",

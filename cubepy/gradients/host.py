@@ -110,7 +110,7 @@ class Host:
             and not on_host(tensor).tobytes().strip(b"\0")
         ):
             return None
-        return (NewArray if is_new else Arrival)(self, [place], self.departures)
+        return (NewArray if is_new else FirstUse)(self, [place], self.departures)
 
 
 class Departure(Obstacle):
@@ -160,6 +160,13 @@ class Arrival(Obstacle):
         affected = [(x, key) for x in self.writes for key in x.keys if key.type.is_float]
         varied.update(key for _, key in affected)
         return refusing(affected, error)
+
+
+class FirstUse(Arrival):
+    """Of another library's array. A source is taken to be as it was when the block began."""
+
+    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
+        return super().trace(varied, sources) if sources.isdisjoint(keys_of(self.writes)) else None
 
 
 class NewArray(Arrival):

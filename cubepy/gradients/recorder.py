@@ -54,7 +54,7 @@ class Segment:
 class TapeRecorder(recording.Recorder):
     def __init__(self, segment: Segment | None = None, host: Host | None = None) -> None:
         """It needs a `host` only if the user's code runs between its steps, as on a tape."""
-        self.storages, self.host = Storages(), host
+        self.storages, self.host, self.keeps_arrays = Storages(), host, host is not None
         self.segments = [segment or Segment(saves=True, is_checkpoint=False)]
         self._sites: dict[Hashable, Site] = {}
         self._mirrors: dict[Hashable, tuple[Tensor[Any], Saved]] = {}

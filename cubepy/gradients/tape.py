@@ -45,7 +45,7 @@ class Tape:
         for outer in recorder.chain():
             if isinstance(outer, TapeRecorder) and outer.host:
                 outer.host.marks |= host.marks
-        self._block.enter_context(pytorch.telling_of_reads(recorder.reading_addresses))
+        self._block.enter_context(pytorch.watching_reads())
         return self
 
     def __exit__(self, kind: object, *exception: object) -> None:

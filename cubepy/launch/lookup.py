@@ -13,6 +13,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from cubepy.codegen.abi import LaunchPlan
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
@@ -159,7 +160,7 @@ class Lookup:
                     what = what if parameter.cls is Vector else "items"
                     raise ArgumentTypeError(f"{where} must be a sequence of {count} {what}")
                 if recording.recorders and isinstance(value, np.ndarray):
-                    recording.read_by_value(value)
+                    recording.read_addresses(*byte_bounds(value), "this passes by value")
                 found += self.flatten(list(value), parameter.fields)
             elif declared is not None and not isinstance(value, declared):
                 raise ArgumentTypeError(

@@ -266,8 +266,8 @@ class Client(Backend):
         queue = self._current.get()
         queue.refuse_while_recording("a read")
         dense = self._checked_for_reading(tensors, "read")
-        if recording.recorders:
-            recording.read(tensors)
+        for tensor in tensors:
+            recording.copy_out(tensor)
         for n, t in enumerate(tensors):
             if not t._layout.contiguous and is_worth_packing(t._last - t._first, t.nbytes):
                 dense[n] = t.contiguous()

@@ -14,14 +14,11 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from numpy.lib.array_utils import byte_bounds
-
 from cubepy.runtime import watching
 from cubepy.support.interrupts import with_value
 
 if TYPE_CHECKING:
     from cubepy.runtime.client import Client
-    from cubepy.runtime.conversions import NDArray
     from cubepy.runtime.memory import Memory
     from cubepy.runtime.tensor import Tensor
 
@@ -60,6 +57,7 @@ Step = Launch | Copy | Opaque
 
 class Recorder(watching.Watcher):
     observes = False
+    keeps_arrays = False  # it goes on reading other libraries' arrays after their launches
     outer: Recorder | None = None  # the one that was current when it began
 
     def record(self, step: Any) -> Any:
@@ -78,12 +76,13 @@ class Recorder(watching.Watcher):
 
     def copying_out(self, tensor: Tensor[Any]) -> None:
         """The user is about to get the tensor's items as an array."""
+        self.reading(tensor)
 
     def reading(self, tensor: Tensor[Any]) -> None:
-        """The host is about to get its items in any form, as a number too."""
+        """The same, or as Python's numbers."""
 
     def reading_addresses(self, first: int, last: int, how: str) -> None:
-        """The same for another library's memory. `how` begins a message: "torch computes with"."""
+        """A read of another library's memory. `how` begins a message: "torch computes with"."""
 
     def chain(self) -> list[Recorder]:
         """It and those around it, which record the same steps."""
@@ -152,21 +151,24 @@ def expose(tensor: Tensor[Any]) -> None:
     tensor._memory.expose()
 
 
+def _told() -> list[Recorder]:
+    return recorders.copy() if recorders and is_listening() else []
+
+
 def copy_out(tensor: Tensor[Any]) -> None:
     notice(tensor)
-    for recorder in recorders.copy() if recorders and is_listening() else ():
+    for recorder in _told():
         recorder.copying_out(tensor)
 
 
-def read(tensors: Sequence[Tensor[Any]]) -> None:
-    for recorder in recorders.copy() if is_listening() else ():
-        for tensor in tensors:
-            recorder.reading(tensor)
+def read(tensor: Tensor[Any]) -> None:
+    for recorder in _told():
+        recorder.reading(tensor)
 
 
-def read_by_value(array: NDArray) -> None:
-    for recorder in recorders.copy() if is_listening() and array.size else ():
-        recorder.reading_addresses(*byte_bounds(array), "this passes by value")
+def read_addresses(first: int, last: int, how: str) -> None:
+    for recorder in _told():
+        recorder.reading_addresses(first, last, how)
 
 
 @contextmanager

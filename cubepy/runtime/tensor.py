@@ -209,11 +209,10 @@ class Tensor(Strided, Generic[T]):
 
     def numpy(self) -> NDArray:
         """A copy on the host, once earlier work is done."""
-        recording.copy_out(self)
         return self.client.read(self)[0]
 
     def _items(self) -> NDArray:
-        """The same, for text, a comparison or an integer, which no gradient can flow through."""
+        """The same, with no word to a tape or to autograd."""
         return recording.unseen(lambda: self.client.read(self)[0])
 
     def _as_constant(self) -> Tensor[T]:
@@ -228,7 +227,8 @@ class Tensor(Strided, Generic[T]):
         """The only item, as a Python number, once earlier work is done."""
         if self.size != 1:
             raise ArgumentValueError(f"item() needs a tensor of one item, not shape {self.shape}")
-        return self.client.read(self)[0].item()
+        recording.read(self)
+        return self._items().item()
 
     def __bool__(self) -> bool:
         if self.size != 1:
@@ -246,7 +246,8 @@ class Tensor(Strided, Generic[T]):
 
     def tolist(self) -> Any:
         """The items as nested lists of Python numbers, once earlier work is done."""
-        return self.client.read(self)[0].tolist()
+        recording.read(self)
+        return self._items().tolist()
 
     def __format__(self, spec: str) -> str:
         if spec and self.size != 1:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from cubepy.errors import LaunchError
-from cubepy.runtime import devices, operator_context, waiting
+from cubepy.runtime import devices, operator_context, recording, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, as_torch_dtype, torch_dtype
 from cubepy.runtime.interop import importing, pytorch
@@ -106,6 +106,8 @@ class Running(_Call):
     def view(self, x: Any, queue: Queue) -> Tensor[Any] | None:
         if x.__class__ not in _PLAIN or queue is not self.queue or not self.shares_memory:
             return None
+        if recording.recorders and any(each.keeps_arrays for each in recording.recorders):
+            return None  # these views do not keep their tensors alive
         if not x.is_cpu or self.client._held if self.gpu is None else x.get_device() != self.gpu:
             return None
         try:

@@ -219,7 +219,14 @@ def test_a_look_at_the_items_leaves_the_gradient_alone():
     assert torch.autograd.grad(x.sum(), x)[0].tolist() == [1] * 4
 
 
-@pytest.mark.parametrize("leave", [torch.from_dlpack, lambda t: leaf(4).new_tensor(t.numpy())])
+@pytest.mark.parametrize(
+    "leave",
+    [
+        torch.from_dlpack,
+        lambda t: leaf(4).new_tensor(t.numpy()),
+        lambda t: leaf(4).new_tensor(t.client.read(t)[0]),
+    ],
+)
 def test_an_export_spoils_the_gradient_of_an_earlier_result(leave):
     y = leaf(4) * 2
     z = y + 1

@@ -187,3 +187,22 @@ def test_torch_s_work_between_launches(work, is_refused):
             tape.gradient(out, [x], np.ones(3))
     else:
         assert tape.gradient(out, [x], np.ones(3))[0].tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("has_torch_s_work", [False, True])
+def test_an_operator_under_a_tape(has_torch_s_work):
+    torch = pytest.importorskip("torch")
+
+    @cubepy.torch.custom_op(f"gradients::taped_{has_torch_s_work}")
+    def square(x: torch.Tensor) -> torch.Tensor:
+        multiply.forall(3)(x, x * 1 if has_torch_s_work else x, out := torch.empty_like(x))
+        return out
+
+    x = torch.full([3], 2.0)
+    with Tape() as tape:
+        out = square(square(x))
+    if has_torch_s_work:
+        with pytest.raises(GradientError, match="torch computes with"):
+            tape.gradient(out, [x], np.ones(3))
+    else:
+        assert tape.gradient(out, [x], np.ones(3))[0].tolist() == [32] * 3

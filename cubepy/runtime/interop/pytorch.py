@@ -111,14 +111,16 @@ def autograd() -> Any:
     return importlib.import_module("cubepy.torch.autograd")
 
 
-def telling_of_reads(listener: Callable[[int, int, str], None]) -> AbstractContextManager[object]:
-    """Within the block, it gets the addresses that the user's calls of torch compute from."""
-    return _read_watcher()(listener) if "torch" in sys.modules else nullcontext()
+def watching_reads() -> AbstractContextManager[object]:
+    """Within the block, recorders are told what the user's calls of torch compute from."""
+    return _read_watcher()() if "torch" in sys.modules else nullcontext()
 
 
 @functools.cache
 def _read_watcher() -> Any:
     torch = sys.modules["torch"]
+    plain = torch.Tensor, torch.nn.Parameter
+    operators = torch._ops.OpOverload, torch._ops.OpOverloadPacket
 
     def storages(values: Any) -> dict[int, Any]:
         """The tensors of floats among them, by the address of their storage."""
@@ -126,25 +128,27 @@ def _read_watcher() -> Any:
         floats = (x for x in tensors if x.is_floating_point() or x.is_complex())
         return {x.untyped_storage().data_ptr(): x for x in floats if torch._C._has_storage(x)}
 
-    class ReadWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
-        def __init__(self, listener: Callable[[int, int, str], None]) -> None:
-            super().__init__()
-            self.listener = listener
+    def tell(given: dict[int, Any]) -> None:
+        for address, x in given.items():
+            end = address + x.untyped_storage().nbytes()
+            recording.read_addresses(address, end, "torch computes with")
 
+    class ReadWatcher(torch.overrides.TorchFunctionMode):  # type: ignore[misc, name-defined]
         def __torch_function__(self, function: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
             name, kw = getattr(function, "__name__", ""), kw or {}
-            if torch.compiler.is_compiling() or _SHAPES_ONLY.fullmatch(name) or _is_own_call():
+            if torch.compiler.is_compiling() or _SHAPES_ONLY.fullmatch(name):
                 return function(*args, **kw)
-            result, given = function(*args, **kw), storages((args, kw))
-            writes = name == "__setitem__" or "out" in kw or _IN_PLACE.fullmatch(name)
-            leaves = name in _TO_PYTHON or storages(result).keys() - given.keys()
-            for address, x in given.items() if writes or leaves else ():
-                self.listener(
-                    address, address + x.untyped_storage().nbytes(), "torch computes with"
-                )
+            if isinstance(function, operators):  # it may launch kernels after its work, unwatched
+                tell(storages((args, kw)))
+                return function(*args, **kw)
+            result = function(*args, **kw)
+            if not _is_own_call():
+                given = storages((args, kw))
+                writes = name == "__setitem__" or "out" in kw or _IN_PLACE.fullmatch(name)
+                if writes or name in _TO_PYTHON or storages(result).keys() - given.keys():
+                    tell(given)
             return result
 
-    plain = torch.Tensor, torch.nn.Parameter
     return ReadWatcher
 
 
