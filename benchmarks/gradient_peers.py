@@ -1,9 +1,9 @@
-"""Four programs that Warp and Taichi differentiate rightly, in each system, on the CPU.
+"""Programs that Warp and Taichi differentiate rightly, in each system, on the CPU.
 
 Each is timed from clearing the gradients, through the forward pass, to the end of the backward.
 """
 
-import functools
+import itertools
 import math
 
 import numpy as np
@@ -11,7 +11,7 @@ import taichi as ti
 import warp as wp
 
 import cubepy
-from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Tensor, cube, f32
+from cubepy import ABSOLUTE_POS, ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Array, Tensor, cube, f32
 
 STEPS = 100
 
@@ -161,22 +161,101 @@ def in_taichi(name, items, shape):
     return run
 
 
+@cube(launch=True)
+def swing(x: Array[f32], v: Array[f32], dt: f32, next_x: Array[f32], next_v: Array[f32]):
+    i = ABSOLUTE_POS
+    next_v[i] = speed = v[i] - dt * math.sin(x[i])
+    next_x[i] = x[i] + dt * speed
+
+
+_Floats = wp.array(dtype=float)
+
+
+@wp.kernel
+def warp_swing(x: _Floats, v: _Floats, dt: float, next_x: _Floats, next_v: _Floats):
+    i = wp.tid()
+    speed = v[i] - dt * wp.sin(x[i])
+    next_v[i] = speed
+    next_x[i] = x[i] + dt * speed
+
+
+@ti.kernel
+def taichi_swing(x: ti.template(), v: ti.template(), dt: float, t: int):
+    for i in range(x.shape[1]):
+        speed = v[t, i] - dt * ti.sin(x[t, i])
+        v[t + 1, i] = speed
+        x[t + 1, i] = x[t, i] + dt * speed
+
+
+def states_in_cubepy(items):
+    """A simulation with a state for each step, as Warp and Taichi need one written."""
+    client, n = cubepy.client("cpu"), len(items)
+    states = [(client.array(items), client.zeros(n)) for _ in range(STEPS + 1)]
+    seed = client.ones(n)
+
+    def run():
+        with cubepy.Tape() as tape:
+            for now, later in itertools.pairwise(states):
+                swing.forall(n)(*now, 0.01, *later)
+        return tape.gradient(states[-1][0], states[0], seed)[0]
+
+    return run
+
+
+def states_in_warp(items):
+    new = {"dtype": float, "device": "cpu", "requires_grad": True}
+    states = [(wp.array(items, **new), wp.zeros(len(items), **new)) for _ in range(STEPS + 1)]
+
+    def run():
+        with wp.Tape() as tape:
+            for now, later in itertools.pairwise(states):
+                wp.launch(warp_swing, len(items), [*now, 0.01, *later], device="cpu")
+        for first in states[0]:  # the backward pass clears the others' gradients
+            first.grad.zero_()
+        states[-1][0].grad.fill_(1.0)
+        tape.backward()
+        return states[0][0].grad
+
+    return run
+
+
+def states_in_taichi(items):
+    x, v = (ti.field(ti.f32, (STEPS + 1, len(items)), needs_grad=True) for _ in range(2))
+    x.from_numpy(np.tile(items, (STEPS + 1, 1)))
+    seed = np.zeros(x.shape, "f4")
+    seed[-1] = 1
+
+    def run():
+        v.grad.fill(0)
+        for t in range(STEPS):
+            taichi_swing(x, v, 0.01, t)
+        x.grad.from_numpy(seed)
+        for t in reversed(range(STEPS)):
+            taichi_swing.grad(x, v, 0.01, t)
+        ti.sync()
+        return x.grad
+
+    return run
+
+
 def table(seconds, size, only):
     wp.config.quiet = True
     ti.init(ti.cpu, log_level=ti.ERROR)
     side, small, particles = math.isqrt(size), round(size**0.375), size // 256
     shapes = {"activation": (side, side), "stencil": (side, side), "product": (small, small)}
     yield "| program | cubepy, ms | Warp | Taichi |\n| --- | --: | --: | --: |"
-    for name, shape in [*shapes.items(), ("chain", (STEPS, particles)), ("chain", (STEPS, 64))]:
+    steps = [(name, (STEPS, n)) for name in ("chain", "states") for n in (particles, 64)]
+    for name, shape in [*shapes.items(), *steps]:
         if only and name not in only:
             continue
-        items = np.random.default_rng(0).random((1, shape[1]) if name == "chain" else shape, "f4")
-        runs = [make(name, items, shape) for make in (in_cubepy, in_warp, in_taichi)]
-        expected = runs[0]().numpy()
-        check = functools.partial(
-            np.testing.assert_allclose, desired=expected, rtol=1e-3, atol=1e-4
-        )
-        check(runs[1]().numpy())
-        check(runs[2]().to_numpy())
+        is_stepped = name not in shapes
+        items = np.random.default_rng(0).random((1, shape[1]) if is_stepped else shape, "f4")
+        if name == "states":
+            runs = [make(items[0]) for make in (states_in_cubepy, states_in_warp, states_in_taichi)]
+        else:
+            runs = [make(name, items, shape) for make in (in_cubepy, in_warp, in_taichi)]
+        expected = runs[0]().numpy().reshape(items.shape)
+        for found in (runs[1]().numpy().reshape(items.shape), runs[2]().to_numpy()[: len(items)]):
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4)
         times = (f"{seconds(run, lambda: None) * 1e3:.1f}" for run in runs)
         yield f"| {name} {shape} | {' | '.join(times)} |"

@@ -38,7 +38,7 @@ class ByNumbers(Generic[T]):
     """Caches a function of a launch's numbers, by those that it has ever read."""
 
     def __init__(self, function: Callable[[Numbers], T]) -> None:
-        self._function = function
+        self._function, self.reads_scalars = function, False
         self._known: tuple[tuple[Slot, ...], dict[tuple[int, ...], T]] = (), {}
 
     def __call__(self, numbers: Numbers) -> T:
@@ -50,6 +50,7 @@ class ByNumbers(Generic[T]):
         if len(read) > len(slots) or len(answers) >= _KEPT_ANSWERS:
             answers = {}
         answers[tuple(read.values())] = answer
+        self.reads_scalars |= any(slot.kind == "scalar" for slot in read)
         self._known = tuple(read), answers
         return answer
 

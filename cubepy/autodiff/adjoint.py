@@ -103,7 +103,7 @@ class Differentiable:
             function = strip_marks(LogWriter(self._written, layout).run())
         return Derived(function, self.arguments, _LOG, self._is_guarded)
 
-    def adjoint(self, question: Question) -> Callable[[Numbers], Answer]:
+    def adjoint(self, question: Question) -> ByNumbers[Answer]:
         """That raises `GradientError` if a gradient would flow through what has no derivative."""
         return self._answers(question)
 

@@ -6,6 +6,7 @@
 | `storages`   | which tensors share memory                                          |
 | `saved`      | what a tensor held, copied only if something is about to change it  |
 | `shadows`    | the cotangents of a backward pass                                   |
+| `patterns`   | what launches of one kernel on like tensors have in common          |
 | `dispatch`   | compiles and launches the kernels that differentiation derives      |
 | `entries`    | what a tape keeps of a step; the entries for copies and obstacles   |
 | `launches`   | the entry for a launch of a kernel                                  |

@@ -15,6 +15,7 @@ from cubepy.autodiff.plans import GRID_NUMBERS
 from cubepy.compiler import Request
 from cubepy.compiler.driver import differentiable
 from cubepy.gradients.host import arrays_in, floats_in
+from cubepy.gradients.patterns import Pattern
 from cubepy.ir.expressions import evaluate
 from cubepy.ir.facts import (
     Argument,
@@ -39,7 +40,7 @@ from cubepy.runtime.client import Client
 from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 
-_KEPT_LAUNCHERS = 64
+_KEPT_LAUNCHERS, _KEPT_PATTERNS = 64, 256
 
 
 class Recordable:
@@ -55,7 +56,13 @@ class Recordable:
         self.tables = list(arrays_in(given))
         scalars = (x for x in leaves(origin.arguments) if isinstance(x, ScalarArgument))
         self._float_arguments = [x.position for x in scalars if x.type.kind in "fc"]
-        self.takes_floats = bool(self._constants or self._float_arguments)
+        self.parts = sorted(found.reads | found.writes, key=lambda x: (x.position, x.type.name))
+        self.read, self.written, self.used = (
+            sorted({x.position for x in parts}) for parts in (found.reads, found.writes, self.parts)
+        )
+        self.pattern = functools.lru_cache(_KEPT_PATTERNS)(
+            functools.partial(Pattern, found, self.parts)
+        )
         self.log_size = ByNumbers(self._log_size)
         self._dispatchers: dict[Derived, _DerivedDispatcher] = {}
 
@@ -108,11 +115,11 @@ def number_of(launcher: Launcher, values: Sequence[Any], slot: Slot) -> int:
 
 def hollow(tensor: Tensor[Any]) -> Tensor[Any]:
     """A tensor's shape and strides alone, for a kernel that does not touch its items."""
-    memory = Memory(None, tensor._memory.address, 0)
-    made: Tensor[Any] = Tensor(
-        tensor.client, memory, tensor._address, tensor.dtype, tensor.shape, tensor.strides
-    )
-    made._reach = 0, 0
+    made: Tensor[Any] | None = getattr(tensor, "_hollow", None)
+    if made is None:
+        memory, form = Memory(None, tensor._memory.address, 0), (tensor._shape, tensor._strides)
+        made = Tensor(tensor.client, memory, tensor._address, tensor._dtype, *form)
+        made._reach, tensor._hollow = (0, 0), made
     return made
 
 

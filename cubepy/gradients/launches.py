@@ -7,23 +7,21 @@ from one time to the next is worked out once, in a `Site`.
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Container, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Hashable, Sequence
+from typing import Any, TypeVar
 
-from cubepy.autodiff.accesses import Numbers
-from cubepy.autodiff.adjoint import Answer, Parts, Question
+from cubepy.autodiff.accesses import ByNumbers
 from cubepy.autodiff.plans import Plan
 from cubepy.errors import GradientError, OutOfMemoryError
 from cubepy.gradients import saved
 from cubepy.gradients.arithmetic import new_flat
 from cubepy.gradients.dispatch import Recordable, hollow, number_of
 from cubepy.gradients.entries import Backward, Entry
+from cubepy.gradients.patterns import Flow
 from cubepy.gradients.saved import Saved
 from cubepy.gradients.shadows import Shadows
-from cubepy.gradients.storages import Key, Storages
+from cubepy.gradients.storages import Key, Place, Storages
 from cubepy.ir.expressions import evaluate
-from cubepy.ir.facts import Slot
 from cubepy.ir.types import i32, u32
 from cubepy.launch.premises import are_disjoint
 from cubepy.runtime import recording
@@ -38,86 +36,55 @@ LaunchData = tuple[dict[int, Saved], dict[int, Saved], Tensor[Any] | None]
 class Site:
     """A kernel, a launcher and the tensors of a launch."""
 
-    def __init__(self, kernel: Recordable, step: recording.Launch, storages: Storages) -> None:
-        self.kernel, self.launcher, code = kernel, step.launcher, kernel.code
-        tensors = {n: x for n, x in enumerate(step.values) if isinstance(x, Tensor)}
-        self.outlines = {n: hollow(tensor) for n, tensor in tensors.items()}
-        self.nothing = next(iter(self.outlines.values()))
-        positions = [sorted({x.position for x in parts}) for parts in (code.reads, code.writes)]
-        self.places = {n: storages.place(tensors[n]) for each in positions for n in each}
-        self.reads, self.writes = ([self.places[n] for n in each] for each in positions)
-        self.distinct = frozenset(n for n in self.places if are_disjoint(tensors[n]))
-        self.is_private = not any(x._memory.is_exposed for x in tensors.values())
+    def __init__(
+        self,
+        kernel: Recordable,
+        step: recording.Launch,
+        storages: Storages,
+        known: dict[Tensor[Any], Place],
+    ) -> None:
+        """`known` has the places of cubepy's own tensors so far, by their outlines."""
+        self.kernel, self.launcher, values = kernel, step.launcher, step.values
+        self.outlines, self.places, self.is_private = {}, {}, True
+        for n, x in enumerate(values):
+            if isinstance(x, Tensor):
+                self.nothing = self.outlines[n] = hollow(x)
+                self.is_private &= not x._memory.is_exposed
+        distinct = []
+        for n in kernel.used:
+            x, outline = values[n], self.outlines[n]
+            if not self.is_private:
+                self.places[n] = storages.place(x)
+            else:
+                self.places[n] = known.get(outline) or known.setdefault(outline, storages.place(x))
+            if x._layout.contiguous or are_disjoint(x):
+                distinct.append(n)
+        self._distinct = tuple(distinct)
+        self.reads = [*map(self.places.__getitem__, kernel.read)]
+        self.writes = [*map(self.places.__getitem__, kernel.written)]
         self._pass: object = None
-        self._fixed: dict[Callable[[Numbers], Any], Any] = {}
+        self._fixed: dict[ByNumbers[Any], Any] = {}
 
-    def ask(self, function: Callable[[Numbers], T], values: Sequence[Any]) -> T:
+    def ask(self, function: ByNumbers[T], values: Sequence[Any]) -> T:
         """Of a launch's numbers. An answer that takes none of its scalars holds for the site."""
         if (found := self._fixed.get(function)) is None:
-            kinds = set()
-
-            def number(slot: Slot) -> int:
-                kinds.add(slot.kind)
-                return number_of(self.launcher, values, slot)
-
-            found = function(number)
-            if "scalar" not in kinds:
+            found = function(functools.partial(number_of, self.launcher, values))
+            if not function.reads_scalars:
                 self._fixed[function] = found
         return found
 
-    def begin(self, which: object) -> None:
-        """Storages may have been merged since the last backward pass."""
-        self._pass, code = which, self.kernel.code
-        parts = sorted(code.reads | code.writes, key=lambda x: (x.position, x.type.name))
-        self.keys = {x: self.places[x.position].key(x.type) for x in parts}
-        users, sizes = Counter(self.keys.values()), []
-        for part, key in self.keys.items():
-            place = self.places[part.position]
-            if users[key] == 1 and place.fills_storage and place.holds_only(part.type):
-                sizes.append((part, (place.last - place.first) // part.type.itemsize))
-        self.sizes = tuple(sizes)
-        self._flows: dict[tuple[bool, ...], _Flow | None] = {}
-
-    def among(self, wanted: Container[Key]) -> Parts:
-        return frozenset([part for part, key in self.keys.items() if key in wanted])
-
-    def flow(self, varied: set[Key], which: object) -> _Flow | None:
-        """None if the launch writes nothing that depends on what is `varied`."""
+    def flow(self, varied: set[Key], which: object) -> Flow | None:
+        """In the pass `which`. Storages may have been merged since the last one."""
         if self._pass is not which:
-            self.begin(which)
-        if (key := (*map(varied.__contains__, self.keys.values()),)) not in self._flows:
-            changed = self.kernel.code.varied(before := self.among(varied))
-            self._flows[key] = _Flow(self, before, changed) if changed else None
-        return self._flows[key]
-
-
-class _Flow:
-    """A site, with what is varied before its launch and after it."""
-
-    def __init__(self, site: Site, before: Parts, changed: Parts) -> None:
-        self.changed = {site.keys[part] for part in changed}
-        self.before, self.after = before, before | site.among(self.changed)
-        self.dropped = [site.keys[part] for part in self.after - before]
-        self._tasks: dict[tuple[bool, ...], _Task | None] = {}
-
-    def task(self, site: Site, shadows: Shadows) -> _Task | None:
-        """None if the target depends on nothing that the launch writes."""
-        if (key := shadows.state_of(site.keys.values())) not in self._tasks:
-            self._tasks[key] = self._new_task(site, shadows)
-        return self._tasks[key]
-
-    def _new_task(self, site: Site, shadows: Shadows) -> _Task | None:
-        code, keys, after = site.kernel.code, site.keys, self.after
-        if not (targets := site.among(shadows.useful) & after & code.writes):
-            return None
-        new = frozenset([part for part, _ in site.sizes if not shadows.has(keys[part])])
-        question = Question(after, targets, self.before & targets, site.sizes, new, site.distinct)
-        return _Task(code.adjoint(question), [keys[x] for x in code.useful(targets) & after])
-
-
-class _Task(NamedTuple):
-    answers: Callable[[Numbers], Answer]
-    useful: list[Key]  # what the target depends on, once the adjoint has run
+            keys, sizes, parts = [], [], self.kernel.parts
+            for position, dtype in parts:
+                keys.append((place := self.places[position]).key(dtype))
+                sizes.append(place.size_of_whole(dtype))
+            self._pattern = self.kernel.pattern(
+                (*map(keys.index, keys),), (*sizes,), self._distinct
+            )
+            self._pass, self.keys = which, dict(zip(parts, keys, strict=True))
+        return self._pattern.flow((*map(varied.__contains__, self.keys.values()),))
 
 
 class KernelLaunch(Entry):
@@ -132,19 +99,18 @@ class KernelLaunch(Entry):
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
         if (flow := self.site.flow(varied, sources)) is None:
             return None
-        varied |= flow.changed
+        varied.update(map(self.site.keys.__getitem__, flow.changed))
         return functools.partial(self._backward, flow)
 
-    def _backward(self, flow: _Flow, shadows: Shadows, data: LaunchData) -> None:
-        site = self.site
-        if task := flow.task(site, shadows):
-            answer = site.ask(task.answers, self.values)
+    def _backward(self, flow: Flow, shadows: Shadows, data: LaunchData) -> None:
+        keys, dropped = self.site.keys, flow.dropped
+        if task := flow.task(shadows.state_of(keys.values())):
+            answer = self.site.ask(task.answers, self.values)
             self._run(answer.plan, shadows, data)
-            shadows.useful.update(task.useful)
-            for part in answer.erased:
-                shadows.drop(site.keys[part])
-        for key in flow.dropped:
-            shadows.drop(key)
+            shadows.useful.update(map(keys.__getitem__, task.useful))
+            dropped |= answer.erased
+        for part in dropped:
+            shadows.drop(keys[part])
 
     def _run(self, plan: Plan, shadows: Shadows, data: LaunchData) -> None:
         site, launcher, (earlier, finals, log) = self.site, self.site.launcher, data

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from cubepy.gradients.entries import Assignment, Entry, Obstacle
 from cubepy.gradients.host import Host
 from cubepy.gradients.launches import KernelLaunch, Site, run_logging
 from cubepy.gradients.saved import Saved, form_of
-from cubepy.gradients.storages import Place, Storage, Storages
+from cubepy.gradients.storages import Key, Place, Storage, Storages
 from cubepy.runtime import devices, recording
 from cubepy.runtime.interop import importing
 from cubepy.runtime.memory import Memory, Pooled, allocation_count
@@ -57,6 +57,7 @@ class TapeRecorder(recording.Recorder):
         self.storages, self.host, self.keeps_arrays = Storages(), host, host is not None
         self.segments = [segment or Segment(saves=True, is_checkpoint=False)]
         self._sites: dict[Hashable, Site] = {}
+        self._places: dict[Tensor[Any], Place] = {}
         self._mirrors: dict[Hashable, tuple[Tensor[Any], Saved]] = {}
 
     def add(self, entry: Entry | None, data: Any = None, place: Caller | None = None) -> None:
@@ -73,10 +74,11 @@ class TapeRecorder(recording.Recorder):
         for x in step.values:
             if x.__class__ is Tensor:
                 if not isinstance(memory := x._memory, Pooled) or memory.is_exposed:
-                    return Site(kernel, step, self.storages)
+                    return Site(kernel, step, self.storages, self._places)
                 key += memory.number, x._address, x._key, x._shape, x._strides
-        found = self._sites.get(facts := tuple(key))
-        return found or self._sites.setdefault(facts, Site(kernel, step, self.storages))
+        if (found := self._sites.get(facts := tuple(key))) is None:
+            found = self._sites[facts] = Site(kernel, step, self.storages, self._places)
+        return found
 
     def save(self, tensor: Tensor[Any]) -> Saved:
         mirror = self._mirrors.get(form_of(tensor)) if tensor._memory.is_exposed else None
@@ -115,12 +117,19 @@ class TapeRecorder(recording.Recorder):
 
     def reading(self, tensor: Tensor[Any]) -> None:
         if self.host and tensor.size:
-            has_gradient = host.in_place(self.storages.place(tensor))
-            self.add(self.host.departure(has_gradient, "the host gets"))
+            self._depart(self.host, host.in_place(self.storages.place(tensor)), "the host gets")
 
     def reading_addresses(self, first: int, last: int, how: str) -> None:
         if self.host:
-            self.add(self.host.departure(host.in_span(first, last), how))
+            self._depart(self.host, host.in_span(first, last), how)
+
+    def _depart(self, to: Host, has_gradient: Callable[[set[Key]], bool], how: str) -> None:
+        if not to.departures:  # until now, launches have not taken the time to show their floats
+            steps = (x for each in self.segments for entry in each.entries for x in entry.steps())
+            for step in steps:
+                if isinstance(step, KernelLaunch):
+                    to.see(step.site.kernel.floats(step.values))
+        self.add(to.departure(has_gradient, how))
 
     def _identity(self, segment: Segment, tensor: Tensor[Any], is_read: bool) -> list[int | None]:
         """Which items a checkpoint uses. What may rightly differ when it runs again is None.
@@ -191,6 +200,7 @@ class TapeRecorder(recording.Recorder):
         self.notice_changes()
         self._mirrors.clear()
         self._sites.clear()
+        self._places.clear()
 
     def overhear(self, step: Any) -> None:
         what = step.what if isinstance(step, recording.Opaque) else "work"
@@ -310,7 +320,7 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         recorder.add(
             KernelLaunch(site, values), None if kept is None else (kept, finals, log), place
         )
-        if kernel.takes_floats:
+        if recorder.host and recorder.host.departures:
             recorder.arrive(kernel.floats(values), site.writes)
-            if kernel.tables and recorder.host:
-                recorder.add(host.Tables(recorder.host, site.writes, kernel.tables), None, place)
+        if recorder.host and kernel.tables:
+            recorder.add(host.Tables(recorder.host, site.writes, kernel.tables), None, place)

@@ -92,5 +92,6 @@ def save(tensor: Tensor[Any]) -> Saved:
 
 
 def about_to_write(tensor: Tensor[Any]) -> None:
-    if isinstance(pending := tensor._memory.on_write, _Pending) and not is_in_graph(tensor.client):
+    pending = tensor._memory.on_write
+    if pending and isinstance(pending, _Pending) and not is_in_graph(tensor.client):
         pending()

@@ -6,6 +6,7 @@ the shadow, with no copy. One that is *borrowed* so, such as the seed, is copied
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any
 
@@ -19,6 +20,8 @@ from cubepy.runtime.memory import Memory
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.arithmetic import ceil_div
 
+_MOST_REUSED = 1 << 16  # items. For more, the pool's time does not count, and it can free them
+
 
 class Shadows:
     def __init__(self) -> None:
@@ -28,31 +31,46 @@ class Shadows:
         # For each shadow, the views of it that kernels have taken, by their address and form.
         self._views: dict[Key, dict[Hashable, Tensor[Any]]] = {}
 
+        self._private: set[Key] = set()  # only kernels have seen these, so they can be reused
+        self._spare: defaultdict[Hashable, list[Tensor[Any]]] = defaultdict(list)
+
     def has(self, key: Key) -> bool:
         return key in self._flat
 
     def drop(self, key: Key) -> None:
         self.useful.discard(key)
         self._borrowed.discard(key)
-        self._flat.pop(key, None)
         self._views.pop(key, None)
+        flat = self._flat.pop(key, None)
+        if key in self._private and flat is not None:
+            self._private.remove(key)
+            if flat.size <= _MOST_REUSED:
+                self._spare[flat.client, flat.size, working_type(key.type)].append(flat)
 
-    def state_of(self, keys: Collection[Key]) -> tuple[bool, ...]:
-        return (*map(self.useful.__contains__, keys), *map(self._flat.__contains__, keys))
+    def state_of(self, keys: Collection[Key]) -> tuple[tuple[bool, ...], tuple[bool, ...]]:
+        """Which are useful, and which have a shadow."""
+        return (*map(self.useful.__contains__, keys),), (*map(self._flat.__contains__, keys),)
 
     def _set(self, key: Key, flat: Tensor[Any]) -> None:
         self._flat[key], self._views[key] = flat, {}
+        self._private.discard(key)
 
     def is_new_and_whole(self, place: Place, dtype: DType) -> bool:
         """Whether the place is all of a shadow that is still zero."""
-        return place.holds_only(dtype) and place.fills_storage and not self.has(place.key(dtype))
+        return place.size_of_whole(dtype) is not None and not self.has(place.key(dtype))
 
     def leave_unset(self, client: Client, key: Key) -> None:
         """Makes a shadow without clearing it. The caller writes all of its storage."""
-        self._set(key, new_flat(client, _length(key), working_type(key.type)))
+        spare = self._spare.get(form := (client, _length(key), working_type(key.type)))
+        self._flat[key], self._views[key] = spare.pop() if spare else new_flat(*form), {}
+        self._private.add(key)
 
     def field(self, place: Place, field: Field, writes: bool = True) -> Tensor[Any]:
         """The cotangents of one field of a tensor's items."""
+        self._private.discard(place.key(field.type))
+        return self._field(place, field, writes)
+
+    def _field(self, place: Place, field: Field, writes: bool) -> Tensor[Any]:
         assert place.dtype is not None
         key, client, dtype = place.key(field.type), place.client, working_type(field.type)
         if key not in self._flat:
@@ -67,19 +85,20 @@ class Shadows:
             memory = Memory(flat, memory.address, memory.size)
         first = (place.address + field.offset - key.storage.origin) // field.type.itemsize
         layout = field_layout(place.dtype, place.shape, place.strides, field)
-        if not first and layout == (flat._shape, (1,)) and flat.client is client:
-            return flat
         return Tensor(client, memory, flat._address + first * dtype.itemsize, dtype.dtype, *layout)
 
     def for_kernel(self, place: Place, key: Key, writes: bool = True) -> Tensor[Any]:
         """A view that takes the same indexes as the tensor does, for its numbers of one type."""
-        views, form = self._views.get(key), place[1:6]
-        if views and form in views and not (writes and key in self._borrowed):
+        form = place[1:6]
+        if (flat := self._flat.get(key)) is not None and not (writes and key in self._borrowed):
             self.useful.add(key)
-            return views[form]
+            if form == (flat.client, key.storage.origin, flat._dtype, flat._shape, (1,)):
+                return flat
+            if form in (views := self._views[key]):
+                return views[form]
         assert place.dtype is not None
         count = place.dtype.itemsize // key.type.itemsize
-        view = self.field(place, Field(0, key.type, (count,) * (count > 1)), writes)
+        view = self._field(place, Field(0, key.type, (count,) * (count > 1)), writes)
         self._views[key][form] = view
         return view
 

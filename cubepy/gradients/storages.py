@@ -8,7 +8,8 @@ to mean something else.
 from __future__ import annotations
 
 import bisect
-import weakref
+import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,31 +22,53 @@ from cubepy.runtime.memory import Memory, Pooled
 from cubepy.runtime.tensor import Tensor
 from cubepy.support.locks import new_lock
 
+_NONE = frozenset[DType]()
+_new = tuple.__new__  # several times quicker than calling a named tuple's class
+
+
+@functools.lru_cache(256)
+def _types_in(dtype: np.dtype[Any]) -> frozenset[DType]:
+    return frozenset(field.type for field in fields_of(dtype))
+
+
+@functools.lru_cache(4096)
+def _is_dense(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    reach = 1
+    for stride, length in sorted(zip(map(abs, strides), shape, strict=True)):
+        if length > 1 and stride != reach:
+            return False
+        reach *= length
+    return True
+
+
+@functools.lru_cache(4096)
+def _dense_size(
+    item: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...], number: DType
+) -> int | None:
+    is_dense = _types_in(item) == {number} and _is_dense(shape, strides)
+    return math.prod(shape) * item.itemsize // number.itemsize if is_dense else None
+
 
 class Storage:
     """A range of addresses. One that turns out to overlap another is merged into it."""
 
     def __init__(self, low: int, high: int) -> None:
         self.low, self.high = low, high
-        self.types: set[DType] = set()  # of the numbers that it has been used for
-        self.field_types: set[DType] = set()  # those that lie side by side in structs
+        self.origin = low - low % WIDE_ACCESS  # its shadows start here, to be aligned as it is
+        self.types: frozenset[DType] = _NONE  # of the numbers that it has been used for
+        self.field_types = _NONE  # those that lie side by side in structs
         self.is_exposed = False  # another library can reach it
         self.root = self  # the one that it has been merged into
-        self._merged: list[Storage] = []
-
-    @property
-    def origin(self) -> int:
-        """The address at which its shadows start, so that they are aligned as its tensors are."""
-        return self.low - self.low % WIDE_ACCESS
+        self._merged: tuple[Storage, ...] = ()
 
     def absorb(self, other: Storage) -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.origin = min(self.origin, other.origin)
         self.types |= other.types
         self.field_types |= other.field_types
         for each in (other, *other._merged):
             each.root = self
-            self._merged.append(each)
-        other._merged.clear()
+        self._merged, other._merged = (*self._merged, other, *other._merged), ()
 
 
 class Key(NamedTuple):
@@ -68,7 +91,7 @@ class Place(NamedTuple):
     last: int
 
     def key(self, dtype: DType) -> Key:
-        return Key(self.storage.root, dtype)
+        return _new(Key, (self.storage.root, dtype))
 
     @property
     def keys(self) -> set[Key]:
@@ -76,26 +99,24 @@ class Place(NamedTuple):
             return set(map(self.key, self.storage.root.types))
         return {self.key(field.type) for field in fields_of(self.dtype)}
 
-    def holds_only(self, dtype: DType) -> bool:
-        return self.dtype is not None and all(x.type is dtype for x in fields_of(self.dtype))
-
     @property
     def fills_storage(self) -> bool:
         """Whether it has each byte of its storage exactly once."""
         storage = self.storage.root
-        if self.dtype is None or (self.first, self.last) != (storage.low, storage.high):
-            return False
-        reach = 1
-        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if length > 1 and stride != reach:
-                return False
-            reach *= length
-        return True
+        is_as_long = self.first == storage.low and self.last == storage.high
+        return is_as_long and self.dtype is not None and _is_dense(self.shape, self.strides)
+
+    def size_of_whole(self, dtype: DType) -> int | None:
+        """How many numbers it has, if they are all of this type and fill its storage."""
+        storage = self.storage.root
+        if self.first != storage.low or self.last != storage.high:
+            return None
+        return _dense_size(self.dtype, self.shape, self.strides, dtype)
 
 
 class Storages:
     def __init__(self) -> None:
-        self._own: weakref.WeakKeyDictionary[Memory, Storage] = weakref.WeakKeyDictionary()
+        self._own: dict[int, Storage] = {}  # by the number of the allocation
         self._by_address: dict[Client | None, list[Storage]] = {}  # in order; None is the host
         self._kept: dict[tuple[Client | None, int, int], Memory] = {}
         self._lock = new_lock()
@@ -105,16 +126,17 @@ class Storages:
         self._kept.clear()
 
     def knows(self, memory: Memory) -> bool:
-        return memory in self._own
+        return isinstance(memory, Pooled) and memory.number in self._own
 
     def place(self, tensor: Tensor[Any]) -> Place:
-        span = tensor._first, tensor._last
-        storage = self._storage(tensor.client, tensor._memory, *span)
-        types = {field.type for field in fields_of(tensor.dtype)}
-        storage.types |= types
-        storage.field_types |= types if len(types) > 1 else set()
-        form = tensor.dtype, tensor.shape, tensor.strides
-        return Place(storage, tensor.client, tensor._address, *form, *span)
+        client, first, last = tensor.client, tensor._first, tensor._last
+        storage = self._storage(client, tensor._memory, first, last)
+        if (types := _types_in(tensor._dtype)) is not storage.types:
+            with self._lock:
+                storage.types = storage.types | types if storage.types else types
+                storage.field_types |= types if len(types) > 1 else _NONE
+        form = tensor._dtype, tensor._shape, tensor._strides
+        return _new(Place, (storage, client, tensor._address, *form, first, last))
 
     def whole(self, client: Client, memory: Memory) -> Place:
         """Of imported memory, only the first address is known."""
@@ -123,14 +145,16 @@ class Storages:
         return Place(storage, client, memory.address, None, (), (), storage.low, storage.high)
 
     def _storage(self, client: Client, memory: Memory, low: int, high: int) -> Storage:
+        if isinstance(memory, Pooled):
+            low, high = memory.address, memory.address + memory.size
+            own = self._own.get(memory.number)
+            storage = own or self._own.setdefault(memory.number, Storage(low, high))
+        else:
+            storage = Storage(low, high)
+        if not memory.is_exposed or low == high:
+            return storage.root
         with self._lock:
-            if isinstance(memory, Pooled):
-                low, high = memory.address, memory.address + memory.size
-                storage = self._own.setdefault(memory, Storage(low, high)).root
-            else:
-                storage = Storage(low, high)
-            if not memory.is_exposed or low == high:
-                return storage
+            storage = storage.root
             space = None if client._has_host_addresses else client
             self._kept.setdefault((space, low, high), memory)
             known = self._by_address.setdefault(space, [])

@@ -144,7 +144,9 @@ class Tensor(Strided, Generic[T]):
     __slots__ = (
         *("__weakref__", "client", "size", "_dtype", "_shape", "_strides"),
         *("_address", "_first", "_key", "_last", "_layout", "_memory", "_reach"),
+        "_hollow",  # set by the first tape that sees it
     )
+    _hollow: Tensor[Any]
 
     def __init__(
         self,
