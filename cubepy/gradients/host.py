@@ -22,7 +22,7 @@ from cubepy.errors import GradientError
 from cubepy.gradients import new_arrays
 from cubepy.gradients.arithmetic import on_host
 from cubepy.gradients.callers import users_frames
-from cubepy.gradients.entries import Backward, Obstacle, keys_of, refusing
+from cubepy.gradients.entries import Backward, Obstacle, refusing
 from cubepy.gradients.storages import Key, Place, Storage
 from cubepy.ir.types import f32
 from cubepy.runtime.conversions import NDArray
@@ -33,19 +33,8 @@ _AS_CONSTANT = (
     "at, or is meant as a constant, use cubepy.stop_gradient(x) in the place of x"
 )
 # Nothing of these kinds can hold a float that a kernel would compute with.
-_HARMLESS = (
-    *(
-        int,
-        str,
-        bytes,
-        type(None),
-        enum.Enum,
-        np.integer,
-        np.bool_,
-        np.dtype,
-    ),
-    *(types.ModuleType, types.CodeType),
-)
+_HARMLESS: Any = int | str | bytes | None | enum.Enum | np.integer | np.bool_ | np.dtype
+_HARMLESS |= types.ModuleType | types.CodeType
 
 
 def floats_in(value: Any, otherwise: object) -> list[object]:
@@ -99,18 +88,13 @@ class Host:
         self._seen.update({id(x): (x, 0) for x in literals})
         return Arrival(self, writes, count) if (count := self.see(floats)) else None
 
-    def first_use(self, tensor: Tensor[Any], place: Place, is_written: bool) -> Arrival | None:
-        """For another library's array. Zeros that are then written are taken for an output."""
+    def first_use(self, tensor: Tensor[Any], place: Place) -> Arrival | None:
+        """For another library's array."""
         is_new = new_arrays.mark_of(tensor._memory.handle) in self.marks
         if not (is_new or self.departures):
             return None
-        if (
-            is_written
-            and tensor.client._has_host_addresses
-            and not on_host(tensor).tobytes().strip(b"\0")
-        ):
-            return None
-        return (NewArray if is_new else FirstUse)(self, [place], self.departures)
+        is_zeros = tensor.client._has_host_addresses and not on_host(tensor).tobytes().strip(b"\0")
+        return FirstUse(self, place, is_new, is_zeros)
 
 
 class Departure(Obstacle):
@@ -152,9 +136,8 @@ class Arrival(Obstacle):
         if self.host.key not in varied or not first or first.number >= self.departures:
             return None
         back = f" (one does at line {self.location.line})" if self.location else ""
-        return self._refusing(
-            varied, GradientError(first.reason + back, first.location, first.hint)
-        )
+        error = GradientError(first.reason + back, first.location, first.hint)
+        return self._refusing(varied, error)
 
     def _refusing(self, varied: set[Key], error: GradientError) -> Backward:
         affected = [(x, key) for x in self.writes for key in x.keys if key.type.is_float]
@@ -163,18 +146,22 @@ class Arrival(Obstacle):
 
 
 class FirstUse(Arrival):
-    """Of another library's array. A source is taken to be as it was when the block began."""
+    """Of another library's array. One that `is_new` was made by NumPy within the block, perhaps
+    from memory that NumPy reads with no word to cubepy.
+    """
+
+    def __init__(self, host: Host, place: Place, is_new: bool, is_zeros: bool) -> None:
+        super().__init__(host, [place], host.departures)
+        self.place, self.is_new, self.is_zeros = place, is_new, is_zeros
 
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
-        return super().trace(varied, sources) if sources.isdisjoint(keys_of(self.writes)) else None
-
-
-class NewArray(Arrival):
-    """NumPy made it within the block, perhaps from memory that it reads with no word to cubepy."""
-
-    def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
-        own = keys_of(self.writes)
-        others = varied - (sources if own & sources else own)
+        own = self.place.keys
+        is_source = not sources.isdisjoint(own)
+        if self.is_zeros and self.place.storage.root.is_written:  # it is an output
+            return None
+        if not self.is_new:  # a source is taken to be as it was when the block began
+            return None if is_source else super().trace(varied, sources)
+        others = varied - (sources if is_source else own)
         if not any(key.storage.is_exposed and key.type.is_float for key in others):
             return super().trace(varied, sources)
         error = GradientError(

@@ -103,12 +103,14 @@ class TapeRecorder(recording.Recorder):
                     segment.fingerprint += self._identity(segment, tensor, is_read=n < len(reads))
 
     def _notice_first_uses(self, tensors: Tensors, writes: Tensors) -> None:
-        for tensor in tensors if self.host else ():
+        if not self.host:
+            return
+        for tensor in tensors:
+            place = self.storages.place(tensor)
+            place.storage.root.is_written |= any(x is tensor for x in writes)
             spans = (self._mirrors[form][0] for form in self._mirrored([tensor]))
             if not any(x._first <= tensor._first and tensor._last <= x._last for x in spans):
-                assert self.host
-                is_written = any(x is tensor for x in writes)
-                self.add(self.host.first_use(tensor, self.storages.place(tensor), is_written))
+                self.add(self.host.first_use(tensor, place))
 
     def arrive(self, floats: Iterable[object], writes: Sequence[Place]) -> None:
         """Call it after adding a step that took these floats from the host."""

@@ -52,18 +52,21 @@ def _dense_size(
 class Storage:
     """A range of addresses. One that turns out to overlap another is merged into it."""
 
+    types = _NONE  # of the numbers that it has been used for
+    field_types = _NONE  # those that lie side by side in structs
+    is_exposed = False  # another library can reach it
+    is_written = False  # by a step, while it was exposed
+    _merged: tuple[Storage, ...] = ()
+
     def __init__(self, low: int, high: int) -> None:
         self.low, self.high = low, high
         self.origin = low - low % WIDE_ACCESS  # its shadows start here, to be aligned as it is
-        self.types: frozenset[DType] = _NONE  # of the numbers that it has been used for
-        self.field_types = _NONE  # those that lie side by side in structs
-        self.is_exposed = False  # another library can reach it
         self.root = self  # the one that it has been merged into
-        self._merged: tuple[Storage, ...] = ()
 
     def absorb(self, other: Storage) -> None:
         self.low, self.high = min(self.low, other.low), max(self.high, other.high)
         self.origin = min(self.origin, other.origin)
+        self.is_written |= other.is_written
         self.types |= other.types
         self.field_types |= other.field_types
         for each in (other, *other._merged):

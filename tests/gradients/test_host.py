@@ -130,11 +130,22 @@ def test_numpy_s_outputs_constants_and_older_arrays_are_taken(client):
         assert tape.gradient(out, [x], np.ones(3))[0].tolist() == [6] * 3
 
 
-def test_the_library_takes_numpy_s_arrays(client):
-    x, out = floats(3), np.empty(3, "f4")
+def test_new_zeros_are_an_output_only_if_they_are_written(client):
+    x = np.zeros(3, "f4")
     with Tape() as tape:
-        loss = kernels.sum(kernels.cumsum(x, out=out))
-    assert tape.gradient(loss, [x])[0].tolist() == [3, 2, 1]
+        scale.forall(3, client=client)(x, 2.0)
+        multiply.forall(2, client=client)(x, stop_gradient(x + 1), partly := np.zeros(3, "f4"))
+        multiply.forall(3, client=client)(stop_gradient(x + 1), np.sin(x), out := np.zeros(3, "f4"))
+    assert tape.gradient(partly, [x], np.ones(3))[0].tolist() == [2, 2, 0]
+    with pytest.raises(GradientError, match="NumPy made this array"):
+        tape.gradient(out, [x], np.ones(3))
+
+
+def test_the_library_takes_numpy_s_arrays(client):
+    x, out = floats(3, 2), np.empty((2, 3), "f4")
+    with Tape() as tape:
+        kernels.transpose(x, out=out)
+    np.testing.assert_array_equal(tape.gradient(out, [x], floats(2, 3))[0], floats(2, 3).T)
 
 
 def test_a_source_that_is_also_a_global_or_passed_by_value_is_refused(client):
