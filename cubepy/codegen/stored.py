@@ -23,12 +23,13 @@ from cubepy.ir.schedules import (
     TileProduct,
 )
 from cubepy.ir.types import DType, type_named
-from cubepy.ir.warpgroups import TensorMap, View
+from cubepy.ir.warpgroups import SlidingView, TensorMap, View
 
-_RECORDS = LaunchPlan, Grid, Term, Binding, Slot, Fault, Location, Print, Field, Note, TensorMap
-_SCHEDULES = Choice, Schedule, Size, Factors, SpreadLoop, Staging, Panel, TileProduct, View
+_RECORDS = LaunchPlan, Grid, Term, Binding, Slot, Fault, Location, Print, Field, Note
+_MAPS = TensorMap, View, SlidingView
+_SCHEDULES = Choice, Schedule, Size, Factors, SpreadLoop, Staging, Panel, TileProduct
 _MAKERS: dict[str, Any] = {
-    **{cls.__name__: cls for cls in (*_RECORDS, *_SCHEDULES)},
+    **{cls.__name__: cls for cls in (*_RECORDS, *_MAPS, *_SCHEDULES)},
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),
     "DType": type_named,

@@ -19,6 +19,7 @@ GROUP_ROWS = 64  # of its product; each plane has 16 of them
 PANEL_WIDTHS = (128, 64, 32)
 PANEL_ALIGNMENT = 1024  # the swizzle repeats after so many bytes
 MOST_AXES, LONGEST_BOX = 5, 256
+SLIDE = 1 << 28  # see `SlidingView`
 
 
 class View(NamedTuple):
@@ -49,6 +50,35 @@ class View(NamedTuple):
         return valid(self.offset, 0), tuple(shape), tuple(strides)
 
 
+class SlidingView(NamedTuple):
+    """Lets the TMA copy a tile of a view whose bounds only the kernel knows, with zeros beyond.
+
+    It describes a matrix that one more coordinate slides along memory, in steps of 16 bytes. The
+    kernel slides it until it ends where the part of the tile within the bounds ends, and starts the
+    copy at the corner of that part. So the rest of the copy is out of the map's bounds.
+
+    The matrix then often starts before the tensor. The map's own address cannot, since the TMA
+    accesses it for what is out of bounds. So a fourth coordinate, always `SLIDE`, makes the address
+    wrap around 64 bits, which takes it back by `SLIDE` rows and `SLIDE` steps.
+    """
+
+    pitch: Expression  # items from one row to the next
+    length: int  # of a row
+    piece: int  # items in 16 bytes
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [*dict.fromkeys(slots_in(self.pitch))]
+
+    def in_launch(
+        self, number: Callable[[Slot], int]
+    ) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        pitch = evaluate(self.pitch, number)
+        back = -(pitch + self.piece) % (2**64 // 16 // SLIDE * self.piece)
+        shape = SLIDE + 1, SMALL_TENSOR, SLIDE + 1, self.length
+        return 0, shape, (back, self.piece, pitch, 1)
+
+
 class TensorMap(NamedTuple):
     """Describes a tensor to the TMA. The host encodes it for each launch, as a parameter.
 
@@ -60,7 +90,7 @@ class TensorMap(NamedTuple):
     type: DType
     axes: tuple[int, ...]  # the tensor's axis of stride 1, then that of the box's rows, the rest
     box: tuple[int, int]  # items along the first two of those; it has one along the rest
-    view: View | None = None  # described in place of the tensor's own shape and strides
+    view: View | SlidingView | None = None  # in place of the tensor's own shape and strides
 
     @property
     def width(self) -> int:

@@ -16,6 +16,7 @@ WARPGROUP_OPS = frozenset(
         "mbarrier_init",
         "mbarrier_arrive",
         "mbarrier_wait",
+        "arrive_after_copies",
         "partial_barrier",
     ]
     + ["set_registers", "elect", "same_in_plane", "await_turn", "pass_turn"]
@@ -121,6 +122,10 @@ class Warpgroups(Matrices):
             f"{{ @$1 mbarrier.arrive{kind}.shared::cta.b64 _, [$0]{count}; }}",
             [self._shared(op.buffer, op.args[0]), *self._typed(op.args[1:])],
         )
+
+    def _arrive_after_copies(self, op: Op) -> None:
+        code = "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];"
+        self._assembly(code, [self._shared(op.buffer, op.args[0])])
 
     def _mbarrier_wait(self, op: Op) -> None:
         self._assembly(

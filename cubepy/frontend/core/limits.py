@@ -16,5 +16,6 @@ COPIED_ITEMS = 1024  # of an array expression that a unit must keep in its own m
 SORTED_ITEMS = 64  # at run time, where every pair is compared
 COMPTIME_SIZE = 1 << 16  # bits of an integer, or items of a sequence, that an operator makes
 COMPTIME_RANGE = 1 << 22  # items of a range that is handed to Python
-TILE_ELEMENTS = 32_768
+TILE_ELEMENTS = 40_960  # 256 x 160 sums of f32 fill most of a multiprocessor's registers
+PADDED_TILE_ELEMENTS = 65_536
 PRINTED_ELEMENTS = 64  # of a larger tile, `print` shows the ends of each axis

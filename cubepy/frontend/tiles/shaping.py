@@ -36,9 +36,10 @@ def as_shape(ctx: Context, shape: Any) -> Shape:
 def make(ctx: Context, shape: Shape, element: Scalar) -> Tile | Scalar:
     """A tile, within the limit on size. With no axes it is a plain number."""
     require_tile_kernel(ctx)
-    if 1 << len(bits_of(shape)) > limits.TILE_ELEMENTS:
+    most, padded = limits.TILE_ELEMENTS, limits.PADDED_TILE_ELEMENTS
+    if math.prod(shape) > most or 1 << len(bits_of(shape)) > padded:
         raise ctx.error(
-            f"a tile of shape {shape} is past the limit of {limits.TILE_ELEMENTS} elements, "
+            f"a tile of shape {shape} is past the limit of {most} elements, or of {padded} "
             "with each axis rounded up to a power of two",
             "loop over smaller tiles",
         )

@@ -73,7 +73,7 @@ class Interpreter:
         self.signals = any(op.name == "atomic" and op.result in self.used for op in ops)
         # Units that will return must do so before the others go past a barrier without them.
         self.else_first = {op for op in ops if op.name == "if" and _returns_in_else(op)}
-        in_order = any(op.name in ("breakpoint", "tma_load") or self._may_wait(op) for op in ops)
+        in_order = any(op.name in ("breakpoint", "wgmma") or self._may_wait(op) for op in ops)
         self.batch_cubes = 1 if in_order else self._cubes_that_fit(len(ops))
 
     def _may_wait(self, op: Op) -> bool:
@@ -347,6 +347,7 @@ class _Run:
     def _store(self, op: Op, units: Units, index: Numbers, mask: Numbers, *items: Numbers) -> None:
         if storing := units.where(mask):
             dtype = op.args[2].type
+            self.hardware.check_store(op, storing, index)
             if op.attrs.get("aligned"):
                 self.memory.check_alignment(op, op.buffer, dtype, storing, index, len(items))
             for at, item in zip(_consecutive(index, len(items)), items, strict=True):
@@ -375,6 +376,8 @@ class _Run:
             reading = copying.where(wanted[0] > n) if wanted else copying
             item = memory.load(op, source, dtype, reading, at) if reading else dtype(0)
             items.append(np.where(reading.mask, item, dtype(0)) if reading else item)
+        if op.attrs.get("to_stage"):
+            return self.hardware.copy_to_stage(op, copying, to, items)
         for at, item in zip(_consecutive(to, count), items, strict=True):
             memory.store(op, dtype, copying, at, item)
             memory.forget(op.buffer, dtype, copying, at, op)

@@ -8,7 +8,7 @@ are queued until the barrier's phase ends.
 from __future__ import annotations
 
 import functools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -50,7 +50,7 @@ def _swizzled(addresses: NDArray, width: int) -> NDArray:
 
 
 class AsyncHardware:
-    """Each public method runs the IR operation of the same name."""
+    """A public method that is named after an IR operation runs it."""
 
     def __init__(
         self, batch: Batch, memory: Memory, findings: Findings, numbers: Mapping[Slot, Any]
@@ -60,6 +60,8 @@ class AsyncHardware:
         self._barriers: dict[int, _Barrier] = {}
         self._queued: dict[int, deque[tuple[Op, _Step]]] = defaultdict(deque)  # by plane
         self._reading = deque[set[int]]()  # the pieces of each unfinished product
+        self._stages: Buffer | None = None  # that they read
+        self._copies: dict[int, list[tuple[Buffer, NDArray]]] = defaultdict(list)  # by plane
         self._stores: dict[int, deque[_Step]] = defaultdict(deque)  # by unit
 
     def _enqueue(self, op: Op, unit: int, step: _Step) -> None:
@@ -112,29 +114,65 @@ class AsyncHardware:
             self._enqueue(op, plane * PLANE, functools.partial(passes, self._barriers[at], wanted))
 
     def _box(self, op: Op, buffer: Buffer, corner: Sequence[int]) -> NDArray:
-        """The part of the box that is inside the tensor, as a view of it."""
+        """The index of each item in the part of the box that is within the map's bounds."""
         described, storage = op.attrs["map"], self._memory.storage[buffer]
-        tensor, (along, down) = storage.tensor, described.box
+        tensor, size = storage.tensor, described.type.itemsize
         assert tensor is not None
-        items, size = storage.view(described.type), described.type.itemsize
         offset, lengths, steps = 0, tensor.shape, tensor.strides
         if described.view:
             offset, lengths, steps = described.view.in_launch(lambda x: int(self._numbers[x]))
-            if offset + np.dot(np.subtract(lengths, 1), steps) >= len(items):
-                self._findings.report(f"the TMA is given a view that leaves `{buffer.name}`")
-        strides = [steps[axis] * size for axis in described.axes]
-        if (storage.address + offset * size) % _PIECE or any(
-            s % _PIECE or s < 0 for s in strides[1:]
-        ):
+        shape, strides = ([x[axis] for axis in described.axes] for x in (lengths, steps))
+        starts = storage.address + (offset + corner[0]) * size, *(s * size for s in strides[1:])
+        if offset < 0 or any(x % _PIECE or x < 0 for x in starts):
             self._findings.report(f"the TMA cannot take `{buffer.name}`")
-        shape = [lengths[axis] for axis in described.axes]
-        if op.name == "tma_store" and shape[0] * described.type.itemsize % _PIECE:
+        if op.name == "tma_store" and shape[0] * size % _PIECE:
             self._findings.report(f"the TMA writes past the rows of `{buffer.name}`")
-        bits = items[offset:].view(f"u{size}")  # `as_strided` does not take f8e5m2
-        whole = np.lib.stride_tricks.as_strided(bits, shape, strides).view(items.dtype)
-        sizes = along, down, *[1] * (len(corner) - 2)
-        part = whole[tuple(slice(at, at + n) for at, n in zip(corner, sizes, strict=True))]
-        return (part.squeeze(tuple(range(2, part.ndim))) if part.size else np.zeros((0, 0))).T
+        sizes = *described.box, *[1] * (len(corner) - 2)
+        along = [
+            np.arange(at, min(at + n, length)) * (stride * size)  # it wraps, as addresses do
+            for at, n, length, stride in zip(corner, sizes, shape, strides, strict=True)
+        ]
+        if not all(map(len, along)):
+            return np.zeros((0, 0), np.int64)
+        indexes: NDArray = offset + (sum(along[2:]) + along[1][:, None] + along[0]) // size
+        if indexes.min() < 0 or indexes.max() >= len(storage.view(described.type)):
+            self._findings.report(f"the TMA is given a view that leaves `{buffer.name}`")
+            return indexes[:0]
+        return indexes
+
+    def _begin_write(self, op: Op, pieces: NDArray) -> None:
+        if any(not reading.isdisjoint(pieces.tolist()) for reading in self._reading):
+            self._findings.report("a copy overwrites what a product reads", ("it is", op))
+
+    def check_store(self, op: Op, units: Units, index: Numbers) -> None:
+        """For an ordinary store, which must not change a factor of a running product."""
+        if op.buffer is self._stages:
+            self._begin_write(op, units.take(index) * op.args[2].type.itemsize // _PIECE)
+
+    def copy_to_stage(self, op: Op, units: Units, index: Numbers, items: Sequence[Numbers]) -> None:
+        """Writes what a `copy_async` has read. It arrives with the next `arrive_after_copies`."""
+        dtype, planes = op.attrs["type"], units.take(self._batch.plane)
+        places, rows = units.take(index), np.stack([*map(units.take, items)], axis=1)
+
+        def copy(plane: int) -> None:
+            own = places[planes == plane]
+            self._begin_write(op, pieces := own * dtype.itemsize // _PIECE)
+            self._arrived(op.buffer)[pieces] = False
+            self._view(op.buffer, dtype)[own[:, None] + range(len(items))] = rows[planes == plane]
+            self._copies[plane].append((op.buffer, pieces))
+
+        for plane in np.unique(planes).tolist():
+            self._enqueue(op, plane * PLANE, functools.partial(copy, plane))
+
+    def arrive_after_copies(self, op: Op, units: Units, index: Numbers) -> None:
+        def arrive(plane: int, barrier: _Barrier, count: int) -> None:
+            barrier.copies += self._copies.pop(plane, [])
+            self._change(barrier, count, 0)
+
+        counts = Counter((unit // PLANE, at) for unit, at in self._each(units, index))
+        for (plane, at), count in counts.items():
+            step = functools.partial(arrive, plane, self._barriers[at], count)
+            self._enqueue(op, plane * PLANE, step)
 
     def _panel(self, op: Op, start: int) -> NDArray:
         """The address of each item of a box."""
@@ -146,13 +184,12 @@ class AsyncHardware:
     def tma_load(self, op: Op, units: Units, *numbers: Numbers) -> None:
         def copy(start: int, at: int, *corner: int) -> None:
             dtype, addresses = op.attrs["map"].type, self._panel(op, start)
-            pieces = np.unique(addresses // _PIECE)
-            if any(not reading.isdisjoint(pieces.tolist()) for reading in self._reading):
-                self._findings.report("a copy overwrites what a product reads", ("it is", op))
+            self._begin_write(op, pieces := np.unique(addresses // _PIECE))
             self._arrived(op.buffer)[pieces] = False
             shared, inside = self._view(op.buffer, dtype), self._box(op, op.attrs["source"], corner)
             shared[addresses // dtype.itemsize] = 0
-            shared[addresses[: len(inside), : inside.shape[1]] // dtype.itemsize] = inside
+            places = addresses[: len(inside), : inside.shape[1]] // dtype.itemsize
+            shared[places] = self._view(op.attrs["source"], dtype)[inside]
             self._barriers[at].copies.append((op.buffer, pieces))
             self._change(self._barriers[at], 0, -pieces.size * _PIECE)
 
@@ -163,7 +200,8 @@ class AsyncHardware:
         def copy(start: int, *corner: int) -> None:
             dtype, inside = op.attrs["map"].type, self._box(op, op.buffer, corner)
             addresses = self._panel(op, start)[: len(inside), : inside.shape[1]]
-            inside[...] = self._view(op.attrs["source"], dtype)[addresses // dtype.itemsize]
+            shared = self._view(op.attrs["source"], dtype)
+            self._view(op.buffer, dtype)[inside] = shared[addresses // dtype.itemsize]
 
         for unit, *rest in self._each(units.where(mask), start, *at):
             self._stores[unit].append(functools.partial(copy, *rest))
@@ -215,6 +253,7 @@ class AsyncHardware:
         if not self._arrived(op.buffer)[list(pieces)].all():
             self._findings.report("a product reads a tile that has not arrived", ("it is", op))
         self._reading.append(pieces)
+        self._stages = op.buffer
         rows, columns = (part[batch.lane] for part in matrices.coordinates(step.result))
         found = []
         for n in range(how.columns // 2):

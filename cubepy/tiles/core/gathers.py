@@ -50,9 +50,10 @@ def aligned_runs(op: Op, indexes: Sequence[Value]) -> list[list[int]] | None:
     return None
 
 
-def _terms(mask: Value) -> list[Value]:
+def terms_of(mask: Value) -> list[Value]:
+    """The conditions whose `and` it is."""
     both = mask.made_by("and")
-    return [term for side in both.args for term in _terms(side)] if both else [mask]
+    return [term for side in both.args for term in terms_of(side)] if both else [mask]
 
 
 def in_runs(
@@ -64,7 +65,7 @@ def in_runs(
     """Calls `access` with each register's mask: for the usual case, and for the rare one."""
     shared, differing = [*masks], dict[Value, None]()
     for run in runs:
-        terms = [_terms(masks[r]) for r in run]
+        terms = [terms_of(masks[r]) for r in run]
         common = [term for term in terms[0] if all(term in others for others in terms[1:])]
         differing.update((term, None) for own in terms for term in own if term not in common)
         for r in run:

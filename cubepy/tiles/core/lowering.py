@@ -18,6 +18,7 @@ from cubepy.ir.expressions import ceil_quotient
 from cubepy.ir.facts import Grid
 from cubepy.ir.layouts import Layout
 from cubepy.ir.nodes import TRUE, Function, Op, Region, Value
+from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
@@ -217,6 +218,7 @@ class TileLowering:
             (inner.buffer, "load" not in inner.name, None) for inner in accesses
         ]
 
+        self._convert_invariants(body)
         initial, hooks = self._flattened(op.args[1:], params), self.matmuls.loop_hooks(self, op)
 
         def trip(number: Value, carried: list[Value]) -> list[Value]:
@@ -235,6 +237,21 @@ class TileLowering:
         return [
             self.units.convert(values, self.layout(p), self.layout(r)) for values, p, r in pairs
         ]
+
+    def _convert_invariants(self, body: Region) -> None:
+        """Converts, just once, the tiles from before a loop that it needs in other layouts."""
+        inside = {*body.params, *(value for op in body.walk() for value in op.results)}
+        layouts = self.assignment.layouts
+        for op in (op for op in body.ops if is_pure(op) and op not in self.matmuls.skipped_ops):
+            layout, operands = layouts.get(op.results[0]), op.args
+            if op.name == "tile_mma":
+                layout = self.matmuls.operand_layout(op, 0, self.assignment.blocking)
+                operands = op.args[:1]
+            elif op.name.startswith("tile_"):
+                continue
+            for value in operands:
+                if layout and value in layouts and value not in inside:
+                    self.fetch(value, layout.within(self.assignment.bits(value)))
 
     def order_access(self, op: Op) -> None:
         """Emits a barrier if this access may conflict with one that another unit has made.

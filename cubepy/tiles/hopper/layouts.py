@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
 
+from cubepy.analysis.uniformity import varying_values
 from cubepy.ir.layouts import Layout
 from cubepy.ir.mma import COLUMNS, ROWS
 from cubepy.ir.nodes import Op, Value
@@ -16,18 +16,26 @@ from cubepy.tiles.core.lowering import TileLowering
 from cubepy.tiles.core.matmul_interface import LoopHooks, MatmulLowering
 from cubepy.tiles.hopper.plan import WarpgroupPlan
 from cubepy.tiles.matmul.portable import PortableMatmul
+from cubepy.tiles.matmul.prefetches import Prefetches
+from cubepy.tiles.matmul.software_pipelining import CombinedHooks
 
 
 class WarpgroupLayouts(MatmulLowering):
     resident = 1
 
-    def __init__(self, plan: WarpgroupPlan, products: Sequence[Op]) -> None:
+    def __init__(self, plan: WarpgroupPlan) -> None:
         self.blocking = Blocking(floor_log2(plan.groups * GROUP_UNITS), 3)
         others, target = MatmulLowering(), dataclasses.replace(plan.target, more_shared=0)
-        if rest := [op for op in products if op not in plan.products]:
+        if rest := [op for op in plan.all_products if op not in plan.products]:
             others = PortableMatmul(plan.function, target, rest, False, self.blocking)
         self.plan, self.others = plan, others
         self.skipped_ops, self.own_ops = {*plan.skipped_ops, *others.skipped_ops}, others.own_ops
+        # Products that follow others, as in attention, have no registers to spare.
+        derived = varying_values(plan.function, lambda op: op.name == "tile_mma")
+        first = [op for op in plan.products if derived.isdisjoint(op.args[:2])]
+        taken = {*self.skipped_ops, *self.own_ops, *plan.staged}
+        self.prefetches = Prefetches(plan.function, first, taken, self.blocking.unit_bits)
+        self.skipped_ops |= self.prefetches.loads
 
     def _stacked(self, fragment: Layout, shape: Shape) -> Layout:
         """Each plane takes 16 rows, one plane below another. Further rows go to more registers."""
@@ -52,4 +60,5 @@ class WarpgroupLayouts(MatmulLowering):
         return self.others.lower(lowering, op)
 
     def loop_hooks(self, lowering: TileLowering, loop: Op) -> LoopHooks:
-        return self.others.loop_hooks(lowering, loop)
+        hooks = self.others.loop_hooks(lowering, loop)
+        return CombinedHooks([hooks, *self.prefetches.loop_hooks(lowering, loop)])

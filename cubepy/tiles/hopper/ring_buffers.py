@@ -6,6 +6,7 @@ written the tile, and `empty` when every consumer plane has released it:
     producer:   wait empty; start the TMA load, which signals full
     consumers:  wait full; read the tile; arrive at empty
 
+A gather of rows is copied by all the producer's units instead, and `full` counts their copies.
 Every unit keeps its own cursor for each ring: the next stage, and a phase bit that flips each time
 round. So the two sides stay in step through any loops and branches that both of them take.
 """
@@ -18,8 +19,12 @@ from typing import NamedTuple
 
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import TRUE, Buffer, Value, const
-from cubepy.ir.types import i32, u8, u64
+from cubepy.ir.types import i32, i64, u8, u64
 from cubepy.ir.warpgroups import PANEL_ALIGNMENT
+from cubepy.mapping.shared_tiles import SharedTile
+from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.tiles.core.row_gathers import IndexTiles, RowGather, copy_rows
+from cubepy.tiles.hopper.panels import PanelTile
 from cubepy.tiles.hopper.tma_regions import TmaRegion
 
 _MOST_STAGES = 8
@@ -31,6 +36,8 @@ class RingBuffer:
     stage_bytes: int
     depth: int = 1
     in_loop: bool = False
+    fillers: int = 1  # the units whose copies fill a stage
+    is_written: bool = False  # by the consumers, who need no mbarriers and no further stages
     start: int = 0  # in the buffer of stages
     first_barrier: int = 0
 
@@ -48,7 +55,8 @@ def choose_depths(rings: Sequence[RingBuffer], room: int, several_instances: boo
         for depth in range(1, most):
             for ring in rings:
                 cost = ring.stage_bytes + _BARRIER_BYTES
-                if ring.in_loop == in_loop and ring.depth == depth and cost <= room:
+                is_next = ring.in_loop == in_loop and ring.depth == depth and not ring.is_written
+                if is_next and cost <= room:
                     ring.depth, room = depth + 1, room - cost
     return room >= 0
 
@@ -74,7 +82,10 @@ class RingBuffers:
         def make_barriers() -> None:
             for ring in self.numbers:
                 for n in range(2 * ring.depth):
-                    at, arrivals = const(i32, ring.first_barrier + n), n % 2 * self.planes or 1
+                    at, arrivals = (
+                        const(i32, ring.first_barrier + n),
+                        n % 2 * self.planes or ring.fillers,
+                    )
                     b.emit("mbarrier_init", [at], buffer=self.barriers, arrivals=arrivals)
             b.emit("fence_async_proxy")
 
@@ -89,7 +100,7 @@ class RingBuffers:
     def _barrier(self, ring: RingBuffer, stage: Value, empty: bool) -> Value:
         return self.b.op("add", self.b.op("mul", stage, 2), ring.first_barrier + empty)
 
-    def _advance(self, ring: RingBuffer) -> Stage:
+    def advance(self, ring: RingBuffer) -> Stage:
         b = self.b
         stage, phase = (b.load(self.cursors, i32, self._cursor(ring, part)) for part in (0, 1))
         wraps = b.op("eq", stage, ring.depth - 1)
@@ -102,19 +113,44 @@ class RingBuffers:
     def address(self, ring: RingBuffer, stage: Value) -> Value:
         return self.b.op("add", self.b.op("mul", stage, ring.stage_bytes), ring.start)
 
-    def fill(
-        self, ring: RingBuffer, source: Buffer, region: TmaRegion, coordinates: Sequence[Value]
-    ) -> None:
-        """For the producer: waits for the next stage to be empty, and starts the loads into it."""
-        b, (stage, phase) = self.b, self._advance(ring)
+    def shared_tile(
+        self, units: UnitGroup, ring: RingBuffer, stage: Value, tile: PanelTile
+    ) -> SharedTile:
+        b, pieces = self.b, self.b.op("shr", self.address(ring, stage), 4)
+        start = b.op("mul", b.cast(pieces, i64), 16 // tile.type.itemsize)
+        return SharedTile(units, self.stages, tile.shared_layout(), start)
+
+    def _next_empty(self, ring: RingBuffer) -> Value:
+        stage, phase = self.advance(ring)
         # A new barrier counts as having completed phase 1, so the first time round does not wait.
-        empty, full = self._barrier(ring, stage, True), self._barrier(ring, stage, False)
-        b.emit("mbarrier_wait", [empty, b.op("xor", phase, 1)], buffer=self.barriers)
-        b.emit("mbarrier_arrive", [full, TRUE], buffer=self.barriers, bytes=region.bytes)
-        (rows, length), (along, down), size = region.shape, region.map.box, region.map.type.itemsize
+        args = [self._barrier(ring, stage, True), self.b.op("xor", phase, 1)]
+        self.b.emit("mbarrier_wait", args, buffer=self.barriers)
+        return stage
+
+    def gather(
+        self, ring: RingBuffer, rows: RowGather, tile: PanelTile, indexes: IndexTiles
+    ) -> None:
+        """For all the producer's units: as `fill`, for a gather of rows."""
+        stage = self._next_empty(ring)
+        copy_rows(rows, indexes, self.shared_tile(indexes.units, ring, stage, tile), to_stage=True)
+        self.b.emit(
+            "arrive_after_copies", [self._barrier(ring, stage, False)], buffer=self.barriers
+        )
+
+    def fill(self, ring: RingBuffer, region: TmaRegion, coordinates: Sequence[Value]) -> None:
+        """For the producer: waits for the next stage to be empty, and starts the loads into it."""
+        b, stage, tile = self.b, self._next_empty(ring), region.tile
+        full = self._barrier(ring, stage, False)
+        b.emit("mbarrier_arrive", [full, TRUE], buffer=self.barriers, bytes=tile.bytes)
+        rows, length, (along, down), size = (
+            tile.rows,
+            tile.length,
+            region.map.box,
+            tile.type.itemsize,
+        )
         attrs = {
             "buffer": self.stages,
-            "source": source,
+            "source": region.access.buffer,
             "barriers": self.barriers,
             "map": region.map,
         }
@@ -126,7 +162,9 @@ class RingBuffers:
 
     def acquire(self, ring: RingBuffer) -> Stage:
         """For a consumer: waits for the next stage to be full."""
-        self.wait_until_full(ring, stage := self._advance(ring))
+        self.wait_until_full(ring, stage := self.advance(ring))
+        if ring.fillers > 1:  # `wgmma` must see what the units' copies wrote
+            self.b.emit("fence_async_proxy")
         return stage
 
     def wait_until_full(self, ring: RingBuffer, stage: Stage) -> None:

@@ -1,7 +1,7 @@
 """Stores a product's result with the TMA.
 
 Each plane writes its own 16 rows to shared memory, a panel at a time, starts the copy to the
-tensor, and goes on without waiting for it.
+tensor, and goes on without waiting for it. Of a transposed result it has 16 columns instead.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from cubepy.ir.layouts import LANE_BITS, Layout
 from cubepy.ir.nodes import Buffer, Op, Value
 from cubepy.ir.tiles import is_padded
 from cubepy.ir.types import i64, u8
-from cubepy.ir.warpgroups import PANEL_ALIGNMENT, PANEL_WIDTHS
+from cubepy.ir.warpgroups import GROUP_ROWS, LONGEST_BOX, PANEL_ALIGNMENT, PANEL_WIDTHS
 from cubepy.mapping.shared_tiles import SharedTile
 from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.tiles.hopper.plan import WarpgroupPlan
@@ -30,16 +30,21 @@ def staging_buffer(planes: int) -> Buffer:
 
 def region_for_store(plan: WarpgroupPlan, store: Op, layout: Layout) -> TmaRegion | None:
     """None unless the tile has an accumulator's layout, and no later access depends on it."""
-    if (
-        not (region := find_tma_region(store, _PLANE_ROWS))
-        or None in layout.units
-        or region.map.box[0] < 8
-    ):
+    whole, units = find_tma_region(store, plan.target), layout.units
+    if not whole or None in units or is_padded((tile := whole.tile).rows):
         return None
-    down = region.outer
-    lanes = (region.inner, 1), (region.inner, 2), (down, 0), (down, 1), (down, 2)
-    planes = [bit for bit in layout.units[LANE_BITS:] if bit and bit[0] == down and bit[1] > 3]
-    if layout.units != (*lanes, *planes) or is_padded(region.shape[0]):
+    down = units[LANE_BITS - 1][0]  # type: ignore[index]
+    across = tile.inner + tile.outer - down
+    lanes = (across, 1), (across, 2), (down, 0), (down, 1), (down, 2)
+    planes = [bit for bit in units[LANE_BITS:] if bit and bit[0] == down and bit[1] > 3]
+    most = LONGEST_BOX, _PLANE_ROWS
+    if down == tile.inner:
+        most = _PLANE_ROWS, _PANEL_BYTES // _PLANE_ROWS // tile.type.itemsize
+        # Few rows are stored sooner by the units themselves.
+        if tile.rows < GROUP_ROWS or tile.type.itemsize == 1 or is_padded(tile.length):
+            return None
+    region = find_tma_region(store, plan.target, most)
+    if not region or min(region.map.box) < 8 or units != (*lanes, *planes):
         return None
     ops = [op for op in plan.function.walk() if "buffer" in op.attrs]
     others = [op for op in ops if op is not store and op.buffer.may_overlap(store.buffer)]
@@ -65,20 +70,24 @@ class TmaStores:
         in_order: bool,
     ) -> None:
         """With `in_order` it first waits for earlier stores, which may be to the same addresses."""
-        b, (layout, values), along = self.b, tile, region.map.box[0]
-        shared_layout = region.shared_layout(_PLANE_ROWS, along)
-        within, first_row = layout.within(shared_layout.weights), coordinates[1]
-        within = within._replace(units=layout.units)  # each plane has its own panels
-        for n, bit in enumerate(filter(None, layout.units[LANE_BITS:])):
-            has_bit = b.op("and", b.op("shr", self.plane, n), 1)
-            first_row = b.op("add", first_row, b.op("shl", has_bit, bit[1]))
+        b, (layout, values), (along, down) = self.b, tile, region.map.box
+        shared_layout = region.tile._replace(rows=down, length=along).shared_layout()
+        # Each plane has its own panels.
+        within, corner = (
+            layout.within(shared_layout.weights)._replace(units=layout.units),
+            [*coordinates],
+        )
+        for n, (axis, bit) in enumerate(filter(None, layout.units[LANE_BITS:])):
+            has_bit, side = b.op("and", b.op("shr", self.plane, n), 1), axis == region.tile.outer
+            corner[side] = b.op("add", corner[side], b.op("shl", has_bit, bit))
         panels: dict[tuple[int, int], list[Value]] = {}
         for register, value in enumerate(values):
             beyond = layout.ones(register).difference(shared_layout.weights)
             top, left = (
-                sum(1 << n for a, n in beyond if a == axis) for axis in (region.outer, region.inner)
+                sum(1 << n for a, n in beyond if a == axis)
+                for axis in (region.tile.outer, region.tile.inner)
             )
-            if left < region.shape[1]:
+            if left < region.tile.length:
                 panels.setdefault((top, left), []).append(value)
         for n, ((top, left), held) in enumerate(panels.items()):
             slot = b.op("add", b.op("mul", self.plane, _PANELS), n % _PANELS)
@@ -89,7 +98,7 @@ class TmaStores:
             SharedTile(self.units, self.staging, shared_layout, start).write(within, held)
             b.emit("fence_async_proxy")
             b.emit("barrier", scope="plane")
-            moved = b.op("add", coordinates[0], left), b.op("add", first_row, top), *coordinates[2:]
+            moved = b.op("add", corner[0], left), b.op("add", corner[1], top), *corner[2:]
             attrs = {"buffer": op.buffer, "source": self.staging, "map": region.map}
             b.emit("tma_store", [b.op("mul", slot, _PANEL_BYTES), self.leader, *moved], **attrs)
 

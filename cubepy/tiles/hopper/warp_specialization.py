@@ -4,9 +4,9 @@
         a, b = load, load   ->   consumers:  for k: wait full; start acc += a @ b
         acc = mma a, b, acc                         wait for trip k - 1; release its stages
 
-The producer is one unit of an extra plane, and the consumers are one or two warpgroups. Both follow
-the kernel's own control flow, so any loops and branches will do. `wgmma` is asynchronous, and the
-consumers wait for a product only where its result is needed.
+The producer is one unit of an extra plane, or an extra warpgroup if it gathers. The consumers are
+one or two warpgroups. Both sides follow the kernel's own control flow, so any loops and branches
+will do. `wgmma` is asynchronous, and the consumers wait for a product only where they need it.
 
 If all instances make the same trips the kernel is persistent: each cube runs one instance after
 another, and the next one's tiles arrive while this one stores its result.
@@ -24,25 +24,32 @@ from cubepy.analysis.uniformity import varying_values
 from cubepy.errors import CompileError
 from cubepy.ir.expressions import term
 from cubepy.ir.mma import COLUMNS, FP8_DEPTH, LANES
-from cubepy.ir.nodes import Const, Function, Op, Region, Value, const, deciders, undefined
+from cubepy.ir.nodes import TRUE, Const, Function, Op, Region, Value, const, deciders, undefined
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, i32, i64, u32
-from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, Wgmma
-from cubepy.mapping.shared_tiles import SharedTile
+from cubepy.ir.types import BOOL, i32, u32
+from cubepy.ir.warpgroups import GROUP_ROWS, GROUP_UNITS, Panels, Wgmma
+from cubepy.mapping.unit_groups import UnitGroup
+from cubepy.support.arithmetic import floor_log2
 from cubepy.tiles.core.lowering import TileLowering, instances_along
+from cubepy.tiles.core.row_gathers import RowGather
 from cubepy.tiles.core.varying_bits import external_operands
 from cubepy.tiles.hopper.epilogue import compute_at_stores
 from cubepy.tiles.hopper.layouts import WarpgroupLayouts
-from cubepy.tiles.hopper.plan import Factor, TmaLoad, WarpgroupPlan
+from cubepy.tiles.hopper.plan import Factor, StagedLoad, WarpgroupPlan
 from cubepy.tiles.hopper.producer import Producer
 from cubepy.tiles.hopper.ring_buffers import RingBuffers, Stage, choose_depths
+from cubepy.tiles.hopper.tma_regions import TmaRegion
 from cubepy.tiles.hopper.tma_stores import TmaStores, is_in_loop, region_for_store, staging_buffer
+from cubepy.tiles.hopper.transposition import with_computed_factors_left
+from cubepy.tiles.hopper.written_factors import WrittenFactor
+from cubepy.tiles.matmul.microkernel import operand_bits
 from cubepy.transforms.dead_code import simplify
 
 _NAME = "warpgroups"
 # With three warpgroups each unit starts with 168 registers. The producer's gives most of them up.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
+# These are what it keeps, and what the consumers then have.
+_REGISTERS, _REGISTERS_WITH_GATHERS = (40, 232), (56, 224)
 _USUAL_PROCESSORS = 132
 _LITTLE_WORK = 64  # operations: more than this between a product and its wait hide its latency
 _FIRST_TURN_BARRIER = 2  # barrier 0 is the whole cube's, and 1 the consumers'
@@ -52,16 +59,16 @@ _SLACK_BYTES = 64  # for the alignment of the buffers
 
 def lower_for_warpgroups(function: Function, target: Target, notes: list[Note]) -> Function | None:
     """None if no product suits `wgmma`, or if the tiles do not fit in shared memory."""
-    products = [op for op in function.walk() if op.name == "tile_mma"]
-    if not products or not function.grid.small:
+    if not function.grid.small or not any(op.name == "tile_mma" for op in function.walk()):
         return None
     limit = room = target.most_shared - _SLACK_BYTES
+    function = with_computed_factors_left(WarpgroupPlan(function, target))
     while True:
-        plan = WarpgroupPlan(function, target, products)
+        plan = WarpgroupPlan(function, target)
         notes += [declined.note(_NAME) for declined in plan.declined]
         if not plan.products:
             return None
-        lowering, lowered = _SpecializedLowering(plan, WarpgroupLayouts(plan, products)), None
+        lowering, lowered = _SpecializedLowering(plan, WarpgroupLayouts(plan)), None
         if lowering.allocate_stages(room):
             with contextlib.suppress(CompileError):
                 lowered = simplify(lowering.run())
@@ -97,7 +104,7 @@ class _SpecializedLowering(TileLowering):
         self.persistent = per_instance.isdisjoint(
             v for op in plan.control_flow() for v in deciders(op)
         )
-        producer_units = GROUP_UNITS if plan.groups > 1 else LANES
+        producer_units = GROUP_UNITS if plan.groups > 1 or plan.gathers() else LANES
         self.grid = dataclasses.replace(self.grid, dim=(self.planes * LANES + producer_units, 1, 1))
         if self.persistent:
             most = plan.target.processors or _USUAL_PROCESSORS
@@ -119,7 +126,8 @@ class _SpecializedLowering(TileLowering):
             for values in zip(body.yields[1:], body.params[1:], loop.results, strict=True):
                 if values[0].op in carried and len(set(map(self.layout, values))) > 1:
                     carried.clear()  # a change of layout at the trip's end needs the finished sums
-        self.stages: dict[TmaLoad, Stage] = {}  # acquired, and not yet released
+        self.stages: dict[StagedLoad, Stage] = {}  # acquired, and not yet released
+        self.written: dict[Op, tuple[Value, Panels]] = {}  # by product: its right factor's place
         self.pending: list[_PendingProduct] = []
         self.busy_since = 0  # how many operations there were when the last product started
 
@@ -132,9 +140,8 @@ class _SpecializedLowering(TileLowering):
     def notes(self) -> Iterator[Note]:
         yield from self.matmuls.others.notes
         for op, (_, left, right) in self.plan.products.items():
-            depths = [f and self.plan.tma_loads[f.source.load].ring.depth for f in (left, right)]
-            first, second = (f"a ring of {depth}" if depth else "registers" for depth in depths)
-            yield Note(_NAME, True, f"wgmma, with factors from {first} and {second}", op.location)
+            sources = f"{_source_of(left)} and {_source_of(right)}"
+            yield Note(_NAME, True, f"wgmma, with factors from {sources}", op.location)
         for op in self.store_regions:
             yield Note("bulk store", True, "the TMA stores this tile", op.location)
 
@@ -146,25 +153,38 @@ class _SpecializedLowering(TileLowering):
         b.if_(b.op("le", self.planes, self.plane), self._producer, self._consumers)
         return dataclasses.replace(self.function, body=b.region, grid=self.grid)
 
-    def _set_registers(self, count: int) -> None:
+    def _set_registers(self, is_consumer: bool) -> None:
         if self.plan.groups > 1:
-            self.b.emit("set_registers", count=count, more=count == _CONSUMER_REGISTERS)
+            counts = _REGISTERS_WITH_GATHERS if self.plan.gathers() else _REGISTERS
+            self.b.emit("set_registers", count=counts[is_consumer], more=is_consumer)
 
     def _producer(self) -> None:
         b, ops = self.b, self.function.body.ops
+        units = UnitGroup(b, self.grid, self.plan.target, floor_log2(GROUP_UNITS), 0)
 
-        def alone() -> None:
-            regions = [tma_load.region for tma_load in self.plan.tma_loads.values()]
+        def prefetch_maps() -> None:
+            regions = [each.copy for each in self.plan.staged.values()]
             regions += self.store_regions.values()
-            for tensor_map in dict.fromkeys(region.map for region in regions):
+            for tensor_map in dict.fromkeys(x.map for x in regions if isinstance(x, TmaRegion)):
                 b.emit("prefetch_tensor_map", map=tensor_map)
-            self._each_instance(lambda: Producer(self.plan, self.rings, self.index).ops(ops))
 
-        self._set_registers(_PRODUCER_REGISTERS)
-        b.if_(b.op("eq", self.plane, self.planes), lambda: b.if_(self._elect(), alone))
+        def run(leader: Value) -> None:
+            b.if_(leader, prefetch_maps)
+            self._each_instance(
+                lambda: Producer(self.plan, self.rings, units, leader, self.index).ops(ops)
+            )
+
+        self._set_registers(is_consumer=False)
+        is_first = b.op("eq", self.plane, self.planes)
+        if self.plan.gathers():
+            run(b.op("and", is_first, self._elect()))
+            b.emit("commit_copies")
+            b.emit("wait_copies", pending=0)  # a unit must outlast its copies
+        else:
+            b.if_(is_first, lambda: b.if_(self._elect(), lambda: run(TRUE)))
 
     def _consumers(self) -> None:
-        self._set_registers(_CONSUMER_REGISTERS)
+        self._set_registers(is_consumer=True)
         self.leader = self._elect()
         if self.plan.ping_pong:
             is_second = self.b.op("le", GROUP_UNITS // LANES, self.plane)
@@ -205,17 +225,22 @@ class _SpecializedLowering(TileLowering):
         b.loop(b.cast(trips, i32), [], instance, units=True)
 
     def step(self, op: Op) -> None:
-        if self.assignment.is_uniform_control_flow(op):
+        if self.plan.interrupts_products(op):
             self._wait_for(self.pending)
         # The instruction can add to sums that an earlier one is still making.
         needed = op.args[:2] if self._accumulates(op) else external_operands(op)
         self._wait_for([product for product in self.pending if product.op.result in needed])
-        if tma_load := self.plan.tma_loads.get(op):
-            holders = [self.plan.last_reader(s) for s in self.stages if s.ring is tma_load.ring]
+        if staged := self.plan.staged.get(op):
+            holders = [self.plan.last_reader(s) for s in self.stages if s.ring is staged.ring]
             self._wait_for([product for product in self.pending if product.op in holders])
-        for tma_load in self.plan.tma_loads.values():
-            if op in tma_load.readers and tma_load not in self.stages:
-                self.stages[tma_load] = self.rings.acquire(tma_load.ring)
+        for staged in self.plan.staged.values():
+            if op in staged.readers and staged not in self.stages:
+                self.stages[staged] = self.rings.acquire(staged.ring)
+        for factor in self.plan.written:
+            if factor.reader is op:
+                self._write(factor)
+        if op in self.plan.products:
+            self.matmuls.prefetches.registers_are_free(op)
         if op in self.plan.products and self.plan.products[op].step.left_type.is_fp8:
             self._wait_for(self.pending)
             self.registers[op.result] = self._product_in_parts(op)
@@ -224,8 +249,8 @@ class _SpecializedLowering(TileLowering):
         elif op in self.plan.products:
             self.registers[op.result] = self._start_product(op)
             self._take_turns(op)
-        elif (tma_load := self.plan.tma_loads.get(op)) and op in tma_load.readers:
-            self.registers[op.result] = self._read(tma_load)
+        elif (staged := self.plan.staged.get(op)) and op in staged.readers:
+            self.registers[op.result] = self._read(staged)
             self._release(op)
         elif region := self.store_regions.get(op):
             self.order_access(op)
@@ -257,16 +282,29 @@ class _SpecializedLowering(TileLowering):
             else:
                 self.b.emit("pass_turn", [self._turn(other=True)])
 
-    def _read(self, tma_load: TmaLoad) -> list[Value]:
+    def _read(self, staged: StagedLoad) -> list[Value]:
         """Loads a tile from its stage into registers."""
-        b, region = self.b, tma_load.region
-        address = self.rings.address(tma_load.ring, self.stages[tma_load].number)
-        start = b.op("mul", b.cast(b.op("shr", address, 4), i64), 16 // region.map.type.itemsize)
-        tile = SharedTile(self.units, self.rings.stages, region.shared_layout(*region.shape), start)
-        values = tile.read(self.layout(tma_load.load.result))
+        b, stage = self.b, self.stages[staged].number
+        tile = self.rings.shared_tile(self.units, staged.ring, stage, staged.tile)
+        values = tile.read(self.layout(staged.load.result))
         b.emit("fence_async_proxy")  # the next copy must not overtake these loads
         b.emit("barrier", scope="plane")
         return values
+
+    def _write(self, factor: WrittenFactor) -> None:
+        value, bits = factor.product.args[1], operand_bits(factor.product, 1)
+        self._wait_for([product for product in self.pending if product.op.result is value])
+        is_whole = self.assignment.bits(value) == set(bits)
+        layout = self.layout(value) if is_whole else self.assignment.blocking.layout(bits)
+        values = self.fetch(value, layout)
+        self.written[factor.product] = factor.write(self.units, self.rings, layout, values)
+
+    def _right_factor(self, op: Op) -> tuple[Value, Panels]:
+        """Its address, and its panels."""
+        right = self.plan.products[op].right
+        return (
+            (self._address(right), right.panels) if isinstance(right, Factor) else self.written[op]
+        )
 
     def _accumulates(self, op: Op) -> bool:
         """Whether it is a product that can add to an earlier one's result with no wait."""
@@ -280,9 +318,9 @@ class _SpecializedLowering(TileLowering):
         )
 
     def _start_product(self, op: Op) -> list[Value]:
-        b, (step, left, right) = self.b, self.plan.products[op]
+        b, (step, left, _), (right, panels) = self.b, self.plan.products[op], self._right_factor(op)
         (rows, depth), columns = op.attrs["left"][-2:], op.attrs["right"][COLUMNS]
-        how = Wgmma(step, columns, left and left.panels, right.panels, depth // step.depth)
+        how = Wgmma(step, columns, left and left.panels, panels, depth // step.depth)
         layout, start = self.assignment.operands[op], op.args[2]
         from_zero = isinstance(start, Const) and start.value == 0
         sums, blocks = self.fetch(start, layout), rows // (self.plan.groups * GROUP_ROWS)
@@ -297,7 +335,7 @@ class _SpecializedLowering(TileLowering):
             ]
             addresses = [
                 self._address(left, block) if left else const(i32, 0),
-                self._address(right),
+                right,
             ]
             args = [*addresses, *words, *([] if from_zero else own[: columns // 2])]
             types = [step.result_type] * (columns // 2)
@@ -313,7 +351,7 @@ class _SpecializedLowering(TileLowering):
         Each part starts from zero, is waited for, and is added to the sums. Meanwhile the other
         warpgroup keeps the tensor cores busy.
         """
-        b, (step, left, right) = self.b, self.plan.products[op]
+        b, (step, left, _), (right, panels) = self.b, self.plan.products[op], self._right_factor(op)
         (rows, depth), columns = op.attrs["left"][-2:], op.attrs["right"][COLUMNS]
         start, blocks = op.args[2], rows // (self.plan.groups * GROUP_ROWS)
         from_zero = isinstance(start, Const) and start.value == 0
@@ -324,12 +362,12 @@ class _SpecializedLowering(TileLowering):
             range(blocks), range(0, columns, _PART_COLUMNS), range(0, depth, FP8_DEPTH)
         ):
             width, steps = min(columns - column, _PART_COLUMNS), min(depth - k, FP8_DEPTH)
-            how = Wgmma(step, width, left and left.panels, right.panels, steps // step.depth)
+            how = Wgmma(step, width, left and left.panels, panels, steps // step.depth)
             addresses = [
                 b.op("add", self._address(left, block), left.panels.place(0, k))
                 if left
                 else const(i32, 0),
-                b.op("add", self._address(right), right.panels.place(column, k)),
+                b.op("add", right, panels.place(column, k)),
             ]
             # A unit holds half as many items of the left factor as the summed axis is long.
             words = [] if left else b.words(_part(items, block, blocks)[k // 2 :][: steps // 2])
@@ -342,11 +380,11 @@ class _SpecializedLowering(TileLowering):
 
     def _address(self, factor: Factor, block: int | None = None) -> Value:
         """The address of a factor in its stage, or of one of the warpgroup's blocks of its rows."""
-        b, tma_load, panels = self.b, self.plan.tma_loads[factor.source.load], factor.panels
-        address = self.rings.address(tma_load.ring, self.stages[tma_load].number)
+        b, (staged, panels) = self.b, factor
+        address = self.rings.address(staged.ring, self.stages[staged].number)
         if block is None:
             return address
-        size = factor.region.map.type.itemsize
+        size = staged.tile.type.itemsize
         step = panels.place(*((GROUP_ROWS, 0) if panels.along_depth else (0, GROUP_ROWS * size)))
         group = b.op("add", b.op("shr", self.plane, 2), block * self.plan.groups)
         return b.op("add", address, b.op("mul", group, step))
@@ -367,11 +405,12 @@ class _SpecializedLowering(TileLowering):
         finished, continued = self.pending[:count], self._accumulated_into()
         self.pending = self.pending[count:]
         results = [product.op.result for product in finished if product.op.result not in continued]
-        if self.b.made - self.busy_since > _LITTLE_WORK:
+        factors = self.plan.products[finished[-1].op][:0:-1]
+        staged = next((x.staged for x in factors if isinstance(x, Factor)), None)
+        if staged and self.b.made - self.busy_since > _LITTLE_WORK:
             # ptxas would hoist the wait above the work that hides its latency. It hoists nothing
             # past a loop, and this wait for a stage that is already full is a loop.
-            tma_load = self.plan.tma_loads[self.plan.products[finished[-1].op].right.source.load]
-            self.rings.wait_until_full(tma_load.ring, self.stages[tma_load])
+            self.rings.wait_until_full(staged.ring, self.stages[staged])
         self._emit_wait(results, sum(product.instructions for product in self.pending))
         for product in finished:
             self._release(product.op)
@@ -380,13 +419,15 @@ class _SpecializedLowering(TileLowering):
         return {product.op.args[2] for product in self.pending if self._accumulates(product.op)}
 
     def _release(self, reader: Op) -> None:
-        for tma_load in [s for s in self.stages if self.plan.last_reader(s) is reader]:
-            self.rings.release(tma_load.ring, self.stages.pop(tma_load).number, self.leader)
+        for staged in [s for s in self.stages if self.plan.last_reader(s) is reader]:
+            self.rings.release(staged.ring, self.stages.pop(staged).number, self.leader)
 
-    def _read_past_trip(self, carried: Sequence[Op]) -> list[TmaLoad]:
-        return [s for s in self.plan.tma_loads.values() if self.plan.last_reader(s) in carried]
+    def _read_past_trip(self, carried: Sequence[Op]) -> list[StagedLoad]:
+        return [s for s in self.plan.staged.values() if self.plan.last_reader(s) in carried]
 
     def end_region(self, region: Region) -> None:
+        if region in self.plan.arithmetic_arms:
+            return
         loop = next((op for op in self.plan.carried if op.regions[0] is region), None)
         carried = self.plan.carried[loop] if loop else []
         self._wait_for([product for product in self.pending if product.op not in carried])
@@ -395,10 +436,10 @@ class _SpecializedLowering(TileLowering):
         self._emit_wait([], sum(product.instructions for product in self.pending))
         self.pending = []
         is_later = self.b.op("lt", 0, self.scalar(region.params[0]))
-        for tma_load in self._read_past_trip(carried):
-            del self.stages[tma_load]
-            earlier = self.rings.acquired_earlier(tma_load.ring, 2)
-            self.rings.release(tma_load.ring, earlier, self.b.op("and", self.leader, is_later))
+        for staged in self._read_past_trip(carried):
+            del self.stages[staged]
+            earlier = self.rings.acquired_earlier(staged.ring, 2)
+            self.rings.release(staged.ring, earlier, self.b.op("and", self.leader, is_later))
 
     def _loop_of_products(self, loop: Op, carried: Sequence[Op]) -> None:
         """Lowers a loop whose products run on from one trip into the next.
@@ -413,15 +454,22 @@ class _SpecializedLowering(TileLowering):
             TileLowering.step(self, loop)
             pairs = zip(loop.results, loop.regions[0].yields[1:], strict=True)
             self._emit_wait([result for result, value in pairs if value.op in carried], 0)
-            for tma_load in self._read_past_trip(carried):
+            for staged in self._read_past_trip(carried):
                 self.rings.release(
-                    tma_load.ring, self.rings.acquired_earlier(tma_load.ring, 1), self.leader
+                    staged.ring, self.rings.acquired_earlier(staged.ring, 1), self.leader
                 )
             return [part for result in loop.results for part in self.registers[result]]
 
         results = b.if_(b.op("lt", 0, self.scalar(loop.args[0])), run, lambda: initial)
         self.registers.update(zip(loop.results, self._grouped(results, loop.results), strict=True))
         self.converted = converted
+
+
+def _source_of(factor: Factor | WrittenFactor | None) -> str:
+    if not isinstance(factor, Factor):
+        return "registers" + ", through shared memory" * bool(factor)
+    is_gathered = isinstance(factor.staged.copy, RowGather)
+    return f"a ring of {factor.staged.ring.depth}" + " (gathered)" * is_gathered
 
 
 def _part(values: Sequence[Value], n: int, parts: int) -> Sequence[Value]:

@@ -13,13 +13,13 @@ from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Op, Region, Value
 from cubepy.ir.ops import is_pure
 
-Request = tuple[Value, list[Value]]  # whether a trip makes the load, and its window's operands
+Request = tuple[Value, list[Value]]  # whether a trip makes the load, and its scalars
 
 
 class Lookahead:
     def __init__(self, loop: Op) -> None:
         self.loop, self.body = loop, loop.regions[0]
-        self.loads: list[Op] = []
+        self.loads: dict[Op, Sequence[Value]] = {}  # with the scalars that locate each
         # For the operations outside inner loops: the conditions under which a trip runs them.
         self._guards: dict[Op, list[tuple[Value, bool]]] = {}
         self._find_guards(self.body, [])
@@ -38,10 +38,10 @@ class Lookahead:
     def _conditions(self, op: Op) -> list[Value]:
         return [condition for condition, _ in self._guards[op]]
 
-    def follow(self, load: Op) -> bool:
+    def follow(self, load: Op, scalars: Sequence[Value] | None = None) -> bool:
         """Adds a load to the slice. False if it depends on a tile, or on memory that can change."""
-        needed = set(self._needed)
-        pending = [self.body.yields[0], *self._conditions(load), *load.args[1:]]
+        needed, scalars = set(self._needed), load.args[1:] if scalars is None else scalars
+        pending = [self.body.yields[0], *self._conditions(load), *scalars]
         for value in pending:
             if value in needed or value not in self._inside:
                 continue
@@ -57,7 +57,7 @@ class Lookahead:
             else:
                 return False
         self._needed = needed
-        self.loads.append(load)
+        self.loads[load] = scalars
         return True
 
     @property
@@ -104,7 +104,7 @@ class Lookahead:
                 return outer(value)
             return b.copy(op, args)[op.results.index(value)]
 
-        requests = [(reached(load), [get(x) for x in load.args[1:]]) for load in self.loads]
+        requests = [(reached(load), [*map(get, own)]) for load, own in self.loads.items()]
         go_on = b.op("and", state[0], get(self.body.yields[0]))
         return requests, [go_on, *(get(self._next_values[param]) for param in self._carried)]
 

@@ -12,49 +12,34 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from cubepy.analysis.uses import count_uses
-from cubepy.ir.nodes import Const, Function, Op, Region, Value
+from cubepy.ir.nodes import Function, Op
 from cubepy.ir.notes import Note
-from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.tiles import bits_of
 from cubepy.mapping.shared_tiles import SharedTile
 from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.tiles.core.lowering import TileLowering
 from cubepy.tiles.core.matmul_interface import LoopHooks
-from cubepy.tiles.core.varying_bits import product_bits
-from cubepy.tiles.matmul.direct_loads import find_direct_load
+from cubepy.tiles.core.varying_bits import VaryingBits, product_bits
+from cubepy.tiles.matmul.direct_loads import find_direct_load, unneeded_ops
 from cubepy.tiles.matmul.lookahead import Lookahead
 from cubepy.tiles.matmul.microkernel import Microkernel, operand_bits
+from cubepy.tiles.matmul.prefetches import Prefetches, loads_behind, with_innermost_loop
 from cubepy.tiles.matmul.software_pipelining import (
     CarriedPipeline,
     CombinedHooks,
-    RegisterPrefetch,
     SharedPipeline,
 )
-from cubepy.tiles.matmul.staging import SPARE_REGISTER_BITS, StagedOperand, wait_for_operands
+from cubepy.tiles.matmul.staging import (
+    GatheredOperand,
+    LoadedOperand,
+    StagedOperand,
+    wait_for_operands,
+)
 
 _NAME = "load ahead"
 _MOST_STAGES = 4
 _LEAST_STAGED_BITS = 8  # smaller products are not worth a cube of their own
 _LEAST_SCRATCH, _AMPLE_SCRATCH = 4096, 16384  # bytes
-
-
-def _with_innermost_loop(region: Region, loop: Op | None = None) -> Iterator[tuple[Op, Op | None]]:
-    """Each operation, with the innermost loop around it."""
-    for op in region.ops:
-        yield op, loop
-        for inner in op.regions:
-            yield from _with_innermost_loop(inner, op if op.name == "loop" else loop)
-
-
-def _loads_behind(value: Value) -> list[Op]:
-    """The loads that a tile is computed from, element by element."""
-    pending, seen = [value.op], set[Op]()
-    for op in pending:
-        if op and op not in seen:
-            seen.add(op)
-            pending += [x.op for x in op.args] if is_pure(op) and op.name != "tile_mma" else ()
-    return [op for op in dict.fromkeys(pending) if op and op.name == "tile_load"]
 
 
 class OperandPlan:
@@ -69,37 +54,45 @@ class OperandPlan:
         low_memory: bool,
     ) -> None:
         self.target, self.microkernels, self.unit_bits = target, microkernels, unit_bits
-        self.loop_of = dict(_with_innermost_loop(function.body))
+        self.loop_of = dict(with_innermost_loop(function.body))
+        self._regions = [*function.regions()]
+        self._uses, self._varying_bits = count_uses(function), VaryingBits(function)
         # By the product, and 0 for its left side or 1 for its right.
-        self.staged = {} if low_memory else dict(self._find_staged(function))
+        self.staged = {} if low_memory else dict(self._find_staged())
         self.pipelines: dict[Op, tuple[Lookahead, list[StagedOperand], int]] = {}  # with the stages
         self.shared_bytes = self._allocate_stages()
         ahead = [operand for _, operands, _ in self.pipelines.values() for operand in operands]
         self.unpipelined = {
             operand.load: key for key, operand in self.staged.items() if operand not in ahead
         }
-        self.skipped_ops = {
-            op for operand in self.staged.values() for op in operand.source.relabels
-        }
-        self.skipped_ops |= {operand.load for operand in ahead}
-        self.prefetched = {} if low_memory or target.has("simd") else self._prefetched()
-        self.skipped_ops |= {load for each in self.prefetched.values() for load in each.loads}
-        self._prefetches: dict[Op, RegisterPrefetch] = {}
+        operands = [product.args[side] for product, side in self.staged]
+        self.skipped_ops = unneeded_ops(function, self._uses, self._varying_bits, operands)
+        self.skipped_ops -= self.unpipelined.keys()
+        early = () if low_memory or target.has("simd") else microkernels
+        taken = {*self.skipped_ops, *self.unpipelined}
+        self.prefetches = Prefetches(function, early, taken, unit_bits)
+        self.skipped_ops |= self.prefetches.loads
 
-    def _find_staged(self, function: Function) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
-        uses = count_uses(function)
+    def _find_staged(self) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
+        for_gathers = self._varying_bits if self.target.has("async_copy") else None
         for op, microkernel in self.microkernels.items():
             for side in range(2):
-                source, bits = find_direct_load(op.args[side], uses), operand_bits(op, side)
+                source = find_direct_load(op.args[side], self._uses, for_gathers)
+                bits = operand_bits(op, side)
                 large = max(len(product_bits(op)), len(bits)) >= _LEAST_STAGED_BITS
-                if (
-                    source
-                    and source.single_use
-                    and large
-                    and set(source.bit_map.values()) == set(bits)
-                ):
-                    operand = StagedOperand(source, microkernel, side, self.target, self.unit_bits)
-                    yield (op, side), operand
+                if not (source and source.single_use and large):
+                    continue
+                if set(source.bit_map.values()) != set(bits):
+                    continue
+                if not source.gather:
+                    yield (
+                        (op, side),
+                        LoadedOperand(source, microkernel, side, self.target, self.unit_bits),
+                    )
+                elif (
+                    rows := GatheredOperand(source, microkernel, side, self.unit_bits)
+                ).is_possible:
+                    yield (op, side), rows
 
     def _allocate_stages(self) -> int:
         """Gives each operand one stage, and those in loops more if they fit. Returns the bytes."""
@@ -127,7 +120,9 @@ class OperandPlan:
                 for operand in stages
                 if self.loop_of[operand.load] is loop and operand.can_run_ahead
             ]
-            operands = [operand for operand in operands if lookahead.follow(operand.load)]
+            operands = [
+                operand for operand in operands if lookahead.follow(operand.load, operand.scalars)
+            ]
             if not (each := sum(operand.bytes for operand in operands)):
                 continue
             # Two cubes on a multiprocessor hide more latency than a deep pipeline does.
@@ -144,31 +139,15 @@ class OperandPlan:
             operand.buffer.size = operand.shared_layout.size * count
         return taken()
 
-    def _prefetched(self) -> dict[Op, Lookahead]:
-        """For each product in a loop, the loads that its unstaged operands are computed from."""
-        found, taken = {}, {*self.skipped_ops, *self.unpipelined}
-        for product in self.microkernels:
-            if (loop := self.loop_of[product]) is None:
-                continue
-            lookahead = Lookahead(loop)
-            for load in (load for x in product.args[:2] for load in _loads_behind(x)):
-                size = len(bits_of(load.attrs["shape"])) - self.unit_bits
-                fixed = load.buffer.invariant and isinstance(load.args[0], Const)
-                free = load not in taken and self.loop_of[load] is loop
-                if free and fixed and size < SPARE_REGISTER_BITS and lookahead.follow(load):
-                    found[product] = lookahead
-                    taken.add(load)
-        return found
-
     def notes(self) -> Iterator[Note]:
-        early = {load: "in registers" for each in self.prefetched.values() for load in each.loads}
+        early = dict.fromkeys(self.prefetches.loads, "in registers")
         for _, operands, stages in self.pipelines.values():
             copied = f"copied in the background, in {stages} stages"
             early |= {
                 operand.load: copied if operand.is_async else "in registers" for operand in operands
             }
         for product in () if self.target.has("simd") else self.microkernels:
-            for load in (load for x in product.args[:2] for load in _loads_behind(x)):
+            for load in (load for side in range(2) for load in self._loads_of(product, side)):
                 if load in early:
                     yield Note(_NAME, True, early[load], load.location)
                 elif loop := self.loop_of[load]:
@@ -180,25 +159,38 @@ class OperandPlan:
                         why = "the tiles leave no room for more"
                     yield Note(_NAME, False, why, load.location)
 
+    def _loads_of(self, product: Op, side: int) -> list[Op]:
+        operand = self.staged.get((product, side))
+        return [operand.load] if operand else loads_behind(product.args[side])
+
     def loop_hooks(self, lowering: TileLowering, loop: Op) -> LoopHooks:
-        prefetches = {
-            product: RegisterPrefetch(lowering, lookahead, product)
-            for product, lookahead in self.prefetched.items()
-            if lookahead.loop is loop
-        }
-        self._prefetches |= prefetches
+        prefetches = self.prefetches.loop_hooks(lowering, loop)
         kind = CarriedPipeline if self.target.matrices else SharedPipeline
         pipelines = [kind(lowering, *self.pipelines[loop])] if loop in self.pipelines else []
-        return CombinedHooks([*pipelines, *prefetches.values()])
+        early = [(product, load) for load, (product, _) in self.unpipelined.items()]
+        if any(self.loop_of[pair[0]] is loop and self._arrives_with(*pair) for pair in early):
+            pipelines[0].waits_at_end = True
+        return CombinedHooks([*pipelines, *prefetches])
 
     def fetch(self, lowering: TileLowering, load: Op) -> None:
         """Lowers a load that is `unpipelined`."""
         (product, _), operand = self.unpipelined[load], self.staged[self.unpipelined[load]]
         if self.loop_of[load]:  # the last trip may still be reading the buffer
             wait_for_operands(lowering.units, [operand])
-        operand.fetch_now(lowering.units, lowering.window(load))
-        if self.loop_of[product] is not self.loop_of[load]:  # once, and not in every trip
-            wait_for_operands(lowering.units, [operand])
+        operand.fetch_now(
+            lowering.units, operand.locate(lowering.b, [*map(lowering.scalar, operand.scalars)])
+        )
+        if self.loop_of[product] is not self.loop_of[load] and not self._arrives_with(
+            product, load
+        ):
+            wait_for_operands(lowering.units, [operand])  # once, and not in every trip
+
+    def _arrives_with(self, product: Op, load: Op) -> bool:
+        """Whether the first wait of the pipeline around the product covers that earlier copy."""
+        loop, operand = self.loop_of[product], self.staged[self.unpipelined[load]]
+        ahead = self.pipelines[loop][1] if loop in self.pipelines else []
+        is_next = any(load in region.ops and loop in region.ops for region in self._regions)
+        return is_next and operand.is_async and any(each.is_async for each in ahead)
 
     def wait_for(self, units: UnitGroup, product: Op) -> dict[int, SharedTile]:
         """Waits for the product's staged operands, and gives them by side."""
@@ -212,8 +204,3 @@ class OperandPlan:
         ]
         wait_for_operands(units, [operand for operand in fresh if operand.load in self.unpipelined])
         return {side: operand.tile(units, operand.stage) for side, operand in operands.items()}
-
-    def registers_are_free(self, product: Op) -> None:
-        """Called once the product's operands have left their registers for shared memory."""
-        if product in self._prefetches:
-            self._prefetches[product].start()

@@ -133,7 +133,7 @@ class PortableMatmul(MatmulLowering):
         }
         sums = lowering.fetch(op.args[2], microkernel.layout)
         for steps, in_scratch in _rounds(lowering, microkernel, waiting):
-            self.plan.registers_are_free(op)
+            self.plan.prefetches.registers_are_free(op)
             left, right = ((ready | in_scratch)[side] for side in range(2))
             assert isinstance(right, SharedTile)
             sums = microkernel.multiply(units, left, right, steps, sums)

@@ -18,10 +18,10 @@ from collections.abc import Sequence
 
 from cubepy.ir.nodes import TRUE, Op, Value, const
 from cubepy.ir.types import i64
-from cubepy.tiles.core.global_memory import Window, window_of
+from cubepy.tiles.core.global_memory import window_of
 from cubepy.tiles.core.lowering import TileLowering
 from cubepy.tiles.core.matmul_interface import LoopHooks
-from cubepy.tiles.matmul.lookahead import Lookahead
+from cubepy.tiles.matmul.lookahead import Lookahead, Request
 from cubepy.tiles.matmul.staging import RegisterLoad, StagedOperand, wait_for_operands
 from cubepy.transforms.positions import logical_position
 
@@ -38,13 +38,9 @@ class _LookaheadHooks(LoopHooks):
             return logical_position(self.b, lowering.function.grid, op, lowering.index)
         return lowering.scalar(value)
 
-    def advance(self, number: Value) -> list[tuple[Value, Window]]:
-        """For each load, whether that trip makes it, and from where."""
+    def advance(self, number: Value) -> list[Request]:
         requests, self.state = self.lookahead.advance(self.b, self._outer, number, self.state)
-        return [
-            (wanted, window_of(self.b, load.attrs["shape"], operands))
-            for load, (wanted, operands) in zip(self.lookahead.loads, requests, strict=True)
-        ]
+        return requests
 
 
 class SharedPipeline(_LookaheadHooks):
@@ -59,6 +55,7 @@ class SharedPipeline(_LookaheadHooks):
     ) -> None:
         super().__init__(lowering, lookahead)
         self.staged, self.stages = staged, stages
+        self.waits_at_end = False  # for an earlier copy, in case the loop makes no trips
         self._waiting: list[list[Value]] = []
 
     def _stage(self, number: Value) -> Value:
@@ -66,8 +63,10 @@ class SharedPipeline(_LookaheadHooks):
 
     def _start(self, number: Value) -> None:
         self._waiting = []
-        for operand, (wanted, window) in zip(self.staged, self.advance(number), strict=True):
-            start = functools.partial(operand.start, self.units, window, self._stage(number))
+        pairs = zip(self.staged, self.advance(number), strict=True)
+        located = [(x, wanted, x.locate(self.b, scalars)) for x, (wanted, scalars) in pairs]
+        for operand, wanted, place in located:
+            start = functools.partial(operand.start, self.units, place, self._stage(number))
             self._waiting.append(self.b.if_(wanted, start, operand.placeholders))
         if any(operand.is_async for operand in self.staged):
             self.b.emit("commit_copies")
@@ -97,6 +96,10 @@ class SharedPipeline(_LookaheadHooks):
     def end_trip(self, number: Value, carried: Sequence[Value]) -> list[Value]:
         self._finish(self.b.op("add", number, self.stages - 1))
         return self.state
+
+    def leave(self, carried: Sequence[Value]) -> None:
+        if self.waits_at_end:
+            self.b.emit("wait_copies", pending=0)
 
 
 class CarriedPipeline(SharedPipeline):
@@ -143,7 +146,8 @@ class RegisterPrefetch(_LookaheadHooks):
 
     def _load(self, number: Value) -> None:
         self._tiles = []
-        for load, (wanted, window) in zip(self._loads, self.advance(number), strict=True):
+        for load, (wanted, scalars) in zip(self._loads, self.advance(number), strict=True):
+            window = window_of(self.b, load.load.attrs["shape"], scalars)
             start = functools.partial(load.start, self.units, window)
             self._tiles += self.b.if_(wanted, start, load.placeholders)
 

@@ -9,19 +9,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from cubepy.analysis.affine import Affine
+from cubepy.ir.builder import Builder
 from cubepy.ir.facts import WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.layouts import Layout
+from cubepy.ir.layouts import LANE_BITS, Layout
 from cubepy.ir.nodes import TRUE, Buffer, Op, Value, const, undefined
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
-from cubepy.ir.types import BOOL, i32, i64, u32
-from cubepy.mapping.shared_tiles import BANK_CYCLE_BYTES, SharedTile
+from cubepy.ir.types import BOOL, DType, i32, i64, u32
+from cubepy.mapping.shared_tiles import BANK_CYCLE_BYTES, SharedLayout, SharedTile
 from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.support.arithmetic import floor_log2
-from cubepy.tiles.core.global_memory import Window, axes_of, indexes_and_masks, load_tile
+from cubepy.tiles.core.global_memory import Window, axes_of, indexes_and_masks, load_tile, window_of
+from cubepy.tiles.core.row_gathers import IndexTiles, copy_rows
 from cubepy.tiles.matmul.direct_loads import DirectLoad
 from cubepy.tiles.matmul.microkernel import Microkernel, along, with_replicas
 
@@ -76,10 +79,90 @@ class RegisterLoad:
 
 
 class StagedOperand:
-    """One operand's buffer in shared memory, and the code that fills a stage of it.
+    """One operand's buffer in shared memory. Subclasses have the code that fills a stage of it."""
 
-    Its layouts use the operand's coordinate bits; `_loaded_as` maps those to the load's.
-    """
+    is_async: bool
+    layout: Layout  # in which the units move it, in the operand's coordinate bits
+    shared_layout: SharedLayout
+
+    def __init__(self, source: DirectLoad, dtype: DType) -> None:
+        self.source, self.load = source, source.load
+        # What tells where the tile is in its tensor.
+        self.scalars = source.gather.scalars if source.gather else source.load.args[1:]
+        self._loaded_as = {new: old for old, new in source.bit_map.items()}
+        self.buffer = Buffer(
+            "operand", "shared", dtype, 0, alignment=BANK_CYCLE_BYTES, written=True, filled=True
+        )
+        self.stage: Value = const(i64, 0)  # the one that holds the present trip's tile
+
+    @property
+    def bytes(self) -> int:
+        return self.shared_layout.size * self.shared_layout.dtype.itemsize
+
+    @property
+    def can_run_ahead(self) -> bool:
+        return self.is_async or len(self.layout.registers) <= SPARE_REGISTER_BITS
+
+    def tile(self, units: UnitGroup, stage: Value) -> SharedTile:
+        start = units.b.op("mul", stage, self.shared_layout.size)
+        return SharedTile(units, self.buffer, self.shared_layout, start)
+
+    def locate(self, b: Builder, scalars: Sequence[Value]) -> Any:
+        """From the values of `scalars`, gives the place that `start` and `fetch_now` take."""
+        raise NotImplementedError
+
+    def start(self, units: UnitGroup, place: Any, stage: Value, /) -> list[Value]:
+        """Starts to fetch the tile into a stage. Gives the values that `finish` needs."""
+        raise NotImplementedError
+
+    def placeholders(self) -> list[Value]:
+        return []
+
+    def finish(self, units: UnitGroup, values: Sequence[Value], stage: Value) -> None:
+        pass
+
+    def fetch_now(self, units: UnitGroup, place: Any, /) -> None:
+        """Fetches the tile with no pipelining. Its readers must call `wait_for_operands` first."""
+        self.start(units, place, self.stage)
+        units.b.emit("commit_copies")
+
+
+class GatheredOperand(StagedOperand):
+    is_async = True
+
+    def __init__(
+        self, source: DirectLoad, microkernel: Microkernel, side: int, unit_bits: int
+    ) -> None:
+        super().__init__(source, microkernel.operand_type(side))
+        assert source.gather
+        self._gather, given = source.gather, [*source.bit_map.values()]
+        self.layout = source.gather.layout(unit_bits).renamed(source.bit_map)
+        order, run = microkernel.order(side, given), slice(source.gather.run_bits)
+        self.shared_layout = microkernel.shared_layout(side, order, self.layout)
+        # Whether whole planes can copy it, 16 bytes at a time, as it is.
+        self.is_possible = (
+            unit_bits >= LANE_BITS
+            and self.load.result.type is self.shared_layout.dtype
+            and order[run] == given[run]
+        )
+
+    def locate(self, b: Builder, scalars: Sequence[Value]) -> dict[Value, Value]:
+        return dict(zip(self.scalars, scalars, strict=True))
+
+    def start(self, units: UnitGroup, scalars: dict[Value, Value], stage: Value, /) -> list[Value]:
+        tile, names = self.tile(units, stage), self._loaded_as
+        weights, swizzle = ({names[x]: n for x, n in y.items()} for y in self.shared_layout[1:3])
+        tile = tile._replace(
+            shared_layout=self.shared_layout._replace(weights=weights, swizzle=swizzle)
+        )
+        copy_rows(
+            self._gather, IndexTiles(units, self._gather.varying_bits, scalars.__getitem__), tile
+        )
+        return []
+
+
+class LoadedOperand(StagedOperand):
+    """One that comes from a `tile_load`."""
 
     def __init__(
         self,
@@ -89,8 +172,7 @@ class StagedOperand:
         target: Target,
         unit_bits: int,
     ) -> None:
-        self.source, self.load, dtype = source, source.load, microkernel.operand_type(side)
-        self._loaded_as = {new: old for old, new in source.bit_map.items()}
+        super().__init__(source, dtype := microkernel.operand_type(side))
         bits, dense = bits_of(self.load.attrs["shape"]), _dense_axis(self.load)
         given = [source.bit_map[bit] for bit in sorted(bits, key=lambda bit: bit[0] != dense)]
         order = microkernel.order(side, given)
@@ -117,26 +199,12 @@ class StagedOperand:
             registers, units = given[:run_bits] + rest[unit_bits:], rest[:unit_bits]
         self._run_bits, self.layout = run_bits, with_replicas(registers, units, unit_bits)
         self.shared_layout = microkernel.shared_layout(side, order, self.layout)
-        self.buffer = Buffer(
-            "operand", "shared", dtype, 0, alignment=BANK_CYCLE_BYTES, written=True, filled=True
-        )
         self._early = RegisterLoad(self.load, self.layout.renamed(self._loaded_as), target)
-        self.stage: Value = const(i64, 0)  # the one that holds the present trip's tile
 
-    @property
-    def bytes(self) -> int:
-        return self.shared_layout.size * self.shared_layout.dtype.itemsize
+    def locate(self, b: Builder, scalars: Sequence[Value]) -> Window:
+        return window_of(b, self.load.attrs["shape"], scalars)
 
-    @property
-    def can_run_ahead(self) -> bool:
-        return self.is_async or len(self.layout.registers) <= SPARE_REGISTER_BITS
-
-    def tile(self, units: UnitGroup, stage: Value) -> SharedTile:
-        start = units.b.op("mul", stage, self.shared_layout.size)
-        return SharedTile(units, self.buffer, self.shared_layout, start)
-
-    def start(self, units: UnitGroup, window: Window, stage: Value) -> list[Value]:
-        """Starts to fetch the tile into a stage. Gives the values that `finish` needs."""
+    def start(self, units: UnitGroup, window: Window, stage: Value, /) -> list[Value]:
         if not self.is_async:
             return self._early.start(units, window)
         b, shape = units.b, self.load.attrs["shape"]
@@ -158,15 +226,12 @@ class StagedOperand:
         if not self.is_async:
             self.tile(units, stage).write(self.layout, self._early.finish(units, values))
 
-    def fetch_now(self, units: UnitGroup, window: Window) -> None:
-        """Fetches the tile with no pipelining. Its readers must call `wait_for_operands` first."""
-
+    def fetch_now(self, units: UnitGroup, window: Window, /) -> None:
         def move(window: Window, tile: SharedTile, layout: Layout) -> None:
             tile.write(layout, self._read(units, window, layout))
 
         if self.is_async:
-            self.start(units, window, self.stage)
-            units.b.emit("commit_copies")
+            super().fetch_now(units, window)
         else:
             self._in_pieces(window, self.tile(units, self.stage), move)
 

@@ -3,13 +3,11 @@
 The factors are small whole numbers, so every sum is exact in any order.
 """
 
-import dataclasses
 import functools
 import itertools
 import os
 import random
 import runpy
-import subprocess
 import types
 from typing import Any
 
@@ -19,43 +17,13 @@ from ml_dtypes import bfloat16
 
 import cubepy
 from cubepy import Comptime, Tensor, f32, i32, tile
-from cubepy.codegen import stored
 from cubepy.codegen.ptx import emitter as ptx
 from cubepy.codegen.targets import ptx_target
-from cubepy.compiler import driver
 from cubepy.ir.nodes import TRUE
 from cubepy.runtime.debug.client import rewriting_client
 from cubepy.tiles.hopper.ring_buffers import RingBuffers
-from tests.tools import has_cuda, tool
 
 RNG = np.random.default_rng(7)
-
-
-@pytest.fixture(params=["interpreted", "cuda"])
-def hopper(request, monkeypatch, tmp_path):
-    if request.param == "cuda":
-        if not has_cuda() or "warpgroups" not in cubepy.client("cuda").properties.features:
-            pytest.skip("needs an sm_90 GPU")
-        return cubepy.client("cuda")
-    interpret, assembled = driver.Compilation._for_interpreter, set()
-    is_random = "seed" in request.fixturenames
-
-    def assemble_too(compilation, choice):
-        """`ptxas` also says if a product's registers are touched while it runs."""
-        compiled, request = interpret(compilation, choice), compilation.request
-        if compiled.program.plan.tensor_maps and request.kernel not in assembled:
-            assembled.add(request.kernel)
-            real = dataclasses.replace(request, target=ptx_target("sm_90"))
-            program = driver.compile_kernel(real).program
-            assert stored.decode(stored.encode(program.plan, [], b""))[0] == program.plan
-            (source := tmp_path / "kernel.ptx").write_bytes(program.binary)
-            command = [tool("ptxas"), "-arch=sm_90a", "-o", tmp_path / "kernel.cubin", source]
-            done = subprocess.run(command, capture_output=True, text=True)
-            assert done.returncode == 0 and (is_random or not done.stderr), done.stderr
-        return compiled
-
-    monkeypatch.setattr(driver.Compilation, "_for_interpreter", assemble_too)
-    return rewriting_client(ptx_target("sm_90", processors=2))
 
 
 def whole(*shape, dtype=bfloat16):
@@ -94,6 +62,7 @@ def matmul(c: tile.Partition[Any], a: Tensor[Any], b: Tensor[Any], step: Comptim
     [
         (bfloat16, bfloat16, "CC", (128, 256, 64)),
         (np.float16, np.float32, "FF", (256, 32, 32)),
+        pytest.param(bfloat16, bfloat16, "CF", (256, 160, 64), marks=pytest.mark.large),
         (bfloat16, np.float16, "FC", (64, 48, 16)),
         (bfloat16, np.float64, "CF", (64, 24, 48)),
         (np.int8, np.int32, "CF", (128, 64, 128)),
@@ -414,13 +383,20 @@ def test_the_interpreter_finds_a_planted_fault(monkeypatch, method, fault, findi
         client.sync()
 
 
+@cubepy.cube
+def gather(x, index, shape):
+    rows = index[0] * shape[0] + tile.arange(shape[0])[:, None]
+    return tile.gather(x, (rows, tile.arange(shape[1])))
+
+
 class RandomProgram:
     """Loops and branches of loads and products, whose tiles live for any stretch."""
 
     def __init__(self, seed):
         self.random, self.names = random.Random(seed), itertools.count()
+        self.rows = 64 << seed % 2
         body = self.block(0, ["i"], [], [])
-        start, end = "s = t = u = zeros((64, 32), f32)", "c.store(s + 2 * t + 3 * u)"
+        start, end = f"s = t = u = zeros(({self.rows}, 32), f32)", "c.store(s + 2 * t + 3 * u)"
         self.source = (
             "def program(c, a, b, i, n):\n    " + "\n    ".join([start, *body, end]) + "\n"
         )
@@ -431,8 +407,11 @@ class RandomProgram:
         def tile_of(tensor, earlier):
             if not earlier or self.random.random() < 0.6:
                 earlier.append(f"x{next(self.names)}")
-                rows, index = 64 if tensor == "a" else 32, f"{choose(numbers)} + {choose([0, 1])}"
-                lines.append(f"{earlier[-1]} = load({tensor}, ({index}, 0), ({rows}, 32))")
+                index = f"{choose(numbers)} + {choose([0, 1])}"
+                shape, way = (self.rows if tensor == "a" else 32, 32), choose("lllsg")
+                view = f"{tensor}[{choose(numbers)} : 37 * n]" if way == "s" else tensor
+                load = "gather" if way == "g" else "load"
+                lines.append(f"{earlier[-1]} = {load}({view}, ({index}, 0), {shape})")
                 return earlier[-1]
             return choose(earlier)
 
@@ -441,7 +420,8 @@ class RandomProgram:
             if kind == "p":
                 left, right = tile_of("a", lefts), tile_of("b", rights) + choose(["", ".T"])
                 start = choose([total] * 5 + [*"stu", "f32(0)"])
-                lines.append(f"{total} = mma({choose(['', '', '', '-'])}{left}, {right}, {start})")
+                left, right = (choose(["", "", "", "-"]) + x for x in (left, right))
+                lines.append(f"{total} = mma({left}, {right}, {start})")
             elif kind == "m":
                 lines.append(f"{total} = {choose('stu')} - {choose([*'stu', *lefts])}")
             elif kind in "lt":
@@ -456,18 +436,19 @@ class RandomProgram:
 
 @pytest.mark.parametrize("seed", range(10, 10 + int(os.environ.get("CUBEPY_TEST_PROGRAMS", 4))))
 def test_random_programs(hopper, seed, tmp_path):
-    source = RandomProgram(seed).source
+    source, rows = (made := RandomProgram(seed)).source, made.rows
     (path := tmp_path / "program.py").write_text(source)
-    a, b, expected = whole(200, 32), whole(120, 32), np.zeros((3, 64, 32))
+    a, b, expected = whole(300, 32), whole(120, 32), np.zeros((3, rows, 32))
 
     def load(x, index, shape):
-        return np.pad(x.astype(float), ((0, 512), (0, 0)))[index[0] * shape[0] :][: shape[0]]
+        return np.pad(x.astype(float), ((0, 1024), (0, 0)))[index[0] * shape[0] :][: shape[0]]
 
-    in_numpy = {"load": load, "mma": lambda x, y, z: z + x @ y, "zeros": np.zeros, "f32": float}
+    in_numpy = {"load": load, "gather": load}
+    in_numpy |= {"mma": lambda x, y, z: z + x @ y, "zeros": np.zeros, "f32": float}
     for i in range(3):
         own = types.SimpleNamespace(store=functools.partial(expected.__setitem__, i))
         runpy.run_path(str(path), in_numpy)["program"](own, a, b, i, 3)
-    names = {"load": tile.load, "mma": tile.mma, "zeros": tile.zeros, "f32": f32}
+    names = {"load": tile.load, "gather": gather, "mma": tile.mma, "zeros": tile.zeros, "f32": f32}
     exec(compile(source, str(path), "exec"), names)
     program = cubepy.cube(names["program"])
 
@@ -475,6 +456,6 @@ def test_random_programs(hopper, seed, tmp_path):
     def kernel(c: tile.Partition[f32], a: Tensor[Any], b: Tensor[Any], n: int):
         program(c, a, b, tile.index(0), n)
 
-    c = hopper.empty((192, 32))
-    kernel(c.partition((64, 32)), hopper.array(a), hopper.array(b), 3)
+    c = hopper.empty((3 * rows, 32))
+    kernel(c.partition((rows, 32)), hopper.array(a), hopper.array(b), 3)
     np.testing.assert_array_equal(c.numpy(), expected.reshape(c.shape), source)

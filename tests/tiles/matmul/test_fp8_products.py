@@ -6,7 +6,6 @@ import pytest
 from cubepy import Comptime, Tensor, f8e4m3, f8e5m2, f16, f32, tile
 from cubepy.codegen.targets import ptx_target
 from cubepy.runtime.debug.client import rewriting_client
-from tests.tiles.hopper.test_warpgroups import hopper  # noqa: F401  (a fixture)
 from tests.tools import assemble_ptx
 
 
@@ -47,7 +46,7 @@ def check(client, types, shape, step, how="plain", k=512):
     ],
     ids=str,
 )
-def test_on_hopper(hopper, types, shape, step, how):  # noqa: F811
+def test_on_hopper(hopper, types, shape, step, how):
     assert "warpgroups" in check(hopper, types, shape, step, how, k=256)
 
 
