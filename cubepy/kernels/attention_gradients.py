@@ -12,7 +12,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from cubepy import Comptime, F, Tensor, cube, exp, log, tile
+import numpy as np
+
+from cubepy import Comptime, F, Tensor, cube, exp, exp2, i32, log, log2, tile, unroll
 from cubepy.kernels import tilings
 from cubepy.kernels.attention import checked_scale, checked_visibility
 from cubepy.kernels.calls import Call, runs_shaders, working_type
@@ -43,10 +45,32 @@ def _keys_and_values(k: Any, v: Any, visible: Any, item: int, head: int, length:
 
 
 @cube
-def _hidden(scores: Any, visible: Any, query: Any, key: Any, length: int) -> Any:
-    low, high = keys_seen(visible, query, length)
-    is_seen = key < high if visible.window is None else (low <= key) & (key < high)
-    return tile.where(is_seen, scores, -math.inf)
+def _base(visible: Any) -> tuple[Any, Any, float]:
+    """An exponential, its logarithm, and the factor that takes a natural exponent to its base.
+
+    Base 2 saves a multiplication for each score, but a mask's floats could overflow in it.
+    """
+    if visible.mask is not None:
+        return exp, log, 1.0
+    return exp2, log2, math.log2(math.e)
+
+
+@cube
+def _hidden(scores: Any, visible: Any, query: int, key: int, length: int) -> Any:
+    """The scores of a block of queries and one of keys, with -inf where a key is not seen."""
+    (queries, keys), (low, high) = scores.shape, keys_seen(visible, query, length)
+
+    def in_block(place: int) -> Any:
+        return i32(min(max(place - key, -queries), keys))
+
+    if high < key + keys or (visible.window is not None and low + queries > key):
+        place = tile.arange(keys, i32)
+        later = tile.arange(queries, i32)[:, None] if visible.causal else 0
+        is_seen = place < np.minimum(in_block(high) + later, in_block(length))
+        if visible.window is not None:
+            is_seen = is_seen & (in_block(low) + later <= place)
+        scores = tile.where(is_seen, scores, -math.inf)
+    return scores
 
 
 @tile.kernel(fast_math=True)
@@ -65,7 +89,7 @@ def _of_queries(
     """`rows_of` gets the log of each query's normaliser, in two terms, and its delta."""
     (rows, step, width, value_width, _), dtype = sizes, working_type(q.dtype)
     row, head, item = tile.count(0) - 1 - tile.index(0), tile.index(1), tile.index(2)
-    length = length_of(visible, item, k.shape[2])
+    length, (power, logarithm, factor) = length_of(visible, item, k.shape[2]), _base(visible)
     keys, values = _keys_and_values(k, v, visible, item, head // (q.shape[1] // k.shape[1]), length)
     queries = tile.load(q[item, head], (row, 0), (rows, width))
     seeds = tile.load(d_out[item, head], (row, 0), (rows, value_width))
@@ -79,25 +103,24 @@ def _of_queries(
         some_keys = tile.load(keys, (block, 0), (step, width))
         scores = tile.mma(queries, some_keys.T, zeros)
         d_weights = tile.mma(seeds, tile.load(values, (block, 0), (step, value_width)).T, zeros)
-        scores *= scale
+        scores *= scale * factor
         if visible.mask is not None:
             scores = with_mask(
                 scores, tile.load(visible.mask[item, head], (row, block), scores.shape)
             )
         if sizes.hides_keys:
-            query = row * rows + tile.arange(rows)[:, None]
-            scores = _hidden(scores, visible, query, block * step + tile.arange(step), length)
+            scores = _hidden(scores, visible, row * rows, block * step, length)
         higher = tile.maximum(peak, scores.max(axis=1, keepdims=True))
         shift = tile.where(higher == -math.inf, 0, higher)
-        weights, rescale = exp(scores - shift), exp(peak - shift)
+        weights, rescale = power(scores - shift), power(peak - shift)
         peak, total = higher, total * rescale + weights.sum(axis=1, keepdims=True)
         acc = tile.mma((weights * (d_weights - delta)).astype(F), some_keys, acc * rescale)
     is_empty = total == 0
     # A mask may add numbers so large that the logarithm would be lost in their sum.
-    peak = peak + log(total) if visible.mask is None else peak
+    peak = peak + logarithm(total) if visible.mask is None else peak
     tile.store(dq[item, head], (row, 0), (acc * tile.where(is_empty, 0, scale / total)).astype(F))
     for n, numbers in enumerate(
-        [tile.where(is_empty, 0, peak), tile.where(is_empty, 0, log(total)), delta]
+        [tile.where(is_empty, 0, peak), tile.where(is_empty, 0, logarithm(total)), delta]
     ):
         tile.store(rows_of[n, item, head], row, numbers.reshape(rows))
 
@@ -112,16 +135,6 @@ def _queries_that_see(visible: Any, first: int, last: int, length: int) -> tuple
         if visible.window is not None:
             end = min(last - offset + visible.window, end)
     return start, end if first < length else 0
-
-
-@cube
-def _of_rows(rows_of: Any, block: int, step: int, visible: Any) -> list[Any]:
-    """What to subtract from some queries' scores, in one or two terms, and then their deltas."""
-    first = tile.load(rows_of[0], block, step, math.inf)
-    return [
-        first,
-        *[tile.load(rows_of[n], block, step) for n in range(1 + (visible.mask is None), 3)],
-    ]
 
 
 @tile.kernel(fast_math=True)
@@ -145,7 +158,7 @@ def _of_keys(
         tile.index(2),
         q.shape[1] // k.shape[1],
     )
-    length = length_of(visible, item, k.shape[2])
+    length, (power, _, factor) = length_of(visible, item, k.shape[2]), _base(visible)
     keys, values = _keys_and_values(k, v, visible, item, key_head, length)
     keys = tile.load(keys, (row, 0), (rows, width))
     values = tile.load(values, (row, 0), (rows, value_width))
@@ -153,27 +166,22 @@ def _of_keys(
     first, zeros = start // step, tile.zeros((rows, step), dtype)
     of_keys, of_values = tile.zeros(keys.shape, dtype), tile.zeros(values.shape, dtype)
     for head in range(key_head * group, (key_head + 1) * group):
-        ahead = _of_rows(rows_of[:, item, head], first, step, visible)
         for block in range(first, (end + step - 1) // step):
             queries = tile.load(q[item, head], (block, 0), (step, width))
             seeds = tile.load(d_out[item, head], (block, 0), (step, value_width))
             scores, d_weights = tile.mma(keys, queries.T, zeros), tile.mma(values, seeds.T, zeros)
-            *offsets, delta = ahead
-            scores *= scale
+            scores *= scale * factor
             if visible.mask is not None:
                 mask = tile.load(visible.mask[item, head], (block, row), (step, rows))
                 scores = with_mask(scores, mask.T)
             if sizes.hides_keys:
-                key = row * rows + tile.arange(rows)[:, None]
-                scores = _hidden(scores, visible, block * step + tile.arange(step), key, length)
-            for offset in offsets:
-                scores = scores - offset
-            weights = exp(scores)
+                scores = _hidden(scores.T, visible, block * step, row * rows, length).T
+            for n in unroll(range(1 + (visible.mask is not None))):
+                scores = scores - tile.load(rows_of[n, item, head], block, step)
+            weights = power(scores)
             of_values = tile.mma(weights.astype(F), seeds, of_values)
+            delta = tile.load(rows_of[2, item, head], block, step)
             of_keys = tile.mma((weights * (d_weights - delta)).astype(F), queries, of_keys)
-            ahead = _of_rows(
-                rows_of[:, item, head], block + 1, step, visible
-            )  # during the products
     tile.store(dk[item, key_head], (row, 0), (of_keys * scale).astype(F))
     tile.store(dv[item, key_head], (row, 0), of_values.astype(F))
 
@@ -206,7 +214,7 @@ def attention_backward(
         return tuple(zeroed(client, x.shape, x.dtype) for x in (q, k, v))
     (batch, heads, length, _), seed = q.shape, contiguous(seed)
     dq, dk, dv = (scratch(client, x.shape, x.dtype) for x in (q, k, v))
-    rows_of = scratch(client, (3, batch, heads, length), working_type(q.dtype))
+    rows_of = scratch(client, (3, batch, heads, round_up(length, 4)), working_type(q.dtype))
     with_tma = visible.lengths is None and uses_tma(q, k, v, seed)
     widths = [round_up(x.shape[3] or 1, 16) for x in (q, v)]
     rows, step = tilings.attention_tiling(client, q.dtype, 2 * max(widths))

@@ -25,7 +25,8 @@ _FEW_QUERIES = 32
 _FEWEST_KEYS = 128  # that are worth an instance of their own
 _INSTANCES_FOR_A_PROCESSOR = 4  # half as many if each takes several heads
 _KEYS_IN_A_TILE = 64
-_PARTS_AT_A_TIME = 16
+_PARTS_AT_A_TIME = 4, 16, 64, 256
+_COMBINED_ITEMS = 2048
 
 
 class _Sizes(NamedTuple):
@@ -144,18 +145,16 @@ def _combine(
     """An instance for each query and piece of its result."""
     query, piece, count = tile.index(0), tile.index(1), tile.num_tiles(parts, 0, shape[0])
     peaks, sums = totals[0, :, query], totals[1, :, query]
-    highest = tile.full(shape[0], -math.inf, parts.dtype)
+    peak, whole = parts.dtype.type(-math.inf), parts.dtype.type(0)
+    acc = tile.zeros(shape, parts.dtype)
     for n in range(count):
-        highest = tile.maximum(highest, tile.load(peaks, n, shape[0], -math.inf))
-    shift = 0 if (peak := highest.max()) == -math.inf else peak
-    acc, total = tile.zeros(shape, parts.dtype), tile.zeros(shape[0], parts.dtype)
-    for n in range(count):
-        weights = exp(tile.load(peaks, n, shape[0], -math.inf) - shift) * tile.load(
-            sums, n, shape[0]
-        )
-        acc += weights[:, None] * tile.load(parts[:, query], (n, piece), shape)
-        total += weights
-    whole = total.sum()
+        own, weights = tile.load(peaks, n, shape[0], -math.inf), tile.load(sums, n, shape[0])
+        results = tile.load(parts[:, query], (n, piece), shape)
+        higher = max(peak, own.max())
+        shift = 0 if higher == -math.inf else higher
+        weights, rescale = weights * exp(own - shift), exp(peak - shift)
+        peak, whole = higher, whole * rescale + weights.sum()
+        acc = acc * rescale + weights[:, None] * results
     tile.store(
         out[query], piece, (acc.sum(axis=0) * (0 if whole == 0 else 1 / whole)).astype(out.dtype)
     )
@@ -178,10 +177,9 @@ def _folded(x: Tensor[Any], group: int) -> Tensor[Any] | None:
 def _tiling(q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], visible: Visibility) -> tuple[int, ...]:
     """The rows, the step and the two widths."""
     client, (batch, heads, length, _) = q.client, q.shape
-    is_sliced = visible.lengths is not None or visible.pages is not None
-    widths = tile_widths(
-        q, v, with_tma := length > _FEW_QUERIES and not is_sliced and uses_tma(q, k, v)
-    )
+    with_tma = length > _FEW_QUERIES and uses_tma(q, k, v)
+    with_tma = with_tma and (visible.pages is None or k.shape[2] >= _KEYS_IN_A_TILE)
+    widths = tile_widths(q, v, with_tma)
     if with_tma:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
@@ -243,7 +241,8 @@ def attend(
             launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
     if totals is not None:
         flat = batch * heads * length, v.shape[3]
-        tile_shape = _PARTS_AT_A_TIME if parts > 4 else 4, min(rounded_up(flat[1]), 128)
+        at_a_time = next((n for n in _PARTS_AT_A_TIME if n >= parts), _PARTS_AT_A_TIME[-1])
+        tile_shape = at_a_time, min(rounded_up(flat[1]), 128, _COMBINED_ITEMS // at_a_time)
         launch(
             launcher(_combine, (flat[0], ceil_div(flat[1], tile_shape[1]))),
             reshaped(out, flat),

@@ -90,6 +90,9 @@ def test_options(client, name):
         ((1, 4, 2, 1, 272, 32), {"page": 16, "lengths": [260]}),
         pytest.param((1, 2, 1, 70, 200, 32), {"causal": "end"}, marks=pytest.mark.large),
         pytest.param((2, 4, 2, 40, 70, 32), {"mask": MASK}, marks=pytest.mark.large),
+        pytest.param(
+            (2, 2, 1, 70, 80, 32), {"page": 40, "lengths": [79, 3]}, marks=pytest.mark.large
+        ),
     ],
 )
 def test_on_tensor_cores(hopper, sizes, options):
@@ -153,15 +156,19 @@ def test_gradients(client, name):
     check_gradients(client, CASES[name][0], **CASES[name][1])
 
 
+WINDOW_AND_LENGTHS = {"causal": "end", "window": 140, "lengths": [299, 131]}
+
+
 @pytest.mark.large
-def test_gradients_on_warpgroups(hopper):
-    check_gradients(hopper, (1, 2, 1, 150, 200, 32), BF16, causal=True)
+@pytest.mark.parametrize("options", [{"causal": True}, WINDOW_AND_LENGTHS])
+def test_gradients_on_warpgroups(hopper, options):
+    check_gradients(hopper, (2, 2, 1, 150, 300, 32), BF16, **options)
 
 
 @pytest.mark.only("cuda")
-@pytest.mark.parametrize("causal", [False, True])
-def test_gradients_of_a_real_models_sizes(client, causal):
-    check_gradients(client, (2, 4, 2, 700, 700, 128), BF16, causal=causal)
+@pytest.mark.parametrize("options", [{}, {"causal": True}, WINDOW_AND_LENGTHS])
+def test_gradients_of_a_real_models_sizes(client, options):
+    check_gradients(client, (2, 4, 2, 701, 700, 128), BF16, **options)
 
 
 X = np.ones((1, 2, 3, 4), "f4")
