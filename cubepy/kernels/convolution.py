@@ -4,7 +4,7 @@ The input is first copied, with its padding and with channels last, into a matri
 each pixel. With strides there is one such matrix for each *phase*: the pixels whose coordinates
 leave the same remainders. A tap then reads one phase's matrix, shifted by a fixed number of rows,
 so tiles load as in any product. Results are also computed for the padding's pixels, and are
-dropped.
+dropped. `gathered_convolution` needs no such copy.
 """
 
 from __future__ import annotations
@@ -39,7 +39,15 @@ from cubepy.kernels.calls import (
     view,
     working_type,
 )
+from cubepy.kernels.convolution_geometry import (
+    CHANNELS_LAST,
+    FEW_CHANNELS,
+    Axis,
+    filter_by_taps,
+    geometry_of,
+)
 from cubepy.kernels.epilogues import Epilogue
+from cubepy.kernels.gathered_convolution import by_gathers, suits_gathers
 from cubepy.kernels.lines import rounded_up
 from cubepy.kernels.matmul import matmul, multiply_matrices
 from cubepy.kernels.plans import launch, library_function, scratch
@@ -47,20 +55,7 @@ from cubepy.kernels.transposition import permuted
 from cubepy.kernels.warpgroup_tilings import has_warpgroups
 from cubepy.support.arithmetic import ceil_div, round_up
 
-_CHANNELS_LAST = 0, 2, 3, 1
-_FEW_CHANNELS = 16
 _FEW_OUTPUTS = 8  # in a group; with fewer, matrix products would be mostly padding
-
-
-class Axis(NamedTuple):
-    """The geometry along the height or the width."""
-
-    size: int  # of the input
-    results: int
-    taps: int
-    stride: int
-    padding: int  # before the input
-    dilation: int
 
 
 class _Packing(NamedTuple):
@@ -140,13 +135,6 @@ def _pack_input(
     out[group, row_phase, column_phase, row, column, ABSOLUTE_POS_X] = value
 
 
-@cube(launch_unchecked=True)
-def _pack_filter(out: Tensor[F], w: Tensor[F]) -> None:
-    """`out` is (outputs, rows, columns, channels)."""
-    r, s = divmod(ABSOLUTE_POS_Y, w.shape[3])
-    out[ABSOLUTE_POS_Z, r, s, ABSOLUTE_POS_X] = w[ABSOLUTE_POS_Z, ABSOLUTE_POS_X, r, s]
-
-
 @tile.kernel(launch_unchecked=True)
 def _multiply(
     out: Tensor[F],
@@ -183,25 +171,6 @@ def _multiply(
     tile.scatter(out[group], place, acc.astype(F))
 
 
-def _geometry(axes: list[Axis]) -> tuple[Axis, ...]:
-    """Without the sizes, so that a new size of image compiles nothing."""
-    return tuple(axis._replace(size=0, results=0) for axis in axes)
-
-
-def _filter_by_taps(w: Tensor[Any], groups: int, folded_taps: int) -> Tensor[Any]:
-    """As (groups, taps, outputs, channels), with aligned rows."""
-    outputs, channels, height, width = w.shape
-    taps, length = height * width // folded_taps, channels * folded_taps
-    pitch, packed = round_up(length, 16 // w.dtype.itemsize), permuted(w, _CHANNELS_LAST)
-    if not (pitch == length and is_contiguous(packed) and is_aligned(w)):
-        packed = scratch(w.client, (outputs, taps, pitch), w.dtype)
-        steps = (pitch, channels) if folded_taps > 1 else (width * pitch, pitch)
-        target = view(packed, (outputs, height, width, channels), (taps * pitch, *steps, 1))
-        launch(_pack_filter.forall((channels, height * width, outputs), checked=False), target, w)
-    each = outputs // groups
-    return view(packed, (groups, taps, each, length), (each * taps * pitch, pitch, taps * pitch, 1))
-
-
 def _in_words(x: Tensor[Any], axis: int, each: int) -> Tensor[Any]:
     """A view in which `each` neighbours along the axis are one 64-bit item, for a quicker copy."""
     shape = tuple(n // each if at == axis else n for at, n in enumerate(x.shape))
@@ -213,7 +182,7 @@ def _by_products(
     out: Tensor[Any], x: Tensor[Any], w: Tensor[Any], bias: Tensor[Any] | None, axes: list[Axis]
 ) -> None:
     client, dtype, channels, groups = x.client, x.dtype, w.shape[1], x.shape[1] // w.shape[1]
-    folded_taps = axes[1].taps if channels < _FEW_CHANNELS else 1
+    folded_taps = axes[1].taps if channels < FEW_CHANNELS else 1
     unfolded, axes = axes, [axes[0], axes[1]._replace(taps=axes[1].taps // folded_taps)]
     (down, across), length = map(_packing, axes), channels * folded_taps
     pitch, rows = round_up(length, 16 // dtype.itemsize), len(x) * down.pitch + down.shift + 1
@@ -231,7 +200,7 @@ def _by_products(
     start = _pack_input.forall(
         (length // each, across.pitch, packed.size // pitch // across.pitch), checked=False
     )
-    launch(start, target, source, _geometry(unfolded), folded_taps, channels // each, down.pitch)
+    launch(start, target, source, geometry_of(unfolded), folded_taps, channels // each, down.pitch)
 
     pixels, row_step = len(x) * down.pitch * across.pitch, across.pitch * pitch
     shifted = view(
@@ -239,7 +208,7 @@ def _by_products(
         (groups * down.phases * across.phases, down.shift + 1, across.shift + 1, pixels, length),
         (rows * row_step, row_step, pitch, pitch, 1),
     )
-    w, outputs = _filter_by_taps(w, groups, folded_taps), len(w) // groups
+    w, outputs = filter_by_taps(w, groups, folded_taps), len(w) // groups
     if has_warpgroups(client, dtype):
         sides, total = (groups, pixels, outputs), w.shape[1] * round_up(length, 64)
         tiling = warpgroup_tilings.matmul_tiling(client, dtype, sides, total, may_split=False)[0]
@@ -255,7 +224,7 @@ def _by_products(
     products = _multiply.configure(
         (ceil_div(outputs, tiling[1]), ceil_div(pixels, tiling[0]), groups), checked=False
     )
-    how = _geometry(axes), tiling, ceil_div(length, tiling[2]), u32 if pixels < 2**31 else u64
+    how = geometry_of(axes), tiling, ceil_div(length, tiling[2]), u32 if pixels < 2**31 else u64
     launch(products, out, shifted, w, bias, (down.pitch, across.pitch), *how)
 
 
@@ -276,10 +245,16 @@ def _convolve(
             else (width, height, images * outputs)
         )
         return launch(
-            _directly.forall(extent, checked=False), out, x, w, bias, _geometry(axes), channels_last
+            _directly.forall(extent, checked=False),
+            out,
+            x,
+            w,
+            bias,
+            geometry_of(axes),
+            channels_last,
         )
     if groups == 1 and all(axis[1:5] == (axis.size, 1, 1, 0) for axis in axes):
-        matrix, (left, c) = w[:, :, 0, 0], (permuted(t, _CHANNELS_LAST) for t in (x, out))
+        matrix, (left, c) = w[:, :, 0, 0], (permuted(t, CHANNELS_LAST) for t in (x, out))
         if is_contiguous(left) and is_contiguous(c):
             left, c = (reshaped(t, (images * height * width, t.shape[3])) for t in (left, c))
             return multiply_matrices(c, left, matrix.T, x.dtype, Epilogue(bias=bias))
@@ -287,7 +262,8 @@ def _convolve(
             right, c = (reshaped(t, (*t.shape[:2], height * width)) for t in (x, out))
             matmul(matrix, right, out=c)
             return None
-    return _by_products(out, x, w, bias, axes)
+    multiply = by_gathers if suits_gathers(out, x, w, axes) else _by_products
+    return multiply(out, x, w, bias, axes)
 
 
 def _pair(call: Call, name: str, given: Any, least: int) -> list[int]:
@@ -357,7 +333,7 @@ def conv2d(
     axes = axes_of(call, images, w, stride, padding, dilation)
     shape = (*x.shape[:-3], len(w), axes[0].results, axes[1].results)
     channels_last = x.ndim == 4 and x.strides[1] == 1 and not is_contiguous(x)
-    result = call.result(shape, x.dtype, order=_CHANNELS_LAST if channels_last else None)
+    result = call.result(shape, x.dtype, order=CHANNELS_LAST if channels_last else None)
     if result.size:
         _convolve(result if x.ndim == 4 else result[None], images, w, bias, axes, groups)
     return call.finish()

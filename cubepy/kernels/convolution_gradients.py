@@ -6,7 +6,8 @@ from typing import Any
 
 from cubepy import Tensor
 from cubepy.kernels.calls import Call, working_type
-from cubepy.kernels.convolution import Axis, axes_of, conv2d
+from cubepy.kernels.convolution import axes_of, conv2d
+from cubepy.kernels.convolution_geometry import Axis
 from cubepy.kernels.matmul import matmul
 from cubepy.kernels.transposition import contiguous
 

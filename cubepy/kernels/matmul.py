@@ -189,6 +189,8 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
             copies = lacking
     if not batch * m * n * k or (min(m, n) == 1 and not (uses_tma and max(m, n) > _FEW_ROWS)):
         return _Plan(shape, dtype, forms, copies, None, 1, 0, ())
+    converts = a_type == dtype != b_type and dtype.itemsize == 2 and has_warpgroups(client, dtype)
+    converts = converts and a_is_aligned and suits_tma(forms[1][1], 2, -1)
     # A warpgroup's product has 64 rows at least, but may have few columns.
     transposes = uses_tma and m <= _FEW_ROWS < n
     if uses_tma:
@@ -202,6 +204,8 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
         )
         rows, columns, step = tiling
         rows, columns = (columns, rows) if transposes else (rows, columns)
+    elif converts and m > _FEW_ROWS:
+        (rows, columns, step), parts = warpgroup_tilings.converting_tiling(client, forms[0][0], k)
     else:
         rows, columns, step = tilings.matmul_tiling(client, dtype, batch, m, n, k, tf32)
         idle = processors_of(client) // (batch * ceil_div(m, rows) * ceil_div(n, columns))

@@ -67,9 +67,29 @@ def test_geometries(client, shape, w_shape, options):
     check(client, shape, w_shape, **options)
 
 
-@pytest.mark.large
-def test_on_warpgroups(hopper):
-    check(hopper, (2, 32, 7, 7), (40, 32, 3, 3), BF16, channels_last=True, padding=1)
+GATHERED = [
+    ((2, 3, 11, 12), (8, 3, 7, 7), {"stride": 2, "padding": 3}),
+    ((2, 32, 7, 7), (40, 32, 3, 3), {"padding": 1}),
+    ((3, 160, 9, 8), (18, 80, 2, 3), {"groups": 2, "stride": 3, "dilation": 2, "padding": (7, 0)}),
+    ((1, 5, 6, 70), (9, 5, 2, 4), {"padding": "same", "dilation": (2, 1), "has_bias": False}),
+    ((5, 8, 9, 9), (300, 8, 1, 1), {"stride": 2}),
+    ((2, 20, 7, 7), (8, 20, 3, 3), {"padding": 1}),  # its rows are not aligned, so it is packed
+]
+
+
+@pytest.mark.parametrize(
+    ("shape", "w_shape", "options"),
+    [GATHERED[0], *(pytest.param(*case, marks=pytest.mark.large) for case in GATHERED[1:])],
+    ids=str,
+)
+def test_on_warpgroups(hopper, shape, w_shape, options):
+    check(hopper, shape, w_shape, BF16, channels_last=True, **options)
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(("shape", "w_shape", "options"), GATHERED, ids=str)
+def test_16_bits_with_channels_last(client, shape, w_shape, options):
+    check(client, shape, w_shape, "f2", channels_last=True, **options)
 
 
 @pytest.mark.only("cuda")

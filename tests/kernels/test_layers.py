@@ -64,6 +64,7 @@ def test_linear(client):
         ((9, 35), 37, {"activation": leaky}),
         ((1, 35), 37, {"activation": leaky}),
         ((9, 35), 37, {"dtype": BF16, "w_type": "i1"}),
+        ((70, 80), 136, {"dtype": BF16, "w_type": "i1"}),
     ],
     ids=str,
 )
@@ -74,6 +75,12 @@ def test_each_way_to_a_layer(client, shape, n, options):
 @pytest.mark.parametrize("rows", [3, pytest.param(70, marks=pytest.mark.large)])
 def test_linear_on_warpgroups(hopper, rows):
     check_linear(hopper, (rows, 64), 72, BF16)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("shape", "by_columns"), [((140, 72), False), ((33, 2112), True)])
+def test_8_bit_weights_on_warpgroups(hopper, shape, by_columns):
+    check_linear(hopper, shape, 48, BF16, w_type="i1", by_columns=by_columns)
 
 
 @pytest.mark.only("debug")
