@@ -45,11 +45,14 @@ class _Legalizer(Rewriter):
     def __init__(self, function: Function, is_legal: IsLegal, library: Library) -> None:
         super().__init__(function)
         self.is_legal, self.library = is_legal, library
+        self.as_f32: dict[Value, Value] = {}  # 16-bit floats that no rounding has changed
 
     def visit(self, op: Op) -> Sequence[Value]:
         return self.copy(op) if op.regions else self._legal(op, self.args(op))
 
     def _legal(self, op: Op, args: list[Value]) -> Sequence[Value]:
+        if op.name == "cast" and op.result.type is f32 and args[0] in self.as_f32:
+            return [self.as_f32[args[0]]]
         if self.is_legal(op):
             return self.b.copy(op, args)
         if is_pure(op) and (value := self._through_32_bits(op, args)):
@@ -79,7 +82,10 @@ class _Legalizer(Rewriter):
         value = self._apply(
             op.name, wide, _widened(result) if OPS[op.name].results != ["R"] else result
         )
-        return self._apply("cast", [value], result)
+        narrow = self._apply("cast", [value], result)
+        if op.name in ("neg", "abs") and value.type is f32 and narrow.id > value.id:
+            self.as_f32[narrow] = value
+        return narrow
 
 
 class _Inliner(Rewriter):

@@ -248,6 +248,8 @@ def _diagonalise(a: Any, m: Any, vectors: Any, is_two_sided: Any) -> None:
 
     def rotate(p: Any, q: Any) -> None:
         first, second, coupling = block(p, q)
+        if is_two_sided:  # or it would shrink to a subnormal, on which some CPUs are very slow
+            coupling = select(abs(coupling) < _epsilon(a.dtype) ** 2, 0, coupling)
         c, s = _rotation(first, second, coupling)
         _rotate_rows(m, p, q, c, s)
         _rotate_rows(vectors, p, q, c, s)
