@@ -1,6 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Python compiles the few modules that get imported, and keeps them. pip would compile them all.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 DEBIAN_PACKAGES := libvulkan1 mesa-vulkan-drivers spirv-tools gcc libc6-dev libvulkan-dev chromium
 
@@ -12,7 +15,7 @@ VALIDATED := PATH="$(MESA)/bin:$$PATH" LD_LIBRARY_PATH=$(MESA)/lib CUBEPY_TEST_C
 	VK_LAYER_PATH=$(MESA)/share/vulkan/explicit_layer.d VK_INSTANCE_LAYERS=VK_LAYER_KHRONOS_validation \
 	VK_KHRONOS_VALIDATION_VALIDATE_SYNC=true
 
-.PHONY: demo test test-vulkan test-oldest sanitize lint dist bench system-packages
+.PHONY: demo test test-vulkan test-oldest sanitize lint dist bench extras system-packages
 
 demo: $(VENV)/.base
 	$(BIN)/python probes/elementwise.py
@@ -20,11 +23,14 @@ demo: $(VENV)/.base
 	$(BIN)/python -m benchmarks.probes
 
 # torch is large, so its tests skip unless you ask for it: make test WITH=torch
-test: lint system-packages $(if $(MAMBA),$(MESA)/.installed)
-	$(if $(WITH),$(BIN)/python -m pip install --quiet $(WITH))
-	$(BIN)/python -m compileall -q cubepy
+test:
+	$(MAKE) --jobs 3 --no-print-directory lint extras system-packages $(if $(MAMBA),$(MESA)/.installed)
+	$(BIN)/python -m compileall -q -j 0 cubepy
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal $(if $(MAMBA),--ignore tests/runtime/vulkan)
 	$(if $(MAMBA),$(VALIDATED) $(BIN)/python -m pytest -q -n 2 tests/runtime/vulkan)
+
+extras: $(VENV)/.test
+	$(if $(WITH),$(BIN)/python $(INSTALL) $(WITH))
 
 # The whole suite on the vulkan client, with Khronos's validation layer. It needs micromamba.
 test-vulkan: $(VENV)/.test system-packages $(MESA)/.installed
@@ -35,8 +41,8 @@ test-vulkan: $(VENV)/.test system-packages $(MESA)/.installed
 test-oldest: system-packages
 	$(PYTHON) -m venv $(VENV)-oldest
 	sed -n '/^dependencies/,/^]/s/^ *"\([a-z-]*\)>=\([0-9.]*\)[^;"]*\(.*\)",/\1==\2\3/p' pyproject.toml > $(VENV)-oldest/bounds.txt
-	$(VENV)-oldest/bin/python -m pip install --quiet --editable '.[test]'
-	$(VENV)-oldest/bin/python -m pip install --quiet --no-warn-conflicts --requirement $(VENV)-oldest/bounds.txt
+	$(VENV)-oldest/bin/python $(INSTALL) --editable '.[test]'
+	$(VENV)-oldest/bin/python $(INSTALL) --no-warn-conflicts --requirement $(VENV)-oldest/bounds.txt
 	$(VENV)-oldest/bin/python -m pytest -q -n auto --maxprocesses 12 --dist worksteal
 
 # Needs an NVIDIA GPU, and compute-sanitizer from the CUDA toolkit.
@@ -59,11 +65,11 @@ bench: $(VENV)/.bench
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable .
+	$(BIN)/python $(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.test $(VENV)/.bench: $(VENV)/.%: $(VENV)/.base
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python $(INSTALL) --editable '.[$*]'
 	touch $@
 
 $(MESA)/.installed: | $(VENV)/.base

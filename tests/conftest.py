@@ -32,6 +32,15 @@ from tests.tools import assemble_ptx, has_cuda, validate_spirv
 from tests.web.client import HOSTS, web_client
 
 TAKING_TURNS = ("cpu", "debug", "wgpu")
+# What these check is settled before a back end sees the kernel, unless a test's name has "client".
+BEFORE_BACK_ENDS = tuple(
+    f"tests/{name}"
+    for name in (
+        *("frontend/array_expressions", "frontend/builtins", "frontend/objects"),
+        *("frontend/operations", "frontend/python", "frontend/core/test_accumulators"),
+        *("frontend/core/test_control_flow", "gradients", "kernels", "ufuncs"),
+    )
+)
 GPUS = ("cuda", "vulkan", "wgpu")
 # What the vulkan client does in its own way. It shares nearly all of its compiler with wgpu.
 VULKAN_SHARE = tuple(
@@ -80,13 +89,20 @@ def _is_in_vulkans_share(test):
 
 
 def _out_of_turn(tests):
-    """Where a test has several cases, the clients that need no GPU take them in turn."""
+    """Where a test has several cases, the clients that need no GPU take them in turn.
+
+    With fewer cases, `debug` takes them all, and `cpu` and `wgpu` share those `BEFORE_BACK_ENDS`.
+    """
     cases = defaultdict(lambda: defaultdict(list))
     for test in tests:
         if _parameters(test).get("client") in TAKING_TURNS:
             cases[test.path, test.originalname][_parameters(test)["client"]].append(test)
     for (_, name), by_client in cases.items():
         counts = {len(own) for own in by_client.values()}
+        if len(counts) == 1 and min(counts) < len(by_client) == len(TAKING_TURNS):
+            if by_client["debug"][0].nodeid.startswith(BEFORE_BACK_ENDS) and "client" not in name:
+                del by_client["debug"]
+                counts = {len(by_client)}
         if len(counts) == 1 and min(counts) >= len(by_client):
             for turn, client in enumerate(sorted(by_client), zlib.crc32(name.encode())):
                 own = enumerate(by_client[client])
@@ -97,6 +113,11 @@ def pytest_collection_modifyitems(config, items):
     if not (os.environ.get("CUBEPY_TEST_CLIENTS") or config.getoption("--large")):
         left_out = set(_out_of_turn(items))
         items[:] = [x for x in items if x not in left_out and _is_in_vulkans_share(x)]
+
+
+def pytest_collection_finish(session):
+    gc.collect()
+    gc.freeze()  # the tests and the libraries stay, so later collections need not look at them
 
 
 def pytest_generate_tests(metafunc):

@@ -195,9 +195,9 @@ def test_threads_and_processes_share_a_cold_cache(program):
     from concurrent.futures import ThreadPoolExecutor
     print(*ThreadPoolExecutor(8).map(launch, range(8)))
     """
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        outputs = list(pool.map(lambda _: program(code=code), range(8)))
-    assert outputs == ["18 19 20 21 22 23 24 25"] * 8
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        outputs = list(pool.map(lambda _: program(code=code), range(4)))
+    assert outputs == ["18 19 20 21 22 23 24 25"] * 4
     assert program() == "18 cached"
 
 

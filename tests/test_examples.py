@@ -67,6 +67,6 @@ def test_mypy_passes_the_examples_and_sees_a_kernels_types(tmp_path):
         "def turn(z: Array[c64], x: Array[f8e4m3]) -> None:\n"
         "    z[0] = c64(x[0], 1) * z[1].conjugate() + z[2].imag\n"
     )
-    done = python("-m", "mypy", "--strict", "--follow-imports=silent", "examples", mistaken)
+    done = python("-m", "mypy", "examples", mistaken)  # strictly, with the cache of `make lint`
     errors = re.findall(r"(\w+)\.py:(\d+): error", done.stdout)
     assert errors == [("mistaken", line) for line in "789"], done.stdout + done.stderr
