@@ -77,6 +77,28 @@ def _layer_norm(x):
     return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
 
 
+def _square(tensor, index, shape):
+    return tensor[tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, shape, strict=True))]
+
+
+def _load(tensor, index, shape):
+    found, part = np.zeros(shape), _square(tensor, index, shape)
+    found[tuple(map(slice, part.shape))] = part
+    return found
+
+
+def _store(tensor, index, value):
+    _square(tensor, index, value.shape)[...] = value
+
+
+_TILE = {
+    **{name: getattr(np, name) for name in ("arange", "maximum", "tanh")},
+    "atomic_add": np.add.at,
+    "gather": lambda tensor, index: tensor[index],
+    "load": _load,
+    "mma": lambda a, b, total: total + a @ b,
+    "store": _store,
+}
 _NAMES = {
     "F": float,
     "atomic_add": _atomic_add,
@@ -102,7 +124,7 @@ class Python:
     def checkpoint(self, function, *args):
         return function(*args)
 
-    def launch(self, kernel, cubes, units):
+    def launch(self, kernel, cubes, units=1):
         return lambda *args: [self._cube(kernel, n, units, args) for n in range(cubes)]
 
     def _cube(self, kernel, number, units, args):
@@ -115,6 +137,7 @@ class Python:
                 "ABSOLUTE_POS": number * units + unit,
                 "UNIT_POS": unit,
                 "CUBE_POS": number,
+                "tile": types.SimpleNamespace(index=lambda _: number, **_TILE),
             }
             return types.FunctionType(kernel.__code__, names)(*args)
 

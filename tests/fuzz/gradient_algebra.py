@@ -1,8 +1,8 @@
 """Random programs for `gradients` whose oracle is `differences`.
 
 `Algebra` has vectors, matrices, decompositions, complex numbers, structs, array expressions and
-`grad`. `Cooperation` has shared memory, barriers and plane operations. Both are launched from host
-loops, checkpoints and library calls.
+`grad`. `Cooperation` has shared memory, barriers and plane operations. `Tiles` are tile kernels.
+All are launched several times, between copies, library calls and checkpoints.
 """
 
 import re
@@ -203,3 +203,56 @@ class Cooperation(Host):
             self.line(f"{v} = 0.5 * {v} + {self.choice(forms).format(self.value(self.leaf))}")
         else:
             self.line(f"{v} {self.choice(['=', '+=', '*='])} {self.value(self.leaf)}")
+
+
+TILE_FORMS = """(<>+<>) (<>*<>) (<>-<>.T) np.sin(<>) tile.tanh(<>) np.where(<>>0.6,<>,0.2)
+    (<>-<>.sum(0)) (<>*<>.max(1,keepdims=True)) (<>+<>.mean()) (<>*(<>*0.3+1).prod(0)) <>.cumsum(1)
+    (<>+<>.var(1)[:,None]) (<>+<>[1]) np.tril(<>) <>.reshape(N*N).reshape(N,N).T (<>+<>[:,1:2])
+    np.concatenate([<>[1:],<>[:1]]) tile.maximum(<>,<>*0.9+0.07) tile.mma(<>,<>,<>) (<>@<>*0.2)"""
+
+
+class Tiles(Host):
+    """Instance `i` may read all of `x` and `w`, and change its own square of `state`."""
+
+    def write(self):
+        self.n = self.choice([3, 4, 4, 8])
+        self.line("i, k = tile.index(0), 0")
+        self.line("a, b = tile.load(x, (i, 0), (N, N)), tile.load(state, (i, 0), (N, N))")
+        for _ in range(self.between(1, 3)):
+            self.statement()
+        self.line("tile.store(state, (i, 0), np.sin(a + b))")
+        self.line("tile.atomic_add(totals, (tile.arange(N) // 2,), (a * b).sum(0))")
+        launch = "run.launch(kernel, 2)(x, w, state, totals)"
+        between = ["w[...] = state[:N]", "x[0] = totals", "x[...] = kernels.softmax(state[1:])"]
+        lines = [
+            "import numpy as np",
+            f"N = {self.n}",
+            "@tile.kernel",
+            "def kernel(x: Tensor[F], w: Tensor[F], state: Tensor[F], totals: Tensor[F]):",
+            *self.lines,
+            *self.program("x, w, state, totals", launch, between, ["state", "totals"]),
+        ]
+        return "\n".join(lines)
+
+    def arrays(self, floats):
+        n = self.n
+        return [floats(2 * n - 1, n) - 0.5, floats(n, n) - 0.8, floats(2 * n, n), floats(n)]
+
+    def of(self, depth=2):
+        if depth > 0 and not self.chance(0.15):
+            return re.sub("<>", lambda _: self.of(depth - 1), self.choice(TILE_FORMS.split()))
+        picked = "(tile.arange(N)[:, None] // 2 + k, N - 1 - tile.arange(N)[None, :])"
+        loads = ["tile.load(w, (0, 0), (N, N))", f"tile.gather(x, {picked})", "(a * w[k, 1])"]
+        return self.choice(["a", "b", "a", "b", "tile.load(state, (i, 0), (N, N))", *loads])
+
+    def statement(self):
+        kind, name = self.random.random(), self.choice("ab")
+        if kind < 0.3 and self.depth < 3:
+            self.line(self.choice(["for k in range(i + 1):", "if i == 0:", "if a.sum() > 2:"]))
+            self.depth += 1
+            self.statement()
+            self.depth -= 1
+        elif kind < 0.45:
+            self.line(f"tile.store(state, (i, 0), np.sin({self.of()}))")
+        else:
+            self.line(f"{name} = 0.5 * {name} + np.sin({self.of()})")

@@ -17,10 +17,10 @@ import numpy as np
 
 import cubepy
 from tests.fuzz import differences, duals
-from tests.fuzz.gradient_algebra import Algebra, Cooperation
+from tests.fuzz.gradient_algebra import Algebra, Cooperation, Tiles
 from tests.fuzz.gradient_programs import Nest, Program
 
-KINDS = {kind.__name__.lower(): kind for kind in (Program, Nest, Algebra, Cooperation)}
+KINDS = {kind.__name__.lower(): kind for kind in (Program, Nest, Algebra, Cooperation, Tiles)}
 HEADER = """import math
 from cubepy import *
 from cubepy import kernels
@@ -78,11 +78,15 @@ def _with_duals(source, program, arrays, client, seed, is_wide):
     return None if is_chaotic else difference
 
 
+def _launch(kernel, cubes, units=None):
+    return kernel[cubes, units] if units else kernel[cubes]
+
+
 def _with_differences(source, program, arrays, client, seed, is_wide):
     """The same, for the slope along one random direction in each source."""
     tensors, numbers = list(map(client.array, arrays)), np.random.default_rng(seed)
     with cubepy.Tape() as tape:
-        run = types.SimpleNamespace(launch=lambda k, *size: k[size], checkpoint=tape.checkpoint)
+        run = types.SimpleNamespace(launch=_launch, checkpoint=tape.checkpoint)
         target = program(run, *tensors)
     value, floats = target.numpy(), differences.as_floats
     weights = numbers.uniform(-1, 1, floats(value).size).astype(floats(value).dtype)
