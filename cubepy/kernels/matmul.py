@@ -187,7 +187,8 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
         lacking = [not is_ready for is_ready in ready]
         if uses_tma := all(uses[side] >= _WORTH_A_COPY[0] for side in (0, 1) if lacking[side]):
             copies = lacking
-    if not batch * m * n * k or (min(m, n) == 1 and not (uses_tma and max(m, n) > _FEW_ROWS)):
+    fills_device = uses_tma and batch * max(m, n) > _FEW_ROWS * processors_of(client)
+    if not batch * m * n * k or (min(m, n) == 1 and not (fills_device and max(m, n) > _FEW_ROWS)):
         return _Plan(shape, dtype, forms, copies, None, 1, 0, ())
     converts = a_type == dtype != b_type and dtype.itemsize == 2 and has_warpgroups(client, dtype)
     converts = converts and a_is_aligned and suits_tma(forms[1][1], 2, -1)
