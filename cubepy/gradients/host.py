@@ -9,6 +9,7 @@ been made from a departure if the tape has seen the very same object before, or 
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import math
 import types
@@ -56,6 +57,18 @@ def arrays_in(value: Any) -> Iterator[NDArray]:
         yield from arrays_in(part)
 
 
+def _floats_so_far() -> list[float]:
+    """Those in the variables of the user's running functions, and in their objects' attributes."""
+    scopes = {id(x): x for frame in users_frames() for x in (frame.f_globals, frame.f_locals)}
+    values = [x for scope in (vars(math), vars(np)) for x in scope.values()]
+    for value in (x for scope in scopes.values() for x in list(scope.values())):
+        values.append(value)
+        if type(value).__dictoffset__ and not issubclass(type(value), types.ModuleType):
+            with contextlib.suppress(AttributeError):  # this way runs none of the object's code
+                values += object.__getattribute__(value, "__dict__").values()
+    return [x for x in values if type(x) is float]
+
+
 class Host:
     """What one tape knows of its traffic with the host."""
 
@@ -72,10 +85,8 @@ class Host:
         return max([seen.setdefault(id(x), (x, now))[1] for x in floats], default=0)
 
     def departure(self, has_gradient: Callable[[set[Key]], bool], how: str) -> Departure:
-        if not self.departures:  # the floats that the program has so far
-            scopes = [vars(math), vars(np)]
-            scopes += [x for frame in users_frames() for x in (frame.f_globals, frame.f_locals)]
-            self.see(x for scope in scopes for x in list(scope.values()) if isinstance(x, float))
+        if not self.departures:
+            self.see(_floats_so_far())
         found = Departure(self, has_gradient, how)
         self.departures += 1
         return found

@@ -1,5 +1,7 @@
 """Work on the host between a tape's launches: a gradient is refused if it could flow there."""
 
+import types
+
 import numpy as np
 import pytest
 
@@ -78,13 +80,21 @@ def test_what_is_read_and_comes_back_is_refused_at_the_read(client, program):
 
 
 def test_reads_that_cannot_come_back_are_harmless(client):
-    x, out, other, factor, frames = client.ones(3), client.empty(3), client.ones(3), 1 / 2, []
+    x, out, other, factor, frames = (
+        client.ones(3),
+        client.empty(3),
+        client.ones(3),
+        float("0.5"),
+        [],
+    )
+    settings = types.SimpleNamespace(factor=4 * factor)
     with Tape() as tape:
         scale.forall(3)(out.copy_from(x), other[0].item())  # it has no gradient
         for _ in range(3):
             frames.append(out.numpy())
             scale.forall(3)(out, factor)
-            scale.forall(3)(out, 4.0)
+            scale.forall(3)(out, 2.0)
+            scale.forall(3)(out, settings.factor)
             other.fill(0.0)
             multiply.forall(3)(out, x, other)
         loss = kernels.sum(other)
