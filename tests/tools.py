@@ -45,7 +45,7 @@ def run_tool(name, *args, data=b""):
 
 def validate_spirv(binary):
     if b"SPV_KHR_cooperative_matrix" not in binary or spirv_val_knows_matrices():
-        run_tool("spirv-val", "--target-env", "vulkan1.1", data=binary)
+        run_tool("spirv-val", "--target-env", f"vulkan1.{binary[5] - 2}", data=binary)
 
 
 @functools.cache

@@ -20,20 +20,20 @@ def vector_widths(accesses: Sequence[Op], target: Target) -> dict[Buffer, int]:
     """
     widths: dict[Buffer, int] = {}
     for op in accesses:
-        widths[op.buffer] = max(widths.get(op.buffer, 1), _aligned_items(op))
+        widths[op.buffer] = max(widths.get(op.buffer, 1), aligned_items(op))
     for op in accesses:
         if op.name == "atomic" or (op.name == "store" and not target.has("component_stores")):
-            widths[op.buffer] = min(widths[op.buffer], _aligned_items(op))
+            widths[op.buffer] = min(widths[op.buffer], aligned_items(op))
     return widths
 
 
-def _aligned_items(op: Op) -> int:
+def aligned_items(op: Op) -> int:
     return len(op.moved) if op.attrs.get("aligned") else 1
 
 
 def items_at_once(op: Op, width: int) -> int:
     """How many of an access's items one instruction moves: a whole vector's, or one."""
-    return width if _aligned_items(op) >= width else 1
+    return width if aligned_items(op) >= width else 1
 
 
 class Field(NamedTuple):

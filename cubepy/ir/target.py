@@ -17,7 +17,7 @@ class Figures(NamedTuple):
     memory_bytes: float = 1750  # that its memory moves in a cycle
     cache_bytes: int = 48 << 20  # of its L2 cache
     threads: int = 2048  # that fit on one multiprocessor
-    shared_bytes: int = 64 << 10  # of one multiprocessor; NVIDIA's Vulkan driver gives no more
+    shared_bytes: int = 64 << 10  # of one multiprocessor; NVIDIA's give no more through wgpu
     compiled_share: float = 1  # what its driver can compile, of the largest code that is allowed
 
 
@@ -75,6 +75,7 @@ FEATURES = {
     "narrow_storage": "loads and stores of 8 and 16 bits in a tensor, in SPIR-V",
     "addresses": "tensors that SPIR-V reaches by their addresses, if a binding is too small",
     "prefers_addresses": "a driver that checks each access through a binding, which is slower",
+    "shared_views": "shared memory that SPIR-V can declare as several types at once",
     "pointers": "memory that can be read at any address, as any type",
     "exact_division": "float division and square roots that round correctly",
     "approximations": "the `approx_` operations",

@@ -15,6 +15,7 @@ from cubepy.lowering.atomics import build_atomics
 from cubepy.lowering.barriers import converge_barriers
 from cubepy.lowering.faults import lower_checks
 from cubepy.lowering.grid_barrier import lower_grid_barriers
+from cubepy.lowering.packed_merges import pack_before_merges
 from cubepy.lowering.plane_masks import mask_plane_operations
 from cubepy.lowering.planes import widen_plane_operations
 from cubepy.lowering.positions import lower_positions
@@ -60,6 +61,8 @@ def lower_for_target(
     function = build_atomics(fuse_dot_sums(function), target)
     if target.has("plane_masks"):
         function = mask_plane_operations(function)
+    if not target.has("pointers"):
+        function = pack_before_merges(function)
     function = legalize(lower_positions(function, target))
     if not target.has("pointers"):
         function = pack_storage(function, target)

@@ -8,12 +8,14 @@ that need two. `pack_storage` makes each buffer an array of one 32- or 64-bit ty
 
 A store to part of a word is an atomic `and` and an atomic `or`, as other units own the rest. Where
 the target has `narrow_storage`, a tensor's narrow items are instead moved as they are: {bytes}.
+The index of an `addressed` tensor's words goes on counting its own items: {index_bytes}.
 """
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from cubepy.analysis.affine import constant_offset
 from cubepy.ir.facts import WIDE_ACCESS, Slot, TensorArgument
@@ -156,11 +158,13 @@ class _Packer(Rewriter):
                 else divided(4 // dtype.itemsize)
             )
             args = [b.cast(first, signed), mask]
-            attrs = (
+            attrs: dict[str, Any] = (
                 {"buffer": buffer, "aligned": True}
                 if size > 4 and "aligned" in op.attrs
                 else {"buffer": buffer}
             )
+            if buffer.addressed and dtype.bits < 32:  # an address needs no division
+                args[0], attrs = index, attrs | {"index_bytes": dtype.itemsize}
             if op.name == "store":
                 return b.emit("store", args + self._words(values), **attrs)
             return self._items(

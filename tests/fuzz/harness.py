@@ -125,12 +125,12 @@ def plane_width(client):
 
 
 @functools.cache
-def flushes_subnormals(client):
+def flushes_subnormals(client, dtype=np.float32):
     @cubepy.cube(launch=True)
-    def square(x: cubepy.Array[cubepy.f32]):
-        x[0] *= x[0]
+    def scale(x: cubepy.Array[cubepy.F]):
+        x[0] *= x[1]
 
-    square.launch(client, 1, 1, x := np.float32([2.0**-70]))
+    scale.launch(client, 1, 1, x := np.array([np.finfo(dtype).tiny, 0.5], dtype))
     return not x[0]
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from benchmarks.accuracy import edges
 from cubepy import ABSOLUTE_POS, Array, F, Tensor, cube, f32, f64, fmin, i32, i64, u64, unroll
+from tests.fuzz.harness import flushes_subnormals
 from tests.tools import floats, ints, run
 
 G = TypeVar("G")
@@ -103,6 +104,8 @@ def test_exact_operations_agree_with_numpy(client, dtype):
     numbers = edges(dtype)
     if "strict_floats" not in client.properties.features and dtype is np.float32:
         numbers = numbers[~((numbers != 0) & (abs(numbers) < 1e-30))]  # Vulkan may flush them
+    elif dtype is np.float64 and flushes_subnormals(client, dtype):
+        numbers = numbers[~((numbers != 0) & (abs(numbers) < 1e-290))]
     x, y = np.array(list(itertools.product(numbers, repeat=2)), dtype).T.copy()
     out = np.zeros((len(BINARY + UNARY), len(x)), dtype)
     *_, out = run(client, exact, x, y, out, count=len(numbers), dim=len(numbers))
@@ -144,3 +147,23 @@ def test_integers_round_once_into_floats(client):
     for found in (single, double):
         assert_same(found[::2].copy(), signed.astype(found.dtype))
         assert_same(found[1::2].copy(), plain.astype(found.dtype))
+
+
+@pytest.mark.only("vulkan", "wgpu")
+def test_a_chain_of_minima_and_maxima_keeps_each_nan(client):
+    def chains(a, b, c):
+        inner = np.minimum(a, b)  # which is used twice
+        clamped = np.minimum(np.maximum(a, -1.0), 6.0)
+        mixed = np.maximum(np.minimum(np.maximum(a, b), c), -math.inf)
+        return np.maximum(inner, c), inner, clamped, mixed, np.minimum(np.sqrt(a), np.sqrt(b))
+
+    @cube(launch=True)
+    def kernel(x: Tensor[np.float32], out: Tensor[np.float32]):
+        a, b, c = x[ABSOLUTE_POS]
+        for n, value in unroll(enumerate(chains(a, b, c))):
+            out[n, ABSOLUTE_POS] = value
+
+    numbers = [np.nan, -np.nan, np.inf, -np.inf, -0.0, 4, 3e38, -3e38]
+    x = np.float32(list(itertools.product(numbers, repeat=3)))
+    _, out = run(client, kernel, x, np.zeros((5, len(x)), np.float32), count=8, dim=64)
+    np.testing.assert_array_equal(out, chains(*x.T))

@@ -60,14 +60,14 @@ class Addressing(Planes):
         return self._physical(op, self.module.scalar(dtype), dtype.itemsize, item)
 
     def _physical(self, op: Op, kind: Id, size: int, item: int) -> Id:
-        """A pointer to `kind`, for an access whose index counts items of `size` bytes."""
+        """A pointer to `kind`, for an access to items of `size` bytes."""
         self.module.require("PhysicalStorageBufferAddresses")
         self.module.extend("SPV_KHR_physical_storage_buffer")
-        index, constant = self._split(op)
+        (index, constant), step = self._split(op), op.attrs.get("index_bytes", size)
         wide = self.get(index) if index.type is i64 else self.let("SConvert", i64, self.get(index))
-        offset = self.let("Bitcast", u64, self.let("IMul", i64, wide, self.number(i64, size)))
+        offset = self.let("Bitcast", u64, self.let("IMul", i64, wide, self.number(i64, step)))
         address = self.let("IAdd", u64, self._base(op.buffer), offset)
-        if further := (constant + item) * size:
+        if further := constant * step + item * size:
             address = self.let("IAdd", u64, address, self.number(u64, further % 2**64))
         pointer = self.module.pointer(_PHYSICAL, kind)
         if not op.buffer.invariant:

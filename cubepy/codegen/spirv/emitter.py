@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan, Program
 from cubepy.codegen.bindings import barriers_order_buffers, shifts_an_argument
-from cubepy.codegen.spirv.matrices import Matrices, adopt_vulkan_memory_model
+from cubepy.codegen.spirv.extremes import Extremes
+from cubepy.codegen.spirv.matrices import adopt_vulkan_memory_model
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
 from cubepy.codegen.spirv.writer import held_as, is_legal_arithmetic
@@ -39,7 +40,7 @@ def is_legal(target: Target, op: Op) -> bool:
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
         return target.has("rounds_halves")
     if op.name in ("min", "max") and op.result.type is f32:
-        return target.has("obeys_controls")
+        return not target.has("export")
     if op.name in ("trunc", "rint") and op.result.type is f64:
         return target.has("rounds_doubles")
     if op.name in ("floordiv", "mod") and op.result.type.bits == 64:
@@ -57,8 +58,8 @@ def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     return Program(plan, module.binary(), module.text)
 
 
-class _Emitter(Matrices):
-    """A method `_name(op)` emits the operation of that name. `arithmetic` emits all the others."""
+class _Emitter(Extremes):
+    """A method `_name(op)` emits the operation of that name. `compute` emits all the others."""
 
     def module_for(self, function: Function) -> Module:
         module = self.module
@@ -78,9 +79,7 @@ class _Emitter(Matrices):
         has_addresses = module.requires("PhysicalStorageBufferAddresses")
         models = "PhysicalStorageBuffer64" if has_addresses else "Logical"
         module.append("header", "MemoryModel", models, "Vulkan" if self.has_matrices else "GLSL450")
-        module.append(
-            "header", "EntryPoint", "GLCompute", main, Text("main"), *self.inputs.values()
-        )
+        module.append("header", "EntryPoint", "GLCompute", main, Text("main"), *module.interface())
         module.append("header", "ExecutionMode", main, "LocalSize", *function.grid.dim)
         if self.controls_floats:
             self._preserve_special_floats(main)
@@ -97,11 +96,7 @@ class _Emitter(Matrices):
 
     def ops(self, ops: Sequence[Op]) -> None:
         for op in ops:
-            if handler := getattr(self, "_" + op.name, None):
-                handler(op)
-            else:
-                args, (result,) = [*map(self.get, op.args)], op.results
-                self.values[result] = self.arithmetic(op.name, op.args[-1].type, result.type, args)
+            getattr(self, "_" + op.name, self.compute)(op)
 
     def _shr(self, op: Op) -> None:
         dtype = op.result.type

@@ -136,6 +136,7 @@ ENUMS = {
     "GroupNonUniformArithmetic": 63,
     "GroupNonUniformBallot": 64,
     "GroupNonUniformShuffle": 65,
+    "WorkgroupMemoryExplicitLayoutKHR": 4428,
     "StorageBuffer16BitAccess": 4433,
     "StorageBuffer8BitAccess": 4448,
     "SignedZeroInfNanPreserveCapability": 4466,  # an execution mode has the same name
@@ -201,10 +202,10 @@ ENUMS = {
     "Log2": 30,
     "Sqrt": 31,
     "InverseSqrt": 32,
+    "FMin": 37,
+    "FMax": 40,
     "Fma": 50,
     "PackHalf2x16": 58,
     "UnpackHalf2x16": 62,
     "FindUMsb": 75,
-    "NMin": 79,
-    "NMax": 80,
 }

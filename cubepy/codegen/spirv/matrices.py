@@ -16,7 +16,7 @@ from cubepy.codegen.spirv.addressing import VOLATILE, Addressing
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP
 from cubepy.codegen.spirv.module import Id, Module, Operand
 from cubepy.ir.cooperative import LEFT, RESULT, RIGHT, CooperativeProduct
-from cubepy.ir.nodes import Function, Op, Value
+from cubepy.ir.nodes import Function, Op, Value, merged_values
 from cubepy.ir.target import Target
 from cubepy.ir.types import DType, bf16, f16, i8, i32, u8, u32
 
@@ -35,6 +35,18 @@ def _result(op: Op) -> _Key:
     return op.attrs["instruction"], op.attrs.get("role", RESULT), tuple(op.results)
 
 
+def _only_factors(function: Function) -> set[Value]:
+    """The values that reach nothing but products, through any branches and loops."""
+    sources = {x: pair for op in function.walk() if op.regions for x, pair in merged_values(op)}
+    pending = [x for op in function.walk() if not op.regions and op.name != "mma" for x in op.args]
+    others = set[Value]()
+    while pending:
+        if (value := pending.pop()) not in others:
+            others.add(value)
+            pending += sources.get(value, ())
+    return {x for op in function.walk() for x in op.results} - others
+
+
 class Matrices(Addressing):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(function, plan, target)
@@ -42,7 +54,8 @@ class Matrices(Addressing):
         self.has_matrices = bool(ops)
         self._matrices: dict[_Key, Id] = {}
         self._whole_uses = Counter(key for op in ops if op.name == "mma" for key in _operands(op))
-        self._uses = count_uses(function) if ops else Counter()
+        self._uses = count_uses(function)
+        self._only_factors = _only_factors(function) if ops else set()
 
     def _item_type(self, dtype: DType) -> Id:
         module = self.module
@@ -104,6 +117,11 @@ class Matrices(Addressing):
                 word = self.let("CompositeConstruct", self._word_type(dtype), *items)
                 self.values[value] = self.let("Bitcast", u32, word)
 
+    def _pack_halves(self, op: Op) -> None:
+        """A product unpacks nothing, so its factors need not be opaque."""
+        pack = self.halves if op.result in self._only_factors else self._packed
+        self.values[op.result] = pack(*map(self.get, op.args))
+
     def _mma(self, op: Op) -> None:
         how = op.attrs["instruction"]
         operands = [*map(self._assembled, _operands(op)), *[_ALL_SIGNED] * (how.dtype is i8)]
@@ -112,7 +130,7 @@ class Matrices(Addressing):
 
     def _load_matrices(self, op: Op) -> None:
         how, role = op.attrs["instruction"], op.attrs["role"]
-        stride = op.attrs["stride"] * how.dtype.itemsize // (4 * self._array(op.buffer).width)
+        stride = op.attrs["stride"] * how.dtype.itemsize // (4 * self._array(op).width)
         order, kind = self.number(i32, int(op.attrs["transposed"])), self._types(how, role)[1]
         operands = self._pointer(op, whole=True), order, self.number(u32, stride), _NON_PRIVATE
         self._define(op, self.let("CooperativeMatrixLoadKHR", kind, *operands))

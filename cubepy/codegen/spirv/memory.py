@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cubepy.analysis.affine import constant_offset
-from cubepy.codegen.abi import Binding, LaunchPlan
-from cubepy.codegen.bindings import items_at_once, scalar_fields, vector_widths
+from cubepy.codegen.abi import Binding, LaunchPlan, shared_places
+from cubepy.codegen.bindings import aligned_items, items_at_once, scalar_fields, vector_widths
 from cubepy.codegen.spirv.module import Id, Text
 from cubepy.codegen.spirv.writer import Writer
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Value
@@ -39,6 +39,20 @@ class _Array(NamedTuple):
     width: int  # it is an array of vectors this long, so that wide accesses are whole items
 
 
+def _shared_starts(function: Function, accesses: list[Op], target: Target) -> dict[Buffer, int]:
+    """Where each shared buffer starts, if shared memory is to be laid out by hand.
+
+    That lets a buffer be an array of vectors of each width that it is accessed by. Otherwise a
+    narrow access takes the components of a wide vector one by one, at more cost.
+    """
+    plain = [op for op in accesses if op.buffer.space == "shared" and op.name != "load_matrices"]
+    is_mixed = len({(x.buffer, aligned_items(x)) for x in plain}) > len({x.buffer for x in plain})
+    if not (is_mixed and target.has("shared_views")):
+        return {}
+    starts, size = shared_places(function)
+    return starts if size <= target.shared_bytes else {}
+
+
 class Memory(Writer):
     def __init__(self, function: Function, plan: LaunchPlan, target: Target) -> None:
         super().__init__(target)
@@ -47,6 +61,8 @@ class Memory(Writer):
         accesses = [op for op in function.walk() if "buffer" in op.attrs]
         self._elements = {op.buffer: op.moved[0].type for op in accesses}
         self._widths = vector_widths(accesses, target)
+        self._views: dict[tuple[Buffer, int], _Array] = {}
+        self._starts = _shared_starts(function, accesses, target)
         pairs = zip(function.buffers, plan.bindings, strict=True)
         bound = [(buffer, binding) for buffer, binding in pairs if not buffer.addressed]
         tensors = sum(binding.position is not None for _, binding in bound)
@@ -103,7 +119,28 @@ class Memory(Writer):
             "Load", dtype, self.let("AccessChain", kind, self._slots, member)
         )
 
-    def _array(self, buffer: Buffer) -> _Array:
+    def _view(self, buffer: Buffer, width: int) -> _Array:
+        """A shared buffer as vectors of this width. All such blocks start at the same address."""
+        if (buffer, width) not in self._views:
+            module, element = self.module, self._elements[buffer]
+            module.minor_version = 4
+            module.require("WorkgroupMemoryExplicitLayoutKHR")
+            module.extend("SPV_KHR_workgroup_memory_explicit_layout")
+            length = module.constant(u32, max(ceil_div(buffer.bytes, element.itemsize * width), 1))
+            kind = module.define(
+                "globals", "TypeArray", None, module.vector(element, width), length
+            )
+            module.decorate(kind, "ArrayStride", element.itemsize * width)
+            variable = self._block([kind], [self._starts[buffer]], "Workgroup", buffer.name)
+            module.decorate(variable, "Aliased")
+            self._views[buffer, width] = _Array(variable, "Workgroup", element, width)
+        return self._views[buffer, width]
+
+    def _array(self, op: Op) -> _Array:
+        """The variable through which an access reaches its buffer."""
+        if (buffer := op.buffer) in self._starts:
+            is_matrix = op.name == "load_matrices"
+            return self._view(buffer, self._widths[buffer] if is_matrix else aligned_items(op))
         if buffer in self._arrays:
             return self._arrays[buffer]
         module, element, width = self.module, self._elements[buffer], self._widths[buffer]
@@ -130,7 +167,7 @@ class Memory(Writer):
 
     def _pointer(self, op: Op, item: int = 0, whole: bool = False) -> Id:
         """Made at each use: naga refuses a pointer that outlives the loop that made it."""
-        array, (index, offset) = self._array(op.buffer), self._split(op)
+        array, (index, offset) = self._array(op), self._split(op)
         if array.width == 1 or op.args[0].type is not i32:
             index, offset = op.args[0], 0
         rows, offset = divmod(offset + item, array.width)
@@ -141,7 +178,7 @@ class Memory(Writer):
             within = [] if whole else [self.let("BitwiseAnd", u32, path[0], last)]
             path = [self.same_bits(i32, u32, shifted), *within]
         path[0] = self._plus(path[0], rows)
-        if array.storage == "StorageBuffer":
+        if array.storage == "StorageBuffer" or op.buffer in self._starts:
             path.insert(0, self.number(u32, 0))
         kind = self.module.vector(array.element, array.width if whole else 1)
         return self.let(
@@ -156,7 +193,7 @@ class Memory(Writer):
         return self.let("IAdd", u32, index, self.number(u32, offset % 2**32)) if offset else index
 
     def _step(self, op: Op) -> int:
-        return items_at_once(op, self._array(op.buffer).width)
+        return items_at_once(op, self._array(op).width)
 
     def _masked(self, op: Op, access: Callable[[], list[Id]]) -> None:
         if op.args[1] is TRUE:
@@ -172,7 +209,7 @@ class Memory(Writer):
             self.values[result] = self.let("Load", result.type, variable)
 
     def _load(self, op: Op) -> None:
-        dtype, element, count = op.result.type, self._array(op.buffer).element, len(op.results)
+        dtype, element, count = op.result.type, self._array(op).element, len(op.results)
 
         def read() -> list[Id]:
             if (step := self._step(op)) > 1:

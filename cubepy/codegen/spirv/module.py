@@ -11,7 +11,6 @@ from typing import NamedTuple
 from cubepy.codegen.spirv.grammar import ENUMS, OPCODES
 from cubepy.ir.types import BOOL, DType
 
-_VERSION = 0x00010300  # Vulkan 1.1's
 _SECTIONS = (
     "capabilities",
     "extensions",
@@ -46,6 +45,7 @@ Instruction = tuple[str, Id | None, Id | None, tuple[Operand, ...]]  # with its 
 class Module:
     def __init__(self) -> None:
         self.sections: dict[str, list[Instruction]] = {name: [] for name in _SECTIONS}
+        self.minor_version = 3  # Vulkan 1.1's
         self.new_id: Callable[[], Id] = map(Id, itertools.count(1)).__next__
         self._declared: dict[Hashable, Id] = {}
 
@@ -114,11 +114,19 @@ class Module:
             self._declared[key] = self.define("globals", "Constant", kind, Number(dtype, value))
         return self._declared[key]
 
+    def interface(self) -> list[Id]:
+        """The variables that an entry point lists: its inputs, and from version 1.4 all."""
+        return [
+            result
+            for name, _, result, operands in self.sections["globals"]
+            if result and name == "Variable" and (operands[0] == "Input" or self.minor_version > 3)
+        ]
+
     def _instructions(self) -> list[Instruction]:
         return [instruction for section in self.sections.values() for instruction in section]
 
     def binary(self) -> bytes:
-        words = [0x07230203, _VERSION, 0, self.new_id(), 0]
+        words = [0x07230203, 1 << 16 | self.minor_version << 8, 0, self.new_id(), 0]
         for name, kind, result, operands in self._instructions():
             start = len(words)
             words.append(OPCODES[name])
@@ -135,7 +143,7 @@ class Module:
         return struct.pack(f"<{len(words)}I", *words)
 
     def text(self) -> str:
-        lines = ["; SPIR-V", "; Version: 1.3"]
+        lines = ["; SPIR-V", f"; Version: 1.{self.minor_version}"]
         for name, kind, result, operands in self._instructions():
             shown = [_shown(part) for part in (kind, *operands) if part is not None]
             lines.append(" ".join([f"{f'%{result} =' if result else '':>8} Op{name}", *shown]))

@@ -82,6 +82,7 @@ class Writer:
     """The base of the SPIR-V emitter. It appends instructions to the entry point's body."""
 
     def __init__(self, target: Target) -> None:
+        self.target = target
         self.for_export = target.has("export")
         self.for_naga = target.has("naga")
         self.controls_floats = target.has("float_controls")
@@ -184,6 +185,10 @@ class Writer:
         self.do("Branch", end)
         self.place(end)
 
+    def compute(self, op: Op) -> None:
+        args, result = [*map(self.get, op.args)], op.result
+        self.values[result] = self.arithmetic(op.name, op.args[-1].type, result.type, args)
+
     def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
         """A pure operation. `source` is the type of its last operand."""
         if name in INSTRUCTIONS and (instruction := INSTRUCTIONS[name]["biuf".index(source.kind)]):
@@ -219,10 +224,6 @@ class Writer:
                 )
             case "abs":
                 return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
-            case "min" | "max" if source.is_float:  # the instruction alone would drop a NaN
-                is_nan = self.let("LogicalOr", BOOL, *(self.let("IsNan", BOOL, x) for x in args))
-                value = self.let("ExtInst", source, self.glsl, "N" + name.title(), a, b)
-                return op("select", is_nan, self.number(source, math.nan), value)
             case "min" | "max":
                 return op("select", op("lt", a, b), *(args if name == "min" else args[::-1]))
             case "shl" | "shr":
@@ -270,12 +271,14 @@ class Writer:
     def same_bits(self, source: DType, result: DType, value: Id) -> Id:
         return value if source is result else self.let("Bitcast", result, value)
 
-    def _packed(self, low: Id, high: Id) -> Id:
-        """Two f16 in a word. It is opaque, or the driver would cancel it against an unpacking."""
+    def halves(self, low: Id, high: Id) -> Id:
+        """Two f16 in a word."""
         pair = self.let("CompositeConstruct", self.module.vector(f32, 2), low, high)
-        return self._xor_unknown_zero(
-            u32, self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair)
-        )
+        return self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair)
+
+    def _packed(self, low: Id, high: Id) -> Id:
+        """The same but opaque, or the driver would cancel it against an unpacking."""
+        return self._xor_unknown_zero(u32, self.halves(low, high))
 
     def convert(self, source: DType, result: DType, value: Id) -> Id:
         if source is result:

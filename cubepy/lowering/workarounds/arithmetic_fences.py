@@ -66,7 +66,7 @@ def insert_arithmetic_fences(function: Function, fused: bool, obedient: bool = F
     An `obedient` one keeps the arithmetic that is marked `NoContraction`. Comparisons and
     conversions cannot be marked, so they still get their fences.
     """
-    function = chain_sums(function) if fused else function
+    function = chain_sums(function) if fused and not obedient else function
     ops = list(function.walk())
     if not any(op.name in _MAKES or op.name in _COMPARISONS for op in ops):
         return function
@@ -189,7 +189,7 @@ class _Fencer(Rewriter):
 
     def visit(self, op: Op) -> Sequence[Value]:
         if not is_pure(op):
-            if op.name != "store" or op.buffer in self.read:
+            if op.name != "mma" and (op.name != "store" or op.buffer in self.read):
                 return self.copy(op)
         elif _is_on_floats(op) and (not self.obedient or op.name in _UNMARKED):
             return self._arithmetic(op)

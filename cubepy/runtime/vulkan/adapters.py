@@ -36,6 +36,8 @@ _SUBGROUP_OPERATIONS = (
 _PREFERRED_PLANE = 32
 _LARGEST_BINDING = 1 << 31  # so that an offset within it is safe in a driver's signed arithmetic
 _MOST_CUBES = 2**31 - 1, 65535, 65535  # opaque values rely on the counts' high bits being zero
+# Of an NVIDIA multiprocessor that holds over 32 planes, on a queue that only computes.
+_NVIDIA_SHARED = 100 << 10
 _starting = new_lock()
 
 # Each structure of features, with the extension that brings it. Vulkan 1.2 has those with none.
@@ -46,6 +48,9 @@ _STRUCTURES = {
     "VkPhysicalDeviceSubgroupSizeControlFeatures": "VK_EXT_subgroup_size_control",
     "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT": "VK_EXT_shader_atomic_float",
     "VkPhysicalDeviceShaderIntegerDotProductFeatures": "VK_KHR_shader_integer_dot_product",
+    "VkPhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR": (
+        "VK_KHR_workgroup_memory_explicit_layout"
+    ),
     "VkPhysicalDeviceCooperativeMatrixFeaturesKHR": "VK_KHR_cooperative_matrix",
     "VkPhysicalDeviceShaderBfloat16FeaturesKHR": "VK_KHR_shader_bfloat16",
 }
@@ -60,13 +65,14 @@ _NEEDS = {
     "narrow_storage": ["storageBuffer8BitAccess", "storageBuffer16BitAccess"],
     "addresses": ["bufferDeviceAddress", "shaderInt64"],
     "dot4": ["shaderIntegerDotProduct"],
+    "shared_views": ["workgroupMemoryExplicitLayout"],
     "wide_planes": ["shaderSubgroupExtendedTypes"],
     "plane_control": ["subgroupSizeControl", "computeFullSubgroups"],
     "matrices": ["cooperativeMatrix", "shaderFloat16", "shaderInt8", *_MEMORY_MODEL],
     "bf16_matrices": ["shaderBFloat16Type", "shaderBFloat16CooperativeMatrix"],
 }
 _OF_TARGETS = {"f64", "i64", "atomic_f32", "atomic_i64", "narrow_storage", "addresses", "planes"}
-_OF_TARGETS |= {"dot4"}
+_OF_TARGETS |= {"dot4", "shared_views"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +86,7 @@ class Adapter:
     driver: int
     driver_version: str
     processors: int  # 0 if unknown
+    resident_planes: int  # on one of those; 0 if unknown
     limits: Any
     features: frozenset[str]  # the keys of `_NEEDS`, `planes` and `special_floats`
     planes: tuple[int, int]  # the least and the greatest size of a subgroup
@@ -127,13 +134,14 @@ class Adapter:
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
             features |= {"obeys_controls"} if "float_controls" in features else set()
+            features |= {"prefers_addresses"} if "addresses" in features else set()
         units = limits.maxComputeWorkGroupInvocations
         target = spirv_target(
             features,
             naga=False,
             plane=plane,
             processors=self.processors,
-            figures=Figures(self.processors or Figures().processors),
+            figures=self._figures(),
             max_units=min(units, self.most_planes * plane)
             if plane and self.chooses_plane
             else units,
@@ -146,6 +154,12 @@ class Adapter:
         )
         is_swiftshader = self.driver == api.VK_DRIVER_ID_GOOGLE_SWIFTSHADER
         return for_swiftshader(target) if is_swiftshader else target
+
+    def _figures(self) -> Figures:
+        figures = Figures(self.processors or Figures().processors)
+        return (
+            figures._replace(shared_bytes=_NVIDIA_SHARED) if self.resident_planes > 32 else figures
+        )
 
     def enabling(self) -> tuple[Any, list[str]]:
         """The chain of structures that turns its features on, and the extensions that they need."""
@@ -219,6 +233,8 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
         "vkGetPhysicalDeviceQueueFamilyProperties", "VkQueueFamilyProperties", handle
     )
     computing = [n for n, each in enumerate(families) if each.queueFlags & api.VK_QUEUE_COMPUTE_BIT]
+    # On a queue that can also draw, NVIDIA's driver gives kernels less shared memory.
+    computing.sort(key=lambda n: families[n].queueFlags & api.VK_QUEUE_GRAPHICS_BIT)
     if general.apiVersion < _VERSION_1_2 or not computing:
         return None
     listed = vk.listed(
@@ -263,6 +279,7 @@ def _described(vk: Commands, handle: int) -> Adapter | None:
         v12.driverID,
         b" ".join([v12.driverName, v12.driverInfo]).decode(errors="replace"),
         cores.shaderSMCount,
+        cores.shaderWarpsPerSM,
         general.limits,
         frozenset(features),
         (sizes.minSubgroupSize or 1, sizes.maxSubgroupSize or v11.subgroupSize),

@@ -49,6 +49,7 @@ VK_QUERY_RESULT_64_BIT = 1
 VK_QUERY_RESULT_WAIT_BIT = 2
 VK_QUERY_TYPE_TIMESTAMP = 2
 VK_QUEUE_COMPUTE_BIT = 2
+VK_QUEUE_GRAPHICS_BIT = 1
 VK_SCOPE_SUBGROUP_KHR = 3
 VK_SEMAPHORE_TYPE_TIMELINE = 1
 VK_SHADER_STAGE_COMPUTE_BIT = 32
@@ -319,6 +320,12 @@ STRUCTURES: dict[str, tuple[int | None, str]] = {
         "supportedStencilResolveModes:u32 independentResolveNone:u32 independentResolve:u32 "
         "filterMinmaxSingleComponentFormats:u32 filterMinmaxImageComponentMapping:u32 "
         "maxTimelineSemaphoreValueDifference:u64 framebufferIntegerColorSampleCounts:u32",
+    ),
+    "VkPhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR": (
+        1000336000,
+        "sType:i32 pNext:pointer workgroupMemoryExplicitLayout:u32 "
+        "workgroupMemoryExplicitLayoutScalarBlockLayout:u32 "
+        "workgroupMemoryExplicitLayout8BitAccess:u32 workgroupMemoryExplicitLayout16BitAccess:u32",
     ),
     "VkPipelineLayoutCreateInfo": (
         30,

@@ -155,9 +155,18 @@ class _Runs:
 
 
 def load_tile(
-    units: UnitGroup, op: Op, window: Window, layout: Layout, padding: Value, packs: bool = False
+    units: UnitGroup,
+    op: Op,
+    window: Window,
+    layout: Layout,
+    padding: Value,
+    packs: bool = False,
+    masked: bool = False,
 ) -> list[Value]:
-    """With `packs`, narrow items stay in their words until they are used, in fewer registers."""
+    """With `packs`, narrow items stay in their words until they are used, in fewer registers.
+
+    With `masked`, each vector has its own mask even far from an edge, and no branch is around them.
+    """
     b, dtype, runs = units.b, op.result.type, _Runs(units, op, window, layout)
     packs &= dtype is not BOOL and dtype.itemsize < 4 <= runs.width * dtype.itemsize
 
@@ -198,7 +207,9 @@ def load_tile(
         values = [value for run in runs.runs for value in load_run(run)]
         return b.if_(runs.is_ragged, partial(with_partial_run, values), lambda: values, rare=True)
 
-    items = by_register(b.if_(runs.whole, lambda: carried(load_each(order)), at_the_edge))
+    items = by_register(
+        b.if_(FALSE if masked else runs.whole, lambda: carried(load_each(order)), at_the_edge)
+    )
     return [items[r] for r in range(layout.size)]
 
 

@@ -66,8 +66,7 @@ class SharedPipeline(_LookaheadHooks):
         pairs = zip(self.staged, self.advance(number), strict=True)
         located = [(x, wanted, x.locate(self.b, scalars)) for x, (wanted, scalars) in pairs]
         for operand, wanted, place in located:
-            start = functools.partial(operand.start, self.units, place, self._stage(number))
-            self._waiting.append(self.b.if_(wanted, start, operand.placeholders))
+            self._waiting.append(operand.start_if(wanted, self.units, place, self._stage(number)))
         if any(operand.is_async for operand in self.staged):
             self.b.emit("commit_copies")
 

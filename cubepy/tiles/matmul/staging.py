@@ -60,13 +60,18 @@ class RegisterLoad:
         whole = layout.registers[:bits] == tuple((dense, n) for n in range(bits))
         aligned = dense is not None and _aligned_bits(load, dense) >= bits > 0
         self._in_words = target.has_tensor_cores and whole and aligned and self.dtype is not BOOL
+        # With no branch among them, a driver can spread the loads among the matrix instructions.
+        self.is_masked = self._in_words and bool(target.matrices)
         self.count = layout.size >> bits * self._in_words
 
     def start(self, units: UnitGroup, window: Window) -> list[Value]:
         def read() -> list[Value]:
-            items = load_tile(units, self.load, window, self.layout, self.load.args[0])
+            padding, masked = self.load.args[0], self.is_masked
+            items = load_tile(units, self.load, window, self.layout, padding, masked, masked)
             return units.b.words(items) if self._in_words else items
 
+        if self.is_masked:
+            return read()
         # The arms look alike, but in each the builder knows whether the tile is at an edge.
         return units.b.if_(indexes_and_masks(units, window, self.layout)[2], read, read)
 
@@ -114,6 +119,9 @@ class StagedOperand:
     def start(self, units: UnitGroup, place: Any, stage: Value, /) -> list[Value]:
         """Starts to fetch the tile into a stage. Gives the values that `finish` needs."""
         raise NotImplementedError
+
+    def start_if(self, wanted: Value, units: UnitGroup, place: Any, stage: Value, /) -> list[Value]:
+        return units.b.if_(wanted, lambda: self.start(units, place, stage), self.placeholders)
 
     def placeholders(self) -> list[Value]:
         return []
@@ -218,6 +226,14 @@ class LoadedOperand(StagedOperand):
             sizes = zip(window.inside, shape, strict=True)
             b.if_(b.all([b.op("eq", *pair) for pair in sizes]), inside, at_the_edge)
         return []
+
+    def start_if(
+        self, wanted: Value, units: UnitGroup, window: Window, stage: Value, /
+    ) -> list[Value]:
+        if not self._early.is_masked:
+            return super().start_if(wanted, units, window, stage)
+        inside = [units.b.op("select", wanted, window.inside[0], 0), *window.inside[1:]]
+        return self.start(units, window._replace(inside=inside), stage)
 
     def placeholders(self) -> list[Value]:
         return [] if self.is_async else self._early.placeholders()

@@ -8,26 +8,38 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import ABSOLUTE_POS, Array, Tensor, atomic_add, atomic_max, cube, f32, i32, kernels, u8
+from cubepy import (
+    ABSOLUTE_POS,
+    UNIT_POS,
+    Array,
+    Tensor,
+    atomic_add,
+    atomic_max,
+    cube,
+    f32,
+    i32,
+    kernels,
+    u8,
+)
 from cubepy.codegen.spirv import emitter
 from cubepy.runtime.vulkan.adapters import Adapter
-from tests.runtime.vulkan.variants import vulkan_without
+from tests.runtime.vulkan.variants import vulkan_with, vulkan_without
 
 pytestmark = pytest.mark.only("vulkan")
 large = functools.partial(pytest.param, marks=pytest.mark.large)
 SMALL_BINDINGS = {"largest_binding": 1024}  # so that small tensors are reached by their addresses
 VARIANTS = {
-    "native": ((), {}),
-    "words": (("narrow_storage",), {}),
-    "addressed": ((), SMALL_BINDINGS),
-    "addressed words": (("narrow_storage",), SMALL_BINDINGS),
+    "words": lambda: vulkan_without("narrow_storage"),
+    "addressed": lambda: vulkan_without(**SMALL_BINDINGS),
+    "addressed words": lambda: vulkan_without("narrow_storage", **SMALL_BINDINGS),
+    "addressed by choice": lambda: vulkan_with("prefers_addresses"),
+    "bound": lambda: vulkan_without("addresses"),
 }
 
 
 @pytest.fixture(params=VARIANTS)
 def variant(client, request):
-    features, limits = VARIANTS[request.param]
-    return vulkan_without(*features, **limits)
+    return VARIANTS[request.param]()
 
 
 @pytest.fixture
@@ -60,7 +72,8 @@ def test_views_are_copied_without_touching_their_neighbours(variant, dtype, emit
         np.testing.assert_array_equal(out.numpy(), expected)
     is_narrow, text = data.itemsize < 4, "".join(emitted)
     assert ("BitAccess" in text) == (is_narrow and variant._target.has("narrow_storage"))
-    assert ("ConvertUToPtr" in text) == (variant._largest_binding == 1024)
+    is_addressed = variant._largest_binding == 1024 or variant._target.has("prefers_addresses")
+    assert ("ConvertUToPtr" in text) == is_addressed
 
 
 def test_atomics_rereads_and_faults(variant):
@@ -112,6 +125,24 @@ def test_a_tensor_past_the_devices_largest_binding(client):
         vulkan_without("addresses").empty(count, i32)
 
 
+@pytest.mark.parametrize("lacking", [(), ("shared_views",)])
+def test_shared_memory_that_is_accessed_by_several_widths(client, lacking, emitted):
+    @cube(launch=True)
+    def mixed(x: Array[f32], out: Array[f32]):
+        me, singles, tags = UNIT_POS, cubepy.shared(f32, 64), cubepy.shared(i32, 67)
+        singles[me], tags[me + 3] = x[me], me
+        cubepy.sync_cube()
+        four, two = me % 16 * 4, me % 32 * 2
+        total = singles[four] + singles[four + 1] + singles[four + 2] + singles[four + 3]
+        out[me] = total + 100 * (singles[two] + singles[two + 1]) + tags[66 - me]
+
+    own, x, me = vulkan_without(*lacking), np.arange(64, dtype="f4") % 7, np.arange(64)
+    mixed[1, 64](own.array(x), out := own.zeros(64))
+    fours, twos = x.reshape(16, 4).sum(1), x.reshape(32, 2).sum(1)
+    np.testing.assert_array_equal(out.numpy(), fours[me % 16] + 100 * twos[me % 32] + 63 - me)
+    assert ("ExplicitLayout" in emitted[-1]) == own._target.has("shared_views")
+
+
 def test_a_device_with_no_optional_feature(client):
     own = vulkan_without(*sorted(client._adapter.features - {"timeline"}))
     assert own.properties.plane_size is None and "planes" not in own.properties.features
@@ -142,4 +173,4 @@ def test_the_code_for_a_driver_that_obeys_float_controls(client, emitted, monkey
     kernel.forall(16)(own.array(x), own.array(y), out := own.zeros((3, 16)))
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(out.numpy(), [np.minimum(x, y), np.maximum(x, y), x + y - x])
-    assert "NMin" in emitted[-1] and "OpBitwiseOr" not in emitted[-1]
+    assert "OpIsNan" in emitted[-1] and "OpBitwiseOr" not in emitted[-1]

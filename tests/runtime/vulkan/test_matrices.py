@@ -138,6 +138,24 @@ def test_products_of_computed_tiles(device, dtype):
     np.testing.assert_array_equal(out.numpy(), expected)
 
 
+def test_factors_that_a_loop_carries_and_swaps(device):
+    require(device, np.float16)
+
+    @tile.kernel
+    def alternate(x: Tensor[np.float16], out: Tensor[np.float32], trips: int):
+        first, right = tile.load(x, (0, 0), (16, 16)), tile.load(x, (1, 0), (16, 16))
+        second, sums = -first + 1, tile.zeros((16, 16), np.float32)
+        for _ in range(trips):
+            sums = tile.mma(first, right, sums)
+            first, second = second, first
+        tile.store(out, (0, 0), tile.mma(first, right, sums) + second)
+
+    x = numbers((32, 16), np.float16, 9)
+    alternate[1](device.array(x), out := device.zeros((16, 16)), 2)
+    first, right = x.astype("f4").reshape(2, 16, 16)
+    np.testing.assert_array_equal(out.numpy(), (first + 1) @ right + 1 - first)
+
+
 @pytest.mark.parametrize("dtype", TYPES[:3])
 @pytest.mark.parametrize("sizes", [(16, 16, 32), (8, 32, 16)])
 def test_cmma(device, dtype, sizes):

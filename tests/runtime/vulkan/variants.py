@@ -13,3 +13,11 @@ def vulkan_without(*features, **limits):
     kept = adapter.features - {*features, "matrices"}  # finding those takes a launch
     lesser = dataclasses.replace(adapter, features=kept, **limits)
     return VulkanClient("vulkan:0", lesser)
+
+
+@functools.cache
+def vulkan_with(feature):
+    """With a feature of targets that only some drivers are given."""
+    own = vulkan_without.__wrapped__()
+    own._target = dataclasses.replace(own._target, features=own._target.features | {feature})
+    return own
