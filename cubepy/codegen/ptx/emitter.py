@@ -97,6 +97,11 @@ class _Ptx(Warpgroups):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
         super().__init__(function, plan, "ptr addrspace(1)")
         self._is_scheduled = bool(function.grid.covers) and not function.grid.tiled
+        # LLVM's strength reduction spends seconds in proving that integers are defined, unless it
+        # is told. Only an item of a local array that nothing has written may not be.
+        if not function.buffers_in("local"):
+            self.result_attributes = "noundef "
+        self.parameters = [(kind, f"noundef {own}", name) for kind, own, name in self.parameters]
         places = shared_places(function)[0]
         align = f"align {max([WIDE_ACCESS, *(buffer.alignment for buffer in places)])}"
         for buffer in function.buffers_in("shared"):
@@ -133,7 +138,9 @@ class _Ptx(Warpgroups):
         with super().trips(loop, stop) as (trip, end):
             if self._is_scheduled and count.type is i32:
                 # Else LLVM gives each address a counter of its own, which spills registers.
-                trip = self.let(f'call i32 asm "mov.b32 $0, $1;", "=r,r"(i32 {trip}) nounwind')
+                trip = self.let(
+                    f'call noundef i32 asm "mov.b32 $0, $1;", "=r,r"(i32 {trip}) nounwind'
+                )
             yield trip, end
         if self._is_scheduled and count.id:
             self.globals['!2 = distinct !{!2, !3}\n!3 = !{!"llvm.loop.unroll.disable"}'] = None
@@ -178,9 +185,20 @@ class _Ptx(Warpgroups):
             return None
         if op.result.type is not bf16:
             return self.compute(op)
-        rounded = self.let(f"fptrunc float {self.get(op.args[0])} to bfloat")
-        self.values[op.result] = self.let(f"bitcast bfloat {rounded} to i16")
+        if op.result in self._stored:  # LLVM converts these in pairs
+            rounded = self.let(f"fptrunc float {self.get(op.args[0])} to bfloat")
+            self.values[op.result] = self.let(f"bitcast bfloat {rounded} to i16")
+            return None
+        # The form for one number waits for the same slow unit as `exp` and division.
+        code = "cvt.rn.bf16x2.f32 $0, $1, $1;"
+        (both,) = self._assembly(code, self._typed(op.args), [i32], pure=True)
+        self.values[op.result] = self.let(f"trunc i32 {both} to i16")
         return None
+
+    @functools.cached_property
+    def _stored(self) -> set[Value]:
+        """The values that go to memory, or into a word with others."""
+        return {x for op in self.function.walk() if op.name in ("store", "pack") for x in op.args}
 
     def _cast_finite(self, op: Op) -> None:
         code = f"cvt.rn.satfinite.{op.result.type.name[2:]}x2.f32 $0, $1, $1;"

@@ -1,4 +1,5 @@
 import dataclasses
+import re
 
 import numpy as np
 import pytest
@@ -128,3 +129,11 @@ def test_ptxas_keeps_a_comparison_that_only_nan_fails(tmp_path):
     binary = kernel.compile("ptx", arch="sm_90", rewrite=True).binary
     run_tool("ptxas", "-arch=sm_90", "-o", cubin := tmp_path / "kernel.cubin", data=binary)
     assert b"FSETP" in run_tool("nvdisasm", "-c", data=cubin.read_bytes())
+
+
+def test_a_bf16_that_is_not_stored_is_rounded_once_by_the_quick_instruction():
+    @cube(launch=True)
+    def kernel(x: Array[cp.bf16], out: Array[f32]):
+        out[0] = -x[0] * x[1]
+
+    assert re.findall(r"cvt\.rn\.(bf16\w*)", kernel.compile("ptx", arch="sm_80").text) == ["bf16x2"]
