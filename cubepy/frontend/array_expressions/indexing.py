@@ -210,6 +210,8 @@ def scatter(
 
 def _is_named_again(ctx: Context, chosen: _Gather, index: Index, mask: Value) -> Value:
     """Whether a later entry of the arrays of indexes names the same item."""
+    if ctx.arrays.counts_repeats:
+        return FALSE
     axes = chosen.axes_of_arrays
     shape = [size if n in axes else 1 for n, size in enumerate(chosen.shape)]
     entries = make(ctx, shape, lambda *_: 0, 0, chosen.indexes)
@@ -217,7 +219,7 @@ def _is_named_again(ctx: Context, chosen: _Gather, index: Index, mask: Value) ->
         raise ctx.error(
             "NumPy updates an item only once, however often an array of indexes names it, and a "
             f"kernel looks for repeats among at most {_MOST_UPDATED} indexes",
-            "write a loop over the indexes, which updates it each time",
+            "np.add.at(x, indexes, v), or a loop over the indexes, updates it each time",
         )
 
     def located(at: Index, mask: Value) -> tuple[Integer, Index]:

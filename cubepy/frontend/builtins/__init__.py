@@ -20,4 +20,5 @@ from cubepy.frontend.builtins import (  # noqa: F401  (importing each one regist
     output,
     searches,
     standard,
+    ufunc_methods,
 )

@@ -30,3 +30,4 @@ class ArrayState:
     arguments: dict[Buffer, View] = field(default_factory=dict)  # each whole tensor
     numbers: list[Buffer] = field(default_factory=list)  # of the tensors given for numbers
     uses: list[tuple[Op, Any]] = field(default_factory=list)  # markers, and what is read there
+    counts_repeats: bool = False  # within `np.add.at`: an update counts each repeat of an index

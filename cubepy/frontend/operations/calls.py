@@ -101,6 +101,9 @@ def call(ctx: Context, function: Any, args: list[Any], kwargs: dict[str, Any]) -
         return call(ctx, function.func, [*function.args, *args], function.keywords | kwargs)
     if _is_from_iterable(function):
         function = FROM_ITERABLE
+    if isinstance(function, BuiltinMethodType) and isinstance(owner := function.__self__, np.ufunc):
+        if lowering_of(method := getattr(np.ufunc, function.__name__, None)):
+            function, args = method, [owner, *args]
     if compiled := decorators.compiled_form(ctx, function):
         if compiled._is_elementwise:
             return elementwise.call_ufunc(

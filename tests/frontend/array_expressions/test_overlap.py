@@ -32,6 +32,11 @@ CASES = [
     "a[[0, 1]] += x; a[[i, j, 1], 2:] *= b[:3, 2:]; x[col] += y[:6]",
     "b[[0, -1, 4], [2, 1, 1]] -= y[:3]; n[[j, i, 3]] ^= n[:3]",
     "wide[[i, j]] += wide[[j, i]]; col[col] += col; x[col[:4].reshape(2, 2) // 2] -= x[:2]",
+    "np.add.at(x, col, y[:6]); np.subtract.at(a, (col, j), 2); np.add.at(y, col, y[1:])",
+    "np.add.at(b, long.astype(i32) % 5, x); np.add.at(x, i, 1); x[col] += 1",
+    "wide[np.ix_(col[:4], [j, 7])] += sq[:, :2]",
+    "m = np.eye(4); m[np.ix_([i, j], range(0, 4, 2))] = 5; sq += m",
+    "out[:] = np.subtract.outer(x, y); cube3[:] = np.maximum.outer([i, j, 2], a)",
     "small.view(u16)[0, 1:] = small[0, :3]",
 ]
 
