@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from cubepy.analysis.bounds import defined_in
 from cubepy.analysis.polynomials import Polynomials, difference, spell
 from cubepy.analysis.ranges import decided_with
-from cubepy.analysis.uses import depending_on
+from cubepy.analysis.uses import backward_slice, depending_on
 from cubepy.ir.builder import Builder
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import FALSE, TRUE, UNBOUNDED, Function, Op, Value, const
@@ -96,12 +96,18 @@ class _Whiles(ConditionFolder):
             return self.copy(op)
         b, (body,), initial = self.b, op.regions, self.args(op)[1:]
         counter, slot = test.args[0], body.params.index(test.args[0]) - 1
+        self.ops(backward_slice(body.ops, test.args[1:]))
         first, limit = (b.cast(x, i64) for x in (initial[slot], self.get(test.args[1])))
         count = b.op("sub", b.op("max", limit, first), first)
+        if counter.type is i64 and not _is_narrow(first, limit):
+            assume(b, b.op("le", 0, first))  # so that the count cannot overflow
+
+        only_counts = body.yields[0] is test.result
 
         def run(truth: Value, trip: Value, carried: list[Value]) -> list[Value]:
             self.decided[test.result], values = truth, list(carried)
-            values[slot] = b.cast(b.op("add", first, trip), counter.type)
+            if truth is TRUE or only_counts:  # or else the loop must carry the counter anyway
+                values[slot] = b.cast(b.op("add", first, trip), counter.type)
             yields = self.region(body, [trip, *values])
             del self.decided[test.result]
             return yields
@@ -111,12 +117,12 @@ class _Whiles(ConditionFolder):
             return [go_on, go_on, *later]
 
         going, *last = b.loop(count, [TRUE, *initial], trip)
-        going = TRUE if body.yields[0] is test.result else going
+        going = TRUE if only_counts else going
         return b.if_(going, lambda: run(FALSE, count, last)[1:], lambda: last)
 
 
 def _counting_test(loop: Op) -> Op | None:
-    """The `counter < limit` of a `while` that counts up by ones from a constant."""
+    """The `counter < limit` of a `while` that counts up by ones to a fixed limit."""
     (body,) = loop.regions
     going_on = dict(decided_with(body.yields[0], True)) if loop.args[0] is UNBOUNDED else {}
     for condition, truth in going_on.items():
@@ -129,11 +135,25 @@ def _counting_test(loop: Op) -> Op | None:
         while (op := later.op) and op.name in ("if", "select") and op.args[0] in going_on:
             arms = [arm.yields[op.results.index(later)] for arm in op.regions] or op.args[1:]
             later = arms[not going_on[op.args[0]]]
-        step, first = later.made_by("add"), integer(loop.args[slot])
-        counts = step is not None and step.args[0] is counter and integer(step.args[1]) == 1
-        if counts and first is not None and first >= 0 and counter.type is not u64:
-            return None if limit in defined_in([loop]) else test
+        step = later.made_by("add")
+        if step and step.args[0] is counter and integer(step.args[1]) == 1:
+            can_count = counter.type is not u64 and (integer(loop.args[slot]) or 0) >= 0
+            return test if can_count and _is_fixed(loop, limit) else None
     return None
+
+
+def _is_fixed(loop: Op, value: Value) -> bool:
+    """Whether it can be computed ahead of the loop, as the end of a row in `p < starts[i + 1]`."""
+    changing = defined_in([loop])
+    for op in loop.regions[0].ops:
+        if (is_pure(op) or op.is_steady_load) and changing.isdisjoint(op.args):
+            changing.difference_update(op.results)
+    return value not in changing
+
+
+def _is_narrow(*values: Value) -> bool:
+    casts = (value.made_by("cast") for value in values)
+    return all(op and op.args[0].type.is_integer and op.args[0].type.bits < 64 for op in casts)
 
 
 class _Inductions(Rewriter):

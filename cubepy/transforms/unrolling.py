@@ -48,7 +48,7 @@ def can_unroll(loop: Op) -> bool:
 
 
 def strip_mine(function: Function, factors: Mapping[Op, int]) -> Function:
-    """Unrolls counted loops by powers of two. A block's loads start before its work."""
+    """Unrolls counted loops by powers of two, or whole. A block's loads start before its work."""
     return _StripMiner(function, factors).run() if factors else function
 
 
@@ -78,7 +78,7 @@ class _StripMiner(Predicated):
             return [going, going, *carried]
 
         going, *carried = b.loop(b.op("floordiv", count, factor), [TRUE, *initial], block)
-        if Affine().multiple(count) % factor == 0:
+        if (integer(count) or Affine().multiple(count)) % factor == 0:
             return carried
         done, rest = b.op("and", count, -factor), b.op("mod", count, factor)
         return b.loop(
