@@ -23,10 +23,11 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Function, Op, Value
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import i64
+from cubepy.ir.types import BOOL, DType
 from cubepy.transforms.racing_stores import is_one_item
 
 _TIGHT_LOOP = 60  # operations
+_ADDRESSES = 8  # that registers can hold
 
 _Update = Callable[[str, str], object]  # adds a term to the item at an index
 
@@ -178,31 +179,48 @@ class SimdAtomics(SimdScatters):
 
     def _wraps(self, op: Op, places: Places) -> str:
         """Whether consecutive items fall at both ends of the copy's memory."""
-        first, last = (self.extract(i64, places.offsets, str(n)) for n in (0, self.width - 1))
-        size = (self.width - 1) * op.result.type.itemsize
-        return self.let(f"icmp ne i64 {self.let(f'sub i64 {last}, {first}')}, {size}")
+        word, last = op.args[0].type, self.width - 1
+        ends = [self.extract(word, places.offsets, str(n)) for n in (last, 0)]
+        return self.arithmetic(
+            "ne", word, BOOL, [self.arithmetic("sub", word, word, ends), str(last)]
+        )
 
-    def _place(self, places: Places, lane: int) -> str:
-        offset = self.extract(i64, places.offsets, str(lane))
-        return self.let(f"getelementptr i8, ptr {places.memory}, i64 {offset}")
+    def _place(self, op: Op, places: Places, offset: str) -> str:
+        kind = type_text(op.args[0].type)
+        return self.address(f"ptr {places.memory}", op.result.type, kind, offset)
 
     def _update_row(self, op: Op, places: Places, lanes: Mask) -> None:
         dtype, width = op.result.type, self.width
         kind, name = type_text(dtype, width), f"{suffix(dtype, width)}.p0"
-        items = f"ptr align {dtype.itemsize}", self._place(places, 0)
+        first = self._place(op, places, self.extract(op.args[0].type, places.offsets, "0"))
+        items = f"ptr align {dtype.itemsize}", first.removeprefix("ptr ")
         mask = self.mask_kind, lanes or self.vector(TRUE)
         old = self.call(kind, f"llvm.masked.load.{name}", items, mask, (kind, "zeroinitializer"))
         new = self.combine(op.attrs["kind"], dtype, old, self.vector(op.args[2]), width)
         self.call("void", f"llvm.masked.store.{name}", (kind, new), items, mask)
 
     def _update_unrolled(self, op: Op, places: Places, _: Mask) -> None:
-        """The addresses come from registers, so no load has to wait to learn where a store goes."""
-        dtype, terms = op.result.type, self.vector(op.args[2])
-        for lane in range(self.width):
-            item, term = self._place(places, lane), self.extract(dtype, terms, str(lane))
-            old = self.let(f"load {type_text(dtype)}, ptr {item}")
-            new = self.combine(op.attrs["kind"], dtype, old, term)
-            self.do(f"store {type_text(dtype)} {new}, ptr {item}")
+        """Addresses are fetched in groups, so that no load waits to learn where a store goes."""
+        dtype, word = op.result.type, op.args[0].type
+        offsets, terms = (
+            self._lanes_of(word, places.offsets),
+            self._lanes_of(dtype, self.vector(op.args[2])),
+        )
+        for first in range(0, self.width, _ADDRESSES):
+            lanes = range(first, min(first + _ADDRESSES, self.width))
+            items = [self._place(op, places, offsets(lane)) for lane in lanes]
+            for lane, item in zip(lanes, items, strict=True):
+                old = self.let(f"load {type_text(dtype)}, {item}")
+                new = self.combine(op.attrs["kind"], dtype, old, terms(lane))
+                self.do(f"store {type_text(dtype)} {new}, {item}")
+
+    def _lanes_of(self, dtype: DType, vector: str) -> Callable[[int], str]:
+        """Gives a lane's item through memory. Without `volatile`, LLVM would use slow shuffles."""
+        kind, item = type_text(dtype, self.width), type_text(dtype)
+        self.do(f"store volatile {kind} {vector}, {(array := f'ptr {self.variable(kind)}')}")
+        return lambda lane: self.let(
+            f"load volatile {item}, {self.address(array, dtype, 'i32', str(lane))}"
+        )
 
     def _update_by_lane(self, batch: list[Op]) -> None:
         first, places = batch[0], [_base_and_offset(op.args[0]) for op in batch]

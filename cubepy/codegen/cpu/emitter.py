@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cubepy.analysis.lanes import plane_width
+from cubepy.analysis.work import has_tight_loop
 from cubepy.codegen.abi import LaunchPlan, Program, layout
 from cubepy.codegen.cpu.barriers import SimdCube
 from cubepy.codegen.cpu.polling import work_of
@@ -17,7 +18,7 @@ from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.writer import is_legal_arithmetic, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL
+from cubepy.ir.types import BOOL, f32
 
 _HUGE_LINES = 50_000  # past these, good instruction selection takes minutes
 # Without the first LLVM would turn loops into calls, and without the second it halves AVX-512.
@@ -29,6 +30,8 @@ def is_legal(target: Target, op: Op) -> bool:
         return op.result.type.bits > 16 or not op.result.type.is_float
     if op.name.startswith("plane_"):
         return op.result.type is BOOL or op.result.type.bits >= 32
+    if op.name == "rsqrt":
+        return op.result.type is f32 and _has_any(target, "avx512f")
     if op.name == "fma":
         return target.has("fma") and op.result.type.bits > 16
     return is_legal_arithmetic(op, op.name == "cast" and _has_any(target, "neon", "f16c"))
@@ -41,7 +44,9 @@ def _has_any(target: Target, *features: str) -> bool:
 def emit(function: Function, plan: LaunchPlan, target: Target) -> Program:
     source, features = _Cpu(function, plan, target).text(), frozenset(target.arch.split())
     machine = toolchain.cpu_machine(features, 0 if source.count("\n") > _HUGE_LINES else 2)
-    module = toolchain.optimized(source, machine, vectorize=plane_width(function, target) == 1)
+    in_one_lane = plane_width(function, target) == 1
+    for_loops = in_one_lane or has_tight_loop(function.body)
+    module = toolchain.optimized(source, machine, vectorize=in_one_lane, for_loops=for_loops)
     text = str(module)
     return Program(plan, machine.emit_object(module), lambda: text)
 

@@ -13,19 +13,25 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
-from cubepy.codegen.cpu.prefetch import LINE, bytes_ahead, run_bytes_ahead, scalar_bytes_ahead
-from cubepy.codegen.cpu.simd import Mask, Simd
+from cubepy.codegen.cpu.avx512 import SimdAvx512
+from cubepy.codegen.cpu.prefetch import (
+    LINE,
+    bytes_ahead,
+    run_bytes_ahead,
+    scalar_bytes_ahead,
+)
+from cubepy.codegen.cpu.simd import Mask
+from cubepy.codegen.cpu.walks import SAFE_OFFSET, Walk, find_walks
 from cubepy.codegen.llvm.emitter import in_memory
 from cubepy.codegen.llvm.writer import number_text, suffix, type_text
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, Op, Value
-from cubepy.ir.types import BOOL, DType, u8, u32, wrap
+from cubepy.ir.types import BOOL, DType, i32, i64, u8, u32, wrap
 from cubepy.support.arithmetic import round_up
 
 _WIDEST_GAP = 4  # a strided access that spans more than this times its items is a gather
 _SHORTEST_RUN = 4  # items
 _SCALAR_DEPTH = 6  # of the operations that `_of_lane` repeats in scalar code
-_SAFE_OFFSET = 1 << 16  # a valid 32-bit index is much further than this from wrapping
 _STACK_BYTES = 32 * 1024  # a thread's stack may be small; the rest goes on the heap
 
 
@@ -50,7 +56,7 @@ class _Span(NamedTuple):
     places: list[list[int]]  # within it, by item and lane
 
 
-class SimdMemory(Simd):
+class SimdMemory(SimdAvx512):
     heap = _stack = 0  # bytes
 
     def allocate(self, size: int) -> str:
@@ -87,32 +93,37 @@ class SimdMemory(Simd):
 
     def pointer(self, op: Op, index: str, offset: int = 0) -> str:
         dtype, value = op.moved[0].type, op.args[0]
-        # LLVM cannot know that `i + 1` does not wrap, and would work out each such address anew.
-        terms = self._terms_of_index(op) if index == self.values.get(value) else []
+        is_own = index == self.values.get(value) and op.buffer.space != "local"
+        terms = self._terms_of_index(op) if is_own and not self.varies(value) else []
         first = self.base(op)
-        for term in [*map(self.get, terms)] or [index]:
-            first = self.address(first, dtype, type_text(value.type), term)
+        for kind, term in terms or [(type_text(value.type), index)]:
+            first = self.address(first, dtype, kind, term)
         return self.address(first, dtype, "i64", str(offset)) if offset else first
 
-    def _terms_of_index(self, op: Op) -> list[Value]:
-        """The two that it is the sum of, if that sum cannot have wrapped where it is used."""
+    def _terms_of_index(self, op: Op) -> list[tuple[str, str]]:
+        """Those that it is the sum of, with their types, if that sum cannot have wrapped."""
+        walk = self._walks.get(op)
+        if walk and not any(self.varies(term) for term, _ in walk.start.terms):
+            near = walk.start.constant * (abs(walk.start.constant) <= SAFE_OFFSET)
+            start = str(walk.start.constant - near)
+            for term, factor in sorted(walk.start.terms, key=lambda item: item[0].id):
+                low = self.arithmetic("cast", term.type, i32, [self.get(term)])
+                start = self.let(f"add i32 {self.let(f'mul i32 {low}, {factor}')}, {start}")
+            trip = self.arithmetic("cast", walk.trip.type, i64, [self.get(walk.trip)])
+            return [
+                ("i32", start),
+                ("i64", self.let(f"mul i64 {trip}, {walk.step}")),
+                ("i64", str(near)),
+            ]
         add = op.args[0].made_by("add")
-        if not add or op.buffer.space != "global":
+        offset = integer(add.args[1]) if add and add.args[0] in self.values else None
+        if not add or offset is None or abs(offset) > SAFE_OFFSET or self.varies(add.args[0]):
             return []
-        if any(self.varies(x) or (x.id and x not in self.values) for x in add.args):
-            return []
-        if (constant := integer(add.args[1])) is not None:
-            return add.args if abs(constant) <= _SAFE_OFFSET else []
-        # A sum with a trip, which is not negative, could only have wrapped to a negative index.
-        trips = [x for x in add.args if x in self._trips]
-        if trips and op.buffer.forward and self.lanes.uniform(op.args[0]):
-            return sorted(add.args, key=lambda x: x.id)
-        return []
+        return [(type_text(x.type), self.get(x)) for x in add.args]
 
     @functools.cached_property
-    def _trips(self) -> set[Value]:
-        loops = (op for op in self.function.walk() if op.name == "loop")
-        return {op.regions[0].params[0] for op in loops}
+    def _walks(self) -> dict[Op, Walk]:
+        return find_walks(self.function)
 
     @functools.cached_property
     def _scratch(self) -> str:

@@ -13,6 +13,7 @@ from cubepy.schedule.nests.units import global_accesses
 
 LINE, _AHEAD, _NEAR_AHEAD = 64, 1024, 256  # bytes
 _ALL_AHEAD = 2048  # over all streams: a core can wait for only so many lines
+_WIDEST_ROUND = 256  # items
 _MOST_SCALAR_ACCESSES = 6  # in a loop that has room for a prefetch beside each load
 
 
@@ -23,6 +24,15 @@ def bytes_ahead(function: Function) -> dict[Op, int]:
     found = dict.fromkeys(accesses, min(max(share, _NEAR_AHEAD), _AHEAD))
     # The rounds of a cube move on through memory as the cubes do.
     loops = [op for op in ops if op.name == "loop" and "most" not in op.attrs]
+    affine = Affine(32)
+    for rounds in (op for op in ops if op.attrs.get("most", 1) > 1):
+        trip = rounds.regions[0].params[0]
+        steps = {op: affine.of(op.args[0]).coefficient(trip) for op in global_accesses([rounds])}
+        # Where they go down a column, a line far along the row would be evicted before its turn.
+        if not any("most" in op.attrs for op in rounds.regions[0].walk()):
+            found |= {
+                op: 2 * LINE for op, step in steps.items() if not 0 < abs(step) <= _WIDEST_ROUND
+            }
     once = set(accesses).difference(global_accesses(loops))
     for region in function.regions():
         loads = [op for op in region.ops if op in once and op.name == "load"]

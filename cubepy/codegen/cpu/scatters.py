@@ -20,7 +20,7 @@ from cubepy.codegen.cpu.planes import SimdPlanes
 from cubepy.codegen.llvm.writer import constant_text, suffix, type_text
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, DType, i32, i64, u64, unsigned
+from cubepy.ir.types import BOOL, DType, i32, i64, unsigned
 
 _STRIPES = 64
 _QUEUE_LENGTH = 112  # an odd number of cache lines, so that the queues do not crowd into few sets
@@ -58,7 +58,7 @@ class Places(NamedTuple):
     """Where a plane's terms go: into the copy, or into the tensor if the thread is alone."""
 
     memory: str
-    offsets: str  # a vector, in bytes
+    offsets: str  # a vector, in items, of the type of the indexes
     outside: str  # a mask of the lanes whose items the copy lacks
 
 
@@ -158,25 +158,25 @@ class SimdScatters(SimdMemory, SimdPlanes):
         return f"ptr {self.let(f'getelementptr i8, ptr {copy.memory}, i64 {offset}')}"
 
     def places(self, copy: Copy, op: Op, is_alone: str) -> Places:
-        width, base = self.width, self.base(op).removeprefix("ptr ")
+        """The copy lies beside the tensor's items, so the indexes' own type holds the distances."""
+        word, size = unsigned(op.args[0].type.bits), op.result.type.itemsize
+        base = self.base(op).removeprefix("ptr ")
 
-        def apply(name: str, vector: str, scalar: str) -> str:
-            result = BOOL if name == "le" else u64
-            return self.arithmetic(name, u64, result, [self.splat(u64, scalar), vector], width)
+        def items(count: str, alone: int) -> str:
+            count = self.let(f"sdiv i64 {count}, {size}")
+            count = self.let(f"select i1 {is_alone}, i64 {alone}, i64 {count}")
+            return self.splat(word, self.arithmetic("cast", i64, word, [count]))
 
-        def unless_alone(value: str, alone: str) -> str:
-            return self.let(f"select i1 {is_alone}, i64 {alone}, i64 {value}")
+        def apply(name: str, *args: str) -> str:
+            return self.arithmetic(name, word, BOOL if name == "le" else word, args, self.width)
 
-        indexes = self.arithmetic("cast", op.args[0].type, i64, [self.vector(op.args[0])], width)
-        offsets = apply("mul", indexes, str(op.result.type.itemsize))
-        start = self.let(f"ptrtoint ptr {base} to i64")
+        start, indexes = self.let(f"ptrtoint ptr {base} to i64"), self.vector(op.args[0])
         low, span = (self.let(f"load i64, {variable}") for variable in (copy.low, copy.span))
-        from_low = apply("add", offsets, self.let(f"sub i64 {start}, {low}"))
-        outside = apply("le", from_low, unless_alone(span, "-1"))
-        offsets = apply("add", offsets, unless_alone(start, "0"))
-        offsets = apply("and", offsets, unless_alone(str(_LARGEST_COPY - 1), "-1"))
+        from_low = apply("add", indexes, items(self.let(f"sub i64 {start}, {low}"), 0))
+        offsets = apply("add", indexes, items(start, 0))
+        offsets = apply("and", offsets, items(str(_LARGEST_COPY - size), -1))
         memory = self.let(f"select i1 {is_alone}, ptr {base}, ptr {copy.memory}")
-        return Places(memory, offsets, outside)
+        return Places(memory, offsets, apply("le", items(span, -1), from_low))
 
     def add_to_copy(self, copy: Copy, index: str, term: str) -> None:
         address = self._address_of(copy.op, index)

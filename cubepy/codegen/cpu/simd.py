@@ -311,7 +311,11 @@ class Simd(Polling):
         self.assign(carried, op.args[1:])
         self.assign(results, op.args[1:])
         remaining = self.variable(self.mask_kind)
-        self.do(f"store {self.mask_kind} {self.mask or self.vector(TRUE)}, ptr {remaining}")
+        entering = self.mask or self.vector(TRUE)
+        if (choice := count.made_by("select")) and integer(choice.args[2]) == 0:
+            if self.lanes.uniform(choice.args[1]):  # lanes make the same trips, or none
+                entering, count = self.both(self.mask, self.vector(choice.args[0])), choice.args[1]
+        self.do(f"store {self.mask_kind} {entering}, ptr {remaining}")
         stop = self.get(count) if count is not UNBOUNDED and self.lanes.uniform(count) else None
         with self.trips(op, stop) as (trip, end):
             self.values[body.params[0]] = trip
