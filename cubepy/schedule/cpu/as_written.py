@@ -93,8 +93,9 @@ def _widening(planes: Function, width: int) -> int:
         return 2 if waits and all(lanes.uniform(x.args[0]) for x in global_accesses(loops)) else 1
     # Narrow items need more lanes to fill a register.
     moving = [op for op in global_accesses(planes.body.ops) if not lanes.uniform(op.args[0])]
-    if any(lanes.stride(op.args[0]) != 1 for op in moving):
-        return 1
+    if scattered := [op for op in moving if lanes.stride(op.args[0]) != 1]:
+        # A plane's atomics share one test of whether the thread's private copy has their items.
+        return 4 if [op.name for op in scattered] == ["atomic"] else 1
     return 4 // max((op.moved[0].type.itemsize for op in moving), default=4)
 
 

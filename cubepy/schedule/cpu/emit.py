@@ -52,6 +52,11 @@ def peels_ends(nest: Nest, schedule: Schedule) -> bool:
     return bool(nest.interior.borders >> axis & 1 or nest.domain.axes[axis].low != 0)
 
 
+def unrolled_by(loop: Op, schedule: Schedule) -> int:
+    """A loop that is known to be shorter than the schedule's factor is unrolled whole."""
+    return min(schedule.unroll, max(integer(loop.args[0]) or schedule.unroll, 1))
+
+
 def carry_out(nest: Nest, schedule: Schedule, target: Target) -> Function:
     return _Emitter(nest, schedule, target).run()
 
@@ -197,7 +202,7 @@ class _Emitter:
         function = run_in_blocks(function, schedule, self.nest.arguments)
         function = fuse_trips(widen_ahead(function, schedule), schedule.fused)
         loops = [op for op in function.walk() if "number" in op.attrs and can_unroll(op)]
-        factors = dict.fromkeys(loops * (schedule.unroll > 1), schedule.unroll)
+        factors = {op: unrolled_by(op, schedule) for op in loops if schedule.unroll > 1}
         return strip_mine(function, factors)
 
     def _try(self, version: Version, masked: bool, first: Value, stop: Value | None) -> Value:
@@ -207,7 +212,7 @@ class _Emitter:
         if masked:
             function = guard_edges(function, self.nest, schedule, masks_loads=True)
         tickets = self._tickets(function)
-        panels = Panels(tickets.taker() if tickets else function, schedule)
+        panels = Panels(tickets.taker() if tickets else function, schedule, self.nest.arguments)
         function = self._with_loops_transformed(panels.reader())
         high = build(b, self.bounds.high)
         cube.start_round(first if schedule.rounds > 1 else const(i64, 0))

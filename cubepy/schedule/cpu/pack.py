@@ -18,11 +18,13 @@ from cubepy.analysis.bounds import SymbolicBounds
 from cubepy.analysis.dependence import AXES, LOOPED, MUTABLE, Dependence, ends_early
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.builder import Builder
+from cubepy.ir.facts import Argument
 from cubepy.ir.nodes import TRUE, Buffer, Function, Op, Region, Value, const, undefined
 from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.schedules import Schedule
 from cubepy.ir.types import BOOL, i64
+from cubepy.schedule.nests.speculation import has_span, within_tensor
 from cubepy.schedule.rewrites.cubes import Cube
 from cubepy.transforms.dead_code import remove_dead_code
 
@@ -65,17 +67,23 @@ def find_operands(function: Function, dependence: Dependence) -> list[Operand]:
                     others = tuple(x for x in loops if x not in own)
                     found.append(Operand(op, needs & AXES, own, others))
 
-    # A load may be safe only because the unit has passed a check, which packing would not make.
-    if not any(op.name == "check" for op in function.walk()):
+    if not _has_checks(function) or all(has_span(x) for x in function.walk() if x.is_steady_load):
         visit(function.body, (), 0)
     return found
+
+
+def _has_checks(function: Function) -> bool:
+    return any(op.name == "check" for op in function.walk())
 
 
 class Panels:
     """The panels of one version of a unit's code. Each holds up to `staging.depth` trips."""
 
-    def __init__(self, function: Function, schedule: Schedule) -> None:
-        self.function, self.depth = function, schedule.staging.depth
+    def __init__(
+        self, function: Function, schedule: Schedule, arguments: tuple[Argument, ...]
+    ) -> None:
+        self.function, self.depth, self.arguments = function, schedule.staging.depth, arguments
+        self.has_checks = _has_checks(function)
         found = find_operands(function, Dependence(function)) if self.depth else []
         uses = count_uses(function)
         casts = {op.args[0]: op for op in function.walk() if op.name == "cast"}
@@ -154,15 +162,23 @@ class _Packer(_WithPanels):
     def visit(self, op: Op) -> Sequence[Value]:
         b = self.b
         if op in self.panels.operands:
-            (value,) = self.copy(op)
+            (value,) = self._within_tensor(op)
             b.store(*self.place(op), value)
             return [value]
         if op.name == "loop" and op not in self.counts and op in self._repeated:
             count, *initial = self.args(op)
             return self._loop(op, b.op("min", count, 1), initial)
         if op.regions or is_pure(op) or op.is_steady_load:
-            return self.copy(op)
+            return self._within_tensor(op)
         return [undefined(value.type) for value in op.results]
+
+    def _within_tensor(self, op: Op) -> Sequence[Value]:
+        """A load may be safe only because the unit has passed a check, which packing omits."""
+        if not (op.is_steady_load and self.panels.has_checks):
+            return self.copy(op)
+        b, (index, mask) = self.b, self.args(op)
+        is_safe = within_tensor(b, self.panels.arguments, op, index)
+        return b.copy(op, [index, b.op("and", mask, is_safe)])
 
     @functools.cached_property
     def _repeated(self) -> set[Op]:

@@ -17,8 +17,10 @@ from cubepy.schedule.costs.options import Options
 from cubepy.schedule.cpu import search
 from cubepy.schedule.cpu.as_written import FILL_LANES, run_as_written, spin_lock
 from cubepy.schedule.cpu.emit import carry_out
-from cubepy.schedule.cpu.model import Facts, estimate
+from cubepy.schedule.cpu.facts import Facts
+from cubepy.schedule.cpu.model import estimate
 from cubepy.schedule.cpu.runs import merge_runs
+from cubepy.schedule.cpu.sink import sink_to_uses
 from cubepy.schedule.cpu.totals import mark_totals
 from cubepy.schedule.cpu.uneven import allows_blocks, uneven_loops
 from cubepy.schedule.nests.nest import Assumed, Nest
@@ -167,4 +169,4 @@ class CpuScheduler(Scheduler):
             notes.append(Note("reserve tickets", True, "each cube adds to the counter once"))
         transforms = explanation.of_transforms(nest, schedule, self.target)
         notes += (note for note in transforms if note.rewrite != "aggregate atomics")
-        return merge_runs(function, self.target, notes)
+        return sink_to_uses(merge_runs(function, self.target, notes))

@@ -12,7 +12,8 @@ from typing import Any
 
 from cubepy.ir.schedules import Factors, Schedule, SpreadLoop, Staging
 from cubepy.schedule.costs.options import Chain
-from cubepy.schedule.cpu.model import Facts, estimate
+from cubepy.schedule.cpu.facts import Facts
+from cubepy.schedule.cpu.model import estimate
 from cubepy.schedule.cpu.runs import NEAR
 from cubepy.schedule.rewrites.cubes import reach
 from cubepy.schedule.search import Candidate, finished
@@ -20,6 +21,7 @@ from cubepy.schedule.search import Candidate, finished
 Knobs = Mapping[str, Any]
 _SPREAD_LANES = 16
 _MOST_COVERED, _MOST_UNITS = 1 << 16, 16
+_REGISTER_BLOCKS = (32, 6), (64, 4), (64, 6)  # lanes and units
 _MOST_PACKED = 1 << 19  # items in a thread's panels
 _GAIN = 0.985  # a step must gain more than the model's noise
 
@@ -53,14 +55,17 @@ class Family:
         unrolls = not self.chains and any(x.is_unrolled for x in table.loops.values())
         widest = max((x.size for x, _ in table.body.all_accesses()), default=4)
         lanes = [16, 1, 8, 32, 64][: 4 + (64 * widest <= 4 * self.facts.machine.vector)]
+        if self.chains:  # four vectors hide the latency of what a loop carries
+            lanes = sorted({_SPREAD_LANES, self.facts.machine.vector})
         return {
             "block": list(dict.fromkeys(blocks)),
             "short": [(), *[tuple(short)] * bool(short)],  # axes that each lane takes whole
             "unroll": [1, 2, 4, 8, 16] if unrolls else [1],
-            "lanes": [_SPREAD_LANES] if self.chains else lanes,
+            "lanes": lanes,
             "fused": [1, 2, 4] if self.facts.fused and not self.chains else [1],
             "rounds": [16, 1, 4, 64, 256, 1024],
             "interior": [False, True],
+            "streams": [False, True],  # the rounds follow the lanes, though units are jammed
         }
 
     def schedule(self, knobs: Knobs) -> Schedule | None:
@@ -75,12 +80,13 @@ class Family:
         if units > 1:
             axes[blocked] = Factors(width=units)
         others = [n for n in self._by_closeness() if n not in (self.along, blocked)]
-        streams = blocked == self.along
+        streams = blocked == self.along or (knobs["streams"] and units > 1 and not packs)
+        others.insert(0 if streams else len(others), blocked)
         whole = all(options.fits(n, axis.covers) for n, axis in enumerate(axes))
         has_edges = bool(options.borders) or not whole
         schedule = self.base._replace(
             axes=tuple(axes),
-            order=(self.along, *others, *[blocked] * (not streams)),
+            order=tuple(dict.fromkeys([self.along, *others])),
             streams=streams,
             rounds=1 if packs and streams else knobs["rounds"],
             interior=knobs["interior"] or not has_edges,
@@ -151,9 +157,23 @@ class Descent:
             self.knobs, self.best = {**self.knobs, **change}, Candidate(found, schedule)
         return better
 
+    def _joint_changes(self) -> Iterator[Knobs]:
+        """Those that no one knob could gain from."""
+        family, blocks = self.family, self.values["block"]
+        # Jammed units share a window's loads only in the version with no masks.
+        windows = family.facts.options.windows & ~(1 << family.along)
+        for block in (x for x in blocks if windows >> x[0] & 1 and x[1] in (2, 4)):
+            for unroll in self.values["unroll"][::3]:
+                yield {"block": block, "interior": True, "streams": True, "unroll": unroll}
+        # More lanes leave registers for fewer units.
+        for lanes, units in _REGISTER_BLOCKS if family.facts.operands else ():
+            fitting = (x for x in blocks if x[1] == units and lanes in self.values["lanes"])
+            yield from ({"block": block, "lanes": lanes} for block in fitting if block[2])
+
     def sweep(self) -> bool:
         """Tries every value of each knob in turn. Gives whether any helped."""
-        changes = [{name: value} for name, values in self.values.items() for value in values]
+        changes: list[Knobs] = [{name: x} for name, values in self.values.items() for x in values]
+        changes += self._joint_changes()
         # One lane is a poor start for the other knobs, so it is tried last and by itself.
         scalar = {name: values[0] for name, values in self.values.items()} | {"lanes": 1}
         changes = [x for x in changes if x != {"lanes": 1} or len(self.values["lanes"]) == 1]

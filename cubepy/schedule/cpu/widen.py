@@ -25,11 +25,9 @@ _TILE = 256  # trips that are converted at once
 _PITCH = _TILE + 16  # so that the units' rows fall in different sets of the cache
 
 
-def widenable(function: Function, dependence: Dependence, schedule: Schedule) -> dict[Op, list[Op]]:
-    """By loop, the conversions of consecutive 16-bit floats that do not differ among lanes."""
-    if schedule.spread or schedule.threads == 1 or not schedule.staging.depth:
-        return {}
-    found, affine, across = {}, Affine(32), 1 << schedule.order[0]
+def widenable(function: Function, dependence: Dependence, axis: int) -> dict[Op, list[Op]]:
+    """By loop, the conversions of consecutive 16-bit floats that do not differ along the axis."""
+    found, affine, across = {}, Affine(32), 1 << axis
     for loop in (op for op in function.body.ops if op.name == "loop"):
         (body,) = loop.regions
         if loop.args[0] is UNBOUNDED or ends_early(loop) or dependence.of_op(loop) & AXES:
@@ -50,8 +48,10 @@ def widenable(function: Function, dependence: Dependence, schedule: Schedule) ->
 
 
 def widen_ahead(function: Function, schedule: Schedule) -> Function:
+    if schedule.spread or schedule.threads == 1:
+        return function
     dependence = Dependence(function)
-    found = widenable(function, dependence, schedule)
+    found = widenable(function, dependence, schedule.order[0])
     return (
         remove_dead_code(_Widener(function, schedule, dependence, found).run())
         if found

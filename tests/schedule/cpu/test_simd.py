@@ -162,7 +162,7 @@ def test_few_rows_and_many_give_the_same(client):
         np.testing.assert_array_equal(out[:, :-1], used + shift[:, None])
         np.testing.assert_array_equal(sums, 1 + used.sum(1))
         assert not out[:, -1].any()
-    assert "16 threads share the trips" in report(client, centre, 1, 8, x, out, sums, 2)
+    assert "threads share the trips" in report(client, centre, 1, 8, x, out, sums, 2)
     with pytest.raises(IndexError, match="axis 1 of `x`"):
         centre.launch(client, 1, 8, x, out, sums, 4)
 

@@ -1,5 +1,7 @@
 """The CPU's own transforms, forced on kernels that are at the limits of what each allows."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -139,6 +141,57 @@ def test_shared_operands_are_widened_in_tiles():
     c = np.zeros((11, 21), np.float32)
     launch(product, (21, 11), a, b, c, block=(1, 3, True), unroll=2)
     np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32))
+
+
+def test_jammed_windows_share_their_rows_in_a_loop_unrolled_whole():
+    def blur(x: Tensor[i32], w: Tensor[i32], out: Tensor[i32]):
+        i, j, total = ABSOLUTE_POS_Y, ABSOLUTE_POS_X, 0
+        for r in range(7):
+            for c in range(w.shape[1]):
+                total += x[i + r, j + c] * w[r, c]
+        out[i, j] = total + sum(x[i + r, j] for r in range(15) if r < 7)
+
+    x, w = (RANDOM.integers(-9, 9, shape, np.int32) for shape in [(17, 40), (7, 3)])
+    out = np.zeros((11, 38), np.int32)
+    launch(blur, (38, 11), x, w, out, block=(1, 4, False), streams=True, interior=True, unroll=8)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (7, 3))
+    np.testing.assert_array_equal(out, (windows * w).sum((2, 3)) + windows[..., 0].sum(2))
+
+
+def test_operands_are_packed_for_units_that_may_fail_a_check():
+    def dots(rows: Array[i32], x: Tensor[i32], w: Tensor[i32], out: Array[i32]):
+        row, total = rows[ABSOLUTE_POS], 0
+        for j in range(w.shape[0]):
+            total ^= sum(x[row, k] * w[j, k] for k in range(x.shape[1]))
+        out[ABSOLUTE_POS] = total
+
+    x, w = (RANDOM.integers(-9, 9, shape, np.int32) for shape in [(9, 20), (5, 20)])
+    rows, out = RANDOM.integers(0, 9, 37, np.int32), np.zeros(37, np.int32)
+    launch(dots, 37, rows, x, w, out, block=(0, 1, True))
+    np.testing.assert_array_equal(out, np.bitwise_xor.reduce(x[rows] @ w.T, axis=1))
+    rows[20] = 100_000_000
+    with pytest.raises(IndexError, match="100000000"):
+        launch(dots, 37, rows, x, w, out, block=(0, 1, True))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_while_along_a_ragged_row_is_counted(dtype):
+    def row_sums(starts: Array, x: Array[i32], out: Array[i32]):
+        p, total = starts[ABSOLUTE_POS], 0
+        while p < starts[ABSOLUTE_POS + 1]:
+            total += x[p] * i32(p)
+            p += 1
+        out[ABSOLUTE_POS] = total + 1000 * p
+
+    starts, x = RANDOM.integers(0, 50, 41, dtype), RANDOM.integers(0, 9, 50, np.int32)
+    out, expected = np.zeros((2, 40), np.int32)
+    launch(row_sums, 40, starts, x, out, unroll=8)
+    for row, (first, end) in enumerate(itertools.pairwise(starts)):
+        expected[row] = x[first:end] @ np.arange(first, end) + 1000 * max(first, end)
+    np.testing.assert_array_equal(out, expected)
+    starts[7] = 51
+    with pytest.raises(IndexError, match="50"):
+        launch(row_sums, 40, starts, x, out, unroll=8)
 
 
 @pytest.mark.parametrize("reach", [1, 11])
