@@ -18,7 +18,7 @@ from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.ptx.workarounds import avoid_ptxas_faults
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, merged_values
 from cubepy.ir.target import Target, generation
 from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i8, i16, i32, i64, u32
 from cubepy.support.arithmetic import ceil_div
@@ -197,8 +197,18 @@ class _Ptx(Warpgroups):
 
     @functools.cached_property
     def _stored(self) -> set[Value]:
-        """The values that go to memory, or into a word with others."""
-        return {x for op in self.function.walk() if op.name in ("store", "pack") for x in op.args}
+        """The values that go to memory or into a word with others, perhaps in a later trip."""
+        ops = list(self.function.walk())
+        sources = dict(pair for op in ops if op.regions for pair in merged_values(op))
+        found, pending = (
+            set[Value](),
+            [x for op in ops if op.name in ("store", "pack") for x in op.args],
+        )
+        for value in pending:
+            if value not in found:
+                found.add(value)
+                pending += sources.get(value, ())
+        return found
 
     def _cast_finite(self, op: Op) -> None:
         code = f"cvt.rn.satfinite.{op.result.type.name[2:]}x2.f32 $0, $1, $1;"

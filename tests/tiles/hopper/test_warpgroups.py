@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import random
+import re
 import runpy
 import types
 from typing import Any
@@ -459,3 +460,16 @@ def test_random_programs(hopper, seed, tmp_path):
     c = hopper.empty((3 * rows, 32))
     kernel(c.partition((rows, 32)), hopper.array(a), hopper.array(b), 3)
     np.testing.assert_array_equal(c.numpy(), expected.reshape(c.shape), source)
+
+
+def test_a_factor_that_a_loop_carries_is_rounded_in_pairs():
+    @tile.kernel
+    def chain(c: tile.Partition[f32], w: Tensor[cubepy.bf16], n: int):
+        x = tile.ones(c.shape, w.dtype)
+        for k in range(n):
+            x = tile.mma(x, tile.load(w, (k, 0), (16, 16)), f32(0)).astype(w.dtype)
+        c.store(tile.mma(x, tile.load(w, (0, 0), (16, 16)), f32(0)))
+
+    text = chain.compile("ptx", {"c.shape": (64, 16), "w.ndim": 2}, arch="sm_90", rewrite=True).text
+    assert "wgmma" in text and "cvt.rn.bf16" in text
+    assert not re.search(r"cvt\.rn\.bf16x2\.f32 \S+, (\S+), \1;", text)  # one item, twice
