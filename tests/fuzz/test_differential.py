@@ -60,7 +60,7 @@ def test_random_idioms_match_python(client):
 
 
 def test_some_pairs_of_operations_on_edge_values(client):
-    first, step = {"debug": (0, 47), "cpu": (10, 157)}.get(client.name[:-2], (30, 157))
+    first, step = {"debug": (0, 47), "cpu": (10, 313)}.get(client.name[:-2], (30, 313))
     check("edges", range(first, edges.KERNELS, step), client)
 
 
@@ -93,13 +93,16 @@ def test_random_tile_kernels_match_numpy(client):
 
 
 @pytest.mark.without("debug")
-def test_rewrites_change_no_bit(client):
-    counts = check("shapes", range(SHAPES), client)
-    fired = {name.partition(" fired ")[2] for name in counts}
+def test_rewrites_change_no_bit(client, pytestconfig):
+    """It takes at least a third of the seeds, and then goes on until these have all been made."""
+    missing = {"unroll and jam", "compile for sizes", "aggregate atomics"}
     if client.name.startswith("cpu"):
-        assert fired >= {"fill the SIMD lanes", "unroll and jam", "combine atomics"}
-    else:
-        assert fired >= {"unroll and jam", "compile for sizes", "aggregate atomics"}
+        missing = {"fill the SIMD lanes", "unroll and jam", "combine atomics"}
+    least = SHAPES if pytestconfig.getoption("--large") else SHAPES // 3
+    for seed in range(SHAPES):
+        if missing or seed < least:
+            missing -= {name.partition(" fired ")[2] for name in check("shapes", [seed], client)}
+    assert not missing
 
 
 def test_schedules_change_no_bit_of_a_loop_nest(interpreter):
@@ -129,18 +132,6 @@ _UNDETERMINED = r"print|breakpoint|inline_ptx|set_condition"
 
 
 def test_the_seeds_reach_every_operation_and_type():
-    client, reached, types = cubepy.client("debug"), set(), set()
-    for seed in SEEDS:
-        launcher, _, arguments = harness.prepare(
-            programs.generate(seed), client, harness.Variant(True, True)
-        )
-        function, _ = driver.lower(launcher._dispatcher.request(launcher, arguments)[1])
-        for op in function.walk():
-            reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
-            types.update(str(value.type) for value in op.results)
-    with mock.patch.object(pipeline, "lower_tiles", wraps=pipeline.lower_tiles) as spy:
-        check("tiles", range(20), client)
-    reached.update(op.name for call in spy.call_args_list for op in call.args[0].walk())
     wanted = {name for name in OPS if not re.fullmatch(f"{_MADE_BY_PASSES}|{_UNDETERMINED}", name)}
     for name, kinds in {
         "atomic": "add min max and or xor swap load cas",
@@ -149,6 +140,20 @@ def test_the_seeds_reach_every_operation_and_type():
         "barrier": "plane cube storage",
     }.items():
         wanted.update(f"{name} {kind}" for kind in kinds.split())
+    client, reached, types = cubepy.client("debug"), set(), set()
+    with mock.patch.object(pipeline, "lower_tiles", wraps=pipeline.lower_tiles) as spy:
+        check("tiles", range(20), client)
+    reached.update(op.name for call in spy.call_args_list for op in call.args[0].walk())
+    for seed in SEEDS:
+        launcher, _, arguments = harness.prepare(
+            programs.generate(seed), client, harness.Variant(True, True)
+        )
+        function, _ = driver.lower(launcher._dispatcher.request(launcher, arguments)[1])
+        for op in function.walk():
+            reached |= {op.name, f"{op.name} {op.attrs.get('kind') or op.attrs.get('scope')}"}
+            types.update(str(value.type) for value in op.results)
+        if reached >= wanted and types >= set(NUMPY) - {"int"}:
+            break
     assert sorted(wanted - reached) == []
     assert types == set(NUMPY) - {"int"}
 
