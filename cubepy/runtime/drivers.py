@@ -37,3 +37,10 @@ def for_swiftshader(target: Target) -> Target:
     """See "SwiftShader" in docs/drivers.md."""
     own = target.features - {"approximations"} | {"exits_at_top"}
     return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.15))
+
+
+def for_lavapipe(target: Target, driver: str) -> Target:
+    """Its division is exact in release 22. A later one may take subnormal operands for zero."""
+    if "Mesa 22." in driver:
+        return target
+    return dataclasses.replace(target, features=target.features - {"exact_division"})

@@ -13,6 +13,7 @@ from cubepy.codegen.targets import spirv_target
 from cubepy.compiler import pipeline
 from cubepy.ir.ops import OPS
 from cubepy.ir.types import f32
+from tests.fuzz.harness import flushes_subnormals
 from tests.tools import floats, run
 
 CASES = accuracy.CASES
@@ -30,6 +31,8 @@ def test_functions_keep_their_bound_over_the_whole_range(client, name, dtype, py
     on_lavapipe = client.name.startswith(("vulkan", "wgpu")) and not client.properties.is_gpu
     if on_lavapipe and "gamma" in name and not pytestconfig.getoption("--large"):
         pytest.skip("slow to compile: run with --large")
+    if name in ("div", "sqrt") and dtype is np.float64 and flushes_subnormals(client, dtype):
+        pytest.skip("the device takes subnormal f64 operands for zero")
     samples = 1_000 if client.name.startswith("debug") else 20_000
     error, operands, found = accuracy.worst_error(client, name, dtype, samples)
     assert error <= BOUNDS[name] + 0.001, f"{name}{operands} gave {found}"

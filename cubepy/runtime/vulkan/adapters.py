@@ -13,7 +13,12 @@ from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import NoDevice
-from cubepy.runtime.drivers import for_swiftshader, quiet_without_a_display, skip_exit_handlers
+from cubepy.runtime.drivers import (
+    for_lavapipe,
+    for_swiftshader,
+    quiet_without_a_display,
+    skip_exit_handlers,
+)
 from cubepy.runtime.vulkan import api
 from cubepy.runtime.vulkan.loader import INSTALL, Commands, chained, check, load, new
 from cubepy.support.locks import after_fork, new_lock
@@ -152,6 +157,8 @@ class Adapter:
             least_plane=plane or (self.planes[0] if "planes" in self.features else 1),
             loop_limit=65535 if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE else None,
         )
+        if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE:
+            return for_lavapipe(target, self.driver_version)
         is_swiftshader = self.driver == api.VK_DRIVER_ID_GOOGLE_SWIFTSHADER
         return for_swiftshader(target) if is_swiftshader else target
 

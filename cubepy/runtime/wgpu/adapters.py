@@ -15,7 +15,7 @@ from cubepy.codegen.targets import TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
 from cubepy.runtime.backend import NoDevice
-from cubepy.runtime.drivers import for_swiftshader, quiet_without_a_display
+from cubepy.runtime.drivers import for_lavapipe, for_swiftshader, quiet_without_a_display
 from cubepy.support.locks import new_lock
 
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
@@ -177,4 +177,6 @@ def target_of(adapter: Any) -> Target:
         least_plane=plane_size(adapter) or (_LEAST_PLANE if "planes" in features else 1),
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )
+    if target.loop_limit:
+        return for_lavapipe(target, adapter.info["description"])
     return for_swiftshader(target) if adapter.info["vendor_id"] == _SWIFTSHADER else target

@@ -204,12 +204,13 @@ def test_an_export_keeps_64_bits_on_the_device(client, tmp_path):
     assert out.numpy().tolist() == [30, np.float32(T0 + 30)]
 
 
-def test_float_power_is_in_f64(every):
+def test_float_power_is_in_f64(client):
     def powers(a, b):
         return [np.float_power(a, b) - np.floor(np.float_power(a, b)), np.float_power(a, 40) / 1e60]
 
-    for client in every[:1]:
-        agrees(client, powers, [(1234.5, 2.5), (30.0, 7.25)], f32, rtol=1e-4)
+    if "f64" not in client.properties.types:
+        pytest.skip("emulated, it is some 100,000 instructions, which exhaust SwiftShader")
+    agrees(client, powers, [(1234.5, 2.5), (30.0, 7.25)], f32, rtol=1e-4)
 
 
 def test_a_product_of_tiles_is_not_rounded_until_it_must_be(client):
