@@ -33,6 +33,7 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}\.(entry|[0-9a-f]{16}\.partial)")
 _SIZE_FILE, _BLOCK = "cubepy.tally", 1024
 _ABANDONED_AFTER = 600  # seconds
 _IMPORTED = time.time()
+_loaded: dict[str, tuple[object, bool]] = {}  # by module: its spec, and whether it was edited
 
 
 class Info(NamedTuple):
@@ -93,7 +94,7 @@ def _get(key: str) -> bytes | None:
 
 
 def _put(key: str, data: bytes) -> None:
-    if not _is_on() or _edited_since_import():
+    if not _is_on() or _runs_edited_code():
         return
     directory, name = _directory(), _name(key)
     if len(whole := _head(name, data) + data) > _limit():
@@ -182,12 +183,24 @@ def _sources() -> list[str]:
     )
 
 
-def _edited_since_import() -> bool:
-    """Whether cubepy's own files have changed, so that their digest is not of the running code."""
+def _is_edited(path: str) -> bool:
+    """Since cubepy was imported."""
     try:
-        return any(_IMPORTED < os.stat(path).st_mtime <= time.time() for path in _sources())
+        return _IMPORTED < os.stat(path).st_mtime <= time.time()
     except OSError:
         return True
+
+
+def _runs_edited_code() -> bool:
+    """Whether a module was loaded from a changed file, so that the digest is not of what runs.
+
+    Each is looked at once, since hundreds of `stat`s are slow in a sandbox or over a network.
+    """
+    for name, module in sys.modules.copy().items():
+        if name.startswith("cubepy.") and (spec := getattr(module, "__spec__", None)):
+            if name not in _loaded or _loaded[name][0] is not spec:  # a reload makes a new one
+                _loaded[name] = spec, _is_edited(spec.origin or "")
+    return any(is_edited for _, is_edited in [*_loaded.values()])
 
 
 @functools.cache
@@ -205,4 +218,4 @@ def _toolchain() -> str | None:
                 digest.update(os.path.basename(path).encode() + b"\0" + file.read() + b"\0")
     except OSError:
         return None
-    return digest.hexdigest() if _sources() and not _edited_since_import() else None
+    return digest.hexdigest() if _sources() and not any(map(_is_edited, _sources())) else None

@@ -108,6 +108,18 @@ def test_a_change_to_cubepy_itself_is_a_miss(program, tmp_path):
     assert program() == "18 compiled"
 
 
+def test_code_from_a_file_that_changed_after_the_digest_is_not_kept(program, tmp_path, directory):
+    shutil.copytree(ROOT / "cubepy", tmp_path / "cubepy")
+    code = """
+    import os, cubepy.cache
+    assert cubepy.cache._is_on() and "cubepy.transforms.fuse" not in sys.modules
+    os.utime("cubepy/transforms/fuse.py")
+    launch(0)
+    """
+    program(code=code)
+    assert not [*directory.glob("*.entry")]
+
+
 @pytest.mark.without("debug")
 def test_a_cached_kernel_still_prints_faults_and_explains(client, builds, capsys):
     def kernel(x: Array[f32], n: int):
