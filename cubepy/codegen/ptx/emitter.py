@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from cubepy.analysis.uses import operands_within
 from cubepy.codegen.abi import LaunchPlan, Program, shared_places
 from cubepy.codegen.llvm import toolchain
 from cubepy.codegen.llvm.emitter import byte_size, in_memory
@@ -18,12 +19,14 @@ from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.ptx.workarounds import avoid_ptxas_faults
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, merged_values
+from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, merged_values
 from cubepy.ir.target import Target, generation
 from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i8, i16, i32, i64, u32
 from cubepy.support.arithmetic import ceil_div
 
 _Arm = Callable[[], list[str]]
+_BARRIERS = "barrier", "masked_barrier"
+_SATURATING = {(f32, i32): "cvt.rzi.s32.f32 $0, $1;", (f32, u32): "cvt.rzi.u32.f32 $0, $1;"}
 _ENTRY = "cubepy_entry"  # renamed at the end: LLVM would take a kernel `sqrt` for libm's
 
 
@@ -39,6 +42,8 @@ def is_legal(target: Target, op: Op) -> bool:
             return True
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f8e4m3, f16):
         return target.has("fp8")
+    if op.name == "cast" and (op.args[0].type, op.result.type) in _SATURATING:
+        return True
     return is_legal_arithmetic(op, converts_f16=True)
 
 
@@ -93,8 +98,25 @@ def _byte_of(value: Value) -> tuple[Value, int] | None:
     return value, 0
 
 
+def _loaded_early(function: Function) -> set[Buffer]:
+    """The buffers with a load that comes before a barrier, and is used only after it."""
+    found: set[Buffer] = set()
+    for region in function.regions():
+        waiting: dict[Value, Op] = {}
+        for op in region.ops if any(op.name in _BARRIERS for op in region.ops) else ():
+            for load in {waiting[x] for x in operands_within(op) if x in waiting}:
+                for result in load.results:
+                    del waiting[result]
+            if op.name == "load":
+                waiting.update(dict.fromkeys(op.results, op))
+            elif op.name in _BARRIERS:
+                found.update(load.buffer for load in waiting.values())
+    return found
+
+
 class _Ptx(Warpgroups):
     def __init__(self, function: Function, plan: LaunchPlan) -> None:
+        self._loaded_early = _loaded_early(function)
         super().__init__(function, plan, "ptr addrspace(1)")
         self._is_scheduled = bool(function.grid.covers) and not function.grid.tiled
         # LLVM's strength reduction spends seconds in proving that integers are defined, unless it
@@ -120,6 +142,10 @@ class _Ptx(Warpgroups):
             self.bases[buffer] = "ptr " + self.variable(f"[{byte_size(buffer)} x i8]", 16)
         for buffer in function.buffers_in("constant"):
             self.bases[buffer] = self.table(buffer, "addrspace(1)")
+
+    def is_constant(self, buffer: Buffer) -> bool:
+        """The driver moves a load of constant memory past barriers, which undoes a prefetch."""
+        return super().is_constant(buffer) and buffer not in self._loaded_early
 
     def text(self) -> str:
         lines = self.line_table = LineTable()
@@ -167,9 +193,25 @@ class _Ptx(Warpgroups):
         biased = self.let(f"bitcast i32 {self.call('i32', 'llvm.nvvm.prmt', *operands)} to float")
         return self.let(f"fsub float {biased}, {2.0**23 + 128 * is_signed}")
 
+    def _or(self, op: Op) -> None:
+        """A byte that moves into a gap in a constant is one instruction, and not two."""
+        value, rest, count = op.args[0], integer(op.args[1]), 0
+        if moved := value.made_by("shl"):
+            value, count = moved.args[0], integer(moved.args[1]) or 1
+        byte = _byte_of(value) if op.result.type is u32 else None
+        if not byte or rest is None or count not in (0, 8, 16, 24) or rest >> count & 255:
+            return self.compute(op)
+        picks = 0x7654 & ~(15 << count // 2) | byte[1] << count // 2
+        operands = [("i32", str(x)) for x in (self.get(byte[0]), rest, picks)]
+        self.values[op.result] = self.call("i32", "llvm.nvvm.prmt", *operands)
+        return None
+
     def _cast(self, op: Op) -> None:
         if op.result.type is f32 and (byte := _byte_of(op.args[0])):
             self.values[op.result] = self._byte_as_float(*byte, op.args[0].type is i8)
+            return None
+        if code := _SATURATING.get((op.args[0].type, op.result.type)):
+            (self.values[op.result],) = self._assembly(code, self._typed(op.args), [i32], pure=True)
             return None
         if op.args[0].type is f8e4m3:
             pair = ("i16", self.let(f"zext i8 {self.get(op.args[0])} to i16"))

@@ -128,6 +128,19 @@ def _is_mutable(value: Any) -> bool:
     return isinstance(value, (set, *_SEQUENCES, *_MAPPINGS, *_BYTES))
 
 
+def _is_fixed(value: Any) -> bool:
+    """Whether its fingerprint can never change."""
+    if isinstance(value, tuple):
+        return all(map(_is_fixed, value))
+    return _parts(value) is None and not isinstance(value, (np.ndarray, np.void, *_BYTES))
+
+
+def _holds(container: Any, parts: tuple[Any, ...]) -> bool:
+    """Whether it has these very objects. That is much quicker than a fingerprint of them."""
+    now = (*container, *container.values()) if container.__class__ is dict else container
+    return len(now) == len(parts) and all(map(operator.is_, now, parts))
+
+
 def _arrays_in(value: Any) -> Iterator[np.ndarray[Any, Any]]:
     if isinstance(value, np.ndarray):
         yield value
@@ -483,6 +496,10 @@ class Guards:
             scope.update({f"v{n}": read.value, f"f{n}": read.fingerprint})
             same = f"fingerprint({now}) == f{n}"
             if _is_mutable(read.value):
+                parts = _parts(read.value) if type(read.value) in (dict, list) else None
+                if parts and _is_fixed(parts) and fingerprint(read.value) == read.fingerprint:
+                    scope.update({"holds": _holds, f"p{n}": parts})
+                    same = f"({now} is v{n} and holds(v{n}, p{n}) or {same})"
                 tests.append(same)
                 continue
             quick = [f"{now} is v{n}"]
