@@ -46,9 +46,11 @@ class TileLauncher:
         stream: Stream | None,
         checked: bool,
         method: Launchable | None = None,
+        starts_early: bool = False,
     ) -> None:
         """`method` is the kernel with its `self`."""
         self._kernel, self._method, self._options = kernel, method, (client, stream, checked)
+        self._starts_early = starts_early
         self._grid = None if grid is None else as_triple(grid, "the grid", 0)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
@@ -65,12 +67,19 @@ class TileLauncher:
     def _launcher(self, values: Sequence[Any]) -> Launcher:
         kernel, (client, stream, checked) = self._method or self._kernel, self._options
         count = self._count(values)
-        if stream is not None:
-            return kernel.configure(count, 1, client=client, stream=stream, checked=checked)
-        return kernel._kept(
-            (count, 1, client, checked),
-            lambda: kernel.configure(count, 1, client=client, checked=checked),
-        )
+
+        def make() -> Launcher:
+            return kernel.configure(
+                count,
+                1,
+                client=client,
+                stream=stream,
+                checked=checked,
+                programmatic_serialization=self._starts_early,
+            )
+
+        key = count, 1, client, checked, *["starts early"] * self._starts_early
+        return kernel._kept(key, make) if stream is None else make()
 
     def _count(self, values: Sequence[Any]) -> Size:
         """The grid of instances. It checks that the partitions agree, and overlap no argument."""
@@ -133,9 +142,18 @@ class TileLaunchable(TileLauncher):
         client: Client | str | None = None,
         stream: Stream | None = None,
         checked: bool = True,
+        programmatic_serialization: bool = False,
     ) -> TileLauncher:
         """A reusable launcher of up to three axes of instances; with no grid, the partitions'."""
-        return TileLauncher(self._kernel, grid, client, stream, checked, self._method)
+        return TileLauncher(
+            self._kernel,
+            grid,
+            client,
+            stream,
+            checked,
+            self._method,
+            bool(programmatic_serialization),
+        )
 
 
 class TileKernel(TileLaunchable):

@@ -271,7 +271,14 @@ def _tensor(ctx: Context, argument: TensorArgument, buffer: Buffer) -> View:
 def _refuse_units(function: Function) -> None:
     for op in function.walk():
         own_memory = "buffer" in op.attrs and op.buffer.space in ("shared", "local")
-        if own_memory or needs_planes(op) or op.name in ("barrier", "inline_ptx"):
+        if op.name == "loop" and any("orders_launches" in inner.attrs for inner in op.walk()):
+            raise CompileError(
+                "a tile kernel may make a loop's loads early, so it cannot order launches there",
+                op.location,
+                "call wait_for_previous_kernel() and release_next_kernel() outside the loop",
+            )
+        is_of_units = op.name in ("barrier", "inline_ptx") and "orders_launches" not in op.attrs
+        if own_memory or needs_planes(op) or is_of_units:
             raise CompileError(
                 "a tile kernel has no units, so no planes, barriers, or shared or local memory",
                 op.location,

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy import Client, Comptime, Tensor, cube, tile, unroll
+from cubepy import (
+    Client,
+    Comptime,
+    Tensor,
+    cube,
+    release_next_kernel,
+    tile,
+    unroll,
+    wait_for_previous_kernel,
+)
 from cubepy.errors import ArgumentTypeError, CompileError
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import (
@@ -57,13 +66,16 @@ def _matmul(
     b: Tensor[Any],
     epilogue: Epilogue,
     steps: int,
-    how: Comptime[tuple[int, int, int, str, bool, bool]],
+    how: Comptime[tuple[int, int, int, str, bool, bool, bool]],
 ) -> None:
     """With split-K, `c` has an extra first axis, for the parts. Each takes `steps` steps.
 
-    With `transposes` it computes the transpose, `b.T @ a.T`, and transposes that back.
+    With `transposes` it computes the transpose, `b.T @ a.T`, and transposes that back. With
+    `follows_copy` it starts while a factor is still being copied, and waits before it loads.
     """
-    rows, columns, step, dtype, tf32, transposes = how
+    rows, columns, step, dtype, tf32, transposes, follows_copy = how
+    if follows_copy:
+        wait_for_previous_kernel()
     j, i, place = tile.index(0), tile.index(1), _unravel(c.shape[:-2], tile.index(2))
     batch, ones = place[c.ndim - a.ndim :], (1,) * (a.ndim - 2)
     first = place[0] * steps if c.ndim > a.ndim else 0
@@ -81,6 +93,7 @@ def _matmul(
 
 @tile.kernel(launch_unchecked=True)
 def _copy(out: Tensor[Any], x: Tensor[Any]) -> None:
+    release_next_kernel()
     place = (*_unravel(x.shape[:-2], tile.index(2)), tile.index(1), tile.index(0))
     tile.store(out, place, tile.load(x, place, (1,) * (x.ndim - 2) + _COPY_TILE))
 
@@ -213,9 +226,11 @@ def _plan(client: Client, tf32: bool, dtype: DType, result: DType, a: Factor, b:
         parts = max(min(idle, k // _LEAST_PART), 1)
     parts = max(parts, ceil_div(k, min(map(tilings.longest_sum, (dtype, result)))))
     start = _matmul.configure(
-        (ceil_div(n, columns), ceil_div(m, rows), batch * parts), checked=False
+        (ceil_div(n, columns), ceil_div(m, rows), batch * parts),
+        checked=False,
+        programmatic_serialization=any(copies),
     )
-    how = rows, columns, step, dtype.name, tf32, transposes
+    how = rows, columns, step, dtype.name, tf32, transposes, any(copies)
     return _Plan(shape, dtype, forms, copies, start, parts, ceil_div(k, step * parts), how)
 
 

@@ -99,6 +99,31 @@ def test_a_mistake_is_an_error_at_its_line(message):
     assert caught.value.line - mistake.__code__.co_firstlineno in (0, 1)
 
 
+def test_a_launch_that_starts_early_waits_for_the_one_before(client):
+    @tile.kernel
+    def following(z: tile.Partition[f32], x: Tensor[f32]):
+        cp.wait_for_previous_kernel()
+        cp.release_next_kernel()
+        z.store(tile.load(x, tile.count(0) - 1 - tile.index(0), z.shape) + 1)
+
+    a, b = client.zeros(4096), client.zeros(4096)
+    start = following.configure(programmatic_serialization=True)
+    for _ in range(6):
+        start(b.partition(256), a)
+        a, b = b, a
+    assert (a.numpy() == 6).all()
+
+
+def test_launches_cannot_be_ordered_in_a_loop():
+    @tile.kernel
+    def kernel(n: int):
+        for _ in range(n):
+            cp.wait_for_previous_kernel()
+
+    with pytest.raises(CompileError, match="outside the loop"):
+        kernel.compile("ptx", arch="sm_90")
+
+
 def test_a_cube_kernel_has_no_tiles():
     @cp.cube(launch=True)
     def kernel():

@@ -94,13 +94,13 @@ def _sync_grid(ctx: Context) -> None:
 @builtin(cuda.wait_for_previous_kernel, always=True)
 def _wait(ctx: Context) -> None:
     if ctx.target.has("clusters"):
-        ctx.b.emit("inline_ptx", code="griddepcontrol.wait;")
+        ctx.b.emit("inline_ptx", code="griddepcontrol.wait;", orders_launches=True)
 
 
 @builtin(cuda.release_next_kernel, always=True)
 def _release(ctx: Context) -> None:
     if ctx.target.has("clusters"):
-        ctx.b.emit("inline_ptx", code="griddepcontrol.launch_dependents;")
+        ctx.b.emit("inline_ptx", code="griddepcontrol.launch_dependents;", orders_launches=True)
 
 
 @builtin(cuda.inline_ptx, always=True)

@@ -54,7 +54,7 @@ class Producer(Rewriter):
             return [logical_position(self.b, self.function.grid, op, self.index)]
         if staged := self.plan.staged.get(op):
             self._start(staged)
-        elif op.name == "check" and self.keeps_checks:
+        elif "orders_launches" in op.attrs or (op.name == "check" and self.keeps_checks):
             return self.copy(op)
         elif producer_can_run(op) and (op.regions or not self.plan.varying_bits.bits(*op.results)):
             return self.copy(op)

@@ -20,11 +20,11 @@ from cubepy.tiles.hopper.tma_regions import TmaRegion, find_tma_region
 
 _PLANE_ROWS = 16
 _PANEL_BYTES = _PLANE_ROWS * PANEL_WIDTHS[0]
-_PANELS = 2  # for each plane: it fills one while the other is read
+_PLANE_BYTES = 2 * _PANEL_BYTES  # a plane fills one panel while the others are read
 
 
 def staging_buffer(planes: int) -> Buffer:
-    size = planes * _PANELS * _PANEL_BYTES
+    size = planes * _PLANE_BYTES
     return Buffer("outgoing", "shared", u8, size, alignment=PANEL_ALIGNMENT, written=True)
 
 
@@ -89,18 +89,20 @@ class TmaStores:
             )
             if left < region.tile.length:
                 panels.setdefault((top, left), []).append(value)
+        size = down * region.map.width
+        slots = _PLANE_BYTES // size
         for n, ((top, left), held) in enumerate(panels.items()):
-            slot = b.op("add", b.op("mul", self.plane, _PANELS), n % _PANELS)
-            if n == 0 or n >= _PANELS:
-                b.emit("wait_tma_stores", pending=min(n, _PANELS - 1), written=in_order and not n)
+            slot = b.op("add", b.op("mul", self.plane, slots), n % slots)
+            if n == 0 or n >= slots:
+                b.emit("wait_tma_stores", pending=min(n, slots - 1), written=in_order and not n)
                 b.emit("barrier", scope="plane")
-            start = b.cast(b.op("mul", slot, _PANEL_BYTES // region.map.type.itemsize), i64)
+            start = b.cast(b.op("mul", slot, size // region.map.type.itemsize), i64)
             SharedTile(self.units, self.staging, shared_layout, start).write(within, held)
             b.emit("fence_async_proxy")
             b.emit("barrier", scope="plane")
             moved = b.op("add", corner[0], left), b.op("add", corner[1], top), *corner[2:]
             attrs = {"buffer": op.buffer, "source": self.staging, "map": region.map}
-            b.emit("tma_store", [b.op("mul", slot, _PANEL_BYTES), self.leader, *moved], **attrs)
+            b.emit("tma_store", [b.op("mul", slot, size), self.leader, *moved], **attrs)
 
     def finish(self) -> None:
         """Shared memory must outlast the copies from it."""
