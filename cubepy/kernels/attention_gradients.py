@@ -215,7 +215,7 @@ def attention_backward(
     (batch, heads, length, _), seed = q.shape, contiguous(seed)
     dq, dk, dv = (scratch(client, x.shape, x.dtype) for x in (q, k, v))
     rows_of = scratch(client, (3, batch, heads, round_up(length, 4)), working_type(q.dtype))
-    with_tma = visible.lengths is None and uses_tma(q, k, v, seed)
+    with_tma = uses_tma(q, k, v, seed)
     widths = [round_up(x.shape[3] or 1, 16) for x in (q, v)]
     rows, step = tilings.attention_tiling(client, q.dtype, 2 * max(widths))
     if runs_shaders(client) or q.dtype.itemsize > 4:  # shared memory may be as little as 16 KiB

@@ -25,8 +25,10 @@ _FEW_QUERIES = 32
 _FEWEST_KEYS = 128  # that are worth an instance of their own
 _INSTANCES_FOR_A_PROCESSOR = 4  # half as many if each takes several heads
 _KEYS_IN_A_TILE = 64
+_PAGES_AT_A_TIME = 256
+_QUICK_PARTS = 64  # more take longer to combine
 _PARTS_AT_A_TIME = 4, 16, 64, 256
-_COMBINED_ITEMS = 2048
+_COMBINED_ITEMS = 4096
 
 
 class _Sizes(NamedTuple):
@@ -35,7 +37,8 @@ class _Sizes(NamedTuple):
     width: int
     value_width: int
     in_pieces: bool  # a query is wider than `width`
-    page: int  # its length, or 0
+    page: int  # its length, or 0 if there are none or they are gathered
+    gathered_page: int  # the length of pages that are too short to take one at a time, or 0
     is_folded: bool  # the rows are the queries of several heads
     mask_rows: int  # 1 if all queries have the same mask
     heads: int  # for an instance; more than 1 only if each has a head of keys to itself
@@ -48,6 +51,19 @@ def _block_of(key: int, sizes: _Sizes) -> int:
         return key // sizes.step
     page, within = divmod(key, sizes.page)
     return page * ceil_div(sizes.page, sizes.step) + within // sizes.step
+
+
+@cube
+def _check_pages(pool: Any, pages: Any) -> None:
+    """Faults if one is not in the pool. A gather would take it for zeros."""
+    for n in range(tile.num_tiles(pages, 0, _PAGES_AT_A_TIME)):
+        some = tile.load(pages, n, _PAGES_AT_A_TIME)
+        _ = pool[int(some.min())], pool[int(some.max())]
+
+
+@cube
+def _gathered(pool: Any, place: Any, is_read: Any, width: int) -> Any:
+    return tile.gather(pool, (*place, tile.arange(width)), mask=is_read)[None]
 
 
 @cube
@@ -78,7 +94,8 @@ def _attend(
     row, part = divmod(tile.count(0) - 1 - tile.index(0), parts)
     item, head = tile.index(2), tile.index(1)
     key_head = head // (q.shape[1] // k.shape[1])
-    capacity = visible.pages.shape[1] * sizes.page if visible.pages is not None else k.shape[2]
+    pages: Any = visible.pages
+    capacity = k.shape[2] if pages is None else pages.shape[1] * k.shape[2]
     length = length_of(visible, item, capacity)
     query = row * rows + tile.arange(rows)[:, None]
     ends = row * rows, min((row + 1) * rows, visible.queries) - 1
@@ -89,48 +106,60 @@ def _attend(
         max(keys_seen(visible, ends[0], length)[0], 0),
         keys_seen(visible, ends[1], length)[1],
     )
+    seen_by_all = keys_seen(visible, ends[0], length)[1]
+    always_hides = rows <= _FEW_QUERIES or visible.window is not None or sizes.page % step > 0
     first = _block_of(start, sizes)
     count = _block_of(end - 1, sizes) + 1 - first if start < end else 0
-    share = (count + parts - 1) // parts
+    share, short = (count + parts - 1) // parts, sizes.gathered_page
+    if short and count:
+        _check_pages(k, pages[item, start // short : (end + short - 1) // short])
 
     queries = tile.load(q[item], (head, row, 0), (heads, rows, width))
     peak, total = tile.full((heads, rows, 1), -math.inf, dtype), tile.zeros((heads, rows, 1), dtype)
     acc = tile.zeros((heads, rows, value_width), dtype)
     for block in range(first + part * share, first + min((part + 1) * share, count)):
         source, base, within = item, 0, block
-        if visible.pages is not None:
+        if sizes.page:
             page, within = divmod(block, ceil_div(sizes.page, step))
-            source, base = int(visible.pages[item, page]), page * sizes.page
-        keys, values = k[source], v[source]
-        if visible.lengths is not None:  # a weight of 0 would not hide a NaN
-            values = values[:, : length - base]
-        scores = tile.zeros((heads, rows, step), dtype)
-        scores = _product(
-            queries, tile.load(keys, (key_head, within, 0), (heads, step, width)).mT, scores
-        )
-        for piece in range(1, tile.num_tiles(q, 3, width) if sizes.in_pieces else 1):
-            more = tile.load(q[item], (head, row, piece), queries.shape)
-            scores = _product(
-                more, tile.load(keys, (key_head, within, piece), (heads, step, width)).mT, scores
-            )
+            source, base = int(pages[item, page]), page * sizes.page
+        if short:
+            at = block * step + tile.arange(step)[:, None]
+            place = tile.gather(pages[item], at // short), key_head, at % short
+            is_read = (start <= at) & (at < end)
+            some_keys = _gathered(k, place, is_read, width)
+        else:
+            keys, values = k[source], v[source]
+            if visible.lengths is not None:  # a weight of 0 would not hide a NaN
+                values = values[:, : length - base]
+            some_keys = tile.load(keys, (key_head, within, 0), (heads, step, width))
+        scores = _product(queries, some_keys.mT, tile.zeros((heads, rows, step), dtype))
+        if sizes.in_pieces:
+            for piece in range(1, tile.num_tiles(q, 3, width)):
+                more = tile.load(q[item], (head, row, piece), queries.shape)
+                more_keys = tile.load(keys, (key_head, within, piece), some_keys.shape)
+                scores = _product(more, more_keys.mT, scores)
         scores *= scale
         if visible.mask is not None:
             mask = visible.mask[item, :, :, base:]
             index = (head, row if sizes.mask_rows > 1 else 0, within)
             scores = with_mask(scores, tile.load(mask, index, (heads, sizes.mask_rows, step)))
-        key = within * step + tile.arange(step)
-        is_seen = key < high - base
-        if visible.window is not None:
-            is_seen = is_seen & (key >= low - base)
-        if sizes.page % step:
-            is_seen = is_seen & (key < sizes.page)
-        scores = tile.where(is_seen, scores, -math.inf)
+        if always_hides or base + (within + 1) * step > seen_by_all:
+            key = within * step + tile.arange(step)
+            is_seen = key < high - base
+            if visible.window is not None:
+                is_seen = is_seen & (key >= low - base)
+            if sizes.page % step:
+                is_seen = is_seen & (key < sizes.page)
+            scores = tile.where(is_seen, scores, -math.inf)
         higher = tile.maximum(peak, scores.max(axis=2, keepdims=True))
         shift = tile.where(higher == -math.inf, 0, higher)
         weights, rescale = exp(scores - shift), exp(peak - shift)
         peak, total = higher, total * rescale + weights.sum(axis=2, keepdims=True)
-        block_of_values = tile.load(values, (key_head, within, 0), (heads, step, value_width))
-        acc = _product(weights.astype(F), block_of_values, acc * rescale)
+        if short:
+            some_values = _gathered(v, place, is_read, value_width)
+        else:
+            some_values = tile.load(values, (key_head, within, 0), (heads, step, value_width))
+        acc = _product(weights.astype(F), some_values, acc * rescale)
     acc = tile.where(total == 0, 0, acc * (1 / total))
     tile.store(out[part, item], (head, row, 0), acc.astype(out.dtype))
     if totals is not None:
@@ -174,21 +203,23 @@ def _folded(x: Tensor[Any], group: int) -> Tensor[Any] | None:
     return view(x, shape, (steps[0], steps[1] * group, rows[0][1], steps[3]))
 
 
-def _tiling(q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], visible: Visibility) -> tuple[int, ...]:
-    """The rows, the step and the two widths."""
-    client, (batch, heads, length, _) = q.client, q.shape
-    with_tma = length > _FEW_QUERIES and uses_tma(q, k, v)
-    with_tma = with_tma and (visible.pages is None or k.shape[2] >= _KEYS_IN_A_TILE)
-    widths = tile_widths(q, v, with_tma)
+def _tiling(
+    q: Tensor[Any], k: Tensor[Any], v: Tensor[Any], visible: Visibility
+) -> tuple[int, int, list[int], bool]:
+    """The rows, the step, the two widths, and whether a step gathers several pages."""
+    client, (batch, heads, length, width) = q.client, q.shape
+    widths = tile_widths(q, v, with_tma := length > _FEW_QUERIES and uses_tma(q, k, v))
+    gathers = False
     if with_tma:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
+        gathers = visible.pages is not None and k.shape[2] < step and width <= widths[0]
     else:
         rows, step = tilings.attention_tiling(client, q.dtype, max(widths))
         fewest = 16 if tilings.on_tensor_cores(client, q.dtype, False) else 1
         rows = min(rows, max(rounded_up(length, 4), fewest))
-    if visible.pages is not None:
+    if visible.pages is not None and not gathers:
         step = min(step, max(rounded_up(k.shape[2]), 16))
-    return rows, step, *widths
+    return rows, step, widths, gathers
 
 
 def _parts(q: Tensor[Any], instances: int, keys: int, together: int) -> int:
@@ -199,7 +230,7 @@ def _parts(q: Tensor[Any], instances: int, keys: int, together: int) -> int:
     if not has_few_queries(q) and instances >= tilings.processors_of(client):
         parts = 1
     if tilings.on_tensor_cores(client, q.dtype, False):
-        return parts
+        return parts if parts < _QUICK_PARTS else parts // 32 * 32
     return max(parts, ceil_div(keys, tilings.longest_sum(q.dtype)))
 
 
@@ -218,16 +249,20 @@ def attend(
         folded = _folded(q, group)
         q = _folded(contiguous(q), group) if folded is None else folded  # type: ignore[assignment]
         mask = None if mask is None else _folded(mask, group)
-    (batch, heads, length, width), (rows, step, *widths) = q.shape, _tiling(q, k, v, visible)
+    (batch, heads, length, width), (rows, step, widths, gathers) = (
+        q.shape,
+        _tiling(q, k, v, visible),
+    )
     page = 0 if visible.pages is None else k.shape[2]
     keys = k.shape[2] if visible.pages is None else page * visible.pages.shape[1]
     keys = keys if visible.window is None else min(keys, visible.window + rows)
     # Short pages make small tiles, so an instance takes those of several heads.
     is_own = heads == k.shape[1] and rows == 16 and not (by_lanes or runs_shaders(client))
     together = math.gcd(heads, max(_KEYS_IN_A_TILE // step, 1)) if is_own and page else 1
-    parts = _parts(
-        q, batch * heads // together * ceil_div(length, 1 if by_lanes else rows), keys, together
-    )
+    instances = batch * heads * ceil_div(length, 1 if by_lanes else rows)
+    while together > 2 and _parts(q, instances // together, keys, together) > _QUICK_PARTS:
+        together //= 2
+    parts = _parts(q, instances // together, keys, together)
     shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
     found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
     totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None
@@ -235,7 +270,8 @@ def attend(
         attend_by_lanes(found, totals, q, k, v, visible, scale)
     else:
         mask_rows = rows if mask is not None and mask.strides[2] else 1
-        how = rows, step, *widths, width > widths[0], page, is_folded, mask_rows, together
+        pages = (0, page) if gathers else (page, 0)
+        how = rows, step, *widths, width > widths[0], *pages, is_folded, mask_rows, together
         start = launcher(_attend, (ceil_div(length, rows) * parts, heads // together, batch))
         for piece, values in value_pieces(found, v, widths[1]):
             launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)

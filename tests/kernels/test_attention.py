@@ -90,13 +90,40 @@ def test_options(client, name):
         ((1, 4, 2, 1, 272, 32), {"page": 16, "lengths": [260]}),
         pytest.param((1, 2, 1, 70, 200, 32), {"causal": "end"}, marks=pytest.mark.large),
         pytest.param((2, 4, 2, 40, 70, 32), {"mask": MASK}, marks=pytest.mark.large),
-        pytest.param(
-            (2, 2, 1, 70, 80, 32), {"page": 40, "lengths": [79, 3]}, marks=pytest.mark.large
-        ),
     ],
 )
 def test_on_tensor_cores(hopper, sizes, options):
     check(hopper, sizes, BF16, **options)
+
+
+PREFILLS = [
+    ((2, 2, 1, 130, 210, 40), {"page": 7, "causal": "end", "window": 50, "lengths": [209, 0]}),
+    ((2, 2, 1, 40, 400, 32), {"page": 200, "lengths": [333, 3]}),
+    ((2, 4, 2, 40, 70, 32), {"page": 10, "mask": MASK}),
+    ((2, 2, 2, 70, 150, 32), {"causal": "end", "lengths": [149, 20]}),
+]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("sizes", "options"), PREFILLS)
+def test_prefill_on_warpgroups(hopper, sizes, options):
+    check(hopper, sizes, BF16, **options)
+
+
+@pytest.mark.only("cuda")
+@pytest.mark.parametrize(("sizes", "options"), PREFILLS)
+def test_prefill_in_16_bits(client, sizes, options):
+    check(client, sizes, "f2", **options)
+
+
+@pytest.mark.only("cuda")
+def test_a_prefill_checks_the_pages_that_it_reads(client):
+    q, pool = client.ones((1, 1, 40, 32), "f2"), client.ones((3, 1, 16, 32), "f2")
+    found = kernels.attention(q, pool, pool, pages=[[2, 0, 9]], lengths=[32])
+    assert (found.numpy() == 1).all()
+    for page in (3, -1):
+        with pytest.raises(IndexError, match=f"index {page}"):
+            kernels.attention(q, pool, pool, pages=[[2, 0, page]], lengths=[33]).numpy()
 
 
 @pytest.mark.only("cuda")
