@@ -15,6 +15,7 @@ PARTS = {
     "matrices": ("matrices", "cases"),
     "f32": ("f32", "gpu_cases"),
     "memory": ("memory", "cases"),
+    "layers": ("serving", "layer_cases"),
     "serving": ("serving", "cases"),
     "science": ("science", "cases"),
     "tokens": ("tokens", "gpu_cases"),

@@ -32,8 +32,8 @@ LAYERS = [
 ]
 
 
-def decoding(batch: int, keys: int, page: int = 16) -> Case:
-    q, k, v = random(batch, 32, 1, 128), random(batch, 8, keys, 128), random(batch, 8, keys, 128)
+def paged_attention(batch: int, keys: int, queries: int = 1, page: int = 16) -> Case:
+    q, (k, v) = random(batch, 32, queries, 128), (random(batch, 8, keys, 128) for _ in range(2))
     order = torch.randperm(batch * keys // page, device="cuda")
     pools = [x.new_empty(len(order), 8, page, 128) for x in (k, v)]
     for pool, x in zip(pools, (k, v), strict=True):
@@ -46,6 +46,9 @@ def decoding(batch: int, keys: int, page: int = 16) -> Case:
         kernels.attention, *map(from_dlpack, (q, *pools)), pages=pages, lengths=lengths
     )
     theirs = functools.partial(functional.scaled_dot_product_attention, q, k, v, enable_gqa=True)
+    if queries > 1:
+        work = f"prefill attention, paged, {batch} x {queries} queries x {keys} keys"
+        return compared(work, ours, ("torch", theirs, 0), 4 * q.numel() * keys, "TFLOP/s")
     work = f"decoding attention, paged, {batch} x {keys} keys"
     return compared(work, ours, ("torch", theirs, 0.95), k.nbytes + v.nbytes)
 
@@ -120,6 +123,17 @@ def convolution(channels: int, outputs: int, side: int, taps: int, stride: int) 
     return compared(work, ours, peer, amount, "TFLOP/s", group="conv2d bf16, ResNet-50's layers")
 
 
+def byte_weights(rows: int) -> Case:
+    x, w = random(rows, INPUTS, dtype=torch.float16), (20 * random(OUTPUTS, INPUTS)).to(torch.int8)
+    ours = in_turn(
+        functools.partial(kernels.linear, from_dlpack(x)),
+        [from_dlpack(w.clone()) for _ in range(3)],
+    )
+    theirs = in_turn(functools.partial(functional.linear, x), [w.half(), w.half()])
+    work, amount = f"linear, f16 by i8, {rows} x {OUTPUTS} x {INPUTS}", 2 * rows * w.numel()
+    return compared(work, ours, ("cuBLAS in f16", theirs, 0), amount, "TFLOP/s")
+
+
 def fp8(n: int = 8192) -> Case:
     a, b = (random(n, n).to(torch.float8_e4m3fn) for _ in range(2))
     one = torch.ones((), device="cuda")
@@ -128,11 +142,15 @@ def fp8(n: int = 8192) -> Case:
     return compared(f"matmul fp8 {n}^3", ours, ("torch", theirs, 0.85), 2 * n**3, "TFLOP/s")
 
 
-def cases() -> Iterator[Case]:
-    yield from (decoding(1, 32768), decoding(32, 4096))
+def layer_cases() -> Iterator[Case]:
+    yield from itertools.starmap(paged_attention, [(1, 32768), (32, 4096), (2, 2048, 2048)])
     yield from map(backward, (False, True))
+    yield from map(byte_weights, (64, 512))
+    yield from itertools.starmap(convolution, LAYERS)
+
+
+def cases() -> Iterator[Case]:
     for format in FORMATS:
         yield from (quantised(format, rows) for rows in (1, 16, 512))
         yield quantised(format, 1, "vulkan")
     yield fp8()
-    yield from itertools.starmap(convolution, LAYERS)
