@@ -8,7 +8,7 @@ from cubepy.ir.ops import OPS
 
 _MATHS = 25  # a library function such as `exp`
 _UNKNOWN_TRIPS, _MOST = 4096, 1 << 40
-_TIGHT_TRIP, _BRIEF_LOOP = 100, 1000
+_TIGHT_TRIP, _BRIEF_LOOP = 100, 500
 
 
 def work(region: Region) -> int:
@@ -24,13 +24,17 @@ def work(region: Region) -> int:
 
 
 def has_tight_loop(region: Region) -> bool:
-    """Whether a unit may spend long in a loop whose trips do little, other than in a rare arm."""
+    """Whether a unit may spend long in an innermost loop that does little or computes addresses.
+
+    Those in a rare arm do not count.
+    """
     for op in region.ops:
         if any(map(has_tight_loop, op.regions[bool(op.attrs.get("rare")) :])):
             return True
-        if op.name == "loop" and (trip := work(op.regions[0])) < _TIGHT_TRIP:
+        if op.name == "loop" and not any(x.name == "loop" for x in op.regions[0].walk()):
             trips = op.attrs.get("most") if op.args[0].id else integer(op.args[0])
-            if trips is None or trips * trip > _BRIEF_LOOP:
+            trip, accesses = work(op.regions[0]), any("buffer" in x.attrs for x in op.walk())
+            if (trip < _TIGHT_TRIP or accesses) and (trips is None or trips * trip > _BRIEF_LOOP):
                 return True
     return False
 

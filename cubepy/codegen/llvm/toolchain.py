@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 from cubepy.ir.target import generation
 
 _FULLY_OPTIMIZED_LINES = 12_000  # LLVM's full pipeline takes time quadratic in the lines
-_LONG_LINES = 2500
+_LONG_LINES = 1500
 # The few that are needed, all of which take time linear in the code's size.
 _LINEAR_PASSES = ("always_inliner", "sroa", "dead_code_elimination")
 _LOCAL_PASSES = ("always_inliner", "sroa", "instruction_combine", "simplify_cfg", "loop_rotate")
