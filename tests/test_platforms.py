@@ -60,7 +60,7 @@ def mixed_widths(x: Array[f32], out: Array[f32]):
     out[UNIT_POS] = staged[first] + staged[first + 1] + staged[first + 2] + staged[first + 3]
 
 
-def test_only_a_vulkan_gpu_stores_to_a_component_of_a_vector(modules):
+def test_only_a_native_driver_stores_to_a_component_of_a_vector(modules):
     x = np.arange(64, dtype=np.float32)
     for client in client_as("metal"), open_as("unknown planes", adapter_type="DiscreteGPU"):
         _, out = run(client, mixed_widths, x, x, dim=64)

@@ -36,7 +36,7 @@ def skip_exit_handlers() -> None:
 def for_swiftshader(target: Target) -> Target:
     """See "SwiftShader" in docs/drivers.md."""
     own = target.features - {"approximations"} | {"exits_at_top"}
-    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.15))
+    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.02))
 
 
 def for_lavapipe(target: Target, driver: str) -> Target:
