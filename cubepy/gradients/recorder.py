@@ -184,8 +184,9 @@ class TapeRecorder(recording.Recorder):
                     "something that the tape cannot see"
                 )
                 hint = "change it with a kernel or copy_from, or outside the tape's block"
-                self.add(Obstacle([], [self.storages.place(tensor)], reason, hint))
-                self.arrive([object()], [self.storages.place(tensor)])
+                # The obstacle comes last, so that the backward pass gives its plainer message.
+                self.arrive([object()], places := [self.storages.place(tensor)])
+                self.add(Obstacle([], places, reason, hint))
                 self._mirror(tensor)
         for tensor in tensors or ():
             if tensor._memory.is_exposed and tensor.size and form_of(tensor) not in self._mirrors:
