@@ -102,7 +102,11 @@ def test_a_row_that_ends_before_it_starts_is_empty(gpu):
     (starts, columns, x), out = matrix([9] * 70), gpu.full(70, 99)
     starts[[20, 41]] = 5, 600
     args = *map(gpu.array, (starts, columns, x)), out
-    launch(row_sums, forall(70), *args, under=end_to_end, falls_back=True)
+
+    def fits_any_device(schedule):
+        return end_to_end(schedule) and schedule.staging.depth <= 1024
+
+    launch(row_sums, forall(70), *args, under=fits_any_device, falls_back=True)
     assert out.numpy().tolist() == in_order(starts, columns, x)
 
 
