@@ -6,7 +6,7 @@ import ctypes
 import math
 import struct
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 from cubepy.errors import ArgumentValueError, CompileError, DeviceError, FeatureNotSupported
 from cubepy.ir.facts import Triple
@@ -17,10 +17,16 @@ from cubepy.runtime.cuda.driver import Context, failure, library
 _PORTABLE_CLUSTER = 8
 _CONFIG = "<7I4xQQI4xQ"  # CUlaunchConfig, then the size of the parameters, which follow
 _PARAMETERS_AT = struct.calcsize(_CONFIG)
+_ATTRIBUTES_AT = struct.calcsize("<7I4xQ")
 _MOST_PARAMETER_BYTES = 32764
 _LOG_BYTES = 8192
 _BAD_PTX, _NEWER_PTX = (200, 209, 218, 300), 222
 _INVALID_VALUE, _NO_CONTEXT = 1, (201, 400, 709)
+
+
+class Chain(Protocol):
+    def link(self, function: Function, units: int) -> tuple[Function, Attributes]:
+        """What to launch in the function's place, and how."""
 
 
 class CudaStream:
@@ -29,6 +35,7 @@ class CudaStream:
     def __init__(self, address: int, is_shared: bool = False) -> None:
         self.address = address
         self.is_shared = is_shared  # with another library, which may capture it into a graph
+        self.chain: Chain | None = None  # while a graph is built on it
         self.buffer = (ctypes.c_uint64 * ((_PARAMETERS_AT + _MOST_PARAMETER_BYTES) // 8 + 1))()
         start = ctypes.addressof(self.buffer)
         # CU_LAUNCH_PARAM_BUFFER_POINTER, CU_LAUNCH_PARAM_BUFFER_SIZE and CU_LAUNCH_PARAM_END
@@ -43,7 +50,7 @@ class Module:
     """Loaded PTX. Once it and its functions are dropped, the client unloads it."""
 
     def __init__(self, context: Context, ptx: bytes, what: str) -> None:
-        self.context, cu = context, context.cu
+        self.context, self.ptx, cu = context, ptx, context.cu
         log = bytearray(_LOG_BYTES)
         options = [
             cu.CUjit_option.CU_JIT_ERROR_LOG_BUFFER,
@@ -65,15 +72,17 @@ class Module:
     def function(self, entry: str, name: str = "") -> Function:
         find = self.context.cu.cuModuleGetFunction
         handle = self.context.call(f"find {entry}", find, self.handle, entry.encode())
-        return Function(self, handle, name or entry)
+        return Function(self, handle, entry, name or entry)
 
 
 class Function:
     """One kernel of a module."""
 
-    def __init__(self, module: Module, handle: Any, name: str) -> None:
+    def __init__(self, module: Module, handle: Any, entry: str, name: str) -> None:
         self.module, self.context, self.handle, self.name = module, module.context, handle, name
-        self._opted_in = False
+        self.entry, self._opted_in = entry, False
+        self.pointer = ctypes.byref(ctypes.c_char.from_address(int(handle)))
+        self.overlapping: Function | None = None  # its version for chains, once that is loaded
 
     def _attribute(self, name: str) -> Any:
         return getattr(self.context.cu.CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name}")
@@ -171,22 +180,33 @@ class Function:
         rest = asked if attributes else ", stream.address, 0, 0"
         fields = ["x, y, z", dim, f"{shared}{rest}", str(size)]
         arguments = f"stream.config, function, None, {'stream.parameters' if size else None}"
+        may_overlap = bool(size) and not attributes
         lines = [
             "stream = queue.handle",
             "if stream.is_shared: keep_loaded(module)",
             *["asked = launcher._attributes"] * attributes,
             f"pack_into(stream.buffer, 0, {', '.join([*fields, *values])})",
-            f"if code := launch({arguments}): retry(code, {arguments})",
+            *[f"if stream.chain: launch_in_chain(stream, x * y * z, {dim})"] * may_overlap,
+            f"{'el' * may_overlap}if code := launch({arguments}): retry(code, {arguments})",
         ]
         names = {
             "pack_into": struct.Struct(_CONFIG + formats).pack_into,
             "launch": library().cuLaunchKernelEx,
-            "function": ctypes.byref(ctypes.c_char.from_address(int(self.handle))),
+            "function": self.pointer,
+            "launch_in_chain": self._launch_in_chain,
             "retry": self._retry,
             "module": self.module,
             "keep_loaded": self.context.kept_modules.add,
         }
         return LaunchCode(lines, names, function=self)
+
+    def _launch_in_chain(self, stream: CudaStream, *sizes: int) -> None:
+        assert stream.chain
+        function, attributes = stream.chain.link(self, math.prod(sizes))
+        struct.pack_into("<QI", stream.buffer, _ATTRIBUTES_AT, *attributes.packed[:2])
+        arguments = stream.config, function.pointer, None, stream.parameters
+        if code := library().cuLaunchKernelEx(*arguments):
+            self._retry(code, *arguments)
 
     def _retry(self, code: int, *arguments: Any) -> None:
         """Handles a failed launch. To save time, launches do not first make the context current."""

@@ -6,6 +6,7 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from cubepy.runtime.cuda.overlap import KernelChain
 from cubepy.runtime.graphs import Branch, Node
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class NativeReplay:
         weakref.finalize(self, client._dropped_graphs.append, garbage).atexit = False
         if any(isinstance(node, Branch) for node in nodes):
             client._helper("condition")
+        else:
+            queue.handle.chain = KernelChain()
         # Freeing memory waits for the whole device, which no thread may do during a capture.
         with queue.lock, client._pool.freeing_nothing():
             queue.run(lambda: self._build(graph, nodes))
@@ -90,6 +93,8 @@ class NativeReplay:
         call(_DOING, cu.cuStreamBeginCaptureToGraph, *begin)
         try:
             for start in work:
+                if chain := self._queue.handle.chain:
+                    chain.next_node()
                 start()
             last = call(_DOING, cu.cuStreamGetCaptureInfo, stream)[3]
             ends = [cu.CUgraphNode(int(node)) for node in last]

@@ -64,6 +64,12 @@ class AsyncHardware:
         self._copies: dict[int, list[tuple[Buffer, NDArray]]] = defaultdict(list)  # by plane
         self._stores: dict[int, deque[_Step]] = defaultdict(deque)  # by unit
 
+    def inline_ptx(self, op: Op, *_: Any) -> list[Any]:
+        """Only the instructions that order kernels. Here one never overlaps another."""
+        if not op.attrs["code"].startswith("griddepcontrol."):
+            raise NotImplementedError("the interpreter cannot run inline PTX")
+        return []
+
     def _enqueue(self, op: Op, unit: int, step: _Step) -> None:
         """Queues a step behind the plane's earlier ones, then runs every step that can now run."""
         self._queued[unit // PLANE].append((op, step))
