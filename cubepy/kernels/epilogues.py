@@ -47,6 +47,20 @@ def finished_item(value: Any, epilogue: Any, row: int, column: int) -> Any:
 
 
 @cube
+def item_finisher(epilogue: Any, row: int, column: int, is_wanted: Any) -> Any:
+    """As `finished_item`, as a function of the value. The loads start now, if it `is_wanted`."""
+
+    def fetched(x: Any, *index: int) -> Any:
+        return None if x is None else x[index] if is_wanted else x.dtype(0)
+
+    scales, bias = fetched(epilogue.scales, column), fetched(epilogue.bias, column)
+    loaded = epilogue._replace(
+        scales=scales, bias=bias, residual=fetched(epilogue.residual, row, column)
+    )
+    return lambda value: _finished(value, loaded, lambda x: x, lambda x: x)
+
+
+@cube
 def finished_tile(values: Any, epilogue: Any, row: int, column: int) -> Any:
     """The row and the column count tiles."""
     shape = values.shape

@@ -10,18 +10,35 @@ import numpy as np
 
 from cubepy import (
     CUBE_COUNT_X,
+    CUBE_DIM_X,
+    CUBE_DIM_Y,
+    CUBE_POS,
     CUBE_POS_X,
     CUBE_POS_Y,
     UNIT_POS,
+    UNIT_POS_X,
+    UNIT_POS_Y,
+    Array,
     Client,
     Comptime,
     Tensor,
     cube,
+    dot,
+    f32,
     plane_sum,
+    select,
+    sync_plane,
     tile,
 )
 from cubepy.kernels.calls import Call, DType, is_cpu, reshaped, view, working_type
-from cubepy.kernels.epilogues import NOTHING, Epilogue, finish, finished_item, finished_tile
+from cubepy.kernels.epilogues import (
+    NOTHING,
+    Epilogue,
+    finish,
+    finished_item,
+    finished_tile,
+    item_finisher,
+)
 from cubepy.kernels.lines import (
     LinePlan,
     Shape,
@@ -31,6 +48,7 @@ from cubepy.kernels.lines import (
     merged,
     partly_reduced,
     plan_lines,
+    rounded_up,
     tile_for_lines,
     tile_items,
     tiles_of_part,
@@ -39,6 +57,7 @@ from cubepy.kernels.lines import (
 )
 from cubepy.kernels.plans import assign, launch, library_function, scratch
 from cubepy.kernels.reductions import reduce_lines
+from cubepy.kernels.tilings import processors_of
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div, round_up
 
@@ -48,6 +67,11 @@ R = TypeVar("R")
 
 _LANES = 16
 _STREAMS = 4
+_PLANE = 32
+_MOST_PLANES = 64  # that a processor holds
+_MOST_IN_PLANES = 8192  # bytes of a row, or of the vector
+_INSTANCES = 4  # for each processor; with fewer, tiles take fewer rows
+_FLATTEST = 2048  # items in such a tile
 _LONGEST_IN_LANES = 4096  # bounds the rounding error of a lane's running sum
 
 
@@ -106,9 +130,42 @@ def _multiply_in_lanes(
             out[CUBE_POS_Y, row] = finished_item(total, epilogue, 0, row).astype(out.dtype)
 
 
+@cube(launch_unchecked=True)
+def _multiply_in_planes(
+    out: Array[R], a: Tensor[A], x: Array[X], epilogue: Epilogue, sizes: Comptime[Shape]
+) -> None:
+    """For small matrices, whose time goes in waiting: a plane loads a whole row at once."""
+    (width, rounds), row = sizes, CUBE_POS * CUBE_DIM_Y + UNIT_POS_Y
+    is_writer, count = UNIT_POS_X == 0 and row < len(a), len(x) // width
+    places, line = [n * CUBE_DIM_X + UNIT_POS_X for n in range(rounds)], a[min(row, len(a) - 1)]
+    pairs = [[t.vectorized(width)[min(at, count - 1)] for t in (line, x)] for at in places]
+    finished = item_finisher(epilogue, 0, row, is_writer)
+    sync_plane()  # with the branch, it makes the driver start all the loads before it uses any
+    if row < len(a):
+        products = [dot(left.astype(f32), right.astype(f32)) for left, right in pairs]
+        products[-1] = select(places[-1] < count, products[-1], 0)
+        total = plane_sum(sum(products))
+        if is_writer:
+            out[row] = finished(total).astype(out.dtype)
+
+
+def _suits_planes(a: Tensor[Any], x: Tensor[Any], working: DType) -> bool:
+    (batches, m, k), device = a.shape, a.client.properties
+    is_dense = batches == a.strides[2] == x.strides[1] == 1 and k * a.dtype.itemsize % 16 == 0
+    is_small = m <= _MOST_PLANES * processors_of(a.client) and k > 128
+    has_planes = device.is_gpu and device.plane_size == _PLANE
+    fits = k * max(a.dtype.itemsize, x.dtype.itemsize) <= _MOST_IN_PLANES
+    return is_dense and is_small and fits and has_planes and working == np.float32
+
+
 @functools.lru_cache(1024)
 def _plan(client: Client, batches: int, lines: Shape, dtype: DType) -> LinePlan:
     tile_shape = tile_for_lines(lines, tile_items(client) * (2 if dtype.itemsize == 2 else 1))
+    is_few = batches * ceil_div(lines[0], tile_shape[0]) < _INSTANCES * processors_of(client)
+    if is_few and len(lines) == 2 and lines[1] > 128 and not is_cpu(client):
+        # The time goes in waiting for memory, so all the loads should start at once.
+        width = max(min(rounded_up(lines[1], 4), tile_items(client)), tile_shape[1])
+        tile_shape = max(_FLATTEST // width, 1), width
     rows = round_up(lines[0], tile_shape[0])
     plan = plan_lines(client, (batches * rows, *lines[1:]), tile_shape)
     return plan._replace(instances=plan.instances // batches)
@@ -138,6 +195,11 @@ def multiply_vectors(
     if is_cpu(client) and step == 1 and m >= _STREAMS and _LANES <= k <= _LONGEST_IN_LANES:
         start = unchecked(_multiply_in_lanes, (ceil_div(m, _STREAMS), batches), _LANES)
         return launch(start, reshaped(out, (batches, m)), a, x, epilogue, working)
+    if _suits_planes(a, x, working):
+        width = 16 // a.dtype.itemsize
+        start = unchecked(_multiply_in_planes, ceil_div(m, 4), (_PLANE, 4))
+        sizes = width, ceil_div(k, width * _PLANE)
+        return launch(start, reshaped(out, (m,)), a[0], x[0], epilogue, sizes)
     if m > 1 and 0 < abs(row_step) < abs(step):
         a = view(a, (batches, 1, k, m), (batch_step, 0, step, row_step))
     tile_shape, trips, parts, instances = _plan(client, batches, a.shape[1:], dtype)

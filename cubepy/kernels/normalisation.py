@@ -37,6 +37,7 @@ E = TypeVar("E")
 
 _MOST_BYTES = 1 << 17  # of a tile that holds whole lines
 _FINER_FROM = 4096  # wider tiles come in eighths of a power of two, to save registers
+_SHORT = 1024  # such a row has registers to spare, to load its weight and bias along with it
 _FEWEST_COLUMNS = 8  # of a tile of whole columns, so that loads use whole 32-byte sectors
 
 
@@ -169,6 +170,12 @@ def _normalise(
         x, tile_shape, tile.num_tiles(x, 1, tile_shape[1]) if norm.is_long else 1
     )
     values, length = _loaded(x, place, tile_shape), tile_shape[1] if norm.fills_tile else x.shape[1]
+
+    def row_of(tensor: Any, is_given: bool) -> Any:
+        return tile.load(tensor, place[1], tile_shape[1]) if is_given else None
+
+    if is_short := tile_shape[1] <= _SHORT:
+        factors, terms = row_of(weight, norm.has_weight), row_of(bias, norm.has_bias)
     if norm.is_long:
         moments = Moments(
             *[tile.load(of_rows[n], (place[0], 0), (tile_shape[0], 1)) for n in range(4)]
@@ -178,9 +185,9 @@ def _normalise(
         moments, deviations = row_moments(values, length, norm.subtracts_mean, root_eps)
     result = deviations * rsqrt(scaled_variance(moments, length, root_eps))
     if norm.has_weight:
-        result *= tile.load(weight, place[1], tile_shape[1]).astype(values.dtype)
+        result *= (factors if is_short else row_of(weight, True)).astype(values.dtype)
     if norm.has_bias:
-        result += tile.load(bias, place[1], tile_shape[1]).astype(values.dtype)
+        result += (terms if is_short else row_of(bias, True)).astype(values.dtype)
     tile.store(out, place, result.astype(F))
 
 
