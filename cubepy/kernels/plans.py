@@ -271,7 +271,8 @@ def library_function(function: Callable[P, R]) -> Callable[P, R]:
             result = plain(*args, **kwargs)
         finally:
             _recording.reset(token)
-        plan.returned(result)
+        if plan.is_repeatable:
+            plan.returned(result)
         if len(plans) >= _KEPT_PLANS:
             plans.clear()
         if plan.is_repeatable:
@@ -372,6 +373,7 @@ def unrepeatable() -> None:
     """Says that this call depends on its tensors' items, or does something that no plan notes."""
     if plan := _recording.get():
         plan.is_repeatable = False
+        _recording.set(None)  # nothing more need be noted, and its callees can use their own plans
 
 
 def _do(function: Callable[..., Any], *arguments: Any) -> None:

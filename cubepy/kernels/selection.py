@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,9 @@ from cubepy import (
     ABSOLUTE_POS_X,
     ABSOLUTE_POS_Y,
     ABSOLUTE_POS_Z,
+    CUBE_DIM,
+    CUBE_POS,
+    UNIT_POS,
     Array,
     Comptime,
     Tensor,
@@ -27,7 +30,7 @@ from cubepy import (
 )
 from cubepy.errors import ArgumentIndexError, ArgumentTypeError
 from cubepy.kernels.calls import COMPLEX, FACTORS, FLOATS, INTEGERS, Call, is_cpu, reshaped, view
-from cubepy.kernels.lines import launcher, rounded_up, tile_items
+from cubepy.kernels.lines import launcher, rounded_up, tile_items, unchecked
 from cubepy.kernels.plans import launch, library_function, scratch, unrepeatable
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.sorting import argsort, key_of, sort
@@ -66,7 +69,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
     """
     call = Call("take", out, x=x, indices=indices)
     x, indices = call.inputs
-    call.require("x", x.dtype, [*FACTORS, *COMPLEX])
+    call.require("x", x.dtype, FACTORS | COMPLEX)
     if indices.size:  # an empty list becomes an array of floats
         call.require("indices", indices.dtype, INTEGERS)
     if axis is None or not x.ndim:
@@ -92,43 +95,57 @@ def _is_nonzero(values: Any) -> Any:
     return bitcast(np.dtype(f"u{size}"), values) & (1 << 8 * size - 1) - 1 != 0
 
 
+class _Marks(NamedTuple):
+    words: Array[u32]  # one for each 32 items, with a bit for each that is not zero
+    ends: Array[i32]  # how many bits of its tile are set, up to the end of each word
+    totals: Array[i64]  # how many are set before each tile, and then in all
+
+
 @tile.kernel(launch_unchecked=True)
-def _mark(words: Tensor[u32], counts: Tensor[i64], x: Tensor[Any], height: Comptime[int]) -> None:
-    """A word for each 32 items, with a bit for each that is not zero."""
-    marks = _is_nonzero(tile.load(x, tile.index(0), 32 * height)).reshape(height, 32)
-    found = tile.reduce(marks.astype(u32) << tile.arange(32, u32), 1, operator.or_, 0)
-    tile.store(words, tile.index(0), found)
-    tile.store(counts, tile.index(0), count_ones(found).astype(i64))
+def _mark(marks: _Marks, x: Tensor[Any], height: Comptime[int]) -> None:
+    """It leaves each tile's own count in `totals`."""
+    number = tile.index(0)
+    bits = _is_nonzero(tile.load(x, number, 32 * height)).reshape(height, 32)
+    words = tile.reduce(bits.astype(u32) << tile.arange(32, u32), 1, operator.or_, 0)
+    counts = count_ones(words).astype(i32)
+    tile.store(marks.words, number, words)
+    tile.store(marks.ends, number, tile.cumsum(counts).astype(i32))
+    marks.totals[number + 1] = counts.sum()
+    if number == 0:
+        marks.totals[0] = 0
+
+
+@cube(launch_unchecked=True, optimize=False)
+def _list_by_bits(out: Array[i64], marks: _Marks, height: Comptime[int]) -> None:
+    """A cube takes a tile, and neighbouring units take neighbouring bits."""
+    (own, bit), rest = divmod(i32(UNIT_POS), 32), out[marks.totals[CUBE_POS] :]
+    numbers = [CUBE_POS * height + own + n for n in range(0, height, CUBE_DIM // 32)]
+    found = [(marks.words[n] >> u32(bit), marks.ends[n]) for n in numbers]
+    for n, (from_here, end) in zip(numbers, found, strict=True):
+        if from_here & 1:
+            rest[end - i32(count_ones(from_here))] = 32 * n + bit
 
 
 @cube(launch_unchecked=True)
-def _list_by_bits(out: Array[i64], words: Array[u32], ends: Array[i64]) -> None:
-    from_here = words[ABSOLUTE_POS >> 5] >> u32(ABSOLUTE_POS & 31)
-    if from_here & 1:
-        out[ends[ABSOLUTE_POS >> 5] - count_ones(from_here)] = ABSOLUTE_POS
-
-
-@cube(launch_unchecked=True)
-def _list_by_words(out: Array[i64], words: Array[u32], ends: Array[i64]) -> None:
+def _list_by_words(out: Array[i64], marks: _Marks, height: Comptime[int]) -> None:
     """For the CPU, where a store under a mask costs as much as one that is made."""
-    word, end = words[ABSOLUTE_POS], ends[ABSOLUTE_POS]
+    word = marks.words[ABSOLUTE_POS]
+    end = marks.totals[ABSOLUTE_POS // height] + marks.ends[ABSOLUTE_POS]
     for at in range(end - count_ones(word), end):
         out[at] = 32 * ABSOLUTE_POS + trailing_zeros(word)
         word &= word - 1
 
 
-def _marks(x: Tensor[Any]) -> tuple[Tensor[Any], Tensor[Any]]:
-    """The words, and how many bits are set up to the end of each."""
-    client, count = x.client, ceil_div(x.size, 32)
-    words, ends, height = (
-        scratch(client, count, u32),
-        scratch(client, count, i64),
-        tile_items(client) // 32,
-    )
-    start = _mark.configure(ceil_div(count, height), checked=False)
-    launch(start, words, ends, reshaped(contiguous(x), (x.size,)), height)
-    scan_lines(*[reshaped(ends, (1, count))] * 2)
-    return words, ends
+@library_function
+def _marks_of(x: Tensor[Any]) -> tuple[Any, ...]:
+    client, height = x.client, tile_items(x.client) // 32
+    tiles = ceil_div(x.size, 32 * height)
+    words, ends = (scratch(client, tiles * height, dtype) for dtype in (u32, i32))
+    totals = scratch(client, tiles + 1, i64)
+    marks = _Marks._make([words, ends, totals])
+    launch(_mark.configure(tiles, checked=False), marks, reshaped(contiguous(x), (x.size,)), height)
+    scan_lines(*[reshaped(totals, (1, tiles + 1))] * 2)
+    return marks
 
 
 @library_function
@@ -141,10 +158,14 @@ def flatnonzero(x: Any, *, out: Any = None) -> Tensor[Any]:
     if not x.size:
         call.result((0,), _INDEX)
         return call.finish()
-    words, ends = _marks(x)
-    kernel, units = (_list_by_words, len(words)) if is_cpu(x.client) else (_list_by_bits, x.size)
-    if (result := call.result((ends[-1].item(),), _INDEX)).size:
-        launch(kernel.forall(units, checked=False), result, words, ends)
+    words, _, totals = marks = _marks_of(x)
+    client, tiles = x.client, len(totals) - 1
+    if is_cpu(client):
+        start = _list_by_words.forall(len(words), checked=False)
+    else:
+        start = unchecked(_list_by_bits, tiles, 256)
+    if (result := call.result((totals[-1].item(),), _INDEX)).size:
+        launch(start, result, _Marks(*marks), len(words) // tiles)
     return call.finish()
 
 

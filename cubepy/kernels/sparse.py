@@ -1,6 +1,6 @@
 """`csr_matvec`: a sparse matrix times a vector.
 
-On the CPU a unit takes a row. On a GPU that would leave a long row to one thread, so the work is
+On the CPU a row is one unit's. On a GPU that would leave a long row to one thread, so the work is
 cut as in Merrill and Garland's merge-based method. Think of the stored items in order, with a mark
 after each row: every cube takes an equal stretch of that sequence, however the rows' lengths vary.
 A row that crosses stretches is added up by a last launch, so there are no atomics.
@@ -34,15 +34,21 @@ from cubepy import (
 )
 from cubepy.kernels.calls import INTEGERS, Call, is_cpu, working_type
 from cubepy.kernels.lines import launcher, unchecked
+from cubepy.kernels.overlapping import overlapping, take_turn
 from cubepy.kernels.plans import launch, library_function, scratch, zeroed
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div
 
 _Matrix = tuple[Array[Any], Array[Any], Array[Any]]  # indptr, indices and data
 
-_UNITS = 128
-_EACH = 8  # products for a unit
-_STRETCH = _UNITS * _EACH
+_UNITS = 256  # a long stretch reuses more of `x` from the cache, but leaves room for fewer cubes
+_EACH = 12  # products for a unit
+_PLACES = _UNITS * _EACH
+_LINE = 32  # items; a cube's loads start at a multiple, so that each touches few cache lines
+_STRETCH = _PLACES - _LINE
+_PROBES = 7  # that a search makes at once, since its time goes in waiting for them
+_SEARCHES = 32  # in a cube: few, so that they spread over the device
+_ROWS = 64  # for a cube on the CPU
 _CARRIES = 128  # that are added at a time
 
 
@@ -59,20 +65,29 @@ def _product(matrix: Any, x: Array[Any], at: int, dtype: Any) -> Any:
     return data[at].astype(dtype) * x[indices[at]].astype(dtype)
 
 
-@cube(launch_unchecked=True)
+@cube(launch_unchecked=True, optimize=False)
 def _by_rows(out: Array[Any], is_malformed: Array[i32], matrix: _Matrix, x: Array[Any]) -> None:
-    """It skips whatever is out of bounds, and leaves a flag. That is quicker than checks."""
+    """A cube of one unit takes some rows: a CPU's gathers are no quicker than its plain loads.
+
+    It stops at whatever is out of bounds, and leaves a flag. That is quicker than checks.
+    """
     (indptr, indices, data), dtype = matrix, working_type(out.dtype)
-    start, end, total = int(indptr[ABSOLUTE_POS]), int(indptr[ABSOLUTE_POS + 1]), dtype.type(0)
-    is_valid = 0 <= start <= end <= len(data)
-    for at in range(start, end if is_valid else start):
-        if u64(int(indices[at])) >= u64(len(x)):
-            is_valid = False
-            break
-        total += _product(matrix, x, at, dtype)
-    if not is_valid:
-        atomic_store(is_malformed, 0, 1)
-    out[ABSOLUTE_POS] = total.astype(out.dtype)
+
+    def fits(at: int) -> bool:
+        return u64(int(indices[at])) < u64(len(x))
+
+    for row in range(CUBE_POS * _ROWS, min((CUBE_POS + 1) * _ROWS, len(out))):
+        at, end, total = int(indptr[row]), int(indptr[row + 1]), dtype.type(0)
+        if is_valid := 0 <= at <= end <= len(data):
+            # Four at a time, so that a long row does not wait for each addition.
+            while at + 4 <= end and fits(at) and fits(at + 1) and fits(at + 2) and fits(at + 3):
+                a, b, c, d = [_product(matrix, x, at + n, dtype) for n in range(4)]
+                total, at = total + ((a + b) + (c + d)), at + 4
+            while at < end and fits(at):
+                total, at = total + _product(matrix, x, at, dtype), at + 1
+        if not is_valid or at < end:
+            atomic_store(is_malformed, 0, 1)
+        out[row] = total.astype(out.dtype)
 
 
 @cube(launch=True)
@@ -84,14 +99,18 @@ def _report(is_malformed: Array[i32], matrix: _Matrix, x: Array[Any]) -> None:
             x[indices[at]]
 
 
-@cube(launch_unchecked=True)
+@cube(launch_unchecked=True, optimize=False)
 def _find_first_rows(first_rows: Array[I], malformed: Array[i32], indptr: Array[Any]) -> None:
     """How many rows end before each stretch. The mark of row `r` is at `indptr[r + 1] + r`."""
+    take_turn()
+    if ABSOLUTE_POS >= len(first_rows):
+        return
     low, high = 0, len(indptr) - 1
     while low < high:
-        middle = (low + high) // 2
-        is_before = int(indptr[middle + 1]) < ABSOLUTE_POS * _STRETCH - middle
-        low, high = (middle + 1, high) if is_before else (low, middle)
+        step = (high - low) // (_PROBES + 1) + 1
+        rows = [min(low + n * step, high) - 1 for n in range(1, _PROBES + 1)]
+        before = sum(int(indptr[row + 1]) < ABSOLUTE_POS * _STRETCH - row for row in rows)
+        low, high = min(low + before * step, high), min(low + (before + 1) * step - 1, high)
     # Whatever `indptr` holds, every row must fall to some cube, which checks it.
     is_last = ABSOLUTE_POS == len(first_rows) - 1
     first_rows[ABSOLUTE_POS] = len(indptr) - 1 if is_last else low if ABSOLUTE_POS else 0
@@ -123,18 +142,19 @@ def _sum_between(products: Any, groups: Any, start: Any, end: Any) -> Any:
 
 @cube
 def _stretch(matrix: Any, first_rows: Any, number: int) -> tuple[Any, ...]:
-    """Its first and last row, its first item, and the run of its items that some row has."""
+    """Its first and last row, an item at or just before its first, and its run from there."""
     indptr, count, index = matrix[0], len(matrix[2]), first_rows.dtype
     first_row, last_row = first_rows[number], first_rows[number + 1]
     base = index(number * _STRETCH) - first_row
     start, end = (index(clamp(int(indptr[at]), 0, count)) for at in (0, -1))
-    end = min(end, base + _STRETCH + first_row - last_row)
+    start, end = max(start, base), min(end, base + _STRETCH + first_row - last_row)
+    base &= -_LINE
     return first_row, last_row, base, _within(start - base), _within(end - base)
 
 
 @cube
 def _within(offset: Any) -> Any:
-    return i32(clamp(offset, 0, _STRETCH))
+    return i32(clamp(offset, 0, _PLACES))
 
 
 @cube(launch_unchecked=True)
@@ -151,10 +171,13 @@ def _by_stretches(
 
     It skips whatever is out of bounds, and leaves its number in `malformed`.
     """
+    take_turn()
     (indptr, indices, data), dtype, unit = matrix, heads.dtype, i32(UNIT_POS)
-    products, groups = shared(dtype, _spread(_STRETCH)), shared(dtype, _UNITS)
+    products, groups = shared(dtype, _spread(_PLACES)), shared(dtype, _UNITS)
     first_row, last_row, base, low, high = _stretch(matrix, first_rows, CUBE_POS)
     is_valid, unsigned = True, u32 if indices.dtype.itemsize <= 4 else u64
+    row = first_row + unit
+    bounds = [indptr[min(n, last_row + 1, len(out))] for n in (row, row + 1)]
     if low < high:
         # Units past the ends repeat an item, so that no branch keeps the loads from overlapping.
         places = [base + clamp(n * _UNITS + unit, low, high - 1) for n in range(_EACH)]
@@ -166,14 +189,11 @@ def _by_stretches(
         is_valid = max(columns) <= last
     sync_cube()
     if low < high:
-        groups[unit] = sum(products[_spread(unit * _EACH) + n] for n in unroll(range(_EACH)))
+        groups[unit] = sum(products[_spread(unit * _EACH + n)] for n in unroll(range(_EACH)))
     sync_cube()
-    row = first_row + unit
     while row <= last_row:
-        start = end = len(data)
-        if row < len(out):
-            start, end = int(indptr[row]), int(indptr[row + 1])
-        total = dtype(0)
+        (start, end), total = map(int, bounds), dtype(0)
+        bounds = [indptr[min(n + _UNITS, last_row + 1, len(out))] for n in (row, row + 1)]
         if 0 <= start <= end <= len(data):
             ends = max(_within(I(start) - base), low), min(_within(I(end) - base), high)
             total = _sum_between(products, groups, *ends)
@@ -231,7 +251,12 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     for name, given in zip(("indptr", "indices", "data", "x"), call.inputs, strict=True):
         if given.ndim != 1:
             raise call.refuse(f"{name} must have one axis, not the shape {given.shape}")
-        call.require(name, given.dtype, *[INTEGERS] * name.startswith("ind"))
+    if not indices.size:  # an empty list becomes an array of floats
+        indices = scratch(call.client, 0, i32)
+    call.require("indptr", indptr.dtype, INTEGERS)
+    call.require("indices", indices.dtype, INTEGERS)
+    call.require("data", data.dtype)
+    call.require("x", x.dtype)
     if not indptr.size:
         raise call.refuse("indptr must have one item more than the matrix has rows")
     if indices.size != data.size:
@@ -241,16 +266,17 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     matrix, x = (*map(contiguous, (indptr, indices, data)),), contiguous(x)
     if is_cpu(client) or not (data.size and rows and x.size):
         is_malformed = zeroed(client, 1, i32)
-        launch(_by_rows.forall(rows, checked=False), result, is_malformed, matrix, x)
+        launch(unchecked(_by_rows, ceil_div(rows, _ROWS), 1), result, is_malformed, matrix, x)
         launch(_report.forall(1), is_malformed, matrix, x)
         return call.finish()
     stretches = ceil_div(rows + data.size, _STRETCH)
     first_rows = scratch(client, stretches + 1, i32 if stretches * _STRETCH < 2**30 else i64)
     malformed = scratch(client, 1, i32)
     heads, tails = (scratch(client, stretches, working_type(result.dtype)) for _ in range(2))
-    launch(_find_first_rows.forall(stretches + 1, checked=False), first_rows, malformed, matrix[0])
+    search = overlapping(client, _find_first_rows, ceil_div(stretches + 1, _SEARCHES), _SEARCHES)
+    launch(search, first_rows, malformed, matrix[0])
     for start in (
-        unchecked(_by_stretches, stretches, _UNITS),
+        overlapping(client, _by_stretches, stretches, _UNITS),
         launcher(_finish_first_rows, stretches),
     ):
         launch(start, result, heads, tails, malformed, matrix, x, first_rows)
