@@ -119,7 +119,7 @@ class GPT2:
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         """The `count` tokens after the prompt, each the likeliest."""
-        if not 0 < len(prompt) <= self.capacity + 1 - count:
+        if count < 0 or not 0 < len(prompt) <= self.capacity + 1 - count:
             raise ValueError(
                 f"the prompt needs a token, and the model takes {self.capacity} in all: "
                 f"it cannot add {count} to {len(prompt)}"
@@ -158,8 +158,12 @@ def main() -> None:
     parser.add_argument("--format", choices=FORMATS, default="f32", help="of the weights")
     parser.add_argument("--device", help="a client's name, such as cpu or cuda")
     options = parser.parse_args()
+    try:
+        client = cubepy.client(options.device)
+    except cubepy.DeviceError as error:
+        parser.error(str(error))
     weights, heads, tokenizer = download()
-    model = GPT2(cubepy.client(options.device), weights, heads, options.format)
+    model = GPT2(client, weights, heads, options.format)
     prompt, tokens, times = tokenizer.encode(options.prompt).ids, [], []
     try:
         for token in model.generate(prompt, options.tokens):

@@ -12,6 +12,7 @@ from torch.nn import functional
 import cubepy
 from benchmarks.library.cases import Case
 from benchmarks.library.checking import PAST_THE_CACHE, compared, in_turn, random
+from benchmarks.timing import Contender
 from cubepy import from_dlpack, kernels
 from cubepy.kernels.attention_gradients import attention_backward
 
@@ -85,7 +86,10 @@ def _bytes_in_a_second() -> float:
 
 
 def quantised(format: str, rows: int, device: str = "cuda") -> Case:
-    """With one row, the yardstick is the time that reading its bytes takes."""
+    """With one row, the yardstick is the time that reading its bytes takes.
+
+    Those calls are replayed from a graph, since the host takes as long for one as the device does.
+    """
     (data, w), x, client = (
         _weights(format),
         random(rows, INPUTS, dtype=torch.float16),
@@ -107,7 +111,16 @@ def quantised(format: str, rows: int, device: str = "cuda") -> Case:
         device=device,
         expected=x @ w.T,
     )
-    return case._replace(peers={}, roofline=data.nbytes / _bytes_in_a_second())
+    with client.graph() as graph:
+        for _ in range(calls := 4 * len(copies)):
+            ours()
+    return case._replace(
+        work=f"{work}: {calls} in a graph",
+        ours=Contender(graph.replay, client.sync),
+        peers={},
+        amount=calls * data.nbytes,
+        roofline=calls * data.nbytes / _bytes_in_a_second(),
+    )
 
 
 def convolution(channels: int, outputs: int, side: int, taps: int, stride: int) -> Case:

@@ -6,15 +6,14 @@ weights shares its scale, and keeps each field of its codes in 16 adjacent bytes
 *piece* is two runs, its *sides*, which share bytes where the format packs two codes in one.
 
 The functions here take a piece's number within its block, which may be known only at run time,
-and a comptime side. They read memory through `block(offset, size)`, which gives 1, 2 or 4
-bytes as a `u32`.
+and a comptime side. They read no memory: `block_reading` does that.
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cubepy import bitcast, cube, f16, f32, i8, u16
+from cubepy import bitcast, cube, f16, f32, i8, select, u16, u32
 
 RUN = 16
 PIECE = 2 * RUN
@@ -30,7 +29,8 @@ class Format(NamedTuple):
     size: int  # bytes in a block
     zero: int
     run: Any  # (piece, side) -> Run
-    scales: Any  # (block, piece, side) -> the scale, and the minimum or None
+    header: Any  # piece -> the offset and the size, up to 4 bytes, of each part of its scales
+    scales: Any  # (those parts as u32, piece, side) -> the scale, and the minimum or None
     is_signed: bool = False  # a code is stored with its top bit flipped
 
 
@@ -40,8 +40,13 @@ def _half(bits: Any) -> Any:
 
 
 @cube
-def _one_scale(block: Any, piece: Any, side: int) -> Any:
-    return _half(block(0, 2)), None
+def _one_half(piece: Any) -> Any:
+    return [(0, 2)]
+
+
+@cube
+def _one_scale(header: Any, piece: Any, side: int) -> Any:
+    return _half(header[0]), None
 
 
 @cube
@@ -66,18 +71,29 @@ def _q5_k_run(piece: Any, side: int) -> Run:
 
 
 @cube
-def _six_bit_scales(block: Any, piece: Any, side: int) -> Any:
+def _four_words(piece: Any) -> Any:
+    return [(offset, 4) for offset in (0, 4, 8, 12)]
+
+
+@cube
+def _six_bit_scales(header: Any, piece: Any, side: int) -> Any:
     """Each 32 weights have a 6-bit multiple of each of two halves.
 
     Those of the first four such groups are the low bits of bytes 4 to 7 and 8 to 11. The last four
     have their low bits in bytes 12 to 15, and their top two in the bits that the first left free.
     """
-    halves, scales, minima, rest = [block(offset, 4) for offset in (0, 4, 8, 12)]
-    six_bits = [
-        first & 0x3F3F3F3F if piece < 4 else low & 0x0F0F0F0F | first >> 2 & 0x30303030
-        for first, low in ((scales, rest), (minima, rest >> 4))
+    halves, scales, minima, rest = header
+    # Shifts and masks, which a loop over rows works out once, and not a choice between formulas.
+    shift, is_early = 8 * (piece & 2), piece < 4
+    own_shift = select(is_early, shift, shift + 2)
+    own_mask, rest_mask = (
+        select(is_early, u32(a), u32(b)) for a, b in ((0x3F3F, 0x3030), (0, 0xF0F))
+    )
+    pairs = [
+        own >> own_shift & own_mask | rest >> shift + more & rest_mask
+        for own, more in ((scales, 0), (minima, 4))
     ]
-    scale, minimum = [(word >> 8 * ((piece & 2) + side) & 63).astype(f32) for word in six_bits]
+    scale, minimum = [f32(pair >> 8 * side & 255) for pair in pairs]
     return _half(halves) * scale, _half(halves >> 16) * minimum
 
 
@@ -89,17 +105,21 @@ def _q6_k_run(piece: Any, side: int) -> Run:
 
 
 @cube
-def _q6_k_scales(block: Any, piece: Any, side: int) -> Any:
-    multiple = block(192 + 8 * (piece >> 2) + 4 * side + (piece & 3), 1).astype(i8)
-    return _half(block(208, 2)) * multiple.astype(f32), None
+def _q6_k_header(piece: Any) -> Any:
+    return [(208, 2), *[(192 + 8 * (piece >> 2) + 4 * side + (piece & 3), 1) for side in range(2)]]
+
+
+@cube
+def _q6_k_scales(header: Any, piece: Any, side: int) -> Any:
+    return _half(header[0]) * f32(header[1 + side].astype(i8)), None
 
 
 FORMATS = {
-    "Q8_0": Format(32, 34, 128, _q8_0_run, _one_scale, is_signed=True),
-    "Q4_0": Format(32, 18, 8, _q4_0_run, _one_scale),
-    "Q4_K": Format(256, 144, 0, _q4_k_run, _six_bit_scales),
-    "Q5_K": Format(256, 176, 0, _q5_k_run, _six_bit_scales),
-    "Q6_K": Format(256, 210, 32, _q6_k_run, _q6_k_scales),
+    "Q8_0": Format(32, 34, 128, _q8_0_run, _one_half, _one_scale, is_signed=True),
+    "Q4_0": Format(32, 18, 8, _q4_0_run, _one_half, _one_scale),
+    "Q4_K": Format(256, 144, 0, _q4_k_run, _four_words, _six_bit_scales),
+    "Q5_K": Format(256, 176, 0, _q5_k_run, _four_words, _six_bit_scales),
+    "Q6_K": Format(256, 210, 32, _q6_k_run, _q6_k_header, _q6_k_scales),
 }
 
 
@@ -114,9 +134,3 @@ def codes_of(format: Any, run: Any, fields: Any, ones: int) -> Any:
             position + bits,
         )
     return codes ^ ones * 128 if format.is_signed else codes
-
-
-@cube
-def bytes_of(codes: Any) -> list[Any]:
-    """A word's four codes, as floats."""
-    return [f32(codes >> 8 * n & 255) for n in range(4)]

@@ -20,17 +20,23 @@ from cubepy import (
     cube,
     f16,
     f32,
-    i32,
     local,
     u8,
     u16,
-    u32,
-    u64,
     unroll,
 )
 from cubepy.errors import ArgumentTypeError, ArgumentValueError
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, bytes_of, codes_of
-from cubepy.kernels.calls import FLOATS, Call, as_client, as_shape, as_words, is_cpu
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
+from cubepy.kernels.block_reading import (
+    header_at,
+    level_of_byte,
+    levels_of,
+    readable,
+    scales_at,
+    some_codes,
+    weight_of,
+)
+from cubepy.kernels.calls import FLOATS, Call, as_client, as_shape, is_cpu
 from cubepy.kernels.lines import unchecked
 from cubepy.kernels.plans import Packed, launch, library_function
 from cubepy.kernels.transposition import contiguous
@@ -100,66 +106,6 @@ class Quantized(Packed):
         return f"Quantized(format={self.format!r}, shape={self.shape})"
 
 
-def readable(data: Tensor[Any]) -> Tensor[Any]:
-    """The bytes with one axis, as the widest words that their address and number allow.
-
-    The CPU gets bytes, since each of its lanes takes one.
-    """
-    return as_words(contiguous(data), 1 if is_cpu(data.client) else 4)
-
-
-@cube
-def _joined(words: Any, at: int, size: int) -> Any:
-    """The `size` bytes from byte `at`, as a `u32`. They are whole words, or lie within one."""
-    width = words.dtype.itemsize
-    first = at >> width // 2
-    if width <= size:
-        return sum(u32(words[first + n]) << 8 * width * n for n in range(size // width))
-    return u32(words[first]) >> u32(8 * (at & width - 1)) & (1 << 8 * size) - 1
-
-
-@cube
-def block_at(format: Any, words: Any, start: int) -> Any:
-    """The reader that a format's functions take, for the block at byte `start`."""
-    if words.dtype.itemsize == 4 and format.size % 16 == 0:
-        return lambda offset, size: words.vectorized(4)[start >> 4][offset // 4]
-    return lambda offset, size: _joined(words, start + offset, size)
-
-
-@cube
-def codes_of_run(
-    format: Any, words: Any, start: int, run: Any, first: int, count: int
-) -> list[Any]:
-    """`count` of a run's codes from the `first`, as floats, for the block at byte `start`."""
-    fields = []
-    for offset, _, _ in run.fields:
-        at = start + offset + first
-        if words.dtype.itemsize < 4:
-            fields.append([_joined(words, at + n, 4) for n in range(0, count, 4)])
-        elif format.size % 16 == 0:
-            fields.append([*words.vectorized(count // 4)[at // count]])
-        else:  # it starts at a word or halfway through one
-            found = [*[words[(at >> 2) + n] for n in range(count // 4)], words[at + count - 2 >> 2]]
-            pairs = [u64(found[n]) | u64(found[n + 1]) << 32 for n in range(count // 4)]
-            fields.append([u32(pair >> u64(8 * (at & 2))) for pair in pairs])
-    joined = [codes_of(format, run, parts, 0x01010101) for parts in zip(*fields, strict=True)]
-    return [code for word in joined for code in bytes_of(word)]
-
-
-@cube
-def level_of_byte(format: Any, data: Any, start: int, run: Any, n: int) -> Any:
-    """The level of a run's `n`th weight."""
-    fields = [data[start + offset + n] for offset, _, _ in run.fields]
-    if format.is_signed:
-        return f32(bitcast(np.int8, fields[0]))
-    return f32(i32(codes_of(format, run, [u32(field) for field in fields], 1)) - format.zero)
-
-
-@cube
-def weight_of(level: Any, scale: Any, minimum: Any) -> Any:
-    return scale * level if minimum is None else scale * level - minimum
-
-
 @cube(launch_unchecked=True)
 def _dequantize(out: Array[Any], words: Array[Any], name: Comptime[str]) -> None:
     """A unit stores 16 bytes of each side of a piece, so that a plane's stores fill sectors."""
@@ -167,14 +113,13 @@ def _dequantize(out: Array[Any], words: Array[Any], name: Comptime[str]) -> None
     rest, part = divmod(ABSOLUTE_POS, RUN // count)
     number, piece = divmod(rest, format.items // PIECE)
     start = number * format.size
+    header = header_at(format, words, start, piece)
     for side in unroll(range(2)):
-        run, scales = (
-            format.run(piece, side),
-            format.scales(block_at(format, words, start), piece, side),
-        )
+        run, scales = format.run(piece, side), format.scales(header, piece, side)
         first = number * format.items + run.column + part * count
-        for n, code in enumerate(codes_of_run(format, words, start, run, part * count, count)):
-            out[first + n] = weight_of(code - format.zero, *scales)
+        codes = some_codes(format, words, start, run, part * count, count)
+        for n, level in enumerate(levels_of(format, codes)):
+            out[first + n] = weight_of(level, *scales)
 
 
 @cube(launch_unchecked=True)
@@ -183,11 +128,10 @@ def _dequantize_in_lanes(out: Array[Any], data: Array[u8], name: Comptime[str], 
     format = FORMATS[name]
     for number in range(CUBE_POS * each, min((CUBE_POS + 1) * each, len(out) // format.items)):
         start = number * format.size
-        block = block_at(format, data, start)
         for piece, side in unroll(np.ndindex(format.items // PIECE, 2)):
             run = format.run(piece, side)
             level = level_of_byte(format, data, start, run, UNIT_POS)
-            value = weight_of(level, *format.scales(block, piece, side))
+            value = weight_of(level, *scales_at(format, data, start, piece, side))
             out[number * format.items + run.column + UNIT_POS] = value
 
 

@@ -1,240 +1,236 @@
 """Activations times quantised weights.
 
-With a few rows of activations, the time goes in reading the weights, so they are unpacked in
-registers: by one kernel on a GPU, and by another on the CPU. With up to 64 rows they are unpacked
-into shared memory, for tensor cores. With more, unpacking them into global memory first costs
-little.
+One row of activations goes to `quantized_vectors`. For more, the weights are unpacked in registers
+and go straight to the tensor cores: by a plane's instructions for some dozens of rows, and by
+Hopper's for hundreds. For the rest, unpacking them into memory first costs little.
 """
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from cubepy import (
+    ABSOLUTE_POS_X,
+    ABSOLUTE_POS_Y,
     CUBE_DIM,
-    CUBE_DIM_X,
-    CUBE_DIM_Y,
     CUBE_POS,
-    CUBE_POS_X,
-    CUBE_POS_Y,
-    PLANE_POS,
     UNIT_POS,
-    UNIT_POS_X,
-    UNIT_POS_Y,
     Array,
+    CompileError,
     Comptime,
     F,
+    I,
     Tensor,
-    Vector,
     cmma,
     cube,
     f32,
-    fma,
     i32,
-    plane_sum,
     select,
     shared,
     sync_cube,
-    u8,
+    sync_plane,
+    tile,
+    u32,
     unroll,
 )
 from cubepy.kernels import tilings
 from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
-from cubepy.kernels.calls import is_cpu, reshaped, working_type
-from cubepy.kernels.epilogues import Epilogue, finish, finished_item
-from cubepy.kernels.lines import rounded_up, unchecked
-from cubepy.kernels.matmul import multiply_matrices
-from cubepy.kernels.plans import launch, scratch
-from cubepy.kernels.quantization import (
-    block_at,
-    codes_of_run,
-    dequantize_into,
-    level_of_byte,
+from cubepy.kernels.block_reading import (
+    chunk_for,
+    counted,
+    decoded,
+    gathered,
+    loaded,
     readable,
-    weight_of,
+    weights_of,
 )
+from cubepy.kernels.calls import is_cpu, reshaped
+from cubepy.kernels.epilogues import Epilogue, finished_item, finished_tile
+from cubepy.kernels.matmul import multiply_matrices
+from cubepy.kernels.overlapping import overlapping, take_turn
+from cubepy.kernels.plans import launch, scratch
+from cubepy.kernels.quantization import dequantize_into
+from cubepy.kernels.quantized_vectors import multiply_few_rows
 from cubepy.kernels.transposition import contiguous
-from cubepy.support.arithmetic import ceil_div
+from cubepy.kernels.warpgroup_tilings import has_warpgroups
+from cubepy.support.arithmetic import ceil_div, round_up
 
-_FEW_ROWS = 4
-_MOST_FUSED_ROWS = 64
-_UNITS_FOR_A_ROW = 32
-_ROWS_FOR_A_UNIT = 4  # of weights, which share its loads of `x`
-_TILE = 64, 4  # rows of weights, and pieces of each, for tensor cores
-_LANES = 32  # in a plane, for that kernel
-_CUBES_FOR_A_PROCESSOR = 8
+_FEW_ROWS = {True: 4, False: 8}  # without tensor cores, on the CPU and elsewhere
+_MOST_FOR_PLANES, _MOST_FOR_WARPGROUPS = 48, 1024  # rows
+_LANES, _PLANES = 32, 8  # in `_on_planes`
+_SIDE = 16  # of a plane's matrix
+_TALLEST = 7  # matrices of sums for a plane
+_STEP = 4 * PIECE
+_TILE_ROWS = 128  # of weights, in `_on_warpgroups`
 _UNPACKED_BYTES = {True: 4 << 20, False: 120 << 20}  # at a time, on the CPU and elsewhere
 
 
 @cube(launch_unchecked=True)
-def _by_pieces(
+def _on_planes(
     out: Tensor[Any],
-    x: Array[Any],
-    words: Array[Any],
-    epilogue: Epilogue,
-    name: Comptime[str],
-    inputs: Comptime[int],
-    rows: Comptime[int],
-    pieces: int,
-) -> None:
-    """The units along X share `rows` rows of weights, and each takes a piece of all at a time."""
-    format, dtype = FORMATS[name], working_type(x.dtype)
-    each = format.items // PIECE
-    first = (CUBE_POS * CUBE_DIM_Y + UNIT_POS_Y) * rows
-    starts = [
-        min(first + n, out.shape[1] - 1) * (pieces // each * format.size) for n in range(rows)
-    ]
-    sums, piece = [dtype.type(0) for _ in range(inputs * rows)], i32(UNIT_POS_X % each)
-    for number in range(UNIT_POS_X // each, pieces // each, CUBE_DIM_X // each):
-        for side in unroll(range(2)):
-            run = format.run(piece, side)
-            at = number * (format.items // RUN) + (run.column >> 4)
-            xs = [x.vectorized(RUN)[2 * m * pieces + at].astype(dtype) for m in range(inputs)]
-            for n in unroll(range(rows)):
-                start = starts[n] + number * format.size
-                block = block_at(format, words, start)
-                scale, minimum = format.scales(block, piece, side)
-                codes = codes_of_run(format, words, start, run, 0, RUN)
-                for m in unroll(range(inputs)):
-                    total = sum(code * xs[m][i] for i, code in enumerate(codes))
-                    if minimum is None:
-                        sums[m * rows + n] += scale * (total - format.zero * xs[m].sum())
-                    else:
-                        sums[m * rows + n] += scale * total - minimum * xs[m].sum()
-    # Through shared memory, since a plane may have any width. The odd length avoids bank conflicts.
-    shares = shared(dtype, (CUBE_DIM_Y, len(sums), CUBE_DIM_X + 1))
-    for n, share in enumerate(sums):
-        shares[UNIT_POS_Y, n, UNIT_POS_X] = share
-    sync_cube()
-    m, column = UNIT_POS_X // rows, first + UNIT_POS_X % rows
-    if m < inputs and column < out.shape[1]:
-        total = sum(shares[UNIT_POS_Y, UNIT_POS_X, n] for n in unroll(range(CUBE_DIM_X)))
-        out[m, column] = finished_item(total, epilogue, m, column)
-
-
-@cube(launch_unchecked=True)
-def _by_runs(
-    out: Tensor[Any],
-    x: Array[Any],
-    data: Array[u8],
-    epilogue: Epilogue,
-    name: Comptime[str],
-    inputs: Comptime[int],
-    pieces: int,
-) -> None:
-    """For the CPU: a cube of one plane takes a row, and its 16 lanes the weights of a run."""
-    format, dtype = FORMATS[name], working_type(x.dtype)
-    each = format.items // PIECE
-    sums = [dtype.type(0) for _ in range(inputs)]
-    for number in range(pieces // each):
-        start = (CUBE_POS * (pieces // each) + number) * format.size
-        block = block_at(format, data, start)
-        for piece in unroll(range(each)):
-            runs = [format.run(piece, side) for side in range(2)]
-            scales = [format.scales(block, piece, side) for side in range(2)]
-            levels = [level_of_byte(format, data, start, run, UNIT_POS) for run in runs]
-            for m in unroll(range(inputs)):
-                at = m * pieces * PIECE + number * format.items + UNIT_POS
-                xs = [x[at + run.column].astype(dtype) for run in runs]
-                if each == 1:  # both runs have one scale
-                    sums[m] += scales[0][0] * (levels[0] * xs[0] + levels[1] * xs[1])
-                else:
-                    weights = [weight_of(levels[side], *scales[side]) for side in range(2)]
-                    sums[m] += weights[0] * xs[0] + weights[1] * xs[1]
-    for m in unroll(range(inputs)):
-        total = plane_sum(sums[m])
-        if UNIT_POS == 0:
-            out[m, CUBE_POS] = finished_item(total, epilogue, m, CUBE_POS)
-
-
-@cube(launch_unchecked=True)
-def _on_tensor_cores(
-    sums: Tensor[f32],
     x: Array[F],
     words: Array[Any],
+    epilogue: Epilogue,
+    blocks: I,
+    name: Comptime[str],
+    sizes: Comptime[tuple[int, int, int]],
+) -> None:
+    """A cube takes `inputs` rows of `x` and `height` times 16 of weights. Its planes share them.
+
+    In a step, a unit takes one piece of every eighth row, and a plane four adjacent pieces.
+    Without `sync_plane`, the driver would put the loads off.
+    """
+    take_turn()
+    format, (inputs, height, chunk) = FORMATS[name], sizes
+    ahead = 1 if height % 2 else 2  # matrices whose loads are in flight
+    each, rows, planes = format.items // PIECE, height * _SIDE, CUBE_DIM // _LANES
+    (plane, lane), step = divmod(i32(UNIT_POS), _LANES), 4 * planes // each
+    (own_block, piece), own_row = divmod(4 * plane + lane % 4, each), lane // 4
+    part, group = divmod(I(CUBE_POS), I((len(out) + inputs - 1) // inputs))
+
+    def load(number: Any, n: int) -> list[Any]:
+        own = [min(part * rows + _SIDE * n + k + own_row, I(out.shape[1] - 1)) for k in (0, 8)]
+        starts = [(row * blocks + min(number, blocks - 1)) * format.size for row in own]
+        return [loaded(format, words, start, piece, chunk) for start in starts]
+
+    def activations(number: Any, side: int) -> list[Any]:
+        own = [min(group * inputs + m + own_row, I(len(out) - 1)) for m in range(0, inputs, 8)]
+        run = format.run(piece, side).column >> 4
+        places = [(m * blocks + min(number, blocks - 1)) * 2 * each + run for m in own]
+        found = [select(each > 1 or number < blocks, x.vectorized(RUN)[at], F(0)) for at in places]
+        quarters = [[[row[k + j] for j in range(4)] for row in found] for k in range(0, RUN, 4)]
+        return [cmma.from_units(rows).T for rows in quarters]
+
+    sums = [cmma.fill((_SIDE, inputs), 0.0, f32) for _ in range(height)]
+    waiting = [load(I(own_block), n) for n in range(ahead)]
+    for trip in range((blocks - 4 * plane // each + step - 1) // step):
+        number = I(trip) * step + own_block
+        xs = [activations(number, side) for side in range(2)]
+        sync_plane()
+        for n in unroll(range(height)):
+            runs = [
+                [decoded(format, words, w, piece, s) for w in waiting[n % ahead]] for s in range(2)
+            ]
+            waiting[n % ahead] = load(number + (n + ahead) // height * step, (n + ahead) % height)
+            sync_plane()
+            for side in unroll(range(2)):
+                weights = [weights_of(format, *run) for run in runs[side]]
+                for k, right in enumerate(xs[side]):
+                    left = cmma.from_units([[F(w) for w in row[4 * k :][:4]] for row in weights])
+                    sums[n] = cmma.mma(left, right, sums[n])
+
+    shares = shared(f32, (planes, inputs, 2 * _SIDE + 4))  # the padding avoids bank conflicts
+    for first in unroll(range(0, height, 2)):
+        for n, share in enumerate(sums[first : first + 2]):
+            cmma.store(shares[plane].T, (n * _SIDE, 0), share)
+        sync_cube()
+        for task in range(UNIT_POS, inputs * 2 * _SIDE, CUBE_DIM):
+            m, n = divmod(task, 2 * _SIDE)
+            row, column = group * inputs + m, part * rows + first * _SIDE + n
+            if row < len(out) and column < min(out.shape[1], (part + 1) * rows):
+                total = sum(shares[k, m, n] for k in unroll(range(planes)))
+                out[row, column] = finished_item(total, epilogue, row, column)
+        sync_cube()
+
+
+def _with_planes(
+    out: Tensor[Any], x: Tensor[Any], words: Tensor[Any], name: str, epilogue: Epilogue
+) -> None:
+    """A cube's registers fill a processor, so the cubes come in as few full waves as can be."""
+    (rows, outputs), processors = out.shape, tilings.processors_of(x.client)
+    inputs = 8 if rows <= 8 else _SIDE
+    groups, matrices = ceil_div(rows, inputs), ceil_div(outputs, _SIDE)
+    waves = ceil_div(groups * matrices, processors * _TALLEST)
+    height = min(ceil_div(groups * matrices, processors * waves), matrices)
+    start = overlapping(x.client, _on_planes, groups * ceil_div(matrices, height), _PLANES * _LANES)
+    blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
+    sizes = inputs, height, chunk_for(words, 4)
+    launch(start, out, contiguous(x), words, epilogue, blocks, name, sizes)
+
+
+@cube(launch=True)
+def _reorder(out: Tensor[F], x: Tensor[F], name: Comptime[str]) -> None:
+    """Puts a pair of columns where `_on_warpgroups` has their weights. It pads rows with zeros."""
+    format, row = FORMATS[name], ABSOLUTE_POS_Y
+    step, within = divmod(ABSOLUTE_POS_X, _STEP // 2)
+    side, pair, own = within // 32, within // 4 % 8, within % 4
+    number, piece = divmod(4 * step + own, format.items // PIECE)
+    column = format.run(piece, 1).column if side else format.run(piece, 0).column
+    first = number * format.items + column + 2 * pair
+    for n in unroll(range(2)):
+        out[row, 2 * ABSOLUTE_POS_X + n] = x[row, first + n] if first < x.shape[1] else 0
+
+
+@tile.kernel(launch_unchecked=True)
+def _on_warpgroups(
+    out: Tensor[Any],
+    x: Tensor[F],
+    words: Array[u32],
+    epilogue: Epilogue,
+    blocks: I,
     name: Comptime[str],
     inputs: Comptime[int],
-    pieces: int,
-    last_row: int,
 ) -> None:
-    """A cube unpacks a tile of weights into shared memory, and each plane takes 16 of its rows.
+    """In a step it unpacks four pieces of each row. `x` is from `_reorder`.
 
-    `sums` has a first axis for parts of the rows' length, and is padded to whole tiles.
+    The columns are in an order that leaves all of a piece's weights with one unit.
     """
-    format, (rows, step), part = FORMATS[name], _TILE, CUBE_POS_Y
-    each, width, steps = format.items // PIECE, step * PIECE, (pieces + step - 1) // step
-    # The rows are an odd multiple of 16 bytes apart, which avoids bank conflicts.
-    weights, factors = shared(F, (rows, width + 8)), shared(F, (inputs, width + 8))
-    share, side_of_x = (steps + len(sums) - 1) // len(sums), min(inputs, 16)
-    accs = [cmma.fill((16, side_of_x), 0.0, f32) for _ in range(inputs // side_of_x)]
-    own_rows = [n + UNIT_POS // step for n in range(0, rows, CUBE_DIM // step)]
-    own_eights = [divmod(n + UNIT_POS, width // 8) for n in range(0, inputs * width // 8, CUBE_DIM)]
-    for n in range(part * share, min((part + 1) * share, steps)):
-        # Past the end of a row, the last piece is read again, and `x` is taken as 0.
-        number, piece = divmod(min(n * step + UNIT_POS % step, pieces - 1), each)
-        eights = []
-        for m, at in own_eights:
-            at += n * (width // 8)
-            eight = x.vectorized(8)[min(m * pieces * 4 + at, len(x) // 8 - 1)]
-            eights.append(select(at < pieces * 4, eight, F(0)))
-        for row in own_rows:
-            start = (
-                min(CUBE_POS_X * rows + row, last_row) * (pieces // each) + number
-            ) * format.size
-            for side in unroll(range(2)):
-                run = format.run(i32(piece), side)
-                scale, minimum = format.scales(block_at(format, words, start), i32(piece), side)
-                offset = scale * format.zero if minimum is None else minimum
-                codes = codes_of_run(format, words, start, run, 0, RUN)
-                first = (UNIT_POS % step // each * format.items + run.column) % width // 8
-                for half in unroll(range(2)):
-                    unpacked = [F(fma(scale, code, -offset)) for code in codes[8 * half :][:8]]
-                    weights[row].vectorized(8)[first + half] = Vector[F, 8](*unpacked)
-        for (m, at), eight in zip(own_eights, eights, strict=True):
-            factors[m].vectorized(8)[at] = eight
-        sync_cube()
-        for k in unroll(range(0, width, 16)):
-            left = cmma.load(weights, (16 * PLANE_POS, k), (16, 16))
-            rights = [
-                cmma.load(factors.T, (k, m), (16, side_of_x)) for m in range(0, inputs, side_of_x)
-            ]
-            accs = [cmma.mma(left, right, acc) for right, acc in zip(rights, accs, strict=True)]
-        sync_cube()
-    for m, acc in enumerate(accs):
-        cmma.store(sums[part].T, (CUBE_POS_X * rows + 16 * PLANE_POS, m * side_of_x), acc)
+    format, rows = FORMATS[name], _TILE_ROWS
+    shape = rows, 4, 2, 4, 2  # rows, a run's words, their pairs, the pieces, a pair's weights
+    row, word, pair, own, item = [
+        tile.arange(n, I).reshape([n if k == axis else 1 for k in range(5)])
+        for axis, n in enumerate(shape)
+    ]
+    row = tile.minimum(I(tile.index(1)) * rows + row, I(out.shape[1] - 1))
+
+    def place(step: Any) -> tuple[Any, Any]:
+        number, piece = divmod(4 * I(step) + own, format.items // PIECE)
+        return (row * blocks + tile.minimum(number, blocks - 1)) * format.size, piece
+
+    sums, waiting = tile.zeros((rows, inputs), f32), gathered(format, words, *place(0), word)
+    for step in range(tile.num_tiles(x, 1, _STEP)):
+        runs = [decoded(format, words, waiting, place(step)[1], side) for side in range(2)]
+        waiting = gathered(format, words, *place(step + 1), word)
+        for side in unroll(range(2)):
+            (weights,) = weights_of(format, *runs[side], [u32(2 * pair + item)])
+            left = weights.astype(F).reshape(rows, _STEP // 2)
+            right = tile.load(x, (tile.index(0), 2 * step + side), (inputs, _STEP // 2))
+            sums = tile.mma(left, right.T, sums)
+    index = tile.index(0), tile.index(1)
+    tile.store(out, index, finished_tile(sums.T, epilogue, *index).astype(out.dtype))
 
 
-def _with_few_rows(
-    out: Tensor[Any], x: Tensor[Any], data: Tensor[Any], name: str, epilogue: Epilogue
+def _with_warpgroups(
+    out: Tensor[Any], x: Tensor[Any], words: Tensor[Any], name: str, epilogue: Epilogue, inputs: int
 ) -> None:
-    (inputs, outputs), pieces = out.shape, x.shape[1] // PIECE
-    arguments = out, contiguous(x), readable(data), epilogue, name, inputs
-    if is_cpu(x.client):
-        return launch(unchecked(_by_runs, outputs, RUN), *arguments, pieces)
-    rows = max(_ROWS_FOR_A_UNIT // inputs, 2)
-    start = unchecked(_by_pieces, ceil_div(outputs, 2 * rows), (_UNITS_FOR_A_ROW, 2))
-    return launch(start, *arguments, rows, pieces)
+    rows, outputs = out.shape
+    reordered = scratch(x.client, (rows, round_up(x.shape[1], _STEP)), x.dtype)
+    launch(_reorder.forall((reordered.shape[1] // 2, rows)), reordered, x, name)
+    tiles = ceil_div(rows, inputs), ceil_div(outputs, _TILE_ROWS)
+    blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
+    start = _on_warpgroups.configure(tiles, checked=False)
+    launch(start, out, reordered, words, epilogue, blocks, name, inputs)
 
 
-def _fused(
-    out: Tensor[Any], x: Tensor[Any], data: Tensor[Any], name: str, epilogue: Epilogue
-) -> None:
-    client, (inputs, outputs), pieces = x.client, out.shape, x.shape[1] // PIECE
-    steps, tiles = ceil_div(pieces, _TILE[1]), ceil_div(outputs, _TILE[0])
-    parts = min(
-        max(_CUBES_FOR_A_PROCESSOR * tilings.processors_of(client) // tiles, 1), ceil_div(steps, 4)
+def _rows_for_warpgroups(out: Tensor[Any], x: Tensor[Any]) -> int:
+    """The rows of `x` in a tile, or 0 if tiles would not do, or leave half the device idle."""
+    rows, outputs = out.shape
+    if rows <= _MOST_FOR_WARPGROUPS and has_warpgroups(x.client, x.dtype, False):
+        for inputs in (256, 128) if rows > 128 else (128,):
+            tiles = ceil_div(rows, inputs) * ceil_div(outputs, _TILE_ROWS)
+            if 2 * tiles >= tilings.processors_of(x.client):
+                return inputs
+    return 0
+
+
+def _suits_tensor_cores(out: Tensor[Any], x: Tensor[Any], words: Tensor[Any]) -> bool:
+    return (
+        (x.client.properties.plane_size, x.dtype.itemsize, words.dtype.itemsize) == (_LANES, 2, 4)
+        and tilings.on_tensor_cores(x.client, x.dtype, False)
+        and x.client.properties.max_shared_bytes >= 32 << 10
+        and x.shape[1] <= tilings.longest_sum(out.dtype)
     )
-    padded = max(rounded_up(inputs), 8)
-    sums = scratch(client, (parts, padded, tiles * _TILE[0]), f32)
-    start = unchecked(_on_tensor_cores, (tiles, parts), _TILE[0] // 16 * _LANES)
-    launch(start, sums, contiguous(x), readable(data), name, padded, pieces, outputs - 1)
-    finish(out, sums, epilogue)
-
-
-def _has_tensor_cores(x: Tensor[Any]) -> bool:
-    limits = x.client.properties
-    has_room = limits.plane_size == _LANES and limits.max_shared_bytes >= 40 << 10
-    return has_room and x.dtype.itemsize == 2 and tilings.on_tensor_cores(x.client, x.dtype, False)
 
 
 def multiply_quantized(
@@ -242,11 +238,17 @@ def multiply_quantized(
 ) -> None:
     """`x @ w.T` and the epilogue, for matrices that are not empty."""
     client, (inputs, outputs), length = x.client, out.shape, x.shape[1]
-    if inputs <= _FEW_ROWS:
-        return _with_few_rows(out, x, data, name, epilogue)
-    if inputs <= _MOST_FUSED_ROWS and _has_tensor_cores(x):
-        return _fused(out, x, data, name, epilogue)
-    data = reshaped(contiguous(data), (outputs, data.size // outputs))
+    words = readable(data := contiguous(data))
+    if inputs > 1 and _suits_tensor_cores(out, x, words):
+        # An activation that branches cannot take a tile, and a long one may not fit these kernels.
+        with contextlib.suppress(*[CompileError] * (epilogue.activation is not None)):
+            if inputs > _MOST_FOR_PLANES and (rows := _rows_for_warpgroups(out, x)):
+                return _with_warpgroups(out, x, words, name, epilogue, rows)
+            if inputs <= 2 * _MOST_FOR_PLANES:
+                return _with_planes(out, x, words, name, epilogue)
+    if inputs <= _FEW_ROWS[is_cpu(client)] and (is_cpu(client) or x.dtype.itemsize <= 4):
+        return multiply_few_rows(out, x, words, name, epilogue)
+    data = reshaped(data, (outputs, data.size // outputs))
     most = max(_UNPACKED_BYTES[is_cpu(client)] // (256 * length * x.dtype.itemsize), 1) * 256
     weights = scratch(client, (min(most, outputs), length), x.dtype)
     for first in range(0, outputs, most):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cubepy import kernels
+from cubepy import cube, kernels
 from tests.kernels.reference import (
     BF16,
     assert_near,
@@ -65,9 +65,33 @@ def test_dequantize_is_exact(client, name):
 
 @exhaustive
 @each_format
-@pytest.mark.parametrize(("inputs", "rows"), [(1, 10), (2, 3)])
-def test_few_rows(client, name, inputs, rows):
-    check_linear(client, name, inputs, "f2", rows, 35 if name.endswith("0") else 5)
+@pytest.mark.parametrize(("inputs", "dtype", "rows"), [(1, "f2", 10), (2, "f4", 3)])
+def test_few_rows(client, name, inputs, dtype, rows):
+    check_linear(client, name, inputs, dtype, rows, 35 if name.endswith("0") else 5)
+
+
+@exhaustive
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (3, 290), (300, 2)])
+def test_short_long_and_many_rows_of_weights(client, rows, blocks):
+    check_linear(client, "Q4_0", 1, "f2", rows, blocks)
+
+
+@usually_on("debug")
+def test_activations_of_any_size(client):
+    """The shape and type are those of `test_a_quantised_layer`, so nothing new is compiled."""
+    data, w = random_blocks("Q4_K", 7, 3)
+    x, bias = numbers((3, w.shape[1])), np.zeros(7, "f4")
+    x[0, 300], x[1], x[2], x[2, :40] = np.inf, x[1] * 1e-31, x[2] * 1e35, 0
+    packed = kernels.Quantized(client.array(data), "Q4_K", w.shape)
+    with np.errstate(invalid="ignore"):
+        expected, size = exact(x) @ exact(w).T, abs(exact(x)) @ abs(exact(w)).T
+    assert_near(kernels.linear(client.array(x), packed, bias), expected, "f4", size)
+
+
+@exhaustive
+@pytest.mark.only("cuda", "debug")
+def test_activations_in_f64(client):
+    check_linear(client, "Q5_K", 1, "f8")
 
 
 @exhaustive
@@ -82,16 +106,35 @@ def test_many_rows(client):
     check_linear(client, "Q6_K", 70, rows=1100, blocks=4)
 
 
-@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.large) for n in FORMATS])
-def test_on_tensor_cores(hopper, name):
-    check_linear(hopper, name, 9, BF16, 66, 5 if "K" in name else 9, rounds_weights=True)
+@pytest.mark.large
+@each_format
+@pytest.mark.parametrize(("inputs", "rows"), [(9, 66), (50, 130)], ids=["planes", "warpgroups"])
+def test_on_tensor_cores(hopper, name, inputs, rows):
+    check_linear(hopper, name, inputs, BF16, rows, 3 if "K" in name else 9, rounds_weights=True)
 
 
 @pytest.mark.only("cuda")
 @each_format
-@pytest.mark.parametrize("inputs", [5, 33, 200])
-def test_on_real_tensor_cores(client, name, inputs):
-    check_linear(client, name, inputs, "f2", 333, 11, rounds_weights=True)
+@pytest.mark.parametrize(("inputs", "rows"), [(2, 333), (33, 4700), (200, 8502)])
+def test_on_real_tensor_cores(client, name, inputs, rows):
+    check_linear(client, name, inputs, "f2", rows, 11, rounds_weights=True)
+
+
+@cube
+def leaky(x: float) -> float:
+    if x < 0:
+        return x / 8
+    return x
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("inputs", [5, 50])
+def test_an_activation_that_branches(hopper, inputs):
+    data, w = random_blocks("Q4_0", 130, 2)
+    x, packed = numbers((inputs, 64), "f2"), kernels.Quantized(hopper.array(data), "Q4_0", w.shape)
+    found = kernels.linear(hopper.array(x), packed, activation=leaky)
+    sums = exact(x) @ exact(w.astype("f2")).T
+    assert_near(found, np.maximum(sums, sums / 8), "f2", abs(exact(x)) @ abs(w).T)
 
 
 @exhaustive
