@@ -77,7 +77,7 @@ class Match:
             sum(dtype.is_float == isinstance(value, float) for dtype, value in scalars),
             not module.may_be_cut_short(self.client),
             manifest["checked"] == self.launcher._checked,
-            not module.emulates_planes(self.client),
+            -len(module.lacking(self.client._target)),
             not manifest["assumes"]["written_tensors_may_overlap"],
             module.generation,
             not manifest["forall"],

@@ -183,7 +183,7 @@ class Module:
                 return f"its PTX is for {arch}: export it with --arch sm_{own}"
         if target.backend == "cpu" and manifest["arch"] != this_platform():
             return f"its code is for {manifest['arch']}: export it on {this_platform()}"
-        if lacking := [x for x in self._lacking(target) if x not in _EMULATED]:
+        if lacking := [x for x in self.lacking(target) if x not in _EMULATED]:
             return f"it needs {', '.join(lacking[:6])}, which the device lacks"
         if self.plan.shared_bytes > (most := target.shared_bytes + target.more_shared):
             return f"it needs {self.plan.shared_bytes} bytes of shared memory; the limit is {most}"
@@ -192,19 +192,15 @@ class Module:
             return f"its cubes of {dim} are over the device's limit"
         return ""
 
-    def _lacking(self, target: Target) -> list[str]:
+    def lacking(self, target: Target) -> list[str]:
+        """The features that it needs and the target does not have."""
         has = target.arch.split() if target.backend == "cpu" else target.features
         return [feature for feature in self.manifest["features"] if feature not in has]
-
-    def emulates_planes(self, client: Client) -> bool:
-        return "planes" in self._lacking(client._target)
 
     def _needs_migration(self, target: Target) -> bool:
         is_unsafe = target.has("assumes_no_nan") and "portable" not in self.manifest
         needs_trial = target.has("skips_large_cubes") and self.plan.grid.units > THREADS
-        return target.backend == "spirv" and (
-            is_unsafe or needs_trial or any(self._lacking(target))
-        )
+        return target.backend == "spirv" and (is_unsafe or needs_trial or any(self.lacking(target)))
 
     def program(self, client: Client, shared: Collection[int]) -> Program:
         """`shared` has the positions of tensors that overlap a written one."""
