@@ -314,10 +314,6 @@ class _Run:
 
     _fence_async_proxy = _prefetch_tensor_map = _set_registers = _fence
 
-    def _inline_ptx(self, op: Op, units: Units, *operands: Numbers) -> None:
-        """Launches never overlap here, so there is nothing to wait for."""
-        assert "orders_launches" in op.attrs
-
     def _await_turn(self, op: Op, units: Units, barrier: Numbers) -> None:
         """Does nothing: turns order no memory, and here the warpgroups run in step."""
 
