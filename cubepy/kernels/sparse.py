@@ -264,7 +264,9 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     client, rows = call.client, indptr.size - 1
     result = call.result((rows,), call.common_type(data.dtype, x.dtype))
     matrix, x = (*map(contiguous, (indptr, indices, data)),), contiguous(x)
-    if is_cpu(client) or not (data.size and rows and x.size):
+    staged = (_PLACES + _PLACES // 32 + _UNITS) * working_type(result.dtype).itemsize
+    has_room = staged <= client.properties.max_shared_bytes
+    if is_cpu(client) or not (data.size and rows and x.size and has_room):
         is_malformed = zeroed(client, 1, i32)
         launch(unchecked(_by_rows, ceil_div(rows, _ROWS), 1), result, is_malformed, matrix, x)
         launch(_report.forall(1), is_malformed, matrix, x)
