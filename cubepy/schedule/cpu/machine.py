@@ -22,7 +22,7 @@ class Costs(NamedTuple):
     unaligned: float = 0.3  # a load of a window's items
     store: float = 1.0
     spill: float = 2.0
-    address: float = 0.33  # of an access in a loop
+    address: float = 0.1  # of an access in a loop
     spilled_pointer: float = 0.1
     overlap: float = 1.0  # the share of the lesser of arithmetic and moves that adds to the greater
     # For each lane.
@@ -32,6 +32,7 @@ class Costs(NamedTuple):
     scatter: float = 3.0
     # For each vector.
     transpose: float = 2.0
+    conversion: float = 0.45  # of narrow items, as they are loaded
     widening: float = 2.0  # of 16-bit floats, ahead of their loop
     # Control.
     trip: float = 0.5
@@ -42,7 +43,7 @@ class Costs(NamedTuple):
     join: float = 14  # of a value from all lanes
     misprediction: float = 15
     tail: float = 0.5  # cubes for which the other threads wait, at the end
-    as_written: float = 1.0  # a factor, for planes that test their guards one by one
+    as_written: float = 1.1  # a factor, for planes that test their guards one by one
     # For each cache line.
     next_line: float = 1.5
     crowded_line: float = 3.0  # where there are more streams than the hardware follows
@@ -50,45 +51,47 @@ class Costs(NamedTuple):
     far_line: float = 9.0
     far_line_in_l2: float = 3.0
     far_line_in_memory: float = 24.0
-    far_stream: float = 0.01  # more, where jammed units lie many pages apart
+    far_store: float = 1.0  # times that, for a line that is written
+    stream: float = 6.0  # more, where jammed units each stream along a row
+    far_stream: float = 1.0  # more, where jammed units lie many pages apart
     revisited_line: float = 24.0  # whose next items the next cube takes
 
 
 # Fitted on 16 threads of a Xeon (Emerald Rapids), of which two share each core.
 _AVX512 = Costs(
-    vector=0.52,
-    scalar=0.57,
-    latency=7.0,
-    load=0.6,
-    broadcast=0.3,
-    unaligned=0.6,
-    store=1.1,
-    spill=1.5,
-    address=0.1,
-    spilled_pointer=0.14,
-    overlap=0.65,
-    gather=0.77,
-    masked_run=1.6,
-    scatter=2.6,
-    transpose=3.7,
-    widening=2.8,
-    trip=0.45,
-    last_trip=0.26,
-    loop=2.0,
-    round=0.63,
-    cube=15.0,
-    join=14.0,
-    misprediction=14.0,
-    tail=0.61,
-    as_written=1.15,
-    next_line=4.5,
-    crowded_line=7.0,
+    vector=0.56,
+    scalar=0.39,
+    latency=7.7,
+    load=0.9,
+    broadcast=0.21,
+    unaligned=0.55,
+    store=1.2,
+    spill=1.8,
+    address=0.29,
+    spilled_pointer=0.3,
+    overlap=0.38,
+    gather=0.7,
+    masked_run=3.0,
+    scatter=1.9,
+    transpose=3.2,
+    conversion=1.5,
+    widening=2.3,
+    trip=0.7,
+    last_trip=0.25,
+    round=0.6,
+    cube=13.0,
+    misprediction=10.0,
+    tail=0.74,
+    next_line=4.8,
+    crowded_line=6.8,
     panel_line=0.8,
-    far_line=6.4,
-    far_line_in_l2=2.2,
-    far_line_in_memory=13.0,
-    far_stream=0.45,
-    revisited_line=8,
+    far_line=4.6,
+    far_line_in_l2=2.9,
+    far_line_in_memory=14.0,
+    stream=0.0,
+    far_store=1.6,
+    far_stream=0.65,
+    revisited_line=8.5,
 )
 
 

@@ -22,6 +22,7 @@ from cubepy.schedule.rewrites.cubes import reach
 from cubepy.support.arithmetic import ceil_div
 
 _ADDRESS, _TEST, _DIVISION = 1.0, 2, 20  # cycles
+_CLUSTERED = 4  # trips of an unrolled loop whose vector loads LLVM makes together
 _POINTERS = 9  # that registers can hold
 _IN_BLOCKS = 1.2  # times the average lane's trips, where scalar code takes over from the last lanes
 _OVERLAPPED_TRIPS = 12  # the CPU starts the next round while a loop this short still runs
@@ -174,6 +175,10 @@ class _Round(Moves):
             wide = in_lanes or axes(value) & self.across
             copies = self.copies(axes(value)) * fused if value in loop.op.results else 0.5
             held += copies * (max(self.vectors * value.type.itemsize / 4, 1) if wide else 1)
+        if self.jammed and self._unroll(loop) >= _CLUSTERED:
+            walks = (x for x in loop.body.accesses if loop.bit in x.strides and not x.halo[0])
+            rows = sum(x.strides.get(self.across) == 1 and not self.is_packed(x) for x in walks)
+            held += rows * (_CLUSTERED - 1) * self.vectors
         registers, operands = self.facts.machine.registers, 0.0
         if fused > 1:  # what each trip brings to the loop is only loaded again
             brought = loop.live.total() - len(loop.op.results)

@@ -16,8 +16,9 @@ from cubepy.schedule.cpu.uneven import allows_blocks
 
 # In cycles.
 _ATOMIC, _LOCKED = 9.0, 12  # for each lane
+_PRIVATE_COPY = 24  # for a plane to test that the thread's own copy has its items
 _CONTENDED = 50  # more for a locked update, for each other core that makes it too
-_QUEUED = 8  # times that, where a cube reserves tickets: short cubes would queue for the counter
+_QUEUED = 4  # times that, where a cube reserves tickets: short cubes would queue for the counter
 _MANY_PAGES = 64 << 10  # bytes
 _LONGEST_BATCH = 12  # of atomics
 
@@ -65,7 +66,9 @@ class Moves:
             plain = self.costs.vector if access.op.name == "load" else self.costs.store
             return count * (self.costs.gather * self.lanes if varies else plain * self.vectors), 0
         own = count * self._instructions(access, across, loops, unroll)
-        own *= self._distinct(access, loops, unroll)
+        # Units that share a narrow item share its conversion too.
+        conversions = count * self.costs.conversion * self.vectors * (access.size < 4)
+        own -= (own + conversions) * (1 - self._distinct(access, loops, unroll))
         lines = self._lines(access, across, loops)
         if self.is_widened(access):
             own += count * self.costs.widening / self.lanes * self.vectors
@@ -83,15 +86,19 @@ class Moves:
 
     def _distinct(self, access: Access, loops: tuple[Loop, ...], unroll: int) -> float:
         """The share of the loads that remain, where the windows of jammed units overlap."""
-        share = 1.0
-        for bit, units in self.jammed if access.op.is_steady_load else ():
-            if (stride := access.strides.get(bit)) and not self.overhang & bit:
-                rows = access.halo[bit] + 1
-                if loops and access.strides.get(loops[-1].bit) == stride:
-                    rows = max(rows, unroll)
-                rows = min(rows, len(access.offsets) * unroll)
-                share *= (units + rows - 1) / (units * rows)
-        return share
+        step = access.strides.get(loops[-1].bit, 0) if loops else 0
+        for bit, units in self.jammed if access.op.is_steady_load and self.across else ():
+            stride = access.strides.get(bit)
+            if not stride or self.overhang & bit or not (access.halo[bit] or step == stride):
+                continue
+            trips = range(unroll if step == stride else 1)
+            window = {round(far + near + n * step) for far, near in access.offsets for n in trips}
+            items = len({place + round(n * stride) for place in window for n in range(units)})
+            # What the next rows of the window will need must stay in registers until then.
+            held = (items - len(window) + units) * self.vectors * (1 + (access.size < 4))
+            if held <= self.facts.machine.registers:
+                return items / (len(window) * units)
+        return 1
 
     def _atomic(self, access: Access, across: int) -> float:
         options, threads = self.facts.options, self.facts.machine.threads
@@ -113,7 +120,7 @@ class Moves:
             if access.exact.get(across) == 1 and access.size >= 4:  # a row is one update
                 return self.vectors * 4 * self.costs.store
             if not access.masked:
-                return self.lanes * 3 * self.costs.store
+                return self.lanes * 2 * self.costs.store + _PRIVATE_COPY
         together = min(len(access.offsets), _LONGEST_BATCH)  # they share the loop over the lanes
         return self.lanes * (2 * self.costs.store + (_ATOMIC - 2 * self.costs.store) / together)
 
@@ -148,7 +155,8 @@ class Moves:
                 run, self.lanes, LONGEST_RUN
             )
             return self.vectors * costs.transpose + self.lanes * each
-        return self.lanes * costs.gather if loads else self._scatter(access, across)
+        passes = 1 + self.facts.takes_tickets  # the first counts the tickets
+        return self.lanes * costs.gather * passes if loads else self._scatter(access, across)
 
     def _scatter(self, access: Access, across: int) -> float:
         """An index from a table is checked, and leads anywhere. Tickets name neighbours."""
@@ -165,7 +173,7 @@ class Moves:
         run = len(near) if near[-1] - near[0] == len(near) - 1 else 1
         for bit, units in self.jammed:
             if access.exact.get(bit) == run and not self.overhang & bit:
-                run *= units
+                run *= units if units <= NEAR else units & -units  # blocks are powers of two
         if loops and abs(access.exact.get(loops[-1].bit, 0)) == run:
             rivals = [x for x in loops[-1].body.accesses if x.buffer.may_overlap(access.buffer)]
             alone = access.buffer.invariant or len(rivals) == 1
@@ -202,9 +210,11 @@ class Moves:
             needs_prefetch = bool(self.spread) and self.facts.machine.vector == 64 and whole > L3
             is_crowded = pieces > (1 if needs_prefetch else 16)
             each = self.costs.crowded_line if is_crowded else self.costs.next_line
+            each += self.costs.stream * bool(self.across and self.jammed and schedule.streams)
             each += self.costs.far_stream * (pieces > 1 and steps[-1][0] > _MANY_PAGES)
             return pieces * step / LINE * each * access.share
-        lines = pieces * math.ceil(piece / LINE) * access.share
+        straddled = LINE - math.gcd(round(piece), LINE)  # on average, as pieces lie end to end
+        lines = pieces * (piece + straddled) / LINE * access.share
         if step >= SCATTERED / 1e3:
             return lines * (whole > L1) * self.costs.far_line_in_l2
         touched = lines * LINE * math.prod(x.trips for x in loops if x.bit in access.strides)
@@ -213,7 +223,11 @@ class Moves:
         if not loops and self.facts.compulsory:
             if schedule.streams and piece < LINE and lines * schedule.rounds * LINE <= L2 / 2:
                 return lines * self.costs.revisited_line
-            return lines * self.costs.far_line_in_memory
+            return (
+                lines
+                * self.costs.far_line_in_memory
+                * (1 if access.op.name == "load" else self.costs.far_store)
+            )
         return lines * (
             self.costs.far_line_in_l2 if loops and touched <= L2 / 8 else self.costs.far_line
         )

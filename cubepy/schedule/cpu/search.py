@@ -160,11 +160,16 @@ class Descent:
     def _joint_changes(self) -> Iterator[Knobs]:
         """Those that no one knob could gain from."""
         family, blocks = self.family, self.values["block"]
+        if family.facts.options.borders:  # the version with no masks needs rounds to gain from
+            yield from ({"block": blocks[0], "interior": True, "rounds": n} for n in (16, 64))
         # Jammed units share a window's loads only in the version with no masks.
         windows = family.facts.options.windows & ~(1 << family.along)
+        sharing = {"interior": True, "streams": True, "rounds": 64}
         for block in (x for x in blocks if windows >> x[0] & 1 and x[1] in (2, 4)):
             for unroll in self.values["unroll"][::3]:
-                yield {"block": block, "interior": True, "streams": True, "unroll": unroll}
+                yield {"block": block, "unroll": unroll, **sharing}
+        # A transposition may write along its rows, and read whole lines of its columns.
+        yield from ({"block": x, "streams": True} for x in blocks if x[1:] == (_MOST_UNITS, False))
         # More lanes leave registers for fewer units.
         for lanes, units in _REGISTER_BLOCKS if family.facts.operands else ():
             fitting = (x for x in blocks if x[1] == units and lanes in self.values["lanes"])
