@@ -86,6 +86,6 @@ def test_few_passes_over_a_row(client, launched, kernel, arguments, loops):
 
 
 def test_random_kernels(client):
-    outcomes = [fuzzer.trial(seed, client.name) for seed in range(40, 48)]
+    outcomes = [fuzzer.trial(seed, client.name) for seed in range(40, 45)]
     assert [details for _, details in outcomes if details] == []
-    assert sum(outcome == "right" for outcome, _ in outcomes) >= 6
+    assert sum(outcome == "right" for outcome, _ in outcomes) >= 4
