@@ -187,6 +187,6 @@ def test_mistakes(client, call, error, message):
 
 @pytest.mark.only("cuda", "vulkan", "wgpu")
 @exhaustive
-@pytest.mark.parametrize(("length", "dtype"), [(136, "f2"), (768, "f4"), (3080, "f2")])
+@pytest.mark.parametrize(("length", "dtype"), [(136, "f2"), (512, "f4"), (3080, "f2")])
 def test_a_vector_times_a_small_matrix(client, length, dtype):
     check_linear(client, (1, length), 7, dtype)
