@@ -97,6 +97,6 @@ def attention_tiling(client: Client, dtype: DType, width: int, queries: int = 0)
             return 64, 64 if width <= 128 else 32
         # Vulkan has little shared memory for more cubes, so each cube shares its keys more widely.
         if queries > 64 and width <= 128:
-            return 128, 32 if width <= 64 else 64
+            return 128, 64
         return 64, 64 if width <= 64 else 32
     return (64, 64) if is_cpu(client) else (32, 32)

@@ -12,6 +12,7 @@ from cubepy.codegen.spirv.matrices import adopt_vulkan_memory_model
 from cubepy.codegen.spirv.memory import DEVICE, SUBGROUP, WORKGROUP
 from cubepy.codegen.spirv.module import Id, Module, Text
 from cubepy.codegen.spirv.writer import held_as, is_legal_arithmetic
+from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
@@ -180,6 +181,9 @@ class _Emitter(Extremes):
         self.do("BranchConditional", condition, onward := self.module.new_id(), end)
         self.place(onward)
 
+    def _remains(self, trip: Id, count: Value) -> Id:
+        return self.arithmetic("lt", count.type, BOOL, [trip, self.get(count)])
+
     def _loop(self, op: Op) -> None:
         (body,), count = op.regions, op.args[0]
         trip, go_on = body.params[0], body.yields[0]
@@ -208,10 +212,10 @@ class _Emitter(Extremes):
         if flag:
             self._break_unless(self.let("Load", BOOL, flag[0]), end)
         self._fetch(counter, [trip] * counted)
-        if count is not UNBOUNDED:
-            self._break_unless(
-                self.arithmetic("lt", count.type, BOOL, [self.get(trip), self.get(count)]), end
-            )
+        has_trips = count is not UNBOUNDED and (integer(count) or 0) > 0
+        tests_last = has_trips and self.target.has("tests_loops_last") and not self.exits_at_top
+        if count is not UNBOUNDED and not tests_last:
+            self._break_unless(self._remains(self.get(trip), count), end)
         self._fetch(carried, body.params[1:])
         self.ops(body.ops)
         self._assign(carried, body.yields[1:])
@@ -222,6 +226,8 @@ class _Emitter(Extremes):
                 self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
             )
         self._assign(flag, [go_on] * len(flag))
+        if tests_last:
+            self._break_unless(self._remains(self.let("Load", trip.type, counter[0]), count), end)
         if go_on is not TRUE and not exits_by_flag:
             self._break_unless(self.get(go_on), end)
         self.do("Branch", again)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -141,6 +142,35 @@ def test_shared_memory_that_is_accessed_by_several_widths(client, lacking, emitt
     fours, twos = x.reshape(16, 4).sum(1), x.reshape(32, 2).sum(1)
     np.testing.assert_array_equal(out.numpy(), fours[me % 16] + 100 * twos[me % 32] + 63 - me)
     assert ("ExplicitLayout" in emitted[-1]) == own._target.has("shared_views")
+
+
+def test_loops_that_are_tested_at_their_ends(client, emitted):
+    """All the units leave each loop together, which lavapipe needs of this shape."""
+    own = vulkan_without.__wrapped__()
+    features = own._target.features - {"lockstep"} | {"tests_loops_last"}
+    own._target = dataclasses.replace(own._target, features=features)
+
+    def loops(n):
+        total = 0
+        for i in range(n):
+            for j in range(50):
+                total += 10 * i + j
+                if j == 30 * i + 2:
+                    break
+            if total > 9000:
+                break
+        while total % 7:
+            total += n
+        return total
+
+    @cube(launch=True, optimize=False)
+    def kernel(out: Array[i32], n: int):
+        out[ABSOLUTE_POS] = loops(n)
+
+    for n in (-1, 0, 1, 2, 9):
+        kernel[1, 32](out := own.zeros(32, i32), n)
+        assert out.tolist() == [loops(n)] * 32
+    assert re.search(r"OpStore (%\d+) %\d+\s+%\d+ = OpLoad %\d+ \1\s+%\d+ = OpSLess", emitted[-1])
 
 
 def test_a_device_with_no_optional_feature(client):
