@@ -129,6 +129,7 @@ class _SpecializedLowering(TileLowering):
         self.stages: dict[StagedLoad, Stage] = {}  # acquired, and not yet released
         self.written: dict[Op, tuple[Value, Panels]] = {}  # by product: its right factor's place
         self.pending: list[_PendingProduct] = []
+        self.already_read: list[StagedLoad] = []  # into registers; see `_release_reads`
         self.busy_since = 0  # how many operations there were when the last product started
 
     def allocate_stages(self, room: int) -> bool:
@@ -227,10 +228,13 @@ class _SpecializedLowering(TileLowering):
     def step(self, op: Op) -> None:
         if self.plan.interrupts_products(op):
             self._wait_for(self.pending)
+            self._release_reads()
         # The instruction can add to sums that an earlier one is still making.
         needed = op.args[:2] if self._accumulates(op) else external_operands(op)
         self._wait_for([product for product in self.pending if product.op.result in needed])
         if staged := self.plan.staged.get(op):
+            if any(each.ring is staged.ring for each in self.already_read):
+                self._release_reads()
             holders = [self.plan.last_reader(s) for s in self.stages if s.ring is staged.ring]
             self._wait_for([product for product in self.pending if product.op in holders])
         for staged in self.plan.staged.values():
@@ -245,13 +249,14 @@ class _SpecializedLowering(TileLowering):
             self._wait_for(self.pending)
             self.registers[op.result] = self._product_in_parts(op)
             self._take_turns(op)
+            self._release_reads()
             self._release(op)
         elif op in self.plan.products:
             self.registers[op.result] = self._start_product(op)
             self._take_turns(op)
+            self._release_reads()
         elif (staged := self.plan.staged.get(op)) and op in staged.readers:
             self.registers[op.result] = self._read(staged)
-            self._release(op)
         elif region := self.store_regions.get(op):
             self.order_access(op)
             layout = self.assignment.operands[op]
@@ -284,12 +289,21 @@ class _SpecializedLowering(TileLowering):
 
     def _read(self, staged: StagedLoad) -> list[Value]:
         """Loads a tile from its stage into registers."""
-        b, stage = self.b, self.stages[staged].number
+        stage = self.stages[staged].number
         tile = self.rings.shared_tile(self.units, staged.ring, stage, staged.tile)
-        values = tile.read(self.layout(staged.load.result))
-        b.emit("fence_async_proxy")  # the next copy must not overtake these loads
-        b.emit("barrier", scope="plane")
-        return values
+        self.already_read.append(staged)
+        return tile.read(self.layout(staged.load.result))
+
+    def _release_reads(self) -> None:
+        """Frees the stages that have been read into registers, unless a product reads them too.
+
+        That takes a fence, which is slow. So it waits for a product to start, and serves them all.
+        """
+        if self.already_read:
+            self.b.emit("fence_async_proxy")  # the next copy must not overtake the loads
+            self.b.emit("barrier", scope="plane")
+        while self.already_read:
+            self._release(self.already_read.pop().load)
 
     def _write(self, factor: WrittenFactor) -> None:
         value, bits = factor.product.args[1], operand_bits(factor.product, 1)
@@ -428,6 +442,7 @@ class _SpecializedLowering(TileLowering):
     def end_region(self, region: Region) -> None:
         if region in self.plan.arithmetic_arms:
             return
+        self._release_reads()
         loop = next((op for op in self.plan.carried if op.regions[0] is region), None)
         carried = self.plan.carried[loop] if loop else []
         self._wait_for([product for product in self.pending if product.op not in carried])
