@@ -175,7 +175,8 @@ class OperandPlan:
     def fetch(self, lowering: TileLowering, load: Op) -> None:
         """Lowers a load that is `unpipelined`."""
         (product, _), operand = self.unpipelined[load], self.staged[self.unpipelined[load]]
-        if self.loop_of[load]:  # the last trip may still be reading the buffer
+        # The last trip may still be reading the buffer, or a persistent kernel's last instance.
+        if self.loop_of[load] or lowering.grid.cube_limit:
             wait_for_operands(lowering.units, [operand])
         operand.fetch_now(
             lowering.units, operand.locate(lowering.b, [*map(lowering.scalar, operand.scalars)])

@@ -435,7 +435,11 @@ class RandomProgram:
         return lines or ["pass"]
 
 
-@pytest.mark.parametrize("seed", range(10, 10 + int(os.environ.get("CUBEPY_TEST_PROGRAMS", 4))))
+# In program 36 a cube's next instance refills the operand of a product that does not use `wgmma`.
+SEEDS = sorted({36, *range(10, 10 + int(os.environ.get("CUBEPY_TEST_PROGRAMS", 4)))})
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(hopper, seed, tmp_path):
     source, rows = (made := RandomProgram(seed)).source, made.rows
     (path := tmp_path / "program.py").write_text(source)
