@@ -154,6 +154,12 @@ def failure(code: int, doing: str) -> CubeError:
     message = f"cannot {doing}: {name}"
     if code in _STICKY:
         return DeviceError(f"{message}; {LOST}")
+    if "STREAM_CAPTURE" in name:
+        return DeviceError(
+            f"{message}; a stream is being captured into a graph, as by torch.cuda.graph, and this "
+            "work cannot be part of it. A library call that allocates memory cannot: record it "
+            "with client.graph(), or make it outside the capture"
+        )
     if code == _NOT_SUPPORTED:
         return FeatureNotSupported(message, doing)
     if code == _OUT_OF_RESOURCES:
