@@ -167,13 +167,11 @@ class FirstUse(Arrival):
 
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
         own = self.place.keys
-        is_source = not sources.isdisjoint(own)
-        if self.is_zeros and self.place.storage.root.is_written:  # it is an output
+        is_output = self.is_zeros and self.place.storage.root.is_written
+        if is_output or not sources.isdisjoint(own):  # a source is independent by definition
             return None
-        if not self.is_new:  # a source is taken to be as it was when the block began
-            return None if is_source else super().trace(varied, sources)
-        others = varied - (sources if is_source else own)
-        if not any(key.storage.is_exposed and key.type.is_float for key in others):
+        is_reachable = any(key.storage.is_exposed and key.type.is_float for key in varied - own)
+        if not (self.is_new and is_reachable):
             return super().trace(varied, sources)
         error = GradientError(
             "NumPy made this array within the tape's block, perhaps from one that has a gradient, "
