@@ -107,7 +107,9 @@ def _seconds_per_step(settings: Settings, device: str) -> float:
     side = _PRODUCT_SIDES[settings.size]
     a, b = (torch.rand(side, side, device=device) for _ in range(2))
     args = (np.matmul, a.numpy(), b.numpy()) if device == "cpu" else (torch.matmul, a, b)
-    return _torch_seconds(settings._replace(seconds=5 * settings.seconds), device, *args) / side**3
+    # Many figures rest on it, and one of a CPU's products takes longer than most timings do.
+    longer = settings._replace(seconds=settings.seconds * (50 if device == "cpu" else 5))
+    return _torch_seconds(longer, device, *args) / side**3
 
 
 def _product_rate(settings: Settings, trial: Trial) -> Yardstick:
