@@ -38,6 +38,8 @@ class _Instances(Kernel):
 class TileLauncher:
     """What `kernel[grid]` and `kernel.configure(...)` give. Call it."""
 
+    _starts_early = False  # stored pickles may lack it
+
     def __init__(
         self,
         kernel: Kernel,

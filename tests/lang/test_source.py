@@ -53,6 +53,7 @@ def interpreter(*args, **options):
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)  # other tests use that name too
     monkeypatch.setattr(sys, "dont_write_bytecode", False)
 
     def load(text=None):

@@ -12,8 +12,10 @@ def test_a_kernel_too_large_for_llvms_optimiser_is_still_right(client, monkeypat
     monkeypatch.setenv("CUBEPY_CACHE", "0")
     verdicts, is_huge = [], toolchain.is_huge
     monkeypatch.setattr(toolchain, "is_huge", lambda t: verdicts.append(is_huge(t)) or verdicts[-1])
-    shortened, linear_passes = [], toolchain._linear_passes
-    monkeypatch.setattr(toolchain, "_linear_passes", lambda: shortened.append(1) or linear_passes())
+    chosen, pipeline = [], toolchain._pipeline
+    monkeypatch.setattr(
+        toolchain, "_pipeline", lambda names: chosen.append(names) or pipeline(names)
+    )
 
     @cube(launch=True, optimize=False)
     def kernel(x: Array[i32], out: Array[i32]):
@@ -28,4 +30,4 @@ def test_a_kernel_too_large_for_llvms_optimiser_is_still_right(client, monkeypat
     for n in range(60):
         right = np.where(x[n : n + 20] > 2, right * 3 + x[n], right)
     assert np.array_equal(run(client, kernel, x, np.zeros(20, np.int32), dim=20)[1], right)
-    assert any(verdicts) and shortened
+    assert any(verdicts) and toolchain._LINEAR_PASSES in chosen
