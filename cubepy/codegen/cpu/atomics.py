@@ -225,7 +225,7 @@ class SimdAtomics(SimdScatters):
     def _update_by_lane(self, batch: list[Op]) -> None:
         first, places = batch[0], [_base_and_offset(op.args[0]) for op in batch]
         copy, word = self._copies[_copy_key(first)], first.args[0].type
-        if self.width == 1:
+        if self.width == 1 or not self.at_hand(*(base for base, _ in places)):
             places = [(op.args[0], 0) for op in batch]
         needed = dict.fromkeys([*(base for base, _ in places), *(op.args[2] for op in batch)])
         arrays = {x: f"ptr {self.spilled(type_text(x.type), self.vector(x))}" for x in needed}

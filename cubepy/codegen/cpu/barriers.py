@@ -103,6 +103,7 @@ class SimdCube(SimdCompaction):
         if value.op and value in self._recomputed:
             self.ops([value.op])
             return self.values.pop(value)  # this place may not come before the next use
+        assert value in self._cells, "a value was not kept across a barrier"
         return self.let(f"load {self.kind(value)}, {self._cell(value)}")
 
     def _keep(self, holders: Sequence[Value], values: Sequence[Value]) -> None:

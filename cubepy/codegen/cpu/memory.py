@@ -103,7 +103,7 @@ class SimdMemory(SimdAvx512):
     def _terms_of_index(self, op: Op) -> list[tuple[str, str]]:
         """Those that it is the sum of, with their types, if that sum cannot have wrapped."""
         walk = self._walks.get(op)
-        if walk and not any(self.varies(term) for term, _ in walk.start.terms):
+        if walk and all(self.at_hand(x) and not self.varies(x) for x, _ in walk.start.terms):
             near = walk.start.constant * (abs(walk.start.constant) <= SAFE_OFFSET)
             start = str(walk.start.constant - near)
             for term, factor in sorted(walk.start.terms, key=lambda item: item[0].id):
@@ -116,7 +116,7 @@ class SimdMemory(SimdAvx512):
                 ("i64", str(near)),
             ]
         add = op.args[0].made_by("add")
-        offset = integer(add.args[1]) if add and add.args[0] in self.values else None
+        offset = integer(add.args[1]) if add and self.at_hand(*add.args) else None
         if not add or offset is None or abs(offset) > SAFE_OFFSET or self.varies(add.args[0]):
             return []
         return [(type_text(x.type), self.get(x)) for x in add.args]
@@ -379,7 +379,7 @@ class SimdMemory(SimdAvx512):
             op
             and op.name in ("add", "sub", "mul", "cast")
             and depth < _SCALAR_DEPTH
-            and all(arg.type.is_integer and (not arg.id or arg in self.values) for arg in op.args)
+            and all(arg.type.is_integer and self.at_hand(arg) for arg in op.args)
         ):
             args = [self._of_lane(arg, lane, depth + 1) for arg in op.args]
             return self.arithmetic(op.name, op.args[-1].type, dtype, args)

@@ -56,6 +56,10 @@ class Simd(Polling):
     def varies(self, value: Value) -> bool:
         return self.lanes.stride(value) is None
 
+    def at_hand(self, *values: Value) -> bool:
+        """An operand's own operands may not be: only what is used after a barrier outlives it."""
+        return all(not value.id or value in self.values for value in values)
+
     def kind(self, value: Value) -> str:
         return type_text(value.type, self.width * self.varies(value))
 
@@ -313,7 +317,8 @@ class Simd(Polling):
         remaining = self.variable(self.mask_kind)
         entering = self.mask or self.vector(TRUE)
         if (choice := count.made_by("select")) and integer(choice.args[2]) == 0:
-            if self.lanes.uniform(choice.args[1]):  # lanes make the same trips, or none
+            # Lanes make the same trips, or none.
+            if self.lanes.uniform(choice.args[1]) and self.at_hand(*choice.args):
                 entering, count = self.both(self.mask, self.vector(choice.args[0])), choice.args[1]
         self.do(f"store {self.mask_kind} {entering}, ptr {remaining}")
         stop = self.get(count) if count is not UNBOUNDED and self.lanes.uniform(count) else None

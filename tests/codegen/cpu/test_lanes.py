@@ -363,3 +363,28 @@ def test_avx512_gives_a_loop_that_waits_twice_the_lanes(host, monkeypatch):
     launcher(x, out)
     assert "32 units along X" in str(launcher.explain(x, out))
     assert out.tolist() == np.ceil(np.log2(x)).tolist()
+
+
+def test_what_an_operand_was_made_from_need_not_outlive_a_barrier(host):
+    @cube(launch=True)
+    def after(x: Array[i32], rows: Array[i32], out: Array[i32], counts: Array[i32], n: int):
+        trips = n if x[UNIT_POS] > 20 else 0
+        first = i32(rows[UNIT_POS // 16] * 3 + 2)
+        left = x[UNIT_POS] + 1
+        right = left + 1
+        sync_cube()
+        total = 0
+        for k in range(trips):
+            total += x[k]
+        for k in range(i32(n)):
+            total += 100 * x[first + k]
+        cubepy.atomic_add(counts, left, 1)
+        cubepy.atomic_add(counts, right, 1)
+        out[UNIT_POS] = total
+
+    x, rows = np.arange(64, dtype="i4"), np.int32([3, 9, 1, 14])
+    out, counts = np.zeros(64, "i4"), np.zeros(66, "i4")
+    after.launch(host, 1, 64, x, rows, out, counts, 5)
+    windows = (np.repeat(rows, 16) * 3 + 2)[:, None] + np.arange(5)
+    assert out.tolist() == ((x > 20) * x[:5].sum() + 100 * windows.sum(1)).tolist()
+    assert counts.tolist() == np.bincount([*x + 1, *x + 2]).tolist()
