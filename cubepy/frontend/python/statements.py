@@ -39,7 +39,7 @@ from cubepy.frontend.python.comprehensions import consumed
 from cubepy.frontend.python.conditions import branch_on
 from cubepy.frontend.python.expressions import closure, lower_call
 from cubepy.frontend.syntax import assigned_names, yields
-from cubepy.ir.nodes import UNBOUNDED, Op, Value, clock
+from cubepy.ir.nodes import UNBOUNDED, Buffer, Op, Value, clock
 from cubepy.ir.ops import Effect, effects
 from cubepy.lang.annotations import declared as read_annotation
 
@@ -169,6 +169,29 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
     names.assign(ctx, node.target, ctx.aliases.view(conformed, value))
 
 
+class _RightSide:
+    """That of an update whose target is read after it, where Python reads the target first."""
+
+    def __init__(self, ctx: Context, node: ast.expr) -> None:
+        self.ctx, self.node, self.written = ctx, node, set[Buffer]()
+
+    def __call__(self) -> Any:
+        region = self.ctx.b.region
+        first, value = len(region.ops), self.ctx.lower(self.node)
+        ops = (inner for op in region.ops[first:] for inner in op.walk())
+        self.written = {op.buffer for op in ops if op.name in ("store", "atomic")}
+        return value
+
+    def check_order(self, holder: Any, key: Any) -> None:
+        parts = [getattr(holder, "view", holder), *(key if isinstance(key, tuple) else [key])]
+        read = [buffer for part in parts if isinstance(part, View) for buffer in part.buffers]
+        if any(a.may_overlap(b) for a in self.written for b in read):
+            raise self.ctx.error(
+                "the right side of this update changes its target or its indexes",
+                "assign the right side to a variable first",
+            )
+
+
 @lowers(ast.AugAssign)
 @_may_change
 @accumulators.watched
@@ -219,8 +242,9 @@ def _augmented(ctx: Context, node: ast.AugAssign) -> None:
                 ctx, slot, lambda s: update_item(s.item, operand, s.sequence, s.position)
             )
             return
-        right_side = functools.partial(ctx.lower, node.value)
+        right_side = _RightSide(ctx, node.value)
         if handlers_of(holder).update_item(ctx, holder, key, right_side, update_along):
+            right_side.check_order(holder, key)
             return
         with ctx.at(target):
             old = dynamic_refs.apply(ctx, holder, lambda one: subscripts.item(ctx, one, key))

@@ -72,6 +72,26 @@ def test_units_that_update_the_same_rows_lose_nothing(client):
     np.testing.assert_array_equal(found, right)
 
 
+@pytest.mark.parametrize("changed", ["target", "indexes", "neither"])
+def test_an_update_whose_right_side_writes(changed):
+    def bump(array):
+        array[1] += 1
+        return 2
+
+    def update(x: Tensor[i32], at: Tensor[i32], other: Tensor[i32]):
+        x[at] += bump(x if changed == "target" else at if changed == "indexes" else other)
+
+    found, right = ([np.arange(8, dtype="i4"), np.int32([1, 3, 1]), np.int32([5, 6])] for _ in "ab")
+    launcher = cube(launch=True)(update).forall(1, client="debug")
+    if changed != "neither":
+        with pytest.raises(CompileError, match="changes its target or its indexes"):
+            launcher(*found)
+        return
+    launcher(*found)
+    update(*right)
+    assert [x.tolist() for x in found] == [x.tolist() for x in right]
+
+
 @pytest.mark.without("debug")
 def test_arguments_that_are_the_same_memory(client):
     @cube(launch=True)
