@@ -35,6 +35,7 @@ _BRIEF = 20e-6
 _WORTH_SPECIALISING = 200e-6
 _SHORT_ROW = 64  # `speculate` removes few divisions of a position by less than this
 _LEAST_GAIN = 0.9
+_LEAST_GAIN_ON_STREAMS = 0.85  # for a kernel with no loops, which waits for memory anyway
 
 
 class _CompactNest(Nest):
@@ -111,7 +112,9 @@ class CpuScheduler(Scheduler):
             facts = known or self._facts(sizes, (), False)
             assert facts
             plain = self._in_planes(facts)
-            to_beat = facts.with_memory(plain.seconds) * _LEAST_GAIN
+            only_streams = not facts.loops and plain.seconds < facts.with_memory(0)
+            gain = _LEAST_GAIN_ON_STREAMS if only_streams else _LEAST_GAIN
+            to_beat = facts.with_memory(plain.seconds) * gain
             place = sum(facts.with_memory(x.estimate.seconds) < to_beat for x in found)
             found.insert(place, Candidate(plain, AS_WRITTEN))
         return found
