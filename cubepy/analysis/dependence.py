@@ -109,6 +109,15 @@ def ends_early(loop: Op) -> bool:
     return loop.regions[0].yields[0] is not TRUE
 
 
+def changing_in(loop: Op, steady_loads: bool = False) -> set[Value]:
+    """The loop's values that are not invariant. Loads count as changing, unless `steady_loads`."""
+    changing = defined_in([loop])
+    for op in loop.regions[0].ops:
+        if (is_pure(op) or (steady_loads and op.is_steady_load)) and changing.isdisjoint(op.args):
+            changing.difference_update(op.results)
+    return changing
+
+
 def known_ahead(loop: Op) -> list[Op]:
     """The operations of the body that need nothing from earlier trips, so can run before them.
 

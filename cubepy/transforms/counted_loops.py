@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Sequence
 
 from cubepy.analysis.bounds import defined_in
+from cubepy.analysis.dependence import changing_in
 from cubepy.analysis.polynomials import Polynomials, difference, spell
 from cubepy.analysis.ranges import decided_with
 from cubepy.analysis.uses import backward_slice, depending_on
@@ -138,20 +139,14 @@ def _counting_test(loop: Op) -> Op | None:
         step = later.made_by("add")
         if step and step.args[0] is counter and integer(step.args[1]) == 1:
             can_count = counter.type is not u64 and (integer(loop.args[slot]) or 0) >= 0
-            return test if can_count and _is_fixed(loop, limit) else None
+            # The limit may be loaded in the loop, as in `while p < starts[i + 1]`.
+            is_fixed = limit not in changing_in(loop, steady_loads=True)
+            return test if can_count and is_fixed else None
     return None
 
 
-def _is_fixed(loop: Op, value: Value) -> bool:
-    """Whether it can be computed ahead of the loop, as the end of a row in `p < starts[i + 1]`."""
-    changing = defined_in([loop])
-    for op in loop.regions[0].ops:
-        if (is_pure(op) or op.is_steady_load) and changing.isdisjoint(op.args):
-            changing.difference_update(op.results)
-    return value not in changing
-
-
 def _is_narrow(*values: Value) -> bool:
+    """Whether each is widened from an integer of under 64 bits."""
     casts = (value.made_by("cast") for value in values)
     return all(op and op.args[0].type.is_integer and op.args[0].type.bits < 64 for op in casts)
 

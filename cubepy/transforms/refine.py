@@ -17,7 +17,7 @@ from cubepy.analysis.ranges import Ranges
 from cubepy.analysis.relations import Relations
 from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Region, Value, const
-from cubepy.ir.ops import OPS
+from cubepy.ir.ops import is_pure
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import i64, unsigned
 from cubepy.transforms.dead_code import remove_dead_code
@@ -47,7 +47,7 @@ class _Refiner(Rewriter):
             return self._at_most_once(op)
         if op.name == "loop" and op.args[0] is UNBOUNDED:
             return self._counting_back(op)
-        if op.regions or not OPS[op.name].pure or op.result.type.is_float:
+        if not is_pure(op) or op.result.type.is_float:
             return self.copy(op)
         low, high = self.ranges.of(op.result)
         if low == high:

@@ -39,7 +39,10 @@ class SimdAvx512(Simd):
         return self.call(kind, name, (kind, inverse), (kind, "zeroinitializer"))
 
     def _inverse_root(self, x: str, lanes: int) -> str:
-        """One step of Newton's method on a 14-bit estimate, which is exact at 0 and infinity."""
+        """Refines a 14-bit estimate by one step of Newton's method.
+
+        At 0 and infinity the step gives NaN, and the estimate is already exact.
+        """
 
         def apply(name: str, *args: str) -> str:
             return self.arithmetic(name, f32, BOOL if name == "eq" else f32, args, lanes)

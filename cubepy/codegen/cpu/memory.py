@@ -101,25 +101,26 @@ class SimdMemory(SimdAvx512):
         return self.address(first, dtype, "i64", str(offset)) if offset else first
 
     def _terms_of_index(self, op: Op) -> list[tuple[str, str]]:
-        """Those that it is the sum of, with their types, if that sum cannot have wrapped."""
+        """The index as a sum of (type, term), or nothing if that sum might have wrapped."""
         walk = self._walks.get(op)
         if walk and all(self.at_hand(x) and not self.varies(x) for x, _ in walk.start.terms):
-            near = walk.start.constant * (abs(walk.start.constant) <= SAFE_OFFSET)
-            start = str(walk.start.constant - near)
-            for term, factor in sorted(walk.start.terms, key=lambda item: item[0].id):
-                low = self.arithmetic("cast", term.type, i32, [self.get(term)])
-                start = self.let(f"add i32 {self.let(f'mul i32 {low}, {factor}')}, {start}")
-            trip = self.arithmetic("cast", walk.trip.type, i64, [self.get(walk.trip)])
-            return [
-                ("i32", start),
-                ("i64", self.let(f"mul i64 {trip}, {walk.step}")),
-                ("i64", str(near)),
-            ]
+            return self._terms_of_walk(walk)
         add = op.args[0].made_by("add")
         offset = integer(add.args[1]) if add and self.at_hand(*add.args) else None
         if not add or offset is None or abs(offset) > SAFE_OFFSET or self.varies(add.args[0]):
             return []
         return [(type_text(x.type), self.get(x)) for x in add.args]
+
+    def _terms_of_walk(self, walk: Walk) -> list[tuple[str, str]]:
+        """A small constant stays apart, so that `x[i]` and `x[i + 1]` share one pointer."""
+        offset = walk.start.constant * (abs(walk.start.constant) <= SAFE_OFFSET)
+        start = str(walk.start.constant - offset)
+        for term, factor in sorted(walk.start.terms, key=lambda item: item[0].id):
+            low = self.arithmetic("cast", term.type, i32, [self.get(term)])
+            start = self.let(f"add i32 {self.let(f'mul i32 {low}, {factor}')}, {start}")
+        trip = self.arithmetic("cast", walk.trip.type, i64, [self.get(walk.trip)])
+        moved = self.let(f"mul i64 {trip}, {walk.step}")
+        return [("i32", start), ("i64", moved), ("i64", str(offset))]
 
     @functools.cached_property
     def _walks(self) -> dict[Op, Walk]:

@@ -57,7 +57,11 @@ class Simd(Polling):
         return self.lanes.stride(value) is None
 
     def at_hand(self, *values: Value) -> bool:
-        """An operand's own operands may not be: only what is used after a barrier outlives it."""
+        """Whether these values can be used here.
+
+        Ask before looking through an operand to what it was computed from: a value is kept across
+        a barrier only if an operation uses it afterwards.
+        """
         return all(not value.id or value in self.values for value in values)
 
     def kind(self, value: Value) -> str:

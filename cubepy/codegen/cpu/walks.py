@@ -9,9 +9,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from cubepy.analysis.affine import Affine, Form
-from cubepy.analysis.bounds import defined_in
+from cubepy.analysis.dependence import changing_in
 from cubepy.ir.nodes import Function, Op, Value
-from cubepy.ir.ops import is_pure
 from cubepy.ir.types import i32
 
 SAFE_OFFSET = 1 << 16  # a valid 32-bit index is much further than this from wrapping
@@ -27,11 +26,9 @@ def find_walks(function: Function) -> dict[Op, Walk]:
     """Only those made on every trip or on none. Each valid index is then near the one before."""
     found, affine = {}, Affine(32)
     for loop in (op for op in function.walk() if op.name == "loop"):
-        (body,), changing = loop.regions, defined_in([loop])
+        (body,), changing = loop.regions, changing_in(loop)
         for op in body.ops:
-            if is_pure(op) and changing.isdisjoint(op.args):
-                changing.difference_update(op.results)
-            elif op.name in ("load", "store") and op.args[0].type is i32:
+            if op.name in ("load", "store") and op.args[0].type is i32:
                 form, trip = affine.of(op.args[0]), body.params[0]
                 start = form._replace(terms=frozenset(x for x in form.terms if x[0] is not trip))
                 is_fixed = changing.isdisjoint([op.args[1], *(term for term, _ in start.terms)])

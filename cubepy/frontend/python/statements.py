@@ -170,7 +170,11 @@ def _annotated(ctx: Context, node: ast.AnnAssign) -> None:
 
 
 class _RightSide:
-    """That of an update whose target is read after it, where Python reads the target first."""
+    """Lowers the `f(x)` of `x[indexes] += f(x)`, and notes the buffers that it writes.
+
+    Python reads the target before the call, and a handler's `update_item` reads it after. The two
+    agree only if the call changes neither the target nor the indexes.
+    """
 
     def __init__(self, ctx: Context, node: ast.expr) -> None:
         self.ctx, self.node, self.written = ctx, node, set[Buffer]()

@@ -123,7 +123,7 @@ class _Round(Moves):
         unroll = self._unroll(loop)
         fused = self.schedule.fused if loop.op in self.facts.fused else 1
         body = self._work(loop.body, (*outer, loop), times * trips)
-        body += self._counting(loop, unroll) / fused
+        body += self._overhead(loop, unroll) / fused
         deciders, facts = self.table.dependence.of_op(loop.op), self.facts.loops[loop]
         fixed += costs.misprediction * bool(deciders & LOADED)
         if loop.op in self.uneven:
@@ -141,8 +141,8 @@ class _Round(Moves):
         self.spent["latency"] += max(waits - body, 0) * trips * times
         return fixed + trips * max(body, waits)
 
-    def _counting(self, loop: Loop, unroll: int) -> float:
-        """Jammed units each find their own addresses, which unrolling shares among trips."""
+    def _overhead(self, loop: Loop, unroll: int) -> float:
+        """The cycles of one trip's counter and addresses, and of pointers that spill."""
         costs = self.costs
         own = sum(self.copies(x.axes) for x in loop.body.accesses if not self.is_widened(x))
         spilled = max(own - _POINTERS, 0) * costs.spilled_pointer

@@ -158,7 +158,7 @@ class Descent:
         return better
 
     def _joint_changes(self) -> Iterator[Knobs]:
-        """Those that no one knob could gain from."""
+        """Changes of several knobs that only help together, which the descent would miss."""
         family, blocks = self.family, self.values["block"]
         if family.facts.options.borders:  # the version with no masks needs rounds to gain from
             yield from ({"block": blocks[0], "interior": True, "rounds": n} for n in (16, 64))
