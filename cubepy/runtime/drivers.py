@@ -35,7 +35,7 @@ def skip_exit_handlers() -> None:
 
 def for_swiftshader(target: Target) -> Target:
     """See "SwiftShader" in docs/drivers.md."""
-    own = target.features - {"approximations"} | {"exits_at_top"}
+    own = target.features - {"approximations"} | {"exits_at_top", "avoids_branches"}
     return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.02))
 
 

@@ -8,6 +8,7 @@ import pytest
 
 import cubepy
 from tests import platforms
+from tests.fuzz.harness import plane_width
 from tests.platforms import client_as
 from tests.released.test_released import check_affine, check_product
 from tests.tools import run
@@ -69,7 +70,8 @@ def test_expressions_are_shallow_and_planes_take_words(device, shaders, modules)
         total = (total * 3 ^ 5) % 2**32
     _, out = run(device, shaders.long_sum, np.int32([5]), np.zeros(64, np.int64), dim=64)
     term = int(np.uint32(total).view(np.int32)) << 20
-    assert out[:4].tolist() == [term, 2 * term, 3 * term, 4 * term]
+    width = plane_width(device)  # 32 where planes are emulated, and else the driver's
+    assert out.tolist() == [(n % width + 1) * term for n in range(64)]
     assert platforms.deepest_expression(modules[-1]) < 64
     assert not platforms.has_planes_of_longs(modules[-1])
 

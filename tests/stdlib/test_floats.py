@@ -150,6 +150,21 @@ def test_integers_round_once_into_floats(client):
 
 
 @pytest.mark.only("vulkan", "wgpu")
+def test_an_extreme_is_one_of_its_operands_even_if_that_is_a_zero(client):
+    """Only between 0.0 and -0.0 is the choice open."""
+
+    @cube(launch=True)
+    def kernel(x: Tensor[np.float32], out: Tensor[np.float32]):
+        a, b = x[ABSOLUTE_POS]
+        out[ABSOLUTE_POS] = np.array([min(a, b), max(a, b), min(a, 1.0), max(a, -1.0)])
+
+    x = np.float32(list(itertools.product([0.0, -0.0, 1, -1], repeat=2)))
+    _, out = run(client, kernel, x, np.zeros((16, 4), np.float32), dim=16)
+    right = np.float32([[min(a, b), max(a, b), min(a, 1), max(a, -1)] for a, b in x])
+    is_open = np.outer((x == 0).all(1) & (np.signbit(x).sum(1) == 1), [True, True, False, False])
+    assert (out == right).all() and ((np.signbit(out) == np.signbit(right)) | is_open).all()
+
+
 def test_a_chain_of_minima_and_maxima_keeps_each_nan(client):
     def chains(a, b, c):
         inner = np.minimum(a, b)  # which is used twice
