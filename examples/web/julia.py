@@ -16,7 +16,7 @@ STEPS = 200
 @cube
 def colour(steps: int) -> int:
     """Red, green, blue and opacity, from the lowest byte up, as a canvas holds them."""
-    shade = math.sqrt(steps / STEPS) if steps < STEPS else 0.0
+    shade = math.sqrt(f32(steps) / STEPS) if steps < STEPS else 0.0
     red, green, blue = shade, shade * shade, 4 * shade * (1 - shade)
     return int(255 * red) | int(255 * green) << 8 | int(255 * blue) << 16 | 255 << 24
 

@@ -27,6 +27,8 @@ const TYPES = new Map([
   ["bool", [Uint8Array, 1]],
   ["c64", [Float32Array, 2]],
 ]);
+// The bits of each float's exponent and fraction.
+const FLOATS = { f64: [11, 52], f32: [8, 23], f16: [5, 10], bf16: [8, 7], f8e4m3: [4, 3], f8e5m2: [5, 2] };
 const WRITERS = { i32: "setInt32", u32: "setUint32", f32: "setFloat32", f64: "setFloat64" };
 const LIMITS = [
   "maxBufferSize",
@@ -46,24 +48,33 @@ const product = (sizes) => sizes.reduce((a, b) => a * b, 1);
 const roundUp = (size, step) => Math.ceil(size / step) * step;
 const isTensor = (leaf) => leaf.kind === "array" || leaf.kind === "tensor";
 
-/** A fault in a checked kernel. `kind` is index, division, assert, value or device. */
+/**
+ * A fault in a checked kernel. `kind` is index, division, assert, value or device.
+ * After a `raise`, `exception` is the name of Python's class.
+ */
 export class KernelError extends Error {
-  constructor(message, kind) {
-    super(message);
-    Object.assign(this, { name: "KernelError", kind });
+  constructor(message, kind, exception) {
+    super(exception ? `${exception}: ${message}` : message);
+    Object.assign(this, { name: "KernelError", kind, exception });
   }
 }
 
 /** The export at `url`, which is by default this file's folder, on `device` or the best one. */
 export async function load({ device, url = new URL(".", import.meta.url) } = {}) {
-  const folder = new URL(String(url).replace(/\/?$/, "/"), globalThis.location?.href);
+  const here = globalThis.location?.href ?? globalThis.process?.getBuiltinModule("url").pathToFileURL("./");
+  const folder = new URL(String(url).replace(/\/?$/, "/"), here);
   const read = (name) => readText(new URL(encodeURIComponent(name), folder));
   const names = JSON.parse(await read(INDEX));
   const modules = await Promise.all(names.map(async (name) => ({
-    manifest: JSON.parse(await read(`${name}.json`)),
+    manifest: JSON.parse(await read(`${name}.json`), keepingLongs),
     code: await read(`${name}.wgsl`),
   })));
   return new Client(device ?? (await requestDevice()), modules);
+}
+
+/** An integer that a Number would round becomes a BigInt. */
+function keepingLongs(_, value, context) {
+  return !Number.isSafeInteger(value) && /^-?\d+$/.test(context?.source) ? BigInt(context.source) : value;
 }
 
 async function readText(url) {
@@ -118,9 +129,11 @@ export class Client {
   #own = new Map(); // the status, log and locks buffers
   #programs = new Map(); // manifests, by their numbers
   #errors = []; // promises of the device's complaints, since the last wait
+  #loss; // why the device was lost, once it has been
 
   constructor(device, modules = []) {
     Object.assign(this, { device, kernels: Object.create(null), print: console.log });
+    device.lost.then((info) => (this.#loss = info.message || info.reason));
     for (const module of modules) this.add(module);
   }
 
@@ -201,6 +214,9 @@ export class Client {
       });
       await staging.mapAsync(MAP_READ);
       return staging.getMappedRange().slice(0, bytes);
+    } catch (error) {
+      this.#refuseIfLost();
+      throw error;
     } finally {
       staging.destroy();
     }
@@ -215,21 +231,27 @@ export class Client {
       this.device.queue.onSubmittedWorkDone(),
       ...this.#errors.splice(0),
     ]);
+    this.#refuseIfLost();
     if (error) throw new Error(`the device refused some work: ${error.message}`);
     if (records) this.#show(new DataView(records));
     if (report) this.#raise(new DataView(report));
+  }
+
+  /** A lost device ignores its work, and reports no error. */
+  #refuseIfLost() {
+    if (this.#loss !== undefined) throw new Error(`the device has been lost, with its tensors: ${this.#loss}`);
   }
 
   #raise(status) {
     const number = status.getUint32(4, true);
     if (!number) return;
     const manifest = this.#programs.get(status.getUint32(8, true));
-    const { kind, message, where } = manifest.status.faults[number - 1];
+    const { kind, message, where, exception } = manifest.status.faults[number - 1];
     const [index, length] = [16, 24].map((at) => status.getBigInt64(at, true));
     const text = kind === "index"
       ? `index ${index} is out of bounds for ${message} with length ${length}`
       : message;
-    throw new KernelError(`${text}, in kernel ${manifest.kernel} at ${where}`, kind);
+    throw new KernelError(`${text}, in kernel ${manifest.kernel} at ${where}`, kind, exception);
   }
 
   #show(log) {
@@ -241,7 +263,7 @@ export class Client {
       const values = types.map((type) => {
         const value = printed(log, 4 * at, type);
         at += type.endsWith("64") ? 2 : 1;
-        return value;
+        return { value, type };
       });
       text += printedLine(parts, values);
     }
@@ -296,12 +318,15 @@ class Kernel {
 
   /** Runs the best module that suits the launch. `extentFor` gives the units, or throws. */
   #run(args = {}, extentFor) {
+    if (!args || typeof args !== "object" || args instanceof Tensor || Symbol.iterator in args) {
+      throw new TypeError(`${this.name} takes its arguments by name, in one object, such as { x, n: 3 }`);
+    }
     const plans = [];
     let refusal = { stage: -1 };
     for (const module of this.modules.toSorted((a, b) => rank(a.manifest) - rank(b.manifest))) {
       let stage = 0;
       try {
-        const values = bind(module.manifest, args);
+        const values = bind(module.manifest, args, this.modules);
         stage++;
         const extent = extentFor(module.manifest, values);
         stage++;
@@ -367,7 +392,7 @@ function pipelineFor(device, { manifest, code }) {
 }
 
 /** Each tensor and number, by the manifest's name for it. It throws if the module takes others. */
-function bind(manifest, args) {
+function bind(manifest, args, modules) {
   const values = new Map();
   const unknown = Object.keys(args).find((key) => !manifest.signature.some(({ name }) => name === key));
   if (unknown !== undefined) throw new TypeError(`it has no parameter \`${unknown}\``);
@@ -386,7 +411,8 @@ function bind(manifest, args) {
       if (value === undefined) value = entry.default;
       if (value instanceof Tensor) throw new TypeError(`it was exported without \`${name}\``);
       if (value !== undefined && canonical(value) !== canonical(manifest.comptime[name])) {
-        throw new RangeError(`it was not exported for ${name}=${canonical(value)}`);
+        const known = new Set(modules.map((module) => canonical(module.manifest.comptime[name])));
+        throw new RangeError(`it was not exported for ${name}=${canonical(value)}, but for ${[...known].join(", ")}`);
       }
     } else {
       values.set(name, kind === "scalar" ? asNumber(entry, value) : asTensor(entry, value));
@@ -402,7 +428,9 @@ function bind(manifest, args) {
 function canonical(value) {
   const isRecord = (x) => x && typeof x === "object" && !Array.isArray(x);
   const inOrder = (x) => Object.fromEntries(Object.entries(x).sort(([a], [b]) => (a < b ? -1 : 1)));
-  return JSON.stringify(value, (_, x) => (isRecord(x) ? inOrder(x) : typeof x === "bigint" ? Number(x) : x));
+  const isWhole = (x) => typeof x === "bigint" || Number.isInteger(x);
+  const exactly = (x) => (Number.isSafeInteger(Number(x)) ? Number(x) : `${BigInt(x)}n`);
+  return JSON.stringify(value, (_, x) => (isRecord(x) ? inOrder(x) : isWhole(x) ? exactly(x) : x));
 }
 
 /** A default that JSON cannot hold, from Python's text for it: `-inf`, `nan` or `(1+2j)`. */
@@ -412,6 +440,9 @@ function parsed(text) {
 }
 
 function asNumber({ name, type, default: usual }, value) {
+  if (value == null && /^[iu]/.test(type) && typeof usual === "number" && !Number.isSafeInteger(usual)) {
+    throw new RangeError(`the default of \`${name}\` was rounded when its manifest was parsed: pass a BigInt`);
+  }
   value ??= typeof usual === "string" ? parsed(usual) : usual;
   if (type.startsWith("c")) {
     const parts = Array.isArray(value) ? value : [value, 0];
@@ -574,11 +605,10 @@ function triple(given, what) {
 /** A number in the log of `print`. */
 function printed(log, at, type) {
   const bits = log.getUint32(at, true);
-  const small = { f16: [5, 10], bf16: [8, 7], f8e4m3: [4, 3], f8e5m2: [5, 2] }[type];
-  if (small) return smallFloat(bits, ...small);
   if (type === "bool") return bits ? "True" : "False";
   if (type === "f32") return log.getFloat32(at, true);
   if (type === "f64") return log.getFloat64(at, true);
+  if (type in FLOATS) return smallFloat(bits, ...FLOATS[type]);
   const whole = type.endsWith("64") ? log.getBigUint64(at, true) : BigInt(bits);
   return type[0] === "i" ? BigInt.asIntN(Number(type.slice(1)), whole) : whole;
 }
@@ -602,7 +632,7 @@ function printedLine(parts, values) {
       [shape, items] = [[], []];
     }
     if (typeof part === "string") text += part;
-    else if (kind === "axis") shape.push(Number(values.shift()));
+    else if (kind === "axis") shape.push(Number(values.shift().value));
     else if (kind === "real") real = shown(values.shift(), part);
     else {
       const number = real + shown(values.shift(), part);
@@ -628,8 +658,22 @@ function shownArray(shape, items) {
 }
 
 /** Of Python's formats, only a precision such as `.3f` is applied. */
-function shown(value, { spec, conversion }) {
+function shown({ value, type }, { spec, conversion }) {
   const places = /\.(\d\d?)f$/.exec(spec);
-  const text = places ? Number(value).toFixed(Number(places[1])) : String(value);
+  const text = places && Number.isFinite(Number(value))
+    ? Number(value).toFixed(Number(places[1]))
+    : type in FLOATS ? floatText(value, ...FLOATS[type]) : String(value);
   return conversion === "real" ? `${text} + 1j * ` : text;
+}
+
+/** As Python spells a float, with the fewest digits that tell it from its neighbours in its type. */
+function floatText(value, exponentBits, fractionBits) {
+  if (value < 0 || Object.is(value, -0)) return `-${floatText(-value, exponentBits, fractionBits)}`;
+  if (!Number.isFinite(value)) return value > 0 ? "inf" : "nan";
+  const power = 2 ** Math.max(Math.floor(Math.log2(value)), 2 - 2 ** (exponentBits - 1));
+  const above = power / 2 ** (fractionBits + 1), below = value === power ? above / 2 : above;
+  const short = Array.from({ length: 17 }, (_, n) => Number(value.toPrecision(n + 1)))
+    .find((x) => x === value || (x - value < above && value - x < below));
+  if (short && (short < 1e-4 || short >= 1e16)) return short.toExponential().replace(/(?<=e[+-])\d$/, "0$&");
+  return Number.isInteger(short) ? `${short}.0` : String(short);
 }

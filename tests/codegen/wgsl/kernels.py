@@ -11,6 +11,7 @@ from cubepy import (
     Vector,
     c64,
     cube,
+    f16,
     f32,
     i32,
     i64,
@@ -18,6 +19,7 @@ from cubepy import (
     struct,
     tile,
     u8,
+    u64,
 )
 
 HOSTILE = "</script> */ ${alert(1)} ` \" ' \\ \n\u2028"
@@ -67,3 +69,16 @@ def constructor(größe: Array[i32], __proto__: i32, fn: i32, toString: i32 = 3)
     print(HOSTILE, __proto__, f"{fn / 4:.2f}")
     assert fn < 10, HOSTILE
     größe[0] = __proto__ + fn + toString
+
+
+@cube(launch=True)
+def longs(out: Array[u64], k: u64 = 2**63 + 1, big: Comptime[int] = 2**60 + 1):
+    out[0], out[1] = k, big
+
+
+@cube(launch=True)
+def show(x: Array[f32]):
+    if UNIT_POS < len(x):
+        print(UNIT_POS, x[UNIT_POS], f16(x[0]))
+    if len(x) == 1:
+        raise KeyError("too few")

@@ -107,6 +107,41 @@ def test_a_fault_is_thrown_once_with_its_line(js):
     assert (kind, later) == ("index", 64)
 
 
+def test_integers_in_a_manifest_are_not_rounded(js):
+    assert js("""
+        const out = gpu.zeros(2, "u64");
+        kernels.longs.launch(1, 64, { out, big: 2n ** 60n + 1n });
+        return Array.from(await out.read(), String);
+    """) == [str(2**63 + 1), str(2**60 + 1)]
+
+
+def test_floats_are_printed_as_python_does_and_a_raise_names_its_class(js):
+    texts = ["0.1", "2.0", "-0.0", "inf", "-inf", "nan", "1e+20", "1.5e-07", "0.33333334", "1024.0"]
+    printed, exception, message = js(f"""
+        const x = Float32Array.from({texts}, (text) => Number(text.replace("inf", "Infinity")));
+        const printed = [];
+        gpu.print = (text) => printed.push(...text.split("\\n"));
+        kernels.show.launch(1, 64, {{ x: gpu.array(x) }});
+        await gpu.sync();
+        gpu.print = () => {{}};
+        kernels.show.launch(1, 64, {{ x: gpu.zeros(1) }});
+        const error = await gpu.sync().catch((error) => error);
+        return [printed, error.exception, error.message];
+    """)
+    assert sorted(printed) == [f"{n} {text} 0.1" for n, text in enumerate(texts)]
+    assert exception == "KeyError" and message.startswith("KeyError: 'too few', in kernel show")
+
+
+def test_a_wait_throws_once_the_device_is_lost(js):
+    messages = js("""
+        const x = gpu.zeros(4);
+        gpu.device.destroy();
+        await gpu.device.lost;
+        return Promise.all([gpu.sync(), x.read()].map((wait) => wait.catch((e) => e.message)));
+    """)
+    assert all("the device has been lost" in str(message) for message in messages), messages
+
+
 def test_names_and_text_stay_text(js, exported):
     printed, items, message = js("""
         const printed = [], out = gpu.zeros(1, "i32");
@@ -127,7 +162,10 @@ def test_names_and_text_stay_text(js, exported):
 
 MISTAKES = {
     "scale.launch(1, 32, { x })": "export it with --cube-dim 32",
-    "scale.launch(1, 64, { x, n: 5 })": "not exported for n=5",
+    "scale.launch(1, 64, { x, n: 5 })": "not exported for n=5, but for ",
+    "longs.launch(1, 64, { out: gpu.zeros(2, 'u64'), big: 2n ** 60n })": "not exported for big",
+    "scale.launch(1, 64, x)": "takes its arguments by name",
+    "scale.launch(1, 64, [x])": "takes its arguments by name",
     "scale.launch(1, 64, { x, bye: 5 })": "no parameter `bye`",
     "scale.launch(1, 64, { x: new Float32Array(4) })": "`x` must be a tensor",
     "scale.launch(1, 64, { x: longs })": "exported for f32, not this i64",
