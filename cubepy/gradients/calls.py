@@ -66,24 +66,21 @@ def _taped(
     outs: list[Any],
     is_pair: bool,
 ) -> Any:
-    """The results go to new tensors, and are then copied to `outs`."""
+    """With a rule, the results go to new tensors, and are then copied to `outs`."""
 
-    def run(given: list[Any], by_rule: bool) -> Any:
-        out = (
-            {} if given[0] is None and not is_pair else {"out": (*given,) if is_pair else given[0]}
-        )
-        if by_rule and rule:
-            return _by_rule(function, rule, args, kwargs | out)
-        return function(*args, **kwargs, **out)
+    def with_out(given: list[Any]) -> dict[str, Any]:
+        if given[0] is None and not is_pair:
+            return kwargs
+        return kwargs | {"out": (*given,) if is_pair else given[0]}
 
     try:
         views = [x if x is None else importing.from_dlpack(x) for x in outs]
     except CubeError:
         views = []
     is_writable = views and not any(x is not None and x._layout.read_only for x in views)
-    if not (recording.current() and recording.is_listening() and is_writable):
-        return run(outs, False)
-    found = run(list(map(_like, outs, views)), True)
+    if not (rule and recording.current() and recording.is_listening() and is_writable):
+        return function(*args, **with_out(outs))
+    found = _by_rule(function, rule, args, with_out([*map(_like, outs, views)]))
     results = found if isinstance(found, tuple) else (found,)
     pairs = zip([*views, *[None] * len(results)], results, strict=False)
     results = tuple(result if view is None else view.copy_from(result) for view, result in pairs)
@@ -122,6 +119,9 @@ def _by_rule(
     for name, x in arrays.items():
         if isinstance(x, np.ndarray):
             is_shared = client is devices.client("cpu") and importing.is_shareable(x)
+            if not (is_shared or isinstance(given[name], list | tuple)):
+                what = f"{function.__name__}: {name}, an array on the host,"
+                client._current.get().refuse_while_recording(what)
             x = importing.from_dlpack(x) if is_shared else client.array(x)
         given[name] = x
     tensors = [given[name] for name in names if isinstance(given[name], Tensor)]

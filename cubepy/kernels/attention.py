@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from cubepy import Tensor
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import BOOLS, FLOATS, INTEGERS, Call, broadcast, name_of
+from cubepy.kernels.calls import BOOLS, FLOATS, Call, broadcast, name_of
 from cubepy.kernels.cpu_decoding import check_lengths_and_pages
 from cubepy.kernels.dense_attention import attend_densely
 from cubepy.kernels.masked_attention import attend, has_few_queries
@@ -28,7 +28,7 @@ def checked_scale(call: Call, given: Any) -> float:
 
 
 def _check_tensors(call: Call) -> None:
-    q, k, v, _, lengths, pages = call.inputs[:6]
+    q, k, v, _, _, pages = call.inputs[:6]
     call.require("q", q.dtype, FLOATS)
     if not q.dtype == k.dtype == v.dtype:
         types = ", ".join(name_of(x.dtype) for x in (q, k, v))
@@ -46,18 +46,25 @@ def _check_tensors(call: Call) -> None:
         )
     if q.shape[1] and (not k.shape[1] or q.shape[1] % k.shape[1]):
         raise call.refuse(f"q's {q.shape[1]} heads must be a multiple of k's {k.shape[1]}")
-    for name, given, ndim in (("lengths", lengths, 1), ("pages", pages, 2)):
-        if given is not None:
-            call.require(name, given.dtype, INTEGERS)
-            if given.ndim != ndim or len(given) != len(q):
-                wanted = f"({len(q)},{' pages' * (ndim - 1)})"
-                raise call.refuse(f"{name} must have the shape {wanted}, not {given.shape}")
+
+
+def _for_each_item(call: Call, name: str, given: Tensor[Any] | None, ndim: int) -> Any:
+    """Checks `lengths` or `pages`."""
+    if given is None:
+        return None
+    given, batch = call.integers(name, given), len(call.inputs[0])
+    if given.ndim != ndim or len(given) != batch:
+        wanted = f"({batch},{' pages' * (ndim - 1)})"
+        raise call.refuse(f"{name} must have the shape {wanted}, not {given.shape}")
+    return given
 
 
 def checked_visibility(call: Call, causal: Any, window: Any) -> Visibility:
     """The call's inputs start with `q`, `k`, `v`, `mask`, `lengths` and `pages`."""
     _check_tensors(call)
     q, k, _, mask, lengths, pages = call.inputs[:6]
+    lengths = _for_each_item(call, "lengths", lengths, 1)
+    pages = _for_each_item(call, "pages", pages, 2)
     if isinstance(causal, str) and causal != "end":
         raise call.refuse(f'causal must be True, False or "end", not {causal!r:.60}')
     kind = causal if isinstance(causal, str) else "start" * call.flag("causal", causal)

@@ -21,7 +21,7 @@ from cubepy.ir import types
 from cubepy.ir.types import TYPES
 from cubepy.kernels.plans import assign, scratch, unrepeatable
 from cubepy.launch.foreign import borrowed_view
-from cubepy.runtime import devices, operator_context, waiting
+from cubepy.runtime import devices, operator_context, recording, waiting
 from cubepy.runtime.client import Client
 from cubepy.runtime.conversions import NDArray, host_array, storage_dtype
 from cubepy.runtime.devices import as_client as as_client
@@ -67,6 +67,7 @@ EVERY_TYPE = BOOLS | INTEGERS | FLOATS
 FACTORS, FLOAT_FACTORS = EVERY_TYPE | BYTE_FLOATS, FLOATS | BYTE_FLOATS
 # The arguments that may be None.
 _OPTIONAL = ("out", "weight", "bias", "residual", "scale", "mask", "lengths", "pages")
+_LITERALS = list | tuple | range | int | float | np.generic
 
 
 def working_type(spelling: Any) -> DType:
@@ -101,6 +102,11 @@ def is_cpu(client: Client) -> bool:
 def runs_shaders(client: Client) -> bool:
     """Whether kernels run through a graphics API, which promises less than CUDA does."""
     return client.name.startswith(("vulkan", "wgpu"))
+
+
+def is_taped() -> bool:
+    """Whether a tape, or autograd, records the launches that are made now."""
+    return recording.current() is not None and recording.is_listening()
 
 
 def view(x: Tensor[Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor[Any]:
@@ -194,7 +200,9 @@ class Call:
                 )
         self.client: Client = chosen or devices.client()
         self._out = values.pop()
-        self.inputs: list[Any] = values if all_placed else [*map(self._placed, values)]
+        if not all_placed:
+            values = [*map(self._placed, inputs, inputs.values(), values)]
+        self.inputs: list[Any] = values
 
     def refuse(self, why: str, kind: type[LaunchError] = ArgumentValueError) -> LaunchError:
         return kind(f"{self.function}: {why}")
@@ -206,6 +214,13 @@ class Call:
                 f"{name} must have one of the types {choices}, not {name_of(dtype)}",
                 ArgumentTypeError,
             )
+
+    def integers(self, name: str, x: Tensor[Any]) -> Tensor[Any]:
+        """An argument of integers. An empty one may have any type: NumPy makes floats of `[]`."""
+        if not x.size and x.dtype not in INTEGERS:
+            return scratch(self.client, x.shape, np.int64)
+        self.require(name, x.dtype, INTEGERS)
+        return x
 
     def common_type(self, first: DType, second: DType) -> DType:
         if first != second and (first in BYTE_FLOATS or second in BYTE_FLOATS):
@@ -276,7 +291,7 @@ class Call:
             self._lender = x if is_out else None
             return passing
         try:
-            if not is_out and isinstance(x, list | tuple | range | int | float | np.generic):
+            if not is_out and isinstance(x, _LITERALS):
                 x = host_array(x, None)
             if not isinstance(x, np.ndarray):
                 x, stream = importing.imported(x)
@@ -293,11 +308,18 @@ class Call:
     def _can_share(self, array: NDArray) -> bool:
         return is_cpu(self.client) and importing.is_regular(array)
 
-    def _placed(self, x: Any) -> Any:
+    def _refuse_in_graph(self, name: str) -> None:
+        """For an array that must be copied: a replay would not see its later contents."""
+        what = f"{self.function}: {name}, an array on the host,"
+        self.client._current.get().refuse_while_recording(what)
+
+    def _placed(self, name: str, given: Any, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
             return x
         if self._can_share(x) and not self.client._held:
             return importing.from_dlpack(x)
+        if not isinstance(given, _LITERALS):
+            self._refuse_in_graph(name)
         return self.client.array(x)
 
     def result(
@@ -352,6 +374,7 @@ class Call:
             if self._can_share(out):
                 self._out = importing.from_dlpack(out)
             else:
+                self._refuse_in_graph("out")
                 self._on_host, self._out = out, None
         return self._out  # type: ignore[no-any-return]
 
@@ -370,7 +393,10 @@ class Call:
         if self._torch_out is not None and not operator_context.is_tracing():
             pytorch.mark_written(self._torch_out)
         if self._on_host is not None:
-            self._on_host[...] = result.numpy()
+            if is_taped() and importing.is_shareable(self._on_host):
+                importing.from_dlpack(self._on_host).copy_from(result)
+            else:
+                self._on_host[...] = result.numpy()
             return result
         if out is not None and out is not result:
             result = assign(out, result)

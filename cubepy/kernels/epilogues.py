@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Comptime, Tensor, cube, tile
+from cubepy import ABSOLUTE_POS_X, ABSOLUTE_POS_Y, Comptime, Tensor, cube, tile, ufunc
 from cubepy.kernels.plans import launch
 
 
@@ -25,6 +25,12 @@ class Epilogue(NamedTuple):
 NOTHING = Epilogue()
 
 
+@ufunc
+def _activated(value: Any, activation: Any) -> Any:
+    """As a ufunc, it gives the activation one number at a time, and never a tile."""
+    return activation(value)
+
+
 @cube
 def _finished(value: Any, epilogue: Any, of_column: Any, of_item: Any) -> Any:
     dtype = value.dtype
@@ -35,7 +41,7 @@ def _finished(value: Any, epilogue: Any, of_column: Any, of_item: Any) -> Any:
     if epilogue.bias is not None:
         value = value + of_column(epilogue.bias).astype(dtype)
     if epilogue.activation is not None:
-        value = epilogue.activation(value)
+        value = _activated(value, epilogue.activation)
     if epilogue.residual is not None:
         value = value + of_item(epilogue.residual).astype(dtype)
     return value

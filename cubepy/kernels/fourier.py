@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -94,13 +95,16 @@ def _over_axes(call: Call, lengths: Any, axes: Any, norm: Any, is_inverse: bool)
 
 def _several(call: Call, lengths: Any, axes: Any, norm: Any, is_inverse: bool) -> Tensor[Any]:
     for name, given in (("s", lengths), ("axes", axes)):
-        if given is not None and not np.iterable(given):
+        if given is not None and not (np.iterable(given) and isinstance(given, Sized)):
             raise call.refuse(f"{name} is a sequence of ints, not {given!r:.60}", ArgumentTypeError)
     if axes is None:
         axes = range(-(call.inputs[0].ndim if lengths is None else len(lengths)), 0)
-    if lengths is not None and len(lengths) != len(axes):
+    if lengths is None:
+        lengths = [None] * len(axes)
+    if len(lengths) != len(axes):
         raise call.refuse(f"s and axes must be equally long, unlike {lengths} and {axes}")
-    lengths = [None if n == -1 else n for n in ([None] * len(axes) if lengths is None else lengths)]
+    # As in NumPy, -1 and None stand for the axis's own length.
+    lengths = [None if n in (-1, None) else call.integer("each of s", n, 1) for n in lengths]
     return _over_axes(call, lengths, axes, norm, is_inverse)
 
 

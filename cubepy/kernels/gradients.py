@@ -35,6 +35,11 @@ RULES = dict.fromkeys(
 )
 
 
+def rule_for(function: str, options: dict[str, Any]) -> Rule | None:
+    """None if the tape is to record the call's own steps, as it does for a user's activation."""
+    return RULES.get(function) if options.get("activation") is None else None
+
+
 def _rule(*functions: str, inputs: str = "x", saved: str = "") -> Callable[[Any], Any]:
     def register(backward: Any) -> Any:
         for name in functions:
@@ -272,19 +277,21 @@ def _attention(g: Tensor[Any], wanted: Names, **given: Any) -> Gradients:
     return {name: converted(x, g.dtype) for name, x in zip("qkv", found, strict=True)}
 
 
-@_rule("linear", inputs="x w bias residual scale", saved="x w bias scale")
-def _linear(g: Tensor[Any], wanted: Names, x: Any, w: Any, **given: Any) -> Gradients:
-    found = {"residual": _summed_to(g, given["residual"].shape)} if "residual" in wanted else {}
+@ufunc
+def _scaled(g: Any, scale: Any) -> Any:
+    return g * g.dtype(scale)
+
+
+@_rule("linear", inputs="x w bias residual scale", saved="x w scale")
+def _linear(g: Tensor[Any], wanted: Names, x: Any, w: Any, scale: Any, **given: Any) -> Gradients:
+    added = (name for name in ("bias", "residual") if name in wanted)
+    found = {name: _summed_to(g, given[name].shape) for name in added}
     factors = x.dtype if x.dtype.itemsize > 1 else g.dtype
     w = w if isinstance(w, Tensor) else kernels.dequantize(w, dtype=factors)
-    if given["activation"] is not None or given["scale"] is not None:
-        # The product was not kept, so it is computed again.
-        product = kernels.linear(x, w, dtype=g.dtype)
-        names = ["product", *(name for name in ("bias", "scale") if name in wanted)]
-        found |= _by_differentiating(plain_versions.epilogue, g, names, product=product, **given)
-        g = found.pop("product")
-    elif "bias" in wanted:
-        found["bias"] = _summed_to(g, given["bias"].shape)
+    if "scale" in wanted:  # the product was not kept, so it is computed again
+        found["scale"] = _summed_to(_scaled(g, kernels.linear(x, w, dtype=g.dtype)), scale.shape)
+    if scale is not None:
+        g = _scaled(g, scale if isinstance(scale, Tensor) else float(scale))
     rows = converted(g, factors).reshape(math.prod(g.shape[:-1]), len(w))
     if "x" in wanted:
         found["x"] = _product(rows, w, factors, g).reshape(x.shape)

@@ -14,7 +14,7 @@ import numpy as np
 
 from cubepy import ABSOLUTE_POS, Comptime, Tensor, cube, tile
 from cubepy.kernels import tilings, warpgroup_tilings
-from cubepy.kernels.calls import INTEGERS, Call, DType, is_aligned, working_type
+from cubepy.kernels.calls import Call, DType, is_aligned, working_type
 from cubepy.kernels.lines import launcher
 from cubepy.kernels.matmul import as_factors, product_types
 from cubepy.kernels.plans import assign, launch, library_function, scratch
@@ -96,7 +96,7 @@ def grouped_matmul(
     """
     call = Call("grouped_matmul", out, x=x, w=w, offsets=offsets)
     x, w, offsets = call.inputs
-    call.require("offsets", offsets.dtype, INTEGERS)
+    offsets = call.integers("offsets", offsets)
     factors, dtype = product_types(call, ("x", "w"), dtype)
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1]:
         raise call.refuse(

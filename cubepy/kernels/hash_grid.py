@@ -126,6 +126,7 @@ class HashGrid:
         """The points' numbers, with neighbours together. Searches are quickest in this order."""
         return self._order
 
+    @cube
     def near(self, p: Any) -> Iterator[int]:
         """In a kernel: the number of each point within the radius of `p`, or at it, once.
 

@@ -10,8 +10,18 @@ import numpy as np
 
 from cubepy import Tensor
 from cubepy.errors import ArgumentTypeError
-from cubepy.kernels.calls import FACTORS, FLOAT_FACTORS, Call, DType, broadcast, reshaped, view
-from cubepy.kernels.epilogues import Epilogue
+from cubepy.kernels.calls import (
+    FACTORS,
+    FLOAT_FACTORS,
+    Call,
+    DType,
+    broadcast,
+    is_taped,
+    reshaped,
+    view,
+    working_type,
+)
+from cubepy.kernels.epilogues import Epilogue, finish
 from cubepy.kernels.lines import merged
 from cubepy.kernels.matmul import multiply_matrices
 from cubepy.kernels.plans import library_function
@@ -58,7 +68,7 @@ def linear(
     """
     is_number, packed = isinstance(scale, numbers.Number), w if isinstance(w, Quantized) else None
     given = {"x": x, "w": packed.data if packed else w, "scale": None if is_number else scale}
-    call = Call("linear", out, residual=residual, bias=bias, **given)
+    arguments, call = (x, w, bias), Call("linear", out, residual=residual, bias=bias, **given)
     residual, bias, x, w, scales = call.inputs
     for name, tensor in zip(("residual", "bias", *given), call.inputs, strict=True):
         if tensor is not None:
@@ -89,9 +99,15 @@ def linear(
         residual = None if residual is None else _as_rows(residual)
         epilogue = Epilogue(factor, scales, bias, activation, residual)
         rows, x = _as_rows(result), _as_rows(x)
-        if packed and x.size:
+        factors = wide if packed else _type_of_factors(x.dtype, w.dtype)
+        if activation is not None and is_taped():
+            # A tape differentiates a launch as it was compiled. A rule for the whole call would
+            # see the activation's globals and closure as they are in the backward pass.
+            sums = linear(*arguments, scale=scale, dtype=working_type(factors))
+            finish(rows, _as_rows(sums)[None], Epilogue(activation=activation, residual=residual))
+        elif packed and x.size:
             multiply_quantized(rows, converted(x, wide), w, packed.format, epilogue)
         else:
             w = view(w, w_shape, (0, 0)) if packed else w
-            multiply_matrices(rows, x, w.T, _type_of_factors(x.dtype, w.dtype), epilogue)
+            multiply_matrices(rows, x, w.T, factors, epilogue)
     return call.finish()

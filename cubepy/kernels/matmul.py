@@ -267,7 +267,7 @@ def multiply_matrices(
 ) -> None:
     """`a @ b` and then the epilogue, for single matrices. `c` may have any strides."""
     plan = _plan_for(a, b, factors, c.dtype, tf32=False)
-    # An activation that branches on its argument cannot take a tile, and gets a launch of its own.
+    # An activation that uses what tile kernels lack, such as a local array, gets its own launch.
     with contextlib.suppress(*[CompileError] * (epilogue.activation is not None)):
         if plan.start is not None and plan.parts == 1:
             return _launch(plan, c, a, b, epilogue)

@@ -22,7 +22,6 @@ from cubepy import (
     cube,
     kernels,
     stop_gradient,
-    ufunc,
 )
 from cubepy.kernels.calls import stretched, working_type
 
@@ -57,17 +56,25 @@ def _normalise(
     eps: float,
     subtracts_mean: Comptime[bool],
 ) -> None:
-    row, length = ABSOLUTE_POS, x.shape[1]
-    mean, squares = F(0), F(0)
+    """Each row is shifted and scaled by constants first, for the reasons that `moments` gives."""
+    row, length, largest = ABSOLUTE_POS, x.shape[1], F(math.sqrt(eps)) / 2
+    origin = stop_gradient(F(x[row, 0])) / 2 if subtracts_mean and length else F(0)
+    for j in range(length):
+        largest = max(largest, abs(stop_gradient(F(x[row, j])) / 2 - origin))
+    factor, mean, squares = 1 / largest, F(0), F(0)
+
+    def item(j: int) -> Any:
+        return (F(x[row, j]) / 2 - origin) * factor
+
     if subtracts_mean:
         for j in range(length):
-            mean += F(x[row, j])
+            mean += item(j)
         mean /= length
     for j in range(length):
-        squares += (F(x[row, j]) - mean) ** 2
-    scale = 1 / math.sqrt(squares / length + eps)
+        squares += (item(j) - mean) ** 2
+    scale = 1 / math.sqrt(squares / length + (F(math.sqrt(eps)) / 2 * factor) ** 2)
     for j in range(length):
-        value = (F(x[row, j]) - mean) * scale
+        value = (item(j) - mean) * scale
         value = value if weight is None else value * F(weight[j])
         out[row, j] = value if bias is None else value + F(bias[j])
 
@@ -88,7 +95,7 @@ def _sparse_rows(
 ) -> None:
     total = F(0)
     for n in range(indptr[ABSOLUTE_POS], indptr[ABSOLUTE_POS + 1]):
-        total += F(data[n]) * F(x[indices[n]])
+        total += F(data[n]) * F(x[int(indices[n])])
     out[ABSOLUTE_POS] = total
 
 
@@ -116,22 +123,6 @@ def _grouped(out: Tensor[F], x: Tensor[A], w: Tensor[B], offsets: Tensor[C], omi
         out[row, column] = total
 
 
-@functools.lru_cache(64)
-def _activated(activation: Any) -> Any:
-    @ufunc
-    def activated(product: Any, scale: Any, bias: Any) -> Any:
-        value = product * product.dtype(scale) + product.dtype(bias)
-        return product.dtype(value if activation is None else activation(value))
-
-    return activated
-
-
-def epilogue(product: Any, bias: Any, activation: Any, scale: Any, **_: Any) -> Any:
-    """What `linear` does to its product, before it adds the residual."""
-    terms = 1.0 if scale is None else scale, 0.0 if bias is None else bias
-    return _activated(activation)(product, *terms)
-
-
 @cube(launch=True)
 def _own_keys(
     out: Tensor[F], source: Tensor[A], lengths: Tensor[B] | None, pages: Tensor[C] | None
@@ -144,7 +135,7 @@ def _own_keys(
         out[item, head, key, j] = source[item, head, key, j]
     else:
         page, within = divmod(key, source.shape[2])
-        out[item, head, key, j] = source[pages[item, page], head, within, j]
+        out[item, head, key, j] = source[int(pages[item, page]), head, within, j]
 
 
 @cube(launch=True, reassociate=True)
@@ -193,8 +184,8 @@ def attention(q: Any, k: Any, v: Any, mask: Any, lengths: Any, pages: Any, **giv
     )
     if mask is not None:
         mask = stretched(mask, scores.shape)
-    scale = 1 / math.sqrt(width) if given["scale"] is None else float(given["scale"])
-    options = scale, given["causal"], given["window"] or keys + queries
+    scale = 1 / math.sqrt(width or 1) if given["scale"] is None else float(given["scale"])
+    options = scale, given["causal"], min(int(given["window"] or keys + queries), keys + queries)
     weights = q.client.empty(scores.shape, q.dtype)
     _weights.forall((queries, heads, items))(weights, scores, mask, lengths, *options)
     return kernels.matmul(weights.reshape(*grouped, keys), own[1]).reshape(given["result"].shape)

@@ -314,8 +314,8 @@ def library_function(function: Callable[P, R]) -> Callable[P, R]:
     def for_gradients(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         from cubepy.gradients import calls
 
-        rules = importlib.import_module("cubepy.kernels.gradients").RULES
-        return calls.call(plain, rules.get(function.__name__), args, kwargs)
+        rule_for = importlib.import_module("cubepy.kernels.gradients").rule_for
+        return calls.call(plain, rule_for(function.__name__, kwargs), args, kwargs)
 
     def call_on_views(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """torch's CUDA tensors can be read through cached views, and so be planned for too."""

@@ -29,7 +29,7 @@ from cubepy import (
     u32,
 )
 from cubepy.errors import ArgumentIndexError, ArgumentTypeError
-from cubepy.kernels.calls import COMPLEX, FACTORS, FLOATS, INTEGERS, Call, is_cpu, reshaped, view
+from cubepy.kernels.calls import COMPLEX, FACTORS, FLOATS, Call, is_cpu, reshaped, view
 from cubepy.kernels.lines import launcher, rounded_up, tile_items, unchecked
 from cubepy.kernels.plans import launch, library_function, scratch, unrepeatable
 from cubepy.kernels.scans import scan_lines
@@ -70,8 +70,7 @@ def take(x: Any, indices: Any, axis: int | None = None, *, out: Any = None) -> T
     call = Call("take", out, x=x, indices=indices)
     x, indices = call.inputs
     call.require("x", x.dtype, FACTORS | COMPLEX)
-    if indices.size:  # an empty list becomes an array of floats
-        call.require("indices", indices.dtype, INTEGERS)
+    indices = call.integers("indices", indices)
     if axis is None or not x.ndim:
         x = reshaped(contiguous(x), (x.size,))
     axis = call.axis(0 if axis is None else axis, x.ndim)
@@ -229,11 +228,13 @@ def topk(x: Any, k: int, axis: int = -1, *, out: Any = None) -> tuple[Tensor[Any
 
     The greatest comes first, NaN is greater than any number, and equal items keep their order.
     """
-    first = Call("topk", None, x=x)
     if out is not None and not (isinstance(out, tuple | list) and len(out) == 2):
-        raise first.refuse("out must be a pair: the values and the places", ArgumentTypeError)
+        raise ArgumentTypeError("topk: out must be a pair: the values and the places")
+    outs = out or (None, None)
+    client = next((part.client for part in outs if isinstance(part, Tensor)), None)
+    first = Call("topk", None, client, x=x)
     (x,) = first.inputs
-    calls = [Call("topk", part, x=x) for part in out or (None, None)]
+    calls = [Call("topk", part, x=x) for part in outs]
     first.require("x", x.dtype)
     axis, k = first.axis(axis, x.ndim), first.integer("k", k)
     if k > x.shape[axis]:

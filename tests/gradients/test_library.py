@@ -151,6 +151,58 @@ def test_a_16_bit_layer_with_quantised_weights(client):
     np.testing.assert_allclose(found.numpy(), slopes @ matrix, atol=5e-3)
 
 
+@pytest.mark.only("debug")
+def test_an_activation_is_differentiated_as_it_was_when_called(client):
+    x, w, on_host = client.array([1, -2], "f4"), np.eye(2, dtype="f4"), np.empty(2, "f4")
+
+    def sloped(value):
+        return value * slope
+
+    with Tape() as tape:
+        slope = 2
+        kernels.linear(x, w, activation=sloped, residual=x, out=x)
+        slope = 5
+        kernels.linear(x, w, activation=sloped, out=on_host)
+    assert on_host.tolist() == [15, -30]
+    assert tape.gradient(on_host, [x], np.ones(2, "f4"))[0].tolist() == [15, 15]
+
+
+@pytest.mark.only("cpu")
+@pytest.mark.large
+def test_autograd_follows_a_layer_into_its_residual(client):
+    x = torch.tensor([0.5, -2], requires_grad=True)
+    total = x * 1
+    kernels.linear(x, torch.eye(2), activation=squash, residual=total, out=total).sum().backward()
+    np.testing.assert_allclose(x.grad, 1 + (1 - np.tanh([0.5 / 4, -2 / 4]) ** 2) / 4, 1e-6)
+
+
+@pytest.mark.only("debug", "cuda")
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_norms_of_huge_tiny_and_constant_rows(client, name):
+    rows = floats(5, 12) * [[1e25], [1e-30], [0], [0.1], [0]] + [[0], [0], [12345.6], [1e6], [0]]
+    x, seed = client.array(rows, "f4"), weights(rows.shape)
+    with Tape() as tape:
+        y = getattr(kernels, name)(x, eps=1e-5)
+    found = tape.gradient(y, [x], seed)[0].numpy()
+    leaf = torch.tensor(x.numpy(), dtype=torch.float64, requires_grad=True)
+    getattr(functional, name)(leaf, (12,), eps=1e-5).backward(torch.tensor(seed))
+    sizes = abs(leaf.grad.numpy()).max(1, keepdims=True)
+    np.testing.assert_allclose(found / sizes, leaf.grad.numpy() / sizes, atol=2e-6)
+
+
+@pytest.mark.large
+@pytest.mark.only("debug")
+def test_attention_and_sparse_products_of_nothing(client):
+    q, v, mask = client.ones((1, 1, 1, 0)), client.ones((1, 1, 1, 2)), client.zeros(1)
+    with Tape() as tape:
+        kernels.attention(q, q, v, mask=mask, window=10**30, out=(y := client.empty(v.shape)))
+        z = kernels.attention(v, v, v, pages=[[]])
+        sums = kernels.csr_matvec([0, 0], [], q.reshape(0), mask)
+    for target, source, slope in (y, v, 1), (y, mask, 0), (z, v, 0), (sums, mask, 0):
+        found = tape.gradient(target, [source, mask], np.ones(target.shape, "f4"))[0]
+        assert (found.numpy() == slope).all()
+
+
 @cube(launch=True)
 def squared_distances(out: Tensor[f32], points: Tensor[f32], grid: kernels.HashGrid):
     i = ABSOLUTE_POS

@@ -107,6 +107,29 @@ def test_a_graph_can_record_calls(client, thorough):
         assert_same(counts, np.histogram(data * scale, 4, (-1, 1))[0])
 
 
+@pytest.mark.only("debug")
+def test_a_graph_refuses_host_arrays_that_a_replay_would_not_see(client):
+    x, on_host = client.array([5, 6, 7], "f4"), np.zeros(3, "f4")
+    with client.graph() as graph:
+        with pytest.raises(cubepy.LaunchError, match="softmax: x, an array on the host,"):
+            kernels.softmax(on_host, out=x)
+        with pytest.raises(cubepy.LaunchError, match="softmax: out, an array on the host,"):
+            kernels.softmax(x, out=on_host)
+        with cubepy.Tape(), pytest.raises(cubepy.LaunchError, match="take: indices, an array"):
+            kernels.take(x, np.array([0]))
+        taken = kernels.take(x, [2, 0])
+    graph.replay()
+    assert taken.tolist() == [7, 5]
+
+
+@pytest.mark.only("debug")
+def test_an_empty_list_may_stand_for_integers(client):
+    q = client.ones((1, 1, 1, 2))
+    assert kernels.attention(q, q, q, pages=[[]]).tolist() == [[[[0, 0]]]]
+    assert kernels.attention(q[:0], q[:0], q[:0], lengths=[]).shape == (0, 1, 1, 2)
+    assert kernels.grouped_matmul(q[0, 0], client.ones((0, 2, 1)), []).tolist() == [[0]]
+
+
 X = np.ones((2, 3), np.float32)
 Q = X[None, None]
 MISTAKES = [
@@ -118,6 +141,8 @@ MISTAKES = [
     (lambda: kernels.sort(X, descending="yes"), TypeError, "descending must be True or False"),
     (lambda: kernels.take(X, [0.5]), TypeError, "indices must have one of the types i8"),
     (lambda: kernels.take(X[:0], [0]), IndexError, "no items to take"),
+    (lambda: kernels.fftn(X, (0, 2)), ValueError, "each of s must be 1 or more"),
+    (lambda: kernels.fftn(X, axes=iter([0])), TypeError, "axes is a sequence of ints"),
     (lambda: kernels.topk(X, 4), ValueError, r"k is 4, but axis 1 of \(2, 3\)"),
     (lambda: kernels.topk(X, -1), ValueError, "k must be 0 or more"),
     (lambda: kernels.topk(X, 1.0), TypeError, "k must be an int"),

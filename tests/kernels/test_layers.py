@@ -25,10 +25,19 @@ def leaky(x):
     return x
 
 
+@cube
+def with_local_array(x):
+    """Tile kernels have none."""
+    options = cubepy.local(x.dtype, 2)
+    options[0], options[1] = x / 4, x
+    return options[int(x > 0)]
+
+
 IN_NUMPY = {
     None: lambda x: x,
     silu: lambda x: x / (1 + np.exp(-x)),
     leaky: lambda x: np.maximum(x, x / 4),
+    with_local_array: lambda x: np.maximum(x, x / 4),
 }
 
 
@@ -63,6 +72,8 @@ def test_linear(client):
         ((0, 3), 4, {}),
         ((9, 35), 37, {"activation": leaky}),
         ((1, 35), 37, {"activation": leaky}),
+        ((9, 35), 37, {"activation": with_local_array}),
+        ((1, 35), 37, {"activation": with_local_array}),
         ((9, 35), 37, {"dtype": BF16, "w_type": "i1"}),
         ((70, 80), 136, {"dtype": BF16, "w_type": "i1"}),
     ],
@@ -160,6 +171,11 @@ X = np.ones((2, 3), "f4")
         (lambda x: kernels.linear(x, x, residual=x), ValueError, "residual has the shape"),
         (lambda x: kernels.linear(x, x, activation="relu"), TypeError, "a @cube function"),
         (lambda x: kernels.linear(x, x, activation=divmod), cubepy.CompileError, "divmod"),
+        (
+            lambda x: kernels.linear(x, x, activation=lambda v: v - v.max()),
+            cubepy.CompileError,
+            "f32 has no attribute `max`",
+        ),
         (lambda x: kernels.linear([1, 2, 3], x), TypeError, "x must have one of the types"),
         (
             lambda x: kernels.matmul(x, x.T, dtype=cubepy.i32),

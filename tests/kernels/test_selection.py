@@ -97,10 +97,10 @@ def test_topk_of_a_long_row(client):
         check_topk(client, row, 100)
 
 
-@pytest.mark.only("cpu")
-def test_topk_fills_out(client):
+@pytest.mark.only("debug")
+def test_topk_fills_out_and_runs_where_that_is(client):
     out = np.empty(2, "f4"), client.zeros(4, np.int64)[::2]
-    assert kernels.topk(client.array([1, 3, 2], "f4"), 2, out=out)[1] is out[1]
+    assert kernels.topk(np.array([1, 3, 2], "f4"), 2, out=out)[1] is out[1]
     assert (out[0].tolist(), out[1].tolist()) == ([3, 2], [1, 2])
 
 
