@@ -255,13 +255,17 @@ def _from(x: Any, T: DType) -> Any:
 
 
 @routine("soft_cast", "iu")
-def _long_to_f32(x: Any, T: DType) -> Any:
-    """Bits that an f64 would round away are gathered in one first, so that it rounds once."""
-    low = x & 2047
-    is_long = (x >= 1 << 53) | (x < -(1 << 53))
-    return _to_f32(_from(select(is_long & (low != 0), x - low | 2048, x), T))
+def _long_to_f32(x: Any) -> Any:
+    """Converts the leading 32 bits. The last of them says whether any ones were shifted out."""
+    size = u64(select(x < 0, -x, x))
+    shift = 32 - leading_zeros(u32(size >> 32))
+    top = u32(_right(size, shift)) | u32(u32(size) << 32 - shift != 0)
+    return bitcast(f32, bitcast(u32, f32(top)) + (u32(shift) << 23) | u32(x < 0) << 31)
 
 
 @routine("soft_truncate", "f")
 def _f32_to_long(x: Any, R: DType) -> Any:
-    return _truncate(_from(x, f32), R)
+    bits = bitcast(u32, x)
+    leading, power = u64(bits << 8 | 1 << 31) << 32, i32(bits >> 23 & 255) - 127
+    size = select(power < 0, 0, _right(leading, 63 - power))
+    return R(select(x < 0, -size, size))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cubepy
-from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Tensor, cube, i32, i64, u64
+from cubepy import ABSOLUTE_POS, UNIT_POS, Array, Tensor, cube, f32, i32, i64, u64
 from tests.platforms import client_as
 from tests.tools import run
 from tests.web.client import web_client
@@ -34,6 +34,22 @@ def test_division(dtype):
     kernel.forall(len(a), client=client_as("direct3d"))(a, b, out)
     with np.errstate(over="ignore"):
         np.testing.assert_array_equal(out, [a // b, a % b])
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_conversions_to_f32_and_back(dtype):
+    @cube(launch=True)
+    def kernel(a: Array[cubepy.I], x: Array[f32], back: Array[cubepy.I]):
+        i = ABSOLUTE_POS
+        back[i], x[i] = cubepy.I(x[i]), a[i]
+
+    ties = [(2**24 + odd << n) + d for n in range(1, 40) for odd in (1, 3) for d in (-1, 0, 1)]
+    a = np.append(operands(dtype)[0], np.array(ties, np.uint64).view(dtype))
+    x = a.astype(np.float32) * np.float32(0.3)
+    found, back = x.copy(), np.zeros_like(a)
+    kernel.forall(len(a), client=client_as("direct3d"))(a, found, back)
+    np.testing.assert_array_equal(found, a.astype(np.float32))
+    np.testing.assert_array_equal(back, x.astype(dtype))
 
 
 def test_arguments_loops_tables_and_shared_memory():

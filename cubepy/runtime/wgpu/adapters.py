@@ -21,7 +21,7 @@ from cubepy.support.locks import new_lock
 _TYPES = ("DiscreteGPU", "IntegratedGPU", "VirtualGPU", "Unknown", "CPU")
 _BACKENDS = ("Vulkan", "Metal", "D3D12")  # through Vulkan, wgpu offers the most features
 _NVIDIA, _SWIFTSHADER = 0x10DE, 0x1AE0
-_LEAST_PLANE = 4  # WebGPU's
+LEAST_PLANE = 4  # WebGPU's
 _DEVICE_FILES = "/dev/dri/renderD*"
 _starting = new_lock()
 _VULKAN = (
@@ -174,7 +174,7 @@ def target_of(adapter: Any) -> Target:
         max_dim=tuple(limits[f"max-compute-workgroup-size-{axis}"] for axis in "xyz"),
         max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
-        least_plane=plane_size(adapter) or (_LEAST_PLANE if "planes" in features else 1),
+        least_plane=plane_size(adapter) or (LEAST_PLANE if "planes" in features else 1),
         loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
     )
     if target.loop_limit:
