@@ -33,6 +33,7 @@ from cubepy import (
 )
 
 MODEL = "openai-community/gpt2"
+END_OF_TEXT = 50256  # the token between one text and the next
 FORMATS = "f32", "f16", "Q8_0", "Q4_0", "Q4_K", "Q5_K", "Q6_K"
 
 
@@ -119,11 +120,11 @@ class GPT2:
 
     def generate(self, prompt: Sequence[int], count: int) -> Iterator[int]:
         """The `count` tokens after the prompt, each the likeliest."""
-        if count < 0 or not 0 < len(prompt) <= self.capacity + 1 - count:
-            raise ValueError(
-                f"the prompt needs a token, and the model takes {self.capacity} in all: "
-                f"it cannot add {count} to {len(prompt)}"
-            )
+        if not len(prompt):
+            raise ValueError("the prompt needs a token")
+        if not 0 <= count <= self.capacity + 1 - len(prompt):  # the last token is never an input
+            most = f"the model reads {self.capacity} at most"
+            raise ValueError(f"cannot add {count} tokens to {len(prompt)}: {most}")
         length, token = self.client.array([len(prompt)], i64), self.client.empty(1, i64)
         kernels.argmax(self.logits(self.client.array(prompt, i64), length), 1, out=token)
         with self.client.graph() as next_token:
@@ -144,17 +145,14 @@ def download(model: str = MODEL) -> tuple[dict[str, Any], int, Any]:
     config = json.loads(Path(hf_hub_download(model, "config.json")).read_text())
     weights = load_file(hf_hub_download(model, "model.safetensors"))
     weights = {name.removeprefix("transformer."): array for name, array in weights.items()}
-    return (
-        weights,
-        config["n_head"],
-        Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile(),
-    )
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json")).compile()
+    return weights, config["n_head"], tokenizer
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Generates text with GPT-2.")
     parser.add_argument("prompt", nargs="?", default="The meaning of life is")
-    parser.add_argument("--tokens", type=int, default=40, help="how many to add")
+    parser.add_argument("--tokens", type=int, default=40, help="the most to add")
     parser.add_argument("--format", choices=FORMATS, default="f32", help="of the weights")
     parser.add_argument("--device", help="a client's name, such as cpu or cuda")
     options = parser.parse_args()
@@ -164,9 +162,12 @@ def main() -> None:
         parser.error(str(error))
     weights, heads, tokenizer = download()
     model = GPT2(client, weights, heads, options.format)
-    prompt, tokens, times = tokenizer.encode(options.prompt).ids, [], []
+    text = options.prompt.encode(errors="replace").decode()  # a command line may hold any bytes
+    prompt, tokens, times = tokenizer.encode(text).ids or [END_OF_TEXT], [], []
     try:
         for token in model.generate(prompt, options.tokens):
+            if token == END_OF_TEXT:
+                break
             tokens.append(token)
             times.append(time.perf_counter())
     except ValueError as error:

@@ -76,5 +76,5 @@ def test_each_format_to_the_last_position(client, format, slack):
 @pytest.mark.only("cpu")
 def test_a_text_that_is_too_long_is_refused(client):
     model = example["GPT2"](client, random_weights(), HEADS, "f32")
-    with pytest.raises(ValueError, match="takes 12 in all: it cannot add 9 to 5"):
+    with pytest.raises(ValueError, match="cannot add 9 tokens to 5: the model reads 12 at most"):
         next(model.generate([1] * 5, 9))
