@@ -80,7 +80,9 @@ class GPT2:
             is_layer = array.ndim == 2 and name.startswith("h.")
             tensor = client.array(array.T if is_layer else array, self.dtype)
             is_quantised = format.startswith("Q") and (is_layer or name == "wte.weight")
-            self.weights[name] = kernels.quantize(tensor, format) if is_quantised else tensor
+            # The embeddings also give the logits, and with fewer bits the text falls apart.
+            own_format = format if is_layer else "Q8_0"
+            self.weights[name] = kernels.quantize(tensor, own_format) if is_quantised else tensor
         self.capacity, self.width = weights["wpe.weight"].shape
         layers = sum(name.endswith("ln_1.weight") for name in weights)
         shape = 1, heads, self.capacity, self.width // heads
