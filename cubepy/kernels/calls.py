@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from cubepy.errors import ArgumentTypeError, ArgumentValueError, LaunchError
+from cubepy.errors import ArgumentTypeError, ArgumentValueError, DeviceError, LaunchError
 from cubepy.ir import types
 from cubepy.ir.types import TYPES
 from cubepy.kernels.plans import assign, scratch, unrepeatable
@@ -141,9 +141,17 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def constant_table(client: Client, items: NDArray) -> Tensor[Any]:
     """A tensor for later calls to share. It is filled now, even while a graph is being recorded."""
+
+    def filled() -> Tensor[Any]:
+        table = client._staged(items)
+        if client._is_capturing(client._current.get()):  # its stream cannot wait for another
+            waiting.finish(client._internal)
+            table._memory.writer = None
+        return table
+
     token = operator_context.current.set(None)  # it must outlive any operator of torch's
     try:
-        return client._staged(items)
+        return client._outside_capture(filled)
     finally:
         operator_context.current.reset(token)
 
@@ -290,6 +298,12 @@ class Call:
         if (passing := borrowed_view(x)) is not None:
             self._lender = x if is_out else None
             return passing
+        if operator_context.current.get() is None and pytorch.is_being_captured(x):
+            raise DeviceError(
+                f"{self.function}: torch.cuda.graph cannot capture a library call on its own. Make "
+                "the call in a cubepy.torch.custom_op, which uses torch's stream and allocator, or "
+                "record it with client.graph()"
+            )
         try:
             if not is_out and isinstance(x, _LITERALS):
                 x = host_array(x, None)

@@ -10,6 +10,7 @@ import pytest
 
 import cubepy
 from cubepy import ABSOLUTE_POS, Array, Comptime, F, Tensor, cube, tile
+from cubepy.kernels import fft_stages, fourier
 from tests.tools import python
 
 torch = pytest.importorskip("torch")
@@ -249,6 +250,29 @@ def test_cuda_graph_capture(client, device):
         graph.replay()
         torch.testing.assert_close(y, expected_swish(x, 1.0) + 2 * x)
     assert not np.any(client.read(*bystanders))
+
+
+def test_library_calls_are_captured_only_in_an_operator(client, device):
+    if device.type != "cuda":
+        pytest.skip("torch captures graphs only on CUDA")
+
+    @custom_op("tests::spectrum")
+    def spectrum(x: torch.Tensor) -> torch.Tensor:
+        return cubepy.kernels.fft(cubepy.kernels.softmax(x))
+
+    x, graph = torch.zeros(3, 19, device=device), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        with pytest.raises(cubepy.DeviceError, match="softmax: torch.cuda.graph cannot capture"):
+            cubepy.kernels.softmax(x, out=x)
+        y = spectrum(x)  # its tables are made here
+    fourier._chirps.cache_clear()
+    fft_stages._table.cache_clear()
+    bystanders = [client.zeros(100) for _ in range(20)]
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(y, torch.fft.fft(x.softmax(1)))
+    del bystanders
 
 
 def test_an_operator_is_in_order_with_torchs_stream(client, device):

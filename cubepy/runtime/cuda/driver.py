@@ -157,8 +157,7 @@ def failure(code: int, doing: str) -> CubeError:
     if "STREAM_CAPTURE" in name:
         return DeviceError(
             f"{message}; a stream is being captured into a graph, as by torch.cuda.graph, and this "
-            "work cannot be part of it. A library call that allocates memory cannot: record it "
-            "with client.graph(), or make it outside the capture"
+            "work cannot be part of it: do it in a cubepy.torch.custom_op, or outside the capture"
         )
     if code == _NOT_SUPPORTED:
         return FeatureNotSupported(message, doing)

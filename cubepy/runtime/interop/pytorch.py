@@ -29,6 +29,13 @@ def is_torch(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_being_captured(x: Any) -> bool:
+    """Whether it is one of torch's CUDA tensors, and torch's work now goes into a CUDA graph."""
+    return bool(
+        is_torch(x) and x.is_cuda and sys.modules["torch"].cuda.is_current_stream_capturing()
+    )
+
+
 @functools.cache
 def torch_streams() -> Callable[[int], int]:
     """A function from a GPU's index to the `CUstream` that torch is using on it."""
