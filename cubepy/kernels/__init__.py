@@ -13,6 +13,7 @@ from cubepy.kernels.hash_grid import HashGrid
 from cubepy.kernels.linear import linear
 from cubepy.kernels.matmul import matmul
 from cubepy.kernels.matrix_vector import matvec
+from cubepy.kernels.nonzero import flatnonzero
 from cubepy.kernels.normalisation import layer_norm, rms_norm, softmax
 from cubepy.kernels.quantization import Quantized, dequantize, quantize
 from cubepy.kernels.random_numbers import (
@@ -23,9 +24,10 @@ from cubepy.kernels.random_numbers import (
 )
 from cubepy.kernels.reductions import argmax, argmin, max, min, sum
 from cubepy.kernels.scans import cumsum
-from cubepy.kernels.selection import flatnonzero, take, topk
+from cubepy.kernels.selection import take
 from cubepy.kernels.sorting import argsort, sort
 from cubepy.kernels.sparse import csr_matvec
+from cubepy.kernels.top_k import topk
 from cubepy.kernels.transposition import transpose
 
 __all__ = [

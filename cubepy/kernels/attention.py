@@ -84,7 +84,7 @@ def checked_visibility(call: Call, causal: Any, window: Any) -> Visibility:
 
 def is_dense(q: Tensor[Any], k: Tensor[Any], visible: Visibility) -> bool:
     """Whether there are many queries, and each sees a run of one key or more from the first."""
-    is_plain = all(x is None for x in visible[2:]) and not has_few_queries(q)
+    is_plain = not (visible.hides_more_than_causal or has_few_queries(q))
     return is_plain and (visible.causal != "end" or q.shape[2] <= k.shape[2])
 
 

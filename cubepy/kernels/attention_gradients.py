@@ -74,9 +74,9 @@ def _hidden(scores: Any, visible: Any, query: int, key: int, length: int) -> Any
 
 
 @tile.kernel(fast_math=True)
-def _of_queries(
+def _query_gradients(
     dq: Tensor[F],
-    rows_of: Tensor[Any],
+    statistics: Tensor[Any],
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
@@ -86,7 +86,7 @@ def _of_queries(
     scale: float,
     sizes: Comptime[_Sizes],
 ) -> None:
-    """`rows_of` gets the log of each query's normaliser, in two terms, and its delta."""
+    """`statistics` gets the log of each query's normaliser, in two terms, and its delta."""
     (rows, step, width, value_width, _), dtype = sizes, working_type(q.dtype)
     row, head, item = tile.count(0) - 1 - tile.index(0), tile.index(1), tile.index(2)
     length, (power, logarithm, factor) = length_of(visible, item, k.shape[2]), _base(visible)
@@ -122,7 +122,7 @@ def _of_queries(
     for n, numbers in enumerate(
         [tile.where(is_empty, 0, peak), tile.where(is_empty, 0, logarithm(total)), delta]
     ):
-        tile.store(rows_of[n, item, head], row, numbers.reshape(rows))
+        tile.store(statistics[n, item, head], row, numbers.reshape(rows))
 
 
 @cube
@@ -138,10 +138,10 @@ def _queries_that_see(visible: Any, first: int, last: int, length: int) -> tuple
 
 
 @tile.kernel(fast_math=True)
-def _of_keys(
+def _key_gradients(
     dk: Tensor[F],
     dv: Tensor[F],
-    rows_of: Tensor[Any],
+    statistics: Tensor[Any],
     q: Tensor[F],
     k: Tensor[F],
     v: Tensor[F],
@@ -152,19 +152,15 @@ def _of_keys(
 ) -> None:
     """Its scores are transposed, with a row for each key. Queries past the end have zero seeds."""
     (rows, step, width, value_width, _), dtype = sizes, working_type(q.dtype)
-    row, key_head, item, group = (
-        tile.index(0),
-        tile.index(1),
-        tile.index(2),
-        q.shape[1] // k.shape[1],
-    )
+    row, key_head, item = tile.index(0), tile.index(1), tile.index(2)
+    group = q.shape[1] // k.shape[1]
     length, (power, _, factor) = length_of(visible, item, k.shape[2]), _base(visible)
     keys, values = _keys_and_values(k, v, visible, item, key_head, length)
     keys = tile.load(keys, (row, 0), (rows, width))
     values = tile.load(values, (row, 0), (rows, value_width))
     start, end = _queries_that_see(visible, row * rows, (row + 1) * rows - 1, length)
     first, zeros = start // step, tile.zeros((rows, step), dtype)
-    of_keys, of_values = tile.zeros(keys.shape, dtype), tile.zeros(values.shape, dtype)
+    d_keys, d_values = tile.zeros(keys.shape, dtype), tile.zeros(values.shape, dtype)
     for head in range(key_head * group, (key_head + 1) * group):
         for block in range(first, (end + step - 1) // step):
             queries = tile.load(q[item, head], (block, 0), (step, width))
@@ -177,13 +173,13 @@ def _of_keys(
             if sizes.hides_keys:
                 scores = _hidden(scores.T, visible, block * step, row * rows, length).T
             for n in unroll(range(1 + (visible.mask is not None))):
-                scores = scores - tile.load(rows_of[n, item, head], block, step)
+                scores = scores - tile.load(statistics[n, item, head], block, step)
             weights = power(scores)
-            of_values = tile.mma(weights.astype(F), seeds, of_values)
-            delta = tile.load(rows_of[2, item, head], block, step)
-            of_keys = tile.mma((weights * (d_weights - delta)).astype(F), queries, of_keys)
-    tile.store(dk[item, key_head], (row, 0), (of_keys * scale).astype(F))
-    tile.store(dv[item, key_head], (row, 0), of_values.astype(F))
+            d_values = tile.mma(weights.astype(F), seeds, d_values)
+            delta = tile.load(statistics[2, item, head], block, step)
+            d_keys = tile.mma((weights * (d_weights - delta)).astype(F), queries, d_keys)
+    tile.store(dk[item, key_head], (row, 0), (d_keys * scale).astype(F))
+    tile.store(dv[item, key_head], (row, 0), d_values.astype(F))
 
 
 def is_fused(q: Any, v: Any, pages: Any = None) -> bool:
@@ -214,20 +210,18 @@ def attention_backward(
         return tuple(zeroed(client, x.shape, x.dtype) for x in (q, k, v))
     (batch, heads, length, _), seed = q.shape, contiguous(seed)
     dq, dk, dv = (scratch(client, x.shape, x.dtype) for x in (q, k, v))
-    rows_of = scratch(client, (3, batch, heads, round_up(length, 4)), working_type(q.dtype))
+    statistics = scratch(client, (3, batch, heads, round_up(length, 4)), working_type(q.dtype))
     with_tma = uses_tma(q, k, v, seed)
     widths = [round_up(x.shape[3] or 1, 16) for x in (q, v)]
     rows, step = tilings.attention_tiling(client, q.dtype, 2 * max(widths))
     if runs_shaders(client) or q.dtype.itemsize > 4:  # shared memory may be as little as 16 KiB
         rows, step = (rows, step) if max(widths) * q.dtype.itemsize <= 128 else (16, 16)
     tiles = _ON_WARPGROUPS if with_tma else [(rows, step)] * 2
-    hides = bool(visible.causal or k.shape[2] % tiles[0][1]) or any(
-        x is not None for x in visible[2:]
-    )
+    hides = bool(visible.causal or k.shape[2] % tiles[0][1]) or visible.hides_more_than_causal
     first, second = (_Sizes(*shape, widths[0], widths[1], hides) for shape in tiles)
-    start = launcher(_of_queries, (ceil_div(length, first.rows), heads, batch))
-    launch(start, dq, rows_of, q, k, v, result, seed, visible, scale, first)
-    start = launcher(_of_keys, (ceil_div(k.shape[2], second.rows), k.shape[1], batch))
-    launch(start, dk, dv, rows_of, q, k, v, seed, visible, scale, second)
+    start = launcher(_query_gradients, (ceil_div(length, first.rows), heads, batch))
+    launch(start, dq, statistics, q, k, v, result, seed, visible, scale, first)
+    start = launcher(_key_gradients, (ceil_div(k.shape[2], second.rows), k.shape[1], batch))
+    launch(start, dk, dv, statistics, q, k, v, seed, visible, scale, second)
     call.wait_if_needed()
     return dq, dk, dv

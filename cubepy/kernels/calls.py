@@ -57,6 +57,7 @@ class Types(Collection[DType]):
         return Types(self._items | other._items)
 
 
+INDEX = np.dtype(np.int64)  # the type of places in a result
 BOOLS = Types([types.BOOL])
 COMPLEX = Types([types.c64, types.c128])
 INTEGERS = Types(item for item in TYPES.values() if item.is_integer)
@@ -67,7 +68,7 @@ EVERY_TYPE = BOOLS | INTEGERS | FLOATS
 FACTORS, FLOAT_FACTORS = EVERY_TYPE | BYTE_FLOATS, FLOATS | BYTE_FLOATS
 # The arguments that may be None.
 _OPTIONAL = ("out", "weight", "bias", "residual", "scale", "mask", "lengths", "pages")
-_LITERALS = list | tuple | range | int | float | np.generic
+_LITERALS = (list, tuple, range, int, float, np.generic)
 
 
 def working_type(spelling: Any) -> DType:

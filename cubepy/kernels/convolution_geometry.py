@@ -24,10 +24,23 @@ class Axis(NamedTuple):
     padding: int  # before the input
     dilation: int
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each result comes from the input at its own place alone."""
+        return (self.results, self.taps, self.stride, self.padding) == (self.size, 1, 1, 0)
+
 
 def geometry_of(axes: list[Axis]) -> tuple[Axis, ...]:
     """Without the sizes, so that a new size of image compiles nothing."""
     return tuple(axis._replace(size=0, results=0) for axis in axes)
+
+
+def bias_by_groups(bias: Tensor[Any] | None, groups: int) -> Tensor[Any] | None:
+    """As (groups, outputs)."""
+    if bias is None:
+        return None
+    outputs, step = len(bias) // groups, bias.strides[0]
+    return view(bias, (groups, outputs), (outputs * step, step))
 
 
 @cube(launch_unchecked=True)

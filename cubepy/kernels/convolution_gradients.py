@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from cubepy import Tensor
-from cubepy.kernels.calls import Call, working_type
-from cubepy.kernels.convolution import axes_of, conv2d
+from cubepy.kernels.calls import working_type
+from cubepy.kernels.convolution import conv2d
 from cubepy.kernels.convolution_geometry import Axis
 from cubepy.kernels.matmul import matmul
 from cubepy.kernels.transposition import contiguous
@@ -30,48 +30,32 @@ def _under(axis: Axis, tap: int) -> slice:
     return slice(tap * axis.dilation, tap * axis.dilation + _span(axis), axis.stride)
 
 
-def of_input(
-    seeds: Tensor[Any],
-    x: Tensor[Any],
-    w: Tensor[Any],
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
+def input_gradient(
+    seeds: Tensor[Any], x: Tensor[Any], w: Tensor[Any], axes: list[Axis], groups: int
 ) -> Tensor[Any]:
     """The seeds, spread out by the stride, are convolved with the filter turned round."""
     if not x.size:
         return x.client.zeros(x.shape, x.dtype)
-    axes = axes_of(Call("conv2d", None, x=x), x, w, stride, padding, dilation)
     lengths = [_padded_length(axis) + (axis.taps - 1) * axis.dilation for axis in axes]
     spread = x.client.zeros((len(x), *lengths, len(w)), x.dtype).transpose(0, 3, 1, 2)
     spread[:, :, *(_under(axis, axis.taps - 1) for axis in axes)] = seeds
     turned = w.reshape(groups, len(w) // groups, *w.shape[1:]).transpose(0, 2, 1, 3, 4)
     turned = turned[..., ::-1, ::-1].reshape(x.shape[1], len(w) // groups, *w.shape[2:])
-    found: Tensor[Any] = conv2d(spread, turned, dilation=dilation, groups=groups)[
-        :, :, *map(_inside, axes)
-    ]
+    padded = conv2d(spread, turned, dilation=tuple(axis.dilation for axis in axes), groups=groups)
+    found: Tensor[Any] = padded[:, :, *map(_inside, axes)]
     return found
 
 
-def of_filter(
-    seeds: Tensor[Any],
-    x: Tensor[Any],
-    w: Tensor[Any],
-    stride: Any,
-    padding: Any,
-    dilation: Any,
-    groups: int,
+def filter_gradient(
+    seeds: Tensor[Any], x: Tensor[Any], w: Tensor[Any], axes: list[Axis], groups: int
 ) -> Tensor[Any]:
     """For each tap, a product that sums over the pixels of all images. It has 32 bits or more."""
-    down, across = axes = axes_of(Call("conv2d", None, x=x), x, w, stride, padding, dilation)
+    down, across = axes
     (outputs, channels, *taps), dtype = w.shape, working_type(w.dtype)
     padded = x.client.zeros((len(x), *map(_padded_length, axes), x.shape[1]), x.dtype)
     padded[:, *map(_inside, axes)] = x.transpose(0, 2, 3, 1)
-    pixels, found = (
-        len(x) * down.results * across.results,
-        x.client.empty((*taps, outputs, channels), dtype),
-    )
+    pixels = len(x) * down.results * across.results
+    found = x.client.empty((*taps, outputs, channels), dtype)
     left = contiguous(seeds.transpose(0, 2, 3, 1)).reshape(pixels, groups, outputs // groups)
     for r in range(down.taps):
         for s in range(across.taps):

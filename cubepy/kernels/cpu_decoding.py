@@ -61,7 +61,7 @@ def _check(k: Tensor[Any], visible: Visibility) -> None:
         first = max(keys_seen(visible, 0, length)[0], 0) // page
         end = keys_seen(visible, visible.queries - 1, length)[1]
         for number in visible.pages[item, first : (max(end, 0) + page - 1) // page]:
-            k[number]  # an index out of bounds is a fault
+            k[number]  # a fault here: `pages` names no page of the pool
 
 
 @cube(launch_unchecked=True, fast_math=True)

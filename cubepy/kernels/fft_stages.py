@@ -37,9 +37,9 @@ from cubepy import (
 )
 from cubepy.kernels.butterflies import least_factor, scaled, transformed
 from cubepy.kernels.calls import DType, constant_table, is_cpu
-from cubepy.kernels.lines import Shape, rounded_up
+from cubepy.kernels.lines import Shape
 from cubepy.kernels.plans import kept, launch, scratch
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 GREATEST_PRIME = 13  # that has a butterfly of its own
 
@@ -62,8 +62,8 @@ class Ends(NamedTuple):
 class _Stage(NamedTuple):
     dtype: DType
     radices: Shape
-    rest: int
-    done: int
+    rest: int  # the product of the lines' lengths in later stages
+    done: int  # and in earlier ones
     pads: bool  # the input is shorter than the transform
     cuts: bool  # the output is
     lines: int  # in a cube; 0 if each unit takes a line
@@ -109,10 +109,10 @@ def _line(x: Any, number: int, stage: Any) -> tuple[Any, int, int]:
 def _offset(butterfly: Any, number: int, stage: Any) -> Any:
     """Where a butterfly's first item is kept. Its number counts the other passes' digits."""
     last = len(stage.radices) - 1
+    # The last pass takes the digits in the other order, which undoes their reversal.
+    digits = range(last) if number == last else [n for n in range(last, -1, -1) if n != number]
     offset = 0
-    for n in unroll(
-        range(last) if number == last else [n for n in range(last, -1, -1) if n != number]
-    ):
+    for n in unroll(digits):
         offset += butterfly % stage.radices[n] * stage.pitches[1 + n]
         butterfly //= stage.radices[n]
     return offset
@@ -123,16 +123,11 @@ def _butterfly(b: Any, number: int, load: Any, keep: Any, twiddles: Any, stage: 
     """The `b`th of pass `number`. `load` and `keep` take an item's number and its place."""
     radices, start = stage.radices, _offset(b, number, stage)
     places = [start + t * stage.pitches[1 + number] for t in range(radices[number])]
-    first, later = (
-        sum(math.prod(radices[n:]) for n in range(number)),
-        math.prod(radices[number + 1 :]),
-    )
+    first = sum(math.prod(radices[n:]) for n in range(number))  # of this pass's twiddles
+    later = math.prod(radices[number + 1 :])
     for u, value in enumerate(transformed([load(t, at) for t, at in enumerate(places)])):
-        keep(
-            u,
-            places[u],
-            value * twiddles[first + u * later + b % later] if u and later > 1 else value,
-        )
+        turned = value * twiddles[first + u * later + b % later] if u and later > 1 else value
+        keep(u, places[u], turned)
 
 
 @cube
@@ -261,14 +256,14 @@ def _shared_bytes(client: Client) -> int:
 def _lengths(client: Client, dtype: DType, n: int, count: int, is_across: bool) -> list[int]:
     """That of each stage's lines. `count` is the number of sequences."""
     if is_cpu(client):
-        return _even_factors(
-            n, n if count >= 8 and n * dtype.itemsize <= _LOCAL_BYTES else 256 if n > 256 else 64
-        )
+        if count >= 8 and n * dtype.itemsize <= _LOCAL_BYTES:  # whole sequences fill the lanes
+            return [n]
+        return _even_factors(n, 256 if n > 256 else 64)
     items = _shared_bytes(client) // dtype.itemsize * 4 // 5  # with room for the gaps
     return [n] if n <= items and not is_across else _even_factors(n, min(items // 8, 1024))
 
 
-def _cube(
+def _cube_layout(
     client: Client, dtype: DType, length: int, is_across: bool
 ) -> tuple[Shape, Shape, int, int]:
     """The radices, the pitches, the lines in a cube and the workers for each."""
@@ -279,10 +274,9 @@ def _cube(
     if pitches[0] * dtype.itemsize > _shared_bytes(client):
         pitches = _pitches(radices, False)
     workers = length // max(radices)
-    lines = max(rounded_up(_UNITS // workers + 1) // 2, 128 // dtype.itemsize * is_across, 1)
-    while lines > 1 and lines * pitches[0] * dtype.itemsize > _shared_bytes(client) // (
-        1 + (lines > 8)
-    ):
+    lines = max(next_power_of_two(_UNITS // workers + 1) // 2, 128 // dtype.itemsize * is_across, 1)
+    line_bytes, room = pitches[0] * dtype.itemsize, _shared_bytes(client)
+    while lines > 1 and lines * line_bytes > (room // 2 if lines > 8 else room):
         lines //= 2
     # Large cubes leave few registers to each unit.
     while lines * workers > min(most, 512):
@@ -333,7 +327,7 @@ def transform(out: Tensor[Any], x: Tensor[Any], n: int, dtype: DType, ends: Ends
         rest, is_first = n // done // length, done == 1
         target = out if rest == 1 else scratch(client, (len(x), n, *x.shape[2:]), dtype)
         across = rest * done > 1 or _is_across(x), done > 1 or _is_across(target)
-        radices, pitches, lines, workers = _cube(client, dtype, length, any(across))
+        radices, pitches, lines, workers = _cube_layout(client, dtype, length, any(across))
         size = lines * pitches[0] * dtype.itemsize
         is_dynamic = size > client.properties.max_shared_bytes
         pads, cuts = x.shape[1] < n or (is_first and ends.mirror is not None), target.shape[1] < n

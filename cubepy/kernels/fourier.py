@@ -18,9 +18,9 @@ from cubepy import Client, Tensor
 from cubepy.errors import ArgumentTypeError
 from cubepy.kernels.calls import COMPLEX, EVERY_TYPE, FLOATS, Call, DType, constant_table, view
 from cubepy.kernels.fft_stages import Ends, prime_factors, transform, turns
-from cubepy.kernels.lines import rounded_up
 from cubepy.kernels.plans import assign, kept, library_function, scratch
 from cubepy.kernels.transposition import around
+from cubepy.support.arithmetic import next_power_of_two
 
 _POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}  # of 1 / n, going forward
 
@@ -28,7 +28,7 @@ _POWERS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}  # of 1 / n
 @functools.lru_cache(8)
 def _chirps(client: Client, dtype: DType, n: int) -> list[Tensor[Any]]:
     """The factors before the convolution, within it, and after it."""
-    size, chirp = rounded_up(2 * n - 1), turns(np.arange(n, dtype=np.uint64) ** 2, 2 * n)
+    size, chirp = next_power_of_two(2 * n - 1), turns(np.arange(n, dtype=np.uint64) ** 2, 2 * n)
     response = np.zeros(size, complex)
     response[:n], response[:-n:-1] = chirp.conj(), chirp[1:].conj()
     tables = chirp, np.fft.fft(response) / size, chirp.conj()

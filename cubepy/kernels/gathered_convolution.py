@@ -16,14 +16,14 @@ from cubepy.kernels.convolution_geometry import (
     CHANNELS_LAST,
     FEW_CHANNELS,
     Axis,
+    bias_by_groups,
     filter_by_taps,
     geometry_of,
 )
-from cubepy.kernels.lines import rounded_up
 from cubepy.kernels.plans import launch, scratch
 from cubepy.kernels.transposition import permuted
 from cubepy.kernels.warpgroup_tilings import has_warpgroups, suits_tma
-from cubepy.support.arithmetic import ceil_div, round_up
+from cubepy.support.arithmetic import ceil_div, next_power_of_two, round_up
 
 _PIECE = 8  # items in 16 bytes
 _MOST_ITEMS = 2 * 10**9  # of the padded input, since the kernel counts in 32 bits
@@ -31,7 +31,7 @@ _PADDING_TILE = 4, 256
 
 
 @tile.kernel(launch_unchecked=True)
-def _multiply(
+def _multiply_gathered(
     out: Tensor[F],
     x: Tensor[F],
     w: Tensor[F],
@@ -41,35 +41,36 @@ def _multiply(
     tiling: Comptime[tuple[int, int, int]],
     steps: Comptime[int],
 ) -> None:
-    """`x` is (groups, images, height, width, channels), and `w` (groups, taps, outputs, channels).
+    """An instance takes a tile of pixels and of outputs, and each tap in `steps` steps.
 
+    `x` is (groups, images, height, width, channels), `w` is (groups, taps, outputs, channels), and
     `out` is (groups, pixels, outputs). An image has `results` pixels, down and across.
     """
-    (rows, columns, step), (down, across) = tiling, axes
-    j, i, group = tile.index(0), tile.index(1), tile.index(2)
-    rest, column = divmod(u32(i * rows) + tile.arange(rows, u32)[:, None], u32(results[1]))
+    (pixels, outputs, channels), (down, across) = tiling, axes
+    output_tile, pixel_tile, group = tile.index(0), tile.index(1), tile.index(2)
+    pixel = u32(pixel_tile * pixels) + tile.arange(pixels, u32)[:, None]
+    rest, column = divmod(pixel, u32(results[1]))
     image, row = divmod(rest, u32(results[0]))
     top = row.astype(i32) * down.stride - down.padding
     left = column.astype(i32) * across.stride - across.padding
-    acc = tile.zeros((rows, columns), f32)
+    acc = tile.zeros((pixels, outputs), f32)
     for n in range(w.shape[1] * steps):
-        tap, k = divmod(n, steps)
+        tap, step = divmod(n, steps)
         r, s = divmod(tap, across.taps)
         place = image.astype(i32), top + r * down.dilation, left + s * across.dilation
-        pixels = tile.gather(x[group], (*place, k * step + tile.arange(step)))
-        acc = tile.mma(pixels, tile.load(w[group, tap], (j, k), (columns, step)).T, acc)
+        inputs = tile.gather(x[group], (*place, step * channels + tile.arange(channels)))
+        weights = tile.load(w[group, tap], (output_tile, step), (outputs, channels))
+        acc = tile.mma(inputs, weights.T, acc)
     if bias is not None:
-        acc += tile.load(bias[group], j, columns).astype(f32)
-    tile.store(out[group], (i, j), acc.astype(F))
+        acc += tile.load(bias[group], output_tile, outputs).astype(f32)
+    tile.store(out[group], (pixel_tile, output_tile), acc.astype(F))
 
 
 @tile.kernel(launch_unchecked=True)
 def _pad_pixels(out: Tensor[F], x: Tensor[F], padding: int, channels: Comptime[int]) -> None:
     """`out` is (images, height, columns * channels), with `padding` columns of zeros first."""
-    (rows, length), (image, i) = (
-        _PADDING_TILE,
-        divmod(tile.index(0), tile.num_tiles(x, 2, _PADDING_TILE[0])),
-    )
+    rows, length = _PADDING_TILE
+    image, i = divmod(tile.index(0), tile.num_tiles(x, 2, rows))
     row = i * rows + tile.arange(rows)[:, None]
     for j in range(tile.num_tiles(out, 2, length)):
         column, channel = divmod(j * length + tile.arange(length), channels)
@@ -133,12 +134,11 @@ def by_gathers(
         x = view(x, (groups, *x.shape[:3], channels), (channels, *x.strides))
         w = filter_by_taps(w, groups, 1)
     out = view(out, (groups, pixels, outputs), (outputs, groups * outputs, 1))
-    if bias is not None:
-        bias = view(bias, (groups, outputs), (outputs * bias.strides[0], bias.strides[0]))
-    step = min(max(rounded_up(w.shape[3]), 16), 64)
+    bias = bias_by_groups(bias, groups)
+    step = min(max(next_power_of_two(w.shape[3]), 16), 64)
     steps = ceil_div(w.shape[3], step)
     rows, columns = warpgroup_tilings.convolution_tiling(x.client, out.shape)
-    start = _multiply.configure(
+    start = _multiply_gathered.configure(
         (ceil_div(outputs, columns), ceil_div(pixels, rows), groups), checked=False
     )
     how = geometry_of([down, across]), (rows, columns, step), steps

@@ -18,9 +18,10 @@ from cubepy import ABSOLUTE_POS, Tape, Tensor, cube, kernels, ufunc
 from cubepy.gradients.calls import Rule
 from cubepy.kernels import plain_versions
 from cubepy.kernels.attention_gradients import attention_backward, is_fused
-from cubepy.kernels.calls import stretched
-from cubepy.kernels.convolution_gradients import of_filter, of_input
-from cubepy.kernels.plain_versions import around, widened
+from cubepy.kernels.calls import Call, stretched
+from cubepy.kernels.convolution import axes_of
+from cubepy.kernels.convolution_gradients import filter_gradient, input_gradient
+from cubepy.kernels.plain_versions import widened
 from cubepy.kernels.transposition import converted
 
 Gradients = dict[str, Tensor[Any]]
@@ -70,6 +71,14 @@ def _summed_to(x: Tensor[Any], shape: tuple[int, ...]) -> Tensor[Any]:
 def _flipped(x: Tensor[Any], axis: int) -> Tensor[Any]:
     flipped: Tensor[Any] = x[(slice(None),) * (axis % x.ndim) + (slice(None, None, -1),)]
     return flipped
+
+
+def _as_three_axes(x: Tensor[Any], axis: int | None) -> Tensor[Any]:
+    """Those before `axis`, it, and those after. With None, the middle one has all the items."""
+    if axis is None or not x.ndim:
+        return x.reshape(1, x.size, 1)
+    axis %= x.ndim
+    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
 
 
 @_rule("sum")
@@ -165,7 +174,7 @@ def _put_back(out: Tensor[G], places: Tensor[P], g: Tensor[G]) -> None:
 
 def _unpicked(g: Tensor[Any], places: Tensor[Any], x: Tensor[Any], axis: int | None) -> Gradients:
     out = g.client.zeros(x.shape, g.dtype)
-    _put_back.forall(g.size)(*(around(each, axis) for each in (out, places, g)))
+    _put_back.forall(g.size)(*(_as_three_axes(each, axis) for each in (out, places, g)))
     return {"x": out}
 
 
@@ -191,7 +200,7 @@ def _add_back(out: Tensor[G], indices: Tensor[P], g: Tensor[G]) -> None:
 
 @_rule("take", saved="indices")
 def _take(g: Tensor[Any], wanted: Names, x: Any, indices: Any, axis: Any, **_: Any) -> Gradients:
-    lines = around(out := g.client.zeros(x.shape, g.dtype), axis)
+    lines = _as_three_axes(out := g.client.zeros(x.shape, g.dtype), axis)
     if not isinstance(indices, Tensor):
         indices = g.client.array(indices)
     g = g.reshape(len(lines), indices.size, lines.shape[2])
@@ -252,7 +261,9 @@ def _doubled(z: Any) -> Any:
 @_rule("irfft")
 def _irfft(g: Any, wanted: Names, x: Any, axis: int, norm: Any, **_: Any) -> Gradients:
     found = kernels.rfft(g, None, axis, _OPPOSITE_NORMS[norm])
-    mirrored = around(found, axis)[:, 1 : (g.shape[axis] + 1) // 2]  # these stand for two each
+    mirrored = _as_three_axes(found, axis)[
+        :, 1 : (g.shape[axis] + 1) // 2
+    ]  # these stand for two each
     _doubled(mirrored, out=mirrored)
     return _fitted(found, x)
 
@@ -303,13 +314,15 @@ def _linear(g: Tensor[Any], wanted: Names, x: Any, w: Any, scale: Any, **given: 
 @_rule("conv2d", inputs="x w bias", saved="x w")
 def _conv2d(g: Tensor[Any], wanted: Names, x: Any, w: Any, **given: Any) -> Gradients:
     seeds, images = (g, x) if x.ndim == 4 else (g[None], x[None])
-    options = [given[name] for name in ("stride", "padding", "dilation", "groups")]
+    options = (given[name] for name in ("stride", "padding", "dilation"))
+    axes, groups = axes_of(Call("conv2d", None, x=x), images, w, *options), given["groups"]
     found = {"bias": kernels.sum(seeds, (0, 2, 3))} if "bias" in wanted else {}
     seeds = converted(seeds, x.dtype)
     if "x" in wanted:
-        found["x"] = converted(of_input(seeds, images, w, *options), g.dtype).reshape(x.shape)
+        of_images = input_gradient(seeds, images, w, axes, groups)
+        found["x"] = converted(of_images, g.dtype).reshape(x.shape)
     if "w" in wanted:
-        found["w"] = of_filter(seeds, images, w, *options)
+        found["w"] = filter_gradient(seeds, images, w, axes, groups)
     return found
 
 

@@ -54,7 +54,7 @@ def _assign_tiles(
 
 
 @tile.kernel
-def _multiply(
+def _multiply_groups(
     out: Tensor[Any],
     x: Tensor[Any],
     w: Tensor[Any],
@@ -114,6 +114,6 @@ def grouped_matmul(
     rows, columns, step = _tiling(x, w, factors)
     work = scratch(call.client, (ceil_div(len(x), rows) + len(w) + 1, 4), np.int64)
     launch(_assign_tiles.forall(len(work)), work, offsets, len(w), len(x), rows)
-    start = launcher(_multiply, (ceil_div(w.shape[2], columns), len(work)))
+    start = launcher(_multiply_groups, (ceil_div(w.shape[2], columns), len(work)))
     launch(start, result, x, w, work, (rows, columns, step, factors))
     return call.finish()

@@ -32,10 +32,10 @@ from cubepy import (
     vector,
 )
 from cubepy.kernels.calls import FLOATS, Call, reshaped, working_type
-from cubepy.kernels.lines import rounded_up
 from cubepy.kernels.plans import launch, scratch, zeroed
 from cubepy.kernels.scans import scan_lines
 from cubepy.kernels.sorting import argsort
+from cubepy.support.arithmetic import next_power_of_two
 from cubepy.support.untraced import untraced
 
 _MOST_POINTS = 1 << 30
@@ -162,7 +162,7 @@ def _build(grid: Any, points: Any, radius: Any) -> None:
     least, most = (math.sqrt(limit) for limit in (np.finfo(dtype).tiny, np.finfo(dtype).max))
     if not 2 * least <= (radius := call.number("radius", radius)) <= most / 2:
         raise call.refuse(f"radius must be from {2 * least:.1e} to {most / 2:.1e}, not {radius}")
-    size = max(rounded_up(count), _FEWEST_BUCKETS)
+    size = max(next_power_of_two(count), _FEWEST_BUCKETS)
     grid._radius, grid._dimensions = radius, dimensions
     grid._steps, grid._cells_in_one = _steps(size), 1 / (radius * _MARGIN)
     buckets = scratch(client, count, u32)

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from cubepy import Client, Tensor, cube, tile
 from cubepy.kernels.calls import is_cpu
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, ceil_log2, round_up
 
 Shape = tuple[int, ...]
 
@@ -50,12 +50,9 @@ def with_length(shape: Shape, length: int) -> Shape:
     return (shape[0], length, *shape[2:])
 
 
-def rounded_up(n: int, base: int = 2) -> int:
-    """The next power of `base`. Each tile shape is compiled anew, so there should be few."""
-    power = 1
-    while power < n:
-        power *= base
-    return power
+def next_power_of_four(n: int) -> int:
+    """For the side of a tile. Each shape of tile is compiled anew, so there should be few."""
+    return 1 << round_up(ceil_log2(n), 2)
 
 
 def tiles_in(shape: Shape, tile_shape: Shape) -> Shape:
@@ -70,7 +67,7 @@ def tile_items(client: Client) -> int:
 
 def tile_for_columns(shape: Shape, along: int, items: int) -> Shape:
     """A tile of about `items` items, of which `along` lie along each column."""
-    across = min(rounded_up(shape[2], 4), max(items // along, 1))
+    across = min(next_power_of_four(shape[2]), max(items // along, 1))
     return (max(items // (along * across), 1), along, across)
 
 
@@ -78,8 +75,8 @@ def tile_for_lines(shape: Shape, items: int) -> Shape:
     """A tile of about `items` items, for a loop along the lines."""
     _, length, *inner = shape
     if inner:
-        across = min(rounded_up(inner[0], 4), _MOST_COLUMNS)
-        return tile_for_columns(shape, min(rounded_up(length, 4), items // across), items)
+        across = min(next_power_of_four(inner[0]), _MOST_COLUMNS)
+        return tile_for_columns(shape, min(next_power_of_four(length), items // across), items)
     width = next((width for width, most in _WIDTHS.items() if length <= most), items)
     width = min(width, items)
     return (items // width, width)

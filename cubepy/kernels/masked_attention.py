@@ -15,11 +15,11 @@ from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import is_cpu, reshaped, runs_shaders, view, working_type
 from cubepy.kernels.cpu_decoding import attend_by_lanes, suits_lanes
 from cubepy.kernels.dense_attention import tile_widths, uses_tma, value_pieces
-from cubepy.kernels.lines import launcher, merged, rounded_up
+from cubepy.kernels.lines import launcher, merged, next_power_of_four
 from cubepy.kernels.plans import launch, scratch
 from cubepy.kernels.transposition import contiguous
 from cubepy.kernels.visibility import Visibility, keys_seen, length_of, with_mask
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 _FEW_QUERIES = 32
 _FEWEST_KEYS = 128  # that are worth an instance of their own
@@ -58,7 +58,7 @@ def _check_pages(pool: Any, pages: Any) -> None:
     """Faults if one is not in the pool. A gather would take it for zeros."""
     for n in range(tile.num_tiles(pages, 0, _PAGES_AT_A_TIME)):
         some = tile.load(pages, n, _PAGES_AT_A_TIME)
-        _ = pool[int(some.min())], pool[int(some.max())]
+        _ = pool[int(some.min())], pool[int(some.max())]  # a fault here: `pages` is wrong
 
 
 @cube
@@ -83,13 +83,14 @@ def _attend(
     v: Tensor[F],
     visible: Visibility,
     scale: float,
-    how: Comptime[tuple[Any, ...]],
+    sizes: Comptime[_Sizes],
 ) -> None:
-    """`out` has a first axis for the parts of the keys, and `totals` a second.
+    """An instance takes a block of queries through one part of their keys.
 
-    That gets each query's greatest score and then its sum of weights, to combine the parts by.
+    `out` is (parts, batch, heads, queries, width). With several parts, `totals[0]` gets each
+    query's greatest score in each part, and `totals[1]` its sum of weights, to combine them by.
     """
-    sizes, dtype, parts = _Sizes(*how), working_type(q.dtype), len(out)
+    dtype, parts = working_type(q.dtype), len(out)
     (rows, step, width, value_width), heads = sizes[:4], sizes.heads
     row, part = divmod(tile.count(0) - 1 - tile.index(0), parts)
     item, head = tile.index(2), tile.index(1)
@@ -98,37 +99,37 @@ def _attend(
     capacity = k.shape[2] if pages is None else pages.shape[1] * k.shape[2]
     length = length_of(visible, item, capacity)
     query = row * rows + tile.arange(rows)[:, None]
-    ends = row * rows, min((row + 1) * rows, visible.queries) - 1
+    first_query, last_query = row * rows, min((row + 1) * rows, visible.queries) - 1
     if sizes.is_folded:
-        query, ends = query % visible.queries, (0, visible.queries - 1)
+        query, first_query, last_query = query % visible.queries, 0, visible.queries - 1
+    # Each query sees the keys from `low` to `high`; together they see from `start` to `end`.
     low, high = keys_seen(visible, query, length)
-    start, end = (
-        max(keys_seen(visible, ends[0], length)[0], 0),
-        keys_seen(visible, ends[1], length)[1],
-    )
-    seen_by_all = keys_seen(visible, ends[0], length)[1]
+    start = max(keys_seen(visible, first_query, length)[0], 0)
+    end = keys_seen(visible, last_query, length)[1]
+    seen_by_all = keys_seen(visible, first_query, length)[1]
     always_hides = rows <= _FEW_QUERIES or visible.window is not None or sizes.page % step > 0
     first = _block_of(start, sizes)
     count = _block_of(end - 1, sizes) + 1 - first if start < end else 0
-    share, short = (count + parts - 1) // parts, sizes.gathered_page
-    if short and count:
-        _check_pages(k, pages[item, start // short : (end + short - 1) // short])
+    share, short_page = (count + parts - 1) // parts, sizes.gathered_page
+    if short_page and count:
+        _check_pages(k, pages[item, start // short_page : (end + short_page - 1) // short_page])
 
     queries = tile.load(q[item], (head, row, 0), (heads, rows, width))
     peak, total = tile.full((heads, rows, 1), -math.inf, dtype), tile.zeros((heads, rows, 1), dtype)
     acc = tile.zeros((heads, rows, value_width), dtype)
     for block in range(first + part * share, first + min((part + 1) * share, count)):
+        # The block is number `within` of `k[source]`, whose first key is the item's key `base`.
         source, base, within = item, 0, block
         if sizes.page:
             page, within = divmod(block, ceil_div(sizes.page, step))
             source, base = int(pages[item, page]), page * sizes.page
-        if short:
+        if short_page:
             at = block * step + tile.arange(step)[:, None]
-            place = tile.gather(pages[item], at // short), key_head, at % short
+            place = tile.gather(pages[item], at // short_page), key_head, at % short_page
             is_read = (start <= at) & (at < end)
             some_keys = _gathered(k, place, is_read, width)
         else:
-            keys, values = k[source], v[source]
+            keys, values = k[source], v[source]  # a fault here: `pages` names no page of the pool
             if visible.lengths is not None:  # a weight of 0 would not hide a NaN
                 values = values[:, : length - base]
             some_keys = tile.load(keys, (key_head, within, 0), (heads, step, width))
@@ -155,7 +156,7 @@ def _attend(
         shift = tile.where(higher == -math.inf, 0, higher)
         weights, rescale = exp(scores - shift), exp(peak - shift)
         peak, total = higher, total * rescale + weights.sum(axis=2, keepdims=True)
-        if short:
+        if short_page:
             some_values = _gathered(v, place, is_read, value_width)
         else:
             some_values = tile.load(values, (key_head, within, 0), (heads, step, value_width))
@@ -216,9 +217,9 @@ def _tiling(
     else:
         rows, step = tilings.attention_tiling(client, q.dtype, max(widths))
         fewest = 16 if tilings.on_tensor_cores(client, q.dtype, False) else 1
-        rows = min(rows, max(rounded_up(length, 4), fewest))
+        rows = min(rows, max(next_power_of_four(length), fewest))
     if visible.pages is not None and not gathers:
-        step = min(step, max(rounded_up(k.shape[2]), 16))
+        step = min(step, max(next_power_of_two(k.shape[2]), 16))
     return rows, step, widths, gathers
 
 
@@ -234,6 +235,19 @@ def _parts(q: Tensor[Any], instances: int, keys: int, together: int) -> int:
     return max(parts, ceil_div(keys, tilings.longest_sum(q.dtype)))
 
 
+def _combine_parts(out: Tensor[Any], parts: Tensor[Any], totals: Tensor[Any]) -> None:
+    count, queries, width = len(parts), math.prod(parts.shape[1:4]), parts.shape[4]
+    at_a_time = next((n for n in _PARTS_AT_A_TIME if n >= count), _PARTS_AT_A_TIME[-1])
+    tile_shape = at_a_time, min(next_power_of_two(width), 128, _COMBINED_ITEMS // at_a_time)
+    launch(
+        launcher(_combine, (queries, ceil_div(width, tile_shape[1]))),
+        reshaped(out, (queries, width)),
+        reshaped(parts, (count, queries, width)),
+        reshaped(totals, (2, count, queries)),
+        tile_shape,
+    )
+
+
 def attend(
     out: Tensor[Any],
     q: Tensor[Any],
@@ -244,45 +258,46 @@ def attend(
 ) -> None:
     client, group, mask = q.client, q.shape[1] // k.shape[1], visible.mask
     by_lanes = suits_lanes(q, v)
-    is_folded = group > 1 and has_few_queries(q) and not by_lanes
-    if is_folded := is_folded and (mask is None or _folded(mask, group) is not None):
+    may_fold = group > 1 and has_few_queries(q) and not by_lanes
+    is_folded = may_fold and (mask is None or _folded(mask, group) is not None)
+    if is_folded:
         folded = _folded(q, group)
         q = _folded(contiguous(q), group) if folded is None else folded  # type: ignore[assignment]
         mask = None if mask is None else _folded(mask, group)
-    (batch, heads, length, width), (rows, step, widths, gathers) = (
-        q.shape,
-        _tiling(q, k, v, visible),
-    )
+    batch, heads, queries, width = q.shape
+    rows, step, widths, gathers = _tiling(q, k, v, visible)
     page = 0 if visible.pages is None else k.shape[2]
     keys = k.shape[2] if visible.pages is None else page * visible.pages.shape[1]
     keys = keys if visible.window is None else min(keys, visible.window + rows)
-    # Short pages make small tiles, so an instance takes those of several heads.
-    is_own = heads == k.shape[1] and rows == 16 and not (by_lanes or runs_shaders(client))
-    together = math.gcd(heads, max(_KEYS_IN_A_TILE // step, 1)) if is_own and page else 1
-    instances = batch * heads * ceil_div(length, 1 if by_lanes else rows)
+
+    # Short pages make small tiles, so an instance takes those of several heads together.
+    may_join = heads == k.shape[1] and rows == 16 and not (by_lanes or runs_shaders(client))
+    together = math.gcd(heads, max(_KEYS_IN_A_TILE // step, 1)) if may_join and page else 1
+    instances = batch * heads * ceil_div(queries, 1 if by_lanes else rows)
     while together > 2 and _parts(q, instances // together, keys, together) > _QUICK_PARTS:
         together //= 2
     parts = _parts(q, instances // together, keys, together)
-    shape, dtype = (parts, batch, heads, length, v.shape[3]), working_type(q.dtype)
+
+    shape, dtype = (parts, batch, heads, queries, v.shape[3]), working_type(q.dtype)
     found = scratch(client, shape, dtype) if parts > 1 else reshaped(out, shape)
     totals = scratch(client, (2, *shape[:4]), dtype) if parts > 1 else None
     if by_lanes:
         attend_by_lanes(found, totals, q, k, v, visible, scale)
     else:
-        mask_rows = rows if mask is not None and mask.strides[2] else 1
-        pages = (0, page) if gathers else (page, 0)
-        how = rows, step, *widths, width > widths[0], *pages, is_folded, mask_rows, together
-        start = launcher(_attend, (ceil_div(length, rows) * parts, heads // together, batch))
-        for piece, values in value_pieces(found, v, widths[1]):
-            launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, how)
-    if totals is not None:
-        flat = batch * heads * length, v.shape[3]
-        at_a_time = next((n for n in _PARTS_AT_A_TIME if n >= parts), _PARTS_AT_A_TIME[-1])
-        tile_shape = at_a_time, min(rounded_up(flat[1]), 128, _COMBINED_ITEMS // at_a_time)
-        launch(
-            launcher(_combine, (flat[0], ceil_div(flat[1], tile_shape[1]))),
-            reshaped(out, flat),
-            reshaped(found, (parts, *flat)),
-            reshaped(totals, (2, parts, flat[0])),
-            tile_shape,
+        sizes = _Sizes(
+            rows,
+            step,
+            width=widths[0],
+            value_width=widths[1],
+            in_pieces=width > widths[0],
+            page=0 if gathers else page,
+            gathered_page=page if gathers else 0,
+            is_folded=is_folded,
+            mask_rows=rows if mask is not None and mask.strides[2] else 1,
+            heads=together,
         )
+        start = launcher(_attend, (ceil_div(queries, rows) * parts, heads // together, batch))
+        for piece, values in value_pieces(found, v, sizes.value_width):
+            launch(start, piece, totals, q, k, values, visible._replace(mask=mask), scale, sizes)
+    if totals is not None:
+        _combine_parts(out, found, totals)

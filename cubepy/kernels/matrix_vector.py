@@ -46,9 +46,9 @@ from cubepy.kernels.lines import (
     instance_index,
     launcher,
     merged,
+    next_power_of_four,
     partly_reduced,
     plan_lines,
-    rounded_up,
     tile_for_lines,
     tile_items,
     tiles_of_part,
@@ -164,7 +164,7 @@ def _plan(client: Client, batches: int, lines: Shape, dtype: DType) -> LinePlan:
     is_few = batches * ceil_div(lines[0], tile_shape[0]) < _INSTANCES * processors_of(client)
     if is_few and len(lines) == 2 and lines[1] > 128 and not is_cpu(client):
         # The time goes in waiting for memory, so all the loads should start at once.
-        width = max(min(rounded_up(lines[1], 4), tile_items(client)), tile_shape[1])
+        width = max(min(next_power_of_four(lines[1]), tile_items(client)), tile_shape[1])
         tile_shape = max(_FLATTEST // width, 1), width
     rows = round_up(lines[0], tile_shape[0])
     plan = plan_lines(client, (batches * rows, *lines[1:]), tile_shape)

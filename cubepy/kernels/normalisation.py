@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from cubepy.kernels.lines import (
     Shape,
     instance_index,
     launcher,
-    rounded_up,
     tile_for_columns,
     tile_for_lines,
     tile_items,
@@ -29,6 +28,7 @@ from cubepy.kernels.lines import (
 from cubepy.kernels.moments import Moments, reciprocal, row_moments, scaled_variance
 from cubepy.kernels.plans import launch, library_function, scratch
 from cubepy.kernels.transposition import as_lines
+from cubepy.support.arithmetic import next_power_of_two
 
 W = TypeVar("W")
 B = TypeVar("B")
@@ -84,30 +84,21 @@ def _merge_softmax(
 def _softmax(
     out: Tensor[F],
     x: Tensor[F],
-    peaks: Tensor[S],
-    sums: Tensor[S],
-    is_long: Comptime[bool],
+    peaks: Tensor[S] | None,
+    sums: Tensor[S] | None,
     tile_shape: Comptime[Shape],
 ) -> None:
-    place = instance_index(x, tile_shape, tile.num_tiles(x, 1, tile_shape[1]) if is_long else 1)
+    """A line of several tiles has its peak and its sum from earlier launches."""
+    parts = 1 if peaks is None else tile.num_tiles(x, 1, tile_shape[1])
+    place = instance_index(x, tile_shape, parts)
     values = _loaded(x, place, tile_shape, -math.inf)
-    if is_long:
+    if peaks is not None and sums is not None:
         line, one_each = (place[0], 0, *place[2:]), with_length(tile_shape, 1)
         total = tile.load(sums, line, one_each)
         terms = exp(values - tile.load(peaks, line, one_each))
     else:
         _, total, terms = _exponentials(values)
     tile.store(out, place, (terms * (1 / total)).astype(F))
-
-
-class _Norm(NamedTuple):
-    """What `_normalise` is compiled for."""
-
-    subtracts_mean: bool
-    is_long: bool  # a row has several tiles, so its moments come from an earlier launch
-    fills_tile: bool  # a row is exactly as wide as the tile, so it needs no mask
-    has_weight: bool
-    has_bias: bool
 
 
 @tile.kernel
@@ -158,43 +149,42 @@ def _merge_moments(
 def _normalise(
     out: Tensor[F],
     x: Tensor[F],
-    weight: Tensor[W],
-    bias: Tensor[B],
-    of_rows: Tensor[S],
+    weight: Tensor[W] | None,
+    bias: Tensor[B] | None,
+    of_rows: Tensor[S] | None,
     root_eps: E,
-    form: Comptime[tuple[bool, ...]],
+    subtracts_mean: Comptime[bool],
+    fills_tile: Comptime[bool],
     tile_shape: Comptime[Shape],
 ) -> None:
-    norm = _Norm(*form)
-    place = instance_index(
-        x, tile_shape, tile.num_tiles(x, 1, tile_shape[1]) if norm.is_long else 1
-    )
-    values, length = _loaded(x, place, tile_shape), tile_shape[1] if norm.fills_tile else x.shape[1]
+    """A row of several tiles has its moments in `of_rows`. One that `fills_tile` needs no mask."""
+    parts = 1 if of_rows is None else tile.num_tiles(x, 1, tile_shape[1])
+    place = instance_index(x, tile_shape, parts)
+    values, length = _loaded(x, place, tile_shape), tile_shape[1] if fills_tile else x.shape[1]
 
-    def row_of(tensor: Any, is_given: bool) -> Any:
-        return tile.load(tensor, place[1], tile_shape[1]) if is_given else None
+    def row_of(tensor: Any) -> Any:
+        return None if tensor is None else tile.load(tensor, place[1], tile_shape[1])
 
     if is_short := tile_shape[1] <= _SHORT:
-        factors, terms = row_of(weight, norm.has_weight), row_of(bias, norm.has_bias)
-    if norm.is_long:
-        moments = Moments(
-            *[tile.load(of_rows[n], (place[0], 0), (tile_shape[0], 1)) for n in range(4)]
-        )
+        factors, terms = row_of(weight), row_of(bias)
+    if of_rows is not None:
+        fields = [tile.load(of_rows[n], (place[0], 0), (tile_shape[0], 1)) for n in range(4)]
+        moments = Moments(*fields)
         deviations = values * reciprocal(moments.unit) - moments.origin - moments.mean
     else:
-        moments, deviations = row_moments(values, length, norm.subtracts_mean, root_eps)
+        moments, deviations = row_moments(values, length, subtracts_mean, root_eps)
     result = deviations * rsqrt(scaled_variance(moments, length, root_eps))
-    if norm.has_weight:
-        result *= (factors if is_short else row_of(weight, True)).astype(values.dtype)
-    if norm.has_bias:
-        result += (terms if is_short else row_of(bias, True)).astype(values.dtype)
+    if weight is not None:
+        result *= (factors if is_short else row_of(weight)).astype(values.dtype)
+    if bias is not None:
+        result += (terms if is_short else row_of(bias)).astype(values.dtype)
     tile.store(out, place, result.astype(F))
 
 
 @functools.lru_cache(1024)
 def _plan(client: Client, shape: Shape, dtype: DType) -> tuple[Shape, int, int]:
     """The tile's shape, the number of tiles along a line, and the number in all."""
-    items, width = tile_items(client), rounded_up(shape[1])
+    items, width = tile_items(client), next_power_of_two(shape[1])
     if len(shape) == 2:
         if width > _FINER_FROM:
             width -= (width - shape[1]) // (width // 8) * (width // 8)
@@ -234,34 +224,32 @@ def _run_norm(call: Call, eps: Any, subtracts_mean: bool) -> Tensor[Any]:
     result = call.result(x.shape, x.dtype, in_place=True)
     if not x.size:
         return call.finish()
-    of_rows = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
+    x, of_rows = as_lines(x, axis), None
     (rows, length), (tile_shape, parts, instances) = x.shape, _plan(call.client, x.shape, x.dtype)
     if parts > 1:
-        of_tiles, of_rows = (
-            scratch(x.client, (len(Moments._fields), rows, n), root_eps.dtype) for n in (parts, 1)
-        )
-        launch(
-            launcher(_moments_of_tiles, instances),
-            of_tiles,
-            x,
-            root_eps,
-            subtracts_mean,
-            tile_shape,
-        )
+        of_tiles = scratch(x.client, (len(Moments._fields), rows, parts), root_eps.dtype)
+        of_rows = scratch(x.client, (len(Moments._fields), rows, 1), root_eps.dtype)
+        start = launcher(_moments_of_tiles, instances)
+        launch(start, of_tiles, x, root_eps, subtracts_mean, tile_shape)
         launch(_merge_moments.forall(rows, checked=False), of_rows, of_tiles, tile_shape[1], length)
-    fills_tile = subtracts_mean and length == tile_shape[1]
-    launch(
-        launcher(_normalise, instances),
-        reshaped(result, x.shape),
-        x,
-        x if weight is None else weight,
-        x if bias is None else bias,
-        of_rows,
-        root_eps,
-        (subtracts_mean, parts > 1, fills_tile, weight is not None, bias is not None),
-        tile_shape,
-    )
+    tensors = reshaped(result, x.shape), x, weight, bias, of_rows
+    start, fills_tile = launcher(_normalise, instances), subtracts_mean and length == tile_shape[1]
+    launch(start, *tensors, root_eps, subtracts_mean, fills_tile, tile_shape)
     return call.finish()
+
+
+def _softmax_of_lines(out: Tensor[Any], x: Tensor[Any]) -> None:
+    def peaks_and_sums(length: int) -> list[Any]:
+        shape = with_length(x.shape, length)
+        return [scratch(x.client, shape, working_type(x.dtype)) for _ in range(2)]
+
+    tile_shape, parts, instances = _plan(x.client, x.shape, x.dtype)
+    of_lines: list[Any] = [None, None]
+    if parts > 1:
+        of_tiles, of_lines = peaks_and_sums(parts), peaks_and_sums(1)
+        launch(launcher(_softmax_of_tiles, instances), *of_tiles, x, tile_shape)
+        launch(_merge_softmax.forall(of_lines[0].size, checked=False), *of_lines, *of_tiles)
+    launch(launcher(_softmax, instances), out, x, *of_lines, tile_shape)
 
 
 @library_function
@@ -273,27 +261,8 @@ def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Tensor[Any]:
     axis = call.axis(axis, x.ndim)
     result = call.result(x.shape, x.dtype, in_place=True)
     if x.size:
-        peaks = sums = x = as_lines(x, axis)  # `x` is a placeholder for tensors that are not read
-        tile_shape, parts, instances = _plan(call.client, x.shape, x.dtype)
-        if parts > 1:
-            of_tiles, (peaks, sums) = (
-                [
-                    scratch(x.client, with_length(x.shape, n), working_type(x.dtype))
-                    for _ in range(2)
-                ]
-                for n in (parts, 1)
-            )
-            launch(launcher(_softmax_of_tiles, instances), *of_tiles, x, tile_shape)
-            launch(_merge_softmax.forall(peaks.size, checked=False), peaks, sums, *of_tiles)
-        launch(
-            launcher(_softmax, instances),
-            reshaped(result, x.shape),
-            x,
-            peaks,
-            sums,
-            parts > 1,
-            tile_shape,
-        )
+        lines = as_lines(x, axis)
+        _softmax_of_lines(reshaped(result, lines.shape), lines)
     return call.finish()
 
 

@@ -39,14 +39,6 @@ def widened(x: Tensor[Any], copy: bool = False) -> Tensor[Any]:
     return x.client.array(x) if copy else x
 
 
-def around(x: Tensor[Any], axis: int | None) -> Tensor[Any]:
-    """As three axes: those before `axis`, it, and those after. With None, it is all of them."""
-    if axis is None or not x.ndim:
-        return x.reshape(1, x.size, 1)
-    axis %= x.ndim
-    return x.reshape(math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :]))
-
-
 @cube(launch=True, reassociate=True)
 def _normalise(
     out: Tensor[F],

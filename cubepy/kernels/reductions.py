@@ -13,7 +13,17 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cubepy import Client, Comptime, Tensor, i32, i64, tile
-from cubepy.kernels.calls import FLOATS, Call, DType, as_dtype, is_cpu, reshaped, view, working_type
+from cubepy.kernels.calls import (
+    FLOATS,
+    INDEX,
+    Call,
+    DType,
+    as_dtype,
+    is_cpu,
+    reshaped,
+    view,
+    working_type,
+)
 from cubepy.kernels.lines import (
     LinePlan,
     Shape,
@@ -36,7 +46,6 @@ P = TypeVar("P")
 _LONG = 1 << 22
 _WIDEST_BYTES = 1 << 16
 _NOWHERE = 2**31 - 1
-_INDEX = np.dtype(np.int64)
 
 
 def _operations(kind: str) -> tuple[Any, Any]:
@@ -225,7 +234,7 @@ def _extreme(call: Call, kind: str, axis: Any, keepdims: Any, gives_places: bool
         word = "greatest" if kind == "max" else "least"
         raise call.refuse(f"there is no {word} of no items: x has the shape {x.shape}")
     shape = _reduced_shape(x.shape, axes, call.flag("keepdims", keepdims))
-    result = call.result(shape, _INDEX if gives_places else x.dtype)
+    result = call.result(shape, INDEX if gives_places else x.dtype)
     if x.size and gives_places:
         _find_places(result, lines_along(x, axes, in_order=True), kind)
     elif x.size:
@@ -262,7 +271,7 @@ def _find_places(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
     while True:
         tile_shape, trips, parts, instances = plan_lines(client, lines.shape)
         shape = with_length(lines.shape, parts)
-        places = scratch(client, shape, _INDEX) if parts > 1 else reshaped(out, shape)
+        places = scratch(client, shape, INDEX) if parts > 1 else reshaped(out, shape)
         tops = scratch(client, shape, working_type(lines.dtype))
         launch(
             launcher(_find_extreme, instances),

@@ -25,7 +25,7 @@ from cubepy.kernels.lines import (
     launcher,
     lines_of,
     merged,
-    rounded_up,
+    next_power_of_four,
     tiles_in,
 )
 from cubepy.kernels.plans import assign, launch, library_function, scratch
@@ -67,7 +67,7 @@ def _plan(shape: Shape, strides: Shape, side: int) -> tuple[Any, ...] | None:
         (tuple(lengths[n] for n in order), tuple(by[n] for n in order))
         for order, by in (([*batch, last, close], steps), ([*batch, close, last], dense))
     )
-    rows, columns = (rounded_up(lengths[n], 4) for n in (last, close))
+    rows, columns = (next_power_of_four(lengths[n]) for n in (last, close))
     items = side * side
     rows = min(rows, items // min(columns, side))
     columns = min(columns, items // rows)

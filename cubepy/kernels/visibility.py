@@ -20,6 +20,11 @@ class Visibility(NamedTuple):
     lengths: Tensor[Any] | None
     pages: Tensor[Any] | None
 
+    @property
+    def hides_more_than_causal(self) -> bool:
+        """Whether anything but `causal` is given."""
+        return any(x is not None for x in (self.window, self.mask, self.lengths, self.pages))
+
 
 @cube
 def length_of(visible: Any, item: int, capacity: int) -> int:

@@ -8,9 +8,9 @@ import math
 
 from cubepy import Client
 from cubepy.kernels.calls import DType, name_of
-from cubepy.kernels.lines import Shape, rounded_up
+from cubepy.kernels.lines import Shape
 from cubepy.kernels.tilings import Tiling, processors_of
-from cubepy.support.arithmetic import ceil_div
+from cubepy.support.arithmetic import ceil_div, next_power_of_two
 
 _ROWS = 128, 64
 _COLUMNS = 256, 192, 128, 96, 64, 32, 16
@@ -80,7 +80,7 @@ def converting_tiling(client: Client, shape: Shape, k: int) -> tuple[Tiling, int
     That is the main cost, and each tile of rows pays it again.
     """
     *lengths, m, n = shape
-    rows = min(max(rounded_up(m), _ROWS[-1]), _TALL[0])
+    rows = min(max(next_power_of_two(m), _ROWS[-1]), _TALL[0])
     tiles, step = (
         math.prod(lengths) * ceil_div(m, rows) * ceil_div(n, 128),
         64 if rows > 128 else 128,

@@ -262,7 +262,7 @@ def test_library_calls_are_captured_only_in_an_operator(client, device):
 
     x, graph = torch.zeros(3, 19, device=device), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        with pytest.raises(cubepy.DeviceError, match="softmax: torch.cuda.graph cannot capture"):
+        with pytest.raises(cubepy.DeviceError, match="cannot capture a library call"):
             cubepy.kernels.softmax(x, out=x)
         y = spectrum(x)  # its tables are made here
     fourier._chirps.cache_clear()
