@@ -172,7 +172,7 @@ class _Step(NamedTuple):
             names = self.rule.saved if recorder.segments[-1].saves else ()
             saved = {key: x for key, x in tensors.items() if key.partition(".")[0] in names}
             recorder.add(entry, {key: recorder.save(x) for key, x in saved.items()})
-            recorder.arrive(self.floats, entry.writes)
+            recorder.add_host_input(self.floats, entry.writes)
         return result
 
 

@@ -1,10 +1,10 @@
 """Refuses a gradient that may flow through the host, where Python, NumPy or torch computes.
 
-    scale = x.item()            a `Departure`: something that has a gradient leaves the tape's sight
-    k(y, 2 * scale)             an `Arrival`: a float that may have been made from it comes back
+    scale = x.item()            a `HostRead`: the host gets something that has a gradient
+    k(y, 2 * scale)             a `HostInput`: a step takes a float that may have been made from it
 
 Each alone is harmless, as when a loop keeps its frames or is passed its time. A float cannot have
-been made from a departure if the tape has seen the very same object before, or if it is a literal.
+been made from a read if the tape saw the very same object before that read, or if it is a literal.
 """
 
 from __future__ import annotations
@@ -70,57 +70,57 @@ def _floats_so_far() -> list[float]:
 
 
 class Host:
-    """What one tape knows of its traffic with the host."""
+    """What one tape knows of the host's reads, and of the floats that come from the host."""
 
     def __init__(self) -> None:
-        self.departures = 0
+        self.read_count = 0
         self.marks: set[str] = set()  # of the arrays that NumPy has made within the block
-        self.key = Key(Storage(0, 0), f32)  # it is varied once a gradient has departed
-        self.first: Departure | None = None  # the one that made it so, in the present trace
-        self._seen: dict[int, tuple[object, int]] = {}  # by id, with the departures before that
+        self.key = Key(Storage(0, 0), f32)  # varied once the host has read a varied value
+        self.first_read: HostRead | None = None  # the one that made it so, in the present trace
+        self._seen: dict[int, tuple[object, int]] = {}  # by id, with `read_count` at that time
 
     def see(self, floats: Iterable[object]) -> int:
-        """How many departures there had been when the newest of these first appeared."""
-        seen, now = self._seen, self.departures
+        """Notes the floats, and gives how many reads came before the newest of them."""
+        seen, now = self._seen, self.read_count
         return max([seen.setdefault(id(x), (x, now))[1] for x in floats], default=0)
 
-    def departure(self, has_gradient: Callable[[set[Key]], bool], how: str) -> Departure:
-        if not self.departures:
+    def new_read(self, has_gradient: Callable[[set[Key]], bool], how: str) -> HostRead:
+        if not self.read_count:
             self.see(_floats_so_far())
-        found = Departure(self, has_gradient, how)
-        self.departures += 1
+        found = HostRead(self, has_gradient, how)
+        self.read_count += 1
         return found
 
-    def arrival(self, floats: Iterable[object], writes: Sequence[Place]) -> Arrival | None:
+    def new_input(self, floats: Iterable[object], writes: Sequence[Place]) -> HostInput | None:
         """For a step that has just used these floats."""
         if not self.see(floats := list(floats)):
             return None
         literals = (x for frame in users_frames() for x in floats_in(frame.f_code.co_consts, None))
         self._seen.update({id(x): (x, 0) for x in literals})
-        return Arrival(self, writes, count) if (count := self.see(floats)) else None
+        return HostInput(self, writes, count) if (count := self.see(floats)) else None
 
-    def first_use(self, tensor: Tensor[Any], place: Place) -> Arrival | None:
+    def first_use(self, tensor: Tensor[Any], place: Place) -> HostInput | None:
         """For another library's array."""
         is_new = new_arrays.mark_of(tensor._memory.handle) in self.marks
-        if not (is_new or self.departures):
+        if not (is_new or self.read_count):
             return None
         is_zeros = tensor.client._has_host_addresses and not on_host(tensor).tobytes().strip(b"\0")
         return FirstUse(self, place, is_new, is_zeros)
 
 
-class Departure(Obstacle):
+class HostRead(Obstacle):
     def __init__(self, host: Host, has_gradient: Callable[[set[Key]], bool], how: str) -> None:
         reason = (
             f"{how} something that has a gradient, and floats that may have been made from it come "
             "back from the host afterwards, so the gradient could lack a part"
         )
         super().__init__([], [], reason, _AS_CONSTANT)
-        self.host, self.has_gradient, self.number = host, has_gradient, host.departures
+        self.host, self.has_gradient, self.number = host, has_gradient, host.read_count
 
     def trace(self, varied: set[Key], sources: set[Key]) -> None:
         if self.host.key not in varied and self.has_gradient(varied):
             varied.add(self.host.key)
-            self.host.first = self
+            self.host.first_read = self
 
 
 def in_place(place: Place) -> Callable[[set[Key]], bool]:
@@ -136,15 +136,15 @@ def in_span(first: int, last: int) -> Callable[[set[Key]], bool]:
     return lambda varied: any(overlaps(key.storage) for key in varied)
 
 
-class Arrival(Obstacle):
-    def __init__(self, host: Host, writes: Sequence[Place], departures: int) -> None:
-        """What it `writes` may have been made from any of the first `departures`."""
+class HostInput(Obstacle):
+    def __init__(self, host: Host, writes: Sequence[Place], read_count: int) -> None:
+        """What it `writes` may have been made from any of the host's first `read_count` reads."""
         super().__init__([], writes, "")
-        self.host, self.departures = host, departures
+        self.host, self.read_count = host, read_count
 
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
-        first = self.host.first
-        if self.host.key not in varied or not first or first.number >= self.departures:
+        first = self.host.first_read
+        if self.host.key not in varied or not first or first.number >= self.read_count:
             return None
         back = f" (one does at line {self.location.line})" if self.location else ""
         error = GradientError(first.reason + back, first.location, first.hint)
@@ -156,13 +156,13 @@ class Arrival(Obstacle):
         return refusing(affected, error)
 
 
-class FirstUse(Arrival):
+class FirstUse(HostInput):
     """Of another library's array. One that `is_new` was made by NumPy within the block, perhaps
     from memory that NumPy reads with no word to cubepy.
     """
 
     def __init__(self, host: Host, place: Place, is_new: bool, is_zeros: bool) -> None:
-        super().__init__(host, [place], host.departures)
+        super().__init__(host, [place], host.read_count)
         self.place, self.is_new, self.is_zeros = place, is_new, is_zeros
 
     def trace(self, varied: set[Key], sources: set[Key]) -> Backward | None:
@@ -183,7 +183,7 @@ class FirstUse(Arrival):
         return self._refusing(varied, error)
 
 
-class Tables(Arrival):
+class Tables(HostInput):
     """The launch was compiled for the contents of these arrays."""
 
     def __init__(self, host: Host, writes: Sequence[Place], arrays: Sequence[NDArray]) -> None:

@@ -112,26 +112,30 @@ class TapeRecorder(recording.Recorder):
             if not any(x._first <= tensor._first and tensor._last <= x._last for x in spans):
                 self.add(self.host.first_use(tensor, place))
 
-    def arrive(self, floats: Iterable[object], writes: Sequence[Place]) -> None:
+    def add_host_input(self, floats: Iterable[object], writes: Sequence[Place]) -> None:
         """Call it after adding a step that took these floats from the host."""
         if self.host:
-            self.add(self.host.arrival(floats, writes))
+            self.add(self.host.new_input(floats, writes))
 
     def reading(self, tensor: Tensor[Any]) -> None:
         if self.host and tensor.size:
-            self._depart(self.host, host.in_place(self.storages.place(tensor)), "the host gets")
+            self._add_host_read(
+                self.host, host.in_place(self.storages.place(tensor)), "the host gets"
+            )
 
     def reading_addresses(self, first: int, last: int, how: str) -> None:
         if self.host:
-            self._depart(self.host, host.in_span(first, last), how)
+            self._add_host_read(self.host, host.in_span(first, last), how)
 
-    def _depart(self, to: Host, has_gradient: Callable[[set[Key]], bool], how: str) -> None:
-        if not to.departures:  # until now, launches have not taken the time to show their floats
+    def _add_host_read(
+        self, state: Host, has_gradient: Callable[[set[Key]], bool], how: str
+    ) -> None:
+        if not state.read_count:  # until now, launches have not taken the time to show their floats
             steps = (x for each in self.segments for entry in each.entries for x in entry.steps())
             for step in steps:
                 if isinstance(step, KernelLaunch):
-                    to.see(step.site.kernel.floats(step.values))
-        self.add(to.departure(has_gradient, how))
+                    state.see(step.site.kernel.floats(step.values))
+        self.add(state.new_read(has_gradient, how))
 
     def _identity(self, segment: Segment, tensor: Tensor[Any], is_read: bool) -> list[int | None]:
         """Which items a checkpoint uses. What may rightly differ when it runs again is None.
@@ -185,7 +189,7 @@ class TapeRecorder(recording.Recorder):
                 )
                 hint = "change it with a kernel or copy_from, or outside the tape's block"
                 # The obstacle comes last, so that the backward pass gives its plainer message.
-                self.arrive([object()], places := [self.storages.place(tensor)])
+                self.add_host_input([object()], places := [self.storages.place(tensor)])
                 self.add(Obstacle([], places, reason, hint))
                 self._mirror(tensor)
         for tensor in tensors or ():
@@ -216,7 +220,7 @@ class TapeRecorder(recording.Recorder):
             return self.storages.place(x) if isinstance(x, Tensor) else self.storages.whole(*x)
 
         self.add(obstacle := Obstacle([*map(place, reads)], [*map(place, writes)], *words))
-        self.arrive([obstacle], obstacle.writes)
+        self.add_host_input([obstacle], obstacle.writes)
 
     def record(self, step: Any) -> Any:
         chain = [x for x in self.chain() if isinstance(x, TapeRecorder)] if self.outer else [self]
@@ -278,7 +282,7 @@ def _record_copy(chain: list[TapeRecorder], step: recording.Copy) -> Any:
             if segment.is_checkpoint and not reads:
                 segment.fingerprint.append(zlib.crc32(np.asarray(step.source).tobytes()))
         recorder.add(entry)
-        recorder.arrive([] if reads else host.floats_in(step.source, entry), entry.writes)
+        recorder.add_host_input([] if reads else host.floats_in(step.source, entry), entry.writes)
         recorder.after([destination])
     return result
 
@@ -323,7 +327,7 @@ def _record_launch(chain: list[TapeRecorder], step: recording.Launch) -> None:
         recorder.add(
             KernelLaunch(site, values), None if kept is None else (kept, finals, log), place
         )
-        if recorder.host and recorder.host.departures:
-            recorder.arrive(kernel.floats(values), site.writes)
+        if recorder.host and recorder.host.read_count:
+            recorder.add_host_input(kernel.floats(values), site.writes)
         if recorder.host and kernel.tables:
             recorder.add(host.Tables(recorder.host, site.writes, kernel.tables), None, place)

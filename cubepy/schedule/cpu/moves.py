@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import NamedTuple
 
 from cubepy.analysis.dependence import LOADED, MUTABLE, ends_early
 from cubepy.analysis.strides import SCATTERED
@@ -21,6 +22,14 @@ _CONTENDED = 50  # more for a locked update, for each other core that makes it t
 _QUEUED = 4  # times that, where a cube reserves tickets: short cubes would queue for the counter
 _MANY_PAGES = 64 << 10  # bytes
 _LONGEST_BATCH = 12  # of atomics
+
+
+class _Footprint(NamedTuple):
+    """What the lanes and the jammed units of one access touch at a time."""
+
+    piece: float  # the bytes that lie together
+    pieces: float  # how many such runs there are
+    longest_stride: float  # in bytes, between neighbouring lanes or units
 
 
 class Moves:
@@ -183,18 +192,40 @@ class Moves:
         return run
 
     def _lines(self, access: Access, across: int, loops: tuple[Loop, ...]) -> float:
-        """For each trip of the innermost loop, or else each round."""
-        schedule, size = self.schedule, access.size
+        """The cycles for cache lines, in each trip of the innermost loop, or else in each round."""
+        footprint = self._footprint(access, across)
+        step = self._step(access, across, loops)
+        if step <= max(footprint.piece, LINE):  # the hardware follows some streams
+            lines = footprint.pieces * step / LINE
+            return lines * self._streamed_line(access, footprint) * access.share
+        # On average, as pieces lie end to end, they straddle this many bytes more.
+        straddled = LINE - math.gcd(round(footprint.piece), LINE)
+        lines = footprint.pieces * (footprint.piece + straddled) / LINE * access.share
+        if step >= SCATTERED / 1e3:
+            return lines * (self._bytes(access) > L1) * self.costs.far_line_in_l2
+        if loops:
+            return self._far_lines_in_loop(access, loops, lines)
+        return self._far_lines_in_round(access, footprint, lines)
+
+    def _bytes(self, access: Access) -> float:
+        return self.table.items(access.buffer) * access.size
+
+    def _footprint(self, access: Access, across: int) -> _Footprint:
         block = [(across, self.lanes), *self.jammed] if across else self.jammed
-        steps = sorted((abs(access.strides.get(bit, 0)) * size, n) for bit, n in block)
-        piece, pieces = float(size), 1.0  # the bytes that lie together, and how many such runs
+        steps = sorted((abs(access.strides.get(bit, 0)) * access.size, n) for bit, n in block)
+        piece, pieces = float(access.size), 1.0
         if len(access.offsets) > 1:
-            piece += min(access.halo[0] * size, len(access.offsets) * LINE)
+            piece += min(access.halo[0] * access.size, len(access.offsets) * LINE)
         for step, n in steps:
             if step <= max(piece, LINE / 2):
                 piece += step * (n - 1)
             else:
                 pieces *= n
+        return _Footprint(piece, pieces, steps[-1][0] if steps else 0)
+
+    def _step(self, access: Access, across: int, loops: tuple[Loop, ...]) -> float:
+        """The bytes by which the footprint moves on, from one trip or round to the next."""
+        schedule = self.schedule
         if loops:
             bit, times = loops[-1].bit, self.lanes if across == loops[-1].bit else 1
         else:
@@ -202,32 +233,33 @@ class Moves:
             long = [n for n in order if self.table.active[n] > schedule.axes[n].covers]
             axis = (long or order)[0]
             bit, times = 1 << axis, schedule.axes[axis].covers
-        step = abs(access.strides.get(bit, 0)) * size * times
-        whole = self.table.items(access.buffer) * size
-        if step <= max(piece, LINE):  # the hardware follows some streams
-            # A spread loop prefetches its row only if no units are jammed. On a Xeon that
-            # is worth more than jamming, for data that the caches cannot hold.
-            needs_prefetch = bool(self.spread) and self.facts.machine.vector == 64 and whole > L3
-            is_crowded = pieces > (1 if needs_prefetch else 16)
-            each = self.costs.crowded_line if is_crowded else self.costs.next_line
-            each += self.costs.stream * bool(self.across and self.jammed and schedule.streams)
-            each += self.costs.far_stream * (pieces > 1 and steps[-1][0] > _MANY_PAGES)
-            return pieces * step / LINE * each * access.share
-        straddled = LINE - math.gcd(round(piece), LINE)  # on average, as pieces lie end to end
-        lines = pieces * (piece + straddled) / LINE * access.share
-        if step >= SCATTERED / 1e3:
-            return lines * (whole > L1) * self.costs.far_line_in_l2
+        return abs(access.strides.get(bit, 0)) * access.size * times
+
+    def _streamed_line(self, access: Access, footprint: _Footprint) -> float:
+        """The cycles for one line, where each piece goes on from where it last ended."""
+        # A spread loop prefetches its row only if no units are jammed. On a Xeon that
+        # is worth more than jamming, for data that the caches cannot hold.
+        has_avx512 = self.facts.machine.vector == 64
+        needs_prefetch = bool(self.spread) and has_avx512 and self._bytes(access) > L3
+        is_crowded = footprint.pieces > (1 if needs_prefetch else 16)
+        cycles = self.costs.crowded_line if is_crowded else self.costs.next_line
+        cycles += self.costs.stream * bool(self.across and self.jammed and self.schedule.streams)
+        are_far_apart = footprint.pieces > 1 and footprint.longest_stride > _MANY_PAGES
+        return cycles + self.costs.far_stream * are_far_apart
+
+    def _far_lines_in_loop(self, access: Access, loops: tuple[Loop, ...], lines: float) -> float:
+        """They cost less if all that the loops touch stays in a cache."""
         touched = lines * LINE * math.prod(x.trips for x in loops if x.bit in access.strides)
-        if loops and touched <= L1 / 2 and not access.axes >> schedule.rounds_axis & 1:
-            return lines * self.costs.next_line / min(schedule.rounds, 8)
-        if not loops and self.facts.compulsory:
-            if schedule.streams and piece < LINE and lines * schedule.rounds * LINE <= L2 / 2:
-                return lines * self.costs.revisited_line
-            return (
-                lines
-                * self.costs.far_line_in_memory
-                * (1 if access.op.name == "load" else self.costs.far_store)
-            )
-        return lines * (
-            self.costs.far_line_in_l2 if loops and touched <= L2 / 8 else self.costs.far_line
-        )
+        if touched <= L1 / 2 and not access.axes >> self.schedule.rounds_axis & 1:
+            return lines * self.costs.next_line / min(self.schedule.rounds, 8)
+        return lines * (self.costs.far_line_in_l2 if touched <= L2 / 8 else self.costs.far_line)
+
+    def _far_lines_in_round(self, access: Access, footprint: _Footprint, lines: float) -> float:
+        schedule, costs = self.schedule, self.costs
+        if not self.facts.compulsory:
+            return lines * costs.far_line
+        stay_cached = lines * schedule.rounds * LINE <= L2 / 2
+        if schedule.streams and footprint.piece < LINE and stay_cached:
+            return lines * costs.revisited_line
+        is_load = access.op.name == "load"
+        return lines * costs.far_line_in_memory * (1 if is_load else costs.far_store)
