@@ -19,7 +19,7 @@ import numpy as np
 from cubepy.errors import ArgumentTypeError, ArgumentValueError, DeviceError, LaunchError
 from cubepy.ir import types
 from cubepy.ir.types import TYPES
-from cubepy.kernels.plans import assign, scratch, unrepeatable
+from cubepy.kernels.plans import Packed, assign, scratch, unrepeatable
 from cubepy.launch.foreign import borrowed_view
 from cubepy.runtime import devices, operator_context, recording, waiting
 from cubepy.runtime.client import Client
@@ -306,6 +306,8 @@ class Call:
                 "record it with client.graph()"
             )
         try:
+            if isinstance(x, Packed):
+                raise ArgumentTypeError("only dequantize, and linear as its w, take a Quantized")
             if not is_out and isinstance(x, _LITERALS):
                 x = host_array(x, None)
             if not isinstance(x, np.ndarray):

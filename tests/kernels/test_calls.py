@@ -143,6 +143,7 @@ MISTAKES = [
     (lambda: kernels.take(X[:0], [0]), IndexError, "no items to take"),
     (lambda: kernels.fftn(X, (0, 2)), ValueError, "each of s must be 1 or more"),
     (lambda: kernels.fftn(X, axes=iter([0])), TypeError, "axes is a sequence of ints"),
+    (lambda: kernels.matmul(X, kernels.Quantized(bytes(34), "Q8_0", 32)), TypeError, "b: only deq"),
     (lambda: kernels.topk(X, 4), ValueError, r"k is 4, but axis 1 of \(2, 3\)"),
     (lambda: kernels.topk(X, -1), ValueError, "k must be 0 or more"),
     (lambda: kernels.topk(X, 1.0), TypeError, "k must be an int"),
