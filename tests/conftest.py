@@ -147,7 +147,7 @@ def pytest_runtest_makereport(item, call):
     report = yield
     if call.excinfo and _is_for_lack_of_a_type(item, call.excinfo.value):
         report.outcome, report.longrepr = "skipped", (str(item.path), 0, "the device lacks a type")
-    if report.when == "call" and report.passed and "Validation Error" in report.capstdout:
+    if report.passed and "Validation Error" in report.capstdout:
         report.outcome, report.longrepr = "failed", "Vulkan's validation layer complained"
     return report
 

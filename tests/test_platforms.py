@@ -236,6 +236,8 @@ def test_swiftshader_runs_the_library_and_needs_its_workaround():
         from cubepy import driver_checks, kernels
         client, x = cubepy.client("wgpu"), np.arange(300, dtype=np.int32) << 22
         print(client.properties.name, kernels.sum(client.array(x)).numpy() == x.sum(dtype=np.int64))
+        words = np.uint32([3 * 2**30 + 129, 3 * 2**30 + 383, 2**31 - 1, 7])
+        assert client.array(words).astype(np.float32).tolist() == words.astype(np.float32).tolist()
         unwary = client._target.features - {"exits_at_top"}
         client._target = dataclasses.replace(client._target, features=unwary)
         driver_checks.BEHAVIOURS = {"loops": driver_checks.BEHAVIOURS["loops"]}

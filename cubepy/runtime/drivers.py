@@ -35,8 +35,9 @@ def skip_exit_handlers() -> None:
 
 def for_swiftshader(target: Target) -> Target:
     """See "SwiftShader" in docs/drivers.md."""
-    own = target.features - {"approximations"} | {"exits_at_top", "avoids_branches"}
-    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.02))
+    faults = {"exits_at_top", "avoids_branches", "misrounds_unsigned"}
+    own = target.features - {"approximations"} | faults
+    return dataclasses.replace(target, features=own, figures=Figures(compiled_share=0.2))
 
 
 def for_lavapipe(target: Target, driver: str) -> Target:

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from cubepy.ir.types import TYPES, DType, u32, u64, unsigned
+from cubepy.ir.types import TYPES, DType, f32, i32, u32, u64, unsigned
 from cubepy.lang.intrinsics import count_ones, leading_zeros, mul_hi, primitive, reverse_bits
 from cubepy.lang.maths import select
 from cubepy.stdlib import helper, routine
+
+
+@routine("cast", "u")
+def _word_to_f32(x: Any) -> Any:
+    """By a signed conversion, of half the number if need be. Its lost bit is kept in the last."""
+    halved = f32(i32(x >> 1 | x & 1))
+    return select(x >> 31 == 0, f32(i32(x)), halved + halved)
 
 
 @helper

@@ -43,6 +43,8 @@ def is_legal(target: Target, op: Op) -> bool:
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, bf16):
         # The type is enabled along with its matrices.
         return target.has("rounds_halves") and any(how.dtype is bf16 for how in target.matrices)
+    if op.name == "cast" and (op.args[0].type, op.result.type) == (u32, f32):
+        return not (target.has("misrounds_unsigned") or target.has("export"))
     if op.name in ("min", "max") and op.result.type is f32:
         return not target.has("export")
     if op.name in ("trunc", "rint") and op.result.type is f64:

@@ -39,6 +39,8 @@ def is_legal_arithmetic(op: Op) -> bool:
     if name == "cast":
         if any(t.is_float and t.bits < 32 for t in (source, result)):
             return source is f16 and result is f32
+        if (source, result) == (u32, f32):  # SwiftShader rounds it twice
+            return False
         return result.is_float or not source.is_float
     if 1 < source.bits < 32:
         return False
