@@ -4,7 +4,6 @@ The first call with some shapes, strides, types and options runs the function, a
 allocation and launch in a `Plan`. Later ones run Python that is generated from those notes:
 
     def replay(t0):
-        if not is_current0(): return None
         memory = new_memory(400)
         t1 = placed(form1, memory, memory.address)
         run0(launcher0, t1, t0, ...)
@@ -110,7 +109,8 @@ class Plan:
         dispatcher: Any = launcher._dispatcher
         leaves = dispatcher.flatten(dispatcher.bind(arguments, {}))
         found = dispatcher.prepare(launcher, leaves)
-        if found.is_current not in self._guards:
+        # The library's own globals never change, but those that a user's function reads may.
+        if any(map(callable, leaves)) and found.is_current not in self._guards:
             self._guards.append(found.is_current)
         # The types are settled, and Python's own numbers pass the quickest.
         leaves = [x.item() if isinstance(x, np.generic) else x for x in leaves]
@@ -168,7 +168,7 @@ class Plan:
             address = f"t{x.base}._address + {constant(x.distance)}"
             return f"placed({constant(x.form)}, t{x.base}._memory, {address})"
 
-        lines = [f"low{n}, high{n} = t{n}._reach" for n in range(self._count)]
+        lines = [f"low{n}, high{n} = t{n}._reach" for n in range(self._count) if self._distances]
         lines.append(f"if not ({' and '.join(self._conditions(constant)) or True}): return None")
         for step, dead in zip(self._steps, self._last_uses(), strict=True):
             if isinstance(step, _Allocation):
