@@ -14,7 +14,9 @@ def take_turn() -> None:
     release_next_kernel()
 
 
-def overlapping(client: Client, kernel: Any, count: int, dim: int | tuple[int, ...]) -> Any:
-    """An unchecked launcher of `count` cubes of `dim` units."""
+def overlapping(
+    client: Client, kernel: Any, count: int, dim: int | tuple[int, ...], checked: bool = False
+) -> Any:
+    """A launcher of `count` cubes of `dim` units."""
     can_overlap = "clusters" in client.properties.features
-    return kernel.configure(count, dim, checked=False, programmatic_serialization=can_overlap)
+    return kernel.configure(count, dim, checked=checked, programmatic_serialization=can_overlap)

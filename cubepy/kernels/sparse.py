@@ -14,6 +14,7 @@ import numpy as np
 
 from cubepy import (
     ABSOLUTE_POS,
+    CUBE_DIM,
     CUBE_POS,
     UNIT_POS,
     Array,
@@ -27,13 +28,12 @@ from cubepy import (
     i64,
     shared,
     sync_cube,
-    tile,
     u32,
     u64,
     unroll,
 )
 from cubepy.kernels.calls import INTEGERS, Call, is_cpu, working_type
-from cubepy.kernels.lines import launcher, unchecked
+from cubepy.kernels.lines import unchecked
 from cubepy.kernels.overlapping import overlapping, take_turn
 from cubepy.kernels.plans import launch, library_function, scratch, zeroed
 from cubepy.kernels.transposition import contiguous
@@ -49,7 +49,7 @@ _STRETCH = _PLACES - _LINE
 _PROBES = 7  # that a search makes at once, since its time goes in waiting for them
 _SEARCHES = 32  # in a cube: few, so that they spread over the device
 _ROWS = 64  # for a cube on the CPU
-_CARRIES = 128  # that are added at a time
+_FINISHED = 128  # stretches whose first rows a cube adds up
 
 
 @cube
@@ -210,34 +210,50 @@ def _by_stretches(
         atomic_max(malformed, 0, i32(CUBE_POS))
 
 
-@tile.kernel
+@cube(launch=True, optimize=False)
 def _finish_first_rows(
-    out: Tensor[Any],
-    heads: Tensor[Any],
-    tails: Tensor[Any],
+    out: Array[Any],
+    heads: Array[Any],
+    tails: Array[Any],
     malformed: Array[i32],
     matrix: _Matrix,
     x: Array[Any],
     first_rows: Array[I],
 ) -> None:
-    """A stretch that is malformed is also gone through again, with checks."""
-    (indptr, indices, data), stretch = matrix, tile.index(0)
-    if stretch == malformed[0]:
+    """A unit adds up the shares of a stretch's first row, if that row ends in the stretch.
+
+    Only one of a cube's rows can start before its stretches, and all its units help with that one.
+    A stretch that is malformed is also gone through again, with checks.
+    """
+    take_turn()
+    (indptr, indices, data), dtype = matrix, heads.dtype
+    stretch, start = min(ABSOLUTE_POS, len(heads) - 1), CUBE_POS * CUBE_DIM
+    row, own, earlier = int(first_rows[stretch]), shared(dtype, CUBE_DIM), shared(dtype, CUBE_DIM)
+
+    def first_stretch(row: int) -> int:
+        return max(int(indptr[row]) + row, 0) // _STRETCH
+
+    ends_here = stretch == ABSOLUTE_POS and row < first_rows[stretch + 1]
+    first, total = first_stretch(row), heads[stretch] if ends_here else dtype(0)
+    own[UNIT_POS] = tails[stretch]
+    is_carried = first_rows[start] < first_rows[min(start + CUBE_DIM, len(heads))]
+    origin, share = first_stretch(int(first_rows[start])) if is_carried else start, dtype(0)
+    for n in range(origin + UNIT_POS, start, CUBE_DIM):
+        share += tails[n]
+    earlier[UNIT_POS] = share
+    sync_cube()
+    if ends_here:
+        for n in range(min(start - first, CUBE_DIM)):
+            total += earlier[n]
+        for n in range(max(first, start), stretch):
+            total += own[n - start]
+        out[row] = total.astype(out.dtype)
+    if ABSOLUTE_POS == malformed[0]:
         first_row, last_row, base, low, high = _stretch(matrix, first_rows, stretch)
-        for row in range(first_row, min(last_row + 1, len(out))):
-            _items_of(indptr, row, len(data))
+        for some_row in range(first_row, min(last_row + 1, len(out))):
+            _items_of(indptr, some_row, len(data))
         for at in range(base + low, base + high):
             x[indices[at]]
-    if (row := int(first_rows[stretch])) < first_rows[stretch + 1]:
-        first, total = max(int(indptr[row]) + row, 0) // _STRETCH, heads[stretch]
-        if first == stretch - 1:
-            total += tails[first]
-        elif first < stretch:
-            sums = tile.zeros(_CARRIES, heads.dtype)
-            for some in range(first, stretch, _CARRIES):
-                sums += tile.load(tails[some:stretch], 0, _CARRIES)
-            total += sums.sum().astype(heads.dtype)
-        out[row] = total.astype(out.dtype)
 
 
 @library_function
@@ -279,7 +295,7 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     launch(search, first_rows, malformed, matrix[0])
     for start in (
         overlapping(client, _by_stretches, stretches, _UNITS),
-        launcher(_finish_first_rows, stretches),
+        overlapping(client, _finish_first_rows, ceil_div(stretches, _FINISHED), _FINISHED, True),
     ):
         launch(start, result, heads, tails, malformed, matrix, x, first_rows)
     return call.finish()

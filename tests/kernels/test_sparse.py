@@ -32,6 +32,11 @@ def test_rows_that_end_at_the_edge_of_a_cube(client, lengths):
 
 
 @exhaustive
+def test_rows_that_cross_many_cubes(client):
+    check(client, [9000, 3, 800_000, *[5000] * 40, 2])
+
+
+@exhaustive
 @pytest.mark.parametrize(("dtype", "index_type"), [("f8", "i8"), ("f2", "u2"), ("i4", "u4")])
 def test_types(client, dtype, index_type):
     check(client, [5, 0, 1500, 33], dtype, index_type)
