@@ -19,7 +19,17 @@ from cubepy.codegen.ptx.warpgroups import WARPGROUP_OPS, Warpgroups
 from cubepy.codegen.ptx.workarounds import avoid_ptxas_faults
 from cubepy.ir.facts import CLUSTER_WINDOW, WIDE_ACCESS
 from cubepy.ir.folding import integer
-from cubepy.ir.nodes import TRUE, UNBOUNDED, Buffer, Function, Op, Region, Value, merged_values
+from cubepy.ir.nodes import (
+    TRUE,
+    UNBOUNDED,
+    Buffer,
+    Function,
+    Op,
+    Region,
+    Value,
+    const,
+    merged_values,
+)
 from cubepy.ir.target import Target, generation
 from cubepy.ir.types import DType, bf16, f8e4m3, f16, f32, i8, i16, i32, i64, u32
 from cubepy.support.arithmetic import ceil_div
@@ -345,6 +355,15 @@ class _Ptx(Warpgroups):
                 else items
             )
             self.values[result] = self.from_memory(result.type, item)
+
+    def _select(self, op: Op) -> None:
+        """A masked load gives zeros here. LLVM sees that only for a load of one item."""
+        mask, value, otherwise = op.args
+        load = value.made_by("load")
+        if not (load and load.args[1] is mask and otherwise is const(value.type, 0)):
+            return self.compute(op)
+        self.values[op.result] = self.get(value)
+        return None
 
     def _store(self, op: Op) -> None:
         (kind, destination), packed = self._access(op), "poison"
