@@ -19,7 +19,7 @@ from typing import Any
 
 from cubepy.analysis.affine import constant_offset
 from cubepy.ir.facts import WIDE_ACCESS, Slot, TensorArgument
-from cubepy.ir.folding import fold
+from cubepy.ir.folding import fold, integer
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
@@ -133,6 +133,7 @@ class _Packer(Rewriter):
             return self.b.copy(op, [self._divided(index, each)])
         b, buffer, dtype, element = self.b, op.buffer, op.moved[0].type, self._element(op.buffer)
         index, mask, *values = self.args(op)
+        index = self._constant_last(index) if buffer.small else index
         is_far = buffer.addressed and (not buffer.small or dtype.bits > element.bits)
         signed = i64 if is_far else i32
         if dtype.bits == element.bits:
@@ -198,6 +199,14 @@ class _Packer(Rewriter):
             b.atomic("and", buffer, word, b.op("or", kept, bits), mask=mask)
             b.atomic("or", buffer, word, bits, mask=mask)
         return []
+
+    def _constant_last(self, index: Value) -> Value:
+        """`(i + 1) * 4` as `i * 4 + 4`, so that accesses to adjacent vectors share an address."""
+        if (product := index.made_by("mul")) and (factor := integer(product.args[1])):
+            rest, offset = constant_offset(product.args[0])
+            if offset:
+                return self.b.op("add", self.b.op("mul", rest, factor), offset * factor)
+        return index
 
     def _divided(self, index: Value, count: int) -> Value:
         """An index into a small buffer. A constant term stays last, for the access to absorb."""
