@@ -92,11 +92,13 @@ def _hardware_exp(x: Any, halvings: int, f: Format) -> Any:
     # The power of two stays normal; past that, the hardware's own range takes over.
     bits = bitcast(i32, fma(x, 1 / _LN2, f.rounder + f.bias - halvings))
     bits = min(max(bits, f.rounder_bits + 1), f.rounder_bits + 2 * f.bias)
-    n = bitcast(f32, bits) - (f.rounder + f.bias - halvings)
+    minus_n = (f.rounder + f.bias - halvings) - bitcast(f32, bits)
     high, low = LOG2_E[32]
-    p = approximate("exp2", fma(x, low, fma(x, high, -n)))
+    p = approximate("exp2", fma(x, low, fma(x, high, minus_n)))
     result = p * bitcast(f32, bits << f.point)
-    return select(result < f.tiny, times_tiny(p, f), result) if f.flushes else result
+    if not f.flushes:
+        return result
+    return select(bitcast(f.U, result) < f.tiny_bits, times_tiny(p, f), result)
 
 
 @routine("exp", "f")

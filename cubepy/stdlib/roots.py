@@ -88,6 +88,10 @@ def _rsqrt(x: Any, T: DType, target: Target, fast: bool) -> Any:
         is_tiny = abs(x) < f.tiny
         result = _inverse_root(select(is_tiny, x * 2.0**24, x), f)
         return select(is_tiny, result * 2.0**12, result)
+    if f.hardware:  # which is right for all but subnormals. A negative one stays negative here.
+        is_tiny = (bitcast(f.U, x) << 1) - 1 < 2 * f.tiny_bits - 1
+        result = _inverse_root(select(is_tiny, bitcast(T, bitcast(f.U, x) | f.one_bits) - 1, x), f)
+        return select(is_tiny, result * f.tiny**-0.5, result)
     result = _inverse_root(x, f)
     if is_outside(bitcast(f.U, x), -96, 126, f):
         m, k = _split_even_exponent(x, f)

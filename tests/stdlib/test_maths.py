@@ -142,6 +142,19 @@ def test_the_division_that_only_vulkan_gpus_run_rounds_once(name):
     _assert_reciprocals(found, x)
 
 
+@pytest.mark.parametrize("name", ["rsqrt", "exp"])
+def test_routines_that_only_vulkan_gpus_run_keep_subnormals(name):
+    body = pipeline._routine(name, (f32,), f32, spirv_target(["fma"]), False).body
+    x = np.float32(
+        [0, 1e-45, 3e-42, 1.17e-38, 1.18e-38, 2, 87, 88, 95, 103.5, 3e38, np.inf, np.nan]
+    )
+    x = np.append(x, -x)
+    with np.errstate(all="ignore"):
+        (found,) = _evaluated(body, {body.params[0]: x})
+        right = np.float32(np.exp(x, dtype="f8") if name == "exp" else 1 / np.sqrt(x, dtype="f8"))
+    np.testing.assert_allclose(found, right, rtol=3e-7, atol=2e-45 * (name == "exp"))
+
+
 def test_a_routine_works_where_lanes_diverge(client):
     @cube(launch=True)
     def mixed(x: Array[F]):
