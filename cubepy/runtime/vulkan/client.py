@@ -143,12 +143,18 @@ class VulkanClient(BufferClient):
         tensors = "".join(f"{tensor}, " for tensor in bound)
         point = api.VK_PIPELINE_BIND_POINT_COMPUTE
         finding = f"bound = sets.get(key := ({key}queue,)) or bind(key, ({tensors}), queue)"
+        rebinding = [
+            "if device.bound is not bound:",
+            "    device.bound = None",  # neither the old set nor the new, if this is interrupted
+            f"    bind_sets(commands, {point}, layout, 0, 1, bound, 0, None)",
+            "    device.bound = bound",
+        ]
         locked = [
             *[finding] * (bindings > 0),
             *[f"device.update(slot_buffer, 0, {packed})"] * in_buffer,
             f"if device.pipeline is not pipeline: device.use(pipeline, {pipeline.handle})",
             "barrier(commands := device.commands, *between_commands)",
-            *[f"bind_sets(commands, {point}, layout, 0, 1, bound, 0, None)"] * (bindings > 0),
+            *rebinding * (bindings > 0),
             *[f"push(commands, layout, {COMPUTE}, 0, {slots.size}, {packed})"] * pushes,
             "dispatch(commands, x, y, z)",
         ]

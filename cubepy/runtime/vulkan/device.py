@@ -86,6 +86,7 @@ class Device(BatchingDevice):
 
         self.commands: ctypes.c_void_p | None = None  # the command buffer that is being recorded
         self.pipeline: object = None  # the one that is bound in it
+        self.bound: object = None  # the descriptor set that has been bound since that pipeline
         self._ended: int | None = None  # the result of ending a batch that is yet to be submitted
         self._outcome = 0  # of the last submission
         self._done = 0  # the latest batch that is known to be done
@@ -140,7 +141,7 @@ class Device(BatchingDevice):
     def use(self, pipeline: object, handle: int) -> None:
         """Sets the pipeline of the next dispatches. Hold the lock."""
         commands = self.recording()
-        self.pipeline = None  # neither the old one nor the new, if this is interrupted
+        self.pipeline = self.bound = None  # neither the old one nor the new, if this is interrupted
         self.vk.vkCmdBindPipeline(commands, api.VK_PIPELINE_BIND_POINT_COMPUTE, handle)
         self.pipeline = pipeline
 
