@@ -44,8 +44,7 @@ def run_tool(name, *args, data=b""):
 
 
 def validate_spirv(binary):
-    is_recent = b"SPV_KHR_cooperative_matrix" in binary or b"SPV_KHR_bfloat16" in binary
-    if not is_recent or spirv_val_knows_matrices():
+    if b"SPV_KHR_cooperative_matrix" not in binary or spirv_val_knows_matrices():
         run_tool("spirv-val", "--target-env", f"vulkan1.{binary[5] - 2}", data=binary)
 
 

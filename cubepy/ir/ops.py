@@ -140,7 +140,7 @@ OPS: dict[str, OpInfo] = {
     "truncate": OpInfo("T -> R", "f", ev.cast),
     # As `cast`, to an 8-bit float. It gives anything for a number that rounds to no finite one.
     "cast_finite": OpInfo("f32 -> R", "f", exact=False),
-    # Both as the 16-bit float {item}, the first in the low bits.
+    # Both as f16, the first in the low bits.
     "pack_halves": OpInfo("f32 f32 -> u32", "f", exact=False),
     "bitcast": OpInfo("T -> R", "iuf", ev.bitcast),
     # The identity, but drivers cannot optimise across it.

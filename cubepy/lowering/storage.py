@@ -23,7 +23,7 @@ from cubepy.ir.folding import fold, integer
 from cubepy.ir.nodes import Buffer, Function, Op, Value, const
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, DType, VectorType, bf16, f16, i32, i64, u32, u64, unsigned
+from cubepy.ir.types import BOOL, DType, VectorType, f16, i32, i64, u32, u64, unsigned
 from cubepy.support.arithmetic import floor_log2
 
 _GUARANTEED_BINDINGS = 7  # every device has 8, and the scalars may need one
@@ -217,10 +217,9 @@ class _Packer(Rewriter):
     def _words(self, items: Sequence[Value]) -> list[Value]:
         """Packs items into u32 words."""
         b, size = self.b, items[0].type.itemsize
-        wide = [op.args[0] for x in items if x.type in (f16, bf16) and (op := x.made_by("cast"))]
+        wide = [op.args[0] for x in items if x.type is f16 and (op := x.made_by("cast"))]
         if len(wide) == len(items) > 1:
-            pairs = zip(wide[::2], wide[1::2], strict=True)
-            return [b.op("pack_halves", *pair, item=items[0].type) for pair in pairs]
+            return [b.op("pack_halves", *pair) for pair in zip(wide[::2], wide[1::2], strict=True)]
         bits = [x if x.type is BOOL else b.op("bitcast", x, type=unsigned(8 * size)) for x in items]
         if size == 8:
             return [b.cast(b.op("shr", value, shift), u32) for value in bits for shift in (0, 32)]

@@ -16,7 +16,7 @@ from cubepy.ir.folding import integer
 from cubepy.ir.nodes import TRUE, UNBOUNDED, Function, Op, Value, const
 from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, bf16, f16, f32, f64, i32, u32
+from cubepy.ir.types import BOOL, f16, f32, f64, i32, u32
 from cubepy.lowering.legalize import refusal
 
 BUILT_INS = {
@@ -40,9 +40,6 @@ def is_legal(target: Target, op: Op) -> bool:
         return target.has("exact_division")
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, f16):
         return target.has("rounds_halves")
-    if op.name == "cast" and (op.args[0].type, op.result.type) == (f32, bf16):
-        # The type is enabled along with its matrices.
-        return target.has("rounds_halves") and any(how.dtype is bf16 for how in target.matrices)
     if op.name == "cast" and (op.args[0].type, op.result.type) == (u32, f32):
         return not (target.has("misrounds_unsigned") or target.has("export"))
     if op.name in ("min", "max") and op.result.type is f32:

@@ -60,8 +60,10 @@ class Matrices(Addressing):
     def _item_type(self, dtype: DType) -> Id:
         module = self.module
         if dtype is bf16:
+            module.require("BFloat16TypeKHR")
             module.require("BFloat16CooperativeMatrixKHR")
-            return self.bfloat_type()
+            module.extend("SPV_KHR_bfloat16")
+            return module.declare("TypeFloat", None, 16, "BFloat16KHR")
         if dtype.bits < 32:
             module.require("Float16" if dtype is f16 else "Int8")
         return module.scalar(dtype)
@@ -118,7 +120,7 @@ class Matrices(Addressing):
     def _pack_halves(self, op: Op) -> None:
         """A product unpacks nothing, so its factors need not be opaque."""
         pack = self.halves if op.result in self._only_factors else self._packed
-        self.values[op.result] = pack(op.attrs["item"], *map(self.get, op.args))
+        self.values[op.result] = pack(*map(self.get, op.args))
 
     def _mma(self, op: Op) -> None:
         how = op.attrs["instruction"]

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from cubepy.codegen.spirv.module import Id, Instruction, Module, Operand, Text
 from cubepy.ir.nodes import Const, Op, Value
 from cubepy.ir.target import Target
-from cubepy.ir.types import BOOL, TYPES, DType, bf16, f16, f32, i32, i64, u32, unsigned
+from cubepy.ir.types import BOOL, TYPES, DType, f16, f32, i32, i64, u32, unsigned
 
 # By the kind of the operands: bool, signed, unsigned, float.
 INSTRUCTIONS = {
@@ -243,6 +243,8 @@ class Writer:
                 )
             case "truncate":
                 return self.let("ConvertFToS" if result.is_signed else "ConvertFToU", result, a)
+            case "pack_halves":
+                return self._packed(a, b)
             case "opaque":
                 return self._xor_unknown_zero(source, a, for_branch=a != self.number(source, 0))
             case "bitcast":
@@ -269,22 +271,14 @@ class Writer:
     def same_bits(self, source: DType, result: DType, value: Id) -> Id:
         return value if source is result else self.let("Bitcast", result, value)
 
-    def bfloat_type(self) -> Id:
-        self.module.require("BFloat16TypeKHR")
-        self.module.extend("SPV_KHR_bfloat16")
-        return self.module.declare("TypeFloat", None, 16, "BFloat16KHR")
-
-    def halves(self, item: DType, low: Id, high: Id) -> Id:
-        """Rounds two f32 to f16 or bf16, and puts them in a word."""
+    def halves(self, low: Id, high: Id) -> Id:
+        """Two f16 in a word."""
         pair = self.let("CompositeConstruct", self.module.vector(f32, 2), low, high)
-        if item is f16:
-            return self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair)
-        kind = self.module.declare("TypeVector", None, self.bfloat_type(), 2)
-        return self.let("Bitcast", u32, self.let("FConvert", kind, pair))
+        return self.let("ExtInst", u32, self.glsl, "PackHalf2x16", pair)
 
-    def _packed(self, item: DType, low: Id, high: Id) -> Id:
+    def _packed(self, low: Id, high: Id) -> Id:
         """The same but opaque, or the driver would cancel it against an unpacking."""
-        return self._xor_unknown_zero(u32, self.halves(item, low, high))
+        return self._xor_unknown_zero(u32, self.halves(low, high))
 
     def convert(self, source: DType, result: DType, value: Id) -> Id:
         if source is result:
@@ -294,8 +288,8 @@ class Writer:
                 "ExtInst", self.module.vector(f32, 2), self.glsl, "UnpackHalf2x16", value
             )
             return self.let("CompositeExtract", f32, pair, 0)
-        if result in (f16, bf16):
-            return self._packed(result, value, self.number(f32, 0))
+        if result is f16:
+            return self._packed(value, self.number(f32, 0))
         if result.is_float:
             how = (
                 "FConvert"
