@@ -98,7 +98,7 @@ FEATURES = {
     "exits_at_top": "a driver that is right only about loops whose one way out is at the top",
     "avoids_branches": "a driver that is very slow to compile a kernel with many branches",
     "misrounds_unsigned": "a driver that rounds a u32 from 2^31 twice on its way to an f32",
-    "tests_loops_last": "a driver that makes better code of a loop whose test is at its end",
+    "tunes_loops": "a driver that wants short loops unrolled, and outer ones tested at their ends",
     "least_planes": "planes that are known to have just `least_plane` units",
     "planes_of_words": "plane operations that take no 64-bit values",
     "shallow_expressions": "a compiler of source code, which limits how deeply expressions nest",

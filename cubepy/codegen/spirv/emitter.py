@@ -29,6 +29,7 @@ BUILT_INS = {
 }
 _ORDERS_SHARED, ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
 _PUBLISHES = 0x2000 | 0x4000  # makes writes available and visible, which GLSL's model implies
+_MOST_UNROLLED = 2400  # operations
 
 
 def is_legal(target: Target, op: Op) -> bool:
@@ -187,6 +188,28 @@ class _Emitter(Extremes):
         return self.arithmetic("lt", count.type, BOOL, [trip, self.get(count)])
 
     def _loop(self, op: Op) -> None:
+        count, carried = op.args[0], self._variables(op.results)
+        self._assign(carried, op.args[1:])
+        tests_last = self.target.has("tunes_loops") and not self.exits_at_top and _is_outer(op)
+        if tests_last and (integer(count) or 0) <= 0:
+            skipped = self.module.new_id()
+            self.fork(self._remains(self.number(count.type, 0), count), skipped, skipped)
+            self._trips(op, carried, tests_last)
+            self.do("Branch", skipped)
+            self.place(skipped)
+        else:
+            self._trips(op, carried, tests_last)
+        self._fetch(carried, op.results)
+
+    def _loop_control(self, op: Op) -> str:
+        # If it unrolled a pipelined product, NVIDIA's compiler would move each trip's stores to
+        # shared memory ahead of the last trip's products, and so wait for the loads.
+        if _is_pipelined(op):
+            return "DontUnroll"
+        return "Unroll" if self.target.has("tunes_loops") and _is_short(op) else "None"
+
+    def _trips(self, op: Op, carried: Sequence[Id], tests_last: bool) -> None:
+        """With `tests_last`, there is at least one."""
         (body,), count = op.regions, op.args[0]
         trip, go_on = body.params[0], body.yields[0]
         counted = (
@@ -194,8 +217,7 @@ class _Emitter(Extremes):
             or any(trip in operands_within(inner) for inner in body.ops)
             or trip in body.yields
         )
-        carried, counter = self._variables(op.results), self._variables([trip] * counted)
-        self._assign(carried, op.args[1:])
+        counter = self._variables([trip] * counted)
         self._assign(counter, [const(trip.type, 0)] * counted)
         # Unless its one way out is at the top, lavapipe and SwiftShader may give a lane that left
         # early another trip's values. NVIDIA's compiler has crashed on that shape.
@@ -205,35 +227,43 @@ class _Emitter(Extremes):
         head, start, again, end = (self.module.new_id() for _ in range(4))
         self.do("Branch", head)
         self.place(head)
-        # If it unrolled a pipelined product, NVIDIA's compiler would move each trip's stores to
-        # shared memory ahead of the last trip's products, and so wait for the loads.
-        is_pipelined = {"mma", "barrier"} <= {inner.name for inner in body.ops}
-        self.do("LoopMerge", end, again, "DontUnroll" if is_pipelined else "None")
+        self.do("LoopMerge", end, again, self._loop_control(op))
         self.do("Branch", start)
         self.place(start)
         if flag:
             self._break_unless(self.let("Load", BOOL, flag[0]), end)
         self._fetch(counter, [trip] * counted)
-        has_trips = count is not UNBOUNDED and (integer(count) or 0) > 0
-        tests_last = has_trips and self.target.has("tests_loops_last") and not self.exits_at_top
         if count is not UNBOUNDED and not tests_last:
             self._break_unless(self._remains(self.get(trip), count), end)
         self._fetch(carried, body.params[1:])
         self.ops(body.ops)
         self._assign(carried, body.yields[1:])
+        tests = [self.get(go_on)] * (go_on is not TRUE and not exits_by_flag)
         if counted:
-            self.do(
-                "Store",
-                counter[0],
-                self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1)),
-            )
+            following = self.let("IAdd", trip.type, self.get(trip), self.number(trip.type, 1))
+            self.do("Store", counter[0], following)
+            tests += [self._remains(following, count)] if tests_last else []
         self._assign(flag, [go_on] * len(flag))
-        if tests_last:
-            self._break_unless(self._remains(self.let("Load", trip.type, counter[0]), count), end)
-        if go_on is not TRUE and not exits_by_flag:
-            self._break_unless(self.get(go_on), end)
+        if tests:
+            self._break_unless(self.let("LogicalAnd", BOOL, *tests) if tests[1:] else tests[0], end)
         self.do("Branch", again)
         self.place(again)
         self.do("Branch", head)
         self.place(end)
-        self._fetch(carried, op.results)
+
+
+def _is_pipelined(loop: Op) -> bool:
+    return {"mma", "barrier"} <= {inner.name for inner in loop.regions[0].ops}
+
+
+def _is_outer(loop: Op) -> bool:
+    """Whether it is a counted loop around another, apart from the one that runs units singly."""
+    if loop.args[0] is UNBOUNDED or loop.attrs.get("units"):
+        return False
+    return any(inner.name == "loop" for inner in loop.regions[0].ops)
+
+
+def _is_short(loop: Op) -> bool:
+    """Whether its count is a constant, and it would be straight code of moderate length."""
+    ops, trips = loop.regions[0].ops, 0 if loop.args[0] is UNBOUNDED else integer(loop.args[0])
+    return 0 < (trips or 0) * len(ops) <= _MOST_UNROLLED and not any(op.regions for op in ops)

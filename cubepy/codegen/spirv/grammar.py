@@ -160,6 +160,7 @@ ENUMS = {
     "LocalSize": 17,
     "SignedZeroInfNanPreserve": 4461,
     "None": 0,
+    "Unroll": 1,
     "DontUnroll": 2,
     "Reduce": 0,
     "InclusiveScan": 1,

@@ -138,7 +138,7 @@ class Adapter:
         features |= {*TRANSLATED} if sys.platform == "darwin" else {"component_stores"}
         if self.is_nvidia:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
-            features |= {"tests_loops_last"}
+            features |= {"tunes_loops"}
             features |= {"obeys_controls"} if "float_controls" in features else set()
             features |= {"prefers_addresses"} if "addresses" in features else set()
         units = limits.maxComputeWorkGroupInvocations

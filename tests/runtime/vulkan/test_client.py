@@ -85,6 +85,19 @@ def test_numbers_that_are_too_many_to_push_keep_each_launchs_values(client):
     assert out.tolist() == [sum(range(n << 40, (n << 40) + 20)) for n in range(3)]
 
 
+def test_launches_that_share_or_change_their_tensors(client):
+    @cube(launch=True)
+    def count(x: Array[i32]):
+        x[0] += 1
+
+    tensors, order = [client.zeros(1, i32) for _ in range(3)], [0, 0, 1, 0, 2, 2, 1, 0]
+    for step, n in enumerate(order):
+        count[1, 1](tensors[n])
+        if step == 4:  # the next launch starts a batch, in which nothing is bound
+            client.sync()
+    assert [x.item() for x in tensors] == [order.count(n) for n in range(3)]
+
+
 def test_parts_of_one_tensor_are_read_and_written_at_once(client):
     @cube(launch=True)
     def double(x: Tensor[f32], out: Tensor[f32]):

@@ -144,10 +144,10 @@ def test_shared_memory_that_is_accessed_by_several_widths(client, lacking, emitt
     assert ("ExplicitLayout" in emitted[-1]) == own._target.has("shared_views")
 
 
-def test_loops_that_are_tested_at_their_ends(client, emitted):
+def test_loops_that_are_unrolled_or_tested_at_their_ends(client, emitted):
     """All the units leave each loop together, which lavapipe needs of this shape."""
     own = vulkan_without.__wrapped__()
-    features = own._target.features - {"lockstep"} | {"tests_loops_last"}
+    features = own._target.features - {"lockstep"} | {"tunes_loops"}
     own._target = dataclasses.replace(own._target, features=features)
 
     def loops(n):
@@ -170,7 +170,8 @@ def test_loops_that_are_tested_at_their_ends(client, emitted):
     for n in (-1, 0, 1, 2, 9):
         kernel[1, 32](out := own.zeros(32, i32), n)
         assert out.tolist() == [loops(n)] * 32
-    assert re.search(r"OpStore (%\d+) %\d+\s+%\d+ = OpLoad %\d+ \1\s+%\d+ = OpSLess", emitted[-1])
+    assert re.search(r"OpSLessThan.*\s+%\d+ = OpLogicalAnd.*\s+OpBranchConditional", emitted[-1])
+    assert emitted[-1].count(" Unroll") == 1
 
 
 def test_a_device_with_no_optional_feature(client):
