@@ -27,7 +27,7 @@ import numpy as np
 
 from cubepy.launch.foreign import borrowed_view
 from cubepy.launch.launcher import Launcher
-from cubepy.runtime import recording
+from cubepy.runtime import operator_context, recording
 from cubepy.runtime.client import Client
 from cubepy.runtime.interop import pytorch
 from cubepy.runtime.memory import Memory
@@ -42,6 +42,8 @@ _COARSEST_ALIGNMENT = 256  # that any client's code depends on
 _PLAIN = frozenset([bool, int, str, type(None), type])
 
 _recording: ContextVar[Plan | None] = ContextVar("library call", default=None)
+# A graph that torch has captured holds only the addresses of its tables, so these are never freed.
+_captured_tables: dict[int, Tensor[Any]] = {}
 
 
 class Packed:
@@ -141,7 +143,8 @@ class Plan:
     def _conditions(self, constant: Callable[[Any], str]) -> list[str]:
         """All that a replay needs besides equal shapes, strides, types and options."""
         found = [f"{constant(guard)}()" for guard in self._guards]
-        found += [f"(t{n} := {constant(table)}()) is not None" for n, table in self._tables.items()]
+        for n, table in self._tables.items():
+            found.append(f"(t{n} := {constant(table)}()) is not None and hold_if_captured(t{n})")
         for (m, n), distance in self._distances.items():
             if distance is None:
                 found.append(f"(high{m} <= low{n} or high{n} <= low{m})")
@@ -242,7 +245,7 @@ def _factory(constants: int, tensors: int, lines: tuple[str, ...]) -> Callable[.
             "    return replay",
         ]
     )
-    scope: dict[str, Any] = {"placed": _placed}
+    scope: dict[str, Any] = {"placed": _placed, "hold_if_captured": _hold_if_captured}
     exec(compile(source, "<library call>", "exec"), scope)
     return scope["make"]  # type: ignore[no-any-return]
 
@@ -366,7 +369,16 @@ def kept(table: Tensor[Any]) -> Tensor[Any]:
     """Marks a cached tensor that depends only on the call's shapes and options."""
     if plan := _recording.get():
         plan.keep(table)
+    _hold_if_captured(table)
     return table
+
+
+def _hold_if_captured(table: Tensor[Any]) -> bool:
+    """It returns True, to go among a replay's conditions."""
+    client = table.client
+    if operator_context.current.get() is not None and client._is_capturing(client._current.get()):
+        _captured_tables[id(table)] = table
+    return True
 
 
 def unrepeatable() -> None:
