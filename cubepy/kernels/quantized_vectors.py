@@ -27,8 +27,10 @@ from cubepy import (
     cube,
     dot,
     f32,
+    fma,
     i8,
     i32,
+    plane_shuffle_xor,
     plane_sum,
     select,
     shared,
@@ -38,7 +40,7 @@ from cubepy import (
     u32,
     unroll,
 )
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, Format
 from cubepy.kernels.block_reading import (
     chunk_for,
     counted,
@@ -48,7 +50,7 @@ from cubepy.kernels.block_reading import (
     scales_at,
     weight_of,
 )
-from cubepy.kernels.calls import is_cpu, runs_shaders, working_type
+from cubepy.kernels.calls import is_cpu, working_type
 from cubepy.kernels.epilogues import Epilogue, finished_item
 from cubepy.kernels.lines import unchecked
 from cubepy.kernels.overlapping import overlapping, take_turn
@@ -58,18 +60,21 @@ from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div, round_up
 
 _CHUNK = 2  # words in a load, for blocks that are not aligned
+# In a cube, at most. A compiler must fit a cube's registers into a processor, but NVIDIA's for
+# Vulkan gives a smaller cube so many that only one fits all the same.
+_UNITS = 512
+_MOST_ROWS = 32  # for a unit
 _ADDERS = 8  # units that add up the shares of one result
 _SMALLEST = 2.0**-96  # below this, the power of two that makes integers would overflow
+_ROUNDER = 1.5 * 2**23  # a float near this is a whole number, which its low bits hold
 
 
-class _Shape(NamedTuple):
-    units: int  # in a cube, at most
-    resident: int  # cubes on a processor, for which the kernel's registers leave room
-    ahead: int  # rows whose loads a unit has in flight
-    most_rows: int  # for a unit, which keeps a sum for each in shared memory
+class _Side(NamedTuple):
+    """A run's activations, as integers."""
 
-
-_FOR_FOUR_BITS, _FOR_MORE_BITS = _Shape(256, 2, 4, 28), _Shape(128, 5, 2, 22)
+    groups: Any  # of adjacent bytes, from the lowest: each is 16 items in four words, and a type
+    offsets: Any  # for each group, what the format's zero adds to a sum of products
+    total: Any  # of the integers, as a float
 
 
 class _Integers(NamedTuple):
@@ -77,46 +82,70 @@ class _Integers(NamedTuple):
 
     are_good: Any  # false if the activations are not finite, or all tiny
     unit: Any
-    digits: Any  # for each side and each byte of a multiple, from the lowest: four in a word
-    sums: Any  # of each side's multiples
+    sides: Any
 
 
 @cube
-def _as_integers(given: Any) -> _Integers:
+def _dot(codes: Any, digits: Any, offset: Any) -> Any:
+    """`offset` plus the products of 16 codes and integers, by Horner's rule. It may wrap around."""
+    (words, dtype), *higher = digits
+    total = (_dot(codes, higher, 0) << 8 if higher else 0) + offset
+    return total + dot(codes, bitcast(Vector[dtype, RUN], words).astype(i32))
+
+
+@cube
+def _as_float(groups: Any) -> Any:
+    return f32(groups[0]) if len(groups) == 1 else f32(groups[0]) + 65536 * f32(groups[1])
+
+
+@cube
+def _as_side(format: Any, integers: Any, size: int) -> _Side:
+    """A group has as many digits as let its sum of products fit in 32 bits."""
+    digits = [
+        (bitcast(Vector[u32, 4], (integers >> 8 * n).astype(u8)), u8 if n + 1 < size else i8)
+        for n in range(size)
+    ]
+    if size == 3 and format.size < format.items:  # codes of under 8 bits
+        groups, sums = [digits], [integers.sum()]
+    else:
+        groups, sums = [digits[:2], digits[2:]], [(integers & 0xFFFF).sum(), (integers >> 16).sum()]
+    return _Side(groups, [-format.zero * i32(x) for x in sums], _as_float(sums))
+
+
+@cube
+def _rounded(x: Any, size: int) -> Any:
+    """The nearest integers, of up to 22 bits, or 30 if `size` is 4. A conversion is slower."""
+    if size == 3:
+        return bitcast(Vector[i32, RUN], x + _ROUNDER) - bitcast(i32, f32(_ROUNDER))
+    high = x + 256 * _ROUNDER - 256 * _ROUNDER
+    return (_rounded(high * 2.0**-8, 3) << 8) + _rounded(x - high, 3)
+
+
+@cube
+def _as_integers(format: Any, given: Any) -> _Integers:
     """The multiples have 3 bytes, or 4 for `f32`. The largest fills all but the top two bits."""
     size, sides = min(given[0].dtype.itemsize + 1, 4), [side.astype(f32) for side in given]
     largest = max(abs(side).max() for side in sides)
     are_good = (largest == 0) | (largest >= _SMALLEST) & (largest < math.inf)
     exponent = (bitcast(u32, max(largest, f32(_SMALLEST))) >> 23) - (8 * size - 3)
     unit, inverse = bitcast(f32, exponent << 23), bitcast(f32, 254 - exponent << 23)
-    scaled = [side * inverse for side in sides]
-    digits = [
-        [bitcast(Vector[u32, 4], (side.astype(i32) >> 8 * n).astype(u8)) for n in range(size)]
-        for side in scaled
-    ]
-    return _Integers(are_good, unit, digits, [side.sum() for side in scaled])
+    integers = [_as_side(format, _rounded(side * inverse, size), size) for side in sides]
+    return _Integers(are_good, unit, integers)
 
 
 @cube
-def _dot(codes: Any, digits: Any) -> Any:
-    """The sum of the products of a run's codes and multiples."""
-    left = bitcast(Vector[u8, RUN], Vector[u32, 4](*codes)).astype(i32)
-    parts = [
-        dot(left, bitcast(Vector[u8 if n + 1 < len(digits) else i8, RUN], words).astype(i32))
-        for n, words in enumerate(digits)
-    ]
-    low, high = (parts[n] + (parts[n + 1] << 8) if parts[n + 1 :] else parts[n] for n in (0, 2))
-    return f32(low) + 65536 * f32(high)
-
-
-@cube
-def _product(format: Any, runs: Any, x: _Integers) -> Any:
-    total = f32(0)
-    for (scale, minimum, codes), digits, whole in zip(runs, x.digits, x.sums, strict=True):
-        if minimum is None:
-            total += scale * (_dot(codes, digits) - format.zero * whole)
-        else:
-            total += scale * _dot(codes, digits) - minimum * whole
+def _product(runs: Any, x: _Integers) -> Any:
+    """In multiples of the unit."""
+    terms = []
+    for (scale, minimum, words), side in zip(runs, x.sides, strict=True):
+        codes = bitcast(Vector[u8, RUN], Vector[u32, 4](*words)).astype(i32)
+        sums = [_dot(codes, *pair) for pair in zip(side.groups, side.offsets, strict=True)]
+        terms.append((scale, _as_float(sums)))
+        if minimum is not None:
+            terms.append((minimum, -side.total))
+    total = terms[0][0] * terms[0][1]
+    for a, b in terms[1:]:
+        total = fma(a, b, total)
     return total
 
 
@@ -134,15 +163,17 @@ def _product_in_floats(format: Any, words: Any, start: Any, piece: Any, x: Any) 
 
 
 @cube
-def _added_up(shares: Any, count: Any) -> Any:
-    """Yields the numbers of the first `count` rows of `shares`, with their sums, to some units."""
+def _added_up(shares: Any) -> Any:
+    """Yields the numbers of the rows of `shares`, with their sums, to some units."""
     partial = shared(f32, (len(shares), _ADDERS + 1))
     sync_cube()
-    for task in range(UNIT_POS, count * _ADDERS, CUBE_DIM):
+    for task in range(UNIT_POS, len(shares) * _ADDERS, CUBE_DIM):
         row, n = divmod(task, _ADDERS)
-        partial[row, n] = sum(shares[row, n + k] for k in unroll(range(0, CUBE_DIM_X, _ADDERS)))
+        partial[row, n] = sum(
+            shares[row, n + k] for k in unroll(range(0, CUBE_DIM_X // 2, _ADDERS))
+        )
     sync_cube()
-    for row in range(UNIT_POS, count, CUBE_DIM):
+    for row in range(UNIT_POS, len(shares), CUBE_DIM):
         yield row, sum(partial[row, n] for n in unroll(range(_ADDERS)))
 
 
@@ -167,37 +198,46 @@ def _by_pieces(
     (own_block, piece), (part, m) = divmod(i32(UNIT_POS_X), each), divmod(I(CUBE_POS), I(len(out)))
     first = (part * CUBE_DIM_Y + I(UNIT_POS_Y)) * rows
     last = min(first + rows, I(out.shape[1])) - 1
-    # Through shared memory, since a plane may have any width. The padding avoids bank conflicts.
-    shares = shared(f32, (most_rows * CUBE_DIM_Y, CUBE_DIM_X + _ADDERS))
-    own = shares.reshape(most_rows, CUBE_DIM_Y, -1)[:, UNIT_POS_Y, UNIT_POS_X]
-    for n in unroll(range(most_rows)):
-        own[n] = 0
+    # Through shared memory, since a plane may have any width. Two neighbours have one sum for each
+    # row, and each keeps it for every other row. The padding avoids bank conflicts.
+    shares = shared(f32, (most_rows * CUBE_DIM_Y, CUBE_DIM_X // 2 + _ADDERS))
+    pair, parity = divmod(i32(UNIT_POS_X), 2)
+    own = shares.reshape(CUBE_DIM_Y, most_rows, -1)[UNIT_POS_Y, :, pair]
+    for n in unroll(range(0, most_rows, 2)):
+        own[n + parity] = 0
     for stretch in range(0, blocks, CUBE_DIM_X // each):
         number, is_real = min(I(stretch) + own_block, blocks - 1), I(stretch) + own_block < blocks
         start, end = [(row * blocks + number) * format.size for row in (first, last)]
-        waiting = [
+        waiting = tuple(
             loaded(format, words, min(start + n * stride, end), piece, chunk) for n in range(ahead)
-        ]
+        )
         sync_plane()
         first_run = (m * blocks + number) * 2 * each
         places = [first_run + (format.run(piece, side).column >> 4) for side in range(2)]
-        integers = _as_integers([x.vectorized(RUN)[at] for at in places])
+        integers = _as_integers(format, [x.vectorized(RUN)[at] for at in places])
+        unit = select(is_real & integers.are_good, integers.unit, 0)
         sync_plane()
         for trip in range(max(rows // ahead, 1)):
+            products, coming = [], []
             for n in unroll(range(ahead)):
                 row = i32(trip) * ahead + n
                 runs = [decoded(format, words, waiting[n], piece, side) for side in range(2)]
                 later = min(start + (row + ahead) * stride, end)
-                waiting[n] = loaded(format, words, later, piece, chunk)
+                coming.append(loaded(format, words, later, piece, chunk))
                 sync_plane()
-                product = integers.unit * _product(format, runs, integers)
-                own[row] += select(is_real & integers.are_good, product, 0)
-        for n in range(rows if is_real and not integers.are_good else 0):
-            at = min(start + I(n) * stride, end)
-            own[n] += _product_in_floats(format, words, at, piece, x[first_run * RUN :])
-    for n, total in _added_up(shares, rows * CUBE_DIM_Y):
-        row, group = divmod(n, CUBE_DIM_Y)
-        if (column := (part * CUBE_DIM_Y + group) * rows + row) < out.shape[1]:
+                products.append(_product(runs, integers))
+                if n % 2:
+                    kept, given = [select(parity == k, *products[-2:]) for k in range(2)]
+                    own[row - 1 + parity] += fma(unit, kept, plane_shuffle_xor(unit * given, 1))
+            waiting = tuple(coming)
+        for turn in range(2):  # here a unit adds to every row, so neighbours take turns
+            sync_plane()
+            for n in range(rows if is_real and not integers.are_good and turn == parity else 0):
+                at = min(start + I(n) * stride, end)
+                own[n] += _product_in_floats(format, words, at, piece, x[first_run * RUN :])
+    for n, total in _added_up(shares):
+        group, row = divmod(n, most_rows)
+        if row < rows and (column := (part * CUBE_DIM_Y + group) * rows + row) < out.shape[1]:
             out[m, column] = finished_item(total, epilogue, m, column)
 
 
@@ -235,6 +275,12 @@ def _by_runs(
             out[m, CUBE_POS] = finished_item(total, epilogue, m, CUBE_POS)
 
 
+def _rows_ahead(format: Format, x: Tensor[Any]) -> int:
+    """The rows whose loads a unit has in flight: as many as its registers hold beside `x`."""
+    bits = 8 * format.size // format.items  # 6 takes the most: two fields that are not aligned
+    return 2 if bits == 6 or (bits > 4 and x.dtype.itemsize == 4) else 4
+
+
 def multiply_few_rows(
     out: Tensor[Any], x: Tensor[Any], words: Tensor[Any], name: str, epilogue: Epilogue
 ) -> None:
@@ -243,17 +289,19 @@ def multiply_few_rows(
     arguments, blocks = (out, contiguous(x), words, epilogue), x.shape[1] // FORMATS[name].items
     if is_cpu(client):
         return launch(unchecked(_by_runs, outputs, RUN), *arguments, blocks, name, inputs)
-    pieces, is_light = x.shape[1] // PIECE, 8 * FORMATS[name].size < 5 * FORMATS[name].items
-    shape = _FOR_FOUR_BITS if is_light or runs_shaders(client) else _FOR_MORE_BITS
-    across = round_up(ceil_div(pieces, ceil_div(pieces, shape.units)), 32)
-    groups = shape.units // across
-    room = client.properties.max_shared_bytes // (4 * groups * (across + 2 * _ADDERS + 1))
-    most_rows = min(room // shape.ahead * shape.ahead, shape.most_rows)
-    # As few waves of cubes as can be, all of them full.
-    at_once = max(processors_of(client) * shape.resident // inputs, 1) * groups
-    waves = ceil_div(outputs, at_once * most_rows)
-    rows = round_up(ceil_div(outputs, at_once * waves), shape.ahead)
+    ahead = _rows_ahead(FORMATS[name], x)
+    pieces, units = x.shape[1] // PIECE, min(_UNITS, client.properties.max_units)
+    across = round_up(ceil_div(pieces, ceil_div(pieces, units)), 32)
+    groups, processors = units // across, max(processors_of(client) // inputs, 1)
+    while groups > 1 and 2 * outputs <= processors * groups * ahead:
+        groups //= 2
+    room = client.properties.max_shared_bytes - 8 * units  # some may go to imitate planes
+    room //= 4 * groups * (across // 2 + 2 * _ADDERS + 1)
+    most_rows = min(room, _MOST_ROWS) // ahead * ahead
+    # A processor runs one cube at a time. As few waves of them as can be, all of them full.
+    waves = ceil_div(outputs, processors * groups * most_rows)
+    rows = round_up(ceil_div(outputs, processors * groups * waves), ahead)
     cubes = inputs * ceil_div(outputs, groups * rows)
     start = overlapping(client, _by_pieces, cubes, (across, groups))
-    sizes = most_rows, shape.ahead, chunk_for(words, _CHUNK)
+    sizes = most_rows, ahead, chunk_for(words, _CHUNK)
     return launch(start, *arguments, counted(blocks, words, x), rows, name, sizes)
