@@ -10,6 +10,8 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cubepy import Tensor, bitcast, cube, f32, fma, i8, i32, i64, select, tile, u32, u64, unroll
 from cubepy.kernels.block_formats import PIECE, codes_of
 from cubepy.kernels.calls import as_words, is_cpu
@@ -19,7 +21,10 @@ _ONES = 0x01010101
 
 
 class Loaded(NamedTuple):
-    """A piece's words as they were loaded. Nothing waits for them until `decoded` is called."""
+    """A piece's words as they were loaded. Nothing waits for them until `decoded` is called.
+
+    They are in tuples, since a loop that carries lists within a tuple is compiled twice.
+    """
 
     start: Any
     header: Any
@@ -55,9 +60,11 @@ def _joined(words: Any, at: int, size: int) -> Any:
 
 
 @cube
-def _chunk(words: Any, number: Any, count: int) -> list[Any]:
-    """The `number`th chunk of `count` words."""
-    return [*words.vectorized(count)[number]]
+def _chunk(words: Any, number: Any, count: int) -> Any:
+    """The `number`th chunk of `count` words. With a tile of numbers, each word is a tile."""
+    if isinstance(number, int | np.integer):
+        return tuple(words.vectorized(count)[number])
+    return tuple(tile.gather(words.reshape(-1, count), (number, n)) for n in range(count))
 
 
 @cube
@@ -68,7 +75,7 @@ def _shifted(words: Any, count: Any) -> list[Any]:
 
 
 @cube
-def header_at(format: Any, words: Any, start: int, piece: Any) -> list[Any]:
+def header_at(format: Any, words: Any, start: Any, piece: Any) -> Any:
     if words.dtype.itemsize == 4 and format.size % 16 == 0:
         return _chunk(words, start >> 4, 4)
     return [_joined(words, start + offset, size) for offset, size in format.header(piece)]
@@ -97,40 +104,25 @@ def some_codes(format: Any, words: Any, start: int, run: Any, first: int, count:
 
 @cube
 def loaded(format: Any, words: Any, start: Any, piece: Any, chunk: int) -> Loaded:
-    """Starts to load a piece. Blocks that are not aligned are read `chunk` words at a time."""
+    """Starts to load a piece. Blocks that are not aligned are read `chunk` words at a time.
 
-    def field(offset: Any) -> list[Any]:
+    In a tile kernel, `start` and `piece` may be tiles.
+    """
+
+    def field(offset: Any) -> Any:
         if words.dtype.itemsize < 4:
-            return [_joined(words, start + offset + n, 4) for n in range(0, 16, 4)]
+            return tuple(_joined(words, start + offset + n, 4) for n in range(0, 16, 4))
         if format.size % 16 == 0:
             return _chunk(words, (start >> 4) + (offset >> 4), 4)
         first = start // (4 * chunk) + offset // (4 * chunk)
-        return [word for n in range(4 // chunk + 1) for word in _chunk(words, first + n, chunk)]
+        return tuple(x for n in range(4 // chunk + 1) for x in _chunk(words, first + n, chunk))
 
-    fields = [[field(offset) for offset, _, _ in format.run(piece, s).fields] for s in range(2)]
-    if words.dtype.itemsize < 4:
-        return Loaded(start, header_at(format, words, start, piece), fields)
-    if format.size % 16 == 0:
-        return Loaded(start, field(0), fields)
+    fields = tuple(tuple(field(x[0]) for x in format.run(piece, side).fields) for side in range(2))
+    if words.dtype.itemsize < 4 or format.size % 16 == 0:
+        return Loaded(start, tuple(header_at(format, words, start, piece)), fields)
     if format.items == PIECE:  # the scale lies in the first field's chunks
-        return Loaded(start, [], fields)
-    return Loaded(
-        start,
-        [_chunk(words, start + offset >> 2, 1)[0] for offset, _ in format.header(piece)],
-        fields,
-    )
-
-
-@cube
-def gathered(format: Any, words: Any, start: Any, piece: Any, word: Any) -> Loaded:
-    """As `loaded`, for tiles: `word` says which of a run's four words each element has."""
-
-    def field(offset: Any) -> list[Any]:
-        first, count = (start >> 2) + (offset >> 2) + word, 2 if format.size % 16 else 1
-        return [tile.gather(words, first + n) for n in range(count)]
-
-    header = [tile.gather(words, start + offset >> 2) for offset, _ in format.header(piece)]
-    fields = [[field(offset) for offset, _, _ in format.run(piece, s).fields] for s in range(2)]
+        return Loaded(start, (), fields)
+    header = tuple(_chunk(words, start + offset >> 2, 1)[0] for offset, _ in format.header(piece))
     return Loaded(start, header, fields)
 
 
@@ -197,6 +189,8 @@ def weights_of(
     """The weights at these places in each word of codes, near enough to round to 16 bits.
 
     A code goes into a byte of a power of two's significand, and one multiply-add does the rest.
+    That is exact unless there is a minimum. Then `offset` is rounded, which moves a weight by up to
+    2^-17 of the scale and 2^-24 of the minimum.
     """
     base, shift = (f32(2**15), 8) if format.is_signed else (f32(2**7), 16)
     offset = scale * (base + format.zero) + (0 if minimum is None else minimum)

@@ -15,8 +15,9 @@ def take_turn() -> None:
 
 
 def overlapping(
-    client: Client, kernel: Any, count: int, dim: int | tuple[int, ...], checked: bool = False
+    client: Client, kernel: Any, count: int, dim: int | tuple[int, ...], **attributes: Any
 ) -> Any:
-    """A launcher of `count` cubes of `dim` units."""
+    """A launcher of `count` cubes of `dim` units. It is unchecked, unless `attributes` say so."""
     can_overlap = "clusters" in client.properties.features
-    return kernel.configure(count, dim, checked=checked, programmatic_serialization=can_overlap)
+    usual = {"checked": False, "programmatic_serialization": can_overlap}
+    return kernel.configure(count, dim, **usual | attributes)

@@ -24,10 +24,10 @@ from cubepy import (
     Tensor,
     cmma,
     cube,
+    dynamic_shared,
     f32,
     i32,
     select,
-    shared,
     sync_cube,
     sync_plane,
     tile,
@@ -40,7 +40,6 @@ from cubepy.kernels.block_reading import (
     chunk_for,
     counted,
     decoded,
-    gathered,
     loaded,
     readable,
     weights_of,
@@ -58,9 +57,11 @@ from cubepy.support.arithmetic import ceil_div, round_up
 
 _FEW_ROWS = {True: 4, False: 8}  # without tensor cores, on the CPU and elsewhere
 _MOST_FOR_PLANES, _MOST_FOR_WARPGROUPS = 48, 1024  # rows
-_LANES, _PLANES = 32, 8  # in `_on_planes`
+_LANES = 32
 _SIDE = 16  # of a plane's matrix
-_TALLEST = 7  # matrices of sums for a plane
+_TALLEST = 8  # matrices of weights for a cube
+_PADDING = 8  # of a row of sums, which avoids bank conflicts
+_HOPPER_SHARED_BYTES = 227 << 10
 _STEP = 4 * PIECE
 _TILE_ROWS = 128  # of weights, in `_on_warpgroups`
 _UNPACKED_BYTES = {True: 4 << 20, False: 120 << 20}  # at a time, on the CPU and elsewhere
@@ -73,23 +74,24 @@ def _on_planes(
     words: Array[Any],
     epilogue: Epilogue,
     blocks: I,
+    height: i32,
     name: Comptime[str],
-    sizes: Comptime[tuple[int, int, int]],
+    sizes: Comptime[tuple[int, int]],
 ) -> None:
     """A cube takes `inputs` rows of `x` and `height` times 16 of weights. Its planes share them.
 
-    In a step, a unit takes one piece of every eighth row, and a plane four adjacent pieces.
-    Without `sync_plane`, the driver would put the loads off.
+    A plane keeps four adjacent pieces of `x` in registers while it goes down the weights, and its
+    sums in shared memory. A unit takes one piece of every eighth row. Without `sync_plane`, the
+    driver would put the loads off.
     """
     take_turn()
-    format, (inputs, height, chunk) = FORMATS[name], sizes
-    ahead = 1 if height % 2 else 2  # matrices whose loads are in flight
+    format, (inputs, chunk) = FORMATS[name], sizes
     each, rows, planes = format.items // PIECE, height * _SIDE, CUBE_DIM // _LANES
     (plane, lane), step = divmod(i32(UNIT_POS), _LANES), 4 * planes // each
     (own_block, piece), own_row = divmod(4 * plane + lane % 4, each), lane // 4
     part, group = divmod(I(CUBE_POS), I((len(out) + inputs - 1) // inputs))
 
-    def load(number: Any, n: int) -> list[Any]:
+    def load(number: Any, n: Any) -> list[Any]:
         own = [min(part * rows + _SIDE * n + k + own_row, I(out.shape[1] - 1)) for k in (0, 8)]
         starts = [(row * blocks + min(number, blocks - 1)) * format.size for row in own]
         return [loaded(format, words, start, piece, chunk) for start in starts]
@@ -102,51 +104,59 @@ def _on_planes(
         quarters = [[[row[k + j] for j in range(4)] for row in found] for k in range(0, RUN, 4)]
         return [cmma.from_units(rows).T for rows in quarters]
 
-    sums = [cmma.fill((_SIDE, inputs), 0.0, f32) for _ in range(height)]
-    waiting = [load(I(own_block), n) for n in range(ahead)]
+    waiting = load(I(own_block), 0)
+    pitch = planes * inputs + _PADDING
+    shares = dynamic_shared(f32)[: rows * pitch].reshape(rows, pitch)
+    for n in range(height):
+        cmma.store(shares, (n * _SIDE, plane * inputs), cmma.fill((_SIDE, inputs), 0.0, f32))
     for trip in range((blocks - 4 * plane // each + step - 1) // step):
         number = I(trip) * step + own_block
         xs = [activations(number, side) for side in range(2)]
-        sync_plane()
-        for n in unroll(range(height)):
-            runs = [
-                [decoded(format, words, w, piece, s) for w in waiting[n % ahead]] for s in range(2)
-            ]
-            waiting[n % ahead] = load(number + (n + ahead) // height * step, (n + ahead) % height)
+        for n in range(height):
+            runs = [[decoded(format, words, w, piece, side) for w in waiting] for side in range(2)]
+            is_last = n == height - 1
+            waiting = load(select(is_last, number + step, number), select(is_last, 0, i32(n) + 1))
             sync_plane()
+            sums = cmma.load(shares, (n * _SIDE, plane * inputs), (_SIDE, inputs))
             for side in unroll(range(2)):
                 weights = [weights_of(format, *run) for run in runs[side]]
                 for k, right in enumerate(xs[side]):
                     left = cmma.from_units([[F(w) for w in row[4 * k :][:4]] for row in weights])
-                    sums[n] = cmma.mma(left, right, sums[n])
+                    sums = cmma.mma(left, right, sums)
+            cmma.store(shares, (n * _SIDE, plane * inputs), sums)
+    sync_cube()
+    for task in range(UNIT_POS, rows * inputs, CUBE_DIM):
+        n, m = divmod(i32(task), inputs)
+        row, column = group * inputs + m, part * rows + n
+        if row < len(out) and column < out.shape[1]:
+            total = sum(shares[n, k * inputs + m] for k in unroll(range(planes)))
+            out[row, column] = finished_item(total, epilogue, row, column)
 
-    shares = shared(f32, (planes, inputs, 2 * _SIDE + 4))  # the padding avoids bank conflicts
-    for first in unroll(range(0, height, 2)):
-        for n, share in enumerate(sums[first : first + 2]):
-            cmma.store(shares[plane].T, (n * _SIDE, 0), share)
-        sync_cube()
-        for task in range(UNIT_POS, inputs * 2 * _SIDE, CUBE_DIM):
-            m, n = divmod(task, 2 * _SIDE)
-            row, column = group * inputs + m, part * rows + first * _SIDE + n
-            if row < len(out) and column < min(out.shape[1], (part + 1) * rows):
-                total = sum(shares[k, m, n] for k in unroll(range(planes)))
-                out[row, column] = finished_item(total, epilogue, row, column)
-        sync_cube()
+
+def _chunk_for(words: Tensor[Any], name: str) -> int:
+    """Wide loads that are not aligned take extra registers, which two fields leave no room for."""
+    return chunk_for(words, 4 if FORMATS[name].items == PIECE else 1)
 
 
 def _with_planes(
     out: Tensor[Any], x: Tensor[Any], words: Tensor[Any], name: str, epilogue: Epilogue
 ) -> None:
     """A cube's registers fill a processor, so the cubes come in as few full waves as can be."""
-    (rows, outputs), processors = out.shape, tilings.processors_of(x.client)
-    inputs = 8 if rows <= 8 else _SIDE
+    client, (rows, outputs) = x.client, out.shape
+    is_hopper = has_warpgroups(client, x.dtype)
+    inputs = 8 if rows <= 8 else 32 if is_hopper and -rows % 32 < _SIDE else _SIDE
+    planes = 16 if is_hopper and inputs < 32 else 8  # each has half the registers if there are 16
+    matrix_bytes = 4 * _SIDE * (planes * inputs + _PADDING)
+    room = _HOPPER_SHARED_BYTES if is_hopper else client.properties.max_shared_bytes
     groups, matrices = ceil_div(rows, inputs), ceil_div(outputs, _SIDE)
-    waves = ceil_div(groups * matrices, processors * _TALLEST)
+    processors = tilings.processors_of(client)
+    waves = ceil_div(groups * matrices, processors * min(room // matrix_bytes, _TALLEST))
     height = min(ceil_div(groups * matrices, processors * waves), matrices)
-    start = overlapping(x.client, _on_planes, groups * ceil_div(matrices, height), _PLANES * _LANES)
+    cubes, units = groups * ceil_div(matrices, height), planes * _LANES
+    start = overlapping(client, _on_planes, cubes, units, dynamic_shared=height * matrix_bytes)
     blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
-    sizes = inputs, height, chunk_for(words, 4)
-    launch(start, out, contiguous(x), words, epilogue, blocks, name, sizes)
+    sizes = inputs, _chunk_for(words, name)
+    launch(start, out, contiguous(x), words, epilogue, blocks, height, name, sizes)
 
 
 @cube(launch=True)
@@ -171,6 +181,7 @@ def _on_warpgroups(
     blocks: I,
     name: Comptime[str],
     inputs: Comptime[int],
+    chunk: Comptime[int],
 ) -> None:
     """In a step it unpacks four pieces of each row. `x` is from `_reorder`.
 
@@ -188,12 +199,14 @@ def _on_warpgroups(
         number, piece = divmod(4 * I(step) + own, format.items // PIECE)
         return (row * blocks + tile.minimum(number, blocks - 1)) * format.size, piece
 
-    sums, waiting = tile.zeros((rows, inputs), f32), gathered(format, words, *place(0), word)
+    sums, waiting = tile.zeros((rows, inputs), f32), loaded(format, words, *place(0), chunk)
     for step in range(tile.num_tiles(x, 1, _STEP)):
         runs = [decoded(format, words, waiting, place(step)[1], side) for side in range(2)]
-        waiting = gathered(format, words, *place(step + 1), word)
+        waiting = loaded(format, words, *place(step + 1), chunk)
         for side in unroll(range(2)):
-            (weights,) = weights_of(format, *runs[side], [u32(2 * pair + item)])
+            scale, minimum, (a, b, c, d) = runs[side]
+            codes = tile.where(word < 2, tile.where(word == 0, a, b), tile.where(word == 2, c, d))
+            (weights,) = weights_of(format, scale, minimum, [codes], [u32(2 * pair + item)])
             left = weights.astype(F).reshape(rows, _STEP // 2)
             right = tile.load(x, (tile.index(0), 2 * step + side), (inputs, _STEP // 2))
             sums = tile.mma(left, right.T, sums)
@@ -210,7 +223,7 @@ def _with_warpgroups(
     tiles = ceil_div(rows, inputs), ceil_div(outputs, _TILE_ROWS)
     blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
     start = _on_warpgroups.configure(tiles, checked=False)
-    launch(start, out, reordered, words, epilogue, blocks, name, inputs)
+    launch(start, out, reordered, words, epilogue, blocks, name, inputs, _chunk_for(words, name))
 
 
 def _rows_for_warpgroups(out: Tensor[Any], x: Tensor[Any]) -> int:

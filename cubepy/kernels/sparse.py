@@ -295,7 +295,9 @@ def csr_matvec(indptr: Any, indices: Any, data: Any, x: Any, *, out: Any = None)
     launch(search, first_rows, malformed, matrix[0])
     for start in (
         overlapping(client, _by_stretches, stretches, _UNITS),
-        overlapping(client, _finish_first_rows, ceil_div(stretches, _FINISHED), _FINISHED, True),
+        overlapping(
+            client, _finish_first_rows, ceil_div(stretches, _FINISHED), _FINISHED, checked=True
+        ),
     ):
         launch(start, result, heads, tails, malformed, matrix, x, first_rows)
     return call.finish()

@@ -9,7 +9,10 @@ from cubepy.runtime.debug.client import rewriting_client
 @pytest.fixture
 def hopper():
     """A client that interprets what the compiler makes for sm_90."""
-    client = rewriting_client(ptx_target("sm_90", processors=3))
+    target = ptx_target("sm_90", processors=3)
+    # The interpreter must know the size of shared memory when a kernel is compiled.
+    known = {"features": target.features - {"dynamic_shared"}}
+    client = rewriting_client(dataclasses.replace(target, **known))
     client.properties = dataclasses.replace(client.properties, processors=3)
     return client
 

@@ -41,16 +41,30 @@ def random_blocks(name, rows, blocks):
     return data, unpacked(data.reshape(rows, -1), name)
 
 
+def other_roundings(data, name, w, dtype):
+    """For each weight, the distance between the numbers of `dtype` that it may round to.
+
+    It is 0 unless the weight is next to a tie. With a minimum, the kernels compute a weight as
+    `scale * (128 + code) - (scale * 128 + minimum)`, and round the second term to f32. They and
+    `gguf` both round the difference too. A scale or a minimum is up to 63 times one of the halves.
+    """
+    if len(FORMATS[name][0]) == 1:
+        return np.zeros_like(w)
+    halves = abs(data[..., :4].view("f2").astype(float))
+    offsets = (63 * halves @ [128, 1]).repeat(256, axis=1)
+    low, high = ((w + 2.0**-24 * k * (offsets + 2 * abs(w))).astype(dtype) for k in (-1, 1))
+    return exact(high) - exact(low)
+
+
 def check_linear(client, name, inputs, dtype="f4", rows=7, blocks=3, skip=0, rounds_weights=False):
     data, w = random_blocks(name, rows, blocks)
     x, bias = numbers((inputs, w.shape[1]), dtype), numbers(rows, dtype, 1)
     on_device = client.array(np.concatenate([np.zeros(skip, "u1"), data.ravel()]))[skip:]
     found = kernels.linear(client.array(x), kernels.Quantized(on_device, name, w.shape), bias)
+    ties = abs(exact(x)) @ other_roundings(data, name, w, dtype).T if rounds_weights else 0
     w = (w.astype(dtype) if rounds_weights else w).astype(float)
     size = abs(exact(x)) @ (abs(w) + abs(w).max()).T + abs(exact(bias))
-    # With a minimum, one weight in 700 is so near a tie that it rounds the other way.
-    roundings = 32 if rounds_weights and name in ("Q4_K", "Q5_K") else 8
-    assert_near(found, exact(x) @ w.T + exact(bias), dtype, size, roundings)
+    assert_near(found, exact(x) @ w.T + exact(bias), dtype, 8 * size + 2**24 * ties, roundings=1)
 
 
 @usually_on("debug")
@@ -73,7 +87,7 @@ def test_few_rows(client, name, inputs, dtype, rows):
 
 
 @exhaustive
-@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (3, 290), (300, 2)])
+@pytest.mark.parametrize(("rows", "blocks"), [(1, 1), (3, 290), (5, 1100), (300, 2), (9001, 33)])
 def test_short_long_and_many_rows_of_weights(client, rows, blocks):
     check_linear(client, "Q4_0", 1, "f2", rows, blocks)
 
@@ -88,6 +102,22 @@ def test_activations_of_any_size(client):
     with np.errstate(invalid="ignore"):
         expected, size = exact(x) @ exact(w).T, abs(exact(x)) @ abs(exact(w)).T
     assert_near(kernels.linear(client.array(x), packed, bias), expected, "f4", size)
+
+
+@exhaustive
+@each_format
+def test_the_largest_sums_of_integers_do_not_overflow(client, name):
+    data, _ = random_blocks(name, 10, 35 if name.endswith("0") else 5)
+    is_code = np.ones(data.shape[2], bool)
+    is_code[[at + n for at in FORMATS[name][0] for n in range(2)]] = False
+    data[:5, :, is_code], data[5:, :, is_code] = 255, 0
+    data[5:, :, 192:208] = 127  # Q6_K's scales
+    w = unpacked(data.reshape(10, -1), name)
+    packed, bias = kernels.Quantized(client.array(data), name, w.shape), np.zeros(10, "f2")
+    for item in (2047 / 2**14, -2047 / 2**14):
+        x = np.full((1, w.shape[1]), item, "f2")
+        expected, size = exact(x) @ exact(w).T, abs(exact(x)) @ abs(exact(w)).T
+        assert_near(kernels.linear(client.array(x), packed, bias), expected, "f2", size)
 
 
 @exhaustive
@@ -110,16 +140,28 @@ def test_many_rows(client):
 
 @pytest.mark.large
 @each_format
-@pytest.mark.parametrize(("inputs", "rows"), [(9, 66), (50, 130)], ids=["planes", "warpgroups"])
+@pytest.mark.parametrize(
+    ("inputs", "rows"), [(9, 66), (20, 40), (50, 130)], ids=["planes", "wide", "warpgroups"]
+)
 def test_on_tensor_cores(hopper, name, inputs, rows):
     check_linear(hopper, name, inputs, BF16, rows, 3 if "K" in name else 9, rounds_weights=True)
 
 
 @pytest.mark.only("cuda")
 @each_format
-@pytest.mark.parametrize(("inputs", "rows"), [(2, 334), (33, 4700), (200, 8502)])
+@pytest.mark.parametrize(("inputs", "rows"), [(2, 334), (27, 17100), (33, 4700), (200, 8502)])
 def test_on_real_tensor_cores(client, name, inputs, rows):
     check_linear(client, name, inputs, "f2", rows, 11, rounds_weights=True)
+
+
+@pytest.mark.large
+@each_format
+def test_tensor_cores_get_the_weights_rounded(hopper, name):
+    """Each row of `x` picks one weight of each output."""
+    data, w = random_blocks(name, 48, 256 // kernels.block_formats.FORMATS[name].items)
+    x, packed = np.eye(256, dtype="f2")[::17], kernels.Quantized(hopper.array(data), name, w.shape)
+    errors = abs(exact(kernels.linear(hopper.array(x), packed).numpy()) - x @ w.astype("f2").T)
+    assert (errors <= x @ other_roundings(data, name, w, "f2").T).all()
 
 
 @cube
