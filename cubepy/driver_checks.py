@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy import cache
+from cubepy.codegen.targets import LAVAPIPE_LOOP_LIMIT
 from cubepy.errors import DeviceError, OutOfMemoryError
 from cubepy.ir.target import Target
 from cubepy.kernel import cube
@@ -39,7 +40,6 @@ from cubepy.runtime.tensor import Tensor
 
 PASSED, WORKED_AROUND, FAILED = "passed", "worked around", "FAILED"
 _UNITS = 128
-_LAVAPIPE_LOOP_LIMIT = 65535
 _NUMBERS = np.arange(_UNITS, dtype=np.int32)
 
 
@@ -181,7 +181,7 @@ def _long_loops(client: Client) -> bool:
 
     if client._target.loop_limit:  # kernels then detect it themselves
         return True
-    trips = 2 * _LAVAPIPE_LOOP_LIMIT
+    trips = 2 * LAVAPIPE_LOOP_LIMIT
     (state,) = _run(client, kernel, np.array([trips], np.uint32), dim=1)
     return bool(state == (pow(3, trips, 1 << 33) - 1) // 2)
 
@@ -201,7 +201,7 @@ class Behaviour(NamedTuple):
 # In this order, since a check may rely on those before it.
 BEHAVIOURS = {
     "loops": Behaviour(_loops, added=("exits_at_top",)),
-    "long loops": Behaviour(_long_loops, changes=(("loop_limit", _LAVAPIPE_LOOP_LIMIT),)),
+    "long loops": Behaviour(_long_loops, changes=(("loop_limit", LAVAPIPE_LOOP_LIMIT),)),
     "64-bit integers": Behaviour(_long_integers, ("i64", "atomic_i64")),
     "neighbouring stores": Behaviour(_neighbouring_stores, ("component_stores", "narrow_storage")),
     "atomics": Behaviour(_atomics, ("atomic_f32", "atomic_i64")),

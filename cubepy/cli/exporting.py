@@ -14,13 +14,12 @@ from cubepy.cli.saving import save_export
 from cubepy.cli.selection import Selection, Specialisation, numbered, specialisations
 from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import SUFFIXES
-from cubepy.codegen.targets import DEFAULT_ARCH, X86_LEVELS, cpu_target
+from cubepy.codegen.targets import DEFAULT_ARCH, LAVAPIPE_LOOP_LIMIT, X86_LEVELS, cpu_target
 from cubepy.errors import ArgumentValueError, CompileError, FeatureNotSupported
 from cubepy.frontend.core.guards import fingerprint
 from cubepy.launch.export import CompiledKernel, cpu_archs, export, export_target
 from cubepy.launch.geometry import as_option
 
-_LAVAPIPE_LOOP_LIMIT = 65535
 _LOADABLE = ("spirv", "ptx", "cpu")  # by `cubepy.load`
 
 
@@ -67,10 +66,10 @@ def _compiled(
     one: Specialisation, platform: _Platform, checked: bool, rewrite: bool
 ) -> CompiledKernel:
     target = export_target(*platform[:2])
-    if checked and platform.target in ("spirv", "wgsl"):
+    if checked and platform.target == "spirv":
         # The module may be loaded on a driver that ends long loops silently. With this limit, a
         # kernel that has such loops ends with a few instructions that turn that into a fault.
-        target = dataclasses.replace(target, loop_limit=_LAVAPIPE_LOOP_LIMIT)
+        target = dataclasses.replace(target, loop_limit=LAVAPIPE_LOOP_LIMIT)
     compiled = export(one.request(target, checked, rewrite), one.name)
     if "atomic_cas" not in compiled.manifest["features"]:
         return compiled

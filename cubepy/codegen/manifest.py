@@ -232,7 +232,7 @@ def _reports(plan: LaunchPlan) -> Json:
                     "fault": n,
                     "kind": fault.kind,
                     "message": fault.message,
-                    "where": str(fault.location),
+                    "where": str(fault.location or ""),
                     "calls": _calls(fault.location),
                 }
                 | ({"exception": fault.exception} if fault.exception else {})

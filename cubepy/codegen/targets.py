@@ -40,6 +40,7 @@ _V4 = _V3 | {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"}
 
 PTX_ARCHS = tuple(f"sm_{number}" for number in _GENERATIONS)
 X86_LEVELS = {"x86-64-v2": _V2, "x86-64-v3": _V3, "x86-64-v4": _V4}
+LAVAPIPE_LOOP_LIMIT = 65535  # trips in all, for each unit
 DEFAULT_ARCH = "sm_75"
 # What every WebGPU device has, then most, then some; less room for rounding and a vote.
 WGSL_SHARED_BYTES = tuple((kibibytes << 10) - 256 for kibibytes in (16, 32, 48))

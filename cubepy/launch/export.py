@@ -15,6 +15,7 @@ from cubepy.codegen.literals import as_json
 from cubepy.codegen.manifest import manifest, this_platform
 from cubepy.codegen.targets import (
     DEFAULT_ARCH,
+    LAVAPIPE_LOOP_LIMIT,
     TRANSLATED,
     VULKAN_FEATURES,
     WGSL_SHARED_BYTES,
@@ -189,6 +190,8 @@ def export_request(
             kernel._location,
             f"pass values={{{', '.join(f'{key!r}: ...' for key in missing)}}}",
         )
+    if checked and target.backend == "wgsl":  # Deno runs on lavapipe where there is no GPU
+        target = dataclasses.replace(target, loop_limit=LAVAPIPE_LOOP_LIMIT)
     absent = _absent(kernel, values)
     values, leaves = _defaults(kernel) | values, _leaves(kernel, absent)
     for partition in _partitions(kernel):

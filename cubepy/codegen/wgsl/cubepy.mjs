@@ -251,7 +251,7 @@ export class Client {
     const text = kind === "index"
       ? `index ${index} is out of bounds for ${message} with length ${length}`
       : message;
-    throw new KernelError(`${text}, in kernel ${manifest.kernel} at ${where}`, kind, exception);
+    throw new KernelError(`${text}, in kernel ${manifest.kernel}${where && ` at ${where}`}`, kind, exception);
   }
 
   #show(log) {

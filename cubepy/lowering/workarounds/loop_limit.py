@@ -26,9 +26,9 @@ def check_loop_limit(function: Function, target: Target) -> Function:
     if _MARGIN * sum(trips.values()) < limit:
         return function
     longest = max(trips, key=trips.__getitem__)
-    return _Canary(
-        function, limit, next((op for op in longest.walk() if op.name == "loop"), longest)
-    ).run()
+    # A loop that the compiler has made may have no place in the source.
+    placed = [op for op in longest.walk() if op.location] or [longest]
+    return _Canary(function, limit, next((x for x in placed if x.name == "loop"), placed[0])).run()
 
 
 def _most_trips(op: Op, target: Target, unknown: int) -> int:

@@ -9,7 +9,7 @@ import os
 import sys
 from typing import Any
 
-from cubepy.codegen.targets import TRANSLATED, spirv_target
+from cubepy.codegen.targets import LAVAPIPE_LOOP_LIMIT, TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Figures, Target
 from cubepy.runtime.backend import NoDevice
@@ -112,6 +112,10 @@ class Adapter:
         return self.driver == api.VK_DRIVER_ID_NVIDIA_PROPRIETARY
 
     @property
+    def is_lavapipe(self) -> bool:
+        return self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE
+
+    @property
     def plane(self) -> int | None:
         """The size that every subgroup has, or that each pipeline will ask for."""
         least, most = self.planes
@@ -156,9 +160,9 @@ class Adapter:
             shared_bytes=limits.maxComputeSharedMemorySize,
             pushed_bytes=limits.maxPushConstantsSize,
             least_plane=plane or (self.planes[0] if "planes" in self.features else 1),
-            loop_limit=65535 if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE else None,
+            loop_limit=LAVAPIPE_LOOP_LIMIT if self.is_lavapipe else None,
         )
-        if self.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE:
+        if self.is_lavapipe:
             return for_lavapipe(target, self.driver_version)
         is_swiftshader = self.driver == api.VK_DRIVER_ID_GOOGLE_SWIFTSHADER
         return for_swiftshader(target) if is_swiftshader else target

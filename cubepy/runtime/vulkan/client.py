@@ -54,7 +54,7 @@ class VulkanClient(BufferClient):
     def __init__(self, name: str, adapter: Adapter) -> None:
         self._adapter, device = adapter, Device(adapter)
         self._driver = adapter.driver_version
-        self._is_tried = adapter.is_nvidia or adapter.driver == api.VK_DRIVER_ID_MESA_LLVMPIPE
+        self._is_tried = adapter.is_nvidia or adapter.is_lavapipe
         self._pipelines: set[Pipeline] = set()
         self._dropped: deque[Pipeline] = deque()  # whose launch code is gone
         self._largest_binding = adapter.largest_binding & -_WHOLE_BLOCKS

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from cubepy.codegen.targets import TRANSLATED, spirv_target
+from cubepy.codegen.targets import LAVAPIPE_LOOP_LIMIT, TRANSLATED, spirv_target
 from cubepy.errors import DeviceError
 from cubepy.ir.target import Target
 from cubepy.runtime.backend import NoDevice
@@ -175,7 +175,7 @@ def target_of(adapter: Any) -> Target:
         max_count=(limits["max-compute-workgroups-per-dimension"],) * 3,
         shared_bytes=limits["max-compute-workgroup-storage-size"],
         least_plane=plane_size(adapter) or (LEAST_PLANE if "planes" in features else 1),
-        loop_limit=65535 if "llvmpipe" in adapter.info["device"] else None,
+        loop_limit=LAVAPIPE_LOOP_LIMIT if "llvmpipe" in adapter.info["device"] else None,
     )
     if target.loop_limit:
         return for_lavapipe(target, adapter.info["description"])

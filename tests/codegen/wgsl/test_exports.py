@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -225,6 +226,28 @@ def test_the_dump_is_what_compile_gives():
     assert command("dump-wgsl", FILE, "planes") == compiled.text == compiled.binary.decode()
     assert compiled.manifest["features"] == [] and "subgroup" not in compiled.text
     assert "subgroupAdd" in command("dump-wgsl", FILE, "planes", "--subgroups")
+
+
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_a_compiled_module_reports_loops_that_the_driver_ends_early(rewrite):
+    @cube(launch=True)
+    def running(x: Array[f32]):
+        if cubepy.ABSOLUTE_POS == 0:
+            for j in range(1, len(x)):
+                x[j] = x[j - 1] + 1
+
+    compiled, deno = running.compile("wgsl", rewrite=rewrite), host("deno")
+    last = deno.run(
+        deno.new_folder(),
+        """
+        const { Client, requestDevice } = await import("../cubepy/cubepy.mjs");
+        const gpu = new Client(await requestDevice()), x = gpu.zeros(2 ** 22);
+        gpu.add(input).launch(1, 64, { x });
+        return x.read().then((items) => items.at(-1), (error) => error.message);
+        """,
+        {"manifest": compiled.manifest, "code": compiled.text},
+    )
+    assert last == 2**22 - 1 or re.search(r"ends loops after .* at .*test_exports\.py:\d+", last)
 
 
 def test_a_kernel_gets_more_shared_memory_only_if_it_asks():
