@@ -2,8 +2,8 @@
 
 A multiplication in f32 estimates each item's bin, to within a known margin. If more than one bin
 lies within that margin, a binary search compares the item with NumPy's own edges, which the host
-has converted to the item's type. On wgpu, floats are compared as integers, since a device may flush
-subnormal ones to zero.
+has converted to the item's type. On vulkan and wgpu, floats are compared as integers, since a
+device may flush subnormal ones to zero.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ from cubepy.kernels.calls import (
     runs_shaders,
     working_type,
 )
+from cubepy.kernels.lines import unchecked
 from cubepy.kernels.reductions import lines_along, reduce_lines
 from cubepy.kernels.transposition import contiguous
 from cubepy.support.arithmetic import ceil_div
@@ -261,18 +262,8 @@ def histogram(x: Any, bins: Any, range: Any = None, *, out: Any = None) -> Tenso
         # Enough cubes to fill the device, but each counts far more items than it has bins to add.
         trips = min(max(blocks // 4096, 16 * min(count, shared_bins) // (units * _EACH), 1), 64)
         flat = reshaped(contiguous(x), (x.size,))
-        _count.launch_unchecked(
-            client,
-            ceil_div(blocks, trips),
-            units,
-            result,
-            flat,
-            client.array(
-                _ranks(edges) if edges.dtype in FLOATS and runs_shaders(client) else edges
-            ),
-            shared_bins,
-            run,
-            trips,
-            *estimator,
-        )
+        by_ranks = edges.dtype in FLOATS and runs_shaders(client)
+        thresholds = client.array(_ranks(edges) if by_ranks else edges)
+        start = unchecked(_count, ceil_div(blocks, trips), units)
+        start(result, flat, thresholds, shared_bins, run, trips, *estimator)
     return call.finish()

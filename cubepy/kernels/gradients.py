@@ -297,7 +297,9 @@ def _scaled(g: Any, scale: Any) -> Any:
 def _linear(g: Tensor[Any], wanted: Names, x: Any, w: Any, scale: Any, **given: Any) -> Gradients:
     added = (name for name in ("bias", "residual") if name in wanted)
     found = {name: _summed_to(g, given[name].shape) for name in added}
-    factors = x.dtype if x.dtype.itemsize > 1 else g.dtype
+    # The products take the type of `x`, unless the weights might not fit it.
+    is_mixed = isinstance(w, Tensor) and w.dtype.itemsize > 1 and w.dtype != x.dtype
+    factors = g.dtype if is_mixed or x.dtype.itemsize == 1 else x.dtype
     w = w if isinstance(w, Tensor) else kernels.dequantize(w, dtype=factors)
     if "scale" in wanted:  # the product was not kept, so it is computed again
         found["scale"] = _summed_to(_scaled(g, kernels.linear(x, w, dtype=g.dtype)), scale.shape)

@@ -72,11 +72,8 @@ def _identity(kind: str, spelling: Any) -> Any:
 def _reduce(
     out: Tensor[R], x: Tensor[T], kind: Comptime[str], tile_shape: Comptime[Shape], trips: int
 ) -> None:
-    (combine, across), identity, dtype = (
-        _operations(kind),
-        _identity(kind, x.dtype),
-        working_type(out.dtype),
-    )
+    combine, across = _operations(kind)
+    identity, dtype = _identity(kind, x.dtype), working_type(out.dtype)
     outer, part, *inner = instance_index(x, tile_shape, out.shape[1])
     found = partly_reduced(tile.full(tile_shape, identity, dtype), across, x)
     for along in tiles_of_part(x, tile_shape, part, trips):
@@ -90,15 +87,14 @@ def _find_extreme(
     places: Tensor[i64],
     tops: Tensor[R],
     x: Tensor[T],
-    origins: Tensor[P],
+    origins: Tensor[P] | None,
     kind: Comptime[str],
-    is_of_parts: Comptime[bool],
     tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
     """Finds the greatest or least item of each part, and its index in the line.
 
-    With `is_of_parts`, `x` is the `tops` of an earlier launch, and `origins` is its `places`.
+    If `x` is the `tops` of an earlier launch, `origins` is that launch's `places`.
     """
     outer, part, *inner = instance_index(x, tile_shape, places.shape[1])
     worst = _identity(kind, x.dtype)
@@ -113,10 +109,9 @@ def _find_extreme(
     within = when * tile_shape[1] + along_lines(tile.arange(tile_shape[1], i32), x.ndim)
     first = tile.min(tile.where((best == top) | (best != best), within, _NOWHERE), 1, keepdims=True)
     place = first.astype(int) + part * trips * tile_shape[1]
-    if is_of_parts:
-        rows = outer * tile_shape[0] + tile.arange(tile_shape[0]).reshape(
-            (tile_shape[0], *[1] * (x.ndim - 1))
-        )
+    if origins is not None:
+        down = tile.arange(tile_shape[0]).reshape((tile_shape[0], *[1] * (x.ndim - 1)))
+        rows = outer * tile_shape[0] + down
         columns = [across * tile_shape[2] + tile.arange(tile_shape[2]) for across in inner]
         place = tile.gather(origins, (rows, place, *columns))
     tile.store(places, (outer, part, *inner), place)
@@ -267,23 +262,14 @@ def argmin(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None)
 
 
 def _find_places(out: Tensor[Any], lines: Tensor[Any], kind: str) -> None:
-    client, origins = lines.client, lines
+    client, origins = lines.client, None
     while True:
         tile_shape, trips, parts, instances = plan_lines(client, lines.shape)
         shape = with_length(lines.shape, parts)
         places = scratch(client, shape, INDEX) if parts > 1 else reshaped(out, shape)
         tops = scratch(client, shape, working_type(lines.dtype))
-        launch(
-            launcher(_find_extreme, instances),
-            places,
-            tops,
-            lines,
-            origins,
-            kind,
-            origins is not lines,
-            tile_shape,
-            trips,
-        )
+        start = launcher(_find_extreme, instances)
+        launch(start, places, tops, lines, origins, kind, tile_shape, trips)
         if parts == 1:
             return
         lines, origins = tops, places

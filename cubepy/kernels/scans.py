@@ -64,15 +64,15 @@ _READY = 1 << 32  # a flag stored with each 32 bits of a sum, so that one atomic
 def _scan(
     out: Tensor[R],
     x: Tensor[T],
-    earlier: Tensor[S],
-    has_parts: Comptime[bool],
+    earlier: Tensor[S] | None,
     tile_shape: Comptime[Shape],
     trips: int,
 ) -> None:
-    outer, part, *inner = instance_index(x, tile_shape, earlier.shape[1] if has_parts else 1)
+    """If the lines are split into parts, `earlier` has the sum up to the end of each."""
+    outer, part, *inner = instance_index(x, tile_shape, 1 if earlier is None else earlier.shape[1])
     dtype, one_each = working_type(out.dtype), with_length(tile_shape, 1)
     carry = tile.zeros(one_each, dtype)
-    if has_parts:
+    if earlier is not None:
         carry = tile.load(earlier, (outer, part - 1, *inner), one_each)
     for along in tiles_of_part(x, tile_shape, part, trips):
         values = tile.load(x, (outer, along, *inner), tile_shape).astype(dtype)
@@ -229,21 +229,13 @@ def _in_one_pass(out: Tensor[Any], rows: Tensor[Any], dtype: DType) -> None:
 
 def scan_lines(out: Tensor[Any], lines: Tensor[Any]) -> None:
     """Running sums in the type of `out`, which has the shape of `lines`, and may be it."""
-    plan, earlier = plan_lines(lines.client, lines.shape), lines
+    plan, earlier = plan_lines(lines.client, lines.shape), None
     if plan.parts > 1:
         if lines.ndim == 2 and _cubes_can_wait(lines.client):
             return _in_one_pass(out, lines, working_type(out.dtype))
         earlier = reduce_parts(lines, "sum", out.dtype, plan)
         scan_lines(earlier, earlier)
-    launch(
-        launcher(_scan, plan.instances),
-        out,
-        lines,
-        earlier,
-        plan.parts > 1,
-        plan.tile_shape,
-        plan.trips,
-    )
+    launch(launcher(_scan, plan.instances), out, lines, earlier, plan.tile_shape, plan.trips)
 
 
 @library_function

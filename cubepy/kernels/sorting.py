@@ -120,16 +120,15 @@ def _count_by_units(
 
 @cube(launch_unchecked=True, optimize=False)
 def _move_by_units(
-    out: Tensor[T],
-    out_places: Tensor[Q],
+    out: Tensor[T] | None,
+    out_places: Tensor[Q] | None,
     x: Tensor[T],
-    places: Tensor[P],
+    places: Tensor[P] | None,
     ends: Tensor[u32],
-    moves: Comptime[tuple[bool, bool, bool]],
     byte: int,
     descending: Comptime[bool],
 ) -> None:
-    stores_items, stores_places, loads_places = moves
+    """`places` has where each item of `x` was at first, or is None in the first pass."""
     row, block = divmod(ABSOLUTE_POS, ends.shape[2])
     if row >= len(x):
         return
@@ -139,10 +138,10 @@ def _move_by_units(
     for at in reversed(range(first, min(first + _BLOCK_OF_A_UNIT, x.shape[1]))):
         digit = _digit(x[row, at], (byte, descending))
         end[digit] -= 1
-        if stores_items:
+        if out is not None:
             out[row, end[digit]] = x[row, at]
-        if stores_places:
-            out_places[row, end[digit]] = places[row, at] if loads_places else at
+        if out_places is not None:
+            out_places[row, end[digit]] = at if places is None else places[row, at]
 
 
 @cube
@@ -216,18 +215,16 @@ def _count_by_cubes(
 
 @cube(launch_unchecked=True)
 def _move_by_cubes(
-    out: Tensor[T],
-    out_places: Tensor[Q],
+    out: Tensor[T] | None,
+    out_places: Tensor[Q] | None,
     x: Tensor[T],
-    places: Tensor[P],
+    places: Tensor[P] | None,
     ends: Tensor[u32],
-    moves: Comptime[tuple[bool, bool, bool]],
     grouping: Comptime[Grouping],
     each: Comptime[int],
     byte: int,
     descending: Comptime[bool],
 ) -> None:
-    stores_items, stores_places, loads_places = moves
     size = CUBE_DIM * each
     counts = shared(i32, (CUBE_DIM // grouping.lanes, DIGITS))
     staged, staged_places, shifts = shared(x.dtype, size), shared(u32, size), shared(u32, DIGITS)
@@ -239,12 +236,11 @@ def _move_by_cubes(
     ranked = ranks(_digits(items, offsets, count, (byte, descending)), counts, grouping)
     for rank, item in zip(ranked, items, strict=True):
         staged[rank] = item
-    if stores_places:
-        came_from = (
-            _load_block(places[row], first, offsets)
-            if loads_places
-            else [first + s for s in offsets]
-        )
+    if out_places is not None:
+        if places is None:
+            came_from = [first + offset for offset in offsets]
+        else:
+            came_from = _load_block(places[row], first, offsets)
         for rank, place in zip(ranked, came_from, strict=True):
             staged_places[rank] = place
     for digit, end in zip(own_digits, own_ends, strict=True):
@@ -255,9 +251,9 @@ def _move_by_cubes(
         offset = n * CUBE_DIM + UNIT_POS
         target = shifts[_digit(staged[offset], (byte, descending))] + u32(offset)
         if offset < count:
-            if stores_items:
+            if out is not None:
                 out[row, target] = staged[offset]
-            if stores_places:
+            if out_places is not None:
                 out_places[row, target] = staged_places[offset]
 
 
@@ -304,34 +300,26 @@ def _sort_in_passes(
     blocks = ceil_div(length, sizes[1] * sizes[2] if sizes else _BLOCK_OF_A_UNIT)
     counts = scratch(client, (rows, DIGITS, blocks), u32)
     in_order = reshaped(counts, (rows, DIGITS * blocks))
-    places = x  # a placeholder: the first pass does not read it
+    if sizes:
+        grouping, units, each = sizes
+        kernels, grid = (_count_by_cubes, _move_by_cubes), (rows * blocks, units)
+        count_options, move_options = [each], [grouping, each]
+    else:
+        kernels = _count_by_units, _move_by_units
+        grid = ceil_div(rows * blocks, _UNITS_IN_A_CUBE), _UNITS_IN_A_CUBE
+        count_options, move_options = [], []
+    count, move = (unchecked(kernel, *grid) for kernel in kernels)
+    places: Any = None
     for byte in range(passes):
-        is_last = byte == passes - 1
-        moves = (not (gives_places and is_last), gives_places, gives_places and byte > 0)
-        # The memory pool reuses the tensors of two passes ago, so these alternate between two.
-        moved = x if not moves[0] else out if is_last else scratch(client, x.shape, x.dtype)
-        moved_places = x if not moves[1] else out if is_last else scratch(client, x.shape, u32)
-        arguments = (moved, moved_places, x, places, counts, moves)
-        if sizes:
-            grouping, units, each = sizes
-            launch(
-                unchecked(_count_by_cubes, rows * blocks, units), counts, x, each, byte, descending
-            )
-            scan_lines(in_order, in_order)
-            launch(
-                unchecked(_move_by_cubes, rows * blocks, units),
-                *arguments,
-                grouping,
-                each,
-                byte,
-                descending,
-            )
-        else:
-            cubes = ceil_div(rows * blocks, _UNITS_IN_A_CUBE)
-            launch(unchecked(_count_by_units, cubes, _UNITS_IN_A_CUBE), counts, x, byte, descending)
-            scan_lines(in_order, in_order)
-            launch(unchecked(_move_by_units, cubes, _UNITS_IN_A_CUBE), *arguments, byte, descending)
-        x, places = moved, moved_places if gives_places else moved
+        if byte == passes - 1:
+            moved, moved_places = (None, out) if gives_places else (out, None)
+        else:  # the memory pool reuses the tensors of two passes ago
+            moved = scratch(client, x.shape, x.dtype)
+            moved_places = scratch(client, x.shape, u32) if gives_places else None
+        launch(count, counts, x, *count_options, byte, descending)
+        scan_lines(in_order, in_order)
+        launch(move, moved, moved_places, x, places, counts, *move_options, byte, descending)
+        x, places = x if moved is None else moved, moved_places
 
 
 def _run(call: Call, axis: Any, descending: Any, gives_places: bool) -> Tensor[Any]:

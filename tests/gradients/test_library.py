@@ -151,6 +151,15 @@ def test_a_16_bit_layer_with_quantised_weights(client):
     np.testing.assert_allclose(found.numpy(), slopes @ matrix, atol=5e-3)
 
 
+@pytest.mark.large
+@pytest.mark.only("debug")
+def test_weights_that_do_not_fit_the_type_of_x(client):
+    x = client.array([2**-10], "f2")
+    with Tape() as tape:
+        y = kernels.linear(x, client.array([[2**20]], "f4"))
+    assert tape.gradient(y, [x], np.array([2**-10], "f2"))[0].tolist() == [2**10]
+
+
 @pytest.mark.only("debug")
 def test_an_activation_is_differentiated_as_it_was_when_called(client):
     x, w, on_host = client.array([1, -2], "f4"), np.eye(2, dtype="f4"), np.empty(2, "f4")
