@@ -29,6 +29,7 @@ from cubepy.lowering.workarounds.local_stores import copy_local_indexes
 from cubepy.lowering.workarounds.loop_limit import check_loop_limit
 from cubepy.lowering.workarounds.nan_comparisons import guard_comparisons
 from cubepy.lowering.workarounds.pure_branches import flatten_pure_branches
+from cubepy.lowering.workarounds.short_loops import unroll_short_loops
 from cubepy.lowering.workarounds.trial_launch import allow_trial_launch
 from cubepy.transforms.byte_dots import fuse_dot_sums
 from cubepy.transforms.dead_code import remove_dead_code
@@ -67,6 +68,8 @@ def lower_for_target(
     function = legalize(lower_positions(function, target))
     if not target.has("pointers"):
         function = pack_storage(function, target)
+    if target.has("tunes_loops"):
+        function = unroll_short_loops(remove_dead_code(function), target)
     function = emulate_wide_types(remove_dead_code(function), target, library)
     if target.has("avoids_branches"):
         function = flatten_pure_branches(function)

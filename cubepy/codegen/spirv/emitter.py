@@ -18,6 +18,7 @@ from cubepy.ir.ops import is_pure
 from cubepy.ir.target import Target
 from cubepy.ir.types import BOOL, f16, f32, f64, i32, u32
 from cubepy.lowering.legalize import refusal
+from cubepy.lowering.workarounds.short_loops import is_short
 
 BUILT_INS = {
     "unit": "LocalInvocationId",
@@ -29,7 +30,6 @@ BUILT_INS = {
 }
 _ORDERS_SHARED, ORDERS_BUFFERS = 0x8 | 0x100, 0x40  # with acquire and release
 _PUBLISHES = 0x2000 | 0x4000  # makes writes available and visible, which GLSL's model implies
-_MOST_UNROLLED = 2400  # operations
 
 
 def is_legal(target: Target, op: Op) -> bool:
@@ -206,7 +206,7 @@ class _Emitter(Extremes):
         # shared memory ahead of the last trip's products, and so wait for the loads.
         if _is_pipelined(op):
             return "DontUnroll"
-        return "Unroll" if self.target.has("tunes_loops") and _is_short(op) else "None"
+        return "Unroll" if self.target.has("tunes_loops") and is_short(op) else "None"
 
     def _trips(self, op: Op, carried: Sequence[Id], tests_last: bool) -> None:
         """With `tests_last`, there is at least one."""
@@ -261,9 +261,3 @@ def _is_outer(loop: Op) -> bool:
     if loop.args[0] is UNBOUNDED or loop.attrs.get("units"):
         return False
     return any(inner.name == "loop" for inner in loop.regions[0].ops)
-
-
-def _is_short(loop: Op) -> bool:
-    """Whether its count is a constant, and it would be straight code of moderate length."""
-    ops, trips = loop.regions[0].ops, 0 if loop.args[0] is UNBOUNDED else integer(loop.args[0])
-    return 0 < (trips or 0) * len(ops) <= _MOST_UNROLLED and not any(op.regions for op in ops)

@@ -164,6 +164,7 @@ def target_of(adapter: Any) -> Target:
         features.add("component_stores")
         if adapter.info["vendor_id"] == _NVIDIA:
             features |= {"fma", "rounds_halves"}  # to the nearest, which Vulkan leaves open
+            features |= {"tunes_loops"}
     if "i64" not in features:
         features.discard("atomic_i64")
     if plane_size(adapter):
