@@ -37,6 +37,7 @@ from cubepy.support.arithmetic import ceil_div
 _Arm = Callable[[], list[str]]
 _BARRIERS = "barrier", "masked_barrier"
 _SATURATING = {(f32, i32): "cvt.rzi.s32.f32 $0, $1;", (f32, u32): "cvt.rzi.u32.f32 $0, $1;"}
+_EXTREMES = {"min": "minimum", "max": "maximum", "fmin": "minnum", "fmax": "maxnum"}
 _ENTRY = "cubepy_entry"  # renamed at the end: LLVM would take a kernel `sqrt` for libm's
 
 
@@ -50,6 +51,8 @@ def is_legal(target: Target, op: Op) -> bool:
     if generation(target.arch) >= 80 and op.args and op.args[-1].type is f32:
         if op.name in ("min", "max") or (op.name == "cast" and op.result.type is bf16):
             return True
+    if op.name in ("fmin", "fmax") and op.result.type is f32:
+        return True
     if op.name == "cast" and (op.args[0].type, op.result.type) == (f8e4m3, f16):
         return target.has("fp8")
     if op.name == "cast" and (op.args[0].type, op.result.type) in _SATURATING:
@@ -186,10 +189,12 @@ class _Ptx(Warpgroups):
         if not op.result.type.is_float:
             return self.compute(op)
         args = [("float", self.get(arg)) for arg in op.args]
-        self.values[op.result] = self.call("float", f"llvm.{op.name}imum.{suffix(f32)}", *args)
+        self.values[op.result] = self.call(
+            "float", f"llvm.{_EXTREMES[op.name]}.{suffix(f32)}", *args
+        )
         return None
 
-    _max = _min
+    _max = _fmin = _fmax = _min
 
     def _byte_as_float(self, word: Value, number: int, is_signed: bool) -> str:
         """Puts a byte in the significand of 2^23, and subtracts that. A conversion is slower."""

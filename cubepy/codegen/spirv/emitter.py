@@ -45,6 +45,8 @@ def is_legal(target: Target, op: Op) -> bool:
         return not (target.has("misrounds_unsigned") or target.has("export"))
     if op.name in ("min", "max") and op.result.type is f32:
         return not target.has("export")
+    if op.name in ("fmin", "fmax") and op.result.type is f32:
+        return target.has("obeys_controls")
     if op.name in ("trunc", "rint") and op.result.type is f64:
         return target.has("rounds_doubles")
     if op.name in ("floordiv", "mod") and op.result.type.bits == 64:

@@ -52,6 +52,13 @@ class Extremes(Matrices):
 
     _max = _min
 
+    def _fmin(self, op: Op) -> None:
+        """These pass over a NaN, as one instruction does."""
+        name = "N" + op.name[1:].title()
+        self.values[op.result] = self.let("ExtInst", f32, self.glsl, name, *map(self.get, op.args))
+
+    _fmax = _fmin
+
     def _is_nan(self, magnitude: Id) -> Id:
         if self.target.has("obeys_controls"):
             return self.let("IsNan", BOOL, magnitude)

@@ -209,4 +209,6 @@ ENUMS = {
     "PackHalf2x16": 58,
     "UnpackHalf2x16": 62,
     "FindUMsb": 75,
+    "NMin": 79,
+    "NMax": 80,
 }

@@ -16,7 +16,7 @@ from cubepy.frontend.operations.calls import builtin
 from cubepy.frontend.tiles import shaping
 from cubepy.ir.builder import Builder
 from cubepy.ir.nodes import Const, Function, Region, Value, const
-from cubepy.ir.ops import effects
+from cubepy.ir.ops import OPS, effects
 from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.types import DType, f32, i32, i64, u64
 from cubepy.lang import tiles as lang
@@ -172,6 +172,12 @@ def _keeping_identity(ctx: Context, function: Function, identity: list[Value]) -
     return _combiner(function.name, [value.type for value in identity], combine)
 
 
+def _is_commutative(body: Region) -> bool:
+    """Whether the function is just one operation, for which its arguments' order cannot matter."""
+    op = body.yields[0].op
+    return bool(op and OPS[op.name].commutative and {*op.args} == {*body.params})
+
+
 def _by_function(
     ctx: Context, name: str, x: Any, axis: Any, function: Any, identity: Any
 ) -> tuple[Tile, list[int], list[Scalar]]:
@@ -223,11 +229,9 @@ def _by_function(
     identities = as_values(starts)
     axes = _axes(ctx, tile := Tile(shape, elements[0]), axis)
     combine = _keeping_identity(ctx, Function("combine", region), identities)
-    return (
-        tile,
-        axes,
-        as_elements(_along(ctx, name, shape, axes, values, identities, combine, True)),
-    )
+    ordered = name == "tile_scan" or not _is_commutative(combine.body)
+    found = _along(ctx, name, shape, axes, values, identities, combine, ordered)
+    return tile, axes, as_elements(found)
 
 
 @builtin(lang.reduce, always=True)

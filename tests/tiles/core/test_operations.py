@@ -168,6 +168,15 @@ def test_a_function_need_not_combine_its_identity_with_itself(client):
     check(client, function, np.logaddexp.accumulate(x) + x.var(), x, rtol=1e-5)
 
 
+def test_a_commutative_function_is_reduced_in_any_order(client):
+    def extremes(x):
+        return tile.reduce(x, 1, cp.fmax, -math.inf) - tile.reduce(x, 1, cp.fmin, math.inf)
+
+    x = RNG.permutation(760).reshape(19, 40).astype(np.float32)
+    x[RNG.random(x.shape) < 0.5] = np.nan
+    check(client, extremes, np.nanmax(x, 1) - np.nanmin(x, 1), x)
+
+
 @pytest.mark.parametrize("axis", [0, 1])
 def test_reduce_and_scan_keep_the_order_of_a_function_that_needs_it(client, axis):
     @cp.cube
