@@ -22,6 +22,7 @@ LARGE = 1 << 60
 CLUSTER_WINDOW = 1 << 20  # in a cluster's buffer, the items from one cube's part to the next
 THREADS = 256  # in most of the cubes that the passes choose
 WIDE_ACCESS = 16  # bytes that one GPU thread can move at once
+SECTOR = 32  # bytes: the least that a GPU's caches move
 
 
 @dataclass(frozen=True)

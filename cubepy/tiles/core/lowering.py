@@ -23,9 +23,10 @@ from cubepy.ir.rewriter import Rewriter
 from cubepy.ir.target import Target
 from cubepy.ir.tiles import bits_of, is_padded
 from cubepy.mapping.collectives import Collective
+from cubepy.mapping.lane_swaps import in_longer_runs
 from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.tiles.core.gathers import aligned_runs, in_runs
-from cubepy.tiles.core.global_memory import Window, load_tile, store_tile, window_of
+from cubepy.tiles.core.global_memory import Window, load_tile, store_tile, widest_run, window_of
 from cubepy.tiles.core.layout_assignment import LayoutAssignment
 from cubepy.tiles.core.matmul_interface import MatmulLowering
 from cubepy.tiles.core.varying_bits import external_operands
@@ -286,8 +287,9 @@ class TileLowering:
         return [load_tile(self.units, op, self.window(op), layout, padding, packs)]
 
     def _tile_store(self, op: Op) -> list[list[Value]]:
-        layout = self.assignment.operands[op]
-        store_tile(self.units, op, self.window(op), layout, self.fetch(op.args[0], layout))
+        layout, window = self.assignment.operands[op], self.window(op)
+        values, run = self.fetch(op.args[0], layout), widest_run(op, window.offset, window.strides)
+        store_tile(self.units, op, window, *in_longer_runs(self.units, layout, values, run))
         return []
 
     def _each_item(self, op: Op, layout: Layout, is_allowed: Value = TRUE) -> list[Value]:

@@ -2,6 +2,7 @@
 
     pipelined      copied into shared memory some trips ahead, in two or more stages
     unpipelined    copied into shared memory where the kernel loads it
+    borrowing      for a product outside the loop: copied into a pipelined operand's idle buffer
     prefetched     loaded into registers one trip ahead, because the kernel computes on it first
 
 Any other operand is an ordinary tile. The stages are limited by the target's shared memory.
@@ -9,14 +10,13 @@ Any other operand is an ordinary tile. The stages are limited by the target's sh
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from cubepy.analysis.uses import count_uses
 from cubepy.ir.nodes import Function, Op
 from cubepy.ir.notes import Note
 from cubepy.ir.target import Target
 from cubepy.mapping.shared_tiles import SharedTile
-from cubepy.mapping.unit_groups import UnitGroup
 from cubepy.tiles.core.lowering import TileLowering
 from cubepy.tiles.core.matmul_interface import LoopHooks
 from cubepy.tiles.core.varying_bits import VaryingBits, product_bits
@@ -30,6 +30,7 @@ from cubepy.tiles.matmul.software_pipelining import (
     SharedPipeline,
 )
 from cubepy.tiles.matmul.staging import (
+    SPARE_REGISTER_BITS,
     GatheredOperand,
     LoadedOperand,
     StagedOperand,
@@ -40,6 +41,27 @@ _NAME = "load ahead"
 _MOST_STAGES = 4
 _LEAST_STAGED_BITS = 8  # smaller products are not worth a cube of their own
 _LEAST_SCRATCH, _AMPLE_SCRATCH = 4096, 16384  # bytes
+_Key = tuple[Op, int]  # a product, and 0 for its left side or 1 for its right
+
+
+def _lend_buffers(
+    lenders: Sequence[StagedOperand], wanting: Mapping[_Key, StagedOperand]
+) -> Iterator[tuple[_Key, StagedOperand]]:
+    """Gives those operands that found a buffer. Each is loaded late, just before its product."""
+    lent = set[tuple[Op, StagedOperand]]()
+    for (product, side), operand in wanting.items():
+        for lender in lenders:
+            fits = operand.buffer.item is lender.buffer.item and operand.bytes <= lender.bytes
+            if fits and (product, lender) not in lent:
+                lent.add((product, lender))
+                operand.buffer = lender.buffer
+                yield (product, side), operand
+                break
+
+
+def _fetch_now(lowering: TileLowering, operand: StagedOperand) -> None:
+    place = operand.locate(lowering.b, [*map(lowering.scalar, operand.scalars)])
+    operand.fetch_now(lowering.units, place)
 
 
 class OperandPlan:
@@ -57,14 +79,16 @@ class OperandPlan:
         self.loop_of = dict(with_innermost_loop(function.body))
         self._regions = [*function.regions()]
         self._uses, self._varying_bits = count_uses(function), VaryingBits(function)
-        # By the product, and 0 for its left side or 1 for its right.
         self.staged = {} if low_memory else dict(self._find_staged())
         self.pipelines: dict[Op, tuple[Lookahead, list[StagedOperand], int]] = {}  # with the stages
+        outside = self._set_aside_those_outside_loops()
         self.shared_bytes = self._allocate_stages()
         ahead = [operand for _, operands, _ in self.pipelines.values() for operand in operands]
         self.unpipelined = {
             operand.load: key for key, operand in self.staged.items() if operand not in ahead
         }
+        self._borrowers = dict(_lend_buffers(ahead, outside))
+        self.staged |= self._borrowers
         operands = [product.args[side] for product, side in self.staged]
         self.skipped_ops = unneeded_ops(function, self._uses, self._varying_bits, operands)
         self.skipped_ops -= self.unpipelined.keys()
@@ -73,7 +97,7 @@ class OperandPlan:
         self.prefetches = Prefetches(function, early, taken, unit_bits)
         self.skipped_ops |= self.prefetches.loads
 
-    def _find_staged(self) -> Iterator[tuple[tuple[Op, int], StagedOperand]]:
+    def _find_staged(self) -> Iterator[tuple[_Key, StagedOperand]]:
         for_gathers = self._varying_bits if self.target.has("async_copy") else None
         for op, microkernel in self.microkernels.items():
             for side in range(2):
@@ -83,6 +107,8 @@ class OperandPlan:
                 if not (source and source.single_use and large):
                     continue
                 if set(source.bit_map.values()) != set(bits):
+                    continue
+                if not side and self._stays_in_registers(microkernel, source.load):
                     continue
                 if not source.gather:
                     yield (
@@ -94,13 +120,25 @@ class OperandPlan:
                 ).is_possible:
                     yield (op, side), rows
 
+    def _stays_in_registers(self, microkernel: Microkernel, load: Op) -> bool:
+        """Whether to keep there a left operand that every trip uses, such as attention's queries.
+
+        Vulkan has too little shared memory to spare for it.
+        """
+        layout, loop = microkernel.left_in_registers, self.loop_of[microkernel.product]
+        is_reused = loop is not None and load not in loop.walk()
+        fits = layout is not None and len(layout.registers) <= SPARE_REGISTER_BITS
+        return bool(self.target.matrices) and is_reused and fits
+
+    def _set_aside_those_outside_loops(self) -> dict[_Key, StagedOperand]:
+        """If some products are in loops, those that run only once get no buffers of their own."""
+        outside = [key for key in self.staged if not self.loop_of[key[0]]]
+        if len(outside) == len(self.staged):
+            return {}
+        return {key: self.staged.pop(key) for key in outside}
+
     def _allocate_stages(self) -> int:
         """Gives each operand one stage, and those in loops more if they fit. Returns the bytes."""
-        # If some products are in loops, those that run only once can use scratch memory instead.
-        if any(self.loop_of[op] for op, _ in self.staged):
-            self.staged = {
-                key: operand for key, operand in self.staged.items() if self.loop_of[key[0]]
-            }
         uses_scratch = any((op, 1) not in self.staged for op in self.microkernels)
         ample = self.target.most_shared // 4 if self.target.matrices else _AMPLE_SCRATCH
         reserved = ample if uses_scratch else _LEAST_SCRATCH
@@ -178,9 +216,7 @@ class OperandPlan:
         # The last trip may still be reading the buffer, or a persistent kernel's last instance.
         if self.loop_of[load] or lowering.grid.cube_limit:
             wait_for_operands(lowering.units, [operand])
-        operand.fetch_now(
-            lowering.units, operand.locate(lowering.b, [*map(lowering.scalar, operand.scalars)])
-        )
+        _fetch_now(lowering, operand)
         if self.loop_of[product] is not self.loop_of[load] and not self._arrives_with(
             product, load
         ):
@@ -193,15 +229,20 @@ class OperandPlan:
         is_next = any(load in region.ops and loop in region.ops for region in self._regions)
         return is_next and operand.is_async and any(each.is_async for each in ahead)
 
-    def wait_for(self, units: UnitGroup, product: Op) -> dict[int, SharedTile]:
+    def wait_for(self, lowering: TileLowering, product: Op) -> dict[int, SharedTile]:
         """Waits for the product's staged operands, and gives them by side."""
         operands = {
             side: operand for side in range(2) if (operand := self.staged.get((product, side)))
         }
+        units, late = lowering.units, [x for (op, _), x in self._borrowers.items() if op is product]
+        wait_for_operands(units, late)  # for the buffers' last readers
+        for operand in late:
+            _fetch_now(lowering, operand)
         fresh = [
             operand
             for operand in operands.values()
             if self.loop_of[operand.load] is self.loop_of[product]
+            and operand.load in self.unpipelined
         ]
-        wait_for_operands(units, [operand for operand in fresh if operand.load in self.unpipelined])
+        wait_for_operands(units, late + fresh)
         return {side: operand.tile(units, operand.stage) for side, operand in operands.items()}

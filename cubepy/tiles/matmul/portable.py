@@ -123,7 +123,7 @@ class PortableMatmul(MatmulLowering):
 
     def _product(self, lowering: TileLowering, op: Op) -> list[Value]:
         units, microkernel = lowering.units, self.microkernels[op]
-        ready: dict[int, SharedTile | RegisterOperand] = {**self.plan.wait_for(units, op)}
+        ready: dict[int, SharedTile | RegisterOperand] = {**self.plan.wait_for(lowering, op)}
         if layout := self.operand_layout(op, 0, lowering.assignment.blocking):
             ready[0] = _in_registers(lowering, microkernel, 0, layout)
         waiting = {

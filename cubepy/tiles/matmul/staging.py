@@ -13,7 +13,7 @@ from typing import Any
 
 from cubepy.analysis.affine import Affine
 from cubepy.ir.builder import Builder
-from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.facts import SECTOR, WIDE_ACCESS
 from cubepy.ir.folding import integer
 from cubepy.ir.layouts import LANE_BITS, Layout
 from cubepy.ir.nodes import TRUE, Buffer, Op, Value, const, undefined
@@ -28,7 +28,7 @@ from cubepy.tiles.core.row_gathers import IndexTiles, copy_rows
 from cubepy.tiles.matmul.direct_loads import DirectLoad
 from cubepy.tiles.matmul.microkernel import Microkernel, along, with_replicas
 
-_LEAST_COPY, _SECTOR = 4, 32  # bytes
+_LEAST_COPY = 4  # bytes
 _UNROLLED_BITS = 4  # a unit makes up to 2 ** this many accesses in line, and more in a loop
 _VECTOR_RUN_BITS = 3  # a CPU transposes 8 x 8 squares in its registers
 SPARE_REGISTER_BITS = 6  # up to 2 ** this many elements can wait in a unit's registers
@@ -202,7 +202,7 @@ class LoadedOperand(StagedOperand):
             run_bits = min(run_bits, alike) if self.is_async else run_bits
             rest = given[run_bits:]
             if not alike:  # a plane reads whole sectors, and writes to every bank
-                sector = floor_log2(_SECTOR // self.load.result.type.itemsize)
+                sector = floor_log2(SECTOR // self.load.result.type.itemsize)
                 rest = list(dict.fromkeys([*given[:sector], *order]))[run_bits:]
             registers, units = given[:run_bits] + rest[unit_bits:], rest[:unit_bits]
         self._run_bits, self.layout = run_bits, with_replicas(registers, units, unit_bits)

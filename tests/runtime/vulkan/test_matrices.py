@@ -138,6 +138,28 @@ def test_products_of_computed_tiles(device, dtype):
     np.testing.assert_array_equal(out.numpy(), expected)
 
 
+def test_a_left_factor_that_every_trip_uses(device):
+    require(device, np.float16)
+
+    @tile.kernel
+    def scores(q: Tensor[np.float16], k: Tensor[np.float16], out: Tensor[np.float16]):
+        queries, sums = tile.load(q, (0, 0), (64, 32)), tile.zeros((64, 32), np.float32)
+        for n in range(tile.num_tiles(k, 0, 32)):
+            some = tile.mma(queries, tile.load(k, (n, 0), (32, 32)).T, np.zeros_like(sums))
+            sums = tile.mma(some.astype(np.float16), tile.load(k, (n, 0), (32, 32)), sums)
+        tile.store(out, (0, 0), sums.astype(np.float16))
+
+    q, k = (np.sign(numbers((n, 32), np.float16, n)) for n in (50, 40))
+    args = device.array(q), device.array(k), device.zeros((50, 32), np.float16)
+    scores[1](*args)
+    np.testing.assert_array_equal(args[2].numpy(), q.astype("f4") @ k.T @ k)
+    if device._target == nvidia_target():
+        explanation = str(scores[1].explain(*args))
+        # Only the keys are in shared memory: two stages, twice, with eight items of padding a row.
+        assert f"{2 * 2 * 32 * 40 * 2} bytes of shared memory" in explanation
+        assert "`out` moves 16 bytes at a time" in explanation
+
+
 def test_factors_that_a_loop_carries_and_swaps(device):
     require(device, np.float16)
 

@@ -252,6 +252,48 @@ def test_that_result_stays_in_registers(dtype):
 
 
 @tile.kernel
+def peeled(c: tile.Partition[f16], a: Tensor[f16], b: Tensor[f16]):
+    """The first and last steps are outside the loop, and the last one's tiles are loaded early."""
+    (rows, columns), i, j, last = (
+        c.shape,
+        tile.index(0),
+        tile.index(1),
+        tile.num_tiles(a, 1, 32) - 1,
+    )
+    late = tile.load(a, (i, last), (rows, 32)), tile.load(b, (last, j), (32, columns))
+    acc = tile.zeros(c.shape, f32)
+    acc = tile.mma(tile.load(a, (i, 0), (rows, 32)), tile.load(b, (0, j), (32, columns)), acc)
+    for k in range(1, last):
+        acc = tile.mma(tile.load(a, (i, k), (rows, 32)), tile.load(b, (k, j), (32, columns)), acc)
+    c.store(tile.mma(*late, acc).astype(f16))
+
+
+def check_peeled(client, depth):
+    a, b = small_numbers(40, depth, dtype=f16, seed=0), small_numbers(depth, 88, dtype=f16, seed=1)
+    room = client.full((41, 96), 7, np.float16)
+    peeled(room[:40, :88].partition((32, 64)), client.array(a), client.array(b))
+    expected = np.full((41, 96), 7, np.float16)
+    expected[:40, :88] = a.astype(float) @ b
+    np.testing.assert_array_equal(room.numpy(), expected)
+
+
+@pytest.mark.parametrize(("target", "depth"), [("sm_75", 104), ("sm_80", 104), ("sm_80", 40)])
+def test_products_before_and_after_the_loop(target, depth):
+    check_peeled(rewriting_client(TARGETS[target]), depth)
+
+
+@pytest.mark.only("cuda")
+def test_those_on_a_gpu(client):
+    check_peeled(client, 200)
+
+
+def test_they_borrow_its_buffers_and_store_whole_sectors():
+    values = {"c.shape": (32, 64), "a.ndim": 2, "b.ndim": 2}
+    text = peeled.compile("ptx", values, arch="sm_80", rewrite=True).text
+    assert "st.shared" not in text and "st.global.v4.b32" in text
+
+
+@tile.kernel
 def twice(c: Tensor[i32], a: Tensor[i8], b: Tensor[i8]):
     left, right = tile.load(a, (0, 0), (64, 32)), tile.load(b, (0, 0), (32, 32))
     zero = tile.zeros((64, 32), i32)
