@@ -96,7 +96,8 @@ def _multiply(
         sums += partly_reduced(products, tile.sum, a)
     totals = tile.sum(sums, 1, keepdims=True)
     if inner:
-        totals = finished_tile(totals[:, 0], epilogue, 0, inner[0])[:, None]
+        flat = totals.reshape(tile_shape[0], tile_shape[2])  # an index would use shared memory
+        totals = finished_tile(flat, epilogue, 0, inner[0]).reshape(totals.shape)
     else:
         totals = finished_tile(totals.T, epilogue, 0, outer).T
     tile.store(out[batch], (outer, part, *inner), totals.astype(out.dtype))

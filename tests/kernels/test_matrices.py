@@ -287,3 +287,9 @@ def test_attention_that_sets_its_sum_aside(client, monkeypatch):
     weights = np.exp(q.astype("f8") @ k.mT / 8**0.5)
     found = kernels.attention(*map(client.array, (q, k, v))).numpy()
     np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ v, atol=1e-5)
+
+
+@pytest.mark.only("wgpu")
+def test_an_outer_product_with_one_row_needs_little_shared_memory(client):
+    a, b = numbers((1, 1), "f8"), numbers((1, 30), "f8")
+    assert_same(kernels.matmul(client.array(a), client.array(b)), a @ b)
