@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cubepy import Tensor, bitcast, cube, f32, fma, i8, i32, i64, select, tile, u32, u64, unroll
-from cubepy.kernels.block_formats import PIECE, codes_of
+from cubepy.kernels.block_formats import PIECE, Format, codes_of
 from cubepy.kernels.calls import as_words, is_cpu
 from cubepy.kernels.transposition import contiguous
 
@@ -42,6 +42,11 @@ def readable(data: Tensor[Any]) -> Tensor[Any]:
 def chunk_for(words: Tensor[Any], most: int) -> int:
     """How many words to load at once, so that no load passes the end."""
     return math.gcd(most, len(words))
+
+
+def takes_many_registers(format: Format) -> bool:
+    """Whether a piece has two fields, and a header apart from them, that are not aligned."""
+    return format.size % 16 != 0 and format.items > PIECE
 
 
 def counted(number: int, *tensors: Tensor[Any]) -> Any:

@@ -22,6 +22,8 @@ from cubepy import (
     F,
     I,
     Tensor,
+    Vector,
+    bitcast,
     cmma,
     cube,
     dynamic_shared,
@@ -33,6 +35,7 @@ from cubepy import (
     tile,
     u32,
     unroll,
+    wait_for_previous_kernel,
 )
 from cubepy.kernels import tilings
 from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
@@ -42,6 +45,7 @@ from cubepy.kernels.block_reading import (
     decoded,
     loaded,
     readable,
+    takes_many_registers,
     weights_of,
 )
 from cubepy.kernels.calls import is_cpu, reshaped
@@ -62,6 +66,8 @@ _SIDE = 16  # of a plane's matrix
 _TALLEST = 8  # matrices of weights for a cube
 _PADDING = 8  # of a row of sums, which avoids bank conflicts
 _HOPPER_SHARED_BYTES = 227 << 10
+# By the rows of `x` in a cube. Hopper's registers limit them, and elsewhere shared memory does.
+_PLANES_ON_HOPPER, _PLANES = {8: 16, 16: 16, 32: 12}, {8: 12, 16: 8}
 _STEP = 4 * PIECE
 _TILE_ROWS = 128  # of weights, in `_on_warpgroups`
 _UNPACKED_BYTES = {True: 4 << 20, False: 120 << 20}  # at a time, on the CPU and elsewhere
@@ -100,7 +106,10 @@ def _on_planes(
         own = [min(group * inputs + m + own_row, I(len(out) - 1)) for m in range(0, inputs, 8)]
         run = format.run(piece, side).column >> 4
         places = [(m * blocks + min(number, blocks - 1)) * 2 * each + run for m in own]
-        found = [select(each > 1 or number < blocks, x.vectorized(RUN)[at], F(0)) for at in places]
+        found = [x.vectorized(RUN)[at] for at in places]
+        if each == 1:  # a plane's blocks may pass the row's end
+            kept = [select(number < blocks, bitcast(Vector[u32, RUN // 2], v), 0) for v in found]
+            found = [bitcast(Vector[F, RUN], pairs) for pairs in kept]
         quarters = [[[row[k + j] for j in range(4)] for row in found] for k in range(0, RUN, 4)]
         return [cmma.from_units(rows).T for rows in quarters]
 
@@ -133,9 +142,9 @@ def _on_planes(
             out[row, column] = finished_item(total, epilogue, row, column)
 
 
-def _chunk_for(words: Tensor[Any], name: str) -> int:
-    """Wide loads that are not aligned take extra registers, which two fields leave no room for."""
-    return chunk_for(words, 4 if FORMATS[name].items == PIECE else 1)
+def _chunk_for(words: Tensor[Any], name: str, most: int = 1) -> int:
+    """Wider loads take more registers, so a format that is short of those gets `most` words."""
+    return chunk_for(words, most if takes_many_registers(FORMATS[name]) else 4)
 
 
 def _with_planes(
@@ -145,7 +154,7 @@ def _with_planes(
     client, (rows, outputs) = x.client, out.shape
     is_hopper = has_warpgroups(client, x.dtype)
     inputs = 8 if rows <= 8 else 32 if is_hopper and -rows % 32 < _SIDE else _SIDE
-    planes = 16 if is_hopper and inputs < 32 else 8  # each has half the registers if there are 16
+    planes = (_PLANES_ON_HOPPER if is_hopper else _PLANES)[inputs]
     matrix_bytes = 4 * _SIDE * (planes * inputs + _PADDING)
     room = _HOPPER_SHARED_BYTES if is_hopper else client.properties.max_shared_bytes
     groups, matrices = ceil_div(rows, inputs), ceil_div(outputs, _SIDE)
@@ -155,7 +164,7 @@ def _with_planes(
     cubes, units = groups * ceil_div(matrices, height), planes * _LANES
     start = overlapping(client, _on_planes, cubes, units, dynamic_shared=height * matrix_bytes)
     blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
-    sizes = inputs, _chunk_for(words, name)
+    sizes = inputs, _chunk_for(words, name, 1 if is_hopper else 2)
     launch(start, out, contiguous(x), words, epilogue, blocks, height, name, sizes)
 
 
@@ -187,6 +196,7 @@ def _on_warpgroups(
 
     The columns are in an order that leaves all of a piece's weights with one unit.
     """
+    wait_for_previous_kernel()
     format, rows = FORMATS[name], _TILE_ROWS
     shape = rows, 4, 2, 4, 2  # rows, a run's words, their pairs, the pieces, a pair's weights
     row, word, pair, own, item = [
@@ -222,7 +232,7 @@ def _with_warpgroups(
     launch(_reorder.forall((reordered.shape[1] // 2, rows)), reordered, x, name)
     tiles = ceil_div(rows, inputs), ceil_div(outputs, _TILE_ROWS)
     blocks = counted(x.shape[1] // FORMATS[name].items, words, x)
-    start = _on_warpgroups.configure(tiles, checked=False)
+    start = _on_warpgroups.configure(tiles, checked=False, programmatic_serialization=True)
     launch(start, out, reordered, words, epilogue, blocks, name, inputs, _chunk_for(words, name))
 
 
@@ -242,6 +252,7 @@ def _suits_tensor_cores(out: Tensor[Any], x: Tensor[Any], words: Tensor[Any]) ->
         (x.client.properties.plane_size, x.dtype.itemsize, words.dtype.itemsize) == (_LANES, 2, 4)
         and tilings.on_tensor_cores(x.client, x.dtype, False)
         and x.client.properties.max_shared_bytes >= 32 << 10
+        and x.client.properties.max_units >= 512
         and x.shape[1] <= tilings.longest_sum(out.dtype)
     )
 

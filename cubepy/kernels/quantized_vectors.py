@@ -40,7 +40,7 @@ from cubepy import (
     u32,
     unroll,
 )
-from cubepy.kernels.block_formats import FORMATS, PIECE, RUN, Format
+from cubepy.kernels.block_formats import FORMATS, PIECE, RUN
 from cubepy.kernels.block_reading import (
     chunk_for,
     counted,
@@ -48,6 +48,7 @@ from cubepy.kernels.block_reading import (
     level_of_byte,
     loaded,
     scales_at,
+    takes_many_registers,
     weight_of,
 )
 from cubepy.kernels.calls import is_cpu, working_type
@@ -115,10 +116,16 @@ def _as_side(format: Any, integers: Any, size: int) -> _Side:
 @cube
 def _rounded(x: Any, size: int) -> Any:
     """The nearest integers, of up to 22 bits, or 30 if `size` is 4. A conversion is slower."""
+
+    def in_steps(x: Any, step: int) -> Any:
+        near = x + step * _ROUNDER
+        steps = bitcast(Vector[i32, RUN], near) - bitcast(i32, f32(step * _ROUNDER))
+        return steps, x - (near - step * _ROUNDER)
+
     if size == 3:
-        return bitcast(Vector[i32, RUN], x + _ROUNDER) - bitcast(i32, f32(_ROUNDER))
-    high = x + 256 * _ROUNDER - 256 * _ROUNDER
-    return (_rounded(high * 2.0**-8, 3) << 8) + _rounded(x - high, 3)
+        return in_steps(x, 1)[0]
+    high, rest = in_steps(x, 256)
+    return 256 * high + in_steps(rest, 1)[0]
 
 
 @cube
@@ -275,12 +282,6 @@ def _by_runs(
             out[m, CUBE_POS] = finished_item(total, epilogue, m, CUBE_POS)
 
 
-def _rows_ahead(format: Format, x: Tensor[Any]) -> int:
-    """The rows whose loads a unit has in flight: as many as its registers hold beside `x`."""
-    bits = 8 * format.size // format.items  # 6 takes the most: two fields that are not aligned
-    return 2 if bits == 6 or (bits > 4 and x.dtype.itemsize == 4) else 4
-
-
 def multiply_few_rows(
     out: Tensor[Any], x: Tensor[Any], words: Tensor[Any], name: str, epilogue: Epilogue
 ) -> None:
@@ -289,7 +290,7 @@ def multiply_few_rows(
     arguments, blocks = (out, contiguous(x), words, epilogue), x.shape[1] // FORMATS[name].items
     if is_cpu(client):
         return launch(unchecked(_by_runs, outputs, RUN), *arguments, blocks, name, inputs)
-    ahead = _rows_ahead(FORMATS[name], x)
+    ahead = 2 if takes_many_registers(FORMATS[name]) else 4  # rows whose loads are in flight
     pieces, units = x.shape[1] // PIECE, min(_UNITS, client.properties.max_units)
     across = round_up(ceil_div(pieces, ceil_div(pieces, units)), 32)
     groups, processors = units // across, max(processors_of(client) // inputs, 1)
