@@ -60,7 +60,7 @@ from cubepy.kernels.warpgroup_tilings import has_warpgroups
 from cubepy.support.arithmetic import ceil_div, round_up
 
 _FEW_ROWS = {True: 4, False: 8}  # without tensor cores, on the CPU and elsewhere
-_MOST_FOR_PLANES, _MOST_FOR_WARPGROUPS = 48, 1024  # rows
+_MOST_FOR_PLANES, _FEWEST_FOR_WARPGROUPS, _MOST_FOR_WARPGROUPS = 96, 33, 1024  # rows
 _LANES = 32
 _SIDE = 16  # of a plane's matrix
 _TALLEST = 8  # matrices of weights for a cube
@@ -266,9 +266,9 @@ def multiply_quantized(
     if inputs > 1 and _suits_tensor_cores(out, x, words):
         # An activation that branches cannot take a tile, and a long one may not fit these kernels.
         with contextlib.suppress(*[CompileError] * (epilogue.activation is not None)):
-            if inputs > _MOST_FOR_PLANES and (rows := _rows_for_warpgroups(out, x)):
+            if inputs >= _FEWEST_FOR_WARPGROUPS and (rows := _rows_for_warpgroups(out, x)):
                 return _with_warpgroups(out, x, words, name, epilogue, rows)
-            if inputs <= 2 * _MOST_FOR_PLANES:
+            if inputs <= _MOST_FOR_PLANES:
                 return _with_planes(out, x, words, name, epilogue)
     if inputs <= _FEW_ROWS[is_cpu(client)] and (is_cpu(client) or x.dtype.itemsize <= 4):
         return multiply_few_rows(out, x, words, name, epilogue)
