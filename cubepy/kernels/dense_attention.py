@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cubepy import Comptime, F, Tensor, cube, exp2, tile
+from cubepy import Comptime, F, Tensor, cube, exp2, fmax, tile
 from cubepy.kernels import tilings, warpgroup_tilings
 from cubepy.kernels.calls import is_aligned, working_type
 from cubepy.kernels.lines import launcher
@@ -64,9 +64,10 @@ def _softmax_step(scores: Any, scales: Any, visible: Any, state: Any) -> Any:
     (row_max, offset, total), limits = state, np.finfo(scores.dtype)
     if visible is not None:
         scores = tile.where(tile.arange(scores.shape[1]) < visible, scores, -math.inf)
-    row_max = tile.maximum(row_max, scores.max(axis=1, keepdims=True))
+    # A NaN reaches the result through its weight, so the cheaper maximum that skips it will do.
+    row_max = fmax(row_max, tile.reduce(scores, 1, fmax, -math.inf, keepdims=True))
     scale = tile.where(abs(row_max) * scales[0] < 1 / limits.eps, *scales)
-    new_offset = tile.maximum(row_max * scale, limits.min)
+    new_offset = fmax(row_max * scale, limits.min)
     weights, rescale = exp2(scores * scale - new_offset), exp2(offset - new_offset)
     return (
         weights,
