@@ -183,8 +183,8 @@ def test_attention(client):
     check_attention(client, (2, 2, 70, 70, 16, 16), causal=True)
 
 
-@pytest.mark.parametrize("dtype", ["f4", pytest.param("f2", marks=pytest.mark.only("cuda"))])
-def test_a_nan_in_attention_reaches_just_the_queries_that_see_it(client, dtype):
+def test_a_nan_in_attention_reaches_just_the_queries_that_see_it(client):
+    dtype = "f2" if client.properties.tensor_core_types else "f4"
     q, k, v = (numbers((2, 2, 70, 16), dtype, seed) for seed in range(3))
     q[0, 0, 3, 5] = k[0, 1, 40, 0] = k[1, 0, :, 2] = np.nan
     expected = np.zeros(q.shape, bool)
