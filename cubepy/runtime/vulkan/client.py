@@ -142,7 +142,8 @@ class VulkanClient(BufferClient):
         key = "".join(f"{tensor}._first, " for tensor in bound)
         tensors = "".join(f"{tensor}, " for tensor in bound)
         point = api.VK_PIPELINE_BIND_POINT_COMPUTE
-        finding = f"bound = sets.get(key := ({key}queue,)) or bind(key, ({tensors}), queue)"
+        key = f"({key}queue,)" if bound else "queue"
+        finding = f"bound = sets.get(key := {key}) or bind(key, ({tensors}), queue)"
         rebinding = [
             "if device.bound is not bound:",
             "    device.bound = None",  # neither the old set nor the new, if this is interrupted
@@ -153,7 +154,8 @@ class VulkanClient(BufferClient):
             *[finding] * (bindings > 0),
             *[f"device.update(slot_buffer, 0, {packed})"] * in_buffer,
             f"if device.pipeline is not pipeline: device.use(pipeline, {pipeline.handle})",
-            "barrier(commands := device.commands, *between_commands)",
+            "commands = device.recorded",
+            "device.barrier()",
             *rebinding * (bindings > 0),
             *[f"push(commands, layout, {COMPUTE}, 0, {slots.size}, {packed})"] * pushes,
             "dispatch(commands, x, y, z)",
@@ -167,9 +169,7 @@ class VulkanClient(BufferClient):
             "bind": bind,
             "device": device,
             "pipeline": pipeline,
-            "layout": ctypes.c_uint64(pipeline.layout),
-            "between_commands": device.between_commands,
-            "barrier": vk.unconverted("vkCmdPipelineBarrier"),
+            "layout": ctypes.c_uint64.from_param(pipeline.layout),
             "bind_sets": vk.unconverted("vkCmdBindDescriptorSets"),
             "push": vk.unconverted("vkCmdPushConstants"),
             "dispatch": vk.unconverted("vkCmdDispatch"),

@@ -81,10 +81,12 @@ class Device(BatchingDevice):
         self._submission = byref(self._submit_info())
         self._pipeline_barrier = vk.unconverted("vkCmdPipelineBarrier")
         # All the arguments of that command but the command buffer.
-        self.between_commands = _barrier(_STAGES, _READS | _WRITES)
+        self._between_commands = _barrier(_STAGES, _READS | _WRITES)
         self._before_host = _barrier(api.VK_PIPELINE_STAGE_HOST_BIT, api.VK_ACCESS_HOST_READ_BIT)
 
         self.commands: ctypes.c_void_p | None = None  # the command buffer that is being recorded
+        self.recorded: Any = None  # the same, as an argument that ctypes need not convert
+        self.barrier: Callable[[], object]  # makes the next command in it follow the earlier ones
         self.pipeline: object = None  # the one that is bound in it
         self.bound: object = None  # the descriptor set that has been bound since that pipeline
         self._ended: int | None = None  # the result of ending a batch that is yet to be submitted
@@ -129,13 +131,15 @@ class Device(BatchingDevice):
             commands = self._buffers[self.batch % _MOST_IN_FLIGHT]
             check(self.vk.vkResetCommandBuffer(commands, 0), "begin a batch")
             check(self.vk.vkBeginCommandBuffer(commands, self._beginning), "begin a batch")
-            self.pipeline = None
+            self.pipeline, self.recorded = None, ctypes.c_void_p.from_param(commands.value)
+            self.barrier = partial(self._pipeline_barrier, self.recorded, *self._between_commands)
             self.commands = commands
         return self.commands
 
     def ordered(self) -> ctypes.c_void_p:
         """The open command buffer, in which the next command will follow all the earlier ones."""
-        self._pipeline_barrier(commands := self.recording(), *self.between_commands)
+        commands = self.recording()
+        self.barrier()
         return commands
 
     def use(self, pipeline: object, handle: int) -> None:
