@@ -28,7 +28,7 @@ class Loaded(NamedTuple):
 
     start: Any
     header: Any
-    fields: Any  # for each side, and each field of its run
+    fields: Any  # for each side that has bytes of its own, and each field of its run
 
 
 def readable(data: Tensor[Any]) -> Tensor[Any]:
@@ -122,7 +122,8 @@ def loaded(format: Any, words: Any, start: Any, piece: Any, chunk: int) -> Loade
         first = start // (4 * chunk) + offset // (4 * chunk)
         return tuple(x for n in range(4 // chunk + 1) for x in _chunk(words, first + n, chunk))
 
-    fields = tuple(tuple(field(x[0]) for x in format.run(piece, side).fields) for side in range(2))
+    sides = 1 if format.size < format.items else 2  # codes of under 8 bits share their bytes
+    fields = tuple(tuple(field(x[0]) for x in format.run(piece, n).fields) for n in range(sides))
     if words.dtype.itemsize < 4 or format.size % 16 == 0:
         return Loaded(start, tuple(header_at(format, words, start, piece)), fields)
     if format.items == PIECE:  # the scale lies in the first field's chunks
@@ -147,7 +148,7 @@ def decoded(format: Any, words: Any, found: Loaded, piece: Any, side: int) -> tu
     start, header, fields, run = (
         found.start,
         found.header,
-        found.fields[side],
+        found.fields[side % len(found.fields)],
         format.run(piece, side),
     )
     if words.dtype.itemsize == 4 and format.size % 16:
