@@ -152,7 +152,8 @@ def attend_densely(
     if with_tma:
         rows, step = warpgroup_tilings.attention_tiling(client, batch * heads, length, max(widths))
     else:
-        rows, step = tilings.attention_tiling(client, q.dtype, max(widths), length)
+        causal = offset is not None
+        rows, step = tilings.attention_tiling(client, q.dtype, max(widths), length, causal)
     size, sign = abs(scale) * math.log2(math.e) or 1.0, -1 if scale < 0 else int(scale != 0)
     # Tensor cores round their sum once for 16 keys, and have no registers for a second sum.
     is_long = k.shape[2] > tilings.longest_sum(q.dtype)

@@ -87,7 +87,9 @@ def matmul_tiling(
     return rows, columns, min(step, 32) if k <= 32 else step
 
 
-def attention_tiling(client: Client, dtype: DType, width: int, queries: int = 0) -> tuple[int, int]:
+def attention_tiling(
+    client: Client, dtype: DType, width: int, queries: int = 0, causal: bool = False
+) -> tuple[int, int]:
     """The queries of an instance, and the keys that it takes at a step.
 
     A caller that can take 128 queries at once says how many a head has.
@@ -96,7 +98,8 @@ def attention_tiling(client: Client, dtype: DType, width: int, queries: int = 0)
         if not runs_shaders(client):
             return 64, 64 if width <= 128 else 32
         # Vulkan has little shared memory for more cubes, so each cube shares its keys more widely.
+        # But with more queries than keys in a step, a causal mask would be applied at every step.
         if queries > 64 and width <= 128:
-            return 128, 64
+            return 64 if causal else 128, 64
         return 64, 64 if width <= 64 else 32
     return (64, 64) if is_cpu(client) else (32, 32)

@@ -244,14 +244,15 @@ def test_the_code_for_nvidias_shapes_is_valid(dtype, monkeypatch):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("width", [64, 128])
-def test_the_librarys_tilings_for_a_gpu(width, monkeypatch):
+@pytest.mark.parametrize(("width", "causal"), [(64, True), (128, True), (128, False)])
+def test_the_librarys_tilings_for_a_gpu(width, causal, monkeypatch):
     device = rewriting_client(dataclasses.replace(nvidia_target(), processors=1))
     monkeypatch.setattr(device, "properties", dataclasses.replace(device.properties, is_gpu=True))
     monkeypatch.setattr(tilings, "runs_shaders", lambda client: True)
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 1, 150, width)).astype("f2")
-    found = kernels.attention(*map(device.array, (q, k, v)), causal=True).numpy()
-    weights = np.exp(q.astype("f8") @ k.astype("f8").mT / np.sqrt(width)) * np.tri(150)
+    found = kernels.attention(*map(device.array, (q, k, v)), causal=causal).numpy()
+    scores = q.astype("f8") @ k.astype("f8").mT / np.sqrt(width)
+    weights = np.exp(scores) * (np.tri(150) if causal else 1)
     np.testing.assert_allclose(found, weights / weights.sum(-1, keepdims=True) @ v, atol=3e-3)
     for rows, dtype in [(128, np.float16), (128, np.int8), (9, np.float16)]:
         a, b = numbers((rows, 200), dtype, 0) // 8, numbers((200, width), dtype, 1) // 8
