@@ -37,8 +37,8 @@ def _operations(kind):
     return found + [back.format(other) for other in _THROUGH if other != kind]
 
 
-_GRID = [(kind, inner) for kind in SIGNED + UNSIGNED + FLOATS for inner in _operations(kind)]
-KERNELS = len(_GRID)
+GRID = [(kind, inner) for kind in SIGNED + UNSIGNED + FLOATS for inner in _operations(kind)]
+KERNELS = len(GRID)
 
 
 def _edges(kind):
@@ -64,7 +64,7 @@ def _may_fuse(kind, inner, outer):
 
 
 def generate(seed, cuts=None):
-    kind, inner = _GRID[seed % KERNELS]
+    kind, inner = GRID[seed % KERNELS]
     maker, edges = Expressions(seed, cuts or {}), _edges(kind)
     outers = [outer for outer in _operations(kind) if not _may_fuse(kind, inner, outer)]
     lines = ["a, b, c = x[ABSOLUTE_POS]"]

@@ -64,6 +64,12 @@ def test_some_pairs_of_operations_on_edge_values(client):
     check("edges", range(first, edges.KERNELS, step), client)
 
 
+@pytest.mark.only("vulkan")
+def test_operations_that_a_driver_may_do_in_fewer_bits(client):
+    inner = [("i8", "abs(x)"), ("i16", "count_ones(x)"), ("u16", "trailing_zeros(x)")]
+    check("edges", map(edges.GRID.index, inner), client)
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("group", range(8))
 def test_all_pairs_of_operations_on_edge_values(client, group):

@@ -123,6 +123,8 @@ def exact_norm(x, eps, subtracts_mean):
 
 def check_extreme_rows(client, dtype, width, epsilons=(1e-5, 0.0, 1e-60)):
     x = extreme_rows(dtype, width)
+    if "strict_floats" not in client.properties.features:  # subnormal f32 may count as zero
+        x[abs(exact(x)) < np.finfo("f8" if dtype == "f8" else "f4").tiny] = 0
     for function, subtracts_mean in ((kernels.layer_norm, True), (kernels.rms_norm, False)):
         for eps in epsilons:
             expected = exact_norm(x, eps, subtracts_mean)

@@ -117,7 +117,9 @@ class Addressing(Planes):
             kind, step, places = self._places(op)
             loaded = [self.let("Load", kind, pointer, *operands) for pointer, operands in places]
             if "bytes" in op.attrs:
-                return [self.let("UConvert", u32, loaded[0])]
+                # Or NVIDIA's driver would do `abs` and `count_ones` in 8 or 16 bits, and wrongly.
+                wide = self.let("UConvert", u32, loaded[0])
+                return [self._xor_unknown_zero(u32, wide, for_branch=True)]
             if step == 1:
                 return loaded
             return [self.let("CompositeExtract", dtype, loaded[0], n) for n in range(step)]

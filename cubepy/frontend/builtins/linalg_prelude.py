@@ -33,8 +33,9 @@ def _epsilon(dtype: DType) -> float:
 
 
 def _negligible(dtype: DType) -> float:
-    """Beside 1 this is nothing, and yet its square is a normal number."""
-    return 2.0 ** (2 - _format(dtype)[2] // 2)
+    """Beside 1 this is nothing, and beside its square any subnormal is, which may be flushed."""
+    _, fraction, bias = _format(dtype)
+    return 2.0 ** (fraction // 2 + 2 - bias // 2)
 
 
 @as_kernel_code
@@ -182,7 +183,7 @@ def _reflect(a: Any, columns: Any, basis: Any) -> None:
         first = k if _is_small(a) else 0  # the axes before `k` are left out, or else masked
         head, below = columns[k, k], np.where(places > k, columns[k], 0)
         tail = below[first + 1 :] @ below[first + 1 :]
-        is_done = tail < _negligible(a.dtype) ** 2 / _epsilon(a.dtype)
+        is_done = tail < _negligible(a.dtype) ** 2
         norm = np.copysign(np.sqrt(select(is_done, 1, head * head + tail)), head)
         normal = np.where(places == k, head + norm, below)[first:]
         weight = select(is_done, 0, 1 / (norm * (head + norm)))
