@@ -65,8 +65,8 @@ def test_some_pairs_of_operations_on_edge_values(client):
 
 
 @pytest.mark.only("vulkan")
-def test_operations_that_a_driver_may_do_in_fewer_bits(client):
-    inner = [("i8", "abs(x)"), ("i16", "count_ones(x)"), ("u16", "trailing_zeros(x)")]
+def test_integer_operations_that_nvidias_driver_gets_wrong(client):
+    inner = [("i8", "abs(x)"), ("i32", "abs(x)"), ("i16", "count_ones(x)")]
     check("edges", map(edges.GRID.index, inner), client)
 
 

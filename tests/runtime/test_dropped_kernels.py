@@ -1,6 +1,7 @@
 """A kernel that is dropped gives back what its code took."""
 
 import gc
+import os
 import sys
 import weakref
 from pathlib import Path
@@ -59,6 +60,9 @@ def test_dropped_modules_are_unloaded(client):
 
 @pytest.mark.large
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(
+    "VK_INSTANCE_LAYERS" in os.environ, reason="the validation layer's memory grows"
+)
 def test_memory_stays_flat(client):
     x, kilobytes = client.zeros(4, i32), []
     for first in range(0, 1200, 300):

@@ -191,6 +191,8 @@ class Writer:
 
     def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
         """A pure operation. `source` is the type of its last operand."""
+        if name == "sub" and source.kind == "i" and args[0] == self.number(source, 0):
+            name, args = "neg", args[1:]
         if name in INSTRUCTIONS and (instruction := INSTRUCTIONS[name]["biuf".index(source.kind)]):
             value = self.let(instruction, result, *args)
             is_kept = self.controls_floats or self.for_export  # naga warns, and drops it
@@ -217,11 +219,11 @@ class Writer:
             case "ne":  # naga would make the unordered comparison an ordered one
                 return self.let("LogicalNot", BOOL, op("eq", a, b))
             case "neg":
-                # Where NVIDIA sees an `abs`, it forgets that the least i64 stays negative.
+                # Where NVIDIA sees an `abs`, it forgets that the least integer stays negative.
                 zero = self.number(source, 0)
-                return op(
-                    "sub", self._xor_unknown_zero(i64, zero, True) if source is i64 else zero, a
-                )
+                if source.is_signed:
+                    zero = self._xor_unknown_zero(source, zero, for_branch=True)
+                return op("sub", zero, a)
             case "abs":
                 return op("select", op("lt", a, self.number(source, 0)), op("neg", a), a)
             case "min" | "max":

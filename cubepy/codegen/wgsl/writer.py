@@ -148,8 +148,8 @@ class Writer:
                 return f"!{a}" if source is BOOL else f"~{a}"
             case "neg":
                 return f"-{a}" if source.is_float else f"{zero} - {a}"
-            case "abs":
-                return f"select({a}, {zero} - {a}, {a} < {zero})"
+            case "abs":  # if NVIDIA's driver saw one, it would forget that the least stays negative
+                return f"select({a}, {opaque(source, zero)} - {a}, {a} < {zero})"
             case "min" | "max":
                 return f"{name}({a}, {b})"
             case "shl" | "shr":
