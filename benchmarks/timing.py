@@ -33,16 +33,18 @@ def _batch(contender: Contender, calls: int) -> float:
     return time.perf_counter() - start
 
 
-def on_gpu(contenders: Mapping[str, Contender], rounds: int = 5) -> dict[str, float]:
+def on_gpu(
+    contenders: Mapping[str, Contender], rounds: int = 5, batch: float = _GPU_BATCH_SECONDS
+) -> dict[str, float]:
     """Seconds for one call: the median over interleaved batches of calls, back to back.
 
-    A batch takes some 40 ms, which hides the cost of its one wait. The data must be well past the
-    caches. Where the host is the slower, its time counts, and a note gives the device's.
+    A batch takes about `batch` seconds, which hides the cost of its one wait. The data must be well
+    past the caches. Where the host is slower, its time counts, and a note gives the device's.
     """
     calls = {}
     for name, contender in contenders.items():
         _batch(contender, 2)
-        calls[name] = min(max(round(_GPU_BATCH_SECONDS / (_batch(contender, 4) / 4)), 2), 2000)
+        calls[name] = min(max(round(batch / (_batch(contender, 4) / 4)), 2), 2000)
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, contender in contenders.items():

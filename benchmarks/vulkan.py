@@ -20,6 +20,7 @@ from benchmarks.timing import Contender, on_gpu
 from cubepy import kernels
 
 _DTYPES = {torch.float16: np.float16, torch.bfloat16: ml_dtypes.bfloat16}
+_LONG_BATCH = 0.4  # seconds, in which the clock settles under the card's power limit
 
 
 def compare(
@@ -41,7 +42,11 @@ def compare(
         "torch": Contender(functools.partial(peer, *inputs), wait),
     }
     own, other = (operations / seconds / 1e12 for seconds in on_gpu(contenders).values())
-    print(f"{title:32} {own:6.1f} TFLOP/s, torch {other:6.1f}: {own / other:.2f} (target {target})")
+    steady = on_gpu(contenders, 2, _LONG_BATCH if inputs[0].is_cuda else 0)
+    print(
+        f"{title:32} {own:6.1f} TFLOP/s, torch {other:6.1f}: {own / other:.2f} (target {target}); "
+        f"in long batches {steady['torch'] / steady['vulkan']:.2f}"
+    )
 
 
 def large_sum(size: int) -> None:
