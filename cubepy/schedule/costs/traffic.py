@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.facts import SECTOR, WIDE_ACCESS
 from cubepy.ir.schedules import Factors
 from cubepy.schedule.costs.table import Access
 
-SECTOR, LINE, PLANE = 32, 128, 32  # bytes that caches move and look up; threads that access as one
+LINE, PLANE = 128, 32  # bytes that caches look up; threads that access as one
 
 Walk = tuple[float, float]  # a step in bytes, and how many places it visits
 Plane = tuple[tuple[int, int], ...]  # how many of a plane's threads lie along each variable

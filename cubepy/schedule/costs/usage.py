@@ -11,13 +11,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from cubepy.analysis.dependence import AXES, MUTABLE, ends_early
-from cubepy.ir.facts import WIDE_ACCESS
+from cubepy.ir.facts import SECTOR, WIDE_ACCESS
 from cubepy.ir.schedules import Factors, Schedule
 from cubepy.schedule.costs.options import Options
 from cubepy.schedule.costs.table import Access, Loop, Table, Work
 from cubepy.schedule.costs.traffic import (
     PLANE,
-    SECTOR,
     Plane,
     Requests,
     reached,
