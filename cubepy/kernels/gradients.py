@@ -261,9 +261,8 @@ def _doubled(z: Any) -> Any:
 @_rule("irfft")
 def _irfft(g: Any, wanted: Names, x: Any, axis: int, norm: Any, **_: Any) -> Gradients:
     found = kernels.rfft(g, None, axis, _OPPOSITE_NORMS[norm])
-    mirrored = _as_three_axes(found, axis)[
-        :, 1 : (g.shape[axis] + 1) // 2
-    ]  # these stand for two each
+    # Each of these frequencies also stands for its negative, so it counts twice.
+    mirrored = _as_three_axes(found, axis)[:, 1 : (g.shape[axis] + 1) // 2]
     _doubled(mirrored, out=mirrored)
     return _fitted(found, x)
 

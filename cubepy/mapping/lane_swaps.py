@@ -24,12 +24,17 @@ from cubepy.support.arithmetic import floor_log2
 def in_longer_runs(
     units: UnitGroup, layout: Layout, values: Sequence[Value], longest: int
 ) -> tuple[Layout, Sequence[Value]]:
-    """The same tile in runs of up to `longest` items, if its stores would write part sectors."""
+    """The same tile, in a layout with runs of up to `longest` items in each lane.
+
+    A layout whose stores already fill whole sectors is returned as it is.
+    """
     dtype, lanes = values[0].type, layout.units[: units.lane_bits]
     if dtype is BOOL or dtype.itemsize >= 4 or not units.target.has_tensor_cores:
         return layout, values
     sector = [(-1, n) for n in range(floor_log2(SECTOR // dtype.itemsize))]
     run, in_word = sector[: floor_log2(longest)], floor_log2(4 // dtype.itemsize)
+    # Of a run's column bits, `held` are in registers and `wanted` in lanes. Each wanted bit is
+    # swapped with a `spare` one, which is a higher column bit in registers.
     held = prefix_among(run, layout.registers, len(run))
     spare = [bit for bit in in_order(layout.registers) if bit[0] == -1 and bit not in run]
     wanted = prefix_among(run[len(held) :], [*filter(None, lanes)], len(spare))

@@ -117,7 +117,8 @@ class Addressing(Planes):
             kind, step, places = self._places(op)
             loaded = [self.let("Load", kind, pointer, *operands) for pointer, operands in places]
             if "bytes" in op.attrs:
-                # Or NVIDIA's driver would do `abs` and `count_ones` in 8 or 16 bits, and wrongly.
+                # The result is made opaque. NVIDIA's driver would otherwise narrow a later `abs` or
+                # `count_ones` to 8 or 16 bits, and it miscompiles those.
                 wide = self.let("UConvert", u32, loaded[0])
                 return [self._xor_unknown_zero(u32, wide, for_branch=True)]
             if step == 1:

@@ -53,7 +53,7 @@ class Extremes(Matrices):
     _max = _min
 
     def _fmin(self, op: Op) -> None:
-        """These pass over a NaN, as one instruction does."""
+        """`fmin` and `fmax` ignore a NaN operand, as `NMin` and `NMax` do."""
         name = "N" + op.name[1:].title()
         self.values[op.result] = self.let("ExtInst", f32, self.glsl, name, *map(self.get, op.args))
 

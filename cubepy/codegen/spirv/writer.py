@@ -191,8 +191,8 @@ class Writer:
 
     def arithmetic(self, name: str, source: DType, result: DType, args: Sequence[Id]) -> Id:
         """A pure operation. `source` is the type of its last operand."""
-        if name == "sub" and source.kind == "i" and args[0] == self.number(source, 0):
-            name, args = "neg", args[1:]
+        if name == "sub" and source.is_signed and args[0] == self.number(source, 0):
+            name, args = "neg", args[1:]  # `0 - x` needs the same workaround as `-x`, below
         if name in INSTRUCTIONS and (instruction := INSTRUCTIONS[name]["biuf".index(source.kind)]):
             value = self.let(instruction, result, *args)
             is_kept = self.controls_floats or self.for_export  # naga warns, and drops it

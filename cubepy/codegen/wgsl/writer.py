@@ -148,7 +148,8 @@ class Writer:
                 return f"!{a}" if source is BOOL else f"~{a}"
             case "neg":
                 return f"-{a}" if source.is_float else f"{zero} - {a}"
-            case "abs":  # if NVIDIA's driver saw one, it would forget that the least stays negative
+            case "abs":
+                # An opaque zero hides the pattern: NVIDIA's driver takes abs(-2^31) for positive.
                 return f"select({a}, {opaque(source, zero)} - {a}, {a} < {zero})"
             case "min" | "max":
                 return f"{name}({a}, {b})"

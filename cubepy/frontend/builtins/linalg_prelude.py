@@ -33,7 +33,10 @@ def _epsilon(dtype: DType) -> float:
 
 
 def _negligible(dtype: DType) -> float:
-    """Beside 1 this is nothing, and beside its square any subnormal is, which may be flushed."""
+    """A number far below the rounding error of 1, such as 2^-50 for f32.
+
+    Its square is so far above the subnormals that flushing one changes no sum that includes it.
+    """
     _, fraction, bias = _format(dtype)
     return 2.0 ** (fraction // 2 + 2 - bias // 2)
 
